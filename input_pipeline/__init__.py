@@ -1,0 +1,28 @@
+"""A fast, exactly resumable input pipeline for JAX: a batch is a function of (source, seed, step)."""
+
+from input_pipeline import recipes
+from input_pipeline.arrays import from_arrays
+from input_pipeline.datasets import load
+from input_pipeline.errors import DataError
+from input_pipeline.iterator import BatchIterator
+from input_pipeline.loader import Loader, eval_batches
+from input_pipeline.objects import as_source
+from input_pipeline.source import Info, Source
+from input_pipeline.subsets import few_shot
+from input_pipeline.transforms.base import Transform, chain, map_batch, map_examples
+from input_pipeline.transforms.geometry import (
+    center_crop,
+    cutout,
+    random_crop,
+    random_flip,
+    random_resized_crop,
+    resize,
+)
+from input_pipeline.transforms.labels import mixup, one_hot
+from input_pipeline.transforms.pixels import add_noise, colorize, grayscale, normalize
+
+__all__ = [
+    "BatchIterator", "DataError", "Info", "Loader", "Source", "Transform", "add_noise", "as_source", "center_crop", "chain",
+    "colorize", "cutout", "eval_batches", "few_shot", "from_arrays", "grayscale", "load", "map_batch", "map_examples", "mixup",
+    "normalize", "one_hot", "random_crop", "random_flip", "random_resized_crop", "recipes", "resize",
+]

@@ -1,0 +1,81 @@
+"""Sources over arrays, in memory or memory-mapped."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.fields import count_classes, standard_fields
+from input_pipeline.source import Field, Info, Rows, Source, digest_of
+
+_ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead of copying it
+_BYTES_PER_HASH_UPDATE = 1 << 24
+
+
+def from_arrays(arrays: Mapping[str, Any], *, class_names: Sequence[str] | None = None) -> Source:
+    """A source over arrays of equal length. They are not copied, so leave them unchanged.
+
+    Args:
+        arrays: Field name to array. "image" is uint8, (N, H, W, C) or (N, H, W).
+        class_names: The names of "label"'s classes. By default the largest label sets their number.
+    """
+    if not isinstance(arrays, Mapping) or not arrays:
+        raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
+    columns = standard_fields(arrays)
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"Every array needs one row for each example, but their lengths are {lengths}.")
+    names = {} if class_names is None else {"label": list(class_names)}
+    num_classes = count_classes(columns.get("label"), class_names)
+    return ArraySource(columns, Info("arrays", fields_of(columns), num_classes, names, origin="memory"))
+
+
+def fields_of(rows: Rows) -> dict[str, Field]:
+    """Text of any length counts as one type."""
+    return {
+        name: Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
+        for name, array in rows.items()
+    }
+
+
+class ArraySource(Source):
+    def __init__(self, columns: Rows, info: Info, digest: str | None = None) -> None:
+        super().__init__(len(next(iter(columns.values()))), info)
+        self._columns, self._known_digest = columns, digest
+
+    def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
+        return {name: _gather(self._columns[name], ids) for name in fields}
+
+    def _digest(self) -> str:
+        if self._known_digest:
+            return self._known_digest
+        return content_digest(self.info.fields, {k: column_hash(v) for k, v in self._columns.items()})
+
+
+def content_digest(fields: Mapping[str, Field], hashes: Mapping[str, str]) -> str:
+    return digest_of({name: [f.shape, f.dtype.name, hashes[name]] for name, f in fields.items()})
+
+
+def column_hash(column: np.ndarray) -> str:
+    hasher = hashlib.sha256()
+    for chunk in _chunks(column):
+        hasher.update(repr(chunk.tolist()).encode() if chunk.dtype.hasobject else chunk.tobytes())
+    return hasher.hexdigest()
+
+
+def _chunks(column: np.ndarray) -> Iterable[np.ndarray]:
+    rows = max(1, _BYTES_PER_HASH_UPDATE // max(1, column[:1].nbytes))
+    return (column[start : start + rows] for start in range(0, len(column), rows))
+
+
+def _gather(column: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    if column.ndim < 3 or column.dtype.hasobject or not column.flags.c_contiguous:
+        return column[ids]  # `take` would first copy the whole of a strided column
+    shape = (len(ids), *column.shape[1:])
+    size = math.prod(shape) * column.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    out = buffer[start : start + size].view(column.dtype).reshape(shape)
+    return column.take(ids, axis=0, out=out, mode="clip")  # the default mode copies twice

@@ -1,0 +1,69 @@
+"""From a step to a batch: plan the rows, read them, put them on devices, transform them."""
+
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from input_pipeline import fields
+from input_pipeline.errors import whole_number
+from input_pipeline.sampler import EvalSampler, TrainSampler
+from input_pipeline.sharding import Placement
+from input_pipeline.source import Source
+from input_pipeline.transforms.base import Batch, Transform, chain
+
+RawBatch = tuple[Batch, jax.Array]
+
+
+class BatchMaker:
+    """The part that training and evaluation share. It keeps no position."""
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        training: bool,
+        batch_size: int,
+        seed: int,
+        transform: Transform | None,
+        sharding: Sharding | None,
+        num_threads: int | None,
+    ) -> None:
+        if not isinstance(source, Source):
+            raise ValueError(
+                f"Expected a source, not a {type(source).__name__}. Make one with load(name, split=...), "
+                "from_arrays(dict) or as_source(object)."
+            )
+        self.source = source
+        self.batch_size = whole_number("batch_size", batch_size, least=1)
+        self.seed = whole_number("seed", seed)
+        self.transform = chain() if transform is None else chain(transform)
+        # One thread outruns any model on arrays, and a user's own object may not be thread-safe.
+        self.num_threads = 1 if num_threads is None else whole_number("num_threads", num_threads, least=1)
+        self.placement = Placement(sharding, self.batch_size)
+        sampler = TrainSampler if training else EvalSampler
+        self._plan = sampler(len(source), self.batch_size, self.seed, self.placement.rows)
+        self._training = training
+        self._fields = [name for name, field in source.info.fields.items() if fields.is_numeric(field.dtype)]
+        self._apply = jax.jit(self.transform.__call__, out_shardings=self.placement.sharding)
+
+    def fetch(self, step: int) -> RawBatch:
+        """Safe on any thread."""
+        ids, draws = self._plan(step)
+        rows = self._read(ids) if self._training else self._read_padded(ids)
+        return self.placement.put(({**rows, "id": ids}, draws))
+
+    def finish(self, raw: RawBatch) -> Batch:
+        """For the consumer's thread: processes must launch computations in the same order."""
+        return self._apply(*raw) if self.transform.steps else raw[0]
+
+    def _read(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        rows = self.source._read(ids, self._fields)
+        return {name: fields.for_batch(name, values) for name, values in rows.items()}
+
+    def _read_padded(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        mask = ids >= 0
+        rows = self._read(ids[mask])
+        if missing := int((~mask).sum()):  # padding only ever comes last
+            rows = {k: np.pad(v, [(0, missing)] + [(0, 0)] * (v.ndim - 1)) for k, v in rows.items()}
+        return {**rows, "mask": mask}

@@ -1,0 +1,68 @@
+"""What `load` needs to know about a data set."""
+
+import abc
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from input_pipeline import download, store
+from input_pipeline.errors import DataError
+from input_pipeline.source import Rows, Source
+from input_pipeline.splits import tfds_order
+
+
+class Dataset(abc.ABC):
+    """A subclass says where a split's files are and how to read them; the store does the rest."""
+
+    name: str
+    splits: Sequence[str] = ("train", "test")
+
+    @abc.abstractmethod
+    def find(self, split: str, folder: Path) -> list[Path] | None:
+        """The files under `folder` that hold `split`, if all are there."""
+
+    @abc.abstractmethod
+    def read(self, split: str, files: list[Path]) -> store.Contents:
+        """The examples in TFDS's order."""
+
+    @abc.abstractmethod
+    def remotes(self, split: str, folder: Path) -> Sequence[download.Remote]:
+        """What to download, given that `folder` lacks the split."""
+
+    def open(self, split: str, folder: Path, check_input: bool, selection: str) -> Source:
+        def find() -> store.Input | None:
+            files = self.find(split, folder) or self.find(split, download.spare_folder(self.name))
+            if not files:
+                return None
+            return store.Input(store.stamp_files(files), functools.partial(self.read, split, files))
+
+        def fetch() -> store.Input:
+            download.download(self.name, self.remotes(split, folder), folder)
+            if found := find():
+                return found
+            raise DataError(f"The files downloaded to {folder} do not hold {self.name}'s {split} split.")
+
+        path = store.store_path(self.name, split, str(folder))
+        whole = store.open_or_prepare(path, self.name, find=find, fetch=fetch, check=check_input)
+        return self.select(whole, selection)
+
+    def select(self, whole: Source, selection: str) -> Source:
+        return whole.select(selection)
+
+
+def indexed_contents(
+    split: str, rows: Rows, label_names: Mapping[str, Sequence[str]], origin: Path
+) -> store.Contents:
+    """Checks the labels of rows in the publisher's order, and puts the rows in TFDS's."""
+    for name, names in label_names.items():
+        wrong = rows[name][(rows[name] < 0) | (rows[name] >= len(names))]
+        if wrong.size:
+            raise DataError(
+                f"{origin} has the {name} {wrong[0]}, but there are {len(names)} classes. "
+                "Replace it with a fresh copy."
+            )
+    order = tfds_order(split, range(len(rows["image"])))
+    chunk = {k: v[order].astype(np.int32) if k in label_names else v[order] for k, v in rows.items()}
+    return store.Contents([chunk], label_names, str(origin))

@@ -1,0 +1,60 @@
+"""Which rows of a global batch this process holds, and how they reach its devices."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+
+class Placement:
+    """Lays batches out as `sharding` says; by default, split evenly over all devices."""
+
+    def __init__(self, sharding: Sharding | None, batch_size: int) -> None:
+        self.sharding = _for_any_rank(sharding)
+        self._batch_size = batch_size
+        try:
+            self.sharding.shard_shape((batch_size,))
+        except ValueError:
+            devices = self.sharding.num_devices
+            raise ValueError(
+                f"batch_size={batch_size} cannot be split evenly over the sharding's {devices} devices. "
+                f"It is the global size: use a multiple of {devices}."
+            ) from None
+        slices = self.sharding.addressable_devices_indices_map((batch_size,))
+        spans = {device: range(batch_size)[index[0]] for device, index in slices.items() if index}
+        if not spans:
+            raise ValueError("The sharding has no device in this process. Build it from jax.devices().")
+        # Devices that replicate one another share their rows, which are read once.
+        self.rows = np.unique(np.concatenate([np.arange(s.start, s.stop) for s in spans.values()]))
+        self._local = {
+            device: slice(*np.searchsorted(self.rows, [span.start, span.stop]))
+            for device, span in spans.items()
+        }
+
+    def put(self, local: Any) -> Any:
+        """Turns a tree of this process's rows into global arrays. It launches no computation."""
+        if self.sharding.is_fully_addressable:
+            return jax.device_put(local, self.sharding)
+        return jax.tree.map(self._assemble, local)
+
+    def _assemble(self, local: np.ndarray) -> jax.Array:
+        shards = [jax.device_put(local[rows], device) for device, rows in self._local.items()]
+        shape = (self._batch_size, *local.shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, self.sharding, shards)
+
+
+def _for_any_rank(sharding: Sharding | None) -> Sharding:
+    if sharding is None:
+        return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec("batch"))
+    if not isinstance(sharding, Sharding):
+        raise ValueError(
+            f"sharding must be a jax.sharding.Sharding, not a {type(sharding).__name__}. "
+            "For a mesh, pass NamedSharding(mesh, PartitionSpec('your batch axis'))."
+        )
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    axes = tuple(sharding.spec)
+    if any(axis is not None for axis in axes[1:]):
+        raise ValueError(f"The sharding may split only the batch axis, but its spec is {sharding.spec}.")
+    return sharding.update(spec=PartitionSpec(*axes[:1]))

@@ -1,0 +1,191 @@
+"""A source is examples that can be read by index; selecting or joining sources gives sources."""
+
+import abc
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from input_pipeline import splits
+from input_pipeline.errors import DataError, unknown_name
+
+MAX_EXAMPLES = 2**31 - 1  # ids are int32
+_ROWS_PER_READ = 4096
+
+Rows = dict[str, np.ndarray]
+
+
+class Field(NamedTuple):
+    """The shape and type of one example's value."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """What a source holds.
+
+    Attributes:
+        name: The data set's name, for logs and results.
+        fields: Each field's shape and dtype.
+        num_classes: How many values "label" can take, or None where that is not known.
+        label_names: The class names of each label field that has them.
+        origin: Where the data came from.
+    """
+
+    name: str
+    fields: Mapping[str, Field]
+    num_classes: int | None = None
+    label_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    origin: str = ""
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The names of "label"'s classes, or their numbers where they have none."""
+        if "label" in self.label_names:
+            return list(self.label_names["label"])
+        return None if self.num_classes is None else [str(n) for n in range(self.num_classes)]
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+class Source(abc.ABC):
+    """Examples that can be read in any order. Make one with `load`, `from_arrays` or `as_source`."""
+
+    def __init__(self, size: int, info: Info) -> None:
+        if size > MAX_EXAMPLES:
+            raise ValueError(f"A source holds at most {MAX_EXAMPLES:,} examples, not {size:,}. Split it.")
+        if size == 0:
+            raise ValueError("The source would be empty. Give it at least one example.")
+        self._size, self.info = size, info
+
+    @abc.abstractmethod
+    def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
+        """Fresh arrays of `fields` for `ids`, which are known to be in range."""
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Identifies the content and its order, wherever and whenever it was read."""
+        return self._digest()
+
+    @abc.abstractmethod
+    def _digest(self) -> str: ...
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __repr__(self) -> str:
+        return f"<Source {self.info.name}: {len(self):,} examples of {', '.join(self.info.fields)}>"
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        """One example for an integer; a stack of examples for a slice or a list of integers."""
+        if not isinstance(index, slice) and np.ndim(index) == 0:
+            return {name: rows[0] for name, rows in self[[index]].items()}
+        return self._read(np.asarray(self._indices(index), np.int64), list(self.info.fields))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def column(self, name: str) -> np.ndarray:
+        """One field of every example, without reading the others where that is possible."""
+        if name not in self.info.fields:
+            raise unknown_name("field", name, self.info.fields)
+        starts = range(0, len(self), _ROWS_PER_READ)
+        chunks = (np.arange(start, min(start + _ROWS_PER_READ, len(self))) for start in starts)
+        return np.concatenate([self._read(ids, [name])[name] for ids in chunks])
+
+    def select(self, selection: Any) -> "Source":
+        """The examples picked by a string such as "[:80%]", a slice, indices or a boolean mask."""
+        if isinstance(selection, str):
+            return self._select(splits.parse_slice(selection, len(self)))
+        try:
+            return self._select(self._indices(selection))
+        except IndexError as error:
+            raise ValueError(str(error)) from None
+
+    def _select(self, indices: range | np.ndarray) -> "Source":
+        indices = _as_range_if_contiguous(indices)
+        whole = isinstance(indices, range) and indices == range(len(self))
+        return self if whole else Selection(self, indices)
+
+    def _indices(self, index: Any) -> range | np.ndarray:
+        if isinstance(index, slice):
+            return range(len(self))[index]
+        ids = np.asarray(index)
+        if ids.dtype == bool and ids.shape == (len(self),):
+            return np.flatnonzero(ids)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise ValueError(
+                "Index a source with an integer, a slice, a list of integers or one boolean for each "
+                f"example, not {ids.dtype} of shape {ids.shape}. For a whole field, use column(name)."
+            )
+        outside = ids[(ids < -len(self)) | (ids >= len(self))]
+        if outside.size:
+            raise IndexError(f"Index {outside[0]} is outside this source of {len(self):,} examples.")
+        return ids.astype(np.int64) % len(self)
+
+
+def _as_range_if_contiguous(indices: range | np.ndarray) -> range | np.ndarray:
+    """Gives each selection one form, so that its digest does not depend on how it was written."""
+    if isinstance(indices, range) and indices.step == 1:
+        return indices
+    array = np.asarray(indices, np.int64)
+    return range(array[0], array[-1] + 1) if array.size and np.all(np.diff(array) == 1) else array
+
+
+class Selection(Source):
+    """Some of another source's examples. A range costs no memory, whatever its length."""
+
+    def __init__(self, parent: Source, indices: range | np.ndarray) -> None:
+        super().__init__(len(indices), parent.info)
+        self._parent, self._chosen = parent, indices
+
+    def _parent_ids(self, ids: np.ndarray) -> np.ndarray:
+        return ids + self._chosen.start if isinstance(self._chosen, range) else self._chosen[ids]
+
+    def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
+        return self._parent._read(self._parent_ids(ids), fields)
+
+    def _select(self, indices: range | np.ndarray) -> Source:
+        if isinstance(indices, range) and indices.step == 1:
+            return self._parent._select(self._chosen[indices.start : max(indices.start, indices.stop)])
+        return self._parent._select(self._parent_ids(np.asarray(indices, np.int64)))
+
+    def _digest(self) -> str:
+        if isinstance(self._chosen, range):
+            return digest_of(self._parent.digest, self._chosen.start, self._chosen.stop)
+        return digest_of(self._parent.digest, hashlib.sha256(self._chosen.astype("<i8").data).hexdigest())
+
+
+class Concatenation(Source):
+    """Several sources with the same fields, end to end."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        super().__init__(sum(map(len, parts)), parts[0].info)
+        for part in parts:
+            if part.info.fields != self.info.fields:
+                raise DataError(
+                    f"Cannot join splits whose fields differ: {self.info.fields} and {part.info.fields}. "
+                    "Load them one at a time."
+                )
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts[:-1])])
+
+    def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
+        owners = np.searchsorted(self._starts, ids, side="right") - 1
+        pieces = [
+            part._read(ids[owners == number] - start, fields)
+            for number, (part, start) in enumerate(zip(self._parts, self._starts, strict=True))
+        ]
+        back = np.argsort(np.argsort(owners, kind="stable"))
+        return {name: np.concatenate([piece[name] for piece in pieces])[back] for name in fields}
+
+    def _digest(self) -> str:
+        return digest_of(*(part.digest for part in self._parts))

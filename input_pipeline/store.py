@@ -1,0 +1,170 @@
+"""Prepared examples on disk: written once, whole or not at all, then memory-mapped.
+
+The format is described in docs/formats.md.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from input_pipeline.arrays import ArraySource, content_digest, fields_of
+from input_pipeline.errors import DataError
+from input_pipeline.folders import cache_folder
+from input_pipeline.source import Field, Info, Rows, Source, digest_of
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What goes into a store. It arrives in chunks, so a store may be larger than memory."""
+
+    chunks: Iterable[Rows]
+    label_names: Mapping[str, Sequence[str]]
+    origin: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """A store's input: `stamp` is cheap to take and changes when the input does."""
+
+    stamp: str
+    read: Callable[[], Contents]
+
+
+def stamp_files(paths: Iterable[Path]) -> str:
+    return digest_of([(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths])
+
+
+def store_path(name: str, split: str, identity: object) -> Path:
+    """`identity` tells apart inputs of one name, such as two users' folders."""
+    return cache_folder() / "stores" / name / f"{split}-{digest_of(identity)[:16]}"
+
+
+def open_or_prepare(
+    path: Path, name: str, *, find: Callable[[], Input | None], fetch: Callable[[], Input], check: bool = True
+) -> Source:
+    """Opens the store at `path`, first building it if it is missing, damaged or out of date.
+
+    Args:
+        path: The store's folder.
+        name: The data set's name.
+        find: Looks for the input on disk. A whole store outlives its input.
+        fetch: Gets an input that `find` did not, or says how to.
+        check: Whether to compare an existing store with its input.
+    """
+    found = find() if check else None
+    with contextlib.suppress(DataError):
+        return open_store(path, stamp=found.stamp if found else None)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock"):
+            found = find()  # whoever held the lock may have downloaded it
+            try:
+                return open_store(path, stamp=found.stamp if found else None)
+            except DataError as error:
+                fault = f"{error} " if path.exists() else ""
+            try:
+                found = found or fetch()
+            except DataError as error:
+                raise DataError(f"{fault}{error}") from None
+            _log.info("%sPreparing %s in %s", fault, name, path)
+            _write(path, name, found)
+            return open_store(path)
+    except OSError as error:
+        raise DataError(
+            f"Could not prepare {name} in {path.parent}: {error}. If the disk is full or read-only, "
+            "set INPUT_PIPELINE_CACHE to another folder."
+        ) from error
+
+
+def open_store(path: Path, *, stamp: str | None = None) -> Source:
+    try:
+        manifest = json.loads((path / _MANIFEST).read_text())
+        if manifest["version"] != FORMAT_VERSION:
+            raise DataError(
+                f"The store {path} has format version {manifest['version']}, but this release reads "
+                f"version {FORMAT_VERSION}. Upgrade flax-input-pipeline, or prepare it again."
+            )
+        if stamp is not None and stamp != manifest["input_stamp"]:
+            raise DataError(f"The input of the store {path} has changed.")
+        columns = {name: _map(path, entry, manifest["size"]) for name, entry in manifest["fields"].items()}
+        names = manifest["label_names"]
+        num_classes = len(names["label"]) if "label" in names else None
+        info = Info(manifest["name"], fields_of(columns), num_classes, names, manifest["origin"])
+        return ArraySource(columns, info, manifest["digest"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
+        raise DataError(f"The store {path} is damaged ({error}) and must be prepared again.") from error
+
+
+def _map(path: Path, entry: dict[str, Any], size: int) -> np.ndarray:
+    file, dtype, shape = path / Path(entry["file"]).name, np.dtype(entry["dtype"]), (size, *entry["shape"])
+    if dtype.hasobject or file.stat().st_size != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{file.name} does not hold {dtype} of shape {shape}")
+    return np.asarray(np.memmap(file, dtype, "r", shape=shape))
+
+
+def _write(path: Path, name: str, found: Input) -> None:
+    """Call it under the lock: that is what makes a fixed temporary name safe to reuse."""
+    partial = path.with_name(f"{path.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        contents = found.read()
+        columns = _write_columns(partial, contents.chunks)
+        manifest = {
+            "version": FORMAT_VERSION,
+            "name": name,
+            "origin": contents.origin,
+            "input_stamp": found.stamp,
+            "label_names": {field: list(names) for field, names in contents.label_names.items()},
+            **columns,
+        }
+        (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        for file in partial.iterdir():
+            with file.open("r+b") as handle:
+                os.fsync(handle.fileno())
+        shutil.rmtree(path, ignore_errors=True)
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_columns(folder: Path, chunks: Iterable[Rows]) -> dict[str, Any]:
+    size = 0
+    fields: dict[str, Field] = {}
+    hashers: dict[str, Any] = {}
+    for chunk in chunks:
+        fields = fields or fields_of(chunk)
+        if fields_of(chunk) != fields:
+            raise DataError(f"The examples change form after {size:,}: from {fields} to {fields_of(chunk)}.")
+        for number, name in enumerate(fields):
+            data = np.ascontiguousarray(chunk[name]).data
+            hashers.setdefault(name, hashlib.sha256()).update(data)
+            with (folder / str(number)).open("ab") as file:
+                file.write(data)
+        size += len(next(iter(chunk.values())))
+    if not size:
+        raise DataError("The input holds no examples. Check that its files are whole.")
+    hashes = {name: hasher.hexdigest() for name, hasher in hashers.items()}
+    entries = {}
+    for number, (name, field) in enumerate(fields.items()):
+        # Named by content, so a reader racing a rebuild cannot pair an old manifest with new data.
+        renamed = (folder / str(number)).rename(folder / f"{number}-{hashes[name][:16]}.bin")
+        form = {"shape": field.shape, "dtype": field.dtype.str}
+        entries[name] = {"file": renamed.name, "sha256": hashes[name], **form}
+    return {"size": size, "digest": content_digest(fields, hashes), "fields": entries}

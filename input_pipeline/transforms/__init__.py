@@ -1,0 +1,1 @@
+"""Pure functions over a batch, for use under `jit`. The public ones are exported by the package."""
