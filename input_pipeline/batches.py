@@ -1,6 +1,8 @@
 """From a step to a batch: plan the rows, read them, put them on devices, transform them."""
 
 
+import math
+
 import jax
 import numpy as np
 from jax.sharding import Sharding
@@ -13,6 +15,8 @@ from input_pipeline.source import Source
 from input_pipeline.transforms.base import Batch, Transform, chain
 
 RawBatch = tuple[Batch, jax.Array]
+
+_BYTES_PER_BURST, _STEPS_PER_BURST = 8 << 20, 16
 
 
 class BatchMaker:
@@ -45,6 +49,8 @@ class BatchMaker:
         self._plan = sampler(len(source), self.batch_size, self.seed, self.placement.rows)
         self._training = training
         self._fields = [name for name, field in source.info.fields.items() if fields.is_numeric(field.dtype)]
+        row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in source.info.fields.values())
+        self.burst = min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + row_bytes * len(self.placement.rows)))
         self._apply = jax.jit(self.transform.__call__, out_shardings=self.placement.sharding)
 
     def fetch(self, step: int) -> RawBatch:

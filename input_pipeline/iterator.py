@@ -31,7 +31,8 @@ class BatchIterator(Iterator[Any]):
             raise StopIteration
         try:
             if self._prefetcher is None:
-                self._prefetcher = Prefetcher(self._maker.fetch, self._maker.num_threads, self._stop)
+                maker = self._maker
+                self._prefetcher = Prefetcher(maker.fetch, num_threads=maker.num_threads, burst=maker.burst, stop=self._stop)
             element = self._deliver(self._prefetcher.get(self._step))
         except BaseException as error:
             self._stop_threads()  # the traceback may keep this iterator alive for long

@@ -10,7 +10,6 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 _THREAD_NAME = "input_pipeline"
-_SPARE_STEPS = 2
 
 
 class Prefetcher(Generic[T]):
@@ -18,11 +17,14 @@ class Prefetcher(Generic[T]):
 
     The threads hold no reference to this object, so dropping it ends them. Only a few steps are
     ever queued, so a program can exit while one is alive.
+
+    Steps are queued `burst` at a time: on a busy machine, waking a thread costs the consumer more
+    than a small batch does.
     """
 
-    def __init__(self, fetch: Callable[[int], T], num_threads: int, stop: int | None) -> None:
+    def __init__(self, fetch: Callable[[int], T], *, num_threads: int, burst: int, stop: int | None) -> None:
         self._fetch, self._stop = fetch, stop
-        self._depth = num_threads + _SPARE_STEPS
+        self._low_water, self._depth = num_threads + burst, num_threads + 2 * burst
         self._queue: collections.deque[tuple[int, Future[T]]] = collections.deque()
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=_THREAD_NAME)
         self.close = weakref.finalize(self, _shut_down, self._pool)
@@ -32,9 +34,10 @@ class Prefetcher(Generic[T]):
         if self._queue and self._queue[0][0] != step:
             while self._queue:
                 self._queue.pop()[1].cancel()
-        end = step + self._depth if self._stop is None else min(step + self._depth, self._stop)
-        for later in range(step + len(self._queue), end):
-            self._queue.append((later, self._pool.submit(self._fetch, later)))
+        if len(self._queue) <= self._low_water:
+            end = step + self._depth if self._stop is None else min(step + self._depth, self._stop)
+            for later in range(step + len(self._queue), end):
+                self._queue.append((later, self._pool.submit(self._fetch, later)))
         return self._queue.popleft()[1].result()
 
 

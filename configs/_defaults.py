@@ -1,0 +1,52 @@
+"""The fields that experiments share. docs/training.md describes each."""
+
+from ml_collections import ConfigDict, config_dict
+
+
+def is_full(variant: str) -> bool:
+    if variant not in ("", "full"):
+        raise ValueError(f"Unknown variant {variant!r}. Write :full after the config's name, or nothing.")
+    return variant == "full"
+
+
+def base(task: str, dataset: str) -> ConfigDict:
+    config = ConfigDict()
+    config.task = task
+    config.dataset = dataset
+    config.data_dir = config_dict.placeholder(str)
+    config.seed = 0
+    config.batch_size = 128
+    config.num_steps = 1000
+    config.log_every = 100
+    config.eval_every = 1000
+    config.checkpoint_every = 500
+    config.profile_step = 0
+    config.optimizer = ConfigDict(
+        {
+            "name": "adamw",
+            "learning_rate": 1e-3,
+            "warmup": 0.1,
+            "momentum": 0.9,
+            "weight_decay": 0.0,
+            "clip_norm": 0.0,
+        }
+    )
+    return config
+
+
+def classification(dataset: str) -> ConfigDict:
+    config = base("classification", dataset)
+    config.splits = ConfigDict({"train": "train[:98%]", "validation": "train[98%:]", "test": "test"})
+    config.augment = ConfigDict({"shift": 2, "flip": True, "cutout": 0})
+    config.label_smoothing = 0.1
+    config.model = "convnet"
+    config.convnet = ConfigDict({"widths": (32, 64, 128, 128, 128), "strides": (2, 2, 2, 1, 1), "max_pool": True})
+    config.resnet = ConfigDict({"depth": 18, "width": 64, "small_stem": True})
+    config.optimizer.update(learning_rate=4e-3, warmup=0.2, weight_decay=0.1)
+    return config
+
+
+def use_resnet(config: ConfigDict, *, num_steps: int) -> None:
+    """The usual recipe for ResNet-18 on small images."""
+    config.update(model="resnet", batch_size=512, num_steps=num_steps, checkpoint_every=2000)
+    config.optimizer.update(name="sgd", learning_rate=0.4, warmup=0.05, weight_decay=5e-4)

@@ -1,0 +1,63 @@
+"""A plain convolutional classifier, small enough to train on a CPU."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+
+class ConvNet(nnx.Module):
+    """3 x 3 convolutions with batch norm, then a mean over space and a linear layer.
+
+    Args:
+        input_shape: One image's (H, W, C).
+        num_classes: How many logits to give.
+        widths: Each convolution's channels.
+        strides: By how much each one shrinks the image.
+        max_pool: Whether to shrink by max pooling instead of by striding.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        widths: Sequence[int],
+        strides: Sequence[int],
+        max_pool: bool = True,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if len(widths) != len(strides):
+            raise ValueError(f"Give one stride for each width, not widths={widths} and strides={strides}.")
+        inputs = (input_shape[-1], *widths[:-1])
+        self.layers = nnx.List(
+            [_Layer(*sizes, max_pool=max_pool, rngs=rngs) for sizes in zip(inputs, widths, strides, strict=True)]
+        )
+        self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
+
+    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+        x = images
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x.mean(axis=(1, 2)))
+
+
+class _Layer(nnx.Module):
+    def __init__(self, inputs: int, width: int, stride: int, *, max_pool: bool, rngs: nnx.Rngs) -> None:
+        self.pool = stride if max_pool else 1
+        self.conv = nnx.Conv(inputs, width, (3, 3), stride // self.pool, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(width, momentum=0.9, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        # Pooling first leaves batch norm a quarter of the work.
+        return nnx.relu(self.norm(_max_pool(self.conv(x), self.pool)))
+
+
+def _max_pool(x: jax.Array, size: int) -> jax.Array:
+    """As a reshape and a max, whose gradient is far cheaper on CPU than `nnx.max_pool`'s."""
+    if size == 1:
+        return x
+    count, height, width, channels = x.shape
+    x = jnp.pad(x, [(0, 0), (0, -height % size), (0, -width % size), (0, 0)], constant_values=-jnp.inf)
+    return x.reshape(count, x.shape[1] // size, size, x.shape[2] // size, size, channels).max(axis=(2, 4))

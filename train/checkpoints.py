@@ -1,0 +1,53 @@
+"""Orbax checkpoints that hold the input position beside the model."""
+
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from train.errors import RunError
+from train.learner import State
+
+FORMAT_VERSION = 1
+_KEPT = 3
+
+
+class Checkpoints:
+    """Saves in the background. A checkpoint gets its final name only once it is whole."""
+
+    def __init__(self, workdir: Path) -> None:
+        options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(workdir / "checkpoints", options=options)
+
+    def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
+        record = ocp.args.JsonSave({"version": FORMAT_VERSION, **progress})
+        items = ocp.args.Composite(state=ocp.args.StandardSave(state._asdict()), progress=record)
+        self._manager.save(step, args=items, force=True)
+
+    def restore(self, like: State) -> tuple[State, dict[str, Any]] | None:
+        """The latest checkpoint, laid out as `like` is."""
+        step = self._manager.latest_step()
+        if step is None:
+            return None
+        progress = self._read(step, "progress", ocp.args.JsonRestore())
+        if progress["version"] != FORMAT_VERSION:
+            raise RunError(
+                f"The checkpoint has format version {progress['version']}, but this release reads version "
+                f"{FORMAT_VERSION}. Upgrade flax-input-pipeline."
+            )
+        return State(**self._read(step, "state", ocp.args.StandardRestore(like._asdict()))), progress
+
+    def _read(self, step: int, item: str, request: Any) -> Any:
+        try:
+            return self._manager.restore(step, args=ocp.args.Composite(**{item: request}))[item]
+        except Exception as error:  # TensorStore raises bare Exceptions
+            raise RunError(
+                f"Cannot read the checkpoint {self._manager.directory / str(step)}: {str(error)[:200]}. "
+                "If it is damaged, delete that folder to resume from the one before."
+            ) from error
+
+    def wait(self) -> None:
+        self._manager.wait_until_finished()
+
+    def close(self) -> None:
+        self._manager.close()

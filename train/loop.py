@@ -1,0 +1,182 @@
+"""The train loop."""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+from clu import parameter_overview
+from flax import nnx
+from ml_collections import ConfigDict
+
+from train import metrics, workdir
+from train.checkpoints import Checkpoints
+from train.clock import Clock
+from train.clu_tools import periodic_actions, profiler
+from train.errors import RunError
+from train.learner import Learner
+from train.pictures import contact_sheet
+from train.reports import Reports
+from train.tasks.base import Task
+
+# The host reads a step's metrics this many steps late, so the devices never wait for it.
+_STEPS_IN_FLIGHT = 2
+
+_log = logging.getLogger(__name__)
+
+
+class Loop:
+    """A run in its workdir, taken up from the latest checkpoint. Close it when done."""
+
+    def __init__(self, task: Task, config: ConfigDict, folder: Path) -> None:
+        self._task, self._config, self._folder = task, config, folder
+        self._learner = Learner(task, config)
+        self._state, self._clock = self._learner.initial_state(), Clock()
+        self._batches = task.data.train.iterate(raw=True)
+        self._checkpoints = Checkpoints(folder)
+        if restored := self._checkpoints.restore(like=self._state):
+            self._state, progress = restored
+            self._batches.set_state(progress["input"])
+            self._clock = Clock(**progress["clock"])
+        self.step = int(self._state.step)
+        self._reports = Reports(folder)
+        self._in_flight: collections.deque[tuple[int, metrics.Means]] = collections.deque()
+        self._since_log: metrics.Means = {}
+        self._scalars: dict[str, float] = {}
+
+    def train(self) -> dict[str, Any]:
+        """Trains to `num_steps` and returns the results on every held-out split."""
+        config = self._config
+        self._describe()
+        workdir.forget_metrics_after(self._folder, self.step)
+        actions = self._periodic_actions()
+        if self.step < config.num_steps:
+            self._learner.train_step.lower(self._state, *self._task.data.train.raw(self.step)).compile()
+        while self.step < config.num_steps:
+            with self._clock.add_to("training"):
+                with self._clock.add_to("waiting"):
+                    raw, draws = next(self._batches)
+                with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
+                    self._state, means = self._learner.train_step(self._state, raw, draws)
+                self._in_flight.append((self.step, means))
+                self._collect(leave=_STEPS_IN_FLIGHT)
+            self.step += 1
+            self._clock.steps += 1
+            for action in actions:
+                action(self.step)
+            self._write_scalars()
+        self._checkpoints.wait()
+        scores = self.evaluate(self._task.data.eval_splits)
+        return {"step": self.step, "input_wait": self._clock.input_wait, "eval": scores}
+
+    def evaluate(self, splits: tuple[str, ...]) -> dict[str, dict[str, float]]:
+        """Scores the current model on `splits`, and draws the task's pictures."""
+        model, scores = self._learner.model(self._state), {}
+        for split in splits:
+            scores[split] = self._learner.evaluate(self._state, self._task.data.eval(split))
+            _log.info("%s at step %d: %s", split, self.step, _format(scores[split]))
+        for name, picture in self._task.pictures(model, splits[-1]).items():
+            self._reports.picture(self.step, name, picture)
+        return scores
+
+    def close(self) -> None:
+        if self._config.profile_step:
+            with contextlib.suppress(RuntimeError):  # raised unless the run ended mid-trace
+                profiler.stop()
+        self._batches.close()
+        self._checkpoints.close()
+        self._reports.close()
+
+    def _periodic_actions(self) -> list[Any]:
+        config = self._config
+
+        def every(steps: int, act: Any) -> Any:
+            def settle_then_act() -> None:
+                with self._clock.add_to("training"):
+                    self._collect(leave=0)
+                act()
+
+            return periodic_actions.PeriodicCallback(
+                every_steps=steps, on_steps=[config.num_steps], callback_fn=settle_then_act, pass_step_and_time=False
+            )
+
+        actions = [
+            every(config.log_every, self._log_progress),
+            every(config.eval_every, self._validate),
+            every(config.checkpoint_every, self._save),
+        ]
+        if config.profile_step:
+            options = {"first_profile": config.profile_step, "every_secs": None, "profile_duration_ms": None}
+            actions.append(periodic_actions.Profile(logdir=self._folder, **options))
+        return actions
+
+    def _collect(self, leave: int) -> None:
+        while len(self._in_flight) > leave:
+            step, means = self._in_flight.popleft()
+            self._since_log = metrics.merge(self._since_log, means)
+            for name in ("loss", "gradient_norm"):
+                if not math.isfinite(value := self._since_log[name].total):
+                    self._stop_diverged(step, f"The {name} became {'NaN' if math.isnan(value) else 'infinite'}")
+
+    def _stop_diverged(self, step: int, fault: str) -> None:
+        batch = self._task.data.train[step]
+        ids = batch["id"].tolist()
+        sheet = contact_sheet(self._task.images(batch), [f"id {each}" for each in ids])
+        path = self._reports.picture(step, f"nan_step_{step}", sheet)
+        workdir.write_json(path.with_suffix(".json"), {"step": step, "ids": ids})
+        raise RunError(
+            f"{fault} at step {step}, counting from 0. {path} shows that batch with its example ids. "
+            "If it looks sound, lower --config.optimizer.learning_rate."
+        )
+
+    def _describe(self) -> None:
+        params = nnx.to_pure_dict(self._state.params)
+        (self._folder / "parameters.txt").write_text(parameter_overview.get_parameter_overview(params) + "\n")
+        _log.info(
+            "%s %s parameters on %s examples of %s, on %d x %s.",
+            f"Resuming at step {self.step}:" if self.step else "Training",
+            f"{parameter_overview.count_parameters(params):,}",
+            f"{len(self._task.data.train.source):,}",
+            self._task.data.info.name,
+            jax.device_count(),
+            jax.devices()[0].device_kind,
+        )
+
+    def _log_progress(self) -> None:
+        values, self._since_log = metrics.compute(self._since_log), {}
+        rate = self._clock.steps_per_second * self._config.batch_size
+        self._scalars |= {f"train/{name}": value for name, value in values.items()}
+        self._scalars |= {"examples_per_second": rate, "input_wait": self._clock.input_wait}
+        _log.info(
+            "step %d/%d  %s  %.0f examples/s  input_wait %.2f%%  %s left",
+            self.step,
+            self._config.num_steps,
+            _format({name: value for name, value in values.items() if name != "gradient_norm"}),
+            rate,
+            100 * self._clock.input_wait,
+            self._clock.time_for(self._config.num_steps - self.step),
+        )
+
+    def _validate(self) -> None:
+        """The test split is left alone until the end, which scores every split anyway."""
+        if "validation" in self._task.data.eval_splits and self.step < self._config.num_steps:
+            scores = self.evaluate(("validation",))["validation"]
+            self._scalars |= {f"validation/{name}": value for name, value in scores.items()}
+
+    def _save(self) -> None:
+        self._write_scalars()  # first, so that no checkpoint is ahead of metrics.jsonl
+        progress = {"input": self._batches.get_state(), "clock": dataclasses.asdict(self._clock)}
+        self._checkpoints.save(self.step, self._state, progress)
+
+    def _write_scalars(self) -> None:
+        if self._scalars:
+            self._reports.scalars(self.step, self._scalars)
+            self._scalars = {}
+
+
+def _format(values: dict[str, float]) -> str:
+    return "  ".join(f"{k} {v}" if isinstance(v, int) else f"{k} {v:.4f}" for k, v in values.items())

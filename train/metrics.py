@@ -1,0 +1,23 @@
+"""Means over examples that merge exactly across batches."""
+
+from collections.abc import Mapping
+
+import jax
+from clu.metrics import Average
+
+Means = dict[str, Average]
+
+
+def of_batch(values: Mapping[str, jax.Array], mask: jax.Array | None = None) -> Means:
+    """`values` has one number for each example: CLU would ignore the mask of a scalar."""
+    return {name: Average.from_model_output(value, mask=mask) for name, value in values.items()}
+
+
+def merge(total: Means, batch: Means) -> Means:
+    """Adds on the host, so that it launches nothing on the devices."""
+    batch = jax.device_get(batch)
+    return {name: total[name].merge(mean) if total else mean for name, mean in batch.items()}
+
+
+def compute(means: Means) -> dict[str, float]:
+    return {name: float(mean.compute()) for name, mean in means.items()}

@@ -1,0 +1,33 @@
+"""The optimizer that a config describes."""
+
+from typing import Any
+
+import jax
+import optax
+from ml_collections import ConfigDict
+
+from input_pipeline.errors import unknown_name
+
+
+def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
+    """AdamW or Nesterov SGD, with a linear warm-up and then a cosine decay to zero."""
+    warmup = min(round(config.warmup * num_steps), num_steps - 1)
+    schedule = optax.warmup_cosine_decay_schedule(0, config.learning_rate, warmup, num_steps)
+    decay = optax.add_decayed_weights(config.weight_decay, mask=_kernels)
+    updates = {
+        "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
+        "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
+    }
+    if config.name not in updates:
+        raise unknown_name("optimizer", config.name, updates)
+    return optax.chain(
+        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        updates[config.name],
+        # Counting from 1 keeps the warm-up from wasting the first step.
+        optax.scale_by_learning_rate(lambda count: schedule(count + (count < warmup))),
+    )
+
+
+def _kernels(params: Any) -> Any:
+    """Biases, norms and embeddings take no weight decay."""
+    return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), params)

@@ -1,0 +1,56 @@
+"""Which values a config may hold, and which may change when a run resumes."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from input_pipeline.errors import whole_number
+from train.errors import RunError
+
+_INTERVALS = ("checkpoint_every", "eval_every", "log_every")
+_FREE_TO_CHANGE = ("data_dir", "profile_step", *_INTERVALS)
+
+_log = logging.getLogger(__name__)
+
+
+def check(config: ConfigDict) -> None:
+    for name in ("num_steps", "batch_size", *_INTERVALS):
+        whole_number(f"config.{name}", config[name], least=1)
+    whole_number("config.seed", config.seed)
+
+
+def as_json(config: ConfigDict) -> dict[str, Any]:
+    return json.loads(json.dumps(config.to_dict()))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def check_resumable(saved: Mapping[str, Any], config: ConfigDict) -> None:
+    """Refuses any change that would make the rest of a run another experiment."""
+    before, now = flatten(saved), flatten(as_json(config))
+    grew = now["num_steps"] > before["num_steps"]
+    # A field that a later release added is absent from `before`, and is no change by the user.
+    changes = [
+        f"{name} was {value!r} and is now {now.get(name)!r}"
+        for name, value in before.items()
+        if value != now.get(name) and name not in _FREE_TO_CHANGE and not (name == "num_steps" and grew)
+    ]
+    if changes:
+        raise RunError(
+            f"The workdir holds a run with another config: {'; '.join(changes)}. "
+            "Restore the old values to resume it, or choose a new --workdir."
+        )
+    if grew:
+        _log.warning(
+            "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule.",
+            before["num_steps"],
+            now["num_steps"],
+        )

@@ -1,0 +1,15 @@
+"""Tasks by name. A task is its data, model, loss, metrics and pictures."""
+
+from ml_collections import ConfigDict
+
+from input_pipeline.errors import unknown_name
+from train.tasks.base import Task
+from train.tasks.classification import Classification
+
+_TASKS: dict[str, type[Task]] = {"classification": Classification}
+
+
+def create_task(config: ConfigDict) -> Task:
+    if config.task not in _TASKS:
+        raise unknown_name("task", config.task, _TASKS)
+    return _TASKS[config.task](config)
