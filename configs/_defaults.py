@@ -40,7 +40,9 @@ def classification(dataset: str) -> ConfigDict:
     config.augment = ConfigDict({"shift": 2, "flip": True, "cutout": 0})
     config.label_smoothing = 0.1
     config.model = "convnet"
-    config.convnet = ConfigDict({"widths": (32, 64, 128, 128, 128), "strides": (2, 2, 2, 1, 1), "max_pool": True})
+    config.convnet = ConfigDict(
+        {"widths": (32, 64, 128, 128, 128), "strides": (2, 2, 2, 1, 1), "max_pool": True}
+    )
     config.resnet = ConfigDict({"depth": 18, "width": 64, "small_stem": True})
     config.optimizer.update(learning_rate=4e-3, warmup=0.2, weight_decay=0.1)
     return config

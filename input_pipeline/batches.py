@@ -1,6 +1,5 @@
 """From a step to a batch: plan the rows, read them, put them on devices, transform them."""
 
-
 import math
 
 import jax

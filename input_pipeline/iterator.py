@@ -32,7 +32,9 @@ class BatchIterator(Iterator[Any]):
         try:
             if self._prefetcher is None:
                 maker = self._maker
-                self._prefetcher = Prefetcher(maker.fetch, num_threads=maker.num_threads, burst=maker.burst, stop=self._stop)
+                self._prefetcher = Prefetcher(
+                    maker.fetch, num_threads=maker.num_threads, burst=maker.burst, stop=self._stop
+                )
             element = self._deliver(self._prefetcher.get(self._step))
         except BaseException as error:
             self._stop_threads()  # the traceback may keep this iterator alive for long

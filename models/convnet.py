@@ -32,7 +32,10 @@ class ConvNet(nnx.Module):
             raise ValueError(f"Give one stride for each width, not widths={widths} and strides={strides}.")
         inputs = (input_shape[-1], *widths[:-1])
         self.layers = nnx.List(
-            [_Layer(*sizes, max_pool=max_pool, rngs=rngs) for sizes in zip(inputs, widths, strides, strict=True)]
+            [
+                _Layer(*sizes, max_pool=max_pool, rngs=rngs)
+                for sizes in zip(inputs, widths, strides, strict=True)
+            ]
         )
         self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
 

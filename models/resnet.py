@@ -74,7 +74,9 @@ class _ConvNorm(nnx.Module):
             kernel_init=nnx.initializers.he_normal(),
             rngs=rngs,
         )
-        self.norm = nnx.BatchNorm(outputs, momentum=0.9, scale_init=nnx.initializers.constant(scale), rngs=rngs)
+        self.norm = nnx.BatchNorm(
+            outputs, momentum=0.9, scale_init=nnx.initializers.constant(scale), rngs=rngs
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(self.conv(x))

@@ -44,7 +44,9 @@ def _config_argument(argv: list[str]) -> str | None:
 def _check_fields(chosen: str, overrides: list[str]) -> None:
     path = Path(chosen.partition(":")[0])
     if not path.is_file():
-        shipped = [f"configs/{file.name}" for file in (Path(__file__).parents[1] / "configs").glob("[!_]*.py")]
+        shipped = [
+            f"configs/{file.name}" for file in (Path(__file__).parents[1] / "configs").glob("[!_]*.py")
+        ]
         raise ValueError(f"There is no config file {path}.{_suggest(f'configs/{path.name}', shipped)}")
     fields = flatten(flags.FLAGS["config"].parser.parse(chosen).to_dict())
     for override in overrides:

@@ -101,7 +101,10 @@ class Loop:
                 act()
 
             return periodic_actions.PeriodicCallback(
-                every_steps=steps, on_steps=[config.num_steps], callback_fn=settle_then_act, pass_step_and_time=False
+                every_steps=steps,
+                on_steps=[config.num_steps],
+                callback_fn=settle_then_act,
+                pass_step_and_time=False,
             )
 
         actions = [
@@ -120,7 +123,9 @@ class Loop:
             self._since_log = metrics.merge(self._since_log, means)
             for name in ("loss", "gradient_norm"):
                 if not math.isfinite(value := self._since_log[name].total):
-                    self._stop_diverged(step, f"The {name} became {'NaN' if math.isnan(value) else 'infinite'}")
+                    self._stop_diverged(
+                        step, f"The {name} became {'NaN' if math.isnan(value) else 'infinite'}"
+                    )
 
     def _stop_diverged(self, step: int, fault: str) -> None:
         batch = self._task.data.train[step]

@@ -95,7 +95,9 @@ class Cifar(Dataset):
     def _pickled_rows(self, data: bytes) -> Rows:
         batch = _unpickle(data)
         pixels = batch["data"]
-        labels = {field: np.asarray(batch[label.pickle_key], np.int64) for field, label in self.labels.items()}
+        labels = {
+            field: np.asarray(batch[label.pickle_key], np.int64) for field, label in self.labels.items()
+        }
         if pixels.dtype != np.uint8 or any(pixels.shape != (*y.shape, _PIXELS) for y in labels.values()):
             raise ValueError(f"it does not hold {_PIXELS:,} bytes and a label for each image")
         return {"image": _channels_last(pixels), **labels}

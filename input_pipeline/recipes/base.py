@@ -38,7 +38,9 @@ class Recipe:
         seed: int,
         sharding: Sharding | None,
     ) -> None:
-        self.train = Loader(sources["train"], batch_size, seed=seed, transform=train_transform, sharding=sharding)
+        self.train = Loader(
+            sources["train"], batch_size, seed=seed, transform=train_transform, sharding=sharding
+        )
         self.info = sources["train"].info
         self.eval_splits = tuple(split for split in sources if split != "train")
         # Evaluation keeps one seed, so runs with different seeds are scored on the same noise.

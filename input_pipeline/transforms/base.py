@@ -67,7 +67,9 @@ def batch_transform(name: str, apply: Callable[[Batch, Rng], Batch]) -> Transfor
 
 def image_transform(name: str, apply: Callable[[jax.Array, Rng], jax.Array]) -> Transform:
     """A transform that changes "image", of shape (B, H, W, C), and nothing else."""
-    return batch_transform(name, lambda batch, rng: {**batch, "image": apply(field(batch, "image", name), rng)})
+    return batch_transform(
+        name, lambda batch, rng: {**batch, "image": apply(field(batch, "image", name), rng)}
+    )
 
 
 def field(batch: Batch, name: str, user: str) -> jax.Array:

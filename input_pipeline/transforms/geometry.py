@@ -26,7 +26,9 @@ def random_crop(size: Size, *, pad: int = 0) -> Transform:
         # With channels folded into the rows, each row is one contiguous copy.
         flat = images.reshape(count, old_height, old_width * channels)
         padded = jnp.pad(flat, [(0, 0), (pad, pad), (pad * channels, pad * channels)])
-        cut = jax.vmap(lambda image, *corner: jax.lax.dynamic_slice(image, corner, (height, width * channels)))
+        cut = jax.vmap(
+            lambda image, *corner: jax.lax.dynamic_slice(image, corner, (height, width * channels))
+        )
         return cut(padded, top, left * channels).reshape(count, height, width, channels)
 
     return image_transform("random_crop", apply)
@@ -83,7 +85,9 @@ def random_resized_crop(
         left = rng.integers("left", old_width - box_width + 1)
         rows = _interpolation_weights(top, box_height, old_height, height)
         columns = _interpolation_weights(left, box_width, old_width, width)
-        return jnp.einsum("byh,bhwc,bxw->byxc", rows, images.astype(jnp.float32), columns, precision="highest")
+        return jnp.einsum(
+            "byh,bhwc,bxw->byxc", rows, images.astype(jnp.float32), columns, precision="highest"
+        )
 
     return image_transform("random_resized_crop", apply)
 

@@ -27,7 +27,11 @@ class Classification(Task):
         splits = {name: splits[name] for name in ("train", "validation", "test") if name in splits}
         augment = [ip.random_flip()] if config.augment.flip else []
         if config.augment.shift:
-            shape = ip.load(config.dataset, config.splits.train, data_dir=config.data_dir).info.fields["image"].shape
+            shape = (
+                ip.load(config.dataset, config.splits.train, data_dir=config.data_dir)
+                .info.fields["image"]
+                .shape
+            )
             augment.insert(0, ip.random_crop((shape[0], shape[1]), pad=config.augment.shift))
         if config.augment.cutout:
             augment.append(ip.cutout(config.augment.cutout))
@@ -56,7 +60,9 @@ class Classification(Task):
         captions = [
             names[guess] if guess == label else f"WRONG: {names[guess]}\nis {names[label]}"
             for guess, label in zip(
-                _predict(model, batch[self.input_key]).tolist()[:count], batch[self.label_key].tolist(), strict=False
+                _predict(model, batch[self.input_key]).tolist()[:count],
+                batch[self.label_key].tolist(),
+                strict=False,
             )
         ]
         return {"predictions": contact_sheet(self.images(batch)[:count], captions, columns=8)}

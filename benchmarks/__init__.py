@@ -1,0 +1,1 @@
+"""Speed comparisons. Run `python -m benchmarks.throughput --help`."""
