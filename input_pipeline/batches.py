@@ -1,6 +1,7 @@
 """From a step to a batch: plan the rows, read them, put them on devices, transform them."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -53,14 +54,21 @@ class BatchMaker:
         self._apply = jax.jit(self.transform.__call__, out_shardings=self.placement.sharding)
 
     def fetch(self, step: int) -> RawBatch:
-        """Safe on any thread."""
-        ids, draws = self._plan(step)
-        rows = self._read(ids) if self._training else self._read_padded(ids)
-        return self.placement.put(({**rows, "id": ids}, draws))
+        """The untransformed batch and its draws, on the devices. Safe on any thread."""
+        return self.placement.put(self._host_rows(step))
+
+    def fetch_to_finish(self, step: int) -> RawBatch:
+        """As `fetch`, except that on one CPU device `jit` takes NumPy rows faster than we can put them."""
+        return self._host_rows(step) if self.placement.is_one_cpu else self.fetch(step)
 
     def finish(self, raw: RawBatch) -> Batch:
         """For the consumer's thread: processes must launch computations in the same order."""
-        return self._apply(*raw) if self.transform.steps else raw[0]
+        return self._apply(*raw)
+
+    def _host_rows(self, step: int) -> Any:
+        ids, draws = self._plan(step)
+        rows = self._read(ids) if self._training else self._read_padded(ids)
+        return {**rows, "id": ids}, draws
 
     def _read(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         rows = self.source._read(ids, self._fields)

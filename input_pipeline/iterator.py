@@ -32,8 +32,9 @@ class BatchIterator(Iterator[Any]):
         try:
             if self._prefetcher is None:
                 maker = self._maker
+                fetch = maker.fetch if self._raw else maker.fetch_to_finish
                 self._prefetcher = Prefetcher(
-                    maker.fetch, num_threads=maker.num_threads, burst=maker.burst, stop=self._stop
+                    fetch, num_threads=maker.num_threads, burst=maker.burst, stop=self._stop
                 )
             element = self._deliver(self._prefetcher.get(self._step))
         except BaseException as error:

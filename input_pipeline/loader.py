@@ -77,7 +77,7 @@ class Loader(_Stream):
 
     def __getitem__(self, step: int) -> Batch:
         """The batch at `step`: the source's numeric fields and "id", transformed."""
-        return self._maker.finish(self.raw(step))
+        return self._maker.finish(self._maker.fetch_to_finish(step))
 
     def raw(self, step: int) -> tuple[Batch, jax.Array]:
         """The untransformed batch and its draws: `transform(batch, draws)` is `loader[step]`."""

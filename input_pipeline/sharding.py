@@ -12,6 +12,7 @@ class Placement:
 
     def __init__(self, sharding: Sharding | None, batch_size: int) -> None:
         self.sharding = _for_any_rank(sharding)
+        self.is_one_cpu = [device.platform for device in self.sharding.device_set] == ["cpu"]
         self._batch_size = batch_size
         try:
             self.sharding.shard_shape((batch_size,))

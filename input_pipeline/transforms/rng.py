@@ -23,13 +23,13 @@ class Rng:
         return hashing.fold(key, *hashing.named_key(f"{self._identity}/{purpose}"))
 
     def _bits(self, purpose: str, shape: tuple[int, ...]) -> jax.Array:
-        a, b = self._key(purpose)
+        a, b = map(_once, self._key(purpose)) if shape else self._key(purpose)
         counter = jnp.arange(math.prod(shape), dtype=jnp.uint32)
         return hashing.bits((a[:, None], b[:, None]), counter).reshape(len(a), *shape)
 
     def integers(self, purpose: str, below: int | jax.Array) -> jax.Array:
         """int32 in range(below)."""
-        return (self._bits(purpose, ()) % jnp.asarray(below, jnp.uint32)).astype(jnp.int32)
+        return _once((self._bits(purpose, ()) % jnp.asarray(below, jnp.uint32)).astype(jnp.int32))
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         """float32 strictly between 0 and 1."""
@@ -45,6 +45,19 @@ class Rng:
     def batch_key(self) -> jax.Array:
         """One `jax.random` key for the whole batch."""
         return _jax_keys(self._key("key", first_word=2))[0]
+
+
+def _once(values: jax.Array) -> jax.Array:
+    """Returns `values`, computed ahead of whatever uses them.
+
+    On CPU, XLA fuses a row's hash into the loop over its pixels and repeats it for each, forty
+    times slower. It drops optimization barriers before fusing, but it never fuses a sort.
+    """
+
+    def through_a_sort(x: jax.Array) -> jax.Array:
+        return jax.lax.sort(jnp.stack([x, x], axis=-1), is_stable=False)[..., 0]
+
+    return jax.lax.platform_dependent(values, cpu=through_a_sort, default=lambda x: x)
 
 
 def _jax_keys(key: hashing.Key) -> jax.Array:
