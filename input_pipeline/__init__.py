@@ -3,6 +3,7 @@
 from input_pipeline import recipes
 from input_pipeline.arrays import from_arrays
 from input_pipeline.datasets import load
+from input_pipeline.datasets.pathfinder.generator import pathfinder
 from input_pipeline.errors import DataError
 from input_pipeline.iterator import BatchIterator
 from input_pipeline.loader import Loader, eval_batches
@@ -44,6 +45,7 @@ __all__ = [
     "mixup",
     "normalize",
     "one_hot",
+    "pathfinder",
     "random_crop",
     "random_flip",
     "random_resized_crop",

@@ -12,15 +12,15 @@ class Placement:
 
     def __init__(self, sharding: Sharding | None, batch_size: int) -> None:
         self.sharding = _for_any_rank(sharding)
-        self.is_one_cpu = [device.platform for device in self.sharding.device_set] == ["cpu"]
+        devices: set[Any] = self.sharding.device_set
+        self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
         self._batch_size = batch_size
         try:
             self.sharding.shard_shape((batch_size,))
         except ValueError:
-            devices = self.sharding.num_devices
             raise ValueError(
-                f"batch_size={batch_size} cannot be split evenly over the sharding's {devices} devices. "
-                f"It is the global size: use a multiple of {devices}."
+                f"batch_size={batch_size} cannot be split evenly over the sharding's {len(devices)} devices. "
+                f"It is the global size: use a multiple of {len(devices)}."
             ) from None
         slices = self.sharding.addressable_devices_indices_map((batch_size,))
         spans = {device: range(batch_size)[index[0]] for device, index in slices.items() if index}

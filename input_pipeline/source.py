@@ -36,6 +36,8 @@ class Info:
         num_classes: How many values "label" can take, or None where that is not known.
         label_names: The class names of each label field that has them.
         origin: Where the data came from.
+        generated: Whether we made the data, instead of reading a publisher's.
+        skipped: The files left out as empty, by their position in the whole split.
     """
 
     name: str
@@ -43,6 +45,8 @@ class Info:
     num_classes: int | None = None
     label_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     origin: str = ""
+    generated: bool = False
+    skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
     @property
     def class_names(self) -> list[str] | None:

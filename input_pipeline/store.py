@@ -36,6 +36,9 @@ class Contents:
     chunks: Iterable[Rows]
     label_names: Mapping[str, Sequence[str]]
     origin: str
+    generated: bool = False
+    # Rows that only hold a place, so that slices fall where the publisher's do.
+    skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +47,6 @@ class Input:
 
     stamp: str
     read: Callable[[], Contents]
-
-
-def stamp_files(paths: Iterable[Path]) -> str:
-    return digest_of([(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths])
 
 
 def store_path(name: str, split: str, identity: object) -> Path:
@@ -105,7 +104,9 @@ def open_store(path: Path, *, stamp: str | None = None) -> Source:
         columns = {name: _map(path, entry, manifest["size"]) for name, entry in manifest["fields"].items()}
         names = manifest["label_names"]
         num_classes = len(names["label"]) if "label" in names else None
-        info = Info(manifest["name"], fields_of(columns), num_classes, names, manifest["origin"])
+        skipped = {int(row): file for row, file in manifest["skipped"].items()}
+        about = {"origin": manifest["origin"], "generated": manifest["generated"], "skipped": skipped}
+        info = Info(manifest["name"], fields_of(columns), num_classes, names, **about)
         return ArraySource(columns, info, manifest["digest"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
         raise DataError(f"The store {path} is damaged ({error}) and must be prepared again.") from error
@@ -130,6 +131,8 @@ def _write(path: Path, name: str, found: Input) -> None:
             "version": FORMAT_VERSION,
             "name": name,
             "origin": contents.origin,
+            "generated": contents.generated,
+            "skipped": contents.skipped,
             "input_stamp": found.stamp,
             "label_names": {field: list(names) for field, names in contents.label_names.items()},
             **columns,

@@ -2,5 +2,7 @@
 
 from models.convnet import ConvNet
 from models.resnet import ResNet
+from models.state_space import StateSpaceModel
+from models.transformer import Transformer
 
-__all__ = ["ConvNet", "ResNet"]
+__all__ = ["ConvNet", "ResNet", "StateSpaceModel", "Transformer"]

@@ -48,7 +48,8 @@ def _check_fields(chosen: str, overrides: list[str]) -> None:
             f"configs/{file.name}" for file in (Path(__file__).parents[1] / "configs").glob("[!_]*.py")
         ]
         raise ValueError(f"There is no config file {path}.{_suggest(f'configs/{path.name}', shipped)}")
-    fields = flatten(flags.FLAGS["config"].parser.parse(chosen).to_dict())
+    defaults: Any = flags.FLAGS["config"].parser.parse(chosen)
+    fields = flatten(defaults.to_dict())
     for override in overrides:
         name = override.removeprefix("--config.").partition("=")[0]
         if name.partition("[")[0] not in fields:

@@ -56,7 +56,8 @@ class Learner:
         return nnx.Rngs(key)
 
     def _initial_state(self) -> State:
-        _, params, statistics = nnx.split(self._task.create_model(self._rngs(_INIT)), nnx.Param, ...)
+        model = self._task.create_model(self._rngs(_INIT))
+        params, statistics = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
         return State(jnp.zeros((), jnp.int32), params, statistics, self._optimizer.init(params))
 
     def _train_step(self, state: State, raw: Batch, draws: jax.Array) -> tuple[State, metrics.Means]:

@@ -1,5 +1,6 @@
 """The optimizer that a config describes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +12,13 @@ from input_pipeline.errors import unknown_name
 
 def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
     """AdamW or Nesterov SGD, with a linear warm-up and then a cosine decay to zero."""
+    if not (config.learning_rate > 0 and 0 <= config.warmup <= 1):
+        raise ValueError("optimizer.learning_rate must be above 0, and optimizer.warmup a share from 0 to 1.")
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
     schedule = optax.warmup_cosine_decay_schedule(0, config.learning_rate, warmup, num_steps)
-    decay = optax.add_decayed_weights(config.weight_decay, mask=_kernels)
+    dynamics_rate = config.get("dynamics_learning_rate", config.learning_rate)  # a state-space model's
+    # Biases, norms, embeddings and dynamics take no weight decay.
+    decay = optax.add_decayed_weights(config.weight_decay, mask=_named("kernel"))
     updates = {
         "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
@@ -23,11 +28,12 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         updates[config.name],
+        optax.masked(optax.scale(dynamics_rate / config.learning_rate), _named("dynamics")),
         # Counting from 1 keeps the warm-up from wasting the first step.
         optax.scale_by_learning_rate(lambda count: schedule(count + (count < warmup))),
     )
 
 
-def _kernels(params: Any) -> Any:
-    """Biases, norms and embeddings take no weight decay."""
-    return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), params)
+def _named(name: str) -> Callable[[Any], Any]:
+    """A mask for the parameters with `name` in their path."""
+    return lambda params: jax.tree.map_with_path(lambda path, _: name in jax.tree_util.keystr(path), params)

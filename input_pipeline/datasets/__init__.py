@@ -2,13 +2,14 @@
 
 from input_pipeline.datasets import cifar, idx
 from input_pipeline.datasets.base import Dataset
+from input_pipeline.datasets.pathfinder.release import RELEASES
 from input_pipeline.errors import unknown_name
 from input_pipeline.folders import StrPath, data_folder
 from input_pipeline.source import Concatenation, Source
 from input_pipeline.splits import parse_split
 
 _DATASETS: dict[str, Dataset] = {
-    each.name: each for each in (cifar.CIFAR10, cifar.CIFAR100, idx.MNIST, idx.FASHION_MNIST)
+    each.name: each for each in (cifar.CIFAR10, cifar.CIFAR100, idx.MNIST, idx.FASHION_MNIST, *RELEASES)
 }
 
 
@@ -18,7 +19,8 @@ def load(
     """Opens a data set in TFDS's order, downloading and preparing it the first time.
 
     Args:
-        name: "cifar10", "cifar100", "mnist" or "fashion_mnist".
+        name: "cifar10", "cifar100", "mnist", "fashion_mnist", or "pathfinder32", "64", "128" or
+            "256", whose splits are "easy", "intermediate" and "hard".
         split: A TFDS split string, such as "test", "train[:90%]" or "train+test".
         data_dir: Where your files are looked for and downloads go. The default is
             `$TFDS_DATA_DIR`, else `~/tensorflow_datasets`.

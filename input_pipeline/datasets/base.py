@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from input_pipeline import download, store
 from input_pipeline.errors import DataError
-from input_pipeline.source import Rows, Source
-from input_pipeline.splits import tfds_order
+from input_pipeline.source import Rows, Source, digest_of
+from input_pipeline.splits import parse_slice, tfds_order
+
+_log = logging.getLogger(__name__)
 
 
 class Dataset(abc.ABC):
@@ -31,12 +34,16 @@ class Dataset(abc.ABC):
     def remotes(self, split: str, folder: Path) -> Sequence[download.Remote]:
         """What to download, given that `folder` lacks the split."""
 
+    def stamp(self, files: list[Path]) -> str:
+        """Something cheap that changes whenever `files` do."""
+        return digest_of([(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
+
     def open(self, split: str, folder: Path, check_input: bool, selection: str) -> Source:
         def find() -> store.Input | None:
             files = self.find(split, folder) or self.find(split, download.spare_folder(self.name))
             if not files:
                 return None
-            return store.Input(store.stamp_files(files), functools.partial(self.read, split, files))
+            return store.Input(self.stamp(files), functools.partial(self.read, split, files))
 
         def fetch() -> store.Input:
             download.download(self.name, self.remotes(split, folder), folder)
@@ -46,10 +53,17 @@ class Dataset(abc.ABC):
 
         path = store.store_path(self.name, split, str(folder))
         whole = store.open_or_prepare(path, self.name, find=find, fetch=fetch, check=check_input)
-        return self.select(whole, selection)
+        return _without_skipped(whole, parse_slice(selection, len(whole)))
 
-    def select(self, whole: Source, selection: str) -> Source:
-        return whole.select(selection)
+
+def _without_skipped(whole: Source, rows: range) -> Source:
+    skipped = {row: file for row, file in whole.info.skipped.items() if row in rows}
+    if not skipped:
+        return whole.select(slice(rows.start, rows.stop))
+    _log.warning(
+        "%s: left out %d empty file(s), such as %s", whole.info.name, len(skipped), min(skipped.values())
+    )
+    return whole.select(np.setdiff1d(rows, list(skipped)))
 
 
 def indexed_contents(

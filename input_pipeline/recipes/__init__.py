@@ -2,5 +2,6 @@
 
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.image_classification import classification
+from input_pipeline.recipes.long_range_arena import lra
 
-__all__ = ["Recipe", "classification"]
+__all__ = ["Recipe", "classification", "lra"]

@@ -32,6 +32,7 @@ class Recipe:
         self,
         sources: Mapping[str, Source],
         *,
+        info: Info,
         train_transform: Transform,
         eval_transform: Transform,
         batch_size: int,
@@ -41,7 +42,7 @@ class Recipe:
         self.train = Loader(
             sources["train"], batch_size, seed=seed, transform=train_transform, sharding=sharding
         )
-        self.info = sources["train"].info
+        self.info = info
         self.eval_splits = tuple(split for split in sources if split != "train")
         # Evaluation keeps one seed, so runs with different seeds are scored on the same noise.
         self._passes = {

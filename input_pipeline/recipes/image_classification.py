@@ -40,13 +40,12 @@ def classification(
     if augment is None:
         shift = random_crop((height, width), pad=min(height, width) // 8)
         augment = shift if info.name == "mnist" else chain(shift, random_flip())
-    recipe = Recipe(
+    return Recipe(
         sources,
+        info=info,
         train_transform=chain(augment, normalize()),
         eval_transform=normalize(),
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
     )
-    recipe.info = info
-    return recipe

@@ -39,7 +39,7 @@ def center_crop(size: Size) -> Transform:
     height, width = _height_and_width(size)
 
     def apply(images: jax.Array, _: Rng) -> jax.Array:
-        top, left = (spare // 2 for spare in _margins("center_crop", *images.shape[1:3], size))
+        top, left = (spare // 2 for spare in _margins("center_crop", images.shape[1], images.shape[2], size))
         return images[:, top : top + height, left : left + width]
 
     return image_transform("center_crop", apply)

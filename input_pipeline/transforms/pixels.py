@@ -1,6 +1,7 @@
 """Transforms that change pixel values."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,18 +37,20 @@ def normalize(*, mean: float | Sequence[float] = 0.5, std: float | Sequence[floa
 
 def grayscale() -> Transform:
     """Turns RGB to one channel. On uint8 it equals `tf.image.rgb_to_grayscale` bit for bit."""
+    return image_transform("grayscale", lambda images, _: to_gray(images))
 
-    def apply(images: jax.Array, _: Rng) -> jax.Array:
-        if images.shape[-1] == 1:
-            return images
-        if images.shape[-1] != 3:
-            raise ValueError(f"grayscale needs images with 1 or 3 channels, not {images.shape[-1]}.")
-        if images.dtype != jnp.uint8:
-            return (images * _LUMA).sum(axis=-1, keepdims=True)
-        red, green, blue = (jnp.asarray(_LUMA_TERMS[c])[images[..., c : c + 1]] for c in range(3))
-        return ((red + green + blue) * np.float32(255.5)).astype(jnp.uint8)
 
-    return image_transform("grayscale", apply)
+def to_gray(images: Any) -> Any:
+    """Takes NumPy or JAX arrays, and gives the same kind."""
+    if images.shape[-1] == 1:
+        return images
+    if images.shape[-1] != 3:
+        raise ValueError(f"Gray is made from 1 or 3 channels, not {images.shape[-1]}. Drop the others.")
+    if images.dtype != np.uint8:
+        return (images * _LUMA).sum(axis=-1, keepdims=True)
+    terms = _LUMA_TERMS if isinstance(images, np.ndarray) else jnp.asarray(_LUMA_TERMS)
+    red, green, blue = (terms[channel][images[..., channel]] for channel in range(3))
+    return ((red + green + blue) * np.float32(255.5)).astype(np.uint8)[..., None]
 
 
 def colorize() -> Transform:

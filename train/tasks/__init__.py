@@ -5,8 +5,9 @@ from ml_collections import ConfigDict
 from input_pipeline.errors import unknown_name
 from train.tasks.base import Task
 from train.tasks.classification import Classification
+from train.tasks.lra import LongRangeArena
 
-_TASKS: dict[str, type[Task]] = {"classification": Classification}
+_TASKS: dict[str, type[Task]] = {"classification": Classification, "lra": LongRangeArena}
 
 
 def create_task(config: ConfigDict) -> Task:

@@ -14,12 +14,12 @@ from input_pipeline.errors import unknown_name
 from train.pictures import contact_sheet
 from train.tasks.base import Batch, Task
 
-_MODELS = {"convnet": models.ConvNet, "resnet": models.ResNet}
 _EXAMPLES_IN_PICTURE = 40
 
 
 class Classification(Task):
-    input_key, label_key = "image", "label"
+    label_key = "label"
+    model_classes: tuple[tuple[str, Any], ...] = (("convnet", models.ConvNet), ("resnet", models.ResNet))
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         config = self.config
@@ -38,13 +38,19 @@ class Classification(Task):
         return ip.recipes.classification(config.dataset, splits=splits, augment=ip.chain(*augment), **options)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        name, info = self.config.model, self.data.info
-        if name not in _MODELS or name not in self.config:
-            raise unknown_name("model", name, [each for each in _MODELS if each in self.config])
-        return _MODELS[name](info.fields["image"].shape, info.num_classes, **self.config[name], rngs=rngs)
+        name, offered = self.config.model, {k: v for k, v in self.model_classes if k in self.config}
+        if name not in offered:
+            raise unknown_name("model", name, offered)
+        return offered[name](self.input_shape(), self.data.info.num_classes, **self.config[name], rngs=rngs)
+
+    def input_shape(self) -> tuple[int, ...]:
+        return self.data.info.fields["image"].shape
+
+    def inputs(self, batch: Batch) -> jax.Array:
+        return batch["image"]
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        logits, labels = model(batch[self.input_key], rngs), batch[self.label_key]
+        logits, labels = model(self.inputs(batch), rngs), batch[self.label_key]
         targets = jax.nn.one_hot(labels, logits.shape[-1])
         if training:
             targets = optax.smooth_labels(targets, self.config.label_smoothing)
@@ -60,7 +66,7 @@ class Classification(Task):
         captions = [
             names[guess] if guess == label else f"WRONG: {names[guess]}\nis {names[label]}"
             for guess, label in zip(
-                _predict(model, batch[self.input_key]).tolist()[:count],
+                _predict(model, self.inputs(batch)).tolist()[:count],
                 batch[self.label_key].tolist(),
                 strict=False,
             )

@@ -1,0 +1,19 @@
+"""Gray CIFAR-10, pixel by pixel: 1,024 steps. Try --config.model=transformer too."""
+
+from ml_collections import ConfigDict
+
+from configs import _defaults, _lra
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = _lra.base("cifar10")
+    config.num_steps = 3000
+    if _defaults.is_full(variant):
+        _lra.use_published(
+            config,
+            ssm={"batch_size": 50, "num_steps": 180_000, "learning_rate": 1e-2, "warmup": 0.1},
+            transformer={"batch_size": 256, "num_steps": 35_000, "learning_rate": 5e-4, "warmup": 0.005},
+        )
+        config.ssm.update(width=512, dropout=0.1)
+        config.transformer.update(heads=1, dropout=0.3, attention_dropout=0.2)
+    return config

@@ -1,0 +1,23 @@
+"""A small conv net on generated easy Pathfinder. It needs no download."""
+
+from ml_collections import ConfigDict
+
+from configs import _defaults
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = _defaults.base("lra", "generated_pathfinder32")
+    config.level = "easy"
+    config.generator = ConfigDict({"size": 100_000, "seed": 0})
+    config.label_smoothing = 0.0
+    config.update(batch_size=64, num_steps=4000, log_every=250, eval_every=4000, checkpoint_every=1000)
+    config.model = "convnet"
+    config.convnet = ConfigDict(
+        {"widths": (24, 48, 48, 64, 64), "strides": (2, 2, 1, 2, 1), "max_pool": False}
+    )
+    config.optimizer.update(learning_rate=4e-3, warmup=0.05, weight_decay=0.05)
+    if _defaults.is_full(variant):
+        config.update(level="hard", batch_size=512, num_steps=30_000)
+        config.generator.size = 1_000_000
+        config.convnet.update(widths=(64, 64, 128, 128, 128, 256, 256), strides=(1, 2, 1, 1, 2, 1, 2))
+    return config

@@ -1,0 +1,79 @@
+"""The Long Range Arena's image tasks: classifying a sequence of gray pixels."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from input_pipeline.arrays import ArraySource, fields_of
+from input_pipeline.datasets.pathfinder.task import LOOKS, check_level
+from input_pipeline.errors import unknown_name
+from input_pipeline.folders import StrPath
+from input_pipeline.recipes.base import THREE_WAY_SLICES, Data, Recipe, class_info, image_shape, split_sources
+from input_pipeline.source import Source
+from input_pipeline.transforms.base import Batch, batch_transform
+from input_pipeline.transforms.pixels import to_gray
+from input_pipeline.transforms.rng import Rng
+
+_PATHFINDERS = [f"pathfinder{side}" for side in LOOKS]
+_NAMES = ["mnist", "cifar10", *_PATHFINDERS]
+_IMAGES_PER_CHUNK = 1024
+
+
+def lra(
+    name: Data,
+    *,
+    level: str = "hard",
+    normalize: bool = False,
+    flatten: bool = False,
+    batch_size: int = 256,
+    seed: int = 0,
+    data_dir: StrPath | None = None,
+    sharding: Sharding | None = None,
+) -> Recipe:
+    """Batches of "inputs", int32 pixels of shape (B, H, W, 1), and "targets", in the benchmark's splits.
+
+    Args:
+        name: "mnist", "cifar10", or "pathfinder32", "64", "128" or "256" for the release. Or one
+            source, such as `pathfinder()` gives, cut 80/10/10; or a dict with a source for each split.
+        level: The release's "easy", "intermediate" or "hard". Published results use "hard".
+        normalize: Whether to give float32 pixels divided by 255 instead of tokens.
+        flatten: Whether to give "inputs" the shape (B, H * W).
+        batch_size: Rows in a batch, over all devices.
+        seed: Sets the training order.
+        data_dir: As for `load`.
+        sharding: As for `Loader`.
+    """
+    check_level(level)
+    if isinstance(name, str) and name not in _NAMES:
+        raise unknown_name("Long Range Arena data set", name, _NAMES)
+    splits = {k: level + part for k, part in THREE_WAY_SLICES.items()} if name in _PATHFINDERS else None
+    sources = split_sources(name, data_dir, splits)
+    if image_shape(sources)[-1] != 1:
+        sources = {split: _gray(source) for split, source in sources.items()}
+
+    def as_sequence(batch: Batch, _: Rng) -> Batch:
+        pixels = batch["image"].reshape(len(batch["id"]), -1) if flatten else batch["image"]
+        inputs = pixels.astype(jnp.float32) / 255 if normalize else pixels.astype(jnp.int32)
+        others = {key: value for key, value in batch.items() if key not in ("image", "label")}
+        return {**others, "inputs": inputs, "targets": batch["label"]}
+
+    transform = batch_transform("lra", as_sequence)
+    return Recipe(
+        sources,
+        info=class_info(sources),
+        train_transform=transform,
+        eval_transform=transform,
+        batch_size=batch_size,
+        seed=seed,
+        sharding=sharding,
+    )
+
+
+def _gray(source: Source) -> Source:
+    """Converts once and keeps the result in memory, so a batch is only a gather."""
+    starts = range(0, len(source), _IMAGES_PER_CHUNK)
+    images = np.concatenate([to_gray(source[start : start + _IMAGES_PER_CHUNK]["image"]) for start in starts])
+    columns = {name: images if name == "image" else source.column(name) for name in source.info.fields}
+    return ArraySource(columns, dataclasses.replace(source.info, fields=fields_of(columns)))

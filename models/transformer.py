@@ -1,0 +1,139 @@
+"""The Transformer encoder of the Long Range Arena (Tay et al. 2021)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+_QUERIES_AT_ONCE = 1024  # Path-X's whole attention matrix is a gigabyte for each head and example
+
+
+class Transformer(nnx.Module):
+    """Classifies integer sequences of shape (B, length).
+
+    Args:
+        input_shape: One sequence's (length,).
+        num_classes: How many logits to give.
+        width: The size of a token's embedding.
+        depth: Blocks of attention and MLP.
+        heads: Attention heads.
+        attention_width: The size of all heads' queries together.
+        mlp_width: The hidden size of each MLP, the classifier's too.
+        class_token: Whether to classify from an added token instead of from the mean.
+        learn_positions: Whether position embeddings are learned instead of sinusoidal.
+        dropout: The rate on activations.
+        attention_dropout: The rate on attention weights.
+        vocabulary: How many values a token can take.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        width: int,
+        depth: int,
+        heads: int,
+        attention_width: int,
+        mlp_width: int,
+        class_token: bool = True,
+        learn_positions: bool = True,
+        dropout: float = 0.0,
+        attention_dropout: float = 0.0,
+        vocabulary: int = 256,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if attention_width % heads or width % 2:
+            raise ValueError(f"width must be even, and attention_width a multiple of heads={heads}.")
+        shape = (input_shape[0] + class_token, width)
+        self.embed = nnx.Embed(vocabulary, width, embedding_init=nnx.initializers.normal(1.0), rngs=rngs)
+        self.class_token = nnx.Param(jnp.zeros(width)) if class_token else None
+        self.positions = nnx.Param(0.02 * rngs.params.normal(shape)) if learn_positions else None
+        self.dropout = nnx.Dropout(dropout)
+        self.blocks = nnx.List(
+            [
+                _Block(width, heads, attention_width, mlp_width, dropout, attention_dropout, rngs)
+                for _ in range(depth)
+            ]
+        )
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+        self.hidden = nnx.Linear(width, mlp_width, rngs=rngs)
+        self.head = nnx.Linear(mlp_width, num_classes, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+        x = self.embed(tokens)
+        if self.class_token is not None:
+            x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], x[:, :1].shape), x], axis=1)
+        x += _sinusoids(*x.shape[1:]) if self.positions is None else self.positions[...]
+        x = self.dropout(x, rngs=rngs)
+        for block in self.blocks:
+            # Of the last block's outputs only the class token's is read, so only it is computed.
+            x = block(x, 1 if self.class_token is not None and block is self.blocks[-1] else x.shape[1], rngs)
+        return self.head(nnx.relu(self.hidden(self.norm(x).mean(axis=1))))
+
+
+class _Block(nnx.Module):
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        attention_width: int,
+        mlp_width: int,
+        dropout: float,
+        attention_dropout: float,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.attention_norm, self.mlp_norm = nnx.LayerNorm(width, rngs=rngs), nnx.LayerNorm(width, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            heads,
+            width,
+            attention_width,
+            use_bias=False,
+            dropout_rate=attention_dropout,
+            attention_fn=attention_in_blocks,
+            decode=False,
+            keep_rngs=False,
+            rngs=rngs,
+        )
+        self.expand, self.shrink = (
+            nnx.Linear(width, mlp_width, rngs=rngs),
+            nnx.Linear(mlp_width, width, rngs=rngs),
+        )
+        self.dropout = nnx.Dropout(dropout)
+
+    def __call__(self, x: jax.Array, outputs: int, rngs: nnx.Rngs | None) -> jax.Array:
+        y = self.attention_norm(x)
+        x = x[:, :outputs] + self.dropout(self.attention(y[:, :outputs], y, y, rngs=rngs), rngs=rngs)
+        y = self.dropout(nnx.gelu(self.expand(self.mlp_norm(x))), rngs=rngs)
+        return x + self.dropout(self.shrink(y), rngs=rngs)
+
+
+def attention_in_blocks(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    dropout_rng: jax.Array | None = None,
+    **options: Any,
+) -> jax.Array:
+    """Exact attention that holds, and recomputes for the gradient, one block of queries at a time."""
+    count, length, *head_shape = query.shape
+    if length <= 2 * _QUERIES_AT_ONCE:
+        return nnx.dot_product_attention(query, key, value, dropout_rng=dropout_rng, **options)
+
+    @jax.checkpoint
+    def attend(numbered: tuple[jax.Array, jax.Array]) -> jax.Array:
+        rng = None if dropout_rng is None else jax.random.fold_in(dropout_rng, numbered[0])
+        return nnx.dot_product_attention(numbered[1], key, value, dropout_rng=rng, **options)
+
+    padded = jnp.pad(query, [(0, 0), (0, -length % _QUERIES_AT_ONCE), (0, 0), (0, 0)])
+    blocks = padded.reshape(count, -1, _QUERIES_AT_ONCE, *head_shape).swapaxes(0, 1)
+    attended = jax.lax.map(attend, (jnp.arange(len(blocks)), blocks))
+    return attended.swapaxes(0, 1).reshape(padded.shape)[:, :length]
+
+
+def _sinusoids(length: int, width: int) -> jax.Array:
+    angles = jnp.arange(length)[:, None] * 1e-4 ** jnp.linspace(0, 1, width // 2)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
