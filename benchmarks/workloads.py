@@ -1,5 +1,6 @@
 """The work that is timed: each pipeline through our public interface, and in tf.data as usually written."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 
 import input_pipeline as ip
+from input_pipeline.transforms.rng import Rng
 
 BATCH_SIZE = 256
 Stream = Callable[[ip.Source], Iterator[Any]]
@@ -46,6 +48,81 @@ def _augment_tf(source: ip.Source) -> Iterator[Any]:
     return _tf_data(source, after_cache=augment)
 
 
+def _recipe(recipe: Callable[..., ip.recipes.Recipe], **options: Any) -> Stream:
+    return lambda source: iter(recipe({"train": source}, batch_size=BATCH_SIZE, **options).train)
+
+
+def _lra_tf(source: ip.Source) -> Iterator[Any]:
+    import tensorflow as tf
+
+    def tokens(example: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "inputs": tf.cast(tf.image.rgb_to_grayscale(example["image"]), np.int32),
+            "targets": example["label"],
+        }
+
+    return _tf_data(source, before_cache=tokens)
+
+
+def _color_tf(source: ip.Source) -> Iterator[Any]:
+    import tensorflow as tf
+
+    palette = tf.constant([[c & 1, c >> 1 & 1, c >> 2] for c in range(1, 8)], np.float32) / 255
+
+    def colorize(example: dict[str, Any]) -> dict[str, Any]:
+        color = tf.random.uniform((), 0, 7, np.int32)
+        return {**example, "image": tf.cast(example["image"], np.float32) * palette[color], "color": color}
+
+    return _tf_data(source, after_cache=colorize)
+
+
+def _scaled_tf(example: dict[str, Any]) -> dict[str, Any]:
+    import tensorflow as tf
+
+    return {**example, "image": tf.cast(example["image"], np.float32) / 127.5 - 1}
+
+
+def _denoise_tf(source: ip.Source) -> Iterator[Any]:
+    import tensorflow as tf
+
+    def add_noise(example: dict[str, Any]) -> dict[str, Any]:
+        return {**example, "noisy": example["image"] + tf.random.normal(example["image"].shape)}
+
+    return _tf_data(source, before_cache=_scaled_tf, after_cache=add_noise)
+
+
+def _diffusion_tf(source: ip.Source) -> Iterator[Any]:
+    import tensorflow as tf
+
+    alpha_bars = ip.recipes.noise_schedule("cosine")
+    signal, spread = (tf.constant(np.sqrt(share), np.float32) for share in (alpha_bars, 1 - alpha_bars))
+
+    def diffuse(example: dict[str, Any]) -> dict[str, Any]:
+        t, noise = (
+            tf.random.uniform((), 0, len(alpha_bars), np.int32),
+            tf.random.normal(example["image"].shape),
+        )
+        return {**example, "t": t, "noise": noise, "noisy": signal[t] * example["image"] + spread[t] * noise}
+
+    return _tf_data(source, before_cache=_scaled_tf, after_cache=diffuse)
+
+
+def _noise_alone(source: ip.Source) -> Iterator[Any]:
+    """The limit: drawing a batch's noise, with nothing read."""
+    draw = jax.jit(lambda draws: Rng(draws, "limit").normal("noise", source.info.fields["image"].shape))
+    return map(draw, itertools.repeat(ip.Loader(source, BATCH_SIZE).raw(0)[1]))
+
+
+def _workload(dataset: str, ours: Stream, tf_data: Stream, **limits: Stream) -> Workload:
+    return Workload(dataset, {"input_pipeline": ours, "tf.data": tf_data, **limits})
+
+
 WORKLOADS = {
-    "augment": Workload("cifar10", {"input_pipeline": _augment_ours, "tf.data": _augment_tf}),
+    "augment": _workload("cifar10", _augment_ours, _augment_tf),
+    "lra": _workload("cifar10", _recipe(ip.recipes.lra), _lra_tf),
+    "color_mnist": _workload("mnist", _recipe(ip.recipes.color_mnist), _color_tf),
+    "denoise": _workload("mnist", _recipe(ip.recipes.denoising), _denoise_tf, noise_alone=_noise_alone),
+    "diffusion": _workload(
+        "mnist", _recipe(ip.recipes.denoising, schedule="cosine"), _diffusion_tf, noise_alone=_noise_alone
+    ),
 }

@@ -52,3 +52,21 @@ def use_resnet(config: ConfigDict, *, num_steps: int) -> None:
     """The usual recipe for ResNet-18 on small images."""
     config.update(model="resnet", batch_size=512, num_steps=num_steps, checkpoint_every=2000)
     config.optimizer.update(name="sgd", learning_rate=0.4, warmup=0.05, weight_decay=5e-4)
+
+
+def denoising(task: str, full: bool) -> ConfigDict:
+    config = base(task, "mnist")
+    config.update(batch_size=32, log_every=250, eval_every=3000, checkpoint_every=1000)
+    config.image_size = config_dict.placeholder(int)
+    config.flip = False
+    config.unet = ConfigDict(
+        {"widths": (32, 64), "blocks": 1, "patch": 2, "attention": False, "dropout": 0.0}
+    )
+    config.optimizer.update(learning_rate=3e-3, warmup=0.05, clip_norm=1.0)
+    if full:
+        config.update(
+            dataset="cifar10", flip=True, batch_size=128, eval_every=10_000, checkpoint_every=10_000
+        )
+        config.unet.update(widths=(128, 256, 256), blocks=3, patch=1, attention=True, dropout=0.1)
+        config.optimizer.update(learning_rate=2e-4, warmup=0.01)
+    return config

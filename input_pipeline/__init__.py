@@ -20,7 +20,8 @@ from input_pipeline.transforms.geometry import (
     resize,
 )
 from input_pipeline.transforms.labels import mixup, one_hot
-from input_pipeline.transforms.pixels import add_noise, colorize, grayscale, normalize
+from input_pipeline.transforms.noise import add_noise
+from input_pipeline.transforms.pixels import colorize, grayscale, normalize
 
 __all__ = [
     "BatchIterator",

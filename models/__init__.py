@@ -1,8 +1,11 @@
 """Small Flax NNX models, one family a file."""
 
 from models.convnet import ConvNet
+from models.ddim import ddim_sample
 from models.resnet import ResNet
 from models.state_space import StateSpaceModel
 from models.transformer import Transformer
+from models.unet import UNet
+from models.vae import VAE
 
-__all__ = ["ConvNet", "ResNet", "StateSpaceModel", "Transformer"]
+__all__ = ["VAE", "ConvNet", "ResNet", "StateSpaceModel", "Transformer", "UNet", "ddim_sample"]

@@ -15,6 +15,15 @@ SMALL = {
     "convnet.widths": (4, 4),
     "convnet.strides": (2, 2),
     "resnet.width": 2,
+    "generator.size": 40,
+    "ssm.width": 4,
+    "ssm.depth": 1,
+    "transformer.width": 8,
+    "vae.width": 2,
+    "vae.hidden": 8,
+    "unet.widths": (4, 8),
+    "unet.blocks": 1,
+    "sampler.steps": 2,
 }
 
 

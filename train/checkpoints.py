@@ -7,6 +7,7 @@ import orbax.checkpoint as ocp
 
 from train.errors import RunError
 from train.learner import State
+from train.workdir import CHECKPOINTS
 
 FORMAT_VERSION = 1
 _KEPT = 3
@@ -15,13 +16,14 @@ _KEPT = 3
 class Checkpoints:
     """Saves in the background. A checkpoint gets its final name only once it is whole."""
 
-    def __init__(self, workdir: Path) -> None:
-        options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(workdir / "checkpoints", options=options)
+    def __init__(self, workdir: Path, *, read_only: bool = False) -> None:
+        writing = {} if read_only else {"max_to_keep": _KEPT, "cleanup_tmp_directories": True}
+        options = ocp.CheckpointManagerOptions(read_only=read_only, create=not read_only, **writing)
+        self._manager = ocp.CheckpointManager(workdir / CHECKPOINTS, options=options)
 
     def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
         record = ocp.args.JsonSave({"version": FORMAT_VERSION, **progress})
-        items = ocp.args.Composite(state=ocp.args.StandardSave(state._asdict()), progress=record)
+        items = ocp.args.Composite(state=ocp.args.StandardSave(_parts(state)), progress=record)
         self._manager.save(step, args=items, force=True)
 
     def restore(self, like: State) -> tuple[State, dict[str, Any]] | None:
@@ -35,7 +37,7 @@ class Checkpoints:
                 f"The checkpoint has format version {progress['version']}, but this release reads version "
                 f"{FORMAT_VERSION}. Upgrade flax-input-pipeline."
             )
-        return State(**self._read(step, "state", ocp.args.StandardRestore(like._asdict()))), progress
+        return State(**self._read(step, "state", ocp.args.StandardRestore(_parts(like)))), progress
 
     def _read(self, step: int, item: str, request: Any) -> Any:
         try:
@@ -51,3 +53,7 @@ class Checkpoints:
 
     def close(self) -> None:
         self._manager.close()
+
+
+def _parts(state: State) -> dict[str, Any]:
+    return {name: part for name, part in state._asdict().items() if part is not None}

@@ -4,11 +4,14 @@ import difflib
 import logging
 import sys
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 from absl import logging as absl_logging
 from ml_collections import ConfigDict, config_flags
 
+from train import saved_config
+from train.errors import RunError
 from train.settings import flatten
 
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The experiment, such as configs/cifar10.py.")
@@ -23,20 +26,25 @@ def config() -> ConfigDict:
 def parse(argv: list[str]) -> list[str]:
     overrides = [arg for arg in argv[1:] if arg.startswith("--config.")]
     try:
-        if chosen := _config_argument(argv):
+        chosen = _argument(argv, "--config")
+        if not chosen and (folder := _argument(argv, "--workdir")):
+            saved_config.get_config(folder)  # fails here with its own message, if there is no run
+            chosen = f"{saved_config.__file__}:{folder}"
+            argv = [argv[0], f"--config={chosen}", *argv[1:]]
+        if chosen:
             _check_fields(chosen, overrides)
         extra = flags.FLAGS(argv)[1:]
         if extra or not chosen:
             stray = f"Unexpected argument {extra[0]!r}. " if extra else ""
             raise ValueError(f"{stray}Name an experiment like this: --config=configs/cifar10.py")
-    except (flags.Error, ValueError, TypeError, SyntaxError) as error:
+    except (flags.Error, RunError, ValueError, TypeError, SyntaxError) as error:
         sys.exit(f"Error: {str(error).strip().splitlines()[-1]}")
     return argv[:1]
 
 
-def _config_argument(argv: list[str]) -> str | None:
+def _argument(argv: list[str], flag: str) -> str | None:
     for arg, following in zip(argv, [*argv[1:], None], strict=True):
-        if arg == "--config" or arg.startswith("--config="):
+        if arg == flag or arg.startswith(f"{flag}="):
             return arg.partition("=")[2] or following
     return None
 
@@ -54,7 +62,7 @@ def _check_fields(chosen: str, overrides: list[str]) -> None:
         name = override.removeprefix("--config.").partition("=")[0]
         if name.partition("[")[0] not in fields:
             nested = [field for field in fields if field.endswith(f".{name}")]
-            raise ValueError(f"{path} has no field {name!r}.{_suggest(name, nested or list(fields))}")
+            raise ValueError(f"The config has no field {name!r}.{_suggest(name, nested or list(fields))}")
 
 
 def _suggest(name: str, choices: list[str]) -> str:

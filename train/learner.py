@@ -1,6 +1,6 @@
 """A task's state, and the compiled steps that change and score it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,13 +22,14 @@ class State(NamedTuple):
     params: Any
     statistics: Any  # the model's other variables, such as batch norm's
     optimizer: Any
+    average: Any = None  # of the parameters, where the config has an ema_decay
 
 
 class Learner:
     """The state is replicated and the batch is split, so every step is data-parallel."""
 
     def __init__(self, task: Task, config: ConfigDict) -> None:
-        self._task, self._seed = task, config.seed
+        self._task, self._seed, self._ema_decay = task, config.seed, config.get("ema_decay", 0)
         self._optimizer = create_optimizer(config.optimizer, config.num_steps)
         self._graph = nnx.graphdef(nnx.eval_shape(lambda: task.create_model(nnx.Rngs(0))))
         replicated = NamedSharding(Mesh(jax.devices(), ("batch",)), PartitionSpec())
@@ -37,15 +38,23 @@ class Learner:
         self._eval_step = jax.jit(self._score, out_shardings=replicated)
 
     def model(self, state: State) -> Any:
-        """The model as it is evaluated."""
-        model = nnx.merge(self._graph, state.params, state.statistics, copy=True)
+        """The model as it is evaluated: with the averaged parameters, if those are kept."""
+        params = state.params if state.average is None else state.average
+        model = nnx.merge(self._graph, params, state.statistics, copy=True)
         model.eval()
         return model
 
-    def evaluate(self, state: State, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(self, state: State, splits: Sequence[str]) -> dict[str, dict[str, float]]:
+        """Each split's count and metrics, over every example once."""
+        extra = self._task.extra_scores(self.model(state), splits)
+        return {
+            split: self._means(state, self._task.data.eval(split)) | extra.get(split, {}) for split in splits
+        }
+
+    def _means(self, state: State, batches: Iterable[Batch]) -> dict[str, float]:
         total: metrics.Means = {}
-        for means in [self._eval_step(state, batch, number) for number, batch in enumerate(batches)]:
-            total = metrics.merge(total, means)
+        for number, batch in enumerate(batches):
+            total = metrics.merge(total, self._eval_step(state, batch, number))
         return {"count": int(total["loss"].count), **metrics.compute(total)}
 
     def _rngs(self, purpose: int, step: int | jax.Array = 0) -> nnx.Rngs:
@@ -58,7 +67,8 @@ class Learner:
     def _initial_state(self) -> State:
         model = self._task.create_model(self._rngs(_INIT))
         params, statistics = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
-        return State(jnp.zeros((), jnp.int32), params, statistics, self._optimizer.init(params))
+        average = jax.tree.map(jnp.copy, params) if self._ema_decay else None
+        return State(jnp.zeros((), jnp.int32), params, statistics, self._optimizer.init(params), average)
 
     def _train_step(self, state: State, raw: Batch, draws: jax.Array) -> tuple[State, metrics.Means]:
         batch = self._task.data.train.transform(raw, draws)
@@ -73,7 +83,10 @@ class Learner:
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
         means = metrics.of_batch({**values, "gradient_norm": optax.tree.norm(gradients)})
-        return State(state.step + 1, params, statistics, optimizer), means
+        # The decay starts low, so that the average soon forgets the random start.
+        decay = jnp.minimum(self._ema_decay, (1 + state.step) / (10 + state.step))
+        average = optax.incremental_update(params, state.average, 1 - decay) if self._ema_decay else None
+        return State(state.step + 1, params, statistics, optimizer, average), means
 
     def _score(self, state: State, batch: Batch, number: jax.Array) -> metrics.Means:
         values = self._task.score(self.model(state), batch, self._rngs(_EVAL, number), training=False)

@@ -75,9 +75,8 @@ class Loop:
 
     def evaluate(self, splits: tuple[str, ...]) -> dict[str, dict[str, float]]:
         """Scores the current model on `splits`, and draws the task's pictures."""
-        model, scores = self._learner.model(self._state), {}
+        model, scores = self._learner.model(self._state), self._learner.evaluate(self._state, splits)
         for split in splits:
-            scores[split] = self._learner.evaluate(self._state, self._task.data.eval(split))
             _log.info("%s at step %d: %s", split, self.step, _format(scores[split]))
         for name, picture in self._task.pictures(model, splits[-1]).items():
             self._reports.picture(self.step, name, picture)

@@ -1,12 +1,14 @@
-"""Trains a model.
+"""Trains a model, or uses one that is trained.
 
   python -m train.main --config=configs/cifar10.py [--workdir=DIR] [--config.FIELD=VALUE ...]
+  python -m train.main --workdir=DIR --mode=eval|sample
 
 Add :full to a config's name for its accelerator-sized experiment. A used workdir resumes.
 """
 
 import logging
 import sys
+from pathlib import Path
 
 from absl import app, flags
 
@@ -15,15 +17,32 @@ from train import command_line, cpu
 from train.errors import RunError
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
+_MODE = flags.DEFINE_enum("mode", "train", ["train", "eval", "sample"], "What to do in the workdir.")
+_NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=sample makes.", 1)
+_SAMPLE_SEED = flags.DEFINE_integer("sample_seed", 0, "Which images --mode=sample makes.", 0, 2**32 - 1)
+
+
+def _dispatch() -> None:
+    from train import finished, run  # Flax and Orbax take seconds to import: a mistyped flag need not wait
+
+    config = command_line.config()
+    if _MODE.value == "train":
+        run.train_and_evaluate(config, _WORKDIR.value)
+        return
+    if not _WORKDIR.value:
+        raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")
+    folder = Path(_WORKDIR.value).expanduser().resolve()
+    if _MODE.value == "eval":
+        finished.evaluate(folder, config)
+    else:
+        finished.sample(folder, config, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value)
 
 
 def main(_: list[str]) -> None:
     command_line.log_plainly()
     cpu.tune()
-    from train import run  # Flax and Orbax take seconds to import: a mistyped flag need not wait
-
     try:
-        run.train_and_evaluate(command_line.config(), _WORKDIR.value)
+        _dispatch()
     except (DataError, RunError, ValueError, OSError) as error:
         logging.getLogger("train").debug("Traceback", exc_info=True)
         sys.exit(f"{type(error).__name__}: {error}")

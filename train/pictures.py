@@ -1,7 +1,7 @@
 """Contact sheets: images in a grid, with a caption under each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,9 @@ def contact_sheet(
     captions: Sequence[str] | None = None,
     *,
     columns: int | None = None,
-    value_range: tuple[float, float] = (-1, 1),
 ) -> Image.Image:
-    """Draws (N, H, W, C) images. Pixels that are not finite come out magenta."""
-    tiles = _to_rgb(np.asarray(images, np.float32), *value_range)
+    """Draws (N, H, W, C) images on -1 to 1. Pixels that are not finite come out magenta."""
+    tiles = _to_rgb(np.asarray(images, np.float32))
     zoom = max(1, _TILE // max(tiles.shape[1:3]))
     tiles = tiles.repeat(zoom, axis=1).repeat(zoom, axis=2)
     columns = columns or math.ceil(math.sqrt(len(tiles)))
@@ -35,8 +34,15 @@ def contact_sheet(
     return sheet
 
 
-def _to_rgb(images: np.ndarray, low: float, high: float) -> np.ndarray:
+def _to_rgb(images: np.ndarray) -> np.ndarray:
     images = images[..., :3] if images.shape[-1] >= 3 else images[..., :1].repeat(3, axis=-1)
-    pixels = np.clip((images - low) / (high - low), 0, 1) * 255
+    pixels = np.clip((images + 1) / 2, 0, 1) * 255
     finite = np.isfinite(images).all(axis=-1, keepdims=True)
     return np.where(finite, pixels, (255, 0, 255)).round().astype(np.uint8)
+
+
+def side_by_side(versions: Mapping[str, Any], count: int) -> Image.Image:
+    """The first `count` examples, each with its named versions next to one another."""
+    tiles = np.stack([np.asarray(images)[:count] for images in versions.values()], axis=1)
+    columns = len(versions) * (12 // len(versions))
+    return contact_sheet(tiles.reshape(-1, *tiles.shape[2:]), list(versions) * count, columns=columns)

@@ -30,7 +30,7 @@ def train_and_evaluate(config: ConfigDict, folder: str | Path | None = None) -> 
     _log.info("Workdir: %s", path)
     with workdir.claim(path), contextlib.closing(Loop(task, config, path)) as loop:
         workdir.write_json(path / workdir.CONFIG, settings.as_json(config))
-        results = {"dataset": task.data.info.name, "generated": task.data.info.generated, **loop.train()}
+        results = {**task.identity(), **loop.train()}
         workdir.write_json(path / workdir.RESULTS, results)
     _log.info("Results: %s", path / workdir.RESULTS)
     return results

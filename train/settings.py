@@ -11,7 +11,7 @@ from input_pipeline.errors import whole_number
 from train.errors import RunError
 
 _INTERVALS = ("checkpoint_every", "eval_every", "log_every")
-_FREE_TO_CHANGE = ("data_dir", "profile_step", *_INTERVALS)
+_FREE_TO_CHANGE = ("data_dir", "profile_step", "sampler", *_INTERVALS)
 
 _log = logging.getLogger(__name__)
 
@@ -20,6 +20,8 @@ def check(config: ConfigDict) -> None:
     for name in ("num_steps", "batch_size", *_INTERVALS):
         whole_number(f"config.{name}", config[name], least=1)
     whole_number("config.seed", config.seed)
+    if not 0 <= config.get("ema_decay", 0) < 1:
+        raise ValueError(f"config.ema_decay must be at least 0 and below 1, not {config.ema_decay}.")
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
@@ -41,7 +43,9 @@ def check_resumable(saved: Mapping[str, Any], config: ConfigDict) -> None:
     changes = [
         f"{name} was {value!r} and is now {now.get(name)!r}"
         for name, value in before.items()
-        if value != now.get(name) and name not in _FREE_TO_CHANGE and not (name == "num_steps" and grew)
+        if value != now.get(name)
+        and name.split(".")[0] not in _FREE_TO_CHANGE
+        and not (name == "num_steps" and grew)
     ]
     if changes:
         raise RunError(

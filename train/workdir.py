@@ -13,6 +13,7 @@ import filelock
 from train.errors import RunError
 
 CONFIG, METRICS, RESULTS = "config.json", "metrics.jsonl", "results.json"
+CHECKPOINTS = "checkpoints"
 
 
 def create_new(name: str) -> Path:

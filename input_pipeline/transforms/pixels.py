@@ -68,15 +68,3 @@ def colorize() -> Transform:
         return {**batch, "image": images * lit[:, None, None].astype(images.dtype), "color": color}
 
     return batch_transform("colorize", apply)
-
-
-def add_noise(stddev: float) -> Transform:
-    """Adds the field "noisy": "image" plus Gaussian noise of `stddev`, in the image's own units."""
-    if not stddev >= 0:
-        raise ValueError(f"stddev must be at least 0, not {stddev}.")
-
-    def apply(batch: Batch, rng: Rng) -> Batch:
-        images = field(batch, "image", "add_noise")
-        return {**batch, "noisy": images + np.float32(stddev) * rng.normal("noise", images.shape[1:])}
-
-    return batch_transform("add_noise", apply)

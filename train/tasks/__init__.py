@@ -5,9 +5,18 @@ from ml_collections import ConfigDict
 from input_pipeline.errors import unknown_name
 from train.tasks.base import Task
 from train.tasks.classification import Classification
+from train.tasks.denoise import Denoise
+from train.tasks.diffusion import Diffusion
 from train.tasks.lra import LongRangeArena
+from train.tasks.vae import Autoencoding
 
-_TASKS: dict[str, type[Task]] = {"classification": Classification, "lra": LongRangeArena}
+_TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "lra": LongRangeArena,
+    "vae": Autoencoding,
+    "denoise": Denoise,
+    "diffusion": Diffusion,
+}
 
 
 def create_task(config: ConfigDict) -> Task:

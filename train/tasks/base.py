@@ -1,16 +1,28 @@
 """What the train loop asks of a task."""
 
 import abc
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 from PIL.Image import Image
 
 from input_pipeline.recipes import Recipe
+from train.errors import RunError
 
 Batch = dict[str, jax.Array]
+
+
+_EXAMPLES_IN_PICTURE = 32
+
+
+class Samples(NamedTuple):
+    images: jax.Array  # on -1 to 1
+    labels: np.ndarray | None
 
 
 class Task(abc.ABC):
@@ -32,6 +44,34 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def pictures(self, model: Any, split: str) -> dict[str, Image]:
         """What a person should look at to judge the model."""
+
+    def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
+        """Each split's metrics that are not means of `score`."""
+        return {}
+
+    def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
+        """New images, one for each number. Where a model takes a class, the numbers go round them."""
+        raise RunError(
+            f"A {self.config.task} run makes no samples; vae and diffusion runs do. Try --mode=eval."
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """What results are results of."""
+        return {"dataset": self.data.info.name, "generated": self.data.info.generated}
+
+    @functools.cached_property
+    def image_shape(self) -> tuple[int, ...]:
+        """One example's (H, W, C) after the transform."""
+        return jax.eval_shape(self.images, self.data.train.iterate().element_spec).shape[1:]
+
+    def examples_to_draw(self, split: str) -> tuple[Batch, int]:
+        """A split's first batch, and how many of its rows to show."""
+        batch = next(iter(self.data.eval(split)))
+        return batch, min(_EXAMPLES_IN_PICTURE, int(batch["mask"].sum()))
+
+    def captions(self, labels: Any) -> list[str] | None:
+        names = self.data.info.class_names
+        return None if labels is None or names is None else [names[label] for label in labels.tolist()]
 
     def images(self, batch: Batch) -> jax.Array:
         """A batch's inputs as (B, H, W, C) on -1 to 1, for drawing."""

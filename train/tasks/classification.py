@@ -14,8 +14,6 @@ from input_pipeline.errors import unknown_name
 from train.pictures import contact_sheet
 from train.tasks.base import Batch, Task
 
-_EXAMPLES_IN_PICTURE = 40
-
 
 class Classification(Task):
     label_key = "label"
@@ -44,7 +42,7 @@ class Classification(Task):
         return offered[name](self.input_shape(), self.data.info.num_classes, **self.config[name], rngs=rngs)
 
     def input_shape(self) -> tuple[int, ...]:
-        return self.data.info.fields["image"].shape
+        return self.image_shape
 
     def inputs(self, batch: Batch) -> jax.Array:
         return batch["image"]
@@ -60,20 +58,16 @@ class Classification(Task):
         }
 
     def pictures(self, model: Any, split: str) -> dict[str, Image]:
-        batch = next(iter(self.data.eval(split)))
-        count = min(_EXAMPLES_IN_PICTURE, int(batch["mask"].sum()))
-        names = self.data.info.class_names or []
-        captions = [
-            names[guess] if guess == label else f"WRONG: {names[guess]}\nis {names[label]}"
-            for guess, label in zip(
-                _predict(model, self.inputs(batch)).tolist()[:count],
-                batch[self.label_key].tolist(),
-                strict=False,
-            )
-        ]
+        batch, count = self.examples_to_draw(split)
+        guesses, truths = (
+            self.captions(predict(model, self.inputs(batch))),
+            self.captions(batch[self.label_key]),
+        )
+        pairs = zip(guesses or [], truths or [], strict=True)
+        captions = [guess if guess == truth else f"NOT {guess}\nbut {truth}" for guess, truth in pairs]
         return {"predictions": contact_sheet(self.images(batch)[:count], captions, columns=8)}
 
 
 @jax.jit
-def _predict(model: Any, inputs: jax.Array) -> jax.Array:
+def predict(model: Any, inputs: jax.Array) -> jax.Array:
     return model(inputs).argmax(axis=-1)

@@ -1,0 +1,61 @@
+"""Noisy images with their clean originals, for denoisers and diffusion models."""
+
+from jax.sharding import Sharding
+
+from input_pipeline.folders import StrPath
+from input_pipeline.recipes.base import Data, Recipe, class_info, image_shape, split_sources
+from input_pipeline.transforms.base import Transform, chain
+from input_pipeline.transforms.geometry import Size, resize
+from input_pipeline.transforms.noise import add_noise, diffuse, noise_schedule
+from input_pipeline.transforms.pixels import normalize
+
+
+def denoising(
+    name: Data,
+    image_size: Size | None = None,
+    *,
+    stddev: float | None = None,
+    schedule: str | None = None,
+    timesteps: int = 1000,
+    augment: Transform | None = None,
+    batch_size: int = 256,
+    seed: int = 0,
+    data_dir: StrPath | None = None,
+    sharding: Sharding | None = None,
+) -> Recipe:
+    """Batches of "image", float32 on -1 to 1, and "noisy", with "label" where the source has one.
+
+    Noise is fresh for each example and epoch in training, and the same at every evaluation.
+
+    Args:
+        name: As for `classification`; labels are not needed.
+        image_size: Resizes to this first.
+        stddev: The fixed noise level; 1.0 unless given.
+        schedule: "linear" or "cosine", in place of a fixed level. Batches then also hold "t" and
+            "noise", and noisy = sqrt(a) * image + sqrt(1 - a) * noise for a = noise_schedule(...)[t].
+        timesteps: How many values "t" takes.
+        augment: Applied in training, before the noise.
+        batch_size: Rows in a batch, over all devices.
+        seed: Sets the training order and noise.
+        data_dir: As for `load`.
+        sharding: As for `Loader`.
+    """
+    if schedule is not None and stddev is not None:
+        raise ValueError("Give either stddev, for a fixed noise level, or schedule; not both.")
+    if schedule is None:
+        noise = add_noise(1.0 if stddev is None else stddev)
+    else:
+        noise = diffuse(noise_schedule(schedule, timesteps))
+    sources = split_sources(name, data_dir)
+    same_size = image_shape(sources)[:2] in (image_size, (image_size, image_size))
+    sized = chain() if image_size is None or same_size else resize(image_size)
+    info = sources["train"].info
+    return Recipe(
+        sources,
+        info=class_info(sources) if "label" in info.fields else info,
+        train_transform=chain(sized, augment or chain(), normalize(), noise),
+        eval_transform=chain(sized, normalize(), noise),
+        batch_size=batch_size,
+        seed=seed,
+        sharding=sharding,
+    )

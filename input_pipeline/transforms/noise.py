@@ -1,0 +1,50 @@
+"""Gaussian noise, at one level or along a diffusion schedule."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from input_pipeline.errors import unknown_name, whole_number
+from input_pipeline.transforms.base import Batch, Transform, batch_transform, field
+from input_pipeline.transforms.rng import Rng
+
+_LARGEST_BETA = 0.999
+
+
+def add_noise(stddev: float) -> Transform:
+    """Adds the field "noisy": "image" plus Gaussian noise of `stddev`, in the image's own units."""
+    if not stddev >= 0:
+        raise ValueError(f"stddev must be at least 0, not {stddev}.")
+
+    def apply(batch: Batch, rng: Rng) -> Batch:
+        images = field(batch, "image", "add_noise")
+        return {**batch, "noisy": images + np.float32(stddev) * rng.normal("noise", images.shape[1:])}
+
+    return batch_transform("add_noise", apply)
+
+
+def noise_schedule(name: str, timesteps: int = 1000) -> np.ndarray:
+    """The signal's share of the variance (alpha bar) at each t, falling from near 1 to near 0.
+
+    Args:
+        name: "linear" (Ho et al. 2020) or "cosine" (Nichol and Dhariwal 2021).
+        timesteps: How many values t takes. The linear betas are scaled to end at the same noise.
+    """
+    timesteps = whole_number("timesteps", timesteps, least=1)
+    cosine = np.cos((np.linspace(0, 1, timesteps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+    betas = {"linear": np.linspace(0.1, 20, timesteps) / timesteps, "cosine": 1 - cosine[1:] / cosine[:-1]}
+    if name not in betas:
+        raise unknown_name("noise schedule", name, betas)
+    return np.cumprod(1 - np.minimum(betas[name], _LARGEST_BETA))
+
+
+def diffuse(alpha_bars: np.ndarray) -> Transform:
+    """Adds "t" at even odds, unit "noise", and "noisy": their mix with "image" at that t."""
+    scales = np.sqrt([alpha_bars, 1 - alpha_bars]).astype(np.float32)
+
+    def apply(batch: Batch, rng: Rng) -> Batch:
+        images = field(batch, "image", "diffuse")
+        t, noise = rng.integers("t", len(alpha_bars)), rng.normal("noise", images.shape[1:])
+        signal, spread = jnp.asarray(scales)[:, t, None, None, None]
+        return {**batch, "t": t, "noise": noise, "noisy": signal * images + spread * noise}
+
+    return batch_transform("diffuse", apply)

@@ -1,0 +1,116 @@
+"""A U-Net that maps an image to one of the same shape, given a noise level and a class."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from models._patches import fold, unfold
+
+_FREQUENCIES = 32
+
+
+class UNet(nnx.Module):
+    """Residual blocks at each resolution, joined across by skip connections. Any image size works.
+
+    Args:
+        channels: The image's.
+        num_classes: How many labels it can be given. The label `num_classes` means "any".
+        widths: The channels at each resolution, each half the size of the last.
+        blocks: Residual blocks at each resolution, on the way down and again on the way up.
+        patch: The side of the squares of pixels that the first resolution takes as one.
+        attention: Whether the lowest resolution has self-attention.
+        dropout: The rate inside each block.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        num_classes: int = 0,
+        *,
+        widths: Sequence[int],
+        blocks: int = 1,
+        patch: int = 1,
+        attention: bool = False,
+        dropout: float = 0.0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.patch, self.num_classes = patch, num_classes
+        context, steps = 4 * widths[0], list(itertools.pairwise(widths))
+
+        def stages() -> nnx.List:
+            return nnx.List(
+                [nnx.List([_Block(w, context, dropout, rngs) for _ in range(blocks)]) for w in widths]
+            )
+
+        self.embed_time = nnx.Linear(2 * _FREQUENCIES, context, rngs=rngs)
+        self.embed_label = nnx.Embed(
+            num_classes + 1, context, embedding_init=nnx.initializers.normal(1), rngs=rngs
+        )
+        self.mix_context = nnx.Linear(context, context, rngs=rngs)
+        self.stem = nnx.Conv(channels * patch**2, widths[0], (3, 3), rngs=rngs)
+        self.down, self.up = stages(), stages()
+        self.shrink = nnx.List([nnx.Linear(4 * outer, inner, rngs=rngs) for outer, inner in steps])
+        self.grow = nnx.List([nnx.Linear(inner, 4 * outer, rngs=rngs) for outer, inner in steps])
+        self.attention = _Attention(widths[-1], rngs) if attention else None
+        self.head = nnx.Conv(
+            widths[0], channels * patch**2, (3, 3), kernel_init=nnx.initializers.zeros, rngs=rngs
+        )
+
+    def __call__(
+        self,
+        images: jax.Array,
+        time: jax.Array | None = None,
+        labels: jax.Array | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> jax.Array:
+        """`time` is the noise level, on 0 to 1."""
+        time = jnp.zeros(len(images)) if time is None else time
+        labels = jnp.full(len(images), self.num_classes) if labels is None else labels
+        angles = time[:, None] * jnp.geomspace(1, 1000, _FREQUENCIES)
+        context = self.embed_time(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1))
+        context = nnx.silu(self.mix_context(nnx.silu(context + self.embed_label(labels))))
+
+        x, skips = self.stem(fold(images, self.patch)), []
+        for level, stage in enumerate(self.down):
+            if level:
+                skips.append(x)
+                x = self.shrink[level - 1](fold(x, 2))
+            for block in stage:
+                x = block(x, context, rngs)
+        if self.attention is not None:
+            x = self.attention(x)
+        for level in reversed(range(len(self.up))):
+            for block in self.up[level]:
+                x = block(x, context, rngs)
+            if level:
+                skip = skips.pop()
+                x = skip + unfold(self.grow[level - 1](x), 2)[:, : skip.shape[1], : skip.shape[2]]
+        return unfold(self.head(x), self.patch)[:, : images.shape[1], : images.shape[2]]
+
+
+class _Block(nnx.Module):
+    def __init__(self, width: int, context: int, dropout: float, rngs: nnx.Rngs) -> None:
+        self.norm = nnx.RMSNorm(width, rngs=rngs)
+        self.first = nnx.Conv(width, width, (3, 3), rngs=rngs)
+        self.modulate = nnx.Linear(context, 2 * width, rngs=rngs)
+        self.dropout = nnx.Dropout(dropout)
+        self.second = nnx.Conv(width, width, (3, 3), kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    def __call__(self, x: jax.Array, context: jax.Array, rngs: nnx.Rngs | None) -> jax.Array:
+        scale, shift = jnp.split(self.modulate(context)[:, None, None], 2, axis=-1)
+        y = nnx.silu(self.first(self.norm(x)) * (1 + scale) + shift)
+        return x + self.second(self.dropout(y, rngs=rngs))
+
+
+class _Attention(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.norm = nnx.RMSNorm(width, rngs=rngs)
+        self.attend = nnx.MultiHeadAttention(
+            1, width, out_kernel_init=nnx.initializers.zeros, decode=False, keep_rngs=False, rngs=rngs
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x + self.attend(self.norm(x).reshape(len(x), -1, x.shape[-1])).reshape(x.shape)

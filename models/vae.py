@@ -1,0 +1,72 @@
+"""A convolutional variational autoencoder, and the terms of its objective."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from models._patches import unfold
+
+
+class Gaussian(NamedTuple):
+    """Independent normals along the last axis."""
+
+    mean: jax.Array
+    log_variance: jax.Array
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.mean + jnp.exp(self.log_variance / 2) * jax.random.normal(key, self.mean.shape)
+
+    def kl_to(self, mean: jax.Array | float = 0.0, variance: float = 1.0) -> jax.Array:
+        """KL(self || N(mean, variance)), in nats."""
+        spread = (jnp.exp(self.log_variance) + (self.mean - mean) ** 2) / variance
+        return 0.5 * (spread - 1 - self.log_variance + math.log(variance)).sum(axis=-1)
+
+    def consistency_with(self, z: jax.Array, rho: float) -> jax.Array:
+        """The autoencoding VAE's term, E[log N(z'; rho z, 1 - rho^2)] + H[self], which is minus a KL."""
+        return -self.kl_to(rho * z, 1 - rho**2)
+
+
+def bernoulli_log_likelihood(logits: jax.Array, images: jax.Array) -> jax.Array:
+    """In nats for each image, whose pixels are on 0 to 1."""
+    return (images * logits - nnx.softplus(logits)).sum(axis=(1, 2, 3))
+
+
+class VAE(nnx.Module):
+    """Two stride-2 convolutions and a dense layer down to the latents, and the reverse back up.
+
+    Args:
+        input_shape: One image's (H, W, C).
+        latents: The size of z.
+        width: The outer convolutions' channels; the inner ones have twice as many.
+        hidden: The dense layers' size.
+    """
+
+    def __init__(
+        self, input_shape: Sequence[int], *, latents: int = 64, width: int, hidden: int, rngs: nnx.Rngs
+    ) -> None:
+        self.height, self.width, channels = input_shape
+        self.latents = latents
+        self.grid = (-(-self.height // 4), -(-self.width // 4), 2 * width)
+        self.down_outer = nnx.Conv(channels, width, (4, 4), 2, rngs=rngs)
+        self.down_inner = nnx.Conv(width, 2 * width, (4, 4), 2, rngs=rngs)
+        self.from_grid = nnx.Linear(math.prod(self.grid), hidden, rngs=rngs)
+        self.to_posterior = nnx.Linear(hidden, 2 * latents, rngs=rngs)
+        self.from_latents = nnx.Linear(latents, hidden, rngs=rngs)
+        self.to_grid = nnx.Linear(hidden, math.prod(self.grid), rngs=rngs)
+        self.up_inner = nnx.Conv(2 * width, 4 * width, (3, 3), rngs=rngs)
+        self.up_outer = nnx.Conv(width, 4 * channels, (3, 3), rngs=rngs)
+
+    def encode(self, images: jax.Array) -> Gaussian:
+        x = nnx.relu(self.down_inner(nnx.relu(self.down_outer(images))))
+        x = nnx.relu(self.from_grid(x.reshape(len(x), -1)))
+        return Gaussian(*jnp.split(self.to_posterior(x), 2, axis=-1))
+
+    def decode(self, z: jax.Array) -> jax.Array:
+        """Each pixel's logit."""
+        x = nnx.relu(self.to_grid(nnx.relu(self.from_latents(z)))).reshape(len(z), *self.grid)
+        x = nnx.relu(unfold(self.up_inner(x), 2))
+        return unfold(self.up_outer(x), 2)[:, : self.height, : self.width]

@@ -1,0 +1,44 @@
+"""Removing Gaussian noise of one known level."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from PIL.Image import Image
+
+import input_pipeline as ip
+import models
+from train.pictures import side_by_side
+from train.tasks.base import Batch, Task
+
+
+class Denoise(Task):
+    def load_data(self, **options: Any) -> ip.recipes.Recipe:
+        augment = ip.random_flip() if self.config.flip else None
+        noise = self.noise_options()
+        return ip.recipes.denoising(
+            self.config.dataset, self.config.image_size, augment=augment, **noise, **options
+        )
+
+    def noise_options(self) -> dict[str, Any]:
+        return {"stddev": self.config.stddev}
+
+    def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        return models.UNet(self.image_shape[-1], **self.config.unet, rngs=rngs)
+
+    def denoised(self, model: Any, batch: Batch, rngs: nnx.Rngs | None = None) -> jax.Array:
+        return model(batch["noisy"] / (1 + self.config.stddev**2) ** 0.5, rngs=rngs)
+
+    def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
+        error = mean_squared(self.denoised(model, batch, rngs) - batch["image"])
+        return {"loss": error, "mse": error}
+
+    def pictures(self, model: Any, split: str) -> dict[str, Image]:
+        batch, count = self.examples_to_draw(split)
+        denoised = jax.jit(self.denoised)(model, batch)
+        columns = {"noisy": batch["noisy"], "denoised": denoised, "clean": batch["image"]}
+        return {"denoised": side_by_side(columns, count)}
+
+
+def mean_squared(errors: jax.Array) -> jax.Array:
+    return (errors**2).mean(axis=(1, 2, 3))

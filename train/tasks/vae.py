@@ -1,0 +1,101 @@
+"""A VAE, plain or autoencoding (Cemgil et al. 2020), on ColorMNIST."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from PIL.Image import Image
+
+import input_pipeline as ip
+import models
+from models.vae import bernoulli_log_likelihood
+from train.pictures import contact_sheet, side_by_side
+from train.probes import fit_probe
+from train.tasks.base import Batch, Samples, Task
+
+_COLORS = 7
+_DRIFT_ROUNDS = 10
+_PROBE_EXAMPLES = 20_000
+
+
+class Autoencoding(Task):
+    def load_data(self, **options: Any) -> ip.recipes.Recipe:
+        if not 0 <= self.config.rho < 1:
+            raise ValueError(f"config.rho must be at least 0 and below 1, not {self.config.rho}.")
+        return ip.recipes.color_mnist(self.config.dataset, **options)
+
+    def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        return models.VAE(self.image_shape, **self.config.vae, rngs=rngs)
+
+    def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
+        posterior = model.encode(batch["image"])
+        z = posterior.sample(rngs.latents())
+        logits = model.decode(z)
+        log_likelihood, kl = bernoulli_log_likelihood(logits, batch["image"]), posterior.kl_to()
+        elbo = log_likelihood - kl
+        values = {"loss": -elbo, "elbo": elbo, "log_likelihood": log_likelihood, "kl": kl}
+        if self.config.autoencoding:
+            again = model.encode(jax.lax.stop_gradient(nnx.sigmoid(logits)))
+            values["consistency"] = again.consistency_with(z, self.config.rho)
+            values["loss"] -= values["consistency"]
+        if not training:
+            values["drift"] = _drift(model, posterior.mean)
+        return values
+
+    def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
+        """Probes are fitted on training examples, and scored on every example of each split."""
+        known = self._latents(model, "train", -(-_PROBE_EXAMPLES // self.config.batch_size))
+        targets = {
+            "digit_accuracy": ("label", self.data.info.num_classes),
+            "color_accuracy": ("color", _COLORS),
+        }
+        probes = {
+            name: fit_probe(known["z"], known[key], known["mask"], n) for name, (key, n) in targets.items()
+        }
+        scores: dict[str, dict[str, float]] = {split: {} for split in splits}
+        for split in splits:
+            held_out = self._latents(model, split)
+            for name, (key, _) in targets.items():
+                right = probes[name].logits(held_out["z"]).argmax(axis=-1) == held_out[key]
+                scores[split][name] = float(right.mean(where=held_out["mask"]))
+        return scores
+
+    def _latents(self, model: Any, split: str, most_batches: int | None = None) -> Batch:
+        parts = [
+            _latent_rows(model, batch) for batch in itertools.islice(self.data.eval(split), most_batches)
+        ]
+        return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+
+    def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
+        return Samples(2 * _decode(model, jax.random.normal(key, (len(numbers), model.latents))) - 1, None)
+
+    def pictures(self, model: Any, split: str) -> dict[str, Image]:
+        batch, count = self.examples_to_draw(split)
+        rebuilt = 2 * _decode(model, _latent_rows(model, batch)["z"]) - 1
+        return {
+            "reconstructions": side_by_side({"input": self.images(batch), "rebuilt": rebuilt}, count),
+            "samples": contact_sheet(self.sample(model, jax.random.key(0), np.arange(64)).images),
+        }
+
+    def images(self, batch: Batch) -> jax.Array:
+        return 2 * batch["image"] - 1
+
+
+@jax.jit
+def _decode(model: Any, z: jax.Array) -> jax.Array:
+    return nnx.sigmoid(model.decode(z))
+
+
+@jax.jit
+def _latent_rows(model: Any, batch: Batch) -> Batch:
+    return {"z": model.encode(batch["image"]).mean, **{key: batch[key] for key in ("label", "color", "mask")}}
+
+
+def _drift(model: Any, start: jax.Array) -> jax.Array:
+    """How far the latent mean moves when it is decoded and encoded again and again."""
+    end = jax.lax.fori_loop(0, _DRIFT_ROUNDS, lambda _, z: model.encode(_decode(model, z)).mean, start)
+    return jnp.linalg.norm(end - start, axis=-1)
