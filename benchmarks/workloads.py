@@ -109,7 +109,7 @@ def _diffusion_tf(source: ip.Source) -> Iterator[Any]:
 
 def _noise_alone(source: ip.Source) -> Iterator[Any]:
     """The limit: drawing a batch's noise, with nothing read."""
-    draw = jax.jit(lambda draws: Rng(draws, "limit").normal("noise", source.info.fields["image"].shape))
+    draw = jax.jit(lambda draws: Rng(draws.keys, "limit").normal("noise", source.info.fields["image"].shape))
     return map(draw, itertools.repeat(ip.Loader(source, BATCH_SIZE).raw(0)[1]))
 
 

@@ -29,15 +29,26 @@ def base(task: str, dataset: str) -> ConfigDict:
             "momentum": 0.9,
             "weight_decay": 0.0,
             "clip_norm": 0.0,
+            "drops": (),
+            "rates": {},
         }
     )
     return config
+
+
+def photos() -> ConfigDict:
+    """`load`'s options for photos."""
+    return ConfigDict(
+        {"store_size": config_dict.placeholder(int), "skip_bad_files": False, "check_input": True}
+    )
 
 
 def classification(dataset: str) -> ConfigDict:
     config = base("classification", dataset)
     config.splits = ConfigDict({"train": "train[:98%]", "validation": "train[98%:]", "test": "test"})
     config.augment = ConfigDict({"shift": 2, "flip": True, "cutout": 0})
+    config.image_size = config_dict.placeholder(int)
+    config.photos = photos()
     config.label_smoothing = 0.1
     config.model = "convnet"
     config.convnet = ConfigDict(

@@ -34,7 +34,7 @@ def base(dataset: str) -> ConfigDict:
             "attention_dropout": 0.0,
         }
     )
-    config.optimizer.update(weight_decay=0.05, clip_norm=1.0, dynamics_learning_rate=5e-3)
+    config.optimizer.update(weight_decay=0.05, clip_norm=1.0, rates=ConfigDict({"dynamics": 5e-3}))
     config.optimizer.learning_rate = by_model(config, ssm=1e-2, transformer=3e-3)
     return config
 
@@ -55,7 +55,7 @@ def use_published(config: ConfigDict, *, ssm: dict[str, float], transformer: dic
 
     config.batch_size, config.num_steps = chosen("batch_size"), chosen("num_steps")
     config.update(eval_every=5000, checkpoint_every=5000)
-    config.optimizer.update(clip_norm=0.0, dynamics_learning_rate=1e-3)
+    config.optimizer.update(clip_norm=0.0, rates=ConfigDict({"dynamics": 1e-3}))
     config.optimizer.learning_rate = chosen("learning_rate")
     config.optimizer.warmup = chosen("warmup")
     config.optimizer.weight_decay = by_model(config, ssm=0.05, transformer=0.0)

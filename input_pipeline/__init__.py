@@ -3,6 +3,7 @@
 from input_pipeline import recipes
 from input_pipeline.arrays import from_arrays
 from input_pipeline.datasets import load
+from input_pipeline.datasets.file_list import from_files
 from input_pipeline.datasets.pathfinder.generator import pathfinder
 from input_pipeline.errors import DataError
 from input_pipeline.iterator import BatchIterator
@@ -13,15 +14,14 @@ from input_pipeline.subsets import few_shot
 from input_pipeline.transforms.base import Transform, chain, map_batch, map_examples
 from input_pipeline.transforms.geometry import (
     center_crop,
-    cutout,
     random_crop,
     random_flip,
     random_resized_crop,
     resize,
 )
-from input_pipeline.transforms.labels import mixup, one_hot
+from input_pipeline.transforms.labels import cutmix, mixup, one_hot
 from input_pipeline.transforms.noise import add_noise
-from input_pipeline.transforms.pixels import colorize, grayscale, normalize
+from input_pipeline.transforms.pixels import color_jitter, colorize, cutout, grayscale, normalize
 
 __all__ = [
     "BatchIterator",
@@ -34,11 +34,14 @@ __all__ = [
     "as_source",
     "center_crop",
     "chain",
+    "color_jitter",
     "colorize",
+    "cutmix",
     "cutout",
     "eval_batches",
     "few_shot",
     "from_arrays",
+    "from_files",
     "grayscale",
     "load",
     "map_batch",

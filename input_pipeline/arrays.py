@@ -32,7 +32,7 @@ def from_arrays(arrays: Mapping[str, Any], *, class_names: Sequence[str] | None 
     return ArraySource(columns, Info("arrays", fields_of(columns), num_classes, names, origin="memory"))
 
 
-def fields_of(rows: Rows) -> dict[str, Field]:
+def fields_of(rows: Mapping[str, np.ndarray]) -> dict[str, Field]:
     """Text of any length counts as one type."""
     return {
         name: Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
@@ -40,22 +40,37 @@ def fields_of(rows: Rows) -> dict[str, Field]:
     }
 
 
+class Blobs:
+    """A column of byte strings that lie end to end in `data`."""
+
+    def __init__(self, data: np.ndarray, ends: np.ndarray) -> None:
+        self._data, self._ends = memoryview(data.data), ends
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
+        """An array of views: nothing is copied."""
+        spans = zip(np.where(ids > 0, self._ends[ids - 1], 0).tolist(), self._ends[ids].tolist(), strict=True)
+        return np.fromiter((self._data[start:end] for start, end in spans), object, len(ids))
+
+
 class ArraySource(Source):
-    def __init__(self, columns: Rows, info: Info, digest: str | None = None) -> None:
+    def __init__(self, columns: Mapping[str, Any], info: Info, digest: str | None = None) -> None:
         super().__init__(len(next(iter(columns.values()))), info)
-        self._columns, self._known_digest = columns, digest
+        self.columns, self._known_digest = columns, digest
 
     def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
-        return {name: _gather(self._columns[name], ids) for name in fields}
+        return {name: _gather(self.columns[name], ids) for name in fields}
 
     def _digest(self) -> str:
         if self._known_digest:
             return self._known_digest
-        return content_digest(self.info.fields, {k: column_hash(v) for k, v in self._columns.items()})
+        return content_digest(self.info.fields, {k: column_hash(v) for k, v in self.columns.items()})
 
 
 def content_digest(fields: Mapping[str, Field], hashes: Mapping[str, str]) -> str:
-    return digest_of({name: [f.shape, f.dtype.name, hashes[name]] for name, f in fields.items()})
+    return digest_of({name: [f.shape, f.dtype.str, hashes[name]] for name, f in fields.items()})
 
 
 def column_hash(column: np.ndarray) -> str:
@@ -70,12 +85,20 @@ def _chunks(column: np.ndarray) -> Iterable[np.ndarray]:
     return (column[start : start + rows] for start in range(0, len(column), rows))
 
 
-def _gather(column: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    if column.ndim < 3 or column.dtype.hasobject or not column.flags.c_contiguous:
+def _gather(column: np.ndarray | Blobs, ids: np.ndarray) -> np.ndarray:
+    if (
+        isinstance(column, Blobs)
+        or column.ndim < 3
+        or column.dtype.hasobject
+        or not column.flags.c_contiguous
+    ):
         return column[ids]  # `take` would first copy the whole of a strided column
-    shape = (len(ids), *column.shape[1:])
-    size = math.prod(shape) * column.itemsize
+    out = aligned_empty((len(ids), *column.shape[1:]), column.dtype)
+    return column.take(ids, axis=0, out=out, mode="clip")  # the default mode copies twice
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT
-    out = buffer[start : start + size].view(column.dtype).reshape(shape)
-    return column.take(ids, axis=0, out=out, mode="clip")  # the default mode copies twice
+    return buffer[start : start + size].view(dtype).reshape(shape)

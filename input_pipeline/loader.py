@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-import jax
 from jax.sharding import Sharding
 
-from input_pipeline.batches import BatchMaker
+from input_pipeline.batches import BatchMaker, RawBatch
 from input_pipeline.errors import whole_number
 from input_pipeline.iterator import BatchIterator
 from input_pipeline.source import Source
@@ -65,7 +64,8 @@ class Loader(_Stream):
         seed: Sets the order and every random draw.
         transform: Applied to each batch, under `jit`.
         sharding: Where the rows go. The default splits them over all devices.
-        num_threads: How many threads read ahead. It never changes the batches.
+        num_threads: How many threads read: by default one, or for photos one a core. It
+            never changes the batches.
     """
 
     _training = True
@@ -79,7 +79,7 @@ class Loader(_Stream):
         """The batch at `step`: the source's numeric fields and "id", transformed."""
         return self._maker.finish(self._maker.fetch_to_finish(step))
 
-    def raw(self, step: int) -> tuple[Batch, jax.Array]:
+    def raw(self, step: int) -> RawBatch:
         """The untransformed batch and its draws: `transform(batch, draws)` is `loader[step]`."""
         return self._maker.fetch(step)
 

@@ -9,6 +9,11 @@ from input_pipeline.source import Rows
 _MOST_THREADS = 16  # each holds a chunk in memory
 
 
+def usable_cores() -> int:
+    """Those that this process may run on, which under Slurm or taskset are not all."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def chunks_in_parallel(
     make: Callable[[range], Rows], size: int, *, per_chunk: int, title: str
 ) -> Iterator[Rows]:
@@ -18,7 +23,7 @@ def chunks_in_parallel(
     count = -(-size // per_chunk)
     threads = Prefetcher(
         lambda number: make(range(size)[number * per_chunk : (number + 1) * per_chunk]),
-        num_threads=min(os.cpu_count() or 1, _MOST_THREADS),
+        num_threads=min(usable_cores(), _MOST_THREADS),
         burst=1,
         stop=count,
     )

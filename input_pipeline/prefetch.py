@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_THREAD_NAME = "input_pipeline"
+THREAD_NAME = "input_pipeline"
 
 
 class Prefetcher(Generic[T]):
@@ -26,7 +26,7 @@ class Prefetcher(Generic[T]):
         self._fetch, self._stop = fetch, stop
         self._low_water, self._depth = num_threads + burst, num_threads + 2 * burst
         self._queue: collections.deque[tuple[int, Future[T]]] = collections.deque()
-        self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=_THREAD_NAME)
+        self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=THREAD_NAME)
         self.close = weakref.finalize(self, _shut_down, self._pool)
 
     def get(self, step: int) -> T:
@@ -43,5 +43,5 @@ class Prefetcher(Generic[T]):
 
 def _shut_down(pool: ThreadPoolExecutor) -> None:
     # The garbage collector may call this on one of the pool's threads, which cannot join itself.
-    on_worker = threading.current_thread().name.startswith(_THREAD_NAME)
+    on_worker = threading.current_thread().name.startswith(THREAD_NAME)
     pool.shutdown(wait=not on_worker, cancel_futures=True)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from input_pipeline import splits
 from input_pipeline.errors import DataError, unknown_name
+from input_pipeline.photos.decode import FORM, PATH, Form, decode
 
 MAX_EXAMPLES = 2**31 - 1  # ids are int32
 _ROWS_PER_READ = 4096
@@ -22,8 +24,11 @@ Rows = dict[str, np.ndarray]
 class Field(NamedTuple):
     """The shape and type of one example's value."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # None for the height and width of photos that differ in size
     dtype: np.dtype
+
+
+ANY_PHOTO = Field((None, None, 3), np.dtype(np.uint8))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +42,8 @@ class Info:
         label_names: The class names of each label field that has them.
         origin: Where the data came from.
         generated: Whether we made the data, instead of reading a publisher's.
-        skipped: The files left out as empty, by their position in the whole split.
+        encoded: Whether the images are kept as files' bytes, and decoded when read.
+        skipped: The files left out and why, by their position in the whole split.
     """
 
     name: str
@@ -46,6 +52,7 @@ class Info:
     label_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     origin: str = ""
     generated: bool = False
+    encoded: bool = False
     skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
     @property
@@ -89,18 +96,46 @@ class Source(abc.ABC):
         return f"<Source {self.info.name}: {len(self):,} examples of {', '.join(self.info.fields)}>"
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
-        """One example for an integer; a stack of examples for a slice or a list of integers."""
+        """One example for an integer; a stack of examples for a slice or a list of integers.
+
+        A stack's "image" is a list where the source's photos differ in size.
+        """
         if not isinstance(index, slice) and np.ndim(index) == 0:
             return {name: rows[0] for name, rows in self[[index]].items()}
-        return self._read(np.asarray(self._indices(index), np.int64), list(self.info.fields))
+        ids = np.asarray(self._indices(index), np.int64)
+        rows: dict[str, Any] = self._read(ids, list(self.info.fields))
+        if self.info.encoded:
+            forms = map(Form._make, self._read(ids, [FORM])[FORM].tolist())
+            images = [decode(data, form)[0] for data, form in zip(rows["image"], forms, strict=True)]
+            shape = self.info.fields["image"].shape
+            rows["image"] = images if None in shape else np.array(images, np.uint8).reshape(-1, *shape)
+        return rows
+
+    def paths(self, ids: Any) -> Any:
+        """The file that an id came from, or a list of them for several ids."""
+        if not self.info.encoded:
+            raise ValueError(f"{self.info.name}'s examples are not separate files, so they have no paths.")
+        if not isinstance(ids, slice) and np.ndim(ids) == 0:
+            return self.paths([ids])[0]
+        if not isinstance(ids, slice) and np.any(np.asarray(ids) < 0):
+            raise ValueError(
+                "A negative id marks padding, which has no file. Keep only the rows that 'mask' marks."
+            )
+        return [
+            os.fsdecode(bytes(path))
+            for path in self._read(np.asarray(self._indices(ids), np.int64), [PATH])[PATH]
+        ]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
 
-    def column(self, name: str) -> np.ndarray:
+    def column(self, name: str) -> Any:
         """One field of every example, without reading the others where that is possible."""
         if name not in self.info.fields:
             raise unknown_name("field", name, self.info.fields)
+        return self[:][name] if name == "image" and self.info.encoded else self._column(name)
+
+    def _column(self, name: str) -> np.ndarray:
         starts = range(0, len(self), _ROWS_PER_READ)
         chunks = (np.arange(start, min(start + _ROWS_PER_READ, len(self))) for start in starts)
         return np.concatenate([self._read(ids, [name])[name] for ids in chunks])
@@ -172,12 +207,14 @@ class Concatenation(Source):
     """Several sources with the same fields, end to end."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
-        super().__init__(sum(map(len, parts)), parts[0].info)
-        for part in parts:
-            if part.info.fields != self.info.fields:
+        info = parts[0].info
+        if info.encoded and len({part.info.fields["image"] for part in parts}) > 1:
+            info = dataclasses.replace(info, fields={**info.fields, "image": ANY_PHOTO})
+        super().__init__(sum(map(len, parts)), info)
+        for fields in (part.info.fields for part in parts):
+            if ({**fields, "image": info.fields["image"]} if info.encoded else fields) != info.fields:
                 raise DataError(
-                    f"Cannot join splits whose fields differ: {self.info.fields} and {part.info.fields}. "
-                    "Load them one at a time."
+                    f"Cannot join splits whose fields differ: {info.fields} and {fields}. Load each alone."
                 )
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts[:-1])])

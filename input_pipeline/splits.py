@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,8 +13,10 @@ _BOUND = r"\s*(-?\d{1,18}(?:_\d{3})*|-?(?:\d{1,3}(?:\.\d{0,18})?|\.\d{1,18})%)?\
 _SLICE = re.compile(rf"\[{_BOUND}:{_BOUND}\]", re.ASCII)
 
 
-def parse_split(split: str, names: Sequence[str]) -> list[tuple[str, str]]:
-    """Cuts "train[:90%]+test" into [("train", "[:90%]"), ("test", "[:]")]."""
+def parse_split(
+    split: str, names: Sequence[str], *, standard: Callable[[str], str] = str
+) -> list[tuple[str, str]]:
+    """Cuts "train[:90%]+test" into [("train", "[:90%]"), ("test", "[:]")]; `standard` respells names."""
     parts = []
     for part in str(split).split("+"):
         match = _PART.fullmatch(part.strip())
@@ -23,7 +25,7 @@ def parse_split(split: str, names: Sequence[str]) -> list[tuple[str, str]]:
                 f"Cannot read the split {split!r}. Write it like 'train', 'train[:90%]', "
                 "'train[100:200]' or 'train+test'."
             )
-        name, selection = match[1], match[2] or "[:]"
+        name, selection = standard(match[1]), match[2] or "[:]"
         _bounds(selection)  # a typing mistake should not have to wait for a download
         if name == "all" and not match[2]:
             parts += [(each, selection) for each in names]

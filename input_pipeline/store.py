@@ -5,10 +5,8 @@ The format is described in docs/formats.md.
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import logging
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
-from input_pipeline.arrays import ArraySource, content_digest, fields_of
+from input_pipeline.arrays import ArraySource, fields_of
+from input_pipeline.columns import map_column, write_columns
 from input_pipeline.errors import DataError
 from input_pipeline.folders import cache_folder
-from input_pipeline.source import Field, Info, Rows, Source, digest_of
+from input_pipeline.photos.decode import FORM, PATH
+from input_pipeline.source import ANY_PHOTO, Field, Info, Rows, digest_of
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -56,7 +55,7 @@ def store_path(name: str, split: str, identity: object) -> Path:
 
 def open_or_prepare(
     path: Path, name: str, *, find: Callable[[], Input | None], fetch: Callable[[], Input], check: bool = True
-) -> Source:
+) -> ArraySource:
     """Opens the store at `path`, first building it if it is missing, damaged or out of date.
 
     Args:
@@ -72,7 +71,7 @@ def open_or_prepare(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{path}.lock"):
-            found = find()  # whoever held the lock may have downloaded it
+            found = found or find()  # whoever held the lock may have downloaded it
             try:
                 return open_store(path, stamp=found.stamp if found else None)
             except DataError as error:
@@ -91,7 +90,7 @@ def open_or_prepare(
         ) from error
 
 
-def open_store(path: Path, *, stamp: str | None = None) -> Source:
+def open_store(path: Path, *, stamp: str | None = None) -> ArraySource:
     try:
         manifest = json.loads((path / _MANIFEST).read_text())
         if manifest["version"] != FORMAT_VERSION:
@@ -101,22 +100,25 @@ def open_store(path: Path, *, stamp: str | None = None) -> Source:
             )
         if stamp is not None and stamp != manifest["input_stamp"]:
             raise DataError(f"The input of the store {path} has changed.")
-        columns = {name: _map(path, entry, manifest["size"]) for name, entry in manifest["fields"].items()}
+        columns = {
+            name: map_column(path, entry, manifest["size"]) for name, entry in manifest["fields"].items()
+        }
         names = manifest["label_names"]
         num_classes = len(names["label"]) if "label" in names else None
         skipped = {int(row): file for row, file in manifest["skipped"].items()}
         about = {"origin": manifest["origin"], "generated": manifest["generated"], "skipped": skipped}
-        info = Info(manifest["name"], fields_of(columns), num_classes, names, **about)
+        info = Info(manifest["name"], _fields(columns), num_classes, names, encoded=FORM in columns, **about)
         return ArraySource(columns, info, manifest["digest"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
         raise DataError(f"The store {path} is damaged ({error}) and must be prepared again.") from error
 
 
-def _map(path: Path, entry: dict[str, Any], size: int) -> np.ndarray:
-    file, dtype, shape = path / Path(entry["file"]).name, np.dtype(entry["dtype"]), (size, *entry["shape"])
-    if dtype.hasobject or file.stat().st_size != math.prod(shape) * dtype.itemsize:
-        raise ValueError(f"{file.name} does not hold {dtype} of shape {shape}")
-    return np.asarray(np.memmap(file, dtype, "r", shape=shape))
+def _fields(columns: Mapping[str, Any]) -> dict[str, Field]:
+    if FORM not in columns:
+        return fields_of(columns)
+    sizes = columns[FORM][columns[FORM][:, 0] > 0, :2]  # a skipped file has no size
+    image = ANY_PHOTO._replace(shape=(*sizes[0].tolist(), 3)) if (sizes == sizes[0]).all() else ANY_PHOTO
+    return {"image": image, **fields_of({k: v for k, v in columns.items() if k not in ("image", FORM, PATH)})}
 
 
 def _write(path: Path, name: str, found: Input) -> None:
@@ -126,7 +128,9 @@ def _write(path: Path, name: str, found: Input) -> None:
     partial.mkdir()
     try:
         contents = found.read()
-        columns = _write_columns(partial, contents.chunks)
+        size, entries = write_columns(partial, contents.chunks)
+        # A photo's path is not its content: a folder that has moved keeps its digest.
+        content = {k: (v["shape"], v["dtype"], v["sha256"]) for k, v in entries.items() if k != PATH}
         manifest = {
             "version": FORMAT_VERSION,
             "name": name,
@@ -135,7 +139,9 @@ def _write(path: Path, name: str, found: Input) -> None:
             "skipped": contents.skipped,
             "input_stamp": found.stamp,
             "label_names": {field: list(names) for field, names in contents.label_names.items()},
-            **columns,
+            "size": size,
+            "digest": digest_of(content),
+            "fields": entries,
         }
         (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         for file in partial.iterdir():
@@ -145,29 +151,3 @@ def _write(path: Path, name: str, found: Input) -> None:
         partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def _write_columns(folder: Path, chunks: Iterable[Rows]) -> dict[str, Any]:
-    size = 0
-    fields: dict[str, Field] = {}
-    hashers: dict[str, Any] = {}
-    for chunk in chunks:
-        fields = fields or fields_of(chunk)
-        if fields_of(chunk) != fields:
-            raise DataError(f"The examples change form after {size:,}: from {fields} to {fields_of(chunk)}.")
-        for number, name in enumerate(fields):
-            data = np.ascontiguousarray(chunk[name]).data
-            hashers.setdefault(name, hashlib.sha256()).update(data)
-            with (folder / str(number)).open("ab") as file:
-                file.write(data)
-        size += len(next(iter(chunk.values())))
-    if not size:
-        raise DataError("The input holds no examples. Check that its files are whole.")
-    hashes = {name: hasher.hexdigest() for name, hasher in hashers.items()}
-    entries = {}
-    for number, (name, field) in enumerate(fields.items()):
-        # Named by content, so a reader racing a rebuild cannot pair an old manifest with new data.
-        renamed = (folder / str(number)).rename(folder / f"{number}-{hashes[name][:16]}.bin")
-        form = {"shape": field.shape, "dtype": field.dtype.str}
-        entries[name] = {"file": renamed.name, "sha256": hashes[name], **form}
-    return {"size": size, "digest": content_digest(fields, hashes), "fields": entries}

@@ -24,3 +24,15 @@ def few_shot(source: Source, per_class: int, *, seed: int = 0) -> Source:
             )
         chosen.append(generator.choice(members, per_class, replace=False))
     return source.select(np.concatenate(chosen))
+
+
+def hold_out(source: Source, share: float) -> tuple[Source, Source]:
+    """Splits off the last `share` of each class: at least one example, unless it has only one."""
+    labels = source.column("label") if "label" in source.info.fields else np.zeros(len(source), int)
+    held = np.zeros(len(source), bool)
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels == label)
+        held[members[len(members) - max(round(share * len(members)), len(members) > 1) :]] = True
+    if not held.any():
+        raise ValueError("No class has two examples, so none can be held out. Add photos, or a test folder.")
+    return source.select(~held), source.select(held)

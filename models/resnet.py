@@ -39,7 +39,7 @@ class ResNet(nnx.Module):
         if depth not in _LAYOUTS:
             raise ValueError(f"A ResNet's depth is one of {list(_LAYOUTS)}, not {depth}.")
         counts, bottleneck = _LAYOUTS[depth]
-        self.small_stem = small_stem
+        self.counts, self.small_stem = counts, small_stem
         kernel, stride = (3, 1) if small_stem else (7, 2)
         self.stem = _ConvNorm(input_shape[-1], width, kernel, stride, rngs=rngs)
         blocks, channels = [], width

@@ -72,7 +72,7 @@ def test_an_empty_image_is_left_out_after_slicing_and_counted(tmp_path, caplog):
     data = ip.recipes.lra("pathfinder32", batch_size=8, data_dir=tmp_path)
     assert values(data.train.source) == ORDER[:3] + ORDER[4:16]
     assert [values(data.eval(split).source) for split in ("validation", "test")] == [ORDER[16:18], ORDER[18:]]
-    assert data.info.skipped == {3: empty} and "left out 1 empty" in caplog.text
+    assert data.info.skipped == {3: f"{empty}: the file is empty"} and "left out 1 file" in caplog.text
 
 
 def test_a_changed_image_rebuilds_the_store(tmp_path):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -12,7 +13,7 @@ from ml_collections import ConfigDict
 
 from train import metrics
 from train.optimizer import create_optimizer
-from train.tasks.base import Batch, Task
+from train.tasks.base import Batch, Scores, Task
 
 _INIT, _TRAIN, _EVAL = range(3)
 
@@ -37,6 +38,14 @@ class Learner:
         self.train_step = jax.jit(self._train_step, donate_argnums=0, out_shardings=replicated)
         self._eval_step = jax.jit(self._score, out_shardings=replicated)
 
+    def with_starting_weights(self, state: State) -> State:
+        """Done outside `jit`, which would compile the weights in as constants."""
+        model = nnx.merge(self._graph, state.params, state.statistics, copy=True)
+        self._task.load_starting_weights(model)
+        parts = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
+        params, statistics = jax.device_put(parts, state.step.sharding)
+        return state._replace(params=params, statistics=statistics)
+
     def model(self, state: State) -> Any:
         """The model as it is evaluated: with the averaged parameters, if those are kept."""
         params = state.params if state.average is None else state.average
@@ -44,18 +53,23 @@ class Learner:
         model.eval()
         return model
 
-    def evaluate(self, state: State, splits: Sequence[str]) -> dict[str, dict[str, float]]:
+    def evaluate(self, state: State, splits: Sequence[str]) -> dict[str, Scores]:
         """Each split's count and metrics, over every example once."""
         extra = self._task.extra_scores(self.model(state), splits)
         return {
             split: self._means(state, self._task.data.eval(split)) | extra.get(split, {}) for split in splits
         }
 
-    def _means(self, state: State, batches: Iterable[Batch]) -> dict[str, float]:
+    def _means(self, state: State, batches: Iterable[Batch]) -> Scores:
         total: metrics.Means = {}
+        parts = []
         for number, batch in enumerate(batches):
-            total = metrics.merge(total, self._eval_step(state, batch, number))
-        return {"count": int(total["loss"].count), **metrics.compute(total)}
+            means, rows = self._eval_step(state, batch, number)
+            total = metrics.merge(total, means)
+            parts.append(jax.device_get(rows))
+        rows = jax.tree.map(lambda *each: np.concatenate(each), *parts)
+        summary = self._task.summarize({name: values[rows["mask"]] for name, values in rows.items()})
+        return {"count": int(total["loss"].count), **metrics.compute(total), **summary}
 
     def _rngs(self, purpose: int, step: int | jax.Array = 0) -> nnx.Rngs:
         """Derived from the step, so a checkpoint needs no random state."""
@@ -70,7 +84,7 @@ class Learner:
         average = jax.tree.map(jnp.copy, params) if self._ema_decay else None
         return State(jnp.zeros((), jnp.int32), params, statistics, self._optimizer.init(params), average)
 
-    def _train_step(self, state: State, raw: Batch, draws: jax.Array) -> tuple[State, metrics.Means]:
+    def _train_step(self, state: State, raw: Batch, draws: Any) -> tuple[State, metrics.Means]:
         batch = self._task.data.train.transform(raw, draws)
 
         def mean_loss(params: Any) -> tuple[jax.Array, Any]:
@@ -88,6 +102,7 @@ class Learner:
         average = optax.incremental_update(params, state.average, 1 - decay) if self._ema_decay else None
         return State(state.step + 1, params, statistics, optimizer, average), means
 
-    def _score(self, state: State, batch: Batch, number: jax.Array) -> metrics.Means:
+    def _score(self, state: State, batch: Batch, number: jax.Array) -> tuple[metrics.Means, Batch]:
         values = self._task.score(self.model(state), batch, self._rngs(_EVAL, number), training=False)
-        return metrics.of_batch(values, batch["mask"])
+        means = metrics.of_batch(values, batch["mask"])
+        return means, {"mask": batch["mask"], **{k: v for k, v in values.items() if k not in means}}

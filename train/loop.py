@@ -21,7 +21,7 @@ from train.errors import RunError
 from train.learner import Learner
 from train.pictures import contact_sheet
 from train.reports import Reports
-from train.tasks.base import Task
+from train.tasks.base import Scores, Task
 
 # The host reads a step's metrics this many steps late, so the devices never wait for it.
 _STEPS_IN_FLIGHT = 2
@@ -42,6 +42,8 @@ class Loop:
             self._state, progress = restored
             self._batches.set_state(progress["input"])
             self._clock = Clock(**progress["clock"])
+        else:
+            self._state = self._learner.with_starting_weights(self._state)
         self.step = int(self._state.step)
         self._reports = Reports(folder)
         self._in_flight: collections.deque[tuple[int, metrics.Means]] = collections.deque()
@@ -73,12 +75,12 @@ class Loop:
         scores = self.evaluate(self._task.data.eval_splits)
         return {"step": self.step, "input_wait": self._clock.input_wait, "eval": scores}
 
-    def evaluate(self, splits: tuple[str, ...]) -> dict[str, dict[str, float]]:
+    def evaluate(self, splits: tuple[str, ...]) -> dict[str, Scores]:
         """Scores the current model on `splits`, and draws the task's pictures."""
         model, scores = self._learner.model(self._state), self._learner.evaluate(self._state, splits)
         for split in splits:
-            _log.info("%s at step %d: %s", split, self.step, _format(scores[split]))
-        for name, picture in self._task.pictures(model, splits[-1]).items():
+            _log.info("%s at step %d: %s", split, self.step, _format(_numbers(scores[split])))
+        for name, picture in self._task.pictures(model, splits[-1], scores[splits[-1]]).items():
             self._reports.picture(self.step, name, picture)
         return scores
 
@@ -169,7 +171,7 @@ class Loop:
         """The test split is left alone until the end, which scores every split anyway."""
         if "validation" in self._task.data.eval_splits and self.step < self._config.num_steps:
             scores = self.evaluate(("validation",))["validation"]
-            self._scalars |= {f"validation/{name}": value for name, value in scores.items()}
+            self._scalars |= {f"validation/{name}": value for name, value in _numbers(scores).items()}
 
     def _save(self) -> None:
         self._write_scalars()  # first, so that no checkpoint is ahead of metrics.jsonl
@@ -180,6 +182,10 @@ class Loop:
         if self._scalars:
             self._reports.scalars(self.step, self._scalars)
             self._scalars = {}
+
+
+def _numbers(scores: Scores) -> dict[str, float]:
+    return {name: value for name, value in scores.items() if isinstance(value, int | float)}
 
 
 def _format(values: dict[str, float]) -> str:

@@ -2,6 +2,7 @@
 
   python -m train.main --config=configs/cifar10.py [--workdir=DIR] [--config.FIELD=VALUE ...]
   python -m train.main --workdir=DIR --mode=eval|sample
+  python -m train.main --workdir=DIR --mode=predict --inputs=FOLDER
 
 Add :full to a config's name for its accelerator-sized experiment. A used workdir resumes.
 """
@@ -17,13 +18,20 @@ from train import command_line, cpu
 from train.errors import RunError
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
-_MODE = flags.DEFINE_enum("mode", "train", ["train", "eval", "sample"], "What to do in the workdir.")
+_MODE = flags.DEFINE_enum(
+    "mode", "train", ["train", "eval", "sample", "predict"], "What to do in the workdir."
+)
+_INPUTS = flags.DEFINE_string("inputs", None, "The folder of photos for --mode=predict.")
 _NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=sample makes.", 1)
 _SAMPLE_SEED = flags.DEFINE_integer("sample_seed", 0, "Which images --mode=sample makes.", 0, 2**32 - 1)
 
 
 def _dispatch() -> None:
-    from train import finished, run  # Flax and Orbax take seconds to import: a mistyped flag need not wait
+    from train import (
+        finished,
+        predict,
+        run,
+    )  # Flax and Orbax take seconds to import: a mistyped flag need not wait
 
     config = command_line.config()
     if _MODE.value == "train":
@@ -34,6 +42,10 @@ def _dispatch() -> None:
     folder = Path(_WORKDIR.value).expanduser().resolve()
     if _MODE.value == "eval":
         finished.evaluate(folder, config)
+    elif _MODE.value == "predict":
+        if not _INPUTS.value:
+            raise RunError("--mode=predict needs --inputs=FOLDER.")
+        predict.predict(folder, config, inputs=Path(_INPUTS.value).expanduser().resolve())
     else:
         finished.sample(folder, config, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value)
 

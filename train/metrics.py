@@ -9,8 +9,15 @@ Means = dict[str, Average]
 
 
 def of_batch(values: Mapping[str, jax.Array], mask: jax.Array | None = None) -> Means:
-    """`values` has one number for each example: CLU would ignore the mask of a scalar."""
-    return {name: Average.from_model_output(value, mask=mask) for name, value in values.items()}
+    """`values` has one number for each example: CLU would ignore the mask of a scalar.
+
+    Integers are left out.
+    """
+    return {
+        name: Average.from_model_output(value, mask=mask)
+        for name, value in values.items()
+        if value.dtype.kind != "i"
+    }
 
 
 def merge(total: Means, batch: Means) -> Means:

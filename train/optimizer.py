@@ -11,12 +11,18 @@ from input_pipeline.errors import unknown_name
 
 
 def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
-    """AdamW or Nesterov SGD, with a linear warm-up and then a cosine decay to zero."""
+    """AdamW or Nesterov SGD, with a linear warm-up and then a cosine decay or tenfold drops."""
     if not (config.learning_rate > 0 and 0 <= config.warmup <= 1):
         raise ValueError("optimizer.learning_rate must be above 0, and optimizer.warmup a share from 0 to 1.")
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
-    schedule = optax.warmup_cosine_decay_schedule(0, config.learning_rate, warmup, num_steps)
-    dynamics_rate = config.get("dynamics_learning_rate", config.learning_rate)  # a state-space model's
+    if config.drops:
+        falls = {round(share * num_steps) - warmup: 0.1 for share in config.drops}
+        after_warmup = optax.piecewise_constant_schedule(config.learning_rate, falls)
+    else:
+        after_warmup = optax.cosine_decay_schedule(config.learning_rate, num_steps - warmup)
+    schedule = optax.join_schedules(
+        [optax.linear_schedule(0, config.learning_rate, warmup), after_warmup], [warmup]
+    )
     # Biases, norms, embeddings and dynamics take no weight decay.
     decay = optax.add_decayed_weights(config.weight_decay, mask=_named("kernel"))
     updates = {
@@ -28,7 +34,10 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         updates[config.name],
-        optax.masked(optax.scale(dynamics_rate / config.learning_rate), _named("dynamics")),
+        *(
+            optax.masked(optax.scale(rate / config.learning_rate), _named(k))
+            for k, rate in config.rates.items()
+        ),
         # Counting from 1 keeps the warm-up from wasting the first step.
         optax.scale_by_learning_rate(lambda count: schedule(count + (count < warmup))),
     )

@@ -8,7 +8,10 @@ from ml_collections import ConfigDict, config_dict
 from train import workdir
 from train.errors import RunError
 
-_OPTIONAL_TYPES = {"image_size": int}  # JSON's null has no type; all others are strings
+_OPTIONAL_TYPES = {
+    **dict.fromkeys(["image_size", "store_size", "per_class", "resize_size", "crop_size"], int),
+    "mixup_alpha": float,
+}  # JSON's null has no type; all others are strings
 
 
 def get_config(folder: str) -> ConfigDict:

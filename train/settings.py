@@ -11,7 +11,7 @@ from input_pipeline.errors import whole_number
 from train.errors import RunError
 
 _INTERVALS = ("checkpoint_every", "eval_every", "log_every")
-_FREE_TO_CHANGE = ("data_dir", "profile_step", "sampler", *_INTERVALS)
+_FREE_TO_CHANGE = ("data_dir", "profile_step", "sampler", "pretrained", *_INTERVALS)
 
 _log = logging.getLogger(__name__)
 

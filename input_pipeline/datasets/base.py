@@ -5,13 +5,14 @@ import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from input_pipeline import download, store
 from input_pipeline.errors import DataError
 from input_pipeline.source import Rows, Source, digest_of
-from input_pipeline.splits import parse_slice, tfds_order
+from input_pipeline.splits import tfds_order
 
 _log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ class Dataset(abc.ABC):
 
     name: str
     splits: Sequence[str] = ("train", "test")
+    options: Any = None  # whatever else changes the store
 
     @abc.abstractmethod
     def find(self, split: str, folder: Path) -> list[Path] | None:
@@ -38,7 +40,7 @@ class Dataset(abc.ABC):
         """Something cheap that changes whenever `files` do."""
         return digest_of([(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
 
-    def open(self, split: str, folder: Path, check_input: bool, selection: str) -> Source:
+    def open(self, split: str, folder: Path, check_input: bool) -> Source:
         def find() -> store.Input | None:
             files = self.find(split, folder) or self.find(split, download.spare_folder(self.name))
             if not files:
@@ -51,17 +53,19 @@ class Dataset(abc.ABC):
                 return found
             raise DataError(f"The files downloaded to {folder} do not hold {self.name}'s {split} split.")
 
-        path = store.store_path(self.name, split, str(folder))
-        whole = store.open_or_prepare(path, self.name, find=find, fetch=fetch, check=check_input)
-        return _without_skipped(whole, parse_slice(selection, len(whole)))
+        path = store.store_path(self.name, split, [str(folder), self.options])
+        return store.open_or_prepare(path, self.name, find=find, fetch=fetch, check=check_input)
 
 
-def _without_skipped(whole: Source, rows: range) -> Source:
+def without_skipped(whole: Source, rows: range) -> Source:
     skipped = {row: file for row, file in whole.info.skipped.items() if row in rows}
     if not skipped:
         return whole.select(slice(rows.start, rows.stop))
     _log.warning(
-        "%s: left out %d empty file(s), such as %s", whole.info.name, len(skipped), min(skipped.values())
+        "%s: left out %d file(s), listed in info.skipped, such as %s",
+        whole.info.name,
+        len(skipped),
+        min(skipped.values()),
     )
     return whole.select(np.setdiff1d(rows, list(skipped)))
 

@@ -3,7 +3,8 @@
 from jax.sharding import Sharding
 
 from input_pipeline.folders import StrPath
-from input_pipeline.recipes.base import Data, Recipe, class_info, split_sources
+from input_pipeline.recipes.base import Recipe
+from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.transforms.base import chain
 from input_pipeline.transforms.pixels import colorize, normalize
 
@@ -21,7 +22,7 @@ def color_mnist(
     Colours are drawn afresh each epoch in training, and are fixed in evaluation. The arguments
     are `classification`'s; any gray images will do.
     """
-    sources = split_sources(name, data_dir)
+    sources = split_sources(name, data_dir=data_dir)
     transform = chain(normalize(mean=0, std=1), colorize())
     return Recipe(
         sources,

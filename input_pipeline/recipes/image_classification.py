@@ -5,10 +5,20 @@ from collections.abc import Mapping
 from jax.sharding import Sharding
 
 from input_pipeline.folders import StrPath
-from input_pipeline.recipes.base import Data, Recipe, class_info, image_shape, split_sources
+from input_pipeline.recipes.base import Recipe
+from input_pipeline.recipes.splitting import Data, class_info, image_shape, is_small, split_sources
+from input_pipeline.source import Source
 from input_pipeline.transforms.base import Transform, chain
-from input_pipeline.transforms.geometry import random_crop, random_flip
+from input_pipeline.transforms.geometry import (
+    center_crop,
+    random_crop,
+    random_flip,
+    random_resized_crop,
+    resize,
+)
 from input_pipeline.transforms.pixels import normalize
+
+_PHOTO_SIZE, _SHORT_SIDE = 224, 256
 
 
 def classification(
@@ -20,32 +30,50 @@ def classification(
     sharding: Sharding | None = None,
     splits: Mapping[str, str] | None = None,
     augment: Transform | None = None,
+    image_size: int | None = None,
 ) -> Recipe:
     """Batches of "image", float32 on -1 to 1, and "label".
 
+    Photos get ImageNet's crops: a random resized crop and a flip in training, and in evaluation
+    the centre 224 of a short side of 256. Other images are shifted by up to an eighth of their
+    side, and mirrored unless they are MNIST's.
+
     Args:
-        name: A data set's name, whose train split gives its last 10% to "validation"; one source,
-            cut 80/10/10 in order; or a dict with a source for each split.
+        name: A data set's name, whose train split gives its end to "validation"; a folder's path;
+            one source, cut 80/10/10 in order; or a dict with a source for each split.
         batch_size: Rows in a batch, over all devices.
         seed: Sets the training order and augmentation.
         data_dir: As for `load`.
         sharding: As for `Loader`.
         splits: Other split strings, such as `{"train": "train", "test": "test"}`.
-        augment: Applied in training, before normalizing. The default shifts by up to an eighth of
-            the side, and mirrors unless the data set is MNIST. `chain()` switches it off.
+        augment: Replaces the training augmentation. `chain()` switches it off.
+        image_size: Gives any images ImageNet's crops, at this size.
     """
-    sources = split_sources(name, data_dir, splits)
-    height, width, _ = image_shape(sources)
+    sources = split_sources(name, splits, data_dir=data_dir)
     info = class_info(sources)
-    if augment is None:
+    if image_size is not None or are_photos(sources):
+        size = _PHOTO_SIZE if image_size is None else image_size
+        usual = chain(random_resized_crop(size), random_flip())
+        framing = chain(
+            resize(short_side=size * _SHORT_SIDE // _PHOTO_SIZE, antialias=True), center_crop(size)
+        )
+    else:
+        height, width, _ = info.fields["image"].shape
         shift = random_crop((height, width), pad=min(height, width) // 8)
-        augment = shift if info.name == "mnist" else chain(shift, random_flip())
+        usual, framing = shift if info.name == "mnist" else chain(shift, random_flip()), chain()
     return Recipe(
         sources,
         info=info,
-        train_transform=chain(augment, normalize()),
-        eval_transform=normalize(),
+        train_transform=chain(
+            usual if augment is None else augment if augment.steps else framing, normalize()
+        ),
+        eval_transform=chain(framing, normalize()),
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
     )
+
+
+def are_photos(sources: Mapping[str, Source]) -> bool:
+    """A folder of thumbnails of one size is treated as arrays are."""
+    return not is_small(image_shape(sources)) and sources["train"].info.encoded

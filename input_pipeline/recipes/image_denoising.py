@@ -3,7 +3,8 @@
 from jax.sharding import Sharding
 
 from input_pipeline.folders import StrPath
-from input_pipeline.recipes.base import Data, Recipe, class_info, image_shape, split_sources
+from input_pipeline.recipes.base import Recipe
+from input_pipeline.recipes.splitting import Data, class_info, image_shape, split_sources
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import Size, resize
 from input_pipeline.transforms.noise import add_noise, diffuse, noise_schedule
@@ -46,8 +47,10 @@ def denoising(
         noise = add_noise(1.0 if stddev is None else stddev)
     else:
         noise = diffuse(noise_schedule(schedule, timesteps))
-    sources = split_sources(name, data_dir)
+    sources = split_sources(name, data_dir=data_dir)
     same_size = image_shape(sources)[:2] in (image_size, (image_size, image_size))
+    if image_size is None and None in image_shape(sources):
+        raise ValueError("The photos differ in size. Give image_size, to resize them all to it.")
     sized = chain() if image_size is None or same_size else resize(image_size)
     info = sources["train"].info
     return Recipe(

@@ -10,7 +10,8 @@ from input_pipeline.arrays import ArraySource, fields_of
 from input_pipeline.datasets.pathfinder.task import LOOKS, check_level
 from input_pipeline.errors import unknown_name
 from input_pipeline.folders import StrPath
-from input_pipeline.recipes.base import THREE_WAY_SLICES, Data, Recipe, class_info, image_shape, split_sources
+from input_pipeline.recipes.base import Recipe
+from input_pipeline.recipes.splitting import THREE_WAY_SLICES, Data, class_info, image_shape, split_sources
 from input_pipeline.source import Source
 from input_pipeline.transforms.base import Batch, batch_transform
 from input_pipeline.transforms.pixels import to_gray
@@ -49,7 +50,7 @@ def lra(
     if isinstance(name, str) and name not in _NAMES:
         raise unknown_name("Long Range Arena data set", name, _NAMES)
     splits = {k: level + part for k, part in THREE_WAY_SLICES.items()} if name in _PATHFINDERS else None
-    sources = split_sources(name, data_dir, splits)
+    sources = split_sources(name, splits, data_dir=data_dir)
     if image_shape(sources)[-1] != 1:
         sources = {split: _gray(source) for split, source in sources.items()}
 

@@ -2,22 +2,25 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.moves import Move, PerImage
+from input_pipeline.transforms.resample import move_images
+from input_pipeline.transforms.rng import Draws, Rng
 
 Batch = dict[str, jax.Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     name: str  # keys the step's draws, so renaming one changes what a seed gives
-    apply: Callable[[Batch, Rng], Batch]  # returns the whole new batch
+    run: Callable[..., Any]  # (batch, rng) to the new batch; or if geometric, (height, width, rng) to a move
+    geometric: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,28 +29,56 @@ class Transform:
 
     steps: tuple[Step, ...]
 
-    def __call__(self, batch: Batch, draws: jax.Array) -> Batch:
-        sharding = jax.typeof(draws).sharding
+    def __call__(self, batch: Batch, draws: Draws) -> Batch:
+        if not isinstance(draws, Draws):
+            raise ValueError("A transform takes the batch and draws that loader.raw(step) gives, not a key.")
+        sharding = jax.typeof(draws.keys).sharding
         if not sharding.mesh.explicit_axes:
-            return self._apply(batch, jnp.asarray(draws))
+            return self._apply(batch, draws)
         # Gathers and reversals have no sharding rule on explicit axes, so the compiler decides.
         by_rows = NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
         return jax.jit(lambda *args: self._apply_on_auto_axes(by_rows, *args))(batch, draws)
 
-    def _apply_on_auto_axes(self, by_rows: NamedSharding, batch: Batch, draws: jax.Array) -> Batch:
+    def _apply_on_auto_axes(self, by_rows: NamedSharding, batch: Batch, draws: Draws) -> Batch:
         with jax.sharding.use_abstract_mesh(by_rows.mesh.abstract_mesh):
             return jax.sharding.auto_axes(self._apply, out_sharding=by_rows.spec)(batch, draws)
 
-    def _apply(self, batch: Batch, draws: jax.Array) -> Batch:
+    def _apply(self, batch: Batch, draws: Draws) -> Batch:
         batch = {name: jnp.asarray(value) for name, value in batch.items()}
-        seen: collections.Counter[str] = collections.Counter()
-        for step in self.steps:
-            batch = step.apply(batch, Rng(draws, f"{step.name}/{seen[step.name]}"))
-            seen[step.name] += 1
+        remaining = self._with_rngs(jnp.asarray(draws.keys))[draws.steps_done :]
+        for geometric, group in itertools.groupby(remaining, lambda pair: pair[0].geometric):
+            pairs = list(group)
+            if geometric:
+                images = field(batch, "image", pairs[0][0].name)
+                batch = {
+                    **batch,
+                    "image": move_images(images, _plan(pairs, images.shape[1], images.shape[2])),
+                }
+            else:
+                for step, rng in pairs:
+                    batch = step.run(batch, rng)
         return batch
+
+    def leading_moves(self, heights: PerImage, widths: PerImage, keys: Any) -> list[Move]:
+        """What the geometric transforms at the start of the chain do to images of these sizes."""
+        return _plan(
+            itertools.takewhile(lambda pair: pair[0].geometric, self._with_rngs(keys)), heights, widths
+        )
+
+    def _with_rngs(self, keys: Any) -> list[tuple[Step, Rng]]:
+        occurrences: Mapping[str, Any] = collections.defaultdict(itertools.count)
+        return [(step, Rng(keys, f"{step.name}/{next(occurrences[step.name])}")) for step in self.steps]
 
     def __repr__(self) -> str:
         return f"chain({', '.join(step.name for step in self.steps)})"
+
+
+def _plan(steps: Iterable[tuple[Step, Rng]], height: PerImage, width: PerImage) -> list[Move]:
+    moves = []
+    for step, rng in steps:
+        moves.append(step.run(height, width, rng))
+        height, width = moves[-1][:2]
+    return moves
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -63,6 +94,10 @@ def chain(*transforms: Transform) -> Transform:
 
 def batch_transform(name: str, apply: Callable[[Batch, Rng], Batch]) -> Transform:
     return Transform((Step(name, apply),))
+
+
+def geometric_transform(name: str, plan: Callable[[PerImage, PerImage, Rng], Move]) -> Transform:
+    return Transform((Step(name, plan, geometric=True),))
 
 
 def image_transform(name: str, apply: Callable[[jax.Array, Rng], jax.Array]) -> Transform:

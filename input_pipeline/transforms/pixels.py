@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.transforms.base import Batch, Transform, batch_transform, field, image_transform
+from input_pipeline.transforms.geometry import Size, height_and_width
 from input_pipeline.transforms.rng import Rng
 
 _LUMA = np.array([0.2989, 0.587, 0.114], np.float32)
@@ -68,3 +69,57 @@ def colorize() -> Transform:
         return {**batch, "image": images * lit[:, None, None].astype(images.dtype), "color": color}
 
     return batch_transform("colorize", apply)
+
+
+def color_jitter(
+    *, brightness: float = 0.0, contrast: float = 0.0, saturation: float = 0.0, hue: float = 0.0
+) -> Transform:
+    """Varies each image's colours, in the order of the arguments. Put it before `normalize`.
+
+    The first three scale by a factor within 1 +/- their value. `hue` turns colours about the gray
+    axis by up to that share of a full turn. The result is float32, clipped to 0 to 255.
+    """
+    if not (all(0 <= each <= 1 for each in (brightness, contrast, saturation)) and 0 <= hue <= 0.5):
+        raise ValueError("brightness, contrast and saturation must be on 0 to 1, and hue on 0 to 0.5.")
+
+    def apply(images: jax.Array, rng: Rng) -> jax.Array:
+        def within(purpose: str, most: float) -> jax.Array:
+            return most * (2 * rng.uniform(purpose) - 1)[:, None, None, None]
+
+        x = images.astype(jnp.float32)
+        if brightness:
+            x = (x + within("brightness", brightness) * x).clip(0, 255)
+        if contrast:
+            x = (x + within("contrast", contrast) * (x - to_gray(x).mean(axis=(1, 2), keepdims=True))).clip(
+                0, 255
+            )
+        if saturation:
+            x = (x + within("saturation", saturation) * (x - to_gray(x))).clip(0, 255)
+        if hue and x.shape[-1] == 3:
+            angle, gray = within("hue", 2 * np.pi * hue), x.mean(axis=-1, keepdims=True)
+            across = (jnp.roll(x, 1, axis=-1) - jnp.roll(x, -1, axis=-1)) / 3**0.5
+            x = (gray + jnp.cos(angle) * (x - gray) + jnp.sin(angle) * across).clip(0, 255)
+        return x
+
+    return image_transform("color_jitter", apply)
+
+
+def cutout(size: Size) -> Transform:
+    """Zeroes a box of `size` centred on a random pixel; it may hang over the edge."""
+    size = height_and_width(size)
+    return image_transform(
+        "cutout", lambda images, rng: jnp.where(random_box(rng, images.shape, *size), 0, images)
+    )
+
+
+def random_box(rng: Rng, shape: tuple[int, ...], height: Any, width: Any) -> jax.Array:
+    """A (B, H, W, 1) mask of one box an image, centred on a random pixel."""
+
+    def covered(purpose: str, side: int, length: Any) -> jax.Array:
+        offsets = jnp.arange(side) - rng.integers(purpose, side)[:, None] + length // 2
+        return (offsets >= 0) & (offsets < length)
+
+    return (
+        covered("row", shape[1], height)[:, :, None, None]
+        & covered("column", shape[2], width)[:, None, :, None]
+    )

@@ -1,6 +1,8 @@
 """The random numbers that one transform may draw for one batch."""
 
+import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,34 +11,52 @@ import numpy as np
 from input_pipeline import hashing
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Draws:
+    """A batch's randomness: a pytree that is sharded, split and passed to `jit` as the batch is."""
+
+    keys: Any  # uint32 (rows, 4): the example's key, then the whole batch's
+    # How many leading transforms were applied while decoding, and must not be applied again.
+    steps_done: int = dataclasses.field(default=0, metadata={"static": True})
+
+
 class Rng:
-    """Keys for one transform. Each draw is an array with a row for each example.
+    """Keys for one transform. Each draw has a row for each example, in NumPy if the keys are.
 
     A draw is told apart from its neighbours by its `purpose`, never by the order of calls.
     """
 
-    def __init__(self, draws: jax.Array, identity: str) -> None:
-        self._draws, self._identity = draws, identity
+    def __init__(self, keys: Any, identity: str) -> None:
+        self._keys, self._identity = keys, identity
+        self.xp: Any = np if isinstance(keys, np.ndarray) else jnp
 
     def _key(self, purpose: str, first_word: int = 0) -> hashing.Key:
-        key = self._draws[:, first_word], self._draws[:, first_word + 1]
+        key = self._keys[:, first_word], self._keys[:, first_word + 1]
         return hashing.fold(key, *hashing.named_key(f"{self._identity}/{purpose}"))
 
-    def _bits(self, purpose: str, shape: tuple[int, ...]) -> jax.Array:
+    def _bits(self, purpose: str, shape: tuple[int, ...]) -> Any:
         a, b = map(_once, self._key(purpose)) if shape else self._key(purpose)
-        counter = jnp.arange(math.prod(shape), dtype=jnp.uint32)
+        counter = self.xp.arange(math.prod(shape), dtype=np.uint32)
         return hashing.bits((a[:, None], b[:, None]), counter).reshape(len(a), *shape)
 
-    def integers(self, purpose: str, below: int | jax.Array) -> jax.Array:
+    def integers(self, purpose: str, below: Any, shape: tuple[int, ...] = ()) -> Any:
         """int32 in range(below)."""
-        return _once((self._bits(purpose, ()) % jnp.asarray(below, jnp.uint32)).astype(jnp.int32))
+        return _once((self._bits(purpose, shape) % self.xp.asarray(below, np.uint32)).astype(np.int32))
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         """float32 strictly between 0 and 1."""
-        return ((self._bits(purpose, shape) >> 9).astype(jnp.float32) + 0.5) * np.float32(2**-23)
+        values = ((self._bits(purpose, shape) >> 9).astype(np.float32) + 0.5) * np.float32(2**-23)
+        return values if shape else _once(values)
 
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * self.uniform(purpose, shape) - 1)
+
+    def beta(self, alpha: float, *, per_example: bool) -> jax.Array:
+        """Beta(alpha, alpha) for each example, or of shape (1,) for the whole batch."""
+        keys = self.example_keys() if per_example else self.batch_key()[None]
+        with jax.threefry_partitionable(True):  # the user's setting must not change the draw
+            return _once(jax.vmap(lambda key: jax.random.beta(key, alpha, alpha, dtype=jnp.float32))(keys))
 
     def example_keys(self) -> jax.Array:
         """A `jax.random` key for each example."""
@@ -47,12 +67,14 @@ class Rng:
         return _jax_keys(self._key("key", first_word=2))[0]
 
 
-def _once(values: jax.Array) -> jax.Array:
+def _once(values: Any) -> Any:
     """Returns `values`, computed ahead of whatever uses them.
 
     On CPU, XLA fuses a row's hash into the loop over its pixels and repeats it for each, forty
     times slower. It drops optimization barriers before fusing, but it never fuses a sort.
     """
+    if isinstance(values, np.ndarray):
+        return values
 
     def through_a_sort(x: jax.Array) -> jax.Array:
         return jax.lax.sort(jnp.stack([x, x], axis=-1), is_stable=False)[..., 0]

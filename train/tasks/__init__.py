@@ -8,10 +8,12 @@ from train.tasks.classification import Classification
 from train.tasks.denoise import Denoise
 from train.tasks.diffusion import Diffusion
 from train.tasks.lra import LongRangeArena
+from train.tasks.transfer import Transfer
 from train.tasks.vae import Autoencoding
 
 _TASKS: dict[str, type[Task]] = {
     "classification": Classification,
+    "transfer": Transfer,
     "lra": LongRangeArena,
     "vae": Autoencoding,
     "denoise": Denoise,

@@ -15,6 +15,7 @@ from input_pipeline.recipes import Recipe
 from train.errors import RunError
 
 Batch = dict[str, jax.Array]
+Scores = dict[str, Any]
 
 
 _EXAMPLES_IN_PICTURE = 32
@@ -39,11 +40,21 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        """Metrics with one value for each example. Training minimises the mean of "loss"."""
+        """Metrics with one value for each example. Training minimises the mean of "loss".
+
+        Floats are averaged. Integers are kept, row by row, for `summarize`.
+        """
 
     @abc.abstractmethod
-    def pictures(self, model: Any, split: str) -> dict[str, Image]:
+    def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         """What a person should look at to judge the model."""
+
+    def load_starting_weights(self, model: Any) -> None:  # noqa: B027
+        """Changes a new run's model in place."""
+
+    def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
+        """Metrics made from the integers that `score` gave for a whole split."""
+        return {}
 
     def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
         """Each split's metrics that are not means of `score`."""

@@ -1,5 +1,6 @@
 """Image classification."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,9 +11,12 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 import models
+from input_pipeline.datasets import NAMES
 from input_pipeline.errors import unknown_name
+from input_pipeline.recipes.image_classification import are_photos
+from input_pipeline.recipes.splitting import image_shape, split_sources
 from train.pictures import contact_sheet
-from train.tasks.base import Batch, Task
+from train.tasks.base import Batch, Scores, Task
 
 
 class Classification(Task):
@@ -20,20 +24,19 @@ class Classification(Task):
     model_classes: tuple[tuple[str, Any], ...] = (("convnet", models.ConvNet), ("resnet", models.ResNet))
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        config = self.config
-        splits = {name: split for name, split in config.splits.items() if split}
-        splits = {name: splits[name] for name in ("train", "validation", "test") if name in splits}
-        augment = [ip.random_flip()] if config.augment.flip else []
-        if config.augment.shift:
-            shape = (
-                ip.load(config.dataset, config.splits.train, data_dir=config.data_dir)
-                .info.fields["image"]
-                .shape
-            )
-            augment.insert(0, ip.random_crop((shape[0], shape[1]), pad=config.augment.shift))
-        if config.augment.cutout:
-            augment.append(ip.cutout(config.augment.cutout))
-        return ip.recipes.classification(config.dataset, splits=splits, augment=ip.chain(*augment), **options)
+        config, augment = self.config, None
+        splits = {
+            name: config.splits[name] for name in ("train", "validation", "test") if config.splits[name]
+        }
+        sources = self.sources(splits if config.dataset in NAMES else None)  # a folder has its own splits
+        if config.image_size is None and not are_photos(sources):
+            steps = [ip.random_crop(image_shape(sources)[:2], pad=config.augment.shift)]
+            steps += [ip.random_flip()] if config.augment.flip else []
+            augment = ip.chain(*steps, *([ip.cutout(config.augment.cutout)] if config.augment.cutout else []))
+        return ip.recipes.classification(sources, augment=augment, image_size=config.image_size, **options)
+
+    def sources(self, splits: Mapping[str, str] | None) -> dict[str, ip.Source]:
+        return split_sources(self.config.dataset, splits, data_dir=self.config.data_dir, **self.config.photos)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         name, offered = self.config.model, {k: v for k, v in self.model_classes if k in self.config}
@@ -49,25 +52,32 @@ class Classification(Task):
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         logits, labels = model(self.inputs(batch), rngs), batch[self.label_key]
-        targets = jax.nn.one_hot(labels, logits.shape[-1])
+        targets = labels if labels.ndim == 2 else jax.nn.one_hot(labels, logits.shape[-1])
+        truth, guess = targets.argmax(axis=-1), logits.argmax(axis=-1)
         if training:
             targets = optax.smooth_labels(targets, self.config.label_smoothing)
+        loss = optax.softmax_cross_entropy(logits, targets)
         return {
-            "loss": optax.softmax_cross_entropy(logits, targets),
-            "accuracy": (logits.argmax(axis=-1) == labels).astype(jnp.float32),
+            "loss": loss,
+            "accuracy": (guess == truth).astype(jnp.float32),
+            "truth": truth,
+            "guess": guess,
         }
 
-    def pictures(self, model: Any, split: str) -> dict[str, Image]:
+    def probabilities(self, model: Any, batch: Batch) -> jax.Array:
+        return _probabilities(model, self.inputs(batch))
+
+    def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch, count = self.examples_to_draw(split)
-        guesses, truths = (
-            self.captions(predict(model, self.inputs(batch))),
-            self.captions(batch[self.label_key]),
+        labels = batch[self.label_key]
+        truths = self.captions(labels.argmax(axis=-1) if labels.ndim == 2 else labels)
+        pairs = zip(
+            self.captions(self.probabilities(model, batch).argmax(axis=-1)) or [], truths or [], strict=True
         )
-        pairs = zip(guesses or [], truths or [], strict=True)
         captions = [guess if guess == truth else f"NOT {guess}\nbut {truth}" for guess, truth in pairs]
         return {"predictions": contact_sheet(self.images(batch)[:count], captions, columns=8)}
 
 
 @jax.jit
-def predict(model: Any, inputs: jax.Array) -> jax.Array:
-    return model(inputs).argmax(axis=-1)
+def _probabilities(model: Any, inputs: jax.Array) -> jax.Array:
+    return jax.nn.softmax(model(inputs))

@@ -9,7 +9,7 @@ from PIL.Image import Image
 import input_pipeline as ip
 import models
 from train.pictures import side_by_side
-from train.tasks.base import Batch, Task
+from train.tasks.base import Batch, Scores, Task
 
 
 class Denoise(Task):
@@ -33,7 +33,7 @@ class Denoise(Task):
         error = mean_squared(self.denoised(model, batch, rngs) - batch["image"])
         return {"loss": error, "mse": error}
 
-    def pictures(self, model: Any, split: str) -> dict[str, Image]:
+    def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch, count = self.examples_to_draw(split)
         denoised = jax.jit(self.denoised)(model, batch)
         columns = {"noisy": batch["noisy"], "denoised": denoised, "clean": batch["image"]}

@@ -12,7 +12,7 @@ from PIL.Image import Image
 import input_pipeline as ip
 import models
 from train.pictures import contact_sheet
-from train.tasks.base import Batch, Samples
+from train.tasks.base import Batch, Samples, Scores
 from train.tasks.denoise import Denoise, mean_squared
 
 _COLUMNS, _ROWS = 10, 6  # of the picture: a class to a column
@@ -78,7 +78,7 @@ class Diffusion(Denoise):
         sampler, shape = self.config.sampler, (count, *self.image_shape)
         return models.ddim_sample(denoise, self._alpha_bars, key, shape, steps=sampler.steps, eta=sampler.eta)
 
-    def pictures(self, model: Any, split: str) -> dict[str, Image]:
+    def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         images, labels = self.sample(model, jax.random.key(0), np.tile(np.arange(_COLUMNS), _ROWS))
         samples = contact_sheet(images, self.captions(labels), columns=_COLUMNS)
-        return {**super().pictures(model, split), "samples": samples}
+        return {**super().pictures(model, split, scores), "samples": samples}

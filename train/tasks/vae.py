@@ -15,7 +15,7 @@ import models
 from models.vae import bernoulli_log_likelihood
 from train.pictures import contact_sheet, side_by_side
 from train.probes import fit_probe
-from train.tasks.base import Batch, Samples, Task
+from train.tasks.base import Batch, Samples, Scores, Task
 
 _COLORS = 7
 _DRIFT_ROUNDS = 10
@@ -73,7 +73,7 @@ class Autoencoding(Task):
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
         return Samples(2 * _decode(model, jax.random.normal(key, (len(numbers), model.latents))) - 1, None)
 
-    def pictures(self, model: Any, split: str) -> dict[str, Image]:
+    def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch, count = self.examples_to_draw(split)
         rebuilt = 2 * _decode(model, _latent_rows(model, batch)["z"]) - 1
         return {

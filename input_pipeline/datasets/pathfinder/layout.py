@@ -38,7 +38,7 @@ class Lattice:
         pitch = look.dash_length + 2 * margin
         self.pad = 2 * pitch + 3  # no step from inside the image leaves the padded grid
         self.width = side + 2 * self.pad
-        self.steps = _ring(pitch - 0.9, pitch + 0.5)
+        self.steps = _ring(pitch - 1, pitch + 0.25)
         self.units = self.steps / np.hypot(*self.steps.T)[:, None]
         self.reverse = np.arange(len(self.steps))[::-1]  # the ring is listed symmetrically
         turns = np.arccos(np.clip(self.units @ self.units.T, -1, 1))
@@ -55,6 +55,18 @@ class Lattice:
         self.walls = np.ones((self.width, self.width), bool)
         inside = slice(self.pad + look.border + 1, self.pad + side - look.border - 1)
         self.walls[inside, inside] = False
+
+    def leaving(
+        self, points: np.ndarray, directions: np.ndarray, first: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where the step after these dashes starts, and its heading.
+
+        As in the published images, a path's first dash points ahead and the others back, so the
+        first gap is short.
+        """
+        if not first:
+            return points, self.reverse[directions]
+        return points + _whole(self.units[directions] * (self.look.dash_length - 2)), directions
 
     def flat(self, vectors: np.ndarray) -> np.ndarray:
         return vectors[..., 0] * self.width + vectors[..., 1]
@@ -73,7 +85,7 @@ def lay_out(lattice: Lattice, path_dashes: int, keys: hashing.Key) -> Layout:
     # Drawn last and blind to the paths, so that nothing but the discs can reveal the label.
     rows = np.arange(count)
     first, labels = board.draw(rows, "marked path", 2), board.draw(rows, "label", 2)
-    start = points[rows, first, 0] + lattice.bodies[directions[rows, first, 0], -1]
+    start = points[rows, first, 0]
     end = points[rows, np.where(labels == 1, first, 1 - first), -1]
     drawn = np.ones((count, 2 * path_dashes), bool)
     paths = Dashes(points.reshape(count, -1, 2), directions.reshape(count, -1), drawn)
@@ -138,9 +150,8 @@ def _grow_paths(
                 point, direction = points[rows, path, 0], board.draw(rows, purpose, len(lattice.steps))
                 fits = board.is_free(rows, point, direction)
             else:
-                last, heading = (
-                    points[rows, path, dash - 1],
-                    lattice.reverse[directions[rows, path, dash - 1]],
+                last, heading = lattice.leaving(
+                    points[rows, path, dash - 1], directions[rows, path, dash - 1], dash == 1
                 )
                 step, fits = board.next_dash(rows, purpose, last, heading)
                 point, direction = last + lattice.steps[step], lattice.reverse[step]
@@ -158,17 +169,16 @@ def _grow_distractors(board: _Board, length: int) -> Dashes:
         for attempt in range(_DISTRACTOR_TRIES[lattice.side] * (length - 1)):
             rows, purpose = np.flatnonzero(~drawn[:, number, 0]), f"distractor {number} attempt {attempt}"
             point = board.draw_point(rows, purpose, lattice.look.border + 1)
-            heading = board.draw(rows, purpose, len(lattice.steps))
-            # The published distractors start with a dash that points ahead, so their first gap is short.
-            lead = _whole(lattice.units[heading] * (lattice.look.dash_length - 2))
-            points[rows, number, 0], directions[rows, number, 0] = point - lead, heading
-            fits = board.is_free(rows, point - lead, heading)
-            for dash in range(1, length):
-                rows, point, heading = rows[fits], point[fits], heading[fits]
-                heading, fits = board.next_dash(rows, f"{purpose} dash {dash}", point, heading)
-                point = point + lattice.steps[heading]
-                points[rows, number, dash], directions[rows, number, dash] = point, lattice.reverse[heading]
-                fits &= board.is_free(rows, point, lattice.reverse[heading])
+            direction = board.draw(rows, purpose, len(lattice.steps))
+            fits = np.ones(len(rows), bool)
+            for dash in range(length):
+                if dash:
+                    rows = rows[fits]
+                    last, heading = lattice.leaving(point[fits], direction[fits], dash == 1)
+                    step, fits = board.next_dash(rows, f"{purpose} dash {dash}", last, heading)
+                    point, direction = last + lattice.steps[step], lattice.reverse[step]
+                points[rows, number, dash], directions[rows, number, dash] = point, direction
+                fits &= board.is_free(rows, point, direction)
             rows = rows[fits]
             drawn[rows, number] = True
             for dash in range(length):

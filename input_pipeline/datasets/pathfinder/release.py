@@ -64,7 +64,11 @@ class Release(Dataset):
             level.close()
             raise
         entries = [entries[index] for index in tfds_order(split, (entry.key for entry in entries))]
-        empty = {row: entry.image for row, entry in enumerate(entries) if level.sizes[entry.image] == 0}
+        empty = {
+            row: f"{entry.image}: the file is empty"
+            for row, entry in enumerate(entries)
+            if level.sizes[entry.image] == 0
+        }
         return Contents(self._decode(level, entries), {"label": CLASS_NAMES}, level.origin, skipped=empty)
 
     def _decode(self, level: FolderFiles | ArchiveFiles, entries: Sequence[Entry]) -> Iterator[Rows]:

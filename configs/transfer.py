@@ -1,0 +1,32 @@
+"""Fine-tunes a pretrained ResNet on --config.dataset=NAME_OR_FOLDER: by default, 10-shot CIFAR-10.
+
+:full is Big Transfer's setting for under 20,000 examples, on ResNet-50.
+"""
+
+from ml_collections import ConfigDict, config_dict
+
+from configs import _defaults
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = _defaults.base("transfer", "cifar10")
+    config.update(batch_size=32, num_steps=150, log_every=25, checkpoint_every=50)
+    config.photos = _defaults.photos()
+    config.per_class = config_dict.placeholder(int)  # 0 is every example
+    config.benchmark_per_class = 10  # where per_class is not set, and the data set is not a folder
+    config.pipeline = ConfigDict({"subset_seed": 0, "mixup_per_example": False})
+    config.pipeline.resize_size = config_dict.placeholder(int)
+    config.pipeline.crop_size = config_dict.placeholder(int)
+    config.pipeline.mixup_alpha = config_dict.placeholder(float)
+    config.pretrained = "timm/resnet18.a1_in1k"
+    config.resnet = ConfigDict({"depth": 18, "width": 64})
+    config.freeze_batch_norm = True
+    config.label_smoothing = 0.0
+    if _defaults.is_full(variant):
+        config.update(pretrained="timm/resnet50.a1_in1k", batch_size=512, num_steps=500, checkpoint_every=250)
+        config.resnet.depth = 50
+        config.optimizer.update(name="sgd", learning_rate=0.003, warmup=0.2, drops=(0.4, 0.6, 0.8))
+    else:
+        config.pipeline.update(resize_size=160, crop_size=128)
+        config.optimizer.update(learning_rate=5e-5, rates=ConfigDict({"head": 5e-3}))
+    return config

@@ -1,0 +1,55 @@
+"""Photos from a list of paths, with labels from anywhere."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from input_pipeline import store
+from input_pipeline.arrays import ArraySource, from_arrays
+from input_pipeline.datasets.base import without_skipped
+from input_pipeline.folders import StrPath
+from input_pipeline.photos.prepare import PhotoFile, PhotoOptions, photo_contents
+from input_pipeline.source import Source, digest_of
+
+
+def from_files(
+    paths: Iterable[StrPath],
+    *,
+    fields: Mapping[str, Any] | None = None,
+    class_names: Sequence[str] | None = None,
+    store_size: int | None = None,
+    skip_bad_files: bool = False,
+    use_exif: bool = True,
+) -> Source:
+    """A source over photo files, in the order given.
+
+    Args:
+        paths: The files.
+        fields: Arrays with a row for each file, such as `{"label": y}`. They may be float or multi-hot.
+        class_names: The names of "label"'s classes.
+        store_size: As for `load`.
+        skip_bad_files: As for `load`. A skipped file's row is left out of `fields` too.
+        use_exif: As for `load`.
+    """
+    if isinstance(paths, str | os.PathLike):
+        raise ValueError("from_files takes a list of paths. For a folder, use load(folder).")
+    files = [PhotoFile.at(os.path.abspath(os.path.expanduser(path))) for path in paths]  # noqa: PTH100, PTH111
+    if not files:
+        raise ValueError("The list of paths is empty. Give at least one file.")
+    extra: Any = from_arrays(fields, class_names=class_names) if fields else None
+    if extra is not None and (len(extra) != len(files) or "image" in extra.info.fields):
+        raise ValueError(
+            f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."
+        )
+    options = PhotoOptions(store_size, skip_bad_files, use_exif).checked()
+    found = store.Input(digest_of(files), lambda: photo_contents(files, options, origin="a list of files"))
+    path = store.store_path("files", "list", [[file.path for file in files], options])
+    photos = store.open_or_prepare(path, "files", find=lambda: found, fetch=lambda: found)
+    if extra is not None:  # kept out of the store, so that new labels need no new copy of the photos
+        about = {"num_classes": extra.info.num_classes, "label_names": extra.info.label_names}
+        info = dataclasses.replace(photos.info, fields={**photos.info.fields, **extra.info.fields}, **about)
+        photos = ArraySource(
+            {**photos.columns, **extra.columns}, info, digest_of(photos.digest, extra.digest)
+        )
+    return without_skipped(photos, range(len(photos)))

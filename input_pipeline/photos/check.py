@@ -1,0 +1,81 @@
+"""Proving once that a file decodes, so that it cannot stop a run later."""
+
+import contextlib
+import io
+
+import simplejpeg
+from PIL import ExifTags, Image
+
+from input_pipeline.photos.decode import NOT_FAST, WHOLE_ONLY, Form, decode, open_image, viewed_pixels
+
+MOST_PIXELS = 120_000_000
+MOST_BYTES = 256 << 20
+_SMALL_STORE_QUALITY = 90
+_LONGEST_JPEG_SIDE = 65_500
+_HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
+
+
+def check_photo(data: bytes, *, use_exif: bool) -> Form:
+    """Decodes all of `data`. Raises ValueError, with the reason, if that fails."""
+    if not data:
+        raise ValueError("the file is empty")
+    try:
+        image = open_image(data)
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        height_offset = (
+            _check_jpeg(data) if image.format in ("JPEG", "MPO") and image.mode != "CMYK" else NOT_FAST
+        )
+        if height_offset == NOT_FAST:
+            height, width, _ = viewed_pixels(image).shape
+        else:
+            height, width = image.height, image.width
+    except Image.DecompressionBombError:
+        raise ValueError(f"its header claims more than the limit of {MOST_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        if data[4:11] in _HEIC_BRANDS:
+            raise ValueError("HEIC needs a decoder: pip install pillow-heif") from None
+        raise ValueError("it is not an image in a format that can be read") from None
+    except Exception as error:  # decoders raise many kinds
+        raise ValueError(f"it is cut off or damaged ({error})") from None
+    orientation = _orientation(image) if use_exif else 1
+    return Form(*((width, height) if orientation > 4 else (height, width)), orientation, height_offset)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Read after loading: Pillow turns some formats by itself, and then drops their tag."""
+    with contextlib.suppress(Exception):  # a viewer ignores a damaged tag too
+        if (tag := image.getexif().get(ExifTags.Base.Orientation)) in range(1, 9):
+            return int(tag)
+    return 1
+
+
+def _check_jpeg(data: bytes) -> int:
+    """The form's `height_offset`. Whatever libjpeg-turbo so much as warns about is left to Pillow."""
+    try:
+        simplejpeg.decode_jpeg(data, min_height=1, min_width=1, strict=True)
+    except ValueError:
+        return NOT_FAST
+    at, height_offset = 2, WHOLE_ONLY
+    while data[at : at + 1] == b"\xff" and at + 9 < len(data):
+        marker = data[at + 1]
+        if marker in (0xC0, 0xC1):  # a sequential frame
+            height_offset = at + 5
+        elif marker == 0xDA:  # the first scan: stopping early needs every channel to be in it
+            return height_offset if height_offset and data[at + 4] == data[height_offset + 4] else WHOLE_ONLY
+        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    return WHOLE_ONLY
+
+
+def shrink_photo(data: bytes, form: Form, short_side: int) -> tuple[bytes, Form]:
+    """An upright JPEG with that short side. A photo that is no larger is kept as it is."""
+    shorter = min(form.height, form.width)
+    size = round(form.width * short_side / shorter), round(form.height * short_side / shorter)
+    if shorter <= short_side or max(size) > _LONGEST_JPEG_SIDE:
+        return data, form
+    pixels, _ = decode(data, form, shrink=shorter // (2 * short_side))
+    file = io.BytesIO()
+    Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(
+        file, "JPEG", quality=_SMALL_STORE_QUALITY
+    )
+    return file.getvalue(), check_photo(file.getvalue(), use_exif=False)

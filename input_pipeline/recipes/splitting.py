@@ -1,0 +1,86 @@
+"""From a recipe's first argument to a source for each split."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from input_pipeline.datasets import NAMES, load, split_names
+from input_pipeline.folders import StrPath
+from input_pipeline.source import Info, Source
+from input_pipeline.subsets import hold_out
+
+Data = StrPath | Source | Mapping[str, Source]
+
+# Validation examples are never trained on.
+STANDARD_SPLITS = {"train": "train[:90%]", "validation": "train[90%:]", "test": "test"}
+IMAGENET_SPLITS = {"train": "train[:99%]", "validation": "train[99%:]", "test": "validation"}
+THREE_WAY_SLICES = {"train": "[:80%]", "validation": "[80%:90%]", "test": "[90%:]"}
+_HELD_OUT_SHARE = 0.2
+
+_log = logging.getLogger(__name__)
+
+
+def split_sources(
+    data: Data, splits: Mapping[str, str] | None = None, **load_options: Any
+) -> dict[str, Source]:
+    """`data` is a name, a folder, one source to divide, or already a source for each split."""
+    if isinstance(data, Source):
+        sources = {split: data.select(part) for split, part in (splits or THREE_WAY_SLICES).items()}
+    elif isinstance(data, Mapping):
+        sources = dict(data)
+    elif splits or data in NAMES:
+        splits = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
+        sources = {split: load(data, part, **load_options) for split, part in splits.items()}
+    else:
+        sources = _folder_sources(data, load_options)
+    if "train" not in sources or not all(isinstance(source, Source) for source in sources.values()):
+        raise ValueError(
+            "A recipe needs a source for each split, 'train' among them: {'train': ..., 'test': ...}."
+        )
+    return sources
+
+
+def _folder_sources(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, Source]:
+    """The folder's own splits. "test" falls back to its validation split, then to a part of train."""
+    train = load(folder, "train", **load_options)
+    sources = {"train": train}
+    for split in (split for split in ("validation", "test") if split in split_names(folder)):
+        source = load(folder, split, **load_options)
+        if source.info.fields.keys() >= train.info.fields.keys():
+            sources[split] = source
+        else:
+            _log.warning("The %s folder has no class folders, so it cannot be scored.", split)
+    if "test" not in sources and "validation" in sources:
+        sources["test"] = sources["validation"]
+    elif "test" not in sources:
+        sources["train"], sources["test"] = hold_out(train, _HELD_OUT_SHARE)
+        _log.info("%s has no test split, so %d of its photos are held out.", folder, len(sources["test"]))
+    return sources
+
+
+def image_shape(sources: Mapping[str, Source]) -> tuple[Any, ...]:
+    """(H, W, C), where H and W are None unless every split's images have one size."""
+    if "image" not in (fields := sources["train"].info.fields):
+        raise ValueError(f"This recipe needs the field 'image', but the source has {', '.join(fields)}.")
+    shapes = {source.info.fields["image"].shape for source in sources.values()}
+    return fields["image"].shape if len(shapes) == 1 else (None, None, fields["image"].shape[-1])
+
+
+def is_small(shape: tuple[Any, ...]) -> bool:
+    """Big Transfer's line between thumbnails and photos."""
+    return shape[0] is not None and shape[0] * shape[1] < 96 * 96
+
+
+def class_info(sources: Mapping[str, Source]) -> Info:
+    """The train split's info, with the classes counted from the labels where it does not say."""
+    info = sources["train"].info
+    if "label" not in info.fields:
+        raise ValueError(
+            f"This recipe needs labels, but {info.name} has none. Put each class's photos in a folder."
+        )
+    if info.num_classes is not None:
+        return info
+    labels = [source.column("label") for source in sources.values()]
+    count = labels[0].shape[1] if labels[0].ndim == 2 else max(int(each.max()) for each in labels) + 1
+    return dataclasses.replace(info, num_classes=count)

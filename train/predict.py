@@ -1,0 +1,63 @@
+"""A finished classifier's answer for each photo in a folder."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+import input_pipeline as ip
+from input_pipeline.datasets.folder_tree import files_under, is_photo
+from train.errors import RunError
+from train.finished import open_run
+from train.tasks.classification import Classification
+
+_log = logging.getLogger(__name__)
+
+
+def predict(folder: Path, config: ConfigDict | None = None, *, inputs: Path) -> Path:
+    """Writes a line for each file, sorted by path, to predictions.jsonl and standard output.
+
+    A file that cannot be decoded gets a line with "error" in place of an answer.
+    """
+    paths = (
+        sorted(filter(is_photo, files_under(inputs))) if inputs.is_dir() else [str(inputs)] * inputs.is_file()
+    )
+    if not paths:
+        raise RunError(f"There are no photos in {inputs}. Point --inputs at a folder of them.")
+    run = open_run(folder, config)
+    task, model = run.task, run.model
+    if not isinstance(task, Classification):
+        raise RunError(f"--mode=predict needs a classifier, but this is a {task.config.task} run.")
+    source = ip.from_files(paths, fields={"label": np.zeros(len(paths), np.int32)}, skip_bad_files=True)
+    answers: dict[str, dict[str, Any]] = {
+        paths[row]: {"error": fault.removeprefix(f"{paths[row]}: ")}
+        for row, fault in source.info.skipped.items()
+    }
+    names = task.data.info.class_names or []
+    for batch in ip.eval_batches(source, task.config.batch_size, transform=_as_in_evaluation(task.data)):
+        real = np.asarray(batch["mask"])
+        chances = np.asarray(task.probabilities(model, batch))[real]
+        for path, row in zip(source.paths(np.asarray(batch["id"])[real]), chances, strict=True):
+            label = int(row.argmax())
+            answers[path] = {
+                "label": label,
+                "class": names[label],
+                "probability": round(float(row[label]), 6),
+            }
+    lines = "".join(json.dumps({"path": path, **answers[path]}) + "\n" for path in paths)
+    target = folder / "predictions.jsonl"
+    target.write_text(lines)
+    print(lines, end="")
+    _log.info("Wrote %d lines to %s", len(paths), target)
+    return target
+
+
+def _as_in_evaluation(data: ip.recipes.Recipe) -> ip.Transform:
+    """Where the model learned from images of one size, photos are first made like those."""
+    transform = data.eval("train").transform
+    height, width, channels = data.info.fields["image"].shape
+    sized = [] if height is None else [ip.resize((height, width), antialias=True)]
+    return ip.chain(*sized, *([ip.grayscale()] if channels == 1 else []), transform)

@@ -1,0 +1,60 @@
+"""Fine-tuning a pretrained ResNet."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from PIL.Image import Image
+
+import input_pipeline as ip
+import models
+from input_pipeline.recipes.big_transfer import transfer_splits
+from train.pictures import confusion_matrix
+from train.tasks.base import Batch, Scores
+from train.tasks.classification import Classification
+
+_MOST_CLASSES_IN_MATRIX = 200
+
+
+class Transfer(Classification):
+    def load_data(self, **options: Any) -> ip.recipes.Recipe:
+        config, sources = self.config, self.sources(transfer_splits(self.config.dataset))
+        # The few-shot default is for benchmarks. Somebody's own photos are all used, unless they say.
+        per_class = config.per_class
+        if per_class is None and transfer_splits(config.dataset):
+            per_class = config.benchmark_per_class
+        return ip.recipes.transfer(sources, per_class=per_class or None, **config.pipeline, **options)
+
+    def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        return models.ResNet(
+            (*self.image_shape[:2], 3), self.data.info.num_classes or 0, **self.config.resnet, rngs=rngs
+        )
+
+    def load_starting_weights(self, model: Any) -> None:
+        models.load_pretrained(model, self.config.pretrained, head=False)
+
+    def inputs(self, batch: Batch) -> jax.Array:
+        """Gray images broadcast to the three channels that the weights expect."""
+        return ((batch["image"] + 1) / 2 - np.float32(models.IMAGENET_MEAN)) / np.float32(models.IMAGENET_STD)
+
+    def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
+        if self.config.freeze_batch_norm:  # a few small batches would spoil ImageNet's statistics
+            model.eval()
+        return super().score(model, batch, rngs, training=training)
+
+    def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
+        names = self.data.info.class_names or []
+        counts = np.zeros((len(names), len(names)), int)
+        np.add.at(counts, (rows["truth"], rows["guess"]), 1)
+        by_class = {name: counts[n, n] / counts[n].sum() for n, name in enumerate(names) if counts[n].any()}
+        matrix = {"confusion": counts.tolist()} if len(names) <= _MOST_CLASSES_IN_MATRIX else {}
+        return {"class_accuracy": {name: float(share) for name, share in by_class.items()}, **matrix}
+
+    def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
+        pictures = super().pictures(model, split, scores)
+        if "confusion" in scores:
+            pictures["confusion"] = confusion_matrix(
+                np.array(scores["confusion"]), self.data.info.class_names or []
+            )
+        return pictures
