@@ -17,51 +17,57 @@ from typing import Any
 import jax
 
 import input_pipeline as ip
-from benchmarks.workloads import BATCH_SIZE, WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 
-_DRAIN_BATCHES = 64  # what was prefetched during another's turn is not counted
+_WARM_UP_SECONDS = 3.0  # compiles, fills caches, and lets tf.data tune itself
+_DRAIN_SECONDS = 0.5  # what was prefetched during another's turn is not counted
+_SETTLE_SECONDS = 0.3  # lets a contender refill its buffers before the next one starts
 
 
-def _rate(batches: Iterator[Any], seconds: float) -> float:
-    for _ in range(_DRAIN_BATCHES):
-        jax.block_until_ready(next(batches))
+def _batches_per_second(batches: Iterator[Any], seconds: float) -> float:
     count, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds:
         jax.block_until_ready(next(batches))
         count += 1
-    return count * BATCH_SIZE / elapsed
+    return count / elapsed
 
 
-def _serve(workload: str, contender: str, data_dir: str | None, pipe: Connection) -> None:
-    source = ip.load(WORKLOADS[workload].dataset, "train", data_dir=data_dir)
-    batches = WORKLOADS[workload].contenders[contender](source)
-    for _ in range(len(source) // BATCH_SIZE + 1):  # an epoch compiles, and fills every cache
-        jax.block_until_ready(next(batches))
+def _source(workload: Workload, args: argparse.Namespace) -> ip.Source:
+    return ip.load(
+        workload.dataset or args.photos, "train", data_dir=args.data_dir, store_size=workload.store_size
+    )
+
+
+def _serve(name: str, contender: str, args: argparse.Namespace, pipe: Connection) -> None:
+    workload = WORKLOADS[name]
+    batches = workload.contenders[contender](_source(workload, args), workload.batch_size)
+    next(batches)
+    _batches_per_second(batches, _WARM_UP_SECONDS)
     pipe.send(None)
-    while seconds := pipe.recv():
-        pipe.send(_rate(batches, seconds))
+    while pipe.recv():
+        _batches_per_second(batches, _DRAIN_SECONDS)
+        rate = _batches_per_second(batches, args.seconds) * workload.batch_size
+        time.sleep(_SETTLE_SECONDS)
+        pipe.send(rate)
 
 
-def compare(workload: str, data_dir: str | None, repeats: int, seconds: float) -> dict[str, list[float]]:
+def compare(name: str, args: argparse.Namespace) -> dict[str, list[float]]:
     """Each contender's images a second, for each turn."""
-    ip.load(WORKLOADS[workload].dataset, "train", data_dir=data_dir)
+    _source(WORKLOADS[name], args)  # prepares it
     context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
-    for contender in WORKLOADS[workload].contenders:
+    for contender in WORKLOADS[name].contenders:
         pipes[contender], theirs = context.Pipe()
-        workers.append(
-            context.Process(target=_serve, args=(workload, contender, data_dir, theirs), daemon=True)
-        )
+        workers.append(context.Process(target=_serve, args=(name, contender, args, theirs), daemon=True))
         workers[-1].start()
         theirs.close()
-    for pipe in pipes.values():
-        pipe.recv()
+        pipes[contender].recv()
     rates: dict[str, list[float]] = {contender: [] for contender in pipes}
-    for _ in range(repeats):
+    for _ in range(args.repeats):
         for contender, pipe in pipes.items():
-            pipe.send(seconds)
+            pipe.send(True)
             rates[contender].append(pipe.recv())
     for pipe, worker in zip(pipes.values(), workers, strict=True):
-        pipe.send(0)
+        pipe.send(False)
         worker.join()
     return rates
 
@@ -69,17 +75,23 @@ def compare(workload: str, data_dir: str | None, repeats: int, seconds: float) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--data-dir")
+    parser.add_argument("--data-dir", help="holds CIFAR-10 and MNIST")
+    parser.add_argument("--photos", help="class folders of JPEGs, few enough for tf.data to cache")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    for workload in args.only:
+    for name in args.only:
+        if WORKLOADS[name].dataset is None and not args.photos:
+            print(f"{name}: not run without --photos")
+            continue
         try:
-            rates = compare(workload, args.data_dir, args.repeats, args.seconds)
+            rates = compare(name, args)
         except ip.DataError as error:
             sys.exit(str(error))
-        print(f"{workload}: images a second at batch {BATCH_SIZE}, median (slowest to fastest turn)")
+        print(
+            f"{name}: images a second at batch {WORKLOADS[name].batch_size}, median (slowest to fastest turn)"
+        )
         ours = statistics.median(rates["input_pipeline"])
         for contender, turns in rates.items():
             median = statistics.median(turns)

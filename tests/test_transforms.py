@@ -125,3 +125,40 @@ def test_a_users_functions_get_a_key_for_each_example_or_step():
 def test_mistakes_name_the_fix(make, message):
     with pytest.raises(ValueError, match=message):
         transformed(make(), random_images(2), label=[0, 1])
+
+
+def test_crops_and_flips_fused_into_a_resize_equal_the_steps_apart():
+    steps = [ip.resize(20), ip.random_crop(16, pad=3), ip.random_flip(), ip.center_crop((9, 12))]
+    apart = [part for step in steps for part in (step, ip.map_batch(lambda batch, key: batch))]
+    fused, plain = (transformed(ip.chain(*chain), random_images(16))["image"] for chain in (steps, apart))
+    np.testing.assert_allclose(fused, plain, atol=1e-3)
+
+
+def test_cutmix_labels_follow_the_pasted_area():
+    images = np.arange(64, dtype=np.uint8).repeat(100).reshape(64, 10, 10, 1)
+    batch = transformed(
+        ip.chain(ip.one_hot(64), ip.cutmix(1.0, per_example=True)), images, label=np.arange(64)
+    )
+    kept = (batch["image"] == images).mean(axis=(1, 2, 3))
+    assert ((batch["image"] == images) | (batch["image"] == images[::-1])).all() and 0.5 < kept.mean() < 0.85
+    np.testing.assert_allclose(batch["label"], np.diag(kept) + np.diag(1 - kept)[:, ::-1], atol=1e-6)
+
+
+def test_color_jitter():
+    images = np.broadcast_to(np.array([[[140, 100, 90], [60, 80, 100]]], np.uint8), (2000, 1, 2, 3))
+
+    def jittered(**amount):
+        return transformed(ip.color_jitter(**amount), images)["image"][:, 0]
+
+    luma = np.array([0.2989, 0.587, 0.114])
+    gray, factors = images[:, 0] @ luma, jittered(brightness=0.4) / images[:, 0]
+    np.testing.assert_allclose(
+        [factors.min(), factors.max(), np.ptp(factors, axis=(1, 2)).max()], [0.6, 1.4, 0], atol=0.01
+    )
+    contrast, saturation, hue = jittered(contrast=0.5), jittered(saturation=0.5), jittered(hue=0.5)
+    np.testing.assert_allclose((contrast @ luma).mean(axis=1), gray.mean(axis=1), atol=0.02)
+    np.testing.assert_allclose(saturation @ luma, gray, atol=0.02)
+    np.testing.assert_allclose(
+        [hue.mean(axis=2), hue.std(axis=2)], [images[:, 0].mean(2), images[:, 0].std(2)], atol=0.01
+    )
+    assert min(each.std(axis=0).max() for each in (contrast, saturation, hue)) > 5

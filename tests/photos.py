@@ -1,0 +1,33 @@
+"""Small photos, in memory and in folders."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from tests.helpers import write_files
+
+
+def scene(height=48, width=64, seed=0):
+    """Smooth, so that JPEG keeps it well, and different in every direction."""
+    coarse = np.random.RandomState(seed).randint(30, 226, (3, 4, 3), np.uint8)
+    return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def encoded(image, kind="JPEG", **options):
+    file = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(
+        file, kind, **options | ({} if kind == "TIFF" else {"quality": 95})
+    )
+    return file.getvalue()
+
+
+def write_photos(folder, names):
+    """Each has its own size. Returns their paths."""
+    write_files(folder, {name: encoded(scene(40 + 3 * n, 70 - n, n)) for n, name in enumerate(names)})
+    return [str(folder / name) for name in names]
+
+
+def write_classes(folder, per_class=6, classes=("cat", "dog")):
+    write_photos(folder, [f"{name}/{n}.jpg" for name in classes for n in range(per_class)])
+    return folder

@@ -1,0 +1,134 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+import tensorflow as tf
+from flax import nnx
+
+import input_pipeline as ip
+import models
+from tests.helpers import small_source, write_files
+from tests.photos import encoded, scene, write_classes
+from tests.training import small_config, write_all_data
+from train import predict
+from train.run import train_and_evaluate
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "rule"),
+    [
+        (19_999, 95, (160, 128, 0.0, 500)),
+        (20_000, 96, (512, 480, 0.1, 10_000)),
+        (500_000, 32, (160, 128, 0.1, 20_000)),
+    ],
+)
+def test_bits_rule(count, side, rule):
+    images = np.broadcast_to(np.uint8(0), (count, side, side, 3))
+    found = ip.recipes.transfer(
+        {"train": ip.from_arrays({"image": images, "label": np.zeros(count, int)})}
+    ).rule
+    assert (*found[:3], found.num_steps) == rule
+    steps = [found.warmup_steps // 2, found.warmup_steps, found.drop_steps[0], found.num_steps - 1]
+    np.testing.assert_allclose(
+        [found.learning_rate(step) for step in steps], [1.5e-3, 3e-3, 3e-4, 3e-6], rtol=1e-5
+    )
+
+
+def test_the_transfer_recipe():
+    data = ip.recipes.transfer(small_source(100), per_class=3, crop_size=16, mixup_alpha=1.0, batch_size=8)
+    assert np.bincount(data.train.source.column("label")).tolist() == [3] * 4
+    np.testing.assert_allclose(data.train[0]["label"].sum(axis=1), 1, atol=1e-6)
+    batch, raw = next(iter(data.eval("test"))), data.eval("test").source[:8]
+    np.testing.assert_allclose(
+        batch["image"], (tf.image.resize(raw["image"], (16, 16)) - 127.5) / 127.5, atol=1e-4
+    )
+    np.testing.assert_array_equal(batch["label"], np.eye(4)[raw["label"]])
+
+
+def write_weights(path, width=2):
+    """A narrow ResNet-18, in PyTorch's names and layouts."""
+    generator, tensors = np.random.RandomState(0), {}
+
+    def add(conv, norm, outputs, inputs, kernel):
+        tensors[f"{conv}.weight"] = generator.randn(outputs, inputs, kernel, kernel) / kernel / inputs**0.5
+        for part in ("weight", "bias", "running_mean", "running_var"):
+            tensors[f"{norm}.{part}"] = generator.uniform(0.5, 1, outputs)
+
+    add("conv1", "bn1", width, 3, 7)
+    for stage in range(4):
+        outputs, inputs = width << stage, width << max(stage - 1, 0)
+        for block, number in ((0, 1), (0, 2), (1, 1), (1, 2)):
+            place = f"layer{stage + 1}.{block}"
+            add(
+                f"{place}.conv{number}",
+                f"{place}.bn{number}",
+                outputs,
+                outputs if block or number > 1 else inputs,
+                3,
+            )
+        if stage:
+            add(f"layer{stage + 1}.0.downsample.0", f"layer{stage + 1}.0.downsample.1", outputs, inputs, 1)
+    tensors |= {"fc.weight": generator.randn(5, 8 * width), "fc.bias": generator.randn(5)}
+    safetensors.numpy.save_file({name: x.astype(np.float32) for name, x in tensors.items()}, path)
+    return tensors
+
+
+def test_pretrained_weights_land_in_the_right_places(tmp_path):
+    def resnet(depth):
+        return nnx.eval_shape(lambda: models.ResNet((32, 32, 3), 5, depth=depth, width=2, rngs=nnx.Rngs(0)))
+
+    tensors, model = write_weights(tmp_path / "w.safetensors"), resnet(18)
+    models.load_pretrained(model, tmp_path / "w.safetensors")
+    assert all(isinstance(leaf, np.ndarray | jax.Array) for leaf in jax.tree.leaves(nnx.state(model)))
+    assert model.blocks[2].layers[0].conv.kernel[0, 2, 1, 3] == pytest.approx(
+        tensors["layer2.0.conv1.weight"][3, 1, 0, 2]
+    )
+    assert model.blocks[4].shortcut.norm.var[1] == pytest.approx(
+        tensors["layer3.0.downsample.1.running_var"][1]
+    )
+    with pytest.raises(ValueError, match="Check the depth"):
+        models.load_pretrained(resnet(34), tmp_path / "w.safetensors")
+
+
+def test_fine_tuning_on_a_folder_then_predicting(tmp_path):
+    write_weights(tmp_path / "w.safetensors")
+    sizes = {
+        "pipeline.resize_size": 40,
+        "pipeline.crop_size": 32,
+        "pretrained": str(tmp_path / "w.safetensors"),
+    }
+    config = small_config("transfer", tmp_path, dataset=str(write_classes(tmp_path / "photos", 10)), **sizes)
+    scores = train_and_evaluate(config, tmp_path / "run")["eval"]["test"]
+    assert scores["count"] == 4 and np.sum(scores["confusion"], axis=1).tolist() == [2, 2]
+    assert np.mean([scores["class_accuracy"][name] for name in ("cat", "dog")]) == scores["accuracy"]
+    assert (tmp_path / "run/confusion.png").exists()
+    write_files(tmp_path / "new", {"a/good.png": encoded(scene(), "PNG"), "bad.jpg": b""})
+    good, bad = map(
+        json.loads, predict.predict(tmp_path / "run", inputs=tmp_path / "new").read_text().splitlines()
+    )
+    assert good["class"] == ["cat", "dog"][good["label"]] and 0.5 <= good["probability"] <= 1
+    assert bad == {"path": str(tmp_path / "new/bad.jpg"), "error": "the file is empty"}
+
+
+def test_a_gray_classifier_predicts_photos_of_any_size(tmp_path):
+    train_and_evaluate(small_config("mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
+    answers = (
+        predict.predict(tmp_path / "run", inputs=write_classes(tmp_path / "photos", 2))
+        .read_text()
+        .splitlines()
+    )
+    assert [json.loads(line)["class"] in set("0123456789") for line in answers] == [True] * 4
+
+
+def test_the_imagenet_config_trains(tmp_path):
+    write_files(
+        tmp_path / "train/n01440764", {f"n01440764_{n}.JPEG": encoded(scene(seed=n)) for n in range(3)}
+    )
+    write_files(tmp_path / "val", {"ILSVRC2012_val_00000001.JPEG": encoded(scene())})
+    changes = {"image_size": 32, "resnet.depth": 18, "splits.validation": "", "photos.store_size": 40}
+    results = train_and_evaluate(small_config("imagenet:full", tmp_path, **changes), tmp_path / "run")
+    assert results["eval"]["test"]["count"] == 1 and results["eval"]["test"]["loss"] == pytest.approx(
+        6.9, abs=0.2
+    )
