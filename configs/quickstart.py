@@ -10,12 +10,12 @@ def get_config(variant: str = "") -> ConfigDict:
     config.level = "easy"
     config.generator = ConfigDict({"size": 100_000, "seed": 0})
     config.label_smoothing = 0.0
-    config.update(batch_size=64, num_steps=4000, log_every=250, eval_every=4000, checkpoint_every=1000)
+    config.update(batch_size=64, num_steps=3500, log_every=250, eval_every=4000, checkpoint_every=1000)
     config.model = "convnet"
     config.convnet = ConfigDict(
         {"widths": (24, 48, 48, 64, 64), "strides": (2, 2, 1, 2, 1), "max_pool": False}
     )
-    config.optimizer.update(learning_rate=4e-3, warmup=0.05, weight_decay=0.05)
+    config.optimizer.update(name="muon", learning_rate=0.02, warmup=0.03, weight_decay=0.01)
     if _defaults.is_full(variant):
         config.update(level="hard", batch_size=512, num_steps=30_000)
         config.generator.size = 1_000_000

@@ -4,7 +4,8 @@ import pytest
 import input_pipeline as ip
 from input_pipeline import hashing
 from input_pipeline.datasets.pathfinder.generator import Generator
-from input_pipeline.datasets.pathfinder.layout import Lattice, lay_out
+from input_pipeline.datasets.pathfinder.lattice import Lattice
+from input_pipeline.datasets.pathfinder.layout import lay_out
 from input_pipeline.datasets.pathfinder.painting import Painter
 from input_pipeline.datasets.pathfinder.task import LEVELS, LOOKS
 
@@ -32,7 +33,8 @@ def test_the_label_says_whether_one_unbroken_path_joins_the_discs(side, level):
     )
     images, paths = Painter(lattice).paint(layout)[..., 0], layout.paths.points.reshape(count, 2, dashes, 2)
     strides = np.linalg.norm(np.diff(paths, axis=2), axis=-1)
-    assert np.abs(strides - look.dash_length - 2 * lattice.margin).max() < 1
+    extra = strides - look.dash_length - 2 * lattice.margin  # a first dash starts at its other end
+    assert np.abs(extra[:, :, 1:]).max() <= 1 and extra.max() < look.dash_length + 2
     assert paths.min() > look.border and paths.max() < side - look.border - 1
     for image, both, (start, end), label in zip(images, paths, layout.discs, layout.labels, strict=True):
         marked = np.linalg.norm(both[:, 0] - start, axis=-1).argmin()

@@ -11,7 +11,7 @@ from input_pipeline.errors import unknown_name
 
 
 def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
-    """AdamW or Nesterov SGD, with a linear warm-up and then a cosine decay or tenfold drops."""
+    """AdamW, Muon or Nesterov SGD, with a linear warm-up and then a cosine decay or tenfold drops."""
     if not (config.learning_rate > 0 and 0 <= config.warmup <= 1):
         raise ValueError("optimizer.learning_rate must be above 0, and optimizer.warmup a share from 0 to 1.")
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
@@ -27,6 +27,7 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
     decay = optax.add_decayed_weights(config.weight_decay, mask=_named("kernel"))
     updates = {
         "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
+        "muon": optax.chain(_muon(config.momentum), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
     }
     if config.name not in updates:
@@ -40,6 +41,18 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
         ),
         # Counting from 1 keeps the warm-up from wasting the first step.
         optax.scale_by_learning_rate(lambda count: schedule(count + (count < warmup))),
+    )
+
+
+def _muon(momentum: float) -> optax.GradientTransformation:
+    """Orthogonalized updates for convolutions, which leave a plateau far sooner; a tenth of Adam's for the rest."""
+    matrix = optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)
+    muon = optax.contrib.scale_by_muon(
+        weight_dimension_numbers=lambda params: jax.tree.map(lambda _: matrix, params)
+    )
+    return optax.partition(
+        {"muon": muon, "adam": optax.chain(optax.scale_by_adam(b1=momentum), optax.scale(0.1))},
+        lambda params: jax.tree.map(lambda param: "muon" if param.ndim == 4 else "adam", params),
     )
 
 

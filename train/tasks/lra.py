@@ -35,7 +35,9 @@ class LongRangeArena(Classification):
         )
 
     def inputs(self, batch: Batch) -> jax.Array:
-        values = batch["inputs"] if self.config.model == "transformer" else self.images(batch)
+        # A convolution pads with zeros, so its black must be zero too.
+        scaled = {"transformer": batch["inputs"], "convnet": batch["inputs"] / 127.5}
+        values = scaled.get(self.config.model, self.images(batch))
         return values.reshape(len(values), *self.input_shape())
 
     def images(self, batch: Batch) -> jax.Array:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from input_pipeline import hashing, store
-from input_pipeline.datasets.pathfinder.layout import Lattice, lay_out
+from input_pipeline.datasets.pathfinder.lattice import Lattice
+from input_pipeline.datasets.pathfinder.layout import lay_out
 from input_pipeline.datasets.pathfinder.painting import Painter
 from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS, check_level
 from input_pipeline.errors import whole_number

@@ -1,18 +1,12 @@
-"""Where a generated image's paths go. Thousands of images grow at once, a dash at a time.
+"""Where a generated image's paths go. Thousands of images grow at once, a dash at a time."""
 
-Positions are whole pixels and weights whole numbers, so every machine makes the same choices.
-"""
-
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from input_pipeline import hashing
-from input_pipeline.datasets.pathfinder.task import Look
-
-# A distractor's tries for each step that it must take: set so that images have the published ones' ink.
-_DISTRACTOR_TRIES = {32: 1, 64: 3, 128: 5, 256: 2}
-_WEIGHT_SCALE = 1024
+from input_pipeline.datasets.pathfinder.lattice import Lattice, ring
 
 
 class Dashes(NamedTuple):
@@ -28,48 +22,6 @@ class Layout(NamedTuple):
     distractors: Dashes
     discs: np.ndarray  # (images, 2, 2): a path's start, and a path's end
     labels: np.ndarray
-
-
-class Lattice:
-    """The steps from one dash to the next, and the room that a dash takes."""
-
-    def __init__(self, side: int, look: Look, margin: int) -> None:
-        self.side, self.look, self.margin = side, look, margin
-        pitch = look.dash_length + 2 * margin
-        self.pad = 2 * pitch + 3  # no step from inside the image leaves the padded grid
-        self.width = side + 2 * self.pad
-        self.steps = _ring(pitch - 1, pitch + 0.25)
-        self.units = self.steps / np.hypot(*self.steps.T)[:, None]
-        self.reverse = np.arange(len(self.steps))[::-1]  # the ring is listed symmetrically
-        turns = np.arccos(np.clip(self.units @ self.units.T, -1, 1))
-        weights = np.cos(np.minimum(turns * look.continuity, np.pi / 2)) ** 2
-        self.weights = _whole(weights * _WEIGHT_SCALE).astype(np.int32)
-        along = np.linspace(0, look.dash_length, look.dash_length + 1)
-        self.bodies = _whole(self.units[:, None] * along[:, None])  # (directions, pixels, 2)
-        halos = self.bodies[:, :, None] + _ring(0, margin)
-        self.halos = _unique_rows(self.flat(halos).reshape(len(self.steps), -1))
-        self.probes = self.flat(self.bodies[:, : -1 : max(1, look.dash_length // 2)])
-        self.outlines = _unique_rows(
-            self.flat(self.bodies[:, :, None] + _ring(0, 1)).reshape(len(self.steps), -1)
-        )
-        self.walls = np.ones((self.width, self.width), bool)
-        inside = slice(self.pad + look.border + 1, self.pad + side - look.border - 1)
-        self.walls[inside, inside] = False
-
-    def leaving(
-        self, points: np.ndarray, directions: np.ndarray, first: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Where the step after these dashes starts, and its heading.
-
-        As in the published images, a path's first dash points ahead and the others back, so the
-        first gap is short.
-        """
-        if not first:
-            return points, self.reverse[directions]
-        return points + _whole(self.units[directions] * (self.look.dash_length - 2)), directions
-
-    def flat(self, vectors: np.ndarray) -> np.ndarray:
-        return vectors[..., 0] * self.width + vectors[..., 1]
 
 
 def lay_out(lattice: Lattice, path_dashes: int, keys: hashing.Key) -> Layout:
@@ -107,7 +59,7 @@ class _Board:
         return hashing.bits(key, hashing.named_key(purpose)[0]).astype(int) % below
 
     def draw_point(self, rows: np.ndarray, purpose: str, inset: int) -> np.ndarray:
-        span = self.lattice.side - 2 * inset
+        span = self.lattice.side - 2 * inset - 1
         return inset + np.stack([self.draw(rows, f"{purpose} {axis}", span) for axis in "yx"], axis=1)
 
     def _cells(self, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -122,17 +74,18 @@ class _Board:
         self._taken.put(self._cells(rows, points)[:, None] + self.lattice.halos[directions], True)
 
     def next_dash(
-        self, rows: np.ndarray, purpose: str, points: np.ndarray, headings: np.ndarray
+        self, rows: np.ndarray, purpose: str, points: np.ndarray, weights: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Picks a free step from each point. Returns the steps, and which images had one."""
         lattice, cells = self.lattice, self._cells(rows, points)[:, None]
-        weights = lattice.weights[headings]
         # A dash runs from the step's end back towards its start, which leaves the gap.
         for probe in lattice.probes[lattice.reverse].T:
             weights *= ~self._taken.take(cells + lattice.flat(lattice.steps) + probe)
-        totals = weights.cumsum(axis=1, dtype=np.int32)
-        chosen = self.draw(rows, purpose, np.maximum(totals[:, -1], 1))
-        return (totals > chosen[:, None]).argmax(axis=1), totals[:, -1] > 0
+        return self.choose(rows, purpose, weights), weights.any(axis=1)
+
+    def choose(self, rows: np.ndarray, purpose: str, weights: np.ndarray) -> np.ndarray:
+        totals = weights.cumsum(axis=-1, dtype=np.int32)
+        return (totals > self.draw(rows, purpose, np.maximum(totals[..., -1], 1))[:, None]).argmax(axis=1)
 
 
 def _grow_paths(
@@ -140,20 +93,25 @@ def _grow_paths(
 ) -> np.ndarray:
     """Fills in `points` and `directions`, and returns the images that got stuck."""
     lattice, rows, distance = board.lattice, pending, board.lattice.look.start_distance
-    ring = _ring(distance - 0.5, distance + 0.5)
+    around = ring(distance - 0.7, distance + 0.7) + round(lattice.habits.lean)
     points[rows, 0, 0] = board.draw_point(rows, f"{attempt} start", 2 * distance)
-    points[rows, 1, 0] = points[rows, 0, 0] + ring[board.draw(rows, f"{attempt} second start", len(ring))]
+    points[rows, 1, 0] = points[rows, 0, 0] + around[board.draw(rows, f"{attempt} second start", len(around))]
     for dash in range(points.shape[2]):
         for path in (0, 1):
             purpose = f"{attempt} path {path} dash {dash}"
             if dash == 0:
-                point, direction = points[rows, path, 0], board.draw(rows, purpose, len(lattice.steps))
+                point, direction = (
+                    points[rows, path, 0],
+                    board.choose(rows, purpose, lattice.path_headings[path]),
+                )
                 fits = board.is_free(rows, point, direction)
             else:
-                last, heading = lattice.leaving(
-                    points[rows, path, dash - 1], directions[rows, path, dash - 1], dash == 1
+                last, weights = lattice.leaving(
+                    points[rows, path, dash - 1],
+                    directions[rows, path, dash - 1],
+                    lattice.path_opening if dash == 1 else None,
                 )
-                step, fits = board.next_dash(rows, purpose, last, heading)
+                step, fits = board.next_dash(rows, purpose, last, weights)
                 point, direction = last + lattice.steps[step], lattice.reverse[step]
             rows, point, direction = rows[fits], point[fits], direction[fits]
             points[rows, path, dash], directions[rows, path, dash] = point, direction
@@ -165,17 +123,22 @@ def _grow_distractors(board: _Board, length: int) -> Dashes:
     lattice = board.lattice
     shape = (board.count, lattice.look.distractor_dashes // length, length)
     points, directions, drawn = np.zeros((*shape, 2), int), np.zeros(shape, int), np.zeros(shape, bool)
+    tries = lattice.habits.distractor_tries * (length - 1)
     for number in range(shape[1]):
-        for attempt in range(_DISTRACTOR_TRIES[lattice.side] * (length - 1)):
+        for attempt in range(math.ceil(tries)):
             rows, purpose = np.flatnonzero(~drawn[:, number, 0]), f"distractor {number} attempt {attempt}"
             point = board.draw_point(rows, purpose, lattice.look.border + 1)
-            direction = board.draw(rows, purpose, len(lattice.steps))
-            fits = np.ones(len(rows), bool)
+            direction = board.choose(rows, purpose, lattice.distractor_headings)
+            fits = board.draw(rows, f"{purpose} made", 100) < 100 * (
+                tries - attempt
+            )  # a part of a try is a chance
             for dash in range(length):
                 if dash:
                     rows = rows[fits]
-                    last, heading = lattice.leaving(point[fits], direction[fits], dash == 1)
-                    step, fits = board.next_dash(rows, f"{purpose} dash {dash}", last, heading)
+                    last, weights = lattice.leaving(
+                        point[fits], direction[fits], lattice.distractor_opening if dash == 1 else None
+                    )
+                    step, fits = board.next_dash(rows, f"{purpose} dash {dash}", last, weights)
                     point, direction = last + lattice.steps[step], lattice.reverse[step]
                 points[rows, number, dash], directions[rows, number, dash] = point, direction
                 fits &= board.is_free(rows, point, direction)
@@ -186,22 +149,3 @@ def _grow_distractors(board: _Board, length: int) -> Dashes:
     return Dashes(
         points.reshape(board.count, -1, 2), *(a.reshape(board.count, -1) for a in (directions, drawn))
     )
-
-
-def _ring(inner: float, outer: float) -> np.ndarray:
-    """The whole-number vectors whose length is from `inner` to `outer`."""
-    reach = np.arange(-int(outer), int(outer) + 1)
-    vectors = np.stack(np.meshgrid(reach, reach, indexing="ij"), axis=-1).reshape(-1, 2)
-    squares = (vectors**2).sum(axis=1)
-    return vectors[(squares >= inner**2) & (squares <= outer**2)]
-
-
-def _whole(values: np.ndarray) -> np.ndarray:
-    """Rounds twice, so that a machine's last bit cannot tip a tie."""
-    return values.round(6).round().astype(int)
-
-
-def _unique_rows(table: np.ndarray) -> np.ndarray:
-    """Each row's distinct values, repeated as needed to keep the table square."""
-    rows = [np.unique(row) for row in table]
-    return np.stack([np.resize(row, max(map(len, rows))) for row in rows])

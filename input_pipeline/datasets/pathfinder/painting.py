@@ -5,7 +5,8 @@ import math
 import numpy as np
 from PIL import Image, ImageDraw
 
-from input_pipeline.datasets.pathfinder.layout import Lattice, Layout
+from input_pipeline.datasets.pathfinder.lattice import Lattice
+from input_pipeline.datasets.pathfinder.layout import Layout
 
 _LEVELS_PER_BRIGHTNESS = 100  # keeps the canvas in whole numbers
 
