@@ -61,7 +61,7 @@ def _local_file(weights: str | Path) -> Path:
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise ValueError(
             f"Could not get {weights} from the Hugging Face hub ({type(error).__name__}). Check the name, "
-            f"or fetch https://huggingface.co/{weights}/resolve/main/model.safetensors and give that file's path."
+            f"or fetch https://huggingface.co/{weights}'s model.safetensors and give its path."
         ) from error
 
 

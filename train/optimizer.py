@@ -45,7 +45,7 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
 
 
 def _muon(momentum: float) -> optax.GradientTransformation:
-    """Orthogonalized updates for convolutions, which leave a plateau far sooner; a tenth of Adam's for the rest."""
+    """Orthogonalizes convolutions' updates, to leave a plateau sooner. The rest get a tenth of Adam's."""
     matrix = optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)
     muon = optax.contrib.scale_by_muon(
         weight_dimension_numbers=lambda params: jax.tree.map(lambda _: matrix, params)
