@@ -20,7 +20,7 @@ def test_an_image_depends_only_on_its_settings_seed_and_index(side):
 
 def test_a_seed_keeps_its_images():
     digests = [ip.pathfinder(side, level="intermediate", size=8).digest[:12] for side in LOOKS]
-    assert digests == ["6d2ab6acde90", "16e46500e82b", "7ce4c0309e46", "907fa581550e"]
+    assert digests == ["28c815c34d73", "c2884471656f", "9e88ef247b8f", "cdc4aaf9fcd3"]
 
 
 @pytest.mark.parametrize("level", LEVELS)

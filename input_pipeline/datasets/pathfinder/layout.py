@@ -123,15 +123,14 @@ def _grow_distractors(board: _Board, length: int) -> Dashes:
     lattice = board.lattice
     shape = (board.count, lattice.look.distractor_dashes // length, length)
     points, directions, drawn = np.zeros((*shape, 2), int), np.zeros(shape, int), np.zeros(shape, bool)
-    tries = lattice.habits.distractor_tries * (length - 1)
+    tries = lattice.habits.distractor_tries * (length - 1) ** lattice.habits.tries_power
     for number in range(shape[1]):
         for attempt in range(math.ceil(tries)):
             rows, purpose = np.flatnonzero(~drawn[:, number, 0]), f"distractor {number} attempt {attempt}"
             point = board.draw_point(rows, purpose, lattice.look.border + 1)
             direction = board.choose(rows, purpose, lattice.distractor_headings)
-            fits = board.draw(rows, f"{purpose} made", 100) < 100 * (
-                tries - attempt
-            )  # a part of a try is a chance
+            chance = 100 * (tries - attempt)  # a part of a try is a chance of one
+            fits = board.draw(rows, f"{purpose} made", 100) < chance
             for dash in range(length):
                 if dash:
                     rows = rows[fits]
