@@ -72,7 +72,7 @@ def report_shortcuts(data_dir: str, picture: Path) -> None:
         print(f"Hard, {size:,} images, label from {name}: published {theirs:.1%}, ", end="")
         print(f"generated {np.mean(ours):.1%} (sd {np.std(ours):.1%} over {len(ours)} seeds)")
     both = {"published": published["image"], "generated": generated[0]["image"]}
-    side_by_side(jax.tree.map(lambda images: images / 127.5 - 1, both), 24).save(picture)
+    side_by_side(jax.tree.map(lambda images: images[:24] / 127.5 - 1, both)).save(picture)
 
 
 def main() -> None:

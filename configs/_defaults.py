@@ -9,7 +9,7 @@ def is_full(variant: str) -> bool:
     return variant == "full"
 
 
-def base(task: str, dataset: str) -> ConfigDict:
+def base(task: str, dataset: str, variant: str) -> ConfigDict:
     config = ConfigDict()
     config.task = task
     config.dataset = dataset
@@ -21,6 +21,7 @@ def base(task: str, dataset: str) -> ConfigDict:
     config.eval_every = 1000
     config.checkpoint_every = 500
     config.profile_step = 0
+    config.mixed_precision = is_full(variant)
     config.optimizer = ConfigDict(
         {
             "name": "adamw",
@@ -43,8 +44,8 @@ def photos() -> ConfigDict:
     )
 
 
-def classification(dataset: str) -> ConfigDict:
-    config = base("classification", dataset)
+def classification(dataset: str, variant: str) -> ConfigDict:
+    config = base("classification", dataset, variant)
     config.splits = ConfigDict({"train": "train[:98%]", "validation": "train[98%:]", "test": "test"})
     config.augment = ConfigDict({"shift": 2, "flip": True, "cutout": 0})
     config.image_size = config_dict.placeholder(int)
@@ -65,8 +66,8 @@ def use_resnet(config: ConfigDict, *, num_steps: int) -> None:
     config.optimizer.update(name="sgd", learning_rate=0.4, warmup=0.05, weight_decay=5e-4)
 
 
-def denoising(task: str, full: bool) -> ConfigDict:
-    config = base(task, "mnist")
+def denoising(task: str, variant: str) -> ConfigDict:
+    config = base(task, "mnist", variant)
     config.update(batch_size=32, log_every=250, eval_every=3000, checkpoint_every=1000)
     config.image_size = config_dict.placeholder(int)
     config.flip = False
@@ -74,7 +75,7 @@ def denoising(task: str, full: bool) -> ConfigDict:
         {"widths": (32, 64), "blocks": 1, "patch": 2, "attention": False, "dropout": 0.0}
     )
     config.optimizer.update(learning_rate=3e-3, warmup=0.05, clip_norm=1.0)
-    if full:
+    if is_full(variant):
         config.update(
             dataset="cifar10", flip=True, batch_size=128, eval_every=10_000, checkpoint_every=10_000
         )

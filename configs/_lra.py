@@ -11,8 +11,8 @@ from ml_collections import ConfigDict, FieldReference
 from configs import _defaults
 
 
-def base(dataset: str) -> ConfigDict:
-    config = _defaults.base("lra", dataset)
+def base(dataset: str, variant: str) -> ConfigDict:
+    config = _defaults.base("lra", dataset, variant)
     config.level = "hard"
     config.generator = ConfigDict({"size": 200_000, "seed": 0})
     config.label_smoothing = 0.0

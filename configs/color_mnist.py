@@ -6,7 +6,7 @@ from configs import _defaults
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _defaults.base("vae", "mnist")
+    config = _defaults.base("vae", "mnist", variant)
     config.update(batch_size=64, num_steps=4000, log_every=250, eval_every=4000, checkpoint_every=1000)
     config.autoencoding = False
     config.rho = 0.975

@@ -6,7 +6,7 @@ from configs import _defaults
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _defaults.denoising("denoise", _defaults.is_full(variant))
+    config = _defaults.denoising("denoise", variant)
     config.stddev = 1.0
     config.num_steps = 50_000 if _defaults.is_full(variant) else 4000
     return config

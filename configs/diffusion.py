@@ -6,7 +6,7 @@ from configs import _defaults
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _defaults.denoising("diffusion", _defaults.is_full(variant))
+    config = _defaults.denoising("diffusion", variant)
     config.num_steps = 6000
     config.schedule = "cosine"
     config.timesteps = 1000

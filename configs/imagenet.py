@@ -6,7 +6,7 @@ from configs import _defaults
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _defaults.classification("imagenet2012")
+    config = _defaults.classification("imagenet2012", variant)
     config.update(model="resnet", image_size=224, label_smoothing=0.0)
     config.resnet.update(depth=50, small_stem=False)
     config.optimizer.update(name="sgd", warmup=5 / 90, weight_decay=1e-4)

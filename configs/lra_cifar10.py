@@ -6,7 +6,7 @@ from configs import _defaults, _lra
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _lra.base("cifar10")
+    config = _lra.base("cifar10", variant)
     config.num_steps = 3000
     if _defaults.is_full(variant):
         _lra.use_published(

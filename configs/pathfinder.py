@@ -6,7 +6,7 @@ from configs import _defaults, _lra
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _lra.base("generated_pathfinder32")
+    config = _lra.base("generated_pathfinder32", variant)
     config.num_steps = 6000
     config.ssm.bidirectional = True
     if _defaults.is_full(variant):

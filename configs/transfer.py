@@ -9,7 +9,7 @@ from configs import _defaults
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _defaults.base("transfer", "cifar10")
+    config = _defaults.base("transfer", "cifar10", variant)
     config.update(batch_size=32, num_steps=150, log_every=25, checkpoint_every=50)
     config.photos = _defaults.photos()
     config.per_class = config_dict.placeholder(int)  # 0 is every example

@@ -6,6 +6,7 @@ from input_pipeline.datasets import load
 from input_pipeline.datasets.file_list import from_files
 from input_pipeline.datasets.pathfinder.generator import pathfinder
 from input_pipeline.errors import DataError
+from input_pipeline.exports import for_pmap
 from input_pipeline.iterator import BatchIterator
 from input_pipeline.loader import Loader, eval_batches
 from input_pipeline.objects import as_source
@@ -40,6 +41,7 @@ __all__ = [
     "cutout",
     "eval_batches",
     "few_shot",
+    "for_pmap",
     "from_arrays",
     "from_files",
     "grayscale",

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def from_arrays(arrays: Mapping[str, Any], *, class_names: Sequence[str] | None 
     return ArraySource(columns, Info("arrays", fields_of(columns), num_classes, names, origin="memory"))
 
 
-def fields_of(rows: Mapping[str, np.ndarray]) -> dict[str, Field]:
+def fields_of(rows: Mapping[str, Any]) -> dict[str, Field]:
     """Text of any length counts as one type."""
     return {
         name: Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
@@ -40,25 +40,21 @@ def fields_of(rows: Mapping[str, np.ndarray]) -> dict[str, Field]:
     }
 
 
-class Blobs:
-    """A column of byte strings that lie end to end in `data`."""
-
-    def __init__(self, data: np.ndarray, ends: np.ndarray) -> None:
-        self._data, self._ends = memoryview(data.data), ends
-
-    def __len__(self) -> int:
-        return len(self._ends)
-
-    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
-        """An array of views: nothing is copied."""
-        spans = zip(np.where(ids > 0, self._ends[ids - 1], 0).tolist(), self._ends[ids].tolist(), strict=True)
-        return np.fromiter((self._data[start:end] for start, end in spans), object, len(ids))
-
-
 class ArraySource(Source):
-    def __init__(self, columns: Mapping[str, Any], info: Info, digest: str | None = None) -> None:
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        info: Info,
+        digest: str | None = None,
+        *,
+        reopen: Callable[[], Source] | None = None,
+    ) -> None:
         super().__init__(len(next(iter(columns.values()))), info)
-        self.columns, self._known_digest = columns, digest
+        self.columns, self._known_digest, self._reopen = columns, digest, reopen
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A store is sent to another process, such as one of Grain's workers, as its path."""
+        return (self._reopen, ()) if self._reopen else super().__reduce_ex__(protocol)
 
     def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
         return {name: _gather(self.columns[name], ids) for name in fields}
@@ -85,9 +81,9 @@ def _chunks(column: np.ndarray) -> Iterable[np.ndarray]:
     return (column[start : start + rows] for start in range(0, len(column), rows))
 
 
-def _gather(column: np.ndarray | Blobs, ids: np.ndarray) -> np.ndarray:
+def _gather(column: Any, ids: np.ndarray) -> np.ndarray:
     if (
-        isinstance(column, Blobs)
+        not isinstance(column, np.ndarray)
         or column.ndim < 3
         or column.dtype.hasobject
         or not column.flags.c_contiguous

@@ -28,13 +28,14 @@ class BatchMaker:
     def __init__(
         self,
         source: Source,
-        *,
-        training: bool,
         batch_size: int,
         seed: int,
         transform: Transform | None,
         sharding: Sharding | None,
         num_threads: int | None,
+        *,
+        training: bool,
+        shuffle: bool,
     ) -> None:
         if not isinstance(source, Source):
             raise ValueError(
@@ -51,14 +52,12 @@ class BatchMaker:
         if source.info.encoded:  # threads share each batch's photos, so few batches are held at once
             from input_pipeline.photos.cropping import PhotoCropper  # OpenCV is slow to import
 
-            self.num_threads, self._cropper = (
-                1,
-                PhotoCropper(source, self.transform, threads or usable_cores()),
-            )
+            self._cropper = PhotoCropper(source, self.transform, threads or usable_cores())
+            self.num_threads = self.num_threads if source.info.in_place else 1
         self.placement = Placement(sharding, self.batch_size)
-        sampler = TrainSampler if training else EvalSampler
-        self._plan = sampler(len(source), self.batch_size, self.seed, self.placement.rows)
-        self._training = training
+        self._training, self.shuffle = training, shuffle
+        stream = len(source), self.batch_size, self.seed, self.placement.rows
+        self._plan = TrainSampler(*stream, shuffle) if training else EvalSampler(*stream)
         self._fields = [name for name, field in source.info.fields.items() if fields.is_numeric(field.dtype)]
         shapes = {name: field.shape for name, field in source.info.fields.items()}
         shapes |= {"image": self._cropper.shape} if self._cropper else {}
@@ -67,6 +66,9 @@ class BatchMaker:
         )
         self.burst = min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + row_bytes * len(self.placement.rows)))
         self._apply = jax.jit(self.transform.__call__, out_shardings=self.placement.sharding)
+
+    def make(self, step: int) -> Batch:
+        return self.finish(self.fetch_to_finish(step))
 
     def fetch(self, step: int) -> RawBatch:
         """The untransformed batch and its draws, on the devices. Safe on any thread."""

@@ -8,11 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.arrays import Blobs, fields_of
+from input_pipeline.arrays import fields_of
 from input_pipeline.errors import DataError
 from input_pipeline.source import Field, Rows
 
 _END = np.dtype("<i8")
+_TEXT_KINDS = {"U": "text", "S": "bytes"}
+
+
+class Blobs:
+    """A column of byte strings that lie end to end in `data`."""
+
+    def __init__(self, data: np.ndarray, ends: np.ndarray) -> None:
+        self._data, self._ends = memoryview(data.data), ends
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
+        """An array of views: nothing is copied."""
+        spans = zip(np.where(ids > 0, self._ends[ids - 1], 0).tolist(), self._ends[ids].tolist(), strict=True)
+        return np.fromiter((self._data[start:end] for start, end in spans), object, len(ids))
+
+
+class Texts(Blobs):
+    """Blobs that are read as an array of strings."""
+
+    def __init__(self, data: np.ndarray, ends: np.ndarray, dtype: np.dtype) -> None:
+        super().__init__(data, ends)
+        self.shape, self.dtype = ends.shape, dtype
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
+        texts = np.array(list(map(bytes, super().__getitem__(ids))), bytes)
+        return (
+            np.char.decode(texts, errors="surrogateescape").astype(str) if self.dtype.kind == "U" else texts
+        )
 
 
 def write_columns(folder: Path, chunks: Iterable[Rows]) -> tuple[int, dict[str, Any]]:
@@ -40,6 +70,9 @@ class _Writer:
         self._lengths: list[np.ndarray] = []
 
     def append(self, rows: np.ndarray) -> None:
+        if rows.dtype.kind == "U":
+            rows = np.char.encode(rows, errors="surrogateescape")
+        rows = rows.astype(object) if rows.dtype.kind == "S" else rows
         if rows.dtype.hasobject:
             self._lengths.append(np.array([len(blob) for blob in rows], _END))
         with self._path.open("ab") as file:
@@ -53,7 +86,7 @@ class _Writer:
         # Named by content, so a reader racing a rebuild cannot pair an old manifest with new data.
         sha256 = self._hasher.hexdigest()
         file = self._path.rename(f"{self._path}-{sha256[:16]}.bin")
-        dtype = "blob" if self._lengths else self.field.dtype.str
+        dtype = _TEXT_KINDS.get(self.field.dtype.kind, "blob") if self._lengths else self.field.dtype.str
         return {"file": file.name, "sha256": sha256, "shape": self.field.shape, "dtype": dtype}
 
 
@@ -61,11 +94,12 @@ def map_column(folder: Path, entry: dict[str, Any], size: int) -> np.ndarray | B
     """Raises ValueError if the file's length is not what the entry says."""
     file = folder / Path(entry["file"]).name
     data = np.asarray(np.memmap(file, np.uint8, "r"))
-    if entry["dtype"] == "blob":
+    kind = next((kind for kind, name in _TEXT_KINDS.items() if name == entry["dtype"]), None)
+    if kind or entry["dtype"] == "blob":
         table = size * _END.itemsize
         ends = data[-table:].view(_END)
         if len(ends) == size and ends[-1] == len(data) - table:
-            return Blobs(data, ends)
+            return Texts(data, ends, np.dtype(kind)) if kind else Blobs(data, ends)
     else:
         dtype, shape = np.dtype(entry["dtype"]), (size, *entry["shape"])
         if not dtype.hasobject and len(data) == math.prod(shape) * dtype.itemsize:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import filelock
 
+from input_pipeline import buckets
 from input_pipeline.errors import DataError
 from input_pipeline.folders import cache_folder
 
@@ -30,27 +31,33 @@ def spare_folder(name: str) -> Path:
     return cache_folder() / "downloads" / name
 
 
+def download_folder(wanted: Path, name: str) -> Path:
+    nearest = next(each for each in (wanted, *wanted.parents) if each.exists())
+    return wanted if nearest.is_dir() and os.access(nearest, os.W_OK) else spare_folder(name)
+
+
 def download(name: str, remotes: Sequence[Remote], data_dir: Path) -> None:
     """Downloads into `data_dir/name`, from `$INPUT_PIPELINE_MIRROR/name/` if that is set."""
     mirror = os.environ.get("INPUT_PIPELINE_MIRROR", "").rstrip("/")
-    folder = data_dir / name if _can_write(data_dir / name) else spare_folder(name)
+    folder = download_folder(data_dir / name, name)
     spare_folder(name).parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{spare_folder(name)}.lock"):
         for remote in remotes:
+            target = folder / remote.filename
+            if any(
+                buckets.fetch_file(each / remote.filename, target) for each in (data_dir / name, data_dir)
+            ):
+                continue
             url = f"{mirror}/{name}/{remote.filename}" if mirror else remote.url
-            fault = _fetch(url, remote.sha256, folder / remote.filename)
+            fault = _fetch(url, remote.sha256, target)
             if fault:
                 files = ", ".join(each.filename for each in remotes)
                 publisher = remote.url.removesuffix(remote.filename)
                 raise DataError(
-                    f"{name} is not in {data_dir}, and downloading {url} failed: {fault}. "
-                    f"Get {files} from {publisher} into {data_dir / name}, or set data_dir to your copy."
+                    f"{name} is not in {buckets.shown(data_dir)}, and downloading {url} failed: {fault}. "
+                    f"Get {files} from {publisher} into {buckets.shown(data_dir / name)}, "
+                    "or set data_dir to your copy."
                 )
-
-
-def _can_write(folder: Path) -> bool:
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def _fetch(url: str, sha256: str, target: Path) -> str | None:

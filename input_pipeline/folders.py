@@ -12,9 +12,8 @@ _SEARCH_DEPTH = 4
 _COMMON_PARENTS = ("data", "download", "manual", "raw", "keras", "torch")
 
 
-def data_folder(data_dir: StrPath | None) -> Path:
-    chosen = data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    return Path(chosen).expanduser().resolve()
+def default_data_dir() -> str:
+    return os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
 
 
 def cache_folder() -> Path:

@@ -1,38 +1,20 @@
 """The two streams of batches: endless and shuffled for training, one exact pass for evaluation."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from jax.sharding import Sharding
 
 from input_pipeline.batches import BatchMaker, RawBatch
 from input_pipeline.errors import whole_number
+from input_pipeline.exports import numpy_batches, tf_dataset, to_numpy
 from input_pipeline.iterator import BatchIterator
-from input_pipeline.source import Source
+from input_pipeline.source import Rows, Source
 from input_pipeline.transforms.base import Batch, Transform
 
 
 class _Stream:
-    _training: bool
-
-    def __init__(
-        self,
-        source: Source,
-        batch_size: int = 256,
-        *,
-        seed: int = 0,
-        transform: Transform | None = None,
-        sharding: Sharding | None = None,
-        num_threads: int | None = None,
-    ) -> None:
-        self._maker = BatchMaker(
-            source,
-            training=self._training,
-            batch_size=batch_size,
-            seed=seed,
-            transform=transform,
-            sharding=sharding,
-            num_threads=num_threads,
-        )
+    _maker: BatchMaker
 
     @property
     def source(self) -> Source:
@@ -66,9 +48,23 @@ class Loader(_Stream):
         sharding: Where the rows go. The default splits them over all devices.
         num_threads: How many threads read: by default one, or for photos one a core. It
             never changes the batches.
+        shuffle: Without it, every epoch is in the source's order.
     """
 
-    _training = True
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int = 256,
+        *,
+        seed: int = 0,
+        transform: Transform | None = None,
+        sharding: Sharding | None = None,
+        num_threads: int | None = None,
+        shuffle: bool = True,
+    ) -> None:
+        self._maker = BatchMaker(
+            source, batch_size, seed, transform, sharding, num_threads, training=True, shuffle=shuffle
+        )
 
     @property
     def steps_per_epoch(self) -> int:
@@ -77,7 +73,7 @@ class Loader(_Stream):
 
     def __getitem__(self, step: int) -> Batch:
         """The batch at `step`: the source's numeric fields and "id", transformed."""
-        return self._maker.finish(self._maker.fetch_to_finish(step))
+        return self._maker.make(step)
 
     def raw(self, step: int) -> RawBatch:
         """The untransformed batch and its draws: `transform(batch, draws)` is `loader[step]`."""
@@ -87,6 +83,14 @@ class Loader(_Stream):
         """Prefetches steps `start` to `stop`. With `raw`, it yields what `raw(step)` gives."""
         stop = None if stop is None else whole_number("stop", stop)
         return BatchIterator(self._maker, whole_number("start", start), stop, raw)
+
+    def as_numpy(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
+        """As `iterate`, with this process's rows as writable NumPy arrays, for PyTorch or Keras."""
+        return numpy_batches(self.iterate(start, stop))
+
+    def as_tf_dataset(self, start: int = 0, stop: int | None = None) -> Any:
+        """The same as a `tf.data.Dataset`, with a static element spec."""
+        return tf_dataset(lambda step: to_numpy(self[step]), start, stop)
 
     def __iter__(self) -> BatchIterator:
         return self.iterate()
@@ -101,7 +105,8 @@ class Loader(_Stream):
 class EvalBatches(_Stream):
     """What `eval_batches` returns."""
 
-    _training = False
+    def __init__(self, maker: BatchMaker) -> None:
+        self._maker = maker
 
     def __len__(self) -> int:
         return self._steps_per_pass
@@ -109,6 +114,14 @@ class EvalBatches(_Stream):
     def __iter__(self) -> Iterator[Batch]:
         with BatchIterator(self._maker, 0, len(self), raw=False) as batches:
             yield from batches
+
+    def as_numpy(self) -> Iterator[Rows]:
+        """The pass, with this process's rows as writable NumPy arrays."""
+        return numpy_batches(iter(self))
+
+    def as_tf_dataset(self) -> Any:
+        """The same as a `tf.data.Dataset`, with a static element spec."""
+        return tf_dataset(lambda step: to_numpy(self._maker.make(step)), 0, len(self))
 
 
 def eval_batches(
@@ -126,5 +139,5 @@ def eval_batches(
     The arguments are `Loader`'s.
     """
     return EvalBatches(
-        source, batch_size, seed=seed, transform=transform, sharding=sharding, num_threads=num_threads
+        BatchMaker(source, batch_size, seed, transform, sharding, num_threads, training=False, shuffle=False)
     )

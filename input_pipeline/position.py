@@ -5,6 +5,7 @@ from typing import Any
 
 from input_pipeline.batches import BatchMaker
 from input_pipeline.errors import whole_number
+from input_pipeline.source import digest_of
 
 FORMAT_VERSION = 1
 _MEANINGS = {"size": "size (of the source)", "digest": "digest (of the data, split and order)"}
@@ -17,7 +18,7 @@ def describe(maker: BatchMaker, step: int) -> dict[str, Any]:
         "seed": maker.seed,
         "batch_size": maker.batch_size,
         "size": len(maker.source),
-        "digest": maker.source.digest,
+        "digest": maker.source.digest if maker.shuffle else digest_of(maker.source.digest, "in order"),
     }
 
 

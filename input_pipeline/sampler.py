@@ -55,8 +55,9 @@ def _draws(stream: str, seed: int, steps: np.ndarray, visits: np.ndarray, ids: n
 class TrainSampler:
     """Epoch after epoch, each a fresh permutation, cut into batches with nothing dropped."""
 
-    def __init__(self, size: int, batch_size: int, seed: int, rows: np.ndarray) -> None:
+    def __init__(self, size: int, batch_size: int, seed: int, rows: np.ndarray, shuffle: bool = True) -> None:
         self._size, self._batch_size, self._seed, self._rows = size, batch_size, seed, rows
+        self._shuffle = shuffle
         self._steps_per_block = max(1, _ROWS_PER_BLOCK // len(rows))
         self._latest: tuple[int, Plan] | None = None
 
@@ -73,7 +74,8 @@ class TrainSampler:
         steps = block * self._steps_per_block + np.arange(self._steps_per_block, dtype=np.int64)
         positions = (steps[:, None] * self._batch_size + self._rows).ravel()
         epochs, indices = np.divmod(positions, self._size)
-        ids = permute(indices, self._size, hashing.fold_wide(_root_key("order", self._seed), epochs))
+        order_key = hashing.fold_wide(_root_key("order", self._seed), epochs)
+        ids = permute(indices, self._size, order_key) if self._shuffle else indices.astype(np.int32)
         return Plan(ids, _draws("train", self._seed, steps.repeat(len(self._rows)), epochs, ids))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from input_pipeline import splits
 from input_pipeline.errors import DataError, unknown_name
+from input_pipeline.folders import StrPath
 from input_pipeline.photos.decode import FORM, PATH, Form, decode
 
 MAX_EXAMPLES = 2**31 - 1  # ids are int32
@@ -42,7 +43,8 @@ class Info:
         label_names: The class names of each label field that has them.
         origin: Where the data came from.
         generated: Whether we made the data, instead of reading a publisher's.
-        encoded: Whether the images are kept as files' bytes, and decoded when read.
+        encoded: Whether the images are photos, which are decoded and cropped one by one when read.
+        in_place: Whether the examples are read from a user's object, with nothing known ahead.
         skipped: The files left out and why, by their position in the whole split.
     """
 
@@ -53,6 +55,7 @@ class Info:
     origin: str = ""
     generated: bool = False
     encoded: bool = False
+    in_place: bool = False
     skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
     @property
@@ -103,9 +106,9 @@ class Source(abc.ABC):
         if not isinstance(index, slice) and np.ndim(index) == 0:
             return {name: rows[0] for name, rows in self[[index]].items()}
         ids = np.asarray(self._indices(index), np.int64)
-        rows: dict[str, Any] = self._read(ids, list(self.info.fields))
+        rows: dict[str, Any] = self._read(ids, [*self.info.fields, *[FORM] * self.info.encoded])
         if self.info.encoded:
-            forms = map(Form._make, self._read(ids, [FORM])[FORM].tolist())
+            forms = map(Form._make, rows.pop(FORM).tolist())
             images = [decode(data, form)[0] for data, form in zip(rows["image"], forms, strict=True)]
             shape = self.info.fields["image"].shape
             rows["image"] = images if None in shape else np.array(images, np.uint8).reshape(-1, *shape)
@@ -148,6 +151,15 @@ class Source(abc.ABC):
             return self._select(self._indices(selection))
         except IndexError as error:
             raise ValueError(str(error)) from None
+
+    def save(self, path: StrPath) -> None:
+        """Writes a store, on a disk or at a gs:// path, that `load(path)` opens without the originals.
+
+        It has this source's digest, so saved positions carry over.
+        """
+        from input_pipeline.saving import save_source  # which builds on this module
+
+        save_source(self, path)
 
     def _select(self, indices: range | np.ndarray) -> "Source":
         indices = _as_range_if_contiguous(indices)

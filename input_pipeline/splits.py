@@ -25,7 +25,7 @@ def parse_split(
                 f"Cannot read the split {split!r}. Write it like 'train', 'train[:90%]', "
                 "'train[100:200]' or 'train+test'."
             )
-        name, selection = standard(match[1]), match[2] or "[:]"
+        name, selection = match[1] if match[1] in names else standard(match[1]), match[2] or "[:]"
         _bounds(selection)  # a typing mistake should not have to wait for a download
         if name == "all" and not match[2]:
             parts += [(each, selection) for each in names]

@@ -5,6 +5,7 @@ The format is described in docs/formats.md.
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -23,7 +24,7 @@ from input_pipeline.photos.decode import FORM, PATH
 from input_pipeline.source import ANY_PHOTO, Field, Info, Rows, digest_of
 
 FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class Contents:
     generated: bool = False
     # Rows that only hold a place, so that slices fall where the publisher's do.
     skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    num_classes: int | None = None  # where the classes have no names
+    digest: str | None = None  # a copy keeps its source's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +84,7 @@ def open_or_prepare(
             except DataError as error:
                 raise DataError(f"{fault}{error}") from None
             _log.info("%sPreparing %s in %s", fault, name, path)
-            _write(path, name, found)
+            write_store(path, name, found)
             return open_store(path)
     except OSError as error:
         raise DataError(
@@ -90,9 +93,16 @@ def open_or_prepare(
         ) from error
 
 
+def is_manifest(file: Path) -> bool:
+    """Whether it is a store's, even a damaged one. A user's folder may have a manifest.json too."""
+    if file.name != MANIFEST or not os.access(file, os.R_OK):
+        return False
+    return any(file.parent.glob(f"0-{'[0-9a-f]' * 16}.bin")) or b'"input_stamp"' in file.read_bytes()
+
+
 def open_store(path: Path, *, stamp: str | None = None) -> ArraySource:
     try:
-        manifest = json.loads((path / _MANIFEST).read_text())
+        manifest = json.loads((path / MANIFEST).read_text())
         if manifest["version"] != FORMAT_VERSION:
             raise DataError(
                 f"The store {path} has format version {manifest['version']}, but this release reads "
@@ -104,11 +114,11 @@ def open_store(path: Path, *, stamp: str | None = None) -> ArraySource:
             name: map_column(path, entry, manifest["size"]) for name, entry in manifest["fields"].items()
         }
         names = manifest["label_names"]
-        num_classes = len(names["label"]) if "label" in names else None
+        num_classes = len(names["label"]) if "label" in names else manifest["num_classes"]
         skipped = {int(row): file for row, file in manifest["skipped"].items()}
         about = {"origin": manifest["origin"], "generated": manifest["generated"], "skipped": skipped}
         info = Info(manifest["name"], _fields(columns), num_classes, names, encoded=FORM in columns, **about)
-        return ArraySource(columns, info, manifest["digest"])
+        return ArraySource(columns, info, manifest["digest"], reopen=functools.partial(open_store, path))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
         raise DataError(f"The store {path} is damaged ({error}) and must be prepared again.") from error
 
@@ -121,7 +131,7 @@ def _fields(columns: Mapping[str, Any]) -> dict[str, Field]:
     return {"image": image, **fields_of({k: v for k, v in columns.items() if k not in ("image", FORM, PATH)})}
 
 
-def _write(path: Path, name: str, found: Input) -> None:
+def write_store(path: Path, name: str, found: Input) -> None:
     """Call it under the lock: that is what makes a fixed temporary name safe to reuse."""
     partial = path.with_name(f"{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -140,10 +150,11 @@ def _write(path: Path, name: str, found: Input) -> None:
             "input_stamp": found.stamp,
             "label_names": {field: list(names) for field, names in contents.label_names.items()},
             "size": size,
-            "digest": digest_of(content),
+            "num_classes": contents.num_classes,
+            "digest": contents.digest or digest_of(content),
             "fields": entries,
         }
-        (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
         for file in partial.iterdir():
             with file.open("r+b") as handle:
                 os.fsync(handle.fileno())

@@ -2,6 +2,7 @@
 
 from models.convnet import ConvNet
 from models.ddim import ddim_sample
+from models.precision import use_bfloat16
 from models.pretrained import IMAGENET_MEAN, IMAGENET_STD, load_pretrained
 from models.resnet import ResNet
 from models.state_space import StateSpaceModel
@@ -20,4 +21,5 @@ __all__ = [
     "UNet",
     "ddim_sample",
     "load_pretrained",
+    "use_bfloat16",
 ]

@@ -40,9 +40,8 @@ def ddim_sample(
 
     def step(x: jax.Array, inputs: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         t, weight, step_key = inputs
-        return weight[0] * x + weight[1] * denoise(x, t) + weight[2] * jax.random.normal(
-            step_key, shape, x.dtype
-        ), None
+        noise = jax.random.normal(step_key, shape, x.dtype)
+        return weight[0] * x + weight[1] * denoise(x, t) + weight[2] * noise, None
 
     keys = jax.random.split(key, steps + 1)
     start = jax.random.normal(keys[0], shape, jnp.float32)

@@ -35,7 +35,7 @@ class StateSpaceModel(nnx.Module):
         dropout: float = 0.0,
         rngs: nnx.Rngs,
     ) -> None:
-        self.encoder = _Mix(input_shape[-1], width, rngs)
+        self.encoder = ChannelMix(input_shape[-1], width, rngs)
         self.blocks = nnx.List(
             [_Block(width, state_size // 2, 1 + bidirectional, min_step, dropout, rngs) for _ in range(depth)]
         )
@@ -50,15 +50,17 @@ class StateSpaceModel(nnx.Module):
         return self.head(self.norm(x.mean(axis=2).T))
 
 
-class _Mix(nnx.Module):
+class ChannelMix(nnx.Module):
     """A linear layer over the first axis."""
 
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
         self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (inputs, outputs)))
         self.bias = nnx.Param(jnp.zeros(outputs))
+        self.dtype = jnp.float32
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.tensordot(self.kernel[...].T, x, 1) + self.bias[...][:, None, None]
+        mixed = jnp.tensordot(self.kernel[...].T.astype(self.dtype), x.astype(self.dtype), 1)
+        return mixed + self.bias[...][:, None, None]
 
 
 class _Block(nnx.Module):
@@ -69,7 +71,7 @@ class _Block(nnx.Module):
         self.dynamics = nnx.List([DiagonalSystem(width, modes, min_step, rngs) for _ in range(directions)])
         self.skip = nnx.Param(rngs.params.normal((width, 1, 1)))
         self.dropout = nnx.Dropout(dropout, broadcast_dims=(2,))
-        self.value, self.gate = _Mix(width, width, rngs), _Mix(width, width, rngs)
+        self.value, self.gate = ChannelMix(width, width, rngs), ChannelMix(width, width, rngs)
 
     def __call__(self, x: jax.Array, rngs: nnx.Rngs | None) -> jax.Array:
         u = self.norm(x)

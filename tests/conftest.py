@@ -2,9 +2,13 @@ import os
 import socket
 from pathlib import Path
 
+import fsspec
 import jax
 import pytest
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from hypothesis import settings
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -24,7 +28,67 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def quick_compiling(tmp_path_factory, monkeypatch):
+    """For tests that train: tiny models spend their time compiling, often the same programs."""
+    options = {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0.05,
+    }
+    before = {name: jax.config.values[name] for name in options}
+    for name, value in options.items():
+        monkeypatch.setenv(name.upper(), str(value))
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    attempts = []
+
+    def refuse(*address):
+        attempts.append(address)
+        raise OSError("the test blocks the network")
+
+    for owner, name in ((socket.socket, "connect"), (socket, "getaddrinfo")):
+        monkeypatch.setattr(owner, name, refuse)
+    yield
+    assert not attempts
+
+
+@pytest.fixture
+def bucket(tmp_path, no_network):
+    """The folder that stands behind gs://bucket."""
+
+    class FakeBuckets(DirFileSystem):
+        protocol, cachable = "gs", False
+
+        def __init__(self, **_):
+            super().__init__(str(tmp_path / "gs"), LocalFileSystem(auto_mkdir=True))
+
+    fsspec.register_implementation("gs", FakeBuckets, clobber=True)
+    (tmp_path / "gs/bucket").mkdir(parents=True)
+    return tmp_path / "gs/bucket"
+
+
+@pytest.fixture
 def real_data():
     if not os.environ.get("INPUT_PIPELINE_REAL_DATA"):
         pytest.skip("INPUT_PIPELINE_REAL_DATA does not name a folder of real data")
     return Path(os.environ["INPUT_PIPELINE_REAL_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tfds_dir(tmp_path_factory):
+    """TFDS folders of MNIST, CIFAR, Pathfinder and pets. The publishers' files are in ../files."""
+    from tests import tfds_folders
+
+    root = tmp_path_factory.mktemp("ecosystem")
+    tfds_folders.write_known(root / "files", root / "tfds")
+    tfds_folders.write_pets(root / "tfds")
+    tfds_folders.write_pathfinder(root / "tfds")
+    return root / "tfds"

@@ -61,7 +61,9 @@ def test_the_autoencoding_term_equals_its_definition():
     draws = jax.vmap(again.sample)(jax.random.split(KEY, 100_000))
     log_prior = stats.norm.logpdf(draws, rho * z, np.sqrt(1 - rho**2))
     entropy = -stats.norm.logpdf(draws, again.mean, jnp.exp(again.log_variance / 2))
-    assert again.consistency_with(z, rho) == pytest.approx(float((log_prior + entropy).sum(axis=1).mean()), abs=0.03)
+    assert again.consistency_with(z, rho) == pytest.approx(
+        float((log_prior + entropy).sum(axis=1).mean()), abs=0.03
+    )
 
 
 @pytest.mark.parametrize("eta", [0.0, 0.5, 1.0])

@@ -13,6 +13,8 @@ from train import finished
 from train.errors import RunError
 from train.run import train_and_evaluate
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
 
 @pytest.fixture
 def data_dir(tmp_path):

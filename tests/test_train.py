@@ -13,6 +13,8 @@ from train.run import train_and_evaluate
 from train.tasks import create_task
 from train.tasks.classification import Classification
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
 
 @pytest.fixture
 def data_dir(tmp_path):

@@ -3,7 +3,6 @@ import json
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 import tensorflow as tf
 from flax import nnx
 
@@ -11,9 +10,11 @@ import input_pipeline as ip
 import models
 from tests.helpers import small_source, write_files
 from tests.photos import encoded, scene, write_classes
-from tests.training import small_config, write_all_data
+from tests.training import small_config, small_transfer_config, write_all_data, write_weights
 from train import predict
 from train.run import train_and_evaluate
+
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 
 
 @pytest.mark.parametrize(
@@ -47,34 +48,6 @@ def test_the_transfer_recipe():
     np.testing.assert_array_equal(batch["label"], np.eye(4)[raw["label"]])
 
 
-def write_weights(path, width=2):
-    """A narrow ResNet-18, in PyTorch's names and layouts."""
-    generator, tensors = np.random.RandomState(0), {}
-
-    def add(conv, norm, outputs, inputs, kernel):
-        tensors[f"{conv}.weight"] = generator.randn(outputs, inputs, kernel, kernel) / kernel / inputs**0.5
-        for part in ("weight", "bias", "running_mean", "running_var"):
-            tensors[f"{norm}.{part}"] = generator.uniform(0.5, 1, outputs)
-
-    add("conv1", "bn1", width, 3, 7)
-    for stage in range(4):
-        outputs, inputs = width << stage, width << max(stage - 1, 0)
-        for block, number in ((0, 1), (0, 2), (1, 1), (1, 2)):
-            place = f"layer{stage + 1}.{block}"
-            add(
-                f"{place}.conv{number}",
-                f"{place}.bn{number}",
-                outputs,
-                outputs if block or number > 1 else inputs,
-                3,
-            )
-        if stage:
-            add(f"layer{stage + 1}.0.downsample.0", f"layer{stage + 1}.0.downsample.1", outputs, inputs, 1)
-    tensors |= {"fc.weight": generator.randn(5, 8 * width), "fc.bias": generator.randn(5)}
-    safetensors.numpy.save_file({name: x.astype(np.float32) for name, x in tensors.items()}, path)
-    return tensors
-
-
 def test_pretrained_weights_land_in_the_right_places(tmp_path):
     def resnet(depth):
         return nnx.eval_shape(lambda: models.ResNet((32, 32, 3), 5, depth=depth, width=2, rngs=nnx.Rngs(0)))
@@ -93,13 +66,7 @@ def test_pretrained_weights_land_in_the_right_places(tmp_path):
 
 
 def test_fine_tuning_on_a_folder_then_predicting(tmp_path):
-    write_weights(tmp_path / "w.safetensors")
-    sizes = {
-        "pipeline.resize_size": 40,
-        "pipeline.crop_size": 32,
-        "pretrained": str(tmp_path / "w.safetensors"),
-    }
-    config = small_config("transfer", tmp_path, dataset=str(write_classes(tmp_path / "photos", 10)), **sizes)
+    config = small_transfer_config(write_classes(tmp_path / "photos", 10), tmp_path)
     scores = train_and_evaluate(config, tmp_path / "run")["eval"]["test"]
     assert scores["count"] == 4 and np.sum(scores["confusion"], axis=1).tolist() == [2, 2]
     assert np.mean([scores["class_accuracy"][name] for name in ("cat", "dog")]) == scores["accuracy"]

@@ -2,10 +2,13 @@
 
 import importlib
 import json
+import os
+from pathlib import Path
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import safetensors.numpy
 
 from tests.helpers import cifar10_files, cifar100_files, write_files, write_idx
 
@@ -34,9 +37,13 @@ def write_all_data(folder):
     return folder
 
 
-def small_overrides(name, data_dir):
+def shipped_config(name):
     module, _, variant = name.partition(":")
-    config = importlib.import_module(f"configs.{module}").get_config(variant)
+    return importlib.import_module(f"configs.{module}").get_config(variant)
+
+
+def small_overrides(name, data_dir):
+    config = shipped_config(name)
     return config, {"data_dir": str(data_dir)} | {k: v for k, v in SMALL.items() if k.split(".")[0] in config}
 
 
@@ -44,6 +51,41 @@ def small_config(name, data_dir, **changes):
     config, overrides = small_overrides(name, data_dir)
     config.update_from_flattened_dict(overrides | changes)
     return config
+
+
+def write_weights(path, width=2):
+    """A narrow ResNet-18, in PyTorch's names and layouts."""
+    generator, tensors = np.random.RandomState(0), {}
+
+    def add(conv, norm, outputs, inputs, kernel):
+        tensors[f"{conv}.weight"] = generator.randn(outputs, inputs, kernel, kernel) / kernel / inputs**0.5
+        for part in ("weight", "bias", "running_mean", "running_var"):
+            tensors[f"{norm}.{part}"] = generator.uniform(0.5, 1, outputs)
+
+    add("conv1", "bn1", width, 3, 7)
+    for stage in range(4):
+        outputs, inputs = width << stage, width << max(stage - 1, 0)
+        for block, number in ((0, 1), (0, 2), (1, 1), (1, 2)):
+            place = f"layer{stage + 1}.{block}"
+            add(
+                f"{place}.conv{number}",
+                f"{place}.bn{number}",
+                outputs,
+                outputs if block or number > 1 else inputs,
+                3,
+            )
+        if stage:
+            add(f"layer{stage + 1}.0.downsample.0", f"layer{stage + 1}.0.downsample.1", outputs, inputs, 1)
+    tensors |= {"fc.weight": generator.randn(5, 8 * width), "fc.bias": generator.randn(5)}
+    safetensors.numpy.save_file({name: x.astype(np.float32) for name, x in tensors.items()}, path)
+    return tensors
+
+
+def small_transfer_config(photos, folder, **changes):
+    weights = Path(folder, f"weights{os.getpid()}.safetensors")
+    write_weights(weights)
+    sizes = {"pipeline.resize_size": 40, "pipeline.crop_size": 32}
+    return small_config("transfer", folder, dataset=str(photos), pretrained=str(weights), **sizes, **changes)
 
 
 def small_command(name, data_dir, workdir, **changes):

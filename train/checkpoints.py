@@ -1,10 +1,13 @@
 """Orbax checkpoints that hold the input position beside the model."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
 
+from input_pipeline import buckets
 from train.errors import RunError
 from train.learner import State
 from train.workdir import CHECKPOINTS
@@ -19,16 +22,21 @@ class Checkpoints:
     def __init__(self, workdir: Path, *, read_only: bool = False) -> None:
         writing = {} if read_only else {"max_to_keep": _KEPT, "cleanup_tmp_directories": True}
         options = ocp.CheckpointManagerOptions(read_only=read_only, create=not read_only, **writing)
-        self._manager = ocp.CheckpointManager(workdir / CHECKPOINTS, options=options)
+        self._manager = ocp.CheckpointManager(location(workdir), options=options)
 
     def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
         record = ocp.args.JsonSave({"version": FORMAT_VERSION, **progress})
         items = ocp.args.Composite(state=ocp.args.StandardSave(_parts(state)), progress=record)
-        self._manager.save(step, args=items, force=True)
+        with self._saving():
+            self._manager.save(step, args=items, force=True)
+
+    @property
+    def latest_step(self) -> int | None:
+        return self._manager.latest_step()
 
     def restore(self, like: State) -> tuple[State, dict[str, Any]] | None:
         """The latest checkpoint, laid out as `like` is."""
-        step = self._manager.latest_step()
+        step = self.latest_step
         if step is None:
             return None
         progress = self._read(step, "progress", ocp.args.JsonRestore())
@@ -49,10 +57,28 @@ class Checkpoints:
             ) from error
 
     def wait(self) -> None:
-        self._manager.wait_until_finished()
+        with self._saving():
+            self._manager.wait_until_finished()
 
     def close(self) -> None:
-        self._manager.close()
+        with self._saving():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """A background save's error comes out of whichever call is next."""
+        try:
+            yield
+        except Exception as error:
+            raise RunError(
+                f"Could not save a checkpoint in {self._manager.directory}: {str(error)[:200]}. If the disk "
+                "is full, free some space and run it again: the earlier checkpoints are whole."
+            ) from error
+
+
+def location(workdir: Path) -> str:
+    """Orbax writes to a bucket itself, from every host."""
+    return buckets.shown(workdir / CHECKPOINTS)
 
 
 def _parts(state: State) -> dict[str, Any]:

@@ -10,9 +10,12 @@ from absl import flags
 from absl import logging as absl_logging
 from ml_collections import ConfigDict, config_flags
 
+from input_pipeline import DataError
 from train import saved_config
 from train.errors import RunError
 from train.settings import flatten
+
+_OUR_LOGGERS = ("train", "input_pipeline")
 
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The experiment, such as configs/cifar10.py.")
 _DEBUG = flags.DEFINE_bool("debug", False, "Show tracebacks, and the libraries' own logs.")
@@ -24,38 +27,50 @@ def config() -> ConfigDict:
 
 
 def parse(argv: list[str]) -> list[str]:
-    overrides = [arg for arg in argv[1:] if arg.startswith("--config.")]
     try:
-        chosen = _argument(argv, "--config")
-        if not chosen and (folder := _argument(argv, "--workdir")):
+        chosen, argv = _take(argv, "--config")
+        if chosen:
+            chosen = _located(chosen)
+        elif folder := _take(argv, "--workdir")[0]:
             saved_config.get_config(folder)  # fails here with its own message, if there is no run
             chosen = f"{saved_config.__file__}:{folder}"
-            argv = [argv[0], f"--config={chosen}", *argv[1:]]
         if chosen:
-            _check_fields(chosen, overrides)
+            _check_fields(chosen, [arg for arg in argv[1:] if arg.startswith("--config.")])
+            argv = [argv[0], f"--config={chosen}", *argv[1:]]  # its fields are flags only after it
         extra = flags.FLAGS(argv)[1:]
         if extra or not chosen:
             stray = f"Unexpected argument {extra[0]!r}. " if extra else ""
             raise ValueError(f"{stray}Name an experiment like this: --config=configs/cifar10.py")
-    except (flags.Error, RunError, ValueError, TypeError, SyntaxError) as error:
+    except (flags.Error, DataError, RunError, ValueError, TypeError, SyntaxError) as error:
         sys.exit(f"Error: {str(error).strip().splitlines()[-1]}")
     return argv[:1]
 
 
-def _argument(argv: list[str], flag: str) -> str | None:
-    for arg, following in zip(argv, [*argv[1:], None], strict=True):
-        if arg == flag or arg.startswith(f"{flag}="):
-            return arg.partition("=")[2] or following
-    return None
+def _take(argv: list[str], flag: str) -> tuple[str | None, list[str]]:
+    """The flag's last value, and the other arguments."""
+    value, others, arguments = None, [], iter(argv)
+    for arg in arguments:
+        if arg.partition("=")[0] == flag:
+            value = arg.partition("=")[2] if "=" in arg else next(arguments, None)
+        else:
+            others.append(arg)
+    return value, others
+
+
+def _located(chosen: str) -> str:
+    """Outside a checkout, configs/NAME.py is the one that was installed with us."""
+    name, colon, variant = chosen.partition(":")
+    if (path := Path(name)).is_file():
+        return chosen
+    shipped = {file.name: file for file in (Path(__file__).parents[1] / "configs").glob("[!_]*.py")}
+    if path.name not in shipped:
+        choices = [f"configs/{each}" for each in shipped]
+        raise ValueError(f"There is no config file {path}.{_suggest(f'configs/{path.name}', choices)}")
+    print(f"There is no file {path}, so the shipped config {shipped[path.name]} is used.", file=sys.stderr)
+    return f"{shipped[path.name]}{colon}{variant}"
 
 
 def _check_fields(chosen: str, overrides: list[str]) -> None:
-    path = Path(chosen.partition(":")[0])
-    if not path.is_file():
-        shipped = [
-            f"configs/{file.name}" for file in (Path(__file__).parents[1] / "configs").glob("[!_]*.py")
-        ]
-        raise ValueError(f"There is no config file {path}.{_suggest(f'configs/{path.name}', shipped)}")
     defaults: Any = flags.FLAGS["config"].parser.parse(chosen)
     fields = flatten(defaults.to_dict())
     for override in overrides:
@@ -73,8 +88,13 @@ def _suggest(name: str, choices: list[str]) -> str:
 def log_plainly() -> None:
     """Shows our own messages bare, and only the libraries' errors."""
     absl_logging.set_verbosity(absl_logging.INFO if _DEBUG.value else absl_logging.ERROR)
-    for name in ("train", "input_pipeline"):
+    for name in _OUR_LOGGERS:
         logger = logging.getLogger(name)
         logger.setLevel(logging.DEBUG if _DEBUG.value else logging.INFO)
         logger.addHandler(logging.StreamHandler())
         logger.propagate = False
+
+
+def log_errors_only() -> None:
+    for name in _OUR_LOGGERS if not _DEBUG.value else ():
+        logging.getLogger(name).setLevel(logging.ERROR)

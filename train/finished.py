@@ -1,6 +1,7 @@
 """Using a run's latest checkpoint without training: scoring it, and sampling from it."""
 
 import contextlib
+import io
 import json
 import logging
 from pathlib import Path
@@ -8,16 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from etils import epath
 from ml_collections import ConfigDict
 
+from input_pipeline import buckets
+from input_pipeline.contact_sheet import contact_sheet
 from input_pipeline.errors import whole_number
-from train import settings, workdir
-from train.checkpoints import Checkpoints
+from input_pipeline.folders import StrPath
+from train import checkpoints, hosts, settings, workdir
 from train.errors import RunError
 from train.learner import Learner, State
-from train.pictures import contact_sheet
+from train.run import open_task
 from train.saved_config import get_config
-from train.tasks import create_task
 from train.tasks.base import Task
 
 _SAMPLES_AT_ONCE = _SAMPLES_IN_PICTURE = 100
@@ -35,24 +38,27 @@ class Finished(NamedTuple):
         return self.learner.model(self.state)
 
 
-def open_run(folder: Path, config: ConfigDict | None = None) -> Finished:
+def open_run(folder: StrPath, config: ConfigDict | None = None) -> Finished:
     """`config` may differ from the run's own only as it may on resuming."""
-    saved = get_config(str(folder))
+    folder = buckets.local_path(folder)
+    saved = get_config(buckets.shown(folder))
     config = config or saved
     settings.check_resumable(settings.as_json(saved), config)
-    task = create_task(config)
+    task = open_task(config)
     learner, restored = Learner(task, config), None
-    if (folder / workdir.CHECKPOINTS).is_dir():
-        with contextlib.closing(Checkpoints(folder, read_only=True)) as checkpoints:
-            restored = checkpoints.restore(like=learner.initial_state())
+    if epath.Path(checkpoints.location(folder)).is_dir():
+        with contextlib.closing(checkpoints.Checkpoints(folder, read_only=True)) as saved_steps:
+            restored = saved_steps.restore(like=learner.initial_state())
     if restored is None:
-        raise RunError(f"{folder} has no checkpoint yet. Train there first.")
+        raise RunError(f"{buckets.shown(folder)} has no checkpoint yet. Train there first.")
+    if config.dataset != saved.dataset:  # a folder may move, but must hold the same photos
+        task.data.train.iterate().set_state(restored[1]["input"])
     if (step := int(restored[0].step)) < config.num_steps:
         _log.warning("Warning: this run is unfinished, at step %d of %d.", step, config.num_steps)
     return Finished(task, learner, restored[0])
 
 
-def evaluate(folder: Path, config: ConfigDict | None = None) -> dict[str, Any]:
+def evaluate(folder: StrPath, config: ConfigDict | None = None) -> dict[str, Any]:
     """Scores every held-out split, into eval.json and on standard output."""
     task, learner, state = open_run(folder, config)
     results = {
@@ -60,12 +66,13 @@ def evaluate(folder: Path, config: ConfigDict | None = None) -> dict[str, Any]:
         "step": int(state.step),
         "eval": learner.evaluate(state, task.data.eval_splits),
     }
-    workdir.write_json(folder / "eval.json", results)
-    print(json.dumps(results, indent=2))
+    workdir.write_json(buckets.local_path(folder) / "eval.json", results)
+    if hosts.is_first():
+        print(json.dumps(results, indent=2))
     return results
 
 
-def sample(folder: Path, config: ConfigDict | None = None, *, count: int, seed: int = 0) -> Path:
+def sample(folder: StrPath, config: ConfigDict | None = None, *, count: int, seed: int = 0) -> Path:
     """Writes uint8 "image", and "label" where classes take turns, to sampled.npz, with a picture."""
     count, key = whole_number("num_samples", count, least=1), jax.random.key(seed)
     run, size = open_run(folder, config), min(count, _SAMPLES_AT_ONCE)
@@ -75,9 +82,14 @@ def sample(folder: Path, config: ConfigDict | None = None, *, count: int, seed: 
     ]
     images, labels = jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *parts)
     arrays = {"image": ((images + 1) * 127.5).round().astype(np.uint8), "label": labels}
-    path = folder / "sampled.npz"
-    np.savez(path, allow_pickle=False, **{name: array for name, array in arrays.items() if array is not None})
+    path = buckets.local_path(folder) / "sampled.npz"
+    np.savez(
+        file := io.BytesIO(),
+        allow_pickle=False,
+        **{name: array for name, array in arrays.items() if array is not None},
+    )
+    workdir.write(path, file.getvalue())
     sheet = contact_sheet(images[:_SAMPLES_IN_PICTURE], run.task.captions(labels), columns=min(count, 10))
-    sheet.save(path.with_suffix(".png"))
-    _log.info("Wrote %d samples to %s, and a picture to %s", count, path, path.with_suffix(".png"))
+    workdir.write_picture(path.with_suffix(".png"), sheet)
+    _log.info("Wrote %d samples to %s, and a picture beside it.", count, buckets.shown(path))
     return path

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
-from train import metrics
+import models
+from train import devices, hosts, metrics
 from train.optimizer import create_optimizer
 from train.tasks.base import Batch, Scores, Task
 
@@ -32,8 +32,10 @@ class Learner:
     def __init__(self, task: Task, config: ConfigDict) -> None:
         self._task, self._seed, self._ema_decay = task, config.seed, config.get("ema_decay", 0)
         self._optimizer = create_optimizer(config.optimizer, config.num_steps)
-        self._graph = nnx.graphdef(nnx.eval_shape(lambda: task.create_model(nnx.Rngs(0))))
-        replicated = NamedSharding(Mesh(jax.devices(), ("batch",)), PartitionSpec())
+        outline = nnx.eval_shape(lambda: task.create_model(nnx.Rngs(0)))
+        if config.mixed_precision:
+            models.use_bfloat16(outline)
+        self._graph, replicated = nnx.graphdef(outline), devices.replicated()
         self.initial_state = jax.jit(self._initial_state, out_shardings=replicated)
         self.train_step = jax.jit(self._train_step, donate_argnums=0, out_shardings=replicated)
         self._eval_step = jax.jit(self._score, out_shardings=replicated)
@@ -41,7 +43,8 @@ class Learner:
     def with_starting_weights(self, state: State) -> State:
         """Done outside `jit`, which would compile the weights in as constants."""
         model = nnx.merge(self._graph, state.params, state.statistics, copy=True)
-        self._task.load_starting_weights(model)
+        with hosts.together():  # one may be slow to download them
+            self._task.load_starting_weights(model)
         parts = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
         params, statistics = jax.device_put(parts, state.step.sharding)
         return state._replace(params=params, statistics=statistics)

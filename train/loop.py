@@ -13,14 +13,16 @@ from clu import parameter_overview
 from flax import nnx
 from ml_collections import ConfigDict
 
-from train import metrics, workdir
+from input_pipeline import buckets
+from input_pipeline.contact_sheet import contact_sheet
+from train import cluster, devices, hosts, metrics, workdir
 from train.checkpoints import Checkpoints
 from train.clock import Clock
 from train.clu_tools import periodic_actions, profiler
 from train.errors import RunError
 from train.learner import Learner
-from train.pictures import contact_sheet
 from train.reports import Reports
+from train.stopping import Stopped, StopRequests
 from train.tasks.base import Scores, Task
 
 # The host reads a step's metrics this many steps late, so the devices never wait for it.
@@ -40,40 +42,58 @@ class Loop:
         self._checkpoints = Checkpoints(folder)
         if restored := self._checkpoints.restore(like=self._state):
             self._state, progress = restored
-            self._batches.set_state(progress["input"])
+            try:
+                self._batches.set_state(progress["input"])
+            except ValueError as error:
+                what = str(error).partition(". Build")[0]
+                raise RunError(f"{what}. Restore the data as it was, or choose a new --workdir.") from None
             self._clock = Clock(**progress["clock"])
         else:
             self._state = self._learner.with_starting_weights(self._state)
         self.step = int(self._state.step)
-        self._reports = Reports(folder)
+        self._reports = Reports(folder, self.step)
         self._in_flight: collections.deque[tuple[int, metrics.Means]] = collections.deque()
         self._since_log: metrics.Means = {}
         self._scalars: dict[str, float] = {}
 
     def train(self) -> dict[str, Any]:
         """Trains to `num_steps` and returns the results on every held-out split."""
-        config = self._config
         self._describe()
-        workdir.forget_metrics_after(self._folder, self.step)
         actions = self._periodic_actions()
-        if self.step < config.num_steps:
-            self._learner.train_step.lower(self._state, *self._task.data.train.raw(self.step)).compile()
-        while self.step < config.num_steps:
-            with self._clock.add_to("training"):
-                with self._clock.add_to("waiting"):
-                    raw, draws = next(self._batches)
-                with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
-                    self._state, means = self._learner.train_step(self._state, raw, draws)
-                self._in_flight.append((self.step, means))
-                self._collect(leave=_STEPS_IN_FLIGHT)
-            self.step += 1
-            self._clock.steps += 1
-            for action in actions:
-                action(self.step)
-            self._write_scalars()
-        self._checkpoints.wait()
+        with StopRequests() as requests:
+            with hosts.together():
+                if self.step < self._config.num_steps:
+                    self._learner.train_step.lower(
+                        self._state, *self._task.data.train.raw(self.step)
+                    ).compile()
+            while self.step < self._config.num_steps:
+                self._take_step()
+                for action in actions:
+                    action(self.step)
+                self._write_scalars()
+                if signal_number := requests.poll():
+                    self._stop(signal_number)
+            self._checkpoints.wait()
         scores = self.evaluate(self._task.data.eval_splits)
         return {"step": self.step, "input_wait": self._clock.input_wait, "eval": scores}
+
+    def _take_step(self) -> None:
+        with self._clock.add_to("training"):
+            with self._clock.add_to("waiting"):
+                raw, draws = next(self._batches)
+            with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
+                self._state, means = self._learner.train_step(self._state, raw, draws)
+            self._in_flight.append((self.step, means))
+            self._collect(leave=_STEPS_IN_FLIGHT)
+        self.step += 1
+        self._clock.steps += 1
+
+    def _stop(self, signal_number: int) -> None:
+        self._collect(leave=0)
+        if self._checkpoints.latest_step != self.step:
+            self._save()
+        self._checkpoints.wait()
+        raise Stopped(signal_number, self.step)
 
     def evaluate(self, splits: tuple[str, ...]) -> dict[str, Scores]:
         """Scores the current model on `splits`, and draws the task's pictures."""
@@ -113,7 +133,7 @@ class Loop:
             every(config.eval_every, self._validate),
             every(config.checkpoint_every, self._save),
         ]
-        if config.profile_step:
+        if config.profile_step and hosts.is_first():
             options = {"first_profile": config.profile_step, "every_secs": None, "profile_duration_ms": None}
             actions.append(periodic_actions.Profile(logdir=self._folder, **options))
         return actions
@@ -129,27 +149,29 @@ class Loop:
                     )
 
     def _stop_diverged(self, step: int, fault: str) -> None:
-        batch = self._task.data.train[step]
+        batch = devices.to_host(self._task.data.train[step])
         ids = batch["id"].tolist()
         sheet = contact_sheet(self._task.images(batch), [f"id {each}" for each in ids])
         path = self._reports.picture(step, f"nan_step_{step}", sheet)
         workdir.write_json(path.with_suffix(".json"), {"step": step, "ids": ids})
         raise RunError(
-            f"{fault} at step {step}, counting from 0. {path} shows that batch with its example ids. "
+            f"{fault} at step {step}, counting from 0. {buckets.shown(path)} shows that batch with its example ids. "
             "If it looks sound, lower --config.optimizer.learning_rate."
         )
 
     def _describe(self) -> None:
+        cluster.log_topology()
         params = nnx.to_pure_dict(self._state.params)
-        (self._folder / "parameters.txt").write_text(parameter_overview.get_parameter_overview(params) + "\n")
+        workdir.write(
+            self._folder / "parameters.txt",
+            parameter_overview.get_parameter_overview(jax.device_get(params)) + "\n",
+        )
         _log.info(
-            "%s %s parameters on %s examples of %s, on %d x %s.",
+            "%s %s parameters on %s examples of %s.",
             f"Resuming at step {self.step}:" if self.step else "Training",
             f"{parameter_overview.count_parameters(params):,}",
             f"{len(self._task.data.train.source):,}",
             self._task.data.info.name,
-            jax.device_count(),
-            jax.devices()[0].device_kind,
         )
 
     def _log_progress(self) -> None:
@@ -175,6 +197,7 @@ class Loop:
 
     def _save(self) -> None:
         self._write_scalars()  # first, so that no checkpoint is ahead of metrics.jsonl
+        self._reports.flush()
         progress = {"input": self._batches.get_state(), "clock": dataclasses.asdict(self._clock)}
         self._checkpoints.save(self.step, self._state, progress)
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from absl import app, flags
 
 from input_pipeline import DataError
-from train import command_line, cpu
+from train import cluster, command_line, cpu, hosts
 from train.errors import RunError
+from train.stopping import Stopped
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
 _MODE = flags.DEFINE_enum(
@@ -24,14 +25,19 @@ _MODE = flags.DEFINE_enum(
 _INPUTS = flags.DEFINE_string("inputs", None, "The folder of photos for --mode=predict.")
 _NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=sample makes.", 1)
 _SAMPLE_SEED = flags.DEFINE_integer("sample_seed", 0, "Which images --mode=sample makes.", 0, 2**32 - 1)
+_COORDINATOR = flags.DEFINE_string(
+    "coordinator_address", None, "Process 0's HOST:PORT. Not needed on Cloud TPU or Slurm."
+)
+_NUM_PROCESSES = flags.DEFINE_integer("num_processes", None, "How many processes join the coordinator.", 1)
+_PROCESS_ID = flags.DEFINE_integer("process_id", None, "Which of them this is, from 0.", 0)
 
 
 def _dispatch() -> None:
-    from train import (
-        finished,
-        predict,
-        run,
-    )  # Flax and Orbax take seconds to import: a mistyped flag need not wait
+    cluster.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
+    if not hosts.is_first():
+        command_line.log_errors_only()
+    # Flax and Orbax take seconds to import, and a mistyped flag need not wait for them.
+    from train import finished, predict, run
 
     config = command_line.config()
     if _MODE.value == "train":
@@ -39,7 +45,7 @@ def _dispatch() -> None:
         return
     if not _WORKDIR.value:
         raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")
-    folder = Path(_WORKDIR.value).expanduser().resolve()
+    folder = _WORKDIR.value
     if _MODE.value == "eval":
         finished.evaluate(folder, config)
     elif _MODE.value == "predict":
@@ -58,6 +64,9 @@ def main(_: list[str]) -> None:
     except (DataError, RunError, ValueError, OSError) as error:
         logging.getLogger("train").debug("Traceback", exc_info=True)
         sys.exit(f"{type(error).__name__}: {error}")
+    except Stopped as stopped:
+        logging.getLogger("train").warning("%s Run it again with its --workdir to resume.", stopped)
+        sys.exit(stopped.exit_code)
     except KeyboardInterrupt:
         print("Interrupted. Run it again with its --workdir to resume.", file=sys.stderr)
         sys.exit(130)

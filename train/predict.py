@@ -9,7 +9,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import input_pipeline as ip
+from input_pipeline import buckets
 from input_pipeline.datasets.folder_tree import files_under, is_photo
+from input_pipeline.folders import StrPath
+from train import devices, hosts, workdir
 from train.errors import RunError
 from train.finished import open_run
 from train.tasks.classification import Classification
@@ -17,7 +20,7 @@ from train.tasks.classification import Classification
 _log = logging.getLogger(__name__)
 
 
-def predict(folder: Path, config: ConfigDict | None = None, *, inputs: Path) -> Path:
+def predict(folder: StrPath, config: ConfigDict | None = None, *, inputs: Path) -> Path:
     """Writes a line for each file, sorted by path, to predictions.jsonl and standard output.
 
     A file that cannot be decoded gets a line with "error" in place of an answer.
@@ -38,9 +41,8 @@ def predict(folder: Path, config: ConfigDict | None = None, *, inputs: Path) -> 
     }
     names = task.data.info.class_names or []
     for batch in ip.eval_batches(source, task.config.batch_size, transform=_as_in_evaluation(task.data)):
-        real = np.asarray(batch["mask"])
-        chances = np.asarray(task.probabilities(model, batch))[real]
-        for path, row in zip(source.paths(np.asarray(batch["id"])[real]), chances, strict=True):
+        ids, chances = devices.to_host(batch["id"]), task.probabilities(model, batch)
+        for path, row in zip(source.paths(ids[ids >= 0]), chances[ids >= 0], strict=True):
             label = int(row.argmax())
             answers[path] = {
                 "label": label,
@@ -48,10 +50,11 @@ def predict(folder: Path, config: ConfigDict | None = None, *, inputs: Path) -> 
                 "probability": round(float(row[label]), 6),
             }
     lines = "".join(json.dumps({"path": path, **answers[path]}) + "\n" for path in paths)
-    target = folder / "predictions.jsonl"
-    target.write_text(lines)
-    print(lines, end="")
-    _log.info("Wrote %d lines to %s", len(paths), target)
+    target = buckets.local_path(folder) / "predictions.jsonl"
+    workdir.write(target, lines)
+    if hosts.is_first():
+        print(lines, end="")
+    _log.info("Wrote %d lines to %s", len(paths), buckets.shown(target))
     return target
 
 

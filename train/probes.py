@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from train import devices
+
 _ITERATIONS, _WEIGHT_DECAY = 100, 1e-5
 
 
@@ -21,6 +23,7 @@ class Probe(NamedTuple):
 @functools.partial(jax.jit, static_argnames="num_classes")
 def fit_probe(features: jax.Array, labels: jax.Array, mask: jax.Array, num_classes: int) -> Probe:
     """Logistic regression on the rows that `mask` marks, by L-BFGS on standardized features."""
+    features, labels, mask = devices.split((features, labels, mask))
     rows = mask[:, None]
     mean, spread = features.mean(axis=0, where=rows), features.std(axis=0, where=rows) + 1e-6
     standard, solver = (features - mean) / spread, optax.lbfgs()
@@ -37,4 +40,4 @@ def fit_probe(features: jax.Array, labels: jax.Array, mask: jax.Array, num_class
 
     start = Probe(jnp.zeros((features.shape[1], num_classes)), jnp.zeros(num_classes))
     probe, _ = jax.lax.fori_loop(0, _ITERATIONS, improve, (start, solver.init(start)))
-    return Probe(probe.kernel / spread[:, None], probe.bias - (mean / spread) @ probe.kernel)
+    return devices.whole(Probe(probe.kernel / spread[:, None], probe.bias - (mean / spread) @ probe.kernel))

@@ -8,26 +8,46 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from input_pipeline import buckets
+from train import hosts, workdir
 from train.clu_tools import metric_writers
-from train.workdir import METRICS
 
 
 class Reports:
-    def __init__(self, workdir: Path) -> None:
-        self._workdir = workdir
-        self._tensorboard = metric_writers.SummaryWriter(str(workdir))
+    """It goes on from `step`. On every process but the first, it writes nothing."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._folder, self._tensorboard = folder, None
+        self._published: dict[Path, int] = {}
+        if hosts.is_first():
+            workdir.forget_metrics_after(folder, step)
+            self._tensorboard = metric_writers.SummaryWriter(str(folder))
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        self._tensorboard.write_scalars(step, values)
-        with (self._workdir / METRICS).open("a") as file:
-            file.write(json.dumps({"step": step, **values}) + "\n")
+        if self._tensorboard:
+            self._tensorboard.write_scalars(step, values)
+            with (self._folder / workdir.METRICS).open("a") as file:
+                file.write(json.dumps({"step": step, **values}) + "\n")
 
     def picture(self, step: int, name: str, picture: Image.Image) -> Path:
         """TensorBoard keeps every step's; the PNG file is the latest."""
-        self._tensorboard.write_images(step, {name: np.asarray(picture)[None]})
-        path = self._workdir / f"{name}.png"
-        picture.save(path)
+        path = self._folder / f"{name}.png"
+        if self._tensorboard:
+            self._tensorboard.write_images(step, {name: np.asarray(picture)[None]})
+            workdir.write_picture(path, picture)
         return path
 
+    def flush(self) -> None:
+        """A bucket cannot be appended to, so the files that grow are copied there from time to time."""
+        if self._tensorboard and buckets.address_of(self._folder):
+            self._tensorboard.flush()
+            patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
+            for file in (file for pattern in patterns for file in self._folder.glob(pattern)):
+                if self._published.get(file) != (size := file.stat().st_size):
+                    buckets.publish_file(file)
+                    self._published[file] = size
+
     def close(self) -> None:
-        self._tensorboard.close()
+        self.flush()
+        if self._tensorboard:
+            self._tensorboard.close()

@@ -7,30 +7,51 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from train import settings, workdir
+from input_pipeline import buckets
+from train import hosts, settings, workdir
 from train.tasks import create_task
+from train.tasks.base import Task
 
 _log = logging.getLogger(__name__)
 
 
 def train_and_evaluate(config: ConfigDict, folder: str | Path | None = None) -> dict[str, Any]:
     """Trains in `folder`, resuming what is there, and returns what results.json holds."""
+    hosts.agree(settings.shared_by_hosts(config))
     settings.check(config)
-    path = Path(folder).expanduser().resolve() if folder else None
-    if path and (saved := workdir.read_json(path / workdir.CONFIG)):
-        settings.check_resumable(saved, config)
-        results = workdir.read_json(path / workdir.RESULTS)
-        if results and results["step"] == config.num_steps:
-            _log.info("This run has already finished. Its results are in %s", path / workdir.RESULTS)
-            return results
-    task = create_task(config)
+    if results := hosts.from_first(lambda: folder and _finished(buckets.local_path(folder), config)):
+        return results
+    task = open_task(config)
     from train.loop import Loop  # imports TensorFlow, so faults in the data are reported first
 
-    path = path or workdir.create_new(task.data.info.name)
-    _log.info("Workdir: %s", path)
+    path = buckets.local_path(
+        folder or hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
+    )
+    _log.info("Workdir: %s", buckets.shown(path))
     with workdir.claim(path), contextlib.closing(Loop(task, config, path)) as loop:
         workdir.write_json(path / workdir.CONFIG, settings.as_json(config))
         results = {**task.identity(), **loop.train()}
         workdir.write_json(path / workdir.RESULTS, results)
-    _log.info("Results: %s", path / workdir.RESULTS)
+    _log.info("Results: %s", buckets.shown(path / workdir.RESULTS))
+    hosts.gather()
     return results
+
+
+def open_task(config: ConfigDict) -> Task:
+    """Waits however long the other processes take to prepare their data, then compares it with ours."""
+    with hosts.together():
+        task = create_task(config)
+    sources = {split: task.data.eval(split).source for split in ("train", *task.data.eval_splits)}
+    hosts.agree({f"the {k} data": f"{len(v)} examples, digest {v.digest[:16]}" for k, v in sources.items()})
+    return task
+
+
+def _finished(path: Path, config: ConfigDict) -> dict[str, Any] | None:
+    """The results, if the run in `path` has nothing left to do. Refuses another experiment's."""
+    if saved := workdir.read_json(path / workdir.CONFIG):
+        settings.check_resumable(saved, config)
+        results = workdir.read_json(path / workdir.RESULTS)
+        if results and results["step"] == config.num_steps and saved["dataset"] == config.dataset:
+            _log.info("This run has already finished. See %s", buckets.shown(path / workdir.RESULTS))
+            return results
+    return None

@@ -1,10 +1,10 @@
 """A config file whose variant is a workdir: it gives that run's own config."""
 
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict, config_dict
 
+from input_pipeline import buckets
 from train import workdir
 from train.errors import RunError
 
@@ -15,7 +15,7 @@ _OPTIONAL_TYPES = {
 
 
 def get_config(folder: str) -> ConfigDict:
-    saved = workdir.read_json(Path(folder).expanduser() / workdir.CONFIG)
+    saved = workdir.read_json(buckets.local_path(folder) / workdir.CONFIG)
     if saved is None:
         raise RunError(
             f"{folder} holds no run: it has no {workdir.CONFIG}. Check --workdir, or give --config."

@@ -7,6 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from input_pipeline.datasets import is_path
 from input_pipeline.errors import whole_number
 from train.errors import RunError
 
@@ -35,6 +36,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def shared_by_hosts(config: ConfigDict) -> dict[str, Any]:
+    """All but the paths, which may differ from host to host."""
+    paths = ("data_dir", "pretrained", *["dataset"] * is_path(config.dataset))
+    return {name: value for name, value in flatten(as_json(config)).items() if name not in paths}
+
+
 def check_resumable(saved: Mapping[str, Any], config: ConfigDict) -> None:
     """Refuses any change that would make the rest of a run another experiment."""
     before, now = flatten(saved), flatten(as_json(config))
@@ -46,6 +53,10 @@ def check_resumable(saved: Mapping[str, Any], config: ConfigDict) -> None:
         if value != now.get(name)
         and name.split(".")[0] not in _FREE_TO_CHANGE
         and not (name == "num_steps" and grew)
+        and name != "photos.check_input"
+        and not (
+            name == "dataset" and is_path(config.dataset)
+        )  # it may move; the position checks its content
     ]
     if changes:
         raise RunError(

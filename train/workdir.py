@@ -1,6 +1,10 @@
-"""A run's folder and the JSON files in it."""
+"""A run's folder and the small files in it. Only the first process writes them.
+
+For a gs:// workdir the folder is its stand-in, and each file is copied as it is read or written.
+"""
 
 import contextlib
+import io
 import itertools
 import json
 import time
@@ -9,7 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from PIL import Image
 
+from input_pipeline import buckets
+from train import hosts
 from train.errors import RunError
 
 CONFIG, METRICS, RESULTS = "config.json", "metrics.jsonl", "results.json"
@@ -29,16 +36,25 @@ def create_new(name: str) -> Path:
 @contextlib.contextmanager
 def claim(path: Path) -> Iterator[None]:
     """Keeps a second run out, which would interleave its checkpoints with this one's."""
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise RunError(f"Another run is using {path}. Stop it, or choose a new --workdir.") from None
-    with lock:
+    lock = path / ".lock"
+    with contextlib.ExitStack() as held:
+        with hosts.together():
+            if hosts.is_first():
+                path.mkdir(parents=True, exist_ok=True)
+                try:
+                    held.enter_context(filelock.FileLock(lock).acquire(blocking=False))
+                except filelock.Timeout:
+                    raise RunError(
+                        f"Another run is using {path}. Stop it, or choose a new --workdir."
+                    ) from None
+        with hosts.together():
+            if not (hosts.is_first() or lock.exists() or buckets.address_of(path)):
+                raise RunError(f"{path} is not process 0's workdir. Use a shared disk, or a gs:// path.")
         yield
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
+    _refresh(path)
     try:
         return json.loads(path.read_text())
     except FileNotFoundError:
@@ -48,18 +64,32 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
-    _replace(path, json.dumps(value, indent=2) + "\n")
+    write(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_picture(path: Path, picture: Image.Image) -> None:
+    picture.save(file := io.BytesIO(), "PNG")
+    write(path, file.getvalue())
 
 
 def forget_metrics_after(workdir: Path, step: int) -> None:
     """Drops the lines that a killed run wrote past its last checkpoint."""
     path = workdir / METRICS
+    _refresh(path)
     if path.exists():
         whole = [line for line in path.read_text().splitlines(keepends=True) if line.endswith("}\n")]
-        _replace(path, "".join(line for line in whole if json.loads(line)["step"] <= step))
+        write(path, "".join(line for line in whole if json.loads(line)["step"] <= step))
 
 
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text)
-    partial.replace(path)
+def write(path: Path, content: str | bytes) -> None:
+    """Whole or not at all."""
+    if hosts.is_first():
+        partial = path.with_name(f"{path.name}.partial")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.replace(path)
+        buckets.publish_file(path)
+
+
+def _refresh(path: Path) -> None:
+    if buckets.address_of(path) and not buckets.fetch_file(path):
+        path.unlink(missing_ok=True)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from input_pipeline import download, store
+from input_pipeline.datasets.tfds.dataset import Reading
+from input_pipeline.datasets.tfds.prepared import Name, fetch_metadata, find_prepared
 from input_pipeline.errors import DataError
 from input_pipeline.source import Rows, Source, digest_of
 from input_pipeline.splits import tfds_order
@@ -23,6 +25,7 @@ class Dataset(abc.ABC):
     name: str
     splits: Sequence[str] = ("train", "test")
     options: Any = None  # whatever else changes the store
+    tfds_reading = Reading(only_labels=True)
 
     @abc.abstractmethod
     def find(self, split: str, folder: Path) -> list[Path] | None:
@@ -43,11 +46,15 @@ class Dataset(abc.ABC):
     def open(self, split: str, folder: Path, check_input: bool) -> Source:
         def find() -> store.Input | None:
             files = self.find(split, folder) or self.find(split, download.spare_folder(self.name))
-            if not files:
-                return None
-            return store.Input(self.stamp(files), functools.partial(self.read, split, files))
+            if files:
+                return store.Input(self.stamp(files), functools.partial(self.read, split, files))
+            prepared = find_prepared(Name(self.name), folder)
+            return self.tfds_reading.input(prepared, split) if prepared and split in prepared.splits else None
 
         def fetch() -> store.Input:
+            fetch_metadata(folder / self.name)
+            if found := find():
+                return found
             download.download(self.name, self.remotes(split, folder), folder)
             if found := find():
                 return found

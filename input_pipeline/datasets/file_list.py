@@ -1,6 +1,7 @@
 """Photos from a list of paths, with labels from anywhere."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -46,10 +47,15 @@ def from_files(
     found = store.Input(digest_of(files), lambda: photo_contents(files, options, origin="a list of files"))
     path = store.store_path("files", "list", [[file.path for file in files], options])
     photos = store.open_or_prepare(path, "files", find=lambda: found, fetch=lambda: found)
-    if extra is not None:  # kept out of the store, so that new labels need no new copy of the photos
-        about = {"num_classes": extra.info.num_classes, "label_names": extra.info.label_names}
-        info = dataclasses.replace(photos.info, fields={**photos.info.fields, **extra.info.fields}, **about)
-        photos = ArraySource(
-            {**photos.columns, **extra.columns}, info, digest_of(photos.digest, extra.digest)
-        )
-    return without_skipped(photos, range(len(photos)))
+    return without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))
+
+
+def _with_fields(photos: ArraySource, extra: ArraySource) -> ArraySource:
+    """They are kept out of the store, so that new labels need no new copy of the photos."""
+    about: Any = {"num_classes": extra.info.num_classes, "label_names": extra.info.label_names}
+    return ArraySource(
+        {**photos.columns, **extra.columns},
+        dataclasses.replace(photos.info, fields={**photos.info.fields, **extra.info.fields}, **about),
+        digest_of(photos.digest, extra.digest),
+        reopen=functools.partial(_with_fields, photos, extra),
+    )

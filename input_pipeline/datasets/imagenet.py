@@ -10,6 +10,7 @@ import numpy as np
 
 from input_pipeline.datasets import folder_tree as tree
 from input_pipeline.datasets.base import Dataset
+from input_pipeline.datasets.tfds.dataset import Reading
 from input_pipeline.download import Remote
 from input_pipeline.errors import DataError
 from input_pipeline.folders import likely_folders
@@ -29,6 +30,7 @@ class ImageNet(Dataset):
     def __init__(self, options: PhotoOptions) -> None:
         # Published figures ignore EXIF orientation.
         self.options = options._replace(use_exif=bool(options.use_exif))
+        self.tfds_reading = Reading(self.options, only_labels=True)
 
     def remotes(self, split: str, folder: Path) -> list[Remote]:
         raise DataError(

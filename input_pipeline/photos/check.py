@@ -3,6 +3,7 @@
 import contextlib
 import io
 
+import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 
@@ -79,3 +80,12 @@ def shrink_photo(data: bytes, form: Form, short_side: int) -> tuple[bytes, Form]
         file, "JPEG", quality=_SMALL_STORE_QUALITY
     )
     return file.getvalue(), check_photo(file.getvalue(), use_exif=False)
+
+
+def whole_photo(data: bytes) -> np.ndarray:
+    """The RGB pixels of a file that was never prepared. Raises as `check_photo` does."""
+    with contextlib.suppress(ValueError):
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        if height * width <= MOST_PIXELS and colours in ("YCbCr", "Gray"):
+            return simplejpeg.decode_jpeg(data, strict=True)
+    return decode(data, check_photo(data, use_exif=False))[0]

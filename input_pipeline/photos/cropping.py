@@ -16,13 +16,16 @@ from input_pipeline.transforms.base import Transform
 from input_pipeline.transforms.geometry import TooSmallError
 from input_pipeline.transforms.moves import Crop, Flip, Move, Resize
 
+_UNLIKE_FORMS = np.array([[1 << 15, 1 << 14], [1 << 14, 1 << 15]])
+
 
 class PhotoCropper:
     """Refuses at the start a transform that some photo of the source would not fit."""
 
     def __init__(self, source: Source, transform: Transform, num_threads: int) -> None:
         self._transform, self._num_threads = transform, num_threads
-        forms = source._column(FORM)
+        # An object's sizes cannot be had without reading it all, so there two made-up ones stand for them.
+        forms = _UNLIKE_FORMS if source.info.in_place else source._column(FORM)
         _, ids = np.unique(forms[:, 0].astype(np.int64) << 32 | forms[:, 1], return_index=True)
         try:
             moves = self._moves(forms[ids], np.zeros((len(ids), 4), np.uint32))
@@ -36,13 +39,14 @@ class PhotoCropper:
             )
         self.steps_done = len(moves)
         self.shape = (int(np.max(heights)), int(np.max(widths)), 3)
+        self._dtype = np.dtype(np.float32 if moves and getattr(moves[0], "exact", False) else np.uint8)
 
     def _moves(self, forms: np.ndarray, keys: np.ndarray) -> list[Move]:
         return self._transform.leading_moves(forms[:, 0].astype(np.int64), forms[:, 1].astype(np.int64), keys)
 
     def __call__(self, blobs: np.ndarray, forms: np.ndarray, keys: np.ndarray) -> np.ndarray:
         count = len(blobs)
-        images = aligned_empty((count, *self.shape), np.dtype(np.uint8))
+        images = aligned_empty((count, *self.shape), self._dtype)
         moves = [_by_image(move, count) for move in self._moves(forms, keys)] if count else []
         jobs = iter(list(zip(images, blobs, map(Form._make, forms.tolist()), *moves, strict=True)))
 
@@ -62,7 +66,9 @@ def _by_image(move: Move, count: int) -> Iterable[Move]:
 
 def _decode_into(out: np.ndarray, data: Any, form: Form, moves: Sequence[Move]) -> None:
     first = moves[0] if moves else None
-    if isinstance(first, Resize):
+    if isinstance(first, Resize) and first.exact:
+        pixels = decode(data, form)[0].astype(np.float32)
+    elif isinstance(first, Resize):
         # With antialiasing, the filter is left at least a factor of two to work on.
         shrink = min(first.box_height // first.height, first.box_width // first.width) // (
             1 + first.antialias

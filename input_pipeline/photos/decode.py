@@ -13,7 +13,7 @@ from PIL import Image
 # The store's columns beside "image", which holds the bytes.
 FORM, PATH = "photo/form", "photo/path"
 
-NOT_FAST, WHOLE_ONLY = -1, 0
+DECODED, NOT_FAST, WHOLE_ONLY = -2, -1, 0
 _CONTEXT_ROWS = 16  # colour is interpolated from the block below, so that is decoded too
 
 
@@ -23,7 +23,8 @@ class Form(NamedTuple):
     height: int
     width: int
     orientation: int  # EXIF's 1 to 8
-    # Where a baseline JPEG's header holds its height. WHOLE_ONLY for other JPEGs; NOT_FAST for Pillow.
+    # Where a baseline JPEG's header holds its height. WHOLE_ONLY for other JPEGs; NOT_FAST for Pillow;
+    # DECODED where the data is already pixels.
     height_offset: int
 
 
@@ -36,6 +37,8 @@ def decode(data: Any, form: Form, *, rows: int | None = None, shrink: int = 1) -
         rows: Only this many rows from the top are needed; the rest may be missing.
         shrink: The pixels may be made smaller by up to this factor, which a JPEG gets for free.
     """
+    if form.height_offset == DECODED:
+        return data, 1
     if form.height_offset == NOT_FAST:
         return _upright(viewed_pixels(open_image(data)), form.orientation), 1
     height, width = (form.width, form.height) if form.orientation > 4 else (form.height, form.width)

@@ -1,14 +1,14 @@
-"""From a list of photo files to a store's contents."""
+"""From photo files to a store's contents."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from input_pipeline.errors import DataError, whole_number
-from input_pipeline.parallel import chunks_in_parallel
+from input_pipeline.parallel import chunks_in_parallel, ranges
 from input_pipeline.photos.check import MOST_BYTES, check_photo, shrink_photo
 from input_pipeline.photos.decode import FORM, PATH, Form
 from input_pipeline.source import Rows
@@ -35,6 +35,7 @@ class PhotoFile(NamedTuple):
     version: int = 0  # the time of its last change
     archive: str | None = None  # if set, the bytes lie in this file, at `offset`
     offset: int = 0
+    data: bytes | None = None  # if set, they have been read already
 
     @classmethod
     def at(cls, path: str) -> "PhotoFile":
@@ -47,9 +48,19 @@ class PhotoFile(NamedTuple):
     def read(self) -> bytes:
         if self.size > MOST_BYTES:
             raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MB")
+        if self.data is not None:
+            return self.data
         with Path(self.archive or self.path).open("rb") as file:
             file.seek(self.offset)
             return file.read(self.size)
+
+
+class PhotoPiece(NamedTuple):
+    """Consecutive rows of a split."""
+
+    first_row: int
+    files: Sequence[PhotoFile]
+    fields: Rows
 
 
 def photo_contents(
@@ -60,39 +71,45 @@ def photo_contents(
     labels: np.ndarray | None = None,
     label_names: Mapping[str, Sequence[str]] | None = None,
 ) -> Contents:
-    """Checks every file in parallel. All faults are reported together, at the end."""
+    mean_size = 1 + sum(file.size for file in files) // len(files)
+    per_chunk = min(1 + _BYTES_PER_CHUNK // mean_size, _MOST_PHOTOS_PER_CHUNK)
+    fields = {} if labels is None else {"label": labels.astype(np.int32)}
+    pieces = (
+        PhotoPiece(rows.start, files[rows.start : rows.stop], {k: v[rows] for k, v in fields.items()})
+        for rows in ranges(len(files), per_chunk)
+    )
     faults: dict[int, str] = {}
+    chunks = checked_chunks(pieces, len(files), options, faults)
+    return Contents(chunks, label_names or {}, origin, skipped=faults)
 
-    def checked(row: int) -> tuple[bytes, Form]:
+
+def checked_chunks(
+    pieces: Iterable[PhotoPiece], size: int, options: PhotoOptions, faults: dict[int, str]
+) -> Iterator[Rows]:
+    """Checks every file in parallel. All faults go into `faults`, and are reported together at the end."""
+
+    def checked(row: int, file: PhotoFile) -> tuple[bytes, Form]:
         try:
-            data = files[row].read()
+            data = file.read()
             form = check_photo(data, use_exif=options.use_exif is not False)
         except (OSError, ValueError) as error:
-            faults[row] = f"{files[row].path}: {getattr(error, 'strerror', None) or error}"
+            faults[row] = f"{file.path}: {getattr(error, 'strerror', None) or error}"
             return b"", Form(0, 0, 0, 0)
         return shrink_photo(data, form, options.store_size) if options.store_size else (data, form)
 
-    def chunk(rows: range) -> Rows:
-        images, forms = zip(*map(checked, rows), strict=True)
-        paths = [os.fsencode(files[row].path) for row in rows]
-        columns = {
+    def chunk(piece: PhotoPiece) -> Rows:
+        images, forms = zip(
+            *(checked(*each) for each in enumerate(piece.files, piece.first_row)), strict=True
+        )
+        return {
             "image": np.array(images, object),
             FORM: np.array(forms, np.int32),
-            PATH: np.array(paths, object),
+            PATH: np.array([os.fsencode(file.path) for file in piece.files], object),
+            **piece.fields,
         }
-        return (
-            columns
-            if labels is None
-            else {**columns, "label": labels[rows.start : rows.stop].astype(np.int32)}
-        )
 
-    def chunks() -> Iterator[Rows]:
-        mean_size = 1 + sum(file.size for file in files) // len(files)
-        per_chunk = min(1 + _BYTES_PER_CHUNK // mean_size, _MOST_PHOTOS_PER_CHUNK)
-        yield from chunks_in_parallel(chunk, len(files), per_chunk=per_chunk, title="Checking photos")
-        if faults and (not options.skip_bad_files or len(faults) == len(files)):
-            advice = "Mend or remove them" + ", or pass skip_bad_files=True" * (len(faults) < len(files))
-            listed = "\n  ".join(sorted(faults.values()))
-            raise DataError(f"{len(faults):,} of {len(files):,} files cannot be used. {advice}:\n  {listed}")
-
-    return Contents(chunks(), label_names or {}, origin, skipped=faults)
+    yield from chunks_in_parallel(chunk, pieces, size=size, title="Checking photos")
+    if faults and (not options.skip_bad_files or len(faults) == size):
+        advice = "Mend or remove them" + ", or pass skip_bad_files=True" * (len(faults) < size)
+        listed = "\n  ".join(sorted(faults.values()))
+        raise DataError(f"{len(faults):,} of {size:,} files cannot be used. {advice}:\n  {listed}")

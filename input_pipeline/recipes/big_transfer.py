@@ -11,7 +11,7 @@ from input_pipeline.folders import StrPath
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.splitting import Data, class_info, image_shape, is_small, split_sources
 from input_pipeline.subsets import few_shot
-from input_pipeline.transforms.base import chain
+from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import random_crop, random_flip, resize
 from input_pipeline.transforms.labels import mixup, one_hot
 from input_pipeline.transforms.pixels import normalize
@@ -95,11 +95,10 @@ def transfer(
         resize_size = crop_size * rule.resize_size // rule.crop_size
     alpha = rule.mixup_alpha if mixup_alpha is None else mixup_alpha
     finish = chain(normalize(), *([] if info.fields["label"].shape else [one_hot(info.num_classes or 0)]))
-    mixing = mixup(alpha, per_example=mixup_per_example) if alpha else chain()
     recipe = TransferRecipe(
         sources,
         info=info,
-        train_transform=chain(resize(resize_size), random_crop(crop_size), random_flip(), finish, mixing),
+        train_transform=training_transform(resize_size, crop_size, finish, alpha, mixup_per_example),
         eval_transform=chain(resize(crop_size), finish),
         batch_size=batch_size,
         seed=seed,
@@ -107,6 +106,13 @@ def transfer(
     )
     recipe.rule = rule
     return recipe
+
+
+def training_transform(
+    resize_size: int, crop_size: int, finish: Transform, alpha: float, per_example: bool = False
+) -> Transform:
+    mixing = mixup(alpha, per_example=per_example) if alpha else chain()
+    return chain(resize(resize_size), random_crop(crop_size), random_flip(), finish, mixing)
 
 
 def transfer_splits(name: Data) -> Mapping[str, str] | None:

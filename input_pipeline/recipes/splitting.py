@@ -5,7 +5,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from input_pipeline.datasets import NAMES, load, split_names
+from input_pipeline.datasets import NAMES, is_path, load, split_names
+from input_pipeline.datasets.folder_tree import standard_split
 from input_pipeline.folders import StrPath
 from input_pipeline.source import Info, Source
 from input_pipeline.subsets import hold_out
@@ -33,7 +34,7 @@ def split_sources(
         splits = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
         sources = {split: load(data, part, **load_options) for split, part in splits.items()}
     else:
-        sources = _folder_sources(data, load_options)
+        sources = _own_splits(data, load_options)
     if "train" not in sources or not all(isinstance(source, Source) for source in sources.values()):
         raise ValueError(
             "A recipe needs a source for each split, 'train' among them: {'train': ..., 'test': ...}."
@@ -41,22 +42,34 @@ def split_sources(
     return sources
 
 
-def _folder_sources(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, Source]:
-    """The folder's own splits. "test" falls back to its validation split, then to a part of train."""
+def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, Source]:
+    """A folder's or a TFDS data set's. "test" falls back to "validation", then to a part of train."""
     train = load(folder, "train", **load_options)
     sources = {"train": train}
-    for split in (split for split in ("validation", "test") if split in split_names(folder)):
-        source = load(folder, split, **load_options)
-        if source.info.fields.keys() >= train.info.fields.keys():
+    names = {standard_split(name): name for name in split_names(folder, load_options.get("data_dir"))}
+    for split in (split for split in ("validation", "test") if split in names):
+        source = load(folder, names[split], **load_options)
+        if _is_labelled(source) or not _is_labelled(train):
             sources[split] = source
         else:
-            _log.warning("The %s folder has no class folders, so it cannot be scored.", split)
+            _log.warning("The %s split has no labels, so it cannot be scored.", split)
+    if sources.keys() == {"train", "test"} and not is_path(folder):  # as the data sets that we know
+        sources = {
+            "train": train.select("[:90%]"),
+            "validation": train.select("[90%:]"),
+            "test": sources["test"],
+        }
     if "test" not in sources and "validation" in sources:
         sources["test"] = sources["validation"]
     elif "test" not in sources:
         sources["train"], sources["test"] = hold_out(train, _HELD_OUT_SHARE)
-        _log.info("%s has no test split, so %d of its photos are held out.", folder, len(sources["test"]))
+        _log.info("%s has no test split, so %d of its images are held out.", folder, len(sources["test"]))
     return sources
+
+
+def _is_labelled(source: Source) -> bool:
+    """TFDS gives a split whose labels are secret -1 throughout."""
+    return "label" in source.info.fields and bool((source.column("label") != -1).any())
 
 
 def image_shape(sources: Mapping[str, Source]) -> tuple[Any, ...]:

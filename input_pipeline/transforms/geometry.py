@@ -66,6 +66,14 @@ def resize(size: Size | None = None, *, short_side: int | None = None, antialias
     return geometric_transform("resize", plan)
 
 
+def exact_resize(size: Size) -> Transform:
+    """`tf.image.resize` on photos too, at the cost of their shortcuts."""
+    size = height_and_width(size)
+    return geometric_transform(
+        "resize", lambda height, width, _: Resize(*size, False, 0, 0, height, width, exact=True)
+    )
+
+
 def random_resized_crop(
     size: Size,
     *,

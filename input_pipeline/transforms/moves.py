@@ -19,7 +19,7 @@ class Crop(NamedTuple):
 
 
 class Resize(NamedTuple):
-    """Stretches a box of the image, given by the last four fields."""
+    """Stretches a box of the image, `box_height` by `box_width` from `top` and `left`."""
 
     height: PerImage
     width: PerImage
@@ -28,6 +28,7 @@ class Resize(NamedTuple):
     left: PerImage
     box_height: PerImage
     box_width: PerImage
+    exact: bool = False  # a photo is decoded at full size, and its pixels are not rounded
 
 
 class Flip(NamedTuple):

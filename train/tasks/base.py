@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from PIL.Image import Image
 
 from input_pipeline.recipes import Recipe
+from train import devices
 from train.errors import RunError
 
 Batch = dict[str, jax.Array]
@@ -75,10 +76,10 @@ class Task(abc.ABC):
         """One example's (H, W, C) after the transform."""
         return jax.eval_shape(self.images, self.data.train.iterate().element_spec).shape[1:]
 
-    def examples_to_draw(self, split: str) -> tuple[Batch, int]:
-        """A split's first batch, and how many of its rows to show."""
-        batch = next(iter(self.data.eval(split)))
-        return batch, min(_EXAMPLES_IN_PICTURE, int(batch["mask"].sum()))
+    def examples_to_draw(self, split: str) -> Batch:
+        """A split's first few examples, on the host."""
+        batch = devices.to_host(next(iter(self.data.eval(split))))
+        return {name: rows[batch["mask"]][:_EXAMPLES_IN_PICTURE] for name, rows in batch.items()}
 
     def captions(self, labels: Any) -> list[str] | None:
         names = self.data.info.class_names

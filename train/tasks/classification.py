@@ -5,17 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
 import models
+from input_pipeline.contact_sheet import contact_sheet
 from input_pipeline.datasets import NAMES
 from input_pipeline.errors import unknown_name
 from input_pipeline.recipes.image_classification import are_photos
 from input_pipeline.recipes.splitting import image_shape, split_sources
-from train.pictures import contact_sheet
+from train import devices
 from train.tasks.base import Batch, Scores, Task
 
 
@@ -64,18 +66,18 @@ class Classification(Task):
             "guess": guess,
         }
 
-    def probabilities(self, model: Any, batch: Batch) -> jax.Array:
-        return _probabilities(model, self.inputs(batch))
+    def probabilities(self, model: Any, batch: Batch) -> np.ndarray:
+        return devices.to_host(_probabilities(model, self.inputs(batch)))
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
-        batch, count = self.examples_to_draw(split)
+        batch = self.examples_to_draw(split)
         labels = batch[self.label_key]
         truths = self.captions(labels.argmax(axis=-1) if labels.ndim == 2 else labels)
         pairs = zip(
             self.captions(self.probabilities(model, batch).argmax(axis=-1)) or [], truths or [], strict=True
         )
         captions = [guess if guess == truth else f"NOT {guess}\nbut {truth}" for guess, truth in pairs]
-        return {"predictions": contact_sheet(self.images(batch)[:count], captions, columns=8)}
+        return {"predictions": contact_sheet(self.images(batch), captions, columns=8)}
 
 
 @jax.jit

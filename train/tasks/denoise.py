@@ -34,10 +34,10 @@ class Denoise(Task):
         return {"loss": error, "mse": error}
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
-        batch, count = self.examples_to_draw(split)
+        batch = self.examples_to_draw(split)
         denoised = jax.jit(self.denoised)(model, batch)
         columns = {"noisy": batch["noisy"], "denoised": denoised, "clean": batch["image"]}
-        return {"denoised": side_by_side(columns, count)}
+        return {"denoised": side_by_side(columns)}
 
 
 def mean_squared(errors: jax.Array) -> jax.Array:

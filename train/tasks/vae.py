@@ -12,8 +12,10 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 import models
+from input_pipeline.contact_sheet import contact_sheet
 from models.vae import bernoulli_log_likelihood
-from train.pictures import contact_sheet, side_by_side
+from train import devices
+from train.pictures import side_by_side
 from train.probes import fit_probe
 from train.tasks.base import Batch, Samples, Scores, Task
 
@@ -54,7 +56,8 @@ class Autoencoding(Task):
             "color_accuracy": ("color", _COLORS),
         }
         probes = {
-            name: fit_probe(known["z"], known[key], known["mask"], n) for name, (key, n) in targets.items()
+            name: jax.device_get(fit_probe(known["z"], known[key], known["mask"], n))
+            for name, (key, n) in targets.items()
         }
         scores: dict[str, dict[str, float]] = {split: {} for split in splits}
         for split in splits:
@@ -68,16 +71,16 @@ class Autoencoding(Task):
         parts = [
             _latent_rows(model, batch) for batch in itertools.islice(self.data.eval(split), most_batches)
         ]
-        return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+        return jax.tree.map(lambda *rows: np.concatenate(rows), *devices.to_host(parts))
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
-        return Samples(2 * _decode(model, jax.random.normal(key, (len(numbers), model.latents))) - 1, None)
+        return Samples(_drawn(model, jax.random.normal(key, (len(numbers), model.latents))), None)
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
-        batch, count = self.examples_to_draw(split)
-        rebuilt = 2 * _decode(model, _latent_rows(model, batch)["z"]) - 1
+        batch = self.examples_to_draw(split)
+        rebuilt = _drawn(model, _latent_rows(model, batch)["z"])
         return {
-            "reconstructions": side_by_side({"input": self.images(batch), "rebuilt": rebuilt}, count),
+            "reconstructions": side_by_side({"input": self.images(batch), "rebuilt": rebuilt}),
             "samples": contact_sheet(self.sample(model, jax.random.key(0), np.arange(64)).images),
         }
 
@@ -86,8 +89,8 @@ class Autoencoding(Task):
 
 
 @jax.jit
-def _decode(model: Any, z: jax.Array) -> jax.Array:
-    return nnx.sigmoid(model.decode(z))
+def _drawn(model: Any, z: jax.Array) -> jax.Array:
+    return devices.whole(2 * nnx.sigmoid(model.decode(devices.split(z))) - 1)
 
 
 @jax.jit
@@ -97,5 +100,7 @@ def _latent_rows(model: Any, batch: Batch) -> Batch:
 
 def _drift(model: Any, start: jax.Array) -> jax.Array:
     """How far the latent mean moves when it is decoded and encoded again and again."""
-    end = jax.lax.fori_loop(0, _DRIFT_ROUNDS, lambda _, z: model.encode(_decode(model, z)).mean, start)
+    end = jax.lax.fori_loop(
+        0, _DRIFT_ROUNDS, lambda _, z: model.encode(nnx.sigmoid(model.decode(z))).mean, start
+    )
     return jnp.linalg.norm(end - start, axis=-1)

@@ -8,7 +8,7 @@ from input_pipeline.datasets.pathfinder.layout import lay_out
 from input_pipeline.datasets.pathfinder.painting import Painter
 from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS, check_level
 from input_pipeline.errors import whole_number
-from input_pipeline.parallel import chunks_in_parallel
+from input_pipeline.parallel import chunks_in_parallel, ranges
 from input_pipeline.source import MAX_EXAMPLES, Rows, Source
 
 _PIXELS_PER_CHUNK, _MOST_IMAGES_PER_CHUNK = 1 << 24, 4096
@@ -35,7 +35,7 @@ def pathfinder(resolution: int = 32, *, level: str = "hard", size: int = 200_000
     def read() -> store.Contents:
         per_chunk = min(_PIXELS_PER_CHUNK // resolution**2, _MOST_IMAGES_PER_CHUNK)
         chunks = chunks_in_parallel(
-            Generator(resolution, level, seed), size, per_chunk=per_chunk, title="Generating"
+            Generator(resolution, level, seed), ranges(size, per_chunk), size=size, title="Generating"
         )
         return store.Contents(chunks, {"label": CLASS_NAMES}, origin, generated=True)
 

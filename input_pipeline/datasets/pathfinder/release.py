@@ -13,10 +13,11 @@ from input_pipeline.datasets.base import Dataset
 from input_pipeline.datasets.pathfinder.files import ArchiveFiles, FolderFiles
 from input_pipeline.datasets.pathfinder.metadata import Entry, parse_metadata
 from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS
+from input_pipeline.datasets.tfds.dataset import Reading
 from input_pipeline.download import Remote
 from input_pipeline.errors import DataError
 from input_pipeline.folders import likely_folders
-from input_pipeline.parallel import chunks_in_parallel
+from input_pipeline.parallel import chunks_in_parallel, ranges
 from input_pipeline.source import Rows, digest_of
 from input_pipeline.splits import tfds_order
 from input_pipeline.store import Contents
@@ -30,6 +31,7 @@ class Release(Dataset):
 
     def __init__(self, side: int) -> None:
         self.name, self._side = f"pathfinder{side}", side
+        self.tfds_reading = Reading(only_labels=True, shape=(side, side, 1))
 
     def remotes(self, split: str, folder: Path) -> list[Remote]:
         raise DataError(
@@ -85,9 +87,9 @@ class Release(Dataset):
                     faults.append(f"{entries[row].where}: {entries[row].image}: {reason}")
             return {"image": images, "label": np.array([entries[row].label for row in rows], np.int32)}
 
-        per_chunk = _PIXELS_PER_CHUNK // self._side**2
+        pieces = ranges(len(entries), _PIXELS_PER_CHUNK // self._side**2)
         with contextlib.closing(level):
-            yield from chunks_in_parallel(decode, len(entries), per_chunk=per_chunk, title="Decoding")
+            yield from chunks_in_parallel(decode, pieces, size=len(entries), title="Decoding")
         _refuse(sorted(faults), "cannot be read")
 
     def _pixels(self, data: bytes) -> np.ndarray:

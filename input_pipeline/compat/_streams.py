@@ -1,0 +1,22 @@
+"""What the compat modules share: streams of NumPy batches made on this host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from input_pipeline.exports import to_numpy
+from input_pipeline.loader import Loader
+
+
+def on_host() -> Sharding:
+    """The originals give host arrays, and leave the accelerators to their callers."""
+    try:
+        return SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+        return SingleDeviceSharding(jax.local_devices()[0])
+
+
+def steps_of(loader: Loader, arrange: Callable[[Any], Any]) -> Callable[[int], Any]:
+    return lambda step: arrange(to_numpy(loader[step]))

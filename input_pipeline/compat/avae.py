@@ -1,0 +1,76 @@
+"""MNIST and ColorMNIST for the autoencoding VAE."""
+
+import dataclasses
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import input_pipeline as ip
+from input_pipeline.compat._streams import on_host
+from input_pipeline.errors import whole_number
+from input_pipeline.folders import StrPath
+from input_pipeline.transforms.base import Batch
+
+__all__ = ["ColorMnistDataIterator", "Dataset", "LabelledData", "MnistDataIterator"]
+
+
+class Dataset(enum.Enum):
+    color_mnist = enum.auto()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class LabelledData:
+    """`color` is 0 to 6: in `color + 1`, bit 0 turns red on, bit 1 green and bit 2 blue."""
+
+    data: Any
+    label: Any
+    color: Any = None
+
+
+class MnistDataIterator(Iterator[LabelledData]):
+    """Endless NumPy batches of float32 digits on 0 to 1, with int64 labels.
+
+    In order, each pass drops its remainder. Shuffled, nothing is dropped.
+    """
+
+    _transform = ip.normalize(mean=0, std=1)
+
+    def __init__(
+        self,
+        subset: str,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        data_dir: StrPath | None = None,
+    ) -> None:
+        source = ip.load("mnist", subset, data_dir=data_dir)
+        if not shuffle:
+            batch_size = whole_number("batch_size", batch_size, least=1, below=len(source) + 1)
+            source = source.select(slice(len(source) - len(source) % batch_size))
+        self._batches = iter(
+            ip.Loader(
+                source, batch_size, seed=seed, transform=self._transform, sharding=on_host(), shuffle=shuffle
+            )
+        )
+
+    def __next__(self) -> LabelledData:
+        return self._labelled(next(self._batches))
+
+    def _labelled(self, batch: Batch) -> LabelledData:
+        return LabelledData(np.array(batch["image"]), np.array(batch["label"], np.int64))
+
+
+class ColorMnistDataIterator(MnistDataIterator):
+    """The same with each digit in one of seven colours, drawn afresh each pass. `data` is a `jax.Array`."""
+
+    _transform = ip.chain(ip.normalize(mean=0, std=1), ip.colorize())
+
+    def _labelled(self, batch: Batch) -> LabelledData:
+        # By way of NumPy, so that it is committed to no device and follows the model.
+        data = jax.device_put(np.asarray(batch["image"]))
+        return LabelledData(data, np.array(batch["label"], np.int64), np.array(batch["color"], np.int64))

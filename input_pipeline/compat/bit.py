@@ -1,0 +1,113 @@
+"""Big Transfer's input pipeline, as tf.data data sets."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import input_pipeline as ip
+from input_pipeline.compat._streams import on_host, steps_of
+from input_pipeline.errors import unknown_name, whole_number
+from input_pipeline.exports import tf_dataset
+from input_pipeline.folders import StrPath
+from input_pipeline.quiet_tensorflow import import_tensorflow
+from input_pipeline.recipes.big_transfer import training_transform
+from input_pipeline.recipes.splitting import class_info
+from input_pipeline.source import Rows
+from input_pipeline.transforms.geometry import exact_resize
+
+__all__ = ["DATASET_SPLITS", "get_data", "get_dataset_info", "sample_subset"]
+
+tf = import_tensorflow()
+
+# Add your own data sets to it.
+DATASET_SPLITS = {
+    "cifar10": {"train": "train[:98%]", "test": "test"},
+    "cifar100": {"train": "train[:98%]", "test": "test"},
+    "imagenet2012": {"train": "train[:99%]", "test": "validation"},
+}
+
+_LABELS_AT_ONCE = 4096
+
+
+def get_dataset_info(
+    dataset: str, split: str, examples_per_class: int | None, *, data_dir: StrPath | None = None
+) -> dict[str, int]:
+    """ "original_num_examples" of a TFDS split string, "num_examples" of the few-shot set, "num_classes"."""
+    source = ip.load(dataset, split, data_dir=data_dir, use_exif=False)
+    num_classes = class_info({"train": source}).num_classes or 0
+    size = len(source) if examples_per_class is None else examples_per_class * num_classes
+    return {"original_num_examples": len(source), "num_examples": size, "num_classes": num_classes}
+
+
+def sample_subset(
+    data: Any, num_examples: int, num_classes: int, examples_per_class: int, examples_per_class_seed: int
+) -> Any:
+    """`examples_per_class` of each class from the first `num_examples` of `data`, class by class.
+
+    `data` is read twice, labels first, so that only the chosen images are ever held.
+    """
+    data = data.take(num_examples)
+    chunks = data.map(lambda example: example["label"]).batch(_LABELS_AT_ONCE).as_numpy_iterator()
+    labels = np.concatenate([np.zeros(0, np.int64), *chunks])
+    fields = {"label": labels, "position": np.arange(len(labels))}
+    everything = ip.from_arrays(fields, class_names=list(map(str, range(num_classes))))
+    positions = ip.few_shot(everything, examples_per_class, seed=examples_per_class_seed).column("position")
+
+    wanted = tf.constant(np.isin(fields["position"], positions))
+    found = {int(at): example for at, example in data.enumerate().filter(lambda at, _: wanted[at])}
+    if any(at not in found or found[at]["label"] != labels[at] for at in positions):
+        raise ValueError("data gave another order the second time it was read. Shuffle after sample_subset.")
+    spec = {name: data.element_spec[name] for name in ("image", "label")}
+    chosen = [{name: found[at][name] for name in spec} for at in positions]
+    if spec["image"].shape.is_fully_defined():
+        return tf.data.Dataset.from_tensor_slices({k: tf.stack([each[k] for each in chosen]) for k in spec})
+    mixed_sizes = tf.data.Dataset.from_generator(lambda: iter(chosen), output_signature=spec)
+    return mixed_sizes.apply(tf.data.experimental.assert_cardinality(len(chosen)))
+
+
+def get_data(
+    dataset: str,
+    mode: str,
+    repeats: int | None,
+    batch_size: int,
+    resize_size: int,
+    crop_size: int,
+    mixup_alpha: float | None,
+    examples_per_class: int | None,
+    examples_per_class_seed: int,
+    num_devices: int | None,
+    tfds_manual_dir: StrPath | None,
+    *,
+    data_dir: StrPath | None = None,
+    seed: int = 0,
+) -> Any:
+    """Full batches of float32 "image" on -1 to 1 and one-hot "label", for `repeats` passes.
+
+    `mode` is "train" or "test". With `num_devices`, the batch axis is split into (num_devices, -1).
+    """
+    if dataset not in DATASET_SPLITS:
+        raise ValueError(f"{unknown_name('data set', dataset, DATASET_SPLITS)} Or add it to DATASET_SPLITS.")
+    if mode not in DATASET_SPLITS[dataset]:
+        raise unknown_name("mode", mode, DATASET_SPLITS[dataset])
+    if dataset == "imagenet2012" and tfds_manual_dir and any(Path(tfds_manual_dir).glob("ILSVRC2012_img_*")):
+        data_dir = tfds_manual_dir
+    source = ip.load(dataset, DATASET_SPLITS[dataset][mode], data_dir=data_dir, use_exif=False)
+    finish = ip.chain(ip.normalize(), ip.one_hot(class_info({"train": source}).num_classes or 0))
+    training = mode == "train"
+    if training and examples_per_class is not None:
+        source = ip.few_shot(source, examples_per_class, seed=examples_per_class_seed)
+    if training:
+        transform = training_transform(resize_size, crop_size, finish, max(mixup_alpha or 0, 0))
+    else:
+        transform = ip.chain(exact_resize(crop_size), finish)
+    loader = ip.Loader(
+        source, batch_size, seed=seed, transform=transform, sharding=on_host(), shuffle=training
+    )
+
+    def element(batch: Rows) -> Rows:
+        batch = {"image": batch["image"], "label": batch["label"]}
+        return batch if num_devices is None else ip.for_pmap(batch, num_devices)
+
+    steps = None if repeats in (None, -1) else whole_number("repeats", repeats) * len(source) // batch_size
+    return tf_dataset(steps_of(loader, element), 0, steps)

@@ -1,0 +1,67 @@
+"""Having TFDS download and prepare a data set that is not on disk."""
+
+import contextlib
+import difflib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from input_pipeline import buckets
+from input_pipeline.datasets.tfds.prepared import Name
+from input_pipeline.datasets.tfds.records import image_field, tfds
+from input_pipeline.download import download_folder
+from input_pipeline.errors import DataError
+
+_log = logging.getLogger(__name__)
+
+
+def download_and_prepare(name: Name, data_dir: Path) -> Path:
+    """Returns the prepared folder."""
+    with _without_googles_bucket():
+        builder = _builder(name, download_folder(data_dir, "tfds"))
+        image_field(builder.info)
+        manual_dir = data_dir / "downloads/manual"
+        by_hand = " ".join((builder.MANUAL_DOWNLOAD_INSTRUCTIONS or "").split())
+        needs_hand = f"{name} needs a manual download, into {manual_dir}. TFDS says: {by_hand}"
+        if by_hand and not any(manual_dir.glob("*")):
+            raise DataError(needs_hand)
+        _log.info("TFDS is downloading and preparing %s in %s", name, builder.data_path)
+        config = tfds.download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)
+        try:
+            builder.download_and_prepare(download_config=config)
+        except Exception as error:  # a builder can raise anything
+            advice = f"Mend that, or copy a prepared {name.dataset}/ folder into {buckets.shown(data_dir)}."
+            reason = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+            raise DataError(
+                f"TFDS could not download and prepare {name}: {reason}. {needs_hand if by_hand else advice}"
+            ) from error
+    return Path(builder.data_path)
+
+
+def _builder(name: Name, data_dir: Path) -> Any:
+    from input_pipeline.datasets import NAMES
+
+    # Asked for a name that it lacks, TFDS would search the network for a near match.
+    known = tfds.list_builders(with_community_datasets=False)
+    if name.dataset not in known:
+        near = difflib.get_close_matches(name.dataset, {*NAMES, *known}, n=1)
+        guess = (
+            f"Did you mean {near[0]!r}?" if near else f"Try {', '.join(NAMES)}, or see the TFDS catalogue."
+        )
+        raise ValueError(f"Unknown data set '{name}': it is no folder, and no name that TFDS knows. {guess}")
+    try:
+        return tfds.builder_cls(name.dataset)(data_dir=data_dir, config=name.config, version=name.version)
+    except (ValueError, AssertionError, TypeError) as error:
+        raise ValueError(f"TFDS has no {name}: {' '.join(str(error).split())[:400]}") from None
+
+
+@contextlib.contextmanager
+def _without_googles_bucket() -> Iterator[None]:
+    """Merely making a builder asks that bucket for statistics, which takes minutes to fail offline."""
+    switches = tfds.core.utils.gcs_utils
+    before, switches._is_gcs_disabled = switches._is_gcs_disabled, True
+    try:
+        yield
+    finally:
+        switches._is_gcs_disabled = before

@@ -1,0 +1,117 @@
+"""From a TFDS split to a store's contents: which fields are kept, and how its images are."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from input_pipeline import buckets
+from input_pipeline.datasets.tfds.dataset import Reading
+from input_pipeline.datasets.tfds.prepared import Prepared
+from input_pipeline.datasets.tfds.records import features_of, image_field, read_chunks, tfds
+from input_pipeline.errors import DataError
+from input_pipeline.parallel import chunks_in_parallel
+from input_pipeline.photos.decode import open_image
+from input_pipeline.photos.prepare import PhotoFile, PhotoPiece, checked_chunks
+from input_pipeline.source import Rows
+from input_pipeline.store import Contents
+
+_MOST_PIXELS_TO_UNPACK = 128 * 128  # larger colour images stay encoded, as photos do
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_RESERVED = {"id": "source_id", "mask": "source_mask", "image": "source_image"}
+_FILE_NAMES = ("file_name", "image/filename", "filename")
+
+
+def read_contents(prepared: Prepared, split: str, reading: Reading) -> Contents:
+    origin = buckets.shown(prepared.folder)
+    try:
+        info = tfds.builder_from_directory(prepared.folder).info
+    except Exception as error:  # a damaged description can raise anything
+        reason = " ".join(str(error).split())[:200]
+        raise DataError(f"TFDS cannot open {origin}: {reason}. Prepare or copy it again.") from error
+    features, names = features_of(info), _kept_names(info)
+    labels = {ours: features[theirs] for ours, theirs in names.items() if _is_class(features[theirs])}
+    others = [name for name in names if name != "image" and (name in labels or not reading.only_labels)]
+
+    def pieces() -> Iterator[tuple[PhotoPiece, np.ndarray]]:
+        start = 0
+        for chunk in read_chunks(info, prepared.folder, split, names):
+            rows = range(start, start + len(chunk["image"]))
+            paths = next((chunk[name] for name in _FILE_NAMES if name in chunk), None)
+            files = [
+                PhotoFile(f"{split}[{row}]" if paths is None else _text(path), len(data), data=data)
+                for row, path, data in zip(
+                    rows, rows if paths is None else paths, chunk["image"], strict=True
+                )
+            ]
+            fields = {name: _stored(chunk[name], is_class=name in labels) for name in others}
+            yield PhotoPiece(start, files, fields), chunk["image"]
+            start = rows.stop
+
+    shape, size = reading.shape or features[names["image"]].shape, info.splits[split].num_examples
+    skipped: dict[int, str] = {}
+    encoded = isinstance(features[names["image"]], tfds.features.Image)
+    if encoded and (None in shape or (shape[2] == 3 and math.prod(shape[:2]) > _MOST_PIXELS_TO_UNPACK)):
+        options = reading.options._replace(use_exif=bool(reading.options.use_exif))  # TFDS ignores the tag
+        chunks = checked_chunks((piece for piece, _ in pieces()), size, options, skipped)
+    elif encoded:
+        chunks = _unpacked((piece for piece, _ in pieces()), shape, size, skipped)
+    else:
+        chunks = ({"image": images, **piece.fields} for piece, images in pieces())
+    return Contents(chunks, {k: v.names for k, v in labels.items()}, origin, skipped=skipped)
+
+
+def _kept_names(info: Any) -> dict[str, str]:
+    """Our name for each feature of one shape, and TFDS's."""
+    features, image = features_of(info), image_field(info)
+    target = (info.supervised_keys or (None,))[-1]
+    label = "label" if "label" in features or not isinstance(target, str) else target
+    special = {image: "image"} | ({label: "label"} if _is_class(features.get(label)) else {})
+    return {
+        special.get(name) or _RESERVED.get(name, name): name
+        for name, feature in features.items()
+        if name == image or _has_one_shape(feature)
+    }
+
+
+def _is_class(feature: Any) -> bool:
+    return isinstance(feature, tfds.features.ClassLabel) and bool(feature.num_classes)
+
+
+def _has_one_shape(feature: Any) -> bool:
+    tensor = feature.get_tensor_info()
+    if not isinstance(tensor, tfds.features.TensorInfo) or tensor.sequence_rank or None in tensor.shape:
+        return False
+    return not tensor.shape or np.dtype(tensor.np_dtype).kind not in "OSU"
+
+
+def _stored(values: np.ndarray, *, is_class: bool) -> np.ndarray:
+    if values.dtype.hasobject:
+        return np.array(list(map(_text, values)), str)
+    return values.astype(np.int32) if is_class else values
+
+
+def _text(value: bytes) -> str:
+    return value.decode(errors="surrogateescape")
+
+
+def _unpacked(
+    pieces: Iterable[PhotoPiece], shape: tuple[int, ...], size: int, skipped: dict[int, str]
+) -> Iterator[Rows]:
+    def unpack(piece: PhotoPiece) -> Rows:
+        images = np.zeros((len(piece.files), *shape), np.uint8)
+        for row, (out, file) in enumerate(zip(images, piece.files, strict=True), piece.first_row):
+            if not file.size:
+                skipped[row] = f"{file.path}: the file is empty"
+                continue
+            try:
+                image = open_image(file.data)
+                if (image.height, image.width) != shape[:2]:
+                    raise ValueError(f"it is {image.height} x {image.width}, not {shape[0]} x {shape[1]}")
+                out[...] = np.asarray(image.convert(_MODES[shape[2]])).reshape(shape)
+            except Exception as error:  # decoders raise many kinds
+                raise DataError(f"Cannot decode {file.path}: {error}. Prepare the TFDS copy again.") from None
+        return {"image": images, **piece.fields}
+
+    return chunks_in_parallel(unpack, pieces, size=size, title="Decoding")
