@@ -1,56 +1,73 @@
 """The work that is timed, and who does it."""
 
-import importlib
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-
-import jax
+from pathlib import Path
+from typing import NamedTuple
 
 import input_pipeline as ip
-from input_pipeline.transforms.rng import Rng
 
-Stream = Callable[[ip.Source, int], Iterator[Any]]
+OURS = "input_pipeline"
+# A contender's function, in benchmarks.contenders, and the package that it needs.
+CONTENDERS = {
+    OURS: ("ours.recipe", "jax"),
+    "ours, ten times the data": ("ours.tenfold", "jax"),
+    "ours, one thread": ("ours.one_thread", "jax"),
+    "limit": ("limits.batches", "jax"),
+    "tf.data": ("tf_usual.batches", "tensorflow"),
+    "tf.data by hand": ("tf_by_hand.batches", "tensorflow"),
+    "Grain by element": ("grain_loader.by_element", "grain"),
+    "Grain by batch": ("grain_loader.by_batch", "grain"),
+    "PyTorch": ("torch_loader.batches", "torch"),
+    "FFCV": ("ffcv_loader.batches", "ffcv"),
+}
+PEERS = ("tf.data", "tf.data by hand", "Grain by element", "Grain by batch", "PyTorch", "FFCV")
 
 
 class Workload(NamedTuple):
+    title: str
     dataset: str | None  # None for the folder of photos
     batch_size: int
-    contenders: dict[str, Stream]
+    others: tuple[str, ...] = (*PEERS, "limit")
     store_size: int | None = None
 
 
-def _workload(
-    dataset: str | None,
-    batch_size: int,
-    tf_pipeline: str,
-    recipe: Callable[..., ip.recipes.Recipe],
-    **options: Any,
-) -> Workload:
-    def ours(source: ip.Source, size: int) -> Iterator[Any]:
-        return iter(recipe({"train": source}, batch_size=size, **options).train)
-
-    def tf_data(source: ip.Source, size: int) -> Iterator[Any]:
-        # Imported here, so that only its own process loads TensorFlow.
-        return getattr(importlib.import_module("benchmarks.tf_pipelines"), tf_pipeline)(source, size)
-
-    limits = {"noise alone": _noise_alone} if recipe is ip.recipes.denoising else {}
-    return Workload(dataset, batch_size, {"input_pipeline": ours, "tf.data": tf_data, **limits})
-
-
-def _noise_alone(source: ip.Source, batch_size: int) -> Iterator[Any]:
-    """The limit: drawing a batch's noise, with nothing read."""
-    draw = jax.jit(lambda draws: Rng(draws.keys, "limit").normal("noise", source.info.fields["image"].shape))
-    return map(draw, itertools.repeat(ip.Loader(source, batch_size).raw(0)[1]))
-
-
 WORKLOADS = {
-    "augment": _workload("cifar10", 256, "augment", ip.recipes.classification),
-    "lra": _workload("cifar10", 256, "lra", ip.recipes.lra),
-    "color_mnist": _workload("mnist", 256, "color", ip.recipes.color_mnist),
-    "denoise": _workload("mnist", 256, "denoise", ip.recipes.denoising),
-    "diffusion": _workload("mnist", 256, "diffusion", ip.recipes.denoising, schedule="cosine"),
-    "bit": _workload("cifar10", 128, "bit", ip.recipes.transfer),
-    "photos": _workload(None, 64, "photos", ip.recipes.classification),
-    "photos_256": _workload(None, 64, "photos", ip.recipes.classification)._replace(store_size=256),
+    "augment": Workload(
+        "CIFAR-10 pad, crop, flip, normalize", "cifar10", 256, (*PEERS, "limit", "ours, ten times the data")
+    ),
+    "mnist": Workload("MNIST, normalize", "mnist", 32),
+    "lra": Workload("Gray CIFAR-10 tokens", "cifar10", 256),
+    "bit": Workload("BiT 160 to 128 with mixup", "cifar10", 128, PEERS),
+    "photos": Workload(
+        "Random resized crop, original JPEGs", None, 64, (*PEERS, "limit", "ours, one thread")
+    ),
+    "photos_256": Workload("Random resized crop, stored at 256", None, 64, store_size=256),
+    "color_mnist": Workload("ColorMNIST", "mnist", 256, ("tf.data",)),
+    "denoise": Workload("MNIST with fixed noise", "mnist", 256, ("tf.data", "limit")),
+    "diffusion": Workload("MNIST with a noise schedule", "mnist", 256, ("tf.data", "limit")),
 }
+
+
+class Job(NamedTuple):
+    """All that a contender's process is told."""
+
+    name: str
+    data_dir: str | None
+    tfds_dir: str | None
+    photos: str | None
+    scratch: Path  # for a contender's own prepared files
+
+    @property
+    def workload(self) -> Workload:
+        return WORKLOADS[self.name]
+
+    @property
+    def batch_size(self) -> int:
+        return self.workload.batch_size
+
+    @property
+    def is_photos(self) -> bool:
+        return self.workload.dataset is None
+
+    def source(self) -> ip.Source:
+        name = self.workload.dataset or str(self.photos)
+        return ip.load(name, data_dir=self.data_dir, store_size=self.workload.store_size)

@@ -1,16 +1,19 @@
 """From a step to a batch: plan the rows, read them, put them on devices, transform them."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from input_pipeline import fields
 from input_pipeline.errors import whole_number
+from input_pipeline.fused.program import Program, fuse
 from input_pipeline.parallel import usable_cores
-from input_pipeline.photos.decode import FORM
+from input_pipeline.prefetch import Prefetcher
+from input_pipeline.reading import Reader
 from input_pipeline.sampler import EvalSampler, TrainSampler
 from input_pipeline.sharding import Placement
 from input_pipeline.source import Source
@@ -19,7 +22,8 @@ from input_pipeline.transforms.rng import Draws
 
 RawBatch = tuple[Batch, Draws]
 
-_BYTES_PER_BURST, _STEPS_PER_BURST = 8 << 20, 16
+_BYTES_PER_BURST, _STEPS_PER_BURST = 12 << 20, 32
+_MOST_FUSED_THREADS = 4  # more would wait on memory and on the interpreter
 
 
 class BatchMaker:
@@ -42,60 +46,64 @@ class BatchMaker:
                 f"Expected a source, not a {type(source).__name__}. Make one with load(name, split=...), "
                 "from_arrays(dict) or as_source(object)."
             )
-        self.source = source
+        self.source, self.shuffle = source, shuffle
         self.batch_size = whole_number("batch_size", batch_size, least=1)
         self.seed = whole_number("seed", seed)
         self.transform = chain() if transform is None else chain(transform)
-        threads = None if num_threads is None else whole_number("num_threads", num_threads, least=1)
-        # One thread outruns any model on arrays, and a user's own object may not be thread-safe.
-        self.num_threads, self._cropper = threads or 1, None
-        if source.info.encoded:  # threads share each batch's photos, so few batches are held at once
-            from input_pipeline.photos.cropping import PhotoCropper  # OpenCV is slow to import
-
-            self._cropper = PhotoCropper(source, self.transform, threads or usable_cores())
-            self.num_threads = self.num_threads if source.info.in_place else 1
+        self._threads = None if num_threads is None else whole_number("num_threads", num_threads, least=1)
         self.placement = Placement(sharding, self.batch_size)
-        self._training, self.shuffle = training, shuffle
         stream = len(source), self.batch_size, self.seed, self.placement.rows
-        self._plan = TrainSampler(*stream, shuffle) if training else EvalSampler(*stream)
-        self._fields = [name for name, field in source.info.fields.items() if fields.is_numeric(field.dtype)]
-        shapes = {name: field.shape for name, field in source.info.fields.items()}
-        shapes |= {"image": self._cropper.shape} if self._cropper else {}
-        row_bytes = sum(
-            math.prod(shapes[name]) * source.info.fields[name].dtype.itemsize for name in self._fields
+        sampler = TrainSampler(*stream, shuffle) if training else EvalSampler(*stream)
+        self.reader = Reader(source, sampler, self.transform)
+        self.jitted = jax.jit(self.transform.__call__, out_shardings=self.placement.sharding)
+
+    @functools.cached_property
+    def program(self) -> Program | None:
+        if not self.placement.is_one_cpu:
+            return None
+        return fuse(self.transform, self.reader.steps_done, self.reader.layout)
+
+    def make(self, step: int, *, raw: bool = False) -> Any:
+        step = whole_number("step", step)
+        (fetched,) = self._fetch(range(step, step + 1), raw, self._threads or usable_cores())
+        return self.finish(fetched, raw)
+
+    def prefetcher(self, stop: int | None, raw: bool) -> Prefetcher[Any]:
+        """It serves what `finish` takes."""
+        info, program = self.source.info, None if raw else self.program
+        cores = self._threads or usable_cores()
+        if info.in_place:  # a user's own object may not be thread-safe
+            threads = self._threads or 1
+        elif info.encoded:  # threads share each batch's photos; a second batch fills the gaps
+            threads = min(cores, 2)
+        else:  # one thread gathers faster than any model trains
+            threads = self._threads or (min(cores, _MOST_FUSED_THREADS) if program else 1)
+        step_bytes = len(self.placement.rows) * (program.row_bytes if program else self.reader.row_bytes)
+        burst = (
+            1
+            if info.encoded or info.in_place
+            else min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + step_bytes))
         )
-        self.burst = min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + row_bytes * len(self.placement.rows)))
-        self._apply = jax.jit(self.transform.__call__, out_shardings=self.placement.sharding)
+        fetch = functools.partial(self._fetch, raw=raw, decoding_threads=math.ceil(cores / threads))
+        return Prefetcher(fetch, num_threads=threads, burst=burst, stop=stop)
 
-    def make(self, step: int) -> Batch:
-        return self.finish(self.fetch_to_finish(step))
-
-    def fetch(self, step: int) -> RawBatch:
-        """The untransformed batch and its draws, on the devices. Safe on any thread."""
-        return self.placement.put(self._host_rows(step))
-
-    def fetch_to_finish(self, step: int) -> RawBatch:
-        """As `fetch`, except that on one CPU device `jit` takes NumPy rows faster than we can put them."""
-        return self._host_rows(step) if self.placement.is_one_cpu else self.fetch(step)
-
-    def finish(self, raw: RawBatch) -> Batch:
+    def finish(self, fetched: Any, raw: bool) -> Any:
         """For the consumer's thread: processes must launch computations in the same order."""
-        return self._apply(*raw)
+        return fetched if raw or self.program else self.jitted(*fetched)
 
-    def _host_rows(self, step: int) -> Any:
-        ids, keys = self._plan(step)
-        rows = self._read(ids, keys) if self._training else self._read_padded(ids, keys)
-        return {**rows, "id": ids}, Draws(keys, self._cropper.steps_done if self._cropper else 0)
+    def _fetch(self, steps: range, raw: bool, decoding_threads: int) -> Sequence[Any]:
+        plan = self.reader.plan(steps)
+        rows = self.reader.read(plan, decoding_threads)
+        if not raw and self.program:
+            return list(
+                map(self.placement.put, _by_step(self.program(rows, plan.draws, len(steps)), len(steps)))
+            )
+        draws = (Draws(keys, self.reader.steps_done) for keys in np.split(plan.draws, len(steps)))
+        pairs = zip(_by_step(rows, len(steps)), draws, strict=True)
+        # On one CPU device, `jit` takes NumPy rows faster than we can put them.
+        return list(pairs if self.placement.is_one_cpu and not raw else map(self.placement.put, pairs))
 
-    def _read(self, ids: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
-        rows = self.source._read(ids, [*self._fields, FORM] if self._cropper else self._fields)
-        if self._cropper:
-            rows["image"] = self._cropper(rows["image"], rows.pop(FORM), keys)
-        return {name: fields.for_batch(name, values) for name, values in rows.items()}
 
-    def _read_padded(self, ids: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
-        mask = ids >= 0
-        rows = self._read(ids[mask], keys[mask])
-        if missing := int((~mask).sum()):  # padding only ever comes last
-            rows = {k: np.pad(v, [(0, missing)] + [(0, 0)] * (v.ndim - 1)) for k, v in rows.items()}
-        return {**rows, "mask": mask}
+def _by_step(rows: dict[str, np.ndarray], count: int) -> list[dict[str, np.ndarray]]:
+    stacks = (values.reshape(count, len(values) // count, *values.shape[1:]) for values in rows.values())
+    return [dict(zip(rows, values, strict=True)) for values in zip(*stacks, strict=True)]

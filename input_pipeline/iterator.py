@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 
 from input_pipeline import position
-from input_pipeline.batches import BatchMaker, RawBatch
+from input_pipeline.batches import BatchMaker
 from input_pipeline.folders import StrPath
 from input_pipeline.prefetch import Prefetcher
 
@@ -23,7 +23,7 @@ class BatchIterator(Iterator[Any]):
         self._maker, self._start, self._stop, self._raw = maker, start, stop, raw
         self._step = start
         self._closed = False
-        self._prefetcher: Prefetcher[RawBatch] | None = None
+        self._prefetcher: Prefetcher[Any] | None = None
 
     def __next__(self) -> Any:
         if self._closed or (self._stop is not None and self._step >= self._stop):
@@ -31,12 +31,8 @@ class BatchIterator(Iterator[Any]):
             raise StopIteration
         try:
             if self._prefetcher is None:
-                maker = self._maker
-                fetch = maker.fetch if self._raw else maker.fetch_to_finish
-                self._prefetcher = Prefetcher(
-                    fetch, num_threads=maker.num_threads, burst=maker.burst, stop=self._stop
-                )
-            element = self._deliver(self._prefetcher.get(self._step))
+                self._prefetcher = self._maker.prefetcher(self._stop, self._raw)
+            element = self._maker.finish(self._prefetcher.get(self._step), self._raw)
         except BaseException as error:
             self._stop_threads()  # the traceback may keep this iterator alive for long
             if isinstance(error, StopIteration):  # it would end the user's loop in silence
@@ -44,9 +40,6 @@ class BatchIterator(Iterator[Any]):
             raise
         self._step += 1
         return element
-
-    def _deliver(self, raw: RawBatch) -> Any:
-        return raw if self._raw else self._maker.finish(raw)
 
     def get_state(self) -> dict[str, Any]:
         """The position after the batches consumed so far, ready for `json.dump`."""
@@ -76,7 +69,9 @@ class BatchIterator(Iterator[Any]):
     @functools.cached_property
     def element_spec(self) -> Any:
         """A batch with a `jax.ShapeDtypeStruct` in place of each array."""
-        return jax.eval_shape(self._deliver, self._maker.fetch(0))
+        return jax.eval_shape(
+            (lambda *raw: raw) if self._raw else self._maker.jitted, *self._maker.make(0, raw=True)
+        )
 
     def reset(self) -> None:
         """Goes back to the step that this iterator started at."""

@@ -77,7 +77,7 @@ class Loader(_Stream):
 
     def raw(self, step: int) -> RawBatch:
         """The untransformed batch and its draws: `transform(batch, draws)` is `loader[step]`."""
-        return self._maker.fetch(step)
+        return self._maker.make(step, raw=True)
 
     def iterate(self, start: int = 0, stop: int | None = None, *, raw: bool = False) -> BatchIterator:
         """Prefetches steps `start` to `stop`. With `raw`, it yields what `raw(step)` gives."""

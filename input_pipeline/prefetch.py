@@ -3,7 +3,7 @@
 import collections
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
@@ -13,32 +13,46 @@ THREAD_NAME = "input_pipeline"
 
 
 class Prefetcher(Generic[T]):
-    """Serves `fetch(step)` while threads work on the steps that follow, up to `stop`.
+    """Serves one step of `fetch(steps)` while threads work on the steps that follow, up to `stop`.
 
     The threads hold no reference to this object, so dropping it ends them. Only a few steps are
     ever queued, so a program can exit while one is alive.
 
-    Steps are queued `burst` at a time: on a busy machine, waking a thread costs the consumer more
-    than a small batch does.
+    Steps are fetched `burst` at a time: waking a thread, and each call into NumPy, costs more than
+    the work on a small batch does.
     """
 
-    def __init__(self, fetch: Callable[[int], T], *, num_threads: int, burst: int, stop: int | None) -> None:
-        self._fetch, self._stop = fetch, stop
-        self._low_water, self._depth = num_threads + burst, num_threads + 2 * burst
-        self._queue: collections.deque[tuple[int, Future[T]]] = collections.deque()
+    def __init__(
+        self, fetch: Callable[[range], Sequence[T]], *, num_threads: int, burst: int, stop: int | None
+    ) -> None:
+        self._fetch, self._burst, self._stop, self._depth = fetch, burst, stop, num_threads + 1
+        self._queue: collections.deque[tuple[range, Future[Sequence[T]]]] = collections.deque()
+        self._ready: dict[int, T] = {}
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=THREAD_NAME)
         self.close = weakref.finalize(self, _shut_down, self._pool)
 
     def get(self, step: int) -> T:
-        """Raises whatever `fetch(step)` raised; asking again tries again."""
-        if self._queue and self._queue[0][0] != step:
-            while self._queue:
+        """Raises whatever fetching `step` raised; asking again tries again."""
+        if step not in self._ready:
+            while self._queue and self._queue[0][0].start != step:
                 self._queue.pop()[1].cancel()
-        if len(self._queue) <= self._low_water:
-            end = step + self._depth if self._stop is None else min(step + self._depth, self._stop)
-            for later in range(step + len(self._queue), end):
-                self._queue.append((later, self._pool.submit(self._fetch, later)))
-        return self._queue.popleft()[1].result()
+            self._top_up(step)
+            steps, future = self._queue.popleft()
+            if len(steps) > 1 and future.exception():  # the fault may be a later step's
+                return self._fetch(steps[:1])[0]
+            self._ready = dict(zip(steps, future.result(), strict=True))
+            self._top_up(steps.stop)
+        return self._ready.pop(step)
+
+    def _top_up(self, start: int) -> None:
+        while len(self._queue) < self._depth:
+            start = self._queue[-1][0].stop if self._queue else start
+            steps = range(
+                start, start + self._burst if self._stop is None else min(start + self._burst, self._stop)
+            )
+            if not steps:
+                return
+            self._queue.append((steps, self._pool.submit(self._fetch, steps)))
 
 
 def _shut_down(pool: ThreadPoolExecutor) -> None:

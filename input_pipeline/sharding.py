@@ -28,21 +28,20 @@ class Placement:
             raise ValueError("The sharding has no device in this process. Build it from jax.devices().")
         # Devices that replicate one another share their rows, which are read once.
         self.rows = np.unique(np.concatenate([np.arange(s.start, s.stop) for s in spans.values()]))
+        starts = {span.start: int(np.searchsorted(self.rows, span.start)) for span in spans.values()}
         self._local = {
-            device: slice(*np.searchsorted(self.rows, [span.start, span.stop]))
-            for device, span in spans.items()
+            span.start: slice(starts[span.start], starts[span.start] + len(span)) for span in spans.values()
         }
 
     def put(self, local: Any) -> Any:
         """Turns a tree of this process's rows into global arrays. It launches no computation."""
-        if self.sharding.is_fully_addressable:
-            return jax.device_put(local, self.sharding)
         return jax.tree.map(self._assemble, local)
 
     def _assemble(self, local: np.ndarray) -> jax.Array:
-        shards = [jax.device_put(local[rows], device) for device, rows in self._local.items()]
         shape = (self._batch_size, *local.shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, self.sharding, shards)
+        return jax.make_array_from_callback(
+            shape, self.sharding, lambda at: local[self._local[at[0].start or 0]]
+        )
 
 
 def _for_any_rank(sharding: Sharding | None) -> Sharding:

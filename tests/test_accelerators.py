@@ -97,7 +97,7 @@ def test_256_hosts_cover_each_batch_once_and_plan_only_their_share(monkeypatch):
             super().__init__()
             self.host = host
 
-        device_set = set(devices)
+        device_set = frozenset(devices)
 
         def shard_shape(self, shape):
             return (shape[0] // len(devices),)

@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from input_pipeline.arrays import aligned_empty
+from input_pipeline.buffers import Buffers
 from input_pipeline.photos.decode import FORM, Form, decode
 from input_pipeline.prefetch import THREAD_NAME
-from input_pipeline.source import Source
+from input_pipeline.source import Field, Source
 from input_pipeline.transforms.base import Transform
 from input_pipeline.transforms.geometry import TooSmallError
 from input_pipeline.transforms.moves import Crop, Flip, Move, Resize
@@ -22,8 +22,8 @@ _UNLIKE_FORMS = np.array([[1 << 15, 1 << 14], [1 << 14, 1 << 15]])
 class PhotoCropper:
     """Refuses at the start a transform that some photo of the source would not fit."""
 
-    def __init__(self, source: Source, transform: Transform, num_threads: int) -> None:
-        self._transform, self._num_threads = transform, num_threads
+    def __init__(self, source: Source, transform: Transform) -> None:
+        self._transform, self._buffers = transform, Buffers()
         # An object's sizes cannot be had without reading it all, so there two made-up ones stand for them.
         forms = _UNLIKE_FORMS if source.info.in_place else source._column(FORM)
         _, ids = np.unique(forms[:, 0].astype(np.int64) << 32 | forms[:, 1], return_index=True)
@@ -38,15 +38,15 @@ class PhotoCropper:
                 "resize(n), random_resized_crop(n), or resize(short_side=n) and then a crop."
             )
         self.steps_done = len(moves)
-        self.shape = (int(np.max(heights)), int(np.max(widths)), 3)
-        self._dtype = np.dtype(np.float32 if moves and getattr(moves[0], "exact", False) else np.uint8)
+        dtype = np.float32 if moves and getattr(moves[0], "exact", False) else np.uint8
+        self.field = Field((int(np.max(heights)), int(np.max(widths)), 3), np.dtype(dtype))
 
     def _moves(self, forms: np.ndarray, keys: np.ndarray) -> list[Move]:
         return self._transform.leading_moves(forms[:, 0].astype(np.int64), forms[:, 1].astype(np.int64), keys)
 
-    def __call__(self, blobs: np.ndarray, forms: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    def __call__(self, blobs: np.ndarray, forms: np.ndarray, keys: np.ndarray, threads: int) -> np.ndarray:
         count = len(blobs)
-        images = aligned_empty((count, *self.shape), self._dtype)
+        images = self._buffers.take((count, *self.field.shape), self.field.dtype)
         moves = [_by_image(move, count) for move in self._moves(forms, keys)] if count else []
         jobs = iter(list(zip(images, blobs, map(Form._make, forms.tolist()), *moves, strict=True)))
 
@@ -54,9 +54,11 @@ class PhotoCropper:
             for out, data, form, *own_moves in jobs:  # shared: each thread takes the next photo
                 _decode_into(out, data, form, own_moves)
 
-        with ThreadPoolExecutor(self._num_threads, thread_name_prefix=THREAD_NAME) as pool:
-            for thread in [pool.submit(work) for _ in range(min(self._num_threads, count))]:
-                thread.result()
+        with ThreadPoolExecutor(threads, thread_name_prefix=THREAD_NAME) as pool:
+            helpers = [pool.submit(work) for _ in range(min(threads, count) - 1)]
+            work()
+            for helper in helpers:
+                helper.result()
         return images
 
 

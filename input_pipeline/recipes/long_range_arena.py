@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
@@ -56,11 +55,11 @@ def lra(
 
     def as_sequence(batch: Batch, _: Rng) -> Batch:
         pixels = batch["image"].reshape(len(batch["id"]), -1) if flatten else batch["image"]
-        inputs = pixels.astype(jnp.float32) / 255 if normalize else pixels.astype(jnp.int32)
+        inputs = pixels.astype(np.float32) / 255 if normalize else pixels.astype(np.int32)
         others = {key: value for key, value in batch.items() if key not in ("image", "label")}
         return {**others, "inputs": inputs, "targets": batch["label"]}
 
-    transform = batch_transform("lra", as_sequence)
+    transform = batch_transform("lra", as_sequence, takes_numpy=True)
     return Recipe(
         sources,
         info=class_info(sources),

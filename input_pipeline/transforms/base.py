@@ -21,9 +21,11 @@ class Step(NamedTuple):
     name: str  # keys the step's draws, so renaming one changes what a seed gives
     run: Callable[..., Any]  # (batch, rng) to the new batch; or if geometric, (height, width, rng) to a move
     geometric: bool = False
+    takes_numpy: bool = False  # whether `run` gives NumPy for NumPy, and treats each row by itself
+    fused: Any = None  # its settings, where `fused` has a loop for it
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Transform:
     """A pure function of `(batch, draws)`, the pair that `Loader.raw` gives."""
 
@@ -45,7 +47,7 @@ class Transform:
 
     def _apply(self, batch: Batch, draws: Draws) -> Batch:
         batch = {name: jnp.asarray(value) for name, value in batch.items()}
-        remaining = self._with_rngs(jnp.asarray(draws.keys))[draws.steps_done :]
+        remaining = self.with_rngs(jnp.asarray(draws.keys))[draws.steps_done :]
         for geometric, group in itertools.groupby(remaining, lambda pair: pair[0].geometric):
             pairs = list(group)
             if geometric:
@@ -62,10 +64,10 @@ class Transform:
     def leading_moves(self, heights: PerImage, widths: PerImage, keys: Any) -> list[Move]:
         """What the geometric transforms at the start of the chain do to images of these sizes."""
         return _plan(
-            itertools.takewhile(lambda pair: pair[0].geometric, self._with_rngs(keys)), heights, widths
+            itertools.takewhile(lambda pair: pair[0].geometric, self.with_rngs(keys)), heights, widths
         )
 
-    def _with_rngs(self, keys: Any) -> list[tuple[Step, Rng]]:
+    def with_rngs(self, keys: Any) -> list[tuple[Step, Rng]]:
         occurrences: Mapping[str, Any] = collections.defaultdict(itertools.count)
         return [(step, Rng(keys, f"{step.name}/{next(occurrences[step.name])}")) for step in self.steps]
 
@@ -92,18 +94,18 @@ def chain(*transforms: Transform) -> Transform:
     return Transform(tuple(step for each in transforms for step in each.steps))
 
 
-def batch_transform(name: str, apply: Callable[[Batch, Rng], Batch]) -> Transform:
-    return Transform((Step(name, apply),))
+def batch_transform(name: str, apply: Callable[[Batch, Rng], Batch], **about: Any) -> Transform:
+    return Transform((Step(name, apply, **about),))
 
 
 def geometric_transform(name: str, plan: Callable[[PerImage, PerImage, Rng], Move]) -> Transform:
     return Transform((Step(name, plan, geometric=True),))
 
 
-def image_transform(name: str, apply: Callable[[jax.Array, Rng], jax.Array]) -> Transform:
+def image_transform(name: str, apply: Callable[[jax.Array, Rng], jax.Array], **about: Any) -> Transform:
     """A transform that changes "image", of shape (B, H, W, C), and nothing else."""
     return batch_transform(
-        name, lambda batch, rng: {**batch, "image": apply(field(batch, "image", name), rng)}
+        name, lambda batch, rng: {**batch, "image": apply(field(batch, "image", name), rng)}, **about
     )
 
 

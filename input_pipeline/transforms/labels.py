@@ -1,27 +1,35 @@
 """Transforms that change labels."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from input_pipeline.errors import whole_number
 from input_pipeline.transforms.base import Batch, Transform, batch_transform, field
 from input_pipeline.transforms.pixels import random_box
 from input_pipeline.transforms.rng import Rng
 
+_QUANTILES = 4096
+
 
 def one_hot(num_classes: int) -> Transform:
     """Turns "label" into float32 rows of `num_classes`."""
     num_classes = whole_number("num_classes", num_classes, least=1)
 
-    def apply(batch: Batch, _: Rng) -> Batch:
+    def apply(batch: Batch, rng: Rng) -> Batch:
         labels = field(batch, "label", "one_hot")
         if not jnp.issubdtype(labels.dtype, jnp.integer):
             raise ValueError(f"one_hot needs integer labels, not {labels.dtype}. Apply it only once.")
-        return {**batch, "label": jax.nn.one_hot(labels, num_classes, dtype=jnp.float32)}
+        return {**batch, "label": (labels[..., None] == rng.xp.arange(num_classes)).astype(np.float32)}
 
-    return batch_transform("one_hot", apply)
+    return batch_transform("one_hot", apply, takes_numpy=True)
+
+
+class Mixup(NamedTuple):
+    kept: Callable[[Rng], Any]  # the share of each row that it keeps
 
 
 def mixup(alpha: float, *, per_example: bool = False) -> Transform:
@@ -56,17 +64,25 @@ def _mixing(
     if not alpha > 0:
         raise ValueError(f"alpha must be above 0, not {alpha}. For no {name}, leave it out of the chain.")
 
+    from scipy.special import betaincinv  # slow to import
+
+    # Looked up, the draw is the same in NumPy, on every device and in every release of JAX.
+    quantiles = betaincinv(alpha, alpha, (np.arange(_QUANTILES) + 0.5) / _QUANTILES).astype(np.float32)
+
+    def draw(rng: Rng) -> Any:
+        return rng.xp.asarray(quantiles)[rng.integers("weight", _QUANTILES, whole_batch=not per_example)]
+
     def apply(batch: Batch, rng: Rng) -> Batch:
         images, labels = field(batch, "image", name), field(batch, "label", name)
         if labels.ndim != 2:
             raise ValueError(f"{name} needs one-hot labels. Put one_hot(num_classes) before it.")
-        kept = rng.beta(alpha, per_example=per_example)
+        kept = draw(rng)
         if "mask" in batch:  # a real row is never mixed with padding
             kept = jnp.where(batch["mask"] & batch["mask"][::-1], kept, 1)
         images, kept = mix(images, kept, rng)
         return {**batch, "image": images, "label": _blend(labels, kept)}
 
-    return batch_transform(name, apply)
+    return batch_transform(name, apply, fused=Mixup(draw) if name == "mixup" else None)
 
 
 def _blend(values: jax.Array, kept: jax.Array) -> jax.Array:

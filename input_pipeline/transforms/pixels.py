@@ -1,7 +1,7 @@
 """Transforms that change pixel values."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,11 @@ _LUMA = np.array([0.2989, 0.587, 0.114], np.float32)
 # Each channel's share of gray for every byte, rounded as TensorFlow rounds it. Looking the
 # products up keeps XLA from fusing them into the sum, which would change 26 colours.
 _LUMA_TERMS = _LUMA[:, None] * (np.arange(256, dtype=np.float32) * np.float32(1 / 255))
+
+
+class Scaling(NamedTuple):
+    centre: np.ndarray
+    scale: np.ndarray
 
 
 def normalize(*, mean: float | Sequence[float] = 0.5, std: float | Sequence[float] = 0.5) -> Transform:
@@ -33,7 +38,7 @@ def normalize(*, mean: float | Sequence[float] = 0.5, std: float | Sequence[floa
             raise ValueError(f"normalize needs one mean and std, or one for each of {channels} channels.")
         return (images.astype(jnp.float32) - centre) * scale
 
-    return image_transform("normalize", apply)
+    return image_transform("normalize", apply, fused=Scaling(centre, scale))
 
 
 def grayscale() -> Transform:

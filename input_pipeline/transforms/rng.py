@@ -31,18 +31,23 @@ class Rng:
         self._keys, self._identity = keys, identity
         self.xp: Any = np if isinstance(keys, np.ndarray) else jnp
 
-    def _key(self, purpose: str, first_word: int = 0) -> hashing.Key:
-        key = self._keys[:, first_word], self._keys[:, first_word + 1]
+    def _key(self, purpose: str, whole_batch: bool = False) -> hashing.Key:
+        key = self._keys[:, 2 * whole_batch], self._keys[:, 2 * whole_batch + 1]
         return hashing.fold(key, *hashing.named_key(f"{self._identity}/{purpose}"))
 
-    def _bits(self, purpose: str, shape: tuple[int, ...]) -> Any:
-        a, b = map(_once, self._key(purpose)) if shape else self._key(purpose)
+    def _bits(self, purpose: str, shape: tuple[int, ...], whole_batch: bool = False) -> Any:
+        key = self._key(purpose, whole_batch)
+        a, b = map(_once, key) if shape else key
         counter = self.xp.arange(math.prod(shape), dtype=np.uint32)
         return hashing.bits((a[:, None], b[:, None]), counter).reshape(len(a), *shape)
 
-    def integers(self, purpose: str, below: Any, shape: tuple[int, ...] = ()) -> Any:
-        """int32 in range(below)."""
-        return _once((self._bits(purpose, shape) % self.xp.asarray(below, np.uint32)).astype(np.int32))
+    def integers(
+        self, purpose: str, below: Any, shape: tuple[int, ...] = (), *, whole_batch: bool = False
+    ) -> Any:
+        """int32 in range(below). With `whole_batch`, every row of a batch has the same."""
+        return _once(
+            (self._bits(purpose, shape, whole_batch) % self.xp.asarray(below, np.uint32)).astype(np.int32)
+        )
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         """float32 strictly between 0 and 1."""
@@ -52,19 +57,13 @@ class Rng:
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * self.uniform(purpose, shape) - 1)
 
-    def beta(self, alpha: float, *, per_example: bool) -> jax.Array:
-        """Beta(alpha, alpha) for each example, or of shape (1,) for the whole batch."""
-        keys = self.example_keys() if per_example else self.batch_key()[None]
-        with jax.threefry_partitionable(True):  # the user's setting must not change the draw
-            return _once(jax.vmap(lambda key: jax.random.beta(key, alpha, alpha, dtype=jnp.float32))(keys))
-
     def example_keys(self) -> jax.Array:
         """A `jax.random` key for each example."""
         return _jax_keys(self._key("key"))
 
     def batch_key(self) -> jax.Array:
         """One `jax.random` key for the whole batch."""
-        return _jax_keys(self._key("key", first_word=2))[0]
+        return _jax_keys(self._key("key", whole_batch=True))[0]
 
 
 def _once(values: Any) -> Any:

@@ -1,0 +1,78 @@
+"""The workloads in NumPy and OpenCV, for loaders that bring no transforms of their own.
+
+Their batches stay uint8, and `finisher` converts them under `jit`, which is the fastest way for them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import cv2
+import jax
+import jax.numpy as jnp
+import numpy as np
+import simplejpeg
+
+from benchmarks.workloads import Job
+from input_pipeline.transforms.pixels import to_gray
+
+
+def arrays(job: Job) -> tuple[np.ndarray, np.ndarray]:
+    """The images in memory, padded or gray ahead of time, or as JPEG bytes; and the labels."""
+    source = job.source()
+    if job.is_photos:
+        images = np.array([bytes(data) for data in source._column("image")], object)
+    else:
+        images = to_gray(source.column("image")) if job.name == "lra" else source.column("image")
+    padding = [(0, 0), (4, 4), (4, 4), (0, 0)]
+    return np.pad(images, padding) if job.name == "augment" else images, source.column("label")
+
+
+def one_image(name: str, image: Any, rng: np.random.Generator) -> np.ndarray:
+    if name in ("mnist", "lra"):
+        return image
+    if name in ("augment", "bit"):
+        image, side = (image, 32) if name == "augment" else (cv2.resize(image, (160, 160)), 128)
+        top, left = rng.integers(len(image) - side + 1, size=2)
+        image = image[top : top + side, left : left + side]
+    else:
+        image = cv2.resize(_random_box(simplejpeg.decode_jpeg(image, strict=False), rng), (224, 224))
+    return cv2.flip(image, 1) if rng.random() < 0.5 else image
+
+
+def _random_box(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    for _ in range(10):
+        area, ratio = rng.uniform(0.08, 1) * image.size / 3, (4 / 3) ** rng.uniform(-1, 1)
+        height, width = round((area / ratio) ** 0.5), round((area * ratio) ** 0.5)
+        if 0 < height <= image.shape[0] and 0 < width <= image.shape[1]:
+            top, left = rng.integers(image.shape[0] - height + 1), rng.integers(image.shape[1] - width + 1)
+            return image[top : top + height, left : left + width]
+    return image
+
+
+def whole_batch(name: str, images: np.ndarray, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    if name in ("mnist", "lra"):
+        return images[ids]
+    if name != "augment":
+        return np.stack([one_image(name, images[each], rng) for each in ids])
+    windows = np.lib.stride_tricks.sliding_window_view(images.reshape(len(images), 40, -1), (32, 96), (1, 2))
+    top, left = rng.integers(9, size=(2, len(ids)))
+    batch = windows[ids, top, 3 * left].reshape(-1, 32, 32, 3)
+    flipped = rng.random(len(ids)) < 0.5
+    batch[flipped] = cv2.flip(batch[flipped].reshape(-1, 32, 3), 1).reshape(-1, 32, 32, 3)
+    return batch
+
+
+def finisher(job: Job) -> Callable[[tuple[Any, Any]], Any]:
+    rng = np.random.default_rng(0)
+
+    @jax.jit
+    def finish(images: jax.Array, labels: jax.Array, kept: float) -> dict[str, jax.Array]:
+        if job.name == "lra":
+            return {"inputs": images.astype(jnp.int32), "targets": labels}
+        batch = {"image": images.astype(jnp.float32) / 127.5 - 1, "label": labels}
+        if job.name != "bit":
+            return batch
+        batch["label"] = jax.nn.one_hot(labels, 10)
+        return {name: kept * rows + (1 - kept) * rows[::-1] for name, rows in batch.items()}
+
+    return lambda pair: finish(*pair, rng.beta(0.1, 0.1) if job.name == "bit" else None)

@@ -1,0 +1,37 @@
+"""This library, through its public interface with its defaults."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import input_pipeline as ip
+from benchmarks.workloads import Job
+
+
+def _loader(job: Job, source: ip.Source) -> ip.Loader:
+    data, size = {"train": source}, job.batch_size
+    return {
+        "mnist": lambda: ip.recipes.classification(data, batch_size=size, augment=ip.chain()),
+        "lra": lambda: ip.recipes.lra(data, batch_size=size),
+        "bit": lambda: ip.recipes.transfer(data, batch_size=size),
+        "color_mnist": lambda: ip.recipes.color_mnist(data, batch_size=size),
+        "denoise": lambda: ip.recipes.denoising(data, batch_size=size),
+        "diffusion": lambda: ip.recipes.denoising(data, batch_size=size, schedule="cosine"),
+    }.get(job.name, lambda: ip.recipes.classification(data, batch_size=size))().train
+
+
+def recipe(job: Job) -> Iterator[Any]:
+    return iter(_loader(job, job.source()))
+
+
+def tenfold(job: Job) -> Iterator[Any]:
+    """From a store of ten copies, far larger than any CPU cache."""
+    if not (job.scratch / "tenfold").exists():
+        job.source().select(np.tile(np.arange(len(job.source())), 10)).save(job.scratch / "tenfold")
+    return iter(_loader(job, ip.load(job.scratch / "tenfold")))
+
+
+def one_thread(job: Job) -> Iterator[Any]:
+    usual = _loader(job, job.source())
+    return iter(ip.Loader(usual.source, job.batch_size, transform=usual.transform, num_threads=1))

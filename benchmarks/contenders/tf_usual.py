@@ -1,0 +1,125 @@
+"""tf.data as it is usually written: cached, shuffled, mapped by element, autotuned and prefetched."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import input_pipeline as ip
+from benchmarks.workloads import Job
+from input_pipeline.quiet_tensorflow import import_tensorflow
+
+tf = import_tensorflow()
+
+Example = dict[str, Any]
+
+_PALETTE = np.array([[c & 1, c >> 1 & 1, c >> 2] for c in range(1, 8)], np.float32) / 255
+_SIGNAL = np.sqrt(ip.recipes.noise_schedule("cosine")).astype(np.float32)
+
+
+def batches(job: Job) -> Iterator[Any]:
+    before_cache, after_cache = {
+        "augment": (None, _augment),
+        "mnist": (scaled, None),
+        "lra": (_tokens, None),
+        "bit": (None, _bit),
+        "color_mnist": (None, _colorize),
+        "denoise": (scaled, _add_noise),
+        "diffusion": (scaled, _diffuse),
+    }.get(job.name, (None, lambda example: scaled(crop_photo(example))))
+    dataset = _mapped(_examples(job), before_cache).cache().shuffle(10_000, seed=0).repeat()
+    dataset = _mapped(dataset, after_cache).batch(job.batch_size, drop_remainder=True)
+    return delivered(_mapped(dataset, mixup if job.name == "bit" else None))
+
+
+def delivered(dataset: Any) -> Iterator[Any]:
+    return map(jax.device_put, dataset.prefetch(tf.data.AUTOTUNE).as_numpy_iterator())
+
+
+def _mapped(dataset: Any, function: Any) -> Any:
+    return dataset.map(function, num_parallel_calls=tf.data.AUTOTUNE) if function else dataset
+
+
+def _examples(job: Job) -> Any:
+    """Photos are always the originals."""
+    if job.is_photos:
+        source = ip.load(str(job.photos))
+        files = tf.data.Dataset.from_tensor_slices((source.paths(slice(None)), source.column("label")))
+        return files.map(lambda path, label: {"image": tf.io.read_file(path), "label": label})
+    if not job.tfds_dir:
+        return tf.data.Dataset.from_tensor_slices(job.source()[:])
+    import tensorflow_datasets as tfds
+
+    pairs = tfds.load(
+        job.workload.dataset, split="train", data_dir=job.tfds_dir, download=False, as_supervised=True
+    )
+    return pairs.map(lambda image, label: {"image": image, "label": tf.cast(label, np.int32)})
+
+
+def scaled(example: Example) -> Example:
+    return {**example, "image": tf.cast(example["image"], np.float32) / 127.5 - 1}
+
+
+def _augment(example: Example) -> Example:
+    image = tf.image.random_crop(tf.pad(example["image"], [[4, 4], [4, 4], [0, 0]]), (32, 32, 3))
+    return scaled({**example, "image": tf.image.random_flip_left_right(image)})
+
+
+def _tokens(example: Example) -> Example:
+    return {
+        "inputs": tf.cast(tf.image.rgb_to_grayscale(example["image"]), np.int32),
+        "targets": example["label"],
+    }
+
+
+def _colorize(example: Example) -> Example:
+    color = tf.random.uniform((), 0, 7, np.int32)
+    return {
+        **example,
+        "image": tf.cast(example["image"], np.float32) * tf.gather(_PALETTE, color),
+        "color": color,
+    }
+
+
+def _add_noise(example: Example) -> Example:
+    return {**example, "noisy": example["image"] + tf.random.normal(example["image"].shape)}
+
+
+def _diffuse(example: Example) -> Example:
+    t, noise = tf.random.uniform((), 0, len(_SIGNAL), np.int32), tf.random.normal(example["image"].shape)
+    signal = tf.gather(_SIGNAL, t)
+    return {
+        **example,
+        "t": t,
+        "noise": noise,
+        "noisy": signal * example["image"] + tf.sqrt(1 - signal**2) * noise,
+    }
+
+
+def _bit(example: Example) -> Example:
+    image = tf.image.random_crop(tf.image.resize(example["image"], (160, 160)), (128, 128, 3))
+    return scaled(
+        {"image": tf.image.random_flip_left_right(image), "label": tf.one_hot(example["label"], 10)}
+    )
+
+
+def mixup(batch: Example) -> Example:
+    gammas = tf.random.gamma([2], 0.1)
+    kept = gammas[0] / tf.reduce_sum(gammas)
+    return {name: kept * rows + (1 - kept) * tf.reverse(rows, [0]) for name, rows in batch.items()}
+
+
+def crop_photo(example: Example) -> Example:
+    """Decodes only the crop."""
+    corner, size, _ = tf.image.sample_distorted_bounding_box(
+        tf.io.extract_jpeg_shape(example["image"]),
+        tf.zeros((0, 0, 4)),
+        min_object_covered=0,
+        aspect_ratio_range=(3 / 4, 4 / 3),
+        area_range=(0.08, 1),
+        max_attempts=10,
+        use_image_if_no_bounding_boxes=True,
+    )
+    image = tf.io.decode_and_crop_jpeg(example["image"], tf.concat([corner[:2], size[:2]], 0), channels=3)
+    return {**example, "image": tf.image.random_flip_left_right(tf.image.resize(image, (224, 224)))}

@@ -1,0 +1,73 @@
+"""The benchmark's figures as Markdown tables and a chart."""
+
+import re
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.workloads import OURS, PEERS, WORKLOADS
+
+_BEGIN, _END = "<!-- written by benchmarks.throughput -->", "<!-- end -->"
+
+
+class Result(NamedTuple):
+    rates: list[float]  # images a second, for each turn
+    first_batch: float
+    peak_megabytes: float
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+
+Results = Mapping[str, Result | str]
+
+
+def table(name: str, results: Results) -> str:
+    workload, ours = WORKLOADS[name], results[OURS]
+    lines = [
+        f"### {workload.title}; batch {workload.batch_size}\n",
+        "| Loader | Images a second | Slowest to fastest turn | Ours is | First batch | Peak memory |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for contender, result in results.items():
+        if isinstance(result, str) or isinstance(ours, str):
+            lines.append(f"| {contender} | {result} | | | | |")
+            continue
+        ratio = "" if contender == OURS else f"{ours.rate / result.rate:.2f}x"
+        lines.append(
+            f"| {contender} | {result.rate:,.0f} | {min(result.rates):,.0f} to {max(result.rates):,.0f} "
+            f"| {ratio} | {result.first_batch:.2f} s | {result.peak_megabytes:,.0f} MB |"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def write_page(page: Path, results: Mapping[str, Results]) -> None:
+    """Replaces what an earlier run wrote there, and keeps the rest."""
+    chart = page.with_suffix(".png")
+    _draw(chart, {name: each for name, each in results.items() if len(set(each) & set(PEERS)) > 1} or results)
+    tables = "\n".join(table(name, each) for name, each in results.items())
+    block = f"{_BEGIN}\n![Images a second for each loader]({chart.name})\n\n{tables}{_END}"
+    text = page.read_text() if page.exists() else ""
+    text = text if _BEGIN in text else f"{text}{_BEGIN}{_END}\n"
+    page.write_text(re.sub(f"{_BEGIN}.*?{_END}", lambda _: block, text, flags=re.DOTALL))
+
+
+def _draw(path: Path, results: Mapping[str, Results]) -> None:
+    from matplotlib.figure import Figure
+
+    rows = -(-len(results) // 2)
+    figure = Figure((11, 2.3 * rows), layout="constrained")
+    for number, (name, each) in enumerate(results.items(), 1):
+        shown = {k: v for k, v in each.items() if isinstance(v, Result) and k in (OURS, *PEERS)}
+        axes = figure.add_subplot(rows, 2, number, xticks=[], xmargin=0.18)
+        colors = ["#1f6fb2" if contender == OURS else "#b5b5b5" for contender in shown]
+        axes.bar_label(
+            axes.barh(list(shown), [v.rate for v in shown.values()], color=colors), fmt="{:,.0f}", padding=3
+        )
+        axes.set_title(WORKLOADS[name].title, loc="left", fontsize=11)
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Images a second")
+    figure.savefig(path, dpi=90)

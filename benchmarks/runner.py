@@ -1,0 +1,136 @@
+"""One contender in its own process: it starts, describes its output, then runs a turn when asked."""
+
+import importlib
+import itertools
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks.workloads import CONTENDERS, Job
+
+_WARM_UP_SECONDS = 2.0  # it lets tf.data tune itself
+_DRAIN_SECONDS = 0.3  # what was prefetched during another's turn is not counted
+_EXAMPLES_TO_DESCRIBE = 3072
+
+
+class Output(NamedTuple):
+    """Enough to tell whether two contenders do the same work."""
+
+    form: dict[str, tuple[tuple[int, ...], str]]
+    mean: float
+    spread: float
+    class_means: np.ndarray  # they match only if labels stay with their images
+
+    def fault_against(self, ours: "Output") -> str | None:
+        if self.form != ours.form:
+            return f"its batch is {self.form}"
+        if max(abs(self.mean - ours.mean), abs(self.spread - ours.spread)) > 0.08 * ours.spread:
+            return f"its pixels have mean {self.mean:.3f} and spread {self.spread:.3f}"
+        return (
+            None if np.corrcoef(self.class_means, ours.class_means)[0, 1] > 0.8 else "its labels do not fit"
+        )
+
+
+class Runner:
+    """`first_batch` is the seconds from starting Python. `output` is None for a limit."""
+
+    def __init__(self, job: Job, contender: str, *, only_start: bool = False) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(job, contender, only_start, theirs))
+        start = time.perf_counter()
+        self._process.start()
+        theirs.close()
+        self._pipe.recv()
+        self.first_batch = time.perf_counter() - start
+        self.output: Output | None = None if only_start else self._pipe.recv()
+
+    def turn(self, seconds: float) -> float:
+        """Images a second."""
+        self._pipe.send(seconds)
+        return self._pipe.recv()
+
+    def close(self) -> float:
+        """The peak memory, in megabytes."""
+        self._pipe.send(0)
+        peak = self._pipe.recv()
+        self._process.join()
+        return peak
+
+
+def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None:
+    module, function = CONTENDERS[contender][0].split(".")
+    batches = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), function)(job)
+    jax.block_until_ready(next(batches))
+    pipe.send(None)
+    if not only_start:
+        output = None if contender == "limit" else _describe(batches, job.batch_size)
+        epoch = len(job.source()) // job.batch_size if contender == "tf.data" else 0  # it fills its cache
+        for batch in itertools.islice(batches, epoch):
+            jax.block_until_ready(batch)
+        _rate(batches, _WARM_UP_SECONDS)
+        _settle()
+        pipe.send(output)
+    while seconds := pipe.recv():
+        _rate(batches, _DRAIN_SECONDS)
+        rate = _rate(batches, seconds) * job.batch_size
+        _settle()
+        pipe.send(rate)
+    import psutil
+
+    workers = psutil.Process().children(recursive=True)
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    pipe.send((own + sum(worker.memory_full_info().uss for worker in workers)) / 1e6)
+    for worker in workers:
+        worker.kill()
+    os._exit(0)  # some loaders' threads never end
+
+
+def _rate(batches: Iterator[Any], seconds: float) -> float:
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        jax.block_until_ready(next(batches))
+        count += 1
+    return count / elapsed
+
+
+def _settle() -> None:
+    """Waits until this contender has refilled its buffers, so that it does not slow the next one."""
+    import psutil
+
+    def busy_seconds() -> float:
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return sum(sum(process.cpu_times()[:2]) for process in family)
+
+    for _ in range(50):
+        before = busy_seconds()
+        time.sleep(0.1)
+        if busy_seconds() - before < 0.025:
+            return
+
+
+def _describe(batches: Iterator[Any], batch_size: int) -> Output:
+    means, squares, classes = [], [], []
+    for batch in itertools.islice(batches, _EXAMPLES_TO_DESCRIBE // batch_size):
+        if not all(isinstance(rows, jax.Array) for rows in batch.values()):
+            raise TypeError("A contender must deliver jax.Array.")
+        pixels = np.asarray(batch["inputs" if "inputs" in batch else "image"], np.float32).reshape(
+            batch_size, -1
+        )
+        labels = np.array(batch["targets" if "targets" in batch else "label"])
+        means += pixels.mean(axis=1).tolist()
+        squares += (np.einsum("ij,ij->i", pixels, pixels) / pixels.shape[1]).tolist()
+        classes += (labels.argmax(axis=1) if labels.ndim == 2 else labels).tolist()
+    form = {name: (rows.shape, rows.dtype.name) for name, rows in batch.items() if name != "id"}
+    class_means = np.bincount(classes, means) / np.maximum(np.bincount(classes), 1)
+    return Output(
+        form, float(np.mean(means)), float(np.sqrt(np.mean(squares) - np.mean(means) ** 2)), class_means
+    )
