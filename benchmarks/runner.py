@@ -5,10 +5,10 @@ import itertools
 import multiprocessing
 import os
 import resource
-import sys
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -87,11 +87,18 @@ def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None
     import psutil
 
     workers = psutil.Process().children(recursive=True)
-    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    own = _peak_bytes()
     pipe.send((own + sum(worker.memory_full_info().uss for worker in workers)) / 1e6)
     for worker in workers:
         worker.kill()
     os._exit(0)  # some loaders' threads never end
+
+
+def _peak_bytes() -> int:
+    """On Linux, getrusage's figure would start from the parent process's."""
+    if (status := Path("/proc/self/status")).exists():
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _rate(batches: Iterator[Any], seconds: float) -> float:

@@ -15,7 +15,7 @@ from input_pipeline.datasets.folder_tree import files_under, is_photo
 _CLASSES, _CHECKS, _BATCHES_BETWEEN_CHECKS = 100, 4, 50
 
 
-def _own_megabytes() -> int:
+def own_megabytes() -> int:
     """Resident memory without the file cache, which the kernel takes back at need."""
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["RssAnon"].split()[0]) // 1024
@@ -35,7 +35,7 @@ def _measure(photos: list[str], count: int) -> None:
         for step, batch in enumerate(loader.iterate(stop=_CHECKS * _BATCHES_BETWEEN_CHECKS), 1):
             jax.block_until_ready(batch)
             if step % _BATCHES_BETWEEN_CHECKS == 0:
-                memory.append(_own_megabytes())
+                memory.append(own_megabytes())
         print(f"{count:,} photos: prepared in {seconds:.1f} s; MB while iterating: {memory}")
 
 

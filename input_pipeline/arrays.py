@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.fields import count_classes, standard_fields
-from input_pipeline.source import Field, Info, Rows, Source, digest_of
+from input_pipeline.source import Field, Info, Picked, Rows, Source, digest_of
 
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead of copying it
 _BYTES_PER_HASH_UPDATE = 1 << 24
@@ -58,6 +58,10 @@ class ArraySource(Source):
 
     def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
         return {name: _gather(self.columns[name], ids) for name in fields}
+
+    def _unread(self, name: str, ids: np.ndarray) -> Picked:
+        column = self.columns[name]
+        return Picked(column, ids) if column.flags.c_contiguous else super()._unread(name, ids)
 
     def _digest(self) -> str:
         if self._known_digest:

@@ -1,5 +1,6 @@
 """From a step to a batch: plan the rows, read them, put them on devices, transform them."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from input_pipeline.fused.program import Program, fuse
 from input_pipeline.parallel import usable_cores
 from input_pipeline.prefetch import Prefetcher
 from input_pipeline.reading import Reader
-from input_pipeline.sampler import EvalSampler, TrainSampler
+from input_pipeline.sampler import EvalSampler, Sampler, TrainSampler
 from input_pipeline.sharding import Placement
 from input_pipeline.source import Source
 from input_pipeline.transforms.base import Batch, Transform, chain
@@ -53,8 +54,8 @@ class BatchMaker:
         self._threads = None if num_threads is None else whole_number("num_threads", num_threads, least=1)
         self.placement = Placement(sharding, self.batch_size)
         stream = len(source), self.batch_size, self.seed, self.placement.rows
-        sampler = TrainSampler(*stream, shuffle) if training else EvalSampler(*stream)
-        self.reader = Reader(source, sampler, self.transform)
+        self._sampler = TrainSampler(*stream, shuffle) if training else EvalSampler(*stream)
+        self.reader = Reader(source, self.transform, padded=not training)
         self.jitted = jax.jit(self.transform.__call__, out_shardings=self.placement.sharding)
 
     @functools.cached_property
@@ -62,6 +63,15 @@ class BatchMaker:
         if not self.placement.is_one_cpu:
             return None
         return fuse(self.transform, self.reader.steps_done, self.reader.layout)
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        """The one for transformed batches."""
+        return (
+            dataclasses.replace(self._sampler, derive=self.program.geometry)
+            if self.program
+            else self._sampler
+        )
 
     def make(self, step: int, *, raw: bool = False) -> Any:
         step = whole_number("step", step)
@@ -92,12 +102,11 @@ class BatchMaker:
         return fetched if raw or self.program else self.jitted(*fetched)
 
     def _fetch(self, steps: range, raw: bool, decoding_threads: int) -> Sequence[Any]:
-        plan = self.reader.plan(steps)
-        rows = self.reader.read(plan, decoding_threads)
-        if not raw and self.program:
-            return list(
-                map(self.placement.put, _by_step(self.program(rows, plan.draws, len(steps)), len(steps)))
-            )
+        plan, program = (self._sampler if raw else self.sampler).plan(steps), None if raw else self.program
+        rows = self.reader.gather(plan, leave_images=bool(program and program.makes_images))
+        rows = self.reader.decode(rows, plan, decoding_threads)
+        if program:
+            return self.placement.put_batches(program(rows, plan, len(steps)), len(steps))
         draws = (Draws(keys, self.reader.steps_done) for keys in np.split(plan.draws, len(steps)))
         pairs = zip(_by_step(rows, len(steps)), draws, strict=True)
         # On one CPU device, `jit` takes NumPy rows faster than we can put them.

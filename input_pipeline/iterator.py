@@ -91,7 +91,7 @@ class BatchIterator(Iterator[Any]):
 
         try:
             state = json.loads(epath.Path(filename).read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{filename} is not a saved position: {error}.") from None
         self.set_state(state)
 

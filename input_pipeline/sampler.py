@@ -1,6 +1,10 @@
 """Which examples a step holds, and their draws: pure functions of (size, seed, step)."""
 
+import abc
+import dataclasses
 import math
+import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +13,7 @@ from input_pipeline import hashing
 from input_pipeline.errors import whole_number
 
 _ROUNDS = 8
-_ROWS_PER_BLOCK = 8192  # enough to hide NumPy's cost per call, few enough to stay in cache
+_ROWS_PER_BLOCK = 16384  # enough to hide NumPy's cost per call, few enough to stay in cache
 
 
 class Plan(NamedTuple):
@@ -17,6 +21,7 @@ class Plan(NamedTuple):
 
     ids: np.ndarray  # int32 (rows,); -1 marks padding
     draws: np.ndarray  # uint32 (rows, 4): the example's key, then the whole batch's
+    derived: np.ndarray  # a row for each, made from the draws by the sampler's `derive`
 
 
 def permute(indices: np.ndarray, size: int, key: hashing.Key) -> np.ndarray:
@@ -52,41 +57,67 @@ def _draws(stream: str, seed: int, steps: np.ndarray, visits: np.ndarray, ids: n
     return np.stack(np.broadcast_arrays(*example_key, *batch_key), axis=-1)
 
 
-class TrainSampler:
+def _nothing(draws: np.ndarray) -> np.ndarray:
+    return draws[:, :0]
+
+
+@dataclasses.dataclass
+class Sampler(abc.ABC):
+    """Plans the given `rows` of each batch. `derive` is work on the draws that is cheaper in bulk."""
+
+    size: int
+    batch_size: int
+    seed: int
+    rows: np.ndarray
+    derive: Callable[[np.ndarray], np.ndarray] = dataclasses.field(default=_nothing, kw_only=True)
+
+    @abc.abstractmethod
+    def __call__(self, step: int) -> Plan: ...
+
+    def plan(self, steps: range) -> Plan:
+        """Several steps, end to end."""
+        plans = list(map(self, steps))
+        return plans[0] if len(plans) == 1 else Plan(*map(np.concatenate, zip(*plans, strict=True)))
+
+
+@dataclasses.dataclass
+class TrainSampler(Sampler):
     """Epoch after epoch, each a fresh permutation, cut into batches with nothing dropped."""
 
-    def __init__(self, size: int, batch_size: int, seed: int, rows: np.ndarray, shuffle: bool = True) -> None:
-        self._size, self._batch_size, self._seed, self._rows = size, batch_size, seed, rows
-        self._shuffle = shuffle
-        self._steps_per_block = max(1, _ROWS_PER_BLOCK // len(rows))
-        self._latest: tuple[int, Plan] | None = None
+    shuffle: bool = True
+
+    def __post_init__(self) -> None:
+        self._steps_per_block = max(1, _ROWS_PER_BLOCK // len(self.rows))
+        self._latest: dict[int, Plan] = {}
+        self._lock = threading.Lock()
 
     def __call__(self, step: int) -> Plan:
-        step = whole_number("step", step, below=2**62 // self._batch_size)
+        if not 0 <= step < (limit := 2**62 // self.batch_size):
+            whole_number("step", step, below=limit)
         block, offset = divmod(step, self._steps_per_block)
-        latest = self._latest  # read once: another thread may replace it
-        if latest is None or latest[0] != block:
-            latest = self._latest = block, self._plan_block(block)
-        rows = slice(offset * len(self._rows), (offset + 1) * len(self._rows))
-        return Plan(latest[1].ids[rows], latest[1].draws[rows])
+        with self._lock:
+            if block not in self._latest:  # the one before stays, as another thread may be behind
+                self._latest = {**dict(list(self._latest.items())[-1:]), block: self._plan_block(block)}
+            ids, draws, derived = self._latest[block]
+        rows = slice(offset * len(self.rows), (offset + 1) * len(self.rows))
+        return Plan(ids[rows], draws[rows], derived[rows])
 
     def _plan_block(self, block: int) -> Plan:
         steps = block * self._steps_per_block + np.arange(self._steps_per_block, dtype=np.int64)
-        positions = (steps[:, None] * self._batch_size + self._rows).ravel()
-        epochs, indices = np.divmod(positions, self._size)
-        order_key = hashing.fold_wide(_root_key("order", self._seed), epochs)
-        ids = permute(indices, self._size, order_key) if self._shuffle else indices.astype(np.int32)
-        return Plan(ids, _draws("train", self._seed, steps.repeat(len(self._rows)), epochs, ids))
+        positions = (steps[:, None] * self.batch_size + self.rows).ravel()
+        epochs, indices = np.divmod(positions, self.size)
+        order_key = hashing.fold_wide(_root_key("order", self.seed), epochs)
+        ids = permute(indices, self.size, order_key) if self.shuffle else indices.astype(np.int32)
+        draws = _draws("train", self.seed, steps.repeat(len(self.rows)), epochs, ids)
+        return Plan(ids, draws, self.derive(draws))
 
 
-class EvalSampler:
+class EvalSampler(Sampler):
     """One visit to each example, in order, with the last batch padded."""
 
-    def __init__(self, size: int, batch_size: int, seed: int, rows: np.ndarray) -> None:
-        self._size, self._batch_size, self._seed, self._rows = size, batch_size, seed, rows
-
     def __call__(self, step: int) -> Plan:
-        positions = step * self._batch_size + self._rows
-        ids = np.where(positions < self._size, positions, -1).astype(np.int32)
+        positions = step * self.batch_size + self.rows
+        ids = np.where(positions < self.size, positions, -1).astype(np.int32)
         only_visit = np.zeros(1, np.int64)
-        return Plan(ids, _draws("eval", self._seed, np.array([step], np.int64), only_visit, ids))
+        draws = _draws("eval", self.seed, np.array([step], np.int64), only_visit, ids)
+        return Plan(ids, draws, self.derive(draws))

@@ -1,5 +1,7 @@
 """Which rows of a global batch this process holds, and how they reach its devices."""
 
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ class Placement:
         devices: set[Any] = self.sharding.device_set
         self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
         self._batch_size = batch_size
+        self._kinds: dict[Any, Any] = {}
         try:
             self.sharding.shard_shape((batch_size,))
         except ValueError:
@@ -36,6 +39,27 @@ class Placement:
     def put(self, local: Any) -> Any:
         """Turns a tree of this process's rows into global arrays. It launches no computation."""
         return jax.tree.map(self._assemble, local)
+
+    def put_batches(self, rows: Mapping[str, np.ndarray], count: int) -> list[dict[str, jax.Array]]:
+        """The same for `count` batches that lie end to end."""
+        columns = (
+            self._assemble_each(values.reshape(count, len(self.rows), *values.shape[1:]))
+            for values in rows.values()
+        )
+        return [dict(zip(rows, arrays, strict=True)) for arrays in zip(*columns, strict=True)]
+
+    def _assemble_each(self, stack: np.ndarray) -> list[jax.Array]:
+        if self.is_one_cpu:
+            # JAX's checks cost five times the transfer, and more than the rest of a small batch.
+            # What they lead to is private, so they are the way back if a release changes it.
+            with contextlib.suppress(ImportError, AttributeError, TypeError):
+                from jax._src.interpreters.pxla import batched_device_put
+
+                if (form := (stack.shape[1:], stack.dtype)) not in self._kinds:
+                    self._kinds[form] = jax.typeof(self._assemble(stack[0]))
+                kind, devices = self._kinds[form], list(self.sharding.device_set)
+                return [batched_device_put(kind, self.sharding, [rows], devices) for rows in stack]
+        return list(map(self._assemble, stack))
 
     def _assemble(self, local: np.ndarray) -> jax.Array:
         shape = (self._batch_size, *local.shape[1:])

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,13 @@ class Field(NamedTuple):
     dtype: np.dtype
 
 
+class Picked(NamedTuple):
+    """Stands for `array[rows]`."""
+
+    array: np.ndarray
+    rows: np.ndarray
+
+
 ANY_PHOTO = Field((None, None, 3), np.dtype(np.uint8))
 
 
@@ -46,6 +54,7 @@ class Info:
         encoded: Whether the images are photos, which are decoded and cropped one by one when read.
         in_place: Whether the examples are read from a user's object, with nothing known ahead.
         skipped: The files left out and why, by their position in the whole split.
+        store: The folder that the examples are read from, if any.
     """
 
     name: str
@@ -57,6 +66,7 @@ class Info:
     encoded: bool = False
     in_place: bool = False
     skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    store: Path | None = None
 
     @property
     def class_names(self) -> list[str] | None:
@@ -83,6 +93,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
         """Fresh arrays of `fields` for `ids`, which are known to be in range."""
+
+    def _unread(self, name: str, ids: np.ndarray) -> "Picked":
+        """A field of `ids`, left where it lies if that is one array."""
+        return Picked(self._read(ids, [name])[name], np.arange(len(ids)))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -203,6 +217,9 @@ class Selection(Source):
 
     def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
         return self._parent._read(self._parent_ids(ids), fields)
+
+    def _unread(self, name: str, ids: np.ndarray) -> Picked:
+        return self._parent._unread(name, self._parent_ids(ids))
 
     def _select(self, indices: range | np.ndarray) -> Source:
         if isinstance(indices, range) and indices.step == 1:

@@ -6,6 +6,7 @@ The format is described in docs/formats.md.
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import json
 import logging
 import os
@@ -108,6 +109,8 @@ def open_store(path: Path, *, stamp: str | None = None) -> ArraySource:
                 f"The store {path} has format version {manifest['version']}, but this release reads "
                 f"version {FORMAT_VERSION}. Upgrade flax-input-pipeline, or prepare it again."
             )
+        if manifest.pop("checksum") != digest_of(manifest):
+            raise ValueError("its manifest does not match its checksum")
         if stamp is not None and stamp != manifest["input_stamp"]:
             raise DataError(f"The input of the store {path} has changed.")
         columns = {
@@ -117,10 +120,37 @@ def open_store(path: Path, *, stamp: str | None = None) -> ArraySource:
         num_classes = len(names["label"]) if "label" in names else manifest["num_classes"]
         skipped = {int(row): file for row, file in manifest["skipped"].items()}
         about = {"origin": manifest["origin"], "generated": manifest["generated"], "skipped": skipped}
-        info = Info(manifest["name"], _fields(columns), num_classes, names, encoded=FORM in columns, **about)
+        info = Info(
+            manifest["name"],
+            _fields(columns),
+            num_classes,
+            names,
+            encoded=FORM in columns,
+            store=path,
+            **about,
+        )
         return ArraySource(columns, info, manifest["digest"], reopen=functools.partial(open_store, path))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        StopIteration,
+        RecursionError,
+    ) as error:
         raise DataError(f"The store {path} is damaged ({error}) and must be prepared again.") from error
+
+
+def damaged_files(path: Path) -> list[str]:
+    """Reads all of a store that opens, and names the files that are not as they were written."""
+
+    def sha256(name: str) -> str:
+        with (path / Path(name).name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    entries = json.loads((path / MANIFEST).read_bytes())["fields"].values()
+    return [entry["file"] for entry in entries if sha256(entry["file"]) != entry["sha256"]]
 
 
 def _fields(columns: Mapping[str, Any]) -> dict[str, Field]:
@@ -146,7 +176,7 @@ def write_store(path: Path, name: str, found: Input) -> None:
             "name": name,
             "origin": contents.origin,
             "generated": contents.generated,
-            "skipped": contents.skipped,
+            "skipped": {str(row): reason for row, reason in sorted(contents.skipped.items())},
             "input_stamp": found.stamp,
             "label_names": {field: list(names) for field, names in contents.label_names.items()},
             "size": size,
@@ -154,7 +184,7 @@ def write_store(path: Path, name: str, found: Input) -> None:
             "digest": contents.digest or digest_of(content),
             "fields": entries,
         }
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        (partial / MANIFEST).write_text(json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1))
         for file in partial.iterdir():
             with file.open("r+b") as handle:
                 os.fsync(handle.fileno())

@@ -110,9 +110,9 @@ def test_256_hosts_cover_each_batch_once_and_plan_only_their_share(monkeypatch):
     for host in range(256):
         rows = Placement(HostView(host), batch_size).rows
         sampler = TrainSampler(1_281_167, batch_size, 0, rows)
-        ids, draws = sampler(156)
+        ids, draws, _ = sampler(156)
         assert (ids == whole.ids[rows]).all() and (draws == whole.draws[rows]).all()
-        assert len(sampler._latest[1].ids) / sampler._steps_per_block == len(rows) == batch_size // 256
+        assert len(sampler._plan_block(0).ids) / sampler._steps_per_block == len(rows) == batch_size // 256
         covered[rows] += 1
     assert (covered == 1).all()
 

@@ -29,7 +29,7 @@ def train_and_evaluate(config: ConfigDict, folder: str | Path | None = None) -> 
     )
     _log.info("Workdir: %s", buckets.shown(path))
     with workdir.claim(path), contextlib.closing(Loop(task, config, path)) as loop:
-        workdir.write_json(path / workdir.CONFIG, settings.as_json(config))
+        workdir.write_config(path, settings.as_json(config))
         results = {**task.identity(), **loop.train()}
         workdir.write_json(path / workdir.RESULTS, results)
     _log.info("Results: %s", buckets.shown(path / workdir.RESULTS))
@@ -48,7 +48,7 @@ def open_task(config: ConfigDict) -> Task:
 
 def _finished(path: Path, config: ConfigDict) -> dict[str, Any] | None:
     """The results, if the run in `path` has nothing left to do. Refuses another experiment's."""
-    if saved := workdir.read_json(path / workdir.CONFIG):
+    if saved := workdir.read_config(path):
         settings.check_resumable(saved, config)
         results = workdir.read_json(path / workdir.RESULTS)
         if results and results["step"] == config.num_steps and saved["dataset"] == config.dataset:

@@ -15,7 +15,7 @@ _OPTIONAL_TYPES = {
 
 
 def get_config(folder: str) -> ConfigDict:
-    saved = workdir.read_json(buckets.local_path(folder) / workdir.CONFIG)
+    saved = workdir.read_config(buckets.local_path(folder))
     if saved is None:
         raise RunError(
             f"{folder} holds no run: it has no {workdir.CONFIG}. Check --workdir, or give --config."

@@ -21,6 +21,9 @@ from train.errors import RunError
 
 CONFIG, METRICS, RESULTS = "config.json", "metrics.jsonl", "results.json"
 CHECKPOINTS = "checkpoints"
+FORMAT_VERSION = 1
+
+_FORMAT = "format.json"
 
 
 def create_new(name: str) -> Path:
@@ -51,6 +54,21 @@ def claim(path: Path) -> Iterator[None]:
             if not (hosts.is_first() or lock.exists() or buckets.address_of(path)):
                 raise RunError(f"{path} is not process 0's workdir. Use a shared disk, or a gs:// path.")
         yield
+
+
+def read_config(path: Path) -> dict[str, Any] | None:
+    """That of the run in the workdir, if there is one."""
+    if (version := (read_json(path / _FORMAT) or {}).get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise RunError(
+            f"The workdir has format version {version}, but this release reads version {FORMAT_VERSION}. "
+            "Upgrade flax-input-pipeline."
+        )
+    return read_json(path / CONFIG)
+
+
+def write_config(path: Path, config: Mapping[str, Any]) -> None:
+    write_json(path / _FORMAT, {"version": FORMAT_VERSION})
+    write_json(path / CONFIG, config)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

@@ -1,8 +1,6 @@
 """CIFAR-10 and CIFAR-100: the binary or the Python version, packed or unpacked."""
 
 import dataclasses
-import io
-import pickle
 import tarfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.datasets.base import Dataset, indexed_contents
+from input_pipeline.datasets.pickles import unpickle_arrays
 from input_pipeline.download import Remote
 from input_pipeline.errors import DataError
 from input_pipeline.folders import likely_folders
@@ -98,7 +97,9 @@ class Cifar(Dataset):
         labels = {
             field: np.asarray(batch[label.pickle_key], np.int64) for field, label in self.labels.items()
         }
-        if pixels.dtype != np.uint8 or any(pixels.shape != (*y.shape, _PIXELS) for y in labels.values()):
+        if pixels.dtype != np.uint8 or any(
+            pixels.shape != (len(y), _PIXELS) or y.ndim != 1 for y in labels.values()
+        ):
             raise ValueError(f"it does not hold {_PIXELS:,} bytes and a label for each image")
         return {"image": _channels_last(pixels), **labels}
 
@@ -116,7 +117,7 @@ def _lines(data: bytes) -> list[str]:
 
 
 def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def _read_archive(path: Path, names: set[str]) -> dict[str, bytes]:
@@ -136,24 +137,8 @@ def _read_archive(path: Path, names: set[str]) -> dict[str, bytes]:
     return data
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """Builds NumPy arrays, and refuses to call anything else that a pickle names."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        current = module.replace("numpy.core.", "numpy._core.")
-        if (current, name) not in {
-            ("numpy", "ndarray"),
-            ("numpy", "dtype"),
-            ("numpy._core.multiarray", "_reconstruct"),
-            ("numpy._core.numeric", "_frombuffer"),
-        }:
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which was refused")
-        return super().find_class(current, name)
-
-
 def _unpickle(data: bytes) -> dict[str, Any]:
-    loaded = _ArrayUnpickler(io.BytesIO(data), encoding="latin1").load()
-    return {_text(key): value for key, value in loaded.items()}
+    return {_text(key): value for key, value in unpickle_arrays(data).items()}
 
 
 CIFAR10 = Cifar(

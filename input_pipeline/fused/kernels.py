@@ -1,6 +1,7 @@
 """The loops, compiled by Numba on first use and cached on disk.
 
-Images are (N, H, W * C). `axes` is (N, 2, 7): for the rows and for the columns, `program.Axis`.
+Images are (count, H, W * C), of which `picks` names N.
+`axes` is (N, 2, 7): for the rows and for the columns, `program.Axis`.
 `centre` and `scale` have a value for each element of an output row.
 """
 
@@ -11,6 +12,10 @@ import numba
 import numpy as np
 from numpy import ndarray
 
+from input_pipeline.fused.memory import copy_bytes, prefetch
+
+_CACHE_LINE = 64
+
 
 def _compiled(function: Callable[..., Any]) -> Any:
     try:
@@ -20,46 +25,52 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 @_compiled
-def normalize(images: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
-    for n in range(len(images)):
-        for y in range(images.shape[1]):
-            for x in range(images.shape[2]):
-                out[n, y, x] = (np.float32(images[n, y, x]) - centre[x]) * scale[x]
+def _scale_image(
+    image: ndarray, centre: ndarray, scale: ndarray, out: ndarray, images: ndarray, following: int
+) -> None:
+    """Meanwhile fetches the following image, which lies anywhere in memory, a row at a time."""
+    for y in range(len(out)):
+        for x in range(0, images.shape[2], _CACHE_LINE):
+            prefetch(images, (following * images.shape[1] + y) * images.shape[2] + x)
+        for x in range(out.shape[1]):
+            out[y, x] = (np.float32(image[y, x]) - centre[x]) * scale[x]
+
+
+@_compiled
+def normalize(images: ndarray, picks: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
+    for n in range(len(picks)):
+        _scale_image(images[picks[n]], centre, scale, out[n], images, picks[min(n + 1, len(picks) - 1)])
 
 
 @_compiled
 def crop(
-    images: ndarray, axes: ndarray, channels: int, centre: ndarray, scale: ndarray, out: ndarray
+    images: ndarray,
+    picks: ndarray,
+    axes: ndarray,
+    channels: int,
+    centre: ndarray,
+    scale: ndarray,
+    out: ndarray,
 ) -> None:
-    """Crops and flips a row of bytes, then normalizes it."""
-    row, step = np.empty(out.shape[2], np.uint8), np.uint64(channels)
-    for n in range(len(images)):
-        down, across = axes[n, 0], axes[n, 1]
-        # Unsigned, or each index would be checked for wrapping round, and nothing vectorized.
-        first, count = np.uint64(across[2] * channels), np.uint64((across[3] - across[2]) * channels)
-        start = np.uint64((across[0] + across[1] * across[2]) * channels)
-        for x in range(len(row)):
-            row[x] = 0
-        for y in range(out.shape[1]):
-            if not down[2] <= y < down[3]:
-                for x in range(len(row)):
-                    out[n, y, x] = (np.float32(0) - centre[x]) * scale[x]
-                continue
-            old = np.uint64(down[0] + y)
-            if across[1] > 0:
-                for at in range(count):
-                    row[first + at] = images[n, old, start + at]
-            elif channels == 3:
-                for pixel in range(count // step):
-                    at = pixel * np.uint64(3)
-                    for channel in range(np.uint64(3)):
-                        row[first + at + channel] = images[n, old, start - at + channel]
+    """Crops and flips an image's bytes, then normalizes them."""
+    (_, height, width), moved = images.shape, np.empty(out.shape[1:], np.uint8)
+    for n in range(len(picks)):
+        top, first_row, stop_row = axes[n, 0, 0], axes[n, 0, 2], axes[n, 0, 3]
+        left, sign, first, stop = axes[n, 1, 0], axes[n, 1, 1], axes[n, 1, 2], axes[n, 1, 3]
+        moved.fill(0)
+        for y in range(first_row, stop_row if stop > first else 0):
+            to = y * moved.shape[1] + first * channels
+            start = (picks[n] * height + top + y) * width + (left + sign * first) * channels
+            if sign > 0:
+                copy_bytes(moved, to, images, start, (stop - first) * channels)
+            elif channels == 3:  # a known size needs no call
+                for at in range(0, 3 * (stop - first), 3):
+                    copy_bytes(moved, to + at, images, start - at, 3)
             else:
-                for channel in range(step):
-                    for pixel in range(count // step):
-                        row[first + pixel * step + channel] = images[n, old, start - pixel * step + channel]
-            for x in range(len(row)):
-                out[n, y, x] = (np.float32(row[x]) - centre[x]) * scale[x]
+                for channel in range(channels):
+                    for at in range(0, channels * (stop - first), channels):
+                        copy_bytes(moved, to + at + channel, images, start - at + channel, 1)
+        _scale_image(moved, centre, scale, out[n], images, picks[min(n + 1, len(picks) - 1)])
 
 
 @_compiled
@@ -76,7 +87,13 @@ def _taps(axis: ndarray, at: int) -> tuple[int, int, np.float32, np.float32]:
 
 @_compiled
 def resize(
-    images: ndarray, axes: ndarray, channels: int, centre: ndarray, scale: ndarray, out: ndarray
+    images: ndarray,
+    picks: ndarray,
+    axes: ndarray,
+    channels: int,
+    centre: ndarray,
+    scale: ndarray,
+    out: ndarray,
 ) -> None:
     """Resizes, crops, flips and normalizes: across each old row, then down."""
     size = out.shape[2]
@@ -84,7 +101,7 @@ def resize(
     wide, done = np.empty((images.shape[1], size), np.float32), np.empty(images.shape[1], np.int64)
     for y in range(len(done)):
         done[y] = -1
-    for n in range(len(images)):
+    for n in range(len(picks)):
         for pixel in range(size // channels):
             left, right, near, far = _taps(axes[n, 1], pixel)
             for channel in range(channels):
@@ -95,7 +112,7 @@ def resize(
             above, below, near, far = _taps(axes[n, 0], y)
             for old in range(above, below + 1):
                 if done[old] != n:
-                    done[old], source, target = n, images[n, old], wide[old]
+                    done[old], source, target = n, images[picks[n], old], wide[old]
                     for x in range(size):
                         target[x] = (
                             weights[0, x] * source[places[0, x]] + weights[1, x] * source[places[1, x]]

@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from input_pipeline.buffers import Buffers
-from input_pipeline.source import Rows
+from input_pipeline.sampler import Plan
+from input_pipeline.source import Picked, Rows
 from input_pipeline.transforms.base import Step, Transform
 from input_pipeline.transforms.labels import Mixup
 from input_pipeline.transforms.moves import Crop, Flip, Move, PerImage, Resize
@@ -41,76 +42,97 @@ def fuse(transform: Transform, steps_done: int, layout: Rows) -> "Program | None
     `layout` is the untransformed fields, with no rows. A chain that does not fit them is left to
     the plain path, which says why.
     """
-    steps, image = transform.steps[steps_done:], layout.get("image")
+    steps = transform.steps[steps_done:]
     geometric = len(list(itertools.takewhile(lambda step: step.geometric, steps)))
-    kinds = [type(step.fused) for step in steps[geometric:] if not step.takes_numpy]
-    if not kinds:
-        return None if geometric else Program(transform, steps_done, _row_bytes(layout))
-    if kinds not in ([Scaling], [Scaling, Mixup]) or image is None or image.dtype != np.uint8:
+    settings = [step.fused for step in steps[geometric:] if not step.takes_numpy]
+    kinds = list(map(type, settings))
+    if not settings:
+        return None if geometric else Program(transform, steps_done, layout, [])
+    if kinds not in ([Scaling], [Scaling, Mixup]) or not _can_scale(settings[0], layout):
         return None
-    if any(
-        len(each) not in (1, image.shape[3])
-        for s in steps
-        if isinstance(s.fused, Scaling)
-        for each in s.fused
-    ):
+    if Mixup in kinds and not _can_mix(steps, layout):
         return None
-    if Mixup in kinds and ("mask" in layout or not _mixes_one_hot_labels_last(steps, layout)):
-        return None
-    moves = transform.leading_moves(*image.shape[1:3], np.zeros((1, 4), np.uint32)) if geometric else []
+    size = layout["image"].shape[1:3]
+    moves = transform.leading_moves(*size, np.zeros((1, 4), np.uint32)) if geometric else []
     if any(isinstance(move, Resize) and (move.antialias or number) for number, move in enumerate(moves)):
         return None
-    height, width = moves[-1][:2] if moves else image.shape[1:3]
-    floats = np.empty((0, height, width, image.shape[3]), np.float32)
-    return Program(transform, steps_done, _row_bytes({**layout, "image": floats}))
+    return Program(transform, steps_done, layout, moves)
 
 
-def _mixes_one_hot_labels_last(steps: Sequence[Step], layout: Rows) -> bool:
+def _can_scale(scaling: Scaling, layout: Rows) -> bool:
+    image = layout.get("image")
+    sizes = {len(scaling.centre), len(scaling.scale)}
+    return image is not None and image.dtype == np.uint8 and sizes <= {1, image.shape[3]}
+
+
+def _can_mix(steps: Sequence[Step], layout: Rows) -> bool:
+    """The loop blends in place, at the end, and knows no padding."""
     one_hot = (
         any(step.name == "one_hot" for step in steps) and "label" in layout and layout["label"].ndim == 1
     )
-    return one_hot and isinstance(steps[-1].fused, Mixup)
-
-
-def _row_bytes(layout: Rows) -> int:
-    return sum(math.prod(values.shape[1:]) * values.itemsize for values in layout.values())
+    return one_hot and isinstance(steps[-1].fused, Mixup) and "mask" not in layout
 
 
 class Program:
-    def __init__(self, transform: Transform, steps_done: int, row_bytes: int) -> None:
-        self._transform, self._steps_done, self._buffers = transform, steps_done, Buffers()
-        self.row_bytes = row_bytes
+    """`moves` are one image's, and only say what kind of work there is."""
 
-    def __call__(self, rows: Rows, keys: np.ndarray, batches: int) -> Rows:
+    def __init__(self, transform: Transform, steps_done: int, layout: Rows, moves: Sequence[Move]) -> None:
+        self._transform, self._steps_done, self._moves, self._buffers = (
+            transform,
+            steps_done,
+            moves,
+            Buffers(),
+        )
+        self.row_bytes = sum(math.prod(rows.shape[1:]) * rows.itemsize for rows in layout.values())
+        self._scaling = next(
+            (step.fused for step in transform.steps if isinstance(step.fused, Scaling)), None
+        )
+        self.makes_images = self._scaling is not None
+        if self._scaling is not None:
+            self._old_shape = layout["image"].shape[1:]
+            self._shape = (*moves[-1][:2], self._old_shape[2]) if moves else self._old_shape
+            self._by_row = [np.resize(each, math.prod(self._shape[1:])) for each in self._scaling[:2]]
+            self.row_bytes += 4 * math.prod(self._shape) - math.prod(self._old_shape)
+
+    def geometry(self, keys: np.ndarray) -> np.ndarray:
+        """Each row's moves, as the loops take them."""
+        if not self._moves:
+            return keys[:, :0]
+        height, width, _ = self._old_shape
+        return _axes(self._transform.leading_moves(height, width, keys), len(keys), height, width)
+
+    def __call__(self, rows: dict[str, Any], plan: Plan, batches: int) -> Rows:
         """Transforms several batches that lie end to end. It launches nothing, so any thread may."""
-        for step, rng in self._transform.with_rngs(keys)[self._steps_done :]:
+        for step, rng in self._transform.with_rngs(plan.draws)[self._steps_done :]:
             if step.takes_numpy:
                 rows = step.run(rows, rng)
             elif isinstance(step.fused, Scaling):
-                rows = {**rows, "image": self._pixels(step, rows["image"], keys)}
+                rows = {**rows, "image": self._pixels(rows["image"], plan.derived, step.fused.dtype)}
             elif isinstance(step.fused, Mixup):
-                from input_pipeline.fused import kernels
-
                 kept = step.fused.kept(rng).reshape(batches, -1)
                 for name in ("image", "label"):
-                    kernels.blend_with_reverse(rows[name].reshape(*kept.shape, -1), kept)
+                    _kernels().blend_with_reverse(rows[name].reshape(*kept.shape, -1), kept)
         return rows
 
-    def _pixels(self, step: Step, images: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        from input_pipeline.fused import kernels  # Numba is slow to import, and some chains need none
-
-        count, height, width, channels = images.shape
-        moves = [] if self._steps_done else self._transform.leading_moves(height, width, keys)
-        new_height, new_width = moves[-1][:2] if moves else (height, width)
-        out = self._buffers.take((count, new_height, new_width * channels), np.float32)
-        flat = np.ascontiguousarray(images).reshape(count, height, -1)
-        centre, scale = (np.tile(each, new_width * channels // len(each)) for each in step.fused)
-        if moves:
-            kernel = kernels.resize if isinstance(moves[0], Resize) else kernels.crop
-            kernel(flat, _axes(moves, count, height, width), channels, centre, scale, out)
+    def _pixels(self, images: np.ndarray | Picked, axes: np.ndarray, dtype: type) -> np.ndarray:
+        if not isinstance(images, Picked):
+            images = Picked(np.ascontiguousarray(images), np.arange(len(images)))
+        flat, picks = images.array.reshape(*images.array.shape[:2], -1), images.rows.astype(np.int64)
+        flat.flags.writeable = False  # of this view; Numba would compile each kind separately
+        height, width, channels = self._shape
+        out = self._buffers.take((len(picks), height, width * channels), dtype)
+        if self._moves:
+            kernel = _kernels().resize if isinstance(self._moves[0], Resize) else _kernels().crop
+            kernel(flat, picks, axes, channels, *self._by_row, out)
         else:
-            kernels.normalize(flat, centre, scale, out)
-        return out.reshape(count, new_height, new_width, channels)
+            _kernels().normalize(flat, picks, *self._by_row, out)
+        return out.reshape(len(picks), *self._shape)
+
+
+def _kernels() -> Any:
+    from input_pipeline.fused import kernels  # Numba is slow to import, and some chains need none
+
+    return kernels
 
 
 def _axes(moves: Sequence[Move], count: int, height: int, width: int) -> np.ndarray:

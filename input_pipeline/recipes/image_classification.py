@@ -51,27 +51,38 @@ def classification(
     """
     sources = split_sources(name, splits, data_dir=data_dir)
     info = class_info(sources)
-    if image_size is not None or are_photos(sources):
-        size = _PHOTO_SIZE if image_size is None else image_size
-        usual = chain(random_resized_crop(size), random_flip())
-        framing = chain(
-            resize(short_side=size * _SHORT_SIDE // _PHOTO_SIZE, antialias=True), center_crop(size)
-        )
-    else:
-        height, width, _ = info.fields["image"].shape
-        shift = random_crop((height, width), pad=min(height, width) // 8)
-        usual, framing = shift if info.name == "mnist" else chain(shift, random_flip()), chain()
+    train_transform, eval_transform = usual_transforms(sources, image_size)
+    if augment is not None:
+        train_transform = chain(augment, normalize()) if chain(augment).steps else eval_transform
     return Recipe(
         sources,
         info=info,
-        train_transform=chain(
-            usual if augment is None else augment if augment.steps else framing, normalize()
-        ),
-        eval_transform=chain(framing, normalize()),
+        train_transform=train_transform,
+        eval_transform=eval_transform,
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
     )
+
+
+def usual_transforms(
+    sources: Mapping[str, Source], image_size: int | None = None
+) -> tuple[Transform, Transform]:
+    """For training, and for evaluation."""
+    if image_size is not None or are_photos(sources):
+        size = _PHOTO_SIZE if image_size is None else image_size
+        augment = chain(random_resized_crop(size), random_flip())
+        framing = chain(
+            resize(short_side=size * _SHORT_SIDE // _PHOTO_SIZE, antialias=True), center_crop(size)
+        )
+    else:
+        height, width, _ = image_shape(sources)
+        shift = random_crop((height, width), pad=min(height, width) // 8)
+        augment, framing = (
+            shift if sources["train"].info.name == "mnist" else chain(shift, random_flip()),
+            chain(),
+        )
+    return chain(augment, normalize()), chain(framing, normalize())
 
 
 def are_photos(sources: Mapping[str, Source]) -> bool:

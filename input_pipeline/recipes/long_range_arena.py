@@ -12,8 +12,8 @@ from input_pipeline.folders import StrPath
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.splitting import THREE_WAY_SLICES, Data, class_info, image_shape, split_sources
 from input_pipeline.source import Source
-from input_pipeline.transforms.base import Batch, batch_transform
-from input_pipeline.transforms.pixels import to_gray
+from input_pipeline.transforms import pixels
+from input_pipeline.transforms.base import Batch, batch_transform, chain
 from input_pipeline.transforms.rng import Rng
 
 _PATHFINDERS = [f"pathfinder{side}" for side in LOOKS]
@@ -54,12 +54,12 @@ def lra(
         sources = {split: _gray(source) for split, source in sources.items()}
 
     def as_sequence(batch: Batch, _: Rng) -> Batch:
-        pixels = batch["image"].reshape(len(batch["id"]), -1) if flatten else batch["image"]
-        inputs = pixels.astype(np.float32) / 255 if normalize else pixels.astype(np.int32)
+        inputs = batch["image"].reshape(len(batch["id"]), -1) if flatten else batch["image"]
         others = {key: value for key, value in batch.items() if key not in ("image", "label")}
         return {**others, "inputs": inputs, "targets": batch["label"]}
 
-    transform = batch_transform("lra", as_sequence, takes_numpy=True)
+    values = pixels.normalize(mean=0, std=1) if normalize else pixels.as_tokens()
+    transform = chain(values, batch_transform("lra", as_sequence, takes_numpy=True))
     return Recipe(
         sources,
         info=class_info(sources),
@@ -74,6 +74,8 @@ def lra(
 def _gray(source: Source) -> Source:
     """Converts once and keeps the result in memory, so a batch is only a gather."""
     starts = range(0, len(source), _IMAGES_PER_CHUNK)
-    images = np.concatenate([to_gray(source[start : start + _IMAGES_PER_CHUNK]["image"]) for start in starts])
+    images = np.concatenate(
+        [pixels.to_gray(source[start : start + _IMAGES_PER_CHUNK]["image"]) for start in starts]
+    )
     columns = {name: images if name == "image" else source.column(name) for name in source.info.fields}
     return ArraySource(columns, dataclasses.replace(source.info, fields=fields_of(columns)))

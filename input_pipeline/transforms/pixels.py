@@ -20,6 +20,7 @@ _LUMA_TERMS = _LUMA[:, None] * (np.arange(256, dtype=np.float32) * np.float32(1 
 class Scaling(NamedTuple):
     centre: np.ndarray
     scale: np.ndarray
+    dtype: type = np.float32
 
 
 def normalize(*, mean: float | Sequence[float] = 0.5, std: float | Sequence[float] = 0.5) -> Transform:
@@ -39,6 +40,12 @@ def normalize(*, mean: float | Sequence[float] = 0.5, std: float | Sequence[floa
         return (images.astype(jnp.float32) - centre) * scale
 
     return image_transform("normalize", apply, fused=Scaling(centre, scale))
+
+
+def as_tokens() -> Transform:
+    """Gives int32 pixels."""
+    unchanged = Scaling(np.zeros(1, np.float32), np.ones(1, np.float32), np.int32)
+    return image_transform("as_tokens", lambda images, _: images.astype(jnp.int32), fused=unchanged)
 
 
 def grayscale() -> Transform:

@@ -1,0 +1,33 @@
+"""Draws batches for a long time, printing memory, threads and open files as it goes. Linux only."""
+
+import argparse
+import threading
+from pathlib import Path
+
+import jax
+
+import input_pipeline as ip
+from benchmarks.scaling import own_megabytes
+
+_CHECKS = 5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", help="a data set or folder")
+    parser.add_argument("--data-dir")
+    parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--batches", type=int, default=100_000)
+    args = parser.parse_args()
+    loader = ip.recipes.classification(args.name, data_dir=args.data_dir, batch_size=args.batch_size).train
+    for step, batch in enumerate(loader.iterate(stop=args.batches), 1):
+        jax.block_until_ready(batch)
+        if step % (args.batches // _CHECKS) == 0:
+            files = len(list(Path("/proc/self/fd").iterdir()))
+            print(
+                f"{step:>9,} batches: {own_megabytes()} MB, {threading.active_count()} threads, {files} open files"
+            )
+
+
+if __name__ == "__main__":
+    main()

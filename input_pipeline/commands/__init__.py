@@ -1,0 +1,1 @@
+"""What `python -m input_pipeline` runs. Each command takes the parsed arguments."""

@@ -1,0 +1,43 @@
+"""Listing and clearing what is kept in the cache folder."""
+
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+import filelock
+
+from input_pipeline.errors import unknown_name
+from input_pipeline.folders import cache_folder
+
+
+def cache(args: Namespace) -> None:
+    """list the cache, or clear a data set's stores or all of it"""
+    root = cache_folder()
+    # Only our own folders: the cache may have been pointed at one that holds other things.
+    entries = [
+        each
+        for pattern in ("stores/*/*", "downloads/*", "buckets/*/*")
+        for each in sorted(root.glob(pattern))
+    ]
+    names = {each: each.relative_to(root).parts[1] for each in entries if each.is_dir()}
+    if args.name and args.name not in names.values():
+        raise unknown_name("data set in the cache", args.name, dict.fromkeys(names.values()))
+    if args.action == "clear" and not (args.name or args.all):
+        raise ValueError("Name the data set to clear, or pass --all.")
+    print(f"The cache is {root}" + ", and is empty." * (not names))
+    for folder in (each for each, name in names.items() if args.name in (None, name)):
+        print(
+            f"{'Removing ' * (args.action == 'clear')}{size_on_disk(folder):>10}  {folder.relative_to(root)}"
+        )
+        if args.action == "clear":
+            with filelock.FileLock(f"{str(folder).removesuffix('.partial')}.lock"):  # it may be being written
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def size_on_disk(folder: Path) -> str:
+    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    return next(
+        f"{size / 1000**n:.1f} {unit}"
+        for n, unit in ((3, "GB"), (2, "MB"), (1, "kB"))
+        if size >= 1000**n or n == 1
+    )

@@ -1,0 +1,84 @@
+"""Finding the faults in a data set that would spoil a run or its score."""
+
+import contextlib
+import hashlib
+import itertools
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from input_pipeline.commands.describe import class_counts
+from input_pipeline.commands.targets import source_of, splits_of
+from input_pipeline.errors import DataError
+from input_pipeline.parallel import chunks_in_parallel, ranges
+from input_pipeline.source import Rows, Source
+from input_pipeline.store import damaged_files
+
+_SHOWN = 10
+
+
+def check(args: Namespace) -> None:
+    """look for unreadable files, classes that differ between splits, shared images and damage"""
+    sources, faults = {}, []
+    for split in splits_of(args):
+        try:
+            sources[split] = source_of(args, split)
+        except DataError as error:
+            faults.append(f"{split}: {error}")
+            with contextlib.suppress(DataError):  # the files that can be read are still compared
+                sources[split] = source_of(args, split, skip_bad_files=True)
+    for split, source in list(sources.items()):
+        if source.info.store and (damaged := damaged_files(source.info.store)):
+            advice = f"Delete {source.info.store}, then prepare or save it again."
+            faults.append(f"{split}: the store is damaged: {', '.join(damaged)} changed. {advice}")
+            del sources[split]
+    faults += [*_missing_classes(sources), *_shared_images(sources)]
+    if faults:
+        print("\n".join(faults))
+        raise DataError(f"{len(faults)} fault(s) found in {args.name}.")
+    print(f"No faults in {', '.join(f'{split} ({len(each):,})' for split, each in sources.items())}.")
+
+
+def _missing_classes(sources: Mapping[str, Source]) -> Iterator[str]:
+    present = {split: {k for k, n in class_counts(each).items() if n} for split, each in sources.items()}
+    everywhere = set().union(*present.values())
+    for split, classes in present.items():
+        if classes and (missing := sorted(everywhere - classes)):
+            yield f"{split}: no examples of {len(missing)} class(es) that another split has: {', '.join(missing[:_SHOWN])}"
+
+
+def _shared_images(sources: Mapping[str, Source]) -> Iterator[str]:
+    """Compares pixels, so a copy in another lossless format is found too."""
+    hashes = {
+        split: _hashes(source)
+        for split, source in sources.items()
+        if len(sources) > 1 and "image" in source.info.fields
+    }
+    for first, second in itertools.combinations(hashes, 2):
+        _, *rows = np.intersect1d(hashes[first], hashes[second], return_indices=True)
+        if len(rows[0]):
+            pairs = sorted(zip(*rows, strict=True))[:_SHOWN]
+            listed = "".join(
+                f"\n  {_place(first, sources, a)} = {_place(second, sources, b)}" for a, b in pairs
+            )
+            yield f"{len(rows[0]):,} identical image(s) in {first} and {second}. Keep each in one:{listed}"
+
+
+def _place(split: str, sources: Mapping[str, Source], row: int) -> str:
+    return sources[split].paths(row) if sources[split].info.encoded else f"{split}[{row}]"
+
+
+def _hashes(source: Source) -> np.ndarray:
+    def chunk(rows: range) -> Rows:
+        images = source[rows.start : rows.stop]["image"]
+        return {
+            "hash": np.array(
+                [hashlib.sha256(repr(x.shape).encode() + x.tobytes()).digest() for x in images], "S16"
+            )
+        }
+
+    pieces = ranges(len(source), 8 if source.info.encoded else 256)
+    return np.concatenate(
+        [each["hash"] for each in chunks_in_parallel(chunk, pieces, size=len(source), title="Comparing")]
+    )

@@ -1,0 +1,70 @@
+"""Preparing a data set, and saying what it holds."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+import numpy as np
+
+from input_pipeline.commands.cache import size_on_disk
+from input_pipeline.commands.targets import source_of, splits_of
+from input_pipeline.errors import DataError
+from input_pipeline.source import Source
+
+_CLASSES_LISTED = 100
+
+
+def prepare(args: Namespace) -> None:
+    """download and store a data set ahead of training"""
+    for split, source in _each_split(args):
+        print(f"{source.info.name} {split}: {len(source):,} examples in {source.info.store}")
+
+
+def info(args: Namespace) -> None:
+    """print each split's size, shapes, class counts, size on disk and origin"""
+    for split, source in _each_split(args):
+        about = source.info
+        fields = (f"{k} {v.dtype.name} {v.shape}".replace("None", "any") for k, v in about.fields.items())
+        lines = {
+            "fields": ", ".join(fields),
+            "classes": _class_counts(source),
+            "left out": about.skipped and f"{len(about.skipped):,}, such as {min(about.skipped.values())}",
+            "origin": about.origin,
+            "store": about.store and f"{about.store} ({size_on_disk(about.store)} on disk)",
+            "digest": source.digest,
+        }
+        print(f"{about.name} {split}: {len(source):,} examples")
+        print("".join(f"  {name:<10}{line}\n" for name, line in lines.items() if line), end="")
+
+
+def _each_split(args: Namespace) -> Iterator[tuple[str, Source]]:
+    """A split that cannot be loaded does not hide the others, but is still an error."""
+    faults = []
+    for split in splits_of(args):
+        try:
+            source = source_of(args, split)
+        except DataError as error:
+            faults.append(str(error))
+        else:
+            yield split, source
+    if faults:
+        raise DataError("\n".join(dict.fromkeys(faults)))
+
+
+def class_counts(source: Source) -> dict[str, int]:
+    """Empty where the source has no single label for each example."""
+    names, labels = source.info.class_names, source.info.fields.get("label")
+    if names is None or labels is None or labels.shape or labels.dtype.kind not in "iu":
+        return {}
+    column = source.column("label")
+    return dict(zip(names, np.bincount(column[column >= 0], minlength=len(names)).tolist(), strict=False))
+
+
+def _class_counts(source: Source) -> str:
+    counts = class_counts(source)
+    if len(counts) > _CLASSES_LISTED:
+        fewest, most = (
+            f"{counts[k]:,} ({k})"
+            for k in (min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__))
+        )
+        return f"{len(counts):,}, of {fewest} to {most} examples"
+    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())

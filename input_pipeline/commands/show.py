@@ -1,0 +1,66 @@
+"""A labelled contact sheet of a source, or of a training batch."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from PIL import Image, ImageOps
+
+from input_pipeline.commands.targets import first_source, loader_of, names_a_loader
+from input_pipeline.contact_sheet import contact_sheet
+from input_pipeline.errors import whole_number
+from input_pipeline.source import Rows
+
+_THUMBNAIL = 160
+
+
+def show(args: Namespace) -> None:
+    """draw examples with their labels, or a recipe's batch at any step"""
+    step = whole_number("--step", args.step or 0)
+    if args.recipe or names_a_loader(args):
+        loader = loader_of(args)
+        source, rows = loader.source, jax.device_get(loader[step])
+        images = _displayed(next(rows[name] for name in ("noisy", "image", "inputs") if name in rows))
+    else:
+        source, count = first_source(args), whole_number("--batch-size", args.batch_size, least=1)
+        ids = np.arange(len(source))[whole_number("--step", step, below=-(-len(source) // count)) * count :][
+            :count
+        ]
+        rows = {**source[ids], "id": ids}
+        images = (
+            np.stack([_thumbnail(image) for image in rows["image"]]) if source.info.encoded else rows["image"]
+        )
+        images = images / 127.5 - 1
+    contact_sheet(images, _captions(rows, source.info.class_names), columns=min(len(images), 8)).save(
+        args.out
+    )
+    print(f"Wrote {args.out}")
+
+
+def _thumbnail(image: np.ndarray) -> np.ndarray:
+    height, width = (max(1, length * _THUMBNAIL // max(image.shape[:2])) for length in image.shape[:2])
+    small = Image.fromarray(image).resize((width, height))
+    return np.asarray(ImageOps.pad(small, (_THUMBNAIL, _THUMBNAIL), color="white"))
+
+
+def _displayed(images: np.ndarray) -> np.ndarray:
+    """Guesses the scale that a transform left, and brings it to -1 to 1."""
+    if images.ndim == 2:
+        side = round(images.shape[1] ** 0.5)
+        images = images.reshape(len(images), side, side, -1)
+    if images.min() < 0:
+        return images / max(1, float(np.quantile(np.abs(images), 0.9)))
+    return images / (127.5 if images.max() > 1 else 0.5) - 1
+
+
+def _captions(rows: Rows, names: Sequence[str] | None) -> list[str]:
+    labels = rows.get("label", rows.get("targets"))
+    if labels is None:
+        return [f"id {each}" for each in rows["id"]]
+    labels = labels.argmax(axis=1) if labels.ndim == 2 else labels
+    named = names and labels.dtype.kind in "iu"
+    return [
+        f"{names[label] if names and named and label >= 0 else label}\nid {each}"
+        for label, each in zip(labels.tolist(), rows["id"], strict=True)
+    ]

@@ -1,0 +1,68 @@
+"""From the command line's arguments to sources and loaders."""
+
+import runpy
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from input_pipeline import recipes
+from input_pipeline.datasets import load, split_names
+from input_pipeline.errors import unknown_name
+from input_pipeline.loader import Loader
+from input_pipeline.recipes.image_classification import usual_transforms
+from input_pipeline.source import Source
+
+RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising")
+
+
+def splits_of(args: Namespace) -> Sequence[str]:
+    return [args.split] if args.split else split_names(args.name, args.data_dir)
+
+
+def source_of(args: Namespace, split: str, **changes: Any) -> Source:
+    options = {
+        "data_dir": args.data_dir,
+        "store_size": args.store_size,
+        "skip_bad_files": args.skip_bad_files,
+    }
+    return load(args.name, split, **options | changes)
+
+
+def first_source(args: Namespace) -> Source:
+    splits = splits_of(args)
+    return source_of(args, "train" if "train" in splits else splits[0])
+
+
+def names_a_loader(args: Namespace) -> bool:
+    return ".py:" in args.name
+
+
+def loader_of(args: Namespace) -> Loader:
+    """With no recipe named, it has `classification`'s transform, which needs no labels."""
+    if names_a_loader(args):
+        return _users_loader(*args.name.rsplit(":", 1))
+    if args.recipe is None:
+        source = first_source(args)
+        return Loader(
+            source, args.batch_size, seed=args.seed, transform=usual_transforms({"train": source})[0]
+        )
+    # Left to split a name by itself, a recipe gives the very batches that training does.
+    chosen = args.split or args.store_size or args.skip_bad_files
+    data = {"train": first_source(args)} if chosen else args.name
+    return getattr(recipes, args.recipe)(
+        data, batch_size=args.batch_size, seed=args.seed, data_dir=args.data_dir
+    ).train
+
+
+def _users_loader(file: str, name: str) -> Loader:
+    sys.path.append(str(Path(file).parent))  # as it would be, run as a script
+    names = runpy.run_path(file)
+    if name not in names:
+        raise unknown_name(f"name in {file}:", name, (each for each in names if not each.startswith("_")))
+    found = names[name]() if callable(names[name]) else names[name]
+    found = found.train if isinstance(found, recipes.Recipe) else found
+    if not isinstance(found, Loader):
+        raise ValueError(f"{name} in {file} gives a {type(found).__name__}. Name a Loader or a recipe.")
+    return found

@@ -1,0 +1,113 @@
+"""python -m input_pipeline"""
+
+import shutil
+
+import pytest
+from PIL import Image
+
+import input_pipeline as ip
+from input_pipeline.__main__ import main
+from input_pipeline.commands import bench
+from tests.helpers import python, write_files, write_idx
+from tests.photos import encoded, scene, write_photos
+
+
+@pytest.fixture(autouse=True)
+def data(isolated, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_idx(tmp_path / "default")
+    write_photos(
+        tmp_path / "photos",
+        [f"{s}/{c}/{n}.jpg" for s in ("train", "val") for c in ("cat", "dog") for n in range(3)],
+    )
+
+
+def test_help_has_examples():
+    result = python("-m", "input_pipeline", "--help")
+    assert result.returncode == 0 and "examples:\n  python -m input_pipeline" in result.stdout
+
+
+def test_prepare_info_and_the_cache(capsys, tmp_path):
+    main(["prepare", "mnist"])
+    main(["info", "photos"])
+    main(["cache"])
+    printed = capsys.readouterr().out
+    for part in (
+        "mnist test: 21 examples",
+        "image uint8 (any, any, 3)",
+        "cat: 3, dog: 3",
+        "kB on disk",
+        "stores/mnist/",
+    ):
+        assert part in printed
+    (tmp_path / "cache/mine.txt").touch()
+    main(["cache", "clear", "mnist"])
+    assert {file.parents[1].name for file in tmp_path.rglob("manifest.json")} == {"photos"}
+    main(["cache", "clear", "--all"])
+    assert not list(tmp_path.rglob("*.bin")) and (tmp_path / "cache/mine.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "mnist --step 2",
+        "photos --split val",
+        "mnist --recipe lra --step 9",
+        "photos --recipe classification",
+        "mnist --recipe denoising",
+    ],
+)
+def test_show_draws_a_sheet(arguments):
+    main(["show", *arguments.split(), "--batch-size", "8", "--out", "sheet.png"])
+    sheet = Image.open("sheet.png")
+    assert sheet.width > 500 and len(sheet.getcolors(1 << 20)) > 100
+
+
+def test_check_lists_every_fault(capsys, tmp_path):
+    main(["check", "photos"])
+    assert "No faults in train (6), validation (6)" in capsys.readouterr().out
+    shutil.rmtree("photos/val/dog")
+    twins = {"train/cat/a.png": encoded(scene(), "PNG"), "val/cat/b.bmp": encoded(scene(), "BMP")}
+    write_files(tmp_path / "photos", {**twins, "train/dog/bad.jpg": b"no"})
+    with pytest.raises(SystemExit, match="3 fault"):
+        main(["check", "photos"])
+    printed = capsys.readouterr().out
+    assert "bad.jpg: it is not an image" in printed and "another split has: dog" in printed
+    assert f"a.png = {tmp_path}/photos/val/cat/b.bmp" in printed
+
+
+def test_check_finds_one_changed_byte_in_a_store(capsys):
+    file = min(ip.load("mnist").info.store.glob("*.bin"))
+    file.write_bytes(b"\x07" + file.read_bytes()[1:])
+    with pytest.raises(SystemExit, match="1 fault"):
+        main(["check", "mnist", "--split", "train"])
+    assert f"damaged: {file.name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("target", "decodes"), [("photos", True), ("mine.py:make", False)])
+def test_bench_names_the_slowest_stage(capsys, monkeypatch, tmp_path, target, decodes):
+    monkeypatch.setattr(bench, "_SECONDS", 0.05)
+    (tmp_path / "mine.py").write_text("import input_pipeline as ip\nmake = lambda: ip.recipes.color_mnist()")
+    main(["bench", target, "--batch-size", "8"])
+    lines = capsys.readouterr().out.splitlines()
+    times = {line[:28].strip(): float(line[28:40]) for line in lines[4:-3]}
+    assert ("decode and crop" in times) is decodes and repr(max(times, key=times.get)) in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("info mnist --split trian", "Did you mean 'train'"),
+        ("info mnist --split train[5:5]", "is empty"),
+        ("prepare cifar10", "cifar-10-binary.tar.gz"),
+        ("prepare pathfinder32", "generate"),
+        ("show ./nowhere", "is not a folder"),
+        ("show mnist --step 99", "--step must be"),
+        ("show mnist --out no/sheet.png", "No such file"),
+        ("bench none.py:loader", "No such file"),
+        ("cache clear", "--all"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_a_failing_exit(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(arguments.split())

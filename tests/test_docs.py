@@ -1,0 +1,45 @@
+"""The manual's Python examples run, and its links and names are real."""
+
+import re
+
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import ROOT
+from tests.photos import write_classes
+from tests.training import write_all_data
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def examples(name):
+    return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", filter(examples, PAGES))
+@pytest.mark.usefixtures("quick_compiling", "no_network")
+def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
+    write_all_data(tmp_path / "default")
+    write_classes(tmp_path / "photos")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in examples(name):
+        exec(compile(example, name, "exec"), names)
+    assert len(names) > 2
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
+        target = PAGES[name].parent / path if path else PAGES[name]
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert target.exists() and anchor in [
+            re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings
+        ]
+
+
+def test_the_api_page_names_all_that_is_public():
+    text = PAGES["api.md"].read_text()
+    assert [
+        name for name in (*ip.__all__, *ip.recipes.__all__) if not re.search(rf"[`.]{name}\b", text)
+    ] == []

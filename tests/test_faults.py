@@ -1,0 +1,84 @@
+"""Kills, full disks and tight limits."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import ROOT, python, small_source, write_idx
+from tests.photos import write_classes
+from train.checkpoints import Checkpoints
+from train.errors import RunError
+from train.learner import State
+
+
+@pytest.mark.parametrize("job", ["preparing", "checkpointing"])
+def test_every_run_after_a_kill_has_the_right_data(tmp_path, job):
+    write_idx(tmp_path / "data")
+    result = python("-m", "tests.kill_program", job, tmp_path / "data")
+    assert result.returncode == 0 and len(result.stdout.split()) == 50, result.stderr[-3000:]
+
+
+def test_a_full_disk_while_checkpointing_keeps_the_checkpoint_before(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    state, checkpoints = State(*(np.full(3, n) for n in range(4))), Checkpoints(tmp_path)
+    checkpoints.save(1, state, {})
+    checkpoints.wait()
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*free some space"):
+        patch.setattr(os, "rename", full)
+        checkpoints.save(2, state, {})
+        checkpoints.wait()
+    again = Checkpoints(tmp_path)
+    assert again.latest_step == 1 and again.restore(like=state)[0].optimizer.tolist() == [3] * 3
+    again.save(2, state, {})
+    again.close()
+
+
+def test_many_photos_and_loaders_need_few_open_files(tmp_path):
+    write_classes(tmp_path / "photos", 1, classes=["a"])
+    for number in range(600):
+        (tmp_path / f"photos/{number}").mkdir()
+        os.link(tmp_path / "photos/a/0.jpg", tmp_path / f"photos/{number}/0.jpg")
+    program = """
+import resource, sys, input_pipeline as ip
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+source = ip.load(sys.argv[1])
+for _ in range(100):
+    ip.load(sys.argv[1], check_input=False)[0]
+    for batch in ip.Loader(source, 8, transform=ip.chain(ip.resize(8), ip.normalize())):
+        break
+print(len(source))
+"""
+    assert python("-c", program, tmp_path / "photos").stdout == "601\n"
+
+
+def test_a_store_larger_than_memory(tmp_path):
+    small_source(1, (1024, 1024, 1)).save(folder := tmp_path / "huge")
+    manifest = json.loads((folder / "manifest.json").read_text()) | {"size": 2**20}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    for file in folder.glob("*.bin"):  # a terabyte, as a sparse file
+        os.truncate(file, file.stat().st_size * 2**20)
+    assert ip.Loader(ip.load(folder), 8)[10**6]["image"].shape == (8, 1024, 1024, 1)
+
+
+def test_ctrl_c_ends_a_loop_over_photos(tmp_path):
+    program = """
+import signal, sys, input_pipeline as ip
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for step, batch in enumerate(ip.Loader(ip.load(sys.argv[1]), 64, transform=ip.resize(64))):
+    if step == 3:
+        print(flush=True)
+"""
+    command = [sys.executable, "-c", program, write_classes(tmp_path / "photos")]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[1].endswith(b"KeyboardInterrupt\n")
