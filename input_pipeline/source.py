@@ -123,7 +123,7 @@ class Source(abc.ABC):
         rows: dict[str, Any] = self._read(ids, [*self.info.fields, *[FORM] * self.info.encoded])
         if self.info.encoded:
             forms = map(Form._make, rows.pop(FORM).tolist())
-            images = [decode(data, form)[0] for data, form in zip(rows["image"], forms, strict=True)]
+            images = [decode(data, form) for data, form in zip(rows["image"], forms, strict=True)]
             shape = self.info.fields["image"].shape
             rows["image"] = images if None in shape else np.array(images, np.uint8).reshape(-1, *shape)
         return rows

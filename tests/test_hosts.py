@@ -1,5 +1,6 @@
 """Several real processes. INPUT_PIPELINE_ALL_TOPOLOGIES=1 trains every task on every topology."""
 
+import collections
 import json
 import os
 import shutil
@@ -49,41 +50,54 @@ def test_the_topology_changes_nothing(data_dir, tmp_path):
 
 def test_a_run_survives_sigterm_and_sigkill_and_resumes_on_any_topology(data_dir, tmp_path):
     def command(name, data=data_dir):
-        return small_command("mnist", data, tmp_path / name, num_steps=300, checkpoint_every=100, log_every=1)
+        flags = small_command("mnist", data, tmp_path / name, num_steps=90, checkpoint_every=30, log_every=1)[
+            2:
+        ]
+        return ["-m", "tests.recording_main", tmp_path / f"{name}_ids", *flags]
 
     def losses(name):
-        assert [line["step"] for line in logged(tmp_path / name)] == list(range(1, 301))
+        assert [line["step"] for line in logged(tmp_path / name)] == list(range(1, 91))
         return [line["train/loss"] for line in logged(tmp_path / name)]
+
+    def ids(name):
+        by_step = collections.defaultdict(list)
+        for file in sorted((tmp_path / f"{name}_ids").iterdir()):
+            for step, rows in map(json.loads, file.read_text().splitlines()):
+                by_step[step] += rows
+        return by_step
 
     alone = clusters.run(command("alone"), 2)
     assert [code for code, _, _ in alone] == [0, 0], alone
     assert "Topology: 2 process(es) x 1" in alone[0][2] and "step" not in alone[1][2]
 
     with clusters.started(command("broken"), 2) as running:
-        clusters.wait_for(running[0], "step 20/")
+        clusters.wait_for(running[0], "step 5/")
         running[1].send_signal(signal.SIGTERM)
         assert [code for code, _, _ in clusters.ended(running)] == [143, 143]
-    (stopped,) = (int(path.name) for path in (tmp_path / "broken/checkpoints").iterdir())
-    assert 20 <= stopped == logged(tmp_path / "broken")[-1]["step"] < 100
+    assert latest_checkpoint(tmp_path / "broken") == logged(tmp_path / "broken")[-1]["step"]
 
     with clusters.started(command("broken"), 2) as running:
-        clusters.wait_for(running[0], "step 230/")
+        clusters.wait_for(running[0], "step 70/")
         running[1].kill()
-    moved = shutil.copytree(data_dir, tmp_path / "moved")
+    moved, saved = shutil.copytree(data_dir, tmp_path / "moved"), latest_checkpoint(tmp_path / "broken")
     for processes in (1, 2, 4):
         shutil.copytree(tmp_path / "broken", tmp_path / f"on{processes}")
         results = clusters.run(command(f"on{processes}", moved), processes)
-        assert {code for code, _, _ in results} == {0} and "Resuming at step" in results[0][2], results
-        # Each step's loss is its own batch's, so a skipped or repeated example would show.
+        assert {code for code, _, _ in results} == {0}, results
+        assert ids(f"on{processes}") == {step: rows for step, rows in ids("alone").items() if step >= saved}
         assert losses(f"on{processes}") == pytest.approx(losses("alone"), rel=1e-3)
-    assert saved_bytes(tmp_path / "on2", 300) == saved_bytes(tmp_path / "alone", 300)
+    assert saved < 90 and saved_bytes(tmp_path / "on2", 90) == saved_bytes(tmp_path / "alone", 90)
+
+
+def latest_checkpoint(workdir):
+    return max(int(path.name) for path in (workdir / "checkpoints").iterdir() if path.name.isdigit())
 
 
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
         ("--config.seed=1", "seed is 0 on process 0 and 1 on process 1"),
-        ("--config.data_dir={}/other", "the train data is 98 examples, digest"),
+        ("--config.data_dir={}/other", "the train data is '98 examples, digest"),
         ("--config.data_dir={}/missing", "mnist is not in"),
     ],
 )

@@ -83,7 +83,8 @@ def test_only_the_first_run_imports_tensorflow_and_it_is_silent(tfds_dir, monkey
         ("oxford_flowers", ValueError, "Did you mean 'oxford_flowers102'"),
         ("imdb_reviews", ip.DataError, "not an image data set"),
         ("celeb_a_hq", ip.DataError, "needs a manual download, into .*downloads/manual"),
-        ("imagenette/17px", ValueError, "TFDS has no imagenette/17px.*160px"),
+        ("imagenette/17px", ValueError, "Did you mean '160px'"),
+        ("cifar10:9.0.0", ValueError, "TFDS has no cifar10:9.0.0"),
     ],
 )
 def test_a_name_that_cannot_be_loaded_says_why(name, error, message):

@@ -38,7 +38,7 @@ def write_custom(data_dir, name, features, splits, *, version="1.0.0", config=No
         "_generate_examples": lambda self: None,
         "__module__": __name__,
     }
-    with tfds.core.registered.skip_registering():
+    with tfds.core.registered.skip_registration():
         builder_class = type(name.title(), (tfds.core.GeneratorBasedBuilder,), members)
     return _prepare(builder_class(data_dir=data_dir, **options), shards)
 

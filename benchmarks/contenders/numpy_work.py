@@ -13,6 +13,7 @@ import numpy as np
 import simplejpeg
 
 from benchmarks.workloads import Job
+from input_pipeline.photos.decode import FORM
 from input_pipeline.transforms.pixels import to_gray
 
 
@@ -20,7 +21,10 @@ def arrays(job: Job) -> tuple[np.ndarray, np.ndarray]:
     """The images in memory, padded or gray ahead of time, or as JPEG bytes; and the labels."""
     source = job.source()
     if job.is_photos:
-        images = np.array([bytes(data) for data in source._column("image")], object)
+        stored = zip(source._column("image"), source._column(FORM)[:, 3], strict=True)
+        images = np.array(
+            [bytes(data[:index_at] if index_at > 0 else data) for data, index_at in stored], object
+        )
     else:
         images = to_gray(source.column("image")) if job.name == "lra" else source.column("image")
     padding = [(0, 0), (4, 4), (4, 4), (0, 0)]

@@ -1,30 +1,20 @@
-"""The loops, compiled by Numba on first use and cached on disk.
+"""The loops.
 
 Images are (count, H, W * C), of which `picks` names N.
 `axes` is (N, 2, 7): for the rows and for the columns, `program.Axis`.
 `centre` and `scale` have a value for each element of an output row.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 from numpy import ndarray
 
+from input_pipeline.compiling import compiled
 from input_pipeline.fused.memory import copy_bytes, prefetch
 
 _CACHE_LINE = 64
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
-    except RuntimeError:  # no folder can take the cache
-        return numba.njit(function, nogil=True, error_model="numpy")
-
-
-@_compiled
+@compiled
 def _scale_image(
     image: ndarray, centre: ndarray, scale: ndarray, out: ndarray, images: ndarray, following: int
 ) -> None:
@@ -36,13 +26,13 @@ def _scale_image(
             out[y, x] = (np.float32(image[y, x]) - centre[x]) * scale[x]
 
 
-@_compiled
+@compiled
 def normalize(images: ndarray, picks: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
     for n in range(len(picks)):
         _scale_image(images[picks[n]], centre, scale, out[n], images, picks[min(n + 1, len(picks) - 1)])
 
 
-@_compiled
+@compiled
 def crop(
     images: ndarray,
     picks: ndarray,
@@ -73,7 +63,7 @@ def crop(
         _scale_image(moved, centre, scale, out[n], images, picks[min(n + 1, len(picks) - 1)])
 
 
-@_compiled
+@compiled
 def _taps(axis: ndarray, at: int) -> tuple[int, int, np.float32, np.float32]:
     """The two old pixels that make up a new one, and their weights."""
     if not axis[2] <= at < axis[3]:
@@ -85,7 +75,7 @@ def _taps(axis: ndarray, at: int) -> tuple[int, int, np.float32, np.float32]:
     return start + before, start + min(before + 1, length - 1), np.float32(1) - share, share
 
 
-@_compiled
+@compiled
 def resize(
     images: ndarray,
     picks: ndarray,
@@ -122,7 +112,7 @@ def resize(
                 target[x] = (near * upper[x] + far * lower[x] - centre[x]) * scale[x]
 
 
-@_compiled
+@compiled
 def blend_with_reverse(batches: ndarray, kept: ndarray) -> None:
     """In place, on (steps, rows, values), with `kept` of shape (steps, rows)."""
     one, rows = np.float32(1), batches.shape[1]

@@ -12,6 +12,7 @@ from input_pipeline.photos.decode import NOT_FAST, WHOLE_ONLY, Form, decode, ope
 MOST_PIXELS = 120_000_000
 MOST_BYTES = 256 << 20
 _SMALL_STORE_QUALITY = 90
+_LEAST_PIXELS_TO_INDEX = 160 * 160
 _LONGEST_JPEG_SIDE = 65_500
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 
@@ -24,10 +25,12 @@ def check_photo(data: bytes, *, use_exif: bool) -> Form:
         image = open_image(data)
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        height_offset = (
-            _check_jpeg(data) if image.format in ("JPEG", "MPO") and image.mode != "CMYK" else NOT_FAST
+        kind = (
+            WHOLE_ONLY
+            if image.format in ("JPEG", "MPO") and image.mode != "CMYK" and _is_sound(data)
+            else NOT_FAST
         )
-        if height_offset == NOT_FAST:
+        if kind == NOT_FAST:
             height, width, _ = viewed_pixels(image).shape
         else:
             height, width = image.height, image.width
@@ -40,7 +43,7 @@ def check_photo(data: bytes, *, use_exif: bool) -> Form:
     except Exception as error:  # decoders raise many kinds
         raise ValueError(f"it is cut off or damaged ({error})") from None
     orientation = _orientation(image) if use_exif else 1
-    return Form(*((width, height) if orientation > 4 else (height, width)), orientation, height_offset)
+    return Form(*((width, height) if orientation > 4 else (height, width)), orientation, kind)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -51,21 +54,23 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _check_jpeg(data: bytes) -> int:
-    """The form's `height_offset`. Whatever libjpeg-turbo so much as warns about is left to Pillow."""
+def _is_sound(jpeg: bytes) -> bool:
+    """Whatever libjpeg-turbo so much as warns about is left to Pillow."""
     try:
-        simplejpeg.decode_jpeg(data, min_height=1, min_width=1, strict=True)
+        simplejpeg.decode_jpeg(jpeg, min_height=1, min_width=1, strict=True)
     except ValueError:
-        return NOT_FAST
-    at, height_offset = 2, WHOLE_ONLY
-    while data[at : at + 1] == b"\xff" and at + 9 < len(data):
-        marker = data[at + 1]
-        if marker in (0xC0, 0xC1):  # a sequential frame
-            height_offset = at + 5
-        elif marker == 0xDA:  # the first scan: stopping early needs every channel to be in it
-            return height_offset if height_offset and data[at + 4] == data[height_offset + 4] else WHOLE_ONLY
-        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-    return WHOLE_ONLY
+        return False
+    return True
+
+
+def indexed(data: bytes, form: Form) -> tuple[bytes, Form]:
+    """Appends an index, where the photo is a JPEG that can have one and is large enough to gain."""
+    if form.index_at != WHOLE_ONLY or form.height * form.width < _LEAST_PIXELS_TO_INDEX:
+        return data, form
+    from input_pipeline.photos.jpeg_index import build_index  # Numba is slow to import
+
+    index = build_index(data, *((form.width, form.height) if form.orientation > 4 else form[:2]))
+    return data + index, form._replace(index_at=len(data)) if index else form
 
 
 def shrink_photo(data: bytes, form: Form, short_side: int) -> tuple[bytes, Form]:
@@ -74,7 +79,7 @@ def shrink_photo(data: bytes, form: Form, short_side: int) -> tuple[bytes, Form]
     size = round(form.width * short_side / shorter), round(form.height * short_side / shorter)
     if shorter <= short_side or max(size) > _LONGEST_JPEG_SIDE:
         return data, form
-    pixels, _ = decode(data, form, shrink=shorter // (2 * short_side))
+    pixels = decode(data, form, shrink=shorter // (2 * short_side))
     file = io.BytesIO()
     Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(
         file, "JPEG", quality=_SMALL_STORE_QUALITY
@@ -88,4 +93,4 @@ def whole_photo(data: bytes) -> np.ndarray:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         if height * width <= MOST_PIXELS and colours in ("YCbCr", "Gray"):
             return simplejpeg.decode_jpeg(data, strict=True)
-    return decode(data, check_photo(data, use_exif=False))[0]
+    return decode(data, check_photo(data, use_exif=False))

@@ -68,24 +68,23 @@ def _by_image(move: Move, count: int) -> Iterable[Move]:
 
 def _decode_into(out: np.ndarray, data: Any, form: Form, moves: Sequence[Move]) -> None:
     first = moves[0] if moves else None
-    if isinstance(first, Resize) and first.exact:
-        pixels = decode(data, form)[0].astype(np.float32)
-    elif isinstance(first, Resize):
+    if isinstance(first, Resize):
         # With antialiasing, the filter is left at least a factor of two to work on.
         shrink = min(first.box_height // first.height, first.box_width // first.width) // (
             1 + first.antialias
         )
-        pixels, factor = decode(data, form, rows=first.top + first.box_height, shrink=shrink)
-        top, left, bottom, right = (
-            (edge + factor // 2) // factor
-            for edge in (first.top, first.left, first.top + first.box_height, first.left + first.box_width)
+        box = first.top, first.left, first.top + first.box_height, first.left + first.box_width
+        pixels = (
+            decode(data, form, box).astype(np.float32)
+            if first.exact
+            else decode(data, form, box, shrink=shrink)
         )
-        moves = [
-            first._replace(top=top, left=left, box_height=bottom - top, box_width=right - left),
-            *moves[1:],
-        ]
+        moves = [first._replace(top=0, left=0, box_height=len(pixels), box_width=pixels.shape[1]), *moves[1:]]
+    elif isinstance(first, Crop) and not first.pad:
+        box = first.top, first.left, first.top + first.height, first.left + first.width
+        pixels, moves = decode(data, form, box), moves[1:]
     else:
-        pixels, _ = decode(data, form, rows=first.top + first.height if isinstance(first, Crop) else None)
+        pixels = decode(data, form)
     for move, following in zip(moves, [*moves[1:], None], strict=False):
         if isinstance(move, Resize):
             pixels = _resize(pixels, move)

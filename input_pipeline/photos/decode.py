@@ -14,7 +14,11 @@ from PIL import Image
 FORM, PATH = "photo/form", "photo/path"
 
 DECODED, NOT_FAST, WHOLE_ONLY = -2, -1, 0
-_CONTEXT_ROWS = 16  # colour is interpolated from the block below, so that is decoded too
+
+Box = tuple[int, int, int, int]  # top, left, bottom, right
+
+_CONTEXT = 2  # colour is interpolated from this many pixels beyond a box, so those are decoded too
+_FLIPS_DOWN, _FLIPS_ACROSS = (3, 4, 7, 8), (2, 3, 6, 7)
 
 
 class Form(NamedTuple):
@@ -23,32 +27,51 @@ class Form(NamedTuple):
     height: int
     width: int
     orientation: int  # EXIF's 1 to 8
-    # Where a baseline JPEG's header holds its height. WHOLE_ONLY for other JPEGs; NOT_FAST for Pillow;
-    # DECODED where the data is already pixels.
-    height_offset: int
+    # Where a JPEG's index follows it. WHOLE_ONLY for JPEGs without one; NOT_FAST for what Pillow
+    # decodes; DECODED where the data is already pixels.
+    index_at: int
 
 
-def decode(data: Any, form: Form, *, rows: int | None = None, shrink: int = 1) -> tuple[np.ndarray, int]:
-    """Returns the pixels and the factor by which they were shrunk.
+def decode(data: Any, form: Form, box: Box | None = None, *, shrink: int = 1) -> np.ndarray:
+    """The upright pixels.
 
     Args:
         data: The encoded bytes.
-        form: As `check_photo` found it.
-        rows: Only this many rows from the top are needed; the rest may be missing.
+        form: As `check_photo` and `indexed` found it.
+        box: The part that is wanted, of the upright photo.
         shrink: The pixels may be made smaller by up to this factor, which a JPEG gets for free.
     """
-    if form.height_offset == DECODED:
-        return data, 1
-    if form.height_offset == NOT_FAST:
-        return _upright(viewed_pixels(open_image(data)), form.orientation), 1
-    height, width = (form.width, form.height) if form.orientation > 4 else (form.height, form.width)
-    if rows and rows + _CONTEXT_ROWS < height and form.orientation == 1 and form.height_offset != WHOLE_ONLY:
-        # Told that the picture ends below the crop, the decoder stops there.
-        height, data = rows + _CONTEXT_ROWS, bytearray(data)
-        data[form.height_offset : form.height_offset + 2] = height.to_bytes(2, "big")
-    factor = 1 << min(max(shrink, 1).bit_length() - 1, 3)
-    least = {"min_height": -(-height // factor), "min_width": -(-width // factor)} if factor > 1 else {}
-    return _upright(simplejpeg.decode_jpeg(data, strict=False, **least), form.orientation), factor
+    whole = _as_stored((0, 0, form.height, form.width), form)
+    wanted, held, factor = _as_stored(box, form) if box else whole, whole, 1
+    if form.index_at == DECODED:
+        pixels = data
+    elif form.index_at == NOT_FAST:
+        pixels = viewed_pixels(open_image(data))
+    else:
+        factor = 1 << min(max(shrink, 1).bit_length() - 1, 3)
+        if form.index_at != WHOLE_ONLY and wanted != whole:
+            from input_pipeline.photos.jpeg_index import cut  # Numba is slow to import
+
+            (top, left, bottom, right), more = wanted, _CONTEXT * factor
+            data, held = cut(data, form.index_at, (top - more, left - more, bottom + more, right + more))
+        least = {
+            "min_height": -((held[0] - held[2]) // factor),
+            "min_width": -((held[1] - held[3]) // factor),
+        }
+        pixels = simplejpeg.decode_jpeg(data, strict=False, **least if factor > 1 else {})
+    top, left, bottom, right = (
+        (edge - start + factor // 2) // factor for edge, start in zip(wanted, held[:2] * 2, strict=True)
+    )
+    return _upright(pixels[top:bottom, left:right], form.orientation)
+
+
+def _as_stored(box: Box, form: Form) -> Box:
+    top, left, bottom, right = box
+    if form.orientation in _FLIPS_DOWN:
+        top, bottom = form.height - bottom, form.height - top
+    if form.orientation in _FLIPS_ACROSS:
+        left, right = form.width - right, form.width - left
+    return (left, top, right, bottom) if form.orientation > 4 else (top, left, bottom, right)
 
 
 def open_image(data: Any) -> Image.Image:
@@ -82,5 +105,5 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation == 1:
         return pixels
     turned = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-    down, across = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    down, across = (-1 if orientation in flips else 1 for flips in (_FLIPS_DOWN, _FLIPS_ACROSS))
     return np.ascontiguousarray(turned[::down, ::across])

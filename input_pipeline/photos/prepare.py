@@ -9,7 +9,7 @@ import numpy as np
 
 from input_pipeline.errors import DataError, whole_number
 from input_pipeline.parallel import chunks_in_parallel, ranges
-from input_pipeline.photos.check import MOST_BYTES, check_photo, shrink_photo
+from input_pipeline.photos.check import MOST_BYTES, check_photo, indexed, shrink_photo
 from input_pipeline.photos.decode import FORM, PATH, Form
 from input_pipeline.source import Rows
 from input_pipeline.store import Contents
@@ -95,7 +95,7 @@ def checked_chunks(
         except (OSError, ValueError) as error:
             faults[row] = f"{file.path}: {getattr(error, 'strerror', None) or error}"
             return b"", Form(0, 0, 0, 0)
-        return shrink_photo(data, form, options.store_size) if options.store_size else (data, form)
+        return indexed(*shrink_photo(data, form, options.store_size) if options.store_size else (data, form))
 
     def chunk(piece: PhotoPiece) -> Rows:
         images, forms = zip(

@@ -11,7 +11,7 @@ from input_pipeline import buckets
 from input_pipeline.datasets.tfds.prepared import Name
 from input_pipeline.datasets.tfds.records import image_field, tfds
 from input_pipeline.download import download_folder
-from input_pipeline.errors import DataError
+from input_pipeline.errors import DataError, unknown_name
 
 _log = logging.getLogger(__name__)
 
@@ -50,8 +50,13 @@ def _builder(name: Name, data_dir: Path) -> Any:
             f"Did you mean {near[0]!r}?" if near else f"Try {', '.join(NAMES)}, or see the TFDS catalogue."
         )
         raise ValueError(f"Unknown data set '{name}': it is no folder, and no name that TFDS knows. {guess}")
+    kind = tfds.builder_cls(name.dataset)
+    if name.config and name.config not in kind.builder_configs:
+        raise unknown_name(
+            f"config of {name.dataset}", name.config, list(kind.builder_configs)[:50] or ["none"]
+        )
     try:
-        return tfds.builder_cls(name.dataset)(data_dir=data_dir, config=name.config, version=name.version)
+        return kind(data_dir=data_dir, config=name.config, version=name.version)
     except (ValueError, AssertionError, TypeError) as error:
         raise ValueError(f"TFDS has no {name}: {' '.join(str(error).split())[:400]}") from None
 

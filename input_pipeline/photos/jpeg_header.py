@@ -1,0 +1,75 @@
+"""A baseline JPEG's header: how its blocks lie, and a short copy to put in front of a part of them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_BASELINE_FRAMES, _HUFFMAN, _RESTARTS, _SCAN = (0xC0, 0xC1), 0xC4, 0xDD, 0xDA
+_COPIED = (0xDB, 0xE0, 0xEE)  # quantization tables, and JFIF's and Adobe's word on the colour space
+_DC_SIZES, _LONGEST_CODE = range(12), 16
+
+
+class Header(NamedTuple):
+    """A unit (an MCU) is the smallest rectangle that holds whole blocks of every channel."""
+
+    short: bytes  # no metadata and no restart markers; it ends where the blocks start
+    size_at: int  # where `short` holds the height and width
+    unit_height: int
+    unit_width: int
+    channels: list[tuple[int, int, int]]  # blocks in a unit; where `short` holds its DC and its AC table
+    restart_interval: int
+    scan_start: int  # in the original
+
+
+def parse_header(data: bytes) -> Header:
+    """Raises ValueError or LookupError unless one sequential scan holds every channel."""
+    short, tables, frame, size_at, interval = bytearray(b"\xff\xd8"), {}, b"", 0, 0
+    for marker, body, end in _segments(data):  # noqa: B007
+        if marker in _BASELINE_FRAMES:
+            frame, size_at = body, len(short) + 5
+        if marker in (*_BASELINE_FRAMES, *_COPIED):
+            short += _segment(marker, body)
+        elif marker == _RESTARTS:
+            interval = int.from_bytes(body)
+        while marker == _HUFFMAN and body:
+            length = 1 + _LONGEST_CODE + sum(body[1 : 1 + _LONGEST_CODE])
+            tables[body[0]], body = body[1:length], body[length:]
+    count = frame[5]
+    if frame[0] != 8 or count not in (1, 3) or body[0] != count or body[1 : 2 * count : 2] != frame[6::3]:
+        raise ValueError("not one scan of 8-bit gray or colour")
+    places = {}
+    for name, table in tables.items():
+        places[name] = len(short) + 5
+        short += _segment(_HUFFMAN, bytes([name]) + (table if name & 0x10 else _with_every_size(table)))
+    short += _segment(_SCAN, body)
+    across, down = zip(*(divmod(each, 16) for each in (frame[7::3] if count > 1 else [0x11])), strict=True)
+    channels = [
+        (x * y, places[used >> 4], places[0x10 | used & 15])
+        for x, y, used in zip(across, down, body[2 : 2 * count + 1 : 2], strict=True)
+    ]
+    return Header(bytes(short), size_at, 8 * max(down), 8 * max(across), channels, interval, end)
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, bytes, int]]:
+    """Each one's marker, body and end, up to the scan's."""
+    at, marker = 2, 0
+    while marker != _SCAN:
+        marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if data[at] != 0xFF or marker == 0xFF:
+            raise ValueError("bytes between segments")
+        yield marker, data[at + 4 : end], end
+        at = end
+
+
+def _segment(marker: int, body: bytes) -> bytes:
+    return bytes([0xFF, marker]) + (len(body) + 2).to_bytes(2) + body
+
+
+def _with_every_size(table: bytes) -> bytes:
+    """An optimized DC table lacks the sizes that the picture never needed, but a part of it may.
+
+    The code of all ones is always free, so longer codes fit under it and leave the others alone.
+    """
+    counts, symbols = bytearray(table[:_LONGEST_CODE]), table[_LONGEST_CODE:]
+    if missing := bytes(size for size in _DC_SIZES if size not in symbols):
+        counts[len(counts.rstrip(b"\0")) + 3] = len(missing)
+    return bytes(counts) + symbols + missing
