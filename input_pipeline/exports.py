@@ -1,14 +1,13 @@
-"""Batches in the forms that other code takes: NumPy, tf.data, and the layout of `pmap`."""
+"""Batches in the forms that other code takes: NumPy, and the layout of `pmap`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from input_pipeline.errors import whole_number
-from input_pipeline.quiet_tensorflow import import_tensorflow
 
 
 def to_numpy(batch: Any) -> Any:
@@ -48,25 +47,3 @@ def for_pmap(batch: Any, num_devices: int | None = None) -> Any:
         return rows.reshape(count, -1, *rows.shape[1:])
 
     return jax.tree.map(split, to_numpy(batch))
-
-
-def tf_dataset(make: Callable[[int], Any], start: int, stop: int | None) -> Any:
-    """`make(step)`, a tree of NumPy arrays, for each step.
-
-    It maps over a range, not a generator, so it knows its length and leaves no thread behind.
-    """
-    tf = import_tensorflow(always_hide_gpus=False)
-    start, stop = whole_number("start", start), None if stop is None else whole_number("stop", stop)
-    like, structure = jax.tree.flatten(make(0))
-
-    def element(step: Any) -> Any:
-        types = [tf.as_dtype(array.dtype) for array in like]
-        tensors = tf.numpy_function(
-            lambda step: jax.tree.leaves(make(int(step))), [step], types, stateful=False
-        )
-        return structure.unflatten(
-            tf.ensure_shape(tensor, array.shape) for tensor, array in zip(tensors, like, strict=True)
-        )
-
-    steps = tf.data.Dataset.counter(start) if stop is None else tf.data.Dataset.range(start, stop)
-    return steps.map(element).prefetch(2)

@@ -7,9 +7,10 @@ from jax.sharding import Sharding
 
 from input_pipeline.batches import BatchMaker, RawBatch
 from input_pipeline.errors import whole_number
-from input_pipeline.exports import numpy_batches, tf_dataset, to_numpy
+from input_pipeline.exports import numpy_batches, to_numpy
 from input_pipeline.iterator import BatchIterator
 from input_pipeline.source import Rows, Source
+from input_pipeline.tf_data import tf_dataset
 from input_pipeline.transforms.base import Batch, Transform
 
 

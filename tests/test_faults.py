@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
+from input_pipeline.source import digest_of
 from tests.helpers import ROOT, python, small_source, write_idx
 from tests.photos import write_classes
 from train.checkpoints import Checkpoints
@@ -63,7 +64,8 @@ print(len(source))
 def test_a_store_larger_than_memory(tmp_path):
     small_source(1, (1024, 1024, 1)).save(folder := tmp_path / "huge")
     manifest = json.loads((folder / "manifest.json").read_text()) | {"size": 2**20}
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    del manifest["checksum"]
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"checksum": digest_of(manifest)}))
     for file in folder.glob("*.bin"):  # a terabyte, as a sparse file
         os.truncate(file, file.stat().st_size * 2**20)
     assert ip.Loader(ip.load(folder), 8)[10**6]["image"].shape == (8, 1024, 1024, 1)

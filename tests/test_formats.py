@@ -28,9 +28,11 @@ def test_version_1_of_a_store_of_photos():
     source = ip.load(FIXTURES / "photos_v1")
     assert source.paths([0, 1, 2]) == ["plain.jpg", "turned.jpg", "lossless.png"]
     for image, expected in zip(
-        source[:]["image"], [scene(), np.rot90(scene(), -1), scene(9, 7)], strict=True
+        source[:]["image"], [scene(160, 170), np.rot90(scene(), -1), scene(9, 7)], strict=True
     ):
         assert np.abs(image.astype(int) - expected).mean() < 3
+    cut = ip.Loader(source.select([0]), 8, transform=ip.center_crop(40))[0]["image"][0]
+    np.testing.assert_array_equal(cut, source[0]["image"][60:100, 65:105])
 
 
 def test_version_1_of_a_position():
@@ -38,8 +40,8 @@ def test_version_1_of_a_position():
     batches = iter(ip.Loader(ip.load(FIXTURES / "arrays_v1"), 8, seed=3, transform=transform))
     batches.restore(FIXTURES / "position_v1.json")
     batch = next(batches)
-    assert batch["id"].tolist() == IDS
-    assert batch["image"][0, :, 0, 0].tolist() == pytest.approx(PIXELS, abs=1e-3)
+    assert batch["id"].tolist() == [3, 7, 2, 8, 9, 5, 4, 1]
+    assert batch["image"][0, :, 0, 0].tolist() == pytest.approx([156.667, 118.575, 133.32, 18.431], abs=1e-3)
 
 
 @pytest.mark.usefixtures("quick_compiling")
