@@ -32,7 +32,7 @@ def tf_dataset(make: Callable[[int], Any], start: int, stop: int | None) -> Any:
         )
 
     steps = tf.data.Dataset.counter(start) if stop is None else tf.data.Dataset.range(start, stop)
-    return steps.map(element).prefetch(2)
+    return steps.map(tf.autograph.experimental.do_not_convert(element)).prefetch(2)
 
 
 class _Gate:
