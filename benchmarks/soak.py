@@ -24,9 +24,8 @@ def main() -> None:
         jax.block_until_ready(batch)
         if step % (args.batches // _CHECKS) == 0:
             files = len(list(Path("/proc/self/fd").iterdir()))
-            print(
-                f"{step:>9,} batches: {own_megabytes()} MB, {threading.active_count()} threads, {files} open files"
-            )
+            threads = threading.active_count()
+            print(f"{step:>9,} batches: {own_megabytes()} MB, {threads} threads, {files} open files")
 
 
 if __name__ == "__main__":

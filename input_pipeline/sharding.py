@@ -63,9 +63,11 @@ class Placement:
 
     def _assemble(self, local: np.ndarray) -> jax.Array:
         shape = (self._batch_size, *local.shape[1:])
-        return jax.make_array_from_callback(
-            shape, self.sharding, lambda at: local[self._local[at[0].start or 0]]
-        )
+
+        def rows_at(index: Any) -> np.ndarray:
+            return local[self._local[index[0].start or 0]]
+
+        return jax.make_array_from_callback(shape, self.sharding, rows_at)
 
 
 def _for_any_rank(sharding: Sharding | None) -> Sharding:

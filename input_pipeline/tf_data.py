@@ -27,8 +27,8 @@ def tf_dataset(make: Callable[[int], Any], start: int, stop: int | None) -> Any:
         tensors = gate.call(
             lambda step: jax.tree.leaves(make(int(step))), step, [array.dtype for array in like]
         )
-        return structure.unflatten(
-            tf.ensure_shape(*pair) for pair in zip(tensors, (x.shape for x in like), strict=True)
+        return jax.tree.unflatten(
+            structure, [tf.ensure_shape(*pair) for pair in zip(tensors, (x.shape for x in like), strict=True)]
         )
 
     steps = tf.data.Dataset.counter(start) if stop is None else tf.data.Dataset.range(start, stop)

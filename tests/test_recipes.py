@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import input_pipeline as ip
 from tests.helpers import assert_same, cifar10_files, random_images, small_source, write_files
+from tests.photos import encoded, scene, write_classes
 
 
 def whole_pass(batches):
@@ -105,3 +106,10 @@ def test_the_schedules_are_the_published_ones():
 def test_bad_noise_settings(options, message):
     with pytest.raises(ValueError, match=message):
         ip.recipes.denoising(small_source(), **options)
+
+
+def test_lra_takes_a_folder_of_images_of_one_size(tmp_path):
+    write_files(tmp_path / "set", {f"{n % 2}/{n}.png": encoded(scene(8, 8, n), "PNG") for n in range(10)})
+    assert ip.recipes.lra(ip.load(tmp_path / "set"), batch_size=8).train[0]["inputs"].shape == (8, 8, 8, 1)
+    with pytest.raises(ValueError, match="differ in size"):
+        ip.recipes.lra(ip.load(write_classes(tmp_path / "photos")))

@@ -51,3 +51,8 @@ def test_splits_saved_to_a_bucket_feed_a_new_host(bucket, tmp_path):
     assert len(ip.load("gs://bucket/set", "test")) == 7
     with pytest.raises(ip.DataError, match="no saved store"):
         ip.load("gs://bucket/nothing")
+
+
+def test_a_store_saved_among_class_folders_does_not_hide_them(tmp_path):
+    ip.load(write_classes(tmp_path / "photos"), "train[:3]").save(tmp_path / "photos/saved")
+    assert len(ip.load(tmp_path / "photos")) == 12

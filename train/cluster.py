@@ -52,8 +52,8 @@ def join(coordinator_address: str | None, num_processes: int | None, process_id:
         jax.distributed.initialize(shutdown_timeout_seconds=_SHUTDOWN_SECONDS, **options)
     except (RuntimeError, ValueError) as error:
         raise RunError(
-            f"Could not join the other processes: {str(error).splitlines()[0]} Start the same command on every "
-            "host, or give --coordinator_address, --num_processes and --process_id."
+            f"Could not join the other processes: {str(error).splitlines()[0]} Start the same command "
+            "on every host, or give --coordinator_address, --num_processes and --process_id."
         ) from error
     jax.devices()  # now, as the processes wait only two minutes for one another's
 

@@ -65,5 +65,5 @@ def agree(fingerprint: Mapping[str, Any]) -> None:
         ]
         if differences:
             raise RunError(
-                f"The processes disagree: {'; '.join(differences)}. Give every host the same command and data."
+                f"The processes disagree: {'; '.join(differences)}. Give each the same command and data."
             )

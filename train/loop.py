@@ -155,8 +155,8 @@ class Loop:
         path = self._reports.picture(step, f"nan_step_{step}", sheet)
         workdir.write_json(path.with_suffix(".json"), {"step": step, "ids": ids})
         raise RunError(
-            f"{fault} at step {step}, counting from 0. {buckets.shown(path)} shows that batch with its example ids. "
-            "If it looks sound, lower --config.optimizer.learning_rate."
+            f"{fault} at step {step}, counting from 0. {buckets.shown(path)} shows that batch with its "
+            "example ids. If it looks sound, lower --config.optimizer.learning_rate."
         )
 
     def _describe(self) -> None:

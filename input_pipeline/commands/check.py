@@ -45,7 +45,8 @@ def _missing_classes(sources: Mapping[str, Source]) -> Iterator[str]:
     everywhere = set().union(*present.values())
     for split, classes in present.items():
         if classes and (missing := sorted(everywhere - classes)):
-            yield f"{split}: no examples of {len(missing)} class(es) that another split has: {', '.join(missing[:_SHOWN])}"
+            listed = ", ".join(missing[:_SHOWN])
+            yield f"{split}: no examples of {len(missing)} class(es) that another split has: {listed}"
 
 
 def _shared_images(sources: Mapping[str, Source]) -> Iterator[str]:

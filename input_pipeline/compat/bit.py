@@ -33,7 +33,7 @@ _LABELS_AT_ONCE = 4096
 def get_dataset_info(
     dataset: str, split: str, examples_per_class: int | None, *, data_dir: StrPath | None = None
 ) -> dict[str, int]:
-    """ "original_num_examples" of a TFDS split string, "num_examples" of the few-shot set, "num_classes"."""
+    """A split string's "original_num_examples", the few-shot "num_examples", and "num_classes"."""
     source = ip.load(dataset, split, data_dir=data_dir, use_exif=False)
     num_classes = class_info({"train": source}).num_classes or 0
     size = len(source) if examples_per_class is None else examples_per_class * num_classes

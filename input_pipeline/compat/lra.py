@@ -21,7 +21,7 @@ __all__ = ["get_cifar10_datasets", "get_mnist_datasets", "get_pathfinder_base_da
 
 import_tensorflow()
 
-Datasets = tuple[Any, Any, Any, int, int, tuple[int, int, int, int]]
+Datasets = tuple[Any, Any, Any, int, int, tuple[int, ...]]
 
 _VOCABULARY_SIZE = 256
 _PATHFINDER_DIR = "lra_data/pathfinder_tfds"

@@ -6,6 +6,7 @@ from pathlib import Path
 import filelock
 
 from input_pipeline import buckets
+from input_pipeline.datasets.folder_tree import files_under, is_photo, subfolders
 from input_pipeline.errors import DataError
 from input_pipeline.source import Source
 from input_pipeline.store import MANIFEST, is_manifest, open_store
@@ -30,7 +31,14 @@ def find_saved(root: Path) -> SavedStores | None:
         manifests = [file for file in manifests if buckets.fetch_file(file) and is_manifest(file)]
     if root / MANIFEST in manifests:
         return SavedStores({"train": root})
-    return SavedStores({file.parent.name: file.parent for file in manifests}) if manifests else None
+    folders = {file.parent.name: file.parent for file in manifests}
+    if not folders:
+        return None
+    # A folder of photos stays one, though a store was saved beside its classes.
+    others = (
+        file for name, path in subfolders(root).items() if name not in folders for file in files_under(path)
+    )
+    return SavedStores(folders) if not any(map(is_photo, others)) else None
 
 
 def _copy_from_bucket(folder: Path, check_input: bool) -> None:

@@ -43,7 +43,7 @@ def crop(
     out: ndarray,
 ) -> None:
     """Crops and flips an image's bytes, then normalizes them."""
-    (_, height, width), moved = images.shape, np.empty(out.shape[1:], np.uint8)
+    height, width, moved = images.shape[1], images.shape[2], np.empty((out.shape[1], out.shape[2]), np.uint8)
     for n in range(len(picks)):
         top, first_row, stop_row = axes[n, 0, 0], axes[n, 0, 2], axes[n, 0, 3]
         left, sign, first, stop = axes[n, 1, 0], axes[n, 1, 1], axes[n, 1, 2], axes[n, 1, 3]

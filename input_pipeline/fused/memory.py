@@ -7,12 +7,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+_operation: Any = intrinsic  # callers leave out the first argument, which its type does not say
+
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
     return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
 
 
-@intrinsic
+@_operation
 def copy_bytes(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
     """`target.flat[to : to + count] = source.flat[start : start + count]`, with no checks."""
 
@@ -26,7 +28,7 @@ def copy_bytes(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any
     return types.void(target, types.intp, source, types.intp, types.intp), emit
 
 
-@intrinsic
+@_operation
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Starts bringing `array.flat[at]` into the cache. Any `at` is harmless."""
 

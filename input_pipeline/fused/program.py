@@ -33,7 +33,8 @@ class Axis(NamedTuple):
 
     def flipped(self, where: PerImage, length: int) -> "Axis":
         mirror = (self.offset + self.sign * (length - 1), -self.sign, length - self.stop, length - self.first)
-        return Axis(*(np.where(where, *pair) for pair in zip(mirror, self, strict=False)), *self[4:])
+        offset, sign, first, stop = (np.where(where, *pair) for pair in zip(mirror, self[:4], strict=True))
+        return self._replace(offset=offset, sign=sign, first=first, stop=stop)
 
 
 def fuse(transform: Transform, steps_done: int, layout: Rows) -> "Program | None":
@@ -52,8 +53,8 @@ def fuse(transform: Transform, steps_done: int, layout: Rows) -> "Program | None
         return None
     if Mixup in kinds and not _can_mix(steps, layout):
         return None
-    size = layout["image"].shape[1:3]
-    moves = transform.leading_moves(*size, np.zeros((1, 4), np.uint32)) if geometric else []
+    height, width = layout["image"].shape[1:3]
+    moves = transform.leading_moves(height, width, np.zeros((1, 4), np.uint32)) if geometric else []
     if any(isinstance(move, Resize) and (move.antialias or number) for number, move in enumerate(moves)):
         return None
     return Program(transform, steps_done, layout, moves)

@@ -49,7 +49,7 @@ def check_photo(data: bytes, *, use_exif: bool) -> Form:
 def _orientation(image: Image.Image) -> int:
     """Read after loading: Pillow turns some formats by itself, and then drops their tag."""
     with contextlib.suppress(Exception):  # a viewer ignores a damaged tag too
-        if (tag := image.getexif().get(ExifTags.Base.Orientation)) in range(1, 9):
+        if (tag := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(1, 9):
             return int(tag)
     return 1
 

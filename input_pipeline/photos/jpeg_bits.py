@@ -4,17 +4,21 @@
 the file in bits, as two 16-bit halves, and each channel's last DC value, which the next is coded from.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
 from input_pipeline.compiling import compiled
+
+Integer = Any  # one of NumPy's widths, to which Numba keeps
 
 _QUICK_BITS = 9
 _MOST_BYTES_PER_UNIT = 4096  # ten blocks of 64 values, each of up to 31 bits
 
 
 @compiled
-def _unescape(data: ndarray, start: int, stop: int, plain: ndarray, places: ndarray) -> int:
+def _unescape(data: ndarray, start: int, stop: int, plain: ndarray, places: ndarray) -> Integer:
     """Drops the zero after each 0xFF, and restart markers. `places`, unless empty, gets each byte's."""
     count, at, one = np.uint64(0), np.uint64(start), np.uint64(1)
     while at < np.uint64(min(stop, len(data) - 1)):
@@ -45,7 +49,7 @@ def _quick_tables(short: ndarray, channels: ndarray) -> ndarray:
 
 
 @compiled
-def _peek(plain: ndarray, bit: int) -> int:
+def _peek(plain: ndarray, bit: int) -> Integer:
     """The next 16 bits."""
     at = np.uint64(bit >> 3)
     word = (
@@ -61,7 +65,7 @@ def _long_code(short: ndarray, table: int, bits: int) -> int:
     """As an entry of `_quick_tables`. Bits that are no code count as the end of a block."""
     first, symbols = 0, table + 16
     for length in range(1, 17):
-        count, code = np.int64(short[table + length - 1]), bits >> (16 - length)
+        count, code = int(short[table + length - 1]), bits >> (16 - length)
         if code < first + count:
             return length << 8 | short[symbols + code - first]
         first, symbols = 2 * (first + count), symbols + count
@@ -187,7 +191,7 @@ def _put_dc(
 
 
 @compiled
-def _position(mark: ndarray) -> int:
+def _position(mark: ndarray) -> Integer:
     return np.int64(mark[0]) & 0xFFFF | (np.int64(mark[1]) & 0xFFFF) << 16
 
 

@@ -50,6 +50,8 @@ def lra(
         raise unknown_name("Long Range Arena data set", name, _NAMES)
     splits = {k: level + part for k, part in THREE_WAY_SLICES.items()} if name in _PATHFINDERS else None
     sources = split_sources(name, splits, data_dir=data_dir)
+    if None in image_shape(sources):
+        raise ValueError("The images differ in size, so their sequences would too. Bring them to one size.")
     if image_shape(sources)[-1] != 1:
         sources = {split: _gray(source) for split, source in sources.items()}
 
@@ -78,4 +80,7 @@ def _gray(source: Source) -> Source:
         [pixels.to_gray(source[start : start + _IMAGES_PER_CHUNK]["image"]) for start in starts]
     )
     columns = {name: images if name == "image" else source.column(name) for name in source.info.fields}
-    return ArraySource(columns, dataclasses.replace(source.info, fields=fields_of(columns)))
+    info = dataclasses.replace(
+        source.info, fields=fields_of(columns), encoded=False, in_place=False, store=None
+    )
+    return ArraySource(columns, info)

@@ -60,8 +60,8 @@ def resize(size: Size | None = None, *, short_side: int | None = None, antialias
 
     def plan(height: PerImage, width: PerImage, _: Rng) -> Resize:
         shorter = (height + width - abs(height - width)) // 2
-        new_size = fixed or (height * short // shorter, width * short // shorter)
-        return Resize(*new_size, antialias, 0, 0, height, width)
+        new_height, new_width = fixed or (height * short // shorter, width * short // shorter)
+        return Resize(new_height, new_width, antialias, 0, 0, height, width)
 
     return geometric_transform("resize", plan)
 

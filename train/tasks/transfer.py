@@ -36,7 +36,8 @@ class Transfer(Classification):
 
     def inputs(self, batch: Batch) -> jax.Array:
         """Gray images broadcast to the three channels that the weights expect."""
-        return ((batch["image"] + 1) / 2 - np.float32(models.IMAGENET_MEAN)) / np.float32(models.IMAGENET_STD)
+        mean, std = np.array([models.IMAGENET_MEAN, models.IMAGENET_STD], np.float32)
+        return ((batch["image"] + 1) / 2 - mean) / std
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         if self.config.freeze_batch_norm:  # a few small batches would spoil ImageNet's statistics

@@ -81,7 +81,7 @@ class _Board:
         # A dash runs from the step's end back towards its start, which leaves the gap.
         for probe in lattice.probes[lattice.reverse].T:
             weights *= ~self._taken.take(cells + lattice.flat(lattice.steps) + probe)
-        return self.choose(rows, purpose, weights), weights.any(axis=1)
+        return self.choose(rows, purpose, weights), weights.max(axis=1) > 0
 
     def choose(self, rows: np.ndarray, purpose: str, weights: np.ndarray) -> np.ndarray:
         totals = weights.cumsum(axis=-1, dtype=np.int32)

@@ -38,13 +38,9 @@ def read_contents(prepared: Prepared, split: str, reading: Reading) -> Contents:
         start = 0
         for chunk in read_chunks(info, prepared.folder, split, names):
             rows = range(start, start + len(chunk["image"]))
-            paths = next((chunk[name] for name in _FILE_NAMES if name in chunk), None)
-            files = [
-                PhotoFile(f"{split}[{row}]" if paths is None else _text(path), len(data), data=data)
-                for row, path, data in zip(
-                    rows, rows if paths is None else paths, chunk["image"], strict=True
-                )
-            ]
+            named = next((chunk[name] for name in _FILE_NAMES if name in chunk), None)
+            paths = (f"{split}[{row}]" for row in rows) if named is None else map(_text, named)
+            files = [PhotoFile(path, len(x), data=x) for path, x in zip(paths, chunk["image"], strict=True)]
             fields = {name: _stored(chunk[name], is_class=name in labels) for name in others}
             yield PhotoPiece(start, files, fields), chunk["image"]
             start = rows.stop

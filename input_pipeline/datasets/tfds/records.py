@@ -37,13 +37,13 @@ def features_of(info: Any) -> dict[str, Any]:
 
 
 def image_field(info: Any) -> str:
-    """ "image", else the supervised input, else the first image of bytes."""
+    """The feature called "image", else the supervised input, else the first image of bytes."""
     features = features_of(info)
     for name in ("image", *(info.supervised_keys or ())[:1], *features):
-        feature = features.get(name) if isinstance(name, str) and "/" not in name else None
+        feature: Any = features.get(name) if isinstance(name, str) and "/" not in name else None
         is_tensor = type(feature) is tfds.features.Tensor and name == "image" and None not in feature.shape
         is_image = isinstance(feature, tfds.features.Image) or is_tensor
-        if is_image and feature is not None and feature.np_dtype == np.uint8 and len(feature.shape) == 3:
+        if is_image and feature.np_dtype == np.uint8 and len(feature.shape) == 3:
             return name
     raise DataError(
         f"{info.name} is not an image data set: none of its features ({', '.join(features)}) is one uint8 "
