@@ -16,7 +16,7 @@ def examples(name):
     return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", filter(examples, PAGES))
+@pytest.mark.parametrize("name", list(filter(examples, PAGES)))
 @pytest.mark.usefixtures("quick_compiling", "no_network")
 def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
     write_all_data(tmp_path / "default")

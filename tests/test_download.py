@@ -1,5 +1,6 @@
 import hashlib
 import http.server
+import os
 import socket
 import threading
 
@@ -59,7 +60,8 @@ def test_a_bad_download_is_never_kept(mirror, tmp_path, fault, message):
 
 
 def test_a_read_only_data_dir_sends_downloads_to_the_cache(mirror, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "_can_write", lambda _: False)  # permissions do not bind root
+    allowed = os.access  # permissions do not bind root, so they are faked
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK and allowed(path, mode))
     assert len(ip.load("mnist")) == 100 and not (tmp_path / "default").exists()
 
 

@@ -15,6 +15,7 @@ from jax._src.distributed import global_state  # JAX has no public key-value sto
 from train.errors import RunError
 
 _PATIENCE_MS = 48 * 3600 * 1000  # a process that dies is noticed by its heartbeat, long before
+_GRACE_MS = 15_000
 _ROUNDS = itertools.count()
 
 
@@ -46,6 +47,16 @@ def together() -> Iterator[None]:
     for index, fault in enumerate(gather()):
         if fault:
             raise RunError(f"Process {index} stopped: {fault}")
+
+
+def all_have_failed() -> bool:
+    """For a process that has failed: whether the others say the same within a few seconds."""
+    if global_state.client is not None:
+        try:
+            global_state.client.wait_at_barrier("train/failed", _GRACE_MS)
+        except RuntimeError:
+            return False
+    return True
 
 
 def from_first(compute: Callable[[], Any]) -> Any:

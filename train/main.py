@@ -8,9 +8,12 @@ Add :full to a config's name for its accelerator-sized experiment. A used workdi
 """
 
 import logging
+import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
+import jax
 from absl import app, flags
 
 from input_pipeline import DataError
@@ -56,14 +59,23 @@ def _dispatch() -> None:
         finished.sample(folder, config, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value)
 
 
+def _fail(message: str) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    if not hosts.all_have_failed():  # JAX would wait for them to exit too, and then abort
+        advice = "Another process has died, or cannot go on. Run the same command again to resume."
+        print(advice, file=sys.stderr, flush=True)
+        os._exit(1)
+    sys.exit(1)
+
+
 def main(_: list[str]) -> None:
     command_line.log_plainly()
     cpu.tune()
     try:
         _dispatch()
-    except (DataError, RunError, ValueError, OSError) as error:
+    except (DataError, RunError, ValueError, OSError, jax.errors.JaxRuntimeError) as error:
         logging.getLogger("train").debug("Traceback", exc_info=True)
-        sys.exit(f"{type(error).__name__}: {error}")
+        _fail(f"{type(error).__name__}: {error}")
     except Stopped as stopped:
         logging.getLogger("train").warning("%s Run it again with its --workdir to resume.", stopped)
         sys.exit(stopped.exit_code)

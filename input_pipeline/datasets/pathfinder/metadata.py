@@ -1,6 +1,7 @@
 """The release's metadata files: text despite their .npy names, or real NumPy arrays of text."""
 
 import io
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -9,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from input_pipeline.errors import DataError
+
+_log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
@@ -20,6 +23,10 @@ class Entry(NamedTuple):
 
 def parse_metadata(data: bytes, filename: str) -> Iterator[Entry]:
     lines = _array_lines(data, filename) if data.startswith(b"\x93NUMPY") else data.splitlines()
+    if not data.strip():
+        _log.warning(
+            "%s is empty, so its images are left out. Restore it, unless it never had any.", filename
+        )
     for number, raw in enumerate(lines, 1):
         line, where = raw.decode("utf-8-sig", errors="replace"), f"{filename}, line {number}"
         if not (columns := line.split()):
