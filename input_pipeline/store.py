@@ -26,6 +26,7 @@ from input_pipeline.source import ANY_PHOTO, Field, Info, Rows, digest_of
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_LEAST_TO_PRECOMPILE_FOR = 1000  # examples; preparing fewer is otherwise instant
 
 _log = logging.getLogger(__name__)
 
@@ -86,12 +87,17 @@ def open_or_prepare(
                 raise DataError(f"{fault}{error}") from None
             _log.info("%sPreparing %s in %s", fault, name, path)
             write_store(path, name, found)
-            return open_store(path)
+            source = open_store(path)
     except OSError as error:
         raise DataError(
             f"Could not prepare {name} in {path.parent}: {error}. If the disk is full or read-only, "
             "set INPUT_PIPELINE_CACHE to another folder."
         ) from error
+    if len(source) >= _LEAST_TO_PRECOMPILE_FOR:
+        from input_pipeline.precompiling import precompile  # Numba is slow to import
+
+        precompile(source)
+    return source
 
 
 def is_manifest(file: Path) -> bool:

@@ -5,8 +5,11 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 
 from tests.helpers import ROOT
+
+_LONGEST_SECONDS = 420  # so that a deadlock fails a test instead of hanging it
 
 
 @contextlib.contextmanager
@@ -15,8 +18,11 @@ def started(command, processes, devices=1, *, extra=lambda index: []):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower()}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)  # with JAX 0.12, CPU processes hang on its programs
     environment["JAX_NUM_CPU_DEVICES"] = str(devices)
     running = []
+    watchdog = threading.Timer(_LONGEST_SECONDS, lambda: [process.kill() for process in running])
+    watchdog.start()
     try:
         for index in range(processes):
             flags = [
@@ -29,6 +35,7 @@ def started(command, processes, devices=1, *, extra=lambda index: []):
             running.append(subprocess.Popen(arguments, cwd=ROOT, env=environment, **pipes))
         yield running
     finally:
+        watchdog.cancel()
         for process in running:
             process.kill()
             process.wait()
@@ -36,7 +43,7 @@ def started(command, processes, devices=1, *, extra=lambda index: []):
 
 def ended(running):
     """Each process's (exit code, output, errors)."""
-    outputs = [process.communicate(timeout=900) for process in running]
+    outputs = [process.communicate() for process in running]
     return [(process.returncode, *output) for process, output in zip(running, outputs, strict=True)]
 
 

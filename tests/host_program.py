@@ -56,6 +56,7 @@ def task_facts(name, data_dir, photos, steps=20):
     from train import metrics
     from train.learner import Learner
     from train.run import open_task
+    from train.stopping import StopRequests
 
     if name == "transfer":
         config = small_transfer_config(photos, data_dir, num_steps=steps)
@@ -65,7 +66,7 @@ def task_facts(name, data_dir, photos, steps=20):
     learner = Learner(task, config)
     state = learner.with_starting_weights(learner.initial_state())
     for raw in task.data.train.iterate(stop=steps, raw=True):
-        state, means = learner.train_step(state, *raw)
+        state, (means, _) = learner.train_step(state, *raw, StopRequests().ballots())
         losses.append(metrics.compute(jax.device_get(means))["loss"])
     scores = learner.evaluate(state, ["test"])["test"]
     assert task.pictures(learner.model(state), "test", scores)

@@ -22,7 +22,7 @@ from train.errors import RunError
 from train.learner import Learner
 from train.reports import Reports
 from train.run import train_and_evaluate
-from train.stopping import Stopped
+from train.stopping import Stopped, StopRequests
 from train.tasks import create_task
 
 CONFIGS = sorted(file.stem for file in Path(configs.__file__).parent.glob("[!_]*.py"))
@@ -43,7 +43,7 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     task = create_task(config)
     learner = Learner(task, config)
     step = jax.export.export(learner.train_step, platforms=["tpu", "cuda"])
-    exported = step(learner.initial_state.eval_shape(), *task.data.train.raw(0))
+    exported = step(learner.initial_state.eval_shape(), *task.data.train.raw(0), StopRequests().ballots())
     assert exported.platforms == ("tpu", "cuda") and "bf16" in exported.mlir_module()
     assert jnp.bfloat16 not in {each.dtype for each in exported.out_avals}
 
@@ -125,7 +125,7 @@ def test_ctrl_c_saves_to_a_bucket_and_a_new_host_resumes(bucket, tmp_path, monke
 
     def scalars(self, step, values):
         write(self, step, values)
-        if step == 3:
+        if step == 2:
             os.kill(os.getpid(), signal.SIGINT)
 
     address_of, write = checkpoints.location, Reports.scalars

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from tests.helpers import ONE_DEVICE, assert_same, small_source
-from tests.photos import write_classes
+from tests.helpers import ONE_DEVICE, assert_same, python, small_source, write_idx
+from tests.photos import encoded, scene, write_classes
 
 SCALE = ip.normalize(mean=0.4, std=0.2)
 CHAINS = {
@@ -98,3 +98,21 @@ def test_a_batch_may_be_donated():
     for step, batch in enumerate(loader.iterate(stop=40)):
         assert_same(double(batch), {name: 2 * rows for name, rows in loader[step].items()})
     assert loader[0]["id"].max() < 40
+
+
+def test_preparing_compiles_the_loops_that_a_loader_then_uses(tmp_path):
+    write_idx(tmp_path / "default", count=1000)
+    program = """
+import sys, input_pipeline as ip
+from input_pipeline.fused import kernels
+from input_pipeline.photos import jpeg_bits
+sources = ip.load("mnist"), ip.from_files([sys.argv[1]] * 1000)
+def count():
+    print([len(each.signatures) for each in (kernels.normalize, kernels.crop, jpeg_bits.splice)])
+count()
+for source in sources:
+    next(iter(ip.Loader(source, 8, transform=ip.chain(ip.random_crop(20), ip.normalize()))))
+count()
+"""
+    (tmp_path / "photo.jpg").write_bytes(encoded(scene(160, 160)))
+    assert python("-c", program, tmp_path / "photo.jpg").stdout == "[1, 1, 1]\n" * 2

@@ -26,6 +26,11 @@ class State(NamedTuple):
     average: Any = None  # of the parameters, where the config has an ema_decay
 
 
+class Outcome(NamedTuple):
+    means: metrics.Means
+    stop_signal: jax.Array  # the number of one that any process has had, or 0
+
+
 class Learner:
     """The state is replicated and the batch is split, so every step is data-parallel."""
 
@@ -87,7 +92,7 @@ class Learner:
         average = jax.tree.map(jnp.copy, params) if self._ema_decay else None
         return State(jnp.zeros((), jnp.int32), params, statistics, self._optimizer.init(params), average)
 
-    def _train_step(self, state: State, raw: Batch, draws: Any) -> tuple[State, metrics.Means]:
+    def _train_step(self, state: State, raw: Batch, draws: Any, ballots: jax.Array) -> tuple[State, Outcome]:
         batch = self._task.data.train.transform(raw, draws)
 
         def mean_loss(params: Any) -> tuple[jax.Array, Any]:
@@ -103,7 +108,7 @@ class Learner:
         # The decay starts low, so that the average soon forgets the random start.
         decay = jnp.minimum(self._ema_decay, (1 + state.step) / (10 + state.step))
         average = optax.incremental_update(params, state.average, 1 - decay) if self._ema_decay else None
-        return State(state.step + 1, params, statistics, optimizer, average), means
+        return State(state.step + 1, params, statistics, optimizer, average), Outcome(means, ballots.max())
 
     def _score(self, state: State, batch: Batch, number: jax.Array) -> tuple[metrics.Means, Batch]:
         values = self._task.score(self.model(state), batch, self._rngs(_EVAL, number), training=False)

@@ -20,7 +20,7 @@ from train.checkpoints import Checkpoints
 from train.clock import Clock
 from train.clu_tools import periodic_actions, profiler
 from train.errors import RunError
-from train.learner import Learner
+from train.learner import Learner, Outcome
 from train.reports import Reports
 from train.stopping import Stopped, StopRequests
 from train.tasks.base import Scores, Task
@@ -52,9 +52,10 @@ class Loop:
             self._state = self._learner.with_starting_weights(self._state)
         self.step = int(self._state.step)
         self._reports = Reports(folder, self.step)
-        self._in_flight: collections.deque[tuple[int, metrics.Means]] = collections.deque()
+        self._in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
         self._since_log: metrics.Means = {}
         self._scalars: dict[str, float] = {}
+        self._stop_signal = 0
 
     def train(self) -> dict[str, Any]:
         """Trains to `num_steps` and returns the results on every held-out split."""
@@ -63,37 +64,36 @@ class Loop:
         with StopRequests() as requests:
             with hosts.together():
                 if self.step < self._config.num_steps:
-                    self._learner.train_step.lower(
-                        self._state, *self._task.data.train.raw(self.step)
-                    ).compile()
+                    inputs = *self._task.data.train.raw(self.step), requests.ballots()
+                    self._learner.train_step.lower(self._state, *inputs).compile()
             while self.step < self._config.num_steps:
-                self._take_step()
+                self._take_step(requests.ballots())
                 for action in actions:
                     action(self.step)
                 self._write_scalars()
-                if signal_number := requests.poll():
-                    self._stop(signal_number)
+                if self._stop_signal:
+                    self._stop()
             self._checkpoints.wait()
         scores = self.evaluate(self._task.data.eval_splits)
         return {"step": self.step, "input_wait": self._clock.input_wait, "eval": scores}
 
-    def _take_step(self) -> None:
+    def _take_step(self, ballots: jax.Array) -> None:
         with self._clock.add_to("training"):
             with self._clock.add_to("waiting"):
                 raw, draws = next(self._batches)
             with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
-                self._state, means = self._learner.train_step(self._state, raw, draws)
-            self._in_flight.append((self.step, means))
+                self._state, outcome = self._learner.train_step(self._state, raw, draws, ballots)
+            self._in_flight.append((self.step, outcome))
             self._collect(leave=_STEPS_IN_FLIGHT)
         self.step += 1
         self._clock.steps += 1
 
-    def _stop(self, signal_number: int) -> None:
+    def _stop(self) -> None:
         self._collect(leave=0)
         if self._checkpoints.latest_step != self.step:
             self._save()
         self._checkpoints.wait()
-        raise Stopped(signal_number, self.step)
+        raise Stopped(self._stop_signal, self.step)
 
     def evaluate(self, splits: tuple[str, ...]) -> dict[str, Scores]:
         """Scores the current model on `splits`, and draws the task's pictures."""
@@ -140,7 +140,8 @@ class Loop:
 
     def _collect(self, leave: int) -> None:
         while len(self._in_flight) > leave:
-            step, means = self._in_flight.popleft()
+            step, (means, stop_signal) = self._in_flight.popleft()
+            self._stop_signal = self._stop_signal or int(stop_signal)
             self._since_log = metrics.merge(self._since_log, means)
             for name in ("loss", "gradient_norm"):
                 if not math.isfinite(value := self._since_log[name].total):

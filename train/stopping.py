@@ -1,6 +1,5 @@
 """Stopping every process at the same step when any gets SIGTERM or Ctrl-C."""
 
-import collections
 import functools
 import signal
 import threading
@@ -12,7 +11,6 @@ import numpy as np
 from train import devices
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_VOTES_IN_FLIGHT = 2  # a vote is read this many steps late, so the devices never wait for the host
 
 
 class Stopped(Exception):
@@ -31,8 +29,6 @@ class StopRequests:
     def __init__(self) -> None:
         self._received = 0
         self._handlers: dict[signal.Signals, Any] = {}
-        self._votes: collections.deque[jax.Array] = collections.deque()
-        self._count = jax.jit(lambda ballots: ballots.max(), out_shardings=devices.replicated())
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -48,17 +44,16 @@ class StopRequests:
             raise KeyboardInterrupt
         self._received = number
 
-    def poll(self) -> int:
-        """Call it once a step. It gives a signal's number, or 0: the same on every process."""
-        if jax.process_count() == 1:
-            return self._received
-        self._votes.append(self._count(_ballots(self._received)))
-        return int(self._votes.popleft()) if len(self._votes) > _VOTES_IN_FLIGHT else 0
+    def ballots(self) -> jax.Array:
+        """A global array in which this process's devices hold the signal's number, or 0.
+
+        The train step takes the largest, so that every process learns of it at the same step.
+        """
+        return _ballots(self._received)
 
 
 @functools.cache
 def _ballots(vote: int) -> jax.Array:
-    """A global array in which this process's devices hold `vote`."""
     return jax.make_array_from_callback(
         (jax.device_count(),), devices.by_rows(), lambda _: np.array([vote], np.int32)
     )

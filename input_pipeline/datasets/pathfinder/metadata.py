@@ -24,9 +24,7 @@ class Entry(NamedTuple):
 def parse_metadata(data: bytes, filename: str) -> Iterator[Entry]:
     lines = _array_lines(data, filename) if data.startswith(b"\x93NUMPY") else data.splitlines()
     if not data.strip():
-        _log.warning(
-            "%s is empty, so its images are left out. Restore it, unless it never had any.", filename
-        )
+        _log.warning("%s is empty, so its images are left out. Restore it if it had any.", filename)
     for number, raw in enumerate(lines, 1):
         line, where = raw.decode("utf-8-sig", errors="replace"), f"{filename}, line {number}"
         if not (columns := line.split()):
