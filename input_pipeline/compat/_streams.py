@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from input_pipeline.exports import to_numpy
 from input_pipeline.loader import Loader
@@ -13,9 +13,10 @@ from input_pipeline.loader import Loader
 def on_host() -> Sharding:
     """The originals give host arrays, and leave the accelerators to their callers."""
     try:
-        return SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        device = jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
-        return SingleDeviceSharding(jax.local_devices()[0])
+        device = jax.local_devices()[0]
+    return NamedSharding(Mesh([device], ("batch",)), PartitionSpec("batch"))
 
 
 def steps_of(loader: Loader, arrange: Callable[[Any], Any]) -> Callable[[int], Any]:
