@@ -21,6 +21,14 @@ def test_an_image_depends_only_on_its_settings_seed_and_index(side):
 def test_a_seed_keeps_its_images():
     digests = [ip.pathfinder(side, level="intermediate", size=8).digest[:12] for side in LOOKS]
     assert digests == ["28c815c34d73", "c2884471656f", "9e88ef247b8f", "cdc4aaf9fcd3"]
+    assert [ip.pathfinder(side, size=8).digest[:12] for side in (32, 128)] == ["9df5b59d1b8c", "0ab834becf26"]
+
+
+def test_on_hard_the_discs_distance_hardly_depends_on_the_label():
+    keys = hashing.fold(hashing.named_key("test"), np.arange(200, dtype=np.uint32))
+    layout = lay_out(Lattice(32, LOOKS[32], 1), 14, keys)
+    to_ends = np.linalg.norm(layout.paths.points[:, [13, 27]] - layout.discs[:, :1], axis=-1)
+    assert np.ptp(to_ends, axis=1).max() <= 1.5
 
 
 @pytest.mark.parametrize("level", LEVELS)

@@ -25,9 +25,10 @@ class Habits(NamedTuple):
     drift: float = 0.0
     odd_step_weight: float = 1.0  # of a step of unusual length
     tries_power: float = 1.0  # how fast the tries grow with a distractor's steps
+    largest_hint: float = np.inf  # pixels by which, on hard, the discs' distance may depend on the label
 
 
-_HABITS = {32: Habits(0.45, 0, 0.8, 0.6, 0.25, 0.7), 64: Habits(3), 128: Habits(5), 256: Habits(2)}
+_HABITS = {32: Habits(0.45, 0, 0.8, 0.6, 0.25, 0.7, 1.5), 64: Habits(3), 128: Habits(5), 256: Habits(2)}
 
 
 class Lattice:

@@ -8,6 +8,8 @@ import numpy as np
 from input_pipeline import hashing
 from input_pipeline.datasets.pathfinder.lattice import Lattice, ring
 
+_DASHES_TO_CURL_BACK = 14
+
 
 class Dashes(NamedTuple):
     """Each dash starts at a point and runs along one of `Lattice.steps`."""
@@ -32,16 +34,29 @@ def lay_out(lattice: Lattice, path_dashes: int, keys: hashing.Key) -> Layout:
     pending, attempt = np.arange(count), 0
     while len(pending):  # an image with a stuck path starts again
         board.clear(pending)
-        pending = _grow_paths(board, pending, f"attempt {attempt}", points, directions)
-        attempt += 1
+        stuck = _grow_paths(board, pending, f"attempt {attempt}", points, directions)
+        if path_dashes >= _DASHES_TO_CURL_BACK:
+            stuck = np.union1d(
+                stuck, pending[_distance_hints(points[pending]).min(axis=1) > lattice.habits.largest_hint]
+            )
+        pending, attempt = stuck, attempt + 1
     # Drawn last and blind to the paths, so that nothing but the discs can reveal the label.
     rows = np.arange(count)
     first, labels = board.draw(rows, "marked path", 2), board.draw(rows, "label", 2)
+    if path_dashes >= _DASHES_TO_CURL_BACK:
+        first = _distance_hints(points).argmin(axis=1)
     start = points[rows, first, 0]
     end = points[rows, np.where(labels == 1, first, 1 - first), -1]
     drawn = np.ones((count, 2 * path_dashes), bool)
     paths = Dashes(points.reshape(count, -1, 2), directions.reshape(count, -1), drawn)
     return Layout(paths, _grow_distractors(board, path_dashes // 3), np.stack([start, end], axis=1), labels)
+
+
+def _distance_hints(points: np.ndarray) -> np.ndarray:
+    """How much nearer each path's start is to one end than to the other, which would hint at the label."""
+    squares = ((points[:, :, None, 0] - points[:, None, :, -1]) ** 2).sum(axis=-1)  # (images, start, end)
+    distances = np.sqrt(squares)  # rounded alike on every machine
+    return np.abs(distances[..., 0] - distances[..., 1])
 
 
 class _Board:
