@@ -16,5 +16,5 @@ def precompile(source: Source) -> None:
     if not source.info.encoded:
         kernels.crop(images, picks, np.empty((0, 2, 7), np.int32), 1, row, row, out)
         return
-    photo = source._read(source._column(FORM)[:, 3].argmax(keepdims=True), ["image", FORM])
+    photo = source._read(source._column(FORM)[:, 3].argmax(axis=0, keepdims=True), ["image", FORM])
     decode(photo["image"][0], Form(*photo[FORM][0].tolist()), (0, 0, 1, 1))
