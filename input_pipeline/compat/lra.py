@@ -9,7 +9,7 @@ import numpy as np
 
 from input_pipeline import recipes
 from input_pipeline.compat._streams import on_host, steps_of
-from input_pipeline.datasets.pathfinder.task import LOOKS
+from input_pipeline.datasets.pathfinder.task import check_resolution
 from input_pipeline.errors import whole_number
 from input_pipeline.folders import StrPath
 from input_pipeline.loader import Loader
@@ -68,8 +68,7 @@ def get_pathfinder_base_datasets(
     seed: int = 0,
 ) -> Datasets:
     """As `get_mnist_datasets`, on the level `split`. With no `data_dir`, lra_data/ is looked in first."""
-    if resolution not in LOOKS:
-        raise ValueError(f"resolution must be one of {list(LOOKS)}, not {resolution!r}.")
+    check_resolution(resolution)
     name = f"pathfinder{resolution}"
     if data_dir is None and Path(_PATHFINDER_DIR, name).is_dir():
         data_dir = _PATHFINDER_DIR

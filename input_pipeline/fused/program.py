@@ -78,21 +78,15 @@ class Program:
     """`moves` are one image's, and only say what kind of work there is."""
 
     def __init__(self, transform: Transform, steps_done: int, layout: Rows, moves: Sequence[Move]) -> None:
-        self._transform, self._steps_done, self._moves, self._buffers = (
-            transform,
-            steps_done,
-            moves,
-            Buffers(),
-        )
+        self._transform, self._steps_done, self._moves = transform, steps_done, moves
+        self._buffers = Buffers()
         self.row_bytes = sum(math.prod(rows.shape[1:]) * rows.itemsize for rows in layout.values())
-        self._scaling = next(
-            (step.fused for step in transform.steps if isinstance(step.fused, Scaling)), None
-        )
-        self.makes_images = self._scaling is not None
-        if self._scaling is not None:
+        scaling = next((step.fused for step in transform.steps if isinstance(step.fused, Scaling)), None)
+        self.makes_images = scaling is not None
+        if scaling is not None:
             self._old_shape = layout["image"].shape[1:]
             self._shape = (*moves[-1][:2], self._old_shape[2]) if moves else self._old_shape
-            self._by_row = [np.resize(each, math.prod(self._shape[1:])) for each in self._scaling[:2]]
+            self._by_row = [np.resize(each, math.prod(self._shape[1:])) for each in scaling[:2]]
             self.row_bytes += 4 * math.prod(self._shape) - math.prod(self._old_shape)
 
     def geometry(self, keys: np.ndarray) -> np.ndarray:

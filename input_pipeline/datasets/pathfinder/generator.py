@@ -6,7 +6,7 @@ from input_pipeline import hashing, store
 from input_pipeline.datasets.pathfinder.lattice import Lattice
 from input_pipeline.datasets.pathfinder.layout import lay_out
 from input_pipeline.datasets.pathfinder.painting import Painter
-from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS, check_level
+from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS, check_level, check_resolution
 from input_pipeline.errors import whole_number
 from input_pipeline.parallel import chunks_in_parallel, ranges
 from input_pipeline.source import MAX_EXAMPLES, Rows, Source
@@ -26,8 +26,7 @@ def pathfinder(resolution: int = 32, *, level: str = "hard", size: int = 200_000
         size: How many images.
         seed: Which images.
     """
-    if resolution not in LOOKS:
-        raise ValueError(f"resolution must be one of {list(LOOKS)}, not {resolution!r}.")
+    check_resolution(resolution)
     check_level(level)
     size, seed = whole_number("size", size, least=1, below=MAX_EXAMPLES + 1), whole_number("seed", seed)
     name, origin = f"generated_pathfinder{resolution}", f"generated: level {level}, seed {seed}"

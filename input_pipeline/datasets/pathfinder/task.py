@@ -43,3 +43,8 @@ LOOKS = {
 def check_level(level: str) -> None:
     if level not in LEVELS:
         raise unknown_name("level", level, LEVELS)
+
+
+def check_resolution(resolution: int) -> None:
+    if resolution not in LOOKS:
+        raise ValueError(f"resolution must be one of {list(LOOKS)}, not {resolution!r}.")
