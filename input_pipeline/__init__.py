@@ -1,17 +1,17 @@
 """A fast, exactly resumable input pipeline for JAX: a batch is a function of (source, seed, step)."""
 
 from input_pipeline import recipes
-from input_pipeline.arrays import from_arrays
+from input_pipeline.base.errors import DataError
 from input_pipeline.datasets import load
-from input_pipeline.datasets.file_list import from_files
+from input_pipeline.datasets.formats.file_list import from_files
 from input_pipeline.datasets.pathfinder.generator import pathfinder
-from input_pipeline.errors import DataError
-from input_pipeline.exports import for_pmap
-from input_pipeline.iterator import BatchIterator
-from input_pipeline.loader import Loader, eval_batches
-from input_pipeline.objects import as_source
-from input_pipeline.source import Info, Source
-from input_pipeline.subsets import few_shot
+from input_pipeline.interop.exports import for_pmap
+from input_pipeline.loading.iterator import BatchIterator
+from input_pipeline.loading.loader import Loader, eval_batches
+from input_pipeline.sources.arrays import from_arrays
+from input_pipeline.sources.objects import as_source
+from input_pipeline.sources.source import Info, Source
+from input_pipeline.sources.subsets import few_shot
 from input_pipeline.transforms.base import Transform, chain, map_batch, map_examples
 from input_pipeline.transforms.geometry import (
     center_crop,

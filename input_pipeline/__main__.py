@@ -4,9 +4,9 @@ import argparse
 import logging
 import sys
 
+from input_pipeline.base.errors import DataError
 from input_pipeline.commands import bench, cache, check, describe, show
 from input_pipeline.commands.targets import RECIPES
-from input_pipeline.errors import DataError
 
 _EXAMPLES = """examples:
   python -m input_pipeline prepare ~/photos --store-size 256

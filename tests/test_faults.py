@@ -11,18 +11,18 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.source import digest_of
+from input_pipeline.sources.source import digest_of
 from tests.helpers import ROOT, python, small_source, write_idx
 from tests.photos import write_classes
-from train.checkpoints import Checkpoints
 from train.errors import RunError
-from train.learner import State
+from train.learning.learner import State
+from train.records.checkpoints import Checkpoints
 
 
 @pytest.mark.parametrize("job", ["preparing", "checkpointing"])
 def test_every_run_after_a_kill_has_the_right_data(tmp_path, job):
     write_idx(tmp_path / "data")
-    result = python("-m", "tests.kill_program", job, tmp_path / "data")
+    result = python("-m", "tests.programs.kills", job, tmp_path / "data")
     assert result.returncode == 0 and len(result.stdout.split()) == 50, result.stderr[-3000:]
 
 

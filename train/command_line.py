@@ -11,8 +11,8 @@ from absl import logging as absl_logging
 from ml_collections import ConfigDict, config_flags
 
 from input_pipeline import DataError
-from train import saved_config
 from train.errors import RunError
+from train.records import saved_config
 from train.settings import flatten
 
 _OUR_LOGGERS = ("train", "input_pipeline")

@@ -12,15 +12,17 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from input_pipeline import buckets
-from input_pipeline.contact_sheet import contact_sheet
-from input_pipeline.errors import whole_number
-from input_pipeline.folders import StrPath
-from train import checkpoints, hosts, settings, workdir
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import whole_number
+from input_pipeline.base.folders import StrPath
+from input_pipeline.interop.contact_sheet import contact_sheet
+from train import settings
 from train.errors import RunError
-from train.learner import Learner, State
+from train.learning.learner import Learner, State
+from train.machines import hosts
+from train.records import checkpoints, workdir
+from train.records.saved_config import get_config
 from train.run import open_task
-from train.saved_config import get_config
 from train.tasks.base import Task
 
 _SAMPLES_AT_ONCE = _SAMPLES_IN_PICTURE = 100

@@ -13,16 +13,18 @@ from clu import parameter_overview
 from flax import nnx
 from ml_collections import ConfigDict
 
-from input_pipeline import buckets
-from input_pipeline.contact_sheet import contact_sheet
-from train import cluster, devices, hosts, metrics, workdir
-from train.checkpoints import Checkpoints
-from train.clock import Clock
-from train.clu_tools import periodic_actions, profiler
+from input_pipeline.base import buckets
+from input_pipeline.interop.contact_sheet import contact_sheet
 from train.errors import RunError
-from train.learner import Learner, Outcome
-from train.reports import Reports
-from train.stopping import Stopped, StopRequests
+from train.learning import metrics
+from train.learning.learner import Learner, Outcome
+from train.machines import cluster, hosts, mesh
+from train.machines.stopping import Stopped, StopRequests
+from train.records import workdir
+from train.records.checkpoints import Checkpoints
+from train.records.clock import Clock
+from train.records.clu_tools import periodic_actions, profiler
+from train.records.reports import Reports
 from train.tasks.base import Scores, Task
 
 # The host reads a step's metrics this many steps late, so the devices never wait for it.
@@ -150,7 +152,7 @@ class Loop:
                     )
 
     def _stop_diverged(self, step: int, fault: str) -> None:
-        batch = devices.to_host(self._task.data.train[step])
+        batch = mesh.to_host(self._task.data.train[step])
         ids = batch["id"].tolist()
         sheet = contact_sheet(self._task.images(batch), [f"id {each}" for each in ids])
         path = self._reports.picture(step, f"nan_step_{step}", sheet)

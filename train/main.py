@@ -17,9 +17,10 @@ import jax
 from absl import app, flags
 
 from input_pipeline import DataError
-from train import cluster, command_line, cpu, hosts
+from train import command_line
 from train.errors import RunError
-from train.stopping import Stopped
+from train.machines import cluster, cpu, hosts
+from train.machines.stopping import Stopped
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
 _MODE = flags.DEFINE_enum(

@@ -9,12 +9,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import input_pipeline as ip
-from input_pipeline import buckets
+from input_pipeline.base import buckets
+from input_pipeline.base.folders import StrPath
 from input_pipeline.datasets.folder_tree import files_under, is_photo
-from input_pipeline.folders import StrPath
-from train import devices, hosts, workdir
 from train.errors import RunError
 from train.finished import open_run
+from train.machines import hosts, mesh
+from train.records import workdir
 from train.tasks.classification import Classification
 
 _log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def predict(folder: StrPath, config: ConfigDict | None = None, *, inputs: Path) 
     }
     names = task.data.info.class_names or []
     for batch in ip.eval_batches(source, task.config.batch_size, transform=_as_in_evaluation(task.data)):
-        ids, chances = devices.to_host(batch["id"]), task.probabilities(model, batch)
+        ids, chances = mesh.to_host(batch["id"]), task.probabilities(model, batch)
         for path, row in zip(source.paths(ids[ids >= 0]), chances[ids >= 0], strict=True):
             label = int(row.argmax())
             answers[path] = {

@@ -7,8 +7,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from input_pipeline import buckets
-from train import hosts, settings, workdir
+from input_pipeline.base import buckets
+from train import settings
+from train.machines import hosts
+from train.records import workdir
 from train.tasks import create_task
 from train.tasks.base import Task
 

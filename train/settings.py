@@ -7,8 +7,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from input_pipeline.base.errors import whole_number
 from input_pipeline.datasets import is_path
-from input_pipeline.errors import whole_number
 from train.errors import RunError
 
 _INTERVALS = ("checkpoint_every", "eval_every", "log_every")

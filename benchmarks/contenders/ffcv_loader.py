@@ -12,7 +12,7 @@ from ffcv.writer import DatasetWriter
 
 from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
-from input_pipeline.parallel import usable_cores
+from input_pipeline.base.parallel import usable_cores
 
 _LEAST_EXAMPLES = 3000  # it restarts at every epoch, so a small set is repeated
 

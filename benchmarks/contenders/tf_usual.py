@@ -8,7 +8,7 @@ import numpy as np
 
 import input_pipeline as ip
 from benchmarks.workloads import Job
-from input_pipeline.quiet_tensorflow import import_tensorflow
+from input_pipeline.interop.quiet_tensorflow import import_tensorflow
 
 tf = import_tensorflow()
 

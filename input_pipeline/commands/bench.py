@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from input_pipeline.batches import BatchMaker
+from input_pipeline.base.parallel import usable_cores
 from input_pipeline.commands.targets import loader_of
-from input_pipeline.loader import Loader
-from input_pipeline.parallel import usable_cores
+from input_pipeline.execution.runner import BatchMaker
+from input_pipeline.loading.loader import Loader
 from input_pipeline.transforms.rng import Draws
 
 _SECONDS, _LEAST_STEPS = 2.0, 4

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import filelock
 
-from input_pipeline.errors import unknown_name
-from input_pipeline.folders import cache_folder
+from input_pipeline.base.errors import unknown_name
+from input_pipeline.base.folders import cache_folder
 
 
 def cache(args: Namespace) -> None:

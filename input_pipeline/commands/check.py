@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.parallel import chunks_in_parallel, ranges
 from input_pipeline.commands.describe import class_counts
 from input_pipeline.commands.targets import source_of, splits_of
-from input_pipeline.errors import DataError
-from input_pipeline.parallel import chunks_in_parallel, ranges
-from input_pipeline.source import Rows, Source
-from input_pipeline.store import damaged_files
+from input_pipeline.sources.source import Rows, Source
+from input_pipeline.stores.store import damaged_files
 
 _SHOWN = 10
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from input_pipeline.base.errors import DataError
 from input_pipeline.commands.cache import size_on_disk
 from input_pipeline.commands.targets import source_of, splits_of
-from input_pipeline.errors import DataError
-from input_pipeline.source import Source
+from input_pipeline.sources.source import Source
 
 _CLASSES_LISTED = 100
 

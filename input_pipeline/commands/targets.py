@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from input_pipeline import recipes
+from input_pipeline.base.errors import unknown_name
 from input_pipeline.datasets import load, split_names
-from input_pipeline.errors import unknown_name
-from input_pipeline.loader import Loader
+from input_pipeline.loading.loader import Loader
 from input_pipeline.recipes.image_classification import usual_transforms
-from input_pipeline.source import Source
+from input_pipeline.sources.source import Source
 
 RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising")
 

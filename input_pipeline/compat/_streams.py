@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from input_pipeline.exports import to_numpy
-from input_pipeline.loader import Loader
+from input_pipeline.interop.exports import to_numpy
+from input_pipeline.loading.loader import Loader
 
 
 def on_host() -> Sharding:

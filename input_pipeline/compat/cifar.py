@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from input_pipeline.base.folders import StrPath
 from input_pipeline.datasets import load
-from input_pipeline.folders import StrPath
-from input_pipeline.source import Rows
+from input_pipeline.sources.source import Rows
 
 __all__ = ["load_cifar10", "load_cifar100"]
 

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from input_pipeline import buckets
-from input_pipeline.datasets import cifar, idx
-from input_pipeline.datasets.base import without_skipped
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError, unknown_name
+from input_pipeline.base.folders import StrPath, default_data_dir
 from input_pipeline.datasets.folder_tree import standard_split
-from input_pipeline.datasets.image_folder import ImageFolder
-from input_pipeline.datasets.imagenet import ImageNet
-from input_pipeline.datasets.pathfinder.release import RELEASES
-from input_pipeline.datasets.saved import find_saved
+from input_pipeline.datasets.formats.image_folder import ImageFolder
+from input_pipeline.datasets.formats.saved import find_saved
+from input_pipeline.datasets.named import cifar, idx
+from input_pipeline.datasets.named.imagenet import ImageNet
+from input_pipeline.datasets.named.pathfinder import RELEASES
+from input_pipeline.datasets.named.published import without_skipped
+from input_pipeline.datasets.photo_files import PhotoOptions
 from input_pipeline.datasets.tfds.dataset import Reading, TfdsDataset, find_or_download
 from input_pipeline.datasets.tfds.prepared import INFO, Name, Prepared, fetch_metadata
-from input_pipeline.errors import DataError, unknown_name
-from input_pipeline.folders import StrPath, default_data_dir
-from input_pipeline.photos.prepare import PhotoOptions
-from input_pipeline.source import Concatenation, Source
-from input_pipeline.splits import parse_slice, parse_split
+from input_pipeline.sources.source import Concatenation, Source
+from input_pipeline.sources.splits import parse_slice, parse_split
 
 _ARRAYS = {
     each.name: each for each in (cifar.CIFAR10, cifar.CIFAR100, idx.MNIST, idx.FASHION_MNIST, *RELEASES)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from input_pipeline.compiling import compiled
+from input_pipeline.base.compiling import compiled
 
 Integer = Any  # one of NumPy's widths, to which Numba keeps
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Sharding
 
-from input_pipeline.folders import StrPath
+from input_pipeline.base.folders import StrPath
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.splitting import Data, class_info, image_shape, is_small, split_sources
-from input_pipeline.subsets import few_shot
+from input_pipeline.sources.subsets import few_shot
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import random_crop, random_flip, resize
 from input_pipeline.transforms.labels import mixup, one_hot

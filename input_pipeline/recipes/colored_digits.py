@@ -2,7 +2,7 @@
 
 from jax.sharding import Sharding
 
-from input_pipeline.folders import StrPath
+from input_pipeline.base.folders import StrPath
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.transforms.base import chain

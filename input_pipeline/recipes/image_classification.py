@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from jax.sharding import Sharding
 
-from input_pipeline.folders import StrPath
+from input_pipeline.base.folders import StrPath
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.splitting import Data, class_info, image_shape, is_small, split_sources
-from input_pipeline.source import Source
+from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import (
     center_crop,

@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 from jax.sharding import Sharding
 
-from input_pipeline.arrays import ArraySource, fields_of
+from input_pipeline.base.errors import unknown_name
+from input_pipeline.base.folders import StrPath
 from input_pipeline.datasets.pathfinder.task import LOOKS, check_level
-from input_pipeline.errors import unknown_name
-from input_pipeline.folders import StrPath
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.splitting import THREE_WAY_SLICES, Data, class_info, image_shape, split_sources
-from input_pipeline.source import Source
+from input_pipeline.sources.arrays import ArraySource, fields_of
+from input_pipeline.sources.source import Source
 from input_pipeline.transforms import pixels
 from input_pipeline.transforms.base import Batch, batch_transform, chain
 from input_pipeline.transforms.rng import Rng

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from input_pipeline.base.folders import StrPath
 from input_pipeline.datasets import NAMES, is_path, load, split_names
 from input_pipeline.datasets.folder_tree import standard_split
-from input_pipeline.folders import StrPath
-from input_pipeline.source import Info, Source
-from input_pipeline.subsets import hold_out
+from input_pipeline.sources.source import Info, Source
+from input_pipeline.sources.subsets import hold_out
 
 Data = StrPath | Source | Mapping[str, Source]
 

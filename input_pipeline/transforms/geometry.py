@@ -5,7 +5,7 @@ On arrays, those that interpolate give float32, still on 0 to 255.
 
 import numpy as np
 
-from input_pipeline.errors import whole_number
+from input_pipeline.base.errors import whole_number
 from input_pipeline.transforms.base import Transform, geometric_transform
 from input_pipeline.transforms.moves import Crop, Flip, PerImage, Resize
 from input_pipeline.transforms.rng import Rng

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.errors import whole_number
+from input_pipeline.base.errors import whole_number
 from input_pipeline.transforms.base import Batch, Transform, batch_transform, field
 from input_pipeline.transforms.pixels import random_box
 from input_pipeline.transforms.rng import Rng

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline import hashing
+from input_pipeline.base import hashing
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from input_pipeline.errors import unknown_name
+from input_pipeline.base.errors import unknown_name
 from train.tasks.base import Task
 from train.tasks.classification import Classification
 from train.tasks.denoise import Denoise

@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 from PIL.Image import Image
 
 from input_pipeline.recipes import Recipe
-from train import devices
 from train.errors import RunError
+from train.machines import mesh
 
 Batch = dict[str, jax.Array]
 Scores = dict[str, Any]
@@ -78,7 +78,7 @@ class Task(abc.ABC):
 
     def examples_to_draw(self, split: str) -> Batch:
         """A split's first few examples, on the host."""
-        batch = devices.to_host(next(iter(self.data.eval(split))))
+        batch = mesh.to_host(next(iter(self.data.eval(split))))
         return {name: rows[batch["mask"]][:_EXAMPLES_IN_PICTURE] for name, rows in batch.items()}
 
     def captions(self, labels: Any) -> list[str] | None:

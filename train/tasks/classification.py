@@ -12,12 +12,12 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 import models
-from input_pipeline.contact_sheet import contact_sheet
+from input_pipeline.base.errors import unknown_name
 from input_pipeline.datasets import NAMES
-from input_pipeline.errors import unknown_name
+from input_pipeline.interop.contact_sheet import contact_sheet
 from input_pipeline.recipes.image_classification import are_photos
 from input_pipeline.recipes.splitting import image_shape, split_sources
-from train import devices
+from train.machines import mesh
 from train.tasks.base import Batch, Scores, Task
 
 
@@ -67,7 +67,7 @@ class Classification(Task):
         }
 
     def probabilities(self, model: Any, batch: Batch) -> np.ndarray:
-        return devices.to_host(_probabilities(model, self.inputs(batch)))
+        return mesh.to_host(_probabilities(model, self.inputs(batch)))
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch = self.examples_to_draw(split)

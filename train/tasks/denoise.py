@@ -8,8 +8,8 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 import models
-from train.pictures import side_by_side
 from train.tasks.base import Batch, Scores, Task
+from train.tasks.pictures import side_by_side
 
 
 class Denoise(Task):

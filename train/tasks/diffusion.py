@@ -11,8 +11,8 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 import models
-from input_pipeline.contact_sheet import contact_sheet
-from train import devices
+from input_pipeline.interop.contact_sheet import contact_sheet
+from train.machines import mesh
 from train.tasks.base import Batch, Samples, Scores
 from train.tasks.denoise import Denoise, mean_squared
 
@@ -67,13 +67,13 @@ class Diffusion(Denoise):
         guidance = self.config.sampler.guidance
 
         def denoise(noisy: jax.Array, t: jax.Array) -> jax.Array:
-            batch = {"noisy": devices.split(noisy), "t": jnp.full(len(noisy), t)}
+            batch = {"noisy": mesh.split(noisy), "t": jnp.full(len(noisy), t)}
             clean = self.denoised(model, {**batch, "label": labels})
             if self._num_classes and guidance != 1:
                 clean += (guidance - 1) * (clean - self.denoised(model, batch))
             return clean.clip(-1, 1)
 
-        return devices.whole(self._ddim(denoise, key, len(labels)))
+        return mesh.whole(self._ddim(denoise, key, len(labels)))
 
     def _ddim(self, denoise: Any, key: jax.Array, count: int) -> jax.Array:
         sampler, shape = self.config.sampler, (count, *self.image_shape)

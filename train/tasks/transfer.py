@@ -10,9 +10,9 @@ from PIL.Image import Image
 import input_pipeline as ip
 import models
 from input_pipeline.recipes.big_transfer import transfer_splits
-from train.pictures import confusion_matrix
 from train.tasks.base import Batch, Scores
 from train.tasks.classification import Classification
+from train.tasks.pictures import confusion_matrix
 
 _MOST_CLASSES_IN_MATRIX = 200
 

@@ -12,12 +12,12 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 import models
-from input_pipeline.contact_sheet import contact_sheet
+from input_pipeline.interop.contact_sheet import contact_sheet
 from models.vae import bernoulli_log_likelihood
-from train import devices
-from train.pictures import side_by_side
-from train.probes import fit_probe
+from train.machines import mesh
 from train.tasks.base import Batch, Samples, Scores, Task
+from train.tasks.pictures import side_by_side
+from train.tasks.probes import fit_probe
 
 _COLORS = 7
 _DRIFT_ROUNDS = 10
@@ -71,7 +71,7 @@ class Autoencoding(Task):
         parts = [
             _latent_rows(model, batch) for batch in itertools.islice(self.data.eval(split), most_batches)
         ]
-        return jax.tree.map(lambda *rows: np.concatenate(rows), *devices.to_host(parts))
+        return jax.tree.map(lambda *rows: np.concatenate(rows), *mesh.to_host(parts))
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
         return Samples(_drawn(model, jax.random.normal(key, (len(numbers), model.latents))), None)
@@ -90,7 +90,7 @@ class Autoencoding(Task):
 
 @jax.jit
 def _drawn(model: Any, z: jax.Array) -> jax.Array:
-    return devices.whole(2 * nnx.sigmoid(model.decode(devices.split(z))) - 1)
+    return mesh.whole(2 * nnx.sigmoid(model.decode(mesh.split(z))) - 1)
 
 
 @jax.jit

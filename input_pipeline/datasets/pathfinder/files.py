@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from input_pipeline.errors import DataError
-from input_pipeline.folders import cache_folder
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.folders import cache_folder
 
 
 class FolderFiles:

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from input_pipeline import hashing, store
+from input_pipeline.base import hashing
+from input_pipeline.base.errors import whole_number
+from input_pipeline.base.parallel import chunks_in_parallel, ranges
 from input_pipeline.datasets.pathfinder.lattice import Lattice
 from input_pipeline.datasets.pathfinder.layout import lay_out
 from input_pipeline.datasets.pathfinder.painting import Painter
 from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS, check_level, check_resolution
-from input_pipeline.errors import whole_number
-from input_pipeline.parallel import chunks_in_parallel, ranges
-from input_pipeline.source import MAX_EXAMPLES, Rows, Source
+from input_pipeline.sources.source import MAX_EXAMPLES, Rows, Source
+from input_pipeline.stores import store
 
 _PIXELS_PER_CHUNK, _MOST_IMAGES_PER_CHUNK = 1 << 24, 4096
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline import hashing
+from input_pipeline.base import hashing
 from input_pipeline.datasets.pathfinder.lattice import Lattice, ring
 
 _DASHES_TO_CURL_BACK = 14

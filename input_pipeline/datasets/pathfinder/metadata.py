@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.errors import DataError
+from input_pipeline.base.errors import DataError
 
 _log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from input_pipeline.errors import unknown_name
+from input_pipeline.base.errors import unknown_name
 
 CLASS_NAMES = ("apart", "connected")
 

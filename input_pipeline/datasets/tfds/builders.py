@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from input_pipeline import buckets
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError, unknown_name
+from input_pipeline.datasets.download import download_folder
 from input_pipeline.datasets.tfds.prepared import Name
 from input_pipeline.datasets.tfds.records import image_field, tfds
-from input_pipeline.download import download_folder
-from input_pipeline.errors import DataError, unknown_name
 
 _log = logging.getLogger(__name__)
 

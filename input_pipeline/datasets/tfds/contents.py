@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline import buckets
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.parallel import chunks_in_parallel
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoPiece, checked_chunks
 from input_pipeline.datasets.tfds.dataset import Reading
 from input_pipeline.datasets.tfds.prepared import Prepared
 from input_pipeline.datasets.tfds.records import features_of, image_field, read_chunks, tfds
-from input_pipeline.errors import DataError
-from input_pipeline.parallel import chunks_in_parallel
 from input_pipeline.photos.decode import open_image
-from input_pipeline.photos.prepare import PhotoFile, PhotoPiece, checked_chunks
-from input_pipeline.source import Rows
-from input_pipeline.store import Contents
+from input_pipeline.sources.source import Rows
+from input_pipeline.stores.store import Contents
 
 _MOST_PIXELS_TO_UNPACK = 128 * 128  # larger colour images stay encoded, as photos do
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}

@@ -3,11 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from input_pipeline import store
+from input_pipeline.datasets.download import spare_folder
+from input_pipeline.datasets.photo_files import PhotoOptions
 from input_pipeline.datasets.tfds.prepared import Name, Prepared, fetch_metadata, find_prepared
-from input_pipeline.download import spare_folder
-from input_pipeline.photos.prepare import PhotoOptions
-from input_pipeline.source import Source
+from input_pipeline.sources.source import Source
+from input_pipeline.stores import store
 
 
 @dataclasses.dataclass(frozen=True)

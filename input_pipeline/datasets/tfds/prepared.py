@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from input_pipeline import buckets
-from input_pipeline.errors import DataError
-from input_pipeline.folders import likely_folders
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.folders import likely_folders
 
 INFO = "dataset_info.json"
 

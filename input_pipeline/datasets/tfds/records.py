@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline import buckets
-from input_pipeline.errors import DataError
-from input_pipeline.folders import cache_folder
-from input_pipeline.quiet_tensorflow import import_tensorflow
-from input_pipeline.source import Rows
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.folders import cache_folder
+from input_pipeline.interop.quiet_tensorflow import import_tensorflow
+from input_pipeline.sources.source import Rows
 
 tf = import_tensorflow()
 tfds = importlib.import_module("tensorflow_datasets")

@@ -1,0 +1,1 @@
+"""What every other folder may use. It knows nothing of them."""

@@ -1,0 +1,31 @@
+"""Reusing large arrays' memory, which the kernel would otherwise map and zero for every batch."""
+
+import collections
+import contextlib
+import math
+import weakref
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from input_pipeline.sources.arrays import aligned_empty
+
+_MOST_KEPT = 4
+
+
+class Buffers:
+    """Memory comes back here when the last array over it, NumPy's or JAX's, is dropped."""
+
+    def __init__(self) -> None:
+        self._free: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_KEPT)
+
+    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size, memory = math.prod(shape) * np.dtype(dtype).itemsize, None
+        with contextlib.suppress(IndexError):
+            memory = self._free.pop()  # the latest, which is likeliest to be in cache
+        if memory is None or len(memory) != size:
+            memory = aligned_empty((size,), np.dtype(np.uint8))
+        # Through a memoryview, so that every later view holds on to `lease` and not to `memory`.
+        lease = np.frombuffer(memory.data, dtype)
+        weakref.finalize(lease, self._free.append, memory).atexit = False
+        return lease.reshape(shape)

@@ -1,0 +1,61 @@
+"""Photos from a list of paths, with labels from anywhere."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from input_pipeline.base.folders import StrPath
+from input_pipeline.datasets.named.published import without_skipped
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents
+from input_pipeline.sources.arrays import ArraySource, from_arrays
+from input_pipeline.sources.source import Source, digest_of
+from input_pipeline.stores import store
+
+
+def from_files(
+    paths: Iterable[StrPath],
+    *,
+    fields: Mapping[str, Any] | None = None,
+    class_names: Sequence[str] | None = None,
+    store_size: int | None = None,
+    skip_bad_files: bool = False,
+    use_exif: bool = True,
+) -> Source:
+    """A source over photo files, in the order given.
+
+    Args:
+        paths: The files.
+        fields: Arrays with a row for each file, such as `{"label": y}`. They may be float or multi-hot.
+        class_names: The names of "label"'s classes.
+        store_size: As for `load`.
+        skip_bad_files: As for `load`. A skipped file's row is left out of `fields` too.
+        use_exif: As for `load`.
+    """
+    if isinstance(paths, str | os.PathLike):
+        raise ValueError("from_files takes a list of paths. For a folder, use load(folder).")
+    files = [PhotoFile.at(os.path.abspath(os.path.expanduser(path))) for path in paths]  # noqa: PTH100, PTH111
+    if not files:
+        raise ValueError("The list of paths is empty. Give at least one file.")
+    extra: Any = from_arrays(fields, class_names=class_names) if fields else None
+    if extra is not None and (len(extra) != len(files) or "image" in extra.info.fields):
+        raise ValueError(
+            f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."
+        )
+    options = PhotoOptions(store_size, skip_bad_files, use_exif).checked()
+    found = store.Input(digest_of(files), lambda: photo_contents(files, options, origin="a list of files"))
+    path = store.store_path("files", "list", [[file.path for file in files], options])
+    photos = store.open_or_prepare(path, "files", find=lambda: found, fetch=lambda: found)
+    return without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))
+
+
+def _with_fields(photos: ArraySource, extra: ArraySource) -> ArraySource:
+    """They are kept out of the store, so that new labels need no new copy of the photos."""
+    about: Any = {"num_classes": extra.info.num_classes, "label_names": extra.info.label_names}
+    return ArraySource(
+        {**photos.columns, **extra.columns},
+        dataclasses.replace(photos.info, fields={**photos.info.fields, **extra.info.fields}, **about),
+        digest_of(photos.digest, extra.digest),
+        reopen=functools.partial(_with_fields, photos, extra),
+    )

@@ -1,0 +1,124 @@
+"""The Long Range Arena's Pathfinder files, in the benchmark's order. Each level is a split."""
+
+import contextlib
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.folders import likely_folders
+from input_pipeline.base.parallel import chunks_in_parallel, ranges
+from input_pipeline.datasets.download import Remote
+from input_pipeline.datasets.named.published import Dataset
+from input_pipeline.datasets.pathfinder.files import ArchiveFiles, FolderFiles
+from input_pipeline.datasets.pathfinder.metadata import Entry, parse_metadata
+from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS
+from input_pipeline.datasets.tfds.dataset import Reading
+from input_pipeline.sources.source import Rows, digest_of
+from input_pipeline.sources.splits import tfds_order
+from input_pipeline.stores.store import Contents
+
+_PIXELS_PER_CHUNK = 1 << 20
+_FAULTS_SHOWN = 10
+
+
+class Release(Dataset):
+    splits = tuple(LEVELS)
+
+    def __init__(self, side: int) -> None:
+        self.name, self._side = f"pathfinder{side}", side
+        self.tfds_reading = Reading(only_labels=True, shape=(side, side, 1))
+
+    def remotes(self, split: str, folder: Path) -> list[Remote]:
+        raise DataError(
+            f"{self.name}'s {split} level is not in {folder}, and must be fetched by hand. Put the Long "
+            "Range Arena's lra_release.gz there, packed or unpacked (see "
+            "https://github.com/google-research/long-range-arena). Or generate similar data: "
+            f"ip.pathfinder({self._side}, level={split!r}), or --config.dataset=generated_{self.name}."
+        )
+
+    def find(self, split: str, folder: Path) -> list[Path] | None:
+        if folder.is_file():
+            return [folder]
+        candidates = [each for each in likely_folders(folder, ["lra", "pathfinder"]) if each.is_dir()]
+        for candidate in candidates:
+            level = candidate / LEVELS[split].folder
+            if candidate.name == self.name and (level / "metadata").is_dir():
+                return [level]
+        # An archive named for another side cannot hold this one.
+        pattern = rf"(lra_release|pathfinder({self._side})?(?!\d)).*\.(gz|tgz|tar)"
+        files = (file for candidate in candidates for file in sorted(candidate.glob("[lp]*")))
+        return next(([file] for file in files if re.fullmatch(pattern, file.name) and file.is_file()), None)
+
+    def stamp(self, files: list[Path]) -> str:
+        return digest_of(FolderFiles(files[0]).stats) if files[0].is_dir() else super().stamp(files)
+
+    def read(self, split: str, files: list[Path]) -> Contents:
+        inner = f"{self.name}/{LEVELS[split].folder}"
+        level = FolderFiles(files[0]) if files[0].is_dir() else ArchiveFiles(files[0], inner)
+        try:
+            entries = _entries(level)
+        except DataError:
+            level.close()
+            raise
+        entries = [entries[index] for index in tfds_order(split, (entry.key for entry in entries))]
+        empty = {
+            row: f"{entry.image}: the file is empty"
+            for row, entry in enumerate(entries)
+            if level.sizes[entry.image] == 0
+        }
+        return Contents(self._decode(level, entries), {"label": CLASS_NAMES}, level.origin, skipped=empty)
+
+    def _decode(self, level: FolderFiles | ArchiveFiles, entries: Sequence[Entry]) -> Iterator[Rows]:
+        faults = []
+
+        def decode(rows: range) -> Rows:
+            images = np.zeros((len(rows), self._side, self._side, 1), np.uint8)
+            for image, row in zip(images, rows, strict=True):
+                try:
+                    if data := level.read(entries[row].image):
+                        image[..., 0] = self._pixels(data)
+                except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+                    reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+                    faults.append(f"{entries[row].where}: {entries[row].image}: {reason}")
+            return {"image": images, "label": np.array([entries[row].label for row in rows], np.int32)}
+
+        pieces = ranges(len(entries), _PIXELS_PER_CHUNK // self._side**2)
+        with contextlib.closing(level):
+            yield from chunks_in_parallel(decode, pieces, size=len(entries), title="Decoding")
+        _refuse(sorted(faults), "cannot be read")
+
+    def _pixels(self, data: bytes) -> np.ndarray:
+        image = Image.open(io.BytesIO(data))
+        if image.size != (self._side, self._side):
+            raise ValueError(f"it is {image.width} x {image.height}, not {self._side} x {self._side}")
+        return np.asarray(image.convert("L"))
+
+
+def _entries(level: FolderFiles | ArchiveFiles) -> list[Entry]:
+    names = sorted(name for name in level.sizes if re.fullmatch(r"metadata/[^/]+\.npy", name))
+    entries = [
+        entry for name in names for entry in parse_metadata(level.read(name), f"{level.origin}/{name}")
+    ]
+    if not entries:
+        raise DataError(f"{level.origin} has no metadata/N.npy that lists an image. Use the whole release.")
+    _refuse(
+        [f"{entry.where}: {entry.image}" for entry in entries if entry.image not in level.sizes],
+        "are missing",
+    )
+    return entries
+
+
+def _refuse(faults: Sequence[str], problem: str) -> None:
+    if faults:
+        listed = "\n  ".join([*faults[:_FAULTS_SHOWN], *["..."] * (len(faults) > _FAULTS_SHOWN)])
+        raise DataError(
+            f"{len(faults):,} listed images {problem}. Restore them, or remove their lines:\n  {listed}"
+        )
+
+
+RELEASES = [Release(side) for side in LOOKS]

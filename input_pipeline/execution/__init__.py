@@ -1,0 +1,1 @@
+"""Cutting a chain into stages, and running them."""

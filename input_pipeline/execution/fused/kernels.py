@@ -1,0 +1,126 @@
+"""The loops.
+
+Images are (count, H, W * C), of which `picks` names N.
+`axes` is (N, 2, 7): for the rows and for the columns, `program.Axis`.
+`centre` and `scale` have a value for each element of an output row.
+"""
+
+import numpy as np
+from numpy import ndarray
+
+from input_pipeline.base.compiling import compiled
+from input_pipeline.execution.fused.memory import copy_bytes, prefetch
+
+_CACHE_LINE = 64
+
+
+@compiled
+def _scale_image(
+    image: ndarray, centre: ndarray, scale: ndarray, out: ndarray, images: ndarray, following: int
+) -> None:
+    """Meanwhile fetches the following image, which lies anywhere in memory, a row at a time."""
+    for y in range(len(out)):
+        for x in range(0, images.shape[2], _CACHE_LINE):
+            prefetch(images, (following * images.shape[1] + y) * images.shape[2] + x)
+        for x in range(out.shape[1]):
+            out[y, x] = (np.float32(image[y, x]) - centre[x]) * scale[x]
+
+
+@compiled
+def normalize(images: ndarray, picks: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
+    for n in range(len(picks)):
+        _scale_image(images[picks[n]], centre, scale, out[n], images, picks[min(n + 1, len(picks) - 1)])
+
+
+@compiled
+def crop(
+    images: ndarray,
+    picks: ndarray,
+    axes: ndarray,
+    channels: int,
+    centre: ndarray,
+    scale: ndarray,
+    out: ndarray,
+) -> None:
+    """Crops and flips an image's bytes, then normalizes them."""
+    height, width, moved = images.shape[1], images.shape[2], np.empty((out.shape[1], out.shape[2]), np.uint8)
+    for n in range(len(picks)):
+        top, first_row, stop_row = axes[n, 0, 0], axes[n, 0, 2], axes[n, 0, 3]
+        left, sign, first, stop = axes[n, 1, 0], axes[n, 1, 1], axes[n, 1, 2], axes[n, 1, 3]
+        moved.fill(0)
+        for y in range(first_row, stop_row if stop > first else 0):
+            to = y * moved.shape[1] + first * channels
+            start = (picks[n] * height + top + y) * width + (left + sign * first) * channels
+            if sign > 0:
+                copy_bytes(moved, to, images, start, (stop - first) * channels)
+            elif channels == 3:  # a known size needs no call
+                for at in range(0, 3 * (stop - first), 3):
+                    copy_bytes(moved, to + at, images, start - at, 3)
+            else:
+                for channel in range(channels):
+                    for at in range(0, channels * (stop - first), channels):
+                        copy_bytes(moved, to + at + channel, images, start - at + channel, 1)
+        _scale_image(moved, centre, scale, out[n], images, picks[min(n + 1, len(picks) - 1)])
+
+
+@compiled
+def _taps(axis: ndarray, at: int) -> tuple[int, int, np.float32, np.float32]:
+    """The two old pixels that make up a new one, and their weights."""
+    if not axis[2] <= at < axis[3]:
+        return axis[4], axis[4], np.float32(0), np.float32(0)
+    start, length, side = axis[4], axis[5], axis[6]
+    # Counted in 1 / (2 * side) of a pixel, as in resample.py.
+    centre = max((2 * (axis[0] + axis[1] * at) + 1) * length - side, 0)
+    before, share = centre // (2 * side), np.float32(centre % (2 * side) / (2 * side))
+    return start + before, start + min(before + 1, length - 1), np.float32(1) - share, share
+
+
+@compiled
+def resize(
+    images: ndarray,
+    picks: ndarray,
+    axes: ndarray,
+    channels: int,
+    centre: ndarray,
+    scale: ndarray,
+    out: ndarray,
+) -> None:
+    """Resizes, crops, flips and normalizes: across each old row, then down."""
+    size = out.shape[2]
+    places, weights = np.empty((2, size), np.uint32), np.empty((2, size), np.float32)
+    wide, done = np.empty((images.shape[1], size), np.float32), np.empty(images.shape[1], np.int64)
+    for y in range(len(done)):
+        done[y] = -1
+    for n in range(len(picks)):
+        for pixel in range(size // channels):
+            left, right, near, far = _taps(axes[n, 1], pixel)
+            for channel in range(channels):
+                x = pixel * channels + channel
+                places[0, x], places[1, x] = left * channels + channel, right * channels + channel
+                weights[0, x], weights[1, x] = near, far
+        for y in range(out.shape[1]):
+            above, below, near, far = _taps(axes[n, 0], y)
+            for old in range(above, below + 1):
+                if done[old] != n:
+                    done[old], source, target = n, images[picks[n], old], wide[old]
+                    for x in range(size):
+                        target[x] = (
+                            weights[0, x] * source[places[0, x]] + weights[1, x] * source[places[1, x]]
+                        )
+            upper, lower, target = wide[above], wide[below], out[n, y]
+            for x in range(size):
+                target[x] = (near * upper[x] + far * lower[x] - centre[x]) * scale[x]
+
+
+@compiled
+def blend_with_reverse(batches: ndarray, kept: ndarray) -> None:
+    """In place, on (steps, rows, values), with `kept` of shape (steps, rows)."""
+    one, rows = np.float32(1), batches.shape[1]
+    for step in range(len(batches)):
+        for row in range(rows // 2):
+            ours, theirs = batches[step, row], batches[step, rows - 1 - row]
+            we_keep, they_keep = kept[step, row], kept[step, rows - 1 - row]
+            for x in range(len(ours)):
+                a, b = ours[x], theirs[x]
+                ours[x] = we_keep * a + (one - we_keep) * b
+                theirs[x] = they_keep * b + (one - they_keep) * a

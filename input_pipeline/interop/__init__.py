@@ -1,0 +1,1 @@
+"""Batches in the forms that other code, or a person, takes."""

@@ -1,0 +1,1 @@
+"""The streams of batches that users hold, and their saved position."""

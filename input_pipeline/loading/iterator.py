@@ -1,0 +1,100 @@
+"""A prefetching cursor over a stream of batches."""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import jax
+
+from input_pipeline.base.folders import StrPath
+from input_pipeline.base.prefetch import Prefetcher
+from input_pipeline.execution.runner import BatchMaker
+from input_pipeline.loading import position
+
+
+class BatchIterator(Iterator[Any]):
+    """What `Loader.iterate` returns. It has the interface of `clu.data.DatasetIterator`.
+
+    Its threads start with the first batch, and end when it is exhausted, closed or dropped.
+    """
+
+    def __init__(self, maker: BatchMaker, start: int, stop: int | None, raw: bool) -> None:
+        self._maker, self._start, self._stop, self._raw = maker, start, stop, raw
+        self._step = start
+        self._closed = False
+        self._prefetcher: Prefetcher[Any] | None = None
+
+    def __next__(self) -> Any:
+        if self._closed or (self._stop is not None and self._step >= self._stop):
+            self._stop_threads()
+            raise StopIteration
+        try:
+            if self._prefetcher is None:
+                self._prefetcher = self._maker.prefetcher(self._stop, self._raw)
+            element = self._maker.finish(self._prefetcher.get(self._step), self._raw)
+        except BaseException as error:
+            self._stop_threads()  # the traceback may keep this iterator alive for long
+            if isinstance(error, StopIteration):  # it would end the user's loop in silence
+                raise RuntimeError(f"Reading step {self._step} raised StopIteration.") from error
+            raise
+        self._step += 1
+        return element
+
+    def get_state(self) -> dict[str, Any]:
+        """The position after the batches consumed so far, ready for `json.dump`."""
+        return position.describe(self._maker, self._step)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Moves to a saved position in constant time. Refuses one from another stream."""
+        self._step = position.saved_step(self._maker, state)
+        self._closed = False
+
+    def close(self) -> None:
+        """Ends the threads and the iteration. The position can still be read."""
+        self._closed = True
+        self._stop_threads()
+
+    def _stop_threads(self) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher is not None:
+            prefetcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        """A batch with a `jax.ShapeDtypeStruct` in place of each array."""
+        return jax.eval_shape(
+            (lambda *raw: raw) if self._raw else self._maker.jitted, *self._maker.make(0, raw=True)
+        )
+
+    def reset(self) -> None:
+        """Goes back to the step that this iterator started at."""
+        self._step, self._closed = self._start, False
+
+    def save(self, filename: StrPath) -> None:
+        """Writes the position to a JSON file, whole or not at all."""
+        from etils import epath
+
+        partial = epath.Path(f"{filename}.{jax.process_index()}.partial")
+        partial.write_text(json.dumps(self.get_state()))
+        partial.replace(filename)
+
+    def restore(self, filename: StrPath) -> None:
+        """Moves to the position that `save` wrote."""
+        from etils import epath
+
+        try:
+            state = json.loads(epath.Path(filename).read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{filename} is not a saved position: {error}.") from None
+        self.set_state(state)
+
+    # CLU's older names.
+    get_next = __next__
+    load = restore

@@ -1,0 +1,144 @@
+"""The two streams of batches: endless and shuffled for training, one exact pass for evaluation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax.sharding import Sharding
+
+from input_pipeline.base.errors import whole_number
+from input_pipeline.execution.runner import BatchMaker, RawBatch
+from input_pipeline.interop.exports import numpy_batches, to_numpy
+from input_pipeline.interop.tf_data import tf_dataset
+from input_pipeline.loading.iterator import BatchIterator
+from input_pipeline.sources.source import Rows, Source
+from input_pipeline.transforms.base import Batch, Transform
+
+
+class _Stream:
+    _maker: BatchMaker
+
+    @property
+    def source(self) -> Source:
+        return self._maker.source
+
+    @property
+    def batch_size(self) -> int:
+        return self._maker.batch_size
+
+    @property
+    def transform(self) -> Transform:
+        return self._maker.transform
+
+    @property
+    def sharding(self) -> Sharding:
+        return self._maker.placement.sharding
+
+    @property
+    def _steps_per_pass(self) -> int:
+        return -(-len(self.source) // self.batch_size)
+
+
+class Loader(_Stream):
+    """An endless stream of training batches, each a pure function of (source, seed, step).
+
+    Args:
+        source: The examples.
+        batch_size: Rows in a batch, over all devices and processes.
+        seed: Sets the order and every random draw.
+        transform: Applied to each batch, under `jit`.
+        sharding: Where the rows go. The default splits them over all devices.
+        num_threads: How many threads read: by default one, or for photos one a core. It
+            never changes the batches.
+        shuffle: Without it, every epoch is in the source's order.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int = 256,
+        *,
+        seed: int = 0,
+        transform: Transform | None = None,
+        sharding: Sharding | None = None,
+        num_threads: int | None = None,
+        shuffle: bool = True,
+    ) -> None:
+        self._maker = BatchMaker(
+            source, batch_size, seed, transform, sharding, num_threads, training=True, shuffle=shuffle
+        )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Steps needed to see every example, rounded up: a batch may span two epochs."""
+        return self._steps_per_pass
+
+    def __getitem__(self, step: int) -> Batch:
+        """The batch at `step`: the source's numeric fields and "id", transformed."""
+        return self._maker.make(step)
+
+    def raw(self, step: int) -> RawBatch:
+        """The untransformed batch and its draws: `transform(batch, draws)` is `loader[step]`."""
+        return self._maker.make(step, raw=True)
+
+    def iterate(self, start: int = 0, stop: int | None = None, *, raw: bool = False) -> BatchIterator:
+        """Prefetches steps `start` to `stop`. With `raw`, it yields what `raw(step)` gives."""
+        stop = None if stop is None else whole_number("stop", stop)
+        return BatchIterator(self._maker, whole_number("start", start), stop, raw)
+
+    def as_numpy(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
+        """As `iterate`, with this process's rows as writable NumPy arrays, for PyTorch or Keras."""
+        return numpy_batches(self.iterate(start, stop))
+
+    def as_tf_dataset(self, start: int = 0, stop: int | None = None) -> Any:
+        """The same as a `tf.data.Dataset`, with a static element spec."""
+        return tf_dataset(lambda step: to_numpy(self[step]), start, stop)
+
+    def __iter__(self) -> BatchIterator:
+        return self.iterate()
+
+    def __len__(self) -> int:
+        raise TypeError("A Loader is endless, so it has no len(). Use steps_per_epoch, or iterate(stop=...).")
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class EvalBatches(_Stream):
+    """What `eval_batches` returns."""
+
+    def __init__(self, maker: BatchMaker) -> None:
+        self._maker = maker
+
+    def __len__(self) -> int:
+        return self._steps_per_pass
+
+    def __iter__(self) -> Iterator[Batch]:
+        with BatchIterator(self._maker, 0, len(self), raw=False) as batches:
+            yield from batches
+
+    def as_numpy(self) -> Iterator[Rows]:
+        """The pass, with this process's rows as writable NumPy arrays."""
+        return numpy_batches(iter(self))
+
+    def as_tf_dataset(self) -> Any:
+        """The same as a `tf.data.Dataset`, with a static element spec."""
+        return tf_dataset(lambda step: to_numpy(self._maker.make(step)), 0, len(self))
+
+
+def eval_batches(
+    source: Source,
+    batch_size: int = 256,
+    *,
+    transform: Transform | None = None,
+    sharding: Sharding | None = None,
+    seed: int = 0,
+    num_threads: int | None = None,
+) -> EvalBatches:
+    """One pass over `source` in order, the same each time it is iterated.
+
+    Every batch is full-size. The boolean "mask" marks the real rows; the rest are zeros with id -1.
+    The arguments are `Loader`'s.
+    """
+    return EvalBatches(
+        BatchMaker(source, batch_size, seed, transform, sharding, num_threads, training=False, shuffle=False)
+    )

@@ -1,0 +1,45 @@
+"""The saved position: one step number, and enough about its stream to refuse another's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from input_pipeline.base.errors import whole_number
+from input_pipeline.execution.runner import BatchMaker
+from input_pipeline.sources.source import digest_of
+
+FORMAT_VERSION = 1
+_MEANINGS = {"size": "size (of the source)", "digest": "digest (of the data, split and order)"}
+
+
+def describe(maker: BatchMaker, step: int) -> dict[str, Any]:
+    return {
+        "version": FORMAT_VERSION,
+        "step": step,
+        "seed": maker.seed,
+        "batch_size": maker.batch_size,
+        "size": len(maker.source),
+        "digest": maker.source.digest if maker.shuffle else digest_of(maker.source.digest, "in order"),
+    }
+
+
+def saved_step(maker: BatchMaker, state: Mapping[str, Any]) -> int:
+    """The step that `state` holds, provided that it was saved from `maker`'s stream."""
+    ours = describe(maker, step=0)
+    if isinstance(state, Mapping) and state.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise ValueError(
+            f"The position has format version {state['version']!r}, but this release reads version "
+            f"{FORMAT_VERSION}. Upgrade flax-input-pipeline."
+        )
+    if not isinstance(state, Mapping) or not ours.keys() <= state.keys():
+        raise ValueError(f"That is not a saved position. Pass get_state()'s dict of {', '.join(ours)}.")
+    differences = [
+        f"{_MEANINGS.get(key, key)} was {state[key]!r} and is now {value!r}"
+        for key, value in ours.items()
+        if key != "step" and state[key] != value
+    ]
+    if differences:
+        raise ValueError(
+            f"The position was saved from another stream: {'; '.join(differences)}. "
+            "Build the loader as it was, or start this one with iterate(start=...)."
+        )
+    return whole_number("The saved step", state["step"])

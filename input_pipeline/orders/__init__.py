@@ -1,0 +1,1 @@
+"""Which example each position of a stream holds."""

@@ -1,0 +1,1 @@
+"""Examples that can be read by index."""

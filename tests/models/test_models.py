@@ -1,0 +1,91 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.scipy import stats
+
+import input_pipeline as ip
+import models
+from models import transformer
+from models.state_space import DiagonalSystem
+from models.vae import Gaussian, bernoulli_log_likelihood
+from train.tasks.probes import fit_probe
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize("length", [1, 64, 150])
+def test_the_chunked_state_space_layer_equals_its_recurrence(length):
+    system, u = DiagonalSystem(3, 4, 1e-2, nnx.Rngs(0)), np.random.RandomState(0).randn(3, 2, length)
+    rate, weight = (np.asarray(each)[:, None] for each in system.discretized())
+    state, expected = 0, []
+    for t in range(length):
+        state = np.exp(rate) * state + u[..., t, None]
+        expected.append((weight * state).sum(axis=-1).real)
+    np.testing.assert_allclose(
+        nnx.jit(DiagonalSystem.__call__)(system, u), np.stack(expected, axis=-1), atol=1e-5
+    )
+
+
+def test_attention_in_blocks_is_exact(monkeypatch):
+    monkeypatch.setattr(transformer, "_QUERIES_AT_ONCE", 4)
+    inputs = jax.random.normal(KEY, (3, 2, 13, 2, 4))
+    np.testing.assert_allclose(
+        transformer.attention_in_blocks(*inputs), nnx.dot_product_attention(*inputs), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(("depth", "count"), [(18, 11_689_512), (50, 25_557_032)])
+def test_resnets_have_the_standard_parameter_counts(depth, count):
+    model = nnx.eval_shape(lambda: models.ResNet((224, 224, 3), 1000, depth=depth, rngs=nnx.Rngs(0)))
+    assert sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) == count
+
+
+def test_the_unet_keeps_any_shape():
+    def run(images):
+        return models.UNet(3, widths=(4, 8, 8), patch=2, attention=True, rngs=nnx.Rngs(0))(images)
+
+    assert jax.eval_shape(run, jnp.zeros((2, 27, 13, 3))).shape == (2, 27, 13, 3)
+
+
+def test_the_elbos_terms_have_their_closed_forms():
+    posterior = Gaussian(jnp.array([[0.0, 0.0], [3.0, 0.0]]), jnp.log(jnp.array([[1.0, 1.0], [1.0, 4.0]])))
+    np.testing.assert_allclose(posterior.kl_to(), [0, 4.5 + 1.5 - np.log(2)], atol=1e-6)
+    logits, images = jnp.full((1, 1, 2, 1), np.log(3)), jnp.array([1.0, 0.0]).reshape(1, 1, 2, 1)
+    np.testing.assert_allclose(bernoulli_log_likelihood(logits, images), [np.log(0.75 * 0.25)], atol=1e-6)
+
+
+def test_the_autoencoding_term_equals_its_definition():
+    again, z, rho = Gaussian(jnp.array([0.5, -1.0]), jnp.array([-3.0, -2.0])), jnp.array([0.4, -0.7]), 0.975
+    draws = jax.vmap(again.sample)(jax.random.split(KEY, 100_000))
+    log_prior = stats.norm.logpdf(draws, rho * z, np.sqrt(1 - rho**2))
+    entropy = -stats.norm.logpdf(draws, again.mean, jnp.exp(again.log_variance / 2))
+    assert again.consistency_with(z, rho) == pytest.approx(
+        float((log_prior + entropy).sum(axis=1).mean()), abs=0.03
+    )
+
+
+@pytest.mark.parametrize("eta", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_the_sampler_recovers_a_mixture_from_its_ideal_denoiser(schedule, eta):
+    alpha_bars = ip.recipes.noise_schedule(schedule)
+    means, weights, variance = jnp.array([-1.0, 1.0]), jnp.array([0.3, 0.7]), 0.04
+
+    def ideal(noisy, t):
+        share = jnp.asarray(alpha_bars)[t]
+        spread, gaps = share * variance + 1 - share, noisy[:, None] - share**0.5 * means
+        belief = jax.nn.softmax(jnp.log(weights) - gaps**2 / (2 * spread))
+        return (belief * (means + share**0.5 * variance / spread * gaps)).sum(axis=1)
+
+    samples = np.asarray(models.ddim_sample(ideal, alpha_bars, KEY, (5000,), steps=1000, eta=eta))
+    upper = samples[samples > 0]
+    np.testing.assert_allclose([len(upper) / 5000, upper.mean(), upper.std()], [0.7, 1, 0.2], atol=0.02)
+
+
+def test_a_probe_finds_a_linear_rule_and_ignores_masked_rows():
+    features = np.random.RandomState(0).randn(600, 3)
+    labels, mask = features.argmax(axis=1), np.arange(600) < 300
+    features = features * [1, 100, 0.01] + 5
+    probe = fit_probe(features, np.where(mask, labels, 0), mask, 3)
+    assert np.mean(probe.logits(features[300:]).argmax(axis=1) == labels[300:]) > 0.95

@@ -1,0 +1,57 @@
+"""What earlier releases stored still opens. Never change these fixtures: add new ones beside them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from input_pipeline.stores.store import damaged_files
+from tests.helpers import ROOT, assert_same, small_source
+from tests.photos import scene
+from train import finished
+from train.errors import RunError
+from train.records.saved_config import get_config
+from train.run import train_and_evaluate
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def test_version_1_of_a_store_of_arrays():
+    source = ip.load(FIXTURES / "arrays_v1")
+    assert_same(source[:], {**small_source(10, (4, 4, 3))[:], "name": list("abcdefghié")})
+    assert source.info.class_names == list("wxyz") and not damaged_files(source.info.store)
+
+
+def test_version_1_of_a_store_of_photos():
+    source = ip.load(FIXTURES / "photos_v1")
+    assert source.paths([0, 1, 2]) == ["plain.jpg", "turned.jpg", "lossless.png"]
+    for image, expected in zip(
+        source[:]["image"], [scene(160, 170), np.rot90(scene(), -1), scene(9, 7)], strict=True
+    ):
+        assert np.abs(image.astype(int) - expected).mean() < 3
+    cut = ip.Loader(source.select([0]), 8, transform=ip.center_crop(40))[0]["image"][0]
+    np.testing.assert_array_equal(cut, source[0]["image"][60:100, 65:105])
+
+
+def test_version_1_of_a_position():
+    transform = ip.chain(ip.random_crop(4, pad=1), ip.random_flip(), ip.one_hot(4), ip.mixup(1.0))
+    batches = iter(ip.Loader(ip.load(FIXTURES / "arrays_v1"), 8, seed=3, transform=transform))
+    batches.restore(FIXTURES / "position_v1.json")
+    batch = next(batches)
+    assert batch["id"].tolist() == [3, 7, 2, 8, 9, 5, 4, 1]
+    assert batch["image"][0, :, 0, 0].tolist() == pytest.approx([156.667, 118.575, 133.32, 18.431], abs=1e-3)
+
+
+@pytest.mark.usefixtures("quick_compiling")
+def test_version_1_of_a_workdir(tmp_path):
+    run = shutil.copytree(FIXTURES / "workdir_v1", tmp_path / "run")
+    stored = json.loads((run / "results.json").read_text())
+    assert finished.evaluate(run)["eval"]["test"] == pytest.approx(stored["eval"]["test"], rel=1e-4)
+    config = get_config(str(run))
+    config.num_steps += 1
+    assert train_and_evaluate(config, run)["step"] == stored["step"] + 1
+    (run / "format.json").write_text('{"version": 99}')
+    with pytest.raises(RunError, match="format version 99"):
+        train_and_evaluate(config, run)

@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+
+from tests.helpers import ROOT, python
+from tests.training import logged, saved_bytes, small_command, small_config, write_all_data
+from train.errors import RunError
+from train.records import workdir
+from train.run import train_and_evaluate
+from train.tasks import create_task
+from train.tasks.classification import Classification
+
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
+
+@pytest.fixture
+def data_dir(tmp_path):
+    return write_all_data(tmp_path / "data")
+
+
+@pytest.mark.parametrize(("name", "count"), [("cifar10", 20), ("cifar100", 10), ("mnist:full", 21)])
+def test_a_config_trains_and_fills_its_workdir(data_dir, tmp_path, name, count):
+    results = train_and_evaluate(small_config(name, data_dir), tmp_path / "run")
+    assert results == json.loads((tmp_path / "run/results.json").read_text())
+    assert (
+        results["step"] == 2 and results["eval"]["test"]["count"] == count and 0 < results["input_wait"] < 1
+    )
+    for pattern in ("config.json", "events.out.*", "parameters.txt", "predictions.png", "checkpoints/2"):
+        assert list((tmp_path / "run").glob(pattern)), pattern
+
+
+def test_a_used_workdir_may_grow_but_not_change(data_dir, tmp_path, caplog):
+    def run(**changes):
+        return train_and_evaluate(small_config("mnist", data_dir, log_every=1, **changes), tmp_path / "run")
+
+    assert run() == run(checkpoint_every=7)
+    with pytest.raises(RunError, match=r"optimizer\.warmup was 0\.2 and is now 0\.5"):
+        run(**{"optimizer.warmup": 0.5})
+    with pytest.raises(RunError, match="num_steps was 2 and is now 1"):
+        run(num_steps=1)
+    assert run(num_steps=5, profile_step=4)["step"] == 5 and "schedule" in caplog.text
+    assert [line["step"] for line in logged(tmp_path / "run")] == [1, 2, 3, 4, 5]
+    assert list((tmp_path / "run").rglob("*.xplane.pb"))
+
+
+def test_two_runs_cannot_share_a_workdir(data_dir, tmp_path):
+    with workdir.claim(tmp_path / "run"), pytest.raises(RunError, match="Another run"):
+        train_and_evaluate(small_config("mnist", data_dir), tmp_path / "run")
+
+
+def test_a_nan_loss_stops_the_run_and_shows_the_batch(data_dir, tmp_path, monkeypatch):
+    config = small_config("mnist", data_dir, num_steps=20, checkpoint_every=4)
+    ids, sound = create_task(config).data.train[3]["id"].tolist(), Classification.score
+
+    def poisoned(self, model, batch, rngs, training):
+        poison = jnp.where(batch["id"] == ids[0], jnp.nan, 1)[:, None, None, None]
+        return sound(self, model, {**batch, "image": batch["image"] * poison}, rngs, training=training)
+
+    monkeypatch.setattr(Classification, "score", poisoned)
+    with pytest.raises(RunError, match="loss became NaN at step 3"):
+        train_and_evaluate(config, tmp_path / "run")
+    assert json.loads((tmp_path / "run/nan_step_3.json").read_text())["ids"] == ids
+    assert (tmp_path / "run/nan_step_3.png").exists() and not list((tmp_path / "run").glob("checkpoints/*"))
+
+
+def test_a_killed_run_ends_as_one_left_alone(data_dir, tmp_path):
+    def command(name):
+        return small_command(
+            "mnist", data_dir, tmp_path / name, num_steps=300, checkpoint_every=50, log_every=10
+        )
+
+    with subprocess.Popen([sys.executable, *command("killed")], cwd=ROOT, stderr=subprocess.PIPE) as victim:
+        next(line for line in victim.stderr if line.startswith(b"step 130/"))
+        victim.kill()
+    assert "Resuming at step" in python(*command("killed")).stderr
+    assert python(*command("alone")).returncode == 0
+    assert saved_bytes(tmp_path / "killed", 300) == saved_bytes(tmp_path / "alone", 300)
+    killed, alone = (
+        [(x["step"], x["train/loss"]) for x in logged(tmp_path / n)] for n in ("killed", "alone")
+    )
+    assert killed == alone
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.batchsize=8", "Did you mean 'batch_size'"),
+        ("--config.learning_rate=1", "Did you mean 'optimizer.learning_rate'"),
+        ("--config.seed=one", "seed"),
+        ("--config.dataset=cifar", "Did you mean 'cifar10'"),
+        ("--config.seed=0", "cifar-10-binary.tar.gz failed"),
+    ],
+)
+def test_a_mistake_gets_one_line(tmp_path, flag, message):
+    result = python("-m", "train.main", "--config=configs/cifar10.py", f"--workdir={tmp_path}/run", flag)
+    assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
+    assert not (tmp_path / "run").exists()

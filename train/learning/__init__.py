@@ -1,0 +1,1 @@
+"""What changes a model's state, and what scores it."""

@@ -1,0 +1,54 @@
+"""Where a run's numbers and pictures go: TensorBoard, metrics.jsonl and PNG files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from input_pipeline.base import buckets
+from train.machines import hosts
+from train.records import workdir
+from train.records.clu_tools import metric_writers
+
+
+class Reports:
+    """It goes on from `step`. On every process but the first, it writes nothing."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._folder, self._tensorboard = folder, None
+        self._published: dict[Path, int] = {}
+        if hosts.is_first():
+            workdir.forget_metrics_after(folder, step)
+            self._tensorboard = metric_writers.SummaryWriter(str(folder))
+
+    def scalars(self, step: int, values: Mapping[str, Any]) -> None:
+        if self._tensorboard:
+            self._tensorboard.write_scalars(step, values)
+            with (self._folder / workdir.METRICS).open("a") as file:
+                file.write(json.dumps({"step": step, **values}) + "\n")
+
+    def picture(self, step: int, name: str, picture: Image.Image) -> Path:
+        """TensorBoard keeps every step's; the PNG file is the latest."""
+        path = self._folder / f"{name}.png"
+        if self._tensorboard:
+            self._tensorboard.write_images(step, {name: np.asarray(picture)[None]})
+            workdir.write_picture(path, picture)
+        return path
+
+    def flush(self) -> None:
+        """A bucket cannot be appended to, so the files that grow are copied there from time to time."""
+        if self._tensorboard and buckets.address_of(self._folder):
+            self._tensorboard.flush()
+            patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
+            for file in (file for pattern in patterns for file in self._folder.glob(pattern)):
+                if self._published.get(file) != (size := file.stat().st_size):
+                    buckets.publish_file(file)
+                    self._published[file] = size
+
+    def close(self) -> None:
+        self.flush()
+        if self._tensorboard:
+            self._tensorboard.close()

@@ -1,0 +1,43 @@
+"""Linear probes: how much of a label a representation holds in plain sight."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from train.machines import mesh
+
+_ITERATIONS, _WEIGHT_DECAY = 100, 1e-5
+
+
+class Probe(NamedTuple):
+    kernel: jax.Array
+    bias: jax.Array
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        return features @ self.kernel + self.bias
+
+
+@functools.partial(jax.jit, static_argnames="num_classes")
+def fit_probe(features: jax.Array, labels: jax.Array, mask: jax.Array, num_classes: int) -> Probe:
+    """Logistic regression on the rows that `mask` marks, by L-BFGS on standardized features."""
+    features, labels, mask = mesh.split((features, labels, mask))
+    rows = mask[:, None]
+    mean, spread = features.mean(axis=0, where=rows), features.std(axis=0, where=rows) + 1e-6
+    standard, solver = (features - mean) / spread, optax.lbfgs()
+
+    def loss(probe: Probe) -> jax.Array:
+        errors = optax.softmax_cross_entropy_with_integer_labels(probe.logits(standard), labels)
+        return errors.mean(where=mask) + _WEIGHT_DECAY * (probe.kernel**2).sum()
+
+    def improve(_: int, carry: tuple[Probe, optax.OptState]) -> tuple[Probe, optax.OptState]:
+        probe, state = carry
+        value, gradient = optax.value_and_grad_from_state(loss)(probe, state=state)
+        updates, state = solver.update(gradient, state, probe, value=value, grad=gradient, value_fn=loss)
+        return optax.apply_updates(probe, updates), state
+
+    start = Probe(jnp.zeros((features.shape[1], num_classes)), jnp.zeros(num_classes))
+    probe, _ = jax.lax.fori_loop(0, _ITERATIONS, improve, (start, solver.init(start)))
+    return mesh.whole(Probe(probe.kernel / spread[:, None], probe.bias - (mean / spread) @ probe.kernel))
