@@ -1,60 +1,41 @@
-"""A fast, exactly resumable input pipeline for JAX: a batch is a function of (source, seed, step)."""
+"""A fast, exactly resumable input pipeline for JAX: a batch is a function of (source, order, seed, step)."""
 
-from input_pipeline import recipes
-from input_pipeline.base.errors import DataError
-from input_pipeline.datasets import load
-from input_pipeline.datasets.formats.file_list import from_files
-from input_pipeline.datasets.pathfinder.generator import pathfinder
-from input_pipeline.interop.exports import for_pmap
-from input_pipeline.loading.iterator import BatchIterator
-from input_pipeline.loading.loader import Loader, eval_batches
-from input_pipeline.sources.arrays import from_arrays
-from input_pipeline.sources.objects import as_source
-from input_pipeline.sources.source import Info, Source
-from input_pipeline.sources.subsets import few_shot
-from input_pipeline.transforms.base import Transform, chain, map_batch, map_examples
-from input_pipeline.transforms.geometry import (
-    center_crop,
-    random_crop,
-    random_flip,
-    random_resized_crop,
-    resize,
-)
-from input_pipeline.transforms.labels import cutmix, mixup, one_hot
-from input_pipeline.transforms.noise import add_noise
-from input_pipeline.transforms.pixels import color_jitter, colorize, cutout, grayscale, normalize
+import typing
 
-__all__ = [
-    "BatchIterator",
-    "DataError",
-    "Info",
-    "Loader",
-    "Source",
-    "Transform",
-    "add_noise",
-    "as_source",
-    "center_crop",
-    "chain",
-    "color_jitter",
-    "colorize",
-    "cutmix",
-    "cutout",
-    "eval_batches",
-    "few_shot",
-    "for_pmap",
-    "from_arrays",
-    "from_files",
-    "grayscale",
-    "load",
-    "map_batch",
-    "map_examples",
-    "mixup",
-    "normalize",
-    "one_hot",
-    "pathfinder",
-    "random_crop",
-    "random_flip",
-    "random_resized_crop",
-    "recipes",
-    "resize",
-]
+from input_pipeline import orders as orders
+from input_pipeline import recipes as recipes
+from input_pipeline.base.errors import DataError as DataError
+from input_pipeline.base.schema import Info as Info
+from input_pipeline.datasets.file_list import from_files as from_files
+from input_pipeline.datasets.load import load as load
+from input_pipeline.datasets.pathfinder.generator import pathfinder as pathfinder
+from input_pipeline.interop.exports import for_pmap as for_pmap
+from input_pipeline.loading.iterator import BatchIterator as BatchIterator
+from input_pipeline.loading.loader import Loader as Loader
+from input_pipeline.loading.loader import eval_batches as eval_batches
+from input_pipeline.sources.arrays import from_arrays as from_arrays
+from input_pipeline.sources.objects import as_source as as_source
+from input_pipeline.sources.source import Source as Source
+from input_pipeline.sources.subsets import few_shot as few_shot
+from input_pipeline.transforms.base import Transform as Transform
+from input_pipeline.transforms.base import chain as chain
+from input_pipeline.transforms.functions import map_batch as map_batch
+from input_pipeline.transforms.functions import map_examples as map_examples
+from input_pipeline.transforms.geometry import center_crop as center_crop
+from input_pipeline.transforms.geometry import random_crop as random_crop
+from input_pipeline.transforms.geometry import random_flip as random_flip
+from input_pipeline.transforms.geometry import random_resized_crop as random_resized_crop
+from input_pipeline.transforms.geometry import resize as resize
+from input_pipeline.transforms.labels import cutmix as cutmix
+from input_pipeline.transforms.labels import mixup as mixup
+from input_pipeline.transforms.labels import one_hot as one_hot
+from input_pipeline.transforms.noise import add_noise as add_noise
+from input_pipeline.transforms.pixels import color_jitter as color_jitter
+from input_pipeline.transforms.pixels import colorize as colorize
+from input_pipeline.transforms.pixels import cutout as cutout
+from input_pipeline.transforms.pixels import grayscale as grayscale
+from input_pipeline.transforms.pixels import normalize as normalize
+
+# Each line above makes a name public. Type checkers know that from the `as`.
+if not typing.TYPE_CHECKING:
+    __all__ = sorted(["orders", "recipes", *(name for name, value in globals().items() if callable(value))])

@@ -31,8 +31,10 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
         takes_loader = run in (show.show, bench.bench)
-        own = ", or FILE.py:NAME for a loader or recipe of yours, or a function that makes one" * takes_loader
-        command.add_argument("name", metavar="NAME_OR_FOLDER", help=f"a data set or folder{own}")
+        own = ", or FILE.py:NAME for a loader or recipe of yours, or a function that makes one"
+        command.add_argument(
+            "name", metavar="NAME_OR_FOLDER", help=f"a data set or folder{own if takes_loader else ''}"
+        )
         command.add_argument(
             "--split", help=f"a split string (default: {'train' if takes_loader else 'each split'})"
         )

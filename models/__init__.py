@@ -1,14 +1,17 @@
-"""Small Flax NNX models, one family a file."""
+"""Small Flax NNX models, one family a file.
 
-from models.convnet import ConvNet
-from models.ddim import ddim_sample
-from models.precision import use_bfloat16
-from models.pretrained import IMAGENET_MEAN, IMAGENET_STD, load_pretrained
-from models.resnet import ResNet
-from models.state_space import StateSpaceModel
-from models.transformer import Transformer
-from models.unet import UNet
-from models.vae import VAE
+They import one another relatively, because `train` loads them under another name beside a user's `models`.
+"""
+
+from .convnet import ConvNet
+from .ddim import ddim_sample
+from .precision import use_bfloat16
+from .pretrained import IMAGENET_MEAN, IMAGENET_STD, load_pretrained
+from .resnet import ResNet
+from .state_space import StateSpaceModel
+from .transformer import Transformer
+from .unet import UNet
+from .vae import VAE
 
 __all__ = [
     "IMAGENET_MEAN",

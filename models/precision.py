@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from flax import nnx
 
-from models.state_space import ChannelMix
+from .state_space import ChannelMix
 
 _HEAVY_LAYERS = (nnx.Conv, nnx.Linear, nnx.LinearGeneral, nnx.BatchNorm, ChannelMix)
 _OUTPUT_LAYERS = ("head", "to_posterior", "up_outer")

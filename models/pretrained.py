@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from models.resnet import ResNet
+from .resnet import ResNet
 
 # These weights expect (pixel / 255 - IMAGENET_MEAN) / IMAGENET_STD.
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

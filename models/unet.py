@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from models._patches import fold, unfold
+from ._patches import fold, unfold
 
 _FREQUENCIES = 32
 

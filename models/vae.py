@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from models._patches import unfold
+from ._patches import unfold
 
 
 class Gaussian(NamedTuple):
@@ -28,11 +28,6 @@ class Gaussian(NamedTuple):
     def consistency_with(self, z: jax.Array, rho: float) -> jax.Array:
         """The autoencoding VAE's term, E[log N(z'; rho z, 1 - rho^2)] + H[self], which is minus a KL."""
         return -self.kl_to(rho * z, 1 - rho**2)
-
-
-def bernoulli_log_likelihood(logits: jax.Array, images: jax.Array) -> jax.Array:
-    """In nats for each image, whose pixels are on 0 to 1."""
-    return (images * logits - nnx.softplus(logits)).sum(axis=(1, 2, 3))
 
 
 class VAE(nnx.Module):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.sources.source import digest_of
+from input_pipeline.base.hashing import digest_of
 from tests.helpers import ROOT, python, small_source, write_idx
 from tests.photos import write_classes
 from train.errors import RunError

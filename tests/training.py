@@ -1,6 +1,5 @@
 """Shrinks the shipped configs to a few quick steps."""
 
-import importlib
 import json
 import os
 from pathlib import Path
@@ -11,6 +10,7 @@ import orbax.checkpoint as ocp
 import safetensors.numpy
 
 from tests.helpers import cifar10_files, cifar100_files, write_files, write_idx
+from train import shipped_config
 
 SMALL = {
     "num_steps": 2,
@@ -35,11 +35,6 @@ def write_all_data(folder):
     write_files(folder / "cifar10", cifar10_files("binary"))
     write_files(folder / "cifar100", cifar100_files())
     return folder
-
-
-def shipped_config(name):
-    module, _, variant = name.partition(":")
-    return importlib.import_module(f"configs.{module}").get_config(variant)
 
 
 def small_overrides(name, data_dir):

@@ -1,3 +1,19 @@
 """One train loop for every task. Run it with `python -m train.main --config=configs/NAME.py`."""
 
-__all__: list[str] = []
+from typing import TYPE_CHECKING, Any
+
+from train.shipped import shipped_config
+
+if TYPE_CHECKING:
+    from train.tasks.base import Task
+
+__all__ = ["Task", "shipped_config"]
+
+
+def __getattr__(name: str) -> Any:
+    """Flax takes seconds to import, and a mistyped flag need not wait for it."""
+    if name != "Task":
+        raise AttributeError(f"module 'train' has no attribute {name!r}")
+    from train.tasks.base import Task
+
+    return Task

@@ -11,6 +11,7 @@ from absl import logging as absl_logging
 from ml_collections import ConfigDict, config_flags
 
 from input_pipeline import DataError
+from train import shipped
 from train.errors import RunError
 from train.records import saved_config
 from train.settings import flatten
@@ -34,10 +35,11 @@ def parse(argv: list[str]) -> list[str]:
         elif folder := _take(argv, "--workdir")[0]:
             saved_config.get_config(folder)  # fails here with its own message, if there is no run
             chosen = f"{saved_config.__file__}:{folder}"
-        if chosen:
-            _check_fields(chosen, [arg for arg in argv[1:] if arg.startswith("--config.")])
-            argv = [argv[0], f"--config={chosen}", *argv[1:]]  # its fields are flags only after it
-        extra = flags.FLAGS(argv)[1:]
+        with shipped.reading_config(Path((chosen or "").partition(":")[0])):
+            if chosen:
+                _check_fields(chosen, [arg for arg in argv[1:] if arg.startswith("--config.")])
+                argv = [argv[0], f"--config={chosen}", *argv[1:]]  # its fields are flags only after it
+            extra = flags.FLAGS(argv)[1:]
         if extra or not chosen:
             stray = f"Unexpected argument {extra[0]!r}. " if extra else ""
             raise ValueError(f"{stray}Name an experiment like this: --config=configs/cifar10.py")
@@ -62,12 +64,11 @@ def _located(chosen: str) -> str:
     name, colon, variant = chosen.partition(":")
     if (path := Path(name)).is_file():
         return chosen
-    shipped = {file.name: file for file in (Path(__file__).parents[1] / "configs").glob("[!_]*.py")}
-    if path.name not in shipped:
-        choices = [f"configs/{each}" for each in shipped]
+    if not (ours := shipped.CONFIGS.get(path.name)):
+        choices = [f"configs/{each}" for each in shipped.CONFIGS]
         raise ValueError(f"There is no config file {path}.{_suggest(f'configs/{path.name}', choices)}")
-    print(f"There is no file {path}, so the shipped config {shipped[path.name]} is used.", file=sys.stderr)
-    return f"{shipped[path.name]}{colon}{variant}"
+    print(f"There is no file {path}, so the shipped config {ours} is used.", file=sys.stderr)
+    return f"{ours}{colon}{variant}"
 
 
 def _check_fields(chosen: str, overrides: list[str]) -> None:

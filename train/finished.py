@@ -12,10 +12,8 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from input_pipeline.base import buckets
-from input_pipeline.base.errors import whole_number
-from input_pipeline.base.folders import StrPath
-from input_pipeline.interop.contact_sheet import contact_sheet
+from input_pipeline import support
+from input_pipeline.support import contact_sheet, whole_number
 from train import settings
 from train.errors import RunError
 from train.learning.learner import Learner, State
@@ -24,6 +22,7 @@ from train.records import checkpoints, workdir
 from train.records.saved_config import get_config
 from train.run import open_task
 from train.tasks.base import Task
+from train.tasks.catalogue import task_class
 
 _SAMPLES_AT_ONCE = _SAMPLES_IN_PICTURE = 100
 
@@ -40,19 +39,19 @@ class Finished(NamedTuple):
         return self.learner.model(self.state)
 
 
-def open_run(folder: StrPath, config: ConfigDict | None = None) -> Finished:
+def open_run(folder: str | Path, config: ConfigDict | None = None) -> Finished:
     """`config` may differ from the run's own only as it may on resuming."""
-    folder = buckets.local_path(folder)
-    saved = get_config(buckets.shown(folder))
+    folder = support.local_path(folder)
+    saved = get_config(support.shown(folder))
     config = config or saved
-    settings.check_resumable(settings.as_json(saved), config)
+    settings.check_resumable(settings.as_json(saved), config, task_class(config))
     task = open_task(config)
     learner, restored = Learner(task, config), None
     if epath.Path(checkpoints.location(folder)).is_dir():
         with contextlib.closing(checkpoints.Checkpoints(folder, read_only=True)) as saved_steps:
             restored = saved_steps.restore(like=learner.initial_state())
     if restored is None:
-        raise RunError(f"{buckets.shown(folder)} has no checkpoint yet. Train there first.")
+        raise RunError(f"{support.shown(folder)} has no checkpoint yet. Train there first.")
     if config.dataset != saved.dataset:  # a folder may move, but must hold the same photos
         task.data.train.iterate().set_state(restored[1]["input"])
     if (step := int(restored[0].step)) < config.num_steps:
@@ -60,7 +59,7 @@ def open_run(folder: StrPath, config: ConfigDict | None = None) -> Finished:
     return Finished(task, learner, restored[0])
 
 
-def evaluate(folder: StrPath, config: ConfigDict | None = None) -> dict[str, Any]:
+def evaluate(folder: str | Path, config: ConfigDict | None = None) -> dict[str, Any]:
     """Scores every held-out split, into eval.json and on standard output."""
     task, learner, state = open_run(folder, config)
     results = {
@@ -68,13 +67,13 @@ def evaluate(folder: StrPath, config: ConfigDict | None = None) -> dict[str, Any
         "step": int(state.step),
         "eval": learner.evaluate(state, task.data.eval_splits),
     }
-    workdir.write_json(buckets.local_path(folder) / "eval.json", results)
+    workdir.write_json(support.local_path(folder) / "eval.json", results)
     if hosts.is_first():
         print(json.dumps(results, indent=2))
     return results
 
 
-def sample(folder: StrPath, config: ConfigDict | None = None, *, count: int, seed: int = 0) -> Path:
+def sample(folder: str | Path, config: ConfigDict | None = None, *, count: int, seed: int = 0) -> Path:
     """Writes uint8 "image", and "label" where classes take turns, to sampled.npz, with a picture."""
     count, key = whole_number("num_samples", count, least=1), jax.random.key(seed)
     run, size = open_run(folder, config), min(count, _SAMPLES_AT_ONCE)
@@ -84,7 +83,7 @@ def sample(folder: StrPath, config: ConfigDict | None = None, *, count: int, see
     ]
     images, labels = jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *parts)
     arrays = {"image": ((images + 1) * 127.5).round().astype(np.uint8), "label": labels}
-    path = buckets.local_path(folder) / "sampled.npz"
+    path = support.local_path(folder) / "sampled.npz"
     np.savez(
         file := io.BytesIO(),
         allow_pickle=False,
@@ -93,5 +92,5 @@ def sample(folder: StrPath, config: ConfigDict | None = None, *, count: int, see
     workdir.write(path, file.getvalue())
     sheet = contact_sheet(images[:_SAMPLES_IN_PICTURE], run.task.captions(labels), columns=min(count, 10))
     workdir.write_picture(path.with_suffix(".png"), sheet)
-    _log.info("Wrote %d samples to %s, and a picture beside it.", count, buckets.shown(path))
+    _log.info("Wrote %d samples to %s, and a picture beside it.", count, support.shown(path))
     return path

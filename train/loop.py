@@ -13,8 +13,8 @@ from clu import parameter_overview
 from flax import nnx
 from ml_collections import ConfigDict
 
-from input_pipeline.base import buckets
-from input_pipeline.interop.contact_sheet import contact_sheet
+from input_pipeline import support
+from input_pipeline.support import contact_sheet
 from train.errors import RunError
 from train.learning import metrics
 from train.learning.learner import Learner, Outcome
@@ -46,9 +46,9 @@ class Loop:
             self._state, progress = restored
             try:
                 self._batches.set_state(progress["input"])
-            except ValueError as error:
-                what = str(error).partition(". Build")[0]
-                raise RunError(f"{what}. Restore the data as it was, or choose a new --workdir.") from None
+            except support.OtherStreamError as error:
+                advice = "Restore the data as it was, or choose a new --workdir."
+                raise RunError(f"{error.fault} {advice}") from None
             self._clock = Clock(**progress["clock"])
         else:
             self._state = self._learner.with_starting_weights(self._state)
@@ -158,7 +158,7 @@ class Loop:
         path = self._reports.picture(step, f"nan_step_{step}", sheet)
         workdir.write_json(path.with_suffix(".json"), {"step": step, "ids": ids})
         raise RunError(
-            f"{fault} at step {step}, counting from 0. {buckets.shown(path)} shows that batch with its "
+            f"{fault} at step {step}, counting from 0. {support.shown(path)} shows that batch with its "
             "example ids. If it looks sound, lower --config.optimizer.learning_rate."
         )
 

@@ -5,6 +5,7 @@
   python -m train.main --workdir=DIR --mode=predict --inputs=FOLDER
 
 Add :full to a config's name for its accelerator-sized experiment. A used workdir resumes.
+The command input-pipeline-train is the same, and works beside a train.py of your own.
 """
 
 import logging
@@ -17,7 +18,7 @@ import jax
 from absl import app, flags
 
 from input_pipeline import DataError
-from train import command_line
+from train import command_line, shipped
 from train.errors import RunError
 from train.machines import cluster, cpu, hosts
 from train.machines.stopping import Stopped
@@ -86,5 +87,6 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    shipped.make_way_for_users_folders()
     flags.adopt_module_key_flags(command_line)
     app.run(main, flags_parser=command_line.parse)

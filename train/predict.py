@@ -9,32 +9,27 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import input_pipeline as ip
-from input_pipeline.base import buckets
-from input_pipeline.base.folders import StrPath
-from input_pipeline.datasets.folder_tree import files_under, is_photo
+from input_pipeline import support
 from train.errors import RunError
 from train.finished import open_run
 from train.machines import hosts, mesh
 from train.records import workdir
-from train.tasks.classification import Classification
 
 _log = logging.getLogger(__name__)
 
 
-def predict(folder: StrPath, config: ConfigDict | None = None, *, inputs: Path) -> Path:
+def predict(folder: str | Path, config: ConfigDict | None = None, *, inputs: Path) -> Path:
     """Writes a line for each file, sorted by path, to predictions.jsonl and standard output.
 
     A file that cannot be decoded gets a line with "error" in place of an answer.
     """
-    paths = (
-        sorted(filter(is_photo, files_under(inputs))) if inputs.is_dir() else [str(inputs)] * inputs.is_file()
-    )
+    paths = support.photos_under(inputs) if inputs.is_dir() else []
+    if inputs.is_file():
+        paths = [str(inputs)]
     if not paths:
         raise RunError(f"There are no photos in {inputs}. Point --inputs at a folder of them.")
     run = open_run(folder, config)
-    task, model = run.task, run.model
-    if not isinstance(task, Classification):
-        raise RunError(f"--mode=predict needs a classifier, but this is a {task.config.task} run.")
+    task, probabilities = run.task, run.task.predictor(run.model)
     source = ip.from_files(paths, fields={"label": np.zeros(len(paths), np.int32)}, skip_bad_files=True)
     answers: dict[str, dict[str, Any]] = {
         paths[row]: {"error": fault.removeprefix(f"{paths[row]}: ")}
@@ -42,7 +37,7 @@ def predict(folder: StrPath, config: ConfigDict | None = None, *, inputs: Path) 
     }
     names = task.data.info.class_names or []
     for batch in ip.eval_batches(source, task.config.batch_size, transform=_as_in_evaluation(task.data)):
-        ids, chances = mesh.to_host(batch["id"]), task.probabilities(model, batch)
+        ids, chances = mesh.to_host(batch["id"]), probabilities(batch)
         for path, row in zip(source.paths(ids[ids >= 0]), chances[ids >= 0], strict=True):
             label = int(row.argmax())
             answers[path] = {
@@ -51,11 +46,11 @@ def predict(folder: StrPath, config: ConfigDict | None = None, *, inputs: Path) 
                 "probability": round(float(row[label]), 6),
             }
     lines = "".join(json.dumps({"path": path, **answers[path]}) + "\n" for path in paths)
-    target = buckets.local_path(folder) / "predictions.jsonl"
+    target = support.local_path(folder) / "predictions.jsonl"
     workdir.write(target, lines)
     if hosts.is_first():
         print(lines, end="")
-    _log.info("Wrote %d lines to %s", len(paths), buckets.shown(target))
+    _log.info("Wrote %d lines to %s", len(paths), support.shown(target))
     return target
 
 

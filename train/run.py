@@ -7,34 +7,36 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from input_pipeline.base import buckets
+from input_pipeline import support
 from train import settings
 from train.machines import hosts
 from train.records import workdir
-from train.tasks import create_task
 from train.tasks.base import Task
+from train.tasks.catalogue import create_task, task_class
 
 _log = logging.getLogger(__name__)
 
 
 def train_and_evaluate(config: ConfigDict, folder: str | Path | None = None) -> dict[str, Any]:
     """Trains in `folder`, resuming what is there, and returns what results.json holds."""
-    hosts.agree(settings.shared_by_hosts(config))
+    with hosts.together():
+        shared = settings.shared_by_hosts(config, task_class(config))
+    hosts.agree(shared)
     settings.check(config)
-    if results := hosts.from_first(lambda: folder and _finished(buckets.local_path(folder), config)):
+    if results := hosts.from_first(lambda: folder and _finished(support.local_path(folder), config)):
         return results
     task = open_task(config)
     from train.loop import Loop  # imports TensorFlow, so faults in the data are reported first
 
-    path = buckets.local_path(
+    path = support.local_path(
         folder or hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
     )
-    _log.info("Workdir: %s", buckets.shown(path))
+    _log.info("Workdir: %s", support.shown(path))
     with workdir.claim(path), contextlib.closing(Loop(task, config, path)) as loop:
         workdir.write_config(path, settings.as_json(config))
         results = {**task.identity(), **loop.train()}
         workdir.write_json(path / workdir.RESULTS, results)
-    _log.info("Results: %s", buckets.shown(path / workdir.RESULTS))
+    _log.info("Results: %s", support.shown(path / workdir.RESULTS))
     hosts.gather()
     return results
 
@@ -51,9 +53,9 @@ def open_task(config: ConfigDict) -> Task:
 def _finished(path: Path, config: ConfigDict) -> dict[str, Any] | None:
     """The results, if the run in `path` has nothing left to do. Refuses another experiment's."""
     if saved := workdir.read_config(path):
-        settings.check_resumable(saved, config)
+        settings.check_resumable(saved, config, task_class(config))
         results = workdir.read_json(path / workdir.RESULTS)
         if results and results["step"] == config.num_steps and saved["dataset"] == config.dataset:
-            _log.info("This run has already finished. See %s", buckets.shown(path / workdir.RESULTS))
+            _log.info("This run has already finished. See %s", support.shown(path / workdir.RESULTS))
             return results
     return None

@@ -3,16 +3,18 @@
 import json
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
-from input_pipeline.base.errors import whole_number
-from input_pipeline.datasets import is_path
+from input_pipeline.support import is_path, whole_number
 from train.errors import RunError
 
+if TYPE_CHECKING:
+    from train.tasks.base import Task
+
 _INTERVALS = ("checkpoint_every", "eval_every", "log_every")
-_FREE_TO_CHANGE = ("data_dir", "profile_step", "sampler", "pretrained", *_INTERVALS)
+_FREE_TO_CHANGE = ("profile_step", *_INTERVALS)
 
 _log = logging.getLogger(__name__)
 
@@ -36,27 +38,30 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def shared_by_hosts(config: ConfigDict) -> dict[str, Any]:
+def _paths(config: ConfigDict, task: "type[Task]") -> tuple[str, ...]:
+    """Data may move: the saved position checks its content."""
+    paths = ("data_dir", *task.path_fields)
+    return (*paths, "dataset") if is_path(config.dataset) else paths
+
+
+def shared_by_hosts(config: ConfigDict, task: "type[Task]") -> dict[str, Any]:
     """All but the paths, which may differ from host to host."""
-    paths = ("data_dir", "pretrained", *["dataset"] * is_path(config.dataset))
+    paths = _paths(config, task)
     return {name: value for name, value in flatten(as_json(config)).items() if name not in paths}
 
 
-def check_resumable(saved: Mapping[str, Any], config: ConfigDict) -> None:
+def check_resumable(saved: Mapping[str, Any], config: ConfigDict, task: "type[Task]") -> None:
     """Refuses any change that would make the rest of a run another experiment."""
     before, now = flatten(saved), flatten(as_json(config))
+    free = (*_FREE_TO_CHANGE, *task.free_fields, *_paths(config, task))
     grew = now["num_steps"] > before["num_steps"]
     # A field that a later release added is absent from `before`, and is no change by the user.
     changes = [
         f"{name} was {value!r} and is now {now.get(name)!r}"
         for name, value in before.items()
         if value != now.get(name)
-        and name.split(".")[0] not in _FREE_TO_CHANGE
+        and not any(f"{name}.".startswith(f"{field}.") for field in free)
         and not (name == "num_steps" and grew)
-        and name != "photos.check_input"
-        and not (
-            name == "dataset" and is_path(config.dataset)
-        )  # it may move; the position checks its content
     ]
     if changes:
         raise RunError(

@@ -13,18 +13,16 @@ import numpy as np
 import simplejpeg
 
 from benchmarks.workloads import Job
-from input_pipeline.photos.decode import FORM
-from input_pipeline.transforms.pixels import to_gray
+from input_pipeline.photos.photo import unstacked
+from input_pipeline.transforms.operations import to_gray
 
 
 def arrays(job: Job) -> tuple[np.ndarray, np.ndarray]:
     """The images in memory, padded or gray ahead of time, or as JPEG bytes; and the labels."""
     source = job.source()
     if job.is_photos:
-        stored = zip(source._column("image"), source._column(FORM)[:, 3], strict=True)
-        images = np.array(
-            [bytes(data[:index_at] if index_at > 0 else data) for data, index_at in stored], object
-        )
+        photos = unstacked(source.read(np.arange(len(source)), ["image"])["image"])
+        images = np.array([bytes(photo.data[: photo.index_at or None]) for photo in photos], object)
     else:
         images = to_gray(source.column("image")) if job.name == "lra" else source.column("image")
     padding = [(0, 0), (4, 4), (4, 4), (0, 0)]

@@ -8,9 +8,15 @@ import weakref
 import numpy as np
 from numpy.typing import DTypeLike
 
-from input_pipeline.sources.arrays import aligned_empty
-
+_ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead of copying it
 _MOST_KEPT = 4
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
 
 
 class Buffers:
@@ -18,6 +24,9 @@ class Buffers:
 
     def __init__(self) -> None:
         self._free: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_KEPT)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Buffers, ()
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size, memory = math.prod(shape) * np.dtype(dtype).itemsize, None

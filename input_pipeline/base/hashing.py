@@ -1,10 +1,11 @@
-"""The integer hash behind every order and every draw.
+"""The integer hash behind every order and every draw, and the digest that names data.
 
-It uses only wrapping uint32 arithmetic, so NumPy and JAX agree bit for bit under any flag or
+The hash uses only wrapping uint32 arithmetic, so NumPy and JAX agree bit for bit under any flag or
 version. Golden tests pin it: changing a constant here changes what every seed means.
 """
 
 import hashlib
+import json
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ Words = Any  # a uint32 array, from NumPy or JAX
 Key = tuple[Words, Words]  # 64 bits, so that the keys of a long run do not collide
 
 _GOLDEN = np.uint32(0x9E3779B9)
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def mix(x: Words) -> Words:

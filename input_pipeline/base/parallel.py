@@ -4,12 +4,11 @@ import collections
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from input_pipeline.base.prefetch import THREAD_NAME
-from input_pipeline.sources.source import Rows
 
-Piece = TypeVar("Piece")
+T = TypeVar("T")
 
 _MOST_THREADS = 16  # each holds a chunk in memory
 
@@ -23,27 +22,23 @@ def ranges(size: int, per_chunk: int) -> Iterator[range]:
     return (range(size)[start : start + per_chunk] for start in range(0, size, per_chunk))
 
 
-def chunks_in_parallel(
-    make: Callable[[Piece], Rows], pieces: Iterable[Piece], *, size: int, title: str
-) -> Iterator[Rows]:
-    """Yields `make` of each piece in order, with a progress bar over all `size` rows."""
-    import tqdm
-
+def in_threads(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """Yields each job's result in order. Only a few jobs are taken ahead."""
     threads = min(usable_cores(), _MOST_THREADS)
     pool = ThreadPoolExecutor(threads, thread_name_prefix=THREAD_NAME)
-    started: collections.deque[Future[Rows]] = collections.deque()
-
-    def finished(leave: int) -> Iterator[Rows]:
-        while len(started) > leave:
-            chunk = started.popleft().result()
-            bar.update(len(next(iter(chunk.values()))))
-            yield chunk
-
+    started: collections.deque[Future[T]] = collections.deque()
     try:
-        with tqdm.tqdm(total=size, desc=title, unit=" images", delay=1, mininterval=0.5) as bar:
-            for piece in pieces:
-                started.append(pool.submit(make, piece))
-                yield from finished(leave=threads + 1)
-            yield from finished(leave=0)
+        for job in jobs:
+            started.append(pool.submit(job))
+            if len(started) > threads + 1:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def progress_bar(title: str, images: int) -> Any:
+    import tqdm
+
+    return tqdm.tqdm(total=images, desc=title, unit=" images", delay=1, mininterval=0.5)

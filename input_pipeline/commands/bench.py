@@ -1,7 +1,6 @@
 """Timing a pipeline's stages one at a time, and then the whole."""
 
 import collections
-import itertools
 import statistics
 import time
 from argparse import Namespace
@@ -12,24 +11,18 @@ import jax
 
 from input_pipeline.base.parallel import usable_cores
 from input_pipeline.commands.targets import loader_of
-from input_pipeline.execution.runner import BatchMaker
-from input_pipeline.loading.loader import Loader
-from input_pipeline.transforms.rng import Draws
+from input_pipeline.execution.runner import Runner
+from input_pipeline.execution.stage import Stage
+from input_pipeline.loading.loader import Loader, runner_of
 
 _SECONDS, _LEAST_STEPS = 2.0, 4
-_ADVICE = {
-    "plan": "Use larger batches.",
-    "read": "Put the cache on a faster disk. For as_source, raise num_threads or use source.save.",
-    "decode and crop": "Store the photos smaller with store_size=256, or use more cores.",
-    "transfer": "Use larger batches.",
-    "transform": "On an accelerator it runs there; use loader.raw to fuse it into your step.",
-}
 
 
 def bench(args: Namespace) -> None:
     """time a pipeline stage by stage, and name the slowest stage"""
     loader = loader_of(args)
-    stages, rate = _stage_seconds(loader._maker), _prefetched_rate(loader)
+    runner = runner_of(loader)
+    stages, rate = _stage_seconds(runner), _prefetched_rate(loader)
     print(f"{loader.source.info.name}, batch {loader.batch_size}, {loader.transform}")
     print(f"{usable_cores()} core(s), {jax.local_device_count()} x {jax.devices()[0].device_kind}\n")
     print(f"{'Stage, alone on one thread':<28}{'ms a batch':>12}{'images a second':>18}")
@@ -37,41 +30,28 @@ def bench(args: Namespace) -> None:
         print(f"{stage:<28}{1000 * seconds:>12.3f}{loader.batch_size / seconds:>18,.0f}")
     print(f"{'all, prefetched':<28}{1000 * loader.batch_size / rate:>12.3f}{rate:>18,.0f}\n")
     slowest = max(stages, key=stages.__getitem__)
-    print(f"The slowest stage is '{slowest}'. {_ADVICE[slowest]}")
+    advice = next((stage.advice for stage in runner.stages if stage.name == slowest), Stage.advice)
+    print(f"The slowest stage is '{slowest}'. {advice}")
 
 
-def _stage_seconds(maker: BatchMaker) -> dict[str, float]:
-    times, reader = collections.defaultdict(list), maker.reader
+def _stage_seconds(runner: Runner) -> dict[str, float]:
+    times = collections.defaultdict(list)
 
-    def timed(stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    def timed(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()
         result = jax.block_until_ready(function(*arguments))
-        times[stage].append(time.perf_counter() - start)
+        times[name].append(time.perf_counter() - start)
         return result
 
-    maker.make(0)  # compiles
-    end = time.perf_counter() + _SECONDS
-    for step in itertools.takewhile(
-        lambda step: step < _LEAST_STEPS or time.perf_counter() < end, itertools.count()
-    ):
-        plan = timed("plan", maker.sampler.plan, range(step, step + 1))
-        rows = timed("read", reader.gather, plan)
-        rows = timed("decode and crop", reader.decode, rows, plan, 1)
-        if maker.program:
-            timed(
-                "transfer",
-                maker.placement.put_batches,
-                timed("transform", maker.program, rows, plan, 1),
-                1,
-            )
-        else:
-            timed(
-                "transform",
-                maker.jitted,
-                *timed("transfer", maker.placement.put, (rows, Draws(plan.draws, reader.steps_done))),
-            )
-    if not maker.source.info.encoded:
-        del times["decode and crop"]
+    def alone(stage: Stage, rows: Any, keys: Any) -> Any:
+        return timed(stage.name, stage.shared_by(usable_cores()), rows, keys)
+
+    runner.make(0)  # compiles
+    step, end = 0, time.perf_counter() + _SECONDS
+    while step < _LEAST_STEPS or time.perf_counter() < end:
+        timed("plan", runner.sampler.plan, range(step, step + 1))
+        runner.make(step, alone)
+        step += 1
     # Steps are planned in blocks, so there the mean is what counts.
     return {k: (statistics.mean if k == "plan" else statistics.median)(v) for k, v in times.items()}
 

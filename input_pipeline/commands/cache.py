@@ -24,11 +24,10 @@ def cache(args: Namespace) -> None:
         raise unknown_name("data set in the cache", args.name, dict.fromkeys(names.values()))
     if args.action == "clear" and not (args.name or args.all):
         raise ValueError("Name the data set to clear, or pass --all.")
-    print(f"The cache is {root}" + ", and is empty." * (not names))
+    print(f"The cache is {root}" if names else f"The cache is {root}, and is empty.")
+    doing = "Removing " if args.action == "clear" else ""
     for folder in (each for each, name in names.items() if args.name in (None, name)):
-        print(
-            f"{'Removing ' * (args.action == 'clear')}{size_on_disk(folder):>10}  {folder.relative_to(root)}"
-        )
+        print(f"{doing}{size_on_disk(folder):>10}  {folder.relative_to(root)}")
         if args.action == "clear":
             with filelock.FileLock(f"{str(folder).removesuffix('.partial')}.lock"):  # it may be being written
                 shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,7 @@
 """Finding the faults in a data set that would spoil a run or its score."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 from argparse import Namespace
@@ -9,10 +10,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.base.parallel import chunks_in_parallel, ranges
+from input_pipeline.base.parallel import in_threads, progress_bar, ranges
 from input_pipeline.commands.describe import class_counts
 from input_pipeline.commands.targets import source_of, splits_of
-from input_pipeline.sources.source import Rows, Source
+from input_pipeline.sources.source import Source
 from input_pipeline.stores.store import damaged_files
 
 _SHOWN = 10
@@ -71,15 +72,13 @@ def _place(split: str, sources: Mapping[str, Source], row: int) -> str:
 
 
 def _hashes(source: Source) -> np.ndarray:
-    def chunk(rows: range) -> Rows:
+    def hashed(rows: range) -> list[bytes]:
         images = source[rows.start : rows.stop]["image"]
-        return {
-            "hash": np.array(
-                [hashlib.sha256(repr(x.shape).encode() + x.tobytes()).digest() for x in images], "S16"
-            )
-        }
+        return [hashlib.sha256(repr(x.shape).encode() + x.tobytes()).digest() for x in images]
 
-    pieces = ranges(len(source), 8 if source.info.encoded else 256)
-    return np.concatenate(
-        [each["hash"] for each in chunks_in_parallel(chunk, pieces, size=len(source), title="Comparing")]
-    )
+    pieces, hashes = ranges(len(source), 8 if source.info.encoded else 256), []
+    with progress_bar("Comparing", len(source)) as bar:
+        for some in in_threads(functools.partial(hashed, rows) for rows in pieces):
+            hashes.append(np.array(some, "S16"))
+            bar.update(len(some))
+    return np.concatenate(hashes)

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from input_pipeline.base.errors import whole_number
+from input_pipeline.base.schema import Rows
 from input_pipeline.commands.targets import first_source, loader_of, names_a_loader
 from input_pipeline.interop.contact_sheet import contact_sheet
-from input_pipeline.sources.source import Rows
 
 _THUMBNAIL = 160
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from input_pipeline import recipes
 from input_pipeline.base.errors import unknown_name
-from input_pipeline.datasets import load, split_names
+from input_pipeline.datasets.load import load, split_names
 from input_pipeline.loading.loader import Loader
 from input_pipeline.recipes.image_classification import usual_transforms
 from input_pipeline.sources.source import Source
@@ -46,7 +46,10 @@ def loader_of(args: Namespace) -> Loader:
     if args.recipe is None:
         source = first_source(args)
         return Loader(
-            source, args.batch_size, seed=args.seed, transform=usual_transforms({"train": source})[0]
+            source,
+            args.batch_size,
+            seed=args.seed,
+            transform=usual_transforms(recipes.split_sources({"train": source}))[0],
         )
     # Left to split a name by itself, a recipe gives the very batches that training does.
     chosen = args.split or args.store_size or args.skip_bad_files

@@ -37,7 +37,7 @@ class MnistDataIterator(Iterator[LabelledData]):
     In order, each pass drops its remainder. Shuffled, nothing is dropped.
     """
 
-    _transform = ip.normalize(mean=0, std=1)
+    _transform: ip.Transform = ip.normalize(mean=0, std=1)
 
     def __init__(
         self,

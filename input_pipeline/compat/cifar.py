@@ -3,8 +3,8 @@
 import numpy as np
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.datasets import load
-from input_pipeline.sources.source import Rows
+from input_pipeline.base.schema import Rows
+from input_pipeline.datasets.load import load
 
 __all__ = ["load_cifar10", "load_cifar100"]
 

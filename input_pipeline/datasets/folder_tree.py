@@ -45,6 +45,11 @@ def is_photo(path: str) -> bool:
     return path.lower().endswith(_PHOTO_SUFFIXES)
 
 
+def photos_under(folder: Path) -> list[str]:
+    """The paths of the photos at any depth, sorted."""
+    return sorted(filter(is_photo, files_under(folder)))
+
+
 def files_in(folder: Path) -> list[str]:
     return [entry.path for entry in _entries(folder) if not _is_dir(entry)]
 

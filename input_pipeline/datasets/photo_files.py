@@ -1,18 +1,19 @@
 """From photo files to a store's contents."""
 
+import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from input_pipeline.base.errors import DataError, whole_number
-from input_pipeline.base.parallel import chunks_in_parallel, ranges
+from input_pipeline.base.parallel import ranges
+from input_pipeline.base.schema import Rows
 from input_pipeline.photos.check import MOST_BYTES, check_photo, indexed, shrink_photo
-from input_pipeline.photos.decode import FORM, PATH, Form
-from input_pipeline.sources.source import Rows
-from input_pipeline.stores.store import Contents
+from input_pipeline.photos.photo import Kind, Photo, stacked
+from input_pipeline.stores.contents import Chunk, Contents
 
 _BYTES_PER_CHUNK, _MOST_PHOTOS_PER_CHUNK = 16 << 20, 128
 
@@ -27,6 +28,11 @@ class PhotoOptions(NamedTuple):
     def checked(self) -> "PhotoOptions":
         size = None if self.store_size is None else whole_number("store_size", self.store_size, least=1)
         return self._replace(store_size=size)
+
+    @property
+    def identity(self) -> list[Any]:
+        """What a store's path hashes. A new option may join only where it is not at its default."""
+        return [self.store_size, self.skip_bad_files, self.use_exif]
 
 
 class PhotoFile(NamedTuple):
@@ -55,12 +61,9 @@ class PhotoFile(NamedTuple):
             return file.read(self.size)
 
 
-class PhotoPiece(NamedTuple):
-    """Consecutive rows of a split."""
-
-    first_row: int
-    files: Sequence[PhotoFile]
-    fields: Rows
+def stamps_of(files: Iterable[PhotoFile]) -> list[tuple[Any, ...]]:
+    """What an input's stamp hashes. Any change in this form has every user's store built again."""
+    return [(file.path, file.size, file.version, None, 0, None) for file in files]
 
 
 def photo_contents(
@@ -74,42 +77,32 @@ def photo_contents(
     mean_size = 1 + sum(file.size for file in files) // len(files)
     per_chunk = min(1 + _BYTES_PER_CHUNK // mean_size, _MOST_PHOTOS_PER_CHUNK)
     fields = {} if labels is None else {"label": labels.astype(np.int32)}
+    spans = (slice(rows.start, rows.stop) for rows in ranges(len(files), per_chunk))
     pieces = (
-        PhotoPiece(rows.start, files[rows.start : rows.stop], {k: v[rows] for k, v in fields.items()})
-        for rows in ranges(len(files), per_chunk)
+        functools.partial(checked_photos, options, files[rows], {k: v[rows] for k, v in fields.items()})
+        for rows in spans
     )
-    faults: dict[int, str] = {}
-    chunks = checked_chunks(pieces, len(files), options, faults)
-    return Contents(chunks, label_names or {}, origin, skipped=faults)
+    refuse = functools.partial(refuse_bad_files, options, len(files))
+    return Contents(pieces, len(files), label_names or {}, origin, "Checking photos", refuse)
 
 
-def checked_chunks(
-    pieces: Iterable[PhotoPiece], size: int, options: PhotoOptions, faults: dict[int, str]
-) -> Iterator[Rows]:
-    """Checks every file in parallel. All faults go into `faults`, and are reported together at the end."""
-
-    def checked(row: int, file: PhotoFile) -> tuple[bytes, Form]:
+def checked_photos(options: PhotoOptions, files: Sequence[PhotoFile], fields: Rows) -> Chunk:
+    photos, faults = [], {}
+    for row, file in enumerate(files):
         try:
-            data = file.read()
-            form = check_photo(data, use_exif=options.use_exif is not False)
+            photo = check_photo(file.read(), use_exif=options.use_exif is not False)
         except (OSError, ValueError) as error:
             faults[row] = f"{file.path}: {getattr(error, 'strerror', None) or error}"
-            return b"", Form(0, 0, 0, 0)
-        return indexed(*shrink_photo(data, form, options.store_size) if options.store_size else (data, form))
-
-    def chunk(piece: PhotoPiece) -> Rows:
-        images, forms = zip(
-            *(checked(*each) for each in enumerate(piece.files, piece.first_row)), strict=True
+            photo = Photo(b"", 0, 0, 0, Kind.JPEG)
+        photo = indexed(
+            shrink_photo(photo, options.store_size) if options.store_size and photo.data else photo
         )
-        return {
-            "image": np.array(images, object),
-            FORM: np.array(forms, np.int32),
-            PATH: np.array([os.fsencode(file.path) for file in piece.files], object),
-            **piece.fields,
-        }
+        photos.append(photo._replace(path=os.fsencode(file.path)))
+    return Chunk({"image": stacked(photos), **fields}, faults)
 
-    yield from chunks_in_parallel(chunk, pieces, size=size, title="Checking photos")
+
+def refuse_bad_files(options: PhotoOptions, size: int, faults: Mapping[int, str]) -> None:
     if faults and (not options.skip_bad_files or len(faults) == size):
-        advice = "Mend or remove them" + ", or pass skip_bad_files=True" * (len(faults) < size)
+        advice = "Mend or remove them" + (", or pass skip_bad_files=True" if len(faults) < size else "")
         listed = "\n  ".join(sorted(faults.values()))
         raise DataError(f"{len(faults):,} of {size:,} files cannot be used. {advice}:\n  {listed}")

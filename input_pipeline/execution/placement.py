@@ -1,7 +1,8 @@
 """Which rows of a global batch this process holds, and how they reach its devices."""
 
 import contextlib
-from collections.abc import Mapping
+import io
+import pickle
 from typing import Any
 
 import jax
@@ -13,10 +14,10 @@ class Placement:
     """Lays batches out as `sharding` says; by default, split evenly over all devices."""
 
     def __init__(self, sharding: Sharding | None, batch_size: int) -> None:
-        self.sharding = _for_any_rank(sharding)
-        devices: set[Any] = self.sharding.device_set
+        self.chosen, self.sharding = sharding, _for_any_rank(sharding)
+        devices: list[Any] = list(self.sharding.device_set)
         self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
-        self._batch_size = batch_size
+        self._batch_size, self._devices = batch_size, devices
         self._kinds: dict[Any, Any] = {}
         try:
             self.sharding.shard_shape((batch_size,))
@@ -36,30 +37,27 @@ class Placement:
             span.start: slice(starts[span.start], starts[span.start] + len(span)) for span in spans.values()
         }
 
-    def put(self, local: Any) -> Any:
-        """Turns a tree of this process's rows into global arrays. It launches no computation."""
-        return jax.tree.map(self._assemble, local)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """JAX's devices do not pickle, so they go by their numbers."""
+        pickler = pickle.Pickler(file := io.BytesIO())
+        pickler.dispatch_table = {jax.Device: lambda device: (_device, (device.platform, device.id))}
+        pickler.dump(self.chosen)
+        return _unpickled, (file.getvalue(), self._batch_size)
 
-    def put_batches(self, rows: Mapping[str, np.ndarray], count: int) -> list[dict[str, jax.Array]]:
-        """The same for `count` batches that lie end to end."""
-        columns = (
-            self._assemble_each(values.reshape(count, len(self.rows), *values.shape[1:]))
-            for values in rows.values()
-        )
-        return [dict(zip(rows, arrays, strict=True)) for arrays in zip(*columns, strict=True)]
-
-    def _assemble_each(self, stack: np.ndarray) -> list[jax.Array]:
+    def put(self, local: np.ndarray) -> jax.Array:
+        """Turns this process's rows into a global array. It launches no computation."""
         if self.is_one_cpu:
             # JAX's checks cost five times the transfer, and more than the rest of a small batch.
             # What they lead to is private, so they are the way back if a release changes it.
-            with contextlib.suppress(ImportError, AttributeError, TypeError):
-                from jax._src.interpreters.pxla import batched_device_put
-
-                if (form := (stack.shape[1:], stack.dtype)) not in self._kinds:
-                    self._kinds[form] = jax.typeof(self._assemble(stack[0]))
-                kind, devices = self._kinds[form], list(self.sharding.device_set)
-                return [batched_device_put(kind, self.sharding, [rows], devices) for rows in stack]
-        return list(map(self._assemble, stack))
+            try:
+                if (kind := self._kinds.get(form := (local.shape, local.dtype))) is None:
+                    kind = self._kinds[form] = jax.typeof(self._assemble(local))
+                return jax._src.interpreters.pxla.batched_device_put(
+                    kind, self.sharding, [local], self._devices
+                )
+            except (AttributeError, TypeError):
+                pass
+        return self._assemble(local)
 
     def _assemble(self, local: np.ndarray) -> jax.Array:
         shape = (self._batch_size, *local.shape[1:])
@@ -68,6 +66,19 @@ class Placement:
             return local[self._local[index[0].start or 0]]
 
         return jax.make_array_from_callback(shape, self.sharding, rows_at)
+
+
+def _unpickled(sharding: bytes, batch_size: int) -> Placement:
+    return Placement(pickle.loads(sharding), batch_size)
+
+
+def _device(platform: str, number: int) -> Any:
+    with contextlib.suppress(RuntimeError, StopIteration):
+        return next(device for device in jax.devices(platform) if device.id == number)
+    raise ValueError(
+        f"The loader's sharding names {platform} device {number}, which this process lacks. "
+        "Pickle one made without a sharding: it uses the devices that it finds."
+    )
 
 
 def _for_any_rank(sharding: Sharding | None) -> Sharding:

@@ -1,118 +1,60 @@
-"""From a step to a batch: plan the rows, read them, put them on devices, transform them."""
+"""Running a list of stages: for one step, or ahead of time for many."""
 
-import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-from jax.sharding import Sharding
-
-from input_pipeline.base.errors import whole_number
-from input_pipeline.base.parallel import usable_cores
 from input_pipeline.base.prefetch import Prefetcher
-from input_pipeline.execution.fused.stages import Program, fuse
-from input_pipeline.execution.placement import Placement
-from input_pipeline.execution.reading import Reader
-from input_pipeline.orders.sampler import EvalSampler, Sampler, TrainSampler
-from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Batch, Transform, chain
-from input_pipeline.transforms.rng import Draws
-
-RawBatch = tuple[Batch, Draws]
+from input_pipeline.execution.stage import Runs, Stage
+from input_pipeline.orders.sampler import Sampler
 
 _BYTES_PER_BURST, _STEPS_PER_BURST = 12 << 20, 32
-_MOST_FUSED_THREADS = 4  # more would wait on memory and on the interpreter
+
+Call = Callable[[Stage, Any, Any], Any]
 
 
-class BatchMaker:
-    """The part that training and evaluation share. It keeps no position."""
+class Runner:
+    """It keeps no position. `make_sampler` is given the stages that run as rows are planned."""
 
-    def __init__(
-        self,
-        source: Source,
-        batch_size: int,
-        seed: int,
-        transform: Transform | None,
-        sharding: Sharding | None,
-        num_threads: int | None,
-        *,
-        training: bool,
-        shuffle: bool,
-    ) -> None:
-        if not isinstance(source, Source):
-            raise ValueError(
-                f"Expected a source, not a {type(source).__name__}. Make one with load(name, split=...), "
-                "from_arrays(dict) or as_source(object)."
-            )
-        self.source, self.shuffle = source, shuffle
-        self.batch_size = whole_number("batch_size", batch_size, least=1)
-        self.seed = whole_number("seed", seed)
-        self.transform = chain() if transform is None else chain(transform)
-        self._threads = None if num_threads is None else whole_number("num_threads", num_threads, least=1)
-        self.placement = Placement(sharding, self.batch_size)
-        stream = len(source), self.batch_size, self.seed, self.placement.rows
-        self._sampler = TrainSampler(*stream, shuffle) if training else EvalSampler(*stream)
-        self.reader = Reader(source, self.transform, padded=not training)
-        self.jitted = jax.jit(self.transform.__call__, out_shardings=self.placement.sharding)
-
-    @functools.cached_property
-    def program(self) -> Program | None:
-        if not self.placement.is_one_cpu:
-            return None
-        return fuse(self.transform, self.reader.steps_done, self.reader.layout)
-
-    @functools.cached_property
-    def sampler(self) -> Sampler:
-        """The one for transformed batches."""
-        return (
-            dataclasses.replace(self._sampler, derive=self.program.geometry)
-            if self.program
-            else self._sampler
+    def __init__(self, stages: Sequence[Stage], make_sampler: Callable[..., Sampler]) -> None:
+        self.stages = stages
+        planning, self._host, (self._transfer,), self._device = (
+            [stage for stage in stages if stage.runs is place] for place in Runs
         )
+        self.sampler = make_sampler(stages=planning)
 
-    def make(self, step: int, *, raw: bool = False) -> Any:
-        step = whole_number("step", step)
-        (fetched,) = self._fetch(range(step, step + 1), raw, self._threads or usable_cores())
-        return self.finish(fetched, raw)
+    def make(self, step: int, call: Call = operator.call) -> Any:
+        """Each stage after planning is run through `call`, which may time it."""
+        (fetched,) = self._fetch(self._host, range(step, step + 1), call)
+        return self.finish(fetched, call)
 
-    def prefetcher(self, stop: int | None, raw: bool) -> Prefetcher[Any]:
+    def prefetcher(self, stop: int | None, num_threads: int | None) -> Prefetcher[Any]:
         """It serves what `finish` takes."""
-        info, program = self.source.info, None if raw else self.program
-        cores = self._threads or usable_cores()
-        if info.in_place:  # a user's own object may not be thread-safe
-            threads = self._threads or 1
-        elif info.encoded:  # threads share each batch's photos; a second batch fills the gaps
-            threads = min(cores, 2)
-        else:  # one thread gathers faster than any model trains
-            threads = self._threads or (min(cores, _MOST_FUSED_THREADS) if program else 1)
-        step_bytes = len(self.placement.rows) * (program.row_bytes if program else self.reader.row_bytes)
-        burst = (
-            1
-            if info.encoded or info.in_place
-            else min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + step_bytes))
-        )
-        fetch = functools.partial(self._fetch, raw=raw, decoding_threads=math.ceil(cores / threads))
+        # The first stage that minds decides. Otherwise one will do: it gathers faster than any model trains.
+        threads = next((stage.threads for stage in self._host if stage.threads), num_threads or 1)
+        step_bytes = len(self.sampler.rows) * max(stage.row_bytes for stage in self._host)
+        burst = min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + step_bytes))
+        if any(stage.slow for stage in self._host):
+            burst = 1
+        fetch = functools.partial(self._fetch, [stage.shared_by(threads) for stage in self._host])
         return Prefetcher(fetch, num_threads=threads, burst=burst, stop=stop)
 
-    def finish(self, fetched: Any, raw: bool) -> Any:
-        """For the consumer's thread: processes must launch computations in the same order."""
-        return fetched if raw or self.program else self.jitted(*fetched)
+    def finish(self, fetched: Any, call: Call = operator.call) -> Any:
+        """For the consumer's thread."""
+        for stage in self._device:
+            fetched = call(stage, *fetched)
+        return fetched
 
-    def _fetch(self, steps: range, raw: bool, decoding_threads: int) -> Sequence[Any]:
-        plan, program = (self._sampler if raw else self.sampler).plan(steps), None if raw else self.program
-        rows = self.reader.gather(plan, leave_images=bool(program and program.makes_images))
-        rows = self.reader.decode(rows, plan, decoding_threads)
-        if program:
-            return self.placement.put_batches(program(rows, plan, len(steps)), len(steps))
-        draws = (Draws(keys, self.reader.steps_done) for keys in np.split(plan.draws, len(steps)))
-        pairs = zip(_by_step(rows, len(steps)), draws, strict=True)
-        # On one CPU device, `jit` takes NumPy rows faster than we can put them.
-        return list(pairs if self.placement.is_one_cpu and not raw else map(self.placement.put, pairs))
-
-
-def _by_step(rows: dict[str, np.ndarray], count: int) -> list[dict[str, np.ndarray]]:
-    stacks = (values.reshape(count, len(values) // count, *values.shape[1:]) for values in rows.values())
-    return [dict(zip(rows, values, strict=True)) for values in zip(*stacks, strict=True)]
+    def _fetch(self, host: Sequence[Stage], steps: range, call: Call = operator.call) -> list[Any]:
+        rows, keys = self.sampler.plan(steps)
+        for stage in host:
+            rows = call(stage, rows, keys)
+        by_step = (
+            each.reshape(len(steps), len(self.sampler.rows), *each.shape[1:])
+            for each in (keys, *rows.values())
+        )
+        return [
+            call(self._transfer, dict(zip(rows, values, strict=True)), own_keys)
+            for own_keys, *values in zip(*by_step, strict=True)
+        ]

@@ -9,8 +9,9 @@ import jax
 
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.prefetch import Prefetcher
-from input_pipeline.execution.runner import BatchMaker
+from input_pipeline.execution.device import OnDevice
 from input_pipeline.loading import position
+from input_pipeline.loading.maker import BatchMaker
 
 
 class BatchIterator(Iterator[Any]):
@@ -30,9 +31,10 @@ class BatchIterator(Iterator[Any]):
             self._stop_threads()
             raise StopIteration
         try:
+            runner = self._maker.runner(raw=self._raw)
             if self._prefetcher is None:
-                self._prefetcher = self._maker.prefetcher(self._stop, self._raw)
-            element = self._maker.finish(self._prefetcher.get(self._step), self._raw)
+                self._prefetcher = runner.prefetcher(self._stop, self._maker.num_threads)
+            element = runner.finish(self._prefetcher.get(self._step))
         except BaseException as error:
             self._stop_threads()  # the traceback may keep this iterator alive for long
             if isinstance(error, StopIteration):  # it would end the user's loop in silence
@@ -69,9 +71,9 @@ class BatchIterator(Iterator[Any]):
     @functools.cached_property
     def element_spec(self) -> Any:
         """A batch with a `jax.ShapeDtypeStruct` in place of each array."""
-        return jax.eval_shape(
-            (lambda *raw: raw) if self._raw else self._maker.jitted, *self._maker.make(0, raw=True)
-        )
+        maker = self._maker
+        finish = (lambda *raw: raw) if self._raw else OnDevice(maker.transform, maker.placement).jitted
+        return jax.eval_shape(finish, *maker.make(0, raw=True))
 
     def reset(self) -> None:
         """Goes back to the step that this iterator started at."""

@@ -6,11 +6,15 @@ from typing import Any
 from jax.sharding import Sharding
 
 from input_pipeline.base.errors import whole_number
-from input_pipeline.execution.runner import BatchMaker, RawBatch
+from input_pipeline.base.schema import Rows
+from input_pipeline.execution.device import RawBatch
+from input_pipeline.execution.runner import Runner
 from input_pipeline.interop.exports import numpy_batches, to_numpy
 from input_pipeline.interop.tf_data import tf_dataset
 from input_pipeline.loading.iterator import BatchIterator
-from input_pipeline.sources.source import Rows, Source
+from input_pipeline.loading.maker import BatchMaker
+from input_pipeline.orders.order import Order, one_pass, shuffled, unshuffled
+from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Batch, Transform
 
 
@@ -37,19 +41,39 @@ class _Stream:
     def _steps_per_pass(self) -> int:
         return -(-len(self.source) // self.batch_size)
 
+    def _as_call(self, name: str, **more: Any) -> str:
+        maker = self._maker
+        arguments = {
+            "batch_size": maker.batch_size,
+            "seed": maker.seed,
+            "transform": maker.transform if maker.transform.steps else None,
+            "sharding": maker.placement.chosen,
+            "num_threads": maker.num_threads,
+        }
+        given = (f"{key}={value!r}" for key, value in (arguments | more).items() if value is not None)
+        return f"{name}({maker.source!r}, {', '.join(given)})"
+
+
+def runner_of(stream: _Stream) -> Runner:
+    """What makes its batches, for timing its stages."""
+    return stream._maker.runner()  # noqa: SLF001
+
 
 class Loader(_Stream):
-    """An endless stream of training batches, each a pure function of (source, seed, step).
+    """An endless stream of training batches, each a pure function of (source, order, seed, step).
+
+    It pickles if its source and transform do, and prints as the call that made it.
 
     Args:
         source: The examples.
         batch_size: Rows in a batch, over all devices and processes.
         seed: Sets the order and every random draw.
-        transform: Applied to each batch, under `jit`.
+        transform: Applied to each batch.
         sharding: Where the rows go. The default splits them over all devices.
-        num_threads: How many threads read: by default one, or for photos one a core. It
-            never changes the batches.
+        num_threads: How many threads make batches. The default suits the source and the
+            transform. It never changes the batches.
         shuffle: Without it, every epoch is in the source's order.
+        order: An `orders.Order`, in place of a fresh permutation each epoch.
     """
 
     def __init__(
@@ -62,10 +86,20 @@ class Loader(_Stream):
         sharding: Sharding | None = None,
         num_threads: int | None = None,
         shuffle: bool = True,
+        order: Order | None = None,
     ) -> None:
-        self._maker = BatchMaker(
-            source, batch_size, seed, transform, sharding, num_threads, training=True, shuffle=shuffle
-        )
+        if order is None:
+            order = shuffled() if shuffle else unshuffled()
+        elif not isinstance(order, Order):
+            raise ValueError(f"order must be an instance of an orders.Order, not {order!r}.")
+        elif not shuffle:
+            raise ValueError("shuffle=False is an order of its own. Give either it or order, not both.")
+        self._maker = BatchMaker(source, batch_size, seed, transform, sharding, num_threads, order)
+
+    def __repr__(self) -> str:
+        if (order := self._maker.order) == unshuffled():
+            return self._as_call(type(self).__name__, shuffle=False)
+        return self._as_call(type(self).__name__, order=None if order == shuffled() else order)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -109,6 +143,9 @@ class EvalBatches(_Stream):
     def __init__(self, maker: BatchMaker) -> None:
         self._maker = maker
 
+    def __repr__(self) -> str:
+        return self._as_call("eval_batches")
+
     def __len__(self) -> int:
         return self._steps_per_pass
 
@@ -136,9 +173,8 @@ def eval_batches(
 ) -> EvalBatches:
     """One pass over `source` in order, the same each time it is iterated.
 
-    Every batch is full-size. The boolean "mask" marks the real rows; the rest are zeros with id -1.
+    Every batch is full-size. The boolean "mask" marks the real rows; the rest have id -1, and are
+    zeros until the transform changes them.
     The arguments are `Loader`'s.
     """
-    return EvalBatches(
-        BatchMaker(source, batch_size, seed, transform, sharding, num_threads, training=False, shuffle=False)
-    )
+    return EvalBatches(BatchMaker(source, batch_size, seed, transform, sharding, num_threads, one_pass()))

@@ -4,11 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from input_pipeline.base.errors import whole_number
-from input_pipeline.execution.runner import BatchMaker
-from input_pipeline.sources.source import digest_of
+from input_pipeline.loading.maker import BatchMaker
 
 FORMAT_VERSION = 1
 _MEANINGS = {"size": "size (of the source)", "digest": "digest (of the data, split and order)"}
+
+
+class OtherStreamError(ValueError):
+    """A position that was saved from another stream. `fault` says how they differ, and gives no advice."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"{self.fault} Build the loader as it was, or start this one with iterate(start=...)."
 
 
 def describe(maker: BatchMaker, step: int) -> dict[str, Any]:
@@ -18,7 +28,7 @@ def describe(maker: BatchMaker, step: int) -> dict[str, Any]:
         "seed": maker.seed,
         "batch_size": maker.batch_size,
         "size": len(maker.source),
-        "digest": maker.source.digest if maker.shuffle else digest_of(maker.source.digest, "in order"),
+        "digest": maker.order.digest(maker.source.digest),
     }
 
 
@@ -38,8 +48,5 @@ def saved_step(maker: BatchMaker, state: Mapping[str, Any]) -> int:
         if key != "step" and state[key] != value
     ]
     if differences:
-        raise ValueError(
-            f"The position was saved from another stream: {'; '.join(differences)}. "
-            "Build the loader as it was, or start this one with iterate(start=...)."
-        )
+        raise OtherStreamError(f"The position was saved from another stream: {'; '.join(differences)}.")
     return whole_number("The saved step", state["step"])

@@ -1,1 +1,1 @@
-"""Photos stay encoded in the store: checking them on the way in, and decoding them on the way out."""
+"""The codec alone: from a file's bytes to pixels. It knows no Source and no Transform."""

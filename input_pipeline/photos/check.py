@@ -7,7 +7,8 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 
-from input_pipeline.photos.decode import NOT_FAST, WHOLE_ONLY, Form, decode, open_image, viewed_pixels
+from input_pipeline.photos.decode import decode, open_image, viewed_pixels
+from input_pipeline.photos.photo import Kind, Photo
 
 MOST_PIXELS = 120_000_000
 MOST_BYTES = 256 << 20
@@ -17,7 +18,7 @@ _LONGEST_JPEG_SIDE = 65_500
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 
 
-def check_photo(data: bytes, *, use_exif: bool) -> Form:
+def check_photo(data: bytes, *, use_exif: bool) -> Photo:
     """Decodes all of `data`. Raises ValueError, with the reason, if that fails."""
     if not data:
         raise ValueError("the file is empty")
@@ -25,15 +26,10 @@ def check_photo(data: bytes, *, use_exif: bool) -> Form:
         image = open_image(data)
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        kind = (
-            WHOLE_ONLY
-            if image.format in ("JPEG", "MPO") and image.mode != "CMYK" and _is_sound(data)
-            else NOT_FAST
-        )
-        if kind == NOT_FAST:
-            height, width, _ = viewed_pixels(image).shape
+        if image.format in ("JPEG", "MPO") and image.mode != "CMYK" and _is_sound(data):
+            kind, height, width = Kind.JPEG, image.height, image.width
         else:
-            height, width = image.height, image.width
+            kind, (height, width, _) = Kind.OTHER, viewed_pixels(image).shape
     except Image.DecompressionBombError:
         raise ValueError(f"its header claims more than the limit of {MOST_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -43,7 +39,8 @@ def check_photo(data: bytes, *, use_exif: bool) -> Form:
     except Exception as error:  # decoders raise many kinds
         raise ValueError(f"it is cut off or damaged ({error})") from None
     orientation = _orientation(image) if use_exif else 1
-    return Form(*((width, height) if orientation > 4 else (height, width)), orientation, kind)
+    height, width = (width, height) if orientation > 4 else (height, width)
+    return Photo(data, height, width, orientation, kind)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -63,28 +60,38 @@ def _is_sound(jpeg: bytes) -> bool:
     return True
 
 
-def indexed(data: bytes, form: Form) -> tuple[bytes, Form]:
+def indexed(photo: Photo) -> Photo:
     """Appends an index, where the photo is a JPEG that can have one and is large enough to gain."""
-    if form.index_at != WHOLE_ONLY or form.height * form.width < _LEAST_PIXELS_TO_INDEX:
-        return data, form
+    if photo.kind != Kind.JPEG or photo.height * photo.width < _LEAST_PIXELS_TO_INDEX:
+        return photo
     from input_pipeline.photos.jpeg_index import build_index  # Numba is slow to import
 
-    index = build_index(data, *((form.width, form.height) if form.orientation > 4 else form[:2]))
-    return data + index, form._replace(index_at=len(data)) if index else form
+    size = (photo.width, photo.height) if photo.orientation > 4 else (photo.height, photo.width)
+    if not (index := build_index(photo.data, *size)):
+        return photo
+    return photo._replace(data=photo.data + index, kind=Kind.INDEXED_JPEG, index_at=len(photo.data))
 
 
-def shrink_photo(data: bytes, form: Form, short_side: int) -> tuple[bytes, Form]:
+def shrink_photo(photo: Photo, short_side: int) -> Photo:
     """An upright JPEG with that short side. A photo that is no larger is kept as it is."""
-    shorter = min(form.height, form.width)
-    size = round(form.width * short_side / shorter), round(form.height * short_side / shorter)
+    shorter = min(photo.height, photo.width)
+    size = round(photo.width * short_side / shorter), round(photo.height * short_side / shorter)
     if shorter <= short_side or max(size) > _LONGEST_JPEG_SIDE:
-        return data, form
-    pixels = decode(data, form, shrink=shorter // (2 * short_side))
+        return photo
+    pixels = decode(photo, shrink=shorter // (2 * short_side))
     file = io.BytesIO()
     Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(
         file, "JPEG", quality=_SMALL_STORE_QUALITY
     )
-    return file.getvalue(), check_photo(file.getvalue(), use_exif=False)
+    return check_photo(file.getvalue(), use_exif=False)
+
+
+def as_file(photo: Photo) -> Photo:
+    """Pixels are kept without loss, as PNG."""
+    if photo.kind != Kind.PIXELS:
+        return photo
+    Image.fromarray(photo.data).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return photo._replace(data=file.getvalue(), kind=Kind.OTHER)
 
 
 def whole_photo(data: bytes) -> np.ndarray:
@@ -93,4 +100,4 @@ def whole_photo(data: bytes) -> np.ndarray:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         if height * width <= MOST_PIXELS and colours in ("YCbCr", "Gray"):
             return simplejpeg.decode_jpeg(data, strict=True)
-    return decode(data, check_photo(data, use_exif=False))
+    return decode(check_photo(data, use_exif=False))

@@ -4,56 +4,43 @@ import contextlib
 import functools
 import importlib
 import io
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
-# The store's columns beside "image", which holds the bytes.
-FORM, PATH = "photo/form", "photo/path"
-
-DECODED, NOT_FAST, WHOLE_ONLY = -2, -1, 0
+from input_pipeline.photos.photo import Kind, Photo
 
 Box = tuple[int, int, int, int]  # top, left, bottom, right
 
 _CONTEXT = 2  # colour is interpolated from this many pixels beyond a box, so those are decoded too
+_LEAST_WIDTH = 5  # libjpeg does not interpolate the colour of a narrower picture
 _FLIPS_DOWN, _FLIPS_ACROSS = (3, 4, 7, 8), (2, 3, 6, 7)
 
 
-class Form(NamedTuple):
-    """What preparing learned about a photo. The size is the upright one."""
-
-    height: int
-    width: int
-    orientation: int  # EXIF's 1 to 8
-    # Where a JPEG's index follows it. WHOLE_ONLY for JPEGs without one; NOT_FAST for what Pillow
-    # decodes; DECODED where the data is already pixels.
-    index_at: int
-
-
-def decode(data: Any, form: Form, box: Box | None = None, *, shrink: int = 1) -> np.ndarray:
+def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarray:
     """The upright pixels.
 
     Args:
-        data: The encoded bytes.
-        form: As `check_photo` and `indexed` found it.
+        photo: As `check_photo` and `indexed` found it.
         box: The part that is wanted, of the upright photo.
         shrink: The pixels may be made smaller by up to this factor, which a JPEG gets for free.
     """
-    whole = _as_stored((0, 0, form.height, form.width), form)
-    wanted, held, factor = _as_stored(box, form) if box else whole, whole, 1
-    if form.index_at == DECODED:
+    data, whole = photo.data, _as_stored((0, 0, photo.height, photo.width), photo)
+    wanted, held, factor = _as_stored(box, photo) if box else whole, whole, 1
+    if photo.kind == Kind.PIXELS:
         pixels = data
-    elif form.index_at == NOT_FAST:
+    elif photo.kind == Kind.OTHER:
         pixels = viewed_pixels(open_image(data))
     else:
         factor = 1 << min(max(shrink, 1).bit_length() - 1, 3)
-        if form.index_at != WHOLE_ONLY and wanted != whole:
+        if photo.kind == Kind.INDEXED_JPEG and wanted != whole:
             from input_pipeline.photos.jpeg_index import cut  # Numba is slow to import
 
             (top, left, bottom, right), more = wanted, _CONTEXT * factor
-            data, held = cut(data, form.index_at, (top - more, left - more, bottom + more, right + more))
+            left = min(left - more, right - _LEAST_WIDTH * factor)
+            data, held = cut(data, photo.index_at, (top - more, left, bottom + more, right + more))
         least = {
             "min_height": -((held[0] - held[2]) // factor),
             "min_width": -((held[1] - held[3]) // factor),
@@ -62,16 +49,16 @@ def decode(data: Any, form: Form, box: Box | None = None, *, shrink: int = 1) ->
     top, left, bottom, right = (
         (edge - start + factor // 2) // factor for edge, start in zip(wanted, held[:2] * 2, strict=True)
     )
-    return _upright(pixels[top:bottom, left:right], form.orientation)
+    return _upright(pixels[top:bottom, left:right], photo.orientation)
 
 
-def _as_stored(box: Box, form: Form) -> Box:
+def _as_stored(box: Box, photo: Photo) -> Box:
     top, left, bottom, right = box
-    if form.orientation in _FLIPS_DOWN:
-        top, bottom = form.height - bottom, form.height - top
-    if form.orientation in _FLIPS_ACROSS:
-        left, right = form.width - right, form.width - left
-    return (left, top, right, bottom) if form.orientation > 4 else (top, left, bottom, right)
+    if photo.orientation in _FLIPS_DOWN:
+        top, bottom = photo.height - bottom, photo.height - top
+    if photo.orientation in _FLIPS_ACROSS:
+        left, right = photo.width - right, photo.width - left
+    return (left, top, right, bottom) if photo.orientation > 4 else (top, left, bottom, right)
 
 
 def open_image(data: Any) -> Image.Image:

@@ -1,11 +1,22 @@
 """Whole pipelines in one call: a training stream, evaluation passes, and what the data holds."""
 
 from input_pipeline.recipes.base import Recipe
-from input_pipeline.recipes.big_transfer import transfer
+from input_pipeline.recipes.big_transfer import transfer, transfer_splits
 from input_pipeline.recipes.colored_digits import color_mnist
 from input_pipeline.recipes.image_classification import classification
 from input_pipeline.recipes.image_denoising import denoising
 from input_pipeline.recipes.long_range_arena import lra
+from input_pipeline.recipes.splitting import split_sources
 from input_pipeline.transforms.noise import noise_schedule
 
-__all__ = ["Recipe", "classification", "color_mnist", "denoising", "lra", "noise_schedule", "transfer"]
+__all__ = [
+    "Recipe",
+    "classification",
+    "color_mnist",
+    "denoising",
+    "lra",
+    "noise_schedule",
+    "split_sources",
+    "transfer",
+    "transfer_splits",
+]

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from jax.sharding import Sharding
 
 from input_pipeline.base.errors import unknown_name
+from input_pipeline.base.schema import Info
 from input_pipeline.loading.loader import EvalBatches, Loader, eval_batches
-from input_pipeline.sources.source import Info, Source
+from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform
 
 

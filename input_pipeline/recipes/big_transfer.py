@@ -9,7 +9,7 @@ from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
 from input_pipeline.recipes.base import Recipe
-from input_pipeline.recipes.splitting import Data, class_info, image_shape, is_small, split_sources
+from input_pipeline.recipes.splitting import Data, class_info, is_small, split_sources
 from input_pipeline.sources.subsets import few_shot
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import random_crop, random_flip, resize
@@ -88,7 +88,7 @@ def transfer(
     info = class_info(sources)
     if per_class is not None:
         sources["train"] = few_shot(sources["train"], per_class, seed=subset_seed)
-    rule = _rule(len(sources["train"]), image_shape(sources))
+    rule = _rule(len(sources["train"]), sources.image_shape)
     if crop_size is None:
         crop_size = rule.crop_size * (resize_size or rule.resize_size) // rule.resize_size
     if resize_size is None:
@@ -116,4 +116,5 @@ def training_transform(
 
 
 def transfer_splits(name: Data) -> Mapping[str, str] | None:
+    """The split strings that `transfer` gives a small benchmark, or None for any other data."""
     return _SPLITS if name in ("cifar10", "cifar100", "mnist", "fashion_mnist") else None

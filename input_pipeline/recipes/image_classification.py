@@ -6,8 +6,7 @@ from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
 from input_pipeline.recipes.base import Recipe
-from input_pipeline.recipes.splitting import Data, class_info, image_shape, is_small, split_sources
-from input_pipeline.sources.source import Source
+from input_pipeline.recipes.splitting import Data, SplitSources, class_info, split_sources
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import (
     center_crop,
@@ -65,26 +64,19 @@ def classification(
     )
 
 
-def usual_transforms(
-    sources: Mapping[str, Source], image_size: int | None = None
-) -> tuple[Transform, Transform]:
+def usual_transforms(sources: SplitSources, image_size: int | None = None) -> tuple[Transform, Transform]:
     """For training, and for evaluation."""
-    if image_size is not None or are_photos(sources):
+    if image_size is not None or sources.are_photos:
         size = _PHOTO_SIZE if image_size is None else image_size
         augment = chain(random_resized_crop(size), random_flip())
         framing = chain(
             resize(short_side=size * _SHORT_SIDE // _PHOTO_SIZE, antialias=True), center_crop(size)
         )
     else:
-        height, width, _ = image_shape(sources)
+        height, width, _ = sources.image_shape
         shift = random_crop((height, width), pad=min(height, width) // 8)
         augment, framing = (
             shift if sources["train"].info.name == "mnist" else chain(shift, random_flip()),
             chain(),
         )
     return chain(augment, normalize()), chain(framing, normalize())
-
-
-def are_photos(sources: Mapping[str, Source]) -> bool:
-    """A folder of thumbnails of one size is treated as arrays are."""
-    return not is_small(image_shape(sources)) and sources["train"].info.encoded

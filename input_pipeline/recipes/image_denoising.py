@@ -4,10 +4,10 @@ from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
 from input_pipeline.recipes.base import Recipe
-from input_pipeline.recipes.splitting import Data, class_info, image_shape, split_sources
+from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import Size, resize
-from input_pipeline.transforms.noise import add_noise, diffuse, noise_schedule
+from input_pipeline.transforms.noise import add_noise, diffuse
 from input_pipeline.transforms.pixels import normalize
 
 
@@ -43,13 +43,11 @@ def denoising(
     """
     if schedule is not None and stddev is not None:
         raise ValueError("Give either stddev, for a fixed noise level, or schedule; not both.")
-    if schedule is None:
-        noise = add_noise(1.0 if stddev is None else stddev)
-    else:
-        noise = diffuse(noise_schedule(schedule, timesteps))
+    level = 1.0 if stddev is None else stddev
+    noise = add_noise(level) if schedule is None else diffuse(schedule, timesteps)
     sources = split_sources(name, data_dir=data_dir)
-    same_size = image_shape(sources)[:2] in (image_size, (image_size, image_size))
-    if image_size is None and None in image_shape(sources):
+    same_size = sources.image_shape[:2] in (image_size, (image_size, image_size))
+    if image_size is None and None in sources.image_shape:
         raise ValueError("The photos differ in size. Give image_size, to resize them all to it.")
     sized = chain() if image_size is None or same_size else resize(image_size)
     info = sources["train"].info

@@ -7,13 +7,15 @@ from jax.sharding import Sharding
 
 from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.folders import StrPath
+from input_pipeline.base.schema import fields_of
 from input_pipeline.datasets.pathfinder.task import LOOKS, check_level
 from input_pipeline.recipes.base import Recipe
-from input_pipeline.recipes.splitting import THREE_WAY_SLICES, Data, class_info, image_shape, split_sources
-from input_pipeline.sources.arrays import ArraySource, fields_of
+from input_pipeline.recipes.splitting import THREE_WAY_SLICES, Data, class_info, split_sources
+from input_pipeline.sources.arrays import ArraySource
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms import pixels
-from input_pipeline.transforms.base import Batch, batch_transform, chain
+from input_pipeline.transforms.base import Batch, BatchStep, chain
+from input_pipeline.transforms.operations import to_gray
 from input_pipeline.transforms.rng import Rng
 
 _PATHFINDERS = [f"pathfinder{side}" for side in LOOKS]
@@ -50,18 +52,12 @@ def lra(
         raise unknown_name("Long Range Arena data set", name, _NAMES)
     splits = {k: level + part for k, part in THREE_WAY_SLICES.items()} if name in _PATHFINDERS else None
     sources = split_sources(name, splits, data_dir=data_dir)
-    if None in image_shape(sources):
+    if None in sources.image_shape:
         raise ValueError("The images differ in size, so their sequences would too. Bring them to one size.")
-    if image_shape(sources)[-1] != 1:
-        sources = {split: _gray(source) for split, source in sources.items()}
-
-    def as_sequence(batch: Batch, _: Rng) -> Batch:
-        inputs = batch["image"].reshape(len(batch["id"]), -1) if flatten else batch["image"]
-        others = {key: value for key, value in batch.items() if key not in ("image", "label")}
-        return {**others, "inputs": inputs, "targets": batch["label"]}
-
+    if sources.image_shape[-1] != 1:
+        sources.update({split: _gray(source) for split, source in sources.items()})
     values = pixels.normalize(mean=0, std=1) if normalize else pixels.as_tokens()
-    transform = chain(values, batch_transform("lra", as_sequence, takes_numpy=True))
+    transform = chain(values, as_sequence(flatten=flatten))
     return Recipe(
         sources,
         info=class_info(sources),
@@ -73,12 +69,23 @@ def lra(
     )
 
 
+class as_sequence(BatchStep):
+    """Gives "image" and "label" the benchmark's names, "inputs" and "targets"."""
+
+    _: dataclasses.KW_ONLY
+    flatten: bool = False
+    takes_numpy = True
+
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        inputs = batch["image"].reshape(len(batch["id"]), -1) if self.flatten else batch["image"]
+        others = {key: value for key, value in batch.items() if key not in ("image", "label")}
+        return {**others, "inputs": inputs, "targets": batch["label"]}
+
+
 def _gray(source: Source) -> Source:
     """Converts once and keeps the result in memory, so a batch is only a gather."""
     starts = range(0, len(source), _IMAGES_PER_CHUNK)
-    images = np.concatenate(
-        [pixels.to_gray(source[start : start + _IMAGES_PER_CHUNK]["image"]) for start in starts]
-    )
+    images = np.concatenate([to_gray(source[start : start + _IMAGES_PER_CHUNK]["image"]) for start in starts])
     columns = {name: images if name == "image" else source.column(name) for name in source.info.fields}
     info = dataclasses.replace(
         source.info, fields=fields_of(columns), encoded=False, in_place=False, store=None

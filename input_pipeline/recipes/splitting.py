@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.datasets import NAMES, is_path, load, split_names
+from input_pipeline.base.schema import Info
 from input_pipeline.datasets.folder_tree import standard_split
-from input_pipeline.sources.source import Info, Source
+from input_pipeline.datasets.load import is_path, load, split_names
+from input_pipeline.datasets.named.catalogue import NAMES
+from input_pipeline.sources.source import Source
 from input_pipeline.sources.subsets import hold_out
 
 Data = StrPath | Source | Mapping[str, Source]
@@ -22,10 +24,28 @@ _HELD_OUT_SHARE = 0.2
 _log = logging.getLogger(__name__)
 
 
-def split_sources(
-    data: Data, splits: Mapping[str, str] | None = None, **load_options: Any
-) -> dict[str, Source]:
-    """`data` is a name, a folder, one source to divide, or already a source for each split."""
+class SplitSources(dict[str, Source]):
+    """A source for each split, "train" among them."""
+
+    @property
+    def image_shape(self) -> tuple[Any, ...]:
+        """(H, W, C), where H and W are None unless every split's images have one size."""
+        if "image" not in (fields := self["train"].info.fields):
+            raise ValueError(f"This recipe needs the field 'image', but the source has {', '.join(fields)}.")
+        shapes = {source.info.fields["image"].shape for source in self.values()}
+        return fields["image"].shape if len(shapes) == 1 else (None, None, fields["image"].shape[-1])
+
+    @property
+    def are_photos(self) -> bool:
+        """Whether they need a photo's crops. Thumbnails of one size are treated as arrays are."""
+        return not is_small(self.image_shape) and self["train"].info.encoded
+
+
+def split_sources(data: Data, splits: Mapping[str, str] | None = None, **load_options: Any) -> SplitSources:
+    """The sources that a recipe makes of `data`, for when you need them first or have options for `load`.
+
+    `data` is a name, a folder, one source to divide, or already a source for each split.
+    """
     if isinstance(data, Source):
         sources = {split: data.select(part) for split, part in (splits or THREE_WAY_SLICES).items()}
     elif isinstance(data, Mapping):
@@ -39,7 +59,7 @@ def split_sources(
         raise ValueError(
             "A recipe needs a source for each split, 'train' among them: {'train': ..., 'test': ...}."
         )
-    return sources
+    return SplitSources(sources)
 
 
 def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, Source]:
@@ -70,14 +90,6 @@ def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, S
 def _is_labelled(source: Source) -> bool:
     """TFDS gives a split whose labels are secret -1 throughout."""
     return "label" in source.info.fields and bool((source.column("label") != -1).any())
-
-
-def image_shape(sources: Mapping[str, Source]) -> tuple[Any, ...]:
-    """(H, W, C), where H and W are None unless every split's images have one size."""
-    if "image" not in (fields := sources["train"].info.fields):
-        raise ValueError(f"This recipe needs the field 'image', but the source has {', '.join(fields)}.")
-    shapes = {source.info.fields["image"].shape for source in sources.values()}
-    return fields["image"].shape if len(shapes) == 1 else (None, None, fields["image"].shape[-1])
 
 
 def is_small(shape: tuple[Any, ...]) -> bool:

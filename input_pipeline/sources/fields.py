@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.sources.source import Rows
+from input_pipeline.base.schema import Rows
 
 
 def standard_fields(values: Mapping[str, Any]) -> Rows:

@@ -1,17 +1,19 @@
 """Sources over a user's own indexable object, read in place."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from input_pipeline.base.errors import DataError
+from input_pipeline.base.hashing import digest_of
+from input_pipeline.base.schema import ANY_PHOTO, Info, Rows, fields_of
 from input_pipeline.photos.check import whole_photo
-from input_pipeline.photos.decode import DECODED, FORM, PATH
-from input_pipeline.sources.arrays import column_hash, content_digest, fields_of
+from input_pipeline.photos.photo import Kind, Photo, stacked
+from input_pipeline.sources.arrays import column_hash, content_digest
 from input_pipeline.sources.fields import standard_fields
-from input_pipeline.sources.source import ANY_PHOTO, Info, Rows, Source, digest_of
+from input_pipeline.sources.source import Source
 
 _EXAMPLES_IN_DIGEST, _EXAMPLES_TO_COMPARE = 64, 8
 
@@ -118,9 +120,9 @@ class ObjectSource(Source):
                 raise DataError(f"Cannot decode example {index}: {error}. Mend or remove it.") from None
         return standard_fields({name: np.asarray(value)[None] for name, value in values.items()})
 
-    def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
         examples = self._examples(ids.tolist())
-        photos = _photo_rows(ids, examples) if self.info.encoded else {}
+        photos = {"image": stacked(map(_photo, ids, examples))} if self.info.encoded else {}
         return {name: photos[name] if name in photos else self._stack(name, ids, examples) for name in fields}
 
     def _stack(self, name: str, ids: np.ndarray, examples: list[Rows]) -> np.ndarray:
@@ -129,9 +131,10 @@ class ObjectSource(Source):
             value = example.get(name)
             if value is None or value.shape[1:] != shape or not np.can_cast(value.dtype, dtype, "same_kind"):
                 found = "missing" if value is None else f"{value.dtype} of shape {value.shape[1:]}"
+                other_way = ", or pass mixed_sizes=True" if name == "image" else ""
                 raise DataError(
                     f"{name!r} of example {index} is {found}, but example 0's is {dtype} of shape "
-                    f"{shape}. Make every example alike{', or pass mixed_sizes=True' * (name == 'image')}."
+                    f"{shape}. Make every example alike{other_way}."
                 )
         return np.concatenate([np.empty((0, *shape), dtype), *(example[name] for example in examples)])
 
@@ -156,11 +159,7 @@ def _varies(feature: Any) -> bool:
     return not isinstance(feature.shape, tuple) or None in feature.shape
 
 
-def _photo_rows(ids: np.ndarray, examples: list[Rows]) -> Rows:
-    images = [example["image"][0] for example in examples]
-    rgb = (x[..., :3] if x.shape[2] >= 3 else x[..., :1].repeat(3, axis=2) for x in images)
-    return {
-        "image": np.fromiter(map(np.ascontiguousarray, rgb), object, len(ids)),
-        FORM: np.array([(*x.shape[:2], 1, DECODED) for x in images], np.int32).reshape(-1, 4),
-        PATH: np.array([f"example {index}".encode() for index in ids], object),
-    }
+def _photo(index: int, example: Rows) -> Photo:
+    image = example["image"][0]
+    rgb = np.ascontiguousarray(image[..., :3] if image.shape[2] >= 3 else image[..., :1].repeat(3, axis=2))
+    return Photo(rgb, rgb.shape[0], rgb.shape[1], 1, Kind.PIXELS, path=f"example {index}".encode())

@@ -1,83 +1,26 @@
-"""A source is examples that can be read by index; selecting or joining sources gives sources."""
+"""A source is examples that can be read by index, and a selection of its examples is one too."""
 
 import abc
-import dataclasses
 import functools
 import hashlib
-import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from input_pipeline.base.errors import DataError, unknown_name
+from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.folders import StrPath
-from input_pipeline.photos.decode import FORM, PATH, Form, decode
+from input_pipeline.base.hashing import digest_of
+from input_pipeline.base.parallel import ranges
+from input_pipeline.base.schema import Info, Rows
+from input_pipeline.photos.decode import decode
+from input_pipeline.photos.photo import unstacked
 from input_pipeline.sources import splits
+from input_pipeline.stores.saving import save_rows
 
 MAX_EXAMPLES = 2**31 - 1  # ids are int32
 _ROWS_PER_READ = 4096
-
-Rows = dict[str, np.ndarray]
-
-
-class Field(NamedTuple):
-    """The shape and type of one example's value."""
-
-    shape: tuple[Any, ...]  # None for the height and width of photos that differ in size
-    dtype: np.dtype
-
-
-class Picked(NamedTuple):
-    """Stands for `array[rows]`."""
-
-    array: np.ndarray
-    rows: np.ndarray
-
-
-ANY_PHOTO = Field((None, None, 3), np.dtype(np.uint8))
-
-
-@dataclasses.dataclass(frozen=True)
-class Info:
-    """What a source holds.
-
-    Attributes:
-        name: The data set's name, for logs and results.
-        fields: Each field's shape and dtype.
-        num_classes: How many values "label" can take, or None where that is not known.
-        label_names: The class names of each label field that has them.
-        origin: Where the data came from.
-        generated: Whether we made the data, instead of reading a publisher's.
-        encoded: Whether the images are photos, which are decoded and cropped one by one when read.
-        in_place: Whether the examples are read from a user's object, with nothing known ahead.
-        skipped: The files left out and why, by their position in the whole split.
-        store: The folder that the examples are read from, if any.
-    """
-
-    name: str
-    fields: Mapping[str, Field]
-    num_classes: int | None = None
-    label_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
-    origin: str = ""
-    generated: bool = False
-    encoded: bool = False
-    in_place: bool = False
-    skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
-    store: Path | None = None
-
-    @property
-    def class_names(self) -> list[str] | None:
-        """The names of "label"'s classes, or their numbers where they have none."""
-        if "label" in self.label_names:
-            return list(self.label_names["label"])
-        return None if self.num_classes is None else [str(n) for n in range(self.num_classes)]
-
-
-def digest_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 class Source(abc.ABC):
@@ -91,12 +34,16 @@ class Source(abc.ABC):
         self._size, self.info = size, info
 
     @abc.abstractmethod
-    def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
-        """Fresh arrays of `fields` for `ids`, which are known to be in range."""
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
+        """Fresh arrays of `fields` for `ids`, which must be in range. Photos are still encoded.
 
-    def _unread(self, name: str, ids: np.ndarray) -> "Picked":
-        """A field of `ids`, left where it lies if that is one array."""
-        return Picked(self._read(ids, [name])[name], np.arange(len(ids)))
+        Every other way to read a source goes through this. A field in `leave` may come back as
+        `Picked`: left where it lies, and not copied.
+        """
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        """Each photo's (height, width), or None if they cannot be had without reading it."""
+        return None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -120,10 +67,9 @@ class Source(abc.ABC):
         if not isinstance(index, slice) and np.ndim(index) == 0:
             return {name: rows[0] for name, rows in self[[index]].items()}
         ids = np.asarray(self._indices(index), np.int64)
-        rows: dict[str, Any] = self._read(ids, [*self.info.fields, *[FORM] * self.info.encoded])
+        rows: dict[str, Any] = self.read(ids, list(self.info.fields))
         if self.info.encoded:
-            forms = map(Form._make, rows.pop(FORM).tolist())
-            images = [decode(data, form) for data, form in zip(rows["image"], forms, strict=True)]
+            images = list(map(decode, unstacked(rows["image"])))
             shape = self.info.fields["image"].shape
             rows["image"] = images if None in shape else np.array(images, np.uint8).reshape(-1, *shape)
         return rows
@@ -138,10 +84,8 @@ class Source(abc.ABC):
             raise ValueError(
                 "A negative id marks padding, which has no file. Keep only the rows that 'mask' marks."
             )
-        return [
-            os.fsdecode(bytes(path))
-            for path in self._read(np.asarray(self._indices(ids), np.int64), [PATH])[PATH]
-        ]
+        photos = self.read(np.asarray(self._indices(ids), np.int64), ["image"])["image"]
+        return [os.fsdecode(bytes(path)) for path in photos["path"]]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
@@ -150,12 +94,10 @@ class Source(abc.ABC):
         """One field of every example, without reading the others where that is possible."""
         if name not in self.info.fields:
             raise unknown_name("field", name, self.info.fields)
-        return self[:][name] if name == "image" and self.info.encoded else self._column(name)
-
-    def _column(self, name: str) -> np.ndarray:
-        starts = range(0, len(self), _ROWS_PER_READ)
-        chunks = (np.arange(start, min(start + _ROWS_PER_READ, len(self))) for start in starts)
-        return np.concatenate([self._read(ids, [name])[name] for ids in chunks])
+        if name == "image" and self.info.encoded:
+            return self[:][name]
+        chunks = (np.arange(rows.start, rows.stop) for rows in ranges(len(self), _ROWS_PER_READ))
+        return np.concatenate([self.read(ids, [name])[name] for ids in chunks])
 
     def select(self, selection: Any) -> "Source":
         """The examples picked by a string such as "[:80%]", a slice, indices or a boolean mask."""
@@ -171,14 +113,10 @@ class Source(abc.ABC):
 
         It has this source's digest, so saved positions carry over.
         """
-        from input_pipeline.stores.saving import save_source  # which builds on this module
-
-        save_source(self, path)
+        save_rows(path, self.read, len(self), self.info, self.digest)
 
     def _select(self, indices: range | np.ndarray) -> "Source":
-        indices = _as_range_if_contiguous(indices)
-        whole = isinstance(indices, range) and indices == range(len(self))
-        return self if whole else Selection(self, indices)
+        return _selected(self, indices)
 
     def _indices(self, index: Any) -> range | np.ndarray:
         if isinstance(index, slice):
@@ -195,6 +133,12 @@ class Source(abc.ABC):
         if outside.size:
             raise IndexError(f"Index {outside[0]} is outside this source of {len(self):,} examples.")
         return ids.astype(np.int64) % len(self)
+
+
+def _selected(source: Source, indices: range | np.ndarray) -> Source:
+    indices = _as_range_if_contiguous(indices)
+    whole = isinstance(indices, range) and indices == range(len(source))
+    return source if whole else Selection(source, indices)
 
 
 def _as_range_if_contiguous(indices: range | np.ndarray) -> range | np.ndarray:
@@ -215,47 +159,18 @@ class Selection(Source):
     def _parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids + self._chosen.start if isinstance(self._chosen, range) else self._chosen[ids]
 
-    def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
-        return self._parent._read(self._parent_ids(ids), fields)
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
+        return self._parent.read(self._parent_ids(ids), fields, leave)
 
-    def _unread(self, name: str, ids: np.ndarray) -> Picked:
-        return self._parent._unread(name, self._parent_ids(ids))
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        return self._parent.photo_sizes(self._parent_ids(ids))
 
     def _select(self, indices: range | np.ndarray) -> Source:
         if isinstance(indices, range) and indices.step == 1:
-            return self._parent._select(self._chosen[indices.start : max(indices.start, indices.stop)])
-        return self._parent._select(self._parent_ids(np.asarray(indices, np.int64)))
+            return _selected(self._parent, self._chosen[indices.start : max(indices.start, indices.stop)])
+        return _selected(self._parent, self._parent_ids(np.asarray(indices, np.int64)))
 
     def _digest(self) -> str:
         if isinstance(self._chosen, range):
             return digest_of(self._parent.digest, self._chosen.start, self._chosen.stop)
         return digest_of(self._parent.digest, hashlib.sha256(self._chosen.astype("<i8").data).hexdigest())
-
-
-class Concatenation(Source):
-    """Several sources with the same fields, end to end."""
-
-    def __init__(self, parts: Sequence[Source]) -> None:
-        info = parts[0].info
-        if info.encoded and len({part.info.fields["image"] for part in parts}) > 1:
-            info = dataclasses.replace(info, fields={**info.fields, "image": ANY_PHOTO})
-        super().__init__(sum(map(len, parts)), info)
-        for fields in (part.info.fields for part in parts):
-            if ({**fields, "image": info.fields["image"]} if info.encoded else fields) != info.fields:
-                raise DataError(
-                    f"Cannot join splits whose fields differ: {info.fields} and {fields}. Load each alone."
-                )
-        self._parts = parts
-        self._starts = np.cumsum([0, *map(len, parts[:-1])])
-
-    def _read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows:
-        owners = np.searchsorted(self._starts, ids, side="right") - 1
-        pieces = [
-            part._read(ids[owners == number] - start, fields)
-            for number, (part, start) in enumerate(zip(self._parts, self._starts, strict=True))
-        ]
-        back = np.argsort(np.argsort(owners, kind="stable"))
-        return {name: np.concatenate([piece[name] for piece in pieces])[back] for name in fields}
-
-    def _digest(self) -> str:
-        return digest_of(*(part.digest for part in self._parts))

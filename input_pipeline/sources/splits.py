@@ -1,10 +1,7 @@
-"""TFDS's split strings, and TFDS's order of examples, without TFDS."""
+"""TFDS's split strings, without TFDS."""
 
-import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
-
-import numpy as np
+from collections.abc import Callable, Sequence
 
 from input_pipeline.base.errors import unknown_name
 
@@ -45,12 +42,6 @@ def parse_slice(selection: str, size: int) -> range:
     if not indices:
         raise ValueError(f"The slice {selection} of {size:,} examples is empty. Widen it.")
     return indices
-
-
-def tfds_order(split: str, keys: Iterable[object]) -> np.ndarray:
-    """The positions of `keys` in the order TFDS gives them: by the MD5 of split name and key."""
-    digests = [hashlib.md5(f"{split}{key}".encode(), usedforsecurity=False).digest() for key in keys]
-    return np.argsort(np.array(digests, "S16"), kind="stable")
 
 
 def _bounds(selection: str) -> tuple[str | None, str | None]:

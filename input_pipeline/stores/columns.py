@@ -1,23 +1,62 @@
-"""A store's column files: rows of one shape, or blobs of bytes with a table of where each ends."""
+"""Columns: each holds one field of every example, and knows how to read some of its rows."""
 
-import hashlib
-import math
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+import abc
 
 import numpy as np
 
-from input_pipeline.base.errors import DataError
-from input_pipeline.sources.arrays import fields_of
-from input_pipeline.sources.source import Field, Rows
+from input_pipeline.base.buffers import aligned_empty
+from input_pipeline.base.parallel import ranges
+from input_pipeline.base.schema import ANY_PHOTO, Field, Picked, fields_of
+from input_pipeline.photos.photo import PHOTO, Kind
 
-_END = np.dtype("<i8")
-_TEXT_KINDS = {"U": "text", "S": "bytes"}
+_SIZES_PER_LOOK = 4096
 
 
-class Blobs:
-    """A column of byte strings that lie end to end in `data`."""
+class Column(abc.ABC):
+    """Any thread may read it. The ids are known to be in range."""
+
+    field: Field
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        """A fresh array with a row for each id."""
+
+    def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
+        """The same, left where it lies if that is one array."""
+        return self.read(ids)
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        """Each photo's (height, width), without reading it."""
+        return None
+
+
+class ArrayColumn(Column):
+    """In memory, or mapped."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, (self.field,) = array, fields_of({"": array}).values()
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        array = self.array
+        if array.ndim < 3 or array.dtype.hasobject or not array.flags.c_contiguous:
+            return array[ids]  # `take` would first copy the whole of a strided array
+        out = aligned_empty((len(ids), *array.shape[1:]), array.dtype)
+        return array.take(ids, axis=0, out=out, mode="clip")  # the default mode copies twice
+
+    def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
+        return Picked(self.array, ids) if self.array.flags.c_contiguous else self.read(ids)
+
+
+class BlobColumn(Column):
+    """Byte strings that lie end to end in `data`. They are read as views: nothing is copied."""
+
+    field = Field((), np.dtype(object))
 
     def __init__(self, data: np.ndarray, ends: np.ndarray) -> None:
         self._data, self._ends = memoryview(data.data), ends
@@ -25,83 +64,60 @@ class Blobs:
     def __len__(self) -> int:
         return len(self._ends)
 
-    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
-        """An array of views: nothing is copied."""
+    def read(self, ids: np.ndarray) -> np.ndarray:
         spans = zip(np.where(ids > 0, self._ends[ids - 1], 0).tolist(), self._ends[ids].tolist(), strict=True)
         return np.fromiter((self._data[start:end] for start, end in spans), object, len(ids))
 
 
-class Texts(Blobs):
+class TextColumn(BlobColumn):
     """Blobs that are read as an array of strings."""
 
     def __init__(self, data: np.ndarray, ends: np.ndarray, dtype: np.dtype) -> None:
         super().__init__(data, ends)
-        self.shape, self.dtype = ends.shape, dtype
+        self.field = Field((), dtype)
 
-    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
-        texts = np.array(list(map(bytes, super().__getitem__(ids))), bytes)
-        return (
-            np.char.decode(texts, errors="surrogateescape").astype(str) if self.dtype.kind == "U" else texts
-        )
-
-
-def write_columns(folder: Path, chunks: Iterable[Rows]) -> tuple[int, dict[str, Any]]:
-    """Returns the number of rows, and each column's entry for the manifest."""
-    size = 0
-    writers: dict[str, _Writer] = {}
-    for chunk in chunks:
-        fields = fields_of(chunk)
-        writers = writers or {
-            name: _Writer(folder / str(n), field) for n, (name, field) in enumerate(fields.items())
-        }
-        if fields != (first := {name: writer.field for name, writer in writers.items()}):
-            raise DataError(f"The examples change form after {size:,}: from {first} to {fields}.")
-        for name, writer in writers.items():
-            writer.append(chunk[name])
-        size += len(next(iter(chunk.values())))
-    if not size:
-        raise DataError("The input holds no examples. Check that its files are whole.")
-    return size, {name: writer.finish() for name, writer in writers.items()}
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        texts = np.array(list(map(bytes, super().read(ids))), bytes)
+        if self.field.dtype.kind == "U":
+            return np.char.decode(texts, errors="surrogateescape").astype(str)
+        return texts
 
 
-class _Writer:
-    def __init__(self, path: Path, field: Field) -> None:
-        self.field, self._path, self._hasher = field, path, hashlib.sha256()
-        self._lengths: list[np.ndarray] = []
+class PhotoColumn(Column):
+    """It is read as rows of `PHOTO`, still encoded. `field` is what they decode to.
 
-    def append(self, rows: np.ndarray) -> None:
-        if rows.dtype.kind == "U":
-            rows = np.char.encode(rows, errors="surrogateescape")
-        rows = rows.astype(object) if rows.dtype.kind == "S" else rows
-        if rows.dtype.hasobject:
-            self._lengths.append(np.array([len(blob) for blob in rows], _END))
-        with self._path.open("ab") as file:
-            for data in rows if rows.dtype.hasobject else [np.ascontiguousarray(rows).data]:
-                self._hasher.update(data)
-                file.write(data)
+    A form is a photo's height, width and orientation, then where its index starts, or else its kind.
+    """
 
-    def finish(self) -> dict[str, Any]:
-        if self._lengths:
-            self.append(np.concatenate(self._lengths).cumsum(dtype=_END))
-        # Named by content, so a reader racing a rebuild cannot pair an old manifest with new data.
-        sha256 = self._hasher.hexdigest()
-        file = self._path.rename(f"{self._path}-{sha256[:16]}.bin")
-        dtype = _TEXT_KINDS.get(self.field.dtype.kind, "blob") if self._lengths else self.field.dtype.str
-        return {"file": file.name, "sha256": sha256, "shape": self.field.shape, "dtype": dtype}
+    def __init__(self, data: Column, forms: Column, paths: Column) -> None:
+        self._data, self._forms, self._paths = data, forms, paths
+        self.field = self._decoded_field()
 
+    def __len__(self) -> int:
+        return len(self._data)
 
-def map_column(folder: Path, entry: dict[str, Any], size: int) -> np.ndarray | Blobs:
-    """Raises ValueError if the file's length is not what the entry says."""
-    file = folder / Path(entry["file"]).name
-    data = np.asarray(np.memmap(file, np.uint8, "r"))
-    kind = next((kind for kind, name in _TEXT_KINDS.items() if name == entry["dtype"]), None)
-    if kind or entry["dtype"] == "blob":
-        table = size * _END.itemsize
-        ends = data[-table:].view(_END)
-        if len(ends) == size and ends[-1] == len(data) - table:
-            return Texts(data, ends, np.dtype(kind)) if kind else Blobs(data, ends)
-    else:
-        dtype, shape = np.dtype(entry["dtype"]), (size, *entry["shape"])
-        if not dtype.hasobject and len(data) == math.prod(shape) * dtype.itemsize:
-            return data.view(dtype).reshape(shape)
-    raise ValueError(f"{file.name} does not hold {size:,} whole rows")
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        photos = np.empty(len(ids), PHOTO)
+        photos["data"], photos["path"] = self._data.read(ids), self._paths.read(ids)
+        photos["height"], photos["width"], photos["orientation"], last = self._forms.read(ids).T
+        photos["kind"], photos["index_at"] = np.minimum(last, Kind.INDEXED_JPEG), np.maximum(last, 0)
+        return photos
+
+    @staticmethod
+    def forms_of(photos: np.ndarray) -> np.ndarray:
+        last = np.where(photos["kind"] == Kind.INDEXED_JPEG, photos["index_at"], photos["kind"])
+        return np.column_stack([photos["height"], photos["width"], photos["orientation"], last])
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray:
+        return self._forms.read(ids)[:, :2]
+
+    def _decoded_field(self) -> Field:
+        """It looks only until two sizes differ."""
+        shape = None
+        for rows in ranges(len(self), _SIZES_PER_LOOK):
+            sizes = self.photo_sizes(np.arange(rows.start, rows.stop))
+            if len(sizes := sizes[sizes[:, 0] > 0]):  # a skipped file has no size
+                shape = shape or (*sizes[0].tolist(), 3)
+                if (sizes != shape[:2]).any():
+                    return ANY_PHOTO
+        return ANY_PHOTO._replace(shape=shape) if shape else ANY_PHOTO

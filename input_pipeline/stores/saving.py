@@ -1,24 +1,29 @@
-"""Writing any source out as a store that stands alone."""
+"""Writing any rows out as a store that stands alone."""
 
-import io
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.parallel import ranges
-from input_pipeline.photos.decode import DECODED, FORM, NOT_FAST, PATH
-from input_pipeline.sources.source import Rows, Source
+from input_pipeline.base.schema import Info, Rows
+from input_pipeline.photos.check import as_file
+from input_pipeline.photos.photo import PHOTO, stacked, unstacked
 from input_pipeline.stores import store
+from input_pipeline.stores.contents import Chunk, Contents, Input
 
-_ROWS_PER_CHUNK = 128
+Read = Callable[[np.ndarray, Sequence[str]], Rows]
+
+_ROWS_PER_PIECE = 128
 
 
-def save_source(source: Source, path: StrPath) -> None:
-    folder, info = buckets.local_path(path), source.info
+def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str) -> None:
+    folder = buckets.local_path(path)
     if folder.exists() and not (folder.is_dir() and all(map(_belongs_to_a_store, folder.iterdir()))):
         raise ValueError(f"{path} holds something other than a store. Choose a new or an empty folder.")
     for name, field in info.fields.items():
@@ -26,22 +31,20 @@ def save_source(source: Source, path: StrPath) -> None:
             raise ValueError(
                 f"A store holds numbers and single strings, but {name!r} is {field}. Convert it."
             )
-
-    def read(rows: range) -> Rows:
-        chunk = source._read(np.asarray(rows), [*info.fields, *[FORM, PATH] * info.encoded])
-        return _encoded(chunk) if info.encoded else chunk
-
-    contents = store.Contents(
-        map(read, ranges(len(source), _ROWS_PER_CHUNK)),
+    contents = Contents(
+        (functools.partial(_copy, read, list(info.fields), rows) for rows in ranges(size, _ROWS_PER_PIECE)),
+        size,
         info.label_names,
         info.origin,
-        info.generated,
+        "Saving",
+        generated=info.generated,
         num_classes=info.num_classes,
-        digest=source.digest,
+        digest=digest,
     )
+    in_turn = functools.partial(map, operator.call)  # a user's own object may not be thread-safe
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        store.write_store(folder, info.name, store.Input("saved", lambda: contents))
+        store.write_store(folder, info.name, Input("saved", lambda: contents), in_turn)
     except OSError as error:
         raise DataError(f"Could not save to {path}: {error}. Free some space, or choose another.") from error
     for file in (*folder.glob("*.bin"), folder / store.MANIFEST):  # last, as it marks a whole store
@@ -52,10 +55,6 @@ def _belongs_to_a_store(file: Path) -> bool:
     return store.is_manifest(file) or file.name == ".lock" or file.match("[0-9]*-" + "[0-9a-f]" * 16 + ".bin")
 
 
-def _encoded(chunk: Rows) -> Rows:
-    """Photos that an object gave as pixels are kept without loss, as PNG."""
-    for row in np.flatnonzero(chunk[FORM][:, 3] == DECODED):
-        file = io.BytesIO()
-        Image.fromarray(chunk["image"][row]).save(file, "PNG", compress_level=1)
-        chunk["image"][row], chunk[FORM][row, 3] = file.getvalue(), NOT_FAST
-    return chunk
+def _copy(read: Read, fields: Sequence[str], ids: range) -> Chunk:
+    rows = read(np.asarray(ids), fields)
+    return Chunk({k: stacked(map(as_file, unstacked(v))) if v.dtype == PHOTO else v for k, v in rows.items()})

@@ -1,35 +1,44 @@
 """What a transform is, and how transforms combine."""
 
+import abc
 import collections
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from input_pipeline.transforms.moves import Move, PerImage
-from input_pipeline.transforms.resample import move_images
+from input_pipeline.base.values import Value
+from input_pipeline.transforms.resample import FOLLOWERS
 from input_pipeline.transforms.rng import Draws, Rng
+from input_pipeline.transforms.warp import PerImage, Warp
 
 Batch = dict[str, jax.Array]
 
 
-class Step(NamedTuple):
-    name: str  # keys the step's draws, so renaming one changes what a seed gives
-    run: Callable[..., Any]  # (batch, rng) to the new batch; or if geometric, (height, width, rng) to a move
-    geometric: bool = False
-    takes_numpy: bool = False  # whether `run` gives NumPy for NumPy, and treats each row by itself
-    fused: Any = None  # its settings, where `fused` has a loop for it
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Transform:
-    """A pure function of `(batch, draws)`, the pair that `Loader.raw` gives."""
+    """A pure function of `(batch, draws)`, the pair that `Loader.raw` gives.
 
-    steps: tuple[Step, ...]
+    It is a value: it compares by its arguments, pickles, and prints as the call that made it.
+    """
+
+    def __init__(self, steps: Iterable["Step"]) -> None:
+        self._steps = tuple(steps)
+
+    @property
+    def steps(self) -> tuple["Step", ...]:
+        return self._steps
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.steps == other.steps
+
+    def __hash__(self) -> int:
+        return hash(self.steps)
+
+    def __repr__(self) -> str:
+        return f"chain({', '.join(map(repr, self.steps))})"
 
     def __call__(self, batch: Batch, draws: Draws) -> Batch:
         if not isinstance(draws, Draws):
@@ -46,41 +55,75 @@ class Transform:
             return jax.sharding.auto_axes(self._apply, out_sharding=by_rows.spec)(batch, draws)
 
     def _apply(self, batch: Batch, draws: Draws) -> Batch:
-        batch = {name: jnp.asarray(value) for name, value in batch.items()}
-        remaining = self.with_rngs(jnp.asarray(draws.keys))[draws.steps_done :]
-        for geometric, group in itertools.groupby(remaining, lambda pair: pair[0].geometric):
-            pairs = list(group)
-            if geometric:
-                images = field(batch, "image", pairs[0][0].name)
-                batch = {
-                    **batch,
-                    "image": move_images(images, _plan(pairs, images.shape[1], images.shape[2])),
-                }
-            else:
-                for step, rng in pairs:
-                    batch = step.run(batch, rng)
+        batch, keys = {name: jnp.asarray(value) for name, value in batch.items()}, jnp.asarray(draws.keys)
+        for geometric, group in itertools.groupby(links_of(self)[draws.steps_done :], _is_geometric):
+            links = list(group)
+            if not geometric:
+                for link in links:
+                    batch = link.apply(batch, keys)
+                continue
+            height, width = links[0].step.field(batch, "image").shape[1:3]
+            warp = warp_of(links, height, width, keys)
+            batch = {**batch, **{name: FOLLOWERS[role](batch[name], warp) for name, role in draws.roles}}
         return batch
 
-    def leading_moves(self, heights: PerImage, widths: PerImage, keys: Any) -> list[Move]:
-        """What the geometric transforms at the start of the chain do to images of these sizes."""
-        return _plan(
-            itertools.takewhile(lambda pair: pair[0].geometric, self.with_rngs(keys)), heights, widths
-        )
 
-    def with_rngs(self, keys: Any) -> list[tuple[Step, Rng]]:
-        occurrences: Mapping[str, Any] = collections.defaultdict(itertools.count)
-        return [(step, Rng(keys, f"{step.name}/{next(occurrences[step.name])}")) for step in self.steps]
+class Step(Value, Transform):
+    """A transform that is no chain. Its fields are its arguments."""
 
-    def __repr__(self) -> str:
-        return f"chain({', '.join(step.name for step in self.steps)})"
+    @property
+    def steps(self) -> tuple["Step", ...]:
+        return (self,)
+
+    @property
+    def kind(self) -> str:
+        """It keys the step's draws, so renaming one changes what a seed gives."""
+        return type(self).__name__
+
+    def field(self, batch: Batch, name: str) -> jax.Array:
+        if name not in batch:
+            raise ValueError(
+                f"{self.kind} needs the field {name!r}, but the batch has only {', '.join(batch)}."
+            )
+        return batch[name]
 
 
-def _plan(steps: Iterable[tuple[Step, Rng]], height: PerImage, width: PerImage) -> list[Move]:
-    moves = []
-    for step, rng in steps:
-        moves.append(step.run(height, width, rng))
-        height, width = moves[-1][:2]
-    return moves
+class GeometricStep(Step, abc.ABC):
+    """It only says where pixels go. Every field with a role then follows."""
+
+    @abc.abstractmethod
+    def move(self, warp: Warp, rng: Rng) -> Warp: ...
+
+
+class BatchStep(Step, abc.ABC):
+    # Whether `apply` gives NumPy for NumPy and treats each row by itself, so that it can run on the host.
+    takes_numpy: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def apply(self, batch: Batch, rng: Rng) -> Batch: ...
+
+
+class ImageStep(BatchStep):
+    """It changes "image", of shape (B, H, W, C), and nothing else."""
+
+    @abc.abstractmethod
+    def change(self, images: jax.Array, rng: Rng) -> jax.Array: ...
+
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        return {**batch, "image": self.change(self.field(batch, "image"), rng)}
+
+
+class Link(NamedTuple):
+    """A step in its chain. How many of its kind come before it keys its draws too."""
+
+    step: Any
+    occurrence: int
+
+    def rng(self, keys: Any) -> Rng:
+        return Rng(keys, f"{self.step.kind}/{self.occurrence}")
+
+    def apply(self, batch: Any, keys: Any) -> Any:
+        return self.step.apply(batch, self.rng(keys))
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -91,53 +134,27 @@ def chain(*transforms: Transform) -> Transform:
                 f"{each!r} is not a transform. Call ours, as in random_flip(); join several with "
                 "chain(a, b); wrap a function of your own in map_examples or map_batch."
             )
-    return Transform(tuple(step for each in transforms for step in each.steps))
+    return Transform(step for each in transforms for step in each.steps)
 
 
-def batch_transform(name: str, apply: Callable[[Batch, Rng], Batch], **about: Any) -> Transform:
-    return Transform((Step(name, apply, **about),))
+def links_of(transform: Transform) -> Sequence[Link]:
+    occurrences: dict[str, Any] = collections.defaultdict(itertools.count)
+    return [Link(step, next(occurrences[step.kind])) for step in transform.steps]
 
 
-def geometric_transform(name: str, plan: Callable[[PerImage, PerImage, Rng], Move]) -> Transform:
-    return Transform((Step(name, plan, geometric=True),))
+def split_geometric(links: Sequence[Link]) -> tuple[Sequence[Link], Sequence[Link]]:
+    """The geometric links at the start, and the rest."""
+    count = len(list(itertools.takewhile(_is_geometric, links)))
+    return links[:count], links[count:]
 
 
-def image_transform(name: str, apply: Callable[[jax.Array, Rng], jax.Array], **about: Any) -> Transform:
-    """A transform that changes "image", of shape (B, H, W, C), and nothing else."""
-    return batch_transform(
-        name, lambda batch, rng: {**batch, "image": apply(field(batch, "image", name), rng)}, **about
-    )
+def warp_of(links: Iterable[Link], height: PerImage, width: PerImage, keys: Any) -> Warp:
+    """What geometric links do to images of these sizes."""
+    warp = Warp(height, width)
+    for link in links:
+        warp = link.step.move(warp, link.rng(keys))
+    return warp
 
 
-def field(batch: Batch, name: str, user: str) -> jax.Array:
-    if name not in batch:
-        raise ValueError(f"{user} needs the field {name!r}, but the batch has only {', '.join(batch)}.")
-    return batch[name]
-
-
-def map_examples(fn: Callable[[Batch, jax.Array], Batch], *, name: str | None = None) -> Transform:
-    """Applies your JAX function `fn(example, key) -> example` to each example.
-
-    `key` is the example's own `jax.random` key. It depends on `name`, by default the function's.
-    """
-    return _user_transform(fn, name, lambda batch, rng: jax.vmap(fn)(batch, rng.example_keys()))
-
-
-def map_batch(fn: Callable[[Batch, jax.Array], Batch], *, name: str | None = None) -> Transform:
-    """Applies your JAX function `fn(batch, key) -> batch`, with one `jax.random` key a step."""
-    return _user_transform(fn, name, lambda batch, rng: fn(dict(batch), rng.batch_key()))
-
-
-def _user_transform(fn: Any, name: str | None, run: Callable[[Batch, Rng], Any]) -> Transform:
-    if not callable(fn):
-        raise ValueError(f"Expected a function of (fields, key), not {fn!r}.")
-    name = name or getattr(fn, "__name__", type(fn).__name__)
-
-    def apply(batch: Batch, rng: Rng) -> Batch:
-        result = run(batch, rng)
-        if not isinstance(result, Mapping):
-            raise ValueError(f"{name} must return a dict of fields, as in {{**example, 'image': image}}.")
-        # Dropping the mask would make evaluation count its padding.
-        return {**{key: batch[key] for key in ("id", "mask") if key in batch}, **result}
-
-    return batch_transform(f"user:{name}", apply)
+def _is_geometric(link: Link) -> bool:
+    return isinstance(link.step, GeometricStep)

@@ -3,12 +3,15 @@
 On arrays, those that interpolate give float32, still on 0 to 255.
 """
 
+import functools
+from dataclasses import KW_ONLY
+
 import numpy as np
 
 from input_pipeline.base.errors import whole_number
-from input_pipeline.transforms.base import Transform, geometric_transform
-from input_pipeline.transforms.moves import Crop, Flip, PerImage, Resize
+from input_pipeline.transforms.base import GeometricStep
 from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.warp import PerImage, Resampling, Warp
 
 Size = int | tuple[int, int]  # a square's side, or (height, width)
 
@@ -16,36 +19,45 @@ _BOX_ATTEMPTS = 10
 _TABLE_SIZE = 1024
 
 
-def random_crop(size: Size, *, pad: int = 0) -> Transform:
+class random_crop(GeometricStep):
     """Pads every side with `pad` zeros, then cuts out `size` at any offset with even odds."""
-    size, pad = height_and_width(size), whole_number("pad", pad)
 
-    def plan(height: PerImage, width: PerImage, rng: Rng) -> Crop:
-        rows, columns = _spare("random_crop", height + 2 * pad, width + 2 * pad, size)
-        return Crop(*size, rng.integers("top", rows + 1), rng.integers("left", columns + 1), pad)
+    size: Size
+    _: KW_ONLY
+    pad: int = 0
 
-    return geometric_transform("random_crop", plan)
+    def check(self) -> None:
+        height_and_width(self.size)
+        whole_number("pad", self.pad)
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        size, pad = height_and_width(self.size), int(self.pad)
+        rows, columns = _spare(self.kind, warp.height + 2 * pad, warp.width + 2 * pad, size)
+        return warp.cropped(rng.integers("top", rows + 1), rng.integers("left", columns + 1), size, pad)
 
 
-def center_crop(size: Size) -> Transform:
+class center_crop(GeometricStep):
     """Cuts `size` out of the middle, rounding the offset down."""
-    size = height_and_width(size)
 
-    def plan(height: PerImage, width: PerImage, _: Rng) -> Crop:
-        rows, columns = _spare("center_crop", height, width, size)
-        return Crop(*size, rows // 2, columns // 2)
+    size: Size
 
-    return geometric_transform("center_crop", plan)
+    def check(self) -> None:
+        height_and_width(self.size)
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        size = height_and_width(self.size)
+        rows, columns = _spare(self.kind, warp.height, warp.width, size)
+        return warp.cropped(rows // 2, columns // 2, size)
 
 
-def random_flip() -> Transform:
+class random_flip(GeometricStep):
     """Mirrors half of the images, left to right."""
-    return geometric_transform(
-        "random_flip", lambda height, width, rng: Flip(height, width, rng.integers("flip", 2) == 1)
-    )
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        return warp.mirrored(rng.integers("flip", 2) == 1)
 
 
-def resize(size: Size | None = None, *, short_side: int | None = None, antialias: bool = False) -> Transform:
+class resize(GeometricStep):
     """Resizes bilinearly.
 
     Args:
@@ -53,62 +65,83 @@ def resize(size: Size | None = None, *, short_side: int | None = None, antialias
         short_side: In place of `size`: the new length of the shorter side, keeping the aspect.
         antialias: Whether to average when shrinking, as Pillow does. `tf.image.resize` does not.
     """
-    if (size is None) == (short_side is None):
-        raise ValueError("resize takes either a size, or short_side=... to keep the aspect.")
-    fixed = None if size is None else height_and_width(size)
-    short = 0 if short_side is None else whole_number("short_side", short_side, least=1)
 
-    def plan(height: PerImage, width: PerImage, _: Rng) -> Resize:
-        shorter = (height + width - abs(height - width)) // 2
-        new_height, new_width = fixed or (height * short // shorter, width * short // shorter)
-        return Resize(new_height, new_width, antialias, 0, 0, height, width)
+    size: Size | None = None
+    _: KW_ONLY
+    short_side: int | None = None
+    antialias: bool = False
 
-    return geometric_transform("resize", plan)
+    def check(self) -> None:
+        if (self.size is None) == (self.short_side is None):
+            raise ValueError("resize takes either a size, or short_side=... to keep the aspect.")
+        self._new_size(1, 1)
+
+    def _new_size(self, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
+        if self.size is not None:
+            return height_and_width(self.size)
+        short, shorter = whole_number("short_side", self.short_side, least=1), np.minimum(height, width)
+        return height * short // shorter, width * short // shorter
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        return warp.resized(self._new_size(warp.height, warp.width), _bilinear(self.antialias))
 
 
-def exact_resize(size: Size) -> Transform:
+class exact_resize(resize):
     """`tf.image.resize` on photos too, at the cost of their shortcuts."""
-    size = height_and_width(size)
-    return geometric_transform(
-        "resize", lambda height, width, _: Resize(*size, False, 0, 0, height, width, exact=True)
-    )
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        return warp.resized(self._new_size(warp.height, warp.width), Resampling.EXACT)
 
 
-def random_resized_crop(
-    size: Size,
-    *,
-    scale: tuple[float, float] = (0.08, 1.0),
-    ratio: tuple[float, float] = (3 / 4, 4 / 3),
-    antialias: bool = False,
-) -> Transform:
+class random_resized_crop(GeometricStep):
     """Resizes a random box to `size`, as `resize` would.
 
     The box covers a share of the image within `scale`, and its width over its height is within
     `ratio`. If ten tries do not fit, it is the largest box that `ratio` allows.
     """
-    size = height_and_width(size)
-    if not (0 < scale[0] <= scale[1] <= 1 and 0 < ratio[0] <= ratio[1]):
-        raise ValueError(f"scale={scale} and ratio={ratio} must be positive (low, high), scale at most 1.")
-    # Roots and powers differ in their last bit between devices. Products of table entries do not.
-    zooms = np.sqrt(np.linspace(*scale, _TABLE_SIZE)).astype(np.float32)
-    stretches = np.sqrt(np.geomspace(*ratio, _TABLE_SIZE))
-    factors = np.stack([1 / stretches, stretches]).astype(np.float32)
 
-    def plan(height: PerImage, width: PerImage, rng: Rng) -> Resize:
-        xp, limits = rng.xp, np.reshape([height, width], (2, -1, 1))
-        zoom, stretch = (
-            rng.integers(purpose, _TABLE_SIZE, (_BOX_ATTEMPTS,)) for purpose in ("area", "aspect")
-        )
+    size: Size
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    antialias: bool = False
+
+    def check(self) -> None:
+        height_and_width(self.size)
+        scale, ratio = self.scale, self.ratio
+        if not (0 < scale[0] <= scale[1] <= 1 and 0 < ratio[0] <= ratio[1]):
+            raise ValueError(
+                f"scale={scale} and ratio={ratio} must be positive (low, high), scale at most 1."
+            )
+
+    @functools.cached_property
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """Roots and powers differ in their last bit between devices. Products of table entries do not."""
+        zooms = np.sqrt(np.linspace(*self.scale, _TABLE_SIZE)).astype(np.float32)
+        stretches = np.sqrt(np.geomspace(*self.ratio, _TABLE_SIZE))
+        return zooms, np.stack([1 / stretches, stretches]).astype(np.float32)
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        xp, ratio, (zooms, factors) = rng.xp, self.ratio, self._tables
+        limits = np.reshape([warp.height, warp.width], (2, -1, 1))
+        zoom, stretch = (rng.integers(each, _TABLE_SIZE, (_BOX_ATTEMPTS,)) for each in ("area", "aspect"))
         side = xp.asarray(zooms)[zoom] * np.sqrt(limits.prod(axis=0)).astype(np.float32)
         boxes = (xp.asarray(factors)[:, stretch] * side).round().astype(np.int32)  # (2, images, attempts)
         fits = ((boxes >= 1) & (boxes <= limits)).all(axis=0)
         first = xp.take_along_axis(boxes, fits.argmax(axis=1)[None, :, None], axis=2)[..., 0]
         largest = np.clip(np.round([limits[1] / ratio[0], limits[0] * ratio[1]]), 1, limits)[..., 0]
-        box_height, box_width = xp.where(fits.any(axis=1), first, largest.astype(np.int32))
-        top, left = rng.integers("top", height - box_height + 1), rng.integers("left", width - box_width + 1)
-        return Resize(*size, antialias, top, left, box_height, box_width)
+        height, width = xp.where(fits.any(axis=1), first, largest.astype(np.int32))
+        top, left = (
+            rng.integers("top", warp.height - height + 1),
+            rng.integers("left", warp.width - width + 1),
+        )
+        return warp.resized(
+            height_and_width(self.size), _bilinear(self.antialias), (top, left, height, width)
+        )
 
-    return geometric_transform("random_resized_crop", plan)
+
+def _bilinear(antialias: bool) -> Resampling:
+    return Resampling.ANTIALIASED if antialias else Resampling.BILINEAR
 
 
 def height_and_width(size: Size) -> tuple[int, int]:

@@ -4,22 +4,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.base.errors import unknown_name, whole_number
-from input_pipeline.transforms.base import Batch, Transform, batch_transform, field
+from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.rng import Rng
 
 _LARGEST_BETA = 0.999
 
 
-def add_noise(stddev: float) -> Transform:
+class add_noise(BatchStep):
     """Adds the field "noisy": "image" plus Gaussian noise of `stddev`, in the image's own units."""
-    if not stddev >= 0:
-        raise ValueError(f"stddev must be at least 0, not {stddev}.")
 
-    def apply(batch: Batch, rng: Rng) -> Batch:
-        images = field(batch, "image", "add_noise")
-        return {**batch, "noisy": images + np.float32(stddev) * rng.normal("noise", images.shape[1:])}
+    stddev: float
 
-    return batch_transform("add_noise", apply)
+    def check(self) -> None:
+        if not self.stddev >= 0:
+            raise ValueError(f"stddev must be at least 0, not {self.stddev}.")
+
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        images = self.field(batch, "image")
+        return {**batch, "noisy": images + np.float32(self.stddev) * rng.normal("noise", images.shape[1:])}
 
 
 def noise_schedule(name: str, timesteps: int = 1000) -> np.ndarray:
@@ -37,14 +39,18 @@ def noise_schedule(name: str, timesteps: int = 1000) -> np.ndarray:
     return np.cumprod(1 - np.minimum(betas[name], _LARGEST_BETA))
 
 
-def diffuse(alpha_bars: np.ndarray) -> Transform:
+class diffuse(BatchStep):
     """Adds "t" at even odds, unit "noise", and "noisy": their mix with "image" at that t."""
-    scales = np.sqrt([alpha_bars, 1 - alpha_bars]).astype(np.float32)
 
-    def apply(batch: Batch, rng: Rng) -> Batch:
-        images = field(batch, "image", "diffuse")
+    schedule: str
+    timesteps: int
+
+    def check(self) -> None:
+        noise_schedule(self.schedule, self.timesteps)
+
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        images, alpha_bars = self.field(batch, "image"), noise_schedule(self.schedule, self.timesteps)
         t, noise = rng.integers("t", len(alpha_bars)), rng.normal("noise", images.shape[1:])
+        scales = np.sqrt([alpha_bars, 1 - alpha_bars]).astype(np.float32)
         signal, spread = jnp.asarray(scales)[:, t, None, None, None]
         return {**batch, "t": t, "noise": noise, "noisy": signal * images + spread * noise}
-
-    return batch_transform("diffuse", apply)

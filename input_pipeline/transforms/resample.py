@@ -1,78 +1,82 @@
-"""Moving the pixels of a batch of arrays, under `jit`."""
+"""Following a warp with a batch of arrays, under `jit`."""
 
-from collections.abc import Iterable
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from input_pipeline.transforms.moves import Crop, Flip, Move, Resize
+from input_pipeline.base.schema import Role
+from input_pipeline.transforms.warp import Axis, Pass, PerImage, Resampling, Warp
 
-Weights = tuple[jax.Array, jax.Array]  # (B, new side, old side), for the rows and for the columns
+
+def warp_images(images: jax.Array, warp: Warp) -> jax.Array:
+    for each in warp.passes:
+        images = _moved(images, each) if each.resampling is Resampling.NONE else _resampled(images, each)
+    return images
 
 
-def move_images(images: jax.Array, moves: Iterable[Move]) -> jax.Array:
-    """A resize is two small matrices an image. Crops and flips after it only edit those."""
-    weights: Weights | None = None
-    for move in moves:
-        if isinstance(move, Resize):
-            images = _weighted(images, weights)
-            weights = _resize_weights(images.shape, move)
-        elif weights is None:
-            images = _crop(images, move) if isinstance(move, Crop) else _flip(images, move, axis=2)
-        elif isinstance(move, Crop):
-            rows, columns = weights
-            weights = (
-                _cut(rows, move.top, move.height, move.pad),
-                _cut(columns, move.left, move.width, move.pad),
+FOLLOWERS = {Role.IMAGE: warp_images}
+
+
+def _moved(images: jax.Array, moves: Pass) -> jax.Array:
+    if moves.pad or images.shape[1:3] != (moves.down.length, moves.across.length):
+        images = _window(images, moves)
+    for number, axis in ((1, moves.down), (2, moves.across)):
+        others = [each for each in range(1, images.ndim) if each != number]
+        if isinstance(axis.sign, jax.Array) or np.any(axis.sign < 0):
+            images = jnp.where(
+                jnp.expand_dims(_column(axis.sign) < 0, others), jnp.flip(images, number), images
             )
-        else:
-            weights = weights[0], _flip(weights[1], move, axis=1)
-    return _weighted(images, weights)
+        if moves.pad:  # what an earlier crop cut off is padding too
+            images = jnp.where(jnp.expand_dims(_is_inside(axis), others), images, jnp.zeros_like(images))
+    return images
 
 
-def _flip(values: jax.Array, flip: Flip, axis: int) -> jax.Array:
-    return jnp.where(flip.flipped.reshape(-1, *[1] * (values.ndim - 1)), jnp.flip(values, axis), values)
-
-
-def _crop(images: jax.Array, crop: Crop) -> jax.Array:
-    if isinstance(crop.top, int) and not crop.pad:
-        return images[:, crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
-    count, height, width, channels = images.shape
+def _window(images: jax.Array, moves: Pass) -> jax.Array:
+    height, width, pad = moves.down.length, moves.across.length, moves.pad
+    top, left = (axis.offset - (axis.sign < 0) * (axis.length - 1) + pad for axis in moves[:2])
+    if not (pad or np.ndim(top) or np.ndim(left)):
+        return images[:, top : top + height, left : left + width]
     # With channels folded into the rows, each row is one contiguous copy.
-    flat = images.reshape(count, height, width * channels)
-    padded = jnp.pad(flat, [(0, 0), (crop.pad, crop.pad), (crop.pad * channels, crop.pad * channels)])
-    cut = jax.vmap(
-        lambda image, *corner: jax.lax.dynamic_slice(image, corner, (crop.height, crop.width * channels))
+    count, channels = len(images), math.prod(images.shape[3:])
+    flat = jnp.pad(images.reshape(*images.shape[:2], -1), [(0, 0), (pad, pad), (pad * channels,) * 2])
+    corners = (jnp.broadcast_to(each, count).astype(jnp.int32) for each in (top, left * channels))
+    cut = jax.vmap(lambda image, *corner: jax.lax.dynamic_slice(image, corner, (height, width * channels)))
+    return cut(flat, *corners).reshape(count, height, width, *images.shape[3:])
+
+
+def _resampled(images: jax.Array, moves: Pass) -> jax.Array:
+    """Two small matrices an image do the resize, and the crops and flips after it."""
+    antialias = moves.resampling is Resampling.ANTIALIASED
+    down, across = (
+        jnp.broadcast_to(_weights(axis, old_side, antialias), (len(images), axis.length, old_side))
+        for axis, old_side in zip(moves[:2], images.shape[1:3], strict=True)
     )
-    return cut(padded, crop.top, crop.left * channels).reshape(count, crop.height, crop.width, channels)
-
-
-def _cut(matrices: jax.Array, start: int | jax.Array, length: int, pad: int) -> jax.Array:
-    padded, starts = jnp.pad(matrices, [(0, 0), (pad, pad), (0, 0)]), jnp.broadcast_to(start, len(matrices))
-    return jax.vmap(lambda matrix, first: jax.lax.dynamic_slice_in_dim(matrix, first, length))(padded, starts)
-
-
-def _resize_weights(shape: tuple[int, ...], resize: Resize) -> Weights:
-    def matrices(start: jax.Array, length: jax.Array, old_side: int, side: int) -> jax.Array:
-        start, length = (jnp.asarray(each, jnp.int32).reshape(-1, 1, 1) for each in (start, length))
-        # Counted in 1 / (2 * side) of a pixel, the positions are exact integers on every device.
-        centres = (2 * jnp.arange(side)[:, None] + 1) * length - side
-        pixels = jnp.arange(old_side) - start
-        reach = 2 * (jnp.maximum(side, length) if resize.antialias else side)
-        tent = jnp.maximum(reach - jnp.abs(centres - 2 * side * pixels), 0)
-        tent = jnp.where((pixels >= 0) & (pixels < length), tent, 0).astype(jnp.float32)
-        return jnp.broadcast_to(tent / tent.sum(axis=2, keepdims=True), (shape[0], side, old_side))
-
-    return (
-        matrices(resize.top, resize.box_height, shape[1], resize.height),
-        matrices(resize.left, resize.box_width, shape[2], resize.width),
-    )
-
-
-def _weighted(images: jax.Array, weights: Weights | None) -> jax.Array:
-    if weights is None:
-        return images
     # Rows go last, so that the large product comes out in the image's own layout.
-    wide = jnp.einsum("bhwc,bxw->bhxc", images.astype(jnp.float32), weights[1], precision="highest")
-    moved = jnp.matmul(weights[0], wide.reshape(*wide.shape[:2], -1), precision="highest")
+    wide = jnp.einsum("bhwc,bxw->bhxc", images.astype(jnp.float32), across, precision="highest")
+    moved = jnp.matmul(down, wide.reshape(*wide.shape[:2], -1), precision="highest")
     return moved.reshape(*moved.shape[:2], *wide.shape[2:])
+
+
+def _weights(axis: Axis, old_side: int, antialias: bool) -> jax.Array:
+    """(B, new side, old side)."""
+    side, start, length = axis.resized_length, _column(axis.box_start), _column(axis.box_length)
+    places = _column(axis.offset) + _column(axis.sign) * jnp.arange(axis.length)
+    # Counted in 1 / (2 * side) of a pixel, the positions are exact integers on every device.
+    centres, pixels = (2 * places + 1) * length - side, jnp.arange(old_side) - start
+    reach = 2 * (jnp.maximum(side, length)[..., None] if antialias else side)
+    tent = jnp.maximum(reach - jnp.abs(centres[:, :, None] - 2 * side * pixels[:, None]), 0)
+    counted = _is_inside(axis)[:, :, None] & ((pixels >= 0) & (pixels < length))[:, None]
+    tent = jnp.where(counted, tent, 0).astype(jnp.float32)
+    return tent / jnp.maximum(tent.sum(axis=2, keepdims=True), 1)
+
+
+def _is_inside(axis: Axis) -> jax.Array:
+    """(B, new side): whether each new pixel is not padding."""
+    places = jnp.arange(axis.length)
+    return (places >= _column(axis.first)) & (places < _column(axis.stop))
+
+
+def _column(values: PerImage) -> jax.Array:
+    return jnp.asarray(values, jnp.int32).reshape(-1, 1)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.base import hashing
+from input_pipeline.base.schema import Role
 
 
 @jax.tree_util.register_dataclass
@@ -18,7 +19,8 @@ class Draws:
 
     keys: Any  # uint32 (rows, 4): the example's key, then the whole batch's
     # How many leading transforms were applied while decoding, and must not be applied again.
-    steps_done: int = dataclasses.field(default=0, metadata={"static": True})
+    steps_done: int = dataclasses.field(metadata={"static": True})
+    roles: tuple[tuple[str, Role], ...] = dataclasses.field(metadata={"static": True})  # the source's
 
 
 class Rng:

@@ -9,8 +9,9 @@ import input_pipeline as ip
 import models
 from models import transformer
 from models.state_space import DiagonalSystem
-from models.vae import Gaussian, bernoulli_log_likelihood
+from models.vae import Gaussian
 from train.tasks.probes import fit_probe
+from train.tasks.vae import bernoulli_log_likelihood
 
 KEY = jax.random.key(0)
 

@@ -10,7 +10,7 @@ from tests.training import logged, saved_bytes, small_command, small_config, wri
 from train.errors import RunError
 from train.records import workdir
 from train.run import train_and_evaluate
-from train.tasks import create_task
+from train.tasks.catalogue import create_task
 from train.tasks.classification import Classification
 
 pytestmark = pytest.mark.usefixtures("quick_compiling")

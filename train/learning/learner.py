@@ -10,10 +10,10 @@ import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
-import models
 from train.learning import metrics
 from train.learning.optimizer import create_optimizer
 from train.machines import hosts, mesh
+from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 
 _INIT, _TRAIN, _EVAL = range(3)

@@ -7,7 +7,7 @@ import jax
 import optax
 from ml_collections import ConfigDict
 
-from input_pipeline.base.errors import unknown_name
+from input_pipeline.support import unknown_name
 
 
 def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:

@@ -1,4 +1,4 @@
-"""Data parallelism: rows are split over all devices, and everything else is on each."""
+"""The one mesh of a run, for its loaders and its model: rows are split, and all else is on each device."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from input_pipeline.base import buckets
+from input_pipeline import support
 from train.errors import RunError
 from train.learning.learner import State
 from train.records.workdir import CHECKPOINTS
@@ -78,7 +78,7 @@ class Checkpoints:
 
 def location(workdir: Path) -> str:
     """Orbax writes to a bucket itself, from every host."""
-    return buckets.shown(workdir / CHECKPOINTS)
+    return support.shown(workdir / CHECKPOINTS)
 
 
 def _parts(state: State) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The parts of CLU that import TensorFlow, once it has been kept quiet and off the accelerators."""
 
-from input_pipeline.interop.quiet_tensorflow import import_tensorflow
+from input_pipeline.support import import_tensorflow
 
 import_tensorflow()
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from input_pipeline.base import buckets
+from input_pipeline import support
 from train.machines import hosts
 from train.records import workdir
 from train.records.clu_tools import metric_writers
@@ -40,12 +40,12 @@ class Reports:
 
     def flush(self) -> None:
         """A bucket cannot be appended to, so the files that grow are copied there from time to time."""
-        if self._tensorboard and buckets.address_of(self._folder):
+        if self._tensorboard and support.address_of(self._folder):
             self._tensorboard.flush()
             patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
             for file in (file for pattern in patterns for file in self._folder.glob(pattern)):
                 if self._published.get(file) != (size := file.stat().st_size):
-                    buckets.publish_file(file)
+                    support.publish_file(file)
                     self._published[file] = size
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 from PIL import Image
 
-from input_pipeline.base import buckets
+from input_pipeline import support
 from train.errors import RunError
 from train.machines import hosts
 
@@ -51,7 +51,7 @@ def claim(path: Path) -> Iterator[None]:
                         f"Another run is using {path}. Stop it, or choose a new --workdir."
                     ) from None
         with hosts.together():
-            if not (hosts.is_first() or lock.exists() or buckets.address_of(path)):
+            if not (hosts.is_first() or lock.exists() or support.address_of(path)):
                 raise RunError(f"{path} is not process 0's workdir. Use a shared disk, or a gs:// path.")
         yield
 
@@ -105,9 +105,9 @@ def write(path: Path, content: str | bytes) -> None:
         partial = path.with_name(f"{path.name}.partial")
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
         partial.replace(path)
-        buckets.publish_file(path)
+        support.publish_file(path)
 
 
 def _refresh(path: Path) -> None:
-    if buckets.address_of(path) and not buckets.fetch_file(path):
+    if support.address_of(path) and not support.fetch_file(path):
         path.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,9 +28,21 @@ class Samples(NamedTuple):
 
 
 class Task(abc.ABC):
+    """Write `load_data`, `create_model` and `score`. The other methods are optional.
+
+    Attributes:
+        free_fields: The task's config fields that may change when a run resumes.
+        path_fields: Those that may also differ from host to host.
+    """
+
+    free_fields: tuple[str, ...] = ()
+    path_fields: tuple[str, ...] = ()
+
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
-        self.data = self.load_data(batch_size=config.batch_size, seed=config.seed, data_dir=config.data_dir)
+        self.data = self.load_data(
+            batch_size=config.batch_size, seed=config.seed, data_dir=config.data_dir, sharding=mesh.by_rows()
+        )
 
     @abc.abstractmethod
     def load_data(self, **options: Any) -> Recipe:
@@ -46,9 +58,9 @@ class Task(abc.ABC):
         Floats are averaged. Integers are kept, row by row, for `summarize`.
         """
 
-    @abc.abstractmethod
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         """What a person should look at to judge the model."""
+        return {}
 
     def load_starting_weights(self, model: Any) -> None:  # noqa: B027
         """Changes a new run's model in place."""
@@ -63,9 +75,11 @@ class Task(abc.ABC):
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
         """New images, one for each number. Where a model takes a class, the numbers go round them."""
-        raise RunError(
-            f"A {self.config.task} run makes no samples; vae and diffusion runs do. Try --mode=eval."
-        )
+        raise RunError(f"A {self.config.task} run makes no samples. Try --mode=eval.")
+
+    def predictor(self, model: Any) -> Callable[[Batch], np.ndarray]:
+        """A function from a batch to each row's class probabilities."""
+        raise RunError(f"--mode=predict needs a classifier, but this is a {self.config.task} run.")
 
     def identity(self) -> dict[str, Any]:
         """What results are results of."""

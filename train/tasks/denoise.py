@@ -7,7 +7,7 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
-import models
+from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.pictures import side_by_side
 

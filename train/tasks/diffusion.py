@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 from PIL.Image import Image
 
 import input_pipeline as ip
-import models
-from input_pipeline.interop.contact_sheet import contact_sheet
+from input_pipeline.support import contact_sheet
 from train.machines import mesh
+from train.tasks.architectures import models
 from train.tasks.base import Batch, Samples, Scores
 from train.tasks.denoise import Denoise, mean_squared
 
@@ -20,6 +20,8 @@ _COLUMNS, _ROWS = 10, 6  # of the picture: a class to a column
 
 
 class Diffusion(Denoise):
+    free_fields = ("sampler",)
+
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         self._alpha_bars = ip.recipes.noise_schedule(config.schedule, config.timesteps)

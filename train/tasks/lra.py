@@ -1,31 +1,25 @@
 """The Long Range Arena's image tasks."""
 
 import math
+import re
 from typing import Any
 
 import jax
 
 import input_pipeline as ip
-import models
-from input_pipeline.datasets.pathfinder.task import LOOKS
 from train.tasks.base import Batch
 from train.tasks.classification import Classification
 
-_GENERATED = {f"generated_pathfinder{side}": side for side in LOOKS}
+_GENERATED = re.compile(r"generated_pathfinder(\d+)")
 
 
 class LongRangeArena(Classification):
     label_key = "targets"
-    model_classes = (
-        ("convnet", models.ConvNet),
-        ("ssm", models.StateSpaceModel),
-        ("transformer", models.Transformer),
-    )
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         config, data = self.config, self.config.dataset
-        if data in _GENERATED:
-            data = ip.pathfinder(_GENERATED[data], level=config.level, **config.generator)
+        if generated := _GENERATED.fullmatch(data):
+            data = ip.pathfinder(int(generated[1]), level=config.level, **config.generator)
         return ip.recipes.lra(data, level=config.level, **options)
 
     def input_shape(self) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from input_pipeline.interop.contact_sheet import contact_sheet
+from input_pipeline.support import contact_sheet
 
 _GAP, _LINE = 4, 13
 

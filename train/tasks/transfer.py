@@ -8,8 +8,7 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
-import models
-from input_pipeline.recipes.big_transfer import transfer_splits
+from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores
 from train.tasks.classification import Classification
 from train.tasks.pictures import confusion_matrix
@@ -18,11 +17,14 @@ _MOST_CLASSES_IN_MATRIX = 200
 
 
 class Transfer(Classification):
+    path_fields = ("pretrained",)
+
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        config, sources = self.config, self.sources(transfer_splits(self.config.dataset))
+        config, benchmark_splits = self.config, ip.recipes.transfer_splits(self.config.dataset)
+        sources = self.sources(benchmark_splits)
         # The few-shot default is for benchmarks. Somebody's own photos are all used, unless they say.
         per_class = config.per_class
-        if per_class is None and transfer_splits(config.dataset):
+        if per_class is None and benchmark_splits:
             per_class = config.benchmark_per_class
         return ip.recipes.transfer(sources, per_class=per_class or None, **config.pipeline, **options)
 

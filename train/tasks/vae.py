@@ -11,10 +11,9 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
-import models
-from input_pipeline.interop.contact_sheet import contact_sheet
-from models.vae import bernoulli_log_likelihood
+from input_pipeline.support import contact_sheet
 from train.machines import mesh
+from train.tasks.architectures import models
 from train.tasks.base import Batch, Samples, Scores, Task
 from train.tasks.pictures import side_by_side
 from train.tasks.probes import fit_probe
@@ -86,6 +85,11 @@ class Autoencoding(Task):
 
     def images(self, batch: Batch) -> jax.Array:
         return 2 * batch["image"] - 1
+
+
+def bernoulli_log_likelihood(logits: jax.Array, images: jax.Array) -> jax.Array:
+    """In nats for each image, whose pixels are on 0 to 1."""
+    return (images * logits - nnx.softplus(logits)).sum(axis=(1, 2, 3))
 
 
 @jax.jit

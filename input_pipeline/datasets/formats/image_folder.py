@@ -7,34 +7,42 @@ from pathlib import Path
 
 import numpy as np
 
+from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
+from input_pipeline.base.hashing import digest_of
 from input_pipeline.datasets import folder_tree as tree
-from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents
-from input_pipeline.sources.source import Source, digest_of
-from input_pipeline.sources.splits import tfds_order
-from input_pipeline.stores import store
+from input_pipeline.datasets.dataset import Dataset, Request
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents, stamps_of
+from input_pipeline.datasets.preparing import open_or_prepare
+from input_pipeline.datasets.tfds.order import tfds_order
+from input_pipeline.sources.source import Source
+from input_pipeline.stores.contents import Contents, Input
 
 _log = logging.getLogger(__name__)
 
 
-class ImageFolder:
+def recognise(request: Request) -> Dataset | None:
+    if request.path and request.path.is_dir() and not buckets.address_of(request.path):
+        return ImageFolder(request.path, request.options, request.class_names)
+    return None
+
+
+class ImageFolder(Dataset):
+    takes_class_names = True
+
     def __init__(self, root: Path, options: PhotoOptions, class_names: Sequence[str] | None) -> None:
         self._root, self._options = root, options
         self._class_names = None if class_names is None else [tree.composed(name) for name in class_names]
         self._folders = tree.split_folders(root)
         self.splits = list(self._folders)
 
-    def open(self, split: str, _: Path, check_input: bool) -> Source:
-        path = store.store_path(self._root.name, split, [str(self._root), self._options, self._class_names])
-        return store.open_or_prepare(
-            path,
-            self._root.name,
-            find=lambda: self._list(split),
-            fetch=lambda: self._list(split),
-            check=check_input,
+    def open(self, split: str, request: Request) -> Source:
+        name, identity = self._root.name, [str(self._root), self._options.identity, self._class_names]
+        return open_or_prepare(
+            name, split, identity, fetch=lambda: self._list(split), check=request.check_input
         )
 
-    def _list(self, split: str) -> store.Input:
+    def _list(self, split: str) -> Input:
         folder = self._folders[split]
         classes = _class_folders(folder)
         names = self._names(classes) if classes else []
@@ -52,7 +60,7 @@ class ImageFolder:
             )
         files = [PhotoFile.at(file) for file, _ in kept]
 
-        def read() -> store.Contents:
+        def read() -> Contents:
             if others := sorted({file for file, _ in listed} - {file for file, _ in kept}):
                 _log.warning(
                     "Left out %d file(s) that are not a class's photos, such as %s", len(others), others[0]
@@ -69,7 +77,7 @@ class ImageFolder:
                 ordered, self._options, origin=str(folder), labels=labels, label_names=label_names
             )
 
-        return store.Input(digest_of(files, names), read)
+        return Input(digest_of(stamps_of(files), names), read)
 
     def _names(self, classes: dict[str, Path]) -> list[str]:
         """Every split numbers its classes as the train split does."""

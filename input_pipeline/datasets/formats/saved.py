@@ -7,23 +7,30 @@ import filelock
 
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
+from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.folder_tree import files_under, is_photo, subfolders
+from input_pipeline.datasets.tfds.prepared import INFO
 from input_pipeline.sources.source import Source
-from input_pipeline.stores.store import MANIFEST, is_manifest, open_store
+from input_pipeline.sources.stored import stored_source
+from input_pipeline.stores.store import MANIFEST, is_manifest
 
 
-class SavedStores:
+def recognise(request: Request) -> Dataset | None:
+    return _find_saved(request.path) if request.path and not (request.path / INFO).is_file() else None
+
+
+class SavedStores(Dataset):
     def __init__(self, folders: dict[str, Path]) -> None:
         self._folders, self.splits = folders, list(folders)
 
-    def open(self, split: str, _: Path, check_input: bool) -> Source:
+    def open(self, split: str, request: Request) -> Source:
         folder = self._folders[split]
         if buckets.address_of(folder):
-            _copy_from_bucket(folder, check_input)
-        return open_store(folder)
+            _copy_from_bucket(folder, request.check_input)
+        return stored_source(folder)
 
 
-def find_saved(root: Path) -> SavedStores | None:
+def _find_saved(root: Path) -> SavedStores | None:
     """In a bucket, it looks at the copies made so far, and asks only if there are none."""
     manifests = [file for file in (root / MANIFEST, *sorted(root.glob(f"*/{MANIFEST}"))) if is_manifest(file)]
     if not manifests:

@@ -11,11 +11,11 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import likely_folders
+from input_pipeline.base.schema import Rows
 from input_pipeline.datasets.download import Remote
 from input_pipeline.datasets.named.pickles import unpickle_arrays
-from input_pipeline.datasets.named.published import Dataset, indexed_contents
-from input_pipeline.sources.source import Rows
-from input_pipeline.stores.store import Contents
+from input_pipeline.datasets.named.published import Published, indexed_contents
+from input_pipeline.stores.contents import Contents
 
 _PIXELS = 3 * 32 * 32
 _ARCHIVE_KINDS = ("binary", "python", "batches-py", "batches-py-target_archive", "python-target_archive")
@@ -31,7 +31,7 @@ class Label(NamedTuple):
 
 
 @dataclasses.dataclass
-class Cifar(Dataset):
+class Cifar(Published):
     name: str
     remote: Remote
     batches: Mapping[str, Sequence[str]]  # each split's files, as the Python version names them

@@ -14,8 +14,8 @@ import numpy as np
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import likely_folders
 from input_pipeline.datasets.download import Remote
-from input_pipeline.datasets.named.published import Dataset, indexed_contents
-from input_pipeline.stores.store import Contents
+from input_pipeline.datasets.named.published import Published, indexed_contents
+from input_pipeline.stores.contents import Contents
 
 _PREFIXES = {"train": "train", "test": "t10k"}
 _KINDS = (("images", 3), ("labels", 1))
@@ -31,7 +31,7 @@ _IMAGES_TO_RECOGNISE = 256
 
 
 @dataclasses.dataclass
-class IdxDataset(Dataset):
+class IdxDataset(Published):
     name: str
     class_names: Sequence[str]
     url: str

@@ -10,27 +10,31 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import likely_folders
+from input_pipeline.base.hashing import digest_of
 from input_pipeline.datasets import folder_tree as tree
+from input_pipeline.datasets.dataset import Request
 from input_pipeline.datasets.download import Remote
-from input_pipeline.datasets.named.published import Dataset
-from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents
-from input_pipeline.datasets.tfds.dataset import Reading
-from input_pipeline.sources.source import digest_of
-from input_pipeline.sources.splits import tfds_order
-from input_pipeline.stores.store import Contents
+from input_pipeline.datasets.named.published import Published
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents, stamps_of
+from input_pipeline.datasets.tfds.order import tfds_order
+from input_pipeline.sources.source import Source
+from input_pipeline.stores.contents import Contents
 
 _ARCHIVES = {"train": "ILSVRC2012_img_train.tar", "validation": "ILSVRC2012_img_val.tar"}
 _NAMES = {"train": re.compile(r"(n\d{8})_.*"), "validation": re.compile(r"ILSVRC2012_val_(\d{8})\..*")}
 
 
-class ImageNet(Dataset):
+class ImageNet(Published):
     name = "imagenet2012"
     splits = tuple(_ARCHIVES)
 
-    def __init__(self, options: PhotoOptions) -> None:
+    def __init__(self, options: PhotoOptions | None = None) -> None:
+        self.options: PhotoOptions = options or PhotoOptions()
+
+    def open(self, split: str, request: Request) -> Source:
         # Published figures ignore EXIF orientation.
-        self.options = options._replace(use_exif=bool(options.use_exif))
-        self.tfds_reading = Reading(self.options, only_labels=True)
+        options = request.options._replace(use_exif=bool(request.options.use_exif))
+        return Published.open(ImageNet(options), split, request)
 
     def remotes(self, split: str, folder: Path) -> list[Remote]:
         raise DataError(
@@ -50,7 +54,7 @@ class ImageNet(Dataset):
         return None
 
     def stamp(self, files: list[Path]) -> str:
-        return digest_of(_unpacked(files[0])) if files[0].is_dir() else super().stamp(files)
+        return digest_of(stamps_of(_unpacked(files[0]))) if files[0].is_dir() else super().stamp(files)
 
     def read(self, split: str, files: list[Path]) -> Contents:
         photos = _unpacked(files[0]) if files[0].is_dir() else _packed(files[0])

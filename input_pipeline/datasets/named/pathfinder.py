@@ -1,6 +1,7 @@
 """The Long Range Arena's Pathfinder files, in the benchmark's order. Each level is a split."""
 
 import contextlib
+import functools
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -11,27 +12,26 @@ from PIL import Image
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import likely_folders
-from input_pipeline.base.parallel import chunks_in_parallel, ranges
+from input_pipeline.base.hashing import digest_of
+from input_pipeline.base.parallel import ranges
 from input_pipeline.datasets.download import Remote
-from input_pipeline.datasets.named.published import Dataset
+from input_pipeline.datasets.named.published import Published
 from input_pipeline.datasets.pathfinder.files import ArchiveFiles, FolderFiles
 from input_pipeline.datasets.pathfinder.metadata import Entry, parse_metadata
 from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS
-from input_pipeline.datasets.tfds.dataset import Reading
-from input_pipeline.sources.source import Rows, digest_of
-from input_pipeline.sources.splits import tfds_order
-from input_pipeline.stores.store import Contents
+from input_pipeline.datasets.photo_files import PhotoFile
+from input_pipeline.datasets.tfds.order import tfds_order
+from input_pipeline.stores.contents import Chunk, Contents, Piece
 
 _PIXELS_PER_CHUNK = 1 << 20
 _FAULTS_SHOWN = 10
 
 
-class Release(Dataset):
+class Release(Published):
     splits = tuple(LEVELS)
 
     def __init__(self, side: int) -> None:
-        self.name, self._side = f"pathfinder{side}", side
-        self.tfds_reading = Reading(only_labels=True, shape=(side, side, 1))
+        self.name, self._side, self.shape = f"pathfinder{side}", side, (side, side, 1)
 
     def remotes(self, split: str, folder: Path) -> list[Remote]:
         raise DataError(
@@ -71,38 +71,46 @@ class Release(Dataset):
             for row, entry in enumerate(entries)
             if level.sizes[entry.image] == 0
         }
-        return Contents(self._decode(level, entries), {"label": CLASS_NAMES}, level.origin, skipped=empty)
+        return Contents(
+            self._pieces(level, entries),
+            len(entries),
+            {"label": CLASS_NAMES},
+            level.origin,
+            "Decoding",
+            lambda faults: _refuse(sorted(faults.values()), "cannot be read"),
+            skipped=empty,
+        )
 
-    def _decode(self, level: FolderFiles | ArchiveFiles, entries: Sequence[Entry]) -> Iterator[Rows]:
-        faults = []
-
-        def decode(rows: range) -> Rows:
-            images = np.zeros((len(rows), self._side, self._side, 1), np.uint8)
-            for image, row in zip(images, rows, strict=True):
-                try:
-                    if data := level.read(entries[row].image):
-                        image[..., 0] = self._pixels(data)
-                except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                    reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-                    faults.append(f"{entries[row].where}: {entries[row].image}: {reason}")
-            return {"image": images, "label": np.array([entries[row].label for row in rows], np.int32)}
-
-        pieces = ranges(len(entries), _PIXELS_PER_CHUNK // self._side**2)
+    def _pieces(self, level: FolderFiles | ArchiveFiles, entries: Sequence[Entry]) -> Iterator[Piece]:
         with contextlib.closing(level):
-            yield from chunks_in_parallel(decode, pieces, size=len(entries), title="Decoding")
-        _refuse(sorted(faults), "cannot be read")
+            for rows in ranges(len(entries), _PIXELS_PER_CHUNK // self._side**2):
+                own = entries[rows.start : rows.stop]
+                yield functools.partial(_decoded, self._side, own, [level.file(each.image) for each in own])
 
-    def _pixels(self, data: bytes) -> np.ndarray:
-        image = Image.open(io.BytesIO(data))
-        if image.size != (self._side, self._side):
-            raise ValueError(f"it is {image.width} x {image.height}, not {self._side} x {self._side}")
-        return np.asarray(image.convert("L"))
+
+def _decoded(side: int, entries: Sequence[Entry], files: Sequence[PhotoFile]) -> Chunk:
+    images, faults = np.zeros((len(files), side, side, 1), np.uint8), {}
+    for row, (entry, file) in enumerate(zip(entries, files, strict=True)):
+        try:
+            if data := file.read():
+                images[row, ..., 0] = _pixels(data, side)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+            faults[row] = f"{entry.where}: {entry.image}: {reason}"
+    return Chunk({"image": images, "label": np.array([entry.label for entry in entries], np.int32)}, faults)
+
+
+def _pixels(data: bytes, side: int) -> np.ndarray:
+    image = Image.open(io.BytesIO(data))
+    if image.size != (side, side):
+        raise ValueError(f"it is {image.width} x {image.height}, not {side} x {side}")
+    return np.asarray(image.convert("L"))
 
 
 def _entries(level: FolderFiles | ArchiveFiles) -> list[Entry]:
     names = sorted(name for name in level.sizes if re.fullmatch(r"metadata/[^/]+\.npy", name))
     entries = [
-        entry for name in names for entry in parse_metadata(level.read(name), f"{level.origin}/{name}")
+        entry for name in names for entry in parse_metadata(level.file(name).read(), f"{level.origin}/{name}")
     ]
     if not entries:
         raise DataError(f"{level.origin} has no metadata/N.npy that lists an image. Use the whole release.")
@@ -115,7 +123,7 @@ def _entries(level: FolderFiles | ArchiveFiles) -> list[Entry]:
 
 def _refuse(faults: Sequence[str], problem: str) -> None:
     if faults:
-        listed = "\n  ".join([*faults[:_FAULTS_SHOWN], *["..."] * (len(faults) > _FAULTS_SHOWN)])
+        listed = "\n  ".join([*faults[:_FAULTS_SHOWN], "..."] if len(faults) > _FAULTS_SHOWN else faults)
         raise DataError(
             f"{len(faults):,} listed images {problem}. Restore them, or remove their lines:\n  {listed}"
         )

@@ -3,13 +3,13 @@
 import os
 import tarfile
 import tempfile
-import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import cache_folder
+from input_pipeline.datasets.photo_files import PhotoFile
 
 
 class FolderFiles:
@@ -20,8 +20,8 @@ class FolderFiles:
         self.stats = dict(_walk(self.origin))
         self.sizes = {name: size for name, (size, _) in self.stats.items()}
 
-    def read(self, name: str) -> bytes:
-        return Path(self.origin, name).read_bytes()
+    def file(self, name: str) -> PhotoFile:
+        return PhotoFile(f"{self.origin}/{name}", self.sizes[name])
 
     def close(self) -> None:
         pass
@@ -47,7 +47,6 @@ class ArchiveFiles:
         self.origin = f"{archive}/{level_folder}"
         self.sizes: dict[str, int] = {}
         self._offsets: dict[str, int] = {}
-        self._lock = threading.Lock()
         self._spool = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
         bar = {"total": archive.stat().st_size, "desc": f"Reading {archive.name}", "delay": 1}
         try:
@@ -65,10 +64,9 @@ class ArchiveFiles:
                 self._offsets[name], self.sizes[name] = self._spool.tell(), member.size
                 self._spool.write(file.read())
 
-    def read(self, name: str) -> bytes:
-        with self._lock:
-            self._spool.seek(self._offsets[name])
-            return self._spool.read(self.sizes[name])
+    def file(self, name: str) -> PhotoFile:
+        self._spool.seek(self._offsets[name])
+        return PhotoFile(f"{self.origin}/{name}", self.sizes[name], data=self._spool.read(self.sizes[name]))
 
     def close(self) -> None:
         self._spool.close()

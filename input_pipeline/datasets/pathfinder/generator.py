@@ -1,16 +1,20 @@
 """Pathfinder images of our own making, for when the release is not at hand."""
 
+import functools
+
 import numpy as np
 
 from input_pipeline.base import hashing
 from input_pipeline.base.errors import whole_number
-from input_pipeline.base.parallel import chunks_in_parallel, ranges
+from input_pipeline.base.parallel import ranges
+from input_pipeline.base.schema import Rows
 from input_pipeline.datasets.pathfinder.lattice import Lattice
 from input_pipeline.datasets.pathfinder.layout import lay_out
 from input_pipeline.datasets.pathfinder.painting import Painter
 from input_pipeline.datasets.pathfinder.task import CLASS_NAMES, LEVELS, LOOKS, check_level, check_resolution
-from input_pipeline.sources.source import MAX_EXAMPLES, Rows, Source
-from input_pipeline.stores import store
+from input_pipeline.datasets.preparing import open_or_prepare
+from input_pipeline.sources.source import MAX_EXAMPLES, Source
+from input_pipeline.stores.contents import Chunk, Contents, Input
 
 _PIXELS_PER_CHUNK, _MOST_IMAGES_PER_CHUNK = 1 << 24, 4096
 
@@ -32,16 +36,13 @@ def pathfinder(resolution: int = 32, *, level: str = "hard", size: int = 200_000
     size, seed = whole_number("size", size, least=1, below=MAX_EXAMPLES + 1), whole_number("seed", seed)
     name, origin = f"generated_pathfinder{resolution}", f"generated: level {level}, seed {seed}"
 
-    def read() -> store.Contents:
+    def read() -> Contents:
+        generator = Generator(resolution, level, seed)
         per_chunk = min(_PIXELS_PER_CHUNK // resolution**2, _MOST_IMAGES_PER_CHUNK)
-        chunks = chunks_in_parallel(
-            Generator(resolution, level, seed), ranges(size, per_chunk), size=size, title="Generating"
-        )
-        return store.Contents(chunks, {"label": CLASS_NAMES}, origin, generated=True)
+        pieces = (functools.partial(generator.chunk, rows) for rows in ranges(size, per_chunk))
+        return Contents(pieces, size, {"label": CLASS_NAMES}, origin, "Generating", generated=True)
 
-    settings = store.Input(origin, read)
-    path = store.store_path(name, level, [size, seed])
-    return store.open_or_prepare(path, name, find=lambda: settings, fetch=lambda: settings)
+    return open_or_prepare(name, level, [size, seed], fetch=lambda: Input(origin, read))
 
 
 class Generator:
@@ -52,6 +53,9 @@ class Generator:
         self._key = hashing.named_key(f"pathfinder/{side}/{level}/{seed}")
         lattices = [Lattice(side, LOOKS[side], margin) for margin in LOOKS[side].margins]
         self._styles = [(lattice, Painter(lattice)) for lattice in lattices]
+
+    def chunk(self, indices: range) -> Chunk:
+        return Chunk(self(indices))
 
     def __call__(self, indices: range) -> Rows:
         a, b = hashing.fold(self._key, np.array(indices, np.uint32))

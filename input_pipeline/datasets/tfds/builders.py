@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from input_pipeline.datasets.tfds.records import image_field, tfds
 _log = logging.getLogger(__name__)
 
 
-def download_and_prepare(name: Name, data_dir: Path) -> Path:
-    """Returns the prepared folder."""
+def download_and_prepare(name: Name, data_dir: Path, our_names: Sequence[str]) -> Path:
+    """Returns the prepared folder. `our_names` are offered too, where `name` is unknown."""
     with _without_googles_bucket():
-        builder = _builder(name, download_folder(data_dir, "tfds"))
+        builder = _builder(name, download_folder(data_dir, "tfds"), our_names)
         image_field(builder.info)
         manual_dir = data_dir / "downloads/manual"
         by_hand = " ".join((builder.MANUAL_DOWNLOAD_INSTRUCTIONS or "").split())
@@ -39,15 +39,15 @@ def download_and_prepare(name: Name, data_dir: Path) -> Path:
     return Path(builder.data_path)
 
 
-def _builder(name: Name, data_dir: Path) -> Any:
-    from input_pipeline.datasets import NAMES
-
+def _builder(name: Name, data_dir: Path, our_names: Sequence[str]) -> Any:
     # Asked for a name that it lacks, TFDS would search the network for a near match.
     known = tfds.list_builders(with_community_datasets=False)
     if name.dataset not in known:
-        near = difflib.get_close_matches(name.dataset, {*NAMES, *known}, n=1)
+        near = difflib.get_close_matches(name.dataset, {*our_names, *known}, n=1)
         guess = (
-            f"Did you mean {near[0]!r}?" if near else f"Try {', '.join(NAMES)}, or see the TFDS catalogue."
+            f"Did you mean {near[0]!r}?"
+            if near
+            else f"Try {', '.join(our_names)}, or see the TFDS catalogue."
         )
         raise ValueError(f"Unknown data set '{name}': it is no folder, and no name that TFDS knows. {guess}")
     kind = tfds.builder_cls(name.dataset)

@@ -1,21 +1,21 @@
 """From a TFDS split to a store's contents: which fields are kept, and how its images are."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
-from input_pipeline.base.parallel import chunks_in_parallel
-from input_pipeline.datasets.photo_files import PhotoFile, PhotoPiece, checked_chunks
-from input_pipeline.datasets.tfds.dataset import Reading
+from input_pipeline.base.schema import Rows
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, checked_photos, refuse_bad_files
 from input_pipeline.datasets.tfds.prepared import Prepared
 from input_pipeline.datasets.tfds.records import features_of, image_field, read_chunks, tfds
 from input_pipeline.photos.decode import open_image
-from input_pipeline.sources.source import Rows
-from input_pipeline.stores.store import Contents
+from input_pipeline.stores.contents import Chunk, Contents, Piece
 
 _MOST_PIXELS_TO_UNPACK = 128 * 128  # larger colour images stay encoded, as photos do
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -23,7 +23,9 @@ _RESERVED = {"id": "source_id", "mask": "source_mask", "image": "source_image"}
 _FILE_NAMES = ("file_name", "image/filename", "filename")
 
 
-def read_contents(prepared: Prepared, split: str, reading: Reading) -> Contents:
+def read_contents(
+    prepared: Prepared, split: str, options: PhotoOptions, only_labels: bool, shape: tuple[int, ...] | None
+) -> Contents:
     origin = buckets.shown(prepared.folder)
     try:
         info = tfds.builder_from_directory(prepared.folder).info
@@ -32,30 +34,32 @@ def read_contents(prepared: Prepared, split: str, reading: Reading) -> Contents:
         raise DataError(f"TFDS cannot open {origin}: {reason}. Prepare or copy it again.") from error
     features, names = features_of(info), _kept_names(info)
     labels = {ours: features[theirs] for ours, theirs in names.items() if _is_class(features[theirs])}
-    others = [name for name in names if name != "image" and (name in labels or not reading.only_labels)]
+    others = [name for name in names if name != "image" and (name in labels or not only_labels)]
+    image, size = features[names["image"]], info.splits[split].num_examples
+    shape, encoded = shape or image.shape, isinstance(image, tfds.features.Image)
+    as_photos = encoded and (
+        None in shape or (shape[2] == 3 and math.prod(shape[:2]) > _MOST_PIXELS_TO_UNPACK)
+    )
+    options = options._replace(use_exif=bool(options.use_exif))  # TFDS ignores the tag
+    decode = functools.partial(checked_photos, options) if as_photos else functools.partial(_unpacked, shape)
 
-    def pieces() -> Iterator[tuple[PhotoPiece, np.ndarray]]:
+    def pieces() -> Iterator[Piece]:
         start = 0
         for chunk in read_chunks(info, prepared.folder, split, names):
-            rows = range(start, start + len(chunk["image"]))
+            rows = range(start, start := start + len(chunk["image"]))
+            fields = {name: _stored(chunk[name], is_class=name in labels) for name in others}
+            if not encoded:
+                yield functools.partial(Chunk, {"image": chunk["image"], **fields})
+                continue
             named = next((chunk[name] for name in _FILE_NAMES if name in chunk), None)
             paths = (f"{split}[{row}]" for row in rows) if named is None else map(_text, named)
             files = [PhotoFile(path, len(x), data=x) for path, x in zip(paths, chunk["image"], strict=True)]
-            fields = {name: _stored(chunk[name], is_class=name in labels) for name in others}
-            yield PhotoPiece(start, files, fields), chunk["image"]
-            start = rows.stop
+            yield functools.partial(decode, files, fields)
 
-    shape, size = reading.shape or features[names["image"]].shape, info.splits[split].num_examples
-    skipped: dict[int, str] = {}
-    encoded = isinstance(features[names["image"]], tfds.features.Image)
-    if encoded and (None in shape or (shape[2] == 3 and math.prod(shape[:2]) > _MOST_PIXELS_TO_UNPACK)):
-        options = reading.options._replace(use_exif=bool(reading.options.use_exif))  # TFDS ignores the tag
-        chunks = checked_chunks((piece for piece, _ in pieces()), size, options, skipped)
-    elif encoded:
-        chunks = _unpacked((piece for piece, _ in pieces()), shape, size, skipped)
-    else:
-        chunks = ({"image": images, **piece.fields} for piece, images in pieces())
-    return Contents(chunks, {k: v.names for k, v in labels.items()}, origin, skipped=skipped)
+    contents = Contents(pieces(), size, {k: v.names for k, v in labels.items()}, origin, "Decoding")
+    if as_photos:
+        return dataclasses.replace(contents, check_faults=functools.partial(refuse_bad_files, options, size))
+    return contents
 
 
 def _kept_names(info: Any) -> dict[str, str]:
@@ -92,22 +96,17 @@ def _text(value: bytes) -> str:
     return value.decode(errors="surrogateescape")
 
 
-def _unpacked(
-    pieces: Iterable[PhotoPiece], shape: tuple[int, ...], size: int, skipped: dict[int, str]
-) -> Iterator[Rows]:
-    def unpack(piece: PhotoPiece) -> Rows:
-        images = np.zeros((len(piece.files), *shape), np.uint8)
-        for row, (out, file) in enumerate(zip(images, piece.files, strict=True), piece.first_row):
-            if not file.size:
-                skipped[row] = f"{file.path}: the file is empty"
-                continue
-            try:
-                image = open_image(file.data)
-                if (image.height, image.width) != shape[:2]:
-                    raise ValueError(f"it is {image.height} x {image.width}, not {shape[0]} x {shape[1]}")
-                out[...] = np.asarray(image.convert(_MODES[shape[2]])).reshape(shape)
-            except Exception as error:  # decoders raise many kinds
-                raise DataError(f"Cannot decode {file.path}: {error}. Prepare the TFDS copy again.") from None
-        return {"image": images, **piece.fields}
-
-    return chunks_in_parallel(unpack, pieces, size=size, title="Decoding")
+def _unpacked(shape: tuple[int, ...], files: Sequence[PhotoFile], fields: Rows) -> Chunk:
+    images, faults = np.zeros((len(files), *shape), np.uint8), {}
+    for row, file in enumerate(files):
+        if not file.size:
+            faults[row] = f"{file.path}: the file is empty"
+            continue
+        try:
+            image = open_image(file.data)
+            if (image.height, image.width) != shape[:2]:
+                raise ValueError(f"it is {image.height} x {image.width}, not {shape[0]} x {shape[1]}")
+            images[row] = np.asarray(image.convert(_MODES[shape[2]])).reshape(shape)
+        except Exception as error:  # decoders raise many kinds
+            raise DataError(f"Cannot decode {file.path}: {error}. Prepare the TFDS copy again.") from None
+    return Chunk({"image": images, **fields}, faults)

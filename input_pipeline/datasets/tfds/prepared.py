@@ -30,7 +30,8 @@ class Name(NamedTuple):
         return cls(*match.groups()) if match and match[2] not in (".", "..") else None
 
     def __str__(self) -> str:
-        return self.dataset + f"/{self.config}" * bool(self.config) + f":{self.version}" * bool(self.version)
+        name = f"{self.dataset}/{self.config}" if self.config else self.dataset
+        return f"{name}:{self.version}" if self.version else name
 
 
 class Prepared(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import cache_folder
+from input_pipeline.base.schema import Rows
 from input_pipeline.interop.quiet_tensorflow import import_tensorflow
-from input_pipeline.sources.source import Rows
 
 tf = import_tensorflow()
 tfds = importlib.import_module("tensorflow_datasets")

@@ -1,9 +1,11 @@
 """The loops.
 
 Images are (count, H, W * C), of which `picks` names N.
-`axes` is (N, 2, 7): for the rows and for the columns, `program.Axis`.
+`axes` is (N, 2) records: each image's `down` and `across`, with the fields of a warp's `Axis`.
 `centre` and `scale` have a value for each element of an output row.
 """
+
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -45,12 +47,14 @@ def crop(
     """Crops and flips an image's bytes, then normalizes them."""
     height, width, moved = images.shape[1], images.shape[2], np.empty((out.shape[1], out.shape[2]), np.uint8)
     for n in range(len(picks)):
-        top, first_row, stop_row = axes[n, 0, 0], axes[n, 0, 2], axes[n, 0, 3]
-        left, sign, first, stop = axes[n, 1, 0], axes[n, 1, 1], axes[n, 1, 2], axes[n, 1, 3]
+        down, across = axes[n, 0], axes[n, 1]
+        left, sign, first, stop = across.offset, across.sign, across.first, across.stop
         moved.fill(0)
-        for y in range(first_row, stop_row if stop > first else 0):
+        for y in range(down.first, down.stop if stop > first else 0):
             to = y * moved.shape[1] + first * channels
-            start = (picks[n] * height + top + y) * width + (left + sign * first) * channels
+            start = (picks[n] * height + down.offset + down.sign * y) * width + (
+                left + sign * first
+            ) * channels
             if sign > 0:
                 copy_bytes(moved, to, images, start, (stop - first) * channels)
             elif channels == 3:  # a known size needs no call
@@ -64,13 +68,13 @@ def crop(
 
 
 @compiled
-def _taps(axis: ndarray, at: int) -> tuple[int, int, np.float32, np.float32]:
+def _taps(axis: Any, at: int) -> tuple[int, int, np.float32, np.float32]:
     """The two old pixels that make up a new one, and their weights."""
-    if not axis[2] <= at < axis[3]:
-        return axis[4], axis[4], np.float32(0), np.float32(0)
-    start, length, side = axis[4], axis[5], axis[6]
+    start, length, side = axis.box_start, axis.box_length, axis.resized_length
+    if not axis.first <= at < axis.stop:
+        return start, start, np.float32(0), np.float32(0)
     # Counted in 1 / (2 * side) of a pixel, as in resample.py.
-    centre = max((2 * (axis[0] + axis[1] * at) + 1) * length - side, 0)
+    centre = max((2 * (axis.offset + axis.sign * at) + 1) * length - side, 0)
     before, share = centre // (2 * side), np.float32(centre % (2 * side) / (2 * side))
     return start + before, start + min(before + 1, length - 1), np.float32(1) - share, share
 

@@ -117,7 +117,7 @@ def test_cifar(tmp_path, version, data):
     write_files(tmp_path, files | {name: data.draw(damaged(files[name], 200))})
     with right_or(ip.DataError):
         contents = CIFAR10.read("test", CIFAR10.find("test", tmp_path))
-        (rows,), names = contents.chunks, contents.label_names["label"]
+        (rows,), names = [piece().rows for piece in contents.pieces], contents.label_names["label"]
         assert rows["image"].shape == (len(rows["label"]), 32, 32, 3) and rows["image"].dtype == np.uint8
         assert all(isinstance(names[label], str) for label in rows["label"])
 

@@ -140,7 +140,9 @@ def test_the_classification_recipe(tmp_path):
         split: sum(int(batch["mask"].sum()) for batch in data.eval(split)) for split in data.eval_splits
     }
     assert counts == {"validation": 10, "test": 21} and len(data.train.source) == 90
-    assert repr(data.train.transform) == "chain(random_crop, normalize)"  # digits are not mirrored
+    assert (
+        repr(data.train.transform) == "chain(random_crop((28, 28), pad=3), normalize())"
+    )  # digits are not mirrored
     assert data.train[0]["image"].min() == -1 and data.info.num_classes == 10
 
 

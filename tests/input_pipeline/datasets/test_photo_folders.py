@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.sources.splits import tfds_order
+from input_pipeline.datasets.tfds.order import tfds_order
 from tests.helpers import write_files
 from tests.photos import encoded, scene, write_classes, write_photos
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
+from input_pipeline.execution.stage import Runs
+from input_pipeline.loading.loader import runner_of
 from tests.helpers import ONE_DEVICE, assert_same, python, small_source, write_idx
 from tests.photos import encoded, scene, write_classes
 
@@ -31,6 +33,10 @@ def loader_of(source, steps, batch_size=15, **options):
     return ip.Loader(source, batch_size, transform=ip.chain(*steps), sharding=ONE_DEVICE, **options)
 
 
+def is_fused(loader):
+    return not any(stage.runs is Runs.DEVICE for stage in runner_of(loader).stages)
+
+
 def assert_equals_plain(loader, tolerance):
     plain = jax.jit(loader.transform)
     for step, batch in enumerate(loader.iterate(stop=35)):
@@ -43,7 +49,7 @@ def assert_equals_plain(loader, tolerance):
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_fused_chain_equals_the_plain_one(name, channels):
     loader = loader_of(small_source(shape=(11, 13, channels)), CHAINS[name])
-    assert loader._maker.program
+    assert is_fused(loader)
     assert_equals_plain(loader, 1e-5 if name in ("bit", "shrink", "boxes") else 0)
 
 
@@ -51,7 +57,7 @@ def test_photos_are_normalized_and_mixed_by_the_same_loops(tmp_path):
     by_channel = ip.normalize(mean=(0.1, 0.5, 0.9), std=(0.2, 0.3, 0.4))
     steps = [ip.random_resized_crop(16), by_channel, ip.one_hot(2), ip.mixup(1.0)]
     loader = loader_of(ip.load(write_classes(tmp_path / "photos")), steps, 4)
-    assert loader._maker.program
+    assert is_fused(loader)
     assert_equals_plain(loader, 1e-5)
 
 
@@ -66,7 +72,7 @@ def test_photos_are_normalized_and_mixed_by_the_same_loops(tmp_path):
     ],
 )
 def test_other_chains_take_the_plain_path(steps):
-    assert loader_of(small_source(), steps)._maker.program is None
+    assert not is_fused(loader_of(small_source(), steps))
 
 
 @pytest.mark.parametrize(

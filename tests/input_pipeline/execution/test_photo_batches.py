@@ -65,6 +65,6 @@ def test_a_transform_that_would_fail_later_is_refused_at_the_start(tmp_path, tra
 
 def test_photos_get_the_imagenet_crops(tmp_path):
     data = ip.recipes.classification(write_classes(tmp_path / "photos"), batch_size=8)
-    assert repr(data.train.transform) == "chain(random_resized_crop, random_flip, normalize)"
+    assert repr(data.train.transform) == "chain(random_resized_crop(224), random_flip(), normalize())"
     (batch,) = data.eval("test")
     assert batch["image"].shape == (8, 224, 224, 3) and batch["mask"].sum() == 2

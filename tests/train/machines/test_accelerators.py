@@ -9,15 +9,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import configs
-from input_pipeline.execution.placement import Placement
-from input_pipeline.orders.sampler import TrainSampler
 from tests.photos import write_classes
-from tests.training import logged, shipped_config, small_config, write_all_data
-from train import finished
+from tests.training import logged, small_config, write_all_data
+from train import finished, shipped_config
 from train.errors import RunError
 from train.learning.learner import Learner
 from train.machines import cluster
@@ -25,7 +22,7 @@ from train.machines.stopping import Stopped, StopRequests
 from train.records import checkpoints
 from train.records.reports import Reports
 from train.run import train_and_evaluate
-from train.tasks import create_task
+from train.tasks.catalogue import create_task
 
 CONFIGS = sorted(file.stem for file in Path(configs.__file__).parent.glob("[!_]*.py"))
 SRUN = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "2"}
@@ -84,39 +81,6 @@ def test_the_environment_decides_whether_to_join(monkeypatch, no_network, enviro
 def test_wrong_cluster_flags(flags, message):
     with pytest.raises(RunError, match=message):
         cluster.join(*flags)
-
-
-def test_256_hosts_cover_each_batch_once_and_plan_only_their_share(monkeypatch):
-    class Device:
-        platform = "tpu"
-
-    devices, batch_size = [Device() for _ in range(1024)], 8192
-
-    class HostView(jax.sharding.Sharding):
-        """A host's four chips lie apart in the mesh."""
-
-        def __init__(self, host):
-            super().__init__()
-            self.host = host
-
-        device_set = frozenset(devices)
-
-        def shard_shape(self, shape):
-            return (shape[0] // len(devices),)
-
-        def addressable_devices_indices_map(self, _):
-            return {devices[n]: (slice(8 * n, 8 * n + 8),) for n in range(self.host, len(devices), 256)}
-
-    whole = TrainSampler(1_281_167, batch_size, 0, np.arange(batch_size))(156)  # it spans two epochs
-    covered = np.zeros(batch_size, int)
-    for host in range(256):
-        rows = Placement(HostView(host), batch_size).rows
-        sampler = TrainSampler(1_281_167, batch_size, 0, rows)
-        ids, draws, _ = sampler(156)
-        assert (ids == whole.ids[rows]).all() and (draws == whole.draws[rows]).all()
-        assert len(sampler._plan_block(0).ids) / sampler._steps_per_block == len(rows) == batch_size // 256
-        covered[rows] += 1
-    assert (covered == 1).all()
 
 
 @pytest.mark.usefixtures("quick_compiling")

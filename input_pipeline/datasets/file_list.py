@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.datasets.named.published import without_skipped
-from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents
-from input_pipeline.sources.arrays import ArraySource, from_arrays
-from input_pipeline.sources.source import Source, digest_of
-from input_pipeline.stores import store
+from input_pipeline.base.hashing import digest_of
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents, stamps_of
+from input_pipeline.datasets.preparing import open_or_prepare, without_skipped
+from input_pipeline.sources.arrays import from_arrays
+from input_pipeline.sources.source import Source
+from input_pipeline.sources.stored import ColumnSource
+from input_pipeline.stores.contents import Input
 
 
 def from_files(
@@ -44,16 +46,18 @@ def from_files(
             f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."
         )
     options = PhotoOptions(store_size, skip_bad_files, use_exif).checked()
-    found = store.Input(digest_of(files), lambda: photo_contents(files, options, origin="a list of files"))
-    path = store.store_path("files", "list", [[file.path for file in files], options])
-    photos = store.open_or_prepare(path, "files", find=lambda: found, fetch=lambda: found)
+    found = Input(
+        digest_of(stamps_of(files)), lambda: photo_contents(files, options, origin="a list of files")
+    )
+    identity = [[file.path for file in files], options.identity]
+    photos = open_or_prepare("files", "list", identity, fetch=lambda: found)
     return without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))
 
 
-def _with_fields(photos: ArraySource, extra: ArraySource) -> ArraySource:
+def _with_fields(photos: ColumnSource, extra: ColumnSource) -> ColumnSource:
     """They are kept out of the store, so that new labels need no new copy of the photos."""
     about: Any = {"num_classes": extra.info.num_classes, "label_names": extra.info.label_names}
-    return ArraySource(
+    return ColumnSource(
         {**photos.columns, **extra.columns},
         dataclasses.replace(photos.info, fields={**photos.info.fields, **extra.info.fields}, **about),
         digest_of(photos.digest, extra.digest),

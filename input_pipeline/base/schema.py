@@ -1,0 +1,85 @@
+"""The words for what data holds, which every layer shares."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Rows = dict[str, np.ndarray]
+
+
+class Field(NamedTuple):
+    """The shape and type of one example's value."""
+
+    shape: tuple[Any, ...]  # None for the height and width of photos that differ in size
+    dtype: np.dtype
+
+
+class Role(enum.Enum):
+    """How a field follows the geometric transforms. One that has no role stays as it is."""
+
+    IMAGE = "image"  # it moves, and resizing blends its pixels
+
+
+class Picked(NamedTuple):
+    """Stands for `array[rows]`."""
+
+    array: np.ndarray
+    rows: np.ndarray
+
+
+ANY_PHOTO = Field((None, None, 3), np.dtype(np.uint8))
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """What a source holds.
+
+    Attributes:
+        name: The data set's name, for logs and results.
+        fields: Each field's shape and dtype.
+        num_classes: How many values "label" can take, or None where that is not known.
+        label_names: The class names of each label field that has them.
+        origin: Where the data came from.
+        generated: Whether we made the data, instead of reading a publisher's.
+        encoded: Whether the images are photos, which are decoded and cropped one by one when read.
+        in_place: Whether the examples are read from a user's object, with nothing known ahead.
+        skipped: The files left out and why, by their position in the whole split.
+        store: The folder that the examples are read from, if any.
+        roles: The fields that geometric transforms move, and how.
+    """
+
+    name: str
+    fields: Mapping[str, Field]
+    num_classes: int | None = None
+    label_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    origin: str = ""
+    generated: bool = False
+    encoded: bool = False
+    in_place: bool = False
+    skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    store: Path | None = None
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=lambda: {"image": Role.IMAGE})
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The names of "label"'s classes, or their numbers where they have none."""
+        if "label" in self.label_names:
+            return list(self.label_names["label"])
+        return None if self.num_classes is None else [str(n) for n in range(self.num_classes)]
+
+
+def fields_of(rows: Mapping[str, Any]) -> dict[str, Field]:
+    """Text of any length counts as one type."""
+    return {
+        name: Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
+        for name, array in rows.items()
+    }
+
+
+def bytes_in_a_row(fields: Mapping[str, Field]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())

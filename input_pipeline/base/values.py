@@ -1,0 +1,54 @@
+"""Values: frozen objects that compare by their arguments, pickle, and print as the call that made them."""
+
+import dataclasses
+import inspect
+from typing import Any, dataclass_transform
+
+import numpy as np
+
+
+@dataclass_transform(frozen_default=True)
+class Value:
+    """Each subclass is a frozen dataclass. One that users call like a function is named like one."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    def __init__(self) -> None:
+        """Each subclass gets its own. Type checkers take this for that of one with no fields."""
+
+    def __post_init__(self) -> None:
+        for name, argument in self._arguments().items():
+            object.__setattr__(self, name, _frozen(argument))
+        self.check()
+
+    def check(self) -> None:
+        """Raises ValueError for arguments that make no sense."""
+
+    def _arguments(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}  # type: ignore[arg-type]
+
+    def _compared(self) -> tuple[Any, ...]:
+        return tuple(self._arguments().values())
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._compared() == other._compared()
+
+    def __hash__(self) -> int:
+        return hash((type(self), self._compared()))
+
+    def __repr__(self) -> str:
+        shown = []
+        for place, each in enumerate(inspect.signature(type(self)).parameters.values()):
+            if type(argument := getattr(self, each.name)) is type(each.default) and argument == each.default:
+                continue
+            text = argument.__name__ if inspect.isfunction(argument) else repr(argument)
+            shown.append(text if place == 0 and each.kind != each.KEYWORD_ONLY else f"{each.name}={text}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _frozen(argument: Any) -> Any:
+    """Lists and arrays become tuples, which nobody can change later."""
+    if hasattr(argument, "__array__") and not isinstance(argument, np.generic):
+        argument = np.asarray(argument).tolist()
+    return tuple(map(_frozen, argument)) if isinstance(argument, list | tuple) else argument

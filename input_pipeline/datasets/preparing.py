@@ -1,0 +1,84 @@
+"""The cache of stores: finding an input's store there, or preparing it once for all processes."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+import filelock
+import numpy as np
+
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.folders import cache_folder
+from input_pipeline.base.hashing import digest_of
+from input_pipeline.sources.source import Source
+from input_pipeline.sources.stored import ColumnSource, stored_source
+from input_pipeline.stores.contents import Input
+from input_pipeline.stores.store import write_store
+
+_LEAST_TO_PRECOMPILE_FOR = 1000  # examples; preparing fewer is otherwise instant
+
+_log = logging.getLogger(__name__)
+
+
+def open_or_prepare(
+    name: str,
+    split: str,
+    identity: object,
+    *,
+    fetch: Callable[[], Input],
+    find: Callable[[], Input | None] | None = None,
+    check: bool = True,
+) -> ColumnSource:
+    """Opens a split's store, first building it if it is missing, damaged or out of date.
+
+    Args:
+        name: The data set's name.
+        split: The split's.
+        identity: Tells apart inputs of one name, such as two users' folders. It is hashed as JSON
+            into the store's path, so a change in its form orphans every store that users have.
+        fetch: Gets the input, or says how to.
+        find: Looks for the input on disk, where `fetch` would do more. A whole store outlives its input.
+        check: Whether to compare an existing store with its input.
+    """
+    path, find = cache_folder() / "stores" / name / f"{split}-{digest_of(identity)[:16]}", find or fetch
+    found = find() if check else None
+    with contextlib.suppress(DataError):
+        return stored_source(path, stamp=found.stamp if found else None)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock"):
+            found = found or find()  # whoever held the lock may have downloaded it
+            try:
+                return stored_source(path, stamp=found.stamp if found else None)
+            except DataError as error:
+                fault = f"{error} " if path.exists() else ""
+            try:
+                found = found or fetch()
+            except DataError as error:
+                raise DataError(f"{fault}{error}") from None
+            _log.info("%sPreparing %s in %s", fault, name, path)
+            write_store(path, name, found)
+            source = stored_source(path)
+    except OSError as error:
+        raise DataError(
+            f"Could not prepare {name} in {path.parent}: {error}. If the disk is full or read-only, "
+            "set INPUT_PIPELINE_CACHE to another folder."
+        ) from error
+    if len(source) >= _LEAST_TO_PRECOMPILE_FOR:
+        from input_pipeline.execution.fused.precompiling import precompile  # Numba is slow to import
+
+        precompile(source)
+    return source
+
+
+def without_skipped(whole: Source, rows: range) -> Source:
+    skipped = {row: file for row, file in whole.info.skipped.items() if row in rows}
+    if not skipped:
+        return whole.select(slice(rows.start, rows.stop))
+    _log.warning(
+        "%s: left out %d file(s), listed in info.skipped, such as %s",
+        whole.info.name,
+        len(skipped),
+        min(skipped.values()),
+    )
+    return whole.select(np.setdiff1d(rows, list(skipped)))

@@ -1,0 +1,47 @@
+"""The one place that decides how a chain runs."""
+
+from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw
+from input_pipeline.execution.fused.stages import fuse
+from input_pipeline.execution.placement import Placement
+from input_pipeline.execution.reading import Pad, Read
+from input_pipeline.execution.stage import Stage
+from input_pipeline.sources.source import Source
+from input_pipeline.transforms.base import Transform, links_of, split_geometric
+
+
+def cut_stages(
+    source: Source,
+    transform: Transform,
+    placement: Placement,
+    *,
+    raw: bool = False,
+    padded: bool = False,
+    num_threads: int | None = None,
+) -> list[Stage]:
+    """The stages from a step's ids to its batch.
+
+    Args:
+        source: The examples.
+        transform: The chain.
+        placement: Where the rows go.
+        raw: Whether to end at the pair that `transform` takes, for the user's own `jit`.
+        padded: Whether the order may give padding.
+        num_threads: The user's choice, if any.
+    """
+    read = Read(source, num_threads)
+    fields, links = read.fields, links_of(transform)
+    prepare: list[Stage] = []
+    if source.info.encoded:
+        from input_pipeline.execution.decoding import Decode  # OpenCV is slow to import
+
+        geometric, links = split_geometric(links)
+        prepare.append(decode := Decode(source, geometric, num_threads))
+        fields = fields | {"image": decode.field}
+    if padded:
+        prepare.append(Pad())
+    fusable = placement.is_one_cpu and not raw and list(source.info.roles) == ["image"]
+    if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
+        read = Read(source, num_threads, leave=fused.picks)
+        return [*fused.planning, read, *prepare, *fused.host, Transfer(placement)]
+    stages = [read, *prepare, TransferRaw(placement, len(transform.steps) - len(links), source.info.roles)]
+    return stages if raw else [*stages, OnDevice(transform, placement)]

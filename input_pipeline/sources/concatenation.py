@@ -1,0 +1,47 @@
+"""Joining sources."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.hashing import digest_of
+from input_pipeline.base.schema import ANY_PHOTO, Rows
+from input_pipeline.sources.source import Source
+
+
+class Concatenation(Source):
+    """Several sources with the same fields, end to end."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        info = parts[0].info
+        if info.encoded and len({part.info.fields["image"] for part in parts}) > 1:
+            info = dataclasses.replace(info, fields={**info.fields, "image": ANY_PHOTO})
+        super().__init__(sum(map(len, parts)), info)
+        for fields in (part.info.fields for part in parts):
+            if ({**fields, "image": info.fields["image"]} if info.encoded else fields) != info.fields:
+                raise DataError(
+                    f"Cannot join splits whose fields differ: {info.fields} and {fields}. Load each alone."
+                )
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts[:-1])])
+
+    def _by_part(self, ids: np.ndarray) -> tuple[list[tuple[Source, np.ndarray]], np.ndarray]:
+        """Each part with its own ids, and the order that puts their rows back as `ids` has them."""
+        owners = np.searchsorted(self._starts, ids, side="right") - 1
+        shares = [(part, ids[owners == n] - self._starts[n]) for n, part in enumerate(self._parts)]
+        return shares, np.argsort(np.argsort(owners, kind="stable"))
+
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
+        shares, back = self._by_part(ids)
+        pieces = [part.read(own, fields) for part, own in shares]
+        return {name: np.concatenate([piece[name] for piece in pieces])[back] for name in fields}
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        shares, back = self._by_part(ids)
+        known = [sizes for part, own in shares if (sizes := part.photo_sizes(own)) is not None]
+        return np.concatenate(known)[back] if len(known) == len(shares) else None
+
+    def _digest(self) -> str:
+        return digest_of(*(part.digest for part in self._parts))

@@ -1,0 +1,48 @@
+"""Sources over columns, such as a store's."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.base.schema import Info
+from input_pipeline.sources.source import Source
+from input_pipeline.stores.columns import Column
+from input_pipeline.stores.store import open_store
+
+
+class ColumnSource(Source):
+    """With `reopen`, it reaches another process, such as one of Grain's workers, as that call."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        info: Info,
+        digest: str,
+        *,
+        reopen: Callable[[], Source] | None = None,
+    ) -> None:
+        super().__init__(len(next(iter(columns.values()))), info)
+        self.columns, self._known_digest, self._reopen = columns, digest, reopen
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (self._reopen, ()) if self._reopen else super().__reduce_ex__(protocol)
+
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> dict[str, Any]:
+        columns = self.columns
+        return {
+            name: columns[name].pick(ids) if name in leave else columns[name].read(ids) for name in fields
+        }
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        return self.columns["image"].photo_sizes(ids)
+
+    def _digest(self) -> str:
+        return self._known_digest
+
+
+def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
+    """Raises DataError if the store is damaged, or was made from an input with another `stamp`."""
+    return ColumnSource(*open_store(path, stamp=stamp), reopen=functools.partial(stored_source, path))

@@ -1,0 +1,96 @@
+"""Columns as files: rows of one shape, or blobs of bytes with a table of where each ends."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.schema import Field, Rows, fields_of
+from input_pipeline.photos.photo import PHOTO
+from input_pipeline.stores.columns import ArrayColumn, BlobColumn, Column, PhotoColumn, TextColumn
+
+# A column of photos takes three files: "image" for their bytes, and these.
+_FORM, PATH = "photo/form", "photo/path"
+_END = np.dtype("<i8")
+_TEXT_KINDS = {"U": "text", "S": "bytes"}
+
+
+def write_columns(folder: Path, chunks: Iterable[Rows]) -> tuple[int, dict[str, Any]]:
+    """Returns the number of rows, and each column's entry for the manifest."""
+    size = 0
+    writers: dict[str, _Writer] = {}
+    for chunk in map(_with_photos_apart, chunks):
+        fields = fields_of(chunk)
+        writers = writers or {
+            name: _Writer(folder / str(n), field) for n, (name, field) in enumerate(fields.items())
+        }
+        if fields != (first := {name: writer.field for name, writer in writers.items()}):
+            raise DataError(f"The examples change form after {size:,}: from {first} to {fields}.")
+        for name, writer in writers.items():
+            writer.append(chunk[name])
+        size += len(next(iter(chunk.values())))
+    if not size:
+        raise DataError("The input holds no examples. Check that its files are whole.")
+    return size, {name: writer.finish() for name, writer in writers.items()}
+
+
+def _with_photos_apart(rows: Rows) -> Rows:
+    if "image" not in rows or (photos := rows["image"]).dtype != PHOTO:
+        return rows
+    parts = {"image": photos["data"], _FORM: PhotoColumn.forms_of(photos), PATH: photos["path"]}
+    return parts | {name: values for name, values in rows.items() if name != "image"}
+
+
+class _Writer:
+    def __init__(self, path: Path, field: Field) -> None:
+        self.field, self._path, self._hasher = field, path, hashlib.sha256()
+        self._lengths: list[np.ndarray] = []
+
+    def append(self, rows: np.ndarray) -> None:
+        if rows.dtype.kind == "U":
+            rows = np.char.encode(rows, errors="surrogateescape")
+        rows = rows.astype(object) if rows.dtype.kind == "S" else rows
+        if rows.dtype.hasobject:
+            self._lengths.append(np.array([len(blob) for blob in rows], _END))
+        with self._path.open("ab") as file:
+            for data in rows if rows.dtype.hasobject else [np.ascontiguousarray(rows).data]:
+                self._hasher.update(data)
+                file.write(data)
+
+    def finish(self) -> dict[str, Any]:
+        if self._lengths:
+            self.append(np.concatenate(self._lengths).cumsum(dtype=_END))
+        # Named by content, so a reader racing a rebuild cannot pair an old manifest with new data.
+        sha256 = self._hasher.hexdigest()
+        file = self._path.rename(f"{self._path}-{sha256[:16]}.bin")
+        dtype = _TEXT_KINDS.get(self.field.dtype.kind, "blob") if self._lengths else self.field.dtype.str
+        return {"file": file.name, "sha256": sha256, "shape": self.field.shape, "dtype": dtype}
+
+
+def open_columns(folder: Path, entries: Mapping[str, Any], size: int) -> dict[str, Column]:
+    """Raises ValueError if a file's length is not what its entry says."""
+    columns = {name: _mapped(folder, entry, size) for name, entry in entries.items()}
+    if _FORM not in columns:
+        return columns
+    photos = PhotoColumn(columns.pop("image"), columns.pop(_FORM), columns.pop(PATH))
+    return {"image": photos, **columns}
+
+
+def _mapped(folder: Path, entry: dict[str, Any], size: int) -> Column:
+    file = folder / Path(entry["file"]).name
+    data = np.asarray(np.memmap(file, np.uint8, "r"))
+    kind = next((kind for kind, name in _TEXT_KINDS.items() if name == entry["dtype"]), None)
+    if kind or entry["dtype"] == "blob":
+        table = size * _END.itemsize
+        ends = data[-table:].view(_END)
+        if len(ends) == size and ends[-1] == len(data) - table:
+            return TextColumn(data, ends, np.dtype(kind)) if kind else BlobColumn(data, ends)
+    else:
+        dtype, shape = np.dtype(entry["dtype"]), (size, *entry["shape"])
+        if not dtype.hasobject and len(data) == math.prod(shape) * dtype.itemsize:
+            return ArrayColumn(data.view(dtype).reshape(shape))
+    raise ValueError(f"{file.name} does not hold {size:,} whole rows")

@@ -1,0 +1,44 @@
+"""What goes into a store: pieces that are made apart from one another, and written in order."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from input_pipeline.base.schema import Rows
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows. One with a fault only holds a place, so that slices fall where the publisher's do."""
+
+    rows: Rows
+    faults: Mapping[int, str] = {}  # by the row's place in this chunk
+
+
+# It shares nothing with other pieces, and pickles, so any thread or process may run it, or run it again.
+Piece = Callable[[], Chunk]
+RunPieces = Callable[[Iterable[Piece]], Iterator[Chunk]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """Only a few pieces are held at once, so a store may be larger than memory."""
+
+    pieces: Iterable[Piece]
+    size: int
+    label_names: Mapping[str, Sequence[str]]
+    origin: str
+    activity: str = "Preparing"  # the progress bar's title
+    # Given every fault at the end, it raises unless those rows may be left out.
+    check_faults: Callable[[Mapping[int, str]], None] = lambda _: None
+    skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)  # rows known ahead to be left out
+    generated: bool = False
+    num_classes: int | None = None  # where the classes have no names
+    digest: str | None = None  # a copy keeps its source's
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """A store's input: `stamp` is cheap to take and changes when the input does."""
+
+    stamp: str
+    read: Callable[[], Contents]

@@ -1,0 +1,26 @@
+"""What a train loop needs beside batches. Ours uses these, and nothing that is not public."""
+
+from input_pipeline.base.buckets import address_of, fetch_file, local_path, publish_file, shown
+from input_pipeline.base.errors import unknown_name, whole_number
+from input_pipeline.datasets.folder_tree import photos_under
+from input_pipeline.datasets.load import is_path
+from input_pipeline.datasets.named.catalogue import NAMES
+from input_pipeline.interop.contact_sheet import contact_sheet
+from input_pipeline.interop.quiet_tensorflow import import_tensorflow
+from input_pipeline.loading.position import OtherStreamError
+
+__all__ = [
+    "NAMES",
+    "OtherStreamError",
+    "address_of",
+    "contact_sheet",
+    "fetch_file",
+    "import_tensorflow",
+    "is_path",
+    "local_path",
+    "photos_under",
+    "publish_file",
+    "shown",
+    "unknown_name",
+    "whole_number",
+]

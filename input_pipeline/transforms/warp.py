@@ -1,0 +1,108 @@
+"""What the geometric transforms do to each image, apart from the pixels themselves.
+
+They compose into one `Warp`. Arrays follow it under `jit` or in the fused loops, and photos while
+they are decoded, so a new geometric transform needs nothing new in any of the three.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PerImage = Any  # one number for the whole batch, or an array with one for each image, from NumPy or JAX
+
+
+class Resampling(enum.Enum):
+    NONE = enum.auto()
+    BILINEAR = enum.auto()
+    ANTIALIASED = enum.auto()  # shrinking averages, as Pillow's does
+    EXACT = enum.auto()  # bilinear; a photo is decoded at full size, and its pixels are not rounded
+
+
+class Axis(NamedTuple):
+    """A box of the old pixels is resized. New pixel i is then its pixel `offset + sign * i`."""
+
+    box_start: PerImage
+    box_length: PerImage
+    resized_length: PerImage
+    length: PerImage
+    offset: PerImage
+    sign: PerImage
+    first: PerImage  # new pixels outside first to stop are padding
+    stop: PerImage
+
+    @classmethod
+    def stretched(cls, box_start: PerImage, box_length: PerImage, length: PerImage) -> "Axis":
+        return cls(box_start, box_length, length, length, offset=0, sign=1, first=0, stop=length)
+
+    def cropped(self, start: PerImage, length: int) -> "Axis":
+        xp = _library(start, *self)
+        first, stop = (xp.minimum(xp.maximum(edge - start, 0), length) for edge in (self.first, self.stop))
+        return self._replace(length=length, offset=self.offset + self.sign * start, first=first, stop=stop)
+
+    def flipped(self, where: PerImage) -> "Axis":
+        xp = _library(where, *self)
+        return self._replace(
+            offset=xp.where(where, self.offset + self.sign * (self.length - 1), self.offset),
+            sign=xp.where(where, -self.sign, self.sign),
+            first=xp.where(where, self.length - self.stop, self.first),
+            stop=xp.where(where, self.length - self.first, self.stop),
+        )
+
+
+class Pass(NamedTuple):
+    """One resampling, or none, with the crops and flips after it."""
+
+    down: Axis
+    across: Axis
+    resampling: Resampling = Resampling.NONE
+    pad: int = 0  # the most by which its crops reach outside the resized box
+
+    def table(self, count: int) -> np.ndarray:
+        """int32 (count, 2, fields of an Axis): each image's `down` and `across`."""
+        table = np.empty((count, 2 * len(Axis._fields)), np.int32)
+        for column, values in enumerate((*self.down, *self.across)):
+            table[:, column] = values
+        return table.reshape(count, 2, len(Axis._fields))
+
+
+class Warp(NamedTuple):
+    """It starts as the images' size. Only a resize that follows other moves takes a second pass."""
+
+    height: PerImage  # after the passes
+    width: PerImage
+    passes: tuple[Pass, ...] = ()
+
+    @property
+    def last_pass(self) -> Pass:
+        if self.passes:
+            return self.passes[-1]
+        return Pass(Axis.stretched(0, self.height, self.height), Axis.stretched(0, self.width, self.width))
+
+    def cropped(self, top: PerImage, left: PerImage, size: tuple[int, int], pad: int = 0) -> "Warp":
+        """`top` and `left` count from the corner of the image padded with `pad` zeros."""
+        last = self.last_pass
+        down, across = last.down.cropped(top - pad, size[0]), last.across.cropped(left - pad, size[1])
+        return self._ending_with(last._replace(down=down, across=across, pad=last.pad + pad))
+
+    def mirrored(self, where: PerImage) -> "Warp":
+        """Left to right."""
+        return self._ending_with(self.last_pass._replace(across=self.last_pass.across.flipped(where)))
+
+    def resized(
+        self, size: tuple[PerImage, PerImage], resampling: Resampling, box: tuple[PerImage, ...] | None = None
+    ) -> "Warp":
+        """Stretches `box`, a top, left, height and width, or else the whole image."""
+        top, left, height, width = box or (0, 0, self.height, self.width)
+        new = Pass(Axis.stretched(top, height, size[0]), Axis.stretched(left, width, size[1]), resampling)
+        return Warp(*size, (*self.passes, new))
+
+    def _ending_with(self, last: Pass) -> "Warp":
+        return Warp(last.down.length, last.across.length, (*self.passes[:-1], last))
+
+
+def _library(*values: PerImage) -> Any:
+    """NumPy where it will do, so that under `jit` what is fixed stays known."""
+    return jnp if any(isinstance(each, jax.Array) for each in values) else np

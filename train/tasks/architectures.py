@@ -1,0 +1,31 @@
+"""Our `models` package, and classifiers by name or by import path."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from flax import nnx
+from ml_collections import ConfigDict
+
+from train import shipped
+from train.tasks.import_paths import resolve
+
+if TYPE_CHECKING:
+    import models
+else:
+    models = shipped.package("models")
+
+# Paths inside our `models`. A config offers those that it has arguments for, in a field of the same name.
+CLASSIFIERS = {
+    "convnet": "convnet:ConvNet",
+    "resnet": "resnet:ResNet",
+    "ssm": "state_space:StateSpaceModel",
+    "transformer": "transformer:Transformer",
+}
+
+
+def classifier(config: ConfigDict) -> Callable[..., nnx.Module]:
+    """What `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`."""
+    offered = {name: f"{models.__name__}.{path}" for name, path in CLASSIFIERS.items() if name in config}
+    arguments = config[config.model] if config.model in offered else config.get("model_args", {})
+    return functools.partial(resolve("model", offered.get(config.model, config.model), offered), **arguments)
