@@ -43,5 +43,9 @@ def cut_stages(
     if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
         read = Read(source, num_threads, leave=fused.picks)
         return [*fused.planning, read, *prepare, *fused.host, Transfer(placement)]
-    stages = [read, *prepare, TransferRaw(placement, len(transform.steps) - len(links), source.info.roles)]
-    return stages if raw else [*stages, OnDevice(transform, placement)]
+    steps_done, roles = len(transform.steps) - len(links), source.info.roles
+    if raw:
+        return [read, *prepare, TransferRaw(placement, steps_done, roles)]
+    # On one CPU device, `jit` takes NumPy rows faster than we can put them.
+    transfer = TransferRaw(None if placement.is_one_cpu else placement, steps_done, roles)
+    return [read, *prepare, transfer, OnDevice(transform, placement)]

@@ -27,15 +27,17 @@ class Transfer(Stage):
         return {name: self._placement.put(values) for name, values in rows.items()}
 
 
-class TransferRaw(Transfer):
-    """Gives the pair that a transform takes."""
+class TransferRaw(Stage):
+    """Gives the pair that a transform takes. With no `placement`, it leaves the transfer to `jit`."""
 
-    def __init__(self, placement: Placement, steps_done: int, roles: Mapping[str, Role]) -> None:
-        super().__init__(placement)
-        self._steps_done, self._roles = steps_done, tuple(roles.items())
+    name, runs = "transfer", Runs.TRANSFER
 
-    def __call__(self, rows: Rows, keys: np.ndarray) -> RawBatch:
-        return super().__call__(rows, keys), Draws(self._placement.put(keys), self._steps_done, self._roles)
+    def __init__(self, placement: Placement | None, steps_done: int, roles: Mapping[str, Role]) -> None:
+        self._placement, self._steps_done, self._roles = placement, steps_done, tuple(roles.items())
+
+    def __call__(self, rows: Rows, keys: np.ndarray) -> Any:
+        pair = rows, Draws(keys, self._steps_done, self._roles)
+        return jax.tree.map(self._placement.put, pair) if self._placement else pair
 
 
 class OnDevice(Stage):

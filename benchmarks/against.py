@@ -1,0 +1,65 @@
+"""Times our rows of `throughput` here and in another checkout, in turns, to show what a change costs."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.runner import Runner
+from benchmarks.workloads import CONTENDERS, OURS, WORKLOADS, Job
+
+_HERE = Path(__file__).resolve().parents[1]
+_STARTS = 3
+
+
+def _started(checkout: Path, job: Job, contender: str, *, only_start: bool = False) -> Runner:
+    sys.path.insert(0, str(checkout))  # the new process takes our path
+    try:
+        return Runner(job, contender, only_start=only_start)
+    finally:
+        sys.path.pop(0)
+
+
+def _row(job: Job, contender: str, other: Path, repeats: int) -> str:
+    checkouts = other, _HERE
+    starts: list[list[float]] = [[], []]
+    for _ in range(1 + _STARTS):  # the first prepares and compiles
+        for checkout, seconds in zip(checkouts, starts, strict=True):
+            seconds.append((runner := _started(checkout, job, contender, only_start=True)).first_batch)
+            runner.close()
+    runners = [_started(checkout, job, contender) for checkout in checkouts]
+    turns = [[runner.turn(1.0) for runner in runners] for _ in range(repeats)]
+    theirs, ours = map(statistics.median, zip(*turns, strict=True))
+    first = " / ".join(f"{statistics.median(seconds[1:]):.2f}" for seconds in starts)
+    peak = " / ".join(f"{runner.close():,.0f}" for runner in runners)
+    return (
+        f"| {job.name} | {contender} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} | {first} | {peak} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path, help="the other checkout")
+    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--data-dir", help="holds CIFAR-10 and MNIST")
+    parser.add_argument("--photos", required=True, help="class folders of JPEGs")
+    parser.add_argument("--repeats", type=int, default=15, help="turns of a second for each")
+    args = parser.parse_args()
+    if not (args.checkout / "input_pipeline/__init__.py").is_file():
+        parser.error(f"{args.checkout} is no checkout of this project.")
+    print(
+        "| Work | Loader | There | Here | Ratio | First batch, s | Peak, MB |\n|---|---|--:|--:|--:|--:|--:|"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.only:
+            job = Job(name, args.data_dir, None, args.photos, Path(scratch))
+            for contender in (OURS, *job.workload.others):
+                if CONTENDERS[contender][0].startswith("ours."):
+                    print(_row(job, contender, args.checkout.resolve(), args.repeats), flush=True)
+
+
+if __name__ == "__main__":
+    # New processes then run this file by its path. By name, they would look for it in the other checkout.
+    sys.modules[__name__].__spec__ = None
+    main()
