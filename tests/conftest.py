@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -8,7 +9,8 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from hypothesis import settings
-from jax.experimental.compilation_cache import compilation_cache
+
+from tests import compiling
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -27,23 +29,20 @@ def isolated(tmp_path, monkeypatch):
         yield
 
 
-@pytest.fixture
-def quick_compiling(tmp_path_factory, monkeypatch):
-    """For tests that train: tiny models spend their time compiling, often the same programs."""
-    options = {
-        "jax_disable_most_optimizations": True,
-        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
-        "jax_persistent_cache_min_compile_time_secs": 0.05,
-    }
-    before = {name: jax.config.values[name] for name in options}
-    for name, value in options.items():
-        monkeypatch.setenv(name.upper(), str(value))
-        jax.config.update(name, value)
-    compilation_cache.reset_cache()
-    yield
-    for name, value in before.items():
-        jax.config.update(name, value)
-    compilation_cache.reset_cache()
+def pytest_collection_finish():
+    """Tracing makes much garbage, and each collection would walk all of TensorFlow's objects."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+@pytest.fixture(autouse=True)
+def compiler(request, tmp_path_factory):
+    """A test marked `optimized` is about XLA's arithmetic, so it compiles as a user's program does."""
+    root = tmp_path_factory.getbasetemp()
+    shared = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root
+    compiling.configure(
+        quick=not request.node.get_closest_marker("optimized"), cache=str(shared / "compiled")
+    )
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def examples(name):
 
 
 @pytest.mark.parametrize("name", list(filter(examples, PAGES)))
-@pytest.mark.usefixtures("quick_compiling", "no_network")
+@pytest.mark.usefixtures("no_network")
 def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
     write_all_data(tmp_path / "default")
     write_classes(tmp_path / "photos")

@@ -12,6 +12,11 @@ import safetensors.numpy
 from tests.helpers import cifar10_files, cifar100_files, write_files, write_idx
 from train import shipped_config
 
+# Otherwise Orbax compiles a program for each shape of array, to share its writing among the eight devices.
+ocp.type_handlers.register_type_handler(
+    jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False), override=True
+)
+
 SMALL = {
     "num_steps": 2,
     "batch_size": 8,

@@ -44,7 +44,6 @@ def test_version_1_of_a_position():
     assert batch["image"][0, :, 0, 0].tolist() == pytest.approx([156.667, 118.575, 133.32, 18.431], abs=1e-3)
 
 
-@pytest.mark.usefixtures("quick_compiling")
 def test_version_1_of_a_workdir(tmp_path):
     run = shutil.copytree(FIXTURES / "workdir_v1", tmp_path / "run")
     stored = json.loads((run / "results.json").read_text())

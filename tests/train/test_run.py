@@ -1,19 +1,15 @@
 import json
-import subprocess
-import sys
 
 import jax.numpy as jnp
 import pytest
 
-from tests.helpers import ROOT, python
+from tests.forks import Fork, forked
 from tests.training import logged, saved_bytes, small_command, small_config, write_all_data
 from train.errors import RunError
 from train.records import workdir
 from train.run import train_and_evaluate
 from train.tasks.catalogue import create_task
 from train.tasks.classification import Classification
-
-pytestmark = pytest.mark.usefixtures("quick_compiling")
 
 
 @pytest.fixture
@@ -72,11 +68,10 @@ def test_a_killed_run_ends_as_one_left_alone(data_dir, tmp_path):
             "mnist", data_dir, tmp_path / name, num_steps=300, checkpoint_every=50, log_every=10
         )
 
-    with subprocess.Popen([sys.executable, *command("killed")], cwd=ROOT, stderr=subprocess.PIPE) as victim:
-        next(line for line in victim.stderr if line.startswith(b"step 130/"))
-        victim.kill()
-    assert "Resuming at step" in python(*command("killed")).stderr
-    assert python(*command("alone")).returncode == 0
+    (victim := Fork(command("killed"))).wait_for("step 130/")
+    victim.kill()
+    assert "Resuming at step" in forked(*command("killed")).stderr
+    assert forked(*command("alone")).returncode == 0
     assert saved_bytes(tmp_path / "killed", 300) == saved_bytes(tmp_path / "alone", 300)
     killed, alone = (
         [(x["step"], x["train/loss"]) for x in logged(tmp_path / n)] for n in ("killed", "alone")
@@ -95,6 +90,6 @@ def test_a_killed_run_ends_as_one_left_alone(data_dir, tmp_path):
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, flag, message):
-    result = python("-m", "train.main", "--config=configs/cifar10.py", f"--workdir={tmp_path}/run", flag)
+    result = forked("-m", "train.main", "--config=configs/cifar10.py", f"--workdir={tmp_path}/run", flag)
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
     assert not (tmp_path / "run").exists()

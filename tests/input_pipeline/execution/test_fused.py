@@ -10,6 +10,8 @@ from input_pipeline.loading.loader import runner_of
 from tests.helpers import ONE_DEVICE, assert_same, python, small_source, write_idx
 from tests.photos import encoded, scene, write_classes
 
+pytestmark = pytest.mark.optimized
+
 SCALE = ip.normalize(mean=0.4, std=0.2)
 CHAINS = {
     "nothing": [],

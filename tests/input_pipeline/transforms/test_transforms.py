@@ -6,6 +6,8 @@ import tensorflow as tf
 import input_pipeline as ip
 from tests.helpers import ONE_DEVICE, random_images, transformed
 
+pytestmark = pytest.mark.optimized
+
 DRAWS = 10_000
 # Each pixel holds its own row and column, counted from 1, so a crop shows where it was cut.
 GRID = np.stack(np.meshgrid(np.arange(1, 13), np.arange(1, 13), indexing="ij"), -1).astype(np.uint8)

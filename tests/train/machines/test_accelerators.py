@@ -83,7 +83,6 @@ def test_wrong_cluster_flags(flags, message):
         cluster.join(*flags)
 
 
-@pytest.mark.usefixtures("quick_compiling")
 def test_ctrl_c_saves_to_a_bucket_and_a_new_host_resumes(bucket, tmp_path, monkeypatch):
     def location(folder):
         """Orbax has a client of its own, so it is given the folder behind the address."""

@@ -13,8 +13,6 @@ from tests.helpers import write_idx
 from tests.photos import write_classes
 from tests.training import logged, saved_bytes, small_command, write_all_data
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 TOPOLOGIES = [(1, 1), (1, 8), (2, 2), (4, 1)]
 TASKS = "cifar10 transfer lra_mnist color_mnist denoise diffusion"
 
@@ -71,13 +69,13 @@ def test_a_run_survives_sigterm_and_sigkill_and_resumes_on_any_topology(data_dir
     assert "Topology: 2 process(es) x 1" in alone[0][2] and "step" not in alone[1][2]
 
     with clusters.started(command("broken"), 2) as running:
-        clusters.wait_for(running[0], "step 5/")
+        running[0].wait_for("step 5/")
         running[1].send_signal(signal.SIGTERM)
         assert [code for code, _, _ in clusters.ended(running)] == [143, 143]
     assert latest_checkpoint(tmp_path / "broken") == logged(tmp_path / "broken")[-1]["step"]
 
     with clusters.started(command("broken"), 2) as running:
-        clusters.wait_for(running[0], "step 70/")
+        running[0].wait_for("step 70/")
         running[1].kill()
     moved, saved = shutil.copytree(data_dir, tmp_path / "moved"), latest_checkpoint(tmp_path / "broken")
     for processes in (1, 2, 4):

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 from configs import lra_cifar10
+from tests.forks import forked
 from tests.helpers import python
 from tests.training import saved_bytes, small_config, write_all_data
 from train import finished
 from train.errors import RunError
 from train.run import train_and_evaluate
-
-pytestmark = pytest.mark.usefixtures("quick_compiling")
 
 
 @pytest.fixture
@@ -67,10 +66,10 @@ def test_a_generative_task_resumes_bit_for_bit(data_dir, tmp_path, name, changes
 def test_a_finished_run_is_scored_and_sampled_from_its_workdir_alone(data_dir, tmp_path):
     run = tmp_path / "run"
     trained = train_and_evaluate(small_config("diffusion:full", data_dir, image_size=8), run)
-    scored = python("-m", "train.main", f"--workdir={run}", "--mode=eval")
+    scored = forked("-m", "train.main", f"--workdir={run}", "--mode=eval")
     assert json.loads(scored.stdout)["eval"]["test"] == pytest.approx(trained["eval"]["test"], rel=1e-4)
     flags = ["--mode=sample", "--num_samples=103", "--config.sampler.eta=0"]
-    assert python("-m", "train.main", f"--workdir={run}", *flags).returncode == 0
+    assert forked("-m", "train.main", f"--workdir={run}", *flags).returncode == 0
     samples = np.load(run / "sampled.npz")
     assert samples["image"].shape == (103, 8, 8, 3) and (samples["label"] == np.arange(103) % 10).all()
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["2"]

@@ -14,8 +14,6 @@ from tests.training import small_config, small_transfer_config, write_all_data, 
 from train import predict
 from train.run import train_and_evaluate
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 @pytest.mark.parametrize(
     ("count", "side", "rule"),

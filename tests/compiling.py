@@ -1,0 +1,26 @@
+"""Tiny programs spend their time compiling, so most tests ask XLA for less, and share what it made."""
+
+import jax
+from jax._src import compiler
+from jax.experimental.compilation_cache import compilation_cache
+
+# What follows is private, and an unknown option is an error, so it is for the release it was tried on.
+IS_KNOWN_JAX = jax.__version__.startswith("0.10.")
+
+_usual_options = compiler.get_compile_options
+
+
+def _quick_options(*arguments, **keywords):
+    options = _usual_options(*arguments, **keywords)
+    options.env_option_overrides = [*options.env_option_overrides, ("xla_cpu_use_fusion_emitters", False)]
+    return options
+
+
+def configure(*, quick, cache):
+    jax.config.update("jax_disable_most_optimizations", quick)
+    if IS_KNOWN_JAX:
+        compiler.get_compile_options = _quick_options if quick else _usual_options
+    if cache != jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+        compilation_cache.reset_cache()

@@ -1,0 +1,82 @@
+"""`python -m ...` as a real process, but forked from one that has imported the slow libraries already.
+
+None of our own code is imported ahead, and no JAX backend is started.
+"""
+
+import atexit
+import gc
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+
+from tests import compiling
+
+ROOT = Path(__file__).parents[1]
+_LONGEST_SECONDS = 420  # so that a deadlock fails a test instead of hanging it
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.slow_libraries"])
+
+
+class Fork:
+    def __init__(self, arguments, *, cwd=ROOT, devices=1, cache=True):
+        (out, their_out), (errors, their_errors) = _CONTEXT.Pipe(False), _CONTEXT.Pipe(False)
+        environment = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower() or k == "no_proxy"}
+        cache = jax.config.values["jax_compilation_cache_dir"] if cache else None
+        settings = list(map(str, arguments)), str(cwd), environment, devices, cache, their_out, their_errors
+        self._process = _CONTEXT.Process(target=_run, args=settings)
+        self._process.start()
+        self.stdout, self.stderr = (open(os.dup(each.fileno())) for each in (out, errors))  # noqa: PTH123, SIM115
+        for each in (out, their_out, errors, their_errors):
+            each.close()
+
+    def send_signal(self, number):
+        os.kill(self._process.pid, number)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+    def ended(self):
+        with self.stdout, self.stderr, ThreadPoolExecutor(1) as pool:
+            output, errors = pool.submit(self.stdout.read), self.stderr.read()
+            self._process.join()
+            return subprocess.CompletedProcess([], self._process.exitcode, output.result(), errors)
+
+    def wait_for(self, start):
+        seen = []
+        for line in self.stderr:
+            seen.append(line)
+            if line.startswith(start):
+                return
+        raise AssertionError("".join(seen))
+
+
+def forked(*arguments, **options):
+    return Fork(arguments, **options).ended()
+
+
+def _run(arguments, cwd, environment, devices, cache, *pipes):
+    signal.alarm(_LONGEST_SECONDS)
+    for number, pipe in enumerate(pipes, 1):
+        os.dup2(pipe.fileno(), number)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    gc.set_threshold(100_000)
+    jax.config.update("jax_num_cpu_devices", devices)
+    compiling.configure(quick=True, cache=cache)
+    flag, module, *rest = arguments
+    assert flag == "-m"
+    sys.argv, sys.path[:0] = [module, *rest], [cwd]
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    finally:
+        atexit._run_exitfuncs()  # which multiprocessing skips; JAX leaves its cluster there

@@ -1,0 +1,129 @@
+"""Training in a folder that has its own models, configs and train.py."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.forks import forked
+from tests.helpers import write_files, write_idx
+from tests.training import small_command
+
+NET = b"""
+from flax import nnx
+
+class Net(nnx.Module):
+    def __init__(self, input_shape, num_classes, *, rngs, bias):
+        self.mine = nnx.Linear(28 * 28, num_classes, use_bias=bias, rngs=rngs)
+
+    def __call__(self, images, rngs=None):
+        return self.mine(images.reshape(len(images), -1))
+"""
+CONFIG = """
+from configs.sizes import STEPS
+{imports}
+
+def get_config():
+    config = {start}
+    config.update(num_steps=STEPS, batch_size=8, model="models.resnet:Net", model_args=dict(bias=False))
+    return config
+"""
+TASK = b"""
+import train
+import input_pipeline as ip
+from flax import nnx
+
+class Brightness(train.Task):
+    def load_data(self, **options):
+        return ip.recipes.classification("mnist", **options)
+
+    def create_model(self, rngs):
+        return nnx.Linear(1, 1, rngs=rngs)
+
+    def score(self, model, batch, rngs, *, training):
+        return {"loss": (model(batch["image"]) ** 2).mean(axis=(1, 2, 3))}
+
+class Unfinished(train.Task):
+    load_data = Brightness.load_data
+"""
+REFUSING = b"raise SystemExit('the user\\'s file was imported')"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_idx(tmp_path / "default")
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+def steps_done(result, folder):
+    assert result.returncode == 0, result.stderr
+    return json.loads((folder / "run/results.json").read_text())["step"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "models/__init__.py configs/__init__.py",
+        "models.py configs.py",
+        "models/convnet.py configs/_defaults.py",
+    ],
+)
+def test_our_config_and_model_train_whatever_has_their_names(folder, files):
+    write_files(folder, dict.fromkeys(files.split(), REFUSING))
+    assert (
+        steps_done(forked(*small_command("mnist", folder.parent / "default", "run"), cwd=folder), folder) == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("packages", "imports", "start"),
+    [
+        (["models", "configs"], "import train", "train.shipped_config('mnist')"),
+        ([], "from configs import mnist; from models import ConvNet", "mnist.get_config()"),
+    ],
+    ids=["packages", "plain folders"],
+)
+def test_the_plain_names_are_the_users(folder, packages, imports, start):
+    config = CONFIG.format(imports=imports, start=start).encode()
+    files = {"models/resnet.py": NET, "configs/sizes.py": b"STEPS = 3", "configs/mine.py": config}
+    write_files(folder, files | {f"{name}/__init__.py": b"" for name in packages})
+    result = forked("-m", "train.main", "--config=configs/mine.py", "--workdir=run", cwd=folder)
+    assert steps_done(result, folder) == 3 and "mine/kernel" in (folder / "run/parameters.txt").read_text()
+
+
+def test_the_console_command_works_beside_a_train_py(folder):
+    """This one is the installed command in a fresh interpreter, with the folder even on PYTHONPATH."""
+    hiding = ["train.py", "input_pipeline.py", "models/__init__.py", "configs.py"]
+    write_files(folder, dict.fromkeys(hiding, REFUSING) | {"mine.py": TASK})
+    flags = small_command("mnist", folder.parent / "default", "run", task="mine:Brightness")[2:]
+    command = [Path(sys.executable).with_name("input-pipeline-train"), *flags]
+    environment = os.environ | {"PYTHONPATH": "."}
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+    assert steps_done(result, folder) == 2
+    assert "tensorflow" not in result.stderr.lower() and "cuda" not in result.stderr.lower()
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("task=classify", "Did you mean 'classification'"),
+        ("task=mine.py:Brightnes", "Did you mean 'Brightness'"),
+        ("task=mine.py:Unfinished", "lacks create_model, score"),
+        ("task=net.py:Net", "subclass of train.Task"),
+        ("task=yours.py:Task", "There is no file"),
+        ("model=nets.small:Net", "no module nets.small"),
+        ("model=ssm", "Choose from: convnet, resnet. Or name your own"),
+    ],
+)
+def test_a_wrong_name_gets_one_line(folder, flag, message):
+    write_files(folder, {"mine.py": TASK, "net.py": NET})
+    result = forked("-m", "train.main", "--config=configs/mnist.py", f"--config.{flag}", cwd=folder)
+    assert (
+        result.returncode == 1
+        and message in result.stderr.splitlines()[-1]
+        and "Traceback" not in result.stderr
+    )
