@@ -18,6 +18,8 @@ jobs:
         python: ["3.11", "3.14"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the upgrade check takes each release from git
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
