@@ -41,5 +41,7 @@ def test_links_lead_somewhere(name):
 def test_the_api_page_names_all_that_is_public():
     text = PAGES["api.md"].read_text()
     assert [
-        name for name in (*ip.__all__, *ip.recipes.__all__) if not re.search(rf"[`.]{name}\b", text)
+        name
+        for name in (*ip.__all__, *ip.recipes.__all__, *ip.orders.__all__, *ip.support.__all__)
+        if not re.search(rf"[`.]{name}\b", text)
     ] == []
