@@ -4,6 +4,7 @@ import typing
 
 from input_pipeline import orders as orders
 from input_pipeline import recipes as recipes
+from input_pipeline import support as support
 from input_pipeline.base.errors import DataError as DataError
 from input_pipeline.base.schema import Info as Info
 from input_pipeline.datasets.file_list import from_files as from_files
@@ -38,4 +39,6 @@ from input_pipeline.transforms.pixels import normalize as normalize
 
 # Each line above makes a name public. Type checkers know that from the `as`.
 if not typing.TYPE_CHECKING:
-    __all__ = sorted(["orders", "recipes", *(name for name, value in globals().items() if callable(value))])
+    __all__ = sorted(
+        ["orders", "recipes", "support", *(name for name, value in globals().items() if callable(value))]
+    )

@@ -7,12 +7,14 @@ from jax.experimental.compilation_cache import compilation_cache
 # What follows is private, and an unknown option is an error, so it is for the release it was tried on.
 IS_KNOWN_JAX = jax.__version__.startswith("0.10.")
 
+_QUICKER = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+
 _usual_options = compiler.get_compile_options
 
 
 def _quick_options(*arguments, **keywords):
     options = _usual_options(*arguments, **keywords)
-    options.env_option_overrides = [*options.env_option_overrides, ("xla_cpu_use_fusion_emitters", False)]
+    options.env_option_overrides = [*options.env_option_overrides, *_QUICKER.items()]
     return options
 
 
@@ -22,5 +24,5 @@ def configure(*, quick, cache):
         compiler.get_compile_options = _quick_options if quick else _usual_options
     if cache != jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", cache)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
         compilation_cache.reset_cache()

@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 import socket
@@ -27,6 +28,13 @@ def isolated(tmp_path, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("INPUT_PIPELINE_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")
         yield
+
+
+def pytest_sessionstart(session):
+    """Dozens of processes import our code. Where Python writes no bytecode, each would compile it again."""
+    if not os.environ.get("PYTEST_XDIST_WORKER"):
+        for package in ("input_pipeline", "models", "train"):
+            compileall.compile_dir(session.config.rootpath / package, quiet=1)
 
 
 def pytest_collection_finish():

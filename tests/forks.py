@@ -1,6 +1,6 @@
 """`python -m ...` as a real process, but forked from one that has imported the slow libraries already.
 
-None of our own code is imported ahead, and no JAX backend is started.
+`train`, `models` and `configs` are not imported ahead, and no JAX backend is started.
 """
 
 import atexit
@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 _LONGEST_SECONDS = 420  # so that a deadlock fails a test instead of hanging it
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.slow_libraries"])
+_CONTEXT.set_forkserver_preload(["tests.slow_libraries", __name__])
 
 
 class Fork:

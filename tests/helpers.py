@@ -60,7 +60,7 @@ def write_idx(folder, *, count=100, blank=0.8, joint="-", packed=True, seed=0):
         for kind, array in (("images", images[:size]), ("labels", labels[:size])):
             name = f"{prefix}-{kind}{joint}idx{array.ndim}-ubyte{'.gz' * packed}"
             data = idx_bytes(array)
-            (folder / name).write_bytes(gzip.compress(data, mtime=0) if packed else data)
+            (folder / name).write_bytes(gzip.compress(data, 1, mtime=0) if packed else data)
     return images
 
 

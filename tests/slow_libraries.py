@@ -3,13 +3,9 @@
 import gc
 import importlib
 
-for name in (
-    "flax.nnx",
-    "optax",
-    "orbax.checkpoint",
-    "clu.metric_writers",
-    "clu.periodic_actions",
-    "tests.forks",
-):
+from input_pipeline.support import import_tensorflow
+
+import_tensorflow()
+for name in ("clu.metric_writers", "clu.periodic_actions", "cv2", "flax.nnx", "optax", "orbax.checkpoint"):
     importlib.import_module(name)
 gc.freeze()

@@ -54,7 +54,7 @@ class random_flip(GeometricStep):
     """Mirrors half of the images, left to right."""
 
     def move(self, warp: Warp, rng: Rng) -> Warp:
-        return warp.mirrored(rng.integers("flip", 2) == 1)
+        return warp.flipped(across=rng.integers("flip", 2) == 1)
 
 
 class resize(GeometricStep):

@@ -43,6 +43,8 @@ class Axis(NamedTuple):
         return self._replace(length=length, offset=self.offset + self.sign * start, first=first, stop=stop)
 
     def flipped(self, where: PerImage) -> "Axis":
+        if where is False:
+            return self
         xp = _library(where, *self)
         return self._replace(
             offset=xp.where(where, self.offset + self.sign * (self.length - 1), self.offset),
@@ -87,9 +89,12 @@ class Warp(NamedTuple):
         down, across = last.down.cropped(top - pad, size[0]), last.across.cropped(left - pad, size[1])
         return self._ending_with(last._replace(down=down, across=across, pad=last.pad + pad))
 
-    def mirrored(self, where: PerImage) -> "Warp":
-        """Left to right."""
-        return self._ending_with(self.last_pass._replace(across=self.last_pass.across.flipped(where)))
+    def flipped(self, *, down: PerImage = False, across: PerImage = False) -> "Warp":
+        """Each argument says which images to reverse along that axis."""
+        last = self.last_pass
+        return self._ending_with(
+            last._replace(down=last.down.flipped(down), across=last.across.flipped(across))
+        )
 
     def resized(
         self, size: tuple[PerImage, PerImage], resampling: Resampling, box: tuple[PerImage, ...] | None = None

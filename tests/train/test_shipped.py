@@ -101,7 +101,7 @@ def test_the_console_command_works_beside_a_train_py(folder):
     write_files(folder, dict.fromkeys(hiding, REFUSING) | {"mine.py": TASK})
     flags = small_command("mnist", folder.parent / "default", "run", task="mine:Brightness")[2:]
     command = [Path(sys.executable).with_name("input-pipeline-train"), *flags]
-    environment = os.environ | {"PYTHONPATH": "."}
+    environment = os.environ | {"PYTHONPATH": ".", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
     assert steps_done(result, folder) == 2
     assert "tensorflow" not in result.stderr.lower() and "cuda" not in result.stderr.lower()

@@ -191,8 +191,8 @@ def test_a_readers_error_arrives_at_its_step_and_can_be_retried(fault, seen):
 
 
 def test_leaving_loops_early_leaves_no_thread():
-    loader, before = make_loader(num_threads=2), set(pipeline_threads())
-    for stream in [loader, ip.eval_batches(small_source(), 8)] * 100:
+    loader, before = make_loader(num_threads=2, sharding=ONE_DEVICE), set(pipeline_threads())
+    for stream in [loader, ip.eval_batches(small_source(), 8, sharding=ONE_DEVICE)] * 100:
         for _ in stream:
             break
     assert set(pipeline_threads()) <= before

@@ -13,6 +13,7 @@ from input_pipeline.base import hashing
 from input_pipeline.orders.order import Stream, shuffled
 from input_pipeline.orders.permutation import permute
 from input_pipeline.orders.sampler import Sampler
+from tests.helpers import small_source
 
 
 def planner(size, batch_size, seed, rows):
@@ -87,3 +88,39 @@ def test_a_seed_keeps_its_order_and_draws():
         899243282,
         505488405,
     ]
+
+
+class twice_each(ip.orders.Order):
+    def __call__(self, positions, stream):
+        epochs, places = np.divmod(positions, 2 * len(stream.source))
+        return places // 2, 2 * epochs + places % 2
+
+
+def test_an_order_of_ones_own_sets_the_ids_the_draws_and_the_position():
+    source = small_source()
+    loader = ip.Loader(source, 8, transform=ip.add_noise(1.0), order=twice_each())
+    batch = loader[11]
+    assert batch["id"].tolist() == [4, 4, 5, 5, 6, 6, 7, 7] and repr(loader).endswith("order=twice_each())")
+    assert len(np.unique(batch["noisy"], axis=0)) == 8  # each visit has its own draws
+    with pytest.raises(ValueError, match="order"):
+        iter(loader).set_state(iter(ip.Loader(source, 8)).get_state())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"order": twice_each}, "an instance"), ({"order": twice_each(), "shuffle": False}, "not both")],
+)
+def test_a_wrong_order(options, message):
+    with pytest.raises(ValueError, match=message):
+        ip.Loader(small_source(), 8, **options)
+
+
+@given(st.integers(0, 5000), st.integers(1, 40))
+def test_steps_planned_together_are_those_planned_apart(start, count):
+    sampler, alone = (
+        Sampler(shuffled(), Stream(range(999), 900, 0), np.arange(900)),
+        planner(999, 900, 0, np.arange(900)),
+    )
+    rows, keys = sampler.plan(steps := range(start, start + count))
+    np.testing.assert_array_equal(rows["id"], np.concatenate([alone(step).ids for step in steps]))
+    np.testing.assert_array_equal(keys, np.concatenate([alone(step).keys for step in steps]))

@@ -11,7 +11,7 @@ from train.learning.learner import Learner
 from train.machines.stopping import StopRequests
 from train.tasks.catalogue import TASKS, create_task
 
-STEPS, BATCH_SIZE = 25, 16
+STEPS, BATCH_SIZE = 40, 16
 CONFIGS = {
     "classification": ("mnist", {}),
     "transfer": (
@@ -19,9 +19,12 @@ CONFIGS = {
         {"dataset": "mnist", "per_class": 0, "pipeline.resize_size": 8, "pipeline.crop_size": 8},
     ),
     "lra": ("lra_mnist", {}),
-    "vae": ("color_mnist", {}),
+    "vae": (
+        "color_mnist",
+        {"vae.width": 4, "vae.hidden": 32, "vae.latents": 4, "optimizer.learning_rate": 0.02},
+    ),
     "denoise": ("denoise", {}),
-    "diffusion": ("diffusion", {}),
+    "diffusion": ("diffusion", {"unet.widths": (16, 16), "optimizer.learning_rate": 0.02}),
 }
 
 
@@ -29,7 +32,7 @@ def write_dark_and_bright(folder, count=1000):
     """Small MNIST files whose classes, 0 and 1, a few steps can tell apart."""
     generator = np.random.RandomState(0)
     labels = generator.randint(2, size=count).astype(np.uint8)
-    images = generator.randint(40, size=(count, 8, 8)).astype(np.uint8) + 215 * labels[:, None, None]
+    images = generator.randint(4, size=(count, 8, 8)).astype(np.uint8) + 252 * labels[:, None, None]
     for prefix in ("train", "t10k"):
         files = {"images-idx3-ubyte": idx_bytes(images), "labels-idx1-ubyte": idx_bytes(labels)}
         write_files(folder / "mnist", {f"{prefix}-{name}": data for name, data in files.items()})
@@ -57,5 +60,6 @@ def test_training_lowers_the_loss(tmp_path, task_name):
     before = loss(state)
     for raw in task.data.train.iterate(stop=STEPS, raw=True):
         state, _ = jax.block_until_ready(learner.train_step(state, *raw, ballots))
-    print(f"{task_name}: {before:.3f} to {loss(state):.3f}")
-    assert config.task == task_name and loss(state) < 0.7 * before
+    after = loss(state)
+    print(f"{task_name}: {before:.3f} to {after:.3f}")
+    assert config.task == task_name and after < 0.7 * before

@@ -66,7 +66,7 @@ def test_a_generative_task_resumes_bit_for_bit(data_dir, tmp_path, name, changes
 def test_a_finished_run_is_scored_and_sampled_from_its_workdir_alone(data_dir, tmp_path):
     run = tmp_path / "run"
     trained = train_and_evaluate(small_config("diffusion:full", data_dir, image_size=8), run)
-    scored = forked("-m", "train.main", f"--workdir={run}", "--mode=eval")
+    scored = forked("-m", "train.main", f"--workdir={run}", "--mode=eval", devices=8)
     assert json.loads(scored.stdout)["eval"]["test"] == pytest.approx(trained["eval"]["test"], rel=1e-4)
     flags = ["--mode=sample", "--num_samples=103", "--config.sampler.eta=0"]
     assert forked("-m", "train.main", f"--workdir={run}", *flags).returncode == 0

@@ -1,0 +1,77 @@
+"""Transforms print as the call that made them, compare by it, and pickle."""
+
+import dataclasses
+import functools
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import assert_same, small_source
+from tests.released.pins import jiggle
+
+CALLS = [
+    "add_noise(0.5)",
+    "center_crop((4, 6))",
+    "chain(random_crop(32, pad=4), random_flip(), normalize())",
+    "color_jitter(contrast=0.2, hue=0.1)",
+    "colorize()",
+    "cutmix(1.0, per_example=True)",
+    "cutout(3)",
+    "grayscale()",
+    "map_batch(jiggle, name='mine')",
+    "map_examples(jiggle)",
+    "mixup(0.2)",
+    "normalize(mean=(0.1, 0.2, 0.3), std=1)",
+    "one_hot(10)",
+    "random_crop(8)",
+    "random_flip()",
+    "random_resized_crop(224, scale=(0.5, 1.0), antialias=True)",
+    "resize(16)",
+    "resize(short_side=256)",
+]
+
+
+def made(call):
+    return eval(call, {**vars(ip), "jiggle": jiggle})
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_transform_is_its_call(call):
+    transform = made(call)
+    assert isinstance(transform, ip.Transform) and repr(transform) == call
+    assert {transform, pickle.loads(pickle.dumps(transform)), made(call)} == {transform}
+    assert [other for other in CALLS if made(other) == transform] == [call]
+
+
+def test_every_public_transform_is_among_them():
+    kinds = {
+        name
+        for name in ip.__all__
+        if isinstance(kind := getattr(ip, name), type) and issubclass(kind, ip.Transform)
+    }
+    assert kinds - {call.partition("(")[0] for call in CALLS} == {"Transform"}
+
+
+def test_a_transform_cannot_change():
+    means = np.array([0.25, 0.5, 0.75])
+    transform = ip.normalize(mean=means, std=[1, 1, 1])
+    means[0] = 0
+    assert repr(transform) == "normalize(mean=(0.25, 0.5, 0.75), std=(1, 1, 1))"
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        transform.mean = 0
+
+
+def test_a_callable_with_no_hash_still_goes_under_jit():
+    @dataclasses.dataclass
+    class Shift:
+        by: np.ndarray
+
+        def __call__(self, batch, key):
+            return {**batch, "image": batch["image"] + self.by}
+
+    for function in (Shift(np.ones(3)), functools.partial(jiggle)):
+        loader = ip.Loader(small_source(), 8, transform=ip.map_batch(function))
+        assert_same(jax.jit(loader.transform)(*loader.raw(0)), loader[0])
