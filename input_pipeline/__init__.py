@@ -39,6 +39,4 @@ from input_pipeline.transforms.pixels import normalize as normalize
 
 # Each line above makes a name public. Type checkers know that from the `as`.
 if not typing.TYPE_CHECKING:
-    __all__ = sorted(
-        ["orders", "recipes", "support", *(name for name, value in globals().items() if callable(value))]
-    )
+    __all__ = ["orders", "recipes", "support", *(k for k, value in globals().items() if callable(value))]

@@ -32,9 +32,8 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         takes_loader = run in (show.show, bench.bench)
         own = ", or FILE.py:NAME for a loader or recipe of yours, or a function that makes one"
-        command.add_argument(
-            "name", metavar="NAME_OR_FOLDER", help=f"a data set or folder{own if takes_loader else ''}"
-        )
+        about = "a data set or folder" + (own if takes_loader else "")
+        command.add_argument("name", metavar="NAME_OR_FOLDER", help=about)
         command.add_argument(
             "--split", help=f"a split string (default: {'train' if takes_loader else 'each split'})"
         )

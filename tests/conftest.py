@@ -37,6 +37,11 @@ def pytest_sessionstart(session):
             compileall.compile_dir(session.config.rootpath / package, quiet=1)
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that fork come first: they are the longest, and one worker then starts the one fork server."""
+    items.sort(key=lambda item: not {"forked", "clusters"} & vars(item.module).keys())
+
+
 def pytest_collection_finish():
     """Tracing makes much garbage, and each collection would walk all of TensorFlow's objects."""
     gc.freeze()
@@ -51,6 +56,12 @@ def compiler(request, tmp_path_factory):
     compiling.configure(
         quick=not request.node.get_closest_marker("optimized"), cache=str(shared / "compiled")
     )
+
+
+@pytest.fixture
+def shallow_resnet(monkeypatch):
+    """One block a stage compiles in half the time. Fine-tuning on a folder trains the whole ResNet-18."""
+    monkeypatch.setattr("models.resnet._LAYOUTS", {18: ((1, 1, 1, 1), False)})
 
 
 @pytest.fixture

@@ -46,8 +46,8 @@ def test_a_full_disk_while_checkpointing_keeps_the_checkpoint_before(tmp_path, m
 def test_many_photos_and_loaders_need_few_open_files(tmp_path):
     write_classes(tmp_path / "photos", 1, classes=["a"])
     for number in range(600):
-        (tmp_path / f"photos/{number}").mkdir()
-        os.link(tmp_path / "photos/a/0.jpg", tmp_path / f"photos/{number}/0.jpg")
+        (folder := tmp_path / f"photos/{number // 2}").mkdir(exist_ok=True)  # more than may be open, too
+        os.link(tmp_path / "photos/a/0.jpg", folder / f"{number}.jpg")
     program = """
 import resource, sys, input_pipeline as ip
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

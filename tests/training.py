@@ -1,5 +1,6 @@
 """Shrinks the shipped configs to a few quick steps."""
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -53,7 +54,7 @@ def small_config(name, data_dir, **changes):
     return config
 
 
-def write_weights(path, width=2):
+def write_weights(path, width=2, blocks=2):
     """A narrow ResNet-18, in PyTorch's names and layouts."""
     generator, tensors = np.random.RandomState(0), {}
 
@@ -65,7 +66,7 @@ def write_weights(path, width=2):
     add("conv1", "bn1", width, 3, 7)
     for stage in range(4):
         outputs, inputs = width << stage, width << max(stage - 1, 0)
-        for block, number in ((0, 1), (0, 2), (1, 1), (1, 2)):
+        for block, number in itertools.product(range(blocks), (1, 2)):
             place = f"layer{stage + 1}.{block}"
             add(
                 f"{place}.conv{number}",

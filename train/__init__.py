@@ -1,11 +1,8 @@
 """One train loop for every task. Run it with `python -m train.main --config=configs/NAME.py`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from train.shipped import shipped_config
-
-if TYPE_CHECKING:
-    from train.tasks.base import Task
 
 __all__ = ["Task", "shipped_config"]
 

@@ -36,7 +36,8 @@ def predict(folder: str | Path, config: ConfigDict | None = None, *, inputs: Pat
         for row, fault in source.info.skipped.items()
     }
     names = task.data.info.class_names or []
-    for batch in ip.eval_batches(source, task.config.batch_size, transform=_as_in_evaluation(task.data)):
+    batch_size, transform = task.config.batch_size, _as_in_evaluation(task.data)
+    for batch in ip.eval_batches(source, batch_size, transform=transform, sharding=mesh.by_rows()):
         ids, chances = mesh.to_host(batch["id"]), probabilities(batch)
         for path, row in zip(source.paths(ids[ids >= 0]), chances[ids >= 0], strict=True):
             label = int(row.argmax())

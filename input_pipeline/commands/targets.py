@@ -45,12 +45,8 @@ def loader_of(args: Namespace) -> Loader:
         return _users_loader(*args.name.rsplit(":", 1))
     if args.recipe is None:
         source = first_source(args)
-        return Loader(
-            source,
-            args.batch_size,
-            seed=args.seed,
-            transform=usual_transforms(recipes.split_sources({"train": source}))[0],
-        )
+        transform, _ = usual_transforms(recipes.split_sources({"train": source}))
+        return Loader(source, args.batch_size, seed=args.seed, transform=transform)
     # Left to split a name by itself, a recipe gives the very batches that training does.
     chosen = args.split or args.store_size or args.skip_bad_files
     data = {"train": first_source(args)} if chosen else args.name

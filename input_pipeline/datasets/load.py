@@ -4,6 +4,7 @@ import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError, unknown_name
@@ -18,13 +19,7 @@ from input_pipeline.sources.source import Source
 from input_pipeline.sources.splits import parse_slice, parse_split
 
 # The files of formats/, in the order that they are asked. Each has `recognise(request) -> Dataset | None`.
-FORMATS = [
-    "known_name",
-    "saved",
-    "tfds_folder",
-    "image_folder",
-    "tfds_name",
-]
+FORMATS = ["known_name", "saved", "tfds_folder", "image_folder", "tfds_name"]
 
 
 def load(
@@ -55,9 +50,7 @@ def load(
         use_exif: Whether to turn photos upright by their EXIF tag. The default does so for folders.
     """
     options = PhotoOptions(store_size, skip_bad_files, use_exif).checked()
-    request = _request(name, data_dir)._replace(
-        options=options, class_names=class_names, check_input=check_input
-    )
+    request = _request(name, data_dir, options, class_names, check_input)
     dataset = _recognised(request)
     if class_names is not None and not dataset.takes_class_names:
         raise ValueError(f"class_names is for folders of photos; {name} has its own.")
@@ -77,16 +70,13 @@ def is_path(name: StrPath) -> bool:
     if isinstance(name, os.PathLike):
         return True
     path = Path(name).expanduser()
-    return (
-        name not in NAMES
-        and bool(name)
-        and ("://" in name or path.is_dir() or (bool(path.suffix) and path.is_file()))
-    )
+    exists = path.is_dir() or (bool(path.suffix) and path.is_file())
+    return name not in NAMES and bool(name) and ("://" in name or exists)
 
 
-def _request(name: StrPath, data_dir: StrPath | None) -> Request:
+def _request(name: StrPath, data_dir: StrPath | None, *more: Any) -> Request:
     path = buckets.local_path(name) if is_path(name) else None
-    return Request(str(name), path, buckets.local_path(data_dir or default_data_dir()))
+    return Request(str(name), path, buckets.local_path(data_dir or default_data_dir()), *more)
 
 
 def _recognised(request: Request) -> Dataset:

@@ -94,10 +94,9 @@ def checked_photos(options: PhotoOptions, files: Sequence[PhotoFile], fields: Ro
         except (OSError, ValueError) as error:
             faults[row] = f"{file.path}: {getattr(error, 'strerror', None) or error}"
             photo = Photo(b"", 0, 0, 0, Kind.JPEG)
-        photo = indexed(
-            shrink_photo(photo, options.store_size) if options.store_size and photo.data else photo
-        )
-        photos.append(photo._replace(path=os.fsencode(file.path)))
+        if options.store_size and photo.data:
+            photo = shrink_photo(photo, options.store_size)
+        photos.append(indexed(photo)._replace(path=os.fsencode(file.path)))
     return Chunk({"image": stacked(photos), **fields}, faults)
 
 

@@ -75,10 +75,6 @@ def without_skipped(whole: Source, rows: range) -> Source:
     skipped = {row: file for row, file in whole.info.skipped.items() if row in rows}
     if not skipped:
         return whole.select(slice(rows.start, rows.stop))
-    _log.warning(
-        "%s: left out %d file(s), listed in info.skipped, such as %s",
-        whole.info.name,
-        len(skipped),
-        min(skipped.values()),
-    )
+    message = "%s: left out %d file(s), listed in info.skipped, such as %s"
+    _log.warning(message, whole.info.name, len(skipped), min(skipped.values()))
     return whole.select(np.setdiff1d(rows, list(skipped)))

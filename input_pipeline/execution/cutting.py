@@ -13,20 +13,14 @@ def cut_stages(
     source: Source,
     transform: Transform,
     placement: Placement,
+    num_threads: int | None,
     *,
-    raw: bool = False,
-    padded: bool = False,
-    num_threads: int | None = None,
+    raw: bool,
+    padded: bool,
 ) -> list[Stage]:
-    """The stages from a step's ids to its batch.
+    """The stages from a step's ids, which if `padded` may be -1, to its batch.
 
-    Args:
-        source: The examples.
-        transform: The chain.
-        placement: Where the rows go.
-        raw: Whether to end at the pair that `transform` takes, for the user's own `jit`.
-        padded: Whether the order may give padding.
-        num_threads: The user's choice, if any.
+    With `raw` they end at the pair that `transform` takes, for the user's own `jit`.
     """
     read = Read(source, num_threads)
     fields, links = read.fields, links_of(transform)

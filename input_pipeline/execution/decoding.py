@@ -84,9 +84,8 @@ class Decode(Stage):
 
 
 def _by_image(moves: Pass, count: int) -> list[Pass]:
-    return [
-        Pass(Axis(*down), Axis(*across), moves.resampling) for down, across in moves.table(count).tolist()
-    ]
+    table = moves.table(count).tolist()
+    return [Pass(Axis(*down), Axis(*across), moves.resampling) for down, across in table]
 
 
 def _decode_into(out: np.ndarray, photo: Photo, passes: Sequence[Pass]) -> None:

@@ -52,9 +52,8 @@ class Placement:
             try:
                 if (kind := self._kinds.get(form := (local.shape, local.dtype))) is None:
                     kind = self._kinds[form] = jax.typeof(self._assemble(local))
-                return jax._src.interpreters.pxla.batched_device_put(
-                    kind, self.sharding, [local], self._devices
-                )
+                put = jax._src.interpreters.pxla.batched_device_put
+                return put(kind, self.sharding, [local], self._devices)
             except (AttributeError, TypeError):
                 pass
         return self._assemble(local)

@@ -44,7 +44,9 @@ class Pad(Stage):
     def __call__(self, rows: dict[str, Any], keys: np.ndarray) -> dict[str, Any]:
         mask = rows["id"] >= 0
         if not mask[-1]:
-            rows = {
-                k: np.pad(v, [(0, len(mask) - len(v))] + [(0, 0)] * (v.ndim - 1)) for k, v in rows.items()
-            }
+            rows = {name: _padded(values, len(mask)) for name, values in rows.items()}
         return {**rows, "mask": mask}
+
+
+def _padded(values: np.ndarray, count: int) -> np.ndarray:
+    return np.pad(values, [(0, count - len(values))] + [(0, 0)] * (values.ndim - 1))

@@ -50,11 +50,6 @@ class Runner:
         rows, keys = self.sampler.plan(steps)
         for stage in host:
             rows = call(stage, rows, keys)
-        by_step = (
-            each.reshape(len(steps), len(self.sampler.rows), *each.shape[1:])
-            for each in (keys, *rows.values())
-        )
-        return [
-            call(self._transfer, dict(zip(rows, values, strict=True)), own_keys)
-            for own_keys, *values in zip(*by_step, strict=True)
-        ]
+        shape = len(steps), len(self.sampler.rows)
+        by_step = zip(*(x.reshape(*shape, *x.shape[1:]) for x in (keys, *rows.values())), strict=True)
+        return [call(self._transfer, dict(zip(rows, own, strict=True)), key) for key, *own in by_step]

@@ -174,7 +174,6 @@ def eval_batches(
     """One pass over `source` in order, the same each time it is iterated.
 
     Every batch is full-size. The boolean "mask" marks the real rows; the rest have id -1, and are
-    zeros until the transform changes them.
-    The arguments are `Loader`'s.
+    zeros until the transform changes them. The arguments are `Loader`'s.
     """
     return EvalBatches(BatchMaker(source, batch_size, seed, transform, sharding, num_threads, one_pass()))

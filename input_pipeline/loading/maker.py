@@ -49,22 +49,10 @@ class BatchMaker:
 
     def runner(self, *, raw: bool = False) -> Runner:
         if raw not in self._runners:
-            evaluating, stream = (
-                isinstance(self.order, one_pass),
-                Stream(self.source, self.batch_size, self.seed),
-            )
-            stages = cut_stages(
-                self.source,
-                self.transform,
-                self.placement,
-                raw=raw,
-                padded=evaluating,
-                num_threads=self.num_threads,
-            )
-            sampler = functools.partial(
-                Sampler, self.order, stream, self.placement.rows, training=not evaluating
-            )
-            self._runners[raw] = Runner(stages, sampler)
+            training, stream = self.order != one_pass(), Stream(self.source, self.batch_size, self.seed)
+            work = self.source, self.transform, self.placement, self.num_threads
+            sampler = functools.partial(Sampler, self.order, stream, self.placement.rows, training=training)
+            self._runners[raw] = Runner(cut_stages(*work, raw=raw, padded=not training), sampler)
         return self._runners[raw]
 
     def make(self, step: int, *, raw: bool = False) -> Any:

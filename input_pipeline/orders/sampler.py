@@ -47,16 +47,15 @@ class Sampler:
     def plan(self, steps: range) -> Plan:
         """Consecutive steps, end to end."""
         whole_number("step", steps[-1], below=2**62 // self._stream.batch_size)
-        parts, per_block, count = [], self._steps_per_block, len(self.rows)
-        for start in range(steps[0] // per_block * per_block, steps.stop, per_block):
-            parts.append(
-                (self._block(start), slice(max(steps[0] - start, 0) * count, (steps.stop - start) * count))
-            )
-        rows = {
-            name: np.concatenate([block.rows[name][span] for block, span in parts])
-            for name in parts[0][0].rows
-        }
-        return Plan(rows, np.concatenate([block.keys[span] for block, span in parts]))
+        first = steps[0] - steps[0] % self._steps_per_block
+        blocks = list(map(self._block, range(first, steps.stop, self._steps_per_block)))
+        start, stop = ((step - first) * len(self.rows) for step in (steps.start, steps.stop))
+
+        def cut(parts: list[np.ndarray]) -> np.ndarray:
+            return np.concatenate(parts)[start:stop] if len(parts) > 1 else parts[0][start:stop].copy()
+
+        rows = {name: cut([block.rows[name] for block in blocks]) for name in blocks[0].rows}
+        return Plan(rows, cut([block.keys for block in blocks]))
 
     def _block(self, start: int) -> Plan:
         with self._lock:
@@ -66,9 +65,8 @@ class Sampler:
 
     def _plan_block(self, start: int) -> Plan:
         steps = start + np.arange(self._steps_per_block, dtype=np.int64)
-        ids, visits = self._order(
-            (steps[:, None] * self._stream.batch_size + self.rows).ravel(), self._stream
-        )
+        positions = steps[:, None] * self._stream.batch_size + self.rows
+        ids, visits = self._order(positions.ravel(), self._stream)
         example_key = hashing.fold(hashing.fold_wide(self._example_key, visits), ids.astype(np.uint32))
         batch_key = (word.repeat(len(self.rows)) for word in hashing.fold_wide(self._batch_key, steps))
         rows, keys = {"id": ids.astype(np.int32)}, np.stack([*example_key, *batch_key], axis=-1)

@@ -1,7 +1,7 @@
 """Sources over columns, such as a store's."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,7 @@ from input_pipeline.stores.store import open_store
 class ColumnSource(Source):
     """With `reopen`, it reaches another process, such as one of Grain's workers, as that call."""
 
-    def __init__(
-        self,
-        columns: Mapping[str, Column],
-        info: Info,
-        digest: str,
-        *,
-        reopen: Callable[[], Source] | None = None,
-    ) -> None:
+    def __init__(self, columns: Mapping[str, Column], info: Info, digest: str, reopen: Any = None) -> None:
         super().__init__(len(next(iter(columns.values()))), info)
         self.columns, self._known_digest, self._reopen = columns, digest, reopen
 
@@ -31,10 +24,7 @@ class ColumnSource(Source):
         return (self._reopen, ()) if self._reopen else super().__reduce_ex__(protocol)
 
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> dict[str, Any]:
-        columns = self.columns
-        return {
-            name: columns[name].pick(ids) if name in leave else columns[name].read(ids) for name in fields
-        }
+        return {k: self.columns[k].pick(ids) if k in leave else self.columns[k].read(ids) for k in fields}
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
         return self.columns["image"].photo_sizes(ids)

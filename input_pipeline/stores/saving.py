@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,16 +32,9 @@ def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str) -> 
             raise ValueError(
                 f"A store holds numbers and single strings, but {name!r} is {field}. Convert it."
             )
-    contents = Contents(
-        (functools.partial(_copy, read, list(info.fields), rows) for rows in ranges(size, _ROWS_PER_PIECE)),
-        size,
-        info.label_names,
-        info.origin,
-        "Saving",
-        generated=info.generated,
-        num_classes=info.num_classes,
-        digest=digest,
-    )
+    pieces = (functools.partial(_copy, read, list(info.fields), ids) for ids in ranges(size, _ROWS_PER_PIECE))
+    about: Any = {"generated": info.generated, "num_classes": info.num_classes, "digest": digest}
+    contents = Contents(pieces, size, info.label_names, info.origin, "Saving", **about)
     in_turn = functools.partial(map, operator.call)  # a user's own object may not be thread-safe
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

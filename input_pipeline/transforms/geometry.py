@@ -131,13 +131,9 @@ class random_resized_crop(GeometricStep):
         first = xp.take_along_axis(boxes, fits.argmax(axis=1)[None, :, None], axis=2)[..., 0]
         largest = np.clip(np.round([limits[1] / ratio[0], limits[0] * ratio[1]]), 1, limits)[..., 0]
         height, width = xp.where(fits.any(axis=1), first, largest.astype(np.int32))
-        top, left = (
-            rng.integers("top", warp.height - height + 1),
-            rng.integers("left", warp.width - width + 1),
-        )
-        return warp.resized(
-            height_and_width(self.size), _bilinear(self.antialias), (top, left, height, width)
-        )
+        top = rng.integers("top", warp.height - height + 1)
+        box = top, rng.integers("left", warp.width - width + 1), height, width
+        return warp.resized(height_and_width(self.size), _bilinear(self.antialias), box)
 
 
 def _bilinear(antialias: bool) -> Resampling:

@@ -50,9 +50,8 @@ class _Mixing(BatchStep):
         """Looked up, the draw is the same in NumPy, on every device and in every release of JAX."""
         from scipy.special import betaincinv  # slow to import
 
-        return betaincinv(self.alpha, self.alpha, (np.arange(_QUANTILES) + 0.5) / _QUANTILES).astype(
-            np.float32
-        )
+        shares = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+        return betaincinv(self.alpha, self.alpha, shares).astype(np.float32)
 
     def shares_kept(self, rng: Rng) -> Any:
         drawn = rng.integers("weight", _QUANTILES, whole_batch=not self.per_example)

@@ -57,9 +57,8 @@ def box_mask(shape: tuple[int, ...], row: jax.Array, column: jax.Array, height: 
         offsets = jnp.arange(side) - centre[:, None] + length // 2
         return (offsets >= 0) & (offsets < length)
 
-    return (
-        covered(shape[1], row, height)[:, :, None, None] & covered(shape[2], column, width)[:, None, :, None]
-    )
+    rows, columns = covered(shape[1], row, height), covered(shape[2], column, width)
+    return rows[:, :, None, None] & columns[:, None, :, None]
 
 
 def blend_with_reverse(values: jax.Array, kept: jax.Array) -> jax.Array:

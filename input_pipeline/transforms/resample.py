@@ -25,9 +25,8 @@ def _moved(images: jax.Array, moves: Pass) -> jax.Array:
     for number, axis in ((1, moves.down), (2, moves.across)):
         others = [each for each in range(1, images.ndim) if each != number]
         if isinstance(axis.sign, jax.Array) or np.any(axis.sign < 0):
-            images = jnp.where(
-                jnp.expand_dims(_column(axis.sign) < 0, others), jnp.flip(images, number), images
-            )
+            flipped = jnp.expand_dims(_column(axis.sign) < 0, others)
+            images = jnp.where(flipped, jnp.flip(images, number), images)
         if moves.pad:  # what an earlier crop cut off is padding too
             images = jnp.where(jnp.expand_dims(_is_inside(axis), others), images, jnp.zeros_like(images))
     return images

@@ -92,9 +92,8 @@ class Warp(NamedTuple):
     def flipped(self, *, down: PerImage = False, across: PerImage = False) -> "Warp":
         """Each argument says which images to reverse along that axis."""
         last = self.last_pass
-        return self._ending_with(
-            last._replace(down=last.down.flipped(down), across=last.across.flipped(across))
-        )
+        down, across = last.down.flipped(down), last.across.flipped(across)
+        return self._ending_with(last._replace(down=down, across=across))
 
     def resized(
         self, size: tuple[PerImage, PerImage], resampling: Resampling, box: tuple[PerImage, ...] | None = None

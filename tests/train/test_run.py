@@ -18,7 +18,7 @@ def data_dir(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "count"), [("cifar10", 20), ("cifar100", 10), ("mnist:full", 21)])
-def test_a_config_trains_and_fills_its_workdir(data_dir, tmp_path, name, count):
+def test_a_config_trains_and_fills_its_workdir(shallow_resnet, data_dir, tmp_path, name, count):
     results = train_and_evaluate(small_config(name, data_dir), tmp_path / "run")
     assert results == json.loads((tmp_path / "run/results.json").read_text())
     assert (

@@ -40,9 +40,8 @@ class Task(abc.ABC):
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
-        self.data = self.load_data(
-            batch_size=config.batch_size, seed=config.seed, data_dir=config.data_dir, sharding=mesh.by_rows()
-        )
+        options = {name: config[name] for name in ("batch_size", "seed", "data_dir")}
+        self.data = self.load_data(**options, sharding=mesh.by_rows())
 
     @abc.abstractmethod
     def load_data(self, **options: Any) -> Recipe:

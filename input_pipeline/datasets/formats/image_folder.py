@@ -1,5 +1,6 @@
 """A user's folder of photos: class folders or none, under split folders or none."""
 
+import functools
 import logging
 import os
 from collections.abc import Sequence
@@ -37,10 +38,9 @@ class ImageFolder(Dataset):
         self.splits = list(self._folders)
 
     def open(self, split: str, request: Request) -> Source:
-        name, identity = self._root.name, [str(self._root), self._options.identity, self._class_names]
-        return open_or_prepare(
-            name, split, identity, fetch=lambda: self._list(split), check=request.check_input
-        )
+        identity = [str(self._root), self._options.identity, self._class_names]
+        listing = functools.partial(self._list, split)
+        return open_or_prepare(self._root.name, split, identity, fetch=listing, check=request.check_input)
 
     def _list(self, split: str) -> Input:
         folder = self._folders[split]

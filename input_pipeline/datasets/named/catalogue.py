@@ -2,15 +2,6 @@
 
 from input_pipeline.datasets.named import cifar, idx, imagenet, pathfinder
 
-KNOWN = {
-    each.name: each
-    for each in (
-        cifar.CIFAR10,
-        cifar.CIFAR100,
-        idx.MNIST,
-        idx.FASHION_MNIST,
-        *pathfinder.RELEASES,
-        imagenet.ImageNet(),
-    )
-}
+_ARRAYS = (cifar.CIFAR10, cifar.CIFAR100, idx.MNIST, idx.FASHION_MNIST, *pathfinder.RELEASES)
+KNOWN = {each.name: each for each in (*_ARRAYS, imagenet.ImageNet())}
 NAMES = tuple(KNOWN)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -71,15 +71,8 @@ class Release(Published):
             for row, entry in enumerate(entries)
             if level.sizes[entry.image] == 0
         }
-        return Contents(
-            self._pieces(level, entries),
-            len(entries),
-            {"label": CLASS_NAMES},
-            level.origin,
-            "Decoding",
-            lambda faults: _refuse(sorted(faults.values()), "cannot be read"),
-            skipped=empty,
-        )
+        pieces, names = self._pieces(level, entries), {"label": CLASS_NAMES}
+        return Contents(pieces, len(entries), names, level.origin, "Decoding", _refuse_unread, skipped=empty)
 
     def _pieces(self, level: FolderFiles | ArchiveFiles, entries: Sequence[Entry]) -> Iterator[Piece]:
         with contextlib.closing(level):
@@ -119,6 +112,10 @@ def _entries(level: FolderFiles | ArchiveFiles) -> list[Entry]:
         "are missing",
     )
     return entries
+
+
+def _refuse_unread(faults: Mapping[int, str]) -> None:
+    _refuse(sorted(faults.values()), "cannot be read")
 
 
 def _refuse(faults: Sequence[str], problem: str) -> None:

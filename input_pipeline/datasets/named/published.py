@@ -14,9 +14,9 @@ from input_pipeline.datasets import download
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.photo_files import PhotoOptions
 from input_pipeline.datasets.preparing import open_or_prepare
+from input_pipeline.datasets.tfds.input import tfds_input
 from input_pipeline.datasets.tfds.order import tfds_order
 from input_pipeline.datasets.tfds.prepared import Name, fetch_metadata, find_prepared
-from input_pipeline.datasets.tfds.reading import Reading, tfds_input
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.contents import Chunk, Contents, Input
 
@@ -46,17 +46,16 @@ class Published(Dataset):
         return digest_of([(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
 
     def open(self, split: str, request: Request) -> Source:
-        folder, reading = (
-            request.data_dir,
-            Reading(self.options or PhotoOptions(), only_labels=True, shape=self.shape),
-        )
+        folder, options = request.data_dir, self.options or PhotoOptions()
 
         def find() -> Input | None:
             files = self.find(split, folder) or self.find(split, download.spare_folder(self.name))
             if files:
                 return Input(self.stamp(files), functools.partial(self.read, split, files))
             prepared = find_prepared(Name(self.name), folder)
-            return tfds_input(prepared, split, reading) if prepared and split in prepared.splits else None
+            if prepared and split in prepared.splits:
+                return tfds_input(prepared, split, options, self.shape, only_labels=True)
+            return None
 
         def fetch() -> Input:
             fetch_metadata(folder / self.name)

@@ -1,6 +1,5 @@
 """From a TFDS split to a store's contents: which fields are kept, and how its images are."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -24,8 +23,12 @@ _FILE_NAMES = ("file_name", "image/filename", "filename")
 
 
 def read_contents(
-    prepared: Prepared, split: str, options: PhotoOptions, only_labels: bool, shape: tuple[int, ...] | None
+    prepared: Prepared, split: str, options: PhotoOptions, shape: tuple[int, ...] | None, only_labels: bool
 ) -> Contents:
+    """A data set that we know sets the last two so as to match its own files.
+
+    `shape` is the images', where TFDS does not declare it. `only_labels` leaves out the other fields.
+    """
     origin = buckets.shown(prepared.folder)
     try:
         info = tfds.builder_from_directory(prepared.folder).info
@@ -37,11 +40,9 @@ def read_contents(
     others = [name for name in names if name != "image" and (name in labels or not only_labels)]
     image, size = features[names["image"]], info.splits[split].num_examples
     shape, encoded = shape or image.shape, isinstance(image, tfds.features.Image)
-    as_photos = encoded and (
-        None in shape or (shape[2] == 3 and math.prod(shape[:2]) > _MOST_PIXELS_TO_UNPACK)
-    )
+    too_large = None in shape or (shape[2] == 3 and math.prod(shape[:2]) > _MOST_PIXELS_TO_UNPACK)
     options = options._replace(use_exif=bool(options.use_exif))  # TFDS ignores the tag
-    decode = functools.partial(checked_photos, options) if as_photos else functools.partial(_unpacked, shape)
+    decode = functools.partial(checked_photos, options) if too_large else functools.partial(_unpacked, shape)
 
     def pieces() -> Iterator[Piece]:
         start = 0
@@ -56,10 +57,9 @@ def read_contents(
             files = [PhotoFile(path, len(x), data=x) for path, x in zip(paths, chunk["image"], strict=True)]
             yield functools.partial(decode, files, fields)
 
-    contents = Contents(pieces(), size, {k: v.names for k, v in labels.items()}, origin, "Decoding")
-    if as_photos:
-        return dataclasses.replace(contents, check_faults=functools.partial(refuse_bad_files, options, size))
-    return contents
+    # Among arrays the only faults are empty files, which are always left out.
+    refuse = functools.partial(refuse_bad_files, options, size) if too_large else lambda _: None
+    return Contents(pieces(), size, {k: v.names for k, v in labels.items()}, origin, "Decoding", refuse)
 
 
 def _kept_names(info: Any) -> dict[str, str]:

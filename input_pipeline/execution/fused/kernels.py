@@ -52,9 +52,8 @@ def crop(
         moved.fill(0)
         for y in range(down.first, down.stop if stop > first else 0):
             to = y * moved.shape[1] + first * channels
-            start = (picks[n] * height + down.offset + down.sign * y) * width + (
-                left + sign * first
-            ) * channels
+            row = picks[n] * height + down.offset + down.sign * y
+            start = row * width + (left + sign * first) * channels
             if sign > 0:
                 copy_bytes(moved, to, images, start, (stop - first) * channels)
             elif channels == 3:  # a known size needs no call

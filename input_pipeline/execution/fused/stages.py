@@ -39,13 +39,12 @@ def fuse(
     loops = [link.step for link in links if not getattr(link.step, "takes_numpy", False)]
     if not loops:
         return None if geometric else Fused([], [], list(map(InNumpy, links)))
-    scaling, *mixing = loops
-    image = fields.get("image")
-    if not (
-        isinstance(scaling, Scaling) and image and image.dtype == np.uint8 and scaling.fits(image.shape[2])
-    ):
+    (scaling, *mixing), image = loops, fields.get("image")
+    if not (image and image.dtype == np.uint8 and isinstance(scaling, Scaling)):
         return None
-    if mixing and (len(mixing) > 1 or padded or not _can_mix(links, fields)):
+    if not scaling.fits(image.shape[2]) or len(mixing) > 1:
+        return None
+    if mixing and (padded or not _can_mix(links, fields)):
         return None
     warp = warp_of(geometric, image.shape[0], image.shape[1], np.zeros((1, 4), np.uint32))
     if len(warp.passes) > 1 or warp.last_pass.resampling not in _LOOPS:
@@ -62,10 +61,9 @@ def fuse(
 
 def _can_mix(links: Sequence[Link], fields: Mapping[str, Field]) -> bool:
     """The loop blends in place, at the end, so the labels must be `one_hot`'s own rows."""
-    has_one_hot = any(isinstance(link.step, one_hot) for link in links)
-    return (
-        isinstance(links[-1].step, mixup) and has_one_hot and "label" in fields and not fields["label"].shape
-    )
+    are_numbers = "label" in fields and not fields["label"].shape
+    kinds = [type(link.step) for link in links]
+    return are_numbers and one_hot in kinds and kinds[-1] is mixup
 
 
 class InNumpy(Stage):
@@ -94,11 +92,8 @@ class Pixels(Stage):
     advice = "It is one compiled loop already. Use smaller images, or more cores."
 
     def __init__(self, scaling: Scaling, warp: Warp, channels: int, num_threads: int | None) -> None:
-        self._shape, self._dtype, self._buffers = (
-            (warp.height, warp.width, channels),
-            scaling.dtype,
-            Buffers(),
-        )
+        self._shape, self._dtype = (warp.height, warp.width, channels), scaling.dtype
+        self._buffers = Buffers()
         self._loop = _LOOPS[warp.last_pass.resampling] if warp.passes else None
         self._by_row = [np.resize(each, warp.width * channels) for each in scaling.centre_and_scale()]
         self.threads = num_threads or min(usable_cores(), _MOST_THREADS)
@@ -117,9 +112,8 @@ class Pixels(Stage):
             getattr(_kernels(), self._loop)(flat, picks, axes, channels, *self._by_row, out)
         else:
             _kernels().normalize(flat, picks, *self._by_row, out)
-        return {k: v for k, v in rows.items() if k != _AXES} | {
-            "image": out.reshape(len(picks), *self._shape)
-        }
+        others = {name: values for name, values in rows.items() if name != _AXES}
+        return {**others, "image": out.reshape(len(picks), *self._shape)}
 
 
 class Mixup(Stage):

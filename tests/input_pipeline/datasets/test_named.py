@@ -107,7 +107,7 @@ def test_mnist_and_fashion_mnist_are_told_apart(tmp_path, digits, clothes):
         b"",
         b"<html>Not found</html>",
         struct.pack(">4I", 0x803, *[2**32 - 1] * 3),
-        gzip.compress(b"x" * 99)[:-9],
+        gzip.compress(b"x" * 99, mtime=0)[:-9],
     ],
 )
 def test_damaged_idx(tmp_path, data):

@@ -23,8 +23,8 @@ CONFIGS = {
         "color_mnist",
         {"vae.width": 4, "vae.hidden": 32, "vae.latents": 4, "optimizer.learning_rate": 0.02},
     ),
-    "denoise": ("denoise", {}),
-    "diffusion": ("diffusion", {"unet.widths": (16, 16), "optimizer.learning_rate": 0.02}),
+    "denoise": ("denoise", {"unet.widths": (4,)}),
+    "diffusion": ("diffusion", {"unet.widths": (16,), "optimizer.learning_rate": 0.02}),
 }
 
 
@@ -39,12 +39,12 @@ def write_dark_and_bright(folder, count=1000):
 
 
 @pytest.mark.parametrize("task_name", TASKS)
-def test_training_lowers_the_loss(tmp_path, task_name):
+def test_training_lowers_the_loss(shallow_resnet, tmp_path, task_name):
     write_dark_and_bright(tmp_path)
     name, changes = CONFIGS[task_name]
     changes = {"num_steps": STEPS, "batch_size": BATCH_SIZE, "optimizer.learning_rate": 0.05, **changes}
     if task_name == "transfer":
-        write_weights(weights := tmp_path / "weights.safetensors")
+        write_weights(weights := tmp_path / "weights.safetensors", blocks=1)
         changes |= {"pretrained": str(weights), "freeze_batch_norm": False, "optimizer.rates.head": 0.1}
     task = create_task(config := small_config(name, tmp_path, **changes))
     learner, ballots = Learner(task, config), StopRequests().ballots()
