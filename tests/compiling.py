@@ -20,6 +20,7 @@ def _quick_options(*arguments, **keywords):
 
 def configure(*, quick, cache):
     jax.config.update("jax_disable_most_optimizations", quick)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if IS_KNOWN_JAX:
         compiler.get_compile_options = _quick_options if quick else _usual_options
     if cache != jax.config.values["jax_compilation_cache_dir"]:

@@ -10,6 +10,7 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from hypothesis import settings
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests import compiling
 
@@ -45,7 +46,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Tracing makes much garbage, and each collection would walk all of TensorFlow's objects."""
     gc.freeze()
-    gc.set_threshold(100_000)
+    gc.set_threshold(200_000, 50, 1000)
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +57,13 @@ def compiler(request, tmp_path_factory):
     compiling.configure(
         quick=not request.node.get_closest_marker("optimized"), cache=str(shared / "compiled")
     )
+
+
+@pytest.fixture
+def two_devices(monkeypatch):
+    """The run's one mesh, which its loaders must take too. Eight devices on two cores are slower."""
+    replicated = NamedSharding(Mesh(jax.devices()[:2], ("batch",)), PartitionSpec())
+    monkeypatch.setattr("train.machines.mesh.replicated", lambda: replicated)
 
 
 @pytest.fixture

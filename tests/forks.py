@@ -70,7 +70,7 @@ def _run(arguments, cwd, environment, devices, cache, *pipes):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
-    gc.set_threshold(100_000)
+    gc.disable()
     jax.config.update("jax_num_cpu_devices", devices)
     compiling.configure(quick=True, cache=cache)
     flag, module, *rest = arguments

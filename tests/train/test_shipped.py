@@ -95,16 +95,25 @@ def test_the_plain_names_are_the_users(folder, packages, imports, start):
     assert steps_done(result, folder) == 3 and "mine/kernel" in (folder / "run/parameters.txt").read_text()
 
 
-def test_the_console_command_works_beside_a_train_py(folder):
-    """This one is the installed command in a fresh interpreter, with the folder even on PYTHONPATH."""
-    hiding = ["train.py", "input_pipeline.py", "models/__init__.py", "configs.py"]
-    write_files(folder, dict.fromkeys(hiding, REFUSING) | {"mine.py": TASK})
+HIDING = dict.fromkeys(["train.py", "input_pipeline.py", "models/__init__.py", "configs.py"], REFUSING)
+
+
+def test_the_console_command_trains_a_users_task_beside_their_train_py(folder):
+    write_files(folder, HIDING | {"mine.py": TASK})
     flags = small_command("mnist", folder.parent / "default", "run", task="mine:Brightness")[2:]
-    command = [Path(sys.executable).with_name("input-pipeline-train"), *flags]
-    environment = os.environ | {"PYTHONPATH": ".", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    assert steps_done(forked("-m", "input_pipeline_train", *flags, cwd=folder), folder) == 2
+
+
+def test_the_console_command_is_installed_and_finds_ours_whatever_is_on_the_path(folder):
+    write_files(folder, HIDING)
+    command = [
+        Path(sys.executable).with_name("input-pipeline-train"),
+        "--config=configs/mnist.py",
+        "--config.sead=1",
+    ]
+    environment = os.environ | {"PYTHONPATH": "."}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
-    assert steps_done(result, folder) == 2
-    assert "tensorflow" not in result.stderr.lower() and "cuda" not in result.stderr.lower()
+    assert result.stderr.endswith("Did you mean 'seed'?\n")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from train.machines import mesh
 
@@ -49,11 +50,9 @@ class StopRequests:
 
         The train step takes the largest, so that every process learns of it at the same step.
         """
-        return _ballots(self._received)
+        return _ballots(self._received, mesh.by_rows())
 
 
 @functools.cache
-def _ballots(vote: int) -> jax.Array:
-    return jax.make_array_from_callback(
-        (jax.device_count(),), mesh.by_rows(), lambda _: np.array([vote], np.int32)
-    )
+def _ballots(vote: int, by_rows: NamedSharding) -> jax.Array:
+    return jax.make_array_from_callback((by_rows.mesh.size,), by_rows, lambda _: np.array([vote], np.int32))

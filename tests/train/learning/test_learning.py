@@ -11,6 +11,8 @@ from train.learning.learner import Learner
 from train.machines.stopping import StopRequests
 from train.tasks.catalogue import TASKS, create_task
 
+pytestmark = pytest.mark.usefixtures("two_devices")
+
 STEPS, BATCH_SIZE = 40, 16
 CONFIGS = {
     "classification": ("mnist", {}),

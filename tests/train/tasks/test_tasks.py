@@ -14,6 +14,8 @@ from train import finished
 from train.errors import RunError
 from train.run import train_and_evaluate
 
+pytestmark = pytest.mark.usefixtures("two_devices")
+
 
 @pytest.fixture
 def data_dir(tmp_path):
@@ -66,7 +68,7 @@ def test_a_generative_task_resumes_bit_for_bit(data_dir, tmp_path, name, changes
 def test_a_finished_run_is_scored_and_sampled_from_its_workdir_alone(data_dir, tmp_path):
     run = tmp_path / "run"
     trained = train_and_evaluate(small_config("diffusion:full", data_dir, image_size=8), run)
-    scored = forked("-m", "train.main", f"--workdir={run}", "--mode=eval", devices=8)
+    scored = forked("-m", "train.main", f"--workdir={run}", "--mode=eval", devices=2)
     assert json.loads(scored.stdout)["eval"]["test"] == pytest.approx(trained["eval"]["test"], rel=1e-4)
     flags = ["--mode=sample", "--num_samples=103", "--config.sampler.eta=0"]
     assert forked("-m", "train.main", f"--workdir={run}", *flags).returncode == 0

@@ -14,6 +14,8 @@ from tests.training import small_config, small_transfer_config, write_all_data, 
 from train import predict
 from train.run import train_and_evaluate
 
+pytestmark = pytest.mark.usefixtures("two_devices")
+
 
 @pytest.mark.parametrize(
     ("count", "side", "rule"),
