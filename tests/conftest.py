@@ -24,6 +24,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own cache, and a mirror on a local port that refuses connections."""
     monkeypatch.setenv("INPUT_PIPELINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "default"))
+    monkeypatch.setattr("input_pipeline.datasets.download._FIRST_PAUSE_SECONDS", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -51,7 +52,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def compiler(request, tmp_path_factory):
-    """A test marked `optimized` is about XLA's arithmetic, so it compiles as a user's program does."""
+    """A test marked `optimized`, such as one about XLA's arithmetic, compiles as a user's program does."""
     root = tmp_path_factory.getbasetemp()
     shared = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root
     compiling.configure(

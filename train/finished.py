@@ -49,7 +49,7 @@ def open_run(folder: str | Path, config: ConfigDict | None = None) -> Finished:
     learner, restored = Learner(task, config), None
     if epath.Path(checkpoints.location(folder)).is_dir():
         with contextlib.closing(checkpoints.Checkpoints(folder, read_only=True)) as saved_steps:
-            restored = saved_steps.restore(like=learner.initial_state())
+            restored = saved_steps.restore(like=learner.initial_state.eval_shape())
     if restored is None:
         raise RunError(f"{support.shown(folder)} has no checkpoint yet. Train there first.")
     if config.dataset != saved.dataset:  # a folder may move, but must hold the same photos

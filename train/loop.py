@@ -39,10 +39,9 @@ class Loop:
     def __init__(self, task: Task, config: ConfigDict, folder: Path) -> None:
         self._task, self._config, self._folder = task, config, folder
         self._learner = Learner(task, config)
-        self._state, self._clock = self._learner.initial_state(), Clock()
         self._batches = task.data.train.iterate(raw=True)
         self._checkpoints = Checkpoints(folder)
-        if restored := self._checkpoints.restore(like=self._state):
+        if restored := self._checkpoints.restore(like=self._learner.initial_state.eval_shape()):
             self._state, progress = restored
             try:
                 self._batches.set_state(progress["input"])
@@ -51,7 +50,8 @@ class Loop:
                 raise RunError(f"{error.fault} {advice}") from None
             self._clock = Clock(**progress["clock"])
         else:
-            self._state = self._learner.with_starting_weights(self._state)
+            self._state = self._learner.with_starting_weights(self._learner.initial_state())
+            self._clock = Clock()
         self.step = int(self._state.step)
         self._reports = Reports(folder, self.step)
         self._in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()

@@ -67,6 +67,7 @@ def test_the_autoencoding_term_equals_its_definition():
     )
 
 
+@pytest.mark.optimized  # it runs far longer than it compiles
 @pytest.mark.parametrize("eta", [0.0, 0.5, 1.0])
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_the_sampler_recovers_a_mixture_from_its_ideal_denoiser(schedule, eta):

@@ -22,7 +22,6 @@ def mirror(tmp_path, monkeypatch):
         for name in idx.MNIST.checksums
     }
     monkeypatch.setattr(idx.MNIST, "checksums", checksums)
-    monkeypatch.setattr(download, "_FIRST_PAUSE_SECONDS", 0)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

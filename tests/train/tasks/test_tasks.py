@@ -33,7 +33,7 @@ def data_dir(tmp_path):
     ],
 )
 def test_a_long_range_arena_config_trains(data_dir, tmp_path, name, changes, generated):
-    results = train_and_evaluate(small_config(name, data_dir, **changes), tmp_path / "run")
+    results = train_and_evaluate(small_config(name, data_dir, batch_size=2, **changes), tmp_path / "run")
     assert results["generated"] is generated and results["dataset"].startswith("generated") is generated
     assert np.isfinite(results["eval"]["test"]["loss"]) and (tmp_path / "run/predictions.png").exists()
 

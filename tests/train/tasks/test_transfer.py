@@ -89,12 +89,13 @@ def test_a_gray_classifier_predicts_photos_of_any_size(tmp_path):
     assert [json.loads(line)["class"] in set("0123456789") for line in answers] == [True] * 4
 
 
-def test_the_imagenet_config_trains(tmp_path):
+def test_the_imagenet_config_trains(shallow_resnet, tmp_path):
     write_files(
         tmp_path / "train/n01440764", {f"n01440764_{n}.JPEG": encoded(scene(seed=n)) for n in range(3)}
     )
     write_files(tmp_path / "val", {"ILSVRC2012_val_00000001.JPEG": encoded(scene())})
     changes = {"image_size": 32, "resnet.depth": 18, "splits.validation": "", "photos.store_size": 40}
+    changes["optimizer.learning_rate"] = 1e-3  # the loss then stays that of a guess among 1,000 classes
     results = train_and_evaluate(small_config("imagenet:full", tmp_path, **changes), tmp_path / "run")
     assert results["eval"]["test"]["count"] == 1 and results["eval"]["test"]["loss"] == pytest.approx(
         6.9, abs=0.2
