@@ -9,18 +9,7 @@ from input_pipeline.interop.contact_sheet import contact_sheet
 from input_pipeline.interop.quiet_tensorflow import import_tensorflow
 from input_pipeline.loading.position import OtherStreamError
 
-__all__ = [
-    "NAMES",
-    "OtherStreamError",
-    "address_of",
-    "contact_sheet",
-    "fetch_file",
-    "import_tensorflow",
-    "is_path",
-    "local_path",
-    "photos_under",
-    "publish_file",
-    "shown",
-    "unknown_name",
-    "whole_number",
-]
+__all__ = ["address_of", "fetch_file", "local_path", "publish_file", "shown"]  # buckets
+__all__ += ["NAMES", "is_path", "photos_under"]  # data sets
+__all__ += ["OtherStreamError", "unknown_name", "whole_number"]  # errors
+__all__ += ["contact_sheet", "import_tensorflow"]

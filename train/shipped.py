@@ -23,7 +23,11 @@ def package(name: str) -> ModuleType:
     """Under its plain name if that leads to it anyway, and otherwise under a name that is nobody else's."""
     if _leads_to_ours(importlib.util.find_spec(name)):
         return importlib.import_module(name)
-    spec: Any = importlib.util.spec_from_file_location(f"_train_{name}", _ROOT / name / "__init__.py")
+    return import_file(f"_train_{name}", _ROOT / name / "__init__.py")
+
+
+def import_file(name: str, path: Path) -> ModuleType:
+    spec: Any = importlib.util.spec_from_file_location(name, path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

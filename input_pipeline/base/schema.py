@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,13 +72,10 @@ class Info:
         return None if self.num_classes is None else [str(n) for n in range(self.num_classes)]
 
 
-def fields_of(rows: Mapping[str, Any]) -> dict[str, Field]:
+def field_of(array: np.ndarray) -> Field:
     """Text of any length counts as one type."""
-    return {
-        name: Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
-        for name, array in rows.items()
-    }
+    return Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
 
 
-def bytes_in_a_row(fields: Mapping[str, Field]) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())
+def fields_of(rows: Rows) -> dict[str, Field]:
+    return {name: field_of(array) for name, array in rows.items()}

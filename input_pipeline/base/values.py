@@ -1,6 +1,7 @@
 """Values: frozen objects that compare by their arguments, pickle, and print as the call that made them."""
 
 import dataclasses
+import hashlib
 import inspect
 from typing import Any, dataclass_transform
 
@@ -29,7 +30,7 @@ class Value:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}  # type: ignore[arg-type]
 
     def _compared(self) -> tuple[Any, ...]:
-        return tuple(self._arguments().values())
+        return _plain(tuple(self._arguments().values()))
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._compared() == other._compared()
@@ -40,7 +41,7 @@ class Value:
     def __repr__(self) -> str:
         shown = []
         for place, each in enumerate(inspect.signature(type(self)).parameters.values()):
-            if type(argument := getattr(self, each.name)) is type(each.default) and argument == each.default:
+            if _plain(argument := getattr(self, each.name)) == each.default:
                 continue
             text = argument.__name__ if inspect.isfunction(argument) else repr(argument)
             shown.append(text if place == 0 and each.kind != each.KEYWORD_ONLY else f"{each.name}={text}")
@@ -48,7 +49,17 @@ class Value:
 
 
 def _frozen(argument: Any) -> Any:
-    """Lists and arrays become tuples, which nobody can change later."""
+    """A list becomes a tuple and an array a read-only copy, which nobody can change later."""
     if hasattr(argument, "__array__") and not isinstance(argument, np.generic):
-        argument = np.asarray(argument).tolist()
+        (array := np.array(argument)).flags.writeable = False
+        return array if array.ndim else array[()]
     return tuple(map(_frozen, argument)) if isinstance(argument, list | tuple) else argument
+
+
+def _plain(argument: Any) -> Any:
+    """In a form that hashes, and for data is JSON."""
+    if isinstance(argument, np.ndarray):
+        return argument.dtype.str, argument.shape, hashlib.sha256(argument.tobytes()).hexdigest()
+    if isinstance(argument, tuple | list | dict):
+        return tuple(map(_plain, argument.items() if isinstance(argument, dict) else argument))
+    return argument.item() if isinstance(argument, np.generic) else argument

@@ -15,8 +15,6 @@ from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource
 from input_pipeline.stores.contents import Input
 
-_ORIGIN = "a list of files"
-
 
 def from_files(
     paths: Iterable[StrPath],
@@ -47,8 +45,8 @@ def from_files(
         raise ValueError(
             f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."
         )
-    options = PhotoOptions(store_size, skip_bad_files, use_exif).checked()
-    found = Input(digest_of(stamps_of(files)), lambda: photo_contents(files, options, origin=_ORIGIN))
+    options, origin = PhotoOptions(store_size, skip_bad_files, use_exif).checked(), "a list of files"
+    found = Input(digest_of(stamps_of(files)), lambda: photo_contents(files, options, origin=origin))
     identity = [[file.path for file in files], options.identity]
     photos = open_or_prepare("files", "list", identity, fetch=lambda: found)
     return without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))

@@ -1,11 +1,12 @@
 """The stages that turn ids into this process's untransformed rows."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from input_pipeline.base.schema import Picked, Rows, bytes_in_a_row
+from input_pipeline.base.schema import Picked, Rows
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.fields import for_batch, is_numeric
 from input_pipeline.sources.source import Source
@@ -20,7 +21,8 @@ class Read(Stage):
     def __init__(self, source: Source, num_threads: int | None, leave: Collection[str] = ()) -> None:
         self._source, self._leave = source, leave
         self.fields = {name: field for name, field in source.info.fields.items() if is_numeric(field.dtype)}
-        self.row_bytes = bytes_in_a_row({k: v for k, v in self.fields.items() if None not in v.shape})
+        sized = (field for field in self.fields.values() if None not in field.shape)
+        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in sized)
         if source.info.in_place:  # a user's own object may not be thread-safe
             self.threads, self.slow = num_threads or 1, True
 

@@ -13,9 +13,9 @@ _MEANINGS = {"size": "size (of the source)", "digest": "digest (of the data, spl
 class OtherStreamError(ValueError):
     """A position that was saved from another stream. `fault` says how they differ, and gives no advice."""
 
-    def __init__(self, fault: str) -> None:
-        super().__init__(fault)
-        self.fault = fault
+    @property
+    def fault(self) -> str:
+        return self.args[0]
 
     def __str__(self) -> str:
         return f"{self.fault} Build the loader as it was, or start this one with iterate(start=...)."

@@ -38,7 +38,10 @@ class Order(Value, abc.ABC):
 
     def digest(self, source_digest: str) -> str:
         """Names the source in this order, in a saved position."""
-        return hashing.digest_of(source_digest, repr(self))
+        try:
+            return hashing.digest_of(source_digest, type(self).__name__, self._compared())
+        except TypeError:
+            raise ValueError(f"{self!r} holds more than data. Give it its own digest method.") from None
 
 
 class shuffled(Order):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from input_pipeline.base.schema import Rows
 from input_pipeline.orders.order import Order, Stream
 
 _ROWS_PER_BLOCK = 16384  # enough to hide NumPy's cost per call, few enough to stay in cache
+
+Stages = Sequence[Callable[[Rows, np.ndarray], Rows]]
 
 
 class Plan(NamedTuple):
@@ -28,16 +30,10 @@ class Sampler:
     """
 
     def __init__(
-        self,
-        order: Order,
-        stream: Stream,
-        rows: np.ndarray,
-        *,
-        training: bool = True,
-        stages: Sequence[Callable[[Rows, np.ndarray], Rows]] = (),
+        self, order: Order, stream: Stream, rows: np.ndarray, training: bool = True, stages: Stages = ()
     ) -> None:
         self._order, self._stream, self.rows, self._stages = order, stream, rows, stages
-        purpose = "train" if training else "eval"
+        purpose, self._least_id = ("train", 0) if training else ("eval", -1)
         self._example_key = hashing.named_key(f"{purpose}/example/{stream.seed}")
         self._batch_key = hashing.named_key(f"{purpose}/batch/{stream.seed}")
         self._steps_per_block = max(1, _ROWS_PER_BLOCK // len(rows))
@@ -66,10 +62,18 @@ class Sampler:
     def _plan_block(self, start: int) -> Plan:
         steps = start + np.arange(self._steps_per_block, dtype=np.int64)
         positions = steps[:, None] * self._stream.batch_size + self.rows
-        ids, visits = self._order(positions.ravel(), self._stream)
+        ids, visits = self._checked(self._order(positions.ravel(), self._stream), positions.size)
         example_key = hashing.fold(hashing.fold_wide(self._example_key, visits), ids.astype(np.uint32))
         batch_key = (word.repeat(len(self.rows)) for word in hashing.fold_wide(self._batch_key, steps))
         rows, keys = {"id": ids.astype(np.int32)}, np.stack([*example_key, *batch_key], axis=-1)
         for stage in self._stages:
             rows = stage(rows, keys)
         return Plan(rows, keys)
+
+    def _checked(self, found: Any, count: int) -> np.ndarray:
+        pair, size = np.asarray(found), len(self._stream.source)
+        if pair.shape != (2, count) or pair.dtype.kind not in "iu":
+            raise ValueError(f"{self._order!r} must return (ids, visits), with integers for each position.")
+        if pair[0].min() < self._least_id or pair[0].max() >= size:
+            raise ValueError(f"{self._order!r} gave an id outside the source. Keep to 0 to {size - 1}.")
+        return pair.astype(np.int64, copy=False)

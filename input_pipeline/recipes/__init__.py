@@ -9,14 +9,5 @@ from input_pipeline.recipes.long_range_arena import lra
 from input_pipeline.recipes.splitting import split_sources
 from input_pipeline.transforms.noise import noise_schedule
 
-__all__ = [
-    "Recipe",
-    "classification",
-    "color_mnist",
-    "denoising",
-    "lra",
-    "noise_schedule",
-    "split_sources",
-    "transfer",
-    "transfer_splits",
-]
+__all__ = ["Recipe", "classification", "color_mnist", "denoising", "lra", "noise_schedule", "transfer"]
+__all__ += ["split_sources", "transfer_splits"]  # for a task that needs the sources first

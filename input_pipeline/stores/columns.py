@@ -6,7 +6,7 @@ import numpy as np
 
 from input_pipeline.base.buffers import aligned_empty
 from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import ANY_PHOTO, Field, Picked, fields_of
+from input_pipeline.base.schema import ANY_PHOTO, Field, Picked, field_of
 from input_pipeline.photos.photo import PHOTO, Kind
 
 _SIZES_PER_LOOK = 4096
@@ -37,7 +37,7 @@ class ArrayColumn(Column):
     """In memory, or mapped."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array, (self.field,) = array, fields_of({"": array}).values()
+        self.array, self.field = array, field_of(array)
 
     def __len__(self) -> int:
         return len(self.array)

@@ -1,6 +1,7 @@
 """A user's own functions as transforms."""
 
 import abc
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
 from typing import Any
@@ -21,7 +22,7 @@ class _UsersStep(BatchStep):
             raise ValueError(f"Expected a function of (fields, key), not {self.fn!r}.")
 
     def _compared(self) -> tuple[Any, ...]:
-        return id(self.fn), self.name  # a callable object may have no hash
+        return self.fn if inspect.ismethod(self.fn) else id(self.fn), self.name  # an object may have no hash
 
     @property
     def kind(self) -> str:

@@ -38,8 +38,7 @@ class Axis(NamedTuple):
         return cls(box_start, box_length, length, length, offset=0, sign=1, first=0, stop=length)
 
     def cropped(self, start: PerImage, length: int) -> "Axis":
-        xp = _library(start, *self)
-        first, stop = (xp.minimum(xp.maximum(edge - start, 0), length) for edge in (self.first, self.stop))
+        first, stop = _within(self.first - start, 0, length), _within(self.stop - start, 0, length)
         return self._replace(length=length, offset=self.offset + self.sign * start, first=first, stop=stop)
 
     def flipped(self, where: PerImage) -> "Axis":
@@ -84,8 +83,9 @@ class Warp(NamedTuple):
         return Pass(Axis.stretched(0, self.height, self.height), Axis.stretched(0, self.width, self.width))
 
     def cropped(self, top: PerImage, left: PerImage, size: tuple[int, int], pad: int = 0) -> "Warp":
-        """`top` and `left` count from the corner of the image padded with `pad` zeros."""
-        last = self.last_pass
+        """`top` and `left` count from the corner of the image padded with `pad` zeros, and stay in it."""
+        last, top = self.last_pass, _within(top, 0, self.height + 2 * pad - size[0])
+        left = _within(left, 0, self.width + 2 * pad - size[1])
         down, across = last.down.cropped(top - pad, size[0]), last.across.cropped(left - pad, size[1])
         return self._ending_with(last._replace(down=down, across=across, pad=last.pad + pad))
 
@@ -98,13 +98,20 @@ class Warp(NamedTuple):
     def resized(
         self, size: tuple[PerImage, PerImage], resampling: Resampling, box: tuple[PerImage, ...] | None = None
     ) -> "Warp":
-        """Stretches `box`, a top, left, height and width, or else the whole image."""
+        """Stretches the whole image, or what of it lies in `box`: a top, left, height and width."""
         top, left, height, width = box or (0, 0, self.height, self.width)
+        top, left = _within(top, 0, self.height - 1), _within(left, 0, self.width - 1)
+        height, width = _within(height, 1, self.height - top), _within(width, 1, self.width - left)
         new = Pass(Axis.stretched(top, height, size[0]), Axis.stretched(left, width, size[1]), resampling)
         return Warp(*size, (*self.passes, new))
 
     def _ending_with(self, last: Pass) -> "Warp":
         return Warp(last.down.length, last.across.length, (*self.passes[:-1], last))
+
+
+def _within(values: PerImage, least: int, most: PerImage) -> PerImage:
+    xp = _library(values, most)
+    return xp.maximum(xp.minimum(values, most), least)
 
 
 def _library(*values: PerImage) -> Any:

@@ -125,6 +125,7 @@ def test_the_console_command_is_installed_and_finds_ours_whatever_is_on_the_path
         ("task=net.py:Net", "subclass of train.Task"),
         ("task=yours.py:Task", "There is no file"),
         ("model=nets.small:Net", "no module nets.small"),
+        ("model=models:Conv", "Unknown model in models"),
         ("model=ssm", "Choose from: convnet, resnet. Or name your own"),
     ],
 )

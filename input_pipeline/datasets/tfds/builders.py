@@ -44,11 +44,8 @@ def _builder(name: Name, data_dir: Path, our_names: Sequence[str]) -> Any:
     known = tfds.list_builders(with_community_datasets=False)
     if name.dataset not in known:
         near = difflib.get_close_matches(name.dataset, {*our_names, *known}, n=1)
-        guess = (
-            f"Did you mean {near[0]!r}?"
-            if near
-            else f"Try {', '.join(our_names)}, or see the TFDS catalogue."
-        )
+        others = f"Try {', '.join(our_names)}, or see the TFDS catalogue."
+        guess = f"Did you mean {near[0]!r}?" if near else others
         raise ValueError(f"Unknown data set '{name}': it is no folder, and no name that TFDS knows. {guess}")
     kind = tfds.builder_cls(name.dataset)
     if name.config and name.config not in kind.builder_configs:

@@ -12,7 +12,7 @@ from input_pipeline.base.schema import Field, Picked, Rows
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.transforms.base import Link, split_geometric, warp_of
 from input_pipeline.transforms.labels import mixup, one_hot
-from input_pipeline.transforms.pixels import Scaling
+from input_pipeline.transforms.pixels import Scaling, as_tokens, normalize
 from input_pipeline.transforms.warp import Axis, Resampling, Warp
 
 AXIS = np.dtype([(name, np.int32) for name in Axis._fields])
@@ -40,7 +40,7 @@ def fuse(
     if not loops:
         return None if geometric else Fused([], [], list(map(InNumpy, links)))
     (scaling, *mixing), image = loops, fields.get("image")
-    if not (image and image.dtype == np.uint8 and isinstance(scaling, Scaling)):
+    if not (image and image.dtype == np.uint8 and type(scaling) in (normalize, as_tokens)):
         return None
     if not scaling.fits(image.shape[2]) or len(mixing) > 1:
         return None

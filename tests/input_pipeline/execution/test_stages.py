@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 
+import jax
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ from input_pipeline.base.schema import Role
 from input_pipeline.execution.stage import Runs
 from input_pipeline.loading.loader import runner_of
 from input_pipeline.transforms.base import GeometricStep
+from input_pipeline.transforms.warp import Resampling
 from tests.helpers import ONE_DEVICE, assert_same, random_images, small_source, write_files
 from tests.photos import encoded, write_classes
 
@@ -66,6 +68,31 @@ def test_every_executor_follows_a_new_geometric_step(tmp_path, start):
         (photos, ONE_DEVICE, 1),
     ):
         np.testing.assert_allclose(batch(source, sharding, random_upside_down()), expected, atol=tolerance)
+
+
+class stray_crop(GeometricStep):
+    def move(self, warp, rng):
+        return warp.cropped(rng.integers("top", 9) - 4, 5, (6, 6))
+
+
+class stray_box(GeometricStep):
+    def move(self, warp, rng):
+        return warp.resized((6, 6), Resampling.BILINEAR, (rng.integers("top", 30) - 9, 5, 4, 99))
+
+
+class halved(ip.normalize):
+    def change(self, images, rng):
+        return super().change(images, rng) / 2
+
+
+@pytest.mark.parametrize(
+    "steps", [(stray_crop(), ip.normalize()), (stray_box(), ip.normalize()), (halved(),)]
+)
+def test_the_paths_agree_on_a_step_that_strays(steps):
+    loader = ip.Loader(small_source(), 32, transform=ip.chain(*steps), sharding=ONE_DEVICE)
+    np.testing.assert_allclose(
+        loader[0]["image"], jax.jit(loader.transform)(*loader.raw(0))["image"], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("sharding", [None, ONE_DEVICE])

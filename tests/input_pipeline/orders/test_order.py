@@ -106,6 +106,27 @@ def test_an_order_of_ones_own_sets_the_ids_the_draws_and_the_position():
         iter(loader).set_state(iter(ip.Loader(source, 8)).get_state())
 
 
+class listed(ip.orders.Order):
+    ids: np.ndarray
+
+    def __call__(self, positions, stream):
+        return self.ids[positions % len(self.ids)], positions
+
+
+def test_an_orders_position_follows_all_of_its_data():
+    ids = np.arange(5000) % 40
+    changed = np.where(np.arange(5000) == 2500, 0, ids)
+    assert listed(ids).digest("x") == listed(ids.copy()).digest("x") != listed(changed).digest("x")
+    with pytest.raises(ValueError, match="its own digest"):
+        listed(lambda: 0).digest("x")
+
+
+@pytest.mark.parametrize(("ids", "message"), [([0, -1], "outside"), ([40], "0 to 39"), ([0.5], "integers")])
+def test_what_an_order_gives_is_checked(ids, message):
+    with pytest.raises(ValueError, match=f"listed.*{message}"):
+        ip.Loader(small_source(), 8, order=listed(np.array(ids)))[0]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"order": twice_each}, "an instance"), ({"order": twice_each(), "shuffle": False}, "not both")],

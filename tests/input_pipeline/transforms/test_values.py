@@ -59,7 +59,10 @@ def test_a_transform_cannot_change():
     means = np.array([0.25, 0.5, 0.75])
     transform = ip.normalize(mean=means, std=[1, 1, 1])
     means[0] = 0
-    assert repr(transform) == "normalize(mean=(0.25, 0.5, 0.75), std=(1, 1, 1))"
+    assert repr(transform) == "normalize(mean=array([0.25, 0.5 , 0.75]), std=(1, 1, 1))"
+    assert (
+        len({transform, pickle.loads(pickle.dumps(transform)), ip.normalize(mean=means, std=(1, 1, 1))}) == 2
+    )
     with pytest.raises(dataclasses.FrozenInstanceError):
         transform.mean = 0
 
@@ -72,6 +75,7 @@ def test_a_callable_with_no_hash_still_goes_under_jit():
         def __call__(self, batch, key):
             return {**batch, "image": batch["image"] + self.by}
 
+    assert ip.map_batch((shift := Shift(np.ones(3))).__call__) == ip.map_batch(shift.__call__)
     for function in (Shift(np.ones(3)), functools.partial(jiggle)):
         loader = ip.Loader(small_source(), 8, transform=ip.map_batch(function))
         assert_same(jax.jit(loader.transform)(*loader.raw(0)), loader[0])
