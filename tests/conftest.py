@@ -14,6 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests import compiling
 
+# For the workers, which start after this is read. Compiling makes many small allocations.
+os.environ.setdefault(
+    "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=67108864"
+)
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
