@@ -11,7 +11,8 @@ def get_config(variant: str = "") -> ConfigDict:
     if _defaults.is_full(variant):
         _lra.use_published(
             config,
-            ssm={"batch_size": 50, "num_steps": 180_000, "learning_rate": 1e-2, "warmup": 0.1},
+            # The published batch is 50, which 8 devices do not divide.
+            ssm={"batch_size": 48, "num_steps": 180_000, "learning_rate": 1e-2, "warmup": 0.1},
             transformer={"batch_size": 256, "num_steps": 35_000, "learning_rate": 5e-4, "warmup": 0.005},
         )
         config.ssm.update(width=512, dropout=0.1)

@@ -6,10 +6,9 @@ from input_pipeline.datasets.folder_tree import photos_under
 from input_pipeline.datasets.load import is_path
 from input_pipeline.datasets.named.catalogue import NAMES
 from input_pipeline.interop.contact_sheet import contact_sheet
-from input_pipeline.interop.quiet_tensorflow import import_tensorflow
 from input_pipeline.loading.position import OtherStreamError
 
 __all__ = ["address_of", "fetch_file", "local_path", "publish_file", "shown"]  # buckets
 __all__ += ["NAMES", "is_path", "photos_under"]  # data sets
 __all__ += ["OtherStreamError", "unknown_name", "whole_number"]  # errors
-__all__ += ["contact_sheet", "import_tensorflow"]
+__all__ += ["contact_sheet"]

@@ -49,8 +49,13 @@ def _local_file(weights: str | Path) -> Path:
         raise ValueError(
             f"There is no file {path}. Give a safetensors file, or a name such as timm/resnet18.a1_in1k."
         )
-    import huggingface_hub
-
+    try:
+        import huggingface_hub
+    except ImportError as error:
+        raise ValueError(
+            f"Downloading {weights} needs huggingface_hub, which cannot be imported ({error}). "
+            "Run: pip install huggingface-hub. Or give the path of its model.safetensors."
+        ) from error
     cached = huggingface_hub.try_to_load_from_cache(str(weights), "model.safetensors")
     try:
         return Path(

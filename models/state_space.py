@@ -1,11 +1,16 @@
 """A diagonal state-space model for long sequences: S4D (Gu et al. 2022)."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+
+# By default a TPU rounds a float32 product's inputs to bfloat16, and a GPU to TF32. A slow mode's powers
+# differ from one step to the next by less than either can hold.
+_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class StateSpaceModel(nnx.Module):
@@ -110,16 +115,17 @@ class DiagonalSystem(nnx.Module):
 
         response = (weight[:, None] * powers[:, :size]).sum(axis=-1).real
         lags = jnp.arange(size) - jnp.arange(size)[:, None]
-        within = chunks @ jnp.where(lags >= 0, response[:, lags], 0)
+        within = _matmul(chunks, jnp.where(lags >= 0, response[:, lags], 0))
 
         def carry(state: jax.Array, added: jax.Array) -> tuple[jax.Array, jax.Array]:
             real, imaginary = jnp.split(state, 2, axis=-1)
             return _as_real(jax.lax.complex(real, imaginary) * powers[:, size:]) + added, state
 
-        added = (chunks @ _as_real(powers[:, size - 1 :: -1])).reshape(width, count, -1, 2 * rate.shape[1])
+        added = _matmul(chunks, _as_real(powers[:, size - 1 :: -1]))
+        added = added.reshape(width, count, -1, 2 * rate.shape[1])
         _, entering = jax.lax.scan(carry, jnp.zeros_like(added[:, :, 0]), jnp.moveaxis(added, 2, 0))
         entering = jnp.moveaxis(entering, 0, 2).reshape(width, chunks.shape[1], -1)
-        from_earlier = entering @ _as_real((weight[:, None] * powers[:, 1:]).conj()).mT
+        from_earlier = _matmul(entering, _as_real((weight[:, None] * powers[:, 1:]).conj()).mT)
         return (within + from_earlier).reshape(width, count, -1)[..., :length]
 
 

@@ -3,9 +3,8 @@
 import gc
 import importlib
 
-from input_pipeline.support import import_tensorflow
+import input_pipeline  # noqa: F401
 
-import_tensorflow()
-for name in ("clu.metric_writers", "clu.periodic_actions", "cv2", "flax.nnx", "optax", "orbax.checkpoint"):
+for name in ("flax.nnx", "optax", "orbax.checkpoint", "tensorboard.summary"):
     importlib.import_module(name)
 gc.freeze()

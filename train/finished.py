@@ -43,7 +43,7 @@ def open_run(folder: str | Path, config: ConfigDict | None = None) -> Finished:
     """`config` may differ from the run's own only as it may on resuming."""
     folder = support.local_path(folder)
     saved = get_config(support.shown(folder))
-    config = config or saved
+    config = settings.as_started(config or saved, saved)
     settings.check_resumable(settings.as_json(saved), config, task_class(config))
     task = open_task(config)
     learner, restored = Learner(task, config), None
@@ -82,13 +82,9 @@ def sample(folder: str | Path, config: ConfigDict | None = None, *, count: int, 
         for start in range(0, count, size)
     ]
     images, labels = jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *parts)
-    arrays = {"image": ((images + 1) * 127.5).round().astype(np.uint8), "label": labels}
+    arrays: dict[str, Any] = {"image": ((images + 1) * 127.5).round().astype(np.uint8), "label": labels}
     path = support.local_path(folder) / "sampled.npz"
-    np.savez(
-        file := io.BytesIO(),
-        allow_pickle=False,
-        **{name: array for name, array in arrays.items() if array is not None},
-    )
+    np.savez(file := io.BytesIO(), **{name: array for name, array in arrays.items() if array is not None})
     workdir.write(path, file.getvalue())
     sheet = contact_sheet(images[:_SAMPLES_IN_PICTURE], run.task.captions(labels), columns=min(count, 10))
     workdir.write_picture(path.with_suffix(".png"), sheet)

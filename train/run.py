@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from input_pipeline import support
 from train import settings
+from train.loop import Loop
 from train.machines import hosts
 from train.records import workdir
 from train.tasks.base import Task
@@ -23,11 +24,11 @@ def train_and_evaluate(config: ConfigDict, folder: str | Path | None = None) -> 
         shared = settings.shared_by_hosts(config, task_class(config))
     hosts.agree(shared)
     settings.check(config)
-    if results := hosts.from_first(lambda: folder and _finished(support.local_path(folder), config)):
+    saved = hosts.from_first(lambda: workdir.read_config(support.local_path(folder)) if folder else None)
+    config = settings.as_started(config, saved)
+    if folder and saved and (results := hosts.from_first(lambda: _finished(folder, saved, config))):
         return results
     task = open_task(config)
-    from train.loop import Loop  # imports TensorFlow, so faults in the data are reported first
-
     path = support.local_path(
         folder or hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
     )
@@ -50,12 +51,11 @@ def open_task(config: ConfigDict) -> Task:
     return task
 
 
-def _finished(path: Path, config: ConfigDict) -> dict[str, Any] | None:
-    """The results, if the run in `path` has nothing left to do. Refuses another experiment's."""
-    if saved := workdir.read_config(path):
-        settings.check_resumable(saved, config, task_class(config))
-        results = workdir.read_json(path / workdir.RESULTS)
-        if results and results["step"] == config.num_steps and saved["dataset"] == config.dataset:
-            _log.info("This run has already finished. See %s", support.shown(path / workdir.RESULTS))
-            return results
+def _finished(folder: str | Path, saved: dict[str, Any], config: ConfigDict) -> dict[str, Any] | None:
+    """The results, if the run in `folder` has nothing left to do. Refuses another experiment's."""
+    settings.check_resumable(saved, config, task_class(config))
+    results = workdir.read_json(file := support.local_path(folder) / workdir.RESULTS)
+    if results and results["step"] == config.num_steps and saved["dataset"] == config.dataset:
+        _log.info("This run has already finished. See %s", support.shown(file))
+        return results
     return None

@@ -1,5 +1,6 @@
 """Which values a config may hold, and which may change when a run resumes."""
 
+import copy
 import json
 import logging
 from collections.abc import Mapping
@@ -48,6 +49,16 @@ def shared_by_hosts(config: ConfigDict, task: "type[Task]") -> dict[str, Any]:
     """All but the paths, which may differ from host to host."""
     paths = _paths(config, task)
     return {name: value for name, value in flatten(as_json(config)).items() if name not in paths}
+
+
+def as_started(config: ConfigDict, saved: Mapping[str, Any] | None) -> ConfigDict:
+    """A run that began with a default that has changed since keeps the old one, under the same command."""
+    if not saved or (config.task, saved["batch_size"], config.batch_size) != ("lra", 50, 48):
+        return config
+    _log.info("This run began with a batch_size of 50, and keeps it.")
+    config = copy.deepcopy(config)
+    config.batch_size = saved["batch_size"]
+    return config
 
 
 def check_resumable(saved: Mapping[str, Any], config: ConfigDict, task: "type[Task]") -> None:

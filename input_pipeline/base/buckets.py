@@ -8,6 +8,7 @@ from typing import Any
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import StrPath, cache_folder
+from input_pipeline.base.packages import require
 
 
 def local_path(path: StrPath) -> Path:
@@ -51,6 +52,12 @@ def fetch_file(path: Path, target: Path | None = None) -> bool:
     return True
 
 
+def size_of(path: Path) -> int:
+    """The bytes of the file that `path` stands in for, or 0 if there is none."""
+    with _bucket(path) as (files, name):
+        return files.size(name) if files.isfile(name) else 0
+
+
 def listed(folder: Path, wanted: Callable[[str], bool], *, depth: int) -> list[Path]:
     """The stand-ins of the files in a bucket's folder whose names are `wanted`."""
     if address_of(folder) is None:
@@ -69,8 +76,9 @@ def publish_file(path: Path) -> None:
 
 @contextlib.contextmanager
 def _bucket(path: Path) -> Iterator[tuple[Any, str]]:
-    import fsspec
-
+    fsspec = require("fsspec")
+    if shown(path).startswith("gs://"):
+        require("gcsfs")
     try:
         yield fsspec.url_to_fs(address_of(path), use_listings_cache=False)
     except Exception as error:  # each provider's client raises its own kinds

@@ -11,6 +11,7 @@ import filelock
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import cache_folder
+from input_pipeline.base.packages import require
 
 _ATTEMPTS = 3
 _FIRST_PAUSE_SECONDS = 0.5
@@ -62,9 +63,7 @@ def download(name: str, remotes: Sequence[Remote], data_dir: Path) -> None:
 
 def _fetch(url: str, sha256: str, target: Path) -> str | None:
     """Returns what went wrong, if anything."""
-    import pooch  # slow to import, and most runs download nothing
-    import requests
-
+    pooch, requests = require("pooch"), require("requests")
     pooch.get_logger().setLevel("WARNING")
     downloader = pooch.HTTPDownloader(progressbar=True, timeout=_SILENCE_SECONDS)
     target.parent.mkdir(parents=True, exist_ok=True)

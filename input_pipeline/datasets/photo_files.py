@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from input_pipeline.base.disk import spread_rows
 from input_pipeline.base.errors import DataError, whole_number
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Rows
 from input_pipeline.photos.check import MOST_BYTES, check_photo, indexed, shrink_photo
-from input_pipeline.photos.photo import Kind, Photo, stacked
+from input_pipeline.photos.photo import Kind, Photo, mean_bytes, stacked
 from input_pipeline.stores.contents import Chunk, Contents
 
 _BYTES_PER_CHUNK, _MOST_PHOTOS_PER_CHUNK = 16 << 20, 128
@@ -83,7 +84,18 @@ def photo_contents(
         for rows in spans
     )
     refuse = functools.partial(refuse_bad_files, options, len(files))
-    return Contents(pieces, len(files), label_names or {}, origin, "Checking photos", refuse)
+    stored = _bytes_per_photo(files, options)
+    return Contents(
+        pieces, len(files), label_names or {}, origin, "Checking photos", refuse, bytes_per_photo=stored
+    )
+
+
+def _bytes_per_photo(files: Sequence[PhotoFile], options: PhotoOptions) -> float:
+    """A few are tried, to learn by how much an index or `store_size` changes their files' sizes."""
+    sample = [files[row] for row in spread_rows(len(files))]
+    before = sum(file.size for file in sample) / len(sample)
+    after = mean_bytes(checked_photos(options, sample, {}).rows["image"])
+    return sum(file.size for file in files if file.size <= MOST_BYTES) / len(files) * after / max(before, 1)
 
 
 def checked_photos(options: PhotoOptions, files: Sequence[PhotoFile], fields: Rows) -> Chunk:

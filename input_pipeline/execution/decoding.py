@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
-import cv2
 import numpy as np
 from PIL import Image
 
 from input_pipeline.base.buffers import Buffers
+from input_pipeline.base.packages import require
 from input_pipeline.base.parallel import usable_cores
 from input_pipeline.base.prefetch import THREAD_NAME
 from input_pipeline.base.schema import Field, Rows
@@ -21,6 +21,8 @@ from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, warp_of
 from input_pipeline.transforms.geometry import TooSmallError
 from input_pipeline.transforms.warp import Axis, Pass, Resampling, Warp
+
+cv2 = require("cv2")
 
 # Where sizes cannot be had without reading every photo, these two stand for them.
 _UNLIKE_SIZES = np.array([[1 << 15, 1 << 14], [1 << 14, 1 << 15]])

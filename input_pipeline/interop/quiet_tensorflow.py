@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from input_pipeline.base.packages import require
+
 
 def import_tensorflow(*, always_hide_gpus: bool = True) -> Any:
     """Without `always_hide_gpus`, a program that has imported TensorFlow itself keeps its GPUs."""
     hide_gpus = always_hide_gpus or "tensorflow" not in sys.modules
     with _native_stderr_silenced():
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        import tensorflow as tf
-
+        tf = require("tensorflow")
         if hide_gpus:
             with contextlib.suppress(RuntimeError):  # it has already started on them
                 tf.config.set_visible_devices([], "GPU")

@@ -3,10 +3,12 @@
 import functools
 import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import jax
 
+from input_pipeline.base import buckets
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.prefetch import Prefetcher
 from input_pipeline.execution.device import OnDevice
@@ -81,18 +83,21 @@ class BatchIterator(Iterator[Any]):
 
     def save(self, filename: StrPath) -> None:
         """Writes the position to a JSON file, whole or not at all."""
-        from etils import epath
-
-        partial = epath.Path(f"{filename}.{jax.process_index()}.partial")
+        path = buckets.local_path(filename)
+        if buckets.address_of(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        partial = Path(f"{path}.{jax.process_index()}.partial")
         partial.write_text(json.dumps(self.get_state()))
-        partial.replace(filename)
+        partial.replace(path)
+        buckets.publish_file(path)
 
     def restore(self, filename: StrPath) -> None:
         """Moves to the position that `save` wrote."""
-        from etils import epath
-
+        path = buckets.local_path(filename)
+        if buckets.address_of(path) and not buckets.fetch_file(path):
+            raise FileNotFoundError(f"There is no file {filename}.")
         try:
-            state = json.loads(epath.Path(filename).read_bytes())
+            state = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{filename} is not a saved position: {error}.") from None
         self.set_state(state)

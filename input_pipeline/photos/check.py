@@ -4,9 +4,9 @@ import contextlib
 import io
 
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image
 
+from input_pipeline.base.packages import require
 from input_pipeline.photos.decode import decode, open_image, viewed_pixels
 from input_pipeline.photos.photo import Kind, Photo
 
@@ -22,6 +22,7 @@ def check_photo(data: bytes, *, use_exif: bool) -> Photo:
     """Decodes all of `data`. Raises ValueError, with the reason, if that fails."""
     if not data:
         raise ValueError("the file is empty")
+    require("simplejpeg")  # here, as below its absence would be taken for damage
     try:
         image = open_image(data)
         if image.width * image.height > MOST_PIXELS:
@@ -54,7 +55,7 @@ def _orientation(image: Image.Image) -> int:
 def _is_sound(jpeg: bytes) -> bool:
     """Whatever libjpeg-turbo so much as warns about is left to Pillow."""
     try:
-        simplejpeg.decode_jpeg(jpeg, min_height=1, min_width=1, strict=True)
+        require("simplejpeg").decode_jpeg(jpeg, min_height=1, min_width=1, strict=True)
     except ValueError:
         return False
     return True
@@ -96,6 +97,7 @@ def as_file(photo: Photo) -> Photo:
 
 def whole_photo(data: bytes) -> np.ndarray:
     """The RGB pixels of a file that was never prepared. Raises as `check_photo` does."""
+    simplejpeg = require("simplejpeg")
     with contextlib.suppress(ValueError):
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         if height * width <= MOST_PIXELS and colours in ("YCbCr", "Gray"):

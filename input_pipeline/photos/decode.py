@@ -7,9 +7,9 @@ import io
 from typing import Any
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
+from input_pipeline.base.packages import require
 from input_pipeline.photos.photo import Kind, Photo
 
 Box = tuple[int, int, int, int]  # top, left, bottom, right
@@ -45,7 +45,7 @@ def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarr
             "min_height": -((held[0] - held[2]) // factor),
             "min_width": -((held[1] - held[3]) // factor),
         }
-        pixels = simplejpeg.decode_jpeg(data, strict=False, **least if factor > 1 else {})
+        pixels = require("simplejpeg").decode_jpeg(data, strict=False, **least if factor > 1 else {})
     top, left, bottom, right = (
         (edge - start + factor // 2) // factor for edge, start in zip(wanted, held[:2] * 2, strict=True)
     )

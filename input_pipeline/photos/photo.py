@@ -37,3 +37,7 @@ def stacked(photos: Iterable[Photo]) -> np.ndarray:
 
 def unstacked(rows: np.ndarray) -> list[Photo]:
     return list(map(Photo._make, rows.tolist()))
+
+
+def mean_bytes(rows: np.ndarray) -> float:
+    return sum(map(len, rows["data"])) / max(len(rows), 1)

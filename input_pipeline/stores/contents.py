@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from input_pipeline.base.schema import Rows
+from input_pipeline.photos.photo import PHOTO, mean_bytes
 
 
 class Chunk(NamedTuple):
@@ -34,6 +35,18 @@ class Contents:
     generated: bool = False
     num_classes: int | None = None  # where the classes have no names
     digest: str | None = None  # a copy keeps its source's
+    # The mean of its stored photos, where the first piece's are no fair sample.
+    bytes_per_photo: float | None = None
+
+    def expected_bytes(self, first: Rows) -> int:
+        """About what the store will take, judged by its first piece. Text is too small to count."""
+        row = 0.0
+        for rows in first.values():
+            if rows.dtype == PHOTO:
+                row += self.bytes_per_photo or mean_bytes(rows)
+            elif rows.dtype.kind not in "OSU":
+                row += rows[:1].nbytes
+        return round(row * self.size)
 
 
 @dataclasses.dataclass(frozen=True)

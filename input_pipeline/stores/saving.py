@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base import buckets
+from input_pipeline.base.disk import spread_rows
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Info, Rows
 from input_pipeline.photos.check import as_file
-from input_pipeline.photos.photo import PHOTO, stacked, unstacked
+from input_pipeline.photos.photo import PHOTO, mean_bytes, stacked, unstacked
 from input_pipeline.stores import store
 from input_pipeline.stores.contents import Chunk, Contents, Input
 
@@ -34,6 +35,8 @@ def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str) -> 
             )
     pieces = (functools.partial(_copy, read, list(info.fields), ids) for ids in ranges(size, _ROWS_PER_PIECE))
     about: Any = {"generated": info.generated, "num_classes": info.num_classes, "digest": digest}
+    if info.encoded:
+        about["bytes_per_photo"] = mean_bytes(_copy(read, ["image"], spread_rows(size)).rows["image"])
     contents = Contents(pieces, size, info.label_names, info.origin, "Saving", **about)
     in_turn = functools.partial(map, operator.call)  # a user's own object may not be thread-safe
     try:

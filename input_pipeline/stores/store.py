@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from input_pipeline.base import buckets
+from input_pipeline.base.disk import check_room
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.parallel import in_threads, progress_bar
@@ -85,7 +87,8 @@ def write_store(path: Path, name: str, found: Input, run: RunPieces = in_threads
     try:
         contents = found.read()
         faults: dict[int, str] = {}
-        size, entries = write_columns(partial, _rows(contents, run, faults))
+        chunks = _if_they_fit(_rows(contents, run, faults), contents, path)
+        size, entries = write_columns(partial, chunks)
         contents.check_faults(faults)
         # A photo's path is not its content: a folder that has moved keeps its digest.
         content = {k: (v["shape"], v["dtype"], v["sha256"]) for k, v in entries.items() if k != PATH}
@@ -121,3 +124,10 @@ def _rows(contents: Contents, run: RunPieces, faults: dict[int, str]) -> Iterato
             start += (count := len(next(iter(chunk.rows.values()))))
             bar.update(count)
             yield chunk.rows
+
+
+def _if_they_fit(chunks: Iterator[Rows], contents: Contents, path: Path) -> Iterator[Rows]:
+    for number, rows in enumerate(chunks):
+        if not number:
+            check_room(path.parent, contents.expected_bytes(rows), f"The store {buckets.shown(path)}")
+        yield rows

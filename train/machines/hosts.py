@@ -4,13 +4,13 @@ It goes through the coordinator, not the devices, whose collectives time out dur
 """
 
 import contextlib
+import importlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public key-value store; Orbax uses this too
 
 from train.errors import RunError
 
@@ -26,14 +26,27 @@ def is_first() -> bool:
 
 def gather(value: Any = None) -> list[Any]:
     """Every process's `value`, which must suit JSON. It waits for them all."""
-    client = global_state.client
-    if client is None:
+    if not jax.distributed.is_initialized():
         return [value]
-    key = f"train/{next(_ROUNDS)}"
+    client, key = _coordinator(), f"train/{next(_ROUNDS)}"
     client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
     client.wait_at_barrier(key, _PATIENCE_MS)
     values = dict(client.key_value_dir_get(f"{key}/"))
     return [json.loads(values[f"{key}/{index}"]) for index in range(jax.process_count())]
+
+
+def _coordinator() -> Any:
+    """JAX has no public key-value store. Orbax uses this one too."""
+    try:
+        client: Any = importlib.import_module("jax._src.distributed").global_state.client
+        for method in ("key_value_set", "key_value_dir_get", "wait_at_barrier"):
+            getattr(client, method)
+    except (ImportError, AttributeError) as error:
+        raise RunError(
+            f"JAX {jax.__version__} has moved the coordinator that several processes need ({error}). "
+            "Upgrade flax-input-pipeline, or run: pip install 'jax<0.13'"
+        ) from error
+    return client
 
 
 @contextlib.contextmanager
@@ -51,10 +64,10 @@ def together() -> Iterator[None]:
 
 def all_have_failed() -> bool:
     """For a process that has failed: whether the others say the same within a few seconds."""
-    if global_state.client is not None:
+    if jax.distributed.is_initialized():
         try:
-            global_state.client.wait_at_barrier("train/failed", _GRACE_MS)
-        except RuntimeError:
+            _coordinator().wait_at_barrier("train/failed", _GRACE_MS)
+        except (RuntimeError, RunError):
             return False
     return True
 

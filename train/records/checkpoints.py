@@ -1,6 +1,7 @@
 """Orbax checkpoints that hold the input position beside the model."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from train.records.workdir import CHECKPOINTS
 
 FORMAT_VERSION = 1
 _KEPT = 3
+
+# Orbax reaches a bucket's small files through etils, which would import TensorFlow for that.
+os.environ.setdefault("EPATH_USE_TF", "0")
 
 
 class Checkpoints:

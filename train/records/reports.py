@@ -11,7 +11,7 @@ from PIL import Image
 from input_pipeline import support
 from train.machines import hosts
 from train.records import workdir
-from train.records.clu_tools import metric_writers
+from train.records.events import EventWriter
 
 
 class Reports:
@@ -22,7 +22,7 @@ class Reports:
         self._published: dict[Path, int] = {}
         if hosts.is_first():
             workdir.forget_metrics_after(folder, step)
-            self._tensorboard = metric_writers.SummaryWriter(str(folder))
+            self._tensorboard = EventWriter(folder)
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
         if self._tensorboard:
@@ -34,14 +34,13 @@ class Reports:
         """TensorBoard keeps every step's; the PNG file is the latest."""
         path = self._folder / f"{name}.png"
         if self._tensorboard:
-            self._tensorboard.write_images(step, {name: np.asarray(picture)[None]})
+            self._tensorboard.write_images(step, {name: np.asarray(picture.convert("RGB"))[None]})
             workdir.write_picture(path, picture)
         return path
 
     def flush(self) -> None:
         """A bucket cannot be appended to, so the files that grow are copied there from time to time."""
         if self._tensorboard and support.address_of(self._folder):
-            self._tensorboard.flush()
             patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
             for file in (file for pattern in patterns for file in self._folder.glob(pattern)):
                 if self._published.get(file) != (size := file.stat().st_size):

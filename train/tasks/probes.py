@@ -17,7 +17,8 @@ class Probe(NamedTuple):
     bias: jax.Array
 
     def logits(self, features: jax.Array) -> jax.Array:
-        return features @ self.kernel + self.bias
+        # L-BFGS compares losses that differ by less than an accelerator's default products round off.
+        return jnp.matmul(features, self.kernel, precision="highest") + self.bias
 
 
 @functools.partial(jax.jit, static_argnames="num_classes")
@@ -40,4 +41,4 @@ def fit_probe(features: jax.Array, labels: jax.Array, mask: jax.Array, num_class
 
     start = Probe(jnp.zeros((features.shape[1], num_classes)), jnp.zeros(num_classes))
     probe, _ = jax.lax.fori_loop(0, _ITERATIONS, improve, (start, solver.init(start)))
-    return mesh.whole(Probe(probe.kernel / spread[:, None], probe.bias - (mean / spread) @ probe.kernel))
+    return mesh.whole(Probe(probe.kernel / spread[:, None], probe.logits(-mean / spread)))

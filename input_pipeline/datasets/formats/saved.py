@@ -6,6 +6,7 @@ from pathlib import Path
 import filelock
 
 from input_pipeline.base import buckets
+from input_pipeline.base.disk import check_room
 from input_pipeline.base.errors import DataError
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.folder_tree import files_under, is_photo, subfolders
@@ -60,6 +61,8 @@ def _copy_from_bucket(folder: Path, check_input: bool) -> None:
             return  # opening it says what is wrong
         for file in set(folder.glob("*.bin")) - wanted:
             file.unlink()
-        for file in wanted:
-            if not (file.exists() or buckets.fetch_file(file)):
+        missing = [file for file in wanted if not file.exists()]
+        check_room(folder, sum(map(buckets.size_of, missing)), f"A copy of {buckets.shown(folder)}")
+        for file in missing:
+            if not buckets.fetch_file(file):
                 raise DataError(f"{buckets.shown(file)} is missing. Save or copy the store again.")

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from input_pipeline.base.errors import unknown_name
+from input_pipeline.base.packages import MissingPackageError
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.download import spare_folder
 from input_pipeline.datasets.formats.tfds_folder import TfdsFolder
@@ -20,6 +22,9 @@ def _find_or_download(name: Name, data_dir: Path) -> Prepared:
     fetch_metadata(data_dir / name.dataset)
     if found := find_prepared(name, data_dir):
         return found
-    from input_pipeline.datasets.tfds.builders import download_and_prepare
-
+    try:
+        from input_pipeline.datasets.tfds.builders import download_and_prepare
+    except MissingPackageError as error:  # it may only be mistyped
+        unknown = unknown_name("data set or folder", name, NAMES)
+        raise MissingPackageError(f"{unknown} Other names are looked up in TFDS. {error}") from error
     return Prepared.at(download_and_prepare(name, data_dir, NAMES))

@@ -1,7 +1,6 @@
 """A TFDS split's examples in order, a shard at a time, with the images still encoded."""
 
 import contextlib
-import importlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,11 +11,12 @@ import numpy as np
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import cache_folder
+from input_pipeline.base.packages import require
 from input_pipeline.base.schema import Rows
 from input_pipeline.interop.quiet_tensorflow import import_tensorflow
 
 tf = import_tensorflow()
-tfds = importlib.import_module("tensorflow_datasets")
+tfds = require("tensorflow_datasets")
 
 _EXAMPLES_PER_CHUNK = 128
 

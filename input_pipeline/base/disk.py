@@ -1,0 +1,31 @@
+"""Finding out that something will not fit before writing it."""
+
+import shutil
+from pathlib import Path
+
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.folders import cache_folder
+
+_MOST_IN_SAMPLE, _ROWS_PER_SAMPLED = 64, 8
+
+
+def spread_rows(size: int) -> range:
+    """A few rows from all over, to judge the size of the rest by."""
+    return range(0, size, max(size // _MOST_IN_SAMPLE, _ROWS_PER_SAMPLED))
+
+
+def check_room(folder: Path, needed: int, what: str) -> None:
+    """`folder` must exist. Some network mounts report no size at all, and are trusted."""
+    total, _, free = shutil.disk_usage(folder)
+    if total and needed > free:
+        in_cache = folder.is_relative_to(cache_folder())
+        elsewhere = "set INPUT_PIPELINE_CACHE to" if in_cache else "choose"
+        raise DataError(
+            f"{what} needs about {_in_words(needed)}, but the disk of {folder} has {_in_words(free)} free. "
+            f"Free some space, or {elsewhere} a folder on a larger disk. "
+            "Photos take less with store_size=256."
+        )
+
+
+def _in_words(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

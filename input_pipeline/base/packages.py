@@ -1,0 +1,35 @@
+"""Packages that only some work needs. They are installed by default, but an image may lack them."""
+
+import functools
+import importlib
+from typing import Any
+
+from input_pipeline.base.errors import DataError
+
+# By module: what needs it, and what to give pip.
+_NEEDS = {
+    "cv2": ("Reading photos", "opencv-python-headless simplejpeg"),
+    "simplejpeg": ("Reading photos", "opencv-python-headless simplejpeg"),
+    "pooch": ("Downloading", "pooch requests"),
+    "requests": ("Downloading", "pooch requests"),
+    "fsspec": ("A bucket", "fsspec gcsfs"),
+    "gcsfs": ("A gs:// path", "gcsfs"),
+    "tensorflow": ("Using TFDS, tf.data or compat", "tensorflow"),
+    "tensorflow_datasets": ("Preparing a TFDS data set", "tensorflow-datasets importlib-resources"),
+}
+
+
+class MissingPackageError(DataError, ImportError):
+    """A `DataError`, so that our commands give it one line."""
+
+
+@functools.cache
+def require(module: str) -> Any:
+    """Imports it, or says what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        work, packages = _NEEDS[module]
+        raise MissingPackageError(
+            f"{work} needs {module}, which cannot be imported ({error}). Run: pip install {packages}"
+        ) from error

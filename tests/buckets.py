@@ -1,0 +1,82 @@
+"""A Cloud Storage emulator on 127.0.0.1, and the variables that keep each client of ours on it."""
+
+import contextlib
+import functools
+import io
+import threading
+from http import HTTPStatus
+from http.server import HTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from gcp_storage_emulator.exceptions import NotFound
+from gcp_storage_emulator.handlers.buckets import create_bucket
+from gcp_storage_emulator.server import RequestHandler
+from gcp_storage_emulator.storage import Storage
+
+
+class _Handler(RequestHandler):
+    """Adds what TensorStore relies on and the emulator lacks: generations, and whole uploads or none."""
+
+    generation = 0
+
+    def parse_request(self):
+        if not super().parse_request():
+            return False
+        if length := int(self.headers.get("Content-Length", 0)):
+            if len(body := self.rfile.read(length)) < length:  # its sender was killed
+                return False
+            self.rfile = io.BytesIO(body)
+        address = urlsplit(self.path)
+        query = dict(parse_qsl(address.query))
+        with contextlib.suppress(NotFound):
+            name = query.get("name") or unquote(address.path.partition("/o/")[2])
+            self.generation = int(self.storage.get_file_obj("bucket", name)["generation"])
+        if int(query.get("ifGenerationMatch", self.generation)) != self.generation:
+            return self._refuse(HTTPStatus.PRECONDITION_FAILED)
+        if self.generation and int(query.get("ifGenerationNotMatch", 0)) == self.generation:
+            return self._refuse(HTTPStatus.NOT_MODIFIED)
+        return True
+
+    def _refuse(self, status):
+        self.send_response(status)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+        return False
+
+    def end_headers(self):
+        if self.command == "GET" and self.generation:
+            self.send_header("x-goog-generation", str(self.generation))
+        super().end_headers()
+
+
+class _Server(HTTPServer):
+    request_queue_size = 256
+
+
+@contextlib.contextmanager
+def emulator(folder):
+    """It serves gs://bucket. No client has credentials, or looks for any on a metadata server."""
+    create_bucket("bucket", storage := Storage(use_memory_fs=True))
+    server = _Server(("127.0.0.1", 0), functools.partial(_Handler, storage))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    port = server.server_port
+    try:
+        yield {
+            # gcsfs, for us and for Orbax's small files
+            "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",
+            "FSSPEC_GS_TOKEN": "anon",
+            "FSSPEC_GCS_TOKEN": "anon",
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # its gRPC, which the emulator lacks
+            # TensorStore, for Orbax's arrays
+            "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{port}",
+            "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
+            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "anonymous",
+            # Google's own clients, with which Orbax asks what kind of bucket it is
+            "NO_GCE_CHECK": "true",
+            "GCE_METADATA_ROOT": f"127.0.0.1:{port}",
+            "GOOGLE_APPLICATION_CREDENTIALS": str(folder / "no_credentials.json"),
+            "CLOUDSDK_CONFIG": str(folder),
+        }
+    finally:
+        server.shutdown()
+        server.server_close()
