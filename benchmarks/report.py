@@ -1,14 +1,12 @@
 """The benchmark's figures as Markdown tables and a chart."""
 
-import re
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.pages import write_block
 from benchmarks.workloads import OURS, PEERS, WORKLOADS
-
-_BEGIN, _END = "<!-- written by benchmarks.throughput -->", "<!-- end -->"
 
 
 class Result(NamedTuple):
@@ -44,14 +42,10 @@ def table(name: str, results: Results) -> str:
 
 
 def write_page(page: Path, results: Mapping[str, Results]) -> None:
-    """Replaces what an earlier run wrote there, and keeps the rest."""
     chart = page.with_suffix(".png")
     _draw(chart, {name: each for name, each in results.items() if len(set(each) & set(PEERS)) > 1} or results)
     tables = "\n".join(table(name, each) for name, each in results.items())
-    block = f"{_BEGIN}\n![Images a second for each loader]({chart.name})\n\n{tables}{_END}"
-    text = page.read_text() if page.exists() else ""
-    text = text if _BEGIN in text else f"{text}{_BEGIN}{_END}\n"
-    page.write_text(re.sub(f"{_BEGIN}.*?{_END}", lambda _: block, text, flags=re.DOTALL))
+    write_block(page, "throughput", f"![Images a second for each loader]({chart.name})\n\n{tables}")
 
 
 def _draw(path: Path, results: Mapping[str, Results]) -> None:

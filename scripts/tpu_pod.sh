@@ -1,26 +1,78 @@
 #!/usr/bin/env bash
-# Installs this checkout's last commit on every host of a TPU slice, and trains there.
-# Run it again after a preemption, on a slice of any size, and the run resumes.
+# Trains this checkout's last commit on every host of a TPU slice. The run goes on when you disconnect.
 #
 #   scripts/tpu_pod.sh TPU_NAME ZONE --config=configs/cifar10.py:full --workdir=gs://BUCKET/run
+#   scripts/tpu_pod.sh TPU_NAME ZONE logs [--follow]
+#   scripts/tpu_pod.sh TPU_NAME ZONE stop
+#
+# The first form leaves a live run alone, and resumes one that was stopped or preempted.
+# INPUT_PIPELINE_CACHE and INPUT_PIPELINE_MIRROR reach the hosts. REMOTE_PYTHON chooses their Python.
 set -euo pipefail
 
-if [ $# -lt 3 ]; then
-  sed -n '2,5s/^# \{0,1\}//p' "$0" >&2
+usage() {
+  sed -n '2,9s/^# \{0,1\}//p' "$0" >&2
   exit 2
-fi
-tpu=$1
-everywhere=(--zone="$2" --worker=all)
+}
+
+fail() {
+  echo "$*" >&2
+  exit 1
+}
+
+# Runs a command of tpu_host.sh on every host. It is sent along, so a host needs nothing beforehand.
+on_every_host() {
+  gcloud compute tpus tpu-vm ssh "$tpu" --zone="$zone" --worker=all \
+    --command="$(printf '%q ' bash -c "$(cat "$scripts/tpu_host.sh")" tpu_host.sh "$@")"
+}
+
+# Exits if every host is running already, and otherwise leaves them all idle.
+clear_the_way() {
+  local states
+  states=$(on_every_host state "$@")
+  if grep -q '^other' <<<"$states"; then
+    fail "$tpu is running another command. See it with: $again logs. End it with: $again stop"
+  elif ! grep -q '^idle' <<<"$states"; then
+    echo "It is running already. Watch it with: $again logs --follow"
+    exit
+  elif grep -q '^same' <<<"$states"; then
+    echo "Only some hosts are running it. They cannot go on alone, so all will start again."
+    on_every_host stop 10
+  fi
+}
+
+install() {
+  local commit
+  commit=$(git -C "$scripts" rev-parse HEAD)
+  if [ -n "$(git -C "$scripts" status --porcelain)" ]; then
+    echo "Warning: the hosts get commit ${commit:0:7}, without what you have not committed." >&2
+  fi
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  git -C "$scripts/.." archive --output="$scratch/pipeline.tar" "$commit"
+  gcloud compute tpus tpu-vm scp "$scratch/pipeline.tar" "$tpu:pipeline.tar" --zone="$zone" --worker=all
+  on_every_host install "$commit" "${REMOTE_PYTHON:-3.14}" || fail "The install failed, so nothing was started."
+}
+
+start() {
+  local name launch=("$(date +%s)-$$")
+  for name in INPUT_PIPELINE_CACHE INPUT_PIPELINE_MIRROR; do
+    if [ -n "${!name:-}" ]; then launch+=("$name=${!name}"); fi
+  done
+  clear_the_way "$@"
+  # Two steps, because the hosts wait only five minutes for one another, and installs differ by more.
+  install
+  on_every_host start "${launch[@]}" -- "$@" || fail "The run failed as it started."
+  echo "Started. Watch it with: $again logs --follow"
+}
+
+[ $# -ge 3 ] || usage
+command -v gcloud >/dev/null || fail "This needs gcloud. Install Google's Cloud CLI, and run: gcloud auth login"
+tpu=$1 zone=$2 scripts=$(dirname "$0")
+again=$(printf '%q %q %q' "$0" "$tpu" "$zone")
 shift 2
-
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-git -C "$(dirname "$0")/.." archive --output="$scratch/pipeline.tar" HEAD
-gcloud compute tpus tpu-vm scp "$scratch/pipeline.tar" "$tpu:pipeline.tar" "${everywhere[@]}"
-
-# Two steps, because the hosts wait only five minutes for one another, and installs differ by more.
-gcloud compute tpus tpu-vm ssh "$tpu" "${everywhere[@]}" --command="
-  mkdir -p pipeline && cd pipeline && tar -xf ../pipeline.tar &&
-  ${REMOTE_PYTHON:-python3.11} -m venv .venv && .venv/bin/pip install --quiet --editable '.[tpu]'"
-gcloud compute tpus tpu-vm ssh "$tpu" "${everywhere[@]}" --command="
-  cd pipeline && .venv/bin/python -m train.main $(printf '%q ' "$@")"
+case "$*" in
+  logs | "logs --follow") on_every_host "$@" ;;
+  stop) on_every_host stop 300 ;;
+  -*) start "$@" ;;
+  *) usage ;;
+esac

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import sys
 import threading
 from http import HTTPStatus
 from http.server import HTTPServer
@@ -12,6 +13,17 @@ from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
+
+_HELD_UP = {}
+
+
+@contextlib.contextmanager
+def holding_up(name):
+    """Has its uploader try again and again. The event is set at the first try."""
+    try:
+        yield _HELD_UP.setdefault(name, threading.Event())
+    finally:
+        del _HELD_UP[name]
 
 
 class _Handler(RequestHandler):
@@ -28,8 +40,11 @@ class _Handler(RequestHandler):
             self.rfile = io.BytesIO(body)
         address = urlsplit(self.path)
         query = dict(parse_qsl(address.query))
+        name = query.get("name") or unquote(address.path.partition("/o/")[2])
+        if self.command == "POST" and name in _HELD_UP:
+            _HELD_UP[name].set()
+            return self._refuse(HTTPStatus.SERVICE_UNAVAILABLE)
         with contextlib.suppress(NotFound):
-            name = query.get("name") or unquote(address.path.partition("/o/")[2])
             self.generation = int(self.storage.get_file_obj("bucket", name)["generation"])
         if int(query.get("ifGenerationMatch", self.generation)) != self.generation:
             return self._refuse(HTTPStatus.PRECONDITION_FAILED)
@@ -51,6 +66,10 @@ class _Handler(RequestHandler):
 
 class _Server(HTTPServer):
     request_queue_size = 256
+
+    def handle_error(self, *request):
+        if not isinstance(sys.exception(), ConnectionError):  # a client may stop listening
+            super().handle_error(*request)
 
 
 @contextlib.contextmanager

@@ -7,17 +7,16 @@ from pathlib import Path
 import fsspec
 import jax
 import pytest
-from fsspec.implementations.dirfs import DirFileSystem
-from fsspec.implementations.local import LocalFileSystem
 from hypothesis import settings
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tests import compiling
+from tests import buckets, compiling
 
 # For the workers, which start after this is read. Compiling makes many small allocations.
 os.environ.setdefault(
     "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=67108864"
 )
+os.environ["EPATH_USE_TF"] = "0"  # TensorFlow's bucket client cannot be kept on the emulator
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -91,19 +90,24 @@ def no_network(monkeypatch):
     assert not attempts
 
 
+@pytest.fixture(scope="session")
+def cloud(tmp_path_factory):
+    """One for the session, because TensorStore reads its address only once."""
+    with buckets.emulator(tmp_path_factory.mktemp("cloud")) as variables:
+        yield variables
+
+
 @pytest.fixture
-def bucket(tmp_path, no_network):
-    """The folder that stands behind gs://bucket."""
-
-    class FakeBuckets(DirFileSystem):
-        protocol, cachable = "gs", False
-
-        def __init__(self, **_):
-            super().__init__(str(tmp_path / "gs"), LocalFileSystem(auto_mkdir=True))
-
-    fsspec.register_implementation("gs", FakeBuckets, clobber=True)
-    (tmp_path / "gs/bucket").mkdir(parents=True)
-    return tmp_path / "gs/bucket"
+def bucket(cloud, monkeypatch):
+    """A client of the emulated gs://bucket, which starts empty. Its processes reach it too."""
+    for name, value in cloud.items():
+        monkeypatch.setenv(name, value)
+    for protocol in ("gs", "gcs"):  # fsspec has read its variables already
+        monkeypatch.setitem(fsspec.config.conf, protocol, {"token": "anon"})
+    files = fsspec.filesystem("gs", use_listings_cache=False)
+    yield files
+    for name in files.find("bucket"):
+        files.rm_file(name)
 
 
 @pytest.fixture

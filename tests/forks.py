@@ -1,6 +1,7 @@
 """`python -m ...` as a real process, but forked from one that has imported the slow libraries already.
 
-`train`, `models` and `configs` are not imported ahead, and no JAX backend is started.
+`train`, `models` and `configs` are not imported ahead, and no JAX backend is started. TensorFlow
+cannot be imported there, nor can the modules that are named `without`.
 """
 
 import atexit
@@ -26,12 +27,12 @@ _CONTEXT.set_forkserver_preload(["tests.slow_libraries", __name__])
 
 
 class Fork:
-    def __init__(self, arguments, *, cwd=ROOT, devices=1, cache=True):
+    def __init__(self, arguments, *, cwd=ROOT, devices=1, cache=True, without=()):
         (out, their_out), (errors, their_errors) = _CONTEXT.Pipe(False), _CONTEXT.Pipe(False)
         environment = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower() or k == "no_proxy"}
         cache = jax.config.values["jax_compilation_cache_dir"] if cache else None
-        settings = list(map(str, arguments)), str(cwd), environment, devices, cache, their_out, their_errors
-        self._process = _CONTEXT.Process(target=_run, args=settings)
+        settings = list(map(str, arguments)), str(cwd), environment, devices, cache, without
+        self._process = _CONTEXT.Process(target=_run, args=(*settings, their_out, their_errors))
         self._process.start()
         self.stdout, self.stderr = (open(os.dup(each.fileno())) for each in (out, errors))  # noqa: PTH123, SIM115
         for each in (out, their_out, errors, their_errors):
@@ -63,7 +64,7 @@ def forked(*arguments, **options):
     return Fork(arguments, **options).ended()
 
 
-def _run(arguments, cwd, environment, devices, cache, *pipes):
+def _run(arguments, cwd, environment, devices, cache, without, *pipes):
     signal.alarm(_LONGEST_SECONDS)
     for number, pipe in enumerate(pipes, 1):
         os.dup2(pipe.fileno(), number)
@@ -71,6 +72,8 @@ def _run(arguments, cwd, environment, devices, cache, *pipes):
     os.environ.update(environment)
     os.chdir(cwd)
     gc.disable()
+    assert not sys.modules.keys() & set(without)
+    sys.modules.update(dict.fromkeys(without))
     jax.config.update("jax_num_cpu_devices", devices)
     compiling.configure(quick=True, cache=cache)
     flag, module, *rest = arguments

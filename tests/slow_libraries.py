@@ -1,10 +1,12 @@
-"""What `forks` imports once for all of its processes."""
+"""What `forks` imports once for all of its processes, and what none of them may import."""
 
 import gc
 import importlib
+import sys
 
-import input_pipeline  # noqa: F401
+BLOCKED = ["tensorflow", "tensorflow_datasets", "keras"]
 
-for name in ("flax.nnx", "optax", "orbax.checkpoint", "tensorboard.summary"):
+sys.modules.update(dict.fromkeys(BLOCKED))
+for name in ("flax.nnx", "optax", "orbax.checkpoint", "tensorboard.summary", "input_pipeline"):
     importlib.import_module(name)
 gc.freeze()

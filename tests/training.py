@@ -9,15 +9,18 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import safetensors.numpy
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 
 from tests.helpers import cifar10_files, cifar100_files, write_files, write_idx
-from train import shipped_config
+from train import shipped, shipped_config
 
 # Otherwise Orbax compiles a program for each shape of array, to share its writing among the eight devices.
 ocp.type_handlers.register_type_handler(
     jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False), override=True
 )
 
+CONFIGS = [file.stem for file in shipped.CONFIGS.values()]
 SMALL = {
     "num_steps": 2,
     "batch_size": 8,
@@ -90,12 +93,25 @@ def small_transfer_config(photos, folder, **changes):
 
 
 def small_command(name, data_dir, workdir, **changes):
+    file = "configs/{}.py{}{}".format(*name.partition(":"))
     flags = [f"--config.{k}={v}" for k, v in (small_overrides(name, data_dir)[1] | changes).items()]
-    return ["-m", "train.main", f"--config=configs/{name}.py", f"--workdir={workdir}", *flags]
+    return ["-m", "train.main", f"--config={file}", f"--workdir={workdir}", *flags]
 
 
 def logged(workdir):
     return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def in_tensorboard(workdir):
+    """Each tag's plug-in and its values by step, as TensorBoard's own reader finds them."""
+    events = EventAccumulator(str(workdir), tensor_size_guidance={"images": 0, "scalars": 0}).Reload()
+    return {
+        tag: (
+            events.SummaryMetadata(tag).plugin_data.plugin_name,
+            {event.step: make_ndarray(event.tensor_proto) for event in events.Tensors(tag)},
+        )
+        for tag in events.Tags()["tensors"]
+    }
 
 
 def saved_bytes(workdir, step):

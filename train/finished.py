@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from etils import epath
 from ml_collections import ConfigDict
 
 from input_pipeline import support
@@ -47,7 +46,7 @@ def open_run(folder: str | Path, config: ConfigDict | None = None) -> Finished:
     settings.check_resumable(settings.as_json(saved), config, task_class(config))
     task = open_task(config)
     learner, restored = Learner(task, config), None
-    if epath.Path(checkpoints.location(folder)).is_dir():
+    if checkpoints.exist_in(folder):
         with contextlib.closing(checkpoints.Checkpoints(folder, read_only=True)) as saved_steps:
             restored = saved_steps.restore(like=learner.initial_state.eval_shape())
     if restored is None:

@@ -1,6 +1,5 @@
 """The train loop."""
 
-import collections
 import contextlib
 import dataclasses
 import logging
@@ -17,18 +16,16 @@ from input_pipeline import support
 from input_pipeline.support import contact_sheet
 from train.errors import RunError
 from train.learning import metrics
-from train.learning.learner import Learner, Outcome
+from train.learning.clock import Clock
+from train.learning.learner import Learner, State
+from train.learning.stepper import Stepper
 from train.machines import cluster, hosts, mesh
 from train.machines.stopping import Stopped, StopRequests
 from train.records import workdir
 from train.records.checkpoints import Checkpoints
-from train.records.clock import Clock
 from train.records.clu_tools import periodic_actions, profiler
 from train.records.reports import Reports
 from train.tasks.base import Scores, Task
-
-# The host reads a step's metrics this many steps late, so the devices never wait for it.
-_STEPS_IN_FLIGHT = 2
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +39,7 @@ class Loop:
         self._batches = task.data.train.iterate(raw=True)
         self._checkpoints = Checkpoints(folder)
         if restored := self._checkpoints.restore(like=self._learner.initial_state.eval_shape()):
-            self._state, progress = restored
+            state, progress = restored
             try:
                 self._batches.set_state(progress["input"])
             except support.OtherStreamError as error:
@@ -50,14 +47,19 @@ class Loop:
                 raise RunError(f"{error.fault} {advice}") from None
             self._clock = Clock(**progress["clock"])
         else:
-            self._state = self._learner.with_starting_weights(self._learner.initial_state())
+            state = self._learner.with_starting_weights(self._learner.initial_state())
             self._clock = Clock()
-        self.step = int(self._state.step)
+        self._stepper = Stepper(self._learner, state, self._batches, self._clock, self._check_finite)
         self._reports = Reports(folder, self.step)
-        self._in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
-        self._since_log: metrics.Means = {}
         self._scalars: dict[str, float] = {}
-        self._stop_signal = 0
+
+    @property
+    def step(self) -> int:
+        return self._stepper.step
+
+    @property
+    def _state(self) -> State:
+        return self._stepper.state
 
     def train(self) -> dict[str, Any]:
         """Trains to `num_steps` and returns the results on every held-out split."""
@@ -69,33 +71,22 @@ class Loop:
                     inputs = *self._task.data.train.raw(self.step), requests.ballots()
                     self._learner.train_step.lower(self._state, *inputs).compile()
             while self.step < self._config.num_steps:
-                self._take_step(requests.ballots())
+                self._stepper.take_step(requests.ballots())
                 for action in actions:
                     action(self.step)
                 self._write_scalars()
-                if self._stop_signal:
+                if self._stepper.stop_signal:
                     self._stop()
             self._checkpoints.wait()
         scores = self.evaluate(self._task.data.eval_splits)
         return {"step": self.step, "input_wait": self._clock.input_wait, "eval": scores}
 
-    def _take_step(self, ballots: jax.Array) -> None:
-        with self._clock.add_to("training"):
-            with self._clock.add_to("waiting"):
-                raw, draws = next(self._batches)
-            with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
-                self._state, outcome = self._learner.train_step(self._state, raw, draws, ballots)
-            self._in_flight.append((self.step, outcome))
-            self._collect(leave=_STEPS_IN_FLIGHT)
-        self.step += 1
-        self._clock.steps += 1
-
     def _stop(self) -> None:
-        self._collect(leave=0)
+        self._stepper.settle()
         if self._checkpoints.latest_step != self.step:
             self._save()
         self._checkpoints.wait()
-        raise Stopped(self._stop_signal, self.step)
+        raise Stopped(self._stepper.stop_signal, self.step)
 
     def evaluate(self, splits: tuple[str, ...]) -> dict[str, Scores]:
         """Scores the current model on `splits`, and draws the task's pictures."""
@@ -119,8 +110,7 @@ class Loop:
 
         def every(steps: int, act: Any) -> Any:
             def settle_then_act() -> None:
-                with self._clock.add_to("training"):
-                    self._collect(leave=0)
+                self._stepper.settle()
                 act()
 
             return periodic_actions.PeriodicCallback(
@@ -140,16 +130,10 @@ class Loop:
             actions.append(periodic_actions.Profile(logdir=self._folder, **options))
         return actions
 
-    def _collect(self, leave: int) -> None:
-        while len(self._in_flight) > leave:
-            step, (means, stop_signal) = self._in_flight.popleft()
-            self._stop_signal = self._stop_signal or int(stop_signal)
-            self._since_log = metrics.merge(self._since_log, means)
-            for name in ("loss", "gradient_norm"):
-                if not math.isfinite(value := self._since_log[name].total):
-                    self._stop_diverged(
-                        step, f"The {name} became {'NaN' if math.isnan(value) else 'infinite'}"
-                    )
+    def _check_finite(self, step: int, means: metrics.Means) -> None:
+        for name in ("loss", "gradient_norm"):
+            if not math.isfinite(value := means[name].total):
+                self._stop_diverged(step, f"The {name} became {'NaN' if math.isnan(value) else 'infinite'}")
 
     def _stop_diverged(self, step: int, fault: str) -> None:
         batch = mesh.to_host(self._task.data.train[step])
@@ -178,7 +162,7 @@ class Loop:
         )
 
     def _log_progress(self) -> None:
-        values, self._since_log = metrics.compute(self._since_log), {}
+        values = self._stepper.take_means()
         rate = self._clock.steps_per_second * self._config.batch_size
         self._scalars |= {f"train/{name}": value for name, value in values.items()}
         self._scalars |= {"examples_per_second": rate, "input_wait": self._clock.input_wait}

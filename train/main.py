@@ -19,7 +19,7 @@ from absl import app, flags
 
 from input_pipeline import DataError
 from train import command_line, shipped
-from train.errors import RunError
+from train.errors import RunError, is_out_of_memory
 from train.machines import cluster, cpu, hosts
 from train.machines.stopping import Stopped
 
@@ -77,7 +77,8 @@ def main(_: list[str]) -> None:
         _dispatch()
     except (DataError, RunError, ValueError, OSError, jax.errors.JaxRuntimeError) as error:
         logging.getLogger("train").debug("Traceback", exc_info=True)
-        _fail(f"{type(error).__name__}: {error}")
+        advice = "\nLower --config.batch_size, or use more devices." if is_out_of_memory(error) else ""
+        _fail(f"{type(error).__name__}: {error}{advice}")
     except Stopped as stopped:
         logging.getLogger("train").warning("%s Run it again with its --workdir to resume.", stopped)
         sys.exit(stopped.exit_code)

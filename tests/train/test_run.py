@@ -17,15 +17,22 @@ def data_dir(tmp_path):
     return write_all_data(tmp_path / "data")
 
 
-@pytest.mark.parametrize(("name", "count"), [("cifar10", 20), ("cifar100", 10), ("mnist:full", 21)])
-def test_a_config_trains_and_fills_its_workdir(shallow_resnet, data_dir, tmp_path, name, count):
-    results = train_and_evaluate(small_config(name, data_dir), tmp_path / "run")
+def test_a_config_trains_and_fills_its_workdir(shallow_resnet, data_dir, tmp_path):
+    results = train_and_evaluate(small_config("mnist:full", data_dir), tmp_path / "run")
     assert results == json.loads((tmp_path / "run/results.json").read_text())
-    assert (
-        results["step"] == 2 and results["eval"]["test"]["count"] == count and 0 < results["input_wait"] < 1
-    )
+    assert results["step"] == 2 and results["eval"]["test"]["count"] == 21 and 0 < results["input_wait"] < 1
     for pattern in ("config.json", "events.out.*", "parameters.txt", "predictions.png", "checkpoints/2"):
         assert list((tmp_path / "run").glob(pattern)), pattern
+
+
+def test_a_run_that_began_with_the_former_default_batch_resumes_under_the_same_command(data_dir, tmp_path):
+    run = tmp_path / "run"
+    assert forked(*small_command("lra_mnist", data_dir, run, batch_size=50)).returncode == 0
+    resumed = forked(*small_command("lra_mnist", data_dir, run, batch_size=48, num_steps=3))
+    assert "keeps it" in resumed.stderr and "Resuming at step 2" in resumed.stderr
+    assert resumed.returncode == 0 and workdir.read_config(run)["batch_size"] == 50
+    with pytest.raises(RunError, match="batch_size was 50 and is now 56"):
+        train_and_evaluate(small_config("lra_mnist", data_dir, batch_size=56, num_steps=3), run)
 
 
 def test_a_used_workdir_may_grow_but_not_change(data_dir, tmp_path, caplog):

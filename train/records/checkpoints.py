@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
+from etils import epath
 
 from input_pipeline import support
 from train.errors import RunError
@@ -16,7 +17,7 @@ from train.records.workdir import CHECKPOINTS
 FORMAT_VERSION = 1
 _KEPT = 3
 
-# Orbax reaches a bucket's small files through etils, which would import TensorFlow for that.
+# Or etils would reach buckets through TensorFlow. It decides once, at its first path of any kind.
 os.environ.setdefault("EPATH_USE_TF", "0")
 
 
@@ -26,7 +27,7 @@ class Checkpoints:
     def __init__(self, workdir: Path, *, read_only: bool = False) -> None:
         writing = {} if read_only else {"max_to_keep": _KEPT, "cleanup_tmp_directories": True}
         options = ocp.CheckpointManagerOptions(read_only=read_only, create=not read_only, **writing)
-        self._manager = ocp.CheckpointManager(location(workdir), options=options)
+        self._manager = ocp.CheckpointManager(_location(workdir), options=options)
 
     def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
         record = ocp.args.JsonSave({"version": FORMAT_VERSION, **progress})
@@ -80,8 +81,17 @@ class Checkpoints:
             ) from error
 
 
-def location(workdir: Path) -> str:
-    """Orbax writes to a bucket itself, from every host."""
+def exist_in(workdir: Path) -> bool:
+    return epath.Path(_location(workdir)).is_dir()
+
+
+def _location(workdir: Path) -> str:
+    """Every host writes to a bucket itself: arrays through TensorStore, and the rest through etils."""
+    if support.address_of(workdir):
+        import fsspec
+
+        # A remembered listing would hide what other hosts have written since.
+        fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return support.shown(workdir / CHECKPOINTS)
 
 

@@ -19,9 +19,10 @@ class Reports:
 
     def __init__(self, folder: Path, step: int) -> None:
         self._folder, self._tensorboard = folder, None
-        self._published: dict[Path, int] = {}
         if hosts.is_first():
             workdir.forget_metrics_after(folder, step)
+            # What a stand-in holds already may be of a run that has since been deleted from the bucket.
+            self._published = self._growing_files()
             self._tensorboard = EventWriter(folder)
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
@@ -41,11 +42,14 @@ class Reports:
     def flush(self) -> None:
         """A bucket cannot be appended to, so the files that grow are copied there from time to time."""
         if self._tensorboard and support.address_of(self._folder):
-            patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
-            for file in (file for pattern in patterns for file in self._folder.glob(pattern)):
-                if self._published.get(file) != (size := file.stat().st_size):
+            for file, size in self._growing_files().items():
+                if self._published.get(file) != size:
                     support.publish_file(file)
                     self._published[file] = size
+
+    def _growing_files(self) -> dict[Path, int]:
+        patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
+        return {file: file.stat().st_size for pattern in patterns for file in self._folder.glob(pattern)}
 
     def close(self) -> None:
         self.flush()

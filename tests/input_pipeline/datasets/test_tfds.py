@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
@@ -116,15 +114,3 @@ def test_a_damaged_shard_is_named(tmp_path, keep):
     shard.write_bytes(shard.read_bytes()[:keep])
     with pytest.raises(ip.DataError, match=shard.name):
         ip.load("pets", data_dir=tmp_path)
-
-
-def test_data_dir_may_be_a_bucket_which_is_read_once(tfds_dir, bucket):
-    for name in ("pets", "mnist"):
-        shutil.copytree(tfds_dir / name, bucket / "data" / name)
-    shutil.copytree(tfds_dir.parent / "files/mnist", bucket / "files")
-    wanted = [("pets", "gs://bucket/data"), ("mnist", "gs://bucket/data/"), ("mnist", "gs://bucket/files")]
-    for _ in range(2):
-        for name, address in wanted:
-            assert ip.load(name, data_dir=address).digest == ip.load(name, data_dir=tfds_dir).digest
-        assert len(ip.load("gs://bucket/data/pets/1.0.0")) == 30
-        shutil.rmtree(bucket, ignore_errors=True)

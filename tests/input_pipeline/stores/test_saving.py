@@ -40,19 +40,6 @@ def test_saving_never_replaces_a_users_files(tmp_path):
         file.unlink()
 
 
-def test_splits_saved_to_a_bucket_feed_a_new_host(bucket, tmp_path):
-    for split, count in (("train", 40), ("test", 9)):
-        small_source(count).save(f"gs://bucket/set/{split}")
-    shutil.rmtree(tmp_path / "cache")
-    data = ip.recipes.classification("gs://bucket/set", batch_size=8)
-    assert data.train.source.digest == small_source().digest and len(data.eval("test").source) == 9
-    small_source(7).save(bucket / "set/test")
-    assert len(ip.load("gs://bucket/set", "test", check_input=False)) == 9
-    assert len(ip.load("gs://bucket/set", "test")) == 7
-    with pytest.raises(ip.DataError, match="no saved store"):
-        ip.load("gs://bucket/nothing")
-
-
 def test_a_store_saved_among_class_folders_does_not_hide_them(tmp_path):
     ip.load(write_classes(tmp_path / "photos"), "train[:3]").save(tmp_path / "photos/saved")
     assert len(ip.load(tmp_path / "photos")) == 12

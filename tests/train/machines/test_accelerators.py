@@ -1,31 +1,21 @@
-"""What can be shown of accelerators and clusters without one."""
-
-import json
-import os
-import shutil
-import signal
-import types
-from pathlib import Path
+"""What can be shown of accelerators without one."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import nnx
 
-import configs
+import input_pipeline as ip
+from models.state_space import DiagonalSystem
+from tests.helpers import small_source
 from tests.photos import write_classes
-from tests.training import logged, small_config, write_all_data
-from train import finished, shipped_config
-from train.errors import RunError
+from tests.training import CONFIGS, write_all_data
+from train import main, shipped_config
 from train.learning.learner import Learner
-from train.machines import cluster
-from train.machines.stopping import Stopped, StopRequests
-from train.records import checkpoints
-from train.records.reports import Reports
-from train.run import train_and_evaluate
+from train.machines.stopping import StopRequests
 from train.tasks.catalogue import create_task
-
-CONFIGS = sorted(file.stem for file in Path(configs.__file__).parent.glob("[!_]*.py"))
-SRUN = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "2"}
+from train.tasks.probes import fit_probe
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -38,7 +28,6 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     config.update_from_flattened_dict(
         {k: v for k, v in {"generator.size": 20, "per_class": 1}.items() if k.split(".")[0] in config}
     )
-    config.batch_size += -config.batch_size % jax.device_count()
     task = create_task(config)
     learner = Learner(task, config)
     step = jax.export.export(learner.train_step, platforms=["tpu", "cuda"])
@@ -47,64 +36,49 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     assert jnp.bfloat16 not in {each.dtype for each in exported.out_avals}
 
 
-@pytest.mark.parametrize(
-    ("environment", "chips", "kind"),
-    [
-        ({}, False, None),
-        ({}, True, "Cloud TPU"),
-        ({"JAX_PLATFORMS": "cpu"}, True, None),
-        ({"TPU_PROCESS_BOUNDS": "1,1,1"}, True, None),
-        ({"TPU_WORKER_HOSTNAMES": "a,b"}, False, "Cloud TPU"),
-        ({"TPU_WORKER_HOSTNAMES": "localhost"}, False, None),
-        (SRUN, False, "Slurm"),
-        (SRUN | {"SLURM_NTASKS": "1"}, False, None),
-        ({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2"}, False, None),
-    ],
-)
-def test_the_environment_decides_whether_to_join(monkeypatch, no_network, environment, chips, kind):
-    joined = []
-    monkeypatch.setattr(cluster, "_has_tpu_chips", lambda: chips)
-    monkeypatch.setattr(cluster, "os", types.SimpleNamespace(environ=environment))
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: joined.append(options))
-    cluster.join(None, None, None)
-    assert cluster.detect(environment) == kind and len(joined) == bool(kind)
+def products(function, *arguments):
+    """Its matrix products, as a TPU's compiler is given them."""
+    module = jax.export.export(jax.jit(function), platforms=["tpu"])(*arguments).mlir_module()
+    return [line for line in module.splitlines() if "dot_general" in line or "convolution" in line]
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (("127.0.0.1:1", None, 0), "all three"),
-        (("127.0.0.1", 2, 0), "HOST:PORT"),
-        (("127.0.0.1:1", 2, 2), "0 to 1"),
-    ],
-)
-def test_wrong_cluster_flags(flags, message):
-    with pytest.raises(RunError, match=message):
-        cluster.join(*flags)
+def in_full_precision(lines):
+    return bool(lines) and all("precision = [HIGHEST, HIGHEST]" in line for line in lines)
 
 
-def test_ctrl_c_saves_to_a_bucket_and_a_new_host_resumes(bucket, tmp_path, monkeypatch):
-    def location(folder):
-        """Orbax has a client of its own, so it is given the folder behind the address."""
-        return address_of(folder).replace("gs://bucket", str(bucket))
+def test_transforms_multiply_in_full_precision():
+    steps = ip.random_resized_crop(6), ip.resize(4, antialias=True), ip.color_jitter(0.1, 0.1, 0.1, 0.1)
+    more = ip.grayscale(), ip.normalize(), ip.one_hot(4), ip.mixup(0.2), ip.add_noise(0.1)
+    loader = ip.Loader(small_source(), 8, transform=ip.chain(*steps, *more))
+    assert in_full_precision(products(loader.transform.__call__, *loader.raw(0)))
 
-    def scalars(self, step, values):
-        write(self, step, values)
-        if step == 2:
-            os.kill(os.getpid(), signal.SIGINT)
 
-    address_of, write = checkpoints.location, Reports.scalars
-    monkeypatch.setattr(checkpoints, "location", location)
-    monkeypatch.setattr(Reports, "scalars", scalars)
-    config = small_config("mnist", write_all_data(tmp_path / "data"), num_steps=5, log_every=1)
-    with pytest.raises(Stopped, match="SIGINT, with a checkpoint at step 3"):
-        train_and_evaluate(config, "gs://bucket/run")
-    shutil.rmtree(tmp_path / "cache")
-    results = train_and_evaluate(config, "gs://bucket/run")
-    assert results == json.loads((bucket / "run/results.json").read_text())
-    assert [line["step"] for line in logged(bucket / "run")] == [1, 2, 3, 4, 5]
-    assert list(bucket.glob("run/events.out.*")) and (bucket / "run/predictions.png").exists()
-    assert (
-        finished.evaluate("gs://bucket/run")["eval"] == results["eval"]
-        and (bucket / "run/eval.json").exists()
-    )
+def test_the_state_space_kernel_and_its_gradient_multiply_in_full_precision():
+    graph, state = nnx.split(DiagonalSystem(2, 4, 1e-4, nnx.Rngs(0)))
+    gradient = jax.value_and_grad(lambda state, u: nnx.merge(graph, state)(u).sum(), argnums=(0, 1))
+    lines = products(lambda u: jax.tree.leaves(gradient(state, u)), np.ones((2, 1, 16), np.float32))
+    assert len(lines) == 9 and in_full_precision(lines)
+
+
+def test_a_probe_is_fitted_in_full_precision():
+    rows = np.ones((8, 3), np.float32), np.zeros(8, np.int32), np.ones(8, bool)
+    assert in_full_precision(products(lambda *rows: tuple(fit_probe(*rows, num_classes=2)), *rows))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_eight_and_sixteen_devices_divide_every_full_batch(name):
+    config = shipped_config(f"{name}:full")
+    for model in ("ssm", "transformer") if "ssm" in config else [None]:
+        config.update({"model": model} if model else {})
+        assert config.batch_size % 16 == 0
+
+
+def test_a_full_device_gets_advice(monkeypatch, capsys):
+    def full():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9GiB.")
+
+    for name, stand_in in {"_dispatch": full, "command_line.log_plainly": int, "cpu.tune": int}.items():
+        monkeypatch.setattr(f"train.main.{name}", stand_in)
+    with pytest.raises(SystemExit):
+        main.main([])
+    assert "Lower --config.batch_size" in capsys.readouterr().err

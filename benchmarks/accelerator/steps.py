@@ -1,0 +1,59 @@
+"""A config's steps a second, taken as the train loop takes them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from train.learning.clock import Clock
+from train.learning.learner import Learner
+from train.learning.stepper import Stepper
+from train.machines import hosts
+from train.machines.stopping import StopRequests
+from train.tasks.catalogue import create_task
+
+_LEAST_STEPS, _MOST_STEPS = 3, 5000
+
+
+class Rates(NamedTuple):
+    fed: Clock  # by the loader
+    held: Clock  # with one batch that stays on the devices
+
+
+class Trial:
+    """Its model starts from random weights, even where the config names others."""
+
+    def __init__(self, config: ConfigDict) -> None:
+        self.config, self.task = config, create_task(config)
+        self._learner, self._ballots = Learner(self.task, config), StopRequests().ballots()
+        self._batch = self.task.data.train.raw(0)
+
+    def compile(self) -> None:
+        """It runs nothing, so several trials may compile at once."""
+        start = self._learner.initial_state
+        start.lower().compile()
+        self._learner.train_step.lower(start.eval_shape(), *self._batch, self._ballots).compile()
+
+    def measure(self, seconds: float) -> Rates:
+        """Each rate gets about that long."""
+        self._state = self._learner.initial_state()
+        try:
+            held = itertools.repeat(self._batch)
+            self._run(held, 1)  # the first step loads the program
+            rate = self._run(held, 1).steps_per_second
+            count = hosts.from_first(lambda: min(max(round(seconds * rate), _LEAST_STEPS), _MOST_STEPS))
+            held_clock = self._run(held, count)
+            # Only the wait for the first batch is left out, so the loader has no head start.
+            with self.task.data.train.iterate(raw=True) as batches:
+                return Rates(self._run(itertools.chain([next(batches)], batches), count), held_clock)
+        finally:
+            del self._state  # the next trial needs the memory
+
+    def _run(self, batches: Iterator[Any], count: int) -> Clock:
+        stepper = Stepper(self._learner, self._state, batches, clock := Clock())
+        for _ in range(count):
+            stepper.take_step(self._ballots)
+        stepper.settle()
+        self._state = stepper.state
+        return clock

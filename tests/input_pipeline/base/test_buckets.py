@@ -1,0 +1,45 @@
+"""Data sets, stores and positions in an emulated bucket."""
+
+import shutil
+
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import small_source
+
+
+def test_splits_saved_to_a_bucket_feed_a_new_host(bucket, tmp_path):
+    for split, count in (("train", 40), ("test", 9)):
+        small_source(count).save(f"gs://bucket/set/{split}")
+    shutil.rmtree(tmp_path / "cache")
+    data = ip.recipes.classification("gs://bucket/set", batch_size=8)
+    assert data.train.source.digest == small_source().digest and len(data.eval("test").source) == 9
+    small_source(7).save(tmp_path / "other")
+    bucket.put(f"{tmp_path}/other/*", "bucket/set/test/")
+    assert len(ip.load("gs://bucket/set", "test", check_input=False)) == 9
+    assert len(ip.load("gs://bucket/set", "test")) == 7
+    with pytest.raises(ip.DataError, match="no saved store"):
+        ip.load("gs://bucket/nothing")
+
+
+def test_a_position_is_saved_to_a_bucket(bucket, tmp_path):
+    loader = ip.Loader(small_source(), 8)
+    loader.iterate(7).save("gs://bucket/run/position.json")
+    shutil.rmtree(tmp_path / "cache")
+    (batches := iter(loader)).restore("gs://bucket/run/position.json")
+    assert batches.get_state()["step"] == 7 and bucket.find("bucket") == ["bucket/run/position.json"]
+    with pytest.raises(FileNotFoundError, match=r"gs://bucket/run/other\.json"):
+        batches.restore("gs://bucket/run/other.json")
+
+
+def test_data_dir_may_be_a_bucket_which_is_read_once(tfds_dir, bucket):
+    for name in ("pets", "mnist"):
+        bucket.put(f"{tfds_dir / name}/", f"bucket/data/{name}/", recursive=True)
+    bucket.put(f"{tfds_dir.parent}/files/mnist/", "bucket/files/", recursive=True)
+    wanted = [("pets", "gs://bucket/data"), ("mnist", "gs://bucket/data/"), ("mnist", "gs://bucket/files")]
+    for _ in range(2):
+        for name, address in wanted:
+            assert ip.load(name, data_dir=address).digest == ip.load(name, data_dir=tfds_dir).digest
+        assert len(ip.load("gs://bucket/data/pets/1.0.0")) == 30
+        for name in bucket.find("bucket"):
+            bucket.rm_file(name)

@@ -1,0 +1,66 @@
+"""A store that will not fit is refused before it is written."""
+
+import shutil
+
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import random_images, small_source, write_files, write_idx
+from tests.photos import encoded
+
+
+@pytest.fixture
+def sources(tmp_path, request):
+    """Each way to a new store. The photos of the first class are no guide to the rest."""
+    write_idx(tmp_path / "default", count=2000)
+    small, large = (encoded(random_images(1, (side, side, 3))[0]) for side in (8, 200))
+    write_files(
+        tmp_path / "photos", {f"{n // 130}/{n}.jpg": large if n >= 130 else small for n in range(260)}
+    )
+    return {
+        "arrays": lambda: ip.load("mnist"),
+        "generated": lambda: ip.pathfinder(32, level="easy", size=300),
+        "photos": lambda: ip.load(tmp_path / "photos"),
+        "smaller photos": lambda: ip.load(tmp_path / "photos", store_size=32),
+        "TFDS": lambda: ip.load("pets", data_dir=request.getfixturevalue("tfds_dir")),
+    }
+
+
+def leave_free(monkeypatch, free, total=10**12):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (total, total - free, free))
+
+
+def bytes_in(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*.bin"))
+
+
+@pytest.mark.parametrize("kind", ["arrays", "generated", "photos", "smaller photos", "TFDS"])
+def test_preparing_and_saving_need_about_what_they_write(sources, kind, tmp_path, monkeypatch):
+    needed = bytes_in((source := sources[kind]()).info.store)
+    leave_free(monkeypatch, needed * 2 // 3)
+    with pytest.raises(ip.DataError, match=r"needs about .* MB free.*choose a folder on a larger disk"):
+        source.save(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(ip.DataError, match=r"needs about .* MB free.*INPUT_PIPELINE_CACHE"):
+        sources[kind]()
+    assert not list(tmp_path.rglob("*.partial")) and not bytes_in(tmp_path)
+    leave_free(monkeypatch, needed * 5 // 4)
+    sources[kind]().save(tmp_path / "saved")
+
+
+def test_a_store_in_a_bucket_is_not_copied_to_a_disk_that_is_too_small(bucket, tmp_path, monkeypatch):
+    small_source().save("gs://bucket/set")
+    needed = bytes_in(tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache")
+    leave_free(monkeypatch, needed - 1)
+    with pytest.raises(ip.DataError, match=r"A copy of gs://bucket/set needs about.*INPUT_PIPELINE_CACHE"):
+        ip.load("gs://bucket/set")
+    assert not bytes_in(tmp_path / "cache")
+    leave_free(monkeypatch, needed)
+    assert len(ip.load("gs://bucket/set")) == 40
+
+
+def test_a_mount_that_reports_no_size_is_trusted(tmp_path, monkeypatch):
+    leave_free(monkeypatch, 0, total=0)
+    small_source().save(tmp_path / "saved")
+    assert len(ip.load(tmp_path / "saved")) == 40

@@ -1,0 +1,81 @@
+"""benchmarks.accelerator: what it finds and says. Its figures are not tested."""
+
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from benchmarks.accelerator import agreement, configs, tables
+from benchmarks.accelerator.inputs import Inputs
+from tests.forks import forked
+from tests.helpers import write_idx
+from tests.photos import write_classes
+from tests.training import CONFIGS
+from train import shipped_config
+
+
+def test_it_runs_on_a_cpu_and_replaces_its_own_table(tmp_path):
+    write_idx(tmp_path / "data")
+    (page := tmp_path / "page.md").write_text(
+        "Mine\n<!-- written by benchmarks.accelerator -->old<!-- end -->"
+    )
+    flags = "--only", "color_mnist", "--page", page, "--data-dir", tmp_path / "data"
+    result = forked("-m", "benchmarks.accelerator", *flags, "--photos", write_classes(tmp_path / "photos"))
+    assert result.returncode == 0, result.stderr
+    text = page.read_text()
+    assert text.startswith("Mine\n") and "old<" not in text and result.stdout.strip() in text
+    assert "| `color_mnist` | real | 1, not 256 | " in text and "12 real photos" in text and "**" not in text
+    assert not (tmp_path / "cache").exists()
+
+
+def test_without_data_every_config_gets_inputs_of_its_own_shapes(tmp_path, no_network, monkeypatch):
+    monkeypatch.setattr("benchmarks.accelerator.inputs._RANDOM_PHOTOS", 2)
+    inputs, shapes = Inputs(tmp_path, None, None, 4), {}
+    for name in CONFIGS:
+        said = inputs.feed(config := shipped_config(f"{name}:full"))
+        if not said.startswith("generated"):
+            source = ip.load(config.dataset, "test", data_dir=config.data_dir)
+            shapes[name] = said.split()[0], source[0]["image"].shape, source.info.num_classes
+    assert shapes["cifar100"] == ("random", (32, 32, 3), 100) and shapes["mnist"] == (
+        "random",
+        (28, 28, 1),
+        10,
+    )
+    assert shapes["imagenet"][:2] == ("random", (375, 500, 3)) and len(shapes) == len(CONFIGS) - 3
+
+
+@pytest.mark.parametrize("option", ["data_dir", "photos"])
+def test_a_folder_without_the_data_is_refused(tmp_path, option):
+    with pytest.raises(ValueError, match="or leave it out"):
+        Inputs(tmp_path, **{"data_dir": None, "photos": None, option: tmp_path}, count=4)
+
+
+def test_a_batch_that_differs_is_caught():
+    pixels = np.random.RandomState(0).uniform(0, 255, 100).astype(np.float32)
+    batch = {"image": pixels, "id": np.arange(100)}
+    assert str(agreement.compare(batch, batch)) == "equal"
+    assert agreement.compare(batch | {"image": np.nextafter(pixels, 0)}, batch).holds
+    for name, wrong in (
+        ("image", pixels.astype(np.float16).astype(np.float32)),  # TF32's precision
+        ("image", np.where(pixels > 250, np.nan, pixels)),
+        ("id", np.arange(100) | 1),
+    ):
+        found = agreement.compare(batch | {name: wrong}, batch)
+        assert not found.holds and f"{name} differs" in str(found)
+
+
+def test_a_config_that_does_not_fit_is_cut_and_one_that_fails_or_is_late_is_named(tmp_path, monkeypatch):
+    def measured(row, *_):
+        if row.batch_size > 32:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        raise jax.errors.JaxRuntimeError("INTERNAL: no | kernel\nmore")
+
+    monkeypatch.setattr(configs, "_measured", measured)
+    monkeypatch.setattr(configs.Trial, "compile", lambda _: None)
+    inputs = Inputs(tmp_path, None, None, 40)
+    (row,) = configs.rows(["quickstart"], inputs, None, 1, time.monotonic() + 1000)
+    table = tables.configs(["quickstart", "mnist"], {"quickstart": row})
+    assert "| 32, not 512 | **failed:** `INTERNAL: no / kernel` |" in table and "`--only mnist`" in table
+    assert list(configs.rows(["mnist"], inputs, None, 1, time.monotonic())) == []

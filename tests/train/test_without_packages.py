@@ -1,0 +1,95 @@
+"""A machine that lacks TensorFlow, and the packages for downloads, buckets and photos."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.forks import forked
+from tests.helpers import python
+from tests.photos import write_classes
+from tests.training import CONFIGS, in_tensorboard, logged, small_command, write_all_data, write_weights
+
+GENERATED = ["pathfinder", "pathx", "quickstart"]
+FOR_PHOTOS = ["cv2", "simplejpeg"]
+OTHERS = ["pooch", "gcsfs", "huggingface_hub", "google.cloud.storage"]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_config_trains_and_tensorboard_reads_it(name, tmp_path):
+    run, changes, without = tmp_path / "run", {}, [*FOR_PHOTOS, *OTHERS]
+    if name == "imagenet":
+        changes, without = {"dataset": write_classes(tmp_path / "photos"), "image_size": 32}, OTHERS
+        changes["resnet.depth"] = 18
+    if name == "transfer":
+        write_weights(weights := tmp_path / "weights.safetensors")
+        changes = {
+            "pretrained": weights,
+            "per_class": 2,
+            "pipeline.resize_size": 40,
+            "pipeline.crop_size": 32,
+        }
+    command = small_command(
+        name, write_all_data(tmp_path / "data"), run, batch_size=2, log_every=1, **changes
+    )
+    result = forked(*command, without=without)
+    assert result.returncode == 0, result.stderr
+    results = json.loads((run / "results.json").read_text())
+    assert results["generated"] == results["dataset"].startswith("generated") == (name in GENERATED)
+    assert np.isfinite(results["eval"]["test"]["loss"])
+
+    shown = in_tensorboard(run)
+    assert shown["train/loss"] == ("scalars", {x["step"]: np.float32(x["train/loss"]) for x in logged(run)})
+    assert len(logged(run)) == 2 and list(run.glob("*.png"))
+    for file in run.glob("*.png"):
+        kind, pictures = shown[file.stem]
+        assert kind == "images"
+        np.testing.assert_array_equal(Image.open(io.BytesIO(pictures[2][2])), Image.open(file).convert("RGB"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "missing", "advice"),
+    [
+        ("--config.dataset=cifar100", "pooch", "pip install pooch"),
+        ("--workdir=gs://bucket/run", "gcsfs", "pip install gcsfs"),
+        ("--config.dataset=PHOTOS", "simplejpeg", "pip install opencv-python-headless simplejpeg"),
+        ("--config.dataset=PHOTOS", "cv2", "pip install opencv-python-headless simplejpeg"),
+        ("--config.dataset=oxford_flowers102", "cv2", "pip install tensorflow"),
+        ("--config.dataset=cifr10", "cv2", "Did you mean 'cifar10'"),
+    ],
+)
+def test_what_needs_a_package_says_which(tmp_path, flag, missing, advice):
+    flag = flag.replace("PHOTOS", str(write_classes(tmp_path / "photos")))
+    command = "-m", "train.main", "--config=configs/mnist.py", "--config.photos.skip_bad_files", flag
+    result = forked(*command, cwd=tmp_path, without=[missing])
+    assert result.returncode == 1 and advice in result.stderr.splitlines()[-1], result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_tensorflow_is_imported_only_if_clus_own_writer_is_used_which_writes_what_ours_does(tmp_path):
+    program = """
+import os, pathlib, sys
+import numpy as np
+del os.environ["EPATH_USE_TF"]
+import train.run
+from clu import metric_writers
+from train.records.events import EventWriter
+
+def write(writer):
+    writer.write_scalars(3, {"loss": 0.25})
+    writer.write_images(3, {"picture": np.zeros((1, 2, 5, 3), np.uint8)})
+    writer.close()
+
+write(EventWriter(pathlib.Path(sys.argv[1])))
+assert not {"tensorflow", "keras"} & sys.modules.keys() and os.environ["EPATH_USE_TF"] == "0"
+theirs = metric_writers.SummaryWriter(sys.argv[1] + "/clu")
+theirs.write_hparams({"seed": 1})
+write(theirs)
+"""
+    result = python("-c", program, tmp_path)
+    assert result.returncode == 0, result.stderr
+    ours, theirs = in_tensorboard(tmp_path), in_tensorboard(tmp_path / "clu")
+    assert ours["loss"] == theirs["loss"] == ("scalars", {3: 0.25})
+    assert ours["picture"][1][3][:2].tolist() == theirs["picture"][1][3][:2].tolist() == [b"5", b"2"]
