@@ -34,6 +34,7 @@ class _Handler(RequestHandler):
     def parse_request(self):
         if not super().parse_request():
             return False
+        body = b""
         if length := int(self.headers.get("Content-Length", 0)):
             if len(body := self.rfile.read(length)) < length:  # its sender was killed
                 return False
@@ -41,9 +42,10 @@ class _Handler(RequestHandler):
         address = urlsplit(self.path)
         query = dict(parse_qsl(address.query))
         name = query.get("name") or unquote(address.path.partition("/o/")[2])
-        if self.command == "POST" and name in _HELD_UP:
-            _HELD_UP[name].set()
-            return self._refuse(HTTPStatus.SERVICE_UNAVAILABLE)
+        for held, tried in list(_HELD_UP.items()):
+            if self.command == "POST" and (held == name or held.encode() in body[:1000]):
+                tried.set()
+                return self._refuse(HTTPStatus.SERVICE_UNAVAILABLE)
         with contextlib.suppress(NotFound):
             self.generation = int(self.storage.get_file_obj("bucket", name)["generation"])
         if int(query.get("ifGenerationMatch", self.generation)) != self.generation:

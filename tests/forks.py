@@ -41,6 +41,9 @@ class Fork:
     def send_signal(self, number):
         os.kill(self._process.pid, number)
 
+    def is_alive(self):
+        return self._process.is_alive()
+
     def kill(self):
         self._process.kill()
         self._process.join()

@@ -24,3 +24,15 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+
+  lowest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install uv
+      - run: uv venv && uv pip install --resolution lowest-direct --editable '.[dev]'
+      - run: .venv/bin/pytest

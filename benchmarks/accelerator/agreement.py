@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import input_pipeline as ip
 from train.machines import mesh
@@ -76,5 +76,5 @@ def _gap(found: np.ndarray, wanted: np.ndarray) -> float:
     return np.inf if np.isnan(difference) else float(difference / scale)
 
 
-def _cpu() -> SingleDeviceSharding:
-    return SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+def _cpu() -> NamedSharding:
+    return NamedSharding(Mesh(jax.local_devices(backend="cpu")[:1], ("batch",)), PartitionSpec("batch"))

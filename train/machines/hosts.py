@@ -44,7 +44,7 @@ def _coordinator() -> Any:
     except (ImportError, AttributeError) as error:
         raise RunError(
             f"JAX {jax.__version__} has moved the coordinator that several processes need ({error}). "
-            "Upgrade flax-input-pipeline, or run: pip install 'jax<0.13'"
+            "Upgrade flax-input-pipeline, or run: pip install 'jax<=0.12.1'"
         ) from error
     return client
 

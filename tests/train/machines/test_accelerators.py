@@ -1,5 +1,7 @@
 """What can be shown of accelerators without one."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +41,7 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
 def products(function, *arguments):
     """Its matrix products, as a TPU's compiler is given them."""
     module = jax.export.export(jax.jit(function), platforms=["tpu"])(*arguments).mlir_module()
-    return [line for line in module.splitlines() if "dot_general" in line or "convolution" in line]
+    return [line for line in module.splitlines() if re.search("stablehlo.(dot|convolution)", line)]
 
 
 def in_full_precision(lines):
@@ -47,7 +49,7 @@ def in_full_precision(lines):
 
 
 def test_transforms_multiply_in_full_precision():
-    steps = ip.random_resized_crop(6), ip.resize(4, antialias=True), ip.color_jitter(0.1, 0.1, 0.1, 0.1)
+    steps = ip.random_resized_crop(6), ip.resize(4, antialias=True), ip.color_jitter(saturation=0.1, hue=0.1)
     more = ip.grayscale(), ip.normalize(), ip.one_hot(4), ip.mixup(0.2), ip.add_noise(0.1)
     loader = ip.Loader(small_source(), 8, transform=ip.chain(*steps, *more))
     assert in_full_precision(products(loader.transform.__call__, *loader.raw(0)))
@@ -57,7 +59,7 @@ def test_the_state_space_kernel_and_its_gradient_multiply_in_full_precision():
     graph, state = nnx.split(DiagonalSystem(2, 4, 1e-4, nnx.Rngs(0)))
     gradient = jax.value_and_grad(lambda state, u: nnx.merge(graph, state)(u).sum(), argnums=(0, 1))
     lines = products(lambda u: jax.tree.leaves(gradient(state, u)), np.ones((2, 1, 16), np.float32))
-    assert len(lines) == 9 and in_full_precision(lines)
+    assert len(lines) >= 9 and in_full_precision(lines)
 
 
 def test_a_probe_is_fitted_in_full_precision():

@@ -36,8 +36,9 @@ def test_two_hosts_that_are_killed_as_they_save_end_bit_for_bit(bucket, tmp_path
         return small_command("mnist", tmp_path, workdir, **changes)
 
     last_file = buckets.holding_up("run/checkpoints/30/commit_success.txt")
-    with last_file as tried, clusters.started(command("gs://bucket/run", "first"), 2):
-        assert tried.wait(300)
+    with last_file as tried, clusters.started(command("gs://bucket/run", "first"), 2) as running:
+        while not tried.wait(0.1):
+            assert all(each.is_alive() for each in running), clusters.ended(running)
     assert bucket.find("bucket/run/checkpoints/30/state")
     resumed = clusters.run(command("gs://bucket/run", "second"), 2)
     assert [code for code, _, _ in resumed] == [0, 0] and "Resuming at step 20" in resumed[0][2], resumed
