@@ -85,4 +85,5 @@ def _run(arguments, cwd, environment, devices, cache, without, *pipes):
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)
     finally:
-        atexit._run_exitfuncs()  # which multiprocessing skips; JAX leaves its cluster there
+        atexit._run_exitfuncs()  # which multiprocessing skips
+        jax.distributed.shutdown()  # one of those, which newer Pythons forget at a fork

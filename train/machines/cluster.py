@@ -26,6 +26,8 @@ def join(coordinator_address: str | None, num_processes: int | None, process_id:
     elif not tpu.may_have_peers(os.environ):
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from `stopping`
+    # A program names its source files. Where hosts keep those in different folders, JAX 0.12's CPUs hang.
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
     try:
         jax.distributed.initialize(shutdown_timeout_seconds=_SHUTDOWN_SECONDS, **options)
     except (RuntimeError, ValueError) as error:

@@ -26,7 +26,8 @@ def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     if not (seen and tasks) or {"JAX_LOCAL_DEVICE_IDS", "OMPI_COMM_WORLD_SIZE"} & environment.keys():
         return None
     asked = re.search(r"\d+$", environment.get("SLURM_GPUS_PER_TASK", ""))  # such as 2, or a100:2
-    share = int(asked[0]) if asked else max(seen // tasks, 1)
+    on_node = max(int(environment.get("SLURM_GPUS_ON_NODE", 0)), seen)
+    share = int(asked[0]) if asked else max(on_node // tasks, 1)
     if seen == share:  # Slurm hides the others, or there are no others
         return list(range(seen))
     if seen < share * tasks:

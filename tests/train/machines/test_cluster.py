@@ -80,6 +80,7 @@ SLURM_TASKS = {
         srun("2(x8)", 1, "SLURM_GPUS_PER_TASK=a100:2 CUDA_VISIBLE_DEVICES=2,3"),
         [0, 1],
     ),
+    "--gpu-bind=per_task:2": (srun("2(x8)", 1, "SLURM_GPUS_ON_NODE=4 CUDA_VISIBLE_DEVICES=2,3"), [0, 1]),
     "--gpu-bind=none": (srun("4(x4)", 3, "SLURM_GPUS_PER_TASK=1 CUDA_VISIBLE_DEVICES=0,1,2,3"), [3]),
     "--gpu-bind=single:1": (srun("8(x2)", 5, "CUDA_VISIBLE_DEVICES=GPU-3f1c"), [0]),
     "two tasks share eight": (srun("2(x8)", 1, f"CUDA_VISIBLE_DEVICES={EIGHT}"), [4, 5, 6, 7]),
