@@ -77,7 +77,7 @@ class Inputs:
         return folder
 
     def _random_photo(self, seed: int) -> str:
-        """Noise that fades with frequency as a photo's detail does, so that it takes as long to decode."""
+        """Noise that fades with frequency as a photo's detail does, so it takes about as long to decode."""
         height, width = _USUAL_PHOTO
         frequencies = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width)) + 1 / width
         noise = np.fft.rfft2(np.random.default_rng(seed).normal(size=(4, height, width)))

@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from train.learning.clock import Clock
-from train.learning.learner import Learner
+from train.learning.learner import Learner, State
 from train.learning.stepper import Stepper
-from train.machines import hosts
+from train.machines import hosts, mesh
 from train.machines.stopping import StopRequests
 from train.tasks.catalogue import create_task
 
@@ -31,22 +33,21 @@ class Trial:
 
     def compile(self) -> None:
         """It runs nothing, so several trials may compile at once."""
-        start = self._learner.initial_state
-        start.lower().compile()
-        self._learner.train_step.lower(start.eval_shape(), *self._batch, self._ballots).compile()
+        self._outline = self._learner.initial_state.eval_shape()
+        self._learner.train_step.lower(self._outline, *self._batch, self._ballots).compile()
 
     def measure(self, seconds: float) -> Rates:
         """Each rate gets about that long."""
-        self._state = self._learner.initial_state()
+        self._state = _random_state(self._outline)
         try:
             held = itertools.repeat(self._batch)
             self._run(held, 1)  # the first step loads the program
-            rate = self._run(held, 1).steps_per_second
+            rate = self._run(held, _LEAST_STEPS).steps_per_second  # these claim the memory of steps in flight
             count = hosts.from_first(lambda: min(max(round(seconds * rate), _LEAST_STEPS), _MOST_STEPS))
-            held_clock = self._run(held, count)
             # Only the wait for the first batch is left out, so the loader has no head start.
             with self.task.data.train.iterate(raw=True) as batches:
-                return Rates(self._run(itertools.chain([next(batches)], batches), count), held_clock)
+                fed = self._run(itertools.chain([next(batches)], batches), count)
+            return Rates(fed, self._run(held, count))
         finally:
             del self._state  # the next trial needs the memory
 
@@ -57,3 +58,11 @@ class Trial:
         stepper.settle()
         self._state = stepper.state
         return clock
+
+
+def _random_state(outline: State) -> State:
+    """A model's own start takes as long to compile as its step, and would give the same rate."""
+    normal = np.random.default_rng(0).normal
+    params = jax.tree.map(lambda leaf: normal(0, 0.02, leaf.shape).astype(leaf.dtype), outline.params)
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), outline)
+    return jax.device_put(zeros._replace(params=params), mesh.replicated())
