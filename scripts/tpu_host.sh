@@ -14,18 +14,22 @@ say() { sed --unbuffered "s/^/$HOSTNAME: /"; }
 
 state() {
   if ! is_running; then
-    echo idle
+    echo "<idle>"
   elif [ "$(cat flags)" = "$(printf '%q ' "$@")" ]; then
-    echo same
+    echo "<same> $(cat installed)"
   else
-    echo other
+    echo "<other>"
   fi
 }
+
+is_installed() {
+  [ "$(cat installed)" = "$1" ] && [ -x venv/bin/python ] && (cd "$code" && xargs --delimiter='\n' ls --) <files
+} &>/dev/null
 
 install() {
   local commit=$1 python=$2
   exec 8>install.lock && flock 8
-  if is_running || [ "$(cat installed 2>/dev/null)" = "$commit $python" ]; then return; fi
+  if is_running || is_installed "$commit $python"; then return; fi
   rm -f installed
   # The last commit's files go. What a run or a user put beside them stays.
   if [ -f files ]; then (cd "$code" && xargs --delimiter='\n' rm -f --) <files; fi

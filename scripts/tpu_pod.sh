@@ -6,11 +6,12 @@
 #   scripts/tpu_pod.sh TPU_NAME ZONE stop
 #
 # The first form leaves a live run alone, and resumes one that was stopped or preempted.
-# INPUT_PIPELINE_CACHE and INPUT_PIPELINE_MIRROR reach the hosts. REMOTE_PYTHON chooses their Python.
+# INPUT_PIPELINE_CACHE, INPUT_PIPELINE_MIRROR and JAX_DEFAULT_MATMUL_PRECISION reach the hosts.
+# REMOTE_PYTHON chooses their Python.
 set -euo pipefail
 
 usage() {
-  sed -n '2,9s/^# \{0,1\}//p' "$0" >&2
+  sed -n '2,10s/^# \{0,1\}//p' "$0" >&2
   exit 2
 }
 
@@ -22,27 +23,27 @@ fail() {
 # Runs a command of tpu_host.sh on every host. It is sent along, so a host needs nothing beforehand.
 on_every_host() {
   gcloud compute tpus tpu-vm ssh "$tpu" --zone="$zone" --worker=all \
-    --command="$(printf '%q ' bash -c "$(cat "$scripts/tpu_host.sh")" tpu_host.sh "$@")"
+    --command="$(printf '%q ' bash -c "$host_script" tpu_host.sh "$@")"
 }
 
 # Exits if every host is running already, and otherwise leaves them all idle.
 clear_the_way() {
   local states
   states=$(on_every_host state "$@")
-  if grep -q '^other' <<<"$states"; then
+  if [[ $states == *"<other>"* ]]; then
     fail "$tpu is running another command. See it with: $again logs. End it with: $again stop"
-  elif ! grep -q '^idle' <<<"$states"; then
+  elif [[ $states != *"<idle>"* ]]; then
+    [[ $states == *"<same>"* ]] || fail "The hosts did not say whether they are running. They said: $states"
+    [[ $states == *"$commit"* ]] || echo "Warning: they run another commit. To change it, first: $again stop" >&2
     echo "It is running already. Watch it with: $again logs --follow"
     exit
-  elif grep -q '^same' <<<"$states"; then
+  elif [[ $states == *"<same>"* ]]; then
     echo "Only some hosts are running it. They cannot go on alone, so all will start again."
     on_every_host stop 10
   fi
 }
 
 install() {
-  local commit
-  commit=$(git -C "$scripts" rev-parse HEAD)
   if [ -n "$(git -C "$scripts" status --porcelain)" ]; then
     echo "Warning: the hosts get commit ${commit:0:7}, without what you have not committed." >&2
   fi
@@ -55,9 +56,11 @@ install() {
 
 start() {
   local name launch=("$(date +%s)-$$")
-  for name in INPUT_PIPELINE_CACHE INPUT_PIPELINE_MIRROR; do
+  for name in INPUT_PIPELINE_CACHE INPUT_PIPELINE_MIRROR JAX_DEFAULT_MATMUL_PRECISION; do
     if [ -n "${!name:-}" ]; then launch+=("$name=${!name}"); fi
   done
+  [[ $* == *-workdir* ]] || echo "Warning: without --workdir, each start is a new run from step 0." >&2
+  commit=$(git -C "$scripts" rev-parse HEAD)
   clear_the_way "$@"
   # Two steps, because the hosts wait only five minutes for one another, and installs differ by more.
   install
@@ -67,7 +70,8 @@ start() {
 
 [ $# -ge 3 ] || usage
 command -v gcloud >/dev/null || fail "This needs gcloud. Install Google's Cloud CLI, and run: gcloud auth login"
-tpu=$1 zone=$2 scripts=$(dirname "$0")
+tpu=$1 zone=$2 scripts=$(dirname "$(readlink -f "$0")")
+host_script=$(cat "$scripts/tpu_host.sh")
 again=$(printf '%q %q %q' "$0" "$tpu" "$zone")
 shift 2
 case "$*" in

@@ -1,14 +1,19 @@
 """benchmarks.accelerator: what it finds and says. Its figures are not tested."""
 
+import tempfile
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import input_pipeline as ip
+from benchmarks.accelerator import __main__ as command
 from benchmarks.accelerator import agreement, configs, tables
 from benchmarks.accelerator.inputs import Inputs
+from benchmarks.pages import write_block
+from input_pipeline.base.packages import MissingPackageError
 from tests.forks import forked
 from tests.helpers import write_idx
 from tests.photos import write_classes
@@ -26,8 +31,26 @@ def test_it_runs_on_a_cpu_and_replaces_its_own_table(tmp_path):
     assert result.returncode == 0, result.stderr
     text = page.read_text()
     assert text.startswith("Mine\n") and "old<" not in text and result.stdout.strip() in text
-    assert "| `color_mnist` | real | 1, not 256 | " in text and "12 real photos" in text and "**" not in text
+    assert "| `color_mnist` | real | 1, not 256 | " in text and "12 real photos" in text
+    assert text.count("**") == 2 and "**JAX found no GPU or TPU.**" in text
     assert not (tmp_path / "cache").exists()
+
+
+def test_it_says_what_it_could_not_do_and_fails(tmp_path, monkeypatch):
+    def missing(*_, **__):
+        raise MissingPackageError("Run: pip install simplejpeg")
+
+    monkeypatch.setattr(agreement, "of_other_transforms", lambda _: {})
+    monkeypatch.setattr(ip, "load", missing)
+    monkeypatch.setattr(configs, "Trial", missing)
+    args = command._arguments(["--only", "imagenet", "--page", str(page := tmp_path / "page.md")])
+    for start, said in ((time.monotonic(), "**failed:** `Run: pip"), (-1000, "**not reached:**")):
+        assert not command._run(args, Path(tempfile.mkdtemp(dir=tmp_path)), start)
+        assert said in page.read_text() and "Photos were not timed. Run: pip" in page.read_text()
+    page.write_text(mine := "<!-- written by benchmarks.accelerator --> and my own notes")
+    with pytest.raises(ValueError, match="Put that back"):
+        write_block(page, "accelerator", "")
+    assert page.read_text() == mine
 
 
 def test_without_data_every_config_gets_inputs_of_its_own_shapes(tmp_path, no_network, monkeypatch):
@@ -77,5 +100,5 @@ def test_a_config_that_does_not_fit_is_cut_and_one_that_fails_or_is_late_is_name
     inputs = Inputs(tmp_path, None, None, 40)
     (row,) = configs.rows(["quickstart"], inputs, None, 1, time.monotonic() + 1000)
     table = tables.configs(["quickstart", "mnist"], {"quickstart": row})
-    assert "| 32, not 512 | **failed:** `INTERNAL: no / kernel` |" in table and "`--only mnist`" in table
+    assert "| 32, not 512 | **failed:** `INTERNAL: no / kernel` |" in table and "`--minutes`" in table
     assert list(configs.rows(["mnist"], inputs, None, 1, time.monotonic())) == []

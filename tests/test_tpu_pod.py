@@ -34,6 +34,8 @@ class Slice:
         self.checkout, self.homes = folder / "my checkout", [folder / f"hosts/{n}" for n in range(2)]
         for name in ("input_pipeline", "models", "train", "configs", "scripts"):
             shutil.copytree(ROOT / name, self.checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
+        script = self.checkout / "scripts/tpu_host.sh"  # a start that goes well need not be watched so long
+        script.write_text(script.read_text().replace("ends_within 10 ", "ends_within 2 "))
         self.git("init")
         self.commit()
         write_files(folder / "bin", {"gcloud": GCLOUD.encode(), "uv": UV.encode(), "idler": IDLER.encode()})
@@ -125,7 +127,10 @@ def test_flags_arrive_as_typed_and_a_new_commit_replaces_only_the_old(pod, tmp_p
     venv, install = pod.read("uv_calls")[0].splitlines()
     assert "--python=3.14" in venv and install.endswith("pipeline[tpu]")
 
-    write_files(code := pod.homes[0] / "pipeline", {"runs/mine": b"kept"})
+    shutil.rmtree(code := pod.homes[0] / "pipeline")
+    assert "each start is a new run" in pod.script("--brief") and (code / "train/main.py").exists()
+
+    write_files(code, {"runs/mine": b"kept"})
     (pod.checkout / "configs/mnist.py").rename(pod.checkout / "configs/my digits.py")
     assert "not committed" in pod.script("--brief") and (code / "configs/mnist.py").exists()
     pod.commit()
@@ -143,6 +148,19 @@ def test_another_command_is_refused_and_a_half_dead_run_starts_again(pod):
     pod.script("--one")
     before = pod.read(".pipeline/pid")
     assert "running another command" in pod.script("--two", code=1) and pod.read(".pipeline/pid") == before
+    (pod.checkout / "new").touch()
+    pod.commit()
+    assert "run another commit" in pod.script("--one") and pod.read(".pipeline/pid") == before
     os.kill(int(before[1]), signal.SIGKILL)
     pod.wait_for("Ended with code 137.")
     assert "Only some hosts" in pod.script("--one") and not set(before) & set(pod.read(".pipeline/pid"))
+
+
+@pytest.mark.parametrize("pod", ["idler"], indirect=True)
+def test_silence_is_not_taken_for_a_run_and_a_link_to_the_script_works(pod, tmp_path):
+    (pod.checkout / "scripts").rename(pod.checkout / "moved")
+    (pod.checkout / "scripts").mkdir()
+    (pod.checkout / "scripts/tpu_pod.sh").symlink_to("../moved/tpu_pod.sh")
+    assert "No run has been started" in pod.script("logs")
+    (tmp_path / "bin/gcloud").write_text("#!/bin/sh\nprintf Welcome\n")
+    assert "did not say whether they are running. They said: Welcome" in pod.script("--one", code=1)

@@ -1,6 +1,6 @@
 """Checks that this machine's devices make the CPU's batches, and times each :full config on them.
 
-It downloads nothing. On a CPU the batches are smaller. It fails if a batch differs or a config fails.
+It downloads nothing. On a CPU the batches are smaller. It fails unless all configs run and agree.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import input_pipeline as ip
 from benchmarks.accelerator import agreement, configs, tables, threads
 from benchmarks.accelerator.inputs import Inputs
 from benchmarks.pages import write_block
+from input_pipeline.base.packages import MissingPackageError
 from train import shipped
 from train.errors import RunError
 from train.machines import cluster, cpu, hosts
@@ -57,10 +58,7 @@ def _arguments(arguments: list[str] | None) -> argparse.Namespace:
 def _run(args: argparse.Namespace, scratch: Path, start: float) -> bool:
     """Returns whether all is well."""
     sizes = _ON_CPU if jax.default_backend() == "cpu" else _ON_ACCELERATOR
-    batch_size, names = (
-        sizes.other_batch + -sizes.other_batch % jax.device_count(),
-        list(dict.fromkeys(args.only)),
-    )
+    batch_size, names = configs.divisible(sizes.other_batch), list(dict.fromkeys(args.only))
     with hosts.together():
         inputs = Inputs(scratch, args.data_dir, args.photos, sizes.examples)
         if hosts.is_first():  # found out now, not eight minutes on
@@ -71,9 +69,7 @@ def _run(args: argparse.Namespace, scratch: Path, start: float) -> bool:
     others = agreement.of_other_transforms(batch_size)
     _log.info("Timing photos.")
     with hosts.together():
-        rates = threads.photo_rates(
-            ip.load(inputs.photo_folder, skip_bad_files=True), batch_size, sizes.seconds
-        )
+        photos = _photo_table(inputs, batch_size, sizes.seconds)
     last_start = start + args.minutes * 60 - _SECONDS_TO_FINISH
     rows = {
         row.name: row for row in configs.rows(names, inputs, sizes.config_batch, sizes.seconds, last_start)
@@ -82,14 +78,23 @@ def _run(args: argparse.Namespace, scratch: Path, start: float) -> bool:
         tables.machine(time.monotonic() - start),
         tables.configs(names, rows),
         tables.transforms(others),
-        tables.photos(rates, inputs.about_photos, batch_size),
+        photos,
     )
     if hosts.is_first():
         print(text := "\n".join(parts))
         write_block(args.page, "accelerator", text)
         _log.info("Written to %s", args.page)
     hosts.gather()
-    return all(each and each.holds for each in (*others.values(), *(row.agreement for row in rows.values())))
+    agreements = *others.values(), *(row.agreement for row in rows.values())
+    return len(rows) == len(names) and all(each and each.holds for each in agreements)
+
+
+def _photo_table(inputs: Inputs, batch_size: int, seconds: float) -> str:
+    try:
+        rates = threads.photo_rates(ip.load(inputs.photo_folder, skip_bad_files=True), batch_size, seconds)
+    except MissingPackageError as error:
+        return f"Photos were not timed. {error}\n"
+    return tables.photos(rates, inputs.about_photos, batch_size)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -108,7 +113,9 @@ def main(arguments: list[str] | None = None) -> None:
         except (ip.DataError, RunError, ValueError, OSError) as error:
             sys.exit(f"{type(error).__name__}: {error}")
     if not is_well:
-        sys.exit("A batch differs from the CPU's, or a config failed. The table says which.")
+        sys.exit(
+            "A batch differs from the CPU's, or a config failed or was not reached. The table says which."
+        )
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import jax
 from benchmarks.accelerator.agreement import Agreement, of_recipe
 from benchmarks.accelerator.inputs import Inputs
 from benchmarks.accelerator.steps import Rates, Trial
+from input_pipeline.base.packages import MissingPackageError
 from input_pipeline.base.parallel import usable_cores
 from train import shipped_config
 from train.errors import is_out_of_memory
@@ -41,15 +42,19 @@ def rows(
     at_once = 1 if jax.process_count() > 1 else min(max(usable_cores() // 2, 1), _MOST_AT_ONCE)
     waiting = [(name, batch_size) for name in names]
     while waiting and hosts.from_first(lambda: time.monotonic() < last_start):
-        wave, waiting, started = waiting[:at_once], waiting[at_once:], []
+        wave, waiting, started, failed = waiting[:at_once], waiting[at_once:], [], []
         with ThreadPoolExecutor(at_once) as pool:
             for name, size in wave:
                 config = shipped_config(f"{name}:full")
-                config.batch_size = _divisible(size or config.batch_size)
+                config.batch_size = divisible(size or config.batch_size)
                 _log.info("Compiling %s:full at a batch of %d.", name, config.batch_size)
                 with hosts.together():
-                    data, trial = inputs.feed(config), Trial(config)
-                started.append((Row(name, data, config.batch_size), trial, pool.submit(trial.compile)))
+                    row = Row(name, inputs.feed(config), config.batch_size)
+                    try:
+                        started.append((row, trial := Trial(config), pool.submit(trial.compile)))
+                    except MissingPackageError as error:
+                        failed.append(row._replace(fault=str(error)))
+        yield from failed
         for row, trial, compiled in started:
             try:
                 yield _measured(row, trial, compiled, seconds)
@@ -67,5 +72,5 @@ def _measured(row: Row, trial: Trial, compiled: Future[None], seconds: float) ->
     return row._replace(rates=rates, agreement=of_recipe(trial.task.data, trial.config.seed))
 
 
-def _divisible(batch_size: int) -> int:
+def divisible(batch_size: int) -> int:
     return batch_size + -batch_size % jax.device_count()

@@ -12,8 +12,9 @@ from train import shipped_config
 
 
 def machine(seconds: float) -> str:
+    warning = "**JAX found no GPU or TPU.** " if jax.default_backend() == "cpu" else ""
     return (
-        f"{jax.process_count()} process(es) x {jax.local_device_count()} device(s) of kind "
+        f"{warning}{jax.process_count()} process(es) x {jax.local_device_count()} device(s) of kind "
         f"{jax.devices()[0].device_kind}, {usable_cores()} cores, Python {platform.python_version()}, "
         f"JAX {jax.__version__}. It took {seconds:.0f} s.\n"
     )
@@ -26,7 +27,7 @@ def configs(names: Sequence[str], rows: Mapping[str, Row]) -> str:
         "|---|---|--:|---|--:|--:|--:|--:|",
     ]
     for name in names:
-        cells = _cells(rows[name]) if name in rows else [f"not reached in time: run `--only {name}`"]
+        cells = _cells(rows[name]) if name in rows else ["**not reached:** raise `--minutes`"]
         lines.append(f"| `{name}` | {' | '.join([*cells, *[''] * (7 - len(cells))])} |")
     return "\n".join(lines) + "\n"
 

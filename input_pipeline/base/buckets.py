@@ -14,6 +14,8 @@ from input_pipeline.base.packages import require
 def local_path(path: StrPath) -> Path:
     """The absolute path, or for an address its stand-in, which starts out empty."""
     scheme, is_address, rest = os.fspath(path).partition("://")
+    if not is_address and scheme.startswith(("gs:/", "s3:/")):
+        raise ValueError(f"{path} lacks a slash. Write it like gs://bucket/folder, as a str: Path drops one.")
     if not is_address:
         return Path(path).expanduser().resolve()
     if not rest.strip("/") or ".." in rest.split("/"):

@@ -14,18 +14,19 @@ def spread_rows(size: int) -> range:
     return range(0, size, max(size // _MOST_IN_SAMPLE, _ROWS_PER_SAMPLED))
 
 
-def check_room(folder: Path, needed: int, what: str) -> None:
+def check_room(folder: Path, needed: int, what: str, *, has_photos: bool = False) -> None:
     """`folder` must exist. Some network mounts report no size at all, and are trusted."""
     total, _, free = shutil.disk_usage(folder)
     if total and needed > free:
         in_cache = folder.is_relative_to(cache_folder())
         elsewhere = "set INPUT_PIPELINE_CACHE to" if in_cache else "choose"
+        shrink = " A smaller store_size also makes photos take less." if has_photos else ""
         raise DataError(
             f"{what} needs about {_in_words(needed)}, but the disk of {folder} has {_in_words(free)} free. "
-            f"Free some space, or {elsewhere} a folder on a larger disk. "
-            "Photos take less with store_size=256."
+            f"Free some space, or {elsewhere} a folder on a larger disk.{shrink}"
         )
 
 
 def _in_words(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / unit:,.1f} {name}"

@@ -91,10 +91,12 @@ def photo_contents(
 
 
 def _bytes_per_photo(files: Sequence[PhotoFile], options: PhotoOptions) -> float:
-    """A few are tried, to learn by how much an index or `store_size` changes their files' sizes."""
+    """A few are tried, to learn how large `store_size` leaves them, or how much an index adds."""
     sample = [files[row] for row in spread_rows(len(files))]
     before = sum(file.size for file in sample) / len(sample)
     after = mean_bytes(checked_photos(options, sample, {}).rows["image"])
+    if options.store_size:
+        return after
     return sum(file.size for file in files if file.size <= MOST_BYTES) / len(files) * after / max(before, 1)
 
 

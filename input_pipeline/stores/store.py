@@ -129,5 +129,6 @@ def _rows(contents: Contents, run: RunPieces, faults: dict[int, str]) -> Iterato
 def _if_they_fit(chunks: Iterator[Rows], contents: Contents, path: Path) -> Iterator[Rows]:
     for number, rows in enumerate(chunks):
         if not number:
-            check_room(path.parent, contents.expected_bytes(rows), f"The store {buckets.shown(path)}")
+            what, has_photos = f"The store {buckets.shown(path)}", contents.bytes_per_photo is not None
+            check_room(path.parent, contents.expected_bytes(rows), what, has_photos=has_photos)
         yield rows

@@ -35,6 +35,25 @@ def test_a_run_that_began_with_the_former_default_batch_resumes_under_the_same_c
         train_and_evaluate(small_config("lra_mnist", data_dir, batch_size=56, num_steps=3), run)
 
 
+def test_a_workdir_named_like_a_pattern_resumes_and_may_be_renamed(data_dir, tmp_path, caplog):
+    caplog.set_level("INFO")
+    names = [tmp_path / name for name in ("widths=[8, 16]*", "plain", "again[1]")]
+    for steps, folder in enumerate(names, 2):
+        train_and_evaluate(small_config("mnist", data_dir, num_steps=steps), folder)
+        folder.rename(names[(steps - 1) % 3])
+    assert "Resuming at step 2" in caplog.text and "Resuming at step 3" in caplog.text
+
+
+def test_what_is_no_workdir_is_refused_and_left_alone(data_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text('{"hidden_size": 768}')
+    with pytest.raises(RunError, match="is not a run's config"):
+        train_and_evaluate(small_config("mnist", data_dir), tmp_path)
+    with pytest.raises(ValueError, match="like gs://bucket/folder"):
+        train_and_evaluate(small_config("mnist", data_dir), "gs:/bucket/run")
+    assert "hidden_size" in (tmp_path / "config.json").read_text() and not (tmp_path / "gs:").exists()
+
+
 def test_a_used_workdir_may_grow_but_not_change(data_dir, tmp_path, caplog):
     def run(**changes):
         return train_and_evaluate(small_config("mnist", data_dir, log_every=1, **changes), tmp_path / "run")

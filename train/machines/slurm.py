@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 
 from train.errors import RunError
@@ -28,15 +29,20 @@ def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     asked = re.search(r"\d+$", environment.get("SLURM_GPUS_PER_TASK", ""))  # such as 2, or a100:2
     on_node = max(int(environment.get("SLURM_GPUS_ON_NODE", 0)), seen)
     share = int(asked[0]) if asked else max(on_node // tasks, 1)
-    if seen == share:  # Slurm hides the others, or there are no others
+    if seen in (1, share):  # the others are hidden, or there are no others
         return list(range(seen))
-    if seen < share * tasks:
+    share = min(share, seen // tasks)  # the user may have hidden some
+    if not share and _would_use_gpus(environment):
         raise RunError(
             f"This task sees {seen} GPUs and its node runs {tasks} tasks, so which are its own is unclear. "
             "Give srun --gpus-per-task or --gpu-bind=none, or set JAX_LOCAL_DEVICE_IDS."
         )
     first = int(environment["SLURM_LOCALID"]) * share
-    return list(range(first, first + share))
+    return list(range(first, first + share)) or None
+
+
+def _would_use_gpus(environment: Mapping[str, str]) -> bool:
+    return environment.get("JAX_PLATFORMS") != "cpu" and bool(metadata.entry_points(group="jax_plugins"))
 
 
 def _gpus_seen(environment: Mapping[str, str]) -> int:

@@ -1,6 +1,7 @@
 """Orbax checkpoints that hold the input position beside the model."""
 
 import contextlib
+import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +28,11 @@ class Checkpoints:
     def __init__(self, workdir: Path, *, read_only: bool = False) -> None:
         writing = {} if read_only else {"max_to_keep": _KEPT, "cleanup_tmp_directories": True}
         options = ocp.CheckpointManagerOptions(read_only=read_only, create=not read_only, **writing)
-        self._manager = ocp.CheckpointManager(_location(workdir), options=options)
+        location = _location(workdir)
+        # Orbax gathers an OCDBT's parts with a glob of the unescaped path, and in runs/a[1] finds none.
+        arrays = ocp.StandardCheckpointHandler(use_ocdbt=glob.escape(location) == location)
+        handlers = {"state": arrays, "progress": ocp.JsonCheckpointHandler()}
+        self._manager = ocp.CheckpointManager(location, options=options, item_handlers=handlers)
 
     def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
         record = ocp.args.JsonSave({"version": FORMAT_VERSION, **progress})

@@ -63,7 +63,10 @@ def read_config(path: Path) -> dict[str, Any] | None:
             f"The workdir has format version {version}, but this release reads version {FORMAT_VERSION}. "
             "Upgrade flax-input-pipeline."
         )
-    return read_json(path / CONFIG)
+    config = read_json(path / CONFIG)
+    if config is not None and not all(name in config for name in ("task", "batch_size", "num_steps")):
+        raise RunError(f"{support.shown(path / CONFIG)} is not a run's config. Choose another --workdir.")
+    return config
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:

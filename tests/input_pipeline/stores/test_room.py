@@ -38,14 +38,24 @@ def bytes_in(folder):
 def test_preparing_and_saving_need_about_what_they_write(sources, kind, tmp_path, monkeypatch):
     needed = bytes_in((source := sources[kind]()).info.store)
     leave_free(monkeypatch, needed * 2 // 3)
-    with pytest.raises(ip.DataError, match=r"needs about .* MB free.*choose a folder on a larger disk"):
+    with pytest.raises(ip.DataError, match=r"needs about .*B free.*choose a folder on a larger disk"):
         source.save(tmp_path / "saved")
     shutil.rmtree(tmp_path / "cache")
-    with pytest.raises(ip.DataError, match=r"needs about .* MB free.*INPUT_PIPELINE_CACHE"):
+    with pytest.raises(ip.DataError, match=r"needs about .*B free.*INPUT_PIPELINE_CACHE") as refusal:
         sources[kind]()
+    assert kind == "TFDS" or ("store_size" in str(refusal.value)) == ("photos" in kind)
     assert not list(tmp_path.rglob("*.partial")) and not bytes_in(tmp_path)
     leave_free(monkeypatch, needed * 5 // 4)
     sources[kind]().save(tmp_path / "saved")
+
+
+def test_a_few_large_photos_that_will_be_shrunk_do_not_count_at_their_full_size(tmp_path, monkeypatch):
+    small, large = (encoded(random_images(1, (side, side, 3))[0]) for side in (32, 600))
+    write_files(tmp_path / "photos", {f"a/{n:02}.jpg": large if n % 8 == 3 else small for n in range(40)})
+    needed = bytes_in(ip.load(tmp_path / "photos", store_size=32).info.store)
+    shutil.rmtree(tmp_path / "cache")
+    leave_free(monkeypatch, needed * 2)
+    assert len(ip.load(tmp_path / "photos", store_size=32)) == 40
 
 
 def test_a_store_in_a_bucket_is_not_copied_to_a_disk_that_is_too_small(bucket, tmp_path, monkeypatch):

@@ -85,6 +85,9 @@ SLURM_TASKS = {
     "--gpu-bind=single:1": (srun("8(x2)", 5, "CUDA_VISIBLE_DEVICES=GPU-3f1c"), [0]),
     "two tasks share eight": (srun("2(x8)", 1, f"CUDA_VISIBLE_DEVICES={EIGHT}"), [4, 5, 6, 7]),
     "unequal nodes": (srun("4(x3),2(x2)", 1, "CUDA_VISIBLE_DEVICES=4,5,6,7", node=3), [2, 3]),
+    "half hidden by the user": (srun("4(x4)", 3, "SLURM_GPUS_ON_NODE=8 CUDA_VISIBLE_DEVICES=0,1,2,3"), [3]),
+    "half hidden from one task": (srun("1(x16)", 0, "SLURM_GPUS_ON_NODE=4 CUDA_VISIBLE_DEVICES=0,1"), [0, 1]),
+    "bound by a wrapper": (srun("4(x4)", 3, "SLURM_GPUS_ON_NODE=8 CUDA_VISIBLE_DEVICES=3"), [0]),
     "AMD": (srun("1(x16)", 0, "ROCR_VISIBLE_DEVICES=0,1"), [0, 1]),
     "GPUs that Slurm does not manage": (srun("1(x16)", 0), [0, 1]),
     "none handed out": (srun("8(x2)", 5, "CUDA_VISIBLE_DEVICES="), [5]),
@@ -127,9 +130,14 @@ def test_one_process_on_a_gpu_box_joins_nothing_and_so_has_every_gpu(join, envir
     assert join(variables(environment), "nvidia0 nvidia1") is None
 
 
-def test_gpus_whose_owner_is_unclear_are_refused(join):
+def test_gpus_whose_owner_is_unclear_are_refused_unless_the_job_runs_on_cpus(join, monkeypatch):
+    environment, plugins = srun("4(x4)", 3, "CUDA_VISIBLE_DEVICES=2,3"), []
+    monkeypatch.setattr(slurm, "metadata", types.SimpleNamespace(entry_points=lambda group: plugins))
+    assert join(environment)["local_device_ids"] is None
+    plugins.append("xla_cuda12")
+    assert join(environment | {"JAX_PLATFORMS": "cpu"})["local_device_ids"] is None
     with pytest.raises(RunError, match=r"sees 2 GPUs and its node runs 4 tasks.*--gpus-per-task"):
-        join(srun("4(x4)", 3, "CUDA_VISIBLE_DEVICES=2,3"))
+        join(environment)
 
 
 @pytest.mark.parametrize(
