@@ -24,7 +24,9 @@ def install() -> None:
         return
     print(f"Installing into {ENVIRONMENT}. This takes a few minutes, once.", file=sys.stderr)
     venv.create(ENVIRONMENT, with_pip=True)
-    if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", f"{ROOT}[dev]"]):
+    # The pip that came with an older Python resolves slowly. It still serves if this fails.
+    subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--upgrade", "pip"])
+    if subprocess.call([PYTHON, "-m", "pip", "install", "-qq", "--editable", f"{ROOT}[dev]"]):
         sys.exit("The install failed. Mend what pip reports above, then run this again.")
     marker.write_text(wanted)
 
