@@ -36,7 +36,7 @@ def _cells(row: Row) -> list[str]:
     own = shipped_config(f"{row.name}:full").batch_size
     cells = [row.data, f"{row.batch_size:,}" + (f", not {own:,}" if own != row.batch_size else "")]
     if row.rates is None:
-        reason = row.fault.splitlines()[0][:120].replace("|", "/").replace("`", "'")
+        reason = row.fault.splitlines()[0][:200].replace("|", "/").replace("`", "'")
         return [*cells, f"**failed:** `{reason}`"]
     fed, held = (clock.steps_per_second for clock in row.rates)
     wait = f"{row.rates.fed.input_wait:.2%}"
