@@ -1,6 +1,14 @@
 """What a train loop needs beside batches. Ours uses these, and nothing that is not public."""
 
-from input_pipeline.base.buckets import address_of, fetch_file, local_path, publish_file, shown
+from input_pipeline.base.buckets import (
+    address_of,
+    fetch_file,
+    local_path,
+    names_in,
+    publish_file,
+    shown,
+    write_file,
+)
 from input_pipeline.base.errors import unknown_name, whole_number
 from input_pipeline.datasets.folder_tree import photos_under
 from input_pipeline.datasets.load import is_path
@@ -8,7 +16,15 @@ from input_pipeline.datasets.named.catalogue import NAMES
 from input_pipeline.interop.contact_sheet import contact_sheet
 from input_pipeline.loading.position import OtherStreamError
 
-__all__ = ["address_of", "fetch_file", "local_path", "publish_file", "shown"]  # buckets
+__all__ = [
+    "address_of",
+    "fetch_file",
+    "local_path",
+    "names_in",
+    "publish_file",
+    "shown",
+    "write_file",
+]  # files
 __all__ += ["NAMES", "is_path", "photos_under"]  # data sets
 __all__ += ["OtherStreamError", "unknown_name", "whole_number"]  # errors
 __all__ += ["contact_sheet"]

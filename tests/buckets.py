@@ -14,7 +14,7 @@ from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
 
-_HELD_UP = {}
+_HELD_UP, _FORBIDDEN = {}, set()
 
 
 @contextlib.contextmanager
@@ -24,6 +24,16 @@ def holding_up(name):
         yield _HELD_UP.setdefault(name, threading.Event())
     finally:
         del _HELD_UP[name]
+
+
+@contextlib.contextmanager
+def refusing(text):
+    """Answers 403 to every request whose address holds `text`."""
+    _FORBIDDEN.add(text)
+    try:
+        yield
+    finally:
+        _FORBIDDEN.remove(text)
 
 
 class _Handler(RequestHandler):
@@ -42,6 +52,8 @@ class _Handler(RequestHandler):
         address = urlsplit(self.path)
         query = dict(parse_qsl(address.query))
         name = query.get("name") or unquote(address.path.partition("/o/")[2])
+        if any(text in unquote(self.path) for text in _FORBIDDEN):
+            return self._refuse(HTTPStatus.FORBIDDEN)
         for held, tried in list(_HELD_UP.items()):
             if self.command == "POST" and (held == name or held.encode() in body[:1000]):
                 tried.set()

@@ -27,7 +27,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own cache, and a mirror on a local port that refuses connections."""
     monkeypatch.setenv("INPUT_PIPELINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "default"))
-    monkeypatch.setattr("input_pipeline.datasets.download._FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("input_pipeline.datasets.fetching._FIRST_PAUSE_SECONDS", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

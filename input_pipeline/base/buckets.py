@@ -9,6 +9,11 @@ from typing import Any
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import StrPath, cache_folder
 from input_pipeline.base.packages import require
+from input_pipeline.base.writing import replacing
+
+
+class UnreachableError(DataError):
+    """A bucket refused, or did not answer. That says nothing of what it holds."""
 
 
 def local_path(path: StrPath) -> Path:
@@ -38,35 +43,48 @@ def shown(path: Path) -> str:
 
 def fetch_file(path: Path, target: Path | None = None) -> bool:
     """Copies what `path` stands in for to it, or to `target`. Returns whether there was such a file."""
-    if address_of(path) is None:
+    if address_of(path) is None or _file_entry(path) is None:
         return False
     target = target or path
-    with _bucket(path) as (files, name):
-        if not files.isfile(name):
-            return False
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-        try:
-            files.get_file(name, str(partial))
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) as partial, _bucket(path) as (files, name):
+        files.get_file(name, str(partial))
     return True
 
 
 def size_of(path: Path) -> int:
     """The bytes of the file that `path` stands in for, or 0 if there is none."""
-    with _bucket(path) as (files, name):
-        return files.size(name) if files.isfile(name) else 0
+    return (_file_entry(path) or {"size": 0})["size"]
 
 
 def listed(folder: Path, wanted: Callable[[str], bool], *, depth: int) -> list[Path]:
     """The stand-ins of the files in a bucket's folder whose names are `wanted`."""
-    if address_of(folder) is None:
+    found = []
+    for name, is_folder in _children(folder).items() if address_of(folder) and depth else ():
+        if is_folder:
+            found += listed(folder / name, wanted, depth=depth - 1)
+        elif wanted(name):
+            found.append(folder / name)
+    return found
+
+
+def names_in(folder: Path) -> list[str]:
+    """What a folder holds, on a disk or in its bucket. It is empty only if that is known to be so."""
+    if address_of(folder):
+        return list(_children(folder))
+    try:
+        return sorted(each.name for each in folder.iterdir())
+    except FileNotFoundError:
         return []
-    with _bucket(folder) as (files, name):
-        found = [folder / file.removeprefix(name).lstrip("/") for file in files.find(name, maxdepth=depth)]
-    return [path for path in found if wanted(path.name)]
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Whole or not at all, whoever else is writing it; for a stand-in, in its bucket too."""
+    if address_of(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+    publish_file(path)
 
 
 def publish_file(path: Path) -> None:
@@ -76,6 +94,26 @@ def publish_file(path: Path) -> None:
             files.put_file(str(path), name)
 
 
+def _file_entry(path: Path) -> dict[str, Any] | None:
+    entry = _ask(path, "info")
+    return entry if entry and entry["type"] == "file" else None
+
+
+def _children(folder: Path) -> dict[str, bool]:
+    """Whether each is a folder. A bucket may list the folder itself among them."""
+    with _bucket(folder) as (_, own):
+        entries = {each["name"].strip("/"): each["type"] for each in _ask(folder, "ls", detail=True) or ()}
+    names = {name.rpartition("/")[2]: kind for name, kind in entries.items() if name != own.strip("/")}
+    return {name: kind == "directory" for name, kind in sorted(names.items()) if name not in (".", "..")}
+
+
+def _ask(path: Path, question: str, **options: Any) -> Any:
+    """None only where the bucket says "not found". fsspec's `isfile` and `find` take a refusal for that."""
+    with _bucket(path) as (files, name), contextlib.suppress(FileNotFoundError):
+        return getattr(files, question)(name, **options)
+    return None
+
+
 @contextlib.contextmanager
 def _bucket(path: Path) -> Iterator[tuple[Any, str]]:
     fsspec = require("fsspec")
@@ -83,8 +121,10 @@ def _bucket(path: Path) -> Iterator[tuple[Any, str]]:
         require("gcsfs")
     try:
         yield fsspec.url_to_fs(address_of(path), use_listings_cache=False)
+    except UnreachableError:
+        raise
     except Exception as error:  # each provider's client raises its own kinds
-        raise DataError(
+        raise UnreachableError(
             f"Could not reach {address_of(path)}: {type(error).__name__}: {str(error)[:200]}. Check the "
             "address, and your credentials (gcloud auth application-default login)."
         ) from error

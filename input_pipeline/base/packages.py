@@ -10,8 +10,8 @@ from input_pipeline.base.errors import DataError
 _NEEDS = {
     "cv2": ("Reading photos", "opencv-python-headless simplejpeg"),
     "simplejpeg": ("Reading photos", "opencv-python-headless simplejpeg"),
-    "pooch": ("Downloading", "pooch requests"),
-    "requests": ("Downloading", "pooch requests"),
+    "requests": ("Downloading", "requests"),
+    "urllib3": ("Downloading", "requests"),
     "fsspec": ("A bucket", "fsspec gcsfs"),
     "gcsfs": ("A gs:// path", "gcsfs"),
     "tensorflow": ("Using TFDS, tf.data or compat", "tensorflow"),

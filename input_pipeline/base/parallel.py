@@ -38,7 +38,7 @@ def in_threads(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
         pool.shutdown(cancel_futures=True)
 
 
-def progress_bar(title: str, images: int) -> Any:
+def progress_bar(title: str, total: int | None, *, unit: str = " images", **options: Any) -> Any:
     import tqdm
 
-    return tqdm.tqdm(total=images, desc=title, unit=" images", delay=1, mininterval=0.5)
+    return tqdm.tqdm(total=total, desc=title, unit=unit, delay=1, mininterval=0.5, **options)

@@ -29,7 +29,7 @@ def cache(args: Namespace) -> None:
     for folder in (each for each, name in names.items() if args.name in (None, name)):
         print(f"{doing}{size_on_disk(folder):>10}  {folder.relative_to(root)}")
         if args.action == "clear":
-            with filelock.FileLock(f"{str(folder).removesuffix('.partial')}.lock"):  # it may be being written
+            with filelock.FileLock(f"{folder}.lock"):  # it may be being written
                 shutil.rmtree(folder, ignore_errors=True)
 
 

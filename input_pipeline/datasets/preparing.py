@@ -13,7 +13,8 @@ from input_pipeline.base.hashing import digest_of
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource, stored_source
 from input_pipeline.stores.contents import Input
-from input_pipeline.stores.store import write_store
+from input_pipeline.stores.store import MANIFEST
+from input_pipeline.stores.writing import write_store
 
 _LEAST_TO_PRECOMPILE_FOR = 1000  # examples; preparing fewer is otherwise instant
 
@@ -51,7 +52,7 @@ def open_or_prepare(
             try:
                 return stored_source(path, stamp=found.stamp if found else None)
             except DataError as error:
-                fault = f"{error} " if path.exists() else ""
+                fault = f"{error} " if (path / MANIFEST).exists() else ""
             try:
                 found = found or fetch()
             except DataError as error:

@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -83,13 +82,7 @@ class BatchIterator(Iterator[Any]):
 
     def save(self, filename: StrPath) -> None:
         """Writes the position to a JSON file, whole or not at all."""
-        path = buckets.local_path(filename)
-        if buckets.address_of(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(f"{path}.{jax.process_index()}.partial")
-        partial.write_text(json.dumps(self.get_state()))
-        partial.replace(path)
-        buckets.publish_file(path)
+        buckets.write_file(buckets.local_path(filename), json.dumps(self.get_state()).encode())
 
     def restore(self, filename: StrPath) -> None:
         """Moves to the position that `save` wrote."""

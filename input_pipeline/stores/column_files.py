@@ -15,6 +15,7 @@ from input_pipeline.stores.columns import ArrayColumn, BlobColumn, Column, Photo
 
 # A column of photos takes three files: "image" for their bytes, and these.
 _FORM, PATH = "photo/form", "photo/path"
+COLUMN_FILES = f"[0-9]*-{'[0-9a-f]' * 16}.bin"
 _END = np.dtype("<i8")
 _TEXT_KINDS = {"U": "text", "S": "bytes"}
 

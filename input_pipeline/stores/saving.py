@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Info, Rows
 from input_pipeline.photos.check import as_file
 from input_pipeline.photos.photo import PHOTO, mean_bytes, stacked, unstacked
-from input_pipeline.stores import store
 from input_pipeline.stores.contents import Chunk, Contents, Input
+from input_pipeline.stores.store import MANIFEST, is_manifest
+from input_pipeline.stores.writing import belongs_to_a_store, write_store
 
 Read = Callable[[np.ndarray, Sequence[str]], Rows]
 
@@ -26,7 +28,7 @@ _ROWS_PER_PIECE = 128
 
 def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str) -> None:
     folder = buckets.local_path(path)
-    if folder.exists() and not (folder.is_dir() and all(map(_belongs_to_a_store, folder.iterdir()))):
+    if _holds_other_things(folder):
         raise ValueError(f"{path} holds something other than a store. Choose a new or an empty folder.")
     for name, field in info.fields.items():
         if field.dtype.kind in "OV" or (field.dtype.kind in "SU" and field.shape):
@@ -40,16 +42,18 @@ def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str) -> 
     contents = Contents(pieces, size, info.label_names, info.origin, "Saving", **about)
     in_turn = functools.partial(map, operator.call)  # a user's own object may not be thread-safe
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        store.write_store(folder, info.name, Input("saved", lambda: contents), in_turn)
+        write_store(folder, info.name, Input("saved", lambda: contents), in_turn)
     except OSError as error:
         raise DataError(f"Could not save to {path}: {error}. Free some space, or choose another.") from error
-    for file in (*folder.glob("*.bin"), folder / store.MANIFEST):  # last, as it marks a whole store
-        buckets.publish_file(file)
 
 
-def _belongs_to_a_store(file: Path) -> bool:
-    return store.is_manifest(file) or file.name == ".lock" or file.match("[0-9]*-" + "[0-9a-f]" * 16 + ".bin")
+def _holds_other_things(folder: Path) -> bool:
+    """Nothing in a bucket is ever deleted, so there only a manifest.json of the user's is in the way."""
+    if buckets.address_of(folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            theirs = Path(scratch, MANIFEST)
+            return buckets.fetch_file(folder / MANIFEST, theirs) and not is_manifest(theirs)
+    return folder.exists() and not (folder.is_dir() and all(map(belongs_to_a_store, folder.iterdir())))
 
 
 def _copy(read: Read, fields: Sequence[str], ids: range) -> Chunk:

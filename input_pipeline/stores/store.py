@@ -1,4 +1,4 @@
-"""Prepared examples on disk: written once, whole or not at all, then memory-mapped.
+"""Opening prepared examples on disk, which are memory-mapped.
 
 The format is described in docs/formats.md.
 """
@@ -6,20 +6,15 @@ The format is described in docs/formats.md.
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from input_pipeline.base import buckets
-from input_pipeline.base.disk import check_room
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.parallel import in_threads, progress_bar
-from input_pipeline.base.schema import Info, Rows
-from input_pipeline.stores.column_files import PATH, open_columns, write_columns
+from input_pipeline.base.schema import Info
+from input_pipeline.stores.column_files import COLUMN_FILES, open_columns
 from input_pipeline.stores.columns import Column, PhotoColumn
-from input_pipeline.stores.contents import Contents, Input, RunPieces
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -36,12 +31,13 @@ def is_manifest(file: Path) -> bool:
     """Whether it is a store's, even a damaged one. A user's folder may have a manifest.json too."""
     if file.name != MANIFEST or not os.access(file, os.R_OK):
         return False
-    return any(file.parent.glob(f"0-{'[0-9a-f]' * 16}.bin")) or b'"input_stamp"' in file.read_bytes()
+    return any(file.parent.glob(COLUMN_FILES)) or b'"input_stamp"' in file.read_bytes()
 
 
 def open_store(path: Path, *, stamp: str | None = None) -> Store:
+    text = None
     try:
-        manifest = json.loads((path / MANIFEST).read_text())
+        manifest = json.loads(text := (path / MANIFEST).read_bytes())
         if manifest["version"] != FORMAT_VERSION:
             raise DataError(
                 f"The store {path} has format version {manifest['version']}, but this release reads "
@@ -65,7 +61,14 @@ def open_store(path: Path, *, stamp: str | None = None) -> Store:
         )
         return Store(columns, info, manifest["digest"])
     except _SIGNS_OF_DAMAGE as error:
+        if text and isinstance(error, FileNotFoundError) and _is_replaced(path, text):
+            return open_store(path, stamp=stamp)
         raise DataError(f"The store {path} is damaged ({error}) and must be prepared again.") from error
+
+
+def _is_replaced(path: Path, manifest: bytes) -> bool:
+    """A writer deletes the old columns just after it has replaced the manifest."""
+    return (path / MANIFEST).is_file() and (path / MANIFEST).read_bytes() != manifest
 
 
 def damaged_files(path: Path) -> list[str]:
@@ -77,58 +80,3 @@ def damaged_files(path: Path) -> list[str]:
 
     entries = json.loads((path / MANIFEST).read_bytes())["fields"].values()
     return [entry["file"] for entry in entries if sha256(entry["file"]) != entry["sha256"]]
-
-
-def write_store(path: Path, name: str, found: Input, run: RunPieces = in_threads) -> None:
-    """Call it under the lock: that is what makes a fixed temporary name safe to reuse."""
-    partial = path.with_name(f"{path.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        contents = found.read()
-        faults: dict[int, str] = {}
-        chunks = _if_they_fit(_rows(contents, run, faults), contents, path)
-        size, entries = write_columns(partial, chunks)
-        contents.check_faults(faults)
-        # A photo's path is not its content: a folder that has moved keeps its digest.
-        content = {k: (v["shape"], v["dtype"], v["sha256"]) for k, v in entries.items() if k != PATH}
-        manifest = {
-            "version": FORMAT_VERSION,
-            "name": name,
-            "origin": contents.origin,
-            "generated": contents.generated,
-            "skipped": {str(row): reason for row, reason in sorted({**contents.skipped, **faults}.items())},
-            "input_stamp": found.stamp,
-            "label_names": {field: list(names) for field, names in contents.label_names.items()},
-            "size": size,
-            "num_classes": contents.num_classes,
-            "digest": contents.digest or digest_of(content),
-            "fields": entries,
-        }
-        (partial / MANIFEST).write_text(json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1))
-        for file in partial.iterdir():
-            with file.open("r+b") as handle:
-                os.fsync(handle.fileno())
-        shutil.rmtree(path, ignore_errors=True)
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _rows(contents: Contents, run: RunPieces, faults: dict[int, str]) -> Iterator[Rows]:
-    """Each piece's rows. Their faults go into `faults`, by the row's place in the store."""
-    start = 0
-    with progress_bar(contents.activity, contents.size) as bar:
-        for chunk in run(contents.pieces):
-            faults |= {start + row: fault for row, fault in chunk.faults.items()}
-            start += (count := len(next(iter(chunk.rows.values()))))
-            bar.update(count)
-            yield chunk.rows
-
-
-def _if_they_fit(chunks: Iterator[Rows], contents: Contents, path: Path) -> Iterator[Rows]:
-    for number, rows in enumerate(chunks):
-        if not number:
-            what, has_photos = f"The store {buckets.shown(path)}", contents.bytes_per_photo is not None
-            check_room(path.parent, contents.expected_bytes(rows), what, has_photos=has_photos)
-        yield rows

@@ -39,7 +39,10 @@ def preparing(data_dir):
 
         def trace(frame, *_):
             name = frame.f_code.co_qualname
-            if name.startswith(("write_", "_Writer", "_rmtree")) or name == "open_or_prepare":
+            if (
+                name.startswith(("write_", "_Writer", "_rmtree", "put_in", "remove_"))
+                or name == "open_or_prepare"
+            ):
                 return die() if next(lines) == kill_at else trace
 
         sys.settrace(trace)

@@ -14,7 +14,7 @@ from tests.training import CONFIGS, in_tensorboard, logged, small_command, write
 
 GENERATED = ["pathfinder", "pathx", "quickstart"]
 FOR_PHOTOS = ["cv2", "simplejpeg"]
-OTHERS = ["pooch", "gcsfs", "huggingface_hub", "google.cloud.storage"]
+OTHERS = ["gcsfs", "huggingface_hub", "google.cloud.storage"]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -52,7 +52,7 @@ def test_every_config_trains_and_tensorboard_reads_it(name, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "missing", "advice"),
     [
-        ("--config.dataset=cifar100", "pooch", "pip install pooch"),
+        ("--config.dataset=cifar100", "requests", "pip install requests"),
         ("--workdir=gs://bucket/run", "gcsfs", "pip install gcsfs"),
         ("--config.dataset=PHOTOS", "simplejpeg", "pip install opencv-python-headless simplejpeg"),
         ("--config.dataset=PHOTOS", "cv2", "pip install opencv-python-headless simplejpeg"),

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
-from etils import epath
 
 from input_pipeline import support
 from train.errors import RunError
@@ -87,7 +86,7 @@ class Checkpoints:
 
 
 def exist_in(workdir: Path) -> bool:
-    return epath.Path(_location(workdir)).is_dir()
+    return bool(support.names_in(workdir / CHECKPOINTS))
 
 
 def _location(workdir: Path) -> str:

@@ -105,10 +105,7 @@ def forget_metrics_after(workdir: Path, step: int) -> None:
 def write(path: Path, content: str | bytes) -> None:
     """Whole or not at all."""
     if hosts.is_first():
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        partial.replace(path)
-        support.publish_file(path)
+        support.write_file(path, content.encode() if isinstance(content, str) else content)
 
 
 def _refresh(path: Path) -> None:

@@ -1,9 +1,8 @@
 """Stores that `Source.save` wrote: one alone, or one for each split in a folder."""
 
 import json
+import logging
 from pathlib import Path
-
-import filelock
 
 from input_pipeline.base import buckets
 from input_pipeline.base.disk import check_room
@@ -14,29 +13,15 @@ from input_pipeline.datasets.tfds.prepared import INFO
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import stored_source
 from input_pipeline.stores.store import MANIFEST, is_manifest
+from input_pipeline.stores.writing import locked, remove_all_but
+
+_log = logging.getLogger(__name__)
 
 
 def recognise(request: Request) -> Dataset | None:
-    return _find_saved(request.path) if request.path and not (request.path / INFO).is_file() else None
-
-
-class SavedStores(Dataset):
-    def __init__(self, folders: dict[str, Path]) -> None:
-        self._folders, self.splits = folders, list(folders)
-
-    def open(self, split: str, request: Request) -> Source:
-        folder = self._folders[split]
-        if buckets.address_of(folder):
-            _copy_from_bucket(folder, request.check_input)
-        return stored_source(folder)
-
-
-def _find_saved(root: Path) -> SavedStores | None:
-    """In a bucket, it looks at the copies made so far, and asks only if there are none."""
-    manifests = [file for file in (root / MANIFEST, *sorted(root.glob(f"*/{MANIFEST}"))) if is_manifest(file)]
-    if not manifests:
-        manifests = buckets.listed(root, lambda name: name == MANIFEST, depth=2)
-        manifests = [file for file in manifests if buckets.fetch_file(file) and is_manifest(file)]
+    if not (root := request.path) or (root / INFO).is_file():
+        return None
+    manifests = _in_bucket(root, request.check_input) if buckets.address_of(root) else _on_disk(root)
     if root / MANIFEST in manifests:
         return SavedStores({"train": root})
     folders = {file.parent.name: file.parent for file in manifests}
@@ -49,20 +34,52 @@ def _find_saved(root: Path) -> SavedStores | None:
     return SavedStores(folders) if not any(map(is_photo, others)) else None
 
 
-def _copy_from_bucket(folder: Path, check_input: bool) -> None:
+class SavedStores(Dataset):
+    def __init__(self, folders: dict[str, Path]) -> None:
+        self._folders, self.splits = folders, list(folders)
+
+    def open(self, split: str, request: Request) -> Source:
+        if not buckets.address_of(folder := self._folders[split]):
+            return stored_source(folder)
+        with locked(folder):
+            _copy_columns(folder)
+            return stored_source(folder)
+
+
+def _on_disk(root: Path) -> list[Path]:
+    return [file for file in (root / MANIFEST, *sorted(root.glob(f"*/{MANIFEST}"))) if is_manifest(file)]
+
+
+def _in_bucket(root: Path, check_input: bool) -> list[Path]:
+    """The bucket says which splits there are, or hosts that had copied some at other times would differ."""
+    try:
+        manifests = buckets.listed(root, lambda name: name == MANIFEST, depth=2)
+        for file in (file for file in manifests if check_input or not file.exists()):
+            with locked(file.parent):
+                buckets.fetch_file(file)
+        if manifests := list(filter(is_manifest, manifests)):
+            return manifests
+        fault = f"{buckets.shown(root)} no longer holds a store."
+    except buckets.UnreachableError as error:
+        if not _on_disk(root):
+            raise
+        fault = str(error)
+    if copies := _on_disk(root):
+        names = ", ".join(file.parent.name for file in copies)
+        _log.warning("%s This host's earlier copy is used, which has only: %s.", fault, names)
+    return copies
+
+
+def _copy_columns(folder: Path) -> None:
     """Files are named by their content, so those already here are right."""
-    with filelock.FileLock(folder / ".lock"):
-        if check_input:
-            buckets.fetch_file(folder / MANIFEST)
-        try:
-            entries = json.loads((folder / MANIFEST).read_bytes())["fields"].values()
-            wanted = {folder / Path(entry["file"]).name for entry in entries}
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return  # opening it says what is wrong
-        for file in set(folder.glob("*.bin")) - wanted:
-            file.unlink()
-        missing = [file for file in wanted if not file.exists()]
-        check_room(folder, sum(map(buckets.size_of, missing)), f"A copy of {buckets.shown(folder)}")
-        for file in missing:
-            if not buckets.fetch_file(file):
-                raise DataError(f"{buckets.shown(file)} is missing. Save or copy the store again.")
+    try:
+        entries = json.loads((folder / MANIFEST).read_bytes())["fields"].values()
+        wanted = {folder / Path(entry["file"]).name for entry in entries}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return  # opening it says what is wrong
+    remove_all_but(folder, wanted)
+    missing = [file for file in wanted if not file.exists()]
+    check_room(folder, sum(map(buckets.size_of, missing)), f"A copy of {buckets.shown(folder)}")
+    for file in missing:
+        if not buckets.fetch_file(file):
+            raise DataError(f"{buckets.shown(file)} is missing. Save or copy the store again.")

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import input_pipeline as ip
+from tests.buckets import refusing
 from tests.helpers import small_source
 
 
@@ -43,3 +44,31 @@ def test_data_dir_may_be_a_bucket_which_is_read_once(tfds_dir, bucket):
         assert len(ip.load("gs://bucket/data/pets/1.0.0")) == 30
         for name in bucket.find("bucket"):
             bucket.rm_file(name)
+
+
+def test_a_host_sees_a_split_that_another_saved_later(bucket, tmp_path, monkeypatch):
+    small_source().save("gs://bucket/set/train")
+    with monkeypatch.context() as another_host:
+        another_host.setenv("INPUT_PIPELINE_CACHE", str(tmp_path / "other"))
+        small_source(6).save("gs://bucket/set/test")
+    assert len(ip.recipes.classification("gs://bucket/set", batch_size=8).eval("test").source) == 6
+    bucket.rm_file("bucket/set/test/manifest.json")
+    with pytest.raises(ValueError, match="Unknown split"):
+        ip.load("gs://bucket/set", "test")
+
+
+def test_a_refusal_is_not_taken_for_absence(bucket, tmp_path, caplog):
+    small_source().save("gs://bucket/set/train")
+    with refusing("set"):
+        assert len(ip.load("gs://bucket/set")) == 40 and "Forbidden" in caplog.text
+        shutil.rmtree(tmp_path / "cache")
+        for ask in (ip.load, small_source().save, iter(ip.Loader(small_source(), 8)).restore):
+            with pytest.raises(ip.DataError, match=r"Could not reach gs://bucket/set.*Forbidden"):
+                ask("gs://bucket/set")
+
+
+def test_saving_to_a_bucket_never_replaces_a_users_manifest(bucket):
+    bucket.pipe_file("bucket/mine/manifest.json", b"{}")
+    with pytest.raises(ValueError, match="other than a store"):
+        small_source().save("gs://bucket/mine")
+    assert bucket.cat_file("bucket/mine/manifest.json") == b"{}"

@@ -9,7 +9,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline.datasets import load, preparing
-from input_pipeline.stores import store
+from input_pipeline.stores import writing
 from tests.helpers import assert_same, write_files
 from tests.photos import encoded, scene
 from tests.released.pins import write_inputs
@@ -48,5 +48,7 @@ def test_pieces_may_run_elsewhere_in_any_order_and_twice(tmp_path, monkeypatch, 
         return (pickle.loads(made[each]) for each in sent)
 
     expected = digest("threads")
-    monkeypatch.setattr(preparing, "write_store", lambda *arguments: store.write_store(*arguments, elsewhere))
+    monkeypatch.setattr(
+        preparing, "write_store", lambda *arguments: writing.write_store(*arguments, elsewhere)
+    )
     assert digest("elsewhere") == expected

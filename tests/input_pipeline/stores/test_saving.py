@@ -1,10 +1,11 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import input_pipeline as ip
-from tests.helpers import assert_same, random_images, small_source
+from tests.helpers import assert_same, random_images, small_source, write_files
 from tests.photos import write_classes
 
 
@@ -43,3 +44,33 @@ def test_saving_never_replaces_a_users_files(tmp_path):
 def test_a_store_saved_among_class_folders_does_not_hide_them(tmp_path):
     ip.load(write_classes(tmp_path / "photos"), "train[:3]").save(tmp_path / "photos/saved")
     assert len(ip.load(tmp_path / "photos")) == 12
+
+
+def test_names_beside_a_store_are_the_users(tmp_path):
+    write_files(
+        tmp_path, {"out.partial/notes.txt": b"mine", "out.lock": b"mine", "p.json.0.partial": b"mine"}
+    )
+    small_source().save(tmp_path / "out")
+    iter(ip.Loader(small_source(), 8)).save(tmp_path / "p.json")
+    assert [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()].count(b"mine") == 3
+
+
+@pytest.mark.parametrize("address", ["{}/out", "memory:/{}/out"])
+def test_readers_see_one_whole_store_while_several_writers_replace_it(tmp_path, address):
+    sources, path = [small_source(200, seed=seed) for seed in range(4)], address.format(tmp_path)
+    by_digest = {source.digest: source for source in sources}
+    sources[0].save(path)
+    with ThreadPoolExecutor(4) as pool:
+        saves = [pool.submit(source.save, path) for source in sources * 3]
+        while not all(each.done() for each in saves):
+            assert_same((found := ip.load(path))[:], by_digest[found.digest][:])
+    assert [each.result() for each in saves] == [None] * 12
+    assert len(list(ip.load(path).info.store.glob("*.bin"))) == 2
+
+
+def test_a_failed_save_keeps_the_store_that_was_there(tmp_path):
+    small_source().save(tmp_path / "out")
+    examples = [{"x": np.zeros(2 + (n == 150))} for n in range(200)]
+    with pytest.raises(ip.DataError, match="example 150"):
+        ip.as_source(examples, digest="v1").save(tmp_path / "out")
+    assert ip.load(tmp_path / "out").digest == small_source().digest

@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.stores import store
 from tests.helpers import python, write_idx
 
 
@@ -64,7 +63,7 @@ def test_a_full_disk_leaves_nothing_behind(data_dir, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(ip.DataError, match=r"No space.*INPUT_PIPELINE_CACHE"):
-        patch.setattr(store.os, "fsync", full)
+        patch.setattr(os, "fsync", full)
         ip.load("mnist", data_dir=data_dir)
     assert not list((tmp_path / "cache").rglob("*.bin"))
     assert len(ip.load("mnist", data_dir=data_dir)) == 100
