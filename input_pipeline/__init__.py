@@ -18,6 +18,7 @@ from input_pipeline.sources.arrays import from_arrays as from_arrays
 from input_pipeline.sources.objects import as_source as as_source
 from input_pipeline.sources.source import Source as Source
 from input_pipeline.sources.subsets import few_shot as few_shot
+from input_pipeline.sources.subsets import split as split
 from input_pipeline.transforms.base import Transform as Transform
 from input_pipeline.transforms.base import chain as chain
 from input_pipeline.transforms.functions import map_batch as map_batch

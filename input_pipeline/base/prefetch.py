@@ -1,6 +1,7 @@
 """Computing a function of the step ahead of time, in threads, in order."""
 
 import collections
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,12 +11,13 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 THREAD_NAME = "input_pipeline"
+SPAWN_INSTEAD = "Start processes with multiprocessing's 'spawn', and pass them the loader."
 
 
 class Prefetcher(Generic[T]):
     """Serves one step of `fetch(steps)` while threads work on the steps that follow, up to `stop`.
 
-    The threads hold no reference to this object, so dropping it ends them. Only a few steps are
+    The threads hold no reference to this object, so dropping it ends them. Only `depth` bursts are
     ever queued, so a program can exit while one is alive.
 
     Steps are fetched `burst` at a time: waking a thread, and each call into NumPy, costs more than
@@ -23,16 +25,27 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(
-        self, fetch: Callable[[range], Sequence[T]], *, num_threads: int, burst: int, stop: int | None
+        self,
+        fetch: Callable[[range], Sequence[T]],
+        *,
+        num_threads: int,
+        depth: int,
+        burst: int,
+        stop: int | None,
     ) -> None:
-        self._fetch, self._burst, self._stop, self._depth = fetch, burst, stop, num_threads + 1
+        self._fetch, self._burst, self._stop, self._depth = fetch, burst, stop, depth
         self._queue: collections.deque[tuple[range, Future[Sequence[T]]]] = collections.deque()
         self._ready: dict[int, T] = {}
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=THREAD_NAME)
-        self.close = weakref.finalize(self, _shut_down, self._pool)
+        self._process = os.getpid()
+        self.close = weakref.finalize(self, _shut_down, self._pool, self._process)
 
     def get(self, step: int) -> T:
         """Raises whatever fetching `step` raised; asking again tries again."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"This iterator's threads stayed in the process that forked this one. {SPAWN_INSTEAD}"
+            )
         if step not in self._ready:
             while self._queue and self._queue[0][0].start != step:
                 self._queue.pop()[1].cancel()
@@ -55,7 +68,9 @@ class Prefetcher(Generic[T]):
             self._queue.append((steps, self._pool.submit(self._fetch, steps)))
 
 
-def _shut_down(pool: ThreadPoolExecutor) -> None:
+def _shut_down(pool: ThreadPoolExecutor, process: int) -> None:
+    if os.getpid() != process:  # a fork has none of its threads, and its locks may be held for ever
+        return
     # The garbage collector may call this on one of the pool's threads, which cannot join itself.
     on_worker = threading.current_thread().name.startswith(THREAD_NAME)
     pool.shutdown(wait=not on_worker, cancel_futures=True)

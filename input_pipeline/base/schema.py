@@ -72,6 +72,11 @@ class Info:
         return None if self.num_classes is None else [str(n) for n in range(self.num_classes)]
 
 
+def looks_channels_first(shape: tuple[int, ...]) -> bool:
+    """Whether one image's shape is likelier (C, H, W) than (H, W, C)."""
+    return len(shape) == 3 and shape[0] <= 4 < min(shape[1:])
+
+
 def field_of(array: np.ndarray) -> Field:
     """Text of any length counts as one type."""
     return Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)

@@ -8,6 +8,8 @@ import numpy as np
 from input_pipeline.base.errors import DataError
 from input_pipeline.commands.cache import size_on_disk
 from input_pipeline.commands.targets import source_of, splits_of
+from input_pipeline.sources.classes import class_numbers
+from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Source
 
 _CLASSES_LISTED = 100
@@ -52,10 +54,9 @@ def _each_split(args: Namespace) -> Iterator[tuple[str, Source]]:
 
 def class_counts(source: Source) -> dict[str, int]:
     """Empty where the source has no single label for each example."""
-    names, labels = source.info.class_names, source.info.fields.get("label")
-    if names is None or labels is None or labels.shape or labels.dtype.kind not in "iu":
+    if (names := source.info.class_names) is None or not has_classes(source.info):
         return {}
-    column = source.column("label")
+    column = class_numbers(source)
     return dict(zip(names, np.bincount(column[column >= 0], minlength=len(names)).tolist(), strict=False))
 
 

@@ -11,8 +11,10 @@ from input_pipeline import recipes
 from input_pipeline.base.errors import unknown_name
 from input_pipeline.datasets.load import load, split_names
 from input_pipeline.loading.loader import Loader
-from input_pipeline.recipes.image_classification import usual_transforms
+from input_pipeline.recipes.image_classification import usual_geometry
 from input_pipeline.sources.source import Source
+from input_pipeline.transforms.base import chain
+from input_pipeline.transforms.pixels import normalize
 
 RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising")
 
@@ -45,8 +47,8 @@ def loader_of(args: Namespace) -> Loader:
         return _users_loader(*args.name.rsplit(":", 1))
     if args.recipe is None:
         source = first_source(args)
-        transform, _ = usual_transforms(recipes.split_sources({"train": source}))
-        return Loader(source, args.batch_size, seed=args.seed, transform=transform)
+        augment, _ = usual_geometry(recipes.split_sources({"train": source}))
+        return Loader(source, args.batch_size, seed=args.seed, transform=chain(augment, normalize()))
     # Left to split a name by itself, a recipe gives the very batches that training does.
     chosen = args.split or args.store_size or args.skip_bad_files
     data = {"train": first_source(args)} if chosen else args.name

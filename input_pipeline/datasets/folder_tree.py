@@ -56,12 +56,15 @@ def files_in(folder: Path) -> list[str]:
 
 def files_under(folder: Path, *, avoid: frozenset[Path] = frozenset()) -> Iterator[str]:
     """Every file at any depth. Links are followed, but no folder is entered twice."""
-    seen, pending = {*_with_parents(folder), *avoid}, [folder]
+    seen: set[Path] = set()
+    pending = [folder]
     while pending:
         for entry in _entries(pending.pop()):
             if not _is_dir(entry):
                 yield entry.path
-            elif (real := Path(entry.path).resolve()) not in seen:
+                continue
+            seen = seen or _with_parents(folder)  # only now, as most class folders hold no folder
+            if (real := Path(entry.path).resolve()) not in seen and real not in avoid:
                 seen.add(real)
                 pending.append(Path(entry.path))
 

@@ -54,11 +54,13 @@ def load(
     dataset = _recognised(request)
     if class_names is not None and not dataset.takes_class_names:
         raise ValueError(f"class_names is for folders of photos; {name} has its own.")
-    parts = []
+    parts: dict[str, Source] = {}
     for split_name, selection in parse_split(split, dataset.splits, standard=standard_split):
         whole = dataset.open(split_name, request)
-        parts.append(without_skipped(whole, parse_slice(selection, len(whole))))
-    return parts[0] if len(parts) == 1 else Concatenation(parts)
+        parts[f"part {len(parts) + 1} ({split_name})"] = without_skipped(
+            whole, parse_slice(selection, len(whole))
+        )
+    return Concatenation(parts) if len(parts) > 1 else parts.popitem()[1]
 
 
 def split_names(name: StrPath, data_dir: StrPath | None = None) -> Sequence[str]:

@@ -1,45 +1,81 @@
 """The one place that decides how a chain runs."""
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from input_pipeline.base.schema import Field
 from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw
+from input_pipeline.execution.fitting import fit
 from input_pipeline.execution.fused.stages import fuse
 from input_pipeline.execution.placement import Placement
-from input_pipeline.execution.reading import Pad, Read
+from input_pipeline.execution.reading import CheckLabels, InTurns, Pad, Read
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Transform, links_of, split_geometric
+from input_pipeline.transforms.base import Link, Transform, links_of, split_geometric
+
+# An object's images of one size are cropped one by one where each, and a batch of them, is this large.
+_LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES = 3 << 20, 128 << 20
 
 
-def cut_stages(
-    source: Source,
-    transform: Transform,
-    placement: Placement,
-    num_threads: int | None,
-    *,
-    raw: bool,
-    padded: bool,
-) -> list[Stage]:
-    """The stages from a step's ids, which if `padded` may be -1, to its batch.
+class Work(NamedTuple):
+    """A chain that fits its source, and the part of running it that no device bears on."""
 
-    With `raw` they end at the pair that `transform` takes, for the user's own `jit`.
-    """
-    read = Read(source, num_threads)
-    fields, links = read.fields, links_of(transform)
-    prepare: list[Stage] = []
-    if source.info.encoded:
+    source: Source
+    transform: Transform
+    num_threads: int | None
+    padded: bool
+    first: list[Stage]  # from ids to `fields`
+    fields: dict[str, Field]
+    links: Sequence[Link]  # what is left of the chain after `first`
+
+
+def checked_work(
+    source: Source, transform: Transform, batch_size: int, num_threads: int | None, *, padded: bool
+) -> Work:
+    """Raises ValueError if the chain does not fit. With `padded`, ids may be -1."""
+    geometric, rest = split_geometric(links := links_of(transform))
+    as_photo = bool(geometric) and _is_too_large_to_stack(source, batch_size)
+    read = Read(source, num_threads, as_photo=as_photo)
+    first: list[Stage] = [read]
+    fields = read.fields | {"id": Field((), np.dtype(np.int32))}
+    if source.info.encoded or as_photo:
         from input_pipeline.execution.decoding import Decode  # OpenCV is slow to import
 
-        geometric, links = split_geometric(links)
-        prepare.append(decode := Decode(source, geometric, num_threads))
-        fields = fields | {"image": decode.field}
+        decode = Decode(source, geometric, num_threads)
+        in_turns = source.rows_at_once(many := batch_size * (num_threads or 1)) < many
+        first = [InTurns(source, read, decode)] if in_turns else [read, decode]
+        links, fields["image"] = rest, decode.field
     if padded:
-        prepare.append(Pad())
+        fields["mask"] = Field((), np.dtype(bool))
+    if check := fit(source, links, fields, batch_size):
+        first.append(CheckLabels(check))
+    return Work(source, transform, num_threads, padded, [*first, Pad()] if padded else first, fields, links)
+
+
+def _is_too_large_to_stack(source: Source, batch_size: int) -> bool:
+    image = source.info.fields.get("image")
+    if not (source.info.in_place and image and image.shape[2] == 3) or source.info.encoded:
+        return False
+    return math.prod(image.shape) >= max(_LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES / batch_size)
+
+
+def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
+    """The stages from a step's ids to its batch.
+
+    With `raw` they end at the pair that the transform takes, for the user's own `jit`.
+    """
+    source, transform, num_threads, padded, first, fields, links = work
     fusable = placement.is_one_cpu and not raw and list(source.info.roles) == ["image"]
     if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
-        read = Read(source, num_threads, leave=fused.picks)
-        return [*fused.planning, read, *prepare, *fused.host, Transfer(placement)]
-    steps_done, roles = len(transform.steps) - len(links), source.info.roles
+        if not (source.info.encoded or source.info.in_place):
+            first = [Read(source, num_threads, leave=fused.picks), *first[1:]]
+        return [*fused.planning, *first, *fused.host, Transfer(placement)]
+    steps_done, roles = transform.steps[: len(transform.steps) - len(links)], source.info.roles
     if raw:
-        return [read, *prepare, TransferRaw(placement, steps_done, roles)]
+        return [*first, TransferRaw(placement, steps_done, roles)]
     # On one CPU device, `jit` takes NumPy rows faster than we can put them.
     transfer = TransferRaw(None if placement.is_one_cpu else placement, steps_done, roles)
-    return [read, *prepare, transfer, OnDevice(transform, placement)]
+    return [*first, transfer, OnDevice(transform, placement)]

@@ -1,18 +1,23 @@
 """The stages that take a step's rows to the devices, and transform them there."""
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from input_pipeline.base.prefetch import SPAWN_INSTEAD
 from input_pipeline.base.schema import Role, Rows
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.stage import Runs, Stage
-from input_pipeline.transforms.base import Batch, Transform
+from input_pipeline.transforms.base import Batch, Step, Transform
 from input_pipeline.transforms.rng import Draws
 
 RawBatch = tuple[Batch, Draws]
+
+# XLA's CPU devices share a few threads, and deadlock once these all wait in later batches' collectives.
+_MOST_IN_FLIGHT = 4
 
 
 class Transfer(Stage):
@@ -32,8 +37,10 @@ class TransferRaw(Stage):
 
     name, runs = "transfer", Runs.TRANSFER
 
-    def __init__(self, placement: Placement | None, steps_done: int, roles: Mapping[str, Role]) -> None:
-        self._placement, self._steps_done, self._roles = placement, steps_done, tuple(roles.items())
+    def __init__(
+        self, placement: Placement | None, steps_done: Sequence[Step], roles: Mapping[str, Role]
+    ) -> None:
+        self._placement, self._steps_done, self._roles = placement, tuple(steps_done), tuple(roles.items())
 
     def __call__(self, rows: Rows, keys: np.ndarray) -> Any:
         pair = rows, Draws(keys, self._steps_done, self._roles)
@@ -49,9 +56,25 @@ class OnDevice(Stage):
     def __init__(self, transform: Transform, placement: Placement) -> None:
         self._transform, self._placement = transform, placement
         self.jitted = jax.jit(transform.__call__, out_shardings=placement.sharding)
+        self._with_receipt = jax.jit(self._transform_with_receipt, out_shardings=placement.sharding)
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnDevice, (self._transform, self._placement)
 
+    def _transform_with_receipt(self, rows: Batch, draws: Draws) -> tuple[Batch, jax.Array]:
+        """The receipt is ready when the batch is. The batch may be donated, and is too large to keep."""
+        return self._transform(rows, draws), draws.keys[:, 0]
+
     def __call__(self, rows: Batch, keys: Draws) -> Batch:
-        return self.jitted(rows, keys)
+        if self._placement.is_inherited:
+            raise RuntimeError(
+                f"JAX cannot run this chain in a forked process, and would hang. {SPAWN_INSTEAD}"
+            )
+        if not self._placement.is_several_cpus:
+            return self.jitted(rows, keys)
+        batch, receipt = self._with_receipt(rows, keys)
+        self._in_flight.append(receipt)
+        if len(self._in_flight) > _MOST_IN_FLIGHT:
+            self._in_flight.popleft().block_until_ready()
+        return batch

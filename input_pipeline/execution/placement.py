@@ -2,8 +2,9 @@
 
 import contextlib
 import io
+import os
 import pickle
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -11,12 +12,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 
 class Placement:
-    """Lays batches out as `sharding` says; by default, split evenly over all devices."""
+    """Lays batches out as `sharding` says; by default, split evenly over the current mesh, or all devices."""
+
+    _first_process: ClassVar[int] = 0  # the one that started JAX's threads
 
     def __init__(self, sharding: Sharding | None, batch_size: int) -> None:
+        Placement._first_process = Placement._first_process or os.getpid()
         self.chosen, self.sharding = sharding, _for_any_rank(sharding)
         devices: list[Any] = list(self.sharding.device_set)
         self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
+        self.is_several_cpus = len(devices) > 1 and devices[0].platform == "cpu"
         self._batch_size, self._devices = batch_size, devices
         self._kinds: dict[Any, Any] = {}
         try:
@@ -36,6 +41,11 @@ class Placement:
         self._local = {
             span.start: slice(starts[span.start], starts[span.start] + len(span)) for span in spans.values()
         }
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork, which has JAX's devices without their threads."""
+        return os.getpid() != self._first_process
 
     def __reduce__(self) -> tuple[Any, ...]:
         """JAX's devices do not pickle, so they go by their numbers."""
@@ -80,7 +90,16 @@ def _device(platform: str, number: int) -> Any:
     )
 
 
+def users_mesh() -> Mesh | None:
+    """The one that `jax.set_mesh` has set. Under it, JAX refuses arrays that lie on another."""
+    with contextlib.suppress(ValueError):  # raised under `jit`
+        return None if (mesh := jax.sharding.get_mesh()).empty else mesh
+    return None
+
+
 def _for_any_rank(sharding: Sharding | None) -> Sharding:
+    if sharding is None and (mesh := users_mesh()):
+        return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     if sharding is None:
         return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec("batch"))
     if not isinstance(sharding, Sharding):

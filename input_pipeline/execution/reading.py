@@ -1,41 +1,92 @@
 """The stages that turn ids into this process's untransformed rows."""
 
+import copy
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from input_pipeline.base.schema import Picked, Rows
+from input_pipeline.base.parallel import ranges
+from input_pipeline.base.schema import Field, Picked, Rows
 from input_pipeline.execution.stage import Stage
-from input_pipeline.sources.fields import for_batch, is_numeric
+from input_pipeline.sources.classes import LabelCheck
+from input_pipeline.sources.fields import batch_dtype, for_batch, is_numeric
+from input_pipeline.sources.labels import Numbering, has_words
+from input_pipeline.sources.objects import AS_PHOTO
 from input_pipeline.sources.source import Source
 
 
 class Read(Stage):
-    """Adds the numeric fields of the rows that are not padding. `leave` is as for `Source.read`."""
+    """Adds `fields`, which are the numeric ones and "label", for the rows that are not padding.
+
+    `leave` is as for `Source.read`. With `as_photo`, an object's images come as photos.
+    """
 
     name = "read"
     advice = "Put the cache on a faster disk. For as_source, raise num_threads or use source.save."
 
-    def __init__(self, source: Source, num_threads: int | None, leave: Collection[str] = ()) -> None:
-        self._source, self._leave = source, leave
-        self.fields = {name: field for name, field in source.info.fields.items() if is_numeric(field.dtype)}
-        sized = (field for field in self.fields.values() if None not in field.shape)
-        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in sized)
-        if source.info.in_place:  # a user's own object may not be thread-safe
+    def __init__(
+        self, source: Source, num_threads: int | None, leave: Collection[str] = (), *, as_photo: bool = False
+    ) -> None:
+        self._source, self._leave, info = source, leave, source.info
+        self._numbering = Numbering(info.label_names["label"]) if has_words(info) else None
+        self.fields = {
+            name: Field(shape, batch_dtype(name, dtype if is_numeric(dtype) else np.dtype(np.int32)))
+            for name, (shape, dtype) in info.fields.items()
+            if is_numeric(dtype) or (name == "label" and self._numbering)
+        }
+        self._names = [AS_PHOTO if as_photo and name == "image" else name for name in self.fields]
+        arrays = (v for k, v in self.fields.items() if k != "image" or not (info.encoded or as_photo))
+        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in arrays)
+        if info.in_place:  # a user's own object may not be thread-safe
             self.threads, self.slow = num_threads or 1, True
 
     def __call__(self, rows: Rows, keys: np.ndarray) -> dict[str, Any]:
         ids, leave = rows["id"], self._leave
         if ids[-1] < 0:  # padding only ever comes last
             ids, leave = ids[ids >= 0], ()
-        found = self._source.read(ids, list(self.fields), leave)
+        found = dict(zip(self.fields, self._source.read(ids, self._names, leave).values(), strict=True))
+        if self._numbering:
+            found["label"] = self._numbering(found["label"])
         return {k: for_batch(k, v) if _is_numbers(v) else v for k, v in found.items()} | rows
 
 
 def _is_numbers(values: np.ndarray | Picked) -> bool:
     return isinstance(values, np.ndarray) and not values.dtype.hasobject
+
+
+class InTurns(Stage):
+    """Reads and decodes a few of an object's large photos at a time, so that a batch's are never all held."""
+
+    def __init__(self, source: Source, read: Read, decode: Stage) -> None:
+        self._source, self._read, self._decode, self._sharers = source, read, decode, 1
+        self.name, self.threads, self.slow = f"{read.name}, {decode.name}", read.threads, True
+        self.row_bytes = read.row_bytes + decode.row_bytes
+
+    def shared_by(self, threads: int) -> Self:
+        shared = copy.copy(self)
+        vars(shared).update(_decode=self._decode.shared_by(threads), _sharers=threads)
+        return shared
+
+    def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:
+        at_once = max(self._source.rows_at_once(len(keys) * self._sharers) // self._sharers, 1)
+        turns = [slice(each.start, each.stop) for each in ranges(len(keys), at_once)]
+        parts = [self._decode(self._read({"id": rows["id"][own]}, keys[own]), keys[own]) for own in turns]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} | rows
+
+
+class CheckLabels(Stage):
+    """For a user's object, whose labels could not be checked when the loader was made."""
+
+    name = "check labels"
+
+    def __init__(self, check: LabelCheck) -> None:
+        self._check = check
+
+    def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:
+        self._check(rows["label"])
+        return rows
 
 
 class Pad(Stage):

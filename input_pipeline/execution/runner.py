@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from input_pipeline.base.memory import prefetch_budget
 from input_pipeline.base.prefetch import Prefetcher
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.orders.sampler import Sampler
@@ -37,8 +38,14 @@ class Runner:
         burst = min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + step_bytes))
         if any(stage.slow for stage in self._host):
             burst = 1
+        steps_in_budget = prefetch_budget() // (
+            1 + len(self.sampler.rows) * sum(x.row_bytes for x in self._host)
+        )
+        burst = max(1, min(burst, steps_in_budget // 2))
+        depth = max(1, min(threads + 1, steps_in_budget // burst - 1))  # one more is with the consumer
+        threads = min(threads, depth)
         fetch = functools.partial(self._fetch, [stage.shared_by(threads) for stage in self._host])
-        return Prefetcher(fetch, num_threads=threads, burst=burst, stop=stop)
+        return Prefetcher(fetch, num_threads=threads, depth=depth, burst=burst, stop=stop)
 
     def finish(self, fetched: Any, call: Call = operator.call) -> Any:
         """For the consumer's thread."""

@@ -11,6 +11,7 @@ from input_pipeline.base import buckets
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.prefetch import Prefetcher
 from input_pipeline.execution.device import OnDevice
+from input_pipeline.execution.runner import Runner
 from input_pipeline.loading import position
 from input_pipeline.loading.maker import BatchMaker
 
@@ -25,6 +26,7 @@ class BatchIterator(Iterator[Any]):
         self._maker, self._start, self._stop, self._raw = maker, start, stop, raw
         self._step = start
         self._closed = False
+        self._runner: Runner | None = None
         self._prefetcher: Prefetcher[Any] | None = None
 
     def __next__(self) -> Any:
@@ -33,7 +35,9 @@ class BatchIterator(Iterator[Any]):
             raise StopIteration
         try:
             runner = self._maker.runner(raw=self._raw)
-            if self._prefetcher is None:
+            if self._prefetcher is None or runner is not self._runner:  # as when a mesh has been set since
+                self._stop_threads()
+                self._runner = runner
                 self._prefetcher = runner.prefetcher(self._stop, self._maker.num_threads)
             element = runner.finish(self._prefetcher.get(self._step))
         except BaseException as error:

@@ -69,7 +69,7 @@ class Loader(_Stream):
         batch_size: Rows in a batch, over all devices and processes.
         seed: Sets the order and every random draw.
         transform: Applied to each batch.
-        sharding: Where the rows go. The default splits them over all devices.
+        sharding: Where the rows go. The default splits them over all devices, or those of `jax.set_mesh`.
         num_threads: How many threads make batches. The default suits the source and the
             transform. It never changes the batches.
         shuffle: Without it, every epoch is in the source's order.

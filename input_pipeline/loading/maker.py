@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-from jax.sharding import Sharding
+from jax.sharding import Mesh, Sharding
 
 from input_pipeline.base.errors import whole_number
-from input_pipeline.execution.cutting import cut_stages
-from input_pipeline.execution.placement import Placement
+from input_pipeline.execution.cutting import Work, checked_work, cut_stages
+from input_pipeline.execution.placement import Placement, users_mesh
 from input_pipeline.execution.runner import Runner
 from input_pipeline.orders.order import Order, Stream, one_pass
 from input_pipeline.orders.sampler import Sampler
@@ -39,21 +39,34 @@ class BatchMaker:
         self.transform = chain() if transform is None else transform
         chain(self.transform)  # refuses what is no transform
         self.num_threads = None if num_threads is None else whole_number("num_threads", num_threads, least=1)
-        self.placement = Placement(sharding, self.batch_size)
-        self._runners: dict[bool, Runner] = {}
-        self.runner(raw=True)  # refuses now a chain that some photo would not fit
+        placement = Placement(sharding, self.batch_size)
+        self._given = None if sharding is None else placement
+        self._by_mesh: dict[Mesh | None, Placement] = {users_mesh(): placement}
+        self._runners: dict[tuple[Placement, bool], Runner] = {}
+        self._work: Work | None = None
+        self.runner(raw=True)  # refuses now a chain that does not fit the source
 
     def __getstate__(self) -> dict[str, Any]:
         """The process that it reaches cuts the stages afresh, for its own devices."""
-        return {**vars(self), "_runners": {}}
+        return {**vars(self), "_by_mesh": {}, "_runners": {}, "_work": None}
+
+    @property
+    def placement(self) -> Placement:
+        """With no sharding given, it follows the mesh that is set now."""
+        if self._given:
+            return self._given
+        if (mesh := users_mesh()) not in self._by_mesh:
+            self._by_mesh[mesh] = Placement(None, self.batch_size)
+        return self._by_mesh[mesh]
 
     def runner(self, *, raw: bool = False) -> Runner:
-        if raw not in self._runners:
+        if (key := (placement := self.placement, raw)) not in self._runners:
             training, stream = self.order != one_pass(), Stream(self.source, self.batch_size, self.seed)
-            work = self.source, self.transform, self.placement, self.num_threads
-            sampler = functools.partial(Sampler, self.order, stream, self.placement.rows, training=training)
-            self._runners[raw] = Runner(cut_stages(*work, raw=raw, padded=not training), sampler)
-        return self._runners[raw]
+            settings = self.source, self.transform, self.batch_size, self.num_threads
+            self._work = self._work or checked_work(*settings, padded=not training)
+            sampler = functools.partial(Sampler, self.order, stream, placement.rows, training=training)
+            self._runners[key] = Runner(cut_stages(self._work, placement, raw=raw), sampler)
+        return self._runners[key]
 
     def make(self, step: int, *, raw: bool = False) -> Any:
         return self.runner(raw=raw).make(whole_number("step", step))

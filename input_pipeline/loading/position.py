@@ -18,7 +18,7 @@ class OtherStreamError(ValueError):
         return self.args[0]
 
     def __str__(self) -> str:
-        return f"{self.fault} Build the loader as it was, or start this one with iterate(start=...)."
+        return " ".join(self.args)
 
 
 def describe(maker: BatchMaker, step: int) -> dict[str, Any]:
@@ -48,5 +48,17 @@ def saved_step(maker: BatchMaker, state: Mapping[str, Any]) -> int:
         if key != "step" and state[key] != value
     ]
     if differences:
-        raise OtherStreamError(f"The position was saved from another stream: {'; '.join(differences)}.")
+        raise OtherStreamError(
+            f"The position was saved from another stream: {'; '.join(differences)}.", _advice(state, ours)
+        )
     return whole_number("The saved step", state["step"])
+
+
+def _advice(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
+    """The order is the same at any batch size, so a place in it carries over, but a step does not."""
+    same_order = all(saved[key] == ours[key] for key in ("seed", "size", "digest"))
+    if not (same_order and all(isinstance(saved[key], int) for key in ("step", "batch_size"))):
+        return "Build the loader as it was. This one's order is another, so no step of it goes on from there."
+    step, repeated = divmod(saved["step"] * saved["batch_size"], ours["batch_size"])
+    cost = f", which repeats the last {repeated:,} example(s)" if repeated else ""
+    return f"Build the loader as it was, or go on from the same example with iterate(start={step}){cost}."

@@ -3,12 +3,14 @@
 import contextlib
 import io
 
-import numpy as np
 from PIL import ExifTags, Image
 
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.memory import room_to_decode
 from input_pipeline.base.packages import require
-from input_pipeline.photos.decode import decode, open_image, viewed_pixels
+from input_pipeline.photos.decode import bytes_to_decode, decode
 from input_pipeline.photos.photo import Kind, Photo
+from input_pipeline.photos.viewing import open_image, viewed_pixels
 
 MOST_PIXELS = 120_000_000
 MOST_BYTES = 256 << 20
@@ -27,10 +29,13 @@ def check_photo(data: bytes, *, use_exif: bool) -> Photo:
         image = open_image(data)
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        if image.format in ("JPEG", "MPO") and image.mode != "CMYK" and _is_sound(data):
-            kind, height, width = Kind.JPEG, image.height, image.width
-        else:
-            kind, (height, width, _) = Kind.OTHER, viewed_pixels(image).shape
+        photo = _as_its_header_says(data, image)
+        with room_to_decode(bytes_to_decode(photo, shrink=8)):
+            is_sound = photo.kind == Kind.JPEG and _is_sound(data)
+        if not is_sound:
+            with room_to_decode(bytes_to_decode(photo := photo._replace(kind=Kind.OTHER))):
+                height, width, _ = viewed_pixels(image).shape
+                photo = photo._replace(height=height, width=width)
     except Image.DecompressionBombError:
         raise ValueError(f"its header claims more than the limit of {MOST_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -40,8 +45,23 @@ def check_photo(data: bytes, *, use_exif: bool) -> Photo:
     except Exception as error:  # decoders raise many kinds
         raise ValueError(f"it is cut off or damaged ({error})") from None
     orientation = _orientation(image) if use_exif else 1
-    height, width = (width, height) if orientation > 4 else (height, width)
-    return Photo(data, height, width, orientation, kind)
+    height, width = (photo.width, photo.height) if orientation > 4 else (photo.height, photo.width)
+    return photo._replace(height=height, width=width, orientation=orientation)
+
+
+def unchecked_photo(data: bytes) -> Photo:
+    """As `check_photo` without EXIF, but from the header alone, where that tells the size for sure."""
+    require("simplejpeg")
+    with contextlib.suppress(Exception):  # checking it says what is wrong
+        image = open_image(data)
+        if image.format in ("JPEG", "MPO", "PNG", "WEBP") and image.width * image.height <= MOST_PIXELS:
+            return _as_its_header_says(data, image)
+    return check_photo(data, use_exif=False)
+
+
+def _as_its_header_says(data: bytes, image: Image.Image) -> Photo:
+    kind = Kind.JPEG if image.format in ("JPEG", "MPO") and image.mode != "CMYK" else Kind.OTHER
+    return Photo(data, image.height, image.width, 1, kind)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -79,27 +99,19 @@ def shrink_photo(photo: Photo, short_side: int) -> Photo:
     size = round(photo.width * short_side / shorter), round(photo.height * short_side / shorter)
     if shorter <= short_side or max(size) > _LONGEST_JPEG_SIDE:
         return photo
-    pixels = decode(photo, shrink=shorter // (2 * short_side))
-    file = io.BytesIO()
-    Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(
-        file, "JPEG", quality=_SMALL_STORE_QUALITY
-    )
+    shrink, file = shorter // (2 * short_side), io.BytesIO()
+    with room_to_decode(2 * bytes_to_decode(photo, shrink=shrink)):  # Pillow takes a copy
+        small = Image.fromarray(decode(photo, shrink=shrink)).resize(size, Image.Resampling.BICUBIC)
+    small.save(file, "JPEG", quality=_SMALL_STORE_QUALITY)
     return check_photo(file.getvalue(), use_exif=False)
 
 
 def as_file(photo: Photo) -> Photo:
-    """Pixels are kept without loss, as PNG."""
-    if photo.kind != Kind.PIXELS:
-        return photo
-    Image.fromarray(photo.data).save(file := io.BytesIO(), "PNG", compress_level=1)
-    return photo._replace(data=file.getvalue(), kind=Kind.OTHER)
-
-
-def whole_photo(data: bytes) -> np.ndarray:
-    """The RGB pixels of a file that was never prepared. Raises as `check_photo` does."""
-    simplejpeg = require("simplejpeg")
-    with contextlib.suppress(ValueError):
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        if height * width <= MOST_PIXELS and colours in ("YCbCr", "Gray"):
-            return simplejpeg.decode_jpeg(data, strict=True)
-    return decode(check_photo(data, use_exif=False))
+    """A user's object's photo as a store keeps it: checked and indexed, and pixels without loss, as PNG."""
+    if photo.kind == Kind.PIXELS:
+        Image.fromarray(photo.data).save(file := io.BytesIO(), "PNG", compress_level=1)
+        return photo._replace(data=file.getvalue(), kind=Kind.OTHER)
+    try:
+        return indexed(check_photo(photo.data, use_exif=False))._replace(path=photo.path)
+    except ValueError as error:
+        raise DataError(f"Cannot decode {photo.path.decode()}: {error}. Mend or remove it.") from None

@@ -14,7 +14,43 @@ from input_pipeline.base.compiling import compiled
 Integer = Any  # one of NumPy's widths, to which Numba keeps
 
 _QUICK_BITS = 9
-_MOST_BYTES_PER_UNIT = 4096  # ten blocks of 64 values, each of up to 31 bits
+_MOST_BLOCKS_PER_UNIT = 10
+_MOST_BYTES_PER_UNIT = 4096  # that many blocks of 64 values, each of up to 31 bits
+
+
+@compiled
+def _tables_fit(short: ndarray, channels: ndarray) -> bool:
+    """Nothing here checks an index, so every table must lie inside `short`, and a unit be no larger."""
+    if not 1 <= len(channels) <= 3:
+        return False
+    blocks = 0
+    for channel in range(len(channels)):
+        blocks += channels[channel, 0]
+        if channels[channel, 0] < 1 or blocks > _MOST_BLOCKS_PER_UNIT:
+            return False
+        for kind in range(2):
+            table = end = channels[channel, 1 + kind]
+            if not 0 <= table <= len(short) - 16:
+                return False
+            for length in range(16):
+                end += short[table + length]
+            if end + 16 > len(short):
+                return False
+    return True
+
+
+@compiled
+def has_fill_bytes(data: ndarray, marks: ndarray) -> bool:
+    """Whether a restart marker has spare 0xFFs before it, which `find_marks` takes for data."""
+    restarts = False
+    for row in range(1, len(marks)):  # a restart zeroes the DC values; without one, this is all it costs
+        restarts |= marks[row, 0, 2] == 0 and marks[row, 0, 3] == 0 and marks[row, 0, 4] == 0
+    found = False
+    for at in range(_position(marks[0, 0]) >> 3, len(data) - 2 if restarts else 0):
+        here = np.uint64(at)
+        pair = data[here] & data[here + np.uint64(1)]
+        found |= (pair == 0xFF) & (data[here + np.uint64(2)] & 0xF8 == 0xD0)
+    return found
 
 
 @compiled
@@ -121,6 +157,8 @@ def find_marks(
     marks: ndarray,
 ) -> bool:
     """Marks each row of `columns` units at every `apart`, and at its end. False if that is no use."""
+    if not _tables_fit(short, channels):
+        return False
     plain, places = np.zeros(len(data) + _MOST_BYTES_PER_UNIT, np.uint8), np.zeros(len(data), np.int32)
     end, quick = 8 * _unescape(data, start, len(data), plain, places), _quick_tables(short, channels)
     bit, last, firsts = np.int64(0), np.zeros(3, np.int64), np.zeros((3, 3), np.int64)
@@ -181,7 +219,7 @@ def _put_dc(
         size += 1
     for length in range(1, 17):
         for _ in range(short[table + length - 1]):
-            if short[symbol] == size:
+            if short[symbol] == size and size < 16 and code >> length == 0:
                 return _put(
                     out, state, code << size | (change - (change < 0)) & ((1 << size) - 1), length + size
                 )
@@ -198,10 +236,12 @@ def _position(mark: ndarray) -> Integer:
 @compiled
 def splice(data: ndarray, short: ndarray, channels: ndarray, starts: ndarray, ends: ndarray) -> ndarray:
     """A whole JPEG of the units between each pair of marks. Only each run's first DC codes change."""
+    if not _tables_fit(short, channels):
+        raise ValueError("The photo's index is damaged.")
     total = longest = 0
     for row in range(len(starts)):
         length = (_position(ends[row]) >> 3) - (_position(starts[row]) >> 3) + 1
-        if not 0 < length <= len(data):
+        if length < 1 or _position(ends[row]) >> 3 >= len(data):
             raise ValueError("The photo's index is damaged.")
         total, longest = total + length, max(longest, length)
     out = np.zeros(len(short) + 2 * total + 32 * len(starts) + 4, np.uint8)

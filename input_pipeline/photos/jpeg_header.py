@@ -1,7 +1,7 @@
 """A baseline JPEG's header: how its blocks lie, and a short copy to put in front of a part of them."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _BASELINE_FRAMES, _HUFFMAN, _RESTARTS, _SCAN = (0xC0, 0xC1), 0xC4, 0xDD, 0xDA
 _COPIED = (0xDB, 0xE0, 0xEE)  # quantization tables, and JFIF's and Adobe's word on the colour space
@@ -42,11 +42,21 @@ def parse_header(data: bytes) -> Header:
         short += _segment(_HUFFMAN, bytes([name]) + (table if name & 0x10 else _with_every_size(table)))
     short += _segment(_SCAN, body)
     across, down = zip(*(divmod(each, 16) for each in (frame[7::3] if count > 1 else [0x11])), strict=True)
+    if not all(across + down):
+        raise ValueError("a channel has no blocks")
     channels = [
         (x * y, places[used >> 4], places[0x10 | used & 15])
         for x, y, used in zip(across, down, body[2 : 2 * count + 1 : 2], strict=True)
     ]
     return Header(bytes(short), size_at, 8 * max(down), 8 * max(across), channels, interval, end)
+
+
+def is_baseline(data: Any) -> bool:
+    """Any other kind has all of its coefficients in memory while it is decoded."""
+    try:
+        return any(marker in _BASELINE_FRAMES for marker, _, _ in _segments(data))
+    except (ValueError, LookupError):
+        return False
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, bytes, int]]:

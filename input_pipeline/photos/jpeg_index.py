@@ -11,15 +11,17 @@ import numpy as np
 
 from input_pipeline.photos import jpeg_bits
 from input_pipeline.photos.jpeg_header import parse_header
+from input_pipeline.photos.photo import Box
 
 # The short header's length, where it holds the size, a unit's height and width, and the channels.
 _LAYOUT = struct.Struct("<5H")
 _NUMBER, _MARK_LENGTH = np.dtype("<i2"), 5
+_SIDES = {8, 16, 24, 32}  # of a unit
 _PIXELS_BETWEEN_MARKS = 24  # at most, unless a unit is wider
 
 
 def build_index(data: bytes, height: int, width: int) -> bytes:
-    """Empty for a kind of JPEG that cannot be cut. `data` must have decoded without a warning."""
+    """Empty for a kind of JPEG that cannot be cut. A store's digest covers these bytes: never change them."""
     try:
         header = parse_header(data)
     except (ValueError, LookupError):
@@ -43,25 +45,28 @@ def build_index(data: bytes, height: int, width: int) -> bytes:
     return layout + channels.astype(_NUMBER).tobytes() + header.short + marks.tobytes()
 
 
-def cut(
-    data: Any, index_at: int, box: tuple[int, int, int, int]
-) -> tuple[np.ndarray, tuple[int, int, int, int]]:
-    """A JPEG of at least `box` (top, left, bottom, right), and the box that it does hold."""
-    length, size_at, unit_height, unit_width, count = _LAYOUT.unpack_from(data, index_at)
-    channels = np.frombuffer(data, _NUMBER, 3 * count, index_at + _LAYOUT.size).reshape(count, 3)
-    short_at = index_at + _LAYOUT.size + channels.nbytes
-    height, width = struct.unpack_from(">2H", data, short_at + size_at)
-    step = _apart(unit_width) * unit_width
-    marks = np.frombuffer(data, _NUMBER, offset=short_at + length).reshape(
-        -(-height // unit_height), -1, _MARK_LENGTH
-    )
+def cut(data: Any, index: Any, box: Box, size: tuple[int, int]) -> tuple[np.ndarray, Box]:
+    """A JPEG of at least `box`, and the box that it does hold, out of one whose height and width are `size`.
+
+    Raises ValueError or struct.error for an index that cannot be trusted. It never reads outside its inputs.
+    """
+    length, size_at, unit_height, unit_width, count = _LAYOUT.unpack_from(index)
+    channels = np.frombuffer(index, _NUMBER, 3 * count, _LAYOUT.size).reshape(count, 3)
+    short = np.frombuffer(index, np.uint8, length, _LAYOUT.size + channels.nbytes)
+    if (height_and_width := struct.unpack_from(">2H", short.data, size_at)) != size or {
+        unit_height,
+        unit_width,
+    } - _SIDES:
+        raise ValueError("The photo's index is damaged.")
+    (height, width), step = height_and_width, _apart(unit_width) * unit_width
+    marks = np.frombuffer(index, _NUMBER, offset=_LAYOUT.size + channels.nbytes + length)
+    marks = marks.reshape(-(-height // unit_height), -(-width // step) + 1, _MARK_LENGTH)
+    if jpeg_bits.has_fill_bytes(whole := np.frombuffer(data, np.uint8), marks):
+        raise ValueError("The photo's marks are out of step.")
     top, left = max(box[0], 0) // unit_height, max(box[1], 0) // step
     bottom, right = -(-min(box[2], height) // unit_height), -(-min(box[3], width) // step)
-    whole = np.frombuffer(data, np.uint8)
     starts, ends = (marks[top:bottom, column].copy() for column in (left, right))
-    part = jpeg_bits.splice(
-        whole[:index_at], whole[short_at : short_at + length], channels.astype(np.int64), starts, ends
-    )
+    part = jpeg_bits.splice(whole, short, channels.astype(np.int64), starts, ends)
     held = top * unit_height, left * step, min(bottom * unit_height, height), min(right * step, width)
     struct.pack_into(">2H", part, size_at, held[2] - held[0], held[3] - held[1])
     return part, held

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+Box = tuple[int, int, int, int]  # top, left, bottom, right
+
 
 class Kind(enum.IntEnum):
     """What a photo's data is. Stores hold these numbers."""

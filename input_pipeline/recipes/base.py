@@ -7,8 +7,12 @@ from jax.sharding import Sharding
 from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.schema import Info
 from input_pipeline.loading.loader import EvalBatches, Loader, eval_batches
+from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Transform
+from input_pipeline.transforms.base import Transform, chain, links_of, split_geometric
+from input_pipeline.transforms.flow import BYTES, are_bytes
+from input_pipeline.transforms.labels import class_numbers
+from input_pipeline.transforms.pixels import Scaling, normalize
 
 
 class Recipe:
@@ -31,6 +35,10 @@ class Recipe:
         seed: int,
         sharding: Sharding | None,
     ) -> None:
+        if has_classes(own := sources["train"].info) and (
+            own.fields["label"].shape or own.fields["label"].dtype == bool
+        ):
+            train_transform, eval_transform = map(_with_class_numbers, (train_transform, eval_transform))
         self.train = Loader(
             sources["train"], batch_size, seed=seed, transform=train_transform, sharding=sharding
         )
@@ -47,3 +55,17 @@ class Recipe:
         if split not in self._passes:
             raise unknown_name("split", split, self._passes)
         return self._passes[split]
+
+
+def _with_class_numbers(transform: Transform) -> Transform:
+    """After the leading geometric steps, which photos need to come first."""
+    count = len(split_geometric(links_of(transform))[0])
+    return chain(*transform.steps[:count], class_numbers(), *transform.steps[count:])
+
+
+def normalizing(augment: Transform) -> tuple[Transform, Transform]:
+    """`augment` with pixels normalized once, and what evaluation needs to put them on that scale."""
+    own = chain(*(step for step in chain(augment).steps if isinstance(step, Scaling)))
+    if all(are_bytes(step.scaled(BYTES)) for step in own.steps if isinstance(step, Scaling)):
+        return chain(augment, normalize()), normalize()
+    return augment, own

@@ -10,6 +10,7 @@ from jax.sharding import Sharding
 from input_pipeline.base.folders import StrPath
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.splitting import Data, class_info, is_small, split_sources
+from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.subsets import few_shot
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import random_crop, random_flip, resize
@@ -94,7 +95,8 @@ def transfer(
     if resize_size is None:
         resize_size = crop_size * rule.resize_size // rule.crop_size
     alpha = rule.mixup_alpha if mixup_alpha is None else mixup_alpha
-    finish = chain(normalize(), *([] if info.fields["label"].shape else [one_hot(info.num_classes or 0)]))
+    are_rows = info.fields["label"].shape and not has_classes(info)
+    finish = chain(normalize(), *([] if are_rows else [one_hot(info.num_classes or 0)]))
     recipe = TransferRecipe(
         sources,
         info=info,

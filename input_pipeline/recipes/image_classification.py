@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.recipes.base import Recipe
+from input_pipeline.recipes.base import Recipe, normalizing
 from input_pipeline.recipes.splitting import Data, SplitSources, class_info, split_sources
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import (
@@ -15,7 +15,6 @@ from input_pipeline.transforms.geometry import (
     random_resized_crop,
     resize,
 )
-from input_pipeline.transforms.pixels import normalize
 
 _PHOTO_SIZE, _SHORT_SIDE = 224, 256
 
@@ -45,26 +44,28 @@ def classification(
         data_dir: As for `load`.
         sharding: As for `Loader`.
         splits: Other split strings, such as `{"train": "train", "test": "test"}`.
-        augment: Replaces the training augmentation. `chain()` switches it off.
+        augment: Replaces the training augmentation. `chain()` switches it off. If it has a
+            `normalize`, that one is used in evaluation too, in place of the recipe's.
         image_size: Gives any images ImageNet's crops, at this size.
     """
     sources = split_sources(name, splits, data_dir=data_dir)
     info = class_info(sources)
-    train_transform, eval_transform = usual_transforms(sources, image_size)
-    if augment is not None:
-        train_transform = chain(augment, normalize()) if chain(augment).steps else eval_transform
+    usual, framing = usual_geometry(sources, image_size)
+    if augment is not None and not chain(augment).steps:
+        augment = framing
+    train_transform, scaling = normalizing(usual if augment is None else augment)
     return Recipe(
         sources,
         info=info,
         train_transform=train_transform,
-        eval_transform=eval_transform,
+        eval_transform=chain(framing, scaling),
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
     )
 
 
-def usual_transforms(sources: SplitSources, image_size: int | None = None) -> tuple[Transform, Transform]:
+def usual_geometry(sources: SplitSources, image_size: int | None = None) -> tuple[Transform, Transform]:
     """For training, and for evaluation."""
     if image_size is not None or sources.are_photos:
         size = _PHOTO_SIZE if image_size is None else image_size
@@ -79,4 +80,4 @@ def usual_transforms(sources: SplitSources, image_size: int | None = None) -> tu
             shift if sources["train"].info.name == "mnist" else chain(shift, random_flip()),
             chain(),
         )
-    return chain(augment, normalize()), chain(framing, normalize())
+    return augment, framing

@@ -3,12 +3,11 @@
 from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.recipes.base import Recipe
+from input_pipeline.recipes.base import Recipe, normalizing
 from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import Size, resize
 from input_pipeline.transforms.noise import add_noise, diffuse
-from input_pipeline.transforms.pixels import normalize
 
 
 def denoising(
@@ -50,12 +49,12 @@ def denoising(
     if image_size is None and None in sources.image_shape:
         raise ValueError("The photos differ in size. Give image_size, to resize them all to it.")
     sized = chain() if image_size is None or same_size else resize(image_size)
-    info = sources["train"].info
+    info, (augment, scaling) = sources["train"].info, normalizing(augment or chain())
     return Recipe(
         sources,
         info=class_info(sources) if "label" in info.fields else info,
-        train_transform=chain(sized, augment or chain(), normalize(), noise),
-        eval_transform=chain(sized, normalize(), noise),
+        train_transform=chain(sized, augment, noise),
+        eval_transform=chain(sized, scaling, noise),
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,

@@ -5,11 +5,15 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.schema import Info
 from input_pipeline.datasets.folder_tree import standard_split
 from input_pipeline.datasets.load import is_path, load, split_names
 from input_pipeline.datasets.named.catalogue import NAMES
+from input_pipeline.sources.classes import class_numbers, widest, with_shared_classes
+from input_pipeline.sources.labels import as_numbers, has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.subsets import hold_out
 
@@ -20,6 +24,7 @@ STANDARD_SPLITS = {"train": "train[:90%]", "validation": "train[90%:]", "test": 
 IMAGENET_SPLITS = {"train": "train[:99%]", "validation": "train[99%:]", "test": "validation"}
 THREE_WAY_SLICES = {"train": "[:80%]", "validation": "[80%:90%]", "test": "[90%:]"}
 _HELD_OUT_SHARE = 0.2
+_LABELS_LOOKED_AT = 2000
 
 _log = logging.getLogger(__name__)
 
@@ -48,18 +53,46 @@ def split_sources(data: Data, splits: Mapping[str, str] | None = None, **load_op
     """
     if isinstance(data, Source):
         sources = {split: data.select(part) for split, part in (splits or THREE_WAY_SLICES).items()}
+        _doubt_order(data)
     elif isinstance(data, Mapping):
         sources = dict(data)
     elif splits or data in NAMES:
         splits = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
         sources = {split: load(data, part, **load_options) for split, part in splits.items()}
+        if "[" in splits.get("train", "") and is_path(data):  # a saved store keeps its source's order
+            _doubt_order(sources["train"])
     else:
         sources = _own_splits(data, load_options)
     if "train" not in sources or not all(isinstance(source, Source) for source in sources.values()):
         raise ValueError(
             "A recipe needs a source for each split, 'train' among them: {'train': ..., 'test': ...}."
         )
-    return SplitSources(sources)
+    return SplitSources(with_shared_classes(sources, joining=False))
+
+
+def _doubt_order(source: Source) -> None:
+    """Warns if neighbours are of one class far more often than chance has it. It looks at a sample."""
+    if not has_classes(source.info):
+        return
+    most = _LABELS_LOOKED_AT // (10 if source.info.in_place else 1)
+    ids = (
+        np.arange(len(source))
+        if len(source) <= most
+        else np.random.RandomState(0).randint(len(source), size=most)
+    )
+    labels = as_numbers(source.read(np.unique(ids), ["label"])["label"], source.info).astype(np.int64)
+    shares, steps = np.unique(labels, return_counts=True)[1] / len(labels), np.diff(labels)
+    changes, by_chance = np.count_nonzero(steps), len(steps) * (1 - (shares**2).sum())
+    in_order = changes and (
+        (steps >= 0).all() or (steps <= 0).all() or changes == len(shares) - 1 < len(steps) / 2
+    )
+    if in_order or changes < by_chance / 10:
+        _log.warning(
+            "%s is sorted by class, so cutting it in order trains on some classes and tests on others. Use "
+            'train, test = ip.split(source, [0.8, 0.2], stratify="label"), and give the recipe '
+            '{"train": train, "test": test}.',
+            source.info.name,
+        )
 
 
 def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, Source]:
@@ -98,14 +131,21 @@ def is_small(shape: tuple[Any, ...]) -> bool:
 
 
 def class_info(sources: Mapping[str, Source]) -> Info:
-    """The train split's info, with the classes counted from the labels where it does not say."""
+    """The train split's info with every split's classes, counted from the labels where it does not say."""
     info = sources["train"].info
     if "label" not in info.fields:
         raise ValueError(
             f"This recipe needs labels, but {info.name} has none. Put each class's photos in a folder."
         )
+    labelled = [sources["train"], *(each for each in sources.values() if "label" in each.info.fields)]
     if info.num_classes is not None:
-        return info
-    labels = [source.column("label") for source in sources.values()]
+        return widest([each.info for each in labelled])
+    if has_classes(info):
+        return dataclasses.replace(
+            info, num_classes=1 + max(int(class_numbers(x).max()) for x in labelled[1:])
+        )
+    if info.fields["label"].dtype.kind not in "iubf":
+        raise ValueError(f"This recipe needs labels that are numbers or words, not {info.fields['label']}.")
+    labels = [source.column("label") for source in labelled[1:]]
     count = labels[0].shape[1] if labels[0].ndim == 2 else max(int(each.max()) for each in labels) + 1
     return dataclasses.replace(info, num_classes=count)

@@ -8,7 +8,8 @@ import numpy as np
 
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.schema import Field, Info, Rows, fields_of
-from input_pipeline.sources.fields import count_classes, standard_fields
+from input_pipeline.sources.fields import doubt_layout, standard_fields
+from input_pipeline.sources.labels import about_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource
 from input_pipeline.stores.columns import ArrayColumn
@@ -21,7 +22,8 @@ def from_arrays(arrays: Mapping[str, Any], *, class_names: Sequence[str] | None 
 
     Args:
         arrays: Field name to array. "image" is uint8, (N, H, W, C) or (N, H, W).
-        class_names: The names of "label"'s classes. By default the largest label sets their number.
+        class_names: The names of "label"'s classes. By default the largest label sets their number;
+            labels that are words are sorted.
     """
     if not isinstance(arrays, Mapping) or not arrays:
         raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
@@ -29,9 +31,10 @@ def from_arrays(arrays: Mapping[str, Any], *, class_names: Sequence[str] | None 
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"Every array needs one row for each example, but their lengths are {lengths}.")
-    names = {} if class_names is None else {"label": list(class_names)}
-    num_classes = count_classes(columns.get("label"), class_names)
-    return ArraySource(columns, Info("arrays", fields_of(columns), num_classes, names, origin="memory"))
+    if "image" in columns:
+        doubt_layout(columns["image"].shape[1:])
+    classes = about_classes(columns.get("label"), class_names)
+    return ArraySource(columns, Info("arrays", fields_of(columns), origin="memory", **classes))
 
 
 class ArraySource(ColumnSource):

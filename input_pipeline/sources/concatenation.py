@@ -1,21 +1,23 @@
 """Joining sources."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.schema import ANY_PHOTO, Rows
+from input_pipeline.sources.classes import widest, with_shared_classes
 from input_pipeline.sources.source import Source
 
 
 class Concatenation(Source):
-    """Several sources with the same fields, end to end."""
+    """Several sources with the same fields and classes, end to end. Their keys are for messages."""
 
-    def __init__(self, parts: Sequence[Source]) -> None:
-        info = parts[0].info
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        parts = list(with_shared_classes(sources, joining=True).values())
+        info = widest([part.info for part in parts])
         if info.encoded and len({part.info.fields["image"] for part in parts}) > 1:
             info = dataclasses.replace(info, fields={**info.fields, "image": ANY_PHOTO})
         super().__init__(sum(map(len, parts)), info)

@@ -1,13 +1,18 @@
 """The rules for fields: what a user's data must look like, and what a batch makes of it."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from PIL import Image
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.base.schema import Rows
+from input_pipeline.base.schema import Rows, looks_channels_first
+from input_pipeline.photos.viewing import viewed_pixels
+
+_log = logging.getLogger(__name__)
 
 
 def standard_fields(values: Mapping[str, Any]) -> Rows:
@@ -21,11 +26,13 @@ def standard_fields(values: Mapping[str, Any]) -> Rows:
         raise ValueError("A source's 'id' becomes 'source_id', which this one also has. Rename one.")
     rows = {"source_id" if name == "id" else name: _as_array(name, value) for name, value in values.items()}
     if "image" in rows:
-        rows["image"] = _standard_images(rows["image"])
+        rows["image"] = standard_images(rows["image"])
     return rows
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
+    if name == "image" and isinstance(value, list | tuple):
+        value = [as_pixels(each) if isinstance(each, Image.Image) else each for each in value]
     try:
         array = np.asarray(value)
     except ValueError:
@@ -35,7 +42,12 @@ def _as_array(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def _standard_images(images: np.ndarray) -> np.ndarray:
+def as_pixels(image: Image.Image) -> np.ndarray:
+    """Its own array would hold a palette's indices, or inks. Gray stays one channel."""
+    return viewed_pixels(image, keep_gray=True)
+
+
+def standard_images(images: np.ndarray) -> np.ndarray:
     if images.dtype != np.uint8:
         raise ValueError(
             f"'image' must be uint8 on 0 to 255, not {images.dtype}. Convert it, for example with "
@@ -53,29 +65,34 @@ def _standard_images(images: np.ndarray) -> np.ndarray:
     return images
 
 
-def count_classes(labels: np.ndarray | None, class_names: Sequence[str] | None) -> int | None:
-    """The number of classes that integer labels, and their names if given, imply."""
-    if labels is None or labels.ndim != 1 or labels.dtype.kind not in "iu" or not labels.size:
-        return None if class_names is None else len(class_names)
-    largest = int(labels[0] if labels.strides == (0,) else labels.max())  # a broadcast has one value
-    if class_names is None:
-        return largest + 1 if largest >= 0 else None
-    if largest >= len(class_names):
-        raise DataError(f"Label {largest} has no name among {len(class_names)} class_names. Add the rest.")
-    return len(class_names)
+def doubt_layout(shape: tuple[int, ...], *, made_rgb: bool = False) -> None:
+    """Warns of an image's shape that could be meant, but seldom is."""
+    if looks_channels_first(shape):
+        message = "'image' of shape %s is taken to have %d channels. If they are first, move them last."
+        _log.warning(f"{message} For one image, that is x.transpose(1, 2, 0).", shape, shape[2])
+    elif made_rgb and shape[2] not in (1, 3):
+        message = (
+            "Photos of mixed sizes are RGB, so of the %d channels of 'image' only the first %d are kept."
+        )
+        _log.warning(
+            f"{message} If the last is alpha, give Pillow images.", shape[2], 3 if shape[2] > 3 else 1
+        )
 
 
 def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind == "b" or bool(jax.dtypes.issubdtype(dtype, np.number))
 
 
+def batch_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    """The type that devices will hold."""
+    if dtype.kind in "iu" and name.endswith("label"):
+        return np.dtype(np.int32)
+    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+
+
 def for_batch(name: str, values: np.ndarray) -> np.ndarray:
-    """Casts to the type that devices will hold, refusing integers that would wrap round."""
-    is_integer = values.dtype.kind in "iu"
-    if is_integer and name.endswith("label"):
-        dtype = np.dtype(np.int32)
-    else:
-        dtype = jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("="))
+    """Casts to `batch_dtype`, refusing integers that would wrap round."""
+    is_integer, dtype = values.dtype.kind in "iu", batch_dtype(name, values.dtype)
     cast = values.astype(dtype, copy=False)
     if is_integer and cast is not values and not np.array_equal(cast, values):
         raise DataError(

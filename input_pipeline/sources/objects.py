@@ -1,6 +1,8 @@
 """Sources over a user's own indexable object, read in place."""
 
 import contextlib
+import dataclasses
+import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +10,17 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import ANY_PHOTO, Info, Rows, fields_of
-from input_pipeline.photos.check import whole_photo
-from input_pipeline.photos.photo import Kind, Photo, stacked
+from input_pipeline.base.parallel import ranges
+from input_pipeline.base.schema import ANY_PHOTO, Field, Info, Rows, fields_of
+from input_pipeline.photos.decode import decode
+from input_pipeline.photos.photo import Photo, stacked
+from input_pipeline.sources import object_images
 from input_pipeline.sources.arrays import column_hash, content_digest
-from input_pipeline.sources.fields import standard_fields
+from input_pipeline.sources.fields import doubt_layout, standard_fields
+from input_pipeline.sources.labels import about_classes, may_be_words
 from input_pipeline.sources.source import Source
+
+AS_PHOTO = "image/photo"  # reading this gives "image" as photos, even where they have one size
 
 _EXAMPLES_IN_DIGEST, _EXAMPLES_TO_COMPARE = 64, 8
 
@@ -29,8 +36,10 @@ def as_source(
 
     Args:
         obj: Gives a dict, or an (image, label) pair, for an integer; always the same one. The image
-            may be a file's bytes. If it has `__getitems__`, a whole batch is read in one call.
-        class_names: The names of "label"'s classes. A TFDS data source brings its own.
+            may be an array, a Pillow image or a file's bytes. If it has `__getitems__`, many examples
+            are read in one call.
+        class_names: The names of "label"'s classes. A TFDS data source brings its own. Where labels
+            are words and this is not given, every example is read once to find them.
         digest: Names this version of the data in saved positions. The default hashes the length
             and 64 evenly spaced examples, so it misses a change that touches none of them.
         mixed_sizes: Whether the images are photos of differing sizes. The default is what TFDS
@@ -58,72 +67,98 @@ class ObjectSource(Source):
         features = dict(_flattened(getattr(tfds_info, "features", None) or {}))
         # A batch cannot hold TFDS's lists of boxes and the like.
         self._left_out = {name for name, each in features.items() if name != "image" and _varies(each)}
-        fields = fields_of(first := self._examples([0])[0])
-        if mixed_sizes is None and "image" in first:
-            mixed_sizes = _varies(features["image"]) if "image" in features else self._sizes_differ()
-        class_names = (
-            class_names if class_names is not None else getattr(features.get("label"), "names", None)
-        )
+        ((_, first),) = self._examples([0])
+        fields = fields_of(_others(first, first))
+        if "image" in first:
+            shapes = self._look_at_images(first["image"])
+            if mixed_sizes is None:
+                mixed_sizes = _varies(features["image"]) if "image" in features else len(set(shapes)) > 1
+            doubt_layout(shapes[0], made_rgb=mixed_sizes)
+            image = ANY_PHOTO if mixed_sizes else Field(shapes[0], np.dtype(np.uint8))
+            in_order = ("source_id" if name == "id" else name for name in first)
+            fields = {name: fields.get(name, image) for name in in_order}
         self.info = Info(
             self.info.name,
-            {**fields, "image": ANY_PHOTO} if mixed_sizes else fields,
-            None if class_names is None else len(class_names),
-            {} if class_names is None else {"label": list(class_names)},
+            fields,
             origin="object",
-            encoded=bool(mixed_sizes),
+            encoded=bool(mixed_sizes) and "image" in first,
             in_place=True,
         )
+        if class_names is None:
+            class_names = getattr(features.get("label"), "names", None)
+        are_words = (
+            "label" in fields and may_be_words(fields["label"]) and not fields["label"].dtype.hasobject
+        )
+        words = self.column("label") if are_words and class_names is None else None
+        self.info = dataclasses.replace(self.info, **about_classes(words, class_names))
 
-    def _sizes_differ(self) -> bool:
-        shapes = set()
-        for index in self._spread(_EXAMPLES_TO_COMPARE).tolist():
+    def _look_at_images(self, first: Any) -> list[tuple[int, ...]]:
+        """The shapes of a few, from which it also learns how much memory one takes."""
+        shapes, self.bytes_held = [object_images.shape_of(first, 0)], object_images.bytes_held(first, 0)
+        for index in self._spread(_EXAMPLES_TO_COMPARE)[1:].tolist():
             with contextlib.suppress(Exception):  # a bad example is reported when a batch needs it
-                shapes.add(self._examples([index])[0]["image"].shape)
-        return len(shapes) > 1
+                ((_, example),) = self._examples([index])
+                shapes.append(object_images.shape_of(example["image"], index))
+                self.bytes_held = max(self.bytes_held, object_images.bytes_held(example["image"], index))
+        return shapes
 
     def _spread(self, count: int) -> np.ndarray:
         return np.unique(np.linspace(0, len(self) - 1, count).astype(np.int64))
 
-    def _examples(self, ids: list[int]) -> list[Rows]:
-        """Each as a stack of one."""
-        read_batch = getattr(self._obj, "__getitems__", None) or getattr(
-            self._obj, "_getitems", None
-        )  # Grain's
-        where, examples = f"examples {str(ids)[:200]}", []
-        try:
-            if read_batch and ids:
-                examples = list(read_batch(ids))
-            for index in ids[len(examples) :]:
-                where = f"example {index}"
-                examples.append(self._obj[index])
-        except Exception as error:
-            error.add_note(f"while reading {where} of {type(self._obj).__name__}")
-            raise
-        return [self._standard(*pair) for pair in zip(ids, examples, strict=True)]
+    def _examples(self, ids: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each with its index. Use one up before taking the next: the object may reuse its memory."""
+        grains = getattr(self._obj, "_getitems", None)
+        read_many = getattr(self._obj, "__getitems__", None) or grains
+        for rows in ranges(len(ids), self.rows_at_once(len(ids))):
+            some = ids[rows.start : rows.stop]
+            with self._reading(f"examples {str(some)[:200]}"):
+                ready = list(read_many(some)) if read_many else []
+            if len(ready) > 1 and _overlap(*map(self._values, some[:2], ready)):
+                ready = []  # they may all show the last that was read into one buffer
+            for place, index in enumerate(some):
+                with self._reading(f"example {index}"):
+                    example = ready[place] if place < len(ready) else self._obj[index]
+                yield index, self._values(index, example)
 
-    def _standard(self, index: int, example: Any) -> Rows:
+    @contextlib.contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"while reading {what} of {type(self._obj).__name__}")
+            raise
+
+    def _values(self, index: int, example: Any) -> dict[str, Any]:
         if isinstance(example, tuple | list) and len(example) == 2:
             example = {"image": example[0], "label": example[1]}
         if not isinstance(example, Mapping):
             raise DataError(
                 f"Example {index} is a {type(example).__name__}. Return a dict or an (image, label) pair."
             )
-        values = {
+        return {
             name: value
             for name, value in _flattened(example)
             if name not in self._left_out and name.partition("/")[0] not in self._left_out
         }
-        if isinstance(values.get("image"), bytes):
-            try:
-                values["image"] = whole_photo(values["image"])
-            except ValueError as error:
-                raise DataError(f"Cannot decode example {index}: {error}. Mend or remove it.") from None
-        return standard_fields({name: np.asarray(value)[None] for name, value in values.items()})
 
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
-        examples = self._examples(ids.tolist())
-        photos = {"image": stacked(map(_photo, ids, examples))} if self.info.encoded else {}
-        return {name: photos[name] if name in photos else self._stack(name, ids, examples) for name in fields}
+        as_photo = AS_PHOTO if AS_PHOTO in fields else "image" if self.info.encoded else None
+        wanted, examples, photos = {*fields, "id"}, [], []
+        for index, values in self._examples(ids.tolist()):
+            examples.append(_others(values, wanted))
+            if as_photo in fields:
+                photos.append(self._photo(index, values))
+            elif "image" in fields and "image" in values:
+                examples[-1]["image"] = object_images.pixels_of(values["image"], index)[None]
+        return {k: stacked(photos) if k == as_photo else self._stack(k, ids, examples) for k in fields}
+
+    def _photo(self, index: int, values: dict[str, Any]) -> Photo:
+        if "image" not in values:
+            raise self._unlike("image", index, "missing")
+        photo, shape = object_images.photo_of(values["image"], index), self.info.fields["image"].shape
+        if None not in shape and photo[1:3] != shape[:2]:
+            raise self._unlike("image", index, f"{photo.height} x {photo.width}")
+        return photo
 
     def _stack(self, name: str, ids: np.ndarray, examples: list[Rows]) -> np.ndarray:
         shape, dtype = self.info.fields[name]
@@ -131,21 +166,39 @@ class ObjectSource(Source):
             value = example.get(name)
             if value is None or value.shape[1:] != shape or not np.can_cast(value.dtype, dtype, "same_kind"):
                 found = "missing" if value is None else f"{value.dtype} of shape {value.shape[1:]}"
-                other_way = ", or pass mixed_sizes=True" if name == "image" else ""
-                raise DataError(
-                    f"{name!r} of example {index} is {found}, but example 0's is {dtype} of shape "
-                    f"{shape}. Make every example alike{other_way}."
-                )
+                raise self._unlike(name, index, found)
         return np.concatenate([np.empty((0, *shape), dtype), *(example[name] for example in examples)])
+
+    def _unlike(self, name: str, index: int, found: str) -> DataError:
+        (shape, dtype), other_way = self.info.fields[name], ", or pass mixed_sizes=True" * (name == "image")
+        return DataError(
+            f"{name!r} of example {index} is {found}, but example 0's is {dtype} of shape {shape}. "
+            f"Make every example alike{other_way}."
+        )
 
     def _digest(self) -> str:
         if self._known_digest is not None:
             return self._known_digest
-        sample = self[self._spread(_EXAMPLES_IN_DIGEST)]
-        if self.info.encoded:
-            sample["image"] = np.concatenate([image.ravel() for image in sample["image"]])
-        hashes = {name: column_hash(column) for name, column in sample.items()}
+        ids, pixels = self._spread(_EXAMPLES_IN_DIGEST), hashlib.sha256()
+        others = self.read(ids, [name for name in self.info.fields if name != "image"])
+        for index in ids.tolist() if "image" in self.info.fields else ():  # one at a time: they may be large
+            (image,) = self.read(np.array([index]), ["image"])["image"]
+            pixels.update(np.ascontiguousarray(decode(Photo(*image)) if self.info.encoded else image).data)
+        hashes = {name: column_hash(column) for name, column in others.items()} | {
+            "image": pixels.hexdigest()
+        }
         return digest_of(len(self), content_digest(self.info.fields, hashes))
+
+
+def _others(values: Mapping[str, Any], wanted: Collection[str]) -> Rows:
+    """Copies of the wanted fields but the image, each as a stack of one."""
+    names = (name for name in values if name != "image" and name in wanted)
+    return standard_fields({name: np.asarray(values[name])[None].copy() for name in names})
+
+
+def _overlap(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    arrays = ((value, second.get(name)) for name, value in first.items() if isinstance(value, np.ndarray))
+    return any(isinstance(b, np.ndarray) and np.may_share_memory(a, b) for a, b in arrays)
 
 
 def _flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -157,9 +210,3 @@ def _flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _varies(feature: Any) -> bool:
     """Whether a TFDS feature has no one shape. That of a sequence of dicts is a dict."""
     return not isinstance(feature.shape, tuple) or None in feature.shape
-
-
-def _photo(index: int, example: Rows) -> Photo:
-    image = example["image"][0]
-    rgb = np.ascontiguousarray(image[..., :3] if image.shape[2] >= 3 else image[..., :1].repeat(3, axis=2))
-    return Photo(rgb, rgb.shape[0], rgb.shape[1], 1, Kind.PIXELS, path=f"example {index}".encode())

@@ -3,6 +3,7 @@
 import abc
 import functools
 import hashlib
+import logging
 import os
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.hashing import digest_of
+from input_pipeline.base.memory import decoding_budget
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Info, Rows
 from input_pipeline.photos.decode import decode
@@ -21,10 +23,15 @@ from input_pipeline.stores.saving import save_rows
 
 MAX_EXAMPLES = 2**31 - 1  # ids are int32
 _ROWS_PER_READ = 4096
+_READS_IN_BUDGET = 4
+
+_log = logging.getLogger(__name__)
 
 
 class Source(abc.ABC):
     """Examples that can be read in any order. Make one with `load`, `from_arrays` or `as_source`."""
+
+    bytes_held = 0  # by reading one example, where that is not just a view of a mapped file
 
     def __init__(self, size: int, info: Info) -> None:
         if size > MAX_EXAMPLES:
@@ -44,6 +51,15 @@ class Source(abc.ABC):
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
         """Each photo's (height, width), or None if they cannot be had without reading it."""
         return None
+
+    def rows_at_once(self, most: int) -> int:
+        """How many examples, up to `most`, one `read` should ask for to keep to the memory budget."""
+        return max(1, min(most, decoding_budget() // (_READS_IN_BUDGET * self.bytes_held or 1)))
+
+    @property
+    def unselected(self) -> "Source":
+        """The source that this one was selected from, or else itself."""
+        return self
 
     @functools.cached_property
     def digest(self) -> str:
@@ -113,7 +129,7 @@ class Source(abc.ABC):
 
         It has this source's digest, so saved positions carry over.
         """
-        save_rows(path, self.read, len(self), self.info, self.digest)
+        save_rows(path, self.read, len(self), self.info, self.digest, self.rows_at_once(len(self)))
 
     def _select(self, indices: range | np.ndarray) -> "Source":
         return _selected(self, indices)
@@ -132,6 +148,10 @@ class Source(abc.ABC):
         outside = ids[(ids < -len(self)) | (ids >= len(self))]
         if outside.size:
             raise IndexError(f"Index {outside[0]} is outside this source of {len(self):,} examples.")
+        if len(ids) == len(self) > 2 and ids.min() >= 0 and ids.max() <= 1:
+            _log.warning(
+                "0s and 1s are taken as indices, of just two examples. For a mask, use astype(bool)."
+            )
         return ids.astype(np.int64) % len(self)
 
 
@@ -154,7 +174,11 @@ class Selection(Source):
 
     def __init__(self, parent: Source, indices: range | np.ndarray) -> None:
         super().__init__(len(indices), parent.info)
-        self._parent, self._chosen = parent, indices
+        self._parent, self._chosen, self.bytes_held = parent, indices, parent.bytes_held
+
+    @property
+    def unselected(self) -> Source:
+        return self._parent.unselected
 
     def _parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids + self._chosen.start if isinstance(self._chosen, range) else self._chosen[ids]

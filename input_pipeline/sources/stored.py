@@ -1,5 +1,6 @@
 """Sources over columns, such as a store's."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from input_pipeline.base.errors import DataError
 from input_pipeline.base.schema import Info
+from input_pipeline.sources.labels import about_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.columns import Column
 from input_pipeline.stores.store import open_store
@@ -35,4 +38,24 @@ class ColumnSource(Source):
 
 def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
     """Raises DataError if the store is damaged, or was made from an input with another `stamp`."""
-    return ColumnSource(*open_store(path, stamp=stamp), reopen=functools.partial(stored_source, path))
+    columns, info, digest = open_store(path, stamp=stamp)
+    label = info.fields.get("label")
+    # Stores hold no count of classes that were saved as words, booleans or a column of width one.
+    if (
+        label
+        and info.num_classes is None
+        and label.dtype.kind in {(): "bSU", (1,): "biu"}.get(label.shape, "")
+    ):
+        classes = about_classes(columns["label"].read(np.arange(len(columns["label"]))), None)
+        info = dataclasses.replace(info, **classes)
+    return ColumnSource(columns, info, digest, functools.partial(_reopened, path, digest, info.label_names))
+
+
+def _reopened(path: Path, digest: str, label_names: Mapping[str, Sequence[str]]) -> ColumnSource:
+    source = stored_source(path)
+    if (source.digest, source.info.label_names) != (digest, label_names):
+        raise DataError(
+            f"The store {path} has been rebuilt from other data since this source was pickled. "
+            "Load it again, or use source.save for a copy that does not change."
+        )
+    return source

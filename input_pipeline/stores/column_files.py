@@ -11,7 +11,8 @@ import numpy as np
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.schema import Field, Rows, fields_of
 from input_pipeline.photos.photo import PHOTO
-from input_pipeline.stores.columns import ArrayColumn, BlobColumn, Column, PhotoColumn, TextColumn
+from input_pipeline.stores.columns import BlobColumn, Column, MappedColumn, PhotoColumn, TextColumn
+from input_pipeline.stores.mapping import MappedFile
 
 # A column of photos takes three files: "image" for their bytes, and these.
 _FORM, PATH = "photo/form", "photo/path"
@@ -83,15 +84,15 @@ def open_columns(folder: Path, entries: Mapping[str, Any], size: int) -> dict[st
 
 def _mapped(folder: Path, entry: dict[str, Any], size: int) -> Column:
     file = folder / Path(entry["file"]).name
-    data = np.asarray(np.memmap(file, np.uint8, "r"))
+    data = (mapped := MappedFile(file)).data
     kind = next((kind for kind, name in _TEXT_KINDS.items() if name == entry["dtype"]), None)
     if kind or entry["dtype"] == "blob":
         table = size * _END.itemsize
         ends = data[-table:].view(_END)
         if len(ends) == size and ends[-1] == len(data) - table:
-            return TextColumn(data, ends, np.dtype(kind)) if kind else BlobColumn(data, ends)
+            return TextColumn(mapped, ends, np.dtype(kind)) if kind else BlobColumn(mapped, ends)
     else:
         dtype, shape = np.dtype(entry["dtype"]), (size, *entry["shape"])
         if not dtype.hasobject and len(data) == math.prod(shape) * dtype.itemsize:
-            return ArrayColumn(data.view(dtype).reshape(shape))
+            return MappedColumn(mapped, shape, dtype)
     raise ValueError(f"{file.name} does not hold {size:,} whole rows")

@@ -8,6 +8,7 @@ from input_pipeline.base.buffers import aligned_empty
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import ANY_PHOTO, Field, Picked, field_of
 from input_pipeline.photos.photo import PHOTO, Kind
+from input_pipeline.stores.mapping import MappedFile
 
 _SIZES_PER_LOOK = 4096
 
@@ -34,7 +35,7 @@ class Column(abc.ABC):
 
 
 class ArrayColumn(Column):
-    """In memory, or mapped."""
+    """A user's array."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.field = array, field_of(array)
@@ -53,27 +54,50 @@ class ArrayColumn(Column):
         return Picked(self.array, ids) if self.array.flags.c_contiguous else self.read(ids)
 
 
+class MappedColumn(ArrayColumn):
+    """Rows of one shape, which fill a file."""
+
+    def __init__(self, file: MappedFile, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(file.data.view(dtype).reshape(shape))
+        self._file, self._row_bytes = file, self.array[:1].nbytes
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        self._file.expect(ids, self._spans)
+        return super().read(ids)
+
+    def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
+        self._file.expect(ids, self._spans)
+        return super().pick(ids)
+
+    def _spans(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return ids * self._row_bytes, (ids + 1) * self._row_bytes
+
+
 class BlobColumn(Column):
-    """Byte strings that lie end to end in `data`. They are read as views: nothing is copied."""
+    """Byte strings that lie end to end in a file. They are read as views: nothing is copied."""
 
     field = Field((), np.dtype(object))
 
-    def __init__(self, data: np.ndarray, ends: np.ndarray) -> None:
-        self._data, self._ends = memoryview(data.data), ends
+    def __init__(self, file: MappedFile, ends: np.ndarray) -> None:
+        self._file, self._data, self._ends = file, memoryview(file.data.data), ends
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        spans = zip(np.where(ids > 0, self._ends[ids - 1], 0).tolist(), self._ends[ids].tolist(), strict=True)
+        self._file.expect(ids, self._spans)
+        spans = zip(*(edges.tolist() for edges in self._spans(ids)), strict=True)
         return np.fromiter((self._data[start:end] for start, end in spans), object, len(ids))
+
+    def _spans(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.where(ids > 0, self._ends[ids - 1], 0), self._ends[ids]
 
 
 class TextColumn(BlobColumn):
     """Blobs that are read as an array of strings."""
 
-    def __init__(self, data: np.ndarray, ends: np.ndarray, dtype: np.dtype) -> None:
-        super().__init__(data, ends)
+    def __init__(self, file: MappedFile, ends: np.ndarray, dtype: np.dtype) -> None:
+        super().__init__(file, ends)
         self.field = Field((), dtype)
 
     def read(self, ids: np.ndarray) -> np.ndarray:

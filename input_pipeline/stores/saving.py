@@ -19,14 +19,14 @@ from input_pipeline.photos.check import as_file
 from input_pipeline.photos.photo import PHOTO, mean_bytes, stacked, unstacked
 from input_pipeline.stores.contents import Chunk, Contents, Input
 from input_pipeline.stores.store import MANIFEST, is_manifest
-from input_pipeline.stores.writing import belongs_to_a_store, write_store
+from input_pipeline.stores.writing import belongs_to_a_store, locked, write_store
 
 Read = Callable[[np.ndarray, Sequence[str]], Rows]
 
 _ROWS_PER_PIECE = 128
 
 
-def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str) -> None:
+def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str, rows_at_once: int) -> None:
     folder = buckets.local_path(path)
     if _holds_other_things(folder):
         raise ValueError(f"{path} holds something other than a store. Choose a new or an empty folder.")
@@ -35,10 +35,11 @@ def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str) -> 
             raise ValueError(
                 f"A store holds numbers and single strings, but {name!r} is {field}. Convert it."
             )
-    pieces = (functools.partial(_copy, read, list(info.fields), ids) for ids in ranges(size, _ROWS_PER_PIECE))
+    copy, per_piece = functools.partial(_copy, read, info.in_place), min(rows_at_once, _ROWS_PER_PIECE)
+    pieces = (functools.partial(copy, list(info.fields), ids) for ids in ranges(size, per_piece))
     about: Any = {"generated": info.generated, "num_classes": info.num_classes, "digest": digest}
     if info.encoded:
-        about["bytes_per_photo"] = mean_bytes(_copy(read, ["image"], spread_rows(size)).rows["image"])
+        about["bytes_per_photo"] = mean_bytes(copy(["image"], spread_rows(size)[:per_piece]).rows["image"])
     contents = Contents(pieces, size, info.label_names, info.origin, "Saving", **about)
     in_turn = functools.partial(map, operator.call)  # a user's own object may not be thread-safe
     try:
@@ -50,12 +51,15 @@ def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str) -> 
 def _holds_other_things(folder: Path) -> bool:
     """Nothing in a bucket is ever deleted, so there only a manifest.json of the user's is in the way."""
     if buckets.address_of(folder):
-        with tempfile.TemporaryDirectory() as scratch:
+        with locked(folder), tempfile.TemporaryDirectory() as scratch:
             theirs = Path(scratch, MANIFEST)
             return buckets.fetch_file(folder / MANIFEST, theirs) and not is_manifest(theirs)
     return folder.exists() and not (folder.is_dir() and all(map(belongs_to_a_store, folder.iterdir())))
 
 
-def _copy(read: Read, fields: Sequence[str], ids: range) -> Chunk:
+def _copy(read: Read, in_place: bool, fields: Sequence[str], ids: range) -> Chunk:
     rows = read(np.asarray(ids), fields)
-    return Chunk({k: stacked(map(as_file, unstacked(v))) if v.dtype == PHOTO else v for k, v in rows.items()})
+    photos = {
+        k: stacked(map(as_file, unstacked(v))) for k, v in rows.items() if in_place and v.dtype == PHOTO
+    }
+    return Chunk(rows | photos)

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from input_pipeline.base.schema import Role, looks_channels_first
 from input_pipeline.base.values import Value
+from input_pipeline.transforms.flow import BYTES, Flow, MisfitError, has_bytes
 from input_pipeline.transforms.resample import FOLLOWERS
 from input_pipeline.transforms.rng import Draws, Rng
 from input_pipeline.transforms.warp import PerImage, Warp
@@ -56,20 +58,21 @@ class Transform:
 
     def _apply(self, batch: Batch, draws: Draws) -> Batch:
         batch, keys = {name: jnp.asarray(value) for name, value in batch.items()}, jnp.asarray(draws.keys)
-        for geometric, group in itertools.groupby(links_of(self)[draws.steps_done :], _is_geometric):
-            links = list(group)
-            if not geometric:
-                for link in links:
-                    batch = link.apply(batch, keys)
-                continue
-            height, width = links[0].step.field(batch, "image").shape[1:3]
-            warp = warp_of(links, height, width, keys)
-            batch = {**batch, **{name: FOLLOWERS[role](batch[name], warp) for name, role in draws.roles}}
-        return batch
+        links, done = links_of(self), draws.steps_done
+        if self.steps[: len(done)] == done:
+            links = links[len(done) :]
+        elif any(map(_is_geometric, links)):
+            raise MisfitError(
+                f"This batch's photos went through {Transform(done)} as they were decoded, so {self} cannot "
+                "start from the originals. Make a loader with that transform, and use its raw batches."
+            )
+        return run_links(links, batch, keys, draws.roles, Flow.into(batch))
 
 
 class Step(Value, Transform):
     """A transform that is no chain. Its fields are its arguments."""
+
+    keeps_range: ClassVar[bool] = False  # whether "image" leaves it on the scale that it came on
 
     @property
     def steps(self) -> tuple["Step", ...]:
@@ -82,17 +85,54 @@ class Step(Value, Transform):
 
     def field(self, batch: Batch, name: str) -> jax.Array:
         if name not in batch:
-            raise ValueError(
+            raise MisfitError(
                 f"{self.kind} needs the field {name!r}, but the batch has only {', '.join(batch)}."
             )
         return batch[name]
+
+    def images(self, batch: Batch) -> jax.Array:
+        """For a step that needs "image" to be (B, H, W, C)."""
+        if (images := self.field(batch, "image")).ndim != 4:
+            raise MisfitError(self._needs_plain_images(images))
+        return images
+
+    def _needs_plain_images(self, images: jax.Array) -> str:
+        return (
+            f"{self.kind} takes images of shape (B, H, W, C), not {images.shape}. "
+            "Put it before the step that reshapes them."
+        )
+
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        """Raises MisfitError unless it can take this. It is called as the chain is traced."""
+
+    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
+        """Says what it has done to the batch. What is not the same array is unknown from here on."""
+        if after.get("label") is not before.get("label"):
+            flow.has_own_labels = False
+        if after.get("image") is before.get("image"):
+            return
+        for name, maker in flow.twins.items():
+            if name in after and after[name] is before.get(name):
+                flow.doubts.append(f"{self.kind} changes 'image' but not {name!r}. Put {maker} after it.")
+        if not self.keeps_range:
+            flow.pixels, flow.scaled_by = BYTES if has_bytes(after) else None, repr(self)
 
 
 class GeometricStep(Step, abc.ABC):
     """It only says where pixels go. Every field with a role then follows."""
 
+    keeps_range = True
+
     @abc.abstractmethod
     def move(self, warp: Warp, rng: Rng) -> Warp: ...
+
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        """Axes 1 and 2 are taken for height and width. A short axis before long ones is seldom either."""
+        shape = (images := self.field(batch, "image")).shape
+        if len(shape) < 3 or (len(shape) > 4 and shape[1] < shape[3]):
+            raise MisfitError(self._needs_plain_images(images))
+        if len(shape) > 4 or (looks_channels_first(shape[1:]) and flow.scaled_by):
+            flow.doubts.append(self._needs_plain_images(images))
 
 
 class BatchStep(Step, abc.ABC):
@@ -140,6 +180,24 @@ def chain(*transforms: Transform) -> Transform:
 def links_of(transform: Transform) -> Sequence[Link]:
     occurrences: dict[str, Any] = collections.defaultdict(itertools.count)
     return [Link(step, next(occurrences[step.kind])) for step in transform.steps]
+
+
+def run_links(
+    links: Sequence[Link], batch: Batch, keys: Any, roles: Iterable[tuple[str, Role]], flow: Flow
+) -> Batch:
+    """Under `jit`. Neighbouring geometric steps make one warp."""
+    for geometric, group in itertools.groupby(links, _is_geometric):
+        for some in [list(group)] if geometric else ([link] for link in group):
+            step, before = some[0].step, batch
+            for link in some:
+                link.step.admit(batch, flow)
+            if geometric:
+                warp = warp_of(some, batch["image"].shape[1], batch["image"].shape[2], keys)
+                batch = {**batch, **{name: FOLLOWERS[role](batch[name], warp) for name, role in roles}}
+            else:
+                batch = some[0].apply(batch, keys)
+            step.record(before, batch, flow)
+    return batch
 
 
 def split_geometric(links: Sequence[Link]) -> tuple[Sequence[Link], Sequence[Link]]:

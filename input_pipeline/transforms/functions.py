@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from input_pipeline.transforms.base import Batch, BatchStep
+from input_pipeline.transforms.flow import MisfitError
 from input_pipeline.transforms.rng import Rng
 
 
@@ -32,9 +33,14 @@ class _UsersStep(BatchStep):
     def _call(self, batch: Batch, rng: Rng) -> Any: ...
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        if not isinstance(result := self._call(batch, rng), Mapping):
+        try:
+            result = self._call(batch, rng)
+        except Exception as error:
+            error.add_note(f"in {self!r}")
+            raise
+        if not isinstance(result, Mapping):
             name = self.kind.removeprefix("user:")
-            raise ValueError(f"{name} must return a dict of fields, as in {{**example, 'image': image}}.")
+            raise MisfitError(f"{name} must return a dict of fields, as in {{**example, 'image': image}}.")
         # Dropping the mask would make evaluation count its padding.
         return {**{key: batch[key] for key in ("id", "mask") if key in batch}, **result}
 

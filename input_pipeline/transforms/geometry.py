@@ -9,7 +9,8 @@ from dataclasses import KW_ONLY
 import numpy as np
 
 from input_pipeline.base.errors import whole_number
-from input_pipeline.transforms.base import GeometricStep
+from input_pipeline.transforms.base import Batch, GeometricStep
+from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.warp import PerImage, Resampling, Warp
 
@@ -57,7 +58,13 @@ class random_flip(GeometricStep):
         return warp.flipped(across=rng.integers("flip", 2) == 1)
 
 
-class resize(GeometricStep):
+class _Resizing(GeometricStep):
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        self.images(batch)
+        super().admit(batch, flow)
+
+
+class resize(_Resizing):
     """Resizes bilinearly.
 
     Args:
@@ -93,7 +100,7 @@ class exact_resize(resize):
         return warp.resized(self._new_size(warp.height, warp.width), Resampling.EXACT)
 
 
-class random_resized_crop(GeometricStep):
+class random_resized_crop(_Resizing):
     """Resizes a random box to `size`, as `resize` would.
 
     The box covers a share of the image within `scale`, and its width over its height is within
@@ -145,7 +152,7 @@ def height_and_width(size: Size) -> tuple[int, int]:
     return whole_number("size", height, least=1), whole_number("size", width, least=1)
 
 
-class TooSmallError(ValueError):
+class TooSmallError(MisfitError):
     """`row` is the first image that a crop does not fit."""
 
     row = 0

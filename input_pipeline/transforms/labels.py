@@ -11,6 +11,7 @@ import numpy as np
 
 from input_pipeline.base.errors import whole_number
 from input_pipeline.transforms.base import Batch, BatchStep
+from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.operations import blend_with_reverse
 from input_pipeline.transforms.pixels import random_box
 from input_pipeline.transforms.rng import Rng
@@ -18,8 +19,20 @@ from input_pipeline.transforms.rng import Rng
 _QUANTILES = 4096
 
 
+class class_numbers(BatchStep):
+    """Turns a "label" of booleans, or in a column of width one, into one int32 an example."""
+
+    takes_numpy = True
+
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        return {**batch, "label": batch["label"].reshape(-1).astype(np.int32)}
+
+    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
+        """The numbers are the same."""
+
+
 class one_hot(BatchStep):
-    """Turns "label" into float32 rows of `num_classes`."""
+    """Turns "label" into float32 rows of `num_classes`. A label of -1 means none, and gives zeros."""
 
     num_classes: int
     takes_numpy = True
@@ -27,10 +40,14 @@ class one_hot(BatchStep):
     def check(self) -> None:
         whole_number("num_classes", self.num_classes, least=1)
 
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        if (labels := self.field(batch, "label")).dtype.kind not in "iub":
+            mend = "Convert them, with astype(int)." if flow.has_own_labels else "Apply it only once."
+            raise MisfitError(f"one_hot needs integer labels, not {labels.dtype}. {mend}")
+        flow.limit_labels(self, self.num_classes)
+
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        labels = self.field(batch, "label")
-        if not jnp.issubdtype(labels.dtype, jnp.integer):
-            raise ValueError(f"one_hot needs integer labels, not {labels.dtype}. Apply it only once.")
+        labels = batch["label"][:, 0] if batch["label"].shape[1:] == (1,) else batch["label"]
         return {**batch, "label": (labels[..., None] == rng.xp.arange(self.num_classes)).astype(np.float32)}
 
 
@@ -38,6 +55,7 @@ class _Mixing(BatchStep):
     alpha: float
     _: KW_ONLY
     per_example: bool = False
+    keeps_range = True
 
     def check(self) -> None:
         if not self.alpha > 0:
@@ -61,10 +79,15 @@ class _Mixing(BatchStep):
     def _mix(self, images: jax.Array, kept: jax.Array, rng: Rng) -> tuple[jax.Array, jax.Array]:
         """Takes the share of each image to keep, and returns the images and the share that it kept."""
 
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        self.field(batch, "image")
+        if (labels := self.field(batch, "label")).ndim != 2:
+            raise MisfitError(f"{self.kind} needs one-hot labels. Put one_hot(num_classes) before it.")
+        if labels.shape[1] == 1 and labels.dtype.kind in "iu":  # only 0s and 1s can be blended as they are
+            flow.limit_labels(self, 2)
+
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        images, labels = self.field(batch, "image"), self.field(batch, "label")
-        if labels.ndim != 2:
-            raise ValueError(f"{self.kind} needs one-hot labels. Put one_hot(num_classes) before it.")
+        images, labels = batch["image"], batch["label"]
         kept = self.shares_kept(rng)
         if "mask" in batch:  # a real row is never mixed with padding
             kept = jnp.where(batch["mask"] & batch["mask"][::-1], kept, 1)
@@ -87,6 +110,10 @@ class cutmix(_Mixing):
 
     The box's share of the image is drawn as `mixup`'s weight is. It may hang over the edge.
     """
+
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        self.images(batch)
+        super().admit(batch, flow)
 
     def _mix(self, images: jax.Array, kept: jax.Array, rng: Rng) -> tuple[jax.Array, jax.Array]:
         sides = ((jnp.sqrt(1 - kept) * side).round().astype(jnp.int32)[:, None] for side in images.shape[1:3])

@@ -5,12 +5,18 @@ import numpy as np
 
 from input_pipeline.base.errors import unknown_name, whole_number
 from input_pipeline.transforms.base import Batch, BatchStep
+from input_pipeline.transforms.flow import Flow
 from input_pipeline.transforms.rng import Rng
 
 _LARGEST_BETA = 0.999
 
 
-class add_noise(BatchStep):
+class _Noising(BatchStep):
+    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
+        flow.twins["noisy"] = self.kind
+
+
+class add_noise(_Noising):
     """Adds the field "noisy": "image" plus Gaussian noise of `stddev`, in the image's own units."""
 
     stddev: float
@@ -39,7 +45,7 @@ def noise_schedule(name: str, timesteps: int = 1000) -> np.ndarray:
     return np.cumprod(1 - np.minimum(betas[name], _LARGEST_BETA))
 
 
-class diffuse(BatchStep):
+class diffuse(_Noising):
     """Adds "t" at even odds, unit "noise", and "noisy": their mix with "image" at that t."""
 
     schedule: str
@@ -49,7 +55,7 @@ class diffuse(BatchStep):
         noise_schedule(self.schedule, self.timesteps)
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        images, alpha_bars = self.field(batch, "image"), noise_schedule(self.schedule, self.timesteps)
+        images, alpha_bars = self.images(batch), noise_schedule(self.schedule, self.timesteps)
         t, noise = rng.integers("t", len(alpha_bars)), rng.normal("noise", images.shape[1:])
         scales = np.sqrt([alpha_bars, 1 - alpha_bars]).astype(np.float32)
         signal, spread = jnp.asarray(scales)[:, t, None, None, None]

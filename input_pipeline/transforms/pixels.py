@@ -11,6 +11,7 @@ import numpy as np
 
 from input_pipeline.transforms import operations
 from input_pipeline.transforms.base import Batch, BatchStep, ImageStep
+from input_pipeline.transforms.flow import BYTES, Flow, MisfitError, Range
 from input_pipeline.transforms.geometry import Size, height_and_width
 from input_pipeline.transforms.rng import Rng
 
@@ -24,12 +25,21 @@ class Scaling(ImageStep):
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         """Each is float32: one value, or one for each channel."""
 
-    def fits(self, channels: int) -> bool:
-        return set(map(len, self.centre_and_scale())) <= {1, channels}
+    def scaled(self, pixels: Range) -> Range:
+        centre, scale = self.centre_and_scale()
+        return float(((pixels[0] - centre) * scale).min()), float(((pixels[1] - centre) * scale).max())
+
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        channels = self.field(batch, "image").shape[-1]
+        if not set(map(len, self.centre_and_scale())) <= {1, channels}:
+            raise MisfitError(f"{self.kind} needs one mean and std, or one for each of {channels} channels.")
+        flow.need_bytes(self, "Normalize only once.")
+
+    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
+        super().record(before, after, flow)
+        flow.pixels = self.scaled(BYTES)
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
-        if not self.fits(channels := images.shape[-1]):
-            raise ValueError(f"{self.kind} needs one mean and std, or one for each of {channels} channels.")
         centre, scale = self.centre_and_scale()
         return ((images.astype(jnp.float32) - centre) * scale).astype(self.dtype)
 
@@ -68,6 +78,11 @@ class as_tokens(Scaling):
 class grayscale(ImageStep):
     """Turns RGB to one channel. On uint8 it equals `tf.image.rgb_to_grayscale` bit for bit."""
 
+    keeps_range = True
+
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        _need_gray_or_rgb(self, self.field(batch, "image"))
+
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         return operations.to_gray(images)
 
@@ -78,10 +93,18 @@ class colorize(BatchStep):
     In `color + 1`, bit 0 turns red on, bit 1 green and bit 2 blue.
     """
 
+    keeps_range = True
+
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        if (channels := self.images(batch).shape[-1]) != 1:
+            raise MisfitError(f"colorize needs one channel, not {channels}. Put grayscale() first.")
+        if flow.pixels and flow.pixels[0] < 0:
+            flow.doubts.append(
+                f"colorize takes 0 for black, but after {flow.scaled_by} it is gray. Put it first."
+            )
+
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        images = self.field(batch, "image")
-        if images.shape[-1] != 1:
-            raise ValueError(f"colorize needs one channel, not {images.shape[-1]}. Put grayscale() first.")
+        images = batch["image"]
         color = rng.integers("color", 7)
         lit = ((color[:, None] + 1) >> jnp.arange(3)) & 1
         return {**batch, "image": images * lit[:, None, None].astype(images.dtype), "color": color}
@@ -99,11 +122,19 @@ class color_jitter(ImageStep):
     contrast: float = 0.0
     saturation: float = 0.0
     hue: float = 0.0
+    keeps_range = True
 
     def check(self) -> None:
         factors = self.brightness, self.contrast, self.saturation
         if not (all(0 <= each <= 1 for each in factors) and 0 <= self.hue <= 0.5):
             raise ValueError("brightness, contrast and saturation must be on 0 to 1, and hue on 0 to 0.5.")
+
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        images = self.images(batch)
+        if self.brightness or self.contrast or self.saturation or self.hue:
+            flow.need_bytes(self, "Put it before normalize.")
+        if self.contrast or self.saturation or self.hue:
+            _need_gray_or_rgb(self, images)
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         images = images.astype(jnp.float32)
@@ -122,12 +153,23 @@ class cutout(ImageStep):
     """Zeroes a box of `size` centred on a random pixel; it may hang over the edge."""
 
     size: Size
+    keeps_range = True
 
     def check(self) -> None:
         height_and_width(self.size)
 
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        self.images(batch)
+
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         return jnp.where(random_box(rng, images.shape, *height_and_width(self.size)), 0, images)
+
+
+def _need_gray_or_rgb(step: ImageStep, images: jax.Array) -> None:
+    if images.shape[-1] not in (1, 3):
+        raise MisfitError(
+            f"{step.kind} takes 1 or 3 channels, not {images.shape[-1]}. Drop the others first."
+        )
 
 
 def random_box(rng: Rng, shape: tuple[int, ...], height: Any, width: Any) -> jax.Array:

@@ -67,6 +67,9 @@ def _weights(axis: Axis, old_side: int, antialias: bool) -> jax.Array:
     reach = 2 * (jnp.maximum(side, length)[..., None] if antialias else side)
     tent = jnp.maximum(reach - jnp.abs(centres[:, :, None] - 2 * side * pixels[:, None]), 0)
     counted = _is_inside(axis)[:, :, None] & ((pixels >= 0) & (pixels < length))[:, None]
+    if 2 * side * old_side >= 2**31:  # those integers wrap round, and then a far pixel could seem near
+        roughly = (places + 0.5) * (length / side)
+        counted &= jnp.abs(roughly[:, :, None] - pixels[:, None]) < reach / (2 * side) + 2
     tent = jnp.where(counted, tent, 0).astype(jnp.float32)
     return tent / jnp.maximum(tent.sum(axis=2, keepdims=True), 1)
 

@@ -18,8 +18,8 @@ class Draws:
     """A batch's randomness: a pytree that is sharded, split and passed to `jit` as the batch is."""
 
     keys: Any  # uint32 (rows, 4): the example's key, then the whole batch's
-    # How many leading transforms were applied while decoding, and must not be applied again.
-    steps_done: int = dataclasses.field(metadata={"static": True})
+    # The leading steps that were applied while decoding, and must not be applied again.
+    steps_done: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     roles: tuple[tuple[str, Role], ...] = dataclasses.field(metadata={"static": True})  # the source's
 
 

@@ -41,6 +41,12 @@ class Axis(NamedTuple):
         first, stop = _within(self.first - start, 0, length), _within(self.stop - start, 0, length)
         return self._replace(length=length, offset=self.offset + self.sign * start, first=first, stop=stop)
 
+    def resized(self, start: PerImage, length: PerImage, new_length: PerImage) -> "Axis":
+        """For an axis that is at most flipped. Resizing the mirrored box, and then flipping, is the same."""
+        is_flipped = self.sign < 0
+        start = _library(is_flipped, start, length).where(is_flipped, self.length - start - length, start)
+        return Axis.stretched(start, length, new_length).flipped(is_flipped)
+
     def flipped(self, where: PerImage) -> "Axis":
         if where is False:
             return self
@@ -60,17 +66,18 @@ class Pass(NamedTuple):
     across: Axis
     resampling: Resampling = Resampling.NONE
     pad: int = 0  # the most by which its crops reach outside the resized box
+    is_cropped: bool = False
 
-    def table(self, count: int) -> np.ndarray:
-        """int32 (count, 2, fields of an Axis): each image's `down` and `across`."""
-        table = np.empty((count, 2 * len(Axis._fields)), np.int32)
+    def table(self, count: int, dtype: type = np.int32) -> np.ndarray:
+        """(count, 2, fields of an Axis): each image's `down` and `across`."""
+        table: np.ndarray = np.empty((count, 2 * len(Axis._fields)), dtype)
         for column, values in enumerate((*self.down, *self.across)):
             table[:, column] = values
         return table.reshape(count, 2, len(Axis._fields))
 
 
 class Warp(NamedTuple):
-    """It starts as the images' size. Only a resize that follows other moves takes a second pass."""
+    """It starts as the images' size. Only a resize that follows a crop or a resize takes a second pass."""
 
     height: PerImage  # after the passes
     width: PerImage
@@ -87,7 +94,7 @@ class Warp(NamedTuple):
         last, top = self.last_pass, _within(top, 0, self.height + 2 * pad - size[0])
         left = _within(left, 0, self.width + 2 * pad - size[1])
         down, across = last.down.cropped(top - pad, size[0]), last.across.cropped(left - pad, size[1])
-        return self._ending_with(last._replace(down=down, across=across, pad=last.pad + pad))
+        return self._ending_with(last._replace(down=down, across=across, pad=last.pad + pad, is_cropped=True))
 
     def flipped(self, *, down: PerImage = False, across: PerImage = False) -> "Warp":
         """Each argument says which images to reverse along that axis."""
@@ -102,6 +109,9 @@ class Warp(NamedTuple):
         top, left, height, width = box or (0, 0, self.height, self.width)
         top, left = _within(top, 0, self.height - 1), _within(left, 0, self.width - 1)
         height, width = _within(height, 1, self.height - top), _within(width, 1, self.width - left)
+        if self.passes and (last := self.last_pass).resampling is Resampling.NONE and not last.is_cropped:
+            down, across = last.down.resized(top, height, size[0]), last.across.resized(left, width, size[1])
+            return Warp(*size, (Pass(down, across, resampling),))
         new = Pass(Axis.stretched(top, height, size[0]), Axis.stretched(left, width, size[1]), resampling)
         return Warp(*size, (*self.passes, new))
 

@@ -45,7 +45,7 @@ class ImageFolder(Dataset):
     def _list(self, split: str) -> Input:
         folder = self._folders[split]
         classes = _class_folders(folder)
-        names = self._names(classes) if classes else []
+        names = self._names(folder, classes) if classes else []
         numbers = {name: number for number, name in enumerate(names)}
         real = frozenset(path.resolve() for path in classes.values())
         labelled = [
@@ -79,11 +79,11 @@ class ImageFolder(Dataset):
 
         return Input(digest_of(stamps_of(files), names), read)
 
-    def _names(self, classes: dict[str, Path]) -> list[str]:
+    def _names(self, folder: Path, classes: dict[str, Path]) -> list[str]:
         """Every split numbers its classes as the train split does."""
         train = self._folders.get("train")
-        names = self._class_names or list((train and _class_folders(train)) or classes)
-        if strangers := [str(path) for name, path in classes.items() if name not in names]:
+        names = self._class_names or list((train and train != folder and _class_folders(train)) or classes)
+        if strangers := [str(classes[name]) for name in sorted(classes.keys() - names)]:
             owner = "in class_names" if self._class_names else f"a class of {train}"
             raise DataError(
                 f"{', '.join(strangers)} is not {owner}. Remove the folder, or pass class_names=[...]."

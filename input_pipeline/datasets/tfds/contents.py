@@ -13,7 +13,7 @@ from input_pipeline.base.schema import Rows
 from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, checked_photos, refuse_bad_files
 from input_pipeline.datasets.tfds.prepared import Prepared
 from input_pipeline.datasets.tfds.records import features_of, image_field, read_chunks, tfds
-from input_pipeline.photos.decode import open_image
+from input_pipeline.photos.viewing import open_image
 from input_pipeline.stores.contents import Chunk, Contents, Piece
 
 _MOST_PIXELS_TO_UNPACK = 128 * 128  # larger colour images stay encoded, as photos do

@@ -31,10 +31,7 @@ class Fused(NamedTuple):
 def fuse(
     links: Sequence[Link], fields: Mapping[str, Field], batch_size: int, padded: bool, num_threads: int | None
 ) -> Fused | None:
-    """Takes one pass of a warp, then a scaling, then `mixup`, with steps that NumPy can run in between.
-
-    A chain that does not fit the untransformed `fields` is left to `jit`, which says why.
-    """
+    """Takes one pass of a warp, then a scaling, then `mixup`, with steps that NumPy can run in between."""
     geometric, links = split_geometric(links)
     loops = [link.step for link in links if not getattr(link.step, "takes_numpy", False)]
     if not loops:
@@ -42,7 +39,7 @@ def fuse(
     (scaling, *mixing), image = loops, fields.get("image")
     if not (image and image.dtype == np.uint8 and type(scaling) in (normalize, as_tokens)):
         return None
-    if not scaling.fits(image.shape[2]) or len(mixing) > 1:
+    if len(mixing) > 1:
         return None
     if mixing and (padded or not _can_mix(links, fields)):
         return None
@@ -61,7 +58,7 @@ def fuse(
 
 def _can_mix(links: Sequence[Link], fields: Mapping[str, Field]) -> bool:
     """The loop blends in place, at the end, so the labels must be `one_hot`'s own rows."""
-    are_numbers = "label" in fields and not fields["label"].shape
+    are_numbers = "label" in fields and fields["label"].shape in ((), (1,))
     kinds = [type(link.step) for link in links]
     return are_numbers and one_hot in kinds and kinds[-1] is mixup
 

@@ -1,14 +1,18 @@
 """A box that is cut out before decoding has the pixels that it has in the whole photo."""
 
+import re
+
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image
 
 import input_pipeline as ip
 from input_pipeline.photos.check import check_photo, indexed
 from input_pipeline.photos.decode import decode
+from input_pipeline.photos.jpeg_index import cut
 from input_pipeline.photos.photo import Kind, unstacked
-from tests.helpers import random_images
+from tests.helpers import python, random_images
 from tests.photos import encoded, scene
 
 NOISY = np.where(scene(171, 203) > 128, random_images(1, (171, 203, 3))[0], scene(171, 203, 1))
@@ -60,17 +64,50 @@ def test_a_sliver_at_the_right_edge_keeps_its_colours(width):
         np.testing.assert_array_equal(decode(photo, (20, left, 90, width)), decode(photo)[20:90, left:])
 
 
-def test_damaged_marks_raise_or_give_pixels():
-    photo = prepared()
-    generator, refused = np.random.RandomState(0), 0
-    for _ in range(200):
-        damaged = np.frombuffer(photo.data, np.uint8).copy()
-        damaged[generator.randint(len(damaged) - 1000, len(damaged), 20)] = generator.randint(256, size=20)
-        try:
-            assert decode(photo._replace(data=damaged.tobytes()), (40, 40, 170, 150)).shape == (130, 110, 3)
-        except ValueError:
-            refused += 1
-    assert refused
+@pytest.mark.parametrize("rows", [1, 3])
+def test_fill_bytes_before_restart_markers_change_nothing(rows):
+    header, start, scan = encoded(NOISY, restart_marker_rows=rows).partition(b"\xff\xda")
+    filled = header + start + re.sub(rb"\xff[\xd0-\xd7]", lambda marker: b"\xff" + marker[0], scan)
+    photo = indexed(check_photo(filled, use_exif=True))
+    assert photo.kind == Kind.INDEXED_JPEG  # as released stores have it, and their digests
+    assert_boxes_match(photo)
+
+
+@pytest.mark.parametrize("width", [161, 176, 177, 178, 193])
+def test_single_pixels_of_the_last_column_and_row(width):
+    whole = decode(photo := prepared(NOISY[:width, :width], subsampling="4:2:0"))
+    height = photo.height
+    for top, left in [
+        *((y, width - 1) for y in range(0, height, 7)),
+        (height - 1, 15),
+        (height - 1, width - 1),
+    ]:
+        np.testing.assert_array_equal(decode(photo, (top, left, top + 1, left + 1))[0, 0], whole[top, left])
+
+
+def test_a_damaged_index_never_leads_outside_its_blob(tmp_path, monkeypatch):
+    """Numba checks every index only in loops that are compiled afresh."""
+    program = """
+import numpy as np
+from tests.input_pipeline.photos.test_jpeg_index import decode, prepared
+photo, generator = prepared(), np.random.RandomState(0)
+for bit in [*range(8 * 28), *generator.randint(8 * (len(photo.data) - photo.index_at), size=2000)]:
+    (damaged := bytearray(photo.data))[photo.index_at + bit // 8] ^= 1 << bit % 8
+    assert decode(photo._replace(data=bytes(damaged)), (40, 40, 171, 203)).shape == (131, 163, 3)
+"""
+    for name, value in {"NUMBA_BOUNDSCHECK": 1, "NUMBA_OPT": 0, "NUMBA_CACHE_DIR": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    assert (result := python("-c", program)).returncode == 0, result.stderr[-2000:]
+
+
+def test_a_large_jpeg_with_no_index_is_cut_before_it_is_decoded(monkeypatch):
+    photo = check_photo(encoded(np.tile(NOISY, (7, 6, 1))), use_exif=True)
+    whole, sizes, plain = decode(photo), [], simplejpeg.decode_jpeg
+    monkeypatch.setattr(
+        simplejpeg, "decode_jpeg", lambda data, **k: sizes.append(len(data)) or plain(data, **k)
+    )
+    np.testing.assert_array_equal(decode(photo, (500, 600, 560, 700)), whole[500:560, 600:700])
+    assert len(sizes) == 1 and sizes[0] < len(photo.data) / 20
 
 
 def test_real_photos(real_data):
@@ -79,3 +116,8 @@ def test_real_photos(real_data):
     assert sum(photo.kind == Kind.INDEXED_JPEG for photo in photos) > 0.9 * len(photos)
     for photo in photos:
         assert_boxes_match(photo, 4)
+    for photo in (photo for photo in photos if photo.kind == Kind.INDEXED_JPEG and photo.orientation == 1):
+        data, index = photo.data[: photo.index_at], photo.data[photo.index_at :]
+        simplejpeg.decode_jpeg(
+            cut(data, index, (30, 30, 90, 90), photo[1:3])[0], strict=True
+        )  # needs no way out

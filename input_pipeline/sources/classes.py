@@ -1,0 +1,126 @@
+"""A source's classes as a whole: whether they fit a step, and whether two sources agree on them."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.parallel import ranges
+from input_pipeline.base.schema import Info
+from input_pipeline.sources.labels import NO_LABEL, as_numbers, has_words, in_class_order
+from input_pipeline.sources.source import Selection, Source
+
+_LABELS_PER_READ = 1 << 16
+
+_log = logging.getLogger(__name__)
+
+
+def class_numbers(source: Source) -> np.ndarray:
+    """Every example's, from a source that `has_classes`."""
+    return as_numbers(source.column("label"), source.info)
+
+
+def in_parts(source: Source) -> Iterator[np.ndarray]:
+    """The same, in bounded memory."""
+    for rows in ranges(len(source), source.rows_at_once(_LABELS_PER_READ)):
+        yield as_numbers(source.read(np.arange(rows.start, rows.stop), ["label"])["label"], source.info)
+
+
+class LabelCheck:
+    """Refuses class numbers of `source` that `step` has no place for."""
+
+    def __init__(self, source: Source, step: str, num_classes: int) -> None:
+        self._source, self._step, self._num_classes = source, step, num_classes
+        self._counts_from_0 = False
+
+    def __call__(self, numbers: np.ndarray) -> None:
+        least, most = int(numbers.min(initial=0)), int(numbers.max(initial=0))
+        if least < NO_LABEL:
+            raise self._error(least, f"Only {NO_LABEL} means no label: renumber it.")
+        if most >= self._num_classes:
+            raise self._error(most, f"Subtract 1 if they count from 1; else use one_hot({most + 1}) or more.")
+        if least == NO_LABEL and not self._counts_from_0:
+            self._check_minus_one()
+
+    def _check_minus_one(self) -> None:
+        """It means no label, unless the labels are just -1 and 1."""
+        has_one = False
+        for numbers in in_parts(self._source.unselected):
+            has_one |= bool((numbers == 1).any())
+            if (np.abs(numbers) != 1).any():
+                break
+        else:
+            if has_one:
+                raise self._error(-1, "Its labels are -1 and 1: make them 0 and 1, with (labels + 1) // 2.")
+        self._counts_from_0 = True
+
+    def _error(self, label: int, mend: str) -> ValueError:
+        return ValueError(
+            f"{self._step} takes labels from 0 to {self._num_classes - 1}, but {self._source.info.name} has "
+            f"the label {label}. {mend}"
+        )
+
+
+def with_shared_classes(sources: Mapping[str, Source], *, joining: bool) -> dict[str, Source]:
+    """The sources, such that a class has one number in all. Words are renumbered; numbers must agree.
+
+    Other names at one number may be another spelling, so unless `joining` they only get a warning.
+    """
+    infos = {key: source.info for key, source in sources.items()}
+    if all(map(has_words, infos.values())):
+        first, *others = (list(info.label_names["label"]) for info in infos.values())
+        names = first + in_class_order(set().union(*others) - set(first))
+        return {key: _named(source, names) for key, source in sources.items()}
+    for field in dict.fromkeys(field for info in infos.values() for field in info.label_names):
+        named = {
+            key: list(info.label_names[field]) for key, info in infos.items() if field in info.label_names
+        }
+        longest = max(named, key=lambda key: len(named[key]))
+        for key, own in named.items():
+            _compare(field, (longest, named[longest]), (key, own), joining)
+    return dict(sources)
+
+
+def _compare(field: str, first: tuple[str, list[str]], second: tuple[str, list[str]], joining: bool) -> None:
+    pairs = enumerate(zip(first[1], second[1], strict=False))
+    if not (differing := [(number, ours, theirs) for number, (ours, theirs) in pairs if ours != theirs]):
+        return
+    number, ours, theirs = differing[0]
+    fault = (
+        f"The classes differ: {field} {number} is {ours!r} in {first[0]} and {theirs!r} in {second[0]}. "
+        "Make each split with the same class_names."
+    )
+    if joining or {each[2] for each in differing} & set(first[1]):
+        raise DataError(fault)
+    _log.warning("%s", fault)
+
+
+def widest(infos: Sequence[Info]) -> Info:
+    """The first, with the classes of all. Their names must agree."""
+    by_length = sorted(
+        (each for info in infos[::-1] for each in info.label_names.items()), key=lambda x: len(x[1])
+    )
+    names, count = dict(by_length), max(info.num_classes or 0 for info in infos)
+    if "label" in names and count > len(names["label"]):
+        names["label"] = [*names["label"], *map(str, range(len(names["label"]), count))]
+    return dataclasses.replace(infos[0], label_names=names, num_classes=count or None)
+
+
+def _named(source: Source, names: list[str]) -> Source:
+    return source if list(source.info.label_names["label"]) == names else _Renamed(source, names)
+
+
+class _Renamed(Selection):
+    """All of a source whose labels are words, which batches number by other names."""
+
+    def __init__(self, parent: Source, names: list[str]) -> None:
+        super().__init__(parent, range(len(parent)))
+        label_names = {**parent.info.label_names, "label": names}
+        self.info = dataclasses.replace(parent.info, num_classes=len(names), label_names=label_names)
+
+    _select = Source._select  # noqa: SLF001 (a selection of the parent would lose the names)
+
+    def _digest(self) -> str:
+        return self._parent.digest

@@ -1,0 +1,59 @@
+"""The forms that an example's image takes in a user's object: an array, a Pillow image or a file's bytes."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.memory import room_to_decode
+from input_pipeline.photos.check import unchecked_photo
+from input_pipeline.photos.decode import bytes_to_decode, decode
+from input_pipeline.photos.photo import Kind, Photo
+from input_pipeline.photos.viewing import has_no_colour
+from input_pipeline.sources.fields import as_pixels, standard_images
+
+_FILES = (bytes, bytearray, memoryview)
+
+
+def shape_of(image: Any, index: int) -> tuple[int, ...]:
+    """What `pixels_of` would give, without decoding."""
+    if isinstance(image, _FILES):
+        return (*photo_of(image, index)[1:3], 3)
+    if isinstance(image, Image.Image):
+        return image.height, image.width, 1 if has_no_colour(image) else 3
+    return pixels_of(image, index).shape
+
+
+def bytes_held(image: Any, index: int) -> int:
+    """What it takes from being read until it is cropped."""
+    return len(image) if isinstance(image, _FILES) else int(np.prod(shape_of(image, index)))
+
+
+def pixels_of(image: Any, index: int) -> np.ndarray:
+    """uint8 (H, W, C), which shares no memory that the object could use again."""
+    if isinstance(image, _FILES):
+        with room_to_decode(bytes_to_decode(photo := photo_of(image, index))):
+            return decode(photo)
+    try:
+        pixels = as_pixels(image) if isinstance(image, Image.Image) else np.asarray(image).copy()
+    except OSError as error:  # Pillow reads a file only now
+        raise _undecodable(index, error) from None
+    return standard_images(pixels[None])[0]
+
+
+def photo_of(image: Any, index: int) -> Photo:
+    """A file stays encoded, so that only its crop need be decoded."""
+    path = f"example {index}".encode()
+    if isinstance(image, _FILES):
+        try:
+            return unchecked_photo(bytes(image))._replace(path=path)
+        except ValueError as error:
+            raise _undecodable(index, error) from None
+    pixels = pixels_of(image, index)
+    rgb = np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2))
+    return Photo(rgb, rgb.shape[0], rgb.shape[1], 1, Kind.PIXELS, path=path)
+
+
+def _undecodable(index: int, error: Exception) -> DataError:
+    return DataError(f"Cannot decode example {index}: {error}. Mend or remove it.")
