@@ -14,7 +14,7 @@ from input_pipeline import DataError
 from train import shipped
 from train.errors import RunError
 from train.records import saved_config
-from train.settings import flatten
+from train.settings.fields import flatten
 
 _OUR_LOGGERS = ("train", "input_pipeline")
 
@@ -25,6 +25,12 @@ flags.declare_key_flag("config")
 
 def config() -> ConfigDict:
     return _CONFIG.value
+
+
+def flagged_fields() -> list[str]:
+    """The config's fields that the command line set."""
+    names = (name for name in flags.FLAGS if name.startswith("config."))
+    return [name.removeprefix("config.").partition("[")[0] for name in names if flags.FLAGS[name].present]
 
 
 def parse(argv: list[str]) -> list[str]:

@@ -1,8 +1,12 @@
-"""The train loop's exception."""
+"""The train loop's exceptions."""
 
 
 class RunError(Exception):
     """A run cannot go on, for a reason that the user can mend."""
+
+
+class DamagedError(RunError):
+    """A file of a workdir is not as it was written."""
 
 
 def is_out_of_memory(error: Exception) -> bool:

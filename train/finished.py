@@ -13,13 +13,14 @@ from ml_collections import ConfigDict
 
 from input_pipeline import support
 from input_pipeline.support import contact_sheet, whole_number
-from train import settings
 from train.errors import RunError
 from train.learning.learner import Learner, State
 from train.machines import hosts
 from train.records import checkpoints, workdir
 from train.records.saved_config import get_config
 from train.run import open_task
+from train.settings import resuming
+from train.settings.fields import as_json
 from train.tasks.base import Task
 from train.tasks.catalogue import task_class
 
@@ -42,8 +43,8 @@ def open_run(folder: str | Path, config: ConfigDict | None = None) -> Finished:
     """`config` may differ from the run's own only as it may on resuming."""
     folder = support.local_path(folder)
     saved = get_config(support.shown(folder))
-    config = settings.as_started(config or saved, saved)
-    settings.check_resumable(settings.as_json(saved), config, task_class(config))
+    config = resuming.as_started(config or saved, saved)
+    resuming.check_resumable(as_json(saved), config, task_class(config))
     task = open_task(config)
     learner, restored = Learner(task, config), None
     if checkpoints.exist_in(folder):
@@ -61,11 +62,8 @@ def open_run(folder: str | Path, config: ConfigDict | None = None) -> Finished:
 def evaluate(folder: str | Path, config: ConfigDict | None = None) -> dict[str, Any]:
     """Scores every held-out split, into eval.json and on standard output."""
     task, learner, state = open_run(folder, config)
-    results = {
-        **task.identity(),
-        "step": int(state.step),
-        "eval": learner.evaluate(state, task.data.eval_splits),
-    }
+    scores = learner.evaluate(state, task.data.eval_splits)
+    results = workdir.as_valid_json({**task.identity(), "step": int(state.step), "eval": scores})
     workdir.write_json(support.local_path(folder) / "eval.json", results)
     if hosts.is_first():
         print(json.dumps(results, indent=2))

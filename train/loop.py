@@ -48,9 +48,9 @@ class Loop:
             self._clock = Clock(**progress["clock"])
         else:
             state = self._learner.with_starting_weights(self._learner.initial_state())
-            self._clock = Clock()
+            self._clock, progress = Clock(), {}
         self._stepper = Stepper(self._learner, state, self._batches, self._clock, self._check_finite)
-        self._reports = Reports(folder, self.step)
+        self._reports = Reports(folder, self.step, progress.get("metrics"))
         self._scalars: dict[str, float] = {}
 
     @property
@@ -93,7 +93,8 @@ class Loop:
         model, scores = self._learner.model(self._state), self._learner.evaluate(self._state, splits)
         for split in splits:
             _log.info("%s at step %d: %s", split, self.step, _format(_numbers(scores[split])))
-        for name, picture in self._task.pictures(model, splits[-1], scores[splits[-1]]).items():
+        drawn = splits[-1] if splits else "train"
+        for name, picture in self._task.pictures(model, drawn, scores.get(drawn, {})).items():
             self._reports.picture(self.step, name, picture)
         return scores
 
@@ -101,9 +102,8 @@ class Loop:
         if self._config.profile_step:
             with contextlib.suppress(RuntimeError):  # raised unless the run ended mid-trace
                 profiler.stop()
-        self._batches.close()
-        self._checkpoints.close()
-        self._reports.close()
+        with contextlib.closing(self._reports), contextlib.closing(self._checkpoints):
+            self._batches.close()
 
     def _periodic_actions(self) -> list[Any]:
         config = self._config
@@ -148,6 +148,8 @@ class Loop:
 
     def _describe(self) -> None:
         cluster.log_topology()
+        if not self._task.data.eval_splits:
+            _log.warning("Warning: there is no held-out split, so this run will have no scores.")
         params = nnx.to_pure_dict(self._state.params)
         workdir.write(
             self._folder / "parameters.txt",
@@ -184,8 +186,8 @@ class Loop:
 
     def _save(self) -> None:
         self._write_scalars()  # first, so that no checkpoint is ahead of metrics.jsonl
-        self._reports.flush()
-        progress = {"input": self._batches.get_state(), "clock": dataclasses.asdict(self._clock)}
+        clock, checksum = dataclasses.asdict(self._clock), self._reports.flush()
+        progress = {"input": self._batches.get_state(), "clock": clock, "metrics": checksum}
         self._checkpoints.save(self.step, self._state, progress)
 
     def _write_scalars(self) -> None:

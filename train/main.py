@@ -46,7 +46,7 @@ def _dispatch() -> None:
 
     config = command_line.config()
     if _MODE.value == "train":
-        run.train_and_evaluate(config, _WORKDIR.value)
+        run.train_and_evaluate(config, _WORKDIR.value, flagged=command_line.flagged_fields())
         return
     if not _WORKDIR.value:
         raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")

@@ -46,7 +46,9 @@ def predict(folder: str | Path, config: ConfigDict | None = None, *, inputs: Pat
                 "class": names[label],
                 "probability": round(float(row[label]), 6),
             }
-    lines = "".join(json.dumps({"path": path, **answers[path]}) + "\n" for path in paths)
+    lines = "".join(
+        json.dumps(workdir.as_valid_json({"path": path, **answers[path]})) + "\n" for path in paths
+    )
     target = support.local_path(folder) / "predictions.jsonl"
     workdir.write(target, lines)
     if hosts.is_first():

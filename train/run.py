@@ -2,41 +2,51 @@
 
 import contextlib
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from input_pipeline import support
-from train import settings
 from train.loop import Loop
 from train.machines import hosts
-from train.records import workdir
+from train.records import checkpoints, workdir
+from train.settings import effects, ranges, resuming
+from train.settings.fields import as_json
 from train.tasks.base import Task
 from train.tasks.catalogue import create_task, task_class
 
 _log = logging.getLogger(__name__)
 
 
-def train_and_evaluate(config: ConfigDict, folder: str | Path | None = None) -> dict[str, Any]:
-    """Trains in `folder`, resuming what is there, and returns what results.json holds."""
+def train_and_evaluate(
+    config: ConfigDict, folder: str | Path | None = None, *, flagged: Collection[str] = ()
+) -> dict[str, Any]:
+    """Trains in `folder`, resuming what is there, and returns what results.json holds.
+
+    `flagged` names the fields that a command line set.
+    """
     with hosts.together():
-        shared = settings.shared_by_hosts(config, task_class(config))
+        shared = resuming.shared_by_hosts(config, task_class(config))
     hosts.agree(shared)
-    settings.check(config)
+    ranges.check(config)
     saved = hosts.from_first(lambda: workdir.read_config(support.local_path(folder)) if folder else None)
-    config = settings.as_started(config, saved)
-    if folder and saved and (results := hosts.from_first(lambda: _finished(folder, saved, config))):
+    config = resuming.as_started(config, saved)
+    results = hosts.from_first(lambda: _finished(folder, saved, config)) if folder and saved else None
+    if folder and results and not checkpoints.is_damaged(support.local_path(folder), config.num_steps):
+        _log.info("This run has already finished. See %s/%s", folder, workdir.RESULTS)
         return results
     task = open_task(config)
+    effects.check(task, flagged, resuming=bool(saved))
     path = support.local_path(
         folder or hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
     )
     _log.info("Workdir: %s", support.shown(path))
     with workdir.claim(path), contextlib.closing(Loop(task, config, path)) as loop:
-        workdir.write_config(path, settings.as_json(config))
-        results = {**task.identity(), **loop.train()}
-        workdir.write_json(path / workdir.RESULTS, results)
+        workdir.write_config(path, as_json(config))
+        results = workdir.as_valid_json({**task.identity(), **loop.train()})
+        workdir.write_results(path, results)
     _log.info("Results: %s", support.shown(path / workdir.RESULTS))
     hosts.gather()
     return results
@@ -53,9 +63,10 @@ def open_task(config: ConfigDict) -> Task:
 
 def _finished(folder: str | Path, saved: dict[str, Any], config: ConfigDict) -> dict[str, Any] | None:
     """The results, if the run in `folder` has nothing left to do. Refuses another experiment's."""
-    settings.check_resumable(saved, config, task_class(config))
-    results = workdir.read_json(file := support.local_path(folder) / workdir.RESULTS)
-    if results and results["step"] == config.num_steps and saved["dataset"] == config.dataset:
-        _log.info("This run has already finished. See %s", support.shown(file))
-        return results
-    return None
+    resuming.check_resumable(saved, config, task_class(config))
+    results = workdir.read_results(support.local_path(folder))
+    return (
+        results
+        if results and (results.get("step"), saved["dataset"]) == (config.num_steps, config.dataset)
+        else None
+    )

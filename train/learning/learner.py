@@ -38,7 +38,7 @@ class Learner:
     def __init__(self, task: Task, config: ConfigDict) -> None:
         self._task, self._seed, self._ema_decay = task, config.seed, config.get("ema_decay", 0)
         self._optimizer = create_optimizer(config.optimizer, config.num_steps)
-        outline = nnx.eval_shape(lambda: task.create_model(nnx.Rngs(0)))
+        outline = task.outline
         if config.mixed_precision:
             models.use_bfloat16(outline)
         self._graph, replicated = nnx.graphdef(outline), mesh.replicated()

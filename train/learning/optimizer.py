@@ -5,15 +5,12 @@ from typing import Any
 
 import jax
 import optax
+from flax import nnx
 from ml_collections import ConfigDict
-
-from input_pipeline.support import unknown_name
 
 
 def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
     """AdamW, Muon or Nesterov SGD, with a linear warm-up and then a cosine decay or tenfold drops."""
-    if not (config.learning_rate > 0 and 0 <= config.warmup <= 1):
-        raise ValueError("optimizer.learning_rate must be above 0, and optimizer.warmup a share from 0 to 1.")
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
     if config.drops:
         falls = {round(share * num_steps) - warmup: 0.1 for share in config.drops}
@@ -30,8 +27,6 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
         "muon": optax.chain(_muon(config.momentum), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
     }
-    if config.name not in updates:
-        raise unknown_name("optimizer", config.name, updates)
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         updates[config.name],
@@ -57,5 +52,18 @@ def _muon(momentum: float) -> optax.GradientTransformation:
 
 
 def _named(name: str) -> Callable[[Any], Any]:
-    """A mask for the parameters with `name` in their path."""
-    return lambda params: jax.tree.map_with_path(lambda path, _: name in jax.tree_util.keystr(path), params)
+    """A mask for the parameters that `name` selects."""
+    return lambda params: jax.tree.map_with_path(lambda path, _: selects(name, _parts(path)), params)
+
+
+def selects(name: str, path: tuple[str, ...]) -> bool:
+    """Whether `name`, such as "head" or "blocks/0", is whole parts of a parameter's path."""
+    return f"/{name}/" in f"/{'/'.join(path)}/"
+
+
+def parameter_paths(model: nnx.Module) -> list[tuple[str, ...]]:
+    return [_parts(path) for path, _ in jax.tree.leaves_with_path(nnx.state(model, nnx.Param))]
+
+
+def _parts(path: Any) -> tuple[str, ...]:
+    return tuple(str(entry.key) for entry in path if isinstance(entry, jax.tree_util.DictKey))

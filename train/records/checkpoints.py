@@ -2,20 +2,33 @@
 
 import contextlib
 import glob
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from input_pipeline import support
-from train.errors import RunError
+from train.errors import DamagedError, RunError
 from train.learning.learner import State
+from train.machines import hosts, mesh
+from train.records import checksums
 from train.records.workdir import CHECKPOINTS
 
 FORMAT_VERSION = 1
 _KEPT = 3
+_WITHOUT_CHECKSUMS = {"version", "input", "clock"}  # all that a record of release 0.1 holds
+# Errors that say nothing of the checkpoint itself, by their type or by their status.
+_NOT_DAMAGE = (
+    *("PermissionError", "TimeoutError", "ConnectionError", "HttpError", "MemoryError", "Forbidden:"),
+    *("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"),
+)
+
+_log = logging.getLogger(__name__)
 
 # Or etils would reach buckets through TensorFlow. It decides once, at its first path of any kind.
 os.environ.setdefault("EPATH_USE_TF", "0")
@@ -27,15 +40,21 @@ class Checkpoints:
     def __init__(self, workdir: Path, *, read_only: bool = False) -> None:
         writing = {} if read_only else {"max_to_keep": _KEPT, "cleanup_tmp_directories": True}
         options = ocp.CheckpointManagerOptions(read_only=read_only, create=not read_only, **writing)
-        location = _location(workdir)
+        self._folder, self._read_only, location = workdir / CHECKPOINTS, read_only, _location(workdir)
+        exist_in(workdir)  # raises if a bucket refuses, which Orbax could take for an empty folder
         # Orbax gathers an OCDBT's parts with a glob of the unescaped path, and in runs/a[1] finds none.
         arrays = ocp.StandardCheckpointHandler(use_ocdbt=glob.escape(location) == location)
         handlers = {"state": arrays, "progress": ocp.JsonCheckpointHandler()}
         self._manager = ocp.CheckpointManager(location, options=options, item_handlers=handlers)
 
     def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
-        record = ocp.args.JsonSave({"version": FORMAT_VERSION, **progress})
-        items = ocp.args.Composite(state=ocp.args.StandardSave(_parts(state)), progress=record)
+        record = {
+            "version": FORMAT_VERSION,
+            **progress,
+            "arrays": checksums.of_arrays(_arrays(_parts(state))),
+        }
+        signed = ocp.args.JsonSave({**record, "checksum": checksums.of_record(record)})
+        items = ocp.args.Composite(state=ocp.args.StandardSave(_parts(state)), progress=signed)
         with self._saving():
             self._manager.save(step, args=items, force=True)
 
@@ -44,26 +63,72 @@ class Checkpoints:
         return self._manager.latest_step()
 
     def restore(self, like: State) -> tuple[State, dict[str, Any]] | None:
-        """The latest checkpoint, laid out as `like` is."""
-        step = self.latest_step
-        if step is None:
-            return None
-        progress = self._read(step, "progress", ocp.args.JsonRestore())
-        if progress["version"] != FORMAT_VERSION:
+        """The latest whole checkpoint, laid out as `like` is. Later ones make way for the steps to come."""
+        faults: dict[int, str] = {}
+        for step in sorted(self._manager.all_steps(), reverse=True):
+            try:
+                parts, progress = self.read(step, _parts(like))
+            except DamagedError as error:
+                faults[step] = str(error)
+                continue
+            for damaged, fault in faults.items():
+                _log.warning("Warning: %s The one at step %d is used.", fault, step)
+                if not self._read_only:
+                    self._manager.delete(damaged)
+            return State(**parts), progress
+        if faults:
             raise RunError(
-                f"The checkpoint has format version {progress['version']}, but this release reads version "
-                f"{FORMAT_VERSION}. Upgrade flax-input-pipeline."
+                f"{faults[max(faults)]} There is no whole one before it. If the model has changed, "
+                f"restore it; to start again, delete {support.shown(self._folder)}."
             )
-        return State(**self._read(step, "state", ocp.args.StandardRestore(_parts(like)))), progress
+        return None
 
-    def _read(self, step: int, item: str, request: Any) -> Any:
-        try:
-            return self._manager.restore(step, args=ocp.args.Composite(**{item: request}))[item]
-        except Exception as error:  # TensorStore raises bare Exceptions
+    def read(self, step: int, like: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Raises DamagedError in every process if it is damaged for any."""
+        where, found, fault = support.shown(self._folder / str(step)), None, ""
+        with hosts.together():
+            try:
+                found = self._read_and_compare(step, like)
+            except RunError:
+                raise
+            except Exception as error:  # TensorStore raises bare Exceptions
+                fault = f"{type(error).__name__}: {error}"
+                support.names_in(self._folder / str(step))  # raises if it is the bucket that fails
+                if any(sign in fault for sign in _NOT_DAMAGE):
+                    raise RunError(f"Cannot read the checkpoint {where}: {fault[:300]}") from error
+        if (fault := max(hosts.gather(fault))) or found is None:
+            raise DamagedError(f"The checkpoint {where} is damaged ({' '.join(fault.split())[:200]}).")
+        return found
+
+    def _read_and_compare(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
+        progress = self._item(step, "progress", ocp.args.JsonRestore())
+        checksum, version = progress.pop("checksum", None), progress["version"]
+        is_unsigned = checksum is None and (
+            progress.keys() == _WITHOUT_CHECKSUMS or version != FORMAT_VERSION
+        )
+        if not is_unsigned and checksum != checksums.of_record(progress):
+            raise ValueError("progress/metadata does not match its checksum")
+        if version != FORMAT_VERSION:
             raise RunError(
-                f"Cannot read the checkpoint {self._manager.directory / str(step)}: {str(error)[:200]}. "
-                "If it is damaged, delete that folder to resume from the one before."
-            ) from error
+                f"{support.shown(self._folder / str(step))}/progress/metadata has format version "
+                f"{version}, but this release reads version {FORMAT_VERSION}. Upgrade flax-input-pipeline."
+            )
+        parts = self._item(step, "state", ocp.args.StandardRestore(like or self._layout(step)))
+        if is_unsigned and any(np.isnan(array).any() for array in _arrays(parts)):
+            raise ValueError("state/ holds NaN")
+        if not is_unsigned and progress["arrays"] != checksums.of_arrays(_arrays(parts)):
+            raise ValueError("state/ does not match its checksum")
+        return parts, progress
+
+    def _item(self, step: int, item: str, request: Any) -> Any:
+        return self._manager.restore(step, args=ocp.args.Composite(**{item: request}))[item]
+
+    def _layout(self, step: int) -> Any:
+        """As it was saved, for when there is no model to say."""
+        tree, sharding = self._manager.item_metadata(step)["state"].tree, mesh.replicated()
+        return jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), tree
+        )
 
     def wait(self) -> None:
         with self._saving():
@@ -89,6 +154,18 @@ def exist_in(workdir: Path) -> bool:
     return bool(support.names_in(workdir / CHECKPOINTS))
 
 
+def is_damaged(workdir: Path, step: int) -> bool:
+    """Whether that step has a checkpoint, and it is not whole."""
+    if str(step) not in support.names_in(workdir / CHECKPOINTS):
+        return False
+    with (
+        contextlib.closing(Checkpoints(workdir, read_only=True)) as checkpoints,
+        contextlib.suppress(DamagedError),
+    ):
+        return not checkpoints.read(step)
+    return True
+
+
 def _location(workdir: Path) -> str:
     """Every host writes to a bucket itself: arrays through TensorStore, and the rest through etils."""
     if support.address_of(workdir):
@@ -101,3 +178,11 @@ def _location(workdir: Path) -> str:
 
 def _parts(state: State) -> dict[str, Any]:
     return {name: part for name, part in state._asdict().items() if part is not None}
+
+
+def _arrays(tree: Any) -> list[np.ndarray]:
+    leaves = jax.tree.leaves(tree)
+    plain = (
+        jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in leaves
+    )
+    return list(map(np.asarray, mesh.to_host(list(plain))))

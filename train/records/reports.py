@@ -1,6 +1,9 @@
 """Where a run's numbers and pictures go: TensorBoard, metrics.jsonl and PNG files."""
 
+import contextlib
 import json
+import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,17 +13,22 @@ from PIL import Image
 
 from input_pipeline import support
 from train.machines import hosts
-from train.records import workdir
+from train.records import checksums, workdir
 from train.records.events import EventWriter
+
+_log = logging.getLogger(__name__)
 
 
 class Reports:
-    """It goes on from `step`. On every process but the first, it writes nothing."""
+    """It goes on from `step`. On every process but the first, it writes nothing.
 
-    def __init__(self, folder: Path, step: int) -> None:
+    `checksum` is what `flush` gave at that step.
+    """
+
+    def __init__(self, folder: Path, step: int, checksum: list[int] | None = None) -> None:
         self._folder, self._tensorboard = folder, None
         if hosts.is_first():
-            workdir.forget_metrics_after(folder, step)
+            _forget_after(folder / workdir.METRICS, step, checksum)
             # What a stand-in holds already may be of a run that has since been deleted from the bucket.
             self._published = self._growing_files()
             self._tensorboard = EventWriter(folder)
@@ -29,7 +37,7 @@ class Reports:
         if self._tensorboard:
             self._tensorboard.write_scalars(step, values)
             with (self._folder / workdir.METRICS).open("a") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
+                file.write(json.dumps(workdir.as_valid_json({"step": step, **values})) + "\n")
 
     def picture(self, step: int, name: str, picture: Image.Image) -> Path:
         """TensorBoard keeps every step's; the PNG file is the latest."""
@@ -39,13 +47,18 @@ class Reports:
             workdir.write_picture(path, picture)
         return path
 
-    def flush(self) -> None:
-        """A bucket cannot be appended to, so the files that grow are copied there from time to time."""
-        if self._tensorboard and support.address_of(self._folder):
+    def flush(self) -> list[int] | None:
+        """Makes the metrics so far last, and returns their checksum."""
+        if not self._tensorboard:
+            return None
+        with (self._folder / workdir.METRICS).open("a+b") as log:
+            os.fsync(log.fileno())
+        if support.address_of(self._folder):  # a bucket cannot be appended to, so what has grown is copied
             for file, size in self._growing_files().items():
                 if self._published.get(file) != size:
                     support.publish_file(file)
                     self._published[file] = size
+        return checksums.of_file((self._folder / workdir.METRICS).read_bytes())
 
     def _growing_files(self) -> dict[Path, int]:
         patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
@@ -55,3 +68,16 @@ class Reports:
         self.flush()
         if self._tensorboard:
             self._tensorboard.close()
+
+
+def _forget_after(path: Path, step: int, checksum: list[int] | None) -> None:
+    """Drops the lines that a killed run wrote past its checkpoint, and those that cannot be read."""
+    content, kept = workdir.read(path), []
+    for line in (content or b"").replace(b"\0", b"\n").splitlines():  # a power cut leaves blocks of zeros
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            if (values := json.loads(line))["step"] <= step:
+                kept.append(json.dumps(workdir.as_valid_json(values)).encode() + b"\n")
+    if checksum and checksum != checksums.of_file(b"".join(kept)):
+        _log.warning("Warning: lines of %s up to step %d are lost or changed.", support.shown(path), step)
+    if content is not None:
+        workdir.write(path, b"".join(kept))

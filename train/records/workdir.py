@@ -7,6 +7,8 @@ import contextlib
 import io
 import itertools
 import json
+import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,14 +18,17 @@ import filelock
 from PIL import Image
 
 from input_pipeline import support
-from train.errors import RunError
+from train.errors import DamagedError, RunError
 from train.machines import hosts
+from train.records import checksums
 
 CONFIG, METRICS, RESULTS = "config.json", "metrics.jsonl", "results.json"
 CHECKPOINTS = "checkpoints"
 FORMAT_VERSION = 1
 
 _FORMAT = "format.json"
+
+_log = logging.getLogger(__name__)
 
 
 def create_new(name: str) -> Path:
@@ -60,46 +65,91 @@ def read_config(path: Path) -> dict[str, Any] | None:
     """That of the run in the workdir, if there is one."""
     if (version := (read_json(path / _FORMAT) or {}).get("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise RunError(
-            f"The workdir has format version {version}, but this release reads version {FORMAT_VERSION}. "
-            "Upgrade flax-input-pipeline."
+            f"{support.shown(path / _FORMAT)} has format version {version}, but this release reads version "
+            f"{FORMAT_VERSION}. Upgrade flax-input-pipeline."
         )
-    config = read_json(path / CONFIG)
-    if config is not None and not all(name in config for name in ("task", "batch_size", "num_steps")):
+    if (config := read_json(path / CONFIG)) is None:
+        return None
+    if _has_flipped_bits(path, CONFIG):
+        raise RunError(
+            f"{support.shown(path / CONFIG)} does not match its checksum in {_FORMAT}. Restore it, or "
+            f"delete it and give the run's --config. If you edited it yourself, delete {_FORMAT}."
+        )
+    if not all(name in config for name in ("task", "batch_size", "num_steps")):
         raise RunError(f"{support.shown(path / CONFIG)} is not a run's config. Choose another --workdir.")
     return config
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
-    write_json(path / _FORMAT, {"version": FORMAT_VERSION})
-    write_json(path / CONFIG, config)
+    _write_with_checksum(path, CONFIG, config)
+
+
+def read_results(path: Path) -> dict[str, Any] | None:
+    """None also where they are damaged: they can be worked out again."""
+    with contextlib.suppress(DamagedError):
+        if (results := read_json(path / RESULTS)) is None or not _has_flipped_bits(path, RESULTS):
+            return results
+    _log.warning("Warning: %s is damaged, and will be written again.", support.shown(path / RESULTS))
+    return None
+
+
+def write_results(path: Path, results: Mapping[str, Any]) -> None:
+    _write_with_checksum(path, RESULTS, results)
+
+
+def _checksums(path: Path) -> dict[str, Any]:
+    known = (read_json(path / _FORMAT) or {}).get("checksums")
+    return known if isinstance(known, dict) else {}
+
+
+def _has_flipped_bits(path: Path, name: str) -> bool:
+    """Valid JSON of another length is a person's edit, not the disk's."""
+    found, written = checksums.of_file((path / name).read_bytes()), _checksums(path).get(name, [])
+    return found not in written and found[0] in (length for length, *_ in written)
+
+
+def _write_with_checksum(path: Path, name: str, value: Mapping[str, Any]) -> None:
+    """The checksum goes first, beside the one before, so that a kill between the two does no harm."""
+    if hosts.is_first():
+        known, content = _checksums(path), _as_text(value).encode()
+        both = [*known.get(name, [])[-1:], checksums.of_file(content)]
+        write(
+            path / _FORMAT, json.dumps({"version": FORMAT_VERSION, "checksums": known | {name: both}}) + "\n"
+        )
+        write(path / name, content)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    _refresh(path)
-    try:
-        return json.loads(path.read_text())
-    except FileNotFoundError:
+    if (content := read(path)) is None:
         return None
+    try:
+        if not isinstance(value := json.loads(content), dict):
+            raise ValueError("it holds no JSON object")
     except ValueError as error:
-        raise RunError(f"{path} is damaged ({error}). Restore or delete it.") from None
+        raise DamagedError(f"{support.shown(path)} is damaged ({error}). Restore or delete it.") from None
+    return value
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
-    write(path, json.dumps(value, indent=2) + "\n")
+    write(path, _as_text(value))
+
+
+def _as_text(value: Mapping[str, Any]) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
+def as_valid_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: as_valid_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_valid_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_picture(path: Path, picture: Image.Image) -> None:
     picture.save(file := io.BytesIO(), "PNG")
     write(path, file.getvalue())
-
-
-def forget_metrics_after(workdir: Path, step: int) -> None:
-    """Drops the lines that a killed run wrote past its last checkpoint."""
-    path = workdir / METRICS
-    _refresh(path)
-    if path.exists():
-        whole = [line for line in path.read_text().splitlines(keepends=True) if line.endswith("}\n")]
-        write(path, "".join(line for line in whole if json.loads(line)["step"] <= step))
 
 
 def write(path: Path, content: str | bytes) -> None:
@@ -108,6 +158,11 @@ def write(path: Path, content: str | bytes) -> None:
         support.write_file(path, content.encode() if isinstance(content, str) else content)
 
 
-def _refresh(path: Path) -> None:
+def read(path: Path) -> bytes | None:
+    """None only if there is no such file."""
     if support.address_of(path) and not support.fetch_file(path):
         path.unlink(missing_ok=True)
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None

@@ -80,9 +80,18 @@ class Task(abc.ABC):
         """A function from a batch to each row's class probabilities."""
         raise RunError(f"--mode=predict needs a classifier, but this is a {self.config.task} run.")
 
+    def unused_fields(self) -> dict[str, str]:
+        """The config's fields, or groups, that have no effect on this run, each with the reason."""
+        return {}
+
     def identity(self) -> dict[str, Any]:
         """What results are results of."""
         return {"dataset": self.data.info.name, "generated": self.data.info.generated}
+
+    @functools.cached_property
+    def outline(self) -> Any:
+        """The model, with shapes in place of its arrays."""
+        return nnx.eval_shape(lambda: self.create_model(nnx.Rngs(0)))
 
     @functools.cached_property
     def image_shape(self) -> tuple[int, ...]:

@@ -8,18 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from ml_collections import ConfigDict
 from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import NAMES, contact_sheet
 from train.machines import mesh
-from train.tasks.architectures import classifier
+from train.tasks.architectures import CLASSIFIERS, classifier
 from train.tasks.base import Batch, Scores, Task
+from train.tasks.targets import require_classes
 
 
 class Classification(Task):
     label_key = "label"
+    _takes_photo_crops = False
     free_fields: tuple[str, ...] = ("photos.check_input",)
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        require_classes(self.data, rows_too=True)
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         config, augment = self.config, None
@@ -27,7 +34,8 @@ class Classification(Task):
             name: config.splits[name] for name in ("train", "validation", "test") if config.splits[name]
         }
         sources = self.sources(splits if config.dataset in NAMES else None)  # a folder has its own splits
-        if config.image_size is None and not sources.are_photos:
+        self._takes_photo_crops = config.image_size is not None or sources.are_photos
+        if not self._takes_photo_crops:
             steps: list[ip.Transform] = [ip.random_crop(sources.image_shape[:2], pad=config.augment.shift)]
             steps += [ip.random_flip()] if config.augment.flip else []
             augment = ip.chain(*steps, *([ip.cutout(config.augment.cutout)] if config.augment.cutout else []))
@@ -36,6 +44,25 @@ class Classification(Task):
     def sources(self, splits: Mapping[str, str] | None) -> Any:
         config = self.config
         return ip.recipes.split_sources(config.dataset, splits, data_dir=config.data_dir, **config.photos)
+
+    def unused_fields(self) -> dict[str, str]:
+        config, unused = self.config, dict[str, str]()
+        if "model" in config:
+            others = {*CLASSIFIERS, "model_args"} - {
+                config.model if config.model in CLASSIFIERS else "model_args"
+            }
+            unused |= dict.fromkeys(others, f"config.model is {config.model}")
+        if config.dataset not in NAMES:
+            unused["splits"] = f"{config.dataset} has splits of its own"
+        if self._takes_photo_crops:
+            unused["augment"] = (
+                "photos, and any images with an image_size, get a random resized crop and a flip"
+            )
+        if not self.data.info.encoded:
+            unused |= dict.fromkeys(
+                ["photos.store_size", "photos.skip_bad_files"], "the images are not photos"
+            )
+        return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return classifier(self.config)(self.input_shape(), self.data.info.num_classes, rngs=rngs)
@@ -48,7 +75,7 @@ class Classification(Task):
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         logits, labels = model(self.inputs(batch), rngs), batch[self.label_key]
-        targets = labels if labels.ndim == 2 else jax.nn.one_hot(labels, logits.shape[-1])
+        targets = labels.astype(jnp.float32) if labels.ndim == 2 else jax.nn.one_hot(labels, logits.shape[-1])
         truth, guess = targets.argmax(axis=-1), logits.argmax(axis=-1)
         if training:
             targets = optax.smooth_labels(targets, self.config.label_smoothing)

@@ -15,6 +15,7 @@ from train.machines import mesh
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Samples, Scores
 from train.tasks.denoise import Denoise, mean_squared
+from train.tasks.targets import require_classes
 
 _COLUMNS, _ROWS = 10, 6  # of the picture: a class to a column
 
@@ -26,12 +27,18 @@ class Diffusion(Denoise):
         super().__init__(config)
         self._alpha_bars = ip.recipes.noise_schedule(config.schedule, config.timesteps)
         self._num_classes = self.data.info.num_classes or 0
+        if self._num_classes:
+            require_classes(self.data, unlabelled_too=True)
         self._sample = jax.jit(self._run_sampler)
         # Traced now, so that a wrong sampler setting is refused before training, not after.
         jax.eval_shape(lambda: self._ddim(lambda x, _: x, jax.random.key(0), 1))
 
     def noise_options(self) -> dict[str, Any]:
         return {"schedule": self.config.schedule, "timesteps": self.config.timesteps}
+
+    def unused_fields(self) -> dict[str, str]:
+        by_class = () if self._num_classes else ("label_dropout", "sampler.guidance")
+        return dict.fromkeys(by_class, "the images have no labels")
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return models.UNet(self.image_shape[-1], self._num_classes, **self.config.unet, rngs=rngs)

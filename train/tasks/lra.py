@@ -22,6 +22,12 @@ class LongRangeArena(Classification):
             data = ip.pathfinder(int(generated[1]), level=config.level, **config.generator)
         return ip.recipes.lra(data, level=config.level, **options)
 
+    def unused_fields(self) -> dict[str, str]:
+        dataset, unused = self.config.dataset, super().unused_fields()
+        if not _GENERATED.fullmatch(dataset):
+            unused["generator"] = f"{dataset} is not generated"
+        return unused if "pathfinder" in dataset else unused | {"level": f"{dataset} has no levels"}
+
     def input_shape(self) -> tuple[int, ...]:
         image = super().input_shape()
         return {"ssm": (math.prod(image), 1), "transformer": (math.prod(image),)}.get(

@@ -28,6 +28,21 @@ class Transfer(Classification):
             per_class = config.benchmark_per_class
         return ip.recipes.transfer(sources, per_class=per_class or None, **config.pipeline, **options)
 
+    def unused_fields(self) -> dict[str, str]:
+        config, unused = self.config, super().unused_fields()
+        is_benchmark = bool(ip.recipes.transfer_splits(config.dataset))
+        if config.per_class is not None or not is_benchmark:
+            unused["benchmark_per_class"] = (
+                "per_class is set" if is_benchmark else "this is no small benchmark"
+            )
+        if not (
+            config.benchmark_per_class and is_benchmark if config.per_class is None else config.per_class
+        ):
+            unused["pipeline.subset_seed"] = "every example is used"
+        if not any(isinstance(step, ip.mixup) for step in self.data.train.transform.steps):
+            unused["pipeline.mixup_per_example"] = "mixup_alpha is 0"
+        return unused
+
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return models.ResNet(
             (*self.image_shape[:2], 3), self.data.info.num_classes or 0, **self.config.resnet, rngs=rngs

@@ -17,6 +17,7 @@ from train.tasks.architectures import models
 from train.tasks.base import Batch, Samples, Scores, Task
 from train.tasks.pictures import side_by_side
 from train.tasks.probes import fit_probe
+from train.tasks.targets import require_classes
 
 _COLORS = 7
 _DRIFT_ROUNDS = 10
@@ -25,9 +26,11 @@ _PROBE_EXAMPLES = 20_000
 
 class Autoencoding(Task):
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        if not 0 <= self.config.rho < 1:
-            raise ValueError(f"config.rho must be at least 0 and below 1, not {self.config.rho}.")
-        return ip.recipes.color_mnist(self.config.dataset, **options)
+        require_classes(data := ip.recipes.color_mnist(self.config.dataset, **options))
+        return data
+
+    def unused_fields(self) -> dict[str, str]:
+        return {} if self.config.autoencoding else {"rho": "config.autoencoding is off"}
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return models.VAE(self.image_shape, **self.config.vae, rngs=rngs)

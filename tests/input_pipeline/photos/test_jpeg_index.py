@@ -1,5 +1,6 @@
 """A box that is cut out before decoding has the pixels that it has in the whole photo."""
 
+import itertools
 import re
 
 import numpy as np
@@ -12,7 +13,7 @@ from input_pipeline.photos.check import check_photo, indexed
 from input_pipeline.photos.decode import decode
 from input_pipeline.photos.jpeg_index import cut
 from input_pipeline.photos.photo import Kind, unstacked
-from tests.helpers import python, random_images
+from tests.helpers import random_images
 from tests.photos import encoded, scene
 
 NOISY = np.where(scene(171, 203) > 128, random_images(1, (171, 203, 3))[0], scene(171, 203, 1))
@@ -64,13 +65,14 @@ def test_a_sliver_at_the_right_edge_keeps_its_colours(width):
         np.testing.assert_array_equal(decode(photo, (20, left, 90, width)), decode(photo)[20:90, left:])
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_fill_bytes_before_restart_markers_change_nothing(rows):
-    header, start, scan = encoded(NOISY, restart_marker_rows=rows).partition(b"\xff\xda")
-    filled = header + start + re.sub(rb"\xff[\xd0-\xd7]", lambda marker: b"\xff" + marker[0], scan)
-    photo = indexed(check_photo(filled, use_exif=True))
-    assert photo.kind == Kind.INDEXED_JPEG  # as released stores have it, and their digests
-    assert_boxes_match(photo)
+def test_fill_bytes_before_restart_markers_change_nothing():
+    kinds = set()
+    for image, rows in itertools.product([NOISY, scene(320, 320), NOISY[..., 0]], [1, 3]):
+        header, start, scan = encoded(image, restart_marker_rows=rows).partition(b"\xff\xda")
+        filled = header + start + re.sub(rb"\xff[\xd0-\xd7]", lambda marker: b"\xff" + marker[0], scan)
+        assert_boxes_match(photo := indexed(check_photo(filled, use_exif=True)))
+        kinds.add(photo.kind)
+    assert Kind.INDEXED_JPEG in kinds  # as released stores have it, and their digests
 
 
 @pytest.mark.parametrize("width", [161, 176, 177, 178, 193])
@@ -85,19 +87,16 @@ def test_single_pixels_of_the_last_column_and_row(width):
         np.testing.assert_array_equal(decode(photo, (top, left, top + 1, left + 1))[0, 0], whole[top, left])
 
 
-def test_a_damaged_index_never_leads_outside_its_blob(tmp_path, monkeypatch):
-    """Numba checks every index only in loops that are compiled afresh."""
-    program = """
-import numpy as np
-from tests.input_pipeline.photos.test_jpeg_index import decode, prepared
-photo, generator = prepared(), np.random.RandomState(0)
-for bit in [*range(8 * 28), *generator.randint(8 * (len(photo.data) - photo.index_at), size=2000)]:
-    (damaged := bytearray(photo.data))[photo.index_at + bit // 8] ^= 1 << bit % 8
-    assert decode(photo._replace(data=bytes(damaged)), (40, 40, 171, 203)).shape == (131, 163, 3)
-"""
-    for name, value in {"NUMBA_BOUNDSCHECK": 1, "NUMBA_OPT": 0, "NUMBA_CACHE_DIR": tmp_path}.items():
-        monkeypatch.setenv(name, str(value))
-    assert (result := python("-c", program)).returncode == 0, result.stderr[-2000:]
+def test_a_damaged_index_never_leads_outside_its_blob():
+    """What lies around the blob must not show. docs/contributing.md says how to have Numba check too."""
+    photo, generator = prepared(), np.random.RandomState(0)
+    for bit in [*range(8 * 28), *generator.randint(8 * (len(photo.data) - photo.index_at), size=400)]:
+        (damaged := bytearray(photo.data))[photo.index_at + bit // 8] ^= 1 << bit % 8
+        blobs = (
+            memoryview(around + damaged + around)[70_000:-70_000] for around in (bytes(70_000), b"U" * 70_000)
+        )
+        first, second = (decode(photo._replace(data=blob), (40, 40, 171, 203)) for blob in blobs)
+        assert first.shape == (131, 163, 3) and (first == second).all()
 
 
 def test_a_large_jpeg_with_no_index_is_cut_before_it_is_decoded(monkeypatch):

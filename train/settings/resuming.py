@@ -1,42 +1,22 @@
-"""Which values a config may hold, and which may change when a run resumes."""
+"""Which fields may change when a run resumes, or differ from host to host."""
 
 import copy
-import json
 import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
-from input_pipeline.support import is_path, whole_number
+from input_pipeline.support import is_path
 from train.errors import RunError
+from train.settings.fields import as_json, flatten, group_of
 
 if TYPE_CHECKING:
     from train.tasks.base import Task
 
-_INTERVALS = ("checkpoint_every", "eval_every", "log_every")
-_FREE_TO_CHANGE = ("profile_step", *_INTERVALS)
+_FREE_TO_CHANGE = ("profile_step", "checkpoint_every", "eval_every", "log_every")
 
 _log = logging.getLogger(__name__)
-
-
-def check(config: ConfigDict) -> None:
-    for name in ("num_steps", "batch_size", *_INTERVALS):
-        whole_number(f"config.{name}", config[name], least=1)
-    whole_number("config.seed", config.seed)
-    if not 0 <= config.get("ema_decay", 0) < 1:
-        raise ValueError(f"config.ema_decay must be at least 0 and below 1, not {config.ema_decay}.")
-
-
-def as_json(config: ConfigDict) -> dict[str, Any]:
-    return json.loads(json.dumps(config.to_dict()))
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-    return flat
 
 
 def _paths(config: ConfigDict, task: "type[Task]") -> tuple[str, ...]:
@@ -70,9 +50,7 @@ def check_resumable(saved: Mapping[str, Any], config: ConfigDict, task: "type[Ta
     changes = [
         f"{name} was {value!r} and is now {now.get(name)!r}"
         for name, value in before.items()
-        if value != now.get(name)
-        and not any(f"{name}.".startswith(f"{field}.") for field in free)
-        and not (name == "num_steps" and grew)
+        if value != now.get(name) and not group_of(name, free) and not (name == "num_steps" and grew)
     ]
     if changes:
         raise RunError(

@@ -1,0 +1,110 @@
+"""Damages one file of a workdir, resumes, and says how that ended. Many times over.
+
+python -m benchmarks.faults --data-dir DATA [--count 200]
+
+A fault is a flipped byte, a cut or a deletion. Half fall on a run that was stopped and half on one that
+finished; half resume with the config and half with the workdir alone.
+"""
+
+import argparse
+import collections
+import json
+import random
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from ml_collections import ConfigDict
+
+from train import shipped_config
+from train.errors import RunError
+from train.records.saved_config import get_config
+from train.run import train_and_evaluate
+
+SAME, NAMED = "ended bit for bit", "stopped, naming the file"
+
+
+class Trial(NamedTuple):
+    fault: str
+    outcome: str
+
+
+def trials(config: ConfigDict, scratch: Path, count: int, seed: int = 0) -> Iterator[Trial]:
+    """`config` must leave at least three checkpoints."""
+    train_and_evaluate(config, finished := scratch / "finished")
+    expected, stopped = _ending(finished, config), shutil.copytree(finished, scratch / "stopped")
+    shutil.rmtree(stopped / f"checkpoints/{config.num_steps}")
+    (stopped / "results.json").unlink()
+    generator = random.Random(seed)
+    for number in range(count):
+        start = (stopped, finished)[number % 2]
+        file = _some_file(run := shutil.copytree(start, scratch / "run"), generator)
+        fault = f"{_damage(file, generator)} {file.relative_to(run)} of a {start.name} run"
+        try:
+            train_and_evaluate(config if number // 2 % 2 else get_config(str(run)), run)
+            outcome = SAME if _ending(run, config) == expected else "ENDED OTHERWISE"
+        except RunError as error:
+            outcome = NAMED if file.name in str(error) else f"STOPPED WITHOUT NAMING IT: {error}"
+        except Exception as error:
+            outcome = f"RAISED {error!r:.300}"
+        yield Trial(fault, outcome)
+        shutil.rmtree(run)
+
+
+def _some_file(run: Path, generator: random.Random) -> Path:
+    """Each kind of file has the same odds, or nearly all would be pieces of arrays."""
+    kinds = collections.defaultdict(list)
+    for file in sorted(each for each in run.rglob("*") if each.is_file() and each.stat().st_size):
+        kinds[re.sub(r"/d/\w+|/\d+|tfevents.*", "", f"/{file.relative_to(run)}")].append(file)
+    return generator.choice(generator.choice(list(kinds.values())))
+
+
+def _damage(file: Path, generator: random.Random) -> str:
+    content = bytearray(file.read_bytes())
+    kind, at = generator.choice(["flipped", "cut", "deleted"]), generator.randrange(len(content))
+    # One bit leaves text as text, and so is the harder to notice.
+    content[at] ^= generator.choice([1 << generator.randrange(8), generator.randrange(1, 256)])
+    file.write_bytes(content if kind == "flipped" else content[:at])
+    if kind == "deleted":
+        file.unlink()
+    return kind if kind == "deleted" else f"{kind} at byte {at}:"
+
+
+def _ending(run: Path, config: ConfigDict) -> tuple[Any, list[bytes]]:
+    """The scores, and every array of the last checkpoint."""
+    path, checkpointer = run / f"checkpoints/{config.num_steps}/state", ocp.PyTreeCheckpointer()
+    tree = checkpointer.metadata(path).item_metadata.tree
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+    arrays = jax.tree.leaves(checkpointer.restore(path, restore_args=as_numpy))
+    return json.loads((run / "results.json").read_text())["eval"], [array.tobytes() for array in arrays]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data-dir")
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    args, config = parser.parse_args(), shipped_config("mnist")
+    config.update(data_dir=args.data_dir, num_steps=40, checkpoint_every=10, log_every=5)
+    config.splits.update(validation="train[-256:]", test="test[:256]")
+    config.convnet.update(widths=(8, 16), strides=(2, 2))
+    outcomes: collections.Counter[str] = collections.Counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        jax.config.update("jax_compilation_cache_dir", f"{scratch}/compiled")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        for fault, outcome in trials(config, Path(scratch), args.count, args.seed):
+            print(f"{fault}: {outcome}", flush=True)
+            outcomes[outcome] += 1
+    print("\n".join(f"{count:>4} {outcome}" for outcome, count in outcomes.most_common()))
+    sys.exit(bool(outcomes.keys() - {SAME, NAMED}))
+
+
+if __name__ == "__main__":
+    main()

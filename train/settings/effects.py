@@ -1,0 +1,78 @@
+"""Telling the user of what they set to no effect."""
+
+import difflib
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from input_pipeline.support import is_path
+from train import shipped
+from train.learning.optimizer import parameter_paths, selects
+from train.settings.fields import as_json, flatten, group_of
+from train.settings.ranges import LOOP
+from train.tasks.base import Task
+from train.tasks.catalogue import TASKS
+
+# These groups are passed on whole, as arguments, to something that refuses those it does not know.
+_PASSED_ON = ("photos", "pipeline", "generator", "convnet", "resnet", "ssm", "transformer", "unet", "vae")
+
+_log = logging.getLogger(__name__)
+
+
+def check(task: Task, flagged: Collection[str], *, resuming: bool) -> None:
+    """A field is the user's if a flag named it, or if it differs in the shipped config that is nearest."""
+    fields, defaults = flatten(as_json(task.config)), _shipped_configs()
+    kin = [each for each in defaults if each["task"] == task.config.task] or defaults
+    nearest = min(kin, key=lambda default: len(_differing(fields, default)))
+    unused = _unused_by_the_loop(task) | task.unused_fields() | _unknown(task.config, fields, kin)
+    paths = parameter_paths(task.outline)
+    for name in task.config.optimizer.rates:
+        if not any(selects(name, path) for path in paths):
+            parts = sorted({part for path in paths for part in path if not part.isdecimal()})
+            unused[f"optimizer.rates.{name}"] = (
+                f"no part of a parameter's path is {name!r}, among {', '.join(parts)}"
+            )
+            if f"optimizer.rates.{name}" not in nearest and not resuming:
+                raise ValueError(
+                    f"config.optimizer.rates: {unused[f'optimizer.rates.{name}']}. Name one of those."
+                )
+    for name in sorted(_differing(fields, nearest) | set(flagged)):
+        if group := group_of(name, unused):
+            _log.warning("Warning: config.%s has no effect, because %s.", name, unused[group])
+
+
+def _shipped_configs() -> list[dict[str, Any]]:
+    names = (f"{file.stem}:{variant}" for file in shipped.CONFIGS.values() for variant in ("", "full"))
+    return [flatten(as_json(shipped.shipped_config(name))) for name in names]
+
+
+def _differing(fields: dict[str, Any], default: dict[str, Any]) -> set[str]:
+    return {name for name, value in fields.items() if name not in default or default[name] != value}
+
+
+def _unused_by_the_loop(task: Task) -> dict[str, str]:
+    config, unused = task.config, {}
+    if config.profile_step > config.num_steps:
+        unused["profile_step"] = "the run ends before that step"
+    if "validation" not in task.data.eval_splits:
+        unused["eval_every"] = "there is no validation split"
+    if config.task in TASKS and (is_path(config.dataset) or task.data.info.generated):
+        unused["data_dir"] = f"{config.dataset} is not looked for there"
+    return unused
+
+
+def _unknown(config: ConfigDict, fields: dict[str, Any], kin: list[dict[str, Any]]) -> dict[str, str]:
+    """Such as a name that was mistyped in a config file."""
+    if config.task not in TASKS:
+        return {}
+    ours = {name for default in kin for name in default}
+    known = {*LOOP, *ours, *_PASSED_ON, "model_args"}
+    unknown = {}
+    for name in (name for name in fields if not group_of(name, known)):
+        near = [each for each in ours if each.endswith(f".{name}")] or difflib.get_close_matches(
+            name, ours, 1
+        )
+        unknown[name] = f"a {config.task} run has no such field" + "".join(f" (is it {x}?)" for x in near[:1])
+    return unknown
