@@ -39,7 +39,8 @@ class Trial(NamedTuple):
 def trials(config: ConfigDict, scratch: Path, count: int, seed: int = 0) -> Iterator[Trial]:
     """`config` must leave at least three checkpoints."""
     train_and_evaluate(config, finished := scratch / "finished")
-    expected, stopped = _ending(finished, config), shutil.copytree(finished, scratch / "stopped")
+    expected = _ending(finished, finished, config.num_steps)
+    stopped = shutil.copytree(finished, scratch / "stopped")
     shutil.rmtree(stopped / f"checkpoints/{config.num_steps}")
     (stopped / "results.json").unlink()
     generator = random.Random(seed)
@@ -49,7 +50,7 @@ def trials(config: ConfigDict, scratch: Path, count: int, seed: int = 0) -> Iter
         fault = f"{_damage(file, generator)} {file.relative_to(run)} of a {start.name} run"
         try:
             train_and_evaluate(config if number // 2 % 2 else get_config(str(run)), run)
-            outcome = SAME if _ending(run, config) == expected else "ENDED OTHERWISE"
+            outcome = SAME if _ending(run, finished, config.num_steps) == expected else "ENDED OTHERWISE"
         except RunError as error:
             outcome = NAMED if file.name in str(error) else f"STOPPED WITHOUT NAMING IT: {error}"
         except Exception as error:
@@ -77,12 +78,12 @@ def _damage(file: Path, generator: random.Random) -> str:
     return kind if kind == "deleted" else f"{kind} at byte {at}:"
 
 
-def _ending(run: Path, config: ConfigDict) -> tuple[Any, list[bytes]]:
+def _ending(run: Path, unbroken: Path, step: int) -> tuple[Any, list[bytes]]:
     """The scores, and every array of the last checkpoint."""
-    path, checkpointer = run / f"checkpoints/{config.num_steps}/state", ocp.PyTreeCheckpointer()
-    tree = checkpointer.metadata(path).item_metadata.tree
+    state, checkpointer = f"checkpoints/{step}/state", ocp.PyTreeCheckpointer()
+    tree = checkpointer.metadata(unbroken / state).item_metadata.tree
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
-    arrays = jax.tree.leaves(checkpointer.restore(path, restore_args=as_numpy))
+    arrays = jax.tree.leaves(checkpointer.restore(run / state, restore_args=as_numpy))
     return json.loads((run / "results.json").read_text())["eval"], [array.tobytes() for array in arrays]
 
 

@@ -95,11 +95,29 @@ def _suggest(name: str, choices: list[str]) -> str:
 def log_plainly() -> None:
     """Shows our own messages bare, and only the libraries' errors."""
     absl_logging.set_verbosity(absl_logging.INFO if _DEBUG.value else absl_logging.ERROR)
+    if not _DEBUG.value:
+        absl_logging.get_absl_handler().addFilter(_is_news)
+        sys.unraisablehook, sys.excepthook = map(_past_closed_loops, (sys.unraisablehook, sys.excepthook))
     for name in _OUR_LOGGERS:
         logger = logging.getLogger(name)
         logger.setLevel(logging.DEBUG if _DEBUG.value else logging.INFO)
         logger.addHandler(logging.StreamHandler())
         logger.propagate = False
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax logs a traceback for each array that it fails to read or write, and then raises to us."""
+    return record.name != "asyncio" and "orbax" not in Path(record.pathname).parts
+
+
+def _past_closed_loops(hook: Any) -> Any:
+    """After one write has failed, TensorStore reports each of the others to an event loop that has gone."""
+
+    def report(*about: Any) -> None:
+        if str(about[1] if len(about) > 1 else about[0].exc_value) != "Event loop is closed":
+            hook(*about)
+
+    return report
 
 
 def log_errors_only() -> None:

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _SPLITS = {
@@ -32,9 +32,20 @@ def split_folders(root: Path) -> dict[str, Path]:
 
 def subfolders(folder: Path) -> dict[str, Path]:
     """By name, sorted. Accents are spelt one way, as macOS and Linux differ."""
-    above = _with_parents(folder)
-    found = (Path(entry.path) for entry in _entries(folder) if _is_dir(entry))
-    return dict(sorted((composed(path.name), path) for path in found if path.resolve() not in above))
+    above, real = _with_parents(folder), os.path.realpath(folder)
+    found = (entry for entry in _entries(folder) if _is_dir(entry) and _real(entry, real) not in above)
+    return {name: folder / own for name, own in sorted((composed(entry.name), entry.name) for entry in found)}
+
+
+def real_paths(folder: Path, children: Iterable[Path]) -> frozenset[str]:
+    """Where some of a folder's own entries lead."""
+    real, names = os.path.realpath(folder), {child.name for child in children}
+    return frozenset(_real(entry, real) for entry in _entries(folder) if entry.name in names)
+
+
+def _real(entry: os.DirEntry[str], real_parent: str) -> str:
+    """Resolving takes a call for each part of the path, so only links get it."""
+    return os.path.realpath(entry) if entry.is_symlink() else os.path.join(real_parent, entry.name)  # noqa: PTH118
 
 
 def composed(name: str) -> str:
@@ -54,9 +65,9 @@ def files_in(folder: Path) -> list[str]:
     return [entry.path for entry in _entries(folder) if not _is_dir(entry)]
 
 
-def files_under(folder: Path, *, avoid: frozenset[Path] = frozenset()) -> Iterator[str]:
+def files_under(folder: Path, *, avoid: frozenset[str] = frozenset()) -> Iterator[str]:
     """Every file at any depth. Links are followed, but no folder is entered twice."""
-    seen: set[Path] = set()
+    seen: set[str] = set()
     pending = [folder]
     while pending:
         for entry in _entries(pending.pop()):
@@ -64,13 +75,13 @@ def files_under(folder: Path, *, avoid: frozenset[Path] = frozenset()) -> Iterat
                 yield entry.path
                 continue
             seen = seen or _with_parents(folder)  # only now, as most class folders hold no folder
-            if (real := Path(entry.path).resolve()) not in seen and real not in avoid:
+            if (real := os.path.realpath(entry)) not in seen and real not in avoid:
                 seen.add(real)
                 pending.append(Path(entry.path))
 
 
-def _with_parents(folder: Path) -> set[Path]:
-    return {each.resolve() for each in (folder, *folder.parents)}
+def _with_parents(folder: Path) -> set[str]:
+    return {os.path.realpath(each) for each in (folder, *folder.parents)}
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -92,12 +93,12 @@ class Checkpoints:
             except RunError:
                 raise
             except Exception as error:  # TensorStore raises bare Exceptions
-                fault = f"{type(error).__name__}: {error}"
+                fault = _reason(error)
                 support.names_in(self._folder / str(step))  # raises if it is the bucket that fails
-                if any(sign in fault for sign in _NOT_DAMAGE):
-                    raise RunError(f"Cannot read the checkpoint {where}: {fault[:300]}") from error
+                if any(sign in f"{error!r} {error.__cause__!r}" for sign in _NOT_DAMAGE):
+                    raise RunError(f"Cannot read the checkpoint {where}: {fault}") from error
         if (fault := max(hosts.gather(fault))) or found is None:
-            raise DamagedError(f"The checkpoint {where} is damaged ({' '.join(fault.split())[:200]}).")
+            raise DamagedError(f"The checkpoint {where} is damaged ({fault}).")
         return found
 
     def _read_and_compare(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
@@ -145,7 +146,7 @@ class Checkpoints:
             yield
         except Exception as error:
             raise RunError(
-                f"Could not save a checkpoint in {self._manager.directory}: {str(error)[:200]}. If the disk "
+                f"Could not save a checkpoint in {self._manager.directory}: {_reason(error)}. If the disk "
                 "is full, free some space and run it again: the earlier checkpoints are whole."
             ) from error
 
@@ -164,6 +165,13 @@ def is_damaged(workdir: Path, step: int) -> bool:
     ):
         return not checkpoints.read(step)
     return True
+
+
+def _reason(error: BaseException) -> str:
+    """TensorStore's run to pages, with the system's own words somewhere inside."""
+    text = " ".join(str(error := error.__cause__ or error).split())
+    code = re.search(r"os_error_code='(\d+)'", text)
+    return os.strerror(int(code[1])) if code else f"{type(error).__name__}: {text[:160]}"
 
 
 def _location(workdir: Path) -> str:

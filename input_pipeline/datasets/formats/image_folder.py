@@ -47,7 +47,7 @@ class ImageFolder(Dataset):
         classes = _class_folders(folder)
         names = self._names(folder, classes) if classes else []
         numbers = {name: number for number, name in enumerate(names)}
-        real = frozenset(path.resolve() for path in classes.values())
+        real = tree.real_paths(folder, classes.values())
         labelled = [
             (file, numbers[k]) for k, path in classes.items() for file in tree.files_under(path, avoid=real)
         ]

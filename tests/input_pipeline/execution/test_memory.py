@@ -1,0 +1,117 @@
+"""The budgets hold, and the work follows the output. benchmarks/growth.py has the figures."""
+
+import mmap
+import threading
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import input_pipeline as ip
+from input_pipeline.base import memory
+from input_pipeline.execution import photo_warp
+from input_pipeline.loading.loader import runner_of
+from input_pipeline.stores import mapping
+from tests.helpers import ONE_DEVICE, small_source, transformed, write_files
+from tests.photos import encoded, scene
+
+
+def photo_source(folder, data):
+    write_files(folder, {"photo": data})
+    return ip.from_files([folder / "photo"])
+
+
+@pytest.mark.parametrize(("budget", "at_once"), [(1, 1), (15 << 20, 2)])
+def test_threads_take_turns_to_decode_within_the_budget(budget, at_once, tmp_path, monkeypatch):
+    source, inside, counts = photo_source(tmp_path, encoded(scene(1000, 1000), progressive=True)), set(), []
+
+    def decode(*arguments, plain=photo_warp.decode, **options):
+        inside.add(threading.get_ident())
+        time.sleep(0.02)
+        counts.append(len(inside))
+        inside.remove(threading.get_ident())
+        return plain(*arguments, **options)
+
+    monkeypatch.setattr(photo_warp, "decode", decode)
+    monkeypatch.setenv("INPUT_PIPELINE_DECODING_BYTES", str(budget))
+    ip.Loader(source, 8, transform=ip.resize(8), num_threads=8, sharding=ONE_DEVICE)[0]
+    assert len(counts) == 8 and max(counts) <= at_once
+
+
+def test_a_budget_must_be_a_number_of_bytes(monkeypatch):
+    monkeypatch.setenv("INPUT_PIPELINE_PREFETCH_BYTES", "2GB")
+    with pytest.raises(ValueError, match="INPUT_PIPELINE_PREFETCH_BYTES must be a whole number"):
+        memory.prefetch_budget()
+
+
+@pytest.mark.parametrize(("batches_in_budget", "most_made"), [(0.5, 2), (6.5, 6)])
+def test_prefetching_is_capped_in_bytes(batches_in_budget, most_made, monkeypatch):
+    monkeypatch.setenv("INPUT_PIPELINE_PREFETCH_BYTES", str(int(batches_in_budget * 8 * (8 * 8 * 3 + 4))))
+    source, made = small_source(), []
+    monkeypatch.setattr(
+        source, "read", lambda ids, *more, read=source.read: made.extend(ids) or read(ids, *more)
+    )
+    prefetcher = runner_of(ip.Loader(source, 8, sharding=ONE_DEVICE)).prefetcher(None, num_threads=64)
+    prefetcher.get(0)
+    prefetcher._pool.shutdown()
+    assert len(made) == 8 * most_made
+
+
+def test_a_flip_first_is_folded_into_the_crop(tmp_path, monkeypatch):
+    source, shrinks = photo_source(tmp_path, encoded(scene(400, 400))), []
+    plain = photo_warp.decode
+    monkeypatch.setattr(
+        photo_warp, "decode", lambda *a, shrink: shrinks.append(shrink) or plain(*a, shrink=shrink)
+    )
+    ip.Loader(source, 8, transform=ip.chain(ip.random_flip(), ip.resize(50)), sharding=ONE_DEVICE)[0]
+    assert shrinks == [8] * 8
+
+
+@pytest.mark.parametrize("last", [ip.center_crop(16), ip.resize(16), ip.random_resized_crop(16)])
+def test_a_sliver_takes_the_memory_of_its_output(tmp_path, last):
+    sliver, transform = scene(1, 30_000), ip.chain(ip.resize(short_side=256), last)
+    batches = ip.eval_batches(
+        photo_source(tmp_path, encoded(sliver, "PNG")), 1, transform=transform, sharding=ONE_DEVICE
+    )
+    next(iter(batches))
+    tracemalloc.start()
+    image = np.asarray(next(iter(batches))["image"][0])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6 and (image == image[0]).all()
+    if last == ip.resize(16):
+        np.testing.assert_allclose(
+            image[:1], Image.fromarray(sliver).resize((16, 1), Image.Resampling.NEAREST), atol=1
+        )
+    elif last == ip.center_crop(16):
+        np.testing.assert_allclose(image[0, 8], sliver[0, 15_000], atol=1)
+
+
+def test_a_sliver_in_an_array_is_resized_without_overflow():
+    sliver, transform = scene(1, 30_000), ip.chain(ip.resize(short_side=256), ip.center_crop(4))
+    np.testing.assert_allclose(
+        transformed(transform, sliver[None])["image"][0, 0, 2], sliver[0, 15_000], atol=1
+    )
+
+
+def test_a_cold_store_is_asked_for_just_the_rows_and_a_warm_one_for_nothing(tmp_path, monkeypatch):
+    class Watched(mmap.mmap):
+        def madvise(self, *arguments):
+            asked.append(arguments)
+
+    asked, faults = [], [0]
+    ip.from_arrays({"x": np.zeros((100, 4 * mmap.PAGESIZE), np.uint8)}).save(tmp_path / "store")
+    monkeypatch.setattr(mmap, "mmap", Watched)
+    monkeypatch.setattr(mapping, "_disk_faults", lambda: faults[0])
+    source, row = ip.load(tmp_path / "store"), 4 * mmap.PAGESIZE
+    source[[50, 7, 51]], source[[3]]
+    assert asked == [
+        (mmap.MADV_RANDOM,),
+        (mmap.MADV_WILLNEED, 7 * row, row),
+        (mmap.MADV_WILLNEED, 50 * row, 2 * row),
+    ]
+    faults[0] += 100
+    source[[9]], source[[1]]
+    assert [start // row for _, start, _ in asked[3:]] == [9, 1]

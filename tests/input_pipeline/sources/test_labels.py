@@ -1,0 +1,146 @@
+"""Labels in every form give the same class numbers, from arrays, stores and objects."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import ONE_DEVICE, random_images
+
+NUMBERS = np.arange(16) * 7 % 3
+WORDS = np.array(["cat", "dog", "fox"])[NUMBERS]
+FORMS = {
+    "column": NUMBERS[:, None],
+    "words": WORDS,
+    "bytes": WORDS.astype(bytes),
+    "a table's words": WORDS.astype(object),
+    "digits": np.array(["2", "10", "11"])[NUMBERS],
+}
+
+
+def labelled(labels, kind="arrays", folder=None, **options):
+    source = ip.from_arrays({"image": random_images(len(labels)), "label": labels}, **options)
+    if kind == "store":
+        source.save(folder / "store")
+        return ip.load(folder / "store")
+    return ip.as_source(list(source), **options) if kind == "object" else source
+
+
+def first_labels(source, transform=None):
+    return np.asarray(
+        ip.Loader(source, 16, transform=transform, shuffle=False, sharding=ONE_DEVICE)[0]["label"]
+    )
+
+
+@pytest.mark.parametrize("kind", ["arrays", "store", "object"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_class_numbers(form, kind, tmp_path):
+    if (form, kind) == ("a table's words", "store"):
+        with pytest.raises(ValueError, match="Convert it"):
+            labelled(FORMS[form], kind, tmp_path)
+        return
+    source = labelled(FORMS[form], kind, tmp_path)
+    assert source[1]["label"] == FORMS[form][1]
+    np.testing.assert_array_equal(first_labels(source), NUMBERS.reshape(FORMS[form].shape))
+    np.testing.assert_array_equal(first_labels(source, ip.one_hot(3)), np.eye(3)[NUMBERS])
+    data = ip.recipes.classification(
+        {"train": source}, batch_size=16, augment=ip.chain(), sharding=ONE_DEVICE
+    )
+    assert data.info.num_classes == 3 and next(iter(data.eval("train")))["label"].tolist() == NUMBERS.tolist()
+    assert len(ip.few_shot(source, 2)) == 6
+
+
+def test_booleans_are_two_classes():
+    source = labelled(NUMBERS > 0)
+    assert source.info.num_classes == 2 and first_labels(source).dtype == bool
+    np.testing.assert_array_equal(first_labels(source, ip.one_hot(2)).argmax(axis=1), NUMBERS > 0)
+    assert (
+        ip.recipes.classification({"train": source}, sharding=ONE_DEVICE).train[0]["label"].dtype == np.int32
+    )
+
+
+def test_words_follow_class_names_and_must_all_be_words():
+    assert first_labels(labelled(WORDS, class_names=["fox", "dog", "cat"])).tolist() == (2 - NUMBERS).tolist()
+    with pytest.raises(ip.DataError, match="'fox' is not among class_names"):
+        labelled(WORDS, class_names=["cat", "dog"])
+    with pytest.raises(ip.DataError, match="Label 1 is nan"):
+        labelled(np.array(["cat", np.nan], object))
+
+
+@pytest.mark.parametrize("kind", ["arrays", "store", "object"])
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(NUMBERS + 1, "label 3. Subtract 1"), (NUMBERS % 2 * 2 - 1, "-1 and 1"), (NUMBERS * -100, "label -200")],
+)
+def test_one_hot_refuses_a_label_that_it_has_no_place_for(labels, message, kind, tmp_path):
+    passing_on = ip.map_examples(lambda example, key: {**example, "image": example["image"] // 2})
+    with pytest.raises(ValueError, match=rf"one_hot\(3\).*{message}"):
+        loader = ip.Loader(
+            labelled(labels, kind, tmp_path), 16, transform=ip.chain(passing_on, ip.one_hot(3))
+        )
+        assert kind == "object"  # the others are refused at once
+        loader[0]
+
+
+def test_one_hot_takes_what_it_has_a_place_for():
+    source, shifted = (
+        labelled(NUMBERS - 1),
+        ip.map_batch(lambda batch, key: {**batch, "label": batch["label"] - 1}),
+    )
+    np.testing.assert_array_equal(first_labels(source, ip.one_hot(2)), np.eye(3)[NUMBERS, 1:])
+    assert first_labels(source.select(NUMBERS != 1), ip.one_hot(2))[:, 0].sum() == 0
+    assert first_labels(labelled(NUMBERS).select(NUMBERS < 2), ip.one_hot(2)).sum() == 16
+    assert first_labels(labelled(NUMBERS + 1), ip.chain(shifted, ip.one_hot(3))).sum() == 16
+
+
+def test_splits_agree_on_their_classes(tmp_path, caplog):
+    def save(name, labels, **options):
+        labelled(np.array(labels), **options).save(tmp_path / name)
+
+    save("named/train", [0, 1], class_names=["cat", "dog"])
+    save("named/test", [0, 1], class_names=["dog", "fox"])
+    for join in (lambda path: ip.load(path, "train+test"), ip.recipes.classification):
+        with pytest.raises(ip.DataError, match=r"label 0 is 'cat' in .*train.* and 'dog' in .*test"):
+            join(tmp_path / "named")
+    save("counted/train", [0, 1])
+    save("counted/test", [4, 1])
+    assert ip.load(tmp_path / "counted", "train+test").info.num_classes == 5
+    assert ip.recipes.classification(tmp_path / "counted").info.num_classes == 5
+    save("words/train", ["dog", "cat"])
+    save("words/test", ["dog", "ant"])
+    assert first_labels(ip.load(tmp_path / "words", "train+test"))[:4].tolist() == [1, 0, 1, 2]
+    data = pickle.loads(pickle.dumps(ip.recipes.classification(tmp_path / "words")))
+    assert first_labels(data.eval("test").source.select([1, 0]))[:2].tolist() == [2, 1]
+    assert data.info.class_names == ["cat", "dog", "ant"] and not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_sorted"),
+    [
+        (np.arange(20) // 2, True),
+        (np.array([2, 0, 1, 0]).repeat(3000), True),
+        (np.arange(20_000) % 10, False),
+    ],
+)
+def test_a_recipe_warns_of_cutting_a_sorted_source(labels, is_sorted, caplog):
+    ip.recipes.split_sources(ip.from_arrays({"label": labels}))
+    assert ("ip.split" in caplog.text) == is_sorted
+
+
+def test_split_shares_out_each_class_and_keeps_its_meaning():
+    labels = np.arange(40).repeat(np.arange(40) + 1)
+    source = ip.from_arrays({"label": labels, "row": np.arange(len(labels))})
+    parts = ip.split(source, [0.7, 0.2, 0.1], stratify="label", seed=1)
+    assert sorted(np.concatenate([part.column("row") for part in parts])) == list(range(820))
+    for part, share in zip(parts, [0.7, 0.2, 0.1], strict=True):
+        counts = np.bincount(part.column("label"), minlength=40)
+        assert (
+            np.abs(counts - share * np.bincount(labels)).max() <= 1 + 1e-9
+            and abs(len(part) - share * 820) <= 1
+        )
+    assert parts[2].column("row")[:4].tolist() == [129, 120, 528, 539]
+    assert ip.split(source, [0.5, 0.5])[0].digest != ip.split(source, [0.5, 0.5], seed=1)[0].digest
+    for shares in ([80, 20], 0.8, [1.5, -0.5], [0.9999, 0.0001]):
+        with pytest.raises(ValueError, match="share"):
+            ip.split(source, shares)

@@ -1,0 +1,103 @@
+"""A user's object gives the pixels that files do, and is read in bounded memory."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import input_pipeline as ip
+from input_pipeline.loading.loader import runner_of
+from tests.helpers import ONE_DEVICE, assert_same, random_images, write_files
+from tests.photos import encoded, scene
+
+
+@pytest.mark.parametrize("mode", ["P", "CMYK", "RGBA", "YCbCr", "LA", "L", "1", "I;16"])
+def test_pillow_images_give_the_colours_that_files_do(mode, tmp_path):
+    image = Image.fromarray(np.dstack([scene(), scene(seed=1)[..., 0]]))
+    image = Image.fromarray(scene()[..., 0] * np.uint16(257)) if mode == "I;16" else image.convert(mode)
+    image.save(file := tmp_path / ("image.png" if mode == "P" else "image.tiff"))
+    expected = ip.from_files([file])[0]["image"] if mode != "YCbCr" else np.asarray(image.convert("RGB"))
+    channels = 1 if mode in ("LA", "L", "1", "I;16") else 3
+    for source in (ip.as_source([(image, 0)] * 2), ip.from_arrays({"image": [image] * 2})):
+        np.testing.assert_array_equal(source[1]["image"], expected[..., :channels])
+    np.testing.assert_array_equal(ip.as_source([(image, 0)], mixed_sizes=True)[0]["image"], expected)
+
+
+class Reusing:
+    def __init__(self):
+        self.example = {"image": np.zeros((4, 4, 3), np.uint8), "x": np.zeros(2)}
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        for buffer in self.example.values():
+            buffer[...] = index
+        return self.example
+
+
+class ReusingInBatches(Reusing):
+    def __getitems__(self, ids):
+        return [self[index] for index in ids]
+
+
+@pytest.mark.parametrize("mixed_sizes", [False, True])
+@pytest.mark.parametrize("kind", [Reusing, ReusingInBatches])
+def test_an_object_may_reuse_its_buffers(kind, mixed_sizes):
+    rows = ip.as_source(kind(), mixed_sizes=mixed_sizes)[:]
+    assert [image[0, 0, 0] for image in rows["image"]] == rows["x"][:, 0].tolist() == list(range(8))
+
+
+def test_labels_need_no_pixels_and_a_bad_photo_is_named():
+    whole = encoded(scene(200, 200))
+    examples = [{"image": whole[: len(whole) // (1 + (n == 5))], "label": n} for n in range(8)]
+    for source in (ip.as_source(examples), ip.as_source(examples, mixed_sizes=True)):
+        assert source.column("label").tolist() == list(range(8))
+        with pytest.raises(ip.DataError, match="example 5: it is cut off"):
+            ip.Loader(source, 8, transform=ip.center_crop(20))[0]
+
+
+def test_an_objects_files_give_the_batches_that_files_do(tmp_path):
+    files = {f"{n}.jpg": encoded(scene(170 + n, 200, n)) for n in range(8)}
+    write_files(tmp_path, files)
+    source = ip.as_source([{"image": data} for data in files.values()])
+    source.save(tmp_path / "saved")
+    sources = source, ip.from_files(sorted(tmp_path.glob("*.jpg"))), ip.load(tmp_path / "saved")
+    first, *others = (ip.Loader(each, 8, transform=ip.random_resized_crop(24))[0] for each in sources)
+    for other in others:
+        assert_same(first, other)
+
+
+def test_large_examples_are_read_a_few_at_a_time(monkeypatch):
+    class Counting(list):
+        most = 0
+
+        def __getitems__(self, ids):
+            self.most = max(self.most, len(ids))
+            return [self[index] for index in ids]
+
+    def batches():
+        examples = Counting({"image": scene(40 + n, 50, n), "label": n} for n in range(11))
+        stream = ip.eval_batches(ip.as_source(examples), 8, transform=ip.resize(8), sharding=ONE_DEVICE)
+        return list(stream), examples.most, len(runner_of(stream).stages)
+
+    expected, most, stages = batches()
+    monkeypatch.setenv("INPUT_PIPELINE_DECODING_BYTES", "70000")
+    found, fewer, fewer_stages = batches()
+    assert (most, fewer, stages - fewer_stages) == (8, 2, 1)
+    for pair in zip(found, expected, strict=True):
+        assert_same(*pair)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ip.from_arrays({"image": random_images(2, (3, 64, 48))}), "48 channels"),
+        (lambda: ip.as_source([(random_images(1, (1, 64, 48))[0], 0)]), "48 channels"),
+        (lambda: ip.as_source([(random_images(1, (8, 8, 4))[0], 0)], mixed_sizes=True), "first 3 are kept"),
+        (lambda: ip.from_arrays({"x": np.arange(4)}).select(np.array([0, 1, 1, 0])), "astype(bool)"),
+        (lambda: ip.from_arrays({"label": np.array([1, None])}), "batches leave it out"),
+    ],
+)
+def test_what_is_seldom_meant_gets_one_warning(make, message, caplog):
+    make()
+    assert len(caplog.records) == 1 and message in caplog.text

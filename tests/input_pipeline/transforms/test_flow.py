@@ -1,0 +1,91 @@
+"""A step that does not fit what reaches it is refused when the loader is made."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from input_pipeline.loading.loader import runner_of
+from tests.helpers import ONE_DEVICE, assert_same, small_source
+from tests.photos import write_classes
+
+
+def on_images(change):
+    return ip.map_examples(lambda example, key: {**example, "image": change(example["image"])})
+
+
+TWO_VIEWS = on_images(lambda image: jnp.stack([image, image]))
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ((ip.normalize(), ip.normalize()), r"normalize\(\) takes .* -1 to 1. Normalize only once"),
+        ((ip.normalize(), ip.random_flip(), ip.cutout(2), ip.color_jitter(hue=0.1)), "before normalize"),
+        ((ip.normalize(), ip.map_batch(lambda batch, key: batch), ip.normalize()), "only once"),
+        ((TWO_VIEWS, ip.random_flip()), r"random_flip takes images of shape \(B, H, W, C\), not \(8, 2, 8"),
+        ((TWO_VIEWS, ip.cutout(2)), "cutout takes images"),
+        ((on_images(jnp.ravel), ip.center_crop(2)), "center_crop takes images"),
+        ((ip.resize(4), ip.normalize(), ip.random_crop(6)), "random_crop cannot cut 6 x 6 out of 4 x 4"),
+        ((ip.grayscale(), ip.normalize(mean=(0.1, 0.2, 0.3))), "each of 1 channels"),
+        ((ip.colorize(),), r"Put grayscale\(\) first"),
+        ((ip.mixup(1.0),), "Put one_hot"),
+        ((ip.one_hot(4), ip.one_hot(4)), "only once"),
+        ((ip.map_examples(lambda example, key: example["image"]),), "must return a dict"),
+    ],
+)
+def test_a_misfit_is_named_with_its_mend(steps, message):
+    with pytest.raises(ValueError, match=message):
+        ip.Loader(small_source(), 8, transform=ip.chain(*steps))
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ((ip.add_noise(1.0), ip.random_flip()), "random_flip changes 'image' but not 'noisy'"),
+        ((ip.grayscale(), ip.normalize(), ip.colorize()), "takes 0 for black"),
+        ((on_images(lambda image: image.transpose(2, 0, 1)), ip.random_flip()), "not (8, 3, 8, 8)"),
+        ((ip.map_examples(lambda example, key: example["images"]),), "KeyError('images') in map_examples"),
+        ((ip.normalize(), on_images(lambda image: 127.5 * (image + 1)), ip.normalize()), None),
+        ((ip.normalize(mean=0, std=1 / 255), ip.color_jitter(brightness=0.1), ip.normalize()), None),
+        ((on_images(lambda image: image[..., 0]), ip.random_flip(), ip.normalize()), None),
+    ],
+)
+def test_what_could_be_meant_is_let_through(steps, message, caplog):
+    ip.Loader(small_source(), 8, transform=ip.chain(*steps))
+    assert len(caplog.records) == bool(message) and (message or "") in caplog.text
+
+
+def test_the_checks_add_no_stage_and_read_nothing_for_a_batch(monkeypatch):
+    source, reads = small_source(), []
+    loader = ip.Loader(source, 8, transform=ip.chain(ip.normalize(), ip.one_hot(4)), sharding=ONE_DEVICE)
+    monkeypatch.setattr(
+        source, "read", lambda ids, *more, read=source.read: reads.append(ids) or read(ids, *more)
+    )
+    for checker in (
+        "execution.cutting.fit",
+        "sources.classes.LabelCheck.__call__",
+        "transforms.flow.Flow.need_bytes",
+    ):
+        monkeypatch.setattr(f"input_pipeline.{checker}", None)
+    assert loader[0]["label"].shape == (8, 4) and list(map(len, reads)) == [8]
+    assert [stage.name for stage in runner_of(loader).stages] == ["read", "transform", "one_hot", "transfer"]
+
+
+@pytest.mark.parametrize("recipe", [ip.recipes.classification, ip.recipes.denoising])
+def test_a_recipe_normalizes_once_and_evaluates_on_the_same_scale(recipe):
+    augment = ip.chain(ip.random_flip(), ip.normalize(mean=0, std=1))
+    data = recipe({"train": small_source()}, batch_size=8, augment=augment, sharding=ONE_DEVICE)
+    for batch in (data.train[0], next(iter(data.eval("train")))):
+        assert 0 <= batch["image"].min() < 0.1 and 0.9 < batch["image"].max() < 1.001
+
+
+def test_another_transform_on_a_photo_loaders_raw_batch_is_applied_whole_or_refused(tmp_path):
+    source = ip.load(write_classes(tmp_path / "photos"))
+    raw, draws = ip.Loader(source, 8, transform=ip.resize(8), sharding=ONE_DEVICE).raw(0)
+    scaled = ip.normalize()(raw, draws)
+    np.testing.assert_allclose(scaled["image"], raw["image"] / 127.5 - 1, atol=1e-6)
+    assert_same(ip.chain(ip.resize(8), ip.normalize())(raw, draws), scaled)
+    with pytest.raises(ValueError, match=r"went through chain\(resize\(8\)\)"):
+        jax.jit(ip.resize(4))(raw, draws)
