@@ -34,11 +34,13 @@ def train_and_evaluate(
     saved = hosts.from_first(lambda: workdir.read_config(support.local_path(folder)) if folder else None)
     config = resuming.as_started(config, saved)
     results = hosts.from_first(lambda: _finished(folder, saved, config)) if folder and saved else None
-    if folder and results and not checkpoints.is_damaged(support.local_path(folder), config.num_steps):
+    if folder and results and not checkpoints.needs_mending(support.local_path(folder), config.num_steps):
         _log.info("This run has already finished. See %s/%s", folder, workdir.RESULTS)
         return results
-    task = open_task(config)
-    effects.check(task, flagged, resuming=bool(saved))
+    if folder and not saved:
+        hosts.from_first(lambda: workdir.check_unclaimed(support.local_path(folder), as_json(config)))
+    with effects.naming_unknown_arguments(config):
+        effects.check(task := open_task(config), flagged, resuming=bool(saved))
     path = support.local_path(
         folder or hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
     )

@@ -84,14 +84,14 @@ def write_file(path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         partial.write_bytes(content)
-    publish_file(path)
+        publish_file(path, partial)  # first, so that a stand-in never holds what its bucket refused
 
 
-def publish_file(path: Path) -> None:
-    """Copies a stand-in to its bucket. It does nothing to an ordinary path."""
+def publish_file(path: Path, source: Path | None = None) -> None:
+    """Copies a stand-in, or `source`, to what it stands in for. It does nothing to an ordinary path."""
     if address_of(path) is not None:
         with _bucket(path) as (files, name):
-            files.put_file(str(path), name)
+            files.put_file(str(source or path), name)
 
 
 def _file_entry(path: Path) -> dict[str, Any] | None:

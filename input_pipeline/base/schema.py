@@ -74,7 +74,7 @@ class Info:
 
 def looks_channels_first(shape: tuple[int, ...]) -> bool:
     """Whether one image's shape is likelier (C, H, W) than (H, W, C)."""
-    return len(shape) == 3 and shape[0] <= 4 < min(shape[1:])
+    return len(shape) == 3 and any(shape[0] <= most < min(shape[1:]) for most in (4, 16))
 
 
 def field_of(array: np.ndarray) -> Field:

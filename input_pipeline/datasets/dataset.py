@@ -26,6 +26,10 @@ class Dataset(abc.ABC):
     splits: Sequence[str]
     takes_class_names = False
 
+    def every_split(self) -> Sequence[str]:
+        """`splits`, for a caller that takes the lack of one to mean something."""
+        return self.splits
+
     @abc.abstractmethod
     def open(self, split: str, request: Request) -> Source:
         """A whole split: as a rule, what `preparing.open_or_prepare` gives."""

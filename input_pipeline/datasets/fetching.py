@@ -26,45 +26,55 @@ class FetchError(Exception):
 
 def fetch(url: str, sha256: str, partial: Path) -> None:
     """Makes `partial` the whole file. If that fails, it keeps what has arrived, for the next call."""
-    for _ in range(_TRIES):
-        _complete(url, partial)
-        with partial.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
-                return
-        partial.unlink()
-    raise FetchError("what arrived does not match the publisher's checksum")
-
-
-def _complete(url: str, partial: Path) -> None:
     partial.touch()
     at_first = most = partial.stat().st_size
-    failures = 0
+    failures, silence, tries = 0, _SILENCE_SECONDS, _TRIES
     while True:
         try:
-            return _get_rest(url, partial, _PATIENT_SILENCE_SECONDS if most > at_first else _SILENCE_SECONDS)
+            return _check(partial, sha256, _get_rest(url, partial, silence))
         except FetchError as error:
-            size = partial.stat().st_size
-            failures, most = (0, size) if size > most else (failures + 1, most)
-            if failures >= (_PATIENT_TRIES if most > at_first else _TRIES if error.passing else 0):
+            if (size := partial.stat().st_size) > most:
+                failures, most, silence, tries = 0, size, _PATIENT_SILENCE_SECONDS, _PATIENT_TRIES
+            else:
+                failures += 1
+            if failures >= tries or (most == at_first and not error.passing):
                 raise
         time.sleep(_FIRST_PAUSE_SECONDS * (2**failures - 1))
 
 
-def _get_rest(url: str, partial: Path, silence: float) -> None:
+def _check(partial: Path, sha256: str, total: int | None) -> None:
+    """What does not match is thrown away only once the server has said that there is no more."""
+    if total and partial.stat().st_size < total:
+        raise FetchError("the answer was cut off")
+    with partial.open("r+b") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
+            if total is not None:
+                file.truncate(0)
+            raise FetchError("what arrived does not match the publisher's checksum")
+
+
+def _get_rest(url: str, partial: Path, silence: float) -> int | None:
+    """Returns the whole file's size, if the server says."""
     requests, faults, start = require("requests"), require("urllib3").exceptions, partial.stat().st_size
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
     try:
         with requests.get(url, headers=headers, stream=True, timeout=(_CONNECT_SECONDS, silence)) as answer:
             if (status := answer.status_code) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                return  # there is no more, and the checksum will say whether that is all
+                return start
             if not answer.ok:
                 raise FetchError(f"HTTP status {status}", passing=status >= 500 or status in (408, 429))
-            start = start if status == HTTPStatus.PARTIAL_CONTENT else 0  # a server may ignore the range
-            size = answer.raw.length_remaining and start + answer.raw.length_remaining
+            if status == HTTPStatus.PARTIAL_CONTENT:
+                said = answer.headers.get("Content-Range", "").rpartition("/")[2]
+                size = int(said) if said.isdecimal() else None
+            elif (size := answer.raw.length_remaining) is not None and size < start:
+                raise FetchError("the answer is shorter than what has arrived, so it is not the file")
+            else:
+                start = 0  # a server may ignore the range
             bar = progress_bar(url.rpartition("/")[2], size, unit="B", unit_scale=True, initial=start)
             with bar, partial.open("ab" if start else "wb") as file:
                 while data := answer.raw.read1(_BYTES_PER_READ):
                     bar.update(file.write(data))
+            return size
     except requests.ConnectTimeout:
         raise FetchError(f"no answer in {_CONNECT_SECONDS} seconds", passing=False) from None
     except (requests.Timeout, faults.TimeoutError):

@@ -64,7 +64,7 @@ def load(
 
 
 def split_names(name: StrPath, data_dir: StrPath | None = None) -> Sequence[str]:
-    return _recognised(_request(name, data_dir)).splits
+    return _recognised(_request(name, data_dir)).every_split()
 
 
 def is_path(name: StrPath) -> bool:

@@ -18,6 +18,7 @@ from input_pipeline.transforms.base import Link, Transform, links_of, split_geom
 
 # An object's images of one size are cropped one by one where each, and a batch of them, is this large.
 _LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES = 3 << 20, 128 << 20
+_LARGEST_RAW_BYTES = 1 << 30
 
 
 class Work(NamedTuple):
@@ -28,6 +29,7 @@ class Work(NamedTuple):
     num_threads: int | None
     padded: bool
     first: list[Stage]  # from ids to `fields`
+    last: list[Stage]  # then, to check and pad those
     fields: dict[str, Field]
     links: Sequence[Link]  # what is left of the chain after `first`
 
@@ -50,9 +52,9 @@ def checked_work(
         links, fields["image"] = rest, decode.field
     if padded:
         fields["mask"] = Field((), np.dtype(bool))
-    if check := fit(source, links, fields, batch_size):
-        first.append(CheckLabels(check))
-    return Work(source, transform, num_threads, padded, [*first, Pad()] if padded else first, fields, links)
+    check = fit(source, links, fields, batch_size)
+    last = [*([CheckLabels(check)] if check else []), *([Pad()] if padded else [])]
+    return Work(source, transform, num_threads, padded, first, last, fields, links)
 
 
 def _is_too_large_to_stack(source: Source, batch_size: int) -> bool:
@@ -67,15 +69,19 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
 
     With `raw` they end at the pair that the transform takes, for the user's own `jit`.
     """
-    source, transform, num_threads, padded, first, fields, links = work
+    source, transform, num_threads, padded, first, last, fields, links = work
+    if raw and not source.info.encoded:  # its images stay whole, unless no batch of them could be held
+        whole = Read(source, num_threads)
+        if whole.row_bytes * placement.batch_size < _LARGEST_RAW_BYTES:
+            first, links = [whole], links_of(transform)
     fusable = placement.is_one_cpu and not raw and list(source.info.roles) == ["image"]
     if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
         if not (source.info.encoded or source.info.in_place):
-            first = [Read(source, num_threads, leave=fused.picks), *first[1:]]
-        return [*fused.planning, *first, *fused.host, Transfer(placement)]
+            first = [Read(source, num_threads, leave=fused.picks)]
+        return [*fused.planning, *first, *last, *fused.host, Transfer(placement)]
     steps_done, roles = transform.steps[: len(transform.steps) - len(links)], source.info.roles
     if raw:
-        return [*first, TransferRaw(placement, steps_done, roles)]
+        return [*first, *last, TransferRaw(placement, steps_done, roles)]
     # On one CPU device, `jit` takes NumPy rows faster than we can put them.
     transfer = TransferRaw(None if placement.is_one_cpu else placement, steps_done, roles)
-    return [*first, transfer, OnDevice(transform, placement)]
+    return [*first, *last, transfer, OnDevice(transform, placement)]

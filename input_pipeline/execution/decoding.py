@@ -1,6 +1,7 @@
 """The stage that decodes photos in threads, following the chain's leading geometric transforms."""
 
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -55,7 +56,9 @@ class Decode(Stage):
             ) from None
         if np.ptp(warp.height) or np.ptp(warp.width):
             raise ValueError(_SIZES_DIFFER)
-        self._warp_into = warp_into if source.info.encoded else warp_exactly_into
+        # An object's JPEGs are not shrunk as they are decoded, so that they give what their pixels would.
+        as_photos = functools.partial(warp_into, may_shrink=False) if source.info.in_place else warp_into
+        self._warp_into = as_photos if source.info.encoded else warp_exactly_into
         unrounded = {Resampling.EXACT} if source.info.encoded else set(Resampling) - {Resampling.NONE}
         dtype = np.dtype(
             np.float32 if any(each.resampling in unrounded for each in warp.passes) else np.uint8

@@ -1,7 +1,10 @@
 """Finding out, when a loader is made, whether its chain fits its source."""
 
+import contextlib
+import functools
+import itertools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,21 +12,25 @@ import numpy as np
 
 from input_pipeline.base.schema import Field
 from input_pipeline.sources.classes import LabelCheck, in_parts
-from input_pipeline.sources.labels import has_classes
+from input_pipeline.sources.labels import check_named, has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, run_links, split_geometric, warp_of
 from input_pipeline.transforms.flow import BYTES, Flow, MisfitError
 from input_pipeline.transforms.warp import Resampling
 
+_MOST_WHEN_SCALED = 8  # no usual scaling of 0 to 255 reaches this
+
 _log = logging.getLogger(__name__)
 
 
-def fit(source: Source, links: Sequence[Link], fields: Mapping[str, Field], rows: int) -> LabelCheck | None:
+def fit(
+    source: Source, links: Sequence[Link], fields: Mapping[str, Field], rows: int
+) -> Callable[[np.ndarray], None] | None:
     """Traces `links` on `rows` of `fields`, computing nothing, and raises ValueError if one does not fit.
 
     The labels of a user's object cannot be had ahead, so for one it returns the check to make of each batch.
     """
-    flow = Flow(BYTES if "image" in fields else None)
+    flow, roles = Flow(BYTES if "image" in fields else None), tuple(source.info.roles.items())
     batch = {name: jax.ShapeDtypeStruct((rows, *shape), dtype) for name, (shape, dtype) in fields.items()}
 
     geometric, links = split_geometric(links)
@@ -31,7 +38,7 @@ def fit(source: Source, links: Sequence[Link], fields: Mapping[str, Field], rows
         batch |= _warped(geometric, batch, source.info.roles, flow)
 
     def trace(batch: dict[str, jax.Array], keys: jax.Array) -> None:
-        run_links(links, batch, keys, tuple(source.info.roles.items()), flow)
+        run_links(links, batch, keys, roles, flow)
 
     try:
         if links:
@@ -39,18 +46,41 @@ def fit(source: Source, links: Sequence[Link], fields: Mapping[str, Field], rows
     except MisfitError as error:
         raise MisfitError(*error.args) from None
     except Exception as error:  # a user's function may need what exists only later, such as a mapped axis
-        where = " ".join(getattr(error, "__notes__", [])[:1])
+        where = " ".join(note for note in getattr(error, "__notes__", []) if note.startswith("in "))
         flow.doubts.append(f"The chain could not be checked ahead: {error!r:.200} {where}")
+    if flow.trusting:
+        before = list(itertools.takewhile(lambda link: link.step is not flow.trusting, links))
+        flow.doubts += _doubt_range(before, batch, roles, flow.trusting)
     for doubt in dict.fromkeys(flow.doubts):
         _log.warning("%s", doubt)
-    if not (flow.label_limit and has_classes(source.info)):
+    if not has_classes(info := source.info):
         return None
+    if not flow.label_limit:
+        return (
+            functools.partial(check_named, count=info.num_classes)
+            if info.in_place and info.num_classes
+            else None
+        )
     check = LabelCheck(source, *flow.label_limit)
-    if source.info.in_place:
+    if info.in_place:
         return check
     for numbers in in_parts(source):
         check(numbers)
     return None
+
+
+def _doubt_range(links: Sequence[Link], batch: Any, roles: Any, step: object) -> list[str]:
+    """Only running a user's function tells what it does to the range, so it is run on two rows of noise."""
+    noise = {k: np.zeros((2, *v.shape[1:]), v.dtype) for k, v in batch.items()}
+    with contextlib.suppress(Exception):  # it may need a whole batch
+        noise["image"][...] = np.random.RandomState(0).randint(256, size=noise["image"].shape)
+        run = jax.jit(lambda rows, keys: run_links(links, rows, keys, roles, Flow(None))["image"])
+        most = np.abs(run(noise, np.arange(8, dtype=np.uint32).reshape(2, 4))).max()
+        if 0 < most < _MOST_WHEN_SCALED:
+            return [
+                f"{step} takes pixels on 0 to 255, but these are within {most:.2g} of 0. Scale them once."
+            ]
+    return []
 
 
 def _warped(links: Sequence[Link], batch: Any, names: Iterable[str], flow: Flow) -> dict[str, Any]:

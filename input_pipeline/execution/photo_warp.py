@@ -24,9 +24,10 @@ _BYTES_TO_RESIZE_A_PIXEL = {
 _ROWS_AT_ONCE = 256
 
 
-def warp_into(out: np.ndarray, photo: Photo, passes: Sequence[Pass]) -> None:
+def warp_into(out: np.ndarray, photo: Photo, passes: Sequence[Pass], *, may_shrink: bool = True) -> None:
     """Pass by pass, unless one would be enormous, as when a sliver is brought to a short side."""
     (box, shrink), first = _first_box(passes[0]), passes[0]
+    shrink = shrink if may_shrink else 1
     largest = max(
         each.down.resized_length * each.across.resized_length * _is_resized(each) for each in passes
     )

@@ -22,7 +22,7 @@ class Placement:
         devices: list[Any] = list(self.sharding.device_set)
         self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
         self.is_several_cpus = len(devices) > 1 and devices[0].platform == "cpu"
-        self._batch_size, self._devices = batch_size, devices
+        self.batch_size, self._devices = batch_size, devices
         self._kinds: dict[Any, Any] = {}
         try:
             self.sharding.shard_shape((batch_size,))
@@ -52,7 +52,7 @@ class Placement:
         pickler = pickle.Pickler(file := io.BytesIO())
         pickler.dispatch_table = {jax.Device: lambda device: (_device, (device.platform, device.id))}
         pickler.dump(self.chosen)
-        return _unpickled, (file.getvalue(), self._batch_size)
+        return _unpickled, (file.getvalue(), self.batch_size)
 
     def put(self, local: np.ndarray) -> jax.Array:
         """Turns this process's rows into a global array. It launches no computation."""
@@ -69,7 +69,7 @@ class Placement:
         return self._assemble(local)
 
     def _assemble(self, local: np.ndarray) -> jax.Array:
-        shape = (self._batch_size, *local.shape[1:])
+        shape = (self.batch_size, *local.shape[1:])
 
         def rows_at(index: Any) -> np.ndarray:
             return local[self._local[index[0].start or 0]]

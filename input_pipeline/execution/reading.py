@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Field, Picked, Rows
 from input_pipeline.execution.stage import Stage
-from input_pipeline.sources.classes import LabelCheck
 from input_pipeline.sources.fields import batch_dtype, for_batch, is_numeric
 from input_pipeline.sources.labels import Numbering, has_words
 from input_pipeline.sources.objects import AS_PHOTO
@@ -81,7 +80,7 @@ class CheckLabels(Stage):
 
     name = "check labels"
 
-    def __init__(self, check: LabelCheck) -> None:
+    def __init__(self, check: Callable[[np.ndarray], None]) -> None:
         self._check = check
 
     def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:

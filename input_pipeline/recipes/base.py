@@ -11,7 +11,7 @@ from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain, links_of, split_geometric
 from input_pipeline.transforms.flow import BYTES, are_bytes
-from input_pipeline.transforms.labels import class_numbers
+from input_pipeline.transforms.labels import as_class_numbers
 from input_pipeline.transforms.pixels import Scaling, normalize
 
 
@@ -35,18 +35,18 @@ class Recipe:
         seed: int,
         sharding: Sharding | None,
     ) -> None:
-        if has_classes(own := sources["train"].info) and (
-            own.fields["label"].shape or own.fields["label"].dtype == bool
-        ):
-            train_transform, eval_transform = map(_with_class_numbers, (train_transform, eval_transform))
-        self.train = Loader(
-            sources["train"], batch_size, seed=seed, transform=train_transform, sharding=sharding
-        )
+        transform = _with_class_numbers(train_transform, sources["train"].info)
+        self.train = Loader(sources["train"], batch_size, seed=seed, transform=transform, sharding=sharding)
         self.info = info
         self.eval_splits = tuple(split for split in sources if split != "train")
         # Evaluation keeps one seed, so runs with different seeds are scored on the same noise.
         self._passes = {
-            split: eval_batches(source, batch_size, transform=eval_transform, sharding=sharding)
+            split: eval_batches(
+                source,
+                batch_size,
+                transform=_with_class_numbers(eval_transform, source.info),
+                sharding=sharding,
+            )
             for split, source in sources.items()
         }
 
@@ -57,15 +57,20 @@ class Recipe:
         return self._passes[split]
 
 
-def _with_class_numbers(transform: Transform) -> Transform:
-    """After the leading geometric steps, which photos need to come first."""
+def _with_class_numbers(transform: Transform, info: Info) -> Transform:
+    """The step goes after the leading geometric ones, which photos need to come first."""
+    if not (has_classes(info) and (info.fields["label"].shape or info.fields["label"].dtype == bool)):
+        return transform
     count = len(split_geometric(links_of(transform))[0])
-    return chain(*transform.steps[:count], class_numbers(), *transform.steps[count:])
+    return chain(*transform.steps[:count], as_class_numbers(), *transform.steps[count:])
 
 
 def normalizing(augment: Transform) -> tuple[Transform, Transform]:
-    """`augment` with pixels normalized once, and what evaluation needs to put them on that scale."""
-    own = chain(*(step for step in chain(augment).steps if isinstance(step, Scaling)))
-    if all(are_bytes(step.scaled(BYTES)) for step in own.steps if isinstance(step, Scaling)):
-        return chain(augment, normalize()), normalize()
-    return augment, own
+    """`augment` with pixels normalized once, and what evaluation needs to put them on that scale.
+
+    A user's function may undo a `normalize` before it, so after one the recipe's own is added, and checked.
+    """
+    changing = (step for step in chain(augment).steps[::-1] if not step.keeps_range)
+    if isinstance(last := next(changing, None), Scaling) and not are_bytes(last.scaled(BYTES)):
+        return augment, last
+    return chain(augment, normalize()), normalize()

@@ -44,7 +44,7 @@ def classification(
         data_dir: As for `load`.
         sharding: As for `Loader`.
         splits: Other split strings, such as `{"train": "train", "test": "test"}`.
-        augment: Replaces the training augmentation. `chain()` switches it off. If it has a
+        augment: Replaces the training augmentation. `chain()` switches it off. If it ends in a
             `normalize`, that one is used in evaluation too, in place of the recipe's.
         image_size: Gives any images ImageNet's crops, at this size.
     """

@@ -13,6 +13,7 @@ from input_pipeline.datasets.folder_tree import standard_split
 from input_pipeline.datasets.load import is_path, load, split_names
 from input_pipeline.datasets.named.catalogue import NAMES
 from input_pipeline.sources.classes import class_numbers, widest, with_shared_classes
+from input_pipeline.sources.fields import is_numeric
 from input_pipeline.sources.labels import as_numbers, has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.subsets import hold_out
@@ -56,6 +57,8 @@ def split_sources(data: Data, splits: Mapping[str, str] | None = None, **load_op
         _doubt_order(data)
     elif isinstance(data, Mapping):
         sources = dict(data)
+    elif isinstance(data, tuple | list):
+        raise ValueError("Say which split each source is, in a dict: {'train': ..., 'test': ...}.")
     elif splits or data in NAMES:
         splits = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
         sources = {split: load(data, part, **load_options) for split, part in splits.items()}
@@ -71,28 +74,31 @@ def split_sources(data: Data, splits: Mapping[str, str] | None = None, **load_op
 
 
 def _doubt_order(source: Source) -> None:
-    """Warns if neighbours are of one class far more often than chance has it. It looks at a sample."""
-    if not has_classes(source.info):
+    """Warns if a sample of the labels is sorted."""
+    label = source.info.fields.get("label")
+    if not (label and len(label.shape) <= 1 and (has_classes(source.info) or is_numeric(label.dtype))):
         return
     most = _LABELS_LOOKED_AT // (10 if source.info.in_place else 1)
-    ids = (
-        np.arange(len(source))
-        if len(source) <= most
-        else np.random.RandomState(0).randint(len(source), size=most)
+    sample = (
+        np.random.RandomState(0).randint(len(source), size=most) if len(source) > most else range(len(source))
     )
-    labels = as_numbers(source.read(np.unique(ids), ["label"])["label"], source.info).astype(np.int64)
-    shares, steps = np.unique(labels, return_counts=True)[1] / len(labels), np.diff(labels)
-    changes, by_chance = np.count_nonzero(steps), len(steps) * (1 - (shares**2).sum())
-    in_order = changes and (
-        (steps >= 0).all() or (steps <= 0).all() or changes == len(shares) - 1 < len(steps) / 2
-    )
-    if in_order or changes < by_chance / 10:
+    labels = source.read(np.unique(sample), ["label"])["label"]
+    if _is_sorted(as_numbers(labels, source.info) if has_classes(source.info) else labels):
         _log.warning(
             "%s is sorted by class, so cutting it in order trains on some classes and tests on others. Use "
             'train, test = ip.split(source, [0.8, 0.2], stratify="label"), and give the recipe '
             '{"train": train, "test": test}.',
             source.info.name,
         )
+
+
+def _is_sorted(labels: np.ndarray) -> bool:
+    _, ranks, counts = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
+    steps = np.diff(ranks.ravel())
+    changes, by_chance = np.count_nonzero(steps), len(steps) * (1 - ((counts / len(labels)) ** 2).sum())
+    goes_one_way = (steps >= 0).all() or (steps <= 0).all()
+    each_class_is_one_run = changes == len(counts) - 1 and 2 * changes < len(steps)
+    return bool(changes and (goes_one_way or each_class_is_one_run or changes < by_chance / 10))
 
 
 def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, Source]:
@@ -137,15 +143,20 @@ def class_info(sources: Mapping[str, Source]) -> Info:
         raise ValueError(
             f"This recipe needs labels, but {info.name} has none. Put each class's photos in a folder."
         )
-    labelled = [sources["train"], *(each for each in sources.values() if "label" in each.info.fields)]
+    labelled = [source for source in sources.values() if "label" in source.info.fields]
+    if info.num_classes == 2 and not info.in_place and has_classes(info):
+        _doubt_minus_one(sources["train"])
     if info.num_classes is not None:
-        return widest([each.info for each in labelled])
-    if has_classes(info):
-        return dataclasses.replace(
-            info, num_classes=1 + max(int(class_numbers(x).max()) for x in labelled[1:])
-        )
-    if info.fields["label"].dtype.kind not in "iubf":
+        return widest([info, *(source.info for source in labelled)])
+    if not (has_classes(info) or is_numeric(info.fields["label"].dtype)):
         raise ValueError(f"This recipe needs labels that are numbers or words, not {info.fields['label']}.")
-    labels = [source.column("label") for source in labelled[1:]]
+    labels = [class_numbers(each) if has_classes(each.info) else each.column("label") for each in labelled]
     count = labels[0].shape[1] if labels[0].ndim == 2 else max(int(each.max()) for each in labels) + 1
     return dataclasses.replace(info, num_classes=count)
+
+
+def _doubt_minus_one(source: Source) -> None:
+    if np.unique(class_numbers(source)).tolist() == [-1, 1]:
+        _log.warning(
+            "The labels are -1 and 1, but -1 means no label. For two classes, use (labels + 1) // 2."
+        )

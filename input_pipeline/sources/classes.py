@@ -9,7 +9,7 @@ import numpy as np
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Info
-from input_pipeline.sources.labels import NO_LABEL, as_numbers, has_words, in_class_order
+from input_pipeline.sources.labels import NO_LABEL, as_numbers, has_classes, has_words, in_class_order
 from input_pipeline.sources.source import Selection, Source
 
 _LABELS_PER_READ = 1 << 16
@@ -33,28 +33,30 @@ class LabelCheck:
 
     def __init__(self, source: Source, step: str, num_classes: int) -> None:
         self._source, self._step, self._num_classes = source, step, num_classes
-        self._counts_from_0 = False
+        self._knows_minus_one = False
 
     def __call__(self, numbers: np.ndarray) -> None:
         least, most = int(numbers.min(initial=0)), int(numbers.max(initial=0))
         if least < NO_LABEL:
             raise self._error(least, f"Only {NO_LABEL} means no label: renumber it.")
         if most >= self._num_classes:
-            raise self._error(most, f"Subtract 1 if they count from 1; else use one_hot({most + 1}) or more.")
-        if least == NO_LABEL and not self._counts_from_0:
+            raise self._error(
+                most, f"Subtract 1 if they count from 1; use {NO_LABEL} for no label; or add classes."
+            )
+        if least == NO_LABEL and not self._knows_minus_one:
             self._check_minus_one()
+            self._knows_minus_one = True
 
     def _check_minus_one(self) -> None:
-        """It means no label, unless the labels are just -1 and 1."""
-        has_one = False
+        """It means no label only beside a class 0, or where no example has a label."""
+        found: set[int] = set()
         for numbers in in_parts(self._source.unselected):
-            has_one |= bool((numbers == 1).any())
-            if (np.abs(numbers) != 1).any():
-                break
-        else:
-            if has_one:
-                raise self._error(-1, "Its labels are -1 and 1: make them 0 and 1, with (labels + 1) // 2.")
-        self._counts_from_0 = True
+            if 0 in (found := found.union(np.unique(numbers).tolist())):
+                return
+        if found == {-1, 1}:
+            raise self._error(-1, "Its labels are -1 and 1: make them 0 and 1, with (labels + 1) // 2.")
+        if found != {NO_LABEL}:
+            _log.warning("%s takes the label -1 for no label, though there is no class 0.", self._step)
 
     def _error(self, label: int, mend: str) -> ValueError:
         return ValueError(
@@ -68,11 +70,17 @@ def with_shared_classes(sources: Mapping[str, Source], *, joining: bool) -> dict
 
     Other names at one number may be another spelling, so unless `joining` they only get a warning.
     """
+    given = [
+        source.info.label_names["label"] for source in sources.values() if "label" in source.info.label_names
+    ]
+    in_words = {key: source for key, source in sources.items() if has_words(source.info)}
+    if in_words:
+        words = {name for source in in_words.values() for name in source.info.label_names["label"]}
+        names = [*given[0], *in_class_order(words - set(given[0]))]
+        if any(has_classes(each.info) and "label" not in each.info.label_names for each in sources.values()):
+            _log.warning("Only some splits' labels are words. The others are taken to number %.200s.", names)
+        sources = {**sources, **{key: renamed(source, names) for key, source in in_words.items()}}
     infos = {key: source.info for key, source in sources.items()}
-    if all(map(has_words, infos.values())):
-        first, *others = (list(info.label_names["label"]) for info in infos.values())
-        names = first + in_class_order(set().union(*others) - set(first))
-        return {key: _named(source, names) for key, source in sources.items()}
     for field in dict.fromkeys(field for info in infos.values() for field in info.label_names):
         named = {
             key: list(info.label_names[field]) for key, info in infos.items() if field in info.label_names
@@ -108,7 +116,9 @@ def widest(infos: Sequence[Info]) -> Info:
     return dataclasses.replace(infos[0], label_names=names, num_classes=count or None)
 
 
-def _named(source: Source, names: list[str]) -> Source:
+def renamed(source: Source, first: Sequence[str]) -> Source:
+    """A source whose labels are words, numbered by `first` and then by what other words it has."""
+    names = [*first, *in_class_order(set(source.info.label_names["label"]) - set(first))]
     return source if list(source.info.label_names["label"]) == names else _Renamed(source, names)
 
 

@@ -1,5 +1,6 @@
 """The rules for fields: what a user's data must look like, and what a batch makes of it."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +45,18 @@ def _as_array(name: str, value: Any) -> np.ndarray:
 
 def as_pixels(image: Image.Image) -> np.ndarray:
     """Its own array would hold a palette's indices, or inks. Gray stays one channel."""
+    if image.mode in ("I", "F"):
+        raise ValueError(
+            f"A Pillow image of mode {image.mode} has no set range. Convert it to uint8 on 0 to 255."
+        )
+    if image.mode.startswith("I;16"):
+        _say_once("A 16-bit image keeps its upper 8 bits. If yours use fewer than 16, scale them to uint8.")
     return viewed_pixels(image, keep_gray=True)
+
+
+@functools.cache
+def _say_once(warning: str) -> None:
+    _log.warning(warning)
 
 
 def standard_images(images: np.ndarray) -> np.ndarray:

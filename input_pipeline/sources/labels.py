@@ -33,6 +33,11 @@ def may_be_words(label: Field) -> bool:
     return _is_single(label, _WORDS)
 
 
+def is_plain(label: Field) -> bool:
+    """Whether it is bare integers, or no class at all."""
+    return (not label.shape and label.dtype.kind in "iu") or not _is_single(label, f"iub{_WORDS}")
+
+
 def _is_single(label: Field, kinds: str) -> bool:
     return label.shape in ((), (1,)) and label.dtype.kind in kinds
 
@@ -45,25 +50,31 @@ def about_classes(labels: np.ndarray | None, class_names: Iterable[str] | None) 
     elif labels is not None and labels.size and _is_single(field_of(labels), "iub"):
         largest = int((labels[0] if labels.strides[0] == 0 else labels).max())  # a broadcast has one value
         count = 2 if labels.dtype == bool else largest + 1 if largest >= 0 else None
-        if names is not None and largest >= len(names):
-            raise DataError(f"Label {largest} has no name among {len(names)} class_names. Add the rest.")
+        if names is not None:
+            check_named(np.array(largest), len(names))
     if names is None:
         return {"num_classes": count, "label_names": {}}
     return {"num_classes": len(names), "label_names": {"label": names}}
 
 
+def check_named(numbers: np.ndarray, count: int) -> None:
+    if (largest := numbers.max(initial=0)) >= count:
+        raise DataError(f"Label {largest} has no name among {count} class_names. Add the rest.")
+
+
 def _names_of(labels: np.ndarray, given: list[str] | None) -> list[str] | None:
     values = labels.ravel().tolist()
     others = [row for row, value in enumerate(values) if not isinstance(value, str | bytes)]
-    if len(others) == len(values):
+    if others:
+        mend = (
+            "Convert it, as with astype(int)"
+            if len(others) == len(values)
+            else "Name it, or leave that row out"
+        )
         _log.warning(
-            "'label' holds Python objects, so batches leave it out. Convert it, as with astype(int)."
+            "'label' holds %r at row %d, so batches leave it out. %s.", values[others[0]], others[0], mend
         )
         return None
-    if others:
-        raise DataError(
-            f"Label {others[0]} is {values[others[0]]!r}, among words. Name it, or leave that row out."
-        )
     if given is None:
         return in_class_order(map(_text, set(values)))
     Numbering(given)(labels)

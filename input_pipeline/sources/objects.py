@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
@@ -23,6 +25,10 @@ from input_pipeline.sources.source import Source
 AS_PHOTO = "image/photo"  # reading this gives "image" as photos, even where they have one size
 
 _EXAMPLES_IN_DIGEST, _EXAMPLES_TO_COMPARE = 64, 8
+_MANY_TO_READ = 10_000
+_MUTABLE = (Image.Image, bytearray, memoryview, list)
+
+_log = logging.getLogger(__name__)
 
 
 def as_source(
@@ -89,8 +95,21 @@ class ObjectSource(Source):
         are_words = (
             "label" in fields and may_be_words(fields["label"]) and not fields["label"].dtype.hasobject
         )
-        words = self.column("label") if are_words and class_names is None else None
+        words = self._every_word() if are_words and class_names is None else None
         self.info = dataclasses.replace(self.info, **about_classes(words, class_names))
+
+    def _every_word(self) -> np.ndarray | None:
+        level = logging.WARNING if len(self) > _MANY_TO_READ else logging.INFO
+        _log.log(
+            level, "Reading all %d examples to number their labels. Pass class_names to skip this.", len(self)
+        )
+        try:
+            return self.column("label")
+        except Exception as error:  # a bad example is reported when a batch needs it
+            _log.warning(
+                "The labels cannot be numbered, so batches leave them out. Pass class_names. %r", error
+            )
+            return None
 
     def _look_at_images(self, first: Any) -> list[tuple[int, ...]]:
         """The shapes of a few, from which it also learns how much memory one takes."""
@@ -113,8 +132,8 @@ class ObjectSource(Source):
             some = ids[rows.start : rows.stop]
             with self._reading(f"examples {str(some)[:200]}"):
                 ready = list(read_many(some)) if read_many else []
-            if len(ready) > 1 and _overlap(*map(self._values, some[:2], ready)):
-                ready = []  # they may all show the last that was read into one buffer
+            if _reuses_memory(ready, map(self._values, some, ready)):
+                ready = []  # each would show the last that was read into it
             for place, index in enumerate(some):
                 with self._reading(f"example {index}"):
                     example = ready[place] if place < len(ready) else self._obj[index]
@@ -164,7 +183,7 @@ class ObjectSource(Source):
         shape, dtype = self.info.fields[name]
         for index, example in zip(ids, examples, strict=True):
             value = example.get(name)
-            if value is None or value.shape[1:] != shape or not np.can_cast(value.dtype, dtype, "same_kind"):
+            if value is None or value.shape[1:] != shape or not _is_alike(value.dtype, dtype):
                 found = "missing" if value is None else f"{value.dtype} of shape {value.shape[1:]}"
                 raise self._unlike(name, index, found)
         return np.concatenate([np.empty((0, *shape), dtype), *(example[name] for example in examples)])
@@ -190,15 +209,23 @@ class ObjectSource(Source):
         return digest_of(len(self), content_digest(self.info.fields, hashes))
 
 
+def _is_alike(found: np.dtype, first: np.dtype) -> bool:
+    """NumPy would turn a NaN among words into the word "nan"."""
+    return np.can_cast(found, first, "same_kind") and (first.kind not in "SU" or found.kind in "SU")
+
+
 def _others(values: Mapping[str, Any], wanted: Collection[str]) -> Rows:
     """Copies of the wanted fields but the image, each as a stack of one."""
     names = (name for name in values if name != "image" and name in wanted)
     return standard_fields({name: np.asarray(values[name])[None].copy() for name in names})
 
 
-def _overlap(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    arrays = ((value, second.get(name)) for name, value in first.items() if isinstance(value, np.ndarray))
-    return any(isinstance(b, np.ndarray) and np.may_share_memory(a, b) for a, b in arrays)
+def _reuses_memory(examples: list[Any], values: Iterable[Mapping[str, Any]]) -> bool:
+    places = [id(example) for example in examples if not isinstance(example, tuple)]
+    for own in values:
+        arrays = {each.ctypes.data for each in own.values() if isinstance(each, np.ndarray) and each.size}
+        places += arrays | {id(each) for each in own.values() if isinstance(each, _MUTABLE)}
+    return len(set(places)) < len(places)
 
 
 def _flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.schema import Info
-from input_pipeline.sources.labels import about_classes
+from input_pipeline.sources.labels import about_classes, is_plain
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.columns import Column
 from input_pipeline.stores.store import open_store
@@ -39,13 +39,8 @@ class ColumnSource(Source):
 def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
     """Raises DataError if the store is damaged, or was made from an input with another `stamp`."""
     columns, info, digest = open_store(path, stamp=stamp)
-    label = info.fields.get("label")
-    # Stores hold no count of classes that were saved as words, booleans or a column of width one.
-    if (
-        label
-        and info.num_classes is None
-        and label.dtype.kind in {(): "bSU", (1,): "biu"}.get(label.shape, "")
-    ):
+    # Release 0.1 counted the classes only of bare integers.
+    if info.num_classes is None and "label" in info.fields and not is_plain(info.fields["label"]):
         classes = about_classes(columns["label"].read(np.arange(len(columns["label"]))), None)
         info = dataclasses.replace(info, **classes)
     return ColumnSource(columns, info, digest, functools.partial(_reopened, path, digest, info.label_names))

@@ -56,6 +56,10 @@ def split(
         stratify: A field, such as "label". Each of its values is then shared out as the whole is.
         seed: Which examples go where. It means the same in every release.
     """
+    if not (isinstance(source, Source) and isinstance(stratify, str | None)):
+        raise ValueError(
+            'split takes a source, and for stratify the name of one of its fields, such as "label".'
+        )
     given = list(shares) if isinstance(shares, Sequence | np.ndarray) else []
     if not (all(isinstance(each, numbers.Real) and each > 0 for each in given) and np.isclose(sum(given), 1)):
         raise ValueError(f"shares must be above 0 and add up to 1, such as [0.8, 0.2], not {shares!r}.")

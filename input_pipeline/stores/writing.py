@@ -24,11 +24,11 @@ from input_pipeline.stores.contents import Contents, Input, RunPieces
 from input_pipeline.stores.store import FORMAT_VERSION, MANIFEST, is_manifest
 
 # Both lie inside the store, as any name beside it may be the user's.
-_LOCK, _WORKSHOP = ".lock", ".unfinished-store"
+_LOCK, WORKSHOP = ".lock", ".unfinished-store"
 
 
 def belongs_to_a_store(file: Path) -> bool:
-    return any(map(file.match, (_LOCK, _WORKSHOP, COLUMN_FILES, UNFINISHED))) or is_manifest(file)
+    return any(map(file.match, (_LOCK, WORKSHOP, COLUMN_FILES, UNFINISHED))) or is_manifest(file)
 
 
 def locked(path: Path) -> Any:
@@ -45,7 +45,7 @@ def remove_all_but(path: Path, kept: set[Path]) -> None:
 
 
 def write_store(path: Path, name: str, found: Input, run: RunPieces = in_threads) -> None:
-    is_new, workshop = not path.exists(), path / _WORKSHOP
+    is_new, workshop = not path.exists(), path / WORKSHOP
     try:
         with locked(path):
             shutil.rmtree(workshop, ignore_errors=True)

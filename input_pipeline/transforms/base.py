@@ -90,10 +90,14 @@ class Step(Value, Transform):
             )
         return batch[name]
 
-    def images(self, batch: Batch) -> jax.Array:
-        """For a step that needs "image" to be (B, H, W, C)."""
-        if (images := self.field(batch, "image")).ndim != 4:
+    def need_images(self, batch: Batch, flow: Flow, *, exactly: bool = True) -> jax.Array:
+        """For a step that takes axes 1 and 2 of "image" for its sides; with `exactly`, of four axes."""
+        shape = (images := self.field(batch, "image")).shape
+        has_views = len(shape) > 4 and shape[1] < shape[3]  # a short axis before long ones is seldom a side
+        if len(shape) != 4 and (exactly or len(shape) < 3 or has_views):
             raise MisfitError(self._needs_plain_images(images))
+        if len(shape) > 4 or (looks_channels_first(shape[1:]) and flow.is_reshaped):
+            flow.doubts.append(self._needs_plain_images(images))
         return images
 
     def _needs_plain_images(self, images: jax.Array) -> str:
@@ -115,6 +119,9 @@ class Step(Value, Transform):
             if name in after and after[name] is before.get(name):
                 flow.doubts.append(f"{self.kind} changes 'image' but not {name!r}. Put {maker} after it.")
         if not self.keeps_range:
+            flow.is_reshaped |= (
+                len({getattr(each.get("image"), "shape", None) for each in (before, after)}) > 1
+            )
             flow.pixels, flow.scaled_by = BYTES if has_bytes(after) else None, repr(self)
 
 
@@ -127,12 +134,7 @@ class GeometricStep(Step, abc.ABC):
     def move(self, warp: Warp, rng: Rng) -> Warp: ...
 
     def admit(self, batch: Batch, flow: Flow) -> None:
-        """Axes 1 and 2 are taken for height and width. A short axis before long ones is seldom either."""
-        shape = (images := self.field(batch, "image")).shape
-        if len(shape) < 3 or (len(shape) > 4 and shape[1] < shape[3]):
-            raise MisfitError(self._needs_plain_images(images))
-        if len(shape) > 4 or (looks_channels_first(shape[1:]) and flow.scaled_by):
-            flow.doubts.append(self._needs_plain_images(images))
+        self.need_images(batch, flow, exactly=False)
 
 
 class BatchStep(Step, abc.ABC):

@@ -21,6 +21,8 @@ class Flow:
     Attributes:
         pixels: The range of "image", or None where a user's function has made it unknown.
         scaled_by: The step that gave it that range.
+        trusting: The first step that needed 0 to 255, and had to take it on trust.
+        is_reshaped: Whether a user's function has changed the images' shape.
         has_own_labels: Whether "label" still holds the source's class numbers.
         label_limit: A step that took those, and how many classes it has room for.
         twins: Fields that were made from "image" and stop matching if it changes, with their steps.
@@ -29,6 +31,8 @@ class Flow:
 
     pixels: Range | None
     scaled_by: str = ""
+    trusting: object = None
+    is_reshaped: bool = False
     has_own_labels: bool = True
     label_limit: tuple[str, int] | None = None
     twins: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -39,7 +43,9 @@ class Flow:
         return cls(BYTES if has_bytes(batch) else None)
 
     def need_bytes(self, step: object, mend: str) -> None:
-        if self.pixels and not are_bytes(self.pixels):
+        if self.pixels is None:
+            self.trusting = self.trusting or step
+        elif not are_bytes(self.pixels):
             raise MisfitError(
                 f"{step} takes pixels on 0 to 255, but {self.scaled_by} has put them on "
                 f"{self.pixels[0]:.3g} to {self.pixels[1]:.3g}. {mend}"

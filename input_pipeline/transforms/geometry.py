@@ -60,8 +60,7 @@ class random_flip(GeometricStep):
 
 class _Resizing(GeometricStep):
     def admit(self, batch: Batch, flow: Flow) -> None:
-        self.images(batch)
-        super().admit(batch, flow)
+        self.need_images(batch, flow)
 
 
 class resize(_Resizing):

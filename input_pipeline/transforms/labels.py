@@ -19,7 +19,7 @@ from input_pipeline.transforms.rng import Rng
 _QUANTILES = 4096
 
 
-class class_numbers(BatchStep):
+class as_class_numbers(BatchStep):
     """Turns a "label" of booleans, or in a column of width one, into one int32 an example."""
 
     takes_numpy = True
@@ -35,14 +35,14 @@ class one_hot(BatchStep):
     """Turns "label" into float32 rows of `num_classes`. A label of -1 means none, and gives zeros."""
 
     num_classes: int
-    takes_numpy = True
+    takes_numpy = keeps_range = True
 
     def check(self) -> None:
         whole_number("num_classes", self.num_classes, least=1)
 
     def admit(self, batch: Batch, flow: Flow) -> None:
         if (labels := self.field(batch, "label")).dtype.kind not in "iub":
-            mend = "Convert them, with astype(int)." if flow.has_own_labels else "Apply it only once."
+            mend = "Convert the source's, with astype(int)." if flow.has_own_labels else "Apply it only once."
             raise MisfitError(f"one_hot needs integer labels, not {labels.dtype}. {mend}")
         flow.limit_labels(self, self.num_classes)
 
@@ -112,7 +112,7 @@ class cutmix(_Mixing):
     """
 
     def admit(self, batch: Batch, flow: Flow) -> None:
-        self.images(batch)
+        self.need_images(batch, flow)
         super().admit(batch, flow)
 
     def _mix(self, images: jax.Array, kept: jax.Array, rng: Rng) -> tuple[jax.Array, jax.Array]:

@@ -12,6 +12,8 @@ _LARGEST_BETA = 0.999
 
 
 class _Noising(BatchStep):
+    keeps_range = True
+
     def record(self, before: Batch, after: Batch, flow: Flow) -> None:
         flow.twins["noisy"] = self.kind
 
@@ -54,8 +56,11 @@ class diffuse(_Noising):
     def check(self) -> None:
         noise_schedule(self.schedule, self.timesteps)
 
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        self.need_images(batch, flow)
+
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        images, alpha_bars = self.images(batch), noise_schedule(self.schedule, self.timesteps)
+        images, alpha_bars = batch["image"], noise_schedule(self.schedule, self.timesteps)
         t, noise = rng.integers("t", len(alpha_bars)), rng.normal("noise", images.shape[1:])
         scales = np.sqrt([alpha_bars, 1 - alpha_bars]).astype(np.float32)
         signal, spread = jnp.asarray(scales)[:, t, None, None, None]

@@ -96,7 +96,7 @@ class colorize(BatchStep):
     keeps_range = True
 
     def admit(self, batch: Batch, flow: Flow) -> None:
-        if (channels := self.images(batch).shape[-1]) != 1:
+        if (channels := self.need_images(batch, flow).shape[-1]) != 1:
             raise MisfitError(f"colorize needs one channel, not {channels}. Put grayscale() first.")
         if flow.pixels and flow.pixels[0] < 0:
             flow.doubts.append(
@@ -130,7 +130,7 @@ class color_jitter(ImageStep):
             raise ValueError("brightness, contrast and saturation must be on 0 to 1, and hue on 0 to 0.5.")
 
     def admit(self, batch: Batch, flow: Flow) -> None:
-        images = self.images(batch)
+        images = self.need_images(batch, flow)
         if self.brightness or self.contrast or self.saturation or self.hue:
             flow.need_bytes(self, "Put it before normalize.")
         if self.contrast or self.saturation or self.hue:
@@ -159,7 +159,7 @@ class cutout(ImageStep):
         height_and_width(self.size)
 
     def admit(self, batch: Batch, flow: Flow) -> None:
-        self.images(batch)
+        self.need_images(batch, flow)
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         return jnp.where(random_box(rng, images.shape, *height_and_width(self.size)), 0, images)

@@ -14,7 +14,7 @@ from tests.training import logged, small_config, write_all_data
 from train.errors import RunError
 from train.learning.learner import State
 from train.records import checksums, workdir
-from train.records.checkpoints import Checkpoints, is_damaged
+from train.records.checkpoints import Checkpoints, needs_mending
 from train.records.reports import Reports
 from train.run import train_and_evaluate
 
@@ -55,7 +55,7 @@ def change_progress(old, new):
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(two_saved, damage, caplog):
     damage(two_saved / "2")
-    assert is_damaged(two_saved.parent, 2) and not is_damaged(two_saved.parent, 1)
+    assert needs_mending(two_saved.parent, 2) and not needs_mending(two_saved.parent, 1)
     with contextlib.closing(Checkpoints(two_saved.parent)) as checkpoints:
         state, progress = checkpoints.restore(like=state_at(0))
         assert progress["input"] == 1 and (state.params["x"] == state_at(1).params["x"]).all()
@@ -66,10 +66,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(two_saved, damage, cap
     assert (two_saved / "1").exists()
 
 
-def test_a_checkpoint_that_cannot_be_reached_is_not_given_up(two_saved, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [ValueError("UNAVAILABLE: retries failed"), OSError(5, "I/O"), ValueError("[os_error_code='24']")],
+)
+def test_a_checkpoint_that_cannot_be_reached_is_not_given_up(two_saved, monkeypatch, error):
     def item(self, step, *more, plain=Checkpoints._item):
         if step == 2:
-            raise ValueError("UNAVAILABLE: All 32 retry attempts failed")
+            raise error
         return plain(self, step, *more)
 
     monkeypatch.setattr(Checkpoints, "_item", item)
@@ -92,6 +96,16 @@ def test_a_changed_digit_in_the_config_or_the_results_is_noticed(tmp_path):
     assert workdir.read_results(tmp_path) is None
     with pytest.raises(RunError, match=r"config\.json does not match its checksum"):
         workdir.read_config(tmp_path)
+
+
+def test_checkpoints_whose_config_is_lost_go_only_to_that_config(two_saved):
+    workdir.write_config(folder := two_saved.parent, config := {"num_steps": 2, "clip_norm": float("inf")})
+    assert json.loads((folder / "config.json").read_text(), parse_constant=pytest.fail) == config
+    (folder / "config.json").unlink()
+    workdir.check_unclaimed(folder, config)
+    with pytest.raises(RunError, match=r"config\.json is missing"):
+        workdir.check_unclaimed(folder, config | {"num_steps": 3})
+    assert needs_mending(folder, 3)  # a last checkpoint that is lost
 
 
 def test_the_metrics_are_always_json(tmp_path, caplog):

@@ -1,5 +1,6 @@
 """A config is checked whole, and so are the labels that it is to learn."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -9,7 +10,8 @@ from tests.photos import write_classes
 from tests.training import CONFIGS, small_config, write_all_data
 from train import shipped_config
 from train.errors import RunError
-from train.learning.optimizer import selects
+from train.learning.optimizer import create_optimizer, selects
+from train.run import train_and_evaluate
 from train.settings import effects, ranges
 from train.settings.fields import as_json, flatten, group_of
 from train.tasks.catalogue import create_task
@@ -61,6 +63,23 @@ def test_a_rate_names_whole_parts_of_a_path_and_must_match(tmp_path, caplog):
     assert warned_of(caplog, "mnist", data_dir, **{"optimizer.rates.head": 0.1}) == []
     with pytest.raises(ValueError, match="is 'hea', among bias, conv, head"):
         warned_of(caplog, "mnist", data_dir, **{"optimizer.rates.hea": 0.1})
+
+
+def test_each_parameter_gets_one_rate_and_any_kernel_decays():
+    config = shipped_config("mnist").optimizer
+    config.update(name="sgd", learning_rate=1.0, warmup=0.0, momentum=0.0, weight_decay=1.0)
+    config.rates.update({"head": 0.1, "head/bias": 0.01})
+    params = {"head": {"bias": 1.0, "kernel": 1.0}, "multihead": {"bias": 1.0, "qkv_kernel": 1.0}}
+    optimizer = create_optimizer(config, 10)
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    assert jax.tree.leaves(updates) == pytest.approx([-0.01, -0.2, -1, -2])
+
+
+def test_a_field_that_cannot_work_is_named(tmp_path):
+    data_dir = write_all_data(tmp_path / "data")
+    for name in ("convnet.depht", "augment.shift"):
+        with pytest.raises(ValueError, match=f"config.{name[:7]}"):
+            train_and_evaluate(small_config("mnist", data_dir, **{name: 500}), tmp_path / "run")
 
 
 CLASSES = np.arange(20) % 3

@@ -13,7 +13,8 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
     """AdamW, Muon or Nesterov SGD, with a linear warm-up and then a cosine decay or tenfold drops."""
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
     if config.drops:
-        falls = {round(share * num_steps) - warmup: 0.1 for share in config.drops}
+        steps = [round(share * num_steps) - warmup for share in config.drops]
+        falls = {step: 0.1 ** steps.count(step) for step in steps}
         after_warmup = optax.piecewise_constant_schedule(config.learning_rate, falls)
     else:
         after_warmup = optax.cosine_decay_schedule(config.learning_rate, num_steps - warmup)
@@ -21,7 +22,9 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
         [optax.linear_schedule(0, config.learning_rate, warmup), after_warmup], [warmup]
     )
     # Biases, norms, embeddings and dynamics take no weight decay.
-    decay = optax.add_decayed_weights(config.weight_decay, mask=_named("kernel"))
+    decay = optax.add_decayed_weights(
+        config.weight_decay, mask=_where(lambda path: "kernel" in "/".join(path))
+    )
     updates = {
         "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
         "muon": optax.chain(_muon(config.momentum), decay),
@@ -31,8 +34,8 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         updates[config.name],
         *(
-            optax.masked(optax.scale(rate / config.learning_rate), _named(k))
-            for k, rate in config.rates.items()
+            optax.masked(optax.scale(rate / config.learning_rate), _takes_rate(name, list(config.rates)))
+            for name, rate in config.rates.items()
         ),
         # Counting from 1 keeps the warm-up from wasting the first step.
         optax.scale_by_learning_rate(lambda count: schedule(count + (count < warmup))),
@@ -51,9 +54,20 @@ def _muon(momentum: float) -> optax.GradientTransformation:
     )
 
 
-def _named(name: str) -> Callable[[Any], Any]:
-    """A mask for the parameters that `name` selects."""
-    return lambda params: jax.tree.map_with_path(lambda path, _: selects(name, _parts(path)), params)
+def _where(test: Callable[[tuple[str, ...]], bool]) -> Callable[[Any], Any]:
+    """A mask for the parameters whose paths pass."""
+    return lambda params: jax.tree.map_with_path(lambda path, _: test(_parts(path)), params)
+
+
+def _takes_rate(name: str, names: list[str]) -> Callable[[Any], Any]:
+    """Of the names that select a parameter, the one that reaches furthest along its path wins."""
+
+    def winner(path: tuple[str, ...]) -> str | None:
+        text = f"/{'/'.join(path)}/"
+        found = (each for each in names if selects(each, path))
+        return max(found, key=lambda each: (text.rfind(f"/{each}/") + len(each), len(each)), default=None)
+
+    return _where(lambda path: winner(path) == name)
 
 
 def selects(name: str, path: tuple[str, ...]) -> bool:

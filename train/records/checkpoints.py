@@ -23,10 +23,10 @@ from train.records.workdir import CHECKPOINTS
 FORMAT_VERSION = 1
 _KEPT = 3
 _WITHOUT_CHECKSUMS = {"version", "input", "clock"}  # all that a record of release 0.1 holds
-# Errors that say nothing of the checkpoint itself, by their type or by their status.
-_NOT_DAMAGE = (
-    *("PermissionError", "TimeoutError", "ConnectionError", "HttpError", "MemoryError", "Forbidden:"),
-    *("PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"),
+# TensorStore's and gcsfs's words for what says nothing of the checkpoint itself. Error 2 is a missing file.
+_NOT_DAMAGE = re.compile(
+    r"PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|HttpError"
+    r"|os_error_code=\W*(?!2\b)\d"
 )
 
 _log = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ class Checkpoints:
         exist_in(workdir)  # raises if a bucket refuses, which Orbax could take for an empty folder
         # Orbax gathers an OCDBT's parts with a glob of the unescaped path, and in runs/a[1] finds none.
         arrays = ocp.StandardCheckpointHandler(use_ocdbt=glob.escape(location) == location)
-        handlers = {"state": arrays, "progress": ocp.JsonCheckpointHandler()}
-        self._manager = ocp.CheckpointManager(location, options=options, item_handlers=handlers)
+        self._handlers: Any = {"state": arrays, "progress": ocp.JsonCheckpointHandler()}
+        self._manager = ocp.CheckpointManager(location, options=options, item_handlers=self._handlers)
 
     def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
         record = {
@@ -95,8 +95,9 @@ class Checkpoints:
             except Exception as error:  # TensorStore raises bare Exceptions
                 fault = _reason(error)
                 support.names_in(self._folder / str(step))  # raises if it is the bucket that fails
-                if any(sign in f"{error!r} {error.__cause__!r}" for sign in _NOT_DAMAGE):
-                    raise RunError(f"Cannot read the checkpoint {where}: {fault}") from error
+                if _could_not_ask(error):
+                    advice = "If that lasts, delete it to go on from the one before."
+                    raise RunError(f"Cannot read the checkpoint {where}: {fault}. {advice}") from error
         if (fault := max(hosts.gather(fault))) or found is None:
             raise DamagedError(f"The checkpoint {where} is damaged ({fault}).")
         return found
@@ -122,11 +123,13 @@ class Checkpoints:
         return parts, progress
 
     def _item(self, step: int, item: str, request: Any) -> Any:
-        return self._manager.restore(step, args=ocp.args.Composite(**{item: request}))[item]
+        """Not through the manager, whose barrier would hold the other processes if one failed."""
+        return self._handlers[item].restore(self._manager.directory / str(step) / item, args=request)
 
     def _layout(self, step: int) -> Any:
         """As it was saved, for when there is no model to say."""
-        tree, sharding = self._manager.item_metadata(step)["state"].tree, mesh.replicated()
+        tree = self._handlers["state"].metadata(self._manager.directory / str(step) / "state").tree
+        sharding = mesh.replicated()
         return jax.tree.map(
             lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), tree
         )
@@ -155,16 +158,23 @@ def exist_in(workdir: Path) -> bool:
     return bool(support.names_in(workdir / CHECKPOINTS))
 
 
-def is_damaged(workdir: Path, step: int) -> bool:
-    """Whether that step has a checkpoint, and it is not whole."""
-    if str(step) not in support.names_in(workdir / CHECKPOINTS):
+def needs_mending(workdir: Path, step: int) -> bool:
+    """Whether that step's checkpoint is damaged or lost. A run whose user deleted them all is left alone."""
+    if not exist_in(workdir):
         return False
-    with (
-        contextlib.closing(Checkpoints(workdir, read_only=True)) as checkpoints,
-        contextlib.suppress(DamagedError),
-    ):
-        return not checkpoints.read(step)
-    return True
+    with contextlib.closing(Checkpoints(workdir, read_only=True)) as checkpoints:
+        try:
+            checkpoints.read(step)
+        except DamagedError:
+            return True
+    return False
+
+
+def _could_not_ask(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    is_the_systems = isinstance(error, OSError | MemoryError) and not isinstance(error, FileNotFoundError)
+    return is_the_systems or bool(_NOT_DAMAGE.search(repr(error))) or _could_not_ask(error.__cause__)
 
 
 def _reason(error: BaseException) -> str:

@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 import math
+import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -80,6 +81,20 @@ def read_config(path: Path) -> dict[str, Any] | None:
     return config
 
 
+def check_unclaimed(path: Path, config: Mapping[str, Any]) -> None:
+    """For a folder with no config: any checkpoints in it must be of this one."""
+    written = _checksums(path).get(CONFIG)
+    if (
+        written
+        and support.names_in(path / CHECKPOINTS)
+        and checksums.of_file(_as_text(config).encode()) not in written
+    ):
+        raise RunError(
+            f"{support.shown(path / CONFIG)} is missing, and this is not the config that it held. Give the "
+            f"run's own flags, or a new --workdir. To resume all the same, delete {_FORMAT}."
+        )
+
+
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
     _write_with_checksum(path, CONFIG, config)
 
@@ -135,7 +150,8 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
 
 
 def _as_text(value: Mapping[str, Any]) -> str:
-    return json.dumps(value, indent=2) + "\n"
+    """A config may hold an infinity. JSON has no word for it, but too large a number reads back as one."""
+    return re.sub(r"Infinity(?=,?$)", "1e999", json.dumps(value, indent=2), flags=re.MULTILINE) + "\n"
 
 
 def as_valid_json(value: Any) -> Any:

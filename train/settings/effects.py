@@ -1,8 +1,9 @@
 """Telling the user of what they set to no effect."""
 
+import contextlib
 import difflib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -43,6 +44,20 @@ def check(task: Task, flagged: Collection[str], *, resuming: bool) -> None:
             _log.warning("Warning: config.%s has no effect, because %s.", name, unused[group])
 
 
+@contextlib.contextmanager
+def naming_unknown_arguments(config: ConfigDict) -> Iterator[None]:
+    """A mistyped field of a group that is passed on shows up as a keyword that something does not take."""
+    try:
+        yield
+    except TypeError as error:
+        for name in flatten(config.to_dict()):
+            if group_of(
+                name, _PASSED_ON
+            ) and f"unexpected keyword argument {name.rpartition('.')[2]!r}" in str(error):
+                raise ValueError(f"config.{name} is no such field: {error}. Mend or remove it.") from error
+        raise
+
+
 def _shipped_configs() -> list[dict[str, Any]]:
     names = (f"{file.stem}:{variant}" for file in shipped.CONFIGS.values() for variant in ("", "full"))
     return [flatten(as_json(shipped.shipped_config(name))) for name in names]
@@ -68,7 +83,7 @@ def _unknown(config: ConfigDict, fields: dict[str, Any], kin: list[dict[str, Any
     if config.task not in TASKS:
         return {}
     ours = {name for default in kin for name in default}
-    known = {*LOOP, *ours, *_PASSED_ON, "model_args"}
+    known = {*LOOP, *ours, *({name.partition(".")[0] for name in ours} & {*_PASSED_ON}), "model_args"}
     unknown = {}
     for name in (name for name in fields if not group_of(name, known)):
         near = [each for each in ours if each.endswith(f".{name}")] or difflib.get_close_matches(

@@ -26,7 +26,8 @@ class Classification(Task):
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
-        require_classes(self.data, rows_too=True)
+        if type(self).score.__module__.startswith("train.tasks."):  # a subclass may bring another loss
+            require_classes(self.data, rows_too=True)
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         config, augment = self.config, None
@@ -36,6 +37,11 @@ class Classification(Task):
         sources = self.sources(splits if config.dataset in NAMES else None)  # a folder has its own splits
         self._takes_photo_crops = config.image_size is not None or sources.are_photos
         if not self._takes_photo_crops:
+            side = max(sources.image_shape[:2])
+            if config.augment.shift >= side or config.augment.cutout >= 2 * side:
+                raise ValueError(
+                    f"config.augment's shift or cutout would blank images of {side} pixels. Lower it."
+                )
             steps: list[ip.Transform] = [ip.random_crop(sources.image_shape[:2], pad=config.augment.shift)]
             steps += [ip.random_flip()] if config.augment.flip else []
             augment = ip.chain(*steps, *([ip.cutout(config.augment.cutout)] if config.augment.cutout else []))
@@ -76,9 +82,10 @@ class Classification(Task):
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         logits, labels = model(self.inputs(batch), rngs), batch[self.label_key]
         targets = labels.astype(jnp.float32) if labels.ndim == 2 else jax.nn.one_hot(labels, logits.shape[-1])
-        truth, guess = targets.argmax(axis=-1), logits.argmax(axis=-1)
-        if training:
-            targets = optax.smooth_labels(targets, self.config.label_smoothing)
+        truth, guess = labels.argmax(axis=-1) if labels.ndim == 2 else labels, logits.argmax(axis=-1)
+        if training:  # a row with no label keeps its zeros, and so has no loss
+            smooth = optax.smooth_labels(targets, self.config.label_smoothing)
+            targets = jnp.where(truth[:, None] < 0, 0, smooth)
         loss = optax.softmax_cross_entropy(logits, targets)
         return {
             "loss": loss,

@@ -20,13 +20,14 @@ class Transfer(Classification):
     path_fields = ("pretrained",)
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        config, benchmark_splits = self.config, ip.recipes.transfer_splits(self.config.dataset)
-        sources = self.sources(benchmark_splits)
-        # The few-shot default is for benchmarks. Somebody's own photos are all used, unless they say.
-        per_class = config.per_class
-        if per_class is None and benchmark_splits:
-            per_class = config.benchmark_per_class
-        return ip.recipes.transfer(sources, per_class=per_class or None, **config.pipeline, **options)
+        sources = self.sources(ip.recipes.transfer_splits(self.config.dataset))
+        return ip.recipes.transfer(sources, per_class=self._per_class(), **self.config.pipeline, **options)
+
+    def _per_class(self) -> int | None:
+        """The few-shot default is for benchmarks. Somebody's own photos are all used, unless they say."""
+        config = self.config
+        takes_default = config.per_class is None and ip.recipes.transfer_splits(config.dataset)
+        return (config.benchmark_per_class if takes_default else config.per_class) or None
 
     def unused_fields(self) -> dict[str, str]:
         config, unused = self.config, super().unused_fields()
@@ -35,9 +36,7 @@ class Transfer(Classification):
             unused["benchmark_per_class"] = (
                 "per_class is set" if is_benchmark else "this is no small benchmark"
             )
-        if not (
-            config.benchmark_per_class and is_benchmark if config.per_class is None else config.per_class
-        ):
+        if not self._per_class():
             unused["pipeline.subset_seed"] = "every example is used"
         if not any(isinstance(step, ip.mixup) for step in self.data.train.transform.steps):
             unused["pipeline.mixup_per_example"] = "mixup_alpha is 0"

@@ -6,7 +6,7 @@ import pytest
 
 import input_pipeline as ip
 from tests.buckets import refusing
-from tests.helpers import small_source
+from tests.helpers import assert_same, small_source
 
 
 def test_splits_saved_to_a_bucket_feed_a_new_host(bucket, tmp_path):
@@ -53,14 +53,33 @@ def test_a_host_sees_a_split_that_another_saved_later(bucket, tmp_path, monkeypa
         small_source(6).save("gs://bucket/set/test")
     assert len(ip.recipes.classification("gs://bucket/set", batch_size=8).eval("test").source) == 6
     bucket.rm_file("bucket/set/test/manifest.json")
-    with pytest.raises(ValueError, match="Unknown split"):
-        ip.load("gs://bucket/set", "test")
+    shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(ip.DataError, match="set/test is damaged"):
+        ip.recipes.classification("gs://bucket/set")
+
+
+def test_a_damaged_copy_is_fetched_again_and_a_refused_save_leaves_none(bucket, monkeypatch):
+    small_source().save("gs://bucket/set")
+    next(ip.load("gs://bucket/set").info.store.glob("*.bin")).write_bytes(b"cut")
+    assert_same(ip.load("gs://bucket/set")[:], small_source()[:])
+
+    def refuse_manifests(path, source=None):
+        if path.name == "manifest.json":
+            raise ip.DataError("Forbidden")
+
+    monkeypatch.setattr("input_pipeline.stores.writing.buckets.publish_file", refuse_manifests)
+    with pytest.raises(ip.DataError):
+        small_source().save("gs://bucket/other")
+    with pytest.raises(ip.DataError, match="no saved store"):
+        ip.load("gs://bucket/other")
 
 
 def test_a_refusal_is_not_taken_for_absence(bucket, tmp_path, caplog):
     small_source().save("gs://bucket/set/train")
     with refusing("set"):
         assert len(ip.load("gs://bucket/set")) == 40 and "Forbidden" in caplog.text
+        with pytest.raises(ip.DataError, match="Forbidden"):  # it must not make up a test split
+            ip.recipes.classification("gs://bucket/set")
         shutil.rmtree(tmp_path / "cache")
         for ask in (ip.load, small_source().save, iter(ip.Loader(small_source(), 8)).restore):
             with pytest.raises(ip.DataError, match=r"Could not reach gs://bucket/set.*Forbidden"):

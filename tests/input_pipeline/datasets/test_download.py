@@ -30,10 +30,15 @@ def mirror(tmp_path, monkeypatch):
             body = b"<html>Sign in</html>" if fault == "html" else (served / self.path[1:]).read_bytes()
             start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.takes_ranges else 0
             server.starts.append(start)
+            start *= fault != "html"
             self.send_response(fault if isinstance(fault, int) else 206 if start else 200)
-            self.send_header("Content-Length", str(len(body) - start))
+            if fault != "unsized":
+                self.send_header("Content-Range", f"bytes {start}-{len(body) - 1}/{len(body)}")
+                self.send_header("Content-Length", "10" if fault == "short" else str(len(body) - start))
             self.end_headers()
-            self.wfile.write(body[start : start + 10] if fault in ("cut", "stall") else body[start:])
+            self.wfile.write(
+                body[start : start + 10] if fault in ("cut", "stall", "short", "unsized") else body[start:]
+            )
             if fault == "stall":
                 self.rfile.read()  # until the client gives up
 
@@ -65,7 +70,7 @@ def test_a_bad_download_is_never_kept(mirror, tmp_path, fault, message):
 def test_a_download_goes_on_from_where_it_stopped_for_as_long_as_bytes_come(mirror, monkeypatch):
     for name in ("_SILENCE_SECONDS", "_PATIENT_SILENCE_SECONDS"):
         monkeypatch.setattr(fetching, name, 0.3)
-    mirror.faults = ["stall", *["cut"] * 11, 503, 503, 503, 503]
+    mirror.faults = ["stall", "short", "unsized", *["cut"] * 9, 503, 503, 503, 503]
     assert len(ip.load("mnist")) == 100
     assert mirror.starts[:18] == [*range(0, 120, 10), *[120] * 5, 0]
 
@@ -75,6 +80,11 @@ def test_what_arrived_is_kept_for_the_next_run(mirror):
     with pytest.raises(ip.DataError, match="goes on from the 10 bytes"):
         ip.load("mnist")
     assert len(ip.load("mnist")) == 100 and mirror.starts[9] == 10
+
+
+def test_a_page_in_place_of_the_rest_costs_nothing_that_has_arrived(mirror):
+    mirror.faults = ["cut", "cut", "cut", "html"]
+    assert len(ip.load("mnist")) == 100 and mirror.starts[:5] == [0, 10, 20, 30, 30]
 
 
 def test_a_server_that_ignores_ranges_still_serves(mirror):

@@ -60,12 +60,12 @@ def test_booleans_are_two_classes():
     )
 
 
-def test_words_follow_class_names_and_must_all_be_words():
+def test_labels_follow_class_names_and_must_be_among_them():
     assert first_labels(labelled(WORDS, class_names=["fox", "dog", "cat"])).tolist() == (2 - NUMBERS).tolist()
     with pytest.raises(ip.DataError, match="'fox' is not among class_names"):
         labelled(WORDS, class_names=["cat", "dog"])
-    with pytest.raises(ip.DataError, match="Label 1 is nan"):
-        labelled(np.array(["cat", np.nan], object))
+    with pytest.raises(ip.DataError, match="Label 3 has no name"):
+        first_labels(ip.as_source(list(labelled(NUMBERS + 1)), class_names=list("abc")))
 
 
 @pytest.mark.parametrize("kind", ["arrays", "store", "object"])
@@ -110,6 +110,7 @@ def test_splits_agree_on_their_classes(tmp_path, caplog):
     save("words/train", ["dog", "cat"])
     save("words/test", ["dog", "ant"])
     assert first_labels(ip.load(tmp_path / "words", "train+test"))[:4].tolist() == [1, 0, 1, 2]
+    assert first_labels(ip.load(tmp_path / "words", "test"))[:2].tolist() == [1, 2]
     data = pickle.loads(pickle.dumps(ip.recipes.classification(tmp_path / "words")))
     assert first_labels(data.eval("test").source.select([1, 0]))[:2].tolist() == [2, 1]
     assert data.info.class_names == ["cat", "dog", "ant"] and not caplog.records
@@ -119,6 +120,7 @@ def test_splits_agree_on_their_classes(tmp_path, caplog):
     ("labels", "is_sorted"),
     [
         (np.arange(20) // 2, True),
+        (np.eye(10)[np.arange(20) // 2], True),
         (np.array([2, 0, 1, 0]).repeat(3000), True),
         (np.arange(20_000) % 10, False),
     ],
@@ -126,6 +128,16 @@ def test_splits_agree_on_their_classes(tmp_path, caplog):
 def test_a_recipe_warns_of_cutting_a_sorted_source(labels, is_sorted, caplog):
     ip.recipes.split_sources(ip.from_arrays({"label": labels}))
     assert ("ip.split" in caplog.text) == is_sorted
+
+
+def test_a_recipe_takes_each_split_in_its_own_form(caplog):
+    splits = {"train": labelled(NUMBERS, class_names=["cat", "dog", "fox"]), "a": labelled(NUMBERS[:, None])}
+    splits |= {"b": labelled(WORDS[NUMBERS > 0]), "c": ip.from_arrays({"image": random_images(2)})}
+    data = ip.recipes.classification(splits, batch_size=2, sharding=ONE_DEVICE)
+    assert [next(iter(data.eval(split)))["label"].tolist() for split in "ab"] == [[0, 1], [1, 2]]
+    assert "label" not in next(iter(data.eval("c")))
+    ip.recipes.classification({"train": labelled(NUMBERS % 2 * 2 - 1)})
+    assert "-1 means no label" in caplog.text
 
 
 def test_split_shares_out_each_class_and_keeps_its_meaning():

@@ -40,8 +40,16 @@ class ReusingInBatches(Reusing):
         return [self[index] for index in ids]
 
 
+class ReusingTwoImages(ReusingInBatches):
+    images = Image.new("RGB", (4, 4)), Image.new("RGB", (4, 4))
+
+    def __getitem__(self, index):
+        self.images[index % 2].paste((index,) * 3, (0, 0, 4, 4))
+        return {"image": self.images[index % 2], "x": [index]}
+
+
 @pytest.mark.parametrize("mixed_sizes", [False, True])
-@pytest.mark.parametrize("kind", [Reusing, ReusingInBatches])
+@pytest.mark.parametrize("kind", [Reusing, ReusingInBatches, ReusingTwoImages])
 def test_an_object_may_reuse_its_buffers(kind, mixed_sizes):
     rows = ip.as_source(kind(), mixed_sizes=mixed_sizes)[:]
     assert [image[0, 0, 0] for image in rows["image"]] == rows["x"][:, 0].tolist() == list(range(8))
@@ -56,15 +64,20 @@ def test_labels_need_no_pixels_and_a_bad_photo_is_named():
             ip.Loader(source, 8, transform=ip.center_crop(20))[0]
 
 
-def test_an_objects_files_give_the_batches_that_files_do(tmp_path):
+def test_an_objects_files_give_the_batches_of_their_pixels_and_are_saved_as_files(tmp_path):
     files = {f"{n}.jpg": encoded(scene(170 + n, 200, n)) for n in range(8)}
     write_files(tmp_path, files)
     source = ip.as_source([{"image": data} for data in files.values()])
     source.save(tmp_path / "saved")
-    sources = source, ip.from_files(sorted(tmp_path.glob("*.jpg"))), ip.load(tmp_path / "saved")
-    first, *others = (ip.Loader(each, 8, transform=ip.random_resized_crop(24))[0] for each in sources)
-    for other in others:
-        assert_same(first, other)
+    pixels = ip.as_source([{"image": example["image"]} for example in source])
+    files = ip.from_files(sorted(tmp_path.glob("*.jpg")))
+    for pair in ((source, pixels), (ip.load(tmp_path / "saved"), files)):
+        assert_same(*(ip.Loader(each, 8, transform=ip.random_resized_crop(24))[0] for each in pair))
+
+
+def test_deep_pillow_images_with_no_set_range_are_refused():
+    with pytest.raises(ValueError, match="mode I has no set range"):
+        ip.as_source([(Image.new("I", (4, 4), 200), 0)])[0]
 
 
 def test_large_examples_are_read_a_few_at_a_time(monkeypatch):
@@ -96,6 +109,9 @@ def test_large_examples_are_read_a_few_at_a_time(monkeypatch):
         (lambda: ip.as_source([(random_images(1, (8, 8, 4))[0], 0)], mixed_sizes=True), "first 3 are kept"),
         (lambda: ip.from_arrays({"x": np.arange(4)}).select(np.array([0, 1, 1, 0])), "astype(bool)"),
         (lambda: ip.from_arrays({"label": np.array([1, None])}), "batches leave it out"),
+        (lambda: ip.from_arrays({"label": np.array(["cat", np.nan], object)}), "nan at row 1"),
+        (lambda: ip.as_source([{"label": "cat"}, {"label": np.nan}]), "example 1 is float64"),
+        (lambda: ip.from_arrays({"image": random_images(2, (13, 64, 64))}), "64 channels"),
     ],
 )
 def test_what_is_seldom_meant_gets_one_warning(make, message, caplog):

@@ -74,3 +74,12 @@ def test_a_failed_save_keeps_the_store_that_was_there(tmp_path):
     with pytest.raises(ip.DataError, match="example 150"):
         ip.as_source(examples, digest="v1").save(tmp_path / "out")
     assert ip.load(tmp_path / "out").digest == small_source().digest
+
+
+def test_a_split_that_lost_its_manifest_is_named_and_not_replaced(tmp_path):
+    for split in ("train", "test"):
+        small_source().save(tmp_path / "set" / split)
+    (tmp_path / "set/test/manifest.json").unlink()
+    assert len(ip.load(tmp_path / "set")) == 40
+    with pytest.raises(ip.DataError, match=r"test/manifest\.json"):
+        ip.recipes.classification(tmp_path / "set")

@@ -47,6 +47,8 @@ def test_a_misfit_is_named_with_its_mend(steps, message):
         ((ip.grayscale(), ip.normalize(), ip.colorize()), "takes 0 for black"),
         ((on_images(lambda image: image.transpose(2, 0, 1)), ip.random_flip()), "not (8, 3, 8, 8)"),
         ((ip.map_examples(lambda example, key: example["images"]),), "KeyError('images') in map_examples"),
+        ((on_images(lambda image: image / 255), ip.normalize()), "within 1 of 0"),
+        ((ip.normalize(), on_images(jnp.fliplr), ip.normalize()), "within 1 of 0"),
         ((ip.normalize(), on_images(lambda image: 127.5 * (image + 1)), ip.normalize()), None),
         ((ip.normalize(mean=0, std=1 / 255), ip.color_jitter(brightness=0.1), ip.normalize()), None),
         ((on_images(lambda image: image[..., 0]), ip.random_flip(), ip.normalize()), None),
@@ -79,6 +81,16 @@ def test_a_recipe_normalizes_once_and_evaluates_on_the_same_scale(recipe):
     data = recipe({"train": small_source()}, batch_size=8, augment=augment, sharding=ONE_DEVICE)
     for batch in (data.train[0], next(iter(data.eval("train")))):
         assert 0 <= batch["image"].min() < 0.1 and 0.9 < batch["image"].max() < 1.001
+
+
+@pytest.mark.parametrize("last", [ip.chain(), ip.normalize()])
+def test_a_recipe_keeps_one_scale_where_a_function_undoes_a_normalize(last):
+    augment = ip.chain(ip.normalize(mean=0, std=1), on_images(lambda image: 255 * image**0.9), last)
+    data = ip.recipes.classification(
+        {"train": small_source()}, batch_size=8, augment=augment, sharding=ONE_DEVICE
+    )
+    for batch in (data.train[0], next(iter(data.eval("train")))):
+        assert -1.001 < batch["image"].min() < -0.9 and 0.9 < batch["image"].max() < 1.001
 
 
 def test_another_transform_on_a_photo_loaders_raw_batch_is_applied_whole_or_refused(tmp_path):
