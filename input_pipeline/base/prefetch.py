@@ -1,17 +1,17 @@
 """Computing a function of the step ahead of time, in threads, in order."""
 
 import collections
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+from input_pipeline.base import forking
+
 T = TypeVar("T")
 
 THREAD_NAME = "input_pipeline"
-SPAWN_INSTEAD = "Start processes with multiprocessing's 'spawn', and pass them the loader."
 
 
 class Prefetcher(Generic[T]):
@@ -37,14 +37,14 @@ class Prefetcher(Generic[T]):
         self._queue: collections.deque[tuple[range, Future[Sequence[T]]]] = collections.deque()
         self._ready: dict[int, T] = {}
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=THREAD_NAME)
-        self._process = os.getpid()
+        self._process = forking.process_id
         self.close = weakref.finalize(self, _shut_down, self._pool, self._process)
 
     def get(self, step: int) -> T:
         """Raises whatever fetching `step` raised; asking again tries again."""
-        if os.getpid() != self._process:
+        if forking.process_id != self._process:
             raise RuntimeError(
-                f"This iterator's threads stayed in the process that forked this one. {SPAWN_INSTEAD}"
+                f"This iterator's threads stayed in the process that forked. {forking.SPAWN_INSTEAD}"
             )
         if step not in self._ready:
             while self._queue and self._queue[0][0].start != step:
@@ -69,7 +69,7 @@ class Prefetcher(Generic[T]):
 
 
 def _shut_down(pool: ThreadPoolExecutor, process: int) -> None:
-    if os.getpid() != process:  # a fork has none of its threads, and its locks may be held for ever
+    if forking.process_id != process:  # a fork has none of its threads, and its locks may be held for ever
         return
     # The garbage collector may call this on one of the pool's threads, which cannot join itself.
     on_worker = threading.current_thread().name.startswith(THREAD_NAME)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.base.prefetch import SPAWN_INSTEAD
+from input_pipeline.base.forking import SPAWN_INSTEAD
 from input_pipeline.base.schema import Role, Rows
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.stage import Runs, Stage

@@ -2,13 +2,14 @@
 
 import contextlib
 import io
-import os
 import pickle
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from input_pipeline.base import forking
 
 
 class Placement:
@@ -17,7 +18,7 @@ class Placement:
     _first_process: ClassVar[int] = 0  # the one that started JAX's threads
 
     def __init__(self, sharding: Sharding | None, batch_size: int) -> None:
-        Placement._first_process = Placement._first_process or os.getpid()
+        Placement._first_process = Placement._first_process or forking.process_id
         self.chosen, self.sharding = sharding, _for_any_rank(sharding)
         devices: list[Any] = list(self.sharding.device_set)
         self.is_one_cpu = [device.platform for device in devices] == ["cpu"]
@@ -45,7 +46,7 @@ class Placement:
     @property
     def is_inherited(self) -> bool:
         """Whether this process is a fork, which has JAX's devices without their threads."""
-        return os.getpid() != self._first_process
+        return forking.process_id != self._first_process
 
     def __reduce__(self) -> tuple[Any, ...]:
         """JAX's devices do not pickle, so they go by their numbers."""

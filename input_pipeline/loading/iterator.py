@@ -26,7 +26,7 @@ class BatchIterator(Iterator[Any]):
         self._maker, self._start, self._stop, self._raw = maker, start, stop, raw
         self._step = start
         self._closed = False
-        self._runner: Runner | None = None
+        self._runner: Runner
         self._prefetcher: Prefetcher[Any] | None = None
 
     def __next__(self) -> Any:
@@ -34,12 +34,10 @@ class BatchIterator(Iterator[Any]):
             self._stop_threads()
             raise StopIteration
         try:
-            runner = self._maker.runner(raw=self._raw)
-            if self._prefetcher is None or runner is not self._runner:  # as when a mesh has been set since
-                self._stop_threads()
-                self._runner = runner
-                self._prefetcher = runner.prefetcher(self._stop, self._maker.num_threads)
-            element = runner.finish(self._prefetcher.get(self._step))
+            if self._prefetcher is None:  # once, as a small batch would feel even the look at the mesh
+                self._runner = self._maker.runner(raw=self._raw)
+                self._prefetcher = self._runner.prefetcher(self._stop, self._maker.num_threads)
+            element = self._runner.finish(self._prefetcher.get(self._step))
         except BaseException as error:
             self._stop_threads()  # the traceback may keep this iterator alive for long
             if isinstance(error, StopIteration):  # it would end the user's loop in silence

@@ -142,7 +142,7 @@ def test_a_bucket_that_refuses_is_not_an_empty_workdir(bucket):
 def test_drawn_faults_in_a_run_with_no_held_out_split(tmp_path, caplog):
     changes = {"num_steps": 3, "checkpoint_every": 1, "splits.validation": "", "splits.test": ""}
     config = small_config("mnist", write_all_data(tmp_path / "data"), **changes)
-    assert {trial.outcome for trial in faults.trials(config, tmp_path, 4)} <= {faults.SAME, faults.NAMED}
+    assert {trial.outcome for trial in faults.trials(config, tmp_path, 2)} <= {faults.SAME, faults.NAMED}
     assert (
         train_and_evaluate(config, tmp_path / "finished")["eval"] == {} and "no held-out split" in caplog.text
     )

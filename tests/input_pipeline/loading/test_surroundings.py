@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import Mesh
 
 import input_pipeline as ip
+from input_pipeline.base import forking
 from input_pipeline.loading.loader import runner_of
 from tests.helpers import ONE_DEVICE, assert_same, small_source
 from tests.photos import write_classes
@@ -21,8 +22,8 @@ MIXING = ip.chain(ip.random_flip(), ip.one_hot(4), ip.mixup(1.0))
     "mesh", [jax.make_mesh((4, 2), ("data", "model")), Mesh(np.array(jax.devices()[:2]), ("data",))]
 )
 def test_a_loader_with_no_sharding_follows_the_users_mesh(mesh):
-    batches = iter(loader := ip.Loader(small_source(), 8, transform=MIXING))
-    expected, _ = jax.device_get(loader[1]), next(batches)
+    batches = (loader := ip.Loader(small_source(), 8, transform=MIXING)).iterate(1)
+    expected = jax.device_get(loader[1])
     with jax.set_mesh(mesh):
         found = next(batches), jax.jit(loader.transform)(*loader.raw(1))
         assert found[0]["image"].sharding.mesh == mesh
@@ -37,6 +38,8 @@ def test_a_fork_is_told_that_it_cannot_go_on(monkeypatch):
     )
     next(batches := iter(plain))
     monkeypatch.setattr(os, "getpid", lambda: -1)
+    monkeypatch.setattr(forking, "process_id", forking.process_id)  # to be put back
+    forking._update()  # as a fork does
     for take in (lambda: next(batches), lambda: loader[0]):
         with pytest.raises(RuntimeError, match=r"forked.*spawn"):
             take()
