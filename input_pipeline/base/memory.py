@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from input_pipeline.base.errors import whole_number
 
-_LEAST_COUNTED = 4 << 20  # taking turns would cost a smaller job more than it could save
+LEAST_COUNTED = 4 << 20  # taking turns would cost a smaller job more than it could save
 
 
 def decoding_budget() -> int:
@@ -52,4 +52,4 @@ if hasattr(os, "register_at_fork"):  # a child has none of the threads that woul
 
 def room_to_decode(size: int) -> contextlib.AbstractContextManager[None]:
     """Waits until `size` bytes fit the budget. A job larger than all of it runs alone. Never nest it."""
-    return _room.taken(size) if size >= _LEAST_COUNTED else _NO_WAIT
+    return _room.taken(size) if size >= LEAST_COUNTED else _NO_WAIT

@@ -18,7 +18,7 @@ class Prefetcher(Generic[T]):
     """Serves one step of `fetch(steps)` while threads work on the steps that follow, up to `stop`.
 
     The threads hold no reference to this object, so dropping it ends them. Only `depth` bursts are
-    ever queued, so a program can exit while one is alive.
+    ever queued, so a program can exit while one is alive. `closers` are called once the threads have ended.
 
     Steps are fetched `burst` at a time: waking a thread, and each call into NumPy, costs more than
     the work on a small batch does.
@@ -32,13 +32,14 @@ class Prefetcher(Generic[T]):
         depth: int,
         burst: int,
         stop: int | None,
+        closers: Sequence[Callable[[], None]] = (),
     ) -> None:
         self._fetch, self._burst, self._stop, self._depth = fetch, burst, stop, depth
         self._queue: collections.deque[tuple[range, Future[Sequence[T]]]] = collections.deque()
         self._ready: dict[int, T] = {}
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=THREAD_NAME)
         self._process = forking.process_id
-        self.close = weakref.finalize(self, _shut_down, self._pool, self._process)
+        self.close = weakref.finalize(self, _shut_down, self._pool, self._process, closers)
 
     def get(self, step: int) -> T:
         """Raises whatever fetching `step` raised; asking again tries again."""
@@ -68,9 +69,11 @@ class Prefetcher(Generic[T]):
             self._queue.append((steps, self._pool.submit(self._fetch, steps)))
 
 
-def _shut_down(pool: ThreadPoolExecutor, process: int) -> None:
+def _shut_down(pool: ThreadPoolExecutor, process: int, closers: Sequence[Callable[[], None]]) -> None:
     if forking.process_id != process:  # a fork has none of its threads, and its locks may be held for ever
         return
     # The garbage collector may call this on one of the pool's threads, which cannot join itself.
     on_worker = threading.current_thread().name.startswith(THREAD_NAME)
     pool.shutdown(wait=not on_worker, cancel_futures=True)
+    for close in () if on_worker else closers:  # a fetch may still be using what they close
+        close()

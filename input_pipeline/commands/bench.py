@@ -21,7 +21,7 @@ _SECONDS, _LEAST_STEPS = 2.0, 4
 def bench(args: Namespace) -> None:
     """time a pipeline stage by stage, and name the slowest stage"""
     loader = loader_of(args)
-    runner = runner_of(loader)
+    runner = runner_of(Loader(loader.source, loader.batch_size, transform=loader.transform, num_threads=1))
     stages, rate = _stage_seconds(runner), _prefetched_rate(loader)
     print(f"{loader.source.info.name}, batch {loader.batch_size}, {loader.transform}")
     print(f"{usable_cores()} core(s), {jax.local_device_count()} x {jax.devices()[0].device_kind}\n")
@@ -32,6 +32,8 @@ def bench(args: Namespace) -> None:
     slowest = max(stages, key=stages.__getitem__)
     advice = next((stage.advice for stage in runner.stages if stage.name == slowest), Stage.advice)
     print(f"The slowest stage is '{slowest}'. {advice}")
+    for remark in filter(None, (stage.remark() for stage in runner.stages)):
+        print(remark)
 
 
 def _stage_seconds(runner: Runner) -> dict[str, float]:
@@ -44,7 +46,7 @@ def _stage_seconds(runner: Runner) -> dict[str, float]:
         return result
 
     def alone(stage: Stage, rows: Any, keys: Any) -> Any:
-        return timed(stage.name, stage.shared_by(usable_cores()), rows, keys)
+        return timed(stage.name, stage, rows, keys)
 
     runner.make(0)  # compiles
     step, end = 0, time.perf_counter() + _SECONDS

@@ -10,6 +10,7 @@ import numpy as np
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import cache_folder
 from input_pipeline.base.hashing import digest_of
+from input_pipeline.execution.fused.precompiling import precompile
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource, stored_source
 from input_pipeline.stores.contents import Input
@@ -66,8 +67,6 @@ def open_or_prepare(
             "set INPUT_PIPELINE_CACHE to another folder."
         ) from error
     if len(source) >= _LEAST_TO_PRECOMPILE_FOR:
-        from input_pipeline.execution.fused.precompiling import precompile  # Numba is slow to import
-
         precompile(source)
     return source
 

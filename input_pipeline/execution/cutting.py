@@ -7,14 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from input_pipeline.base.schema import Field
+from input_pipeline.execution.decoding import Decode
 from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw
 from input_pipeline.execution.fitting import fit
 from input_pipeline.execution.fused.stages import fuse
+from input_pipeline.execution.photo_plan import PlanPhotos
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.reading import CheckLabels, InTurns, Pad, Read
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, Transform, links_of, split_geometric
+from input_pipeline.transforms.pixels import normalize
 
 # An object's images of one size are cropped one by one where each, and a batch of them, is this large.
 _LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES = 3 << 20, 128 << 20
@@ -44,12 +47,11 @@ def checked_work(
     first: list[Stage] = [read]
     fields = read.fields | {"id": Field((), np.dtype(np.int32))}
     if source.info.encoded or as_photo:
-        from input_pipeline.execution.decoding import Decode  # OpenCV is slow to import
-
-        decode = Decode(source, geometric, num_threads)
+        decode = Decode(source.info, plan := PlanPhotos(source, geometric), num_threads)
         in_turns = source.rows_at_once(many := batch_size * (num_threads or 1)) < many
-        first = [InTurns(source, read, decode)] if in_turns else [read, decode]
-        links, fields["image"] = rest, decode.field
+        planning = [plan] if plan.knows_sizes else []
+        first = [InTurns(source, read, decode)] if in_turns else [*planning, read, decode]
+        links, fields["image"] = rest, plan.field
     if padded:
         fields["mask"] = Field((), np.dtype(bool))
     check = fit(source, links, fields, batch_size)
@@ -78,6 +80,16 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
     if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
         if not (source.info.encoded or source.info.in_place):
             first = [Read(source, num_threads, leave=fused.picks)]
+        elif (
+            isinstance(first[-1], Decode) and fused.picks and type(links[0].step) is normalize and not padded
+        ):
+            return [
+                *first[:-1],
+                first[-1].normalizing(links[0].step),
+                *last,
+                *fused.host[1:],
+                Transfer(placement),
+            ]
         return [*fused.planning, *first, *last, *fused.host, Transfer(placement)]
     steps_done, roles = transform.steps[: len(transform.steps) - len(links)], source.info.roles
     if raw:

@@ -1,4 +1,7 @@
-"""One photo through its warp, in memory that follows the output and keeps to the budget."""
+"""Any photo through its warp in Python, in memory that follows the output and keeps to the budget.
+
+loops/photos.py gives the usual JPEG the same pixels: change the two together.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +14,6 @@ from input_pipeline.base.packages import require
 from input_pipeline.photos.decode import bytes_to_decode, decode, shrunk_by
 from input_pipeline.photos.photo import Box, Kind, Photo
 from input_pipeline.transforms.warp import Axis, Pass, Resampling
-
-cv2 = require("cv2")
 
 _MOST_PIXELS_TO_ENLARGE_TO = 1 << 22  # on the way to a much smaller output
 _BYTES_TO_RESIZE_A_PIXEL = {
@@ -90,6 +91,7 @@ def _resized(box: np.ndarray, moves: Pass) -> np.ndarray:
     if moves.resampling is Resampling.ANTIALIASED and (box.shape[0] > height or box.shape[1] > width):
         return np.asarray(Image.fromarray(box).resize((width, height), Image.Resampling.BILINEAR))
     box = box.astype(np.float32) if moves.resampling is Resampling.EXACT else box
+    cv2 = require("cv2")
     return cv2.resize(box, (width, height), interpolation=cv2.INTER_LINEAR)
 
 
@@ -97,7 +99,7 @@ def _place(shown: np.ndarray, down: Axis, across: Axis, out: np.ndarray) -> None
     """Flips and pads."""
     shown, padded = shown[:: down.sign], shown.shape != out.shape
     if across.sign < 0 and not padded:
-        cv2.flip(shown, 1, out)  # many times faster than NumPy's reversal
+        require("cv2").flip(shown, 1, out)  # many times faster than NumPy's reversal
         return
     if padded:
         out.fill(0)

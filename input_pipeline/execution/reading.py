@@ -68,6 +68,12 @@ class InTurns(Stage):
         vars(shared).update(_decode=self._decode.shared_by(threads), _sharers=threads)
         return shared
 
+    def close(self) -> None:
+        self._decode.close()
+
+    def remark(self) -> str:
+        return self._decode.remark()
+
     def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:
         at_once = max(self._source.rows_at_once(len(keys) * self._sharers) // self._sharers, 1)
         turns = [slice(each.start, each.stop) for each in ranges(len(keys), at_once)]

@@ -44,8 +44,9 @@ class Runner:
         burst = max(1, min(burst, steps_in_budget // 2))
         depth = max(1, min(threads + 1, steps_in_budget // burst - 1))  # one more is with the consumer
         threads = min(threads, depth)
-        fetch = functools.partial(self._fetch, [stage.shared_by(threads) for stage in self._host])
-        return Prefetcher(fetch, num_threads=threads, depth=depth, burst=burst, stop=stop)
+        stages = [stage.shared_by(threads) for stage in self._host]
+        fetch, closers = functools.partial(self._fetch, stages), [stage.close for stage in stages]
+        return Prefetcher(fetch, num_threads=threads, depth=depth, burst=burst, stop=stop, closers=closers)
 
     def finish(self, fetched: Any, call: Call = operator.call) -> Any:
         """For the consumer's thread."""

@@ -29,5 +29,12 @@ class Stage(abc.ABC):
     def __call__(self, rows: Any, keys: Any) -> Any: ...
 
     def shared_by(self, threads: int) -> Self:
-        """The stage for when that many threads call it at once."""
+        """The stage for when that many of an iterator's threads call it at once. Close it afterwards."""
         return self
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the threads that `shared_by` gave it."""
+
+    def remark(self) -> str:
+        """What `bench` should say of the calls so far."""
+        return ""

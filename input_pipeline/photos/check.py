@@ -9,6 +9,7 @@ from input_pipeline.base.errors import DataError
 from input_pipeline.base.memory import room_to_decode
 from input_pipeline.base.packages import require
 from input_pipeline.photos.decode import bytes_to_decode, decode
+from input_pipeline.photos.jpeg_index import build_index
 from input_pipeline.photos.photo import Kind, Photo
 from input_pipeline.photos.viewing import open_image, viewed_pixels
 
@@ -85,8 +86,6 @@ def indexed(photo: Photo) -> Photo:
     """Appends an index, where the photo is a JPEG that can have one and is large enough to gain."""
     if photo.kind != Kind.JPEG or photo.height * photo.width < _LEAST_PIXELS_TO_INDEX:
         return photo
-    from input_pipeline.photos.jpeg_index import build_index  # Numba is slow to import
-
     size = (photo.width, photo.height) if photo.orientation > 4 else (photo.height, photo.width)
     if not (index := build_index(photo.data, *size)):
         return photo

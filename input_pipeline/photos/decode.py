@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import struct
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,11 @@ import numpy as np
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.packages import require
 from input_pipeline.photos.jpeg_header import is_baseline
+from input_pipeline.photos.jpeg_index import build_index, cut
 from input_pipeline.photos.photo import Box, Kind, Photo
 from input_pipeline.photos.viewing import BYTES_TO_VIEW_A_PIXEL, open_image, viewed_pixels
 
 _LEAST_PIXELS_TO_SAVE = 1 << 20  # for which a JPEG with no index gets one for a single crop
-_CONTEXT = 2  # colour is interpolated from this many pixels beyond a box, so those are decoded too
-_LEAST_WIDTH = 5  # libjpeg does not interpolate the colour of a narrower picture
 _FLIPS_DOWN, _FLIPS_ACROSS = (3, 4, 7, 8), (2, 3, 6, 7)
 
 
@@ -65,16 +63,10 @@ def _by_libjpeg(photo: Photo, whole: Box, wanted: Box, factor: int) -> np.ndarra
     if photo.kind == Kind.INDEXED_JPEG:
         data, index = memoryview(data)[: photo.index_at], memoryview(data)[photo.index_at :]
     elif _area(whole) - 4 * _area(wanted) >= _LEAST_PIXELS_TO_SAVE * factor**2 and is_baseline(data):
-        from input_pipeline.photos.jpeg_index import build_index  # Numba is slow to import
-
         index = build_index(bytes(data), *whole[2:])
     if index and wanted != whole:
-        from input_pipeline.photos.jpeg_index import cut
-
-        (top, left, bottom, right), more = wanted, _CONTEXT * factor
-        around = top - more, min(left - more, right - _LEAST_WIDTH * factor), bottom + more, right + more
-        with contextlib.suppress(ValueError, struct.error):
-            return _from_jpeg(*cut(data, index, around, whole[2:]), wanted, factor)
+        with contextlib.suppress(ValueError):
+            return _from_jpeg(*cut(data, index, wanted, whole[2:], factor), wanted, factor)
     with contextlib.suppress(ValueError):
         return _from_jpeg(data, whole, wanted, factor)
     return None

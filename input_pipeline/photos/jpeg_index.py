@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.photos import jpeg_bits
+from input_pipeline.loops.calling import Loop
 from input_pipeline.photos.jpeg_header import parse_header
 from input_pipeline.photos.photo import Box
 
 # The short header's length, where it holds the size, a unit's height and width, and the channels.
 _LAYOUT = struct.Struct("<5H")
 _NUMBER, _MARK_LENGTH = np.dtype("<i2"), 5
-_SIDES = {8, 16, 24, 32}  # of a unit
 _PIXELS_BETWEEN_MARKS = 24  # at most, unless a unit is wider
+_BYTES_FOR_TABLES = 1 << 16
+
+_find_marks, _cut_into = Loop("huffman.find_marks"), Loop("splicing.cut_into")
 
 
 def build_index(data: bytes, height: int, width: int) -> bytes:
@@ -35,41 +37,24 @@ def build_index(data: bytes, height: int, width: int) -> bytes:
     if mid_row_restarts or len(header.short) > np.iinfo(_NUMBER).max:
         return b""
     marks = np.empty((rows, -(-columns // apart) + 1, _MARK_LENGTH), _NUMBER)
-    channels, short = np.array(header.channels, np.int64), np.frombuffer(header.short, np.uint8)
-    whole = np.frombuffer(data, np.uint8)
-    if not jpeg_bits.find_marks(
-        whole, header.scan_start, short, channels, columns, apart, restart_rows, marks
-    ):
+    channels, short = np.array(header.channels, _NUMBER), np.frombuffer(header.short, np.uint8)
+    whole, space = np.frombuffer(data, np.uint8), np.empty(5 * len(data) + _BYTES_FOR_TABLES, np.uint8)
+    if not _find_marks(whole, header.scan_start, short, channels, columns, apart, restart_rows, marks, space):
         return b""
     layout = _LAYOUT.pack(len(short), header.size_at, header.unit_height, header.unit_width, len(channels))
-    return layout + channels.astype(_NUMBER).tobytes() + header.short + marks.tobytes()
+    return layout + channels.tobytes() + header.short + marks.tobytes()
 
 
-def cut(data: Any, index: Any, box: Box, size: tuple[int, int]) -> tuple[np.ndarray, Box]:
-    """A JPEG of at least `box`, and the box that it does hold, out of one whose height and width are `size`.
+def cut(data: Any, index: Any, box: Box, size: tuple[int, int], factor: int = 1) -> tuple[np.ndarray, Box]:
+    """A JPEG that has all that `box` needs, and the box that it holds, out of one whose sides are `size`.
 
-    Raises ValueError or struct.error for an index that cannot be trusted. It never reads outside its inputs.
+    `factor` is how far it will be shrunk. Raises ValueError for an index that cannot be trusted.
     """
-    length, size_at, unit_height, unit_width, count = _LAYOUT.unpack_from(index)
-    channels = np.frombuffer(index, _NUMBER, 3 * count, _LAYOUT.size).reshape(count, 3)
-    short = np.frombuffer(index, np.uint8, length, _LAYOUT.size + channels.nbytes)
-    if (height_and_width := struct.unpack_from(">2H", short.data, size_at)) != size or {
-        unit_height,
-        unit_width,
-    } - _SIDES:
-        raise ValueError("The photo's index is damaged.")
-    (height, width), step = height_and_width, _apart(unit_width) * unit_width
-    marks = np.frombuffer(index, _NUMBER, offset=_LAYOUT.size + channels.nbytes + length)
-    marks = marks.reshape(-(-height // unit_height), -(-width // step) + 1, _MARK_LENGTH)
-    if jpeg_bits.has_fill_bytes(whole := np.frombuffer(data, np.uint8), marks):
-        raise ValueError("The photo's marks are out of step.")
-    top, left = max(box[0], 0) // unit_height, max(box[1], 0) // step
-    bottom, right = -(-min(box[2], height) // unit_height), -(-min(box[3], width) // step)
-    starts, ends = (marks[top:bottom, column].copy() for column in (left, right))
-    part = jpeg_bits.splice(whole, short, channels.astype(np.int64), starts, ends)
-    held = top * unit_height, left * step, min(bottom * unit_height, height), min(right * step, width)
-    struct.pack_into(">2H", part, size_at, held[2] - held[0], held[3] - held[1])
-    return part, held
+    space = np.empty(3 * (len(data) + len(index)) + _BYTES_FOR_TABLES, np.uint8)
+    found = np.array([*box, 0, 0], np.int64)
+    _cut_into(np.frombuffer(data, np.uint8), np.frombuffer(index, np.uint8), found, *size, factor, space)
+    top, left, bottom, right, start, stop = found.tolist()
+    return space[start:stop], (top, left, bottom, right)
 
 
 def _apart(unit_width: int) -> int:

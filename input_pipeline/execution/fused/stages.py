@@ -10,6 +10,7 @@ from input_pipeline.base.buffers import Buffers
 from input_pipeline.base.parallel import usable_cores
 from input_pipeline.base.schema import Field, Picked, Rows
 from input_pipeline.execution.stage import Runs, Stage
+from input_pipeline.loops.calling import Loop
 from input_pipeline.transforms.base import Link, split_geometric, warp_of
 from input_pipeline.transforms.labels import mixup, one_hot
 from input_pipeline.transforms.pixels import Scaling, as_tokens, normalize
@@ -19,7 +20,9 @@ AXIS = np.dtype([(name, np.int32) for name in Axis._fields])
 
 _AXES = "image/axes"  # the rows' warp, from planning until the loops use it
 _MOST_THREADS = 4  # more would wait on memory and on the interpreter
-_LOOPS = {Resampling.NONE: "crop", Resampling.BILINEAR: "resize", Resampling.EXACT: "resize"}
+_LOOP_NAMES = {Resampling.NONE: "crop", Resampling.BILINEAR: "resize", Resampling.EXACT: "resize"}
+LOOPS = {name: Loop(f"arrays.{name}") for name in ("normalize", "crop", "resize", "blend_with_reverse")}
+_SPARE_BYTES = 1024
 
 
 class Fused(NamedTuple):
@@ -44,7 +47,7 @@ def fuse(
     if mixing and (padded or not _can_mix(links, fields)):
         return None
     warp = warp_of(geometric, image.shape[0], image.shape[1], np.zeros((1, 4), np.uint32))
-    if len(warp.passes) > 1 or warp.last_pass.resampling not in _LOOPS:
+    if len(warp.passes) > 1 or warp.last_pass.resampling not in _LOOP_NAMES:
         return None
 
     def stage(link: Link) -> Stage:
@@ -91,7 +94,7 @@ class Pixels(Stage):
     def __init__(self, scaling: Scaling, warp: Warp, channels: int, num_threads: int | None) -> None:
         self._shape, self._dtype = (warp.height, warp.width, channels), scaling.dtype
         self._buffers = Buffers()
-        self._loop = _LOOPS[warp.last_pass.resampling] if warp.passes else None
+        self._loop = _LOOP_NAMES[warp.last_pass.resampling] if warp.passes else None
         self._by_row = [np.resize(each, warp.width * channels) for each in scaling.centre_and_scale()]
         self.threads = num_threads or min(usable_cores(), _MOST_THREADS)
         self.row_bytes = math.prod(self._shape) * np.dtype(self._dtype).itemsize
@@ -101,14 +104,16 @@ class Pixels(Stage):
         if not isinstance(images, Picked):
             images = Picked(np.ascontiguousarray(images), np.arange(len(images)))
         flat, picks = images.array.reshape(*images.array.shape[:2], -1), images.rows.astype(np.int64)
-        flat.flags.writeable = False  # of this view; Numba would compile each kind separately
         height, width, channels = self._shape
         out = self._buffers.take((len(picks), height, width * channels), self._dtype)
         if self._loop:
             axes = rows[_AXES].view(AXIS).reshape(len(picks), 2)
-            getattr(_kernels(), self._loop)(flat, picks, axes, channels, *self._by_row, out)
+            space = np.empty(
+                4 * (len(flat[0]) + 6) * (out[0, 0].size + 2) + out[0].size + _SPARE_BYTES, np.uint8
+            )
+            LOOPS[self._loop](flat, picks, axes, channels, *self._by_row, out, space)
         else:
-            _kernels().normalize(flat, picks, *self._by_row, out)
+            LOOPS["normalize"](flat, picks, *self._by_row, out)
         others = {name: values for name, values in rows.items() if name != _AXES}
         return {**others, "image": out.reshape(len(picks), *self._shape)}
 
@@ -122,11 +127,5 @@ class Mixup(Stage):
     def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:
         kept = self._link.step.shares_kept(self._link.rng(keys)).reshape(-1, self._batch_size)
         for name in ("image", "label"):
-            _kernels().blend_with_reverse(rows[name].reshape(*kept.shape, -1), kept)
+            LOOPS["blend_with_reverse"](rows[name].reshape(*kept.shape, -1), kept)
         return rows
-
-
-def _kernels() -> Any:
-    from input_pipeline.execution.fused import kernels  # Numba is slow to import, and some chains need none
-
-    return kernels

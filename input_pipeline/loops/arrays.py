@@ -1,4 +1,4 @@
-"""The loops.
+"""The usual chains on arrays.
 
 Images are (count, H, W * C), of which `picks` names N.
 `axes` is (N, 2) records: each image's `down` and `across`, with the fields of a warp's `Axis`.
@@ -10,28 +10,30 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from input_pipeline.base.compiling import compiled
-from input_pipeline.execution.fused.memory import copy_bytes, prefetch
-
-_CACHE_LINE = 64
+from input_pipeline.loops.compiling import compiled
+from input_pipeline.loops.machine import CACHE_LINE, address, copy_bytes, prefetch
+from input_pipeline.loops.space import take, zeros
 
 
 @compiled
-def _scale_image(
-    image: ndarray, centre: ndarray, scale: ndarray, out: ndarray, images: ndarray, following: int
-) -> None:
+def scale_row(row: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
+    for x in range(len(out)):
+        out[x] = (np.float32(row[x]) - centre[x]) * scale[x]
+
+
+@compiled
+def _scale_image(image: ndarray, centre: ndarray, scale: ndarray, out: ndarray, following: ndarray) -> None:
     """Meanwhile fetches the following image, which lies anywhere in memory, a row at a time."""
     for y in range(len(out)):
-        for x in range(0, images.shape[2], _CACHE_LINE):
-            prefetch(images, (following * images.shape[1] + y) * images.shape[2] + x)
-        for x in range(out.shape[1]):
-            out[y, x] = (np.float32(image[y, x]) - centre[x]) * scale[x]
+        for x in range(0, following.shape[1], CACHE_LINE):
+            prefetch(address(following[y]) + x)
+        scale_row(image[y], centre, scale, out[y])
 
 
 @compiled
 def normalize(images: ndarray, picks: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
     for n in range(len(picks)):
-        _scale_image(images[picks[n]], centre, scale, out[n], images, picks[min(n + 1, len(picks) - 1)])
+        _scale_image(images[picks[n]], centre, scale, out[n], images[picks[min(n + 1, len(picks) - 1)]])
 
 
 @compiled
@@ -43,27 +45,30 @@ def crop(
     centre: ndarray,
     scale: ndarray,
     out: ndarray,
+    space: ndarray,
 ) -> None:
     """Crops and flips an image's bytes, then normalizes them."""
-    height, width, moved = images.shape[1], images.shape[2], np.empty((out.shape[1], out.shape[2]), np.uint8)
+    (height, width), (moved, _) = images.shape[1:], take(space, out.shape[1:], np.uint8)
     for n in range(len(picks)):
         down, across = axes[n, 0], axes[n, 1]
         left, sign, first, stop = across.offset, across.sign, across.first, across.stop
-        moved.fill(0)
+        zeros(space, out.shape[1:], np.uint8)
         for y in range(down.first, down.stop if stop > first else 0):
             to = y * moved.shape[1] + first * channels
             row = picks[n] * height + down.offset + down.sign * y
             start = row * width + (left + sign * first) * channels
             if sign > 0:
-                copy_bytes(moved, to, images, start, (stop - first) * channels)
+                copy_bytes(address(moved) + to, address(images) + start, (stop - first) * channels)
             elif channels == 3:  # a known size needs no call
                 for at in range(0, 3 * (stop - first), 3):
-                    copy_bytes(moved, to + at, images, start - at, 3)
+                    copy_bytes(address(moved) + to + at, address(images) + start - at, 3)
             else:
                 for channel in range(channels):
                     for at in range(0, channels * (stop - first), channels):
-                        copy_bytes(moved, to + at + channel, images, start - at + channel, 1)
-        _scale_image(moved, centre, scale, out[n], images, picks[min(n + 1, len(picks) - 1)])
+                        copy_bytes(
+                            address(moved) + to + at + channel, address(images) + start - at + channel, 1
+                        )
+        _scale_image(moved, centre, scale, out[n], images[picks[min(n + 1, len(picks) - 1)]])
 
 
 @compiled
@@ -87,13 +92,15 @@ def resize(
     centre: ndarray,
     scale: ndarray,
     out: ndarray,
+    space: ndarray,
 ) -> None:
     """Resizes, crops, flips and normalizes: across each old row, then down."""
     size = out.shape[2]
-    places, weights = np.empty((2, size), np.uint32), np.empty((2, size), np.float32)
-    wide, done = np.empty((images.shape[1], size), np.float32), np.empty(images.shape[1], np.int64)
-    for y in range(len(done)):
-        done[y] = -1
+    places, space = take(space, (2, size), np.uint32)
+    weights, space = take(space, (2, size), np.float32)
+    wide, space = take(space, (images.shape[1], size), np.float32)
+    done, space = take(space, images.shape[1], np.int64)
+    done.fill(-1)
     for n in range(len(picks)):
         for pixel in range(size // channels):
             left, right, near, far = _taps(axes[n, 1], pixel)

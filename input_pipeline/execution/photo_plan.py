@@ -1,0 +1,75 @@
+"""Working out each photo's warp, from its size and its draws."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from input_pipeline.base.schema import Field, Rows
+from input_pipeline.execution.stage import Runs, Stage
+from input_pipeline.sources.source import Source
+from input_pipeline.transforms.base import Link, warp_of
+from input_pipeline.transforms.geometry import TooSmallError
+from input_pipeline.transforms.warp import Resampling, Warp
+
+AXES = "photo/axes"  # the rows' warp, from planning until they are decoded
+
+# Where sizes cannot be had without reading every photo, these two stand for them.
+_UNLIKE_SIZES = np.array([[1 << 15, 1 << 14], [1 << 14, 1 << 15]])
+_SIZES_DIFFER = (
+    "The photos differ in size, so the transform must start by bringing them to one: with "
+    "resize(n), random_resized_crop(n), or resize(short_side=n) and then a crop."
+)
+
+
+class PlanPhotos(Stage):
+    """Refuses at the start `links` that some photo of the source would not fit.
+
+    Attributes:
+        field: What the photos become.
+        resamplings: Each pass's.
+        knows_sizes: Whether it can run as a stage. If not, `axes` is for photos that have been read.
+    """
+
+    name, runs = "warp", Runs.PLANNING
+
+    def __init__(self, source: Source, links: Sequence[Link]) -> None:
+        self._source, self._links = source, links
+        known = source.photo_sizes(np.arange(len(source))) if not source.info.in_place else None
+        self.knows_sizes = known is not None
+        if not source.info.encoded:
+            known = np.array([source.info.fields["image"].shape[:2]])
+        heights, widths = (_UNLIKE_SIZES if known is None else known).T
+        _, ids = np.unique(heights.astype(np.int64) << 32 | widths, return_index=True)
+        try:
+            warp = self._warp(heights[ids], widths[ids], np.zeros((len(ids), 4), np.uint32))
+        except TooSmallError as error:
+            raise ValueError(
+                f"{source.paths(ids[error.row])}: {error}" if source.info.encoded else error
+            ) from None
+        if np.ptp(warp.height) or np.ptp(warp.width):
+            raise ValueError(_SIZES_DIFFER)
+        self.resamplings = [each.resampling for each in warp.passes or [warp.last_pass]]
+        unrounded = {Resampling.EXACT} if source.info.encoded else set(Resampling) - {Resampling.NONE}
+        dtype = np.dtype(np.float32 if unrounded & set(self.resamplings) else np.uint8)
+        self.field = Field((int(np.max(warp.height)), int(np.max(warp.width)), 3), dtype)
+
+    def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:
+        sizes = self._source.photo_sizes(np.maximum(rows["id"], 0))  # padding takes any photo's
+        assert sizes is not None
+        return rows | {AXES: self._table(sizes[:, 0], sizes[:, 1], keys)}
+
+    def axes(self, photos: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        try:
+            return self._table(photos["height"], photos["width"], keys)
+        except TooSmallError as error:
+            raise ValueError(f"{bytes(photos['path'][error.row]).decode()}: {error}") from None
+
+    def _table(self, heights: np.ndarray, widths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """(photos, passes, 2, fields of an Axis)."""
+        warp = self._warp(heights, widths, keys)
+        if np.any(warp.height != self.field.shape[0]) or np.any(warp.width != self.field.shape[1]):
+            raise ValueError(_SIZES_DIFFER)
+        return np.stack([each.table(len(keys), np.int64) for each in warp.passes or [warp.last_pass]], axis=1)
+
+    def _warp(self, heights: np.ndarray, widths: np.ndarray, keys: np.ndarray) -> Warp:
+        return warp_of(self._links, heights.astype(np.int64), widths.astype(np.int64), keys)

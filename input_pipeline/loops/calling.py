@@ -1,0 +1,142 @@
+"""Calling a loop. Its machine code is kept on disk, because Numba takes a second to import."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import struct
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from input_pipeline.base.writing import replacing
+
+Argument = np.ndarray | int
+Kinds = tuple[tuple[np.dtype, int] | None, ...]  # an array's dtype and rank, or None for a number
+
+ENTRY = "entry"
+
+_FOLDER = Path(__file__).parent
+_DIGEST_BYTES = 32
+_ENTRY_TYPE = ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p  # see compiling.py
+
+_log = logging.getLogger(__name__)
+_loading = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child would have the lock, and not the thread that holds it
+    os.register_at_fork(
+        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+    )
+
+
+class Loop:
+    """The function `name` of this folder, such as "arrays.crop". It takes numbers and C-contiguous arrays.
+
+    Whatever it raises arrives as a ValueError.
+    """
+
+    def __init__(self, name: str, *, holds_lock: bool = False) -> None:
+        self._name, self._type = name, (ctypes.PYFUNCTYPE if holds_lock else ctypes.CFUNCTYPE)(*_ENTRY_TYPE)
+        self._entries: dict[Kinds, tuple[int, Callable[..., int]]] = {}
+
+    def __call__(self, *arguments: Argument) -> int:
+        result = (ctypes.c_int64 * 2)()
+        words = struct.pack(f"{len(arguments)}q", *words_of(arguments))
+        if self._entry(arguments)[1](result, ctypes.byref(result, 8), words):
+            raise ValueError(f"The loop {self._name} refused its input.")
+        return result[0]
+
+    def address(self, *arguments: Argument) -> int:
+        """Of its machine code for arguments like these, which is compiled if need be."""
+        return self._entry(arguments)[0]
+
+    def _entry(self, arguments: Sequence[Argument]) -> tuple[int, Callable[..., int]]:
+        kinds = tuple([(x.dtype, x.ndim) if isinstance(x, np.ndarray) else None for x in arguments])
+        if (entry := self._entries.get(kinds)) is None:
+            with _loading:
+                address = _loaded(self._name, kinds)
+            entry = self._entries[kinds] = address, self._type(address)
+        return entry
+
+
+def words_of(arguments: Sequence[Argument]) -> list[int]:
+    """An array goes as its object's address, so the caller must hold it until the loop returns."""
+    if not all(x.flags.c_contiguous for x in arguments if isinstance(x, np.ndarray)):
+        raise TypeError("A loop takes only C-contiguous arrays.")
+    return [id(x) if isinstance(x, np.ndarray) else x for x in arguments]
+
+
+@functools.cache
+def _loaded(name: str, kinds: Kinds) -> int:
+    from llvmlite import binding as llvm
+
+    key = hashlib.sha256(f"{_surroundings()}{kinds}".encode()).hexdigest()[:32]
+    files = [folder / f"{name}-{key}.loop" for folder in _folders()]
+    if (code := next(filter(None, map(_read, files)), None)) is None:
+        from input_pipeline.loops.compiling import machine_code
+
+        _log.info("Compiling the loop %s, once for this machine.", name)
+        code, needs_numba = machine_code(name, kinds, _machine())
+        if not needs_numba:
+            _keep(code, files)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    address = engine.get_function_address(ENTRY)
+    engine.detach()  # it is never freed, as a thread may still be in its code when Python exits
+    return address
+
+
+def _machine() -> Any:
+    from llvmlite import binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu, features, opt=3, jit=True
+    )
+
+
+@functools.cache
+def _surroundings() -> str:
+    """All that machine code depends on, beside its arguments."""
+    from llvmlite import binding as llvm
+
+    sources = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.py"))))).hexdigest()
+    settings = sorted(each for each in os.environ.items() if each[0].startswith("NUMBA_"))
+    processor = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    return repr(
+        (sources, settings, processor, llvm.llvm_version_info, sys.version_info[:2], object.__basicsize__)
+    )
+
+
+def _folders() -> list[Path]:
+    """Those that Numba would use. INPUT_PIPELINE_CACHE may be shared with others, and this is code."""
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen)]
+    return [_FOLDER / "__pycache__", platformdirs.user_cache_path("input_pipeline_loops")]
+
+
+def _read(file: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        content = file.read_bytes()
+        if hashlib.sha256(code := content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
+            return code
+    return None
+
+
+def _keep(code: bytes, files: Sequence[Path]) -> None:
+    """In the first that can be written. If none can, the next process compiles again."""
+    for file in files:
+        with contextlib.suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(file) as partial:
+                partial.write_bytes(hashlib.sha256(code).digest() + code)
+            return

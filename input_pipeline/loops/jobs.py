@@ -1,0 +1,71 @@
+"""How a crew shares a job. Its address goes down a pipe once for each thread that should help."""
+
+import numpy as np
+from numpy import ndarray
+
+from input_pipeline.loops.compiling import compiled
+from input_pipeline.loops.machine import add_atomically, address, c_function, copy_bytes, operation
+from input_pipeline.loops.space import array_at, take, zeros
+
+# A job is these numbers.
+_NEXT, _COUNT, _HELPERS, _FINISHED, _ENTRY, _WORDS, _WORD_COUNT, _RAISED, _RAISED_COUNT, _LENGTH = range(10)
+_MOST_AT_ONCE = 64  # a pipe never splits a write of 512 bytes
+_MOST_WORDS = 32
+
+_read, _write = c_function("read"), c_function("write")
+_new_lock, _free_lock = c_function("PyThread_allocate_lock"), c_function("PyThread_free_lock")
+_acquire, _release = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
+_call = operation(
+    "call_entry",
+    "*entry, answer, words",
+    """%error = add i64 %answer, 8
+    %status = call i32 %entry(i64 %answer, i64 %error, i64 %words)
+    %result = zext i32 %status to i64""",
+)
+
+
+@compiled
+def share(pipe: int, helpers: int, entry: int, words: ndarray, raised: ndarray, space: ndarray) -> int:
+    """Returns how many of `raised` it filled. Ctrl-C waits for it, so nothing is freed under a helper."""
+    job, space = zeros(space, _LENGTH, np.int64)
+    calls, space = take(space, _MOST_AT_ONCE, np.int64)
+    finished = _new_lock()
+    if len(words) > _MOST_WORDS or not finished:
+        raise MemoryError
+    job[_COUNT], job[_HELPERS], job[_FINISHED], job[_ENTRY] = len(raised), helpers, finished, entry
+    job[_WORDS], job[_WORD_COUNT], job[_RAISED] = address(words), len(words), address(raised)
+    calls.fill(address(job))
+    _acquire(finished, 1)
+    while helpers:  # a signal may cut a write short, before it begins
+        helpers -= max(_write(pipe, calls, 8 * min(helpers, _MOST_AT_ONCE)), 0) // 8
+    _acquire(finished, 1)
+    _release(finished)
+    _free_lock(finished)
+    return job[_RAISED_COUNT]
+
+
+@compiled
+def serve(pipe: int, own: ndarray, workspace: int) -> None:
+    """Until the address 0 comes. `workspace` is the array object that each call gets."""
+    words, own = take(own, 2 + _MOST_WORDS, np.int64)
+    answer, own = take(own, 2, np.int64)
+    length = -1
+    while length:  # a signal makes it -1, and a closed pipe 0
+        length = _read(pipe, answer, 8)
+        if length > 0:
+            if not answer[0]:
+                return
+            _help(array_at(answer[0], _LENGTH, np.int64), workspace, words, answer)
+
+
+@compiled
+def _help(job: ndarray, workspace: int, words: ndarray, answer: ndarray) -> None:
+    copy_bytes(words[2:], job[_WORDS], 8 * job[_WORD_COUNT])
+    raised, finished = array_at(job[_RAISED], job[_COUNT], np.int64), job[_FINISHED]
+    words[0], words[1] = workspace, add_atomically(job[_NEXT:], 1)
+    while words[1] < len(raised):
+        if _call(job[_ENTRY], answer, words):
+            raised[add_atomically(job[_RAISED_COUNT:], 1)] = words[1]
+        words[1] = add_atomically(job[_NEXT:], 1)
+    if add_atomically(job[_HELPERS:], -1) == 1:
+        _release(finished)

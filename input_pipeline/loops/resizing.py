@@ -1,0 +1,152 @@
+"""One pass of a warp over an RGB picture, with the very bytes that OpenCV and Pillow give.
+
+Pictures are (rows, 3 * columns). A `box` is the top, left, height and width of what is resized.
+`down` and `across` say which of the resized pixels are wanted, as a warp's `Axis` does.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from input_pipeline.loops.compiling import compiled
+from input_pipeline.loops.machine import address, lanes, operation
+from input_pipeline.loops.space import take
+
+Box = tuple[int, int, int, int]
+
+_OPENCV_ONE, _PILLOW_BITS = 2048, 22  # each counts its weights in whole numbers
+_AT_ONCE = 4  # pixels
+
+# For each of four new pixels: loads two old ones that lie side by side, and blends each channel.
+_PAIRS = [8 * pixel + each for pixel in range(_AT_ONCE) for each in (0, 3, 1, 4, 2, 5, 6, 7)]
+_CHANNELS = [n + n // 3 for n in range(3 * _AT_ONCE)] + ["poison"] * _AT_ONCE
+_blend_across = operation(
+    "blend_across",
+    "*row, *places, *weights, *to",
+    "%old0 = bitcast <4 x i64> zeroinitializer to <4 x i64>"
+    + "".join(
+        f"""
+        %at_place{n} = getelementptr i64, ptr %places, i64 {n}
+        %place{n} = load i64, ptr %at_place{n}
+        %at_pair{n} = getelementptr i8, ptr %row, i64 %place{n}
+        %pair{n} = load i64, ptr %at_pair{n}, align 1
+        %old{n + 1} = insertelement <4 x i64> %old{n}, i64 %pair{n}, i32 {n}"""
+        for n in range(_AT_ONCE)
+    )
+    + f"""
+    %bytes = bitcast <4 x i64> %old4 to <32 x i8>
+    %paired = shufflevector <32 x i8> %bytes, <32 x i8> poison, {lanes(_PAIRS)}
+    %values = zext <32 x i8> %paired to <32 x i32>
+    %short_shares = load <32 x i16>, ptr %weights, align 2
+    %shares = sext <32 x i16> %short_shares to <32 x i32>
+    %parts = mul <32 x i32> %values, %shares
+    %near = shufflevector <32 x i32> %parts, <32 x i32> poison, {lanes(range(0, 32, 2))}
+    %far = shufflevector <32 x i32> %parts, <32 x i32> poison, {lanes(range(1, 32, 2))}
+    %sums = add <16 x i32> %near, %far
+    %coarse = lshr <16 x i32> %sums, splat (i32 4)
+    %short = trunc <16 x i32> %coarse to <16 x i16>
+    %new = shufflevector <16 x i16> %short, <16 x i16> poison, {lanes(_CHANNELS)}
+    store <16 x i16> %new, ptr %to, align 2""",
+)
+
+
+@compiled
+def _two_taps(axis: Any, at: int, length: int) -> tuple[int, np.float32]:
+    """The old pixel before a new one's centre, and the share of the next."""
+    centre = np.float32((axis.offset + axis.sign * at + 0.5) * (1 / (axis.resized_length / length)) - 0.5)
+    return math.floor(centre), centre - np.floor(centre)
+
+
+@compiled
+def _weights(share: np.float32) -> tuple[np.int16, np.int16]:
+    one = np.float32(_OPENCV_ONE)
+    return np.int16(np.rint((np.float32(1) - share) * one)), np.int16(np.rint(share * one))
+
+
+@compiled
+def _blend_down(upper: ndarray, lower: ndarray, near: np.int16, far: np.int16, out: ndarray) -> None:
+    for x in range(len(out)):
+        above, below = np.int32(upper[x] * near) >> 16, np.int32(lower[x] * far) >> 16
+        out[x] = np.uint16(np.int16(above) + np.int16(below) + 2) >> 2
+
+
+@compiled
+def bilinear(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space: ndarray) -> None:
+    """As `cv2.resize`. It leaves padding as it finds it."""
+    (top, left, height, width), count = box, across.stop - across.first
+    groups = -(-count // _AT_ONCE)
+    places, space = take(space, groups * _AT_ONCE, np.int64)
+    weights, space = take(space, (len(places), 8), np.int16)
+    wide, space = take(space, (2, 3 * len(places) + _AT_ONCE), np.int16)
+    for x in range(len(places)):
+        before, share = _two_taps(across, across.first + min(x, count - 1), width)
+        near, far = _weights(share if 0 <= before < width - 1 else np.float32(0))
+        places[x] = 3 * (left + min(max(before, 0), width - 1))
+        for lane in range(0, 8, 2):
+            weights[x, lane], weights[x, lane + 1] = near, far
+    even = odd = -1  # the old rows that `wide` holds
+    for y in range(down.first, down.stop):
+        before, share = _two_taps(down, y, height)
+        above, below = min(max(before, 0), height - 1), min(max(before + 1, 0), height - 1)
+        for row in range(above, below + 1):
+            if row != even and row != odd:
+                even, odd = (even, row) if row & 1 else (row, odd)
+                source, target = address(old[top + row]), address(wide[row & 1])
+                for n in range(groups):
+                    _blend_across(
+                        source, address(places) + 32 * n, address(weights) + 64 * n, target + 24 * n
+                    )
+        near, far = _weights(share)
+        _blend_down(wide[above & 1], wide[below & 1], near, far, out[y][3 * across.first : 3 * across.stop])
+
+
+@compiled
+def _tents(axis: Any, length: int, space: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+    """For each new pixel, where its old ones start and stop, and their weights."""
+    scale = length / axis.resized_length
+    reach = max(scale, 1.0)
+    spans, space = take(space, (axis.stop - axis.first, 2), np.int64)
+    weights, space = take(space, (len(spans), 2 * math.ceil(reach) + 1), np.int32)
+    shares, _ = take(space, weights.shape[1], np.float64)
+    for new in range(len(spans)):
+        centre, total = (axis.offset + axis.sign * (axis.first + new) + 0.5) * scale, 0.0
+        start, stop = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), length)
+        spans[new, 0], spans[new, 1] = start, stop
+        for tap in range(stop - start):
+            shares[tap] = max(1 - abs((start + tap - centre + 0.5) * (1 / reach)), 0.0)
+            total += shares[tap]
+        for tap in range(stop - start):
+            weights[new, tap] = int(0.5 + shares[tap] / total * (1 << _PILLOW_BITS))
+    return spans, weights, space
+
+
+@compiled
+def antialiased(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space: ndarray) -> None:
+    """As Pillow's `resize` with BILINEAR: across and then down, rounding each. It leaves padding too."""
+    (top, left, height, width), half = box, 1 << (_PILLOW_BITS - 1)
+    columns, across_weights, space = _tents(across, width, space)
+    rows, down_weights, space = _tents(down, height, space)
+    wide, space = take(space, (height, 3 * len(columns)), np.uint8)
+    sums, space = take(space, wide.shape[1], np.int32)
+    for y in range(min(rows[0, 0], rows[-1, 0]), max(rows[0, 1], rows[-1, 1])):
+        source, target = old[top + y], wide[y]
+        for x in range(len(columns)):
+            red = green = blue = half
+            for tap in range(columns[x, 1] - columns[x, 0]):
+                at, weight = np.uint64(3 * (left + columns[x, 0] + tap)), across_weights[x, tap]
+                red += source[at] * weight
+                green += source[at + np.uint64(1)] * weight
+                blue += source[at + np.uint64(2)] * weight
+            target[3 * x], target[3 * x + 1] = red >> _PILLOW_BITS, green >> _PILLOW_BITS
+            target[3 * x + 2] = blue >> _PILLOW_BITS
+    for y in range(len(rows)):
+        sums.fill(half)
+        for tap in range(rows[y, 1] - rows[y, 0]):
+            source, weight = wide[rows[y, 0] + tap], down_weights[y, tap]
+            for x in range(len(sums)):
+                sums[x] += source[x] * weight
+        target = out[down.first + y][3 * across.first :]
+        for x in range(len(sums)):
+            target[x] = sums[x] >> _PILLOW_BITS
