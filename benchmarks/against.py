@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.photo_folder import enlarged
 from benchmarks.runner import Runner
 from benchmarks.workloads import CONTENDERS, OURS, WORKLOADS, Job
 
@@ -52,8 +53,9 @@ def main() -> None:
         "| Work | Loader | There | Here | Ratio | First batch, s | Peak, MB |\n|---|---|--:|--:|--:|--:|--:|"
     )
     with tempfile.TemporaryDirectory() as scratch:
+        photos = enlarged(args.photos, Path(scratch))
         for name in args.only:
-            job = Job(name, args.data_dir, None, args.photos, Path(scratch))
+            job = Job(name, args.data_dir, None, photos, Path(scratch))
             for contender in (OURS, *job.workload.others):
                 if CONTENDERS[contender][0].startswith("ours."):
                     print(_row(job, contender, args.checkout.resolve(), args.repeats), flush=True)

@@ -66,22 +66,28 @@ class Runner:
         return peak
 
 
-def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None:
+def started(job: Job, contender: str) -> Iterator[Any]:
+    """Its batches after the first, in this process."""
     module, function = CONTENDERS[contender][0].split(".")
     batches = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), function)(job)
     jax.block_until_ready(next(batches))
+    return batches
+
+
+def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None:
+    batches = started(job, contender)
     pipe.send(None)
     if not only_start:
         output = None if contender == "limit" else _describe(batches, job.batch_size)
         epoch = len(job.source()) // job.batch_size if contender == "tf.data" else 0  # it fills its cache
         for batch in itertools.islice(batches, epoch):
             jax.block_until_ready(batch)
-        _rate(batches, _WARM_UP_SECONDS)
+        batches_a_second(batches, _WARM_UP_SECONDS)
         _settle()
         pipe.send(output)
     while seconds := pipe.recv():
-        _rate(batches, _DRAIN_SECONDS)
-        rate = _rate(batches, seconds) * job.batch_size
+        batches_a_second(batches, _DRAIN_SECONDS)
+        rate = batches_a_second(batches, seconds) * job.batch_size
         _settle()
         pipe.send(rate)
     import psutil
@@ -101,7 +107,7 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _rate(batches: Iterator[Any], seconds: float) -> float:
+def batches_a_second(batches: Iterator[Any], seconds: float) -> float:
     count, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds:
         jax.block_until_ready(next(batches))

@@ -13,11 +13,13 @@ import tempfile
 from pathlib import Path
 
 import input_pipeline as ip
+from benchmarks.photo_folder import enlarged
 from benchmarks.report import Result, table, write_page
 from benchmarks.runner import Runner
 from benchmarks.workloads import CONTENDERS, OURS, PEERS, WORKLOADS, Job
 
 _PREPARE_THEIR_OWN = (OURS, "FFCV", "ours, ten times the data")  # files, or compiled loops
+_SOONEST_PEERS = 2  # whose first batch is timed several times, as ours is
 
 
 def compare(job: Job, args: argparse.Namespace) -> dict[str, Result | str]:
@@ -40,8 +42,9 @@ def compare(job: Job, args: argparse.Namespace) -> dict[str, Result | str]:
         for name, runner in runners.items():
             rates[name].append(runner.turn(args.seconds))
     peaks = {name: runner.close() for name, runner in runners.items()}
-    for _ in range(args.starts - 1 if job.name == "augment" else 0):
-        for name in (each for each in runners if each in (OURS, *PEERS)):
+    soonest = sorted((each for each in runners if each in PEERS), key=starts.__getitem__)[:_SOONEST_PEERS]
+    for _ in range(args.starts - 1):
+        for name in (each for each in runners if each in (OURS, *soonest)):
             starts[name].append((runner := Runner(job, name, only_start=True)).first_batch)
             runner.close()
     for name, runner in runners.items():
@@ -64,20 +67,19 @@ def main() -> None:
     parser.add_argument("--photos", help="class folders of JPEGs, few enough for the peers to hold in memory")
     parser.add_argument("--repeats", type=int, default=5, help="turns for each contender")
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
-    parser.add_argument("--starts", type=int, default=3, help="how often the first workload's start is timed")
+    parser.add_argument("--starts", type=int, default=3, help="how often the first batch is timed")
     parser.add_argument("--page", type=Path, help="a Markdown page to put the table and a chart in")
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
+        photos = args.photos and enlarged(args.photos, Path(scratch))
         for name in args.only:
             if WORKLOADS[name].dataset is None and not args.photos:
                 print(f"{name}: not run without --photos")
                 continue
             try:
-                results[name] = compare(
-                    Job(name, args.data_dir, args.tfds_dir, args.photos, Path(scratch)), args
-                )
+                results[name] = compare(Job(name, args.data_dir, args.tfds_dir, photos, Path(scratch)), args)
             except ip.DataError as error:
                 sys.exit(str(error))
             print(table(name, results[name]), flush=True)

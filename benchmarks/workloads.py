@@ -18,8 +18,9 @@ CONTENDERS = {
     "Grain by batch": ("grain_loader.by_batch", "grain"),
     "PyTorch": ("torch_loader.batches", "torch"),
     "FFCV": ("ffcv_loader.batches", "ffcv"),
+    "SPDL": ("spdl_loader.batches", "spdl"),
 }
-PEERS = ("tf.data", "tf.data by hand", "Grain by element", "Grain by batch", "PyTorch", "FFCV")
+PEERS = ("tf.data", "tf.data by hand", "Grain by element", "Grain by batch", "PyTorch", "FFCV", "SPDL")
 
 
 class Workload(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import simplejpeg
 from ffcv import fields, transforms
 from ffcv.fields import decoders
 from ffcv.loader import Loader, OrderOption
@@ -14,12 +15,18 @@ from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
 from input_pipeline.base.parallel import usable_cores
 
-_LEAST_EXAMPLES = 3000  # it restarts at every epoch, so a small set is repeated
+
+class _Decoded(list):
+    """Pairs whose JPEG is decoded when it is asked for, as they would not all fit in memory."""
+
+    def __getitem__(self, number: Any) -> Any:
+        data, label = super().__getitem__(number)
+        return simplejpeg.decode_jpeg(data, strict=False), label
 
 
 def _write(job: Job, path: Path) -> None:
     gray = job.name in ("mnist", "lra")
-    images = numpy_work.arrays(job)[0] if gray else job.source().column("image")
+    images = numpy_work.arrays(job)[0] if gray or job.is_photos else job.source().column("image")
     examples = list(zip(images, job.source().column("label").tolist(), strict=True))
     if gray:
         field = fields.NDArrayField(images.dtype, images.shape[1:])
@@ -28,7 +35,7 @@ def _write(job: Job, path: Path) -> None:
     writer = DatasetWriter(
         str(path), {"image": field, "label": fields.IntField()}, num_workers=usable_cores()
     )
-    writer.from_indexed_dataset(examples * -(-_LEAST_EXAMPLES // len(examples)))
+    writer.from_indexed_dataset(_Decoded(examples) if job.is_photos else examples)
 
 
 def _image_steps(job: Job) -> list[Any]:

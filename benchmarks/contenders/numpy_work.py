@@ -3,7 +3,8 @@
 Their batches stay uint8, and `finisher` converts them under `jit`, which is the fastest way for them.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cv2
@@ -18,15 +19,26 @@ from input_pipeline.transforms.operations import to_gray
 
 
 def arrays(job: Job) -> tuple[np.ndarray, np.ndarray]:
-    """The images in memory, padded or gray ahead of time, or as JPEG bytes; and the labels."""
+    """The images in memory, padded or gray ahead of time, or as views of JPEG bytes; and the labels."""
     source = job.source()
     if job.is_photos:
         photos = unstacked(source.read(np.arange(len(source)), ["image"])["image"])
-        images = np.array([bytes(photo.data[: photo.index_at or None]) for photo in photos], object)
+        images = np.fromiter((photo.data[: photo.index_at or None] for photo in photos), object)
     else:
         images = to_gray(source.column("image")) if job.name == "lra" else source.column("image")
     padding = [(0, 0), (4, 4), (4, 4), (0, 0)]
     return np.pad(images, padding) if job.name == "augment" else images, source.column("label")
+
+
+def shuffled_ids(count: int, size: int) -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(0)
+    epochs = (rng.permutation(count)[: count - count % size].reshape(-1, size) for _ in itertools.count())
+    return itertools.chain.from_iterable(epochs)
+
+
+def generator(name: str) -> Any:
+    """For one batch, in any thread or process. Work that draws nothing is spared making one."""
+    return None if name in ("mnist", "lra") else np.random.default_rng()
 
 
 def one_image(name: str, image: Any, rng: np.random.Generator) -> np.ndarray:

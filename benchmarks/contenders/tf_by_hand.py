@@ -11,7 +11,8 @@ from benchmarks.workloads import Job
 
 
 def batches(job: Job) -> Iterator[Any]:
-    images, labels = map(tf.constant, numpy_work.arrays(job))
+    rows, classes = numpy_work.arrays(job)
+    images, labels = tf.constant(list(map(bytes, rows)) if job.is_photos else rows), tf.constant(classes)
     size, count = job.batch_size, len(labels)
     if job.is_photos:  # nothing to do at once, but it may read the smaller store
         examples = (
