@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.photo_folder import enlarged
-from benchmarks.runner import Runner
+from benchmarks.runner import Runner, read_into_memory
 from benchmarks.workloads import CONTENDERS, OURS, WORKLOADS, Job
 
 _HERE = Path(__file__).resolve().parents[1]
@@ -23,6 +23,7 @@ def _started(checkout: Path, job: Job, contender: str, *, only_start: bool = Fal
 
 
 def _row(job: Job, contender: str, other: Path, repeats: int) -> str:
+    read_into_memory(job)
     checkouts = other, _HERE
     starts: list[list[float]] = [[], []]
     for _ in range(1 + _STARTS):  # the first prepares and compiles

@@ -6,6 +6,7 @@ It needs py-spy, and leave for that to trace another process.
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -21,23 +22,28 @@ from typing import Any
 
 from benchmarks.pages import write_block
 from benchmarks.photo_folder import enlarged
-from benchmarks.runner import batches_a_second, started
+from benchmarks.runner import batches_a_second, read_into_memory, started
 from benchmarks.workloads import CONTENDERS, OURS, Job
 
 _STORES = {"photos": "Originals", "photos_256": "Stored at 256"}
-_IN_THREADS = (OURS, "SPDL", "Grain by batch")
-_SAMPLES_A_SECOND, _SECONDS_SAMPLED = 500, 8
+_IN_THREADS = (OURS, "SPDL")
+_SAMPLES_A_SECOND, _SECONDS_SAMPLED = 300, 6
 _SECONDS_TO_SETTLE, _SECONDS_A_TURN = 1, 2
 _HEAD = (
-    "| Photos | Loader | CPU time under the lock | For a photo | Beside a spinning process | Beside a thread "
-    "| Ratio |\n|---|---|--:|--:|--:|--:|--:|"
+    "| Photos | Batch | Loader | CPU time under the lock | For a photo | Beside a spinning process "
+    "| Beside a thread | Ratio |\n|---|--:|---|--:|--:|--:|--:|--:|"
 )
+
+
+class _AtDefaultBatch(Job):
+    batch_size = 256
 
 
 def _under_lock(batches: Iterator[Any], job: Job) -> tuple[float, float]:
     """The share of the process's CPU time, and the seconds for a photo."""
     samples = job.scratch / "samples"
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--format=raw", f"--output={samples}"]
+    spy += ["--nonblocking"]  # pausing every thread makes them queue for the cores, lock in hand
     spy += [f"--pid={os.getpid()}", f"--rate={_SAMPLES_A_SECOND}", f"--duration={_SECONDS_SAMPLED}"]
     with subprocess.Popen(spy, stdout=subprocess.DEVNULL) as spying:
         start, cpu_start = time.perf_counter(), time.process_time()
@@ -88,8 +94,8 @@ def _row(job: Job, contender: str, repeats: int) -> str:
     ]
     share, seconds, by_process, by_thread = map(statistics.median, zip(*turns, strict=True))
     return (
-        f"| {_STORES[job.name]} | {contender} | {share:.1%} | {1e6 * seconds:.1f} µs | {by_process:,.0f} "
-        f"| {by_thread:,.0f} | {by_thread / by_process:.2f} |"
+        f"| {_STORES[job.name]} | {job.batch_size} | {contender} | {share:.1%} | {1e6 * seconds:.1f} µs "
+        f"| {by_process:,.0f} | {by_thread:,.0f} | {by_thread / by_process:.2f} |"
     )
 
 
@@ -103,7 +109,8 @@ def main() -> None:
     print(table := _HEAD)
     with tempfile.TemporaryDirectory() as scratch:
         photos = enlarged(args.photos, Path(scratch))
-        for job in (Job(name, None, None, photos, Path(scratch)) for name in _STORES):
+        for name, kind in itertools.product(_STORES, (_AtDefaultBatch, Job)):
+            read_into_memory(job := kind(name, None, None, photos, Path(scratch)))
             for contender in (each for each in args.loaders if importlib.util.find_spec(CONTENDERS[each][1])):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     print(row := process.submit(_row, job, contender, args.repeats).result(), flush=True)

@@ -66,6 +66,12 @@ class Runner:
         return peak
 
 
+def read_into_memory(job: Job) -> None:
+    """Prepares the store, and has the file cache hold it, so that the disk slows nobody."""
+    for file in Path(str(job.source().info.store)).iterdir():
+        file.read_bytes()
+
+
 def started(job: Job, contender: str) -> Iterator[Any]:
     """Its batches after the first, in this process."""
     module, function = CONTENDERS[contender][0].split(".")

@@ -15,7 +15,7 @@ from pathlib import Path
 import input_pipeline as ip
 from benchmarks.photo_folder import enlarged
 from benchmarks.report import Result, table, write_page
-from benchmarks.runner import Runner
+from benchmarks.runner import Runner, read_into_memory
 from benchmarks.workloads import CONTENDERS, OURS, PEERS, WORKLOADS, Job
 
 _PREPARE_THEIR_OWN = (OURS, "FFCV", "ours, ten times the data")  # files, or compiled loops
@@ -24,7 +24,7 @@ _SOONEST_PEERS = 2  # whose first batch is timed several times, as ours is
 
 def compare(job: Job, args: argparse.Namespace) -> dict[str, Result | str]:
     """Each contender's figures, or why it has none."""
-    job.source()  # prepares it
+    read_into_memory(job)
     results: dict[str, Result | str] = {}
     runners, starts = {}, {}
     for name in (OURS, *(each for each in job.workload.others if each in args.against)):

@@ -11,8 +11,18 @@ import numpy as np
 from numpy import ndarray
 
 from input_pipeline.loops.compiling import compiled
-from input_pipeline.loops.machine import CACHE_LINE, address, copy_bytes, prefetch
+from input_pipeline.loops.machine import CACHE_LINE, address, copy_bytes, lanes, operation, prefetch
 from input_pipeline.loops.space import take, zeros
+
+_AT_ONCE = 8  # pixels
+_BACKWARDS = [3 * pixel + channel for pixel in reversed(range(_AT_ONCE)) for channel in range(3)]
+_reverse_colors = operation(
+    "reverse_colors",
+    "*to, *from",
+    f"""%old = load <24 x i8>, ptr %from, align 1
+    %new = shufflevector <24 x i8> %old, <24 x i8> poison, {lanes(_BACKWARDS)}
+    store <24 x i8> %new, ptr %to, align 1""",
+)
 
 
 @compiled
@@ -34,6 +44,19 @@ def _scale_image(image: ndarray, centre: ndarray, scale: ndarray, out: ndarray, 
 def normalize(images: ndarray, picks: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
     for n in range(len(picks)):
         _scale_image(images[picks[n]], centre, scale, out[n], images[picks[min(n + 1, len(picks) - 1)]])
+
+
+@compiled
+def _copy_backwards(to: int, start: int, count: int, channels: int) -> None:
+    """The pixel at `start`, and those before it."""
+    if channels == 3 and count >= _AT_ONCE:
+        for pixel in range(0, count, _AT_ONCE):
+            at = 3 * min(pixel, count - _AT_ONCE)
+            _reverse_colors(to + at, start - at - 3 * (_AT_ONCE - 1))
+        return
+    for channel in range(channels):
+        for at in range(0, channels * count, channels):
+            copy_bytes(to + at + channel, start - at + channel, 1)
 
 
 @compiled
@@ -59,15 +82,8 @@ def crop(
             start = row * width + (left + sign * first) * channels
             if sign > 0:
                 copy_bytes(address(moved) + to, address(images) + start, (stop - first) * channels)
-            elif channels == 3:  # a known size needs no call
-                for at in range(0, 3 * (stop - first), 3):
-                    copy_bytes(address(moved) + to + at, address(images) + start - at, 3)
             else:
-                for channel in range(channels):
-                    for at in range(0, channels * (stop - first), channels):
-                        copy_bytes(
-                            address(moved) + to + at + channel, address(images) + start - at + channel, 1
-                        )
+                _copy_backwards(address(moved) + to, address(images) + start, stop - first, channels)
         _scale_image(moved, centre, scale, out[n], images[picks[min(n + 1, len(picks) - 1)]])
 
 

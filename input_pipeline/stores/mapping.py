@@ -7,16 +7,21 @@ rows at once. While none are, it makes no such calls.
 
 import mmap
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from input_pipeline.loops.calling import Loop
+
 _CAN_ADVISE = sys.platform != "win32"
-_BYTES_PER_REQUEST = 128 << 10  # Linux may cut a longer one short
-_FAULTS_WHEN_COLD, _READS_WHILE_COLD = 8, 32
+_FAULTS_WHEN_COLD, _READS_WHILE_COLD, _ROWS_TRIED = 8, 32, 16
+_SECONDS_BETWEEN_LOOKS = 0.2  # a look holds Python's lock, and may cost the thread its core meanwhile
 
 Spans = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+ask_for = Loop("pages.ask_for")
 
 
 class MappedFile:
@@ -26,27 +31,31 @@ class MappedFile:
         with path.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.data = np.frombuffer(self._map, np.uint8)
+        self._next_look, self._cold_reads = 0.0, 0
         if _CAN_ADVISE:
             self._map.madvise(mmap.MADV_RANDOM)
-            self._faults, self._cold_reads = _disk_faults(), 1
 
     def expect(self, ids: np.ndarray, spans: Spans) -> None:
         """Says that these rows are about to be read. `spans` gives where rows start and stop."""
-        if not (_CAN_ADVISE and len(ids) and self._is_cold()):
+        if not (_CAN_ADVISE and len(ids) and self._is_cold(ids, spans)):
             return
         starts, stops = spans(np.sort(ids).astype(np.int64))
         starts, stops = starts // mmap.PAGESIZE * mmap.PAGESIZE, np.minimum(stops, len(self.data))
         apart = starts[1:] > stops[:-1]
-        for start, stop in zip(
-            starts[np.r_[True, apart]].tolist(), stops[np.r_[apart, True]].tolist(), strict=True
-        ):
-            for at in range(max(start, 0), stop, _BYTES_PER_REQUEST):
-                self._map.madvise(mmap.MADV_WILLNEED, at, min(stop - at, _BYTES_PER_REQUEST))
+        ask_for(self.data, starts[np.r_[True, apart]], stops[np.r_[apart, True]])
 
-    def _is_cold(self) -> bool:
-        before, self._faults = self._faults, _disk_faults()
-        left = _READS_WHILE_COLD if self._faults - before >= _FAULTS_WHEN_COLD else self._cold_reads
-        self._cold_reads = max(left - 1, 0)
+    def _is_cold(self, ids: np.ndarray, spans: Spans) -> bool:
+        if (now := time.monotonic()) >= self._next_look:
+            if not self._next_look:  # there is no earlier read to go by
+                self._faults = _disk_faults()
+                self.data.take(
+                    spans(ids[:: max(len(ids) // _ROWS_TRIED, 1)].astype(np.int64))[0], mode="clip"
+                )
+            before, self._faults = self._faults, _disk_faults()
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS
+            if self._faults - before >= _FAULTS_WHEN_COLD:
+                self._cold_reads = _READS_WHILE_COLD
+        self._cold_reads = max((left := self._cold_reads) - 1, 0)
         return left > 0
 
 

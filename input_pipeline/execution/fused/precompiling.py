@@ -7,6 +7,7 @@ import numpy as np
 from input_pipeline.execution.fused.stages import AXIS, LOOPS
 from input_pipeline.execution.photo_workers import PhotoWorkers
 from input_pipeline.sources.source import Source
+from input_pipeline.stores.mapping import ask_for
 from input_pipeline.transforms.warp import Axis, Resampling
 
 _PHOTOS_LOOKED_AT = 1000
@@ -17,6 +18,7 @@ def precompile(source: Source) -> None:
     images, picks, row = np.empty((0, 1, 1), np.uint8), np.empty(0, np.int64), np.empty(1, np.float32)
     out = np.empty(images.shape, np.float32)
     LOOPS["normalize"].address(images, picks, row, row, out)
+    ask_for(images.ravel(), picks, picks)
     if not source.info.encoded:
         LOOPS["crop"].address(images, picks, np.empty((0, 2), AXIS), 1, row, row, out, images.ravel())
         return
