@@ -42,7 +42,13 @@ class _AtDefaultBatch(Job):
 def _under_lock(batches: Iterator[Any], job: Job) -> tuple[float, float]:
     """The share of the process's CPU time, and the seconds for a photo."""
     samples = job.scratch / "samples"
-    spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--format=raw", f"--output={samples}"]
+    spy = [
+        str(Path(sys.executable).with_name("py-spy")),
+        "record",
+        "--gil",
+        "--format=raw",
+        f"--output={samples}",
+    ]
     spy += ["--nonblocking"]  # pausing every thread makes them queue for the cores, lock in hand
     spy += [f"--pid={os.getpid()}", f"--rate={_SAMPLES_A_SECOND}", f"--duration={_SECONDS_SAMPLED}"]
     with subprocess.Popen(spy, stdout=subprocess.DEVNULL) as spying:

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from input_pipeline.photos.libjpeg import find_library
 from tests import buckets, compiling
 
 # For the workers, which start after this is read. Compiling makes many small allocations.
@@ -74,6 +75,15 @@ def two_devices(monkeypatch):
 def shallow_resnet(monkeypatch):
     """One block a stage compiles in half the time. Fine-tuning on a folder trains the whole ResNet-18."""
     monkeypatch.setattr("models.resnet._LAYOUTS", {18: ((1, 1, 1, 1), False)})
+
+
+@pytest.fixture
+def without_libjpeg(monkeypatch):
+    """Every photo is then decoded through Python."""
+    monkeypatch.setattr("PIL.features.check_feature", lambda feature: False)
+    find_library.cache_clear()
+    yield
+    find_library.cache_clear()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import PIL
 
 from input_pipeline.base.prefetch import THREAD_NAME
 from input_pipeline.loops.calling import Loop
@@ -14,6 +15,7 @@ from input_pipeline.transforms.warp import Axis, Resampling
 
 _AXIS = np.dtype([(name, np.int64) for name in Axis._fields])
 _BYTES_FOR_A_BUFFER = 256
+_PILLOW = int(PIL.__version__.partition(".")[0])
 
 _find_bytes, _warp = Loop("photos.find_bytes", holds_lock=True), Loop("photos.warp")
 
@@ -45,7 +47,8 @@ class PhotoWorkers:
             self._crew = self._crew or Crew(self._cores)
         passes = axes.view(_AXIS)[..., 0], np.array([each.value for each in resamplings], np.int64)
         rows = out.reshape(*out.shape[:2], -1).view(np.uint8)
-        left = self._crew.run(_warp, len(photos), library, photos, spans, *passes, may_shrink, scaling, rows)
+        settings = may_shrink, _PILLOW, scaling
+        left = self._crew.run(_warp, len(photos), library, photos, spans, *passes, *settings, rows)
         return sorted(left.tolist())
 
     def in_python(self, job: Callable[[int], None], numbers: Sequence[int]) -> None:

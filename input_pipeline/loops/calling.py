@@ -21,8 +21,6 @@ from input_pipeline.base.writing import replacing
 Argument = np.ndarray | int
 Kinds = tuple[tuple[np.dtype, int] | None, ...]  # an array's dtype and rank, or None for a number
 
-ENTRY = "entry"
-
 _FOLDER = Path(__file__).parent
 _DIGEST_BYTES = 32
 _ENTRY_TYPE = ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p  # see compiling.py
@@ -88,7 +86,7 @@ def _loaded(name: str, kinds: Kinds) -> int:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    address = engine.get_function_address(ENTRY)
+    address = engine.get_function_address("entry")
     engine.detach()  # it is never freed, as a thread may still be in its code when Python exits
     return address
 

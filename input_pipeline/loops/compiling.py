@@ -1,7 +1,7 @@
 """From a loop's Python to machine code that needs nothing of Numba's."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -12,8 +12,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from input_pipeline.loops.calling import ENTRY, Kinds
-
 WORD = ir.IntType(64)
 # Where NumPy's C interface has these in an array object.
 _DATA_AT, _SHAPE_AT = object.__basicsize__, object.__basicsize__ + 16
@@ -21,14 +19,14 @@ _DATA_AT, _SHAPE_AT = object.__basicsize__, object.__basicsize__ + 16
 
 def compiled(function: Callable[..., Any]) -> Any:
     """It checks no index and cannot allocate, and only another loop can call it."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options: Any = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return numba.njit(function, error_model="numpy", **options)
 
 
-def machine_code(name: str, kinds: Kinds, machine: Any) -> tuple[bytes, bool]:
+def machine_code(name: str, kinds: Sequence[Any], machine: Any) -> tuple[bytes, bool]:
     """An object file, and whether it calls into Numba after all, and so is of use only to this process.
 
-    Its entry is `int32 (int64 *result, void **error, int64 *words)`, and gives 0 unless the loop raised.
+    Its `entry` is `int32 (int64 *result, void **error, int64 *words)`, and gives 0 unless the loop raised.
     """
     function, unpacked = pkgutil.resolve_name(f"{__package__}.{name}"), _unpacker(kinds)
 
@@ -38,7 +36,7 @@ def machine_code(name: str, kinds: Kinds, machine: Any) -> tuple[bytes, bool]:
 
     entry.compile(types.int64(types.int64))
     module = llvm.parse_assembly(entry.inspect_llvm((types.int64,)))
-    module.get_function(entry.overloads[types.int64,].fndesc.mangled_name).name = ENTRY
+    module.get_function(entry.overloads[types.int64,].fndesc.mangled_name).name = "entry"
     outside = (each.name for each in (*module.functions, *module.global_variables) if each.is_declaration)
     return machine.emit_object(module), any("numba" in each.lower() or "NRT" in each for each in outside)
 
@@ -54,7 +52,7 @@ def bare_array(context: Any, builder: Any, kind: Any, address: Any, shape: list[
     return made._getvalue()  # noqa: SLF001
 
 
-def _unpacker(kinds: Kinds) -> Any:
+def _unpacker(kinds: Sequence[Any]) -> Any:
     arguments = [types.Array(_numba_type(kind[0]), kind[1], "C") if kind else types.int64 for kind in kinds]
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

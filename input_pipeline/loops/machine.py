@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
@@ -11,6 +12,7 @@ from numba.extending import intrinsic
 from input_pipeline.loops.compiling import WORD
 
 Integer = Any  # one of NumPy's widths, to which Numba keeps
+wide: Any = np.int64  # to a type checker, it gives an int
 
 CACHE_LINE = 64
 

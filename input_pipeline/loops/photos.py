@@ -11,7 +11,7 @@ from numpy import ndarray
 from input_pipeline.loops import libjpeg, resizing, splicing
 from input_pipeline.loops.arrays import scale_row
 from input_pipeline.loops.compiling import compiled
-from input_pipeline.loops.machine import address, c_function, clear_bytes
+from input_pipeline.loops.machine import address, c_function, clear_bytes, wide
 from input_pipeline.loops.resizing import Box
 from input_pipeline.loops.space import array_at, take
 
@@ -19,7 +19,7 @@ _JPEG, _INDEXED_JPEG = 0, 1  # as `Kind` has them
 _NONE, _BILINEAR, _ANTIALIASED = 1, 2, 3  # as `Resampling` has them
 _MOST_PIXELS_TO_RESIZE_TO = 1 << 22
 _LEAST_SIDE_TO_SHRINK = 16  # below it, simplejpeg may reach the same size by another scale
-_TALLEST = 100  # times its width; Pillow resizes a taller picture down first
+_TALLEST = 100  # times its width; before Pillow 13, the order of a taller picture's axes varies
 _WORDS_IN_A_BUFFER = 10
 
 _get_buffer, _release_buffer = c_function("PyObject_GetBuffer"), c_function("PyBuffer_Release")
@@ -49,11 +49,13 @@ def warp(
     axes: ndarray,
     resamplings: ndarray,
     may_shrink: int,
+    pillow: int,
     scaling: ndarray,
     out: ndarray,
 ) -> None:
     """Fills the bytes `out[n]` with a picture, in float32 if `scaling` holds a row's centres and scales.
 
+    `pillow` is the major version whose antialiasing to match.
     Raises for a photo that is damaged, too large for `space`, or otherwise not for this loop.
     """
     if photos[n].kind < _JPEG:
@@ -71,7 +73,7 @@ def warp(
             new = out[n]
         else:
             new, space = take(space, shape, np.uint8)
-        _follow(pixels, box, down, across, resamplings[number], new, space)
+        _follow(pixels, box, down, across, resamplings[number], pillow, new, space)
         pixels = new
     if scaling.size:
         for y in range(len(pixels)):
@@ -105,7 +107,7 @@ def _decoded(
     library: ndarray, photo: Any, data: ndarray, wanted: Box, factor: int, space: ndarray
 ) -> tuple[ndarray, Box, ndarray]:
     """Upright pixels, the box in them that has the edges `wanted`, and what is left of `space`."""
-    turn, height, width = photo.orientation, np.int64(photo.height), np.int64(photo.width)
+    turn, height, width = photo.orientation, wide(photo.height), wide(photo.width)
     flips_down, flips_across = turn in (3, 4, 7, 8), turn in (2, 3, 6, 7)
     top, left, bottom, right = wanted
     if not (0 <= top < bottom <= height and 0 <= left < right <= width):
@@ -141,7 +143,7 @@ def _decoded(
 
 @compiled
 def _follow(
-    old: ndarray, box: Box, down: Any, across: Any, resampling: int, out: ndarray, space: ndarray
+    old: ndarray, box: Box, down: Any, across: Any, resampling: int, pillow: int, out: ndarray, space: ndarray
 ) -> None:
     height, width = box[2:]
     if min(height, width) < 1 or down.resized_length * across.resized_length > _MOST_PIXELS_TO_RESIZE_TO:
@@ -152,7 +154,9 @@ def _follow(
         return
     if resampling != _ANTIALIASED or (height <= down.resized_length and width <= across.resized_length):
         resizing.bilinear(old, box, down, across, out, space)
-    elif height <= _TALLEST * width:
-        resizing.antialiased(old, box, down, across, out, space)
     else:
-        raise ValueError
+        fewer_rows, fewer_columns = height - down.resized_length, width - across.resized_length
+        is_down_first = pillow >= 13 and fewer_rows > max(2 * fewer_columns, 0)
+        if pillow < 13 and height > _TALLEST * width:
+            raise ValueError
+        resizing.antialiased(old, box, down, across, is_down_first, out, space)

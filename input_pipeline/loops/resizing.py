@@ -17,6 +17,7 @@ from input_pipeline.loops.space import take
 Box = tuple[int, int, int, int]
 
 _OPENCV_ONE, _PILLOW_BITS = 2048, 22  # each counts its weights in whole numbers
+_HALF = 1 << (_PILLOW_BITS - 1)
 _AT_ONCE = 4  # pixels
 
 # For each of four new pixels: loads two old ones that lie side by side, and blends each channel.
@@ -123,30 +124,47 @@ def _tents(axis: Any, length: int, space: ndarray) -> tuple[ndarray, ndarray, nd
 
 
 @compiled
-def antialiased(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space: ndarray) -> None:
-    """As Pillow's `resize` with BILINEAR: across and then down, rounding each. It leaves padding too."""
-    (top, left, height, width), half = box, 1 << (_PILLOW_BITS - 1)
+def _filter_across(row: ndarray, spans: ndarray, weights: ndarray, out: ndarray) -> None:
+    for x in range(len(spans)):
+        red = green = blue = _HALF
+        for tap in range(spans[x, 1] - spans[x, 0]):
+            at, weight = np.uint64(3 * (spans[x, 0] + tap)), weights[x, tap]
+            red += row[at] * weight
+            green += row[at + np.uint64(1)] * weight
+            blue += row[at + np.uint64(2)] * weight
+        out[3 * x], out[3 * x + 1] = red >> _PILLOW_BITS, green >> _PILLOW_BITS
+        out[3 * x + 2] = blue >> _PILLOW_BITS
+
+
+@compiled
+def _filter_down(rows: ndarray, start: int, weights: ndarray, sums: ndarray, out: ndarray) -> None:
+    """Makes one row out of `rows`: as many bytes as there are `sums`, from `start`."""
+    sums.fill(_HALF)
+    for tap in range(len(rows)):
+        row, weight = rows[tap][start:], weights[tap]
+        for x in range(len(sums)):
+            sums[x] += row[x] * weight
+    for x in range(len(sums)):
+        out[x] = sums[x] >> _PILLOW_BITS
+
+
+@compiled
+def antialiased(
+    old: ndarray, box: Box, down: Any, across: Any, is_down_first: bool, out: ndarray, space: ndarray
+) -> None:
+    """As Pillow's `resize` with BILINEAR, which rounds between the two axes. It leaves padding too."""
+    top, left, height, width = box
     columns, across_weights, space = _tents(across, width, space)
     rows, down_weights, space = _tents(down, height, space)
-    wide, space = take(space, (height, 3 * len(columns)), np.uint8)
-    sums, space = take(space, wide.shape[1], np.int32)
-    for y in range(min(rows[0, 0], rows[-1, 0]), max(rows[0, 1], rows[-1, 1])):
-        source, target = old[top + y], wide[y]
-        for x in range(len(columns)):
-            red = green = blue = half
-            for tap in range(columns[x, 1] - columns[x, 0]):
-                at, weight = np.uint64(3 * (left + columns[x, 0] + tap)), across_weights[x, tap]
-                red += source[at] * weight
-                green += source[at + np.uint64(1)] * weight
-                blue += source[at + np.uint64(2)] * weight
-            target[3 * x], target[3 * x + 1] = red >> _PILLOW_BITS, green >> _PILLOW_BITS
-            target[3 * x + 2] = blue >> _PILLOW_BITS
+    sums, space = take(space, 3 * (width if is_down_first else len(columns)), np.int32)
+    between, space = take(space, (1 if is_down_first else height, len(sums)), np.uint8)
+    if not is_down_first:
+        for y in range(min(rows[0, 0], rows[-1, 0]), max(rows[0, 1], rows[-1, 1])):
+            _filter_across(old[top + y][3 * left :], columns, across_weights, between[y])
     for y in range(len(rows)):
-        sums.fill(half)
-        for tap in range(rows[y, 1] - rows[y, 0]):
-            source, weight = wide[rows[y, 0] + tap], down_weights[y, tap]
-            for x in range(len(sums)):
-                sums[x] += source[x] * weight
-        target = out[down.first + y][3 * across.first :]
-        for x in range(len(sums)):
-            target[x] = sums[x] >> _PILLOW_BITS
+        start, stop, target = rows[y, 0], rows[y, 1], out[down.first + y][3 * across.first :]
+        if is_down_first:
+            _filter_down(old[top + start : top + stop], 3 * left, down_weights[y], sums, between[0])
+            _filter_across(between[0], columns, across_weights, target)
+        else:
+            _filter_down(between[start:stop], np.int64(0), down_weights[y], sums, target)

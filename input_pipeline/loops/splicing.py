@@ -13,7 +13,15 @@ from input_pipeline.loops.huffman import (
     tables_fit,
     unescape,
 )
-from input_pipeline.loops.machine import Integer, address, clear_bytes, copy_bytes, load_bits, store_bits
+from input_pipeline.loops.machine import (
+    Integer,
+    address,
+    clear_bytes,
+    copy_bytes,
+    load_bits,
+    store_bits,
+    wide,
+)
 from input_pipeline.loops.space import array_at, take, zeros
 
 Edges = tuple[int, int, int, int]  # top, left, bottom, right
@@ -145,8 +153,8 @@ def cut(
     if len(index) < _LAYOUT_BYTES:
         raise ValueError
     layout = array_at(address(index), _LAYOUT_BYTES // 2, np.uint16)
-    length, size_at, count = np.int64(layout[0]), np.int64(layout[1]), np.int64(layout[4])
-    unit_height, unit_width = np.int64(layout[2]), np.int64(layout[3])
+    length, size_at, count = wide(layout[0]), wide(layout[1]), wide(layout[4])
+    unit_height, unit_width = wide(layout[2]), wide(layout[3])
     if unit_height not in (8, 16, 24, 32) or unit_width not in (8, 16, 24, 32) or size_at + 4 > length:
         raise ValueError
     short_at, step = _LAYOUT_BYTES + 6 * count, max(1, _PIXELS_BETWEEN_MARKS // unit_width) * unit_width

@@ -5,6 +5,7 @@ one page at a time and waits for each. So while pages are going missing, a read 
 rows at once. While none are, it makes no such calls.
 """
 
+import functools
 import mmap
 import sys
 import time
@@ -31,7 +32,8 @@ class MappedFile:
         with path.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.data = np.frombuffer(self._map, np.uint8)
-        self._next_look, self._cold_reads = 0.0, 0
+        self._moment: int | None = None
+        self._faults = self._cold_reads = 0
         if _CAN_ADVISE:
             self._map.madvise(mmap.MADV_RANDOM)
 
@@ -45,18 +47,24 @@ class MappedFile:
         ask_for(self.data, starts[np.r_[True, apart]], stops[np.r_[apart, True]])
 
     def _is_cold(self, ids: np.ndarray, spans: Spans) -> bool:
-        if (now := time.monotonic()) >= self._next_look:
-            if not self._next_look:  # there is no earlier read to go by
+        if (moment := int(time.monotonic() / _SECONDS_BETWEEN_LOOKS)) != self._moment:
+            if self._moment is None:  # there is no earlier read to go by, so a few rows are tried
+                before, some = _disk_faults(), ids[:: max(len(ids) // _ROWS_TRIED, 1)].astype(np.int64)
+                self.data.take(spans(some)[0], mode="clip")
                 self._faults = _disk_faults()
-                self.data.take(
-                    spans(ids[:: max(len(ids) // _ROWS_TRIED, 1)].astype(np.int64))[0], mode="clip"
-                )
-            before, self._faults = self._faults, _disk_faults()
-            self._next_look = now + _SECONDS_BETWEEN_LOOKS
+            else:
+                before, self._faults = self._faults, _disk_faults_at(moment)
+            self._moment = moment
             if self._faults - before >= _FAULTS_WHEN_COLD:
                 self._cold_reads = _READS_WHILE_COLD
         self._cold_reads = max((left := self._cold_reads) - 1, 0)
         return left > 0
+
+
+@functools.lru_cache(1)
+def _disk_faults_at(moment: int) -> int:
+    """One look serves every file."""
+    return _disk_faults()
 
 
 def _disk_faults() -> int:

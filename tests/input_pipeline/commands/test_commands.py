@@ -89,9 +89,16 @@ def test_bench_names_the_slowest_stage(capsys, monkeypatch, tmp_path, target, de
     monkeypatch.setattr(bench, "_SECONDS", 0.05)
     (tmp_path / "mine.py").write_text("import input_pipeline as ip\nmake = lambda: ip.recipes.color_mnist()")
     main(["bench", target, "--batch-size", "8"])
-    lines = capsys.readouterr().out.splitlines()
-    times = {line[:28].strip(): float(line[28:40]) for line in lines[4:-3]}
-    assert ("decode and crop" in times) is decodes and repr(max(times, key=times.get)) in lines[-1]
+    _, table, (slowest, *remarks) = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
+    times = {line[:28].strip(): float(line[28:40]) for line in table[1:-1]}
+    assert ("decode and crop" in times) is decodes and repr(max(times, key=times.get)) in slowest
+    assert remarks == ["Photos are decoded without Python's lock."] * decodes
+
+
+def test_bench_says_when_photos_go_through_python(capsys, monkeypatch, without_libjpeg):
+    monkeypatch.setattr(bench, "_SECONDS", 0.05)
+    main(["bench", "photos", "--batch-size", "8"])
+    assert "not built with libjpeg-turbo. Install Pillow's own wheel" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -108,19 +108,17 @@ def test_a_batch_may_be_donated():
     assert loader[0]["id"].max() < 40
 
 
-def test_preparing_compiles_the_loops_that_a_loader_then_uses(tmp_path):
+def test_after_preparing_no_loader_needs_numba(tmp_path):
     write_idx(tmp_path / "default", count=1000)
+    (tmp_path / "photo.jpg").write_bytes(encoded(scene(160, 160)))
     program = """
 import sys, input_pipeline as ip
-from input_pipeline.execution.fused import kernels
-from input_pipeline.photos import jpeg_bits
+from input_pipeline.loops import calling
 sources = ip.load("mnist"), ip.from_files([sys.argv[1]] * 1000)
-def count():
-    print([len(each.signatures) for each in (kernels.normalize, kernels.crop, jpeg_bits.splice)])
-count()
+prepared = calling._loaded.cache_info().currsize
 for source in sources:
     next(iter(ip.Loader(source, 8, transform=ip.chain(ip.random_crop(20), ip.normalize()))))
-count()
+print(calling._loaded.cache_info().currsize - prepared, "numba" in sys.modules)
 """
-    (tmp_path / "photo.jpg").write_bytes(encoded(scene(160, 160)))
-    assert python("-c", program, tmp_path / "photo.jpg").stdout == "[1, 1, 1]\n" * 2
+    assert python("-c", program, tmp_path / "photo.jpg").stdout.startswith("0 ")
+    assert python("-c", program, tmp_path / "photo.jpg").stdout.endswith(" False\n")

@@ -1,5 +1,6 @@
 """The budgets hold, and the work follows the output. benchmarks/growth.py has the figures."""
 
+import itertools
 import mmap
 import threading
 import time
@@ -59,7 +60,7 @@ def test_prefetching_is_capped_in_bytes(batches_in_budget, most_made, monkeypatc
     assert len(made) == 8 * most_made
 
 
-def test_a_flip_first_is_folded_into_the_crop(tmp_path, monkeypatch):
+def test_a_flip_first_is_folded_into_the_crop(tmp_path, monkeypatch, without_libjpeg):
     source, shrinks = photo_source(tmp_path, encoded(scene(400, 400))), []
     plain = photo_warp.decode
     monkeypatch.setattr(
@@ -97,21 +98,19 @@ def test_a_sliver_in_an_array_is_resized_without_overflow():
 
 
 def test_a_cold_store_is_asked_for_just_the_rows_and_a_warm_one_for_nothing(tmp_path, monkeypatch):
-    class Watched(mmap.mmap):
-        def madvise(self, *arguments):
-            asked.append(arguments)
+    def ask_for(data, starts, stops, plain=mapping.ask_for):
+        assert plain(data, starts, stops) == sum(stops - starts)
+        asked.extend(zip(starts // row, stops // row, strict=True))
 
-    asked, faults = [], [0]
-    ip.from_arrays({"x": np.zeros((100, 4 * mmap.PAGESIZE), np.uint8)}).save(tmp_path / "store")
-    monkeypatch.setattr(mmap, "mmap", Watched)
-    monkeypatch.setattr(mapping, "_disk_faults", lambda: faults[0])
-    source, row = ip.load(tmp_path / "store"), 4 * mmap.PAGESIZE
-    source[[50, 7, 51]], source[[3]]
-    assert asked == [
-        (mmap.MADV_RANDOM,),
-        (mmap.MADV_WILLNEED, 7 * row, row),
-        (mmap.MADV_WILLNEED, 50 * row, 2 * row),
-    ]
-    faults[0] += 100
+    asked, faults, row = [], itertools.count(step=8), 4 * mmap.PAGESIZE
+    ip.from_arrays({"x": np.zeros((100, row), np.uint8)}).save(tmp_path / "store")
+    monkeypatch.setattr(mapping, "ask_for", ask_for)
+    monkeypatch.setattr(mapping, "_disk_faults", lambda: next(faults))
+    monkeypatch.setattr(mapping, "_SECONDS_BETWEEN_LOOKS", 1e-9)
+    ip.load(tmp_path / "store")[[50, 7, 51]]
+    assert asked == [(7, 8), (50, 52)]
+    faults, source = itertools.repeat(0), ip.load(tmp_path / "store")
+    source[[3]], source[[4]]
+    faults = itertools.repeat(100)
     source[[9]], source[[1]]
-    assert [start // row for _, start, _ in asked[3:]] == [9, 1]
+    assert asked[2:] == [(9, 10), (1, 2)]

@@ -24,8 +24,8 @@ BIT = ip.chain(ip.resize(12), ip.random_crop(8), ip.normalize(), ip.one_hot(4), 
     [
         (False, None, ["read", "transfer", "transform"]),
         (False, ONE_DEVICE, ["warp", "read", "transform", "one_hot", "mixup", "transfer"]),
-        (True, None, ["read", "decode and crop", "transfer", "transform"]),
-        (True, ONE_DEVICE, ["read", "decode and crop", "transform", "one_hot", "mixup", "transfer"]),
+        (True, None, ["warp", "read", "decode and crop", "transfer", "transform"]),
+        (True, ONE_DEVICE, ["warp", "read", "decode, crop and normalize", "one_hot", "mixup", "transfer"]),
     ],
 )
 def test_the_stages_pickle_and_make_the_batch(tmp_path, photos, sharding, names):

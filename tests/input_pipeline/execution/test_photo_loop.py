@@ -1,0 +1,125 @@
+"""The compiled loop gives a JPEG the very pixels that Python does, on threads that come and go cleanly."""
+
+import collections
+import gc
+import platform
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import input_pipeline as ip
+from benchmarks import mutations
+from input_pipeline.execution import photo_workers
+from input_pipeline.execution.decoding import Decode
+from tests.helpers import ONE_DEVICE, assert_same, random_images, write_files
+from tests.photos import encoded, scene
+
+CHAINS = {
+    "train": ip.chain(ip.random_resized_crop(61), ip.random_flip(), ip.normalize()),
+    "shrunk": ip.random_resized_crop((9, 14), scale=(0.001, 1)),
+    "enlarged": ip.chain(ip.random_flip(), ip.resize((230, 301))),
+    "antialiased": ip.chain(ip.resize(short_side=40, antialias=True), ip.center_crop(33), ip.random_flip()),
+    "tall": ip.random_resized_crop((20, 90), scale=(0.01, 1), ratio=(0.2, 2), antialias=True),
+    "padded": ip.chain(ip.random_crop(150, pad=70), ip.random_flip()),
+    "three passes": ip.chain(
+        ip.random_resized_crop(50), ip.resize(37), ip.random_crop(30, pad=9), ip.resize(8)
+    ),
+}
+
+
+def noisy(height, width, seed=0):
+    return np.where(scene(height, width, seed) > 128, random_images(1, (height, width, 3))[0], 90)
+
+
+def source_of(folder, files):
+    write_files(folder, {str(n): data for n, data in enumerate(files)})
+    return ip.from_files([folder / str(n) for n in range(len(files))])
+
+
+@pytest.fixture
+def jpegs(tmp_path):
+    files = [encoded(noisy(171, 203), subsampling=each) for each in ("4:4:4", "4:2:2", "4:2:0")]
+    files += [encoded(noisy(190, 161)[..., 0]), encoded(noisy(45, 70)), encoded(noisy(400, 330))]
+    files += [
+        encoded(noisy(180, 180), **each) for each in ({"progressive": True}, {"restart_marker_rows": 1})
+    ]
+    for orientation in range(2, 9):
+        (exif := Image.Exif())[0x0112] = orientation
+        files.append(encoded(noisy(163, 190, orientation), exif=exif))
+    return source_of(tmp_path, files)
+
+
+@pytest.fixture
+def in_python(monkeypatch):
+    """The photos that the loop left."""
+    left, plain = [], Decode._decode_one
+    monkeypatch.setattr(Decode, "_decode_one", lambda *given: left.append(given[1]) or plain(*given))
+    return left
+
+
+def assert_as_in_python(source, transform, in_python, monkeypatch, batch_size=96):
+    """Returns how many photos the loop left."""
+    loader = ip.Loader(source, batch_size, transform=transform, sharding=ONE_DEVICE)
+    batch, left = loader[1], len(in_python)
+    monkeypatch.setattr(photo_workers, "find_library", lambda: "it is hidden")
+    levels = 0 if platform.machine() == "x86_64" else 2  # elsewhere OpenCV rounds in its own way
+    level = 1 if batch["image"].dtype == np.uint8 else 1 / 50
+    np.testing.assert_allclose(np.float32(batch["image"]), loader[1]["image"], rtol=0, atol=levels * level)
+    assert len(in_python) == left + batch_size
+    return left
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_pixels_are_pythons(jpegs, name, in_python, monkeypatch):
+    assert assert_as_in_python(jpegs, CHAINS[name], in_python, monkeypatch) == 0
+
+
+@pytest.mark.parametrize("name", ["train", "antialiased"])
+def test_real_photos_pixels_are_pythons(real_data, name, in_python, monkeypatch):
+    source = ip.load(real_data / "imagenet-sample")
+    assert assert_as_in_python(source, CHAINS[name], in_python, monkeypatch, len(source)) <= 2
+
+
+def test_other_photos_share_a_batch_with_jpegs(tmp_path, in_python, monkeypatch):
+    too_large = encoded(scene(1000, 1000), progressive=True)
+    source = source_of(tmp_path, [encoded(noisy(60, 70)), encoded(noisy(60, 70), "PNG"), too_large])
+    assert assert_as_in_python(source, CHAINS["train"], in_python, monkeypatch, 6) == 4
+
+
+def open_files():
+    return len(list(Path("/dev/fd").iterdir()))
+
+
+def crew():
+    return [each for each in threading.enumerate() if each.name.endswith("_crew")]
+
+
+@pytest.mark.parametrize("ending", ["closed", "dropped", "exhausted"])
+def test_threads_and_pipes_last_as_long_as_the_iterator(jpegs, ending):
+    gc.collect()
+    loader = ip.Loader(jpegs, 8, transform=CHAINS["train"], num_threads=3, sharding=ONE_DEVICE)
+    others, files, batches = set(crew()), open_files(), loader.iterate(stop=6)
+    seen = [set(crew()) - others for _ in range(5) if next(batches)]
+    assert len(seen[0]) == 3 and seen == seen[:1] * 5
+    if ending == "dropped":
+        del batches
+    else:
+        batches.close() if ending == "closed" else list(batches)
+    assert set(crew()) <= others and open_files() <= files
+
+
+def test_more_threads_than_a_pipe_takes_at_once_give_the_same_batches(jpegs):
+    few, many = (
+        ip.Loader(jpegs, 80, transform=CHAINS["shrunk"], num_threads=n, sharding=ONE_DEVICE) for n in (1, 100)
+    )
+    for step, batch in enumerate(many.iterate(stop=10)):
+        assert_same(batch, few[step])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+def test_damage_gives_pixels_or_a_data_error(jpegs):
+    counts = collections.Counter(mutations.outcomes(jpegs, 600))
+    assert counts["the index", "pixels"] > 100 and counts["the JPEG", "DataError"] > 10
