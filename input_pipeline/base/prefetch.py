@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from input_pipeline.base import forking
+from input_pipeline.base.pipe import Pipe
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Prefetcher(Generic[T]):
         self._queue: collections.deque[tuple[range, Future[Sequence[T]]]] = collections.deque()
         self._ready: dict[int, T] = {}
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=THREAD_NAME)
-        self._process, self._bell = forking.process_id, _Bell()
+        self._process, self._bell = forking.process_id, Pipe()
         self.close = weakref.finalize(self, _shut_down, self._pool, self._process, closers)
 
     def get(self, step: int) -> T:
@@ -53,7 +54,7 @@ class Prefetcher(Generic[T]):
                 self._queue.pop()[1].cancel()
             self._top_up(step)
             steps, future = self._queue.popleft()
-            self._bell.wait_for(future)
+            _wait_for(future, self._bell)
             if len(steps) > 1 and future.exception():  # the fault may be a later step's
                 return self._fetch(steps[:1])[0]
             self._ready = dict(zip(steps, future.result(), strict=True))
@@ -71,23 +72,16 @@ class Prefetcher(Generic[T]):
             self._queue.append((steps, self._pool.submit(self._fetch, steps)))
 
 
-class _Bell:
-    """Wakes the consumer through a pipe, and so with Python's lock released.
+def _wait_for(future: Future[Any], bell: Pipe) -> None:
+    """Has the worker wake us through a pipe, and so with Python's lock released.
 
     A future does it holding the lock. Where every core is busy, the woken thread then takes the waker's core,
     and the lock stays held for milliseconds by a thread that is not running.
     """
-
-    def __init__(self) -> None:
-        self._heard, self._rung = os.pipe()
-        for end in (self._heard, self._rung):
-            weakref.finalize(self, os.close, end).atexit = False
-
-    def wait_for(self, future: Future[Any]) -> None:
-        if not future.done():
-            future.add_done_callback(lambda _: os.write(self._rung, b"!"))
-        while not future.done():
-            os.read(self._heard, 64)
+    if not future.done():
+        future.add_done_callback(lambda _: os.write(bell.entrance, b"!"))
+    while not future.done():
+        os.read(bell.exit, 64)
 
 
 def _shut_down(pool: ThreadPoolExecutor, process: int, closers: Sequence[Callable[[], None]]) -> None:

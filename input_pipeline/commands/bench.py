@@ -21,7 +21,7 @@ _SECONDS, _LEAST_STEPS = 2.0, 4
 def bench(args: Namespace) -> None:
     """time a pipeline stage by stage, and name the slowest stage"""
     loader = loader_of(args)
-    runner = runner_of(Loader(loader.source, loader.batch_size, transform=loader.transform, num_threads=1))
+    runner = runner_of(loader, num_threads=1)
     stages, rate = _stage_seconds(runner), _prefetched_rate(loader)
     print(f"{loader.source.info.name}, batch {loader.batch_size}, {loader.transform}")
     print(f"{usable_cores()} core(s), {jax.local_device_count()} x {jax.devices()[0].device_kind}\n")

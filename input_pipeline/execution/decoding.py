@@ -68,7 +68,7 @@ class Decode(Stage):
     def remark(self) -> str:
         if not self._in_python:
             return "Photos are decoded without Python's lock."
-        why = "they are not JPEGs, are very large or are not rounded to bytes"
+        why = "docs/loading.md lists the kinds, such as PNGs, CMYK and very large photos"
         if isinstance(library := find_library(), str):
             why = f"{library}. Install Pillow's own wheel on Linux or macOS"
         return (

@@ -1,5 +1,6 @@
 """The two streams of batches: endless and shuffled for training, one exact pass for evaluation."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,9 +55,12 @@ class _Stream:
         return f"{name}({maker.source!r}, {', '.join(given)})"
 
 
-def runner_of(stream: _Stream) -> Runner:
-    """What makes its batches, for timing its stages."""
-    return stream._maker.runner()  # noqa: SLF001
+def runner_of(stream: _Stream, *, num_threads: int | None = None) -> Runner:
+    """What makes its batches, for timing its stages. With `num_threads`, one like it that has so many."""
+    maker = stream._maker  # noqa: SLF001
+    if num_threads:
+        (maker := copy.copy(maker)).num_threads = num_threads  # a copy cuts its stages afresh
+    return maker.runner()
 
 
 class Loader(_Stream):

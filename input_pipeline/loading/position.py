@@ -55,7 +55,7 @@ def saved_step(maker: BatchMaker, state: Mapping[str, Any]) -> int:
 
 
 def _advice(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
-    """The order is the same at any batch size, so a place in it carries over, but a step does not."""
+    """Our orders are the same at any batch size, so a place in one carries over, but a step does not."""
     same_order = all(saved[key] == ours[key] for key in ("seed", "size", "digest"))
     if not (same_order and all(isinstance(saved[key], int) for key in ("step", "batch_size"))):
         return "Build the loader as it was. This one's order is another, so no step of it goes on from there."

@@ -71,11 +71,11 @@ def crop(
     space: ndarray,
 ) -> None:
     """Crops and flips an image's bytes, then normalizes them."""
-    (height, width), (moved, _) = images.shape[1:], take(space, out.shape[1:], np.uint8)
+    height, width = images.shape[1:]
     for n in range(len(picks)):
         down, across = axes[n, 0], axes[n, 1]
         left, sign, first, stop = across.offset, across.sign, across.first, across.stop
-        zeros(space, out.shape[1:], np.uint8)
+        moved, _ = zeros(space, out.shape[1:], np.uint8)
         for y in range(down.first, down.stop if stop > first else 0):
             to = y * moved.shape[1] + first * channels
             row = picks[n] * height + down.offset + down.sign * y

@@ -23,6 +23,7 @@ Kinds = tuple[tuple[np.dtype, int] | None, ...]  # an array's dtype and rank, or
 
 _FOLDER = Path(__file__).parent
 _DIGEST_BYTES = 32
+_SETTINGS = ("OPT", "BOUNDSCHECK", "DEBUGINFO", "LOOP_VECTORIZE", "SLP_VECTORIZE", "CPU_NAME", "CPU_FEATURES")
 _ENTRY_TYPE = ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p  # see compiling.py
 
 _log = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ def _surroundings() -> str:
     from llvmlite import binding as llvm
 
     sources = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.py"))))).hexdigest()
-    settings = sorted(each for each in os.environ.items() if each[0].startswith("NUMBA_"))
+    settings = [os.environ.get(f"NUMBA_{name}") for name in _SETTINGS]
     processor = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     return repr(
         (sources, settings, processor, llvm.llvm_version_info, sys.version_info[:2], object.__basicsize__)
@@ -117,9 +118,8 @@ def _surroundings() -> str:
 
 def _folders() -> list[Path]:
     """Those that Numba would use. INPUT_PIPELINE_CACHE may be shared with others, and this is code."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen)]
-    return [_FOLDER / "__pycache__", platformdirs.user_cache_path("input_pipeline_loops")]
+    chosen = [Path(folder)] if (folder := os.environ.get("NUMBA_CACHE_DIR")) else []
+    return [*chosen, _FOLDER / "__pycache__", platformdirs.user_cache_path("input_pipeline_loops")]
 
 
 def _read(file: Path) -> bytes | None:
@@ -131,10 +131,11 @@ def _read(file: Path) -> bytes | None:
 
 
 def _keep(code: bytes, files: Sequence[Path]) -> None:
-    """In the first that can be written. If none can, the next process compiles again."""
+    """In the first that can be written."""
     for file in files:
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             with replacing(file) as partial:
                 partial.write_bytes(hashlib.sha256(code).digest() + code)
             return
+    _log.warning("Each start will compile again. Set NUMBA_CACHE_DIR to a folder that can be written.")

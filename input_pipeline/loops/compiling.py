@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import numba
 import numpy as np
@@ -23,6 +24,7 @@ def compiled(function: Callable[..., Any]) -> Any:
     return numba.njit(function, error_model="numpy", **options)
 
 
+@mock.patch.object(numba.config, "DISABLE_JIT", 0)  # as Python, these loops cannot run
 def machine_code(name: str, kinds: Sequence[Any], machine: Any) -> tuple[bytes, bool]:
     """An object file, and whether it calls into Numba after all, and so is of use only to this process.
 

@@ -46,13 +46,11 @@ def share(pipe: int, helpers: int, entry: int, words: ndarray, raised: ndarray, 
 
 @compiled
 def serve(pipe: int, own: ndarray, workspace: int) -> None:
-    """Until the address 0 comes. `workspace` is the array object that each call gets."""
+    """Until the address 0 comes; the pipe must stay open. Each call gets the array object `workspace`."""
     words, own = take(own, 2 + _MOST_WORDS, np.int64)
     answer, own = take(own, 2, np.int64)
-    length = -1
-    while length:  # a signal makes it -1, and a closed pipe 0
-        length = _read(pipe, answer, 8)
-        if length > 0:
+    while True:
+        if _read(pipe, answer, 8) > 0:  # a signal may cut it short
             if not answer[0]:
                 return
             _help(array_at(answer[0], _LENGTH, np.int64), workspace, words, answer)

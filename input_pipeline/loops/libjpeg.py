@@ -7,20 +7,12 @@ from input_pipeline.loops.compiling import compiled
 from input_pipeline.loops.machine import address, c_function, operation
 from input_pipeline.loops.space import array_at, take, zeros
 
-_VERSION, _SIZE, _STD_ERROR, _CREATE, _SOURCE, _HEADER, _HAS_SCANS, _START, _READ, _FINISH, _DESTROY = range(
-    11
-)
+_VERSION, _SIZE, _STD_ERROR, _CREATE, _SOURCE, _HEADER = range(6)
+_HAS_SCANS, _START, _READ, _FINISH, _DESTROY = range(6, 11)
 # In jpeg_decompress_struct, counted in 32-bit numbers. Its start is the same in every 64-bit libjpeg-turbo.
-_WIDTH, _HEIGHT, _COLOR_SPACE, _SCALE, _SHRINK, _NEW_WIDTH, _NEW_HEIGHT, _CHANNELS = (
-    12,
-    13,
-    16,
-    17,
-    18,
-    34,
-    35,
-    37,
-)
+_WIDTH, _HEIGHT = 12, 13
+_COLOR_SPACE, _SCALE, _SHRINK = 16, 17, 18
+_NEW_WIDTH, _NEW_HEIGHT, _CHANNELS = 34, 35, 37
 _MOST_BYTES_IN_A_STRUCT, _RGB = 1024, 2
 
 # libjpeg reports a fault through a call that must not return. So every call into it is made from a frame

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from input_pipeline.loops.compiling import WORD
 
 Integer = Any  # one of NumPy's widths, to which Numba keeps
-wide: Any = np.int64  # to a type checker, it gives an int
+as_word: Any = np.int64  # to a type checker, it gives an int
 
 CACHE_LINE = 64
 

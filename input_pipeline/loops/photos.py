@@ -11,7 +11,7 @@ from numpy import ndarray
 from input_pipeline.loops import libjpeg, resizing, splicing
 from input_pipeline.loops.arrays import scale_row
 from input_pipeline.loops.compiling import compiled
-from input_pipeline.loops.machine import address, c_function, clear_bytes, wide
+from input_pipeline.loops.machine import address, as_word, c_function, clear_bytes
 from input_pipeline.loops.resizing import Box
 from input_pipeline.loops.space import array_at, take
 
@@ -107,7 +107,7 @@ def _decoded(
     library: ndarray, photo: Any, data: ndarray, wanted: Box, factor: int, space: ndarray
 ) -> tuple[ndarray, Box, ndarray]:
     """Upright pixels, the box in them that has the edges `wanted`, and what is left of `space`."""
-    turn, height, width = photo.orientation, wide(photo.height), wide(photo.width)
+    turn, height, width = photo.orientation, as_word(photo.height), as_word(photo.width)
     flips_down, flips_across = turn in (3, 4, 7, 8), turn in (2, 3, 6, 7)
     top, left, bottom, right = wanted
     if not (0 <= top < bottom <= height and 0 <= left < right <= width):

@@ -16,11 +16,11 @@ from input_pipeline.loops.huffman import (
 from input_pipeline.loops.machine import (
     Integer,
     address,
+    as_word,
     clear_bytes,
     copy_bytes,
     load_bits,
     store_bits,
-    wide,
 )
 from input_pipeline.loops.space import array_at, take, zeros
 
@@ -153,8 +153,8 @@ def cut(
     if len(index) < _LAYOUT_BYTES:
         raise ValueError
     layout = array_at(address(index), _LAYOUT_BYTES // 2, np.uint16)
-    length, size_at, count = wide(layout[0]), wide(layout[1]), wide(layout[4])
-    unit_height, unit_width = wide(layout[2]), wide(layout[3])
+    length, size_at, count = as_word(layout[0]), as_word(layout[1]), as_word(layout[4])
+    unit_height, unit_width = as_word(layout[2]), as_word(layout[3])
     if unit_height not in (8, 16, 24, 32) or unit_width not in (8, 16, 24, 32) or size_at + 4 > length:
         raise ValueError
     short_at, step = _LAYOUT_BYTES + 6 * count, max(1, _PIXELS_BETWEEN_MARKS // unit_width) * unit_width

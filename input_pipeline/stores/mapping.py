@@ -32,8 +32,8 @@ class MappedFile:
         with path.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.data = np.frombuffer(self._map, np.uint8)
-        self._moment: int | None = None
-        self._faults = self._cold_reads = 0
+        self._faults: int | None = None
+        self._reads_since_faults = _READS_WHILE_COLD
         if _CAN_ADVISE:
             self._map.madvise(mmap.MADV_RANDOM)
 
@@ -47,22 +47,21 @@ class MappedFile:
         ask_for(self.data, starts[np.r_[True, apart]], stops[np.r_[apart, True]])
 
     def _is_cold(self, ids: np.ndarray, spans: Spans) -> bool:
-        if (moment := int(time.monotonic() / _SECONDS_BETWEEN_LOOKS)) != self._moment:
-            if self._moment is None:  # there is no earlier read to go by, so a few rows are tried
-                before, some = _disk_faults(), ids[:: max(len(ids) // _ROWS_TRIED, 1)].astype(np.int64)
-                self.data.take(spans(some)[0], mode="clip")
-                self._faults = _disk_faults()
-            else:
-                before, self._faults = self._faults, _disk_faults_at(moment)
-            self._moment = moment
-            if self._faults - before >= _FAULTS_WHEN_COLD:
-                self._cold_reads = _READS_WHILE_COLD
-        self._cold_reads = max((left := self._cold_reads) - 1, 0)
-        return left > 0
+        """After a cold spell each read looks for faults. Once those have found none, looks are rare."""
+        if self._faults is None:  # there is no earlier read to go by, so a few rows are tried
+            self._faults, some = _disk_faults(), ids[:: max(len(ids) // _ROWS_TRIED, 1)].astype(np.int64)
+            self.data.take(spans(some)[0], mode="clip")
+        self._reads_since_faults += 1
+        is_watched = _READS_WHILE_COLD <= self._reads_since_faults < 2 * _READS_WHILE_COLD
+        faults = _disk_faults() if is_watched else _disk_faults_at(time.monotonic() // _SECONDS_BETWEEN_LOOKS)
+        if faults - self._faults >= _FAULTS_WHEN_COLD:
+            self._reads_since_faults = 0
+        self._faults = max(faults, self._faults)
+        return self._reads_since_faults < _READS_WHILE_COLD
 
 
 @functools.lru_cache(1)
-def _disk_faults_at(moment: int) -> int:
+def _disk_faults_at(moment: float) -> int:
     """One look serves every file."""
     return _disk_faults()
 

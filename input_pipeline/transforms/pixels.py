@@ -133,8 +133,12 @@ class color_jitter(ImageStep):
         images = self.need_images(batch, flow)
         if self.brightness or self.contrast or self.saturation or self.hue:
             flow.need_bytes(self, "Put it before normalize.")
-        if self.contrast or self.saturation or self.hue:
+        if self.contrast or self.saturation:
             _need_gray_or_rgb(self, images)
+        if self.hue and images.shape[-1] not in (1, 3):
+            flow.doubts.append(
+                f"{self.kind} leaves the hue of {images.shape[-1]} channels alone. Give it RGB."
+            )
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         images = images.astype(jnp.float32)

@@ -6,6 +6,7 @@ import numpy as np
 
 from input_pipeline.execution.fused.stages import AXIS, LOOPS
 from input_pipeline.execution.photo_workers import PhotoWorkers
+from input_pipeline.photos.jpeg_index import cut
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.mapping import ask_for
 from input_pipeline.transforms.warp import Axis, Resampling
@@ -22,6 +23,8 @@ def precompile(source: Source) -> None:
     if not source.info.encoded:
         LOOPS["crop"].address(images, picks, np.empty((0, 2), AXIS), 1, row, row, out, images.ravel())
         return
+    with contextlib.suppress(ValueError):  # for the photos that go through Python
+        cut(b"", b"", (0, 0, 1, 1), (1, 1))
     photos = source.read(np.arange(min(len(source), _PHOTOS_LOOKED_AT)), ["image"])["image"]
     photos = photos[[photos["kind"].argmax()]]  # a JPEG, if there is one
     empty_crop, out = np.zeros((1, 1, 2, len(Axis._fields)), np.int64), np.empty((1, 1, 1, 3), np.uint8)

@@ -108,9 +108,9 @@ class Pixels(Stage):
         out = self._buffers.take((len(picks), height, width * channels), self._dtype)
         if self._loop:
             axes = rows[_AXES].view(AXIS).reshape(len(picks), 2)
-            space = np.empty(
-                4 * (len(flat[0]) + 6) * (out[0, 0].size + 2) + out[0].size + _SPARE_BYTES, np.uint8
-            )
+            # Words for each old row and the taps of a resize, or bytes for a crop.
+            size = max(4 * (flat.shape[1] + 4) * (out.shape[2] + 2), height * out.shape[2])
+            space = np.empty(size + _SPARE_BYTES, np.uint8)
             LOOPS[self._loop](flat, picks, axes, channels, *self._by_row, out, space)
         else:
             LOOPS["normalize"](flat, picks, *self._by_row, out)

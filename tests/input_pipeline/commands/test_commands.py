@@ -95,6 +95,16 @@ def test_bench_names_the_slowest_stage(capsys, monkeypatch, tmp_path, target, de
     assert remarks == ["Photos are decoded without Python's lock."] * decodes
 
 
+def test_bench_times_a_loader_with_its_own_sharding(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(bench, "_SECONDS", 0.05)
+    (tmp_path / "mine.py").write_text(
+        "import input_pipeline as ip\nfrom tests.helpers import ONE_DEVICE\n"
+        "loader = ip.Loader(ip.load('photos'), 3, transform=ip.resize(8), sharding=ONE_DEVICE)"
+    )
+    main(["bench", "mine.py:loader"])
+    assert "decode and crop" in capsys.readouterr().out
+
+
 def test_bench_says_when_photos_go_through_python(capsys, monkeypatch, without_libjpeg):
     monkeypatch.setattr(bench, "_SECONDS", 0.05)
     main(["bench", "photos", "--batch-size", "8"])

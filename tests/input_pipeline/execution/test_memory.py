@@ -106,7 +106,7 @@ def test_a_cold_store_is_asked_for_just_the_rows_and_a_warm_one_for_nothing(tmp_
     ip.from_arrays({"x": np.zeros((100, row), np.uint8)}).save(tmp_path / "store")
     monkeypatch.setattr(mapping, "ask_for", ask_for)
     monkeypatch.setattr(mapping, "_disk_faults", lambda: next(faults))
-    monkeypatch.setattr(mapping, "_SECONDS_BETWEEN_LOOKS", 1e-9)
+    monkeypatch.setattr(mapping, "_disk_faults_at", lambda moment: 0)
     ip.load(tmp_path / "store")[[50, 7, 51]]
     assert asked == [(7, 8), (50, 52)]
     faults, source = itertools.repeat(0), ip.load(tmp_path / "store")
@@ -114,3 +114,5 @@ def test_a_cold_store_is_asked_for_just_the_rows_and_a_warm_one_for_nothing(tmp_
     faults = itertools.repeat(100)
     source[[9]], source[[1]]
     assert asked[2:] == [(9, 10), (1, 2)]
+    faults = itertools.count(200, 8)  # it stays cold, and that is seen as soon as asking would stop
+    assert len([source[[n]] for n in range(100)]) == len(asked[4:])

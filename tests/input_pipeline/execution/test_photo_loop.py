@@ -1,6 +1,7 @@
 """The compiled loop gives a JPEG the very pixels that Python does, on threads that come and go cleanly."""
 
 import collections
+import contextlib
 import gc
 import platform
 import threading
@@ -123,3 +124,18 @@ def test_more_threads_than_a_pipe_takes_at_once_give_the_same_batches(jpegs):
 def test_damage_gives_pixels_or_a_data_error(jpegs):
     counts = collections.Counter(mutations.outcomes(jpegs, 600))
     assert counts["the index", "pixels"] > 100 and counts["the JPEG", "DataError"] > 10
+
+
+def test_a_thread_that_starts_after_ctrl_c_ends_by_itself(jpegs, monkeypatch):
+    def interrupted(thread):
+        late.append(thread)
+        raise KeyboardInterrupt
+
+    late, loader = [], ip.Loader(jpegs, 8, transform=CHAINS["train"], sharding=ONE_DEVICE)
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        loader[0]
+    gc.collect()
+    late[0].start()
+    late[0].join(60)
+    assert not late[0].is_alive()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from input_pipeline.loops import calling
+from tests.helpers import python
 
 
 @pytest.fixture
@@ -33,12 +34,25 @@ def test_a_damaged_file_is_compiled_again(compiles, tmp_path):
 
 
 @pytest.mark.parametrize(("unwritable", "again"), [(["first"], False), (["first", "second"], True)])
-def test_a_folder_that_cannot_be_written_is_passed_over(compiles, tmp_path, unwritable, again):
+def test_a_folder_that_cannot_be_written_is_passed_over(compiles, tmp_path, unwritable, again, caplog):
     for name in unwritable:
         (tmp_path / name).touch()
-    assert [compiles(), compiles()] == [True, again]
+    assert [compiles(), compiles()] == [True, again] and ("Set NUMBA_CACHE_DIR" in caplog.text) is again
 
 
 def test_a_strided_array_is_refused():
     with pytest.raises(TypeError, match="C-contiguous"):
         calling.Loop("arrays.blend_with_reverse")(np.ones((1, 4, 2), np.float32)[:, ::2], np.ones((1, 2)))
+
+
+def test_it_compiles_where_the_users_own_numba_is_switched_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    program = f"""
+import pathlib, numpy as np
+from input_pipeline.loops import calling
+calling._folders = lambda: [pathlib.Path({str(tmp_path)!r})]
+calling.Loop("arrays.blend_with_reverse")(rows := np.float32([[[1], [3]]]), np.float32([[0, 0]]))
+import numba
+print(rows.ravel(), numba.config.DISABLE_JIT)
+"""
+    assert python("-c", program).stdout == "[3. 1.] 1\n"

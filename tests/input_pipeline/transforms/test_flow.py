@@ -7,7 +7,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline.loading.loader import runner_of
-from tests.helpers import ONE_DEVICE, assert_same, small_source
+from tests.helpers import ONE_DEVICE, assert_same, random_images, small_source, transformed
 from tests.photos import write_classes
 
 
@@ -101,3 +101,9 @@ def test_another_transform_on_a_photo_loaders_raw_batch_is_applied_whole_or_refu
     assert_same(ip.chain(ip.resize(8), ip.normalize())(raw, draws), scaled)
     with pytest.raises(ValueError, match=r"went through chain\(resize\(8\)\)"):
         jax.jit(ip.resize(4))(raw, draws)
+
+
+def test_hue_on_four_channels_changes_nothing_and_says_so(caplog):
+    images = random_images(8, (8, 8, 4))
+    np.testing.assert_array_equal(transformed(ip.color_jitter(hue=0.2), images)["image"], images)
+    assert "leaves the hue of 4 channels alone" in caplog.text
