@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import resource
 import time
+import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -81,7 +82,11 @@ def started(job: Job, contender: str) -> Iterator[Any]:
 
 
 def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None:
-    batches = started(job, contender)
+    try:
+        batches = started(job, contender)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # its threads might keep it, and the whole run, waiting
     pipe.send(None)
     if not only_start:
         output = None if contender == "limit" else _describe(batches, job.batch_size)

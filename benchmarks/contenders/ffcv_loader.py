@@ -1,6 +1,7 @@
 """FFCV, from its own file. It stores photos only by encoding them again, here at quality 90."""
 
 import itertools
+import multiprocessing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ def _write(job: Job, path: Path) -> None:
     writer = DatasetWriter(
         str(path), {"image": field, "label": fields.IntField()}, num_workers=usable_cores()
     )
+    multiprocessing.set_start_method("fork", force=True)  # views of the store cannot be pickled
     writer.from_indexed_dataset(_Decoded(examples) if job.is_photos else examples)
 
 
