@@ -12,8 +12,9 @@ from input_pipeline.loops.machine import Integer, address, load_bits, store_bits
 from input_pipeline.loops.space import zeros
 
 MOST_BYTES_PER_UNIT = 4096  # ten blocks of 64 values, each of up to 31 bits
+QUICK_BITS = 10
+NO_CODE = 16 << 8  # it reads as a long code for the end of a block
 
-_QUICK_BITS = 9
 _MOST_BLOCKS_PER_UNIT = 10
 _ONES, _LOW_BITS = np.uint64(0x0101010101010101), np.uint64(0x7F7F7F7F7F7F7F7F)
 
@@ -71,13 +72,13 @@ def unescape(data: ndarray, start: int, stop: int, plain: ndarray, places: ndarr
 @compiled
 def quick_tables(short: ndarray, channels: ndarray, space: ndarray) -> tuple[ndarray, ndarray]:
     """For the bits that start with a short code, 256 * its length + its symbol."""
-    quick, space = zeros(space, (len(channels), 2, 1 << _QUICK_BITS), np.int32)
+    quick, space = zeros(space, (len(channels), 2, 1 << QUICK_BITS), np.int32)
     for channel in range(len(channels)):
         for kind in range(2):
             table, slot, symbol = channels[channel, 1 + kind], 0, 0
-            for length in range(1, _QUICK_BITS + 1):
+            for length in range(1, QUICK_BITS + 1):
                 for _ in range(short[table + length - 1]):
-                    for _ in range(min(1 << (_QUICK_BITS - length), quick.shape[2] - slot)):
+                    for _ in range(min(1 << (QUICK_BITS - length), quick.shape[2] - slot)):
                         quick[channel, kind, slot] = length << 8 | short[table + 16 + symbol]
                         slot += 1
                     symbol += 1
@@ -97,15 +98,15 @@ def peek(plain: ndarray, bit: int) -> Integer:
 
 
 @compiled
-def _long_code(short: ndarray, table: int, bits: int) -> int:
-    """As an entry of `quick_tables`. Bits that are no code count as the end of a block."""
+def long_code(short: ndarray, table: int, bits: int) -> int:
+    """As an entry of `quick_tables`."""
     first, symbols = 0, table + 16
     for length in range(1, 17):
         count, code = int(short[table + length - 1]), bits >> (16 - length)
         if code < first + count:
             return length << 8 | short[symbols + code - first]
         first, symbols = 2 * (first + count), symbols + count
-    return 16 << 8
+    return NO_CODE
 
 
 @compiled
@@ -125,7 +126,7 @@ def pass_unit(
     for channel in range(len(channels)):
         for block in range(channels[channel, 0]):
             bits, start = peek(plain, bit), bit
-            code = quick[channel, 0, bits >> (16 - _QUICK_BITS)] or _long_code(
+            code = quick[channel, 0, bits >> (16 - QUICK_BITS)] or long_code(
                 short, channels[channel, 1], bits
             )
             size = code & 15
@@ -137,7 +138,7 @@ def pass_unit(
             done = 1
             while done < 64:
                 bits = peek(plain, bit)
-                code = quick[channel, 1, bits >> (16 - _QUICK_BITS)] or _long_code(
+                code = quick[channel, 1, bits >> (16 - QUICK_BITS)] or long_code(
                     short, channels[channel, 2], bits
                 )
                 bit += (code >> 8) + (code & 15)

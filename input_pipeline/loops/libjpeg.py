@@ -3,8 +3,9 @@
 import numpy as np
 from numpy import ndarray
 
+from input_pipeline.loops.blocks import read_unit
 from input_pipeline.loops.compiling import compiled
-from input_pipeline.loops.machine import address, c_function, operation
+from input_pipeline.loops.machine import address, c_function, callback, operation
 from input_pipeline.loops.space import array_at, take, zeros
 
 _VERSION, _SIZE, _STD_ERROR, _CREATE, _SOURCE, _HEADER = range(6)
@@ -14,6 +15,8 @@ _WIDTH, _HEIGHT = 12, 13
 _COLOR_SPACE, _SCALE, _SHRINK = 16, 17, 18
 _NEW_WIDTH, _NEW_HEIGHT, _CHANNELS = 34, 35, 37
 _MOST_BYTES_IN_A_STRUCT, _RGB = 1024, 2
+# In 64-bit words. `entropy` is counted from the struct's end, and `decode_mcu` is in what that points to.
+_ENTROPY, _DECODE_UNIT, _OUR_READER = -5, 1, _MOST_BYTES_IN_A_STRUCT // 8 - 1
 
 # libjpeg reports a fault through a call that must not return. So every call into it is made from a frame
 # that the fault jumps back to, and that then gives -1. A warning counts as a fault.
@@ -64,11 +67,20 @@ _unguarded = operation("jpeg_unguarded", "*function, errors", "%result = call i6
 
 
 @compiled
+def _supply_unit(info: int, blocks: int) -> None:
+    read_unit(array_at(info, _OUR_READER + 1, np.int64)[_OUR_READER], blocks)
+
+
+_address_of_supply_unit = callback(_supply_unit)
+
+
+@compiled
 def decode(
-    library: ndarray, jpeg: ndarray, height: int, width: int, factor: int, space: ndarray
+    library: ndarray, jpeg: ndarray, reader: int, height: int, width: int, factor: int, space: ndarray
 ) -> tuple[ndarray, ndarray]:
     """RGB as (rows, 3 * columns), `factor` times smaller, and what is left of `space`.
 
+    `reader`, unless 0, supplies the blocks.
     Raises unless the JPEG is sound, is of that size, and takes no more memory than `space` has.
     """
     pixels, rest = take(space, (-(-height // factor), 3 * -(-width // factor)), np.uint8)
@@ -84,8 +96,10 @@ def decode(
         and _guarded(library[_HEADER], info, 1, 0) == 1
         and (info[_HEIGHT] == height and info[_WIDTH] == width)
         # With several scans, libjpeg holds every coefficient, in two bytes.
-        and (_guarded(library[_HAS_SCANS], info, 0, 0) == 0 or 6 * height * width < len(space))
-        and _read_rows(library, info, factor, pixels.shape[1], rows)
+        and (
+            _guarded(library[_HAS_SCANS], info, 0, 0) == 0 or (not reader and 6 * height * width < len(space))
+        )
+        and _read_rows(library, info, reader, factor, pixels.shape[1], rows)
     )
     _guarded(library[_DESTROY], info, 0, 0)
     if not is_done:
@@ -94,12 +108,18 @@ def decode(
 
 
 @compiled
-def _read_rows(library: ndarray, info: ndarray, factor: int, row_bytes: int, rows: ndarray) -> bool:
+def _read_rows(
+    library: ndarray, info: ndarray, reader: int, factor: int, row_bytes: int, rows: ndarray
+) -> bool:
     info[_COLOR_SPACE], info[_SCALE], info[_SHRINK] = _RGB, 1, factor
     if _guarded(library[_START], info, 0, 0) != 1:
         return False
     if info[_NEW_HEIGHT] != len(rows) or info[_NEW_WIDTH] * info[_CHANNELS] != row_bytes:
         return False
+    if reader:
+        words = array_at(address(info), _OUR_READER + 1, np.int64)
+        entropy = array_at(words[library[_SIZE] // 8 + _ENTROPY], _DECODE_UNIT + 1, np.int64)
+        words[_OUR_READER], entropy[_DECODE_UNIT] = reader, _address_of_supply_unit()
     done = 0
     while done < len(rows):
         count = _guarded(library[_READ], info, rows[done:], len(rows) - done)

@@ -47,6 +47,22 @@ def operation(name: str, parameters: str, body: str) -> Any:
     return c_function(name, f"{head} {{\n{pointers}{body}\n{ending}\n}}")
 
 
+def callback(function: Any) -> Any:
+    """Gives the address of a C function that hands two words to `function`, and gives 0 if that raises."""
+    signature = types.none(types.int64, types.int64)
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        made = function.get_compile_result(signature)
+        context.add_linking_libs([made.library])
+        wrapper = ir.Function(builder.module, ir.FunctionType(WORD, [WORD, WORD]), f"c{function.__name__}")
+        inside = ir.IRBuilder(wrapper.append_basic_block())
+        status, _ = context.call_internal_no_propagate(inside, made.fndesc, signature, wrapper.args)
+        inside.ret(inside.zext(status.is_ok, WORD))
+        return builder.ptrtoint(wrapper, WORD)
+
+    return intrinsic(lambda _: (types.int64(), emit))
+
+
 def lanes(numbers: Any) -> str:
     """As `shufflevector` takes them."""
     listed = [f"i32 {each}" for each in numbers]

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from input_pipeline.loops import libjpeg, resizing, splicing
+from input_pipeline.loops import blocks, libjpeg, resizing
 from input_pipeline.loops.arrays import scale_row
 from input_pipeline.loops.compiling import compiled
 from input_pipeline.loops.machine import address, as_word, c_function, clear_bytes
+from input_pipeline.loops.regions import find_region
 from input_pipeline.loops.resizing import Box
 from input_pipeline.loops.space import array_at, take
 
@@ -119,13 +120,14 @@ def _decoded(
     if turn > 4:
         top, left, bottom, right, height, width = left, top, right, bottom, width, height
     jpeg, held = data[: photo.index_at] if photo.kind == _INDEXED_JPEG else data, (0, 0, height, width)
-    if photo.kind == _INDEXED_JPEG and (top, left, bottom, right) != held:
-        edges = top, left, bottom, right
-        jpeg, held, space = splicing.cut(jpeg, data[photo.index_at :], edges, height, width, factor, space)
+    edges, reader = (top, left, bottom, right), as_word(0)
+    if photo.kind == _INDEXED_JPEG and edges != held:
+        region = find_region(jpeg, data[photo.index_at :], edges, height, width, factor)
+        (reader, jpeg, space), held = blocks.start_reading(jpeg, region, space), region.edges
     height, width = held[2] - held[0], held[3] - held[1]
     if factor > 1 and max(height, width) < _LEAST_SIDE_TO_SHRINK:
         raise ValueError
-    pixels, space = libjpeg.decode(library, jpeg, height, width, factor, space)
+    pixels, space = libjpeg.decode(library, jpeg, reader, height, width, factor, space)
     top, bottom = (top - held[0] + factor // 2) // factor, (bottom - held[0] + factor // 2) // factor
     left, right = (left - held[1] + factor // 2) // factor, (right - held[1] + factor // 2) // factor
     if not (flips_down or flips_across or turn > 4):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from input_pipeline.loops.compiling import compiled
-from input_pipeline.loops.machine import address, lanes, operation
+from input_pipeline.loops.machine import CACHE_LINE, address, lanes, operation, prefetch
 from input_pipeline.loops.space import take
 
 Box = tuple[int, int, int, int]
@@ -20,9 +20,10 @@ _OPENCV_ONE, _PILLOW_BITS = 2048, 22  # each counts its weights in whole numbers
 _HALF = 1 << (_PILLOW_BITS - 1)
 _AT_ONCE = 4  # pixels
 
-# For each of four new pixels: loads two old ones that lie side by side, and blends each channel.
-_PAIRS = [8 * pixel + each for pixel in range(_AT_ONCE) for each in (0, 3, 1, 4, 2, 5, 6, 7)]
-_CHANNELS = [n + n // 3 for n in range(3 * _AT_ONCE)] + ["poison"] * _AT_ONCE
+# For each of four new pixels: loads two old ones that lie side by side, and blends each channel. It stays in
+# 16 bits by taking each weight's low four bits apart, and each half of a vector makes two pixels.
+_NEAR = [x for half in (0, 16) for byte in (0, 1, 2, 8, 9, 10, 0, 0) for x in (half + byte, 32)]
+_FAR = [byte if byte == 32 else byte + 3 for byte in _NEAR]
 _blend_across = operation(
     "blend_across",
     "*row, *places, *weights, *to",
@@ -38,18 +39,27 @@ _blend_across = operation(
     )
     + f"""
     %bytes = bitcast <4 x i64> %old4 to <32 x i8>
-    %paired = shufflevector <32 x i8> %bytes, <32 x i8> poison, {lanes(_PAIRS)}
-    %values = zext <32 x i8> %paired to <32 x i32>
-    %short_shares = load <32 x i16>, ptr %weights, align 2
-    %shares = sext <32 x i16> %short_shares to <32 x i32>
-    %parts = mul <32 x i32> %values, %shares
-    %near = shufflevector <32 x i32> %parts, <32 x i32> poison, {lanes(range(0, 32, 2))}
-    %far = shufflevector <32 x i32> %parts, <32 x i32> poison, {lanes(range(1, 32, 2))}
-    %sums = add <16 x i32> %near, %far
-    %coarse = lshr <16 x i32> %sums, splat (i32 4)
-    %short = trunc <16 x i32> %coarse to <16 x i16>
-    %new = shufflevector <16 x i16> %short, <16 x i16> poison, {lanes(_CHANNELS)}
-    store <16 x i16> %new, ptr %to, align 2""",
+    %near_bytes = shufflevector <32 x i8> %bytes, <32 x i8> zeroinitializer, {lanes(_NEAR)}
+    %far_bytes = shufflevector <32 x i8> %bytes, <32 x i8> zeroinitializer, {lanes(_FAR)}
+    %near = bitcast <32 x i8> %near_bytes to <16 x i16>
+    %far = bitcast <32 x i8> %far_bytes to <16 x i16>"""
+    + "".join(
+        f"""
+        %at_weight{n} = getelementptr <16 x i16>, ptr %weights, i64 {n}
+        %weight{n} = load <16 x i16>, ptr %at_weight{n}, align 2
+        %part{n} = mul <16 x i16> %weight{n}, %{side}"""
+        for n, side in enumerate(2 * ("near", "far"))
+    )
+    + f"""
+    %high = add <16 x i16> %part0, %part1
+    %low = add <16 x i16> %part2, %part3
+    %carried = lshr <16 x i16> %low, splat (i16 4)
+    %new = add <16 x i16> %high, %carried
+    %first = shufflevector <16 x i16> %new, <16 x i16> poison, {lanes(range(8))}
+    %second = shufflevector <16 x i16> %new, <16 x i16> poison, {lanes(range(8, 16))}
+    %at_second = getelementptr i16, ptr %to, i64 6
+    store <8 x i16> %first, ptr %to, align 2
+    store <8 x i16> %second, ptr %at_second, align 2""",
 )
 
 
@@ -57,7 +67,8 @@ _blend_across = operation(
 def _two_taps(axis: Any, at: int, length: int) -> tuple[int, np.float32]:
     """The old pixel before a new one's centre, and the share of the next."""
     centre = np.float32((axis.offset + axis.sign * at + 0.5) * (1 / (axis.resized_length / length)) - 0.5)
-    return math.floor(centre), centre - np.floor(centre)
+    before = math.floor(centre)
+    return before, centre - np.float32(before)
 
 
 @compiled
@@ -79,14 +90,15 @@ def bilinear(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space
     (top, left, height, width), count = box, across.stop - across.first
     groups = -(-count // _AT_ONCE)
     places, space = take(space, groups * _AT_ONCE, np.int64)
-    weights, space = take(space, (len(places), 8), np.int16)
+    weights, space = take(space, (groups, 4, 16), np.int16)
     wide, space = take(space, (2, 3 * len(places) + _AT_ONCE), np.int16)
     for x in range(len(places)):
         before, share = _two_taps(across, across.first + min(x, count - 1), width)
         near, far = _weights(share if 0 <= before < width - 1 else np.float32(0))
         places[x] = 3 * (left + min(max(before, 0), width - 1))
-        for lane in range(0, 8, 2):
-            weights[x, lane], weights[x, lane + 1] = near, far
+        own, first_lane = weights[x >> 2], 4 * (x & 2) + 3 * (x & 1)
+        for lane in range(first_lane, first_lane + 3):
+            own[0, lane], own[1, lane], own[2, lane], own[3, lane] = near >> 4, far >> 4, near & 15, far & 15
     even = odd = -1  # the old rows that `wide` holds
     for y in range(down.first, down.stop):
         before, share = _two_taps(down, y, height)
@@ -95,9 +107,11 @@ def bilinear(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space
             if row != even and row != odd:
                 even, odd = (even, row) if row & 1 else (row, odd)
                 source, target = address(old[top + row]), address(wide[row & 1])
+                for at in range(3 * left, 3 * (left + width), CACHE_LINE):  # two rows on
+                    prefetch(source + 2 * old.shape[1] + at)
                 for n in range(groups):
                     _blend_across(
-                        source, address(places) + 32 * n, address(weights) + 64 * n, target + 24 * n
+                        source, address(places) + 32 * n, address(weights) + 128 * n, target + 24 * n
                     )
         near, far = _weights(share)
         _blend_down(wide[above & 1], wide[below & 1], near, far, out[y][3 * across.first : 3 * across.stop])

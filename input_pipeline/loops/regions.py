@@ -1,0 +1,113 @@
+"""The part of an indexed JPEG that a box needs. See huffman.py for the words."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from input_pipeline.loops.compiling import compiled
+from input_pipeline.loops.huffman import tables_fit, unescape
+from input_pipeline.loops.machine import CACHE_LINE, Integer, address, as_word, copy_bytes, prefetch
+from input_pipeline.loops.space import array_at
+
+Edges = tuple[int, int, int, int]  # top, left, bottom, right
+
+_LAYOUT_BYTES, _MARK_LENGTH, _PIXELS_BETWEEN_MARKS = 10, 5, 24  # as docs/formats.md has them
+_CONTEXT = 2  # colour is interpolated from this many pixels beyond a box, so those are kept too
+_LEAST_WIDTH = 5  # libjpeg does not interpolate the colour of a narrower picture
+
+
+class Region(NamedTuple):
+    """A run of units from each of some rows: those between its marks `left` and `right`."""
+
+    short: ndarray
+    size_at: int
+    channels: ndarray
+    rows: ndarray  # of marks
+    left: int
+    right: int
+    units_in_a_run: int
+    bytes_in_runs: int
+    edges: Edges
+
+
+@compiled
+def position(mark: ndarray) -> Integer:
+    return np.int64(mark[0]) & 0xFFFF | (np.int64(mark[1]) & 0xFFFF) << 16
+
+
+@compiled
+def _has_fill_bytes(data: ndarray, marks: ndarray) -> bool:
+    """Whether a restart marker has spare 0xFFs before it, which `find_marks` takes for data."""
+    restarts = False
+    for row in range(1, len(marks)):  # a restart zeroes the DC values; without one, this is all it costs
+        restarts |= marks[row, 0, 2] == 0 and marks[row, 0, 3] == 0 and marks[row, 0, 4] == 0
+    found = False
+    for at in range(position(marks[0, 0]) >> 3, len(data) - 2 if restarts else 0):
+        here = np.uint64(at)
+        pair = data[here] & data[here + np.uint64(1)]
+        found |= (pair == 0xFF) & (data[here + np.uint64(2)] & 0xF8 == 0xD0)
+    return found
+
+
+@compiled
+def find_region(data: ndarray, index: ndarray, box: Edges, height: int, width: int, factor: int) -> Region:
+    """It gives `box` the pixels that the whole does, when shrunk by `factor`.
+
+    Raises for an index that cannot be trusted, and never reads outside its inputs.
+    """
+    if len(index) < _LAYOUT_BYTES:
+        raise ValueError
+    layout = array_at(address(index), _LAYOUT_BYTES // 2, np.uint16)
+    length, size_at, count = as_word(layout[0]), as_word(layout[1]), as_word(layout[4])
+    unit_height, unit_width = as_word(layout[2]), as_word(layout[3])
+    if unit_height not in (8, 16, 24, 32) or unit_width not in (8, 16, 24, 32) or size_at + 4 > length:
+        raise ValueError
+    short_at, step = _LAYOUT_BYTES + 6 * count, max(1, _PIXELS_BETWEEN_MARKS // unit_width) * unit_width
+    shape = -(-height // unit_height), -(-width // step) + 1, _MARK_LENGTH
+    if len(index) != short_at + length + 2 * shape[0] * shape[1] * shape[2]:
+        raise ValueError
+    stored = array_at(address(index) + _LAYOUT_BYTES, (count, 3), np.int16)
+    marks = array_at(address(index) + short_at + length, shape, np.int16)
+    short, size = index[short_at : short_at + length], index[short_at + size_at :]
+    if 256 * size[0] + size[1] != height or 256 * size[2] + size[3] != width:
+        raise ValueError
+    if not tables_fit(short, stored) or _has_fill_bytes(data, marks):
+        raise ValueError
+    more = _CONTEXT * factor
+    top = max(box[0] - more, 0) // unit_height
+    left = max(min(box[1] - more, box[3] - _LEAST_WIDTH * factor), 0) // step
+    bottom, right = -(-min(box[2] + more, height) // unit_height), -(-min(box[3] + more, width) // step)
+    edges = top * unit_height, left * step, min(bottom * unit_height, height), min(right * step, width)
+    total = 0
+    for row in range(top, bottom):
+        start, end = position(marks[row, left]) >> 3, position(marks[row, right]) >> 3
+        if not start <= end < len(data):
+            raise ValueError
+        total += end + 1 - start
+    units = -(-(edges[3] - edges[1]) // unit_width)
+    return Region(short, size_at, stored, marks[top:bottom], left, right, units, total, edges)
+
+
+@compiled
+def write_header(region: Region, out: ndarray) -> None:
+    """As if the region were a JPEG of its own."""
+    copy_bytes(out, region.short, len(region.short))
+    (top, left, bottom, right), size = region.edges, out[region.size_at :]
+    height, width = bottom - top, right - left
+    size[0], size[1], size[2], size[3] = height >> 8, height, width >> 8, width
+
+
+@compiled
+def prefetch_run(data: ndarray, region: Region, row: int) -> None:
+    start, end = position(region.rows[row, region.left]), position(region.rows[row, region.right])
+    for at in range(start >> 3, (end >> 3) + CACHE_LINE, CACHE_LINE):
+        prefetch(address(data) + at)
+
+
+@compiled
+def unescape_run(data: ndarray, region: Region, row: int, plain: ndarray) -> tuple[int, int]:
+    """Returns the bits of `plain` at which it starts and stops."""
+    start, end = position(region.rows[row, region.left]), position(region.rows[row, region.right])
+    count = unescape(data, start >> 3, (end >> 3) + 1, plain, array_at(0, 0, np.int32))
+    return start & 7, 8 * (count - 1) + (end & 7)
