@@ -17,7 +17,7 @@ def scene(height=48, width=64, seed=0):
 def encoded(image, kind="JPEG", **options):
     file = io.BytesIO()
     (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(
-        file, kind, **options | ({} if kind == "TIFF" else {"quality": 95})
+        file, kind, **({} if kind == "TIFF" else {"quality": 95}) | options
     )
     return file.getvalue()
 

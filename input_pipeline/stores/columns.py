@@ -86,8 +86,11 @@ class BlobColumn(Column):
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         self._file.expect(ids, self._spans)
-        spans = zip(*(edges.tolist() for edges in self._spans(ids)), strict=True)
-        return np.fromiter((self._data[start:end] for start, end in spans), object, len(ids))
+        starts, ends = self._spans(ids)
+        views = map(
+            self._data.__getitem__, map(slice, starts.tolist(), ends.tolist())
+        )  # no bytecode for each
+        return np.fromiter(views, object, len(ids))
 
     def _spans(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.where(ids > 0, self._ends[ids - 1], 0), self._ends[ids]

@@ -47,6 +47,7 @@ def jpegs(tmp_path):
     files += [
         encoded(noisy(180, 180), **each) for each in ({"progressive": True}, {"restart_marker_rows": 1})
     ]
+    files += [encoded(noisy(120, 131), quality=q, optimize=own) for q in (3, 100) for own in (False, True)]
     for orientation in range(2, 9):
         (exif := Image.Exif())[0x0112] = orientation
         files.append(encoded(noisy(163, 190, orientation), exif=exif))
