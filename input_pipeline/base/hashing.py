@@ -22,9 +22,12 @@ def digest_of(*parts: object) -> str:
 
 def mix(x: Words) -> Words:
     """A bijection on 32 bits with full avalanche (Chris Wellons's lowbias32 constants)."""
-    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-    return x ^ (x >> 16)
+    x = x ^ (x >> 16)  # a copy, which NumPy may then change in place
+    x *= np.uint32(0x7FEB352D)
+    x ^= x >> 15
+    x *= np.uint32(0x846CA68B)
+    x ^= x >> 16
+    return x
 
 
 def named_key(name: str) -> Key:

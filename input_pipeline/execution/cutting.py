@@ -8,7 +8,7 @@ import numpy as np
 
 from input_pipeline.base.schema import Field
 from input_pipeline.execution.decoding import Decode
-from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw
+from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw, TransferWhenTaken
 from input_pipeline.execution.fitting import fit
 from input_pipeline.execution.fused.stages import fuse
 from input_pipeline.execution.photo_plan import PlanPhotos
@@ -79,17 +79,11 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
     fusable = placement.is_one_cpu and not raw and list(source.info.roles) == ["image"]
     if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
         if not (source.info.encoded or source.info.in_place):
-            first = [Read(source, num_threads, leave=fused.picks)]
-        elif (
-            isinstance(first[-1], Decode) and fused.picks and type(links[0].step) is normalize and not padded
-        ):
-            return [
-                *first[:-1],
-                first[-1].normalizing(links[0].step),
-                *last,
-                *fused.host[1:],
-                Transfer(placement),
-            ]
+            read = Read(source, num_threads, leave=fused.picks)
+            return [*fused.planning, read, *last, *fused.host, TransferWhenTaken(placement)]
+        if isinstance(first[-1], Decode) and fused.picks and type(links[0].step) is normalize and not padded:
+            decode = first[-1].normalizing(links[0].step)
+            return [*first[:-1], decode, *last, *fused.host[1:], Transfer(placement)]
         return [*fused.planning, *first, *last, *fused.host, Transfer(placement)]
     steps_done, roles = transform.steps[: len(transform.steps) - len(links)], source.info.roles
     if raw:

@@ -32,6 +32,16 @@ class Transfer(Stage):
         return {name: self._placement.put(values) for name, values in rows.items()}
 
 
+class TransferWhenTaken(Transfer):
+    """On a CPU a transfer does little but let go of Python's lock, which is dear while threads vie for it."""
+
+    runs = Runs.DEVICE
+
+    def __call__(self, rows: Rows, keys: np.ndarray) -> Any:
+        with jax.transfer_guard_host_to_device("allow"):  # the thread's guard is for the user's own transfers
+            return super().__call__(rows, keys)
+
+
 class TransferRaw(Stage):
     """Gives the pair that a transform takes. With no `placement`, it leaves the transfer to `jit`."""
 

@@ -10,7 +10,7 @@ from input_pipeline.base.prefetch import Prefetcher
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.orders.sampler import Sampler
 
-_BYTES_PER_BURST, _STEPS_PER_BURST = 12 << 20, 32
+_BYTES_PER_BURST, _STEPS_PER_BURST = 12 << 20, 128
 
 Call = Callable[[Stage, Any, Any], Any]
 
@@ -20,7 +20,7 @@ class Runner:
 
     def __init__(self, stages: Sequence[Stage], make_sampler: Callable[..., Sampler]) -> None:
         self.stages = stages
-        planning, self._host, (self._transfer,), self._device = (
+        planning, self._host, self._transfers, self._device = (
             [stage for stage in stages if stage.runs is place] for place in Runs
         )
         self.sampler = make_sampler(stages=planning)
@@ -60,4 +60,7 @@ class Runner:
             rows = call(stage, rows, keys)
         shape = len(steps), len(self.sampler.rows)
         by_step = zip(*(x.reshape(*shape, *x.shape[1:]) for x in (keys, *rows.values())), strict=True)
-        return [call(self._transfer, dict(zip(rows, own, strict=True)), key) for key, *own in by_step]
+        fetched = [(dict(zip(rows, own, strict=True)), key) for key, *own in by_step]
+        for stage in self._transfers:
+            fetched = [call(stage, *pair) for pair in fetched]
+        return fetched

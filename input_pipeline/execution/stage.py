@@ -10,7 +10,7 @@ class Runs(enum.Enum):
 
     PLANNING = enum.auto()  # on thousands of rows at once, before they are read; it gives rows
     HOST = enum.auto()  # on one or more steps' NumPy rows, on any thread; it gives rows
-    TRANSFER = enum.auto()  # on one step's rows, on any thread; it gives what is prefetched
+    TRANSFER = enum.auto()  # on one step's rows, on any thread; it gives what is prefetched in their place
     # On that, on the consumer's thread: processes must launch computations in the same order.
     DEVICE = enum.auto()
 

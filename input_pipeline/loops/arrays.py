@@ -2,7 +2,7 @@
 
 Images are (count, H, W * C), of which `picks` names N.
 `axes` is (N, 2) records: each image's `down` and `across`, with the fields of a warp's `Axis`.
-`centre` and `scale` have a value for each element of an output row.
+`centre` and `scale` have a value for each element of some pixels, at least an output row's.
 """
 
 from typing import Any
@@ -12,9 +12,10 @@ from numpy import ndarray
 
 from input_pipeline.loops.compiling import compiled
 from input_pipeline.loops.machine import CACHE_LINE, address, copy_bytes, lanes, operation, prefetch
-from input_pipeline.loops.space import take, zeros
+from input_pipeline.loops.space import array_at, take, zeros
 
 _AT_ONCE = 8  # pixels
+_IMAGES_AHEAD = 8
 _BACKWARDS = [3 * pixel + channel for pixel in reversed(range(_AT_ONCE)) for channel in range(3)]
 _reverse_colors = operation(
     "reverse_colors",
@@ -33,16 +34,28 @@ def scale_row(row: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> No
 
 @compiled
 def _scale_image(image: ndarray, centre: ndarray, scale: ndarray, out: ndarray, following: ndarray) -> None:
-    """Meanwhile fetches the following image, which lies anywhere in memory, a row at a time."""
-    for y in range(len(out)):
-        for x in range(0, following.shape[1], CACHE_LINE):
-            prefetch(address(following[y]) + x)
-        scale_row(image[y], centre, scale, out[y])
+    """Meanwhile fetches the following image, which lies anywhere in memory, a piece at a time."""
+    old, new = array_at(address(image), out.size, np.uint8), array_at(address(out), out.size, out.dtype)
+    for start in range(0, len(new), len(centre)):
+        stop = min(start + len(centre), len(new))
+        for at in range(start, min(stop + CACHE_LINE, following.size), CACHE_LINE):
+            prefetch(address(following) + at)
+        scale_row(old[start:stop], centre, scale, new[start:stop])
+
+
+@compiled
+def _look_ahead(images: ndarray, picks: ndarray, n: int) -> None:
+    """Finding an image's pages stalls the processor, but it can find several at once."""
+    if n % _IMAGES_AHEAD == 0:
+        for pick in picks[n + 1 : n + 1 + _IMAGES_AHEAD]:
+            prefetch(address(images[pick]))
+            prefetch(address(images[pick]) + images[pick].size - 1)
 
 
 @compiled
 def normalize(images: ndarray, picks: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
     for n in range(len(picks)):
+        _look_ahead(images, picks, n)
         _scale_image(images[picks[n]], centre, scale, out[n], images[picks[min(n + 1, len(picks) - 1)]])
 
 
@@ -77,6 +90,8 @@ def crop(
         left, sign, first, stop = across.offset, across.sign, across.first, across.stop
         moved, _ = zeros(space, out.shape[1:], np.uint8)
         for y in range(down.first, down.stop if stop > first else 0):
+            for at in range(0, out[n, y].nbytes, CACHE_LINE):  # memory would otherwise be idle meanwhile
+                prefetch(address(out[n, y]) + at)
             to = y * moved.shape[1] + first * channels
             row = picks[n] * height + down.offset + down.sign * y
             start = row * width + (left + sign * first) * channels
@@ -84,6 +99,7 @@ def crop(
                 copy_bytes(address(moved) + to, address(images) + start, (stop - first) * channels)
             else:
                 _copy_backwards(address(moved) + to, address(images) + start, stop - first, channels)
+        _look_ahead(images, picks, n)
         _scale_image(moved, centre, scale, out[n], images[picks[min(n + 1, len(picks) - 1)]])
 
 

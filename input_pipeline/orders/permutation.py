@@ -24,8 +24,10 @@ def permute(indices: np.ndarray, size: int, key: hashing.Key) -> np.ndarray:
         row, column = np.divmod(cells[pending], np.uint32(width))
         own_key = key_a[pending], key_b[pending]
         for turn in range(0, _ROUNDS, 2):
-            row = (row + (hashing.bits(own_key, column + (turn << 16)) >> 1)) % height
-            column = (column + (hashing.bits(own_key, row + ((turn + 1) << 16)) >> 1)) % width
+            row += hashing.bits(own_key, column + (turn << 16)) >> 1
+            row -= row // height * height  # NumPy divides in vectors, but not for `%`
+            column += hashing.bits(own_key, row + ((turn + 1) << 16)) >> 1
+            column -= column // width * width
         cells[pending] = row * width + column
         pending = pending[cells[pending] >= size]
     return cells.astype(np.int32)

@@ -11,7 +11,7 @@ from input_pipeline.base.errors import whole_number
 from input_pipeline.base.schema import Rows
 from input_pipeline.orders.order import Order, Stream
 
-_ROWS_PER_BLOCK = 16384  # enough to hide NumPy's cost per call, few enough to stay in cache
+_ROWS_PER_BLOCK = 65536  # enough to hide NumPy's cost per call, few enough to stay in cache
 
 Stages = Sequence[Callable[[Rows, np.ndarray], Rows]]
 

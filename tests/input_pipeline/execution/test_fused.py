@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.execution.stage import Runs
+from input_pipeline.execution.device import OnDevice
 from input_pipeline.loading.loader import runner_of
 from tests.helpers import ONE_DEVICE, assert_same, python, small_source, write_idx
 from tests.photos import encoded, scene, write_classes
@@ -36,7 +36,7 @@ def loader_of(source, steps, batch_size=15, **options):
 
 
 def is_fused(loader):
-    return not any(stage.runs is Runs.DEVICE for stage in runner_of(loader).stages)
+    return not any(isinstance(stage, OnDevice) for stage in runner_of(loader).stages)
 
 
 def assert_equals_plain(loader, tolerance):
@@ -122,3 +122,10 @@ print(calling._loaded.cache_info().currsize - prepared, "numba" in sys.modules)
 """
     assert python("-c", program, tmp_path / "photo.jpg").stdout.startswith("0 ")
     assert python("-c", program, tmp_path / "photo.jpg").stdout.endswith(" False\n")
+
+
+def test_a_users_transfer_guard_does_not_stop_the_loader():
+    loader = ip.Loader(small_source(), 8, transform=ip.normalize(), sharding=ONE_DEVICE)
+    with jax.transfer_guard("disallow_explicit"):
+        batch = next(iter(loader))
+    assert_same(batch, loader[0])

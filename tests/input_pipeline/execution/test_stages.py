@@ -9,7 +9,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline.base.schema import Role
-from input_pipeline.execution.stage import Runs
+from input_pipeline.execution.device import OnDevice
 from input_pipeline.loading.loader import runner_of
 from input_pipeline.transforms.base import GeometricStep
 from input_pipeline.transforms.warp import Resampling
@@ -36,7 +36,7 @@ def test_the_stages_pickle_and_make_the_batch(tmp_path, photos, sharding, names)
     rows, keys = runner.sampler.plan(range(2, 3))
     rows = {"id": rows["id"]}
     for stage in pickle.loads(pickle.dumps(runner.stages)):
-        rows = stage(*rows) if stage.runs is Runs.DEVICE else stage(rows, keys)
+        rows = stage(*rows) if isinstance(stage, OnDevice) else stage(rows, keys)
     assert_same(rows, expected)
 
 
