@@ -15,6 +15,7 @@ from input_pipeline.execution.photo_plan import PlanPhotos
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.reading import CheckLabels, InTurns, Pad, Read
 from input_pipeline.execution.stage import Stage
+from input_pipeline.sources.fields import is_numeric
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, Transform, links_of, split_geometric
 from input_pipeline.transforms.pixels import normalize
@@ -66,6 +67,14 @@ def _is_too_large_to_stack(source: Source, batch_size: int) -> bool:
     return math.prod(image.shape) >= max(_LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES / batch_size)
 
 
+def _depends_on_x64(source: Source) -> bool:
+    """If so, one thread must read and transfer it, as each may have its own setting."""
+    return any(
+        is_numeric(dtype) and dtype.itemsize > 4 and not (name == "label" and dtype.kind in "iu")
+        for name, (_, dtype) in source.info.fields.items()
+    )
+
+
 def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
     """The stages from a step's ids to its batch.
 
@@ -80,7 +89,8 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
     if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
         if not (source.info.encoded or source.info.in_place):
             read = Read(source, num_threads, leave=fused.picks)
-            return [*fused.planning, read, *last, *fused.host, TransferWhenTaken(placement)]
+            kind = Transfer if _depends_on_x64(source) else TransferWhenTaken
+            return [*fused.planning, read, *last, *fused.host, kind(placement)]
         if isinstance(first[-1], Decode) and fused.picks and type(links[0].step) is normalize and not padded:
             decode = first[-1].normalizing(links[0].step)
             return [*first[:-1], decode, *last, *fused.host[1:], Transfer(placement)]

@@ -10,8 +10,8 @@ class Runs(enum.Enum):
 
     PLANNING = enum.auto()  # on thousands of rows at once, before they are read; it gives rows
     HOST = enum.auto()  # on one or more steps' NumPy rows, on any thread; it gives rows
-    TRANSFER = enum.auto()  # on one step's rows, on any thread; it gives what is prefetched in their place
-    # On that, on the consumer's thread: processes must launch computations in the same order.
+    TRANSFER = enum.auto()  # on one step's rows, on any thread; what it gives is prefetched
+    # On what was prefetched, on the consumer's thread: processes must launch computations in the same order.
     DEVICE = enum.auto()
 
 

@@ -107,7 +107,10 @@ def _read_block(reader: Any, channel: int, bit: int, block: ndarray) -> int:
 
 @compiled
 def read_unit(at: int, blocks: int) -> None:
-    """Fills the zeroed blocks whose addresses are at `blocks`. Raises if they do not fit the index."""
+    """Fills the zeroed blocks whose addresses are at `blocks`. Raises if they do not fit the index.
+
+    A damaged index may claim more than a unit has, but at most ten. For one scan, libjpeg always gives ten.
+    """
     reader, number = array_at(at, 1, _READER)[0], 0
     if reader.run == reader.run_count:
         raise ValueError

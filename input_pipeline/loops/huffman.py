@@ -13,7 +13,7 @@ from input_pipeline.loops.space import zeros
 
 MOST_BYTES_PER_UNIT = 4096  # ten blocks of 64 values, each of up to 31 bits
 QUICK_BITS = 10
-NO_CODE = 16 << 8  # it reads as a long code for the end of a block
+NO_CODE = 16 << 8 | 0x10  # a symbol that no table needs, which ends a block
 
 _MOST_BLOCKS_PER_UNIT = 10
 _ONES, _LOW_BITS = np.uint64(0x0101010101010101), np.uint64(0x7F7F7F7F7F7F7F7F)

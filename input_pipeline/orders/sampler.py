@@ -9,9 +9,10 @@ import numpy as np
 from input_pipeline.base import hashing
 from input_pipeline.base.errors import whole_number
 from input_pipeline.base.schema import Rows
-from input_pipeline.orders.order import Order, Stream
+from input_pipeline.orders.order import Order, Stream, shuffled
 
-_ROWS_PER_BLOCK = 65536  # enough to hide NumPy's cost per call, few enough to stay in cache
+_ROWS_PER_BLOCK = 16384  # enough to hide NumPy's cost per call, few enough to stay in cache
+_LONGER_FOR_BURSTS = 4  # their threads vie for Python's lock, which NumPy lets go at each call
 
 Stages = Sequence[Callable[[Rows, np.ndarray], Rows]]
 
@@ -37,30 +38,32 @@ class Sampler:
         self._example_key = hashing.named_key(f"{purpose}/example/{stream.seed}")
         self._batch_key = hashing.named_key(f"{purpose}/batch/{stream.seed}")
         self._steps_per_block = max(1, _ROWS_PER_BLOCK // len(rows))
-        self._latest: dict[int, Plan] = {}
+        self._latest: dict[range, Plan] = {}
         self._lock = threading.Lock()
 
     def plan(self, steps: range) -> Plan:
         """Consecutive steps, end to end."""
         whole_number("step", steps[-1], below=2**62 // self._stream.batch_size)
-        first = steps[0] - steps[0] % self._steps_per_block
-        blocks = list(map(self._block, range(first, steps.stop, self._steps_per_block)))
-        start, stop = ((step - first) * len(self.rows) for step in (steps.start, steps.stop))
+        is_long = len(steps) > 1 and type(self._order) is shuffled  # another may not reach so far
+        length = self._steps_per_block * (_LONGER_FOR_BURSTS if is_long else 1)
+        blocks = [range(n, n + length) for n in range(steps[0] - steps[0] % length, steps.stop, length)]
+        plans, size = list(map(self._block, blocks)), len(self.rows)
+        wanted = [slice(max(steps.start - x.start, 0) * size, (steps.stop - x.start) * size) for x in blocks]
 
         def cut(parts: list[np.ndarray]) -> np.ndarray:
-            return np.concatenate(parts)[start:stop] if len(parts) > 1 else parts[0][start:stop].copy()
+            return np.concatenate([part[own] for part, own in zip(parts, wanted, strict=True)])
 
-        rows = {name: cut([block.rows[name] for block in blocks]) for name in blocks[0].rows}
-        return Plan(rows, cut([block.keys for block in blocks]))
+        rows = {name: cut([plan.rows[name] for plan in plans]) for name in plans[0].rows}
+        return Plan(rows, cut([plan.keys for plan in plans]))
 
-    def _block(self, start: int) -> Plan:
+    def _block(self, steps: range) -> Plan:
         with self._lock:
-            if start not in self._latest:  # the one before stays, as another thread may be behind
-                self._latest = {**dict(list(self._latest.items())[-1:]), start: self._plan_block(start)}
-            return self._latest[start]
+            if steps not in self._latest:  # the one before stays, as another thread may be behind
+                self._latest = {**dict(list(self._latest.items())[-1:]), steps: self._plan_block(steps)}
+            return self._latest[steps]
 
-    def _plan_block(self, start: int) -> Plan:
-        steps = start + np.arange(self._steps_per_block, dtype=np.int64)
+    def _plan_block(self, block: range) -> Plan:
+        steps = np.arange(block.start, block.stop, dtype=np.int64)
         positions = steps[:, None] * self._stream.batch_size + self.rows
         ids, visits = self._checked(self._order(positions.ravel(), self._stream), positions.size)
         example_key = hashing.fold(hashing.fold_wide(self._example_key, visits), ids.astype(np.uint32))

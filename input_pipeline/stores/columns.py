@@ -87,10 +87,8 @@ class BlobColumn(Column):
     def read(self, ids: np.ndarray) -> np.ndarray:
         self._file.expect(ids, self._spans)
         starts, ends = self._spans(ids)
-        views = map(
-            self._data.__getitem__, map(slice, starts.tolist(), ends.tolist())
-        )  # no bytecode for each
-        return np.fromiter(views, object, len(ids))
+        spans = map(slice, starts.tolist(), ends.tolist())
+        return np.fromiter(map(self._data.__getitem__, spans), object, len(ids))
 
     def _spans(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.where(ids > 0, self._ends[ids - 1], 0), self._ends[ids]

@@ -23,7 +23,7 @@ _MOST_THREADS = 4  # more would wait on memory and on the interpreter
 _LOOP_NAMES = {Resampling.NONE: "crop", Resampling.BILINEAR: "resize", Resampling.EXACT: "resize"}
 LOOPS = {name: Loop(f"arrays.{name}") for name in ("normalize", "crop", "resize", "blend_with_reverse")}
 _SPARE_BYTES = 1024
-_PIXELS_AT_ONCE = 256  # are scaled, as a small image's row is too short for vectors
+_PIXELS_SCALED_AT_ONCE = 256  # a small image's row is too short for vectors
 
 
 class Fused(NamedTuple):
@@ -96,8 +96,8 @@ class Pixels(Stage):
         self._shape, self._dtype = (warp.height, warp.width, channels), scaling.dtype
         self._buffers = Buffers()
         self._loop = _LOOP_NAMES[warp.last_pass.resampling] if warp.passes else None
-        length = -(-warp.width // _PIXELS_AT_ONCE) * _PIXELS_AT_ONCE * channels
-        self._by_row = [np.resize(each, length) for each in scaling.centre_and_scale()]
+        length = -(-warp.width // _PIXELS_SCALED_AT_ONCE) * _PIXELS_SCALED_AT_ONCE * channels
+        self._centre_and_scale = [np.resize(each, length) for each in scaling.centre_and_scale()]
         self.threads = num_threads or min(usable_cores(), _MOST_THREADS)
         self.row_bytes = math.prod(self._shape) * np.dtype(self._dtype).itemsize
 
@@ -113,9 +113,9 @@ class Pixels(Stage):
             # Words for each old row and the taps of a resize, or bytes for a crop.
             size = max(4 * (flat.shape[1] + 4) * (out.shape[2] + 2), height * out.shape[2])
             space = np.empty(size + _SPARE_BYTES, np.uint8)
-            LOOPS[self._loop](flat, picks, axes, channels, *self._by_row, out, space)
+            LOOPS[self._loop](flat, picks, axes, channels, *self._centre_and_scale, out, space)
         else:
-            LOOPS["normalize"](flat, picks, *self._by_row, out)
+            LOOPS["normalize"](flat, picks, *self._centre_and_scale, out)
         others = {name: values for name, values in rows.items() if name != _AXES}
         return {**others, "image": out.reshape(len(picks), *self._shape)}
 

@@ -129,3 +129,17 @@ def test_a_users_transfer_guard_does_not_stop_the_loader():
     with jax.transfer_guard("disallow_explicit"):
         batch = next(iter(loader))
     assert_same(batch, loader[0])
+
+
+def test_a_threads_own_x64_setting_does_not_narrow_a_batch():
+    large = np.full(8, 1 << 40)
+    source = ip.from_arrays({"image": small_source().column("image")[:8], "large": large})
+    jax.config.update("jax_enable_x64", True)
+    try:
+        batches = iter(ip.Loader(source, 8, transform=ip.normalize(), sharding=ONE_DEVICE))
+        first = next(batches)
+        with jax.enable_x64(False):
+            second = next(batches)
+        assert first["large"].tolist() == second["large"].tolist() == large.tolist()
+    finally:
+        jax.config.update("jax_enable_x64", False)
