@@ -63,6 +63,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # New processes then run this file by its path. By name, they would look for it in the other checkout.
-    sys.modules[__name__].__spec__ = None
+    # New processes then leave this file alone, as the other checkout may lack what it imports.
+    vars(sys.modules[__name__]).update(__spec__=None, __file__=None)
     main()
