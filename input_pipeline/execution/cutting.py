@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from input_pipeline.base.schema import Field
@@ -15,7 +16,7 @@ from input_pipeline.execution.photo_plan import PlanPhotos
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.reading import CheckLabels, InTurns, Pad, Read
 from input_pipeline.execution.stage import Stage
-from input_pipeline.sources.fields import is_numeric
+from input_pipeline.sources.fields import batch_dtype, is_numeric
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, Transform, links_of, split_geometric
 from input_pipeline.transforms.pixels import normalize
@@ -69,10 +70,9 @@ def _is_too_large_to_stack(source: Source, batch_size: int) -> bool:
 
 def _depends_on_x64(source: Source) -> bool:
     """If so, one thread must read and transfer it, as each may have its own setting."""
-    return any(
-        is_numeric(dtype) and dtype.itemsize > 4 and not (name == "label" and dtype.kind in "iu")
-        for name, (_, dtype) in source.info.fields.items()
-    )
+    with jax.enable_x64(True):
+        fields = source.info.fields.items()
+        return any(is_numeric(dtype) and batch_dtype(name, dtype).itemsize > 4 for name, (_, dtype) in fields)
 
 
 def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:

@@ -1,4 +1,4 @@
-"""Reading a region's blocks for libjpeg, in place of its own Huffman decoder, which takes twice as long.
+"""Reading a region's blocks for libjpeg, in place of its own Huffman decoder, which is slower.
 
 A reader is bare memory, as libjpeg calls back for each unit. See huffman.py for the words.
 """

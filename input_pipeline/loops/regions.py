@@ -32,8 +32,14 @@ class Region(NamedTuple):
 
 
 @compiled
-def position(mark: ndarray) -> Integer:
+def _position(mark: ndarray) -> Integer:
     return np.int64(mark[0]) & 0xFFFF | (np.int64(mark[1]) & 0xFFFF) << 16
+
+
+@compiled
+def _run_bits(marks: ndarray, left: int, right: int) -> tuple[Integer, Integer]:
+    """Where in the file a row's run starts and ends."""
+    return _position(marks[left]), _position(marks[right])
 
 
 @compiled
@@ -43,7 +49,7 @@ def _has_fill_bytes(data: ndarray, marks: ndarray) -> bool:
     for row in range(1, len(marks)):  # a restart zeroes the DC values; without one, this is all it costs
         restarts |= marks[row, 0, 2] == 0 and marks[row, 0, 3] == 0 and marks[row, 0, 4] == 0
     found = False
-    for at in range(position(marks[0, 0]) >> 3, len(data) - 2 if restarts else 0):
+    for at in range(_position(marks[0, 0]) >> 3, len(data) - 2 if restarts else 0):
         here = np.uint64(at)
         pair = data[here] & data[here + np.uint64(1)]
         found |= (pair == 0xFF) & (data[here + np.uint64(2)] & 0xF8 == 0xD0)
@@ -81,10 +87,11 @@ def find_region(data: ndarray, index: ndarray, box: Edges, height: int, width: i
     edges = top * unit_height, left * step, min(bottom * unit_height, height), min(right * step, width)
     total = 0
     for row in range(top, bottom):
-        start, end = position(marks[row, left]) >> 3, position(marks[row, right]) >> 3
-        if not start <= end < len(data):
+        start, end = _run_bits(marks[row], left, right)
+        first, last = start >> 3, end >> 3
+        if not first <= last < len(data):
             raise ValueError
-        total += end + 1 - start
+        total += last + 1 - first
     units = -(-(edges[3] - edges[1]) // unit_width)
     return Region(short, size_at, stored, marks[top:bottom], left, right, units, total, edges)
 
@@ -100,7 +107,7 @@ def write_header(region: Region, out: ndarray) -> None:
 
 @compiled
 def prefetch_run(data: ndarray, region: Region, row: int) -> None:
-    start, end = position(region.rows[row, region.left]), position(region.rows[row, region.right])
+    start, end = _run_bits(region.rows[row], region.left, region.right)
     for at in range(start >> 3, (end >> 3) + CACHE_LINE, CACHE_LINE):
         prefetch(address(data) + at)
 
@@ -108,6 +115,6 @@ def prefetch_run(data: ndarray, region: Region, row: int) -> None:
 @compiled
 def unescape_run(data: ndarray, region: Region, row: int, plain: ndarray) -> tuple[int, int]:
     """Returns the bits of `plain` at which it starts and stops."""
-    start, end = position(region.rows[row, region.left]), position(region.rows[row, region.right])
+    start, end = _run_bits(region.rows[row], region.left, region.right)
     count = unescape(data, start >> 3, (end >> 3) + 1, plain, array_at(0, 0, np.int32))
     return start & 7, 8 * (count - 1) + (end & 7)
