@@ -104,14 +104,14 @@ def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None
     import psutil
 
     workers = psutil.Process().children(recursive=True)
-    own = _peak_bytes()
+    own = peak_bytes()
     pipe.send((own + sum(worker.memory_full_info().uss for worker in workers)) / 1e6)
     for worker in workers:
         worker.kill()
     os._exit(0)  # some loaders' threads never end
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """On Linux, getrusage's figure would start from the parent process's."""
     if (status := Path("/proc/self/status")).exists():
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])

@@ -19,6 +19,8 @@ CONTENDERS = {
     "PyTorch": ("torch_loader.batches", "torch"),
     "FFCV": ("ffcv_loader.batches", "ffcv"),
     "SPDL": ("spdl_loader.batches", "spdl"),
+    "datasets": ("their_formats.from_datasets", "torch"),
+    "webdataset": ("their_formats.from_webdataset", "torch"),
 }
 PEERS = ("tf.data", "tf.data by hand", "Grain by element", "Grain by batch", "PyTorch", "FFCV", "SPDL")
 
@@ -46,6 +48,11 @@ WORKLOADS = {
     "denoise": Workload("MNIST with fixed noise", "mnist", 256, ("tf.data", "limit")),
     "diffusion": Workload("MNIST with a noise schedule", "mnist", 256, ("tf.data", "limit")),
 }
+# The same work as "photos", from these forms of them.
+FROM_FORMS = {
+    "Parquet": Workload("Random resized crop, original JPEGs in Parquet", None, 64, ("datasets",)),
+    "WebDataset": Workload("Random resized crop, original JPEGs in tar shards", None, 64, ("webdataset",)),
+}
 
 
 class Job(NamedTuple):
@@ -59,7 +66,7 @@ class Job(NamedTuple):
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS[self.name]
+        return (WORKLOADS | FROM_FORMS)[self.name]
 
     @property
     def batch_size(self) -> int:

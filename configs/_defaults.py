@@ -14,6 +14,13 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
     config.task = task
     config.dataset = dataset
     config.data_dir = config_dict.placeholder(str)
+    config.image = config_dict.placeholder(str)
+    config.label = config_dict.placeholder(str)
+    config.class_names = config_dict.placeholder(tuple)
+    config.pixel_range = config_dict.placeholder(tuple)
+    config.photos = ConfigDict(
+        {"store_size": config_dict.placeholder(int), "skip_bad_files": False, "check_input": True}
+    )
     config.seed = 0
     config.batch_size = 128
     config.num_steps = 1000
@@ -37,11 +44,10 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
     return config
 
 
-def photos() -> ConfigDict:
-    """`load`'s options for photos."""
-    return ConfigDict(
-        {"store_size": config_dict.placeholder(int), "skip_bad_files": False, "check_input": True}
-    )
+def add_sizing(config: ConfigDict) -> None:
+    """For a task that gives every image one size."""
+    config.image_size = config_dict.placeholder(int)
+    config.crop = False
 
 
 def classification(dataset: str, variant: str) -> ConfigDict:
@@ -49,7 +55,6 @@ def classification(dataset: str, variant: str) -> ConfigDict:
     config.splits = ConfigDict({"train": "train[:98%]", "validation": "train[98%:]", "test": "test"})
     config.augment = ConfigDict({"shift": 2, "flip": True, "cutout": 0})
     config.image_size = config_dict.placeholder(int)
-    config.photos = photos()
     config.label_smoothing = 0.1
     config.model = "convnet"
     config.convnet = ConfigDict(
@@ -69,7 +74,7 @@ def use_resnet(config: ConfigDict, *, num_steps: int) -> None:
 def denoising(task: str, variant: str) -> ConfigDict:
     config = base(task, "mnist", variant)
     config.update(batch_size=32, log_every=250, eval_every=3000, checkpoint_every=1000)
-    config.image_size = config_dict.placeholder(int)
+    add_sizing(config)
     config.flip = False
     config.unet = ConfigDict(
         {"widths": (32, 64), "blocks": 1, "patch": 2, "attention": False, "dropout": 0.0}

@@ -13,6 +13,7 @@ from configs import _defaults
 
 def base(dataset: str, variant: str) -> ConfigDict:
     config = _defaults.base("lra", dataset, variant)
+    _defaults.add_sizing(config)
     config.level = "hard"
     config.generator = ConfigDict({"size": 200_000, "seed": 0})
     config.label_smoothing = 0.0

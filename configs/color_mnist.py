@@ -1,4 +1,4 @@
-"""A VAE on ColorMNIST. --config.autoencoding=True makes it the autoencoding VAE."""
+"""A VAE on ColorMNIST, or on your photos. --config.autoencoding=True makes it the autoencoding VAE."""
 
 from ml_collections import ConfigDict
 
@@ -8,6 +8,7 @@ from configs import _defaults
 def get_config(variant: str = "") -> ConfigDict:
     config = _defaults.base("vae", "mnist", variant)
     config.update(batch_size=64, num_steps=4000, log_every=250, eval_every=4000, checkpoint_every=1000)
+    _defaults.add_sizing(config)
     config.autoencoding = False
     config.rho = 0.975
     config.vae = ConfigDict({"latents": 64, "width": 16, "hidden": 256})

@@ -7,6 +7,7 @@ from configs import _defaults
 
 def get_config(variant: str = "") -> ConfigDict:
     config = _defaults.base("lra", "generated_pathfinder32", variant)
+    _defaults.add_sizing(config)
     config.level = "easy"
     config.generator = ConfigDict({"size": 100_000, "seed": 0})
     config.label_smoothing = 0.0

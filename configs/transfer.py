@@ -11,7 +11,6 @@ from configs import _defaults
 def get_config(variant: str = "") -> ConfigDict:
     config = _defaults.base("transfer", "cifar10", variant)
     config.update(batch_size=32, num_steps=150, log_every=25, checkpoint_every=50)
-    config.photos = _defaults.photos()
     config.per_class = config_dict.placeholder(int)  # 0 is every example
     config.benchmark_per_class = 10  # where per_class is not set, and the data set is not a folder
     config.pipeline = ConfigDict({"subset_seed": 0, "mixup_per_example": False})

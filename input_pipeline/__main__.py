@@ -12,7 +12,8 @@ _EXAMPLES = """examples:
   python -m input_pipeline prepare ~/photos --store-size 256
   python -m input_pipeline info cifar10 --data-dir ~/data
   python -m input_pipeline show cifar10 --recipe classification --step 1234
-  python -m input_pipeline check ~/photos
+  python -m input_pipeline info train.csv --label species
+  python -m input_pipeline check ~/photos.zip
   python -m input_pipeline bench ~/photos --batch-size 64
   python -m input_pipeline bench my_pipeline.py:loader
   python -m input_pipeline cache clear cifar10
@@ -32,14 +33,28 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         takes_loader = run in (show.show, bench.bench)
         own = ", or FILE.py:NAME for a loader or recipe of yours, or a function that makes one"
-        about = "a data set or folder" + (own if takes_loader else "")
-        command.add_argument("name", metavar="NAME_OR_FOLDER", help=about)
+        about = "a data set's name, a folder, a file or a quoted pattern" + (own if takes_loader else "")
+        command.add_argument("name", metavar="NAME_OR_PATH", help=about)
         command.add_argument(
             "--split", help=f"a split string (default: {'train' if takes_loader else 'each split'})"
         )
         command.add_argument("--data-dir", help="where a named data set's files are")
         command.add_argument("--store-size", type=int, help="store larger photos at this short side")
-        command.add_argument("--skip-bad-files", action="store_true", help="leave out unreadable photos")
+        command.add_argument(
+            "--skip-bad-files", action="store_true", help="leave out unreadable photos and rows"
+        )
+        command.add_argument("--image", help="the column that holds the images, where that is not evident")
+        command.add_argument(
+            "--label", help='the one that holds the labels; several between commas; "" for none'
+        )
+        command.add_argument("--class-names", nargs="+", metavar="NAME", help="the classes, in label order")
+        command.add_argument(
+            "--pixel-range",
+            nargs=2,
+            type=float,
+            metavar=("LOW", "HIGH"),
+            help="black and white, of deep images",
+        )
         if takes_loader:
             command.add_argument("--recipe", choices=RECIPES, help="the recipe whose training batches to use")
             command.add_argument("--batch-size", type=int, default=256 if run is bench.bench else 48)

@@ -1,5 +1,6 @@
 import compileall
 import gc
+import logging
 import os
 import socket
 from pathlib import Path
@@ -29,6 +30,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("INPUT_PIPELINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "default"))
     monkeypatch.setattr("input_pipeline.datasets.fetching._FIRST_PAUSE_SECONDS", 0)
+    logging.getLogger("input_pipeline").setLevel(logging.NOTSET)  # a command that ran earlier has set it
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

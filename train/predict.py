@@ -30,7 +30,9 @@ def predict(folder: str | Path, config: ConfigDict | None = None, *, inputs: Pat
         raise RunError(f"There are no photos in {inputs}. Point --inputs at a folder of them.")
     run = open_run(folder, config)
     task, probabilities = run.task, run.task.predictor(run.model)
-    source = ip.from_files(paths, fields={"label": np.zeros(len(paths), np.int32)}, skip_bad_files=True)
+    fields, pixel_range = {"label": np.zeros(len(paths), np.int32)}, task.data.info.pixel_range
+    source = ip.from_files(paths, fields=fields, skip_bad_files=True, pixel_range=pixel_range)
+    kept = [path for row, path in enumerate(paths) if row not in source.info.skipped]
     answers: dict[str, dict[str, Any]] = {
         paths[row]: {"error": fault.removeprefix(f"{paths[row]}: ")}
         for row, fault in source.info.skipped.items()
@@ -39,9 +41,9 @@ def predict(folder: str | Path, config: ConfigDict | None = None, *, inputs: Pat
     batch_size, transform = task.config.batch_size, _as_in_evaluation(task.data)
     for batch in ip.eval_batches(source, batch_size, transform=transform, sharding=mesh.by_rows()):
         ids, chances = mesh.to_host(batch["id"]), probabilities(batch)
-        for path, row in zip(source.paths(ids[ids >= 0]), chances[ids >= 0], strict=True):
+        for number, row in zip(ids[ids >= 0], chances[ids >= 0], strict=True):
             label = int(row.argmax())
-            answers[path] = {
+            answers[kept[number]] = {
                 "label": label,
                 "class": names[label],
                 "probability": round(float(row[label]), 6),

@@ -10,6 +10,13 @@ from input_pipeline.base.errors import DataError
 _NEEDS = {
     "cv2": ("Reading photos", "opencv-python-headless simplejpeg"),
     "simplejpeg": ("Reading photos", "opencv-python-headless simplejpeg"),
+    "tifffile": ("Reading deep images", "tifffile imagecodecs"),
+    "imagecodecs": ("Reading deep images", "tifffile imagecodecs"),
+    "pyarrow": ("Reading Parquet", "pyarrow"),
+    "pyarrow.parquet": ("Reading Parquet", "pyarrow"),
+    "charset_normalizer": ("Reading a list", "charset-normalizer clevercsv"),
+    "clevercsv": ("Reading a list", "charset-normalizer clevercsv"),
+    "braceexpand": ("A pattern of files", "braceexpand"),
     "requests": ("Downloading", "requests"),
     "urllib3": ("Downloading", "requests"),
     "fsspec": ("A bucket", "fsspec gcsfs"),

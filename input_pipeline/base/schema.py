@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Rows = dict[str, np.ndarray]
+Range = tuple[float, float]
+
+BYTES: Range = (0, 255)
 
 
 class Field(NamedTuple):
@@ -50,6 +53,7 @@ class Info:
         skipped: The files left out and why, by their position in the whole split.
         store: The folder that the examples are read from, if any.
         roles: The fields that geometric transforms move, and how.
+        pixel_range: The values of black and white, where they were given.
     """
 
     name: str
@@ -63,6 +67,7 @@ class Info:
     skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
     store: Path | None = None
     roles: Mapping[str, Role] = dataclasses.field(default_factory=lambda: {"image": Role.IMAGE})
+    pixel_range: Range | None = None
 
     @property
     def class_names(self) -> list[str] | None:
@@ -70,6 +75,21 @@ class Info:
         if "label" in self.label_names:
             return list(self.label_names["label"])
         return None if self.num_classes is None else [str(n) for n in range(self.num_classes)]
+
+
+def full_range(info: Info) -> Range | None:
+    """From black to white. It is None for images deeper than uint8 that were given no range."""
+    image = info.fields.get("image")
+    return info.pixel_range or (BYTES if image is None or image.dtype == np.uint8 else None)
+
+
+def checked_range(pixel_range: Any) -> Range | None:
+    if pixel_range is None:
+        return None
+    ends = np.asarray(pixel_range)
+    if ends.shape != (2,) or ends.dtype.kind not in "iuf" or not -np.inf < ends[0] < ends[1] < np.inf:
+        raise ValueError(f"pixel_range must be (low, high), such as (0, 4095), not {pixel_range!r}.")
+    return float(ends[0]), float(ends[1])
 
 
 def looks_channels_first(shape: tuple[int, ...]) -> bool:

@@ -16,7 +16,7 @@ def cache(args: Namespace) -> None:
     # Only our own folders: the cache may have been pointed at one that holds other things.
     entries = [
         each
-        for pattern in ("stores/*/*", "downloads/*", "buckets/*/*")
+        for pattern in ("stores/*/*", "downloads/*", "unpacked/*/*", "buckets/*/*")
         for each in sorted(root.glob(pattern))
     ]
     names = {each: each.relative_to(root).parts[1] for each in entries if each.is_dir()}

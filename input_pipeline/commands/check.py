@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 
@@ -13,6 +14,8 @@ from input_pipeline.base.errors import DataError
 from input_pipeline.base.parallel import in_threads, progress_bar, ranges
 from input_pipeline.commands.describe import class_counts
 from input_pipeline.commands.targets import source_of, splits_of
+from input_pipeline.photos.check import doubt_about
+from input_pipeline.photos.photo import unstacked
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.store import damaged_files
 
@@ -20,7 +23,7 @@ _SHOWN = 10
 
 
 def check(args: Namespace) -> None:
-    """look for unreadable files, classes that differ between splits, shared images and damage"""
+    """look for bad files and rows, classes that differ between splits, shared images and damage"""
     sources, faults = {}, []
     for split in splits_of(args):
         try:
@@ -34,11 +37,34 @@ def check(args: Namespace) -> None:
             advice = f"Delete {source.info.store}, then prepare or save it again."
             faults.append(f"{split}: the store is damaged: {', '.join(damaged)} changed. {advice}")
             del sources[split]
+    faults += [f"{split}: {doubt}" for split, source in sources.items() for doubt in _doubts(source)]
     faults += [*_missing_classes(sources), *_shared_images(sources)]
     if faults:
         print("\n".join(faults))
         raise DataError(f"{len(faults)} fault(s) found in {args.name}.")
     print(f"No faults in {', '.join(f'{split} ({len(each):,})' for split, each in sources.items())}.")
+
+
+def _doubts(source: Source) -> Iterator[str]:
+    """Photos that are not read whole, and deep images whose values are not what was said."""
+    info, is_deep = (
+        source.info,
+        "image" in source.info.fields and source.info.fields["image"].dtype != np.uint8,
+    )
+    low, high = info.pixel_range or (np.finfo(np.float32).min, np.finfo(np.float32).max)
+    outside = []
+    for rows in ranges(len(source), 16) if info.encoded or is_deep else ():
+        images = source.read(np.asarray(rows), ["image"])["image"]
+        if info.encoded:
+            doubts = ((photo.path, doubt_about(photo)) for photo in unstacked(images))
+            yield from (f"{os.fsdecode(bytes(path))}: {doubt}" for path, doubt in doubts if doubt)
+        else:
+            outside += np.asarray(rows)[
+                ~((images >= np.float32(low)) & (images <= np.float32(high))).all(axis=(1, 2, 3))
+            ].tolist()
+    if outside:
+        fault = "outside pixel_range" if info.pixel_range else "that are not finite"
+        yield f"{len(outside):,} image(s) have values {fault}, such as rows {outside[:_SHOWN]}."
 
 
 def _missing_classes(sources: Mapping[str, Source]) -> Iterator[str]:

@@ -18,7 +18,8 @@ _CLASSES_LISTED = 100
 def prepare(args: Namespace) -> None:
     """download and store a data set ahead of training"""
     for split, source in _each_split(args):
-        print(f"{source.info.name} {split}: {len(source):,} examples in {source.info.store}")
+        place = source.info.store or f"{source.info.origin}, which is read in place"
+        print(f"{source.info.name} {split}: {len(source):,} examples in {place}")
 
 
 def info(args: Namespace) -> None:
@@ -29,6 +30,7 @@ def info(args: Namespace) -> None:
         lines = {
             "fields": ", ".join(fields),
             "classes": _class_counts(source),
+            "pixels": about.pixel_range and "{:g} to {:g}".format(*about.pixel_range),
             "left out": about.skipped and f"{len(about.skipped):,}, such as {min(about.skipped.values())}",
             "origin": about.origin,
             "store": about.store and f"{about.store} ({size_on_disk(about.store)} on disk)",
@@ -61,7 +63,8 @@ def class_counts(source: Source) -> dict[str, int]:
 
 
 def _class_counts(source: Source) -> str:
-    counts = class_counts(source)
+    if not (counts := class_counts(source)):
+        return ", ".join(source.info.label_names.get("label", ())[:_CLASSES_LISTED])  # a row's columns
     if len(counts) > _CLASSES_LISTED:
         fewest, most = (
             f"{counts[k]:,} ({k})"

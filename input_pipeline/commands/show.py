@@ -2,13 +2,14 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from PIL import Image, ImageOps
 
 from input_pipeline.base.errors import whole_number
-from input_pipeline.base.schema import Rows
+from input_pipeline.base.schema import Info, Rows, full_range
 from input_pipeline.commands.targets import first_source, loader_of, names_a_loader
 from input_pipeline.interop.contact_sheet import contact_sheet
 
@@ -28,14 +29,21 @@ def show(args: Namespace) -> None:
             :count
         ]
         rows = {**source[ids], "id": ids}
-        images = (
-            np.stack([_thumbnail(image) for image in rows["image"]]) if source.info.encoded else rows["image"]
-        )
-        images = images / 127.5 - 1
+        images = _on_its_range(rows["image"], source.info)
     contact_sheet(images, _captions(rows, source.info.class_names), columns=min(len(images), 8)).save(
         args.out
     )
     print(f"Wrote {args.out}")
+
+
+def _on_its_range(images: Any, info: Info) -> np.ndarray:
+    """On -1 to 1. Without a range, nearly all of the page's values are made to fit."""
+    if info.encoded:
+        images = np.stack(list(map(_thumbnail, images)))
+    step = -(-max(images.shape[1:3]) // (2 * _THUMBNAIL))
+    images = images[:, ::step, ::step].astype(np.float32)
+    low, high = full_range(info) or np.nanquantile(images, [0.005, 0.995])
+    return 2 * (images - low) / (high - low or 1) - 1
 
 
 def _thumbnail(image: np.ndarray) -> np.ndarray:
@@ -58,9 +66,15 @@ def _captions(rows: Rows, names: Sequence[str] | None) -> list[str]:
     labels = rows.get("label", rows.get("targets"))
     if labels is None:
         return [f"id {each}" for each in rows["id"]]
-    labels = labels.argmax(axis=1) if labels.ndim == 2 else labels
-    named = names and labels.dtype.kind in "iu"
-    return [
-        f"{names[label] if names and named and label >= 0 else label}\nid {each}"
-        for label, each in zip(labels.tolist(), rows["id"], strict=True)
-    ]
+    return [f"{_caption(label, names)}\nid {each}" for label, each in zip(labels, rows["id"], strict=True)]
+
+
+def _caption(label: Any, names: Sequence[str] | None) -> str:
+    label = np.ravel(label)
+    if len(label) > 1 and np.isin(label, (0, 1)).all():
+        return ", ".join(names[n] if names else str(n) for n in np.flatnonzero(label).tolist())
+    if len(label) > 1 and label.min() >= 0 and np.isclose(label.sum(), 1):  # mixed classes
+        label = label.argmax(keepdims=True)
+    if names and len(label) == 1 and label.dtype.kind in "iu" and label[0] >= 0:
+        return names[label[0]]
+    return " ".join(f"{each:.3g}" if isinstance(each, float) else str(each) for each in label.tolist()[:3])

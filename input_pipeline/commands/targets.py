@@ -9,6 +9,7 @@ from typing import Any
 
 from input_pipeline import recipes
 from input_pipeline.base.errors import unknown_name
+from input_pipeline.base.schema import full_range
 from input_pipeline.datasets.load import load, split_names
 from input_pipeline.loading.loader import Loader
 from input_pipeline.recipes.image_classification import usual_geometry
@@ -17,19 +18,19 @@ from input_pipeline.transforms.base import chain
 from input_pipeline.transforms.pixels import normalize
 
 RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising")
+_CHOICES = ("store_size", "skip_bad_files", "image", "label", "class_names", "pixel_range")
 
 
 def splits_of(args: Namespace) -> Sequence[str]:
-    return [args.split] if args.split else split_names(args.name, args.data_dir)
+    return [args.split] if args.split else split_names(args.name, **_load_options(args))
+
+
+def _load_options(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("data_dir", *_CHOICES)}
 
 
 def source_of(args: Namespace, split: str, **changes: Any) -> Source:
-    options = {
-        "data_dir": args.data_dir,
-        "store_size": args.store_size,
-        "skip_bad_files": args.skip_bad_files,
-    }
-    return load(args.name, split, **options | changes)
+    return load(args.name, split, **_load_options(args) | changes)
 
 
 def first_source(args: Namespace) -> Source:
@@ -48,9 +49,10 @@ def loader_of(args: Namespace) -> Loader:
     if args.recipe is None:
         source = first_source(args)
         augment, _ = usual_geometry(recipes.split_sources({"train": source}))
-        return Loader(source, args.batch_size, seed=args.seed, transform=chain(augment, normalize()))
+        transform = chain(augment, normalize()) if full_range(source.info) else augment
+        return Loader(source, args.batch_size, seed=args.seed, transform=transform)
     # Left to split a name by itself, a recipe gives the very batches that training does.
-    chosen = args.split or args.store_size or args.skip_bad_files
+    chosen = args.split or any(getattr(args, name) not in (None, False) for name in _CHOICES)
     data = {"train": first_source(args)} if chosen else args.name
     return getattr(recipes, args.recipe)(
         data, batch_size=args.batch_size, seed=args.seed, data_dir=args.data_dir

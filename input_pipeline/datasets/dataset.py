@@ -1,30 +1,59 @@
 """What `load` asks of a format, and what it tells one."""
 
 import abc
-from collections.abc import Sequence
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from input_pipeline.base import buckets
+from input_pipeline.base.schema import Range
+from input_pipeline.datasets import patterns
 from input_pipeline.datasets.photo_files import PhotoOptions
 from input_pipeline.sources.source import Source
 
+_log = logging.getLogger(__name__)
 
-class Request(NamedTuple):
+
+@dataclasses.dataclass(frozen=True)
+class Request:
     """`load`'s arguments."""
 
     name: str
-    path: Path | None  # where the name is a file, a folder or an address
+    path: Path | None  # where the name is a file, a folder, a pattern or an address
     data_dir: Path
-    options: PhotoOptions = PhotoOptions()
+    options: PhotoOptions = PhotoOptions()  # noqa: RUF009 (it is a tuple)
     class_names: Sequence[str] | None = None
     check_input: bool = True
+    image: str | None = None
+    label: str | Sequence[str] | None = None
+    pixel_range: Range | None = None
+
+    @property
+    def file_options(self) -> PhotoOptions:
+        """For image files that can be stored at their own depth."""
+        return self.options._replace(keep_depth=self.pixel_range is not None)
+
+    def files(self, suffixes: tuple[str, ...]) -> list[Path]:
+        """The file that was named, a pattern's matches, or a folder's data files; those of these kinds."""
+        return [file for file in self._files if file.name.lower().endswith(suffixes)]
+
+    @functools.cached_property
+    def _files(self) -> list[Path]:
+        if not self.path or buckets.address_of(self.path):
+            return []
+        if self.path.exists():
+            return patterns.data_files_in(self.path) if self.path.is_dir() else [self.path]
+        return patterns.matches(self.name) if patterns.is_pattern(self.name) else []
 
 
 class Dataset(abc.ABC):
     """Data that a format has recognised."""
 
     splits: Sequence[str]
-    takes_class_names = False
+    aliases: Mapping[str, str] = {}  # other names for them
+    takes_class_names = takes_columns = False
 
     def every_split(self) -> Sequence[str]:
         """`splits`, for a caller that takes the lack of one to mean something."""
@@ -33,3 +62,12 @@ class Dataset(abc.ABC):
     @abc.abstractmethod
     def open(self, split: str, request: Request) -> Source:
         """A whole split: as a rule, what `preparing.open_or_prepare` gives."""
+
+
+def say_understood(
+    what: object, form: str, splits: Iterable[str], images: str, labels: object, classes: int | None
+) -> None:
+    about_labels = f"labels from {labels}" if labels else "no labels"
+    count = f"; {classes:,} class{'es' * (classes > 1)}" if labels and classes else ""
+    message = "Took %s for %s: splits %s; images from %s; %s%s."
+    _log.info(message, what, form, ", ".join(splits), images, about_labels, count)

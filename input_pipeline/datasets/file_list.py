@@ -8,11 +8,13 @@ from typing import Any
 
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents, stamps_of
+from input_pipeline.base.schema import Range, checked_range
+from input_pipeline.datasets.image_contents import file_contents
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, stamps_of
 from input_pipeline.datasets.preparing import open_or_prepare, without_skipped
 from input_pipeline.sources.arrays import from_arrays
 from input_pipeline.sources.source import Source
-from input_pipeline.sources.stored import ColumnSource
+from input_pipeline.sources.stored import ColumnSource, with_pixel_range
 from input_pipeline.stores.contents import Input
 
 
@@ -24,6 +26,7 @@ def from_files(
     store_size: int | None = None,
     skip_bad_files: bool = False,
     use_exif: bool = True,
+    pixel_range: Range | None = None,
 ) -> Source:
     """A source over photo files, in the order given.
 
@@ -34,6 +37,7 @@ def from_files(
         store_size: As for `load`.
         skip_bad_files: As for `load`. A skipped file's row is left out of `fields` too.
         use_exif: As for `load`.
+        pixel_range: As for `load`.
     """
     if isinstance(paths, str | os.PathLike):
         raise ValueError("from_files takes a list of paths. For a folder, use load(folder).")
@@ -45,11 +49,13 @@ def from_files(
         raise ValueError(
             f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."
         )
-    options, origin = PhotoOptions(store_size, skip_bad_files, use_exif).checked(), "a list of files"
-    found = Input(digest_of(stamps_of(files)), lambda: photo_contents(files, options, origin=origin))
+    pixel_range, origin = checked_range(pixel_range), "a list of files"
+    options = PhotoOptions(store_size, skip_bad_files, use_exif, pixel_range is not None).checked()
+    found = Input(digest_of(stamps_of(files)), lambda: file_contents(files, options, origin=origin))
     identity = [[file.path for file in files], options.identity]
     photos = open_or_prepare("files", "list", identity, fetch=lambda: found)
-    return without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))
+    source = without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))
+    return with_pixel_range(source, pixel_range)
 
 
 def _with_fields(photos: ColumnSource, extra: ColumnSource) -> ColumnSource:

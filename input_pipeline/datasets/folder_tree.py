@@ -1,40 +1,29 @@
-"""Finding the splits, classes and photos in a folder, and none of the litter around them."""
+"""Finding the folders and photos in a folder, and none of the litter around them."""
 
+import contextlib
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "validation"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+from input_pipeline.photos.viewing import is_image_file
+
 _LITTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"}
 # Some of these cannot be decoded. They are listed so that they are reported, not passed over.
-_PHOTO_SUFFIXES = tuple(
+PHOTO_SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png webp bmp tif tiff gif ppm pgm jp2 avif heic heif jxl".split()  # noqa: SIM905
 )
-
-
-def standard_split(name: str) -> str:
-    return _SPLITS.get(name.lower(), name)
-
-
-def split_folders(root: Path) -> dict[str, Path]:
-    """A folder with no split folders in it is all "train"."""
-    children = subfolders(root)
-    splits = {_SPLITS[name.lower()]: path for name, path in children.items() if name.lower() in _SPLITS}
-    # A class may be called "test", so split folders need "train" among them, or to be alone.
-    return splits if "train" in splits or 0 < len(splits) == len(children) else {"train": root}
+_SUFFIX = re.compile(r"\.[a-z][a-z0-9]{0,7}$", re.IGNORECASE)
+_DEEPEST_GLANCE = 6
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
-    """By name, sorted. Accents are spelt one way, as macOS and Linux differ."""
+    """By their own names, sorted."""
     above, real = _with_parents(folder), os.path.realpath(folder)
-    found = (entry for entry in _entries(folder) if _is_dir(entry) and _real(entry, real) not in above)
-    return {name: folder / own for name, own in sorted((composed(entry.name), entry.name) for entry in found)}
+    found = (entry.name for entry in _entries(folder) if _is_dir(entry) and _real(entry, real) not in above)
+    return {name: folder / name for name in sorted(found, key=composed)}
 
 
 def real_paths(folder: Path, children: Iterable[Path]) -> frozenset[str]:
@@ -49,11 +38,37 @@ def _real(entry: os.DirEntry[str], real_parent: str) -> str:
 
 
 def composed(name: str) -> str:
+    """Accents spelt one way, as macOS and Linux differ."""
     return unicodedata.normalize("NFC", name)
 
 
 def is_photo(path: str) -> bool:
-    return path.lower().endswith(_PHOTO_SUFFIXES)
+    """By its suffix, or where it has none by its content."""
+    return has_photo_suffix(path) or (not _SUFFIX.search(path) and is_image_file(path))
+
+
+def has_photo_suffix(name: str) -> bool:
+    return name.lower().endswith(PHOTO_SUFFIXES)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def holds_photos(folder: Path) -> bool:
+    return any(map(is_photo, glance(folder)))
+
+
+def glance(folder: Path | str, depth: int = _DEEPEST_GLANCE) -> Iterator[str]:
+    """The files down to `depth` folders below, in no set order. Taking only a few costs little."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in (entry for entry in entries if not is_litter(entry.name)):
+            if not _is_dir(entry):
+                yield entry.path
+            elif depth and not (
+                entry.is_symlink() and os.path.realpath(entry) in _with_parents(Path(folder))
+            ):
+                yield from glance(entry.path, depth - 1)
 
 
 def photos_under(folder: Path) -> list[str]:
@@ -86,7 +101,7 @@ def _with_parents(folder: Path) -> set[str]:
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        kept = (entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _LITTER)
+        kept = (entry for entry in entries if not is_litter(entry.name))
         return sorted(kept, key=lambda entry: entry.name)
 
 

@@ -1,22 +1,17 @@
-"""From photo files to a store's contents."""
+"""Photo files, checked and indexed as a store keeps them."""
 
-import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from input_pipeline.base.disk import spread_rows
 from input_pipeline.base.errors import DataError, whole_number
-from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Rows
-from input_pipeline.photos.check import MOST_BYTES, check_photo, indexed, shrink_photo
+from input_pipeline.datasets.patterns import in_number_order
+from input_pipeline.photos.check import MOST_BYTES, check_photo, doubt_about, indexed, shrink_photo
 from input_pipeline.photos.photo import Kind, Photo, mean_bytes, stacked
-from input_pipeline.stores.contents import Chunk, Contents
-
-_BYTES_PER_CHUNK, _MOST_PHOTOS_PER_CHUNK = 16 << 20, 128
+from input_pipeline.stores.contents import Chunk
 
 
 class PhotoOptions(NamedTuple):
@@ -25,6 +20,7 @@ class PhotoOptions(NamedTuple):
     store_size: int | None = None
     skip_bad_files: bool = False
     use_exif: bool | None = None
+    keep_depth: bool = False  # it follows from pixel_range
 
     def checked(self) -> "PhotoOptions":
         size = None if self.store_size is None else whole_number("store_size", self.store_size, least=1)
@@ -33,7 +29,7 @@ class PhotoOptions(NamedTuple):
     @property
     def identity(self) -> list[Any]:
         """What a store's path hashes. A new option may join only where it is not at its default."""
-        return [self.store_size, self.skip_bad_files, self.use_exif]
+        return [self.store_size, self.skip_bad_files, self.use_exif, *(["deep"] if self.keep_depth else [])]
 
 
 class PhotoFile(NamedTuple):
@@ -42,7 +38,9 @@ class PhotoFile(NamedTuple):
     version: int = 0  # the time of its last change
     archive: str | None = None  # if set, the bytes lie in this file, at `offset`
     offset: int = 0
-    data: bytes | None = None  # if set, they have been read already
+    data: Any = None  # if set, they have been read already; or it is the pixels, as an array
+    place: str = ""  # the row that names it, for messages
+    fault: str = ""  # why that row cannot be used, if that is known ahead
 
     @classmethod
     def at(cls, path: str) -> "PhotoFile":
@@ -52,7 +50,9 @@ class PhotoFile(NamedTuple):
             return cls(path, 0)  # reading it reports why, along with every other fault
         return cls(path, stat.st_size, stat.st_mtime_ns)
 
-    def read(self) -> bytes:
+    def read(self) -> Any:
+        if self.fault:
+            raise ValueError(self.fault)
         if self.size > MOST_BYTES:
             raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MB")
         if self.data is not None:
@@ -61,36 +61,16 @@ class PhotoFile(NamedTuple):
             file.seek(self.offset)
             return file.read(self.size)
 
+    def blamed(self, why: object) -> str:
+        return f"{self.place or self.path}: {getattr(why, 'strerror', None) or why}"
+
 
 def stamps_of(files: Iterable[PhotoFile]) -> list[tuple[Any, ...]]:
     """What an input's stamp hashes. Any change in this form has every user's store built again."""
     return [(file.path, file.size, file.version, None, 0, None) for file in files]
 
 
-def photo_contents(
-    files: Sequence[PhotoFile],
-    options: PhotoOptions,
-    *,
-    origin: str,
-    labels: np.ndarray | None = None,
-    label_names: Mapping[str, Sequence[str]] | None = None,
-) -> Contents:
-    mean_size = 1 + sum(file.size for file in files) // len(files)
-    per_chunk = min(1 + _BYTES_PER_CHUNK // mean_size, _MOST_PHOTOS_PER_CHUNK)
-    fields = {} if labels is None else {"label": labels.astype(np.int32)}
-    spans = (slice(rows.start, rows.stop) for rows in ranges(len(files), per_chunk))
-    pieces = (
-        functools.partial(checked_photos, options, files[rows], {k: v[rows] for k, v in fields.items()})
-        for rows in spans
-    )
-    refuse = functools.partial(refuse_bad_files, options, len(files))
-    stored = _bytes_per_photo(files, options)
-    return Contents(
-        pieces, len(files), label_names or {}, origin, "Checking photos", refuse, bytes_per_photo=stored
-    )
-
-
-def _bytes_per_photo(files: Sequence[PhotoFile], options: PhotoOptions) -> float:
+def bytes_per_photo(files: Sequence[PhotoFile], options: PhotoOptions) -> float:
     """A few are tried, to learn how large `store_size` leaves them, or how much an index adds."""
     sample = [files[row] for row in spread_rows(len(files))]
     before = sum(file.size for file in sample) / len(sample)
@@ -101,21 +81,23 @@ def _bytes_per_photo(files: Sequence[PhotoFile], options: PhotoOptions) -> float
 
 
 def checked_photos(options: PhotoOptions, files: Sequence[PhotoFile], fields: Rows) -> Chunk:
-    photos, faults = [], {}
+    photos, faults, doubts = [], {}, []
     for row, file in enumerate(files):
         try:
             photo = check_photo(file.read(), use_exif=options.use_exif is not False)
         except (OSError, ValueError) as error:
-            faults[row] = f"{file.path}: {getattr(error, 'strerror', None) or error}"
-            photo = Photo(b"", 0, 0, 0, Kind.JPEG)
+            faults[row], photo = file.blamed(error), Photo(b"", 0, 0, 0, Kind.JPEG)
+        doubts += [file.blamed(doubt)] if (doubt := doubt_about(photo)) else []
         if options.store_size and photo.data:
             photo = shrink_photo(photo, options.store_size)
         photos.append(indexed(photo)._replace(path=os.fsencode(file.path)))
-    return Chunk({"image": stacked(photos), **fields}, faults)
+    return Chunk({"image": stacked(photos), **fields}, faults, doubts)
 
 
-def refuse_bad_files(options: PhotoOptions, size: int, faults: Mapping[int, str]) -> None:
+def refuse_bad_files(
+    options: PhotoOptions, size: int, faults: Mapping[int, str], what: str = "files"
+) -> None:
     if faults and (not options.skip_bad_files or len(faults) == size):
         advice = "Mend or remove them" + (", or pass skip_bad_files=True" if len(faults) < size else "")
-        listed = "\n  ".join(sorted(faults.values()))
-        raise DataError(f"{len(faults):,} of {size:,} files cannot be used. {advice}:\n  {listed}")
+        listed = "\n  ".join(sorted(faults.values(), key=in_number_order))
+        raise DataError(f"{len(faults):,} of {size:,} {what} cannot be used. {advice}:\n  {listed}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from input_pipeline.base.schema import Field
+from input_pipeline.base.schema import BYTES, Field, full_range
 from input_pipeline.execution.decoding import Decode
 from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw, TransferWhenTaken
 from input_pipeline.execution.fitting import fit
@@ -65,6 +65,8 @@ def _is_too_large_to_stack(source: Source, batch_size: int) -> bool:
     image = source.info.fields.get("image")
     if not (source.info.in_place and image and image.shape[2] == 3) or source.info.encoded:
         return False
+    if image.dtype != np.uint8 or full_range(source.info) != BYTES:
+        return False
     return math.prod(image.shape) >= max(_LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES / batch_size)
 
 
@@ -86,6 +88,7 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
         if whole.row_bytes * placement.batch_size < _LARGEST_RAW_BYTES:
             first, links = [whole], links_of(transform)
     fusable = placement.is_one_cpu and not raw and list(source.info.roles) == ["image"]
+    fusable &= full_range(source.info) == BYTES
     if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
         if not (source.info.encoded or source.info.in_place):
             read = Read(source, num_threads, leave=fused.picks)
@@ -95,9 +98,9 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
             decode = first[-1].normalizing(links[0].step)
             return [*first[:-1], decode, *last, *fused.host[1:], Transfer(placement)]
         return [*fused.planning, *first, *last, *fused.host, Transfer(placement)]
-    steps_done, roles = transform.steps[: len(transform.steps) - len(links)], source.info.roles
+    steps_done = transform.steps[: len(transform.steps) - len(links)]
     if raw:
-        return [*first, *last, TransferRaw(placement, steps_done, roles)]
+        return [*first, *last, TransferRaw(placement, steps_done, source.info)]
     # On one CPU device, `jit` takes NumPy rows faster than we can put them.
-    transfer = TransferRaw(None if placement.is_one_cpu else placement, steps_done, roles)
+    transfer = TransferRaw(None if placement.is_one_cpu else placement, steps_done, source.info)
     return [*first, *last, transfer, OnDevice(transform, placement)]

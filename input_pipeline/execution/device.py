@@ -1,14 +1,14 @@
 """The stages that take a step's rows to the devices, and transform them there."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from input_pipeline.base.forking import SPAWN_INSTEAD
-from input_pipeline.base.schema import Role, Rows
+from input_pipeline.base.schema import Info, Rows, full_range
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.transforms.base import Batch, Step, Transform
@@ -47,13 +47,14 @@ class TransferRaw(Stage):
 
     name, runs = "transfer", Runs.TRANSFER
 
-    def __init__(
-        self, placement: Placement | None, steps_done: Sequence[Step], roles: Mapping[str, Role]
-    ) -> None:
-        self._placement, self._steps_done, self._roles = placement, tuple(steps_done), tuple(roles.items())
+    def __init__(self, placement: Placement | None, steps_done: Sequence[Step], info: Info) -> None:
+        self._placement, self._about = (
+            placement,
+            (tuple(steps_done), tuple(info.roles.items()), full_range(info)),
+        )
 
     def __call__(self, rows: Rows, keys: np.ndarray) -> Any:
-        pair = rows, Draws(keys, self._steps_done, self._roles)
+        pair = rows, Draws(keys, *self._about)
         return jax.tree.map(self._placement.put, pair) if self._placement else pair
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.base.schema import Field
+from input_pipeline.base.schema import BYTES, Field, full_range
 from input_pipeline.sources.classes import LabelCheck, in_parts
 from input_pipeline.sources.labels import check_named, has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, run_links, split_geometric, warp_of
-from input_pipeline.transforms.flow import BYTES, Flow, MisfitError
+from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.warp import Resampling
 
 _MOST_WHEN_SCALED = 8  # no usual scaling of 0 to 255 reaches this
@@ -30,7 +30,8 @@ def fit(
 
     The labels of a user's object cannot be had ahead, so for one it returns the check to make of each batch.
     """
-    flow, roles = Flow(BYTES if "image" in fields else None), tuple(source.info.roles.items())
+    full, roles = full_range(source.info), tuple(source.info.roles.items())
+    flow = Flow(full if "image" in fields else None, full)
     batch = {name: jax.ShapeDtypeStruct((rows, *shape), dtype) for name, (shape, dtype) in fields.items()}
 
     geometric, links = split_geometric(links)
@@ -48,7 +49,7 @@ def fit(
     except Exception as error:  # a user's function may need what exists only later, such as a mapped axis
         where = " ".join(note for note in getattr(error, "__notes__", []) if note.startswith("in "))
         flow.doubts.append(f"The chain could not be checked ahead: {error!r:.200} {where}")
-    if flow.trusting:
+    if flow.trusting and full == BYTES:
         before = list(itertools.takewhile(lambda link: link.step is not flow.trusting, links))
         flow.doubts += _doubt_range(before, batch, roles, flow.trusting)
     for doubt in dict.fromkeys(flow.doubts):

@@ -7,7 +7,8 @@ from PIL import ExifTags, Image
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.memory import room_to_decode
-from input_pipeline.base.packages import require
+from input_pipeline.base.packages import MissingPackageError, require
+from input_pipeline.photos.causes import JPEG, cause_of, depth_lost
 from input_pipeline.photos.decode import bytes_to_decode, decode
 from input_pipeline.photos.jpeg_index import build_index
 from input_pipeline.photos.photo import Kind, Photo
@@ -18,7 +19,8 @@ MOST_BYTES = 256 << 20
 _SMALL_STORE_QUALITY = 90
 _LEAST_PIXELS_TO_INDEX = 160 * 160
 _LONGEST_JPEG_SIDE = 65_500
-_HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
+_JPEG_END = b"\xff\xd9"
+_SIGNS_OF_LOST_BLOCKS = ("premature end of data segment", "bad huffman code", "instead of rst")
 
 
 def check_photo(data: bytes, *, use_exif: bool) -> Photo:
@@ -32,37 +34,58 @@ def check_photo(data: bytes, *, use_exif: bool) -> Photo:
             raise Image.DecompressionBombError
         photo = _as_its_header_says(data, image)
         with room_to_decode(bytes_to_decode(photo, shrink=8)):
-            is_sound = photo.kind == Kind.JPEG and _is_sound(data)
+            is_sound = photo.kind == Kind.JPEG and not _complaint(data)
         if not is_sound:
             with room_to_decode(bytes_to_decode(photo := photo._replace(kind=Kind.OTHER))):
                 height, width, _ = viewed_pixels(image).shape
                 photo = photo._replace(height=height, width=width)
     except Image.DecompressionBombError:
         raise ValueError(f"its header claims more than the limit of {MOST_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
-        if data[4:11] in _HEIC_BRANDS:
-            raise ValueError("HEIC needs a decoder: pip install pillow-heif") from None
-        raise ValueError("it is not an image in a format that can be read") from None
+    except MissingPackageError:
+        raise
     except Exception as error:  # decoders raise many kinds
-        raise ValueError(f"it is cut off or damaged ({error})") from None
-    orientation = _orientation(image) if use_exif else 1
-    height, width = (photo.width, photo.height) if orientation > 4 else (photo.height, photo.width)
-    return photo._replace(height=height, width=width, orientation=orientation)
+        if "truncated" in str(error) and _lacks_its_end(data) and not _complaint(data + _JPEG_END):
+            return check_photo(data + _JPEG_END, use_exif=use_exif)
+        raise ValueError(cause_of(data, error)) from None
+    return _upright(photo, image) if use_exif else photo
 
 
-def unchecked_photo(data: bytes) -> Photo:
-    """As `check_photo` without EXIF, but from the header alone, where that tells the size for sure."""
+def unchecked_photo(data: bytes, *, use_exif: bool = False) -> Photo:
+    """As `check_photo`, but from the header alone, where that tells the size for sure."""
     require("simplejpeg")
     with contextlib.suppress(Exception):  # checking it says what is wrong
         image = open_image(data)
-        if image.format in ("JPEG", "MPO", "PNG", "WEBP") and image.width * image.height <= MOST_PIXELS:
-            return _as_its_header_says(data, image)
-    return check_photo(data, use_exif=False)
+        is_plain = image.format in ("JPEG", "MPO", "PNG", "WEBP") and not _lacks_its_end(data)
+        if is_plain and image.width * image.height <= MOST_PIXELS:
+            photo = _as_its_header_says(data, image)
+            return _upright(photo, image) if use_exif else photo
+    return check_photo(data, use_exif=use_exif)
+
+
+def doubt_about(photo: Photo) -> str:
+    """What a user should know of a photo that has passed its check, if anything."""
+    if photo.kind != Kind.OTHER:
+        return ""
+    if (data := bytes(photo.data)).startswith(JPEG):
+        complaint = _complaint(data)
+        is_damaged = any(sign in complaint.lower() for sign in _SIGNS_OF_LOST_BLOCKS)
+        return f"part of it is missing, and is read as gray ({complaint})" if is_damaged else ""
+    return depth_lost(data, open_image(data))
+
+
+def _lacks_its_end(data: bytes) -> bool:
+    return data.startswith(JPEG) and not data.endswith(_JPEG_END)
 
 
 def _as_its_header_says(data: bytes, image: Image.Image) -> Photo:
     kind = Kind.JPEG if image.format in ("JPEG", "MPO") and image.mode != "CMYK" else Kind.OTHER
     return Photo(data, image.height, image.width, 1, kind)
+
+
+def _upright(photo: Photo, image: Image.Image) -> Photo:
+    orientation = _orientation(image)
+    height, width = (photo.width, photo.height) if orientation > 4 else (photo.height, photo.width)
+    return photo._replace(height=height, width=width, orientation=orientation)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -73,13 +96,13 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _is_sound(jpeg: bytes) -> bool:
+def _complaint(jpeg: bytes) -> str:
     """Whatever libjpeg-turbo so much as warns about is left to Pillow."""
     try:
         require("simplejpeg").decode_jpeg(jpeg, min_height=1, min_width=1, strict=True)
-    except ValueError:
-        return False
-    return True
+    except ValueError as error:
+        return str(error) or "it cannot be decoded"
+    return ""
 
 
 def indexed(photo: Photo) -> Photo:
@@ -111,6 +134,6 @@ def as_file(photo: Photo) -> Photo:
         Image.fromarray(photo.data).save(file := io.BytesIO(), "PNG", compress_level=1)
         return photo._replace(data=file.getvalue(), kind=Kind.OTHER)
     try:
-        return indexed(check_photo(photo.data, use_exif=False))._replace(path=photo.path)
+        return indexed(check_photo(photo.data, use_exif=photo.orientation > 1))._replace(path=photo.path)
     except ValueError as error:
         raise DataError(f"Cannot decode {photo.path.decode()}: {error}. Mend or remove it.") from None

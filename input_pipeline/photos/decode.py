@@ -8,6 +8,7 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.packages import require
+from input_pipeline.photos.causes import cause_of
 from input_pipeline.photos.jpeg_header import is_baseline
 from input_pipeline.photos.jpeg_index import build_index, cut
 from input_pipeline.photos.photo import Box, Kind, Photo
@@ -96,7 +97,7 @@ def _by_pillow(photo: Photo, whole: Box, wanted: Box) -> np.ndarray:
         return viewed_pixels(image, wanted)
     except Exception as error:  # decoders raise many kinds
         raise DataError(
-            f"Cannot decode {os.fsdecode(bytes(photo.path))}: it is cut off or damaged ({error}). "
+            f"Cannot decode {os.fsdecode(bytes(photo.path))}: {cause_of(photo.data, error)}. "
             "Mend or remove it; if it is in a store, prepare that again."
         ) from None
 

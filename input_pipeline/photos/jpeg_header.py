@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _BASELINE_FRAMES, _HUFFMAN, _RESTARTS, _SCAN = (0xC0, 0xC1), 0xC4, 0xDD, 0xDA
+_FRAMES = set(range(0xC0, 0xD0)) - {_HUFFMAN, 0xC8, 0xCC}
 _COPIED = (0xDB, 0xE0, 0xEE)  # quantization tables, and JFIF's and Adobe's word on the colour space
 _DC_SIZES, _LONGEST_CODE = range(12), 16
 
@@ -57,6 +58,20 @@ def is_baseline(data: Any) -> bool:
         return any(marker in _BASELINE_FRAMES for marker, _, _ in _segments(data))
     except (ValueError, LookupError):
         return False
+
+
+class Frame(NamedTuple):
+    marker: int  # it says how the picture is coded
+    bits: int
+
+
+def frame_of(data: Any) -> Frame | None:
+    try:
+        return next(
+            (Frame(marker, body[0]) for marker, body, _ in _segments(data) if marker in _FRAMES), None
+        )
+    except (ValueError, LookupError):
+        return None
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, bytes, int]]:

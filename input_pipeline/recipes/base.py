@@ -1,16 +1,18 @@
 """What every recipe returns."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from jax.sharding import Sharding
 
 from input_pipeline.base.errors import unknown_name
-from input_pipeline.base.schema import Info
+from input_pipeline.base.schema import BYTES, Info
 from input_pipeline.loading.loader import EvalBatches, Loader, eval_batches
 from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain, links_of, split_geometric
-from input_pipeline.transforms.flow import BYTES, are_bytes
+from input_pipeline.transforms.flow import are_alike
+from input_pipeline.transforms.geometry import Size, height_and_width, resize, resize_to_fill
 from input_pipeline.transforms.labels import as_class_numbers
 from input_pipeline.transforms.pixels import Scaling, normalize
 
@@ -71,6 +73,15 @@ def normalizing(augment: Transform) -> tuple[Transform, Transform]:
     A user's function may undo a `normalize` before it, so after one the recipe's own is added, and checked.
     """
     changing = (step for step in chain(augment).steps[::-1] if not step.keeps_range)
-    if isinstance(last := next(changing, None), Scaling) and not are_bytes(last.scaled(BYTES)):
+    if isinstance(last := next(changing, None), Scaling) and not are_alike(last.scaled(BYTES), BYTES):
         return augment, last
     return chain(augment, normalize()), normalize()
+
+
+def sizing(shape: tuple[Any, ...], image_size: Size | None, crop: bool) -> Transform:
+    """Brings images of `shape` to `image_size`: squashed, or with `crop` cut to its aspect."""
+    if image_size is None and None in shape:
+        raise ValueError("The photos differ in size. Give image_size, to resize them all to it.")
+    if image_size is None or shape[:2] == height_and_width(image_size):
+        return chain()
+    return resize_to_fill(image_size) if crop else resize(image_size)

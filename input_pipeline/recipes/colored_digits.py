@@ -3,30 +3,35 @@
 from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.recipes.base import Recipe
+from input_pipeline.recipes.base import Recipe, sizing
 from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.transforms.base import chain
+from input_pipeline.transforms.geometry import Size
 from input_pipeline.transforms.pixels import colorize, normalize
 
 
 def color_mnist(
     name: Data = "mnist",
     *,
+    image_size: Size | None = None,
+    crop: bool = False,
     batch_size: int = 256,
     seed: int = 0,
     data_dir: StrPath | None = None,
     sharding: Sharding | None = None,
 ) -> Recipe:
-    """Batches of "image", float32 RGB on 0 to 1, "label", and "color" as `colorize` gives it.
+    """Batches of "image", float32 on 0 to 1, with "label" where the source has one.
 
-    Colours are drawn afresh each epoch in training, and are fixed in evaluation. The arguments
-    are `classification`'s; any gray images will do.
+    Gray images are painted, and get "color" as `colorize` gives it: afresh each epoch in training, and
+    fixed in evaluation. Others keep their own colours. The arguments are `denoising`'s.
     """
     sources = split_sources(name, data_dir=data_dir)
-    transform = chain(normalize(mean=0, std=1), colorize())
+    shape, info = sources.image_shape, sources["train"].info
+    painting = colorize() if shape[-1] == 1 else chain()
+    transform = chain(sizing(shape, image_size, crop), normalize(mean=0, std=1), painting)
     return Recipe(
         sources,
-        info=class_info(sources),
+        info=class_info(sources) if "label" in info.fields else info,
         train_transform=transform,
         eval_transform=transform,
         batch_size=batch_size,

@@ -3,10 +3,10 @@
 from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.recipes.base import Recipe, normalizing
+from input_pipeline.recipes.base import Recipe, normalizing, sizing
 from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.transforms.base import Transform, chain
-from input_pipeline.transforms.geometry import Size, resize
+from input_pipeline.transforms.geometry import Size
 from input_pipeline.transforms.noise import add_noise, diffuse
 
 
@@ -14,6 +14,7 @@ def denoising(
     name: Data,
     image_size: Size | None = None,
     *,
+    crop: bool = False,
     stddev: float | None = None,
     schedule: str | None = None,
     timesteps: int = 1000,
@@ -30,6 +31,7 @@ def denoising(
     Args:
         name: As for `classification`; labels are not needed.
         image_size: Resizes to this first.
+        crop: Whether to cut the middle of each image to that aspect, instead of squashing it.
         stddev: The fixed noise level; 1.0 unless given.
         schedule: "linear" or "cosine", in place of a fixed level. Batches then also hold "t" and
             "noise", and noisy = sqrt(a) * image + sqrt(1 - a) * noise for a = noise_schedule(...)[t].
@@ -45,10 +47,7 @@ def denoising(
     level = 1.0 if stddev is None else stddev
     noise = add_noise(level) if schedule is None else diffuse(schedule, timesteps)
     sources = split_sources(name, data_dir=data_dir)
-    same_size = sources.image_shape[:2] in (image_size, (image_size, image_size))
-    if image_size is None and None in sources.image_shape:
-        raise ValueError("The photos differ in size. Give image_size, to resize them all to it.")
-    sized = chain() if image_size is None or same_size else resize(image_size)
+    sized = sizing(sources.image_shape, image_size, crop)
     info, (augment, scaling) = sources["train"].info, normalizing(augment or chain())
     return Recipe(
         sources,

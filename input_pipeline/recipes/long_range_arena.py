@@ -8,13 +8,15 @@ from jax.sharding import Sharding
 from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.schema import fields_of
+from input_pipeline.datasets.load import is_path
 from input_pipeline.datasets.pathfinder.task import LOOKS, check_level
-from input_pipeline.recipes.base import Recipe
+from input_pipeline.recipes.base import Recipe, sizing
 from input_pipeline.recipes.splitting import THREE_WAY_SLICES, Data, class_info, split_sources
 from input_pipeline.sources.arrays import ArraySource
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms import pixels
 from input_pipeline.transforms.base import Batch, BatchStep, chain
+from input_pipeline.transforms.geometry import Size
 from input_pipeline.transforms.operations import to_gray
 from input_pipeline.transforms.rng import Rng
 
@@ -29,6 +31,8 @@ def lra(
     level: str = "hard",
     normalize: bool = False,
     flatten: bool = False,
+    image_size: Size | None = None,
+    crop: bool = False,
     batch_size: int = 256,
     seed: int = 0,
     data_dir: StrPath | None = None,
@@ -37,27 +41,32 @@ def lra(
     """Batches of "inputs", int32 pixels of shape (B, H, W, 1), and "targets", in the benchmark's splits.
 
     Args:
-        name: "mnist", "cifar10", or "pathfinder32", "64", "128" or "256" for the release. Or one
-            source, such as `pathfinder()` gives, cut 80/10/10; or a dict with a source for each split.
+        name: "mnist", "cifar10", or "pathfinder32", "64", "128" or "256" for the release. Or a path;
+            one source, such as `pathfinder()` gives, cut 80/10/10; or a dict with a source for each split.
         level: The release's "easy", "intermediate" or "hard". Published results use "hard".
         normalize: Whether to give float32 pixels divided by 255 instead of tokens.
         flatten: Whether to give "inputs" the shape (B, H * W).
+        image_size: As for `denoising`.
+        crop: As for `denoising`.
         batch_size: Rows in a batch, over all devices.
         seed: Sets the training order.
         data_dir: As for `load`.
         sharding: As for `Loader`.
     """
     check_level(level)
-    if isinstance(name, str) and name not in _NAMES:
+    if isinstance(name, str) and name not in _NAMES and not is_path(name):
         raise unknown_name("Long Range Arena data set", name, _NAMES)
     splits = {k: level + part for k, part in THREE_WAY_SLICES.items()} if name in _PATHFINDERS else None
     sources = split_sources(name, splits, data_dir=data_dir)
-    if None in sources.image_shape:
-        raise ValueError("The images differ in size, so their sequences would too. Bring them to one size.")
-    if sources.image_shape[-1] != 1:
+    if image_size is None and None in sources.image_shape:
+        raise ValueError("The images differ in size, so their sequences would too. Give image_size.")
+    sized = sizing(sources.image_shape, image_size, crop)
+    if sized.steps:
+        sized = chain(sized, pixels.grayscale())
+    elif sources.image_shape[-1] != 1:
         sources.update({split: _gray(source) for split, source in sources.items()})
     values = pixels.normalize(mean=0, std=1) if normalize else pixels.as_tokens()
-    transform = chain(values, as_sequence(flatten=flatten))
+    transform = chain(sized, values, as_sequence(flatten=flatten))
     return Recipe(
         sources,
         info=class_info(sources),

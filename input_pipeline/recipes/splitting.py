@@ -9,9 +9,9 @@ import numpy as np
 
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.schema import Info
-from input_pipeline.datasets.folder_tree import standard_split
 from input_pipeline.datasets.load import is_path, load, split_names
 from input_pipeline.datasets.named.catalogue import NAMES
+from input_pipeline.datasets.split_words import standard_split
 from input_pipeline.sources.classes import class_numbers, widest, with_shared_classes
 from input_pipeline.sources.fields import is_numeric
 from input_pipeline.sources.labels import as_numbers, has_classes
@@ -44,7 +44,7 @@ class SplitSources(dict[str, Source]):
     @property
     def are_photos(self) -> bool:
         """Whether they need a photo's crops. Thumbnails of one size are treated as arrays are."""
-        return not is_small(self.image_shape) and self["train"].info.encoded
+        return not is_small(self.image_shape) and any(source.info.encoded for source in self.values())
 
 
 def split_sources(data: Data, splits: Mapping[str, str] | None = None, **load_options: Any) -> SplitSources:
@@ -62,7 +62,7 @@ def split_sources(data: Data, splits: Mapping[str, str] | None = None, **load_op
     elif splits or data in NAMES:
         splits = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
         sources = {split: load(data, part, **load_options) for split, part in splits.items()}
-        if "[" in splits.get("train", "") and is_path(data):  # a saved store keeps its source's order
+        if "[" in splits.get("train", "") and is_path(data):  # stores and tables keep their rows' order
             _doubt_order(sources["train"])
     else:
         sources = _own_splits(data, load_options)
@@ -105,7 +105,8 @@ def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, S
     """A folder's or a TFDS data set's. "test" falls back to "validation", then to a part of train."""
     train = load(folder, "train", **load_options)
     sources = {"train": train}
-    names = {standard_split(name): name for name in split_names(folder, load_options.get("data_dir"))}
+    own = split_names(folder, **load_options)
+    names = {standard_split(name): name for name in own} | {name: name for name in own}
     for split in (split for split in ("validation", "test") if split in names):
         source = load(folder, names[split], **load_options)
         if _is_labelled(source) or not _is_labelled(train):
@@ -141,7 +142,8 @@ def class_info(sources: Mapping[str, Source]) -> Info:
     info = sources["train"].info
     if "label" not in info.fields:
         raise ValueError(
-            f"This recipe needs labels, but {info.name} has none. Put each class's photos in a folder."
+            f"This recipe needs labels, but {info.name} has none. Put each class's photos in a folder, "
+            "or name a list's or table's column with label=."
         )
     labelled = [source for source in sources.values() if "label" in source.info.fields]
     if info.num_classes == 2 and not info.in_place and has_classes(info):

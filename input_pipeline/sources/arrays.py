@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import Field, Info, Rows, fields_of
+from input_pipeline.base.schema import Field, Info, Range, checked_range, fields_of
 from input_pipeline.sources.fields import doubt_layout, standard_fields
 from input_pipeline.sources.labels import about_classes
 from input_pipeline.sources.source import Source
@@ -17,13 +17,18 @@ from input_pipeline.stores.columns import ArrayColumn
 _BYTES_PER_HASH_UPDATE = 1 << 24
 
 
-def from_arrays(arrays: Mapping[str, Any], *, class_names: Sequence[str] | None = None) -> Source:
+def from_arrays(
+    arrays: Mapping[str, Any], *, class_names: Sequence[str] | None = None, pixel_range: Range | None = None
+) -> Source:
     """A source over arrays of equal length. They are not copied, so leave them unchanged.
 
     Args:
-        arrays: Field name to array. "image" is uint8, (N, H, W, C) or (N, H, W).
+        arrays: Field name to array. "image" is (N, H, W, C) or (N, H, W), of uint8, uint16, int16,
+            float16 or float32.
         class_names: The names of "label"'s classes. By default the largest label sets their number;
             labels that are words are sorted.
+        pixel_range: The values of black and white, such as (0, 4095). Unless the images are uint8,
+            `normalize` and `color_jitter` need it.
     """
     if not isinstance(arrays, Mapping) or not arrays:
         raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
@@ -34,15 +39,21 @@ def from_arrays(arrays: Mapping[str, Any], *, class_names: Sequence[str] | None 
     if "image" in columns:
         doubt_layout(columns["image"].shape[1:])
     classes = about_classes(columns.get("label"), class_names)
-    return ArraySource(columns, Info("arrays", fields_of(columns), origin="memory", **classes))
+    info = Info(
+        "arrays", fields_of(columns), origin="memory", pixel_range=checked_range(pixel_range), **classes
+    )
+    return ArraySource(columns, info)
 
 
 class ArraySource(ColumnSource):
     """Its digest is worked out only when it is asked for."""
 
-    def __init__(self, arrays: Rows, info: Info) -> None:
-        super().__init__({name: ArrayColumn(array) for name, array in arrays.items()}, info, digest="")
-        self._arrays = arrays
+    def __init__(
+        self, arrays: Mapping[str, np.ndarray | ArrayColumn], info: Info, reopen: Any = None
+    ) -> None:
+        columns = {k: v if isinstance(v, ArrayColumn) else ArrayColumn(v) for k, v in arrays.items()}
+        super().__init__(columns, info, "", reopen)
+        self._arrays = {name: column.array for name, column in columns.items()}
 
     def _digest(self) -> str:
         return content_digest(self.info.fields, {k: column_hash(v) for k, v in self._arrays.items()})

@@ -10,7 +10,7 @@ from input_pipeline.base.errors import DataError
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Info
 from input_pipeline.sources.labels import NO_LABEL, as_numbers, has_classes, has_words, in_class_order
-from input_pipeline.sources.source import Selection, Source
+from input_pipeline.sources.source import Redescribed, Source
 
 _LABELS_PER_READ = 1 << 16
 
@@ -119,18 +119,9 @@ def widest(infos: Sequence[Info]) -> Info:
 def renamed(source: Source, first: Sequence[str]) -> Source:
     """A source whose labels are words, numbered by `first` and then by what other words it has."""
     names = [*first, *in_class_order(set(source.info.label_names["label"]) - set(first))]
-    return source if list(source.info.label_names["label"]) == names else _Renamed(source, names)
-
-
-class _Renamed(Selection):
-    """All of a source whose labels are words, which batches number by other names."""
-
-    def __init__(self, parent: Source, names: list[str]) -> None:
-        super().__init__(parent, range(len(parent)))
-        label_names = {**parent.info.label_names, "label": names}
-        self.info = dataclasses.replace(parent.info, num_classes=len(names), label_names=label_names)
-
-    _select = Source._select  # noqa: SLF001 (a selection of the parent would lose the names)
-
-    def _digest(self) -> str:
-        return self._parent.digest
+    if list(source.info.label_names["label"]) == names:
+        return source
+    label_names = {**source.info.label_names, "label": names}
+    return Redescribed(
+        source, dataclasses.replace(source.info, num_classes=len(names), label_names=label_names)
+    )

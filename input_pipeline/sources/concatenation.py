@@ -17,6 +17,8 @@ class Concatenation(Source):
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
         parts = list(with_shared_classes(sources, joining=True).values())
+        if len({part.info.encoded for part in parts}) > 1:
+            raise DataError("Cannot join splits whose images differ in size or kind. Load each alone.")
         info = widest([part.info for part in parts])
         if info.encoded and len({part.info.fields["image"] for part in parts}) > 1:
             info = dataclasses.replace(info, fields={**info.fields, "image": ANY_PHOTO})

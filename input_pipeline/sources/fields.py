@@ -13,6 +13,8 @@ from input_pipeline.base.errors import DataError
 from input_pipeline.base.schema import Rows, looks_channels_first
 from input_pipeline.photos.viewing import viewed_pixels
 
+PIXEL_TYPES = ("uint8", "uint16", "int16", "float16", "float32")
+
 _log = logging.getLogger(__name__)
 
 
@@ -47,10 +49,13 @@ def as_pixels(image: Image.Image) -> np.ndarray:
     """Its own array would hold a palette's indices, or inks. Gray stays one channel."""
     if image.mode in ("I", "F"):
         raise ValueError(
-            f"A Pillow image of mode {image.mode} has no set range. Convert it to uint8 on 0 to 255."
+            f"A Pillow image of mode {image.mode} has no set range. Convert it to uint8 on 0 to 255, "
+            "or give np.asarray(image) and pixel_range."
         )
     if image.mode.startswith("I;16"):
-        _say_once("A 16-bit image keeps its upper 8 bits. If yours use fewer than 16, scale them to uint8.")
+        _say_once(
+            "A 16-bit image keeps its upper 8 bits. To keep all, give np.asarray(image) and pixel_range."
+        )
     return viewed_pixels(image, keep_gray=True)
 
 
@@ -60,10 +65,10 @@ def _say_once(warning: str) -> None:
 
 
 def standard_images(images: np.ndarray) -> np.ndarray:
-    if images.dtype != np.uint8:
+    if images.dtype.name not in PIXEL_TYPES:
         raise ValueError(
-            f"'image' must be uint8 on 0 to 255, not {images.dtype}. Convert it, for example with "
-            "(x * 255).round().astype('uint8'), or give the field another name to pass it through."
+            f"'image' must be uint8 on 0 to 255, or {', '.join(PIXEL_TYPES[1:])}; not {images.dtype}. "
+            "Convert it with astype, or give the field another name to pass it through."
         )
     if images.ndim == 3:
         return images[..., None]

@@ -7,6 +7,7 @@ from PIL import Image
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.memory import room_to_decode
+from input_pipeline.base.schema import Field, field_of
 from input_pipeline.photos.check import unchecked_photo
 from input_pipeline.photos.decode import bytes_to_decode, decode
 from input_pipeline.photos.photo import Kind, Photo
@@ -14,24 +15,32 @@ from input_pipeline.photos.viewing import has_no_colour
 from input_pipeline.sources.fields import as_pixels, standard_images
 
 _FILES = (bytes, bytearray, memoryview)
+ONE_SIZE = "Bring deeper ones to one size."
 
 
-def shape_of(image: Any, index: int) -> tuple[int, ...]:
+class UprightFile(bytes):
+    """A file whose EXIF tag counts."""
+
+
+def form_of(image: Any, index: int) -> Field:
     """What `pixels_of` would give, without decoding."""
     if isinstance(image, _FILES):
-        return (*photo_of(image, index)[1:3], 3)
+        return Field((*photo_of(image, index)[1:3], 3), np.dtype(np.uint8))
     if isinstance(image, Image.Image):
-        return image.height, image.width, 1 if has_no_colour(image) else 3
-    return pixels_of(image, index).shape
+        return Field((image.height, image.width, 1 if has_no_colour(image) else 3), np.dtype(np.uint8))
+    return field_of(pixels_of(image, index)[None])
 
 
 def bytes_held(image: Any, index: int) -> int:
     """What it takes from being read until it is cropped."""
-    return len(image) if isinstance(image, _FILES) else int(np.prod(shape_of(image, index)))
+    if isinstance(image, _FILES):
+        return len(image)
+    shape, dtype = form_of(image, index)
+    return int(np.prod(shape)) * dtype.itemsize
 
 
 def pixels_of(image: Any, index: int) -> np.ndarray:
-    """uint8 (H, W, C), which shares no memory that the object could use again."""
+    """(H, W, C), which shares no memory that the object could use again."""
     if isinstance(image, _FILES):
         with room_to_decode(bytes_to_decode(photo := photo_of(image, index))):
             return decode(photo)
@@ -47,10 +56,13 @@ def photo_of(image: Any, index: int) -> Photo:
     path = f"example {index}".encode()
     if isinstance(image, _FILES):
         try:
-            return unchecked_photo(bytes(image))._replace(path=path)
+            return unchecked_photo(bytes(image), use_exif=isinstance(image, UprightFile))._replace(path=path)
         except ValueError as error:
             raise _undecodable(index, error) from None
-    pixels = pixels_of(image, index)
+    if (pixels := pixels_of(image, index)).dtype != np.uint8:
+        raise DataError(
+            f"Example {index} is {pixels.dtype}, but images of mixed sizes must be uint8. {ONE_SIZE}"
+        )
     rgb = np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2))
     return Photo(rgb, rgb.shape[0], rgb.shape[1], 1, Kind.PIXELS, path=path)
 

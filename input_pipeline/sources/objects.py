@@ -13,14 +13,15 @@ from PIL import Image
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import ANY_PHOTO, Field, Info, Rows, fields_of
+from input_pipeline.base.schema import ANY_PHOTO, Field, Info, Range, Rows, checked_range, fields_of
 from input_pipeline.photos.decode import decode
 from input_pipeline.photos.photo import Photo, stacked
-from input_pipeline.sources import object_images
+from input_pipeline.sources import hugging_face, object_images
 from input_pipeline.sources.arrays import column_hash, content_digest
 from input_pipeline.sources.fields import doubt_layout, standard_fields
 from input_pipeline.sources.labels import about_classes, may_be_words
 from input_pipeline.sources.source import Source
+from input_pipeline.sources.stored import with_pixel_range
 
 AS_PHOTO = "image/photo"  # reading this gives "image" as photos, even where they have one size
 
@@ -37,30 +38,43 @@ def as_source(
     class_names: Sequence[str] | None = None,
     digest: str | None = None,
     mixed_sizes: bool | None = None,
+    pixel_range: Range | None = None,
+    image: str | None = None,
+    label: str | None = None,
 ) -> Source:
-    """A source over anything with `__len__` and `__getitem__`, such as a Grain or TFDS data source.
+    """A source over anything with `__len__` and `__getitem__`: a Grain, TFDS or `datasets` one, or your own.
 
     Args:
         obj: Gives a dict, or an (image, label) pair, for an integer; always the same one. The image
             may be an array, a Pillow image or a file's bytes. If it has `__getitems__`, many examples
             are read in one call.
-        class_names: The names of "label"'s classes. A TFDS data source brings its own. Where labels
+        class_names: The names of "label"'s classes. TFDS and `datasets` bring their own. Where labels
             are words and this is not given, every example is read once to find them.
         digest: Names this version of the data in saved positions. The default hashes the length
             and 64 evenly spaced examples, so it misses a change that touches none of them.
         mixed_sizes: Whether the images are photos of differing sizes. The default is what TFDS
             declares, or else what eight examples suggest.
+        pixel_range: As for `from_arrays`.
+        image: The column of a `datasets.Dataset` that holds the images, where that is not evident.
+        label: And the one that holds the labels.
     """
     if isinstance(obj, Source):
-        return obj
+        return with_pixel_range(obj, checked_range(pixel_range))
     if isinstance(obj, str) or not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise ValueError(
             f"as_source needs examples with __len__ and __getitem__, not a {type(obj).__name__}. "
             "For a data set's name, use load."
         )
     if isinstance(obj, Mapping) and 0 not in obj:
-        raise ValueError("For a dict of arrays, use from_arrays.")
-    return ObjectSource(obj, class_names, digest, mixed_sizes)
+        raise ValueError("For a dict of arrays, use from_arrays. Of a dict of splits, give one.")
+    if hugging_face.is_dataset(obj):
+        obj = hugging_face.HuggingFace(obj, image, label)
+        class_names = obj.class_names if class_names is None else class_names
+    elif image or label:
+        raise ValueError(
+            "image and label name a datasets.Dataset's columns. Give your own fields those names."
+        )
+    return with_pixel_range(ObjectSource(obj, class_names, digest, mixed_sizes), checked_range(pixel_range))
 
 
 class ObjectSource(Source):
@@ -68,6 +82,7 @@ class ObjectSource(Source):
         self, obj: Any, class_names: Sequence[str] | None, digest: str | None, mixed_sizes: bool | None
     ) -> None:
         self._obj, self._known_digest = obj, digest
+        self._without_images = obj.without_images() if isinstance(obj, hugging_face.HuggingFace) else obj
         tfds_info = getattr(obj, "dataset_info", None)
         super().__init__(len(obj), Info(getattr(tfds_info, "name", type(obj).__name__), {}))
         features = dict(_flattened(getattr(tfds_info, "features", None) or {}))
@@ -76,11 +91,13 @@ class ObjectSource(Source):
         ((_, first),) = self._examples([0])
         fields = fields_of(_others(first, first))
         if "image" in first:
-            shapes = self._look_at_images(first["image"])
+            forms = self._look_at_images(first["image"])
             if mixed_sizes is None:
-                mixed_sizes = _varies(features["image"]) if "image" in features else len(set(shapes)) > 1
-            doubt_layout(shapes[0], made_rgb=mixed_sizes)
-            image = ANY_PHOTO if mixed_sizes else Field(shapes[0], np.dtype(np.uint8))
+                mixed_sizes = _varies(features["image"]) if "image" in features else len(set(forms)) > 1
+            if mixed_sizes and forms[0].dtype != np.uint8:
+                raise ValueError(f"Images of mixed sizes or types must be uint8. {object_images.ONE_SIZE}")
+            doubt_layout(forms[0].shape, made_rgb=mixed_sizes)
+            image = ANY_PHOTO if mixed_sizes else forms[0]
             in_order = ("source_id" if name == "id" else name for name in first)
             fields = {name: fields.get(name, image) for name in in_order}
         self.info = Info(
@@ -111,23 +128,23 @@ class ObjectSource(Source):
             )
             return None
 
-    def _look_at_images(self, first: Any) -> list[tuple[int, ...]]:
-        """The shapes of a few, from which it also learns how much memory one takes."""
-        shapes, self.bytes_held = [object_images.shape_of(first, 0)], object_images.bytes_held(first, 0)
+    def _look_at_images(self, first: Any) -> list[Field]:
+        """The forms of a few, from which it also learns how much memory one takes."""
+        forms, self.bytes_held = [object_images.form_of(first, 0)], object_images.bytes_held(first, 0)
         for index in self._spread(_EXAMPLES_TO_COMPARE)[1:].tolist():
             with contextlib.suppress(Exception):  # a bad example is reported when a batch needs it
                 ((_, example),) = self._examples([index])
-                shapes.append(object_images.shape_of(example["image"], index))
+                forms.append(object_images.form_of(example["image"], index))
                 self.bytes_held = max(self.bytes_held, object_images.bytes_held(example["image"], index))
-        return shapes
+        return forms
 
     def _spread(self, count: int) -> np.ndarray:
         return np.unique(np.linspace(0, len(self) - 1, count).astype(np.int64))
 
-    def _examples(self, ids: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _examples(self, ids: list[int], *, images: bool = True) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each with its index. Use one up before taking the next: the object may reuse its memory."""
-        grains = getattr(self._obj, "_getitems", None)
-        read_many = getattr(self._obj, "__getitems__", None) or grains
+        obj = self._obj if images else self._without_images
+        read_many = getattr(obj, "__getitems__", None) or getattr(obj, "_getitems", None)  # Grain's name
         for rows in ranges(len(ids), self.rows_at_once(len(ids))):
             some = ids[rows.start : rows.stop]
             with self._reading(f"examples {str(some)[:200]}"):
@@ -136,7 +153,7 @@ class ObjectSource(Source):
                 ready = []  # each would show the last that was read into it
             for place, index in enumerate(some):
                 with self._reading(f"example {index}"):
-                    example = ready[place] if place < len(ready) else self._obj[index]
+                    example = ready[place] if place < len(ready) else obj[index]
                 yield index, self._values(index, example)
 
     @contextlib.contextmanager
@@ -163,7 +180,7 @@ class ObjectSource(Source):
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
         as_photo = AS_PHOTO if AS_PHOTO in fields else "image" if self.info.encoded else None
         wanted, examples, photos = {*fields, "id"}, [], []
-        for index, values in self._examples(ids.tolist()):
+        for index, values in self._examples(ids.tolist(), images=bool(wanted & {"image", AS_PHOTO})):
             examples.append(_others(values, wanted))
             if as_photo in fields:
                 photos.append(self._photo(index, values))
@@ -183,7 +200,7 @@ class ObjectSource(Source):
         shape, dtype = self.info.fields[name]
         for index, example in zip(ids, examples, strict=True):
             value = example.get(name)
-            if value is None or value.shape[1:] != shape or not _is_alike(value.dtype, dtype):
+            if value is None or value.shape[1:] != shape or not _is_alike(name, value.dtype, dtype):
                 found = "missing" if value is None else f"{value.dtype} of shape {value.shape[1:]}"
                 raise self._unlike(name, index, found)
         return np.concatenate([np.empty((0, *shape), dtype), *(example[name] for example in examples)])
@@ -209,8 +226,10 @@ class ObjectSource(Source):
         return digest_of(len(self), content_digest(self.info.fields, hashes))
 
 
-def _is_alike(found: np.dtype, first: np.dtype) -> bool:
+def _is_alike(name: str, found: np.dtype, first: np.dtype) -> bool:
     """NumPy would turn a NaN among words into the word "nan"."""
+    if name == "image":
+        return found == first
     return np.can_cast(found, first, "same_kind") and (first.kind not in "SU" or found.kind in "SU")
 
 

@@ -14,7 +14,6 @@ from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.memory import decoding_budget
-from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Info, Rows
 from input_pipeline.photos.decode import decode
 from input_pipeline.photos.photo import unstacked
@@ -96,24 +95,30 @@ class Source(abc.ABC):
             raise ValueError(f"{self.info.name}'s examples are not separate files, so they have no paths.")
         if not isinstance(ids, slice) and np.ndim(ids) == 0:
             return self.paths([ids])[0]
+        photos = self.read(self._real_ids(ids, "file"), ["image"])["image"]
+        return [os.fsdecode(bytes(path)) for path in photos["path"]]
+
+    def _real_ids(self, ids: Any, wanted: str) -> np.ndarray:
         if not isinstance(ids, slice) and np.any(np.asarray(ids) < 0):
             raise ValueError(
-                "A negative id marks padding, which has no file. Keep only the rows that 'mask' marks."
+                f"A negative id marks padding, which has no {wanted}. Keep only the rows that 'mask' marks."
             )
-        photos = self.read(np.asarray(self._indices(ids), np.int64), ["image"])["image"]
-        return [os.fsdecode(bytes(path)) for path in photos["path"]]
+        return np.asarray(self._indices(ids), np.int64)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
 
-    def column(self, name: str) -> Any:
-        """One field of every example, without reading the others where that is possible."""
+    def column(self, name: str, ids: Any = slice(None)) -> Any:
+        """One field of every example, or of a batch's `ids`, without reading the others if it can."""
         if name not in self.info.fields:
             raise unknown_name("field", name, self.info.fields)
+        if not isinstance(ids, slice) and np.ndim(ids) == 0:
+            return self.column(name, [ids])[0]
+        ids = self._real_ids(ids, name)
         if name == "image" and self.info.encoded:
-            return self[:][name]
-        chunks = (np.arange(rows.start, rows.stop) for rows in ranges(len(self), _ROWS_PER_READ))
-        return np.concatenate([self.read(ids, [name])[name] for ids in chunks])
+            return self[ids][name]
+        chunks = np.split(ids, range(_ROWS_PER_READ, len(ids), _ROWS_PER_READ))
+        return np.concatenate([self.read(some, [name])[name] for some in chunks])
 
     def select(self, selection: Any) -> "Source":
         """The examples picked by a string such as "[:80%]", a slice, indices or a boolean mask."""
@@ -198,3 +203,16 @@ class Selection(Source):
         if isinstance(self._chosen, range):
             return digest_of(self._parent.digest, self._chosen.start, self._chosen.stop)
         return digest_of(self._parent.digest, hashlib.sha256(self._chosen.astype("<i8").data).hexdigest())
+
+
+class Redescribed(Selection):
+    """All of a source, with another `info`."""
+
+    def __init__(self, parent: Source, info: Info) -> None:
+        super().__init__(parent, range(len(parent)))
+        self.info = info
+
+    _select = Source._select  # noqa: SLF001 (a selection of the parent would lose the info)
+
+    def _digest(self) -> str:
+        return self._parent.digest

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.base.schema import Info
+from input_pipeline.base.schema import Info, Range
 from input_pipeline.sources.labels import about_classes, is_plain
-from input_pipeline.sources.source import Source
+from input_pipeline.sources.source import Redescribed, Source
 from input_pipeline.stores.columns import Column
 from input_pipeline.stores.store import open_store
 
@@ -44,6 +44,15 @@ def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
         classes = about_classes(columns["label"].read(np.arange(len(columns["label"]))), None)
         info = dataclasses.replace(info, **classes)
     return ColumnSource(columns, info, digest, functools.partial(_reopened, path, digest, info.label_names))
+
+
+def with_pixel_range(source: Source, pixel_range: Range | None) -> Source:
+    """It is no part of the content, so another range needs no other store."""
+    if pixel_range is None:
+        return source
+    if source.info.encoded:
+        raise ValueError(f"{source.info.name} is stored as 8-bit photos, on 0 to 255. Leave out pixel_range.")
+    return Redescribed(source, dataclasses.replace(source.info, pixel_range=pixel_range))
 
 
 def _reopened(path: Path, digest: str, label_names: Mapping[str, Sequence[str]]) -> ColumnSource:

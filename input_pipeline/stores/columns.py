@@ -55,11 +55,11 @@ class ArrayColumn(Column):
 
 
 class MappedColumn(ArrayColumn):
-    """Rows of one shape, which fill a file."""
+    """Rows of one shape, which lie end to end in a file from `start` on."""
 
-    def __init__(self, file: MappedFile, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        super().__init__(file.data.view(dtype).reshape(shape))
-        self._file, self._row_bytes = file, self.array[:1].nbytes
+    def __init__(self, file: MappedFile, shape: tuple[int, ...], dtype: np.dtype, start: int = 0) -> None:
+        super().__init__(np.ndarray(shape, dtype, file.data, start))
+        self._file, self._start, self._row_bytes = file, start, self.array[:1].nbytes
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         self._file.expect(ids, self._spans)
@@ -70,7 +70,7 @@ class MappedColumn(ArrayColumn):
         return super().pick(ids)
 
     def _spans(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return ids * self._row_bytes, (ids + 1) * self._row_bytes
+        return self._start + ids * self._row_bytes, self._start + (ids + 1) * self._row_bytes
 
 
 class BlobColumn(Column):

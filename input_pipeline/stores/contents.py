@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from input_pipeline.base.schema import Rows
+from input_pipeline.base.schema import Range, Rows
 from input_pipeline.photos.photo import PHOTO, mean_bytes
 
 
@@ -13,6 +13,7 @@ class Chunk(NamedTuple):
 
     rows: Rows
     faults: Mapping[int, str] = {}  # by the row's place in this chunk
+    doubts: Sequence[str] = ()  # warnings about rows that are kept
 
 
 # It shares nothing with other pieces, and pickles, so any thread or process may run it, or run it again.
@@ -37,6 +38,7 @@ class Contents:
     digest: str | None = None  # a copy keeps its source's
     # The mean of its stored photos, where the first piece's are no fair sample.
     bytes_per_photo: float | None = None
+    pixel_range: Range | None = None
 
     def expected_bytes(self, first: Rows) -> int:
         """About what the store will take, judged by its first piece. Text is too small to count."""

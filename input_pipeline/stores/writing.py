@@ -6,6 +6,7 @@ and that one step replaces the store, on a disk as in a bucket.
 
 import contextlib
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,9 @@ from input_pipeline.stores.store import FORMAT_VERSION, MANIFEST, is_manifest
 
 # Both lie inside the store, as any name beside it may be the user's.
 _LOCK, WORKSHOP = ".lock", ".unfinished-store"
+_DOUBTS_SHOWN = 3
+
+_log = logging.getLogger(__name__)
 
 
 def belongs_to_a_store(file: Path) -> bool:
@@ -89,18 +93,22 @@ def write_contents(workshop: Path, name: str, found: Input, run: RunPieces) -> d
         "num_classes": contents.num_classes,
         "digest": contents.digest or digest_of(content),
         "fields": entries,
-    }
+    } | ({"pixel_range": contents.pixel_range} if contents.pixel_range else {})
 
 
 def _rows(contents: Contents, run: RunPieces, faults: dict[int, str]) -> Iterator[Rows]:
     """Each piece's rows. Their faults go into `faults`, by the row's place in the store."""
-    start = 0
+    start, doubted, examples = 0, 0, list[str]()
     with progress_bar(contents.activity, contents.size) as bar:
         for chunk in run(contents.pieces):
             faults |= {start + row: fault for row, fault in chunk.faults.items()}
             start += (count := len(next(iter(chunk.rows.values()))))
+            doubted, examples = doubted + len(chunk.doubts), [*examples, *chunk.doubts][:_DOUBTS_SHOWN]
             bar.update(count)
             yield chunk.rows
+    if doubted:
+        message = "%d file(s) are not read whole. `python -m input_pipeline check` lists them all:\n  %s"
+        _log.warning(message, doubted, "\n  ".join(examples))
 
 
 def _if_they_fit(chunks: Iterator[Rows], contents: Contents, path: Path) -> Iterator[Rows]:

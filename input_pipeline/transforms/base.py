@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from input_pipeline.base.schema import Role, looks_channels_first
+from input_pipeline.base.schema import BYTES, Range, Role, looks_channels_first
 from input_pipeline.base.values import Value
-from input_pipeline.transforms.flow import BYTES, Flow, MisfitError, has_bytes
+from input_pipeline.transforms.flow import Flow, MisfitError, has_bytes
 from input_pipeline.transforms.resample import FOLLOWERS
 from input_pipeline.transforms.rng import Draws, Rng
 from input_pipeline.transforms.warp import PerImage, Warp
@@ -66,13 +66,14 @@ class Transform:
                 f"This batch's photos went through {Transform(done)} as they were decoded, so {self} cannot "
                 "start from the originals. Make a loader with that transform, and use its raw batches."
             )
-        return run_links(links, batch, keys, draws.roles, Flow.into(batch))
+        return run_links(links, batch, keys, draws.roles, Flow.into(batch, draws.full_range))
 
 
 class Step(Value, Transform):
     """A transform that is no chain. Its fields are its arguments."""
 
     keeps_range: ClassVar[bool] = False  # whether "image" leaves it on the scale that it came on
+    takes_bytes: ClassVar[bool] = False  # whether it is written for 0 to 255, to which others are brought
 
     @property
     def steps(self) -> tuple["Step", ...]:
@@ -122,7 +123,8 @@ class Step(Value, Transform):
             flow.is_reshaped |= (
                 len({getattr(each.get("image"), "shape", None) for each in (before, after)}) > 1
             )
-            flow.pixels, flow.scaled_by = BYTES if has_bytes(after) else None, repr(self)
+            flow.full = BYTES if has_bytes(after) and not has_bytes(before) else flow.full
+            flow.pixels, flow.scaled_by = flow.full if has_bytes(after) else None, repr(self)
 
 
 class GeometricStep(Step, abc.ABC):
@@ -196,10 +198,19 @@ def run_links(
             if geometric:
                 warp = warp_of(some, batch["image"].shape[1], batch["image"].shape[2], keys)
                 batch = {**batch, **{name: FOLLOWERS[role](batch[name], warp) for name, role in roles}}
+            elif step.takes_bytes and flow.full and flow.full != BYTES:
+                batch = some[0].apply(_rescaled(batch, flow.full, BYTES), keys)
+                batch = _rescaled(batch, BYTES, flow.full) if step.keeps_range else batch
             else:
                 batch = some[0].apply(batch, keys)
             step.record(before, batch, flow)
     return batch
+
+
+def _rescaled(batch: Batch, old: Range, new: Range) -> Batch:
+    """In float32, which has room for 16 bits on any range."""
+    stretch = (new[1] - new[0]) / (old[1] - old[0])
+    return {**batch, "image": (batch["image"].astype(jnp.float32) - old[0]) * stretch + new[0]}
 
 
 def split_geometric(links: Sequence[Link]) -> tuple[Sequence[Link], Sequence[Link]]:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Range = tuple[float, float]
-BYTES: Range = (0, 255)
+from input_pipeline.base.schema import BYTES, Range
 
 
 class MisfitError(ValueError):
@@ -20,8 +19,9 @@ class Flow:
 
     Attributes:
         pixels: The range of "image", or None where a user's function has made it unknown.
+        full: From black to white before any scaling, or None where the source does not say.
         scaled_by: The step that gave it that range.
-        trusting: The first step that needed 0 to 255, and had to take it on trust.
+        trusting: The first step that needed pixels on `full`, and had to take it on trust.
         is_reshaped: Whether a user's function has changed the images' shape.
         has_own_labels: Whether "label" still holds the source's class numbers.
         label_limit: A step that took those, and how many classes it has room for.
@@ -30,7 +30,8 @@ class Flow:
     """
 
     pixels: Range | None
-    scaled_by: str = ""
+    full: Range | None = BYTES
+    scaled_by: str = "the source"
     trusting: object = None
     is_reshaped: bool = False
     has_own_labels: bool = True
@@ -39,15 +40,20 @@ class Flow:
     doubts: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def into(cls, batch: Mapping[str, Any]) -> "Flow":
-        return cls(BYTES if has_bytes(batch) else None)
+    def into(cls, batch: Mapping[str, Any], full: Range | None) -> "Flow":
+        return cls(full if has_bytes(batch) or full != BYTES else None, full)
 
     def need_bytes(self, step: object, mend: str) -> None:
+        if self.full is None:
+            raise MisfitError(
+                f"{step} needs the values of black and white, which only uint8 images imply. Make the "
+                "source with pixel_range=(low, high), such as (0, 4095) or (-1, 1); or leave the step out."
+            )
         if self.pixels is None:
             self.trusting = self.trusting or step
-        elif not are_bytes(self.pixels):
+        elif not are_alike(self.pixels, self.full):
             raise MisfitError(
-                f"{step} takes pixels on 0 to 255, but {self.scaled_by} has put them on "
+                f"{step} takes pixels on {in_words(self.full)}, but {self.scaled_by} has put them on "
                 f"{self.pixels[0]:.3g} to {self.pixels[1]:.3g}. {mend}"
             )
 
@@ -60,5 +66,9 @@ def has_bytes(batch: Mapping[str, Any]) -> bool:
     return getattr(batch.get("image"), "dtype", None) == np.uint8
 
 
-def are_bytes(pixels: Range) -> bool:
-    return bool(np.allclose(pixels, BYTES, atol=0.5))
+def are_alike(pixels: Range, full: Range) -> bool:
+    return bool(np.allclose(pixels, full, atol=(full[1] - full[0]) / 510))
+
+
+def in_words(pixels: Range) -> str:
+    return f"{pixels[0]:g} to {pixels[1]:g}"

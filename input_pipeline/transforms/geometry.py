@@ -1,6 +1,6 @@
 """Transforms that move pixels. They take arrays, and photos of mixed sizes.
 
-On arrays, those that interpolate give float32, still on 0 to 255.
+On arrays, those that interpolate give float32, on the range that they came on.
 """
 
 import functools
@@ -97,6 +97,22 @@ class exact_resize(resize):
 
     def move(self, warp: Warp, rng: Rng) -> Warp:
         return warp.resized(self._new_size(warp.height, warp.width), Resampling.EXACT)
+
+
+class resize_to_fill(_Resizing):
+    """Resizes the largest box in the middle that has `size`'s aspect, with antialiasing."""
+
+    size: Size
+
+    def check(self) -> None:
+        height_and_width(self.size)
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        size = height_and_width(self.size)
+        height = np.clip(warp.width * size[0] // size[1], 1, warp.height)
+        width = np.clip(warp.height * size[1] // size[0], 1, warp.width)
+        box = (warp.height - height) // 2, (warp.width - width) // 2, height, width
+        return warp.resized(size, Resampling.ANTIALIASED, box)
 
 
 class random_resized_crop(_Resizing):

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from input_pipeline.base.schema import BYTES, Range
 from input_pipeline.transforms import operations
 from input_pipeline.transforms.base import Batch, BatchStep, ImageStep
-from input_pipeline.transforms.flow import BYTES, Flow, MisfitError, Range
+from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.geometry import Size, height_and_width
 from input_pipeline.transforms.rng import Rng
 
@@ -20,6 +21,7 @@ class Scaling(ImageStep):
     """Gives `(image - centre) * scale` as `dtype`, which the fused loops can do too."""
 
     dtype: ClassVar[type] = np.float32
+    takes_bytes = True
 
     @abc.abstractmethod
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +39,7 @@ class Scaling(ImageStep):
 
     def record(self, before: Batch, after: Batch, flow: Flow) -> None:
         super().record(before, after, flow)
-        flow.pixels = self.scaled(BYTES)
+        flow.pixels, flow.full = self.scaled(BYTES), BYTES
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         centre, scale = self.centre_and_scale()
@@ -47,7 +49,8 @@ class Scaling(ImageStep):
 class normalize(Scaling):
     """Gives float32 `(image / 255 - mean) / std`: by default, -1 to 1.
 
-    `mean` and `std` are on 0 to 1, as one number or one for each channel.
+    `mean` and `std` are on 0 to 1, as one number or one for each channel. A source's `pixel_range`
+    takes the place of 0 to 255.
     """
 
     _: KW_ONLY
@@ -114,7 +117,8 @@ class color_jitter(ImageStep):
     """Varies each image's colours, in the order of the arguments. Put it before `normalize`.
 
     The first three scale by a factor within 1 +/- their value. `hue` turns colours about the gray
-    axis by up to that share of a full turn. The result is float32, clipped to 0 to 255.
+    axis by up to that share of a full turn. The result is float32, clipped to 0 to 255, or
+    to the source's `pixel_range`.
     """
 
     _: KW_ONLY
@@ -122,7 +126,7 @@ class color_jitter(ImageStep):
     contrast: float = 0.0
     saturation: float = 0.0
     hue: float = 0.0
-    keeps_range = True
+    keeps_range = takes_bytes = True
 
     def check(self) -> None:
         factors = self.brightness, self.contrast, self.saturation

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.base import hashing
-from input_pipeline.base.schema import Role
+from input_pipeline.base.schema import BYTES, Range, Role
 
 
 @jax.tree_util.register_dataclass
@@ -21,6 +21,7 @@ class Draws:
     # The leading steps that were applied while decoding, and must not be applied again.
     steps_done: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     roles: tuple[tuple[str, Role], ...] = dataclasses.field(metadata={"static": True})  # the source's
+    full_range: Range | None = dataclasses.field(default=BYTES, metadata={"static": True})  # and its pixels'
 
 
 class Rng:

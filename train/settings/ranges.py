@@ -71,7 +71,13 @@ LOOP = _table(
 OUR_TASKS = _table(
     (_NAME, "model pretrained splits.train"),
     (Range("anything", lambda _: True), "model_args"),
-    (_TEXT.or_none(), "splits.validation splits.test"),
+    (_TEXT.or_none(), "splits.validation splits.test image"),
+    (
+        Range("a column's name, or several", lambda x: _TEXT.holds(x) or _TEXT.each().holds(x)).or_none(),
+        "label",
+    ),
+    (Range("a name", lambda value: isinstance(value, str | int)).each(least=1).or_none(), "class_names"),
+    (_number("a number", math.isfinite).each(least=2).or_none(), "pixel_range"),
     (_one_of("easy", "intermediate", "hard"), "level"),
     (_one_of("linear", "cosine"), "schedule"),
     (_one_of(18, 34, 50, 101), "resnet.depth"),
@@ -92,7 +98,7 @@ OUR_TASKS = _table(
     (_AMOUNT, "stddev sampler.guidance"),
     (_AMOUNT.or_none(), "pipeline.mixup_alpha"),
     (_POSITIVE, "ssm.min_step"),
-    (_FLAG, "augment.flip flip autoencoding freeze_batch_norm photos.skip_bad_files photos.check_input"),
+    (_FLAG, "augment.flip flip crop autoencoding freeze_batch_norm photos.skip_bad_files photos.check_input"),
     (_FLAG, "pipeline.mixup_per_example convnet.max_pool resnet.small_stem ssm.bidirectional unet.attention"),
     (_FLAG, "transformer.class_token transformer.learn_positions"),
 )

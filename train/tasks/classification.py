@@ -1,6 +1,6 @@
 """Image classification."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from PIL.Image import Image
 import input_pipeline as ip
 from input_pipeline.support import NAMES, contact_sheet
 from train.machines import mesh
+from train.tasks import loading
 from train.tasks.architectures import CLASSIFIERS, classifier
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.targets import require_classes
@@ -22,7 +23,7 @@ from train.tasks.targets import require_classes
 class Classification(Task):
     label_key = "label"
     _takes_photo_crops = False
-    free_fields: tuple[str, ...] = ("photos.check_input",)
+    free_fields: tuple[str, ...] = loading.FREE_FIELDS
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
@@ -34,7 +35,9 @@ class Classification(Task):
         splits = {
             name: config.splits[name] for name in ("train", "validation", "test") if config.splits[name]
         }
-        sources = self.sources(splits if config.dataset in NAMES else None)  # a folder has its own splits
+        sources = loading.sources(
+            config, splits if config.dataset in NAMES else None
+        )  # a folder has its own splits
         self._takes_photo_crops = config.image_size is not None or sources.are_photos
         if not self._takes_photo_crops:
             side = max(sources.image_shape[:2])
@@ -46,10 +49,6 @@ class Classification(Task):
             steps += [ip.random_flip()] if config.augment.flip else []
             augment = ip.chain(*steps, *([ip.cutout(config.augment.cutout)] if config.augment.cutout else []))
         return ip.recipes.classification(sources, augment=augment, image_size=config.image_size, **options)
-
-    def sources(self, splits: Mapping[str, str] | None) -> Any:
-        config = self.config
-        return ip.recipes.split_sources(config.dataset, splits, data_dir=config.data_dir, **config.photos)
 
     def unused_fields(self) -> dict[str, str]:
         config, unused = self.config, dict[str, str]()
@@ -64,11 +63,7 @@ class Classification(Task):
             unused["augment"] = (
                 "photos, and any images with an image_size, get a random resized crop and a flip"
             )
-        if not self.data.info.encoded:
-            unused |= dict.fromkeys(
-                ["photos.store_size", "photos.skip_bad_files"], "the images are not photos"
-            )
-        return unused
+        return unused | loading.unused_fields(config, self.data.info)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return classifier(self.config)(self.input_shape(), self.data.info.num_classes, rngs=rngs)

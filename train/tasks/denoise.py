@@ -7,18 +7,23 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
+from train.tasks import loading
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.pictures import side_by_side
 
 
 class Denoise(Task):
+    free_fields: tuple[str, ...] = loading.FREE_FIELDS
+
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         augment = ip.random_flip() if self.config.flip else None
         noise = self.noise_options()
-        return ip.recipes.denoising(
-            self.config.dataset, self.config.image_size, augment=augment, **noise, **options
-        )
+        sources, sizing = loading.sources(self.config), loading.sizing(self.config)
+        return ip.recipes.denoising(sources, augment=augment, **sizing, **noise, **options)
+
+    def unused_fields(self) -> dict[str, str]:
+        return loading.unused_fields(self.config, self.data.info)
 
     def noise_options(self) -> dict[str, Any]:
         return {"stddev": self.config.stddev}

@@ -21,7 +21,7 @@ _COLUMNS, _ROWS = 10, 6  # of the picture: a class to a column
 
 
 class Diffusion(Denoise):
-    free_fields = ("sampler",)
+    free_fields = (*Denoise.free_fields, "sampler")
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
@@ -38,7 +38,7 @@ class Diffusion(Denoise):
 
     def unused_fields(self) -> dict[str, str]:
         by_class = () if self._num_classes else ("label_dropout", "sampler.guidance")
-        return dict.fromkeys(by_class, "the images have no labels")
+        return super().unused_fields() | dict.fromkeys(by_class, "the images have no labels")
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return models.UNet(self.image_shape[-1], self._num_classes, **self.config.unet, rngs=rngs)

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 
 import input_pipeline as ip
+from input_pipeline.support import is_path
+from train.tasks import loading
 from train.tasks.base import Batch
 from train.tasks.classification import Classification
 
@@ -20,7 +22,9 @@ class LongRangeArena(Classification):
         config, data = self.config, self.config.dataset
         if generated := _GENERATED.fullmatch(data):
             data = ip.pathfinder(int(generated[1]), level=config.level, **config.generator)
-        return ip.recipes.lra(data, level=config.level, **options)
+        elif is_path(data):
+            data = loading.sources(config)
+        return ip.recipes.lra(data, level=config.level, **loading.sizing(config), **options)
 
     def unused_fields(self) -> dict[str, str]:
         dataset, unused = self.config.dataset, super().unused_fields()

@@ -8,6 +8,7 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
+from train.tasks import loading
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores
 from train.tasks.classification import Classification
@@ -20,7 +21,7 @@ class Transfer(Classification):
     path_fields = ("pretrained",)
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        sources = self.sources(ip.recipes.transfer_splits(self.config.dataset))
+        sources = loading.sources(self.config, ip.recipes.transfer_splits(self.config.dataset))
         return ip.recipes.transfer(sources, per_class=self._per_class(), **self.config.pipeline, **options)
 
     def _per_class(self) -> int | None:

@@ -1,4 +1,4 @@
-"""A VAE, plain or autoencoding (Cemgil et al. 2020), on ColorMNIST."""
+"""A VAE, plain or autoencoding (Cemgil et al. 2020), on ColorMNIST or any images."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from PIL.Image import Image
 import input_pipeline as ip
 from input_pipeline.support import contact_sheet
 from train.machines import mesh
+from train.tasks import loading
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Samples, Scores, Task
 from train.tasks.pictures import side_by_side
@@ -25,12 +26,17 @@ _PROBE_EXAMPLES = 20_000
 
 
 class Autoencoding(Task):
+    free_fields = loading.FREE_FIELDS
+
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        require_classes(data := ip.recipes.color_mnist(self.config.dataset, **options))
+        data = ip.recipes.color_mnist(loading.sources(self.config), **loading.sizing(self.config), **options)
+        if "label" in data.info.fields:
+            require_classes(data)
         return data
 
     def unused_fields(self) -> dict[str, str]:
-        return {} if self.config.autoencoding else {"rho": "config.autoencoding is off"}
+        unused = loading.unused_fields(self.config, self.data.info)
+        return unused if self.config.autoencoding else unused | {"rho": "config.autoencoding is off"}
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return models.VAE(self.image_shape, **self.config.vae, rngs=rngs)
@@ -52,11 +58,14 @@ class Autoencoding(Task):
 
     def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
         """Probes are fitted on training examples, and scored on every example of each split."""
+        info, targets = self.data.info, dict[str, tuple[str, int | None]]()
+        if "label" in info.fields:
+            targets["digit_accuracy"] = "label", info.num_classes
+        if info.fields["image"].shape[-1] == 1:
+            targets["color_accuracy"] = "color", _COLORS
+        if not targets:
+            return {}
         known = self._latents(model, "train", -(-_PROBE_EXAMPLES // self.config.batch_size))
-        targets = {
-            "digit_accuracy": ("label", self.data.info.num_classes),
-            "color_accuracy": ("color", _COLORS),
-        }
         probes = {
             name: jax.device_get(fit_probe(known["z"], known[key], known["mask"], n))
             for name, (key, n) in targets.items()
@@ -102,7 +111,8 @@ def _drawn(model: Any, z: jax.Array) -> jax.Array:
 
 @jax.jit
 def _latent_rows(model: Any, batch: Batch) -> Batch:
-    return {"z": model.encode(batch["image"]).mean, **{key: batch[key] for key in ("label", "color", "mask")}}
+    kept: Batch = {key: batch[key] for key in ("label", "color", "mask") if key in batch}
+    return {"z": model.encode(batch["image"]).mean, **kept}
 
 
 def _drift(model: Any, start: jax.Array) -> jax.Array:

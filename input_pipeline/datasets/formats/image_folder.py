@@ -11,89 +11,135 @@ import numpy as np
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
+from input_pipeline.datasets import folder_layout as layout
 from input_pipeline.datasets import folder_tree as tree
-from input_pipeline.datasets.dataset import Dataset, Request
-from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, photo_contents, stamps_of
+from input_pipeline.datasets.dataset import Dataset, Request, say_understood
+from input_pipeline.datasets.folder_labels import appended_classes, classes_of
+from input_pipeline.datasets.image_contents import file_contents
+from input_pipeline.datasets.photo_files import PhotoFile, stamps_of
 from input_pipeline.datasets.preparing import open_or_prepare
+from input_pipeline.datasets.split_words import spelt, split_in
 from input_pipeline.datasets.tfds.order import tfds_order
+from input_pipeline.sources.labels import NO_LABEL, in_class_order
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.contents import Contents, Input
+
+# In a held-out split, a lone folder of such a name is there because other loaders need one.
+_NO_CLASS = {"unknown", "unlabeled", "unlabelled", "images", "image", "imgs", "img", "all", "data", "none"}
 
 _log = logging.getLogger(__name__)
 
 
 def recognise(request: Request) -> Dataset | None:
     if request.path and request.path.is_dir() and not buckets.address_of(request.path):
-        return ImageFolder(request.path, request.options, request.class_names)
+        return ImageFolder(request.path, request)
     return None
 
 
 class ImageFolder(Dataset):
     takes_class_names = True
 
-    def __init__(self, root: Path, options: PhotoOptions, class_names: Sequence[str] | None) -> None:
-        self._root, self._options = root, options
-        self._class_names = None if class_names is None else [tree.composed(name) for name in class_names]
-        self._folders = tree.split_folders(root)
+    def __init__(self, root: Path, request: Request) -> None:
+        self._root, self._options, given = root, request.file_options, request.class_names
+        self._class_names = None if given is None else list(map(tree.composed, given))
+        self._folders = layout.split_folders(root)
         self.splits = list(self._folders)
+        self.aliases = {spelt(folder.name): split for split, folder in self._folders.items()}
 
     def open(self, split: str, request: Request) -> Source:
         identity = [str(self._root), self._options.identity, self._class_names]
         listing = functools.partial(self._list, split)
         return open_or_prepare(self._root.name, split, identity, fetch=listing, check=request.check_input)
 
+    @functools.cached_property
+    def train_classes(self) -> dict[str, list[Path]]:
+        return layout.class_folders(self._unwrapped("train")) if "train" in self._folders else {}
+
+    @functools.cached_property
+    def _known(self) -> Sequence[str]:
+        """Every split numbers its classes as the train split does."""
+        if self._class_names or self.train_classes or "train" not in self._folders:
+            return self._class_names or list(self.train_classes)
+        return sorted(appended_classes(filter(tree.has_photo_suffix, tree.glance(self._folders["train"], 0))))
+
+    def _unwrapped(self, split: str) -> Path:
+        known = (self._class_names or ()) if split == "train" else self._known
+        return layout.unwrapped(self._folders[split], lambda name: name in known)
+
     def _list(self, split: str) -> Input:
-        folder = self._folders[split]
-        classes = _class_folders(folder)
-        names = self._names(folder, classes) if classes else []
-        numbers = {name: number for number, name in enumerate(names)}
-        real = tree.real_paths(folder, classes.values())
-        labelled = [
-            (file, numbers[k]) for k, path in classes.items() for file in tree.files_under(path, avoid=real)
-        ]
+        folder = self._unwrapped(split)
+        classes = self.train_classes if split == "train" else layout.class_folders(folder)
+        if split != "train" and len(classes) == 1 and (name := min(classes)) not in self._known:
+            classes = {} if name.lower() in _NO_CLASS or split_in(name) else classes
+        listed = _files_by_class(folder, classes)
         # Photos that lie beside class folders have no label, so they cannot join them.
-        listed = labelled + [(file, None if classes else 0) for file in tree.files_in(folder)]
-        kept = [(file, label) for file, label in listed if label is not None and tree.is_photo(file)]
+        kept = [(file, name) for file, name in listed if (name or not classes) and tree.is_photo(file)]
         if not kept:
             raise DataError(
-                f"{folder} holds no photos. Put them in it, in a folder for each class if they have labels."
+                f"{folder} holds no photos, and no Parquet, WebDataset or NumPy files. Put photos in it, in "
+                "a folder for each class if they have labels."
             )
-        files = [PhotoFile.at(file) for file, _ in kept]
+        paths = [file for file, _ in kept]
+        told = None if classes else classes_of(paths, folder, self._known)
+        places = {name: str(own[0]) for name, own in classes.items()}
+        places |= {name: f"{name}, the class of {file}," for name, file in zip(told or (), paths) if name}  # noqa: B905
+        files, names = list(map(PhotoFile.at, paths)), self._names(places) if places else []
 
         def read() -> Contents:
-            if others := sorted({file for file, _ in listed} - {file for file, _ in kept}):
-                _log.warning(
-                    "Left out %d file(s) that are not a class's photos, such as %s", len(others), others[0]
-                )
+            source = "the folders' names" if classes else "the files' names or annotations"
+            self._report(split, sorted({file for file, _ in listed} - {*paths}), names and source, len(names))
             # In the order of a hash of their names, so that every slice mixes the classes.
             start = len(str(folder))
-            order = tfds_order(
-                split, (ascii(tree.composed(file.path[start:]).replace(os.sep, "/")) for file in files)
-            )
-            labels = np.array([label for _, label in kept])[order] if classes else None
-            label_names = {"label": names} if classes else {}
-            ordered = [files[row] for row in order]
-            return photo_contents(
-                ordered, self._options, origin=str(folder), labels=labels, label_names=label_names
-            )
+            order = tfds_order(split, (ascii(tree.composed(x[start:]).replace(os.sep, "/")) for x in paths))
+            numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
+            labels = np.array([numbers.get(x, NO_LABEL) for x in told or (name for _, name in kept)])[order]
+            about = {"labels": labels, "label_names": {"label": names}} if names else {}
+            return file_contents([files[row] for row in order], self._options, origin=str(folder), **about)
 
-        return Input(digest_of(stamps_of(files), names), read)
+        return Input(digest_of(stamps_of(files), names, *([told] if told else [])), read)
 
-    def _names(self, folder: Path, classes: dict[str, Path]) -> list[str]:
-        """Every split numbers its classes as the train split does."""
-        train = self._folders.get("train")
-        names = self._class_names or list((train and train != folder and _class_folders(train)) or classes)
-        if strangers := [str(classes[name]) for name in sorted(classes.keys() - names)]:
-            owner = "in class_names" if self._class_names else f"a class of {train}"
+    def _names(self, places: dict[str, str]) -> list[str]:
+        names = list(self._known or sorted(places))
+        if strangers := [places[name] for name in sorted(places.keys() - names)]:
+            owner = "in class_names" if self._class_names else f"a class of {self._folders['train']}"
             raise DataError(
-                f"{', '.join(strangers)} is not {owner}. Remove the folder, or pass class_names=[...]."
+                f"{', '.join(strangers[:10])} is not {owner}. Remove it, or pass class_names=[...]."
             )
+        if not self._class_names and names != (by_value := in_class_order(names)):
+            number, name = next((n, name) for n, name in enumerate(names) if name != by_value[n])
+            wanted = f"range({len(names)})" if by_value == list(map(str, range(len(names)))) else "[...]"
+            message = (
+                "Classes are sorted as text, so the folder %r is label %d. Pass class_names=%s to choose."
+            )
+            _log.warning(message, name, number, wanted)
         return names
 
+    def _report(self, split: str, left_out: list[str], labels: object, count: int) -> None:
+        splits = (
+            name if path == self._root else f"{name} ({path.name})" for name, path in self._folders.items()
+        )
+        say_understood(self._root, "a folder of photos", splits, "its files", labels, count)
+        if left_out:
+            lists = [file for file in left_out if file.lower().endswith((".csv", ".tsv", ".jsonl"))]
+            _log.warning(
+                "Left out %d file(s) that are not a class's photos, such as %s%s",
+                len(left_out),
+                (lists or left_out)[0],
+                ". For a list's labels, load it by its own path." if lists else "",
+            )
+        used = [self._unwrapped(each) for each in self._folders]
+        if split == "train" and (others := layout.passed_over(self._root, used)):
+            _log.warning("Left out, as in no split or class: %s. Load those by path.", ", ".join(others[:10]))
+        if count == 1:
+            _log.warning(
+                "%s has only one class. For labels, give each class a folder, or load a list.", used[0]
+            )
 
-def _class_folders(folder: Path) -> dict[str, Path]:
-    return {
-        k: path
-        for k, path in tree.subfolders(folder).items()
-        if any(map(tree.is_photo, tree.files_under(path)))
-    }
+
+def _files_by_class(folder: Path, classes: dict[str, list[Path]]) -> list[tuple[str, str | None]]:
+    if not classes:
+        return [(file, None) for file in sorted(tree.files_under(folder))]
+    real = tree.real_paths(folder, (path for own in classes.values() for path in own))
+    labelled = ((name, path) for name, own in classes.items() for path in own)
+    listed = [(file, name) for name, path in labelled for file in tree.files_under(path, avoid=real)]
+    return [*listed, *((file, None) for file in tree.files_in(folder))]

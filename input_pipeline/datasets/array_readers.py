@@ -1,0 +1,98 @@
+"""One array of a .npy or .npz file, read a few rows at a time. Nothing is unpickled."""
+
+import contextlib
+import math
+import tokenize
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from input_pipeline.base.errors import DataError
+from input_pipeline.datasets.packed import DAMAGE
+from input_pipeline.datasets.tables.table import unreadable
+from input_pipeline.photos.check import MOST_BYTES
+from input_pipeline.photos.deep import npy_header
+from input_pipeline.sources.fields import PIXEL_TYPES
+from input_pipeline.stores.columns import MappedColumn
+from input_pipeline.stores.mapping import MappedFile
+
+_BYTES_PER_READ = 4 << 20
+_MOST_BYTES_IN_FORTRAN_ORDER = 4 << 30  # such an array is read whole
+
+
+class ArrayFile(NamedTuple):
+    file: Path
+    member: str | None  # of an .npz
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype
+    start: int
+
+    @property
+    def key(self) -> str:
+        return self.member.removesuffix(".npy") if self.member else self.file.stem
+
+    @property
+    def can_be_mapped(self) -> bool:
+        return not (self.member or self.is_fortran) and self.dtype.name in PIXEL_TYPES and self.dtype.isnative
+
+    def mapped(self) -> MappedColumn:
+        return MappedColumn(MappedFile(self.file), (*self.shape, 1)[:4], self.dtype, self.start)
+
+    def rows(self) -> Iterator[Any]:
+        """A single value comes as Python's own."""
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if self.dtype.hasobject:
+            raise self._refused(
+                "holds Python objects, and reading those could run code. Save numbers or strings"
+            )
+        if row_bytes > MOST_BYTES or (
+            self.is_fortran and row_bytes * self.shape[0] > _MOST_BYTES_IN_FORTRAN_ORDER
+        ):
+            raise self._refused(f"passes a limit: {MOST_BYTES >> 20} MB a row, and 4 GiB in Fortran's order")
+        per_read = self.shape[0] if self.is_fortran else 1 + _BYTES_PER_READ // max(row_bytes, 64)
+        with _opened(self.file, self.member) as file:
+            file.read(self.start)
+            for start in range(0, self.shape[0], per_read):
+                count = min(per_read, self.shape[0] - start)
+                rows = np.frombuffer(file.read(count * row_bytes), self.dtype)
+                rows = rows.reshape(count, *self.shape[1:], order="F" if self.is_fortran else "C")
+                rows = np.char.decode(rows, errors="replace") if rows.dtype.kind == "S" else rows
+                yield from rows.ravel().tolist() if self.shape[1:] in ((), (1,)) else rows
+
+    def _refused(self, fault: str) -> DataError:
+        return DataError(f"{self.key} in {self.file} {fault}.")
+
+
+def arrays_in(path: Path) -> Iterator[ArrayFile]:
+    sizes: dict[Any, int] = {None: path.stat().st_size}
+    if path.suffix.lower() == ".npz":
+        with _opened(path, None) as file, zipfile.ZipFile(file) as archive:
+            sizes = {
+                each.filename: each.file_size for each in archive.infolist() if each.filename.endswith(".npy")
+            }
+    for member, size in sizes.items():
+        with _opened(path, member) as file:
+            array = ArrayFile(path, member, *npy_header(file), file.tell())
+            if (
+                not array.dtype.hasobject
+                and array.start + math.prod(array.shape) * array.dtype.itemsize > size
+            ):
+                raise EOFError(f"{array.key} is shorter than its header says")
+        yield array
+
+
+@contextlib.contextmanager
+def _opened(path: Path, member: str | None) -> Iterator[Any]:
+    try:
+        with contextlib.ExitStack() as stack:
+            yield stack.enter_context(
+                stack.enter_context(zipfile.ZipFile(path)).open(member) if member else path.open("rb")
+            )
+    except (*DAMAGE, ValueError, SyntaxError, RuntimeError, tokenize.TokenError) as error:
+        raise DataError(
+            f"{path}: {unreadable(path, 'NumPy', error).fault}. Fetch or save it again."
+        ) from None

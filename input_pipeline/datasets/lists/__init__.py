@@ -1,0 +1,1 @@
+"""Lists that name photos: reading their cells, and finding the files."""

@@ -1,0 +1,188 @@
+import json
+
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import write_files
+from tests.photos import write_photos
+
+CLEAN = "file,species\nimages/001.jpg,café\nimages/002.jpg,dog\nimages/010.jpg,café\n"
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_photos(tmp_path / "set", [f"images/{n:03}.jpg" for n in (1, 2, 10)])
+    return tmp_path / "set"
+
+
+def loaded(root, text, name="list.csv", **options):
+    write_files(root, {name: text.encode() if isinstance(text, str) else text})
+    return ip.load(root / name, **options)
+
+
+def labels(source):
+    return source.column("label").tolist()
+
+
+def with_labels(header, *cells):
+    return "".join(f"{a},{b}\n" for a, b in zip(["id", "001", "002", "010"], [header, *cells], strict=True))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , ").replace("\n", "\r"),
+        CLEAN.replace("/", "\\"),
+        CLEAN.replace("file,species", "FILE,Species").replace("images/001.jpg", "Images/001.JPG"),
+        CLEAN.replace("images/", ""),
+        CLEAN.replace("images/0", "0").replace(".jpg", ""),
+        CLEAN.replace("images/00", "").replace("images/0", "").replace(".jpg", ""),
+        CLEAN.replace("\n", ",\n\n,,\n"),
+        CLEAN.replace("é", "e\u0301", 1),
+        CLEAN.replace("010.jpg,café", "010.jpg,Café "),
+        CLEAN.partition("\n")[2],
+        f"My photos, all of them\n\n{CLEAN.replace(',', ';')}",
+        f"sep=,\nGroup,\n{CLEAN}",
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+    ],
+)
+def test_a_list_as_a_spreadsheet_saves_it(root, text):
+    clean, other = loaded(root, CLEAN), loaded(root, text, "other.CSV")
+    assert (other.digest, other.info.class_names, labels(other)) == (clean.digest, ["café", "dog"], [0, 1, 0])
+    assert other.paths(2) == str(root / "images/010.jpg")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "names"),
+    [
+        (with_labels("label", 2, "0.0", ""), [2, 0, -1], ["0", "1", "2"]),
+        (with_labels("ill", "TRUE", "false", "true"), [1, 0, 1], ["0", "1"]),
+        (with_labels("letter", "a", "A", -1), [1, 0, -1], ["A", "a"]),
+        (with_labels("age", 1.5, 2, "-3e0"), [1.5, 2, -3], None),
+        ("id;age\n1;1,5\n2;2\n10;0,25\n", [1.5, 2, 0.25], None),
+        (with_labels("Rust,scab,text", "1,0,0", "0,1,1", "0,0,0"), [[1, 0, 0], [0, 1, 1], [0] * 3], None),
+        (with_labels("x,y", "0.5,1", "1,2.5", "3,4"), [[0.5, 1], [1, 2.5], [3, 4]], ["x", "y"]),
+        (with_labels("breed,Remarks", "b,seen", "a,seen", "b,"), [1, 0, 1], ["a", "b"]),
+    ],
+)
+def test_labels_of_each_kind(root, text, expected, names):
+    source = loaded(root, text)
+    assert labels(source) == expected and (names is None or source.info.class_names == names)
+    assert source.column("label").dtype == (np.int32 if names and np.ndim(expected) == 1 else np.float32)
+
+
+def test_two_columns_that_could_be_the_label(root):
+    text = with_labels("species,Habitat", "cat,sea", "dog,sea", "cat,air")
+    with pytest.raises(ip.DataError, match="'species', 'habitat' could be the label"):
+        loaded(root, text)
+    source = loaded(root, text, label="HABITAT")
+    assert labels(source) == [1, 1, 0] and source.column("species", [1, 0]).tolist() == ["dog", "cat"]
+    assert "label" not in loaded(root, text, label="").info.fields
+    with pytest.raises(ValueError, match="Did you mean 'species'"):
+        loaded(root, text, label="specie")
+
+
+def test_class_names_set_the_order_and_keep_spellings_apart(root):
+    text = with_labels("type", "AA", "Aa", "AA")
+    assert labels(loaded(root, text, class_names=["Aa", "AA"])) == [1, 0, 1]
+    assert labels(loaded(root, with_labels("label", 30, 7, 30), class_names=[7, 30])) == [1, 0, 1]
+    with pytest.raises(ip.DataError, match=r"line 2.*'AA' is not in class_names"):
+        loaded(root, text, class_names=["b"])
+
+
+def test_every_bad_row_is_reported_with_its_line_and_can_be_skipped(root):
+    write_files(root, {"images/003.jpg": b"<html>"})
+    text = "id,label\n1,0\n\n99,1\n3,1\n2,n/a\n,1\n10,1,extra\n2,1\n"
+    with pytest.raises(ip.DataError, match="5 of 7 rows") as caught:
+        loaded(root, text)
+    causes = {4: "no file '99'", 5: "web page", 6: "'n/a'", 7: "has no 'id'", 8: "more cells"}
+    for line, (number, cause) in zip(str(caught.value).splitlines()[1:], causes.items(), strict=True):
+        assert f"list.csv, line {number}" in line and cause in line
+    source = loaded(root, text, skip_bad_files=True)
+    assert labels(source) == [0, 1] and len(source.info.skipped) == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no rows"),
+        ("file,label\n", "has no rows"),
+        ("file,label\nelsewhere/1.jpg,a\n", "No column .* names a photo"),
+        ('file,label\n001.jpg,"a\n002.jpg,b\n', "line 2: .*Close its quotes"),
+        ("file,label,Label\n001.jpg,a,b\n", "two columns are called 'label'"),
+        (with_labels("age", '"1,5"', '"2,5"', 3), "'1,5', but must be a number"),
+        (with_labels("age", 1.5, "nan", 3), "line 3.*must be a number"),
+    ],
+)
+def test_a_list_that_cannot_be_used(root, text, message):
+    with pytest.raises(ip.DataError, match=message):
+        loaded(root, text)
+
+
+def test_a_photo_is_never_taken_from_another_split_or_from_the_masks(tmp_path):
+    write_photos(
+        tmp_path, ["train/1.jpg", "test/1.jpg", "test/2.jpg", "train_masks/1.png", "train_masks/3.png"]
+    )
+    source = loaded(tmp_path, "id,label\n1,0\n2,1\n3,1\n", "train.csv", skip_bad_files=True)
+    assert source.paths(slice(None)) == [str(tmp_path / "train/1.jpg")]
+    write_photos(tmp_path / "two", ["a/1.jpg", "b/1.jpg"])
+    with pytest.raises(ip.DataError, match=r"could mean .*/1\.jpg or .*/1\.jpg"):
+        loaded(tmp_path / "two", "id,label\n1,0\n")
+
+
+def test_a_competitions_folder(tmp_path):
+    write_photos(
+        root := tmp_path / "set/wrapper", ["train_images/a.jpg", "train_images/b.jpg", "test_images/c.jpg"]
+    )
+    lists = {"train.csv": b"id,breed\na,pug\nb,collie\n", "sample_submission.csv": b"id,breed\nc,pug\n"}
+    write_files(root, lists | {"breeds.csv": b"breed,legs\npug,4\n"})
+    assert labels(ip.load(tmp_path / "set")) == [1, 0]
+    assert list(ip.load(tmp_path / "set", "test").info.fields) == ["image"]
+
+
+def test_splits_from_files_or_a_column_number_their_classes_as_train_does(root):
+    rows = "id,label,split\n1,dog,train\n2,cat,Train\n10,dog,valid\n"
+    assert labels(loaded(root, rows, "all.tsv", split="val")) == [1]
+    (root / "all.tsv").unlink()
+    write_files(root, {"train.csv": b"id,label\n1,dog\n2,cat\n", "test.csv": b"id,label\n10,dog\n1,ant\n"})
+    assert (labels(test := ip.load(root, "test")), test.info.class_names) == ([1, 2], ["cat", "dog", "ant"])
+    assert len(ip.load(root / "test.csv")) == len(ip.load(root / "test.csv", "test")) == 2
+
+
+def test_metadata_in_split_folders_keeps_the_class_folders_and_gives_captions(tmp_path):
+    names = ["dog/a.jpg", "cat/b.jpg"]
+    for split in ("train", "test"):
+        write_photos(tmp_path / "set" / split, names)
+        rows = (json.dumps({"file_name": name, "Text": f"=a {name} \u2028"}) + "\n" for name in names)
+        write_files(tmp_path / "set" / split, {"metadata.jsonl": "".join(rows).encode()})
+    source = ip.load(tmp_path / "set", "test")
+    batch = ip.Loader(source, 8, transform=ip.resize(8))[0]
+    assert set(batch) == {"image", "label", "id"} and labels(source) == [1, 0]
+    assert source.column("text", batch["id"]).tolist() == [f"=a {names[n]} \u2028" for n in batch["id"]]
+    with pytest.raises(ValueError, match="marks padding"):
+        source.column("text", [0, -1])
+
+
+def test_json_lines_with_lists_of_words_and_a_bad_line(root):
+    text = '{"image": 1, "tags": ["b", "a"], "id": 12345678901}\n{oops\n{"image": 2, "tags": []}\n'
+    with pytest.raises(ip.DataError, match="line 2: each line must be one JSON object"):
+        loaded(root, text, "a.jsonl")
+    source = loaded(root, text, "a.jsonl", skip_bad_files=True)
+    assert labels(source) == [[1, 1], [0, 0]] and source.column("source_id").tolist() == ["12345678901", ""]
+
+
+def test_a_changed_list_or_photo_is_prepared_again(root):
+    first = loaded(root, CLEAN).digest
+    write_photos(root, ["x.jpg", "y.jpg", "images/001.jpg"])
+    assert ip.load(root / "list.csv").digest != first
+    assert labels(loaded(root, CLEAN.replace("dog", "ant"))) == [1, 0, 1]
+
+
+def test_a_list_beside_class_folders_leaves_them_alone_unless_it_is_asked_for(tmp_path, caplog):
+    write_photos(root := tmp_path / "set", ["a/1.jpg", "b/2.jpg"])
+    write_files(root, {"labels.csv": b"id,kind\n1,x\n2,y\n"})
+    assert ip.load(root).info.class_names == ["a", "b"] and "load it by its own path" in caplog.text
+    assert ip.load(root, label="kind").info.class_names == ["x", "y"]

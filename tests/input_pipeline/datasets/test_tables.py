@@ -1,0 +1,232 @@
+"""Parquet, WebDataset and NumPy files."""
+
+import io
+import pickle
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import webdataset
+
+import input_pipeline as ip
+from benchmarks.forms import Photos, parquet
+from tests.helpers import random_images, write_files
+from tests.photos import encoded, scene
+
+JPEGS = [encoded(scene(40 + n, 50, n)) for n in range(4)]
+
+
+def labels(source):
+    return source.column("label").tolist()
+
+
+def write_table(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+    return path
+
+
+def write_shard(path, samples):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with webdataset.TarWriter(str(path)) as writer:
+        for number, sample in enumerate(samples):
+            writer.write({"__key__": f"dir.v1/{number}", **sample})
+    return path
+
+
+def test_a_hub_repository_with_secret_test_labels_in_the_hubs_cache(tmp_path):
+    root = parquet(Photos(JPEGS, [1, 0, 1, 0], ["b", "a", "c"]), tmp_path / "repo")
+    parquet(Photos(JPEGS[:2], [-1, -1], ["b", "a", "c"]), root, "test")
+    write_files(root, {"README.md": b"", "preview.jpg": JPEGS[0]})
+    (link := root / "data/train-00000-of-00001.parquet").symlink_to(link.rename(tmp_path / "blob"))
+    for name in (root, link, f"{root}/data/train-*.parquet"):
+        assert (labels(source := ip.load(name)), source.info.class_names) == ([1, 0, 1, 0], ["b", "a", "c"])
+    assert labels(ip.load(root, "test")) == [-1, -1] and ip.load(link).info.name == "repo"
+    assert labels(ip.recipes.split_sources(f"{root}/data/*")["test"]) == [1, 0]
+    assert labels(ip.load(root, class_names="abc")) == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("files", "sizes"),
+    [
+        (["train/0.parquet", "train/1.parquet", "val/0.parquet"], {"train": 2, "validation": 1}),
+        (["pets_train_a.parquet", "pets_train_b.parquet", "petsTest.parquet"], {"train": 2, "test": 1}),
+        (["train-00000-of-00001.parquet", "extra-00000-of-00001.parquet"], {"train": 1, "extra": 1}),
+        (["part-0.parquet", "other-1.parquet"], {"train": 2}),
+        (["data.parquet", "test.parquet"], {"train": 1, "test": 1}),
+    ],
+)
+def test_splits_from_the_names_of_files_or_folders(tmp_path, files, sizes):
+    for name in files:
+        write_table(tmp_path / "set" / name, picture=JPEGS[:1])
+    assert {split: len(ip.load(tmp_path / "set", split)) for split in sizes} == sizes
+    assert len(ip.load(tmp_path / "set", "all")) == len(files)
+
+
+def test_a_repository_of_several_configs_is_refused(tmp_path):
+    for name in ("small", "large"):
+        write_table(tmp_path / f"set/{name}/train-00000-of-00001.parquet", picture=JPEGS[:1])
+    with pytest.raises(ip.DataError, match=r"several data sets: .*large, .*small"):
+        ip.load(tmp_path / "set")
+
+
+def test_plain_columns(tmp_path):
+    boxes, big = [[1], [1, 2], [], None], [2**40, 1, 2, 3]
+    columns = {"a": JPEGS, "b": JPEGS[::-1], "kind": ["y", "x", None, "y"], "boxes": boxes, "id": big}
+    file = write_table(
+        tmp_path / "a.parquet", **columns, caption=["one", None, "", "four"], width=[1, 2, 3, 4]
+    )
+    with pytest.raises(ip.DataError, match="'a', 'b' could be the image"):
+        ip.load(file)
+    source = ip.load(file, image="b")
+    assert source[0]["image"].shape == (43, 50, 3) and labels(source) == [1, 0, -1, 1]
+    assert source.column("caption").tolist() == ["one", "", "", "four"] and "boxes" not in source.info.fields
+    assert set(ip.Loader(source, 8, transform=ip.resize(8))[0]) == {"image", "label", "width", "id"}
+
+
+def test_several_class_columns_and_lists_of_classes(tmp_path):
+    classes = datasets.ClassLabel(names=["x", "y", "z"])
+    features = {"img": datasets.Image(), "fine": classes, "tags": datasets.Sequence(classes)}
+    rows = {"img": JPEGS[:2], "fine": [2, 0], "tags": [[0, 2], [1, 2]]}
+    datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet(file := tmp_path / "a.parquet")
+    with pytest.raises(ip.DataError, match="'fine', 'tags' could be the label"):
+        ip.load(file)
+    source = ip.load(file, label="tags")
+    assert labels(source) == [[1, 0, 1], [0, 1, 1]] and source.info.label_names["fine"] == ["x", "y", "z"]
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 3), (8, 8)])
+def test_png_thumbnails_of_one_size_are_stored_as_pixels(tmp_path, shape):
+    pngs = [encoded(each, "PNG") for each in random_images(3, shape)]
+    source = ip.load(write_table(tmp_path / "a.parquet", image=pngs))
+    assert source.digest and not source.info.encoded
+    np.testing.assert_array_equal(source.column("image"), random_images(3, shape).reshape(3, 8, 8, -1))
+    assert ip.load(write_table(tmp_path / "b.parquet", image=[*pngs, encoded(scene(), "PNG")])).info.encoded
+
+
+def test_bad_rows_and_bad_files_are_reported_together_and_can_be_skipped(tmp_path):
+    good = write_table(
+        tmp_path / "set/0.parquet", image=[JPEGS[0], None, b"text", JPEGS[1]], label=[0, 1, 2, 3]
+    )
+    pointer = b"version https://git-lfs.github.com/spec/v1"
+    write_files(good.parent, {"1.parquet": good.read_bytes()[:-9], "2.parquet": pointer})
+    causes = (
+        r"0.parquet, row 1: it has no 'image'.*row 2: it is not an image.*1.parquet: it is not a whole.*lfs"
+    )
+    with pytest.raises(ip.DataError, match=f"(?s){causes}"):
+        ip.load(good.parent)
+    assert labels(ip.load(good.parent, skip_bad_files=True)) == [0, 3]
+
+
+def test_shards_by_braces_and_globs(tmp_path):
+    for number in (8, 9, 10):
+        write_shard(tmp_path / f"s-{number}.tar", [{"jpg": JPEGS[0], "cls": number}])
+    assert labels(ip.load(f"{tmp_path}/s-*.tar")) == labels(ip.load(tmp_path / "s-{8..10}.tar")) == [8, 9, 10]
+    with pytest.raises(ip.DataError, match=r"No file matches .*s-11\.tar"):
+        ip.load(f"{tmp_path}/s-{{8..11}}.tar")
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_members_of_each_kind_and_samples_that_lack_one(tmp_path, name):
+    whole = {"jpg": JPEGS[0], "json": {"label": "b", "score": 0.5}, "txt": "é", "npy": np.arange(2.0)}
+    samples = [
+        whole | {"pyd": {"never": "unpickled"}},
+        {"png": encoded(scene(), "PNG"), "npy": np.ones(2)},
+        {k: v for k, v in whole.items() if k != "jpg"},
+        {k: v for k, v in whole.items() if k != "npy"},
+        whole | {"json": b"{oops"},
+    ]
+    file = write_shard(tmp_path / name, samples)
+    causes = r"v1/2: it has no 'image'.*v1/3: it has no 'npy'.*v1/4: its .json cannot be read"
+    with pytest.raises(ip.DataError, match=f"(?s)3 of 5 rows.*{causes}"):
+        ip.load(file)
+    source = ip.load(file, skip_bad_files=True)
+    assert (labels(source), source.column("txt").tolist()) == ([0, -1], ["é", ""])
+    assert source.column("npy").tolist() == [[0, 1], [1, 1]] and source.paths(0) == f"{file}/dir.v1/0.jpg"
+
+
+@pytest.mark.parametrize("cut", [700, 4096 + 1024])
+def test_a_shard_that_is_cut_off(tmp_path, cut):
+    file = write_shard(tmp_path / "a.tar", [{"jpg": JPEGS[0], "cls": n} for n in range(4)])
+    file.write_bytes(file.read_bytes()[: file.read_bytes().rindex(b"dir.v1/3.cls") - cut])
+    with pytest.raises(ip.DataError, match="not a whole tar file"):
+        ip.load(file)
+    assert labels(ip.load(file, skip_bad_files=True))[0] == 0
+
+
+def test_latents_in_shards_and_in_parquet(tmp_path):
+    latents = np.random.RandomState(0).randn(3, 6, 6, 4).astype(np.float16)
+    shard = write_shard(tmp_path / "a.tar", [{"latent.npy": each, "cls": 1} for each in latents])
+    features = datasets.Features({"z": datasets.Array3D((6, 6, 4), "float32")})
+    datasets.Dataset.from_dict({"z": latents}, features).to_parquet(tmp_path / "a.parquet")
+    for file, dtype in ((shard, np.float16), (tmp_path / "a.parquet", np.float32)):
+        np.testing.assert_array_equal(ip.load(file).column("image"), latents.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "x_train y_train x_test y_test",
+        "train_images train_labels test_images test_labels",
+        "X_Train Y_Train X_Test Y_Test",
+        "trainX trainY testX testY",
+    ],
+)
+@pytest.mark.parametrize("as_npy", [False, True])
+def test_arrays_under_the_usual_names(tmp_path, keys, as_npy):
+    images = random_images(5, (6, 7))
+    values = [images[:3], np.uint8([[2], [0], [1]]), np.asfortranarray(images[3:]), np.uint8([[1], [1]])]
+    (path := tmp_path / "set").mkdir()
+    for key, value in (arrays := dict(zip(keys.split(), values, strict=True))).items():
+        np.save(path / key, value)
+    if not as_npy:
+        np.savez_compressed(path := tmp_path / "a.npz", **arrays, version=3)
+    source = ip.load(path, "train+test")
+    np.testing.assert_array_equal(source.column("image"), images[..., None])
+    assert labels(source) == [2, 0, 1, 1, 1] and list(source.info.fields) == ["image", "label"]
+
+
+def test_an_npy_file_is_mapped_and_finds_its_labels(tmp_path):
+    np.save(tmp_path / "x_test.npy", images := random_images(300, (32, 32, 3)))
+    np.save(tmp_path / "y_test.npy", np.array(["b", "a", "c"] * 100))
+    np.save(tmp_path / "y_train.npy", np.arange(7))
+    np.save(tmp_path / "ages.npy", np.arange(300) / 2)
+    source = ip.load(tmp_path / "x_test.npy")
+    assert not (tmp_path / "cache").exists() and len(pickle.dumps(source)) < images.nbytes / 10
+    batch = ip.Loader(source, 8, transform=ip.normalize(mean=0, std=1))[0]
+    np.testing.assert_allclose(batch["image"], images[np.asarray(batch["id"])] / 255, atol=1e-6)
+    assert (
+        labels(source)[:3] == [1, 0, 2] and labels(ip.load(tmp_path / "x_test.npy", label="ages"))[1] == 0.5
+    )
+
+
+class Hostile:
+    def __reduce__(self):
+        return pytest.fail, ("it was unpickled",)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": random_images(2), "y": np.array([Hostile()] * 2)}, "Python objects"),
+        ({"x": random_images(2), "y": np.arange(3)}, "a label for each image"),
+        ({"x": np.zeros((2, 784))}, r"no array of images.*x \(2, 784\)"),
+        ({"a": random_images(2), "b": random_images(2)}, "'a', 'b' could be the image"),
+        ({"x": random_images(2, (3, 8, 8))}, "channels first"),
+        ({"x": random_images(2), "y": [0.5, np.inf]}, r"x\[1\]: 'label' is inf"),
+    ],
+)
+def test_arrays_that_cannot_be_used(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(ip.DataError, match=message):
+        ip.load(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz"])
+def test_an_array_file_that_is_cut_off(tmp_path, name):
+    (np.save if name == "a.npy" else np.savez)(file := io.BytesIO(), random_images(9))
+    write_files(tmp_path, {name: file.getvalue()[:-40]})
+    with pytest.raises(ip.DataError, match="not a whole NumPy file"):
+        ip.load(tmp_path / name)

@@ -1,0 +1,56 @@
+"""Every task takes a user's data."""
+
+import json
+
+import numpy as np
+import pytest
+import tifffile
+
+import input_pipeline as ip
+from tests.forks import forked
+from tests.helpers import write_files
+from tests.photos import write_classes, write_photos
+from tests.training import small_command, small_config
+from train.run import open_task
+
+
+@pytest.mark.parametrize("name", ["color_mnist", "denoise", "diffusion", "lra_cifar10"])
+def test_a_config_takes_photos_with_their_options(name, tmp_path):
+    write_files(root := write_classes(tmp_path / "photos"), {"cat/bad.jpg": b""})
+    options = {"dataset": str(root), "image_size": 12, "crop": True, "photos.skip_bad_files": True}
+    task = open_task(small_config(name, tmp_path, **options))
+    assert task.image_shape == (12, 12, 1 if "lra" in name else 3)
+    assert "resize_to_fill(12)" in repr(task.data.train.transform)
+
+
+@pytest.mark.parametrize("as_photos", [False, True])
+def test_crop_cuts_the_middle_in_place_of_squashing(as_photos):
+    image = np.zeros((20, 60, 3), np.uint8)
+    image[:, 10:50] = 255
+    source = ip.as_source([{"image": image}], mixed_sizes=as_photos)
+    for crop in (True, False):
+        batch = ip.recipes.denoising({"train": source}, (8, 16), crop=crop, batch_size=8).train[0]
+        assert batch["image"].shape == (8, 8, 16, 3) and (batch["image"].min() > 0.99) == crop
+
+
+def test_a_vae_trains_on_photos_with_no_labels(tmp_path):
+    write_photos(tmp_path / "photos", [f"{n}.jpg" for n in range(10)])
+    flags = {"dataset": tmp_path / "photos", "image_size": 8, "batch_size": 2}
+    result = forked(*small_command("color_mnist", tmp_path, tmp_path / "run", **flags))
+    assert result.returncode == 0, result.stderr
+    scores = json.loads((tmp_path / "run/results.json").read_text())["eval"]["test"]
+    assert np.isfinite(scores["elbo"]) and "digit_accuracy" not in scores
+
+
+def test_a_classifier_trains_on_listed_scans_and_predicts_them(tmp_path):
+    (root := tmp_path / "scans").mkdir()
+    for n in range(10):
+        tifffile.imwrite(root / f"{n}.tif", np.full((8, 8), 400 * n, np.uint16))
+    (root / "a.csv").write_text("scan,site,organ\n" + "".join(f"{n},x,{'ab'[n % 2]}\n" for n in range(10)))
+    flags = {"dataset": root / "a.csv", "image": "scan", "label": "organ", "pixel_range": "(0,4095)"}
+    flags |= {"class_names": "('b','a')", "batch_size": 2}
+    result = forked(*small_command("cifar10", tmp_path, run := tmp_path / "run", **flags))
+    assert result.returncode == 0 and "labels from 'organ'; 2 classes" in result.stderr, result.stderr
+    result = forked("-m", "train.main", f"--workdir={run}", "--mode=predict", f"--inputs={root}")
+    answers = list(map(json.loads, result.stdout.splitlines()))
+    assert len(answers) == 10 and all(x["class"] == "ba"[x["label"]] for x in answers), result.stderr
