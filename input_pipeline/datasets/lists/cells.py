@@ -19,7 +19,7 @@ from input_pipeline.photos.causes import IS_LFS_POINTER, LFS_POINTER
 MOST_BYTES = 1 << 30
 LINES_LOOKED_AT = 50
 _ENCODINGS, _SEPARATORS = ["utf_8", "utf_16", "cp1252"], [",", ";", "\t", "|"]
-_DECIMAL_COMMA = re.compile(r"^(-?\d+),(\d+)$")
+_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
 
 _log = logging.getLogger(__name__)
 
@@ -42,8 +42,9 @@ def read_sheet(file: Path, first_row: Callable[[list[Line]], int]) -> Sheet:
         raise DataError(f"{file} is larger than the limit of 1 GiB for a list. Use Parquet or WebDataset.")
     if (data := file.read_bytes()).startswith(LFS_POINTER):
         raise DataError(f"{file}: {IS_LFS_POINTER}.")
-    # Without a threshold that high, it would give up on a list that does not read like prose.
-    decoded = require("charset_normalizer").from_bytes(data, cp_isolation=_ENCODINGS, threshold=100).best()
+    # A list is no prose, so how likely each reading looks is left out of it: the first that decodes is taken.
+    readings = require("charset_normalizer").from_bytes(data, cp_isolation=_ENCODINGS, threshold=100)
+    decoded = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     if decoded is None or data.startswith(b"PK\3\4"):
         raise DataError(f"{file} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
     if decoded.encoding == "cp1252" and not data.isascii():
@@ -64,15 +65,18 @@ def _csv_lines(file: Path, text: str) -> list[Line]:
     try:
         for cells in reader:
             if any(cells := [cell.replace("\0", "").strip() for cell in cells]):
-                # Spreadsheets separate with semicolons where the comma is the decimal mark.
-                cells = [_DECIMAL_COMMA.sub(r"\1.\2", cell) for cell in cells] if separator == ";" else cells
-                lines.append(Line(number, tuple(cells)))
+                lines.append(Line(number, tuple(map(_with_a_point, cells) if separator == ";" else cells)))
             number = reader.line_num + 1
     except csv.Error as error:
         raise DataError(
             f"{file}, line {number}: {error}. Close its quotes, and write a quote within a cell as two."
         ) from None
     return lines
+
+
+def _with_a_point(cell: str) -> str:
+    """Spreadsheets separate with semicolons where the comma is the decimal mark."""
+    return re.sub(r"[.\s]", "", cell).replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
 def _with_header(file: Path, lines: list[Line], first: int) -> Sheet:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from input_pipeline.base.errors import DataError
+from input_pipeline.datasets.folder_tree import composed
 from input_pipeline.datasets.lists.cells import LINES_LOOKED_AT, Line, read_sheet
 from input_pipeline.datasets.lists.finding import Finder, has_image_suffix
 from input_pipeline.datasets.photo_files import PhotoFile
@@ -93,7 +94,9 @@ class Listed(Table):
 
     def _row(self, own: PhotoList, with_image: bool, line: Line, found: str | list[str]) -> Row:
         cells = zip(own.sheet.columns, itertools.chain(line.cells, itertools.repeat(None)), strict=False)
-        values: dict[str, Any] = {name: value for name, value in cells if name != own.image}
+        values: dict[str, Any] = {
+            k: composed(v) if isinstance(v, str) else v for k, v in cells if k != own.image
+        }
         place, cell = f"{own.file}, line {line.number}", own.cell(line, own.image)
         if not isinstance(found, str):
             missing = f"there is no file {cell!r}" if cell else f"it has no {own.image!r}"

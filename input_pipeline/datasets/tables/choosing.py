@@ -1,6 +1,7 @@
 """Which of a table's columns hold its images and its labels."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -128,7 +129,7 @@ def _is_floats(tally: Tally) -> bool:
 def _mostly(tally: Tally, holds: Callable[[float | None], bool]) -> bool:
     """A few words among the numbers are bad rows, and do not change what the column is."""
     numbers = [(number_in(value), count) for value, count in tally.values.items()]
-    fit = all(holds(number) for number, _ in numbers if number is not None)
+    fit = all(holds(number) for number, _ in numbers if number is not None and math.isfinite(number))
     return fit and not tally.has_lists and 2 * sum(n for x, n in numbers if x is None) < tally.values.total()
 
 

@@ -101,7 +101,8 @@ def _by_name(splits: Sequence[Counts], given: Sequence[str] | None) -> tuple[lis
     spellings = {_folded(name): name for name in reversed(given or ())}
     names = list(given or ())
     for counts in () if given else (splits[0], sum(splits[1:], Counts())):
-        words = [_text(value) for value, _ in counts.most_common() if number_in(value) != NO_LABEL]
+        ranked = sorted(counts, key=lambda value: (-counts[value], _is_odd(_text(value))))
+        words = [_text(value) for value in ranked if number_in(value) != NO_LABEL]
         new = {spellings.setdefault(_folded(word), word) for word in words} - {*names}
         if names and new:
             _log.warning("The train split has no %s. They are numbered last.", ", ".join(sorted(new)[:10]))
@@ -120,6 +121,10 @@ def _by_name(splits: Sequence[Counts], given: Sequence[str] | None) -> tuple[lis
 
 def _text(value: Any) -> str:
     return composed(str(int(value) if isinstance(value, float) and value.is_integer() else value)).strip()
+
+
+def _is_odd(word: str) -> bool:
+    return word.isupper() or word.endswith(".") or not unicodedata.is_normalized("NFKC", word)
 
 
 def _folded(word: str) -> str:

@@ -14,6 +14,7 @@ from input_pipeline.datasets.tables.table import Table
 
 _MOST_VALUES_COUNTED = 50_000  # in a column that is not known to hold the labels
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?|[+-]?(nan|inf|infinity)", re.ASCII)
+_GROUPED = re.compile(r"-?\d{1,3}(,\d{3})+\.\d+")  # without the point, 1,234 could be either
 _TRUTHS = {"true": 1, "false": 0}
 
 
@@ -21,6 +22,7 @@ def number_in(value: Any) -> float | None:
     """An int where it is a whole number."""
     if isinstance(value, str):
         text = unicodedata.normalize("NFKC", value).replace("\N{MINUS SIGN}", "-").strip().lower()
+        text = text.replace(",", "") if _GROUPED.fullmatch(text) else text
         value = float(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text)
     if not isinstance(value, int | float):
         return None
