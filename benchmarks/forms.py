@@ -64,10 +64,11 @@ def csv_list(photos: Photos, folder: Path) -> Path:
 
 
 def json_lines(photos: Photos, folder: Path) -> Path:
+    flat = photos._replace(class_names=["images"] * len(photos.class_names))
     rows = (
-        {"file_name": path, "label": label} for path, label in zip(photos.paths(), photos.labels, strict=True)
+        {"file_name": path, "label": label} for path, label in zip(flat.paths(), flat.labels, strict=True)
     )
-    (class_folders(photos, folder) / "metadata.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
+    (class_folders(flat, folder) / "metadata.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
     return folder
 
 

@@ -47,10 +47,8 @@ def check(args: Namespace) -> None:
 
 def _doubts(source: Source) -> Iterator[str]:
     """Photos that are not read whole, and deep images whose values are not what was said."""
-    info, is_deep = (
-        source.info,
-        "image" in source.info.fields and source.info.fields["image"].dtype != np.uint8,
-    )
+    info = source.info
+    is_deep = "image" in info.fields and info.fields["image"].dtype != np.uint8
     low, high = info.pixel_range or (np.finfo(np.float32).min, np.finfo(np.float32).max)
     outside = []
     for rows in ranges(len(source), 16) if info.encoded or is_deep else ():
@@ -59,9 +57,8 @@ def _doubts(source: Source) -> Iterator[str]:
             doubts = ((photo.path, doubt_about(photo)) for photo in unstacked(images))
             yield from (f"{os.fsdecode(bytes(path))}: {doubt}" for path, doubt in doubts if doubt)
         else:
-            outside += np.asarray(rows)[
-                ~((images >= np.float32(low)) & (images <= np.float32(high))).all(axis=(1, 2, 3))
-            ].tolist()
+            is_inside = ((images >= np.float32(low)) & (images <= np.float32(high))).all(axis=(1, 2, 3))
+            outside += np.asarray(rows)[~is_inside].tolist()
     if outside:
         fault = "outside pixel_range" if info.pixel_range else "that are not finite"
         yield f"{len(outside):,} image(s) have values {fault}, such as rows {outside[:_SHOWN]}."

@@ -7,15 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from PIL import Image
 
-from input_pipeline.base.memory import room_to_decode
-from input_pipeline.base.packages import MissingPackageError, require
 from input_pipeline.base.schema import Field, Rows, field_of
 from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions
 from input_pipeline.photos import deep
-from input_pipeline.photos.causes import cause_of
-from input_pipeline.photos.check import check_photo
-from input_pipeline.photos.decode import bytes_to_decode, decode
 from input_pipeline.photos.viewing import has_no_colour, open_image
+from input_pipeline.photos.whole import file_pixels
 from input_pipeline.sources.fields import PIXEL_TYPES
 from input_pipeline.stores.contents import Chunk
 
@@ -83,32 +79,14 @@ def _unlike(own: Field, form: Field, is_array: bool) -> str:
 
 
 def _pixels(file: PhotoFile, options: PhotoOptions) -> np.ndarray:
-    data = file.read()
-    pixels = data if _is_array(file) else _decoded(data, options)
+    pixels = file.read()
+    if not _is_array(file):
+        pixels = file_pixels(pixels, keep_depth=options.keep_depth, use_exif=options.use_exif is not False)
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "buif" or not pixels.size:
         raise ValueError(f"it is {pixels.dtype} of shape {pixels.shape}, not an image of shape (H, W, C)")
     dtype = pixels.dtype.name if pixels.dtype.name in PIXEL_TYPES else np.float32
     pixels = np.atleast_3d(pixels).astype(dtype, copy=False)
     return _square(pixels, options.store_size) if options.store_size and not _is_array(file) else pixels
-
-
-def _decoded(data: bytes, options: PhotoOptions) -> np.ndarray:
-    try:
-        if data.startswith(deep.NPY):
-            return deep.npy_array(data)
-        if options.keep_depth and data.startswith(deep.TIFF):
-            return deep.tiff_pixels(data)
-    except MissingPackageError:
-        raise
-    except Exception as error:  # decoders raise many kinds
-        raise ValueError(cause_of(data, error)) from None
-    photo = check_photo(data, use_exif=options.use_exif is not False)
-    with room_to_decode(bytes_to_decode(photo)):
-        if not options.keep_depth:
-            return decode(photo)
-        if deep.is_16_bit_png(data):
-            return require("imagecodecs").png_decode(data)
-        return np.asarray(image) if (image := open_image(data)).mode[0] in "IF" else decode(photo)
 
 
 def _square(pixels: np.ndarray, side: int) -> np.ndarray:

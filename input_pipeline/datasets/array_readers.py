@@ -2,9 +2,10 @@
 
 import contextlib
 import math
+import re
 import tokenize
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from input_pipeline.stores.columns import MappedColumn
 from input_pipeline.stores.mapping import MappedFile
 
 _BYTES_PER_READ = 4 << 20
+_FILES_LOOKED_AT, _MOST_BANDS = 9, 16
 _MOST_BYTES_IN_FORTRAN_ORDER = 4 << 30  # such an array is read whole
 
 
@@ -30,10 +32,16 @@ class ArrayFile(NamedTuple):
     is_fortran: bool
     dtype: np.dtype
     start: int
+    is_unnamed: bool  # whether only its file has a name
 
     @property
     def key(self) -> str:
-        return self.member.removesuffix(".npy") if self.member else self.file.stem
+        return self.file.stem if self.is_unnamed else str(self.member).removesuffix(".npy")
+
+    @property
+    def name(self) -> str:
+        """The same for each shard of a column."""
+        return re.sub(r"([-_]?\d+)?([-_]of[-_]\d+)?$", "", self.key) if self.is_unnamed else self.key
 
     @property
     def can_be_mapped(self) -> bool:
@@ -76,13 +84,29 @@ def arrays_in(path: Path) -> Iterator[ArrayFile]:
             }
     for member, size in sizes.items():
         with _opened(path, member) as file:
-            array = ArrayFile(path, member, *npy_header(file), file.tell())
-            if (
-                not array.dtype.hasobject
-                and array.start + math.prod(array.shape) * array.dtype.itemsize > size
-            ):
+            is_unnamed = list(sizes) in ([None], ["arr_0.npy"])
+            array = ArrayFile(path, member, *npy_header(file), file.tell(), is_unnamed)
+            end = array.start + math.prod(array.shape) * array.dtype.itemsize
+            if end > size and not array.dtype.hasobject:
                 raise EOFError(f"{array.key} is shorter than its header says")
         yield array
+
+
+def are_images(files: Sequence[Path]) -> bool:
+    """Whether each is a .npy file of one image, and not of many, by the shapes of the first few."""
+    if len(files) < 2 or any(file.suffix.lower() != ".npy" for file in files):
+        return False
+    shapes = []
+    for file in files[:_FILES_LOOKED_AT]:
+        with contextlib.suppress(DataError):  # it is reported when it is read
+            shapes += [array.shape for array in arrays_in(file)]
+    return len(shapes) > 1 and all(map(_is_of_one_image, shapes))
+
+
+def _is_of_one_image(shape: tuple[int, ...]) -> bool:
+    if len(shape) == 2:
+        return max(shape) <= 4 * min(shape)
+    return len(shape) == 3 and shape[2] < min(shape[:2]) and (shape[2] <= _MOST_BANDS or shape[0] == shape[1])
 
 
 @contextlib.contextmanager

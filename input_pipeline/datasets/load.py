@@ -32,6 +32,7 @@ FORMATS = [
     "numpy_files",
     "archive",
     "photo_list",
+    "npy_images",
     "image_folder",
     "tfds_name",
 ]
@@ -130,6 +131,8 @@ def _request(
     pixel_range: Range | None = None,
     **others: Any,
 ) -> Request:
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"load takes a name or a path. For a {type(name).__name__}, use as_source.")
     path = buckets.local_path(name) if is_path(name) else None
     if path and path.is_file() and not buckets.address_of(path):
         path = patterns.file_path(os.fspath(name))

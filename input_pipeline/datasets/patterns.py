@@ -15,6 +15,7 @@ PARQUET, ARRAYS = (".parquet", ".pq"), (".npz", ".npy")
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVES = (".zip", *TARS)
 SUFFIXES = (*LISTS, *PARQUET, *ARRAYS, *ARCHIVES)
+SUBMISSIONS = re.compile(r"submission|prediction", re.IGNORECASE)  # lists that are no data
 
 _MOST_IN_BRACES = 1_000_000
 _MOST_PICTURES_BESIDE_DATA = 8  # such as a README's

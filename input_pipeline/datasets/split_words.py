@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 _STANDARD = {
@@ -11,7 +11,9 @@ _STANDARD = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _MEANINGS = _STANDARD | dict.fromkeys(["eval", "evaluation", "dev"], "validation")
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(_MEANINGS)})(?=(?:set|data|images?|labels?)?(?![a-z]))")
+_WORD = re.compile(
+    rf"(?:(?<![a-z])|(?<=^[xy]))({'|'.join(_MEANINGS)})(?=(?:set|data|images?|labels?)?(?![a-z]))"
+)
 _HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
 
 
@@ -33,6 +35,11 @@ def around_split(name: str) -> tuple[str, str | None, str]:
 def split_in(name: str) -> str | None:
     """The split that a name such as "seg_train" or "ValidSet" speaks of."""
     return _MEANINGS.get(around_split(name)[1] or "")
+
+
+def are_splits(values: Collection[str]) -> bool:
+    """Of a column: "coco_train" and "laion" only say where its rows come from."""
+    return any(map(is_split, values)) or (bool(values) and all(map(split_in, values)))
 
 
 def named_splits(names: Iterable[str]) -> dict[str, str]:

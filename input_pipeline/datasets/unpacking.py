@@ -46,11 +46,8 @@ def _folder_for(inner: Path) -> Path:
 class _Unpacker:
     def __init__(self, archive: Path, bar: Any) -> None:
         self._archive, self._bar, self.faults = archive, bar, list[str]()
-        self._most_bytes, self._bytes, self._count = (
-            max(_ALWAYS_ALLOWED, _MOST_GROWTH * archive.stat().st_size),
-            0,
-            0,
-        )
+        self._most_bytes = max(_ALWAYS_ALLOWED, _MOST_GROWTH * archive.stat().st_size)
+        self._bytes = self._count = 0
 
     def unpack(self, archive: Path, folder: Path) -> list[Path]:
         """Returns the zips that it held."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import io
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,10 @@ def _formats() -> list[str]:
     Image.init()
     # Its own limit is 1 MB, which a printer's colour profile passes.
     PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MOST_PROFILE_BYTES)
+    # tifffile reads such files, so this is no error.
+    logging.getLogger("PIL.TiffImagePlugin").addFilter(
+        lambda record: "More samples per" not in str(record.msg)
+    )
     wanted = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
     return [name for name in wanted if name in Image.OPEN]
 

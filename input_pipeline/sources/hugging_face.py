@@ -5,8 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from input_pipeline.base.errors import unknown_name
+import numpy as np
+
+from input_pipeline.base.errors import DataError, unknown_name
+from input_pipeline.photos.whole import file_pixels
 from input_pipeline.sources.object_images import UprightFile
+
+_EXAMPLES_TO_COMPARE = 8
 
 _log = logging.getLogger(__name__)
 
@@ -20,17 +25,41 @@ def is_dataset(obj: Any) -> bool:
 class HuggingFace:
     """`image` and `label` name its columns, where they are not evident."""
 
-    def __init__(self, dataset: Any, image: str | None, label: str | None) -> None:
-        self._dataset, features = dataset, dataset.features
-        self._image = _column(features, "image", image, "Image")
+    def __init__(
+        self,
+        dataset: Any,
+        image: str | None,
+        label: str | None,
+        *,
+        keep_depth: bool = False,
+        mixed_sizes: bool | None = None,
+    ) -> None:
+        features, self._keep_depth = dataset.features, keep_depth
+        self.image = _column(features, "image", image, "Image")
         self._label = _column(features, "label", label, "ClassLabel")
         self.class_names: Sequence[str] | None = getattr(features.get(self._label), "names", None)
+        self._feature = features.get(self.image)
+        if keep_depth and hasattr(self._feature, "decode"):  # Pillow would lose some
+            dataset = dataset.cast_column(self.image, type(self._feature)(decode=False))
+        self._dataset = dataset.remove_columns("label") if label == "" and "label" in features else dataset
+        # Programs of release 0.1 use the columns under their own names, and their positions know only those.
+        self.copies = ["label"] if label is None and self._label not in (None, "label") else []
+        if image is None and self.image not in (None, "image") and not mixed_sizes and self._has_one_size():
+            self.copies.append("image")
+
+    def _has_one_size(self) -> bool:
+        rows = np.linspace(0, len(self) - 1, _EXAMPLES_TO_COMPARE, dtype=int).tolist()
+        try:
+            shapes = {np.shape(self._dataset[row][self.image]) for row in rows}
+        except Exception:  # a bad example is reported when a batch needs it
+            return False
+        return len(shapes) == 1 and shapes != {()}
 
     def without_images(self) -> "HuggingFace":
         """It reads the other columns and decodes nothing."""
-        if self._image is None or self._dataset.num_columns == 1:
+        if self.image is None or self._dataset.num_columns == 1:
             return self
-        return HuggingFace(self._dataset.remove_columns(self._image), None, self._label)
+        return HuggingFace(self._dataset.remove_columns(self.image), "", self._label or "")
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -42,18 +71,33 @@ class HuggingFace:
         return list(map(self._renamed, self._dataset.__getitems__(indices)))
 
     def _renamed(self, example: dict[str, Any]) -> dict[str, Any]:
-        if self._image and self._image != "image":
-            example["image"] = example.pop(self._image)
-        if isinstance(file := example.get("image"), Mapping):  # it is not decoded
-            example["image"] = UprightFile(file["bytes"] or Path(file["path"]).read_bytes())
+        if self.image:
+            example["image"] = self._pixels_or_file(example[self.image])
+            if self.image != "image" and "image" not in self.copies:
+                del example[self.image]
         return example | ({"label": example[self._label]} if self._label else {})
+
+    def _pixels_or_file(self, image: Any) -> Any:
+        if type(self._feature).__name__ in ("Array2D", "Array3D"):  # they come as Python's numbers
+            return np.asarray(image, self._feature.dtype)
+        if not isinstance(image, Mapping):
+            return image
+        data = image["bytes"] or Path(image["path"]).read_bytes()
+        try:
+            return (
+                file_pixels(data, keep_depth=True, use_exif=True) if self._keep_depth else UprightFile(data)
+            )
+        except ValueError as error:
+            raise DataError(f"Cannot decode an image: {error}. Mend or remove it.") from None
 
 
 def _column(features: Mapping[str, Any], role: str, given: str | None, kind: str) -> str | None:
-    if given is not None and given not in features:
-        raise unknown_name(f"{role} column", given, features)
-    if given or role in features:
-        return given or role
+    if given and given not in features:
+        if not (alike := [name for name in features if name.casefold() == given.casefold()]):
+            raise unknown_name(f"{role} column", given, features)
+        return alike[0]
+    if given is not None or role in features:
+        return role if given is None else given or None
     fitting = [name for name, feature in features.items() if type(feature).__name__ == kind]
     if len(fitting) > 1:
         _log.warning("Any of %s could be the %s, so none is. Pass %s=.", ", ".join(fitting), role, role)

@@ -68,7 +68,9 @@ def as_source(
     if isinstance(obj, Mapping) and 0 not in obj:
         raise ValueError("For a dict of arrays, use from_arrays. Of a dict of splits, give one.")
     if hugging_face.is_dataset(obj):
-        obj = hugging_face.HuggingFace(obj, image, label)
+        obj = hugging_face.HuggingFace(
+            obj, image, label, keep_depth=pixel_range is not None, mixed_sizes=mixed_sizes
+        )
         class_names = obj.class_names if class_names is None else class_names
     elif image or label:
         raise ValueError(
@@ -82,7 +84,8 @@ class ObjectSource(Source):
         self, obj: Any, class_names: Sequence[str] | None, digest: str | None, mixed_sizes: bool | None
     ) -> None:
         self._obj, self._known_digest = obj, digest
-        self._without_images = obj.without_images() if isinstance(obj, hugging_face.HuggingFace) else obj
+        self._columns = obj if isinstance(obj, hugging_face.HuggingFace) else None
+        self._without_images = self._columns.without_images() if self._columns is not None else obj
         tfds_info = getattr(obj, "dataset_info", None)
         super().__init__(len(obj), Info(getattr(tfds_info, "name", type(obj).__name__), {}))
         features = dict(_flattened(getattr(tfds_info, "features", None) or {}))
@@ -180,7 +183,8 @@ class ObjectSource(Source):
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
         as_photo = AS_PHOTO if AS_PHOTO in fields else "image" if self.info.encoded else None
         wanted, examples, photos = {*fields, "id"}, [], []
-        for index, values in self._examples(ids.tolist(), images=bool(wanted & {"image", AS_PHOTO})):
+        images = {"image", AS_PHOTO, *([] if self._columns is None else [self._columns.image])}
+        for index, values in self._examples(ids.tolist(), images=bool(wanted & images)):
             examples.append(_others(values, wanted))
             if as_photo in fields:
                 photos.append(self._photo(index, values))
@@ -216,14 +220,16 @@ class ObjectSource(Source):
         if self._known_digest is not None:
             return self._known_digest
         ids, pixels = self._spread(_EXAMPLES_IN_DIGEST), hashlib.sha256()
-        others = self.read(ids, [name for name in self.info.fields if name != "image"])
-        for index in ids.tolist() if "image" in self.info.fields else ():  # one at a time: they may be large
+        copies = [] if self._columns is None else self._columns.copies
+        fields = {name: field for name, field in self.info.fields.items() if name not in copies}
+        others = self.read(ids, [name for name in fields if name != "image"])
+        for index in ids.tolist() if "image" in fields else ():  # one at a time: they may be large
             (image,) = self.read(np.array([index]), ["image"])["image"]
             pixels.update(np.ascontiguousarray(decode(Photo(*image)) if self.info.encoded else image).data)
         hashes = {name: column_hash(column) for name, column in others.items()} | {
             "image": pixels.hexdigest()
         }
-        return digest_of(len(self), content_digest(self.info.fields, hashes))
+        return digest_of(len(self), content_digest(fields, hashes))
 
 
 def _is_alike(name: str, found: np.dtype, first: np.dtype) -> bool:

@@ -52,6 +52,11 @@ def with_pixel_range(source: Source, pixel_range: Range | None) -> Source:
         return source
     if source.info.encoded:
         raise ValueError(f"{source.info.name} is stored as 8-bit photos, on 0 to 255. Leave out pixel_range.")
+    if (image := source.info.fields.get("image")) and image.dtype == np.uint8 and pixel_range[1] > 255:
+        raise ValueError(
+            f"{source.info.name}'s images are uint8, which cannot reach {pixel_range[1]}. Leave out "
+            "pixel_range, or give deeper images as arrays."
+        )
     return Redescribed(source, dataclasses.replace(source.info, pixel_range=pixel_range))
 
 

@@ -7,7 +7,10 @@ import numpy as np
 from input_pipeline.recipes import Recipe
 from train.errors import RunError
 
-_OWN_TASK = "For another loss, write a task of your own: see docs/training.md."
+_OWN_TASK = (
+    "If they come from the wrong column, set --config.label. For another loss, write a task of your own: "
+    "see docs/training.md."
+)
 
 _log = logging.getLogger(__name__)
 

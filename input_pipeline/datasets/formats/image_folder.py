@@ -16,6 +16,7 @@ from input_pipeline.datasets import folder_tree as tree
 from input_pipeline.datasets.dataset import Dataset, Request, say_understood
 from input_pipeline.datasets.folder_labels import appended_classes, classes_of
 from input_pipeline.datasets.image_contents import file_contents
+from input_pipeline.datasets.patterns import LISTS, SUBMISSIONS
 from input_pipeline.datasets.photo_files import PhotoFile, stamps_of
 from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.datasets.split_words import spelt, split_in
@@ -43,7 +44,7 @@ class ImageFolder(Dataset):
         self._root, self._options, given = root, request.file_options, request.class_names
         self._class_names = None if given is None else list(map(tree.composed, given))
         self._folders = layout.split_folders(root)
-        self.splits = list(self._folders)
+        self.splits, self.lists_in_use = list(self._folders), set[str]()
         self.aliases = {spelt(folder.name): split for split, folder in self._folders.items()}
 
     def open(self, split: str, request: Request) -> Source:
@@ -119,15 +120,20 @@ class ImageFolder(Dataset):
             name if path == self._root else f"{name} ({path.name})" for name, path in self._folders.items()
         )
         say_understood(self._root, "a folder of photos", splits, "its files", labels, count)
-        if left_out:
-            lists = [file for file in left_out if file.lower().endswith((".csv", ".tsv", ".jsonl"))]
+        used, own = [self._unwrapped(each) for each in self._folders], self._unwrapped(split)
+        above = (
+            file for each in own.parents if each.is_relative_to(self._root) for file in tree.files_in(each)
+        )
+        lists = [file for file in (*left_out, *above) if file.lower().endswith(LISTS)]
+        if left_out := sorted({*left_out} - {*lists}):
             _log.warning(
-                "Left out %d file(s) that are not a class's photos, such as %s%s",
-                len(left_out),
-                (lists or left_out)[0],
-                ". For a list's labels, load it by its own path." if lists else "",
+                "Left out %d file(s) that are not a class's photos, such as %s", len(left_out), left_out[0]
             )
-        used = [self._unwrapped(each) for each in self._folders]
+        if lists := sorted({x for x in lists if not SUBMISSIONS.search(Path(x).name)} - self.lists_in_use):
+            _log.warning(
+                "Not used: %s. For a list's labels, pass label=, or load it by its own path.",
+                ", ".join(lists[:10]),
+            )
         if split == "train" and (others := layout.passed_over(self._root, used)):
             _log.warning("Left out, as in no split or class: %s. Load those by path.", ", ".join(others[:10]))
         if count == 1:

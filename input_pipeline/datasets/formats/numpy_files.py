@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import functools
 import itertools
+import logging
 import os
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.schema import Info, fields_of
-from input_pipeline.datasets.array_readers import ArrayFile, arrays_in
+from input_pipeline.datasets.array_readers import ArrayFile, are_images, arrays_in
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.patterns import ARRAYS
 from input_pipeline.datasets.photo_files import refuse_bad_files
@@ -28,15 +28,17 @@ from input_pipeline.sources.source import Source
 _LABELS = ("y", "label", "labels", "target", "targets")
 _ROWS_PER_CHUNK = 4096
 
+_log = logging.getLogger(__name__)
+
 
 def recognise(request: Request) -> Dataset | None:
-    if not (request.path and (files := request.files(ARRAYS))):
+    if not (request.path and (files := request.files(ARRAYS))) or are_images(files):
         return None
     root = request.path if request.path.is_dir() else Path(os.path.commonpath([x.parent for x in files]))
     groups: dict[str, list[tuple[str, ArrayFile]]] = collections.defaultdict(list)
     for split, own in files_by_split(files, root).items():
-        for array in (array for file in own for array in arrays_in(file) if array.shape):
-            groups[around_split(array.key)[1] or split].append((_column(array.key), array))
+        for array in (array for file in own for array in _arrays(file, request) if array.shape):
+            groups[around_split(array.key)[1] or split].append((_column(array.name), array))
     if request.path.is_file() and request.path.suffix.lower() == ".npy":
         for group, file in itertools.product(groups.values(), _labels_beside(request.path, request.label)):
             group += [("label", array) for array in arrays_in(file)]
@@ -50,9 +52,22 @@ def recognise(request: Request) -> Dataset | None:
     return ArrayFiles("NumPy arrays", tables, request)
 
 
+def _arrays(file: Path, request: Request) -> list[ArrayFile]:
+    """A .npy file cannot be skipped: the other columns' rows would be out of step."""
+    try:
+        return list(arrays_in(file))
+    except DataError as error:
+        if not (
+            request.options.skip_bad_files and len(request.files((".npz",))) > 1 and file.suffix == ".npz"
+        ):
+            raise
+        _log.warning("Left out %s", error)
+        return []
+
+
 def _column(key: str) -> str:
-    """A key without its split, or the number of its shard."""
-    name = re.sub(r"(?<!arr)_\d+$", "", plain("_".join(around_split(key)[::2]))) or "image"
+    """A key without its split."""
+    name = plain("_".join(around_split(key)[::2])) or "image"
     return "label" if name in _LABELS else "image" if name == "x" else name
 
 
@@ -75,10 +90,8 @@ class Arrays(Table):
     """A column may lie in several files, end to end."""
 
     def __init__(self, arrays: list[tuple[str, ArrayFile]], request: Request) -> None:
-        self.files, self.columns = (
-            list(dict.fromkeys(x.file for _, x in arrays)),
-            dict[str, list[ArrayFile]](),
-        )
+        self.files = list(dict.fromkeys(array.file for _, array in arrays))
+        self.columns = dict[str, list[ArrayFile]]()
         for column, array in arrays:
             self.columns.setdefault(column, []).append(array)
         images = [name for name, parts in self.columns.items() if len(parts[0].shape) in (3, 4)]

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import json
+import urllib.parse
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +15,41 @@ from input_pipeline.base.packages import require
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.patterns import PARQUET
 from input_pipeline.datasets.photo_files import PhotoFile
-from input_pipeline.datasets.tables.table import Row, Table, unreadable
+from input_pipeline.datasets.split_words import are_splits, named_splits
+from input_pipeline.datasets.tables.table import NO_SPLIT, SPLIT_COLUMNS, Row, Table, plain, unreadable
 from input_pipeline.datasets.tables.tables import Tables, tables_of
 
 _BYTES_PER_READ, _MOST_ROWS_PER_READ = 8 << 20, 1024
 
 
 def recognise(request: Request) -> Dataset | None:
-    files = request.files(PARQUET)
-    return Tables("Parquet", tables_of(files, request, Parquet), request) if files else None
+    tars = {file.with_suffix("") for file in request.files((".tar",))}  # img2dataset puts notes beside them
+    if not (files := [file for file in request.files(PARQUET) if file.with_suffix("") not in tars]):
+        return None
+    tables = tables_of(files, request, Parquet)
+    return Tables("Parquet", (len(tables) == 1 and _by_split_column(files)) or tables, request)
+
+
+def _by_split_column(files: Sequence[Path]) -> dict[str, Table]:
+    with contextlib.suppress(OSError, ValueError, require("pyarrow").ArrowException):  # its rows report that
+        columns = require("pyarrow.parquet").read_schema(files[0]).names
+        for column in (name for name in columns if plain(name) in SPLIT_COLUMNS):
+            rows = (row for row in Parquet(files).rows(only=[column]) if not row.fault)
+            names = {_split_name(row.values.get(column)) for row in rows}
+            if len(names) > 1 and are_splits(names - {NO_SPLIT}):
+                return {k: Parquet(files, (column, name)) for k, name in named_splits(sorted(names)).items()}
+    return {}
+
+
+def _split_name(value: object) -> str:
+    return str(value or NO_SPLIT).lower()
 
 
 class Parquet(Table):
-    def __init__(self, files: Sequence[Path]) -> None:
-        self.files = files
+    """`where` is a column, and the split that it names in the rows to keep."""
+
+    def __init__(self, files: Sequence[Path], where: tuple[str, str] | None = None) -> None:
+        self.files, self._where = files, where
 
     @functools.cached_property
     def class_names(self) -> Mapping[str, Sequence[str]]:  # type: ignore[override]
@@ -38,7 +61,13 @@ class Parquet(Table):
                 if (own := _class_names(file)) and own != self.class_names:
                     yield Row(str(file), {}, "its class names are not those of the other files")
                     continue
-                yield from _rows(file, only, without)
+                if not self._where:
+                    yield from _rows(file, only, without)
+                    continue
+                column, name = self._where
+                for row in _rows(file, only and [*only, column], without):
+                    if _split_name(row.values.get(column)) == name:
+                        yield row._replace(values={k: v for k, v in row.values.items() if k != column})
             except (OSError, ValueError, require("pyarrow").ArrowException) as error:
                 yield unreadable(file, "Parquet", error)
 
@@ -48,13 +77,27 @@ def _rows(file: Path, only: Collection[str] | None, without: Collection[str]) ->
     with require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as opened:
         names = [x for x in opened.schema_arrow.names if x not in without and (only is None or x in only)]
         per_read = _BYTES_PER_READ * opened.metadata.num_rows // file.stat().st_size
-        start = 0
+        start, partition = 0, _partition(file)
         for batch in opened.iter_batches(
             min(per_read + 1, _MOST_ROWS_PER_READ), columns=names, use_threads=False
         ):
             places, start = [f"{file}, row {start + n}" for n in range(len(batch))], start + len(batch)
             columns = {name: _values(batch[name], places, file.parent) for name in names}
-            yield from (Row(place, {k: v[n] for k, v in columns.items()}) for n, place in enumerate(places))
+            yield from (
+                Row(place, partition | {k: v[n] for k, v in columns.items()})
+                for n, place in enumerate(places)
+            )
+
+
+def _partition(file: Path) -> dict[str, Any]:
+    """The columns that Spark and pyarrow keep in the names of folders, as in label=cat/."""
+    pairs = (
+        name.split("=", 1) for name in itertools.takewhile(lambda x: "=" in x, reversed(file.parent.parts))
+    )
+    values = {
+        name: urllib.parse.unquote(text) for name, text in pairs if text != "__HIVE_DEFAULT_PARTITION__"
+    }
+    return {name: int(text) if text.isdecimal() else text for name, text in values.items()}
 
 
 def _values(column: Any, places: list[str], folder: Path) -> list[Any]:

@@ -13,8 +13,9 @@ from typing import Any
 from input_pipeline.datasets import folder_tree as tree
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.packed import DAMAGE, Member, tar_members
-from input_pipeline.datasets.patterns import TARS
+from input_pipeline.datasets.patterns import TARS, bare_name
 from input_pipeline.datasets.photo_files import PhotoFile
+from input_pipeline.datasets.split_words import split_in
 from input_pipeline.datasets.tables.survey import number_in
 from input_pipeline.datasets.tables.table import Row, Table, unreadable
 from input_pipeline.datasets.tables.tables import Tables, tables_of
@@ -33,14 +34,27 @@ def recognise(request: Request) -> Dataset | None:
 
 
 def _is_shard(file: Path, *, alone: bool) -> bool:
-    """A tar of a folder is none: its photos have no members beside them, and lie in class folders."""
+    """A tar of a folder is none: its folders say something, which shards would lose."""
     names = _first_names(file)
     samples = [[_suffix(name) for name in own] for _, own in itertools.groupby(names, _key)]
-    with_images = [own for own in samples if any(x.endswith("npy") or _is_picture(x) for x in own)]
-    if 2 * sum(len(own) > 1 for own in with_images) >= len(samples) > 0:
+    folders = {Path(name).parent.parts for name in names}
+    is_flat = len(folders) == 1 and len(min(folders)) <= 1
+    may_lose_nothing = is_flat or (not alone and bare_name(file)[-1:].isdecimal())
+    has_splits = any(split_in(name) for folder in folders for name in folder)
+
+    def is_sample(suffixes: list[str]) -> bool:
+        pictures, kinds = list(filter(_is_picture, suffixes)), {x.rpartition(".")[2] for x in suffixes}
+        if len(suffixes) < 2 or not (pictures or "npy" in kinds):
+            return False
+        if kinds & {*_NUMBERS} or (kinds & {"json", "npy"} and not has_splits):
+            return True
+        are_numbered = len(pictures) == len(suffixes) and re.search(r"\d.*\.", suffixes[0])  # as cat.0.jpg is
+        return may_lose_nothing and not are_numbered
+
+    if 2 * sum(map(is_sample, samples)) >= len(samples) > 0:
         return True
-    are_bare = len(with_images) == len(samples) and len(set(map(os.path.dirname, names))) <= 1
-    return are_bare and not alone
+    are_bare = all(len(own) == 1 and (_is_picture(own[0]) or own[0].endswith("npy")) for own in samples)
+    return are_bare and not alone and (folders <= {()} or (is_flat and bare_name(file)[-1:].isdecimal()))
 
 
 def _first_names(file: Path) -> list[str]:

@@ -20,6 +20,7 @@ MOST_BYTES = 1 << 30
 LINES_LOOKED_AT = 50
 _ENCODINGS, _SEPARATORS = ["utf_8", "utf_16", "cp1252"], [",", ";", "\t", "|"]
 _DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
+_QUOTATION = re.compile(r'\t"[^"\t\r\n]+"[^"\t\r\n]')
 
 _log = logging.getLogger(__name__)
 
@@ -60,11 +61,16 @@ def _csv_lines(file: Path, text: str) -> list[Line]:
     top = "".join(itertools.islice(io.StringIO(text[:100_000].replace("\0", ""), None), LINES_LOOKED_AT))
     dialect = require("clevercsv").Detector().detect(top, delimiters=_SEPARATORS)
     separator = getattr(dialect, "delimiter", None) or ("\t" if file.suffix.lower() == ".tsv" else ",")
-    reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True, strict=True)
+    # Tabs need no quotes, so a caption may well begin with a quotation.
+    is_unquoted = separator == "\t" and _QUOTATION.search(text)
+    quoting: Any = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        io.StringIO(text, None), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+    )
     lines, number = [], 1
     try:
         for cells in reader:
-            if any(cells := [cell.replace("\0", "").strip() for cell in cells]):
+            if any(cells := [_bare(cell) for cell in cells]):
                 lines.append(Line(number, tuple(map(_with_a_point, cells) if separator == ";" else cells)))
             number = reader.line_num + 1
     except csv.Error as error:
@@ -72,6 +78,10 @@ def _csv_lines(file: Path, text: str) -> list[Line]:
             f"{file}, line {number}: {error}. Close its quotes, and write a quote within a cell as two."
         ) from None
     return lines
+
+
+def _bare(cell: str) -> str:
+    return "" if (text := cell.replace("\0", "").strip()) == "#N/A" else text
 
 
 def _with_a_point(cell: str) -> str:

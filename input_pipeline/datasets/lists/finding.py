@@ -12,6 +12,8 @@ from input_pipeline.datasets import folder_tree as tree
 from input_pipeline.datasets.split_words import split_in
 from input_pipeline.datasets.tables.table import plain
 
+Found = str | list[str]  # a cell's file, or the files that it could mean if those are not one
+
 _DEPTH = 4  # of the folders below the list that are searched
 _OF_IMAGES, _OF_OTHERS = (
     re.compile(r"image|img|photo|jpe?g"),
@@ -38,7 +40,7 @@ def _key(name: str) -> str:
 
 class Finder:
     def __init__(self, file: Path) -> None:
-        self._file, self._folder, self._split = file, str(file.parent), split_in(file.stem)
+        self._file, self._folder = file, str(file.parent)
 
     @functools.cached_property
     def _by_key(self) -> dict[str, list[str]]:
@@ -55,6 +57,10 @@ class Finder:
         for base in (self._folder, str(self._file.parent.parent))[: 1 + ("/" in cell)]:
             if os.path.isfile(path := os.path.normpath(os.path.join(base, cell))):  # noqa: PTH113, PTH118
                 return {"": [path]}
+        parts = cell.split("/") if re.match(r"([A-Za-z]:)?/", cell) else []  # from another machine
+        for start in range(1, len(parts)):
+            if os.path.isfile(path := os.path.normpath(os.sep.join([self._folder, *parts[start:]]))):  # noqa: PTH113, PTH118
+                return {"": [path]}
         tail, _, name = _folded(os.path.normpath(f"/{cell}")).rpartition(os.sep)
         found = collections.defaultdict(list)
         for path in self._by_key.get(_key(name), ()):
@@ -63,10 +69,9 @@ class Finder:
                 found[parent.rsplit(os.sep, tail.count(os.sep))[0]].append(path)
         return {base: _closest(paths, cell) for base, paths in found.items()}
 
-    def find_all(self, cells: Iterable[str]) -> list[str | list[str]]:
-        """Each cell's file, or the files that it could mean if those are not one."""
+    def find_all(self, cells: Iterable[str], split: str | None) -> list[Found]:
         places = [self.places(cell) if cell else {} for cell in cells]
-        ranks = {base: self._rank(base) for base in {base for each in places for base in each}}
+        ranks = {base: self._rank(base, split) for base in {base for each in places for base in each}}
         # A photo that one folder lacks must not be taken from another split's, or from a folder of masks.
         shadowed = {base for base in ranks if ranks[base][0] < max(ranks.values())[0] and ranks[base][0] < 0}
         for each in (each for each in places if len(each) > 1):
@@ -80,11 +85,11 @@ class Finder:
         files = (next((paths for base, paths in each.items() if base not in shadowed), []) for each in places)
         return [paths[0] if len(paths) == 1 else paths for paths in files]
 
-    def _rank(self, base: str) -> tuple[int, ...]:
+    def _rank(self, base: str, wanted: str | None) -> tuple[int, ...]:
         """How well a folder suits the list: by its split, then by its name."""
         name = base[len(self._folder) :]
         split = next(filter(None, map(split_in, reversed(Path(name).parts))), None)
-        fits = 0 if split is None else 1 if split == (self._split or "train") else -1 if self._split else 0
+        fits = 0 if split is None else 1 if split == (wanted or "train") else -1 if wanted else 0
         kind = bool(_OF_IMAGES.search(name.lower())) - 2 * bool(_OF_OTHERS.search(name.lower()))
         return fits, not name, plain(name) == plain(self._file.stem), kind
 

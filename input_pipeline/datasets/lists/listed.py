@@ -1,5 +1,7 @@
 """A list as a table: which column names the photos, and its rows with their files."""
 
+import collections
+import dataclasses
 import functools
 import itertools
 import os
@@ -8,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.datasets.folder_tree import composed
+from input_pipeline.datasets import folder_tree as tree
+from input_pipeline.datasets.folder_layout import split_folders
 from input_pipeline.datasets.lists.cells import LINES_LOOKED_AT, Line, read_sheet
-from input_pipeline.datasets.lists.finding import Finder, has_image_suffix
+from input_pipeline.datasets.lists.finding import Finder, Found, has_image_suffix
 from input_pipeline.datasets.photo_files import PhotoFile
-from input_pipeline.datasets.split_words import named_splits, split_in
+from input_pipeline.datasets.split_words import are_splits, named_splits, split_in
 from input_pipeline.datasets.tables import choosing
-from input_pipeline.datasets.tables.table import FOLDER, Row, Table, plain, stamp_of
-
-_SPLIT_COLUMNS = ("split", "set", "subset", "data_set", "dataset", "partition")
+from input_pipeline.datasets.tables.table import NO_SPLIT, SPLIT_COLUMNS, Row, Table, plain, stamp_of
 
 
 class NoPhotosError(DataError):
@@ -61,41 +62,58 @@ class PhotoList:
             f"first row has {cells}. Move the list beside the photos, or mend its paths."
         )
 
-    def splits(self) -> dict[str, list[Line]]:
-        """Its rows by their split, if a column gives that."""
-        for column in (name for name in self.sheet.columns if plain(name) in _SPLIT_COLUMNS):
-            groups: dict[str, list[Line]] = {}
-            for line in self.sheet.lines:
-                groups.setdefault(self.cell(line, column).lower() or "unassigned", []).append(line)
-            if any(map(split_in, groups)):
-                return {split: groups[name] for split, name in named_splits(groups).items()}
-        return {}
+    def whole(self) -> "Part":
+        return Part(self, self.sheet.lines, split_in(self.file.stem))
+
+    def splits(self) -> dict[str, "Part"]:
+        """Its rows by their split, if a column or their photos' folders give that."""
+        for column in (name for name in self.sheet.columns if plain(name) in SPLIT_COLUMNS):
+            names = [self.cell(line, column).lower() or NO_SPLIT for line in self.sheet.lines]
+            if are_splits({*names} - {NO_SPLIT}):
+                return self._parted(names, column)
+        children = tree.subfolders(self.file.parent)
+        if split_in(self.file.stem) or not (len(children) == 1 or any(map(split_in, children))):
+            return {}
+        if len(folders := split_folders(self.file.parent)) < 2:
+            return {}
+        starts = {f"{folder}{os.sep}": split for split, folder in folders.items()}
+
+        def split_of(file: Found) -> str:
+            if not isinstance(file, str):
+                return "train" if "train" in folders else min(folders)  # where it is reported
+            return next((split for start, split in starts.items() if file.startswith(start)), NO_SPLIT)
+
+        names = list(map(split_of, self.whole().files))
+        return {} if NO_SPLIT in names and "train" not in names else self._parted(names, None)
+
+    def _parted(self, names: Sequence[str], column: str | None) -> dict[str, "Part"]:
+        groups = collections.defaultdict(list)
+        for name, line in zip(names, self.sheet.lines, strict=True):
+            groups[name].append(line)
+        return {k: Part(self, groups[name], split_in(k), column) for k, name in named_splits(groups).items()}
 
 
-class Listed(Table):
-    """Some rows of one or more lists. With `by_folder`, photos in class folders keep those as labels."""
+@dataclasses.dataclass
+class Part:
+    """Some rows of a list."""
 
-    names_files = True
-
-    def __init__(self, parts: Sequence[tuple[PhotoList, Sequence[Line]]], *, by_folder: bool = False) -> None:
-        self._parts, self._by_folder, self.files = parts, by_folder, [each.file for each, _ in parts]
-        self.image, self.is_text = parts[0][0].image, parts[0][0].sheet.is_text
+    of: PhotoList
+    lines: Sequence[Line]
+    split: str | None
+    split_column: str | None = None
 
     @functools.cached_property
-    def _found(self) -> list[list[str | list[str]]]:
-        return [own.finder.find_all(own.cell(x, own.image) for x in lines) for own, lines in self._parts]
+    def files(self) -> list[Found]:
+        return self.of.finder.find_all((self.of.cell(line, self.of.image) for line in self.lines), self.split)
 
-    def stamp(self) -> str:
-        return stamp_of(map(str, itertools.chain(self.files, *self._found)))
-
-    def rows(self, *, only: Collection[str] | None = None, without: Collection[str] = ()) -> Iterator[Row]:
-        for (own, lines), files in zip(self._parts, self._found, strict=True):
-            yield from map(functools.partial(self._row, own, self.image not in without), lines, files)
-
-    def _row(self, own: PhotoList, with_image: bool, line: Line, found: str | list[str]) -> Row:
+    def row(self, line: Line, found: Found, image: str | None) -> Row:
+        """`image` is the column to put its file in, if any."""
+        own = self.of
         cells = zip(own.sheet.columns, itertools.chain(line.cells, itertools.repeat(None)), strict=False)
         values: dict[str, Any] = {
-            k: composed(v) if isinstance(v, str) else v for k, v in cells if k != own.image
+            k: tree.composed(v) if isinstance(v, str) else v
+            for k, v in cells
+            if k not in (own.image, self.split_column)
         }
         place, cell = f"{own.file}, line {line.number}", own.cell(line, own.image)
         if not isinstance(found, str):
@@ -103,9 +121,25 @@ class Listed(Table):
             return Row(
                 place, values, line.fault or (f"it could mean {' or '.join(found)}" if found else missing)
             )
-        if with_image:
-            values[str(self.image)] = PhotoFile.at(found)._replace(place=f"{place} ({cell})")
-        if self._by_folder:
-            folder, is_within, _ = os.path.relpath(found, own.file.parent).partition(os.sep)
-            values[FOLDER] = folder if is_within else None
+        if image is not None:
+            values[image] = PhotoFile.at(found)._replace(place=f"{place} ({cell})")
         return Row(place, values, line.fault)
+
+
+class Listed(Table):
+    names_files = True
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts, self.files = parts, [part.of.file for part in parts]
+        self.image, self.is_text = parts[0].of.image, parts[0].of.sheet.is_text
+
+    def photos(self) -> Iterator[Found]:
+        return itertools.chain.from_iterable(part.files for part in self._parts)
+
+    def stamp(self) -> str:
+        return stamp_of(map(str, itertools.chain(self.files, self.photos())))
+
+    def rows(self, *, only: Collection[str] | None = None, without: Collection[str] = ()) -> Iterator[Row]:
+        image = None if self.image in without else self.image
+        for part in self._parts:
+            yield from map(part.row, part.lines, part.files, itertools.repeat(image))

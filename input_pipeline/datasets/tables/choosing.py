@@ -11,7 +11,7 @@ import numpy as np
 from input_pipeline.base.errors import DataError, unknown_name
 from input_pipeline.datasets.photo_files import PhotoFile
 from input_pipeline.datasets.tables.survey import Tally, number_in
-from input_pipeline.datasets.tables.table import FOLDER, Table, plain
+from input_pipeline.datasets.tables.table import Table, plain
 
 _ROWS_LOOKED_AT = 16
 _IMAGE_NAMES = (  # the likeliest first
@@ -19,21 +19,29 @@ _IMAGE_NAMES = (  # the likeliest first
     re.compile(r"id|id_code|name"),
 )
 _LABEL_NAMES = ("cls", "label", "labels")
-_LIKELY = re.compile(r"(^|_)(labels?|class(es)?|targets?|category)(_|$)")
-_UNLIKELY = re.compile(
-    r"(^|_)(id|index|idx|unnamed|key|uid|uuid|url|path|file|filename|captions?|text|txt|prompt|title|description"
-    r"|notes?|comments?|remarks?|width|height|weight|size|split|fold|source|license|author|date|time|timestamp"
-    r"|status|error|exif|hash|md5|sha\d*|bbox|mask)(_|$)"
+_LIKELY = re.compile(r"(^|_)(labels?|class(es)?|targets?|category)(id|index|name)?(_|$)")
+_ABOUT_A_LABEL = re.compile(r"(^|_)(weight|source|confidence|count)(_|$)")
+_BOOKKEEPING = re.compile(
+    r"(^|_)(image|img|photo|patient)?(id|index|idx|unnamed|key|uid|uuid|split|k?fold|is_?valid|weight)(_|$)"
 )
-_ENOUGH_TO_REPEAT, _MOST_WORDS_IN_A_CLASS = 20, 4
+_UNLIKELY = re.compile(
+    r"(^|_)(image|img)?(url|path|file|filename|captions?|text|txt|prompt|title|description|notes?|comments?"
+    r"|remarks?|width|height|size|source|license|author|date|time|timestamp|status|error|exif|hash|md5|sha\d*"
+    r"|bbox|mask|similarity|nsfw|punsafe|pwatermark|aesthetic)(_|$)"
+)
+_ENOUGH_TO_REPEAT, _MOST_DISTINCT_SHARE, _MOST_WORDS_IN_A_CLASS = 20, 0.9, 4
 _MOST_CLASSES_OF_ONE = 1000  # as in a sample of a data set
 
 
 def named(given: str, columns: Collection[str], role: str) -> str:
-    alike = [name for name in columns if name == given] or [x for x in columns if plain(x) == plain(given)]
+    alike = [name for name in columns if name == given] or [x for x in columns if is_same_name(x, given)]
     if not alike:
-        raise unknown_name(f"{role} column", given, (name for name in columns if name != FOLDER))
+        raise unknown_name(f"{role} column", given, columns)
     return alike[0]
+
+
+def is_same_name(one: str, other: str) -> bool:
+    return plain(one).replace("_", "") == plain(other).replace("_", "")
 
 
 def image_column(table: Table, given: str | None) -> str:
@@ -71,12 +79,14 @@ def is_named_image(name: str) -> bool:
 
 def given_labels(given: str | Sequence[str], columns: Collection[str]) -> list[str]:
     if isinstance(given, str):
-        given = [given] if plain(given) in map(plain, columns) else given.split(",")
+        given = [given] if any(is_same_name(given, name) for name in columns) else given.split(",")
     return [name.strip() for name in map(str, given) if name.strip()]
 
 
 def is_named_label(name: str) -> bool:
-    return plain(name) in _LABEL_NAMES or bool(_LIKELY.search(plain(name)))
+    return (own := plain(name)) in _LABEL_NAMES or bool(
+        _LIKELY.search(own) and not _ABOUT_A_LABEL.search(own)
+    )
 
 
 def evident_label(tallies: Mapping[str, Tally]) -> str | None:
@@ -87,17 +97,21 @@ def label_columns(table: Table, tallies: Mapping[str, Tally]) -> list[str]:
     """One; several of 0 and 1, or of floats; or none."""
     if evident := evident_label(tallies):
         return [evident]
-    usable = {name: x for name, x in tallies.items() if x.forms and "other" not in x.forms and name != FOLDER}
+    usable = {name: x for name, x in tallies.items() if x.forms and "other" not in x.forms}
     declared = [name for name in usable if name in table.class_names]
     likely = list(filter(is_named_label, usable))
-    others = [name for name, x in usable.items() if not _UNLIKELY.search(plain(name)) and _may_be_labels(x)]
+    of_images = [name for name in usable if not _BOOKKEEPING.search(plain(name))]
+    others = [
+        name for name in of_images if not _UNLIKELY.search(plain(name)) and _may_be_labels(usable[name])
+    ]
     repeating = [name for name in others if not _are_distinct(usable[name])]
     one_each = [name for name in others if len(usable[name].values) <= _MOST_CLASSES_OF_ONE]
     if len(fitting := declared or likely or repeating or one_each) < 2:
-        return fitting or [FOLDER] * (FOLDER in tallies)
-    for is_of_the_kind in () if declared else (_is_0_or_1, _is_floats):
-        if all(is_of_the_kind(usable[name]) for name in fitting):
-            return likely or [name for name, tally in usable.items() if is_of_the_kind(tally)]
+        return fitting
+    if not declared and all(_is_0_or_1(usable[name]) for name in fitting):
+        return likely or [name for name in of_images if _is_0_or_1(usable[name])]  # "mask" may be a class
+    if not declared and all(_is_floats(usable[name]) for name in fitting):
+        return fitting
     raise DataError(
         f"In {table.files[0]}, any of {_listed(fitting)} could be the label. Choose with "
         f'label={fitting[0]!r}, name several in a list, or pass label="" for none.'
@@ -114,8 +128,12 @@ def _may_be_labels(tally: Tally) -> bool:
 
 def _are_distinct(tally: Tally) -> bool:
     """As ids and names are."""
-    count, share = tally.values.total(), 0.5 if "text" in tally.forms else 0.9
-    return not tally.has_fractions and count >= _ENOUGH_TO_REPEAT and len(tally.values) > count * share
+    count = tally.values.total()
+    return (
+        not tally.has_fractions
+        and count >= _ENOUGH_TO_REPEAT
+        and len(tally.values) > count * _MOST_DISTINCT_SHARE
+    )
 
 
 def _is_0_or_1(tally: Tally) -> bool:

@@ -12,6 +12,8 @@ from input_pipeline.datasets.tables.survey import Tally, is_missing, number_in
 from input_pipeline.datasets.tables.table import Row
 
 _RESERVED = ("id", "mask", "image", "label", "photo/form", "photo/path")
+_LABEL = "(the label)"  # "label" may be another column
+_MOST_EXACT_IN_FLOAT32 = 1 << 24
 
 
 class Fields:
@@ -36,12 +38,12 @@ class Fields:
                 if row.fault:
                     raise ValueError(row.fault)
                 values = {k: _value(k, row.values.get(k), blank) for k, blank in self._blanks.items()}
-                yield file, values | ({"": self.labels.read(row.values)} if self.labels else {})
+                yield file, values | ({_LABEL: self.labels.read(row.values)} if self.labels else {})
             except ValueError as error:
                 yield file._replace(fault=str(error)), {}
 
     def stack(self, rows: Sequence[Mapping[str, Any]]) -> Rows:
-        blanks = ({"": self.labels.blank} if self.labels else {}) | self._blanks
+        blanks = ({_LABEL: self.labels.blank} if self.labels else {}) | self._blanks
         return {
             self.names.get(k, "label"): np.array([row.get(k, blank) for row in rows], blank.dtype.type)
             for k, blank in blanks.items()
@@ -62,6 +64,8 @@ def _blank(tally: Tally, good_rows: int) -> np.ndarray | None:
     forms = set(tally.forms)
     if forms == {"int"} and tally.forms.total() == good_rows:
         return np.array(0, np.int32)
+    if forms == {"int"} and max(abs(number_in(x) or 0) for x in tally.values) > _MOST_EXACT_IN_FLOAT32:
+        return np.array("")
     if forms and forms <= {"int", "float", "text"}:
         return np.array("" if "text" in forms else np.nan)
     if len(forms) == 1 and isinstance(shape := forms.pop(), tuple) and all(shape):

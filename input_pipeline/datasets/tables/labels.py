@@ -48,18 +48,34 @@ def fit_labels(
     numbers = {value: number_in(value) for value in counts}
     by_name = given and {_text(x) for x, number in numbers.items() if number != NO_LABEL} <= {*given}
     if declared or not (by_name or _are_words(numbers, counts)):
-        if not declared and any(map(_is_an_amount, numbers.items())):
+        first = next((tally.values for tally in tallies if tally.values), counts)
+        if not declared and any(_is_an_amount((value, numbers[value])) for value in first):
             return _amounts(columns, None)
         names, classes = _by_number(numbers, declared, given)
     else:
         names, classes = _by_name([tally.values for tally in tallies], given)
     count = len(names) if names else 1 + max((x for x in classes.values() if isinstance(x, int)), default=-1)
-    if not names and count - len(classes) > _MOST_UNUSED_CLASSES:
-        message = "%r has %d different numbers, up to %d. If they are ids, pass them as class_names."
-        _log.warning(message, column, len(classes), count - 1)
+    if not (given or declared):
+        _doubt_classes(column, classes, names, count)
     return (_sets if has_lists else _classes)(column, classes, count)._replace(
         names=names, num_classes=count or None
     )
+
+
+def _doubt_classes(column: str, classes: Mapping[Any, Any], names: Sequence[str] | None, count: int) -> None:
+    words = {name: re.findall(r"[^\s|;,'\"[\]]+", name) for name in names or ()}
+    alone = {own[0] for own in words.values() if len(own) == 1}
+    joined = (k for k, own in words.items() if len(own) > 1 and all(x in alone or x.isdecimal() for x in own))
+    if example := next(joined, None):
+        message = "%r is one class of %r. If it is several, give each a column of 0 and 1, or use JSON lists."
+        _log.warning(message, example, column)
+    elif not names and {*classes.values()} == {NO_LABEL, 1}:
+        _log.warning(
+            "%r has -1 and 1, and -1 means no label. For two classes, pass class_names=[-1, 1].", column
+        )
+    elif not names and count - len(classes) > _MOST_UNUSED_CLASSES:
+        message = "%r has %d different numbers, up to %d. If they are ids, pass them as class_names."
+        _log.warning(message, column, len(classes), count - 1)
 
 
 def _is_an_amount(pair: tuple[Any, float | None]) -> bool:

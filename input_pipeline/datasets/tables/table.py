@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from input_pipeline.datasets.photo_files import PhotoFile
 from input_pipeline.photos.causes import IS_LFS_POINTER, LFS_POINTER
 
-FOLDER = "(its folder)"  # a column that holds the labels only where no other does
+SPLIT_COLUMNS = ("split", "set", "subset", "data_set", "dataset", "partition")
+NO_SPLIT = "unassigned"  # that of a row whose cell there is empty
 
 
 class Row(NamedTuple):

@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from input_pipeline.datasets.tables import choosing
 from input_pipeline.datasets.tables.fields import Fields, image_of
 from input_pipeline.datasets.tables.labels import Labels, fit_labels
 from input_pipeline.datasets.tables.survey import Survey, Tally, survey
-from input_pipeline.datasets.tables.table import FOLDER, Table, plain, stamp_of
+from input_pipeline.datasets.tables.table import SPLIT_COLUMNS, Table, plain, stamp_of
 from input_pipeline.sources.fields import doubt_layout, standard_images
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.contents import Contents, Input
@@ -40,7 +41,8 @@ def tables_of(
     common = Path(os.path.commonpath([file.parent for file in files]))
     splits = files_by_split(files, request.path if request.path and is_folder else common)
     for own in splits.values() if is_folder else ():
-        folders = {file.parent for file in own}
+        _doubt_count(own)
+        folders = {file.parent for file in own if "=" not in file.parent.name}  # not a table's partitions
         if len(folders) > 1 and len({file.name for file in own}) < len(own):
             raise DataError(
                 f"{request.path} holds several data sets: {', '.join(sorted(map(str, folders))[:10])}. "
@@ -49,19 +51,20 @@ def tables_of(
     return {split: table(own) for split, own in splits.items()}
 
 
+def _doubt_count(files: Sequence[Path]) -> None:
+    if (told := re.search(r"-of-(\d{5})", files[0].name)) and len(files) < int(told[1]):
+        message = "Only %d of the %d files like %s are there. Fetch the others, unless that is meant."
+        _log.warning(message, len(files), int(told[1]), files[0])
+
+
 class Tables(Dataset):
     takes_class_names = takes_columns = True
 
     def __init__(self, form: str, tables: Mapping[str, Table], request: Request) -> None:
-        self._form, self._request, self.tables, self._path = (
-            form,
-            request,
-            dict(tables),
-            Path(str(request.path)),
-        )
-        if (
-            len(tables) == 1 and not self._path.is_dir()
-        ):  # files that were named are loaded, whatever their split
+        self._form, self._request = form, request
+        self.tables, self._path = dict(tables), Path(str(request.path))
+        # Files that were named are loaded, whatever their split.
+        if len(tables) == 1 and not self._path.is_dir():
             ((own, table),) = tables.items()
             self.tables, self.aliases = {"train": table}, {own: "train"}
         self.splits, self._surveys = list(self.tables), dict[str, Survey]()
@@ -86,20 +89,22 @@ class Tables(Dataset):
 
     def _survey(self, split: str) -> Survey:
         if split not in self._surveys:
-            table, given = self.tables[split], plain(str(self._request.label))
+            table, given = self.tables[split], str(self._request.label)
             image = choosing.image_column(table, self._request.image)
             self._surveys[split] = survey(
                 table,
                 image,
-                lambda x: choosing.is_named_label(x) or plain(x) == given or x in table.class_names,
+                lambda x: (
+                    choosing.is_named_label(x) or choosing.is_same_name(x, given) or x in table.class_names
+                ),
             )
         return self._surveys[split]
 
-    def _kin(self, split: str) -> list[str]:
-        """The splits that decide how this one's labels are read: train, and for a held-out split all."""
+    def _splits_with_a_say(self, split: str) -> list[str]:
+        """Those that decide how this one's labels are read: train, and for a held-out split all."""
         own, evident = self._survey(split).tallies, choosing.evident_label(self._survey(split).tallies)
         is_plain = evident and self._request.label is None and set(own[evident].forms) == {"int"}
-        if split == "train" or (is_plain and not self.tables[split].is_text):
+        if split == "train" or (is_plain and not self.tables[split].names_files):
             return [split]
         readable = []
         for name in sorted(self.tables, key=lambda name: name != "train"):
@@ -111,29 +116,39 @@ class Tables(Dataset):
         """It says what it has understood."""
         own, (columns, labels) = self._survey(split), self._labels(split)
         image = choosing.image_column(self.tables[split], self._request.image)
-        others = {name: tally for name, tally in own.tallies.items() if name not in (*columns, FOLDER)}
+        others = {name: tally for name, tally in own.tallies.items() if name not in columns}
         fields = Fields(image, labels, others, own.size - own.bad_rows)
-        source = labels and ", ".join("their folders" if name == FOLDER else repr(name) for name in columns)
+        source = labels and ", ".join(map(repr, columns))
         say_understood(
             self._path, self._form, self.splits, repr(image), source, labels and labels.num_classes
         )
         if fields.left_out:
             _log.info("Left out what a store cannot hold: %s.", ", ".join(map(repr, fields.left_out)))
+        for name in (name for name in others if plain(name) in SPLIT_COLUMNS):
+            if len({split_in(str(value)) for value in others[name].values} - {None}) > 1:
+                message = "%r names several splits, but all its rows are in %s. Part them with source.select."
+                _log.warning(message, name, split)
         return fields
 
     def _labels(self, split: str) -> tuple[list[str], Labels | None]:
         """Their columns, and how to read those. A split whose own are absent or empty has no labels."""
-        own, kin, given = self._survey(split), self._kin(split), self._request.label
-        first = self._survey(kin[0]).tallies
+        own, splits, given = self._survey(split), self._splits_with_a_say(split), self._request.label
+        first = self._survey(splits[0]).tallies
         if given is None:
-            spelt = choosing.label_columns(self.tables[kin[0]], first)
+            asked = choosing.label_columns(self.tables[splits[0]], first)
         else:
-            spelt = choosing.given_labels(given, first)
-        columns = [choosing.named(name, first, "label") for name in spelt]
+            asked = choosing.given_labels(given, first)
+        columns = [choosing.named(name, first, "label") for name in asked]
         if not any(own.tallies.get(name, Tally()).forms for name in columns):
+            if columns and (
+                others := [x for x in own.tallies if x not in first and choosing.is_named_label(x)]
+            ):
+                _log.warning(
+                    "%s has no labels, as it has %r for %r. Rename it.", split, others[0], columns[0]
+                )
             return columns, None
-        tallies = [self._survey(name).tallies.get(columns[0], Tally()) for name in kin]
-        names = self._request.class_names or (spelt if len(columns) > 1 else None)
+        tallies = [self._survey(name).tallies.get(columns[0], Tally()) for name in splits]
+        names = self._request.class_names or (asked if len(columns) > 1 else None)
         labels = fit_labels(columns, tallies, self.tables[split].class_names.get(columns[0]), names)
         if labels.blank.dtype.kind == "i":
             lacking = own.size - own.bad_rows - own.tallies[columns[0]].forms.total()
@@ -169,6 +184,8 @@ class Tables(Dataset):
 
         first, options = next(files(), PhotoFile("", 0)), self._request.file_options
         if options.keep_depth or isinstance(first.data, np.ndarray) or first.path.lower().endswith(".npy"):
+            if options.store_size and isinstance(first.data, np.ndarray):
+                _log.warning("store_size has no effect on arrays. Resize them in the transform.")
             return checked_layout(usual_form(files(), options), table)
         return None if table.names_files or options.store_size else thumbnail_form(files())
 

@@ -1,4 +1,5 @@
 import io
+import shutil
 import tarfile
 import zipfile
 
@@ -7,8 +8,8 @@ import pytest
 import input_pipeline as ip
 from input_pipeline.__main__ import main
 from input_pipeline.datasets import unpacking
-from tests.helpers import write_tar
-from tests.photos import encoded, scene
+from tests.helpers import write_files, write_tar
+from tests.photos import encoded, scene, write_photos
 
 FILES = {f"{name}/{n}.jpg": encoded(scene(seed=n)) for name in ("café", "dog") for n in range(3)}
 
@@ -110,3 +111,13 @@ def test_damage_is_named_and_can_be_skipped(tmp_path):
     write_tar(file := tmp_path / "c.tar.gz", FILES)
     with pytest.raises(ip.DataError, match="Not all of"):
         ip.load(written(file, file.read_bytes()[:-60]))
+
+
+@pytest.mark.parametrize("beside", [None, "xml", "txt", "json"])
+def test_a_tar_of_folders_is_no_shard_whatever_its_names(tmp_path, beside):
+    stems = [f"{split}/{name}/{n}" for split in ("train", "val") for name in "ab" for n in range(2)]
+    photos = [f"{stem}.jpg" if beside else f"{stem[:-1]}2021.05.{stem[-1]}.jpg" for stem in stems]
+    write_photos(tmp_path / "set", photos)
+    write_files(tmp_path / "set", {f"{stem}.{beside}": b"{}" for stem in stems if beside})
+    archive = shutil.make_archive(str(tmp_path / "download"), "gztar", tmp_path / "set")
+    assert ip.load(archive, "val").digest == ip.load(tmp_path / "set", "val").digest

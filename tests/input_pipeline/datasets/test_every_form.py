@@ -92,6 +92,27 @@ def test_a_datasets_objects_columns_can_be_named_and_its_labels_decode_nothing(t
     assert (source.info.class_names, source.column("label").tolist()) == (["x", "y"], [0, 1, 1] * 5)
 
 
+def test_a_datasets_object_keeps_the_fields_and_positions_of_any_other_object(tmp_path):
+    data = as_dataset(SORTED, tmp_path, decode=True).rename_column("label", "labels")
+    source, released = ip.as_source(data), ip.as_source(list(data))
+    assert source.digest == released.digest and {*source.info.fields} == {"img", "labels", "image", "label"}
+    np.testing.assert_array_equal(source.column("img"), source.column("image"))
+    assert {*ip.as_source(data, image="IMG", label="").info.fields} == {"image", "labels"}
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_a_datasets_object_keeps_its_depth(decode, tmp_path):
+    scans = np.arange(2 * 8 * 8, dtype=np.uint16).reshape(2, 8, 8) * 31
+    photos = Photos([encoded(scan, "PNG") for scan in scans], [0, 1], NAMES)
+    source = ip.as_source(as_dataset(photos, tmp_path, decode), pixel_range=(0, 4095))
+    np.testing.assert_array_equal(source.column("image"), scans[..., None], strict=True)
+    with pytest.raises(ValueError, match="uint8, which cannot reach 4095"):
+        ip.as_source([{"image": photos.files[0]}], pixel_range=(0, 4095))
+    features = datasets.Features({"z": datasets.Array2D((8, 8), "float16")})
+    latents = ip.as_source(datasets.Dataset.from_dict({"z": np.float16(scans)}, features), image="z")
+    np.testing.assert_array_equal(latents.column("image"), np.float16(scans)[..., None], strict=True)
+
+
 @pytest.mark.parametrize("form", [*FORMS, True, False])
 def test_real_photos_in_every_form(form, real_data, tmp_path):
     photos = repeated(real_data / "imagenet-sample", 147, side=96 if form in (".npz", ".npy") else None)

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -38,6 +39,7 @@ def with_labels(header, *cells):
         CLEAN.replace("/", "\\"),
         CLEAN.replace("file,species", "FILE,Species").replace("images/001.jpg", "Images/001.JPG"),
         CLEAN.replace("images/", ""),
+        CLEAN.replace("images/", "C:\\Users\\me\\set\\images\\"),
         CLEAN.replace("images/0", "0").replace(".jpg", ""),
         CLEAN.replace("images/00", "").replace("images/0", "").replace(".jpg", ""),
         CLEAN.replace("\n", ",\n\n,,\n"),
@@ -67,6 +69,9 @@ def test_a_list_as_a_spreadsheet_saves_it(root, text):
         (with_labels("pet", "CAT", "cat", "dog"), [0, 0, 1], ["cat", "dog"]),
         (with_labels("Rust,scab,text", "1,0,0", "0,1,1", "0,0,0"), [[1, 0, 0], [0, 1, 1], [0] * 3], None),
         (with_labels("x,y", "0.5,1", "1,2.5", "3,4"), [[0.5, 1], [1, 2.5], [3, 4]], ["x", "y"]),
+        (with_labels("a,b,fold", "1,0,0", "0,1,1", "1,1,0"), [[1, 0], [0, 1], [1, 1]], ["a", "b"]),
+        (with_labels("pet,class_weight,kfold", "b,0.5,0", "a,2,1", "b,0.5,2"), [1, 0, 1], ["a", "b"]),
+        (with_labels("ImageWidth,ClassId,x", "9,1,3", "8,#N/A,4", "7,0,5"), [1, -1, 0], ["0", "1"]),
         (with_labels("breed,Remarks", "b,seen", "a,seen", "b,"), [1, 0, 1], ["a", "b"]),
     ],
 )
@@ -162,8 +167,10 @@ def test_metadata_in_split_folders_keeps_the_class_folders_and_gives_captions(tm
         write_files(tmp_path / "set" / split, {"metadata.jsonl": "".join(rows).encode()})
     source = ip.load(tmp_path / "set", "test")
     batch = ip.Loader(source, 8, transform=ip.resize(8))[0]
-    assert set(batch) == {"image", "label", "id"} and labels(source) == [1, 0]
-    assert source.column("text", batch["id"]).tolist() == [f"=a {names[n]} \u2028" for n in batch["id"]]
+    assert set(batch) == {"image", "label", "id"}
+    found = [path.partition("test/")[2] for path in source.paths(batch["id"])]
+    assert batch["label"].tolist() == [int(name == "dog/a.jpg") for name in found]
+    assert source.column("text", batch["id"]).tolist() == [f"=a {name} \u2028" for name in found]
     with pytest.raises(ValueError, match="marks padding"):
         source.column("text", [0, -1])
 
@@ -188,3 +195,81 @@ def test_a_list_beside_class_folders_leaves_them_alone_unless_it_is_asked_for(tm
     write_files(root, {"labels.csv": b"id,kind\n1,x\n2,y\n"})
     assert ip.load(root).info.class_names == ["a", "b"] and "load it by its own path" in caplog.text
     assert ip.load(root, label="kind").info.class_names == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file_name,photographer\ntrain/a/1.jpg,Ann\ntrain/b/gone.jpg,Bo\n",
+        "file_name,label,photographer\ntrain/a/1.jpg,a,Ann\ntrain/b/2.jpg,b,\ntest/b/4.jpg,b,\n",
+        "file_name,label,photographer\ntrain/a/1.jpg,0,Ann\ntrain/b/2.jpg,1,\n",
+    ],
+)
+def test_metadata_with_no_new_labels_leaves_class_folders_and_their_positions_as_they_were(tmp_path, text):
+    write_photos(
+        root := tmp_path / "set", ["train/a/1.jpg", "train/b/2.jpg", "train/b/3.jpg", "test/b/4.jpg"]
+    )
+    before = ip.load(root)
+    write_files(root, {"metadata.csv": text.encode()})
+    after = pickle.loads(pickle.dumps(ip.load(root)))
+    assert (after.digest, labels(after)) == (before.digest, labels(before))
+    expected = ["Ann" * path.endswith("1.jpg") for path in after.paths(slice(None))]
+    assert after.column("photographer").tolist() == expected
+
+
+def test_metadata_beside_class_folders_that_has_other_labels_or_cannot_be_read(tmp_path, caplog):
+    write_photos(root := tmp_path / "set", ["a/1.jpg", "b/2.jpg", "b/3.jpg"])
+    write_files(root, {"metadata.csv": b"file_name,label\nb/2.jpg,x\na/1.jpg,y\n"})
+    assert ip.load(root).info.class_names == ["x", "y"] and "1 photo(s) that no list names" in caplog.text
+    write_files(root, {"metadata.csv": b'title,note\n"Sunset" at sea,x\n'})
+    assert len(ip.load(root)) == 3 and "A list is not used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("photos", "text"),
+    [
+        (["train/1.jpg", "train/2.jpg", "test/3.jpg"], "id,label\n3,b\n1,a\n2,b\n"),
+        (["train/1.jpg", "train/2.jpg", "test/1.jpg"], "id,label,split\n1,b,test\n1,a,train\n2,b,train\n"),
+    ],
+)
+@pytest.mark.parametrize("name", ["", "labels.csv"])
+def test_one_list_over_split_folders_keeps_them_apart(tmp_path, photos, text, name):
+    write_photos(root := tmp_path / "set", photos)
+    write_files(root, {"labels.csv": text.encode()})
+    source = ip.load(root / name, "train+test")
+    assert source.paths(slice(None)) == [str(root / photo) for photo in photos] and labels(source) == [
+        0,
+        1,
+        1,
+    ]
+
+
+def test_a_column_that_only_says_where_rows_come_from_is_no_split(root):
+    assert len(loaded(root, with_labels("label,dataset", "0,coco_train", "1,laion", "0,laion"))) == 3
+
+
+def test_a_column_is_named_in_any_letter_case(root):
+    assert labels(loaded(root, with_labels("ShapeId,x", "1,5", "0,6", "1,7"), label="ShapeId")) == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("cells", "warning"),
+    [((-1, 1, 1), "class_names=[-1, 1]"), (("rust", "scab", "scab rust"), "'scab rust' is one class")],
+)
+def test_labels_that_may_mean_something_else(root, caplog, cells, warning):
+    loaded(root, with_labels("label", *cells))
+    assert warning in caplog.text
+
+
+def test_a_held_out_split_has_the_kind_of_label_that_train_has(root):
+    write_files(root, {"train.csv": b"id,label\n1,1\n2,2\n", "test.csv": b"id,label\n10,2.5\n"})
+    with pytest.raises(ip.DataError, match=r"'2\.5' is not a class's number"):
+        ip.load(root, "test")
+    write_files(root, {"train.csv": b"id,label\n1,1.5\n2,2\n", "test.csv": b"id,label\n10,2\n"})
+    assert ip.load(root, "test").column("label").dtype == np.float32
+
+
+def test_captions_between_tabs_and_large_numbers_with_a_gap_keep_their_text(root):
+    text = 'id\tlabel\ttext\tvisit\n1\t0\t"Sunset" at sea\t20240003\n2\t1\tplain\t\n'
+    source = loaded(root, text, "a.tsv")
+    assert (source[0]["text"], source.column("visit").tolist()) == ('"Sunset" at sea', ["20240003", ""])

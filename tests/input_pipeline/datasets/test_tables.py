@@ -172,6 +172,7 @@ def test_latents_in_shards_and_in_parquet(tmp_path):
         "train_images train_labels test_images test_labels",
         "X_Train Y_Train X_Test Y_Test",
         "trainX trainY testX testY",
+        "xtrain ytrain xtest ytest",
     ],
 )
 @pytest.mark.parametrize("as_npy", [False, True])
@@ -230,3 +231,52 @@ def test_an_array_file_that_is_cut_off(tmp_path, name):
     write_files(tmp_path, {name: file.getvalue()[:-40]})
     with pytest.raises(ip.DataError, match="not a whole NumPy file"):
         ip.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("partitions", [[], ["label"], ["split", "label"]])
+def test_a_split_column_and_partitions(tmp_path, partitions):
+    columns = {"image": JPEGS, "label": ["a/1", "b", "b", "b"], "split": ["train"] * 3 + ["test"]}
+    pq.write_to_dataset(pa.table(columns), tmp_path / "set", partition_cols=partitions)
+    assert [labels(ip.load(tmp_path / "set", split)) for split in ("train", "test")] == [[0, 1, 1], [1]]
+
+
+def test_shards_that_are_missing_are_warned_of(tmp_path, caplog):
+    ip.load(write_table(tmp_path / "set/train-00000-of-00002.parquet", image=JPEGS).parent)
+    assert "Only 1 of the 2 files" in caplog.text
+
+
+def test_the_folder_that_img2dataset_leaves(tmp_path):
+    notes = {"similarity": 0.3, "punsafe": 0.1, "NSFW": "UNLIKELY", "width": 50}
+    write_shard(tmp_path / "set/00000.tar", [{"jpg": each, "json": notes, "txt": "a"} for each in JPEGS])
+    source = ip.load(write_table(tmp_path / "set/00000.parquet", url=["u"]).parent)
+    assert len(source) == 4 and "label" not in source.info.fields
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 4), (8, 6)])
+def test_an_npy_file_for_each_image(tmp_path, shape):
+    names, latents = ["train/a/x_1", "train/b/x_0", "val/b/x_2"], np.float16(random_images(3, shape))
+    for name, latent in zip(names, latents, strict=True):
+        (file := tmp_path / "set" / name).parent.mkdir(parents=True)
+        np.save(file, latent)
+    source = ip.load(tmp_path / "set", "train+val")
+    np.testing.assert_array_equal(source.column("image"), latents.reshape(3, *shape[:2], -1), strict=True)
+    assert labels(source) == [0, 1, 1]
+    write_files(tmp_path / "set", {"all.csv": b"id,label\nx_0,5\n"})
+    assert labels(ip.load(tmp_path / "set")) == [5]
+
+
+def test_npz_files_of_one_unnamed_array_and_one_that_is_cut_off(tmp_path):
+    (root := tmp_path / "set").mkdir()
+    np.savez(root / "k-train-imgs.npz", random_images(3))
+    np.savez(root / "k-train-labels.npz", [2, 0, 1])
+    write_files(root, {"k-test-imgs.npz": b"PK"})
+    with pytest.raises(ip.DataError, match="not a whole NumPy file"):
+        ip.load(root)
+    assert labels(ip.load(root, skip_bad_files=True)) == [2, 0, 1]
+
+
+def test_what_is_for_as_source_says_so(tmp_path):
+    (data := datasets.Dataset.from_dict({"label": [0]})).save_to_disk(tmp_path / "set")
+    for name in (data, tmp_path / "set"):
+        with pytest.raises((ip.DataError, ValueError), match="as_source"):
+            ip.load(name)
