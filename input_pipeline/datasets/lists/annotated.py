@@ -35,10 +35,10 @@ class Annotated(Dataset):
     def has_other_labels(self, classes: Sequence[str]) -> bool:
         """Whether it has columns that are called labels, and none gives each photo's class folder."""
         columns = {name for row in self._rows.values() for name in row.values}
-        numbered = dict(enumerate(classes))
+        numbered: dict[object, str] = dict(enumerate(classes))
 
         def agrees(file: str, value: object) -> bool:
-            names = {str(value), numbered.get(number_in(value))}  # type: ignore[arg-type]
+            names = {str(value), numbered.get(number_in(value))}
             return is_missing(value) or not names.isdisjoint(Path(file).parts)
 
         labels = list(filter(choosing.is_named_label, columns))
