@@ -33,6 +33,10 @@ _TRAINING = [
 
 def _python(checkout: Path, cache: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
     environment = os.environ | {"PYTHONPATH": str(checkout), "INPUT_PIPELINE_CACHE": str(cache)}
+    environment |= {  # the runs compile much the same programs
+        "JAX_COMPILATION_CACHE_DIR": str(cache.with_name("compiled")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
+    }
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
     if result.returncode:

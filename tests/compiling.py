@@ -2,6 +2,7 @@
 
 import jax
 from jax._src import compiler
+from jax._src.interpreters import partial_eval
 from jax.experimental.compilation_cache import compilation_cache
 
 # What follows is private, and an unknown option is an error, so it is for the release it was tried on.
@@ -23,6 +24,8 @@ def configure(*, quick, cache):
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if IS_KNOWN_JAX:
         compiler.get_compile_options = _quick_options if quick else _usual_options
+        # Flax asks tracers for a sharding and drops the error, whose text takes a walk of the whole trace.
+        partial_eval.DynamicJaxprTracer._origin_msg = lambda tracer: ""
     if cache != jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

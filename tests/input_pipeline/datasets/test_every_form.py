@@ -1,7 +1,11 @@
 """The same photos in every form give the same examples, and every command takes every form."""
 
+import functools
 import logging
 import pickle
+import tempfile
+import zlib
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -20,15 +24,22 @@ NAMES = ["ant", "bee", "cat"]
 SORTED = Photos([encoded(scene(seed=n)) for n in range(15)], [n // 5 for n in range(15)], NAMES)
 
 
-def assert_holds(source, photos, tmp_path, *, in_order=True):
-    for row, data in enumerate(photos.files):
-        (tmp_path / f"{row}.jpg").write_bytes(data)
-    expected = ip.from_files([tmp_path / f"{row}.jpg" for row in range(len(photos.files))])
-    pairs = [(each["image"], label) for each, label in zip(expected, photos.labels, strict=True)]
-    found, wanted = (
-        [(image.shape, image.tobytes(), int(label)) for image, label in each]
-        for each in (((x["image"], x["label"]) for x in source), pairs)
-    )
+def fingerprint(image):
+    return image.shape, zlib.crc32(image.tobytes())
+
+
+@functools.cache
+def decoded(files):
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{row}.jpg") for row in range(len(files))]
+        for path, data in zip(paths, files, strict=True):
+            path.write_bytes(data)
+        return [fingerprint(each["image"]) for each in ip.from_files(paths)]
+
+
+def assert_holds(source, photos, *, in_order=True):
+    found = [(fingerprint(each["image"]), int(each["label"])) for each in source]
+    wanted = list(zip(decoded(tuple(photos.files)), photos.labels, strict=True))
     assert (found == wanted) if in_order else (sorted(found) == sorted(wanted))
     assert source.info.class_names in (photos.class_names, list(map(str, range(len(photos.class_names)))))
 
@@ -38,7 +49,7 @@ def test_a_form_gives_its_photos_in_order_and_says_so_once(form, tmp_path, caplo
     path = FORMS[form](SORTED, tmp_path / "data")
     with caplog.at_level(logging.INFO, "input_pipeline"):
         source = ip.load(path)
-    assert_holds(source, SORTED, tmp_path, in_order=form != "Class folders")
+    assert_holds(source, SORTED, in_order=form != "Class folders")
     (said,) = (record.message for record in caplog.records if record.message.startswith("Took"))
     assert "splits train; images from" in said and said.endswith("3 classes.")
     assert not [record for record in caplog.records if record.levelno > logging.INFO]
@@ -63,7 +74,7 @@ def test_its_pieces_may_run_in_another_process(form, tmp_path, monkeypatch):
         return (pickle.loads(sent)() for sent in list(map(pickle.dumps, pieces)))
 
     monkeypatch.setattr(preparing, "write_store", lambda *given: writing.write_store(*given, elsewhere))
-    assert_holds(ip.load(FORMS[form](SORTED, tmp_path / "data")), SORTED, tmp_path)
+    assert_holds(ip.load(FORMS[form](SORTED, tmp_path / "data")), SORTED)
 
 
 def as_dataset(photos, tmp_path, decode):
@@ -78,9 +89,9 @@ def test_a_datasets_object(decode, tmp_path):
     photos = SORTED._replace(files=[encoded(scene(30, 50), exif=exif), *SORTED.files[1:]])
     source = ip.as_source(as_dataset(photos, tmp_path, decode))
     assert source.info.class_names == NAMES and source[0]["image"].shape == (50, 30, 3)
-    assert_holds(source, photos, tmp_path)
+    assert_holds(source, photos)
     source.save(tmp_path / "saved")
-    assert_holds(ip.load(tmp_path / "saved"), photos, tmp_path)
+    assert_holds(ip.load(tmp_path / "saved"), photos)
 
 
 def test_a_datasets_objects_columns_can_be_named_and_its_labels_decode_nothing(tmp_path, monkeypatch):
@@ -120,7 +131,7 @@ def test_real_photos_in_every_form(form, real_data, tmp_path):
         source = ip.as_source(as_dataset(photos, tmp_path, decode=form))
     else:
         source = ip.load(FORMS[form](photos, tmp_path / "data"))
-    assert_holds(source, photos, tmp_path, in_order=form != "Class folders")
+    assert_holds(source, photos, in_order=form != "Class folders")
 
 
 def test_multi_hot_rows_that_are_sorted_are_held_out_from_every_class(tmp_path):
