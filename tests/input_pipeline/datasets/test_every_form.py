@@ -4,7 +4,6 @@ import functools
 import logging
 import pickle
 import tempfile
-import zlib
 from pathlib import Path
 
 import datasets
@@ -24,8 +23,8 @@ NAMES = ["ant", "bee", "cat"]
 SORTED = Photos([encoded(scene(seed=n)) for n in range(15)], [n // 5 for n in range(15)], NAMES)
 
 
-def fingerprint(image):
-    return image.shape, zlib.crc32(image.tobytes())
+def pixels(image):
+    return image.shape, image.tobytes()
 
 
 @functools.cache
@@ -34,11 +33,11 @@ def decoded(files):
         paths = [Path(folder, f"{row}.jpg") for row in range(len(files))]
         for path, data in zip(paths, files, strict=True):
             path.write_bytes(data)
-        return [fingerprint(each["image"]) for each in ip.from_files(paths)]
+        return [pixels(each["image"]) for each in ip.from_files(paths)]
 
 
 def assert_holds(source, photos, *, in_order=True):
-    found = [(fingerprint(each["image"]), int(each["label"])) for each in source]
+    found = [(pixels(each["image"]), int(each["label"])) for each in source]
     wanted = list(zip(decoded(tuple(photos.files)), photos.labels, strict=True))
     assert (found == wanted) if in_order else (sorted(found) == sorted(wanted))
     assert source.info.class_names in (photos.class_names, list(map(str, range(len(photos.class_names)))))
