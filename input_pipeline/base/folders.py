@@ -1,5 +1,6 @@
 """Where a user's files are looked for, and where our own go."""
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,12 @@ def default_data_dir() -> str:
 def cache_folder() -> Path:
     chosen = os.environ.get("INPUT_PIPELINE_CACHE") or platformdirs.user_cache_dir("input_pipeline")
     return Path(chosen).expanduser().resolve()
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """Sorted. Python 3.11's `Path.glob` fails if a writer removes a folder that it is about to enter."""
+    names = glob.glob(pattern, root_dir=folder, include_hidden=True)  # noqa: PTH207
+    return sorted(folder / name for name in names)
 
 
 def likely_folders(root: Path, hints: Sequence[str]) -> Iterator[Path]:

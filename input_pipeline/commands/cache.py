@@ -1,5 +1,7 @@
 """Listing and clearing what is kept in the cache folder."""
 
+import contextlib
+import os
 import shutil
 from argparse import Namespace
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 import filelock
 
 from input_pipeline.base.errors import unknown_name
-from input_pipeline.base.folders import cache_folder
+from input_pipeline.base.folders import cache_folder, matching
 
 
 def cache(args: Namespace) -> None:
@@ -17,7 +19,7 @@ def cache(args: Namespace) -> None:
     entries = [
         each
         for pattern in ("stores/*/*", "downloads/*", "unpacked/*/*", "buckets/*/*")
-        for each in sorted(root.glob(pattern))
+        for each in matching(root, pattern)
     ]
     names = {each: each.relative_to(root).parts[1] for each in entries if each.is_dir()}
     if args.name and args.name not in names.values():
@@ -34,7 +36,11 @@ def cache(args: Namespace) -> None:
 
 
 def size_on_disk(folder: Path) -> str:
-    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):  # it may be being written
+                size += Path(parent, name).stat().st_size
     return next(
         f"{size / 1000**n:.1f} {unit}"
         for n, unit in ((3, "GB"), (2, "MB"), (1, "kB"))

@@ -79,5 +79,10 @@ def damaged_files(path: Path) -> list[str]:
         with (path / Path(name).name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    entries = json.loads((path / MANIFEST).read_bytes())["fields"].values()
-    return [entry["file"] for entry in entries if sha256(entry["file"]) != entry["sha256"]]
+    entries = json.loads(text := (path / MANIFEST).read_bytes())["fields"].values()
+    try:
+        return [entry["file"] for entry in entries if sha256(entry["file"]) != entry["sha256"]]
+    except FileNotFoundError:
+        if not _is_replaced(path, text):
+            raise
+        return damaged_files(path)

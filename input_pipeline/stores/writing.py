@@ -68,7 +68,8 @@ def write_store(path: Path, name: str, found: Input, run: RunPieces = in_threads
     except Exception:
         with contextlib.suppress(OSError):
             if is_new and {file.name for file in path.iterdir()} <= {_LOCK}:
-                shutil.rmtree(path)
+                (path / _LOCK).unlink(missing_ok=True)
+                path.rmdir()  # which refuses, if another writer has begun
         raise
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from input_pipeline.base import buckets
 from input_pipeline.base.disk import check_room
 from input_pipeline.base.errors import DataError
+from input_pipeline.base.folders import matching
 from input_pipeline.datasets.dataset import Dataset, Request
-from input_pipeline.datasets.folder_tree import files_under, is_photo, subfolders
+from input_pipeline.datasets.folder_tree import holds_photos, subfolders
 from input_pipeline.datasets.tfds.prepared import INFO
 from input_pipeline.sources.classes import renamed
 from input_pipeline.sources.labels import has_words
@@ -39,10 +40,8 @@ def recognise(request: Request) -> Dataset | None:
     if not folders:
         return None
     # A folder of photos stays one, though a store was saved beside its classes.
-    others = (
-        file for name, path in subfolders(root).items() if name not in folders for file in files_under(path)
-    )
-    return SavedStores(folders, unconfirmed) if not any(map(is_photo, others)) else None
+    others = (path for name, path in subfolders(root).items() if name not in folders)
+    return SavedStores(folders, unconfirmed) if not any(map(holds_photos, others)) else None
 
 
 class SavedStores(Dataset):
@@ -83,9 +82,9 @@ def _opened(folder: Path) -> Source:
 
 
 def _on_disk(root: Path) -> list[Path]:
-    whole = [file for file in (root / MANIFEST, *sorted(root.glob(f"*/{MANIFEST}"))) if is_manifest(file)]
+    whole = [file for file in (root / MANIFEST, *matching(root, f"*/{MANIFEST}")) if is_manifest(file)]
     return _with_unfinished(
-        whole, [*root.glob(f"*/{COLUMN_FILES}"), *root.glob(f"*/{WORKSHOP}")] if whole else []
+        whole, matching(root, f"*/{COLUMN_FILES}") + matching(root, f"*/{WORKSHOP}") if whole else []
     )
 
 

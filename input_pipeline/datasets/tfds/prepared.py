@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
-from input_pipeline.base.folders import likely_folders
+from input_pipeline.base.folders import likely_folders, matching
 
 INFO = "dataset_info.json"
 
@@ -60,7 +60,7 @@ def find_prepared(name: Name, data_dir: Path) -> Prepared | None:
         config = name.config or _default_config(root)
         versions = [
             file.parent
-            for file in (root / config).glob(f"*/{INFO}")
+            for file in matching(root / config, f"*/{INFO}")
             if _VERSION.fullmatch(file.parent.name) and fnmatch.fnmatch(file.parent.name, name.version or "*")
         ]
         if versions:
@@ -72,7 +72,7 @@ def _default_config(root: Path) -> str:
     try:
         return str(json.loads((root / ".config/metadata.json").read_bytes())["default_config_name"])
     except (OSError, ValueError, LookupError, TypeError):  # a folder that was copied often lacks it
-        configs = {file.parents[1].name for file in root.glob(f"*/*/{INFO}")}
+        configs = {file.parents[1].name for file in matching(root, f"*/*/{INFO}")}
         return configs.pop() if len(configs) == 1 else ""
 
 
