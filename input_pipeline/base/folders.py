@@ -23,9 +23,9 @@ def cache_folder() -> Path:
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    """Sorted. Python 3.11's `Path.glob` fails if a writer removes a folder that it is about to enter."""
+    """Sorted, less broken links. Python 3.11's `Path.glob` fails if a writer removes a folder under it."""
     names = glob.glob(pattern, root_dir=folder, include_hidden=True)  # noqa: PTH207
-    return sorted(folder / name for name in names)
+    return sorted(filter(Path.exists, (folder / name for name in names)))
 
 
 def likely_folders(root: Path, hints: Sequence[str]) -> Iterator[Path]:

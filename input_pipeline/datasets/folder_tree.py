@@ -100,9 +100,11 @@ def _with_parents(folder: Path) -> set[str]:
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
+    """A folder that has gone since it was listed, as a failed save's does, holds nothing."""
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         kept = (entry for entry in entries if not is_litter(entry.name))
         return sorted(kept, key=lambda entry: entry.name)
+    return []
 
 
 def _is_dir(entry: os.DirEntry[str]) -> bool:

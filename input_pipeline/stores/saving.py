@@ -55,7 +55,10 @@ def _holds_other_things(folder: Path) -> bool:
         with locked(folder), tempfile.TemporaryDirectory() as scratch:
             theirs = Path(scratch, MANIFEST)
             return buckets.fetch_file(folder / MANIFEST, theirs) and not is_manifest(theirs)
-    return folder.exists() and not (folder.is_dir() and all(map(belongs_to_a_store, folder.iterdir())))
+    try:
+        return not all(belongs_to_a_store(folder / name) for name in buckets.names_in(folder))
+    except NotADirectoryError:
+        return folder.exists()
 
 
 def _copy(read: Read, in_place: bool, fields: Sequence[str], ids: range) -> Chunk:

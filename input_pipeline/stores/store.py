@@ -3,6 +3,7 @@
 The format is described in docs/formats.md.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -35,9 +36,9 @@ def is_manifest(file: Path) -> bool:
 
 
 def open_store(path: Path, *, stamp: str | None = None) -> Store:
-    text = None
+    edition = _edition(path)
     try:
-        manifest = json.loads(text := (path / MANIFEST).read_bytes())
+        manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["version"] != FORMAT_VERSION:
             raise DataError(
                 f"The store {path} has format version {manifest['version']}, but this release reads "
@@ -62,14 +63,22 @@ def open_store(path: Path, *, stamp: str | None = None) -> Store:
         )
         return Store(columns, info, manifest["digest"])
     except _SIGNS_OF_DAMAGE as error:
-        if text and isinstance(error, FileNotFoundError) and _is_replaced(path, text):
+        if isinstance(error, FileNotFoundError) and _is_replaced(path, edition):
             return open_store(path, stamp=stamp)
         raise DataError(f"The store {path} is damaged ({error}) and must be prepared again.") from error
 
 
-def _is_replaced(path: Path, manifest: bytes) -> bool:
+def _edition(path: Path) -> tuple[int, int] | None:
+    """It differs after every write, even one that brings the same content back."""
+    with contextlib.suppress(OSError):
+        status = (path / MANIFEST).stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _is_replaced(path: Path, edition: tuple[int, int] | None) -> bool:
     """A writer deletes the old columns just after it has replaced the manifest."""
-    return (path / MANIFEST).is_file() and (path / MANIFEST).read_bytes() != manifest
+    return _edition(path) not in (edition, None)
 
 
 def damaged_files(path: Path) -> list[str]:
@@ -79,10 +88,11 @@ def damaged_files(path: Path) -> list[str]:
         with (path / Path(name).name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    entries = json.loads(text := (path / MANIFEST).read_bytes())["fields"].values()
+    edition = _edition(path)
+    entries = json.loads((path / MANIFEST).read_bytes())["fields"].values()
     try:
         return [entry["file"] for entry in entries if sha256(entry["file"]) != entry["sha256"]]
     except FileNotFoundError:
-        if not _is_replaced(path, text):
+        if not _is_replaced(path, edition):
             raise
         return damaged_files(path)

@@ -26,6 +26,7 @@ from input_pipeline.stores.store import FORMAT_VERSION, MANIFEST, is_manifest
 
 # Both lie inside the store, as any name beside it may be the user's.
 _LOCK, WORKSHOP = ".lock", ".unfinished-store"
+_LOCK_TRIES = 10
 _DOUBTS_SHOWN = 3
 
 _log = logging.getLogger(__name__)
@@ -35,10 +36,41 @@ def belongs_to_a_store(file: Path) -> bool:
     return any(map(file.match, (_LOCK, WORKSHOP, COLUMN_FILES, UNFINISHED))) or is_manifest(file)
 
 
-def locked(path: Path) -> Any:
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
     """Whoever changes a store's files holds this."""
-    path.mkdir(parents=True, exist_ok=True)
-    return filelock.FileLock(path / _LOCK)
+    lock = filelock.FileLock(path / _LOCK)
+    for tries_left in reversed(range(_LOCK_TRIES)):
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+            break
+        except (FileNotFoundError, FileExistsError):  # a writer that failed took its folder away just then
+            if not tries_left:
+                raise
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def _locked_leaving_no_trace(path: Path) -> Iterator[None]:
+    """If the work fails, a folder that was made for it goes again, unless another writer has come."""
+    is_new, is_unwanted = not path.exists(), False
+    try:
+        with locked(path):
+            try:
+                yield
+            except Exception:
+                with contextlib.suppress(OSError):
+                    if is_unwanted := is_new and list(path.iterdir()) == [path / _LOCK]:
+                        (path / _LOCK).unlink()  # only its holder may, or two would hold it
+                raise
+    finally:
+        if is_unwanted:
+            with contextlib.suppress(OSError):
+                path.rmdir()
 
 
 def remove_all_but(path: Path, kept: set[Path]) -> None:
@@ -49,28 +81,21 @@ def remove_all_but(path: Path, kept: set[Path]) -> None:
 
 
 def write_store(path: Path, name: str, found: Input, run: RunPieces = in_threads) -> None:
-    is_new, workshop = not path.exists(), path / WORKSHOP
-    try:
-        with locked(path):
+    workshop = path / WORKSHOP
+    with _locked_leaving_no_trace(path):
+        shutil.rmtree(workshop, ignore_errors=True)
+        workshop.mkdir()
+        try:
+            manifest = write_contents(workshop, name, found, run)
+            columns = [path / entry["file"] for entry in manifest["fields"].values()]
+            for file in columns:
+                put_in_place(workshop / file.name, file)
+                buckets.publish_file(file)
+            text = json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1)
+            buckets.write_file(path / MANIFEST, text.encode())
+        finally:
             shutil.rmtree(workshop, ignore_errors=True)
-            workshop.mkdir()
-            try:
-                manifest = write_contents(workshop, name, found, run)
-                columns = [path / entry["file"] for entry in manifest["fields"].values()]
-                for file in columns:
-                    put_in_place(workshop / file.name, file)
-                    buckets.publish_file(file)
-                text = json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1)
-                buckets.write_file(path / MANIFEST, text.encode())
-            finally:
-                shutil.rmtree(workshop, ignore_errors=True)
-            remove_all_but(path, set(columns))
-    except Exception:
-        with contextlib.suppress(OSError):
-            if is_new and {file.name for file in path.iterdir()} <= {_LOCK}:
-                (path / _LOCK).unlink(missing_ok=True)
-                path.rmdir()  # which refuses, if another writer has begun
-        raise
+        remove_all_but(path, set(columns))
 
 
 def write_contents(workshop: Path, name: str, found: Input, run: RunPieces) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from input_pipeline.base.disk import check_room
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import matching
 from input_pipeline.datasets.dataset import Dataset, Request
-from input_pipeline.datasets.folder_tree import holds_photos, subfolders
+from input_pipeline.datasets.folder_tree import files_under, is_photo, subfolders
 from input_pipeline.datasets.tfds.prepared import INFO
 from input_pipeline.sources.classes import renamed
 from input_pipeline.sources.labels import has_words
@@ -40,8 +40,10 @@ def recognise(request: Request) -> Dataset | None:
     if not folders:
         return None
     # A folder of photos stays one, though a store was saved beside its classes.
-    others = (path for name, path in subfolders(root).items() if name not in folders)
-    return SavedStores(folders, unconfirmed) if not any(map(holds_photos, others)) else None
+    others = (
+        file for name, path in subfolders(root).items() if name not in folders for file in files_under(path)
+    )
+    return SavedStores(folders, unconfirmed) if not any(map(is_photo, others)) else None
 
 
 class SavedStores(Dataset):

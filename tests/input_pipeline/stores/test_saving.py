@@ -6,7 +6,7 @@ import pytest
 
 import input_pipeline as ip
 from tests.helpers import assert_same, random_images, small_source, write_files
-from tests.photos import write_classes
+from tests.photos import write_classes, write_photos
 
 
 def test_a_saved_selection_opens_without_its_originals_and_keeps_positions(tmp_path):
@@ -44,6 +44,12 @@ def test_saving_never_replaces_a_users_files(tmp_path):
 def test_a_store_saved_among_class_folders_does_not_hide_them(tmp_path):
     ip.load(write_classes(tmp_path / "photos"), "train[:3]").save(tmp_path / "photos/saved")
     assert len(ip.load(tmp_path / "photos")) == 12
+
+
+def test_a_saved_store_does_not_hide_photos_that_lie_deep(tmp_path):
+    write_photos(tmp_path / "photos", [f"{name}/{'x/' * 8}0.png" for name in "ab"])
+    small_source().save(tmp_path / "photos/saved")
+    assert len(ip.load(tmp_path / "photos")) == 2
 
 
 def test_names_beside_a_store_are_the_users(tmp_path):
