@@ -56,6 +56,12 @@ def pytest_collection_finish():
     gc.set_threshold(200_000, 50, 1000)
 
 
+def pytest_runtest_logfinish():
+    """JAX's caches keep what a test traced, and later collections would walk it again and again."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def compiler(request, tmp_path_factory):
     """A test marked `optimized`, such as one about XLA's arithmetic, compiles as a user's program does."""
