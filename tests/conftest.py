@@ -19,6 +19,7 @@ os.environ.setdefault(
     "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=67108864"
 )
 os.environ["EPATH_USE_TF"] = "0"  # TensorFlow's bucket client cannot be kept on the emulator
+gc.set_threshold(200_000, 50, 1000)  # importing and tracing make many objects
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -51,9 +52,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Tracing makes much garbage, and each collection would walk all of TensorFlow's objects."""
+    """Or each collection would walk all of TensorFlow's objects."""
     gc.freeze()
-    gc.set_threshold(200_000, 50, 1000)
 
 
 def pytest_runtest_logfinish():

@@ -5,7 +5,6 @@ cannot be imported there, nor can the modules that are named `without`.
 """
 
 import atexit
-import gc
 import multiprocessing
 import os
 import runpy
@@ -74,7 +73,6 @@ def _run(arguments, cwd, environment, devices, cache, without, *pipes):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
-    gc.disable()
     assert not sys.modules.keys() & set(without)
     sys.modules.update(dict.fromkeys(without))
     jax.config.update("jax_num_cpu_devices", devices)

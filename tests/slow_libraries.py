@@ -6,6 +6,7 @@ import sys
 
 BLOCKED = ["tensorflow", "tensorflow_datasets", "keras"]
 
+gc.disable()
 sys.modules.update(dict.fromkeys(BLOCKED))
 for name in ("flax.nnx", "optax", "orbax.checkpoint", "tensorboard.summary", "input_pipeline"):
     importlib.import_module(name)
