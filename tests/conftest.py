@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Or each collection would walk all of TensorFlow's objects."""
+    """The garbage collector would otherwise walk all of TensorFlow's objects each time."""
     gc.freeze()
 
 

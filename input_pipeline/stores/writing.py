@@ -57,20 +57,21 @@ def locked(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _locked_leaving_no_trace(path: Path) -> Iterator[None]:
     """If the work fails, a folder that was made for it goes again, unless another writer has come."""
-    is_new, is_unwanted = not path.exists(), False
+    is_new = not path.exists()
     try:
         with locked(path):
             try:
                 yield
             except Exception:
                 with contextlib.suppress(OSError):
-                    if is_unwanted := is_new and list(path.iterdir()) == [path / _LOCK]:
+                    if is_new and list(path.iterdir()) == [path / _LOCK]:
                         (path / _LOCK).unlink()  # only its holder may, or two would hold it
                 raise
-    finally:
-        if is_unwanted:
-            with contextlib.suppress(OSError):
+    except Exception:
+        if is_new:
+            with contextlib.suppress(OSError):  # it holds another writer's lock or store
                 path.rmdir()
+        raise
 
 
 def remove_all_but(path: Path, kept: set[Path]) -> None:
