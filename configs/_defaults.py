@@ -24,6 +24,11 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
     config.seed = 0
     config.batch_size = 128
     config.num_steps = 1000
+    config.num_epochs = config_dict.placeholder(float)
+    config.accumulation_steps = 1
+    config.ema_decay = 0.0
+    config.keep_best = config_dict.placeholder(object)  # a metric's name, or True
+    config.fsdp = False
     config.log_every = 100
     config.eval_every = 1000
     config.checkpoint_every = 500
@@ -56,7 +61,9 @@ def classification(dataset: str, variant: str) -> ConfigDict:
     config.augment = ConfigDict({"shift": 2, "flip": True, "cutout": 0})
     config.image_size = config_dict.placeholder(int)
     config.label_smoothing = 0.1
+    config.loss = config_dict.placeholder(str)
     config.model = "convnet"
+    config.model_args = ConfigDict()
     config.convnet = ConfigDict(
         {"widths": (32, 64, 128, 128, 128), "strides": (2, 2, 2, 1, 1), "max_pool": True}
     )

@@ -6,7 +6,7 @@ The :full settings are those published for S4 (Gu et al. 2022) and for the bench
 
 from types import SimpleNamespace
 
-from ml_collections import ConfigDict, FieldReference
+from ml_collections import ConfigDict, FieldReference, config_dict
 
 from configs import _defaults
 
@@ -17,8 +17,10 @@ def base(dataset: str, variant: str) -> ConfigDict:
     config.level = "hard"
     config.generator = ConfigDict({"size": 200_000, "seed": 0})
     config.label_smoothing = 0.0
+    config.loss = config_dict.placeholder(str)
     config.batch_size = 32
     config.model = "ssm"
+    config.model_args = ConfigDict()
     config.ssm = ConfigDict(
         {"width": 32, "depth": 3, "state_size": 16, "bidirectional": False, "min_step": 1e-3, "dropout": 0.0}
     )

@@ -1,6 +1,6 @@
 """A small conv net on generated easy Pathfinder. It needs no download."""
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, config_dict
 
 from configs import _defaults
 
@@ -12,7 +12,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config.generator = ConfigDict({"size": 100_000, "seed": 0})
     config.label_smoothing = 0.0
     config.update(batch_size=64, num_steps=3500, log_every=250, eval_every=4000, checkpoint_every=1000)
+    config.loss = config_dict.placeholder(str)
     config.model = "convnet"
+    config.model_args = ConfigDict()
     config.convnet = ConfigDict(
         {"widths": (24, 48, 48, 64, 64), "strides": (2, 2, 1, 2, 1), "max_pool": False}
     )

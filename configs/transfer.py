@@ -21,6 +21,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.resnet = ConfigDict({"depth": 18, "width": 64})
     config.freeze_batch_norm = True
     config.label_smoothing = 0.0
+    config.loss = config_dict.placeholder(str)
     if _defaults.is_full(variant):
         config.update(pretrained="timm/resnet50.a1_in1k", batch_size=512, num_steps=500, checkpoint_every=250)
         config.resnet.depth = 50

@@ -13,6 +13,12 @@ from input_pipeline.base.errors import unknown_name, whole_number
 from input_pipeline.datasets.folder_tree import photos_under
 from input_pipeline.datasets.load import is_path
 from input_pipeline.datasets.named.catalogue import NAMES
+from input_pipeline.interop.as_json import (
+    info_from_json,
+    info_to_json,
+    transform_from_json,
+    transform_to_json,
+)
 from input_pipeline.interop.contact_sheet import contact_sheet
 from input_pipeline.loading.position import OtherStreamError
 
@@ -27,4 +33,5 @@ __all__ = [
 ]  # files
 __all__ += ["NAMES", "is_path", "photos_under"]  # data sets
 __all__ += ["OtherStreamError", "unknown_name", "whole_number"]  # errors
+__all__ += ["info_from_json", "info_to_json", "transform_from_json", "transform_to_json"]
 __all__ += ["contact_sheet"]

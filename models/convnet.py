@@ -18,6 +18,8 @@ class ConvNet(nnx.Module):
         max_pool: Whether to shrink by max pooling instead of by striding.
     """
 
+    input_form = "image"  # in the Long Range Arena
+
     def __init__(
         self,
         input_shape: Sequence[int],

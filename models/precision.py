@@ -15,5 +15,5 @@ def use_bfloat16(model: nnx.Module) -> None:
     Parameters, batch statistics, a state-space model's dynamics and the outputs stay float32.
     """
     for path, layer in nnx.iter_modules(model):
-        if isinstance(layer, _HEAVY_LAYERS) and path[-1] not in _OUTPUT_LAYERS:
+        if isinstance(layer, _HEAVY_LAYERS) and path and path[-1] not in _OUTPUT_LAYERS:
             layer.dtype = jnp.bfloat16

@@ -26,6 +26,8 @@ class ResNet(nnx.Module):
             shrinking them fourfold.
     """
 
+    input_form = "image"  # in the Long Range Arena
+
     def __init__(
         self,
         input_shape: Sequence[int],

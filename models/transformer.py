@@ -28,6 +28,8 @@ class Transformer(nnx.Module):
         vocabulary: How many values a token can take.
     """
 
+    input_form = "tokens"  # in the Long Range Arena
+
     def __init__(
         self,
         input_shape: Sequence[int],

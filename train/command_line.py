@@ -11,14 +11,20 @@ from absl import logging as absl_logging
 from ml_collections import ConfigDict, config_flags
 
 from input_pipeline import DataError
-from train import shipped
+from train import shipped, tracebacks
 from train.errors import RunError
 from train.records import saved_config
 from train.settings.fields import flatten
 
 _OUR_LOGGERS = ("train", "input_pipeline")
 
-_CONFIG = config_flags.DEFINE_config_file("config", None, "The experiment, such as configs/cifar10.py.")
+_CONFIG = config_flags.DEFINE_config_file(
+    "config",
+    None,
+    "The experiment, such as configs/cifar10.py.",
+    lock_config=False,
+    accept_new_attributes=True,
+)  # `_check_fields` lets no new field through but a model's arguments
 _DEBUG = flags.DEFINE_bool("debug", False, "Show tracebacks, and the libraries' own logs.")
 flags.declare_key_flag("config")
 
@@ -50,7 +56,7 @@ def parse(argv: list[str]) -> list[str]:
             stray = f"Unexpected argument {extra[0]!r}. " if extra else ""
             raise ValueError(f"{stray}Name an experiment like this: --config=configs/cifar10.py")
     except (flags.Error, DataError, RunError, ValueError, TypeError, SyntaxError) as error:
-        sys.exit(f"Error: {str(error).strip().splitlines()[-1]}")
+        sys.exit(tracebacks.if_the_users(error) or f"Error: {str(error).strip().splitlines()[-1]}")
     return argv[:1]
 
 
@@ -82,7 +88,9 @@ def _check_fields(chosen: str, overrides: list[str]) -> None:
     fields = flatten(defaults.to_dict())
     for override in overrides:
         name = override.removeprefix("--config.").partition("=")[0]
-        if name.partition("[")[0] not in fields:
+        if name.partition("[")[0] not in fields and not (
+            name.startswith("model_args.") and "model" in fields
+        ):
             nested = [field for field in fields if field.endswith(f".{name}")]
             raise ValueError(f"The config has no field {name!r}.{_suggest(name, nested or list(fields))}")
 

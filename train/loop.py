@@ -2,26 +2,24 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
-import jax
 from clu import parameter_overview
 from flax import nnx
 from ml_collections import ConfigDict
 
 from input_pipeline import support
-from input_pipeline.support import contact_sheet
 from train.errors import RunError
-from train.learning import metrics
 from train.learning.clock import Clock
+from train.learning.goal import goal_of
 from train.learning.learner import Learner, State
 from train.learning.stepper import Stepper
 from train.machines import cluster, hosts, mesh
 from train.machines.stopping import Stopped, StopRequests
-from train.records import workdir
+from train.records import divergence, progress, workdir
 from train.records.checkpoints import Checkpoints
 from train.records.clu_tools import periodic_actions, profiler
 from train.records.reports import Reports
@@ -35,22 +33,25 @@ class Loop:
 
     def __init__(self, task: Task, config: ConfigDict, folder: Path) -> None:
         self._task, self._config, self._folder = task, config, folder
-        self._learner = Learner(task, config)
+        self._goal, self._learner = goal_of(task), Learner(task, config)
         self._batches = task.data.train.iterate(raw=True)
         self._checkpoints = Checkpoints(folder)
         if restored := self._checkpoints.restore(like=self._learner.initial_state.eval_shape()):
-            state, progress = restored
+            state, saved = restored
             try:
-                self._batches.set_state(progress["input"])
+                self._batches.set_state(saved["input"])
             except support.OtherStreamError as error:
                 advice = "Restore the data as it was, or choose a new --workdir."
                 raise RunError(f"{error.fault} {advice}") from None
-            self._clock = Clock(**progress["clock"])
+            self._clock = Clock(**saved["clock"])
         else:
             state = self._learner.with_starting_weights(self._learner.initial_state())
-            self._clock, progress = Clock(), {}
-        self._stepper = Stepper(self._learner, state, self._batches, self._clock, self._check_finite)
-        self._reports = Reports(folder, self.step, progress.get("metrics"))
+            self._clock, saved = Clock(), {}
+            if self._goal:  # a mistyped metric is refused now, not after an hour
+                self._goal.merit(self._learner.evaluate(state, ["validation"])["validation"])
+        self._reports = Reports(folder, int(state.step), saved.get("metrics"))
+        inspect = functools.partial(divergence.check_finite, task, self._reports)
+        self._stepper = Stepper(self._learner, state, self._batches, self._clock, inspect)
         self._scalars: dict[str, float] = {}
 
     @property
@@ -70,16 +71,26 @@ class Loop:
                 if self.step < self._config.num_steps:
                     inputs = *self._task.data.train.raw(self.step), requests.ballots()
                     self._learner.train_step.lower(self._state, *inputs).compile()
-            while self.step < self._config.num_steps:
-                self._stepper.take_step(requests.ballots())
-                for action in actions:
-                    action(self.step)
-                self._write_scalars()
-                if self._stepper.stop_signal:
-                    self._stop()
+            with progress.bar(self.step, self._config.num_steps) as bar:
+                while self.step < self._config.num_steps:
+                    self._stepper.take_step(requests.ballots())
+                    bar.update()
+                    for action in actions:
+                        action(self.step)
+                    self._write_scalars()
+                    if self._stepper.stop_signal:
+                        self._stop()
             self._checkpoints.wait()
-        scores = self.evaluate(self._task.data.eval_splits)
-        return {"step": self.step, "input_wait": self._clock.input_wait, "eval": scores}
+        return {"step": self.step, "input_wait": self._clock.input_wait, **self._final_scores()}
+
+    def _final_scores(self) -> dict[str, Any]:
+        state, best = self._state.at_its_best(), {}
+        if self._goal:
+            best["best"] = {"step": int(state.step), "metric": self._goal.metric}
+            _log.info("The weights of step %(step)d had the best validation %(metric)s.", best["best"])
+        scores = self._evaluate(state, self._task.data.eval_splits)
+        self._reports.draw_curves({"step": int(state.step), **_as_scalars(scores.get("validation", {}))})
+        return {**best, "eval": scores}
 
     def _stop(self) -> None:
         self._stepper.settle()
@@ -88,11 +99,11 @@ class Loop:
         self._checkpoints.wait()
         raise Stopped(self._stepper.stop_signal, self.step)
 
-    def evaluate(self, splits: tuple[str, ...]) -> dict[str, Scores]:
-        """Scores the current model on `splits`, and draws the task's pictures."""
-        model, scores = self._learner.model(self._state), self._learner.evaluate(self._state, splits)
+    def _evaluate(self, state: State, splits: tuple[str, ...]) -> dict[str, Scores]:
+        """Scores the model on `splits`, and draws the task's pictures."""
+        model, scores = self._learner.model(state), self._learner.evaluate(state, splits)
         for split in splits:
-            _log.info("%s at step %d: %s", split, self.step, _format(_numbers(scores[split])))
+            _log.info("%s at step %d: %s", split, state.step, progress.in_words(_numbers(scores[split])))
         drawn = splits[-1] if splits else "train"
         for name, picture in self._task.pictures(model, drawn, scores.get(drawn, {})).items():
             self._reports.picture(self.step, name, picture)
@@ -111,7 +122,8 @@ class Loop:
         def every(steps: int, act: Any) -> Any:
             def settle_then_act() -> None:
                 self._stepper.settle()
-                act()
+                with progress.above_the_bar():
+                    act()
 
             return periodic_actions.PeriodicCallback(
                 every_steps=steps,
@@ -130,31 +142,13 @@ class Loop:
             actions.append(periodic_actions.Profile(logdir=self._folder, **options))
         return actions
 
-    def _check_finite(self, step: int, means: metrics.Means) -> None:
-        for name in ("loss", "gradient_norm"):
-            if not math.isfinite(value := means[name].total):
-                self._stop_diverged(step, f"The {name} became {'NaN' if math.isnan(value) else 'infinite'}")
-
-    def _stop_diverged(self, step: int, fault: str) -> None:
-        batch = mesh.to_host(self._task.data.train[step])
-        ids = batch["id"].tolist()
-        sheet = contact_sheet(self._task.images(batch), [f"id {each}" for each in ids])
-        path = self._reports.picture(step, f"nan_step_{step}", sheet)
-        workdir.write_json(path.with_suffix(".json"), {"step": step, "ids": ids})
-        raise RunError(
-            f"{fault} at step {step}, counting from 0. {support.shown(path)} shows that batch with its "
-            "example ids. If it looks sound, lower --config.optimizer.learning_rate."
-        )
-
     def _describe(self) -> None:
         cluster.log_topology()
         if not self._task.data.eval_splits:
             _log.warning("Warning: there is no held-out split, so this run will have no scores.")
-        params = nnx.to_pure_dict(self._state.params)
-        workdir.write(
-            self._folder / "parameters.txt",
-            parameter_overview.get_parameter_overview(jax.device_get(params)) + "\n",
-        )
+        params = mesh.to_host(nnx.to_pure_dict(self._state.params))
+        overview = parameter_overview.get_parameter_overview(params)
+        workdir.write(self._folder / "parameters.txt", overview + "\n")
         _log.info(
             "%s %s parameters on %s examples of %s.",
             f"Resuming at step {self.step}:" if self.step else "Training",
@@ -168,27 +162,23 @@ class Loop:
         rate = self._clock.steps_per_second * self._config.batch_size
         self._scalars |= {f"train/{name}": value for name, value in values.items()}
         self._scalars |= {"examples_per_second": rate, "input_wait": self._clock.input_wait}
-        _log.info(
-            "step %d/%d  %s  %.0f examples/s  input_wait %.2f%%  %s left",
-            self.step,
-            self._config.num_steps,
-            _format({name: value for name, value in values.items() if name != "gradient_norm"}),
-            rate,
-            100 * self._clock.input_wait,
-            self._clock.time_for(self._config.num_steps - self.step),
-        )
+        progress.log_step(self._config, self.step, values, self._clock)
 
     def _validate(self) -> None:
         """The test split is left alone until the end, which scores every split anyway."""
-        if "validation" in self._task.data.eval_splits and self.step < self._config.num_steps:
-            scores = self.evaluate(("validation",))["validation"]
-            self._scalars |= {f"validation/{name}": value for name, value in _numbers(scores).items()}
+        if "validation" in self._task.data.eval_splits and (self._goal or self.step < self._config.num_steps):
+            scores = self._evaluate(self._state, ("validation",))["validation"]
+            self._scalars |= _as_scalars(scores)
+            if self._goal and (merit := self._goal.merit(scores)) > float(self._state.best["merit"]):
+                self._stepper.state = self._learner.kept_as_best(self._state, merit)
 
     def _save(self) -> None:
         self._write_scalars()  # first, so that no checkpoint is ahead of metrics.jsonl
         clock, checksum = dataclasses.asdict(self._clock), self._reports.flush()
-        progress = {"input": self._batches.get_state(), "clock": clock, "metrics": checksum}
-        self._checkpoints.save(self.step, self._state, progress)
+        saved = {"input": self._batches.get_state(), "clock": clock, "metrics": checksum}
+        self._checkpoints.save(self.step, self._state, saved)
+        if self.step < self._config.num_steps and not self._stepper.stop_signal:
+            self._reports.draw_curves()
 
     def _write_scalars(self) -> None:
         if self._scalars:
@@ -200,5 +190,5 @@ def _numbers(scores: Scores) -> dict[str, float]:
     return {name: value for name, value in scores.items() if isinstance(value, int | float)}
 
 
-def _format(values: dict[str, float]) -> str:
-    return "  ".join(f"{k} {v}" if isinstance(v, int) else f"{k} {v:.4f}" for k, v in values.items())
+def _as_scalars(scores: Scores) -> dict[str, float]:
+    return {f"validation/{name}": value for name, value in _numbers(scores).items()}

@@ -1,8 +1,8 @@
 """Trains a model, or uses one that is trained.
 
   python -m train.main --config=configs/cifar10.py [--workdir=DIR] [--config.FIELD=VALUE ...]
-  python -m train.main --workdir=DIR --mode=eval|sample
-  python -m train.main --workdir=DIR --mode=predict --inputs=FOLDER
+  python -m train.main --workdir=DIR --mode=eval|sample|export
+  python -m train.main --workdir=DIR --mode=predict --inputs=FOLDER [--output=FILE.csv]
 
 Add :full to a config's name for its accelerator-sized experiment. A used workdir resumes.
 The command input-pipeline-train is the same, and works beside a train.py of your own.
@@ -18,16 +18,17 @@ import jax
 from absl import app, flags
 
 from input_pipeline import DataError
-from train import command_line, shipped
+from train import command_line, shipped, tracebacks
 from train.errors import RunError, is_out_of_memory
 from train.machines import cluster, cpu, hosts
 from train.machines.stopping import Stopped
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
 _MODE = flags.DEFINE_enum(
-    "mode", "train", ["train", "eval", "sample", "predict"], "What to do in the workdir."
+    "mode", "train", ["train", "eval", "sample", "predict", "export"], "What to do in the workdir."
 )
 _INPUTS = flags.DEFINE_string("inputs", None, "The folder of photos for --mode=predict.")
+_OUTPUT = flags.DEFINE_string("output", None, "The file for predict (.jsonl or .csv) or export to write.")
 _NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=sample makes.", 1)
 _SAMPLE_SEED = flags.DEFINE_integer("sample_seed", 0, "Which images --mode=sample makes.", 0, 2**32 - 1)
 _COORDINATOR = flags.DEFINE_string(
@@ -42,7 +43,8 @@ def _dispatch() -> None:
     if not hosts.is_first():
         command_line.log_errors_only()
     # Flax and Orbax take seconds to import, and a mistyped flag need not wait for them.
-    from train import finished, predict, run
+    from train import run
+    from train.finished import loading, opening, predictions, sampling, scoring
 
     config = command_line.config()
     if _MODE.value == "train":
@@ -52,13 +54,17 @@ def _dispatch() -> None:
         raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")
     folder = _WORKDIR.value
     if _MODE.value == "eval":
-        finished.evaluate(folder, config)
+        scoring.evaluate(folder, config)
     elif _MODE.value == "predict":
         if not _INPUTS.value:
             raise RunError("--mode=predict needs --inputs=FOLDER.")
-        predict.predict(folder, config, inputs=Path(_INPUTS.value).expanduser().resolve())
+        inputs = Path(_INPUTS.value).expanduser().resolve()
+        predictions.predict(folder, config, inputs=inputs, output=_OUTPUT.value)
+    elif _MODE.value == "export":
+        finished = loading.Run(opening.open_run(folder, config, with_data=False))
+        finished.export(_OUTPUT.value or f"{folder.rstrip('/')}/export/")
     else:
-        finished.sample(folder, config, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value)
+        sampling.sample(folder, config, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value)
 
 
 def _fail(message: str) -> NoReturn:
@@ -77,6 +83,8 @@ def main(_: list[str]) -> None:
         _dispatch()
     except (DataError, RunError, ValueError, OSError, jax.errors.JaxRuntimeError) as error:
         logging.getLogger("train").debug("Traceback", exc_info=True)
+        if not is_out_of_memory(error) and (trace := tracebacks.if_the_users(error, command_line.config())):
+            _fail(trace)
         advice = "\nLower --config.batch_size, or use more devices." if is_out_of_memory(error) else ""
         _fail(f"{type(error).__name__}: {error}{advice}")
     except Stopped as stopped:

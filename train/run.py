@@ -11,8 +11,8 @@ from ml_collections import ConfigDict
 from input_pipeline import support
 from train.loop import Loop
 from train.machines import hosts
-from train.records import checkpoints, workdir
-from train.settings import effects, ranges, resuming
+from train.records import checkpoints, task_record, workdir
+from train.settings import effects, epochs, ranges, resuming
 from train.settings.fields import as_json
 from train.tasks.base import Task
 from train.tasks.catalogue import create_task, task_class
@@ -32,21 +32,25 @@ def train_and_evaluate(
     hosts.agree(shared)
     ranges.check(config)
     saved = hosts.from_first(lambda: workdir.read_config(support.local_path(folder)) if folder else None)
-    config = resuming.as_started(config, saved)
+    config = epochs.as_last_counted(resuming.as_started(config, saved), saved)
     results = hosts.from_first(lambda: _finished(folder, saved, config)) if folder and saved else None
     if folder and results and not checkpoints.needs_mending(support.local_path(folder), config.num_steps):
         _log.info("This run has already finished. See %s/%s", folder, workdir.RESULTS)
         return results
+    with effects.naming_unknown_arguments(config):
+        task = open_task(config)
+        if epochs.count_steps(config, len(task.data.train.source)) and saved:
+            resuming.check_resumable(saved, config, type(task))
+        effects.check(task, flagged, resuming=bool(saved))
     if folder and not saved:
         hosts.from_first(lambda: workdir.check_unclaimed(support.local_path(folder), as_json(config)))
-    with effects.naming_unknown_arguments(config):
-        effects.check(task := open_task(config), flagged, resuming=bool(saved))
     path = support.local_path(
         folder or hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
     )
     _log.info("Workdir: %s", support.shown(path))
     with workdir.claim(path), contextlib.closing(Loop(task, config, path)) as loop:
         workdir.write_config(path, as_json(config))
+        task_record.write(path, task)
         results = workdir.as_valid_json({**task.identity(), **loop.train()})
         workdir.write_results(path, results)
     _log.info("Results: %s", support.shown(path / workdir.RESULTS))
@@ -67,8 +71,6 @@ def _finished(folder: str | Path, saved: dict[str, Any], config: ConfigDict) -> 
     """The results, if the run in `folder` has nothing left to do. Refuses another experiment's."""
     resuming.check_resumable(saved, config, task_class(config))
     results = workdir.read_results(support.local_path(folder))
-    return (
-        results
-        if results and (results.get("step"), saved["dataset"]) == (config.num_steps, config.dataset)
-        else None
-    )
+    if not results or results.get("step") != config.num_steps:
+        return None
+    return results if all(saved.get(name) == config.get(name) for name in ("dataset", "num_epochs")) else None

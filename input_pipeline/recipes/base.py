@@ -6,10 +6,11 @@ from typing import Any
 from jax.sharding import Sharding
 
 from input_pipeline.base.errors import unknown_name
+from input_pipeline.base.folders import StrPath
 from input_pipeline.base.schema import BYTES, Info
 from input_pipeline.loading.loader import EvalBatches, Loader, eval_batches
+from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.sources.labels import has_classes
-from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain, links_of, split_geometric
 from input_pipeline.transforms.flow import are_alike
 from input_pipeline.transforms.geometry import Size, height_and_width, resize, resize_to_fill
@@ -18,7 +19,17 @@ from input_pipeline.transforms.pixels import Scaling, normalize
 
 
 class Recipe:
-    """A task's data.
+    """A task's data: `Recipe({"train": a, "test": b}, train_transform=..., eval_transform=...)`.
+
+    Args:
+        sources: A source for each split, "train" among them; or whatever `split_sources` takes.
+        train_transform: For the training stream. Give both transforms or neither.
+        eval_transform: For every evaluation pass.
+        batch_size: Rows in a batch, over all devices.
+        seed: Sets the training order and augmentation.
+        data_dir: As for `load`, where `sources` is a name.
+        sharding: As for `Loader`.
+        info: In place of the train split's, with the classes of every split.
 
     Attributes:
         train: The training stream.
@@ -28,15 +39,26 @@ class Recipe:
 
     def __init__(
         self,
-        sources: Mapping[str, Source],
+        sources: Data,
         *,
-        info: Info,
-        train_transform: Transform,
-        eval_transform: Transform,
-        batch_size: int,
-        seed: int,
-        sharding: Sharding | None,
+        train_transform: Transform | None = None,
+        eval_transform: Transform | None = None,
+        batch_size: int = 256,
+        seed: int = 0,
+        data_dir: StrPath | None = None,
+        sharding: Sharding | None = None,
+        info: Info | None = None,
     ) -> None:
+        if (train_transform is None) != (eval_transform is None):
+            raise ValueError(
+                "Give both train_transform and eval_transform, so that evaluation scales pixels as training "
+                "does. chain() changes nothing."
+            )
+        train_transform, eval_transform = (x or chain() for x in (train_transform, eval_transform))
+        if info is None or not isinstance(sources, Mapping):
+            sources = split_sources(sources, data_dir=data_dir)
+        if info is None:
+            info = class_info(sources) if "label" in sources["train"].info.fields else sources["train"].info
         transform = _with_class_numbers(train_transform, sources["train"].info)
         self.train = Loader(sources["train"], batch_size, seed=seed, transform=transform, sharding=sharding)
         self.info = info

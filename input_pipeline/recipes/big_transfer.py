@@ -66,7 +66,7 @@ def transfer(
     sharding: Sharding | None = None,
     splits: Mapping[str, str] | None = None,
 ) -> TransferRecipe:
-    """Batches of "image", float32 on -1 to 1, and one-hot "label".
+    """Batches of "image", float32 on -1 to 1, and one-hot "label". Floats and rows stay as they are.
 
     Training resizes to a square, crops and flips; evaluation squashes the whole image to the
     crop's size. Sizes and mixup follow `rule` unless given; one size alone sets the other.
@@ -94,9 +94,9 @@ def transfer(
         crop_size = rule.crop_size * (resize_size or rule.resize_size) // rule.resize_size
     if resize_size is None:
         resize_size = crop_size * rule.resize_size // rule.crop_size
-    alpha = rule.mixup_alpha if mixup_alpha is None else mixup_alpha
-    are_rows = info.fields["label"].shape and not has_classes(info)
-    finish = chain(normalize(), *([] if are_rows else [one_hot(info.num_classes or 0)]))
+    can_be_mixed = has_classes(info) or info.fields["label"].shape
+    alpha = (rule.mixup_alpha if can_be_mixed else 0) if mixup_alpha is None else mixup_alpha
+    finish = chain(normalize(), *([one_hot(info.num_classes or 0)] if has_classes(info) else []))
     recipe = TransferRecipe(
         sources,
         info=info,

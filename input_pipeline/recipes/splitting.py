@@ -153,8 +153,11 @@ def class_info(sources: Mapping[str, Source]) -> Info:
     if not (has_classes(info) or is_numeric(info.fields["label"].dtype)):
         raise ValueError(f"This recipe needs labels that are numbers or words, not {info.fields['label']}.")
     labels = [class_numbers(each) if has_classes(each.info) else each.column("label") for each in labelled]
-    count = labels[0].shape[1] if labels[0].ndim == 2 else max(int(each.max()) for each in labels) + 1
-    return dataclasses.replace(info, num_classes=count)
+    if labels[0].ndim == 2:
+        return dataclasses.replace(info, num_classes=labels[0].shape[1])
+    if not all(np.array_equal(each, np.floor(each)) and np.isfinite(each).all() for each in labels):
+        return info  # values to regress, which have no classes
+    return dataclasses.replace(info, num_classes=max(int(each.max()) for each in labels) + 1)
 
 
 def _doubt_minus_one(source: Source) -> None:

@@ -10,8 +10,8 @@ import input_pipeline as ip
 from input_pipeline.stores.store import damaged_files
 from tests.helpers import ROOT, assert_same, small_source
 from tests.photos import scene
-from train import finished
 from train.errors import RunError
+from train.finished import scoring
 from train.records.saved_config import get_config
 from train.run import train_and_evaluate
 
@@ -47,7 +47,7 @@ def test_version_1_of_a_position():
 def test_version_1_of_a_workdir(tmp_path):
     run = shutil.copytree(FIXTURES / "workdir_v1", tmp_path / "run")
     stored = json.loads((run / "results.json").read_text())
-    assert finished.evaluate(run)["eval"]["test"] == pytest.approx(stored["eval"]["test"], rel=1e-4)
+    assert scoring.evaluate(run)["eval"]["test"] == pytest.approx(stored["eval"]["test"], rel=1e-4)
     config = get_config(str(run))
     config.num_steps += 1
     assert train_and_evaluate(config, run)["step"] == stored["step"] + 1

@@ -36,9 +36,13 @@ def test_every_released_call_still_fits():
     for name, before in PINS["calls"].items():
         assert name in calls
         if before is not None:
+            # An argument that was required may gain a default.
+            now = [
+                each.partition("=")[0] if each.partition("=")[0] in before else each for each in calls[name]
+            ]
             by_place = [each for each in before if each[0] != "*"]
-            assert calls[name][: len(by_place)] == by_place and set(before) <= set(calls[name]), name
-            assert all("=" in each for each in set(calls[name]) - set(before)), name
+            assert now[: len(by_place)] == by_place and set(before) <= set(now), name
+            assert all("=" in each for each in set(now) - set(before)), name
 
 
 @pytest.mark.parametrize("name", PINS["configs"])

@@ -11,12 +11,12 @@ Means = dict[str, Average]
 def of_batch(values: Mapping[str, jax.Array], mask: jax.Array | None = None) -> Means:
     """`values` has one number for each example: CLU would ignore the mask of a scalar.
 
-    Integers are left out.
+    Integers are left out, and so are names that start with "_".
     """
     return {
         name: Average.from_model_output(value, mask=mask)
         for name, value in values.items()
-        if value.dtype.kind != "i"
+        if value.dtype.kind != "i" and not name.startswith("_")
     }
 
 

@@ -1,4 +1,4 @@
-"""The one mesh of a run, for its loaders and its model: rows are split, and all else is on each device."""
+"""The one mesh of a run, for its loaders and its model: rows are split, and with `fsdp` weights too."""
 
 from typing import Any
 
@@ -13,6 +13,15 @@ def replicated() -> NamedSharding:
 
 def by_rows() -> NamedSharding:
     return replicated().update(spec=PartitionSpec("batch"))
+
+
+def sharded(array: Any) -> NamedSharding:
+    """Cuts the longest axis that the devices divide. An array that has none stays whole on each."""
+    whole = replicated()
+    lengths = [length if length % whole.mesh.size == 0 else 0 for length in array.shape]
+    if not any(lengths):
+        return whole
+    return whole.update(spec=PartitionSpec(*[None] * lengths.index(max(lengths)), "batch"))
 
 
 def split(rows: Any) -> Any:

@@ -129,9 +129,8 @@ class Checkpoints:
     def _layout(self, step: int) -> Any:
         """As it was saved, for when there is no model to say."""
         tree = self._handlers["state"].metadata(self._manager.directory / str(step) / "state").tree
-        sharding = mesh.replicated()
-        return jax.tree.map(
-            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding), tree
+        return jax.tree.map(  # sharded, since no one device may have room for it
+            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=mesh.sharded(array)), tree
         )
 
     def wait(self) -> None:
@@ -198,9 +197,8 @@ def _parts(state: State) -> dict[str, Any]:
     return {name: part for name, part in state._asdict().items() if part is not None}
 
 
-def _arrays(tree: Any) -> list[np.ndarray]:
-    leaves = jax.tree.leaves(tree)
-    plain = (
-        jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in leaves
-    )
-    return list(map(np.asarray, mesh.to_host(list(plain))))
+def _arrays(tree: Any) -> Iterator[np.ndarray]:
+    """One at a time, as each is gathered whole."""
+    for array in jax.tree.leaves(tree):
+        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        yield np.asarray(mesh.to_host(jax.random.key_data(array) if is_key else array))

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -10,7 +10,7 @@ def of_record(record: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
-def of_arrays(arrays: list[Any]) -> int:
+def of_arrays(arrays: Iterable[Any]) -> int:
     """In any order, as another release of Flax or Optax may flatten a tree in another."""
     return of_record({"arrays": sorted(zlib.crc32(array.tobytes()) for array in arrays)})
 

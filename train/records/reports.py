@@ -13,7 +13,7 @@ from PIL import Image
 
 from input_pipeline import support
 from train.machines import hosts
-from train.records import checksums, workdir
+from train.records import checksums, curves, workdir
 from train.records.events import EventWriter
 
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Reports:
     """
 
     def __init__(self, folder: Path, step: int, checksum: list[int] | None = None) -> None:
-        self._folder, self._tensorboard = folder, None
+        self.folder, self._tensorboard = folder, None
         if hosts.is_first():
             _forget_after(folder / workdir.METRICS, step, checksum)
             # What a stand-in holds already may be of a run that has since been deleted from the bucket.
@@ -36,33 +36,40 @@ class Reports:
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
         if self._tensorboard:
             self._tensorboard.write_scalars(step, values)
-            with (self._folder / workdir.METRICS).open("a") as file:
+            with (self.folder / workdir.METRICS).open("a") as file:
                 file.write(json.dumps(workdir.as_valid_json({"step": step, **values})) + "\n")
 
     def picture(self, step: int, name: str, picture: Image.Image) -> Path:
         """TensorBoard keeps every step's; the PNG file is the latest."""
-        path = self._folder / f"{name}.png"
+        path = self.folder / f"{name}.png"
         if self._tensorboard:
             self._tensorboard.write_images(step, {name: np.asarray(picture.convert("RGB"))[None]})
             workdir.write_picture(path, picture)
         return path
 
+    def draw_curves(self, *more: Mapping[str, Any]) -> None:
+        """Of the lines in metrics.jsonl, and `more`."""
+        if self._tensorboard and (path := self.folder / workdir.METRICS).exists():
+            picture = curves.draw([*map(json.loads, path.read_bytes().splitlines()), *more])
+            if picture:
+                workdir.write_picture(self.folder / "curves.png", picture)
+
     def flush(self) -> list[int] | None:
         """Makes the metrics so far last, and returns their checksum."""
         if not self._tensorboard:
             return None
-        with (self._folder / workdir.METRICS).open("a+b") as log:
+        with (self.folder / workdir.METRICS).open("a+b") as log:
             os.fsync(log.fileno())
-        if support.address_of(self._folder):  # a bucket cannot be appended to, so what has grown is copied
+        if support.address_of(self.folder):  # a bucket cannot be appended to, so what has grown is copied
             for file, size in self._growing_files().items():
                 if self._published.get(file) != size:
                     support.publish_file(file)
                     self._published[file] = size
-        return checksums.of_file((self._folder / workdir.METRICS).read_bytes())
+        return checksums.of_file((self.folder / workdir.METRICS).read_bytes())
 
     def _growing_files(self) -> dict[Path, int]:
         patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
-        return {file: file.stat().st_size for pattern in patterns for file in self._folder.glob(pattern)}
+        return {file: file.stat().st_size for pattern in patterns for file in self.folder.glob(pattern)}
 
     def close(self) -> None:
         self.flush()

@@ -15,7 +15,13 @@ def get_config(folder: str) -> ConfigDict:
         raise RunError(
             f"{folder} holds no run: it has no {workdir.CONFIG}. Check --workdir, or give --config."
         )
-    return _restored(saved)
+    # These may be set when a run resumes, so they need their types even where it has none.
+    absent = {"accumulation_steps": 1, "fsdp": False, "num_epochs": config_dict.placeholder(float)}
+    config = _restored(
+        {name: value for name, value in saved.items() if not (name in absent and value is None)}
+    )
+    config.update({name: value for name, value in absent.items() if name not in config})
+    return config
 
 
 def _restored(value: Any) -> Any:

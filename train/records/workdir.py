@@ -23,7 +23,7 @@ from train.errors import DamagedError, RunError
 from train.machines import hosts
 from train.records import checksums
 
-CONFIG, METRICS, RESULTS = "config.json", "metrics.jsonl", "results.json"
+CONFIG, METRICS, RESULTS, TASK = "config.json", "metrics.jsonl", "results.json", "task.json"
 CHECKPOINTS = "checkpoints"
 FORMAT_VERSION = 1
 
@@ -96,20 +96,24 @@ def check_unclaimed(path: Path, config: Mapping[str, Any]) -> None:
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
-    _write_with_checksum(path, CONFIG, config)
+    write_with_checksum(path, CONFIG, config)
 
 
 def read_results(path: Path) -> dict[str, Any] | None:
-    """None also where they are damaged: they can be worked out again."""
-    with contextlib.suppress(DamagedError):
-        if (results := read_json(path / RESULTS)) is None or not _has_flipped_bits(path, RESULTS):
-            return results
-    _log.warning("Warning: %s is damaged, and will be written again.", support.shown(path / RESULTS))
-    return None
+    return read_if_whole(path, RESULTS)
 
 
 def write_results(path: Path, results: Mapping[str, Any]) -> None:
-    _write_with_checksum(path, RESULTS, results)
+    write_with_checksum(path, RESULTS, results)
+
+
+def read_if_whole(path: Path, name: str) -> dict[str, Any] | None:
+    """None also where the file is damaged, for one that can be worked out again."""
+    with contextlib.suppress(DamagedError):
+        if (value := read_json(path / name)) is None or not _has_flipped_bits(path, name):
+            return value
+    _log.warning("Warning: %s is damaged, and will be worked out again.", support.shown(path / name))
+    return None
 
 
 def _checksums(path: Path) -> dict[str, Any]:
@@ -123,7 +127,7 @@ def _has_flipped_bits(path: Path, name: str) -> bool:
     return found not in written and found[0] in (length for length, *_ in written)
 
 
-def _write_with_checksum(path: Path, name: str, value: Mapping[str, Any]) -> None:
+def write_with_checksum(path: Path, name: str, value: Mapping[str, Any]) -> None:
     """The checksum goes first, beside the one before, so that a kill between the two does no harm."""
     if hosts.is_first():
         known, content = _checksums(path), _as_text(value).encode()

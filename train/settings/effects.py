@@ -18,6 +18,7 @@ from train.tasks.catalogue import TASKS
 
 # These groups are passed on whole, as arguments, to something that refuses those it does not know.
 _PASSED_ON = ("photos", "pipeline", "generator", "convnet", "resnet", "ssm", "transformer", "unet", "vae")
+_PASSED_ON += ("model_args",)
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def check(task: Task, flagged: Collection[str], *, resuming: bool) -> None:
                 raise ValueError(
                     f"config.optimizer.rates: {unused[f'optimizer.rates.{name}']}. Name one of those."
                 )
+    if task.config.get("num_epochs") and "num_steps" in flagged:
+        unused["num_steps"] = "num_epochs is set"
     for name in sorted(_differing(fields, nearest) | set(flagged)):
         if group := group_of(name, unused):
             _log.warning("Warning: config.%s has no effect, because %s.", name, unused[group])
@@ -83,7 +86,7 @@ def _unknown(config: ConfigDict, fields: dict[str, Any], kin: list[dict[str, Any
     if config.task not in TASKS:
         return {}
     ours = {name for default in kin for name in default}
-    known = {*LOOP, *ours, *({name.partition(".")[0] for name in ours} & {*_PASSED_ON}), "model_args"}
+    known = {*LOOP, *ours, *({name.partition(".")[0] for name in ours} & {*_PASSED_ON})}
     unknown = {}
     for name in (name for name in fields if not group_of(name, known)):
         near = [each for each in ours if each.endswith(f".{name}")] or difflib.get_close_matches(

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from train.settings.fields import flatten, group_of
 from train.tasks.architectures import CLASSIFIERS
 from train.tasks.catalogue import TASKS
+from train.tasks.losses import LOSSES
 
 
 class Range(NamedTuple):
@@ -56,9 +57,11 @@ def _table(*rows: tuple[Range, str]) -> dict[str, Range]:
 LOOP = _table(
     (_NAME, "task dataset"),
     (_TEXT.or_none(), "data_dir"),
-    (_COUNT, "batch_size num_steps log_every eval_every checkpoint_every"),
+    (_COUNT, "batch_size num_steps accumulation_steps log_every eval_every checkpoint_every"),
     (_WHOLE, "seed profile_step"),
-    (_FLAG, "mixed_precision"),
+    (_FLAG, "mixed_precision fsdp"),
+    (_POSITIVE.or_none(), "num_epochs"),
+    (Range("a metric's name, True or False", lambda x: isinstance(x, str | bool)).or_none(), "keep_best"),
     (_one_of("adamw", "muon", "sgd"), "optimizer.name"),
     (_POSITIVE, "optimizer.learning_rate"),
     (_SHARE, "optimizer.warmup"),
@@ -79,6 +82,7 @@ OUR_TASKS = _table(
     (Range("a name", lambda value: isinstance(value, str | int)).each(least=1).or_none(), "class_names"),
     (_number("a number", math.isfinite).each(least=2).or_none(), "pixel_range"),
     (_one_of("easy", "intermediate", "hard"), "level"),
+    (_one_of(*LOSSES).or_none(), "loss"),
     (_one_of("linear", "cosine"), "schedule"),
     (_one_of(18, 34, 50, 101), "resnet.depth"),
     (_SIZE.or_none(), "image_size"),
@@ -112,5 +116,9 @@ def check(config: ConfigDict) -> None:
         group = None if group_of(name, other_models) else group_of(name, ranges)
         if group and not ranges[group].holds(value):
             faults.append(f"config.{name} must be {ranges[group].words}, not {value!r}.")
+    if not faults and config.batch_size % (parts := config.get("accumulation_steps", 1)):
+        faults.append(
+            f"config.accumulation_steps must divide the batch_size of {config.batch_size}, not be {parts}."
+        )
     if faults:
         raise ValueError(" ".join(faults))

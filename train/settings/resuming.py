@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from train.tasks.base import Task
 
 _FREE_TO_CHANGE = ("profile_step", "checkpoint_every", "eval_every", "log_every")
+_FREE_TO_CHANGE += ("fsdp", "accumulation_steps")  # they fit the same steps to another machine
+_FREE_TO_CHANGE += ("num_epochs",)  # it counts through num_steps
+_WHEN_ABSENT = {"ema_decay": 0, "keep_best": None, "loss": None}  # as in a run of release 0.1
 
 _log = logging.getLogger(__name__)
 
@@ -41,9 +45,17 @@ def as_started(config: ConfigDict, saved: Mapping[str, Any] | None) -> ConfigDic
     return config
 
 
+def _compared(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A file that holds the model or the task may move to another folder."""
+    fields = _WHEN_ABSENT | flatten(config)
+    named = {name: path for name in ("task", "model") if ".py:" in str(path := fields.get(name))}
+    return fields | {name: Path(str(path)).name for name, path in named.items()}
+
+
 def check_resumable(saved: Mapping[str, Any], config: ConfigDict, task: "type[Task]") -> None:
     """Refuses any change that would make the rest of a run another experiment."""
-    before, now = flatten(saved), flatten(as_json(config))
+    before, now = _compared(saved), _compared(as_json(config))
+    before |= {name: None for name in now.keys() - before if group_of(name, ["model_args"])}
     free = (*_FREE_TO_CHANGE, *task.free_fields, *_paths(config, task))
     grew = now["num_steps"] > before["num_steps"]
     # A field that a later release added is absent from `before`, and is no change by the user.

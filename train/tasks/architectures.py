@@ -1,7 +1,6 @@
 """Our `models` package, and classifiers by name or by import path."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from flax import nnx
@@ -24,7 +23,7 @@ CLASSIFIERS = {
 }
 
 
-def classifier(config: ConfigDict) -> Callable[..., nnx.Module]:
+def classifier(config: ConfigDict) -> functools.partial[nnx.Module]:
     """What `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`."""
     offered = {name: f"{models.__name__}.{path}" for name, path in CLASSIFIERS.items() if name in config}
     arguments = config[config.model] if config.model in offered else config.get("model_args", {})

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,22 +30,33 @@ class Samples(NamedTuple):
 class Task(abc.ABC):
     """Write `load_data`, `create_model` and `score`. The other methods are optional.
 
+    A run that is loaded does not call `load_data`. It has `self.data.info`, `self.image_shape`, and the
+    numbers, text and small arrays that the task had as attributes in training.
+
     Attributes:
+        config: The run's.
+        data: What `load_data` gave.
+        answers: What a row of `predict` holds: "values", or the probability of each class, for one
+            "class" or for any number of "classes".
+        headline: The metric that `keep_best=True` goes by.
         free_fields: The task's config fields that may change when a run resumes.
         path_fields: Those that may also differ from host to host.
     """
 
+    data: Recipe
+    answers = "values"
+    headline = "loss"
     free_fields: tuple[str, ...] = ()
     path_fields: tuple[str, ...] = ()
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
-        options = {name: config[name] for name in ("batch_size", "seed", "data_dir")}
-        self.data = self.load_data(**options, sharding=mesh.by_rows())
+        if "data" not in vars(self):  # a loaded run's task has been given what is remembered of it
+            self.data = load_recipe(self)
 
     @abc.abstractmethod
     def load_data(self, **options: Any) -> Recipe:
-        """Calls a recipe, passing on `options`."""
+        """Makes a recipe, passing on `options`: `batch_size`, `seed`, `data_dir` and `sharding`."""
 
     @abc.abstractmethod
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module: ...
@@ -54,7 +65,8 @@ class Task(abc.ABC):
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         """Metrics with one value for each example. Training minimises the mean of "loss".
 
-        Floats are averaged. Integers are kept, row by row, for `summarize`.
+        Floats and booleans are averaged. Integers, and whatever has a name that starts with "_", are
+        kept row by row for `summarize`.
         """
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
@@ -65,7 +77,7 @@ class Task(abc.ABC):
         """Changes a new run's model in place."""
 
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
-        """Metrics made from the integers that `score` gave for a whole split."""
+        """Metrics made from the rows that `score` kept of a whole split."""
         return {}
 
     def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
@@ -76,9 +88,12 @@ class Task(abc.ABC):
         """New images, one for each number. Where a model takes a class, the numbers go round them."""
         raise RunError(f"A {self.config.task} run makes no samples. Try --mode=eval.")
 
-    def predictor(self, model: Any) -> Callable[[Batch], np.ndarray]:
-        """A function from a batch to each row's class probabilities."""
-        raise RunError(f"--mode=predict needs a classifier, but this is a {self.config.task} run.")
+    def predict(self, model: Any, batch: Batch) -> jax.Array:
+        """Each example's answer, for predicting and exporting. The batch's labels are blank."""
+        raise RunError(
+            f"A {self.config.task} run makes no predictions, so it has nothing to export either. "
+            "A task of your own needs the method predict(self, model, batch) for that."
+        )
 
     def unused_fields(self) -> dict[str, str]:
         """The config's fields, or groups, that have no effect on this run, each with the reason."""
@@ -88,10 +103,24 @@ class Task(abc.ABC):
         """What results are results of."""
         return {"dataset": self.data.info.name, "generated": self.data.info.generated}
 
+    @property
+    def class_names(self) -> list[str] | None:
+        """One for each column of `predict`, where those have names."""
+        return self.data.info.class_names
+
     @functools.cached_property
     def outline(self) -> Any:
         """The model, with shapes in place of its arrays."""
-        return nnx.eval_shape(lambda: self.create_model(nnx.Rngs(0)))
+
+        def create() -> nnx.Module:
+            if not isinstance(model := self.create_model(nnx.Rngs(0)), nnx.Module):
+                raise RunError(
+                    f"The model must be an nnx.Module, but is a {type(model).__name__}. Wrap a Linen "
+                    "module in nnx.bridge.ToNNX: see examples/own_model.py."
+                )
+            return model
+
+        return nnx.eval_shape(create)
 
     @functools.cached_property
     def image_shape(self) -> tuple[int, ...]:
@@ -110,3 +139,16 @@ class Task(abc.ABC):
     def images(self, batch: Batch) -> jax.Array:
         """A batch's inputs as (B, H, W, C) on -1 to 1, for drawing."""
         return batch["image"]
+
+
+def load_recipe(task: Task) -> Recipe:
+    options = {name: task.config[name] for name in ("batch_size", "seed", "data_dir")}
+    data, name = task.load_data(**options, sharding=mesh.by_rows()), type(task).__name__
+    if not isinstance(data, Recipe):
+        raise RunError(f"{name}.load_data must return an ip.recipes.Recipe, not a {type(data).__name__}.")
+    if data.train.batch_size != options["batch_size"]:
+        raise RunError(
+            f"{name}.load_data made batches of {data.train.batch_size}, but config.batch_size is "
+            f"{options['batch_size']}. Pass its **options on to the recipe."
+        )
+    return data

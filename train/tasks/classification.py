@@ -1,23 +1,24 @@
-"""Image classification."""
+"""One answer for a whole image: its class, the classes that apply to it, or values."""
 
-from collections.abc import Callable
+import functools
+import inspect
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from ml_collections import ConfigDict
 from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import NAMES, contact_sheet
+from train.errors import RunError
 from train.machines import mesh
-from train.tasks import loading
+from train.tasks import loading, targets
 from train.tasks.architectures import CLASSIFIERS, classifier
 from train.tasks.base import Batch, Scores, Task
-from train.tasks.targets import require_classes
+from train.tasks.losses import LOSSES, Loss
 
 
 class Classification(Task):
@@ -27,8 +28,22 @@ class Classification(Task):
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
-        if type(self).score.__module__.startswith("train.tasks."):  # a subclass may bring another loss
-            require_classes(self.data, rows_too=True)
+        arguments = dict(self.targets)
+        self.loss: Loss = LOSSES[arguments.pop("loss")](**arguments)
+        self.answers, self.headline = self.loss.answers, self.loss.headline
+        self._predict = jax.jit(self.predict)
+
+    @functools.cached_property
+    def targets(self) -> dict[str, Any]:
+        """Plain data, so that a workdir remembers it."""
+        return targets.study(self.data, self.config.get("loss"))
+
+    @property
+    def class_names(self) -> list[str] | None:
+        names, count = self.data.info.label_names.get("label", ()), self.loss.outputs
+        if len(names) == count:
+            return list(names)
+        return None if self.answers == "values" else [str(number) for number in range(count)]
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         config, augment = self.config, None
@@ -63,10 +78,12 @@ class Classification(Task):
             unused["augment"] = (
                 "photos, and any images with an image_size, get a random resized crop and a flip"
             )
+        if self.answers != "class":
+            unused["label_smoothing"] = f"the loss is {self.targets['loss']}"
         return unused | loading.unused_fields(config, self.data.info)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return classifier(self.config)(self.input_shape(), self.data.info.num_classes, rngs=rngs)
+        return classifier(self.config)(self.input_shape(), self.loss.outputs, rngs=rngs)
 
     def input_shape(self) -> tuple[int, ...]:
         return self.image_shape
@@ -74,35 +91,28 @@ class Classification(Task):
     def inputs(self, batch: Batch) -> jax.Array:
         return batch["image"]
 
-    def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        logits, labels = model(self.inputs(batch), rngs), batch[self.label_key]
-        targets = labels.astype(jnp.float32) if labels.ndim == 2 else jax.nn.one_hot(labels, logits.shape[-1])
-        truth, guess = labels.argmax(axis=-1) if labels.ndim == 2 else labels, logits.argmax(axis=-1)
-        if training:  # a row with no label keeps its zeros, and so has no loss
-            smooth = optax.smooth_labels(targets, self.config.label_smoothing)
-            targets = jnp.where(truth[:, None] < 0, 0, smooth)
-        loss = optax.softmax_cross_entropy(logits, targets)
-        return {
-            "loss": loss,
-            "accuracy": (guess == truth).astype(jnp.float32),
-            "truth": truth,
-            "guess": guess,
-        }
+    def _outputs(self, model: Any, batch: Batch, rngs: nnx.Rngs) -> jax.Array:
+        inputs = self.inputs(batch)
+        outputs = model(inputs, rngs=rngs) if "rngs" in inspect.signature(model).parameters else model(inputs)
+        if (shape := getattr(outputs, "shape", None)) != (expected := (len(inputs), self.loss.outputs)):
+            raise RunError(
+                f"For inputs of shape {inputs.shape}, the model must give one array of shape {expected}, "
+                f"not {shape or f'a {type(outputs).__name__}'}. End it in a layer of num_classes outputs."
+            )
+        return outputs.astype(jnp.float32)
 
-    def predictor(self, model: Any) -> Callable[[Batch], np.ndarray]:
-        return lambda batch: mesh.to_host(_probabilities(model, self.inputs(batch)))
+    def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
+        smoothing = self.config.label_smoothing if training else 0.0
+        return self.loss.score(self._outputs(model, batch, rngs), batch[self.label_key], smoothing)
+
+    def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
+        return self.loss.summarize(rows)
+
+    def predict(self, model: Any, batch: Batch) -> jax.Array:
+        return self.loss.answer(self._outputs(model, batch, nnx.Rngs(0)))
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
-        batch = self.examples_to_draw(split)
-        labels = batch[self.label_key]
-        truths = self.captions(labels.argmax(axis=-1) if labels.ndim == 2 else labels)
-        pairs = zip(
-            self.captions(self.predictor(model)(batch).argmax(axis=-1)) or [], truths or [], strict=True
-        )
-        captions = [guess if guess == truth else f"NOT {guess}\nbut {truth}" for guess, truth in pairs]
+        batch, names = self.examples_to_draw(split), self.class_names or []
+        rows = mesh.to_host((self._predict(model, batch), jax.jit(self.loss.targets)(batch[self.label_key])))
+        captions = [self.loss.caption(answer, target, names) for answer, target in zip(*rows, strict=True)]
         return {"predictions": contact_sheet(self.images(batch), captions, columns=8)}
-
-
-@jax.jit
-def _probabilities(model: Any, inputs: jax.Array) -> jax.Array:
-    return jax.nn.softmax(model(inputs))

@@ -27,11 +27,15 @@ class Diffusion(Denoise):
         super().__init__(config)
         self._alpha_bars = ip.recipes.noise_schedule(config.schedule, config.timesteps)
         self._num_classes = self.data.info.num_classes or 0
-        if self._num_classes:
-            require_classes(self.data, unlabelled_too=True)
         self._sample = jax.jit(self._run_sampler)
         # Traced now, so that a wrong sampler setting is refused before training, not after.
         jax.eval_shape(lambda: self._ddim(lambda x, _: x, jax.random.key(0), 1))
+
+    def load_data(self, **options: Any) -> ip.recipes.Recipe:
+        data = super().load_data(**options)
+        if data.info.num_classes:
+            require_classes(data, unlabelled_too=True)
+        return data
 
     def noise_options(self) -> dict[str, Any]:
         return {"schedule": self.config.schedule, "timesteps": self.config.timesteps}

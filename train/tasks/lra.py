@@ -7,12 +7,14 @@ from typing import Any
 import jax
 
 import input_pipeline as ip
-from input_pipeline.support import is_path
+from input_pipeline.support import is_path, unknown_name
 from train.tasks import loading
+from train.tasks.architectures import classifier
 from train.tasks.base import Batch
 from train.tasks.classification import Classification
 
 _GENERATED = re.compile(r"generated_pathfinder(\d+)")
+_INPUT_FORMS = ("sequence", "tokens", "image")
 
 
 class LongRangeArena(Classification):
@@ -32,17 +34,21 @@ class LongRangeArena(Classification):
             unused["generator"] = f"{dataset} is not generated"
         return unused if "pathfinder" in dataset else unused | {"level": f"{dataset} has no levels"}
 
+    def _input_form(self) -> str:
+        """What the model's class says that it takes."""
+        form = getattr(classifier(self.config).func, "input_form", "sequence")
+        if form not in _INPUT_FORMS:
+            raise unknown_name(f"input_form of {self.config.model}:", form, _INPUT_FORMS)
+        return form
+
     def input_shape(self) -> tuple[int, ...]:
-        image = super().input_shape()
-        return {"ssm": (math.prod(image), 1), "transformer": (math.prod(image),)}.get(
-            self.config.model, image
-        )
+        length = math.prod(image := super().input_shape())
+        return {"sequence": (length, 1), "tokens": (length,), "image": image}[self._input_form()]
 
     def inputs(self, batch: Batch) -> jax.Array:
         # A convolution pads with zeros, so its black must be zero too.
-        scaled = {"transformer": batch["inputs"], "convnet": batch["inputs"] / 127.5}
-        values = scaled.get(self.config.model, self.images(batch))
-        return values.reshape(len(values), *self.input_shape())
+        forms = {"sequence": self.images(batch), "tokens": batch["inputs"], "image": batch["inputs"] / 127.5}
+        return forms[self._input_form()].reshape(len(batch["inputs"]), *self.input_shape())
 
     def images(self, batch: Batch) -> jax.Array:
         return batch["inputs"] / 127.5 - 1

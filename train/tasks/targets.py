@@ -1,44 +1,135 @@
-"""Whether a recipe's labels are what a task's loss takes."""
+"""What a recipe's labels are: which loss they call for, and whether a loss can take them."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
 from input_pipeline.recipes import Recipe
 from train.errors import RunError
 
-_OWN_TASK = (
-    "If they come from the wrong column, set --config.label. For another loss, write a task of your own: "
-    "see docs/training.md."
-)
+_WRONG_COLUMN = "If they come from the wrong column, set --config.label."
+_WORDS = "USTO"
+_FEW_VALUES = 20  # whole numbers that take no more values may well be classes
 
 _log = logging.getLogger(__name__)
 
 
-def require_classes(data: Recipe, *, rows_too: bool = False, unlabelled_too: bool = False) -> None:
-    """One class an example. `rows_too` also takes rows of shares that add up to 1, such as one-hot rows."""
-    for split in ("train", *data.eval_splits):
-        labels, where = data.eval(split).source.column("label"), f"The labels of the {split} split"
-        if labels.ndim > 1 and labels.size > len(labels):
-            if not (rows_too and _are_shares(labels)):
-                kinds = "multi-hot or several targets" if rows_too else "rows"
-                raise RunError(
-                    f"{where} are {kinds}, of shape {labels.shape[1:]}, but this task takes one class "
-                    f"an example. {_OWN_TASK}"
-                )
-        elif labels.dtype.kind == "f":
+def study(data: Recipe, loss: str | None) -> dict[str, Any]:
+    """The name of the "loss", chosen from the labels unless given, and the arguments to make it with."""
+    splits = _labels(data)
+    train, count = splits["train"], data.info.num_classes
+    for split, labels in splits.items():
+        if labels.ndim > 2:
             raise RunError(
-                f"{where} are {labels.dtype}, but this task takes classes. If they are classes, "
-                f"convert them with astype(int). {_OWN_TASK}"
+                f"The labels of the {split} split have shape {labels.shape[1:]}, but this task takes one "
+                "value or one row an example. Flatten them, or write a task: see docs/extending.md."
             )
-        elif labels.dtype.kind == "i" and (least := labels.min()) < (-1 if unlabelled_too else 0):
-            if split != "train" or least < -1 or not (labels == 0).any():
-                raise RunError(
-                    f"{where} include {least}, which cannot be scored. Number the classes from 0, and "
-                    "leave out unlabelled examples with source.select."
-                )
-            _log.warning("Warning: %d training examples have the label -1, for none.", (labels == -1).sum())
+        if labels.dtype.kind == "f" and len(rows := np.argwhere(~np.isfinite(labels))):
+            raise RunError(
+                f"The label of example {rows[0][0]} in the {split} split is not finite. Mend it, or leave "
+                "that example out with source.select."
+            )
+    loss = loss or _chosen(list(splits.values()))
+    if loss == "mse":
+        return {"loss": loss, **_scales(data, train)}
+    for split, labels in splits.items():
+        if fault := _misfit(labels, loss):
+            raise RunError(
+                f"The labels of the {split} split {fault}, which the {loss} loss cannot take. Leave "
+                f"config.loss unset to have one chosen. {_WRONG_COLUMN}"
+            )
+        if _are_classes(labels) or (loss == "softmax" and labels.ndim == 1):
+            _require_numbered(labels, split, least=0)
+    if train.ndim == 1 and train.dtype.kind == "f":
+        count = 1 if loss == "sigmoid" else max(int(labels.max()) for labels in splits.values()) + 1
+    elif train.ndim == 2:
+        count = train.shape[1]
+    return {"loss": loss, "outputs": count, "of_classes": loss == "softmax" or _are_classes(train)}
+
+
+def require_classes(data: Recipe, *, unlabelled_too: bool = False) -> None:
+    """For a task that takes one class an example, and nothing else."""
+    for split, labels in _labels(data).items():
+        if not _are_classes(labels):
+            form = f"rows of shape {labels.shape[1:]}" if labels.ndim > 1 else labels.dtype
+            raise RunError(
+                f"The labels of the {split} split are {form}, but this task takes one class an example. "
+                f"If they are classes, convert them to integers. {_WRONG_COLUMN}"
+            )
+        _require_numbered(labels, split, least=-1 if unlabelled_too else 0)
+
+
+def _labels(data: Recipe) -> dict[str, np.ndarray]:
+    """Each split's. A column of width one counts as bare values."""
+    columns = {split: data.eval(split).source.column("label") for split in ("train", *data.eval_splits)}
+    return {split: each[:, 0] if each.shape[1:] == (1,) else each for split, each in columns.items()}
+
+
+def _are_classes(labels: np.ndarray) -> bool:
+    return labels.ndim == 1 and labels.dtype.kind != "f"
 
 
 def _are_shares(rows: np.ndarray) -> bool:
-    return rows.ndim == 2 and bool((rows >= 0).all()) and np.allclose(rows.sum(axis=1), 1, atol=1e-2)
+    return bool((rows >= 0).all()) and np.allclose(rows.sum(axis=1), 1, atol=1e-2)
+
+
+def _chosen(splits: list[np.ndarray]) -> str:
+    train = splits[0]
+    if _are_classes(train) or (train.ndim == 2 and all(map(_are_shares, splits))):
+        return "softmax"
+    if train.ndim == 2 and all(((labels == 0) | (labels == 1)).all() for labels in splits):
+        _log.info("The labels are rows of 0 and 1, so the loss is sigmoid.")
+        return "sigmoid"
+    _log.info("The labels are %s, so the loss is mse.", "floats" if train.ndim == 1 else "rows of values")
+    if train.ndim == 2 and np.isin(train, (-1, 0, 1)).all():
+        _log.warning("Warning: the labels' rows hold -1. If they say which classes apply, make that 0.")
+    elif train.ndim == 1 and (train % 1 == 0).all() and len(np.unique(train)) <= _FEW_VALUES:
+        _log.warning(
+            "Warning: the labels are floats, but a few whole numbers. If they are classes, set "
+            "--config.loss=softmax."
+        )
+    return "mse"
+
+
+def _misfit(labels: np.ndarray, loss: str) -> str | None:
+    if _are_classes(labels):
+        return None
+    if loss == "sigmoid":
+        return None if ((labels >= 0) & (labels <= 1)).all() else "reach outside 0 to 1"
+    if labels.ndim == 2:
+        return None if _are_shares(labels) else "are rows that do not add up to 1"
+    return None if (labels % 1 == 0).all() else "are not whole numbers"
+
+
+def _require_numbered(labels: np.ndarray, split: str, *, least: int) -> None:
+    if labels.dtype.kind not in "if" or (found := labels.min()) >= least:
+        return
+    if split != "train" or found < -1 or not (labels == 0).any():
+        raise RunError(
+            f"The labels of the {split} split include {found}, which cannot be scored. Number the classes "
+            "from 0, and leave out unlabelled examples with source.select."
+        )
+    _log.warning("Warning: %d training examples have the label -1, for none.", (labels == -1).sum())
+
+
+def _scales(data: Recipe, train: np.ndarray) -> dict[str, Any]:
+    """Each target's mean and spread. Classes that have names, such as folders, count as what those say."""
+    values = None
+    if _are_classes(train) and (names := data.info.label_names.get("label")):
+        try:
+            values = np.array(list(names), float)
+        except ValueError:
+            raise RunError(
+                f"The mse loss needs numbers, but the labels are classes such as {names[0]!r}. "
+                f"Leave config.loss unset. {_WRONG_COLUMN}"
+            ) from None
+        train = train if train.dtype.kind in _WORDS else values[train.astype(int)]
+    rows = train.astype(float).reshape(len(train), -1)
+    spread = rows.std(axis=0)
+    return {
+        "outputs": rows.shape[1],
+        "mean": rows.mean(axis=0).tolist(),
+        "spread": np.where(spread > 0, spread, 1).tolist(),
+        "class_values": None if values is None else values.tolist(),
+    }

@@ -44,9 +44,7 @@ class Transfer(Classification):
         return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return models.ResNet(
-            (*self.image_shape[:2], 3), self.data.info.num_classes or 0, **self.config.resnet, rngs=rngs
-        )
+        return models.ResNet((*self.image_shape[:2], 3), self.loss.outputs, **self.config.resnet, rngs=rngs)
 
     def load_starting_weights(self, model: Any) -> None:
         models.load_pretrained(model, self.config.pretrained, head=False)
@@ -62,7 +60,9 @@ class Transfer(Classification):
         return super().score(model, batch, rngs, training=training)
 
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
-        names = self.data.info.class_names or []
+        if self.answers != "class":
+            return super().summarize(rows)
+        names = self.class_names or []
         counts = np.zeros((len(names), len(names)), int)
         np.add.at(counts, (rows["truth"], rows["guess"]), 1)
         by_class = {name: counts[n, n] / counts[n].sum() for n, name in enumerate(names) if counts[n].any()}
@@ -72,7 +72,5 @@ class Transfer(Classification):
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         pictures = super().pictures(model, split, scores)
         if "confusion" in scores:
-            pictures["confusion"] = confusion_matrix(
-                np.array(scores["confusion"]), self.data.info.class_names or []
-            )
+            pictures["confusion"] = confusion_matrix(np.array(scores["confusion"]), self.class_names or [])
         return pictures

@@ -13,7 +13,7 @@ import input_pipeline as ip
 from tests import buckets, clusters
 from tests.helpers import small_source
 from tests.training import in_tensorboard, logged, saved_bytes, small_command, small_config, write_all_data
-from train import finished
+from train.finished import scoring
 from train.learning.learner import State
 from train.machines.stopping import Stopped
 from train.records.checkpoints import Checkpoints
@@ -64,7 +64,7 @@ def test_ctrl_c_saves_to_a_bucket_and_a_new_host_resumes(bucket, tmp_path, monke
         train_and_evaluate(config, "gs://bucket/run")
     shutil.rmtree(tmp_path / "cache")
     results = train_and_evaluate(config, "gs://bucket/run")
-    assert finished.evaluate("gs://bucket/run")["eval"] == results["eval"]
+    assert scoring.evaluate("gs://bucket/run")["eval"] == results["eval"]
     run = copied(bucket, tmp_path)
     assert results == json.loads((run / "results.json").read_text())
     assert (

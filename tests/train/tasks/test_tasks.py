@@ -10,8 +10,8 @@ from configs import lra_cifar10
 from tests.forks import forked
 from tests.helpers import python
 from tests.training import saved_bytes, small_config, write_all_data
-from train import finished
 from train.errors import RunError
+from train.finished import sampling
 from train.run import train_and_evaluate
 
 pytestmark = pytest.mark.usefixtures("two_devices")
@@ -59,7 +59,7 @@ def test_a_generative_task_resumes_bit_for_bit(data_dir, tmp_path, name, changes
     assert train_and_evaluate(config, run)["eval"] == alone["eval"] and saved_bytes(run, 4) == arrays
     if name == "denoise":
         with pytest.raises(RunError, match="makes no samples"):
-            finished.sample(run, count=1)
+            sampling.sample(run, count=1)
 
 
 def test_a_finished_run_is_scored_and_sampled_from_its_workdir_alone(data_dir, tmp_path):

@@ -11,7 +11,7 @@ import models
 from tests.helpers import small_source, write_files
 from tests.photos import encoded, scene, write_classes
 from tests.training import small_config, small_transfer_config, write_all_data, write_weights
-from train import predict
+from train.finished import predictions
 from train.run import train_and_evaluate
 
 pytestmark = pytest.mark.usefixtures("two_devices")
@@ -73,7 +73,7 @@ def test_fine_tuning_on_a_folder_then_predicting(tmp_path):
     assert (tmp_path / "run/confusion.png").exists()
     write_files(tmp_path / "new", {"a/good.png": encoded(scene(), "PNG"), "bad.jpg": b""})
     good, bad = map(
-        json.loads, predict.predict(tmp_path / "run", inputs=tmp_path / "new").read_text().splitlines()
+        json.loads, predictions.predict(tmp_path / "run", inputs=tmp_path / "new").read_text().splitlines()
     )
     assert good["class"] == ["cat", "dog"][good["label"]] and 0.5 <= good["probability"] <= 1
     assert bad == {"path": str(tmp_path / "new/bad.jpg"), "error": "the file is empty"}
@@ -82,7 +82,7 @@ def test_fine_tuning_on_a_folder_then_predicting(tmp_path):
 def test_a_gray_classifier_predicts_photos_of_any_size(tmp_path):
     train_and_evaluate(small_config("mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
     answers = (
-        predict.predict(tmp_path / "run", inputs=write_classes(tmp_path / "photos", 2))
+        predictions.predict(tmp_path / "run", inputs=write_classes(tmp_path / "photos", 2))
         .read_text()
         .splitlines()
     )

@@ -1,0 +1,1 @@
+"""Using a run without training it: scoring, sampling, predicting and exporting."""

@@ -1,0 +1,100 @@
+"""Bringing a user's files and arrays to the one shape that a finished model takes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+import input_pipeline as ip
+from input_pipeline import support
+from train.machines import mesh
+
+Numbered = tuple[np.ndarray, np.ndarray]  # some images' places among the inputs, and the images
+
+
+class Frame(NamedTuple):
+    """The images that reach the rest of the evaluation chain.
+
+    Attributes:
+        steps: Those that frame a photo as it is decoded. Without any, it is squashed to the shape.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    pixel_range: tuple[float, float] | None
+    steps: ip.Transform
+
+    def files(self, paths: Sequence[str], *, skip_bad_files: bool = False) -> ip.Source:
+        return ip.from_files(paths, skip_bad_files=skip_bad_files, pixel_range=self.pixel_range)
+
+    def of_inputs(self, inputs: Sequence[Any], rows: int) -> Iterator[Numbered]:
+        """At most `rows` at a time. An array that has the shape already is taken as it is."""
+        if all(isinstance(each, str | os.PathLike) for each in inputs):
+            yield from self.of_source(self.files(inputs), rows)
+            return
+        images = [each if isinstance(each, Image.Image) else self._pixels(each) for each in inputs]
+        fits = np.array([getattr(each, "shape", None) == self.shape for each in images])
+        fitting, others = np.flatnonzero(fits), np.flatnonzero(~fits)
+        for places in np.split(fitting, range(rows, len(fitting), rows)) if len(fitting) else ():
+            yield places, np.stack([images[place] for place in places])
+        if len(others):
+            are_photos = self.dtype == np.uint8 and self.shape[2] in (1, 3)
+            examples = [{"image": images[place]} for place in others]
+            source = ip.as_source(examples, mixed_sizes=are_photos, pixel_range=self.pixel_range)
+            yield from ((others[places], framed) for places, framed in self.of_source(source, rows))
+
+    def of_source(self, source: ip.Source, rows: int) -> Iterator[Numbered]:
+        (_, _, channels), dtype = source.info.fields["image"]
+        self._require_dtype(dtype)
+        if channels != self.shape[2] and {channels, self.shape[2]} != {1, 3}:
+            raise ValueError(f"The model takes images of {self.shape[2]} channels, not {channels}.")
+        sized = self.steps if self.steps.steps else ip.resize(self.shape[:2], antialias=True)
+        transform = ip.chain(sized, ip.grayscale()) if self.shape[2] == 1 else sized
+        for batch in map(
+            mesh.to_host, ip.eval_batches(source, rows, transform=transform, sharding=mesh.by_rows())
+        ):
+            images = batch["image"][batch["mask"]]
+            images = images.round() if images.dtype.kind == "f" != self.dtype.kind else images
+            yield (
+                batch["id"][batch["mask"]],
+                np.broadcast_to(images.astype(dtype), (len(images), *self.shape)),
+            )
+
+    def _pixels(self, image: Any) -> np.ndarray:
+        if (pixels := np.asarray(image)).ndim not in (2, 3):
+            found = repr(image) if pixels.ndim == 0 else f"an array of shape {pixels.shape}"
+            raise ValueError(f"Give either paths, or images of shape (H, W, C) or (H, W); not {found}.")
+        self._require_dtype(pixels.dtype)
+        return pixels if pixels.ndim == 3 else pixels[..., None]
+
+    def _require_dtype(self, dtype: np.dtype) -> None:
+        if dtype != self.dtype:
+            raise ValueError(
+                f"The model was trained on {self.dtype} pixels, but these are {dtype}. Give them as its "
+                "data held them: they are normalized for you."
+            )
+
+    def listed(self, inputs: Any) -> Sequence[Any]:
+        """One image, a file or a folder of them, as a list. A stack or a list stays one."""
+        if isinstance(inputs, str | os.PathLike):
+            return photos_at(Path(inputs).expanduser())
+        if isinstance(inputs, Image.Image):
+            return [inputs]
+        if not hasattr(inputs, "ndim"):
+            return list(inputs)
+        if (array := np.asarray(inputs)).dtype.kind in "UO":
+            return array.ravel().tolist()
+        is_gray_stack = array.shape[1:] == self.shape[:2] and array.shape != self.shape
+        is_one = array.ndim == 3 and array.shape[2] in (1, 3, 4, self.shape[2]) and not is_gray_stack
+        return [array] if is_one or array.ndim < 3 else list(array)
+
+
+def photos_at(path: Path) -> list[str]:
+    """The file, or the photos at any depth in the folder, sorted."""
+    paths = support.photos_under(path) if path.is_dir() else [str(path)] if path.is_file() else []
+    if not paths:
+        raise ValueError(f"There are no photos in {path}. Name one, or a folder of them.")
+    return paths

@@ -1,0 +1,61 @@
+"""A finished run, for a script or a notebook."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from train.finished import exporting
+from train.finished.opening import Finished, open_run
+from train.finished.predictor import Predictor
+
+
+def load(workdir: str | Path) -> "Run":
+    """The run in a folder or at a gs:// address. It needs no training data.
+
+    If the run names a file of the user's, as its model or task, this runs that file.
+    """
+    return Run(open_run(workdir, with_data=False))
+
+
+class Run:
+    """What `load` gives.
+
+    Attributes:
+        model: The NNX module, set to evaluate, with the weights that the run's results are of.
+        class_names: One for each column of `predict`, or None where those have no names.
+        config: The run's.
+        step: The step that the weights are from.
+    """
+
+    def __init__(self, finished: Finished) -> None:
+        self._task, self.model, self.step = finished.task, finished.model, int(finished.state.step)
+        self.config, self.class_names = finished.task.config, finished.task.class_names
+
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self._task, self.model)
+
+    def predict(self, paths_or_arrays: Any) -> np.ndarray:
+        """(N, classes) probabilities or (N, targets) values, with a row for each image in the order given.
+
+        It takes a list of paths, arrays or Pillow images, of any sizes; one of those; a stack of shape
+        (N, H, W, C); or a folder, whose photos it sorts by path. Pixels are as the training data held
+        them, which is usually uint8.
+        """
+        predictor = self._predictor
+        inputs = predictor.frame.listed(paths_or_arrays)
+        found = np.zeros((len(inputs), *predictor.outline.shape[1:]), predictor.outline.dtype)
+        if inputs:
+            rows = predictor.rows_for(len(inputs))
+            for places, answers in predictor.answers(predictor.frame.of_inputs(inputs, rows), rows):
+                found[places] = answers
+        return found
+
+    def export(self, path: str | Path) -> Path:
+        """Writes `predict` as one `jax.export` file, NAME.jax, for any batch size on CPU, CUDA and TPU.
+
+        Beside it go NAME.safetensors and NAME.classes.json. For a folder, NAME is "model".
+        """
+        return exporting.export(self._task, self._predictor, path)

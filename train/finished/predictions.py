@@ -1,0 +1,76 @@
+"""A finished model's answer for each photo in a folder, as a file."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from input_pipeline import support
+from train.finished import spreadsheet
+from train.finished.framing import photos_at
+from train.finished.opening import open_run
+from train.finished.predictor import Predictor
+from train.machines import hosts
+from train.records import workdir
+
+_log = logging.getLogger(__name__)
+
+
+def predict(
+    folder: str | Path, config: ConfigDict | None = None, *, inputs: Path, output: str | Path | None = None
+) -> Path:
+    """Writes a line for each file, sorted by path, to standard output and to `output`: JSON Lines or a CSV.
+
+    A file that cannot be decoded gets a line with "error" in place of an answer.
+    """
+    target = support.local_path(output) if output else support.local_path(folder) / "predictions.jsonl"
+    if target.suffix.lower() not in (".jsonl", ".csv"):
+        raise ValueError(f"Predictions go to a .jsonl or a .csv file, not {output}. Mend --output.")
+    paths = photos_at(inputs)
+    run = open_run(folder, config, with_data=False)
+    predictor, names = Predictor(run.task, run.model), run.task.class_names
+    source = predictor.frame.files(paths, skip_bad_files=True)
+    lines: list[dict[str, Any]] = [{"path": path} for path in paths]
+    for row, fault in source.info.skipped.items():
+        lines[row]["error"] = fault.removeprefix(f"{paths[row]}: ")
+    kept, rows = [line for line in lines if "error" not in line], predictor.rows_for(len(source))
+    for places, answers in predictor.answers(predictor.frame.of_source(source, rows), rows):
+        for place, answer in zip(places, answers, strict=True):
+            kept[place] |= _in_words(answer.ravel(), run.task.answers, names)
+    text = "".join(json.dumps(workdir.as_valid_json(line)) + "\n" for line in lines)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    workdir.write(target, _as_table(lines, names) if target.suffix.lower() == ".csv" else text)
+    if hosts.is_first():
+        print(text, end="")
+    _log.info("Wrote %d lines to %s", len(paths), support.shown(target))
+    return target
+
+
+def _in_words(answer: np.ndarray, form: str, names: Sequence[str] | None) -> dict[str, Any]:
+    if form == "values":
+        return {"values": [float(str(value)) for value in answer]}  # with the digits of its own type
+    names = names or [str(number) for number in range(len(answer))]
+    chances = [round(chance, 6) for chance in answer.tolist()]
+    if form == "class":
+        label = int(answer.argmax())
+        return {"label": label, "class": names[label], "probability": chances[label]}
+    return {"classes": [names[label] for label in np.flatnonzero(answer >= 0.5)], "probabilities": chances}
+
+
+def _as_table(lines: list[dict[str, Any]], names: Sequence[str] | None) -> bytes:
+    """A list of numbers gets a column for each, under its name if no other column has that."""
+    rows = [dict(line) for line in lines]
+    for row in rows:
+        if "classes" in row:
+            row["classes"] = "; ".join(map(str, row["classes"]))
+        for key in row.keys() & {"values", "probabilities"}:
+            numbers = row.pop(key)
+            are_distinct = len(set(names or ()) - {*row, "error"}) == len(numbers)
+            headings = names if names and are_distinct else [f"{key}[{n}]" for n in range(len(numbers))]
+            row |= zip(headings, numbers, strict=True)
+    answered = next(row for row in rows if "error" not in row)
+    return spreadsheet.as_csv(rows, [*answered, "error"])
