@@ -1,6 +1,8 @@
 """The manual's Python examples run, and its links and names are real."""
 
 import re
+import sys
+import types
 
 import pytest
 
@@ -22,10 +24,11 @@ def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
     write_all_data(tmp_path / "default")
     write_classes(tmp_path / "photos")
     monkeypatch.chdir(tmp_path)
-    names = {}
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+    names = vars(script)
     for example in examples(name):
         exec(compile(example, name, "exec"), names)
-    assert len(names) > 2
+    assert len([name for name in names if not name.startswith("_")]) > 1
 
 
 @pytest.mark.parametrize("name", PAGES)

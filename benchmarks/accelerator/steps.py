@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from train.learning.clock import Clock
 from train.learning.learner import Learner, State
 from train.learning.stepper import Stepper
-from train.machines import hosts, mesh
+from train.machines import hosts
 from train.machines.stopping import StopRequests
 from train.tasks.catalogue import create_task
 
@@ -65,4 +65,4 @@ def _random_state(outline: State) -> State:
     normal = np.random.default_rng(0).normal
     params = jax.tree.map(lambda leaf: normal(0, 0.02, leaf.shape).astype(leaf.dtype), outline.params)
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), outline)
-    return jax.device_put(zeros._replace(params=params), mesh.replicated())
+    return jax.device_put(zeros._replace(params=params), jax.tree.map(lambda leaf: leaf.sharding, outline))

@@ -40,8 +40,7 @@ def transform_to_json(transform: Transform, path_of: Callable[[Any], str]) -> li
         {
             "step": type(step).__name__ if type(step) in ours.values() else path_of(type(step)),
             "arguments": {
-                field.name: _written(getattr(step, field.name), path_of)
-                for field in dataclasses.fields(step)  # type: ignore[arg-type]
+                field.name: _written(getattr(step, field.name), path_of) for field in dataclasses.fields(step)
             },
         }
         for step in transform.steps
@@ -62,7 +61,7 @@ def transform_from_json(saved: list[dict[str, Any]], find: Callable[[str], Any])
 
 
 def _our_steps() -> dict[str, type]:
-    def below(kind: type) -> Iterator[type]:
+    def below(kind: Any) -> Iterator[type]:
         for each in kind.__subclasses__():
             yield from (each, *below(each))
 

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
+import train
 from input_pipeline.stores.store import damaged_files
-from tests.helpers import ROOT, assert_same, small_source
+from tests.helpers import ROOT, assert_same, random_images, small_source
 from tests.photos import scene
+from tests.released import pins
 from train.errors import RunError
 from train.finished import scoring
 from train.records.saved_config import get_config
@@ -54,3 +56,17 @@ def test_version_1_of_a_workdir(tmp_path):
     (run / "format.json").write_text('{"version": 99}')
     with pytest.raises(RunError, match="format version 99"):
         train_and_evaluate(config, run)
+
+
+def test_version_1_of_a_workdir_predicts_with_its_data_as_with_its_task_record(tmp_path):
+    run = shutil.copytree(FIXTURES / "workdir_v1", tmp_path / "run")
+    with_data = train.load(run).predict(images := random_images(3, (32, 32, 1)))
+    shutil.rmtree(tmp_path / "cache")
+    shutil.copy(FIXTURES / "task_v1.json", run / "task.json")
+    np.testing.assert_array_equal(train.load(run).predict(images), with_data)
+    assert not (tmp_path / "cache/stores").exists()
+
+
+def test_version_1_of_a_transform():
+    for text, saved in json.loads((FIXTURES / "transforms_v1.json").read_text()).items():
+        assert ip.support.transform_from_json(saved, vars(pins).get) == pins.chain_of(text)

@@ -93,7 +93,7 @@ def task_on(labels, tmp_path, name="mnist"):
     return create_task(small_config(name, tmp_path, dataset=str(tmp_path / "set")))
 
 
-@pytest.mark.parametrize("name", ["mnist", "diffusion", "color_mnist"])
+@pytest.mark.parametrize("name", ["diffusion", "color_mnist"])
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
@@ -103,7 +103,7 @@ def task_on(labels, tmp_path, name="mnist"):
         (CLASSES - 2, "include -2"),
     ],
 )
-def test_targets_that_the_loss_cannot_take_are_refused(name, labels, message, tmp_path):
+def test_a_task_that_takes_only_classes_refuses_other_targets(name, labels, message, tmp_path):
     with pytest.raises(RunError, match=f"labels of the train split .*{message}"):
         task_on(labels, tmp_path, name)
 

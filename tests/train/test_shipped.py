@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import train
 from tests.forks import forked
 from tests.helpers import write_files, write_idx
-from tests.training import small_command
+from tests.training import small_command, small_config
 
 NET = b"""
 from flax import nnx
@@ -137,3 +138,29 @@ def test_a_wrong_name_gets_one_line(folder, flag, message):
         and message in result.stderr.splitlines()[-1]
         and "Traceback" not in result.stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ("--config.model=mine.py:Net --config.model_args.bias=0", NET.replace(b"-1", b"5, 5")),
+        ("--config.model=mine.py:Net", b"import json\njson.loads('')"),
+        ("--config.task=mine:Brightness", TASK.replace(b'"mnist"', b'"mnist", image_size=int("x")')),
+        ("--config=mine.py", b"def get_config():\n    return int('x')"),
+    ],
+    ids=["in a model's call", "on import", "in a module's task", "in a config"],
+)
+def test_an_error_in_a_users_file_keeps_its_traceback(folder, flags, text):
+    write_files(folder, {"mine.py": text})
+    result = forked("-m", "train.main", "--config=configs/mnist.py", *flags.split(), cwd=folder)
+    assert result.returncode == 1 and "Traceback" in result.stderr and 'mine.py", line' in result.stderr
+
+
+def test_a_users_model_chooses_its_form_of_the_long_range_arenas_input(folder):
+    for form, shape, dtype in (("", (784, 1), "float32"), ("tokens", (784,), "int32")):
+        check = f"assert (images.shape[1:], images.dtype) == ({shape}, '{dtype}')\n        return self"
+        text = NET.decode().replace("return self", check) + (f"\nNet.input_form = {form!r}" if form else "")
+        (folder / "mine.py").write_text(text)  # the second run must see the edit
+        config = small_config("lra_mnist", folder.parent / "default", model=f"{folder}/mine.py:Net")
+        config.model_args.bias = True
+        assert train.train_and_evaluate(config, folder / f"run{form}")["eval"]["test"]["count"] == 21

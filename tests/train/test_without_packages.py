@@ -42,8 +42,9 @@ def test_every_config_trains_and_tensorboard_reads_it(name, tmp_path):
 
     shown = in_tensorboard(run)
     assert shown["train/loss"] == ("scalars", {x["step"]: np.float32(x["train/loss"]) for x in logged(run)})
-    assert len(logged(run)) == 2 and list(run.glob("*.png"))
-    for file in run.glob("*.png"):
+    files = set(run.glob("*.png")) - {run / "curves.png"}
+    assert len(logged(run)) == 2 and files
+    for file in files:
         kind, pictures = shown[file.stem]
         assert kind == "images"
         np.testing.assert_array_equal(Image.open(io.BytesIO(pictures[2][2])), Image.open(file).convert("RGB"))

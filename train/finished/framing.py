@@ -22,7 +22,7 @@ class Frame(NamedTuple):
         steps: Those that frame a photo as it is decoded. Without any, it is squashed to the shape.
     """
 
-    shape: tuple[int, ...]
+    shape: tuple[int, int, int]
     dtype: np.dtype
     pixel_range: tuple[float, float] | None
     steps: ip.Transform

@@ -58,7 +58,8 @@ def _in_words(answer: np.ndarray, form: str, names: Sequence[str] | None) -> dic
     if form == "class":
         label = int(answer.argmax())
         return {"label": label, "class": names[label], "probability": chances[label]}
-    return {"classes": [names[label] for label in np.flatnonzero(answer >= 0.5)], "probabilities": chances}
+    applying = np.flatnonzero(answer >= 0.5).tolist()
+    return {"classes": [names[label] for label in applying], "probabilities": chances}
 
 
 def _as_table(lines: list[dict[str, Any]], names: Sequence[str] | None) -> bytes:

@@ -40,7 +40,8 @@ class Checkpoints:
 
     def __init__(self, workdir: Path, *, read_only: bool = False) -> None:
         writing = {} if read_only else {"max_to_keep": _KEPT, "cleanup_tmp_directories": True}
-        options = ocp.CheckpointManagerOptions(read_only=read_only, create=not read_only, **writing)
+        # Orbax's own read_only would print warnings in a user's script.
+        options = ocp.CheckpointManagerOptions(create=not read_only, **writing)
         self._folder, self._read_only, location = workdir / CHECKPOINTS, read_only, _location(workdir)
         exist_in(workdir)  # raises if a bucket refuses, which Orbax could take for an empty folder
         # Orbax gathers an OCDBT's parts with a glob of the unescaped path, and in runs/a[1] finds none.

@@ -13,12 +13,12 @@ from train import shipped
 from train.learning.optimizer import parameter_paths, selects
 from train.settings.fields import as_json, flatten, group_of
 from train.settings.ranges import LOOP
+from train.tasks.architectures import CLASSIFIERS
 from train.tasks.base import Task
 from train.tasks.catalogue import TASKS
 
 # These groups are passed on whole, as arguments, to something that refuses those it does not know.
-_PASSED_ON = ("photos", "pipeline", "generator", "convnet", "resnet", "ssm", "transformer", "unet", "vae")
-_PASSED_ON += ("model_args",)
+_PASSED_ON = ("photos", "pipeline", "generator", "model_args", "unet", "vae", *CLASSIFIERS)
 
 _log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from train.settings.fields import as_json, flatten, group_of
 if TYPE_CHECKING:
     from train.tasks.base import Task
 
-_FREE_TO_CHANGE = ("profile_step", "checkpoint_every", "eval_every", "log_every")
+_FREE_TO_CHANGE: tuple[str, ...] = ("profile_step", "checkpoint_every", "eval_every", "log_every")
 _FREE_TO_CHANGE += ("fsdp", "accumulation_steps")  # they fit the same steps to another machine
 _FREE_TO_CHANGE += ("num_epochs",)  # it counts through num_steps
 _WHEN_ABSENT = {"ema_decay": 0, "keep_best": None, "loss": None}  # as in a run of release 0.1

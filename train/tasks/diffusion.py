@@ -33,7 +33,7 @@ class Diffusion(Denoise):
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         data = super().load_data(**options)
-        if data.info.num_classes:
+        if "label" in data.info.fields:
             require_classes(data, unlabelled_too=True)
         return data
 

@@ -73,7 +73,7 @@ class Softmax(_OverClasses):
         return jax.nn.softmax(outputs)
 
     def caption(self, answer: np.ndarray, target: np.ndarray, names: Sequence[str]) -> str:
-        guess, truth = names[answer.argmax()], names[target.argmax()]
+        guess, truth = names[int(answer.argmax())], names[int(target.argmax())]
         return guess if guess == truth else f"NOT {guess}\nbut {truth}"
 
 

@@ -1,0 +1,88 @@
+"""Whether accumulation and `fsdp` give the plain run's losses, and what `fsdp` leaves on each device.
+
+python -m benchmarks.sharding --data-dir DATA
+
+The devices are CPUs, and the processes are real ones that meet on this machine.
+"""
+
+import argparse
+import collections
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+
+from train import shipped_config
+from train.learning.learner import Learner
+from train.tasks.catalogue import create_task
+
+# The Transformer has no batch norm, whose statistics would be each part's own.
+_COMMAND = [sys.executable, "-m", "train.main", "--config=configs/lra_mnist.py", "--config.model=transformer"]
+_COMMAND += ["--config.num_steps=20", "--config.log_every=1"]
+_RUNS = [  # processes, devices in each, fields
+    (1, 1, ["accumulation_steps=4"]),
+    (1, 4, ["fsdp=True"]),
+    (2, 2, ["fsdp=True"]),
+    (2, 2, ["fsdp=True", "accumulation_steps=2"]),
+]
+
+
+def losses(data_dir: Path, processes: int, devices: int, fields: list[str]) -> list[float]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = [
+            f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}",
+            f"--num_processes={processes}",
+        ]
+    with tempfile.TemporaryDirectory() as workdir:
+        command = [*_COMMAND, f"--workdir={workdir}", f"--config.data_dir={data_dir}"]
+        command += [f"--config.{field}" for field in fields]
+        running = [
+            subprocess.Popen(
+                [*command, *([*cluster, f"--process_id={index}"] if processes > 1 else [])],
+                env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
+            )
+            for index in range(processes)
+        ]
+        if set(map(subprocess.Popen.wait, running)) != {0}:
+            sys.exit(f"This failed: {' '.join(command)}")
+        lines = Path(workdir, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line)["train/loss"] for line in lines]
+
+
+def bytes_held(data_dir: Path, *, fsdp: bool) -> int:
+    """By the fullest device, of ResNet-50's parameters, statistics and Adam's moments after a step."""
+    config = shipped_config("cifar100")
+    config.update(model="resnet", fsdp=fsdp, batch_size=8, data_dir=str(data_dir))
+    config.resnet.update(depth=50, small_stem=False)
+    config.optimizer.name = "adamw"
+    learner = Learner(task := create_task(config), config)
+    state, _ = learner.train_step(learner.initial_state(), *task.data.train.raw(0), jax.numpy.zeros(1, int))
+    held = collections.Counter[jax.Device]()
+    for array in jax.tree.leaves(state):
+        held.update({shard.device: shard.data.nbytes for shard in array.addressable_shards})
+    return max(held.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-dir", type=Path, required=True, help="holds MNIST and CIFAR-100")
+    data_dir = parser.parse_args().data_dir
+    plain = losses(data_dir, 1, 1, [])
+    for processes, devices, fields in _RUNS:
+        found = losses(data_dir, processes, devices, fields)
+        gap = max(abs(ours - theirs) for ours, theirs in zip(found, plain, strict=True))
+        print(f"{' '.join(fields)} on {processes} x {devices}: {len(found)} losses within {gap:.1e}")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
+    whole, part = bytes_held(data_dir, fsdp=False), bytes_held(data_dir, fsdp=True)
+    print(f"ResNet-50 on 4 devices: each holds {part / 1e6:.1f} of {whole / 1e6:.1f} MB, {part / whole:.1%}")
+
+
+if __name__ == "__main__":
+    main()

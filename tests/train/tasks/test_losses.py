@@ -1,0 +1,99 @@
+"""Classes, multi-hot rows and values as targets."""
+
+import json
+
+import numpy as np
+import optax
+import pytest
+from PIL import Image
+
+import input_pipeline as ip
+import train
+from tests.helpers import random_images
+from tests.training import small_config
+from train.errors import RunError
+from train.finished import predictions
+from train.tasks import losses, targets
+
+CLASSES = np.arange(24) % 3
+MULTI_HOT = np.eye(3, dtype=np.uint8)[CLASSES] | np.eye(3, dtype=np.uint8)[np.arange(24) // 8]
+VALUES = np.stack([1000 + 7.5 * np.arange(24), np.arange(24) / -100], axis=1).astype(np.float32)
+
+
+def study(labels, loss=None):
+    source = ip.from_arrays({"image": random_images(24), "label": labels})
+    return targets.study(ip.recipes.Recipe({"train": source}, batch_size=8), loss)
+
+
+@pytest.mark.parametrize(
+    ("labels", "given", "loss", "outputs"),
+    [
+        (CLASSES, None, "softmax", 3),
+        (CLASSES[:, None], None, "softmax", 3),
+        (np.eye(3)[CLASSES] * 0.7 + 0.1, None, "softmax", 3),
+        (MULTI_HOT, None, "sigmoid", 3),
+        (MULTI_HOT.astype(bool), None, "sigmoid", 3),
+        (VALUES, None, "mse", 2),
+        (VALUES[:, 0], None, "mse", 1),
+        (CLASSES, "mse", "mse", 1),
+        (CLASSES, "sigmoid", "sigmoid", 3),
+        (CLASSES / 2, "sigmoid", "sigmoid", 1),
+        (CLASSES.astype(float), "softmax", "softmax", 3),
+    ],
+)
+def test_the_labels_choose_the_loss_unless_it_is_set(labels, given, loss, outputs):
+    assert (found := study(labels, given))["loss"] == loss and found["outputs"] == outputs
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss", "message"),
+    [
+        (CLASSES - 2, None, "train split include -2"),
+        (MULTI_HOT, "softmax", "do not add up to 1"),
+        (VALUES, "sigmoid", "outside 0 to 1"),
+        (VALUES[:, 0], "softmax", "not whole numbers"),
+        (np.where(np.arange(24) == 5, np.nan, 0.5), None, "example 5 in the train split is not finite"),
+        (np.array(["cat", "dog"] * 12), "mse", "classes such as 'cat'"),
+    ],
+)
+def test_a_loss_that_cannot_take_the_labels_says_why(labels, loss, message):
+    with pytest.raises(RunError, match=message):
+        study(labels, loss)
+
+
+def test_mean_average_precision_is_as_worked_by_hand():
+    scores = np.array([[0.9, 0, 0], [0.8, 0, 0], [0.7, 0, 0], [0.1, 0, 0]])
+    applies = np.array([[1, 0, 0], [0, 1, 0], [1, 0, 0], [0, 0, 0]], bool)
+    # The second class is all ties, so it gets its share. The third never applies, and is left out.
+    assert losses.mean_average_precision(scores, applies) == pytest.approx(((1 + 2 / 3) / 2 + 1 / 4) / 2)
+
+
+def test_top_5_comes_with_many_classes():
+    logits, labels = np.tile(-np.arange(12.0), (4, 1)), np.array([0, 4, 5, 11])
+    assert losses.Softmax(12, True).score(logits, labels, 0)["top5_accuracy"].tolist() == [1, 1, 0, 0]
+    assert losses.Softmax(12, True).score(0 * logits, labels, 0)["top5_accuracy"].tolist() == [1, 1, 0, 0]
+    assert "top5_accuracy" not in losses.Softmax(10, True).score(logits[:, :10], labels % 10, 0)
+
+
+@pytest.mark.usefixtures("two_devices")
+@pytest.mark.parametrize("labels", [MULTI_HOT, VALUES], ids=["multi-hot", "values"])
+def test_the_scores_are_those_of_the_predictions(labels, tmp_path):
+    images = random_images(24)
+    np.savez(
+        file := tmp_path / "a.npz", x_train=images, y_train=labels, x_test=images[:21], y_test=labels[:21]
+    )
+    scores = train.train_and_evaluate(small_config("mnist", tmp_path, dataset=str(file)), tmp_path / "run")
+    scores, answers = scores["eval"]["test"], train.load(tmp_path / "run").predict(images[:21])
+    Image.fromarray(images[0]).save(tmp_path / "a.png")
+    line = json.loads(predictions.predict(tmp_path / "run", inputs=tmp_path / "a.png").read_text())
+    if labels is VALUES:
+        errors = answers - labels[:21]
+        expected = {"mean_absolute_error": abs(errors).mean(), "loss": ((errors / labels.std(0)) ** 2).mean()}
+        assert line["values"] == pytest.approx(answers[0], rel=1e-5)
+    else:
+        loss = optax.sigmoid_binary_cross_entropy(np.log(answers / (1 - answers)), labels[:21])
+        expected = {"mean_average_precision": losses.mean_average_precision(answers, labels[:21] == 1)}
+        expected["loss"] = float(loss.sum(axis=1).mean())
+        assert line["probabilities"] == pytest.approx(answers[0], abs=1e-5)
+        assert line["classes"] == [str(n) for n in np.flatnonzero(answers[0] >= 0.5)]
+    assert scores == pytest.approx({"count": 21, **expected}, rel=1e-4)
