@@ -46,6 +46,7 @@ def losses(data_dir: Path, processes: int, devices: int, fields: list[str]) -> l
             subprocess.Popen(
                 [*command, *([*cluster, f"--process_id={index}"] if processes > 1 else [])],
                 env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
+                stdout=subprocess.DEVNULL,  # Gloo prints each connection
             )
             for index in range(processes)
         ]
