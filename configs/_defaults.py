@@ -24,7 +24,7 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
     config.seed = 0
     config.batch_size = 128
     config.num_steps = 1000
-    config.num_epochs = config_dict.placeholder(float)
+    config.num_epochs = config_dict.placeholder(object)  # a number, whole or not
     config.accumulation_steps = 1
     config.ema_decay = 0.0
     config.keep_best = config_dict.placeholder(object)  # a metric's name, or True

@@ -41,10 +41,8 @@ class LinenNet(linen.Module):
 
 class Bridged(nnx.Module):
     def __init__(self, input_shape: tuple[int, ...], num_classes: int, *, rngs: nnx.Rngs, **kw: Any) -> None:
-        self.deterministic = False  # the loop sets this to True to evaluate, as it does for nnx.Dropout
         self.net = nnx.bridge.ToNNX(LinenNet(num_classes, **kw))
         nnx.bridge.lazy_init(self.net, jnp.zeros((1, *input_shape)), train=False, rngs=rngs)
 
-    def __call__(self, inputs: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
-        mutable = False if self.deterministic else ["batch_stats"]
-        return self.net(inputs, train=not self.deterministic, rngs=rngs, mutable=mutable)
+    def __call__(self, inputs: jax.Array, train: bool = False, rngs: nnx.Rngs | None = None) -> jax.Array:
+        return self.net(inputs, train=train, rngs=rngs, mutable=["batch_stats"] if train else False)

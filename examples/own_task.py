@@ -41,6 +41,9 @@ class Inpainting(train.Task):
         errors = model(batch["covered"]) - batch["image"]
         return {"loss": (errors**2).mean(axis=(1, 2, 3))}  # a value for each example
 
+    def predict(self, model: Any, batch: dict[str, Any]) -> jax.Array:  # optional, to predict and export
+        return model(batch["image"])  # the caller's images have holes of their own, in mid-gray
+
     def pictures(self, model: Any, split: str, scores: dict[str, Any]) -> dict[str, Any]:  # optional
         covered = self.examples_to_draw(split)["covered"][:8]
         return {"filled": ip.support.contact_sheet(jnp.concatenate([covered, model(covered)]), columns=8)}

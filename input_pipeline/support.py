@@ -13,6 +13,7 @@ from input_pipeline.base.errors import unknown_name, whole_number
 from input_pipeline.datasets.folder_tree import photos_under
 from input_pipeline.datasets.load import is_path
 from input_pipeline.datasets.named.catalogue import NAMES
+from input_pipeline.datasets.preparing import remove_from_cache
 from input_pipeline.interop.as_json import (
     info_from_json,
     info_to_json,
@@ -31,7 +32,7 @@ __all__ = [
     "shown",
     "write_file",
 ]  # files
-__all__ += ["NAMES", "is_path", "photos_under"]  # data sets
+__all__ += ["NAMES", "is_path", "photos_under", "remove_from_cache"]  # data sets
 __all__ += ["OtherStreamError", "unknown_name", "whole_number"]  # errors
 __all__ += ["info_from_json", "info_to_json", "transform_from_json", "transform_to_json"]
 __all__ += ["contact_sheet"]

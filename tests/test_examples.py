@@ -45,18 +45,19 @@ def test_the_own_task_runs_as_a_script(tmp_path):
     assert result.returncode == 0 and "step 4/4" in result.stderr, result.stderr
     assert json.loads((tmp_path / "run/results.json").read_text())["eval"]["test"]["count"] == 21
     assert (tmp_path / "run/filled.png").exists()
+    assert train.load(tmp_path / "run").predict(random_images(2, (28, 28, 1))).shape == (2, 28, 28, 1)
 
 
 @pytest.mark.usefixtures("two_devices")
 @pytest.mark.parametrize("name", ["Perceptron", "Bridged"])
-def test_an_own_model_resumes_bit_for_bit_and_exports(name, data_dir, tmp_path):
+def test_an_own_model_resumes_bit_for_bit_and_exports(name, data_dir, tmp_path, caplog):
     config = small_config("mnist", data_dir, num_steps=4, checkpoint_every=2, accumulation_steps=2)
     config.update(model=f"{EXAMPLES}/own_model.py:{name}", model_args={"width": 4})
     results, arrays = train.train_and_evaluate(config, folder := tmp_path / "run"), saved_bytes(folder, 4)
     shutil.rmtree(folder / "checkpoints/4")
     (folder / "results.json").unlink()
     assert train.train_and_evaluate(config, folder)["eval"] == results["eval"]
-    assert saved_bytes(folder, 4) == arrays
+    assert saved_bytes(folder, 4) == arrays and "model_args" not in caplog.text
     run, images = train.load(folder), random_images(3, (28, 28, 1))
     exported = jax.export.deserialize(bytearray(run.export(tmp_path / "a.jax").read_bytes()))
     # Alone or together, as dropout is off and batch norm goes by its statistics.

@@ -87,7 +87,8 @@ class Loop:
         state, best = self._state.at_its_best(), {}
         if self._goal:
             best["best"] = {"step": int(state.step), "metric": self._goal.metric}
-            _log.info("The weights of step %(step)d had the best validation %(metric)s.", best["best"])
+            way = "lowest" if self._goal.direction == "min" else "highest"
+            _log.info("The weights of step %d had the %s validation %s.", state.step, way, self._goal.metric)
         scores = self._evaluate(state, self._task.data.eval_splits)
         self._reports.draw_curves({"step": int(state.step), **_as_scalars(scores.get("validation", {}))})
         return {**best, "eval": scores}
@@ -101,7 +102,7 @@ class Loop:
 
     def _evaluate(self, state: State, splits: tuple[str, ...]) -> dict[str, Scores]:
         """Scores the model on `splits`, and draws the task's pictures."""
-        model, scores = self._learner.model(state), self._learner.evaluate(state, splits)
+        scores, model = self._learner.evaluate(state, splits), self._learner.model(state)
         for split in splits:
             _log.info("%s at step %d: %s", split, state.step, progress.in_words(_numbers(scores[split])))
         drawn = splits[-1] if splits else "train"

@@ -27,11 +27,15 @@ def train_and_evaluate(
 
     `flagged` names the fields that a command line set.
     """
+    saved = hosts.from_first(lambda: _begun(support.local_path(folder)) if folder else None)
     with hosts.together():
+        if folder and saved:
+            config = task_record.TaskRecord(support.local_path(folder)).with_located_files(config)
         shared = resuming.shared_by_hosts(config, task_class(config))
     hosts.agree(shared)
     ranges.check(config)
-    saved = hosts.from_first(lambda: workdir.read_config(support.local_path(folder)) if folder else None)
+    if config.get("num_epochs") and "num_steps" in flagged:
+        _log.warning("Warning: config.num_steps has no effect, because num_epochs is set.")
     config = epochs.as_last_counted(resuming.as_started(config, saved), saved)
     results = hosts.from_first(lambda: _finished(folder, saved, config)) if folder and saved else None
     if folder and results and not checkpoints.needs_mending(support.local_path(folder), config.num_steps):
@@ -39,7 +43,7 @@ def train_and_evaluate(
         return results
     with effects.naming_unknown_arguments(config):
         task = open_task(config)
-        if epochs.count_steps(config, len(task.data.train.source)) and saved:
+        if epochs.count_steps(config, saved, len(task.data.train.source)) and saved:
             resuming.check_resumable(saved, config, type(task))
         effects.check(task, flagged, resuming=bool(saved))
     if folder and not saved:
@@ -65,6 +69,13 @@ def open_task(config: ConfigDict) -> Task:
     sources = {split: task.data.eval(split).source for split in ("train", *task.data.eval_splits)}
     hosts.agree({f"the {k} data": f"{len(v)} examples, digest {v.digest[:16]}" for k, v in sources.items()})
     return task
+
+
+def _begun(folder: Path) -> dict[str, Any] | None:
+    """The config of the run there. One that failed before it had anything to show makes way for the next."""
+    saved = workdir.read_config(folder)
+    has_scores = saved and (workdir.read(folder / workdir.RESULTS) or workdir.read(folder / workdir.METRICS))
+    return saved if saved and (has_scores or checkpoints.exist_in(folder)) else None
 
 
 def _finished(folder: str | Path, saved: dict[str, Any], config: ConfigDict) -> dict[str, Any] | None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -69,6 +71,15 @@ def open_or_prepare(
     if len(source) >= _LEAST_TO_PRECOMPILE_FOR:
         precompile(source)
     return source
+
+
+def remove_from_cache(source: Source) -> None:
+    """Deletes the store that was prepared for a source, for one that will not be wanted again."""
+    if (store := source.info.store) and Path(store).is_relative_to(cache_folder() / "stores"):
+        with filelock.FileLock(lock := Path(f"{store}.lock")):
+            shutil.rmtree(store, ignore_errors=True)
+            with contextlib.suppress(OSError):  # Windows keeps a file that is open
+                lock.unlink()
 
 
 def without_skipped(whole: Source, rows: range) -> Source:

@@ -127,11 +127,12 @@ def test_the_console_command_is_installed_and_finds_ours_whatever_is_on_the_path
         ("task=yours.py:Task", "There is no file"),
         ("model=nets.small:Net", "no module nets.small"),
         ("model=models:Conv", "Unknown model in models"),
+        ("model=net.py:Dense", "is a Linen module. Wrap it"),
         ("model=ssm", "Choose from: convnet, resnet. Or name your own"),
     ],
 )
 def test_a_wrong_name_gets_one_line(folder, flag, message):
-    write_files(folder, {"mine.py": TASK, "net.py": NET})
+    write_files(folder, {"mine.py": TASK, "net.py": NET + b"from flax.linen import Dense"})
     result = forked("-m", "train.main", "--config=configs/mnist.py", f"--config.{flag}", cwd=folder)
     assert (
         result.returncode == 1

@@ -26,6 +26,12 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
     file = support.local_path(path) / _DEFAULT_NAME if is_folder else support.local_path(path)
     if file.suffix in (".safetensors", ".json"):
         raise ValueError(f"{file.name} would be the name of a file beside the model. End it in .jax.")
+    weights_file, about_file = file.with_suffix(".safetensors"), file.with_suffix(".classes.json")
+    if weights_file.name in (names := support.names_in(file.parent)) and about_file.name not in names:
+        raise ValueError(
+            f"Exporting would replace {support.shown(weights_file)}, which is not from an earlier export. "
+            "Choose another name or folder."
+        )
     weights, frame = jax.tree.map(_on_host, predictor.weights), predictor.frame
     # Each image goes through as a batch of one, so a model may use len(x), which a symbolic size refuses.
     answer = jax.jit(jax.vmap(lambda image: predictor.answer(weights, image[None])[0]))
@@ -44,10 +50,11 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
     }
     file.parent.mkdir(parents=True, exist_ok=True)
     workdir.write(file, bytes(exported.serialize()))
-    workdir.write(file.with_suffix(".safetensors"), safetensors.numpy.save(tensors))
-    workdir.write_json(file.with_suffix(".classes.json"), about)
+    workdir.write_json(about_file, about)
+    workdir.write(weights_file, safetensors.numpy.save(tensors))
     _log.info(
-        "Wrote %s, which takes %s, with its weights and class names beside it.", support.shown(file), images
+        "Wrote %s, which takes %s images of shape %s, with its weights and class names beside it.",
+        *(support.shown(file), frame.dtype, images.shape),
     )
     return file
 

@@ -1,16 +1,17 @@
 """Bringing a user's files and arrays to the one shape that a finished model takes."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 import input_pipeline as ip
 from input_pipeline import support
-from train.machines import mesh
+from train.machines import hosts, mesh
 
 Numbered = tuple[np.ndarray, np.ndarray]  # some images' places among the inputs, and the images
 
@@ -26,16 +27,30 @@ class Frame(NamedTuple):
     dtype: np.dtype
     pixel_range: tuple[float, float] | None
     steps: ip.Transform
+    store_size: int | None
 
-    def files(self, paths: Sequence[str], *, skip_bad_files: bool = False) -> ip.Source:
-        return ip.from_files(paths, skip_bad_files=skip_bad_files, pixel_range=self.pixel_range)
+    @contextlib.contextmanager
+    def files(self, paths: Sequence[str], *, skip_bad_files: bool = False) -> Iterator[ip.Source]:
+        """They are stored as the run's were, but only for a while, or each call would add to the cache."""
+        options: Any = {"pixel_range": self.pixel_range, "store_size": self.store_size}
+        source = ip.from_files(paths, skip_bad_files=skip_bad_files, **options)
+        try:
+            yield source
+            hosts.gather()  # they may share the cache
+        finally:
+            support.remove_from_cache(source)
 
-    def of_inputs(self, inputs: Sequence[Any], rows: int) -> Iterator[Numbered]:
+    def of_inputs(self, inputs: Sequence[Any], rows: int, *, skip_bad_files: bool) -> Iterator[Numbered]:
         """At most `rows` at a time. An array that has the shape already is taken as it is."""
         if all(isinstance(each, str | os.PathLike) for each in inputs):
-            yield from self.of_source(self.files(inputs), rows)
+            with self.files(inputs, skip_bad_files=skip_bad_files) as source:
+                kept = np.setdiff1d(range(len(inputs)), list(source.info.skipped))
+                yield from ((kept[places], framed) for places, framed in self.of_source(source, rows))
             return
-        images = [each if isinstance(each, Image.Image) else self._pixels(each) for each in inputs]
+        images: list[Any] = [
+            ImageOps.exif_transpose(each) if isinstance(each, Image.Image) else self._pixels(each)
+            for each in inputs
+        ]
         fits = np.array([getattr(each, "shape", None) == self.shape for each in images])
         fitting, others = np.flatnonzero(fits), np.flatnonzero(~fits)
         for places in np.split(fitting, range(rows, len(fitting), rows)) if len(fitting) else ():
@@ -89,12 +104,18 @@ class Frame(NamedTuple):
             return array.ravel().tolist()
         is_gray_stack = array.shape[1:] == self.shape[:2] and array.shape != self.shape
         is_one = array.ndim == 3 and array.shape[2] in (1, 3, 4, self.shape[2]) and not is_gray_stack
+        if array.ndim == 3 and not is_one and len(array) == self.shape[2] > 1:
+            raise ValueError(
+                f"An array of shape {array.shape} may be one image with its channels first, or gray images. "
+                "Put the channels last, or give a list."
+            )
         return [array] if is_one or array.ndim < 3 else list(array)
 
 
 def photos_at(path: Path) -> list[str]:
     """The file, or the photos at any depth in the folder, sorted."""
-    paths = support.photos_under(path) if path.is_dir() else [str(path)] if path.is_file() else []
-    if not paths:
+    if not path.exists():
+        raise ValueError(f"There is no file or folder {path}. Name a photo, or a folder of them.")
+    if not (paths := support.photos_under(path) if path.is_dir() else [str(path)]):
         raise ValueError(f"There are no photos in {path}. Name one, or a folder of them.")
     return paths

@@ -37,19 +37,21 @@ class Run:
     def _predictor(self) -> Predictor:
         return Predictor(self._task, self.model)
 
-    def predict(self, paths_or_arrays: Any) -> np.ndarray:
+    def predict(self, paths_or_arrays: Any, *, skip_bad_files: bool = False) -> np.ndarray:
         """(N, classes) probabilities or (N, targets) values, with a row for each image in the order given.
 
         It takes a list of paths, arrays or Pillow images, of any sizes; one of those; a stack of shape
         (N, H, W, C); or a folder, whose photos it sorts by path. Pixels are as the training data held
-        them, which is usually uint8.
+        them, which is usually uint8. With `skip_bad_files`, a file that cannot be read gets a row of NaN.
         """
         predictor = self._predictor
         inputs = predictor.frame.listed(paths_or_arrays)
-        found = np.zeros((len(inputs), *predictor.outline.shape[1:]), predictor.outline.dtype)
+        dtype = np.promote_types(predictor.outline.dtype, "f4") if skip_bad_files else predictor.outline.dtype
+        found = np.full((len(inputs), *predictor.outline.shape[1:]), np.nan if skip_bad_files else 0, dtype)
         if inputs:
             rows = predictor.rows_for(len(inputs))
-            for places, answers in predictor.answers(predictor.frame.of_inputs(inputs, rows), rows):
+            framed = predictor.frame.of_inputs(inputs, rows, skip_bad_files=skip_bad_files)
+            for places, answers in predictor.answers(framed, rows):
                 found[places] = answers
         return found
 

@@ -33,14 +33,14 @@ def predict(
     paths = photos_at(inputs)
     run = open_run(folder, config, with_data=False)
     predictor, names = Predictor(run.task, run.model), run.task.class_names
-    source = predictor.frame.files(paths, skip_bad_files=True)
     lines: list[dict[str, Any]] = [{"path": path} for path in paths]
-    for row, fault in source.info.skipped.items():
-        lines[row]["error"] = fault.removeprefix(f"{paths[row]}: ")
-    kept, rows = [line for line in lines if "error" not in line], predictor.rows_for(len(source))
-    for places, answers in predictor.answers(predictor.frame.of_source(source, rows), rows):
-        for place, answer in zip(places, answers, strict=True):
-            kept[place] |= _in_words(answer.ravel(), run.task.answers, names)
+    with predictor.frame.files(paths, skip_bad_files=True) as source:
+        for row, fault in source.info.skipped.items():
+            lines[row]["error"] = fault.removeprefix(f"{paths[row]}: ")
+        kept, rows = [line for line in lines if "error" not in line], predictor.rows_for(len(source))
+        for places, answers in predictor.answers(predictor.frame.of_source(source, rows), rows):
+            for place, answer in zip(places, answers, strict=True):
+                kept[place] |= _in_words(answer.ravel(), run.task.answers, names)
     text = "".join(json.dumps(workdir.as_valid_json(line)) + "\n" for line in lines)
     target.parent.mkdir(parents=True, exist_ok=True)
     workdir.write(target, _as_table(lines, names) if target.suffix.lower() == ".csv" else text)

@@ -35,7 +35,9 @@ class Predictor:
         framing, rest = transform.steps[: raw["steps_done"]], transform.steps[raw["steps_done"] :]
         self._transform, pixel_range = ip.chain(*rest), task.data.info.pixel_range
         blank = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in raw["fields"].items()}
-        self.frame = Frame(blank["image"].shape[1:], blank["image"].dtype, pixel_range, ip.chain(*framing))
+        store_size = task.config.get("photos", {}).get("store_size") if task.data.info.encoded else None
+        shape, dtype = blank["image"].shape[1:], blank["image"].dtype
+        self.frame = Frame(shape, dtype, pixel_range, ip.chain(*framing), store_size)
         source, sharding = ip.from_arrays(blank, pixel_range=pixel_range), mesh.by_rows()
         batch, draws = mesh.to_host(ip.Loader(source, sharding.mesh.size, sharding=sharding).raw(0))
         self._blank = jax.tree.map(lambda rows: rows[0], ({**batch, "mask": np.ones(1, bool)}, draws))

@@ -14,8 +14,9 @@ from train.tasks.base import Scores, Task
 # The words in a metric's name that tell which way is better.
 _WORDS = {
     "min": {"loss", "error", "mse", "rmse", "mae", "kl", "drift", "distance", "perplexity"},
-    "max": {"accuracy", "precision", "recall", "f1", "auc", "iou", "elbo", "likelihood", "psnr", "ssim"},
+    "max": {"accuracy", "precision", "recall", "f1", "auc", "iou", "elbo", "psnr", "ssim"},
 }
+_TURNING = {"negative", "neg", "minus", "inverse", "inv"}
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Goal(NamedTuple):
 
     def merit(self, scores: Scores) -> np.float32:
         """Higher is better."""
-        numbers = [name for name, value in scores.items() if isinstance(value, float | np.floating)]
+        numbers = [name for name, value in scores.items() if isinstance(value, float)]
         if self.metric not in numbers:
             raise unknown_name("validation metric for keep_best:", self.metric, numbers)
         if self.direction not in _WORDS:
@@ -54,5 +55,5 @@ def goal_of(task: Task) -> Goal | None:
     direction, _, metric = (task.headline if wanted is True else wanted).rpartition(":")
     metric = metric.removeprefix("validation/")
     words = set(re.split(r"[\W_]", metric.lower()))
-    told = [each for each in _WORDS if words & _WORDS[each]]
+    told = [each for each in _WORDS if words & _WORDS[each] and not words & _TURNING]
     return Goal(metric, direction or (told[0] if len(told) == 1 else ""))

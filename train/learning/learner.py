@@ -18,6 +18,7 @@ from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 
 _INIT, _TRAIN, _EVAL = range(3)
+_HALF_FLOATS = (jnp.bfloat16, jnp.float16)
 
 
 class State(NamedTuple):
@@ -86,7 +87,8 @@ class Learner:
         """Each split's count and metrics, over every example once."""
         extra = self._task.extra_scores(self.model(state), splits)
         return {
-            split: self._means(state, self._task.data.eval(split)) | extra.get(split, {}) for split in splits
+            split: _plain(self._means(state, self._task.data.eval(split)) | extra.get(split, {}))
+            for split in splits
         }
 
     def _means(self, state: State, batches: Iterable[Batch]) -> Scores:
@@ -123,7 +125,8 @@ class Learner:
                     f"{name}.score gave {key!r} the shape {jnp.shape(value)}, but it needs a value for each "
                     f"of {len(batch['id'])} examples, to leave padding out. Take no mean over the batch."
                 )
-        return dict(values)
+        # Sums of bfloat16 would soon stop growing.
+        return {k: v.astype(jnp.float32) if v.dtype in _HALF_FLOATS else v for k, v in values.items()}
 
     def _gradients(
         self, params: Any, statistics: Any, batch: Batch, *when: jax.Array
@@ -134,7 +137,9 @@ class Learner:
             model = nnx.merge(self._graph, self._gathered(params), statistics, copy=True)
             model.train()
             values = self._values(model, batch, self._rngs(_TRAIN, *when), training=True)
-            return values["loss"].mean(), (_variables(model)[1], values)
+            # Not what the call has added, as `sow` does.
+            kept = set(nnx.to_flat_state(statistics).paths)
+            return values["loss"].mean(), (nnx.state(model, lambda path, _: path in kept), values)
 
         gradients, others = jax.grad(mean_loss, has_aux=True)(params)
         if self._fsdp:
@@ -173,6 +178,15 @@ class Learner:
         _, values = score(None, batch) if self._parts == 1 else parts.scan(score, None, batch, self._parts)
         means = metrics.of_batch(values, batch["mask"])
         return means, {"mask": batch["mask"], **{k: v for k, v in values.items() if k not in means}}
+
+
+def _plain(value: Any) -> Any:
+    """Python's numbers and lists in place of NumPy's and JAX's, which JSON cannot hold."""
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _variables(model: nnx.Module) -> tuple[Any, Any]:

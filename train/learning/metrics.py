@@ -16,7 +16,7 @@ def of_batch(values: Mapping[str, jax.Array], mask: jax.Array | None = None) -> 
     return {
         name: Average.from_model_output(value, mask=mask)
         for name, value in values.items()
-        if value.dtype.kind != "i" and not name.startswith("_")
+        if value.dtype.kind not in "iu" and not name.startswith("_")
     }
 
 

@@ -35,6 +35,12 @@ _log = logging.getLogger(__name__)
 os.environ.setdefault("EPATH_USE_TF", "0")
 
 
+class _Unreadable(DamagedError):
+    def __init__(self, where: str, reason: str) -> None:
+        super().__init__(f"The checkpoint {where} is damaged ({reason}).")
+        self.reason = reason
+
+
 class Checkpoints:
     """Saves in the background. A checkpoint gets its final name only once it is whole."""
 
@@ -66,31 +72,56 @@ class Checkpoints:
 
     def restore(self, like: State) -> tuple[State, dict[str, Any]] | None:
         """The latest whole checkpoint, laid out as `like` is. Later ones make way for the steps to come."""
-        faults: dict[int, str] = {}
+        faults: dict[int, _Unreadable] = {}
         for step in sorted(self._manager.all_steps(), reverse=True):
             try:
                 parts, progress = self.read(step, _parts(like))
-            except DamagedError as error:
-                faults[step] = str(error)
+            except _Unreadable as error:
+                faults[step] = error
                 continue
             for damaged, fault in faults.items():
                 _log.warning("Warning: %s The one at step %d is used.", fault, step)
                 if not self._read_only:
                     self._manager.delete(damaged)
             return State(**parts), progress
+        if faults and self.is_whole(max(faults)):
+            raise RunError(
+                f"The checkpoints in {support.shown(self._folder)} are whole, but do not fit the model "
+                f"({faults[max(faults)].reason}). Restore its code as it was, or choose a new --workdir."
+            )
         if faults:
             raise RunError(
-                f"{faults[max(faults)]} There is no whole one before it. If the model has changed, "
-                f"restore it; to start again, delete {support.shown(self._folder)}."
+                f"{faults[max(faults)]} There is no whole one before it. To start again, delete "
+                f"{support.shown(self._folder)}."
             )
         return None
 
+    def is_whole(self, step: int) -> bool:
+        try:
+            self.read(step)
+        except DamagedError:
+            return False
+        return True
+
     def read(self, step: int, like: Any = None) -> tuple[Any, dict[str, Any]]:
         """Raises DamagedError in every process if it is damaged for any."""
-        where, found, fault = support.shown(self._folder / str(step)), None, ""
+        with self._reading(step):
+            progress = self._progress(step)
+            _require_same_shapes(saved := self._layout(step), like)
+            parts = self._item(step, "state", ocp.args.StandardRestore(like or saved))
+        with self._reading(step):  # only now that all have their shards, as comparing gathers them
+            if "arrays" not in progress and any(np.isnan(array).any() for array in _arrays(parts)):
+                raise ValueError("state/ holds NaN")
+            if "arrays" in progress and progress["arrays"] != checksums.of_arrays(_arrays(parts)):
+                raise ValueError("state/ does not match its checksum")
+        return parts, progress
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        where, fault = support.shown(self._folder / str(step)), ""
         with hosts.together():
             try:
-                found = self._read_and_compare(step, like)
+                yield
             except RunError:
                 raise
             except Exception as error:  # TensorStore raises bare Exceptions
@@ -99,11 +130,10 @@ class Checkpoints:
                 if _could_not_ask(error):
                     advice = "If that lasts, delete it to go on from the one before."
                     raise RunError(f"Cannot read the checkpoint {where}: {fault}. {advice}") from error
-        if (fault := max(hosts.gather(fault))) or found is None:
-            raise DamagedError(f"The checkpoint {where} is damaged ({fault}).")
-        return found
+        if fault := max(hosts.gather(fault)):
+            raise _Unreadable(where, fault)
 
-    def _read_and_compare(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
+    def _progress(self, step: int) -> dict[str, Any]:
         progress = self._item(step, "progress", ocp.args.JsonRestore())
         checksum, version = progress.pop("checksum", None), progress["version"]
         is_unsigned = checksum is None and (
@@ -116,12 +146,7 @@ class Checkpoints:
                 f"{support.shown(self._folder / str(step))}/progress/metadata has format version "
                 f"{version}, but this release reads version {FORMAT_VERSION}. Upgrade flax-input-pipeline."
             )
-        parts = self._item(step, "state", ocp.args.StandardRestore(like or self._layout(step)))
-        if is_unsigned and any(np.isnan(array).any() for array in _arrays(parts)):
-            raise ValueError("state/ holds NaN")
-        if not is_unsigned and progress["arrays"] != checksums.of_arrays(_arrays(parts)):
-            raise ValueError("state/ does not match its checksum")
-        return parts, progress
+        return progress
 
     def _item(self, step: int, item: str, request: Any) -> Any:
         """Not through the manager, whose barrier would hold the other processes if one failed."""
@@ -163,11 +188,7 @@ def needs_mending(workdir: Path, step: int) -> bool:
     if not exist_in(workdir):
         return False
     with contextlib.closing(Checkpoints(workdir, read_only=True)) as checkpoints:
-        try:
-            checkpoints.read(step)
-        except DamagedError:
-            return True
-    return False
+        return not checkpoints.is_whole(step)
 
 
 def _could_not_ask(error: BaseException | None) -> bool:
@@ -192,6 +213,19 @@ def _location(workdir: Path) -> str:
         # A remembered listing would hide what other hosts have written since.
         fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return support.shown(workdir / CHECKPOINTS)
+
+
+def _require_same_shapes(saved: Any, like: Any) -> None:
+    """Orbax would find out only as it reads, and fill the terminal with each failed read."""
+    before, now = (
+        {
+            jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value"): array.shape
+            for path, array in jax.tree.leaves_with_path((tree or {}).get("params"))
+        }
+        for tree in (saved, like)
+    )
+    for name in (name for name in before if name in now and before[name] != now[name]):
+        raise ValueError(f"{name} was {before[name]} and is now {now[name]}")
 
 
 def _parts(state: State) -> dict[str, Any]:

@@ -78,7 +78,9 @@ class TaskRecord:
 
     def _located(self, path: str) -> str:
         """Of the places where its file may be, the first that has it unchanged, or else at all."""
-        if not ((noted := self._saved.get("files", {}).get(path)) and (file := file_of(path))):
+        files = self._saved.get("files", {})
+        namesakes = {Path(written).name: noted for written, noted in files.items()}
+        if not ((file := file_of(path)) and (noted := files.get(path) or namesakes.get(Path(path).name))):
             return path
         places = [file, Path(noted["path"]), Path(file.name).resolve(), self._folder / file.name]
         if not (found := [place for place in places if place.is_file()]):
@@ -87,6 +89,16 @@ class TaskRecord:
                 "in the workdir, or in the folder that you run in."
             )
         same = [place for place in found if checksums.of_file(place.read_bytes()) == noted["checksum"]]
+        if file in found and file not in same and file != places[1] and path not in files:
+            raise RunError(
+                f"The workdir holds a run of {noted['path']}, and {file} differs from that. Choose a new "
+                "--workdir, or name the run's own file."
+            )
         if not same:
-            _log.warning("Warning: %s has changed since this run was trained.", found[0])
+            _log.warning(
+                "Warning: %s has changed since this run was trained. A new experiment needs a new workdir.",
+                found[0],
+            )
+        elif file in found and file not in same:
+            _log.warning("Warning: %s differs from this run's file, so %s is used.", file, same[0])
         return path if (chosen := (same or found)[0]) == file else f"{chosen}:{path.rpartition(':')[2]}"

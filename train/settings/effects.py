@@ -40,8 +40,6 @@ def check(task: Task, flagged: Collection[str], *, resuming: bool) -> None:
                 raise ValueError(
                     f"config.optimizer.rates: {unused[f'optimizer.rates.{name}']}. Name one of those."
                 )
-    if task.config.get("num_epochs") and "num_steps" in flagged:
-        unused["num_steps"] = "num_epochs is set"
     for name in sorted(_differing(fields, nearest) | set(flagged)):
         if group := group_of(name, unused):
             _log.warning("Warning: config.%s has no effect, because %s.", name, unused[group])
@@ -87,6 +85,7 @@ def _unknown(config: ConfigDict, fields: dict[str, Any], kin: list[dict[str, Any
         return {}
     ours = {name for default in kin for name in default}
     known = {*LOOP, *ours, *({name.partition(".")[0] for name in ours} & {*_PASSED_ON})}
+    known |= {"model_args"} if "model" in ours else set()
     unknown = {}
     for name in (name for name in fields if not group_of(name, known)):
         near = [each for each in ours if each.endswith(f".{name}")] or difflib.get_close_matches(

@@ -8,7 +8,15 @@ from ml_collections import ConfigDict
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
-    return json.loads(json.dumps(config.to_dict()))
+    for name, value in flatten(fields := config.to_dict()).items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise ValueError(
+                f"config.{name} is {value!r}, which a workdir cannot keep. Use Python's numbers, text and "
+                'tuples, such as "bfloat16" for a dtype.'
+            ) from None
+    return json.loads(json.dumps(fields))
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

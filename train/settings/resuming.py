@@ -37,11 +37,14 @@ def shared_by_hosts(config: ConfigDict, task: "type[Task]") -> dict[str, Any]:
 
 def as_started(config: ConfigDict, saved: Mapping[str, Any] | None) -> ConfigDict:
     """A run that began with a default that has changed since keeps the old one, under the same command."""
-    if not saved or (config.task, saved["batch_size"], config.batch_size) != ("lra", 50, 48):
+    if not saved:
         return config
-    _log.info("This run began with a batch_size of 50, and keeps it.")
     config = copy.deepcopy(config)
-    config.batch_size = saved["batch_size"]
+    if (config.task, saved["batch_size"], config.batch_size) == ("lra", 50, 48):
+        _log.info("This run began with a batch_size of 50, and keeps it.")
+        config.batch_size = saved["batch_size"]
+    if "loss" not in saved and config.get("loss", "absent") is None:
+        del config["loss"]  # or the labels might choose another than the run began with
     return config
 
 

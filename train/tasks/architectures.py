@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
-from flax import nnx
+from flax import linen, nnx
 from ml_collections import ConfigDict
 
 from train import shipped
@@ -27,4 +27,9 @@ def classifier(config: ConfigDict) -> functools.partial[nnx.Module]:
     """What `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`."""
     offered = {name: f"{models.__name__}.{path}" for name, path in CLASSIFIERS.items() if name in config}
     arguments = config[config.model] if config.model in offered else config.get("model_args", {})
-    return functools.partial(resolve("model", offered.get(config.model, config.model), offered), **arguments)
+    found = resolve("model", offered.get(config.model, config.model), offered)
+    if isinstance(found, type) and issubclass(found, linen.Module):
+        raise ValueError(
+            f"{config.model} is a Linen module. Wrap it in nnx.bridge: see examples/own_model.py."
+        )
+    return functools.partial(found, **arguments)

@@ -21,6 +21,10 @@ Scores = dict[str, Any]
 
 _EXAMPLES_IN_PICTURE = 32
 
+# Models are made under `jit`. NNX takes a module's bare array, such as a table of positions, for data, but
+# unless it is told, not the tracer that stands for one.
+jax.eval_shape(lambda tracer: nnx.register_data_type(type(tracer)) and None, 0)
+
 
 class Samples(NamedTuple):
     images: jax.Array  # on -1 to 1
@@ -91,8 +95,8 @@ class Task(abc.ABC):
     def predict(self, model: Any, batch: Batch) -> jax.Array:
         """Each example's answer, for predicting and exporting. The batch's labels are blank."""
         raise RunError(
-            f"A {self.config.task} run makes no predictions, so it has nothing to export either. "
-            "A task of your own needs the method predict(self, model, batch) for that."
+            f"The task {self.config.task} makes no predictions. To predict or export, a task needs the "
+            "method predict(self, model, batch)."
         )
 
     def unused_fields(self) -> dict[str, str]:

@@ -20,6 +20,8 @@ from train.tasks.architectures import CLASSIFIERS, classifier
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.losses import LOSSES, Loss
 
+_TRAINING_FLAGS = ("train", "training", "is_training")
+
 
 class Classification(Task):
     label_key = "label"
@@ -36,13 +38,14 @@ class Classification(Task):
     @functools.cached_property
     def targets(self) -> dict[str, Any]:
         """Plain data, so that a workdir remembers it."""
-        return targets.study(self.data, self.config.get("loss"))
+        return targets.study(self.data, self.config.get("loss"), as_released="loss" not in self.config)
 
     @property
     def class_names(self) -> list[str] | None:
         names, count = self.data.info.label_names.get("label", ()), self.loss.outputs
-        if len(names) == count:
-            return list(names)
+        for each in (names, self.config.get("class_names") or ()):  # a source keeps none for one float
+            if len(each) == count:
+                return list(each)
         return None if self.answers == "values" else [str(number) for number in range(count)]
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
@@ -91,9 +94,10 @@ class Classification(Task):
     def inputs(self, batch: Batch) -> jax.Array:
         return batch["image"]
 
-    def _outputs(self, model: Any, batch: Batch, rngs: nnx.Rngs) -> jax.Array:
-        inputs = self.inputs(batch)
-        outputs = model(inputs, rngs=rngs) if "rngs" in inspect.signature(model).parameters else model(inputs)
+    def _outputs(self, model: Any, batch: Batch, rngs: nnx.Rngs, training: bool) -> jax.Array:
+        inputs, taken = self.inputs(batch), inspect.signature(model).parameters
+        offered = {"rngs": rngs, "deterministic": not training} | dict.fromkeys(_TRAINING_FLAGS, training)
+        outputs = model(inputs, **{name: value for name, value in offered.items() if name in taken})
         if (shape := getattr(outputs, "shape", None)) != (expected := (len(inputs), self.loss.outputs)):
             raise RunError(
                 f"For inputs of shape {inputs.shape}, the model must give one array of shape {expected}, "
@@ -103,13 +107,13 @@ class Classification(Task):
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         smoothing = self.config.label_smoothing if training else 0.0
-        return self.loss.score(self._outputs(model, batch, rngs), batch[self.label_key], smoothing)
+        return self.loss.score(self._outputs(model, batch, rngs, training), batch[self.label_key], smoothing)
 
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
         return self.loss.summarize(rows)
 
     def predict(self, model: Any, batch: Batch) -> jax.Array:
-        return self.loss.answer(self._outputs(model, batch, nnx.Rngs(0)))
+        return self.loss.answer(self._outputs(model, batch, nnx.Rngs(0), training=False))
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch, names = self.examples_to_draw(split), self.class_names or []

@@ -120,7 +120,11 @@ class MeanSquared(Loss):
         return {
             "loss": ((errors / jnp.array(self.spread)) ** 2).mean(axis=-1),
             self.headline: jnp.abs(errors).mean(axis=-1),
+            "_errors": jnp.abs(errors),
         }
+
+    def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
+        return {"target_errors": rows["_errors"].mean(axis=0, dtype=float)} if self.outputs > 1 else {}
 
     def answer(self, outputs: jax.Array) -> jax.Array:
         return jnp.array(self.mean) + jnp.array(self.spread) * outputs

@@ -15,8 +15,11 @@ _FEW_VALUES = 20  # whole numbers that take no more values may well be classes
 _log = logging.getLogger(__name__)
 
 
-def study(data: Recipe, loss: str | None) -> dict[str, Any]:
-    """The name of the "loss", chosen from the labels unless given, and the arguments to make it with."""
+def study(data: Recipe, loss: str | None, *, as_released: bool = False) -> dict[str, Any]:
+    """The name of the "loss", chosen from the labels unless given, and the arguments to make it with.
+
+    Release 0.1 had softmax alone, and took any rows for it. A config of that time keeps it.
+    """
     splits = _labels(data)
     train, count = splits["train"], data.info.num_classes
     for split, labels in splits.items():
@@ -30,6 +33,14 @@ def study(data: Recipe, loss: str | None) -> dict[str, Any]:
                 f"The label of example {rows[0][0]} in the {split} split is not finite. Mend it, or leave "
                 "that example out with source.select."
             )
+    if as_released and train.ndim == 2:
+        if not _are_shares(train):
+            _log.warning(
+                "Warning: the labels' rows do not add up to 1, but with no config.loss it is softmax."
+            )
+        return {"loss": "softmax", "outputs": train.shape[1], "of_classes": True}
+    if as_released and not _misfit(train, "softmax"):
+        loss = "softmax"
     loss = loss or _chosen(list(splits.values()))
     if loss == "mse":
         return {"loss": loss, **_scales(data, train)}

@@ -88,7 +88,10 @@ def test_a_run_on_arrays_answers_as_in_evaluation(name, tmp_path):
     with pytest.raises(ValueError, match="trained on uint8 pixels, but these are float"):
         run.predict(images / 255)
 
-    file = run.export(tmp_path / "out/net.jax")
+    write_files(tmp_path, {"out/model.safetensors": b"pretrained"})
+    with pytest.raises(ValueError, match=r"would replace .*model\.safetensors"):
+        run.export(tmp_path / "out")
+    file = run.export(run.export(tmp_path / "out/net.jax"))
     assert jax.export.deserialize(bytearray(file.read_bytes())).platforms == ("cpu", "cuda", "tpu")
     for count in (1, 7):
         np.testing.assert_allclose(call(file, images[:count]), expected[:count], atol=1e-6)
@@ -104,16 +107,26 @@ def test_a_run_on_photos_frames_them_as_in_evaluation(name, tmp_path):
         config = small_transfer_config(photos, photos)
     else:
         config = small_config(name, tmp_path, dataset=str(photos), image_size=16)
+        config.photos.store_size = 12
     train.train_and_evaluate(config, tmp_path / "run")
     source, expected = in_evaluation(tmp_path / "run")
     inputs = shutil.copytree(photos, tmp_path / "inputs")
     paths = [inputs / "/".join(path.split("/")[-2:]) for path in source.paths(range(len(source)))]
     run = train.load(moved := taken_away(tmp_path))
     np.testing.assert_allclose(run.predict(paths), expected, atol=1e-6)
+    assert not list(tmp_path.glob("cache/stores/*/*"))
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(scene()).save(tmp_path / "turned.png", exif=exif)
+    upright = run.predict([Image.open(tmp_path / "turned.png"), np.rot90(scene(), -1), scene()])
+    assert (upright[0] == upright[1]).all() and (upright[0] != upright[2]).any()
 
     write_files(inputs, {"bad.jpg": b"no photo"})
     table = predictions.predict(moved, inputs=inputs, output=tmp_path / "out.csv").read_text()
     rows = {row["path"]: row for row in csv.DictReader(io.StringIO(table))}
+    some = run.predict([inputs / "bad.jpg", paths[0]], skip_bad_files=True)
+    np.testing.assert_allclose(some, [[np.nan] * 2, expected[0]], atol=1e-6)
+    with pytest.raises(ValueError, match="channels first"):
+        run.predict(scene().transpose(2, 0, 1))
     assert len(rows) == 13 and rows[str(inputs / "bad.jpg")]["error"]
     for path, answer in zip(paths, expected, strict=True):
         assert rows[str(path)]["class"] == ["'=cat", "dog"][answer.argmax()]
@@ -154,6 +167,27 @@ def test_an_own_task_keeps_its_chain_and_attributes_and_names_its_file(tmp_path,
     (moved / "mine.py").write_text(f"{text}\n# edited")
     train.load(moved)
     assert "mine.py has changed since" in caplog.text
+
+
+def test_resuming_finds_the_runs_own_file_and_refuses_a_namesake(tmp_path, monkeypatch, caplog):
+    def resume(task, steps):
+        config = small_config("denoise", tmp_path / "data", task=task, num_steps=steps)
+        return train.train_and_evaluate(config, tmp_path / "run")["step"]
+
+    write_idx(tmp_path / "data/mnist")
+    text = OWN.format(function="halve").encode()
+    write_files(tmp_path, {"a/mine.py": text, "b/mine.py": text + b"# another"})
+    monkeypatch.chdir(tmp_path / "a")
+    resume("mine.py:Brightness", 2)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RunError, match=r"holds a run of .*a/mine\.py, and .*b/mine\.py differs"):
+        resume("b/mine.py:Brightness", 2)
+    assert resume("mine.py:Brightness", 3) == 3 and "has changed" not in caplog.text
+    write_files(tmp_path, {"a/mine.py": text + b"# edited"})
+    assert resume("a/mine.py:Brightness", 3) == 3 and "has changed" in caplog.text
+    write_files(tmp_path, {"a/mine.py": text.replace(b"Linear(1, 1", b"Linear(1, 2")})
+    with pytest.raises(RunError, match=r"are whole, but do not fit the model .*bias was \(1,\) and is now"):
+        train.load(tmp_path / "run")
 
 
 def test_a_lambda_in_the_chain_is_warned_of_and_needs_the_data(tmp_path, caplog):

@@ -13,7 +13,10 @@ from tests.helpers import random_images
 from tests.training import small_config
 from train.errors import RunError
 from train.finished import predictions
+from train.settings import resuming
+from train.settings.fields import as_json
 from train.tasks import losses, targets
+from train.tasks.catalogue import create_task
 
 CLASSES = np.arange(24) % 3
 MULTI_HOT = np.eye(3, dtype=np.uint8)[CLASSES] | np.eye(3, dtype=np.uint8)[np.arange(24) // 8]
@@ -89,6 +92,7 @@ def test_the_scores_are_those_of_the_predictions(labels, tmp_path):
     if labels is VALUES:
         errors = answers - labels[:21]
         expected = {"mean_absolute_error": abs(errors).mean(), "loss": ((errors / labels.std(0)) ** 2).mean()}
+        assert scores.pop("target_errors") == pytest.approx(abs(errors).mean(axis=0), rel=1e-4)
         assert line["values"] == pytest.approx(answers[0], rel=1e-5)
     else:
         loss = optax.sigmoid_binary_cross_entropy(np.log(answers / (1 - answers)), labels[:21])
@@ -97,3 +101,18 @@ def test_the_scores_are_those_of_the_predictions(labels, tmp_path):
         assert line["probabilities"] == pytest.approx(answers[0], abs=1e-5)
         assert line["classes"] == [str(n) for n in np.flatnonzero(answers[0] >= 0.5)]
     assert scores == pytest.approx({"count": 21, **expected}, rel=1e-4)
+
+
+@pytest.mark.parametrize("labels", [MULTI_HOT, CLASSES.astype(float)], ids=["rows", "whole floats"])
+def test_a_run_from_before_there_was_a_choice_keeps_softmax(labels, tmp_path):
+    ip.from_arrays({"image": random_images(24), "label": labels}).save(tmp_path / "set/train")
+    config = small_config("mnist", tmp_path, dataset=str(tmp_path / "set"))
+    saved = {name: value for name, value in as_json(config).items() if name != "loss"}
+    assert create_task(resuming.as_started(config, saved)).targets["loss"] == "softmax"
+    assert create_task(config).targets["loss"] != "softmax"
+
+
+def test_one_float_target_takes_its_name_from_the_config(tmp_path):
+    np.savez(file := tmp_path / "a.npz", x=random_images(24), y=VALUES[:, 1])
+    task = create_task(small_config("mnist", tmp_path, dataset=str(file), class_names=("price",)))
+    assert task.class_names == ["price"]
