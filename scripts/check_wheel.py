@@ -2,7 +2,7 @@
 
 In an empty folder, each example trains on the MNIST in DATA, is killed, and must resume bit for bit. With the
 data deleted and the workdir moved, the classifier predicts, and its export must agree with only JAX there.
-It makes two environments with pip, and takes about ten minutes.
+It makes two environments with pip, which takes a few minutes.
 """
 
 import json
