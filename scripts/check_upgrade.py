@@ -17,6 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from scripts.claims import require
+
 RELEASES = ["138e886"]
 
 _HERE = Path(__file__).resolve().parents[1]
@@ -42,12 +44,6 @@ def _python(checkout: Path, cache: Path, *arguments: object) -> subprocess.Compl
     if result.returncode:
         sys.exit(f"In {checkout}, {' '.join(command)} failed:\n{result.stderr}")
     return result
-
-
-def _require(holds: bool, claim: str) -> None:
-    if not holds:
-        sys.exit(f"FAILED: {claim}")
-    print(f"ok: {claim}", flush=True)
 
 
 def _stored(cache: Path) -> dict[Path, int]:
@@ -94,9 +90,9 @@ def check(release: str, scratch: Path, data: Path, photos: Path) -> None:
             ),
         }
         for claim, job in jobs.items():
-            _require(job.result(), f"{release}: {claim}")
+            require(job.result(), f"{release}: {claim}")
     count = len({file.parent for file in before})
-    _require(
+    require(
         bool(before) and _stored(cache) == before, f"{release}: its {count} stores were reused, not rebuilt"
     )
 

@@ -20,6 +20,7 @@ import orbax.checkpoint as ocp
 from jax import tree
 
 import input_pipeline as ip
+from scripts.claims import require
 
 _HERE = Path(__file__).resolve().parents[1]
 _STEPS, _KILLED_AT = 600, 350
@@ -42,12 +43,6 @@ def _environment(folder: Path, *packages: object) -> Path:
     return folder / "bin/python"
 
 
-def _require(holds: bool, claim: str) -> None:
-    if not holds:
-        sys.exit(f"FAILED: {claim}")
-    print(f"ok: {claim}", flush=True)
-
-
 def _ending(workdir: str) -> tuple[Any, list[bytes]]:
     state = ocp.PyTreeCheckpointer().restore(Path(workdir, f"checkpoints/{_STEPS}/state").resolve())
     scores = json.loads(Path(workdir, "results.json").read_text())["eval"]
@@ -62,7 +57,7 @@ def _check_resuming(python: Path, name: str) -> None:
         victim.kill()
     log = subprocess.check_output([*command, f"--workdir={name}"], stderr=subprocess.STDOUT, text=True)
     is_same = "Resuming at step" in log and _ending(name) == _ending(f"{name}_alone")
-    _require(is_same, f"the own {name} was killed, and resumed bit for bit")
+    require(is_same, f"the own {name} was killed, and resumed bit for bit")
 
 
 def check(scratch: Path, data: Path) -> None:
@@ -88,15 +83,13 @@ def check(scratch: Path, data: Path) -> None:
         (ours.argmax(axis=1) == digits["label"]).mean(),
         _ending("moved")[0]["test"]["accuracy"],
     )
-    _require(
+    require(
         abs(accuracy - scored) < 1e-6, f"moved and with no data, it gets the {accuracy:.2%} that it scored"
     )
     subprocess.check_call([python, "-m", "train.main", "--workdir=moved", "--mode=export"])
     subprocess.check_call([bare, "-c", _CALL])
     gap = np.abs(np.load("theirs.npy") - ours).max()
-    _require(
-        gap < 1e-5, f"with only JAX, its export gives {len(ours)} digits' probabilities within {gap:.1e}"
-    )
+    require(gap < 1e-5, f"with only JAX, its export gives {len(ours)} digits' probabilities within {gap:.1e}")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,8 @@ class Frame(NamedTuple):
             mesh.to_host, ip.eval_batches(source, rows, transform=transform, sharding=mesh.by_rows())
         ):
             images = batch["image"][batch["mask"]]
-            images = images.round() if images.dtype.kind == "f" != self.dtype.kind else images
+            if images.dtype.kind == "f" and dtype.kind != "f":
+                images = images.round()
             yield (
                 batch["id"][batch["mask"]],
                 np.broadcast_to(images.astype(dtype), (len(images), *self.shape)),

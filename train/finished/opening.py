@@ -39,8 +39,10 @@ def open_run(folder: str | Path, config: ConfigDict | None = None, *, with_data:
     config = epochs.as_last_counted(resuming.as_started(config or saved, saved), saved)
     config = record.with_located_files(config)
     resuming.check_resumable(as_json(saved), config, task_class(config))
-    if with_data or record:
-        task = open_task(config) if with_data else record.task(config)
+    if with_data:
+        task = open_task(config)
+    elif record:
+        task = record.task(config)
     else:
         task, with_data = _task_from_its_data(config), True
     learner, restored = Learner(task, config), None

@@ -93,12 +93,12 @@ class Learner:
 
     def _means(self, state: State, batches: Iterable[Batch]) -> Scores:
         total: metrics.Means = {}
-        parts = []
+        kept = []
         for number, batch in enumerate(batches):
             means, rows = self._eval_step(state, batch, number)
             total = metrics.merge(total, means)
-            parts.append(jax.device_get(rows))
-        rows = jax.tree.map(lambda *each: np.concatenate(each), *parts)
+            kept.append(jax.device_get(rows))
+        rows = jax.tree.map(lambda *each: np.concatenate(each), *kept)
         summary = self._task.summarize({name: values[rows["mask"]] for name, values in rows.items()})
         return {"count": int(rows["mask"].sum()), **metrics.compute(total), **summary}
 

@@ -153,7 +153,7 @@ class Checkpoints:
         return self._handlers[item].restore(self._manager.directory / str(step) / item, args=request)
 
     def _layout(self, step: int) -> Any:
-        """As it was saved, for when there is no model to say."""
+        """The shapes that were saved."""
         tree = self._handlers["state"].metadata(self._manager.directory / str(step) / "state").tree
         return jax.tree.map(  # sharded, since no one device may have room for it
             lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=mesh.sharded(array)), tree
@@ -224,8 +224,9 @@ def _require_same_shapes(saved: Any, like: Any) -> None:
         }
         for tree in (saved, like)
     )
-    for name in (name for name in before if name in now and before[name] != now[name]):
-        raise ValueError(f"{name} was {before[name]} and is now {now[name]}")
+    for name, shape in before.items():
+        if name in now and now[name] != shape:
+            raise ValueError(f"{name} was {shape} and is now {now[name]}")
 
 
 def _parts(state: State) -> dict[str, Any]:

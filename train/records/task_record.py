@@ -12,10 +12,9 @@ from train.errors import RunError
 from train.records import checksums, workdir
 from train.tasks import remembering
 from train.tasks.base import Task
-from train.tasks.import_paths import file_of, resolve
+from train.tasks.import_paths import file_of, in_config, resolve
 
 FORMAT_VERSION = 1
-_IMPORTED_FIELDS = ("task", "model")
 
 _log = logging.getLogger(__name__)
 
@@ -28,17 +27,13 @@ def write(folder: Path, task: Task) -> None:
             "evaluation chain: %s.",
             fault,
         )
-    paths = [*_import_paths(task.config).values(), *_named_in(record["eval_transform"])]
+    paths = [*in_config(task.config).values(), *_named_in(record["eval_transform"])]
     record["files"] = {
         path: {"path": str(file), "checksum": checksums.of_file(file.read_bytes())}
         for path in paths
         if (file := file_of(path)) and file.is_file()
     }
     workdir.write_with_checksum(folder, workdir.TASK, record)
-
-
-def _import_paths(config: ConfigDict) -> dict[str, str]:
-    return {name: config[name] for name in _IMPORTED_FIELDS if isinstance(config.get(name), str)}
 
 
 def _named_in(value: Any) -> list[str]:
@@ -73,7 +68,7 @@ class TaskRecord:
 
     def with_located_files(self, config: ConfigDict) -> ConfigDict:
         config = copy.deepcopy(config)
-        config.update({name: self._located(path) for name, path in _import_paths(config).items()})
+        config.update({name: self._located(path) for name, path in in_config(config).items()})
         return config
 
     def _located(self, path: str) -> str:

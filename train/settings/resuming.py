@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from input_pipeline.support import is_path
 from train.errors import RunError
 from train.settings.fields import as_json, flatten, group_of
+from train.tasks.import_paths import file_of, in_config
 
 if TYPE_CHECKING:
     from train.tasks.base import Task
@@ -51,8 +52,7 @@ def as_started(config: ConfigDict, saved: Mapping[str, Any] | None) -> ConfigDic
 def _compared(config: Mapping[str, Any]) -> dict[str, Any]:
     """A file that holds the model or the task may move to another folder."""
     fields = _WHEN_ABSENT | flatten(config)
-    named = {name: path for name in ("task", "model") if ".py:" in str(path := fields.get(name))}
-    return fields | {name: Path(str(path)).name for name, path in named.items()}
+    return fields | {name: Path(path).name for name, path in in_config(fields).items() if file_of(path)}
 
 
 def check_resumable(saved: Mapping[str, Any], config: ConfigDict, task: "type[Task]") -> None:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,6 +30,11 @@ def resolve(kind: str, path: str, short_names: Iterable[str] = ()) -> Any:
         choices = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise unknown_name(f"{kind} in {where}:", name, choices)
     return found
+
+
+def in_config(config: Mapping[str, Any]) -> dict[str, str]:
+    """The fields that may hold an import path, each with what it holds."""
+    return {name: config[name] for name in ("task", "model") if isinstance(config.get(name), str)}
 
 
 def file_of(path: str) -> Path | None:

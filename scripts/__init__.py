@@ -1,0 +1,1 @@
+"""Checks and chores for a checkout."""
