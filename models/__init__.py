@@ -7,21 +7,27 @@ from .convnet import ConvNet
 from .ddim import ddim_sample
 from .precision import use_bfloat16
 from .pretrained import IMAGENET_MEAN, IMAGENET_STD, load_pretrained
+from .projected import Projected
 from .resnet import ResNet
+from .segmenter import Segmenter
 from .state_space import StateSpaceModel
 from .transformer import Transformer
 from .unet import UNet
 from .vae import VAE
+from .vit import ViT
 
 __all__ = [
     "IMAGENET_MEAN",
     "IMAGENET_STD",
     "VAE",
     "ConvNet",
+    "Projected",
     "ResNet",
+    "Segmenter",
     "StateSpaceModel",
     "Transformer",
     "UNet",
+    "ViT",
     "ddim_sample",
     "load_pretrained",
     "use_bfloat16",

@@ -41,11 +41,14 @@ class ConvNet(nnx.Module):
         )
         self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
 
-    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+    def features(self, images: jax.Array) -> jax.Array:
         x = images
         for layer in self.layers:
             x = layer(x)
-        return self.head(x.mean(axis=(1, 2)))
+        return x.mean(axis=(1, 2))
+
+    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+        return self.head(self.features(images))
 
 
 class _Layer(nnx.Module):

@@ -53,13 +53,16 @@ class ResNet(nnx.Module):
         self.blocks = nnx.List(blocks)
         self.head = nnx.Linear(channels, num_classes, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
-    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+    def features(self, images: jax.Array) -> jax.Array:
         x = nnx.relu(self.stem(images))
         if not self.small_stem:
             x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for block in self.blocks:
             x = block(x)
-        return self.head(x.mean(axis=(1, 2)))
+        return x.mean(axis=(1, 2))
+
+    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+        return self.head(self.features(images))
 
 
 class _ConvNorm(nnx.Module):

@@ -1,0 +1,62 @@
+"""A U-Net that gives each pixel a class (Ronneberger et al. 2015)."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+
+from ._patches import fold, unfold
+
+
+class Segmenter(nnx.Module):
+    """Convolutions with batch norm at each resolution, joined across by sums. Any image size works.
+
+    Args:
+        input_shape: One image's (H, W, C).
+        num_classes: How many logits to give each pixel.
+        widths: The channels at each resolution, each half the size of the last.
+        blocks: Convolutions at each resolution on the way down. The way up has one fewer.
+        patch: The side of the squares of pixels that the first resolution takes as one.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        widths: Sequence[int],
+        blocks: int = 2,
+        patch: int = 2,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.patch, steps = patch, list(itertools.pairwise(widths))
+
+        def stage(inputs: int, width: int, count: int, kernel: int) -> nnx.Sequential:
+            rest = (_Layer(width, width, 3, rngs) for _ in range(count - 1))
+            return nnx.Sequential(_Layer(inputs, width, kernel, rngs), *rest)
+
+        self.stem = stage(input_shape[-1] * patch**2, widths[0], blocks - 1, 3)
+        self.down = nnx.List([stage(4 * outer, inner, blocks, 1) for outer, inner in steps])
+        self.grow = nnx.List([nnx.Linear(inner, 4 * outer, rngs=rngs) for outer, inner in steps])
+        self.up = nnx.List([stage(outer, outer, blocks - 1, 3) for outer, _ in steps])
+        self.head = nnx.Linear(widths[0], num_classes * patch**2, rngs=rngs)
+
+    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+        """Logits of shape (B, H, W, classes)."""
+        x, skips = self.stem(fold(images, self.patch)), []
+        for stage in self.down:
+            skips.append(x)
+            x = stage(fold(x, 2))
+        for level, skip in reversed(list(enumerate(skips))):
+            x = self.up[level](skip + unfold(self.grow[level](x), 2)[:, : skip.shape[1], : skip.shape[2]])
+        return unfold(self.head(x), self.patch)[:, : images.shape[1], : images.shape[2]]
+
+
+class _Layer(nnx.Module):
+    def __init__(self, inputs: int, width: int, kernel: int, rngs: nnx.Rngs) -> None:
+        self.conv = nnx.Conv(inputs, width, (kernel, kernel), use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(width, momentum=0.9, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nnx.relu(self.norm(self.conv(x)))
