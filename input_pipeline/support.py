@@ -20,7 +20,7 @@ from input_pipeline.interop.as_json import (
     transform_from_json,
     transform_to_json,
 )
-from input_pipeline.interop.contact_sheet import contact_sheet
+from input_pipeline.interop.contact_sheet import class_colours, contact_sheet, painted
 from input_pipeline.loading.position import OtherStreamError
 
 __all__ = [
@@ -35,4 +35,4 @@ __all__ = [
 __all__ += ["NAMES", "is_path", "photos_under", "remove_from_cache"]  # data sets
 __all__ += ["OtherStreamError", "unknown_name", "whole_number"]  # errors
 __all__ += ["info_from_json", "info_to_json", "transform_from_json", "transform_to_json"]
-__all__ += ["contact_sheet"]
+__all__ += ["class_colours", "contact_sheet", "painted"]

@@ -12,6 +12,7 @@ Rows = dict[str, np.ndarray]
 Range = tuple[float, float]
 
 BYTES: Range = (0, 255)
+UNLABELLED = 255  # in a label map, and its padding
 
 
 class Field(NamedTuple):
@@ -25,6 +26,7 @@ class Role(enum.Enum):
     """How a field follows the geometric transforms. One that has no role stays as it is."""
 
     IMAGE = "image"  # it moves, and resizing blends its pixels
+    LABEL_MAP = "label_map"  # each new pixel is one old one, or UNLABELLED
 
 
 class Picked(NamedTuple):

@@ -25,7 +25,7 @@ def usual_form(files: Iterable[PhotoFile], options: PhotoOptions) -> Field:
     def forms() -> Iterator[Field]:
         for file in files:
             try:
-                yield field_of(_pixels(file, options)[None])
+                yield field_of(pixels_of(file, options)[None])
             except (OSError, ValueError):
                 continue
 
@@ -53,7 +53,7 @@ def checked_arrays(form: Field, options: PhotoOptions, files: Sequence[PhotoFile
     images, faults = np.zeros((len(files), *form.shape), form.dtype), {}
     for row, file in enumerate(files):
         try:
-            pixels = _pixels(file, options)
+            pixels = pixels_of(file, options)
             if form.shape[2] == 1 and pixels.shape[2] == 3 and not options.keep_depth and not _is_array(file):
                 pixels = pixels[..., :1]  # a gray thumbnail
             elif form.shape[2] == 3 and pixels.shape[2] == 1 and not _is_array(file):
@@ -78,7 +78,7 @@ def _unlike(own: Field, form: Field, is_array: bool) -> str:
     )
 
 
-def _pixels(file: PhotoFile, options: PhotoOptions) -> np.ndarray:
+def pixels_of(file: PhotoFile, options: PhotoOptions) -> np.ndarray:
     pixels = file.read()
     if not _is_array(file):
         pixels = file_pixels(pixels, keep_depth=options.keep_depth, use_exif=options.use_exif is not False)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from input_pipeline.base import buckets
-from input_pipeline.base.schema import Range
+from input_pipeline.base.schema import Range, Role
 from input_pipeline.datasets import patterns
 from input_pipeline.datasets.photo_files import PhotoOptions
 from input_pipeline.sources.source import Source
@@ -29,6 +29,7 @@ class Request:
     image: str | None = None
     label: str | Sequence[str] | None = None
     pixel_range: Range | None = None
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
 
     @property
     def file_options(self) -> PhotoOptions:

@@ -2,17 +2,23 @@
 
 import dataclasses
 import functools
+import itertools
 import os
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import Range, checked_range
+from input_pipeline.base.schema import Range, Role, checked_range
 from input_pipeline.datasets.image_contents import file_contents
 from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, stamps_of
 from input_pipeline.datasets.preparing import open_or_prepare, without_skipped
 from input_pipeline.sources.arrays import from_arrays
+from input_pipeline.sources.roles import Roles, checked_roles, field_for
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource, with_pixel_range
 from input_pipeline.stores.contents import Input
@@ -27,6 +33,7 @@ def from_files(
     skip_bad_files: bool = False,
     use_exif: bool = True,
     pixel_range: Range | None = None,
+    roles: Roles | None = None,
 ) -> Source:
     """A source over photo files, in the order given.
 
@@ -38,29 +45,76 @@ def from_files(
         skip_bad_files: As for `load`. A skipped file's row is left out of `fields` too.
         use_exif: As for `load`.
         pixel_range: As for `load`.
+        roles: The `fields` that move with the image, as for `from_arrays`. Each is a list of paths, or of
+            arrays that may differ in size.
     """
     if isinstance(paths, str | os.PathLike):
         raise ValueError("from_files takes a list of paths. For a folder, use load(folder).")
-    files = [PhotoFile.at(os.path.abspath(os.path.expanduser(path))) for path in paths]  # noqa: PTH100, PTH111
+    files = list(map(_file_at, paths))
     if not files:
         raise ValueError("The list of paths is empty. Give at least one file.")
-    extra: Any = from_arrays(fields, class_names=class_names) if fields else None
+    moving, fields = checked_roles(roles), dict(fields or {})
+    partners = {field_for(name): _partners(name, fields, files) for name in moving}
+    moving, fields = (
+        {field_for(k): v for k, v in moving.items()},
+        {k: v for k, v in fields.items() if k not in moving},
+    )
+    files = [
+        file._replace(partners=tuple(each[row] for each in partners.values()))
+        for row, file in enumerate(files)
+    ]
+    names = {
+        k: class_names
+        for k in moving
+        if moving[k] is Role.LABEL_MAP and class_names and "label" not in fields
+    }
+    extra: Any = from_arrays(fields, class_names=None if names else class_names) if fields else None
     if extra is not None and (len(extra) != len(files) or "image" in extra.info.fields):
         raise ValueError(
             f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."
         )
     pixel_range, origin = checked_range(pixel_range), "a list of files"
     options = PhotoOptions(store_size, skip_bad_files, use_exif, pixel_range is not None).checked()
-    found = Input(digest_of(stamps_of(files)), lambda: file_contents(files, options, origin=origin))
-    identity = [[file.path for file in files], options.identity]
+    stamp = digest_of(stamps_of(itertools.chain(files, *partners.values())))
+    found = Input(
+        stamp, lambda: file_contents(files, options, origin=origin, label_names=names, roles=moving)
+    )
+    identity: list[Any] = [[file.path for file in files], options.identity]
+    identity += [
+        [k, moving[k].value, [x.path for x in v], list(names.get(k, ()))] for k, v in partners.items()
+    ]
     photos = open_or_prepare("files", "list", identity, fetch=lambda: found)
     source = without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))
     return with_pixel_range(source, pixel_range)
 
 
+def _file_at(path: StrPath) -> PhotoFile:
+    return PhotoFile.at(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def _partners(name: str, fields: Mapping[str, Any], files: Sequence[PhotoFile]) -> list[PhotoFile]:
+    def as_file(value: Any, image: PhotoFile) -> PhotoFile:
+        if isinstance(value, str | os.PathLike):
+            return _file_at(value)
+        array = np.asarray(value)
+        version = zlib.crc32(array.tobytes())
+        return PhotoFile(f"{name!r} of {image.path}", array.nbytes, version, data=array)
+
+    if name not in fields:
+        raise unknown_name("field for a role:", name, fields)
+    if isinstance(fields[name], str | os.PathLike) or len(values := list(fields[name])) != len(files):
+        raise ValueError(
+            f"{name!r} must be a list with a path or an array for each of the {len(files):,} paths."
+        )
+    return list(map(as_file, values, files))
+
+
 def _with_fields(photos: ColumnSource, extra: ColumnSource) -> ColumnSource:
     """They are kept out of the store, so that new labels need no new copy of the photos."""
-    about: Any = {"num_classes": extra.info.num_classes, "label_names": extra.info.label_names}
+    about: Any = {
+        "num_classes": extra.info.num_classes,
+        "label_names": {**photos.info.label_names, **extra.info.label_names},
+    }
     return ColumnSource(
         {**photos.columns, **extra.columns},
         dataclasses.replace(photos.info, fields={**photos.info.fields, **extra.info.fields}, **about),

@@ -1,14 +1,16 @@
 """From image files, and the rows that go with them, to a store's pieces."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from input_pipeline.base.schema import Field, Rows
+from input_pipeline.base.schema import Field, Role, Rows
 from input_pipeline.datasets.array_files import checked_arrays, usual_form
+from input_pipeline.datasets.partners import with_partners
 from input_pipeline.datasets.photo_files import (
     PhotoFile,
     PhotoOptions,
@@ -21,6 +23,7 @@ from input_pipeline.stores.contents import Contents, Piece
 T = TypeVar("T")
 
 _BYTES_PER_PIECE, _MOST_IMAGES_PER_PIECE = 16 << 20, 128
+_FIRST_FEW = 9
 
 
 def image_pieces(
@@ -28,13 +31,27 @@ def image_pieces(
     stack: Callable[[Sequence[T]], Rows],
     options: PhotoOptions,
     form: Field | None,
+    roles: Mapping[str, Role] = {},
 ) -> Iterator[Piece]:
-    """With a `form`, images are stored as arrays of it. `stack` makes fields of what comes with them."""
+    """With a `form`, images are stored as arrays of it. `stack` makes fields of what comes with them.
+
+    `roles` are those of each file's partners.
+    """
     check = (
         functools.partial(checked_arrays, form, options)
         if form
         else functools.partial(checked_photos, options)
     )
+    if roles:
+        first = list(itertools.islice(rows := iter(rows), _FIRST_FEW))
+        paired = [(n, name) for n, (name, role) in enumerate(roles.items()) if form and role is Role.IMAGE]
+        forms = {
+            name: usual_form((x.partners[n] for x, _ in first if x.partners), options) for n, name in paired
+        }
+        check, rows = (
+            functools.partial(with_partners, check, options, roles, forms),
+            itertools.chain(first, rows),
+        )
     files, others, size = list[PhotoFile](), list[T](), 0
     for file, other in rows:
         files.append(file)
@@ -54,14 +71,22 @@ def file_contents(
     origin: str,
     labels: np.ndarray | None = None,
     label_names: Mapping[str, Sequence[str]] | None = None,
+    roles: Mapping[str, Role] = {},
 ) -> Contents:
     def stack(rows: Sequence[int]) -> Rows:
         return {} if labels is None else {"label": labels[list(rows)].astype(np.int32)}
 
     form = usual_form(files, options) if options.keep_depth else None
-    pieces = image_pieces(zip(files, range(len(files)), strict=True), stack, options, form)
+    pieces = image_pieces(zip(files, range(len(files)), strict=True), stack, options, form, roles)
     refuse = functools.partial(refuse_bad_files, options, len(files))
     stored = None if form else bytes_per_photo(files, options)
     return Contents(
-        pieces, len(files), label_names or {}, origin, "Checking photos", refuse, bytes_per_photo=stored
+        pieces,
+        len(files),
+        label_names or {},
+        origin,
+        "Checking photos",
+        refuse,
+        bytes_per_photo=stored,
+        roles=roles,
     )

@@ -17,6 +17,7 @@ from input_pipeline.datasets.photo_files import PhotoOptions
 from input_pipeline.datasets.preparing import without_skipped
 from input_pipeline.datasets.split_words import standard_split
 from input_pipeline.sources.concatenation import Concatenation
+from input_pipeline.sources.roles import Roles, checked_roles, with_roles
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.splits import parse_slice, parse_split
 from input_pipeline.sources.stored import with_pixel_range
@@ -33,6 +34,7 @@ FORMATS = [
     "archive",
     "photo_list",
     "npy_images",
+    "mask_folder",
     "image_folder",
     "tfds_name",
 ]
@@ -51,6 +53,7 @@ def load(
     image: str | None = None,
     label: str | Sequence[str] | None = None,
     pixel_range: Range | None = None,
+    roles: Roles | None = None,
 ) -> Source:
     """Opens a data set, downloading and preparing it the first time.
 
@@ -72,6 +75,8 @@ def load(
         label: The one that holds the labels; several, in a list or between commas; or "" for none.
         pixel_range: The values of black and white, as for `from_arrays`. With it, image files keep
             their own depth and bands, and must have one size or a `store_size`.
+        roles: The columns or fields that move with the image, as for `from_arrays`. A folder with
+            images/ and masks/ needs none: it has the label map "segmentation".
     """
     request = _request(
         name,
@@ -84,6 +89,7 @@ def load(
         image=image,
         label=label,
         pixel_range=pixel_range,
+        roles=roles,
     )
     dataset, request = _recognised(request)
     if class_names is not None and not dataset.takes_class_names:
@@ -97,7 +103,7 @@ def load(
             whole, parse_slice(selection, len(whole))
         )
     source = Concatenation(parts) if len(parts) > 1 else parts.popitem()[1]
-    return with_pixel_range(source, request.pixel_range)
+    return with_pixel_range(with_roles(source, request.roles), request.pixel_range)
 
 
 def split_names(name: StrPath, **load_options: Any) -> Sequence[str]:
@@ -129,6 +135,7 @@ def _request(
     skip_bad_files: bool = False,
     use_exif: bool | None = None,
     pixel_range: Range | None = None,
+    roles: Roles | None = None,
     **others: Any,
 ) -> Request:
     if not isinstance(name, str | os.PathLike):
@@ -143,6 +150,7 @@ def _request(
         PhotoOptions(store_size, skip_bad_files, use_exif).checked(),
         None if class_names is None else list(map(str, class_names)),
         pixel_range=checked_range(pixel_range),
+        roles=checked_roles(roles),
         **others,
     )
 

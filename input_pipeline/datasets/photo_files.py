@@ -41,6 +41,8 @@ class PhotoFile(NamedTuple):
     data: Any = None  # if set, they have been read already; or it is the pixels, as an array
     place: str = ""  # the row that names it, for messages
     fault: str = ""  # why that row cannot be used, if that is known ahead
+    partners: tuple[Any, ...] = ()  # a PhotoFile for each field that moves with this image
+    is_black_and_white: bool = False  # of a label map: whether 255 is its class 1
 
     @classmethod
     def at(cls, path: str) -> "PhotoFile":

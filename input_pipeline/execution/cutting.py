@@ -1,24 +1,31 @@
 """The one place that decides how a chain runs."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, Field, full_range
+from input_pipeline.base.schema import BYTES, Field, Range, full_range
 from input_pipeline.execution.decoding import Decode
 from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw, TransferWhenTaken
 from input_pipeline.execution.fitting import fit
 from input_pipeline.execution.fused.stages import fuse
-from input_pipeline.execution.photo_plan import PlanPhotos
+from input_pipeline.execution.host.planning import Hosted, Planner
+from input_pipeline.execution.photo_stages import photo_stages
 from input_pipeline.execution.placement import Placement
-from input_pipeline.execution.reading import CheckLabels, InTurns, Pad, Read
+from input_pipeline.execution.reading import CheckLabels, Pad, Read
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.fields import batch_dtype, is_numeric
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Link, Transform, links_of, split_geometric
+from input_pipeline.transforms.base import (
+    GeometricStep,
+    Step,
+    Transform,
+    links_left,
+    links_of,
+    split_geometric,
+)
 from input_pipeline.transforms.pixels import normalize
 
 # An object's images of one size are cropped one by one where each, and a batch of them, is this large.
@@ -36,36 +43,37 @@ class Work(NamedTuple):
     first: list[Stage]  # from ids to `fields`
     last: list[Stage]  # then, to check and pad those
     fields: dict[str, Field]
-    links: Sequence[Link]  # what is left of the chain after `first`
+    steps_done: tuple[Step, ...]  # by `first`
+    full: Range | None  # from black to white after those
 
 
 def checked_work(
     source: Source, transform: Transform, batch_size: int, num_threads: int | None, *, padded: bool
 ) -> Work:
     """Raises ValueError if the chain does not fit. With `padded`, ids may be -1."""
-    geometric, rest = split_geometric(links := links_of(transform))
-    as_photo = bool(geometric) and _is_too_large_to_stack(source, batch_size)
+    links, info = links_of(transform), source.info
+    as_photo = bool(split_geometric(links)[0]) and _is_too_large_to_stack(source, batch_size)
     read = Read(source, num_threads, as_photo=as_photo)
     first: list[Stage] = [read]
-    fields = read.fields | {"id": Field((), np.dtype(np.int32))}
-    if source.info.encoded or as_photo:
-        decode = Decode(source.info, plan := PlanPhotos(source, geometric), num_threads)
-        in_turns = source.rows_at_once(many := batch_size * (num_threads or 1)) < many
-        planning = [plan] if plan.knows_sizes else []
-        first = [InTurns(source, read, decode)] if in_turns else [*planning, read, decode]
-        links, fields["image"] = rest, plan.field
-    if padded:
-        fields["mask"] = Field((), np.dtype(bool))
-    check = fit(source, links, fields, batch_size)
+    done = Hosted([], [], read.fields | {"id": Field((), np.dtype(np.int32))}, full_range(info))
+    planner = Planner(info.roles, num_threads, lambda: {"id": np.zeros(1, np.int32)})
+    if info.encoded or as_photo:
+        first, done = photo_stages(source, links, read, done.fields, planner, batch_size * (num_threads or 1))
+    if not done.stages:  # else it has made views, and the host goes no further
+        more = planner.after(first).plan(links[len(done.steps) :], done.fields, done.full)
+        done = more._replace(steps=done.steps + more.steps)
+    fields = done.fields | ({"mask": Field((), np.dtype(bool))} if padded else {})
+    check = fit(source, links_left(transform, done.steps) or [], fields, batch_size, done)
     last = [*([CheckLabels(check)] if check else []), *([Pad()] if padded else [])]
-    return Work(source, transform, num_threads, padded, first, last, fields, links)
+    stages = [*first, *done.stages]
+    return Work(source, transform, num_threads, padded, stages, last, fields, tuple(done.steps), done.full)
 
 
 def _is_too_large_to_stack(source: Source, batch_size: int) -> bool:
     image = source.info.fields.get("image")
     if not (source.info.in_place and image and image.shape[2] == 3) or source.info.encoded:
         return False
-    if image.dtype != np.uint8 or full_range(source.info) != BYTES:
+    if image.dtype != np.uint8 or full_range(source.info) != BYTES or len(source.info.roles) > 1:
         return False
     return math.prod(image.shape) >= max(_LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES / batch_size)
 
@@ -82,15 +90,16 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
 
     With `raw` they end at the pair that the transform takes, for the user's own `jit`.
     """
-    source, transform, num_threads, padded, first, last, fields, links = work
-    if raw and not source.info.encoded:  # its images stay whole, unless no batch of them could be held
+    source, transform, num_threads, padded, first, last, fields, steps_done, full = work
+    only_crops = not source.info.encoded and all(isinstance(step, GeometricStep) for step in steps_done)
+    if raw and only_crops:  # its images stay whole, unless no batch of them could be held
         whole = Read(source, num_threads)
         if whole.row_bytes * placement.batch_size < _LARGEST_RAW_BYTES:
-            first, links = [whole], links_of(transform)
-    fusable = placement.is_one_cpu and not raw and list(source.info.roles) == ["image"]
-    fusable &= full_range(source.info) == BYTES
-    if fusable and (fused := fuse(links, fields, len(placement.rows), padded, num_threads)):
-        if not (source.info.encoded or source.info.in_place):
+            first, steps_done = [whole], ()
+    links, roles = links_left(transform, steps_done) or [], source.info.roles
+    fusable = placement.is_one_cpu and not raw and full == BYTES
+    if fusable and (fused := fuse(links, fields, roles, len(placement.rows), padded, num_threads)):
+        if not (source.info.encoded or source.info.in_place or steps_done):
             read = Read(source, num_threads, leave=fused.picks)
             kind = Transfer if _depends_on_x64(source) else TransferWhenTaken
             return [*fused.planning, read, *last, *fused.host, kind(placement)]
@@ -98,9 +107,9 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
             decode = first[-1].normalizing(links[0].step)
             return [*first[:-1], decode, *last, *fused.host[1:], Transfer(placement)]
         return [*fused.planning, *first, *last, *fused.host, Transfer(placement)]
-    steps_done = transform.steps[: len(transform.steps) - len(links)]
+    about = steps_done, tuple(roles.items()), full
     if raw:
-        return [*first, *last, TransferRaw(placement, steps_done, source.info)]
+        return [*first, *last, TransferRaw(placement, *about)]
     # On one CPU device, `jit` takes NumPy rows faster than we can put them.
-    transfer = TransferRaw(None if placement.is_one_cpu else placement, steps_done, source.info)
+    transfer = TransferRaw(None if placement.is_one_cpu else placement, *about)
     return [*first, *last, transfer, OnDevice(transform, placement)]

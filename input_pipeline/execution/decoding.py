@@ -1,31 +1,33 @@
 """The stage that decodes photos in threads, following the chain's leading geometric transforms."""
 
-import contextlib
 import copy
 import math
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
 from input_pipeline.base.buffers import Buffers
 from input_pipeline.base.packages import require
-from input_pipeline.base.parallel import usable_cores
-from input_pipeline.base.schema import Info, Rows
-from input_pipeline.execution.photo_plan import AXES, PlanPhotos
+from input_pipeline.base.schema import Field, Info, Role, Rows
+from input_pipeline.execution.array_warp import warp_runs
+from input_pipeline.execution.photo_plan import PlanPhotos
 from input_pipeline.execution.photo_warp import warp_exactly_into, warp_into
-from input_pipeline.execution.photo_workers import PhotoWorkers
-from input_pipeline.execution.stage import Stage
+from input_pipeline.execution.photo_workers import PhotoWorkers, View
+from input_pipeline.execution.workers import WithWorkers
 from input_pipeline.photos.libjpeg import find_library
 from input_pipeline.photos.photo import Photo
+from input_pipeline.sources.roles import beside_photos
 from input_pipeline.transforms.pixels import normalize
 from input_pipeline.transforms.warp import Axis, Pass
 
-_CORES_PER_BATCH = 16
+_NO_SCALING = np.empty((2, 0), np.float32)
 
 
-class Decode(Stage):
+class Decode(WithWorkers):
     """A compiled loop takes the JPEGs that it can, and Python the rest, to the same pixels.
 
+    Each photo is decoded once for all the `plans`, and each plan's fields are named within its scope.
     A source that is not `encoded`, but is read as photos to save memory, gets the pixels that arrays would.
     """
 
@@ -33,37 +35,34 @@ class Decode(Stage):
     advice = "Store the photos smaller with store_size=256, or use more cores."
     slow = True
 
-    def __init__(self, info: Info, plan: PlanPhotos, num_threads: int | None) -> None:
+    def __init__(self, info: Info, plans: Sequence[PlanPhotos], num_threads: int | None) -> None:
+        super().__init__(num_threads)
         for package in ("cv2", "simplejpeg"):  # now, and not when the first photo needs them
             require(package)
-        self._plan, self._names, self._is_encoded = plan, list(info.roles), info.encoded
+        self._plans, self._roles, self._is_encoded = plans, info.roles, info.encoded
         # An object's JPEGs are not shrunk as they are decoded, so that they give what their pixels would.
         self._may_shrink = not info.in_place
-        self._is_for_loop = info.encoded and plan.field.dtype == np.uint8
-        self._dtype, self._scaling, self._buffers = plan.field.dtype, np.empty((2, 0), np.float32), Buffers()
-        self._cores = num_threads or usable_cores()
-        self._workers: PhotoWorkers | None = None
+        self._is_for_loop = info.encoded and all(plan.field.dtype == np.uint8 for plan in plans)
+        self.fields = {x.scope + name: field for x in plans for name, field in self.fields_of(x).items()}
+        self._scaling, self._buffers = _NO_SCALING, {name: Buffers() for name in self.fields}
         self._photos = self._in_python = 0  # for `remark`
-        # The cores share each batch's photos. Other batches keep them busy while one is read or transferred.
-        self.threads = min(self._cores, 2 + self._cores // _CORES_PER_BATCH)
-        self.row_bytes = math.prod(plan.field.shape) * self._dtype.itemsize
+        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.fields.values())
+
+    def fields_of(self, plan: PlanPhotos) -> dict[str, Field]:
+        labels = Field(plan.field.shape[:2], np.dtype(np.int32))
+        return {name: plan.field if role is Role.IMAGE else labels for name, role in self._roles.items()}
 
     def normalizing(self, step: normalize) -> Self:
         """It also does `step`, while each photo is still in the processor's cache."""
-        both, (_, width, channels) = copy.copy(self), self._plan.field.shape
-        scaling = np.array([np.resize(each, width * channels) for each in step.centre_and_scale()])
-        vars(both).update(_dtype=scaling.dtype, _scaling=scaling, _buffers=Buffers())
-        both.name, both.row_bytes = "decode, crop and normalize", self.row_bytes * scaling.itemsize
+        both, shape = copy.copy(self), self.fields["image"].shape
+        scaling = np.array([np.resize(each, shape[1] * shape[2]) for each in step.centre_and_scale()])
+        vars(both).update(_scaling=scaling, _buffers={name: Buffers() for name in self.fields})
+        both.name, both.fields = (
+            "decode, crop and normalize",
+            self.fields | {"image": Field(shape, scaling.dtype)},
+        )
+        both.row_bytes += math.prod(shape) * (scaling.itemsize - 1)
         return both
-
-    def shared_by(self, threads: int) -> Self:
-        shared = copy.copy(self)
-        vars(shared).update(_workers=PhotoWorkers(self._cores))
-        return shared
-
-    def close(self) -> None:
-        if self._workers:
-            self._workers.close()
 
     def remark(self) -> str:
         if not self._in_python:
@@ -76,39 +75,57 @@ class Decode(Stage):
             f"less well with cores: {why}."
         )
 
-    def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:
-        if self._workers:
-            return self._decoded_rows(self._workers, rows, keys)
-        with contextlib.closing(PhotoWorkers(min(self._cores, len(keys)))) as workers:
-            return self._decoded_rows(workers, rows, keys)
+    def work(self, workers: PhotoWorkers, rows: Rows, keys: np.ndarray) -> Rows:
+        rows, images = dict(rows), rows["image"]
+        planned, names = (
+            [rows.pop(plan.key, None) for plan in self._plans],
+            [x for x in self._roles if x in rows],
+        )
+        made = {
+            name: self._buffers[name].take((len(images), *self.fields[name].shape), self.fields[name].dtype)
+            for name in (plan.scope + name for plan in self._plans for name in names)
+        }
+        if not len(images):  # this process has only padding
+            return rows | made
+        axes = [
+            plan.axes(images, keys[: len(images)]) if own is None else own[: len(images)]
+            for plan, own in zip(self._plans, planned, strict=True)
+        ]
+        for name in names:
+            photos = images if name == "image" else beside_photos(rows[name], name, self._roles[name], images)
+            views = [
+                View(own, x.resamplings, made[x.scope + name])
+                for x, own in zip(self._plans, axes, strict=True)
+            ]
+            if self._roles[name] is Role.IMAGE:
+                self._decode(workers, photos, views, self._scaling if name == "image" else _NO_SCALING)
+            for view in views if self._roles[name] is Role.LABEL_MAP else ():
+                warp_runs(workers, photos, view.axes, view.out)
+        return rows | made
 
-    def _decoded_rows(self, workers: PhotoWorkers, rows: Rows, keys: np.ndarray) -> Rows:
-        axes = (rows := dict(rows)).pop(AXES, None)
-        for name in self._names:
-            photos = rows[name]
-            rows[name] = self._buffers.take((len(photos), *self._plan.field.shape), self._dtype)
-            if len(photos):  # else this process has only padding
-                own = self._plan.axes(photos, keys[: len(photos)]) if axes is None else axes
-                self._decode(workers, photos, own, rows[name])
-        return rows
-
-    def _decode(self, workers: PhotoWorkers, photos: np.ndarray, axes: np.ndarray, out: np.ndarray) -> None:
+    def _decode(
+        self, workers: PhotoWorkers, photos: np.ndarray, views: list[View], scaling: np.ndarray
+    ) -> None:
         left = list(range(len(photos)))
         if self._is_for_loop:
-            resamplings = self._plan.resamplings
-            left = workers.warp_jpegs(photos, axes, resamplings, self._may_shrink, self._scaling, out)
+            left = workers.warp_jpegs(photos, views, self._may_shrink, scaling)
         self._photos, self._in_python = self._photos + len(photos), self._in_python + len(left)
         if left:
-            workers.in_python(lambda n: self._decode_one(Photo(*photos[n].item()), axes[n], out[n]), left)
+            workers.in_python(lambda n: self._decode_one(Photo(*photos[n].item()), n, views, scaling), left)
 
-    def _decode_one(self, photo: Photo, axes: np.ndarray, out: np.ndarray) -> None:
-        by_pass = zip(axes.tolist(), self._plan.resamplings, strict=True)
-        passes = [Pass(Axis(*down), Axis(*across), resampling) for (down, across), resampling in by_pass]
-        pixels = np.empty(out.shape, np.uint8) if self._scaling.size else out
+    def _decode_one(self, photo: Photo, row: int, views: list[View], scaling: np.ndarray) -> None:
+        passes = [
+            [
+                Pass(Axis(*down), Axis(*across), x)
+                for (down, across), x in zip(axes[row].tolist(), kinds, strict=True)
+            ]
+            for axes, kinds, _ in views
+        ]
+        outs = [np.empty(x.out.shape[1:], np.uint8) if scaling.size else x.out[row] for x in views]
         if self._is_encoded:
-            warp_into(pixels, photo, passes, may_shrink=self._may_shrink)
+            warp_into(outs, photo, passes, may_shrink=self._may_shrink)
         else:
-            warp_exactly_into(pixels, photo, passes)
-        if self._scaling.size:
-            centre, scale = self._scaling.reshape(2, *out.shape[1:])
-            np.multiply(np.subtract(pixels, centre, out=out), scale, out=out)
+            warp_exactly_into(outs[0], photo, passes[0])
+        if scaling.size:
+            (centre, scale), out = scaling.reshape(2, *outs[0].shape[1:]), views[0].out[row]
+            np.multiply(np.subtract(outs[0], centre, out=out), scale, out=out)

@@ -1,17 +1,16 @@
 """The stages that take a step's rows to the devices, and transform them there."""
 
 import collections
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from input_pipeline.base.forking import SPAWN_INSTEAD
-from input_pipeline.base.schema import Info, Rows, full_range
+from input_pipeline.base.schema import Rows
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.stage import Runs, Stage
-from input_pipeline.transforms.base import Batch, Step, Transform
+from input_pipeline.transforms.base import Batch, Transform
 from input_pipeline.transforms.rng import Draws
 
 RawBatch = tuple[Batch, Draws]
@@ -47,11 +46,9 @@ class TransferRaw(Stage):
 
     name, runs = "transfer", Runs.TRANSFER
 
-    def __init__(self, placement: Placement | None, steps_done: Sequence[Step], info: Info) -> None:
-        self._placement, self._about = (
-            placement,
-            (tuple(steps_done), tuple(info.roles.items()), full_range(info)),
-        )
+    def __init__(self, placement: Placement | None, *about: Any) -> None:
+        """`about` is all of the `Draws` but their keys."""
+        self._placement, self._about = placement, about
 
     def __call__(self, rows: Rows, keys: np.ndarray) -> Any:
         pair = rows, Draws(keys, *self._about)

@@ -4,19 +4,20 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, Field, full_range
+from input_pipeline.base.schema import BYTES, Field, Role
+from input_pipeline.execution.host.planning import Hosted
 from input_pipeline.sources.classes import LabelCheck, in_parts
 from input_pipeline.sources.labels import check_named, has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, run_links, split_geometric, warp_of
 from input_pipeline.transforms.flow import Flow, MisfitError
-from input_pipeline.transforms.warp import Resampling
+from input_pipeline.transforms.functions import map_numpy
 
 _MOST_WHEN_SCALED = 8  # no usual scaling of 0 to 255 reaches this
 
@@ -24,22 +25,24 @@ _log = logging.getLogger(__name__)
 
 
 def fit(
-    source: Source, links: Sequence[Link], fields: Mapping[str, Field], rows: int
+    source: Source, links: Sequence[Link], fields: Mapping[str, Field], rows: int, done: Hosted
 ) -> Callable[[np.ndarray], None] | None:
     """Traces `links` on `rows` of `fields`, computing nothing, and raises ValueError if one does not fit.
 
     The labels of a user's object cannot be had ahead, so for one it returns the check to make of each batch.
     """
-    full, roles = full_range(source.info), tuple(source.info.roles.items())
-    flow = Flow(full if "image" in fields else None, full)
+    full, roles = done.full, source.info.roles
+    flow = Flow(full if "image" in fields else None, full, roles)
+    if any(isinstance(step, map_numpy) for step in done.steps):
+        flow.has_own_labels = False
     batch = {name: jax.ShapeDtypeStruct((rows, *shape), dtype) for name, (shape, dtype) in fields.items()}
 
     geometric, links = split_geometric(links)
     if geometric:
-        batch |= _warped(geometric, batch, source.info.roles, flow)
+        batch |= _warped(geometric, batch, flow)
 
     def trace(batch: dict[str, jax.Array], keys: jax.Array) -> None:
-        run_links(links, batch, keys, roles, flow)
+        run_links(links, batch, keys, flow)
 
     try:
         if links:
@@ -49,7 +52,7 @@ def fit(
     except Exception as error:  # a user's function may need what exists only later, such as a mapped axis
         where = " ".join(note for note in getattr(error, "__notes__", []) if note.startswith("in "))
         flow.doubts.append(f"The chain could not be checked ahead: {error!r:.200} {where}")
-    if flow.trusting and full == BYTES:
+    if flow.trusting and full == BYTES and "image" in batch:
         before = list(itertools.takewhile(lambda link: link.step is not flow.trusting, links))
         flow.doubts += _doubt_range(before, batch, roles, flow.trusting)
     for doubt in dict.fromkeys(flow.doubts):
@@ -75,7 +78,7 @@ def _doubt_range(links: Sequence[Link], batch: Any, roles: Any, step: object) ->
     noise = {k: np.zeros((2, *v.shape[1:]), v.dtype) for k, v in batch.items()}
     with contextlib.suppress(Exception):  # it may need a whole batch
         noise["image"][...] = np.random.RandomState(0).randint(256, size=noise["image"].shape)
-        run = jax.jit(lambda rows, keys: run_links(links, rows, keys, roles, Flow(None))["image"])
+        run = jax.jit(lambda rows, keys: run_links(links, rows, keys, Flow(None, roles=roles))["image"])
         most = np.abs(run(noise, np.arange(8, dtype=np.uint32).reshape(2, 4))).max()
         if 0 < most < _MOST_WHEN_SCALED:
             return [
@@ -84,16 +87,16 @@ def _doubt_range(links: Sequence[Link], batch: Any, roles: Any, step: object) ->
     return []
 
 
-def _warped(links: Sequence[Link], batch: Any, names: Iterable[str], flow: Flow) -> dict[str, Any]:
+def _warped(links: Sequence[Link], batch: Any, flow: Flow) -> dict[str, Any]:
     """The leading warp says what it gives. Tracing it would delay the first batch of the usual chains."""
     for link in links:
         link.step.admit(batch, flow)
     warp = warp_of(links, batch["image"].shape[1], batch["image"].shape[2], np.zeros((1, 4), np.uint32))
-    is_blended = any(each.resampling is not Resampling.NONE for each in warp.passes)
+    is_blended = any(each.resampling.blends for each in warp.passes)
     return {
         name: jax.ShapeDtypeStruct(
             (len(batch[name]), int(warp.height), int(warp.width), *batch[name].shape[3:]),
-            np.float32 if is_blended else batch[name].dtype,
+            np.float32 if is_blended and role is Role.IMAGE else batch[name].dtype,
         )
-        for name in names
+        for name, role in flow.moving(batch)
     }

@@ -1,6 +1,8 @@
 """Working out each photo's warp, from its size and its draws."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -10,8 +12,6 @@ from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, warp_of
 from input_pipeline.transforms.geometry import TooSmallError
 from input_pipeline.transforms.warp import Resampling, Warp
-
-AXES = "photo/axes"  # the rows' warp, from planning until they are decoded
 
 # Where sizes cannot be had without reading every photo, these two stand for them.
 _UNLIKE_SIZES = np.array([[1 << 15, 1 << 14], [1 << 14, 1 << 15]])
@@ -24,7 +24,10 @@ _SIZES_DIFFER = (
 class PlanPhotos(Stage):
     """Refuses at the start `links` that some photo of the source would not fit.
 
+    With `any_size`, they are for what a user's function makes of the photos.
+
     Attributes:
+        scope: That of the view which it plans, if any.
         field: What the photos become.
         resamplings: Each pass's.
         knows_sizes: Whether it can run as a stage. If not, `axes` is for photos that have been read.
@@ -32,9 +35,11 @@ class PlanPhotos(Stage):
 
     name, runs = "warp", Runs.PLANNING
 
-    def __init__(self, source: Source, links: Sequence[Link]) -> None:
-        self._source, self._links = source, links
-        known = source.photo_sizes(np.arange(len(source))) if not source.info.in_place else None
+    def __init__(
+        self, source: Source, links: Sequence[Link], scope: str = "", *, any_size: bool = False
+    ) -> None:
+        self._source, self._links, self.scope = source, links, scope
+        known = None if any_size or source.info.in_place else source.photo_sizes(np.arange(len(source)))
         self.knows_sizes = known is not None
         if not source.info.encoded:
             known = np.array([source.info.fields["image"].shape[:2]])
@@ -49,14 +54,24 @@ class PlanPhotos(Stage):
         if np.ptp(warp.height) or np.ptp(warp.width):
             raise ValueError(_SIZES_DIFFER)
         self.resamplings = [each.resampling for each in warp.passes or [warp.last_pass]]
-        unrounded = {Resampling.EXACT} if source.info.encoded else set(Resampling) - {Resampling.NONE}
+        unrounded = {Resampling.EXACT} if source.info.encoded else {x for x in Resampling if x.blends}
         dtype = np.dtype(np.float32 if unrounded & set(self.resamplings) else np.uint8)
         self.field = Field((int(np.max(warp.height)), int(np.max(warp.width)), 3), dtype)
+
+    @property
+    def key(self) -> str:
+        """Of the rows' warp, from planning until they are decoded."""
+        return f"{self.scope}photo/axes"
+
+    def like(self, links: Sequence[Link], scope: str) -> Self:
+        """For the same steps with other draws."""
+        vars(other := copy.copy(self)).update(_links=links, scope=scope)
+        return other
 
     def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:
         sizes = self._source.photo_sizes(np.maximum(rows["id"], 0))  # padding takes any photo's
         assert sizes is not None
-        return rows | {AXES: self._table(sizes[:, 0], sizes[:, 1], keys)}
+        return rows | {self.key: self._table(sizes[:, 0], sizes[:, 1], keys)}
 
     def axes(self, photos: np.ndarray, keys: np.ndarray) -> np.ndarray:
         try:

@@ -1,23 +1,43 @@
-"""The threads that decode photos: a crew for the compiled loop, and a pool for what it leaves to Python."""
+"""The threads that decode and augment: a crew for compiled loops, and a pool for what those leave to Python."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import PIL
 
 from input_pipeline.base.prefetch import THREAD_NAME
-from input_pipeline.loops.calling import Loop
+from input_pipeline.loops.calling import Argument, Loop
 from input_pipeline.loops.crew import Crew
 from input_pipeline.photos.libjpeg import find_library
 from input_pipeline.transforms.warp import Axis, Resampling
 
 _AXIS = np.dtype([(name, np.int64) for name in Axis._fields])
-_BYTES_FOR_A_BUFFER = 256
+_BYTES_FOR_A_BUFFER, _SPARE_BYTES = 256, 1 << 16
 _PILLOW = int(PIL.__version__.partition(".")[0])
 
 _find_bytes, _warp = Loop("photos.find_bytes", holds_lock=True), Loop("photos.warp")
+
+
+class View(NamedTuple):
+    """One thing to make of each photo."""
+
+    axes: np.ndarray  # (photos, passes, 2, fields of an Axis)
+    resamplings: Sequence[Resampling]
+    out: np.ndarray
+
+
+def as_loops_take(axes: np.ndarray, resamplings: Sequence[Resampling]) -> tuple[np.ndarray, np.ndarray, int]:
+    """The passes, and the version of Pillow whose filters to match."""
+    return axes.view(_AXIS)[..., 0], np.array([each.value for each in resamplings], np.int64), _PILLOW
+
+
+def spans_of(photos: np.ndarray) -> tuple[np.ndarray, int]:
+    """Where each one's bytes lie, and for how many of them a loop has any use."""
+    spans = np.zeros((len(photos), 2), np.int64)
+    return spans, _find_bytes(photos, spans, np.empty(_BYTES_FOR_A_BUFFER, np.uint8))
 
 
 class PhotoWorkers:
@@ -29,29 +49,34 @@ class PhotoWorkers:
         self._pool = ThreadPoolExecutor(cores, thread_name_prefix=THREAD_NAME)
 
     def warp_jpegs(
-        self,
-        photos: np.ndarray,
-        axes: np.ndarray,
-        resamplings: Sequence[Resampling],
-        may_shrink: bool,
-        scaling: np.ndarray,
-        out: np.ndarray,
+        self, photos: np.ndarray, views: Sequence[View], may_shrink: bool, scaling: np.ndarray
     ) -> list[int]:
-        """Fills rows of `out` without Python's lock, as loops/photos.py says, and gives the others."""
+        """Fills rows of the views without Python's lock, as loops/photos.py says, and gives the others."""
         if isinstance(library := find_library(), str):
             return list(range(len(photos)))
-        spans, photos = np.empty((len(photos), 2), np.int64), np.ascontiguousarray(photos)
-        if not _find_bytes(photos, spans, np.empty(_BYTES_FOR_A_BUFFER, np.uint8)):
+        spans, count = spans_of(photos := np.ascontiguousarray(photos))
+        if not count:
             return list(range(len(photos)))
+        axes, stops = (
+            np.concatenate([x.axes for x in views], axis=1),
+            np.cumsum([x.axes.shape[1] for x in views]),
+        )
+        passes = as_loops_take(axes, [each for view in views for each in view.resamplings])
+        table = np.column_stack([[0, *stops[:-1]], stops, [view.out.ctypes.data for view in views]])
+        return self.run(_warp, len(photos), library, photos, spans, *passes, table, may_shrink, scaling)
+
+    def run(self, loop: Loop, count: int, *arguments: Argument) -> list[int]:
+        """As `Crew.run`."""
         with self._starting:
             self._crew = self._crew or Crew(self._cores)
-        passes = axes.view(_AXIS)[..., 0], np.array([each.value for each in resamplings], np.int64)
-        rows = out.reshape(*out.shape[:2], -1).view(np.uint8)
-        settings = may_shrink, _PILLOW, scaling
-        left = self._crew.run(_warp, len(photos), library, photos, spans, *passes, *settings, rows)
-        return sorted(left.tolist())
+        return sorted(self._crew.run(loop, count, *arguments).tolist())
 
-    def in_python(self, job: Callable[[int], None], numbers: Sequence[int]) -> None:
+    def run_all(self, loop: Loop, count: int, room: int, *arguments: Argument) -> None:
+        """For a loop that raises only for lack of space, of which it needs about `room` bytes at most."""
+        if large := self.run(loop, count, *arguments):
+            self.in_python(lambda n: loop(np.empty(room + _SPARE_BYTES, np.uint8), n, *arguments), large)
+
+    def in_python(self, job: Callable[[int], object], numbers: Sequence[int]) -> None:
         """The calling thread takes part."""
         shared = iter(numbers)
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import Field, Picked, Rows
+from input_pipeline.base.schema import Field, Picked, Role, Rows
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.fields import batch_dtype, for_batch, is_numeric
 from input_pipeline.sources.labels import Numbering, has_words
@@ -35,8 +35,14 @@ class Read(Stage):
             for name, (shape, dtype) in info.fields.items()
             if is_numeric(dtype) or (name == "label" and self._numbering)
         }
+        self._partners = {
+            k: _as_partner(v, info.roles[k])
+            for k, v in self.fields.items()
+            if k in info.roles and k != "image"
+        }
+        self.fields |= self._partners
         self._names = [AS_PHOTO if as_photo and name == "image" else name for name in self.fields]
-        arrays = (v for k, v in self.fields.items() if k != "image" or not (info.encoded or as_photo))
+        arrays = (v for k, v in self.fields.items() if k not in info.roles or not (info.encoded or as_photo))
         self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in arrays)
         if info.in_place:  # a user's own object may not be thread-safe
             self.threads, self.slow = num_threads or 1, True
@@ -48,7 +54,17 @@ class Read(Stage):
         found = dict(zip(self.fields, self._source.read(ids, self._names, leave).values(), strict=True))
         if self._numbering:
             found["label"] = self._numbering(found["label"])
-        return {k: for_batch(k, v) if _is_numbers(v) else v for k, v in found.items()} | rows
+        found = {k: for_batch(k, v) if _is_numbers(v) else v for k, v in found.items()}
+        for name, (shape, dtype) in self._partners.items():
+            if _is_numbers(found[name]):
+                found[name] = found[name].astype(dtype, copy=False).reshape(len(ids), *shape)
+        return found | rows
+
+
+def _as_partner(field: Field, role: Role) -> Field:
+    """An image has channels, and a label map has room for 255."""
+    shape = (*field.shape, 1)[:3] if role is Role.IMAGE else field.shape
+    return Field(shape, np.promote_types(field.dtype, np.uint8) if field.dtype.kind in "bi" else field.dtype)
 
 
 def _is_numbers(values: np.ndarray | Picked) -> bool:

@@ -69,6 +69,8 @@ def _our_steps() -> dict[str, type]:
 
 
 def _written(value: Any, path_of: Any = None) -> Any:
+    if isinstance(value, Transform):
+        return {"steps": transform_to_json(value, path_of)}
     if isinstance(value, np.ndarray):
         return {"array": value.tolist(), "dtype": str(value.dtype)}
     if isinstance(value, tuple | list):
@@ -81,6 +83,8 @@ def _written(value: Any, path_of: Any = None) -> Any:
 
 
 def _read(value: Any, find: Any = None) -> Any:
+    if isinstance(value, dict) and "steps" in value:
+        return transform_from_json(value["steps"], find)
     if isinstance(value, dict):
         return find(value["import"]) if "import" in value else np.array(value["array"], value["dtype"])
     return tuple(_read(each, find) for each in value) if isinstance(value, list) else value

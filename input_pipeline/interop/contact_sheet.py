@@ -1,11 +1,14 @@
 """Contact sheets: images in a grid, with a caption under each."""
 
+import colorsys
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+
+from input_pipeline.base.schema import UNLABELLED
 
 _TILE = 96  # small images are enlarged to about this
 _GAP, _LINE = 4, 13
@@ -32,6 +35,23 @@ def contact_sheet(
         if captions:
             pen.multiline_text((left, top + len(tile)), captions[number], "black", font, spacing=1)
     return sheet
+
+
+def painted(images: Any, label_maps: Any = None) -> np.ndarray:
+    """Images on -1 to 1 as RGB, with each class of their label maps in a colour. Unlabelled pixels stay."""
+    pixels = _to_rgb(np.asarray(images, np.float32)) / 127.5 - 1
+    if label_maps is None:
+        return pixels
+    labels = np.atleast_3d(label_maps).reshape(*pixels.shape[:3], -1)[..., :1].astype(np.int64)
+    colours = class_colours()[labels[..., 0] % UNLABELLED] / 127.5 - 1
+    return np.where((labels == UNLABELLED) | (labels < 0), pixels, 0.4 * pixels + 0.6 * colours)
+
+
+def class_colours() -> np.ndarray:
+    """uint8 (255, 3). Hues go round by the golden angle, so that neighbouring classes differ most."""
+    shades = ((0.85, 1.0), (0.55, 0.95), (0.95, 0.6))
+    hsv = ((n * 0.618034 % 1, *shades[n // 4 % len(shades)]) for n in range(UNLABELLED))
+    return (255 * np.array([colorsys.hsv_to_rgb(*each) for each in hsv])).round().astype(np.uint8)
 
 
 def _to_rgb(images: np.ndarray) -> np.ndarray:

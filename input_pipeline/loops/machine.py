@@ -91,3 +91,18 @@ store_bits = operation(
 add_atomically = operation(
     "add_atomically", "*to, more", "%result = atomicrmw add ptr %to, i64 %more seq_cst"
 )
+
+
+@intrinsic
+def _clipped(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = values[0]
+        for comparison, end in ((">", ir.FloatType()(0)), ("<", ir.FloatType()(255))):
+            result = builder.select(builder.fcmp_ordered(comparison, result, end), result, end)
+        return result
+
+    return types.float32(types.float32), emit
+
+
+# A float32 brought within 0 to 255, in two instructions. `min` and `max` take more, to care for NaN.
+clipped: Any = _clipped

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from input_pipeline.loops import blocks, libjpeg, resizing
+from input_pipeline.loops import blocks, libjpeg, passes, resizing
 from input_pipeline.loops.arrays import scale_row
 from input_pipeline.loops.compiling import compiled
-from input_pipeline.loops.machine import address, as_word, c_function, clear_bytes
+from input_pipeline.loops.machine import as_word, c_function
 from input_pipeline.loops.regions import find_region
-from input_pipeline.loops.resizing import Box
+from input_pipeline.loops.resizing import ANTIALIASED, BILINEAR, NONE, Box
 from input_pipeline.loops.space import array_at, take
 
-_JPEG, _INDEXED_JPEG = 0, 1  # as `Kind` has them
-_NONE, _BILINEAR, _ANTIALIASED = 1, 2, 3  # as `Resampling` has them
+_RUNS, _JPEG, _INDEXED_JPEG = -3, 0, 1  # as `Kind` has them
 _MOST_PIXELS_TO_RESIZE_TO = 1 << 22
 _LEAST_SIDE_TO_SHRINK = 16  # below it, simplejpeg may reach the same size by another scale
 _TALLEST = 100  # times its width; before Pillow 13, the order of a taller picture's axes varies
@@ -28,10 +27,10 @@ _get_buffer, _release_buffer = c_function("PyObject_GetBuffer"), c_function("PyB
 
 @compiled
 def find_bytes(photos: ndarray, spans: ndarray, space: ndarray) -> int:
-    """Gives `spans` each JPEG's address and length, and counts them. This one needs Python's lock."""
+    """Gives `spans` each JPEG's or label map's address and length, and counts them. It needs Python's lock."""
     (buffer, _), count = take(space, _WORDS_IN_A_BUFFER, np.int64), 0
     for n in range(len(photos)):
-        if photos[n].kind >= _JPEG:
+        if photos[n].kind >= _JPEG or photos[n].kind == _RUNS:
             if np.int32(_get_buffer(photos[n]["data"], buffer, 0)):
                 raise TypeError
             spans[n, 0], spans[n, 1] = buffer[0], buffer[2]
@@ -49,46 +48,93 @@ def warp(
     spans: ndarray,
     axes: ndarray,
     resamplings: ndarray,
-    may_shrink: int,
     pillow: int,
+    views: ndarray,
+    may_shrink: int,
     scaling: ndarray,
-    out: ndarray,
 ) -> None:
-    """Fills the bytes `out[n]` with a picture, in float32 if `scaling` holds a row's centres and scales.
+    """Fills row `n` of each view with a picture, in float32 if `scaling` holds a row's centres and scales.
 
-    `pillow` is the major version whose antialiasing to match.
+    A row of `views` has where its passes start and stop, and the address of its batch.
     Raises for a photo that is damaged, too large for `space`, or otherwise not for this loop.
     """
     if photos[n].kind < _JPEG:
         raise ValueError
+    _refuse_unusual(axes[n], resamplings, pillow)
+    firsts, space = take(space, (len(views), 2), axes.dtype)
+    factor = 8 if may_shrink else 1
+    for view in range(len(views)):
+        factor = min(factor, _first_pass(axes[n, views[view, 0]], resamplings[views[view, 0]], firsts[view]))
+    wanted = _needed(firsts[0], factor == 1 and resamplings[0] == BILINEAR)
+    for view in range(1, len(views)):
+        own = _needed(firsts[view], factor == 1 and resamplings[views[view, 0]] == BILINEAR)
+        wanted = (
+            min(wanted[0], own[0]),
+            min(wanted[1], own[1]),
+            max(wanted[2], own[2]),
+            max(wanted[3], own[3]),
+        )
     data = array_at(spans[n, 0], spans[n, 1], np.uint8)
-    first, space = take(space, 2, axes.dtype)
-    wanted, factor = _first_box(axes[n, 0], resamplings[0], first)
-    pixels, box, space = _decoded(library, photos[n], data, wanted, factor if may_shrink else 1, space)
-    for number in range(len(resamplings)):
-        down, across = (axes[n, number, 0], axes[n, number, 1]) if number else (first[0], first[1])
-        if number:
-            box = down.box_start, across.box_start, down.box_length, across.box_length
-        shape = down.length, 3 * across.length
-        if number == len(resamplings) - 1 and not scaling.size:
-            new = out[n]
-        else:
-            new, space = take(space, shape, np.uint8)
-        _follow(pixels, box, down, across, resamplings[number], pillow, new, space)
-        pixels = new
-    if scaling.size:
-        for y in range(len(pixels)):
-            scale_row(
-                pixels[y], scaling[0], scaling[1], array_at(address(out[n, y]), scaling.shape[1], np.float32)
-            )
+    pixels, held, space = _decoded(library, photos[n], data, wanted, factor, space)
+    for view in range(len(views)):
+        start, stop, first = views[view, 0], views[view, 1], firsts[view]
+        top, height = _within(first[0], wanted[0], wanted[2], held[0], held[2])
+        left, width = _within(first[1], wanted[1], wanted[3], held[1], held[3])
+        shape = axes[n, stop - 1, 0].length, 3 * axes[n, stop - 1, 1].length
+        to = views[view, 2] + n * shape[0] * shape[1] * (4 if scaling.size else 1)
+        out, rest = take(space, shape, np.uint8) if scaling.size else (array_at(to, shape, np.uint8), space)
+        box = top, left, height, width
+        passes.follow(
+            pixels, as_word(3), box, first, axes[n, start:stop], resamplings[start:stop], pillow, out, rest
+        )
+        for y in range(len(out) if scaling.size else 0):
+            scale_row(out[y], scaling[0], scaling[1], array_at(to + 4 * y * shape[1], shape[1], np.float32))
 
 
 @compiled
-def _first_box(axes: ndarray, resampling: int, first: ndarray) -> tuple[Box, int]:
-    """The edges of what the pass needs, and how far that may shrink. `first` gets its axes within that."""
+def _refuse_unusual(axes: ndarray, resamplings: ndarray, pillow: int) -> None:
+    for number in range(len(axes)):
+        down, across = axes[number, 0], axes[number, 1]
+        is_tall = 2 * down.box_length > _TALLEST * across.box_length  # or might be, once it is shrunk
+        if pillow < 13 and resamplings[number] > BILINEAR and is_tall:
+            raise ValueError
+        if (
+            resamplings[number] != NONE
+            and down.resized_length * across.resized_length > _MOST_PIXELS_TO_RESIZE_TO
+        ):
+            raise ValueError
+
+
+@compiled
+def _needed(first: ndarray, may_cut: bool) -> Box:
+    """The edges of its box; or of what is read of that, where a crop follows the resize."""
+    down, across = first[0], first[1]
+    if may_cut and down.first < down.stop and across.first < across.stop:
+        (top, bottom), (left, right) = resizing.used_by_bilinear(down), resizing.used_by_bilinear(across)
+        return top, left, bottom, right
+    return (
+        down.box_start,
+        across.box_start,
+        down.box_start + down.box_length,
+        across.box_start + across.box_length,
+    )
+
+
+@compiled
+def _within(axis: Any, start: int, stop: int, held_start: int, held_length: int) -> tuple[int, int]:
+    """Its box's start and length, in decoded pixels that have `start` to `stop` at the place `held`."""
+    first = (axis.box_start - start) * held_length // (stop - start)
+    return held_start + first, (axis.box_start + axis.box_length - start) * held_length // (
+        stop - start
+    ) - first
+
+
+@compiled
+def _first_pass(axes: ndarray, resampling: int, first: ndarray) -> int:
+    """How far the photo may shrink for it. `first` gets its axes, with a box that is all that it needs."""
     for side in range(2):
         first[side] = axes[side]
-        if resampling == _NONE:  # the same as resizing what is shown to its own size
+        if resampling == NONE:  # the same as resizing what is shown to its own size
             axis = first[side]
             axis.box_start = axis.offset + (axis.first if axis.sign > 0 else 1 - axis.stop)
             axis.box_length = axis.resized_length = axis.stop - axis.first
@@ -97,10 +143,8 @@ def _first_box(axes: ndarray, resampling: int, first: ndarray) -> tuple[Box, int
     if min(down.resized_length, across.resized_length) < 1:
         raise ValueError
     shrink = min(down.box_length // down.resized_length, across.box_length // across.resized_length)
-    shrink = shrink // 2 if resampling == _ANTIALIASED else shrink
-    top, left = down.box_start, across.box_start
-    factor = 8 if shrink >= 8 else 4 if shrink >= 4 else max(min(shrink, 2), 1)
-    return (top, left, top + down.box_length, left + across.box_length), factor
+    shrink = shrink // 2 if resampling == ANTIALIASED else shrink if resampling == BILINEAR else 1
+    return 8 if shrink >= 8 else 4 if shrink >= 4 else max(min(shrink, 2), 1)
 
 
 @compiled
@@ -141,24 +185,3 @@ def _decoded(
             for channel in range(3):
                 upright[y, 3 * x + channel] = pixels[row, 3 * column + channel]
     return upright, (0, 0, height, width), space
-
-
-@compiled
-def _follow(
-    old: ndarray, box: Box, down: Any, across: Any, resampling: int, pillow: int, out: ndarray, space: ndarray
-) -> None:
-    height, width = box[2:]
-    if min(height, width) < 1 or down.resized_length * across.resized_length > _MOST_PIXELS_TO_RESIZE_TO:
-        raise ValueError
-    if down.stop - down.first < down.length or across.stop - across.first < across.length:
-        clear_bytes(out, out.size)
-    if down.stop <= down.first or across.stop <= across.first:
-        return
-    if resampling != _ANTIALIASED or (height <= down.resized_length and width <= across.resized_length):
-        resizing.bilinear(old, box, down, across, out, space)
-    else:
-        fewer_rows, fewer_columns = height - down.resized_length, width - across.resized_length
-        is_down_first = pillow >= 13 and fewer_rows > max(2 * fewer_columns, 0)
-        if pillow < 13 and height > _TALLEST * width:
-            raise ValueError
-        resizing.antialiased(old, box, down, across, is_down_first, out, space)

@@ -1,6 +1,6 @@
-"""One pass of a warp over an RGB picture, with the very bytes that OpenCV and Pillow give.
+"""One pass of a warp over a picture, with the very bytes that OpenCV and Pillow give.
 
-Pictures are (rows, 3 * columns). A `box` is the top, left, height and width of what is resized.
+Pictures are (rows, channels * columns). A `box` is the top, left, height and width of what is resized.
 `down` and `across` say which of the resized pixels are wanted, as a warp's `Axis` does.
 """
 
@@ -15,6 +15,8 @@ from input_pipeline.loops.machine import CACHE_LINE, address, lanes, operation, 
 from input_pipeline.loops.space import take
 
 Box = tuple[int, int, int, int]
+
+NONE, BILINEAR, ANTIALIASED, EXACT, BICUBIC, AREA, NEAREST = range(1, 8)  # as `Resampling` has them
 
 _OPENCV_ONE, _PILLOW_BITS = 2048, 22  # each counts its weights in whole numbers
 _HALF = 1 << (_PILLOW_BITS - 1)
@@ -72,6 +74,17 @@ def _two_taps(axis: Any, at: int, length: int) -> tuple[int, np.float32]:
 
 
 @compiled
+def used_by_bilinear(axis: Any) -> tuple[int, int]:
+    """Where the old pixels that are read start and stop."""
+    one, other = (
+        _two_taps(axis, axis.first, axis.box_length)[0],
+        _two_taps(axis, axis.stop - 1, axis.box_length)[0],
+    )
+    start = min(max(min(one, other), 0), axis.box_length - 1)
+    return axis.box_start + start, axis.box_start + max(min(max(one, other) + 2, axis.box_length), start + 1)
+
+
+@compiled
 def _weights(share: np.float32) -> tuple[np.int16, np.int16]:
     one = np.float32(_OPENCV_ONE)
     return np.int16(np.rint((np.float32(1) - share) * one)), np.int16(np.rint(share * one))
@@ -86,7 +99,7 @@ def _blend_down(upper: ndarray, lower: ndarray, near: np.int16, far: np.int16, o
 
 @compiled
 def bilinear(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space: ndarray) -> None:
-    """As `cv2.resize`. It leaves padding as it finds it."""
+    """As `cv2.resize`, for RGB. It leaves padding as it finds it."""
     (top, left, height, width), count = box, across.stop - across.first
     groups = -(-count // _AT_ONCE)
     places, space = take(space, groups * _AT_ONCE, np.int64)
@@ -118,36 +131,65 @@ def bilinear(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space
 
 
 @compiled
-def _tents(axis: Any, length: int, space: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+def _share(resampling: int, distance: float, scale: float) -> float:
+    """Of an old pixel, so far from a new one's centre. `scale` old pixels make a new one."""
+    if resampling == AREA:
+        return min(max((scale + 1) / 2 - distance, 0.0), scale, 1.0)
+    t = distance * (1 / max(scale, 1.0)) if resampling in (ANTIALIASED, BICUBIC) else distance
+    if resampling == BICUBIC:
+        return (1.5 * t - 2.5) * t * t + 1 if t < 1 else (0.5 - 0.5 * t) * (min(t, 2.0) - 2) ** 2
+    return 1.0 if resampling == NEAREST else max(1 - t, 0.0)
+
+
+@compiled
+def _taps(axis: Any, length: int, resampling: int, space: ndarray) -> tuple[ndarray, ndarray, ndarray]:
     """For each new pixel, where its old ones start and stop, and their weights."""
     scale = length / axis.resized_length
-    reach = max(scale, 1.0)
+    reach = (
+        max(scale, 1.0) * (1 + (resampling == BICUBIC)) if resampling in (ANTIALIASED, BICUBIC, AREA) else 1.0
+    )
     spans, space = take(space, (axis.stop - axis.first, 2), np.int64)
     weights, space = take(space, (len(spans), 2 * math.ceil(reach) + 1), np.int32)
     shares, _ = take(space, weights.shape[1], np.float64)
     for new in range(len(spans)):
-        centre, total = (axis.offset + axis.sign * (axis.first + new) + 0.5) * scale, 0.0
+        place, total = axis.offset + axis.sign * (axis.first + new), 0.0
+        centre = (place + 0.5) * scale
         start, stop = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), length)
+        if resampling == NEAREST:
+            start = (2 * place + 1) * length // (2 * axis.resized_length)
+            stop = start + 1
         spans[new, 0], spans[new, 1] = start, stop
         for tap in range(stop - start):
-            shares[tap] = max(1 - abs((start + tap - centre + 0.5) * (1 / reach)), 0.0)
+            shares[tap] = _share(resampling, abs(start + tap - centre + 0.5), scale)
             total += shares[tap]
         for tap in range(stop - start):
-            weights[new, tap] = int(0.5 + shares[tap] / total * (1 << _PILLOW_BITS))
+            weights[new, tap] = int(
+                math.copysign(0.5, shares[tap]) + shares[tap] / total * (1 << _PILLOW_BITS)
+            )
     return spans, weights, space
 
 
 @compiled
-def _filter_across(row: ndarray, spans: ndarray, weights: ndarray, out: ndarray) -> None:
-    for x in range(len(spans)):
+def _as_byte(total: int) -> int:
+    return min(max(total >> _PILLOW_BITS, 0), 255)
+
+
+@compiled
+def _filter_across(row: ndarray, channels: int, spans: ndarray, weights: ndarray, out: ndarray) -> None:
+    for x in range(len(spans) if channels == 3 else 0):
         red = green = blue = _HALF
         for tap in range(spans[x, 1] - spans[x, 0]):
             at, weight = np.uint64(3 * (spans[x, 0] + tap)), weights[x, tap]
             red += row[at] * weight
             green += row[at + np.uint64(1)] * weight
             blue += row[at + np.uint64(2)] * weight
-        out[3 * x], out[3 * x + 1] = red >> _PILLOW_BITS, green >> _PILLOW_BITS
-        out[3 * x + 2] = blue >> _PILLOW_BITS
+        out[3 * x], out[3 * x + 1], out[3 * x + 2] = _as_byte(red), _as_byte(green), _as_byte(blue)
+    for channel in range(0 if channels == 3 else channels):
+        for x in range(len(spans)):
+            total = _HALF
+            for tap in range(spans[x, 1] - spans[x, 0]):
+                total += row[channels * (spans[x, 0] + tap) + channel] * weights[x, tap]
+            out[channels * x + channel] = _as_byte(total)
 
 
 @compiled
@@ -159,26 +201,34 @@ def _filter_down(rows: ndarray, start: int, weights: ndarray, sums: ndarray, out
         for x in range(len(sums)):
             sums[x] += row[x] * weight
     for x in range(len(sums)):
-        out[x] = sums[x] >> _PILLOW_BITS
+        out[x] = _as_byte(sums[x])
 
 
 @compiled
-def antialiased(
-    old: ndarray, box: Box, down: Any, across: Any, is_down_first: bool, out: ndarray, space: ndarray
+def filtered(
+    old: ndarray,
+    channels: int,
+    box: Box,
+    down: Any,
+    across: Any,
+    resampling: int,
+    is_down_first: bool,
+    out: ndarray,
+    space: ndarray,
 ) -> None:
-    """As Pillow's `resize` with BILINEAR, which rounds between the two axes. It leaves padding too."""
+    """As Pillow's `resize`, which rounds between the two axes. It leaves padding too."""
     top, left, height, width = box
-    columns, across_weights, space = _tents(across, width, space)
-    rows, down_weights, space = _tents(down, height, space)
-    sums, space = take(space, 3 * (width if is_down_first else len(columns)), np.int32)
+    columns, across_weights, space = _taps(across, width, resampling, space)
+    rows, down_weights, space = _taps(down, height, resampling, space)
+    sums, space = take(space, channels * (width if is_down_first else len(columns)), np.int32)
     between, space = take(space, (1 if is_down_first else height, len(sums)), np.uint8)
     if not is_down_first:
         for y in range(min(rows[0, 0], rows[-1, 0]), max(rows[0, 1], rows[-1, 1])):
-            _filter_across(old[top + y][3 * left :], columns, across_weights, between[y])
+            _filter_across(old[top + y][channels * left :], channels, columns, across_weights, between[y])
     for y in range(len(rows)):
-        start, stop, target = rows[y, 0], rows[y, 1], out[down.first + y][3 * across.first :]
+        start, stop, target = rows[y, 0], rows[y, 1], out[down.first + y][channels * across.first :]
         if is_down_first:
-            _filter_down(old[top + start : top + stop], 3 * left, down_weights[y], sums, between[0])
-            _filter_across(between[0], columns, across_weights, target)
+            _filter_down(old[top + start : top + stop], channels * left, down_weights[y], sums, between[0])
+            _filter_across(between[0], channels, columns, across_weights, target)
         else:
             _filter_down(between[start:stop], np.int64(0), down_weights[y], sums, target)

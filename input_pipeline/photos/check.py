@@ -130,6 +130,8 @@ def shrink_photo(photo: Photo, short_side: int) -> Photo:
 
 def as_file(photo: Photo) -> Photo:
     """A user's object's photo as a store keeps it: checked and indexed, and pixels without loss, as PNG."""
+    if photo.kind == Kind.RUNS:
+        return photo
     if photo.kind == Kind.PIXELS:
         Image.fromarray(photo.data).save(file := io.BytesIO(), "PNG", compress_level=1)
         return photo._replace(data=file.getvalue(), kind=Kind.OTHER)

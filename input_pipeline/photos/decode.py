@@ -11,7 +11,7 @@ from input_pipeline.base.packages import require
 from input_pipeline.photos.causes import cause_of
 from input_pipeline.photos.jpeg_header import is_baseline
 from input_pipeline.photos.jpeg_index import build_index, cut
-from input_pipeline.photos.photo import Box, Kind, Photo
+from input_pipeline.photos.photo import Box, Kind, Photo, runs_of
 from input_pipeline.photos.viewing import BYTES_TO_VIEW_A_PIXEL, open_image, viewed_pixels
 
 _LEAST_PIXELS_TO_SAVE = 1 << 20  # for which a JPEG with no index gets one for a single crop
@@ -19,13 +19,16 @@ _FLIPS_DOWN, _FLIPS_ACROSS = (3, 4, 7, 8), (2, 3, 6, 7)
 
 
 def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarray:
-    """The upright pixels. Raises DataError if the bytes are not what `photo` says.
+    """The upright pixels, or all of a label map. Raises DataError if the bytes are not what `photo` says.
 
     Args:
         photo: As `check.py` found it.
         box: The part that is wanted, of the upright photo.
         shrink: The pixels may be made smaller by up to this factor, which a JPEG gets for free.
     """
+    if photo.kind == Kind.RUNS:
+        lengths, labels = runs_of(photo).T
+        return labels.astype(np.int32).repeat(lengths).reshape(photo.height, photo.width)
     whole = _as_stored((0, 0, photo.height, photo.width), photo)
     wanted, pixels = _as_stored(box, photo) if box else whole, None
     if photo.kind == Kind.PIXELS:

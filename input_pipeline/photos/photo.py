@@ -12,6 +12,7 @@ Box = tuple[int, int, int, int]  # top, left, bottom, right
 class Kind(enum.IntEnum):
     """What a photo's data is. Stores hold these numbers."""
 
+    RUNS = -3  # a label map, as label_maps.py keeps it
     PIXELS = -2  # an RGB array already
     OTHER = -1  # a file that Pillow decodes
     JPEG = 0
@@ -39,6 +40,11 @@ def stacked(photos: Iterable[Photo]) -> np.ndarray:
 
 def unstacked(rows: np.ndarray) -> list[Photo]:
     return list(map(Photo._make, rows.tolist()))
+
+
+def runs_of(photo: Photo) -> np.ndarray:
+    """A label map's (length, label) pairs."""
+    return np.frombuffer(photo.data, "<u2", offset=4 * (photo.height + 1)).reshape(-1, 2)
 
 
 def mean_bytes(rows: np.ndarray) -> float:

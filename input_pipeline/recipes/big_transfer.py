@@ -60,6 +60,7 @@ def transfer(
     crop_size: int | None = None,
     mixup_alpha: float | None = None,
     mixup_per_example: bool = False,
+    policy: Transform | None = None,
     batch_size: int = 512,
     seed: int = 0,
     data_dir: StrPath | None = None,
@@ -79,6 +80,7 @@ def transfer(
         crop_size: The side that the model sees.
         mixup_alpha: 0 switches mixup off.
         mixup_per_example: Whether each example has its own mixup weight.
+        policy: Follows the crop and the flip in training, such as `rand_augment()`.
         batch_size: Rows in a batch, over all devices.
         seed: Sets the training order and augmentation.
         data_dir: As for `load`.
@@ -100,7 +102,9 @@ def transfer(
     recipe = TransferRecipe(
         sources,
         info=info,
-        train_transform=training_transform(resize_size, crop_size, finish, alpha, mixup_per_example),
+        train_transform=training_transform(
+            resize_size, crop_size, chain(policy or chain(), finish), alpha, mixup_per_example
+        ),
         eval_transform=chain(resize(crop_size), finish),
         batch_size=batch_size,
         seed=seed,

@@ -7,6 +7,7 @@ from jax.sharding import Sharding
 from input_pipeline.base.folders import StrPath
 from input_pipeline.recipes.base import Recipe, normalizing
 from input_pipeline.recipes.splitting import Data, SplitSources, class_info, split_sources
+from input_pipeline.sources.labels import has_classes
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import (
     center_crop,
@@ -15,8 +16,9 @@ from input_pipeline.transforms.geometry import (
     random_resized_crop,
     resize,
 )
+from input_pipeline.transforms.labels import one_hot
 
-_PHOTO_SIZE, _SHORT_SIDE = 224, 256
+PHOTO_SIZE, _SHORT_SIDE = 224, 256
 
 
 def classification(
@@ -29,6 +31,8 @@ def classification(
     splits: Mapping[str, str] | None = None,
     augment: Transform | None = None,
     image_size: int | None = None,
+    policy: Transform | None = None,
+    mixing: Transform | None = None,
 ) -> Recipe:
     """Batches of "image", float32 on -1 to 1, and "label".
 
@@ -47,13 +51,19 @@ def classification(
         augment: Replaces the training augmentation. `chain()` switches it off. If it ends in a
             `normalize`, that one is used in evaluation too, in place of the recipe's.
         image_size: Gives any images ImageNet's crops, at this size.
+        policy: Follows the training augmentation, such as `rand_augment()`.
+        mixing: Ends training's chain, such as `mixup(0.2)`. Labels are then one-hot, in evaluation too.
     """
     sources = split_sources(name, splits, data_dir=data_dir)
     info = class_info(sources)
     usual, framing = usual_geometry(sources, image_size)
     if augment is not None and not chain(augment).steps:
         augment = framing
-    train_transform, scaling = normalizing(usual if augment is None else augment)
+    augment = usual if augment is None else augment
+    train_transform, scaling = normalizing(chain(augment, policy) if policy else augment)
+    if mixing:
+        rows = one_hot(info.num_classes or 0) if has_classes(info) else chain()
+        train_transform, scaling = chain(train_transform, rows, mixing), chain(scaling, rows)
     return Recipe(
         sources,
         info=info,
@@ -68,10 +78,10 @@ def classification(
 def usual_geometry(sources: SplitSources, image_size: int | None = None) -> tuple[Transform, Transform]:
     """For training, and for evaluation."""
     if image_size is not None or sources.are_photos:
-        size = _PHOTO_SIZE if image_size is None else image_size
+        size = PHOTO_SIZE if image_size is None else image_size
         augment = chain(random_resized_crop(size), random_flip())
         framing = chain(
-            resize(short_side=size * _SHORT_SIDE // _PHOTO_SIZE, antialias=True), center_crop(size)
+            resize(short_side=size * _SHORT_SIDE // PHOTO_SIZE, antialias=True), center_crop(size)
         )
     else:
         height, width, _ = sources.image_shape

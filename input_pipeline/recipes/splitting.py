@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.base.schema import Info
+from input_pipeline.base.schema import Info, Role
 from input_pipeline.datasets.load import is_path, load, split_names
 from input_pipeline.datasets.named.catalogue import NAMES
 from input_pipeline.datasets.split_words import standard_split
@@ -129,6 +129,8 @@ def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, S
 
 def _is_labelled(source: Source) -> bool:
     """TFDS gives a split whose labels are secret -1 throughout."""
+    if Role.LABEL_MAP in source.info.roles.values():
+        return True
     return "label" in source.info.fields and bool((source.column("label") != -1).any())
 
 

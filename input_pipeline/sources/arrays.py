@@ -10,6 +10,7 @@ from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.schema import Field, Info, Range, checked_range, fields_of
 from input_pipeline.sources.fields import doubt_layout, standard_fields
 from input_pipeline.sources.labels import about_classes
+from input_pipeline.sources.roles import Roles, checked_roles, described
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource
 from input_pipeline.stores.columns import ArrayColumn
@@ -18,7 +19,11 @@ _BYTES_PER_HASH_UPDATE = 1 << 24
 
 
 def from_arrays(
-    arrays: Mapping[str, Any], *, class_names: Sequence[str] | None = None, pixel_range: Range | None = None
+    arrays: Mapping[str, Any],
+    *,
+    class_names: Sequence[str] | None = None,
+    pixel_range: Range | None = None,
+    roles: Roles | None = None,
 ) -> Source:
     """A source over arrays of equal length. They are not copied, so leave them unchanged.
 
@@ -29,6 +34,8 @@ def from_arrays(
             labels that are words are sorted.
         pixel_range: The values of black and white, such as (0, 4095). Unless the images are uint8,
             `normalize` and `color_jitter` need it.
+        roles: The other fields that move with the image: `{"segmentation": "label_map"}`. A "label_map"
+            is never blended, and is padded with 255. An "image" is resized as the image is.
     """
     if not isinstance(arrays, Mapping) or not arrays:
         raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
@@ -42,7 +49,7 @@ def from_arrays(
     info = Info(
         "arrays", fields_of(columns), origin="memory", pixel_range=checked_range(pixel_range), **classes
     )
-    return ArraySource(columns, info)
+    return ArraySource(columns, described(info, checked_roles(roles)))
 
 
 class ArraySource(ColumnSource):

@@ -7,7 +7,7 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import ANY_PHOTO, Rows
+from input_pipeline.base.schema import Rows
 from input_pipeline.sources.classes import widest, with_shared_classes
 from input_pipeline.sources.source import Source
 
@@ -20,11 +20,13 @@ class Concatenation(Source):
         if len({part.info.encoded for part in parts}) > 1:
             raise DataError("Cannot join splits whose images differ in size or kind. Load each alone.")
         info = widest([part.info for part in parts])
-        if info.encoded and len({part.info.fields["image"] for part in parts}) > 1:
-            info = dataclasses.replace(info, fields={**info.fields, "image": ANY_PHOTO})
+        sized = [name for name in info.roles if info.encoded and name in info.fields]
+        for name in (name for name in sized if len({part.info.fields.get(name) for part in parts}) > 1):
+            any_size = info.fields[name]._replace(shape=(None, None, *info.fields[name].shape[2:]))
+            info = dataclasses.replace(info, fields={**info.fields, name: any_size})
         super().__init__(sum(map(len, parts)), info)
         for fields in (part.info.fields for part in parts):
-            if ({**fields, "image": info.fields["image"]} if info.encoded else fields) != info.fields:
+            if {k: info.fields[k] if k in sized else v for k, v in fields.items()} != info.fields:
                 raise DataError(
                     f"Cannot join splits whose fields differ: {info.fields} and {fields}. Load each alone."
                 )

@@ -1,5 +1,6 @@
 """The forms that an example's image takes in a user's object: an array, a Pillow image or a file's bytes."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,10 @@ from PIL import Image
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.memory import room_to_decode
-from input_pipeline.base.schema import Field, field_of
+from input_pipeline.base.schema import Field, Role, field_of
 from input_pipeline.photos.check import unchecked_photo
 from input_pipeline.photos.decode import bytes_to_decode, decode
+from input_pipeline.photos.label_maps import as_runs, labels_in
 from input_pipeline.photos.photo import Kind, Photo
 from input_pipeline.photos.viewing import has_no_colour
 from input_pipeline.sources.fields import as_pixels, standard_images
@@ -69,3 +71,26 @@ def photo_of(image: Any, index: int) -> Photo:
 
 def _undecodable(index: int, error: Exception) -> DataError:
     return DataError(f"Cannot decode example {index}: {error}. Mend or remove it.")
+
+
+def partner_of(value: Any, role: Role, index: int) -> np.ndarray:
+    """The array of a field that moves with the image."""
+    if role is Role.IMAGE:
+        return pixels_of(value, index) if isinstance(value, (Image.Image, *_FILES)) else np.array(value)
+    try:
+        return np.array(labels_in(value, use_exif=isinstance(value, UprightFile)))
+    except (OSError, ValueError) as error:
+        raise DataError(f"The label map of example {index} cannot be used: {error}.") from None
+
+
+def as_photo(array: np.ndarray, role: Role, place: str) -> Photo:
+    """For a field beside photos. `place` names its example."""
+    try:
+        if role is Role.LABEL_MAP:
+            return as_runs(array, os.fsencode(place))
+        if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,)) or array.ndim < 2:
+            raise ValueError(f"it is {array.dtype} of shape {array.shape}, but photos are uint8, gray or RGB")
+    except ValueError as error:
+        raise DataError(f"The {role.value} of {place} cannot be used: {error}.") from None
+    rgb = np.broadcast_to(np.atleast_3d(array), (*array.shape[:2], 3))
+    return Photo(np.ascontiguousarray(rgb), *array.shape[:2], 1, Kind.PIXELS, path=os.fsencode(place))

@@ -13,13 +13,14 @@ from PIL import Image
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import ANY_PHOTO, Field, Info, Range, Rows, checked_range, fields_of
+from input_pipeline.base.schema import ANY_PHOTO, Field, Info, Range, Role, Rows, checked_range, fields_of
 from input_pipeline.photos.decode import decode
 from input_pipeline.photos.photo import Photo, stacked
 from input_pipeline.sources import hugging_face, object_images
 from input_pipeline.sources.arrays import column_hash, content_digest
 from input_pipeline.sources.fields import doubt_layout, standard_fields
 from input_pipeline.sources.labels import about_classes, may_be_words
+from input_pipeline.sources.roles import Roles, checked_roles, described, field_for, with_roles
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import with_pixel_range
 
@@ -41,6 +42,7 @@ def as_source(
     pixel_range: Range | None = None,
     image: str | None = None,
     label: str | None = None,
+    roles: Roles | None = None,
 ) -> Source:
     """A source over anything with `__len__` and `__getitem__`: a Grain, TFDS or `datasets` one, or your own.
 
@@ -57,9 +59,11 @@ def as_source(
         pixel_range: As for `from_arrays`.
         image: The column of a `datasets.Dataset` that holds the images, where that is not evident.
         label: And the one that holds the labels.
+        roles: As for `from_arrays`. Those fields may be Pillow images or files' bytes too.
     """
+    partners = {field_for(name): role for name, role in checked_roles(roles).items()}
     if isinstance(obj, Source):
-        return with_pixel_range(obj, checked_range(pixel_range))
+        return with_pixel_range(with_roles(obj, partners), checked_range(pixel_range))
     if isinstance(obj, str) or not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise ValueError(
             f"as_source needs examples with __len__ and __getitem__, not a {type(obj).__name__}. "
@@ -76,14 +80,21 @@ def as_source(
         raise ValueError(
             "image and label name a datasets.Dataset's columns. Give your own fields those names."
         )
-    return with_pixel_range(ObjectSource(obj, class_names, digest, mixed_sizes), checked_range(pixel_range))
+    return with_pixel_range(
+        ObjectSource(obj, class_names, digest, mixed_sizes, partners), checked_range(pixel_range)
+    )
 
 
 class ObjectSource(Source):
     def __init__(
-        self, obj: Any, class_names: Sequence[str] | None, digest: str | None, mixed_sizes: bool | None
+        self,
+        obj: Any,
+        class_names: Sequence[str] | None,
+        digest: str | None,
+        mixed_sizes: bool | None,
+        partners: Mapping[str, Role],
     ) -> None:
-        self._obj, self._known_digest = obj, digest
+        self._obj, self._known_digest, self._partners = obj, digest, partners
         self._columns = obj if isinstance(obj, hugging_face.HuggingFace) else None
         self._without_images = self._columns.without_images() if self._columns is not None else obj
         tfds_info = getattr(obj, "dataset_info", None)
@@ -91,8 +102,9 @@ class ObjectSource(Source):
         features = dict(_flattened(getattr(tfds_info, "features", None) or {}))
         # A batch cannot hold TFDS's lists of boxes and the like.
         self._left_out = {name for name, each in features.items() if name != "image" and _varies(each)}
+        self._left_out -= {name for name in self._left_out if field_for(name) in partners}
         ((_, first),) = self._examples([0])
-        fields = fields_of(_others(first, first))
+        fields = fields_of(_others(first | self._partners_in(first, 0, first), first))
         if "image" in first:
             forms = self._look_at_images(first["image"])
             if mixed_sizes is None:
@@ -110,6 +122,11 @@ class ObjectSource(Source):
             encoded=bool(mixed_sizes) and "image" in first,
             in_place=True,
         )
+        self.info = described(self.info, partners)
+        if self.info.encoded:
+            labels = Field((None, None), np.dtype(np.int32))
+            sized = {name: ANY_PHOTO if role is Role.IMAGE else labels for name, role in partners.items()}
+            self.info = dataclasses.replace(self.info, fields={**fields, **sized})
         if class_names is None:
             class_names = getattr(features.get("label"), "names", None)
         are_words = (
@@ -175,22 +192,33 @@ class ObjectSource(Source):
                 f"Example {index} is a {type(example).__name__}. Return a dict or an (image, label) pair."
             )
         return {
-            name: value
+            field_for(name) if field_for(name) in self._partners else name: value
             for name, value in _flattened(example)
             if name not in self._left_out and name.partition("/")[0] not in self._left_out
         }
 
+    def _partners_in(self, values: Mapping[str, Any], index: int, wanted: Collection[str]) -> Rows:
+        own = {name: role for name, role in self._partners.items() if name in values and name in wanted}
+        return {name: object_images.partner_of(values[name], role, index) for name, role in own.items()}
+
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
         as_photo = AS_PHOTO if AS_PHOTO in fields else "image" if self.info.encoded else None
-        wanted, examples, photos = {*fields, "id"}, [], []
+        beside = {k: list[Photo]() for k in fields if k in self._partners and self.info.encoded}
+        wanted, examples, photos = {*fields, "id"} - {*beside}, [], []
         images = {"image", AS_PHOTO, *([] if self._columns is None else [self._columns.image])}
         for index, values in self._examples(ids.tolist(), images=bool(wanted & images)):
+            values |= self._partners_in(values, index, fields)
             examples.append(_others(values, wanted))
+            for name, own in beside.items():
+                if name not in values:
+                    raise self._unlike(name, index, "missing")
+                own.append(object_images.as_photo(values[name], self._partners[name], f"example {index}"))
             if as_photo in fields:
                 photos.append(self._photo(index, values))
             elif "image" in fields and "image" in values:
                 examples[-1]["image"] = object_images.pixels_of(values["image"], index)[None]
-        return {k: stacked(photos) if k == as_photo else self._stack(k, ids, examples) for k in fields}
+        beside |= {as_photo: photos} if as_photo else {}
+        return {k: stacked(beside[k]) if k in beside else self._stack(k, ids, examples) for k in fields}
 
     def _photo(self, index: int, values: dict[str, Any]) -> Photo:
         if "image" not in values:

@@ -16,7 +16,7 @@ from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.memory import decoding_budget
 from input_pipeline.base.schema import Info, Rows
 from input_pipeline.photos.decode import decode
-from input_pipeline.photos.photo import unstacked
+from input_pipeline.photos.photo import PHOTO, unstacked
 from input_pipeline.sources import splits
 from input_pipeline.stores.saving import save_rows
 
@@ -77,17 +77,19 @@ class Source(abc.ABC):
     def __getitem__(self, index: Any) -> dict[str, Any]:
         """One example for an integer; a stack of examples for a slice or a list of integers.
 
-        A stack's "image" is a list where the source's photos differ in size.
+        A stack's "image", and what moves with it, is a list where the source's photos differ in size.
         """
         if not isinstance(index, slice) and np.ndim(index) == 0:
             return {name: rows[0] for name, rows in self[[index]].items()}
         ids = np.asarray(self._indices(index), np.int64)
         rows: dict[str, Any] = self.read(ids, list(self.info.fields))
-        if self.info.encoded:
-            images = list(map(decode, unstacked(rows["image"])))
-            shape = self.info.fields["image"].shape
-            rows["image"] = images if None in shape else np.array(images, np.uint8).reshape(-1, *shape)
-        return rows
+        return {name: self._decoded(name, values) for name, values in rows.items()}
+
+    def _decoded(self, name: str, rows: np.ndarray) -> Any:
+        if rows.dtype != PHOTO:
+            return rows
+        images, (shape, dtype) = list(map(decode, unstacked(rows))), self.info.fields[name]
+        return images if None in shape else np.array(images, dtype).reshape(-1, *shape)
 
     def paths(self, ids: Any) -> Any:
         """The file that an id came from, or a list of them for several ids."""
@@ -115,8 +117,8 @@ class Source(abc.ABC):
         if not isinstance(ids, slice) and np.ndim(ids) == 0:
             return self.column(name, [ids])[0]
         ids = self._real_ids(ids, name)
-        if name == "image" and self.info.encoded:
-            return self[ids][name]
+        if name in self.info.roles and self.info.encoded:
+            return self._decoded(name, self.read(ids, [name])[name])
         chunks = np.split(ids, range(_ROWS_PER_READ, len(ids), _ROWS_PER_READ))
         return np.concatenate([self.read(some, [name])[name] for some in chunks])
 

@@ -40,7 +40,8 @@ def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
     """Raises DataError if the store is damaged, or was made from an input with another `stamp`."""
     columns, info, digest = open_store(path, stamp=stamp)
     # Release 0.1 counted the classes only of bare integers.
-    if info.num_classes is None and "label" in info.fields and not is_plain(info.fields["label"]):
+    has_label = "label" in info.fields.keys() - info.roles.keys()
+    if info.num_classes is None and has_label and not is_plain(info.fields["label"]):
         classes = about_classes(columns["label"].read(np.arange(len(columns["label"]))), None)
         info = dataclasses.replace(info, **classes)
     return ColumnSource(columns, info, digest, functools.partial(_reopened, path, digest, info.label_names))

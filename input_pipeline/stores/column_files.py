@@ -14,7 +14,8 @@ from input_pipeline.photos.photo import PHOTO
 from input_pipeline.stores.columns import BlobColumn, Column, MappedColumn, PhotoColumn, TextColumn
 from input_pipeline.stores.mapping import MappedFile
 
-# A column of photos takes three files: "image" for their bytes, and these.
+# A column of photos takes three files: its own for their bytes, and these. Unless it is "image", they
+# follow its name and a slash.
 _FORM, PATH = "photo/form", "photo/path"
 COLUMN_FILES = f"[0-9]*-{'[0-9a-f]' * 16}.bin"
 _END = np.dtype("<i8")
@@ -41,10 +42,20 @@ def write_columns(folder: Path, chunks: Iterable[Rows]) -> tuple[int, dict[str, 
 
 
 def _with_photos_apart(rows: Rows) -> Rows:
-    if "image" not in rows or (photos := rows["image"]).dtype != PHOTO:
-        return rows
-    parts = {"image": photos["data"], _FORM: PhotoColumn.forms_of(photos), PATH: photos["path"]}
-    return parts | {name: values for name, values in rows.items() if name != "image"}
+    """The image's come first."""
+    parts: Rows = {}
+    for name in sorted(rows, key=lambda name: name != "image" or rows[name].dtype != PHOTO):
+        if (values := rows[name]).dtype == PHOTO:
+            own = values["data"], PhotoColumn.forms_of(values), values["path"]
+            parts |= zip(_photo_files(name), own, strict=True)
+        else:
+            parts[name] = values
+    return parts
+
+
+def _photo_files(name: str) -> tuple[str, str, str]:
+    start = "" if name == "image" else f"{name}/"
+    return name, start + _FORM, start + PATH
 
 
 class _Writer:
@@ -76,10 +87,9 @@ class _Writer:
 def open_columns(folder: Path, entries: Mapping[str, Any], size: int) -> dict[str, Column]:
     """Raises ValueError if a file's length is not what its entry says."""
     columns = {name: _mapped(folder, entry, size) for name, entry in entries.items()}
-    if _FORM not in columns:
-        return columns
-    photos = PhotoColumn(columns.pop("image"), columns.pop(_FORM), columns.pop(PATH))
-    return {"image": photos, **columns}
+    for name in [name for name in columns if _photo_files(name)[1] in columns]:
+        columns[name] = PhotoColumn(columns[name], *map(columns.pop, _photo_files(name)[1:]))
+    return columns
 
 
 def _mapped(folder: Path, entry: dict[str, Any], size: int) -> Column:

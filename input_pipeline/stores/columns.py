@@ -117,6 +117,8 @@ class PhotoColumn(Column):
     def __init__(self, data: Column, forms: Column, paths: Column) -> None:
         self._data, self._forms, self._paths = data, forms, paths
         self.field = self._decoded_field()
+        if forms.read(np.zeros(1, int))[0, -1] == Kind.RUNS:
+            self.field = Field(self.field.shape[:2], np.dtype(np.int32))
 
     def __len__(self) -> int:
         return len(self._data)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from input_pipeline.base.schema import Range, Rows
+from input_pipeline.base.schema import Range, Role, Rows
 from input_pipeline.photos.photo import PHOTO, mean_bytes
 
 
@@ -39,13 +39,14 @@ class Contents:
     # The mean of its stored photos, where the first piece's are no fair sample.
     bytes_per_photo: float | None = None
     pixel_range: Range | None = None
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)  # of other fields than "image"
 
     def expected_bytes(self, first: Rows) -> int:
         """About what the store will take, judged by its first piece. Text is too small to count."""
         row = 0.0
-        for rows in first.values():
+        for name, rows in first.items():
             if rows.dtype == PHOTO:
-                row += self.bytes_per_photo or mean_bytes(rows)
+                row += (name == "image" and self.bytes_per_photo) or mean_bytes(rows)
             elif rows.dtype.kind not in "OSU":
                 row += rows[:1].nbytes
         return round(row * self.size)

@@ -38,7 +38,7 @@ def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str, row
     copy, per_piece = functools.partial(_copy, read, info.in_place), min(rows_at_once, _ROWS_PER_PIECE)
     pieces = (functools.partial(copy, list(info.fields), ids) for ids in ranges(size, per_piece))
     about: Any = {"generated": info.generated, "num_classes": info.num_classes, "digest": digest}
-    about["pixel_range"] = info.pixel_range
+    about |= {"pixel_range": info.pixel_range, "roles": info.roles}
     if info.encoded:
         about["bytes_per_photo"] = mean_bytes(copy(["image"], spread_rows(size)[:per_piece]).rows["image"])
     contents = Contents(pieces, size, info.label_names, info.origin, "Saving", **about)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import Info, checked_range
+from input_pipeline.base.schema import Info, Role, checked_range
 from input_pipeline.stores.column_files import COLUMN_FILES, open_columns
 from input_pipeline.stores.columns import Column, PhotoColumn
 
@@ -59,6 +59,7 @@ def open_store(path: Path, *, stamp: str | None = None) -> Store:
             encoded=isinstance(columns.get("image"), PhotoColumn),
             skipped={int(row): file for row, file in manifest["skipped"].items()},
             store=path,
+            roles={"image": Role.IMAGE} | {k: Role(v) for k, v in manifest.get("roles", {}).items()},
             pixel_range=checked_range(manifest.get("pixel_range")),
         )
         return Store(columns, info, manifest["digest"])

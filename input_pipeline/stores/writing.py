@@ -107,7 +107,9 @@ def write_contents(workshop: Path, name: str, found: Input, run: RunPieces) -> d
     size, entries = write_columns(workshop, chunks)
     contents.check_faults(faults)
     # A photo's path is not its content: a folder that has moved keeps its digest.
-    content = {k: (v["shape"], v["dtype"], v["sha256"]) for k, v in entries.items() if k != PATH}
+    content = {k: (v["shape"], v["dtype"], v["sha256"]) for k, v in entries.items() if not k.endswith(PATH)}
+    roles = {name: role.value for name, role in contents.roles.items() if name != "image"}
+    optional = {"pixel_range": contents.pixel_range, "roles": roles}
     return {
         "version": FORMAT_VERSION,
         "name": name,
@@ -120,7 +122,7 @@ def write_contents(workshop: Path, name: str, found: Input, run: RunPieces) -> d
         "num_classes": contents.num_classes,
         "digest": contents.digest or digest_of(content),
         "fields": entries,
-    } | ({"pixel_range": contents.pixel_range} if contents.pixel_range else {})
+    } | {key: value for key, value in optional.items() if value}
 
 
 def _rows(contents: Contents, run: RunPieces, faults: dict[int, str]) -> Iterator[Rows]:

@@ -1,12 +1,12 @@
 """What a chain knows of a batch, beyond the shapes and dtypes that its arrays tell."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, Range
+from input_pipeline.base.schema import BYTES, Range, Role
 
 
 class MisfitError(ValueError):
@@ -20,6 +20,8 @@ class Flow:
     Attributes:
         pixels: The range of "image", or None where a user's function has made it unknown.
         full: From black to white before any scaling, or None where the source does not say.
+        roles: The source's.
+        views: Each kind of view that has taken the place of "image", with what is known of it.
         scaled_by: The step that gave it that range.
         trusting: The first step that needed pixels on `full`, and had to take it on trust.
         is_reshaped: Whether a user's function has changed the images' shape.
@@ -31,6 +33,8 @@ class Flow:
 
     pixels: Range | None
     full: Range | None = BYTES
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
+    views: dict[str, "Flow"] = dataclasses.field(default_factory=dict)
     scaled_by: str = "the source"
     trusting: object = None
     is_reshaped: bool = False
@@ -40,8 +44,36 @@ class Flow:
     doubts: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def into(cls, batch: Mapping[str, Any], full: Range | None) -> "Flow":
-        return cls(full if has_bytes(batch) or full != BYTES else None, full)
+    def into(cls, batch: Mapping[str, Any], full: Range | None, roles: Mapping[str, Role]) -> "Flow":
+        return cls(full if has_bytes(batch) or full != BYTES else None, full, roles)
+
+    def forked(self) -> "Flow":
+        """For a chain within the chain. Its doubts are shared."""
+        return dataclasses.replace(
+            self, views={k: v.forked() for k, v in self.views.items()}, twins={**self.twins}
+        )
+
+    def forked_into(self, batch: Mapping[str, Any]) -> "Flow":
+        return dataclasses.replace(self.forked(), pixels=Flow.into(batch, self.full, self.roles).pixels)
+
+    def join(self, step: object, forks: Sequence["Flow"]) -> None:
+        """Keeps what holds whichever of them an example took."""
+        if len({each.pixels for each in forks} - {None}) > 1:
+            raise MisfitError(f"{step} would put only some examples on a new range. Scale all, outside it.")
+        vars(self).update(vars(next((each for each in forks if each.pixels is None), forks[0])))
+        self.has_own_labels = all(each.has_own_labels for each in forks)
+        self.label_limit = next(filter(None, (each.label_limit for each in forks)), None)
+
+    def moving(self, batch: Mapping[str, Any]) -> list[tuple[str, Role]]:
+        """The batch's fields that have a role. Each must be as high and as wide as "image"."""
+        found = [(name, role) for name, role in self.roles.items() if name in batch]
+        for name, _ in found:
+            if (own := batch[name].shape[1:3]) != (size := batch["image"].shape[1:3]):
+                raise MisfitError(
+                    f"{name!r} has the size {own}, but 'image' has {size}, so they cannot move together. "
+                    "A function of yours that resizes one must resize both."
+                )
+        return found
 
     def need_bytes(self, step: object, mend: str) -> None:
         if self.full is None:

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY
 
 import numpy as np
 
-from input_pipeline.base.errors import whole_number
+from input_pipeline.base.errors import unknown_name, whole_number
 from input_pipeline.transforms.base import Batch, GeometricStep
 from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.rng import Rng
@@ -18,36 +18,47 @@ Size = int | tuple[int, int]  # a square's side, or (height, width)
 
 _BOX_ATTEMPTS = 10
 _TABLE_SIZE = 1024
+_MOST_SCALE = 16
+_METHODS = {name: Resampling[name.upper()] for name in ("bilinear", "bicubic", "area", "nearest")}
 
 
 class random_crop(GeometricStep):
-    """Pads every side with `pad` zeros, then cuts out `size` at any offset with even odds."""
+    """Pads every side with `pad` zeros, then cuts out `size` at any offset with even odds.
+
+    With `pad_if_needed`, an image that is still too small lies anywhere within the crop, among zeros.
+    """
 
     size: Size
     _: KW_ONLY
     pad: int = 0
+    pad_if_needed: bool = False
 
     def check(self) -> None:
         height_and_width(self.size)
         whole_number("pad", self.pad)
 
     def move(self, warp: Warp, rng: Rng) -> Warp:
+        def offset(purpose: str, spare: PerImage) -> PerImage:
+            return rng.integers(purpose, abs(spare) + 1) + spare * (spare < 0)
+
         size, pad = height_and_width(self.size), int(self.pad)
-        rows, columns = _spare(self.kind, warp.height + 2 * pad, warp.width + 2 * pad, size)
-        return warp.cropped(rng.integers("top", rows + 1), rng.integers("left", columns + 1), size, pad)
+        rows, columns = _spare(self, warp, size, pad)
+        return warp.cropped(offset("top", rows), offset("left", columns), size, pad)
 
 
 class center_crop(GeometricStep):
-    """Cuts `size` out of the middle, rounding the offset down."""
+    """Cuts `size` out of the middle, rounding the offset down. `pad_if_needed` puts zeros round a small image."""
 
     size: Size
+    _: KW_ONLY
+    pad_if_needed: bool = False
 
     def check(self) -> None:
         height_and_width(self.size)
 
     def move(self, warp: Warp, rng: Rng) -> Warp:
         size = height_and_width(self.size)
-        rows, columns = _spare(self.kind, warp.height, warp.width, size)
+        rows, columns = _spare(self, warp, size)
         return warp.cropped(rows // 2, columns // 2, size)
 
 
@@ -58,26 +69,37 @@ class random_flip(GeometricStep):
         return warp.flipped(across=rng.integers("flip", 2) == 1)
 
 
+class random_vertical_flip(GeometricStep):
+    """Mirrors half of the images, top to bottom."""
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        return warp.flipped(down=rng.integers("flip", 2) == 1)
+
+
 class _Resizing(GeometricStep):
     def admit(self, batch: Batch, flow: Flow) -> None:
         self.need_images(batch, flow)
 
 
 class resize(_Resizing):
-    """Resizes bilinearly.
+    """Resizes each image.
 
     Args:
         size: The new size. One number makes a square, whatever the image's shape.
         short_side: In place of `size`: the new length of the shorter side, keeping the aspect.
-        antialias: Whether to average when shrinking, as Pillow does. `tf.image.resize` does not.
+        antialias: Whether "bilinear" averages when shrinking, as Pillow does. `tf.image.resize` does not.
+        method: "bilinear"; "bicubic", which is Pillow's, and always averages; "area", as TensorFlow
+            has it; or "nearest".
     """
 
     size: Size | None = None
     _: KW_ONLY
     short_side: int | None = None
     antialias: bool = False
+    method: str = "bilinear"
 
     def check(self) -> None:
+        _resampling(self)
         if (self.size is None) == (self.short_side is None):
             raise ValueError("resize takes either a size, or short_side=... to keep the aspect.")
         self._new_size(1, 1)
@@ -89,7 +111,8 @@ class resize(_Resizing):
         return height * short // shorter, width * short // shorter
 
     def move(self, warp: Warp, rng: Rng) -> Warp:
-        return warp.resized(self._new_size(warp.height, warp.width), _bilinear(self.antialias))
+        warp.need_one_size()
+        return warp.resized(self._new_size(warp.height, warp.width), _resampling(self))
 
 
 class exact_resize(resize):
@@ -127,14 +150,12 @@ class random_resized_crop(_Resizing):
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     antialias: bool = False
+    method: str = "bilinear"
 
     def check(self) -> None:
+        _resampling(self)
         height_and_width(self.size)
-        scale, ratio = self.scale, self.ratio
-        if not (0 < scale[0] <= scale[1] <= 1 and 0 < ratio[0] <= ratio[1]):
-            raise ValueError(
-                f"scale={scale} and ratio={ratio} must be positive (low, high), scale at most 1."
-            )
+        check_scale_and_ratio(self.scale, self.ratio)
 
     @functools.cached_property
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
@@ -144,6 +165,7 @@ class random_resized_crop(_Resizing):
         return zooms, np.stack([1 / stretches, stretches]).astype(np.float32)
 
     def move(self, warp: Warp, rng: Rng) -> Warp:
+        warp.need_one_size()
         xp, ratio, (zooms, factors) = rng.xp, self.ratio, self._tables
         limits = np.reshape([warp.height, warp.width], (2, -1, 1))
         zoom, stretch = (rng.integers(each, _TABLE_SIZE, (_BOX_ATTEMPTS,)) for each in ("area", "aspect"))
@@ -155,11 +177,52 @@ class random_resized_crop(_Resizing):
         height, width = xp.where(fits.any(axis=1), first, largest.astype(np.int32))
         top = rng.integers("top", warp.height - height + 1)
         box = top, rng.integers("left", warp.width - width + 1), height, width
-        return warp.resized(height_and_width(self.size), _bilinear(self.antialias), box)
+        return warp.resized(height_and_width(self.size), _resampling(self), box)
 
 
-def _bilinear(antialias: bool) -> Resampling:
-    return Resampling.ANTIALIASED if antialias else Resampling.BILINEAR
+class random_scale(_Resizing):
+    """Resizes each image by a factor from `low` to `high`, keeping its aspect. A crop must follow.
+
+    With `short_side`, a factor of 1 gives the shorter side that length. The rest is as for `resize`.
+    """
+
+    low: float
+    high: float
+    _: KW_ONLY
+    short_side: int | None = None
+    antialias: bool = False
+    method: str = "bilinear"
+
+    def check(self) -> None:
+        _resampling(self)
+        if not 0 < self.low <= self.high <= _MOST_SCALE:
+            raise ValueError(
+                f"random_scale takes two factors, 0 < low <= high <= {_MOST_SCALE}; not {self.low}, {self.high}."
+            )
+        if self.short_side is not None:
+            whole_number("short_side", self.short_side, least=1)
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        def scaled(side: PerImage, factor: PerImage) -> PerImage:
+            return (np.float32(side * unit) * factor).round().clip(1).astype(np.int32)
+
+        warp.need_one_size()
+        unit = self.short_side / np.minimum(warp.height, warp.width) if self.short_side else 1
+        factors = np.linspace(self.low, self.high, _TABLE_SIZE, dtype=np.float32)
+        drawn = rng.xp.asarray(factors)[rng.integers("factor", _TABLE_SIZE)]
+        size, least = ((scaled(warp.height, x), scaled(warp.width, x)) for x in (drawn, factors[0]))
+        return warp.resized(size, _resampling(self))._replace(least=least)
+
+
+def _resampling(step: resize | random_resized_crop | random_scale) -> Resampling:
+    if step.method not in _METHODS:
+        raise unknown_name("method", step.method, _METHODS)
+    return Resampling.ANTIALIASED if step.antialias and step.method == "bilinear" else _METHODS[step.method]
+
+
+def check_scale_and_ratio(scale: tuple[float, float], ratio: tuple[float, float]) -> None:
+    if not (0 < scale[0] <= scale[1] <= 1 and 0 < ratio[0] <= ratio[1]):
+        raise ValueError(f"scale={scale} and ratio={ratio} must be positive (low, high), scale at most 1.")
 
 
 def height_and_width(size: Size) -> tuple[int, int]:
@@ -173,13 +236,17 @@ class TooSmallError(MisfitError):
     row = 0
 
 
-def _spare(name: str, height: PerImage, width: PerImage, size: tuple[int, int]) -> tuple[PerImage, PerImage]:
-    rows, columns = height - size[0], width - size[1]
-    if len(small := np.flatnonzero(np.minimum(rows, columns) < 0)):
+def _spare(
+    crop: random_crop | center_crop, warp: Warp, size: tuple[int, int], pad: int = 0
+) -> tuple[PerImage, PerImage]:
+    """The rows and columns that it leaves out."""
+    height, width = (side + 2 * pad for side in warp.least or (warp.height, warp.width))
+    if not crop.pad_if_needed and len(small := np.flatnonzero((height < size[0]) | (width < size[1]))):
         found = " x ".join(str(np.ravel(side)[small[0]]) for side in np.broadcast_arrays(height, width))
         error = TooSmallError(
-            f"{name} cannot cut {size[0]} x {size[1]} out of {found}. Crop less, or resize first."
+            f"{crop.kind} cannot cut {size[0]} x {size[1]} out of {found}. Crop less, resize first, or pass "
+            "pad_if_needed=True."
         )
         error.row = int(small[0])
         raise error
-    return rows, columns
+    return warp.height + 2 * pad - size[0], warp.width + 2 * pad - size[1]

@@ -63,6 +63,10 @@ class _Mixing(BatchStep):
                 f"alpha must be above 0, not {self.alpha}. For no {self.kind}, leave it out of the chain."
             )
 
+    @property
+    def is_by_batch(self) -> bool:
+        return not self.per_example
+
     @functools.cached_property
     def _quantiles(self) -> np.ndarray:
         """Looked up, the draw is the same in NumPy, on every device and in every release of JAX."""
@@ -81,6 +85,10 @@ class _Mixing(BatchStep):
 
     def admit(self, batch: Batch, flow: Flow) -> None:
         self.field(batch, "image")
+        if others := [name for name in flow.roles if name in batch and name != "image"]:
+            raise MisfitError(
+                f"{self.kind} mixes images, which {others[0]!r} would no longer match. Leave it out."
+            )
         if (labels := self.field(batch, "label")).ndim != 2:
             raise MisfitError(f"{self.kind} needs one-hot labels. Put one_hot(num_classes) before it.")
         if labels.shape[1] == 1 and labels.dtype.kind in "iu":  # only 0s and 1s can be blended as they are

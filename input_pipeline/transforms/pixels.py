@@ -11,10 +11,13 @@ import numpy as np
 
 from input_pipeline.base.schema import BYTES, Range
 from input_pipeline.transforms import operations
-from input_pipeline.transforms.base import Batch, BatchStep, ImageStep
+from input_pipeline.transforms.base import Batch, BatchStep, ImageStep, Step
+from input_pipeline.transforms.edits import Edit
 from input_pipeline.transforms.flow import Flow, MisfitError
-from input_pipeline.transforms.geometry import Size, height_and_width
+from input_pipeline.transforms.geometry import Size, check_scale_and_ratio, height_and_width
 from input_pipeline.transforms.rng import Rng
+
+_SIZES_A_SIDE = 96  # of the grid of areas and ratios that an erased box is drawn from
 
 
 class Scaling(ImageStep):
@@ -81,13 +84,16 @@ class as_tokens(Scaling):
 class grayscale(ImageStep):
     """Turns RGB to one channel. On uint8 it equals `tf.image.rgb_to_grayscale` bit for bit."""
 
-    keeps_range = True
+    keeps_range = is_edit = True
 
     def admit(self, batch: Batch, flow: Flow) -> None:
-        _need_gray_or_rgb(self, self.field(batch, "image"))
+        need_gray_or_rgb(self, self.field(batch, "image"))
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         return operations.to_gray(images)
+
+    def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
+        return Edit.GRAY.rows(shape[0])
 
 
 class colorize(BatchStep):
@@ -126,7 +132,7 @@ class color_jitter(ImageStep):
     contrast: float = 0.0
     saturation: float = 0.0
     hue: float = 0.0
-    keeps_range = takes_bytes = True
+    keeps_range = takes_bytes = is_edit = True
 
     def check(self) -> None:
         factors = self.brightness, self.contrast, self.saturation
@@ -138,7 +144,7 @@ class color_jitter(ImageStep):
         if self.brightness or self.contrast or self.saturation or self.hue:
             flow.need_bytes(self, "Put it before normalize.")
         if self.contrast or self.saturation:
-            _need_gray_or_rgb(self, images)
+            need_gray_or_rgb(self, images)
         if self.hue and images.shape[-1] not in (1, 3):
             flow.doubts.append(
                 f"{self.kind} leaves the hue of {images.shape[-1]} channels alone. Give it RGB."
@@ -146,22 +152,31 @@ class color_jitter(ImageStep):
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         images = images.astype(jnp.float32)
-        for purpose, most, operation in (
-            ("brightness", self.brightness, operations.adjust_brightness),
-            ("contrast", self.contrast, operations.adjust_contrast),
-            ("saturation", self.saturation, operations.adjust_saturation),
-            ("hue", 2 * np.pi * self.hue, operations.turn_hue),
-        ):
-            if most:
-                images = operation(images, most * (2 * rng.uniform(purpose) - 1)[:, None, None, None])
+        for operation, amount in self._amounts(rng).items():
+            if amount is not None:
+                images = operation(images, amount[:, None, None, None])
         return images
+
+    def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
+        return Edit.JITTER.rows(shape[0], *(0 if x is None else x for x in self._amounts(rng).values()))
+
+    def _amounts(self, rng: Rng) -> dict[Any, Any]:
+        return {
+            operation: most * (2 * rng.uniform(purpose) - 1) if most else None
+            for purpose, most, operation in (
+                ("brightness", self.brightness, operations.adjust_brightness),
+                ("contrast", self.contrast, operations.adjust_contrast),
+                ("saturation", self.saturation, operations.adjust_saturation),
+                ("hue", 2 * np.pi * self.hue, operations.turn_hue),
+            )
+        }
 
 
 class cutout(ImageStep):
     """Zeroes a box of `size` centred on a random pixel; it may hang over the edge."""
 
     size: Size
-    keeps_range = True
+    keeps_range = is_edit = True
 
     def check(self) -> None:
         height_and_width(self.size)
@@ -172,8 +187,51 @@ class cutout(ImageStep):
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         return jnp.where(random_box(rng, images.shape, *height_and_width(self.size)), 0, images)
 
+    def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
+        return Edit.FILL.rows(shape[0], *_random_pixel(rng, shape), *height_and_width(self.size))
 
-def _need_gray_or_rgb(step: ImageStep, images: jax.Array) -> None:
+
+class random_erasing(ImageStep):
+    """Erases a box that lies within the image (Zhong et al. 2020). It usually follows `normalize`.
+
+    Args:
+        p: The odds that an image has one.
+        scale: The range of its share of the image.
+        ratio: The range of its height over its width.
+        noise: Whether to fill it with standard normal noise, as DeiT does, in place of zeros.
+    """
+
+    p: float = 0.5
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.02, 1 / 3)
+    ratio: tuple[float, float] = (0.3, 1 / 0.3)
+    noise: bool = False
+    keeps_range = True
+
+    def check(self) -> None:
+        if not 0 <= self.p <= 1:
+            raise ValueError(f"p must be odds on 0 to 1, not {self.p!r}.")
+        check_scale_and_ratio(self.scale, self.ratio)
+
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        if self.need_images(batch, flow).dtype.kind != "f" and self.noise:
+            raise MisfitError(f"{self} draws noise for normalized pixels. Put it after normalize.")
+
+    def change(self, images: jax.Array, rng: Rng) -> jax.Array:
+        areas = np.linspace(*self.scale, _SIZES_A_SIDE)[:, None] * images.shape[1] * images.shape[2]
+        ratios = np.geomspace(*self.ratio, _SIZES_A_SIDE)
+        sizes = np.sqrt([areas * ratios, areas / ratios]).round().astype(np.int32).reshape(2, -1)
+        if not (fitting := sizes[:, (images.shape[1:3] > sizes.T).all(axis=1)]).size:
+            return images
+        height, width = jnp.asarray(fitting)[:, rng.integers("size", fitting.shape[1])]
+        row = rng.integers("top", images.shape[1] - height + 1) + height // 2
+        column = rng.integers("left", images.shape[2] - width + 1) + width // 2
+        height *= rng.uniform("erase") < self.p
+        box = operations.box_mask(images.shape, row, column, height[:, None], width[:, None])
+        return jnp.where(box, rng.normal("noise", images.shape[1:]) if self.noise else 0, images)
+
+
+def need_gray_or_rgb(step: Step, images: jax.Array) -> None:
     if images.shape[-1] not in (1, 3):
         raise MisfitError(
             f"{step.kind} takes 1 or 3 channels, not {images.shape[-1]}. Drop the others first."
@@ -181,5 +239,8 @@ def _need_gray_or_rgb(step: ImageStep, images: jax.Array) -> None:
 
 
 def random_box(rng: Rng, shape: tuple[int, ...], height: Any, width: Any) -> jax.Array:
-    row, column = rng.integers("row", shape[1]), rng.integers("column", shape[2])
-    return operations.box_mask(shape, row, column, height, width)
+    return operations.box_mask(shape, *_random_pixel(rng, shape), height, width)
+
+
+def _random_pixel(rng: Rng, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    return rng.integers("row", shape[1]), rng.integers("column", shape[2])

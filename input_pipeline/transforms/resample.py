@@ -1,22 +1,42 @@
 """Following a warp with a batch of arrays, under `jit`."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.base.schema import Role
+from input_pipeline.base.schema import UNLABELLED, Role
+from input_pipeline.transforms import kernels
 from input_pipeline.transforms.warp import Axis, Pass, PerImage, Resampling, Warp
 
 
 def warp_images(images: jax.Array, warp: Warp) -> jax.Array:
+    dtype = images.dtype
     for each in warp.passes:
-        images = _moved(images, each) if each.resampling is Resampling.NONE else _resampled(images, each)
+        if each.resampling is Resampling.NEAREST:
+            images = _nearest(images, [each], 0)
+        else:
+            images = _resampled(images, each) if each.resampling.blends else _moved(images, each)
+        if each.resampling is Resampling.BICUBIC and dtype.kind != "f":  # it overshoots at sharp edges
+            images = images.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
     return images
 
 
-FOLLOWERS = {Role.IMAGE: warp_images}
+def warp_label_maps(maps: jax.Array, warp: Warp) -> jax.Array:
+    return _nearest(maps, warp.passes, UNLABELLED) if warp.passes else maps
+
+
+FOLLOWERS = {Role.IMAGE: warp_images, Role.LABEL_MAP: warp_label_maps}
+
+
+def _nearest(values: jax.Array, passes: Sequence[Pass], padding: int) -> jax.Array:
+    for number, axes in ((1, [each.down for each in passes]), (2, [each.across for each in passes])):
+        places = kernels.nearest_places(axes, int(axes[-1].length), jnp)
+        places = jnp.expand_dims(places, [each for each in range(1, values.ndim) if each != number])
+        values = jnp.where(places < 0, padding, jnp.take_along_axis(values, places, number, mode="clip"))
+    return values
 
 
 def _moved(images: jax.Array, moves: Pass) -> jax.Array:
@@ -47,9 +67,8 @@ def _window(images: jax.Array, moves: Pass) -> jax.Array:
 
 def _resampled(images: jax.Array, moves: Pass) -> jax.Array:
     """Two small matrices an image do the resize, and the crops and flips after it."""
-    antialias = moves.resampling is Resampling.ANTIALIASED
     down, across = (
-        jnp.broadcast_to(_weights(axis, old_side, antialias), (len(images), axis.length, old_side))
+        jnp.broadcast_to(_weights(axis, old_side, moves.resampling), (len(images), axis.length, old_side))
         for axis, old_side in zip(moves[:2], images.shape[1:3], strict=True)
     )
     # Rows go last, so that the large product comes out in the image's own layout.
@@ -58,20 +77,21 @@ def _resampled(images: jax.Array, moves: Pass) -> jax.Array:
     return moved.reshape(*moved.shape[:2], *wide.shape[2:])
 
 
-def _weights(axis: Axis, old_side: int, antialias: bool) -> jax.Array:
+def _weights(axis: Axis, old_side: int, resampling: Resampling) -> jax.Array:
     """(B, new side, old side)."""
-    side, start, length = axis.resized_length, _column(axis.box_start), _column(axis.box_length)
-    places = _column(axis.offset) + _column(axis.sign) * jnp.arange(axis.length)
-    # Counted in 1 / (2 * side) of a pixel, the positions are exact integers on every device.
-    centres, pixels = (2 * places + 1) * length - side, jnp.arange(old_side) - start
-    reach = 2 * (jnp.maximum(side, length)[..., None] if antialias else side)
-    tent = jnp.maximum(reach - jnp.abs(centres[:, :, None] - 2 * side * pixels[:, None]), 0)
-    counted = _is_inside(axis)[:, :, None] & ((pixels >= 0) & (pixels < length))[:, None]
-    if 2 * side * old_side >= 2**31:  # those integers wrap round, and then a far pixel could seem near
-        roughly = (places + 0.5) * (length / side)
-        counted &= jnp.abs(roughly[:, :, None] - pixels[:, None]) < reach / (2 * side) + 2
-    tent = jnp.where(counted, tent, 0).astype(jnp.float32)
-    return tent / jnp.maximum(tent.sum(axis=2, keepdims=True), 1)
+    side, length = _column(axis.resized_length)[..., None], _column(axis.box_length)[..., None]
+    places = (_column(axis.offset) + _column(axis.sign) * jnp.arange(axis.length))[..., None]
+    pixels = (jnp.arange(old_side) - _column(axis.box_start))[:, None]
+    counted = _is_inside(axis)[:, :, None] & (pixels >= 0) & (pixels < length)
+    if isinstance(axis.resized_length, jax.Array) or 2 * int(axis.resized_length) * old_side >= 2**31:
+        # The distances may wrap round, and then a far pixel could seem near.
+        reach = kernels.reach(resampling, side, length, jnp) / (2 * side)
+        counted &= jnp.abs((places + 0.5) * (length / side) - pixels) < reach + 2
+    distances = (2 * places + 1) * length - side - 2 * side * pixels
+    weights = jnp.where(counted, kernels.weights(resampling, distances, side, length, jnp), 0)
+    return weights.astype(jnp.float32) / jnp.maximum(
+        weights.astype(jnp.float32).sum(axis=2, keepdims=True), 1
+    )
 
 
 def _is_inside(axis: Axis) -> jax.Array:

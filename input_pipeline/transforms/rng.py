@@ -18,7 +18,7 @@ class Draws:
     """A batch's randomness: a pytree that is sharded, split and passed to `jit` as the batch is."""
 
     keys: Any  # uint32 (rows, 4): the example's key, then the whole batch's
-    # The leading steps that were applied while decoding, and must not be applied again.
+    # The leading steps that the host has applied, and must not be applied again.
     steps_done: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     roles: tuple[tuple[str, Role], ...] = dataclasses.field(metadata={"static": True})  # the source's
     full_range: Range | None = dataclasses.field(default=BYTES, metadata={"static": True})  # and its pixels'
@@ -31,12 +31,12 @@ class Rng:
     """
 
     def __init__(self, keys: Any, identity: str) -> None:
-        self._keys, self._identity = keys, identity
+        self.keys, self.identity = keys, identity
         self.xp: Any = np if isinstance(keys, np.ndarray) else jnp
 
     def _key(self, purpose: str, whole_batch: bool = False) -> hashing.Key:
-        key = self._keys[:, 2 * whole_batch], self._keys[:, 2 * whole_batch + 1]
-        return hashing.fold(key, *hashing.named_key(f"{self._identity}/{purpose}"))
+        key = self.keys[:, 2 * whole_batch], self.keys[:, 2 * whole_batch + 1]
+        return hashing.fold(key, *hashing.named_key(f"{self.identity}/{purpose}"))
 
     def _bits(self, purpose: str, shape: tuple[int, ...], whole_batch: bool = False) -> Any:
         key = self._key(purpose, whole_batch)
@@ -59,6 +59,10 @@ class Rng:
 
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * self.uniform(purpose, shape) - 1)
+
+    def seeds(self) -> Any:
+        """uint32 (rows, 2), for a generator of each example's own."""
+        return self.xp.stack(self._key("key"), axis=-1)
 
     def example_keys(self) -> jax.Array:
         """A `jax.random` key for each example."""

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from input_pipeline.transforms.flow import MisfitError
+
 PerImage = Any  # one number for the whole batch, or an array with one for each image, from NumPy or JAX
 
 
@@ -19,6 +21,13 @@ class Resampling(enum.Enum):
     BILINEAR = enum.auto()
     ANTIALIASED = enum.auto()  # shrinking averages, as Pillow's does
     EXACT = enum.auto()  # bilinear; a photo is decoded at full size, and its pixels are not rounded
+    BICUBIC = enum.auto()  # as Pillow's, which averages when it shrinks
+    AREA = enum.auto()  # old pixels count by how much of a new one they cover
+    NEAREST = enum.auto()
+
+    @property
+    def blends(self) -> bool:
+        return self not in (Resampling.NONE, Resampling.NEAREST)
 
 
 class Axis(NamedTuple):
@@ -82,6 +91,14 @@ class Warp(NamedTuple):
     height: PerImage  # after the passes
     width: PerImage
     passes: tuple[Pass, ...] = ()
+    least: tuple[PerImage, PerImage] | None = None  # where the size was drawn, the smallest that it could be
+
+    def need_one_size(self) -> None:
+        if self.least is not None:
+            raise MisfitError(
+                "random_scale gives each image a size of its own. Follow it, after any flips, with "
+                "random_crop(size, pad_if_needed=True)."
+            )
 
     @property
     def last_pass(self) -> Pass:
@@ -90,11 +107,17 @@ class Warp(NamedTuple):
         return Pass(Axis.stretched(0, self.height, self.height), Axis.stretched(0, self.width, self.width))
 
     def cropped(self, top: PerImage, left: PerImage, size: tuple[int, int], pad: int = 0) -> "Warp":
-        """`top` and `left` count from the corner of the image padded with `pad` zeros, and stay in it."""
-        last, top = self.last_pass, _within(top, 0, self.height + 2 * pad - size[0])
-        left = _within(left, 0, self.width + 2 * pad - size[1])
-        down, across = last.down.cropped(top - pad, size[0]), last.across.cropped(left - pad, size[1])
-        return self._ending_with(last._replace(down=down, across=across, pad=last.pad + pad, is_cropped=True))
+        """`top` and `left` count from the corner of the image padded with `pad` zeros.
+
+        The crop stays in that, or where it is the larger holds all of it.
+        """
+        last, rows, columns = self.last_pass, self.height + 2 * pad - size[0], self.width + 2 * pad - size[1]
+        down = last.down.cropped(_between(top, rows) - pad, size[0])
+        across = last.across.cropped(_between(left, columns) - pad, size[1])
+        if last.resampling is Resampling.NONE:
+            pad += max(-int(np.min(rows, initial=0)), -int(np.min(columns, initial=0)))
+        cropped = last._replace(down=down, across=across, pad=last.pad + pad, is_cropped=True)
+        return self._ending_with(cropped)._replace(least=None)
 
     def flipped(self, *, down: PerImage = False, across: PerImage = False) -> "Warp":
         """Each argument says which images to reverse along that axis."""
@@ -106,6 +129,7 @@ class Warp(NamedTuple):
         self, size: tuple[PerImage, PerImage], resampling: Resampling, box: tuple[PerImage, ...] | None = None
     ) -> "Warp":
         """Stretches the whole image, or what of it lies in `box`: a top, left, height and width."""
+        self.need_one_size()
         top, left, height, width = box or (0, 0, self.height, self.width)
         top, left = _within(top, 0, self.height - 1), _within(left, 0, self.width - 1)
         height, width = _within(height, 1, self.height - top), _within(width, 1, self.width - left)
@@ -116,10 +140,16 @@ class Warp(NamedTuple):
         return Warp(*size, (*self.passes, new))
 
     def _ending_with(self, last: Pass) -> "Warp":
-        return Warp(last.down.length, last.across.length, (*self.passes[:-1], last))
+        return Warp(last.down.length, last.across.length, (*self.passes[:-1], last), self.least)
 
 
-def _within(values: PerImage, least: int, most: PerImage) -> PerImage:
+def _between(values: PerImage, end: PerImage) -> PerImage:
+    """Within 0 and `end`, which may be negative."""
+    xp = _library(end)
+    return _within(values, xp.minimum(end, 0), xp.maximum(end, 0))
+
+
+def _within(values: PerImage, least: PerImage, most: PerImage) -> PerImage:
     xp = _library(values, most)
     return xp.maximum(xp.minimum(values, most), least)
 

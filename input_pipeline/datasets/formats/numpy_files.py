@@ -121,7 +121,8 @@ class ArrayFiles(Tables):
     def open(self, split: str, request: Request) -> Source:
         table: Any = self.tables[split]
         images, *more = table.columns[table.image]
-        return super().open(split, request) if more or not images.can_be_mapped else self._mapped(split)
+        is_mapped = images.can_be_mapped and not (more or request.roles)
+        return self._mapped(split) if is_mapped else super().open(split, request)
 
     def _mapped(self, split: str) -> Source:
         table: Any = self.tables[split]

@@ -143,3 +143,24 @@ class Listed(Table):
         image = None if self.image in without else self.image
         for part in self._parts:
             yield from map(part.row, part.lines, part.files, itertools.repeat(image))
+
+    def rows_with_files(self, columns: Sequence[str]) -> Iterator[Row]:
+        """Their paths are from the list's folder."""
+        for part in self._parts:
+            for line, found in zip(part.lines, part.files, strict=True):
+                row, cells = part.row(line, found, self.image), {x: part.of.cell(line, x) for x in columns}
+                files = {k: PhotoFile.at(_beside(part.of.file, cell)) for k, cell in cells.items() if cell}
+                named = {k: file._replace(place=f"{row.place} ({cells[k]})") for k, file in files.items()}
+                yield row._replace(values={**row.values, **named})
+
+    def files_named_in(self, columns: Sequence[str]) -> list[str]:
+        return [
+            _beside(part.of.file, part.of.cell(line, choosing.named(name, part.of.sheet.columns, "role's")))
+            for part in self._parts
+            for name in columns
+            for line in part.lines
+        ]
+
+
+def _beside(file: Path, cell: str) -> str:
+    return str(file.parent / cell.strip().replace("\\", "/"))

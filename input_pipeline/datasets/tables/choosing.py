@@ -44,14 +44,14 @@ def is_same_name(one: str, other: str) -> bool:
     return plain(one).replace("_", "") == plain(other).replace("_", "")
 
 
-def image_column(table: Table, given: str | None) -> str:
+def image_column(table: Table, given: str | None, partners: Collection[str] = ()) -> str:
     if table.image:
         return table.image
     rows = list(itertools.islice((row for row in table.rows() if row.values), _ROWS_LOOKED_AT))
     if not rows:
         faults = "".join(f"\n  {row.place}: {row.fault}" for row in table.rows())
         raise DataError(f"{table.files[0]} holds no rows. Fetch or write it again.{faults}")
-    values = [each for row in rows for each in row.values.items()]
+    values = [each for row in rows for each in row.values.items() if each[0] not in partners]
     columns = dict.fromkeys(name for name, _ in values)
     if given:
         return named(given, columns, "image")

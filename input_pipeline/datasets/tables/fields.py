@@ -17,12 +17,17 @@ _MOST_EXACT_IN_FLOAT32 = 1 << 24
 
 
 class Fields:
-    """`others` are the tallies of the columns that are neither the image nor a label."""
+    """`others` are the tallies of the columns that are neither the image nor a label, nor among the `partners`."""
 
     def __init__(
-        self, image: str, labels: Labels | None, others: Mapping[str, Tally], good_rows: int
+        self,
+        image: str,
+        labels: Labels | None,
+        others: Mapping[str, Tally],
+        good_rows: int,
+        partners: Sequence[str] = (),
     ) -> None:
-        self.image, self.labels = image, labels
+        self.image, self.labels, self._partners = image, labels, partners
         blanks = {column: _blank(tally, good_rows) for column, tally in sorted(others.items())}
         self._blanks = {column: blank for column, blank in blanks.items() if blank is not None}
         self.left_out = [column for column in others if column not in self._blanks and others[column].forms]
@@ -34,6 +39,7 @@ class Fields:
         """Each row's image, which carries the row's fault, and its other values."""
         for row in rows:
             file = image_of(row, self.image) if images else PhotoFile(row.place, 0)
+            file = file._replace(partners=tuple(image_of(row, column) for column in self._partners))
             try:
                 if row.fault:
                     raise ValueError(row.fault)

@@ -35,6 +35,13 @@ class Table(abc.ABC):
     def rows(self, *, only: Collection[str] | None = None, without: Collection[str] = ()) -> Iterator[Row]:
         """A file that cannot be read gives one row with a fault. Other columns may come too."""
 
+    def rows_with_files(self, columns: Sequence[str]) -> Iterator[Row]:
+        """Where those columns name files, it has the files."""
+        return self.rows()
+
+    def files_named_in(self, columns: Sequence[str]) -> list[str]:
+        return []
+
     def stamp(self) -> str:
         return stamp_of(map(str, self.files))
 

@@ -8,12 +8,13 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import Field
+from input_pipeline.base.schema import Field, Role
 from input_pipeline.datasets.array_files import thumbnail_form, usual_form
 from input_pipeline.datasets.dataset import Dataset, Request, say_understood
 from input_pipeline.datasets.image_contents import image_pieces
@@ -27,6 +28,7 @@ from input_pipeline.datasets.tables.labels import Labels, fit_labels
 from input_pipeline.datasets.tables.survey import Survey, Tally, survey
 from input_pipeline.datasets.tables.table import SPLIT_COLUMNS, Table, plain, stamp_of
 from input_pipeline.sources.fields import doubt_layout, standard_images
+from input_pipeline.sources.roles import field_for
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.contents import Contents, Input
 
@@ -68,6 +70,7 @@ class Tables(Dataset):
             ((own, table),) = tables.items()
             self.tables, self.aliases = {"train": table}, {own: "train"}
         self.splits, self._surveys = list(self.tables), dict[str, Survey]()
+        self._partners = dict[str, list[str]]()  # the columns that have roles
 
     @property
     def name(self) -> str:
@@ -77,12 +80,16 @@ class Tables(Dataset):
         return next((name for name in names if name not in ("", "data") and not split_in(name)), "data")
 
     def open(self, split: str, request: Request) -> Source:
-        choices = [request.class_names, request.image, request.label]
+        choices: list[Any] = [request.class_names, request.image, request.label]
+        choices += [[name, role.value] for name, role in request.roles.items()]
         identity = [self._form, str(self._path), request.file_options.identity, *choices]
 
         def fetch() -> Input:
+            partners = self.tables[split].files_named_in(list(request.roles))
             others = (table.files for name, table in self.tables.items() if split not in (name, "train"))
-            stamp = digest_of(self.tables[split].stamp(), stamp_of(map(str, itertools.chain(*others))))
+            stamp = digest_of(
+                self.tables[split].stamp(), stamp_of(map(str, itertools.chain(*others, partners)))
+            )
             return Input(stamp, functools.partial(self._contents, split))
 
         return open_or_prepare(self.name, split, identity, fetch=fetch, check=request.check_input)
@@ -90,7 +97,7 @@ class Tables(Dataset):
     def _survey(self, split: str) -> Survey:
         if split not in self._surveys:
             table, given = self.tables[split], str(self._request.label)
-            image = choosing.image_column(table, self._request.image)
+            image = self._image_column(split)
             self._surveys[split] = survey(
                 table,
                 image,
@@ -98,7 +105,15 @@ class Tables(Dataset):
                     choosing.is_named_label(x) or choosing.is_same_name(x, given) or x in table.class_names
                 ),
             )
+            self._partners[split] = [
+                choosing.named(x, self._surveys[split].tallies, "role's") for x in self._request.roles
+            ]
+            for column in self._partners[split]:
+                del self._surveys[split].tallies[column]
         return self._surveys[split]
+
+    def _image_column(self, split: str) -> str:
+        return choosing.image_column(self.tables[split], self._request.image, self._request.roles)
 
     def _splits_with_a_say(self, split: str) -> list[str]:
         """Those that decide how this one's labels are read: train, and for a held-out split all."""
@@ -115,9 +130,9 @@ class Tables(Dataset):
     def fields(self, split: str) -> Fields:
         """It says what it has understood."""
         own, (columns, labels) = self._survey(split), self._labels(split)
-        image = choosing.image_column(self.tables[split], self._request.image)
+        image = self._image_column(split)
         others = {name: tally for name, tally in own.tallies.items() if name not in columns}
-        fields = Fields(image, labels, others, own.size - own.bad_rows)
+        fields = Fields(image, labels, others, own.size - own.bad_rows, self._partners[split])
         source = labels and ", ".join(map(repr, columns))
         say_understood(
             self._path, self._form, self.splits, repr(image), source, labels and labels.num_classes
@@ -159,14 +174,19 @@ class Tables(Dataset):
     def label_names(self, split: str, fields: Fields) -> dict[str, Sequence[str]]:
         declared = self.tables[split].class_names
         names = {name: declared[column] for column, name in fields.names.items() if column in declared}
+        given, roles = self._request.class_names, self._request.roles.items()
+        names |= {
+            field_for(k): given for k, v in roles if v is Role.LABEL_MAP and given and not fields.labels
+        }
         return names | ({"label": fields.labels.names} if fields.labels and fields.labels.names else {})
 
     def _contents(self, split: str) -> Contents:
         table, size, options = self.tables[split], self._survey(split).size, self._request.file_options
-        fields = self.fields(split)
+        fields, roles = self.fields(split), {field_for(k): v for k, v in self._request.roles.items()}
+        rows = table.rows_with_files(self._partners[split])
         return Contents(
             image_pieces(
-                fields.read(table.rows()), fields.stack, options, self._array_form(table, fields.image)
+                fields.read(rows), fields.stack, options, self._array_form(table, fields.image), roles
             ),
             size,
             self.label_names(split, fields),
@@ -174,6 +194,7 @@ class Tables(Dataset):
             "Checking rows",
             functools.partial(refuse_bad_files, options, size, what="rows"),
             num_classes=fields.labels.num_classes if fields.labels else None,
+            roles=roles,
         )
 
     def _array_form(self, table: Table, column: str) -> Field | None:

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from input_pipeline.execution.fused.stages import AXIS, LOOPS
-from input_pipeline.execution.photo_workers import PhotoWorkers
+from input_pipeline.execution.photo_workers import PhotoWorkers, View
 from input_pipeline.photos.jpeg_index import cut
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.mapping import ask_for
@@ -29,4 +29,6 @@ def precompile(source: Source) -> None:
     photos = photos[[photos["kind"].argmax()]]  # a JPEG, if there is one
     empty_crop, out = np.zeros((1, 1, 2, len(Axis._fields)), np.int64), np.empty((1, 1, 1, 3), np.uint8)
     with contextlib.closing(PhotoWorkers(1)) as workers:
-        workers.warp_jpegs(photos, empty_crop, [Resampling.NONE], False, np.empty((2, 0), np.float32), out)
+        workers.warp_jpegs(
+            photos, [View(empty_crop, [Resampling.NONE], out)], False, np.empty((2, 0), np.float32)
+        )

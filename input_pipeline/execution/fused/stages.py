@@ -8,17 +8,18 @@ import numpy as np
 
 from input_pipeline.base.buffers import Buffers
 from input_pipeline.base.parallel import usable_cores
-from input_pipeline.base.schema import Field, Picked, Rows
+from input_pipeline.base.schema import Field, Picked, Role, Rows
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.loops.calling import Loop
 from input_pipeline.transforms.base import Link, split_geometric, warp_of
 from input_pipeline.transforms.labels import mixup, one_hot
+from input_pipeline.transforms.multiview import Views
 from input_pipeline.transforms.pixels import Scaling, as_tokens, normalize
 from input_pipeline.transforms.warp import Axis, Resampling, Warp
 
 AXIS = np.dtype([(name, np.int32) for name in Axis._fields])
 
-_AXES = "image/axes"  # the rows' warp, from planning until the loops use it
+WARP_AXES = "image/axes"  # the rows' warp, from planning until the loops use it
 _MOST_THREADS = 4  # more would wait on memory and on the interpreter
 _LOOP_NAMES = {Resampling.NONE: "crop", Resampling.BILINEAR: "resize", Resampling.EXACT: "resize"}
 LOOPS = {name: Loop(f"arrays.{name}") for name in ("normalize", "crop", "resize", "blend_with_reverse")}
@@ -33,15 +34,22 @@ class Fused(NamedTuple):
 
 
 def fuse(
-    links: Sequence[Link], fields: Mapping[str, Field], batch_size: int, padded: bool, num_threads: int | None
+    links: Sequence[Link],
+    fields: Mapping[str, Field],
+    roles: Mapping[str, Role],
+    batch_size: int,
+    padded: bool,
+    num_threads: int | None,
 ) -> Fused | None:
     """Takes one pass of a warp, then a scaling, then `mixup`, with steps that NumPy can run in between."""
+    if links and isinstance(views := links[0].step, Views):
+        return _after_views(views, links[1:], fields, num_threads)
     geometric, links = split_geometric(links)
     loops = [link.step for link in links if not getattr(link.step, "takes_numpy", False)]
     if not loops:
         return None if geometric else Fused([], [], list(map(InNumpy, links)))
     (scaling, *mixing), image = loops, fields.get("image")
-    if not (image and image.dtype == np.uint8 and type(scaling) in (normalize, as_tokens)):
+    if not (image and _can_scale(image, scaling)) or len(image.shape) != 3 or (geometric and len(roles) > 1):
         return None
     if len(mixing) > 1:
         return None
@@ -58,6 +66,28 @@ def fuse(
 
     planning: list[Stage] = [PlanWarp(geometric, image.shape)] if geometric else []
     return Fused(planning, ["image"] if isinstance(links[0].step, Scaling) else [], list(map(stage, links)))
+
+
+def _after_views(
+    views: Views, links: Sequence[Link], fields: Mapping[str, Field], num_threads: int | None
+) -> Fused | None:
+    """Takes a scaling of views that the host has finished."""
+    loops = [link.step for link in links if not getattr(link.step, "takes_numpy", False)]
+    if (
+        not views.is_finished
+        or len(loops) > 1
+        or not all(_can_scale(fields[k], x) for k in views.names for x in loops)
+    ):
+        return None
+    shapes = {name: fields[name].shape for name in views.names}
+    scaled = [
+        Pixels(x, Warp(*v[1:3]), v[3], num_threads, (k, v[0])) for k, v in shapes.items() for x in loops
+    ]
+    return Fused([], [], [*scaled, *(InNumpy(link) for link in links if link.step not in loops)])
+
+
+def _can_scale(image: Field, step: object) -> bool:
+    return image.dtype == np.uint8 and type(step) in (normalize, as_tokens)
 
 
 def _can_mix(links: Sequence[Link], fields: Mapping[str, Field]) -> bool:
@@ -83,41 +113,53 @@ class PlanWarp(Stage):
 
     def __call__(self, rows: Rows, keys: np.ndarray) -> Rows:
         warp = warp_of(self._links, self._shape[0], self._shape[1], keys)
-        return {**rows, _AXES: warp.last_pass.table(len(keys))}
+        return {**rows, WARP_AXES: warp.last_pass.table(len(keys))}
 
 
 class Pixels(Stage):
-    """Warps and scales "image". `warp` is one image's, and only says what kind of work there is."""
+    """Warps and scales "image". `warp` is one image's, and only says what kind of work there is.
+
+    `views` is the name and the count of a kind of view, to scale in its place.
+    """
 
     name = "transform"
     advice = "It is one compiled loop already. Use smaller images, or more cores."
 
-    def __init__(self, scaling: Scaling, warp: Warp, channels: int, num_threads: int | None) -> None:
+    def __init__(
+        self,
+        scaling: Scaling,
+        warp: Warp,
+        channels: int,
+        num_threads: int | None,
+        views: tuple[str, int] | None = None,
+    ) -> None:
+        self._field, self._views = (views[0], views[1:]) if views else ("image", ())
         self._shape, self._dtype = (warp.height, warp.width, channels), scaling.dtype
         self._buffers = Buffers()
         self._loop = _LOOP_NAMES[warp.last_pass.resampling] if warp.passes else None
         length = -(-warp.width // _PIXELS_SCALED_AT_ONCE) * _PIXELS_SCALED_AT_ONCE * channels
         self._centre_and_scale = [np.resize(each, length) for each in scaling.centre_and_scale()]
         self.threads = num_threads or min(usable_cores(), _MOST_THREADS)
-        self.row_bytes = math.prod(self._shape) * np.dtype(self._dtype).itemsize
+        self.row_bytes = math.prod(self._views + self._shape) * np.dtype(self._dtype).itemsize
 
     def __call__(self, rows: dict[str, Any], keys: np.ndarray) -> Rows:
-        images = rows["image"]
+        images = rows[self._field]
         if not isinstance(images, Picked):
+            images = images.reshape(-1, *images.shape[-3:])
             images = Picked(np.ascontiguousarray(images), np.arange(len(images)))
         flat, picks = images.array.reshape(*images.array.shape[:2], -1), images.rows.astype(np.int64)
         height, width, channels = self._shape
         out = self._buffers.take((len(picks), height, width * channels), self._dtype)
         if self._loop:
-            axes = rows[_AXES].view(AXIS).reshape(len(picks), 2)
+            axes = rows[WARP_AXES].view(AXIS).reshape(len(picks), 2)
             # Words for each old row and the taps of a resize, or bytes for a crop.
             size = max(4 * (flat.shape[1] + 4) * (out.shape[2] + 2), height * out.shape[2])
             space = np.empty(size + _SPARE_BYTES, np.uint8)
             LOOPS[self._loop](flat, picks, axes, channels, *self._centre_and_scale, out, space)
         else:
             LOOPS["normalize"](flat, picks, *self._centre_and_scale, out)
-        others = {name: values for name, values in rows.items() if name != _AXES}
-        return {**others, "image": out.reshape(len(picks), *self._shape)}
+        others = {name: values for name, values in rows.items() if name != WARP_AXES}
+        return {**others, self._field: out.reshape(-1, *self._views, *self._shape)}
 
 
 class Mixup(Stage):

@@ -1,0 +1,166 @@
+"""A folder of images beside a folder of masks, matched by name. Split folders may lie above them, or in them."""
+
+import collections
+import functools
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.hashing import digest_of
+from input_pipeline.base.schema import UNLABELLED, Role
+from input_pipeline.datasets import folder_layout as layout
+from input_pipeline.datasets import folder_tree as tree
+from input_pipeline.datasets.dataset import Dataset, Request, say_understood
+from input_pipeline.datasets.image_contents import file_contents
+from input_pipeline.datasets.partners import labels_of
+from input_pipeline.datasets.photo_files import PhotoFile, stamps_of
+from input_pipeline.datasets.preparing import open_or_prepare
+from input_pipeline.datasets.split_words import spelt
+from input_pipeline.datasets.tfds.order import tfds_order
+from input_pipeline.sources.roles import SEGMENTATION
+from input_pipeline.sources.source import Source
+from input_pipeline.stores.contents import Contents, Input
+
+# The likeliest first.
+_IMAGES = ("images", "image", "imgs", "img", "img_dir", "jpegimages")
+_MASKS = (
+    "masks",
+    "mask",
+    "segmentations",
+    "segmentation",
+    "segmentationclass",
+    "labels",
+    "annotations",
+    "ann_dir",
+)
+_MASKS_LOOKED_AT = 32
+_TRIMMINGS = re.compile(r"^(mask|seg|label)[-_ ]|[-_ .](mask|seg|segmentation|labels?|gt|l)$")
+
+_log = logging.getLogger(__name__)
+
+Pair = tuple[Path, Path | None]  # a split's images, and its masks if it has any
+
+
+def recognise(request: Request) -> Dataset | None:
+    if not (request.path and request.path.is_dir()) or buckets.address_of(request.path):
+        return None
+    images, masks = _pair_in(layout.unwrapped(request.path))
+    if masks:
+        by_split = layout.split_folders(masks)
+        pairs = {
+            split: (folder, by_split.get(split)) for split, folder in layout.split_folders(images).items()
+        }
+        if len(by_split) == 1 and masks in by_split.values():  # one folder for all splits
+            pairs = {split: (folder, masks) for split, (folder, _) in pairs.items()}
+    else:
+        pairs = {split: _pair_in(folder) for split, folder in layout.split_folders(request.path).items()}
+    return MaskFolder(request.path, pairs, request) if any(masks for _, masks in pairs.values()) else None
+
+
+def _pair_in(folder: Path) -> Pair:
+    children = {name.lower(): path for name, path in tree.subfolders(folder).items()}
+    images, masks = (
+        next((children[x] for x in names if x in children and tree.holds_photos(children[x])), None)
+        for names in (_IMAGES, _MASKS)
+    )
+    return (images, masks) if images else (folder, None)
+
+
+class MaskFolder(Dataset):
+    takes_class_names = True
+
+    def __init__(self, root: Path, pairs: dict[str, Pair], request: Request) -> None:
+        self._root, self._pairs, self._request = root, pairs, request
+        self.splits = list(pairs)
+        self.aliases = {spelt(images.name): split for split, (images, _) in pairs.items()}
+        given = [name for name, role in request.roles.items() if role is Role.LABEL_MAP]
+        self._field = given[0] if len(given) == 1 and given != ["mask"] else SEGMENTATION
+
+    def open(self, split: str, request: Request) -> Source:
+        identity = ["masks", str(self._root), request.file_options.identity, request.class_names, self._field]
+        listing = functools.partial(self._list, split)
+        return open_or_prepare(self._root.name, split, identity, fetch=listing, check=request.check_input)
+
+    def _list(self, split: str) -> Input:
+        (folder, mask_folder), names = self._pairs[split], self._request.class_names
+        paths, masks = tree.photos_under(folder), tree.photos_under(mask_folder) if mask_folder else []
+        files = list(map(PhotoFile.at, paths))
+        if not files:
+            raise DataError(f"{folder} holds no photos. Put those of the split {split} in it.")
+
+        def read() -> Contents:
+            options, rows = (
+                self._request.file_options,
+                tfds_order(split, (ascii(_key(x, folder)) for x in paths)),
+            )
+            if not mask_folder:
+                _log.warning("%s has no folder of masks, so it has only images.", folder)
+                return file_contents([files[row] for row in rows], options, origin=str(folder))
+            say_understood(self._root, "images and masks", self.splits, str(folder), mask_folder, None)
+            partners = self._matched(paths, folder, masks, mask_folder)
+            return file_contents(
+                [files[row]._replace(partners=(partners[row],)) for row in rows],
+                options,
+                origin=str(folder),
+                label_names={self._field: names} if names else {},
+                roles={self._field: Role.LABEL_MAP},
+            )
+
+        return Input(digest_of(stamps_of([*files, *map(PhotoFile.at, masks)])), read)
+
+    def _matched(
+        self, paths: Sequence[str], folder: Path, masks: Sequence[str], mask_folder: Path
+    ) -> list[PhotoFile]:
+        """By their paths within the folders, or else by their names, or else by those without a word like "mask"."""
+        ways = [collections.defaultdict[str, list[str]](list) for _ in range(3)]
+        for mask in masks:
+            for way, key in zip(ways, _keys(mask, mask_folder), strict=True):
+                way[key].append(mask)
+        partners, is_black_and_white = [], self._is_black_and_white()
+        for path in paths:
+            whole, name, _ = _keys(path, folder)
+            found = ways[0].get(whole) or ways[1].get(name) or ways[2].get(name) or []
+            if len(found) == 1:
+                partners.append(PhotoFile.at(found[0])._replace(is_black_and_white=is_black_and_white))
+            else:
+                fault = (
+                    f"its mask could be {' or '.join(found[:3])}"
+                    if found
+                    else f"it has no mask in {mask_folder}"
+                )
+                partners.append(PhotoFile(path, 0, fault=fault))
+        is_shared = [own for _, own in self._pairs.values()].count(mask_folder) > 1
+        if not is_shared and (unused := sorted({*masks} - {each.path for each in partners})):
+            _log.warning("Left out %d mask(s) that are no image's, such as %s", len(unused), unused[0])
+        return partners
+
+    def _is_black_and_white(self) -> bool:
+        """Whether a sample of every split's masks holds only 0 and 255, which can only mean two classes."""
+        values = set[int]()
+        for masks in (tree.photos_under(folder) for _, folder in self._pairs.values() if folder):
+            for row in range(0, len(masks), 1 + len(masks) // _MASKS_LOOKED_AT):
+                try:
+                    values.update(
+                        np.unique(labels_of(PhotoFile.at(masks[row]), self._request.options)).tolist()
+                    )
+                except (OSError, ValueError):  # it is reported when it is stored
+                    continue
+        if is_so := values == {0, UNLABELLED}:
+            _log.warning(
+                "The masks hold only 0 and 255, so 255 is taken for class 1, and not for unlabelled."
+            )
+        return is_so
+
+
+def _key(path: str, folder: Path) -> str:
+    return tree.composed(Path(path).relative_to(folder).with_suffix("").as_posix()).casefold()
+
+
+def _keys(path: str, folder: Path) -> tuple[str, str, str]:
+    name = (key := _key(path, folder)).rpartition("/")[2]
+    return key, name, _TRIMMINGS.sub("", name)

@@ -1,0 +1,166 @@
+"""Choosing the steps that the host runs: up to the last that prefers it, if it can do all before that."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from input_pipeline.base.schema import BYTES, Field, Range, Role, Rows
+from input_pipeline.execution.host.functions import CallFunctions, called, seeds_of
+from input_pipeline.execution.host.stages import EditArrays, HostStage, MakeViews, WarpArrays, one_view
+from input_pipeline.execution.stage import Stage
+from input_pipeline.transforms.base import GeometricStep, Link, Step, split_geometric, steps_within
+from input_pipeline.transforms.flow import Flow, MisfitError
+from input_pipeline.transforms.functions import map_numpy
+from input_pipeline.transforms.multiview import Views
+from input_pipeline.transforms.pixels import grayscale
+from input_pipeline.transforms.view_fields import name_in_batch, without_originals
+
+SAMPLE_KEYS = np.zeros((1, 4), np.uint32)
+_MOST_CHANNELS = 4
+
+_log = logging.getLogger(__name__)
+
+
+class Hosted(NamedTuple):
+    stages: list[HostStage]
+    steps: list[Step]  # those that they do
+    fields: dict[str, Field]  # after them
+    full: Range | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """`sample` gives one example as it reaches the links. Only a NumPy function needs it, to learn its fields."""
+
+    roles: Mapping[str, Role]
+    threads: int | None
+    sample: Callable[[], Rows]
+
+    def plan(self, links: Sequence[Link], fields: Mapping[str, Field], full: Range | None) -> Hosted:
+        done = worth_it = Hosted([], [], dict(fields), full)
+        while any(step.prefers_host for link in links for step in steps_within(link.step)):
+            if not (more := self.after(done.stages)._first_stage(links, done.fields, done.full)):
+                break
+            done, links = (
+                Hosted(done.stages + more.stages, done.steps + more.steps, *more[2:]),
+                links[len(more.steps) :],
+            )
+            if isinstance(more.steps[-1], Views):
+                return done
+            worth_it = done if more.steps[-1].prefers_host else worth_it
+        return worth_it
+
+    def after(self, stages: Sequence[Stage]) -> "Planner":
+        def sample() -> Rows:
+            rows = self.sample()
+            for stage in stages:
+                rows = stage(rows, SAMPLE_KEYS)
+            return rows
+
+        return dataclasses.replace(self, sample=sample)
+
+    def _first_stage(
+        self, links: Sequence[Link], fields: dict[str, Field], full: Range | None
+    ) -> Hosted | None:
+        if isinstance(step := links[0].step, map_numpy):
+            own = leading_functions(links)
+            return hosting(
+                own, CallFunctions(own, self.tried(own), self.roles, self.threads, None), fields, full
+            )
+        if isinstance(step, Views):
+            return self.views(links[0], fields, full)
+        if not (full == BYTES and self._suits_the_loops(fields)):
+            return None
+        if isinstance(step, GeometricStep):
+            own, kind = split_geometric(links)[0], WarpArrays
+        elif not (own := self._leading_edits(links)):
+            return None
+        else:
+            kind = EditArrays  # type: ignore[assignment]
+        self._admit(own, fields)
+        return hosting(own, kind(own, fields, self.roles, self.threads), fields, full)
+
+    def tried(self, links: Sequence[Link]) -> Rows:
+        return called(links, self.sample(), 0, seeds_of(links, SAMPLE_KEYS))
+
+    def _suits_the_loops(self, fields: Mapping[str, Field]) -> bool:
+        images = [fields[name] for name, role in self.roles.items() if role is Role.IMAGE and name in fields]
+        maps = [
+            fields[name] for name, role in self.roles.items() if role is Role.LABEL_MAP and name in fields
+        ]
+        are_bytes = all(
+            x.dtype == np.uint8 and len(x.shape) == 3 and x.shape[2] <= _MOST_CHANNELS for x in images
+        )
+        return "image" in fields and are_bytes and all(each.dtype.kind in "iu" for each in maps)
+
+    @staticmethod
+    def _leading_edits(links: Sequence[Link]) -> list[Link]:
+        """They stop after a `grayscale`, and after the last that prefers the host."""
+        edits = list(itertools.takewhile(lambda link: link.step.is_edit, links))
+        grays = [n + 1 for n, link in enumerate(edits) if isinstance(link.step, grayscale)]
+        edits = edits[: min(grays, default=None)]
+        return edits[: max((n + 1 for n, link in enumerate(edits) if link.step.prefers_host), default=None)]
+
+    def _admit(self, links: Sequence[Link], fields: Mapping[str, Field]) -> None:
+        flow = Flow(BYTES, BYTES, self.roles)
+        batch = {name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, (shape, dtype) in fields.items()}
+        flow.moving(batch)
+        for step in steps_within(*(link.step for link in links)):
+            step.admit(batch, flow)
+        for doubt in dict.fromkeys(flow.doubts):
+            _log.warning("%s", doubt)
+
+    def views(
+        self,
+        link: Link,
+        fields: dict[str, Field],
+        full: Range | None,
+        decoded: Mapping[str, dict[str, Field]] = {},
+    ) -> Hosted | None:
+        """`decoded` has, by their scopes, the fields of views that have been through their leading geometry."""
+        step, stages, counts, made = link.step, dict[str, dict[str, list[HostStage]]](), [], {}
+        step.admit(fields, Flow(full, full))
+        shared = without_originals(fields, self.roles)
+        for name, count in zip(step.names, step.counts, strict=True):
+            for view in step.each(name, link.rng(SAMPLE_KEYS).identity):
+                geometric, rest = split_geometric(view.links) if decoded else ([], view.links)
+                planner = self._within(view.scope if decoded else "", shared)
+                hosted = planner.plan(rest, fields | decoded.get(view.scope, {}), full)
+                stages.setdefault(name, {})[view.scope] = hosted.stages
+            if hosted.full != full:
+                raise MisfitError(f"The view {name!r} turns deep images into uint8. Do that before views.")
+            counts.append(len(geometric) + len(hosted.steps))
+            own = {k: v for k, v in hosted.fields.items() if k not in shared}
+            made |= {
+                name_in_batch(name, k): Field((count, *shape), dtype) for k, (shape, dtype) in own.items()
+            }
+        if not (decoded or any(counts)):
+            return None
+        stage = MakeViews(stages, shared | made, self.roles, self.threads, decoded=bool(decoded))
+        return Hosted([stage], [step.begun(counts)], stage.fields, full)
+
+    def _within(self, scope: str, shared: Mapping[str, Field]) -> "Planner":
+        def sample() -> Rows:
+            rows = self.sample()
+            return one_view(rows, scope, self.roles) | {name: rows[name] for name in shared}
+
+        return dataclasses.replace(self, sample=sample)
+
+
+def leading_functions(links: Sequence[Link]) -> list[Link]:
+    return list(itertools.takewhile(lambda link: isinstance(link.step, map_numpy), links))
+
+
+def hosting(
+    links: Sequence[Link], stage: HostStage, before: Mapping[str, Field], full: Range | None
+) -> Hosted:
+    """Images that it has turned into uint8 are on 0 to 255 from there on."""
+    had_bytes, has_bytes = ("image" in x and x["image"].dtype == np.uint8 for x in (before, stage.fields))
+    return Hosted(
+        [stage], [link.step for link in links], stage.fields, BYTES if has_bytes > had_bytes else full
+    )
