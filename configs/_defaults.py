@@ -55,6 +55,21 @@ def add_sizing(config: ConfigDict) -> None:
     config.crop = False
 
 
+def add_policy(config: ConfigDict) -> None:
+    config.policy = config_dict.placeholder(str)
+    config.rand_augment = ConfigDict({"num_ops": 2, "magnitude": 9.0, "space": "timm"})
+
+
+def add_classifiers(config: ConfigDict) -> None:
+    config.model = "convnet"
+    config.model_args = ConfigDict()
+    config.convnet = ConfigDict(
+        {"widths": (32, 64, 128, 128, 128), "strides": (2, 2, 2, 1, 1), "max_pool": True}
+    )
+    config.resnet = ConfigDict({"depth": 18, "width": 64, "small_stem": True})
+    config.vit = ConfigDict({"patch": 8, "width": 128, "depth": 4, "heads": 4, "mlp_width": 256})
+
+
 def classification(dataset: str, variant: str) -> ConfigDict:
     config = base("classification", dataset, variant)
     config.splits = ConfigDict({"train": "train[:98%]", "validation": "train[98%:]", "test": "test"})
@@ -62,12 +77,9 @@ def classification(dataset: str, variant: str) -> ConfigDict:
     config.image_size = config_dict.placeholder(int)
     config.label_smoothing = 0.1
     config.loss = config_dict.placeholder(str)
-    config.model = "convnet"
-    config.model_args = ConfigDict()
-    config.convnet = ConfigDict(
-        {"widths": (32, 64, 128, 128, 128), "strides": (2, 2, 2, 1, 1), "max_pool": True}
-    )
-    config.resnet = ConfigDict({"depth": 18, "width": 64, "small_stem": True})
+    config.mixup_alpha = config.cutmix_alpha = 0.0
+    add_policy(config)
+    add_classifiers(config)
     config.optimizer.update(learning_rate=4e-3, warmup=0.2, weight_decay=0.1)
     return config
 

@@ -17,6 +17,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.pipeline.resize_size = config_dict.placeholder(int)
     config.pipeline.crop_size = config_dict.placeholder(int)
     config.pipeline.mixup_alpha = config_dict.placeholder(float)
+    _defaults.add_policy(config)
     config.pretrained = "timm/resnet18.a1_in1k"
     config.resnet = ConfigDict({"depth": 18, "width": 64})
     config.freeze_batch_norm = True

@@ -18,7 +18,8 @@ from train.tasks.base import Task
 from train.tasks.catalogue import TASKS
 
 # These groups are passed on whole, as arguments, to something that refuses those it does not know.
-_PASSED_ON = ("photos", "pipeline", "generator", "model_args", "unet", "vae", *CLASSIFIERS)
+_PASSED_ON: tuple[str, ...] = ("photos", "pipeline", "generator", "model_args", "unet", "vae", *CLASSIFIERS)
+_PASSED_ON += ("rand_augment", "projection", "segmenter")
 
 _log = logging.getLogger(__name__)
 

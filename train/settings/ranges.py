@@ -11,6 +11,7 @@ from train.settings.fields import flatten, group_of
 from train.tasks.architectures import CLASSIFIERS
 from train.tasks.catalogue import TASKS
 from train.tasks.losses import LOSSES
+from train.tasks.policies import POLICIES
 
 
 class Range(NamedTuple):
@@ -55,7 +56,8 @@ def _table(*rows: tuple[Range, str]) -> dict[str, Range]:
 
 # What the loop reads, whatever the task. A group's range is that of each field in it.
 LOOP = _table(
-    (_NAME, "task dataset"),
+    (_NAME, "task"),
+    (_NAME._replace(words="a name or a path, as in --config.dataset=my/folder"), "dataset"),
     (_TEXT.or_none(), "data_dir"),
     (_COUNT, "batch_size num_steps accumulation_steps log_every eval_every checkpoint_every"),
     (_WHOLE, "seed profile_step"),
@@ -105,6 +107,18 @@ OUR_TASKS = _table(
     (_FLAG, "augment.flip flip crop autoencoding freeze_batch_norm photos.skip_bad_files photos.check_input"),
     (_FLAG, "pipeline.mixup_per_example convnet.max_pool resnet.small_stem ssm.bidirectional unet.attention"),
     (_FLAG, "transformer.class_token transformer.learn_positions"),
+    (_one_of(*POLICIES, "").or_none(), "policy"),
+    (_one_of("timm", "torchvision", "big_vision"), "rand_augment.space"),
+    (_AMOUNT, "rand_augment.magnitude mixup_alpha cutmix_alpha"),
+    (_COUNT, "rand_augment.num_ops vit.patch vit.width vit.depth vit.heads vit.mlp_width"),
+    (_COUNT, "probe_examples projection.hidden projection.outputs segmenter.blocks segmenter.patch"),
+    (_COUNT.each(least=1), "segmenter.widths"),
+    (_COUNT.or_none(), "pipeline.short_side"),
+    (_POSITIVE, "temperature pipeline.least_area"),
+    (_POSITIVE.each(least=2), "pipeline.scale"),
+    (_AMOUNT.or_none(), "pipeline.color_strength"),
+    (_SHARE, "jitter class_balance"),
+    (_TEXT.or_none(), "mask"),
 )
 
 

@@ -20,6 +20,7 @@ CLASSIFIERS = {
     "resnet": "resnet:ResNet",
     "ssm": "state_space:StateSpaceModel",
     "transformer": "transformer:Transformer",
+    "vit": "vit:ViT",
 }
 
 
@@ -33,3 +34,11 @@ def classifier(config: ConfigDict) -> functools.partial[nnx.Module]:
             f"{config.model} is a Linen module. Wrap it in nnx.bridge: see examples/own_model.py."
         )
     return functools.partial(found, **arguments)
+
+
+def unused_classifiers(config: ConfigDict) -> dict[str, str]:
+    """The groups that hold other models' arguments."""
+    if "model" not in config:
+        return {}
+    others = {*CLASSIFIERS, "model_args"} - {config.model if config.model in CLASSIFIERS else "model_args"}
+    return dict.fromkeys(others, f"config.model is {config.model}")

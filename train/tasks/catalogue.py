@@ -12,6 +12,8 @@ TASKS = {
     "vae": "train.tasks.vae:Autoencoding",
     "denoise": "train.tasks.denoise:Denoise",
     "diffusion": "train.tasks.diffusion:Diffusion",
+    "simclr": "train.tasks.simclr:SimCLR",
+    "segmentation": "train.tasks.segmentation:Segmentation",
 }
 
 

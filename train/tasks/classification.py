@@ -15,8 +15,8 @@ import input_pipeline as ip
 from input_pipeline.support import NAMES, contact_sheet
 from train.errors import RunError
 from train.machines import mesh
-from train.tasks import loading, targets
-from train.tasks.architectures import CLASSIFIERS, classifier
+from train.tasks import loading, policies, targets
+from train.tasks.architectures import classifier, unused_classifiers
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.losses import LOSSES, Loss
 
@@ -66,15 +66,12 @@ class Classification(Task):
             steps: list[ip.Transform] = [ip.random_crop(sources.image_shape[:2], pad=config.augment.shift)]
             steps += [ip.random_flip()] if config.augment.flip else []
             augment = ip.chain(*steps, *([ip.cutout(config.augment.cutout)] if config.augment.cutout else []))
+        options |= {"policy": policies.policy(config), "mixing": policies.mixing(config)}
         return ip.recipes.classification(sources, augment=augment, image_size=config.image_size, **options)
 
     def unused_fields(self) -> dict[str, str]:
-        config, unused = self.config, dict[str, str]()
-        if "model" in config:
-            others = {*CLASSIFIERS, "model_args"} - {
-                config.model if config.model in CLASSIFIERS else "model_args"
-            }
-            unused |= dict.fromkeys(others, f"config.model is {config.model}")
+        config = self.config
+        unused = unused_classifiers(config) | policies.unused_fields(config)
         if config.dataset not in NAMES:
             unused["splits"] = f"{config.dataset} has splits of its own"
         if self._takes_photo_crops:

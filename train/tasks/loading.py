@@ -11,10 +11,10 @@ from input_pipeline.support import is_path
 FREE_FIELDS = ("photos.check_input",)
 
 
-def sources(config: ConfigDict, splits: Mapping[str, str] | None = None) -> Any:
+def sources(config: ConfigDict, splits: Mapping[str, str] | None = None, **more: Any) -> Any:
     choices = {name: config.get(name) for name in ("image", "label", "class_names", "pixel_range")}
     options = {"data_dir": config.data_dir, **choices, **config.get("photos", {})}
-    return ip.recipes.split_sources(config.dataset, splits, **options)
+    return ip.recipes.split_sources(config.dataset, splits, **options, **more)
 
 
 def sizing(config: ConfigDict) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from input_pipeline.support import contact_sheet
 _GAP, _LINE = 4, 13
 
 
-def side_by_side(versions: Mapping[str, Any]) -> Image.Image:
+def side_by_side(versions: Mapping[str, Any], most_columns: int = 12) -> Image.Image:
     """Each example with its named versions next to one another."""
     tiles = np.stack(list(map(np.asarray, versions.values())), axis=1)
-    columns = len(versions) * (12 // len(versions))
+    columns = len(versions) * (most_columns // len(versions))
     return contact_sheet(tiles.reshape(-1, *tiles.shape[2:]), list(versions) * len(tiles), columns=columns)
 
 

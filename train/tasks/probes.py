@@ -1,13 +1,17 @@
 """Linear probes: how much of a label a representation holds in plain sight."""
 
 import functools
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from train.machines import mesh
+from train.tasks.base import Batch
 
 _ITERATIONS, _WEIGHT_DECAY = 100, 1e-5
 
@@ -42,3 +46,17 @@ def fit_probe(features: jax.Array, labels: jax.Array, mask: jax.Array, num_class
     start = Probe(jnp.zeros((features.shape[1], num_classes)), jnp.zeros(num_classes))
     probe, _ = jax.lax.fori_loop(0, _ITERATIONS, improve, (start, solver.init(start)))
     return mesh.whole(Probe(probe.kernel / spread[:, None], probe.logits(-mean / spread)))
+
+
+def collected(rows_of: Callable[[Batch], Batch], batches: Iterable[Batch], most: int | None = None) -> Batch:
+    """On the host. `rows_of` gives a batch's features as "z", with its "mask" and its targets."""
+    parts = list(map(rows_of, itertools.islice(batches, most)))
+    return jax.tree.map(lambda *rows: np.concatenate(rows), *mesh.to_host(parts))
+
+
+def fitted(rows: Batch, target: str, num_classes: Any) -> Probe:
+    return jax.device_get(fit_probe(rows["z"], rows[target], rows["mask"], num_classes))
+
+
+def accuracy(probe: Probe, rows: Batch, target: str) -> float:
+    return float((probe.logits(rows["z"]).argmax(axis=-1) == rows[target]).mean(where=rows["mask"]))

@@ -8,7 +8,7 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
-from train.tasks import loading
+from train.tasks import loading, policies
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores
 from train.tasks.classification import Classification
@@ -22,6 +22,7 @@ class Transfer(Classification):
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         sources = loading.sources(self.config, ip.recipes.transfer_splits(self.config.dataset))
+        options["policy"] = policies.policy(self.config)
         return ip.recipes.transfer(sources, per_class=self._per_class(), **self.config.pipeline, **options)
 
     def _per_class(self) -> int | None:

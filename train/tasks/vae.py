@@ -1,6 +1,6 @@
 """A VAE, plain or autoencoding (Cemgil et al. 2020), on ColorMNIST or any images."""
 
-import itertools
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +13,10 @@ from PIL.Image import Image
 import input_pipeline as ip
 from input_pipeline.support import contact_sheet
 from train.machines import mesh
-from train.tasks import loading
+from train.tasks import loading, probes
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Samples, Scores, Task
 from train.tasks.pictures import side_by_side
-from train.tasks.probes import fit_probe
 from train.tasks.targets import require_classes
 
 _COLORS = 7
@@ -65,24 +64,14 @@ class Autoencoding(Task):
             targets["color_accuracy"] = "color", _COLORS
         if not targets:
             return {}
-        known = self._latents(model, "train", -(-_PROBE_EXAMPLES // self.config.batch_size))
-        probes = {
-            name: jax.device_get(fit_probe(known["z"], known[key], known["mask"], n))
-            for name, (key, n) in targets.items()
+        rows_of, most = functools.partial(_latent_rows, model), -(-_PROBE_EXAMPLES // self.config.batch_size)
+        known = probes.collected(rows_of, self.data.eval("train"), most)
+        fitted = {name: (probes.fitted(known, key, count), key) for name, (key, count) in targets.items()}
+        held_out = {split: probes.collected(rows_of, self.data.eval(split)) for split in splits}
+        return {
+            split: {name: probes.accuracy(probe, rows, key) for name, (probe, key) in fitted.items()}
+            for split, rows in held_out.items()
         }
-        scores: dict[str, dict[str, float]] = {split: {} for split in splits}
-        for split in splits:
-            held_out = self._latents(model, split)
-            for name, (key, _) in targets.items():
-                right = probes[name].logits(held_out["z"]).argmax(axis=-1) == held_out[key]
-                scores[split][name] = float(right.mean(where=held_out["mask"]))
-        return scores
-
-    def _latents(self, model: Any, split: str, most_batches: int | None = None) -> Batch:
-        parts = [
-            _latent_rows(model, batch) for batch in itertools.islice(self.data.eval(split), most_batches)
-        ]
-        return jax.tree.map(lambda *rows: np.concatenate(rows), *mesh.to_host(parts))
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
         return Samples(_drawn(model, jax.random.normal(key, (len(numbers), model.latents))), None)

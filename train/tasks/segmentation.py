@@ -1,0 +1,74 @@
+"""A class for each pixel."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from PIL.Image import Image
+
+import input_pipeline as ip
+from input_pipeline.support import painted
+from train.machines import mesh
+from train.tasks import loading
+from train.tasks.architectures import models
+from train.tasks.base import Batch, Scores, Task
+from train.tasks.pictures import side_by_side
+
+_UNLABELLED, _EXAMPLES_IN_PICTURE = 255, 12
+
+
+class Segmentation(Task):
+    answers, headline = "label_map", "mean_iou"
+    free_fields = loading.FREE_FIELDS
+    class_weights: np.ndarray
+
+    def load_data(self, **options: Any) -> ip.recipes.Recipe:
+        config, most = self.config, self.config.jitter
+        sources = loading.sources(config, roles={config.mask: "label_map"} if config.mask else None)
+        augment = ip.color_jitter(brightness=most, contrast=most, saturation=most) if most else None
+        data = ip.recipes.segmentation(sources, augment=augment, **config.pipeline, **options)
+        shares = np.maximum(data.pixel_counts / max(data.pixel_counts.sum(), 1), 1e-6)
+        self.class_weights = np.float32(
+            shares**-config.class_balance / (shares ** (1 - config.class_balance)).sum()
+        )
+        return data
+
+    def unused_fields(self) -> dict[str, str]:
+        return loading.unused_fields(self.config, self.data.info)
+
+    def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        return models.Segmenter(self.image_shape, len(self.class_weights), **self.config.segmenter, rngs=rngs)
+
+    def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
+        logits, classes = model(batch["image"]), jnp.arange(len(self.class_weights))
+        truth = batch["segmentation"].reshape(*logits.shape[:3], 1)
+        truth = (truth == classes) & (truth != _UNLABELLED)
+        losses = -(nnx.log_softmax(logits) * truth * self.class_weights).sum(axis=(1, 2, 3))
+        values = {"loss": losses / jnp.maximum(truth.sum(axis=(1, 2, 3)), 1)}
+        if training:
+            return values
+        guess = (logits.argmax(axis=-1, keepdims=True) == classes) & truth.any(axis=-1, keepdims=True)
+        areas = {"truth": truth, "guess": guess, "both": truth & guess}
+        return values | {name: area.sum(axis=(1, 2)) for name, area in areas.items()}
+
+    def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
+        """Over all of a split's labelled pixels. A class that is neither there nor guessed has no IoU."""
+        truth, guess, both = (rows[name].sum(axis=0, dtype=np.int64) for name in ("truth", "guess", "both"))
+        areas = zip(self.class_names or [], both, truth + guess - both, strict=True)
+        by_class = {name: float(shared / union) for name, shared, union in areas if union}
+        return {
+            "mean_iou": float(np.mean(list(by_class.values()) or np.nan)),
+            "pixel_accuracy": float(both.sum() / max(truth.sum(), 1)),
+            "class_iou": by_class,
+        }
+
+    def predict(self, model: Any, batch: Batch) -> jax.Array:
+        return model(batch["image"]).argmax(axis=-1)
+
+    def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
+        batch = {name: rows[:_EXAMPLES_IN_PICTURE] for name, rows in self.examples_to_draw(split).items()}
+        images, guess = batch["image"], mesh.to_host(jax.jit(self.predict)(model, batch))
+        versions = {"image": painted(images), "truth": painted(images, batch["segmentation"])}
+        return {"masks": side_by_side(versions | {"answer": painted(images, guess)}, most_columns=6)}
