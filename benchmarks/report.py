@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.pages import write_block
-from benchmarks.workloads import OURS, PEERS, WORKLOADS
+from benchmarks.workloads import AUGMENTING, OURS, PEERS, WORKLOADS
 
 
 class Result(NamedTuple):
@@ -42,6 +42,11 @@ def table(name: str, results: Results) -> str:
 
 
 def write_page(page: Path, results: Mapping[str, Results]) -> None:
+    """The augmenting workloads have a block of their own, so that either kind can be run alone."""
+    if augmenting := [table(name, each) for name, each in results.items() if name in AUGMENTING]:
+        write_block(page, "throughput, augmenting", "\n".join(augmenting))
+    if not (results := {name: each for name, each in results.items() if name not in AUGMENTING}):
+        return
     chart = page.with_suffix(".png")
     _draw(chart, {name: each for name, each in results.items() if len(set(each) & set(PEERS)) > 1} or results)
     tables = "\n".join(table(name, each) for name, each in results.items())

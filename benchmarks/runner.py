@@ -142,19 +142,23 @@ def _settle() -> None:
 
 
 def _describe(batches: Iterator[Any], batch_size: int) -> Output:
-    means, squares, classes = [], [], []
+    means, squares, shades, classes = list[float](), [], [], []
     for batch in itertools.islice(batches, _EXAMPLES_TO_DESCRIBE // batch_size):
         if not all(isinstance(rows, jax.Array) for rows in batch.values()):
             raise TypeError("A contender must deliver jax.Array.")
-        pixels = np.asarray(batch["inputs" if "inputs" in batch else "image"], np.float32).reshape(
-            batch_size, -1
-        )
-        labels = np.array(batch["targets" if "targets" in batch else "label"])
+        images = next(batch[name] for name in ("inputs", "views", "image") if name in batch)
+        pixels = np.asarray(images, np.float32).reshape(batch_size, -1)
         means += pixels.mean(axis=1).tolist()
         squares += (np.einsum("ij,ij->i", pixels, pixels) / pixels.shape[1]).tolist()
-        classes += (labels.argmax(axis=1) if labels.ndim == 2 else labels).tolist()
+        if "segmentation" in batch:  # some pixels stand for the examples
+            shades += np.asarray(images)[:, ::16, ::16].mean(axis=-1).ravel().tolist()
+            classes += np.asarray(batch["segmentation"])[:, ::16, ::16].ravel().tolist()
+        else:
+            labels = np.array(batch["targets" if "targets" in batch else "label"])
+            shades += means[-batch_size:]
+            classes += (labels.argmax(axis=1) if labels.ndim == 2 else labels).tolist()
     form = {name: (rows.shape, rows.dtype.name) for name, rows in batch.items() if name != "id"}
-    class_means = np.bincount(classes, means) / np.maximum(np.bincount(classes), 1)
+    class_means = np.bincount(classes, shades) / np.maximum(np.bincount(classes), 1)
     return Output(
         form, float(np.mean(means)), float(np.sqrt(np.mean(squares) - np.mean(means) ** 2)), class_means
     )

@@ -65,6 +65,7 @@ def main() -> None:
         "--tfds-dir", help="holds them as TFDS folders, for tf.data; else it starts from arrays"
     )
     parser.add_argument("--photos", help="class folders of JPEGs, few enough for the peers to hold in memory")
+    parser.add_argument("--masks", help="images/ of JPEGs beside masks/ of gray PNGs, such as CamVid")
     parser.add_argument("--repeats", type=int, default=5, help="turns for each contender")
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
     parser.add_argument("--starts", type=int, default=3, help="how often the first batch is timed")
@@ -75,11 +76,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         photos = args.photos and enlarged(args.photos, Path(scratch))
         for name in args.only:
-            if WORKLOADS[name].dataset is None and not args.photos:
-                print(f"{name}: not run without --photos")
+            flag, folder = ("masks", args.masks) if name == "label_map" else ("photos", photos)
+            if WORKLOADS[name].dataset is None and not folder:
+                print(f"{name}: not run without --{flag}")
                 continue
             try:
-                results[name] = compare(Job(name, args.data_dir, args.tfds_dir, photos, Path(scratch)), args)
+                results[name] = compare(Job(name, args.data_dir, args.tfds_dir, folder, Path(scratch)), args)
             except ip.DataError as error:
                 sys.exit(str(error))
             print(table(name, results[name]), flush=True)

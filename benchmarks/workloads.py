@@ -11,6 +11,7 @@ CONTENDERS = {
     OURS: ("ours.recipe", "jax"),
     "ours, ten times the data": ("ours.tenfold", "jax"),
     "ours, one thread": ("ours.one_thread", "jax"),
+    "ours, crop and flip only": ("ours.plain", "jax"),
     "limit": ("limits.batches", "jax"),
     "tf.data": ("tf_usual.batches", "tensorflow"),
     "tf.data by hand": ("tf_by_hand.batches", "tensorflow"),
@@ -19,35 +20,55 @@ CONTENDERS = {
     "PyTorch": ("torch_loader.batches", "torch"),
     "FFCV": ("ffcv_loader.batches", "ffcv"),
     "SPDL": ("spdl_loader.batches", "spdl"),
+    "timm": ("vision_loader.batches", "timm"),
+    "torchvision": ("vision_loader.batches", "torchvision"),
     "datasets": ("their_formats.from_datasets", "torch"),
     "webdataset": ("their_formats.from_webdataset", "torch"),
 }
-PEERS = ("tf.data", "tf.data by hand", "Grain by element", "Grain by batch", "PyTorch", "FFCV", "SPDL")
+_PLAIN_PEERS = ("tf.data", "tf.data by hand", "Grain by element", "Grain by batch", "PyTorch", "FFCV", "SPDL")
+_AUGMENTING_PEERS = ("tf.data", "Grain by batch", "PyTorch", "SPDL")  # FFCV has none of these steps
+PEERS = (*_PLAIN_PEERS, "timm", "torchvision")
 
 
 class Workload(NamedTuple):
     title: str
-    dataset: str | None  # None for the folder of photos
+    dataset: str | None  # None for the folder of photos, or of images and masks
     batch_size: int
-    others: tuple[str, ...] = (*PEERS, "limit")
+    others: tuple[str, ...] = (*_PLAIN_PEERS, "limit")
     store_size: int | None = None
 
 
 WORKLOADS = {
     "augment": Workload(
-        "CIFAR-10 pad, crop, flip, normalize", "cifar10", 256, (*PEERS, "limit", "ours, ten times the data")
+        "CIFAR-10 pad, crop, flip, normalize",
+        "cifar10",
+        256,
+        (*_PLAIN_PEERS, "limit", "ours, ten times the data"),
     ),
     "mnist": Workload("MNIST, normalize", "mnist", 32),
     "lra": Workload("Gray CIFAR-10 tokens", "cifar10", 256),
-    "bit": Workload("BiT 160 to 128 with mixup", "cifar10", 128, PEERS),
+    "bit": Workload("BiT 160 to 128 with mixup", "cifar10", 128, _PLAIN_PEERS),
     "photos": Workload(
-        "Random resized crop, original JPEGs", None, 64, (*PEERS, "limit", "ours, one thread")
+        "Random resized crop, original JPEGs", None, 64, (*_PLAIN_PEERS, "limit", "ours, one thread")
     ),
     "photos_256": Workload("Random resized crop, stored at 256", None, 64, store_size=256),
     "color_mnist": Workload("ColorMNIST", "mnist", 256, ("tf.data",)),
     "denoise": Workload("MNIST with fixed noise", "mnist", 256, ("tf.data", "limit")),
     "diffusion": Workload("MNIST with a noise schedule", "mnist", 256, ("tf.data", "limit")),
 }
+AUGMENTING = {
+    "rand_augment": Workload(
+        "Crop, flip and timm's RandAugment",
+        None,
+        64,
+        (*_AUGMENTING_PEERS, "timm", "ours, crop and flip only"),
+    ),
+    "views": Workload("SimCLR's two views", None, 64, (*_AUGMENTING_PEERS, "torchvision")),
+    "label_map": Workload(
+        "Scale, crop and flip with a label map", None, 64, (*_AUGMENTING_PEERS, "torchvision")
+    ),
+}
+WORKLOADS |= AUGMENTING
 # The same work as "photos", from these forms of them.
 FROM_FORMS = {
     "Parquet": Workload("Random resized crop, original JPEGs in Parquet", None, 64, ("datasets",)),

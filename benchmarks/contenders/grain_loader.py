@@ -29,7 +29,5 @@ def by_element(job: Job) -> Iterator[Any]:
 def by_batch(job: Job) -> Iterator[Any]:
     images, labels = numpy_work.arrays(job)
     ids = grain.MapDataset.range(len(labels)).seed(0).shuffle().repeat().batch(job.batch_size)
-    batches = ids.random_map(
-        lambda ids, rng: (numpy_work.whole_batch(job.name, images, ids, rng), labels[ids])
-    )
+    batches = ids.random_map(lambda ids, rng: numpy_work.whole_batch(job.name, images, labels, ids, rng))
     return _prefetched(job, batches)

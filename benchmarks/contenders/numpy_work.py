@@ -4,7 +4,9 @@ Their batches stay uint8, and `finisher` converts them under `jit`, which is the
 """
 
 import itertools
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import simplejpeg
 
+from benchmarks.contenders import opencv_augment
 from benchmarks.workloads import Job
 from input_pipeline.photos.photo import unstacked
 from input_pipeline.transforms.operations import to_gray
@@ -26,8 +29,16 @@ def arrays(job: Job) -> tuple[np.ndarray, np.ndarray]:
         images = np.fromiter((photo.data[: photo.index_at or None] for photo in photos), object)
     else:
         images = to_gray(source.column("image")) if job.name == "lra" else source.column("image")
+    if job.name == "label_map":
+        return images, np.fromiter((Path(path).read_bytes() for path in mask_paths(job)), object)
     padding = [(0, 0), (4, 4), (4, 4), (0, 0)]
     return np.pad(images, padding) if job.name == "augment" else images, source.column("label")
+
+
+def mask_paths(job: Job) -> list[str]:
+    source = job.source()
+    maps = unstacked(source.read(np.arange(len(source)), ["segmentation"])["segmentation"])
+    return [os.fsdecode(bytes(each.path)) for each in maps]
 
 
 def shuffled_ids(count: int, size: int) -> Iterator[np.ndarray]:
@@ -48,9 +59,20 @@ def one_image(name: str, image: Any, rng: np.random.Generator) -> np.ndarray:
         image, side = (image, 32) if name == "augment" else (cv2.resize(image, (160, 160)), 128)
         top, left = rng.integers(len(image) - side + 1, size=2)
         image = image[top : top + side, left : left + side]
-    else:
-        image = cv2.resize(_random_box(simplejpeg.decode_jpeg(image, strict=False), rng), (224, 224))
+        return _flipped(image, rng)
+    photo = simplejpeg.decode_jpeg(image, strict=False)
+    if name == "views":
+        return np.stack([opencv_augment.simclr_colours(_cropped(photo, rng), rng) for _ in range(2)])
+    image = _cropped(photo, rng)
+    return opencv_augment.rand_augment(image, rng) if name == "rand_augment" else image
+
+
+def _flipped(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return cv2.flip(image, 1) if rng.random() < 0.5 else image
+
+
+def _cropped(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return _flipped(cv2.resize(_random_box(photo, rng), (224, 224)), rng)
 
 
 def _random_box(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -63,7 +85,15 @@ def _random_box(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return image
 
 
-def whole_batch(name: str, images: np.ndarray, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def whole_batch(
+    name: str, images: np.ndarray, labels: np.ndarray, ids: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    if name == "label_map":
+        return opencv_augment.with_label_maps(images[ids], labels[ids], rng)
+    return _images(name, images, ids, rng), labels[ids]
+
+
+def _images(name: str, images: np.ndarray, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if name in ("mnist", "lra"):
         return images[ids]
     if name != "augment":
@@ -83,7 +113,10 @@ def finisher(job: Job) -> Callable[[tuple[Any, Any]], Any]:
     def finish(images: jax.Array, labels: jax.Array, kept: float) -> dict[str, jax.Array]:
         if job.name == "lra":
             return {"inputs": images.astype(jnp.int32), "targets": labels}
-        batch = {"image": images.astype(jnp.float32) / 127.5 - 1, "label": labels}
+        scaled = images.astype(jnp.float32) / 127.5 - 1
+        if job.name == "label_map":
+            return {"image": scaled, "segmentation": labels.astype(jnp.int32)}
+        batch = {"views" if job.name == "views" else "image": scaled, "label": labels}
         if job.name != "bit":
             return batch
         batch["label"] = jax.nn.one_hot(labels, 10)

@@ -11,7 +11,12 @@ from benchmarks.workloads import Job
 
 def _loader(job: Job, source: ip.Source) -> ip.Loader:
     data, size = {"train": source}, job.batch_size
+    if job.name == "label_map":  # the recipe would crop no more than the images' short side
+        steps = ip.random_scale(0.5, 2.0), ip.random_flip(), ip.random_crop(224, pad_if_needed=True)
+        return ip.Loader(source, size, transform=ip.chain(*steps, ip.normalize()))
     return {
+        "rand_augment": lambda: ip.recipes.classification(data, batch_size=size, policy=ip.rand_augment()),
+        "views": lambda: ip.recipes.contrastive(data, batch_size=size),
         "mnist": lambda: ip.recipes.classification(data, batch_size=size, augment=ip.chain()),
         "lra": lambda: ip.recipes.lra(data, batch_size=size),
         "bit": lambda: ip.recipes.transfer(data, batch_size=size),
@@ -23,6 +28,10 @@ def _loader(job: Job, source: ip.Source) -> ip.Loader:
 
 def recipe(job: Job) -> Iterator[Any]:
     return iter(_loader(job, job.source()))
+
+
+def plain(job: Job) -> Iterator[Any]:
+    return recipe(job._replace(name="photos"))
 
 
 def tenfold(job: Job) -> Iterator[Any]:

@@ -15,7 +15,7 @@ def batches(job: Job) -> Iterator[Any]:
     (images, labels), cores = numpy_work.arrays(job), usable_cores()
 
     def batch(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return numpy_work.whole_batch(job.name, images, ids, numpy_work.generator(job.name)), labels[ids]
+        return numpy_work.whole_batch(job.name, images, labels, ids, numpy_work.generator(job.name))
 
     builder = PipelineBuilder().add_source(numpy_work.shuffled_ids(len(labels), job.batch_size))
     builder = builder.pipe(batch, concurrency=cores).add_sink(2 * cores)

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 import input_pipeline as ip
-from benchmarks.workloads import Job
+from benchmarks.contenders import numpy_work, tf_augment
+from benchmarks.workloads import AUGMENTING, Job
 from input_pipeline.interop.quiet_tensorflow import import_tensorflow
 
 tf = import_tensorflow()
@@ -20,6 +21,9 @@ _SIGNAL = np.sqrt(ip.recipes.noise_schedule("cosine")).astype(np.float32)
 
 def batches(job: Job) -> Iterator[Any]:
     before_cache, after_cache = {
+        "rand_augment": (None, lambda example: tf_augment.rand_augment(crop_photo(example))),
+        "views": (None, tf_augment.views),
+        "label_map": (None, tf_augment.with_label_map),
         "augment": (None, _augment),
         "mnist": (scaled, None),
         "lra": (_tokens, None),
@@ -30,6 +34,9 @@ def batches(job: Job) -> Iterator[Any]:
     }.get(job.name, (None, lambda example: scaled(crop_photo(example))))
     dataset = _mapped(_examples(job), before_cache).cache().shuffle(10_000, seed=0).repeat()
     dataset = _mapped(dataset, after_cache).batch(job.batch_size, drop_remainder=True)
+    if job.name in AUGMENTING:  # these stay uint8, and are converted under `jit`
+        pairs = dataset.map(lambda batch: (batch["image"], batch["label"])).prefetch(tf.data.AUTOTUNE)
+        return map(numpy_work.finisher(job), pairs.as_numpy_iterator())
     return delivered(_mapped(dataset, mixup if job.name == "bit" else None))
 
 
@@ -43,6 +50,9 @@ def _mapped(dataset: Any, function: Any) -> Any:
 
 def _examples(job: Job) -> Any:
     """Photos are always the originals."""
+    if job.name == "label_map":
+        photos, masks = (list(map(bytes, each)) for each in numpy_work.arrays(job))
+        return tf.data.Dataset.from_tensor_slices({"image": photos, "label": masks})
     if job.is_photos:
         source = ip.load(str(job.photos))
         files = tf.data.Dataset.from_tensor_slices((source.paths(slice(None)), source.column("label")))
@@ -112,14 +122,6 @@ def mixup(batch: Example) -> Example:
 
 def crop_photo(example: Example) -> Example:
     """Decodes only the crop."""
-    corner, size, _ = tf.image.sample_distorted_bounding_box(
-        tf.io.extract_jpeg_shape(example["image"]),
-        tf.zeros((0, 0, 4)),
-        min_object_covered=0,
-        aspect_ratio_range=(3 / 4, 4 / 3),
-        area_range=(0.08, 1),
-        max_attempts=10,
-        use_image_if_no_bounding_boxes=True,
-    )
+    corner, size = tf_augment.random_box(tf.io.extract_jpeg_shape(example["image"]))
     image = tf.io.decode_and_crop_jpeg(example["image"], tf.concat([corner[:2], size[:2]], 0), channels=3)
     return {**example, "image": tf.image.random_flip_left_right(tf.image.resize(image, (224, 224)))}

@@ -17,7 +17,7 @@ class _Batches(torch.utils.data.Dataset):
 
     def __getitem__(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rng = numpy_work.generator(self.name)
-        return numpy_work.whole_batch(self.name, self.images, ids, rng), self.labels[ids]
+        return numpy_work.whole_batch(self.name, self.images, self.labels, ids, rng)
 
 
 def batches(job: Job) -> Iterator[Any]:

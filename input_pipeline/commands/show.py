@@ -1,7 +1,7 @@
-"""A labelled contact sheet of a source, or of a training batch."""
+"""A labelled contact sheet of a source, or of a training batch, with its views and label maps."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,47 +9,84 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from input_pipeline.base.errors import whole_number
-from input_pipeline.base.schema import Info, Rows, full_range
+from input_pipeline.base.schema import UNLABELLED, Info, Role, Rows, full_range
 from input_pipeline.commands.targets import first_source, loader_of, names_a_loader
-from input_pipeline.interop.contact_sheet import contact_sheet
+from input_pipeline.interop.contact_sheet import contact_sheet, painted
+from input_pipeline.transforms.base import steps_within
+from input_pipeline.transforms.multiview import Views
+from input_pipeline.transforms.view_fields import opened
 
-_THUMBNAIL = 160
+_THUMBNAIL, _COLUMNS = 160, 8
+
+Tiles = list[tuple[str, np.ndarray]]  # a caption, and an RGB image on -1 to 1 for each example
 
 
 def show(args: Namespace) -> None:
-    """draw examples with their labels, or a recipe's batch at any step"""
+    """draw examples with their labels and masks, or a recipe's batch at any step"""
     step = whole_number("--step", args.step or 0)
     if args.recipe or names_a_loader(args):
         loader = loader_of(args)
-        source, rows = loader.source, jax.device_get(loader[step])
-        images = _displayed(next(rows[name] for name in ("noisy", "image", "inputs") if name in rows))
+        info, rows = loader.source.info, jax.device_get(loader[step])
+        names = [name for x in steps_within(loader.transform) if isinstance(x, Views) for name in x.names]
+        views = {f"{x} {n} ": opened(rows, x, n) for x in names if x in rows for n in range(rows[x].shape[1])}
+        tiles = [tile for name, own in (views or {"": rows}).items() for tile in _of_batch(name, own, info)]
     else:
         source, count = first_source(args), whole_number("--batch-size", args.batch_size, least=1)
-        ids = np.arange(len(source))[whole_number("--step", step, below=-(-len(source) // count)) * count :][
-            :count
-        ]
-        rows = {**source[ids], "id": ids}
-        images = _on_its_range(rows["image"], source.info)
-    contact_sheet(images, _captions(rows, source.info.class_names), columns=min(len(images), 8)).save(
-        args.out
-    )
+        ids = np.arange(len(source))[whole_number("--step", step, below=-(-len(source) // count)) * count :]
+        info, rows = source.info, {**source[ids[:count]], "id": ids[:count]}
+        tiles = _tiles(
+            "", {name: _of_source(rows[name], x, info) for name, x in info.roles.items()}, info.roles
+        )
+    _sheet(tiles, _captions(rows, info.class_names)).save(args.out)
     print(f"Wrote {args.out}")
 
 
-def _on_its_range(images: Any, info: Info) -> np.ndarray:
-    """On -1 to 1. Without a range, nearly all of the page's values are made to fit."""
+def _tiles(title: str, fields: Rows, roles: Mapping[str, Role]) -> Tiles:
+    """The image, then each of its partners. A label map is painted over the image."""
+    images, partners = fields["image"], [name for name in roles if name in fields and name != "image"]
+    others = (painted(fields[x]) if roles[x] is Role.IMAGE else painted(images, fields[x]) for x in partners)
+    return [(title, painted(images)), *zip(partners, others, strict=True)]
+
+
+def _sheet(tiles: Tiles, captions: list[str]) -> Image.Image:
+    """An example's tiles lie side by side, in cells of the largest one's size."""
+    height, width = np.max([images.shape[1:3] for _, images in tiles], axis=0)
+    cells = np.ones((len(captions), len(tiles), height, width, 3), np.float32)
+    for place, (_, images) in enumerate(tiles):
+        cells[:, place, : images.shape[1], : images.shape[2]] = images
+    titles = [x for caption in captions for x in (tiles[0][0] + caption, *(name for name, _ in tiles[1:]))]
+    columns = len(tiles) * min(len(captions), max(_COLUMNS // len(tiles), 1))
+    return contact_sheet(cells.reshape(-1, height, width, 3), titles, columns=columns)
+
+
+def _of_batch(title: str, rows: Rows, info: Info) -> Tiles:
+    if not (shown := [name for name in ("noisy", "image", "inputs") if name in rows]):
+        raise ValueError(f"There is no image to draw: the batch has only {', '.join(rows)}.")
+    fields = {name: rows[name] for name in info.roles if name in rows} | {"image": rows[shown[0]]}
+    shown_fields = {k: v if info.roles.get(k) is Role.LABEL_MAP else _displayed(v) for k, v in fields.items()}
+    return _tiles(title, shown_fields, info.roles)
+
+
+def _of_source(values: Any, role: Role, info: Info) -> np.ndarray:
+    """Images come on -1 to 1. Without a range, nearly all of the page's values are made to fit."""
     if info.encoded:
-        images = np.stack(list(map(_thumbnail, images)))
-    step = -(-max(images.shape[1:3]) // (2 * _THUMBNAIL))
-    images = images[:, ::step, ::step].astype(np.float32)
-    low, high = full_range(info) or np.nanquantile(images, [0.005, 0.995])
+        values = np.stack([_thumbnail(each, role) for each in values])
+    step = -(-max(values.shape[1:3]) // (2 * _THUMBNAIL))
+    if role is Role.LABEL_MAP:
+        return values[:, ::step, ::step]
+    images = values[:, ::step, ::step].astype(np.float32).reshape(*values[:, ::step, ::step].shape[:3], -1)
+    is_like_image = values.dtype == info.fields["image"].dtype
+    low, high = (is_like_image and full_range(info)) or np.nanquantile(images, [0.005, 0.995])
     return 2 * (images - low) / (high - low or 1) - 1
 
 
-def _thumbnail(image: np.ndarray) -> np.ndarray:
-    height, width = (max(1, length * _THUMBNAIL // max(image.shape[:2])) for length in image.shape[:2])
-    small = Image.fromarray(image).resize((width, height))
-    return np.asarray(ImageOps.pad(small, (_THUMBNAIL, _THUMBNAIL), color="white"))
+def _thumbnail(values: np.ndarray, role: Role) -> np.ndarray:
+    height, width = (max(1, length * _THUMBNAIL // max(values.shape[:2])) for length in values.shape[:2])
+    is_image = role is Role.IMAGE
+    small = Image.fromarray(values).resize((width, height), None if is_image else Image.Resampling.NEAREST)
+    return np.asarray(
+        ImageOps.pad(small, (_THUMBNAIL, _THUMBNAIL), color="white" if is_image else UNLABELLED)
+    )
 
 
 def _displayed(images: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import chain
 from input_pipeline.transforms.pixels import normalize
 
-RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising")
+RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising", "contrastive", "segmentation")
 _CHOICES = ("store_size", "skip_bad_files", "image", "label", "class_names", "pixel_range")
 
 

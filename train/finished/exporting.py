@@ -36,7 +36,15 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
     # Each image goes through as a batch of one, so a model may use len(x), which a symbolic size refuses.
     answer = jax.jit(jax.vmap(lambda image: predictor.answer(weights, image[None])[0]))
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *frame.shape), frame.dtype)
-    exported = jax.export.export(answer, platforms=_PLATFORMS)(images)
+    try:
+        exported = jax.export.export(answer, platforms=_PLATFORMS)(images)
+    except (NotImplementedError, ValueError) as error:
+        if "callback" not in str(error).lower():
+            raise
+        raise ValueError(
+            "An export cannot hold Python, but this run's evaluation calls some, as map_numpy does. Write "
+            "that step with map_examples, or use run.predict."
+        ) from None
     tensors = {
         "/".join(map(str, names)): np.array(jax.tree.leaves(variable)[0], order="C")
         for names, variable in nnx.to_flat_state(nnx.filter_state(weights, nnx.Not(nnx.RngState)))

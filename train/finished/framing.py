@@ -29,6 +29,16 @@ class Frame(NamedTuple):
     steps: ip.Transform
     store_size: int | None
 
+    @property
+    def _only_frames(self) -> bool:
+        """Otherwise a function of the user's takes whole photos, and every image must go through it."""
+        return not any(isinstance(step, ip.map_numpy) for step in self.steps.steps)
+
+    @property
+    def _taken(self) -> tuple[int, np.dtype]:
+        """The channels and dtype that `steps` start from."""
+        return (self.shape[2], self.dtype) if self._only_frames else (3, np.dtype(np.uint8))
+
     @contextlib.contextmanager
     def files(self, paths: Sequence[str], *, skip_bad_files: bool = False) -> Iterator[ip.Source]:
         """They are stored as the run's were, but only for a while, or each call would add to the cache."""
@@ -51,12 +61,12 @@ class Frame(NamedTuple):
             ImageOps.exif_transpose(each) if isinstance(each, Image.Image) else self._pixels(each)
             for each in inputs
         ]
-        fits = np.array([getattr(each, "shape", None) == self.shape for each in images])
+        fits = np.array([getattr(each, "shape", None) == self.shape for each in images]) & self._only_frames
         fitting, others = np.flatnonzero(fits), np.flatnonzero(~fits)
         for places in np.split(fitting, range(rows, len(fitting), rows)) if len(fitting) else ():
             yield places, np.stack([images[place] for place in places])
         if len(others):
-            are_photos = self.dtype == np.uint8 and self.shape[2] in (1, 3)
+            are_photos = self._taken in ((1, np.uint8), (3, np.uint8))
             examples = [{"image": images[place]} for place in others]
             source = ip.as_source(examples, mixed_sizes=are_photos, pixel_range=self.pixel_range)
             yield from ((others[places], framed) for places, framed in self.of_source(source, rows))
@@ -64,19 +74,19 @@ class Frame(NamedTuple):
     def of_source(self, source: ip.Source, rows: int) -> Iterator[Numbered]:
         (_, _, channels), dtype = source.info.fields["image"]
         self._require_dtype(dtype)
-        if channels != self.shape[2] and {channels, self.shape[2]} != {1, 3}:
-            raise ValueError(f"The model takes images of {self.shape[2]} channels, not {channels}.")
+        if channels != (wanted := self._taken[0]) and {channels, wanted} != {1, 3}:
+            raise ValueError(f"The model takes images of {wanted} channels, not {channels}.")
         sized = self.steps if self.steps.steps else ip.resize(self.shape[:2], antialias=True)
         transform = ip.chain(sized, ip.grayscale()) if self.shape[2] == 1 else sized
         for batch in map(
             mesh.to_host, ip.eval_batches(source, rows, transform=transform, sharding=mesh.by_rows())
         ):
             images = batch["image"][batch["mask"]]
-            if images.dtype.kind == "f" and dtype.kind != "f":
+            if images.dtype.kind == "f" and self.dtype.kind != "f":
                 images = images.round()
             yield (
                 batch["id"][batch["mask"]],
-                np.broadcast_to(images.astype(dtype), (len(images), *self.shape)),
+                np.broadcast_to(images.astype(self.dtype), (len(images), *self.shape)),
             )
 
     def _pixels(self, image: Any) -> np.ndarray:
@@ -87,9 +97,9 @@ class Frame(NamedTuple):
         return pixels if pixels.ndim == 3 else pixels[..., None]
 
     def _require_dtype(self, dtype: np.dtype) -> None:
-        if dtype != self.dtype:
+        if dtype != (wanted := self._taken[1]):
             raise ValueError(
-                f"The model was trained on {self.dtype} pixels, but these are {dtype}. Give them as its "
+                f"The model was trained on {wanted} pixels, but these are {dtype}. Give them as its "
                 "data held them: they are normalized for you."
             )
 

@@ -43,6 +43,7 @@ class Run:
         It takes a list of paths, arrays or Pillow images, of any sizes; one of those; a stack of shape
         (N, H, W, C); or a folder, whose photos it sorts by path. Pixels are as the training data held
         them, which is usually uint8. With `skip_bad_files`, a file that cannot be read gets a row of NaN.
+        A segmenter gives (N, H, W) class numbers, for each whole image brought to the size that it takes.
         """
         predictor = self._predictor
         inputs = predictor.frame.listed(paths_or_arrays)

@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from input_pipeline import support
-from train.finished import spreadsheet
+from train.finished import masks, spreadsheet
 from train.finished.framing import photos_at
 from train.finished.opening import open_run
 from train.finished.predictor import Predictor
@@ -25,7 +25,8 @@ def predict(
 ) -> Path:
     """Writes a line for each file, sorted by path, to standard output and to `output`: JSON Lines or a CSV.
 
-    A file that cannot be decoded gets a line with "error" in place of an answer.
+    A file that cannot be decoded gets a line with "error" in place of an answer. Label maps go to a
+    folder of PNGs beside `output`.
     """
     target = support.local_path(output) if output else support.local_path(folder) / "predictions.jsonl"
     if target.suffix.lower() not in (".jsonl", ".csv"):
@@ -38,9 +39,14 @@ def predict(
         for row, fault in source.info.skipped.items():
             lines[row]["error"] = fault.removeprefix(f"{paths[row]}: ")
         kept, rows = [line for line in lines if "error" not in line], predictor.rows_for(len(source))
+        files = masks.files_for(paths, inputs, target.with_name(f"{target.stem}_masks"))
         for places, answers in predictor.answers(predictor.frame.of_source(source, rows), rows):
             for place, answer in zip(places, answers, strict=True):
-                kept[place] |= _in_words(answer.ravel(), run.task.answers, names)
+                line = kept[place]
+                if run.task.answers == "label_map":
+                    masks.write(files[line["path"]], answer, source[int(place)]["image"].shape[:2])
+                    line["mask"] = support.shown(files[line["path"]])
+                line |= _in_words(answer.ravel(), run.task.answers, names)
     text = "".join(json.dumps(workdir.as_valid_json(line)) + "\n" for line in lines)
     target.parent.mkdir(parents=True, exist_ok=True)
     workdir.write(target, _as_table(lines, names) if target.suffix.lower() == ".csv" else text)
@@ -53,6 +59,8 @@ def predict(
 def _in_words(answer: np.ndarray, form: str, names: Sequence[str] | None) -> dict[str, Any]:
     if form == "values":
         return {"values": [float(str(value)) for value in answer]}  # with the digits of its own type
+    if form == "label_map":
+        return {"classes": [names[label] if names else str(label) for label in np.unique(answer).tolist()]}
     names = names or [str(number) for number in range(len(answer))]
     chances = [round(chance, 6) for chance in answer.tolist()]
     if form == "class":

@@ -40,8 +40,8 @@ class Task(abc.ABC):
     Attributes:
         config: The run's.
         data: What `load_data` gave.
-        answers: What a row of `predict` holds: "values", or the probability of each class, for one
-            "class" or for any number of "classes".
+        answers: What a row of `predict` holds: "values"; the probability of each class, for one
+            "class" or for any number of "classes"; or a "label_map".
         headline: The metric that `keep_best=True` goes by.
         free_fields: The task's config fields that may change when a run resumes.
         path_fields: Those that may also differ from host to host.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -47,10 +48,12 @@ def describe(task: Task) -> dict[str, Any]:
 def _raw_form(data: ip.recipes.Recipe) -> dict[str, Any]:
     """An example as it comes to the devices, and how many steps a photo has been through by then."""
     evaluation, sharding = data.eval("train"), mesh.by_rows()
-    first = evaluation.source.select([0])
-    batch, draws = ip.Loader(
-        first, sharding.mesh.size, transform=evaluation.transform, sharding=sharding
-    ).raw(0)
+    first, steps = evaluation.source.select([0]), evaluation.transform.steps
+    # A finished model does the host's steps too, but for a function that takes whole photos.
+    rest = itertools.dropwhile(lambda step: first.info.encoded and isinstance(step, ip.map_numpy), steps)
+    late = list(itertools.dropwhile(lambda step: not step.prefers_host, rest))
+    early = ip.chain(*steps[: len(steps) - len(late)])
+    batch, draws = ip.Loader(first, sharding.mesh.size, transform=early, sharding=sharding).raw(0)
     fields = {name: [rows.shape[1:], str(rows.dtype)] for name, rows in batch.items() if name != "id"}
     return {"fields": fields, "steps_done": len(draws.steps_done) if first.info.encoded else 0}
 
