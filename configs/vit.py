@@ -8,9 +8,9 @@ from configs import _defaults
 def get_config(variant: str = "") -> ConfigDict:
     config = _defaults.classification("cifar10", variant)
     config.update(model="vit", policy="rand_augment", mixup_alpha=0.2, label_smoothing=0.0)
-    config.update(num_steps=4000, log_every=200, eval_every=2000)
+    config.update(num_steps=4500, log_every=250, eval_every=1500)
     config.rand_augment.magnitude = 5
-    config.optimizer.update(learning_rate=1e-3, warmup=0.1, weight_decay=0.1, clip_norm=1.0)
+    config.optimizer.update(learning_rate=2e-3, warmup=0.1, weight_decay=0.1, clip_norm=1.0)
     if _defaults.is_full(variant):
         config.update(dataset="imagenet2012", image_size=224, batch_size=1024, num_steps=111_500)
         config.update(eval_every=5000, checkpoint_every=2500)

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import erfinv
 
-from input_pipeline.transforms.base import links_of
 from input_pipeline.transforms.geometry import height_and_width
+from input_pipeline.transforms.links import links_of
 from input_pipeline.transforms.warp import Warp
 
 LUMA = np.array([0.2989, 0.587, 0.114])

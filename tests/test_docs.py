@@ -8,7 +8,7 @@ import pytest
 
 import input_pipeline as ip
 from tests.helpers import ROOT
-from tests.photos import write_classes
+from tests.photos import write_classes, write_masks
 from tests.training import write_all_data
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -23,6 +23,7 @@ def examples(name):
 def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
     write_all_data(tmp_path / "default")
     write_classes(tmp_path / "photos")
+    write_masks(tmp_path / "streets")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
     names = vars(script)

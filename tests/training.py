@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from tests.helpers import cifar10_files, cifar100_files, write_files, write_idx
+from tests.photos import write_masks
 from train import shipped, shipped_config
 
 # Otherwise Orbax compiles a program for each shape of array, to share its writing among the eight devices.
@@ -36,6 +37,10 @@ SMALL = {
     "unet.widths": (4, 8),
     "unet.blocks": 1,
     "sampler.steps": 2,
+    "vit.width": 8,
+    "vit.depth": 1,
+    "segmenter.widths": (4, 4),
+    "segmenter.blocks": 2,
 }
 
 
@@ -43,12 +48,14 @@ def write_all_data(folder):
     write_idx(folder / "mnist")
     write_files(folder / "cifar10", cifar10_files("binary"))
     write_files(folder / "cifar100", cifar100_files())
+    write_masks(folder / "streets")
     return folder
 
 
 def small_overrides(name, data_dir):
     config = shipped_config(name)
-    return config, {"data_dir": str(data_dir)} | {k: v for k, v in SMALL.items() if k.split(".")[0] in config}
+    places = {"data_dir": str(data_dir)} | ({} if config.dataset else {"dataset": f"{data_dir}/streets"})
+    return config, places | {k: v for k, v in SMALL.items() if k.split(".")[0] in config}
 
 
 def small_config(name, data_dir, **changes):

@@ -47,6 +47,7 @@ def of_other_transforms(batch_size: int) -> dict[str, Agreement]:
         "color_jitter": ip.color_jitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1),
         "grayscale": ip.grayscale(),
         "mixup": ip.chain(ip.normalize(), ip.one_hot(10), ip.mixup(0.2)),
+        "random_erasing": ip.chain(ip.normalize(), ip.random_erasing(noise=True)),
         "cutmix": ip.chain(ip.normalize(), ip.one_hot(10), ip.cutmix(1.0)),
     }
     return {

@@ -16,6 +16,7 @@ from input_pipeline.datasets.tfds.prepared import Name, find_prepared
 _ARRAYS = ("cifar10", "cifar100", "mnist")
 _TEST_EXAMPLES = 100
 _PHOTO_CLASSES, _RANDOM_PHOTOS, _USUAL_PHOTO = 1000, 16, (375, 500)
+_LARGE_PHOTO = 512, 683
 
 
 class Inputs:
@@ -37,6 +38,9 @@ class Inputs:
         if name.startswith("generated_"):
             config.generator.size = self._count
             return "generated, as in training"
+        if config.task == "segmentation":
+            config.dataset = str(self._mask_folder())
+            return "random JPEGs and masks"
         if name not in _ARRAYS:
             config.update_from_flattened_dict(
                 {"dataset": str(self.photo_folder), "photos.skip_bad_files": True}
@@ -76,14 +80,27 @@ class Inputs:
                 link.symlink_to(file)
         return folder
 
-    def _random_photo(self, seed: int) -> str:
+    def _mask_folder(self) -> Path:
+        """Each mask is its photo's gray, in a few steps."""
+        folder = self._scratch / "with masks"
+        for seed in range(_RANDOM_PHOTOS):
+            split = "test" if seed % 4 == 0 else "train"
+            for kind in ("images", "masks"):
+                (folder / kind / split).mkdir(parents=True, exist_ok=True)
+            photo = Image.open(self._random_photo(seed, _LARGE_PHOTO))
+            photo.save(folder / "images" / split / f"{seed}.jpg", quality=92)
+            smooth = photo.convert("L").reduce(16).resize(photo.size)
+            smooth.point(lambda level: level // 16).save(folder / "masks" / split / f"{seed}.png")
+        return folder
+
+    def _random_photo(self, seed: int, size: tuple[int, int] = _USUAL_PHOTO) -> str:
         """Noise that fades with frequency as a photo's detail does, so it takes about as long to decode."""
-        height, width = _USUAL_PHOTO
+        height, width = size
         frequencies = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width)) + 1 / width
         noise = np.fft.rfft2(np.random.default_rng(seed).normal(size=(4, height, width)))
-        gray, *tints = np.fft.irfft2(noise / frequencies, _USUAL_PHOTO)
+        gray, *tints = np.fft.irfft2(noise / frequencies, size)
         pixels = 128 + 40 * np.stack([gray + tint / 4 for tint in tints], axis=-1) / gray.std()
-        file = self._scratch / f"{seed}.jpg"
+        file = self._scratch / f"{seed}-{height}.jpg"
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, quality=92, subsampling=0)
         return str(file)
 

@@ -1,4 +1,4 @@
-"""RandAugment, SimCLR's colours and label maps in OpenCV, tuned by hand: tables, matrices and single warps."""
+"""RandAugment, SimCLR's colours and label maps in OpenCV, tuned by hand."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""timm's and torchvision's own transforms, on Pillow's images, under a DataLoader with a worker for each core."""
+"""timm's and torchvision's own transforms, on Pillow's images, under a DataLoader."""
 
 import io
 import random

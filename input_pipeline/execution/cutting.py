@@ -18,14 +18,8 @@ from input_pipeline.execution.reading import CheckLabels, Pad, Read
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.fields import batch_dtype, is_numeric
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import (
-    GeometricStep,
-    Step,
-    Transform,
-    links_left,
-    links_of,
-    split_geometric,
-)
+from input_pipeline.transforms.base import GeometricStep, Step, Transform
+from input_pipeline.transforms.links import links_left, links_of, split_geometric
 from input_pipeline.transforms.pixels import normalize
 
 # An object's images of one size are cropped one by one where each, and a batch of them, is this large.

@@ -15,11 +15,9 @@ from input_pipeline.execution.host.planning import Hosted
 from input_pipeline.sources.classes import LabelCheck, in_parts
 from input_pipeline.sources.labels import check_named, has_classes
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Link, run_links, split_geometric, warp_of
-from input_pipeline.transforms.flow import Flow, MisfitError
+from input_pipeline.transforms.flow import Flow, MisfitError, doubt_scale
 from input_pipeline.transforms.functions import map_numpy
-
-_MOST_WHEN_SCALED = 8  # no usual scaling of 0 to 255 reaches this
+from input_pipeline.transforms.links import Link, run_links, split_geometric, warp_of
 
 _log = logging.getLogger(__name__)
 
@@ -79,11 +77,7 @@ def _doubt_range(links: Sequence[Link], batch: Any, roles: Any, step: object) ->
     with contextlib.suppress(Exception):  # it may need a whole batch
         noise["image"][...] = np.random.RandomState(0).randint(256, size=noise["image"].shape)
         run = jax.jit(lambda rows, keys: run_links(links, rows, keys, Flow(None, roles=roles))["image"])
-        most = np.abs(run(noise, np.arange(8, dtype=np.uint32).reshape(2, 4))).max()
-        if 0 < most < _MOST_WHEN_SCALED:
-            return [
-                f"{step} takes pixels on 0 to 255, but these are within {most:.2g} of 0. Scale them once."
-            ]
+        return doubt_scale(step, run(noise, np.arange(8, dtype=np.uint32).reshape(2, 4)))
     return []
 
 

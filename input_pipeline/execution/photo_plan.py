@@ -9,8 +9,8 @@ import numpy as np
 from input_pipeline.base.schema import Field, Rows
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Link, warp_of
 from input_pipeline.transforms.geometry import TooSmallError
+from input_pipeline.transforms.links import Link, warp_of
 from input_pipeline.transforms.warp import Resampling, Warp
 
 # Where sizes cannot be had without reading every photo, these two stand for them.

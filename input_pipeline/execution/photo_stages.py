@@ -1,4 +1,4 @@
-"""How photos become arrays of one size: by the chain's leading geometry, each view's, or a user's function."""
+"""How photos come to one size: by the chain's leading geometry, each view's, or a user's function."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from input_pipeline.execution.photo_plan import PlanPhotos
 from input_pipeline.execution.reading import InTurns, Read
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Link, split_geometric
+from input_pipeline.transforms.links import Link, split_geometric
 from input_pipeline.transforms.multiview import Views
 
 
@@ -34,16 +34,10 @@ def photo_stages(
         return [*(plan for plan in plans if plan.knows_sizes), read, decode]
 
     if functions := leading_functions(links):
-        first, then, following = (
-            planner.after([read]).tried(functions),
-            None,
-            split_geometric(links[len(functions) :])[0],
-        )
-        if (
-            following
-            and "image" in first
-            and (first["image"].dtype, first["image"].shape[2:]) == (np.uint8, (3,))
-        ):
+        first, then = planner.after([read]).tried(links, BYTES), None
+        following, _ = split_geometric(links[len(functions) :])
+        is_rgb = "image" in first and (first["image"].dtype, first["image"].shape[2:]) == (np.uint8, (3,))
+        if following and is_rgb:
             then = Decode(source.info, [PlanPhotos(source, following, any_size=True)], threads)
         call = CallFunctions(functions, first, planner.roles, threads, then)
         steps = [link.step for link in (*functions, *(following if then else ()))]

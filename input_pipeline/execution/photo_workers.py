@@ -1,4 +1,4 @@
-"""The threads that decode and augment: a crew for compiled loops, and a pool for what those leave to Python."""
+"""The threads that decode and augment: a crew for compiled loops, and a pool for what is left to Python."""
 
 import threading
 from collections.abc import Callable, Sequence

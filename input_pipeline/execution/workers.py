@@ -21,7 +21,7 @@ class WithWorkers(Stage):
     def __init__(self, num_threads: int | None) -> None:
         self._cores = num_threads or usable_cores()
         self._workers: PhotoWorkers | None = None
-        # The cores share each batch's examples. Other batches keep them busy while one is read or transferred.
+        # The cores share each batch's examples. Other batches keep them busy while one is read or sent.
         self.threads = min(self._cores, 2 + self._cores // _CORES_PER_BATCH)
 
     @abc.abstractmethod

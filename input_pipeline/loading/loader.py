@@ -115,7 +115,10 @@ class Loader(_Stream):
         return self._maker.make(step)
 
     def raw(self, step: int) -> RawBatch:
-        """The untransformed batch and its draws: `transform(batch, draws)` is `loader[step]`."""
+        """The batch as it leaves the host, and its draws: `transform(batch, draws)` is `loader[step]`.
+
+        It has been through a photo's leading crops, and the steps that run on the host, such as policies.
+        """
         return self._maker.make(step, raw=True)
 
     def iterate(self, start: int = 0, stop: int | None = None, *, raw: bool = False) -> BatchIterator:

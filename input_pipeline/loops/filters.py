@@ -1,5 +1,7 @@
 """Edits that blend each pixel with its neighbours, in place. Pictures are (rows, channels * columns)."""
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
@@ -9,6 +11,7 @@ from input_pipeline.loops.space import take
 from input_pipeline.loops.tones import as_byte
 
 _BITS = 16  # of a weight
+_SPARE_BITS = 6  # of the 16 that hold a sum of three bytes
 
 
 @compiled
@@ -43,17 +46,42 @@ def blur(image: ndarray, channels: int, radius: np.float32, space: ndarray) -> N
             for x in range(margin):
                 line[margin - 1 - x] = line[margin - 1 - x + channels]
                 line[margin + size + x] = line[margin + size + x - channels]
+            if whole <= 1:
+                taps = line[channels:], line[margin:], line[2 * margin - channels :]
+                _narrow_box(taps, whole, inner, line, line[2 * margin :], outer, other[y])
+                continue
             for tap in range(2 * whole + 1):
                 _add(sums, line[(tap + 1) * channels :], tap == 0)
             _weigh(sums, inner, line, line[2 * margin :], outer, other[y])
     for time in range(3):
         old, new = (image, other) if time == 1 else (other, image)
         for y in range(height):
+            before, after = old[max(y - whole - 1, 0)], old[min(y + whole + 1, height - 1)]
+            if whole <= 1:
+                taps = old[max(y - 1, 0)], old[y], old[min(y + 1, height - 1)]
+                _narrow_box(taps, whole, inner, before, after, outer, new[y])
+                continue
             for tap in range(-whole, whole + 1):
                 _add(sums, old[min(max(y + tap, 0), height - 1)], tap == -whole)
-            _weigh(
-                sums, inner, old[max(y - whole - 1, 0)], old[min(y + whole + 1, height - 1)], outer, new[y]
-            )
+            _weigh(sums, inner, before, after, outer, new[y])
+
+
+@compiled
+def _narrow_box(
+    taps: Any, whole: int, inner: np.int32, before: ndarray, after: ndarray, outer: np.int32, out: ndarray
+) -> None:
+    """The usual sigmas need three taps at most, and then everything fits 16-bit lanes."""
+    (left, middle, right), used = taps, np.uint16(0xFFFF if whole else 0)
+    near, far = np.uint16(min(inner, 0xFFFF)), np.uint16(outer)
+    for x in range(len(out)):
+        sums = np.uint16(middle[x] + (np.uint16(left[x] + right[x]) & used))
+        total = np.uint16(_share(sums, near) + _share(np.uint16(before[x] + after[x]), far))
+        out[x] = np.uint16(total + (1 << _SPARE_BITS - 1) + 1) >> _SPARE_BITS
+
+
+@compiled
+def _share(value: np.uint16, weight: np.uint16) -> np.uint16:
+    return np.uint16(np.uint32(np.uint32(np.uint16(value << _SPARE_BITS)) * np.uint32(weight)) >> _BITS)
 
 
 @compiled

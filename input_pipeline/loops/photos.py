@@ -27,7 +27,7 @@ _get_buffer, _release_buffer = c_function("PyObject_GetBuffer"), c_function("PyB
 
 @compiled
 def find_bytes(photos: ndarray, spans: ndarray, space: ndarray) -> int:
-    """Gives `spans` each JPEG's or label map's address and length, and counts them. It needs Python's lock."""
+    """Gives `spans` each JPEG's or label map's address and length, and counts them, under Python's lock."""
     (buffer, _), count = take(space, _WORDS_IN_A_BUFFER, np.int64), 0
     for n in range(len(photos)):
         if photos[n].kind >= _JPEG or photos[n].kind == _RUNS:

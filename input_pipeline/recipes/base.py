@@ -11,10 +11,11 @@ from input_pipeline.base.schema import BYTES, Info
 from input_pipeline.loading.loader import EvalBatches, Loader, eval_batches
 from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.sources.labels import has_classes
-from input_pipeline.transforms.base import Transform, chain, links_of, split_geometric
+from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.flow import are_alike
 from input_pipeline.transforms.geometry import Size, height_and_width, resize, resize_to_fill
 from input_pipeline.transforms.labels import as_class_numbers
+from input_pipeline.transforms.links import links_of, split_geometric
 from input_pipeline.transforms.pixels import Scaling, normalize
 
 

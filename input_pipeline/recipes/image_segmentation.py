@@ -63,8 +63,8 @@ def segmentation(
     sources = split_sources(name, splits, data_dir=data_dir)
     if (info := sources["train"].info).roles.get(SEGMENTATION) is not Role.LABEL_MAP:
         raise ValueError(
-            f"This recipe needs label maps, but {info.name} has none. Load a folder with images/ and masks/, or "
-            "give a source the field 'segmentation', with roles={'segmentation': 'label_map'}."
+            f"This recipe needs label maps, but {info.name} has none. Load a folder with images/ and "
+            "masks/, or give a source the field 'segmentation', with roles={'segmentation': 'label_map'}."
         )
     surveys = {split: _survey(source) for split, source in sources.items()}
     sizes = np.concatenate([each for each, _ in surveys.values()])

@@ -72,6 +72,7 @@ def beside_photos(rows: np.ndarray, name: str, role: Role, images: np.ndarray) -
     for row in np.flatnonzero((rows["height"] != images["height"]) | (rows["width"] != images["width"])):
         own, theirs = (f"{each['height'][row]} x {each['width'][row]}" for each in (rows, images))
         raise DataError(
-            f"{name!r} of {os.fsdecode(bytes(paths[row]))} is {own}, but its image is {theirs}. Give them one size."
+            f"{name!r} of {os.fsdecode(bytes(paths[row]))} is {own}, but its image is {theirs}. "
+            "Give them one size."
         )
     return rows

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.transforms.base import Batch, Holder, Transform, chain, links_of, run_links
+from input_pipeline.transforms.base import Batch, Holder, Transform, chain
 from input_pipeline.transforms.edits import Edit
 from input_pipeline.transforms.flow import Flow, MisfitError
+from input_pipeline.transforms.links import links_of, run_links
 from input_pipeline.transforms.rng import Rng
 
 _TICKETS = 1 << 23

@@ -91,7 +91,7 @@ class solarize(FromMenu):
 
 
 class random_rotate(FromMenu):
-    """Turns each image about its middle by up to `degrees` either way, bilinearly. Corners are filled with 0."""
+    """Turns each image about its middle by up to `degrees` either way, bilinearly. Corners become 0."""
 
     degrees: float
 
@@ -107,7 +107,7 @@ class random_rotate(FromMenu):
 
 
 class random_quarter_turn(FromMenu):
-    """Turns square images by 0, 90, 180 or 270 degrees at even odds. It blends nothing, and keeps any dtype."""
+    """Turns square images by 0, 90, 180 or 270 degrees at even odds. It blends nothing, in any dtype."""
 
     def admit(self, batch: Batch, flow: Flow) -> None:
         _, height, width, _ = self.need_images(batch, flow).shape

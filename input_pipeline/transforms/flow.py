@@ -8,6 +8,8 @@ import numpy as np
 
 from input_pipeline.base.schema import BYTES, Range, Role
 
+_MOST_WHEN_SCALED = 8  # no usual scaling of 0 to 255 reaches this
+
 
 class MisfitError(ValueError):
     """A step cannot take what reaches it. The message names the step and the mend."""
@@ -96,6 +98,13 @@ class Flow:
 
 def has_bytes(batch: Mapping[str, Any]) -> bool:
     return getattr(batch.get("image"), "dtype", None) == np.uint8
+
+
+def doubt_scale(step: object, images: Any) -> list[str]:
+    """For what a user's function gave, which `step` is to take."""
+    if 0 < (most := np.abs(images).max()) < _MOST_WHEN_SCALED:
+        return [f"{step} takes pixels on 0 to 255, but these are within {most:.2g} of 0. Scale them once."]
+    return []
 
 
 def are_alike(pixels: Range, full: Range) -> bool:

@@ -104,7 +104,7 @@ class map_numpy(_UsersStep):
 
     def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
         flow.doubts.append(
-            f"{self} follows a step that runs on the devices, which must then wait for the host. Put it earlier."
+            f"{self} follows a step that runs on the devices, which then wait for the host. Put it earlier."
         )
         return self._call(batch, rng)
 

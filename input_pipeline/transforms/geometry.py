@@ -47,7 +47,7 @@ class random_crop(GeometricStep):
 
 
 class center_crop(GeometricStep):
-    """Cuts `size` out of the middle, rounding the offset down. `pad_if_needed` puts zeros round a small image."""
+    """Cuts `size` out of the middle, rounding the offset down. `pad_if_needed` pads a small image."""
 
     size: Size
     _: KW_ONLY
@@ -197,7 +197,7 @@ class random_scale(_Resizing):
         _resampling(self)
         if not 0 < self.low <= self.high <= _MOST_SCALE:
             raise ValueError(
-                f"random_scale takes two factors, 0 < low <= high <= {_MOST_SCALE}; not {self.low}, {self.high}."
+                f"random_scale needs 0 < low <= high <= {_MOST_SCALE}; not {self.low}, {self.high}."
             )
         if self.short_side is not None:
             whole_number("short_side", self.short_side, least=1)

@@ -6,18 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from input_pipeline.base.errors import whole_number
-from input_pipeline.transforms.base import (
-    Batch,
-    Holder,
-    Link,
-    Step,
-    Transform,
-    links_of,
-    run_links,
-    steps_within,
-)
+from input_pipeline.transforms.base import Batch, Holder, Step, Transform, steps_within
 from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.labels import cutmix, mixup, one_hot
+from input_pipeline.transforms.links import Link, links_of, run_links
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.view_fields import gathered, opened, without_originals
 
@@ -95,9 +87,9 @@ class Views(Holder):
 
 
 def views(**kinds: tuple[Transform, int]) -> Transform:
-    """Gives each example several views, each with draws of its own: `views(large=(big, 2), small=(little, 8))`.
+    """Gives each example views with draws of their own: `views(large=(big, 2), small=(little, 8))`.
 
-    Each kind becomes a field of shape (B, count, H, W, C), and "image" goes. A photo is read and decoded once.
+    Each kind becomes a field of shape (B, count, H, W, C), and "image" goes. A photo is decoded once.
     A label map becomes "large/segmentation" and so on. Later steps that change only images, such as
     `normalize`, change every view.
     """

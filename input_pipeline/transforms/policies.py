@@ -152,7 +152,7 @@ class rand_augment(_Policy):
 
 
 class trivial_augment(_Policy):
-    """torchvision's `TrivialAugmentWide`: one operation, at any of 31 strengths. Put it before `normalize`."""
+    """torchvision's `TrivialAugmentWide`: one operation, at any strength. Put it before `normalize`."""
 
     def menu(self, height: int, width: int) -> list[Row]:
         choices = itertools.product(range(31), (1, -1))

@@ -1,4 +1,4 @@
-"""A folder of images beside a folder of masks, matched by name. Split folders may lie above them, or in them."""
+"""Folders of images and of masks, matched by name. Split folders may lie above them, or in them."""
 
 import collections
 import functools
@@ -116,7 +116,7 @@ class MaskFolder(Dataset):
     def _matched(
         self, paths: Sequence[str], folder: Path, masks: Sequence[str], mask_folder: Path
     ) -> list[PhotoFile]:
-        """By their paths within the folders, or else by their names, or else by those without a word like "mask"."""
+        """By their paths in the folders; or else their names; or else those less a word like "mask"."""
         ways = [collections.defaultdict[str, list[str]](list) for _ in range(3)]
         for mask in masks:
             for way, key in zip(ways, _keys(mask, mask_folder), strict=True):

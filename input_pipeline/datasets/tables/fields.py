@@ -17,7 +17,7 @@ _MOST_EXACT_IN_FLOAT32 = 1 << 24
 
 
 class Fields:
-    """`others` are the tallies of the columns that are neither the image nor a label, nor among the `partners`."""
+    """`others` are the tallies of the columns that are not the image, a label or one of `partners`."""
 
     def __init__(
         self,

@@ -11,8 +11,8 @@ from input_pipeline.base.parallel import usable_cores
 from input_pipeline.base.schema import Field, Picked, Role, Rows
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.loops.calling import Loop
-from input_pipeline.transforms.base import Link, split_geometric, warp_of
 from input_pipeline.transforms.labels import mixup, one_hot
+from input_pipeline.transforms.links import Link, split_geometric, warp_of
 from input_pipeline.transforms.multiview import Views
 from input_pipeline.transforms.pixels import Scaling, as_tokens, normalize
 from input_pipeline.transforms.warp import Axis, Resampling, Warp

@@ -14,8 +14,8 @@ from input_pipeline.photos.decode import decode
 from input_pipeline.photos.photo import PHOTO, Photo, stacked
 from input_pipeline.sources.fields import batch_dtype, for_batch
 from input_pipeline.sources.object_images import as_photo
-from input_pipeline.transforms.base import Link
 from input_pipeline.transforms.flow import MisfitError
+from input_pipeline.transforms.links import Link
 
 _TURNS_IN_BUDGET = 8
 
@@ -114,6 +114,6 @@ class CallFunctions(HostStage):
 
     def _unlike(self, number: int, found: str, first: str) -> MisfitError:
         return MisfitError(
-            f"For example {number}, {self.name} gave {found}, but at first it gave {first}. Make every example "
-            "alike. Only whole photos may differ in size, and then a crop or a resize must follow."
+            f"For example {number}, {self.name} gave {found}, but at first it gave {first}. Make every "
+            "example alike. Only whole photos may differ in size, and then a crop or a resize must follow."
         )

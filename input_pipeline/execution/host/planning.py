@@ -13,9 +13,10 @@ from input_pipeline.base.schema import BYTES, Field, Range, Role, Rows
 from input_pipeline.execution.host.functions import CallFunctions, called, seeds_of
 from input_pipeline.execution.host.stages import EditArrays, HostStage, MakeViews, WarpArrays, one_view
 from input_pipeline.execution.stage import Stage
-from input_pipeline.transforms.base import GeometricStep, Link, Step, split_geometric, steps_within
-from input_pipeline.transforms.flow import Flow, MisfitError
+from input_pipeline.transforms.base import GeometricStep, Step, steps_within
+from input_pipeline.transforms.flow import Flow, MisfitError, doubt_scale
 from input_pipeline.transforms.functions import map_numpy
+from input_pipeline.transforms.links import Link, split_geometric
 from input_pipeline.transforms.multiview import Views
 from input_pipeline.transforms.pixels import grayscale
 from input_pipeline.transforms.view_fields import name_in_batch, without_originals
@@ -35,7 +36,7 @@ class Hosted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Planner:
-    """`sample` gives one example as it reaches the links. Only a NumPy function needs it, to learn its fields."""
+    """`sample` gives one example as it reaches the links. A NumPy function's fields are learnt from it."""
 
     roles: Mapping[str, Role]
     threads: int | None
@@ -44,7 +45,7 @@ class Planner:
     def plan(self, links: Sequence[Link], fields: Mapping[str, Field], full: Range | None) -> Hosted:
         done = worth_it = Hosted([], [], dict(fields), full)
         while any(step.prefers_host for link in links for step in steps_within(link.step)):
-            if not (more := self.after(done.stages)._first_stage(links, done.fields, done.full)):
+            if not (more := self.after(done.stages).first_stage(links, done.fields, done.full)):
                 break
             done, links = (
                 Hosted(done.stages + more.stages, done.steps + more.steps, *more[2:]),
@@ -64,14 +65,13 @@ class Planner:
 
         return dataclasses.replace(self, sample=sample)
 
-    def _first_stage(
+    def first_stage(
         self, links: Sequence[Link], fields: dict[str, Field], full: Range | None
     ) -> Hosted | None:
         if isinstance(step := links[0].step, map_numpy):
             own = leading_functions(links)
-            return hosting(
-                own, CallFunctions(own, self.tried(own), self.roles, self.threads, None), fields, full
-            )
+            stage = CallFunctions(own, self.tried(links, full), self.roles, self.threads, None)
+            return hosting(own, stage, fields, full)
         if isinstance(step, Views):
             return self.views(links[0], fields, full)
         if not (full == BYTES and self._suits_the_loops(fields)):
@@ -85,8 +85,15 @@ class Planner:
         self._admit(own, fields)
         return hosting(own, kind(own, fields, self.roles, self.threads), fields, full)
 
-    def tried(self, links: Sequence[Link]) -> Rows:
-        return called(links, self.sample(), 0, seeds_of(links, SAMPLE_KEYS))
+    def tried(self, links: Sequence[Link], full: Range | None) -> Rows:
+        """What the leading functions make of one example."""
+        own = leading_functions(links)
+        made = called(own, self.sample(), 0, seeds_of(own, SAMPLE_KEYS))
+        takers = [step for step in steps_within(*(link.step for link in links)) if step.takes_bytes]
+        if takers and full == BYTES and "image" in made and made["image"].dtype.kind == "f":
+            for doubt in doubt_scale(takers[0], made["image"]):
+                _log.warning("%s", doubt)
+        return made
 
     def _suits_the_loops(self, fields: Mapping[str, Field]) -> bool:
         images = [fields[name] for name, role in self.roles.items() if role is Role.IMAGE and name in fields]
@@ -122,7 +129,7 @@ class Planner:
         full: Range | None,
         decoded: Mapping[str, dict[str, Field]] = {},
     ) -> Hosted | None:
-        """`decoded` has, by their scopes, the fields of views that have been through their leading geometry."""
+        """`decoded` has, by their scopes, the fields of views that have had their leading geometry."""
         step, stages, counts, made = link.step, dict[str, dict[str, list[HostStage]]](), [], {}
         step.admit(fields, Flow(full, full))
         shared = without_originals(fields, self.roles)

@@ -10,8 +10,8 @@ from input_pipeline.execution.array_warp import warp_arrays, warp_label_arrays
 from input_pipeline.execution.photo_workers import PhotoWorkers
 from input_pipeline.execution.workers import WithWorkers
 from input_pipeline.loops.calling import Loop
-from input_pipeline.transforms.base import Link, warp_of
 from input_pipeline.transforms.edits import MOVES
+from input_pipeline.transforms.links import Link, warp_of
 from input_pipeline.transforms.pixels import grayscale
 from input_pipeline.transforms.view_fields import gathered, without_originals
 

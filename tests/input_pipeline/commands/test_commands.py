@@ -9,7 +9,7 @@ import input_pipeline as ip
 from input_pipeline.__main__ import main
 from input_pipeline.commands import bench
 from tests.helpers import python, write_files, write_idx
-from tests.photos import encoded, scene, write_photos
+from tests.photos import encoded, scene, write_masks, write_photos
 
 
 @pytest.fixture(autouse=True)
@@ -128,3 +128,14 @@ def test_bench_says_when_photos_go_through_python(capsys, monkeypatch, without_l
 def test_a_mistake_gets_a_message_and_a_failing_exit(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "tile"), [([], 160), (["--recipe", "segmentation"], 80), (["--recipe", "contrastive"], 224)]
+)
+def test_show_puts_masks_and_views_beside_their_images(tmp_path, flags, tile):
+    folder = "photos" if "contrastive" in flags else str(write_masks(tmp_path / "streets", 8))
+    main(["show", folder, "--batch-size", "8", "--out", "sheet.png", *flags])
+    sheet = Image.open("sheet.png")
+    first, second = (sheet.crop((x, 4, x + tile, 4 + tile)) for x in (4, 8 + tile))
+    assert sheet.width == 8 * (tile + 4) + 4 and sheet.height > 2 * tile and first != second

@@ -220,3 +220,26 @@ def test_text_stays_text_in_a_spreadsheet(text, is_marked):
     table = spreadsheet.as_csv([{text: text, "p": -0.5}], [text, "p"]).decode("utf-8-sig")
     shown = "'" * is_marked + text
     assert list(csv.reader(io.StringIO(table), quoting=csv.QUOTE_NONNUMERIC)) == [[shown, "p"], [shown, -0.5]]
+
+
+@pytest.mark.parametrize("data", ["'mnist'", "options['data_dir'] + '/photos'"])
+def test_a_numpy_function_in_evaluation_predicts_but_does_not_export(tmp_path, data):
+    write_idx(tmp_path / "data/mnist")
+    write_classes(tmp_path / "data/photos")
+    code = (
+        OWN.format(function="halve")
+        .replace('"mnist"', data)
+        .replace('source[:]["image"]', "jnp.ones((1,) * 4)")
+    )
+    code = code.replace(
+        "ip.center_crop(20), ip.map_examples(halve)", "ip.map_numpy(halve), ip.center_crop(20)"
+    )
+    (tmp_path / "mine.py").write_text(code.replace("/ 2", "// 2").replace("[:, 0, 0]", "[:, 0, 0, :1] / 1"))
+    config = small_config("denoise", tmp_path / "data", task=f"{tmp_path}/mine.py:Brightness")
+    train.train_and_evaluate(config, tmp_path / "run")
+    run = train.load(tmp_path / "run")
+    image = np.full((20, 20, 1 if "mnist" in data else 3), 100, np.uint8)
+    assert (run.predict(image) == 20 * 20 * 50 + 1).all()
+    if "mnist" in data:
+        with pytest.raises(ValueError, match="cannot hold Python"):
+            run.export(tmp_path / "model.jax")

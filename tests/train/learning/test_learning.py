@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import idx_bytes, write_files
+from tests.helpers import cifar10_files, idx_bytes, write_files
+from tests.photos import write_masks
 from tests.training import small_config, write_weights
 from train.learning import metrics
 from train.learning.learner import Learner
@@ -27,6 +28,11 @@ CONFIGS = {
     ),
     "denoise": ("denoise", {"unet.widths": (4,)}),
     "diffusion": ("diffusion", {"unet.widths": (16,), "optimizer.learning_rate": 0.02}),
+    "simclr": (
+        "simclr",
+        {"convnet.widths": (16, 32), "pipeline.least_area": 1.0, "pipeline.color_strength": 0.0},
+    ),
+    "segmentation": ("segmentation", {"pipeline.crop_size": 16, "jitter": 0.0}),
 }
 
 
@@ -43,6 +49,8 @@ def write_dark_and_bright(folder, count=1000):
 @pytest.mark.parametrize("task_name", TASKS)
 def test_training_lowers_the_loss(shallow_resnet, tmp_path, task_name):
     write_dark_and_bright(tmp_path)
+    write_files(tmp_path / "cifar10", cifar10_files("binary", 150))
+    write_masks(tmp_path / "streets")
     name, changes = CONFIGS[task_name]
     changes = {"num_steps": STEPS, "batch_size": BATCH_SIZE, "optimizer.learning_rate": 0.05, **changes}
     if task_name == "transfer":

@@ -25,8 +25,9 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     """The models, batches and precision are the real ones. Only the data is small."""
     config = shipped_config(f"{name}:full")
     config.data_dir = str(write_all_data(tmp_path / "data"))
-    if name == "imagenet":
+    if config.dataset == "imagenet2012":
         config.dataset = str(write_classes(tmp_path / "photos"))
+    config.dataset = config.dataset or f"{config.data_dir}/streets"
     config.update_from_flattened_dict(
         {k: v for k, v in {"generator.size": 20, "per_class": 1}.items() if k.split(".")[0] in config}
     )

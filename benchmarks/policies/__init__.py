@@ -1,0 +1,1 @@
+"""Our policies beside their sources, and the places where they could run."""

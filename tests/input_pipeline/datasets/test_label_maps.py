@@ -1,0 +1,151 @@
+"""Label maps load by name, move with their images, and are never blended."""
+
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import ONE_DEVICE, assert_same, write_files
+from tests.photos import blocks, encoded, with_palette, write_masks
+
+ROLES = {"segmentation": "label_map", "twin": "image"}
+CHAINS = [
+    ip.chain(ip.random_scale(0.5, 2), ip.random_flip(), ip.random_crop(48, pad_if_needed=True)),
+    ip.chain(ip.random_resized_crop(48, method="bicubic"), ip.random_vertical_flip(), ip.random_rotate(40)),
+    ip.chain(ip.random_crop(40, pad=6), ip.random_quarter_turn(), ip.maybe(ip.random_flip())),
+]
+
+
+def source_of(form, folder):
+    images, maps = map(np.stack, zip(*(blocks(seed=n) for n in range(8)), strict=True))
+    fields = {"segmentation": maps, "twin": images}
+    if form == "object":
+        examples = [{"image": x, "segmentation": y, "twin": x} for x, y in zip(images, maps, strict=True)]
+        return ip.as_source(examples, mixed_sizes=True, roles=ROLES)
+    if form == "files":
+        for n, (image, labels) in enumerate(zip(images, maps, strict=True)):
+            write_files(folder, {f"{n}.jpg": encoded(image, subsampling=0), f"{n}.png": with_palette(labels)})
+        paths, masks = sorted(folder.glob("*.jpg")), sorted(folder.glob("*.png"))
+        return ip.from_files(paths, fields={"segmentation": masks, "twin": paths}, roles=ROLES)
+    if form == "floats":
+        fields |= {"image": images.astype(np.float32), "twin": images.astype(np.float32)}
+    return ip.from_arrays({"image": images, **fields}, roles=ROLES)
+
+
+@pytest.mark.parametrize("form", ["arrays", "floats", "files", "object"])
+@pytest.mark.parametrize("transform", CHAINS, ids=["scale", "rotate", "turn"])
+def test_partners_follow_every_move(form, transform, tmp_path):
+    loader = ip.Loader(source_of(form, tmp_path), 8, transform=transform, sharding=ONE_DEVICE)
+    batch = jax.device_get(loader[2])
+    labels, red = batch["segmentation"], batch["image"][..., 0].astype(float)
+    assert set(np.unique(labels)) == {0, 1, 2, 255} and labels.dtype.kind in "iu"
+    assert (np.abs(red - np.where(labels == 255, 0, 40 + 80 * labels.astype(int))) < 39).mean() > 0.96
+    np.testing.assert_array_equal(batch["twin"], batch["image"])
+
+
+def test_photos_and_arrays_give_the_same_label_maps_and_a_saved_store_keeps_their_roles(tmp_path):
+    wanted = ip.Loader(source_of("arrays", tmp_path), 8, transform=CHAINS[0])[1]["segmentation"]
+    for form in ("arrays", "files"):
+        source_of(form, tmp_path).save(tmp_path / form)
+        found = ip.Loader(ip.load(tmp_path / form), 8, transform=CHAINS[0])[1]["segmentation"]
+        np.testing.assert_array_equal(found, wanted)
+
+
+def test_colours_leave_partners_alone_and_a_policys_moves_do_not(tmp_path):
+    source = source_of("arrays", tmp_path)
+    plain, colours = (
+        ip.Loader(source, 8)[0],
+        ip.chain(ip.color_jitter(hue=0.3), ip.solarize(), ip.gaussian_blur()),
+    )
+    batch = ip.Loader(source, 8, transform=ip.chain(colours, ip.normalize()))[0]
+    assert_same(batch | {"image": plain["image"]}, plain)
+    batch = jax.device_get(ip.Loader(source, 64, transform=ip.rand_augment(space="torchvision"))[0])
+    labels = batch["segmentation"].astype(int)
+    np.testing.assert_array_equal(batch["twin"][..., 0], np.where(labels == 255, 0, 40 + 80 * labels))
+    assert (labels == 255).any() and (batch["twin"] != batch["image"]).any()
+
+
+def test_each_view_has_its_own_label_map(tmp_path):
+    steps = ip.views(crop=(ip.random_crop(20), 2))
+    batch = ip.Loader(source_of("files", tmp_path), 8, transform=steps)[0]
+    assert (np.abs(batch["crop"][..., 0] - 40.0 - 80 * batch["crop/segmentation"]) < 20).all()
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("images/train/{}.jpg", "masks/train/{}.png"),
+        ("train/Images/{}.JPG", "train/Labels/{}_mask.PNG"),
+        ("set/JPEGImages/a/{}.jpg", "set/SegmentationClass/a/{}.png"),
+    ],
+)
+def test_folders_match_by_name(tmp_path, image, mask):
+    for n in range(4):
+        pixels, labels = blocks(30 + n, seed=n)
+        write_files(
+            tmp_path / "data", {image.format(n): encoded(pixels), mask.format(n): with_palette(labels)}
+        )
+    source = ip.load(tmp_path / "data")
+    for example in map(source.__getitem__, range(4)):
+        height = len(example["image"])
+        np.testing.assert_array_equal(example["segmentation"], blocks(height, seed=height - 30)[1])
+
+
+def test_a_list_names_masks_in_a_column(tmp_path):
+    folder = write_masks(tmp_path / "data", 3, ["train"])
+    rows = "".join(f"images/train/{n}.jpg;masks/train/{n}.png\n" for n in range(3))
+    (folder / "list.csv").write_text(f"photo;mask\n{rows}")
+    source = ip.load(folder / "list.csv", roles={"mask": "label_map"})
+    np.testing.assert_array_equal(source[1]["segmentation"], blocks(48, 44, seed=16)[1])
+
+
+def test_every_bad_mask_is_named_or_left_out(tmp_path):
+    folder = write_masks(tmp_path / "data", splits=["train"])
+    (folder / "masks/train/0.png").unlink()
+    image, labels = blocks()
+    bad = {"1.png": with_palette(labels), "2.png": encoded(image, "PNG"), "4.png": encoded(labels)}
+    write_files(folder / "masks/train", bad)
+    with pytest.raises(ip.DataError) as caught:
+        ip.load(folder)
+    for words in (
+        "0.jpg: it has no mask",
+        "1.png: it is 40 x 56",
+        "2.png: it holds colours",
+        "4.png: it is a JPEG",
+    ):
+        assert words in str(caught.value)
+    assert len(ip.load(folder, skip_bad_files=True)) == 2
+
+
+def test_a_changed_mask_is_noticed_and_black_and_white_means_two_classes(tmp_path):
+    folder = write_masks(tmp_path / "data", 1, ["train"])
+    before = ip.load(folder)[0]["segmentation"]
+    write_files(folder, {"masks/train/0.png": encoded(np.uint8(255 * (before == 2)), "PNG")})
+    np.testing.assert_array_equal(ip.load(folder)[0]["segmentation"], before == 2)
+
+
+def test_the_recipe_evaluates_every_pixel_once(tmp_path):
+    folder = write_masks(tmp_path / "data")
+    data = ip.recipes.segmentation(folder, crop_size=32, batch_size=8)
+    maps = np.concatenate([x["segmentation"][x["mask"]] for x in data.eval("train").as_numpy()])
+    assert maps.shape == (6, 48, 56) and data.train[0]["segmentation"].shape == (8, 32, 32)
+    assert np.bincount(maps[maps != 255]).tolist() == data.pixel_counts.tolist()
+    assert data.pixel_counts.sum() == 3 * (40 * 56 + 48 * 44) and data.info.num_classes == 3
+    shutil.rmtree(folder / "masks")
+    with pytest.raises(ValueError, match="needs label maps"):
+        ip.recipes.segmentation(folder)
+
+
+@pytest.mark.parametrize(
+    ("labels", "role", "words"),
+    [
+        (np.zeros((2, 4, 5), int), "label_map", "as high and as wide"),
+        (np.zeros((2, 4, 4)), "label_map", "astype"),
+        (np.zeros((2, 4, 4), int), "labelmap", "Did you mean 'label_map'"),
+    ],
+)
+def test_a_field_that_cannot_move_is_refused(labels, role, words):
+    with pytest.raises(ValueError, match=words):
+        ip.from_arrays({"image": np.zeros((2, 4, 4, 3), np.uint8), "map": labels}, roles={"map": role})

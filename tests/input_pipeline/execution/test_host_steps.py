@@ -1,0 +1,123 @@
+"""Policies, views and NumPy functions keep every promise, for arrays and for photos."""
+
+import json
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from input_pipeline import support
+from input_pipeline.execution.decoding import Decode
+from tests.helpers import ONE_DEVICE, assert_same, small_source
+from tests.photos import scene, write_classes
+
+
+def tint(example, generator):
+    return {**example, "image": example["image"] // generator.integers(1, 4, 3, np.uint8)}
+
+
+CROP = ip.chain(ip.random_resized_crop(12), ip.random_flip())
+COLOURS = ip.chain(
+    ip.maybe(ip.color_jitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1), p=0.8),
+    ip.maybe(ip.grayscale(), p=0.2),
+    ip.maybe(ip.gaussian_blur()),
+)
+CHAINS = {
+    "policy": ip.chain(CROP, ip.rand_augment(), ip.normalize(), ip.random_erasing(noise=True)),
+    "views": ip.chain(ip.views(big=(ip.chain(CROP, COLOURS), 2), small=(ip.resize(5), 3)), ip.normalize()),
+    "function": ip.chain(ip.map_numpy(tint), CROP, ip.trivial_augment(), ip.normalize()),
+}
+
+
+@pytest.fixture(params=["arrays", "photos"])
+def source(request, tmp_path):
+    if request.param == "photos":
+        return ip.load(write_classes(tmp_path / "photos", per_class=5))
+    return small_source(10, (16, 20, 3))
+
+
+def assert_close(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_batch_depends_on_nothing_but_its_step(source, name):
+    alone = ip.Loader(source, 8, seed=3, transform=CHAINS[name], sharding=ONE_DEVICE, num_threads=1)
+    spread = ip.Loader(source, 8, seed=3, transform=CHAINS[name], num_threads=3)
+    with alone.iterate() as batches, spread.iterate() as resumed:
+        next(batches)
+        resumed.set_state(batches.get_state())
+        wanted = next(batches)
+        assert_close(next(resumed), wanted)
+    assert_close(jax.jit(lambda *pair: spread.transform(*pair))(*spread.raw(1)), wanted)
+    assert_same(pickle.loads(pickle.dumps(spread))[1], spread[1])
+    passed = list(ip.eval_batches(source, 8, transform=CHAINS[name]).as_numpy())
+    assert np.concatenate([x["id"][x["mask"]] for x in passed]).tolist() == list(range(10))
+
+
+def test_the_host_and_jit_draw_alike():
+    source = ip.from_arrays({"image": np.stack([scene(24, 24, n) for n in range(16)])})
+    steps = ip.chain(ip.random_crop(20), ip.random_quarter_turn(), COLOURS, ip.random_vertical_flip())
+    hosted = ip.Loader(source, 16, transform=steps, sharding=ONE_DEVICE)
+    traced = jax.jit(steps.__call__)(*ip.Loader(source, 16, sharding=ONE_DEVICE).raw(0))
+    assert hosted.raw(0)[1].steps_done and np.abs(hosted[0]["image"] - traced["image"]).max() <= 3
+
+
+def test_each_view_has_its_own_draws_from_one_decoding(tmp_path, without_libjpeg, monkeypatch):
+    decoded, plain = [], Decode._decode_one
+    monkeypatch.setattr(Decode, "_decode_one", lambda *given: decoded.append(given[2]) or plain(*given))
+    source = ip.load(write_classes(tmp_path / "photos"))
+    batch = ip.Loader(source, 8, transform=ip.views(big=(CROP, 2), small=(ip.resize(5), 3)))[0]
+    assert {k: v.shape[1:] for k, v in batch.items() if v.ndim > 1} == {
+        "big": (2, 12, 12, 3),
+        "small": (3, 5, 5, 3),
+    }
+    assert (batch["big"][:, 0] != batch["big"][:, 1]).any(axis=(1, 2, 3)).all()
+    np.testing.assert_array_equal(
+        batch["small"][:, 2], ip.Loader(source, 8, transform=ip.resize(5))[0]["image"]
+    )
+    assert sorted(decoded[:8]) == list(range(8)) and len(decoded) == 16
+
+
+def test_a_function_sees_whole_photos_and_a_generator_for_each_visit(tmp_path):
+    def measure(example, generator):
+        sides = np.array(example["image"].shape)
+        return {**example, "sides": sides, "drawn": generator.random(), "image": example["image"][::2]}
+
+    source = ip.load(write_classes(tmp_path / "photos", per_class=4))
+    batch = ip.Loader(source, 16, transform=ip.chain(ip.map_numpy(measure), ip.center_crop(9)))[0]
+    assert len(set(batch["drawn"].tolist())) == 16
+    for number, sides, image in zip(batch["id"].tolist(), batch["sides"], batch["image"], strict=True):
+        whole = source[number]["image"]
+        top, left = ((side - 9) // 2 for side in whole[::2].shape[:2])
+        assert tuple(sides) == whole.shape and (image == whole[::2][top : top + 9, left : left + 9]).all()
+    with pytest.raises(ValueError, match="a crop or a resize must follow"):
+        ip.Loader(source, 8, transform=ip.map_numpy(measure))[0]
+
+
+def test_a_function_after_a_device_step_warns_and_draws_as_on_the_host(caplog):
+    def draw(example, generator):
+        return {**example, "drawn": generator.integers(1000)}
+
+    early, late = (
+        ip.Loader(small_source(), 8, transform=ip.chain(*steps), sharding=ONE_DEVICE)[0]
+        for steps in ((ip.map_numpy(draw), ip.normalize()), (ip.normalize(), ip.map_numpy(draw)))
+    )
+    assert_close(early, late)
+    assert caplog.text.count("Put it earlier") == 1
+
+
+def test_a_function_that_scales_before_normalize_gets_a_warning(caplog):
+    scaling = ip.map_numpy(lambda example, _: {**example, "image": example["image"] / 255})
+    ip.Loader(small_source(), 8, transform=ip.chain(scaling, ip.normalize()))
+    assert "Scale them once" in caplog.text
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_workdir_can_keep_them(name):
+    saved = json.dumps(support.transform_to_json(CHAINS[name], lambda function: function.__name__))
+    assert support.transform_from_json(json.loads(saved), globals().get) == CHAINS[name]
