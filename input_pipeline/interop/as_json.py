@@ -70,7 +70,7 @@ def _our_steps() -> dict[str, type]:
 
 def _written(value: Any, path_of: Any = None) -> Any:
     if isinstance(value, Transform):
-        return {"steps": transform_to_json(value, path_of)}
+        return {"steps": transform_to_json(value, path_of), "is_chain": not isinstance(value, Step)}
     if isinstance(value, np.ndarray):
         return {"array": value.tolist(), "dtype": str(value.dtype)}
     if isinstance(value, tuple | list):
@@ -84,7 +84,8 @@ def _written(value: Any, path_of: Any = None) -> Any:
 
 def _read(value: Any, find: Any = None) -> Any:
     if isinstance(value, dict) and "steps" in value:
-        return transform_from_json(value["steps"], find)
+        inner = transform_from_json(value["steps"], find)
+        return inner if value["is_chain"] else inner.steps[0]
     if isinstance(value, dict):
         return find(value["import"]) if "import" in value else np.array(value["array"], value["dtype"])
     return tuple(_read(each, find) for each in value) if isinstance(value, list) else value

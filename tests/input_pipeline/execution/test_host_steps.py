@@ -71,14 +71,14 @@ def test_each_view_has_its_own_draws_from_one_decoding(tmp_path, without_libjpeg
     decoded, plain = [], Decode._decode_one
     monkeypatch.setattr(Decode, "_decode_one", lambda *given: decoded.append(given[2]) or plain(*given))
     source = ip.load(write_classes(tmp_path / "photos"))
-    batch = ip.Loader(source, 8, transform=ip.views(big=(CROP, 2), small=(ip.resize(5), 3)))[0]
+    batch = ip.Loader(source, 8, transform=ip.views(big=(CROP, 2), small=(ip.center_crop(5), 3)))[0]
     assert {k: v.shape[1:] for k, v in batch.items() if v.ndim > 1} == {
         "big": (2, 12, 12, 3),
         "small": (3, 5, 5, 3),
     }
     assert (batch["big"][:, 0] != batch["big"][:, 1]).any(axis=(1, 2, 3)).all()
     np.testing.assert_array_equal(
-        batch["small"][:, 2], ip.Loader(source, 8, transform=ip.resize(5))[0]["image"]
+        batch["small"][:, 2], ip.Loader(source, 8, transform=ip.center_crop(5))[0]["image"]
     )
     assert sorted(decoded[:8]) == list(range(8)) and len(decoded) == 16
 

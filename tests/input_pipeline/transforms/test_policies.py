@@ -98,13 +98,20 @@ def test_trivial_augment_draws_one_operation_at_any_strength():
 
 
 @pytest.mark.parametrize("method", ["bicubic", "nearest"])
-@pytest.mark.parametrize("size", [(20, 31), (100, 75)])
+@pytest.mark.parametrize("size", [(16, 64), (32, 128), (112, 64)])
 def test_resizing_is_as_pillows_for_arrays_and_photos(method, size):
     image, step = scene(48, 64) - 12 + random_images(1, (48, 64, 3))[0] // 10, ip.resize(size, method=method)
     wanted = np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling[method.upper()]), int)
     photos = ip.as_source([{"image": image}], mixed_sizes=True)
     for found in (transformed(step, image[None]), ip.Loader(photos, 8, transform=step)[0]):
         assert (np.abs(found["image"][0] - wanted) <= 2).mean() > 0.99
+
+
+def test_nearest_takes_the_later_pixel_on_a_border():
+    """Pillow's rounding errors take either."""
+    row = np.arange(48, dtype=np.uint8).reshape(1, 1, 48, 1).repeat(5, axis=1)
+    found = transformed(ip.resize((5, 20), method="nearest"), row)["image"][0, 0, :, 0]
+    assert found.tolist() == [(2 * n + 1) * 48 // 40 for n in range(20)]
 
 
 def test_area_resizing_weighs_pixels_by_their_overlap():

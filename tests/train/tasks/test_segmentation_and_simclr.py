@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def test_iou_is_over_all_labelled_pixels_of_a_split(tmp_path):
     task = create_task(small_config("segmentation", write_all_data(tmp_path)))
     truth, guess = np.array([[[0, 0, 1, 255]], [[0, 1, 1, 1]]]), np.array([[[0, 1, 1, 2]], [[0, 1, 1, 0]]])
     batch = {"image": None, "segmentation": jnp.asarray(truth)}
-    scores = task.summarize(task.score(lambda _: jnp.eye(3)[guess], batch, None, training=False))
+    scores = task.summarize(jax.device_get(task.score(lambda _: jnp.eye(3)[guess], batch, None, training=False)))
     assert scores["class_iou"] == {"0": 2 / 4, "1": 3 / 5}
     assert (scores["mean_iou"], scores["pixel_accuracy"]) == pytest.approx((0.55, 5 / 7))
 
