@@ -44,6 +44,7 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
             "clip_norm": 0.0,
             "drops": (),
             "rates": {},
+            "matrices": (),
         }
     )
     return config

@@ -1,5 +1,6 @@
 """The plain Vision Transformer of Beyer et al. 2022: fixed positions, no class token, no dropout."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -55,16 +56,16 @@ class ViT(nnx.Module):
 
 class _Block(nnx.Module):
     def __init__(self, width: int, heads: int, mlp_width: int, rngs: nnx.Rngs) -> None:
-        even = nnx.initializers.xavier_uniform()
+        linear = functools.partial(nnx.Linear, kernel_init=nnx.initializers.xavier_uniform(), rngs=rngs)
+        self.heads = heads
         self.attention_norm, self.mlp_norm = nnx.LayerNorm(width, rngs=rngs), nnx.LayerNorm(width, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(
-            heads, width, kernel_init=even, decode=False, keep_rngs=False, rngs=rngs
-        )
-        self.expand = nnx.Linear(width, mlp_width, kernel_init=even, rngs=rngs)
-        self.shrink = nnx.Linear(mlp_width, width, kernel_init=even, rngs=rngs)
+        self.query, self.key, self.value, self.out = (linear(width, width) for _ in range(4))
+        self.expand, self.shrink = linear(width, mlp_width), linear(mlp_width, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.attention(self.attention_norm(x))
+        normed, shape = self.attention_norm(x), (*x.shape[:2], self.heads, -1)
+        query, key, value = (layer(normed).reshape(shape) for layer in (self.query, self.key, self.value))
+        x = x + self.out(nnx.dot_product_attention(query, key, value).reshape(x.shape))
         return x + self.shrink(nnx.gelu(self.expand(self.mlp_norm(x))))
 
 

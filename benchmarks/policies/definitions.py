@@ -62,7 +62,9 @@ def in_big_vision(pixels: np.ndarray, name: str, amount: float, method: str, fil
     if name == "Contrast":
         base[:] = min(np.bincount(base.astype(int).ravel(), minlength=256).mean() // 1, 255)
     if name == "Sharpness":
-        kernel = np.tile(np.pad([[5.0]], 1, constant_values=1)[..., None, None] / 13, (1, 1, 3, 1)).astype("f4")
+        kernel = np.tile(np.pad([[5.0]], 1, constant_values=1)[..., None, None] / 13, (1, 1, 3, 1)).astype(
+            "f4"
+        )
         base = pixels.astype(np.float32)
         base[1:-1, 1:-1] = tf.nn.depthwise_conv2d(base[None], kernel, (1, 1, 1, 1), "VALID")[0] // 1
     return (base + amount * (pixels - base)).clip(0, 255).astype(np.uint8)

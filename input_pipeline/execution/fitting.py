@@ -15,6 +15,7 @@ from input_pipeline.execution.host.planning import Hosted
 from input_pipeline.sources.classes import LabelCheck, in_parts
 from input_pipeline.sources.labels import check_named, has_classes
 from input_pipeline.sources.source import Source
+from input_pipeline.transforms.base import steps_within
 from input_pipeline.transforms.flow import Flow, MisfitError, doubt_scale
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.links import Link, run_links, split_geometric, warp_of
@@ -31,8 +32,6 @@ def fit(
     """
     full, roles = done.full, source.info.roles
     flow = Flow(full if "image" in fields else None, full, roles)
-    if any(isinstance(step, map_numpy) for step in done.steps):
-        flow.has_own_labels = False
     batch = {name: jax.ShapeDtypeStruct((rows, *shape), dtype) for name, (shape, dtype) in fields.items()}
 
     geometric, links = split_geometric(links)
@@ -51,11 +50,11 @@ def fit(
         where = " ".join(note for note in getattr(error, "__notes__", []) if note.startswith("in "))
         flow.doubts.append(f"The chain could not be checked ahead: {error!r:.200} {where}")
     if flow.trusting and full == BYTES and "image" in batch:
-        before = list(itertools.takewhile(lambda link: link.step is not flow.trusting, links))
+        before = list(itertools.takewhile(lambda link: flow.trusting not in steps_within(link.step), links))
         flow.doubts += _doubt_range(before, batch, roles, flow.trusting)
     for doubt in dict.fromkeys(flow.doubts):
         _log.warning("%s", doubt)
-    if not has_classes(info := source.info):
+    if not has_classes(info := source.info) or any(isinstance(step, map_numpy) for step in done.steps):
         return None
     if not flow.label_limit:
         return (

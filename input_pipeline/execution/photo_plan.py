@@ -21,6 +21,13 @@ _SIZES_DIFFER = (
 )
 
 
+def give_one_size(links: Sequence[Link]) -> bool:
+    """Whatever sizes they start from."""
+    heights, widths = _UNLIKE_SIZES.T
+    warp = warp_of(links, heights, widths, np.zeros((len(heights), 4), np.uint32))
+    return not (np.ptp(warp.height) or np.ptp(warp.width))
+
+
 class PlanPhotos(Stage):
     """Refuses at the start `links` that some photo of the source would not fit.
 

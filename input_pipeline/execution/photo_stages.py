@@ -9,7 +9,7 @@ from input_pipeline.base.schema import BYTES, Field
 from input_pipeline.execution.decoding import Decode
 from input_pipeline.execution.host.functions import CallFunctions
 from input_pipeline.execution.host.planning import Hosted, Planner, leading_functions
-from input_pipeline.execution.photo_plan import PlanPhotos
+from input_pipeline.execution.photo_plan import PlanPhotos, give_one_size
 from input_pipeline.execution.reading import InTurns, Read
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.source import Source
@@ -37,7 +37,7 @@ def photo_stages(
         first, then = planner.after([read]).tried(links, BYTES), None
         following, _ = split_geometric(links[len(functions) :])
         is_rgb = "image" in first and (first["image"].dtype, first["image"].shape[2:]) == (np.uint8, (3,))
-        if following and is_rgb:
+        if is_rgb and give_one_size(following):
             then = Decode(source.info, [PlanPhotos(source, following, any_size=True)], threads)
         call = CallFunctions(functions, first, planner.roles, threads, then)
         steps = [link.step for link in (*functions, *(following if then else ()))]

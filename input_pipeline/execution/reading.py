@@ -36,7 +36,7 @@ class Read(Stage):
             if is_numeric(dtype) or (name == "label" and self._numbering)
         }
         self._partners = {
-            k: _as_partner(v, info.roles[k])
+            k: _as_partner(v, info.roles[k], in_place=info.in_place)
             for k, v in self.fields.items()
             if k in info.roles and k != "image"
         }
@@ -61,8 +61,10 @@ class Read(Stage):
         return found | rows
 
 
-def _as_partner(field: Field, role: Role) -> Field:
-    """An image has channels, and a label map has room for 255."""
+def _as_partner(field: Field, role: Role, *, in_place: bool) -> Field:
+    """An image has channels. A label map has room for 255, and an object's for more than its first needed."""
+    if role is Role.LABEL_MAP and in_place and field.dtype.itemsize < 4:
+        return Field(field.shape, np.dtype(np.int32))
     shape = (*field.shape, 1)[:3] if role is Role.IMAGE else field.shape
     return Field(shape, np.promote_types(field.dtype, np.uint8) if field.dtype.kind in "bi" else field.dtype)
 

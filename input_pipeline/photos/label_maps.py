@@ -55,9 +55,7 @@ def as_runs(labels: np.ndarray, path: bytes = b"") -> Photo:
     (height, width), is_first = labels.shape, np.ones(labels.shape, bool)
     np.not_equal(labels[:, 1:], labels[:, :-1], out=is_first[:, 1:])
     values = labels.ravel()[firsts := np.flatnonzero(is_first)]
-    if values.dtype.kind not in "buif" or not np.array_equal(
-        values, np.nan_to_num(values + 0).clip(0, _MOST) // 1
-    ):
+    if values.dtype.kind not in "buif" or not np.array_equal(values, np.floor(values + 0.0).clip(0, _MOST)):
         raise ValueError(f"its labels are not all whole numbers on 0 to {_MOST:,}. Use 255 for unlabelled")
     starts = np.searchsorted(firsts, np.arange(height + 1) * width).astype("<u4")
     runs = np.column_stack([np.diff(firsts, append=labels.size), values]).astype("<u2")

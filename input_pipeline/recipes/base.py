@@ -13,9 +13,10 @@ from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.sources.labels import has_classes
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.flow import are_alike
+from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.geometry import Size, height_and_width, resize, resize_to_fill
 from input_pipeline.transforms.labels import as_class_numbers
-from input_pipeline.transforms.links import links_of, split_geometric
+from input_pipeline.transforms.multiview import Views
 from input_pipeline.transforms.pixels import Scaling, normalize
 
 
@@ -83,10 +84,11 @@ class Recipe:
 
 
 def _with_class_numbers(transform: Transform, info: Info) -> Transform:
-    """The step goes after the leading geometric ones, which photos need to come first."""
+    """The step goes as late as it may, so that it keeps none from running on the host."""
     if not (has_classes(info) and (info.fields["label"].shape or info.fields["label"].dtype == bool)):
         return transform
-    count = len(split_geometric(links_of(transform))[0])
+    early = (step.changes_only_images or isinstance(step, map_numpy | Views) for step in transform.steps)
+    count = [*early, False].index(False)
     return chain(*transform.steps[:count], as_class_numbers(), *transform.steps[count:])
 
 

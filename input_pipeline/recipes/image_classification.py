@@ -17,6 +17,7 @@ from input_pipeline.transforms.geometry import (
     resize,
 )
 from input_pipeline.transforms.labels import one_hot
+from input_pipeline.transforms.pixels import Scaling
 
 PHOTO_SIZE, _SHORT_SIDE = 224, 256
 
@@ -51,7 +52,7 @@ def classification(
         augment: Replaces the training augmentation. `chain()` switches it off. If it ends in a
             `normalize`, that one is used in evaluation too, in place of the recipe's.
         image_size: Gives any images ImageNet's crops, at this size.
-        policy: Follows the training augmentation, such as `rand_augment()`.
+        policy: Follows the training augmentation, ahead of any `normalize`, such as `rand_augment()`.
         mixing: Ends training's chain, such as `mixup(0.2)`. Labels are then one-hot, in evaluation too.
     """
     sources = split_sources(name, splits, data_dir=data_dir)
@@ -60,7 +61,11 @@ def classification(
     if augment is not None and not chain(augment).steps:
         augment = framing
     augment = usual if augment is None else augment
-    train_transform, scaling = normalizing(chain(augment, policy) if policy else augment)
+    if policy:
+        steps = chain(augment).steps
+        count = [*(isinstance(step, Scaling) for step in steps), True].index(True)
+        augment = chain(*steps[:count], policy, *steps[count:])
+    train_transform, scaling = normalizing(augment)
     if mixing:
         rows = one_hot(info.num_classes or 0) if has_classes(info) else chain()
         train_transform, scaling = chain(train_transform, rows, mixing), chain(scaling, rows)

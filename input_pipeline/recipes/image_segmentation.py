@@ -19,14 +19,15 @@ from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import center_crop, random_crop, random_flip, random_scale, resize
 
-_MAPS_PER_READ = 64
+_MAPS_PER_READ, _MANY_SHADES = 64, 32
 
 _log = logging.getLogger(__name__)
 
 
 class SegmentationRecipe(Recipe):
-    """Also has `pixel_counts`: how many of the train split's pixels each class has."""
+    """Also has the label map's `field`, and `pixel_counts`: each class's pixels in the train split."""
 
+    field: str
     pixel_counts: np.ndarray
 
 
@@ -61,12 +62,15 @@ def segmentation(
         splits: As for `classification`.
     """
     sources = split_sources(name, splits, data_dir=data_dir)
-    if (info := sources["train"].info).roles.get(SEGMENTATION) is not Role.LABEL_MAP:
+    info = sources["train"].info
+    maps = [name for name, role in info.roles.items() if role is Role.LABEL_MAP]
+    if len(maps) != 1 and SEGMENTATION not in maps:
         raise ValueError(
-            f"This recipe needs label maps, but {info.name} has none. Load a folder with images/ and "
-            "masks/, or give a source the field 'segmentation', with roles={'segmentation': 'label_map'}."
+            f"This recipe needs label maps in one field, but {info.name} has {', '.join(maps) or 'none'}. "
+            "Load a folder with images/ and masks/, or name the field: roles={'segmentation': 'label_map'}."
         )
-    surveys = {split: _survey(source) for split, source in sources.items()}
+    field = SEGMENTATION if SEGMENTATION in maps else maps[0]
+    surveys = {split: _survey(source, field) for split, source in sources.items()}
     sizes = np.concatenate([each for each, _ in surveys.values()])
     usual = int(np.median(surveys["train"][0].min(axis=1)))
     short_side = (
@@ -88,7 +92,7 @@ def segmentation(
             min(whole_number("crop_size", crop_size, least=1), short_side or usual), pad_if_needed=True
         ),
     )
-    names = info.label_names.get(SEGMENTATION)
+    names = info.label_names.get(field) or (None if "label" in info.fields else info.class_names)
     count = _count_classes([counts for _, counts in surveys.values()], names and len(names), info.name)
     train_transform, scaling = normalizing(chain(geometry, augment or chain()))
     recipe = SegmentationRecipe(
@@ -100,15 +104,15 @@ def segmentation(
         seed=seed,
         sharding=sharding,
     )
-    recipe.pixel_counts = surveys["train"][1][:count]
+    recipe.field, recipe.pixel_counts = field, surveys["train"][1][:count]
     return recipe
 
 
-def _survey(source: Source) -> tuple[np.ndarray, np.ndarray]:
+def _survey(source: Source, field: str) -> tuple[np.ndarray, np.ndarray]:
     """Each label map's height and width, and how many pixels hold each label."""
     sizes, counts = [], np.zeros(2**16, np.int64)
     for ids in ranges(len(source), source.rows_at_once(_MAPS_PER_READ)):
-        if (maps := source.read(np.asarray(ids), [SEGMENTATION])[SEGMENTATION]).dtype == PHOTO:
+        if (maps := source.read(np.asarray(ids), [field])[field]).dtype == PHOTO:
             lengths, labels = np.concatenate(list(map(runs_of, unstacked(maps)))).T
             sizes += zip(maps["height"], maps["width"], strict=True)
         elif maps.shape[3:] in ((), (1,)) and maps.max() < len(counts):
@@ -117,6 +121,13 @@ def _survey(source: Source) -> tuple[np.ndarray, np.ndarray]:
         else:
             raise ValueError(f"This recipe takes one label for each pixel, below {len(counts):,}.")
         counts += np.bincount(labels, lengths, len(counts)).astype(np.int64)
+    is_stark = counts[[0, UNLABELLED]].sum() > 0.9 * counts.sum()
+    if is_stark and np.count_nonzero(counts[128:UNLABELLED]) > _MANY_SHADES:
+        _log.warning(
+            "%s's masks look black and white with soft edges, but each shade counts as a class, and 255 as "
+            "unlabelled. Make them 0 and 1.",
+            source.info.name,
+        )
     counts[UNLABELLED] = 0
     return np.array(sizes, np.int64), counts
 

@@ -247,16 +247,17 @@ class ObjectSource(Source):
     def _digest(self) -> str:
         if self._known_digest is not None:
             return self._known_digest
-        ids, pixels = self._spread(_EXAMPLES_IN_DIGEST), hashlib.sha256()
-        copies = [] if self._columns is None else self._columns.copies
+        ids, copies = self._spread(_EXAMPLES_IN_DIGEST), [] if self._columns is None else self._columns.copies
         fields = {name: field for name, field in self.info.fields.items() if name not in copies}
-        others = self.read(ids, [name for name in fields if name != "image"])
-        for index in ids.tolist() if "image" in fields else ():  # one at a time: they may be large
-            (image,) = self.read(np.array([index]), ["image"])["image"]
-            pixels.update(np.ascontiguousarray(decode(Photo(*image)) if self.info.encoded else image).data)
-        hashes = {name: column_hash(column) for name, column in others.items()} | {
-            "image": pixels.hexdigest()
-        }
+        pictures = {name: hashlib.sha256() for name in ("image", *self._partners) if name in fields}
+        others = self.read(ids, [name for name in fields if name not in pictures])
+        for index in ids.tolist() if pictures else ():  # one at a time: they may be large
+            for name, (image,) in self.read(np.array([index]), list(pictures)).items():
+                pictures[name].update(
+                    np.ascontiguousarray(decode(Photo(*image)) if self.info.encoded else image).data
+                )
+        hashes = {name: column_hash(column) for name, column in others.items()}
+        hashes |= {name: each.hexdigest() for name, each in pictures.items()}
         return digest_of(len(self), content_digest(fields, hashes))
 
 

@@ -91,6 +91,8 @@ class map_numpy(_UsersStep):
     def on_example(self, example: dict[str, Any], seed: np.ndarray) -> dict[str, np.ndarray]:
         with contextlib.nullcontext() if self.parallel else _one_at_a_time[0]:
             result = self._checked(example, self.fn, np.random.default_rng(seed))
+            if "mask" in result and "mask" not in example:
+                raise MisfitError(f"{self} gave 'mask', which batches keep for padding. Use another name.")
             # Copied under the lock, as the function may use its memory again.
             return {name: self._as_field(name, value) for name, value in result.items()}
 
@@ -104,7 +106,8 @@ class map_numpy(_UsersStep):
 
     def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
         flow.doubts.append(
-            f"{self} follows a step that runs on the devices, which then wait for the host. Put it earlier."
+            f"{self} runs from the devices, which then wait for the host. Put it earlier, and outside maybe "
+            "and one_of: it can choose with its generator."
         )
         return self._call(batch, rng)
 

@@ -82,7 +82,10 @@ class as_tokens(Scaling):
 
 
 class grayscale(ImageStep):
-    """Turns RGB to one channel. On uint8 it equals `tf.image.rgb_to_grayscale` bit for bit."""
+    """Turns RGB to one channel. On uint8 it equals `tf.image.rgb_to_grayscale` bit for bit.
+
+    Among the host's steps, such as in a `maybe`, it rounds as Pillow does, which may differ by a level.
+    """
 
     keeps_range = is_edit = True
 

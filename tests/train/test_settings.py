@@ -8,11 +8,11 @@ import input_pipeline as ip
 from tests.helpers import random_images
 from tests.photos import write_classes
 from tests.training import CONFIGS, small_config, write_all_data
-from train import shipped_config
+from train import Task, shipped_config
 from train.errors import RunError
 from train.learning.optimizer import create_optimizer, selects
 from train.run import train_and_evaluate
-from train.settings import effects, ranges
+from train.settings import effects, ranges, resuming
 from train.settings.fields import as_json, flatten, group_of
 from train.tasks.catalogue import create_task
 
@@ -116,3 +116,24 @@ def test_classes_in_any_form_are_scored_as_classes(labels, tmp_path):
     batch = next(iter(task.data.eval("test")))
     scores = task.score(lambda *_: np.eye(3)[CLASSES[:8] % 2], batch, None, training=True)
     assert task.data.info.num_classes == 3 and scores["accuracy"].tolist() == (CLASSES[:8] < 2).tolist()
+
+
+def test_a_released_run_does_not_resume_with_a_policy():
+    saved = as_json(config := shipped_config("cifar10"))
+    del saved["policy"], saved["mixup_alpha"], saved["optimizer"]["matrices"]
+    resuming.check_resumable(saved, config, Task)
+    config.policy = "rand_augment"
+    with pytest.raises(RunError, match="policy was None"):
+        resuming.check_resumable(saved, config, Task)
+
+
+def test_muon_orthogonalizes_the_matrices_that_are_named():
+    (config := shipped_config("vit").optimizer).update(warmup=0.0, weight_decay=0.0, learning_rate=1.0)
+    gradient = np.diag(np.float32([1, 2, 4])) + np.float32(0.5)
+    params, optimizer = (
+        {"blocks": {"kernel": gradient}, "head": {"kernel": gradient}},
+        create_optimizer(config, 9),
+    )
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    np.testing.assert_allclose(np.linalg.svdvals(updates["blocks"]["kernel"]), 1, atol=0.35)
+    np.testing.assert_allclose(updates["head"]["kernel"], -0.1, atol=1e-3)

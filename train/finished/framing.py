@@ -57,10 +57,7 @@ class Frame(NamedTuple):
                 kept = np.setdiff1d(range(len(inputs)), list(source.info.skipped))
                 yield from ((kept[places], framed) for places, framed in self.of_source(source, rows))
             return
-        images: list[Any] = [
-            ImageOps.exif_transpose(each) if isinstance(each, Image.Image) else self._pixels(each)
-            for each in inputs
-        ]
+        images = list(map(self.upright, inputs))
         fits = np.array([getattr(each, "shape", None) == self.shape for each in images]) & self._only_frames
         fitting, others = np.flatnonzero(fits), np.flatnonzero(~fits)
         for places in np.split(fitting, range(rows, len(fitting), rows)) if len(fitting) else ():
@@ -89,7 +86,10 @@ class Frame(NamedTuple):
                 np.broadcast_to(images.astype(self.dtype), (len(images), *self.shape)),
             )
 
-    def _pixels(self, image: Any) -> np.ndarray:
+    def upright(self, image: Any) -> Any:
+        """A Pillow image, turned by its EXIF tag; or a checked array with channels."""
+        if isinstance(image, Image.Image):
+            return ImageOps.exif_transpose(image)
         if (pixels := np.asarray(image)).ndim not in (2, 3):
             found = repr(image) if pixels.ndim == 0 else f"an array of shape {pixels.shape}"
             raise ValueError(f"Give either paths, or images of shape (H, W, C) or (H, W); not {found}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from train.finished import exporting
+from train.finished import exporting, masks
 from train.finished.opening import Finished, open_run
 from train.finished.predictor import Predictor
 
@@ -37,16 +37,18 @@ class Run:
     def _predictor(self) -> Predictor:
         return Predictor(self._task, self.model)
 
-    def predict(self, paths_or_arrays: Any, *, skip_bad_files: bool = False) -> np.ndarray:
+    def predict(self, paths_or_arrays: Any, *, skip_bad_files: bool = False) -> Any:
         """(N, classes) probabilities or (N, targets) values, with a row for each image in the order given.
 
         It takes a list of paths, arrays or Pillow images, of any sizes; one of those; a stack of shape
         (N, H, W, C); or a folder, whose photos it sorts by path. Pixels are as the training data held
         them, which is usually uint8. With `skip_bad_files`, a file that cannot be read gets a row of NaN.
-        A segmenter gives (N, H, W) class numbers, for each whole image brought to the size that it takes.
+        A segmenter gives a list: each image's (H, W) class numbers, or None where it was skipped.
         """
         predictor = self._predictor
         inputs = predictor.frame.listed(paths_or_arrays)
+        if inputs and self._task.answers == "label_map":
+            return masks.of_inputs(predictor, inputs, skip_bad_files=skip_bad_files)
         dtype = np.promote_types(predictor.outline.dtype, "f4") if skip_bad_files else predictor.outline.dtype
         found = np.full((len(inputs), *predictor.outline.shape[1:]), np.nan if skip_bad_files else 0, dtype)
         if inputs:

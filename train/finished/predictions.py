@@ -39,14 +39,18 @@ def predict(
         for row, fault in source.info.skipped.items():
             lines[row]["error"] = fault.removeprefix(f"{paths[row]}: ")
         kept, rows = [line for line in lines if "error" not in line], predictor.rows_for(len(source))
-        files = masks.files_for(paths, inputs, target.with_name(f"{target.stem}_masks"))
-        for places, answers in predictor.answers(predictor.frame.of_source(source, rows), rows):
-            for place, answer in zip(places, answers, strict=True):
-                line = kept[place]
-                if run.task.answers == "label_map":
-                    masks.write(files[line["path"]], answer, source[int(place)]["image"].shape[:2])
-                    line["mask"] = support.shown(files[line["path"]])
-                line |= _in_words(answer.ravel(), run.task.answers, names)
+        if run.task.answers == "label_map":
+            files = masks.files_for(paths, inputs, target.with_name(f"{target.stem}_masks"))
+            for row, line in enumerate(kept):
+                masks.write(
+                    file := files[line["path"]], labels := masks.segmented(predictor, source[row]["image"])
+                )
+                classes = [names[label] if names else str(label) for label in np.unique(labels).tolist()]
+                line |= {"mask": support.shown(file), "classes": classes}
+        else:
+            for places, answers in predictor.answers(predictor.frame.of_source(source, rows), rows):
+                for place, answer in zip(places, answers, strict=True):
+                    kept[place] |= _in_words(answer.ravel(), run.task.answers, names)
     text = "".join(json.dumps(workdir.as_valid_json(line)) + "\n" for line in lines)
     target.parent.mkdir(parents=True, exist_ok=True)
     workdir.write(target, _as_table(lines, names) if target.suffix.lower() == ".csv" else text)
@@ -59,8 +63,6 @@ def predict(
 def _in_words(answer: np.ndarray, form: str, names: Sequence[str] | None) -> dict[str, Any]:
     if form == "values":
         return {"values": [float(str(value)) for value in answer]}  # with the digits of its own type
-    if form == "label_map":
-        return {"classes": [names[label] if names else str(label) for label in np.unique(answer).tolist()]}
     names = names or [str(number) for number in range(len(answer))]
     chances = [round(chance, 6) for chance in answer.tolist()]
     if form == "class":

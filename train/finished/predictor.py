@@ -37,8 +37,7 @@ class Predictor:
         blank = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in raw["fields"].items()}
         store_size = task.config.get("photos", {}).get("store_size") if task.data.info.encoded else None
         shape, dtype = blank["image"].shape[1:], blank["image"].dtype
-        if task.answers == "label_map":  # every pixel needs an answer, so nothing may be cropped away
-            framing, store_size = (), None
+        store_size = None if task.answers == "label_map" else store_size  # a mask has its photo's size
         self.frame = Frame(shape, dtype, pixel_range, ip.chain(*framing), store_size)
         source, sharding = ip.from_arrays(blank, pixel_range=pixel_range), mesh.by_rows()
         batch, draws = mesh.to_host(ip.Loader(source, sharding.mesh.size, sharding=sharding).raw(0))

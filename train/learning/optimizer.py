@@ -1,6 +1,6 @@
 """The optimizer that a config describes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
     )
     updates = {
         "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
-        "muon": optax.chain(_muon(config.momentum), decay),
+        "muon": optax.chain(_muon(config.momentum, config.get("matrices", ())), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
     }
     return optax.chain(
@@ -42,15 +42,22 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
     )
 
 
-def _muon(momentum: float) -> optax.GradientTransformation:
-    """Orthogonalizes convolutions' updates, to leave a plateau sooner. The rest get a tenth of Adam's."""
-    matrix = optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)
+def _muon(momentum: float, matrices: Sequence[str]) -> optax.GradientTransformation:
+    """Orthogonalizes the updates of convolutions and of `matrices`. The rest get a tenth of Adam's."""
+
+    def as_matrix(param: jax.Array) -> optax.contrib.MuonDimensionNumbers:
+        return optax.contrib.MuonDimensionNumbers(tuple(range(param.ndim - 1)), param.ndim - 1)
+
+    def kind(path: Any, param: jax.Array) -> str:
+        is_named = param.ndim == 2 and any(selects(name, _parts(path)) for name in matrices)
+        return "muon" if param.ndim == 4 or is_named else "adam"
+
     muon = optax.contrib.scale_by_muon(
-        weight_dimension_numbers=lambda params: jax.tree.map(lambda _: matrix, params)
+        weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params)
     )
     return optax.partition(
         {"muon": muon, "adam": optax.chain(optax.scale_by_adam(b1=momentum), optax.scale(0.1))},
-        lambda params: jax.tree.map(lambda param: "muon" if param.ndim == 4 else "adam", params),
+        lambda params: jax.tree.map_with_path(kind, params),
     )
 
 

@@ -73,6 +73,8 @@ def _unused_by_the_loop(task: Task) -> dict[str, str]:
     config, unused = task.config, {}
     if config.profile_step > config.num_steps:
         unused["profile_step"] = "the run ends before that step"
+    if config.optimizer.name != "muon":
+        unused["optimizer.matrices"] = "the optimizer is not muon"
     if "validation" not in task.data.eval_splits:
         unused["eval_every"] = "there is no validation split"
     if config.task in TASKS and (is_path(config.dataset) or task.data.info.generated):

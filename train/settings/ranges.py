@@ -68,6 +68,7 @@ LOOP = _table(
     (_POSITIVE, "optimizer.learning_rate"),
     (_SHARE, "optimizer.warmup"),
     (_SHARE.each(), "optimizer.drops"),
+    (_NAME.each(), "optimizer.matrices"),
     (_BELOW_1, "optimizer.momentum ema_decay"),
     (_AMOUNT, "optimizer.weight_decay optimizer.rates"),
     (_number(_AMOUNT.words, lambda value: value >= 0), "optimizer.clip_norm"),

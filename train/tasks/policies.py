@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 import input_pipeline as ip
+from input_pipeline.support import unknown_name
 
 POLICIES = ("rand_augment", "trivial_augment")
 
@@ -10,6 +11,8 @@ POLICIES = ("rand_augment", "trivial_augment")
 def policy(config: ConfigDict) -> ip.Transform | None:
     if config.get("policy") == "rand_augment":
         return ip.rand_augment(**config.rand_augment)
+    if config.get("policy") not in (*POLICIES, "", None):
+        raise unknown_name("policy", config.policy, POLICIES)
     return ip.trivial_augment() if config.get("policy") else None
 
 

@@ -29,6 +29,7 @@ class Segmentation(Task):
         sources = loading.sources(config, roles={config.mask: "label_map"} if config.mask else None)
         augment = ip.color_jitter(brightness=most, contrast=most, saturation=most) if most else None
         data = ip.recipes.segmentation(sources, augment=augment, **config.pipeline, **options)
+        self.field = data.field
         shares = np.maximum(data.pixel_counts / max(data.pixel_counts.sum(), 1), 1e-6)
         self.class_weights = np.float32(
             shares**-config.class_balance / (shares ** (1 - config.class_balance)).sum()
@@ -43,7 +44,7 @@ class Segmentation(Task):
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         logits, classes = model(batch["image"]), jnp.arange(len(self.class_weights))
-        truth = batch["segmentation"].reshape(*logits.shape[:3], 1)
+        truth = batch[self.field].reshape(*logits.shape[:3], 1)
         truth = (truth == classes) & (truth != _UNLABELLED)
         losses = -(nnx.log_softmax(logits) * truth * self.class_weights).sum(axis=(1, 2, 3))
         values = {"loss": losses / jnp.maximum(truth.sum(axis=(1, 2, 3)), 1)}
@@ -70,5 +71,5 @@ class Segmentation(Task):
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch = {name: rows[:_EXAMPLES_IN_PICTURE] for name, rows in self.examples_to_draw(split).items()}
         images, guess = batch["image"], mesh.to_host(jax.jit(self.predict)(model, batch))
-        versions = {"image": painted(images), "truth": painted(images, batch["segmentation"])}
+        versions = {"image": painted(images), "truth": painted(images, batch[self.field])}
         return {"masks": side_by_side(versions | {"answer": painted(images, guess)}, most_columns=6)}

@@ -116,29 +116,34 @@ class MaskFolder(Dataset):
     def _matched(
         self, paths: Sequence[str], folder: Path, masks: Sequence[str], mask_folder: Path
     ) -> list[PhotoFile]:
-        """By their paths in the folders; or else their names; or else those less a word like "mask"."""
-        ways = [collections.defaultdict[str, list[str]](list) for _ in range(3)]
+        """By their paths in the folders, or else by a name that only one image has."""
+        ways = [collections.defaultdict[str, list[str]](list) for _ in range(4)]
         for mask in masks:
             for way, key in zip(ways, _keys(mask, mask_folder), strict=True):
                 way[key].append(mask)
-        partners, is_black_and_white = [], self._is_black_and_white()
+        sharers = [images for images, own in self._pairs.values() if own == mask_folder]
+        names = collections.Counter(_keys(x, own)[2] for own in sharers for x in tree.photos_under(own))
+        partners, is_black_and_white = [], self._is_black_and_white
         for path in paths:
-            whole, name, _ = _keys(path, folder)
-            found = ways[0].get(whole) or ways[1].get(name) or ways[2].get(name) or []
+            whole, _, name, _ = _keys(path, folder)
+            keys = [whole, whole] * (len(sharers) == 1 or names[name] == 1) + [name, name] * (
+                names[name] == 1
+            )
+            found = next(filter(None, map(dict.get, ways, keys)), [])
             if len(found) == 1:
                 partners.append(PhotoFile.at(found[0])._replace(is_black_and_white=is_black_and_white))
             else:
                 fault = (
                     f"its mask could be {' or '.join(found[:3])}"
                     if found
-                    else f"it has no mask in {mask_folder}"
+                    else f"it has no mask of its own in {mask_folder}"
                 )
                 partners.append(PhotoFile(path, 0, fault=fault))
-        is_shared = [own for _, own in self._pairs.values()].count(mask_folder) > 1
-        if not is_shared and (unused := sorted({*masks} - {each.path for each in partners})):
+        if len(sharers) == 1 and (unused := sorted({*masks} - {each.path for each in partners})):
             _log.warning("Left out %d mask(s) that are no image's, such as %s", len(unused), unused[0])
         return partners
 
+    @functools.cached_property
     def _is_black_and_white(self) -> bool:
         """Whether a sample of every split's masks holds only 0 and 255, which can only mean two classes."""
         values = set[int]()
@@ -161,6 +166,7 @@ def _key(path: str, folder: Path) -> str:
     return tree.composed(Path(path).relative_to(folder).with_suffix("").as_posix()).casefold()
 
 
-def _keys(path: str, folder: Path) -> tuple[str, str, str]:
-    name = (key := _key(path, folder)).rpartition("/")[2]
-    return key, name, _TRIMMINGS.sub("", name)
+def _keys(path: str, folder: Path) -> tuple[str, str, str, str]:
+    """Its place and its name, each as it is and without a word like "mask"."""
+    parents, slash, name = (key := _key(path, folder)).rpartition("/")
+    return key, parents + slash + (trimmed := _TRIMMINGS.sub("", name)), name, trimmed

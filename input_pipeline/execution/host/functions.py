@@ -39,6 +39,12 @@ def seeds_of(links: Sequence[Link], keys: np.ndarray) -> list[np.ndarray]:
     return [link.rng(keys).seeds() for link in links]
 
 
+def _fits(values: np.ndarray, dtype: np.dtype) -> bool:
+    if "f" in (values.dtype.kind, dtype.kind):
+        return values.dtype.kind == dtype.kind
+    return values.dtype == dtype or np.array_equal(values.astype(dtype), values)
+
+
 class CallFunctions(HostStage):
     """`first` is what they made of some example, and sets the fields.
 
@@ -86,9 +92,7 @@ class CallFunctions(HostStage):
                     k: as_photo(example.pop(k), v, f"example {number}") for k, v in self._roles.items()
                 }
             for name, values in example.items():
-                if values.shape != (first := out[name]).shape[1:] or (values.dtype.kind == "f") != (
-                    first.dtype.kind == "f"
-                ):
+                if values.shape != (first := out[name]).shape[1:] or not _fits(values, first.dtype):
                     found = f"{name!r} as {values.dtype} of shape {values.shape}"
                     raise self._unlike(number, found, f"{first.dtype} of shape {first.shape[1:]}")
                 first[row] = for_batch(name, values)
@@ -115,5 +119,6 @@ class CallFunctions(HostStage):
     def _unlike(self, number: int, found: str, first: str) -> MisfitError:
         return MisfitError(
             f"For example {number}, {self.name} gave {found}, but at first it gave {first}. Make every "
-            "example alike. Only whole photos may differ in size, and then a crop or a resize must follow."
+            "example alike. Only whole photos may differ in size, and then a crop or a resize must follow "
+            "at once, not in views."
         )

@@ -93,6 +93,15 @@ def test_folders_match_by_name(tmp_path, image, mask):
         np.testing.assert_array_equal(example["segmentation"], blocks(height, seed=height - 30)[1])
 
 
+def test_an_image_never_gets_the_mask_of_its_namesake(tmp_path):
+    image, labels = blocks()
+    files = {f"images/{each}/1.jpg": encoded(image) for each in "abc"}
+    write_files(tmp_path / "data", files | {f"masks/{x}/1_mask.png": with_palette(labels) for x in "ab"})
+    with pytest.raises(ip.DataError, match=r"c/1\.jpg: it has no mask"):
+        ip.load(tmp_path / "data")
+    assert len(ip.load(tmp_path / "data", skip_bad_files=True)) == 2
+
+
 def test_a_list_names_masks_in_a_column(tmp_path):
     folder = write_masks(tmp_path / "data", 3, ["train"])
     rows = "".join(f"images/train/{n}.jpg;masks/train/{n}.png\n" for n in range(3))

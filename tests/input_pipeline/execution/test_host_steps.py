@@ -111,6 +111,29 @@ def test_a_function_after_a_device_step_warns_and_draws_as_on_the_host(caplog):
     assert caplog.text.count("Put it earlier") == 1
 
 
+def test_a_function_may_bring_photos_to_one_size_itself_but_not_wrap_or_take_the_mask(tmp_path):
+    source = ip.load(write_classes(tmp_path / "photos"))
+    corner = ip.map_numpy(lambda example, _: {**example, "image": example["image"][:9, :9]})
+    assert ip.Loader(source, 8, transform=ip.chain(corner, ip.random_flip()))[0]["image"].shape == (
+        8,
+        9,
+        9,
+        3,
+    )
+    wider = ip.map_numpy(lambda x, _: {**x, "image": x["image"] + np.int64(300)} if x["id"] else x)
+    with pytest.raises(ValueError, match="at first it gave uint8"):
+        ip.Loader(small_source(), 8, transform=wider)[0]
+    with pytest.raises(ValueError, match="Use another name"):
+        ip.Loader(small_source(), 8, transform=ip.map_numpy(lambda x, _: {**x, "mask": x["image"]}))
+
+
+def test_a_recipes_policy_stays_on_the_host_whatever_the_labels_and_the_scaling():
+    source = ip.from_arrays({"image": small_source()[:]["image"], "label": np.arange(40)[:, None] % 4})
+    options = {"augment": ip.chain(ip.random_flip(), ip.normalize(std=0.2)), "policy": ip.rand_augment()}
+    loader = ip.recipes.classification({"train": source}, batch_size=8, **options).train
+    assert ip.rand_augment() in loader.raw(0)[1].steps_done and loader[0]["label"].shape == (8,)
+
+
 def test_a_function_that_scales_before_normalize_gets_a_warning(caplog):
     scaling = ip.map_numpy(lambda example, _: {**example, "image": example["image"] / 255})
     ip.Loader(small_source(), 8, transform=ip.chain(scaling, ip.normalize()))

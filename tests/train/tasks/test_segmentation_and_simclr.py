@@ -10,9 +10,10 @@ from PIL import Image
 
 import input_pipeline as ip
 import train
-from tests.photos import write_masks
+from tests.photos import blocks, write_masks
 from tests.training import small_config, write_all_data
 from train.finished import predictions
+from train.finished.opening import open_run
 from train.tasks.catalogue import create_task
 
 pytestmark = pytest.mark.usefixtures("two_devices")
@@ -22,7 +23,9 @@ def test_iou_is_over_all_labelled_pixels_of_a_split(tmp_path):
     task = create_task(small_config("segmentation", write_all_data(tmp_path)))
     truth, guess = np.array([[[0, 0, 1, 255]], [[0, 1, 1, 1]]]), np.array([[[0, 1, 1, 2]], [[0, 1, 1, 0]]])
     batch = {"image": None, "segmentation": jnp.asarray(truth)}
-    scores = task.summarize(jax.device_get(task.score(lambda _: jnp.eye(3)[guess], batch, None, training=False)))
+    scores = task.summarize(
+        jax.device_get(task.score(lambda _: jnp.eye(3)[guess], batch, None, training=False))
+    )
     assert scores["class_iou"] == {"0": 2 / 4, "1": 3 / 5}
     assert (scores["mean_iou"], scores["pixel_accuracy"]) == pytest.approx((0.55, 5 / 7))
 
@@ -47,7 +50,30 @@ def test_predicted_masks_have_their_photos_sizes_and_load_again(tmp_path):
     paths, masks = ([line[key] for line in lines] for key in ("path", "mask"))
     source = ip.from_files(paths, fields={"mask": masks}, roles={"mask": "label_map"})
     assert list(map(str, np.unique(source[0]["segmentation"]))) == lines[0]["classes"]
-    assert train.load(tmp_path / "run").predict(paths[:2]).shape == (2, 48, 56)
+    run = train.load(tmp_path / "run")
+    test, batch = (
+        (passed := open_run(tmp_path / "run").task.data.eval("test")).source,
+        next(passed.as_numpy()),
+    )
+    for row, labels in enumerate(run.predict(test.paths(slice(None)))):
+        in_evaluation = np.asarray(run.model(batch["image"][row][None]))[0].argmax(axis=-1)
+        np.testing.assert_array_equal(labels.ravel(), in_evaluation[batch["segmentation"][row] != 255])
+    assert [x.shape for x in run.predict([np.zeros((200, 90), np.uint8), Image.open(paths[0])])] == [
+        (200, 90),
+        (40, 56),
+    ]
+
+
+def test_a_mask_column_of_any_name_trains_with_its_class_names(tmp_path):
+    images, maps = map(np.stack, zip(*(blocks(seed=n) for n in range(10)), strict=True))
+    np.savez(tmp_path / "data.npz", pixels=images, label=maps)
+    changes = {"dataset": f"{tmp_path}/data.npz", "mask": "label", "class_names": tuple("abcd")}
+    results = train.train_and_evaluate(small_config("segmentation", tmp_path, **changes), tmp_path / "run")
+    assert {*"abc"} <= results["eval"]["test"]["class_iou"].keys() <= {*"abcd"}
+    source = ip.from_arrays(
+        {"image": images, "map": maps}, class_names=["a", "b", "c", "d"], roles={"map": "label_map"}
+    )
+    assert ip.recipes.segmentation(source, batch_size=8).info.class_names == [*"abcd"]
 
 
 def test_a_config_names_its_policy_and_mixing(tmp_path):
