@@ -27,7 +27,7 @@ def warp_array(
     out: ndarray,
 ) -> None:
     pixels, first = images[n], axes[n, 0]
-    if n == len(images) - 1:  # a vector may read past the end
+    if (len(images) - 1 - n) * pixels.size < 16:  # a vector may read past the end
         pixels, space = take(space, pixels.shape, np.uint8)
         copy_bytes(pixels, images[n], pixels.size)
     box = first[0].box_start, first[1].box_start, first[0].box_length, first[1].box_length
