@@ -6,12 +6,53 @@ import numpy as np
 from numpy import ndarray
 
 from input_pipeline.loops.compiling import compiled
-from input_pipeline.loops.machine import copy_bytes
+from input_pipeline.loops.machine import address, copy_bytes, operation
 from input_pipeline.loops.space import take
 from input_pipeline.loops.tones import as_byte
 
 _BITS = 16  # of a weight
-_SPARE_BITS = 6  # of the 16 that hold a sum of three bytes
+_LANES = 32
+_BYTES, _WORDS, _WIDE = (f"<{_LANES} x i{bits}>" for bits in (8, 16, 32))
+
+# Sums keep six more bits through their weights. Those are loaded every time, as the compiler would
+# otherwise widen them ahead of the loop, and then multiply in 32 bits.
+_box_lanes = operation(
+    "box_lanes",
+    "*left, *middle, *right, *before, *after, *to, *weights",
+    "".join(
+        f"""
+        %{name}_bytes = load {_BYTES}, ptr %{name}, align 1
+        %{name}s = zext {_BYTES} %{name}_bytes to {_WORDS}"""
+        for name in ("left", "middle", "right", "before", "after")
+    )
+    + "".join(
+        f"""
+        %at_{name} = getelementptr {_WORDS}, ptr %weights, i64 {n}
+        %{name}s = load volatile {_WORDS}, ptr %at_{name}, align 2"""
+        for n, name in enumerate(("used", "inner", "outer"))
+    )
+    + f"""
+    %sides = add {_WORDS} %lefts, %rights
+    %used_sides = and {_WORDS} %sides, %useds
+    %inner_sum = add {_WORDS} %middles, %used_sides
+    %outer_sum = add {_WORDS} %befores, %afters"""
+    + "".join(
+        f"""
+        %{name}_fine = shl {_WORDS} %{name}_sum, splat (i16 6)
+        %{name}_wide = zext {_WORDS} %{name}_fine to {_WIDE}
+        %{name}_weight = zext {_WORDS} %{name}s to {_WIDE}
+        %{name}_product = mul {_WIDE} %{name}_wide, %{name}_weight
+        %{name}_high = lshr {_WIDE} %{name}_product, splat (i32 {_BITS})
+        %{name}_share = trunc {_WIDE} %{name}_high to {_WORDS}"""
+        for name in ("inner", "outer")
+    )
+    + f"""
+    %total = add {_WORDS} %inner_share, %outer_share
+    %rounded = add {_WORDS} %total, splat (i16 33)
+    %levels = lshr {_WORDS} %rounded, splat (i16 6)
+    %new = trunc {_WORDS} %levels to {_BYTES}
+    store {_BYTES} %new, ptr %to, align 1""",
+)
 
 
 @compiled
@@ -37,7 +78,11 @@ def blur(image: ndarray, channels: int, radius: np.float32, space: ndarray) -> N
     (height, size), whole = image.shape, int(radius)
     inner = np.int32((1 << _BITS) / (2 * radius + 1))
     outer, margin = np.int32(((1 << _BITS) - (2 * whole + 1) * inner) // 2), (whole + 1) * channels
+    is_narrow = whole <= 1 and size >= _LANES
     sums, space = take(space, size, np.uint16)
+    weights, space = take(space, (3, _LANES), np.uint16)
+    for x in range(_LANES):
+        weights[0, x], weights[1, x], weights[2, x] = 0xFFFF * whole, min(inner, 0xFFFF), outer
     line, space = take(space, size + 2 * margin, np.uint8)
     other, space = take(space, image.shape, np.uint8)
     for y in range(height):
@@ -46,9 +91,9 @@ def blur(image: ndarray, channels: int, radius: np.float32, space: ndarray) -> N
             for x in range(margin):
                 line[margin - 1 - x] = line[margin - 1 - x + channels]
                 line[margin + size + x] = line[margin + size + x - channels]
-            if whole <= 1:
+            if is_narrow:
                 taps = line[channels:], line[margin:], line[2 * margin - channels :]
-                _narrow_box(taps, whole, inner, line, line[2 * margin :], outer, other[y])
+                _narrow_box(taps, line, line[2 * margin :], weights, other[y])
                 continue
             for tap in range(2 * whole + 1):
                 _add(sums, line[(tap + 1) * channels :], tap == 0)
@@ -57,9 +102,9 @@ def blur(image: ndarray, channels: int, radius: np.float32, space: ndarray) -> N
         old, new = (image, other) if time == 1 else (other, image)
         for y in range(height):
             before, after = old[max(y - whole - 1, 0)], old[min(y + whole + 1, height - 1)]
-            if whole <= 1:
+            if is_narrow:
                 taps = old[max(y - 1, 0)], old[y], old[min(y + 1, height - 1)]
-                _narrow_box(taps, whole, inner, before, after, outer, new[y])
+                _narrow_box(taps, before, after, weights, new[y])
                 continue
             for tap in range(-whole, whole + 1):
                 _add(sums, old[min(max(y + tap, 0), height - 1)], tap == -whole)
@@ -67,21 +112,13 @@ def blur(image: ndarray, channels: int, radius: np.float32, space: ndarray) -> N
 
 
 @compiled
-def _narrow_box(
-    taps: Any, whole: int, inner: np.int32, before: ndarray, after: ndarray, outer: np.int32, out: ndarray
-) -> None:
+def _narrow_box(taps: Any, before: ndarray, after: ndarray, weights: ndarray, out: ndarray) -> None:
     """The usual sigmas need three taps at most, and then everything fits 16-bit lanes."""
-    (left, middle, right), used = taps, np.uint16(0xFFFF if whole else 0)
-    near, far = np.uint16(min(inner, 0xFFFF)), np.uint16(outer)
-    for x in range(len(out)):
-        sums = np.uint16(middle[x] + (np.uint16(left[x] + right[x]) & used))
-        total = np.uint16(_share(sums, near) + _share(np.uint16(before[x] + after[x]), far))
-        out[x] = np.uint16(total + (1 << _SPARE_BITS - 1) + 1) >> _SPARE_BITS
-
-
-@compiled
-def _share(value: np.uint16, weight: np.uint16) -> np.uint16:
-    return np.uint16(np.uint32(np.uint32(np.uint16(value << _SPARE_BITS)) * np.uint32(weight)) >> _BITS)
+    left, middle, right = address(taps[0]), address(taps[1]), address(taps[2])
+    first, last, to = address(before), address(after), address(out)
+    for start in range(0, len(out), _LANES):
+        x = min(start, len(out) - _LANES)
+        _box_lanes(left + x, middle + x, right + x, first + x, last + x, to + x, weights)
 
 
 @compiled
