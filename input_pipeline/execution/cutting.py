@@ -1,6 +1,7 @@
 """The one place that decides how a chain runs."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,8 +11,9 @@ from input_pipeline.base.schema import BYTES, Field, Range, full_range
 from input_pipeline.execution.decoding import Decode
 from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw, TransferWhenTaken
 from input_pipeline.execution.fitting import fit
-from input_pipeline.execution.fused.stages import fuse
+from input_pipeline.execution.fused.stages import InNumpy, fuse
 from input_pipeline.execution.host.planning import Hosted, Planner
+from input_pipeline.execution.host.stages import MakeViews
 from input_pipeline.execution.photo_stages import photo_stages
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.reading import CheckLabels, Pad, Read
@@ -19,7 +21,7 @@ from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.fields import batch_dtype, is_numeric
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import GeometricStep, Step, Transform
-from input_pipeline.transforms.links import links_left, links_of, split_geometric
+from input_pipeline.transforms.links import Link, links_left, links_of, split_geometric
 from input_pipeline.transforms.pixels import normalize
 
 # An object's images of one size are cropped one by one where each, and a batch of them, is this large.
@@ -79,6 +81,14 @@ def _depends_on_x64(source: Source) -> bool:
         return any(is_numeric(dtype) and batch_dtype(name, dtype).itemsize > 4 for name, (_, dtype) in fields)
 
 
+def _only_normalize_views(links: Sequence[Link], fields: Mapping[str, Field]) -> bool:
+    """Whether that, and steps that NumPy can run, are all that is left after the host has made some views."""
+    views, *rest = (link.step for link in links)
+    are_bytes = views.is_finished and all(fields[name].dtype == np.uint8 for name in views.names)
+    in_numpy = all(getattr(step, "takes_numpy", False) for step in rest[1:])
+    return are_bytes and bool(rest) and type(rest[0]) is normalize and in_numpy
+
+
 def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
     """The stages from a step's ids to its batch.
 
@@ -92,6 +102,9 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
             first, steps_done = [whole], ()
     links, roles = links_left(transform, steps_done) or [], source.info.roles
     fusable = placement.is_one_cpu and not raw and full == BYTES
+    if fusable and not padded and isinstance(first[-1], MakeViews) and _only_normalize_views(links, fields):
+        views = first[-1].normalizing(links[1].step)
+        return [*first[:-1], views, *last, *map(InNumpy, links[2:]), Transfer(placement)]
     if fusable and (fused := fuse(links, fields, roles, len(placement.rows), padded, num_threads)):
         if not (source.info.encoded or source.info.in_place or steps_done):
             read = Read(source, num_threads, leave=fused.picks)

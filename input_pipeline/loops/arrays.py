@@ -12,6 +12,7 @@ from numpy import ndarray
 
 from input_pipeline.loops.compiling import compiled
 from input_pipeline.loops.machine import CACHE_LINE, address, copy_bytes, lanes, operation, prefetch
+from input_pipeline.loops.scaling import can_stream, scale_picture, scale_row
 from input_pipeline.loops.space import array_at, take, zeros
 
 _AT_ONCE = 8  # pixels
@@ -27,15 +28,12 @@ _reverse_colors = operation(
 
 
 @compiled
-def scale_row(row: ndarray, centre: ndarray, scale: ndarray, out: ndarray) -> None:
-    for x in range(len(out)):
-        out[x] = (np.float32(row[x]) - centre[x]) * scale[x]
-
-
-@compiled
 def _scale_image(image: ndarray, centre: ndarray, scale: ndarray, out: ndarray, following: ndarray) -> None:
     """Meanwhile fetches the following image, which lies anywhere in memory, a piece at a time."""
     old, new = array_at(address(image), out.size, np.uint8), array_at(address(out), out.size, out.dtype)
+    if isinstance(new[0], np.float32) and can_stream(old, centre, address(out)):
+        scale_picture(old, centre, scale, address(out))
+        return
     for start in range(0, len(new), len(centre)):
         stop = min(start + len(centre), len(new))
         for at in range(start, min(stop + CACHE_LINE, following.size), CACHE_LINE):

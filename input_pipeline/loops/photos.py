@@ -9,11 +9,11 @@ import numpy as np
 from numpy import ndarray
 
 from input_pipeline.loops import blocks, libjpeg, passes, resizing
-from input_pipeline.loops.arrays import scale_row
 from input_pipeline.loops.compiling import compiled
 from input_pipeline.loops.machine import as_word, c_function
 from input_pipeline.loops.regions import find_region
 from input_pipeline.loops.resizing import ANTIALIASED, BILINEAR, NONE, Box
+from input_pipeline.loops.scaling import scale_picture
 from input_pipeline.loops.space import array_at, take
 
 _RUNS, _JPEG, _INDEXED_JPEG = -3, 0, 1  # as `Kind` has them
@@ -87,8 +87,8 @@ def warp(
         passes.follow(
             pixels, as_word(3), box, first, axes[n, start:stop], resamplings[start:stop], pillow, out, rest
         )
-        for y in range(len(out) if scaling.size else 0):
-            scale_row(out[y], scaling[0], scaling[1], array_at(to + 4 * y * shape[1], shape[1], np.float32))
+        if scaling.size:
+            scale_picture(out, scaling[0], scaling[1], to)
 
 
 @compiled

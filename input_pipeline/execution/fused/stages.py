@@ -13,7 +13,6 @@ from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.loops.calling import Loop
 from input_pipeline.transforms.labels import mixup, one_hot
 from input_pipeline.transforms.links import Link, split_geometric, warp_of
-from input_pipeline.transforms.multiview import Views
 from input_pipeline.transforms.pixels import Scaling, as_tokens, normalize
 from input_pipeline.transforms.warp import Axis, Resampling, Warp
 
@@ -42,8 +41,6 @@ def fuse(
     num_threads: int | None,
 ) -> Fused | None:
     """Takes one pass of a warp, then a scaling, then `mixup`, with steps that NumPy can run in between."""
-    if links and isinstance(views := links[0].step, Views):
-        return _after_views(views, links[1:], fields, num_threads)
     geometric, links = split_geometric(links)
     loops = [link.step for link in links if not getattr(link.step, "takes_numpy", False)]
     if not loops:
@@ -66,24 +63,6 @@ def fuse(
 
     planning: list[Stage] = [PlanWarp(geometric, image.shape)] if geometric else []
     return Fused(planning, ["image"] if isinstance(links[0].step, Scaling) else [], list(map(stage, links)))
-
-
-def _after_views(
-    views: Views, links: Sequence[Link], fields: Mapping[str, Field], num_threads: int | None
-) -> Fused | None:
-    """Takes a scaling of views that the host has finished."""
-    loops = [link.step for link in links if not getattr(link.step, "takes_numpy", False)]
-    if (
-        not views.is_finished
-        or len(loops) > 1
-        or not all(_can_scale(fields[k], x) for k in views.names for x in loops)
-    ):
-        return None
-    shapes = {name: fields[name].shape for name in views.names}
-    scaled = [
-        Pixels(x, Warp(*v[1:3]), v[3], num_threads, (k, v[0])) for k, v in shapes.items() for x in loops
-    ]
-    return Fused([], [], [*scaled, *(InNumpy(link) for link in links if link.step not in loops)])
 
 
 def _can_scale(image: Field, step: object) -> bool:
@@ -117,35 +96,23 @@ class PlanWarp(Stage):
 
 
 class Pixels(Stage):
-    """Warps and scales "image". `warp` is one image's, and only says what kind of work there is.
-
-    `views` is the name and the count of a kind of view, to scale in its place.
-    """
+    """Warps and scales "image". `warp` is one image's, and only says what kind of work there is."""
 
     name = "transform"
     advice = "It is one compiled loop already. Use smaller images, or more cores."
 
-    def __init__(
-        self,
-        scaling: Scaling,
-        warp: Warp,
-        channels: int,
-        num_threads: int | None,
-        views: tuple[str, int] | None = None,
-    ) -> None:
-        self._field, self._views = (views[0], views[1:]) if views else ("image", ())
+    def __init__(self, scaling: Scaling, warp: Warp, channels: int, num_threads: int | None) -> None:
         self._shape, self._dtype = (warp.height, warp.width, channels), scaling.dtype
         self._buffers = Buffers()
         self._loop = _LOOP_NAMES[warp.last_pass.resampling] if warp.passes else None
         length = -(-warp.width // _PIXELS_SCALED_AT_ONCE) * _PIXELS_SCALED_AT_ONCE * channels
         self._centre_and_scale = [np.resize(each, length) for each in scaling.centre_and_scale()]
         self.threads = num_threads or min(usable_cores(), _MOST_THREADS)
-        self.row_bytes = math.prod(self._views + self._shape) * np.dtype(self._dtype).itemsize
+        self.row_bytes = math.prod(self._shape) * np.dtype(self._dtype).itemsize
 
     def __call__(self, rows: dict[str, Any], keys: np.ndarray) -> Rows:
-        images = rows[self._field]
+        images = rows["image"]
         if not isinstance(images, Picked):
-            images = images.reshape(-1, *images.shape[-3:])
             images = Picked(np.ascontiguousarray(images), np.arange(len(images)))
         flat, picks = images.array.reshape(*images.array.shape[:2], -1), images.rows.astype(np.int64)
         height, width, channels = self._shape
@@ -159,7 +126,7 @@ class Pixels(Stage):
         else:
             LOOPS["normalize"](flat, picks, *self._centre_and_scale, out)
         others = {name: values for name, values in rows.items() if name != WARP_AXES}
-        return {**others, self._field: out.reshape(-1, *self._views, *self._shape)}
+        return {**others, "image": out.reshape(-1, *self._shape)}
 
 
 class Mixup(Stage):

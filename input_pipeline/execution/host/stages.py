@@ -1,10 +1,13 @@
 """Warping and editing uint8 images, and what moves with them, in compiled loops."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
+from input_pipeline.base.buffers import Buffers
 from input_pipeline.base.schema import Field, Role, Rows
 from input_pipeline.execution.array_warp import warp_arrays, warp_label_arrays
 from input_pipeline.execution.photo_workers import PhotoWorkers
@@ -12,11 +15,13 @@ from input_pipeline.execution.workers import WithWorkers
 from input_pipeline.loops.calling import Loop
 from input_pipeline.transforms.edits import MOVES
 from input_pipeline.transforms.links import Link, warp_of
-from input_pipeline.transforms.pixels import grayscale
+from input_pipeline.transforms.pixels import grayscale, normalize
 from input_pipeline.transforms.view_fields import gathered, without_originals
 
 _EDIT = {Role.IMAGE: Loop("edits.edit_image"), Role.LABEL_MAP: Loop("edits.edit_label_map")}
-_MOST_BLUR_MARGIN = 256
+_SCALE_VIEW = Loop("scaling.scale_view")
+_MOST_BLUR_MARGIN = 256  # over twice the radius of the widest blur that is allowed
+_PIXELS_SCALED_AT_ONCE = 256
 
 
 class HostStage(WithWorkers):
@@ -112,6 +117,28 @@ class MakeViews(HostStage):
         super().__init__(fields, roles, threads)
         self._stages, self._roles, self._decoded = stages, dict(roles), decoded
         self.slow = any(x.slow for kind in stages.values() for own in kind.values() for x in own)
+        self._scaling: dict[str, tuple[Buffers, list[np.ndarray]]] = {}
+
+    def normalizing(self, step: normalize) -> Self:
+        """It also does `step` to its uint8 views, in place of stacking them."""
+        both, lengths = (
+            copy.copy(self),
+            {x: _PIXELS_SCALED_AT_ONCE * self.fields[x].shape[-1] for x in self._stages},
+        )
+        scaling = {
+            k: (Buffers(), [np.resize(x, v) for x in step.centre_and_scale()]) for k, v in lengths.items()
+        }
+        vars(both).update(_scaling=scaling, name="views and normalize")
+        both.row_bytes += 3 * sum(math.prod(self.fields[name].shape) for name in scaling)
+        return both
+
+    def _scaled(self, workers: PhotoWorkers, name: str, views: list[np.ndarray]) -> np.ndarray:
+        (buffers, scaling), count = self._scaling[name], len(views[0])
+        out = buffers.take((count, *self.fields[name].shape), np.float32)
+        for number, images in enumerate(views):
+            flat = np.ascontiguousarray(images).reshape(count, -1)
+            workers.run_all(_SCALE_VIEW, count, 0, flat, *scaling, out.reshape(count, len(views), -1), number)
+        return out
 
     def work(self, workers: PhotoWorkers, rows: Rows, keys: np.ndarray) -> Rows:
         scopes = tuple(scope for kind in self._stages.values() for scope in kind)
@@ -126,6 +153,8 @@ class MakeViews(HostStage):
                 for stage in stages:
                     view = stage.work(workers, view, keys)
                 views.append(view)
+            if self._scaling:
+                made[name] = self._scaled(workers, name, [view.pop("image") for view in views])
             made |= gathered(name, views, shared, self._roles, np)
         return shared | made
 

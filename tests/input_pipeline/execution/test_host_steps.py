@@ -59,6 +59,20 @@ def test_a_batch_depends_on_nothing_but_its_step(source, name):
     assert np.concatenate([x["id"][x["mask"]] for x in passed]).tolist() == list(range(10))
 
 
+@pytest.mark.parametrize("side", [160, 149])
+def test_large_pictures_are_scaled_as_small_ones(source, side):
+    """They are written past the cache, where their size allows."""
+    large, scaling = ip.chain(ip.resize(side), ip.solarize()), ip.normalize(mean=(0.4, 0.5, 0.6), std=0.2)
+    for steps in (large, ip.views(image=(large, 2)), ip.resize(side))[: 2 + source.info.encoded]:
+        plain, scaled = (
+            ip.Loader(source, 3, transform=x, sharding=ONE_DEVICE)[0]
+            for x in (steps, ip.chain(steps, scaling))
+        )
+        np.testing.assert_allclose(
+            scaled["image"], (plain["image"] / 255 - np.array([0.4, 0.5, 0.6])) / 0.2, atol=1e-5
+        )
+
+
 def test_the_host_and_jit_draw_alike():
     source = ip.from_arrays({"image": np.stack([scene(24, 24, n) for n in range(16)])})
     steps = ip.chain(ip.random_crop(20), ip.random_quarter_turn(), COLOURS, ip.random_vertical_flip())
