@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -50,7 +49,8 @@ def fit(
         where = " ".join(note for note in getattr(error, "__notes__", []) if note.startswith("in "))
         flow.doubts.append(f"The chain could not be checked ahead: {error!r:.200} {where}")
     if flow.trusting and full == BYTES and "image" in batch:
-        before = list(itertools.takewhile(lambda link: flow.trusting not in steps_within(link.step), links))
+        is_there = [any(step is flow.trusting for step in steps_within(link.step)) for link in links]
+        before = links[: [*is_there, True].index(True)]
         flow.doubts += _doubt_range(before, batch, roles, flow.trusting)
     for doubt in dict.fromkeys(flow.doubts):
         _log.warning("%s", doubt)

@@ -11,7 +11,14 @@ from numpy import ndarray
 from input_pipeline.loops.compiling import compiled
 from input_pipeline.loops.huffman import MOST_BYTES_PER_UNIT, NO_CODE, QUICK_BITS, long_code, quick_tables
 from input_pipeline.loops.machine import Integer, address, load_bits
-from input_pipeline.loops.regions import Region, prefetch_run, unescape_run, write_header
+from input_pipeline.loops.regions import (
+    Region,
+    marks_needed,
+    prefetch_run,
+    unescape_run,
+    units_between_marks,
+    write_header,
+)
 from input_pipeline.loops.space import array_at, take, zeros
 
 _LENGTH = 64  # of a block
@@ -21,7 +28,8 @@ _BY_DIAGONAL = sorted(range(_LENGTH), key=lambda n: (s := n // 8 + n % 8, n if s
 _PLACES = np.array(_BY_DIAGONAL + _LENGTH * [_LENGTH - 1], np.uint8)
 
 # A run has where it starts and stops in `plain`, in bits, and each channel's last DC value before and after.
-_RUN = np.dtype([("bit", "i8"), ("stop", "i8"), ("last", "i8", 3), ("at_stop", "i8", 3)])
+# Outside its `units`, the blocks are left blank.
+_RUN = np.dtype([("bit", "i8"), ("stop", "i8"), ("last", "i8", 3), ("at_stop", "i8", 3), ("units", "i8", 2)])
 _ADDRESSES = "runs", "plain", "short", "channels", "steps"
 _COUNTS = "run_count", "channel_count", "units_in_a_run", "run", "unit"
 _READER = np.dtype([(name, np.int64) for name in (*_ADDRESSES, *_COUNTS)])
@@ -36,8 +44,13 @@ def _step(code: int, is_ac: int) -> Integer:
 
 
 @compiled
-def start_reading(data: ndarray, region: Region, space: ndarray) -> tuple[int, ndarray, ndarray]:
-    """A reader's address, a JPEG of the region that lacks its blocks, and what is left of `space`."""
+def start_reading(
+    data: ndarray, region: Region, boxes: ndarray, factor: int, space: ndarray
+) -> tuple[int, ndarray, ndarray]:
+    """A reader's address, a JPEG of the region that lacks its blocks, and what is left of `space`.
+
+    Only `boxes` get their pixels.
+    """
     readers, space = zeros(space, 1, _READER)
     runs, space = take(space, len(region.rows), _RUN)
     plain, space = take(space, region.bytes_in_runs + MOST_BYTES_PER_UNIT, np.uint8)
@@ -51,11 +64,13 @@ def start_reading(data: ndarray, region: Region, space: ndarray) -> tuple[int, n
     at = 0
     for row in range(len(runs)):
         prefetch_run(data, region, min(row + _RUNS_AHEAD, len(runs) - 1))
-        run, (start, stop) = runs[row], unescape_run(data, region, row, plain[at:])
+        (left, right), apart = marks_needed(region, row, boxes, factor), units_between_marks(region)
+        run, (start, stop) = runs[row], unescape_run(data, region.rows[row], left, right, plain[at:])
+        run.units[0], run.units[1] = (left - region.left) * apart, (right - region.left) * apart
         run.bit, run.stop, at = 8 * at + start, 8 * at + stop, at + (stop >> 3) + 1
         for channel in range(3):
-            run.last[channel] = region.rows[row, region.left, 2 + channel]
-            run.at_stop[channel] = region.rows[row, region.right, 2 + channel]
+            run.last[channel] = region.rows[row, left, 2 + channel]
+            run.at_stop[channel] = region.rows[row, right, 2 + channel]
     write_header(region, jpeg)
     jpeg[-2], jpeg[-1] = 0xFF, 0xD9
     reader = readers[0]
@@ -116,7 +131,7 @@ def read_unit(at: int, blocks: int) -> None:
         raise ValueError
     run = array_at(reader.runs, reader.run_count, _RUN)[reader.run]
     channels, bit = array_at(reader.channels, (reader.channel_count, 3), np.int16), run.bit
-    for channel in range(len(channels)):
+    for channel in range(len(channels) if run.units[0] <= reader.unit < run.units[1] else 0):
         for _ in range(channels[channel, 0]):
             block = array_at(array_at(blocks, number + 1, np.int64)[number], _LENGTH, np.int16)
             bit, number = _read_block(reader, channel, bit, block), number + 1

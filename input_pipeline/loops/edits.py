@@ -79,8 +79,10 @@ def _recolor(kind: int, values: ndarray, channels: int, amounts: ndarray, space:
     elif kind == _SCALE_ABOUT:
         tones.scale_about(values, amount, amounts[1])
     elif kind == _CONTRAST:
-        tones.scale_about(values, amount, np.float32(round(tones.mean_gray(values, channels, np.float32(1)))))
+        tones.scale_about(
+            values, amount, np.float32(round(tones.mean_gray(values, channels, np.float32(1), space)))
+        )
     elif kind == _JITTER:
-        tones.jitter(values, channels, amounts)
+        tones.jitter(values, channels, amounts, space)
     elif channels == 3:
         tones.color(values, amount if kind == _COLOR else np.float32(0))

@@ -106,3 +106,9 @@ def _clipped(_: Any, value: Any) -> Any:
 
 # A float32 brought within 0 to 255, in two instructions. `min` and `max` take more, to care for NaN.
 clipped: Any = _clipped
+
+
+@intrinsic
+def times_plus(_: Any, value: Any, factor: Any, term: Any) -> Any:
+    """In float32, rounded once, and so the same on every processor."""
+    return types.float32(*[types.float32] * 3), lambda _, builder, __, values: builder.fma(*values)

@@ -65,9 +65,11 @@ def warp(
     factor = 8 if may_shrink else 1
     for view in range(len(views)):
         factor = min(factor, _first_pass(axes[n, views[view, 0]], resamplings[views[view, 0]], firsts[view]))
-    wanted = _needed(firsts[0], factor == 1 and resamplings[0] == BILINEAR)
-    for view in range(1, len(views)):
-        own = _needed(firsts[view], factor == 1 and resamplings[views[view, 0]] == BILINEAR)
+    boxes, space = take(space, (len(views), 4), np.int64)
+    for view in range(len(views)):
+        _keep(boxes[view], _needed(firsts[view], factor == 1 and resamplings[views[view, 0]] == BILINEAR))
+    wanted = boxes[0, 0], boxes[0, 1], boxes[0, 2], boxes[0, 3]
+    for own in boxes:
         wanted = (
             min(wanted[0], own[0]),
             min(wanted[1], own[1]),
@@ -75,7 +77,7 @@ def warp(
             max(wanted[3], own[3]),
         )
     data = array_at(spans[n, 0], spans[n, 1], np.uint8)
-    pixels, held, space = _decoded(library, photos[n], data, wanted, factor, space)
+    pixels, held, space = _decoded(library, photos[n], data, wanted, boxes, factor, space)
     for view in range(len(views)):
         start, stop, first = views[view, 0], views[view, 1], firsts[view]
         top, height = _within(first[0], wanted[0], wanted[2], held[0], held[2])
@@ -121,6 +123,19 @@ def _needed(first: ndarray, may_cut: bool) -> Box:
 
 
 @compiled
+def _keep(row: ndarray, edges: Box) -> None:
+    row[0], row[1], row[2], row[3] = edges
+
+
+@compiled
+def _as_stored(edges: Any, turn: int, height: int, width: int) -> Box:
+    """From those in the upright photo, of this size."""
+    top, bottom = (height - edges[2], height - edges[0]) if turn in (3, 4, 7, 8) else (edges[0], edges[2])
+    left, right = (width - edges[3], width - edges[1]) if turn in (2, 3, 6, 7) else (edges[1], edges[3])
+    return (left, top, right, bottom) if turn > 4 else (top, left, bottom, right)
+
+
+@compiled
 def _within(axis: Any, start: int, stop: int, held_start: int, held_length: int) -> tuple[int, int]:
     """Its box's start and length, in decoded pixels that have `start` to `stop` at the place `held`."""
     first = (axis.box_start - start) * held_length // (stop - start)
@@ -149,25 +164,26 @@ def _first_pass(axes: ndarray, resampling: int, first: ndarray) -> int:
 
 @compiled
 def _decoded(
-    library: ndarray, photo: Any, data: ndarray, wanted: Box, factor: int, space: ndarray
+    library: ndarray, photo: Any, data: ndarray, wanted: Box, boxes: ndarray, factor: int, space: ndarray
 ) -> tuple[ndarray, Box, ndarray]:
-    """Upright pixels, the box in them that has the edges `wanted`, and what is left of `space`."""
+    """Upright pixels, the box in them that has the edges `wanted`, and what is left of `space`.
+
+    Within it, only `boxes` are sure to have their pixels. Those are overwritten.
+    """
     turn, height, width = photo.orientation, as_word(photo.height), as_word(photo.width)
     flips_down, flips_across = turn in (3, 4, 7, 8), turn in (2, 3, 6, 7)
     top, left, bottom, right = wanted
     if not (0 <= top < bottom <= height and 0 <= left < right <= width):
         raise ValueError
-    if flips_down:
-        top, bottom = height - bottom, height - top
-    if flips_across:
-        left, right = width - right, width - left
-    if turn > 4:
-        top, left, bottom, right, height, width = left, top, right, bottom, width, height
+    top, left, bottom, right = _as_stored(wanted, turn, height, width)
+    for box in boxes:
+        _keep(box, _as_stored(box, turn, height, width))
+    height, width = (width, height) if turn > 4 else (height, width)
     jpeg, held = data[: photo.index_at] if photo.kind == _INDEXED_JPEG else data, (0, 0, height, width)
     edges, reader = (top, left, bottom, right), as_word(0)
-    if photo.kind == _INDEXED_JPEG and edges != held:
+    if photo.kind == _INDEXED_JPEG and (edges != held or len(boxes) > 1):
         region = find_region(jpeg, data[photo.index_at :], edges, height, width, factor)
-        (reader, jpeg, space), held = blocks.start_reading(jpeg, region, space), region.edges
+        (reader, jpeg, space), held = blocks.start_reading(jpeg, region, boxes, factor, space), region.edges
     height, width = held[2] - held[0], held[3] - held[1]
     if factor > 1 and max(height, width) < _LEAST_SIDE_TO_SHRINK:
         raise ValueError

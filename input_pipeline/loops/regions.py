@@ -29,6 +29,7 @@ class Region(NamedTuple):
     units_in_a_run: int
     bytes_in_runs: int
     edges: Edges
+    unit_size: tuple[int, int]
 
 
 @compiled
@@ -93,7 +94,9 @@ def find_region(data: ndarray, index: ndarray, box: Edges, height: int, width: i
             raise ValueError
         total += last + 1 - first
     units = -(-(edges[3] - edges[1]) // unit_width)
-    return Region(short, size_at, stored, marks[top:bottom], left, right, units, total, edges)
+    return Region(
+        short, size_at, stored, marks[top:bottom], left, right, units, total, edges, (unit_height, unit_width)
+    )
 
 
 @compiled
@@ -113,8 +116,30 @@ def prefetch_run(data: ndarray, region: Region, row: int) -> None:
 
 
 @compiled
-def unescape_run(data: ndarray, region: Region, row: int, plain: ndarray) -> tuple[int, int]:
+def units_between_marks(region: Region) -> int:
+    return max(1, _PIXELS_BETWEEN_MARKS // region.unit_size[1])
+
+
+@compiled
+def marks_needed(region: Region, row: int, boxes: ndarray, factor: int) -> tuple[int, int]:
+    """The part of a row's run that some of `boxes` need. Each is a row of edges, within the region's box."""
+    (height, width), more = region.unit_size, 2 * _CONTEXT * factor  # shrunk, a box's edges may move
+    top, step = region.edges[0] + row * height, units_between_marks(region) * width
+    left, right = region.right, region.left
+    for box in boxes:
+        if box[0] - more < top + height and top < box[2] + more:
+            left, right = min(left, (box[1] - more) // step), max(right, -(-(box[3] + more) // step))
+    left = max(left, region.left)
+    right = max(min(right, region.right), left)
+    (first, last), marks = _run_bits(region.rows[row], region.left, region.right), region.rows[row]
+    if not first <= _position(marks[left]) <= _position(marks[right]) <= last:
+        raise ValueError
+    return left, right
+
+
+@compiled
+def unescape_run(data: ndarray, marks: ndarray, left: int, right: int, plain: ndarray) -> tuple[int, int]:
     """Returns the bits of `plain` at which it starts and stops."""
-    start, end = _run_bits(region.rows[row], region.left, region.right)
+    start, end = _run_bits(marks, left, right)
     count = unescape(data, start >> 3, (end >> 3) + 1, plain, array_at(0, 0, np.int32))
     return start & 7, 8 * (count - 1) + (end & 7)

@@ -77,7 +77,7 @@ def _splice(data: ndarray, region: Region, space: ndarray) -> tuple[int, int]:
     write_header(region, out)
     state = len(short), np.int64(0), np.int64(0)
     for row in range(len(rows)):
-        start, stop = unescape_run(data, region, row, plain)
+        start, stop = unescape_run(data, region.rows[row], region.left, region.right, plain)
         for channel in range(3):
             last[channel] = rows[row, region.left, 2 + channel]
         if pass_unit(plain, start, short, channels, quick, last, firsts) > stop:

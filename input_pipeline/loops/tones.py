@@ -6,14 +6,14 @@ import numpy as np
 from numpy import ndarray
 
 from input_pipeline.loops.compiling import compiled
-from input_pipeline.loops.machine import Integer, clipped
+from input_pipeline.loops.machine import Integer, clipped, times_plus
 from input_pipeline.loops.space import take, zeros
 
 Colour = tuple[np.float32, np.float32, np.float32]
 
 _RED, _GREEN, _BLUE = np.float32(0.299), np.float32(0.587), np.float32(0.114)
-_HALF, _ONE, _THIRD = np.float32(0.5), np.float32(1), np.float32(1 / 3)
-_PIXELS_SUMMED_AT_ONCE = 4096  # in 32 bits
+_BLACK, _HALF, _ONE, _THREE_HALVES, _WHITE = map(np.float32, (0, 0.5, 1, 1.5, 255))
+_SUMS = 3 * 128
 
 
 @compiled
@@ -35,13 +35,17 @@ def _put(values: ndarray, x: int, red: np.float32, green: np.float32, blue: np.f
 
 @compiled
 def _gray(red: np.float32, green: np.float32, blue: np.float32) -> np.float32:
-    return _RED * red + _GREEN * green + _BLUE * blue
+    return times_plus(_RED, red, times_plus(_GREEN, green, _BLUE * blue))
 
 
 @compiled
 def _scaled(colour: Colour, factor: np.float32, shift: np.float32) -> Colour:
     red, green, blue = colour
-    return clipped(factor * red + shift), clipped(factor * green + shift), clipped(factor * blue + shift)
+    return (
+        clipped(times_plus(factor, red, shift)),
+        clipped(times_plus(factor, green, shift)),
+        clipped(times_plus(factor, blue, shift)),
+    )
 
 
 @compiled
@@ -51,20 +55,19 @@ def scale_about(values: ndarray, factor: np.float32, level: np.float32) -> None:
 
 
 @compiled
-def mean_gray(values: ndarray, channels: int, factor: np.float32) -> float:
-    """Of the picture as it would be with its brightness scaled. Whole numbers can be summed in any order."""
-    total, count, sixteenths = 0, len(values) // (3 if channels == 3 else 1), np.float32(16)
-    for start in range(0, count, _PIXELS_SUMMED_AT_ONCE):
-        part, stop = np.int32(0), min(start + _PIXELS_SUMMED_AT_ONCE, count)
-        if channels == 3:
-            for x in range(start, stop):
-                gray = _gray(*_scaled(_pixel(values, x), factor, np.float32(0)))
-                part = np.int32(part + np.int32(sixteenths * gray + _HALF))
-        else:
-            for x in range(start, stop):
-                part = np.int32(part + np.int32(sixteenths * clipped(factor * np.float32(values[x])) + _HALF))
-        total += part
-    return total / (16 * count)
+def mean_gray(values: ndarray, channels: int, factor: np.float32, space: ndarray) -> float:
+    """Of the picture as it would be with its brightness scaled. Each channel is summed where it lies."""
+    (sums, _), most = zeros(space, (2, _SUMS), np.uint32), np.uint8(min(255 / factor, 255) if factor else 255)
+    kept, over, total = sums[0], sums[1], 0.0
+    for start in range(0, len(values), _SUMS):
+        some = values[start : start + _SUMS]
+        for x in range(len(some)):
+            kept[x] += some[x] if some[x] <= most else np.uint8(0)
+            over[x] += some[x] > most
+    for x in range(_SUMS):
+        share = 3 * (_RED, _GREEN, _BLUE)[x % 3] if channels == 3 else 1.0
+        total += share * (np.float64(factor) * kept[x] + 255.0 * over[x])
+    return total / len(values)
 
 
 @compiled
@@ -82,26 +85,36 @@ def color(values: ndarray, factor: np.float32) -> None:
 
 
 @compiled
-def jitter(values: ndarray, channels: int, amounts: ndarray) -> None:
+def jitter(values: ndarray, channels: int, amounts: ndarray, space: ndarray) -> None:
     """As transforms/operations.py has it, rounded at the end."""
     brightness, contrast, saturation = _ONE + amounts[0], _ONE + amounts[1], _ONE + amounts[2]
-    shift = np.float32((1 - contrast) * mean_gray(values, channels, brightness) if amounts[1] else 0)
+    shift = np.float32((1 - contrast) * mean_gray(values, channels, brightness, space) if amounts[1] else 0)
     if channels != 3:
         for x in range(len(values)):
             values[x] = as_byte(contrast * clipped(brightness * np.float32(values[x])) + shift + _HALF)
         return
-    cos, sin = np.float32(math.cos(amounts[3])), np.float32(math.sin(amounts[3]) / math.sqrt(3))
+    cos, sin = math.cos(amounts[3]), math.sin(amounts[3]) / math.sqrt(3)
+    own, ahead, behind = (
+        np.float32(cos + (1 - cos) / 3),
+        np.float32((1 - cos) / 3 - sin),
+        np.float32((1 - cos) / 3 + sin),
+    )
+    # Brightness and contrast are one line, which stops where the first of them would reach white.
+    slope, most = brightness * contrast, clipped(contrast * _WHITE + shift)
     for x in range(len(values) // 3):
-        colour = _scaled(_scaled(_pixel(values, x), brightness, np.float32(0)), contrast, shift)
+        r, g, b = _pixel(values, x)
+        colour = _line(r, slope, shift, most), _line(g, slope, shift, most), _line(b, slope, shift, most)
         r, g, b = _scaled(colour, saturation, (_ONE - saturation) * _gray(*colour))
-        kept = (_ONE - cos) * _THIRD * (r + g + b) + _HALF
-        _put(
-            values,
-            x,
-            kept + cos * r + sin * (b - g),
-            kept + cos * g + sin * (r - b),
-            kept + cos * b + sin * (g - r),
-        )
+        red = times_plus(own, r, times_plus(ahead, g, times_plus(behind, b, _HALF)))
+        green = times_plus(own, g, times_plus(ahead, b, times_plus(behind, r, _HALF)))
+        _put(values, x, red, green, r + g + b + _THREE_HALVES - red - green)  # turning keeps the sum
+
+
+@compiled
+def _line(value: np.float32, slope: np.float32, shift: np.float32, most: np.float32) -> np.float32:
+    new = times_plus(slope, value, shift)
+    new = new if new < most else most
+    return new if new > _BLACK else _BLACK
 
 
 @compiled

@@ -95,6 +95,7 @@ class Arrays(Table):
         for column, array in arrays:
             self.columns.setdefault(column, []).append(array)
         images = [name for name, parts in self.columns.items() if len(parts[0].shape) in (3, 4)]
+        images = [name for name in images if not any(choosing.is_same_name(name, x) for x in request.roles)]
         if request.image and images:
             self.image = choosing.named(_column(request.image), self.columns, "image")
         elif images:

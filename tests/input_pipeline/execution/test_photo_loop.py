@@ -85,6 +85,12 @@ def test_real_photos_pixels_are_pythons(real_data, name, in_python, monkeypatch)
     assert assert_as_in_python(source, CHAINS[name], in_python, monkeypatch, len(source)) <= 2
 
 
+@pytest.mark.parametrize("size", [5, 14, 61])
+def test_a_view_is_not_marked_by_the_blocks_that_no_view_needs(jpegs, size, in_python, monkeypatch):
+    views = ip.views(image=(ip.random_resized_crop(size, scale=(0.03, 0.4)), 2))
+    assert assert_as_in_python(jpegs, views, in_python, monkeypatch) == 0
+
+
 def test_other_photos_share_a_batch_with_jpegs(tmp_path, in_python, monkeypatch):
     too_large = encoded(scene(1000, 1000), progressive=True)
     source = source_of(tmp_path, [encoded(noisy(60, 70)), encoded(noisy(60, 70), "PNG"), too_large])

@@ -14,7 +14,7 @@ from tests.helpers import random_images, small_source, transformed
 from tests.photos import scene
 
 SPACES = [*ours.POLICIES, "others"]
-HEIGHT, WIDTH, DRAWS = 72, 90, 10_000
+HEIGHT, WIDTH, DRAWS = 112, 120, 10_000
 MOVES, FACTORS = list(BIG_VISION)[:5], list(BIG_VISION)[5:9]
 
 
