@@ -21,6 +21,7 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
     config.photos = ConfigDict(
         {"store_size": config_dict.placeholder(int), "skip_bad_files": False, "check_input": True}
     )
+    config.photos.use_exif = config_dict.placeholder(bool)
     config.seed = 0
     config.batch_size = 128
     config.num_steps = 1000

@@ -88,5 +88,7 @@ def with_label_maps(
         across = [factor, 0, left] if rng.random() < 0.5 else [-factor, 0, _SIDE - 1 - left]
         matrix, classes = np.array([across, [0, factor, top]]), cv2.imdecode(np.frombuffer(mask, np.uint8), 0)
         cv2.warpAffine(pixels, matrix, (_SIDE, _SIDE), image)
-        cv2.warpAffine(classes, matrix, (_SIDE, _SIDE), labels, cv2.INTER_NEAREST, borderValue=(255,))
+        cv2.warpAffine(
+            np.asarray(classes), matrix, (_SIDE, _SIDE), labels, cv2.INTER_NEAREST, borderValue=(255,)
+        )
     return images, maps

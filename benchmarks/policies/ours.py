@@ -37,7 +37,7 @@ def named(row: Sequence[float]) -> Operation:
         amounts = {"Rotate": b and d and math.degrees(math.atan2(d, a)), "ShearX": b, "ShearY": d}
         amounts |= {"TranslateX": round(c, 2), "TranslateY": round(f, 2)}
         found = next((each for each in amounts.items() if each[1]), ("Identity", 0))
-        return Operation(*found, kind.name.removeprefix("MOVE_"), int(fill))
+        return Operation(found[0], found[1], kind.name.removeprefix("MOVE_"), int(fill))
     special = {
         Edit.NOTHING: Operation("Identity"),
         Edit.POSTERIZE: Operation("Posterize", 9 - int(a).bit_length()),

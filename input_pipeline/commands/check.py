@@ -12,6 +12,7 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.parallel import in_threads, progress_bar, ranges
+from input_pipeline.base.schema import Role
 from input_pipeline.commands.describe import class_counts
 from input_pipeline.commands.targets import source_of, splits_of
 from input_pipeline.photos.check import doubt_about
@@ -50,11 +51,12 @@ def _doubts(source: Source) -> Iterator[str]:
     info = source.info
     is_deep = "image" in info.fields and info.fields["image"].dtype != np.uint8
     low, high = info.pixel_range or (np.finfo(np.float32).min, np.finfo(np.float32).max)
-    outside = []
+    outside, paired = [], [k for k, role in info.roles.items() if role is Role.IMAGE and k != "image"]
     for rows in ranges(len(source), 16) if info.encoded or is_deep else ():
         images = source.read(np.asarray(rows), ["image"])["image"]
         if info.encoded:
-            doubts = ((photo.path, doubt_about(photo)) for photo in unstacked(images))
+            columns = images, *source.read(np.asarray(rows), paired).values()
+            doubts = ((photo.path, doubt_about(photo)) for column in columns for photo in unstacked(column))
             yield from (f"{os.fsdecode(bytes(path))}: {doubt}" for path, doubt in doubts if doubt)
         else:
             is_inside = ((images >= np.float32(low)) & (images <= np.float32(high))).all(axis=(1, 2, 3))

@@ -1,7 +1,10 @@
 """Label maps and paired images, checked against their images and stored beside them."""
 
+import functools
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +14,21 @@ from input_pipeline.base.schema import UNLABELLED, Field, Role, Rows
 from input_pipeline.datasets.array_files import pixels_of
 from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions
 from input_pipeline.photos import label_maps
-from input_pipeline.photos.check import as_file, check_photo, indexed, shrink_photo, unchecked_photo
+from input_pipeline.photos.check import (
+    as_file,
+    check_photo,
+    doubt_about,
+    indexed,
+    shrink_photo,
+    unchecked_photo,
+)
 from input_pipeline.photos.photo import PHOTO, Kind, Photo, stacked
 from input_pipeline.sources.object_images import as_photo
 from input_pipeline.stores.contents import Chunk
 
 Check = Callable[[Sequence[PhotoFile], Rows], Chunk]
+
+_log = logging.getLogger(__name__)
 
 
 def with_partners(
@@ -44,6 +56,8 @@ def with_partners(
             try:
                 if are_photos:
                     column[row] = _beside_photo(partner, role, file, Photo(*images[row].item()), options)
+                    doubt = doubt_about(Photo(*column[row].item()))
+                    doubts = [*doubts, partner.blamed(doubt)] if doubt else doubts
                 else:
                     column[row] = _beside_array(partner, role, file, images.shape[1:3], column[row], options)
             except (DataError, OSError, ValueError) as error:
@@ -69,6 +83,10 @@ def _beside_photo(
     if role is Role.LABEL_MAP:
         labels = labels_of(partner, options)
         _need_size(labels.shape[:2], original[1:3], file, is_turned=original.orientation > 4)
+        if original.orientation > 1 and np.array_equal(
+            labels, labels_of(partner, options._replace(use_exif=False))
+        ):
+            _doubt_turn(Path(file.path).parent)
         if original[1:3] != stored[1:3]:
             labels = label_maps.shrunk(labels, stored.height, stored.width)
         return label_maps.as_runs(labels, path)
@@ -107,10 +125,20 @@ def _beside_array(
     return labels.reshape(size)
 
 
+@functools.cache
+def _doubt_turn(folder: Path) -> None:
+    _log.warning(
+        "In %s, an EXIF tag turns some photos but not their masks. That is right if the masks were drawn on "
+        "the upright photos. If not, pass use_exif=False, or in a config photos.use_exif=False.",
+        folder,
+    )
+
+
 def _need_size(own: Sequence[int], size: Sequence[int], file: PhotoFile, *, is_turned: bool = False) -> None:
     if tuple(own) != tuple(size):
         was_drawn_unturned = is_turned and tuple(own) == tuple(size)[::-1]
         raise ValueError(
             f"it is {' x '.join(map(str, own))}, but its image {file.path} is {size[0]} x {size[1]}"
-            + " once its EXIF tag has turned it. Pass use_exif=False" * was_drawn_unturned
+            + " once its EXIF tag has turned it. Pass use_exif=False (a config's photos.use_exif)"
+            * was_drawn_unturned
         )

@@ -52,7 +52,7 @@ def warp_runs(
 
 @compiled
 def _expand(runs: ndarray, line: ndarray) -> None:
-    start = 0
+    start = np.int64(0)
     for run in range(len(runs)):
         stop = start + np.int64(runs[run, 0])
         line[start:stop].fill(runs[run, 1])

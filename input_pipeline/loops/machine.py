@@ -109,6 +109,9 @@ clipped: Any = _clipped
 
 
 @intrinsic
-def times_plus(_: Any, value: Any, factor: Any, term: Any) -> Any:
-    """In float32, rounded once, and so the same on every processor."""
+def _times_plus(_: Any, value: Any, factor: Any, term: Any) -> Any:
     return types.float32(*[types.float32] * 3), lambda _, builder, __, values: builder.fma(*values)
+
+
+# In float32, rounded once, and so the same on every processor.
+times_plus: Any = _times_plus

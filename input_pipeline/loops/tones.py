@@ -57,7 +57,10 @@ def scale_about(values: ndarray, factor: np.float32, level: np.float32) -> None:
 @compiled
 def mean_gray(values: ndarray, channels: int, factor: np.float32, space: ndarray) -> float:
     """Of the picture as it would be with its brightness scaled. Each channel is summed where it lies."""
-    (sums, _), most = zeros(space, (2, _SUMS), np.uint32), np.uint8(min(255 / factor, 255) if factor else 255)
+    (sums, _), most = (
+        zeros(space, (2, _SUMS), np.uint32),
+        np.uint8(min(255 / float(factor), 255) if factor else 255),
+    )
     kept, over, total = sums[0], sums[1], 0.0
     for start in range(0, len(values), _SUMS):
         some = values[start : start + _SUMS]

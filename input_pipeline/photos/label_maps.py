@@ -43,8 +43,12 @@ def labels_in(held: Any, *, use_exif: bool = False) -> np.ndarray:
         return np.asarray(held)
     if (labels := np.asarray(held)).ndim == 2:
         return labels
+    if held.mode in ("LA", "RGBA") and np.ptp(labels[..., -1]) and not np.ptp(labels[..., :-1]):
+        return labels[..., -1]  # drawn in the alpha channel
     if held.mode not in ("LA", "PA") and (labels[..., 1:3] != labels[..., :1]).any():
-        raise ValueError("it holds colours, not class numbers. Save it as a gray or a palette PNG")
+        raise ValueError(
+            "it holds colours, not class numbers. Save it as a gray PNG, or with one palette for all"
+        )
     return labels[..., 0]
 
 

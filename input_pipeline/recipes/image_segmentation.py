@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from jax.sharding import Sharding
@@ -67,7 +68,8 @@ def segmentation(
     if len(maps) != 1 and SEGMENTATION not in maps:
         raise ValueError(
             f"This recipe needs label maps in one field, but {info.name} has {', '.join(maps) or 'none'}. "
-            "Load a folder with images/ and masks/, or name the field: roles={'segmentation': 'label_map'}."
+            "Load a folder that holds folders named images and masks, the latter of PNGs; or name the "
+            "masks' column: roles={'COLUMN': 'label_map'}, or in a config, mask=COLUMN."
         )
     field = SEGMENTATION if SEGMENTATION in maps else maps[0]
     surveys = {split: _survey(source, field) for split, source in sources.items()}
@@ -93,7 +95,7 @@ def segmentation(
         ),
     )
     names = info.label_names.get(field) or (None if "label" in info.fields else info.class_names)
-    count = _count_classes([counts for _, counts in surveys.values()], names and len(names), info.name)
+    count = _count_classes([counts for _, counts in surveys.values()], len(names or ()), info.name)
     train_transform, scaling = normalizing(chain(geometry, augment or chain()))
     recipe = SegmentationRecipe(
         sources,
@@ -110,7 +112,7 @@ def segmentation(
 
 def _survey(source: Source, field: str) -> tuple[np.ndarray, np.ndarray]:
     """Each label map's height and width, and how many pixels hold each label."""
-    sizes, counts = [], np.zeros(2**16, np.int64)
+    sizes, counts = list[Any](), np.zeros(2**16, np.int64)
     for ids in ranges(len(source), source.rows_at_once(_MAPS_PER_READ)):
         if (maps := source.read(np.asarray(ids), [field])[field]).dtype == PHOTO:
             lengths, labels = np.concatenate(list(map(runs_of, unstacked(maps)))).T
@@ -132,13 +134,14 @@ def _survey(source: Source, field: str) -> tuple[np.ndarray, np.ndarray]:
     return np.array(sizes, np.int64), counts
 
 
-def _count_classes(counts: list[np.ndarray], named: int | None, name: str) -> int:
+def _count_classes(counts: list[np.ndarray], named: int, name: str) -> int:
     found = np.flatnonzero(sum(counts))
     if named and found.max(initial=0) >= named:
         raise DataError(f"{name}'s masks hold {found.max()}, but class_names has {named}. Name every class.")
     if not named and found.max(initial=0) < 1:
         raise DataError(
-            f"{name}'s masks hold one class at most, as 255 means unlabelled. Number the classes from 0."
+            f"{name}'s masks hold one class at most, as 255 means unlabelled. Number the classes "
+            "from 0: for black and white, save mask // 255."
         )
     if not named and 2 * len(found) <= found.max():
         message = "%s's masks hold only %s, but have a class for each number up to that. Number them from 0."

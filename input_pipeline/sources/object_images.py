@@ -93,4 +93,4 @@ def as_photo(array: np.ndarray, role: Role, place: str) -> Photo:
     except ValueError as error:
         raise DataError(f"The {role.value} of {place} cannot be used: {error}.") from None
     rgb = np.broadcast_to(np.atleast_3d(array), (*array.shape[:2], 3))
-    return Photo(np.ascontiguousarray(rgb), *array.shape[:2], 1, Kind.PIXELS, path=os.fsencode(place))
+    return Photo(np.ascontiguousarray(rgb), len(rgb), rgb.shape[1], 1, Kind.PIXELS, path=os.fsencode(place))

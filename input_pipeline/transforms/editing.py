@@ -43,7 +43,10 @@ def edited(
         return images
     if images.dtype != np.uint8 and kinds != [Edit.MOVE_NEAREST]:
         images = images.astype(jnp.float32)
-    branches = [lambda image, _: image, *(functools.partial(_in_its_dtype, kind) for kind in kinds)]
+    branches: list[Any] = [
+        lambda image, _: image,
+        *(functools.partial(_in_its_dtype, kind) for kind in kinds),
+    ]
     numbers = np.array([kinds.index(kind) + 1 if kind in kinds else 0 for kind in Edit])
 
     def edit(image: jax.Array, rows: jax.Array) -> jax.Array:
@@ -57,6 +60,8 @@ def edited(
 
 def followed(values: jax.Array, role: Role, table: jax.Array, kinds: Collection[Edit]) -> jax.Array:
     """Another field than "image", which only the moves reach."""
+    if values.dtype != np.uint8:  # a policy's gray would be no gap's mark in a depth map
+        table = table.at[..., 7].set(0)
     if role is Role.IMAGE or not {*kinds} & {*MOVES}:
         return edited(values, table, {*kinds} & {*MOVES})
     for rows in table.swapaxes(0, 1):

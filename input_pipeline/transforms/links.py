@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,6 @@ from input_pipeline.transforms.resample import FOLLOWERS
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.view_fields import gathered, opened
 from input_pipeline.transforms.warp import PerImage, Warp
-
-if TYPE_CHECKING:
-    from input_pipeline.transforms.base import Step, Transform
 
 Batch = dict[str, jax.Array]
 
@@ -35,12 +32,12 @@ class Link(NamedTuple):
         return self.step.apply(batch, self.rng(keys))
 
 
-def links_of(transform: "Transform", scope: str = "") -> Sequence[Link]:
+def links_of(transform: Any, scope: str = "") -> Sequence[Link]:
     occurrences: dict[str, Any] = collections.defaultdict(itertools.count)
     return [Link(step, next(occurrences[step.kind]), scope) for step in transform.steps]
 
 
-def links_left(transform: "Transform", done: Sequence["Step"]) -> Sequence[Link] | None:
+def links_left(transform: Any, done: Sequence[Any]) -> Sequence[Link] | None:
     """Those that are still to be run, or None if the transform does not start with `done`."""
     links, last = links_of(transform), len(done) - 1
     if not done:

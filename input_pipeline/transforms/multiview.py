@@ -74,7 +74,7 @@ class Views(Holder):
                 )
 
     def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
-        made, flows = {}, {}
+        made, flows = Batch(), {}
         for name, done in zip(self.names, self.steps_done or [None] * len(self.names), strict=True):
             results = []
             for view in self.each(name, rng.identity):

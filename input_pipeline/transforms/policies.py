@@ -126,6 +126,13 @@ class rand_augment(_Policy):
         if not (isinstance(self.magnitude, numbers.Real) and 0 <= self.magnitude <= most):
             raise ValueError(f"In {self.space}'s space, magnitude is on 0 to {most}; not {self.magnitude!r}.")
 
+    def admit(self, batch: Batch, flow: Flow) -> None:
+        super().admit(batch, flow)
+        if self.space == "big_vision" and (shift := 10 * self.magnitude) >= min(batch["image"].shape[1:3]):
+            flow.doubts.append(
+                f"{self} shifts by {shift:g} pixels, which blanks these images. Use another space."
+            )
+
     @property
     def edits_drawn(self) -> int:
         return int(self.num_ops)

@@ -19,7 +19,9 @@ from train.tasks.catalogue import create_task
 
 @pytest.mark.parametrize("name", [f"{name}:{variant}" for name in CONFIGS for variant in ("", "full")])
 def test_every_shipped_field_has_a_range_and_is_in_it(name):
-    ranges.check(config := shipped_config(name))
+    config = shipped_config(name)
+    config.dataset = config.dataset or "a/folder"
+    ranges.check(config)
     assert [
         field for field in flatten(as_json(config)) if not group_of(field, ranges.LOOP | ranges.OUR_TASKS)
     ] == []

@@ -27,7 +27,7 @@ def segmented(predictor: Predictor, image: np.ndarray) -> np.ndarray:
     size = (
         room if resize and resize.size else np.maximum(size * min(*(room / size), 1), 1).round().astype(int)
     )
-    sized = frame._replace(shape=(*size.tolist(), frame.shape[2]), steps=ip.chain())
+    sized = frame._replace(shape=(int(size[0]), int(size[1]), frame.shape[2]), steps=ip.chain())
     ((places, images),), after = sized.of_inputs([image], rows, skip_bad_files=False), (room - size) // 2
     before = room - size - after
     padded = np.pad(images, [(0, 0), *zip(before, after, strict=True), (0, 0)])

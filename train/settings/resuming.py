@@ -21,6 +21,7 @@ _FREE_TO_CHANGE += ("fsdp", "accumulation_steps")  # they fit the same steps to 
 _FREE_TO_CHANGE += ("num_epochs",)  # it counts through num_steps
 _WHEN_ABSENT: dict[str, Any] = {"ema_decay": 0, "keep_best": None, "loss": None}  # as in a run of release 0.1
 _WHEN_ABSENT |= {"policy": None, "mixup_alpha": 0, "cutmix_alpha": 0, "optimizer.matrices": []}
+_WHEN_ABSENT |= {"photos.use_exif": None}
 
 _log = logging.getLogger(__name__)
 

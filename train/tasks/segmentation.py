@@ -31,9 +31,8 @@ class Segmentation(Task):
         data = ip.recipes.segmentation(sources, augment=augment, **config.pipeline, **options)
         self.field = data.field
         shares = np.maximum(data.pixel_counts / max(data.pixel_counts.sum(), 1), 1e-6)
-        self.class_weights = np.float32(
-            shares**-config.class_balance / (shares ** (1 - config.class_balance)).sum()
-        )
+        weights = shares**-config.class_balance
+        self.class_weights = (weights / (weights * shares).sum()).astype(np.float32)
         return data
 
     def unused_fields(self) -> dict[str, str]:

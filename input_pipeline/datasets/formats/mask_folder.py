@@ -7,17 +7,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import UNLABELLED, Role
+from input_pipeline.base.schema import Role
 from input_pipeline.datasets import folder_layout as layout
 from input_pipeline.datasets import folder_tree as tree
 from input_pipeline.datasets.dataset import Dataset, Request, say_understood
 from input_pipeline.datasets.image_contents import file_contents
-from input_pipeline.datasets.partners import labels_of
+from input_pipeline.datasets.mask_samples import study
 from input_pipeline.datasets.photo_files import PhotoFile, stamps_of
 from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.datasets.split_words import spelt
@@ -38,7 +36,6 @@ _MASKS = (
     "annotations",
     "ann_dir",
 )
-_MASKS_LOOKED_AT = 32
 _TRIMMINGS = re.compile(r"^(mask|seg|label)[-_ ]|[-_ .](mask|seg|segmentation|labels?|gt|l)$")
 
 _log = logging.getLogger(__name__)
@@ -145,21 +142,8 @@ class MaskFolder(Dataset):
 
     @functools.cached_property
     def _is_black_and_white(self) -> bool:
-        """Whether a sample of every split's masks holds only 0 and 255, which can only mean two classes."""
-        values = set[int]()
-        for masks in (tree.photos_under(folder) for _, folder in self._pairs.values() if folder):
-            for row in range(0, len(masks), 1 + len(masks) // _MASKS_LOOKED_AT):
-                try:
-                    values.update(
-                        np.unique(labels_of(PhotoFile.at(masks[row]), self._request.options)).tolist()
-                    )
-                except (OSError, ValueError):  # it is reported when it is stored
-                    continue
-        if is_so := values == {0, UNLABELLED}:
-            _log.warning(
-                "The masks hold only 0 and 255, so 255 is taken for class 1, and not for unlabelled."
-            )
-        return is_so
+        folders = dict.fromkeys(folder for _, folder in self._pairs.values() if folder)
+        return study(map(tree.photos_under, folders), self._request.options)
 
 
 def _key(path: str, folder: Path) -> str:

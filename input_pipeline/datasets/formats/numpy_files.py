@@ -38,7 +38,7 @@ def recognise(request: Request) -> Dataset | None:
     groups: dict[str, list[tuple[str, ArrayFile]]] = collections.defaultdict(list)
     for split, own in files_by_split(files, root).items():
         for array in (array for file in own for array in _arrays(file, request) if array.shape):
-            groups[around_split(array.key)[1] or split].append((_column(array.name), array))
+            groups[around_split(array.key)[1] or split].append((_column_for(array.name, request), array))
     if request.path.is_file() and request.path.suffix.lower() == ".npy":
         for group, file in itertools.product(groups.values(), _labels_beside(request.path, request.label)):
             group += [("label", array) for array in arrays_in(file)]
@@ -63,6 +63,11 @@ def _arrays(file: Path, request: Request) -> list[ArrayFile]:
             raise
         _log.warning("Left out %s", error)
         return []
+
+
+def _column_for(key: str, request: Request) -> str:
+    """One with a role keeps the name that it was given by."""
+    return next((name for name in request.roles if _column(name) == _column(key)), _column(key))
 
 
 def _column(key: str) -> str:

@@ -77,7 +77,7 @@ class CallFunctions(HostStage):
             {k: v for k, v in rows.items() if k == WARP_AXES},
             {k: v for k, v in rows.items() if k != WARP_AXES},
         )
-        count, seeds = np.count_nonzero(rows["id"] >= 0), seeds_of(self._links, keys)
+        count, seeds = int(np.count_nonzero(rows["id"] >= 0)), seeds_of(self._links, keys)
         out = {
             name: np.empty((count, *self.fields[name].shape), self.fields[name].dtype) for name in self._names
         }

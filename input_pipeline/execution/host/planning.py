@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -77,7 +77,7 @@ class Planner:
         if not (full == BYTES and self._suits_the_loops(fields)):
             return None
         if isinstance(step, GeometricStep):
-            own, kind = split_geometric(links)[0], WarpArrays
+            own, kind = list(split_geometric(links)[0]), WarpArrays
         elif not (own := self._leading_edits(links)):
             return None
         else:
@@ -115,7 +115,9 @@ class Planner:
 
     def _admit(self, links: Sequence[Link], fields: Mapping[str, Field]) -> None:
         flow = Flow(BYTES, BYTES, self.roles)
-        batch = {name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, (shape, dtype) in fields.items()}
+        batch: Any = {
+            name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, (shape, dtype) in fields.items()
+        }
         flow.moving(batch)
         for step in steps_within(*(link.step for link in links)):
             step.admit(batch, flow)
@@ -130,7 +132,12 @@ class Planner:
         decoded: Mapping[str, dict[str, Field]] = {},
     ) -> Hosted | None:
         """`decoded` has, by their scopes, the fields of views that have had their leading geometry."""
-        step, stages, counts, made = link.step, dict[str, dict[str, list[HostStage]]](), [], {}
+        step, stages, counts, made = (
+            link.step,
+            dict[str, dict[str, list[HostStage]]](),
+            [],
+            dict[str, Field](),
+        )
         step.admit(fields, Flow(full, full))
         shared = without_originals(fields, self.roles)
         for name, count in zip(step.names, step.counts, strict=True):

@@ -51,12 +51,12 @@ class WarpArrays(HostStage):
         threads: int | None,
     ) -> None:
         self._links, self._size = links, fields["image"].shape[:2]
-        size = tuple(map(int, warp_of(links, *self._size, np.zeros((1, 4), np.uint32))[:2]))
+        size = tuple(map(int, warp_of(links, self._size[0], self._size[1], np.zeros((1, 4), np.uint32))[:2]))
         moved = {k: Field((*size, *v.shape[2:]), v.dtype) for k, v in fields.items() if k in roles}
         super().__init__({**fields, **moved}, roles, threads)
 
     def work(self, workers: PhotoWorkers, rows: Rows, keys: np.ndarray) -> Rows:
-        passes = warp_of(self._links, *self._size, keys := keys[: len(rows["image"])]).passes
+        passes = warp_of(self._links, self._size[0], self._size[1], keys := keys[: len(rows["image"])]).passes
         axes, rows = np.stack([each.table(len(keys), np.int64) for each in passes], axis=1), dict(rows)
         for name, role in self._roles.items():
             out = np.empty((len(keys), *self.fields[name].shape), self.fields[name].dtype)
@@ -90,7 +90,7 @@ class EditArrays(HostStage):
             edits = np.concatenate([x.step.edits(shape, x.rng(keys[:count])) for x in self._links], axis=1)
             moves = edits * np.isin(edits[..., :1], MOVES) if len(self._roles) > 1 else edits
         for name, role in self._roles.items() if count else ():
-            rows[name] = np.require(rows[name], requirements="CW")
+            rows[name] = np.require(rows[name], requirements=("C", "W"))
             pictures, table = rows[name].reshape(count, height, -1), edits if name == "image" else moves
             room = pictures[0].nbytes + 4 * (height + 12) * (width + 2 * _MOST_BLUR_MARGIN)
             workers.run_all(_EDIT[role], count, room, pictures, pictures.shape[2] // width, table)

@@ -131,7 +131,7 @@ def test_a_mistake_gets_a_message_and_a_failing_exit(arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("flags", "tile"), [([], 160), (["--recipe", "segmentation"], 80), (["--recipe", "contrastive"], 224)]
+    ("flags", "tile"), [([], 160), (["--recipe", "segmentation"], 84), (["--recipe", "contrastive"], 224)]
 )
 def test_show_puts_masks_and_views_beside_their_images(tmp_path, flags, tile):
     folder = "photos" if "contrastive" in flags else str(write_masks(tmp_path / "streets", 8))

@@ -32,7 +32,10 @@ CONFIGS = {
         "simclr",
         {"convnet.widths": (16, 32), "pipeline.least_area": 1.0, "pipeline.color_strength": 0.0},
     ),
-    "segmentation": ("segmentation", {"pipeline.crop_size": 16, "jitter": 0.0}),
+    "segmentation": (
+        "segmentation",
+        {"pipeline.crop_size": 16, "jitter": 0.0, "segmenter.widths": (16,), "optimizer.learning_rate": 0.2},
+    ),
 }
 
 

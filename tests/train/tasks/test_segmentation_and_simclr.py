@@ -66,8 +66,8 @@ def test_predicted_masks_have_their_photos_sizes_and_load_again(tmp_path):
 
 def test_a_mask_column_of_any_name_trains_with_its_class_names(tmp_path):
     images, maps = map(np.stack, zip(*(blocks(seed=n) for n in range(10)), strict=True))
-    np.savez(tmp_path / "data.npz", pixels=images, label=maps)
-    changes = {"dataset": f"{tmp_path}/data.npz", "mask": "label", "class_names": tuple("abcd")}
+    np.savez(tmp_path / "data.npz", pixels=images, labels=maps)
+    changes = {"dataset": f"{tmp_path}/data.npz", "mask": "labels", "class_names": tuple("abcd")}
     results = train.train_and_evaluate(small_config("segmentation", tmp_path, **changes), tmp_path / "run")
     assert {*"abc"} <= results["eval"]["test"]["class_iou"].keys() <= {*"abcd"}
     source = ip.from_arrays(
