@@ -30,6 +30,7 @@ _CHAINS = (
     ip.chain(ip.random_resized_crop(224), ip.random_flip(), ip.normalize()),
     ip.random_resized_crop(32, antialias=True),
     ip.chain(ip.resize(short_side=64), ip.center_crop(56)),
+    ip.views(image=(ip.random_resized_crop(48, scale=(0.05, 0.5)), 2)),
 )
 
 

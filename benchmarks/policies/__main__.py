@@ -24,12 +24,12 @@ def _pixels(space: str, photos: np.ndarray) -> str:
     worst = (
         min((share, x.name) for (where, x), share in found if where == place) for place in ("host", "jit")
     )
-    return " | ".join(f"{share:.2%}" + f" ({name})" * bool(share < 1) for share, name in worst)
+    return " | ".join(f"{share:.2%}" + f" ({name})" * bool(share < 0.9999) for share, name in worst)
 
 
 def _draws(space: str) -> str:
     if space not in ours.POLICIES or not (space == "big_vision" or importlib.util.find_spec("timm")):
-        return " | | "
+        return " | "
     own, other = (collections.defaultdict[str, list[float]](list) for _ in range(2))
     both = ours.drawn(ours.POLICIES[space], _DRAWS, _SIDE), theirs.drawn(space, _DRAWS, _SIDE)
     for amounts, operations in zip((own, other), both, strict=True):
@@ -38,7 +38,7 @@ def _draws(space: str) -> str:
     counts = np.array([[len(each[name]) for name in sorted({*own, *other})] for each in (own, other)])
     gap, odds = np.ptp(counts, axis=0).max() / counts[0].sum(), stats.chi2_contingency(counts).pvalue
     least = min(stats.ks_2samp(own[name], other[name]).pvalue for name in own)
-    return f"{len(own)} | {100 * gap:.2f} points, p = {odds:.2f} | p = {least:.2f}"
+    return f"{100 * gap:.2f} points, p = {odds:.2f} | p = {least:.2f}"
 
 
 def _cropped(source: ip.Source, side: int) -> np.ndarray:
@@ -55,9 +55,8 @@ def main() -> None:
     args = parser.parse_args()
     photos = _cropped(source := ip.load(args.photos), _SIDE)
     lines = [
-        "| Space | Pixels within 2 levels, on the host | Under `jit` "
-        "| Operations | Widest gap in a share | Strengths |",
-        "|---|--:|--:|--:|--:|--:|",
+        "| Space | Pixels within 2 levels, on the host | Under `jit` | Widest gap in a share | Strengths |",
+        "|---|--:|--:|--:|--:|",
         *(f"| {x} | {_pixels(x, photos[: args.count])} | {_draws(x)} |" for x in (*ours.POLICIES, "others")),
         "",
         f"| Images a second, with a {jax.default_backend().upper()} device | {' | '.join(places.PLACES)} |",

@@ -77,7 +77,8 @@ def cases(space: str, height: int, width: int, each: int) -> list[tuple[Row, Ope
         ]
         pairs += [(Edit.BLUR.row(box_radius(x)), Operation("Blur", x)) for x in (0.1, 0.5, 1, 1.5, 2, 3, 8)]
     else:
-        pairs = [(row, named(row)) for row in set(POLICIES[space].menu(height, width))]
+        rows = np.array(POLICIES[space].menu(height, width), np.float32)  # as they are drawn
+        pairs = [(row, named(row)) for row in set(map(tuple, rows.tolist()))]
     groups: dict[tuple[str, str], list[tuple[Row, Operation]]] = {}
     for row, operation in sorted(pairs, key=lambda pair: pair[1]):
         groups.setdefault((operation.name, operation.method), []).append((row, operation))
@@ -98,7 +99,7 @@ def shares_near(space: str, photo: np.ndarray, each: int) -> dict[tuple[str, Ope
     images, step = np.repeat(photo[None], len(rows), axis=0), _Listed(rows)
     one = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     loader = ip.Loader(ip.from_arrays({"image": images}), len(rows), transform=step, sharding=one)
-    table, kinds = np.array(rows, np.float32)[:, None], frozenset(Edit(row[0]) for row in rows)
+    table, kinds = np.array(rows, np.float32)[:, None], frozenset(Edit(int(row[0])) for row in rows)
     found = {"host": np.asarray(loader[0]["image"]), "jit": np.asarray(_under_jit(images, table, kinds))}
     definition = in_big_vision if space == "big_vision" else in_pillow
     pixels = photo[..., 0] if photo.shape[2] == 1 else photo
