@@ -72,9 +72,10 @@ def _of_source(values: Any, role: Role, info: Info) -> np.ndarray:
     if info.encoded:
         values = np.stack([_thumbnail(each, role) for each in values])
     step = -(-max(values.shape[1:3]) // (2 * _THUMBNAIL))
+    values = values[:, ::step, ::step]
     if role is Role.LABEL_MAP:
-        return values[:, ::step, ::step]
-    images = values[:, ::step, ::step].astype(np.float32).reshape(*values[:, ::step, ::step].shape[:3], -1)
+        return values
+    images = values.astype(np.float32).reshape(*values.shape[:3], -1)
     is_like_image = values.dtype == info.fields["image"].dtype
     low, high = (is_like_image and full_range(info)) or np.nanquantile(images, [0.005, 0.995])
     return 2 * (images - low) / (high - low or 1) - 1

@@ -59,10 +59,8 @@ def from_files(
         {field_for(k): v for k, v in moving.items()},
         {k: v for k, v in fields.items() if k not in moving},
     )
-    files = [
-        file._replace(partners=tuple(each[row] for each in partners.values()))
-        for row, file in enumerate(files)
-    ]
+    for row, own in enumerate(zip(*partners.values(), strict=True)):
+        files[row] = files[row]._replace(partners=own)
     names = {
         k: class_names
         for k in moving

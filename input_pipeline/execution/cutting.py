@@ -20,7 +20,7 @@ from input_pipeline.execution.reading import CheckLabels, Pad, Read
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.fields import batch_dtype, is_numeric
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import GeometricStep, Step, Transform
+from input_pipeline.transforms.base import Step, Transform
 from input_pipeline.transforms.links import Link, links_left, links_of, split_geometric
 from input_pipeline.transforms.pixels import normalize
 
@@ -95,7 +95,7 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
     With `raw` they end at the pair that the transform takes, for the user's own `jit`.
     """
     source, transform, num_threads, padded, first, last, fields, steps_done, full = work
-    only_crops = not source.info.encoded and all(isinstance(step, GeometricStep) for step in steps_done)
+    only_crops = not source.info.encoded and all(step.is_geometric for step in steps_done)
     if raw and only_crops:  # its images stay whole, unless no batch of them could be held
         whole = Read(source, num_threads)
         if whole.row_bytes * placement.batch_size < _LARGEST_RAW_BYTES:

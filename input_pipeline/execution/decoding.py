@@ -46,7 +46,7 @@ class Decode(WithWorkers):
         self.fields = {x.scope + name: field for x in plans for name, field in self.fields_of(x).items()}
         self._scaling, self._buffers = _NO_SCALING, {name: Buffers() for name in self.fields}
         self._photos = self._in_python = 0  # for `remark`
-        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.fields.values())
+        self.row_bytes = sum(field.nbytes for field in self.fields.values())
 
     def fields_of(self, plan: PlanPhotos) -> dict[str, Field]:
         labels = Field(plan.field.shape[:2], np.dtype(np.int32))
@@ -55,7 +55,7 @@ class Decode(WithWorkers):
     def normalizing(self, step: normalize) -> Self:
         """It also does `step`, while each photo is still in the processor's cache."""
         both, shape = copy.copy(self), self.fields["image"].shape
-        scaling = np.array([np.resize(each, shape[1] * shape[2]) for each in step.centre_and_scale()])
+        scaling = np.array(step.repeated(shape[2], shape[1]))
         vars(both).update(_scaling=scaling, _buffers={name: Buffers() for name in self.fields})
         both.name, both.fields = (
             "decode, crop and normalize",

@@ -91,7 +91,7 @@ class PlanPhotos(Stage):
         warp = self._warp(heights, widths, keys)
         if np.any(warp.height != self.field.shape[0]) or np.any(warp.width != self.field.shape[1]):
             raise ValueError(_SIZES_DIFFER)
-        return np.stack([each.table(len(keys), np.int64) for each in warp.passes or [warp.last_pass]], axis=1)
+        return warp.table(len(keys))
 
     def _warp(self, heights: np.ndarray, widths: np.ndarray, keys: np.ndarray) -> Warp:
         return warp_of(self._links, heights.astype(np.int64), widths.astype(np.int64), keys)

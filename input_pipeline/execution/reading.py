@@ -1,7 +1,6 @@
 """The stages that turn ids into this process's untransformed rows."""
 
 import copy
-import math
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
@@ -43,7 +42,7 @@ class Read(Stage):
         self.fields |= self._partners
         self._names = [AS_PHOTO if as_photo and name == "image" else name for name in self.fields]
         arrays = (v for k, v in self.fields.items() if k not in info.roles or not (info.encoded or as_photo))
-        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in arrays)
+        self.row_bytes = sum(field.nbytes for field in arrays)
         if info.in_place:  # a user's own object may not be thread-safe
             self.threads, self.slow = num_threads or 1, True
 

@@ -12,7 +12,7 @@ import numpy as np
 from input_pipeline.transforms.base import Batch, Holder, Transform, chain
 from input_pipeline.transforms.edits import Edit
 from input_pipeline.transforms.flow import Flow, MisfitError
-from input_pipeline.transforms.links import links_of, run_links
+from input_pipeline.transforms.links import Link, links_of, run_links
 from input_pipeline.transforms.rng import Rng
 
 _TICKETS = 1 << 23
@@ -29,6 +29,9 @@ class _Choice(Holder, abc.ABC):
         ends = np.round(np.cumsum(self.odds) / sum(self.odds) * _TICKETS).astype(np.int32)
         return (rng.integers("branch", _TICKETS, whole_batch=self.is_by_batch)[:, None] >= ends).sum(axis=1)
 
+    def _branches(self, rng: Rng) -> list[Sequence[Link]]:
+        return [links_of(branch, f"{rng.identity}/{number}/") for number, branch in enumerate(self.inner)]
+
     @property
     def is_edit(self) -> bool:
         return all(step.is_edit for step in chain(*self.inner).steps)
@@ -41,16 +44,16 @@ class _Choice(Holder, abc.ABC):
         drawn = self._drawn(rng)
         tables = [
             link.step.edits(shape, link.rng(rng.keys)) * (drawn == number)[:, None, None]
-            for number, branch in enumerate(self.inner)
-            for link in links_of(branch, f"{rng.identity}/{number}/")
+            for number, links in enumerate(self._branches(rng))
+            for link in links
         ]
         return np.concatenate(tables, axis=1) if tables else Edit.NOTHING.rows(len(drawn))
 
     def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
         flows, drawn = [flow.forked() for _ in self.inner], self._drawn(rng)
         results = [
-            run_links(links_of(branch, f"{rng.identity}/{number}/"), batch, rng.keys, flows[number])
-            for number, branch in enumerate(self.inner)
+            run_links(links, batch, rng.keys, own)
+            for links, own in zip(self._branches(rng), flows, strict=True)
         ]
         flow.join(self, flows)
         if odd := [name for each in results for name in each.keys() ^ results[0].keys()]:

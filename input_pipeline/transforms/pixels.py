@@ -30,6 +30,10 @@ class Scaling(ImageStep):
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         """Each is float32: one value, or one for each channel."""
 
+    def repeated(self, channels: int, pixels: int) -> list[np.ndarray]:
+        """The centre and the scale of each value of so many pixels, as the loops take them."""
+        return [np.resize(each, pixels * channels) for each in self.centre_and_scale()]
+
     def scaled(self, pixels: Range) -> Range:
         centre, scale = self.centre_and_scale()
         return float(((pixels[0] - centre) * scale).min()), float(((pixels[1] - centre) * scale).max())

@@ -106,6 +106,10 @@ class Warp(NamedTuple):
             return self.passes[-1]
         return Pass(Axis.stretched(0, self.height, self.height), Axis.stretched(0, self.width, self.width))
 
+    def table(self, count: int) -> np.ndarray:
+        """int64 (count, passes, 2, fields of an Axis). With no passes, it has one that changes nothing."""
+        return np.stack([each.table(count, np.int64) for each in self.passes or [self.last_pass]], axis=1)
+
     def cropped(self, top: PerImage, left: PerImage, size: tuple[int, int], pad: int = 0) -> "Warp":
         """`top` and `left` count from the corner of the image padded with `pad` zeros.
 

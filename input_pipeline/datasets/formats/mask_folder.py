@@ -4,7 +4,7 @@ import collections
 import functools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from input_pipeline.base import buckets
@@ -86,7 +86,7 @@ class MaskFolder(Dataset):
     def _list(self, split: str) -> Input:
         (folder, mask_folder), names = self._pairs[split], self._request.class_names
         paths, masks = tree.photos_under(folder), tree.photos_under(mask_folder) if mask_folder else []
-        files = list(map(PhotoFile.at, paths))
+        files, mask_files = list(map(PhotoFile.at, paths)), {mask: PhotoFile.at(mask) for mask in masks}
         if not files:
             raise DataError(f"{folder} holds no photos. Put those of the split {split} in it.")
 
@@ -99,7 +99,7 @@ class MaskFolder(Dataset):
                 _log.warning("%s has no folder of masks, so it has only images.", folder)
                 return file_contents([files[row] for row in rows], options, origin=str(folder))
             say_understood(self._root, "images and masks", self.splits, str(folder), mask_folder, None)
-            partners = self._matched(paths, folder, masks, mask_folder)
+            partners = self._matched(paths, folder, mask_files, mask_folder)
             return file_contents(
                 [files[row]._replace(partners=(partners[row],)) for row in rows],
                 options,
@@ -108,10 +108,10 @@ class MaskFolder(Dataset):
                 roles={self._field: Role.LABEL_MAP},
             )
 
-        return Input(digest_of(stamps_of([*files, *map(PhotoFile.at, masks)])), read)
+        return Input(digest_of(stamps_of([*files, *mask_files.values()])), read)
 
     def _matched(
-        self, paths: Sequence[str], folder: Path, masks: Sequence[str], mask_folder: Path
+        self, paths: Sequence[str], folder: Path, masks: Mapping[str, PhotoFile], mask_folder: Path
     ) -> list[PhotoFile]:
         """By their paths in the folders, or else by a name that only one image has."""
         ways = [collections.defaultdict[str, list[str]](list) for _ in range(4)]
@@ -123,12 +123,12 @@ class MaskFolder(Dataset):
         partners, is_black_and_white = [], self._is_black_and_white
         for path in paths:
             whole, _, name, _ = _keys(path, folder)
-            keys = [whole, whole] * (len(sharers) == 1 or names[name] == 1) + [name, name] * (
-                names[name] == 1
-            )
+            keys = [whole, whole, name, name]
+            if names[name] != 1:  # a namesake's mask must not be taken
+                keys = keys[:2] if len(sharers) == 1 else []
             found = next(filter(None, map(dict.get, ways, keys)), [])
             if len(found) == 1:
-                partners.append(PhotoFile.at(found[0])._replace(is_black_and_white=is_black_and_white))
+                partners.append(masks[found[0]]._replace(is_black_and_white=is_black_and_white))
             else:
                 fault = (
                     f"its mask could be {' or '.join(found[:3])}"

@@ -23,7 +23,7 @@ _MOST_THREADS = 4  # more would wait on memory and on the interpreter
 _LOOP_NAMES = {Resampling.NONE: "crop", Resampling.BILINEAR: "resize", Resampling.EXACT: "resize"}
 LOOPS = {name: Loop(f"arrays.{name}") for name in ("normalize", "crop", "resize", "blend_with_reverse")}
 _SPARE_BYTES = 1024
-_PIXELS_SCALED_AT_ONCE = 256  # a small image's row is too short for vectors
+PIXELS_SCALED_AT_ONCE = 256  # a small image's row is too short for vectors
 
 
 class Fused(NamedTuple):
@@ -46,7 +46,9 @@ def fuse(
     if not loops:
         return None if geometric else Fused([], [], list(map(InNumpy, links)))
     (scaling, *mixing), image = loops, fields.get("image")
-    if not (image and _can_scale(image, scaling)) or len(image.shape) != 3 or (geometric and len(roles) > 1):
+    if not (image and image.dtype == np.uint8 and type(scaling) in (normalize, as_tokens)):
+        return None
+    if len(image.shape) != 3 or (geometric and len(roles) > 1):
         return None
     if len(mixing) > 1:
         return None
@@ -63,10 +65,6 @@ def fuse(
 
     planning: list[Stage] = [PlanWarp(geometric, image.shape)] if geometric else []
     return Fused(planning, ["image"] if isinstance(links[0].step, Scaling) else [], list(map(stage, links)))
-
-
-def _can_scale(image: Field, step: object) -> bool:
-    return image.dtype == np.uint8 and type(step) in (normalize, as_tokens)
 
 
 def _can_mix(links: Sequence[Link], fields: Mapping[str, Field]) -> bool:
@@ -105,8 +103,8 @@ class Pixels(Stage):
         self._shape, self._dtype = (warp.height, warp.width, channels), scaling.dtype
         self._buffers = Buffers()
         self._loop = _LOOP_NAMES[warp.last_pass.resampling] if warp.passes else None
-        length = -(-warp.width // _PIXELS_SCALED_AT_ONCE) * _PIXELS_SCALED_AT_ONCE * channels
-        self._centre_and_scale = [np.resize(each, length) for each in scaling.centre_and_scale()]
+        pixels = -(-warp.width // PIXELS_SCALED_AT_ONCE) * PIXELS_SCALED_AT_ONCE
+        self._centre_and_scale = scaling.repeated(channels, pixels)
         self.threads = num_threads or min(usable_cores(), _MOST_THREADS)
         self.row_bytes = math.prod(self._shape) * np.dtype(self._dtype).itemsize
 

@@ -13,7 +13,7 @@ from input_pipeline.base.schema import BYTES, Field, Range, Role, Rows
 from input_pipeline.execution.host.functions import CallFunctions, called, seeds_of
 from input_pipeline.execution.host.stages import EditArrays, HostStage, MakeViews, WarpArrays, one_view
 from input_pipeline.execution.stage import Stage
-from input_pipeline.transforms.base import GeometricStep, Step, steps_within
+from input_pipeline.transforms.base import Step, steps_within
 from input_pipeline.transforms.flow import Flow, MisfitError, doubt_scale
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.links import Link, split_geometric
@@ -76,7 +76,7 @@ class Planner:
             return self.views(links[0], fields, full)
         if not (full == BYTES and self._suits_the_loops(fields)):
             return None
-        if isinstance(step, GeometricStep):
+        if step.is_geometric:
             own, kind = list(split_geometric(links)[0]), WarpArrays
         elif not (own := self._leading_edits(links)):
             return None

@@ -10,6 +10,7 @@ import numpy as np
 from input_pipeline.base.buffers import Buffers
 from input_pipeline.base.schema import Field, Role, Rows
 from input_pipeline.execution.array_warp import warp_arrays, warp_label_arrays
+from input_pipeline.execution.fused.stages import PIXELS_SCALED_AT_ONCE
 from input_pipeline.execution.photo_workers import PhotoWorkers
 from input_pipeline.execution.workers import WithWorkers
 from input_pipeline.loops.calling import Loop
@@ -21,7 +22,6 @@ from input_pipeline.transforms.view_fields import gathered, without_originals
 _EDIT = {Role.IMAGE: Loop("edits.edit_image"), Role.LABEL_MAP: Loop("edits.edit_label_map")}
 _SCALE_VIEW = Loop("scaling.scale_view")
 _MOST_BLUR_MARGIN = 256  # over twice the radius of the widest blur that is allowed
-_PIXELS_SCALED_AT_ONCE = 256
 
 
 class HostStage(WithWorkers):
@@ -37,7 +37,7 @@ class HostStage(WithWorkers):
             dict(fields),
             {name: role for name, role in roles.items() if name in fields},
         )
-        self.row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())
+        self.row_bytes = sum(field.nbytes for field in fields.values())
 
 
 class WarpArrays(HostStage):
@@ -56,12 +56,13 @@ class WarpArrays(HostStage):
         super().__init__({**fields, **moved}, roles, threads)
 
     def work(self, workers: PhotoWorkers, rows: Rows, keys: np.ndarray) -> Rows:
-        passes = warp_of(self._links, self._size[0], self._size[1], keys := keys[: len(rows["image"])]).passes
-        axes, rows = np.stack([each.table(len(keys), np.int64) for each in passes], axis=1), dict(rows)
+        keys = keys[: len(rows["image"])]
+        warp = warp_of(self._links, self._size[0], self._size[1], keys)
+        axes, rows = warp.table(len(keys)), dict(rows)
         for name, role in self._roles.items():
             out = np.empty((len(keys), *self.fields[name].shape), self.fields[name].dtype)
             if len(out) and role is Role.IMAGE:
-                warp_arrays(workers, rows[name], axes, [each.resampling for each in passes], out)
+                warp_arrays(workers, rows[name], axes, [each.resampling for each in warp.passes], out)
             elif len(out):
                 warp_label_arrays(workers, rows[name], axes, out)
             rows[name] = out
@@ -121,12 +122,10 @@ class MakeViews(HostStage):
 
     def normalizing(self, step: normalize) -> Self:
         """It also does `step` to its uint8 views, in place of stacking them."""
-        both, lengths = (
-            copy.copy(self),
-            {x: _PIXELS_SCALED_AT_ONCE * self.fields[x].shape[-1] for x in self._stages},
-        )
+        both = copy.copy(self)
         scaling = {
-            k: (Buffers(), [np.resize(x, v) for x in step.centre_and_scale()]) for k, v in lengths.items()
+            name: (Buffers(), step.repeated(self.fields[name].shape[-1], PIXELS_SCALED_AT_ONCE))
+            for name in self._stages
         }
         vars(both).update(_scaling=scaling, name="views and normalize")
         both.row_bytes += 3 * sum(math.prod(self.fields[name].shape) for name in scaling)
