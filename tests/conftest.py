@@ -63,13 +63,15 @@ def pytest_runtest_logfinish():
 
 
 @pytest.fixture(autouse=True)
-def compiler(request, tmp_path_factory):
+def compiler(request, tmp_path_factory, monkeypatch):
     """A test marked `optimized`, such as one about XLA's arithmetic, compiles as a user's program does."""
     root = tmp_path_factory.getbasetemp()
     shared = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root
     compiling.configure(
         quick=not request.node.get_closest_marker("optimized"), cache=str(shared / "compiled")
     )
+    if compiling.IS_KNOWN_JAX:  # where only sound programs are cached
+        monkeypatch.setattr("train.machines.cpu.avoid_cached_programs", lambda: None)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from train.errors import RunError
 from train.learning import metrics, parts
 from train.learning.optimizer import create_optimizer
-from train.machines import hosts, mesh
+from train.machines import cpu, hosts, mesh
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 
@@ -50,6 +50,7 @@ class Learner:
     """The batch is split, so every step is data-parallel. The state is replicated, or with `fsdp` sharded."""
 
     def __init__(self, task: Task, config: ConfigDict) -> None:
+        cpu.avoid_cached_programs()
         self._task, self._seed, self._ema_decay = task, config.seed, config.get("ema_decay", 0)
         self._parts, self._keeps_best = config.get("accumulation_steps", 1), config.get("keep_best")
         self._optimizer, self._fsdp = create_optimizer(config.optimizer, config.num_steps), config.get("fsdp")

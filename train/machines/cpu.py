@@ -1,13 +1,19 @@
-"""Two settings that make training on a CPU markedly faster. Neither changes what is computed."""
+"""Settings that keep training on a CPU fast and sound. None changes what is computed."""
 
 import contextlib
 import ctypes
+import logging
 import os
 import platform
 from importlib import metadata
 
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _FUSION_FLAG = "--xla_cpu_experimental_ynn_fusion_type"
+
+_log = logging.getLogger(__name__)
 
 
 def tune() -> None:
@@ -19,6 +25,23 @@ def tune() -> None:
     # flag aborts the process, so this one is set only for the release it was measured on.
     if metadata.version("jaxlib").startswith("0.10.") and _FUSION_FLAG not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_FUSION_FLAG}=individual_dot".strip()
+
+
+def avoid_cached_programs() -> None:
+    """Turns JAX's compilation cache off where there are several CPU devices.
+
+    In a program that XLA reads back from it, a loop's collectives lose their order against those outside
+    the loop. Devices then meet in different ones, and once in some hundred steps they hang or abort.
+    """
+    is_on = (
+        jax.config.values["jax_compilation_cache_dir"] and jax.config.values["jax_enable_compilation_cache"]
+    )
+    if is_on and jax.default_backend() == "cpu" and jax.device_count() > 1:
+        _log.warning(
+            "Warning: JAX's compilation cache is now off. It can abort a run on several CPU devices."
+        )
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads that setting only once
 
 
 def _reuse_freed_memory() -> None:
