@@ -3,7 +3,6 @@
 import contextlib
 import socket
 
-from tests.compiling import IS_KNOWN_JAX
 from tests.forks import Fork
 
 
@@ -21,8 +20,7 @@ def started(command, processes, devices=1, *, extra=lambda index: []):
                 f"--process_id={index}",
             ]
             arguments = [*command, *extra(index), *(flags if processes > 1 else [])]
-            # With JAX 0.12, CPU processes hang on the compilation cache's programs.
-            running.append(Fork(arguments, devices=devices, cache=IS_KNOWN_JAX))
+            running.append(Fork(arguments, devices=devices))
         yield running
     finally:
         for process in running:

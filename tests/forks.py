@@ -26,10 +26,10 @@ _CONTEXT.set_forkserver_preload(["tests.slow_libraries", __name__])
 
 
 class Fork:
-    def __init__(self, arguments, *, cwd=ROOT, devices=1, cache=True, without=()):
+    def __init__(self, arguments, *, cwd=ROOT, devices=1, without=()):
         (out, their_out), (errors, their_errors) = _CONTEXT.Pipe(False), _CONTEXT.Pipe(False)
         environment = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower() or k == "no_proxy"}
-        cache = jax.config.values["jax_compilation_cache_dir"] if cache else None
+        cache = jax.config.values["jax_compilation_cache_dir"]
         settings = list(map(str, arguments)), str(cwd), environment, devices, cache, without
         self._process = _CONTEXT.Process(target=_run, args=(*settings, their_out, their_errors))
         self._process.start()

@@ -14,7 +14,6 @@ from PIL import Image
 
 import train
 from tests import clusters
-from tests.compiling import IS_KNOWN_JAX
 from tests.helpers import ROOT, write_idx
 from tests.training import logged, saved_bytes, small_command, small_config
 from train.errors import RunError
@@ -67,7 +66,7 @@ def test_accumulation_and_fsdp_give_the_plain_losses_and_may_change_on_resuming(
         command = small_command("mnist", data_dir, tmp_path / name, **flags, **fields)
         results = clusters.run(command, *topology)
         assert {code for code, _, _ in results} == {0}, results
-        assert ("compilation cache is now off" in results[0][2]) == IS_KNOWN_JAX  # others are given none
+        assert "compilation cache is now off" in results[0][2]
     for name, source, fsdp in (("turned_on", "plain", True), ("turned_off", "hosts", False)):
         shutil.copytree(
             tmp_path / source, tmp_path / name, ignore=shutil.ignore_patterns("20", "results.json")

@@ -12,6 +12,7 @@ from train.machines.cpu import avoid_cached_programs
 
 @pytest.fixture
 def cache(tmp_path):
+    jax.config.update("jax_enable_compilation_cache", True)  # an earlier test may have trained
     compiling.configure(quick=True, cache=str(tmp_path / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     yield tmp_path / "compiled"
@@ -39,6 +40,7 @@ def test_only_several_cpu_devices_lose_the_cache(cache, monkeypatch, caplog, pla
 
 
 def test_a_run_with_no_cache_is_not_warned(caplog):
+    jax.config.update("jax_enable_compilation_cache", True)
     compiling.configure(quick=True, cache=None)
     avoid_cached_programs()
     assert "compilation cache" not in caplog.text
