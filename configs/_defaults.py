@@ -22,6 +22,8 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
         {"store_size": config_dict.placeholder(int), "skip_bad_files": False, "check_input": True}
     )
     config.photos.use_exif = config_dict.placeholder(bool)
+    config.cache_limit = config_dict.placeholder(float)  # bytes, so that 20e9 will do
+    config.order = config_dict.placeholder(str)
     config.seed = 0
     config.batch_size = 128
     config.num_steps = 1000

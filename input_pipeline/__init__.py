@@ -15,10 +15,12 @@ from input_pipeline.loading.iterator import BatchIterator as BatchIterator
 from input_pipeline.loading.loader import Loader as Loader
 from input_pipeline.loading.loader import eval_batches as eval_batches
 from input_pipeline.sources.arrays import from_arrays as from_arrays
+from input_pipeline.sources.concatenation import concat as concat
+from input_pipeline.sources.dealing import folds as folds
+from input_pipeline.sources.dealing import split as split
 from input_pipeline.sources.objects import as_source as as_source
 from input_pipeline.sources.source import Source as Source
 from input_pipeline.sources.subsets import few_shot as few_shot
-from input_pipeline.sources.subsets import split as split
 from input_pipeline.transforms.base import Transform as Transform
 from input_pipeline.transforms.base import chain as chain
 from input_pipeline.transforms.choices import maybe as maybe

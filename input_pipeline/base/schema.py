@@ -13,6 +13,8 @@ Rows = dict[str, np.ndarray]
 Range = tuple[float, float]
 
 BYTES: Range = (0, 255)
+NO_LABEL = -1
+PART = "part"  # the field that `concat` adds
 UNLABELLED = 255  # in a label map, and its padding
 
 

@@ -2,10 +2,12 @@
 
 import functools
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
 from input_pipeline.base import buckets
 from input_pipeline.base.folders import StrPath
@@ -16,14 +18,21 @@ from input_pipeline.loading import position
 from input_pipeline.loading.maker import BatchMaker
 
 
+@jax.jit
+def _stacked(*elements: Any) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *elements)
+
+
 class BatchIterator(Iterator[Any]):
     """What `Loader.iterate` returns. It has the interface of `clu.data.DatasetIterator`.
 
     Its threads start with the first batch, and end when it is exhausted, closed or dropped.
     """
 
-    def __init__(self, maker: BatchMaker, start: int, stop: int | None, raw: bool) -> None:
-        self._maker, self._start, self._stop, self._raw = maker, start, stop, raw
+    def __init__(
+        self, maker: BatchMaker, start: int, stop: int | None, raw: bool, stack: int | None = None
+    ) -> None:
+        self._maker, self._start, self._stop, self._raw, self._stack = maker, start, stop, raw, stack
         self._step = start
         self._closed = False
         self._runner: Runner
@@ -37,13 +46,20 @@ class BatchIterator(Iterator[Any]):
             if self._prefetcher is None:  # once, as a small batch would feel even the look at the mesh
                 self._runner = self._maker.runner(raw=self._raw)
                 self._prefetcher = self._runner.prefetcher(self._stop, self._maker.num_threads)
-            element = self._runner.finish(self._prefetcher.get(self._step))
+            if self._stack is None:
+                count, element = 1, self._runner.finish(self._prefetcher.get(self._step))
+            else:
+                steps = range(self._step, self._stop or sys.maxsize)[: self._stack]
+                count, element = (
+                    len(steps),
+                    _stacked(*[self._runner.finish(self._prefetcher.get(x)) for x in steps]),
+                )
         except BaseException as error:
             self._stop_threads()  # the traceback may keep this iterator alive for long
             if isinstance(error, StopIteration):  # it would end the user's loop in silence
                 raise RuntimeError(f"Reading step {self._step} raised StopIteration.") from error
             raise
-        self._step += 1
+        self._step += count
         return element
 
     def get_state(self) -> dict[str, Any]:
@@ -76,7 +92,8 @@ class BatchIterator(Iterator[Any]):
         """A batch with a `jax.ShapeDtypeStruct` in place of each array."""
         maker = self._maker
         finish = (lambda *raw: raw) if self._raw else OnDevice(maker.transform, maker.placement).jitted
-        return jax.eval_shape(finish, *maker.make(0, raw=True))
+        spec = jax.eval_shape(finish, *maker.make(0, raw=True))
+        return spec if self._stack is None else jax.eval_shape(_stacked, *[spec] * self._stack)
 
     def reset(self) -> None:
         """Goes back to the step that this iterator started at."""

@@ -77,7 +77,7 @@ class Loader(_Stream):
         num_threads: How many threads make batches. The default suits the source and the
             transform. It never changes the batches.
         shuffle: Without it, every epoch is in the source's order.
-        order: An `orders.Order`, in place of a fresh permutation each epoch.
+        order: One of `orders`, such as `orders.balanced("label")`, in place of a fresh permutation each epoch.
     """
 
     def __init__(
@@ -106,8 +106,12 @@ class Loader(_Stream):
         return self._as_call(type(self).__name__, order=None if order == shuffled() else order)
 
     @property
+    def order(self) -> Order:
+        return self._maker.order
+
+    @property
     def steps_per_epoch(self) -> int:
-        """Steps needed to see every example, rounded up: a batch may span two epochs."""
+        """Steps that take `len(source)` examples, rounded up: a batch may span two epochs."""
         return self._steps_per_pass
 
     def __getitem__(self, step: int) -> Batch:
@@ -121,10 +125,26 @@ class Loader(_Stream):
         """
         return self._maker.make(step, raw=True)
 
-    def iterate(self, start: int = 0, stop: int | None = None, *, raw: bool = False) -> BatchIterator:
-        """Prefetches steps `start` to `stop`. With `raw`, it yields what `raw(step)` gives."""
+    def iterate(
+        self, start: int = 0, stop: int | None = None, *, raw: bool = False, stack: int | None = None
+    ) -> BatchIterator:
+        """Prefetches steps `start` to `stop`. With `raw`, it yields what `raw(step)` gives.
+
+        With `stack`, it yields that many steps at a time, as arrays of (stack, batch, ...) for `lax.scan`.
+        The last before `stop` may be fewer.
+        """
         stop = None if stop is None else whole_number("stop", stop)
-        return BatchIterator(self._maker, whole_number("start", start), stop, raw)
+        stack = None if stack is None else whole_number("stack", stack, least=1)
+        return BatchIterator(self._maker, whole_number("start", start), stop, raw, stack)
+
+    def epoch(self, number: int, *, raw: bool = False, stack: int | None = None) -> BatchIterator:
+        """`iterate` over the steps that start in that epoch, from 0. Epoch after epoch, they make the stream.
+
+        In any order, an epoch is `len(source)` examples. Its last batch is filled from the next.
+        """
+        first = whole_number("The epoch", number) * len(self.source)
+        start, stop = (-(-position // self.batch_size) for position in (first, first + len(self.source)))
+        return self.iterate(start, stop, raw=raw, stack=stack)
 
     def as_numpy(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
         """As `iterate`, with this process's rows as writable NumPy arrays, for PyTorch or Keras."""

@@ -9,7 +9,7 @@ from input_pipeline.base.errors import whole_number
 from input_pipeline.execution.cutting import Work, checked_work, cut_stages
 from input_pipeline.execution.placement import Placement, users_mesh
 from input_pipeline.execution.runner import Runner
-from input_pipeline.orders.order import Order, Stream, one_pass
+from input_pipeline.orders.order import Fitted, Order, Stream, one_pass
 from input_pipeline.orders.sampler import Sampler
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain
@@ -44,11 +44,12 @@ class BatchMaker:
         self._by_mesh: dict[Mesh | None, Placement] = {users_mesh(): placement}
         self._runners: dict[tuple[Placement, bool], Runner] = {}
         self._work: Work | None = None
-        self.runner(raw=True)  # refuses now a chain that does not fit the source
+        self._fitted: Fitted | None = None
+        self.runner(raw=True)  # refuses now a chain or an order that does not fit the source
 
     def __getstate__(self) -> dict[str, Any]:
         """The process that it reaches cuts the stages afresh, for its own devices."""
-        return {**vars(self), "_by_mesh": {}, "_runners": {}, "_work": None}
+        return {**vars(self), "_by_mesh": {}, "_runners": {}, "_work": None, "_fitted": None}
 
     @property
     def placement(self) -> Placement:
@@ -64,7 +65,10 @@ class BatchMaker:
             training, stream = self.order != one_pass(), Stream(self.source, self.batch_size, self.seed)
             settings = self.source, self.transform, self.batch_size, self.num_threads
             self._work = self._work or checked_work(*settings, padded=not training)
-            sampler = functools.partial(Sampler, self.order, stream, placement.rows, training=training)
+            self._fitted = self._fitted or self.order.fitted(stream)
+            sampler = functools.partial(
+                Sampler, self.order, stream, placement.rows, training=training, fitted=self._fitted
+            )
             self._runners[key] = Runner(cut_stages(self._work, placement, raw=raw), sampler)
         return self._runners[key]
 

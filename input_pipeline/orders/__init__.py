@@ -2,7 +2,12 @@
 
 import typing
 
+from input_pipeline.orders.groups import balanced as balanced
+from input_pipeline.orders.groups import mixture as mixture
+from input_pipeline.orders.neighbours import blocks as blocks
 from input_pipeline.orders.order import Order as Order
+from input_pipeline.orders.weights import repeated as repeated
+from input_pipeline.orders.weights import weighted as weighted
 
 # Each line above makes a name public. Type checkers know that from the `as`.
 if not typing.TYPE_CHECKING:

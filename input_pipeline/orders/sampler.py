@@ -9,7 +9,7 @@ import numpy as np
 from input_pipeline.base import hashing
 from input_pipeline.base.errors import whole_number
 from input_pipeline.base.schema import Rows
-from input_pipeline.orders.order import Order, Stream, shuffled
+from input_pipeline.orders.order import Fitted, Order, Stream, shuffled
 
 _ROWS_PER_BLOCK = 16384  # enough to hide NumPy's cost per call, few enough to stay in cache
 _LONGER_FOR_BURSTS = 4  # their threads vie for Python's lock, which NumPy lets go at each call
@@ -31,9 +31,16 @@ class Sampler:
     """
 
     def __init__(
-        self, order: Order, stream: Stream, rows: np.ndarray, training: bool = True, stages: Stages = ()
+        self,
+        order: Order,
+        stream: Stream,
+        rows: np.ndarray,
+        training: bool = True,
+        stages: Stages = (),
+        fitted: Fitted | None = None,
     ) -> None:
         self._order, self._stream, self.rows, self._stages = order, stream, rows, stages
+        self._draw = fitted or order.fitted(stream)
         purpose, self._least_id = ("train", 0) if training else ("eval", -1)
         self._example_key = hashing.named_key(f"{purpose}/example/{stream.seed}")
         self._batch_key = hashing.named_key(f"{purpose}/batch/{stream.seed}")
@@ -62,10 +69,13 @@ class Sampler:
                 self._latest = {**dict(list(self._latest.items())[-1:]), steps: self._plan_block(steps)}
             return self._latest[steps]
 
+    def drawn(self, steps: range) -> np.ndarray:
+        """Just the ids and visits."""
+        positions = np.arange(steps.start, steps.stop)[:, None] * self._stream.batch_size + self.rows
+        return self._checked(self._draw(positions.ravel()), positions.size)
+
     def _plan_block(self, block: range) -> Plan:
-        steps = np.arange(block.start, block.stop, dtype=np.int64)
-        positions = steps[:, None] * self._stream.batch_size + self.rows
-        ids, visits = self._checked(self._order(positions.ravel(), self._stream), positions.size)
+        steps, (ids, visits) = np.arange(block.start, block.stop, dtype=np.int64), self.drawn(block)
         example_key = hashing.fold(hashing.fold_wide(self._example_key, visits), ids.astype(np.uint32))
         batch_key = (word.repeat(len(self.rows)) for word in hashing.fold_wide(self._batch_key, steps))
         rows, keys = {"id": ids.astype(np.int32)}, np.stack([*example_key, *batch_key], axis=-1)

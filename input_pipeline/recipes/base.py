@@ -9,6 +9,7 @@ from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.schema import BYTES, Info
 from input_pipeline.loading.loader import EvalBatches, Loader, eval_batches
+from input_pipeline.orders.order import Order
 from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.sources.labels import has_classes
 from input_pipeline.transforms.base import Transform, chain
@@ -31,6 +32,7 @@ class Recipe:
         seed: Sets the training order and augmentation.
         data_dir: As for `load`, where `sources` is a name.
         sharding: As for `Loader`.
+        order: As for `Loader`.
         info: In place of the train split's, with the classes of every split.
 
     Attributes:
@@ -49,6 +51,7 @@ class Recipe:
         seed: int = 0,
         data_dir: StrPath | None = None,
         sharding: Sharding | None = None,
+        order: Order | None = None,
         info: Info | None = None,
     ) -> None:
         if (train_transform is None) != (eval_transform is None):
@@ -62,7 +65,9 @@ class Recipe:
         if info is None:
             info = class_info(sources) if "label" in sources["train"].info.fields else sources["train"].info
         transform = _with_class_numbers(train_transform, sources["train"].info)
-        self.train = Loader(sources["train"], batch_size, seed=seed, transform=transform, sharding=sharding)
+        self.train = Loader(
+            sources["train"], batch_size, seed=seed, transform=transform, sharding=sharding, order=order
+        )
         self.info = info
         self.eval_splits = tuple(split for split in sources if split != "train")
         # Evaluation keeps one seed, so runs with different seeds are scored on the same noise.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
+from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.splitting import Data, class_info, is_small, split_sources
 from input_pipeline.sources.labels import has_classes
@@ -65,6 +66,7 @@ def transfer(
     seed: int = 0,
     data_dir: StrPath | None = None,
     sharding: Sharding | None = None,
+    order: Order | None = None,
     splits: Mapping[str, str] | None = None,
 ) -> TransferRecipe:
     """Batches of "image", float32 on -1 to 1, and one-hot "label". Floats and rows stay as they are.
@@ -85,6 +87,7 @@ def transfer(
         seed: Sets the training order and augmentation.
         data_dir: As for `load`.
         sharding: As for `Loader`.
+        order: As for `Loader`.
         splits: As for `classification`.
     """
     sources = split_sources(name, splits or transfer_splits(name), data_dir=data_dir)
@@ -109,6 +112,7 @@ def transfer(
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
+        order=order,
     )
     recipe.rule = rule
     return recipe

@@ -3,6 +3,7 @@
 from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
+from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, sizing
 from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.transforms.base import chain
@@ -19,6 +20,7 @@ def color_mnist(
     seed: int = 0,
     data_dir: StrPath | None = None,
     sharding: Sharding | None = None,
+    order: Order | None = None,
 ) -> Recipe:
     """Batches of "image", float32 on 0 to 1, with "label" where the source has one.
 
@@ -37,4 +39,5 @@ def color_mnist(
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
+        order=order,
     )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
+from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, normalizing
 from input_pipeline.recipes.splitting import Data, SplitSources, class_info, split_sources
 from input_pipeline.sources.labels import has_classes
@@ -29,6 +30,7 @@ def classification(
     seed: int = 0,
     data_dir: StrPath | None = None,
     sharding: Sharding | None = None,
+    order: Order | None = None,
     splits: Mapping[str, str] | None = None,
     augment: Transform | None = None,
     image_size: int | None = None,
@@ -48,6 +50,7 @@ def classification(
         seed: Sets the training order and augmentation.
         data_dir: As for `load`.
         sharding: As for `Loader`.
+        order: As for `Loader`.
         splits: Other split strings, such as `{"train": "train", "test": "test"}`.
         augment: Replaces the training augmentation. `chain()` switches it off. If it ends in a
             `normalize`, that one is used in evaluation too, in place of the recipe's.
@@ -77,6 +80,7 @@ def classification(
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
+        order=order,
     )
 
 

@@ -3,6 +3,7 @@
 from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
+from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, normalizing, sizing
 from input_pipeline.recipes.splitting import Data, class_info, split_sources
 from input_pipeline.transforms.base import Transform, chain
@@ -23,6 +24,7 @@ def denoising(
     seed: int = 0,
     data_dir: StrPath | None = None,
     sharding: Sharding | None = None,
+    order: Order | None = None,
 ) -> Recipe:
     """Batches of "image", float32 on -1 to 1, and "noisy", with "label" where the source has one.
 
@@ -41,6 +43,7 @@ def denoising(
         seed: Sets the training order and noise.
         data_dir: As for `load`.
         sharding: As for `Loader`.
+        order: As for `Loader`.
     """
     if schedule is not None and stddev is not None:
         raise ValueError("Give either stddev, for a fixed noise level, or schedule; not both.")
@@ -57,4 +60,5 @@ def denoising(
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
+        order=order,
     )

@@ -12,6 +12,7 @@ from input_pipeline.base.errors import DataError, whole_number
 from input_pipeline.base.folders import StrPath
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import UNLABELLED, Role
+from input_pipeline.orders.order import Order
 from input_pipeline.photos.photo import PHOTO, runs_of, unstacked
 from input_pipeline.recipes.base import Recipe, normalizing
 from input_pipeline.recipes.splitting import Data, split_sources
@@ -43,6 +44,7 @@ def segmentation(
     seed: int = 0,
     data_dir: StrPath | None = None,
     sharding: Sharding | None = None,
+    order: Order | None = None,
     splits: Mapping[str, str] | None = None,
 ) -> SegmentationRecipe:
     """Batches of "image", float32 on -1 to 1, and the label map "segmentation", in which 255 is unlabelled.
@@ -60,6 +62,7 @@ def segmentation(
         seed: Sets the training order and augmentation.
         data_dir: As for `load`.
         sharding: As for `Loader`.
+        order: As for `Loader`.
         splits: As for `classification`.
     """
     sources = split_sources(name, splits, data_dir=data_dir)
@@ -105,6 +108,7 @@ def segmentation(
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
+        order=order,
     )
     recipe.field, recipe.pixel_counts = field, surveys["train"][1][:count]
     return recipe

@@ -10,6 +10,7 @@ from input_pipeline.base.folders import StrPath
 from input_pipeline.base.schema import fields_of
 from input_pipeline.datasets.load import is_path
 from input_pipeline.datasets.pathfinder.task import LOOKS, check_level
+from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, sizing
 from input_pipeline.recipes.splitting import THREE_WAY_SLICES, Data, class_info, split_sources
 from input_pipeline.sources.arrays import ArraySource
@@ -37,6 +38,7 @@ def lra(
     seed: int = 0,
     data_dir: StrPath | None = None,
     sharding: Sharding | None = None,
+    order: Order | None = None,
 ) -> Recipe:
     """Batches of "inputs", int32 pixels of shape (B, H, W, 1), and "targets", in the benchmark's splits.
 
@@ -52,6 +54,7 @@ def lra(
         seed: Sets the training order.
         data_dir: As for `load`.
         sharding: As for `Loader`.
+        order: As for `Loader`.
     """
     check_level(level)
     if isinstance(name, str) and name not in _NAMES and not is_path(name):
@@ -75,6 +78,7 @@ def lra(
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
+        order=order,
     )
 
 

@@ -7,6 +7,7 @@ from jax.sharding import Sharding
 
 from input_pipeline.base.folders import StrPath
 from input_pipeline.loading.loader import EvalBatches
+from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, normalizing
 from input_pipeline.recipes.image_classification import PHOTO_SIZE, usual_geometry
 from input_pipeline.recipes.splitting import Data, is_small, split_sources
@@ -25,6 +26,7 @@ class ContrastiveRecipe(Recipe):
 
     def __init__(self, sources: Data, views: Transform, plain: Transform, **options: Any) -> None:
         super().__init__(sources, train_transform=views, eval_transform=views, **options)
+        options["order"] = None  # it is only evaluated
         self._plain = Recipe(sources, info=self.info, train_transform=plain, eval_transform=plain, **options)
 
     def plain(self, split: str = "test") -> EvalBatches:
@@ -43,6 +45,7 @@ def contrastive(
     seed: int = 0,
     data_dir: StrPath | None = None,
     sharding: Sharding | None = None,
+    order: Order | None = None,
     splits: Mapping[str, str] | None = None,
 ) -> ContrastiveRecipe:
     """Batches of "views", float32 (B, 2, H, W, C) on -1 to 1. It needs no labels, and passes on any.
@@ -60,6 +63,7 @@ def contrastive(
         seed: Sets the training order and augmentation.
         data_dir: As for `load`.
         sharding: As for `Loader`.
+        order: As for `Loader`.
         splits: As for `classification`.
     """
     sources = split_sources(name, splits, data_dir=data_dir)
@@ -79,4 +83,6 @@ def contrastive(
     scaled, scaling = normalizing(view)
     both = chain(views(views=(view, 2)), chain() if scaled is view else normalize())
     plain = chain(usual_geometry(sources, image_size)[1], scaling)
-    return ContrastiveRecipe(sources, both, plain, batch_size=batch_size, seed=seed, sharding=sharding)
+    return ContrastiveRecipe(
+        sources, both, plain, batch_size=batch_size, seed=seed, sharding=sharding, order=order
+    )

@@ -8,8 +8,8 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import Info
-from input_pipeline.sources.labels import NO_LABEL, as_numbers, has_classes, has_words, in_class_order
+from input_pipeline.base.schema import NO_LABEL, Info
+from input_pipeline.sources.labels import as_numbers, has_classes, has_words, in_class_order
 from input_pipeline.sources.source import Redescribed, Source
 
 _LABELS_PER_READ = 1 << 16

@@ -1,48 +1,76 @@
 """Joining sources."""
 
 import dataclasses
+import logging
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import Rows
+from input_pipeline.base.schema import PART, Field, Info, Rows
 from input_pipeline.sources.classes import widest, with_shared_classes
 from input_pipeline.sources.source import Source
+
+_log = logging.getLogger(__name__)
+
+
+def concat(*sources: Source) -> Source:
+    """The sources end to end, with the fields that all have, and "part": 0 for the first, 1 for the next.
+
+    Their images must be all photos, or all arrays of one shape, and their classes must agree.
+    """
+    if not (sources and all(isinstance(each, Source) for each in sources)):
+        raise ValueError("concat takes sources, one to an argument: concat(a, b), or concat(*sources).")
+    if any(PART in each.info.fields and not each.unselected.part_sizes for each in sources):
+        _log.warning("concat replaces the field %r with the number of each example's source.", PART)
+    fields = [each.info.fields.keys() - {PART} for each in sources]
+    if (dropped := set.union(*fields) - set.intersection(*fields)) & {"image", "label"}:
+        name = min(dropped & {"image", "label"})
+        lacking = next(n for n, own in enumerate(fields) if name not in own)
+        raise DataError(f"Cannot join sources when part {lacking} lacks {name!r}. For no label, give -1.")
+    if dropped:
+        _log.warning(
+            "concat leaves out the fields that only some parts have: %s.", ", ".join(sorted(dropped))
+        )
+    return _Numbered({f"part {n} ({x.info.name})": x for n, x in enumerate(sources)}, {*dropped, PART})
 
 
 class Concatenation(Source):
     """Several sources with the same fields and classes, end to end. Their keys are for messages."""
 
-    def __init__(self, sources: Mapping[str, Source]) -> None:
-        parts = list(with_shared_classes(sources, joining=True).values())
-        if len({part.info.encoded for part in parts}) > 1:
-            raise DataError("Cannot join splits whose images differ in size or kind. Load each alone.")
-        info = widest([part.info for part in parts])
-        sized = [name for name in info.roles if info.encoded and name in info.fields]
-        for name in (name for name in sized if len({part.info.fields.get(name) for part in parts}) > 1):
-            any_size = info.fields[name]._replace(shape=(None, None, *info.fields[name].shape[2:]))
-            info = dataclasses.replace(info, fields={**info.fields, name: any_size})
+    def __init__(self, sources: Mapping[str, Source], without: Collection[str] = ()) -> None:
+        sources = with_shared_classes(sources, joining=True)
+        self._parts = parts = list(sources.values())
+        info = _joined({key: _without(part.info, without) for key, part in sources.items()})
         super().__init__(sum(map(len, parts)), info)
-        for fields in (part.info.fields for part in parts):
-            if {k: info.fields[k] if k in sized else v for k, v in fields.items()} != info.fields:
-                raise DataError(
-                    f"Cannot join splits whose fields differ: {info.fields} and {fields}. Load each alone."
-                )
-        self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts[:-1])])
+        self.bytes_held = max(part.bytes_held for part in parts)
+        self.remotes = tuple(dict.fromkeys(remote for part in parts for remote in part.remotes))
+
+    def _owners(self, ids: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._starts, ids, side="right") - 1
 
     def _by_part(self, ids: np.ndarray) -> tuple[list[tuple[Source, np.ndarray]], np.ndarray]:
         """Each part with its own ids, and the order that puts their rows back as `ids` has them."""
-        owners = np.searchsorted(self._starts, ids, side="right") - 1
-        shares = [(part, ids[owners == n] - self._starts[n]) for n, part in enumerate(self._parts)]
+        owners = self._owners(ids)
+        numbers = np.unique(owners).tolist() or [0]
+        shares = [(self._parts[n], ids[owners == n] - self._starts[n]) for n in numbers]
         return shares, np.argsort(np.argsort(owners, kind="stable"))
 
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
         shares, back = self._by_part(ids)
         pieces = [part.read(own, fields) for part, own in shares]
-        return {name: np.concatenate([piece[name] for piece in pieces])[back] for name in fields}
+        rows = {name: np.concatenate([piece[name] for piece in pieces])[back] for name in fields}
+        types = {k: self.info.fields[k].dtype for k, v in rows.items() if v.dtype.kind in "biuf"}
+        return rows | {name: rows[name].astype(dtype, copy=False) for name, dtype in types.items()}
+
+    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
+        return [part.fetch_ahead(own, fields) for part, own in self._by_part(ids)[0]]
+
+    def bounds(self, name: str) -> tuple[int, int] | None:
+        known = [bounds for part in self._parts if (bounds := part.bounds(name))]
+        return (min(min(known)), max(map(max, known))) if len(known) == len(self._parts) else None
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
         shares, back = self._by_part(ids)
@@ -51,3 +79,72 @@ class Concatenation(Source):
 
     def _digest(self) -> str:
         return digest_of(*(part.digest for part in self._parts))
+
+
+class _Numbered(Concatenation):
+    """Each example also has its source's number."""
+
+    def __init__(self, sources: Mapping[str, Source], without: Collection[str]) -> None:
+        super().__init__(sources, without)
+        name = "+".join(dict.fromkeys(part.info.name for part in self._parts))
+        origin = "; ".join(dict.fromkeys(part.info.origin for part in self._parts if part.info.origin))
+        fields = {**self.info.fields, PART: Field((), np.dtype(np.int32))}
+        self.info = dataclasses.replace(self.info, name=name, origin=origin, fields=fields, store=None)
+        self.part_sizes = tuple(map(len, self._parts))
+
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
+        rows = super().read(ids, [name for name in fields if name != PART])
+        return {name: self._owners(ids).astype(np.int32) if name == PART else rows[name] for name in fields}
+
+    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
+        return super().fetch_ahead(ids, [name for name in fields if name != PART])
+
+    def bounds(self, name: str) -> tuple[int, int] | None:
+        return (0, len(self._parts) - 1) if name == PART else super().bounds(name)
+
+    def _digest(self) -> str:
+        return digest_of("concat", super()._digest())
+
+
+def _without(info: Info, names: Collection[str]) -> Info:
+    about = ("fields", "roles", "label_names")
+    kept = {key: {k: v for k, v in getattr(info, key).items() if k not in names} for key in about}
+    return dataclasses.replace(info, **kept)  # type: ignore[arg-type]
+
+
+def _joined(infos: Mapping[str, Info]) -> Info:
+    (first, info), fields = next(iter(infos.items())), {}
+    for key, other in infos.items():
+        if other.encoded != info.encoded:
+            raise DataError(
+                f"Cannot join {first} and {key}, whose images differ in size or kind: one has photos, and "
+                "the other arrays. Load each alone."
+            )
+        for about in ("roles", "pixel_range"):
+            if (ours := getattr(info, about)) != (theirs := getattr(other, about)):
+                raise DataError(f"Cannot join {first} and {key}: their {about} are {ours} and {theirs}.")
+        for name in {**info.fields, **other.fields}:
+            pair = fields.get(name, info.fields.get(name)), other.fields.get(name)
+            if not (field := _common(*pair, any_size=info.encoded and name in info.roles)):
+                raise DataError(
+                    f"Cannot join {first} and {key}, whose fields differ: {name!r} is {pair[0]} and "
+                    f"{pair[1]}. Convert one, or load each alone."
+                )
+            fields[name] = field
+    in_place, generated = (any(getattr(x, key) for x in infos.values()) for key in ("in_place", "generated"))
+    return dataclasses.replace(
+        widest(list(infos.values())), fields=fields, in_place=in_place, generated=generated
+    )
+
+
+def _common(ours: Field | None, theirs: Field | None, *, any_size: bool) -> Field | None:
+    """Photos may differ in size, and single numbers of one kind in width."""
+    if ours is None or theirs is None or ours == theirs:
+        return ours if ours == theirs else None
+    if any_size and (ours.shape[2:], ours.dtype) == (theirs.shape[2:], theirs.dtype):
+        return ours._replace(shape=(None, None, *ours.shape[2:]))
+    kinds = {ours.dtype.kind, theirs.dtype.kind}
+    if ours.shape == theirs.shape and len(ours.shape) < 2 and (kinds <= {"i", "u"} or kinds == {"f"}):
+        dtype = np.promote_types(ours.dtype, theirs.dtype)
+        return ours._replace(dtype=dtype) if dtype.kind in kinds else None
+    return None

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.base.schema import Field, Info, field_of
+from input_pipeline.base.schema import NO_LABEL, Field, Info, field_of
 
-NO_LABEL = -1
 _WORDS = "USTO"
 
 _log = logging.getLogger(__name__)

@@ -20,6 +20,7 @@ from input_pipeline.photos.photo import PHOTO, unstacked
 from input_pipeline.sources import splits
 from input_pipeline.stores.saving import save_rows
 
+Remote = Any
 MAX_EXAMPLES = 2**31 - 1  # ids are int32
 _ROWS_PER_READ = 4096
 _READS_IN_BUDGET = 4
@@ -31,6 +32,8 @@ class Source(abc.ABC):
     """Examples that can be read in any order. Make one with `load`, `from_arrays` or `as_source`."""
 
     bytes_held = 0  # by reading one example, where that is not just a view of a mapped file
+    part_sizes: tuple[int, ...] = ()  # of what `concat` joined
+    remotes: tuple[Remote, ...] = ()  # the stores in buckets that it is read from in place
 
     def __init__(self, size: int, info: Info) -> None:
         if size > MAX_EXAMPLES:
@@ -49,6 +52,14 @@ class Source(abc.ABC):
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
         """Each photo's (height, width), or None if they cannot be had without reading it."""
+        return None
+
+    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
+        """Starts to fetch these rows from its `remotes`. They are at hand for as long as the result is kept."""
+        return None
+
+    def bounds(self, name: str) -> tuple[int, int] | None:
+        """Two numbers that all of an integer field's values lie between, if known without reading them."""
         return None
 
     def rows_at_once(self, most: int) -> int:
@@ -182,6 +193,7 @@ class Selection(Source):
     def __init__(self, parent: Source, indices: range | np.ndarray) -> None:
         super().__init__(len(indices), parent.info)
         self._parent, self._chosen, self.bytes_held = parent, indices, parent.bytes_held
+        self.remotes = parent.remotes
 
     @property
     def unselected(self) -> Source:
@@ -195,6 +207,12 @@ class Selection(Source):
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
         return self._parent.photo_sizes(self._parent_ids(ids))
+
+    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
+        return self._parent.fetch_ahead(self._parent_ids(ids), fields)
+
+    def bounds(self, name: str) -> tuple[int, int] | None:
+        return self._parent.bounds(name)
 
     def _select(self, indices: range | np.ndarray) -> Source:
         if isinstance(indices, range) and indices.step == 1:
@@ -212,7 +230,7 @@ class Redescribed(Selection):
 
     def __init__(self, parent: Source, info: Info) -> None:
         super().__init__(parent, range(len(parent)))
-        self.info = info
+        self.info, self.part_sizes = info, parent.part_sizes
 
     _select = Source._select  # noqa: SLF001 (a selection of the parent would lose the info)
 

@@ -17,6 +17,7 @@ def get_config(folder: str) -> ConfigDict:
         )
     # These may be set when a run resumes, so they need their types even where it has none.
     absent = {"accumulation_steps": 1, "fsdp": False, "num_epochs": config_dict.placeholder(float)}
+    absent["cache_limit"] = config_dict.placeholder(float)
     config = _restored(
         {name: value for name, value in saved.items() if not (name in absent and value is None)}
     )

@@ -58,7 +58,7 @@ def _table(*rows: tuple[Range, str]) -> dict[str, Range]:
 LOOP = _table(
     (_NAME, "task"),
     (_NAME._replace(words="a name or a path, as in --config.dataset=my/folder"), "dataset"),
-    (_TEXT.or_none(), "data_dir"),
+    (_TEXT.or_none(), "data_dir order"),
     (_COUNT, "batch_size num_steps accumulation_steps log_every eval_every checkpoint_every"),
     (_WHOLE, "seed profile_step"),
     (_FLAG, "mixed_precision fsdp"),
@@ -103,7 +103,7 @@ OUR_TASKS = _table(
     ),
     (_SHARE, "label_dropout sampler.eta"),
     (_AMOUNT, "stddev sampler.guidance"),
-    (_AMOUNT.or_none(), "pipeline.mixup_alpha"),
+    (_AMOUNT.or_none(), "pipeline.mixup_alpha cache_limit"),
     (_POSITIVE, "ssm.min_step"),
     (_FLAG, "augment.flip flip crop autoencoding freeze_batch_norm photos.skip_bad_files photos.check_input"),
     (_FLAG, "pipeline.mixup_per_example convnet.max_pool resnet.small_stem ssm.bidirectional unet.attention"),

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from train.tasks.base import Task
 
 _FREE_TO_CHANGE: tuple[str, ...] = ("profile_step", "checkpoint_every", "eval_every", "log_every")
-_FREE_TO_CHANGE += ("fsdp", "accumulation_steps")  # they fit the same steps to another machine
+_FREE_TO_CHANGE += ("fsdp", "accumulation_steps", "cache_limit")  # they fit the same steps to another machine
 _FREE_TO_CHANGE += ("num_epochs",)  # it counts through num_steps
 _WHEN_ABSENT: dict[str, Any] = {"ema_decay": 0, "keep_best": None, "loss": None}  # as in a run of release 0.1
 _WHEN_ABSENT |= {"policy": None, "mixup_alpha": 0, "cutmix_alpha": 0, "optimizer.matrices": []}
-_WHEN_ABSENT |= {"photos.use_exif": None}
+_WHEN_ABSENT |= {"photos.use_exif": None, "order": None}
 
 _log = logging.getLogger(__name__)
 

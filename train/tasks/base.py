@@ -14,6 +14,7 @@ from PIL.Image import Image
 from input_pipeline.recipes import Recipe
 from train.errors import RunError
 from train.machines import mesh
+from train.tasks.orders import order_of
 
 Batch = dict[str, jax.Array]
 Scores = dict[str, Any]
@@ -60,7 +61,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def load_data(self, **options: Any) -> Recipe:
-        """Makes a recipe, passing on `options`: `batch_size`, `seed`, `data_dir` and `sharding`."""
+        """Makes a recipe, passing on `options`: `batch_size`, `seed`, `data_dir`, `sharding`, any `order`."""
 
     @abc.abstractmethod
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module: ...
@@ -147,6 +148,7 @@ class Task(abc.ABC):
 
 def load_recipe(task: Task) -> Recipe:
     options = {name: task.config[name] for name in ("batch_size", "seed", "data_dir")}
+    options |= {"order": order} if (order := order_of(task.config)) else {}
     data, name = task.load_data(**options, sharding=mesh.by_rows()), type(task).__name__
     if not isinstance(data, Recipe):
         raise RunError(f"{name}.load_data must return an ip.recipes.Recipe, not a {type(data).__name__}.")
@@ -155,4 +157,6 @@ def load_recipe(task: Task) -> Recipe:
             f"{name}.load_data made batches of {data.train.batch_size}, but config.batch_size is "
             f"{options['batch_size']}. Pass its **options on to the recipe."
         )
+    if order and data.train.order != order:
+        raise RunError(f"{name}.load_data did not use config.order. Pass its **options on to the recipe.")
     return data

@@ -11,6 +11,7 @@ import numpy as np
 from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
+from input_pipeline.base.schema import NO_LABEL
 from input_pipeline.datasets import folder_layout as layout
 from input_pipeline.datasets import folder_tree as tree
 from input_pipeline.datasets.dataset import Dataset, Request, say_understood
@@ -21,7 +22,7 @@ from input_pipeline.datasets.photo_files import PhotoFile, stamps_of
 from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.datasets.split_words import spelt, split_in
 from input_pipeline.datasets.tfds.order import tfds_order
-from input_pipeline.sources.labels import NO_LABEL, in_class_order
+from input_pipeline.sources.labels import in_class_order
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.contents import Contents, Input
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from input_pipeline.base.schema import NO_LABEL
 from input_pipeline.datasets.folder_tree import composed
 from input_pipeline.datasets.tables.survey import Tally, is_missing, number_in
-from input_pipeline.sources.labels import NO_LABEL, in_class_order
+from input_pipeline.sources.labels import in_class_order
 
 Counts = collections.Counter[Any]
 

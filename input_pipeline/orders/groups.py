@@ -1,0 +1,124 @@
+"""Orders that take turns among groups of examples, and go through each group before repeating any of it."""
+
+import abc
+import functools
+import logging
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from input_pipeline.base import hashing
+from input_pipeline.base.schema import NO_LABEL, PART
+from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream
+from input_pipeline.orders.permutation import permute
+from input_pipeline.orders.weights import checked_weights
+
+_LARGEST_DENOMINATOR = 2**30
+
+_log = logging.getLogger(__name__)
+
+
+class Groups(NamedTuple):
+    sizes: np.ndarray
+    members: np.ndarray | None = None  # the ids, group by group, unless they lie so already
+
+
+class _InTurns(Order):
+    @abc.abstractmethod
+    def groups(self, source: Examples) -> Groups: ...
+
+    @abc.abstractmethod
+    def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `count` groups has each position, and how many earlier ones that group had."""
+
+    def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
+        return self.fitted(stream)(positions)
+
+    def fitted(self, stream: Stream) -> Fitted:
+        return functools.partial(self._draw, self.groups(stream.source), stream.seed)
+
+    def _draw(self, groups: Groups, seed: int, positions: np.ndarray) -> Drawn:
+        key = hashing.named_key(f"order/{type(self).__name__}/{seed}")
+        group, turn = self.turns(positions, len(groups.sizes), key)
+        passes, indices = np.divmod(turn, sizes := groups.sizes[group])
+        own_key = hashing.fold_wide(hashing.fold(key, group.astype(np.uint32)), passes)
+        places = groups.sizes.cumsum()[group] - sizes + permute(indices, sizes, own_key)
+        return places if groups.members is None else groups.members[places], passes
+
+
+class balanced(_InTurns):
+    """Draws every value of a field equally often. Examples with no label, which is -1, are left out."""
+
+    field: str = "label"
+
+    def check(self) -> None:
+        if not isinstance(self.field, str):
+            raise ValueError(f'balanced takes the name of a field, such as "label", not {self.field!r:.100}.')
+
+    def groups(self, source: Examples) -> Groups:
+        values = np.asarray(source.column(self.field))
+        if values.size != len(values) or (values.dtype.kind == "f" and (values % 1).any()):
+            raise ValueError(
+                f"balanced needs one class an example, but {self.field!r} is "
+                f"{source.info.fields[self.field]}. Work out a weight for each example, and use weighted."
+            )
+        members = np.argsort(values := values.ravel(), kind="stable").astype(np.int32)
+        if self.field == "label" and values.dtype.kind in "if" and (values == 0).any():
+            members = members[values[members] != NO_LABEL]
+        if len(members) < len(values):
+            _log.warning("balanced never draws the %d example(s) with no label.", len(values) - len(members))
+        return Groups(np.unique(values[members], return_counts=True)[1], members)
+
+    def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
+        rounds, places = np.divmod(positions, count)
+        return permute(places, count, hashing.fold_wide(key, rounds)), rounds
+
+
+class mixture(_InTurns):
+    """Draws from the parts of a `concat` in proportion to `shares`, in every batch."""
+
+    shares: Sequence[float]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shares", checked_weights("shares", self.shares).tolist())
+        super().__post_init__()
+
+    def groups(self, source: Examples) -> Groups:
+        if source.part_sizes:
+            groups = Groups(np.array(source.part_sizes))
+        elif PART in source.info.fields and (parts := source.column(PART)).dtype.kind in "iu":
+            sizes = np.bincount(parts, minlength=len(self.shares))
+            groups = Groups(sizes, np.argsort(parts, kind="stable").astype(np.int32))
+        else:
+            raise ValueError("mixture needs a source with parts. Join your sources with concat(a, b).")
+        if len(groups.sizes) != len(self.shares):
+            raise ValueError(
+                f"mixture has {len(self.shares)} share(s), but the source has {len(groups.sizes)} part(s). "
+                "Give one for each part."
+            )
+        for part in np.flatnonzero((groups.sizes == 0) & (np.array(self.shares) > 0)):
+            raise ValueError(f"This selection has no example of part {part}. Select first, and then concat.")
+        return groups
+
+    def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
+        """Halves the parts again and again, and deals the turns to the halves as evenly as a line's pixels."""
+        parts, turns = np.zeros_like(positions), positions.copy()
+        spans = [(0, count)]
+        for low, high in spans:
+            if high - low == 1 or not (total := sum(map(Fraction, self.shares[low:high]))):
+                continue
+            middle, own = (low + high) // 2, np.flatnonzero(parts == low)
+            share = Fraction(sum(map(Fraction, self.shares[low:middle])), total)
+            before, after = (_dealt(turns[own] + more, share) for more in (0, 1))
+            parts[own] = np.where(after > before, low, middle)
+            turns[own] = np.where(after > before, before, turns[own] - before)
+            spans += [(low, middle), (middle, high)]
+        return parts, turns
+
+
+def _dealt(turns: np.ndarray, share: Fraction) -> np.ndarray:
+    """`turns * share`, rounded, with no overflow."""
+    top, bottom = share.limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
+    return turns // bottom * top + (turns % bottom * top + bottom // 2) // bottom

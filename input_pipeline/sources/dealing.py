@@ -1,0 +1,110 @@
+"""Dealing a source's examples at random into parts: for one split, or for cross-validation."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.base import hashing
+from input_pipeline.base.errors import whole_number
+from input_pipeline.sources.source import Source
+from input_pipeline.sources.subsets import groups_of
+
+
+def split(
+    source: Source, shares: Sequence[float], *, stratify: str | None = None, group: Any = None, seed: int = 0
+) -> tuple[Source, ...]:
+    """Deals the examples at random into parts, each in a random order.
+
+    Args:
+        source: The examples.
+        shares: Each part's, such as `[0.8, 0.2]`. They add up to 1.
+        stratify: A field, such as "label". Each of its values is then shared out as the whole is.
+        group: A field, such as "patient", or a value for each example. Examples that share a value go to
+            one part, so the shares are kept only as nearly as whole groups allow.
+        seed: Which examples go where. It means the same in every release.
+    """
+    given = list(shares) if isinstance(shares, Sequence | np.ndarray) else []
+    if not (all(isinstance(each, numbers.Real) and each > 0 for each in given) and np.isclose(sum(given), 1)):
+        raise ValueError(f"shares must be above 0 and add up to 1, such as [0.8, 0.2], not {shares!r}.")
+    shuffled, parts = _dealt(source, given, stratify, group, seed)
+    return tuple(source.select(shuffled[parts == part]) for part in range(len(given)))
+
+
+def folds(
+    source: Source, count: int, *, stratify: str | None = None, group: Any = None, seed: int = 0
+) -> list[tuple[Source, Source]]:
+    """`count` pairs of (train, held out), such that each example is held out once. See `split`."""
+    count = whole_number("count", count, least=2, below=len(_checked(source, stratify)) + 1)
+    shuffled, parts = _dealt(source, [1 / count] * count, stratify, group, seed)
+    return [(source.select(shuffled[parts != n]), source.select(shuffled[parts == n])) for n in range(count)]
+
+
+def _checked(source: Source, stratify: str | None) -> Source:
+    if not (isinstance(source, Source) and isinstance(stratify, str | None)):
+        raise ValueError('Give a source, and for stratify the name of one of its fields, such as "label".')
+    return source
+
+
+def _dealt(
+    source: Source, given: list[float], stratify: str | None, group: Any, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ids in a random order, and the part of each."""
+    key, size = hashing.named_key(f"split/{whole_number('seed', seed)}"), len(_checked(source, stratify))
+    shuffled = np.argsort(hashing.bits(key, np.arange(size, dtype=np.uint32)))  # no two are equal
+    classes = np.zeros(size) if stratify is None else _values("stratify", stratify, source)[shuffled]
+    shares = np.array(given) / sum(given)
+    if group is None:
+        parts = _singly(classes, shares)
+    else:
+        parts = _by_group(_values("group", group, source)[shuffled], classes, shares)
+    if not (dealt := np.bincount(parts, minlength=len(shares))).all():
+        raise ValueError(f"A share of {given[dealt.argmin()]} of {size:,} examples is empty. Raise it.")
+    return shuffled, parts
+
+
+def _values(argument: str, given: Any, source: Source) -> np.ndarray:
+    values = np.asarray(source.column(given) if isinstance(given, str) else given)
+    if values.size != len(source) or values.shape[:1] != (len(source),):
+        found = f"{given!r} has {values.shape[1:]}" if isinstance(given, str) else f"has {values.size:,}"
+        raise ValueError(f"{argument} needs one value an example, but {found}.")
+    return values.ravel().astype(str) if values.dtype.hasobject else values.ravel()
+
+
+def _singly(classes: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    parts, dealt = np.empty(len(classes), int), np.zeros(len(shares), int)
+    for members in groups_of(classes):
+        counts = _counts(shares, len(members), dealt)
+        parts[members], dealt = np.arange(len(shares)).repeat(counts), dealt + counts
+    return parts
+
+
+def _counts(shares: np.ndarray, size: int, dealt: np.ndarray) -> np.ndarray:
+    """Each part's share of a class, rounded down. What is left goes to those furthest behind in all."""
+    counts = (shares * size + 1e-6).astype(int)
+    behind = (shares * (dealt.sum() + size) - dealt - counts).round(6)
+    counts[np.argsort(-behind, kind="stable")[: size - counts.sum()]] += 1
+    return counts
+
+
+def _by_group(values: np.ndarray, classes: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Each group goes to the part that is then least full of its classes. The large ones go first."""
+    _, values = np.unique(values, return_inverse=True)  # NaNs are one group
+    _, classes, totals = np.unique(classes, return_inverse=True, return_counts=True)
+    if len(groups := groups_of(values)) < len(shares):
+        raise ValueError(f"{len(groups)} group(s) cannot fill {len(shares)} parts. Ask for fewer parts.")
+    # Sizes count only to within a factor of two, or the seed would hardly matter.
+    groups.sort(key=lambda members: (-len(members).bit_length(), members[len(members) // 2]))
+    parts, dealt = np.empty(len(values), int), np.zeros((len(shares), len(totals)), int)
+    sizes = np.zeros(len(shares), int)
+    for number, members in enumerate(groups):
+        own, counts = np.unique(classes[members], return_counts=True)
+        by_class = (((dealt[:, own] + counts / 2) / totals[own]) * counts).sum(axis=1) / shares
+        choices = np.lexsort(((sizes + len(members) / 2) / shares, by_class.round(9)))
+        if len(groups) - number == np.count_nonzero(sizes == 0):  # each part needs one
+            choices = choices[sizes[choices] == 0]
+        parts[members] = part = choices[0]
+        dealt[part, own] += counts
+        sizes[part] += len(members)
+    return parts

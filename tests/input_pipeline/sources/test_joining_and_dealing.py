@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+import input_pipeline as ip
+from tests.helpers import assert_same, random_images, small_source
+from tests.photos import write_classes
+
+
+def test_concat_numbers_its_parts_and_keeps_what_all_have(caplog):
+    first = small_source(5)
+    extra = {"label": np.arange(3, dtype=np.uint8), "name": [*"abc"]}
+    second = ip.from_arrays({"image": first[:3]["image"], **extra})
+    both = ip.concat(first, second)
+    assert both.column("part").tolist() == [0] * 5 + [1] * 3 and "have: name" in caplog.text
+    assert_same(both[[6, 0]], {name: rows[[6, 0]] for name, rows in both[:].items()})
+    assert both[6]["label"] == 1 and both[[6]]["label"].dtype == both.info.fields["label"].dtype
+    assert next(iter(ip.eval_batches(both, 8)))["part"].tolist() == [0] * 5 + [1] * 3
+    assert ip.concat(both, first).column("part").tolist() == [0] * 8 + [1] * 5
+    assert len({both.digest, ip.concat(second, first).digest, ip.concat(first).digest, first.digest}) == 4
+
+
+def test_photos_of_a_store_join_those_of_an_object(tmp_path):
+    stored = ip.load(write_classes(tmp_path / "photos"))
+    own = ip.as_source([{"image": random_images(1, (20 + n, 30, 3))[0], "label": 0} for n in range(4)])
+    batch = next(iter(ip.eval_batches(ip.concat(stored, own), 16, transform=ip.resize(8))))
+    alone = next(iter(ip.eval_batches(own, 8, transform=ip.resize(8))))
+    np.testing.assert_array_equal(batch["image"][12:], alone["image"][:4])
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: small_source(4, (5, 5, 3)), "'image' is .* and .*5, 5"),
+        (lambda: ip.from_arrays({"image": small_source()[:]["image"]}), "part 1 lacks 'label'"),
+        (lambda: [small_source()], r"concat\(\*sources\)"),
+    ],
+)
+def test_concat_refuses_what_does_not_match(other, message):
+    with pytest.raises((ip.DataError, ValueError), match=message):
+        ip.concat(small_source(), other())
+
+
+def patients(count=60):
+    """Each has one to twenty examples, and one in five is ill."""
+    owners = np.arange(count).repeat(np.random.RandomState(0).randint(1, 21, count))
+    fields = {"row": np.arange(len(owners)), "patient": [f"p{n}" for n in owners]}
+    return ip.from_arrays({"label": (owners % 5 == 0).astype(int), **fields})
+
+
+@pytest.mark.parametrize("group", [None, "patient"])
+def test_folds_hold_out_each_example_once_and_share_out_the_classes(group):
+    source = patients()
+    folds = ip.folds(source, 5, stratify="label", group=group)
+    assert sorted(np.concatenate([held.column("row") for _, held in folds])) == list(range(len(source)))
+    for train, held in folds:
+        assert sorted([*train.column("row"), *held.column("row")]) == list(range(len(source)))
+        off = np.bincount(held.column("label")) - np.bincount(source.column("label")) / 5
+        assert np.abs(off).max() < (8 if group else 1)
+        assert not group or not {*train.column("patient")} & {*held.column("patient")}
+
+
+def test_a_split_by_group_follows_its_shares_and_its_seed():
+    source = patients(200)
+    tests = [ip.split(source, [0.8, 0.2], group="patient", seed=seed)[1] for seed in (0, 1)]
+    assert [len(each) / len(source) for each in tests] == pytest.approx([0.2, 0.2], abs=0.01)
+    first, second = ({*each.column("patient")} for each in tests)
+    assert len(first & second) < len(first) / 2
+    assert ip.split(source, [0.8, 0.2], group=list(source.column("patient")))[1].digest == tests[0].digest
+
+
+def test_every_part_gets_a_group_or_the_cause_is_named():
+    assert all(map(len, ip.split(patients(3), [0.98, 0.01, 0.01], group="patient")))
+    with pytest.raises(ValueError, match=r"3 group\(s\) cannot fill 5 parts"):
+        ip.folds(patients(3), 5, group="patient")
+    with pytest.raises(ValueError, match="group needs one value an example, but has 2"):
+        ip.folds(patients(3), 2, group=[1, 2])
+    with pytest.raises(ValueError, match="count must be"):
+        ip.folds(patients(), 1)
