@@ -5,11 +5,12 @@ import logging
 import sys
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.commands import bench, cache, check, describe, show
+from input_pipeline.commands import bench, cache, check, describe, prepare, show
 from input_pipeline.commands.targets import RECIPES
 
 _EXAMPLES = """examples:
   python -m input_pipeline prepare ~/photos --store-size 256
+  python -m input_pipeline prepare ~/photos --out gs://bucket/photos --beam
   python -m input_pipeline info cifar10 --data-dir ~/data
   python -m input_pipeline show cifar10 --recipe classification --step 1234
   python -m input_pipeline info train.csv --label species
@@ -28,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for run in (describe.prepare, describe.info, show.show, check.check, bench.bench):
+    for run in (prepare.prepare, describe.info, show.show, check.check, bench.bench):
         command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
         takes_loader = run in (show.show, bench.bench)
@@ -55,6 +56,14 @@ def _parser() -> argparse.ArgumentParser:
             metavar=("LOW", "HIGH"),
             help="black and white, of deep images",
         )
+        command.add_argument(
+            "--cache-limit", type=float, metavar="BYTES", help="read a bucket's store in place, such as 20e9"
+        )
+        if run is prepare.prepare:
+            command.add_argument("--out", metavar="ADDRESS", help="a folder or gs:// path to write stores to")
+            command.add_argument(
+                "--beam", nargs=argparse.REMAINDER, help="run on Apache Beam; all that follows is its options"
+            )
         if takes_loader:
             command.add_argument("--recipe", choices=RECIPES, help="the recipe whose training batches to use")
             command.add_argument("--batch-size", type=int, default=256 if run is bench.bench else 48)

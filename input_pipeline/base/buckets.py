@@ -1,6 +1,7 @@
 """Paths such as gs://bucket/folder. Each has a stand-in in the cache, which the rest of the code uses."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import StrPath, cache_folder
 from input_pipeline.base.packages import require
 from input_pipeline.base.writing import replacing
+
+_SECONDS_FOR_EARLY_TRIES, _SECONDS_FOR_LAST_TRY = (3, 6), 300  # a client would wait on a stall for ever
 
 
 class UnreachableError(DataError):
@@ -47,9 +50,23 @@ def fetch_file(path: Path, target: Path | None = None) -> bool:
         return False
     target = target or path
     target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as partial, _bucket(path) as (files, name):
+    with replacing(target) as partial, client(path) as (files, name):
         files.get_file(name, str(partial))
     return True
+
+
+def read_file(path: Path) -> bytes | None:
+    """A small file's content, from a disk or from its bucket; or None if there is no such file."""
+    if address_of(path):
+        return _ask(path, "cat_file")
+    with contextlib.suppress(FileNotFoundError):
+        return path.read_bytes()
+    return None
+
+
+def remove_file(path: Path) -> None:
+    """From its bucket."""
+    _ask(path, "rm_file")
 
 
 def size_of(path: Path) -> int:
@@ -60,7 +77,7 @@ def size_of(path: Path) -> int:
 def listed(folder: Path, wanted: Callable[[str], bool], *, depth: int) -> list[Path]:
     """The stand-ins of the files in a bucket's folder whose names are `wanted`."""
     found = []
-    for name, is_folder in _children(folder).items() if address_of(folder) and depth else ():
+    for name, is_folder in children(folder).items() if address_of(folder) and depth else ():
         if is_folder:
             found += listed(folder / name, wanted, depth=depth - 1)
         elif wanted(name):
@@ -71,7 +88,7 @@ def listed(folder: Path, wanted: Callable[[str], bool], *, depth: int) -> list[P
 def names_in(folder: Path) -> list[str]:
     """What a folder holds, on a disk or in its bucket. It is empty only if that is known to be so."""
     if address_of(folder):
-        return list(_children(folder))
+        return list(children(folder))
     try:
         return sorted(each.name for each in folder.iterdir())
     except FileNotFoundError:
@@ -90,7 +107,7 @@ def write_file(path: Path, content: bytes) -> None:
 def publish_file(path: Path, source: Path | None = None) -> None:
     """Copies a stand-in, or `source`, to what it stands in for. It does nothing to an ordinary path."""
     if address_of(path) is not None:
-        with _bucket(path) as (files, name):
+        with client(path) as (files, name):
             files.put_file(str(source or path), name)
 
 
@@ -99,9 +116,9 @@ def _file_entry(path: Path) -> dict[str, Any] | None:
     return entry if entry and entry["type"] == "file" else None
 
 
-def _children(folder: Path) -> dict[str, bool]:
+def children(folder: Path) -> dict[str, bool]:
     """Whether each is a folder. A bucket may list the folder itself among them."""
-    with _bucket(folder) as (_, own):
+    with client(folder) as (_, own):
         entries = {each["name"].strip("/"): each["type"] for each in _ask(folder, "ls", detail=True) or ()}
     names = {name.rpartition("/")[2]: kind for name, kind in entries.items() if name != own.strip("/")}
     return {name: kind == "directory" for name, kind in sorted(names.items()) if name not in (".", "..")}
@@ -109,13 +126,18 @@ def _children(folder: Path) -> dict[str, bool]:
 
 def _ask(path: Path, question: str, **options: Any) -> Any:
     """None only where the bucket says "not found". fsspec's `isfile` and `find` take a refusal for that."""
-    with _bucket(path) as (files, name), contextlib.suppress(FileNotFoundError):
-        return getattr(files, question)(name, **options)
+    with client(path) as (files, name), contextlib.suppress(FileNotFoundError):
+        ask = functools.partial(getattr(files, question), name, **options)
+        for seconds in _SECONDS_FOR_EARLY_TRIES if files.async_impl else ():
+            with contextlib.suppress(require("fsspec").FSTimeoutError):
+                return ask(timeout=seconds)
+        return ask(timeout=_SECONDS_FOR_LAST_TRY) if files.async_impl else ask()
     return None
 
 
 @contextlib.contextmanager
-def _bucket(path: Path) -> Iterator[tuple[Any, str]]:
+def client(path: Path) -> Iterator[tuple[Any, str]]:
+    """fsspec's, and its name for `path`. What the block raises becomes an UnreachableError."""
     fsspec = require("fsspec")
     if shown(path).startswith("gs://"):
         require("gcsfs")
@@ -124,7 +146,11 @@ def _bucket(path: Path) -> Iterator[tuple[Any, str]]:
     except UnreachableError:
         raise
     except Exception as error:  # each provider's client raises its own kinds
-        raise UnreachableError(
-            f"Could not reach {address_of(path)}: {type(error).__name__}: {str(error)[:200]}. Check the "
-            "address, and your credentials (gcloud auth application-default login)."
-        ) from error
+        raise unreachable(path, error) from error
+
+
+def unreachable(path: Path, error: BaseException) -> UnreachableError:
+    return UnreachableError(
+        f"Could not reach {address_of(path)}: {type(error).__name__}: {str(error)[:200]}. Check the "
+        "address, and your credentials (gcloud auth application-default login)."
+    )

@@ -22,8 +22,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class Buffers:
     """Memory comes back here when the last array over it, NumPy's or JAX's, is dropped."""
 
-    def __init__(self) -> None:
-        self._free: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_KEPT)
+    def __init__(self, most_kept: int = _MOST_KEPT) -> None:
+        self._free: collections.deque[np.ndarray] = collections.deque(maxlen=most_kept)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Buffers, ()

@@ -20,6 +20,8 @@ _NEEDS = {
     "requests": ("Downloading", "requests"),
     "urllib3": ("Downloading", "requests"),
     "fsspec": ("A bucket", "fsspec gcsfs"),
+    "fsspec.asyn": ("A bucket", "fsspec gcsfs"),
+    "apache_beam": ("prepare --beam", "'flax-input-pipeline[beam]'"),
     "gcsfs": ("A gs:// path", "gcsfs"),
     "tensorflow": ("Using TFDS, tf.data or compat", "tensorflow"),
     "tensorflow_datasets": ("Preparing a TFDS data set", "tensorflow-datasets importlib-resources"),

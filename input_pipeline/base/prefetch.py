@@ -17,7 +17,9 @@ THREAD_NAME = "input_pipeline"
 
 
 class Prefetcher(Generic[T]):
-    """Serves one step of `fetch(steps)` while threads work on the steps that follow, up to `stop`.
+    """Serves one step while threads work on the steps that follow, up to `stop`.
+
+    `plan(steps)` is called in turn, by whoever asks for a step. It gives the job that fetches those steps.
 
     The threads hold no reference to this object, so dropping it ends them. Only `depth` bursts are
     ever queued, so a program can exit while one is alive. `closers` are called once the threads have ended.
@@ -28,7 +30,7 @@ class Prefetcher(Generic[T]):
 
     def __init__(
         self,
-        fetch: Callable[[range], Sequence[T]],
+        plan: Callable[[range], Callable[[], Sequence[T]]],
         *,
         num_threads: int,
         depth: int,
@@ -36,7 +38,7 @@ class Prefetcher(Generic[T]):
         stop: int | None,
         closers: Sequence[Callable[[], None]] = (),
     ) -> None:
-        self._fetch, self._burst, self._stop, self._depth = fetch, burst, stop, depth
+        self._plan, self._burst, self._stop, self._depth = plan, burst, stop, depth
         self._queue: collections.deque[tuple[range, Future[Sequence[T]]]] = collections.deque()
         self._ready: dict[int, T] = {}
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=THREAD_NAME)
@@ -56,7 +58,7 @@ class Prefetcher(Generic[T]):
             steps, future = self._queue.popleft()
             _wait_for(future, self._bell)
             if len(steps) > 1 and future.exception():  # the fault may be a later step's
-                return self._fetch(steps[:1])[0]
+                return self._plan(steps[:1])()[0]
             self._ready = dict(zip(steps, future.result(), strict=True))
             self._top_up(steps.stop)
         return self._ready.pop(step)
@@ -69,7 +71,7 @@ class Prefetcher(Generic[T]):
             )
             if not steps:
                 return
-            self._queue.append((steps, self._pool.submit(self._fetch, steps)))
+            self._queue.append((steps, self._pool.submit(self._plan(steps))))
 
 
 def _wait_for(future: Future[Any], bell: Pipe) -> None:

@@ -10,14 +10,21 @@ UNFINISHED = f".{'[0-9a-f]' * 32}.partial"  # matches what a killed `replacing` 
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a name that is nobody else's to write to. If the block ends well, that file becomes `path`."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+def unfinished_name(folder: Path) -> Iterator[Path]:
+    """Gives a name that is nobody else's to write to, and leaves no file under it."""
+    partial = folder / f".{uuid.uuid4().hex}.partial"
     try:
         yield partial
-        put_in_place(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives such a name. If the block ends well, that file becomes `path`."""
+    with unfinished_name(path.parent) as partial:
+        yield partial
+        put_in_place(partial, path)
 
 
 def put_in_place(file: Path, path: Path) -> None:

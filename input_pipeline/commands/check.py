@@ -34,7 +34,7 @@ def check(args: Namespace) -> None:
             with contextlib.suppress(DataError):  # the files that can be read are still compared
                 sources[split] = source_of(args, split, skip_bad_files=True)
     for split, source in list(sources.items()):
-        if source.info.store and (damaged := damaged_files(source.info.store)):
+        if source.info.store and not source.remotes and (damaged := damaged_files(source.info.store)):
             advice = f"Delete {source.info.store}, then prepare or save it again."
             faults.append(f"{split}: the store is damaged: {', '.join(damaged)} changed. {advice}")
             del sources[split]

@@ -1,10 +1,12 @@
-"""Preparing a data set, and saying what it holds."""
+"""Saying what a data set holds."""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
+from input_pipeline.base.buckets import shown
 from input_pipeline.base.errors import DataError
 from input_pipeline.commands.cache import size_on_disk
 from input_pipeline.commands.targets import source_of, splits_of
@@ -15,16 +17,9 @@ from input_pipeline.sources.source import Source
 _CLASSES_LISTED = 100
 
 
-def prepare(args: Namespace) -> None:
-    """download and store a data set ahead of training"""
-    for split, source in _each_split(args):
-        place = source.info.store or f"{source.info.origin}, which is read in place"
-        print(f"{source.info.name} {split}: {len(source):,} examples in {place}")
-
-
 def info(args: Namespace) -> None:
     """print each split's size, shapes, class counts, size on disk and origin"""
-    for split, source in _each_split(args):
+    for split, source in each_split(args):
         about = source.info
         fields = (f"{k} {v.dtype.name} {v.shape}".replace("None", "any") for k, v in about.fields.items())
         lines = {
@@ -33,19 +28,25 @@ def info(args: Namespace) -> None:
             "pixels": about.pixel_range and "{:g} to {:g}".format(*about.pixel_range),
             "left out": about.skipped and f"{len(about.skipped):,}, such as {min(about.skipped.values())}",
             "origin": about.origin,
-            "store": about.store and f"{about.store} ({size_on_disk(about.store)} on disk)",
+            "store": about.store and _place(about.store, source),
             "digest": source.digest,
         }
         print(f"{about.name} {split}: {len(source):,} examples")
         print("".join(f"  {name:<10}{line}\n" for name, line in lines.items() if line), end="")
 
 
-def _each_split(args: Namespace) -> Iterator[tuple[str, Source]]:
+def _place(store: Path, source: Source) -> str:
+    return f"{shown(store)}, read in place" if source.remotes else f"{store} ({size_on_disk(store)} on disk)"
+
+
+def each_split(
+    args: Namespace, load: Callable[[Namespace, str], Source] = source_of
+) -> Iterator[tuple[str, Source]]:
     """A split that cannot be loaded does not hide the others, but is still an error."""
     faults = []
     for split in splits_of(args):
         try:
-            source = source_of(args, split)
+            source = load(args, split)
         except DataError as error:
             faults.append(str(error))
         else:

@@ -18,19 +18,19 @@ from input_pipeline.transforms.base import chain
 from input_pipeline.transforms.pixels import normalize
 
 RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising", "contrastive", "segmentation")
-_CHOICES = ("store_size", "skip_bad_files", "image", "label", "class_names", "pixel_range")
+_CHOICES = ("store_size", "skip_bad_files", "image", "label", "class_names", "pixel_range", "cache_limit")
 
 
 def splits_of(args: Namespace) -> Sequence[str]:
-    return [args.split] if args.split else split_names(args.name, **_load_options(args))
+    return [args.split] if args.split else split_names(args.name, **load_options(args))
 
 
-def _load_options(args: Namespace) -> dict[str, Any]:
+def load_options(args: Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in ("data_dir", *_CHOICES)}
 
 
 def source_of(args: Namespace, split: str, **changes: Any) -> Source:
-    return load(args.name, split, **_load_options(args) | changes)
+    return load(args.name, split, **load_options(args) | changes)
 
 
 def first_source(args: Namespace) -> Source:
@@ -53,7 +53,7 @@ def loader_of(args: Namespace) -> Loader:
         return Loader(source, args.batch_size, seed=args.seed, transform=transform)
     # Left to split a name by itself, a recipe gives the very batches that training does.
     chosen = args.split or any(getattr(args, name) not in (None, False) for name in _CHOICES)
-    data = {"train": first_source(args)} if chosen else args.name
+    data = {"train": first_source(args)} if chosen or args.cache_limit is not None else args.name
     return getattr(recipes, args.recipe)(
         data, batch_size=args.batch_size, seed=args.seed, data_dir=args.data_dir
     ).train

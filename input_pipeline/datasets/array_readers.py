@@ -17,8 +17,8 @@ from input_pipeline.datasets.tables.table import unreadable
 from input_pipeline.photos.check import MOST_BYTES
 from input_pipeline.photos.deep import npy_header
 from input_pipeline.sources.fields import PIXEL_TYPES
-from input_pipeline.stores.columns import MappedColumn
-from input_pipeline.stores.mapping import MappedFile
+from input_pipeline.stores.mapped_columns import MappedColumn
+from input_pipeline.stores.mapping import mapped
 
 _BYTES_PER_READ = 4 << 20
 _FILES_LOOKED_AT, _MOST_BANDS = 9, 16
@@ -48,7 +48,7 @@ class ArrayFile(NamedTuple):
         return not (self.member or self.is_fortran) and self.dtype.name in PIXEL_TYPES and self.dtype.isnative
 
     def mapped(self) -> MappedColumn:
-        return MappedColumn(MappedFile(self.file), (*self.shape, 1)[:4], self.dtype, self.start)
+        return MappedColumn(mapped([self.file])[0], (*self.shape, 1)[:4], self.dtype, self.start)
 
     def rows(self) -> Iterator[Any]:
         """A single value comes as Python's own."""

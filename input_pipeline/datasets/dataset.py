@@ -4,13 +4,14 @@ import abc
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from input_pipeline.base import buckets
 from input_pipeline.base.schema import Range, Role
 from input_pipeline.datasets import patterns
 from input_pipeline.datasets.photo_files import PhotoOptions
+from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.sources.source import Source
 
 _log = logging.getLogger(__name__)
@@ -30,6 +31,9 @@ class Request:
     label: str | Sequence[str] | None = None
     pixel_range: Range | None = None
     roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
+    cache_limit: float | None = None
+    # Where a split's store is found or written. It takes `open_or_prepare`'s arguments.
+    prepare: Callable[..., Source] = open_or_prepare
 
     @property
     def file_options(self) -> PhotoOptions:
@@ -54,7 +58,7 @@ class Dataset(abc.ABC):
 
     splits: Sequence[str]
     aliases: Mapping[str, str] = {}  # other names for them
-    takes_class_names = takes_columns = False
+    takes_class_names = takes_columns = reads_in_place = False
 
     def every_split(self) -> Sequence[str]:
         """`splits`, for a caller that takes the lack of one to mean something."""
@@ -62,7 +66,7 @@ class Dataset(abc.ABC):
 
     @abc.abstractmethod
     def open(self, split: str, request: Request) -> Source:
-        """A whole split: as a rule, what `preparing.open_or_prepare` gives."""
+        """A whole split: as a rule, what `request.prepare` gives."""
 
 
 def say_understood(

@@ -1,6 +1,7 @@
 """Data sets by name or by path."""
 
 import importlib
+import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -54,6 +55,7 @@ def load(
     label: str | Sequence[str] | None = None,
     pixel_range: Range | None = None,
     roles: Roles | None = None,
+    cache_limit: float | None = None,
 ) -> Source:
     """Opens a data set, downloading and preparing it the first time.
 
@@ -77,8 +79,10 @@ def load(
             their own depth and bands, and must have one size or a `store_size`.
         roles: The columns or fields that move with the image, as for `from_arrays`. A folder with
             images/ and masks/ needs none: it has the label map "segmentation".
+        cache_limit: Reads a saved store in place from its bucket, and keeps at most this many bytes of it on
+            disk, for all its splits and processes together. Without it, a store that fits is copied.
     """
-    request = _request(
+    request = request_for(
         name,
         data_dir=data_dir,
         check_input=check_input,
@@ -90,11 +94,21 @@ def load(
         label=label,
         pixel_range=pixel_range,
         roles=roles,
+        cache_limit=cache_limit,
     )
-    dataset, request = _recognised(request)
-    if class_names is not None and not dataset.takes_class_names:
+    return load_split(request, split)
+
+
+def load_split(request: Request, split: str) -> Source:
+    name, (dataset, request) = request.name, _recognised(request)
+    if request.cache_limit is not None and not dataset.reads_in_place:
+        raise ValueError(
+            f"cache_limit is for a saved store, and {name} would be prepared whole on this disk. Leave it "
+            "out, or write a store with `python -m input_pipeline prepare INPUT --out gs://...` to load."
+        )
+    if request.class_names is not None and not dataset.takes_class_names:
         raise ValueError(f"class_names is for your own files; {name} has its own.")
-    if (image or label is not None) and not dataset.takes_columns:
+    if (request.image or request.label is not None) and not dataset.takes_columns:
         raise ValueError(f"image and label name the columns of a list or a table, and {name} is neither.")
     parts: dict[str, Source] = {}
     for split_name, selection in parse_split(split, dataset.splits, standard=_respelling(dataset)):
@@ -107,7 +121,7 @@ def load(
 
 
 def split_names(name: StrPath, **load_options: Any) -> Sequence[str]:
-    return _recognised(_request(name, **load_options))[0].every_split()
+    return _recognised(request_for(name, **load_options))[0].every_split()
 
 
 def is_path(name: StrPath) -> bool:
@@ -126,7 +140,7 @@ def _respelling(dataset: Dataset) -> Callable[[str], str]:
     )
 
 
-def _request(
+def request_for(
     name: StrPath,
     *,
     data_dir: StrPath | None = None,
@@ -136,6 +150,7 @@ def _request(
     use_exif: bool | None = None,
     pixel_range: Range | None = None,
     roles: Roles | None = None,
+    cache_limit: float | None = None,
     **others: Any,
 ) -> Request:
     if not isinstance(name, str | os.PathLike):
@@ -151,8 +166,17 @@ def _request(
         None if class_names is None else list(map(str, class_names)),
         pixel_range=checked_range(pixel_range),
         roles=checked_roles(roles),
+        cache_limit=_checked_limit(cache_limit),
         **others,
     )
+
+
+def _checked_limit(limit: Any) -> float | None:
+    if limit is None or (
+        isinstance(limit, numbers.Real) and not isinstance(limit, bool) and 0 <= float(limit) < 2**63
+    ):
+        return None if limit is None else float(limit)
+    raise ValueError(f"cache_limit must be a number of bytes, such as 20 * 2**30 or 20e9, not {limit!r}.")
 
 
 def _recognised(request: Request) -> tuple[Dataset, Request]:

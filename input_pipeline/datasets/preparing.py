@@ -16,7 +16,7 @@ from input_pipeline.execution.fused.precompiling import precompile
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource, stored_source
 from input_pipeline.stores.contents import Input
-from input_pipeline.stores.store import MANIFEST
+from input_pipeline.stores.manifest import MANIFEST
 from input_pipeline.stores.writing import write_store
 
 _LEAST_TO_PRECOMPILE_FOR = 1000  # examples; preparing fewer is otherwise instant

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, Field, Role
+from input_pipeline.base.schema import BYTES, NO_LABEL, Field, Role
 from input_pipeline.execution.host.planning import Hosted
 from input_pipeline.sources.classes import LabelCheck, in_parts
 from input_pipeline.sources.labels import check_named, has_classes
@@ -65,7 +65,8 @@ def fit(
     check = LabelCheck(source, *flow.label_limit)
     if info.in_place:
         return check
-    for numbers in in_parts(source):
+    least, most = source.bounds("label") or (NO_LABEL, NO_LABEL)
+    for numbers in () if least >= 0 and most < flow.label_limit[1] else in_parts(source):
         check(numbers)
     return None
 

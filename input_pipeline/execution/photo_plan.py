@@ -15,6 +15,7 @@ from input_pipeline.transforms.warp import Resampling, Warp
 
 # Where sizes cannot be had without reading every photo, these two stand for them.
 _UNLIKE_SIZES = np.array([[1 << 15, 1 << 14], [1 << 14, 1 << 15]])
+_PHOTOS_LOOKED_AT_IN_BUCKET = 256
 _SIZES_DIFFER = (
     "The photos differ in size, so the transform must start by bringing them to one: with "
     "resize(n), random_resized_crop(n), or resize(short_side=n) and then a crop."
@@ -31,6 +32,8 @@ def give_one_size(links: Sequence[Link]) -> bool:
 class PlanPhotos(Stage):
     """Refuses at the start `links` that some photo of the source would not fit.
 
+    In a bucket it looks at only a few, and a later photo that does not fit is refused when it is read.
+
     With `any_size`, they are for what a user's function makes of the photos.
 
     Attributes:
@@ -46,8 +49,11 @@ class PlanPhotos(Stage):
         self, source: Source, links: Sequence[Link], scope: str = "", *, any_size: bool = False
     ) -> None:
         self._source, self._links, self.scope = source, links, scope
-        known = None if any_size or source.info.in_place else source.photo_sizes(np.arange(len(source)))
-        self.knows_sizes = known is not None
+        looked_at = np.arange(
+            min(len(source), _PHOTOS_LOOKED_AT_IN_BUCKET) if source.remotes else len(source)
+        )
+        known = None if any_size or source.info.in_place else source.photo_sizes(looked_at)
+        self.knows_sizes = known is not None and not source.remotes
         if not source.info.encoded:
             known = np.array([source.info.fields["image"].shape[:2]])
         heights, widths = (_UNLIKE_SIZES if known is None else known).T

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import Field, Picked, Role, Rows
+from input_pipeline.base.schema import Field, Info, Picked, Role, Rows
 from input_pipeline.execution.stage import Stage
 from input_pipeline.sources.fields import batch_dtype, for_batch, is_numeric
 from input_pipeline.sources.labels import Numbering, has_words
@@ -15,8 +15,13 @@ from input_pipeline.sources.objects import AS_PHOTO
 from input_pipeline.sources.source import Source
 
 
+def batch_fields(info: Info) -> list[str]:
+    """The numeric ones, and "label"."""
+    return [k for k, v in info.fields.items() if is_numeric(v.dtype) or (k == "label" and has_words(info))]
+
+
 class Read(Stage):
-    """Adds `fields`, which are the numeric ones and "label", for the rows that are not padding.
+    """Adds the `batch_fields`, for the rows that are not padding.
 
     `leave` is as for `Source.read`. With `as_photo`, an object's images come as photos.
     """
@@ -32,7 +37,7 @@ class Read(Stage):
         self.fields = {
             name: Field(shape, batch_dtype(name, dtype if is_numeric(dtype) else np.dtype(np.int32)))
             for name, (shape, dtype) in info.fields.items()
-            if is_numeric(dtype) or (name == "label" and self._numbering)
+            if name in batch_fields(info)
         }
         self._partners = {
             k: _as_partner(v, info.roles[k], in_place=info.in_place)

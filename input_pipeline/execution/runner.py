@@ -7,8 +7,11 @@ from typing import Any
 
 from input_pipeline.base.memory import prefetch_budget
 from input_pipeline.base.prefetch import Prefetcher
+from input_pipeline.execution.lookahead import Lookahead
+from input_pipeline.execution.reading import batch_fields
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.orders.sampler import Sampler
+from input_pipeline.sources.source import Source
 
 _BYTES_PER_BURST, _STEPS_PER_BURST = 12 << 20, 128
 
@@ -18,8 +21,8 @@ Call = Callable[[Stage, Any, Any], Any]
 class Runner:
     """It keeps no position. `make_sampler` is given the stages that run as rows are planned."""
 
-    def __init__(self, stages: Sequence[Stage], make_sampler: Callable[..., Sampler]) -> None:
-        self.stages = stages
+    def __init__(self, stages: Sequence[Stage], make_sampler: Callable[..., Sampler], source: Source) -> None:
+        self.stages, self._source = stages, source
         planning, self._host, self._transfers, self._device = (
             [stage for stage in stages if stage.runs is place] for place in Runs
         )
@@ -36,7 +39,7 @@ class Runner:
         threads = next((stage.threads for stage in self._host if stage.threads), num_threads or 1)
         step_bytes = len(self.sampler.rows) * max(stage.row_bytes for stage in self._host)
         burst = min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + step_bytes))
-        if any(stage.slow for stage in self._host):
+        if self._source.remotes or any(stage.slow for stage in self._host):
             burst = 1
         steps_in_budget = prefetch_budget() // (
             1 + len(self.sampler.rows) * sum(x.row_bytes for x in self._host)
@@ -45,8 +48,22 @@ class Runner:
         depth = max(1, min(threads + 1, steps_in_budget // burst - 1))  # one more is with the consumer
         threads = min(threads, depth)
         stages = [stage.shared_by(threads) for stage in self._host]
-        fetch, closers = functools.partial(self._fetch, stages), [stage.close for stage in stages]
-        return Prefetcher(fetch, num_threads=threads, depth=depth, burst=burst, stop=stop, closers=closers)
+        closers, ahead = [stage.close for stage in stages], None
+        if self._source.remotes:
+            ahead = Lookahead(self._source, batch_fields(self._source.info), self.sampler, stop)
+            closers.append(ahead.close)
+        plan = functools.partial(self._plan, stages, ahead)
+        return Prefetcher(plan, num_threads=threads, depth=depth, burst=burst, stop=stop, closers=closers)
+
+    def _plan(self, host: Sequence[Stage], ahead: Lookahead | None, steps: range) -> Callable[[], list[Any]]:
+        wait = ahead.expect(steps) if ahead else None
+
+        def fetch() -> list[Any]:
+            if wait:
+                wait()
+            return self._fetch(host, steps)
+
+        return fetch
 
     def finish(self, fetched: Any, call: Call = operator.call) -> Any:
         """For the consumer's thread."""

@@ -77,7 +77,7 @@ class Loader(_Stream):
         num_threads: How many threads make batches. The default suits the source and the
             transform. It never changes the batches.
         shuffle: Without it, every epoch is in the source's order.
-        order: One of `orders`, such as `orders.balanced("label")`, in place of a fresh permutation each epoch.
+        order: One of `orders`, such as `orders.balanced()`, in place of a fresh permutation each epoch.
     """
 
     def __init__(

@@ -69,7 +69,7 @@ class BatchMaker:
             sampler = functools.partial(
                 Sampler, self.order, stream, placement.rows, training=training, fitted=self._fitted
             )
-            self._runners[key] = Runner(cut_stages(self._work, placement, raw=raw), sampler)
+            self._runners[key] = Runner(cut_stages(self._work, placement, raw=raw), sampler, self.source)
         return self._runners[key]
 
     def make(self, step: int, *, raw: bool = False) -> Any:

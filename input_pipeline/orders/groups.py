@@ -103,7 +103,7 @@ class mixture(_InTurns):
         return groups
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
-        """Halves the parts again and again, and deals the turns to the halves as evenly as a line's pixels."""
+        """Halves the parts again and again, and deals turns to the halves as evenly as can be."""
         parts, turns = np.zeros_like(positions), positions.copy()
         spans = [(0, count)]
         for low, high in spans:

@@ -11,7 +11,7 @@ from input_pipeline.orders.permutation import permute
 # Changing any of these changes what every seed means.
 _BLOCK_BYTES, _PHOTO_BYTES = 4 << 20, 128 << 10
 _FEWEST_ROWS, _MOST_ROWS, _BLOCKS_WANTED = 16, 1024, 2048
-_FEWEST_LANES, _USUAL_LANES, _BLOCKS_PER_LANE, _ROWS_PER_LANE = 64, 256, 8, 4
+_FEWEST_LANES, _USUAL_LANES, _BLOCKS_PER_LANE, _ROWS_PER_LANE = 32, 256, 8, 4
 
 
 class blocks(Order):

@@ -40,7 +40,7 @@ class Sampler:
         fitted: Fitted | None = None,
     ) -> None:
         self._order, self._stream, self.rows, self._stages = order, stream, rows, stages
-        self._draw = fitted or order.fitted(stream)
+        self._draw, self.batch_size = fitted or order.fitted(stream), stream.batch_size
         purpose, self._least_id = ("train", 0) if training else ("eval", -1)
         self._example_key = hashing.named_key(f"{purpose}/example/{stream.seed}")
         self._batch_key = hashing.named_key(f"{purpose}/batch/{stream.seed}")

@@ -131,7 +131,9 @@ def _is_labelled(source: Source) -> bool:
     """TFDS gives a split whose labels are secret -1 throughout."""
     if Role.LABEL_MAP in source.info.roles.values():
         return True
-    return "label" in source.info.fields and bool((source.column("label") != -1).any())
+    if "label" not in source.info.fields:
+        return False
+    return min(source.bounds("label") or [-1]) >= 0 or bool((source.column("label") != -1).any())
 
 
 def is_small(shape: tuple[Any, ...]) -> bool:

@@ -11,6 +11,7 @@ from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.schema import PART, Field, Info, Rows
 from input_pipeline.sources.classes import widest, with_shared_classes
 from input_pipeline.sources.source import Source
+from input_pipeline.stores.remote.streaming import Remote
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +47,10 @@ class Concatenation(Source):
         super().__init__(sum(map(len, parts)), info)
         self._starts = np.cumsum([0, *map(len, parts[:-1])])
         self.bytes_held = max(part.bytes_held for part in parts)
-        self.remotes = tuple(dict.fromkeys(remote for part in parts for remote in part.remotes))
+
+    @property
+    def remotes(self) -> Sequence[Remote]:
+        return [remote for part in self._parts for remote in part.remotes]
 
     def _owners(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts, ids, side="right") - 1
@@ -113,7 +117,7 @@ def _without(info: Info, names: Collection[str]) -> Info:
 
 
 def _joined(infos: Mapping[str, Info]) -> Info:
-    (first, info), fields = next(iter(infos.items())), {}
+    (first, info), fields = next(iter(infos.items())), dict[str, Field]()
     for key, other in infos.items():
         if other.encoded != info.encoded:
             raise DataError(

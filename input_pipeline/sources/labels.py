@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.base.schema import NO_LABEL, Field, Info, field_of
+from input_pipeline.base.schema import Field, Info, field_of
 
 _WORDS = "USTO"
 

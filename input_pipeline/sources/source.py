@@ -18,12 +18,12 @@ from input_pipeline.base.schema import Info, Rows
 from input_pipeline.photos.decode import decode
 from input_pipeline.photos.photo import PHOTO, unstacked
 from input_pipeline.sources import splits
+from input_pipeline.stores.remote.streaming import Remote
 from input_pipeline.stores.saving import save_rows
 
-Remote = Any
 MAX_EXAMPLES = 2**31 - 1  # ids are int32
-_ROWS_PER_READ = 4096
-_READS_IN_BUDGET = 4
+_ROWS_PER_READ, _ROWS_PER_REMOTE_READ = 4096, 1 << 18
+_READS_IN_BUDGET, _SMALL_ROW_BYTES = 4, 256
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +33,6 @@ class Source(abc.ABC):
 
     bytes_held = 0  # by reading one example, where that is not just a view of a mapped file
     part_sizes: tuple[int, ...] = ()  # of what `concat` joined
-    remotes: tuple[Remote, ...] = ()  # the stores in buckets that it is read from in place
 
     def __init__(self, size: int, info: Info) -> None:
         if size > MAX_EXAMPLES:
@@ -54,8 +53,13 @@ class Source(abc.ABC):
         """Each photo's (height, width), or None if they cannot be had without reading it."""
         return None
 
+    @property
+    def remotes(self) -> Sequence[Remote]:
+        """The stores in buckets that it is read from in place."""
+        return ()
+
     def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
-        """Starts to fetch these rows from its `remotes`. They are at hand for as long as the result is kept."""
+        """Starts to fetch these rows from its `remotes`. They stay at hand while the result is kept."""
         return None
 
     def bounds(self, name: str) -> tuple[int, int] | None:
@@ -130,7 +134,9 @@ class Source(abc.ABC):
         ids = self._real_ids(ids, name)
         if name in self.info.roles and self.info.encoded:
             return self._decoded(name, self.read(ids, [name])[name])
-        chunks = np.split(ids, range(_ROWS_PER_READ, len(ids), _ROWS_PER_READ))
+        is_small = self.remotes and self.info.fields[name].nbytes <= _SMALL_ROW_BYTES
+        step = _ROWS_PER_REMOTE_READ if is_small else _ROWS_PER_READ
+        chunks = np.split(ids, range(step, len(ids), step))
         return np.concatenate([self.read(some, [name])[name] for some in chunks])
 
     def select(self, selection: Any) -> "Source":
@@ -193,11 +199,14 @@ class Selection(Source):
     def __init__(self, parent: Source, indices: range | np.ndarray) -> None:
         super().__init__(len(indices), parent.info)
         self._parent, self._chosen, self.bytes_held = parent, indices, parent.bytes_held
-        self.remotes = parent.remotes
 
     @property
     def unselected(self) -> Source:
         return self._parent.unselected
+
+    @property
+    def remotes(self) -> Sequence[Remote]:
+        return self._parent.remotes
 
     def _parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids + self._chosen.start if isinstance(self._chosen, range) else self._chosen[ids]

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.schema import Info, Range
 from input_pipeline.sources.labels import about_classes, is_plain
 from input_pipeline.sources.source import Redescribed, Source
 from input_pipeline.stores.columns import Column
-from input_pipeline.stores.store import open_store
+from input_pipeline.stores.manifest import Layout, Manifest
+from input_pipeline.stores.remote.streaming import Caching, Remote
+from input_pipeline.stores.store import Store, open_store, store_of
 
 
 class ColumnSource(Source):
@@ -29,6 +32,12 @@ class ColumnSource(Source):
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> dict[str, Any]:
         return {k: self.columns[k].pick(ids) if k in leave else self.columns[k].read(ids) for k in fields}
 
+    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
+        return [self.columns[name].fetch_ahead(ids) for name in fields]
+
+    def bounds(self, name: str) -> tuple[int, int] | None:
+        return self.columns[name].bounds
+
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
         return self.columns["image"].photo_sizes(ids)
 
@@ -38,13 +47,31 @@ class ColumnSource(Source):
 
 def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
     """Raises DataError if the store is damaged, or was made from an input with another `stamp`."""
-    columns, info, digest = open_store(path, stamp=stamp)
+    columns, info, digest = _with_classes(open_store(path, stamp=stamp))
+    return ColumnSource(columns, info, digest, functools.partial(_reopened, path, digest, info.label_names))
+
+
+class StreamedSource(ColumnSource):
+    """A store that is read in place from a bucket. Wherever it is unpickled, it is this very store."""
+
+    def __init__(self, address: str, manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
+        self._remote = Remote(folder := buckets.local_path(address), manifest, layout, caching)
+        reopen = functools.partial(StreamedSource, address, manifest, layout, caching)
+        super().__init__(*_with_classes(store_of(folder, manifest, layout, self._remote)), reopen)
+
+    @property
+    def remotes(self) -> Sequence[Remote]:
+        return [self._remote]
+
+
+def _with_classes(store: Store) -> Store:
+    columns, info, _ = store
     # Release 0.1 counted the classes only of bare integers.
     has_label = "label" in info.fields.keys() - info.roles.keys()
     if info.num_classes is None and has_label and not is_plain(info.fields["label"]):
         classes = about_classes(columns["label"].read(np.arange(len(columns["label"]))), None)
         info = dataclasses.replace(info, **classes)
-    return ColumnSource(columns, info, digest, functools.partial(_reopened, path, digest, info.label_names))
+    return store._replace(info=info)
 
 
 def with_pixel_range(source: Source, pixel_range: Range | None) -> Source:

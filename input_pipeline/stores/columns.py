@@ -1,6 +1,7 @@
 """Columns: each holds one field of every example, and knows how to read some of its rows."""
 
 import abc
+from typing import Any
 
 import numpy as np
 
@@ -8,15 +9,18 @@ from input_pipeline.base.buffers import aligned_empty
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import ANY_PHOTO, Field, Picked, field_of
 from input_pipeline.photos.photo import PHOTO, Kind
-from input_pipeline.stores.mapping import MappedFile
 
-_SIZES_PER_LOOK = 4096
+BLOB = Field((), np.dtype(object))
+FORM, PATH = "photo/form", "photo/path"
+
+_SIZES_PER_LOOK = 1 << 16
 
 
 class Column(abc.ABC):
     """Any thread may read it. The ids are known to be in range."""
 
     field: Field
+    bounds: Any = None  # its least and greatest row, where the store says
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -28,6 +32,10 @@ class Column(abc.ABC):
     def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
         """The same, left where it lies if that is one array."""
         return self.read(ids)
+
+    def fetch_ahead(self, ids: np.ndarray) -> object:
+        """As `Source.fetch_ahead`."""
+        return None
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
         """Each photo's (height, width), without reading it."""
@@ -54,58 +62,29 @@ class ArrayColumn(Column):
         return Picked(self.array, ids) if self.array.flags.c_contiguous else self.read(ids)
 
 
-class MappedColumn(ArrayColumn):
-    """Rows of one shape, which lie end to end in a file from `start` on."""
-
-    def __init__(self, file: MappedFile, shape: tuple[int, ...], dtype: np.dtype, start: int = 0) -> None:
-        super().__init__(np.ndarray(shape, dtype, file.data, start))
-        self._file, self._start, self._row_bytes = file, start, self.array[:1].nbytes
-
-    def read(self, ids: np.ndarray) -> np.ndarray:
-        self._file.expect(ids, self._spans)
-        return super().read(ids)
-
-    def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
-        self._file.expect(ids, self._spans)
-        return super().pick(ids)
-
-    def _spans(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._start + ids * self._row_bytes, self._start + (ids + 1) * self._row_bytes
-
-
-class BlobColumn(Column):
-    """Byte strings that lie end to end in a file. They are read as views: nothing is copied."""
-
-    field = Field((), np.dtype(object))
-
-    def __init__(self, file: MappedFile, ends: np.ndarray) -> None:
-        self._file, self._data, self._ends = file, memoryview(file.data.data), ends
-
-    def __len__(self) -> int:
-        return len(self._ends)
-
-    def read(self, ids: np.ndarray) -> np.ndarray:
-        self._file.expect(ids, self._spans)
-        starts, ends = self._spans(ids)
-        spans = map(slice, starts.tolist(), ends.tolist())
-        return np.fromiter(map(self._data.__getitem__, spans), object, len(ids))
-
-    def _spans(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.where(ids > 0, self._ends[ids - 1], 0), self._ends[ids]
-
-
-class TextColumn(BlobColumn):
+class TextColumn(Column):
     """Blobs that are read as an array of strings."""
 
-    def __init__(self, file: MappedFile, ends: np.ndarray, dtype: np.dtype) -> None:
-        super().__init__(file, ends)
-        self.field = Field((), dtype)
+    def __init__(self, blobs: Column, dtype: np.dtype) -> None:
+        self._blobs, self.field = blobs, Field((), dtype)
+
+    def __len__(self) -> int:
+        return len(self._blobs)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        texts = np.array(list(map(bytes, super().read(ids))), bytes)
+        texts = np.array(list(map(bytes, self._blobs.read(ids))), bytes)
         if self.field.dtype.kind == "U":
             return np.char.decode(texts, errors="surrogateescape").astype(str)
         return texts
+
+    def fetch_ahead(self, ids: np.ndarray) -> object:
+        return self._blobs.fetch_ahead(ids)
+
+
+def photo_columns(name: str) -> tuple[str, str, str]:
+    """Photos are stored as three columns: their bytes, their forms and their paths."""
+    start = "" if name == "image" else f"{name}/"
+    return name, start + FORM, start + PATH
 
 
 class PhotoColumn(Column):
@@ -130,6 +109,9 @@ class PhotoColumn(Column):
         photos["kind"], photos["index_at"] = np.minimum(last, Kind.INDEXED_JPEG), np.maximum(last, 0)
         return photos
 
+    def fetch_ahead(self, ids: np.ndarray) -> object:
+        return [column.fetch_ahead(ids) for column in (self._forms, self._paths, self._data)]
+
     @staticmethod
     def forms_of(photos: np.ndarray) -> np.ndarray:
         last = np.where(photos["kind"] == Kind.INDEXED_JPEG, photos["index_at"], photos["kind"])
@@ -140,6 +122,8 @@ class PhotoColumn(Column):
 
     def _decoded_field(self) -> Field:
         """It looks only until two sizes differ."""
+        if bounds := self._forms.bounds:
+            return ANY_PHOTO._replace(shape=(*bounds[0], 3)) if bounds[0] == bounds[1] else ANY_PHOTO
         shape = None
         for rows in ranges(len(self), _SIZES_PER_LOOK):
             sizes = self.photo_sizes(np.arange(rows.start, rows.stop))

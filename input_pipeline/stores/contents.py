@@ -1,7 +1,7 @@
 """What goes into a store: pieces that are made apart from one another, and written in order."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from input_pipeline.base.schema import Range, Role, Rows
@@ -15,10 +15,13 @@ class Chunk(NamedTuple):
     faults: Mapping[int, str] = {}  # by the row's place in this chunk
     doubts: Sequence[str] = ()  # warnings about rows that are kept
 
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.rows.values())))
+
 
 # It shares nothing with other pieces, and pickles, so any thread or process may run it, or run it again.
 Piece = Callable[[], Chunk]
-RunPieces = Callable[[Iterable[Piece]], Iterator[Chunk]]
 
 
 @dataclasses.dataclass(frozen=True)

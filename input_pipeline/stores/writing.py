@@ -1,148 +1,207 @@
 """Writing a store, whole or not at all, while others read or write the same one.
 
-Columns are named by their content, so new ones can lie beside the old. The manifest goes in last,
+Shards are named by their content, so new ones can lie beside the old. The manifest goes in last,
 and that one step replaces the store, on a disk as in a bucket.
 """
 
-import contextlib
-import json
+import functools
+import heapq
+import itertools
 import logging
+import math
 import shutil
-from collections.abc import Iterator
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import filelock
+from typing import Any, NamedTuple
 
 from input_pipeline.base import buckets
 from input_pipeline.base.disk import check_room
+from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.parallel import in_threads, progress_bar
-from input_pipeline.base.schema import Rows
-from input_pipeline.base.writing import UNFINISHED, put_in_place
-from input_pipeline.stores.column_files import COLUMN_FILES, PATH, write_columns
-from input_pipeline.stores.contents import Contents, Input, RunPieces
-from input_pipeline.stores.store import FORMAT_VERSION, MANIFEST, is_manifest
+from input_pipeline.base.writing import UNFINISHED
+from input_pipeline.photos.photo import PHOTO
+from input_pipeline.stores.contents import Chunk, Contents, Input, Piece
+from input_pipeline.stores.digesting import Digester
+from input_pipeline.stores.locking import LOCK, locked, locked_leaving_no_trace, remove_all_but
+from input_pipeline.stores.manifest import (
+    DATA_FILES,
+    FORMAT_VERSION,
+    MANIFEST,
+    Manifest,
+    as_text,
+    is_manifest,
+)
+from input_pipeline.stores.shards import changed_form
+from input_pipeline.stores.workshop import DOUBTS_SHOWN, WORKSHOP, Receipt, Workshop
 
-# Both lie inside the store, as any name beside it may be the user's.
-_LOCK, WORKSHOP = ".lock", ".unfinished-store"
-_LOCK_TRIES = 10
-_DOUBTS_SHOWN = 3
+_SHARDS_WANTED, _MOST_SHARD_BYTES = 32, 1 << 30
+_FEWEST_SHARD_BYTES, _ROWS_THAT_WILL_DO = 8 << 20, 1024
+_ARRAY_SHARD_BYTES = 2 << 30  # arrays are read fastest from one file
 
 _log = logging.getLogger(__name__)
 
+# Given the pieces that are left, each with its shard's number, it writes those shards and yields their
+# receipts in order. The last argument takes each count of rows that are done.
+WriteShards = Callable[[Workshop, Iterable[tuple[int, Piece]], Callable[[int], object]], Iterator[Receipt]]
 
-def belongs_to_a_store(file: Path) -> bool:
-    return any(map(file.match, (_LOCK, WORKSHOP, COLUMN_FILES, UNFINISHED))) or is_manifest(file)
+
+def by_threads(
+    workshop: Workshop,
+    pieces: Iterable[tuple[int, Piece]],
+    done: Callable[[int], object],
+    run: Any = in_threads,
+) -> Iterator[Receipt]:
+    def counted(numbered: tuple[int, Chunk]) -> Chunk:
+        done(numbered[1].size)
+        return numbered[1]
+
+    chunks = run(functools.partial(lambda n, piece: (n, piece()), *pair) for pair in pieces)
+    for number, own in itertools.groupby(chunks, key=lambda numbered: numbered[0]):
+        yield workshop.write(number, map(counted, own))
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Whoever changes a store's files holds this."""
-    lock = filelock.FileLock(path / _LOCK)
-    for tries_left in reversed(range(_LOCK_TRIES)):
+class Writers(NamedTuple):
+    write: WriteShards = by_threads
+    cuts_arrays: bool = False  # into as many shards as photos, for the sake of many writers or of a restart
+
+
+def check_holds_only_a_store(folder: Path) -> None:
+    """No file of the user's is deleted from a bucket, so there only their manifest.json is in the way."""
+    if buckets.address_of(folder):
+        with locked(folder):
+            theirs = buckets.read_file(folder / MANIFEST)
+        is_free = theirs is None or b'"input_stamp"' in theirs
+    else:
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-            break
-        except (FileNotFoundError, FileExistsError):  # a writer that failed took its folder away just then
-            if not tries_left:
-                raise
-    try:
-        yield
-    finally:
-        lock.release()
+            is_free = all(_belongs_to_a_store(folder / name) for name in buckets.names_in(folder))
+        except NotADirectoryError:
+            is_free = not folder.exists()
+    if not is_free:
+        raise ValueError(
+            f"{buckets.shown(folder)} holds something other than a store. Choose a new or an empty folder."
+        )
 
 
-@contextlib.contextmanager
-def _locked_leaving_no_trace(path: Path) -> Iterator[None]:
-    """If the work fails, a folder that was made for it goes again, unless another writer has come."""
-    is_new = not path.exists()
-    try:
-        with locked(path):
-            try:
-                yield
-            except Exception:
-                with contextlib.suppress(OSError):
-                    if is_new and list(path.iterdir()) == [path / _LOCK]:
-                        (path / _LOCK).unlink()  # only its holder may, or two would hold it
-                raise
-    except Exception:
-        if is_new:
-            with contextlib.suppress(OSError):  # it holds another writer's lock or store
-                path.rmdir()
-        raise
+def _belongs_to_a_store(file: Path) -> bool:
+    return any(map(file.match, (LOCK, WORKSHOP, DATA_FILES, UNFINISHED))) or is_manifest(file)
 
 
-def remove_all_but(path: Path, kept: set[Path]) -> None:
-    """Removes other columns, and what a killed writer left. Call it under the lock."""
-    for file in {*path.glob(COLUMN_FILES), *path.glob(UNFINISHED)} - kept:
-        with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped
-            file.unlink()
-
-
-def write_store(path: Path, name: str, found: Input, run: RunPieces = in_threads) -> None:
-    workshop = path / WORKSHOP
-    with _locked_leaving_no_trace(path):
-        shutil.rmtree(workshop, ignore_errors=True)
-        workshop.mkdir()
+def write_store(path: Path, name: str, found: Input, writers: Writers = Writers()) -> None:  # noqa: B008
+    """One that is killed or interrupted leaves its finished shards, and the next goes on from those."""
+    with locked_leaving_no_trace(path):
         try:
-            manifest = write_contents(workshop, name, found, run)
-            columns = [path / entry["file"] for entry in manifest["fields"].values()]
-            for file in columns:
-                put_in_place(workshop / file.name, file)
-                buckets.publish_file(file)
-            text = json.dumps({**manifest, "checksum": digest_of(manifest)}, indent=1)
-            buckets.write_file(path / MANIFEST, text.encode())
-        finally:
-            shutil.rmtree(workshop, ignore_errors=True)
-        remove_all_but(path, set(columns))
+            workshop, manifest = _write_shards(path, name, found, writers)
+            shards = {path / shard["file"] for shard in manifest["shards"]}
+            for file in () if buckets.address_of(path) else shards:
+                (workshop.folder / file.name).replace(file)
+            buckets.write_file(path / MANIFEST, as_text(manifest))
+        except Exception as error:
+            if not isinstance(error, WritersError):
+                shutil.rmtree(path / WORKSHOP, ignore_errors=True)
+            raise
+        workshop.clear()
+        remove_all_but(path, shards)
 
 
-def write_contents(workshop: Path, name: str, found: Input, run: RunPieces) -> dict[str, Any]:
-    """Writes the columns, and returns their manifest."""
+class WritersError(DataError):
+    """Other machines failed, and what they had finished is kept."""
+
+
+def _write_shards(path: Path, name: str, found: Input, writers: Writers) -> tuple[Workshop, Manifest]:
     contents = found.read()
-    faults: dict[int, str] = {}
-    chunks = _if_they_fit(_rows(contents, run, faults), contents, workshop.parent)
-    size, entries = write_columns(workshop, chunks)
+    first = next(pieces := iter(contents.pieces), None)
+    if not (first and (chunk := first()).size):
+        raise DataError("The input holds no examples. Check that its files are whole.")
+    expected = contents.expected_bytes(chunk.rows)
+    rows_per_shard = _rows_per_shard(chunk, contents.size, expected, writers)
+    per_shard = math.ceil(rows_per_shard / chunk.size)
+    # A copy has no stamp to tell whether it is of the same data as the last.
+    plan = digest_of(uuid.uuid4().hex if contents.digest else found.stamp, contents.size, per_shard)[:16]
+    (workshop := Workshop(buckets.shown(path), plan)).folder.mkdir(exist_ok=True)
+    workshop.keep_only(finished := [] if contents.digest else workshop.finished())
+    done, numbers = sum(x.shard["rows"] for x in finished), {x.number for x in finished}
+    if finished:
+        _log.info("Going on from %d finished shard(s), which hold %d examples.", len(finished), done)
+    held = min(rows_per_shard if buckets.address_of(path) else math.inf, contents.size - done)
+    what, has_photos = f"The store {buckets.shown(path)}", contents.bytes_per_photo is not None
+    check_room(path, round(expected * held / contents.size), what, has_photos=has_photos)
+    every: Iterable[Piece] = itertools.chain([_Made(first, chunk)], pieces)
+    left = ((number // per_shard, piece) for number, piece in enumerate(every))
+    with progress_bar(contents.activity, contents.size, initial=done) as bar:
+        written = writers.write(workshop, (pair for pair in left if pair[0] not in numbers), bar.update)
+        receipts, digest = _gathered(workshop, heapq.merge(finished, written), contents.digest)
+    about = {"version": FORMAT_VERSION, "name": name, "input_stamp": found.stamp, "digest": digest}
+    return workshop, about | _described(contents, receipts)
+
+
+class _Made(NamedTuple):
+    """A piece that has been run. Another process runs it again, as its rows may be views of this one's."""
+
+    piece: Piece
+    chunk: Chunk
+
+    def __call__(self) -> Chunk:
+        return self.chunk
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.piece,)
+
+
+def _rows_per_shard(first: Chunk, size: int, expected: int, writers: Writers) -> float:
+    row_bytes = max(expected / size, 1)
+    if not (writers.cuts_arrays or any(rows.dtype == PHOTO for rows in first.rows.values())):
+        return _ARRAY_SHARD_BYTES / row_bytes
+    fewest = min(_FEWEST_SHARD_BYTES / row_bytes, _ROWS_THAT_WILL_DO)
+    return min(max(size / _SHARDS_WANTED, fewest), _MOST_SHARD_BYTES / row_bytes)
+
+
+def _gathered(
+    workshop: Workshop, receipts: Iterable[Receipt], digest: str | None
+) -> tuple[list[Receipt], str]:
+    """Unless the `digest` is known, it reads each shard as it comes."""
+    gathered: list[Receipt] = []
+    with tempfile.TemporaryFile(dir=workshop.folder) as scratch:
+        digester = Digester(scratch)
+        for receipt in receipts:
+            gathered.append(receipt)
+            if _forms(receipt) != _forms(gathered[0]):
+                raise changed_form(_forms(gathered[0]), _forms(receipt))
+            add = functools.partial(digester.add, shard=receipt.shard, fields=receipt.fields)
+            workshop.use(receipt, None if digest else add)
+        return gathered, digest or digester.finish(gathered[0].fields)
+
+
+def _forms(receipt: Receipt) -> list[tuple[Any, ...]]:
+    return [(name, entry["shape"], entry["dtype"]) for name, entry in receipt.fields.items()]
+
+
+def _described(contents: Contents, receipts: Sequence[Receipt]) -> Manifest:
+    """Raises if rows have faults that may not be passed over."""
+    starts = list(itertools.accumulate((x.shard["rows"] for x in receipts), initial=0))
+    faults = {
+        start + row: fault for start, x in zip(starts, receipts, strict=False) for row, fault in x.faults
+    }
+    if doubted := sum(x.doubted for x in receipts):
+        message = "%d file(s) are not read whole. `python -m input_pipeline check` lists them all:\n  %s"
+        _log.warning(message, doubted, "\n  ".join([y for x in receipts for y in x.doubts][:DOUBTS_SHOWN]))
     contents.check_faults(faults)
-    # A photo's path is not its content: a folder that has moved keeps its digest.
-    content = {k: (v["shape"], v["dtype"], v["sha256"]) for k, v in entries.items() if not k.endswith(PATH)}
+    fields = {}
+    for name, entry in receipts[0].fields.items():
+        extremes = [each for x in receipts for each in x.fields[name].get("bounds", ())]
+        fields[name] = entry | ({"bounds": [min(extremes), max(extremes)]} if extremes else {})
     roles = {name: role.value for name, role in contents.roles.items() if name != "image"}
     optional = {"pixel_range": contents.pixel_range, "roles": roles}
     return {
-        "version": FORMAT_VERSION,
-        "name": name,
         "origin": contents.origin,
         "generated": contents.generated,
         "skipped": {str(row): reason for row, reason in sorted({**contents.skipped, **faults}.items())},
-        "input_stamp": found.stamp,
         "label_names": {field: list(names) for field, names in contents.label_names.items()},
-        "size": size,
+        "size": starts[-1],
         "num_classes": contents.num_classes,
-        "digest": contents.digest or digest_of(content),
-        "fields": entries,
-    } | {key: value for key, value in optional.items() if value}
-
-
-def _rows(contents: Contents, run: RunPieces, faults: dict[int, str]) -> Iterator[Rows]:
-    """Each piece's rows. Their faults go into `faults`, by the row's place in the store."""
-    start, doubted, examples = 0, 0, list[str]()
-    with progress_bar(contents.activity, contents.size) as bar:
-        for chunk in run(contents.pieces):
-            faults |= {start + row: fault for row, fault in chunk.faults.items()}
-            start += (count := len(next(iter(chunk.rows.values()))))
-            doubted, examples = doubted + len(chunk.doubts), [*examples, *chunk.doubts][:_DOUBTS_SHOWN]
-            bar.update(count)
-            yield chunk.rows
-    if doubted:
-        message = "%d file(s) are not read whole. `python -m input_pipeline check` lists them all:\n  %s"
-        _log.warning(message, doubted, "\n  ".join(examples))
-
-
-def _if_they_fit(chunks: Iterator[Rows], contents: Contents, path: Path) -> Iterator[Rows]:
-    for number, rows in enumerate(chunks):
-        if not number:
-            what, has_photos = f"The store {buckets.shown(path)}", contents.bytes_per_photo is not None
-            check_room(path, contents.expected_bytes(rows), what, has_photos=has_photos)
-        yield rows
+        **{key: value for key, value in optional.items() if value},
+        "fields": fields,
+        "shards": [receipt.shard for receipt in receipts],
+    }

@@ -20,14 +20,16 @@ from train.run import train_and_evaluate
 FIXTURES = ROOT / "tests/fixtures"
 
 
-def test_version_1_of_a_store_of_arrays():
-    source = ip.load(FIXTURES / "arrays_v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_arrays(version):
+    source = ip.load(FIXTURES / f"arrays_v{version}")
     assert_same(source[:], {**small_source(10, (4, 4, 3))[:], "name": list("abcdefghié")})
     assert source.info.class_names == list("wxyz") and not damaged_files(source.info.store)
 
 
-def test_version_1_of_a_store_of_photos():
-    source = ip.load(FIXTURES / "photos_v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_photos(version):
+    source = ip.load(FIXTURES / f"photos_v{version}")
     assert source.paths([0, 1, 2]) == ["plain.jpg", "turned.jpg", "lossless.png"]
     for image, expected in zip(
         source[:]["image"], [scene(160, 170), np.rot90(scene(), -1), scene(9, 7)], strict=True

@@ -12,7 +12,9 @@ FREE_FIELDS = ("photos.check_input",)
 
 
 def sources(config: ConfigDict, splits: Mapping[str, str] | None = None, **more: Any) -> Any:
-    choices = {name: config.get(name) for name in ("image", "label", "class_names", "pixel_range")}
+    choices = {
+        name: config.get(name) for name in ("image", "label", "class_names", "pixel_range", "cache_limit")
+    }
     options = {"data_dir": config.data_dir, **choices, **config.get("photos", {})}
     return ip.recipes.split_sources(config.dataset, splits, **options, **more)
 

@@ -19,7 +19,6 @@ from input_pipeline.datasets.folder_labels import appended_classes, classes_of
 from input_pipeline.datasets.image_contents import file_contents
 from input_pipeline.datasets.patterns import LISTS, SUBMISSIONS
 from input_pipeline.datasets.photo_files import PhotoFile, stamps_of
-from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.datasets.split_words import spelt, split_in
 from input_pipeline.datasets.tfds.order import tfds_order
 from input_pipeline.sources.labels import in_class_order
@@ -51,7 +50,7 @@ class ImageFolder(Dataset):
     def open(self, split: str, request: Request) -> Source:
         identity = [str(self._root), self._options.identity, self._class_names]
         listing = functools.partial(self._list, split)
-        return open_or_prepare(self._root.name, split, identity, fetch=listing, check=request.check_input)
+        return request.prepare(self._root.name, split, identity, fetch=listing, check=request.check_input)
 
     @functools.cached_property
     def train_classes(self) -> dict[str, list[Path]]:

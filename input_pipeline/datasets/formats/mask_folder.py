@@ -17,7 +17,6 @@ from input_pipeline.datasets.dataset import Dataset, Request, say_understood
 from input_pipeline.datasets.image_contents import file_contents
 from input_pipeline.datasets.mask_samples import study
 from input_pipeline.datasets.photo_files import PhotoFile, stamps_of
-from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.datasets.split_words import spelt
 from input_pipeline.datasets.tfds.order import tfds_order
 from input_pipeline.sources.roles import SEGMENTATION
@@ -81,7 +80,7 @@ class MaskFolder(Dataset):
     def open(self, split: str, request: Request) -> Source:
         identity = ["masks", str(self._root), request.file_options.identity, request.class_names, self._field]
         listing = functools.partial(self._list, split)
-        return open_or_prepare(self._root.name, split, identity, fetch=listing, check=request.check_input)
+        return request.prepare(self._root.name, split, identity, fetch=listing, check=request.check_input)
 
     def _list(self, split: str) -> Input:
         (folder, mask_folder), names = self._pairs[split], self._request.class_names

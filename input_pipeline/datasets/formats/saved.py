@@ -1,15 +1,19 @@
 """Stores that `Source.save` wrote: one alone, or one for each split in a folder."""
 
 import contextlib
+import functools
+import itertools
 import json
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from input_pipeline.base import buckets
-from input_pipeline.base.disk import check_room
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import matching
+from input_pipeline.base.parallel import in_threads
+from input_pipeline.base.writing import replacing
+from input_pipeline.datasets.bucket_stores import open_in_bucket
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.folder_tree import files_under, is_photo, subfolders
 from input_pipeline.datasets.tfds.prepared import INFO
@@ -17,9 +21,10 @@ from input_pipeline.sources.classes import renamed
 from input_pipeline.sources.labels import has_words
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import stored_source
-from input_pipeline.stores.column_files import COLUMN_FILES
-from input_pipeline.stores.store import MANIFEST, is_manifest
-from input_pipeline.stores.writing import WORKSHOP, locked, remove_all_but
+from input_pipeline.stores.locking import locked
+from input_pipeline.stores.manifest import DATA_FILES, MANIFEST, is_manifest
+from input_pipeline.stores.remote.copying import manifest_text
+from input_pipeline.stores.workshop import WORKSHOP
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +52,8 @@ def recognise(request: Request) -> Dataset | None:
 
 
 class SavedStores(Dataset):
+    reads_in_place = True
+
     def __init__(self, folders: dict[str, Path], unconfirmed: DataError | None = None) -> None:
         self._folders, self.splits, self._unconfirmed = folders, list(folders), unconfirmed
 
@@ -58,7 +65,10 @@ class SavedStores(Dataset):
 
     def open(self, split: str, request: Request) -> Source:
         """Words are numbered as the train split's are."""
-        source = _opened(self._folders[split])
+        if buckets.address_of(folder := self._folders[split]):
+            source = open_in_bucket(folder, request.path or folder, request.cache_limit)
+        else:
+            source = stored_source(folder)
         if has_words(source.info) and split != "train" and "train" in self._folders:
             with contextlib.suppress(
                 OSError, ValueError, LookupError, TypeError
@@ -70,23 +80,10 @@ class SavedStores(Dataset):
         return source
 
 
-def _opened(folder: Path) -> Source:
-    if not buckets.address_of(folder):
-        return stored_source(folder)
-    with locked(folder):
-        _copy_columns(folder)
-        with contextlib.suppress(DataError):
-            return stored_source(folder)
-        for file in folder.glob(COLUMN_FILES):  # it may be only this copy that is damaged
-            if file.stat().st_size != buckets.size_of(file):
-                buckets.fetch_file(file)
-        return stored_source(folder)
-
-
 def _on_disk(root: Path) -> list[Path]:
     whole = [file for file in (root / MANIFEST, *matching(root, f"*/{MANIFEST}")) if is_manifest(file)]
     return _with_unfinished(
-        whole, matching(root, f"*/{COLUMN_FILES}") + matching(root, f"*/{WORKSHOP}") if whole else []
+        whole, matching(root, f"*/{DATA_FILES}") + matching(root, f"*/{WORKSHOP}") if whole else []
     )
 
 
@@ -96,34 +93,39 @@ def _with_unfinished(manifests: list[Path], parts: Iterable[Path]) -> list[Path]
 
 
 def _in_bucket(root: Path, check_input: bool) -> list[Path]:
-    """The bucket says which splits there are, or hosts that had copied some at other times would differ."""
-    files = buckets.listed(root, lambda name: name == MANIFEST or Path(name).match(COLUMN_FILES), depth=2)
-    manifests = [file for file in files if file.name == MANIFEST]
-    for file in (file for file in manifests if check_input or not file.exists()):
-        with locked(file.parent):
-            buckets.fetch_file(file)
-    if manifests := list(filter(is_manifest, manifests)):
-        return _with_unfinished(manifests, (x for x in files if x.name != MANIFEST and x.parent != root))
+    """The bucket says which splits there are, or hosts that had copied some at other times would differ.
+
+    A folder that has its manifest is not listed, as it may hold a hundred thousand shards.
+    """
+
+    def has_manifest(folder: Path) -> bool:
+        if not buckets.size_of(file := folder / MANIFEST):
+            return False
+        with locked(folder):
+            if (check_input or not file.exists()) and (text := manifest_text(folder)):
+                with replacing(file) as partial:
+                    partial.write_bytes(text)
+        return is_manifest(file)
+
+    if has_manifest(root):
+        return [root / MANIFEST]
+    folders = [
+        root / name for name, is_folder in buckets.children(root).items() if is_folder and name != WORKSHOP
+    ]
+    found = in_threads(functools.partial(has_manifest, folder) for folder in folders)
+    if whole := list(itertools.compress(folders, found)):
+        parts = (
+            buckets.listed(x, lambda name: Path(name).match(DATA_FILES), depth=1)
+            for x in {*folders} - {*whole}
+        )
+        return _with_unfinished([folder / MANIFEST for folder in whole], itertools.chain(*parts))
     return _earlier_copies(root, f"{buckets.shown(root)} no longer holds a store.")
 
 
 def _earlier_copies(root: Path, fault: str) -> list[Path]:
-    if copies := _on_disk(root):
-        names = ", ".join(file.parent.name for file in copies)
-        _log.warning("%s This host's earlier copy is used, which has only: %s.", fault, names)
-    return copies
-
-
-def _copy_columns(folder: Path) -> None:
-    """Files are named by their content, so those already here are right."""
-    try:
-        entries = json.loads((folder / MANIFEST).read_bytes())["fields"].values()
-        wanted = {folder / Path(entry["file"]).name for entry in entries}
-    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
-        return  # opening it says what is wrong
-    remove_all_but(folder, wanted)
-    missing = [file for file in wanted if not file.exists()]
-    check_room(folder, sum(map(buckets.size_of, missing)), f"A copy of {buckets.shown(folder)}")
-    for file in missing:
-        if not buckets.fetch_file(file):
-            raise DataError(f"{buckets.shown(file)} is missing. Save or copy the store again.")
+    """A store that was read in place has left only its manifest."""
+    if not any(matching(file.parent, DATA_FILES) for file in _on_disk(root)):
+        return []
+    names = ", ".join(file.parent.name for file in _on_disk(root))
+    _log.warning("%s This host's earlier copy is used, which has only: %s.", fault, names)
+    return _on_disk(root)

@@ -6,7 +6,6 @@ from input_pipeline.base.errors import DataError
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.folder_tree import glance
 from input_pipeline.datasets.named.catalogue import KNOWN
-from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.datasets.tfds.input import tfds_input
 from input_pipeline.datasets.tfds.prepared import INFO, Prepared, fetch_metadata
 from input_pipeline.sources.source import Source
@@ -34,4 +33,4 @@ class TfdsFolder(Dataset):
         name, identity = self._prepared.name, [str(self._prepared.folder), request.options.identity]
         shape = KNOWN[name].shape if name in KNOWN else None
         found = tfds_input(self._prepared, split, request.options, shape, only_labels=False)
-        return open_or_prepare(name, split, identity, fetch=lambda: found, check=request.check_input)
+        return request.prepare(name, split, identity, fetch=lambda: found, check=request.check_input)

@@ -13,7 +13,6 @@ from input_pipeline.base.schema import Rows
 from input_pipeline.datasets import download
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.photo_files import PhotoOptions
-from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.datasets.tfds.input import tfds_input
 from input_pipeline.datasets.tfds.order import tfds_order
 from input_pipeline.datasets.tfds.prepared import Name, fetch_metadata, find_prepared
@@ -67,7 +66,7 @@ class Published(Dataset):
             raise DataError(f"The files downloaded to {folder} do not hold {self.name}'s {split} split.")
 
         identity = [str(folder), self.options and self.options.identity]
-        return open_or_prepare(self.name, split, identity, find=find, fetch=fetch, check=request.check_input)
+        return request.prepare(self.name, split, identity, find=find, fetch=fetch, check=request.check_input)
 
 
 def indexed_contents(

@@ -20,7 +20,6 @@ from input_pipeline.datasets.dataset import Dataset, Request, say_understood
 from input_pipeline.datasets.image_contents import image_pieces
 from input_pipeline.datasets.patterns import bare_name
 from input_pipeline.datasets.photo_files import PhotoFile, refuse_bad_files
-from input_pipeline.datasets.preparing import open_or_prepare
 from input_pipeline.datasets.split_words import files_by_split, split_in
 from input_pipeline.datasets.tables import choosing
 from input_pipeline.datasets.tables.fields import Fields, image_of
@@ -92,7 +91,7 @@ class Tables(Dataset):
             )
             return Input(stamp, functools.partial(self._contents, split))
 
-        return open_or_prepare(self.name, split, identity, fetch=fetch, check=request.check_input)
+        return request.prepare(self.name, split, identity, fetch=fetch, check=request.check_input)
 
     def _survey(self, split: str) -> Survey:
         if split not in self._surveys:

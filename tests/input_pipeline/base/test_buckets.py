@@ -76,6 +76,7 @@ def test_a_damaged_copy_is_fetched_again_and_a_refused_save_leaves_none(bucket, 
 
 def test_a_refusal_is_not_taken_for_absence(bucket, tmp_path, caplog):
     small_source().save("gs://bucket/set/train")
+    ip.load("gs://bucket/set")
     with refusing("set"):
         assert len(ip.load("gs://bucket/set")) == 40 and "Forbidden" in caplog.text
         with pytest.raises(ip.DataError, match="Forbidden"):  # it must not make up a test split

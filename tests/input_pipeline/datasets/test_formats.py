@@ -1,5 +1,6 @@
 """A format is one file and a line in the table, and an input is pieces that stand alone."""
 
+import functools
 import pickle
 import sys
 import types
@@ -42,13 +43,12 @@ def test_pieces_may_run_elsewhere_in_any_order_and_twice(tmp_path, monkeypatch, 
         split = "easy" if name == "pathfinder32" else "train"
         return ip.load(data / name if name == "photos" else name, split, data_dir=data).digest
 
-    def elsewhere(pieces):
-        sent = list(map(pickle.dumps, pieces))
-        made = {each: pickle.dumps(pickle.loads(each)()) for each in reversed(sent * 2)}
-        return (pickle.loads(made[each]) for each in sent)
+    def elsewhere(workshop, pieces, done):
+        sent = [(number, pickle.dumps(piece)) for number, piece in pieces]
+        made = {each: pickle.loads(each)() for _, each in reversed(sent * 2)}
+        return writing.by_threads(workshop, ((n, functools.partial(made.get, x)) for n, x in sent), done)
 
     expected = digest("threads")
-    monkeypatch.setattr(
-        preparing, "write_store", lambda *arguments: writing.write_store(*arguments, elsewhere)
-    )
+    writers = writing.Writers(elsewhere)
+    monkeypatch.setattr(preparing, "write_store", lambda *arguments: writing.write_store(*arguments, writers))
     assert digest("elsewhere") == expected

@@ -55,7 +55,7 @@ def test_a_seed_keeps_its_order():
         "balanced": [3, 32, 13, 8, 34, 19],
         "mixture": [17, 38, 12, 19, 9, 37],
         "repeated": [10, 10, 6, 6, 6, 38],
-        "blocks": [31, 36, 0, 5, 10, 15],
+        "blocks": [32, 37, 1, 6, 11, 16],
     }
 
 

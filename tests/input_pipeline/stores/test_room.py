@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import input_pipeline as ip
-from tests.helpers import random_images, small_source, write_files, write_idx
+from tests.helpers import assert_same, random_images, small_source, write_files, write_idx
 from tests.photos import encoded
 
 
@@ -58,16 +58,16 @@ def test_a_few_large_photos_that_will_be_shrunk_do_not_count_at_their_full_size(
     assert len(ip.load(tmp_path / "photos", store_size=32)) == 40
 
 
-def test_a_store_in_a_bucket_is_not_copied_to_a_disk_that_is_too_small(bucket, tmp_path, monkeypatch):
+def test_a_store_in_a_bucket_is_copied_if_it_fits_and_else_read_in_place(
+    bucket, tmp_path, monkeypatch, caplog
+):
     small_source().save("gs://bucket/set")
-    needed = bytes_in(tmp_path / "cache")
-    shutil.rmtree(tmp_path / "cache")
+    (needed,) = (entry["size"] for entry in bucket.ls("bucket/set", detail=True) if ".bin" in entry["name"])
     leave_free(monkeypatch, needed - 1)
-    with pytest.raises(ip.DataError, match=r"A copy of gs://bucket/set needs about.*INPUT_PIPELINE_CACHE"):
-        ip.load("gs://bucket/set")
-    assert not bytes_in(tmp_path / "cache")
+    assert_same(ip.load("gs://bucket/set")[:], small_source()[:])
+    assert not bytes_in(tmp_path / "cache") and "so it is read in place" in caplog.text
     leave_free(monkeypatch, needed)
-    assert len(ip.load("gs://bucket/set")) == 40
+    assert len(ip.load("gs://bucket/set")) == 40 and bytes_in(tmp_path / "cache") == needed
 
 
 def test_a_mount_that_reports_no_size_is_trusted(tmp_path, monkeypatch):

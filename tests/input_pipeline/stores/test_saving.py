@@ -71,7 +71,7 @@ def test_readers_see_one_whole_store_while_several_writers_replace_it(tmp_path, 
         while not all(each.done() for each in saves):
             assert_same((found := ip.load(path))[:], by_digest[found.digest][:])
     assert [each.result() for each in saves] == [None] * 12
-    assert len(list(ip.load(path).info.store.glob("*.bin"))) == 2
+    assert len(list(ip.load(path).info.store.glob("*.bin"))) == 1
 
 
 def test_a_failed_save_keeps_the_store_that_was_there(tmp_path):

@@ -12,8 +12,8 @@ from input_pipeline.commands.cache import size_on_disk
 from input_pipeline.datasets.folder_tree import files_under
 from input_pipeline.datasets.tfds.prepared import INFO, Name, find_prepared
 from input_pipeline.stores import store as stores
-from input_pipeline.stores.column_files import open_columns
-from input_pipeline.stores.writing import WORKSHOP
+from input_pipeline.stores.mapped_columns import MappedFiles
+from input_pipeline.stores.workshop import WORKSHOP
 from tests.helpers import small_source, write_files
 
 
@@ -82,16 +82,16 @@ def test_a_save_goes_on_as_a_failed_one_takes_the_folder_away(tmp_path, just_bef
 
 def test_a_store_opens_as_it_is_replaced_and_brought_back(tmp_path, monkeypatch):
     def overtaken(*arguments):
-        monkeypatch.setattr(stores, "open_columns", open_columns)
+        monkeypatch.setattr(stores, "MappedFiles", MappedFiles)
         small_source(seed=1).save(tmp_path / "out")
         try:
-            return open_columns(*arguments)
+            return MappedFiles(*arguments)
         finally:
             small_source().save(tmp_path / "out")
 
     small_source().save(tmp_path / "out")
     os.utime(tmp_path / "out/manifest.json", (0, 0))  # as the clock may not tick between the saves
-    monkeypatch.setattr(stores, "open_columns", overtaken)
+    monkeypatch.setattr(stores, "MappedFiles", overtaken)
     assert ip.load(tmp_path / "out").digest == small_source().digest
 
 

@@ -1,0 +1,62 @@
+"""Preparing a split straight into a store of the user's, on a disk or in a bucket, and not in the cache."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.hashing import digest_of
+from input_pipeline.datasets.bucket_stores import in_place
+from input_pipeline.datasets.dataset import Request
+from input_pipeline.datasets.load import load_split
+from input_pipeline.sources.source import Source
+from input_pipeline.sources.stored import stored_source
+from input_pipeline.stores.contents import Contents, Input
+from input_pipeline.stores.manifest import MANIFEST, SIGNS_OF_DAMAGE, parsed
+from input_pipeline.stores.saving import save_rows
+from input_pipeline.stores.writing import Writers, check_holds_only_a_store, write_store
+
+_log = logging.getLogger(__name__)
+
+
+def publish(request: Request, split: str, folder: Path, writers: Writers) -> Source:
+    """Afterwards, loading `folder` gives what loading the split does."""
+    check_holds_only_a_store(folder)
+    written: list[Source] = []
+
+    def prepare(name: str, _: str, identity: object, *, fetch: Callable[[], Input], **how: object) -> Source:
+        found = fetch()
+
+        def read() -> Contents:
+            return dataclasses.replace(found.read(), pixel_range=request.pixel_range)
+
+        stamp = digest_of(found.stamp, identity, request.pixel_range)
+        if not _is_up_to_date(folder, stamp):
+            write_store(folder, name, Input(stamp, read), writers)
+        written.append(in_place(folder, None) if buckets.address_of(folder) else stored_source(folder))
+        return written[0]
+
+    try:
+        source = load_split(dataclasses.replace(request, prepare=prepare), split)
+    except OSError as error:
+        raise DataError(f"Could not prepare {buckets.shown(folder)}: {error}.") from error
+    if not (written and written[0].info == source.info):  # it is read where it lies, or has more fields
+        save_rows(
+            buckets.shown(folder), source.read, len(source), source.info, source.digest, len(source), writers
+        )
+    return source
+
+
+def _is_up_to_date(folder: Path, stamp: str) -> bool:
+    """If so, this host has its manifest."""
+    with contextlib.suppress(DataError, *SIGNS_OF_DAMAGE):
+        if not buckets.address_of(folder):
+            return bool(stored_source(folder, stamp=stamp))
+        if buckets.fetch_file(file := folder / MANIFEST):
+            manifest = parsed(file.read_bytes(), folder)
+            present = buckets.children(folder).keys()
+            return manifest["input_stamp"] == stamp and {x["file"] for x in manifest["shards"]} <= present
+    return False

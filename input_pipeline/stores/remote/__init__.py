@@ -1,0 +1,1 @@
+"""Stores in a bucket: copying one, or reading it in place."""

@@ -1,0 +1,144 @@
+"""Fetching ranges of a folder's objects: many at once, in the order asked, and again if one goes wrong."""
+
+import asyncio
+import collections
+import contextlib
+import itertools
+import random
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.packages import require
+from input_pipeline.base.prefetch import THREAD_NAME
+from input_pipeline.stores.remote import direct
+
+MOST_BYTES_PER_REQUEST = 4 << 20
+
+_MOST_REQUESTS, _MOST_BYTES, _THREADS_FOR_PLAIN_CLIENTS = 256, 64 << 20, 64
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 4  # it doubles
+_PATIENT_SECONDS, _LEAST_TRIES, _TRIES_FOR_WRONG_BYTES = 30, 3, 8
+_LEAST_SECONDS_TO_ANSWER, _TIMES_THE_USUAL = 1, 5  # it doubles too
+
+
+class MissingObjectError(DataError):
+    pass
+
+
+class WrongBytesError(DataError):
+    pass
+
+
+def missing(file: Path) -> DataError:
+    return MissingObjectError(f"{buckets.shown(file)} is missing. Save or copy the store again.")
+
+
+class Job(NamedTuple):
+    """Cancelling `done` drops it."""
+
+    file: str
+    start: int
+    out: memoryview  # to fill
+    done: Future[None]
+    accept: Callable[[], bool] = lambda: True  # whether `out` is right
+
+
+class Fetcher:
+    """Any thread may give it jobs. They run on fsspec's event loop."""
+
+    def __init__(self, folder: Path) -> None:
+        with buckets.client(folder) as (self._files, self._prefix):
+            self._loop = require("fsspec.asyn").get_loop()
+        self._folder, self._waiting = folder, collections.deque[Job]()
+        self._running, self._bytes = dict[asyncio.Task[None], Job](), 0
+        self._usual_seconds, self._last_success = 0.0, 0.0
+        self._direct = direct.Direct(self._files) if direct.suits(self._files) else None
+        self._threads = ThreadPoolExecutor(_THREADS_FOR_PLAIN_CLIENTS, thread_name_prefix=THREAD_NAME)
+        if self._direct:
+            weakref.finalize(self, self._loop.call_soon_threadsafe, self._direct.close).atexit = False
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        self._waiting.extend(jobs)
+        self._loop.call_soon_threadsafe(self._start_more)
+
+    def _start_more(self) -> None:
+        while self._waiting and len(self._running) < _MOST_REQUESTS and self._bytes < _MOST_BYTES:
+            if not (job := self._waiting.popleft()).done.done():
+                self._running[task := self._loop.create_task(self._run(job))] = job
+                self._bytes += len(job.out)
+                task.add_done_callback(self._after)
+
+    def _after(self, task: asyncio.Task[None]) -> None:
+        self._bytes -= len(self._running.pop(task).out)
+        self._start_more()
+
+    async def _run(self, job: Job) -> None:
+        """It keeps its turn while it pauses, so a bucket in trouble is asked less."""
+        began, stalls = time.monotonic(), 0
+        for tries in itertools.count(1):
+            seconds = max(_LEAST_SECONDS_TO_ANSWER, _TIMES_THE_USUAL * self._usual_seconds) * 2**stalls
+            try:
+                return await self._try(job, seconds)
+            except TimeoutError:
+                stalls, fault = stalls + 1, TimeoutError(f"no answer in {seconds:.0f} seconds")
+            except Exception as error:  # each provider's client raises its own kinds
+                fault = error  # type: ignore[assignment]
+            if _is_lasting(fault, tries, time.monotonic() - began):
+                return self._give_up(job, fault, began)
+            pause = min(_FIRST_PAUSE_SECONDS * 2 ** (tries - 1), _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pause * (0.5 + _jitter.random()))
+            if job.done.done():
+                return None
+
+    async def _try(self, job: Job, seconds: float) -> None:
+        began, name = time.monotonic(), f"{self._prefix}/{job.file}"
+        async with asyncio.timeout(seconds):
+            if not (self._direct and await self._direct.read(name, job.start, job.out)):
+                await self._by_client(name, job)
+        if not job.accept():
+            raise WrongBytesError("they do not match their checksum")
+        self._last_success = time.monotonic()
+        self._usual_seconds += (self._last_success - began - self._usual_seconds) / 16
+        with contextlib.suppress(InvalidStateError):
+            job.done.set_result(None)
+
+    async def _by_client(self, name: str, job: Job) -> None:
+        place = {"start": job.start, "end": job.start + len(job.out)}
+        if self._files.async_impl:
+            data = await self._files._cat_file(name, **place)  # noqa: SLF001 (fsspec's name for the async form)
+        else:
+            data = await self._loop.run_in_executor(
+                self._threads, lambda: self._files.cat_file(name, **place)
+            )
+        if len(data) != len(job.out):
+            raise WrongBytesError(f"{len(data):,} came")
+        job.out[:] = data
+
+    def _give_up(self, job: Job, fault: Exception, began: float) -> None:
+        """If nothing else has come meanwhile, the other jobs would only take their turns to fail."""
+        file, span = self._folder / job.file, f"{job.start:,} to {job.start + len(job.out):,}"
+        error: DataError = buckets.unreachable(file, fault)
+        if isinstance(fault, FileNotFoundError):
+            error = missing(file)
+        elif isinstance(fault, WrongBytesError):
+            advice = "Save or copy the store again."
+            error = WrongBytesError(f"{buckets.shown(file)} is damaged at bytes {span}: {fault}. {advice}")
+        is_down = self._last_success < began and not isinstance(fault, FileNotFoundError | WrongBytesError)
+        for each in [job, *self._running.values(), *self._waiting.copy()] if is_down else [job]:
+            with contextlib.suppress(InvalidStateError):
+                each.done.set_exception(error)
+
+
+_jitter = random.SystemRandom()  # a user's seed is neither drawn on, nor shared by hosts
+
+
+def _is_lasting(fault: Exception, tries: int, seconds: float) -> bool:
+    if isinstance(fault, WrongBytesError):
+        return tries >= _TRIES_FOR_WRONG_BYTES
+    is_refusal = isinstance(fault, FileNotFoundError | PermissionError) or "Forbidden" in str(fault)
+    return tries >= _LEAST_TRIES and (is_refusal or seconds > _PATIENT_SECONDS)

@@ -1,0 +1,186 @@
+"""A store that is read in place from its bucket, and its columns."""
+
+import abc
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from input_pipeline.base import buckets, forking
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.prefetch import THREAD_NAME
+from input_pipeline.base.schema import Field
+from input_pipeline.stores.columns import BLOB, Column
+from input_pipeline.stores.manifest import SIGNS_OF_DAMAGE, Layout, Manifest, Section, parsed
+from input_pipeline.stores.remote.cache import RangeCache
+from input_pipeline.stores.remote.copying import manifest_text
+from input_pipeline.stores.remote.fetching import MissingObjectError, WrongBytesError
+from input_pipeline.stores.remote.ranges import RangeReader, Ranges, Run
+
+_SECONDS_BETWEEN_LOOKS, _FILES_PER_SECOND = 10, 50  # a long manifest is read less often
+_SMALL_SECTION_BYTES = 32 << 20
+
+_log = logging.getLogger(__name__)
+
+
+class Caching(NamedTuple):
+    root: str  # the address that was loaded, whose splits share the limit
+    limit: float
+
+
+class Remote:
+    """A store's `Files`, in a bucket.
+
+    Attributes:
+        row_bytes: About how much memory fetching one row takes, in the worst order.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
+        self.layout, self._folder, self._edition, self._caching = (
+            layout,
+            folder,
+            manifest["checksum"],
+            caching,
+        )
+        self._readers, self._next_look = dict[int, RangeReader](), 0.0
+        self._wait_to_look()
+        sections = [section for own in layout.sections.values() for section in own]
+        self.row_bytes = sum(_bytes_fetched(section) for section in sections) / manifest["size"]
+        self._reader()  # now, so that the cache is within its limit at once
+
+    def array(self, section: Section, field: Field) -> Column:
+        return _Array(self, section, field)
+
+    def blobs(self, section: Section, ends: Column) -> Column:
+        return _Blobs(self, section, ends)
+
+    def _reader(self) -> RangeReader:
+        """A fork starts its own."""
+        if (reader := self._readers.get(forking.process_id)) is None:
+            name = buckets.shown(self._folder)
+            caching = self._caching
+            cache = caching and RangeCache(
+                buckets.local_path(caching.root), caching.limit, name, self._edition
+            )
+            reader = self._readers.setdefault(
+                forking.process_id, RangeReader(self._folder, self.layout.files, cache)
+            )
+        return reader
+
+    def ask(self, section: Section, ranges: Ranges) -> list[Run]:
+        if time.monotonic() > self._next_look:
+            self._wait_to_look()
+            threading.Thread(target=self._look, name=THREAD_NAME, daemon=True).start()
+        return self._explaining(
+            lambda: self._reader().ask(ranges, shared=bool(section.rows_per_range[0] > 1))
+        )
+
+    def read(
+        self, section: Section, ranges: Ranges, starts: np.ndarray, stops: np.ndarray
+    ) -> list[memoryview]:
+        """The bytes from each start to its stop, which lie within its range."""
+        spans = zip(self.ask(section, ranges), starts.tolist(), stops.tolist(), strict=True)
+        return self._explaining(lambda: [run.data()[a - run.start : b - run.start] for run, a, b in spans])
+
+    def _explaining(self, work: Callable[[], list]) -> list:
+        try:
+            return work()
+        except (MissingObjectError, WrongBytesError) as error:
+            if not self._is_replaced():
+                raise
+            raise DataError(
+                f"The store {buckets.shown(self._folder)} was replaced or removed while it was being read, "
+                f"and the old one is no longer whole: {str(error).partition('. Save')[0]}. Load it again."
+            ) from None
+
+    def _is_replaced(self) -> bool:
+        """False where that cannot be told."""
+        try:
+            text = manifest_text(self._folder)
+            return text is None or parsed(text, self._folder)["checksum"] != self._edition
+        except (*SIGNS_OF_DAMAGE, DataError):
+            return False
+
+    def _wait_to_look(self) -> None:
+        self._next_look = time.monotonic() + max(
+            _SECONDS_BETWEEN_LOOKS, len(self.layout.files) / _FILES_PER_SECOND
+        )
+
+    def _look(self) -> None:
+        if self._is_replaced():
+            self._next_look = np.inf
+            _log.warning(
+                "The store %s has been replaced or removed. This process goes on with the one that it "
+                "opened, for as long as those files stay. A restart will find the change.",
+                buckets.shown(self._folder),
+            )
+
+
+def _bytes_fetched(section: Section) -> int:
+    """If each row came with all of its range. A small section is soon all in memory."""
+    is_small = section.lengths.sum() < _SMALL_SECTION_BYTES
+    return int((section.lengths * (1 if is_small else section.rows_per_range)).sum())
+
+
+class _Streamed(Column):
+    def __init__(self, remote: Remote, section: Section) -> None:
+        self._remote, self._section, self._layout = remote, section, remote.layout
+
+    def __len__(self) -> int:
+        return int(self._layout.first_rows[-1])
+
+    @abc.abstractmethod
+    def _offsets(self, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """How many bytes come before each row in its shard's section. A row may be one past the last."""
+
+    def _placed(self, ids: np.ndarray) -> tuple[Ranges, np.ndarray, np.ndarray]:
+        """Each row's range, and its own start and stop."""
+        shards, rows = self._layout.locate(ids)
+        files, offsets, _, step, first_checks = (member[shards] for member in self._section)
+        sizes, first = (
+            self._layout.first_rows[shards + 1] - self._layout.first_rows[shards],
+            rows - rows % step,
+        )
+        edges = [rows, rows + 1] + ([first, np.minimum(first + step, sizes)] if (step > 1).any() else [])
+        places = offsets + self._offsets(shards, np.array(edges))
+        return Ranges(files, places[-2], places[-1], first_checks + rows // step), places[0], places[1]
+
+    def _views(self, ids: np.ndarray) -> Sequence[memoryview]:
+        return self._remote.read(self._section, *self._placed(ids))
+
+    def fetch_ahead(self, ids: np.ndarray) -> object:
+        return set(self._remote.ask(self._section, self._placed(ids)[0]))
+
+
+class _Array(_Streamed):
+    def __init__(self, remote: Remote, section: Section, field: Field) -> None:
+        super().__init__(remote, section)
+        self.field = field
+
+    def _offsets(self, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return rows * self.field.nbytes
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        rows = np.frombuffer(bytearray().join(self._views(ids)), self.field.dtype)
+        return rows.reshape(len(ids), *self.field.shape)
+
+
+class _Blobs(_Streamed):
+    field = BLOB
+
+    def __init__(self, remote: Remote, section: Section, ends: Column) -> None:
+        super().__init__(remote, section)
+        self._ends = ends
+
+    def _offsets(self, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        ids, places = np.unique(
+            self._layout.first_rows[shards] + np.maximum(rows - 1, 0), return_inverse=True
+        )
+        return self._ends.read(ids)[places].reshape(rows.shape) * (rows > 0)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return np.fromiter(self._views(ids), object, len(ids))

@@ -1,0 +1,117 @@
+"""Where a store's shards are made. Each finished one has a receipt, so writers can share the work."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from input_pipeline.base import buckets
+from input_pipeline.base.errors import DataError
+from input_pipeline.base.parallel import in_threads
+from input_pipeline.base.schema import Rows
+from input_pipeline.base.writing import put_in_place, unfinished_name
+from input_pipeline.stores.contents import Chunk
+from input_pipeline.stores.manifest import SIGNS_OF_DAMAGE
+from input_pipeline.stores.remote.copying import copy_files
+from input_pipeline.stores.shards import is_intact, write_shard
+
+WORKSHOP = ".unfinished-store"  # inside the store, as any name beside it may be the user's
+DOUBTS_SHOWN = 3
+
+
+class Receipt(NamedTuple):
+    number: int
+    shard: dict[str, Any]
+    fields: dict[str, Any]
+    faults: list[tuple[int, str]]  # with the row's place in this shard
+    doubted: int
+    doubts: list[str]  # the first few
+
+
+@dataclasses.dataclass(frozen=True)
+class Workshop:
+    """It pickles. A bucket's shards go straight to their places, and a disk's wait here."""
+
+    address: str  # the store's, or its path
+    plan: str  # names the input and its cut
+
+    @property
+    def store(self) -> Path:
+        return buckets.local_path(self.address)
+
+    @property
+    def folder(self) -> Path:
+        return self.store / WORKSHOP
+
+    def write(self, number: int, chunks: Iterable[Chunk]) -> Receipt:
+        """Doing so again, even at the same time, changes nothing."""
+        faults, doubts = list[tuple[int, str]](), list[str]()
+
+        def rows() -> Iterator[Rows]:
+            start = 0
+            for chunk in chunks:
+                faults.extend((start + row, fault) for row, fault in chunk.faults.items())
+                doubts.extend(chunk.doubts)
+                start += chunk.size
+                yield chunk.rows
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with unfinished_name(self.folder) as partial:
+            shard, fields = write_shard(partial, number, rows())
+            buckets.publish_file(self.store / shard["file"], partial)
+            put_in_place(partial, self.folder / shard["file"])
+        receipt = Receipt(number, shard, fields, faults, len(doubts), doubts[:DOUBTS_SHOWN])
+        buckets.write_file(self._receipt_of(number), json.dumps(receipt).encode())
+        return receipt
+
+    def _receipt_of(self, number: int) -> Path:
+        return self.folder / f"{self.plan}-{number}.json"
+
+    def finished(self) -> list[Receipt]:
+        """In order."""
+        names = (x for x in buckets.names_in(self.folder) if x.startswith(self.plan) and x.endswith(".json"))
+        found = in_threads(functools.partial(self._if_finished, self.folder / name) for name in names)
+        return sorted(filter(None, found), key=lambda receipt: receipt.number)
+
+    def _if_finished(self, file: Path) -> Receipt | None:
+        with contextlib.suppress(*SIGNS_OF_DAMAGE):
+            receipt = Receipt(*json.loads(buckets.read_file(file) or b""))
+            name, is_remote = receipt.shard["file"], buckets.address_of(file)
+            size = buckets.size_of(self.store / name) if is_remote else (self.folder / name).stat().st_size
+            is_whole = size == receipt.shard["bytes"]
+            return (
+                receipt if is_whole and (is_remote or is_intact(self.folder / name, receipt.shard)) else None
+            )
+        return None
+
+    def keep_only(self, receipts: Iterable[Receipt]) -> None:
+        """Frees this disk of whatever else an earlier writer left."""
+        kept = {name for x in receipts for name in (x.shard["file"], self._receipt_of(x.number).name)}
+        for file in (each for each in self.folder.glob("*") if each.name not in kept):
+            file.unlink()
+
+    def use(self, receipt: Receipt, read: Callable[[Path], object] | None = None) -> None:
+        """Gives the shard's file to `read`. A bucket's is fetched for that, and no copy of it stays."""
+        file = self.folder / receipt.shard["file"]
+        if read and not file.exists():
+            try:
+                copy_files(self.store, [receipt.shard], self.folder)
+            except DataError as error:
+                if not isinstance(error, buckets.UnreachableError):
+                    buckets.remove_file(self._receipt_of(receipt.number))  # so that it is written again
+                raise
+        if read:
+            read(file)
+        if buckets.address_of(file):
+            file.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        """A writer may lack the right to delete from its bucket."""
+        with contextlib.suppress(buckets.UnreachableError):
+            names = buckets.names_in(self.folder) if buckets.address_of(self.folder) else ()
+            list(in_threads(functools.partial(buckets.remove_file, self.folder / name) for name in names))
+        shutil.rmtree(self.folder, ignore_errors=True)
