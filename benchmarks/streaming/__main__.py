@@ -1,20 +1,15 @@
 """python -m benchmarks.streaming PHOTOS [--peers PYTHON] [--page docs/large-data.md]
 
 PYTHON is that of an environment with litdata, mosaicml-streaming, simplejpeg and opencv-python-headless.
-Every figure comes from a fresh process with an empty cache.
 """
 
 import argparse
-import contextlib
-import json
 import os
-import shutil
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,87 +19,15 @@ import numpy as np
 import input_pipeline as ip
 from benchmarks.pages import write_block
 from benchmarks.photo_folder import enlarged
+from benchmarks.streaming.bench import BATCH_SIZE, READER, Bench, Figures
+from benchmarks.streaming.costs import costs
 from benchmarks.streaming.reader import ORDERS
-from benchmarks.streaming.server import FAULTS, Server, serving
+from benchmarks.streaming.server import FAULTS, serving
 
-_DELAY_SECONDS, _BATCH_SIZE, _HOSTS, _TURNS, _FAULTY_SHARE, _SMALL_ROWS = 0.03, 256, 4, 5, 0.05, 10**8
-_READER = (sys.executable, "-m", "benchmarks.streaming.reader")
+_DELAY_SECONDS, _HOSTS, _TURNS, _FAULTY_SHARE, _SMALL_ROWS = 0.03, 4, 5, 0.05, 10**8
 _PEERS = {"litdata": "LitData", "mosaic": "MosaicML Streaming"}
 
-Figures = dict[str, Any]
 Rows = Iterator[tuple[str, str]]
-
-
-class Bench:
-    """The store `photos` lies in the server's bucket `b`."""
-
-    def __init__(self, server: Server, scratch: Path) -> None:
-        self.server, self._caches, self.local = server, scratch / "caches", server.folder / "b/photos"
-        self.bytes, self.size = _bytes_in(self.local), len(ip.load(self.local))
-        self.limit, self.epoch, self.most_disk = self.bytes // 10, -(-self.size // _BATCH_SIZE), 0
-
-    def run(self, *commands: Sequence[object]) -> list[Figures]:
-        """All at once, each with its own cache."""
-        shutil.rmtree(self._caches, ignore_errors=True)
-        self.server.counts.clear()
-        variables = (
-            os.environ
-            | self.server.variables
-            | {"S3_ENDPOINT_URL": self.server.variables["AWS_ENDPOINT_URL"]}
-        )
-        started = [
-            subprocess.Popen(
-                list(map(str, command)),
-                env=variables | {"INPUT_PIPELINE_CACHE": str(self._caches / str(number))},
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            for number, command in enumerate(commands)
-        ]
-        with _watching(self._caches / "0") as sizes:
-            outputs = [process.communicate()[0] for process in started]
-        if any(process.returncode for process in started):
-            sys.exit(f"This failed: {commands}")
-        common = {"disk": max(sizes), **self.server.counts}
-        found = [
-            json.loads([x for x in text.splitlines() if x.startswith("{")][-1]) | common for text in outputs
-        ]
-        print(*commands[0][2:], found[0], file=sys.stderr)
-        return found
-
-    def streamed(self, *flags: object, store: str = "photos") -> list[object]:
-        return [*_READER, f"gs://b/{store}", f"--cache-limit={self.limit}", *flags]
-
-    def one(self, *flags: object, is_local: bool = False) -> Figures:
-        (figures,) = self.run([*_READER, self.local, *flags] if is_local else self.streamed(*flags))
-        self.most_disk = max(self.most_disk, figures["disk"])
-        return figures
-
-
-def _bytes_in(folder: Path) -> int:
-    size = 0
-    for parent, folders, files in os.walk(folder):
-        for name in [*folders, *files]:
-            with contextlib.suppress(FileNotFoundError):
-                size += max((status := Path(parent, name).stat()).st_size, status.st_blocks * 512)
-    return size
-
-
-@contextlib.contextmanager
-def _watching(folder: Path) -> Iterator[list[int]]:
-    sizes, over = [0], threading.Event()
-
-    def watch() -> None:
-        while not over.wait(0.2):
-            sizes.append(_bytes_in(folder))
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        yield sizes
-    finally:
-        over.set()
-        thread.join()
-        sizes.append(_bytes_in(folder))
 
 
 def _sameness(bench: Bench) -> Rows:
@@ -137,13 +60,13 @@ def _speeds(bench: Bench, peers: str | None) -> Rows:
         for key in ((order, is_local) for order in ("default", "blocks") for is_local in (True, False)):
             runs.setdefault(key, []).append(bench.one(f"--order={key[0]}", steps, is_local=key[1]))
         for peer in _PEERS if peers else ():
-            flags = f"--cache-limit={bench.limit}", f"--batch-size={_BATCH_SIZE}", steps
+            flags = f"--cache-limit={bench.limit}", f"--batch-size={BATCH_SIZE}", steps
             runs.setdefault(peer, []).extend(bench.run([*_peer(peers), peer, f"s3://b/{peer}", *flags]))
     for order in ("blocks", "default"):
         streamed, local = runs[order, False], runs[order, True]
         yield f"CPU time a photo with {order}, against the local store's", _ratio(streamed, local, "cpu")
         yield f"Rate with {order}, against the local store's", _ratio(streamed, local, "rate")
-        photos = 2 * bench.epoch * _BATCH_SIZE
+        photos = 2 * bench.epoch * BATCH_SIZE
         requests, size = (
             streamed[0]["requests"] / photos,
             streamed[0]["bytes"] / photos * bench.size / bench.bytes,
@@ -180,7 +103,7 @@ def _small_rows(bench: Bench) -> Rows:
     fields = {"x": np.broadcast_to(numbers[:, None], (_SMALL_ROWS, 4)), "label": numbers % 10}
     ip.from_arrays(fields).save(local := bench.local.with_name("rows"))
     for place, command in (
-        ("on the disk", [*_READER, local]),
+        ("on the disk", [*READER, local]),
         ("in the bucket", bench.streamed(store="rows")),
     ):
         (run,) = bench.run(command)
@@ -214,11 +137,14 @@ def main() -> None:
             _small_rows(bench),
         )
         rows = [f"| {measure} | {figure} |\n" for part in parts for measure, figure in part]
+        by_size = costs(bench)
     about = (
         f"{bench.size:,} photos, {bench.bytes / 1e6:,.0f} MB, through a cache of {bench.limit / 1e6:,.0f} MB"
     )
     print(table := f"| {about} | Measured |\n|---|---|\n{''.join(rows)}")
+    print(by_size)
     if args.page:
+        write_block(args.page, "streaming.costs", by_size)
         write_block(args.page, "streaming", table)
 
 

@@ -37,6 +37,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.folder, self.delay, self.closing = folder, delay, threading.Event()
         self.fault: Callable[[str], str | int | None] = lambda _: None
         self.counts, self.counting = collections.Counter[str](), threading.Lock()
+        self.sent: list[range] = []  # of files
 
     @property
     def variables(self) -> dict[str, str]:
@@ -154,6 +155,7 @@ class _Connection(socketserver.BaseRequestHandler):
         if not (length := (stop - start) * with_body // (2 if fault == "cut" else 1)):
             return None
         self.server.count(bytes=length)
+        self.server.sent.append(range(start, start + length))
         with path.open("rb", buffering=0) as file:
             if fault == "alter":
                 (data := bytearray(os.pread(file.fileno(), length, start)))[length // 2] ^= 1

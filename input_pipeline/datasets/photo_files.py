@@ -1,6 +1,9 @@
 """Photo files, checked and indexed as a store keeps them."""
 
+import copyreg
+import io
 import os
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,6 +68,21 @@ class PhotoFile(NamedTuple):
 
     def blamed(self, why: object) -> str:
         return f"{self.place or self.path}: {getattr(why, 'strerror', None) or why}"
+
+
+def pickled_with_files(work: object) -> bytes:
+    """For a machine that lacks this one's disks: each PhotoFile in it takes its bytes along."""
+
+    def with_data(file: PhotoFile) -> tuple[Any, ...]:
+        try:
+            return PhotoFile, tuple(file._replace(data=file.read()))
+        except (OSError, ValueError) as error:
+            return PhotoFile, tuple(file._replace(fault=str(getattr(error, "strerror", None) or error)))
+
+    pickler = pickle.Pickler(buffer := io.BytesIO())
+    pickler.dispatch_table = copyreg.dispatch_table | {PhotoFile: with_data}
+    pickler.dump(work)
+    return buffer.getvalue()
 
 
 def stamps_of(files: Iterable[PhotoFile]) -> list[tuple[Any, ...]]:

@@ -1,9 +1,9 @@
 """Telling a source that lies in a bucket which rows will be read, some steps before they are."""
 
-import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from input_pipeline.base.buckets import UnreachableError
 from input_pipeline.base.memory import prefetch_budget
 from input_pipeline.base.prefetch import THREAD_NAME
 from input_pipeline.orders.sampler import Sampler
@@ -20,7 +20,8 @@ class Lookahead:
     """
 
     def __init__(self, source: Source, fields: Sequence[str], sampler: Sampler, stop: int | None) -> None:
-        self._fetch = functools.partial(_fetch, source, fields, sampler)
+        self._source, self._fields, self._sampler = source, fields, sampler
+        self._outage: UnreachableError | None = None
         row_bytes = max(remote.row_bytes for remote in source.remotes)
         rows = min(prefetch_budget() / 2 / max(row_bytes, 1), _MOST_ROWS_IN_WINDOW)
         steps = min(rows / len(sampler.rows), len(source) / sampler.batch_size / _FEWEST_WINDOWS_IN_EPOCH)
@@ -39,7 +40,7 @@ class Lookahead:
             stop = last.stop + min(2 * len(last), self._longest)
             self._add(range(last.stop, min(stop, self._stop or stop)))
         own = [asked for window, asked in self._windows if window.start < steps.stop]
-        return lambda: [asked.exception() for asked in own]  # reading will meet any fault itself
+        return lambda: [asked.result() for asked in own]
 
     def _add(self, window: range) -> None:
         self._windows.append((window, self._thread.submit(self._fetch, window)))
@@ -48,7 +49,14 @@ class Lookahead:
         self._windows = []
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-
-def _fetch(source: Source, fields: Sequence[str], sampler: Sampler, steps: range) -> object:
-    ids, _ = sampler.drawn(steps)
-    return source.fetch_ahead(ids[ids >= 0], fields)
+    def _fetch(self, steps: range) -> object:
+        if self._outage:  # the iterator ends with it, and should not wait out another
+            raise self._outage
+        try:
+            ids, _ = self._sampler.drawn(steps)
+            return self._source.fetch_ahead(ids[ids >= 0], self._fields)
+        except UnreachableError as error:
+            self._outage = error
+            raise
+        except Exception:  # reading meets it again, at the step that it belongs to
+            return None

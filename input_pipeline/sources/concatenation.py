@@ -8,8 +8,11 @@ import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import PART, Field, Info, Rows
+from input_pipeline.base.schema import PART, Field, Info, Role, Rows
+from input_pipeline.photos.photo import stacked
 from input_pipeline.sources.classes import widest, with_shared_classes
+from input_pipeline.sources.object_images import as_photo
+from input_pipeline.sources.objects import AS_PHOTO
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.remote.streaming import Remote
 
@@ -64,7 +67,7 @@ class Concatenation(Source):
 
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
         shares, back = self._by_part(ids)
-        pieces = [part.read(own, fields) for part, own in shares]
+        pieces = [_read(part, own, fields) for part, own in shares]
         rows = {name: np.concatenate([piece[name] for piece in pieces])[back] for name in fields}
         types = {k: self.info.fields[k].dtype for k, v in rows.items() if v.dtype.kind in "biuf"}
         return rows | {name: rows[name].astype(dtype, copy=False) for name, dtype in types.items()}
@@ -108,6 +111,14 @@ class _Numbered(Concatenation):
 
     def _digest(self) -> str:
         return digest_of("concat", super()._digest())
+
+
+def _read(part: Source, ids: np.ndarray, fields: Sequence[str]) -> Rows:
+    """Beside an object whose large images are read as photos, so are a part's arrays."""
+    if part.info.in_place or AS_PHOTO not in fields:
+        return part.read(ids, fields)
+    rows = part.read(ids, ["image" if name == AS_PHOTO else name for name in fields])
+    return rows | {AS_PHOTO: stacked(as_photo(image, Role.IMAGE, "") for image in rows["image"])}
 
 
 def _without(info: Info, names: Collection[str]) -> Info:

@@ -20,6 +20,9 @@ from input_pipeline.stores.workshop import Receipt, Workshop
 from input_pipeline.stores.writing import Writers, WritersError
 
 _TRIES = 3  # the local runners never try again themselves
+_LOCAL_RUNNERS = ("direct", "fnapi", "prism")
+
+Pack = Callable[[list[Piece]], bytes]
 
 _log = logging.getLogger(__name__)
 
@@ -30,20 +33,31 @@ class _Job(NamedTuple):
     sha256: str  # a worker runs nothing that this process did not write
 
 
-def on_beam(options: Sequence[str]) -> Writers:
-    """`options` are Beam's command-line flags. With no runner among them, it uses this machine's cores."""
+def on_beam(options: Sequence[str], pack_for_afar: Pack = pickle.dumps) -> Writers:
+    """`options` are Beam's command-line flags. With no runner among them, it uses this machine's cores.
+
+    `pack_for_afar` pickles pieces for the workers of any other runner.
+    """
     beam = require("apache_beam")
-    if not beam.options.pipeline_options.StandardOptions(list(options)).runner:
+    runner = beam.options.pipeline_options.StandardOptions(list(options)).runner
+    is_here = not runner or any(name in runner.lower() for name in _LOCAL_RUNNERS)
+    if not runner:
         local = ["--direct_running_mode=multi_processing", f"--direct_num_workers={usable_cores()}"]
         options = ["--runner=FnApiRunner", *local, *options]  # the default one would download a program
-    return Writers(functools.partial(_write, list(options)), cuts_arrays=True)
+    return Writers(
+        functools.partial(_write, list(options), pickle.dumps if is_here else pack_for_afar), cuts_arrays=True
+    )
 
 
 def _write(
-    options: list[str], workshop: Workshop, pieces: Iterable[tuple[int, Piece]], done: Callable[[int], object]
+    options: list[str],
+    pack: Pack,
+    workshop: Workshop,
+    pieces: Iterable[tuple[int, Piece]],
+    done: Callable[[int], object],
 ) -> Iterator[Receipt]:
     beam, by_shard = require("apache_beam"), itertools.groupby(pieces, key=lambda pair: pair[0])
-    jobs = [_staged(workshop, number, [piece for _, piece in own]) for number, own in by_shard]
+    jobs = [_staged(workshop, number, pack([piece for _, piece in own])) for number, own in by_shard]
     _log.info("Writing %d shard(s) on Beam.", len(jobs))
     try:
         if jobs:
@@ -64,10 +78,8 @@ def _write(
         done(receipts[job.number].shard["rows"])
 
 
-def _staged(workshop: Workshop, number: int, pieces: list[Piece]) -> _Job:
-    job = _Job(
-        number, f"{workshop.plan}-{number}.pieces", hashlib.sha256(data := pickle.dumps(pieces)).hexdigest()
-    )
+def _staged(workshop: Workshop, number: int, data: bytes) -> _Job:
+    job = _Job(number, f"{workshop.plan}-{number}.pieces", hashlib.sha256(data).hexdigest())
     buckets.write_file(file := workshop.folder / job.file, data)
     if buckets.address_of(file):
         file.unlink()

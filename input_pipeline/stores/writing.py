@@ -4,6 +4,7 @@ Shards are named by their content, so new ones can lie beside the old. The manif
 and that one step replaces the store, on a disk as in a bucket.
 """
 
+import dataclasses
 import functools
 import heapq
 import itertools
@@ -37,7 +38,7 @@ from input_pipeline.stores.manifest import (
 from input_pipeline.stores.shards import changed_form
 from input_pipeline.stores.workshop import DOUBTS_SHOWN, WORKSHOP, Receipt, Workshop
 
-_SHARDS_WANTED, _MOST_SHARD_BYTES = 32, 1 << 30
+_SHARDS_WANTED, MOST_SHARD_BYTES = 32, 1 << 30
 _FEWEST_SHARD_BYTES, _ROWS_THAT_WILL_DO = 8 << 20, 1024
 _ARRAY_SHARD_BYTES = 2 << 30  # arrays are read fastest from one file
 
@@ -137,7 +138,8 @@ def _write_shards(path: Path, name: str, found: Input, writers: Writers) -> tupl
     return workshop, about | _described(contents, receipts)
 
 
-class _Made(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Made:
     """A piece that has been run. Another process runs it again, as its rows may be views of this one's."""
 
     piece: Piece
@@ -155,7 +157,7 @@ def _rows_per_shard(first: Chunk, size: int, expected: int, writers: Writers) ->
     if not (writers.cuts_arrays or any(rows.dtype == PHOTO for rows in first.rows.values())):
         return _ARRAY_SHARD_BYTES / row_bytes
     fewest = min(_FEWEST_SHARD_BYTES / row_bytes, _ROWS_THAT_WILL_DO)
-    return min(max(size / _SHARDS_WANTED, fewest), _MOST_SHARD_BYTES / row_bytes)
+    return min(max(size / _SHARDS_WANTED, fewest), MOST_SHARD_BYTES / row_bytes)
 
 
 def _gathered(

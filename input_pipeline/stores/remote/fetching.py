@@ -24,6 +24,7 @@ _MOST_REQUESTS, _MOST_BYTES, _THREADS_FOR_PLAIN_CLIENTS = 256, 64 << 20, 64
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 4  # it doubles
 _PATIENT_SECONDS, _LEAST_TRIES, _TRIES_FOR_WRONG_BYTES = 30, 3, 8
 _LEAST_SECONDS_TO_ANSWER, _TIMES_THE_USUAL = 1, 5  # it doubles too
+_SLOWEST_BYTES_A_SECOND = 500_000
 
 
 class MissingObjectError(DataError):
@@ -82,6 +83,7 @@ class Fetcher:
         began, stalls = time.monotonic(), 0
         for tries in itertools.count(1):
             seconds = max(_LEAST_SECONDS_TO_ANSWER, _TIMES_THE_USUAL * self._usual_seconds) * 2**stalls
+            seconds += self._bytes / _SLOWEST_BYTES_A_SECOND if stalls > 1 else 0  # it may be no stall at all
             try:
                 return await self._try(job, seconds)
             except TimeoutError:

@@ -19,7 +19,7 @@ from input_pipeline.stores.shards import checksum
 
 _OFFSET_BITS = 42
 _SLAB_BYTES, _SLABS_KEPT = 16 << 20, 32
-_MOST_BYTES_SHARED = 256 << 20
+MOST_BYTES_SHARED = 256 << 20
 
 
 class Ranges(NamedTuple):
@@ -34,18 +34,21 @@ class Ranges(NamedTuple):
 class Run:
     """Neighbouring ranges that come as one. They stay in memory, or on their way, while it is referred to."""
 
-    __slots__ = ("__weakref__", "_data", "_done", "is_spent", "start")
+    __slots__ = ("__weakref__", "_data", "_done", "start")
 
     def __init__(self, start: int, data: memoryview, done: Future[None] | None = None) -> None:
-        self.start, self._data, self._done, self.is_spent = start, data, done, False
+        self.start, self._data, self._done = start, data, done
 
     def data(self) -> memoryview:
         if done := self._done:
             if error := done.exception():
-                self.is_spent = True  # its fault has been told, so the next to ask tries again
                 raise type(error)(*error.args)
             self._done = None
         return self._data
+
+    @property
+    def has_failed(self) -> bool:
+        return bool((done := self._done) and done.done() and done.exception())
 
     def __del__(self) -> None:
         if self._done:
@@ -72,9 +75,7 @@ class RangeReader:
         runs = self._present(keys.tolist())
         if absent := [number for number, run in enumerate(runs) if run is None]:
             wanted = Ranges(*(member[firsts[absent]] for member in ranges))
-            checks = (checks_of or self._checks_of)(
-                wanted
-            )  # it may wait for the bucket, so not under the lock
+            checks = (checks_of or self._checks_of)(wanted)  # it may wait, so not under the lock
             with self._lock:
                 found = self._brought(keys[absent], wanted, checks, firsts[absent], shared)
             for number, run in zip(absent, found, strict=True):
@@ -82,7 +83,8 @@ class RangeReader:
         return list(map(runs.__getitem__, places.tolist()))
 
     def _present(self, keys: Sequence[int]) -> list[Any]:
-        runs = [None if run and run.is_spent else run for run in map(self._runs.get, keys)]
+        """One that has failed is asked for again, as that may have been long ago."""
+        runs = [None if run and run.has_failed else run for run in map(self._runs.get, keys)]
         return [_NOTHING, *runs[1:]] if keys and keys[0] < 0 else runs
 
     def _checks_of(self, ranges: Ranges) -> list[int | None]:
@@ -130,7 +132,7 @@ class RangeReader:
         if size:
             self._shared.append((run, size))
             self._shared_bytes += size
-        while self._shared_bytes > _MOST_BYTES_SHARED:
+        while self._shared_bytes > MOST_BYTES_SHARED:
             self._shared_bytes -= self._shared.popleft()[1]
         return run
 

@@ -25,6 +25,17 @@ def test_photos_of_a_store_join_those_of_an_object(tmp_path):
     batch = next(iter(ip.eval_batches(ip.concat(stored, own), 16, transform=ip.resize(8))))
     alone = next(iter(ip.eval_batches(own, 8, transform=ip.resize(8))))
     np.testing.assert_array_equal(batch["image"][12:], alone["image"][:4])
+    ip.concat(stored, own).save(tmp_path / "saved")
+    np.testing.assert_array_equal(ip.load(tmp_path / "saved")[0]["image"], stored[0]["image"])
+
+
+def test_arrays_join_an_object_whose_images_are_too_large_to_stack(monkeypatch):
+    arrays = small_source(4)
+    both = ip.concat(arrays, ip.as_source(list(arrays)))
+    expected = ip.Loader(both, 8, transform=ip.random_crop(4))[0]
+    for name in ("_LARGE_IMAGE_BYTES", "_LARGE_BATCH_BYTES"):
+        monkeypatch.setattr(f"input_pipeline.execution.cutting.{name}", 1)
+    assert_same(ip.Loader(both, 8, transform=ip.random_crop(4))[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import functools
 import json
 import logging
+import pickle
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import input_pipeline as ip
 from input_pipeline.__main__ import main
 from input_pipeline.datasets import image_contents
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, pickled_with_files
 from input_pipeline.stores import mapped_columns
 from input_pipeline.stores.beam import on_beam
 from input_pipeline.stores.contents import Chunk, Contents, Input
@@ -123,11 +125,24 @@ def test_out_gives_what_each_kind_of_input_gives(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--beam"], "Give --out"), (["--out", "x", "--split", "train[:5]"], "whole splits")],
+    [
+        (["--beam"], "Give --out"),
+        (["--out", "x", "--split", "train[:5]"], "whole splits"),
+        (["--out", str(ROOT / "tests/fixtures/arrays_v1")], "a single store"),
+    ],
 )
 def test_prepare_refuses_flags_that_do_not_fit(flags, message):
     with pytest.raises(SystemExit, match=message):
         main(["prepare", "mnist", *flags])
+
+
+def test_pieces_for_other_machines_carry_their_files(tmp_path):
+    files = [*map(str, write_classes(tmp_path / "photos").glob("*/*")), str(tmp_path / "gone.jpg")]
+    (piece,) = image_contents.file_contents(list(map(PhotoFile.at, files)), PhotoOptions(), origin="").pieces
+    here, sent = piece(), pickled_with_files(piece)
+    shutil.rmtree(tmp_path / "photos")
+    afar = pickle.loads(sent)()
+    assert afar.rows["image"].tolist() == here.rows["image"].tolist() and afar.faults == here.faults != {}
 
 
 def test_beams_processes_give_the_digest_of_threads_though_a_piece_fails(tmp_path, small_shards, monkeypatch):

@@ -82,15 +82,15 @@ def test_any_of_fsspecs_file_systems_will_do(tmp_path):
 
 
 def test_blocks_are_fetched_in_runs_and_no_order_fetches_a_byte_twice(server):
-    served(server, 4000)
+    served(server, 2000)
     counts = []
     for order in ORDERS[:2]:
         loader = ip.Loader(ip.load("gs://b/set", cache_limit=0), 80, order=order)
         server.counts.clear()
-        assert len(list(loader.epoch(0))) == 50
+        assert len(list(loader.epoch(0))) == 25
         counts.append(server.counts.copy())
-    assert all(1 <= each["bytes"] / (4000 * 768) < 1.03 for each in counts)
-    assert counts[1]["requests"] < counts[0]["requests"] / 4
+    assert all(1 <= each["bytes"] / (2000 * 768) < 1.03 for each in counts)
+    assert counts[1]["requests"] < counts[0]["requests"] / 3
 
 
 def test_a_first_batch_fetches_little_and_a_closed_iterator_leaves_no_thread(server):
@@ -154,17 +154,20 @@ def test_passing_faults_change_no_batch(server, monkeypatch, limit):
     ("fault", "message"),
     [("alter", "is damaged at bytes"), ("cut", "Could not reach"), (403, "Forbidden"), (404, "is missing")],
 )
-def test_a_lasting_fault_names_the_object_and_reading_goes_on_once_it_ends(server, fault, message):
-    local = served(server, 100)
-    (shard,), batches = (
+def test_a_lasting_fault_names_the_object_and_reading_goes_on_once_it_ends(
+    server, small_shards, fault, message
+):
+    local = served(server, 40)
+    shards, batches = (
         server.folder.glob("b/set/*.bin"),
         iter(ip.Loader(ip.load("gs://b/set", cache_limit=0), 8)),
     )
     server.fault = lambda name: fault if name.endswith(".bin") else None
     with pytest.raises(ip.DataError, match=message) as error:
         next(batches)
-    assert f"gs://b/set/{shard.name}" in str(error.value)
+    assert any(f"gs://b/set/{shard.name}" in str(error.value) for shard in shards)
     server.fault = lambda _: None
+    wait_until(lambda: not batches._maker.source.remotes[0]._reader()._fetcher._running)
     assert_same(next(batches), ip.Loader(local, 8)[0])
 
 

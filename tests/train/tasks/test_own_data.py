@@ -8,7 +8,7 @@ import tifffile
 
 import input_pipeline as ip
 from tests.forks import forked
-from tests.helpers import write_files
+from tests.helpers import small_source, write_files
 from tests.photos import write_classes, write_photos
 from tests.training import small_command, small_config
 from train.run import open_task
@@ -31,6 +31,27 @@ def test_crop_cuts_the_middle_in_place_of_squashing(as_photos):
     for crop in (True, False):
         batch = ip.recipes.denoising({"train": source}, (8, 16), crop=crop, batch_size=8).train[0]
         assert batch["image"].shape == (8, 8, 16, 3) and (batch["image"].min() > 0.99) == crop
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "order"),
+    [
+        ("cifar10", "balanced", ip.orders.balanced("label")),
+        ("simclr", "weighted(label)", ip.orders.weighted("label")),
+        ("denoise", " repeated(times=3)", ip.orders.repeated(3)),
+    ],
+)
+def test_a_config_names_an_order_and_reads_a_bucket_in_place(name, text, order, tmp_path):
+    for split in ("train", "test"):
+        small_source(shape=(32, 32, 3)).save(f"memory:/{tmp_path}/{split}")
+    task = open_task(small_config(name, tmp_path, dataset=f"memory:/{tmp_path}", order=text, cache_limit=1e6))
+    assert task.data.train.order == order and task.data.train.source.remotes
+
+
+@pytest.mark.parametrize("text", ["balance", "repeated", "repeated(3).times", "blocks(print(1))"])
+def test_an_order_that_cannot_be_read_is_refused(text, tmp_path):
+    with pytest.raises(ValueError, match=r"Did you mean 'balanced'|Write it like"):
+        open_task(small_config("cifar10", tmp_path, order=text))
 
 
 def test_a_vae_trains_on_photos_with_no_labels(tmp_path):
