@@ -61,22 +61,28 @@ def _batch(examples: list[dict[str, Any]]) -> Any:
 
 def read(peer: str, address: str, cache: str, limit: int, batch_size: int, steps: int) -> None:
     began = time.perf_counter()
-    options = {"batch_size": batch_size, "num_workers": len(os.sched_getaffinity(0)), "collate_fn": _batch}
+    options: Any = {
+        "batch_size": batch_size,
+        "num_workers": len(os.sched_getaffinity(0)),
+        "collate_fn": _batch,
+    }
     options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
     if peer == "litdata":
         import litdata
 
+        vars(litdata.streaming.downloader)["_OBSTORE_CLIENT_OPTIONS"]["allow_http"] = True  # it has no option
         data = litdata.StreamingDataset(address, cache_dir=cache, shuffle=True, max_cache_size=limit)
         loader = litdata.StreamingDataLoader(data, **options)
     else:
         import streaming
 
         # Its shuffle must fit its cache, or shards are fetched again and again.
-        shuffle = {"shuffle": True, "shuffle_block_size": 128, "num_canonical_nodes": 1, "predownload": 128}
+        shuffle = {"shuffle": True, "shuffle_block_size": 128, "num_canonical_nodes": 1, "predownload": 256}
         data = streaming.StreamingDataset(
             remote=address, local=cache, cache_limit=limit, batch_size=batch_size, **shuffle
         )
-        loader = torch.utils.data.DataLoader(data, **options)
+        # Forks would share its connection to the server.
+        loader = torch.utils.data.DataLoader(data, **options | {"multiprocessing_context": "spawn"})
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     next(batches)
     first, count = time.perf_counter(), sum(len(labels) for _, labels in itertools.islice(batches, steps - 1))

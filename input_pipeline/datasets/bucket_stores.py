@@ -14,8 +14,8 @@ from input_pipeline.sources.stored import StreamedSource, stored_source
 from input_pipeline.stores import manifest as manifests
 from input_pipeline.stores.locking import locked, remove_all_but
 from input_pipeline.stores.remote import cache
+from input_pipeline.stores.remote.cache import Caching
 from input_pipeline.stores.remote.copying import copy_files, sizes_of
-from input_pipeline.stores.remote.streaming import Caching
 
 _SHARE_OF_FREE_DISK = 0.5
 

@@ -15,7 +15,8 @@ from input_pipeline.sources.labels import about_classes, is_plain
 from input_pipeline.sources.source import Redescribed, Source
 from input_pipeline.stores.columns import Column
 from input_pipeline.stores.manifest import Layout, Manifest
-from input_pipeline.stores.remote.streaming import Caching, Remote
+from input_pipeline.stores.remote.cache import Caching
+from input_pipeline.stores.remote.streaming import Remote
 from input_pipeline.stores.store import Store, open_store, store_of
 
 

@@ -13,9 +13,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
+from input_pipeline.base import buckets
 from input_pipeline.base.folders import matching
 from input_pipeline.base.prefetch import THREAD_NAME
 from input_pipeline.stores.manifest import MANIFEST
@@ -35,6 +37,11 @@ CREATE TABLE IF NOT EXISTS ranges (file TEXT, start INT, checksum INT, data BLOB
 _log = logging.getLogger(__name__)
 
 
+class Caching(NamedTuple):
+    address: str  # the one that was loaded, whose splits share the limit
+    limit: float
+
+
 def size_on_disk(root: Path) -> int:
     return sum(file.stat().st_size for file in matching(root, FILE))
 
@@ -46,12 +53,13 @@ def spare_bytes(root: Path) -> int:
 
 
 class RangeCache:
-    """One serves all the splits under `root`. It starts afresh if it is too large, or if `store` has changed.
+    """It starts afresh if it is too large, or if `store` has changed.
 
     Any thread may use it. If the disk fails it, the ranges are simply fetched.
     """
 
-    def __init__(self, root: Path, limit: float, store: str, edition: str) -> None:
+    def __init__(self, caching: Caching, store: str, edition: str) -> None:
+        root, limit = buckets.local_path(caching.address), caching.limit
         root.mkdir(parents=True, exist_ok=True)
         self._file, self._pages = root / FILE, int(min((limit - spare_bytes(root)) // _PAGE_BYTES, 2**31))
         self._database: sqlite3.Connection | None = None

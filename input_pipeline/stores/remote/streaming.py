@@ -1,12 +1,12 @@
 """A store that is read in place from its bucket, and its columns."""
 
 import abc
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from input_pipeline.base.prefetch import THREAD_NAME
 from input_pipeline.base.schema import Field
 from input_pipeline.stores.columns import BLOB, Column
 from input_pipeline.stores.manifest import SIGNS_OF_DAMAGE, Layout, Manifest, Section, parsed
-from input_pipeline.stores.remote.cache import RangeCache
+from input_pipeline.stores.remote.cache import Caching, RangeCache
 from input_pipeline.stores.remote.copying import manifest_text
 from input_pipeline.stores.remote.fetching import MissingObjectError, WrongBytesError
 from input_pipeline.stores.remote.ranges import RangeReader, Ranges, Run
@@ -27,11 +27,6 @@ _SMALL_SECTION_BYTES = 32 << 20
 _log = logging.getLogger(__name__)
 
 
-class Caching(NamedTuple):
-    root: str  # the address that was loaded, whose splits share the limit
-    limit: float
-
-
 class Remote:
     """A store's `Files`, in a bucket.
 
@@ -40,13 +35,8 @@ class Remote:
     """
 
     def __init__(self, folder: Path, manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
-        self.layout, self._folder, self._edition, self._caching = (
-            layout,
-            folder,
-            manifest["checksum"],
-            caching,
-        )
-        self._readers, self._next_look = dict[int, RangeReader](), 0.0
+        self.layout, self._folder, self._edition = layout, folder, manifest["checksum"]
+        self._caching, self._readers = caching, dict[int, RangeReader]()
         self._wait_to_look()
         sections = [section for own in layout.sections.values() for section in own]
         self.row_bytes = sum(_bytes_fetched(section) for section in sections) / manifest["size"]
@@ -60,35 +50,30 @@ class Remote:
 
     def _reader(self) -> RangeReader:
         """A fork starts its own."""
-        if (reader := self._readers.get(forking.process_id)) is None:
-            name = buckets.shown(self._folder)
-            caching = self._caching
-            cache = caching and RangeCache(
-                buckets.local_path(caching.root), caching.limit, name, self._edition
-            )
-            reader = self._readers.setdefault(
-                forking.process_id, RangeReader(self._folder, self.layout.files, cache)
-            )
-        return reader
+        if forking.process_id not in self._readers:
+            cache = self._caching and RangeCache(self._caching, buckets.shown(self._folder), self._edition)
+            self._readers[forking.process_id] = RangeReader(self._folder, self.layout.files, cache)
+        return self._readers[forking.process_id]
 
     def ask(self, section: Section, ranges: Ranges) -> list[Run]:
         if time.monotonic() > self._next_look:
             self._wait_to_look()
             threading.Thread(target=self._look, name=THREAD_NAME, daemon=True).start()
-        return self._explaining(
-            lambda: self._reader().ask(ranges, shared=bool(section.rows_per_range[0] > 1))
-        )
+        with self._blaming_a_replacement():
+            return self._reader().ask(ranges, shared=bool(section.rows_per_range[0] > 1))
 
     def read(
         self, section: Section, ranges: Ranges, starts: np.ndarray, stops: np.ndarray
     ) -> list[memoryview]:
         """The bytes from each start to its stop, which lie within its range."""
         spans = zip(self.ask(section, ranges), starts.tolist(), stops.tolist(), strict=True)
-        return self._explaining(lambda: [run.data()[a - run.start : b - run.start] for run, a, b in spans])
+        with self._blaming_a_replacement():
+            return [run.data()[start - run.start : stop - run.start] for run, start, stop in spans]
 
-    def _explaining(self, work: Callable[[], list]) -> list:
+    @contextlib.contextmanager
+    def _blaming_a_replacement(self) -> Iterator[None]:
         try:
-            return work()
+            yield
         except (MissingObjectError, WrongBytesError) as error:
             if not self._is_replaced():
                 raise
@@ -106,9 +91,8 @@ class Remote:
             return False
 
     def _wait_to_look(self) -> None:
-        self._next_look = time.monotonic() + max(
-            _SECONDS_BETWEEN_LOOKS, len(self.layout.files) / _FILES_PER_SECOND
-        )
+        seconds = max(_SECONDS_BETWEEN_LOOKS, len(self.layout.files) / _FILES_PER_SECOND)
+        self._next_look = time.monotonic() + seconds
 
     def _look(self) -> None:
         if self._is_replaced():
@@ -141,10 +125,8 @@ class _Streamed(Column):
         """Each row's range, and its own start and stop."""
         shards, rows = self._layout.locate(ids)
         files, offsets, _, step, first_checks = (member[shards] for member in self._section)
-        sizes, first = (
-            self._layout.first_rows[shards + 1] - self._layout.first_rows[shards],
-            rows - rows % step,
-        )
+        sizes = self._layout.first_rows[shards + 1] - self._layout.first_rows[shards]
+        first = rows - rows % step
         edges = [rows, rows + 1] + ([first, np.minimum(first + step, sizes)] if (step > 1).any() else [])
         places = offsets + self._offsets(shards, np.array(edges))
         return Ranges(files, places[-2], places[-1], first_checks + rows // step), places[0], places[1]
@@ -177,9 +159,8 @@ class _Blobs(_Streamed):
         self._ends = ends
 
     def _offsets(self, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        ids, places = np.unique(
-            self._layout.first_rows[shards] + np.maximum(rows - 1, 0), return_inverse=True
-        )
+        before = self._layout.first_rows[shards] + np.maximum(rows - 1, 0)
+        ids, places = np.unique(before, return_inverse=True)
         return self._ends.read(ids)[places].reshape(rows.shape) * (rows > 0)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
