@@ -21,6 +21,7 @@ from input_pipeline.sources.source import Source
 from input_pipeline.stores.store import damaged_files
 
 _SHOWN = 10
+_BYTES_PER_READ, _MOST_ROWS_PER_READ = 16 << 20, 1 << 16
 
 
 def check(args: Namespace) -> None:
@@ -34,7 +35,10 @@ def check(args: Namespace) -> None:
             with contextlib.suppress(DataError):  # the files that can be read are still compared
                 sources[split] = source_of(args, split, skip_bad_files=True)
     for split, source in list(sources.items()):
-        if source.info.store and not source.remotes and (damaged := damaged_files(source.info.store)):
+        if source.remotes and (fault := _fault_in_bucket(source)):
+            faults.append(f"{split}: {fault}")
+            del sources[split]
+        elif source.info.store and not source.remotes and (damaged := damaged_files(source.info.store)):
             advice = f"Delete {source.info.store}, then prepare or save it again."
             faults.append(f"{split}: the store is damaged: {', '.join(damaged)} changed. {advice}")
             del sources[split]
@@ -44,6 +48,18 @@ def check(args: Namespace) -> None:
         print("\n".join(faults))
         raise DataError(f"{len(faults)} fault(s) found in {args.name}.")
     print(f"No faults in {', '.join(f'{split} ({len(each):,})' for split, each in sources.items())}.")
+
+
+def _fault_in_bucket(source: Source) -> str:
+    """Each range is checked as it arrives."""
+    step = max(round(_BYTES_PER_READ / max(remote.row_bytes for remote in source.remotes)), 1)
+    ids = (np.arange(rows.start, rows.stop) for rows in ranges(len(source), min(step, _MOST_ROWS_PER_READ)))
+    try:
+        for _ in in_threads(functools.partial(source.read, some, list(source.info.fields)) for some in ids):
+            pass
+    except DataError as error:
+        return str(error)
+    return ""
 
 
 def _doubts(source: Source) -> Iterator[str]:

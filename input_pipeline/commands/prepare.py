@@ -4,10 +4,11 @@ import pickle
 import re
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 
 from input_pipeline.base import buckets
 from input_pipeline.commands.describe import each_split
-from input_pipeline.commands.targets import load_options, source_of
+from input_pipeline.commands.targets import load_options, source_of, splits_of
 from input_pipeline.datasets.load import request_for
 from input_pipeline.datasets.photo_files import pickled_with_files
 from input_pipeline.datasets.publishing import publish
@@ -21,10 +22,31 @@ def prepare(args: Namespace) -> None:
     """download and store a data set ahead of training"""
     if args.beam is not None and not args.out:
         raise ValueError("--beam needs a place that its workers reach. Give --out ADDRESS before it.")
+    for flag in (each.partition("=")[0] for each in args.beam or () if each.startswith("--")):
+        if flag[2:].replace("-", "_") in vars(args):
+            raise ValueError(f"All that follows --beam goes to Beam. Put {flag} before it.")
     for split, source in each_split(args, _publisher(args) if args.out else source_of):
-        place = source.info.store or f"{source.info.origin}, which is read in place"
-        place = buckets.shown(buckets.local_path(args.out) / split) if args.out else place
-        print(f"{source.info.name} {split}: {len(source):,} examples in {place}")
+        print(f"{source.info.name} {split}: {len(source):,} examples in {_place(args, split, source)}")
+    if args.out and not args.split:
+        out, own = buckets.local_path(args.out), splits_of(args)
+        if others := [name for name in buckets.names_in(out) if name not in own and _is_store(out / name)]:
+            print(f"{args.out} also holds {', '.join(others)}, which load takes for splits of this data set.")
+
+
+def _is_store(folder: Path) -> bool:
+    return (
+        bool(buckets.size_of(folder / MANIFEST))
+        if buckets.address_of(folder)
+        else (folder / MANIFEST).exists()
+    )
+
+
+def _place(args: Namespace, split: str, source: Source) -> str:
+    if args.out:
+        return buckets.shown(buckets.local_path(args.out) / split)
+    if (store := source.info.store) and not source.remotes:
+        return str(store)
+    return f"{buckets.shown(store) if store else source.info.origin}, which is read in place"
 
 
 def _publisher(args: Namespace) -> Callable[[Namespace, str], Source]:

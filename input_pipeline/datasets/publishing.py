@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,12 +13,10 @@ from input_pipeline.datasets.dataset import Request
 from input_pipeline.datasets.load import load_split
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import stored_source
-from input_pipeline.stores.contents import Contents, Input
+from input_pipeline.stores.contents import NO_STAMP, Contents, Input
 from input_pipeline.stores.manifest import MANIFEST, SIGNS_OF_DAMAGE, parsed
-from input_pipeline.stores.saving import save_rows
+from input_pipeline.stores.saving import copy_of
 from input_pipeline.stores.writing import Writers, check_holds_only_a_store, write_store
-
-_log = logging.getLogger(__name__)
 
 
 def publish(request: Request, split: str, folder: Path, writers: Writers) -> Source:
@@ -41,13 +38,25 @@ def publish(request: Request, split: str, folder: Path, writers: Writers) -> Sou
 
     try:
         source = load_split(dataclasses.replace(request, prepare=prepare), split)
+        if not (written and written[0].info == source.info):  # it is read where it lies, or has more fields
+            _copy(source, folder, writers, has_stamp=not written)
     except OSError as error:
         raise DataError(f"Could not prepare {buckets.shown(folder)}: {error}.") from error
-    if not (written and written[0].info == source.info):  # it is read where it lies, or has more fields
-        save_rows(
-            buckets.shown(folder), source.read, len(source), source.info, source.digest, len(source), writers
-        )
     return source
+
+
+def _copy(source: Source, folder: Path, writers: Writers, *, has_stamp: bool) -> None:
+    """The rows that were skipped keep their places, so that slices fall where they did."""
+    whole, info = source.unselected, source.info
+    contents = copy_of(whole.read, len(whole), info, whole.digest, len(whole))
+    # A saved object's digest may be the user's word, but its manifest names its shards by their content.
+    content = (info.store / MANIFEST).read_text() if info.store else whole.digest
+    stamp = (
+        digest_of(content, info.label_names, info.pixel_range, sorted(info.roles)) if has_stamp else NO_STAMP
+    )
+    if not (has_stamp and _is_up_to_date(folder, stamp)):
+        found = Input(stamp, lambda: dataclasses.replace(contents, skipped=info.skipped))
+        write_store(folder, info.name, found, writers)
 
 
 def _is_up_to_date(folder: Path, stamp: str) -> bool:

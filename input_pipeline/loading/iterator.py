@@ -50,10 +50,8 @@ class BatchIterator(Iterator[Any]):
                 count, element = 1, self._runner.finish(self._prefetcher.get(self._step))
             else:
                 steps = range(self._step, self._stop or sys.maxsize)[: self._stack]
-                count, element = (
-                    len(steps),
-                    _stacked(*[self._runner.finish(self._prefetcher.get(x)) for x in steps]),
-                )
+                batches = [self._runner.finish(self._prefetcher.get(step)) for step in steps]
+                count, element = len(batches), _stacked(*batches)
         except BaseException as error:
             self._stop_threads()  # the traceback may keep this iterator alive for long
             if isinstance(error, StopIteration):  # it would end the user's loop in silence

@@ -49,7 +49,10 @@ class _InTurns(Order):
 
 
 class balanced(_InTurns):
-    """Draws every value of a field equally often. Examples with no label, which is -1, are left out."""
+    """Draws every value of a field equally often. Examples with no label are left out.
+
+    That is the label -1, unless the only other is 1.
+    """
 
     field: str = "label"
 
@@ -60,12 +63,13 @@ class balanced(_InTurns):
     def groups(self, source: Examples) -> Groups:
         values = np.asarray(source.column(self.field))
         if values.size != len(values) or (values.dtype.kind == "f" and (values % 1).any()):
+            has = "fractions or NaN" if values.size == len(values) else f"the shape {values.shape[1:]}"
             raise ValueError(
-                f"balanced needs one class an example, but {self.field!r} is "
-                f"{source.info.fields[self.field]}. Work out a weight for each example, and use weighted."
+                f"balanced needs one class an example, but {self.field!r} has {has}. Work out a weight for "
+                "each example, and use weighted."
             )
         members = np.argsort(values := values.ravel(), kind="stable").astype(np.int32)
-        if self.field == "label" and values.dtype.kind in "if" and (values == 0).any():
+        if self.field == "label" and values.dtype.kind in "if" and not np.isin(values, (-1, 1)).all():
             members = members[values[members] != NO_LABEL]
         if len(members) < len(values):
             _log.warning("balanced never draws the %d example(s) with no label.", len(values) - len(members))
@@ -88,7 +92,11 @@ class mixture(_InTurns):
     def groups(self, source: Examples) -> Groups:
         if source.part_sizes:
             groups = Groups(np.array(source.part_sizes))
-        elif PART in source.info.fields and (parts := source.column(PART)).dtype.kind in "iu":
+        elif PART in source.info.fields:
+            if (parts := source.column(PART)).dtype.kind not in "iu" or parts.ndim > 1 or parts.min() < 0:
+                raise ValueError(
+                    f"mixture needs the field {PART!r} to number the parts from 0, as concat does."
+                )
             sizes = np.bincount(parts, minlength=len(self.shares))
             groups = Groups(sizes, np.argsort(parts, kind="stable").astype(np.int32))
         else:
@@ -99,7 +107,10 @@ class mixture(_InTurns):
                 "Give one for each part."
             )
         for part in np.flatnonzero((groups.sizes == 0) & (np.array(self.shares) > 0)):
-            raise ValueError(f"This selection has no example of part {part}. Select first, and then concat.")
+            raise ValueError(
+                f"The source has no example of part {part}, as it was sliced after concat, perhaps by a "
+                "recipe. Split each part first, and then concat: one for train, and one for test."
+            )
         return groups
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:

@@ -13,8 +13,9 @@ from input_pipeline.orders.permutation import permute
 
 def checked_weights(name: str, given: Any) -> np.ndarray:
     weights = np.asarray(given)
+    weights = weights[:, 0] if weights.shape[1:] == (1,) else weights
     if weights.ndim != 1 or weights.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must be a list of numbers, not {given!r:.100}.")
+        raise ValueError(f"{name} must be a list of numbers, not {weights.dtype} of shape {weights.shape}.")
     if len(wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
         raise ValueError(
             f"{name} must be finite and at least 0, but number {wrong[0]} is {weights[wrong[0]]}."

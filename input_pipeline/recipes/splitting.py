@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.folders import StrPath
-from input_pipeline.base.schema import Info, Role
+from input_pipeline.base.schema import PART, Info, Role
 from input_pipeline.datasets.load import is_path, load, split_names
 from input_pipeline.datasets.named.catalogue import NAMES
 from input_pipeline.datasets.split_words import standard_split
@@ -75,6 +75,7 @@ def split_sources(data: Data, splits: Mapping[str, str] | None = None, **load_op
 
 def _doubt_order(source: Source) -> None:
     """Warns if a sample of the labels is sorted."""
+    _doubt_parts(source)
     label = source.info.fields.get("label")
     if not (label and len(label.shape) <= 1 and (has_classes(source.info) or is_numeric(label.dtype))):
         return
@@ -88,6 +89,15 @@ def _doubt_order(source: Source) -> None:
             "%s is sorted by class, so cutting it in order trains on some classes and tests on others. Use "
             'train, test = ip.split(source, [0.8, 0.2], stratify="label"), and give the recipe '
             '{"train": train, "test": test}.',
+            source.info.name,
+        )
+
+
+def _doubt_parts(source: Source) -> None:
+    if (bounds := PART in source.info.fields and source.bounds(PART)) and bounds[0] != bounds[1]:
+        _log.warning(
+            "%s has parts, and what is held out comes from its end, so from the last. Split each part, and "
+            "concat one source for train and one for test.",
             source.info.name,
         )
 
@@ -122,6 +132,7 @@ def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, S
     if "test" not in sources and "validation" in sources:
         sources["test"] = sources["validation"]
     elif "test" not in sources:
+        _doubt_parts(train)
         sources["train"], sources["test"] = hold_out(train, _HELD_OUT_SHARE)
         _log.info("%s has no test split, so %d of its images are held out.", folder, len(sources["test"]))
     return sources

@@ -89,22 +89,23 @@ def _counts(shares: np.ndarray, size: int, dealt: np.ndarray) -> np.ndarray:
 
 
 def _by_group(values: np.ndarray, classes: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Each group goes to the part that is then least full of its classes. The large ones go first."""
+    """Each group goes to the part that is furthest behind, in its classes and in all. Large ones go first."""
     _, values = np.unique(values, return_inverse=True)  # NaNs are one group
-    _, classes, totals = np.unique(classes, return_inverse=True, return_counts=True)
+    _, classes = np.unique(classes, return_inverse=True)
     if len(groups := groups_of(values)) < len(shares):
         raise ValueError(f"{len(groups)} group(s) cannot fill {len(shares)} parts. Ask for fewer parts.")
     # Sizes count only to within a factor of two, or the seed would hardly matter.
     groups.sort(key=lambda members: (-len(members).bit_length(), members[len(members) // 2]))
-    parts, dealt = np.empty(len(values), int), np.zeros((len(shares), len(totals)), int)
-    sizes = np.zeros(len(shares), int)
+    parts, behind = np.empty(len(values), int), np.zeros((len(shares), classes.max() + 1))
+    behind_in_all, is_empty = np.zeros(len(shares)), np.ones(len(shares), bool)
     for number, members in enumerate(groups):
         own, counts = np.unique(classes[members], return_counts=True)
-        by_class = (((dealt[:, own] + counts / 2) / totals[own]) * counts).sum(axis=1) / shares
-        choices = np.lexsort(((sizes + len(members) / 2) / shares, by_class.round(9)))
-        if len(groups) - number == np.count_nonzero(sizes == 0):  # each part needs one
-            choices = choices[sizes[choices] == 0]
-        parts[members] = part = choices[0]
-        dealt[part, own] += counts
-        sizes[part] += len(members)
+        behind[:, own] += shares[:, None] * counts
+        behind_in_all += shares * len(members)
+        need = ((behind[:, own] * counts).sum(axis=1) / len(members) + behind_in_all).round(6)
+        is_last_chance = len(groups) - number == is_empty.sum()
+        parts[members] = part = np.where(is_empty | ~is_last_chance, need, -np.inf).argmax()
+        behind[part, own] -= counts
+        behind_in_all[part] -= len(members)
+        is_empty[part] = False
     return parts

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from input_pipeline.base.schema import Range, Role, Rows
 from input_pipeline.photos.photo import PHOTO, mean_bytes
 
+NO_STAMP = "saved"  # of an input that may differ from one time to the next, unnoticed
+
 
 class Chunk(NamedTuple):
     """Consecutive rows. One with a fault only holds a place, so that slices fall where the publisher's do."""
@@ -59,5 +61,5 @@ class Contents:
 class Input:
     """A store's input: `stamp` is cheap to take and changes when the input does."""
 
-    stamp: str
+    stamp: str  # or NO_STAMP
     read: Callable[[], Contents]

@@ -62,11 +62,8 @@ class Hints:
         files, starts, stops = spans(np.sort(ids).astype(np.int64))
         starts = starts // mmap.PAGESIZE * mmap.PAGESIZE
         apart = (starts[1:] > stops[:-1]) | (files[1:] != files[:-1])
-        files, starts, stops = (
-            files[np.r_[True, apart]],
-            starts[np.r_[True, apart]],
-            stops[np.r_[apart, True]],
-        )
+        firsts, lasts = np.r_[True, apart], np.r_[apart, True]
+        files, starts, stops = files[firsts], starts[firsts], stops[lasts]
         for number, own in runs_of(files):
             ask_for(data := self._files[number], starts[own], np.minimum(stops[own], len(data)))
 

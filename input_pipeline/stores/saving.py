@@ -15,26 +15,26 @@ from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Info, Rows
 from input_pipeline.photos.check import as_file
 from input_pipeline.photos.photo import PHOTO, mean_bytes, stacked, unstacked
-from input_pipeline.stores.contents import Chunk, Contents, Input
+from input_pipeline.stores.contents import NO_STAMP, Chunk, Contents, Input
 from input_pipeline.stores.writing import Writers, by_threads, check_holds_only_a_store, write_store
 
 Read = Callable[[np.ndarray, Sequence[str]], Rows]
 
 _ROWS_PER_PIECE, _BYTES_PER_PIECE, _TEXT_BYTES = 128, 4 << 20, 256
 # A user's own object may not be thread-safe.
-IN_TURN = Writers(functools.partial(by_threads, run=functools.partial(map, operator.call)))
+_IN_TURN = Writers(functools.partial(by_threads, run=functools.partial(map, operator.call)))
 
 
-def save_rows(
-    path: StrPath,
-    read: Read,
-    size: int,
-    info: Info,
-    digest: str,
-    rows_at_once: int,
-    writers: Writers = IN_TURN,
-) -> None:
+def save_rows(path: StrPath, read: Read, size: int, info: Info, digest: str, rows_at_once: int) -> None:
     check_holds_only_a_store(folder := buckets.local_path(path))
+    contents = copy_of(read, size, info, digest, rows_at_once)
+    try:
+        write_store(folder, info.name, Input(NO_STAMP, lambda: contents), _IN_TURN)
+    except OSError as error:
+        raise DataError(f"Could not save to {path}: {error}. Free some space, or choose another.") from error
+
+
+def copy_of(read: Read, size: int, info: Info, digest: str, rows_at_once: int) -> Contents:
     for name, field in info.fields.items():
         if field.dtype.kind in "OV" or (field.dtype.kind in "SU" and field.shape):
             raise ValueError(
@@ -46,11 +46,7 @@ def save_rows(
     about |= {"pixel_range": info.pixel_range, "roles": info.roles}
     if info.encoded:
         about["bytes_per_photo"] = mean_bytes(copy(["image"], spread_rows(size)[:per_piece]).rows["image"])
-    contents = Contents(pieces, size, info.label_names, info.origin, "Saving", **about)
-    try:
-        write_store(folder, info.name, Input("saved", lambda: contents), writers)
-    except OSError as error:
-        raise DataError(f"Could not save to {path}: {error}. Free some space, or choose another.") from error
+    return Contents(pieces, size, info.label_names, info.origin, "Saving", **about)
 
 
 def _rows_per_piece(info: Info) -> int:

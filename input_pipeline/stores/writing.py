@@ -4,6 +4,7 @@ Shards are named by their content, so new ones can lie beside the old. The manif
 and that one step replaces the store, on a disk as in a bucket.
 """
 
+import contextlib
 import dataclasses
 import functools
 import heapq
@@ -24,7 +25,7 @@ from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.parallel import in_threads, progress_bar
 from input_pipeline.base.writing import UNFINISHED
 from input_pipeline.photos.photo import PHOTO
-from input_pipeline.stores.contents import Chunk, Contents, Input, Piece
+from input_pipeline.stores.contents import NO_STAMP, Chunk, Contents, Input, Piece
 from input_pipeline.stores.digesting import Digester
 from input_pipeline.stores.locking import LOCK, locked, locked_leaving_no_trace, remove_all_but
 from input_pipeline.stores.manifest import (
@@ -41,6 +42,7 @@ from input_pipeline.stores.workshop import DOUBTS_SHOWN, WORKSHOP, Receipt, Work
 _SHARDS_WANTED, MOST_SHARD_BYTES = 32, 1 << 30
 _FEWEST_SHARD_BYTES, _ROWS_THAT_WILL_DO = 8 << 20, 1024
 _ARRAY_SHARD_BYTES = 2 << 30  # arrays are read fastest from one file
+_WRITERS = ".writers"
 
 _log = logging.getLogger(__name__)
 
@@ -72,8 +74,7 @@ class Writers(NamedTuple):
 def check_holds_only_a_store(folder: Path) -> None:
     """No file of the user's is deleted from a bucket, so there only their manifest.json is in the way."""
     if buckets.address_of(folder):
-        with locked(folder):
-            theirs = buckets.read_file(folder / MANIFEST)
+        theirs = buckets.read_file(folder / MANIFEST)
         is_free = theirs is None or b'"input_stamp"' in theirs
     else:
         try:
@@ -92,19 +93,21 @@ def _belongs_to_a_store(file: Path) -> bool:
 
 def write_store(path: Path, name: str, found: Input, writers: Writers = Writers()) -> None:  # noqa: B008
     """One that is killed or interrupted leaves its finished shards, and the next goes on from those."""
-    with locked_leaving_no_trace(path):
+    is_remote = bool(buckets.address_of(path))  # if so its readers need its lock, and must not wait long
+    with locked_leaving_no_trace(path / _WRITERS if is_remote else path):
         try:
             workshop, manifest = _write_shards(path, name, found, writers)
             shards = {path / shard["file"] for shard in manifest["shards"]}
-            for file in () if buckets.address_of(path) else shards:
-                (workshop.folder / file.name).replace(file)
-            buckets.write_file(path / MANIFEST, as_text(manifest))
+            with locked(path) if is_remote else contextlib.nullcontext():
+                for file in () if is_remote else shards:
+                    (workshop.folder / file.name).replace(file)
+                buckets.write_file(path / MANIFEST, as_text(manifest))
+                remove_all_but(path, shards)
         except Exception as error:
             if not isinstance(error, WritersError):
                 shutil.rmtree(path / WORKSHOP, ignore_errors=True)
             raise
         workshop.clear()
-        remove_all_but(path, shards)
 
 
 class WritersError(DataError):
@@ -119,10 +122,11 @@ def _write_shards(path: Path, name: str, found: Input, writers: Writers) -> tupl
     expected = contents.expected_bytes(chunk.rows)
     rows_per_shard = _rows_per_shard(chunk, contents.size, expected, writers)
     per_shard = math.ceil(rows_per_shard / chunk.size)
-    # A copy has no stamp to tell whether it is of the same data as the last.
-    plan = digest_of(uuid.uuid4().hex if contents.digest else found.stamp, contents.size, per_shard)[:16]
+    plan = digest_of(uuid.uuid4().hex if found.stamp == NO_STAMP else found.stamp, contents.size, per_shard)[
+        :16
+    ]
     (workshop := Workshop(buckets.shown(path), plan)).folder.mkdir(exist_ok=True)
-    workshop.keep_only(finished := [] if contents.digest else workshop.finished())
+    workshop.keep_only(finished := [x for x in workshop.finished() if _will_do(x, contents)])
     done, numbers = sum(x.shard["rows"] for x in finished), {x.number for x in finished}
     if finished:
         _log.info("Going on from %d finished shard(s), which hold %d examples.", len(finished), done)
@@ -136,6 +140,14 @@ def _write_shards(path: Path, name: str, found: Input, writers: Writers) -> tupl
         receipts, digest = _gathered(workshop, heapq.merge(finished, written), contents.digest)
     about = {"version": FORMAT_VERSION, "name": name, "input_stamp": found.stamp, "digest": digest}
     return workshop, about | _described(contents, receipts)
+
+
+def _will_do(receipt: Receipt, contents: Contents) -> bool:
+    """Faults that would fail the store may have passed since, so their shard is written again."""
+    with contextlib.suppress(DataError):
+        contents.check_faults(dict(receipt.faults))
+        return True
+    return False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from input_pipeline.support import is_path
 from train.errors import RunError
 from train.settings.fields import as_json, flatten, group_of
 from train.tasks.import_paths import file_of, in_config
+from train.tasks.orders import order_of
 
 if TYPE_CHECKING:
     from train.tasks.base import Task
@@ -54,6 +55,7 @@ def as_started(config: ConfigDict, saved: Mapping[str, Any] | None) -> ConfigDic
 def _compared(config: Mapping[str, Any]) -> dict[str, Any]:
     """A file that holds the model or the task may move to another folder."""
     fields = _WHEN_ABSENT | flatten(config)
+    fields["order"] = order_of(fields)  # however it is spelt
     return fields | {name: Path(path).name for name, path in in_config(fields).items() if file_of(path)}
 
 

@@ -52,6 +52,12 @@ def spare_bytes(root: Path) -> int:
     return _BYTES_FOR_FOLDERS + 2 * sum(file.stat().st_size for file in manifests)
 
 
+def _identity_of(file: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        return file.stat().st_ino
+    return None
+
+
 class RangeCache:
     """It starts afresh if it is too large, or if `store` has changed.
 
@@ -76,6 +82,7 @@ class RangeCache:
         with contextlib.suppress(sqlite3.DatabaseError):
             self._database = database = sqlite3.connect(self._file, timeout=30, check_same_thread=False)
             database.executescript(f"{_SETTINGS} PRAGMA max_page_count = {self._pages}; {_TABLES}")
+            self._identity = _identity_of(self._file)
             with database:
                 database.execute("INSERT OR IGNORE INTO stores VALUES (?, ?)", (store, edition))
             return (edition,) in database.execute(
@@ -83,6 +90,12 @@ class RangeCache:
             ).fetchall()
         self._close()
         return False
+
+    def _current(self) -> sqlite3.Connection | None:
+        """It lets go of a file that another has removed, which would otherwise keep its room."""
+        if self._database and self._identity != _identity_of(self._file):
+            self._close()
+        return self._database
 
     def _close(self) -> None:
         if self._database:
@@ -113,7 +126,7 @@ class RangeCache:
         found: list[bytes | None] = [None] * len(places)
         query = "SELECT data, checksum FROM ranges WHERE file = ? AND start = ?"
         with self._lock:
-            if not (database := self._database):
+            if not (database := self._current()):
                 return found
             with self._transaction():
                 for number, place in enumerate(places):
@@ -130,7 +143,7 @@ class RangeCache:
 
     def _write(self, file: str, ranges: Sequence[tuple[int, memoryview]]) -> None:
         with self._lock:
-            if (database := self._database) and not self._is_full:
+            if (database := self._current()) and not self._is_full:
                 with self._transaction("IMMEDIATE"):
                     (pages,) = database.execute("PRAGMA page_count").fetchone()
                     room = (self._pages - pages - 2) * _PAGE_BYTES  # or all would be rolled back

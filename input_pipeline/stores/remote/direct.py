@@ -24,11 +24,29 @@ def suits(files: Any) -> bool:
     return not (files.session_kwargs or files.requester_pays)
 
 
-class Direct:
-    """For one event loop. It keeps its connections open."""
+class Connections:
+    """Those that are open and idle, for one event loop."""
 
-    def __init__(self, files: Any) -> None:
-        self._files, self._idle = files, list[_Connection]()
+    def __init__(self) -> None:
+        self._idle: list[tuple[str, _Connection]] = []
+
+    async def take(self, address: SplitResult) -> "_Connection":
+        while self._idle:
+            host, connection = self._idle.pop()
+            if host == address.netloc and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        tls = _tls() if address.scheme == "https" else None
+        place = str(address.hostname), address.port or (443 if tls else 80)
+        return (await asyncio.get_running_loop().create_connection(_Connection, *place, ssl=tls))[1]
+
+    def give_back(self, address: SplitResult, connection: "_Connection") -> None:
+        self._idle.append((address.netloc, connection))
+
+
+class Direct:
+    def __init__(self, files: Any, connections: Connections) -> None:
+        self._files, self._connections = files, connections
         self._address = functools.lru_cache(4096)(lambda name: urlsplit(files.url(name)))
 
     async def read(self, name: str, start: int, out: memoryview) -> bool:
@@ -37,9 +55,7 @@ class Direct:
         headers = {"Host": address.netloc, "Range": f"bytes={start}-{start + len(out) - 1}"}
         self._files.credentials.apply(headers)
         lines = "".join(f"{key}: {value}\r\n" for key, value in headers.items())
-        while self._idle and self._idle[-1].transport.is_closing():
-            self._idle.pop()
-        connection = self._idle.pop() if self._idle else await _connect(address)
+        connection = await self._connections.take(address)
         try:
             await connection.ask(f"GET {address.path}?{address.query} HTTP/1.1\r\n{lines}\r\n", start, out)
         except _NotPlainError:
@@ -47,18 +63,8 @@ class Direct:
         except BaseException:
             connection.transport.abort()
             raise
-        self._idle.append(connection)
+        self._connections.give_back(address, connection)
         return True
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().transport.abort()
-
-
-async def _connect(address: SplitResult) -> "_Connection":
-    tls = _tls() if address.scheme == "https" else None
-    place = str(address.hostname), address.port or (443 if tls else 80)
-    return (await asyncio.get_running_loop().create_connection(_Connection, *place, ssl=tls))[1]
 
 
 _tls = functools.cache(ssl.create_default_context)

@@ -3,16 +3,17 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import itertools
+import os
 import random
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from input_pipeline.base import buckets
+from input_pipeline.base import buckets, forking
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.packages import require
 from input_pipeline.base.prefetch import THREAD_NAME
@@ -49,41 +50,56 @@ class Job(NamedTuple):
     accept: Callable[[], bool] = lambda: True  # whether `out` is right
 
 
+class _Turns:
+    """A process's jobs, of all its stores, which share its link and its limit of open files."""
+
+    def __init__(self) -> None:
+        self.loop, self.connections = require("fsspec.asyn").get_loop(), direct.Connections()
+        self.threads = ThreadPoolExecutor(_THREADS_FOR_PLAIN_CLIENTS, thread_name_prefix=THREAD_NAME)
+        self.waiting = collections.deque[tuple[Fetcher, Job]]()
+        self.running, self.bytes = dict[asyncio.Task[None], tuple[Fetcher, Job]](), 0
+        open_files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+        self._most = min(open_files // 4, _MOST_REQUESTS) if open_files > 0 else _MOST_REQUESTS
+
+    def start_more(self) -> None:
+        while self.waiting and len(self.running) < self._most and self.bytes < _MOST_BYTES:
+            fetcher, job = self.waiting.popleft()
+            if not job.done.done():
+                self.running[task := self.loop.create_task(fetcher.run(job))] = fetcher, job
+                self.bytes += len(job.out)
+                task.add_done_callback(self._after)
+
+    def _after(self, task: asyncio.Task[None]) -> None:
+        self.bytes -= len(self.running.pop(task)[1].out)
+        self.start_more()
+
+
+@functools.cache
+def _turns_of(process: int) -> _Turns:
+    return _Turns()
+
+
 class Fetcher:
     """Any thread may give it jobs. They run on fsspec's event loop."""
 
     def __init__(self, folder: Path) -> None:
         with buckets.client(folder) as (self._files, self._prefix):
-            self._loop = require("fsspec.asyn").get_loop()
-        self._folder, self._waiting = folder, collections.deque[Job]()
-        self._running, self._bytes = dict[asyncio.Task[None], Job](), 0
+            self._folder, self._turns = folder, _turns_of(forking.process_id)
         self._usual_seconds, self._last_success = 0.0, 0.0
-        self._direct = direct.Direct(self._files) if direct.suits(self._files) else None
-        self._threads = ThreadPoolExecutor(_THREADS_FOR_PLAIN_CLIENTS, thread_name_prefix=THREAD_NAME)
-        if self._direct:
-            weakref.finalize(self, self._loop.call_soon_threadsafe, self._direct.close).atexit = False
+        self._direct = (
+            direct.Direct(self._files, self._turns.connections) if direct.suits(self._files) else None
+        )
 
     def start(self, jobs: Sequence[Job]) -> None:
-        self._waiting.extend(jobs)
-        self._loop.call_soon_threadsafe(self._start_more)
+        self._turns.waiting.extend([(self, job) for job in jobs])
+        self._turns.loop.call_soon_threadsafe(self._turns.start_more)
 
-    def _start_more(self) -> None:
-        while self._waiting and len(self._running) < _MOST_REQUESTS and self._bytes < _MOST_BYTES:
-            if not (job := self._waiting.popleft()).done.done():
-                self._running[task := self._loop.create_task(self._run(job))] = job
-                self._bytes += len(job.out)
-                task.add_done_callback(self._after)
-
-    def _after(self, task: asyncio.Task[None]) -> None:
-        self._bytes -= len(self._running.pop(task).out)
-        self._start_more()
-
-    async def _run(self, job: Job) -> None:
+    async def run(self, job: Job) -> None:
         """It keeps its turn while it pauses, so a bucket in trouble is asked less."""
         began, stalls = time.monotonic(), 0
         for tries in itertools.count(1):
             seconds = max(_LEAST_SECONDS_TO_ANSWER, _TIMES_THE_USUAL * self._usual_seconds) * 2**stalls
-            seconds += self._bytes / _SLOWEST_BYTES_A_SECOND if stalls > 1 else 0  # it may be no stall at all
+            seconds += self._turns.bytes / _SLOWEST_BYTES_A_SECOND * (stalls > 1)  # it may be no stall
             try:
                 return await self._try(job, seconds)
             except TimeoutError:
@@ -114,9 +130,8 @@ class Fetcher:
         if self._files.async_impl:
             data = await self._files._cat_file(name, **place)  # noqa: SLF001 (fsspec's name for the async form)
         else:
-            data = await self._loop.run_in_executor(
-                self._threads, lambda: self._files.cat_file(name, **place)
-            )
+            read = functools.partial(self._files.cat_file, name, **place)
+            data = await self._turns.loop.run_in_executor(self._turns.threads, read)
         if len(data) != len(job.out):
             raise WrongBytesError(f"{len(data):,} came")
         job.out[:] = data
@@ -131,7 +146,8 @@ class Fetcher:
             advice = "Save or copy the store again."
             error = WrongBytesError(f"{buckets.shown(file)} is damaged at bytes {span}: {fault}. {advice}")
         is_down = self._last_success < began and not isinstance(fault, FileNotFoundError | WrongBytesError)
-        for each in [job, *self._running.values(), *self._waiting.copy()] if is_down else [job]:
+        others = [*self._turns.running.values(), *self._turns.waiting.copy()] if is_down else []
+        for each in [job, *(other for fetcher, other in others if fetcher is self)]:
             with contextlib.suppress(InvalidStateError):
                 each.done.set_exception(error)
 

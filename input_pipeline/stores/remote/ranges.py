@@ -110,7 +110,7 @@ class RangeReader:
                 runs[n] = self._held(Run(starts[n], memoryview(data)), len(data) * shared)
                 continue
             is_next = (
-                groups and groups[-1][-1] == n - 1 and (names[n], starts[n]) == (names[n - 1], stops[n - 1])
+                groups and groups[-1][-1] == n - 1 and (files[n], starts[n]) == (files[n - 1], stops[n - 1])
             )
             if is_next and stops[n] - starts[groups[-1][0]] <= MOST_BYTES_PER_REQUEST:
                 groups[-1].append(n)

@@ -79,6 +79,15 @@ def test_a_split_by_group_follows_its_shares_and_its_seed():
     assert ip.split(source, [0.8, 0.2], group=list(source.column("patient")))[1].digest == tests[0].digest
 
 
+@pytest.mark.parametrize("groups_in_class", [1, 2, 4, 6])
+def test_shares_hold_though_each_class_has_few_groups(groups_in_class):
+    groups = np.arange(1800) // 3
+    source = ip.from_arrays({"label": groups // groups_in_class, "group": groups})
+    parts = ip.split(source, [0.8, 0.1, 0.1], stratify="label", group="group")
+    assert [*map(len, parts)] == pytest.approx([1440, 180, 180], abs=9)
+    assert groups_in_class == 1 or len({*parts[0].column("label")}) == 600 // groups_in_class
+
+
 def test_every_part_gets_a_group_or_the_cause_is_named():
     assert all(map(len, ip.split(patients(3), [0.98, 0.01, 0.01], group="patient")))
     with pytest.raises(ValueError, match=r"3 group\(s\) cannot fill 5 parts"):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import input_pipeline as ip
 from input_pipeline.__main__ import main
 from input_pipeline.datasets import image_contents
-from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, pickled_with_files
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, pickled_with_files, refuse_bad_files
 from input_pipeline.stores import mapped_columns
 from input_pipeline.stores.beam import on_beam
 from input_pipeline.stores.contents import Chunk, Contents, Input
@@ -93,6 +93,39 @@ def test_an_interrupted_prepare_goes_on_from_its_shards(tmp_path, monkeypatch, r
     assert not checked and not list(tmp_path.rglob(".unfinished-store"))
 
 
+def test_a_passing_fault_is_not_remembered_and_readers_do_not_wait_for_a_writer(tmp_path, small_shards):
+    small_source().save(address := f"memory:/{tmp_path}/set")
+    faults, made = [{0: "busy"}, {}], []
+
+    def piece(number):
+        made.append(number)
+        assert len(ip.load(address)) == 40
+        return Chunk({"x": np.array([number])}, faults.pop(0) if number == 2 else {})
+
+    def write():
+        refuse = functools.partial(refuse_bad_files, PhotoOptions(), 4)
+        contents = Contents([functools.partial(piece, n) for n in range(4)], 4, {}, "", check_faults=refuse)
+        write_store(ip.support.local_path(address), "x", Input("stamp", lambda: contents))
+
+    with pytest.raises(ip.DataError, match="busy"):
+        write()
+    write()
+    assert made[4:] == [0, 2] and len(ip.load(address)) == 4
+
+
+def test_a_copy_keeps_its_slices_and_is_made_once(tmp_path, capsys):
+    write_files(photos := write_classes(tmp_path / "photos"), {"cat/bad.jpg": b"no photo"})
+    main(["prepare", str(photos), "--skip-bad-files", "--out", str(tmp_path / "old")])
+    small_source().save(tmp_path / "new/test")
+    main(command := ["prepare", str(tmp_path / "old"), "--out", str(tmp_path / "new")])
+    for split in ("train", "train[:7]", "train[7:]"):
+        assert ip.load(tmp_path / "new", split).digest == ip.load(tmp_path / "old", split).digest
+    before = (tmp_path / "new/train/manifest.json").stat()
+    main(command)
+    assert (tmp_path / "new/train/manifest.json").stat().st_mtime_ns == before.st_mtime_ns
+    assert "also holds test" in capsys.readouterr().out
+
+
 def test_shards_of_another_input_are_not_used(tmp_path, small_shards):
     def write(stamp, last):
         pieces = [*(functools.partial(Chunk, {"x": np.array([stamp])}) for _ in range(8)), last]
@@ -127,6 +160,7 @@ def test_out_gives_what_each_kind_of_input_gives(tmp_path):
     ("flags", "message"),
     [
         (["--beam"], "Give --out"),
+        (["--out", "x", "--beam", "--store-size=9"], "Put --store-size before"),
         (["--out", "x", "--split", "train[:5]"], "whole splits"),
         (["--out", str(ROOT / "tests/fixtures/arrays_v1")], "a single store"),
     ],

@@ -10,6 +10,7 @@ import pytest
 
 import input_pipeline as ip
 from benchmarks.streaming.server import FAULTS
+from input_pipeline.__main__ import main
 from input_pipeline.stores.remote import cache, fetching, streaming
 from tests.helpers import ROOT, assert_same, random_images, small_source
 from tests.photos import write_classes, write_masks
@@ -167,7 +168,7 @@ def test_a_lasting_fault_names_the_object_and_reading_goes_on_once_it_ends(
         next(batches)
     assert any(f"gs://b/set/{shard.name}" in str(error.value) for shard in shards)
     server.fault = lambda _: None
-    wait_until(lambda: not batches._maker.source.remotes[0]._reader()._fetcher._running)
+    wait_until(lambda: not batches._maker.source.remotes[0]._reader()._fetcher._turns.running)
     assert_same(next(batches), ip.Loader(local, 8)[0])
 
 
@@ -183,6 +184,24 @@ def test_a_store_that_is_replaced_is_noticed_and_never_mixed(server, tmp_path, c
     assert_same(source[:], local[:])
     wait_until(lambda: source[0] and "has been replaced" in caplog.text)
     assert_same(ip.load("gs://b/set", cache_limit=1e6)[:], other[:])
+
+
+def test_check_finds_damage_in_a_store_that_is_read_in_place(server, capsys):
+    served(server)
+    with (file := next(server.folder.glob("b/set/*.bin"))).open("r+b") as handle:
+        handle.seek(200_000)
+        handle.write(b"changed")
+    with pytest.raises(SystemExit, match="1 fault"):
+        main(["check", "gs://b/set", "--cache-limit", "0"])
+    assert f"{file.name} is damaged" in capsys.readouterr().out
+
+
+def test_stores_share_their_connections(server):
+    served(server)
+    parts = [ip.load("gs://b/set", cache_limit=0) for _ in range(4)]
+    for part in parts:
+        part[::10]
+    assert len(parts[0].remotes[0]._reader()._fetcher._turns.connections._idle) <= 60
 
 
 def test_cache_limit_is_checked(tmp_path):
