@@ -24,7 +24,8 @@ from benchmarks.streaming.costs import costs
 from benchmarks.streaming.reader import ORDERS
 from benchmarks.streaming.server import FAULTS, serving
 
-_DELAY_SECONDS, _HOSTS, _TURNS, _FAULTY_SHARE, _SMALL_ROWS = 0.03, 4, 5, 0.05, 10**8
+_DELAY_SECONDS, _HOSTS, _TURNS, _FAULTY_SHARE, _SMALL_ROWS = 0.03, 4, 7, 0.05, 10**8
+_TURNS_OF_PEERS = 3
 _PEERS = {"litdata": "LitData", "mosaic": "MosaicML Streaming"}
 
 Rows = Iterator[tuple[str, str]]
@@ -56,21 +57,21 @@ def _ratio(runs: Sequence[Figures], others: Sequence[Figures], key: str) -> str:
 
 def _speeds(bench: Bench, peers: str | None) -> Rows:
     steps, runs = f"--steps={2 * bench.epoch}", dict[Any, list[Figures]]()
-    for _ in range(_TURNS):
+    for turn in range(_TURNS):
         for key in ((order, is_local) for order in ("default", "blocks") for is_local in (True, False)):
             runs.setdefault(key, []).append(bench.one(f"--order={key[0]}", steps, is_local=key[1]))
-        for peer in _PEERS if peers else ():
+        for peer in _PEERS if peers and turn < _TURNS_OF_PEERS else ():
             flags = f"--cache-limit={bench.limit}", f"--batch-size={BATCH_SIZE}", steps
-            runs.setdefault(peer, []).extend(bench.run([*_peer(peers), peer, f"s3://b/{peer}", *flags]))
+            runs.setdefault(peer, []).extend(
+                bench.run([*_peer(peers), peer, f"s3://b/{peer}", *flags], store=peer)
+            )
     for order in ("blocks", "default"):
         streamed, local = runs[order, False], runs[order, True]
         yield f"CPU time a photo with {order}, against the local store's", _ratio(streamed, local, "cpu")
         yield f"Rate with {order}, against the local store's", _ratio(streamed, local, "rate")
         photos = 2 * bench.epoch * BATCH_SIZE
-        requests, size = (
-            streamed[0]["requests"] / photos,
-            streamed[0]["bytes"] / photos * bench.size / bench.bytes,
-        )
+        requests = streamed[0]["requests"] / photos
+        size = streamed[0]["bytes"] / photos * bench.size / bench.bytes
         yield f"Requests a photo with {order}; bytes an epoch", f"{requests:.3f}; {size:.2f} of the store"
     yield (
         "Rate with blocks",
@@ -78,7 +79,7 @@ def _speeds(bench: Bench, peers: str | None) -> Rows:
     )
     for peer, name in _PEERS.items() if peers else ():
         disk = max(run["disk"] for run in runs[peer]) / bench.limit
-        ratio = _ratio(runs["blocks", False], runs[peer], "rate")
+        ratio = _ratio(runs["blocks", False][:_TURNS_OF_PEERS], runs[peer], "rate")
         yield f"That against {name}'s", f"{ratio}; its disk reached {disk:.2f} of the limit"
     yield "Most disk used, in all our runs above", f"{bench.most_disk / bench.limit:.3f} of the limit"
 
@@ -106,7 +107,7 @@ def _small_rows(bench: Bench) -> Rows:
         ("on the disk", [*READER, local]),
         ("in the bucket", bench.streamed(store="rows")),
     ):
-        (run,) = bench.run(command)
+        (run,) = bench.run(command, store="rows")
         yield (
             f"Opening 10^8 rows of 20 bytes {place}, and the first batch",
             f"{run['first']:.1f} s, {run['memory'] / 1e6:.0f} MB",

@@ -27,16 +27,16 @@ class Bench:
         self.bytes, self.size = _bytes_in(self.local), len(ip.load(self.local))
         self.limit, self.epoch, self.most_disk = self.bytes // 10, -(-self.size // BATCH_SIZE), 0
 
-    def run(self, *commands: Sequence[object]) -> list[Figures]:
-        """All at once, each with its own cache."""
+    def run(self, *commands: Sequence[object], store: str = "photos") -> list[Figures]:
+        """All at once, each with its own cache. `store` is read first, so that no disk is timed."""
+        for file in filter(Path.is_file, self.local.with_name(store).rglob("*")):
+            with file.open("rb") as handle:
+                while handle.read(1 << 20):
+                    pass
         shutil.rmtree(self._caches, ignore_errors=True)
         self.server.counts.clear()
         self.server.sent.clear()
-        variables = (
-            os.environ
-            | self.server.variables
-            | {"S3_ENDPOINT_URL": self.server.variables["AWS_ENDPOINT_URL"]}
-        )
+        variables = os.environ | self.server.variables
         started = [
             subprocess.Popen(
                 list(map(str, command)),

@@ -14,6 +14,7 @@ from benchmarks.streaming.bench import BATCH_SIZE, READER, Bench
 from input_pipeline.base.parallel import ranges
 from input_pipeline.stores.manifest import MANIFEST, as_text
 from input_pipeline.stores.remote.ranges import MOST_BYTES_SHARED
+from input_pipeline.stores.remote.streaming import SMALL_SECTION_BYTES
 from input_pipeline.stores.shards import write_shard
 from input_pipeline.stores.writing import MOST_SHARD_BYTES
 
@@ -41,7 +42,8 @@ def costs(bench: Bench) -> str:
         (bench.local.with_name("large") / MANIFEST).write_bytes(as_text(manifest | large))
         for order in ("default", "blocks"):
             (run,) = bench.run(
-                [*READER, "gs://b/large", "--cache-limit=0", f"--order={order}", f"--steps={_STEPS}"]
+                [*READER, "gs://b/large", "--cache-limit=0", f"--order={order}", f"--steps={_STEPS}"],
+                store="large",
             )
             requests, fetched = _for_an_epoch(bench.server.sent, shard, count, size)
             cells = (
@@ -64,8 +66,9 @@ def _for_an_epoch(sent: list[range], shard: dict[str, Any], count: int, size: in
     photos, others = ([len(x) for x in sent if (x.start < photo_bytes) == wanted] for wanted in (True, False))
     requests, fetched = len(others) * scale, sum(others) * scale
     if (small_bytes := count * (shard["bytes"] - photo_bytes)) < MOST_BYTES_SHARED:
-        requests, fetched = (
-            count * (1 + sum(math.ceil(shard["rows"] / step) for *_, step in small)),
-            small_bytes,
+        ranges_of = (
+            math.ceil(shard["rows"] / n) if length * count > SMALL_SECTION_BYTES else 1
+            for _, length, n in small
         )
+        requests, fetched = count * (1 + sum(ranges_of)), small_bytes
     return len(photos) * scale + requests, sum(photos) * scale + fetched

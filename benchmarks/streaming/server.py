@@ -6,6 +6,7 @@ what it serves, so it parses requests itself and sends files from the kernel.
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import random
@@ -17,7 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 FAULTS = ("fail", "stall", "cut", "alter")
 
@@ -50,7 +51,7 @@ class Server(socketserver.ThreadingTCPServer):
             "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "NO_GCE_CHECK": "true",
             "AWS_ENDPOINT_URL": address,
-            "AWS_ALLOW_HTTP": "true",
+            "S3_ENDPOINT_URL": address,
             "AWS_ACCESS_KEY_ID": "anonymous",
             "AWS_SECRET_ACCESS_KEY": "anonymous",
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -78,6 +79,13 @@ def serving(folder: Path, delay: float = 0.0) -> Iterator[Server]:
             server.shutdown()
 
 
+@functools.lru_cache(4096)
+def _parsed(folder: Path, target: str) -> tuple[SplitResult, re.Match[str] | None, str, Path]:
+    is_json = _JSON_PATH.fullmatch((address := urlsplit(target)).path)
+    name = unquote(f"{is_json[1]}/{is_json[3]}" if is_json else address.path[1:])
+    return address, is_json, name, folder / name
+
+
 class _Connection(socketserver.BaseRequestHandler):
     server: Server
 
@@ -98,11 +106,9 @@ class _Connection(socketserver.BaseRequestHandler):
     def _answer(self, head: bytes) -> bool:
         """Returns whether the connection stays open."""
         method, target, _ = head.decode().split(" ", 2)
-        address, is_json = urlsplit(target), _JSON_PATH.fullmatch(urlsplit(target).path)
-        name = unquote(f"{is_json[1]}/{is_json[3]}" if is_json else address.path[1:])
+        address, is_json, name, file = _parsed(self.server.folder, target)
         time.sleep(self.server.delay)
         self.server.count(requests=1, **({str(fault): 1} if (fault := self.server.fault(name)) else {}))
-        file = self.server.folder / name
         if fault == "stall":
             self.server.closing.wait(_STALL_SECONDS)
             return False

@@ -121,17 +121,16 @@ class RangeCache:
             _log.warning("The cache %s is damaged (%s). The next run starts a new one.", self._file, error)
             self._remove()
 
-    def get(self, places: Sequence[tuple[str, int]]) -> list[bytes | None]:
-        """The range that starts at each (file, start), where it is kept."""
-        found: list[bytes | None] = [None] * len(places)
-        query = "SELECT data, checksum FROM ranges WHERE file = ? AND start = ?"
+    def within(self, spans: Sequence[tuple[str, int, int]]) -> list[list[tuple[int, bytes]]]:
+        """For each (file, start, length), the ranges that are kept of it, with how far into it they start."""
+        found: list[list[tuple[int, bytes]]] = [[] for _ in spans]
+        query = "SELECT start, data, checksum FROM ranges WHERE file = ? AND start BETWEEN ? AND ?"
         with self._lock:
-            if not (database := self._current()):
-                return found
-            with self._transaction():
-                for number, place in enumerate(places):
-                    for data, check in database.execute(query, place).fetchall():
-                        found[number] = data if check == checksum(data, seed=place[1]) else None
+            if database := self._current():
+                with self._transaction():
+                    for own, (file, start, length) in zip(found, spans, strict=True):
+                        rows = database.execute(query, (file, start, start + length - 1))
+                        own += [(at - start, data) for at, data, check in rows if _is_sound(at, data, check)]
         return found
 
     def offer(self, file: str, ranges: Sequence[tuple[int, memoryview]]) -> None:
@@ -153,3 +152,8 @@ class RangeCache:
                     database.executemany("INSERT OR REPLACE INTO ranges VALUES (?, ?, ?, ?)", rows)
                     self._is_full = not fitting
         self._waiting.popleft()
+
+
+def _is_sound(start: object, data: object, check: object) -> bool:
+    """A damaged file may give anything."""
+    return isinstance(start, int) and isinstance(data, bytes) and check == checksum(data, seed=start)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import logging
+import operator
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -19,10 +20,11 @@ from input_pipeline.stores.manifest import SIGNS_OF_DAMAGE, Layout, Manifest, Se
 from input_pipeline.stores.remote.cache import Caching, RangeCache
 from input_pipeline.stores.remote.copying import manifest_text
 from input_pipeline.stores.remote.fetching import MissingObjectError, WrongBytesError
-from input_pipeline.stores.remote.ranges import RangeReader, Ranges, Run
+from input_pipeline.stores.remote.ranges import RangeReader, Ranges, places_of
+from input_pipeline.stores.remote.runs import Run
 
 _SECONDS_BETWEEN_LOOKS, _FILES_PER_SECOND = 10, 50  # a long manifest is read less often
-_SMALL_SECTION_BYTES = 32 << 20
+SMALL_SECTION_BYTES = 32 << 20
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +45,8 @@ class Remote:
         self._reader()  # now, so that the cache is within its limit at once
 
     def array(self, section: Section, field: Field) -> Column:
-        return _Array(self, section, field)
+        is_small = section.rows_per_range[0] > 1 and section.lengths.sum() < SMALL_SECTION_BYTES
+        return (_SmallArray if is_small else _Array)(self, section, field)
 
     def blobs(self, section: Section, ends: Column) -> Column:
         return _Blobs(self, section, ends)
@@ -55,20 +58,26 @@ class Remote:
             self._readers[forking.process_id] = RangeReader(self._folder, self.layout.files, cache)
         return self._readers[forking.process_id]
 
-    def ask(self, section: Section, ranges: Ranges) -> list[Run]:
+    def ask(self, section: Section, ranges: Ranges) -> tuple[list[Run], np.ndarray]:
+        """As `RangeReader.ask`, for the ranges that are not empty."""
         if time.monotonic() > self._next_look:
             self._wait_to_look()
             threading.Thread(target=self._look, name=THREAD_NAME, daemon=True).start()
         with self._blaming_a_replacement():
-            return self._reader().ask(ranges, shared=bool(section.rows_per_range[0] > 1))
+            is_shared = bool(section.rows_per_range[0] > 1)
+            return self._reader().ask(ranges.only(ranges.starts < ranges.stops), shared=is_shared)
 
     def read(
         self, section: Section, ranges: Ranges, starts: np.ndarray, stops: np.ndarray
     ) -> list[memoryview]:
         """The bytes from each start to its stop, which lie within its range."""
-        spans = zip(self.ask(section, ranges), starts.tolist(), stops.tolist(), strict=True)
+        runs, found = self.ask(section, ranges)
         with self._blaming_a_replacement():
-            return [run.data()[start - run.start : stop - run.start] for run, start, stop in spans]
+            views = [*(run.data() for run in runs), memoryview(b"")]
+        (which := np.full(len(starts), len(runs)))[ranges.starts < ranges.stops] = found
+        firsts = np.array([*(run.start for run in runs), 0])[which]
+        cuts = map(slice, (starts - firsts).tolist(), (stops - firsts).tolist())
+        return list(map(operator.getitem, map(views.__getitem__, which.tolist()), cuts))
 
     @contextlib.contextmanager
     def _blaming_a_replacement(self) -> Iterator[None]:
@@ -105,8 +114,8 @@ class Remote:
 
 
 def _bytes_fetched(section: Section) -> int:
-    """If each row came with all of its range. A small section is soon all in memory."""
-    is_small = section.lengths.sum() < _SMALL_SECTION_BYTES
+    """If each row came with all of its range. A small section is all in memory."""
+    is_small = section.lengths.sum() < SMALL_SECTION_BYTES
     return int((section.lengths * (1 if is_small else section.rows_per_range)).sum())
 
 
@@ -128,14 +137,14 @@ class _Streamed(Column):
         sizes = self._layout.first_rows[shards + 1] - self._layout.first_rows[shards]
         first = rows - rows % step
         edges = [rows, rows + 1] + ([first, np.minimum(first + step, sizes)] if (step > 1).any() else [])
-        places = offsets + self._offsets(shards, np.array(edges))
-        return Ranges(files, places[-2], places[-1], first_checks + rows // step), places[0], places[1]
+        places = places_of(files, offsets) + self._offsets(shards, np.array(edges))
+        return Ranges(places[-2], places[-1], first_checks + rows // step), places[0], places[1]
 
     def _views(self, ids: np.ndarray) -> Sequence[memoryview]:
         return self._remote.read(self._section, *self._placed(ids))
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
-        return set(self._remote.ask(self._section, self._placed(ids)[0]))
+        return self._remote.ask(self._section, self._placed(ids)[0])
 
 
 class _Array(_Streamed):
@@ -151,6 +160,27 @@ class _Array(_Streamed):
         return rows.reshape(len(ids), *self.field.shape)
 
 
+class _SmallArray(_Array):
+    """It is fetched whole when it is first wanted, and then costs no Python for each row."""
+
+    _whole: np.ndarray | None = None
+
+    def _everything(self) -> Ranges:
+        firsts = self._layout.first_rows.tolist()
+        steps = self._section.rows_per_range.tolist()
+        return self._placed(np.concatenate(list(map(np.arange, firsts, firsts[1:], steps))))[0]
+
+    def fetch_ahead(self, ids: np.ndarray) -> object:
+        return self._remote.ask(self._section, self._everything()) if self._whole is None else None
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        if self._whole is None:
+            ranges = self._everything()
+            data = b"".join(self._remote.read(self._section, ranges, ranges.starts, ranges.stops))
+            self._whole = np.frombuffer(data, self.field.dtype).reshape(len(self), *self.field.shape)
+        return self._whole[ids]
+
+
 class _Blobs(_Streamed):
     field = BLOB
 
@@ -160,8 +190,7 @@ class _Blobs(_Streamed):
 
     def _offsets(self, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
         before = self._layout.first_rows[shards] + np.maximum(rows - 1, 0)
-        ids, places = np.unique(before, return_inverse=True)
-        return self._ends.read(ids)[places].reshape(rows.shape) * (rows > 0)
+        return self._ends.read(before.ravel()).reshape(rows.shape) * (rows > 0)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         return np.fromiter(self._views(ids), object, len(ids))
