@@ -35,7 +35,7 @@ def _shard(bench: Bench) -> tuple[dict[str, Any], dict[str, Any]]:
 def costs(bench: Bench) -> str:
     (shard, fields), manifest = _shard(bench), json.loads((bench.local / "train" / MANIFEST).read_bytes())
     del manifest["checksum"]
-    lines = [" | ".join(_HEADINGS), "|".join(["---"] * len(_HEADINGS))]
+    lines = [" | ".join(_HEADINGS), " | ".join(["---"] * len(_HEADINGS))]
     for size in _SIZES:
         count = round(size / shard["rows"])
         large = {"size": count * shard["rows"], "fields": fields, "shards": [shard] * count}

@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import json
-import resource
 import time
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 
 import input_pipeline as ip
+from benchmarks.runner import peak_bytes
 
 ORDERS = ("default", "blocks", "balanced", "weighted", "mixture", "repeated", "unshuffled")
 
@@ -53,7 +53,7 @@ def main() -> None:
             hasher.update(np.asarray(batch[name].addressable_data(0)).data)
         if not number:
             first, cpu = time.perf_counter(), time.process_time()
-    rest, peak = (args.steps - 1) * args.batch_size, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    rest, peak = (args.steps - 1) * args.batch_size, peak_bytes()
     figures = {
         "rate": rest / (time.perf_counter() - first),
         "cpu": (time.process_time() - cpu) / max(rest, 1),
