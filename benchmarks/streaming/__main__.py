@@ -61,10 +61,7 @@ def _speeds(bench: Bench, peers: str | None) -> Rows:
         for key in ((order, is_local) for order in ("default", "blocks") for is_local in (True, False)):
             runs.setdefault(key, []).append(bench.one(f"--order={key[0]}", steps, is_local=key[1]))
         for peer in _PEERS if peers and turn < _TURNS_OF_PEERS else ():
-            flags = f"--cache-limit={bench.limit}", f"--batch-size={BATCH_SIZE}", steps
-            runs.setdefault(peer, []).extend(
-                bench.run([*_peer(peers), peer, f"s3://b/{peer}", *flags], store=peer)
-            )
+            runs.setdefault(peer, []).extend(_run_peer(bench, peers, peer, steps))
     for order in ("blocks", "default"):
         streamed, local = runs[order, False], runs[order, True]
         yield f"CPU time a photo with {order}, against the local store's", _ratio(streamed, local, "cpu")
@@ -86,6 +83,15 @@ def _speeds(bench: Bench, peers: str | None) -> Rows:
 
 def _peer(python: str | None) -> list[object]:
     return [python, "-P", Path(__file__).with_name("peers.py")]
+
+
+def _run_peer(bench: Bench, python: str | None, peer: str, steps: str) -> list[Figures]:
+    flags = f"--cache-limit={bench.limit}", f"--batch-size={BATCH_SIZE}", steps
+    command = [*_peer(python), peer, f"s3://b/{peer}", *flags]
+    try:
+        return bench.run(command, store=peer)
+    except ChildProcessError:  # LitData's workers can crash
+        return bench.run(command, store=peer)
 
 
 def _hosts(bench: Bench) -> Rows:

@@ -49,7 +49,7 @@ class Bench:
         with _watching(self._caches / "0") as sizes:
             outputs = [process.communicate()[0] for process in started]
         if any(process.returncode for process in started):
-            sys.exit(f"This failed: {commands}")
+            raise ChildProcessError(f"This failed: {commands}")
         common = {"disk": max(sizes), **self.server.counts}
         found = [
             json.loads([x for x in text.splitlines() if x.startswith("{")][-1]) | common for text in outputs

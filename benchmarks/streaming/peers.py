@@ -59,6 +59,13 @@ def _batch(examples: list[dict[str, Any]]) -> Any:
     return torch.utils.data.default_collate(pairs)
 
 
+def _allow_http(worker: int) -> None:
+    """LitData has no option for it."""
+    from litdata.streaming import downloader
+
+    vars(downloader)["_OBSTORE_CLIENT_OPTIONS"]["allow_http"] = True
+
+
 def read(peer: str, address: str, cache: str, limit: int, batch_size: int, steps: int) -> None:
     began = time.perf_counter()
     options: Any = {
@@ -66,13 +73,14 @@ def read(peer: str, address: str, cache: str, limit: int, batch_size: int, steps
         "num_workers": len(os.sched_getaffinity(0)),
         "collate_fn": _batch,
     }
-    options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
+    # Forks would share its connections to the server.
+    options |= {"persistent_workers": True, "multiprocessing_context": "spawn", "timeout": 120}
     if peer == "litdata":
         import litdata
 
-        vars(litdata.streaming.downloader)["_OBSTORE_CLIENT_OPTIONS"]["allow_http"] = True  # it has no option
+        _allow_http(0)
         data = litdata.StreamingDataset(address, cache_dir=cache, shuffle=True, max_cache_size=limit)
-        loader = litdata.StreamingDataLoader(data, **options)
+        loader = litdata.StreamingDataLoader(data, worker_init_fn=_allow_http, **options)
     else:
         import streaming
 
@@ -81,8 +89,7 @@ def read(peer: str, address: str, cache: str, limit: int, batch_size: int, steps
         data = streaming.StreamingDataset(
             remote=address, local=cache, cache_limit=limit, batch_size=batch_size, **shuffle
         )
-        # Forks would share its connection to the server.
-        loader = torch.utils.data.DataLoader(data, **options | {"multiprocessing_context": "spawn"})
+        loader = torch.utils.data.DataLoader(data, **options)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     next(batches)
     first, count = time.perf_counter(), sum(len(labels) for _, labels in itertools.islice(batches, steps - 1))
