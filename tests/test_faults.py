@@ -65,9 +65,11 @@ def test_a_store_larger_than_memory(tmp_path):
     small_source(1, (1024, 1024, 1)).save(folder := tmp_path / "huge")
     manifest = json.loads((folder / "manifest.json").read_text()) | {"size": 2**20}
     del manifest["checksum"]
+    (shard,) = manifest["shards"]
+    sections = [[start * 2**20, length * 2**20, rows] for start, length, rows in shard["sections"]]
+    shard |= {"rows": 2**20, "bytes": shard["bytes"] * 2**20, "sections": sections}
     (folder / "manifest.json").write_text(json.dumps(manifest | {"checksum": digest_of(manifest)}))
-    for file in folder.glob("*.bin"):  # a terabyte, as a sparse file
-        os.truncate(file, file.stat().st_size * 2**20)
+    os.truncate(folder / shard["file"], shard["bytes"])  # a terabyte, as a sparse file
     assert ip.Loader(ip.load(folder), 8)[10**6]["image"].shape == (8, 1024, 1024, 1)
 
 

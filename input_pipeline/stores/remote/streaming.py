@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,7 @@ class Remote:
         """The bytes from each start to its stop, which lie within its range."""
         runs, found = self.ask(section, ranges)
         with self._blaming_a_replacement():
-            views = [*(run.data() for run in runs), memoryview(b"")]
+            views: list[Any] = [*(run.data() for run in runs), memoryview(b"")]
         (which := np.full(len(starts), len(runs)))[ranges.starts < ranges.stops] = found
         firsts = np.array([*(run.start for run in runs), 0])[which]
         cuts = map(slice, (starts - firsts).tolist(), (stops - firsts).tolist())

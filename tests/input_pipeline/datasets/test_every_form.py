@@ -69,9 +69,10 @@ def test_every_command_takes_it(form, tmp_path, capsys):
 
 @pytest.mark.parametrize("form", ["Parquet", "WebDataset", "CSV", ".npz"])
 def test_its_pieces_may_run_in_another_process(form, tmp_path, monkeypatch):
-    def elsewhere(pieces):
-        return (pickle.loads(sent)() for sent in list(map(pickle.dumps, pieces)))
+    def write(workshop, pieces, done):
+        return writing.by_threads(workshop, map(pickle.loads, list(map(pickle.dumps, pieces))), done)
 
+    elsewhere = writing.Writers(write)
     monkeypatch.setattr(preparing, "write_store", lambda *given: writing.write_store(*given, elsewhere))
     assert_holds(ip.load(FORMS[form](SORTED, tmp_path / "data")), SORTED)
 
