@@ -32,6 +32,7 @@ from input_pipeline.transforms.effects import solarize as solarize
 from input_pipeline.transforms.functions import map_batch as map_batch
 from input_pipeline.transforms.functions import map_examples as map_examples
 from input_pipeline.transforms.functions import map_numpy as map_numpy
+from input_pipeline.transforms.geometry import alternating_flip as alternating_flip
 from input_pipeline.transforms.geometry import center_crop as center_crop
 from input_pipeline.transforms.geometry import random_crop as random_crop
 from input_pipeline.transforms.geometry import random_flip as random_flip

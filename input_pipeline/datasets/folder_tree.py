@@ -71,9 +71,9 @@ def glance(folder: Path | str, depth: int = _DEEPEST_GLANCE) -> Iterator[str]:
                 yield from glance(entry.path, depth - 1)
 
 
-def photos_under(folder: Path) -> list[str]:
+def photos_under(folder: str | Path) -> list[str]:
     """The paths of the photos at any depth, sorted."""
-    return sorted(filter(is_photo, files_under(folder)))
+    return sorted(filter(is_photo, files_under(Path(folder))))
 
 
 def files_in(folder: Path) -> list[str]:

@@ -61,10 +61,10 @@ def load(
 
     Args:
         name: "cifar10", "cifar100", "mnist", "fashion_mnist", "imagenet2012"; "pathfinder32", "64",
-            "128" or "256", whose splits are its levels; any TFDS image data set, as
-            "NAME[/CONFIG][:VERSION]"; or a path. That may be a folder of photos, a prepared TFDS folder
-            or a saved store; Parquet, WebDataset, CSV, TSV, JSON Lines or NumPy files, as one, a pattern
-            or a folder; or a zip or tar of any of those.
+            "128" or "256", whose splits are its levels, or as in "pathfinder32_s5", S5's; any TFDS image
+            data set, as "NAME[/CONFIG][:VERSION]"; or a path. That may be a folder of photos, a prepared
+            TFDS folder or a saved store; Parquet, WebDataset, CSV, TSV, JSON Lines or NumPy files, as one,
+            a pattern or a folder; or a zip or tar of any of those.
         split: A TFDS split string, such as "test", "train[:90%]" or "train+test".
         data_dir: Where a named data set's files are looked for and downloads go; it may be a gs://
             path. The default is `$TFDS_DATA_DIR`, else `~/tensorflow_datasets`.

@@ -18,6 +18,7 @@ from input_pipeline.transforms.base import steps_within
 from input_pipeline.transforms.flow import Flow, MisfitError, doubt_scale
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.links import Link, run_links, split_geometric, warp_of
+from input_pipeline.transforms.rng import KEY_WORDS, blank_keys
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def fit(
 
     try:
         if links:
-            jax.eval_shape(trace, batch, jax.ShapeDtypeStruct((rows, 4), np.uint32))
+            jax.eval_shape(trace, batch, jax.ShapeDtypeStruct((rows, KEY_WORDS), np.uint32))
     except MisfitError as error:
         raise MisfitError(*error.args) from None
     except Exception as error:  # a user's function may need what exists only later, such as a mapped axis
@@ -77,7 +78,7 @@ def _doubt_range(links: Sequence[Link], batch: Any, roles: Any, step: object) ->
     with contextlib.suppress(Exception):  # it may need a whole batch
         noise["image"][...] = np.random.RandomState(0).randint(256, size=noise["image"].shape)
         run = jax.jit(lambda rows, keys: run_links(links, rows, keys, Flow(None, roles=roles))["image"])
-        return doubt_scale(step, run(noise, np.arange(8, dtype=np.uint32).reshape(2, 4)))
+        return doubt_scale(step, run(noise, np.arange(2 * KEY_WORDS, dtype=np.uint32).reshape(2, -1)))
     return []
 
 
@@ -85,7 +86,7 @@ def _warped(links: Sequence[Link], batch: Any, flow: Flow) -> dict[str, Any]:
     """The leading warp says what it gives. Tracing it would delay the first batch of the usual chains."""
     for link in links:
         link.step.admit(batch, flow)
-    warp = warp_of(links, batch["image"].shape[1], batch["image"].shape[2], np.zeros((1, 4), np.uint32))
+    warp = warp_of(links, batch["image"].shape[1], batch["image"].shape[2], blank_keys())
     is_blended = any(each.resampling.blends for each in warp.passes)
     return {
         name: jax.ShapeDtypeStruct(

@@ -11,6 +11,7 @@ from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.geometry import TooSmallError
 from input_pipeline.transforms.links import Link, warp_of
+from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.warp import Resampling, Warp
 
 # Where sizes cannot be had without reading every photo, these two stand for them.
@@ -25,7 +26,7 @@ _SIZES_DIFFER = (
 def give_one_size(links: Sequence[Link]) -> bool:
     """Whatever sizes they start from."""
     heights, widths = _UNLIKE_SIZES.T
-    warp = warp_of(links, heights, widths, np.zeros((len(heights), 4), np.uint32))
+    warp = warp_of(links, heights, widths, blank_keys(len(heights)))
     return not (np.ptp(warp.height) or np.ptp(warp.width))
 
 
@@ -59,7 +60,7 @@ class PlanPhotos(Stage):
         heights, widths = (_UNLIKE_SIZES if known is None else known).T
         _, ids = np.unique(heights.astype(np.int64) << 32 | widths, return_index=True)
         try:
-            warp = self._warp(heights[ids], widths[ids], np.zeros((len(ids), 4), np.uint32))
+            warp = self._warp(heights[ids], widths[ids], blank_keys(len(ids)))
         except TooSmallError as error:
             raise ValueError(
                 f"{source.paths(ids[error.row])}: {error}" if source.info.encoded else error

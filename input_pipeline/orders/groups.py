@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from input_pipeline.base import hashing
+from input_pipeline.base.errors import whole_number
 from input_pipeline.base.schema import NO_LABEL, PART
 from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream
 from input_pipeline.orders.permutation import permute
@@ -90,28 +91,9 @@ class mixture(_InTurns):
         super().__post_init__()
 
     def groups(self, source: Examples) -> Groups:
-        if source.part_sizes:
-            groups = Groups(np.array(source.part_sizes))
-        elif PART in source.info.fields:
-            if (parts := source.column(PART)).dtype.kind not in "iu" or parts.ndim > 1 or parts.min() < 0:
-                raise ValueError(
-                    f"mixture needs the field {PART!r} to number the parts from 0, as concat does."
-                )
-            sizes = np.bincount(parts, minlength=len(self.shares))
-            groups = Groups(sizes, np.argsort(parts, kind="stable").astype(np.int32))
-        else:
-            raise ValueError("mixture needs a source with parts. Join your sources with concat(a, b).")
-        if len(groups.sizes) != len(self.shares):
-            raise ValueError(
-                f"mixture has {len(self.shares)} share(s), but the source has {len(groups.sizes)} part(s). "
-                "Give one for each part."
-            )
-        for part in np.flatnonzero((groups.sizes == 0) & (np.array(self.shares) > 0)):
-            raise ValueError(
-                f"The source has no example of part {part}, as it was sliced after concat, perhaps by a "
-                "recipe. Split each part first, and then concat: one for train, and one for test."
-            )
-        return groups
+        return _parts(
+            source, "mixture", np.array(self.shares) > 0, f"{len(self.shares)} share(s)", "each part"
+        )
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         """Halves the parts again and again, and deals turns to the halves as evenly as can be."""
@@ -127,6 +109,52 @@ class mixture(_InTurns):
             turns[own] = np.where(after > before, before, turns[own] - before)
             spans += [(low, middle), (middle, high)]
         return parts, turns
+
+
+class staged(_InTurns):
+    """A curriculum: `lengths[0]` draws from the first part of a `concat`, then the next part's, and so on.
+
+    The last part has no length, as it goes on for ever.
+    """
+
+    lengths: Sequence[int]
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.lengths) != 1:
+            raise ValueError(f"staged takes a list of lengths, such as [50_000], not {self.lengths!r:.100}.")
+        object.__setattr__(self, "lengths", [whole_number("A length", each) for each in self.lengths])
+        super().__post_init__()
+
+    def groups(self, source: Examples) -> Groups:
+        is_drawn, given = np.array([*self.lengths, 1]) > 0, f"{len(self.lengths)} length(s)"
+        return _parts(source, "staged", is_drawn, given, "each part but the last")
+
+    def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.cumsum([0, *self.lengths])
+        parts = np.searchsorted(starts, positions, side="right") - 1
+        return parts, positions - starts[parts]
+
+
+def _parts(source: Examples, order: str, is_drawn: np.ndarray, given: str, wanted: str) -> Groups:
+    if source.part_sizes:
+        groups = Groups(np.array(source.part_sizes))
+    elif PART in source.info.fields:
+        if (parts := source.column(PART)).dtype.kind not in "iu" or parts.ndim > 1 or parts.min() < 0:
+            raise ValueError(f"{order} needs the field {PART!r} to number the parts from 0, as concat does.")
+        sizes = np.bincount(parts, minlength=len(is_drawn))
+        groups = Groups(sizes, np.argsort(parts, kind="stable").astype(np.int32))
+    else:
+        raise ValueError(f"{order} needs a source with parts. Join your sources with concat(a, b).")
+    if len(groups.sizes) != len(is_drawn):
+        raise ValueError(
+            f"{order} has {given}, but the source has {len(groups.sizes)} part(s). Give one for {wanted}."
+        )
+    for part in np.flatnonzero((groups.sizes == 0) & is_drawn):
+        raise ValueError(
+            f"The source has no example of part {part}, as it was sliced after concat, perhaps by a "
+            "recipe. Split each part first, and then concat: one for train, and one for test."
+        )
+    return groups
 
 
 def _dealt(turns: np.ndarray, share: Fraction) -> np.ndarray:

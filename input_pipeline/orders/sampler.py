@@ -21,7 +21,7 @@ class Plan(NamedTuple):
     """Some rows of a batch, before anything is read."""
 
     rows: Rows  # "id", as int32, and whatever the sampler's `stages` add
-    keys: np.ndarray  # uint32 (rows, 4): the example's key, then the whole batch's
+    keys: np.ndarray  # uint32, laid out as transforms/rng.py says
 
 
 class Sampler:
@@ -44,6 +44,7 @@ class Sampler:
         purpose, self._least_id = ("train", 0) if training else ("eval", -1)
         self._example_key = hashing.named_key(f"{purpose}/example/{stream.seed}")
         self._batch_key = hashing.named_key(f"{purpose}/batch/{stream.seed}")
+        self._lasting_key = hashing.named_key(f"{purpose}/lasting/{stream.seed}")
         self._steps_per_block = max(1, _ROWS_PER_BLOCK // len(rows))
         self._latest: dict[range, Plan] = {}
         self._lock = threading.Lock()
@@ -78,7 +79,8 @@ class Sampler:
         steps, (ids, visits) = np.arange(block.start, block.stop, dtype=np.int64), self.drawn(block)
         example_key = hashing.fold(hashing.fold_wide(self._example_key, visits), ids.astype(np.uint32))
         batch_key = (word.repeat(len(self.rows)) for word in hashing.fold_wide(self._batch_key, steps))
-        rows, keys = {"id": ids.astype(np.int32)}, np.stack([*example_key, *batch_key], axis=-1)
+        lasting = (self._lasting_key[0] ^ ids.astype(np.uint32)) << 1 | visits.astype(np.uint32) & 1
+        rows, keys = {"id": ids.astype(np.int32)}, np.stack([*example_key, *batch_key, lasting], axis=-1)
         for stage in self._stages:
             rows = stage(rows, keys)
         return Plan(rows, keys)

@@ -22,7 +22,8 @@ from input_pipeline.transforms.operations import to_gray
 from input_pipeline.transforms.rng import Rng
 
 _PATHFINDERS = [f"pathfinder{side}" for side in LOOKS]
-_NAMES = ["mnist", "cifar10", *_PATHFINDERS]
+_S5_PATHFINDERS = [f"{name}_s5" for name in _PATHFINDERS]
+_NAMES = ["mnist", "cifar10", *_PATHFINDERS, *_S5_PATHFINDERS]
 _IMAGES_PER_CHUNK = 1024
 
 
@@ -43,8 +44,9 @@ def lra(
     """Batches of "inputs", int32 pixels of shape (B, H, W, 1), and "targets", in the benchmark's splits.
 
     Args:
-        name: "mnist", "cifar10", or "pathfinder32", "64", "128" or "256" for the release. Or a path;
-            one source, such as `pathfinder()` gives, cut 80/10/10; or a dict with a source for each split.
+        name: "mnist", "cifar10", or "pathfinder32", "64", "128" or "256" for the release, to which
+            "_s5" adds S4's and S5's splits of the hard level. Or a path; one source, such as
+            `pathfinder()` gives, cut 80/10/10; or a dict with a source for each split.
         level: The release's "easy", "intermediate" or "hard". Published results use "hard".
         normalize: Whether to give float32 pixels divided by 255 instead of tokens.
         flatten: Whether to give "inputs" the shape (B, H * W).
@@ -60,6 +62,10 @@ def lra(
     if isinstance(name, str) and name not in _NAMES and not is_path(name):
         raise unknown_name("Long Range Arena data set", name, _NAMES)
     splits = {k: level + part for k, part in THREE_WAY_SLICES.items()} if name in _PATHFINDERS else None
+    if name in _S5_PATHFINDERS:
+        if level != "hard":
+            raise ValueError(f"S5's splits are of the hard level alone. For {level}, leave out the _s5.")
+        splits = {split: split for split in THREE_WAY_SLICES}
     sources = split_sources(name, splits, data_dir=data_dir)
     if image_size is None and None in sources.image_shape:
         raise ValueError("The images differ in size, so their sequences would too. Give image_size.")

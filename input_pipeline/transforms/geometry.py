@@ -69,6 +69,16 @@ class random_flip(GeometricStep):
         return warp.flipped(across=rng.integers("flip", 2) == 1)
 
 
+class alternating_flip(GeometricStep):
+    """Mirrors half of the images in one epoch, and the other half in the next (Jordan 2024).
+
+    Any two epochs then show both sides of every image, where `random_flip` shows those of half.
+    """
+
+    def move(self, warp: Warp, rng: Rng) -> Warp:
+        return warp.flipped(across=rng.alternating("flip"))
+
+
 class random_vertical_flip(GeometricStep):
     """Mirrors half of the images, top to bottom."""
 

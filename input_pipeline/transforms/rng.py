@@ -11,13 +11,22 @@ import numpy as np
 from input_pipeline.base import hashing
 from input_pipeline.base.schema import BYTES, Range, Role
 
+# Two are the key of this visit of the example, and two the whole batch's. The last is the example's own at
+# every visit, but for its lowest bit, which is the visit's.
+KEY_WORDS = 5
+
+
+def blank_keys(rows: int = 1) -> np.ndarray:
+    """For finding the shapes that steps give."""
+    return np.zeros((rows, KEY_WORDS), np.uint32)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Draws:
     """A batch's randomness: a pytree that is sharded, split and passed to `jit` as the batch is."""
 
-    keys: Any  # uint32 (rows, 4): the example's key, then the whole batch's
+    keys: Any  # uint32 (rows, KEY_WORDS)
     # The leading steps that the host has applied, and must not be applied again.
     steps_done: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     roles: tuple[tuple[str, Role], ...] = dataclasses.field(metadata={"static": True})  # the source's
@@ -51,6 +60,11 @@ class Rng:
         return _once(
             (self._bits(purpose, shape, whole_batch) % self.xp.asarray(below, np.uint32)).astype(np.int32)
         )
+
+    def alternating(self, purpose: str) -> Any:
+        """Booleans that are random at an example's first visit, and then change at each."""
+        first = hashing.bits(hashing.named_key(f"{self.identity}/{purpose}"), self.keys[:, 4] >> 1)
+        return _once(((first ^ self.keys[:, 4]) & 1).astype(np.int32)) == 1
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         """float32 strictly between 0 and 1."""

@@ -28,17 +28,26 @@ _FAULTS_SHOWN = 10
 
 
 class Release(Published):
-    splits = tuple(LEVELS)
+    splits: Sequence[str] = tuple(LEVELS)
 
     def __init__(self, side: int) -> None:
         self.name, self._side, self.shape = f"pathfinder{side}", side, (side, side, 1)
+        self._folder = self.name
+
+    def level_of(self, split: str) -> str:
+        return split
+
+    def arranged(self, split: str, entries: Sequence[Entry]) -> list[Entry]:
+        """The split's, of all that the level's metadata lists."""
+        return [entries[index] for index in tfds_order(split, (entry.key for entry in entries))]
 
     def remotes(self, split: str, folder: Path) -> list[Remote]:
+        level = self.level_of(split)
         raise DataError(
-            f"{self.name}'s {split} level is not in {folder}, and must be fetched by hand. Put the Long "
+            f"{self._folder}'s {level} level is not in {folder}, and must be fetched by hand. Put the Long "
             "Range Arena's lra_release.gz there, packed or unpacked (see "
             "https://github.com/google-research/long-range-arena). Or generate similar data: "
-            f"ip.pathfinder({self._side}, level={split!r}), or --config.dataset=generated_{self.name}."
+            f"ip.pathfinder({self._side}, level={level!r}), or --config.dataset=generated_{self._folder}."
         )
 
     def find(self, split: str, folder: Path) -> list[Path] | None:
@@ -46,8 +55,8 @@ class Release(Published):
             return [folder]
         candidates = [each for each in likely_folders(folder, ["lra", "pathfinder"]) if each.is_dir()]
         for candidate in candidates:
-            level = candidate / LEVELS[split].folder
-            if candidate.name == self.name and (level / "metadata").is_dir():
+            level = candidate / LEVELS[self.level_of(split)].folder
+            if candidate.name == self._folder and (level / "metadata").is_dir():
                 return [level]
         # An archive named for another side cannot hold this one.
         pattern = rf"(lra_release|pathfinder({self._side})?(?!\d)).*\.(gz|tgz|tar)"
@@ -58,14 +67,13 @@ class Release(Published):
         return digest_of(FolderFiles(files[0]).stats) if files[0].is_dir() else super().stamp(files)
 
     def read(self, split: str, files: list[Path]) -> Contents:
-        inner = f"{self.name}/{LEVELS[split].folder}"
+        inner = f"{self._folder}/{LEVELS[self.level_of(split)].folder}"
         level = FolderFiles(files[0]) if files[0].is_dir() else ArchiveFiles(files[0], inner)
         try:
-            entries = _entries(level)
+            entries = self.arranged(split, _entries(level))
         except DataError:
             level.close()
             raise
-        entries = [entries[index] for index in tfds_order(split, (entry.key for entry in entries))]
         empty = {
             row: f"{entry.image}: the file is empty"
             for row, entry in enumerate(entries)

@@ -14,6 +14,7 @@ from input_pipeline.loops.calling import Loop
 from input_pipeline.transforms.labels import mixup, one_hot
 from input_pipeline.transforms.links import Link, split_geometric, warp_of
 from input_pipeline.transforms.pixels import Scaling, as_tokens, normalize
+from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.warp import Axis, Resampling, Warp
 
 AXIS = np.dtype([(name, np.int32) for name in Axis._fields])
@@ -54,7 +55,7 @@ def fuse(
         return None
     if mixing and (padded or not _can_mix(links, fields)):
         return None
-    warp = warp_of(geometric, image.shape[0], image.shape[1], np.zeros((1, 4), np.uint32))
+    warp = warp_of(geometric, image.shape[0], image.shape[1], blank_keys())
     if len(warp.passes) > 1 or warp.last_pass.resampling not in _LOOP_NAMES:
         return None
 

@@ -19,9 +19,9 @@ from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.links import Link, split_geometric
 from input_pipeline.transforms.multiview import Views
 from input_pipeline.transforms.pixels import grayscale
+from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.view_fields import name_in_batch, without_originals
 
-SAMPLE_KEYS = np.zeros((1, 4), np.uint32)
 _MOST_CHANNELS = 4
 
 _log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Planner:
         def sample() -> Rows:
             rows = self.sample()
             for stage in stages:
-                rows = stage(rows, SAMPLE_KEYS)
+                rows = stage(rows, blank_keys())
             return rows
 
         return dataclasses.replace(self, sample=sample)
@@ -88,7 +88,7 @@ class Planner:
     def tried(self, links: Sequence[Link], full: Range | None) -> Rows:
         """What the leading functions make of one example."""
         own = leading_functions(links)
-        made = called(own, self.sample(), 0, seeds_of(own, SAMPLE_KEYS))
+        made = called(own, self.sample(), 0, seeds_of(own, blank_keys()))
         takers = [step for step in steps_within(*(link.step for link in links)) if step.takes_bytes]
         if takers and full == BYTES and "image" in made and made["image"].dtype.kind == "f":
             for doubt in doubt_scale(takers[0], made["image"]):
@@ -141,7 +141,7 @@ class Planner:
         step.admit(fields, Flow(full, full))
         shared = without_originals(fields, self.roles)
         for name, count in zip(step.names, step.counts, strict=True):
-            for view in step.each(name, link.rng(SAMPLE_KEYS).identity):
+            for view in step.each(name, link.rng(blank_keys()).identity):
                 geometric, rest = split_geometric(view.links) if decoded else ([], view.links)
                 planner = self._within(view.scope if decoded else "", shared)
                 hosted = planner.plan(rest, fields | decoded.get(view.scope, {}), full)

@@ -17,6 +17,7 @@ from input_pipeline.loops.calling import Loop
 from input_pipeline.transforms.edits import MOVES
 from input_pipeline.transforms.links import Link, warp_of
 from input_pipeline.transforms.pixels import grayscale, normalize
+from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.view_fields import gathered, without_originals
 
 _EDIT = {Role.IMAGE: Loop("edits.edit_image"), Role.LABEL_MAP: Loop("edits.edit_label_map")}
@@ -51,7 +52,7 @@ class WarpArrays(HostStage):
         threads: int | None,
     ) -> None:
         self._links, self._size = links, fields["image"].shape[:2]
-        size = tuple(map(int, warp_of(links, self._size[0], self._size[1], np.zeros((1, 4), np.uint32))[:2]))
+        size = tuple(map(int, warp_of(links, self._size[0], self._size[1], blank_keys())[:2]))
         moved = {k: Field((*size, *v.shape[2:]), v.dtype) for k, v in fields.items() if k in roles}
         super().__init__({**fields, **moved}, roles, threads)
 

@@ -109,3 +109,19 @@ def test_a_missing_release_says_how_to_get_or_generate_it():
 def test_the_published_generators_images_load(real_data):
     source = ip.load("pathfinder32", "hard[:80%]", data_dir=real_data)
     assert len(source) == 800 and source.column("label").mean() == pytest.approx(0.5, abs=0.06)
+
+
+def test_s5s_splits_are_torchs_permutation_of_the_lines_as_numbered(tmp_path):
+    files = release()
+    files["metadata/10.npy"], files["metadata/2.npy"] = (
+        files.pop("metadata/1.npy"),
+        files.pop("metadata/0.npy"),
+    )
+    write_files(tmp_path / LEVEL, files)
+    data = ip.recipes.lra("pathfinder32_s5", data_dir=tmp_path, batch_size=8)
+    found = [[value - 1 for value in values(data.eval(x).source)] for x in ("train", "validation", "test")]
+    # What torch.randperm(20) gives with the seed 42.
+    permutation = [2, 14, 18, 15, 1, 10, 0, 4, 6, 11, 8, 3, 7, 17, 13, 12, 19, 5, 16, 9]
+    assert found == [permutation[:16], permutation[16:18], permutation[18:]]
+    with pytest.raises(ValueError, match="hard level alone"):
+        ip.recipes.lra("pathfinder32_s5", level="easy", data_dir=tmp_path)

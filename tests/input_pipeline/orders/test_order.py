@@ -81,7 +81,7 @@ def test_neighbours_in_the_order_are_unrelated():
 def test_a_seed_keeps_its_order_and_draws():
     plan = planner(50_000, 4, 0, np.arange(4))(0)
     assert plan.ids.tolist() == [48631, 37678, 82, 1587]
-    assert plan.keys[0].tolist() == [988491373, 258824601, 3611340517, 2709590244]
+    assert plan.keys[0, :4].tolist() == [988491373, 258824601, 3611340517, 2709590244]
     assert planner(10**9, 4, 2**32, np.arange(4))(10**9).ids.tolist() == [
         385355187,
         963990652,

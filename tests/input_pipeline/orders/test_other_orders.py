@@ -197,3 +197,18 @@ def test_stacks_are_steps_and_the_last_may_be_short(raw):
     _, batches = jax.lax.scan(lambda _, each: (None, loader.transform(*each) if raw else each), None, first)
     assert_same({name: rows[2] for name, rows in batches.items()}, loader[3])
     assert jax.tree.leaves(first)[0].addressable_shards[0].data.shape[:2] == (3, 1)
+
+
+def test_staged_goes_through_the_parts_in_turn():
+    parts = [ip.from_arrays({"label": np.arange(size)}) for size in (4, 3, 5)]
+    batch = ip.Loader(both := ip.concat(*parts), 16, order=ip.orders.staged([6, 0]))[0]
+    assert batch["part"].tolist() == [0] * 6 + [2] * 10
+    assert sorted(batch["id"][:4].tolist()) == [0, 1, 2, 3]
+    assert np.sort(batch["id"][6:].reshape(2, 5)).tolist() == [[7, 8, 9, 10, 11]] * 2
+    for lengths, message in (
+        ([6], "each part but the last"),
+        (6, "a list of lengths"),
+        ([1, -1], "A length"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ip.Loader(both, 16, order=ip.orders.staged(lengths))

@@ -164,3 +164,17 @@ def test_color_jitter():
         [hue.mean(axis=2), hue.std(axis=2)], [images[:, 0].mean(2), images[:, 0].std(2)], atol=0.01
     )
     assert min(each.std(axis=0).max() for each in (contrast, saturation, hue)) > 5
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_an_alternating_flip_shows_the_other_side_in_the_next_epoch(on_device):
+    source = ip.from_arrays({"image": np.tile(np.uint8([0, 1]), (400, 2, 1))})
+
+    def flipped(seed, epoch):
+        loader = ip.Loader(source, 400, seed=seed, transform=ip.alternating_flip(), sharding=ONE_DEVICE)
+        batch = jax.jit(loader.transform.__call__)(*loader.raw(epoch)) if on_device else loader[epoch]
+        return np.asarray(batch["image"])[np.argsort(np.asarray(batch["id"])), 0, 0, 0]
+
+    first = flipped(0, 0)
+    assert (flipped(0, 1) != first).all() and (flipped(0, 2) == first).all()
+    assert 0.4 < first.mean() < 0.6 and 0.4 < (flipped(1, 0) == first).mean() < 0.6
