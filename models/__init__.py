@@ -3,6 +3,8 @@
 They import one another relatively, because `train` loads them under another name beside a user's `models`.
 """
 
+from .airbench import Airbench
+from .class_token_vit import ClassTokenViT
 from .convnet import ConvNet
 from .ddim import ddim_sample
 from .precision import use_bfloat16
@@ -15,11 +17,14 @@ from .transformer import Transformer
 from .unet import UNet
 from .vae import VAE
 from .vit import ViT
+from .vit_weights import vit_settings
 
 __all__ = [
     "IMAGENET_MEAN",
     "IMAGENET_STD",
     "VAE",
+    "Airbench",
+    "ClassTokenViT",
     "ConvNet",
     "Projected",
     "ResNet",
@@ -31,4 +36,5 @@ __all__ = [
     "ddim_sample",
     "load_pretrained",
     "use_bfloat16",
+    "vit_settings",
 ]

@@ -1,4 +1,4 @@
-"""Trading resolution for channels and back, which is cheaper than convolving at full size."""
+"""Squares of pixels: pooled, or traded for channels and back, which is cheaper than convolving them all."""
 
 import jax
 import jax.numpy as jnp
@@ -17,3 +17,12 @@ def unfold(x: jax.Array, size: int) -> jax.Array:
     count, height, width, _ = x.shape
     pixels = x.reshape(count, height, width, size, size, -1).swapaxes(2, 3)
     return pixels.reshape(count, height * size, width * size, -1)
+
+
+def max_pool(x: jax.Array, size: int) -> jax.Array:
+    """As a reshape and a max, whose gradient is far cheaper on CPU than `nnx.max_pool`'s."""
+    if size == 1:
+        return x
+    count, height, width, channels = x.shape
+    x = jnp.pad(x, [(0, 0), (0, -height % size), (0, -width % size), (0, 0)], constant_values=-jnp.inf)
+    return x.reshape(count, x.shape[1] // size, size, x.shape[2] // size, size, channels).max(axis=(2, 4))

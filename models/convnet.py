@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
+
+from . import _patches
 
 
 class ConvNet(nnx.Module):
@@ -59,13 +60,4 @@ class _Layer(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         # Pooling first leaves batch norm a quarter of the work.
-        return nnx.relu(self.norm(_max_pool(self.conv(x), self.pool)))
-
-
-def _max_pool(x: jax.Array, size: int) -> jax.Array:
-    """As a reshape and a max, whose gradient is far cheaper on CPU than `nnx.max_pool`'s."""
-    if size == 1:
-        return x
-    count, height, width, channels = x.shape
-    x = jnp.pad(x, [(0, 0), (0, -height % size), (0, -width % size), (0, 0)], constant_values=-jnp.inf)
-    return x.reshape(count, x.shape[1] // size, size, x.shape[2] // size, size, channels).max(axis=(2, 4))
+        return nnx.relu(self.norm(_patches.max_pool(self.conv(x), self.pool)))

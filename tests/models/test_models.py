@@ -8,7 +8,8 @@ from jax.scipy import stats
 import input_pipeline as ip
 import models
 from models import transformer
-from models.state_space import DiagonalSystem
+from models.diagonal_system import DiagonalSystem, responses
+from models.state_space import ChannelMix
 from models.vae import Gaussian
 from train.tasks.probes import fit_probe
 from train.tasks.vae import bernoulli_log_likelihood
@@ -18,15 +19,46 @@ KEY = jax.random.key(0)
 
 @pytest.mark.parametrize("length", [1, 64, 150])
 def test_the_chunked_state_space_layer_equals_its_recurrence(length):
-    system, u = DiagonalSystem(3, 4, 1e-2, nnx.Rngs(0)), np.random.RandomState(0).randn(3, 2, length)
-    rate, weight = (np.asarray(each)[:, None] for each in system.discretized())
-    state, expected = 0, []
-    for t in range(length):
-        state = np.exp(rate) * state + u[..., t, None]
-        expected.append((weight * state).sum(axis=-1).real)
-    np.testing.assert_allclose(
-        nnx.jit(DiagonalSystem.__call__)(system, u), np.stack(expected, axis=-1), atol=1e-5
+    systems = [DiagonalSystem(3, 4, (1e-2, 0.1), kind, nnx.Rngs(0)) for kind in ("inverse", "linear")]
+    u = np.random.RandomState(0).randn(3, 2, length)
+    expected = 0.5 * u
+    for system, times in zip(systems, (range(length), range(length)[::-1]), strict=True):
+        state, (rate, weight) = 0, (np.asarray(each)[:, None] for each in system.discretized())
+        for t in times:
+            state = np.exp(rate) * state + u[..., t, None]
+            expected[..., t] += (weight * state).sum(axis=-1).real
+    np.testing.assert_allclose(nnx.jit(responses)(u, 0.5, *systems), expected, atol=1e-5)
+
+
+def test_a_pool_mixes_neighbouring_steps_of_one_sequence():
+    layer, x = ChannelMix(1, 1, nnx.Rngs(0), pool=2), np.float32([[[1, 2, 3], [4, 5, 6]]])
+    layer.kernel.set_value(np.float32([[10], [1]]))
+    assert layer(x).tolist() == [[[12, 30], [45, 60]]]
+
+
+def test_airbench_whitens_its_patches_and_starts_as_the_identity():
+    images = np.random.RandomState(0).randn(50, 8, 8, 2).cumsum(axis=2).astype(np.float32) + 3
+    model = nnx.jit(lambda: models.Airbench((8, 8, 2), 3, widths=(20,), rngs=nnx.Rngs(0)))()
+    model.start_from(images)
+    ours, negatives = np.split(np.reshape(model.whitening(images), (-1, 16)), 2, axis=1)
+    np.testing.assert_allclose(ours.T @ ours / len(ours), np.eye(8), atol=0.01)
+    np.testing.assert_array_equal(ours, -negatives)
+    assert not nnx.state(model.whitening, nnx.Param)
+    kernel = np.asarray(model.layers[0].conv.kernel[...])
+    assert np.count_nonzero(kernel[..., :16]) == 16 == np.count_nonzero(kernel[1, 1].diagonal())
+    assert np.linalg.norm(kernel) == pytest.approx(20**0.5, rel=1e-5)
+
+
+def test_airbenchs_test_views_are_the_papers_and_for_evaluation_alone(monkeypatch):
+    monkeypatch.setattr(models.Airbench, "_logits", lambda _, images: images[:, 1, 1])
+    model = nnx.eval_shape(
+        lambda: models.Airbench((4, 4, 1), 1, widths=(4,), test_views=True, rngs=nnx.Rngs(0))
     )
+    x = np.random.RandomState(0).rand(4, 4).astype(np.float32)
+    assert model(x[None, ..., None]) == x[1, 1]
+    model.eval()
+    expected = (x[1, 1] + x[1, 2]) / 4 + (x[0, 0] + x[0, 1] + x[2, 2] + x[2, 3]) / 8
+    assert float(model(x[None, ..., None])[0, 0]) == pytest.approx(expected)
 
 
 def test_attention_in_blocks_is_exact(monkeypatch):

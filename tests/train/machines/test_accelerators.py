@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import input_pipeline as ip
-from models.state_space import DiagonalSystem
+from models.diagonal_system import DiagonalSystem, responses
 from tests.helpers import small_source
 from tests.photos import write_classes
 from tests.training import CONFIGS, write_all_data
@@ -57,8 +57,10 @@ def test_transforms_multiply_in_full_precision():
 
 
 def test_the_state_space_kernel_and_its_gradient_multiply_in_full_precision():
-    graph, state = nnx.split(DiagonalSystem(2, 4, 1e-4, nnx.Rngs(0)))
-    gradient = jax.value_and_grad(lambda state, u: nnx.merge(graph, state)(u).sum(), argnums=(0, 1))
+    graph, state = nnx.split(DiagonalSystem(2, 4, (1e-4, 0.1), "inverse", nnx.Rngs(0)))
+    gradient = jax.value_and_grad(
+        lambda state, u: responses(u, 0, nnx.merge(graph, state)).sum(), argnums=(0, 1)
+    )
     lines = products(lambda u: jax.tree.leaves(gradient(state, u)), np.ones((2, 1, 16), np.float32))
     assert len(lines) >= 9 and in_full_precision(lines)
 

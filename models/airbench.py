@@ -1,0 +1,116 @@
+"""The convolutional net of Jordan 2024, which learns small images in a few epochs."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ._patches import max_pool
+
+_WHITENING_FLOOR = 5e-4  # of a pixel's variance, so that a direction that holds only noise is not blown up
+
+
+class Airbench(nnx.Module):
+    """A frozen layer that whitens 2 x 2 patches, blocks that halve the image, and a max over space.
+
+    Args:
+        input_shape: One image's (H, W, C).
+        num_classes: How many logits to give.
+        widths: Each block's channels. A block is a convolution, a pool and a convolution.
+        whitening_bias: Whether the whitening layer learns a bias, which costs a tenth of a step.
+        test_views: Whether evaluation averages the logits of the image, two shifts, and their mirror images.
+    """
+
+    input_form = "image"  # in the Long Range Arena
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        widths: Sequence[int],
+        whitening_bias: bool = False,
+        test_views: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.whitening = _Whitening(input_shape[-1], whitening_bias)
+        inputs = (8 * input_shape[-1], *widths[:-1])
+        self.layers = nnx.List[_Layer]()
+        for before, width in zip(inputs, widths, strict=True):
+            self.layers.extend([_Layer(before, width, 2, rngs), _Layer(width, width, 1, rngs)])
+        self.head = nnx.Linear(widths[-1], num_classes, kernel_init=nnx.initializers.zeros, rngs=rngs)
+        self.test_views, self.deterministic = test_views, False
+
+    def start_from(self, images: np.ndarray) -> None:
+        self.whitening.fit(images)
+
+    def features(self, images: jax.Array) -> jax.Array:
+        x = nnx.gelu(self.whitening(images))
+        for layer in self.layers:
+            x = layer(x)
+        return x.max(axis=(1, 2))
+
+    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+        if not (self.test_views and self.deterministic):
+            return self._logits(images)
+        padded = jnp.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], mode="reflect")
+        views = {0.5: [images], 0.25: [padded[:, :-2, :-2], padded[:, 2:, 2:]]}
+        each = [
+            (share / 2, x) for share, xs in views.items() for view in xs for x in (view, view[:, :, ::-1])
+        ]
+        return jnp.stack([share * self._logits(view) for share, view in each]).sum(axis=0)
+
+    def _logits(self, images: jax.Array) -> jax.Array:
+        features = self.features(images)
+        return self.head(features / math.sqrt(features.shape[-1]))
+
+
+class _Whitening(nnx.Module):
+    """Each of a patch's principal components, at unit variance, and its negative."""
+
+    def __init__(self, channels: int, bias: bool) -> None:
+        self.mean = nnx.Variable(jnp.zeros(4 * channels))
+        self.components = nnx.Variable(jnp.eye(4 * channels))
+        self.bias = nnx.Param(jnp.zeros(8 * channels)) if bias else None
+
+    def fit(self, images: np.ndarray) -> None:
+        patches = np.concatenate(_corners(images), axis=-1).reshape(-1, 4 * images.shape[-1])
+        variances, directions = np.linalg.eigh(np.cov(patches, rowvar=False))
+        floor = _WHITENING_FLOOR * variances.mean() or 1  # blank images have no variance
+        self.mean.set_value(patches.mean(axis=0, dtype=np.float64).astype(np.float32))
+        self.components.set_value((directions / np.sqrt(variances + floor)).astype(np.float32))
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        if min(images.shape[1:3]) < 2:
+            raise ValueError(f"Airbench needs images of at least 2 x 2 pixels, not {images.shape[1:]}.")
+        both_signs = jnp.concatenate([self.components[...], -self.components[...]], axis=1)
+        x = (jnp.concatenate(_corners(images), axis=-1) - self.mean[...]) @ both_signs
+        return x if self.bias is None else x + self.bias[...]
+
+
+def _corners(x: np.ndarray | jax.Array) -> list[np.ndarray | jax.Array]:
+    return [x[:, :-1, :-1], x[:, :-1, 1:], x[:, 1:, :-1], x[:, 1:, 1:]]
+
+
+class _Layer(nnx.Module):
+    def __init__(self, inputs: int, width: int, pool: int, rngs: nnx.Rngs) -> None:
+        self.pool = pool
+        self.conv = nnx.Conv(inputs, width, (3, 3), use_bias=False, kernel_init=_identity_start, rngs=rngs)
+        self.norm = nnx.BatchNorm(width, momentum=0.8, use_scale=False, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.conv(x)
+        # An odd side loses its last row, which saves work in every later layer.
+        height, width = (side - side % self.pool or side for side in x.shape[1:3])
+        return nnx.gelu(self.norm(max_pool(x[:, :height, :width], self.pool)))
+
+
+def _identity_start(key: jax.Array, shape: Sequence[int], dtype: jnp.dtype = jnp.float32) -> jax.Array:
+    """The first filters pass their inputs on, and the rest are random. Together they have Muon's norm."""
+    count = min(shape[2:])
+    kernel = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape, dtype)
+    kernel = kernel.at[..., :count].set(0).at[1, 1, jnp.arange(count), jnp.arange(count)].set(1)
+    return kernel * math.sqrt(shape[-1]) / jnp.linalg.norm(kernel)
