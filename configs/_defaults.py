@@ -42,6 +42,7 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
             "name": "adamw",
             "learning_rate": 1e-3,
             "warmup": 0.1,
+            "decay": "cosine",
             "momentum": 0.9,
             "weight_decay": 0.0,
             "clip_norm": 0.0,
@@ -64,9 +65,16 @@ def add_policy(config: ConfigDict) -> None:
     config.rand_augment = ConfigDict({"num_ops": 2, "magnitude": 9.0, "space": "timm"})
 
 
+def add_pathfinder(config: ConfigDict, *, level: str, size: int) -> None:
+    config.level = level
+    config.generator = ConfigDict({"size": size, "seed": 0})
+    config.curriculum = ConfigDict({"easy": 0.0, "intermediate": 0.0})
+
+
 def add_classifiers(config: ConfigDict) -> None:
     config.model = "convnet"
     config.model_args = ConfigDict()
+    config.airbench = ConfigDict({"widths": (32, 64, 128), "whitening_bias": False, "test_views": False})
     config.convnet = ConfigDict(
         {"widths": (32, 64, 128, 128, 128), "strides": (2, 2, 2, 1, 1), "max_pool": True}
     )
@@ -77,7 +85,7 @@ def add_classifiers(config: ConfigDict) -> None:
 def classification(dataset: str, variant: str) -> ConfigDict:
     config = base("classification", dataset, variant)
     config.splits = ConfigDict({"train": "train[:98%]", "validation": "train[98%:]", "test": "test"})
-    config.augment = ConfigDict({"shift": 2, "flip": True, "cutout": 0})
+    config.augment = ConfigDict({"shift": 2, "flip": True, "alternate": False, "cutout": 0})
     config.image_size = config_dict.placeholder(int)
     config.label_smoothing = 0.1
     config.loss = config_dict.placeholder(str)

@@ -4,18 +4,16 @@ The :full settings are those published for S4 (Gu et al. 2022) and for the bench
 (Tay et al. 2021). Fields that differ between the two follow `config.model`.
 """
 
-from types import SimpleNamespace
-
-from ml_collections import ConfigDict, FieldReference, config_dict
+from ml_collections import ConfigDict, config_dict
 
 from configs import _defaults
+from configs._cases import UNSET, when
 
 
 def base(dataset: str, variant: str) -> ConfigDict:
     config = _defaults.base("lra", dataset, variant)
     _defaults.add_sizing(config)
-    config.level = "hard"
-    config.generator = ConfigDict({"size": 200_000, "seed": 0})
+    _defaults.add_pathfinder(config, level="hard", size=200_000)
     config.label_smoothing = 0.0
     config.loss = config_dict.placeholder(str)
     config.batch_size = 32
@@ -24,6 +22,7 @@ def base(dataset: str, variant: str) -> ConfigDict:
     config.ssm = ConfigDict(
         {"width": 32, "depth": 3, "state_size": 16, "bidirectional": False, "min_step": 1e-3, "dropout": 0.0}
     )
+    config.ssm.update(max_step=0.1, frequencies="inverse", pools=())
     config.transformer = ConfigDict(
         {
             "width": 32,
@@ -37,29 +36,40 @@ def base(dataset: str, variant: str) -> ConfigDict:
             "attention_dropout": 0.0,
         }
     )
-    config.optimizer.update(weight_decay=0.05, clip_norm=1.0, rates=ConfigDict({"dynamics": 5e-3}))
-    config.optimizer.learning_rate = by_model(config, ssm=1e-2, transformer=3e-3)
+    config.optimizer.update(learning_rate=1e-2, weight_decay=0.05, clip_norm=1.0, rates={"dynamics": 5e-3})
+    if not _defaults.is_full(variant):
+        when(config, {"model": "transformer"}, {"optimizer.learning_rate": 3e-3})
     return config
 
 
-def by_model(config: ConfigDict, *, ssm: float, transformer: float) -> FieldReference:
-    """A value that follows `config.model` until it is set itself."""
-    choose = SimpleNamespace(
-        fn=lambda _, model: transformer if model == "transformer" else ssm, args=[config.get_ref("model")]
-    )
-    return FieldReference(ssm, op=choose)
+def use_quick_recipe(config: ConfigDict, *, num_steps: int) -> None:
+    """For two cores: the state-space model shortens the sequence as it goes, and Muon trains it.
+
+    Setting a field of `optimizer` without its name gives AdamW.
+    """
+    config.ssm.update(width=48, depth=6, bidirectional=True, min_step=0.1, max_step=0.125)
+    config.ssm.update(frequencies="linear", pools=(4, 1, 2, 1, 2, 2))
+    when(config, {"model": "ssm"}, {"batch_size": 48, "num_steps": num_steps})
+    when(config, {"model": "ssm", "optimizer": UNSET}, {"optimizer.name": "muon"})
+    muon = {"learning_rate": 0.02, "warmup": 0.02, "decay": "linear", "weight_decay": 0.03}
+    muon |= {
+        "matrices": ("blocks", "pools"),
+        "rates.readout": 0.3,
+        "rates.skip": 0.1,
+        "rates.bias": 0.1,
+        "rates.head": 0.05,
+    }
+    when(config, {"model": "ssm", "optimizer.name": "muon"}, {f"optimizer.{k}": v for k, v in muon.items()})
 
 
 def use_published(config: ConfigDict, *, ssm: dict[str, float], transformer: dict[str, float]) -> None:
     """Each model's dict gives its batch_size, num_steps, learning_rate and warmup."""
 
-    def chosen(name: str) -> FieldReference:
-        return by_model(config, ssm=ssm[name], transformer=transformer[name])
+    def by_field(settings: dict[str, float]) -> dict[str, float]:
+        return {name if name in config else f"optimizer.{name}": value for name, value in settings.items()}
 
-    config.batch_size, config.num_steps = chosen("batch_size"), chosen("num_steps")
     config.update(eval_every=5000, checkpoint_every=5000)
-    config.optimizer.update(clip_norm=0.0, rates=ConfigDict({"dynamics": 1e-3}))
-    config.optimizer.learning_rate = chosen("learning_rate")
-    config.optimizer.warmup = chosen("warmup")
-    config.optimizer.weight_decay = by_model(config, ssm=0.05, transformer=0.0)
+    config.optimizer.update(clip_norm=0.0, rates={"dynamics": 1e-3})
     config.ssm.update(depth=6, state_size=64, bidirectional=True)
+    config.update_from_flattened_dict(by_field(ssm))
+    when(config, {"model": "transformer"}, by_field({**transformer, "weight_decay": 0.0}))

@@ -16,5 +16,8 @@ def get_config(variant: str = "") -> ConfigDict:
             transformer={"batch_size": 256, "num_steps": 35_000, "learning_rate": 5e-4, "warmup": 0.005},
         )
         config.ssm.update(width=512, dropout=0.1)
-        config.transformer.update(heads=1, dropout=0.3, attention_dropout=0.2)
+        config.transformer.update(width=128, heads=8, attention_width=64, mlp_width=128)
+        config.transformer.update(dropout=0.3, attention_dropout=0.2)
+    else:
+        _lra.use_quick_recipe(config, num_steps=2500)
     return config

@@ -8,8 +8,7 @@ from configs import _defaults
 def get_config(variant: str = "") -> ConfigDict:
     config = _defaults.base("lra", "generated_pathfinder32", variant)
     _defaults.add_sizing(config)
-    config.level = "easy"
-    config.generator = ConfigDict({"size": 100_000, "seed": 0})
+    _defaults.add_pathfinder(config, level="easy", size=100_000)
     config.label_smoothing = 0.0
     config.update(batch_size=64, num_steps=3500, log_every=250, eval_every=4000, checkpoint_every=1000)
     config.loss = config_dict.placeholder(str)

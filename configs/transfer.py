@@ -1,11 +1,16 @@
-"""Fine-tunes a pretrained ResNet on --config.dataset=NAME_OR_FOLDER: by default, 10-shot CIFAR-10.
+"""Transfer from pretrained weights to --config.dataset=NAME_OR_FOLDER: by default, 10-shot CIFAR-10.
 
-:full is Big Transfer's setting for under 20,000 examples, on ResNet-50.
+A ResNet is fine-tuned. A Vision Transformer, such as --config.pretrained=facebook/dinov2-small, gets a linear
+probe. :full fine-tunes either, in Big Transfer's setting for under 20,000 examples.
 """
+
+import re
+from pathlib import Path
 
 from ml_collections import ConfigDict, config_dict
 
 from configs import _defaults
+from configs._cases import when
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -18,7 +23,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.pipeline.crop_size = config_dict.placeholder(int)
     config.pipeline.mixup_alpha = config_dict.placeholder(float)
     _defaults.add_policy(config)
-    config.pretrained = "timm/resnet18.a1_in1k"
+    config.update(pretrained="timm/resnet18.a1_in1k", backbone="resnet", probe=False)
     config.resnet = ConfigDict({"depth": 18, "width": 64})
     config.freeze_batch_norm = True
     config.label_smoothing = 0.0
@@ -30,4 +35,16 @@ def get_config(variant: str = "") -> ConfigDict:
     else:
         config.pipeline.update(resize_size=160, crop_size=128)
         config.optimizer.update(learning_rate=5e-5, rates=ConfigDict({"head": 5e-3}))
+        sizes = {"pipeline.resize_size": None, "pipeline.crop_size": 112}  # patches of 14 and of 16 divide it
+        when(config, {"backbone": "vit"}, {"probe": True, "optimizer.learning_rate": 1e-5, **sizes})
+    when(config, {"pretrained": _names_a_vit}, {"backbone": "vit"})
+    when(config, {"probe": True}, {"num_steps": 0})
     return config
+
+
+def _names_a_vit(pretrained: str | None) -> bool:
+    """By the config.json beside the weights, or else by their name."""
+    path = Path(pretrained or "").expanduser()
+    if (file := (path.parent if path.is_file() else path) / "config.json").is_file():
+        return b'"patch_size"' in file.read_bytes()
+    return not path.exists() and bool(re.match(r"(?!.*resnet).*(vit|dino)", path.name.lower()))

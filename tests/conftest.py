@@ -33,6 +33,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr("input_pipeline.datasets.fetching._FIRST_PAUSE_SECONDS", 0)
     logging.getLogger("input_pipeline").setLevel(logging.NOTSET)  # a command that ran earlier has set it
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("INPUT_PIPELINE_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")

@@ -92,6 +92,41 @@ def write_weights(path, width=2, blocks=2):
     return tensors
 
 
+def write_vit(folder, family="dinov2"):
+    """A tiny one for 16-pixel images, as the transformers package saves it."""
+    generator, is_dino = np.random.RandomState(0), family == "dinov2"
+    shapes = {"embeddings.cls_token": (1, 1, 8), "embeddings.position_embeddings": (1, 17, 8)}
+    layers = {"embeddings.patch_embeddings.projection": (8, 3, 4, 4), "layernorm": (8,)}
+    names = (
+        "norm1 norm2 mlp.fc1 mlp.fc2"
+        if is_dino
+        else "layernorm_before layernorm_after intermediate.dense output.dense"
+    )
+    for place in ("encoder.layer.0", "encoder.layer.1"):
+        own = dict(zip(names.split(), [(8,), (8,), (16, 8), (8, 16)], strict=True))
+        own |= {f"attention.attention.{name}": (8, 8) for name in ("query", "key", "value")}
+        layers |= {
+            f"{place}.{name}": shape for name, shape in (own | {"attention.output.dense": (8, 8)}).items()
+        }
+        shapes |= {f"{place}.layer_scale{n}.lambda1": (8,) for n in (1, 2) if is_dino}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    prefix = "" if is_dino else "vit."
+    tensors = {
+        prefix + name: generator.randn(*shape).astype(np.float32) / 2 for name, shape in shapes.items()
+    }
+    config = {"model_type": family, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config |= {"patch_size": 4, "image_size": 16, "layer_norm_eps": 1e-6}
+    config |= {"mlp_ratio": 2} if is_dino else {"intermediate_size": 16}
+    pixels = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
+    files = {
+        "config.json": json.dumps(config).encode(),
+        "preprocessor_config.json": json.dumps(pixels).encode(),
+    }
+    write_files(folder, files | {"model.safetensors": safetensors.numpy.save(tensors)})
+    return folder
+
+
 def small_transfer_config(photos, folder, **changes):
     weights = Path(folder, f"weights{os.getpid()}.safetensors")
     write_weights(weights)

@@ -80,6 +80,8 @@ class Loop:
                     self._write_scalars()
                     if self._stepper.stop_signal:
                         self._stop()
+            if self._checkpoints.latest_step is None:  # a probe has no steps
+                self._save()
             self._checkpoints.wait()
         return {"step": self.step, "input_wait": self._clock.input_wait, **self._final_scores()}
 

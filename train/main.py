@@ -30,7 +30,17 @@ _MODE = flags.DEFINE_enum(
 _INPUTS = flags.DEFINE_string("inputs", None, "The folder of photos for --mode=predict.")
 _OUTPUT = flags.DEFINE_string("output", None, "The file for predict (.jsonl or .csv) or export to write.")
 _NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=sample makes.", 1)
+_CLASSES = flags.DEFINE_list("classes", None, "Their classes, as names or numbers. Default: all, in turn.")
 _SAMPLE_SEED = flags.DEFINE_integer("sample_seed", 0, "Which images --mode=sample makes.", 0, 2**32 - 1)
+_DISTANCE_SAMPLES = flags.DEFINE_integer(
+    "distance_samples",
+    None,
+    "How many samples --mode=eval takes a Fréchet distance of: 1,000, or 0 for none.",
+    0,
+)
+_DISTANCE_FEATURES = flags.DEFINE_string(
+    "distance_features", None, "The name or folder of that distance's ViT. Default: facebook/dinov2-small."
+)
 _COORDINATOR = flags.DEFINE_string(
     "coordinator_address", None, "Process 0's HOST:PORT. Not needed on Cloud TPU or Slurm."
 )
@@ -54,7 +64,7 @@ def _dispatch() -> None:
         raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")
     folder = _WORKDIR.value
     if _MODE.value == "eval":
-        scoring.evaluate(folder, config)
+        scoring.evaluate(folder, config, features=_DISTANCE_FEATURES.value, count=_DISTANCE_SAMPLES.value)
     elif _MODE.value == "predict":
         if not _INPUTS.value:
             raise RunError("--mode=predict needs --inputs=FOLDER.")
@@ -64,7 +74,9 @@ def _dispatch() -> None:
         finished = loading.Run(opening.open_run(folder, config, with_data=False))
         finished.export(_OUTPUT.value or f"{folder.rstrip('/')}/export/")
     else:
-        sampling.sample(folder, config, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value)
+        sampling.sample(
+            folder, config, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value, classes=_CLASSES.value
+        )
 
 
 def _fail(message: str) -> NoReturn:

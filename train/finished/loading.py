@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from train.finished import exporting, masks
+from train.finished import exporting, masks, sampling
 from train.finished.opening import Finished, open_run
 from train.finished.predictor import Predictor
 
@@ -32,6 +32,7 @@ class Run:
     def __init__(self, finished: Finished) -> None:
         self._task, self.model, self.step = finished.task, finished.model, int(finished.state.step)
         self.config, self.class_names = finished.task.config, finished.task.class_names
+        self._finished = finished
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
@@ -57,6 +58,13 @@ class Run:
             for places, answers in predictor.answers(framed, rows):
                 found[places] = answers
         return found
+
+    def sample(self, count: int, *, classes: sampling.Classes = None, seed: int = 0) -> dict[str, np.ndarray]:
+        """A generative run's new images: uint8 "image", and "label" where its model takes a class.
+
+        `classes` are names or numbers, which take turns. The default is all of them.
+        """
+        return sampling.as_arrays(sampling.chosen(self._finished, count, seed, classes))
 
     def export(self, path: str | Path) -> Path:
         """Writes `predict` as one `jax.export` file, NAME.jax, for any batch size on CPU, CUDA and TPU.

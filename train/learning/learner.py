@@ -1,6 +1,6 @@
 """A task's state, and the compiled steps that change and score it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from train.errors import RunError
 from train.learning import metrics, parts
 from train.learning.optimizer import create_optimizer
 from train.machines import cpu, hosts, mesh
+from train.machines.waiting import counted
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 
@@ -53,7 +54,8 @@ class Learner:
         cpu.avoid_cached_programs()
         self._task, self._seed, self._ema_decay = task, config.seed, config.get("ema_decay", 0)
         self._parts, self._keeps_best = config.get("accumulation_steps", 1), config.get("keep_best")
-        self._optimizer, self._fsdp = create_optimizer(config.optimizer, config.num_steps), config.get("fsdp")
+        steps = max(config.num_steps, 1)  # a probe takes none, but its run may grow
+        self._optimizer, self._fsdp = create_optimizer(config.optimizer, steps), config.get("fsdp")
         outline = task.outline
         if config.mixed_precision:
             models.use_bfloat16(outline)
@@ -74,6 +76,8 @@ class Learner:
         with hosts.together():  # one may be slow to download them
             self._task.load_starting_weights(model)
         layout = jax.tree.map(lambda array: array.sharding, (state.params, state.statistics))
+        nnx.update(model, *jax.device_put(_variables(model), layout))
+        self._task.start_from_data(model)
         params, statistics = jax.device_put(_variables(model), layout)
         average = jax.device_put(params, layout[0], may_alias=False) if self._ema_decay else None
         return state._replace(params=params, statistics=statistics, average=average)
@@ -87,15 +91,12 @@ class Learner:
     def evaluate(self, state: State, splits: Sequence[str]) -> dict[str, Scores]:
         """Each split's count and metrics, over every example once."""
         extra = self._task.extra_scores(self.model(state), splits)
-        return {
-            split: _plain(self._means(state, self._task.data.eval(split)) | extra.get(split, {}))
-            for split in splits
-        }
+        return {split: _plain(self._means(state, split) | extra.get(split, {})) for split in splits}
 
-    def _means(self, state: State, batches: Iterable[Batch]) -> Scores:
+    def _means(self, state: State, split: str) -> Scores:
         total: metrics.Means = {}
         kept = []
-        for number, batch in enumerate(batches):
+        for number, batch in enumerate(counted(self._task.data.eval(split), f"Scoring {split}")):
             means, rows = self._eval_step(state, batch, number)
             total = metrics.merge(total, means)
             kept.append(jax.device_get(rows))

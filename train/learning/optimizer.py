@@ -4,18 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
 
 def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
-    """AdamW, Muon or Nesterov SGD, with a linear warm-up and then a cosine decay or tenfold drops."""
+    """AdamW, Muon or Nesterov SGD, with a linear warm-up and then a decay to 0 or tenfold drops."""
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
     if config.drops:
         steps = [round(share * num_steps) - warmup for share in config.drops]
         falls = {step: 0.1 ** steps.count(step) for step in steps}
         after_warmup = optax.piecewise_constant_schedule(config.learning_rate, falls)
+    elif config.get("decay") == "linear":
+        after_warmup = optax.linear_schedule(config.learning_rate, 0, num_steps - warmup)
     else:
         after_warmup = optax.cosine_decay_schedule(config.learning_rate, num_steps - warmup)
     schedule = optax.join_schedules(
@@ -28,21 +31,29 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
     updates = {
         "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
         "muon": optax.chain(_muon(config.momentum, config.get("matrices", ())), decay),
+        "unit_muon": optax.chain(_muon(config.momentum, config.get("matrices", ()), unit=True), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
     }
+    rates = own_rates(config)
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         updates[config.name],
         *(
-            optax.masked(optax.scale(rate / config.learning_rate), _takes_rate(name, list(config.rates)))
-            for name, rate in config.rates.items()
+            optax.masked(optax.scale(rate / config.learning_rate), _takes_rate(name, list(rates)))
+            for name, rate in rates.items()
         ),
         # Counting from 1 keeps the warm-up from wasting the first step.
         optax.scale_by_learning_rate(lambda count: schedule(count + (count < warmup))),
+        # Not an identity for the others, as a checkpoint holds a state for each link.
+        *([_keeping_norms()] if config.name == "unit_muon" else []),
     )
 
 
-def _muon(momentum: float, matrices: Sequence[str]) -> optax.GradientTransformation:
+def own_rates(config: ConfigDict) -> dict[str, float]:
+    return {name: rate for name, rate in config.rates.items() if rate is not None}
+
+
+def _muon(momentum: float, matrices: Sequence[str], *, unit: bool = False) -> optax.GradientTransformation:
     """Orthogonalizes the updates of convolutions and of `matrices`. The rest get a tenth of Adam's."""
 
     def as_matrix(param: jax.Array) -> optax.contrib.MuonDimensionNumbers:
@@ -53,12 +64,25 @@ def _muon(momentum: float, matrices: Sequence[str]) -> optax.GradientTransformat
         return "muon" if param.ndim == 4 or is_named else "adam"
 
     muon = optax.contrib.scale_by_muon(
-        weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params)
+        **({"beta": momentum, "ns_steps": 3} if unit else {}),
+        weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params),
     )
     return optax.partition(
         {"muon": muon, "adam": optax.chain(optax.scale_by_adam(b1=momentum), optax.scale(0.1))},
         lambda params: jax.tree.map_with_path(kind, params),
     )
+
+
+def _keeping_norms() -> optax.GradientTransformation:
+    """Scales each convolution back to the norm that it had, so that a rate turns it by a steady angle."""
+
+    def kept(update: jax.Array, param: jax.Array) -> jax.Array:
+        if param.ndim != 4:
+            return update
+        before, after = optax.tree.norm(param), optax.tree.norm(param + update)
+        return (param + update) * jnp.where(before * after > 0, before / after, 1) - param
+
+    return optax.stateless_with_tree_map(kept)
 
 
 def _where(test: Callable[[tuple[str, ...]], bool]) -> Callable[[Any], Any]:

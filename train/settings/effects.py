@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from input_pipeline.support import is_path
 from train import shipped
-from train.learning.optimizer import parameter_paths, selects
+from train.learning.optimizer import own_rates, parameter_paths, selects
 from train.settings.fields import as_json, flatten, group_of
 from train.settings.ranges import LOOP
 from train.tasks.architectures import CLASSIFIERS
@@ -20,18 +20,19 @@ from train.tasks.catalogue import TASKS
 # These groups are passed on whole, as arguments, to something that refuses those it does not know.
 _PASSED_ON: tuple[str, ...] = ("photos", "pipeline", "generator", "model_args", "unet", "vae", *CLASSIFIERS)
 _PASSED_ON += ("rand_augment", "projection", "segmenter")
+_LEADING = ("model", "backbone", "probe", "optimizer.name")
 
 _log = logging.getLogger(__name__)
 
 
 def check(task: Task, flagged: Collection[str], *, resuming: bool) -> None:
     """A field is the user's if a flag named it, or if it differs in the shipped config that is nearest."""
-    fields, defaults = flatten(as_json(task.config)), _shipped_configs()
+    defaults = _shipped_configs(fields := flatten(as_json(task.config)))
     kin = [each for each in defaults if each["task"] == task.config.task] or defaults
     nearest = min(kin, key=lambda default: len(_differing(fields, default)))
     unused = _unused_by_the_loop(task) | task.unused_fields() | _unknown(task.config, fields, kin)
     paths = parameter_paths(task.outline)
-    for name in task.config.optimizer.rates:
+    for name in own_rates(task.config.optimizer):
         if not any(selects(name, path) for path in paths):
             parts = sorted({part for path in paths for part in path if not part.isdecimal()})
             unused[f"optimizer.rates.{name}"] = (
@@ -60,9 +61,15 @@ def naming_unknown_arguments(config: ConfigDict) -> Iterator[None]:
         raise
 
 
-def _shipped_configs() -> list[dict[str, Any]]:
-    names = (f"{file.stem}:{variant}" for file in shipped.CONFIGS.values() for variant in ("", "full"))
-    return [flatten(as_json(shipped.shipped_config(name))) for name in names]
+def _shipped_configs(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """With the run's own values for the fields that other defaults follow."""
+    found, leading = [], {name: fields[name] for name in _LEADING if type(fields.get(name)) in (str, bool)}
+    for name in (f"{file.stem}:{variant}" for file in shipped.CONFIGS.values() for variant in ("", "full")):
+        if (config := shipped.shipped_config(name)).task == fields["task"]:
+            own = flatten(config.to_dict())
+            config.update_from_flattened_dict({k: v for k, v in leading.items() if k in own})
+        found.append(flatten(as_json(config)))
+    return found
 
 
 def _differing(fields: dict[str, Any], default: dict[str, Any]) -> set[str]:
@@ -73,7 +80,7 @@ def _unused_by_the_loop(task: Task) -> dict[str, str]:
     config, unused = task.config, {}
     if config.profile_step > config.num_steps:
         unused["profile_step"] = "the run ends before that step"
-    if config.optimizer.name != "muon":
+    if "muon" not in config.optimizer.name:
         unused["optimizer.matrices"] = "the optimizer is not muon"
     if "validation" not in task.data.eval_splits:
         unused["eval_every"] = "there is no validation split"

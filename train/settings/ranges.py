@@ -64,13 +64,15 @@ LOOP = _table(
     (_FLAG, "mixed_precision fsdp"),
     (_POSITIVE.or_none(), "num_epochs"),
     (Range("a metric's name, True or False", lambda x: isinstance(x, str | bool)).or_none(), "keep_best"),
-    (_one_of("adamw", "muon", "sgd"), "optimizer.name"),
+    (_one_of("adamw", "muon", "unit_muon", "sgd"), "optimizer.name"),
+    (_one_of("cosine", "linear"), "optimizer.decay"),
     (_POSITIVE, "optimizer.learning_rate"),
     (_SHARE, "optimizer.warmup"),
     (_SHARE.each(), "optimizer.drops"),
     (_NAME.each(), "optimizer.matrices"),
     (_BELOW_1, "optimizer.momentum ema_decay"),
-    (_AMOUNT, "optimizer.weight_decay optimizer.rates"),
+    (_AMOUNT, "optimizer.weight_decay"),
+    (_AMOUNT.or_none(), "optimizer.rates"),
     (_number(_AMOUNT.words, lambda value: value >= 0), "optimizer.clip_norm"),
 )
 # What our tasks read. To a task of the user's own, these names may mean anything.
@@ -85,6 +87,11 @@ OUR_TASKS = _table(
     (Range("a name", lambda value: isinstance(value, str | int)).each(least=1).or_none(), "class_names"),
     (_number("a number", math.isfinite).each(least=2).or_none(), "pixel_range"),
     (_one_of("easy", "intermediate", "hard"), "level"),
+    (_one_of("inverse", "linear"), "ssm.frequencies"),
+    (_one_of("resnet", "vit"), "backbone"),
+    (_COUNT.each(), "ssm.pools"),
+    (_COUNT.each(least=1), "airbench.widths"),
+    (_FLAG, "airbench.whitening_bias airbench.test_views augment.alternate probe"),
     (_one_of(*LOSSES).or_none(), "loss"),
     (_one_of("linear", "cosine"), "schedule"),
     (_one_of(18, 34, 50, 101), "resnet.depth"),
@@ -101,10 +108,10 @@ OUR_TASKS = _table(
         _BELOW_1,
         "label_smoothing rho ssm.dropout transformer.dropout transformer.attention_dropout unet.dropout",
     ),
-    (_SHARE, "label_dropout sampler.eta"),
+    (_SHARE, "label_dropout sampler.eta curriculum"),
     (_AMOUNT, "stddev sampler.guidance"),
     (_AMOUNT.or_none(), "pipeline.mixup_alpha cache_limit"),
-    (_POSITIVE, "ssm.min_step"),
+    (_POSITIVE, "ssm.min_step ssm.max_step"),
     (_FLAG, "augment.flip flip crop autoencoding freeze_batch_norm photos.skip_bad_files photos.check_input"),
     (_FLAG, "pipeline.mixup_per_example convnet.max_pool resnet.small_stem ssm.bidirectional unet.attention"),
     (_FLAG, "transformer.class_token transformer.learn_positions"),
@@ -127,6 +134,8 @@ OUR_TASKS = _table(
 def check(config: ConfigDict) -> None:
     """Names every field that is out of its range."""
     ranges, faults = LOOP | (OUR_TASKS if config.task in TASKS else {}), []
+    if config.task == "transfer" and config.get("probe"):
+        ranges["num_steps"] = _WHOLE
     other_models = CLASSIFIERS.keys() - {config.model} if "model" in config else ()
     for name, value in flatten(config.to_dict()).items():
         group = None if group_of(name, other_models) else group_of(name, ranges)

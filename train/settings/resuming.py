@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from input_pipeline.support import is_path
 from train.errors import RunError
+from train.settings import earlier_recipes
 from train.settings.fields import as_json, flatten, group_of
 from train.tasks.import_paths import file_of, in_config
 from train.tasks.orders import order_of
@@ -22,7 +23,9 @@ _FREE_TO_CHANGE += ("fsdp", "accumulation_steps", "cache_limit")  # they fit the
 _FREE_TO_CHANGE += ("num_epochs",)  # it counts through num_steps
 _WHEN_ABSENT: dict[str, Any] = {"ema_decay": 0, "keep_best": None, "loss": None}  # as in a run of release 0.1
 _WHEN_ABSENT |= {"policy": None, "mixup_alpha": 0, "cutmix_alpha": 0, "optimizer.matrices": []}
-_WHEN_ABSENT |= {"photos.use_exif": None, "order": None}
+_WHEN_ABSENT |= {"photos.use_exif": None, "order": None, "optimizer.decay": "cosine"}
+_WHEN_ABSENT |= {"augment.alternate": False, "curriculum.easy": 0, "curriculum.intermediate": 0}
+_WHEN_ABSENT |= {"ssm.pools": [], "backbone": "resnet", "probe": False}
 
 _log = logging.getLogger(__name__)
 
@@ -39,14 +42,15 @@ def shared_by_hosts(config: ConfigDict, task: "type[Task]") -> dict[str, Any]:
     return {name: value for name, value in flatten(as_json(config)).items() if name not in paths}
 
 
-def as_started(config: ConfigDict, saved: Mapping[str, Any] | None) -> ConfigDict:
+def as_started(
+    config: ConfigDict, saved: Mapping[str, Any] | None, flagged: Collection[str] = ()
+) -> ConfigDict:
     """A run that began with a default that has changed since keeps the old one, under the same command."""
     if not saved:
         return config
-    config = copy.deepcopy(config)
-    if (config.task, saved["batch_size"], config.batch_size) == ("lra", 50, 48):
-        _log.info("This run began with a batch_size of 50, and keeps it.")
-        config.batch_size = saved["batch_size"]
+    config = copy.deepcopy(earlier_recipes.restored(config, saved, flagged))
+    if "backbone" in config and "backbone" not in saved and "backbone" not in flagged:
+        config.backbone = "resnet"  # whatever its weights are called
     if "loss" not in saved and config.get("loss", "absent") is None:
         del config["loss"]  # or the labels might choose another than the run began with
     return config
@@ -76,7 +80,7 @@ def check_resumable(saved: Mapping[str, Any], config: ConfigDict, task: "type[Ta
             f"The workdir holds a run with another config: {'; '.join(changes)}. "
             "Restore the old values to resume it, or choose a new --workdir."
         )
-    if grew:
+    if grew and before["num_steps"]:
         _log.warning(
             "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule.",
             before["num_steps"],

@@ -16,6 +16,7 @@ else:
 
 # Paths inside our `models`. A config offers those that it has arguments for, in a field of the same name.
 CLASSIFIERS = {
+    "airbench": "airbench:Airbench",
     "convnet": "convnet:ConvNet",
     "resnet": "resnet:ResNet",
     "ssm": "state_space:StateSpaceModel",

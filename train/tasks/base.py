@@ -81,6 +81,9 @@ class Task(abc.ABC):
     def load_starting_weights(self, model: Any) -> None:  # noqa: B027
         """Changes a new run's model in place."""
 
+    def start_from_data(self, model: Any) -> None:  # noqa: B027
+        """Changes it in place again, on the devices. Every process calls this, so it may run batches."""
+
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
         """Metrics made from the rows that `score` kept of a whole split."""
         return {}

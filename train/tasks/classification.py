@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from train.tasks.base import Batch, Scores, Task
 from train.tasks.losses import LOSSES, Loss
 
 _TRAINING_FLAGS = ("train", "training", "is_training")
+_VALUES_TO_START_FROM = 2**22
 
 
 class Classification(Task):
@@ -64,7 +66,8 @@ class Classification(Task):
                     f"config.augment's shift or cutout would blank images of {side} pixels. Lower it."
                 )
             steps: list[ip.Transform] = [ip.random_crop(sources.image_shape[:2], pad=config.augment.shift)]
-            steps += [ip.random_flip()] if config.augment.flip else []
+            flip = ip.alternating_flip() if config.augment.get("alternate") else ip.random_flip()
+            steps += [flip] if config.augment.flip else []
             augment = ip.chain(*steps, *([ip.cutout(config.augment.cutout)] if config.augment.cutout else []))
         options |= {"policy": policies.policy(config), "mixing": policies.mixing(config)}
         return ip.recipes.classification(sources, augment=augment, image_size=config.image_size, **options)
@@ -84,6 +87,12 @@ class Classification(Task):
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return classifier(self.config)(self.input_shape(), self.loss.outputs, rngs=rngs)
+
+    def start_from_data(self, model: Any) -> None:
+        if hasattr(model, "start_from"):
+            count = -(-_VALUES_TO_START_FROM // (self.config.batch_size * math.prod(self.input_shape())))
+            batches = (mesh.to_host(self.data.train[step]) for step in range(count))
+            model.start_from(np.concatenate([self.inputs(batch) for batch in batches]))
 
     def input_shape(self) -> tuple[int, ...]:
         return self.image_shape

@@ -1,19 +1,17 @@
 """The Long Range Arena's image tasks."""
 
 import math
-import re
 from typing import Any
 
 import jax
 
 import input_pipeline as ip
 from input_pipeline.support import is_path, unknown_name
-from train.tasks import loading
+from train.tasks import loading, pathfinder_levels
 from train.tasks.architectures import classifier
 from train.tasks.base import Batch
 from train.tasks.classification import Classification
 
-_GENERATED = re.compile(r"generated_pathfinder(\d+)")
 _INPUT_FORMS = ("sequence", "tokens", "image")
 
 
@@ -21,18 +19,20 @@ class LongRangeArena(Classification):
     label_key = "targets"
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        config, data = self.config, self.config.dataset
-        if generated := _GENERATED.fullmatch(data):
-            data = ip.pathfinder(int(generated[1]), level=config.level, **config.generator)
-        elif is_path(data):
-            data = loading.sources(config)
-        return ip.recipes.lra(data, level=config.level, **loading.sizing(config), **options)
+        config, options = self.config, options | loading.sizing(self.config)
+        if pathfinder_levels.NAME.fullmatch(config.dataset):
+            return pathfinder_levels.recipe(config, **options)
+        data = loading.sources(config) if is_path(config.dataset) else config.dataset
+        return ip.recipes.lra(data, **options)
 
     def unused_fields(self) -> dict[str, str]:
-        dataset, unused = self.config.dataset, super().unused_fields()
-        if not _GENERATED.fullmatch(dataset):
-            unused["generator"] = f"{dataset} is not generated"
-        return unused if "pathfinder" in dataset else unused | {"level": f"{dataset} has no levels"}
+        config, unused = self.config, super().unused_fields()
+        if not ((match := pathfinder_levels.NAME.fullmatch(config.dataset)) and match["generated"]):
+            unused["generator"] = f"{config.dataset} is not generated"
+        if not match:
+            return unused | dict.fromkeys(["level", "curriculum"], f"{config.dataset} has no levels")
+        later = pathfinder_levels.LEVELS[pathfinder_levels.LEVELS.index(config.level) :]
+        return unused | {f"curriculum.{level}": f"config.level is {config.level}" for level in later}
 
     def _input_form(self) -> str:
         """What the model's class says that it takes."""

@@ -25,17 +25,24 @@ class Probe(NamedTuple):
         return jnp.matmul(features, self.kernel, precision="highest") + self.bias
 
 
-@functools.partial(jax.jit, static_argnames="num_classes")
-def fit_probe(features: jax.Array, labels: jax.Array, mask: jax.Array, num_classes: int) -> Probe:
-    """Logistic regression on the rows that `mask` marks, by L-BFGS on standardized features."""
+@functools.partial(jax.jit, static_argnames=("num_classes", "errors"))
+def fit_probe(
+    features: jax.Array,
+    labels: jax.Array,
+    mask: jax.Array,
+    num_classes: int,
+    errors: Callable[[jax.Array, jax.Array], Any] = optax.softmax_cross_entropy_with_integer_labels,
+    weight_decay: float = _WEIGHT_DECAY,
+) -> Probe:
+    """Minimises the mean of `errors` over the rows that `mask` marks, by L-BFGS on standardized features."""
     features, labels, mask = mesh.split((features, labels, mask))
     rows = mask[:, None]
     mean, spread = features.mean(axis=0, where=rows), features.std(axis=0, where=rows) + 1e-6
     standard, solver = (features - mean) / spread, optax.lbfgs()
 
     def loss(probe: Probe) -> jax.Array:
-        errors = optax.softmax_cross_entropy_with_integer_labels(probe.logits(standard), labels)
-        return errors.mean(where=mask) + _WEIGHT_DECAY * (probe.kernel**2).sum()
+        mean_error = errors(probe.logits(standard), labels).mean(where=mask)
+        return mean_error + weight_decay * (probe.kernel**2).sum()
 
     def improve(_: int, carry: tuple[Probe, optax.OptState]) -> tuple[Probe, optax.OptState]:
         probe, state = carry

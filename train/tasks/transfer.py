@@ -1,5 +1,7 @@
-"""Fine-tuning a pretrained ResNet."""
+"""Transfer from a pretrained ResNet or Vision Transformer: a linear probe, fine-tuning, or both in turn."""
 
+import functools
+import logging
 from typing import Any
 
 import jax
@@ -8,13 +10,19 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
-from train.tasks import loading, policies
+from train.machines.waiting import counted
+from train.tasks import loading, policies, probes
 from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores
 from train.tasks.classification import Classification
 from train.tasks.pictures import confusion_matrix
 
 _MOST_CLASSES_IN_MATRIX = 200
+_PROBE_PRIOR = 1.0  # its weight decay, times the number of examples
+_OF_STEPS_ALONE: tuple[str, ...] = ("optimizer", "policy", "order", "seed", "label_smoothing", "ema_decay")
+_OF_STEPS_ALONE += ("freeze_batch_norm", "pipeline.resize_size", "pipeline.mixup_alpha")
+
+_log = logging.getLogger(__name__)
 
 
 class Transfer(Classification):
@@ -42,17 +50,50 @@ class Transfer(Classification):
             unused["pipeline.subset_seed"] = "every example is used"
         if not any(isinstance(step, ip.mixup) for step in self.data.train.transform.steps):
             unused["pipeline.mixup_per_example"] = "mixup_alpha is 0"
+        if self.vit:
+            unused |= dict.fromkeys(["resnet", "freeze_batch_norm"], "config.backbone is vit")
+        if not config.num_steps:
+            unused |= dict.fromkeys(_OF_STEPS_ALONE, "a probe takes no steps. To fine-tune, set num_steps")
         return unused
 
+    @functools.cached_property
+    def vit(self) -> dict[str, Any] | None:
+        """Plain data, so that a finished run does without the hub."""
+        return models.vit_settings(self.config.pretrained) if self.config.get("backbone") == "vit" else None
+
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return models.ResNet((*self.image_shape[:2], 3), self.loss.outputs, **self.config.resnet, rngs=rngs)
+        sizes = (*self.image_shape[:2], 3), self.loss.outputs
+        if self.vit:
+            return models.ClassTokenViT(*sizes, **self.vit["arguments"], rngs=rngs)
+        return models.ResNet(*sizes, **self.config.resnet, rngs=rngs)
 
     def load_starting_weights(self, model: Any) -> None:
         models.load_pretrained(model, self.config.pretrained, head=False)
 
+    def start_from_data(self, model: Any) -> None:
+        """The probe: the head that suits the features of the training images, each computed once."""
+        if not self.config.get("probe"):
+            return
+        model.eval()
+        batches, rows_of = self.data.eval("train"), functools.partial(jax.jit(self._features), model)
+        _log.info("Fitting a linear probe to the features of %s images.", f"{len(batches.source):,}")
+        rows = probes.collected(rows_of, counted(batches, "Features"))
+        arguments = self.loss.outputs, self._errors, _PROBE_PRIOR / len(batches.source)
+        probe = jax.device_get(probes.fit_probe(rows["z"], rows["label"], rows["mask"], *arguments))
+        model.head.kernel.set_value(probe.kernel)
+        model.head.bias.set_value(probe.bias)
+
+    def _features(self, model: Any, batch: Batch) -> Batch:
+        features = model.features(self.inputs(batch)).astype(np.float32)
+        return {"z": features, "label": batch["label"], "mask": batch["mask"]}
+
+    def _errors(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
+        return self.loss.score(outputs, labels, 0.0)["loss"]
+
     def inputs(self, batch: Batch) -> jax.Array:
         """Gray images broadcast to the three channels that the weights expect."""
-        mean, std = np.array([models.IMAGENET_MEAN, models.IMAGENET_STD], np.float32)
+        scale = self.vit or {"mean": models.IMAGENET_MEAN, "std": models.IMAGENET_STD}
+        mean, std = np.array([scale["mean"], scale["std"]], np.float32)
         return ((batch["image"] + 1) / 2 - mean) / std
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:

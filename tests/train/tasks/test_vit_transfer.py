@@ -1,0 +1,94 @@
+"""Transfer from a Vision Transformer, by a probe and by fine-tuning."""
+
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import models
+import train
+from tests.helpers import ROOT, random_images
+from tests.training import write_vit
+from train.finished import scoring
+from train.run import train_and_evaluate
+
+pytestmark = pytest.mark.usefixtures("two_devices")
+
+# The first four features that the transformers package gives `write_vit`'s weights, by family and image size.
+THEIRS = {
+    ("dinov2", (10, 28)): [-0.39659, -0.69084, -0.29783, 0.87543],
+    ("vit", (16, 16)): [-0.19968, -0.06289, 0.58093, -1.33117],
+}
+
+
+@pytest.mark.parametrize(("family", "size"), THEIRS)
+def test_the_features_are_those_of_the_transformers_package(family, size, tmp_path):
+    arguments = models.vit_settings(write_vit(tmp_path, family))["arguments"]
+    model = nnx.eval_shape(lambda: models.ClassTokenViT((*size, 3), 1, **arguments, rngs=nnx.Rngs(0)))
+    models.load_pretrained(model, tmp_path, head=False)
+    del model.head
+    features = jax.jit(models.ClassTokenViT.features)(model, random_images(1, (*size, 3)) / np.float32(255))
+    np.testing.assert_allclose(features[0, :4], THEIRS[family, size], atol=1e-4)
+
+
+def test_weights_that_do_not_fit_are_named(tmp_path):
+    resnet = nnx.eval_shape(lambda: models.ResNet((8, 8, 3), 2, width=2, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="backbone=vit"):
+        models.load_pretrained(resnet, write_vit(tmp_path))
+    for text, message in (('{"model_type": "swin"}', "model_type is 'swin'"), ("{", "not a JSON object")):
+        (tmp_path / "config.json").write_text(text)
+        with pytest.raises(ValueError, match=message):
+            models.vit_settings(tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(ValueError, match=r"no file .*config\.json"):
+        models.vit_settings(tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("pretrained", "backbone", "steps"),
+    [
+        ("facebook/dinov2-small", "vit", 0),
+        ("google/vit-base-patch16-224", "vit", 0),
+        ("timm/resnet18.a1_in1k", "resnet", 150),
+        ("vitaly/dino-resnet-50", "resnet", 150),
+    ],
+)
+def test_one_flag_chooses_the_backbone_and_the_method(pretrained, backbone, steps, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (config := train.shipped_config("transfer")).pretrained = pretrained
+    assert (config.backbone, config.num_steps) == (backbone, steps)
+    config.probe = False
+    assert config.num_steps == 150
+
+
+def config_for(tmp_path, labels):
+    """Each image's brightness tells its label."""
+    images = np.broadcast_to(np.uint8(60 * (np.arange(24) % 3))[:, None, None], (24, 8, 8))
+    np.savez(tmp_path / "set.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    config = train.shipped_config("transfer")
+    config.update(dataset=str(tmp_path / "set.npz"), pretrained=str(write_vit(tmp_path / "w")), batch_size=16)
+    config.pipeline.crop_size = 8
+    return config, images[..., None]
+
+
+def test_a_probe_changes_only_the_head_and_fine_tuning_can_follow(tmp_path):
+    (config, images), run = config_for(tmp_path, np.arange(24) % 3), tmp_path / "run"
+    results = train_and_evaluate(config, run)
+    assert (results["step"], results["eval"]["test"]["accuracy"]) == (0, 1)
+    assert train_and_evaluate(config, run) == results and scoring.evaluate(run)["eval"] == results["eval"]
+    probed = train.load(run).model.embed.bias[...]
+    config.num_steps = 1
+    assert train_and_evaluate(config, run)["eval"]["test"]["accuracy"] == 1
+    tuned = train.load(run).model
+    assert (tuned.embed.bias[...] != probed).any()
+    models.load_pretrained(tuned, tmp_path / "w", head=False)
+    np.testing.assert_array_equal(tuned.embed.bias[...], probed)
+    shutil.rmtree(tmp_path / "w")
+    assert train.load(run).predict(images[:3]).argmax(axis=1).tolist() == [0, 1, 2]
+
+
+def test_a_probe_fits_values_too(tmp_path):
+    config, _ = config_for(tmp_path, 100.5 + 10 * (np.arange(24) % 3))
+    assert train_and_evaluate(config, tmp_path / "run")["eval"]["test"]["mean_absolute_error"] < 0.5

@@ -1,0 +1,109 @@
+"""The shipped recipes, and what becomes of a released command or run where one has changed."""
+
+import copy
+import json
+import pickle
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from tests.helpers import ROOT
+from tests.training import small_config
+from train import Task, shipped_config
+from train.errors import RunError
+from train.learning.optimizer import create_optimizer
+from train.settings import resuming
+from train.settings.fields import as_json, flatten
+from train.tasks.catalogue import create_task
+
+# The config.json that release 0.1 wrote for each, with these flags.
+RELEASED = json.loads((ROOT / "tests/released/configs_0.1.json").read_text())
+
+
+def with_flags(name, flags):
+    (config := shipped_config(name)).update_from_flattened_dict(flags)
+    return config
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar10:full"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"model": "resnet"},
+        {"convnet.max_pool": True},
+        {"resnet.depth": 34},
+        {"optimizer.learning_rate": 0.01},
+    ],
+)
+def test_a_released_flag_for_the_model_or_the_optimizer_gives_the_released_run(name, flags):
+    released = flatten(next(each["saved"] for each in RELEASED if each["name"] == name)) | flags
+    config = with_flags(name, flags)
+    for each in (config, copy.deepcopy(config), pickle.loads(pickle.dumps(config))):
+        assert flatten(as_json(each)).items() >= released.items() and not each.augment.alternate
+
+
+def test_the_quick_recipe_is_the_default_and_can_be_tuned_by_name():
+    assert with_flags("cifar10", {"num_steps": 5}).optimizer.name == "unit_muon"
+    config = with_flags("cifar10", {"optimizer.learning_rate": 0.3, "model": "airbench"})
+    assert (config.optimizer.name, config.optimizer.learning_rate, config.batch_size) == (
+        "unit_muon",
+        0.3,
+        256,
+    )
+    assert shipped_config("pathfinder").optimizer.name == "muon"
+    assert with_flags("pathfinder", {"optimizer.learning_rate": 1e-3}).optimizer.name == "adamw"
+
+
+@pytest.mark.parametrize("run", RELEASED, ids=lambda run: f"{run['name']} {run['flags']}")
+@pytest.mark.parametrize("from_python", [False, True])
+def test_a_released_run_keeps_its_recipe_under_its_own_command(run, from_python):
+    flagged, saved = [] if from_python else list(run["flags"]), run["saved"]
+    config = resuming.as_started(with_flags(run["name"], run["flags"]), saved, flagged)
+    resuming.check_resumable(saved, config, Task)
+    assert config.get("ssm", {}).get("frequencies", "inverse") == "inverse"
+    assert not any(rate for name, rate in config.optimizer.rates.items() if name != "dynamics")
+    again = resuming.as_started(with_flags(run["name"], run["flags"]), as_json(config), flagged)
+    assert as_json(again) == as_json(config)
+    other = resuming.as_started(with_flags(run["name"], {"label_smoothing": 0.35}), saved)
+    with pytest.raises(RunError, match="label_smoothing was"):
+        resuming.check_resumable(saved, other, Task)
+
+
+def test_unit_muon_keeps_each_convolutions_norm_and_falls_in_a_line():
+    optimizer, generator = create_optimizer(shipped_config("cifar10").optimizer, 4), np.random.RandomState(0)
+    params, gradients = ({"kernel": generator.randn(3, 3, 2, 4), "bias": np.ones(1)} for _ in range(2))
+    state, norm, steps, update = (
+        optimizer.init(params),
+        np.linalg.norm(params["kernel"]),
+        [],
+        jax.jit(optimizer.update),
+    )
+    for _ in range(4):
+        updates, state = update(gradients, state, params)
+        params = optax.apply_updates(params, updates)
+        assert np.linalg.norm(params["kernel"]) == pytest.approx(norm, rel=1e-5) and updates["kernel"].any()
+        steps.append(float(updates["bias"][0]))
+    assert np.array(steps) / steps[0] == pytest.approx([1, 0.75, 0.5, 0.25], abs=1e-3)
+
+
+def test_a_curriculum_trains_on_each_level_in_turn_and_scores_the_last_alone():
+    def data(**changes):
+        changes = {"num_steps": 4, "curriculum.easy": 0.25, "curriculum.intermediate": 0.5} | changes
+        return create_task(small_config("pathfinder", "", **changes)).data
+
+    staged, plain = data(), data(**{"curriculum.easy": 0.0, "curriculum.intermediate": 0.0})
+    assert [set(staged.train[step]["part"].tolist()) for step in range(4)] == [{0}, {1}, {1}, {2}]
+    assert staged.eval("test").source.digest == plain.eval("test").source.digest
+    assert (
+        staged.train.source.select("[64:]")[:]["image"].tobytes() == plain.train.source[:]["image"].tobytes()
+    )
+    data(num_steps=8).train.iterate().set_state(staged.train.iterate().get_state())
+    assert not with_flags("pathfinder", {"dataset": "pathfinder32"}).curriculum.easy
+    for changes, message in (
+        ({"curriculum.easy": 0.5}, "leaves no step"),
+        ({"order": "balanced"}, "of its own"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            data(**changes)
