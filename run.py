@@ -7,14 +7,18 @@ python run.py pytest
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
+import time
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+LOG = ENVIRONMENT / "install.log"
+SECONDS_BETWEEN_REPORTS = 10
 
 
 def install() -> None:
@@ -22,13 +26,33 @@ def install() -> None:
     marker = ENVIRONMENT / "installed"
     if marker.exists() and marker.read_text() == wanted:
         return
-    print(f"Installing into {ENVIRONMENT}. This takes a few minutes, once.", file=sys.stderr)
+    print(f"Installing into {ENVIRONMENT}. This takes a few minutes and about 3 GB, once.", file=sys.stderr)
     venv.create(ENVIRONMENT, with_pip=True)
     # The pip that came with an older Python resolves slowly. It still serves if this fails.
-    subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--upgrade", "pip"])
-    if subprocess.call([PYTHON, "-m", "pip", "install", "-qq", "--editable", f"{ROOT}[dev]"]):
-        sys.exit("The install failed. Mend what pip reports above, then run this again.")
+    pip_install("--upgrade", "pip")
+    if pip_install("--editable", f"{ROOT}[dev]"):
+        sys.exit(f"The install failed. Mend what pip reports above and in {LOG}, then run this again.")
     marker.write_text(wanted)
+    print(f"Installed. Starting {sys.argv[1]}, which is slower the first time.", file=sys.stderr)
+
+
+def pip_install(*arguments: str) -> int:
+    """Pip writes hundreds of lines, and then none for a minute. This says where it is, now and then."""
+    command, start = [str(PYTHON), "-u", "-m", "pip", "install", *arguments], time.monotonic()
+    with LOG.open("w") as log, subprocess.Popen(command, stdout=log) as pip:
+        while True:
+            try:
+                return pip.wait(SECONDS_BETWEEN_REPORTS)
+            except subprocess.TimeoutExpired:
+                news = stage(LOG.read_text(errors="replace"))
+                print(f"  {time.monotonic() - start:3.0f} s: {news}", file=sys.stderr)
+
+
+def stage(log: str) -> str:
+    if ready := re.search(r"^Installing collected packages: (.*)", log, re.MULTILINE):
+        return f"unpacking {ready[1].count(',') + 1} packages"
+    found = re.findall(r"^ *(?:Collecting|Downloading) ([\w.-]+?)(?:-\d|[^\w.-])", log, re.MULTILINE)
+    return f"finding and downloading packages; now {found[-1]}" if found else "working out what is needed"
 
 
 if __name__ == "__main__":

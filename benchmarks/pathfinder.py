@@ -80,14 +80,17 @@ def main() -> None:
     parser.add_argument(
         "--data-dir", help="holds published pathfinder32 images; without it, only speed is shown"
     )
-    parser.add_argument("--workdir", type=Path, help="a finished run of configs/quickstart.py")
+    parser.add_argument(
+        "--workdir", type=Path, help="a finished run on generated images, to score on both, and no more"
+    )
     parser.add_argument("--picture", type=Path, default=Path("pathfinder.png"))
     args = parser.parse_args()
+    if args.workdir:
+        report_transfer(args.workdir.resolve(), args.data_dir)
+        return
     report_speed()
     if args.data_dir:
         report_shortcuts(args.data_dir, args.picture)
-    if args.data_dir and args.workdir:
-        report_transfer(args.workdir.resolve(), args.data_dir)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="keeps the data and the workdirs")
     args = parser.parse_args()
     cifar, mnist = train.shipped_config("cifar100"), train.shipped_config("mnist")
-    cifar.num_steps = 1000
+    cifar.update(model="convnet", num_steps=1000)
     with tempfile.TemporaryDirectory() as scratch:
         out = args.out or Path(scratch)
         lines = [

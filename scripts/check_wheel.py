@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,8 @@ from jax import tree
 
 import input_pipeline as ip
 from scripts.claims import require
+from scripts.environments import CHECKOUT, environment, wheel
 
-_HERE = Path(__file__).resolve().parents[1]
 _STEPS, _KILLED_AT = 600, 350
 _RUNS = {
     "model": ["--config=configs/mnist.py", "--config.model=own_model.py:Bridged"],
@@ -35,12 +34,6 @@ import jax, numpy as np
 model = jax.export.deserialize(bytearray(open('moved/export/model.jax', 'rb').read()))
 np.save('theirs', np.concatenate([model.call(part) for part in np.split(np.load('digits.npy'), [1, 8])]))
 """
-
-
-def _environment(folder: Path, *packages: object) -> Path:
-    venv.create(folder, with_pip=True)
-    subprocess.check_call([folder / "bin/python", "-m", "pip", "install", "-qq", *map(str, packages)])
-    return folder / "bin/python"
 
 
 def _ending(workdir: str) -> tuple[Any, list[bytes]]:
@@ -61,17 +54,14 @@ def _check_resuming(python: Path, name: str) -> None:
 
 
 def check(scratch: Path, data: Path) -> None:
-    subprocess.check_call(["git", "clone", "--quiet", _HERE, scratch / "clone"])
-    build = ["pip", "wheel", "-qq", "--no-deps", f"--wheel-dir={scratch}", str(scratch / "clone")]
-    subprocess.check_call([sys.executable, "-m", *build])
-    python = _environment(scratch / "ours", *scratch.glob("*.whl"))
-    bare = _environment(scratch / "bare", "jax", "flatbuffers")
+    python = environment(scratch / "ours", wheel(scratch))
+    bare = environment(scratch / "bare", "jax", "flatbuffers")
     shutil.copytree(data / "mnist", scratch / "work/data/mnist")
     os.chdir(scratch / "work")
     os.environ.pop("PYTHONPATH", None)
     os.environ["INPUT_PIPELINE_CACHE"] = str(scratch / "work/data/cache")
     for name in _RUNS:
-        shutil.copy(_HERE / f"examples/own_{name}.py", ".")
+        shutil.copy(CHECKOUT / f"examples/own_{name}.py", ".")
         _check_resuming(python, name)
     digits = ip.load("mnist", "test", data_dir="data")[:]
     np.save("digits.npy", digits["image"])

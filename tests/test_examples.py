@@ -9,8 +9,8 @@ import pytest
 
 import train
 from tests.forks import forked
-from tests.helpers import ROOT, random_images, write_idx
-from tests.training import saved_bytes, small_config
+from tests.helpers import ROOT, cifar10_files, random_images, write_files, write_idx
+from tests.training import saved_bytes, small_config, write_vit
 
 EXAMPLES = ROOT / "examples"
 
@@ -24,6 +24,21 @@ def data_dir(tmp_path):
 def test_each_is_short():
     lengths = {file.stem: len(file.read_text().splitlines()) for file in EXAMPLES.glob("*.py")}
     assert lengths.keys() == {"own_loop", "own_model", "own_task"} and max(lengths.values()) < 60
+
+
+@pytest.mark.usefixtures("two_devices", "no_network")
+def test_the_notebook_goes_from_photos_to_predictions(data_dir, tmp_path, monkeypatch):
+    """With a tiny model in the hub's cache. scripts/check_install.py runs it with the real one."""
+    write_files(data_dir / "cifar10", cifar10_files("binary", 100))
+    repository = tmp_path / "hub/models--facebook--dinov2-small"
+    write_vit(repository / "snapshots/0")
+    write_files(repository, {"refs/main": b"0"})
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in json.loads((EXAMPLES / "photos_to_predictions.ipynb").read_text())["cells"]:
+        exec("".join(cell["source"]) if cell["cell_type"] == "code" else "", names)
+    assert names["scores"]["count"] == 3 and names["probabilities"].shape == (12, 3)
+    assert {caption.split()[0] for caption in names["captions"]} <= {"class0", "class5", "class8"}
 
 
 def test_the_own_loop_resumes_as_if_unbroken(tmp_path):
