@@ -26,7 +26,7 @@ def install() -> None:
     marker = ENVIRONMENT / "installed"
     if marker.exists() and marker.read_text() == wanted:
         return
-    print(f"Installing into {ENVIRONMENT}. This takes a few minutes and about 3 GB, once.", file=sys.stderr)
+    print(f"Installing into {ENVIRONMENT}. This takes a few minutes and about 4 GB, once.", file=sys.stderr)
     venv.create(ENVIRONMENT, with_pip=True)
     # The pip that came with an older Python resolves slowly. It still serves if this fails.
     pip_install("--upgrade", "pip")

@@ -1,31 +1,39 @@
 """Defaults that depend on other fields, so that one flag brings the settings that go with it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-UNSET = ...  # the condition that neither a flag nor a program has set a field, or any field of a group
-
 
 def when(config: ConfigDict, conditions: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """Gives fields these `defaults` for as long as all `conditions` hold. Both are keyed by dotted names.
+    """Gives fields these `defaults`, by their dotted names, for as long as all `conditions` hold.
 
-    A condition is a value, a test of the value, or UNSET. Of several cases that hold, the last wins. A value
-    that is set afterwards stays, whatever the conditions. A field that is new is None where no case holds.
+    A condition is a field's name with its value, a test of its value, or `Untouched`. Of several cases that
+    hold, the last wins. A value that is set afterwards stays, whatever the conditions.
     """
-    tests = [(field, wanted) for name, wanted in conditions.items() for field in _fields(config, name)]
     for name, value in defaults.items():
-        group, _, last = name.rpartition(".")
-        if group and last not in config[group]:
-            config[group][last] = FieldReference(None, type(value))
-        next(_fields(config, name)).cases.insert(0, (tests, value))
+        next(_fields(config, name)).cases.insert(0, (config, conditions, value))
+
+
+class Untouched:
+    """Holds until a flag or a program sets the field to anything but `allowed`, or sets any of the group."""
+
+    def __init__(self, config: ConfigDict, name: str, *allowed: Any) -> None:
+        self._fields, self._allowed = list(_fields(config, name)), allowed
+        self._group = config[name].to_dict() if isinstance(config[name], ConfigDict) else None
+
+    def holds(self, read: Callable[[], Any]) -> bool:
+        if any(field.is_set and field.get() not in self._allowed for field in self._fields):
+            return False
+        # A group may also have been replaced, or have gained a field.
+        return self._group is None or ConfigDict(read()).to_dict() == self._group
 
 
 class _Field(FieldReference):
     def __init__(self, plain: FieldReference) -> None:
         super().__init__(plain.get(), plain.get_type())
-        self.is_set, self.cases = False, list[tuple[list[tuple[_Field, Any]], Any]]()
+        self.is_set, self.cases = False, list[tuple[ConfigDict, Mapping[str, Any], Any]]()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)  # FieldReference would restore only its own attributes
@@ -35,15 +43,18 @@ class _Field(FieldReference):
         self.is_set = True
 
     def get(self) -> Any:
-        for tests, value in () if self.is_set else self.cases:
-            if all(field.meets(condition) for field, condition in tests):
+        for config, conditions, value in () if self.is_set else self.cases:
+            if all(_holds(config, name, condition) for name, condition in conditions.items()):
                 return value
         return super().get()
 
-    def meets(self, condition: Any) -> bool:
-        if condition is UNSET:
-            return not self.is_set
-        return condition(self.get()) if callable(condition) else self.get() == condition
+
+def _holds(config: ConfigDict, name: str, condition: Any) -> bool:
+    if not vars(config) or name not in config:  # a copy reads its fields while it is being made
+        return False
+    if isinstance(condition, Untouched):
+        return condition.holds(lambda: config[name])
+    return condition(config[name]) if callable(condition) else config[name] == condition
 
 
 def _fields(config: ConfigDict, name: str) -> Iterator[_Field]:

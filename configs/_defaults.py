@@ -1,5 +1,7 @@
 """The fields that experiments share. docs/training.md describes each."""
 
+from typing import Any
+
 from ml_collections import ConfigDict, config_dict
 
 
@@ -37,21 +39,14 @@ def base(task: str, dataset: str, variant: str) -> ConfigDict:
     config.checkpoint_every = 500
     config.profile_step = 0
     config.mixed_precision = is_full(variant)
-    config.optimizer = ConfigDict(
-        {
-            "name": "adamw",
-            "learning_rate": 1e-3,
-            "warmup": 0.1,
-            "decay": "cosine",
-            "momentum": 0.9,
-            "weight_decay": 0.0,
-            "clip_norm": 0.0,
-            "drops": (),
-            "rates": {},
-            "matrices": (),
-        }
-    )
+    config.optimizer = optimizer()
     return config
+
+
+def optimizer(**changes: Any) -> ConfigDict:
+    rate = {"learning_rate": 1e-3, "warmup": 0.1, "schedule": "cosine", "drops": (), "rates": {}}
+    others = {"name": "adamw", "momentum": 0.9, "weight_decay": 0.0, "clip_norm": 0.0, "matrices": ()}
+    return ConfigDict(rate | others | changes)
 
 
 def add_sizing(config: ConfigDict) -> None:

@@ -7,7 +7,7 @@ The :full settings are those published for S4 (Gu et al. 2022) and for the bench
 from ml_collections import ConfigDict, config_dict
 
 from configs import _defaults
-from configs._cases import UNSET, when
+from configs._cases import Untouched, when
 
 
 def base(dataset: str, variant: str) -> ConfigDict:
@@ -43,23 +43,27 @@ def base(dataset: str, variant: str) -> ConfigDict:
 
 
 def use_quick_recipe(config: ConfigDict, *, num_steps: int) -> None:
-    """For two cores: the state-space model shortens the sequence as it goes, and Muon trains it.
+    """Edition 2, for two cores: the state-space model shortens the sequence as it goes, and Muon trains it.
 
-    Setting a field of `optimizer` without its name gives AdamW.
+    Naming another model, or setting a field of `optimizer`, gives edition 1.
     """
-    config.ssm.update(width=48, depth=6, bidirectional=True, min_step=0.1, max_step=0.125)
-    config.ssm.update(frequencies="linear", pools=(4, 1, 2, 1, 2, 2))
-    when(config, {"model": "ssm"}, {"batch_size": 48, "num_steps": num_steps})
-    when(config, {"model": "ssm", "optimizer": UNSET}, {"optimizer.name": "muon"})
-    muon = {"learning_rate": 0.02, "warmup": 0.02, "decay": "linear", "weight_decay": 0.03}
-    muon |= {
-        "matrices": ("blocks", "pools"),
-        "rates.readout": 0.3,
-        "rates.skip": 0.1,
-        "rates.bias": 0.1,
-        "rates.head": 0.05,
-    }
-    when(config, {"model": "ssm", "optimizer.name": "muon"}, {f"optimizer.{k}": v for k, v in muon.items()})
+    config.tuned_optimizer = _defaults.optimizer(
+        name="muon", learning_rate=0.02, warmup=0.02, schedule="linear", weight_decay=0.03, clip_norm=1.0
+    )
+    rates = {"dynamics": 5e-3, "readout": 0.3, "skip": 0.1, "bias": 0.1, "head": 0.05}
+    config.tuned_optimizer.update(matrices=("blocks", "pools"), rates=rates)
+    config.edition = 1
+    when(config, {"model": "ssm", "optimizer": Untouched(config, "optimizer")}, {"edition": 2})
+    when(config, {"edition": 2}, {"batch_size": 48, "num_steps": num_steps})
+    ssm = {"width": 48, "depth": 6, "bidirectional": True, "pools": (4, 1, 2, 1, 2, 2)}
+    ssm |= {"frequencies": "linear", "min_step": 0.1, "max_step": 0.125}
+    when(config, {"edition": 2}, {f"ssm.{name}": value for name, value in ssm.items()})
+
+
+def correct_transformer(config: ConfigDict, **sizes: int) -> None:
+    """Edition 2 has the sizes as the benchmark's authors corrected them."""
+    config.edition = 2
+    when(config, {"edition": 2}, {f"transformer.{name}": value for name, value in sizes.items()})
 
 
 def use_published(config: ConfigDict, *, ssm: dict[str, float], transformer: dict[str, float]) -> None:

@@ -6,12 +6,13 @@ Without :full, a run on generated images starts on the easier levels, which the 
 from ml_collections import ConfigDict
 
 from configs import _defaults, _lra
-from configs._cases import UNSET, when
+from configs._cases import Untouched, when
 
 
 def get_config(variant: str = "") -> ConfigDict:
     config = _lra.base("generated_pathfinder32", variant)
     config.num_steps = 6000
+    config.ssm.bidirectional = True
     if _defaults.is_full(variant):
         _lra.use_published(
             config,
@@ -19,13 +20,12 @@ def get_config(variant: str = "") -> ConfigDict:
             transformer={"batch_size": 512, "num_steps": 62_400, "learning_rate": 1e-3, "warmup": 0.005},
         )
         config.ssm.width = 256
-        config.transformer.update(
-            depth=4, attention_width=16, mlp_width=32, dropout=0.2, attention_dropout=0.1
-        )
-        config.transformer.update(class_token=False, learn_positions=False)
+        config.transformer.update(width=128, attention_width=64, mlp_width=128, dropout=0.2)
+        config.transformer.update(attention_dropout=0.1, class_token=False, learn_positions=False)
+        _lra.correct_transformer(config, depth=4, width=32, attention_width=16, mlp_width=32)
     else:
-        _lra.use_quick_recipe(config, num_steps=8000)
         config.update(log_every=500, eval_every=4000, checkpoint_every=1000)
-        is_as_shipped = {"dataset": config.dataset, "model": "ssm", "order": UNSET}
-        when(config, is_as_shipped, {"curriculum.easy": 0.25, "curriculum.intermediate": 0.2})
+        _lra.use_quick_recipe(config, num_steps=8000)
+        as_shipped = {"edition": 2, "dataset": config.dataset, "order": Untouched(config, "order")}
+        when(config, as_shipped, {"curriculum.easy": 0.25, "curriculum.intermediate": 0.2})
     return config

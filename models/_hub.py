@@ -32,5 +32,5 @@ def local_file(weights: str | Path, name: str = WEIGHTS) -> Path:
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise ValueError(
             f"Could not get {weights} from the Hugging Face hub ({type(error).__name__}). Check the name, "
-            f"or fetch https://huggingface.co/{weights}'s {name} and give its path."
+            f"or fetch https://huggingface.co/{weights}'s {name} and give the folder that has it."
         ) from error

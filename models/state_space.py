@@ -45,7 +45,7 @@ class StateSpaceModel(nnx.Module):
     ) -> None:
         first, *later = pools or [1]
         self.encoder = ChannelMix(input_shape[-1], width, rngs, pool=first)
-        steps = sorted([min_step, max_step])
+        steps = min_step, max(min_step, max_step)
         system = functools.partial(DiagonalSystem, width, state_size // 2, steps, frequencies, rngs)
         self.blocks = nnx.List(
             [_Block(width, system, 1 + bidirectional, dropout, rngs) for _ in range(depth)]

@@ -48,7 +48,8 @@ class Loop:
             state = self._learner.with_starting_weights(self._learner.initial_state())
             self._clock, saved = Clock(), {}
             if self._goal:  # a mistyped metric is refused now, not after an hour
-                self._goal.merit(self._learner.evaluate(state, ["validation"])["validation"])
+                merit = self._goal.merit(self._learner.evaluate(state, ["validation"])["validation"])
+                state = self._learner.kept_as_best(state, merit) if task.starts_fitted else state
         self._reports = Reports(folder, int(state.step), saved.get("metrics"))
         inspect = functools.partial(divergence.check_finite, task, self._reports)
         self._stepper = Stepper(self._learner, state, self._batches, self._clock, inspect)
@@ -152,9 +153,10 @@ class Loop:
         params = mesh.to_host(nnx.to_pure_dict(self._state.params))
         overview = parameter_overview.get_parameter_overview(params)
         workdir.write(self._folder / "parameters.txt", overview + "\n")
+        doing = "Training" if self._config.num_steps else "Fitted the head of a model with"
         _log.info(
             "%s %s parameters on %s examples of %s.",
-            f"Resuming at step {self.step}:" if self.step else "Training",
+            f"Resuming at step {self.step}:" if self.step else doing,
             f"{parameter_overview.count_parameters(params):,}",
             f"{len(self._task.data.train.source):,}",
             self._task.data.info.name,

@@ -72,7 +72,7 @@ class random_flip(GeometricStep):
 class alternating_flip(GeometricStep):
     """Mirrors half of the images in one epoch, and the other half in the next (Jordan 2024).
 
-    Any two epochs then show both sides of every image, where `random_flip` shows those of half.
+    Two epochs in a row then show both sides of every image, where `random_flip` shows those of half.
     """
 
     def move(self, warp: Warp, rng: Rng) -> Warp:

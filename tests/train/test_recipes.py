@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import optax
 import pytest
+from ml_collections import ConfigDict
 
 from tests.helpers import ROOT
 from tests.training import small_config
 from train import Task, shipped_config
 from train.errors import RunError
-from train.learning.optimizer import create_optimizer
+from train.learning.optimizer import create_optimizer, group_in_use
 from train.settings import resuming
 from train.settings.fields import as_json, flatten
 from train.tasks.catalogue import create_task
@@ -44,35 +45,40 @@ def test_a_released_flag_for_the_model_or_the_optimizer_gives_the_released_run(n
         assert flatten(as_json(each)).items() >= released.items() and not each.augment.alternate
 
 
-def test_the_quick_recipe_is_the_default_and_can_be_tuned_by_name():
-    assert with_flags("cifar10", {"num_steps": 5}).optimizer.name == "unit_muon"
-    config = with_flags("cifar10", {"optimizer.learning_rate": 0.3, "model": "airbench"})
-    assert (config.optimizer.name, config.optimizer.learning_rate, config.batch_size) == (
-        "unit_muon",
-        0.3,
-        256,
-    )
-    assert shipped_config("pathfinder").optimizer.name == "muon"
-    assert with_flags("pathfinder", {"optimizer.learning_rate": 1e-3}).optimizer.name == "adamw"
+def test_the_second_edition_is_the_default_until_a_program_touches_the_firsts_optimizer():
+    tuned = {"num_steps": 5, "model": "airbench", "tuned_optimizer.learning_rate": 0.3}
+    assert group_in_use(config := with_flags("cifar10", tuned)) == "tuned_optimizer"
+    assert (config.batch_size, copy.deepcopy(config).batch_size, config.model) == (256, 256, "airbench")
+    halved, replaced, with_rate = (shipped_config("cifar10") for _ in range(3))
+    halved.optimizer.learning_rate *= 0.5
+    replaced.optimizer = ConfigDict({**replaced.optimizer.to_dict(), "name": "sgd"})
+    with_rate.optimizer.rates.head = 0.1
+    for each in (halved, replaced, with_rate):
+        assert (each.model, each.batch_size, group_in_use(each)) == ("convnet", 64, "optimizer")
+    assert halved.optimizer.learning_rate == 2e-3
+    assert group_in_use(with_flags("pathfinder", {"ssm.width": 8})) == "tuned_optimizer"
+    assert group_in_use(with_flags("pathfinder", {"optimizer.learning_rate": 1e-3})) == "optimizer"
 
 
 @pytest.mark.parametrize("run", RELEASED, ids=lambda run: f"{run['name']} {run['flags']}")
-@pytest.mark.parametrize("from_python", [False, True])
-def test_a_released_run_keeps_its_recipe_under_its_own_command(run, from_python):
-    flagged, saved = [] if from_python else list(run["flags"]), run["saved"]
-    config = resuming.as_started(with_flags(run["name"], run["flags"]), saved, flagged)
-    resuming.check_resumable(saved, config, Task)
+def test_a_released_run_keeps_its_recipe_under_its_own_command(run):
+    def resumed(saved, **changes):
+        config = resuming.as_started(with_flags(run["name"], run["flags"] | changes), saved)
+        resuming.check_resumable(saved, config, Task)
+        return config
+
+    config = resumed(run["saved"])
     assert config.get("ssm", {}).get("frequencies", "inverse") == "inverse"
-    assert not any(rate for name, rate in config.optimizer.rates.items() if name != "dynamics")
-    again = resuming.as_started(with_flags(run["name"], run["flags"]), as_json(config), flagged)
-    assert as_json(again) == as_json(config)
-    other = resuming.as_started(with_flags(run["name"], {"label_smoothing": 0.35}), saved)
-    with pytest.raises(RunError, match="label_smoothing was"):
-        resuming.check_resumable(saved, other, Task)
+    assert group_in_use(config) == "optimizer" and as_json(resumed(as_json(config))) == as_json(config)
+    with pytest.raises(RunError, match="batch_size was"):
+        resumed(run["saved"], batch_size=2048)
 
 
 def test_unit_muon_keeps_each_convolutions_norm_and_falls_in_a_line():
-    optimizer, generator = create_optimizer(shipped_config("cifar10").optimizer, 4), np.random.RandomState(0)
+    optimizer, generator = (
+        create_optimizer(shipped_config("cifar10").tuned_optimizer, 4),
+        np.random.RandomState(0),
+    )
     params, gradients = ({"kernel": generator.randn(3, 3, 2, 4), "bias": np.ones(1)} for _ in range(2))
     state, norm, steps, update = (
         optimizer.init(params),

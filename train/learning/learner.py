@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from train.errors import RunError
 from train.learning import metrics, parts
-from train.learning.optimizer import create_optimizer
+from train.learning.optimizer import create_optimizer, group_in_use
 from train.machines import cpu, hosts, mesh
 from train.machines.waiting import counted
 from train.tasks.architectures import models
@@ -37,7 +37,7 @@ class State(NamedTuple):
 
     def at_its_best(self) -> "State":
         """For evaluating only. It is the latest where no step has been chosen."""
-        if self.best is None or not int(self.best["step"]):
+        if self.best is None or float(self.best["merit"]) == -np.inf:
             return self
         return State(self.best["step"], self.best["params"], self.best["statistics"], None)
 
@@ -55,7 +55,8 @@ class Learner:
         self._task, self._seed, self._ema_decay = task, config.seed, config.get("ema_decay", 0)
         self._parts, self._keeps_best = config.get("accumulation_steps", 1), config.get("keep_best")
         steps = max(config.num_steps, 1)  # a probe takes none, but its run may grow
-        self._optimizer, self._fsdp = create_optimizer(config.optimizer, steps), config.get("fsdp")
+        self._optimizer = create_optimizer(config[group_in_use(config)], steps)
+        self._fsdp = config.get("fsdp")
         outline = task.outline
         if config.mixed_precision:
             models.use_bfloat16(outline)

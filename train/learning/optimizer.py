@@ -10,6 +10,11 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 
+def group_in_use(config: ConfigDict) -> str:
+    """A tuned optimizer has a group of its own, so that `optimizer` keeps the values that programs read."""
+    return "tuned_optimizer" if "tuned_optimizer" in config and config.get("edition") == 2 else "optimizer"
+
+
 def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
     """AdamW, Muon or Nesterov SGD, with a linear warm-up and then a decay to 0 or tenfold drops."""
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
@@ -17,7 +22,7 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
         steps = [round(share * num_steps) - warmup for share in config.drops]
         falls = {step: 0.1 ** steps.count(step) for step in steps}
         after_warmup = optax.piecewise_constant_schedule(config.learning_rate, falls)
-    elif config.get("decay") == "linear":
+    elif config.get("schedule") == "linear":
         after_warmup = optax.linear_schedule(config.learning_rate, 0, num_steps - warmup)
     else:
         after_warmup = optax.cosine_decay_schedule(config.learning_rate, num_steps - warmup)
@@ -34,23 +39,18 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
         "unit_muon": optax.chain(_muon(config.momentum, config.get("matrices", ()), unit=True), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
     }
-    rates = own_rates(config)
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         updates[config.name],
         *(
-            optax.masked(optax.scale(rate / config.learning_rate), _takes_rate(name, list(rates)))
-            for name, rate in rates.items()
+            optax.masked(optax.scale(rate / config.learning_rate), _takes_rate(name, list(config.rates)))
+            for name, rate in config.rates.items()
         ),
         # Counting from 1 keeps the warm-up from wasting the first step.
         optax.scale_by_learning_rate(lambda count: schedule(count + (count < warmup))),
         # Not an identity for the others, as a checkpoint holds a state for each link.
         *([_keeping_norms()] if config.name == "unit_muon" else []),
     )
-
-
-def own_rates(config: ConfigDict) -> dict[str, float]:
-    return {name: rate for name, rate in config.rates.items() if rate is not None}
 
 
 def _muon(momentum: float, matrices: Sequence[str], *, unit: bool = False) -> optax.GradientTransformation:

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from input_pipeline.support import is_path
 from train import shipped
-from train.learning.optimizer import own_rates, parameter_paths, selects
+from train.learning.optimizer import group_in_use, parameter_paths, selects
 from train.settings.fields import as_json, flatten, group_of
 from train.settings.ranges import LOOP
 from train.tasks.architectures import CLASSIFIERS
@@ -20,7 +20,7 @@ from train.tasks.catalogue import TASKS
 # These groups are passed on whole, as arguments, to something that refuses those it does not know.
 _PASSED_ON: tuple[str, ...] = ("photos", "pipeline", "generator", "model_args", "unet", "vae", *CLASSIFIERS)
 _PASSED_ON += ("rand_augment", "projection", "segmenter")
-_LEADING = ("model", "backbone", "probe", "optimizer.name")
+_LEADING = ("model", "backbone", "probe", "edition")
 
 _log = logging.getLogger(__name__)
 
@@ -31,17 +31,16 @@ def check(task: Task, flagged: Collection[str], *, resuming: bool) -> None:
     kin = [each for each in defaults if each["task"] == task.config.task] or defaults
     nearest = min(kin, key=lambda default: len(_differing(fields, default)))
     unused = _unused_by_the_loop(task) | task.unused_fields() | _unknown(task.config, fields, kin)
-    paths = parameter_paths(task.outline)
-    for name in own_rates(task.config.optimizer):
+    paths, optimizer = parameter_paths(task.outline), group_in_use(task.config)
+    for name in task.config[optimizer].rates:
         if not any(selects(name, path) for path in paths):
             parts = sorted({part for path in paths for part in path if not part.isdecimal()})
-            unused[f"optimizer.rates.{name}"] = (
-                f"no part of a parameter's path is {name!r}, among {', '.join(parts)}"
-            )
-            if f"optimizer.rates.{name}" not in nearest and not resuming:
-                raise ValueError(
-                    f"config.optimizer.rates: {unused[f'optimizer.rates.{name}']}. Name one of those."
-                )
+            field = f"{optimizer}.rates.{name}"
+            unused[field] = f"no part of a parameter's path is {name!r}, among {', '.join(parts)}"
+            if field not in nearest and not resuming:
+                raise ValueError(f"config.{optimizer}.rates: {unused[field]}. Name one of those.")
+    if optimizer == "optimizer" and "tuned_optimizer" in task.config and "edition" not in flagged:
+        _log.info("This is the config's edition 1, with the model %s and `optimizer`.", fields.get("model"))
     for name in sorted(_differing(fields, nearest) | set(flagged)):
         if group := group_of(name, unused):
             _log.warning("Warning: config.%s has no effect, because %s.", name, unused[group])
@@ -63,7 +62,10 @@ def naming_unknown_arguments(config: ConfigDict) -> Iterator[None]:
 
 def _shipped_configs(fields: dict[str, Any]) -> list[dict[str, Any]]:
     """With the run's own values for the fields that other defaults follow."""
-    found, leading = [], {name: fields[name] for name in _LEADING if type(fields.get(name)) in (str, bool)}
+    found, leading = (
+        [],
+        {name: fields[name] for name in _LEADING if type(fields.get(name)) in (str, bool, int)},
+    )
     for name in (f"{file.stem}:{variant}" for file in shipped.CONFIGS.values() for variant in ("", "full")):
         if (config := shipped.shipped_config(name)).task == fields["task"]:
             own = flatten(config.to_dict())
@@ -80,8 +82,11 @@ def _unused_by_the_loop(task: Task) -> dict[str, str]:
     config, unused = task.config, {}
     if config.profile_step > config.num_steps:
         unused["profile_step"] = "the run ends before that step"
-    if "muon" not in config.optimizer.name:
-        unused["optimizer.matrices"] = "the optimizer is not muon"
+    optimizer = group_in_use(config)
+    for other in {"optimizer", "tuned_optimizer"} - {optimizer}:
+        unused[other] = f"config.edition is {config.get('edition')}, which uses {optimizer}"
+    if "muon" not in config[optimizer].name:
+        unused[f"{optimizer}.matrices"] = "the optimizer is not muon"
     if "validation" not in task.data.eval_splits:
         unused["eval_every"] = "there is no validation split"
     if config.task in TASKS and (is_path(config.dataset) or task.data.info.generated):
@@ -98,7 +103,7 @@ def _unknown(config: ConfigDict, fields: dict[str, Any], kin: list[dict[str, Any
     known |= {"model_args"} if "model" in ours else set()
     unknown = {}
     for name in (name for name in fields if not group_of(name, known)):
-        near = [each for each in ours if each.endswith(f".{name}")] or difflib.get_close_matches(
+        near = [each for each in sorted(ours) if each.endswith(f".{name}")] or difflib.get_close_matches(
             name, ours, 1
         )
         unknown[name] = f"a {config.task} run has no such field" + "".join(f" (is it {x}?)" for x in near[:1])

@@ -65,16 +65,16 @@ LOOP = _table(
     (_POSITIVE.or_none(), "num_epochs"),
     (Range("a metric's name, True or False", lambda x: isinstance(x, str | bool)).or_none(), "keep_best"),
     (_one_of("adamw", "muon", "unit_muon", "sgd"), "optimizer.name"),
-    (_one_of("cosine", "linear"), "optimizer.decay"),
+    (_one_of("cosine", "linear"), "optimizer.schedule"),
     (_POSITIVE, "optimizer.learning_rate"),
     (_SHARE, "optimizer.warmup"),
     (_SHARE.each(), "optimizer.drops"),
     (_NAME.each(), "optimizer.matrices"),
     (_BELOW_1, "optimizer.momentum ema_decay"),
-    (_AMOUNT, "optimizer.weight_decay"),
-    (_AMOUNT.or_none(), "optimizer.rates"),
+    (_AMOUNT, "optimizer.weight_decay optimizer.rates"),
     (_number(_AMOUNT.words, lambda value: value >= 0), "optimizer.clip_norm"),
 )
+LOOP |= {f"tuned_{name}": allowed for name, allowed in LOOP.items() if name.startswith("optimizer.")}
 # What our tasks read. To a task of the user's own, these names may mean anything.
 OUR_TASKS = _table(
     (_NAME, "model pretrained splits.train"),
@@ -88,6 +88,7 @@ OUR_TASKS = _table(
     (_number("a number", math.isfinite).each(least=2).or_none(), "pixel_range"),
     (_one_of("easy", "intermediate", "hard"), "level"),
     (_one_of("inverse", "linear"), "ssm.frequencies"),
+    (_one_of(1, 2), "edition"),
     (_one_of("resnet", "vit"), "backbone"),
     (_COUNT.each(), "ssm.pools"),
     (_COUNT.each(least=1), "airbench.widths"),

@@ -10,7 +10,6 @@ from ml_collections import ConfigDict
 
 from input_pipeline.support import is_path
 from train.errors import RunError
-from train.settings import earlier_recipes
 from train.settings.fields import as_json, flatten, group_of
 from train.tasks.import_paths import file_of, in_config
 from train.tasks.orders import order_of
@@ -21,9 +20,11 @@ if TYPE_CHECKING:
 _FREE_TO_CHANGE: tuple[str, ...] = ("profile_step", "checkpoint_every", "eval_every", "log_every")
 _FREE_TO_CHANGE += ("fsdp", "accumulation_steps", "cache_limit")  # they fit the same steps to another machine
 _FREE_TO_CHANGE += ("num_epochs",)  # it counts through num_steps
+_FREE_BEFORE_A_STEP: tuple[str, ...] = ("optimizer.learning_rate", "optimizer.rates.head", "optimizer.warmup")
+_FREE_BEFORE_A_STEP += ("optimizer.weight_decay", "label_smoothing", "policy", "rand_augment")
 _WHEN_ABSENT: dict[str, Any] = {"ema_decay": 0, "keep_best": None, "loss": None}  # as in a run of release 0.1
 _WHEN_ABSENT |= {"policy": None, "mixup_alpha": 0, "cutmix_alpha": 0, "optimizer.matrices": []}
-_WHEN_ABSENT |= {"photos.use_exif": None, "order": None, "optimizer.decay": "cosine"}
+_WHEN_ABSENT |= {"photos.use_exif": None, "order": None, "optimizer.schedule": "cosine"}
 _WHEN_ABSENT |= {"augment.alternate": False, "curriculum.easy": 0, "curriculum.intermediate": 0}
 _WHEN_ABSENT |= {"ssm.pools": [], "backbone": "resnet", "probe": False}
 
@@ -48,9 +49,11 @@ def as_started(
     """A run that began with a default that has changed since keeps the old one, under the same command."""
     if not saved:
         return config
-    config = copy.deepcopy(earlier_recipes.restored(config, saved, flagged))
-    if "backbone" in config and "backbone" not in saved and "backbone" not in flagged:
-        config.backbone = "resnet"  # whatever its weights are called
+    config = copy.deepcopy(config)
+    if "edition" in config and "edition" not in flagged and saved.get("edition", 1) == 1:
+        config.edition = 1  # release 0.1 had no other
+    if "backbone" in config and "backbone" not in flagged:
+        config.backbone = saved.get("backbone", "resnet")  # wherever its weights are now
     if "loss" not in saved and config.get("loss", "absent") is None:
         del config["loss"]  # or the labels might choose another than the run began with
     return config
@@ -67,7 +70,11 @@ def check_resumable(saved: Mapping[str, Any], config: ConfigDict, task: "type[Ta
     """Refuses any change that would make the rest of a run another experiment."""
     before, now = _compared(saved), _compared(as_json(config))
     before |= {name: None for name in now.keys() - before if group_of(name, ["model_args"])}
-    free = (*_FREE_TO_CHANGE, *task.free_fields, *_paths(config, task))
+    before |= {"edition": 1} if "edition" in now and "edition" not in before else {}
+    free = {*_FREE_TO_CHANGE, *task.free_fields, *_paths(config, task)}
+    free |= set(() if before["num_steps"] else _FREE_BEFORE_A_STEP)
+    if "backbone" in saved and not Path(config.pretrained).expanduser().exists():
+        free -= {"pretrained"}  # weights may move to a disk, but another name is other weights
     grew = now["num_steps"] > before["num_steps"]
     # A field that a later release added is absent from `before`, and is no change by the user.
     changes = [

@@ -44,6 +44,7 @@ class Task(abc.ABC):
         answers: What a row of `predict` holds: "values"; the probability of each class, for one
             "class" or for any number of "classes"; or a "label_map".
         headline: The metric that `keep_best=True` goes by.
+        starts_fitted: Whether the model is worth keeping before any step, for `keep_best`.
         free_fields: The task's config fields that may change when a run resumes.
         path_fields: Those that may also differ from host to host.
     """
@@ -51,6 +52,7 @@ class Task(abc.ABC):
     data: Recipe
     answers = "values"
     headline = "loss"
+    starts_fitted = False
     free_fields: tuple[str, ...] = ()
     path_fields: tuple[str, ...] = ()
 

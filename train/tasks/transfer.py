@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from ml_collections import ConfigDict
 from PIL.Image import Image
 
 import input_pipeline as ip
@@ -27,6 +28,10 @@ _log = logging.getLogger(__name__)
 
 class Transfer(Classification):
     path_fields = ("pretrained",)
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        self.starts_fitted = config.get("probe", False)
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         sources = loading.sources(self.config, ip.recipes.transfer_splits(self.config.dataset))
@@ -72,7 +77,7 @@ class Transfer(Classification):
 
     def start_from_data(self, model: Any) -> None:
         """The probe: the head that suits the features of the training images, each computed once."""
-        if not self.config.get("probe"):
+        if not self.starts_fitted:
             return
         model.eval()
         batches, rows_of = self.data.eval("train"), functools.partial(jax.jit(self._features), model)

@@ -6,11 +6,13 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from ml_collections import ConfigDict
 
 import models
 import train
 from tests.helpers import ROOT, random_images
 from tests.training import write_vit
+from train.errors import RunError
 from train.finished import scoring
 from train.run import train_and_evaluate
 
@@ -66,7 +68,7 @@ def test_one_flag_chooses_the_backbone_and_the_method(pretrained, backbone, step
 def config_for(tmp_path, labels):
     """Each image's brightness tells its label."""
     images = np.broadcast_to(np.uint8(60 * (np.arange(24) % 3))[:, None, None], (24, 8, 8))
-    np.savez(tmp_path / "set.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    np.savez(tmp_path / "set.npz", x_train=images, y_train=labels, x_val=images, y_val=labels)
     config = train.shipped_config("transfer")
     config.update(dataset=str(tmp_path / "set.npz"), pretrained=str(write_vit(tmp_path / "w")), batch_size=16)
     config.pipeline.crop_size = 8
@@ -79,7 +81,9 @@ def test_a_probe_changes_only_the_head_and_fine_tuning_can_follow(tmp_path):
     assert (results["step"], results["eval"]["test"]["accuracy"]) == (0, 1)
     assert train_and_evaluate(config, run) == results and scoring.evaluate(run)["eval"] == results["eval"]
     probed = train.load(run).model.embed.bias[...]
-    config.num_steps = 1
+    with pytest.raises(RunError, match="pretrained was"):
+        train_and_evaluate(ConfigDict(config.to_dict() | {"pretrained": "google/vit-base-patch16-224"}), run)
+    config.num_steps, config.optimizer.learning_rate = 1, 2e-5
     assert train_and_evaluate(config, run)["eval"]["test"]["accuracy"] == 1
     tuned = train.load(run).model
     assert (tuned.embed.bias[...] != probed).any()
@@ -89,6 +93,8 @@ def test_a_probe_changes_only_the_head_and_fine_tuning_can_follow(tmp_path):
     assert train.load(run).predict(images[:3]).argmax(axis=1).tolist() == [0, 1, 2]
 
 
-def test_a_probe_fits_values_too(tmp_path):
+def test_a_probe_fits_values_too_and_is_kept_where_fine_tuning_does_worse(tmp_path):
     config, _ = config_for(tmp_path, 100.5 + 10 * (np.arange(24) % 3))
-    assert train_and_evaluate(config, tmp_path / "run")["eval"]["test"]["mean_absolute_error"] < 0.5
+    config.update(keep_best=True, num_steps=1, optimizer={"learning_rate": 1.0})
+    results = train_and_evaluate(config, tmp_path / "run")
+    assert results["best"]["step"] == 0 and results["eval"]["test"]["mean_absolute_error"] < 0.5
