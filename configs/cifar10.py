@@ -13,7 +13,7 @@ from configs._cases import Untouched, when
 def get_config(variant: str = "") -> ConfigDict:
     config = _defaults.classification("cifar10", variant)
     config.update(batch_size=64, num_steps=4600, log_every=200, eval_every=2000, edition=1)
-    recipe = {"model": "airbench", "batch_size": 256, "num_steps": 1600, "label_smoothing": 0.2}
+    recipe = {"model": "airbench", "batch_size": 256, "num_steps": 1750, "label_smoothing": 0.2}
     recipe |= {"augment.alternate": True, "augment.shift": 2, "augment.cutout": 0}
     config.tuned_optimizer = _defaults.optimizer(
         name="unit_muon", learning_rate=0.1, momentum=0.6, warmup=0.0, schedule="linear", rates={"head": 0.3}

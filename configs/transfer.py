@@ -18,7 +18,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.update(batch_size=32, num_steps=150, log_every=25, checkpoint_every=50)
     config.per_class = config_dict.placeholder(int)  # 0 is every example
     config.benchmark_per_class = 10  # where per_class is not set, and the data set is not a folder
-    config.pipeline = ConfigDict({"subset_seed": 0, "mixup_per_example": False})
+    config.pipeline = ConfigDict({"subset_seed": 0, "mixup_per_example": False, "method": "bilinear"})
     config.pipeline.resize_size = config_dict.placeholder(int)
     config.pipeline.crop_size = config_dict.placeholder(int)
     config.pipeline.mixup_alpha = config_dict.placeholder(float)
@@ -35,8 +35,9 @@ def get_config(variant: str = "") -> ConfigDict:
     else:
         config.pipeline.update(resize_size=160, crop_size=128)
         config.optimizer.update(learning_rate=5e-5, rates=ConfigDict({"head": 5e-3}))
-        sizes = {"pipeline.resize_size": None, "pipeline.crop_size": 112}  # patches of 14 and of 16 divide it
-        when(config, {"backbone": "vit"}, {"probe": True, "optimizer.learning_rate": 1e-5, **sizes})
+        for_vit = {"probe": True, "optimizer.learning_rate": 1e-5, "pipeline.resize_size": None}
+        when(config, {"backbone": "vit"}, for_vit)
+    when(config, {"backbone": "vit"}, {"pipeline.method": "bicubic"})
     when(config, {"pretrained": _names_a_vit}, {"backbone": "vit"})
     when(config, {"probe": True}, {"num_steps": 0})
     return config

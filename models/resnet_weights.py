@@ -8,7 +8,7 @@ import numpy as np
 from .resnet import ResNet
 
 
-def arrays_for(model: ResNet, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def arrays_for(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """PyTorch keeps kernels as (out, in, height, width), and Flax as (height, width, in, out)."""
     return {name: np.transpose(x, (2, 3, 1, 0)) if x.ndim == 4 else x.T for name, x in tensors.items()}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from ._hub import local_file
@@ -62,12 +63,14 @@ def _read(weights: str | Path, name: str) -> dict[str, Any]:
         raise ValueError(f"{path} is not a JSON object: {error}. Replace it.") from None
 
 
-def arrays_for(model: ClassTokenViT, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def arrays_for(
+    model: ClassTokenViT, tensors: Mapping[str, np.ndarray], antialias: bool
+) -> dict[str, np.ndarray]:
     """In our layouts, with the positions resized to the model's grid."""
     arrays = {}
     for name, x in tensors.items():
         if name.endswith("position_embeddings"):
-            x = np.concatenate([x[0, :1], _resized(x[0, 1:], model.grid)])
+            x = np.concatenate([x[0, :1], _resized(x[0, 1:], model.grid, antialias)])
         elif x.ndim == 4:
             x = x.transpose(2, 3, 1, 0).reshape(-1, len(x))
         else:
@@ -76,11 +79,15 @@ def arrays_for(model: ClassTokenViT, tensors: Mapping[str, np.ndarray]) -> dict[
     return arrays
 
 
-def _resized(positions: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
+def _resized(positions: np.ndarray, grid: tuple[int, int], antialias: bool) -> np.ndarray:
     side = math.isqrt(len(positions))
-    down, across = (_bicubic(side, count) for count in grid)
+    down, across = ((_averaging if antialias else _bicubic)(side, count) for count in grid)
     resized = np.einsum("ij,kl,jlc->ikc", down, across, positions.reshape(side, side, -1), optimize=True)
     return resized.reshape(-1, positions.shape[-1])
+
+
+def _averaging(before: int, after: int) -> np.ndarray:
+    return np.asarray(jax.image.resize(np.eye(before, dtype=np.float32), (after, before), "bicubic"))
 
 
 def _bicubic(before: int, after: int) -> np.ndarray:

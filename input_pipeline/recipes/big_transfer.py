@@ -59,6 +59,7 @@ def transfer(
     subset_seed: int = 0,
     resize_size: int | None = None,
     crop_size: int | None = None,
+    method: str = "bilinear",
     mixup_alpha: float | None = None,
     mixup_per_example: bool = False,
     policy: Transform | None = None,
@@ -80,6 +81,7 @@ def transfer(
         subset_seed: Which examples those are.
         resize_size: The side before cropping.
         crop_size: The side that the model sees.
+        method: As for `resize`. "bicubic" suits a ViT on enlarged images.
         mixup_alpha: 0 switches mixup off.
         mixup_per_example: Whether each example has its own mixup weight.
         policy: Follows the crop and the flip in training, such as `rand_augment()`.
@@ -106,9 +108,9 @@ def transfer(
         sources,
         info=info,
         train_transform=training_transform(
-            resize_size, crop_size, chain(policy or chain(), finish), alpha, mixup_per_example
+            resize_size, crop_size, chain(policy or chain(), finish), alpha, mixup_per_example, method
         ),
-        eval_transform=chain(resize(crop_size), finish),
+        eval_transform=chain(resize(crop_size, method=method), finish),
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
@@ -119,10 +121,15 @@ def transfer(
 
 
 def training_transform(
-    resize_size: int, crop_size: int, finish: Transform, alpha: float, per_example: bool = False
+    resize_size: int,
+    crop_size: int,
+    finish: Transform,
+    alpha: float,
+    per_example: bool = False,
+    method: str = "bilinear",
 ) -> Transform:
     mixing = mixup(alpha, per_example=per_example) if alpha else chain()
-    return chain(resize(resize_size), random_crop(crop_size), random_flip(), finish, mixing)
+    return chain(resize(resize_size, method=method), random_crop(crop_size), random_flip(), finish, mixing)
 
 
 def transfer_splits(name: Data) -> Mapping[str, str] | None:

@@ -92,7 +92,7 @@ class _Features:
             models.ClassTokenViT, (self.side, self.side, 3), 1, **settings["arguments"]
         )
         model = nnx.eval_shape(lambda: create(rngs=nnx.Rngs(0)))
-        models.load_pretrained(model, weights, head=False)
+        models.load_pretrained(model, weights, head=False, antialias=True)
         del model.head
         self._model, self._compiled = jax.device_put(model), jax.jit(self._of_batch)
 

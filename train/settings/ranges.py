@@ -88,6 +88,7 @@ OUR_TASKS = _table(
     (_number("a number", math.isfinite).each(least=2).or_none(), "pixel_range"),
     (_one_of("easy", "intermediate", "hard"), "level"),
     (_one_of("inverse", "linear"), "ssm.frequencies"),
+    (_one_of("bilinear", "bicubic", "area", "nearest"), "pipeline.method"),
     (_one_of(1, 2), "edition"),
     (_one_of("resnet", "vit"), "backbone"),
     (_COUNT.each(), "ssm.pools"),

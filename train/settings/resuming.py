@@ -26,7 +26,7 @@ _WHEN_ABSENT: dict[str, Any] = {"ema_decay": 0, "keep_best": None, "loss": None}
 _WHEN_ABSENT |= {"policy": None, "mixup_alpha": 0, "cutmix_alpha": 0, "optimizer.matrices": []}
 _WHEN_ABSENT |= {"photos.use_exif": None, "order": None, "optimizer.schedule": "cosine"}
 _WHEN_ABSENT |= {"augment.alternate": False, "curriculum.easy": 0, "curriculum.intermediate": 0}
-_WHEN_ABSENT |= {"ssm.pools": [], "backbone": "resnet", "probe": False}
+_WHEN_ABSENT |= {"ssm.pools": [], "backbone": "resnet", "probe": False, "pipeline.method": "bilinear"}
 
 _log = logging.getLogger(__name__)
 

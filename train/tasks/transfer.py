@@ -73,7 +73,7 @@ class Transfer(Classification):
         return models.ResNet(*sizes, **self.config.resnet, rngs=rngs)
 
     def load_starting_weights(self, model: Any) -> None:
-        models.load_pretrained(model, self.config.pretrained, head=False)
+        models.load_pretrained(model, self.config.pretrained, head=False, antialias=True)
 
     def start_from_data(self, model: Any) -> None:
         """The probe: the head that suits the features of the training images, each computed once."""

@@ -5,8 +5,10 @@ import shutil
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax import nnx
 from ml_collections import ConfigDict
+from PIL import Image
 
 import models
 import train
@@ -33,6 +35,15 @@ def test_the_features_are_those_of_the_transformers_package(family, size, tmp_pa
     del model.head
     features = jax.jit(models.ClassTokenViT.features)(model, random_images(1, (*size, 3)) / np.float32(255))
     np.testing.assert_allclose(features[0, :4], THEIRS[family, size], atol=1e-4)
+
+
+def test_antialiased_positions_are_averages(tmp_path):
+    arguments = models.vit_settings(write_vit(tmp_path))["arguments"]
+    model = nnx.eval_shape(lambda: models.ClassTokenViT((4, 4, 3), 1, **arguments, rngs=nnx.Rngs(0)))
+    models.load_pretrained(model, tmp_path, head=False, antialias=True)
+    saved = safetensors.numpy.load_file(tmp_path / "model.safetensors")["embeddings.position_embeddings"][0]
+    shrunk = [Image.fromarray(x.reshape(4, 4)).resize((1, 1), Image.BICUBIC) for x in saved[1:].T]
+    np.testing.assert_allclose(model.positions[...], [saved[0], np.ravel(shrunk)], atol=1e-5)
 
 
 def test_weights_that_do_not_fit_are_named(tmp_path):
