@@ -19,6 +19,7 @@ os.environ.setdefault(
     "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=67108864"
 )
 os.environ["EPATH_USE_TF"] = "0"  # TensorFlow's bucket client cannot be kept on the emulator
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": os.devnull}  # no weights, from the hub or its cache
 gc.set_threshold(200_000, 50, 1000)  # importing and tracing make many objects
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -33,8 +34,6 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr("input_pipeline.datasets.fetching._FIRST_PAUSE_SECONDS", 0)
     logging.getLogger("input_pipeline").setLevel(logging.NOTSET)  # a command that ran earlier has set it
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("INPUT_PIPELINE_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")

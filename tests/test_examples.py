@@ -30,8 +30,9 @@ def test_each_is_short():
 def test_the_notebook_goes_from_photos_to_predictions(data_dir, tmp_path, monkeypatch):
     """With a tiny model in the hub's cache. scripts/check_install.py runs it with the real one."""
     write_files(data_dir / "cifar10", cifar10_files("binary", 100))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     repository = tmp_path / "hub/models--facebook--dinov2-small"
-    write_vit(repository / "snapshots/0")
+    write_vit(repository / "snapshots/0", patch=32)
     write_files(repository, {"refs/main": b"0"})
     monkeypatch.chdir(tmp_path)
     names = {}

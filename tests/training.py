@@ -92,11 +92,11 @@ def write_weights(path, width=2, blocks=2):
     return tensors
 
 
-def write_vit(folder, family="dinov2"):
-    """A tiny one for 16-pixel images, as the transformers package saves it."""
+def write_vit(folder, family="dinov2", patch=4):
+    """A tiny one for images of 4 x 4 patches, as the transformers package saves it."""
     generator, is_dino = np.random.RandomState(0), family == "dinov2"
     shapes = {"embeddings.cls_token": (1, 1, 8), "embeddings.position_embeddings": (1, 17, 8)}
-    layers = {"embeddings.patch_embeddings.projection": (8, 3, 4, 4), "layernorm": (8,)}
+    layers = {"embeddings.patch_embeddings.projection": (8, 3, patch, patch), "layernorm": (8,)}
     names = (
         "norm1 norm2 mlp.fc1 mlp.fc2"
         if is_dino
@@ -116,7 +116,7 @@ def write_vit(folder, family="dinov2"):
         prefix + name: generator.randn(*shape).astype(np.float32) / 2 for name, shape in shapes.items()
     }
     config = {"model_type": family, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config |= {"patch_size": 4, "image_size": 16, "layer_norm_eps": 1e-6}
+    config |= {"patch_size": patch, "image_size": 4 * patch, "layer_norm_eps": 1e-6}
     config |= {"mlp_ratio": 2} if is_dino else {"intermediate_size": 16}
     pixels = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
     files = {

@@ -36,7 +36,9 @@ def train_and_evaluate(
     ranges.check(config)
     if config.get("num_epochs") and "num_steps" in flagged:
         _log.warning("Warning: config.num_steps has no effect, because num_epochs is set.")
-    config = epochs.as_last_counted(resuming.as_started(config, saved, flagged), saved)
+    # A default that follows other fields is worked out at each reading, which is too slow for every step.
+    config = resuming.as_started(config, saved, flagged).copy_and_resolve_references()
+    config = epochs.as_last_counted(config, saved)
     results = hosts.from_first(lambda: _finished(folder, saved, config)) if folder and saved else None
     if folder and results and not checkpoints.needs_mending(support.local_path(folder), config.num_steps):
         _log.info("This run has already finished. See %s/%s", folder, workdir.RESULTS)

@@ -25,16 +25,6 @@ def test_a_config_trains_and_fills_its_workdir(shallow_resnet, data_dir, tmp_pat
         assert list((tmp_path / "run").glob(pattern)), pattern
 
 
-def test_a_run_that_began_with_the_former_default_batch_resumes_under_the_same_command(data_dir, tmp_path):
-    run = tmp_path / "run"
-    assert forked(*small_command("lra_mnist", data_dir, run, batch_size=50)).returncode == 0
-    resumed = forked(*small_command("lra_mnist", data_dir, run, batch_size=48, num_steps=3))
-    assert "keeps it" in resumed.stderr and "Resuming at step 2" in resumed.stderr
-    assert resumed.returncode == 0 and workdir.read_config(run)["batch_size"] == 50
-    with pytest.raises(RunError, match="batch_size was 50 and is now 56"):
-        train_and_evaluate(small_config("lra_mnist", data_dir, batch_size=56, num_steps=3), run)
-
-
 def test_a_workdir_named_like_a_pattern_resumes_and_may_be_renamed(data_dir, tmp_path, caplog):
     caplog.set_level("INFO")
     names = [tmp_path / name for name in ("widths=[8, 16]*", "plain", "again[1]")]

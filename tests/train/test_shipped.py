@@ -128,7 +128,7 @@ def test_the_console_command_is_installed_and_finds_ours_whatever_is_on_the_path
         ("model=nets.small:Net", "no module nets.small"),
         ("model=models:Conv", "Unknown model in models"),
         ("model=net.py:Dense", "is a Linen module. Wrap it"),
-        ("model=ssm", "Choose from: convnet, resnet, vit. Or name your own"),
+        ("model=ssm", "Choose from: airbench, convnet, resnet, vit. Or name your own"),
     ],
 )
 def test_a_wrong_name_gets_one_line(folder, flag, message):

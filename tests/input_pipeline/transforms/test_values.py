@@ -14,6 +14,7 @@ from tests.released.pins import jiggle
 
 CALLS = [
     "add_noise(0.5)",
+    "alternating_flip()",
     "center_crop((4, 6))",
     "chain(random_crop(32, pad=4), random_flip(), normalize())",
     "color_jitter(contrast=0.2, hue=0.1)",

@@ -6,7 +6,6 @@ import scipy.linalg
 
 import train
 from tests.training import small_config, write_all_data, write_vit
-from train.errors import RunError
 from train.finished import distance, scoring
 from train.run import train_and_evaluate
 from train.tasks.base import Samples
@@ -44,9 +43,3 @@ def test_diffusion_samples_chosen_classes_and_has_a_distance(tmp_path, caplog, m
     found = scoring.evaluate(folder, features=str(write_vit(tmp_path / "vit")))["frechet_distance"]
     assert (found["split"], found["count"], found["side"]) == ("test", 10, 16)
     assert found["samples"] < 1e-6 < min(found["floor"], found["noise"])
-
-
-def test_a_vae_refuses_classes(tmp_path):
-    train_and_evaluate(small_config("color_mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
-    with pytest.raises(RunError, match="takes no class"):
-        train.load(tmp_path / "run").sample(2, classes=[1])

@@ -141,6 +141,8 @@ def test_a_vae_samples_the_same_without_its_data(tmp_path):
     np.testing.assert_allclose(found, (expected + 1) * 127.5, atol=0.501)
     with pytest.raises(RunError, match="makes no predictions"):
         train.load(moved).export(tmp_path)
+    with pytest.raises(RunError, match="takes no class"):
+        sampling.chosen(run, 3, 0, [1])
 
 
 def own_run(tmp_path, function):
