@@ -31,6 +31,7 @@ def install() -> None:
     # The pip that came with an older Python resolves slowly. It still serves if this fails.
     pip_install("--upgrade", "pip")
     if pip_install("--editable", f"{ROOT}[dev]"):
+        print(*LOG.read_text(errors="replace").splitlines()[-15:], sep="\n", file=sys.stderr)
         sys.exit(f"The install failed. Mend what pip reports above and in {LOG}, then run this again.")
     marker.write_text(wanted)
     print(f"Installed. Starting {sys.argv[1]}, which is slower the first time.", file=sys.stderr)
@@ -39,7 +40,7 @@ def install() -> None:
 def pip_install(*arguments: str) -> int:
     """Pip writes hundreds of lines, and then none for a minute. This says where it is, now and then."""
     command, start = [str(PYTHON), "-u", "-m", "pip", "install", *arguments], time.monotonic()
-    with LOG.open("w") as log, subprocess.Popen(command, stdout=log) as pip:
+    with LOG.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as pip:
         while True:
             try:
                 return pip.wait(SECONDS_BETWEEN_REPORTS)
