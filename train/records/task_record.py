@@ -68,7 +68,9 @@ class TaskRecord:
 
     def with_located_files(self, config: ConfigDict) -> ConfigDict:
         config = copy.deepcopy(config)
-        config.update({name: self._located(path) for name, path in in_config(config).items()})
+        for name, path in in_config(config).items():
+            if (located := self._located(path)) != path:  # setting a default would stop it following others
+                config[name] = located
         return config
 
     def _located(self, path: str) -> str:
