@@ -60,6 +60,13 @@ def use_quick_recipe(config: ConfigDict, *, num_steps: int) -> None:
     when(config, {"edition": 2}, {f"ssm.{name}": value for name, value in ssm.items()})
 
 
+def size_for_pathfinder(config: ConfigDict) -> None:
+    """As published, at either side."""
+    config.ssm.width = 256
+    config.transformer.update(width=128, attention_width=64, mlp_width=128, dropout=0.2)
+    config.transformer.update(attention_dropout=0.1, class_token=False, learn_positions=False)
+
+
 def correct_transformer(config: ConfigDict, **sizes: int) -> None:
     """Edition 2 has the sizes as the benchmark's authors corrected them."""
     config.edition = 2

@@ -1,4 +1,4 @@
-"""CIFAR-10 by the recipe of Jordan 2024: a narrow net, or with :full the one that reaches 94%.
+"""CIFAR-10 by the recipe of Jordan 2024: a narrow net, or with :full that of the paper's 94%.
 
 Naming another model, or setting a field of `convnet`, `resnet` or `optimizer`, gives edition 1: a plain conv
 net with AdamW, or with :full a ResNet-18 with SGD. This recipe's optimizer is `tuned_optimizer`.

@@ -18,7 +18,13 @@ def get_config(variant: str = "") -> ConfigDict:
         config.ssm.update(width=512, dropout=0.1)
         config.transformer.update(heads=1, dropout=0.3, attention_dropout=0.2)
         _lra.correct_transformer(config, width=128, heads=8, attention_width=64, mlp_width=128)
-        when(config, {"edition": 2, "model": "ssm"}, {"batch_size": 48})  # 8 devices do not divide 50
+        when(
+            config, {"edition": 2, "model": _has_s4s_batch}, {"batch_size": 48}
+        )  # 8 devices do not divide 50
     else:
         _lra.use_quick_recipe(config, num_steps=2500)
     return config
+
+
+def _has_s4s_batch(model: str) -> bool:
+    return model != "transformer"

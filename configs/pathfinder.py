@@ -19,9 +19,7 @@ def get_config(variant: str = "") -> ConfigDict:
             ssm={"batch_size": 64, "num_steps": 500_000, "learning_rate": 4e-3, "warmup": 0.1},
             transformer={"batch_size": 512, "num_steps": 62_400, "learning_rate": 1e-3, "warmup": 0.005},
         )
-        config.ssm.width = 256
-        config.transformer.update(width=128, attention_width=64, mlp_width=128, dropout=0.2)
-        config.transformer.update(attention_dropout=0.1, class_token=False, learn_positions=False)
+        _lra.size_for_pathfinder(config)
         _lra.correct_transformer(config, depth=4, width=32, attention_width=16, mlp_width=32)
     else:
         config.update(log_every=500, eval_every=4000, checkpoint_every=1000)

@@ -46,12 +46,28 @@ _COORDINATOR = flags.DEFINE_string(
 )
 _NUM_PROCESSES = flags.DEFINE_integer("num_processes", None, "How many processes join the coordinator.", 1)
 _PROCESS_ID = flags.DEFINE_integer("process_id", None, "Which of them this is, from 0.", 0)
+_READ_BY_MODES = {
+    "eval": (_DISTANCE_SAMPLES, _DISTANCE_FEATURES),
+    "sample": (_NUM_SAMPLES, _CLASSES, _SAMPLE_SEED),
+    "predict": (_INPUTS,),
+    "predict or export": (_OUTPUT,),
+}
+
+
+def _warn_of_other_modes_flags() -> None:
+    for modes, read in _READ_BY_MODES.items():
+        for flag in read:
+            if flag.present and _MODE.value not in modes.split():
+                logging.getLogger("train").warning(
+                    "Warning: --%s has no effect, because it is for --mode=%s.", flag.name, modes
+                )
 
 
 def _dispatch() -> None:
     cluster.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
     if not hosts.is_first():
         command_line.log_errors_only()
+    _warn_of_other_modes_flags()
     # Flax and Orbax take seconds to import, and a mistyped flag need not wait for them.
     from train import run
     from train.finished import loading, opening, predictions, sampling, scoring

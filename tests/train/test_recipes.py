@@ -74,6 +74,20 @@ def test_a_released_run_keeps_its_recipe_under_its_own_command(run):
         resumed(run["saved"], batch_size=2048)
 
 
+def test_another_task_may_mean_anything_by_backbone():
+    config = with_flags("mnist", {"task": "mine.py:Mine"})
+    config.backbone = "small"
+    resuming.check_resumable(saved := as_json(config), config, Task)
+    config.backbone = "large"
+    with pytest.raises(RunError, match="backbone was 'small'"):
+        resuming.check_resumable(saved, resuming.as_started(config, saved), Task)
+
+
+@pytest.mark.parametrize(("model", "batch_size"), [("ssm", 48), ("mine.py:Net", 48), ("transformer", 256)])
+def test_eight_devices_divide_any_models_full_batch(model, batch_size):
+    assert with_flags("lra_cifar10:full", {"model": model}).batch_size == batch_size
+
+
 def test_unit_muon_keeps_each_convolutions_norm_and_falls_in_a_line():
     optimizer, generator = (
         create_optimizer(shipped_config("cifar10").tuned_optimizer, 4),

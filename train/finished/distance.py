@@ -46,8 +46,9 @@ def scores(run: Finished, weights: str | None = None, count: int | None = None) 
         return {}
     _log.info("Comparing %d samples with the %s split, through %s.", size, split, weights or FEATURES)
     real, labels = _real(task, split, 2 * size)
+    classes = None if labels is None else labels[size:]
     sets: dict[str, Any] = {
-        "samples": sampling.generate(run, size, classes=None if labels is None else labels[size:]).images,
+        "samples": sampling.generate(task, run.model, size, classes=classes).images,
         "floor": real[size:],
         "noise": np.random.RandomState(0).uniform(-1, 1, real[:size].shape).astype(np.float32),
     }

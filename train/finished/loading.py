@@ -32,7 +32,6 @@ class Run:
     def __init__(self, finished: Finished) -> None:
         self._task, self.model, self.step = finished.task, finished.model, int(finished.state.step)
         self.config, self.class_names = finished.task.config, finished.task.class_names
-        self._finished = finished
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
@@ -64,7 +63,7 @@ class Run:
 
         `classes` are names or numbers, which take turns. The default is all of them.
         """
-        return sampling.as_arrays(sampling.chosen(self._finished, count, seed, classes))
+        return sampling.as_arrays(sampling.chosen(self._task, self.model, count, seed, classes))
 
     def export(self, path: str | Path) -> Path:
         """Writes `predict` as one `jax.export` file, NAME.jax, for any batch size on CPU, CUDA and TPU.

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from input_pipeline import support
 from input_pipeline.support import contact_sheet, unknown_name, whole_number
 from train.errors import RunError
-from train.finished.opening import Finished, open_run
+from train.finished.opening import open_run
 from train.machines.waiting import counted
 from train.records import workdir
 from train.tasks.base import Samples, Task
@@ -35,7 +35,7 @@ def sample(
 ) -> Path:
     """Writes what `as_arrays` gives to sampled.npz, with a picture."""
     run = open_run(folder, config, with_data=False)
-    images, labels = samples = chosen(run, count, seed, classes)
+    images, labels = samples = chosen(run.task, run.model, count, seed, classes)
     path = support.local_path(folder) / "sampled.npz"
     np.savez(file := io.BytesIO(), **as_arrays(samples))
     workdir.write(path, file.getvalue())
@@ -49,29 +49,29 @@ def can_sample(task: Task) -> bool:
     return type(task).sample is not Task.sample
 
 
-def chosen(run: Finished, count: int, seed: int, classes: Classes) -> Samples:
+def chosen(task: Task, model: Any, count: int, seed: int, classes: Classes) -> Samples:
     """`classes` are names or numbers, and take turns. They are refused by a model that would ignore them."""
     count = whole_number("num_samples", count, least=1)
-    if classes is None or not can_sample(run.task):
-        return generate(run, count, seed)
+    if classes is None or not can_sample(task):
+        return generate(task, model, count, seed)
     listed = [classes] if isinstance(classes, str) or not isinstance(classes, Iterable) else list(classes)
     if not listed:
         raise ValueError("The list of classes is empty. Name some, or leave it out to have them all.")
-    if run.task.data.info.num_classes:
-        samples = generate(run, count, seed, np.array([_number_of(run.task, each) for each in listed]))
+    if task.data.info.num_classes:
+        samples = generate(task, model, count, seed, np.array([_number_of(task, each) for each in listed]))
         if samples.labels is not None:
             return samples
     raise RunError("This run's model takes no class. Sample without classes, or train diffusion on labels.")
 
 
-def generate(run: Finished, count: int, seed: int = 0, classes: np.ndarray | None = None) -> Samples:
-    model, key, size = run.model, jax.random.key(seed), min(count, _SAMPLES_AT_ONCE)
+def generate(task: Task, model: Any, count: int, seed: int = 0, classes: np.ndarray | None = None) -> Samples:
+    key, size = jax.random.key(seed), min(count, _SAMPLES_AT_ONCE)
     parts = []
     for start in counted(range(0, count, size), "Sampling"):
         numbers = start + np.arange(size)
         if classes is not None:  # a task takes the remainder for the class
-            numbers = numbers * (run.task.data.info.num_classes or 1) + classes[numbers % len(classes)]
-        parts.append(jax.device_get(run.task.sample(model, jax.random.fold_in(key, start), numbers)))
+            numbers = numbers * (task.data.info.num_classes or 1) + classes[numbers % len(classes)]
+        parts.append(jax.device_get(task.sample(model, jax.random.fold_in(key, start), numbers)))
     return Samples(*jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *parts))
 
 

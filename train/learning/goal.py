@@ -43,9 +43,10 @@ def goal_of(task: Task) -> Goal | None:
     if not (wanted := task.config.get("keep_best")):
         return None
     if "validation" not in (splits := task.data.eval_splits):
+        by_field = ", set config.splits.validation," if "splits" in task.config else ""
         raise RunError(
             "config.keep_best needs a validation split, as choosing by the test split would flatter its "
-            "score. Add a validation folder or file, set config.splits.validation, or give the recipe one."
+            f"score. Add a validation folder or file{by_field} or give the recipe one."
         )
     if "test" in splits and task.data.eval("test").source is task.data.eval("validation").source:
         _log.warning(

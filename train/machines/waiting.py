@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -14,9 +14,13 @@ _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
-def counted(items: Iterable[_T], what: str) -> Iterable[_T]:
-    """Once they have taken a while, a bar shows on the first process's terminal, unless the log is quiet."""
+def bar(**options: Any) -> tqdm:
+    """It shows on the first process's terminal only, and not if the log is quiet."""
     is_wanted = hosts.is_first() and _log.isEnabledFor(logging.INFO)
+    return tqdm(leave=False, dynamic_ncols=True, disable=None if is_wanted else True, **options)
+
+
+def counted(items: Iterable[_T], what: str) -> Iterable[_T]:
+    """With a bar, once they have taken a while."""
     form = "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
-    options = {"leave": False, "dynamic_ncols": True, "disable": None if is_wanted else True}
-    return tqdm(items, what, bar_format=form, delay=_SECONDS_UNANNOUNCED, **options)
+    return bar(iterable=items, desc=what, bar_format=form, delay=_SECONDS_UNANNOUNCED)

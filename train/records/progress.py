@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from train.learning.clock import Clock
-from train.machines import hosts
+from train.machines import waiting
 
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, {remaining} left"
 
@@ -16,17 +16,8 @@ _log = logging.getLogger(__name__)
 
 
 def bar(step: int, total: int) -> tqdm:
-    """It shows on the first process's terminal only, and not if the log is quiet."""
-    is_wanted = hosts.is_first() and _log.isEnabledFor(logging.INFO)
-    return tqdm(
-        initial=step,
-        total=total,
-        bar_format=_BAR,
-        smoothing=0,  # the whole run's mean, so that the pauses to evaluate and save count too
-        leave=False,
-        dynamic_ncols=True,
-        disable=None if is_wanted else True,
-    )
+    """Its rate is the whole run's mean, so that the pauses to evaluate and save count too."""
+    return waiting.bar(initial=step, total=total, bar_format=_BAR, smoothing=0)
 
 
 def above_the_bar() -> contextlib.AbstractContextManager[None]:

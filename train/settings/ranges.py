@@ -11,6 +11,7 @@ from train.settings.fields import flatten, group_of
 from train.tasks.architectures import CLASSIFIERS
 from train.tasks.catalogue import TASKS
 from train.tasks.losses import LOSSES
+from train.tasks.pathfinder_levels import LEVELS
 from train.tasks.policies import POLICIES
 
 
@@ -86,7 +87,7 @@ OUR_TASKS = _table(
     ),
     (Range("a name", lambda value: isinstance(value, str | int)).each(least=1).or_none(), "class_names"),
     (_number("a number", math.isfinite).each(least=2).or_none(), "pixel_range"),
-    (_one_of("easy", "intermediate", "hard"), "level"),
+    (_one_of(*LEVELS), "level"),
     (_one_of("inverse", "linear"), "ssm.frequencies"),
     (_one_of("bilinear", "bicubic", "area", "nearest"), "pipeline.method"),
     (_one_of(1, 2), "edition"),

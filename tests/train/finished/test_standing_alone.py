@@ -142,7 +142,7 @@ def test_a_vae_samples_the_same_without_its_data(tmp_path):
     with pytest.raises(RunError, match="makes no predictions"):
         train.load(moved).export(tmp_path)
     with pytest.raises(RunError, match="takes no class"):
-        sampling.chosen(run, 3, 0, [1])
+        sampling.chosen(run.task, run.model, 3, 0, [1])
 
 
 def own_run(tmp_path, function):

@@ -68,7 +68,9 @@ def test_a_finished_run_is_scored_and_sampled_from_its_workdir_alone(data_dir, t
     scored = forked("-m", "train.main", f"--workdir={run}", "--mode=eval", devices=2)
     assert json.loads(scored.stdout)["eval"]["test"] == pytest.approx(trained["eval"]["test"], rel=1e-4)
     flags = ["--mode=sample", "--num_samples=103", "--config.sampler.eta=0"]
-    assert forked("-m", "train.main", f"--workdir={run}", *flags).returncode == 0
+    sampled = forked("-m", "train.main", f"--workdir={run}", *flags, "--distance_samples=5")
+    assert sampled.returncode == 0 and sampled.stderr.count("has no effect") == 1
+    assert "--distance_samples has no effect, because it is for --mode=eval." in sampled.stderr
     samples = np.load(run / "sampled.npz")
     assert samples["image"].shape == (103, 8, 8, 3) and (samples["label"] == np.arange(103) % 10).all()
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["2"]
