@@ -1,9 +1,19 @@
 """Defaults that depend on other fields, so that one flag brings the settings that go with it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
+
+# On while a user's file is read for a run of edition 1, as it may work from a default: `num_steps //= 2`.
+FIRST_EDITION_ONLY = ContextVar("first_edition_only", default=False)
+
+
+def second_edition_when(config: ConfigDict, conditions: Mapping[str, Any]) -> None:
+    config.edition = 1
+    if not FIRST_EDITION_ONLY.get():
+        when(config, conditions, {"edition": 2})
 
 
 def when(config: ConfigDict, conditions: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
@@ -21,13 +31,14 @@ class Untouched:
 
     def __init__(self, config: ConfigDict, name: str, *allowed: Any) -> None:
         self._fields, self._allowed = list(_fields(config, name)), allowed
-        self._group = config[name].to_dict() if isinstance(config[name], ConfigDict) else None
+        self._groups = list(_groups(config, name))
 
-    def holds(self, read: Callable[[], Any]) -> bool:
-        if any(field.is_set and field.get() not in self._allowed for field in self._fields):
+    def holds(self) -> bool:
+        """It reads no value that it need not, as one may follow a field that follows this."""
+        if any(x.is_set and not (self._allowed and x.get() in self._allowed) for x in self._fields):
             return False
         # A group may also have been replaced, or have gained a field.
-        return self._group is None or ConfigDict(read()).to_dict() == self._group
+        return all(outer[name] is group and list(group) == keys for outer, name, group, keys in self._groups)
 
 
 class _Field(FieldReference):
@@ -53,7 +64,7 @@ def _holds(config: ConfigDict, name: str, condition: Any) -> bool:
     if not vars(config) or name not in config:  # a copy reads its fields while it is being made
         return False
     if isinstance(condition, Untouched):
-        return condition.holds(lambda: config[name])
+        return condition.holds()
     return condition(config[name]) if callable(condition) else config[name] == condition
 
 
@@ -67,3 +78,10 @@ def _fields(config: ConfigDict, name: str) -> Iterator[_Field]:
         del config[first]
         config[first] = field = _Field(field)
     yield field
+
+
+def _groups(outer: ConfigDict, name: str) -> Iterator[tuple[ConfigDict, str, ConfigDict, list[str]]]:
+    if isinstance(group := outer[name], ConfigDict):
+        yield outer, name, group, list(group)
+        for inner in group:
+            yield from _groups(group, inner)

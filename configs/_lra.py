@@ -7,7 +7,7 @@ The :full settings are those published for S4 (Gu et al. 2022) and for the bench
 from ml_collections import ConfigDict, config_dict
 
 from configs import _defaults
-from configs._cases import Untouched, when
+from configs._cases import Untouched, second_edition_when, when
 
 
 def base(dataset: str, variant: str) -> ConfigDict:
@@ -52,8 +52,7 @@ def use_quick_recipe(config: ConfigDict, *, num_steps: int) -> None:
     )
     rates = {"dynamics": 5e-3, "readout": 0.3, "skip": 0.1, "bias": 0.1, "head": 0.05}
     config.tuned_optimizer.update(matrices=("blocks", "pools"), rates=rates)
-    config.edition = 1
-    when(config, {"model": "ssm", "optimizer": Untouched(config, "optimizer")}, {"edition": 2})
+    second_edition_when(config, {"model": "ssm", "optimizer": Untouched(config, "optimizer")})
     when(config, {"edition": 2}, {"batch_size": 48, "num_steps": num_steps})
     ssm = {"width": 48, "depth": 6, "bidirectional": True, "pools": (4, 1, 2, 1, 2, 2)}
     ssm |= {"frequencies": "linear", "min_step": 0.1, "max_step": 0.125}
@@ -69,7 +68,7 @@ def size_for_pathfinder(config: ConfigDict) -> None:
 
 def correct_transformer(config: ConfigDict, **sizes: int) -> None:
     """Edition 2 has the sizes as the benchmark's authors corrected them."""
-    config.edition = 2
+    second_edition_when(config, {})
     when(config, {"edition": 2}, {f"transformer.{name}": value for name, value in sizes.items()})
 
 

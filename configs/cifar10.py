@@ -7,12 +7,12 @@ net with AdamW, or with :full a ResNet-18 with SGD. This recipe's optimizer is `
 from ml_collections import ConfigDict
 
 from configs import _defaults
-from configs._cases import Untouched, when
+from configs._cases import Untouched, second_edition_when, when
 
 
 def get_config(variant: str = "") -> ConfigDict:
     config = _defaults.classification("cifar10", variant)
-    config.update(batch_size=64, num_steps=4600, log_every=200, eval_every=2000, edition=1)
+    config.update(batch_size=64, num_steps=4600, log_every=200, eval_every=2000)
     recipe = {"model": "airbench", "batch_size": 256, "num_steps": 1750, "label_smoothing": 0.2}
     recipe |= {"augment.alternate": True, "augment.shift": 2, "augment.cutout": 0}
     config.tuned_optimizer = _defaults.optimizer(
@@ -25,6 +25,6 @@ def get_config(variant: str = "") -> ConfigDict:
         config.tuned_optimizer.learning_rate = 0.24
         recipe |= {"batch_size": 2048, "num_steps": 200}
     untouched = {name: Untouched(config, name) for name in ("task", "convnet", "resnet", "optimizer")}
-    when(config, {**untouched, "model": Untouched(config, "model", "airbench")}, {"edition": 2})
+    second_edition_when(config, {**untouched, "model": Untouched(config, "model", "airbench")})
     when(config, {"edition": 2}, recipe)
     return config

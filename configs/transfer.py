@@ -12,6 +12,10 @@ from ml_collections import ConfigDict, config_dict
 from configs import _defaults
 from configs._cases import when
 
+_NAME_OF_A_VIT = (
+    r"(?!.*resnet).*(?<![a-z])(vit|dino)(v\d|[sblgh]?(?![a-z]))"  # a word, as in vit-base or vitb16
+)
+
 
 def get_config(variant: str = "") -> ConfigDict:
     config = _defaults.base("transfer", "cifar10", variant)
@@ -48,4 +52,4 @@ def _names_a_vit(pretrained: str | None) -> bool:
     path = Path(pretrained or "").expanduser()
     if (file := (path.parent if path.is_file() else path) / "config.json").is_file():
         return b'"patch_size"' in file.read_bytes()
-    return not path.exists() and bool(re.match(r"(?!.*resnet).*(vit|dino)", path.name.lower()))
+    return not path.exists() and bool(re.match(_NAME_OF_A_VIT, path.name.lower()))

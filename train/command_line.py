@@ -1,5 +1,6 @@
 """The --config flag, parsed so that a mistake gets one line instead of a traceback."""
 
+import contextvars
 import difflib
 import logging
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 from absl import flags
 from absl import logging as absl_logging
 from ml_collections import ConfigDict, config_flags
+from ml_collections.config_flags import config_path
 
 from input_pipeline import DataError
 from train import shipped, tracebacks
@@ -31,6 +33,20 @@ flags.declare_key_flag("config")
 
 def config() -> ConfigDict:
     return _CONFIG.value
+
+
+def config_in_first_edition() -> ConfigDict:
+    """The user's file is read again, so that what it works out from our defaults is of that edition too."""
+    flag, cases = flags.FLAGS["config"], sys.modules.get("configs._cases")
+    chosen = config_flags.get_config_filename(flag)
+    file = Path(chosen.partition(":")[0]).resolve()
+    if not cases or file in (*shipped.CONFIGS.values(), Path(saved_config.__file__).resolve()):
+        return config()
+    (context := contextvars.copy_context()).run(cases.FIRST_EDITION_ONLY.set, True)
+    again: Any = context.run(flag.parser.parse, chosen)
+    for path, value in config_flags.get_override_values(flag).items():
+        config_path.set_value(path, again, value, accept_new_attributes=True)
+    return again
 
 
 def flagged_fields() -> list[str]:

@@ -71,10 +71,13 @@ def _dispatch() -> None:
     # Flax and Orbax take seconds to import, and a mistyped flag need not wait for them.
     from train import run
     from train.finished import loading, opening, predictions, sampling, scoring
+    from train.settings import resuming
 
-    config = command_line.config()
+    config, flagged = command_line.config(), command_line.flagged_fields()
+    if "edition" in config and resuming.as_started(config, run.begun(_WORKDIR.value), flagged).edition == 1:
+        config = command_line.config_in_first_edition()
     if _MODE.value == "train":
-        run.train_and_evaluate(config, _WORKDIR.value, flagged=command_line.flagged_fields())
+        run.train_and_evaluate(config, _WORKDIR.value, flagged=flagged)
         return
     if not _WORKDIR.value:
         raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")

@@ -27,7 +27,7 @@ def train_and_evaluate(
 
     `flagged` names the fields that a command line set.
     """
-    saved = hosts.from_first(lambda: _begun(support.local_path(folder)) if folder else None)
+    saved = begun(folder)
     with hosts.together():
         if folder and saved:
             config = task_record.TaskRecord(support.local_path(folder)).with_located_files(config)
@@ -73,11 +73,15 @@ def open_task(config: ConfigDict) -> Task:
     return task
 
 
-def _begun(folder: Path) -> dict[str, Any] | None:
+def begun(folder: str | Path | None) -> dict[str, Any] | None:
     """The config of the run there. One that failed before it had anything to show makes way for the next."""
-    saved = workdir.read_config(folder)
-    has_scores = saved and (workdir.read(folder / workdir.RESULTS) or workdir.read(folder / workdir.METRICS))
-    return saved if saved and (has_scores or checkpoints.exist_in(folder)) else None
+
+    def read(path: Path) -> dict[str, Any] | None:
+        saved = workdir.read_config(path)
+        has_scores = saved and (workdir.read(path / workdir.RESULTS) or workdir.read(path / workdir.METRICS))
+        return saved if saved and (has_scores or checkpoints.exist_in(path)) else None
+
+    return hosts.from_first(lambda: read(support.local_path(folder)) if folder else None)
 
 
 def _finished(folder: str | Path, saved: dict[str, Any], config: ConfigDict) -> dict[str, Any] | None:

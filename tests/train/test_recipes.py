@@ -10,14 +10,15 @@ import optax
 import pytest
 from ml_collections import ConfigDict
 
-from tests.helpers import ROOT
+from tests.forks import forked
+from tests.helpers import ROOT, write_files
 from tests.training import small_config
 from train import Task, shipped_config
 from train.errors import RunError
 from train.learning.optimizer import create_optimizer, group_in_use
 from train.settings import resuming
 from train.settings.fields import as_json, flatten
-from train.tasks.catalogue import create_task
+from train.tasks.catalogue import create_task, task_class
 
 # The config.json that release 0.1 wrote for each, with these flags.
 RELEASED = json.loads((ROOT / "tests/released/configs_0.1.json").read_text())
@@ -72,6 +73,46 @@ def test_a_released_run_keeps_its_recipe_under_its_own_command(run):
     assert group_in_use(config) == "optimizer" and as_json(resumed(as_json(config))) == as_json(config)
     with pytest.raises(RunError, match="batch_size was"):
         resumed(run["saved"], batch_size=2048)
+
+
+@pytest.mark.parametrize("name", ["cifar10", "pathfinder"])
+def test_a_released_program_may_tie_the_optimizer_to_a_field_that_follows_the_edition(name):
+    tied, replaced, added = (shipped_config(name) for _ in range(3))
+    tied.optimizer.learning_rate = tied.get_ref("batch_size").to_float() / 64
+    replaced.optimizer = ConfigDict({"learning_rate": replaced.get_ref("batch_size").to_float() / 64})
+    added.optimizer.rates.other = added.get_ref("batch_size").to_float() / 64
+    rates = tied.optimizer.learning_rate, replaced.optimizer.learning_rate, added.optimizer.rates.other
+    assert rates == (with_flags(name, {"edition": 1}).batch_size / 64,) * 3
+
+
+@pytest.mark.parametrize("chosen_by", ["the file", "a flag", "the workdir", None])
+def test_a_file_that_works_from_a_default_gets_that_of_the_runs_edition(chosen_by, tmp_path):
+    lines = ["config = cifar10.get_config()", "config.num_steps //= 2"]
+    lines += ["config.optimizer.warmup = 0.1"] if chosen_by == "the file" else []
+    lines += ["config.log_every = -config.num_steps", "return config"]  # so that it is refused, by its value
+    body = "\n    ".join(lines)
+    (tmp_path / "mine.py").write_text(f"from configs import cifar10\ndef get_config():\n    {body}\n")
+    flags = ["--config.batch_size=-3", *(["--config.resnet.depth=34"] if chosen_by == "a flag" else [])]
+    if chosen_by == "the workdir":
+        released = next(run["saved"] for run in RELEASED if run["name"] == "cifar10")
+        write_files(tmp_path / "run", {"config.json": json.dumps(released).encode(), "results.json": b"{}"})
+    result = forked("-m", "train.main", f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run", *flags)
+    assert f"not {-2300 if chosen_by else -875}." in result.stderr and "not -3." in result.stderr
+
+
+def test_a_released_run_is_not_taken_for_one_of_another_edition_or_other_weights():
+    cifar10 = next(run["saved"] for run in RELEASED if run["name"] == "cifar10")
+    transfer = {
+        k: v for k, v in as_json(shipped_config("transfer")).items() if k not in ("backbone", "probe")
+    }
+    cases = (
+        ("cifar10", cifar10, {"edition": 2}),
+        ("transfer", transfer, {"pretrained": "facebook/dinov2-small"}),
+    )
+    for name, saved, flags in cases:
+        config = resuming.as_started(with_flags(name, flags), saved)
+        with pytest.raises(RunError, match=f"{next(iter(flags))} was"):
+            resuming.check_resumable(saved, config, task_class(config))
 
 
 def test_another_task_may_mean_anything_by_backbone():

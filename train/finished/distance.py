@@ -19,7 +19,7 @@ from train.tasks.base import Scores, Task
 
 FEATURES, COUNT = "facebook/dinov2-small", 1000
 _MOST_ENLARGED, _LARGEST_SIDE = 4, 224
-_IMAGES_AT_ONCE = 64
+_IMAGES_AT_ONCE, _FEWEST_TELLING = 64, 50
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +44,8 @@ def scores(run: Finished, weights: str | None = None, count: int | None = None) 
             raise
         _log.warning("Warning: there is no Fréchet distance. %s Its flag is --distance_features.", error)
         return {}
+    if size < _FEWEST_TELLING:
+        _log.warning("Warning: with sets of only %d, even noise may come as near as real images do.", size)
     _log.info("Comparing %d samples with the %s split, through %s.", size, split, weights or FEATURES)
     real, labels = _real(task, split, 2 * size)
     classes = None if labels is None else labels[size:]

@@ -137,8 +137,9 @@ OUR_TASKS = _table(
 def check(config: ConfigDict) -> None:
     """Names every field that is out of its range."""
     ranges, faults = LOOP | (OUR_TASKS if config.task in TASKS else {}), []
-    if config.task == "transfer" and config.get("probe"):
-        ranges["num_steps"] = _WHOLE
+    if config.task == "transfer":
+        of_fine_tuning = _COUNT._replace(words=f"{_COUNT.words} where probe is False")
+        ranges["num_steps"] = _WHOLE if config.get("probe") else of_fine_tuning
     other_models = CLASSIFIERS.keys() - {config.model} if "model" in config else ()
     for name, value in flatten(config.to_dict()).items():
         group = None if group_of(name, other_models) else group_of(name, ranges)

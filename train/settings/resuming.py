@@ -50,9 +50,13 @@ def as_started(
     if not saved:
         return config
     config = copy.deepcopy(config)
-    if "edition" in config and "edition" not in flagged and saved.get("edition", 1) == 1:
+
+    def is_default(name: str) -> bool:
+        return name in config and name not in flagged and not getattr(config.get_ref(name), "is_set", False)
+
+    if is_default("edition") and saved.get("edition", 1) == 1:
         config.edition = 1  # release 0.1 had no other
-    if config.task == "transfer" and "backbone" in config and "backbone" not in flagged:
+    if config.task == "transfer" and is_default("backbone"):
         config.backbone = saved.get("backbone", "resnet")  # wherever its weights are now
     if "loss" not in saved and config.get("loss", "absent") is None:
         del config["loss"]  # or the labels might choose another than the run began with
@@ -73,11 +77,7 @@ def check_resumable(saved: Mapping[str, Any], config: ConfigDict, task: "type[Ta
     before |= {"edition": 1} if "edition" in now and "edition" not in before else {}
     free = {*_FREE_TO_CHANGE, *task.free_fields, *_paths(config, task)}
     free |= set(() if before["num_steps"] else _FREE_BEFORE_A_STEP)
-    if (
-        config.task == "transfer"
-        and "backbone" in saved
-        and not Path(config.pretrained).expanduser().exists()
-    ):
+    if config.task == "transfer" and not Path(config.pretrained).expanduser().exists():
         free -= {"pretrained"}  # weights may move to a disk, but another name is other weights
     grew = now["num_steps"] > before["num_steps"]
     # A field that a later release added is absent from `before`, and is no change by the user.

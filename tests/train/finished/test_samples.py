@@ -42,4 +42,5 @@ def test_diffusion_samples_chosen_classes_and_has_a_distance(tmp_path, caplog, m
     monkeypatch.setattr(Diffusion, "sample", real)
     found = scoring.evaluate(folder, features=str(write_vit(tmp_path / "vit")))["frechet_distance"]
     assert (found["split"], found["count"], found["side"]) == ("test", 10, 16)
+    assert "sets of only 10" in caplog.text
     assert found["samples"] < 1e-6 < min(found["floor"], found["noise"])

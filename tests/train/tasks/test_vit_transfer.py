@@ -65,6 +65,9 @@ def test_weights_that_do_not_fit_are_named(tmp_path):
         ("facebook/dinov2-small", "vit", 0),
         ("google/vit-base-patch16-224", "vit", 0),
         ("timm/resnet18.a1_in1k", "resnet", 150),
+        ("facebook/dino-vits16", "vit", 0),
+        ("me/gravity_rn18", "resnet", 150),
+        ("me/vitamins-r18", "resnet", 150),
         ("vitaly/dino-resnet-50", "resnet", 150),
     ],
 )
