@@ -8,6 +8,10 @@ from input_pipeline import support
 from train.errors import RunError
 from train.records import workdir
 
+# JSON's null has no type. A flag for one of these is read as a value, and for any other as text.
+_NOT_TEXT = {"image_size", "store_size", "resize_size", "crop_size", "per_class", "mixup_alpha"}
+_NOT_TEXT |= {"color_strength", "class_names", "pixel_range", "use_exif", "keep_best"}
+
 
 def get_config(folder: str) -> ConfigDict:
     saved = workdir.read_config(support.local_path(folder))
@@ -25,9 +29,9 @@ def get_config(folder: str) -> ConfigDict:
     return config
 
 
-def _restored(value: Any) -> Any:
+def _restored(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
-        return ConfigDict({key: _restored(each) for key, each in value.items()})
+        return ConfigDict({key: _restored(each, key) for key, each in value.items()})
     if value is None:
-        return config_dict.placeholder(str)  # JSON's null has no type, and of these only paths may change
+        return config_dict.placeholder(object if name in _NOT_TEXT else str)
     return tuple(value) if isinstance(value, list) else value
