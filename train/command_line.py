@@ -35,15 +35,18 @@ def config() -> ConfigDict:
     return _CONFIG.value
 
 
+def builds_on_our_editions() -> bool:
+    """Whether the config comes from a file of the user's that takes defaults from one of ours."""
+    file = Path(config_flags.get_config_filename(flags.FLAGS["config"]).partition(":")[0]).resolve()
+    is_ours = file in (*shipped.CONFIGS.values(), Path(saved_config.__file__).resolve())
+    return not is_ours and "edition" in config() and "configs._cases" in sys.modules
+
+
 def config_in_first_edition() -> ConfigDict:
     """The user's file is read again, so that what it works out from our defaults is of that edition too."""
-    flag, cases = flags.FLAGS["config"], sys.modules.get("configs._cases")
-    chosen = config_flags.get_config_filename(flag)
-    file = Path(chosen.partition(":")[0]).resolve()
-    if not cases or file in (*shipped.CONFIGS.values(), Path(saved_config.__file__).resolve()):
-        return config()
-    (context := contextvars.copy_context()).run(cases.FIRST_EDITION_ONLY.set, True)
-    again: Any = context.run(flag.parser.parse, chosen)
+    flag, context = flags.FLAGS["config"], contextvars.copy_context()
+    context.run(sys.modules["configs._cases"].FIRST_EDITION_ONLY.set, True)
+    again: Any = context.run(flag.parser.parse, config_flags.get_config_filename(flag))
     for path, value in config_flags.get_override_values(flag).items():
         config_path.set_value(path, again, value, accept_new_attributes=True)
     return again

@@ -74,8 +74,10 @@ def _dispatch() -> None:
     from train.settings import resuming
 
     config, flagged = command_line.config(), command_line.flagged_fields()
-    if "edition" in config and resuming.as_started(config, run.begun(_WORKDIR.value), flagged).edition == 1:
-        config = command_line.config_in_first_edition()
+    if command_line.builds_on_our_editions():
+        saved = run.begun(_WORKDIR.value)
+        if resuming.as_started(config, saved, flagged).edition == 1:
+            config = command_line.config_in_first_edition()
     if _MODE.value == "train":
         run.train_and_evaluate(config, _WORKDIR.value, flagged=flagged)
         return
