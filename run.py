@@ -3,6 +3,9 @@
 
 python run.py train.main --config=configs/cifar10.py
 python run.py pytest
+
+Training installs only what it needs. Any other module, such as pytest, also gets the development tools and
+TensorFlow.
 """
 
 import hashlib
@@ -19,22 +22,28 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 LOG = ENVIRONMENT / "install.log"
 SECONDS_BETWEEN_REPORTS = 10
+NEED_NO_TOOLS = ("train", "input_pipeline", "pip")
 
 
-def install() -> None:
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+def install(module: str) -> None:
+    needs_tools = module.partition(".")[0] not in NEED_NO_TOOLS
+    extras, size = ("[dev]", 4) if needs_tools else ("", 2)
+    version = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "setup.py")))
     marker = ENVIRONMENT / "installed"
-    if marker.exists() and marker.read_text() == wanted:
+    wanted = version.hexdigest() + extras
+    if marker.exists() and marker.read_text().startswith(wanted):
         return
-    print(f"Installing into {ENVIRONMENT}. This takes a few minutes and about 4 GB, once.", file=sys.stderr)
+    print(
+        f"Installing into {ENVIRONMENT}. This takes a few minutes and about {size} GB, once.", file=sys.stderr
+    )
     venv.create(ENVIRONMENT, with_pip=True)
     # The pip that came with an older Python resolves slowly. It still serves if this fails.
     pip_install("--upgrade", "pip")
-    if pip_install("--editable", f"{ROOT}[dev]"):
+    if pip_install("--editable", f"{ROOT}{extras}"):
         print(*LOG.read_text(errors="replace").splitlines()[-15:], sep="\n", file=sys.stderr)
-        sys.exit(f"The install failed. Mend what pip reports above and in {LOG}, then run this again.")
+        sys.exit(f"The install failed. Fix what pip reports above and in {LOG}, then run this again.")
     marker.write_text(wanted)
-    print(f"Installed. Starting {sys.argv[1]}, which is slower the first time.", file=sys.stderr)
+    print(f"Installed. Starting {module}, which is slower the first time.", file=sys.stderr)
 
 
 def pip_install(*arguments: str) -> int:
@@ -61,7 +70,7 @@ if __name__ == "__main__":
         sys.exit("This project needs Python 3.11 or later.")
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    install()
+    install(sys.argv[1])
     command = [str(PYTHON), "-m", *sys.argv[1:]]
     if os.name == "nt":
         sys.exit(subprocess.call(command))

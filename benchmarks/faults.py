@@ -25,7 +25,7 @@ from ml_collections import ConfigDict
 
 from train import shipped_config
 from train.errors import RunError
-from train.records.saved_config import get_config
+from train.records.workdir import saved_config
 from train.run import train_and_evaluate
 
 SAME, NAMED = "ended bit for bit", "stopped, naming the file"
@@ -49,7 +49,7 @@ def trials(config: ConfigDict, scratch: Path, count: int, seed: int = 0) -> Iter
         file = _some_file(run := shutil.copytree(start, scratch / "run"), generator)
         fault = f"{_damage(file, generator)} {file.relative_to(run)} of a {start.name} run"
         try:
-            train_and_evaluate(config if number // 2 % 2 else get_config(str(run)), run)
+            train_and_evaluate(config if number // 2 % 2 else saved_config(str(run)), run)
             outcome = SAME if _ending(run, finished, config.num_steps) == expected else "ENDED OTHERWISE"
         except RunError as error:
             outcome = NAMED if file.name in str(error) else f"STOPPED WITHOUT NAMING IT: {error}"

@@ -1,6 +1,6 @@
 """What an order does to accuracy: python -m benchmarks.orders --data-dir DATA
 
-It trains the plain conv net of configs/cifar10.py on two saved versions of CIFAR-10.
+It trains configs/cifar10.py:convnet on two saved versions of CIFAR-10.
 """
 
 import argparse
@@ -34,10 +34,16 @@ def _save(case: str, data_dir: str, folder: Path) -> None:
 
 def _accuracy(data: Path, order: str, seed: int) -> float:
     workdir = data.with_name(f"{data.name}-{order}-{seed}")
-    fields = {"dataset": data, "order": order, "seed": seed, "splits.train": "train", "splits.validation": ""}
+    fields = {"dataset": data, "order": order, "seed": seed}
     flags = [f"--config.{name}={value}" for name, value in fields.items()]
-    command = [sys.executable, "-m", "train.main", "--config=configs/cifar10.py", f"--workdir={workdir}"]
-    subprocess.run([*command, "--config.model=convnet", *flags], check=True, stdout=sys.stderr)
+    command = [
+        sys.executable,
+        "-m",
+        "train.main",
+        "--config=configs/cifar10.py:convnet",
+        f"--workdir={workdir}",
+    ]
+    subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
     accuracy = json.loads((workdir / "results.json").read_text())["eval"]["test"]["accuracy"]
     print(f"{data.name}, order {order or 'default'}, seed {seed}: {accuracy:.2%}", flush=True)
     return accuracy

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 import input_pipeline as ip
-import models
+from train import models
 
 
 def main() -> None:

@@ -19,10 +19,10 @@ import jax
 
 from train import shipped_config
 from train.learning.learner import Learner
-from train.tasks.catalogue import create_task
+from train.preparing import open_task
 
 # The Transformer has no batch norm, whose statistics would be each part's own.
-_COMMAND = [sys.executable, "-m", "train.main", "--config=configs/lra_mnist.py", "--config.model=transformer"]
+_COMMAND = [sys.executable, "-m", "train.main", "--config=configs/lra_mnist.py:transformer"]
 _COMMAND += ["--config.num_steps=20", "--config.log_every=1"]
 _RUNS = [  # processes, devices in each, fields
     (1, 1, ["accumulation_steps=4"]),
@@ -58,11 +58,10 @@ def losses(data_dir: Path, processes: int, devices: int, fields: list[str]) -> l
 
 def bytes_held(data_dir: Path, *, fsdp: bool) -> int:
     """By the fullest device, of ResNet-50's parameters, statistics and Adam's moments after a step."""
-    config = shipped_config("cifar100")
+    config = shipped_config("cifar100:convnet")
     config.update(model="resnet", fsdp=fsdp, batch_size=8, data_dir=str(data_dir))
     config.resnet.update(depth=50, small_stem=False)
-    config.optimizer.name = "adamw"
-    learner = Learner(task := create_task(config), config)
+    learner = Learner(task := open_task(config))
     state, _ = learner.train_step(learner.initial_state(), *task.data.train.raw(0), jax.numpy.zeros(1, int))
     held = collections.Counter[jax.Device]()
     for array in jax.tree.leaves(state):

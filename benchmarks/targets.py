@@ -72,8 +72,8 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, required=True, help="holds CIFAR-100 and MNIST")
     parser.add_argument("--out", type=Path, help="keeps the data and the workdirs")
     args = parser.parse_args()
-    cifar, mnist = train.shipped_config("cifar100"), train.shipped_config("mnist")
-    cifar.update(model="convnet", num_steps=1000)
+    cifar, mnist = train.shipped_config("cifar100:convnet"), train.shipped_config("mnist")
+    cifar.num_steps = 1000
     with tempfile.TemporaryDirectory() as scratch:
         out = args.out or Path(scratch)
         lines = [

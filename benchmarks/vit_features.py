@@ -14,7 +14,7 @@ import transformers
 from flax import nnx
 
 import input_pipeline as ip
-import models
+from train import models
 
 _WEIGHTS = ("facebook/dinov2-small", "google/vit-base-patch16-224")
 _SIZES = ((224, 224), (112, 112), (130, 200))  # the last has pixels past its patches

@@ -1,3 +1,4 @@
-"""Experiments. `NAME.py` finishes on two CPU cores; `NAME.py:full` is sized for an accelerator."""
+"""Experiments. `NAME.py` finishes on two CPU cores; `NAME.py:full` is sized for an accelerator.
 
-__all__: list[str] = []
+Import them as `train.configs`. A config is plain assignments, and each other recipe is a named variant.
+"""

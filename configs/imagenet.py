@@ -1,17 +1,18 @@
 """ResNet-50 on ImageNet. :full is the standard 90 epochs; without it, a few steps check the set-up."""
 
 from ml_collections import ConfigDict
+from train.configs import _common
 
-from configs import _defaults
+VARIANTS = ("full",)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _defaults.classification("imagenet2012", variant)
-    config.update(model="resnet", image_size=224, label_smoothing=0.0)
+    config = _common.start("classification", "imagenet2012", "imagenet", variant, VARIANTS)
+    config.update(model="resnet", image_size=224)
     config.resnet.update(depth=50, small_stem=False)
     config.optimizer.update(name="sgd", warmup=5 / 90, weight_decay=1e-4)
-    if _defaults.is_full(variant):
-        config.splits.update(train="train[:99%]", validation="train[99%:]", test="validation")
+    if variant == "full":
+        _common.use_imagenet_splits(config)
         config.update(batch_size=1024, num_steps=111_500, eval_every=5000, checkpoint_every=2500)
         config.optimizer.learning_rate = 0.4
     else:

@@ -1,30 +1,27 @@
-"""Gray CIFAR-10, pixel by pixel: 1,024 steps. Try --config.model=transformer too."""
+"""Gray CIFAR-10, pixel by pixel: 1,024 steps, for a state-space model or a Transformer.
+
+:adamw is a state-space model without pooling or Muon, and a good start for a model of your own.
+"""
 
 from ml_collections import ConfigDict
+from train.configs import _common, _lra
 
-from configs import _defaults, _lra
-from configs._cases import when
+VARIANTS = ("full", "adamw", "transformer", "full_transformer")
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _lra.base("cifar10", variant)
-    config.num_steps = 3000
-    if _defaults.is_full(variant):
-        _lra.use_published(
-            config,
-            ssm={"batch_size": 50, "num_steps": 180_000, "learning_rate": 1e-2, "warmup": 0.1},
-            transformer={"batch_size": 256, "num_steps": 35_000, "learning_rate": 5e-4, "warmup": 0.005},
-        )
-        config.ssm.update(width=512, dropout=0.1)
-        config.transformer.update(heads=1, dropout=0.3, attention_dropout=0.2)
-        _lra.correct_transformer(config, width=128, heads=8, attention_width=64, mlp_width=128)
-        when(
-            config, {"edition": 2, "model": _has_s4s_batch}, {"batch_size": 48}
-        )  # 8 devices do not divide 50
+    config = _common.start("lra", "cifar10", "lra_cifar10", variant, VARIANTS)
+    if not variant:
+        _lra.use_pooling_and_muon(config, num_steps=2500)
+    elif variant in ("adamw", "transformer"):
+        _lra.use_adamw(config, variant, num_steps=3000)
     else:
-        _lra.use_quick_recipe(config, num_steps=2500)
+        _lra.use_published(config, variant)
+        config.ssm.update(width=512, dropout=0.1)
+        config.transformer.update(width=128, heads=8, attention_width=64, mlp_width=128)
+        config.transformer.update(dropout=0.3, attention_dropout=0.2)
+    if variant == "full":  # S4's batch is 50, which 8 devices do not divide.
+        config.update(batch_size=48, num_steps=180_000, optimizer={"learning_rate": 1e-2})
+    if variant == "full_transformer":
+        config.update(batch_size=256, num_steps=35_000, optimizer={"learning_rate": 5e-4})
     return config
-
-
-def _has_s4s_batch(model: str) -> bool:
-    return model != "transformer"

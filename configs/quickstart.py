@@ -1,24 +1,18 @@
 """A small conv net on generated easy Pathfinder. It needs no download."""
 
-from ml_collections import ConfigDict, config_dict
+from ml_collections import ConfigDict
+from train.configs import _common
 
-from configs import _defaults
+VARIANTS = ("full",)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _defaults.base("lra", "generated_pathfinder32", variant)
-    _defaults.add_sizing(config)
-    _defaults.add_pathfinder(config, level="easy", size=100_000)
-    config.label_smoothing = 0.0
+    config = _common.start("lra", "generated_pathfinder32", "quickstart", variant, VARIANTS)
     config.update(batch_size=64, num_steps=3500, log_every=250, eval_every=4000, checkpoint_every=1000)
-    config.loss = config_dict.placeholder(str)
-    config.model = "convnet"
-    config.model_args = ConfigDict()
-    config.convnet = ConfigDict(
-        {"widths": (24, 48, 48, 64, 64), "strides": (2, 2, 1, 2, 1), "max_pool": False}
-    )
+    config.update(level="easy", generator={"size": 100_000})
+    config.convnet.update(widths=(24, 48, 48, 64, 64), strides=(2, 2, 1, 2, 1), max_pool=False)
     config.optimizer.update(name="muon", learning_rate=0.02, warmup=0.03, weight_decay=0.01)
-    if _defaults.is_full(variant):
+    if variant == "full":
         config.update(level="hard", batch_size=512, num_steps=30_000)
         config.generator.size = 1_000_000
         config.convnet.update(widths=(64, 64, 128, 128, 128, 256, 256), strides=(1, 2, 1, 1, 2, 1, 2))

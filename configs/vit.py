@@ -1,21 +1,22 @@
 """A plain ViT with RandAugment and mixup, on CIFAR-10. :full is ViT-S/16 for 90 epochs of ImageNet."""
 
 from ml_collections import ConfigDict
+from train.configs import _common
 
-from configs import _defaults
+VARIANTS = ("full",)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = _defaults.classification("cifar10", variant)
-    config.update(model="vit", policy="rand_augment", mixup_alpha=0.2, label_smoothing=0.0)
+    config = _common.start("classification", "cifar10", "vit", variant, VARIANTS)
+    config.update(model="vit", policy="rand_augment", mixup_alpha=0.2)
     config.update(batch_size=256, num_steps=2400, log_every=200, eval_every=400)
     config.rand_augment.space = "torchvision"
     config.optimizer.update(name="muon", matrices=("embed", "blocks", "hidden"), clip_norm=1.0)
     config.optimizer.update(learning_rate=0.01, warmup=0.05, weight_decay=0.02)
-    if _defaults.is_full(variant):
+    if variant == "full":
+        _common.use_imagenet_splits(config)
         config.update(dataset="imagenet2012", image_size=224, batch_size=1024, num_steps=111_500)
         config.update(eval_every=5000, checkpoint_every=2500)
-        config.splits.update(train="train[:99%]", validation="train[99%:]", test="validation")
         config.rand_augment.update(space="big_vision", magnitude=10)
         config.vit.update(patch=16, width=384, depth=12, heads=6, mlp_width=1536)
         config.optimizer.update(name="adamw", matrices=(), learning_rate=1e-3, weight_decay=0.1)

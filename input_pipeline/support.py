@@ -22,6 +22,7 @@ from input_pipeline.interop.as_json import (
 )
 from input_pipeline.interop.contact_sheet import class_colours, contact_sheet, painted
 from input_pipeline.loading.position import OtherStreamError
+from input_pipeline.sources.subsets import count_shared
 
 __all__ = [
     "address_of",
@@ -32,7 +33,7 @@ __all__ = [
     "shown",
     "write_file",
 ]  # files
-__all__ += ["NAMES", "is_path", "photos_under", "remove_from_cache"]  # data sets
+__all__ += ["NAMES", "count_shared", "is_path", "photos_under", "remove_from_cache"]  # data sets
 __all__ += ["OtherStreamError", "unknown_name", "whole_number"]  # errors
 __all__ += ["info_from_json", "info_to_json", "transform_from_json", "transform_to_json"]
 __all__ += ["class_colours", "contact_sheet", "painted"]

@@ -1,6 +1,7 @@
 """Small Flax NNX models, one family a file.
 
-They import one another relatively, because `train` loads them under another name beside a user's `models`.
+Import them as `train.models`. They import one another relatively, because a checkout keeps this folder
+beside `train`, and an install keeps it inside.
 """
 
 from .airbench import Airbench
@@ -8,7 +9,7 @@ from .class_token_vit import ClassTokenViT
 from .convnet import ConvNet
 from .ddim import ddim_sample
 from .precision import use_bfloat16
-from .pretrained import IMAGENET_MEAN, IMAGENET_STD, load_pretrained
+from .pretrained import IMAGENET_MEAN, IMAGENET_STD, backbone_of, load_pretrained, weights_digest
 from .projected import Projected
 from .resnet import ResNet
 from .segmenter import Segmenter
@@ -33,8 +34,10 @@ __all__ = [
     "Transformer",
     "UNet",
     "ViT",
+    "backbone_of",
     "ddim_sample",
     "load_pretrained",
     "use_bfloat16",
     "vit_settings",
+    "weights_digest",
 ]

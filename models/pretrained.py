@@ -1,5 +1,9 @@
 """Loading PyTorch's weights into our models, without torch."""
 
+import contextlib
+import hashlib
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors.numpy
@@ -11,6 +15,10 @@ from .resnet import ResNet
 
 # The ResNets' weights expect (pixel / 255 - IMAGENET_MEAN) / IMAGENET_STD.
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+# The only tensors that may go unused: those that play no part in a model's features, and its classifier.
+_NOT_NEEDED = re.compile(r".*\.num_batches_tracked|embeddings\.mask_token|pooler\.dense\.(weight|bias)")
+_HEAD = re.compile(r"(fc|classifier)\.(weight|bias)")
 
 
 def load_pretrained(
@@ -25,15 +33,12 @@ def load_pretrained(
         antialias: Whether a ViT's positions are averaged when they are shrunk for small images. The
             transformers package does not, though it gives DINOv2 much better features.
     """
-    path = local_file(weights)
-    try:
+    with _opened(weights) as path:
         tensors = safetensors.numpy.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}. Replace it.") from None
     if isinstance(model, ClassTokenViT):
         variables = dict(vit_weights.variables(model, head))
         arrays = vit_weights.arrays_for(model, tensors, antialias)
-    elif any("cls_token" in name for name in tensors):
+    elif backbone_of(weights) == "vit":
         raise ValueError(
             f"{weights} holds a Vision Transformer, not a ResNet. Load it into a ClassTokenViT, as "
             "--config.backbone=vit does."
@@ -43,11 +48,40 @@ def load_pretrained(
     wrong = [
         name for name, each in variables.items() if name not in arrays or arrays[name].shape != each.shape
     ]
-    wrong += [name for name in arrays if ("conv" in name or "encoder" in name) and name not in variables]
     if wrong:
         raise ValueError(
             f"{weights} does not fit this {type(model).__name__}, starting at {wrong[0]}. Check the depth "
             "and classes."
         )
+    others = arrays.keys() - variables.keys()
+    unused = sorted(name for name in others if not (_NOT_NEEDED.fullmatch(name) or _HEAD.fullmatch(name)))
+    if unused:
+        raise ValueError(
+            f"{weights} has {len(unused)} tensor(s) that this {type(model).__name__} has no place for, "
+            f"such as {unused[0]}. Check the depth, or choose a plain ResNet, ViT or DINOv2."
+        )
     for name, variable in variables.items():
         variable.set_value(arrays[name].astype(variable.dtype))
+
+
+def backbone_of(weights: str | Path) -> str:
+    """Returns "vit" if the weights have a class token, and otherwise "resnet"."""
+    with _opened(weights) as path, safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+    return "vit" if any("cls_token" in name for name in names) else "resnet"
+
+
+def weights_digest(weights: str | Path) -> str:
+    """Returns the SHA-256 of the weights' file."""
+    with local_file(weights).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def _opened(weights: str | Path) -> Iterator[Path]:
+    """Gives the weights' file to a block that reads it, and explains a failure to parse it."""
+    path = local_file(weights)
+    try:
+        yield path
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}. Replace it.") from None

@@ -38,7 +38,7 @@ install() {
   PATH=$PATH:$own/tools/bin
   command -v uv >/dev/null || python3 -m pip install --quiet --target=tools uv
   uv venv --quiet --clear --python="$python" venv
-  uv pip install --quiet --python=venv --compile-bytecode --editable "${code}[tpu]"
+  uv pip install --quiet --python=venv --compile-bytecode --editable "${code}[tf,tpu]"
   echo "$commit $python" >installed
 }
 

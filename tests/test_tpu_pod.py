@@ -125,7 +125,7 @@ def test_flags_arrive_as_typed_and_a_new_commit_replaces_only_the_old(pod, tmp_p
     assert pod.read("given")[1].splitlines() == ["/mnt/my disk/$cache", "-m", "train.main", *flags]
     assert pod.read(".pipeline/log")[0].count("Started ") == 2
     venv, install = pod.read("uv_calls")[0].splitlines()
-    assert "--python=3.14" in venv and install.endswith("pipeline[tpu]")
+    assert "--python=3.14" in venv and install.endswith("pipeline[tf,tpu]")
 
     shutil.rmtree(code := pod.homes[0] / "pipeline")
     assert "each start is a new run" in pod.script("--brief") and (code / "train/main.py").exists()

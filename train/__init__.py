@@ -1,16 +1,24 @@
 """One train loop for every task. Run it with `python -m train.main --config=configs/NAME.py`."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from train.errors import RunError
 from train.shipped import shipped_config
 
 if TYPE_CHECKING:
+    import configs
+    import models
     from train.finished.loading import Run, load
     from train.script import train_and_evaluate
     from train.tasks.base import Task
 
-__all__ = ["Run", "Task", "load", "shipped_config", "train_and_evaluate"]
+__all__ = ["Run", "RunError", "Task", "configs", "load", "models", "shipped_config", "train_and_evaluate"]
+
+# An install keeps models/ and configs/ inside this package. A checkout keeps them beside it.
+if not Path(__file__).with_name("configs").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 _MODULES = {
     "Run": "finished.loading",
@@ -21,7 +29,9 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Flax takes seconds to import, and a mistyped flag need not wait for it."""
+    """Imports a public name when it is first used, so that a mistyped flag need not wait for Flax."""
+    if name in ("configs", "models"):
+        return importlib.import_module(f"train.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'train' has no attribute {name!r}")
     return getattr(importlib.import_module(f"train.{_MODULES[name]}"), name)

@@ -1,7 +1,5 @@
-"""The --config flag, parsed so that a mistake gets one line instead of a traceback."""
+"""Parses the command line, so that a mistake gets one line instead of a traceback, and sets up the log."""
 
-import contextvars
-import difflib
 import logging
 import sys
 from pathlib import Path
@@ -10,117 +8,124 @@ from typing import Any
 from absl import flags
 from absl import logging as absl_logging
 from ml_collections import ConfigDict, config_flags
-from ml_collections.config_flags import config_path
+from ml_collections.config_flags.config_flags import ConfigFileFlagParser
 
 from input_pipeline import DataError
-from train import shipped, tracebacks
+from input_pipeline.support import unknown_name
+from train import shipped
 from train.errors import RunError
-from train.records import saved_config
-from train.settings.fields import flatten
+from train.records.workdir import saved_config
+from train.settings import checks, descriptions
+from train.settings.fields import FIELDS, add_defaults, flatten, group_of, to_config
+from train.user_code import tracebacks
+from train.user_code.trust import OWN_CONFIG, Trust
 
 _OUR_LOGGERS = ("train", "input_pipeline")
+_HELP_FLAGS = {"-h", "-?", "--help", "--helpshort"}
 
-_CONFIG = config_flags.DEFINE_config_file(
-    "config",
-    None,
-    "The experiment, such as configs/cifar10.py.",
-    lock_config=False,
-    accept_new_attributes=True,
-)  # `_check_fields` lets no new field through but a model's arguments
-_DEBUG = flags.DEFINE_bool("debug", False, "Show tracebacks, and the libraries' own logs.")
-flags.declare_key_flag("config")
+_TRUST_CODE = flags.DEFINE_bool("trust_code", False, "Lets the workdir's own model or task be run.")
+_DEBUG = flags.DEFINE_bool("debug", False, "Shows tracebacks, and the libraries' own logs.")
 
 
-def config() -> ConfigDict:
-    return _CONFIG.value
-
-
-def builds_on_our_editions() -> bool:
-    """Whether the config comes from a file of the user's that takes defaults from one of ours."""
-    file = Path(config_flags.get_config_filename(flags.FLAGS["config"]).partition(":")[0]).resolve()
-    is_ours = file in (*shipped.CONFIGS.values(), Path(saved_config.__file__).resolve())
-    return not is_ours and "edition" in config() and "configs._cases" in sys.modules
-
-
-def config_in_first_edition() -> ConfigDict:
-    """The user's file is read again, so that what it works out from our defaults is of that edition too."""
-    flag, context = flags.FLAGS["config"], contextvars.copy_context()
-    context.run(sys.modules["configs._cases"].FIRST_EDITION_ONLY.set, True)
-    again: Any = context.run(flag.parser.parse, config_flags.get_config_filename(flag))
-    for path, value in config_flags.get_override_values(flag).items():
-        config_path.set_value(path, again, value, accept_new_attributes=True)
-    return again
-
-
-def flagged_fields() -> list[str]:
-    """The config's fields that the command line set."""
-    names = (name for name in flags.FLAGS if name.startswith("config."))
-    return [name.removeprefix("config.").partition("[")[0] for name in names if flags.FLAGS[name].present]
-
-
-def parse(argv: list[str]) -> list[str]:
+def parse(argv: list[str], usage: str) -> tuple[ConfigDict, Trust]:
+    """Parses the flags. Returns the config, which is the workdir's without --config, and what may be run."""
     try:
-        chosen, argv = _take(argv, "--config")
-        if chosen:
-            chosen = _located(chosen)
-        elif folder := _take(argv, "--workdir")[0]:
-            saved_config.get_config(folder)  # fails here with its own message, if there is no run
-            chosen = f"{saved_config.__file__}:{folder}"
-        with shipped.reading_config(Path((chosen or "").partition(":")[0])):
-            if chosen:
-                _check_fields(chosen, [arg for arg in argv[1:] if arg.startswith("--config.")])
-                argv = [argv[0], f"--config={chosen}", *argv[1:]]  # its fields are flags only after it
-            extra = flags.FLAGS(argv)[1:]
-        if extra or not chosen:
-            stray = f"Unexpected argument {extra[0]!r}. " if extra else ""
-            raise ValueError(f"{stray}Name an experiment like this: --config=configs/cifar10.py")
-    except (flags.Error, DataError, RunError, ValueError, TypeError, SyntaxError) as error:
+        file, arguments = _take(flags.FLAGS.read_flags_from_files(argv[1:]), "--config")
+        folder = _take(arguments, "--workdir")[0]
+        config = _read_config_file(file) if file else saved_config(folder) if folder else None
+        if _HELP_FLAGS & set(arguments):
+            _print_help(usage, config)
+        if config is None:
+            raise ValueError("Name an experiment like this: --config=configs/cifar10.py. --help says more.")
+        overridden = _parse_flags([argv[0], *arguments], config)
+    except (flags.Error, DataError, RunError, ValueError, TypeError, SyntaxError, OSError) as error:
         sys.exit(tracebacks.if_the_users(error) or f"Error: {str(error).strip().splitlines()[-1]}")
-    return argv[:1]
+    return flags.FLAGS.config, Trust(OWN_CONFIG.named if file else overridden, _TRUST_CODE.value)
 
 
-def _take(argv: list[str], flag: str) -> tuple[str | None, list[str]]:
-    """The flag's last value, and the other arguments."""
-    value, others, arguments = None, [], iter(argv)
-    for arg in arguments:
-        if arg.partition("=")[0] == flag:
-            value = arg.partition("=")[2] if "=" in arg else next(arguments, None)
+def _take(arguments: list[str], flag: str) -> tuple[str | None, list[str]]:
+    """Returns the flag's last value, and the other arguments."""
+    value, others, remaining = None, [], iter(arguments)
+    for argument in remaining:
+        if argument.partition("=")[0] == flag:
+            value = argument.partition("=")[2] if "=" in argument else next(remaining, None)
         else:
-            others.append(arg)
+            others.append(argument)
     return value, others
 
 
-def _located(chosen: str) -> str:
-    """Outside a checkout, configs/NAME.py is the one that was installed with us."""
-    name, colon, variant = chosen.partition(":")
-    if (path := Path(name)).is_file():
-        return chosen
-    if not (ours := shipped.CONFIGS.get(path.name)):
-        choices = [f"configs/{each}" for each in shipped.CONFIGS]
-        raise ValueError(f"There is no config file {path}.{_suggest(f'configs/{path.name}', choices)}")
-    print(f"There is no file {path}, so the shipped config {ours} is used.", file=sys.stderr)
-    return f"{ours}{colon}{variant}"
+def _read_config_file(chosen: str) -> ConfigDict:
+    """Reads FILE or FILE:VARIANT. Where there is no such file, configs/NAME.py is the shipped config."""
+    name, _, variant = chosen.partition(":")
+    path = Path(name)
+    if path.is_file():
+        config = ConfigFileFlagParser("config", lock_config=False).parse(chosen)
+        if not isinstance(config, ConfigDict):
+            getattr(
+                config, "task", None
+            )  # In place of a config that met an OSError is an object that raises it.
+            raise ValueError(f"get_config in {path} must return a ConfigDict.")
+        _add_missing(config.unlock(), to_config(add_defaults({"task": config.get("task")})))
+        return config
+    choices = [f"configs/{each}.py" for each in shipped.config_names()]
+    if not {path.as_posix(), f"configs/{path}"} & set(choices):
+        raise ValueError(f"There is no config file {path}. {unknown_name('config', name, choices)}")
+    print(f"There is no file {path}, so the shipped config of that name is used.", file=sys.stderr)
+    return shipped.shipped_config(f"{path.stem}:{variant}")
 
 
-def _check_fields(chosen: str, overrides: list[str]) -> None:
-    defaults: Any = flags.FLAGS["config"].parser.parse(chosen)
-    fields = flatten(defaults.to_dict())
-    for override in overrides:
-        name = override.removeprefix("--config.").partition("=")[0]
-        if name.partition("[")[0] not in fields and not (
-            name.startswith("model_args.") and "model" in fields
-        ):
-            nested = [field for field in fields if field.endswith(f".{name}")]
-            raise ValueError(f"The config has no field {name!r}.{_suggest(name, nested or list(fields))}")
+def _add_missing(config: ConfigDict, defaults: ConfigDict) -> None:
+    """Adds the fields that a file left out, so that flags can set them."""
+    for name, default in defaults.items(preserve_field_references=True):
+        if name not in config:
+            config[name] = default
+        elif isinstance(default, ConfigDict) and isinstance(config[name], ConfigDict):
+            _add_missing(config[name], default)
 
 
-def _suggest(name: str, choices: list[str]) -> str:
-    near = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
-    return f" Did you mean {near[0]!r}?" if near else f" Choose from: {', '.join(sorted(choices))}."
+def _parse_flags(argv: list[str], config: ConfigDict) -> list[str]:
+    """Parses `argv`, with a flag for each field of `config`. Returns the names of the fields that it set."""
+    names = {
+        x: x.partition("=")[0].partition("[")[0].split(".", 1)[1]
+        for x in argv
+        if x.startswith(("--config.", "--noconfig."))
+    }
+    fields = flatten(config.to_dict())
+    open_groups = [
+        name for name, field in FIELDS.items() if field.default == {} and name.partition(".")[0] in config
+    ]
+    unknown = [x for x, name in names.items() if name not in fields and not group_of(name, open_groups)]
+    argv = [argument for argument in argv if argument not in unknown]
+    config_flags.DEFINE_config_dict(
+        "config", config, lock_config=False, accept_new_attributes=True, sys_argv=argv
+    )
+    extra = flags.FLAGS(argv)[1:]
+    if unknown:  # Only now, so that the suggestion suits the model that the other flags chose.
+        raise ValueError(checks.describe_unknown(names[unknown[0]], flags.FLAGS.config))
+    if extra:
+        raise ValueError(f"Unexpected argument {extra[0]!r}. Write a field as --config.NAME=VALUE.")
+    return list(names.values())
+
+
+def _print_help(usage: str, config: ConfigDict | None) -> None:
+    print(usage, *map(flags.FLAGS.module_help, (sys.argv[0], "train.main", __name__)), "", sep="\n")
+    variants = (
+        ", ".join([f"configs/{x}.py", *(f":{v}" for v in shipped.config_module(x).VARIANTS)])
+        for x in shipped.config_names()
+    )
+    print("The shipped configs and their variants:", *variants, sep="\n  ")
+    print(
+        "\nThe config's fields and their values:"
+        if config
+        else "\nEvery field. Add --config for one config's values."
+    )
+    print(descriptions.help_text(config))
+    sys.exit(0)
 
 
 def log_plainly() -> None:
     """Shows our own messages bare, and only the libraries' errors."""
+    absl_logging.use_absl_handler()
     absl_logging.set_verbosity(absl_logging.INFO if _DEBUG.value else absl_logging.ERROR)
     if not _DEBUG.value:
         absl_logging.get_absl_handler().addFilter(_is_news)

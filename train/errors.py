@@ -2,7 +2,7 @@
 
 
 class RunError(Exception):
-    """A run cannot go on, for a reason that the user can mend."""
+    """A run is refused or cannot go on. The message gives the cause and the fix."""
 
 
 class DamagedError(RunError):

@@ -4,26 +4,27 @@ import contextlib
 import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from clu import parameter_overview
 from flax import nnx
-from ml_collections import ConfigDict
 
-from input_pipeline import support
-from train.errors import RunError
+from train.learning import metrics
 from train.learning.clock import Clock
-from train.learning.goal import goal_of
+from train.learning.goal import goal_of, scored_splits
 from train.learning.learner import Learner, State
 from train.learning.stepper import Stepper
 from train.machines import cluster, hosts, mesh
 from train.machines.stopping import Stopped, StopRequests
-from train.records import divergence, progress, workdir
+from train.records import divergence, progress, task_spec, workdir
 from train.records.checkpoints import Checkpoints
-from train.records.clu_tools import periodic_actions, profiler
 from train.records.reports import Reports
 from train.tasks.base import Scores, Task
+
+_PROFILED_STEPS = 5
 
 _log = logging.getLogger(__name__)
 
@@ -31,18 +32,15 @@ _log = logging.getLogger(__name__)
 class Loop:
     """A run in its workdir, taken up from the latest checkpoint. Close it when done."""
 
-    def __init__(self, task: Task, config: ConfigDict, folder: Path) -> None:
-        self._task, self._config, self._folder = task, config, folder
-        self._goal, self._learner = goal_of(task), Learner(task, config)
+    def __init__(self, task: Task, folder: Path, writers: Sequence[Any] = ()) -> None:
+        self._task, self._config, self._folder = task, task.config, folder
+        self._goal, self._splits, self._learner = goal_of(task), scored_splits(task), Learner(task)
+        self._profiling = contextlib.ExitStack()
         self._batches = task.data.train.iterate(raw=True)
         self._checkpoints = Checkpoints(folder)
         if restored := self._checkpoints.restore(like=self._learner.initial_state.eval_shape()):
             state, saved = restored
-            try:
-                self._batches.set_state(saved["input"])
-            except support.OtherStreamError as error:
-                advice = "Restore the data as it was, or choose a new --workdir."
-                raise RunError(f"{error.fault} {advice}") from None
+            task_spec.restore_position(self._batches, saved["input"])
             self._clock = Clock(**saved["clock"])
         else:
             state = self._learner.with_starting_weights(self._learner.initial_state())
@@ -50,9 +48,10 @@ class Loop:
             if self._goal:  # a mistyped metric is refused now, not after an hour
                 merit = self._goal.merit(self._learner.evaluate(state, ["validation"])["validation"])
                 state = self._learner.kept_as_best(state, merit) if task.starts_fitted else state
-        self._reports = Reports(folder, int(state.step), saved.get("metrics"))
+        self._reports = Reports(folder, int(state.step), saved.get("metrics"), writers)
         inspect = functools.partial(divergence.check_finite, task, self._reports)
         self._stepper = Stepper(self._learner, state, self._batches, self._clock, inspect)
+        self._stepper.means = metrics.from_sums(saved.get("means", {}))
         self._scalars: dict[str, float] = {}
 
     @property
@@ -66,7 +65,6 @@ class Loop:
     def train(self) -> dict[str, Any]:
         """Trains to `num_steps` and returns the results on every held-out split."""
         self._describe()
-        actions = self._periodic_actions()
         with StopRequests() as requests:
             with hosts.together():
                 if self.step < self._config.num_steps:
@@ -76,8 +74,7 @@ class Loop:
                 while self.step < self._config.num_steps:
                     self._stepper.take_step(requests.ballots())
                     bar.update()
-                    for action in actions:
-                        action(self.step)
+                    self._act_periodically()
                     self._write_scalars()
                     if self._stepper.stop_signal:
                         self._stop()
@@ -92,7 +89,7 @@ class Loop:
             best["best"] = {"step": int(state.step), "metric": self._goal.metric}
             way = "lowest" if self._goal.direction == "min" else "highest"
             _log.info("The weights of step %d had the %s validation %s.", state.step, way, self._goal.metric)
-        scores = self._evaluate(state, self._task.data.eval_splits)
+        scores = self._evaluate(state, self._splits)
         self._reports.draw_curves({"step": int(state.step), **_as_scalars(scores.get("validation", {}))})
         return {**best, "eval": scores}
 
@@ -114,41 +111,29 @@ class Loop:
         return scores
 
     def close(self) -> None:
-        if self._config.profile_step:
-            with contextlib.suppress(RuntimeError):  # raised unless the run ended mid-trace
-                profiler.stop()
-        with contextlib.closing(self._reports), contextlib.closing(self._checkpoints):
+        with contextlib.closing(self._reports), contextlib.closing(self._checkpoints), self._profiling:
             self._batches.close()
 
-    def _periodic_actions(self) -> list[Any]:
-        config = self._config
-
-        def every(steps: int, act: Any) -> Any:
-            def settle_then_act() -> None:
+    def _act_periodically(self) -> None:
+        """Logs, validates and saves at their intervals and after the last step, and runs the profiler."""
+        config, step = self._config, self.step
+        for interval, act in (
+            (config.log_every, self._log_progress),
+            (config.eval_every, self._validate),
+            (config.checkpoint_every, self._save),
+        ):
+            if step % interval == 0 or step == config.num_steps:
                 self._stepper.settle()
                 with progress.above_the_bar():
                     act()
-
-            return periodic_actions.PeriodicCallback(
-                every_steps=steps,
-                on_steps=[config.num_steps],
-                callback_fn=settle_then_act,
-                pass_step_and_time=False,
-            )
-
-        actions = [
-            every(config.log_every, self._log_progress),
-            every(config.eval_every, self._validate),
-            every(config.checkpoint_every, self._save),
-        ]
-        if config.profile_step and hosts.is_first():
-            options = {"first_profile": config.profile_step, "every_secs": None, "profile_duration_ms": None}
-            actions.append(periodic_actions.Profile(logdir=self._folder, **options))
-        return actions
+        if step == config.profile_step and hosts.is_first():
+            self._profiling.enter_context(jax.profiler.trace(self._folder))
+        elif step == config.profile_step + _PROFILED_STEPS:
+            self._profiling.close()
 
     def _describe(self) -> None:
         cluster.log_topology()
-        if not self._task.data.eval_splits:
+        if not self._splits:
             _log.warning("Warning: there is no held-out split, so this run will have no scores.")
         params = mesh.to_host(nnx.to_pure_dict(self._state.params))
         overview = parameter_overview.get_parameter_overview(params)
@@ -166,6 +151,7 @@ class Loop:
         values = self._stepper.take_means()
         rate = self._clock.steps_per_second * self._config.batch_size
         self._scalars |= {f"train/{name}": value for name, value in values.items()}
+        self._scalars["learning_rate"] = self._stepper.learning_rate
         self._scalars |= {"examples_per_second": rate, "input_wait": self._clock.input_wait}
         progress.log_step(self._config, self.step, values, self._clock)
 
@@ -181,6 +167,7 @@ class Loop:
         self._write_scalars()  # first, so that no checkpoint is ahead of metrics.jsonl
         clock, checksum = dataclasses.asdict(self._clock), self._reports.flush()
         saved = {"input": self._batches.get_state(), "clock": clock, "metrics": checksum}
+        saved["means"] = metrics.to_sums(self._stepper.means)  # of the steps since the last line of the log
         self._checkpoints.save(self.step, self._state, saved)
         if self.step < self._config.num_steps and not self._stepper.stop_signal:
             self._reports.draw_curves()

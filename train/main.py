@@ -4,7 +4,7 @@
   python -m train.main --workdir=DIR --mode=eval|sample|export
   python -m train.main --workdir=DIR --mode=predict --inputs=FOLDER [--output=FILE.csv]
 
-Add :full to a config's name for its accelerator-sized experiment. A used workdir resumes.
+Add a variant to a config's name, such as :full for its accelerator-sized experiment. A used workdir resumes.
 The command input-pipeline-train is the same, and works beside a train.py of your own.
 """
 
@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import NoReturn
 
 import jax
-from absl import app, flags
+from absl import flags
+from ml_collections import ConfigDict
 
 from input_pipeline import DataError
-from train import command_line, shipped, tracebacks
+from train import command_line
 from train.errors import RunError, is_out_of_memory
 from train.machines import cluster, cpu, hosts
 from train.machines.stopping import Stopped
+from train.user_code import tracebacks
+from train.user_code.trust import Trust
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
 _MODE = flags.DEFINE_enum(
@@ -54,49 +57,45 @@ _READ_BY_MODES = {
 }
 
 
-def _warn_of_other_modes_flags() -> None:
+def _check_flags_suit_the_mode() -> None:
     for modes, read in _READ_BY_MODES.items():
         for flag in read:
             if flag.present and _MODE.value not in modes.split():
-                logging.getLogger("train").warning(
-                    "Warning: --%s has no effect, because it is for --mode=%s.", flag.name, modes
+                raise RunError(
+                    f"--{flag.name} has no effect without --mode={modes}. Add that, or leave it out."
                 )
 
 
-def _dispatch() -> None:
+def _dispatch(config: ConfigDict, trust: Trust) -> None:
+    _check_flags_suit_the_mode()
     cluster.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
     if not hosts.is_first():
         command_line.log_errors_only()
-    _warn_of_other_modes_flags()
     # Flax and Orbax take seconds to import, and a mistyped flag need not wait for them.
     from train import run
     from train.finished import loading, opening, predictions, sampling, scoring
-    from train.settings import resuming
 
-    config, flagged = command_line.config(), command_line.flagged_fields()
-    if command_line.builds_on_our_editions():
-        saved = run.begun(_WORKDIR.value)
-        if resuming.as_started(config, saved, flagged).edition == 1:
-            config = command_line.config_in_first_edition()
     if _MODE.value == "train":
-        run.train_and_evaluate(config, _WORKDIR.value, flagged=flagged)
+        run.train_and_evaluate(config, _WORKDIR.value, trust)
         return
     if not _WORKDIR.value:
         raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")
     folder = _WORKDIR.value
     if _MODE.value == "eval":
-        scoring.evaluate(folder, config, features=_DISTANCE_FEATURES.value, count=_DISTANCE_SAMPLES.value)
+        scoring.evaluate(
+            folder, config, trust, features=_DISTANCE_FEATURES.value, count=_DISTANCE_SAMPLES.value
+        )
     elif _MODE.value == "predict":
         if not _INPUTS.value:
             raise RunError("--mode=predict needs --inputs=FOLDER.")
         inputs = Path(_INPUTS.value).expanduser().resolve()
-        predictions.predict(folder, config, inputs=inputs, output=_OUTPUT.value)
+        predictions.predict(folder, config, trust, inputs=inputs, output=_OUTPUT.value)
     elif _MODE.value == "export":
-        finished = loading.Run(opening.open_run(folder, config, with_data=False))
+        finished = loading.Run(opening.open_run(folder, config, trust, with_data=False))
         finished.export(_OUTPUT.value or f"{folder.rstrip('/')}/export/")
     else:
         sampling.sample(
-            folder, config, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value, classes=_CLASSES.value
+            folder, config, trust, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value, classes=_CLASSES.value
         )
 
 
@@ -109,14 +108,15 @@ def _fail(message: str) -> NoReturn:
     sys.exit(1)
 
 
-def main(_: list[str]) -> None:
+def main() -> None:
+    config, trust = command_line.parse(sys.argv, __doc__)
     command_line.log_plainly()
     cpu.tune()
     try:
-        _dispatch()
+        _dispatch(config, trust)
     except (DataError, RunError, ValueError, OSError, jax.errors.JaxRuntimeError) as error:
         logging.getLogger("train").debug("Traceback", exc_info=True)
-        if not is_out_of_memory(error) and (trace := tracebacks.if_the_users(error, command_line.config())):
+        if not is_out_of_memory(error) and (trace := tracebacks.if_the_users(error, config)):
             _fail(trace)
         advice = "\nLower --config.batch_size, or use more devices." if is_out_of_memory(error) else ""
         _fail(f"{type(error).__name__}: {error}{advice}")
@@ -128,7 +128,11 @@ def main(_: list[str]) -> None:
         sys.exit(130)
 
 
+def run_command() -> None:
+    """Runs `input-pipeline-train`. Our packages are imported by now, so the user's files cannot hide them."""
+    sys.path.insert(0, str(Path.cwd()))  # as `python -m` has it
+    main()
+
+
 if __name__ == "__main__":
-    shipped.make_way_for_users_folders()
-    flags.adopt_module_key_flags(command_line)
-    app.run(main, flags_parser=command_line.parse)
+    main()

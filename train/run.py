@@ -1,93 +1,85 @@
-"""A whole run: check the config, open the data, claim the workdir, train, write the results."""
+"""A whole run: open the task, claim the workdir, train, and write the results."""
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from input_pipeline import support
+from train.errors import RunError
+from train.json_values import to_json
 from train.loop import Loop
 from train.machines import hosts
-from train.records import checkpoints, task_record, workdir
-from train.settings import effects, epochs, ranges, resuming
-from train.settings.fields import as_json
+from train.preparing import open_task, unused_fields
+from train.records import checkpoints, task_spec, workdir
+from train.records.earlier_run import EarlierRun, read_earlier_run
+from train.settings import checks
 from train.tasks.base import Task
-from train.tasks.catalogue import create_task, task_class
+from train.user_code.trust import OWN_CONFIG, Trust
 
 _log = logging.getLogger(__name__)
 
 
 def train_and_evaluate(
-    config: ConfigDict, folder: str | Path | None = None, *, flagged: Collection[str] = ()
+    config: ConfigDict,
+    folder: str | Path | None = None,
+    trust: Trust = OWN_CONFIG,
+    writers: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """Trains in `folder`, resuming what is there, and returns what results.json holds.
-
-    `flagged` names the fields that a command line set.
-    """
-    saved = begun(folder)
+    """Trains in `folder`, resuming what is there, and returns what results.json holds."""
     with hosts.together():
-        if folder and saved:
-            config = task_record.TaskRecord(support.local_path(folder)).with_located_files(config)
-        shared = resuming.shared_by_hosts(config, task_class(config))
-    hosts.agree(shared)
-    ranges.check(config)
-    if config.get("num_epochs") and "num_steps" in flagged:
-        _log.warning("Warning: config.num_steps has no effect, because num_epochs is set.")
-    # A default that follows other fields is worked out at each reading, which is too slow for every step.
-    config = resuming.as_started(config, saved, flagged).copy_and_resolve_references()
-    config = epochs.as_last_counted(config, saved)
-    results = hosts.from_first(lambda: _finished(folder, saved, config)) if folder and saved else None
-    if folder and results and not checkpoints.needs_mending(support.local_path(folder), config.num_steps):
-        _log.info("This run has already finished. See %s/%s", folder, workdir.RESULTS)
-        return results
-    with effects.naming_unknown_arguments(config):
-        task = open_task(config)
-        if epochs.count_steps(config, saved, len(task.data.train.source)) and saved:
-            resuming.check_resumable(saved, config, type(task))
-        effects.check(task, flagged, resuming=bool(saved))
-    if folder and not saved:
-        hosts.from_first(lambda: workdir.check_unclaimed(support.local_path(folder), as_json(config)))
+        earlier = read_earlier_run(support.local_path(folder)) if folder else None
+    hosts.agree({"whether the workdir holds a run": earlier is not None})
+    task = open_task(config, earlier, trust)
+    checks.check_effects(config, earlier and earlier.config, unused_fields(task))
+    settled = to_json(task.config.to_dict())
+    if earlier:
+        if earlier.results and _has_finished(task, earlier):
+            _log.info(
+                "This run has already finished. See %s", support.shown(earlier.folder / workdir.RESULTS)
+            )
+            return earlier.results
+        if earlier.config is None:
+            workdir.check_unclaimed(earlier.folder, settled)
+        elif 0 < earlier.config["num_steps"] < task.config.num_steps:
+            message = "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule."
+            _log.warning(message, earlier.config["num_steps"], task.config.num_steps)
     path = support.local_path(
         folder or hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
     )
     _log.info("Workdir: %s", support.shown(path))
-    with workdir.claim(path), contextlib.closing(Loop(task, config, path)) as loop:
-        workdir.write_config(path, as_json(config))
-        task_record.write(path, task)
-        results = workdir.as_valid_json({**task.identity(), **loop.train()})
+    with workdir.claim(path), contextlib.closing(Loop(task, path, writers)) as loop:
+        workdir.write_config(path, settled)
+        if not (earlier and earlier.record):
+            task_spec.write(path, task)
+        if hosts.is_first():
+            for writer in writers:
+                writer.write_hparams(checks.values_of(task.config))
+        results = to_json({**task.identity(), **loop.train()}, finite=True)
         workdir.write_results(path, results)
     _log.info("Results: %s", support.shown(path / workdir.RESULTS))
     hosts.gather()
     return results
 
 
-def open_task(config: ConfigDict) -> Task:
-    """Waits however long the other processes take to prepare their data, then compares it with ours."""
-    with hosts.together():
-        task = create_task(config)
-    sources = {split: task.data.eval(split).source for split in ("train", *task.data.eval_splits)}
-    hosts.agree({f"the {k} data": f"{len(v)} examples, digest {v.digest[:16]}" for k, v in sources.items()})
-    return task
+def _has_finished(task: Task, earlier: EarlierRun) -> bool:
+    """Returns whether the earlier results are known to be those of this config on this data.
 
-
-def begun(folder: str | Path | None) -> dict[str, Any] | None:
-    """The config of the run there. One that failed before it had anything to show makes way for the next."""
-
-    def read(path: Path) -> dict[str, Any] | None:
-        saved = workdir.read_config(path)
-        has_scores = saved and (workdir.read(path / workdir.RESULTS) or workdir.read(path / workdir.METRICS))
-        return saved if saved and (has_scores or checkpoints.exist_in(path)) else None
-
-    return hosts.from_first(lambda: read(support.local_path(folder)) if folder else None)
-
-
-def _finished(folder: str | Path, saved: dict[str, Any], config: ConfigDict) -> dict[str, Any] | None:
-    """The results, if the run in `folder` has nothing left to do. Refuses another experiment's."""
-    resuming.check_resumable(saved, config, task_class(config))
-    results = workdir.read_results(support.local_path(folder))
-    if not results or results.get("step") != config.num_steps:
-        return None
-    return results if all(saved.get(name) == config.get(name) for name in ("dataset", "num_epochs")) else None
+    Where they are not, the run goes on from its checkpoint, and if it has no step left, scores that again.
+    """
+    folder, config, record, results = earlier
+    is_proven = bool(config and record and record["inputs"]) and not checks.may_score_differently(
+        task.config, config
+    )
+    is_current = is_proven and (results or {}).get("step") == task.config.num_steps
+    if checkpoints.exist_in(folder):
+        return is_current and not checkpoints.is_damaged_or_lost(folder, task.config.num_steps)
+    if not is_current:
+        raise RunError(
+            f"{support.shown(folder)} has results, but no checkpoint to go on from or to score again. "
+            "To train afresh, choose a new --workdir."
+        )
+    return True

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,26 @@ from train import run
 from train.machines import cpu, hosts
 
 
-def train_and_evaluate(config: ConfigDict, workdir: str | Path | None = None) -> dict[str, Any]:
+def train_and_evaluate(
+    config: ConfigDict, workdir: str | Path | None = None, *, writers: Sequence[Any] = ()
+) -> dict[str, Any]:
     """Trains in `workdir`, resuming what is there, and returns what its results.json holds.
 
     Args:
         config: Such as `shipped_config("cifar10")`. It is left unchanged.
         workdir: A folder or a gs:// address. The default is a new folder in runs/.
+        writers: Objects with the methods of CLU's `MetricWriter`. On the first process, each gets the config,
+            every logged metric and every picture. They are flushed, and left for you to close.
+
+    Raises:
+        ValueError: For a field that is unknown, out of its range, or changed to no effect.
+        RunError: If the run cannot start or go on, as when the workdir has another config or other data.
     """
     if not isinstance(config, ConfigDict):
         raise ValueError(f"config must be a ConfigDict, such as shipped_config('cifar10'), not {config!r}.")
     cpu.tune()
     with _showing_progress():
-        return run.train_and_evaluate(config, workdir)
+        return run.train_and_evaluate(config, workdir, writers=writers)
 
 
 class _Progress(logging.Handler):

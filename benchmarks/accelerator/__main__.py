@@ -42,7 +42,7 @@ def _arguments(arguments: list[str] | None) -> argparse.Namespace:
     def path(text: str) -> Path:
         return Path(text).expanduser().resolve()
 
-    names = [file.stem for file in shipped.CONFIGS.values()]
+    names = shipped.config_names()
     parser = argparse.ArgumentParser("python -m benchmarks.accelerator", description=__doc__)
     parser.add_argument("--data-dir", type=path, help="holds any of CIFAR-10, CIFAR-100 and MNIST")
     parser.add_argument("--photos", type=path, help="a folder of photos, to stand for ImageNet's")

@@ -13,7 +13,7 @@ from train.learning.learner import Learner, State
 from train.learning.stepper import Stepper
 from train.machines import hosts
 from train.machines.stopping import StopRequests
-from train.tasks.catalogue import create_task
+from train.preparing import open_task
 
 _LEAST_STEPS, _MOST_STEPS = 3, 5000
 
@@ -27,8 +27,10 @@ class Trial:
     """Its model starts from random weights, even where the config names others."""
 
     def __init__(self, config: ConfigDict) -> None:
-        self.config, self.task = config, create_task(config)
-        self._learner, self._ballots = Learner(self.task, config), StopRequests().ballots()
+        if config.task == "transfer":
+            config.backbone = "resnet"  # Left unset, it would be read from weights that need a download.
+        self.config, self.task = config, open_task(config)
+        self._learner, self._ballots = Learner(self.task), StopRequests().ballots()
         self._batch = self.task.data.train.raw(0)
 
     def compile(self) -> None:

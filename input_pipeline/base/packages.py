@@ -1,4 +1,4 @@
-"""Packages that only some work needs. They are installed by default, but an image may lack them."""
+"""Packages that only some work needs. Some are extras, and a container image may lack any of them."""
 
 import functools
 import importlib
@@ -23,7 +23,7 @@ _NEEDS = {
     "fsspec.asyn": ("A bucket", "fsspec gcsfs"),
     "apache_beam": ("prepare --beam", "'flax-input-pipeline[beam]'"),
     "gcsfs": ("A gs:// path", "gcsfs"),
-    "tensorflow": ("Using TFDS, tf.data or compat", "tensorflow"),
+    "tensorflow": ("Using TFDS, tf.data or compat", "tensorflow, which the extra [tf] also installs"),
     "tensorflow_datasets": ("Preparing a TFDS data set", "tensorflow-datasets importlib-resources"),
 }
 

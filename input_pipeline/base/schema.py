@@ -63,6 +63,7 @@ class Info:
         store: The folder that the examples are read from, if any.
         roles: The fields that geometric transforms move, and how.
         pixel_range: The values of black and white, where they were given.
+        label_column: The column that "label" was read from, where that is one column of a table.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Info:
     store: Path | None = None
     roles: Mapping[str, Role] = dataclasses.field(default_factory=lambda: {"image": Role.IMAGE})
     pixel_range: Range | None = None
+    label_column: str | None = None
 
     @property
     def class_names(self) -> list[str] | None:

@@ -71,9 +71,10 @@ def glance(folder: Path | str, depth: int = _DEEPEST_GLANCE) -> Iterator[str]:
                 yield from glance(entry.path, depth - 1)
 
 
-def photos_under(folder: str | Path) -> list[str]:
-    """The paths of the photos at any depth, sorted."""
-    return sorted(filter(is_photo, files_under(Path(folder))))
+def photos_under(folder: str | Path, *, arrays: bool = False) -> list[str]:
+    """Returns the sorted paths of the photos at any depth, or with `arrays`, of the .npy files."""
+    is_wanted = (lambda path: path.lower().endswith(".npy")) if arrays else is_photo
+    return sorted(filter(is_wanted, files_under(Path(folder))))
 
 
 def files_in(folder: Path) -> list[str]:

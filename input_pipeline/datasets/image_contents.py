@@ -76,7 +76,8 @@ def file_contents(
     def stack(rows: Sequence[int]) -> Rows:
         return {} if labels is None else {"label": labels[list(rows)].astype(np.int32)}
 
-    form = usual_form(files, options) if options.keep_depth else None
+    are_arrays = options.keep_depth or all(file.path.lower().endswith(".npy") for file in files)
+    form = usual_form(files, options) if are_arrays else None
     pieces = image_pieces(zip(files, range(len(files)), strict=True), stack, options, form, roles)
     refuse = functools.partial(refuse_bad_files, options, len(files))
     stored = None if form else bytes_per_photo(files, options)

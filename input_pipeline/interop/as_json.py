@@ -17,7 +17,9 @@ _PLAIN_FACTS = ("name", "num_classes", "origin", "generated", "encoded")
 
 def info_to_json(info: Info) -> dict[str, Any]:
     """All that it says of the examples, and nothing of where they lie."""
-    return {name: _written(getattr(info, name)) for name in (*_PLAIN_FACTS, "pixel_range")} | {
+    return {
+        name: _written(getattr(info, name)) for name in (*_PLAIN_FACTS, "pixel_range", "label_column")
+    } | {
         "fields": {name: [_written(shape), str(dtype)] for name, (shape, dtype) in info.fields.items()},
         "label_names": {field: _written(list(names)) for field, names in info.label_names.items()},
         "roles": {field: role.value for field, role in info.roles.items()},
@@ -30,6 +32,7 @@ def info_from_json(saved: Mapping[str, Any]) -> Info:
         fields={name: Field(tuple(shape), np.dtype(kind)) for name, (shape, kind) in saved["fields"].items()},
         roles={field: Role(role) for field, role in saved["roles"].items()},
         pixel_range=_read(saved["pixel_range"]),
+        label_column=saved.get("label_column"),
     )
 
 

@@ -111,7 +111,3 @@ class BatchIterator(Iterator[Any]):
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{filename} is not a saved position: {error}.") from None
         self.set_state(state)
-
-    # CLU's older names.
-    get_next = __next__
-    load = restore

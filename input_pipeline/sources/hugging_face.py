@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.errors import DataError, unknown_name
+from input_pipeline.base.schema import Rows
 from input_pipeline.photos.whole import file_pixels
 from input_pipeline.sources.object_images import UprightFile
-
-_EXAMPLES_TO_COMPARE = 8
 
 _log = logging.getLogger(__name__)
 
@@ -26,13 +25,7 @@ class HuggingFace:
     """`image` and `label` name its columns, where they are not evident."""
 
     def __init__(
-        self,
-        dataset: Any,
-        image: str | None,
-        label: str | None,
-        *,
-        keep_depth: bool = False,
-        mixed_sizes: bool | None = None,
+        self, dataset: Any, image: str | None, label: str | None, *, keep_depth: bool = False
     ) -> None:
         features, self._keep_depth = dataset.features, keep_depth
         self.image = _column(features, "image", image, "Image")
@@ -42,18 +35,20 @@ class HuggingFace:
         if keep_depth and hasattr(self._feature, "decode"):  # Pillow would lose some
             dataset = dataset.cast_column(self.image, type(self._feature)(decode=False))
         self._dataset = dataset.remove_columns("label") if label == "" and "label" in features else dataset
-        # Programs of release 0.1 use the columns under their own names, and their positions know only those.
-        self.copies = ["label"] if label is None and self._label not in (None, "label") else []
-        if image is None and self.image not in (None, "image") and not mixed_sizes and self._has_one_size():
-            self.copies.append("image")
+        self._was_named = {"image": image is not None, "label": label is not None}
 
-    def _has_one_size(self) -> bool:
-        rows = np.linspace(0, len(self) - 1, _EXAMPLES_TO_COMPARE, dtype=int).tolist()
-        try:
-            shapes = {np.shape(self._dataset[row][self.image]) for row in rows}
-        except Exception:  # a bad example is reported when a batch needs it
-            return False
-        return len(shapes) == 1 and shapes != {()}
+    def digested_columns(self, ids: Sequence[int], *, are_photos: bool) -> tuple[list[str], Rows]:
+        """Returns the fields that a digest leaves out, and the columns that it hashes in their place.
+
+        Saved positions hold the digest, in which a column that we chose counts under its own name.
+        """
+        left_out = ["label"] if not self._was_named["label"] and self._label not in (None, "label") else []
+        if self._was_named["image"] or self.image in (None, "image") or are_photos:
+            return left_out, {}
+        images = [np.asarray(self._dataset[index][self.image]) for index in ids]
+        if len({image.shape for image in images}) > 1 or not images[0].shape:
+            return left_out, {}
+        return [*left_out, "image"], {str(self.image): np.stack(images)}
 
     def without_images(self) -> "HuggingFace":
         """It reads the other columns and decodes nothing."""
@@ -73,7 +68,7 @@ class HuggingFace:
     def _renamed(self, example: dict[str, Any]) -> dict[str, Any]:
         if self.image:
             example["image"] = self._pixels_or_file(example[self.image])
-            if self.image != "image" and "image" not in self.copies:
+            if self.image != "image":
                 del example[self.image]
         return example | ({"label": example[self._label]} if self._label else {})
 

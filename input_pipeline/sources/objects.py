@@ -72,9 +72,7 @@ def as_source(
     if isinstance(obj, Mapping) and 0 not in obj:
         raise ValueError("For a dict of arrays, use from_arrays. Of a dict of splits, give one.")
     if hugging_face.is_dataset(obj):
-        obj = hugging_face.HuggingFace(
-            obj, image, label, keep_depth=pixel_range is not None, mixed_sizes=mixed_sizes
-        )
+        obj = hugging_face.HuggingFace(obj, image, label, keep_depth=pixel_range is not None)
         class_names = obj.class_names if class_names is None else class_names
     elif image or label:
         raise ValueError(
@@ -247,10 +245,12 @@ class ObjectSource(Source):
     def _digest(self) -> str:
         if self._known_digest is not None:
             return self._known_digest
-        ids, copies = self._spread(_EXAMPLES_IN_DIGEST), [] if self._columns is None else self._columns.copies
-        fields = {name: field for name, field in self.info.fields.items() if name not in copies}
+        ids, left_out, columns = self._spread(_EXAMPLES_IN_DIGEST), list[str](), Rows()
+        if self._columns is not None:
+            left_out, columns = self._columns.digested_columns(ids.tolist(), are_photos=self.info.encoded)
+        fields = {name: field for name, field in self.info.fields.items() if name not in left_out}
         pictures = {name: hashlib.sha256() for name in ("image", *self._partners) if name in fields}
-        others = self.read(ids, [name for name in fields if name not in pictures])
+        others = self.read(ids, [name for name in fields if name not in pictures]) | columns
         for index in ids.tolist() if pictures else ():  # one at a time: they may be large
             for name, (image,) in self.read(np.array([index]), list(pictures)).items():
                 pictures[name].update(
@@ -258,7 +258,7 @@ class ObjectSource(Source):
                 )
         hashes = {name: column_hash(column) for name, column in others.items()}
         hashes |= {name: each.hexdigest() for name, each in pictures.items()}
-        return digest_of(len(self), content_digest(fields, hashes))
+        return digest_of(len(self), content_digest(fields | fields_of(columns), hashes))
 
 
 def _is_alike(name: str, found: np.dtype, first: np.dtype) -> bool:

@@ -75,6 +75,10 @@ class Source(abc.ABC):
         """The source that this one was selected from, or else itself."""
         return self
 
+    def unselected_ids(self, ids: np.ndarray) -> np.ndarray:
+        """Returns the ids that these examples have in `unselected`."""
+        return ids
+
     @functools.cached_property
     def digest(self) -> str:
         """Identifies the content and its order, wherever and whenever it was read."""
@@ -203,6 +207,9 @@ class Selection(Source):
     @property
     def unselected(self) -> Source:
         return self._parent.unselected
+
+    def unselected_ids(self, ids: np.ndarray) -> np.ndarray:
+        return self._parent.unselected_ids(self._parent_ids(ids))
 
     @property
     def remotes(self) -> Sequence[Remote]:

@@ -9,6 +9,16 @@ from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Source
 
 
+def count_shared(first: Source, second: Source) -> int:
+    """Counts the examples of `second` that are also in `first`, if both are selections of the same data."""
+    if first.digest == second.digest:
+        return len(second)
+    if first.unselected.digest != second.unselected.digest:
+        return 0
+    ours, theirs = (source.unselected_ids(np.arange(len(source))) for source in (first, second))
+    return int(np.isin(theirs, ours).sum())
+
+
 def few_shot(source: Source, per_class: int, *, seed: int = 0) -> Source:
     """`per_class` examples of each class, class by class: the ones Big Transfer picks for `seed`."""
     per_class = whole_number("per_class", per_class, least=1)

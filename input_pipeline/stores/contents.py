@@ -45,6 +45,7 @@ class Contents:
     bytes_per_photo: float | None = None
     pixel_range: Range | None = None
     roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)  # of other fields than "image"
+    label_column: str | None = None
 
     def expected_bytes(self, first: Rows) -> int:
         """About what the store will take, judged by its first piece. Text is too small to count."""

@@ -207,7 +207,7 @@ def _described(contents: Contents, receipts: Sequence[Receipt]) -> Manifest:
         extremes = [each for x in receipts for each in x.fields[name].get("bounds", ())]
         fields[name] = entry | ({"bounds": [min(extremes), max(extremes)]} if extremes else {})
     roles = {name: role.value for name, role in contents.roles.items() if name != "image"}
-    optional = {"pixel_range": contents.pixel_range, "roles": roles}
+    optional = {"pixel_range": contents.pixel_range, "roles": roles, "label_column": contents.label_column}
     return {
         "origin": contents.origin,
         "generated": contents.generated,

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from train.records.saved_config import get_config
 
 import input_pipeline as ip
 import train
@@ -14,7 +15,6 @@ from tests.photos import scene
 from tests.released import pins
 from train.errors import RunError
 from train.finished import scoring
-from train.records.saved_config import get_config
 from train.run import train_and_evaluate
 
 FIXTURES = ROOT / "tests/fixtures"

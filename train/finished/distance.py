@@ -10,11 +10,11 @@ import numpy as np
 from flax import nnx
 
 import input_pipeline as ip
+from train import models
 from train.finished import sampling
 from train.finished.opening import Finished
 from train.machines import hosts, mesh
 from train.machines.waiting import counted
-from train.tasks.architectures import models
 from train.tasks.base import Scores, Task
 
 FEATURES, COUNT = "facebook/dinov2-small", 1000

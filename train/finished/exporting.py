@@ -56,7 +56,6 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
         "dtype": str(frame.dtype),
         "framing": list(map(repr, frame.steps.steps)),
     }
-    file.parent.mkdir(parents=True, exist_ok=True)
     workdir.write(file, bytes(exported.serialize()))
     workdir.write_json(about_file, about)
     workdir.write(weights_file, safetensors.numpy.save(tensors))

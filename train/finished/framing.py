@@ -106,7 +106,7 @@ class Frame(NamedTuple):
     def listed(self, inputs: Any) -> Sequence[Any]:
         """One image, a file or a folder of them, as a list. A stack or a list stays one."""
         if isinstance(inputs, str | os.PathLike):
-            return photos_at(Path(inputs).expanduser())
+            return self.files_at(Path(inputs).expanduser())
         if isinstance(inputs, Image.Image):
             return [inputs]
         if not hasattr(inputs, "ndim"):
@@ -122,11 +122,23 @@ class Frame(NamedTuple):
             )
         return [array] if is_one or array.ndim < 3 else list(array)
 
+    def files_at(self, path: Path) -> list[str]:
+        """Returns the file, or the photos or .npy images at any depth in the folder, sorted."""
+        if not path.exists():
+            raise ValueError(f"There is no file or folder {path}. Name an image, or a folder of them.")
+        if not path.is_dir():
+            return [str(path)]
+        photos, arrays = support.photos_under(path), support.photos_under(path, arrays=True)
+        if photos and (image := next(filter(self._is_one_image, arrays), None)):
+            raise ValueError(
+                f"{path} holds both photos and .npy images, such as {image}. Give a folder of one kind."
+            )
+        if not (photos or arrays):
+            raise ValueError(f"There are no photos or .npy images in {path}. Name one, or a folder of them.")
+        return photos or arrays
 
-def photos_at(path: Path) -> list[str]:
-    """The file, or the photos at any depth in the folder, sorted."""
-    if not path.exists():
-        raise ValueError(f"There is no file or folder {path}. Name a photo, or a folder of them.")
-    if not (paths := support.photos_under(path) if path.is_dir() else [str(path)]):
-        raise ValueError(f"There are no photos in {path}. Name one, or a folder of them.")
-    return paths
+    def _is_one_image(self, file: str) -> bool:
+        try:
+            return np.atleast_3d(np.load(file, mmap_mode="r")).shape == self.shape
+        except (OSError, ValueError, EOFError):
+            return False

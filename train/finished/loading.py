@@ -4,19 +4,28 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from train.finished import exporting, masks, sampling
 from train.finished.opening import Finished, open_run
 from train.finished.predictor import Predictor
+from train.user_code.trust import Trust
 
 
-def load(workdir: str | Path) -> "Run":
-    """The run in a folder or at a gs:// address. It needs no training data.
+def load(workdir: str | Path, *, trust_code: bool = False) -> "Run":
+    """Loads a trained run. It needs no training data.
 
-    If the run names a file of the user's, as its model or task, this runs that file.
+    Args:
+        workdir: The run's folder or gs:// address.
+        trust_code: Allows the run's own model, task or transforms to be imported, which runs their code.
+            A run that uses only our models and tasks does not need it.
+
+    Raises:
+        RunError: If there is no trained run there, or it has code that is not trusted or not as trained.
     """
-    return Run(open_run(workdir, with_data=False))
+    with jax.core.eval_context():  # A model's constructor may call this, while it is traced.
+        return Run(open_run(workdir, trust=Trust(workdir=trust_code), with_data=False))
 
 
 class Run:

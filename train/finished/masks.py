@@ -68,5 +68,4 @@ def write(file: Path, labels: np.ndarray) -> None:
     image = Image.fromarray(labels.astype(np.uint8 if has_palette else np.uint16))
     if has_palette:
         image.putpalette(colours.tobytes())
-    file.parent.mkdir(parents=True, exist_ok=True)
     workdir.write_picture(file, image)

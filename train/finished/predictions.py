@@ -11,17 +11,23 @@ from ml_collections import ConfigDict
 
 from input_pipeline import support
 from train.finished import masks, spreadsheet
-from train.finished.framing import photos_at
 from train.finished.opening import open_run
 from train.finished.predictor import Predictor
+from train.json_values import to_json
 from train.machines import hosts
 from train.records import workdir
+from train.user_code.trust import NO_TRUST, Trust
 
 _log = logging.getLogger(__name__)
 
 
 def predict(
-    folder: str | Path, config: ConfigDict | None = None, *, inputs: Path, output: str | Path | None = None
+    folder: str | Path,
+    config: ConfigDict | None = None,
+    trust: Trust = NO_TRUST,
+    *,
+    inputs: Path,
+    output: str | Path | None = None,
 ) -> Path:
     """Writes a line for each file, sorted by path, to standard output and to `output`: JSON Lines or a CSV.
 
@@ -30,10 +36,10 @@ def predict(
     """
     target = support.local_path(output) if output else support.local_path(folder) / "predictions.jsonl"
     if target.suffix.lower() not in (".jsonl", ".csv"):
-        raise ValueError(f"Predictions go to a .jsonl or a .csv file, not {output}. Mend --output.")
-    paths = photos_at(inputs)
-    run = open_run(folder, config, with_data=False)
+        raise ValueError(f"Predictions go to a .jsonl or a .csv file, not {output}. Change --output.")
+    run = open_run(folder, config, trust, with_data=False)
     predictor, names = Predictor(run.task, run.model), run.task.class_names
+    paths = predictor.frame.files_at(inputs)
     lines: list[dict[str, Any]] = [{"path": path} for path in paths]
     with predictor.frame.files(paths, skip_bad_files=True) as source:
         for row, fault in source.info.skipped.items():
@@ -51,8 +57,7 @@ def predict(
             for places, answers in predictor.answers(predictor.frame.of_source(source, rows), rows):
                 for place, answer in zip(places, answers, strict=True):
                     kept[place] |= _in_words(answer.ravel(), run.task.answers, names)
-    text = "".join(json.dumps(workdir.as_valid_json(line)) + "\n" for line in lines)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    text = "".join(json.dumps(to_json(line, finite=True)) + "\n" for line in lines)
     workdir.write(target, _as_table(lines, names) if target.suffix.lower() == ".csv" else text)
     if hosts.is_first():
         print(text, end="")

@@ -12,8 +12,8 @@ import input_pipeline as ip
 from train.errors import RunError
 from train.finished.framing import Frame, Numbered
 from train.machines import mesh
+from train.records.task_spec import evaluation_of
 from train.tasks.base import Task
-from train.tasks.remembering import evaluation_of
 
 
 class Predictor:
@@ -35,9 +35,9 @@ class Predictor:
         framing, rest = transform.steps[: raw["steps_done"]], transform.steps[raw["steps_done"] :]
         self._transform, pixel_range = ip.chain(*rest), task.data.info.pixel_range
         blank = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in raw["fields"].items()}
-        store_size = task.config.get("photos", {}).get("store_size") if task.data.info.encoded else None
         shape, dtype = blank["image"].shape[1:], blank["image"].dtype
-        store_size = None if task.answers == "label_map" else store_size  # a mask has its photo's size
+        is_full_size = task.answers == "label_map"  # a mask has its photo's size
+        store_size = None if is_full_size else task.config.get("photos.store_size")
         self.frame = Frame(shape, dtype, pixel_range, ip.chain(*framing), store_size)
         source, sharding = ip.from_arrays(blank, pixel_range=pixel_range), mesh.by_rows()
         batch, draws = mesh.to_host(ip.Loader(source, sharding.mesh.size, sharding=sharding).raw(0))
@@ -58,7 +58,7 @@ class Predictor:
     def rows_for(self, count: int) -> int:
         """A batch size that training had room for. As a power of two, it is seldom compiled afresh."""
         config, devices = self._task.config, mesh.by_rows().mesh.size
-        most = config.batch_size // config.get("accumulation_steps", 1)
+        most = config.batch_size // config.accumulation_steps
         return devices * -(-min(most, 1 << (count - 1).bit_length()) // devices)
 
     def answers(self, framed: Iterable[Numbered], rows: int) -> Iterator[Numbered]:

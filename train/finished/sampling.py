@@ -17,6 +17,7 @@ from train.finished.opening import open_run
 from train.machines.waiting import counted
 from train.records import workdir
 from train.tasks.base import Samples, Task
+from train.user_code.trust import NO_TRUST, Trust
 
 Classes = Iterable[str | int] | str | int | None
 
@@ -28,13 +29,14 @@ _log = logging.getLogger(__name__)
 def sample(
     folder: str | Path,
     config: ConfigDict | None = None,
+    trust: Trust = NO_TRUST,
     *,
     count: int,
     seed: int = 0,
     classes: Classes = None,
 ) -> Path:
     """Writes what `as_arrays` gives to sampled.npz, with a picture."""
-    run = open_run(folder, config, with_data=False)
+    run = open_run(folder, config, trust, with_data=False)
     images, labels = samples = chosen(run.task, run.model, count, seed, classes)
     path = support.local_path(folder) / "sampled.npz"
     np.savez(file := io.BytesIO(), **as_arrays(samples))

@@ -9,13 +9,17 @@ from ml_collections import ConfigDict
 from input_pipeline import support
 from train.finished import distance
 from train.finished.opening import open_run
+from train.json_values import to_json
+from train.learning.goal import scored_splits
 from train.machines import hosts
-from train.records import task_record, workdir
+from train.records import task_spec, workdir
+from train.user_code.trust import NO_TRUST, Trust
 
 
 def evaluate(
     folder: str | Path,
     config: ConfigDict | None = None,
+    trust: Trust = NO_TRUST,
     *,
     features: str | None = None,
     count: int | None = None,
@@ -24,13 +28,13 @@ def evaluate(
 
     `features` and `count` are for a generative run's Fréchet distance.
     """
-    task, learner, state = run = open_run(folder, config)
+    task, learner, state = run = open_run(folder, config, trust)
     path, distances = support.local_path(folder), distance.scores(run, features, count)
-    scores = learner.evaluate(state, task.data.eval_splits)
-    results = workdir.as_valid_json({**task.identity(), "step": int(state.step), "eval": scores, **distances})
+    scores = learner.evaluate(state, scored_splits(task))
+    results = to_json({**task.identity(), "step": int(state.step), "eval": scores, **distances}, finite=True)
     workdir.write_json(path / "eval.json", results)
-    if hosts.from_first(lambda: not task_record.TaskRecord(path)):  # from now on it needs no data
-        task_record.write(path, task)
+    if task.run_context.spec is None:  # From now on the run needs no data.
+        task_spec.write(path, task)
     if hosts.is_first():
         print(json.dumps(results, indent=2))
     return results

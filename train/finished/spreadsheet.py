@@ -6,15 +6,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_MONTH = (
-    "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
-)
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_MONTH = "|".join([*_MONTHS, "sept", *(month[:3] for month in _MONTHS)])  # the longest spelling first
 _SHOWN_ALIKE = re.compile(r"0|[1-9][0-9]{0,10}")
+# The possessive quantifiers never backtrack, so matching takes linear time.
 _TAKEN_FOR_MORE = re.compile(
-    rf"""\s*(?:
+    rf"""\s*+(?:
         [=+\-@'\uff1d\uff0b\uff0d\uff20].*  # a formula, or what would pass for our own mark
-        | (?=.*\d)(?:[\d\s.,:/%()$\u20ac\xa3+\-e]|[ap]m|{_MONTH})+  # a number, a date or a time
-        | true | false
+        | \#.*  # an error value, such as N/A or DIV/0!, whose names depend on the language
+        | (?=\D*+\d)(?:{_MONTH}|[ap]m|[\d\s.,:/%()$\u20ac\xa3+\-e])++  # a number, a date or a time
+        | (?:true | false) \s*+
     )""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )

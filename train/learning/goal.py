@@ -1,4 +1,4 @@
-"""The validation metric by which `keep_best` chooses weights."""
+"""The validation metric by which `keep_best` chooses weights, and the splits that had no part in that."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.support import unknown_name
+from input_pipeline.support import count_shared, unknown_name
 from train.errors import RunError
 from train.tasks.base import Scores, Task
 
@@ -40,21 +40,36 @@ class Goal(NamedTuple):
 
 
 def goal_of(task: Task) -> Goal | None:
-    if not (wanted := task.config.get("keep_best")):
+    if not (wanted := task.config.keep_best):
         return None
-    if "validation" not in (splits := task.data.eval_splits):
+    if "validation" not in task.data.eval_splits:
         by_field = ", set config.splits.validation," if "splits" in task.config else ""
         raise RunError(
             "config.keep_best needs a validation split, as choosing by the test split would flatter its "
             f"score. Add a validation folder or file{by_field} or give the recipe one."
-        )
-    if "test" in splits and task.data.eval("test").source is task.data.eval("validation").source:
-        _log.warning(
-            "Warning: there is no test split, so the one that keep_best chooses by stands in for it, and "
-            "its score is flattered."
         )
     direction, _, metric = (task.headline if wanted is True else wanted).rpartition(":")
     metric = metric.removeprefix("validation/")
     words = set(re.split(r"[\W_]", metric.lower()))
     told = [each for each in _WORDS if words & _WORDS[each] and not words & _TURNING]
     return Goal(metric, direction or (told[0] if len(told) == 1 else ""))
+
+
+def scored_splits(task: Task) -> tuple[str, ...]:
+    """Returns the held-out splits, without a "test" whose examples helped to choose the weights."""
+    splits = task.data.eval_splits
+    if "test" not in splits:
+        return splits
+    test, train = task.data.eval("test").source, task.data.train.source
+    choosers = {"train": train} if train.info.store and train.info.store == test.info.store else {}
+    if task.config.keep_best and "validation" in splits:
+        choosers["validation"] = task.data.eval("validation").source
+    for name, source in choosers.items():
+        if shared := count_shared(source, test):
+            _log.warning(
+                "Warning: there will be no test score, as %d of its %d examples would be from the %s split, "
+                "which chooses the weights. Give the data a test split of its own.",
+                *(shared, len(test), name),
+            )
+            return tuple(split for split in splits if split != "test")
+    return splits

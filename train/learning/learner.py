@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from ml_collections import ConfigDict
 
+from train import models
 from train.errors import RunError
+from train.json_values import to_json
 from train.learning import metrics, parts
-from train.learning.optimizer import create_optimizer, group_in_use
+from train.learning.optimizer import create_optimizer, create_schedule
 from train.machines import cpu, hosts, mesh
 from train.machines.waiting import counted
-from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 
 _INIT, _TRAIN, _EVAL = range(3)
@@ -44,19 +44,21 @@ class State(NamedTuple):
 
 class Outcome(NamedTuple):
     means: metrics.Means
+    learning_rate: jax.Array
     stop_signal: jax.Array  # the number of one that any process has had, or 0
 
 
 class Learner:
     """The batch is split, so every step is data-parallel. The state is replicated, or with `fsdp` sharded."""
 
-    def __init__(self, task: Task, config: ConfigDict) -> None:
+    def __init__(self, task: Task) -> None:
         cpu.avoid_cached_programs()
-        self._task, self._seed, self._ema_decay = task, config.seed, config.get("ema_decay", 0)
-        self._parts, self._keeps_best = config.get("accumulation_steps", 1), config.get("keep_best")
+        config = task.config
+        self._task, self._seed, self._ema_decay = task, config.seed, config.ema_decay
+        self._parts, self._keeps_best, self._fsdp = config.accumulation_steps, config.keep_best, config.fsdp
         steps = max(config.num_steps, 1)  # a probe takes none, but its run may grow
-        self._optimizer = create_optimizer(config[group_in_use(config)], steps)
-        self._fsdp = config.get("fsdp")
+        self._optimizer = create_optimizer(config.optimizer, steps)
+        self._schedule = create_schedule(config.optimizer, steps)
         outline = task.outline
         if config.mixed_precision:
             models.use_bfloat16(outline)
@@ -92,7 +94,7 @@ class Learner:
     def evaluate(self, state: State, splits: Sequence[str]) -> dict[str, Scores]:
         """Each split's count and metrics, over every example once."""
         extra = self._task.extra_scores(self.model(state), splits)
-        return {split: _plain(self._means(state, split) | extra.get(split, {})) for split in splits}
+        return {split: to_json(self._means(state, split) | extra.get(split, {})) for split in splits}
 
     def _means(self, state: State, split: str) -> Scores:
         total: metrics.Means = {}
@@ -169,8 +171,8 @@ class Learner:
         # The decay starts low, so that the average soon forgets the random start.
         decay = jnp.minimum(self._ema_decay, (1 + state.step) / (10 + state.step))
         average = optax.incremental_update(params, state.average, 1 - decay) if self._ema_decay else None
-        state = State(state.step + 1, params, statistics, optimizer, average, state.best)
-        return state, Outcome(means, ballots.max())
+        outcome = Outcome(means, jnp.float32(self._schedule(state.step)), ballots.max())
+        return State(state.step + 1, params, statistics, optimizer, average, state.best), outcome
 
     def _score(self, state: State, batch: Batch, number: jax.Array) -> tuple[metrics.Means, Batch]:
         def score(_: None, rows: Batch, *part: jax.Array) -> tuple[None, Batch]:
@@ -181,15 +183,6 @@ class Learner:
         _, values = score(None, batch) if self._parts == 1 else parts.scan(score, None, batch, self._parts)
         means = metrics.of_batch(values, batch["mask"])
         return means, {"mask": batch["mask"], **{k: v for k, v in values.items() if k not in means}}
-
-
-def _plain(value: Any) -> Any:
-    """Python's numbers and lists in place of NumPy's and JAX's, which JSON cannot hold."""
-    if isinstance(value, Mapping):
-        return {name: _plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _variables(model: nnx.Module) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import jax
+import numpy as np
 from clu.metrics import Average
 
 Means = dict[str, Average]
@@ -23,7 +24,16 @@ def of_batch(values: Mapping[str, jax.Array], mask: jax.Array | None = None) -> 
 def merge(total: Means, batch: Means) -> Means:
     """Adds on the host, so that it launches nothing on the devices."""
     batch = jax.device_get(batch)
-    return {name: total[name].merge(mean) if total else mean for name, mean in batch.items()}
+    return {name: total[name].merge(mean) if name in total else mean for name, mean in batch.items()}
+
+
+def to_sums(means: Means) -> dict[str, tuple[float, int]]:
+    """Returns each mean's total and count, for a checkpoint."""
+    return {name: (float(mean.total), int(mean.count)) for name, mean in means.items()}
+
+
+def from_sums(sums: Mapping[str, tuple[float, int]]) -> Means:
+    return {name: Average(np.float32(total), np.int32(count)) for name, (total, count) in sums.items()}
 
 
 def compute(means: Means) -> dict[str, float]:

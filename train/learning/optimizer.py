@@ -10,33 +10,34 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 
-def group_in_use(config: ConfigDict) -> str:
-    """A tuned optimizer has a group of its own, so that `optimizer` keeps the values that programs read."""
-    return "tuned_optimizer" if "tuned_optimizer" in config and config.get("edition") == 2 else "optimizer"
-
-
-def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
-    """AdamW, Muon or Nesterov SGD, with a linear warm-up and then a decay to 0 or tenfold drops."""
+def create_schedule(config: ConfigDict, num_steps: int) -> optax.Schedule:
+    """Returns each step's learning rate: a linear warm-up, and then a decay to 0 or tenfold drops."""
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
     if config.drops:
         steps = [round(share * num_steps) - warmup for share in config.drops]
         falls = {step: 0.1 ** steps.count(step) for step in steps}
         after_warmup = optax.piecewise_constant_schedule(config.learning_rate, falls)
-    elif config.get("schedule") == "linear":
+    elif config.schedule == "linear":
         after_warmup = optax.linear_schedule(config.learning_rate, 0, num_steps - warmup)
     else:
         after_warmup = optax.cosine_decay_schedule(config.learning_rate, num_steps - warmup)
     schedule = optax.join_schedules(
         [optax.linear_schedule(0, config.learning_rate, warmup), after_warmup], [warmup]
     )
+    # Counting from 1 keeps the warm-up from wasting the first step.
+    return lambda step: schedule(step + (step < warmup))
+
+
+def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
+    """Returns AdamW, Muon or Nesterov SGD, as the config's `optimizer` group describes."""
     # Biases, norms, embeddings and dynamics take no weight decay.
     decay = optax.add_decayed_weights(
         config.weight_decay, mask=_where(lambda path: "kernel" in "/".join(path))
     )
     updates = {
         "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
-        "muon": optax.chain(_muon(config.momentum, config.get("matrices", ())), decay),
-        "unit_muon": optax.chain(_muon(config.momentum, config.get("matrices", ()), unit=True), decay),
+        "muon": optax.chain(_muon(config.momentum, config.matrices), decay),
+        "unit_muon": optax.chain(_muon(config.momentum, config.matrices, unit=True), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
     }
     return optax.chain(
@@ -46,8 +47,7 @@ def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransf
             optax.masked(optax.scale(rate / config.learning_rate), _takes_rate(name, list(config.rates)))
             for name, rate in config.rates.items()
         ),
-        # Counting from 1 keeps the warm-up from wasting the first step.
-        optax.scale_by_learning_rate(lambda count: schedule(count + (count < warmup))),
+        optax.scale_by_learning_rate(create_schedule(config, num_steps)),
         # Not an identity for the others, as a checkpoint holds a state for each link.
         *([_keeping_norms()] if config.name == "unit_muon" else []),
     )
@@ -106,8 +106,23 @@ def selects(name: str, path: tuple[str, ...]) -> bool:
     return f"/{name}/" in f"/{'/'.join(path)}/"
 
 
-def parameter_paths(model: nnx.Module) -> list[tuple[str, ...]]:
-    return [_parts(path) for path, _ in jax.tree.leaves_with_path(nnx.state(model, nnx.Param))]
+def unused_fields(config: ConfigDict, model: nnx.Module) -> dict[str, str]:
+    """Returns the fields of the `optimizer` group that have no effect on this model, each with the reason."""
+    paths = [_parts(path) for path, _ in jax.tree.leaves_with_path(nnx.state(model, nnx.Param))]
+    parts = ", ".join(sorted({part for path in paths for part in path if not part.isdecimal()}))
+    selectors = [(f"rates.{name}", name) for name in config.rates] + [
+        ("matrices", x) for x in config.matrices
+    ]
+    unused = {
+        f"optimizer.{field}": f"no part of a parameter's path is {name!r}, among {parts}"
+        for field, name in selectors
+        if not any(selects(name, path) for path in paths)
+    }
+    if "muon" not in config.name:
+        unused["optimizer.matrices"] = "the optimizer is not Muon"
+    if config.drops:
+        unused["optimizer.schedule"] = "config.optimizer.drops is set"
+    return unused
 
 
 def _parts(path: Any) -> tuple[str, ...]:

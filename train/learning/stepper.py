@@ -19,6 +19,8 @@ class Stepper:
 
     Attributes:
         stop_signal: The number of one that any process has had, or 0.
+        means: The metrics of the steps that have arrived since `take_means` was last called.
+        learning_rate: That of the last step to arrive.
     """
 
     def __init__(
@@ -32,7 +34,8 @@ class Stepper:
         self.state, self.step, self.stop_signal = state, int(state.step), 0
         self._learner, self._batches, self._clock, self._inspect = learner, batches, clock, inspect
         self._in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
-        self._means: metrics.Means = {}
+        self.means: metrics.Means = {}
+        self.learning_rate = 0.0
 
     def take_step(self, ballots: jax.Array) -> None:
         with self._clock.add_to("training"):
@@ -52,12 +55,13 @@ class Stepper:
 
     def take_means(self) -> dict[str, float]:
         """Those of the steps that have arrived since the last call."""
-        means, self._means = self._means, {}
+        means, self.means = self.means, {}
         return metrics.compute(means)
 
     def _collect(self, leave: int) -> None:
         while len(self._in_flight) > leave:
-            step, (means, stop_signal) = self._in_flight.popleft()
+            step, (means, learning_rate, stop_signal) = self._in_flight.popleft()
+            self.learning_rate = float(learning_rate)
             self.stop_signal = self.stop_signal or int(stop_signal)
-            self._means = metrics.merge(self._means, means)
-            self._inspect(step, self._means)
+            self.means = metrics.merge(self.means, means)
+            self._inspect(step, self.means)

@@ -1,7 +1,9 @@
 """Orbax checkpoints that hold the input position beside the model."""
 
 import contextlib
+import errno
 import glob
+import json
 import logging
 import os
 import re
@@ -14,20 +16,16 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from input_pipeline import support
+from train import checksums
 from train.errors import DamagedError, RunError
 from train.learning.learner import State
 from train.machines import hosts, mesh
-from train.records import checksums
-from train.records.workdir import CHECKPOINTS
+from train.records.workdir import CHECKPOINTS, check_version
 
 FORMAT_VERSION = 1
 _KEPT = 3
 _WITHOUT_CHECKSUMS = {"version", "input", "clock"}  # all that a record of release 0.1 holds
-# TensorStore's and gcsfs's words for what says nothing of the checkpoint itself. Error 2 is a missing file.
-_NOT_DAMAGE = re.compile(
-    r"PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|HttpError"
-    r"|os_error_code=\W*(?!2\b)\d"
-)
+_NOT_AS_WRITTEN = re.compile(r"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE")  # TensorStore's codes
 
 _log = logging.getLogger(__name__)
 
@@ -35,9 +33,15 @@ _log = logging.getLogger(__name__)
 os.environ.setdefault("EPATH_USE_TF", "0")
 
 
-class _Unreadable(DamagedError):
+class _Mismatch(Exception):
+    """What was read does not match the checksum that was saved with it."""
+
+
+class _Unreadable(RunError):
+    """Reading a checkpoint failed, with no evidence that the checkpoint is to blame."""
+
     def __init__(self, where: str, reason: str) -> None:
-        super().__init__(f"The checkpoint {where} is damaged ({reason}).")
+        super().__init__(f"Cannot read the checkpoint {where}: {reason}. It has been left as it is.")
         self.reason = reason
 
 
@@ -71,81 +75,92 @@ class Checkpoints:
         return self._manager.latest_step()
 
     def restore(self, like: State) -> tuple[State, dict[str, Any]] | None:
-        """The latest whole checkpoint, laid out as `like` is. Later ones make way for the steps to come."""
-        faults: dict[int, _Unreadable] = {}
+        """Returns the latest whole checkpoint, laid out as `like` is, or None if there is no checkpoint.
+
+        Later ones that are proven to be damaged are removed, unless this is read-only, so that their steps
+        can be saved again.
+        """
+        damaged: dict[int, DamagedError] = {}
         for step in sorted(self._manager.all_steps(), reverse=True):
             try:
-                parts, progress = self.read(step, _parts(like))
-            except _Unreadable as error:
-                faults[step] = error
+                parts, progress = self._read_into(step, _parts(like))
+            except DamagedError as error:
+                damaged[step] = error
                 continue
-            for damaged, fault in faults.items():
+            for later, fault in damaged.items():
                 _log.warning("Warning: %s The one at step %d is used.", fault, step)
                 if not self._read_only:
-                    self._manager.delete(damaged)
+                    self._manager.delete(later)
             return State(**parts), progress
-        if faults and self.is_whole(max(faults)):
+        if damaged:
             raise RunError(
-                f"The checkpoints in {support.shown(self._folder)} are whole, but do not fit the model "
-                f"({faults[max(faults)].reason}). Restore its code as it was, or choose a new --workdir."
-            )
-        if faults:
-            raise RunError(
-                f"{faults[max(faults)]} There is no whole one before it. To start again, delete "
-                f"{support.shown(self._folder)}."
+                f"{damaged[max(damaged)]} There is no whole one before it. Restore it from a copy, or start "
+                "again in a new --workdir."
             )
         return None
 
-    def is_whole(self, step: int) -> bool:
+    def _read_into(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
+        try:
+            return self.read(step, like)
+        except _Unreadable as error:
+            self.read(step)  # This raises too, unless it is the model that differs.
+            raise RunError(
+                f"The checkpoint {support.shown(self._folder / str(step))} is whole, but the arrays that its "
+                f"state/_METADATA lists could not be put into this model ({error.reason}). If the model's "
+                "code has changed, restore it, or choose a new --workdir."
+            ) from error
+
+    def is_damaged(self, step: int) -> bool:
         try:
             self.read(step)
         except DamagedError:
-            return False
-        return True
+            return True
+        return False
 
     def read(self, step: int, like: Any = None) -> tuple[Any, dict[str, Any]]:
-        """Raises DamagedError in every process if it is damaged for any."""
-        with self._reading(step):
+        """Returns a checkpoint's arrays and progress. If any process fails, all raise the same error."""
+        with self._reading(step, "progress/metadata"):
             progress = self._progress(step)
-            _require_same_shapes(saved := self._layout(step), like)
+        with self._reading(step, "state/_METADATA"):
+            saved = self._layout(step)
+        with self._reading(step, "state"):
+            _require_same_shapes(saved, like)
             parts = self._item(step, "state", ocp.args.StandardRestore(like or saved))
-        with self._reading(step):  # only now that all have their shards, as comparing gathers them
+        with self._reading(step, "state"):  # only now that all have their shards, as comparing gathers them
             if "arrays" not in progress and any(np.isnan(array).any() for array in _arrays(parts)):
-                raise ValueError("state/ holds NaN")
+                raise _Mismatch("it holds NaN, which is never saved")
             if "arrays" in progress and progress["arrays"] != checksums.of_arrays(_arrays(parts)):
-                raise ValueError("state/ does not match its checksum")
+                raise _Mismatch("it does not match its checksum")
         return parts, progress
 
     @contextlib.contextmanager
-    def _reading(self, step: int) -> Iterator[None]:
-        where, fault = support.shown(self._folder / str(step)), ""
+    def _reading(self, step: int, part: str) -> Iterator[None]:
+        """Turns a failure into DamagedError where it proves damage, and otherwise into `_Unreadable`."""
+        where, cause = support.shown(self._folder / str(step)), None
         with hosts.together():
             try:
                 yield
             except RunError:
                 raise
             except Exception as error:  # TensorStore raises bare Exceptions
-                fault = _reason(error)
+                cause = error
                 support.names_in(self._folder / str(step))  # raises if it is the bucket that fails
-                if _could_not_ask(error):
-                    advice = "If that lasts, delete it to go on from the one before."
-                    raise RunError(f"Cannot read the checkpoint {where}: {fault}. {advice}") from error
-        if fault := max(hosts.gather(fault)):
-            raise _Unreadable(where, fault)
+        own = (_proves_damage(cause), f"{part}: {_reason(cause)}") if cause else None
+        faults = [fault for fault in hosts.gather(own) if fault]
+        if faults:
+            is_damaged, reason = max(faults)
+            if is_damaged:
+                raise DamagedError(f"The checkpoint {where} is damaged ({reason}).") from cause
+            raise _Unreadable(where, reason) from cause
 
     def _progress(self, step: int) -> dict[str, Any]:
         progress = self._item(step, "progress", ocp.args.JsonRestore())
-        checksum, version = progress.pop("checksum", None), progress["version"]
-        is_unsigned = checksum is None and (
-            progress.keys() == _WITHOUT_CHECKSUMS or version != FORMAT_VERSION
-        )
+        checksum = progress.pop("checksum", None)
+        is_of_a_later_release = progress.get("version", FORMAT_VERSION) != FORMAT_VERSION
+        is_unsigned = checksum is None and (progress.keys() == _WITHOUT_CHECKSUMS or is_of_a_later_release)
         if not is_unsigned and checksum != checksums.of_record(progress):
-            raise ValueError("progress/metadata does not match its checksum")
-        if version != FORMAT_VERSION:
-            raise RunError(
-                f"{support.shown(self._folder / str(step))}/progress/metadata has format version "
-                f"{version}, but this release reads version {FORMAT_VERSION}. Upgrade flax-input-pipeline."
-            )
+            raise _Mismatch("it does not match its checksum")
+        check_version(self._folder / str(step) / "progress/metadata", progress, FORMAT_VERSION)
         return progress
 
     def _item(self, step: int, item: str, request: Any) -> Any:
@@ -183,25 +198,29 @@ def exist_in(workdir: Path) -> bool:
     return bool(support.names_in(workdir / CHECKPOINTS))
 
 
-def needs_mending(workdir: Path, step: int) -> bool:
-    """Whether that step's checkpoint is damaged or lost. A run whose user deleted them all is left alone."""
-    if not exist_in(workdir):
-        return False
+def is_damaged_or_lost(workdir: Path, step: int) -> bool:
     with contextlib.closing(Checkpoints(workdir, read_only=True)) as checkpoints:
-        return not checkpoints.is_whole(step)
+        return checkpoints.is_damaged(step)
 
 
-def _could_not_ask(error: BaseException | None) -> bool:
+def _proves_damage(error: BaseException | None) -> bool:
+    """Returns whether an error shows that a file is missing, or is not as it was written."""
     if error is None:
         return False
-    is_the_systems = isinstance(error, OSError | MemoryError) and not isinstance(error, FileNotFoundError)
-    return is_the_systems or bool(_NOT_DAMAGE.search(repr(error))) or _could_not_ask(error.__cause__)
+    if isinstance(error, _Mismatch | FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError):
+        return True
+    system_error = re.search(r"os_error_code='(\d+)'", str(error))
+    if system_error and int(system_error[1]) != errno.ENOENT:
+        return False
+    return bool(_NOT_AS_WRITTEN.search(str(error))) or _proves_damage(error.__cause__)
 
 
 def _reason(error: BaseException) -> str:
     """TensorStore's run to pages, with the system's own words somewhere inside."""
     text = " ".join(str(error := error.__cause__ or error).split())
     code = re.search(r"os_error_code='(\d+)'", text)
+    if isinstance(error, _Mismatch):
+        return text
     return os.strerror(int(code[1])) if code else f"{type(error).__name__}: {text[:160]}"
 
 

@@ -6,7 +6,6 @@ import math
 from input_pipeline import support
 from train.errors import RunError
 from train.learning.metrics import Means
-from train.learning.optimizer import group_in_use
 from train.machines import mesh
 from train.records import workdir
 from train.records.reports import Reports
@@ -19,7 +18,7 @@ def check_finite(task: Task, reports: Reports, step: int, means: Means) -> None:
             raise RunError(
                 f"The {name} became {'NaN' if math.isnan(value) else 'infinite'} at step {step}, counting "
                 f"from 0. {_batch_shown(task, reports, step)} shows that batch with its example ids. If it "
-                f"looks sound, lower --config.{group_in_use(task.config)}.learning_rate."
+                "looks sound, lower --config.optimizer.learning_rate."
             )
 
 

@@ -1,10 +1,10 @@
-"""Where a run's numbers and pictures go: TensorBoard, metrics.jsonl and PNG files."""
+"""Where a run's numbers and pictures go: TensorBoard, metrics.jsonl, PNG files and the user's writers."""
 
 import contextlib
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ import numpy as np
 from PIL import Image
 
 from input_pipeline import support
+from train import checksums
+from train.json_values import to_json
 from train.machines import hosts
-from train.records import checksums, curves, workdir
+from train.records import curves, workdir
 from train.records.events import EventWriter
 
 _log = logging.getLogger(__name__)
@@ -22,42 +24,48 @@ _log = logging.getLogger(__name__)
 class Reports:
     """It goes on from `step`. On every process but the first, it writes nothing.
 
-    `checksum` is what `flush` gave at that step.
+    `checksum` is what `flush` gave at that step. `writers` have the methods of CLU's `MetricWriter`.
     """
 
-    def __init__(self, folder: Path, step: int, checksum: list[int] | None = None) -> None:
-        self.folder, self._tensorboard = folder, None
+    def __init__(
+        self, folder: Path, step: int, checksum: list[int] | None = None, writers: Sequence[Any] = ()
+    ) -> None:
+        self.folder, self._tensorboard, self._writers = folder, None, []
         if hosts.is_first():
             _forget_after(folder / workdir.METRICS, step, checksum)
             # What a stand-in holds already may be of a run that has since been deleted from the bucket.
             self._published = self._growing_files()
             self._tensorboard = EventWriter(folder)
+            self._writers = [self._tensorboard, *writers]
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        if self._tensorboard:
-            self._tensorboard.write_scalars(step, values)
+        for writer in self._writers:
+            writer.write_scalars(step, dict(values))
+        if hosts.is_first():
             with (self.folder / workdir.METRICS).open("a") as file:
-                file.write(json.dumps(workdir.as_valid_json({"step": step, **values})) + "\n")
+                file.write(json.dumps(to_json({"step": step, **values}, finite=True)) + "\n")
 
     def picture(self, step: int, name: str, picture: Image.Image) -> Path:
         """TensorBoard keeps every step's; the PNG file is the latest."""
         path = self.folder / f"{name}.png"
-        if self._tensorboard:
-            self._tensorboard.write_images(step, {name: np.asarray(picture.convert("RGB"))[None]})
-            workdir.write_picture(path, picture)
+        for writer in self._writers:
+            writer.write_images(step, {name: np.asarray(picture.convert("RGB"))[None]})
+        workdir.write_picture(path, picture)
         return path
 
     def draw_curves(self, *more: Mapping[str, Any]) -> None:
         """Of the lines in metrics.jsonl, and `more`."""
-        if self._tensorboard and (path := self.folder / workdir.METRICS).exists():
+        if hosts.is_first() and (path := self.folder / workdir.METRICS).exists():
             picture = curves.draw([*map(json.loads, path.read_bytes().splitlines()), *more])
             if picture:
                 workdir.write_picture(self.folder / "curves.png", picture)
 
     def flush(self) -> list[int] | None:
         """Makes the metrics so far last, and returns their checksum."""
-        if not self._tensorboard:
+        if not hosts.is_first():
             return None
+        for writer in self._writers:
+            writer.flush()
         with (self.folder / workdir.METRICS).open("a+b") as log:
             os.fsync(log.fileno())
         if support.address_of(self.folder):  # a bucket cannot be appended to, so what has grown is copied
@@ -83,7 +91,7 @@ def _forget_after(path: Path, step: int, checksum: list[int] | None) -> None:
     for line in (content or b"").replace(b"\0", b"\n").splitlines():  # a power cut leaves blocks of zeros
         with contextlib.suppress(ValueError, LookupError, TypeError):
             if (values := json.loads(line))["step"] <= step:
-                kept.append(json.dumps(workdir.as_valid_json(values)).encode() + b"\n")
+                kept.append(json.dumps(to_json(values, finite=True)).encode() + b"\n")
     if checksum and checksum != checksums.of_file(b"".join(kept)):
         _log.warning("Warning: lines of %s up to step %d are lost or changed.", support.shown(path), step)
     if content is not None:

@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import logging
-import math
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -16,18 +15,34 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from ml_collections import ConfigDict
 from PIL import Image
 
 from input_pipeline import support
+from train import checksums, migrations
 from train.errors import DamagedError, RunError
+from train.json_values import to_json
 from train.machines import hosts
-from train.records import checksums
+from train.settings.fields import add_defaults, to_config
+from train.user_code.trust import CODE
 
 CONFIG, METRICS, RESULTS, TASK = "config.json", "metrics.jsonl", "results.json", "task.json"
 CHECKPOINTS = "checkpoints"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FORMAT = "format.json"
+_IN_EVERY_CONFIG = {"task", "batch_size", "num_steps", "profile_step"}
+_REPLACED_BY_A_RUN = {
+    CONFIG,
+    METRICS,
+    RESULTS,
+    TASK,
+    CHECKPOINTS,
+    CODE,
+    _FORMAT,
+    "parameters.txt",
+    "eval.json",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -62,13 +77,19 @@ def claim(path: Path) -> Iterator[None]:
         yield
 
 
-def read_config(path: Path) -> dict[str, Any] | None:
-    """That of the run in the workdir, if there is one."""
-    if (version := (read_json(path / _FORMAT) or {}).get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+def check_version(file: Path, content: Mapping[str, Any], latest: int) -> None:
+    """Refuses a file that a later release wrote."""
+    version = content.get("version", latest)
+    if version not in range(1, latest + 1):
         raise RunError(
-            f"{support.shown(path / _FORMAT)} has format version {version}, but this release reads version "
-            f"{FORMAT_VERSION}. Upgrade flax-input-pipeline."
+            f"{support.shown(file)} has format version {version}, but this release reads up to version "
+            f"{latest}. Upgrade flax-input-pipeline."
         )
+
+
+def read_config(path: Path) -> dict[str, Any] | None:
+    """Returns the config of the run in the workdir, with every field of today's, or None if there is none."""
+    check_version(path / _FORMAT, read_json(path / _FORMAT) or {}, FORMAT_VERSION)
     if (config := read_json(path / CONFIG)) is None:
         return None
     if _has_flipped_bits(path, CONFIG):
@@ -76,9 +97,39 @@ def read_config(path: Path) -> dict[str, Any] | None:
             f"{support.shown(path / CONFIG)} does not match its checksum in {_FORMAT}. Restore it, or "
             f"delete it and give the run's --config. If you edited it yourself, delete {_FORMAT}."
         )
-    if not all(name in config for name in ("task", "batch_size", "num_steps")):
+    if not config.keys() >= _IN_EVERY_CONFIG:
         raise RunError(f"{support.shown(path / CONFIG)} is not a run's config. Choose another --workdir.")
-    return config
+    if "based_on" not in config:  # This tells version 1 even where format.json has been deleted.
+        migrations.upgrade_config(config, read_if_whole(path, TASK))
+    return to_json(add_defaults(config))
+
+
+def saved_config(folder: str) -> ConfigDict:
+    """Returns the config of the run in a folder or at an address, ready to take flags."""
+    saved = read_config(support.local_path(folder))
+    if saved is None:
+        raise RunError(f"{folder} holds no run: it has no {CONFIG}. Check --workdir, or give --config.")
+    return to_config(saved)
+
+
+def check_not_anothers(path: Path) -> None:
+    """For a folder with no config: refuses it if a run would replace files that another program wrote."""
+    names = support.names_in(path)
+    taken = [name for name in names if name in _REPLACED_BY_A_RUN or name.endswith(".png")]
+    if not taken or (read_json(path / _FORMAT) or {}).keys() == {"version", "checksums"}:
+        return
+    steps = []
+    with contextlib.suppress(NotADirectoryError):
+        steps = [
+            support.names_in(path / CHECKPOINTS / x)
+            for x in support.names_in(path / CHECKPOINTS)
+            if x.isdecimal()
+        ]
+    if not any("progress" in items and "state" in items for items in steps):
+        raise RunError(
+            f"{support.shown(path)} holds no run of ours, but it has {', '.join(taken[:5])}, which a run "
+            "might replace. Choose another --workdir."
+        )
 
 
 def check_unclaimed(path: Path, config: Mapping[str, Any]) -> None:
@@ -158,15 +209,6 @@ def _as_text(value: Mapping[str, Any]) -> str:
     return re.sub(r"Infinity(?=,?$)", "1e999", json.dumps(value, indent=2), flags=re.MULTILINE) + "\n"
 
 
-def as_valid_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, Mapping):
-        return {key: as_valid_json(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(as_valid_json, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def write_picture(path: Path, picture: Image.Image) -> None:
     picture.save(file := io.BytesIO(), "PNG")
     write(path, file.getvalue())
@@ -175,6 +217,7 @@ def write_picture(path: Path, picture: Image.Image) -> None:
 def write(path: Path, content: str | bytes) -> None:
     """Whole or not at all."""
     if hosts.is_first():
+        path.parent.mkdir(parents=True, exist_ok=True)
         support.write_file(path, content.encode() if isinstance(content, str) else content)
 
 

@@ -1,1 +1,1 @@
-"""Which values a config may hold, which of them have an effect, and which may change when a run resumes."""
+"""The declaration of every config field, and the checks and descriptions that come from it."""

@@ -1,45 +1,43 @@
-"""Our `models` package, and classifiers by name or by import path."""
+"""Classifiers by name or by import path."""
 
 import functools
-from typing import TYPE_CHECKING
 
 from flax import linen, nnx
 from ml_collections import ConfigDict
 
-from train import shipped
-from train.tasks.import_paths import resolve
+from input_pipeline.support import unknown_name
+from train import models
+from train.user_code.trust import UserCode
 
-if TYPE_CHECKING:
-    import models
-else:
-    models = shipped.package("models")
-
-# Paths inside our `models`. A config offers those that it has arguments for, in a field of the same name.
+# Each takes its arguments from the config's group of the same name, if the task has that group.
 CLASSIFIERS = {
-    "airbench": "airbench:Airbench",
-    "convnet": "convnet:ConvNet",
-    "resnet": "resnet:ResNet",
-    "ssm": "state_space:StateSpaceModel",
-    "transformer": "transformer:Transformer",
-    "vit": "vit:ViT",
+    "airbench": models.Airbench,
+    "convnet": models.ConvNet,
+    "resnet": models.ResNet,
+    "ssm": models.StateSpaceModel,
+    "transformer": models.Transformer,
+    "vit": models.ViT,
 }
 
 
-def classifier(config: ConfigDict) -> functools.partial[nnx.Module]:
-    """What `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`."""
-    offered = {name: f"{models.__name__}.{path}" for name, path in CLASSIFIERS.items() if name in config}
-    arguments = config[config.model] if config.model in offered else config.get("model_args", {})
-    found = resolve("model", offered.get(config.model, config.model), offered)
+def classifier(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Module]:
+    """Returns what `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`."""
+    offered = [name for name in CLASSIFIERS if name in config]
+    if config.model in offered:
+        return functools.partial(CLASSIFIERS[config.model], **config[config.model])
+    if ":" not in config.model:
+        raise ValueError(
+            f"{unknown_name('model', config.model, offered)} Or name your own, as my_file.py:MyNet."
+        )
+    found = code.resolve("model", config.model)
     if isinstance(found, type) and issubclass(found, linen.Module):
         raise ValueError(
             f"{config.model} is a Linen module. Wrap it in nnx.bridge: see examples/own_model.py."
         )
-    return functools.partial(found, **arguments)
+    return functools.partial(found, **config.model_args)
 
 
-def unused_classifiers(config: ConfigDict) -> dict[str, str]:
-    """The groups that hold other models' arguments."""
-    if "model" not in config:
+def unused_fields(config: ConfigDict) -> dict[str, str]:
+    if config.get("model") not in CLASSIFIERS:
         return {}
-    others = {*CLASSIFIERS, "model_args"} - {config.model if config.model in CLASSIFIERS else "model_args"}
-    return dict.fromkeys(others, f"config.model is {config.model}")
+    return {"model_args": f"{config.model} takes its arguments from config.{config.model}"}

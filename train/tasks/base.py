@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,10 @@ from PIL.Image import Image
 
 from input_pipeline.recipes import Recipe
 from train.errors import RunError
+from train.json_values import to_json
 from train.machines import mesh
 from train.tasks.orders import order_of
+from train.user_code.trust import UserCode
 
 Batch = dict[str, jax.Array]
 Scores = dict[str, Any]
@@ -32,23 +34,41 @@ class Samples(NamedTuple):
     labels: np.ndarray | None
 
 
+class RunContext(NamedTuple):
+    """What a task is told about its run, beside the config.
+
+    Attributes:
+        code: Imports the user's code that the config names.
+        is_new: Whether the run has yet to start. One that has started is not refused for what it began with.
+        spec: The `spec` that the run saved, if any.
+        saved_data: For a run that is opened without its data, makes what stands for `load_data`'s result.
+    """
+
+    code: UserCode
+    is_new: bool = True
+    spec: dict[str, Any] | None = None
+    saved_data: Callable[["Task"], Any] | None = None
+
+
 class Task(abc.ABC):
     """Write `load_data`, `create_model` and `score`. The other methods are optional.
 
-    A run that is loaded does not call `load_data`. It has `self.data.info`, `self.image_shape`, and the
-    numbers, text and small arrays that the task had as attributes in training.
+    A run that is loaded does not call `load_data`. It has `self.data.info`, `self.image_shape` and
+    `self.spec`. A task whose `load_data` sets attributes is the exception: loading its run needs the data.
 
     Attributes:
-        config: The run's.
+        config: The run's, with its unset fields worked out.
         data: What `load_data` gave.
         answers: What a row of `predict` holds: "values"; the probability of each class, for one
             "class" or for any number of "classes"; or a "label_map".
         headline: The metric that `keep_best=True` goes by.
         starts_fitted: Whether the model is worth keeping before any step, for `keep_best`.
-        free_fields: The task's config fields that may change when a run resumes.
+        free_fields: The task's own config fields that may change when a run resumes.
         path_fields: Those that may also differ from host to host.
+        set_by_load_data: The names of the attributes that `load_data` set.
     """
 
+    run_context: RunContext  # `create_task` sets it
     data: Recipe
     answers = "values"
     headline = "loss"
@@ -58,8 +78,35 @@ class Task(abc.ABC):
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
-        if "data" not in vars(self):  # a loaded run's task has been given what is remembered of it
-            self.data = load_recipe(self)
+        before = dict(vars(self))
+        data = (self.run_context.saved_data or load_recipe)(self)
+        self.set_by_load_data = [k for k, v in vars(self).items() if k not in before or before[k] is not v]
+        self.data = data
+
+    @classmethod
+    def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Returns values, by dotted name, for fields that are unset. `saved` is a resumed run's config."""
+        return {}
+
+    def create_spec(self) -> dict[str, Any]:
+        """Returns what the trained model needs to know about its data, such as a mean. JSON must hold it.
+
+        It is called once for a run. Read the result from `self.spec`, where arrays and tuples are lists.
+        """
+        return {}
+
+    @functools.cached_property
+    def spec(self) -> dict[str, Any]:
+        """What `create_spec` gave when the run started."""
+        if self.run_context.spec is not None:
+            return self.run_context.spec
+        spec = self.create_spec()
+        try:
+            return to_json(spec)
+        except TypeError as error:
+            raise RunError(
+                f"{type(self).__name__}.create_spec must give numbers, text and arrays: {error}."
+            ) from None
 
     @abc.abstractmethod
     def load_data(self, **options: Any) -> Recipe:
@@ -106,7 +153,14 @@ class Task(abc.ABC):
         )
 
     def unused_fields(self) -> dict[str, str]:
-        """The config's fields, or groups, that have no effect on this run, each with the reason."""
+        """The config's fields, or groups, that have no effect on this run, each with the reason.
+
+        A run in which the user has changed one of them is refused.
+        """
+        return {}
+
+    def other_inputs(self) -> dict[str, str]:
+        """Returns a digest, by name, of whatever else the run is trained on, for resuming to compare."""
         return {}
 
     def identity(self) -> dict[str, Any]:
@@ -153,7 +207,7 @@ class Task(abc.ABC):
 
 def load_recipe(task: Task) -> Recipe:
     options = {name: task.config[name] for name in ("batch_size", "seed", "data_dir")}
-    options |= {"order": order} if (order := order_of(task.config)) else {}
+    options |= {"order": order} if (order := order_of(task.config.order)) else {}
     data, name = task.load_data(**options, sharding=mesh.by_rows()), type(task).__name__
     if not isinstance(data, Recipe):
         raise RunError(f"{name}.load_data must return an ip.recipes.Recipe, not a {type(data).__name__}.")

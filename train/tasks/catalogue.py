@@ -1,11 +1,14 @@
 """Tasks by name or by import path."""
 
+import pkgutil
+
 from ml_collections import ConfigDict
 
-from train.tasks.base import Task
-from train.tasks.import_paths import resolve
+from input_pipeline.support import unknown_name
+from train.tasks.base import RunContext, Task
+from train.user_code.trust import UserCode
 
-TASKS = {
+TASK_CLASSES = {
     "classification": "train.tasks.classification:Classification",
     "transfer": "train.tasks.transfer:Transfer",
     "lra": "train.tasks.lra:LongRangeArena",
@@ -17,14 +20,21 @@ TASKS = {
 }
 
 
-def task_class(config: ConfigDict) -> type[Task]:
-    found = resolve("task", TASKS.get(config.task, config.task), TASKS)
+def task_class(name: str, code: UserCode) -> type[Task]:
+    if name in TASK_CLASSES:
+        return pkgutil.resolve_name(TASK_CLASSES[name])
+    if ":" not in str(name):
+        raise ValueError(
+            f"{unknown_name('task', name, TASK_CLASSES)} Or name your own, as my_file.py:MyTask."
+        )
+    found = code.resolve("task", name)
     if not (isinstance(found, type) and issubclass(found, Task)):
-        raise ValueError(f"{config.task} is no task. Make it a subclass of train.Task.")
+        raise ValueError(f"{name} is no task. Make it a subclass of train.Task.")
     if missing := ", ".join(sorted(found.__abstractmethods__)):
-        raise ValueError(f"The task {config.task} lacks {missing}. Add what is missing.")
+        raise ValueError(f"The task {name} lacks {missing}. Add what is missing.")
     return found
 
 
-def create_task(config: ConfigDict) -> Task:
-    return task_class(config)(config)
+def create_task(kind: type[Task], config: ConfigDict, context: RunContext) -> Task:
+    """Makes a task. The context goes on a subclass, so that a task's own `__init__` takes only the config."""
+    return type(kind.__name__, (kind,), {"run_context": context})(config)

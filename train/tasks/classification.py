@@ -1,8 +1,8 @@
 """One answer for a whole image: its class, the classes that apply to it, or values."""
 
-import functools
 import inspect
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,77 +16,101 @@ import input_pipeline as ip
 from input_pipeline.support import NAMES, contact_sheet
 from train.errors import RunError
 from train.machines import mesh
-from train.tasks import loading, policies, targets
-from train.tasks.architectures import classifier, unused_classifiers
+from train.tasks import architectures, loading, targets
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.losses import LOSSES, Loss
 
 _TRAINING_FLAGS = ("train", "training", "is_training")
 _VALUES_TO_START_FROM = 2**22
+_PHOTO_SIZE = 224  # as in the recipe's evaluation
 
 
 class Classification(Task):
     label_key = "label"
-    _takes_photo_crops = False
-    free_fields: tuple[str, ...] = loading.FREE_FIELDS
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
-        arguments = dict(self.targets)
+        arguments = dict(self.spec["targets"])
         self.loss: Loss = LOSSES[arguments.pop("loss")](**arguments)
         self.answers, self.headline = self.loss.answers, self.loss.headline
         self._predict = jax.jit(self.predict)
 
-    @functools.cached_property
-    def targets(self) -> dict[str, Any]:
-        """Plain data, so that a workdir remembers it."""
-        return targets.study(self.data, self.config.get("loss"), as_released="loss" not in self.config)
+    @classmethod
+    def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A resumed run keeps its loss. A new one has it chosen once the labels are loaded."""
+        return {"loss": saved["loss"]} if saved else {}
+
+    def create_spec(self) -> dict[str, Any]:
+        return {"targets": targets.study(self.data, self.config.loss, strict=self.run_context.is_new)}
 
     @property
     def class_names(self) -> list[str] | None:
-        names, count = self.data.info.label_names.get("label", ()), self.loss.outputs
-        for each in (names, self.config.get("class_names") or ()):  # a source keeps none for one float
-            if len(each) == count:
-                return list(each)
+        info, count = self.data.info, self.loss.outputs
+        column = info.label_column or self.config.label
+        candidates = [info.label_names.get("label"), self.config.class_names]
+        if self.answers != "class" and isinstance(column, str) and column:
+            candidates.append([column])
+        for names in candidates:
+            if names and len(names) == count:
+                return list(names)
         return None if self.answers == "values" else [str(number) for number in range(count)]
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        config, augment = self.config, None
+        config = self.config
         splits = {
             name: config.splits[name] for name in ("train", "validation", "test") if config.splits[name]
         }
-        sources = loading.sources(
-            config, splits if config.dataset in NAMES else None
-        )  # a folder has its own splits
-        self._takes_photo_crops = config.image_size is not None or sources.are_photos
-        if not self._takes_photo_crops:
-            side = max(sources.image_shape[:2])
-            if config.augment.shift >= side or config.augment.cutout >= 2 * side:
-                raise ValueError(
-                    f"config.augment's shift or cutout would blank images of {side} pixels. Lower it."
-                )
-            steps: list[ip.Transform] = [ip.random_crop(sources.image_shape[:2], pad=config.augment.shift)]
-            flip = ip.alternating_flip() if config.augment.get("alternate") else ip.random_flip()
-            steps += [flip] if config.augment.flip else []
-            augment = ip.chain(*steps, *([ip.cutout(config.augment.cutout)] if config.augment.cutout else []))
-        options |= {"policy": policies.policy(config), "mixing": policies.mixing(config)}
-        return ip.recipes.classification(sources, augment=augment, image_size=config.image_size, **options)
+        sources = loading.sources(config, splits if config.dataset in NAMES else None)
+        alphas = {ip.mixup: config.mixup_alpha, ip.cutmix: config.cutmix_alpha}
+        mixings = [kind(alpha) for kind, alpha in alphas.items() if alpha]
+        return ip.recipes.classification(
+            sources,
+            augment=self._augmentation(sources),
+            image_size=config.image_size,
+            policy=self.policy(),
+            mixing=ip.one_of(*mixings) if len(mixings) > 1 else next(iter(mixings), None),
+            **options,
+        )
+
+    def _augmentation(self, sources: Any) -> ip.Transform:
+        augment, image_size = self.config.augment, self.config.image_size
+        if image_size is not None or sources.are_photos:
+            crop = ip.random_resized_crop(image_size or _PHOTO_SIZE)
+            return crop if augment.flip is False else ip.chain(crop, ip.random_flip())
+        side = max(sources.image_shape[:2])
+        if augment.shift >= side or augment.cutout >= 2 * side:
+            raise ValueError(
+                f"config.augment's shift or cutout would blank images of {side} pixels. Lower it."
+            )
+        steps: list[ip.Transform] = [ip.random_crop(sources.image_shape[:2], pad=augment.shift)]
+        if augment.flip:
+            steps.append(ip.alternating_flip() if augment.alternate else ip.random_flip())
+        if augment.cutout:
+            steps.append(ip.cutout(augment.cutout))
+        return ip.chain(*steps)
+
+    def policy(self) -> ip.Transform | None:
+        if self.config.policy == "rand_augment":
+            return ip.rand_augment(**self.config.rand_augment)
+        return ip.trivial_augment() if self.config.policy else None
 
     def unused_fields(self) -> dict[str, str]:
         config = self.config
-        unused = unused_classifiers(config) | policies.unused_fields(config)
+        unused = architectures.unused_fields(config) | loading.unused_fields(config, self.data.info)
         if config.dataset not in NAMES:
             unused["splits"] = f"{config.dataset} has splits of its own"
-        if self._takes_photo_crops:
-            unused["augment"] = (
-                "photos, and any images with an image_size, get a random resized crop and a flip"
-            )
+        if any(isinstance(step, ip.random_resized_crop) for step in self.data.train.transform.steps):
+            reason = "photos, and any images with an image_size, get a random resized crop and a plain flip"
+            unused |= dict.fromkeys(["augment.shift", "augment.cutout", "augment.alternate"], reason)
+        elif "augment" in config and not config.augment.flip:
+            unused["augment.alternate"] = "config.augment.flip is off"
         if self.answers != "class":
-            unused["label_smoothing"] = f"the loss is {self.targets['loss']}"
-        return unused | loading.unused_fields(config, self.data.info)
+            unused["label_smoothing"] = f"the loss is {self.spec['targets']['loss']}"
+        return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return classifier(self.config)(self.input_shape(), self.loss.outputs, rngs=rngs)
+        create = architectures.classifier(self.config, self.run_context.code)
+        return create(self.input_shape(), self.loss.outputs, rngs=rngs)
 
     def start_from_data(self, model: Any) -> None:
         if hasattr(model, "start_from"):

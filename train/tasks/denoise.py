@@ -7,15 +7,13 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
+from train import models
 from train.tasks import loading
-from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.pictures import side_by_side
 
 
 class Denoise(Task):
-    free_fields: tuple[str, ...] = loading.FREE_FIELDS
-
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         augment = ip.random_flip() if self.config.flip else None
         noise = self.noise_options()

@@ -11,8 +11,8 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import contact_sheet
+from train import models
 from train.machines import mesh
-from train.tasks.architectures import models
 from train.tasks.base import Batch, Samples, Scores
 from train.tasks.denoise import Denoise, mean_squared
 from train.tasks.targets import require_classes
@@ -21,8 +21,6 @@ _COLUMNS, _ROWS = 10, 6  # of the picture: a class to a column
 
 
 class Diffusion(Denoise):
-    free_fields = (*Denoise.free_fields, "sampler")
-
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         self._alpha_bars = ip.recipes.noise_schedule(config.schedule, config.timesteps)

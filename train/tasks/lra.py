@@ -7,6 +7,7 @@ import jax
 
 import input_pipeline as ip
 from input_pipeline.support import is_path, unknown_name
+from train.settings.fields import LEVELS
 from train.tasks import loading, pathfinder_levels
 from train.tasks.architectures import classifier
 from train.tasks.base import Batch
@@ -27,16 +28,21 @@ class LongRangeArena(Classification):
 
     def unused_fields(self) -> dict[str, str]:
         config, unused = self.config, super().unused_fields()
-        if not ((match := pathfinder_levels.NAME.fullmatch(config.dataset)) and match["generated"]):
+        match = pathfinder_levels.NAME.fullmatch(config.dataset)
+        if not (match and match["generated"]):
             unused["generator"] = f"{config.dataset} is not generated"
+        if match or not is_path(config.dataset):
+            unused |= dict.fromkeys(
+                [*loading.OPTIONS, "photos"], f"{config.dataset} is read as the benchmark reads it"
+            )
         if not match:
             return unused | dict.fromkeys(["level", "curriculum"], f"{config.dataset} has no levels")
-        later = pathfinder_levels.LEVELS[pathfinder_levels.LEVELS.index(config.level) :]
+        later = LEVELS[LEVELS.index(config.level) :]
         return unused | {f"curriculum.{level}": f"config.level is {config.level}" for level in later}
 
     def _input_form(self) -> str:
         """What the model's class says that it takes."""
-        form = getattr(classifier(self.config).func, "input_form", "sequence")
+        form = getattr(classifier(self.config, self.run_context.code).func, "input_form", "sequence")
         if form not in _INPUT_FORMS:
             raise unknown_name(f"input_form of {self.config.model}:", form, _INPUT_FORMS)
         return form

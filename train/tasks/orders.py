@@ -1,10 +1,6 @@
 """The config's `order`, which is written as the call that makes it: "blocks", or "repeated(3)"."""
 
 import ast
-from collections.abc import Mapping
-from typing import Any
-
-from ml_collections import ConfigDict
 
 import input_pipeline as ip
 from input_pipeline.support import unknown_name
@@ -12,8 +8,8 @@ from input_pipeline.support import unknown_name
 _NAMES = sorted(set(ip.orders.__all__) - {"Order"})  # type: ignore[attr-defined]
 
 
-def order_of(config: ConfigDict | Mapping[str, Any]) -> ip.orders.Order | None:
-    if not (text := (config.get("order") or "").strip()):
+def order_of(written: str | None) -> ip.orders.Order | None:
+    if not (text := (written or "").strip()):
         return None
     if (name := text.partition("(")[0].strip()) not in _NAMES:
         raise unknown_name("order", name, _NAMES)

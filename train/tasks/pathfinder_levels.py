@@ -1,5 +1,6 @@
 """Pathfinder at a level, and a curriculum that starts a run on the easier ones."""
 
+import logging
 import re
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import input_pipeline as ip
+from train.settings.fields import LEVELS
 
-LEVELS = ("easy", "intermediate", "hard")
 NAME = re.compile(r"(?P<generated>generated_)?pathfinder(?P<side>\d+)(?(generated)|(_s5)?)")
+
+_log = logging.getLogger(__name__)
 
 
 class _Curriculum(ip.orders.staged):
@@ -25,7 +28,7 @@ class _Curriculum(ip.orders.staged):
 
 def stages(config: ConfigDict) -> dict[str, float]:
     """The share of the run that each level before `config.level` has."""
-    shares = config.get("curriculum", {})
+    shares = config.curriculum
     return {level: shares[level] for level in LEVELS[: LEVELS.index(config.level)] if shares.get(level)}
 
 
@@ -37,8 +40,11 @@ def recipe(config: ConfigDict, **options: Any) -> ip.recipes.Recipe:
         raise ValueError(f"config.curriculum leaves no step for the {config.level} level. Lower its shares.")
     if "order" in options:
         raise ValueError("A curriculum is an order of its own. Unset config.order, or set its shares to 0.")
+    _log.info(
+        "The run starts with a curriculum: %s.", ", ".join(f"{v:.0%} on {k}" for k, v in shares.items())
+    )
     train = ip.concat(*(_of_level(config, x, options).train.source for x in shares), plain.train.source)
-    epochs = config.get("num_epochs")
+    epochs = config.num_epochs
     examples = epochs * len(train) if epochs else config.num_steps * config.batch_size
     order = _Curriculum([int(each) for each in np.rint(examples * np.array(list(shares.values())))])
     held_out = {split: plain.eval(split).source for split in plain.eval_splits}

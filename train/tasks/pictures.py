@@ -1,14 +1,19 @@
 """Pictures that compare: versions of an image, and true classes with answers."""
 
+import io
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from input_pipeline.support import contact_sheet
 
-_GAP, _LINE = 4, 13
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CLASSES_WITH_COUNTS = 30
 
 
 def side_by_side(versions: Mapping[str, Any], most_columns: int = 12) -> Image.Image:
@@ -19,29 +24,32 @@ def side_by_side(versions: Mapping[str, Any], most_columns: int = 12) -> Image.I
 
 
 def confusion_matrix(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
-    """A row for each true class, shaded by the share of it that each column's class was answered."""
-    cell, font = (36 if len(names) <= 30 else _LINE), ImageFont.load_default(_LINE - 2)
-    margin = max(int(font.getlength(name)) for name in ("true, answered", *names)) + 2 * _GAP
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    shades = (255 - np.sqrt(shares)[..., None] * [235, 180, 100]).astype(np.uint8)
-    strip = Image.new("RGB", (margin, cell * len(names)), "white")
-    for row, name in enumerate(names):
-        ImageDraw.Draw(strip).text((margin - _GAP, (row + 0.5) * cell), name, "black", font, anchor="rm")
-    sheet = Image.new("RGB", (margin + strip.height,) * 2, "white")
-    sheet.paste(strip, (0, margin))
-    sheet.paste(Image.fromarray(shades.repeat(cell, axis=0).repeat(cell, axis=1)), (margin, margin))
-    pen = ImageDraw.Draw(sheet)
-    pen.multiline_text((_GAP, _GAP), "rows: true\ncols: answer", "gray", font)
-    for column in range(len(names)):
-        label = strip.crop((0, column * cell, margin, (column + 1) * cell))
-        sheet.paste(label.transpose(Image.Transpose.ROTATE_270), (margin + column * cell, 0))
-    for row, column in np.argwhere(counts) if cell > _LINE else ():
-        centre = margin + (column + 0.5) * cell, margin + (row + 0.5) * cell
-        pen.text(
-            centre,
-            str(counts[row, column]),
-            "white" if shares[row, column] > 0.4 else "black",
-            font,
-            anchor="mm",
-        )
-    return sheet
+    """Draws a row for each true class, shaded by the share of it that each column's class was predicted."""
+    has_room = len(names) <= _MOST_CLASSES_WITH_COUNTS
+    side = 3 + len(names) * (0.4 if has_room else 0.13)
+    figure, shares = new_figure(side, side), counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    axes = figure.subplots(subplot_kw={"xlabel": "predicted class", "ylabel": "true class"})
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)
+    style: dict[str, Any] = {"fontsize": 8, "parse_math": False}  # A name with $ signs is no formula.
+    axes.set_xticks(range(len(names)), names, rotation=90, **style)
+    axes.set_yticks(range(len(names)), names, **style)
+    if has_room:
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.4 else "black"
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, **style)
+    return rendered(figure)
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """Returns a Matplotlib figure of that size in inches, which needs no display."""
+    from matplotlib.figure import Figure  # It is slow to import, and predicting does not need it.
+
+    return Figure((width, height), layout="constrained")
+
+
+def rendered(figure: "Figure") -> Image.Image:
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(file, format="png", dpi=100)
+    return Image.open(file).convert("RGB")

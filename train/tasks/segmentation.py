@@ -10,9 +10,9 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import painted
+from train import models
 from train.machines import mesh
 from train.tasks import loading
-from train.tasks.architectures import models
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.pictures import side_by_side
 
@@ -21,19 +21,23 @@ _UNLABELLED, _EXAMPLES_IN_PICTURE = 255, 12
 
 class Segmentation(Task):
     answers, headline = "label_map", "mean_iou"
-    free_fields = loading.FREE_FIELDS
-    class_weights: np.ndarray
+    data: Any
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         config, most = self.config, self.config.jitter
         sources = loading.sources(config, roles={config.mask: "label_map"} if config.mask else None)
         augment = ip.color_jitter(brightness=most, contrast=most, saturation=most) if most else None
-        data = ip.recipes.segmentation(sources, augment=augment, **config.pipeline, **options)
-        self.field = data.field
-        shares = np.maximum(data.pixel_counts / max(data.pixel_counts.sum(), 1), 1e-6)
-        weights = shares**-config.class_balance
-        self.class_weights = (weights / (weights * shares).sum()).astype(np.float32)
-        return data
+        return ip.recipes.segmentation(sources, augment=augment, **config.pipeline, **options)
+
+    def create_spec(self) -> dict[str, Any]:
+        counts = self.data.pixel_counts
+        shares = np.maximum(counts / max(counts.sum(), 1), 1e-6)
+        weights = shares**-self.config.class_balance
+        return {"field": self.data.field, "class_weights": weights / (weights * shares).sum()}
+
+    @property
+    def class_weights(self) -> np.ndarray:
+        return np.array(self.spec["class_weights"], np.float32)
 
     def unused_fields(self) -> dict[str, str]:
         return loading.unused_fields(self.config, self.data.info)
@@ -43,7 +47,7 @@ class Segmentation(Task):
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         logits, classes = model(batch["image"]), jnp.arange(len(self.class_weights))
-        truth = batch[self.field].reshape(*logits.shape[:3], 1)
+        truth = batch[self.spec["field"]].reshape(*logits.shape[:3], 1)
         truth = (truth == classes) & (truth != _UNLABELLED)
         losses = -(nnx.log_softmax(logits) * truth * self.class_weights).sum(axis=(1, 2, 3))
         values = {"loss": losses / jnp.maximum(truth.sum(axis=(1, 2, 3)), 1)}
@@ -70,5 +74,5 @@ class Segmentation(Task):
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch = {name: rows[:_EXAMPLES_IN_PICTURE] for name, rows in self.examples_to_draw(split).items()}
         images, guess = batch["image"], mesh.to_host(jax.jit(self.predict)(model, batch))
-        versions = {"image": painted(images), "truth": painted(images, batch[self.field])}
+        versions = {"image": painted(images), "truth": painted(images, batch[self.spec["field"]])}
         return {"masks": side_by_side(versions | {"answer": painted(images, guess)}, most_columns=6)}

@@ -10,16 +10,15 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
+from train import models
 from train.machines import mesh
-from train.tasks import loading, probes
-from train.tasks.architectures import classifier, models, unused_classifiers
+from train.tasks import architectures, loading, probes
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.pictures import side_by_side
 from train.tasks.targets import require_classes
 
 
 class SimCLR(Task):
-    free_fields = (*loading.FREE_FIELDS, "probe_examples")
     data: Any
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
@@ -36,10 +35,13 @@ class SimCLR(Task):
         return data
 
     def unused_fields(self) -> dict[str, str]:
-        return unused_classifiers(self.config) | loading.unused_fields(self.config, self.data.info)
+        unused = architectures.unused_fields(self.config) | loading.unused_fields(self.config, self.data.info)
+        if "label" not in self.data.info.fields:
+            unused["probe_examples"] = "the images have no labels to fit a probe to"
+        return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        encoder = classifier(self.config)(self.image_shape, 1, rngs=rngs)
+        encoder = architectures.classifier(self.config, self.run_context.code)(self.image_shape, 1, rngs=rngs)
         return models.Projected(encoder, self.image_shape, **self.config.projection, rngs=rngs)
 
     def images(self, batch: Batch) -> jax.Array:

@@ -1,6 +1,7 @@
 """What a recipe's labels are: which loss they call for, and whether a loss can take them."""
 
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,28 @@ from train.errors import RunError
 
 _WRONG_COLUMN = "If they come from the wrong column, set --config.label."
 _WORDS = "USTO"
-_FEW_VALUES = 20  # whole numbers that take no more values may well be classes
+_FEW_VALUES = 20  # floats that take no more whole values may well be classes
+_WORDS_FOR_CLASSES = {
+    "label",
+    "labels",
+    "class",
+    "classes",
+    "classid",
+    "cls",
+    "category",
+    "target",
+    "targets",
+    "y",
+}
 
 _log = logging.getLogger(__name__)
 
 
-def study(data: Recipe, loss: str | None, *, as_released: bool = False) -> dict[str, Any]:
-    """The name of the "loss", chosen from the labels unless given, and the arguments to make it with.
+def study(data: Recipe, loss: str | None, *, strict: bool = True) -> dict[str, Any]:
+    """Returns the name of the "loss", chosen from the labels unless given, and the arguments to make it with.
 
-    Release 0.1 had softmax alone, and took any rows for it. A config of that time keeps it.
+    With `strict`, labels that could mean two things, or that do not suit the loss, raise a RunError. A run
+    that has started is not `strict`.
     """
     splits = _labels(data)
     train, count = splits["train"], data.info.num_classes
@@ -30,22 +44,24 @@ def study(data: Recipe, loss: str | None, *, as_released: bool = False) -> dict[
             )
         if labels.dtype.kind == "f" and len(rows := np.argwhere(~np.isfinite(labels))):
             raise RunError(
-                f"The label of example {rows[0][0]} in the {split} split is not finite. Mend it, or leave "
+                f"The label of example {rows[0][0]} in the {split} split is not finite. Correct it, or leave "
                 "that example out with source.select."
             )
-    if as_released and train.ndim == 2:
-        if not _are_shares(train):
-            _log.warning(
-                "Warning: the labels' rows do not add up to 1, but with no config.loss it is softmax."
-            )
-        return {"loss": "softmax", "outputs": train.shape[1], "of_classes": True}
-    if as_released and not _misfit(train, "softmax"):
-        loss = "softmax"
-    loss = loss or _chosen(list(splits.values()))
+    if not loss:
+        if strict and (doubt := _ambiguity(data, np.concatenate(list(splits.values())))):
+            raise RunError(f"{doubt} {_WRONG_COLUMN}")
+        loss = _chosen(list(splits.values()))
     if loss == "mse":
+        for split, labels in splits.items():
+            if strict and _are_classes(labels) and labels.dtype.kind == "i" and labels.min() == -1:
+                raise RunError(
+                    f"{(labels == -1).sum()} label(s) of the {split} split are empty or -1, which means no "
+                    "label, so the mse loss has no value for them. Fill in or remove those rows. If -1 is a "
+                    "real value, add 1 to every value."
+                )
         return {"loss": loss, **_scales(data, train)}
     for split, labels in splits.items():
-        if fault := _misfit(labels, loss):
+        if strict and (fault := _misfit(labels, loss)):
             raise RunError(
                 f"The labels of the {split} split {fault}, which the {loss} loss cannot take. Leave "
                 f"config.loss unset to have one chosen. {_WRONG_COLUMN}"
@@ -85,22 +101,51 @@ def _are_shares(rows: np.ndarray) -> bool:
     return bool((rows >= 0).all()) and np.allclose(rows.sum(axis=1), 1, atol=1e-2)
 
 
+def _ambiguity(data: Recipe, labels: np.ndarray) -> str | None:
+    """Says why the labels of all splits together could be either classes or amounts, if they could."""
+    if labels.ndim == 2:
+        if labels.min() == -1 and np.isin(labels, (-1, 0, 1)).all():
+            return (
+                "The labels are rows of -1, 0 and 1. If they are amounts, set --config.loss=mse. If they say "
+                "which classes apply, write 0 for -1."
+            )
+        return None
+    if labels.dtype.kind not in "iuf" or (labels % 1 != 0).any():
+        return None
+    if labels.dtype.kind != "f" and "label" in data.info.label_names:
+        return None
+    values, column = np.unique(labels[labels != -1]), data.info.label_column
+    counts_from_0 = np.array_equal(values, np.arange(len(values)))
+    if labels.dtype.kind == "f":
+        is_clear = len(values) > _FEW_VALUES and not counts_from_0
+    else:
+        is_binary, values_repeat = np.isin(values, (0, 1)).all(), 2 * len(values) <= len(labels)
+        is_clear = bool(is_binary) or (counts_from_0 and values_repeat and _is_named_for_classes(column))
+    if is_clear:
+        return None
+    return (
+        f"The labels{f' in {column!r}' if column else ''} are {len(values)} different whole numbers from "
+        f"{labels.min():g} to {labels.max():g}, which could be classes or amounts. Set --config.loss=softmax "
+        "for classes, or --config.loss=mse for amounts such as ages."
+    )
+
+
+def _is_named_for_classes(column: str | None) -> bool:
+    return column is None or bool(_WORDS_FOR_CLASSES & set(re.split(r"[\W_]", column.lower())))
+
+
 def _chosen(splits: list[np.ndarray]) -> str:
     train = splits[0]
-    if _are_classes(train) or (train.ndim == 2 and all(map(_are_shares, splits))):
-        return "softmax"
-    if train.ndim == 2 and all(((labels == 0) | (labels == 1)).all() for labels in splits):
-        _log.info("The labels are rows of 0 and 1, so the loss is sigmoid.")
-        return "sigmoid"
-    _log.info("The labels are %s, so the loss is mse.", "floats" if train.ndim == 1 else "rows of values")
-    if train.ndim == 2 and np.isin(train, (-1, 0, 1)).all():
-        _log.warning("Warning: the labels' rows hold -1. If they say which classes apply, make that 0.")
-    elif train.ndim == 1 and (train % 1 == 0).all() and len(np.unique(train)) <= _FEW_VALUES:
-        _log.warning(
-            "Warning: the labels are floats, but a few whole numbers. If they are classes, set "
-            "--config.loss=softmax."
-        )
-    return "mse"
+    if _are_classes(train):
+        form, loss = "classes", "softmax"
+    elif train.ndim == 2 and all(map(_are_shares, splits)):
+        form, loss = "rows that add up to 1", "softmax"
+    elif train.ndim == 2 and all(((labels == 0) | (labels == 1)).all() for labels in splits):
+        form, loss = "rows of 0 and 1", "sigmoid"
+    else:
+        form, loss = "floats" if train.ndim == 1 else "rows of values", "mse"
+    _log.info("The labels are %s, so the loss is %s.", form, loss)
+    return loss
 
 
 def _misfit(labels: np.ndarray, loss: str) -> str | None:

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,9 +13,9 @@ from ml_collections import ConfigDict
 from PIL.Image import Image
 
 import input_pipeline as ip
+from train import models
 from train.machines.waiting import counted
-from train.tasks import loading, policies, probes
-from train.tasks.architectures import models
+from train.tasks import loading, probes
 from train.tasks.base import Batch, Scores
 from train.tasks.classification import Classification
 from train.tasks.pictures import confusion_matrix
@@ -21,22 +23,50 @@ from train.tasks.pictures import confusion_matrix
 _MOST_CLASSES_IN_MATRIX = 200
 _PROBE_PRIOR = 1.0  # its weight decay, times the number of examples
 _OF_STEPS_ALONE: tuple[str, ...] = ("optimizer", "policy", "order", "seed", "label_smoothing", "ema_decay")
-_OF_STEPS_ALONE += ("freeze_batch_norm", "pipeline.resize_size", "pipeline.mixup_alpha")
+_OF_STEPS_ALONE += ("freeze_batch_norm", "pipeline.mixup_alpha", "pipeline.mixup_per_example")
+_RESNET_RESIZE = 160
 
 _log = logging.getLogger(__name__)
 
 
 class Transfer(Classification):
-    path_fields = ("pretrained",)
-
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
-        self.starts_fitted = config.get("probe", False)
+        self.starts_fitted = config.probe
+        self.vit = self.spec.get("vit")
+
+    @classmethod
+    def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A ResNet is fine-tuned. A ViT gets a probe, or else gentler fine-tuning, on bicubic images."""
+        backbone = config.backbone or (saved["backbone"] if saved else models.backbone_of(config.pretrained))
+        is_vit = backbone == "vit"
+        probe = is_vit if config.probe is None else config.probe
+        has_small_crops = 0 < (config.pipeline.crop_size or 0) <= _RESNET_RESIZE
+        return super().derive_fields(config, saved) | {
+            "backbone": backbone,
+            "probe": probe,
+            "num_steps": 0 if probe else 150,
+            "optimizer.learning_rate": 1e-5 if is_vit else 5e-5,
+            "pipeline.method": "bicubic" if is_vit else "bilinear",
+            "pipeline.resize_size": _RESNET_RESIZE if has_small_crops and not is_vit else None,
+        }
+
+    def create_spec(self) -> dict[str, Any]:
+        """Adds a ViT's sizes and pixel scale, so that a finished run does without the hub."""
+        vit = models.vit_settings(self.config.pretrained) if self.config.backbone == "vit" else None
+        return super().create_spec() | {"vit": vit}
+
+    def other_inputs(self) -> dict[str, str]:
+        """A resumed run does not need the weights, so it checks only those that are on a disk."""
+        weights = self.config.pretrained
+        if self.run_context.is_new or Path(weights).expanduser().exists():
+            return {"the pretrained weights": models.weights_digest(weights)}
+        return {}
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         sources = loading.sources(self.config, ip.recipes.transfer_splits(self.config.dataset))
-        options["policy"] = policies.policy(self.config)
-        return ip.recipes.transfer(sources, per_class=self._per_class(), **self.config.pipeline, **options)
+        options |= {"per_class": self._per_class(), "policy": self.policy()}
+        return ip.recipes.transfer(sources, **self.config.pipeline, **options)
 
     def _per_class(self) -> int | None:
         """The few-shot default is for benchmarks. Somebody's own photos are all used, unless they say."""
@@ -58,13 +88,10 @@ class Transfer(Classification):
         if self.vit:
             unused |= dict.fromkeys(["resnet", "freeze_batch_norm"], "config.backbone is vit")
         if not config.num_steps:
-            unused |= dict.fromkeys(_OF_STEPS_ALONE, "a probe takes no steps. To fine-tune, set num_steps")
+            resizing = ["pipeline.resize_size"] if config.pipeline.crop_size else []  # or it sets the crop's
+            reason = "a probe takes no steps. To fine-tune, set num_steps"
+            unused |= dict.fromkeys([*_OF_STEPS_ALONE, *resizing], reason)
         return unused
-
-    @functools.cached_property
-    def vit(self) -> dict[str, Any] | None:
-        """Plain data, so that a finished run does without the hub."""
-        return models.vit_settings(self.config.pretrained) if self.config.get("backbone") == "vit" else None
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         sizes = (*self.image_shape[:2], 3), self.loss.outputs

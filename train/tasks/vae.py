@@ -12,9 +12,9 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import contact_sheet
+from train import models
 from train.machines import mesh
 from train.tasks import loading, probes
-from train.tasks.architectures import models
 from train.tasks.base import Batch, Samples, Scores, Task
 from train.tasks.pictures import side_by_side
 from train.tasks.targets import require_classes
@@ -25,8 +25,6 @@ _PROBE_EXAMPLES = 20_000
 
 
 class Autoencoding(Task):
-    free_fields = loading.FREE_FIELDS
-
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         data = ip.recipes.color_mnist(loading.sources(self.config), **loading.sizing(self.config), **options)
         if "label" in data.info.fields:
@@ -34,8 +32,7 @@ class Autoencoding(Task):
         return data
 
     def unused_fields(self) -> dict[str, str]:
-        unused = loading.unused_fields(self.config, self.data.info)
-        return unused if self.config.autoencoding else unused | {"rho": "config.autoencoding is off"}
+        return loading.unused_fields(self.config, self.data.info)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return models.VAE(self.image_shape, **self.config.vae, rngs=rngs)

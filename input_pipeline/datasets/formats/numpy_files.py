@@ -148,5 +148,6 @@ class ArrayFiles(Tables):
             self.label_names(split, fields),
             origin=str(table.columns[table.image][0].file),
             skipped=faults,
+            label_column=fields.label_column,
         )
         return ArraySource({"image": images, **others}, info, functools.partial(self._mapped, split))

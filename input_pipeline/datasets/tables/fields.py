@@ -26,8 +26,10 @@ class Fields:
         others: Mapping[str, Tally],
         good_rows: int,
         partners: Sequence[str] = (),
+        label_columns: Sequence[str] = (),
     ) -> None:
         self.image, self.labels, self._partners = image, labels, partners
+        self.label_column = label_columns[0] if labels and len(label_columns) == 1 else None
         blanks = {column: _blank(tally, good_rows) for column, tally in sorted(others.items())}
         self._blanks = {column: blank for column, blank in blanks.items() if blank is not None}
         self.left_out = [column for column in others if column not in self._blanks and others[column].forms]

@@ -131,7 +131,7 @@ class Tables(Dataset):
         own, (columns, labels) = self._survey(split), self._labels(split)
         image = self._image_column(split)
         others = {name: tally for name, tally in own.tallies.items() if name not in columns}
-        fields = Fields(image, labels, others, own.size - own.bad_rows, self._partners[split])
+        fields = Fields(image, labels, others, own.size - own.bad_rows, self._partners[split], columns)
         source = labels and ", ".join(map(repr, columns))
         say_understood(
             self._path, self._form, self.splits, repr(image), source, labels and labels.num_classes
@@ -194,6 +194,7 @@ class Tables(Dataset):
             functools.partial(refuse_bad_files, options, size, what="rows"),
             num_classes=fields.labels.num_classes if fields.labels else None,
             roles=roles,
+            label_column=fields.label_column,
         )
 
     def _array_form(self, table: Table, column: str) -> Field | None:

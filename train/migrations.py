@@ -1,0 +1,81 @@
+"""Upgrades what releases 0.1 and 0.2 saved in a workdir, as it is read. The files are not touched."""
+
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from train.json_values import to_json
+from train.settings.fields import TASKS
+
+_ARRAY_DATA_SETS = ("cifar10", "cifar100", "mnist", "fashion_mnist")
+
+
+def upgrade_config(config: dict[str, Any], task_record: dict[str, Any] | None) -> None:
+    """Changes a config of version 1, in place, into one that gives the same run.
+
+    Fields that were added later are not set here, as their declared defaults leave the run as it was.
+    """
+    # Edition 2 of a recipe kept its optimizer in a second group.
+    edition, tuned_optimizer = config.pop("edition", 1), config.pop("tuned_optimizer", None)
+    if edition == 2 and tuned_optimizer:
+        config["optimizer"] = tuned_optimizer
+    if config["task"] in ("classification", "transfer", "lra"):
+        config.setdefault("loss", "softmax")  # Release 0.1 had no other.
+    if config["task"] == "classification" and not config["augment"]["flip"]:
+        config["augment"]["flip"] = _was_flipped(config, task_record)
+    # Our models were a top-level package.
+    if re.match(r"models[.:]", str(config.get("model"))) and not importlib.util.find_spec("models"):
+        config["model"] = f"train.{config['model']}"
+
+
+def _was_flipped(config: dict[str, Any], task_record: dict[str, Any] | None) -> bool | None:
+    """Photos were flipped even with `flip=False`. None leaves it to the data, where nothing else tells."""
+    if config.get("image_size"):
+        return True
+    if task_record:
+        return any(step["step"] == "center_crop" for step in task_record["eval_transform"]["steps"])
+    return False if config["dataset"] in _ARRAY_DATA_SETS else None
+
+
+def upgrade_task_record(record: dict[str, Any], task: str) -> dict[str, Any]:
+    """Returns a task.json of version 1 in the form of version 2.
+
+    Version 1 held every plain attribute of the task in place of a spec. It had no digests of the data, and
+    no copy of the user's files, unless the user had put one at the top of the workdir.
+    """
+    attributes = {name: _attribute(value) for name, value in record["attributes"].items()}
+    code = {}
+    for path, file in record["files"].items():
+        original = Path(file["path"])
+        code[path] = {
+            "where": path.rpartition(":")[0],
+            "root": str(original.parent),
+            "copy": "",
+            "file": original.name,
+            "checksums": {original.name: file["checksum"]},
+        }
+    spec = {
+        name: attributes[name] for name in ("targets", "vit", "field", "class_weights") if name in attributes
+    }
+    return record | {
+        "image_shape": attributes.get("image_shape"),
+        "spec": to_json(spec),
+        "attributes": {} if task in TASKS else attributes,
+        "needs_data": False,
+        "inputs": {},
+        "code": code,
+    }
+
+
+def _attribute(value: Any) -> Any:
+    """Reads version 1's JSON, in which an object marks an array, a tuple or a dict."""
+    if isinstance(value, list):
+        return list(map(_attribute, value))
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        return np.array(value["array"], value["dtype"])[()]
+    return tuple(_attribute(value["tuple"])) if "tuple" in value else dict(_attribute(value["dict"]))

@@ -1,0 +1,163 @@
+"""Checks a config against the declared fields, and against the config of the run that it resumes.
+
+`saved` is that run's config as JSON, or None for a new run. A value that the run was started with is never
+refused, so a workdir opens even where the checks have become stricter.
+"""
+
+import difflib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from train.errors import RunError
+from train.json_values import to_json
+from train.settings.fields import FIELDS, TASKS, Change, add_defaults, fields_of, flatten, group_of
+from train.shipped import shipped_config
+
+Saved = Mapping[str, Any] | None
+
+_SIMILAR_ENOUGH = 0.75
+
+
+def values_of(config: ConfigDict) -> dict[str, Any]:
+    """Returns the config's values as JSON has them, by their dotted names."""
+    values = {}
+    for name, value in flatten(config.to_dict()).items():
+        try:
+            values[name] = to_json(value)
+        except TypeError:
+            raise ValueError(
+                f"config.{name} is {value!r}, which a workdir cannot keep. Use Python's numbers, text and "
+                'tuples, such as "bfloat16" for a dtype.'
+            ) from None
+    return values
+
+
+def _differing(config: ConfigDict, other: Saved) -> dict[str, Any]:
+    before = flatten(other or {})
+    return {
+        name: value
+        for name, value in values_of(config).items()
+        if name not in before or before[name] != value
+    }
+
+
+def check_fields(config: ConfigDict, saved: Saved = None, task_source: str | None = None) -> None:
+    """Raises a ValueError that names every field that is unknown or out of its range.
+
+    `task_source` is the code of a user's task.
+    """
+    declared, faults = fields_of(config.task), []
+    for name, value in _differing(config, saved).items():
+        owner = (
+            name if name in declared else group_of(name, (k for k, v in declared.items() if v.default == {}))
+        )
+        if owner:
+            allowed = declared[owner].range
+            if not allowed.contains(value):
+                faults.append(f"config.{name} must be {allowed.description}, not {config[name]!r}.")
+        elif config.task in TASKS or name.startswith("optimizer.") or _is_a_typo(name, declared, task_source):
+            faults.append(describe_unknown(name, config))
+    if not faults and config.batch_size % config.accumulation_steps:
+        faults.append(
+            f"config.accumulation_steps must divide the batch_size of {config.batch_size}, not be "
+            f"{config.accumulation_steps}."
+        )
+    if faults:
+        raise ValueError(" ".join(faults))
+
+
+def _is_a_typo(name: str, declared: Collection[str], task_source: str | None) -> bool:
+    """A user's task may add fields, but not one that resembles the loop's and is nowhere in its code."""
+    is_unread = task_source is not None and name.partition(".")[0] not in task_source
+    return is_unread and name not in FIELDS and bool(_similar_fields(name, declared))
+
+
+def describe_unknown(name: str, config: ConfigDict) -> str:
+    """Says that the config has no such field, and suggests those like it that would have an effect."""
+    known = fields_of(config.get("task")).keys() | (flatten(config.to_dict()).keys() & FIELDS.keys())
+    similar = _similar_fields(name, known - _unmet_needs(config).keys())
+    fault = f"The config has no field {name!r}"
+    if name in FIELDS:
+        fault += f", which is for the task {' or '.join(FIELDS[name].tasks)}"
+    advice = f"Did you mean {' or '.join(map(repr, similar))}?" if similar else "--help lists its fields."
+    return f"{fault}. {advice}"
+
+
+def _similar_fields(name: str, known: Collection[str]) -> list[str]:
+    key = name.rpartition(".")[2]
+    keys = {each: each.rpartition(".")[2] for each in sorted(known)}
+    near_names = difflib.get_close_matches(name, keys, 1, _SIMILAR_ENOUGH)
+    near_keys = difflib.get_close_matches(key, keys.values(), 1, _SIMILAR_ENOUGH)
+    same_key = [each for each in keys if keys[each] == key]
+    return same_key or near_names or [each for each in keys if keys[each] in near_keys]
+
+
+def _unmet_needs(config: ConfigDict) -> dict[str, str]:
+    """Returns the fields that another field's value turns off, each with the reason."""
+    needs = {name: field.needs for name, field in fields_of(config.get("task")).items() if field.needs}
+    return {
+        name: f"config.{other} is {config[other]!r}, not {value!r}"
+        for name, (other, value) in needs.items()
+        if config.get(other, value) != value
+    }
+
+
+def check_effects(given: ConfigDict, saved: Saved, unused: Mapping[str, str]) -> None:
+    """Raises a ValueError that names every field that the user changed and that has no effect.
+
+    Args:
+        given: The config as the user gave it, before any unset field was worked out.
+        saved: The config of the run that is resumed.
+        unused: The fields and groups that this run's task and data leave unused, each with the reason.
+    """
+    unused = {**unused, **_unmet_needs(given)}
+    based_on = given.get("based_on")
+    shipped = shipped_config(based_on).to_dict() if based_on else add_defaults({"task": given.task})
+    faults = []
+    for name in sorted(_differing(given, to_json(shipped)).keys() & _differing(given, saved).keys()):
+        is_of_the_machine = name in FIELDS and FIELDS[name].change is Change.MACHINE
+        group = group_of(name, unused)
+        if group and not is_of_the_machine:
+            faults.append(f"config.{name} has no effect, because {unused[group]}.")
+    if faults:
+        raise ValueError(f"{' '.join(faults)} Leave {'it' if len(faults) == 1 else 'them'} out.")
+
+
+def locations(config: ConfigDict) -> list[str]:
+    """Returns the fields that only say where files are, and so may differ from host to host."""
+    fields = fields_of(config.task).values()
+    return [field.name for field in fields if field.is_location and field.is_location(config[field.name])]
+
+
+def may_score_differently(config: ConfigDict, saved: Saved) -> bool:
+    """Returns whether a resumed run has changed a field that is neither the machine's nor a location."""
+    of_the_machine = [name for name, field in FIELDS.items() if field.change is Change.MACHINE]
+    return bool(_differing(config, saved).keys() - {*of_the_machine, *locations(config)})
+
+
+def check_resumable(config: ConfigDict, saved: Mapping[str, Any], free: Collection[str] = ()) -> None:
+    """Raises a RunError for any change, outside `free`, that would make the run another experiment."""
+    before, now = flatten(saved), values_of(config)
+    may_change = {Change.ALWAYS, Change.MACHINE}
+    if not before["num_steps"]:
+        may_change.add(Change.BEFORE_A_STEP)
+    free = {*free, *locations(config)}
+    free |= {name for name, field in fields_of(config.task).items() if field.change in may_change}
+    if (now["num_steps"] or 0) > before["num_steps"]:
+        free.add("num_steps")
+    for name in ("task", "model"):  # The code's file may move to another folder. Its content is checked.
+        if Path(str(before.get(name))).name == Path(str(now.get(name))).name:
+            free.add(name)
+    changes = [
+        f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"
+        for name in sorted({*before, *now})
+        if before.get(name) != now.get(name) and not group_of(name, free)
+    ]
+    if changes:
+        raise RunError(
+            f"The workdir holds a run with another config: {'; '.join(changes)}. To resume that run, give "
+            "--workdir without --config or these flags. For a new one, choose a new --workdir."
+        )

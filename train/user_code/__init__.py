@@ -1,0 +1,1 @@
+"""Imports the user's models, tasks and transforms, keeps copies, and decides whether they may run."""
