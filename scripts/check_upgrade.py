@@ -1,8 +1,8 @@
-"""Shows that what each release stored still serves this checkout: python run.py scripts.check_upgrade
+"""Shows that what each release stored still works: python run.py scripts.check_upgrade [COMMIT]
 
-The release, taken from git, prepares stores and trains a few steps. This checkout must then give the same
-batches from those very stores, and resume that workdir to the same scores, with an empty cache too.
-It uses the data that INPUT_PIPELINE_REAL_DATA names, or else small files of the same formats.
+Each release, taken from git, prepares stores and trains a few steps of some recipes. This checkout must then
+give the same batches from those very stores, and resume each workdir, with --workdir alone, to the same
+scores. It uses the data that INPUT_PIPELINE_REAL_DATA names, or else small files of the same formats.
 """
 
 import importlib
@@ -13,24 +13,21 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from scripts.claims import require
 
-RELEASES = ["138e886"]
-
 _HERE = Path(__file__).resolve().parents[1]
 _STEPS, _RESUMED_AT = 4, 2
-_TRAINING = [
-    "--config=configs/cifar10.py",
-    f"--config.num_steps={_STEPS}",
-    f"--config.checkpoint_every={_RESUMED_AT}",
-    "--config.batch_size=8",
-    "--config.splits.validation=",
-    "--config.splits.test=test[:16]",
-]
+_SHORT = f"--config.num_steps={_STEPS} --config.checkpoint_every={_RESUMED_AT} --config.batch_size=8"
+_CIFAR = "--config=configs/cifar10.py --config.splits.validation= --config.splits.test=test[:16]"
+_PHOTOS = "--config=configs/mnist.py --config.dataset={photos} --config.image_size=16"
+# Each release, with the commands that it trains. Release 0.2 had two editions of some recipes.
+RELEASES = {
+    "138e886": {"cifar10": _CIFAR},
+    "defcb30": {"cifar10": _CIFAR, "cifar10 in edition 1": f"{_CIFAR} --config.edition=1", "photos": _PHOTOS},
+}
 
 
 def _python(checkout: Path, cache: Path, *arguments: object) -> subprocess.CompletedProcess[str]:
@@ -55,42 +52,45 @@ def _scores(workdir: Path) -> dict[str, float]:
 
 
 def check(release: str, scratch: Path, data: Path, photos: Path) -> None:
-    old, cache, trained = scratch / "release", scratch / "cache", scratch / "trained"
-    archive = scratch / "release.tar"
+    old, cache, archive = scratch / "release", scratch / "cache", scratch / "release.tar"
     if subprocess.call(["git", "-C", _HERE, "archive", f"--output={archive}", release]):
         sys.exit(f"This needs the commit {release}. In a shallow clone, run: git fetch --unshallow")
     shutil.unpack_archive(archive, old)
-    training = [*_TRAINING, f"--config.data_dir={data}"]
+    pairs = shutil.copytree(photos, scratch / "pairs")  # A class needs two photos, to have one held out.
+    for photo in [file for file in pairs.rglob("*") if file.is_file()]:
+        shutil.copy(photo, photo.with_stem(f"{photo.stem}_again"))
 
     def batches(checkout: Path, cache: Path) -> dict[str, Any]:
         program = _HERE / "scripts/stored_batches.py"
         return json.loads(_python(checkout, cache, program, checkout, data, photos, scratch).stdout)
 
-    def resumes(name: str, cache: Path, flags: list[str]) -> bool:
-        shutil.copytree(trained, workdir := scratch / name)
+    def train(name: str) -> None:
+        flags = [flag.format(photos=pairs) for flag in f"{RELEASES[release][name]} {_SHORT}".split()]
+        _python(
+            old, cache, "-m", "train.main", f"--workdir={scratch / name}", f"--config.data_dir={data}", *flags
+        )
+
+    def resumes(name: str, cache: Path) -> bool:
+        workdir = shutil.copytree(scratch / name, scratch / f"{name} with {cache.name}")
         shutil.rmtree(workdir / f"checkpoints/{_STEPS}")
         (workdir / "results.json").unlink()
-        log = _python(_HERE, cache, "-m", "train.main", f"--workdir={workdir}", *flags).stderr
-        same = (math.isclose(_scores(workdir)[k], v, rel_tol=1e-6) for k, v in _scores(trained).items())
+        log = _python(_HERE, cache, "-m", "train.main", f"--workdir={workdir}").stderr
+        same = (
+            math.isclose(_scores(workdir)[k], v, rel_tol=1e-6) for k, v in _scores(scratch / name).items()
+        )
         return f"Resuming at step {_RESUMED_AT}" in log and all(same)
 
-    with ThreadPoolExecutor(2) as pool:
-        expected = pool.submit(batches, old, cache)
-        _python(old, cache, "-m", "train.main", f"--workdir={trained}", *training)
-        expected.result()
-        before = _stored(cache)
-        jobs = {
-            "its workdir resumes to the same scores": pool.submit(resumes, "resumed", cache, []),
-            "and does with an empty cache": pool.submit(resumes, "moved", scratch / "empty", training),
-            "its stores and positions give the same batches": pool.submit(
-                lambda: batches(_HERE, cache) == expected.result()
-            ),
-            "and so do stores that are built afresh": pool.submit(
-                lambda: batches(_HERE, scratch / "fresh") == expected.result()
-            ),
-        }
-        for claim, job in jobs.items():
-            require(job.result(), f"{release}: {claim}")
+    expected = batches(old, cache)
+    for name in RELEASES[release]:
+        train(name)
+    before = _stored(cache)
+    for name in RELEASES[release]:
+        require(resumes(name, cache), f"{release}: its workdir of {name} resumes to the same scores")
+    require(resumes("cifar10", scratch / "empty"), f"{release}: and cifar10's does with an empty cache")
+    require(batches(_HERE, cache) == expected, f"{release}: its stores and positions give the same batches")
+    require(
+        batches(_HERE, scratch / "fresh") == expected, f"{release}: and so do stores that are built afresh"
+    )
     count = len({file.parent for file in before})
     require(
         bool(before) and _stored(cache) == before, f"{release}: its {count} stores were reused, not rebuilt"
@@ -98,7 +98,7 @@ def check(release: str, scratch: Path, data: Path, photos: Path) -> None:
 
 
 def main() -> None:
-    for release in RELEASES:
+    for release in sys.argv[1:] or RELEASES:
         with tempfile.TemporaryDirectory() as folder:
             if real := os.environ.get("INPUT_PIPELINE_REAL_DATA"):
                 data, photos = Path(real).resolve(), "imagenet-sample"

@@ -28,7 +28,10 @@ _RUNS = {
     "task": ["--config=configs/denoise.py", "--config.task=own_task.py:Inpainting"],
 }
 _FLAGS = [f"--config.num_steps={_STEPS}", "--config.checkpoint_every=100", "--config.log_every=50"]
-_PREDICT = "import numpy as np, train; np.save('ours', train.load('moved').predict(np.load('digits.npy')))"
+_PREDICT = """
+import numpy as np, train
+np.save('ours', train.load('moved', trust_code=True).predict(np.load('digits.npy')))
+"""
 _CALL = """
 import jax, numpy as np
 model = jax.export.deserialize(bytearray(open('moved/export/model.jax', 'rb').read()))
@@ -76,7 +79,7 @@ def check(scratch: Path, data: Path) -> None:
     require(
         abs(accuracy - scored) < 1e-6, f"moved and with no data, it gets the {accuracy:.2%} that it scored"
     )
-    subprocess.check_call([python, "-m", "train.main", "--workdir=moved", "--mode=export"])
+    subprocess.check_call([python, "-m", "train.main", "--workdir=moved", "--mode=export", "--trust_code"])
     subprocess.check_call([bare, "-c", _CALL])
     gap = np.abs(np.load("theirs.npy") - ours).max()
     require(gap < 1e-5, f"with only JAX, its export gives {len(ours)} digits' probabilities within {gap:.1e}")

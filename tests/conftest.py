@@ -47,8 +47,15 @@ def pytest_sessionstart(session):
             compileall.compile_dir(session.config.rootpath / package, quiet=1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(items):
-    """Tests that fork come first: they are the longest, and one worker then starts the one fork server."""
+    """Puts checks on real data in the slow tier, and starts with the tests that fork.
+
+    Those are the longest, and one worker then starts the one fork server.
+    """
+    for item in items:
+        if "real_data" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: not {"forked", "clusters"} & vars(item.module).keys())
 
 
@@ -83,9 +90,15 @@ def two_devices(monkeypatch):
 
 
 @pytest.fixture
+def light_runs(two_devices, monkeypatch):
+    """For tests of what a run refuses or records. It draws no curves, which take a third of a tiny run."""
+    monkeypatch.setattr("train.records.curves.draw", lambda lines: None)
+
+
+@pytest.fixture
 def shallow_resnet(monkeypatch):
     """One block a stage compiles in half the time. Fine-tuning on a folder trains the whole ResNet-18."""
-    monkeypatch.setattr("models.resnet._LAYOUTS", {18: ((1, 1, 1, 1), False)})
+    monkeypatch.setattr("train.models.resnet._LAYOUTS", {18: ((1, 1, 1, 1), False)})
 
 
 @pytest.fixture

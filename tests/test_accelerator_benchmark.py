@@ -21,6 +21,7 @@ from tests.training import CONFIGS
 from train import shipped_config
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_cpu_and_replaces_its_own_table(tmp_path):
     write_idx(tmp_path / "data")
     (page := tmp_path / "page.md").write_text(
@@ -36,6 +37,7 @@ def test_it_runs_on_a_cpu_and_replaces_its_own_table(tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.slow
 def test_it_says_what_it_could_not_do_and_fails(tmp_path, monkeypatch):
     def missing(*_, **__):
         raise MissingPackageError("Run: pip install simplejpeg")
@@ -53,6 +55,7 @@ def test_it_says_what_it_could_not_do_and_fails(tmp_path, monkeypatch):
     assert page.read_text() == mine
 
 
+@pytest.mark.slow
 def test_without_data_every_config_gets_inputs_of_its_own_shapes(tmp_path, no_network, monkeypatch):
     monkeypatch.setattr("benchmarks.accelerator.inputs._RANDOM_PHOTOS", 2)
     inputs, shapes = Inputs(tmp_path, None, None, 4), {}

@@ -7,17 +7,21 @@ import types
 import pytest
 
 import input_pipeline as ip
+from scripts import config_reference
 from tests.helpers import ROOT
 from tests.photos import write_classes, write_masks
 from tests.training import write_all_data
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def examples(name):
     return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(filter(examples, PAGES)))
 @pytest.mark.usefixtures("no_network")
 def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
@@ -40,6 +44,12 @@ def test_links_lead_somewhere(name):
         assert target.exists() and anchor in [
             re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings
         ]
+
+
+def test_the_config_page_is_what_the_declarations_give():
+    assert PAGES["config.md"].read_text() == config_reference.page(), (
+        "Run: python run.py scripts.config_reference"
+    )
 
 
 def test_the_api_page_names_all_that_is_public():

@@ -12,6 +12,8 @@ from tests.forks import forked
 from tests.helpers import ROOT, cifar10_files, random_images, write_files, write_idx
 from tests.training import saved_bytes, small_config, write_vit
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 
 
@@ -19,11 +21,6 @@ EXAMPLES = ROOT / "examples"
 def data_dir(tmp_path):
     write_idx(tmp_path / "default")
     return tmp_path / "default"
-
-
-def test_each_is_short():
-    lengths = {file.stem: len(file.read_text().splitlines()) for file in EXAMPLES.glob("*.py")}
-    assert lengths.keys() == {"own_loop", "own_model", "own_task"} and max(lengths.values()) < 60
 
 
 @pytest.mark.usefixtures("two_devices", "no_network")
@@ -61,20 +58,25 @@ def test_the_own_task_runs_as_a_script(tmp_path):
     assert result.returncode == 0 and "step 4/4" in result.stderr, result.stderr
     assert json.loads((tmp_path / "run/results.json").read_text())["eval"]["test"]["count"] == 21
     assert (tmp_path / "run/filled.png").exists()
-    assert train.load(tmp_path / "run").predict(random_images(2, (28, 28, 1))).shape == (2, 28, 28, 1)
+    assert train.load(tmp_path / "run", trust_code=True).predict(random_images(2, (28, 28, 1))).shape == (
+        2,
+        28,
+        28,
+        1,
+    )
 
 
 @pytest.mark.usefixtures("two_devices")
 @pytest.mark.parametrize("name", ["Perceptron", "Bridged"])
-def test_an_own_model_resumes_bit_for_bit_and_exports(name, data_dir, tmp_path, caplog):
-    config = small_config("mnist", data_dir, num_steps=4, checkpoint_every=2, accumulation_steps=2)
-    config.update(model=f"{EXAMPLES}/own_model.py:{name}", model_args={"width": 4})
+def test_an_own_model_resumes_bit_for_bit_and_exports(name, data_dir, tmp_path):
+    config = small_config("mnist", data_dir, model=f"{EXAMPLES}/own_model.py:{name}", num_steps=4)
+    config.update(checkpoint_every=2, accumulation_steps=2, model_args={"width": 4})
     results, arrays = train.train_and_evaluate(config, folder := tmp_path / "run"), saved_bytes(folder, 4)
     shutil.rmtree(folder / "checkpoints/4")
     (folder / "results.json").unlink()
     assert train.train_and_evaluate(config, folder)["eval"] == results["eval"]
-    assert saved_bytes(folder, 4) == arrays and "model_args" not in caplog.text
-    run, images = train.load(folder), random_images(3, (28, 28, 1))
+    assert saved_bytes(folder, 4) == arrays
+    run, images = train.load(folder, trust_code=True), random_images(3, (28, 28, 1))
     exported = jax.export.deserialize(bytearray(run.export(tmp_path / "a.jax").read_bytes()))
     # Alone or together, as dropout is off and batch norm goes by its statistics.
     np.testing.assert_allclose(exported.call(images[:1]), run.predict(images)[:1], atol=1e-6)

@@ -19,6 +19,7 @@ from train.learning.learner import State
 from train.records.checkpoints import Checkpoints
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["preparing", "checkpointing"])
 def test_every_run_after_a_kill_has_the_right_data(tmp_path, job):
     write_idx(tmp_path / "data")
@@ -43,6 +44,7 @@ def test_a_full_disk_while_checkpointing_keeps_the_checkpoint_before(tmp_path, m
     again.close()
 
 
+@pytest.mark.slow
 def test_many_photos_and_loaders_need_few_open_files(tmp_path):
     write_classes(tmp_path / "photos", 1, classes=["a"])
     for number in range(600):
@@ -73,6 +75,7 @@ def test_a_store_larger_than_memory(tmp_path):
     assert ip.Loader(ip.load(folder), 8)[10**6]["image"].shape == (8, 1024, 1024, 1)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_loop_over_photos(tmp_path):
     program = """
 import signal, sys, input_pipeline as ip

@@ -14,6 +14,8 @@ import pytest
 from tests.helpers import ROOT, write_files, write_idx
 from tests.training import logged, small_command
 
+pytestmark = pytest.mark.slow
+
 GCLOUD = f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/programs/gcloud.py" "$@"\n'
 # It installs nothing: the new environment's Python is $PYTHON.
 UV = """#!/bin/sh

@@ -12,16 +12,32 @@ import safetensors.numpy
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from tests.helpers import cifar10_files, cifar100_files, write_files, write_idx
+from tests.helpers import cifar10_files, cifar100_files, random_images, write_files, write_idx
 from tests.photos import write_masks
 from train import shipped, shipped_config
+from train.tasks.architectures import CLASSIFIERS
 
 # Otherwise Orbax compiles a program for each shape of array, to share its writing among the eight devices.
 ocp.type_handlers.register_type_handler(
     jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False), override=True
 )
 
-CONFIGS = [file.stem for file in shipped.CONFIGS.values()]
+CONFIGS = shipped.config_names()
+VARIANTS = [
+    *CONFIGS,
+    *(f"{name}:{each}" for name in CONFIGS for each in shipped.config_module(name).VARIANTS),
+]
+NET = """
+import math
+from flax import nnx
+
+class Net(nnx.Module):
+    def __init__(self, input_shape, num_classes, *, rngs):
+        self.head = nnx.Linear(math.prod(input_shape), num_classes, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(x.reshape(len(x), -1))
+"""
 SMALL = {
     "num_steps": 2,
     "batch_size": 8,
@@ -52,16 +68,40 @@ def write_all_data(folder):
     return folder
 
 
-def small_overrides(name, data_dir):
+def small_overrides(name, data_dir, changes):
+    """The config, and `changes` after those of SMALL that would have an effect beside them."""
     config = shipped_config(name)
     places = {"data_dir": str(data_dir)} | ({} if config.dataset else {"dataset": f"{data_dir}/streets"})
-    return config, places | {k: v for k, v in SMALL.items() if k.split(".")[0] in config}
+    unused = CLASSIFIERS.keys() - {changes.get("model", config.get("model", "resnet"))}
+    if not str(changes.get("dataset", config.dataset)).startswith("generated"):
+        unused.add("generator")
+    if changes.get("num_epochs"):
+        unused.add("num_steps")
+    small = {k: v for k, v in SMALL.items() if k.split(".")[0] in set(config) - unused}
+    return config, places | small | changes
 
 
 def small_config(name, data_dir, **changes):
-    config, overrides = small_overrides(name, data_dir)
-    config.update_from_flattened_dict(overrides | changes)
+    config, overrides = small_overrides(name, data_dir, changes)
+    config.update_from_flattened_dict(overrides)
     return config
+
+
+def linear_config(dataset, folder, **changes):
+    """The cheapest run: NET, which is written to `folder`, on a user's data."""
+    (folder / "net.py").write_text(NET)
+    return small_config(
+        "mnist", folder, **{"dataset": str(dataset), "model": f"{folder}/net.py:Net"} | changes
+    )
+
+
+def write_arrays(file, labels, **splits):
+    """An .npz of 8 x 8 images for `labels`, in the train split and in each of `splits`, by its seed."""
+    arrays = {}
+    for split, seed in ({"train": 0} | splits).items():
+        arrays |= {f"x_{split}": random_images(len(labels), (8, 8, 3), seed), f"y_{split}": labels}
+    np.savez(file, **arrays)
+    return file
 
 
 def write_weights(path, width=2, blocks=2):
@@ -136,7 +176,7 @@ def small_transfer_config(photos, folder, **changes):
 
 def small_command(name, data_dir, workdir, **changes):
     file = "configs/{}.py{}{}".format(*name.partition(":"))
-    flags = [f"--config.{k}={v}" for k, v in (small_overrides(name, data_dir)[1] | changes).items()]
+    flags = [f"--config.{k}={v}" for k, v in small_overrides(name, data_dir, changes)[1].items()]
     return ["-m", "train.main", f"--config={file}", f"--workdir={workdir}", *flags]
 
 

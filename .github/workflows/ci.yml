@@ -11,7 +11,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -27,12 +27,14 @@ jobs:
 
   lowest:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - run: pip install uv
       - run: uv venv && uv pip install --resolution lowest-direct --editable '.[dev]'
-      - run: .venv/bin/pytest
+      - run: .venv/bin/pytest -m ''

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -78,6 +78,9 @@ class Concatenation(Source):
     def bounds(self, name: str) -> tuple[int, int] | None:
         known = [bounds for part in self._parts if (bounds := part.bounds(name))]
         return (min(min(known)), max(map(max, known))) if len(known) == len(self._parts) else None
+
+    def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
+        return [origin for part, own in self._by_part(ids)[0] for origin in part.origins(own)]
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
         shares, back = self._by_part(ids)

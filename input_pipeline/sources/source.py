@@ -5,7 +5,7 @@ import functools
 import hashlib
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,9 +75,9 @@ class Source(abc.ABC):
         """The source that this one was selected from, or else itself."""
         return self
 
-    def unselected_ids(self, ids: np.ndarray) -> np.ndarray:
-        """Returns the ids that these examples have in `unselected`."""
-        return ids
+    def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
+        """Returns a key for each store or object that these examples are read from, with their ids there."""
+        return [(self.info.store or id(self), ids)]
 
     @functools.cached_property
     def digest(self) -> str:
@@ -208,8 +208,8 @@ class Selection(Source):
     def unselected(self) -> Source:
         return self._parent.unselected
 
-    def unselected_ids(self, ids: np.ndarray) -> np.ndarray:
-        return self._parent.unselected_ids(self._parent_ids(ids))
+    def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
+        return self._parent.origins(self._parent_ids(ids))
 
     @property
     def remotes(self) -> Sequence[Remote]:

@@ -3,20 +3,22 @@
 import numpy as np
 
 from input_pipeline.base.errors import whole_number
+from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import NO_LABEL
 from input_pipeline.sources.classes import class_numbers
 from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Source
 
+_IDS_AT_ONCE = 1 << 22
 
-def count_shared(first: Source, second: Source) -> int:
-    """Counts the examples of `second` that are also in `first`, if both are selections of the same data."""
-    if first.digest == second.digest:
-        return len(second)
-    if first.unselected.digest != second.unselected.digest:
-        return 0
-    ours, theirs = (source.unselected_ids(np.arange(len(source))) for source in (first, second))
-    return int(np.isin(theirs, ours).sum())
+
+def count_shared(large: Source, small: Source) -> int:
+    """Counts the examples of `large` that `small` has too, as the same rows of the same store or object."""
+    theirs, count = small.origins(np.arange(len(small))), 0
+    for rows in ranges(len(large), _IDS_AT_ONCE):
+        for origin, ids in large.origins(np.arange(rows.start, rows.stop)):
+            count += sum(int(np.isin(ids, others).sum()) for key, others in theirs if key == origin)
+    return count
 
 
 def few_shot(source: Source, per_class: int, *, seed: int = 0) -> Source:

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.scipy import stats
+from train.models import transformer
+from train.models.diagonal_system import DiagonalSystem, responses
+from train.models.state_space import ChannelMix
+from train.models.vae import Gaussian
 
 import input_pipeline as ip
-import models
-from models import transformer
-from models.diagonal_system import DiagonalSystem, responses
-from models.state_space import ChannelMix
-from models.vae import Gaussian
+from train import models
 from train.tasks.probes import fit_probe
 from train.tasks.vae import bernoulli_log_likelihood
 
@@ -99,6 +99,7 @@ def test_the_autoencoding_term_equals_its_definition():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.optimized  # it runs far longer than it compiles
 @pytest.mark.parametrize("eta", [0.0, 0.5, 1.0])
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])

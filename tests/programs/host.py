@@ -56,17 +56,17 @@ def task_facts(name, data_dir, photos, steps=20):
     from train.learning import metrics
     from train.learning.learner import Learner
     from train.machines.stopping import StopRequests
-    from train.run import open_task
+    from train.preparing import open_task
 
     if name == "transfer":
         config = small_transfer_config(photos, data_dir, num_steps=steps)
     else:
         config = small_config(name, data_dir, num_steps=steps)
     task, losses = open_task(config), []
-    learner = Learner(task, config)
+    learner = Learner(task)
     state = learner.with_starting_weights(learner.initial_state())
     for raw in task.data.train.iterate(stop=steps, raw=True):
-        state, (means, _) = learner.train_step(state, *raw, StopRequests().ballots())
+        state, (means, *_) = learner.train_step(state, *raw, StopRequests().ballots())
         losses.append(metrics.compute(jax.device_get(means))["loss"])
     scores = learner.evaluate(state, ["test"])["test"]
     assert task.pictures(learner.model(state), "test", scores)

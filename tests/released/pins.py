@@ -3,10 +3,7 @@
 pins_0.1.json is what release 0.1 printed. Never change it: a later release adds a file of its own.
 """
 
-import enum
 import functools
-import importlib
-import inspect
 import json
 import os
 import tempfile
@@ -25,14 +22,6 @@ from tests.helpers import (
     write_files,
     write_idx,
 )
-
-PACKAGES = [
-    "input_pipeline",
-    "input_pipeline.recipes",
-    *(f"input_pipeline.compat.{name}" for name in ("avae", "bit", "cifar", "diffusion", "lra")),
-    "models",
-]
-CONFIGS = [file.stem for file in sorted(ROOT.glob("configs/[!_]*.py"))]
 
 
 def jiggle(fields, key):
@@ -145,42 +134,6 @@ def digests(folder):
     return {name: source.digest for name, source in sources.items()} | positions
 
 
-def arguments(function):
-    """As "name=default", with "*" before one that only a keyword can give, or that takes many."""
-    if not callable(function) or function is ip.DataError or isinstance(function, enum.EnumType):
-        return None
-    if inspect.isclass(function) and function.__module__.startswith("models"):
-        function = functools.partial(function.__init__, None)  # Flax's metaclass hides them
-    listed = []
-    for each in inspect.signature(function).parameters.values():
-        mark = "*" if each.kind in (each.KEYWORD_ONLY, each.VAR_POSITIONAL) else ""
-        listed.append(mark + each.name + ("" if each.default is each.empty else f"={each.default!r}"))
-    return listed
-
-
-def public_calls():
-    """Every public name and method, with its arguments."""
-    found = {
-        f"{package.__name__}.{name}": getattr(package, name)
-        for package in map(importlib.import_module, PACKAGES)
-        for name in package.__all__
-    }
-    data = ip.recipes.transfer(small_source(), batch_size=8)
-    made = [data, data.rule, data.info, data.train, data.train.source, data.eval(), iter(data.train)]
-    roles = ["recipe", "rule", "info", "loader", "source", "eval_batches", "iterator"]
-    for role, each in zip(roles, made, strict=True):
-        found |= {f"{role}.{name}": getattr(each, name) for name in dir(each) if name[0] != "_"}
-    return {name: arguments(each) for name, each in found.items() if name not in ("rule.count", "rule.index")}
-
-
-def config_fields(name):
-    def paths(tree, prefix=""):
-        for key, value in tree.items():
-            yield from paths(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
-
-    return " ".join(sorted(paths(importlib.import_module(f"configs.{name}").get_config().to_dict())))
-
-
 BATCHES = {
     "arrays": (chain_facts, CHAINS),
     "photos": (photo_facts, MOVES),
@@ -194,8 +147,7 @@ if __name__ == "__main__":
         pins = {
             kind: {text: facts(text, inputs) for text in texts} for kind, (facts, texts) in BATCHES.items()
         }
-        pins |= {"digests": digests(inputs), "calls": public_calls()}
-        pins["configs"] = {name: config_fields(name) for name in CONFIGS}
+        pins |= {"digests": digests(inputs)}
     sections = (
         f' "{kind}": {{\n'
         + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in each.items())

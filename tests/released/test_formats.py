@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from train.records.saved_config import get_config
 
 import input_pipeline as ip
 import train
@@ -15,9 +14,12 @@ from tests.photos import scene
 from tests.released import pins
 from train.errors import RunError
 from train.finished import scoring
+from train.records.workdir import saved_config
 from train.run import train_and_evaluate
 
 FIXTURES = ROOT / "tests/fixtures"
+
+pytestmark = pytest.mark.usefixtures("light_runs")
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -52,7 +54,7 @@ def test_version_1_of_a_workdir(tmp_path):
     run = shutil.copytree(FIXTURES / "workdir_v1", tmp_path / "run")
     stored = json.loads((run / "results.json").read_text())
     assert scoring.evaluate(run)["eval"]["test"] == pytest.approx(stored["eval"]["test"], rel=1e-4)
-    config = get_config(str(run))
+    config = saved_config(str(run))
     config.num_steps += 1
     assert train_and_evaluate(config, run)["step"] == stored["step"] + 1
     (run / "format.json").write_text('{"version": 99}')
@@ -67,6 +69,15 @@ def test_version_1_of_a_workdir_predicts_with_its_data_as_with_its_task_record(t
     shutil.copy(FIXTURES / "task_v1.json", run / "task.json")
     np.testing.assert_array_equal(train.load(run).predict(images), with_data)
     assert not (tmp_path / "cache/stores").exists()
+
+
+def test_version_2_of_a_workdir(tmp_path):
+    """Its checkpoints are of version 1, so the fixture holds only the other files."""
+    run = shutil.copytree(FIXTURES / "workdir_v1", tmp_path / "run")
+    stored = json.loads((run / "results.json").read_text())["eval"]["test"]
+    shutil.copytree(FIXTURES / "workdir_v2", run, dirs_exist_ok=True)
+    assert train.load(run).class_names == ["apart", "connected"] and not (tmp_path / "cache/stores").exists()
+    assert scoring.evaluate(run)["eval"]["test"] == pytest.approx(stored, rel=1e-4)
 
 
 def test_version_1_of_a_transform():

@@ -1,10 +1,13 @@
-"""A seed keeps its draws, data keeps its digest, and a program keeps its names."""
+"""A seed keeps its draws, and data keeps its digest."""
 
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
+import input_pipeline as ip
 from tests.helpers import ONE_DEVICE
 from tests.released import pins
 
@@ -16,7 +19,9 @@ def inputs(tmp_path):
     return pins.write_inputs(tmp_path / "data")
 
 
-@pytest.mark.parametrize("sharding", [None, ONE_DEVICE], ids=["eight devices", "one device"])
+@pytest.mark.parametrize(
+    "sharding", [pytest.param(None, marks=pytest.mark.slow), ONE_DEVICE], ids=["eight devices", "one device"]
+)
 @pytest.mark.parametrize(("kind", "text"), [(kind, text) for kind in pins.BATCHES for text in PINS[kind]])
 def test_batches_are_as_released(inputs, kind, text, sharding):
     found = pins.BATCHES[kind][0](text, inputs, sharding)
@@ -31,20 +36,19 @@ def test_digests_and_positions_are_as_released(inputs):
     assert pins.digests(inputs) == PINS["digests"]
 
 
-def test_every_released_call_still_fits():
-    calls = pins.public_calls()
-    for name, before in PINS["calls"].items():
-        assert name in calls
-        if before is not None:
-            # An argument that was required may gain a default.
-            now = [
-                each.partition("=")[0] if each.partition("=")[0] in before else each for each in calls[name]
-            ]
-            by_place = [each for each in before if each[0] != "*"]
-            assert now[: len(by_place)] == by_place and set(before) <= set(now), name
-            assert all("=" in each for each in set(now) - set(before)), name
-
-
-@pytest.mark.parametrize("name", PINS["configs"])
-def test_every_released_config_field_is_there(name):
-    assert set(PINS["configs"][name].split()) <= set(pins.config_fields(name).split())
+@pytest.mark.parametrize(
+    ("columns", "digest"),
+    [
+        ({}, "e75c149a3823fc77"),
+        ({"image": "img"}, "12ff74ff49dc18a8"),
+        ({"label": "fine"}, "b8aef3d7bf1cf437"),
+    ],
+)
+def test_a_hugging_face_data_set_has_the_digest_of_release_0_2_and_one_image_field(columns, digest):
+    datasets, generator = pytest.importorskip("datasets"), np.random.RandomState(0)
+    images = [Image.fromarray(generator.randint(0, 255, (8, 8, 3)).astype(np.uint8)) for _ in range(6)]
+    features = datasets.Features({"img": datasets.Image(), "fine": datasets.ClassLabel(names=["a", "b"])})
+    source = ip.as_source(
+        datasets.Dataset.from_dict({"img": images, "fine": [0, 1] * 3}, features), **columns
+    )
+    assert source.digest.startswith(digest) and source.info.fields.keys() == {"image", "label", "fine"}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import jax
 import numpy as np
@@ -11,10 +12,12 @@ import input_pipeline as ip
 from benchmarks import faults
 from tests.buckets import refusing
 from tests.training import logged, small_config, write_all_data
+from train import checksums
 from train.errors import RunError
+from train.json_values import to_json
 from train.learning.learner import State
-from train.records import checksums, workdir
-from train.records.checkpoints import Checkpoints, needs_mending
+from train.records import workdir
+from train.records.checkpoints import Checkpoints, is_damaged_or_lost
 from train.records.reports import Reports
 from train.run import train_and_evaluate
 
@@ -55,7 +58,7 @@ def change_progress(old, new):
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(two_saved, damage, caplog):
     damage(two_saved / "2")
-    assert needs_mending(two_saved.parent, 2) and not needs_mending(two_saved.parent, 1)
+    assert is_damaged_or_lost(two_saved.parent, 2) and not is_damaged_or_lost(two_saved.parent, 1)
     with contextlib.closing(Checkpoints(two_saved.parent)) as checkpoints:
         state, progress = checkpoints.restore(like=state_at(0))
         assert progress["input"] == 1 and (state.params["x"] == state_at(1).params["x"]).all()
@@ -68,18 +71,24 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(two_saved, damage, cap
 
 @pytest.mark.parametrize(
     "error",
-    [ValueError("UNAVAILABLE: retries failed"), OSError(5, "I/O"), ValueError("[os_error_code='24']")],
+    [
+        ValueError("UNAVAILABLE: retries failed"),
+        OSError(5, "I/O"),
+        ValueError("NOT_FOUND [os_error_code='24']"),
+        TypeError("another release of Orbax"),
+        KeyError("tree_metadata"),
+    ],
 )
-def test_a_checkpoint_that_cannot_be_reached_is_not_given_up(two_saved, monkeypatch, error):
+def test_a_checkpoint_is_not_given_up_without_evidence_of_damage(two_saved, monkeypatch, error):
     def item(self, step, *more, plain=Checkpoints._item):
         if step == 2:
             raise error
         return plain(self, step, *more)
 
     monkeypatch.setattr(Checkpoints, "_item", item)
-    with pytest.raises(RunError, match=r"Cannot read the checkpoint .*/2"):
+    with pytest.raises(RunError, match=r"Cannot read the checkpoint .*/2") as caught:
         Checkpoints(two_saved.parent).restore(like=state_at(0))
-    assert (two_saved / "2").exists()
+    assert (two_saved / "2").exists() and not re.search("is damaged|delete", str(caught.value))
 
 
 def test_checksums_keep_their_meaning():
@@ -88,11 +97,11 @@ def test_checksums_keep_their_meaning():
 
 
 def test_a_changed_digit_in_the_config_or_the_results_is_noticed(tmp_path):
-    workdir.write_config(tmp_path, config := {"task": "vae", "batch_size": 8, "num_steps": 18})
+    workdir.write_config(tmp_path, config := to_json(small_config("color_mnist", "", num_steps=18).to_dict()))
     workdir.write_results(tmp_path, {"step": 18})
     assert workdir.read_config(tmp_path) == config and workdir.read_results(tmp_path) == {"step": 18}
     for file in (tmp_path / "config.json", tmp_path / "results.json"):
-        file.write_text(file.read_text().replace("18", "19"))
+        file.write_text(file.read_text().replace(": 18", ": 19"))
     assert workdir.read_results(tmp_path) is None
     with pytest.raises(RunError, match=r"config\.json does not match its checksum"):
         workdir.read_config(tmp_path)
@@ -105,7 +114,7 @@ def test_checkpoints_whose_config_is_lost_go_only_to_that_config(two_saved):
     workdir.check_unclaimed(folder, config)
     with pytest.raises(RunError, match=r"config\.json is missing"):
         workdir.check_unclaimed(folder, config | {"num_steps": 3})
-    assert needs_mending(folder, 3)  # a last checkpoint that is lost
+    assert is_damaged_or_lost(folder, 3)  # a last checkpoint that is lost
 
 
 def test_the_metrics_are_always_json(tmp_path, caplog):
@@ -138,6 +147,7 @@ def test_a_bucket_that_refuses_is_not_an_empty_workdir(bucket):
     assert bucket.cat_file("bucket/run/metrics.jsonl") == line
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
 def test_drawn_faults_in_a_run_with_no_held_out_split(tmp_path, caplog):
     changes = {"num_steps": 3, "checkpoint_every": 1, "splits.validation": "", "splits.test": ""}

@@ -1,14 +1,29 @@
 import json
+import os
+import signal
+from unittest import mock
 
 import jax.numpy as jnp
 import pytest
+from PIL import Image
 
+import train
 from tests.forks import Fork, forked
-from tests.training import logged, saved_bytes, small_command, small_config, write_all_data
+from tests.helpers import write_files
+from tests.training import (
+    linear_config,
+    logged,
+    saved_bytes,
+    small_command,
+    small_config,
+    write_all_data,
+    write_arrays,
+)
 from train.errors import RunError
+from train.machines.stopping import Stopped
+from train.preparing import open_task
 from train.records import workdir
 from train.run import train_and_evaluate
-from train.tasks.catalogue import create_task
 from train.tasks.classification import Classification
 
 
@@ -23,8 +38,11 @@ def test_a_config_trains_and_fills_its_workdir(shallow_resnet, data_dir, tmp_pat
     assert results["step"] == 2 and results["eval"]["test"]["count"] == 21 and 0 < results["input_wait"] < 1
     for pattern in ("config.json", "events.out.*", "parameters.txt", "predictions.png", "checkpoints/2"):
         assert list((tmp_path / "run").glob(pattern)), pattern
+    colours = {colour for _, colour in Image.open(tmp_path / "run/curves.png").getcolors(1 << 16)}
+    assert {(0x1F, 0x77, 0xB4), (0xE8, 0x71, 0x0A)} <= colours  # training's, and validation's
 
 
+@pytest.mark.slow
 def test_a_workdir_named_like_a_pattern_resumes_and_may_be_renamed(data_dir, tmp_path, caplog):
     caplog.set_level("INFO")
     names = [tmp_path / name for name in ("widths=[8, 16]*", "plain", "again[1]")]
@@ -44,11 +62,51 @@ def test_what_is_no_workdir_is_refused_and_left_alone(data_dir, tmp_path, monkey
     assert "hidden_size" in (tmp_path / "config.json").read_text() and not (tmp_path / "gs:").exists()
 
 
+@pytest.mark.parametrize("name", ["metrics.jsonl", "results.json", "checkpoints/1/model.pt", "samples.png"])
+def test_another_programs_results_are_left_alone(name, data_dir, tmp_path):
+    write_files(tmp_path / "out", {name: b'{"step": 500}'})
+    with pytest.raises(RunError, match="holds no run of ours"):
+        train_and_evaluate(small_config("mnist", data_dir), tmp_path / "out")
+    assert [file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file()] == [
+        b'{"step": 500}'
+    ]
+
+
+@pytest.mark.usefixtures("light_runs")
+def test_a_stopped_run_logs_what_an_unbroken_one_does_to_its_file_and_to_a_writer(tmp_path):
+    def run(name, writer):
+        data = write_arrays(tmp_path / "a.npz", [0, 1] * 8, test=1)
+        config = linear_config(data, tmp_path, num_steps=20, log_every=8)
+        config.optimizer.update(learning_rate=0.5, warmup=0.0, schedule="linear")
+        train.train_and_evaluate(config, tmp_path / name, writers=[writer])
+        return [
+            {k: v for k, v in x.items() if k not in ("examples_per_second", "input_wait")}
+            for x in logged(tmp_path / name)
+        ]
+
+    write_files(tmp_path / "whole", {"train.log": b"A file that no run would replace is no obstacle."})
+    whole, stopping = run("whole", writer := mock.Mock()), mock.Mock()
+    stopping.write_scalars.side_effect = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+    with pytest.raises(Stopped, match="at step 11"):
+        run("broken", stopping)
+    assert run("broken", mock.Mock()) == whole
+    assert [line["learning_rate"] for line in whole] == pytest.approx(
+        [0.5 * (21 - n) / 20 for n in (8, 16, 20)]
+    )
+    assert [{"step": call.args[0], **call.args[1]} for call in writer.write_scalars.call_args_list] == logged(
+        tmp_path / "whole"
+    )
+    assert writer.write_hparams.call_args.args[0]["optimizer.learning_rate"] == 0.5
+    assert writer.write_images.call_args.args[1]["predictions"].ndim == 4
+    assert writer.flush.called and not writer.close.called
+
+
+@pytest.mark.usefixtures("light_runs")
 def test_a_used_workdir_may_grow_but_not_change(data_dir, tmp_path, caplog):
     def run(**changes):
-        return train_and_evaluate(small_config("mnist", data_dir, log_every=1, **changes), tmp_path / "run")
+        return train_and_evaluate(linear_config("mnist", data_dir, log_every=1, **changes), tmp_path / "run")
 
-    assert run() == run(checkpoint_every=7)
+    assert run() == run() == run(checkpoint_every=7)
     with pytest.raises(RunError, match=r"optimizer\.warmup was 0\.2 and is now 0\.5"):
         run(**{"optimizer.warmup": 0.5})
     with pytest.raises(RunError, match="num_steps was 2 and is now 1"):
@@ -65,7 +123,7 @@ def test_two_runs_cannot_share_a_workdir(data_dir, tmp_path):
 
 def test_a_nan_loss_stops_the_run_and_shows_the_batch(data_dir, tmp_path, monkeypatch):
     config = small_config("mnist", data_dir, num_steps=20, checkpoint_every=4)
-    ids, sound = create_task(config).data.train[3]["id"].tolist(), Classification.score
+    ids, sound = open_task(config).data.train[3]["id"].tolist(), Classification.score
 
     def poisoned(self, model, batch, rngs, training):
         poison = jnp.where(batch["id"] == ids[0], jnp.nan, 1)[:, None, None, None]
@@ -78,6 +136,7 @@ def test_a_nan_loss_stops_the_run_and_shows_the_batch(data_dir, tmp_path, monkey
     assert (tmp_path / "run/nan_step_3.png").exists() and not list((tmp_path / "run").glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_as_one_left_alone(data_dir, tmp_path):
     def command(name):
         return small_command(
@@ -101,6 +160,9 @@ def test_a_killed_run_ends_as_one_left_alone(data_dir, tmp_path):
         ("--config.batchsize=8", "Did you mean 'batch_size'"),
         ("--config.learning_rate=1", "Did you mean 'optimizer.learning_rate'"),
         ("--config.seed=one", "seed"),
+        ("--config=configs/cifar10.py:resent", "Write :full or :convnet or :resnet"),
+        ("--config=configs/cifar1.py", "Did you mean 'configs/cifar10.py'"),
+        ("--inputs=photos", "--inputs has no effect without --mode=predict"),
         ("--config.dataset=cifar", "Did you mean 'cifar10'"),
         ("--config.seed=0", "cifar-10-binary.tar.gz failed"),
     ],

@@ -1,70 +1,124 @@
 """A config is checked whole, and so are the labels that it is to learn."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import input_pipeline as ip
+from tests.forks import forked
 from tests.helpers import random_images
 from tests.photos import write_classes
-from tests.training import CONFIGS, small_config, write_all_data
-from train import Task, shipped_config
+from tests.training import small_config, write_all_data
+from train import shipped_config
 from train.errors import RunError
+from train.json_values import to_json
 from train.learning.optimizer import create_optimizer, selects
+from train.preparing import open_task, unused_fields
 from train.run import train_and_evaluate
-from train.settings import effects, ranges, resuming
-from train.settings.fields import as_json, flatten, group_of
-from train.tasks.catalogue import create_task
-
-
-@pytest.mark.parametrize("name", [f"{name}:{variant}" for name in CONFIGS for variant in ("", "full")])
-def test_every_shipped_field_has_a_range_and_is_in_it(name):
-    config = shipped_config(name)
-    config.dataset = config.dataset or "a/folder"
-    ranges.check(config)
-    assert [
-        field for field in flatten(as_json(config)) if not group_of(field, ranges.LOOP | ranges.OUR_TASKS)
-    ] == []
+from train.settings import checks
+from train.settings.fields import fields_of, to_config
 
 
 def test_every_value_out_of_range_is_named_at_once():
-    wrong = {"optimizer.clip_norm": -1.0, "label_smoothing": 5.0, "optimizer.drops": (30, 60), "num_steps": 0}
+    wrong = {
+        "optimizer.clip_norm": -1.0,
+        "label_smoothing": 5.0,
+        "optimizer.drops": (30, 60),
+        "num_steps": -1,
+    }
     wrong |= {"optimizer.learning_rate": float("nan"), "convnet.widths": (), "optimizer.name": "adam"}
     with pytest.raises(ValueError) as caught:
-        ranges.check(small_config("mnist", "", **wrong, **{"resnet.depth": 7}))
-    assert all(f"config.{name} must be" in str(caught.value) for name in wrong) and "resnet" not in str(
-        caught.value
-    )
+        checks.check_fields(small_config("mnist", "", **wrong))
+    assert set(re.findall(r"config\.(\S+) must be", str(caught.value))) == wrong.keys()
 
 
-def warned_of(caplog, name, data_dir, flagged=(), **changes):
-    (config := shipped_config(name)).update(data_dir=data_dir and str(data_dir), batch_size=8)
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("learning_rate", ". Did you mean 'optimizer.learning_rate'?"),
+        ("width", ". Did you mean 'airbench.widths'?"),
+        ("airbench.depht", ". --help lists its fields."),
+        ("patience", ". --help lists its fields."),
+        ("pretrained", ", which is for the task transfer. --help lists its fields."),
+    ],
+)
+def test_an_unknown_field_is_refused_with_advice_that_would_work(name, advice, tmp_path):
+    with pytest.raises(ValueError) as caught:
+        train_and_evaluate(small_config("cifar10", "", **{name: 3}), tmp_path / "run")
+    assert str(caught.value) == f"The config has no field {name!r}{advice}"
+
+
+def test_a_users_task_may_add_fields_but_not_mistype_the_loops():
+    config = small_config("mnist", "", task="mine.py:Mine", hole=8, learning_rate=0.1, backbone="small")
+    checks.check_fields(config, task_source="self.config.learning_rate")
+    with pytest.raises(ValueError, match=r"^The config has no field 'learning_rate'[^']*'optimizer\S*$"):
+        checks.check_fields(config, task_source="")
+
+
+def test_help_lists_a_configs_fields_with_their_values_and_meanings():
+    result = forked("-m", "train.main", "--config=configs/cifar10.py", "--help")
+    words = " ".join(result.stdout.split())
+    assert result.returncode == 0 and "--trust_code" in words.replace("[no]", "") and "--workdir" in words
+    assert "--config.optimizer.learning_rate: 0.1 The peak learning rate." in words
+    assert all(f"--config.{name}" in words for name in fields_of("classification")) and "unet" not in words
+
+
+def without_effect(name, data_dir, **changes):
+    (config := shipped_config(name)).update(data_dir=str(data_dir), batch_size=8)
     config.update_from_flattened_dict(changes)
-    caplog.clear()
-    effects.check(create_task(config), flagged, resuming=False)
-    return [record.args[0] for record in caplog.records if "no effect" in record.msg]
+    unused = unused_fields(open_task(config))
+    checks.check_effects(config, to_json(config.to_dict()), unused)  # A run may resume as it began.
+    try:
+        checks.check_effects(config, None, unused)
+    except ValueError as error:
+        return re.findall(r"config\.(\S+) has no effect", str(error))
+    return []
 
 
-def test_a_field_that_the_user_set_to_no_effect_warns(tmp_path, caplog):
-    data_dir, photos = write_all_data(tmp_path / "data"), str(write_classes(tmp_path / "photos"))
-    assert warned_of(caplog, "mnist", data_dir, **{"augment.shift": 3}) == []
-    assert warned_of(caplog, "mnist", None, dataset=photos) == []
-    changes = {"augment.cutout": 4, "splits.test": "train[:1]", "resnet.width": 8, "learning_rate": 0.1}
-    assert warned_of(caplog, "mnist", None, ["augment.flip"], dataset=photos, **changes) == sorted(
-        ["augment.flip", *changes]
+@pytest.mark.parametrize(
+    ("name", "effective", "ineffective"),
+    [
+        ("mnist", {"augment.shift": 3, "optimizer.rates.head": 0.1, "fsdp": True}, {}),
+        ("mnist", {}, {"resnet.depth": 50, "optimizer.rates.hea": 0.1, "augment.alternate": True}),
+        ("mnist", {"num_epochs": 1}, {"num_steps": 5, "model_args.width": 4, "rand_augment.num_ops": 1}),
+        ("mnist", {"optimizer.drops": (0.5,)}, {"optimizer.schedule": "linear", "profile_step": 9999}),
+        (
+            "cifar10",
+            {"dataset": "PHOTOS", "augment.flip": False},
+            {"augment.cutout": 4, "splits.test": "train"},
+        ),
+        ("cifar10", {"model": "convnet"}, {"airbench.widths": (4,), "optimizer.matrices": ("blocks",)}),
+        ("color_mnist", {}, {"rho": 0.5, "crop": True}),
+        ("lra_mnist", {"model": "transformer"}, {"level": "easy", "label": "digit", "generator.seed": 1}),
+    ],
+)
+def test_a_field_that_was_changed_to_no_effect_is_refused(name, effective, ineffective, tmp_path):
+    if "dataset" in effective:
+        effective = effective | {"dataset": str(write_classes(tmp_path / "photos"))}
+    assert without_effect(name, write_all_data(tmp_path / "data"), **effective, **ineffective) == sorted(
+        ineffective
     )
-    assert "is it optimizer.learning_rate?" in caplog.text
-    assert warned_of(caplog, "color_mnist", data_dir, rho=0.5) == ["rho"]
-    assert warned_of(caplog, "lra_mnist", data_dir, model="transformer", level="easy") == ["level"]
 
 
-def test_a_rate_names_whole_parts_of_a_path_and_must_match(tmp_path, caplog):
+@pytest.mark.parametrize("flip", [True, False])
+def test_photos_are_flipped_only_if_the_config_says_so(flip, tmp_path):
+    config = small_config(
+        "cifar10", "", dataset=str(write_classes(tmp_path / "photos")), **{"augment.flip": flip}
+    )
+    assert (ip.random_flip() in open_task(config).data.train.transform.steps) == flip
+
+
+def test_a_saved_configs_fields_have_the_types_that_flags_need():
+    saved = to_config(to_json(small_config("cifar10", "", num_epochs=1).to_dict()))
+    types = [saved.get_type(name) for name in ("image_size", "label", "class_names", "num_epochs")]
+    assert types == [int, str, tuple, object] and saved.airbench.widths == (32, 64, 128)
+
+
+def test_a_rate_names_whole_parts_of_a_path():
     assert selects("head", ("head", "kernel")) and selects("blocks/0", ("blocks", "0", "bias"))
     assert not selects("head", ("multihead", "kernel")) and not selects("blocks/1", ("blocks", "10", "bias"))
-    data_dir = write_all_data(tmp_path / "data")
-    assert warned_of(caplog, "mnist", data_dir, **{"optimizer.rates.head": 0.1}) == []
-    with pytest.raises(ValueError, match="is 'hea', among bias, conv, head"):
-        warned_of(caplog, "mnist", data_dir, **{"optimizer.rates.hea": 0.1})
 
 
 def test_each_parameter_gets_one_rate_and_any_kernel_decays():
@@ -77,11 +131,10 @@ def test_each_parameter_gets_one_rate_and_any_kernel_decays():
     assert jax.tree.leaves(updates) == pytest.approx([-0.01, -0.2, -1, -2])
 
 
-def test_a_field_that_cannot_work_is_named(tmp_path):
-    data_dir = write_all_data(tmp_path / "data")
-    for name in ("convnet.depht", "augment.shift"):
-        with pytest.raises(ValueError, match=f"config.{name[:7]}"):
-            train_and_evaluate(small_config("mnist", data_dir, **{name: 500}), tmp_path / "run")
+@pytest.mark.parametrize(("name", "value"), [("augment.shift", 500), ("num_steps", 0), ("num_steps", None)])
+def test_a_field_that_cannot_work_is_named(name, value, tmp_path):
+    with pytest.raises(ValueError, match=f"config.{name[:7]}"):
+        train_and_evaluate(small_config("mnist", write_all_data(tmp_path), **{name: value}), tmp_path / "run")
 
 
 CLASSES = np.arange(20) % 3
@@ -92,7 +145,7 @@ def task_on(labels, tmp_path, name="mnist"):
         ip.from_arrays({"image": random_images(20, (8, 8, 1)), "label": labels}).save(
             tmp_path / f"set/{split}"
         )
-    return create_task(small_config(name, tmp_path, dataset=str(tmp_path / "set")))
+    return open_task(small_config(name, tmp_path, dataset=str(tmp_path / "set")))
 
 
 @pytest.mark.parametrize("name", ["diffusion", "color_mnist"])
@@ -118,15 +171,6 @@ def test_classes_in_any_form_are_scored_as_classes(labels, tmp_path):
     batch = next(iter(task.data.eval("test")))
     scores = task.score(lambda *_: np.eye(3)[CLASSES[:8] % 2], batch, None, training=True)
     assert task.data.info.num_classes == 3 and scores["accuracy"].tolist() == (CLASSES[:8] < 2).tolist()
-
-
-def test_a_released_run_does_not_resume_with_a_policy():
-    saved = as_json(config := shipped_config("cifar10"))
-    del saved["policy"], saved["mixup_alpha"], saved["optimizer"]["matrices"]
-    resuming.check_resumable(saved, config, Task)
-    config.policy = "rand_augment"
-    with pytest.raises(RunError, match="policy was None"):
-        resuming.check_resumable(saved, config, Task)
 
 
 def test_muon_orthogonalizes_the_matrices_that_are_named():

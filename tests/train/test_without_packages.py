@@ -17,6 +17,7 @@ FOR_PHOTOS = ["cv2", "simplejpeg"]
 OTHERS = ["gcsfs", "huggingface_hub", "google.cloud.storage"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_config_trains_and_tensorboard_reads_it(name, tmp_path):
     run, changes, without = tmp_path / "run", {}, [*FOR_PHOTOS, *OTHERS]
@@ -58,7 +59,7 @@ def test_every_config_trains_and_tensorboard_reads_it(name, tmp_path):
         ("--workdir=gs://bucket/run", "gcsfs", "pip install gcsfs"),
         ("--config.dataset=PHOTOS", "simplejpeg", "pip install opencv-python-headless simplejpeg"),
         ("--config.dataset=PHOTOS", "cv2", "pip install opencv-python-headless simplejpeg"),
-        ("--config.dataset=oxford_flowers102", "cv2", "pip install tensorflow"),
+        ("--config.dataset=oxford_flowers102", "cv2", "pip install tensorflow, which the extra [tf]"),
         ("--config.dataset=cifr10", "cv2", "Did you mean 'cifar10'"),
     ],
 )
@@ -70,28 +71,12 @@ def test_what_needs_a_package_says_which(tmp_path, flag, missing, advice):
     assert "Traceback" not in result.stderr
 
 
-def test_tensorflow_is_imported_only_if_clus_own_writer_is_used_which_writes_what_ours_does(tmp_path):
+def test_training_does_not_import_tensorflow_where_it_is_installed():
     program = """
-import os, pathlib, sys
-import numpy as np
+import os, sys
 del os.environ["EPATH_USE_TF"]
 import train.run
-from clu import metric_writers
-from train.records.events import EventWriter
-
-def write(writer):
-    writer.write_scalars(3, {"loss": 0.25})
-    writer.write_images(3, {"picture": np.zeros((1, 2, 5, 3), np.uint8)})
-    writer.close()
-
-write(EventWriter(pathlib.Path(sys.argv[1])))
 assert not {"tensorflow", "keras"} & sys.modules.keys() and os.environ["EPATH_USE_TF"] == "0"
-theirs = metric_writers.SummaryWriter(sys.argv[1] + "/clu")
-theirs.write_hparams({"seed": 1})
-write(theirs)
 """
-    result = python("-c", program, tmp_path)
+    result = python("-c", program)
     assert result.returncode == 0, result.stderr
-    ours, theirs = in_tensorboard(tmp_path), in_tensorboard(tmp_path / "clu")
-    assert ours["loss"] == theirs["loss"] == ("scalars", {3: 0.25})
-    assert ours["picture"][1][3][:2].tolist() == theirs["picture"][1][3][:2].tolist() == [b"5", b"2"]

@@ -60,16 +60,20 @@ def scored_splits(task: Task) -> tuple[str, ...]:
     splits = task.data.eval_splits
     if "test" not in splits:
         return splits
-    test, train = task.data.eval("test").source, task.data.train.source
-    choosers = {"train": train} if train.info.store and train.info.store == test.info.store else {}
+    test = task.data.eval("test").source
+    shared = {"train": count_shared(task.data.train.source, test)}
     if task.config.keep_best and "validation" in splits:
-        choosers["validation"] = task.data.eval("validation").source
-    for name, source in choosers.items():
-        if shared := count_shared(source, test):
-            _log.warning(
-                "Warning: there will be no test score, as %d of its %d examples would be from the %s split, "
-                "which chooses the weights. Give the data a test split of its own.",
-                *(shared, len(test), name),
-            )
-            return tuple(split for split in splits if split != "test")
-    return splits
+        validation = task.data.eval("validation").source
+        shared["validation"] = (
+            len(test) if validation.digest == test.digest else count_shared(validation, test)
+        )
+    chooser = max(shared, key=shared.__getitem__)
+    if not shared[chooser]:
+        return splits
+    _log.warning(
+        "Warning: there will be no test score, as %d of its examples would be from the %s split, which "
+        "chooses the weights. Give the data a test split of its own.",
+        shared[chooser],
+        chooser,
+    )
+    return tuple(split for split in splits if split != "test")

@@ -77,7 +77,7 @@ def _is_a_typo(name: str, declared: Collection[str], task_source: str | None) ->
 
 def describe_unknown(name: str, config: ConfigDict) -> str:
     """Says that the config has no such field, and suggests those like it that would have an effect."""
-    known = fields_of(config.get("task")).keys() | (flatten(config.to_dict()).keys() & FIELDS.keys())
+    known = fields_of(config.get("task")).keys()
     similar = _similar_fields(name, known - _unmet_needs(config).keys())
     fault = f"The config has no field {name!r}"
     if name in FIELDS:
@@ -89,10 +89,9 @@ def describe_unknown(name: str, config: ConfigDict) -> str:
 def _similar_fields(name: str, known: Collection[str]) -> list[str]:
     key = name.rpartition(".")[2]
     keys = {each: each.rpartition(".")[2] for each in sorted(known)}
-    near_names = difflib.get_close_matches(name, keys, 1, _SIMILAR_ENOUGH)
     near_keys = difflib.get_close_matches(key, keys.values(), 1, _SIMILAR_ENOUGH)
-    same_key = [each for each in keys if keys[each] == key]
-    return same_key or near_names or [each for each in keys if keys[each] in near_keys]
+    near_names = difflib.get_close_matches(key, keys, 1, _SIMILAR_ENOUGH)  # such as augment_flip
+    return [each for each in keys if keys[each] in near_keys] or near_names
 
 
 def _unmet_needs(config: ConfigDict) -> dict[str, str]:

@@ -111,6 +111,7 @@ def test_bit_resizes_a_users_photos_as_tensorflow_does(monkeypatch):
     np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "classes"), [("cifar10", 10), ("pets", 3)])
 @pytest.mark.parametrize("decoders", [None, {"image": tfds.decode.SkipDecoding()}])
 def test_bit_few_shot_subsets_are_the_published_ones(tfds_dir, name, classes, decoders):
@@ -211,6 +212,7 @@ def test_data_sets_survive_what_users_do():
         jax.tree.map(np.testing.assert_array_equal, first, list(again))
 
 
+@pytest.mark.slow
 def test_keras_fits_and_a_live_iterator_does_not_block_exit():
     program = """
 from input_pipeline.compat import bit

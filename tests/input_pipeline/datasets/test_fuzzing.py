@@ -108,6 +108,7 @@ def test_a_header_that_claims_a_huge_size_allocates_nothing(tmp_path):
                 ip.load("cifar10", "test", data_dir=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["binary", "python"])
 @fuzz
 @given(data=st.data())
@@ -144,6 +145,7 @@ def test_split_strings(data):
             assert name in ("train", "test") and 0 <= rows.start < rows.stop <= 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("photos", [False, True])
 def test_manifests(tmp_path, photos):
     source = ip.load(write_classes(tmp_path / "photos", 2)) if photos else small_source(4)

@@ -31,6 +31,7 @@ def test_on_hard_the_discs_distance_hardly_depends_on_the_label():
     assert np.ptp(to_ends, axis=1).max() <= 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("side", LOOKS)
 def test_the_label_says_whether_one_unbroken_path_joins_the_discs(side, level):

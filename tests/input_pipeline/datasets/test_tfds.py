@@ -65,6 +65,7 @@ def test_configs_versions_and_other_field_names(tmp_path, file_format):
     assert list(map(len, sources)) == [4, 4, 3, 3] and set(sources[0].info.fields) == {"image", "label"}
 
 
+@pytest.mark.slow
 def test_only_the_first_run_imports_tensorflow_and_it_is_silent(tfds_dir, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
     program = "import sys, input_pipeline as ip\n"

@@ -47,6 +47,7 @@ def assert_equals_plain(loader, tolerance):
             np.testing.assert_allclose(batch[name], values, atol=tolerance, rtol=0, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [1, 3, 4])
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_fused_chain_equals_the_plain_one(name, channels):
@@ -108,6 +109,7 @@ def test_a_batch_may_be_donated():
     assert loader[0]["id"].max() < 40
 
 
+@pytest.mark.slow
 def test_after_preparing_no_loader_needs_numba(tmp_path):
     write_idx(tmp_path / "default", count=1000)
     (tmp_path / "photo.jpg").write_bytes(encoded(scene(160, 160)))

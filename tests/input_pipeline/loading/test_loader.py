@@ -36,6 +36,7 @@ def test_threads_do_not_change_the_batches(num_threads):
         assert_same(batch, reference[step])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sharding",
     [
@@ -60,6 +61,7 @@ def test_devices_do_not_change_the_batches(sharding):
             np.testing.assert_allclose(shard.data, expected[name][shard.index], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_another_process_with_other_jax_flags_gives_the_same_batch():
     program = """
 import jax

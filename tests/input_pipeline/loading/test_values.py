@@ -22,6 +22,7 @@ def test_a_loader_prints_as_its_call():
     assert repr(ip.eval_batches(small_source(), 8)) == f"eval_batches({SOURCE}, batch_size=8, seed=0)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharding", [None, ONE_DEVICE, MESH], ids=["default", "one device", "mesh"])
 @pytest.mark.parametrize("photos", [False, True])
 def test_a_used_loader_pickles(tmp_path, photos, sharding):
@@ -44,6 +45,7 @@ def test_a_recipe_pickles(tmp_path, name):
     )
 
 
+@pytest.mark.slow
 def test_a_loader_reaches_a_process_with_other_devices(tmp_path):
     loaders = [
         ip.Loader(small_source(), 8, transform=ip.random_flip(), sharding=each) for each in (None, MESH)

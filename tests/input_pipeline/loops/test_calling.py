@@ -45,6 +45,7 @@ def test_a_strided_array_is_refused():
         calling.Loop("arrays.blend_with_reverse")(np.ones((1, 4, 2), np.float32)[:, ::2], np.ones((1, 2)))
 
 
+@pytest.mark.slow
 def test_it_compiles_where_the_users_own_numba_is_switched_off(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
     program = f"""

@@ -34,6 +34,7 @@ def bytes_in(folder):
     return sum(file.stat().st_size for file in folder.rglob("*.bin"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["arrays", "generated", "photos", "smaller photos", "TFDS"])
 def test_preparing_and_saving_need_about_what_they_write(sources, kind, tmp_path, monkeypatch):
     needed = bytes_in((source := sources[kind]()).info.store)

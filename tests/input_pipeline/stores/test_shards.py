@@ -179,6 +179,7 @@ def test_pieces_for_other_machines_carry_their_files(tmp_path):
     assert afar.rows["image"].tolist() == here.rows["image"].tolist() and afar.faults == here.faults != {}
 
 
+@pytest.mark.slow
 def test_beams_processes_give_the_digest_of_threads_though_a_piece_fails(tmp_path, small_shards, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(logging.getLogger(), "handlers", [])  # Beam adds its own

@@ -75,6 +75,7 @@ def test_a_kill_while_preparing_does_no_harm(data_dir):
     assert len(ip.load("mnist", data_dir=data_dir)) == 100
 
 
+@pytest.mark.slow
 def test_of_four_processes_one_prepares(data_dir):
     program = "import logging, sys, input_pipeline as ip; logging.basicConfig(level='INFO')\n"
     program += "print(ip.load('mnist', data_dir=sys.argv[1]).digest)"

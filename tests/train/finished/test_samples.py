@@ -23,6 +23,7 @@ def test_the_distance_is_frechets_formula():
     assert distance.frechet_distance(a[:3], a[:3] + 2) == pytest.approx(20)  # fewer rows than features
 
 
+@pytest.mark.slow
 def test_diffusion_samples_chosen_classes_and_has_a_distance(tmp_path, caplog, monkeypatch):
     config = small_config("diffusion", write_all_data(tmp_path / "data"), image_size=4)
     train_and_evaluate(config, folder := tmp_path / "run")

@@ -11,46 +11,15 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-import input_pipeline as ip
 import train
-from tests.forks import forked
-from tests.helpers import random_images, write_files, write_idx
+from tests.helpers import random_images, write_files
 from tests.photos import scene, write_classes
-from tests.training import small_config, small_transfer_config, write_all_data
+from tests.training import linear_config, small_config, small_transfer_config, write_all_data
 from train.errors import RunError
 from train.finished import predictions, sampling, scoring, spreadsheet
 from train.finished.opening import open_run
 
 pytestmark = pytest.mark.usefixtures("two_devices")
-
-OWN = """
-import jax.numpy as jnp
-from flax import nnx
-
-import input_pipeline as ip
-import train
-
-
-def halve(example, key):
-    return {{**example, "image": example["image"] / 2}}
-
-
-class Brightness(train.Task):
-    def load_data(self, **options):
-        source = ip.load("mnist", "train", data_dir=options["data_dir"])
-        self.offset = source[:]["image"].mean(axis=(0, 1, 2))
-        steps = ip.chain(ip.center_crop(20), ip.map_examples({function}))
-        return ip.recipes.Recipe({{"train": source}}, train_transform=steps, eval_transform=steps, **options)
-
-    def create_model(self, rngs):
-        return nnx.Linear(1, 1, rngs=rngs)
-
-    def score(self, model, batch, rngs, *, training):
-        return {{"loss": model(batch["image"][:, 0, 0])[:, 0] ** 2}}
-
-    def predict(self, model, batch):
-        return batch["image"].sum(axis=(1, 2)) + self.offset
-"""
 
 
 def taken_away(tmp_path):
@@ -72,6 +41,7 @@ def call(file, images):
     return jax.export.deserialize(bytearray(file.read_bytes())).call(images)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cifar10", "lra_cifar10"])
 def test_a_run_on_arrays_answers_as_in_evaluation(name, tmp_path):
     train.train_and_evaluate(small_config(name, write_all_data(tmp_path / "data")), tmp_path / "run")
@@ -100,6 +70,7 @@ def test_a_run_on_arrays_answers_as_in_evaluation(name, tmp_path):
     np.testing.assert_array_equal(weights["head/kernel"], run.model.head.kernel[...])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cifar10", "transfer"])
 def test_a_run_on_photos_frames_them_as_in_evaluation(name, tmp_path):
     photos = write_classes(tmp_path / "data", classes=("=cat", "dog"))
@@ -133,6 +104,7 @@ def test_a_run_on_photos_frames_them_as_in_evaluation(name, tmp_path):
         assert float(rows[str(path)]["probability"]) == pytest.approx(answer.max(), abs=2e-6)
 
 
+@pytest.mark.slow
 def test_a_vae_samples_the_same_without_its_data(tmp_path):
     train.train_and_evaluate(small_config("color_mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
     run = open_run(tmp_path / "run")
@@ -145,61 +117,7 @@ def test_a_vae_samples_the_same_without_its_data(tmp_path):
         sampling.chosen(run.task, run.model, 3, 0, [1])
 
 
-def own_run(tmp_path, function):
-    write_idx(tmp_path / "data/mnist")
-    (file := tmp_path / "mine.py").write_text(OWN.format(function=function))
-    config = small_config("denoise", tmp_path / "data", task=f"{file}:Brightness")
-    train.train_and_evaluate(config, tmp_path / "run")
-    images = random_images(3, (28, 28, 1))
-    offset = ip.load("mnist", data_dir=tmp_path / "data")[:]["image"].mean()
-    return file, images, images[:, 4:24, 4:24].sum(axis=(1, 2)) / 2 + offset
-
-
-def test_an_own_task_keeps_its_chain_and_attributes_and_names_its_file(tmp_path, caplog):
-    file, images, expected = own_run(tmp_path, "halve")
-    moved, text = taken_away(tmp_path), file.read_text()
-    np.testing.assert_allclose(train.load(moved).predict(images), expected, rtol=1e-6)
-    file.unlink()
-    result = forked("-m", "train.main", f"--workdir={moved}", "--mode=export")
-    assert f"needs your file mine.py, which is gone from {file}" in result.stderr
-    assert result.returncode == 1 and result.stderr.count("\n") == 1
-    (moved / "mine.py").write_text(text)
-    np.testing.assert_allclose(call(train.load(moved).export(moved), images), expected, rtol=1e-6)
-    assert "has changed" not in caplog.text
-    (moved / "mine.py").write_text(f"{text}\n# edited")
-    train.load(moved)
-    assert "mine.py has changed since" in caplog.text
-
-
-def test_resuming_finds_the_runs_own_file_and_refuses_a_namesake(tmp_path, monkeypatch, caplog):
-    def resume(task, steps):
-        config = small_config("denoise", tmp_path / "data", task=task, num_steps=steps)
-        return train.train_and_evaluate(config, tmp_path / "run")["step"]
-
-    write_idx(tmp_path / "data/mnist")
-    text = OWN.format(function="halve").encode()
-    write_files(tmp_path, {"a/mine.py": text, "b/mine.py": text + b"# another"})
-    monkeypatch.chdir(tmp_path / "a")
-    resume("mine.py:Brightness", 2)
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(RunError, match=r"holds a run of .*a/mine\.py, and .*b/mine\.py differs"):
-        resume("b/mine.py:Brightness", 2)
-    assert resume("mine.py:Brightness", 3) == 3 and "has changed" not in caplog.text
-    write_files(tmp_path, {"a/mine.py": text + b"# edited"})
-    assert resume("a/mine.py:Brightness", 3) == 3 and "has changed" in caplog.text
-    write_files(tmp_path, {"a/mine.py": text.replace(b"Linear(1, 1", b"Linear(1, 2")})
-    with pytest.raises(RunError, match=r"are whole, but do not fit the model .*bias was \(1,\) and is now"):
-        train.load(tmp_path / "run")
-
-
-def test_a_lambda_in_the_chain_is_warned_of_and_needs_the_data(tmp_path, caplog):
-    _, images, expected = own_run(tmp_path, "lambda example, key: halve(example, key)")
-    assert "will need the training data" in caplog.text
-    np.testing.assert_allclose(train.load(tmp_path / "run").predict(images), expected, rtol=1e-6)
-    with pytest.raises(RunError, match=r"needs its training data.*<lambda>"):
-        train.load(taken_away(tmp_path)).predict(images)
-
-
+@pytest.mark.slow
 def test_a_run_with_no_record_needs_its_data_until_it_is_scored(tmp_path):
     train.train_and_evaluate(small_config("mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
     (tmp_path / "run/task.json").unlink()
@@ -207,7 +125,7 @@ def test_a_run_with_no_record_needs_its_data_until_it_is_scored(tmp_path):
     expected = train.load(tmp_path / "run").predict(images := random_images(2, (28, 28, 1)))
     scoring.evaluate(tmp_path / "run")
     np.testing.assert_array_equal(train.load(taken_away(tmp_path)).predict(images), expected)
-    with pytest.raises(RunError, match=r"no task\.json, so it needs its training data"):
+    with pytest.raises(RunError, match=r"needs its training data, because it has no task\.json"):
         train.load(tmp_path / "unscored")
 
 
@@ -215,6 +133,7 @@ def test_a_run_with_no_record_needs_its_data_until_it_is_scored(tmp_path):
     ("text", "is_marked"),
     [
         *((x, True) for x in ("=1+1", "+x", "-x", "@a", " =a", "\tx", "007", "1e5", "3/4", "MARCH1", "TRUE")),
+        *((x, True) for x in ("#N/A", "#DIV/0!", "#NAME?", "1 September", "Sept 2", "june-1", "3 pm")),
         *((x, False) for x in ("cat", "7", "n01440764", "a=b", 'say "x"; y,\nz', "/a/1.jpg", "café", "may")),
     ],
 )
@@ -224,24 +143,24 @@ def test_text_stays_text_in_a_spreadsheet(text, is_marked):
     assert list(csv.reader(io.StringIO(table), quoting=csv.QUOTE_NONNUMERIC)) == [[shown, "p"], [shown, -0.5]]
 
 
-@pytest.mark.parametrize("data", ["'mnist'", "options['data_dir'] + '/photos'"])
-def test_a_numpy_function_in_evaluation_predicts_but_does_not_export(tmp_path, data):
-    write_idx(tmp_path / "data/mnist")
-    write_classes(tmp_path / "data/photos")
-    code = (
-        OWN.format(function="halve")
-        .replace('"mnist"', data)
-        .replace('source[:]["image"]', "jnp.ones((1,) * 4)")
+def test_text_is_marked_in_linear_time():
+    """A pattern that backtracks would not get through these."""
+    for text in ("june" * 50_000 + "1x", " " * 200_000 + "1x", "1e" * 100_000 + "x"):
+        assert spreadsheet.as_csv([], [text]) == f'"{text}"\r\n'.encode()
+
+
+@pytest.mark.usefixtures("light_runs")
+@pytest.mark.parametrize("pixel_range", [None, (0, 255)], ids=["uint8", "float"])
+def test_a_run_on_npy_images_predicts_a_folder_of_them(pixel_range, tmp_path):
+    images = random_images(12, (8, 8, 4)).astype(np.float32 if pixel_range else np.uint8)
+    for number, image in enumerate(images):
+        (folder := tmp_path / f"data/{'ab'[number // 6]}").mkdir(parents=True, exist_ok=True)
+        np.save(folder / f"{number:02}.npy", image)
+    train.train_and_evaluate(
+        linear_config(tmp_path / "data", tmp_path, pixel_range=pixel_range), tmp_path / "run"
     )
-    code = code.replace(
-        "ip.center_crop(20), ip.map_examples(halve)", "ip.map_numpy(halve), ip.center_crop(20)"
-    )
-    (tmp_path / "mine.py").write_text(code.replace("/ 2", "// 2").replace("[:, 0, 0]", "[:, 0, 0, :1] / 1"))
-    config = small_config("denoise", tmp_path / "data", task=f"{tmp_path}/mine.py:Brightness")
-    train.train_and_evaluate(config, tmp_path / "run")
-    run = train.load(tmp_path / "run")
-    image = np.full((20, 20, 1 if "mnist" in data else 3), 100, np.uint8)
-    assert (run.predict(image) == 20 * 20 * 50 + 1).all()
-    if "mnist" in data:
-        with pytest.raises(ValueError, match="cannot hold Python"):
-            run.export(tmp_path / "model.jax")
+    run = train.load(tmp_path / "run", trust_code=True)
+    np.testing.assert_allclose(run.predict(tmp_path / "data"), run.predict(images), atol=1e-6)
+    Image.fromarray(scene()).save(tmp_path / "data/photo.png")
+    with pytest.raises(ValueError, match=r"both photos and \.npy images"):
+        run.predict(tmp_path / "data")

@@ -10,9 +10,10 @@ from tests.training import small_config, write_weights
 from train.learning import metrics
 from train.learning.learner import Learner
 from train.machines.stopping import StopRequests
-from train.tasks.catalogue import TASKS, create_task
+from train.preparing import open_task
+from train.settings.fields import TASKS
 
-pytestmark = pytest.mark.usefixtures("two_devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_devices")]
 
 STEPS, BATCH_SIZE = 40, 16
 CONFIGS = {
@@ -59,8 +60,8 @@ def test_training_lowers_the_loss(shallow_resnet, tmp_path, task_name):
     if task_name == "transfer":
         write_weights(weights := tmp_path / "weights.safetensors", blocks=1)
         changes |= {"pretrained": str(weights), "freeze_batch_norm": False, "optimizer.rates.head": 0.1}
-    task = create_task(config := small_config(name, tmp_path, **changes))
-    learner, ballots = Learner(task, config), StopRequests().ballots()
+    task = open_task(config := small_config(name, tmp_path, **changes))
+    learner, ballots = Learner(task), StopRequests().ballots()
     unseen = task.data.train.raw(STEPS)  # still in the first epoch
 
     def loss(state):

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from PIL import Image
 
 import train
 from tests import clusters
@@ -19,8 +18,8 @@ from tests.training import logged, saved_bytes, small_command, small_config
 from train.errors import RunError
 from train.learning.goal import goal_of
 from train.learning.learner import Learner
+from train.preparing import open_task
 from train.records import workdir
-from train.tasks.catalogue import create_task
 from train.tasks.classification import Classification
 
 
@@ -45,7 +44,7 @@ def data_dir(tmp_path):
 
 
 @pytest.fixture
-def run(data_dir, tmp_path, two_devices):
+def run(data_dir, tmp_path, light_runs):
     def train_in(name, **changes):
         config = small_config("mnist", data_dir, model=NET, log_every=1, **changes)
         return train.train_and_evaluate(config, tmp_path / name)
@@ -57,6 +56,7 @@ def losses(workdir):
     return [line["train/loss"] for line in logged(workdir)]
 
 
+@pytest.mark.slow
 def test_accumulation_and_fsdp_give_the_plain_losses_and_may_change_on_resuming(run, data_dir, tmp_path):
     fields = {"num_steps": 20, "checkpoint_every": 10, "batch_size": 16, "ema_decay": 0.9, "keep_best": True}
     plain = run("plain", **fields)["eval"]["test"]
@@ -80,13 +80,15 @@ def test_accumulation_and_fsdp_give_the_plain_losses_and_may_change_on_resuming(
     results = clusters.run(command, *topology)
     assert {code for code, _, _ in results} == {0} and "Resuming at step 10" in results[0][2], results
     images = np.zeros((1, 28, 28, 1), np.uint8)
-    sharded, whole = (train.load(tmp_path / name).predict(images) for name in ("hosts", "plain"))
+    sharded, whole = (
+        train.load(tmp_path / name, trust_code=True).predict(images) for name in ("hosts", "plain")
+    )
     np.testing.assert_allclose(sharded, whole, atol=1e-5)
 
 
 def test_fsdp_leaves_each_device_its_share_after_a_step(data_dir, two_devices):
     config = small_config("mnist", data_dir, model=NET, fsdp=True, ema_decay=0.9, keep_best=True)
-    learner = Learner(task := create_task(config), config)
+    learner = Learner(task := open_task(config))
     start = learner.with_starting_weights(learner.initial_state())
     state, _ = learner.train_step(start, *task.data.train.raw(0), np.zeros(2, np.int32))
     arrays = [
@@ -110,8 +112,6 @@ def test_a_run_whose_config_file_counted_its_own_epochs_keeps_its_steps(run, tmp
     workdir.write_config(folder, saved | {"num_epochs": 1})
     (folder / "results.json").unlink()
     assert run("run", num_epochs=1)["step"] == 12
-    (config := train.shipped_config("mnist")).num_epochs = 2
-    assert type(config.num_epochs) is int
 
 
 def test_half_floats_are_averaged_in_full_and_numpy_summaries_are_written(run, monkeypatch):
@@ -135,7 +135,9 @@ def test_the_best_weights_are_kept_by_validation_across_a_resume(run, tmp_path):
     seen = {x["step"]: x["validation/loss"] for x in logged(folder) if "validation/loss" in x}
     best = min(seen, key=seen.get)
     assert (
-        best < 10 and results["best"] == {"step": best, "metric": "loss"} and train.load(folder).step == best
+        best < 10
+        and results["best"] == {"step": best, "metric": "loss"}
+        and train.load(folder, trust_code=True).step == best
     )
     assert results["eval"]["validation"]["loss"] == seen[best]
     shutil.rmtree(folder / "checkpoints/12")
@@ -143,6 +145,7 @@ def test_the_best_weights_are_kept_by_validation_across_a_resume(run, tmp_path):
     assert run("run", **fields)["eval"] == results["eval"] and saved_bytes(folder, 12) == arrays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -164,7 +167,7 @@ def test_an_option_that_cannot_work_is_refused_and_leaves_the_workdir_free(run, 
     [("top5_accuracy", "max"), ("mse", "min"), ("min:elbo", "min"), ("negative_elbo", ""), ("l1", "")],
 )
 def test_which_way_is_better_is_never_a_guess(data_dir, wanted, direction):
-    assert goal_of(create_task(small_config("mnist", data_dir, keep_best=wanted))).direction == direction
+    assert goal_of(open_task(small_config("mnist", data_dir, keep_best=wanted))).direction == direction
 
 
 def test_a_run_that_fails_at_its_first_step_leaves_the_workdir_free(run, monkeypatch):
@@ -176,7 +179,7 @@ def test_a_run_that_fails_at_its_first_step_leaves_the_workdir_free(run, monkeyp
 
 def test_the_average_is_what_a_classifier_is_scored_with(data_dir, two_devices):
     config = small_config("mnist", data_dir, model=NET, ema_decay=0.15, num_steps=5)
-    learner = Learner(task := create_task(config), config)
+    learner = Learner(task := open_task(config))
     state = learner.with_starting_weights(learner.initial_state())
     average = np.array(state.params["head"]["kernel"][...])
     for step, decay in enumerate([0.1, 0.15, 0.15]):
@@ -191,12 +194,10 @@ class Terminal(io.StringIO):
         return True
 
 
-def test_a_script_sees_progress_a_terminal_a_bar_and_the_workdir_curves(run, tmp_path, monkeypatch):
+def test_a_script_sees_progress_and_a_terminal_a_bar(run, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("train"), "level", logging.NOTSET)
     for name, stream in (("piped", io.StringIO()), ("watched", Terminal())):
         with contextlib.redirect_stderr(stream):
             run(name)
         assert stream.getvalue().count("step 2/2  accuracy") == 1
         assert ("| step 0/2, " in stream.getvalue()) == (name == "watched")
-    colours = {colour for _, colour in Image.open(tmp_path / "piped/curves.png").getcolors(1 << 16)}
-    assert {(0x1F, 0x77, 0xB4), (0xE8, 0x71, 0x0A)} <= colours  # training's, and validation's

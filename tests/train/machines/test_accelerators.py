@@ -7,19 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from train.models.diagonal_system import DiagonalSystem, responses
 
 import input_pipeline as ip
-from models.diagonal_system import DiagonalSystem, responses
 from tests.helpers import small_source
 from tests.photos import write_classes
-from tests.training import CONFIGS, write_all_data
+from tests.training import CONFIGS, VARIANTS, write_all_data
 from train import main, shipped_config
 from train.learning.learner import Learner
 from train.machines.stopping import StopRequests
-from train.tasks.catalogue import create_task
+from train.preparing import open_task
 from train.tasks.probes import fit_probe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     """The models, batches and precision are the real ones. Only the data is small."""
@@ -28,11 +29,10 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     if config.dataset == "imagenet2012":
         config.dataset = str(write_classes(tmp_path / "photos"))
     config.dataset = config.dataset or f"{config.data_dir}/streets"
-    config.update_from_flattened_dict(
-        {k: v for k, v in {"generator.size": 20, "per_class": 1}.items() if k.split(".")[0] in config}
-    )
-    task = create_task(config)
-    learner = Learner(task, config)
+    small = {"generator.size": 20, "per_class": 1, "backbone": "resnet"}
+    config.update_from_flattened_dict({k: v for k, v in small.items() if k.split(".")[0] in config})
+    task = open_task(config)
+    learner = Learner(task)
     step = jax.export.export(learner.train_step, platforms=["tpu", "cuda"])
     exported = step(learner.initial_state.eval_shape(), *task.data.train.raw(0), StopRequests().ballots())
     assert exported.platforms == ("tpu", "cuda") and "bf16" in exported.mlir_module()
@@ -70,20 +70,18 @@ def test_a_probe_is_fitted_in_full_precision():
     assert in_full_precision(products(lambda *rows: tuple(fit_probe(*rows, num_classes=2)), *rows))
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in VARIANTS if ":full" in name])
 def test_eight_and_sixteen_devices_divide_every_full_batch(name):
-    config = shipped_config(f"{name}:full")
-    for model in ("ssm", "transformer") if "ssm" in config else [None]:
-        config.update({"model": model} if model else {})
-        assert config.batch_size % 16 == 0
+    assert shipped_config(name).batch_size % 16 == 0
 
 
 def test_a_full_device_gets_advice(monkeypatch, capsys):
-    def full():
+    def full(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9GiB.")
 
     for name, stand_in in {"_dispatch": full, "command_line.log_plainly": int, "cpu.tune": int}.items():
         monkeypatch.setattr(f"train.main.{name}", stand_in)
+    monkeypatch.setattr("train.command_line.parse", lambda *_: (None, None))
     with pytest.raises(SystemExit):
-        main.main([])
+        main.main()
     assert "Lower --config.batch_size" in capsys.readouterr().err

@@ -26,6 +26,7 @@ def copied(bucket, tmp_path):
     return tmp_path / "copy"
 
 
+@pytest.mark.slow
 def test_two_hosts_that_are_killed_as_they_save_end_bit_for_bit(bucket, tmp_path, monkeypatch):
     for split, count in (("train", 100), ("test", 21)):
         small_source(count, (28, 28, 1)).save(f"gs://bucket/set/{split}")
@@ -51,6 +52,7 @@ def test_two_hosts_that_are_killed_as_they_save_end_bit_for_bit(bucket, tmp_path
     assert in_tensorboard(run)["train/loss"] == in_tensorboard(alone)["train/loss"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_to_a_bucket_and_a_new_host_resumes(bucket, tmp_path, monkeypatch):
     def scalars(self, step, values):
         write(self, step, values)

@@ -13,6 +13,8 @@ from tests.helpers import write_idx
 from tests.photos import write_classes
 from tests.training import logged, saved_bytes, small_command, write_all_data
 
+pytestmark = pytest.mark.slow
+
 TOPOLOGIES = [(1, 1), (1, 8), (2, 2), (4, 1)]
 TASKS = "cifar10 transfer lra_mnist color_mnist denoise diffusion vit simclr segmentation"
 

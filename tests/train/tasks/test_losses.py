@@ -10,13 +10,13 @@ from PIL import Image
 import input_pipeline as ip
 import train
 from tests.helpers import random_images
-from tests.training import small_config
+from tests.photos import write_photos
+from tests.training import linear_config, small_config
 from train.errors import RunError
 from train.finished import predictions
-from train.settings import resuming
-from train.settings.fields import as_json
+from train.preparing import open_task
 from train.tasks import losses, targets
-from train.tasks.catalogue import create_task
+from train.user_code.trust import Trust
 
 CLASSES = np.arange(24) % 3
 MULTI_HOT = np.eye(3, dtype=np.uint8)[CLASSES] | np.eye(3, dtype=np.uint8)[np.arange(24) // 8]
@@ -51,7 +51,7 @@ def test_the_labels_choose_the_loss_unless_it_is_set(labels, given, loss, output
 @pytest.mark.parametrize(
     ("labels", "loss", "message"),
     [
-        (CLASSES - 2, None, "train split include -2"),
+        (CLASSES - 2, "softmax", "train split include -2"),
         (MULTI_HOT, "softmax", "do not add up to 1"),
         (VALUES, "sigmoid", "outside 0 to 1"),
         (VALUES[:, 0], "softmax", "not whole numbers"),
@@ -78,6 +78,7 @@ def test_top_5_comes_with_many_classes():
     assert "top5_accuracy" not in losses.Softmax(10, True).score(logits[:, :10], labels % 10, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
 @pytest.mark.parametrize("labels", [MULTI_HOT, VALUES], ids=["multi-hot", "values"])
 def test_the_scores_are_those_of_the_predictions(labels, tmp_path):
@@ -103,16 +104,61 @@ def test_the_scores_are_those_of_the_predictions(labels, tmp_path):
     assert scores == pytest.approx({"count": 21, **expected}, rel=1e-4)
 
 
-@pytest.mark.parametrize("labels", [MULTI_HOT, CLASSES.astype(float)], ids=["rows", "whole floats"])
-def test_a_run_from_before_there_was_a_choice_keeps_softmax(labels, tmp_path):
-    ip.from_arrays({"image": random_images(24), "label": labels}).save(tmp_path / "set/train")
-    config = small_config("mnist", tmp_path, dataset=str(tmp_path / "set"))
-    saved = {name: value for name, value in as_json(config).items() if name != "loss"}
-    assert create_task(resuming.as_started(config, saved)).targets["loss"] == "softmax"
-    assert create_task(config).targets["loss"] != "softmax"
+@pytest.mark.parametrize(
+    "labels",
+    [
+        18 + 2 * np.arange(24),
+        np.arange(24),
+        CLASSES + 1,
+        CLASSES - 2,
+        CLASSES.astype(float),
+        MULTI_HOT * 2.0 - 1,
+    ],
+    ids=["ages", "all different", "ratings", "negative", "whole floats", "rows of -1 and 1"],
+)
+def test_targets_that_could_be_classes_or_amounts_need_a_loss(labels):
+    with pytest.raises(RunError, match=r"--config\.loss=mse"):
+        study(labels)
+    assert study(labels, "mse")["loss"] == "mse"
+
+
+def table_task(folder, column, cells, **changes):
+    write_photos(folder, [f"{n}.jpg" for n in range(len(cells))])
+    (folder / "a.csv").write_text(
+        f"image,{column}\n" + "".join(f"{n}.jpg,{x}\n" for n, x in enumerate(cells))
+    )
+    return open_task(small_config("mnist", folder, dataset=str(folder / "a.csv"), **changes))
+
+
+def test_whole_numbers_from_0_are_classes_only_in_a_column_that_is_named_for_them(tmp_path):
+    assert table_task(tmp_path / "a", "class_id", CLASSES).answers == "class"
+    with pytest.raises(RunError, match="'cells' are 3 different whole numbers from 0 to 2"):
+        table_task(tmp_path / "b", "cells", CLASSES)
+
+
+def test_mse_does_not_take_an_empty_cell_for_minus_one(tmp_path):
+    with pytest.raises(RunError, match="are empty or -1"):
+        table_task(tmp_path, "age", [60, "", 61, 62] * 3, label="age", loss="mse")
+
+
+@pytest.mark.usefixtures("light_runs")
+@pytest.mark.parametrize("label", ["defect", None])
+def test_a_predicted_value_is_under_the_name_of_its_column(label, tmp_path):
+    table_task(tmp_path / "data", "defect", np.arange(12) / 8)
+    config = linear_config(tmp_path / "data/a.csv", tmp_path, label=label, image_size=8)
+    train.train_and_evaluate(config, tmp_path / "run")
+    options = {"inputs": tmp_path / "data", "output": tmp_path / "out.csv"}
+    table = predictions.predict(tmp_path / "run", trust=Trust(workdir=True), **options).read_text()
+    assert table.splitlines()[0] == '"path","defect","error"'
+
+
+def test_a_run_that_has_started_is_not_refused_for_its_labels():
+    source = ip.from_arrays({"image": random_images(24), "label": MULTI_HOT})
+    found = targets.study(ip.recipes.Recipe({"train": source}, batch_size=8), "softmax", strict=False)
+    assert found == {"loss": "softmax", "outputs": 3, "of_classes": True}
 
 
 def test_one_float_target_takes_its_name_from_the_config(tmp_path):
     np.savez(file := tmp_path / "a.npz", x=random_images(24), y=VALUES[:, 1])
-    task = create_task(small_config("mnist", tmp_path, dataset=str(file), class_names=("price",)))
+    task = open_task(small_config("mnist", tmp_path, dataset=str(file), class_names=("price",)))
     assert task.class_names == ["price"]

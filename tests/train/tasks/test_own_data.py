@@ -11,7 +11,7 @@ from tests.forks import forked
 from tests.helpers import small_source, write_files
 from tests.photos import write_classes, write_photos
 from tests.training import small_command, small_config
-from train.run import open_task
+from train.preparing import open_task
 
 
 @pytest.mark.parametrize("name", ["color_mnist", "denoise", "diffusion", "lra_cifar10"])
@@ -54,6 +54,7 @@ def test_an_order_that_cannot_be_read_is_refused(text, tmp_path):
         open_task(small_config("cifar10", tmp_path, order=text))
 
 
+@pytest.mark.slow
 def test_a_vae_trains_on_photos_with_no_labels(tmp_path):
     write_photos(tmp_path / "photos", [f"{n}.jpg" for n in range(10)])
     flags = {"dataset": tmp_path / "photos", "image_size": 8, "batch_size": 2}
@@ -63,6 +64,7 @@ def test_a_vae_trains_on_photos_with_no_labels(tmp_path):
     assert np.isfinite(scores["elbo"]) and "digit_accuracy" not in scores
 
 
+@pytest.mark.slow
 def test_a_classifier_trains_on_listed_scans_and_predicts_them(tmp_path):
     (root := tmp_path / "scans").mkdir()
     for n in range(10):

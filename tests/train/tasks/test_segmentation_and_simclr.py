@@ -14,13 +14,13 @@ from tests.photos import blocks, write_masks
 from tests.training import small_config, write_all_data
 from train.finished import predictions
 from train.finished.opening import open_run
-from train.tasks.catalogue import create_task
+from train.preparing import open_task
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 
 
 def test_iou_is_over_all_labelled_pixels_of_a_split(tmp_path):
-    task = create_task(small_config("segmentation", write_all_data(tmp_path)))
+    task = open_task(small_config("segmentation", write_all_data(tmp_path)))
     truth, guess = np.array([[[0, 0, 1, 255]], [[0, 1, 1, 1]]]), np.array([[[0, 1, 1, 2]], [[0, 1, 1, 0]]])
     batch = {"image": None, "segmentation": jnp.asarray(truth)}
     scores = task.summarize(
@@ -31,7 +31,7 @@ def test_iou_is_over_all_labelled_pixels_of_a_split(tmp_path):
 
 
 def test_the_contrastive_loss_is_nt_xent_and_padding_is_no_negative(tmp_path):
-    task = create_task(config := small_config("simclr", write_all_data(tmp_path)))
+    task = open_task(config := small_config("simclr", write_all_data(tmp_path)))
     views = np.random.RandomState(0).randn(4, 2, 5).astype(np.float32)
     real = (views / np.linalg.norm(views, axis=-1, keepdims=True))[:3].reshape(6, 5)
     odds = np.exp(real @ real.T / config.temperature) * (1 - np.eye(6))
@@ -41,6 +41,7 @@ def test_the_contrastive_loss_is_nt_xent_and_padding_is_no_negative(tmp_path):
     np.testing.assert_allclose(found["loss"][:3], wanted, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_predicted_masks_have_their_photos_sizes_and_load_again(tmp_path):
     folder = write_masks(tmp_path / "data")
     train.train_and_evaluate(small_config("segmentation", tmp_path, dataset=str(folder)), tmp_path / "run")
@@ -64,6 +65,7 @@ def test_predicted_masks_have_their_photos_sizes_and_load_again(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_mask_column_of_any_name_trains_with_its_class_names(tmp_path):
     images, maps = map(np.stack, zip(*(blocks(seed=n) for n in range(10)), strict=True))
     np.savez(tmp_path / "data.npz", pixels=images, labels=maps)
@@ -78,7 +80,5 @@ def test_a_mask_column_of_any_name_trains_with_its_class_names(tmp_path):
 
 def test_a_config_names_its_policy_and_mixing(tmp_path):
     changes = {"policy": "trivial_augment", "mixup_alpha": 0.8, "cutmix_alpha": 1.0}
-    steps = create_task(
-        small_config("cifar10", write_all_data(tmp_path), **changes)
-    ).data.train.transform.steps
+    steps = open_task(small_config("cifar10", write_all_data(tmp_path), **changes)).data.train.transform.steps
     assert ip.trivial_augment() in steps and steps[-1] == ip.one_of(ip.mixup(0.8), ip.cutmix(1.0))

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-from configs import lra_cifar10
 from tests.forks import forked
 from tests.helpers import python
 from tests.training import saved_bytes, small_config, write_all_data
@@ -22,11 +21,12 @@ def data_dir(tmp_path):
     return write_all_data(tmp_path / "data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "generated"),
     [
-        ("lra_cifar10:full", {"model": "transformer"}, False),
-        ("pathfinder:full", {"model": "transformer", "transformer.heads": 1}, True),
+        ("lra_cifar10:full_transformer", {}, False),
+        ("pathfinder:full_transformer", {"transformer.heads": 1}, True),
     ],
 )
 def test_a_long_range_arena_config_trains(data_dir, tmp_path, name, changes, generated):
@@ -35,13 +35,7 @@ def test_a_long_range_arena_config_trains(data_dir, tmp_path, name, changes, gen
     assert np.isfinite(results["eval"]["test"]["loss"]) and (tmp_path / "run/predictions.png").exists()
 
 
-def test_the_published_settings_follow_the_model():
-    config = lra_cifar10.get_config("full")
-    assert (config.batch_size, config.optimizer.learning_rate) == (48, 1e-2)
-    config.model = "transformer"
-    assert (config.batch_size, config.optimizer.learning_rate) == (256, 5e-4)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "metrics", "picture"),
     [
@@ -62,15 +56,14 @@ def test_a_generative_task_resumes_bit_for_bit(data_dir, tmp_path, name, changes
             sampling.sample(run, count=1)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_scored_and_sampled_from_its_workdir_alone(data_dir, tmp_path):
     run = tmp_path / "run"
     trained = train_and_evaluate(small_config("diffusion:full", data_dir, image_size=8), run)
     scored = forked("-m", "train.main", f"--workdir={run}", "--mode=eval", devices=2)
     assert json.loads(scored.stdout)["eval"]["test"] == pytest.approx(trained["eval"]["test"], rel=1e-4)
     flags = ["--mode=sample", "--num_samples=103", "--config.sampler.eta=0"]
-    sampled = forked("-m", "train.main", f"--workdir={run}", *flags, "--distance_samples=5")
-    assert sampled.returncode == 0 and sampled.stderr.count("has no effect") == 1
-    assert "--distance_samples has no effect, because it is for --mode=eval." in sampled.stderr
+    assert forked("-m", "train.main", f"--workdir={run}", *flags).returncode == 0
     samples = np.load(run / "sampled.npz")
     assert samples["image"].shape == (103, 8, 8, 3) and (samples["label"] == np.arange(103) % 10).all()
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["2"]

@@ -3,14 +3,15 @@ import json
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import tensorflow as tf
 from flax import nnx
 
 import input_pipeline as ip
-import models
 from tests.helpers import small_source, write_files
 from tests.photos import encoded, scene, write_classes
 from tests.training import small_config, small_transfer_config, write_all_data, write_weights
+from train import models
 from train.finished import predictions
 from train.run import train_and_evaluate
 
@@ -65,6 +66,20 @@ def test_pretrained_weights_land_in_the_right_places(tmp_path):
         models.load_pretrained(resnet(34), tmp_path / "w.safetensors")
 
 
+@pytest.mark.parametrize("extra", ["layer1.0.se.fc1.weight", "stem.blur.filt", "bn1.num_batches_tracked"])
+def test_weights_with_a_tensor_that_would_go_unused_are_refused(extra, tmp_path):
+    tensors = write_weights(file := tmp_path / "w.safetensors") | {extra: np.ones(2)}
+    safetensors.numpy.save_file(tensors, file)
+    model = nnx.eval_shape(lambda: models.ResNet((32, 32, 3), 7, width=2, rngs=nnx.Rngs(0)))
+    if extra.endswith("tracked"):
+        models.load_pretrained(model, file, head=False)
+        np.testing.assert_allclose(model.stem.norm.bias[...], tensors["bn1.bias"], rtol=1e-6)
+    else:
+        with pytest.raises(ValueError, match=f"1 tensor.* no place for, such as {extra}"):
+            models.load_pretrained(model, file, head=False)
+
+
+@pytest.mark.slow
 def test_fine_tuning_on_a_folder_then_predicting(tmp_path):
     config = small_transfer_config(write_classes(tmp_path / "photos", 10), tmp_path)
     scores = train_and_evaluate(config, tmp_path / "run")["eval"]["test"]
@@ -79,6 +94,7 @@ def test_fine_tuning_on_a_folder_then_predicting(tmp_path):
     assert bad == {"path": str(tmp_path / "new/bad.jpg"), "error": "the file is empty"}
 
 
+@pytest.mark.slow
 def test_a_gray_classifier_predicts_photos_of_any_size(tmp_path):
     train_and_evaluate(small_config("mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
     answers = (
@@ -89,6 +105,7 @@ def test_a_gray_classifier_predicts_photos_of_any_size(tmp_path):
     assert [json.loads(line)["class"] in set("0123456789") for line in answers] == [True] * 4
 
 
+@pytest.mark.slow
 def test_the_imagenet_config_trains(shallow_resnet, tmp_path):
     write_files(
         tmp_path / "train/n01440764", {f"n01440764_{n}.JPEG": encoded(scene(seed=n)) for n in range(3)}

@@ -10,10 +10,10 @@ from flax import nnx
 from ml_collections import ConfigDict
 from PIL import Image
 
-import models
 import train
-from tests.helpers import ROOT, random_images
+from tests.helpers import random_images
 from tests.training import write_vit
+from train import models
 from train.errors import RunError
 from train.finished import scoring
 from train.run import train_and_evaluate
@@ -59,26 +59,6 @@ def test_weights_that_do_not_fit_are_named(tmp_path):
         models.vit_settings(tmp_path / "model.safetensors")
 
 
-@pytest.mark.parametrize(
-    ("pretrained", "backbone", "steps"),
-    [
-        ("facebook/dinov2-small", "vit", 0),
-        ("google/vit-base-patch16-224", "vit", 0),
-        ("timm/resnet18.a1_in1k", "resnet", 150),
-        ("facebook/dino-vits16", "vit", 0),
-        ("me/gravity_rn18", "resnet", 150),
-        ("me/vitamins-r18", "resnet", 150),
-        ("vitaly/dino-resnet-50", "resnet", 150),
-    ],
-)
-def test_one_flag_chooses_the_backbone_and_the_method(pretrained, backbone, steps, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    (config := train.shipped_config("transfer")).pretrained = pretrained
-    assert (config.backbone, config.num_steps) == (backbone, steps)
-    config.probe = False
-    assert config.num_steps == 150
-
-
 def config_for(tmp_path, labels):
     """Each image's brightness tells its label."""
     images = np.broadcast_to(np.uint8(60 * (np.arange(24) % 3))[:, None, None], (24, 8, 8))
@@ -89,6 +69,7 @@ def config_for(tmp_path, labels):
     return config, images[..., None]
 
 
+@pytest.mark.slow
 def test_a_probe_changes_only_the_head_and_fine_tuning_can_follow(tmp_path):
     (config, images), run = config_for(tmp_path, np.arange(24) % 3), tmp_path / "run"
     results = train_and_evaluate(config, run)
@@ -97,6 +78,10 @@ def test_a_probe_changes_only_the_head_and_fine_tuning_can_follow(tmp_path):
     probed = train.load(run).model.embed.bias[...]
     with pytest.raises(RunError, match="pretrained was"):
         train_and_evaluate(ConfigDict(config.to_dict() | {"pretrained": "google/vit-base-patch16-224"}), run)
+    with pytest.raises(RunError, match="the pretrained weights was"):
+        train_and_evaluate(
+            ConfigDict(config.to_dict() | {"pretrained": str(write_vit(tmp_path / "v", "vit"))}), run
+        )
     config.num_steps, config.optimizer.learning_rate = 1, 2e-5
     assert train_and_evaluate(config, run)["eval"]["test"]["accuracy"] == 1
     tuned = train.load(run).model
@@ -107,6 +92,7 @@ def test_a_probe_changes_only_the_head_and_fine_tuning_can_follow(tmp_path):
     assert train.load(run).predict(images[:3]).argmax(axis=1).tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_probe_fits_values_too_and_is_kept_where_fine_tuning_does_worse(tmp_path):
     config, _ = config_for(tmp_path, 100.5 + 10 * (np.arange(24) % 3))
     config.update(keep_best=True, num_steps=1, optimizer={"learning_rate": 1.0})

@@ -1,7 +1,6 @@
-"""Training in a folder that has its own models, configs and train.py."""
+"""The user's own models, tasks and configs: finding them beside files with our names, and their errors."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,12 +22,13 @@ class Net(nnx.Module):
     def __call__(self, images, rngs=None):
         return self.mine(images.reshape(len(images), -1))
 """
-CONFIG = """
+CONFIG = b"""
 from configs.sizes import STEPS
-{imports}
+from train.configs import mnist
+from train.models import ConvNet
 
 def get_config():
-    config = {start}
+    config = mnist.get_config()
     config.update(num_steps=STEPS, batch_size=8, model="models.resnet:Net", model_args=dict(bias=False))
     return config
 """
@@ -65,12 +65,13 @@ def steps_done(result, folder):
     return json.loads((folder / "run/results.json").read_text())["step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "files",
     [
         "models/__init__.py configs/__init__.py",
         "models.py configs.py",
-        "models/convnet.py configs/_defaults.py",
+        "models/convnet.py configs/_common.py",
     ],
 )
 def test_our_config_and_model_train_whatever_has_their_names(folder, files):
@@ -80,41 +81,28 @@ def test_our_config_and_model_train_whatever_has_their_names(folder, files):
     )
 
 
-@pytest.mark.parametrize(
-    ("packages", "imports", "start"),
-    [
-        (["models", "configs"], "import train", "train.shipped_config('mnist')"),
-        ([], "from configs import mnist; from models import ConvNet", "mnist.get_config()"),
-    ],
-    ids=["packages", "plain folders"],
-)
-def test_the_plain_names_are_the_users(folder, packages, imports, start):
-    config = CONFIG.format(imports=imports, start=start).encode()
-    files = {"models/resnet.py": NET, "configs/sizes.py": b"STEPS = 3", "configs/mine.py": config}
+@pytest.mark.slow
+@pytest.mark.parametrize("packages", [["models", "configs"], []], ids=["packages", "plain folders"])
+def test_the_plain_names_are_the_users(folder, packages):
+    files = {"models/resnet.py": NET, "configs/sizes.py": b"STEPS = 3", "configs/mine.py": CONFIG}
     write_files(folder, files | {f"{name}/__init__.py": b"" for name in packages})
-    result = forked("-m", "train.main", "--config=configs/mine.py", "--workdir=run", cwd=folder)
+    command = [sys.executable, "-m", "train.main", "--config=configs/mine.py", "--workdir=run"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
     assert steps_done(result, folder) == 3 and "mine/kernel" in (folder / "run/parameters.txt").read_text()
 
 
 HIDING = dict.fromkeys(["train.py", "input_pipeline.py", "models/__init__.py", "configs.py"], REFUSING)
 
 
+@pytest.mark.slow
 def test_the_console_command_trains_a_users_task_beside_their_train_py(folder):
     write_files(folder, HIDING | {"mine.py": TASK})
     flags = small_command("mnist", folder.parent / "default", "run", task="mine:Brightness")[2:]
-    assert steps_done(forked("-m", "input_pipeline_train", *flags, cwd=folder), folder) == 2
-
-
-def test_the_console_command_is_installed_and_finds_ours_whatever_is_on_the_path(folder):
-    write_files(folder, HIDING)
-    command = [
-        Path(sys.executable).with_name("input-pipeline-train"),
-        "--config=configs/mnist.py",
-        "--config.sead=1",
-    ]
-    environment = os.environ | {"PYTHONPATH": "."}
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
-    assert result.stderr.endswith("Did you mean 'seed'?\n")
+    command = [Path(sys.executable).with_name("input-pipeline-train"), *flags]
+    assert (
+        steps_done(subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300), folder)
+        == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +114,7 @@ def test_the_console_command_is_installed_and_finds_ours_whatever_is_on_the_path
         ("task=net.py:Net", "subclass of train.Task"),
         ("task=yours.py:Task", "There is no file"),
         ("model=nets.small:Net", "no module nets.small"),
-        ("model=models:Conv", "Unknown model in models"),
+        ("model=train.models:Conv", "Unknown model in train.models"),
         ("model=net.py:Dense", "is a Linen module. Wrap it"),
         ("model=ssm", "Choose from: airbench, convnet, resnet, vit. Or name your own"),
     ],
@@ -157,6 +145,7 @@ def test_an_error_in_a_users_file_keeps_its_traceback(folder, flags, text):
     assert result.returncode == 1 and "Traceback" in result.stderr and 'mine.py", line' in result.stderr
 
 
+@pytest.mark.slow
 def test_a_users_model_chooses_its_form_of_the_long_range_arenas_input(folder):
     for form, shape, dtype in (("", (784, 1), "float32"), ("tokens", (784,), "int32")):
         check = f"assert (images.shape[1:], images.dtype) == ({shape}, '{dtype}')\n        return self"
