@@ -8,6 +8,6 @@ BLOCKED = ["tensorflow", "tensorflow_datasets", "keras"]
 
 gc.disable()
 sys.modules.update(dict.fromkeys(BLOCKED))
-for name in ("flax.nnx", "optax", "orbax.checkpoint", "tensorboardX", "matplotlib.figure", "input_pipeline"):
+for name in ("flax.nnx", "optax", "orbax.checkpoint", "matplotlib.figure", "input_pipeline"):
     importlib.import_module(name)
 gc.freeze()

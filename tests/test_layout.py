@@ -3,6 +3,8 @@
 import ast
 import importlib
 
+import pytest
+
 from tests.helpers import ROOT
 
 ALIASES = {"ip": "input_pipeline", "support": "input_pipeline.support", "models": "train.models"}
@@ -29,6 +31,7 @@ def test_train_uses_only_public_names():
     assert {name for module, name in used if module.endswith("support")} == offered
 
 
+@pytest.mark.slow
 def test_no_package_imports_anothers_private_name():
     """Ruff's SLF001 sees to attributes."""
     trespasses = [

@@ -32,8 +32,9 @@ def data_dir(tmp_path):
     return write_all_data(tmp_path / "data")
 
 
-def test_a_config_trains_and_fills_its_workdir(shallow_resnet, data_dir, tmp_path):
-    results = train_and_evaluate(small_config("mnist:full", data_dir), tmp_path / "run")
+@pytest.mark.parametrize("name", ["mnist", pytest.param("mnist:full", marks=pytest.mark.slow)])
+def test_a_config_trains_and_fills_its_workdir(name, shallow_resnet, two_devices, data_dir, tmp_path):
+    results = train_and_evaluate(small_config(name, data_dir), tmp_path / "run")
     assert results == json.loads((tmp_path / "run/results.json").read_text())
     assert results["step"] == 2 and results["eval"]["test"]["count"] == 21 and 0 < results["input_wait"] < 1
     for pattern in ("config.json", "events.out.*", "parameters.txt", "predictions.png", "checkpoints/2"):
@@ -101,6 +102,7 @@ def test_a_stopped_run_logs_what_an_unbroken_one_does_to_its_file_and_to_a_write
     assert writer.flush.called and not writer.close.called
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("light_runs")
 def test_a_used_workdir_may_grow_but_not_change(data_dir, tmp_path, caplog):
     def run(**changes):

@@ -92,6 +92,7 @@ def test_a_model_is_loaded_as_it_was_trained_and_only_with_trust(tmp_path):
     assert train.train_and_evaluate(config, run)["step"] == 3 and not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["{}/nets/signed.py:Net", "nets.signed:Net"], ids=["file", "module"])
 def test_what_a_model_imports_from_its_folder_is_kept_too(model, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
@@ -119,6 +120,7 @@ def test_an_installed_function_that_a_workdir_names_is_not_called(field, tmp_pat
         train.load(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_command_needs_trust_unless_it_names_the_file(tmp_path):
     train_model(tmp_path)
     command = "-m", "train.main", f"--workdir={tmp_path}/run"
@@ -132,6 +134,7 @@ def test_the_command_needs_trust_unless_it_names_the_file(tmp_path):
     assert forked(*command, "--trust_code", "--config.num_steps=3").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_model_may_load_an_earlier_run_as_it_is_made(tmp_path):
     config, expected = train_model(tmp_path)
     loading = f"train.load({str(tmp_path / 'run')!r}, trust_code=True).model"
@@ -181,6 +184,7 @@ def test_a_task_predicts_from_its_spec_with_its_data_and_file_gone(tmp_path):
     np.testing.assert_allclose(train.load(moved, trust_code=True).predict(images), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -216,6 +220,7 @@ def test_a_task_json_of_version_1_gives_a_task_its_attributes(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ['"mnist"', "options['data_dir'] + '/photos'"])
 def test_a_numpy_function_in_evaluation_predicts_but_does_not_export(tmp_path, data):
     write_classes(tmp_path / "data/photos")

@@ -71,6 +71,7 @@ def test_what_needs_a_package_says_which(tmp_path, flag, missing, advice):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_training_does_not_import_tensorflow_where_it_is_installed():
     program = """
 import os, sys

@@ -33,6 +33,7 @@ def test_a_position_is_saved_to_a_bucket(bucket, tmp_path):
         batches.restore("gs://bucket/run/other.json")
 
 
+@pytest.mark.slow
 def test_data_dir_may_be_a_bucket_which_is_read_once(tfds_dir, bucket):
     for name in ("pets", "mnist"):
         bucket.put(f"{tfds_dir / name}/", f"bucket/data/{name}/", recursive=True)

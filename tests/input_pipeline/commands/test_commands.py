@@ -22,6 +22,7 @@ def data(isolated, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_help_has_examples():
     result = python("-m", "input_pipeline", "--help")
     assert result.returncode == 0 and "examples:\n  python -m input_pipeline" in result.stdout

@@ -45,6 +45,7 @@ def test_cifar_arrays(tfds_dir, name, load):
         assert len(ours) == 2 and all(array.flags.writeable for array in ours.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("name", ["mnist", "cifar10"])
 def test_lra_evaluation(tfds_dir, name, normalize, caplog):
@@ -102,6 +103,7 @@ def test_bit_evaluation_spans_passes(tfds_dir):
     }
 
 
+@pytest.mark.slow
 def test_bit_resizes_a_users_photos_as_tensorflow_does(monkeypatch):
     with pytest.raises(ValueError, match="add it to DATASET_SPLITS"):
         bit_data("pets")
@@ -144,6 +146,7 @@ def test_bit_training_is_seeded_flips_half_and_mixes():
     assert np.allclose(labels.sum(axis=1), 1) and 0.6 < labels.max(axis=1).mean() < 0.9
 
 
+@pytest.mark.slow
 def test_diffusion_batches(tfds_dir):
     theirs = (
         plain(tfds_dir, "mnist", "test", as_supervised=True).repeat().batch(8, drop_remainder=True).take(6)

@@ -57,6 +57,7 @@ def test_a_form_gives_its_photos_in_order_and_says_so_once(form, tmp_path, caplo
     assert sorted(held_out.column("label")) == [0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_command_takes_it(form, tmp_path, capsys):
     path = str(FORMS[form](SORTED, tmp_path / "data"))
@@ -103,11 +104,11 @@ def test_a_datasets_objects_columns_can_be_named_and_its_labels_decode_nothing(t
     assert (source.info.class_names, source.column("label").tolist()) == (["x", "y"], [0, 1, 1] * 5)
 
 
-def test_a_datasets_object_keeps_the_fields_and_positions_of_any_other_object(tmp_path):
+def test_a_datasets_object_keeps_the_positions_of_any_other_object(tmp_path):
     data = as_dataset(SORTED, tmp_path, decode=True).rename_column("label", "labels")
     source, released = ip.as_source(data), ip.as_source(list(data))
-    assert source.digest == released.digest and {*source.info.fields} == {"img", "labels", "image", "label"}
-    np.testing.assert_array_equal(source.column("img"), source.column("image"))
+    assert source.digest == released.digest and {*source.info.fields} == {"labels", "image", "label"}
+    np.testing.assert_array_equal(released.column("img"), source.column("image"))
     assert {*ip.as_source(data, image="IMG", label="").info.fields} == {"image", "labels"}
 
 

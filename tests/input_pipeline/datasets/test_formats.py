@@ -29,6 +29,7 @@ def test_the_guides_format_gives_an_ordinary_store(tmp_path, monkeypatch):
     assert source.info.store.is_relative_to(tmp_path / "cache")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mnist", "cifar10", "photos", "pathfinder32", "generated", "pets"])
 def test_pieces_may_run_elsewhere_in_any_order_and_twice(tmp_path, monkeypatch, request, name):
     data = request.getfixturevalue("tfds_dir") if name == "pets" else write_inputs(tmp_path / "data")

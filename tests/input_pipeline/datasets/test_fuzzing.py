@@ -164,6 +164,7 @@ def test_manifests(tmp_path, photos):
     check()
 
 
+@pytest.mark.slow
 def test_saved_positions(tmp_path):
     batches = ip.Loader(small_source(), 8, seed=5).iterate(77)
     state = batches.get_state()

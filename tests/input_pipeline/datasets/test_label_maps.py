@@ -35,6 +35,7 @@ def source_of(form, folder):
     return ip.from_arrays({"image": images, **fields}, roles=ROLES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["arrays", "floats", "files", "object"])
 @pytest.mark.parametrize("transform", CHAINS, ids=["scale", "rotate", "turn"])
 def test_partners_follow_every_move(form, transform, tmp_path):
@@ -157,6 +158,7 @@ def test_masks_that_may_not_mean_what_they_say_get_a_warning(tmp_path, caplog):
     np.testing.assert_array_equal(source[:]["segmentation"], [labels, labels])
 
 
+@pytest.mark.slow
 def test_a_policy_leaves_zeros_in_a_depth_maps_gaps_and_warns_of_blanking_small_images(caplog):
     arrays = {"image": np.zeros((8, 9, 9, 3), np.uint8), "depth": np.full((8, 9, 9), 2.5, np.float32)}
     source, policy = ip.from_arrays(arrays, roles={"depth": "image"}), ip.rand_augment(space="big_vision")

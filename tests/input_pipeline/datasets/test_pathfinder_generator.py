@@ -24,6 +24,7 @@ def test_a_seed_keeps_its_images():
     assert [ip.pathfinder(side, size=8).digest[:12] for side in (32, 128)] == ["9df5b59d1b8c", "0ab834becf26"]
 
 
+@pytest.mark.slow
 def test_on_hard_the_discs_distance_hardly_depends_on_the_label():
     keys = hashing.fold(hashing.named_key("test"), np.arange(200, dtype=np.uint32))
     layout = lay_out(Lattice(32, LOOKS[32], 1), 14, keys)
@@ -52,6 +53,7 @@ def test_the_label_says_whether_one_unbroken_path_joins_the_discs(side, level):
         assert image[tuple(both.reshape(-1, 2).T)].min() > 20
 
 
+@pytest.mark.slow
 def test_labels_are_at_even_odds():
     assert ip.pathfinder(32, size=4000).column("label").mean() == pytest.approx(0.5, abs=0.03)
 

@@ -9,6 +9,7 @@ from tests.tfds_folders import plain, write_custom, write_pets
 pytestmark = pytest.mark.usefixtures("no_network")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mnist", "cifar10", "cifar100"])
 @pytest.mark.parametrize("split", ["train", "train[13%:77%]", "test[-4:]+train[:5]"])
 def test_either_kind_of_files_gives_what_tfds_gives(tfds_dir, name, split):
@@ -21,6 +22,7 @@ def test_either_kind_of_files_gives_what_tfds_gives(tfds_dir, name, split):
         np.testing.assert_array_equal(values, theirs[field])
 
 
+@pytest.mark.slow
 def test_many_shards_of_photos_keep_their_order_and_fixed_shape_fields(tfds_dir):
     source, theirs = ip.load("pets", "train[20%:]", data_dir=tfds_dir), plain(tfds_dir, "pets", "train[20%:]")
     assert set(source.info.fields) == {"image", "label", "file_name", "source_id", "traits/weight"}

@@ -44,6 +44,7 @@ def assert_close(first, second):
         np.testing.assert_allclose(first[name], second[name], atol=1e-4, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_batch_depends_on_nothing_but_its_step(source, name):
     alone = ip.Loader(source, 8, seed=3, transform=CHAINS[name], sharding=ONE_DEVICE, num_threads=1)

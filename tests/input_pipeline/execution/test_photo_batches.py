@@ -10,6 +10,7 @@ from tests.helpers import ONE_DEVICE, assert_same, write_files
 from tests.photos import encoded, scene, write_classes, write_photos
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "most"),
     [

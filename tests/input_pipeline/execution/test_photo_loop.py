@@ -74,6 +74,7 @@ def assert_as_in_python(source, transform, in_python, monkeypatch, batch_size=96
     return left
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAINS)
 def test_the_pixels_are_pythons(jpegs, name, in_python, monkeypatch):
     assert assert_as_in_python(jpegs, CHAINS[name], in_python, monkeypatch) == 0
@@ -127,6 +128,7 @@ def test_more_threads_than_a_pipe_takes_at_once_give_the_same_batches(jpegs):
         assert_same(batch, few[step])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_damage_gives_pixels_or_a_data_error(jpegs):
     counts = collections.Counter(mutations.outcomes(jpegs, 600))

@@ -47,6 +47,7 @@ class random_upside_down(GeometricStep):
         return warp.flipped(down=rng.integers("flip", 2) == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [ip.chain(), ip.resize((18, 22))], ids=["as it is", "resized"])
 def test_every_executor_follows_a_new_geometric_step(tmp_path, start):
     images = random_images(8, (9, 11, 3))

@@ -17,6 +17,7 @@ from tests.tfds_folders import write_pets
 CROP = ip.chain(ip.random_resized_crop(16), ip.random_flip())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoders", [None, {"image": tfds.decode.SkipDecoding()}])
 def test_a_tfds_data_source_feeds_the_loader_in_place(tmp_path, monkeypatch, decoders):
     folder = write_pets(tmp_path, file_format="array_record")

@@ -27,6 +27,7 @@ def pipeline_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("input_pipeline")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_threads", [1, 2, 8])
 def test_threads_do_not_change_the_batches(num_threads):
     reference = make_loader()
@@ -145,7 +146,8 @@ def test_a_damaged_position_is_refused(change, message):
 
 def test_the_iterator_has_clus_interface(tmp_path):
     batches = make_loader(transform=ip.normalize()).iterate(start=2)
-    assert all(hasattr(batches, name) for name in vars(dataset_iterator.DatasetIterator) if name[0] != "_")
+    current = vars(dataset_iterator.DatasetIterator).keys() - {"get_next", "load"}  # CLU has replaced those
+    assert all(hasattr(batches, name) for name in current if name[0] != "_")
     assert (batches.element_spec["image"].shape, batches.element_spec["image"].dtype) == (
         (16, 8, 8, 3),
         "float32",
@@ -200,6 +202,7 @@ def test_leaving_loops_early_leaves_no_thread():
     assert set(pipeline_threads()) <= before
 
 
+@pytest.mark.slow
 def test_the_library_stands_alone_and_exits_with_a_live_iterator(tmp_path):
     program = f"""
 import sys

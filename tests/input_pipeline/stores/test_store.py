@@ -69,6 +69,7 @@ def test_a_full_disk_leaves_nothing_behind(data_dir, tmp_path, monkeypatch):
     assert len(ip.load("mnist", data_dir=data_dir)) == 100
 
 
+@pytest.mark.slow
 def test_a_kill_while_preparing_does_no_harm(data_dir):
     program = "import os, sys, input_pipeline as ip; os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
     assert python("-c", program + "ip.load('mnist', data_dir=sys.argv[1])", data_dir).returncode == -9

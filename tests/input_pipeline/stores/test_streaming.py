@@ -43,6 +43,7 @@ def assert_same_batches(ours, theirs, *span, **options):
         assert_same(*pair)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS, ids=repr)
 def test_batches_are_the_local_stores_in_every_order(server, tmp_path, order):
     local = served(server)
@@ -60,6 +61,7 @@ def test_a_mixture_of_a_bucket_and_memory_and_an_evaluation_of_it(server):
     assert_same(pickle.loads(pickle.dumps(ours))[:], theirs[:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [write_classes, write_masks])
 def test_photos_in_many_shards_are_the_same_on_a_disk_and_in_a_bucket(server, tmp_path, small_shards, write):
     (local := ip.load(write(tmp_path / "photos"))).save(server.folder / "b/set")
@@ -82,6 +84,7 @@ def test_any_of_fsspecs_file_systems_will_do(tmp_path):
     assert_same_batches(ip.load(address, cache_limit=0), small_source(), 0, 4)
 
 
+@pytest.mark.slow
 def test_blocks_are_fetched_in_runs_and_no_order_fetches_a_byte_twice(server):
     served(server, 2000)
     counts = []
@@ -151,6 +154,7 @@ def test_passing_faults_change_no_batch(server, monkeypatch, limit):
     assert all(server.counts[kind] for kind in FAULTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("alter", "is damaged at bytes"), ("cut", "Could not reach"), (403, "Forbidden"), (404, "is missing")],

@@ -23,6 +23,7 @@ def assert_near(space, photo):
 
 
 @pytest.mark.parametrize("space", SPACES)
+@pytest.mark.slow
 def test_operations_are_as_their_sources(space):
     assert_near(space, scene(HEIGHT, WIDTH) - 12 + random_images(1, (HEIGHT, WIDTH, 3))[0] // 10)
 
@@ -97,6 +98,7 @@ def test_trivial_augment_draws_one_operation_at_any_strength():
     assert set(amounts["Posterize"]) == set(range(2, 9)) and len(found) == DRAWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["bicubic", "nearest"])
 @pytest.mark.parametrize("size", [(16, 64), (32, 128), (112, 64)])
 def test_resizing_is_as_pillows_for_arrays_and_photos(method, size):

@@ -86,6 +86,7 @@ def test_normalize():
     np.testing.assert_allclose(transformed(custom, images)["image"].ravel(), [0, 2, 1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_grayscale_equals_tensorflows_on_every_colour():
     colours = np.arange(2**24, dtype="<u4").view(np.uint8).reshape(16, 1024, 1024, 4)[..., :3]
     assert (transformed(ip.grayscale(), colours)["image"] == tf.image.rgb_to_grayscale(colours).numpy()).all()

@@ -99,6 +99,7 @@ def test_fsdp_leaves_each_device_its_share_after_a_step(data_dir, two_devices):
     assert len(arrays) == 5 * 4 and all(2 * x.addressable_shards[0].data.size == x.size for x in arrays)
 
 
+@pytest.mark.slow
 def test_epochs_set_the_steps_and_may_grow(run, tmp_path):
     assert run("run", num_epochs=0.5)["step"] == 7  # of 98 examples, 8 at a time
     assert run("run", num_epochs=2)["step"] == len(losses(tmp_path / "run")) == 25
@@ -106,6 +107,7 @@ def test_epochs_set_the_steps_and_may_grow(run, tmp_path):
         run("run", num_epochs=1)
 
 
+@pytest.mark.slow
 def test_a_run_whose_config_file_counted_its_own_epochs_keeps_its_steps(run, tmp_path):
     run("run", num_steps=12)
     saved = workdir.read_config(folder := tmp_path / "run")
@@ -124,6 +126,7 @@ def test_half_floats_are_averaged_in_full_and_numpy_summaries_are_written(run, m
     assert run("run")["eval"]["test"] == {"count": 21, "loss": 1, "odd": 255, "last": 20}
 
 
+@pytest.mark.slow
 def test_the_best_weights_are_kept_by_validation_across_a_resume(run, tmp_path):
     fields = {"num_steps": 12, "eval_every": 2, "checkpoint_every": 10, "keep_best": "loss"}
     fields |= {
@@ -170,6 +173,7 @@ def test_which_way_is_better_is_never_a_guess(data_dir, wanted, direction):
     assert goal_of(open_task(small_config("mnist", data_dir, keep_best=wanted))).direction == direction
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_at_its_first_step_leaves_the_workdir_free(run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Take no mean"):
         patch.setattr(Classification, "score", lambda *_, **__: {"loss": jnp.zeros(())})
@@ -194,6 +198,7 @@ class Terminal(io.StringIO):
         return True
 
 
+@pytest.mark.slow
 def test_a_script_sees_progress_and_a_terminal_a_bar(run, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("train"), "level", logging.NOTSET)
     for name, stream in (("piped", io.StringIO()), ("watched", Terminal())):

@@ -69,6 +69,7 @@ def test_a_finished_run_is_scored_and_sampled_from_its_workdir_alone(data_dir, t
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["2"]
 
 
+@pytest.mark.slow
 def test_a_workdir_without_a_run_gets_one_line(tmp_path):
     result = python("-m", "train.main", f"--workdir={tmp_path}", "--mode=eval")
     assert result.returncode == 1 and "holds no run" in result.stderr and result.stderr.count("\n") == 1
