@@ -61,9 +61,8 @@ def _read_config_file(chosen: str) -> ConfigDict:
     if path.is_file():
         config = ConfigFileFlagParser("config", lock_config=False).parse(chosen)
         if not isinstance(config, ConfigDict):
-            getattr(
-                config, "task", None
-            )  # In place of a config that met an OSError is an object that raises it.
+            # If the file raised an OSError, ml_collections returns an object that raises it on any access.
+            getattr(config, "task", None)
             raise ValueError(f"get_config in {path} must return a ConfigDict.")
         _add_missing(config.unlock(), to_config(add_defaults({"task": config.get("task")})))
         return config

@@ -1,7 +1,9 @@
 """Upgrades what releases 0.1 and 0.2 saved in a workdir, as it is read. The files are not touched."""
 
+import contextlib
 import importlib.util
-import re
+import pkgutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +29,11 @@ def upgrade_config(config: dict[str, Any], task_record: dict[str, Any] | None) -
     if config["task"] == "classification" and not config["augment"]["flip"]:
         config["augment"]["flip"] = _was_flipped(config, task_record)
     # Our models were a top-level package.
-    if re.match(r"models[.:]", str(config.get("model"))) and not importlib.util.find_spec("models"):
-        config["model"] = f"train.{config['model']}"
+    where, _, name = str(config.get("model")).rpartition(":")
+    if where.partition(".")[0] == "models" and not importlib.util.find_spec("models"):
+        with contextlib.suppress(ImportError, AttributeError):
+            pkgutil.resolve_name(f"train.{where}:{name}")
+            config["model"] = f"train.{where}:{name}"
 
 
 def _was_flipped(config: dict[str, Any], task_record: dict[str, Any] | None) -> bool | None:
@@ -40,30 +45,32 @@ def _was_flipped(config: dict[str, Any], task_record: dict[str, Any] | None) -> 
     return False if config["dataset"] in _ARRAY_DATA_SETS else None
 
 
-def upgrade_task_record(record: dict[str, Any], task: str) -> dict[str, Any]:
+def upgrade_task_record(record: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a task.json of version 1 in the form of version 2.
 
     Version 1 held every plain attribute of the task in place of a spec. It had no digests of the data, and
     no copy of the user's files, unless the user had put one at the top of the workdir.
     """
     attributes = {name: _attribute(value) for name, value in record["attributes"].items()}
-    code = {}
+    image_shape, code = attributes.pop("image_shape", None), {}
+    roles = {Path(str(config.get(role))).name: role for role in ("task", "model")}
     for path, file in record["files"].items():
         original = Path(file["path"])
-        code[path] = {
+        code[roles.get(Path(path).name, path)] = {
             "where": path.rpartition(":")[0],
             "root": str(original.parent),
             "copy": "",
             "file": original.name,
+            "folders": ["."],
             "checksums": {original.name: file["checksum"]},
         }
     spec = {
         name: attributes[name] for name in ("targets", "vit", "field", "class_weights") if name in attributes
     }
     return record | {
-        "image_shape": attributes.get("image_shape"),
+        "image_shape": image_shape,
         "spec": to_json(spec),
-        "attributes": {} if task in TASKS else attributes,
+        "attributes": {} if config.get("task") in TASKS else attributes,
         "needs_data": False,
         "inputs": {},
         "code": code,

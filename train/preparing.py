@@ -64,7 +64,7 @@ def open_task(
         task = create_task(kind, config, context)
         if record:
             task_spec.check_same_inputs(record, task.data, task.other_inputs())
-        if results:
+        if earlier and results and not earlier.has_digests:
             task_spec.check_same_counts(results, task.data)
     hosts.agree(task_spec.describe_data(task.data))
 
@@ -82,8 +82,8 @@ def open_task(
 
 def _derive_unset_fields(config: ConfigDict, kind: type[Task], saved: Mapping[str, Any] | None) -> None:
     """Sets the unset fields that the task has values for. One that a resumed run left unset stays so."""
-    if config.num_epochs and saved:
-        config.num_steps = saved["num_steps"]  # until the data has been counted
+    if config.num_epochs:
+        config.num_steps = saved["num_steps"] if saved else 1  # until the data has been counted
     before = flatten(saved or {})
     derived = {
         name: value
@@ -93,7 +93,7 @@ def _derive_unset_fields(config: ConfigDict, kind: type[Task], saved: Mapping[st
     config.update_from_flattened_dict(derived)
     if derived and not saved:
         _log.info("The unset fields are worked out as %s.", ", ".join(f"{k}={v}" for k, v in derived.items()))
-    for name in ("optimizer.learning_rate", "num_epochs" if config.num_epochs else "num_steps"):
+    for name in ("optimizer.learning_rate", "num_steps"):
         if config[name] is None:
             raise ValueError(
                 f"config.{name} is unset, and the task {config.task} does not work it out. Set it."

@@ -43,7 +43,7 @@ def train_and_evaluate(
             )
             return earlier.results
         if earlier.config is None:
-            workdir.check_unclaimed(earlier.folder, settled)
+            hosts.from_first(lambda: workdir.check_unclaimed(earlier.folder, settled))
         elif 0 < earlier.config["num_steps"] < task.config.num_steps:
             message = "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule."
             _log.warning(message, earlier.config["num_steps"], task.config.num_steps)
@@ -53,13 +53,17 @@ def train_and_evaluate(
     _log.info("Workdir: %s", support.shown(path))
     with workdir.claim(path), contextlib.closing(Loop(task, path, writers)) as loop:
         workdir.write_config(path, settled)
-        if not (earlier and earlier.record):
+        if earlier is None:
             task_spec.write(path, task)
         if hosts.is_first():
             for writer in writers:
                 writer.write_hparams(checks.values_of(task.config))
         results = to_json({**task.identity(), **loop.train()}, finite=True)
         workdir.write_results(path, results)
+        # A lost or old task.json is replaced only now, so that its digests never vouch for older results. One
+        # with a task's attributes stays, as only version 1 can hold those.
+        if earlier and not earlier.has_digests and not (earlier.record or {}).get("attributes"):
+            task_spec.write(path, task)
     _log.info("Results: %s", support.shown(path / workdir.RESULTS))
     hosts.gather()
     return results
@@ -70,16 +74,15 @@ def _has_finished(task: Task, earlier: EarlierRun) -> bool:
 
     Where they are not, the run goes on from its checkpoint, and if it has no step left, scores that again.
     """
-    folder, config, record, results = earlier
-    is_proven = bool(config and record and record["inputs"]) and not checks.may_score_differently(
-        task.config, config
-    )
-    is_current = is_proven and (results or {}).get("step") == task.config.num_steps
-    if checkpoints.exist_in(folder):
-        return is_current and not checkpoints.is_damaged_or_lost(folder, task.config.num_steps)
+    steps, saved = task.config.num_steps, earlier.config
+    # The saved config has the first process's paths, so that process decides.
+    is_same = hosts.from_first(lambda: not checks.may_score_differently(task.config, saved, task.path_fields))
+    is_current = is_same and earlier.has_digests and (earlier.results or {}).get("step") == steps
+    if checkpoints.exist_in(earlier.folder):
+        return is_current and not checkpoints.is_damaged_or_lost(earlier.folder, steps)
     if not is_current:
         raise RunError(
-            f"{support.shown(folder)} has results, but no checkpoint to go on from or to score again. "
+            f"{support.shown(earlier.folder)} has results, but no checkpoint to go on from or to score. "
             "To train afresh, choose a new --workdir."
         )
     return True

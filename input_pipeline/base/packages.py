@@ -23,7 +23,7 @@ _NEEDS = {
     "fsspec.asyn": ("A bucket", "fsspec gcsfs"),
     "apache_beam": ("prepare --beam", "'flax-input-pipeline[beam]'"),
     "gcsfs": ("A gs:// path", "gcsfs"),
-    "tensorflow": ("Using TFDS, tf.data or compat", "tensorflow, which the extra [tf] also installs"),
+    "tensorflow": ("Using TFDS, tf.data or compat (the extra [tf])", "tensorflow"),
     "tensorflow_datasets": ("Preparing a TFDS data set", "tensorflow-datasets importlib-resources"),
 }
 

@@ -91,6 +91,14 @@ def test_a_checkpoint_is_not_given_up_without_evidence_of_damage(two_saved, monk
     assert (two_saved / "2").exists() and not re.search("is damaged|delete", str(caught.value))
 
 
+@pytest.mark.parametrize("change", [lambda x: x.astype("float16"), lambda x: x[:5]], ids=["dtype", "shape"])
+def test_a_whole_checkpoint_that_does_not_fit_the_model_is_not_called_damaged(two_saved, change):
+    like = state_at(0)._replace(params={"x": change(state_at(0).params["x"])})
+    with pytest.raises(RunError, match=r"is whole, but .*x was float32 \(999,\) and is now"):
+        Checkpoints(two_saved.parent).restore(like=like)
+    assert (two_saved / "2").exists()
+
+
 def test_checksums_keep_their_meaning():
     assert checksums.of_arrays([np.arange(3, dtype="<i4"), np.ones(2, "<f4")]) == 2844844598
     assert checksums.of_file(b"{}\n") == [3, 3718361094]
@@ -99,10 +107,12 @@ def test_checksums_keep_their_meaning():
 def test_a_changed_digit_in_the_config_or_the_results_is_noticed(tmp_path):
     workdir.write_config(tmp_path, config := to_json(small_config("color_mnist", "", num_steps=18).to_dict()))
     workdir.write_results(tmp_path, {"step": 18})
-    assert workdir.read_config(tmp_path) == config and workdir.read_results(tmp_path) == {"step": 18}
+    assert workdir.read_config(tmp_path) == config and workdir.read_if_whole(tmp_path, "results.json") == {
+        "step": 18
+    }
     for file in (tmp_path / "config.json", tmp_path / "results.json"):
         file.write_text(file.read_text().replace(": 18", ": 19"))
-    assert workdir.read_results(tmp_path) is None
+    assert workdir.read_if_whole(tmp_path, "results.json") is None
     with pytest.raises(RunError, match=r"config\.json does not match its checksum"):
         workdir.read_config(tmp_path)
 

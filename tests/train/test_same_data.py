@@ -64,6 +64,7 @@ def test_a_run_without_its_digests_still_notices_other_data(tmp_path):
     labels, file, run = np.arange(16) % 2, tmp_path / "a.npz", tmp_path / "run"
     train.train_and_evaluate(config := linear_config(write_arrays(file, labels, test=1), tmp_path), run)
     (run / "task.json").unlink()
+    shutil.rmtree(run / "code")
     write_arrays(file, 1 - labels, test=1)
     with pytest.raises(train.RunError, match=r"digest \(of the data.* new --workdir"):
         train.train_and_evaluate(config, run)

@@ -110,6 +110,13 @@ def test_photos_are_flipped_only_if_the_config_says_so(flip, tmp_path):
     assert (ip.random_flip() in open_task(config).data.train.transform.steps) == flip
 
 
+def test_a_copy_of_a_shipped_config_may_have_a_variant_of_its_own():
+    config = small_config("mnist", "", based_on="mnist:mine", model="resnet")
+    checks.check_effects(config, None, {})
+    with pytest.raises(ValueError, match=r"config\.num_steps has no effect, because of a test"):
+        checks.check_effects(config, None, {"num_steps": "of a test"})
+
+
 def test_a_saved_configs_fields_have_the_types_that_flags_need():
     saved = to_config(to_json(small_config("cifar10", "", num_epochs=1).to_dict()))
     types = [saved.get_type(name) for name in ("image_size", "label", "class_names", "num_epochs")]

@@ -90,16 +90,27 @@ def test_a_model_is_loaded_as_it_was_trained_and_only_with_trust(tmp_path):
     write_files(tmp_path, {"moved/net.py": NET.encode()})
     config.update(model=f"{tmp_path}/moved/net.py:Net", num_steps=3)
     assert train.train_and_evaluate(config, run)["step"] == 3 and not (tmp_path / "ran").exists()
+    (run / "task.json").write_text("{")
+    with pytest.raises(train.RunError, match="code cannot be checked"):
+        train.load(run, trust_code=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["{}/nets/signed.py:Net", "nets.signed:Net"], ids=["file", "module"])
-def test_what_a_model_imports_from_its_folder_is_kept_too(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "imports"),
+    [
+        ("{}/nets/signed.py:Net", "import signs"),
+        ("{}/nets/signed.py:Net", "from nets import signs"),
+        ("nets.signed:Net", "from . import signs"),
+    ],
+)
+def test_the_users_files_that_a_model_imports_are_kept_too(model, imports, tmp_path, monkeypatch):
+    write_files(tmp_path, {"signs.py": b"SIGN = 0  # a namesake that is first on the path"})
     monkeypatch.syspath_prepend(tmp_path)
-    imports = "import signs" if ".py" in model else "from . import signs"
     text = imports + NET.replace("return self", "return signs.SIGN * self")
     write_files(tmp_path / "nets", {"__init__.py": b"", "signed.py": text.encode(), "signs.py": b"SIGN = 1"})
     config, expected = train_model(tmp_path, model=model.format(tmp_path))
+    assert np.ptp(expected) > 0
     (tmp_path / "nets/signs.py").write_text("SIGN = -1")
     np.testing.assert_array_equal(train.load(tmp_path / "run", trust_code=True).predict(IMAGES), expected)
     with pytest.raises(train.RunError, match=r"signs\.py has changed"):

@@ -19,7 +19,7 @@ def load(workdir: str | Path, *, trust_code: bool = False) -> "Run":
     Args:
         workdir: The run's folder or gs:// address.
         trust_code: Allows the run's own model, task or transforms to be imported, which runs their code.
-            A run that uses only our models and tasks does not need it.
+            A run whose config has no import path does not need it.
 
     Raises:
         RunError: If there is no trained run there, or it has code that is not trusted or not as trained.

@@ -14,8 +14,11 @@ from train.preparing import open_task
 from train.records import checkpoints, task_spec
 from train.records.earlier_run import read_earlier_run
 from train.records.workdir import saved_config
+from train.settings import checks
 from train.tasks.base import Task
 from train.user_code.trust import NO_TRUST, Trust
+
+_OF_TRAINING = ("num_steps", "num_epochs", "log_every", "eval_every", "checkpoint_every", "profile_step")
 
 _log = logging.getLogger(__name__)
 
@@ -35,10 +38,12 @@ def open_run(
 ) -> Finished:
     """Opens a run to use its weights. `config` may differ from the run's own only as it may on resuming."""
     folder = support.local_path(folder)
-    config, earlier = config or saved_config(support.shown(folder)), read_earlier_run(folder)
+    saved, earlier = saved_config(support.shown(folder)), read_earlier_run(folder)
+    config = config or saved
     restored = None
     if earlier and checkpoints.exist_in(folder):
         task = open_task(config, earlier, trust, with_data=with_data)
+        checks.check_effects(config, earlier.config, dict.fromkeys(_OF_TRAINING, "only training reads it"))
         learner = Learner(task)
         with contextlib.closing(checkpoints.Checkpoints(folder, read_only=True)) as saved_steps:
             restored = saved_steps.restore(like=learner.initial_state.eval_shape())

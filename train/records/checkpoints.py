@@ -37,14 +37,6 @@ class _Mismatch(Exception):
     """What was read does not match the checksum that was saved with it."""
 
 
-class _Unreadable(RunError):
-    """Reading a checkpoint failed, with no evidence that the checkpoint is to blame."""
-
-    def __init__(self, where: str, reason: str) -> None:
-        super().__init__(f"Cannot read the checkpoint {where}: {reason}. It has been left as it is.")
-        self.reason = reason
-
-
 class Checkpoints:
     """Saves in the background. A checkpoint gets its final name only once it is whole."""
 
@@ -102,20 +94,13 @@ class Checkpoints:
     def _read_into(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
         try:
             return self.read(step, like)
-        except _Unreadable as error:
+        except RunError as error:  # Casting to another dtype fails the checksum too.
             self.read(step)  # This raises too, unless it is the model that differs.
             raise RunError(
                 f"The checkpoint {support.shown(self._folder / str(step))} is whole, but the arrays that its "
-                f"state/_METADATA lists could not be put into this model ({error.reason}). If the model's "
+                f"state/_METADATA lists could not be put into this model ({_reason(error)}). If the model's "
                 "code has changed, restore it, or choose a new --workdir."
             ) from error
-
-    def is_damaged(self, step: int) -> bool:
-        try:
-            self.read(step)
-        except DamagedError:
-            return True
-        return False
 
     def read(self, step: int, like: Any = None) -> tuple[Any, dict[str, Any]]:
         """Returns a checkpoint's arrays and progress. If any process fails, all raise the same error."""
@@ -135,7 +120,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _reading(self, step: int, part: str) -> Iterator[None]:
-        """Turns a failure into DamagedError where it proves damage, and otherwise into `_Unreadable`."""
+        """Turns a failure into DamagedError where it proves damage, and otherwise into RunError."""
         where, cause = support.shown(self._folder / str(step)), None
         with hosts.together():
             try:
@@ -151,7 +136,9 @@ class Checkpoints:
             is_damaged, reason = max(faults)
             if is_damaged:
                 raise DamagedError(f"The checkpoint {where} is damaged ({reason}).") from cause
-            raise _Unreadable(where, reason) from cause
+            raise RunError(
+                f"Cannot read the checkpoint {where}: {reason}. It has been left as it is."
+            ) from cause
 
     def _progress(self, step: int) -> dict[str, Any]:
         progress = self._item(step, "progress", ocp.args.JsonRestore())
@@ -200,7 +187,11 @@ def exist_in(workdir: Path) -> bool:
 
 def is_damaged_or_lost(workdir: Path, step: int) -> bool:
     with contextlib.closing(Checkpoints(workdir, read_only=True)) as checkpoints:
-        return checkpoints.is_damaged(step)
+        try:
+            checkpoints.read(step)
+        except DamagedError:
+            return True
+    return False
 
 
 def _proves_damage(error: BaseException | None) -> bool:
@@ -238,7 +229,9 @@ def _require_same_shapes(saved: Any, like: Any) -> None:
     """Orbax would find out only as it reads, and fill the terminal with each failed read."""
     before, now = (
         {
-            jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value"): array.shape
+            jax.tree_util.keystr(path, simple=True, separator="/").removesuffix(
+                "/value"
+            ): f"{array.dtype} {array.shape}"
             for path, array in jax.tree.leaves_with_path((tree or {}).get("params"))
         }
         for tree in (saved, like)

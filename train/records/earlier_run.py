@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from input_pipeline import support
+from train.errors import RunError
 from train.records import task_spec, workdir
+from train.user_code.trust import ADOPTING, CODE
 
 
 class EarlierRun(NamedTuple):
@@ -15,6 +17,11 @@ class EarlierRun(NamedTuple):
     record: task_spec.Record | None
     results: dict[str, Any] | None
 
+    @property
+    def has_digests(self) -> bool:
+        """Whether task.json can prove that the data is the same, which version 1 cannot."""
+        return bool(self.record and self.record["inputs"])
+
 
 def read_earlier_run(folder: Path) -> EarlierRun | None:
     """Returns the run in `folder`. One that failed before it had anything to show counts as none."""
@@ -24,5 +31,10 @@ def read_earlier_run(folder: Path) -> EarlierRun | None:
     has_scores = workdir.read(folder / workdir.RESULTS) or workdir.read(folder / workdir.METRICS)
     if not (has_scores or support.names_in(folder / workdir.CHECKPOINTS)):
         return None
-    record = task_spec.read(folder, config["task"] if config else "")
-    return EarlierRun(folder, config, record, workdir.read_results(folder))
+    record = task_spec.read(folder, config or {})
+    if record is None and support.names_in(folder / CODE):
+        raise RunError(
+            f"{support.shown(folder / workdir.TASK)} is lost or damaged, so the run's code cannot be "
+            f"checked. Restore it. {ADOPTING}"
+        )
+    return EarlierRun(folder, config, record, workdir.read_if_whole(folder, workdir.RESULTS))

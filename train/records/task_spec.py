@@ -60,12 +60,12 @@ def write(folder: Path, task: Task) -> None:
     workdir.write_with_checksum(folder, workdir.TASK, record)
 
 
-def read(folder: Path, task: str) -> Record | None:
-    """Returns a run's task.json in today's form, or None if it is lost or damaged. `task` is the config's."""
+def read(folder: Path, config: Mapping[str, Any]) -> Record | None:
+    """Returns a run's task.json in today's form, or None if it is lost or damaged."""
     record = workdir.read_if_whole(folder, workdir.TASK)
     if record:
         workdir.check_version(folder / workdir.TASK, record, FORMAT_VERSION)
-    return migrations.upgrade_task_record(record, task) if record and record["version"] == 1 else record
+    return migrations.upgrade_task_record(record, config) if record and record["version"] == 1 else record
 
 
 def describe_data(data: ip.recipes.Recipe) -> dict[str, str]:
@@ -98,7 +98,7 @@ def check_same_counts(results: Mapping[str, Any], data: ip.recipes.Recipe) -> No
     """Raises a RunError if a held-out split has another size than the one that was scored."""
     for split, scores in results.get("eval", {}).items():
         count = len(data.eval(split).source) if split in data.eval_splits else 0
-        if scores["count"] != count:
+        if isinstance(scores["count"], int) and scores["count"] != count:  # or a task's own metric
             raise RunError(
                 f"The {split} data had {scores['count']} examples and now has {count}. {_OTHER_DATA}"
             )

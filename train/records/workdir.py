@@ -150,10 +150,6 @@ def write_config(path: Path, config: Mapping[str, Any]) -> None:
     write_with_checksum(path, CONFIG, config)
 
 
-def read_results(path: Path) -> dict[str, Any] | None:
-    return read_if_whole(path, RESULTS)
-
-
 def write_results(path: Path, results: Mapping[str, Any]) -> None:
     write_with_checksum(path, RESULTS, results)
 

@@ -4,6 +4,7 @@
 refused, so a workdir opens even where the checks have become stricter.
 """
 
+import contextlib
 import difflib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -113,8 +114,7 @@ def check_effects(given: ConfigDict, saved: Saved, unused: Mapping[str, str]) ->
         unused: The fields and groups that this run's task and data leave unused, each with the reason.
     """
     unused = {**unused, **_unmet_needs(given)}
-    based_on = given.get("based_on")
-    shipped = shipped_config(based_on).to_dict() if based_on else add_defaults({"task": given.task})
+    shipped = _starting_point(given)
     faults = []
     for name in sorted(_differing(given, to_json(shipped)).keys() & _differing(given, saved).keys()):
         is_of_the_machine = name in FIELDS and FIELDS[name].change is Change.MACHINE
@@ -125,16 +125,25 @@ def check_effects(given: ConfigDict, saved: Saved, unused: Mapping[str, str]) ->
         raise ValueError(f"{' '.join(faults)} Leave {'it' if len(faults) == 1 else 'them'} out.")
 
 
+def _starting_point(config: ConfigDict) -> dict[str, Any]:
+    """Returns the config that `based_on` names. A user's copy of a config may have its own variant."""
+    based_on = config.get("based_on") or ""
+    for name in (based_on, based_on.partition(":")[0]):
+        with contextlib.suppress(ValueError):
+            return shipped_config(name).to_dict()
+    return add_defaults({"task": config.task})
+
+
 def locations(config: ConfigDict) -> list[str]:
     """Returns the fields that only say where files are, and so may differ from host to host."""
     fields = fields_of(config.task).values()
     return [field.name for field in fields if field.is_location and field.is_location(config[field.name])]
 
 
-def may_score_differently(config: ConfigDict, saved: Saved) -> bool:
-    """Returns whether a resumed run has changed a field that is neither the machine's nor a location."""
+def may_score_differently(config: ConfigDict, saved: Saved, paths: Collection[str]) -> bool:
+    """Returns whether a field has changed that is not a machine setting, a location or in `paths`."""
     of_the_machine = [name for name, field in FIELDS.items() if field.change is Change.MACHINE]
-    return bool(_differing(config, saved).keys() - {*of_the_machine, *locations(config)})
+    return bool(_differing(config, saved).keys() - {*of_the_machine, *locations(config), *paths})
 
 
 def check_resumable(config: ConfigDict, saved: Mapping[str, Any], free: Collection[str] = ()) -> None:

@@ -37,7 +37,7 @@ class Change(enum.Enum):
 
     NEVER = ""
     ALWAYS = "It may change when a run resumes."
-    MACHINE = "It is a setting of the machine, so it may always change, and need have no effect."
+    MACHINE = "It is a machine setting."
     BEFORE_A_STEP = "It may change when a finished probe is fine-tuned."
 
 
@@ -91,7 +91,7 @@ LOOP_SECTIONS = ("The run", "The optimizer", "The data")
 
 field = _section("The run")
 field("task", "", NAME, f"What is learned: {', '.join(TASKS)}, or the import path of a `train.Task`.")
-field("based_on", None, NAME.optional(), "The shipped config against which your changes are found.", _FREE)
+field("based_on", None, NAME.optional(), "The shipped config that this one started from.", _FREE)
 field("seed", 0, NATURAL, "Sets the first weights, the order of examples and their augmentation.")
 field("batch_size", 128, COUNT, "Examples in a step, over all devices.")
 field("num_steps", 1000, NATURAL.optional(), "Steps to train for. It may grow. Only a probe takes 0.")
@@ -137,7 +137,7 @@ field("order", None, TEXT.optional(), "One of `ip.orders`, written as its call: 
 
 field = _section("Reading files")
 field("image", None, TEXT.optional(), "A table's column of images.")
-field("label", None, TEXT.or_tuples().optional(), "A table's column of labels, or '' for none.")
+field("label", None, TEXT.optional(), "A table's label column, several with commas, or '' for none.")
 field(
     "class_names",
     None,
@@ -154,7 +154,7 @@ field(
 )
 
 field = _section("Image size", ("classification", "simclr", *_ONE_SIZE))
-field("image_size", None, COUNT.or_tuples().optional(), "The side of the images that the model sees.")
+field("image_size", None, COUNT.optional(), "The side of the images that the model sees.")
 field("crop", False, BOOL, "Cuts out each image's middle instead of squashing it.", tasks=_ONE_SIZE)
 
 field = _section("Targets", _SUPERVISED)

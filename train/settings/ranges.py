@@ -36,15 +36,6 @@ class Range(NamedTuple):
         length = f" of {shortest} or more" if shortest else ""
         return Range(tuple, f"a tuple{length}, each {self.description}", contains)
 
-    def or_tuples(self) -> "Range":
-        """Returns the range of one such value or several."""
-        several = self.tuples(shortest=1)
-        return Range(
-            self.type,
-            f"{self.description}, or a tuple of them",
-            lambda x: self.contains(x) or several.contains(x),
-        )
-
 
 def one_of(*choices: Any) -> Range:
     return Range(type(choices[0]), f"one of {', '.join(map(repr, choices))}", lambda value: value in choices)

@@ -41,15 +41,22 @@ class Classification(Task):
         return {"loss": saved["loss"]} if saved else {}
 
     def create_spec(self) -> dict[str, Any]:
-        return {"targets": targets.study(self.data, self.config.loss, strict=self.run_context.is_new)}
+        return {
+            "targets": targets.study(
+                self.data, self.config.loss, self._label_column, strict=self.run_context.is_new
+            )
+        }
+
+    @property
+    def _label_column(self) -> str | None:
+        return self.data.info.label_column or self.config.label  # A store of release 0.2 does not know it.
 
     @property
     def class_names(self) -> list[str] | None:
         info, count = self.data.info, self.loss.outputs
-        column = info.label_column or self.config.label
         candidates = [info.label_names.get("label"), self.config.class_names]
-        if self.answers != "class" and isinstance(column, str) and column:
-            candidates.append([column])
+        if self.answers != "class" and self._label_column:
+            candidates.append([self._label_column])
         for names in candidates:
             if names and len(names) == count:
                 return list(names)

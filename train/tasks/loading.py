@@ -24,4 +24,6 @@ def unused_fields(config: ConfigDict, info: ip.Info) -> dict[str, str]:
     unused = {} if config.get("image_size") else {"crop": "there is no image_size"}
     if not (info.encoded or is_path(config.dataset)):
         unused["photos"] = "the images are not photos"
+    elif config.dataset.lower().endswith((".npz", ".npy")):
+        unused |= dict.fromkeys(["photos.store_size", "photos.use_exif"], "the images are arrays")
     return unused

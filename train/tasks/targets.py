@@ -12,25 +12,17 @@ from train.errors import RunError
 _WRONG_COLUMN = "If they come from the wrong column, set --config.label."
 _WORDS = "USTO"
 _FEW_VALUES = 20  # floats that take no more whole values may well be classes
-_WORDS_FOR_CLASSES = {
-    "label",
-    "labels",
-    "class",
-    "classes",
-    "classid",
-    "cls",
-    "category",
-    "target",
-    "targets",
-    "y",
-}
+_COLUMN_OF_CLASSES = re.compile(r"(.*[\W_])?(label|class|cls|category)(e?s|_?id|_?idx|_?index)?|targets?|y")
 
 _log = logging.getLogger(__name__)
 
 
-def study(data: Recipe, loss: str | None, *, strict: bool = True) -> dict[str, Any]:
+def study(
+    data: Recipe, loss: str | None, column: str | None = None, *, strict: bool = True
+) -> dict[str, Any]:
     """Returns the name of the "loss", chosen from the labels unless given, and the arguments to make it with.
 
+    `column` is the labels' column, if they are from a table.
     With `strict`, labels that could mean two things, or that do not suit the loss, raise a RunError. A run
     that has started is not `strict`.
     """
@@ -48,7 +40,7 @@ def study(data: Recipe, loss: str | None, *, strict: bool = True) -> dict[str, A
                 "that example out with source.select."
             )
     if not loss:
-        if strict and (doubt := _ambiguity(data, np.concatenate(list(splits.values())))):
+        if strict and (doubt := _ambiguity(data, np.concatenate(list(splits.values())), column)):
             raise RunError(f"{doubt} {_WRONG_COLUMN}")
         loss = _chosen(list(splits.values()))
     if loss == "mse":
@@ -101,7 +93,7 @@ def _are_shares(rows: np.ndarray) -> bool:
     return bool((rows >= 0).all()) and np.allclose(rows.sum(axis=1), 1, atol=1e-2)
 
 
-def _ambiguity(data: Recipe, labels: np.ndarray) -> str | None:
+def _ambiguity(data: Recipe, labels: np.ndarray, column: str | None) -> str | None:
     """Says why the labels of all splits together could be either classes or amounts, if they could."""
     if labels.ndim == 2:
         if labels.min() == -1 and np.isin(labels, (-1, 0, 1)).all():
@@ -114,13 +106,14 @@ def _ambiguity(data: Recipe, labels: np.ndarray) -> str | None:
         return None
     if labels.dtype.kind != "f" and "label" in data.info.label_names:
         return None
-    values, column = np.unique(labels[labels != -1]), data.info.label_column
+    values = np.unique(labels[labels != -1])
     counts_from_0 = np.array_equal(values, np.arange(len(values)))
     if labels.dtype.kind == "f":
         is_clear = len(values) > _FEW_VALUES and not counts_from_0
     else:
         is_binary, values_repeat = np.isin(values, (0, 1)).all(), 2 * len(values) <= len(labels)
-        is_clear = bool(is_binary) or (counts_from_0 and values_repeat and _is_named_for_classes(column))
+        is_named_so = not column or bool(_COLUMN_OF_CLASSES.fullmatch(column.strip().lower()))
+        is_clear = bool(is_binary) or (counts_from_0 and values_repeat and is_named_so)
     if is_clear:
         return None
     return (
@@ -128,10 +121,6 @@ def _ambiguity(data: Recipe, labels: np.ndarray) -> str | None:
         f"{labels.min():g} to {labels.max():g}, which could be classes or amounts. Set --config.loss=softmax "
         "for classes, or --config.loss=mse for amounts such as ages."
     )
-
-
-def _is_named_for_classes(column: str | None) -> bool:
-    return column is None or bool(_WORDS_FOR_CLASSES & set(re.split(r"[\W_]", column.lower())))
 
 
 def _chosen(splits: list[np.ndarray]) -> str:

@@ -88,7 +88,8 @@ class Transfer(Classification):
         if self.vit:
             unused |= dict.fromkeys(["resnet", "freeze_batch_norm"], "config.backbone is vit")
         if not config.num_steps:
-            resizing = ["pipeline.resize_size"] if config.pipeline.crop_size else []  # or it sets the crop's
+            # Without a crop_size, resize_size decides the size that the probe sees.
+            resizing = ["pipeline.resize_size"] if config.pipeline.crop_size else []
             reason = "a probe takes no steps. To fine-tune, set num_steps"
             unused |= dict.fromkeys([*_OF_STEPS_ALONE, *resizing], reason)
         return unused

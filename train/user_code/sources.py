@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import itertools
+import os
 import sys
 import sysconfig
 from collections.abc import Collection, Iterator
@@ -19,22 +20,34 @@ _OUR_FOLDERS = [
     Path(__file__).resolve().parents[2] / name for name in ("train", "input_pipeline", "models", "configs")
 ]
 _FILE_NUMBERS = itertools.count()
-# The first file and content that each module name stood for, which is what Python has in `sys.modules`.
-_FIRST_IMPORTED: dict[str, tuple[Path, bytes]] = {}
+# Each file's content when a run first imported it, which is the version that Python has in `sys.modules`.
+_FIRST_IMPORTED: dict[Path, bytes] = {}
 
 
 class Source(NamedTuple):
-    """A file of the user's, with the files that it imports from the same root.
+    """A file of the user's, with the other files of theirs that it imports.
 
     Attributes:
-        root: The folder that its imports start from.
+        root: A folder that holds them all.
         file: Its path under `root`.
+        folders: The folders under `root` that the imports start from, as `sys.path` would list them.
         contents: Each file's path under `root` with its bytes, `file` among them.
     """
 
     root: Path
     file: str
+    folders: tuple[str, ...]
     contents: tuple[tuple[str, bytes], ...]
+
+    def modules(self) -> dict[str, Path]:
+        """Returns the names that the files can be imported by, each with the folder that it starts from."""
+        modules = {}
+        for folder, (name, _) in itertools.product(reversed(self.folders), self.contents):
+            if Path(name).is_relative_to(folder):
+                parts = Path(name).relative_to(folder).with_suffix("").parts
+                if parts[0].isidentifier() and not _is_installed(parts[0]):
+                    modules[".".join(parts).removesuffix(".__init__")] = self.root / folder
+        return modules
 
 
 def is_users_file(file: Path) -> bool:
@@ -68,26 +81,39 @@ def find_source(where: str) -> Source | None:
     return _read_source(file.parents[where.count(".") + (file.name == "__init__.py")], file)
 
 
-def _read_source(root: Path, file: Path) -> Source:
-    first = file.relative_to(root).as_posix()
-    contents, waiting = dict[str, bytes](), [first]
+def _read_source(home: Path, first: Path) -> Source:
+    """Follows a file's imports into `home`, which is its own folder or its package's, and into `sys.path`."""
+    search = [home, *(Path(folder).resolve() for folder in sys.path)]
+    contents, waiting = dict[Path, bytes](), [(home, first)]
+    used = {home}
     while waiting:
-        name = waiting.pop()
-        if name not in contents:
-            contents[name] = (root / name).read_bytes()
-            for module in _imported_modules(root, name, contents[name]):
-                stem = module.replace(".", "/")
-                found = [each for each in (f"{stem}.py", f"{stem}/__init__.py") if (root / each).is_file()]
-                if found and not _is_installed(module.partition(".")[0]):
-                    waiting += found
-    return Source(root, first, tuple(sorted(contents.items())))
+        folder, file = waiting.pop()
+        if file in contents:
+            continue
+        contents[file] = file.read_bytes()
+        used.add(folder)
+        for module in _imported_modules(folder, file, contents[file]):
+            stem = module.replace(".", "/")
+            places = (
+                (each, each / name) for each in search for name in (f"{stem}/__init__.py", f"{stem}.py")
+            )
+            found = next((place for place in places if is_users_file(place[1])), None)
+            if found and not _is_installed(module.partition(".")[0]):
+                waiting.append(found)
+    root = Path(os.path.commonpath(used))
+    return Source(
+        root,
+        first.relative_to(root).as_posix(),
+        tuple(folder.relative_to(root).as_posix() for folder in sorted(used, key=search.index)),
+        tuple(sorted((file.relative_to(root).as_posix(), content) for file, content in contents.items())),
+    )
 
 
-def _imported_modules(root: Path, name: str, content: bytes) -> Iterator[str]:
+def _imported_modules(folder: Path, file: Path, content: bytes) -> Iterator[str]:
     """Yields every module that running a file may import, with the packages above it and above the file."""
-    package = Path(name).parent.parts
+    package = file.parent.relative_to(folder).parts
     paths = [list(package)]
-    for node in ast.walk(ast.parse(content, root / name)):
+    for node in ast.walk(ast.parse(content, file)):
         if isinstance(node, ast.Import):
             paths += [alias.name.split(".") for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -107,44 +133,46 @@ def _is_installed(name: str) -> bool:
 @functools.cache
 def import_source(where: str, source: Source, *, is_copy: bool = False) -> ModuleType:
     """Runs a source once for each content, so that a notebook's next run has the edits since its last."""
-    is_lone_file = where.endswith(".py")
-    modules = {
-        name.removesuffix(".py"): (source.root / name, content)
-        for name, content in source.contents
-        if name != source.file or not is_lone_file
+    file, is_lone_file = source.root / source.file, where.endswith(".py")
+    folders = [str(source.root / folder) for folder in source.folders]
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    others = tuple(each for each in source.contents if each[0] != source.file or not is_lone_file)
+    packages = {
+        name.partition(".")[0]: home for name, home in source._replace(contents=others).modules().items()
     }
-    is_stale = is_copy or [
-        name for name, now in modules.items() if _FIRST_IMPORTED.setdefault(name, now) != now
-    ]
-    with _importing_afresh(source.root, {name.partition("/")[0] for name in modules} if is_stale else ()):
+    edits = [name for name, now in others if _FIRST_IMPORTED.setdefault(source.root / name, now) != now]
+    is_as_python_has_it = not (is_copy or edits) and all(itertools.starmap(_leads_to, packages.items()))
+    with contextlib.nullcontext() if is_as_python_has_it else _importing_afresh(folders, packages):
         if not is_lone_file:
             return importlib.import_module(where)
-        file = source.root / source.file
         spec: Any = importlib.util.spec_from_file_location(f"_train_file_{next(_FILE_NUMBERS)}", file)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         exec(compile(dict(source.contents)[source.file], file, "exec"), vars(module))
         return module
 
 
+def _leads_to(name: str, folder: Path) -> bool:
+    """Returns whether importing a top-level name gives the module or package in `folder`."""
+    spec = importlib.util.find_spec(name)
+    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+    return any(Path(place).parent.resolve() == folder.resolve() for place in places or ())
+
+
 @contextlib.contextmanager
-def _importing_afresh(root: Path, packages: Collection[str]) -> Iterator[None]:
-    """Lets the block import from `root`. It gets new `packages`, and the program keeps its own."""
+def _importing_afresh(folders: list[str], packages: Collection[str]) -> Iterator[None]:
+    """Gives the block new `packages`, from `folders`. Afterwards the program has its own again."""
 
     def take_modules() -> dict[str, ModuleType]:
         names = [name for name in sys.modules if name.partition(".")[0] in packages]
         return {name: sys.modules.pop(name) for name in names}
 
-    if str(root) not in sys.path:
-        sys.path.append(str(root))
-    if not packages:
-        yield
-        return
     theirs = take_modules()
-    sys.path.insert(0, str(root))
+    sys.path[:0] = folders
     try:
         yield
     finally:
-        sys.path.remove(str(root))
+        for folder in folders:
+            sys.path.remove(folder)
         take_modules()
         sys.modules.update(theirs)
 

@@ -12,6 +12,10 @@ from train.user_code import sources
 from train.user_code.sources import Source
 
 CODE = "code"  # the workdir's folder of copies
+ADOPTING = (
+    f"To go on with your files as they are now, move task.json and any {CODE}/ out of the workdir. The run "
+    "then needs its data."
+)
 
 Entry = Mapping[str, Any]  # what task.json holds about one source
 
@@ -96,49 +100,58 @@ class UserCode:
                     "root": str(source.root),
                     "copy": f"{CODE}/{role}",
                     "file": source.file,
+                    "folders": source.folders,
                     "checksums": {name: checksums.of_file(content) for name, content in source.contents},
                 }
         return entries, copies
 
     def _choose(self, role: str, path: str) -> _Import:
         where = path.rpartition(":")[0]
-        same_place = (each for each in self._saved.values() if each["where"] == where)
-        namesakes = (each for each in self._saved.values() if Path(each["where"]).name == Path(where).name)
-        entry = self._saved.get(role) or next(same_place, None) or next(namesakes, None)
+        in_task = self._in_the_tasks_files(where) if role == "transform" else None
+        if in_task:
+            return in_task
+        entry = self._saved.get(role) or next((x for x in self._saved.values() if x["where"] == where), None)
         if role in self._trust.named:
             source = sources.find_source(where)
-            changed = _first_change(entry, source.root) if source and entry else None
-            if changed:
-                raise RunError(
-                    f"{changed} has changed since this run was trained. For a new experiment, choose a new "
-                    "--workdir. To use the run as it was trained, give only --workdir and --trust_code."
-                )
+            if source and entry:
+                self._check_unchanged(source, entry)
             return _Import(where, source)
-        if role == "transform" and entry and (in_task := self._in_the_tasks_files(entry["file"])):
-            return in_task
         if not self._trust.workdir:
             raise _untrusted(role, path)
         return self._as_trained(where, entry) if entry else _Import(where, sources.find_source(where))
 
-    def _in_the_tasks_files(self, file: str) -> _Import | None:
-        """Finds a file among those of the task, which have been allowed and checked already."""
+    def _in_the_tasks_files(self, where: str) -> _Import | None:
+        """Finds a module among the task's files, which have been allowed and checked already."""
         task = self._imports.get("task")
-        if not (task and task.source and file in dict(task.source.contents)):
+        if not (task and task.source):
             return None
-        if file == task.source.file:
+        if Path(where).name == Path(task.source.file).name:
             return task
-        return task._replace(where=file.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+        name = Path(where).stem if where.endswith(".py") else where
+        return task._replace(where=name) if name in task.source.modules() else None
+
+    def _check_unchanged(self, source: Source, entry: Entry) -> None:
+        now = [(Path(name).name, checksums.of_file(content)) for name, content in source.contents]
+        for name, checksum in entry["checksums"].items():
+            if (Path(name).name, checksum) not in now:
+                use_the_copy = "To use the run's own copy, give only --workdir and --trust_code."
+                raise RunError(
+                    f"{name} has changed since this run was trained. For a new experiment, choose a new "
+                    f"--workdir. {use_the_copy if entry['copy'] else ADOPTING}"
+                )
 
     def _as_trained(self, where: str, entry: Entry) -> _Import:
         """Prefers the unchanged original to the copy, as the code may read other files beside it."""
         original, copy = Path(entry["root"]), self._folder / entry["copy"]
         for root in (original, copy, Path.cwd()):
-            if not _first_change(entry, root):
-                contents = tuple((name, (root / name).read_bytes()) for name in sorted(entry["checksums"]))
-                return _Import(where, Source(root, entry["file"], contents), is_copy=root != original)
+            contents = _read_if_unchanged(entry, root)
+            if contents:
+                source = Source(root, entry["file"], tuple(entry["folders"]), contents)
+                return _Import(where, source, is_copy=root != original)
         raise RunError(
-            f"This run needs {_first_change(entry, original)} as it was in training, but that file has "
-            f"changed or is gone, and {support.shown(copy)} has no unchanged copy. Restore it."
+            f"This run needs {original / entry['file']} and what it imports as they were in training. They "
+            f"have changed or are gone, and {support.shown(copy)} has no unchanged copy. Restore them. "
+            f"{ADOPTING}"
         )
 
 
@@ -149,11 +162,13 @@ def _untrusted(role: str, path: str) -> RunError:
     )
 
 
-def _first_change(entry: Entry, root: Path) -> Path | None:
-    """Returns the first of an entry's files under `root` that is missing or is not as it was trained."""
-    for name, checksum in entry["checksums"].items():
-        file = root / name
-        support.fetch_file(file)
-        if not file.is_file() or checksums.of_file(file.read_bytes()) != checksum:
-            return file
-    return None
+def _read_if_unchanged(entry: Entry, root: Path) -> tuple[tuple[str, bytes], ...] | None:
+    contents = {}
+    for name, checksum in sorted(entry["checksums"].items()):
+        support.fetch_file(root / name)
+        if not (root / name).is_file():
+            return None
+        contents[name] = (root / name).read_bytes()
+        if checksums.of_file(contents[name]) != checksum:
+            return None
+    return tuple(contents.items())

@@ -132,8 +132,9 @@ def table_task(folder, column, cells, **changes):
 
 def test_whole_numbers_from_0_are_classes_only_in_a_column_that_is_named_for_them(tmp_path):
     assert table_task(tmp_path / "a", "class_id", CLASSES).answers == "class"
-    with pytest.raises(RunError, match="'cells' are 3 different whole numbers from 0 to 2"):
-        table_task(tmp_path / "b", "cells", CLASSES)
+    for column in ("cells", "target_age", "label_count"):
+        with pytest.raises(RunError, match=f"'{column}' are 3 different whole numbers from 0 to 2"):
+            table_task(tmp_path / column, column, CLASSES)
 
 
 def test_mse_does_not_take_an_empty_cell_for_minus_one(tmp_path):
