@@ -67,7 +67,7 @@ def check(release: str, scratch: Path, data: Path, photos: Path) -> None:
     def train(name: str) -> None:
         flags = [flag.format(photos=pairs) for flag in f"{RELEASES[release][name]} {_SHORT}".split()]
         _python(
-            old, cache, "-m", "train.main", f"--workdir={scratch / name}", f"--config.data_dir={data}", *flags
+            old, cache, "-m", "train.main", f"--workdir={scratch / name}", *flags, f"--config.data_dir={data}"
         )
 
     def resumes(name: str, cache: Path) -> bool:

@@ -25,7 +25,11 @@ from train.records.workdir import CHECKPOINTS, check_version
 FORMAT_VERSION = 1
 _KEPT = 3
 _WITHOUT_CHECKSUMS = {"version", "input", "clock"}  # all that a record of release 0.1 holds
-_NOT_AS_WRITTEN = re.compile(r"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE")  # TensorStore's codes
+# How TensorStore says that a file is missing, cut short or does not decode.
+_NOT_AS_WRITTEN = re.compile(
+    r"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|Invalid JSON|Error decoding|Zstd-compressed|ZSTD_"
+)
+_LAYOUT_FILES = "state/_METADATA, state/_sharding or a file such as state/array_metadatas/process_0"
 
 _log = logging.getLogger(__name__)
 
@@ -106,7 +110,7 @@ class Checkpoints:
         """Returns a checkpoint's arrays and progress. If any process fails, all raise the same error."""
         with self._reading(step, "progress/metadata"):
             progress = self._progress(step)
-        with self._reading(step, "state/_METADATA"):
+        with self._reading(step, _LAYOUT_FILES):
             saved = self._layout(step)
         with self._reading(step, "state"):
             _require_same_shapes(saved, like)
@@ -137,7 +141,8 @@ class Checkpoints:
             if is_damaged:
                 raise DamagedError(f"The checkpoint {where} is damaged ({reason}).") from cause
             raise RunError(
-                f"Cannot read the checkpoint {where}: {reason}. It has been left as it is."
+                f"Cannot read the checkpoint {where}: {reason}. It has been left as it is. If that "
+                "lasts, move it to another folder to go on from an earlier one."
             ) from cause
 
     def _progress(self, step: int) -> dict[str, Any]:

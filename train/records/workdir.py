@@ -116,6 +116,8 @@ def check_not_anothers(path: Path) -> None:
     """For a folder with no config: refuses it if a run would replace files that another program wrote."""
     names = support.names_in(path)
     taken = [name for name in names if name in _REPLACED_BY_A_RUN or name.endswith(".png")]
+    if (path / CHECKPOINTS).is_dir() and not support.names_in(path / CHECKPOINTS):
+        taken = [name for name in taken if name != CHECKPOINTS]  # A run that was refused leaves it empty.
     if not taken or (read_json(path / _FORMAT) or {}).keys() == {"version", "checksums"}:
         return
     steps = []

@@ -97,4 +97,4 @@ def test_a_probe_fits_values_too_and_is_kept_where_fine_tuning_does_worse(tmp_pa
     config, _ = config_for(tmp_path, 100.5 + 10 * (np.arange(24) % 3))
     config.update(keep_best=True, num_steps=1, optimizer={"learning_rate": 1.0})
     results = train_and_evaluate(config, tmp_path / "run")
-    assert results["best"]["step"] == 0 and results["eval"]["test"]["mean_absolute_error"] < 0.5
+    assert results["best"]["step"] == 0 and results["eval"]["validation"]["mean_absolute_error"] < 0.5
