@@ -98,7 +98,14 @@ def _parse_flags(argv: list[str], config: ConfigDict) -> list[str]:
     config_flags.DEFINE_config_dict(
         "config", config, lock_config=False, accept_new_attributes=True, sys_argv=argv
     )
-    extra = flags.FLAGS(argv)[1:]
+    try:
+        extra = flags.FLAGS(argv)[1:]
+    except flags.UnrecognizedFlagError as error:
+        if error.flagname in fields:
+            raise ValueError(
+                f"There is no flag --{error.flagname}. Did you mean --config.{error.flagname}?"
+            ) from None
+        raise
     if unknown:  # Only now, so that the suggestion suits the model that the other flags chose.
         raise ValueError(checks.describe_unknown(names[unknown[0]], flags.FLAGS.config))
     if extra:
@@ -107,7 +114,8 @@ def _parse_flags(argv: list[str], config: ConfigDict) -> list[str]:
 
 
 def _print_help(usage: str, config: ConfigDict | None) -> None:
-    print(usage, *map(flags.FLAGS.module_help, (sys.argv[0], "train.main", __name__)), "", sep="\n")
+    ours = (flags.FLAGS.module_help(module) for module in (sys.argv[0], "train.main", __name__))
+    print(usage, "Flags:", *(text.split("\n", 2)[-1] for text in ours if text), "", sep="\n")
     variants = (
         ", ".join([f"configs/{x}.py", *(f":{v}" for v in shipped.config_module(x).VARIANTS)])
         for x in shipped.config_names()

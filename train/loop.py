@@ -90,6 +90,8 @@ class Loop:
             way = "lowest" if self._goal.direction == "min" else "highest"
             _log.info("The weights of step %d had the %s validation %s.", state.step, way, self._goal.metric)
         scores = self._evaluate(state, self._splits)
+        final = {f"results/{split}/{k}": v for split in scores for k, v in _numbers(scores[split]).items()}
+        self._reports.to_writers(self.step, final)
         self._reports.draw_curves({"step": int(state.step), **_as_scalars(scores.get("validation", {}))})
         return {**best, "eval": scores}
 

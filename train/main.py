@@ -33,7 +33,9 @@ _MODE = flags.DEFINE_enum(
 _INPUTS = flags.DEFINE_string("inputs", None, "The folder of photos for --mode=predict.")
 _OUTPUT = flags.DEFINE_string("output", None, "The file for predict (.jsonl or .csv) or export to write.")
 _NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=sample makes.", 1)
-_CLASSES = flags.DEFINE_list("classes", None, "Their classes, as names or numbers. Default: all, in turn.")
+_CLASSES = flags.DEFINE_list(
+    "classes", None, "The classes for --mode=sample, as names or numbers. Default: all."
+)
 _SAMPLE_SEED = flags.DEFINE_integer("sample_seed", 0, "Which images --mode=sample makes.", 0, 2**32 - 1)
 _DISTANCE_SAMPLES = flags.DEFINE_integer(
     "distance_samples",
@@ -42,13 +44,13 @@ _DISTANCE_SAMPLES = flags.DEFINE_integer(
     0,
 )
 _DISTANCE_FEATURES = flags.DEFINE_string(
-    "distance_features", None, "The name or folder of that distance's ViT. Default: facebook/dinov2-small."
+    "distance_features", None, "The ViT of --mode=eval's Fréchet distance. Default: facebook/dinov2-small."
 )
 _COORDINATOR = flags.DEFINE_string(
     "coordinator_address", None, "Process 0's HOST:PORT. Not needed on Cloud TPU or Slurm."
 )
 _NUM_PROCESSES = flags.DEFINE_integer("num_processes", None, "How many processes join the coordinator.", 1)
-_PROCESS_ID = flags.DEFINE_integer("process_id", None, "Which of them this is, from 0.", 0)
+_PROCESS_ID = flags.DEFINE_integer("process_id", None, "Which process this is, from 0.", 0)
 _READ_BY_MODES = {
     "eval": (_DISTANCE_SAMPLES, _DISTANCE_FEATURES),
     "sample": (_NUM_SAMPLES, _CLASSES, _SAMPLE_SEED),

@@ -64,7 +64,7 @@ def open_task(
         task = create_task(kind, config, context)
         if record:
             task_spec.check_same_inputs(record, task.data, task.other_inputs())
-        if earlier and results and not earlier.has_digests:
+        if results and not (record and record["inputs"]):
             task_spec.check_same_counts(results, task.data)
     hosts.agree(task_spec.describe_data(task.data))
 

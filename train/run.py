@@ -60,9 +60,9 @@ def train_and_evaluate(
                 writer.write_hparams(checks.values_of(task.config))
         results = to_json({**task.identity(), **loop.train()}, finite=True)
         workdir.write_results(path, results)
-        # A lost or old task.json is replaced only now, so that its digests never vouch for older results. One
-        # with a task's attributes stays, as only version 1 can hold those.
-        if earlier and not earlier.has_digests and not (earlier.record or {}).get("attributes"):
+        # A lost or incomplete task.json is replaced only now, so that its digests never vouch for older
+        # results. One with a task's attributes stays, as only version 1 can hold those.
+        if earlier and not earlier.has_digests_of(task.data) and not (earlier.record or {}).get("attributes"):
             task_spec.write(path, task)
     _log.info("Results: %s", support.shown(path / workdir.RESULTS))
     hosts.gather()
@@ -77,7 +77,9 @@ def _has_finished(task: Task, earlier: EarlierRun) -> bool:
     steps, saved = task.config.num_steps, earlier.config
     # The saved config has the first process's paths, so that process decides.
     is_same = hosts.from_first(lambda: not checks.may_score_differently(task.config, saved, task.path_fields))
-    is_current = is_same and earlier.has_digests and (earlier.results or {}).get("step") == steps
+    is_current = (
+        is_same and earlier.has_digests_of(task.data) and (earlier.results or {}).get("step") == steps
+    )
     if checkpoints.exist_in(earlier.folder):
         return is_current and not checkpoints.is_damaged_or_lost(earlier.folder, steps)
     if not is_current:

@@ -11,10 +11,15 @@ from ml_collections import ConfigDict
 
 from train import run
 from train.machines import cpu, hosts
+from train.user_code.trust import OWN_CONFIG, Trust
 
 
 def train_and_evaluate(
-    config: ConfigDict, workdir: str | Path | None = None, *, writers: Sequence[Any] = ()
+    config: ConfigDict,
+    workdir: str | Path | None = None,
+    *,
+    writers: Sequence[Any] = (),
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Trains in `workdir`, resuming what is there, and returns what its results.json holds.
 
@@ -23,6 +28,8 @@ def train_and_evaluate(
         workdir: A folder or a gs:// address. The default is a new folder in runs/.
         writers: Objects with the methods of CLU's `MetricWriter`. On the first process, each gets the config,
             every logged metric and every picture. They are flushed, and left for you to close.
+        trust_code: Resumes with the model and task as they were trained, from the workdir's copy if their
+            files have changed. Without it, the files that `config` names are used, and must be unchanged.
 
     Raises:
         ValueError: For a field that is unknown, out of its range, or changed to no effect.
@@ -32,7 +39,9 @@ def train_and_evaluate(
         raise ValueError(f"config must be a ConfigDict, such as shipped_config('cifar10'), not {config!r}.")
     cpu.tune()
     with _showing_progress():
-        return run.train_and_evaluate(config, workdir, writers=writers)
+        return run.train_and_evaluate(
+            config, workdir, Trust(workdir=True) if trust_code else OWN_CONFIG, writers
+        )
 
 
 class _Progress(logging.Handler):

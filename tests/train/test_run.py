@@ -94,9 +94,10 @@ def test_a_stopped_run_logs_what_an_unbroken_one_does_to_its_file_and_to_a_write
     assert [line["learning_rate"] for line in whole] == pytest.approx(
         [0.5 * (21 - n) / 20 for n in (8, 16, 20)]
     )
-    assert [{"step": call.args[0], **call.args[1]} for call in writer.write_scalars.call_args_list] == logged(
-        tmp_path / "whole"
-    )
+    *lines, final = ({"step": call.args[0], **call.args[1]} for call in writer.write_scalars.call_args_list)
+    scores = json.loads((tmp_path / "whole/results.json").read_text())["eval"]["test"]
+    assert lines == logged(tmp_path / "whole")
+    assert final == {"step": 20, **{f"results/test/{name}": value for name, value in scores.items()}}
     assert writer.write_hparams.call_args.args[0]["optimizer.learning_rate"] == 0.5
     assert writer.write_images.call_args.args[1]["predictions"].ndim == 4
     assert writer.flush.called and not writer.close.called
@@ -164,6 +165,7 @@ def test_a_killed_run_ends_as_one_left_alone(data_dir, tmp_path):
         ("--config.seed=one", "seed"),
         ("--config=configs/cifar10.py:resent", "Write :full or :convnet or :resnet"),
         ("--config=configs/cifar1.py", "Did you mean 'configs/cifar10.py'"),
+        ("--batch_size=8", "Did you mean --config.batch_size?"),
         ("--inputs=photos", "--inputs has no effect without --mode=predict"),
         ("--config.dataset=cifar", "Did you mean 'cifar10'"),
         ("--config.seed=0", "cifar-10-binary.tar.gz failed"),

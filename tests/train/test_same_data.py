@@ -80,6 +80,20 @@ def test_the_split_that_chose_the_weights_is_not_reported_as_test(tmp_path, capl
     assert scoring.evaluate(tmp_path / "run", trust=Trust(workdir=True))["eval"] == results["eval"]
 
 
+@pytest.mark.slow
+def test_a_run_may_gain_a_test_split_but_not_lose_it(tmp_path):
+    for split, count in (("train", 6), ("val", 2)):
+        write_classes(tmp_path / "data" / split, count)
+    config, run = linear_config(tmp_path / "data", tmp_path, image_size=8, keep_best=True), tmp_path / "run"
+    assert "test" not in train.train_and_evaluate(config, run)["eval"]
+    write_classes(tmp_path / "data/test", 3)
+    assert scoring.evaluate(run, trust=Trust(workdir=True))["eval"]["test"]["count"] == 6
+    assert train.train_and_evaluate(config, run)["eval"]["test"]["count"] == 6
+    shutil.rmtree(tmp_path / "data/test")
+    with pytest.raises(train.RunError, match=r"the test data was 6 examples.* is now gone"):
+        train.train_and_evaluate(config, run)
+
+
 @pytest.mark.parametrize(
     ("changes", "has_test"),
     [

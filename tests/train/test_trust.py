@@ -13,6 +13,7 @@ from tests.forks import forked
 from tests.helpers import random_images, write_files, write_idx
 from tests.photos import write_classes
 from tests.training import NET, linear_config, small_config, write_arrays
+from train.finished import predictions
 from train.finished.loading import Run
 from train.finished.opening import open_run
 from train.user_code.trust import OWN_CONFIG
@@ -83,6 +84,7 @@ def test_a_model_is_loaded_as_it_was_trained_and_only_with_trust(tmp_path):
     np.testing.assert_array_equal(train.load(run, trust_code=True).predict(IMAGES), expected)
     with pytest.raises(train.RunError, match=r"net\.py has changed since this run was trained"):
         train.train_and_evaluate(config, run)
+    assert train.train_and_evaluate(config, run, trust_code=True)["step"] == 2
     (run / "code/model/net.py").write_text(edited)
     with pytest.raises(train.RunError, match="no unchanged copy"):
         train.load(run, trust_code=True)
@@ -182,6 +184,8 @@ def test_a_task_predicts_from_its_spec_with_its_data_and_file_gone(tmp_path):
     remove_data(tmp_path)
     named = Run(open_run(tmp_path / "run", config, OWN_CONFIG, with_data=False))
     np.testing.assert_allclose(named.predict(images), expected, rtol=1e-6)
+
+    assert named.class_names and predictions._column_names(named._task) is None  # Its values are no classes.
 
     record = json.loads((file := tmp_path / "run/task.json").read_text())
     for path in ("os:getcwd", f"{tmp_path}/mine.py:halve_or_not"):

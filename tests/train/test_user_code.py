@@ -115,13 +115,14 @@ def test_the_console_command_trains_a_users_task_beside_their_train_py(folder):
         ("task=yours.py:Task", "There is no file"),
         ("model=nets.small:Net", "no module nets.small"),
         ("model=train.models:Conv", "Unknown model in train.models"),
+        ("model=net.py:Net --config.model_args.biass=1", "Did you mean 'bias'? Choose from: bias."),
         ("model=net.py:Dense", "is a Linen module. Wrap it"),
         ("model=ssm", "Choose from: airbench, convnet, resnet, vit. Or name your own"),
     ],
 )
 def test_a_wrong_name_gets_one_line(folder, flag, message):
     write_files(folder, {"mine.py": TASK, "net.py": NET + b"from flax.linen import Dense"})
-    result = forked("-m", "train.main", "--config=configs/mnist.py", f"--config.{flag}", cwd=folder)
+    result = forked("-m", "train.main", "--config=configs/mnist.py", *f"--config.{flag}".split(), cwd=folder)
     assert (
         result.returncode == 1
         and message in result.stderr.splitlines()[-1]

@@ -60,6 +60,7 @@ def test_every_config_trains_and_tensorboard_reads_it(name, tmp_path):
         ("--config.dataset=PHOTOS", "simplejpeg", "pip install opencv-python-headless simplejpeg"),
         ("--config.dataset=PHOTOS", "cv2", "pip install opencv-python-headless simplejpeg"),
         ("--config.dataset=oxford_flowers102", "cv2", "pip install tensorflow"),
+        ("--config.dataset=fotos", "cv2", "folder 'fotos'. Choose from"),
         ("--config.dataset=cifr10", "cv2", "Did you mean 'cifar10'"),
     ],
 )

@@ -1,7 +1,9 @@
 """A finished model's answer for each photo in a folder, as a file."""
 
+import codecs
 import json
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,13 @@ from train.finished.predictor import Predictor
 from train.json_values import to_json
 from train.machines import hosts
 from train.records import workdir
+from train.tasks.base import Task
 from train.user_code.trust import NO_TRUST, Trust
+
+_START_OF_PREDICTIONS = re.compile(
+    rb'"path",".*","error"\r\n'
+    rb'|{"path": ".*"(error|values|probability|probabilities|mask": ".*", "classes)": .*}\n'
+)
 
 _log = logging.getLogger(__name__)
 
@@ -37,8 +45,12 @@ def predict(
     target = support.local_path(output) if output else support.local_path(folder) / "predictions.jsonl"
     if target.suffix.lower() not in (".jsonl", ".csv"):
         raise ValueError(f"Predictions go to a .jsonl or a .csv file, not {output}. Change --output.")
+    if not _is_free_for_predictions(target):
+        raise ValueError(
+            f"{support.shown(target)} exists, and holds no earlier predictions. Choose another --output."
+        )
     run = open_run(folder, config, trust, with_data=False)
-    predictor, names = Predictor(run.task, run.model), run.task.class_names
+    predictor, names = Predictor(run.task, run.model), _column_names(run.task)
     paths = predictor.frame.files_at(inputs)
     lines: list[dict[str, Any]] = [{"path": path} for path in paths]
     with predictor.frame.files(paths, skip_bad_files=True) as source:
@@ -63,6 +75,19 @@ def predict(
         print(text, end="")
     _log.info("Wrote %d lines to %s", len(paths), support.shown(target))
     return target
+
+
+def _is_free_for_predictions(file: Path) -> bool:
+    """Returns whether a file is absent, is empty, or starts as one that `predict` wrote does."""
+    start = (workdir.read(file) or b"").removeprefix(codecs.BOM_UTF8)
+    return not start or bool(_START_OF_PREDICTIONS.match(start))
+
+
+def _column_names(task: Task) -> list[str] | None:
+    """A task that predicts values of its own must not have the data set's classes taken for their names."""
+    label = task.data.info.fields.get("label")
+    are_classes = task.answers == "values" and label is not None and label.shape in ((), (1,))
+    return None if are_classes and type(task).class_names is Task.class_names else task.class_names
 
 
 def _in_words(answer: np.ndarray, form: str, names: Sequence[str] | None) -> dict[str, Any]:

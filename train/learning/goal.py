@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.support import count_shared, unknown_name
+from input_pipeline.support import NAMES, count_shared, unknown_name
 from train.errors import RunError
 from train.tasks.base import Scores, Task
 
@@ -43,7 +43,11 @@ def goal_of(task: Task) -> Goal | None:
     if not (wanted := task.config.keep_best):
         return None
     if "validation" not in task.data.eval_splits:
-        by_field = ", set config.splits.validation," if "splits" in task.config else ""
+        by_field = (
+            ", set config.splits.validation,"
+            if "splits" in task.config and task.config.dataset in NAMES
+            else ""
+        )
         raise RunError(
             "config.keep_best needs a validation split, as choosing by the test split would flatter its "
             f"score. Add a validation folder or file{by_field} or give the recipe one."

@@ -38,6 +38,8 @@ def draw(lines: Iterable[Mapping[str, Any]]) -> Image.Image | None:
                 ms=3,
                 label=split,
             )
+        axes.set_xlim(0, max(axes.get_xlim()[1], 1))
+        axes.locator_params("x", integer=True, nbins=5)
         axes.grid(alpha=0.3)
         axes.legend()
     return rendered(figure)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from input_pipeline import support
+from input_pipeline.recipes import Recipe
 from train.errors import RunError
 from train.records import task_spec, workdir
 from train.user_code.trust import ADOPTING, CODE
@@ -17,10 +18,11 @@ class EarlierRun(NamedTuple):
     record: task_spec.Record | None
     results: dict[str, Any] | None
 
-    @property
-    def has_digests(self) -> bool:
-        """Whether task.json can prove that the data is the same, which version 1 cannot."""
-        return bool(self.record and self.record["inputs"])
+    def has_digests_of(self, data: Recipe) -> bool:
+        """Returns whether task.json has a digest of every split of `data`. Version 1 has none."""
+        return (
+            self.record is not None and task_spec.describe_data(data).keys() <= self.record["inputs"].keys()
+        )
 
 
 def read_earlier_run(folder: Path) -> EarlierRun | None:

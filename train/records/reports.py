@@ -39,11 +39,15 @@ class Reports:
             self._writers = [self._tensorboard, *writers]
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        for writer in self._writers:
-            writer.write_scalars(step, dict(values))
+        self.to_writers(step, values)
         if hosts.is_first():
             with (self.folder / workdir.METRICS).open("a") as file:
                 file.write(json.dumps(to_json({"step": step, **values}, finite=True)) + "\n")
+
+    def to_writers(self, step: int, values: Mapping[str, Any]) -> None:
+        """Sends scalars to TensorBoard and the user's writers, but not to metrics.jsonl."""
+        for writer in self._writers:
+            writer.write_scalars(step, dict(values))
 
     def picture(self, step: int, name: str, picture: Image.Image) -> Path:
         """TensorBoard keeps every step's; the PNG file is the latest."""

@@ -69,8 +69,10 @@ def read(folder: Path, config: Mapping[str, Any]) -> Record | None:
 
 
 def describe_data(data: ip.recipes.Recipe) -> dict[str, str]:
-    """Returns the size and digest of each split."""
+    """Returns the size and digest of each split. A "test" that only stands for validation is left out."""
     sources = {split: data.eval(split).source for split in ("train", *data.eval_splits)}
+    if sources.keys() >= {"test", "validation"} and sources["test"].digest == sources["validation"].digest:
+        del sources["test"]
     return {f"the {k} data": f"{len(v)} examples, digest {v.digest[:16]}" for k, v in sources.items()}
 
 
@@ -87,9 +89,12 @@ def check_same_inputs(record: Record, data: ip.recipes.Recipe, others: Mapping[s
         changes.append(
             f"the held-out splits were {tuple(record['eval_splits'])} and are now {data.eval_splits}"
         )
-    for name, now in (describe_data(data) | dict(others)).items():
-        if record["inputs"].get(name, now) != now:
-            changes.append(f"{name} was {record['inputs'][name]} and is now {now}")
+    # A run may gain a test split of its own. Another input that is absent now is one that it no longer needs.
+    inputs = describe_data(data) | dict(others)
+    for name, was in record["inputs"].items():
+        now = inputs.get(name, "gone" if name == "the test data" else was)
+        if now != was:
+            changes.append(f"{name} was {was} and is now {now}")
     if changes:
         raise RunError(f"This run was trained on other data: {'; '.join(changes)}. {_OTHER_DATA}")
 

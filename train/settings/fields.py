@@ -95,7 +95,7 @@ field("based_on", None, NAME.optional(), "The shipped config that this one start
 field("seed", 0, NATURAL, "Sets the first weights, the order of examples and their augmentation.")
 field("batch_size", 128, COUNT, "Examples in a step, over all devices.")
 field("num_steps", 1000, NATURAL.optional(), "Steps to train for. It may grow. Only a probe takes 0.")
-field("num_epochs", None, POSITIVE.optional()._replace(type=object), "Sets `num_steps`, rounded up.", _FREE)
+field("num_epochs", None, POSITIVE.optional()._replace(type=object), "Use it in place of `num_steps`.", _FREE)
 field("accumulation_steps", 1, COUNT, "Cuts each batch into this many parts, to save memory.", _MACHINE)
 field("fsdp", False, BOOL, "Shards the parameters and the optimizer's state over the devices.", _MACHINE)
 field("mixed_precision", False, BOOL, "Computes convolutions and matrix products in bfloat16.")

@@ -1,6 +1,7 @@
 """Classifiers by name or by import path."""
 
 import functools
+import inspect
 
 from flax import linen, nnx
 from ml_collections import ConfigDict
@@ -34,6 +35,12 @@ def classifier(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Modu
         raise ValueError(
             f"{config.model} is a Linen module. Wrap it in nnx.bridge: see examples/own_model.py."
         )
+    parameters = inspect.signature(found.__init__ if isinstance(found, type) else found).parameters  # type: ignore[misc]
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        unknown = [name for name in config.model_args if name not in parameters]
+        if unknown:
+            keywords = [name for name in parameters if name not in ("self", "rngs")][2:]
+            raise unknown_name(f"argument of {config.model} in config.model_args:", unknown[0], keywords)
     return functools.partial(found, **config.model_args)
 
 

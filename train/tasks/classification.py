@@ -105,7 +105,7 @@ class Classification(Task):
         config = self.config
         unused = architectures.unused_fields(config) | loading.unused_fields(config, self.data.info)
         if config.dataset not in NAMES:
-            unused["splits"] = f"{config.dataset} has splits of its own"
+            unused["splits"] = f"it is only for {', '.join(NAMES)}"
         if any(isinstance(step, ip.random_resized_crop) for step in self.data.train.transform.steps):
             reason = "photos, and any images with an image_size, get a random resized crop and a plain flip"
             unused |= dict.fromkeys(["augment.shift", "augment.cutout", "augment.alternate"], reason)

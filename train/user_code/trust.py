@@ -134,7 +134,9 @@ class UserCode:
         now = [(Path(name).name, checksums.of_file(content)) for name, content in source.contents]
         for name, checksum in entry["checksums"].items():
             if (Path(name).name, checksum) not in now:
-                use_the_copy = "To use the run's own copy, give only --workdir and --trust_code."
+                use_the_copy = (
+                    "To use the run's own copy, give only --workdir and --trust_code, or trust_code=True."
+                )
                 raise RunError(
                     f"{name} has changed since this run was trained. For a new experiment, choose a new "
                     f"--workdir. {use_the_copy if entry['copy'] else ADOPTING}"

@@ -25,6 +25,8 @@ def _find_or_download(name: Name, data_dir: Path) -> Prepared:
     try:
         from input_pipeline.datasets.tfds.builders import download_and_prepare
     except MissingPackageError as error:  # it may only be mistyped
-        unknown = unknown_name("data set or folder", name, NAMES)
-        raise MissingPackageError(f"{unknown} Other names are looked up in TFDS. {error}") from error
+        unknown = unknown_name("data set or folder", str(name), NAMES)
+        raise MissingPackageError(
+            f"{unknown} If it is a folder, give its path from {Path.cwd()}. If it is a TFDS data set: {error}"
+        ) from error
     return Prepared.at(download_and_prepare(name, data_dir, NAMES))

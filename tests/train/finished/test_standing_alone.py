@@ -143,6 +143,25 @@ def test_text_stays_text_in_a_spreadsheet(text, is_marked):
     assert list(csv.reader(io.StringIO(table), quoting=csv.QUOTE_NONNUMERIC)) == [[shown, "p"], [shown, -0.5]]
 
 
+@pytest.mark.parametrize("form", ["class", "classes", "values"])
+def test_only_earlier_predictions_are_replaced(form, tmp_path):
+    line = {"path": "é.jpg", **predictions._in_words(np.array([0.2, 0.8]), form, ["a", "b"])}
+    ours = [json.dumps(x).encode() + b"\n" for x in (line, {"path": "a", "error": "empty"})]
+    ours += [
+        b'{"path": "a", "mask": "a.png", "classes": []}\n',
+        predictions._as_table([line], ["a", "b"]),
+        b"",
+    ]
+    theirs = [
+        b'{"path": "a.jpg", "label": 1}\n',
+        b'{"path": "a", "mask": "b"}\n',
+        b'"path","age"\r\n"a",3\r\n',
+    ]
+    for content in (*ours, *theirs):
+        (tmp_path / "out").write_bytes(content)
+        assert predictions._is_free_for_predictions(tmp_path / "out") == (content in ours), content
+
+
 def test_text_is_marked_in_linear_time():
     """A pattern that backtracks would not get through these."""
     for text in ("june" * 50_000 + "1x", " " * 200_000 + "1x", "1e" * 100_000 + "x"):

@@ -151,6 +151,10 @@ def test_a_predicted_value_is_under_the_name_of_its_column(label, tmp_path):
     options = {"inputs": tmp_path / "data", "output": tmp_path / "out.csv"}
     table = predictions.predict(tmp_path / "run", trust=Trust(workdir=True), **options).read_text()
     assert table.splitlines()[0] == '"path","defect","error"'
+    labels = (tmp_path / "data/a.csv").read_bytes()
+    with pytest.raises(ValueError, match="holds no earlier predictions"):
+        predictions.predict(tmp_path / "run", inputs=tmp_path / "data", output=tmp_path / "data/a.csv")
+    assert (tmp_path / "data/a.csv").read_bytes() == labels
 
 
 def test_a_run_that_has_started_is_not_refused_for_its_labels():
