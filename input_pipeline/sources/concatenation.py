@@ -19,15 +19,20 @@ from input_pipeline.stores.remote.streaming import Remote
 _log = logging.getLogger(__name__)
 
 
-def concat(*sources: Source) -> Source:
+def concat(*sources: Source, replace_part: bool = False) -> Source:
     """The sources end to end, with the fields that all have, and "part": 0 for the first, 1 for the next.
 
-    Their images must be all photos, or all arrays of one shape, and their classes must agree.
+    Their images must be all photos, or all arrays of one shape, and their classes must agree. A source
+    that has a field "part" of its own is refused, unless `replace_part` says that it may be replaced.
     """
     if not (sources and all(isinstance(each, Source) for each in sources)):
         raise ValueError("concat takes sources, one to an argument: concat(a, b), or concat(*sources).")
-    if any(PART in each.info.fields and not each.unselected.part_sizes for each in sources):
-        _log.warning("concat replaces the field %r with the number of each example's source.", PART)
+    for number, each in enumerate(sources):
+        if PART in each.info.fields and not (each.unselected.part_sizes or replace_part):
+            raise DataError(
+                f"Source {number} ({each.info.name}) has a field {PART!r}, which concat would replace with "
+                "the number of each example's source. Rename the field, or pass replace_part=True."
+            )
     fields = [each.info.fields.keys() - {PART} for each in sources]
     if (dropped := set.union(*fields) - set.intersection(*fields)) & {"image", "label"}:
         name = min(dropped & {"image", "label"})

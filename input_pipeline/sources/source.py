@@ -3,7 +3,6 @@
 import abc
 import functools
 import hashlib
-import logging
 import os
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
@@ -24,8 +23,6 @@ from input_pipeline.stores.saving import save_rows
 MAX_EXAMPLES = 2**31 - 1  # ids are int32
 _ROWS_PER_READ, _ROWS_PER_REMOTE_READ = 4096, 1 << 18
 _READS_IN_BUDGET, _SMALL_ROW_BYTES = 4, 256
-
-_log = logging.getLogger(__name__)
 
 
 class Source(abc.ABC):
@@ -177,8 +174,10 @@ class Source(abc.ABC):
         if outside.size:
             raise IndexError(f"Index {outside[0]} is outside this source of {len(self):,} examples.")
         if len(ids) == len(self) > 2 and ids.min() >= 0 and ids.max() <= 1:
-            _log.warning(
-                "0s and 1s are taken as indices, of just two examples. For a mask, use astype(bool)."
+            raise ValueError(
+                f"These {len(ids):,} zeros and ones, one for each example, could be a mask or indices. For a "
+                "mask, pass np.asarray(values, bool). To repeat the first two examples, use the same "
+                "indices on source.select(slice(2))."
             )
         return ids.astype(np.int64) % len(self)
 

@@ -19,6 +19,22 @@ def test_concat_numbers_its_parts_and_keeps_what_all_have(caplog):
     assert len({both.digest, ip.concat(second, first).digest, ip.concat(first).digest, first.digest}) == 4
 
 
+def test_concat_replaces_a_sources_own_part_only_when_told_to():
+    own = ip.from_arrays({"part": np.array([7, 8, 9])})
+    with pytest.raises(ip.DataError, match=r"Source 0 .* replace_part=True"):
+        ip.concat(own, own)
+    assert ip.concat(own, own, replace_part=True).column("part").tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_zeros_and_ones_for_every_example_are_refused_as_they_could_be_a_mask():
+    source, flags = ip.from_arrays({"label": np.array([5, 6, 7, 8])}), np.array([1, 0, 0, 1])
+    for use in (source.select, source.__getitem__, lambda ids: source.column("label", ids)):
+        with pytest.raises(ValueError, match="could be a mask or indices"):
+            use(flags)
+    assert source.select(np.asarray(flags, bool)).column("label").tolist() == [5, 8]
+    assert source.select(slice(2)).select(flags).column("label").tolist() == [6, 5, 5, 6]
+
+
 def test_photos_of_a_store_join_those_of_an_object(tmp_path):
     stored = ip.load(write_classes(tmp_path / "photos"))
     own = ip.as_source([{"image": random_images(1, (20 + n, 30, 3))[0], "label": 0} for n in range(4)])
