@@ -1,7 +1,6 @@
 """The release's metadata files: text despite their .npy names, or real NumPy arrays of text."""
 
 import io
-import logging
 import math
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -10,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from input_pipeline.base.errors import DataError
-
-_log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
@@ -24,7 +21,10 @@ class Entry(NamedTuple):
 def parse_metadata(data: bytes, filename: str) -> Iterator[Entry]:
     lines = _array_lines(data, filename) if data.startswith(b"\x93NUMPY") else data.splitlines()
     if not data.strip():
-        _log.warning("%s is empty, so its images are left out. Restore it if it had any.", filename)
+        raise DataError(
+            f"{filename} is empty, so its images would be left out and the splits would not be the "
+            "benchmark's. Restore it, or delete it from the unpacked release to do without those images."
+        )
     for number, raw in enumerate(lines, 1):
         line, where = raw.decode("utf-8-sig", errors="replace"), f"{filename}, line {number}"
         if not (columns := line.split()):

@@ -89,6 +89,7 @@ def test_a_changed_image_rebuilds_the_store(tmp_path):
         ("metadata/1.npy", b"imgs/1 sample_0.png 0 7", r"1\.npy, line 1: expected"),
         ("metadata/1.npy", b"../.. sample_0.png 0 1", r"1\.npy, line 1: expected"),
         ("metadata/1.npy", b"\nimgs/1 gone.png 0 1", r"1\.npy, line 2: imgs/1/gone\.png"),
+        ("metadata/1.npy", b"", r"1\.npy is empty.*Restore it, or delete it"),
         ("metadata/1.npy", npy(np.array([[object()]])), r"1\.npy is not a whole table"),
         ("metadata/1.npy", npy(np.full((9, 4), "x"))[:-9], r"1\.npy is not a whole table"),
         ("imgs/0/sample_4.png", b"junk", r"0\.npy, line 5: imgs/0/sample_4\.png: not an image"),
