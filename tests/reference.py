@@ -107,7 +107,7 @@ class Reference:
         return gray(images)
 
     def colorize(self, step, rng, images):
-        need(images.shape[-1] == 1)
+        need(images.shape[-1] == 1 and not self.is_normalized)
         self.batch["color"] = colors = rng.integers("color", 7)
         lit = np.array([[color + 1 >> bit & 1 for bit in range(3)] for color in colors], np.uint8)
         return images * lit[:, None, None]

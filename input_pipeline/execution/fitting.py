@@ -1,6 +1,5 @@
 """Finding out, when a loader is made, whether its chain fits its source."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +10,11 @@ import numpy as np
 
 from input_pipeline.base.schema import BYTES, NO_LABEL, Field, Role
 from input_pipeline.execution.host.planning import Hosted
+from input_pipeline.execution.scale_check import check_scale, noise_images
 from input_pipeline.sources.classes import LabelCheck, in_parts
 from input_pipeline.sources.labels import check_named, has_classes
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import steps_within
-from input_pipeline.transforms.flow import Flow, MisfitError, doubt_scale
+from input_pipeline.transforms.flow import APPLY_IT_YOURSELF, Flow, MisfitError, may_have_moved_sides
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.links import Link, run_links, split_geometric, warp_of
 from input_pipeline.transforms.rng import KEY_WORDS, blank_keys
@@ -31,7 +30,11 @@ def fit(
     The labels of a user's object cannot be had ahead, so for one it returns the check to make of each batch.
     """
     full, roles = done.full, source.info.roles
-    flow = Flow(full if "image" in fields else None, full, roles)
+    flow = Flow(full if "image" in fields else None, full, roles, is_strict=True)
+    has_numpy_function = any(isinstance(step, map_numpy) for step in done.steps)
+    if has_numpy_function and "image" in fields:
+        original = source.info.fields.get("image")
+        flow.is_reshaped = may_have_moved_sides(original.shape if original else (), fields["image"].shape)
     batch = {name: jax.ShapeDtypeStruct((rows, *shape), dtype) for name, (shape, dtype) in fields.items()}
 
     geometric, links = split_geometric(links)
@@ -46,16 +49,18 @@ def fit(
             jax.eval_shape(trace, batch, jax.ShapeDtypeStruct((rows, KEY_WORDS), np.uint32))
     except MisfitError as error:
         raise MisfitError(*error.args) from None
-    except Exception as error:  # a user's function may need what exists only later, such as a mapped axis
-        where = " ".join(note for note in getattr(error, "__notes__", []) if note.startswith("in "))
-        flow.doubts.append(f"The chain could not be checked ahead: {error!r:.200} {where}")
-    if flow.trusting and full == BYTES and "image" in batch:
-        is_there = [any(step is flow.trusting for step in steps_within(link.step)) for link in links]
-        before = links[: [*is_there, True].index(True)]
-        flow.doubts += _doubt_range(before, batch, roles, flow.trusting)
-    for doubt in dict.fromkeys(flow.doubts):
-        _log.warning("%s", doubt)
-    if not has_classes(info := source.info) or any(isinstance(step, map_numpy) for step in done.steps):
+    except Exception as error:
+        error.add_note(
+            "The chain was traced to check it, as its loader was made. If a function needs what exists only "
+            f"in your own jit, such as a mapped axis, {APPLY_IT_YOURSELF}."
+        )
+        raise
+    if flow.trusted and full == BYTES and "image" in batch:
+        blank = {name: np.zeros((2, *each.shape[1:]), each.dtype) for name, each in batch.items()}
+        check_scale(links, blank | {"image": noise_images(blank["image"].shape, blank["image"].dtype)}, roles)
+    for warning in dict.fromkeys(flow.warnings):
+        _log.warning("%s", warning)
+    if not has_classes(info := source.info) or has_numpy_function:
         return None
     if not flow.label_limit:
         return (
@@ -70,16 +75,6 @@ def fit(
     for numbers in () if least >= 0 and most < flow.label_limit[1] else in_parts(source):
         check(numbers)
     return None
-
-
-def _doubt_range(links: Sequence[Link], batch: Any, roles: Any, step: object) -> list[str]:
-    """Only running a user's function tells what it does to the range, so it is run on two rows of noise."""
-    noise = {k: np.zeros((2, *v.shape[1:]), v.dtype) for k, v in batch.items()}
-    with contextlib.suppress(Exception):  # it may need a whole batch
-        noise["image"][...] = np.random.RandomState(0).randint(256, size=noise["image"].shape)
-        run = jax.jit(lambda rows, keys: run_links(links, rows, keys, Flow(None, roles=roles))["image"])
-        return doubt_scale(step, run(noise, np.arange(2 * KEY_WORDS, dtype=np.uint32).reshape(2, -1)))
-    return []
 
 
 def _warped(links: Sequence[Link], batch: Any, flow: Flow) -> dict[str, Any]:

@@ -10,7 +10,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from input_pipeline.base.schema import BYTES, looks_channels_first
 from input_pipeline.base.values import Value
-from input_pipeline.transforms.flow import Flow, MisfitError, has_bytes
+from input_pipeline.transforms.flow import (
+    APPLY_IT_YOURSELF,
+    Flow,
+    MisfitError,
+    has_bytes,
+    may_have_moved_sides,
+)
 from input_pipeline.transforms.links import Batch, links_left, links_of, run_links
 from input_pipeline.transforms.rng import Draws, Rng
 from input_pipeline.transforms.warp import Warp
@@ -122,8 +128,11 @@ class Step(Value, Transform):
         has_views = len(shape) > 4 and shape[1] < shape[3]  # a short axis before long ones is seldom a side
         if len(shape) != 4 and (exactly or len(shape) < 3 or has_views):
             raise MisfitError(self._needs_plain_images(images))
-        if len(shape) > 4 or (looks_channels_first(shape[1:]) and flow.is_reshaped):
-            flow.doubts.append(self._needs_plain_images(images))
+        if flow.is_reshaped and (len(shape) > 4 or looks_channels_first(shape[1:])):
+            flow.refuse_in_loader(
+                f"{self._needs_plain_images(images)} If axes 1 and 2 are their height and width, "
+                f"{APPLY_IT_YOURSELF}."
+            )
         return images
 
     def _needs_plain_images(self, images: jax.Array) -> str:
@@ -155,11 +164,14 @@ class Step(Value, Transform):
             return
         for name, maker in flow.twins.items():
             if name in after and after[name] is before.get(name):
-                flow.doubts.append(f"{self.kind} changes 'image' but not {name!r}. Put {maker} after it.")
+                flow.refuse_in_loader(
+                    f"{self.kind} changes 'image' but not {name!r}, so they would no longer match. Put "
+                    f"{maker} after it. To change only 'image', first rename {name!r} with map_batch."
+                )
         if not self.keeps_range:
-            flow.is_reshaped |= (
-                len({getattr(each.get("image"), "shape", None) for each in (before, after)}) > 1
-            )
+            old, new = (getattr(each.get("image"), "shape", ())[1:] for each in (before, after))
+            flow.is_reshaped |= old != new and may_have_moved_sides(old, new)
+            flow.trusting = None
             flow.full = BYTES if has_bytes(after) and not has_bytes(before) else flow.full
             flow.pixels, flow.scaled_by = flow.full if has_bytes(after) else None, repr(self)
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from input_pipeline.base.schema import BYTES, Range, Role
 
-_MOST_WHEN_SCALED = 8  # no usual scaling of 0 to 255 reaches this
+# How to run a chain that a loader refuses only because it is seldom meant.
+APPLY_IT_YOURSELF = "give the loader only the steps before it, and call the whole chain on loader.raw(step)"
 
 
 class MisfitError(ValueError):
@@ -25,12 +26,14 @@ class Flow:
         roles: The source's.
         views: Each kind of view that has taken the place of "image", with what is known of it.
         scaled_by: The step that gave it that range.
-        trusting: The first step that needed pixels on `full`, and had to take it on trust.
-        is_reshaped: Whether a user's function has changed the images' shape.
+        trusting: The first step since then that needed pixels on `full`, and had to take it on trust.
+        trusted: Each such step of the whole chain, with the images that it took.
+        is_reshaped: Whether a user's function may have moved the images' sides away from axes 1 and 2.
         has_own_labels: Whether "label" still holds the source's class numbers.
         label_limit: A step that took those, and how many classes it has room for.
         twins: Fields that were made from "image" and stop matching if it changes, with their steps.
-        doubts: What could be meant, but seldom is.
+        is_strict: Whether a loader is being made, so that `refuse_in_loader` raises.
+        warnings: What the loader logs as it is made. None of it makes a batch wrong.
     """
 
     pixels: Range | None
@@ -39,18 +42,20 @@ class Flow:
     views: dict[str, "Flow"] = dataclasses.field(default_factory=dict)
     scaled_by: str = "the source"
     trusting: object = None
+    trusted: list[tuple[object, Any]] = dataclasses.field(default_factory=list)
     is_reshaped: bool = False
     has_own_labels: bool = True
     label_limit: tuple[str, int] | None = None
     twins: dict[str, str] = dataclasses.field(default_factory=dict)
-    doubts: list[str] = dataclasses.field(default_factory=list)
+    is_strict: bool = False
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def into(cls, batch: Mapping[str, Any], full: Range | None, roles: Mapping[str, Role]) -> "Flow":
         return cls(full if has_bytes(batch) or full != BYTES else None, full, roles)
 
     def forked(self) -> "Flow":
-        """For a chain within the chain. Its doubts are shared."""
+        """Returns a copy for a chain within the chain. It shares `trusted` and `warnings`."""
         return dataclasses.replace(
             self, views={k: v.forked() for k, v in self.views.items()}, twins={**self.twins}
         )
@@ -77,6 +82,14 @@ class Flow:
                 )
         return found
 
+    def refuse_in_loader(self, message: str) -> None:
+        """Raises MisfitError, when a loader is made, for what can be computed but is seldom meant.
+
+        A transform that is called directly goes on, so a finished run predicts as it was trained.
+        """
+        if self.is_strict:
+            raise MisfitError(message)
+
     def need_bytes(self, step: object, mend: str) -> None:
         if self.full is None:
             raise MisfitError(
@@ -100,11 +113,11 @@ def has_bytes(batch: Mapping[str, Any]) -> bool:
     return getattr(batch.get("image"), "dtype", None) == np.uint8
 
 
-def doubt_scale(step: object, images: Any) -> list[str]:
-    """For what a user's function gave, which `step` is to take."""
-    if 0 < (most := np.abs(images).max()) < _MOST_WHEN_SCALED:
-        return [f"{step} takes pixels on 0 to 255, but these are within {most:.2g} of 0. Scale them once."]
-    return []
+def may_have_moved_sides(before: tuple[int | None, ...], after: tuple[int, ...]) -> bool:
+    """Returns whether one image's new shape leaves it open that its first two axes are not its sides."""
+    if len(after) > 3:
+        return after[:2] != before[:2] or after[1:3] == before[:2]
+    return after[:2] != before[:2] and after[2:] != before[2:]
 
 
 def are_alike(pixels: Range, full: Range) -> bool:

@@ -105,7 +105,7 @@ class map_numpy(_UsersStep):
         return array[..., None] if name == "image" and array.ndim == 2 else array
 
     def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
-        flow.doubts.append(
+        flow.warnings.append(
             f"{self} runs from the devices, which then wait for the host. Put it earlier, and outside maybe "
             "and one_of: it can choose with its generator."
         )

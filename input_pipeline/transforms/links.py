@@ -61,6 +61,8 @@ def _run(links: Sequence[Link], batch: Batch, keys: Any, flow: Flow) -> Batch:
     (step, *_), before, rng = links[0], batch, links[0].rng(keys)
     for link in links:
         link.step.admit(batch, flow)
+    if flow.trusting is step:
+        flow.trusted.append((step, batch["image"]))
     if _is_geometric(links[0]):
         warp = warp_of(links, batch["image"].shape[1], batch["image"].shape[2], keys)
         batch = {**batch, **{name: FOLLOWERS[role](batch[name], warp) for name, role in flow.moving(batch)}}

@@ -13,7 +13,7 @@ from input_pipeline.base.schema import BYTES, Range
 from input_pipeline.transforms import operations
 from input_pipeline.transforms.base import Batch, BatchStep, ImageStep, Step
 from input_pipeline.transforms.edits import Edit
-from input_pipeline.transforms.flow import Flow, MisfitError
+from input_pipeline.transforms.flow import APPLY_IT_YOURSELF, Flow, MisfitError
 from input_pipeline.transforms.geometry import Size, check_scale_and_ratio, height_and_width
 from input_pipeline.transforms.rng import Rng
 
@@ -115,8 +115,10 @@ class colorize(BatchStep):
         if (channels := self.need_images(batch, flow).shape[-1]) != 1:
             raise MisfitError(f"colorize needs one channel, not {channels}. Put grayscale() first.")
         if flow.pixels and flow.pixels[0] < 0:
-            flow.doubts.append(
-                f"colorize takes 0 for black, but after {flow.scaled_by} it is gray. Put it first."
+            flow.refuse_in_loader(
+                f"colorize takes 0 for black, but {flow.scaled_by} has put black at {flow.pixels[0]:.3g}. "
+                "Put it before normalize, or after normalize(mean=0, std=1). To fill the unlit channels "
+                f"with gray, {APPLY_IT_YOURSELF}."
             )
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
@@ -153,8 +155,9 @@ class color_jitter(ImageStep):
         if self.contrast or self.saturation:
             need_gray_or_rgb(self, images)
         if self.hue and images.shape[-1] not in (1, 3):
-            flow.doubts.append(
-                f"{self.kind} leaves the hue of {images.shape[-1]} channels alone. Give it RGB."
+            flow.refuse_in_loader(
+                f"{self.kind} cannot turn the hue of {images.shape[-1]} channels. Give it RGB, or leave "
+                "hue out."
             )
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:

@@ -129,7 +129,7 @@ class rand_augment(_Policy):
     def admit(self, batch: Batch, flow: Flow) -> None:
         super().admit(batch, flow)
         if self.space == "big_vision" and (shift := 10 * self.magnitude) >= min(batch["image"].shape[1:3]):
-            flow.doubts.append(
+            flow.warnings.append(
                 f"{self} shifts by {shift:g} pixels, which blanks these images. Use another space."
             )
 

@@ -20,11 +20,16 @@ from input_pipeline.transforms.links import Link
 _TURNS_IN_BUDGET = 8
 
 
-def called(links: Sequence[Link], rows: Rows, row: int, seeds: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """What the functions make of one example. `seeds` has each link's, for all rows."""
-    example = {
+def example_at(rows: Rows, row: int) -> dict[str, np.ndarray]:
+    """Returns one example, with its photos decoded."""
+    return {
         k: np.array(decode(Photo(*v[row].item()))) if v.dtype == PHOTO else v[row] for k, v in rows.items()
     }
+
+
+def called(links: Sequence[Link], rows: Rows, row: int, seeds: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """What the functions make of one example. `seeds` has each link's, for all rows."""
+    example = example_at(rows, row)
     number = example["id"]
     try:
         for link, own in zip(links, seeds, strict=True):

@@ -1,5 +1,6 @@
 """Choosing the steps that the host runs: up to the last that prefers it, if it can do all before that."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -10,11 +11,12 @@ import jax
 import numpy as np
 
 from input_pipeline.base.schema import BYTES, Field, Range, Role, Rows
-from input_pipeline.execution.host.functions import CallFunctions, called, seeds_of
+from input_pipeline.execution.host.functions import CallFunctions, called, example_at, seeds_of
 from input_pipeline.execution.host.stages import EditArrays, HostStage, MakeViews, WarpArrays, one_view
+from input_pipeline.execution.scale_check import check_scale, is_dark, noise_images
 from input_pipeline.execution.stage import Stage
 from input_pipeline.transforms.base import Step, steps_within
-from input_pipeline.transforms.flow import Flow, MisfitError, doubt_scale
+from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.links import Link, split_geometric
 from input_pipeline.transforms.multiview import Views
@@ -87,13 +89,24 @@ class Planner:
 
     def tried(self, links: Sequence[Link], full: Range | None) -> Rows:
         """What the leading functions make of one example."""
-        own = leading_functions(links)
-        made = called(own, self.sample(), 0, seeds_of(own, blank_keys()))
-        takers = [step for step in steps_within(*(link.step for link in links)) if step.takes_bytes]
-        if takers and full == BYTES and "image" in made and made["image"].dtype.kind == "f":
-            for doubt in doubt_scale(takers[0], made["image"]):
-                _log.warning("%s", doubt)
+        own, rows = leading_functions(links), self.sample()
+        made = called(own, rows, 0, seeds_of(own, blank_keys()))
+        has_taker = any(step.takes_bytes for step in steps_within(*(link.step for link in links)))
+        has_floats = "image" in made and made["image"].dtype.kind == "f"
+        if has_taker and full == BYTES and has_floats and is_dark(made["image"]):
+            self._check_scale(links, rows, made)
         return made
+
+    def _check_scale(self, links: Sequence[Link], rows: Rows, made: Rows) -> None:
+        """Tries the leading functions again on noise, as the example in `rows` may itself be dark."""
+        own = leading_functions(links)
+        with contextlib.suppress(Exception):  # then the real example decides
+            image = example_at(rows, 0)["image"]
+            noise = noise_images((1, *image.shape), image.dtype)
+            made = called(own, rows | {"image": noise}, 0, seeds_of(own, blank_keys()))
+        if is_dark(made["image"]):
+            batch = {name: values[None] for name, values in made.items()}
+            check_scale(links[len(own) :], batch | {"id": rows["id"]}, self.roles)
 
     def _suits_the_loops(self, fields: Mapping[str, Field]) -> bool:
         images = [fields[name] for name, role in self.roles.items() if role is Role.IMAGE and name in fields]
@@ -114,15 +127,15 @@ class Planner:
         return edits[: max((n + 1 for n, link in enumerate(edits) if link.step.prefers_host), default=None)]
 
     def _admit(self, links: Sequence[Link], fields: Mapping[str, Field]) -> None:
-        flow = Flow(BYTES, BYTES, self.roles)
+        flow = Flow(BYTES, BYTES, self.roles, is_strict=True)
         batch: Any = {
             name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, (shape, dtype) in fields.items()
         }
         flow.moving(batch)
         for step in steps_within(*(link.step for link in links)):
             step.admit(batch, flow)
-        for doubt in dict.fromkeys(flow.doubts):
-            _log.warning("%s", doubt)
+        for warning in dict.fromkeys(flow.warnings):
+            _log.warning("%s", warning)
 
     def views(
         self,

@@ -96,7 +96,9 @@ def draw_chain(draw, side):
         if draw.random() < odd
         for each in (group if isinstance(group, tuple) else [group])
     ]
-    return ip.chain(*(draw.choice(group)() for group in groups))
+    steps = [draw.choice(group)() for group in groups]
+    # The images may not change after add_noise, so it goes last.
+    return ip.chain(*sorted(steps, key=lambda step: isinstance(step, ip.add_noise)))
 
 
 def make_source(form, images, labels, folder):

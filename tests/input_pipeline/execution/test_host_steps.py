@@ -149,10 +149,32 @@ def test_a_recipes_policy_stays_on_the_host_whatever_the_labels_and_the_scaling(
     assert ip.rand_augment() in loader.raw(0)[1].steps_done and loader[0]["label"].shape == (8,)
 
 
-def test_a_function_that_scales_before_normalize_gets_a_warning(caplog):
-    scaling = ip.map_numpy(lambda example, _: {**example, "image": example["image"] / 255})
-    ip.Loader(small_source(), 8, transform=ip.chain(scaling, ip.normalize()))
-    assert "Scale them once" in caplog.text
+def on_numpy_images(change):
+    return ip.map_numpy(lambda example, _: {**example, "image": change(example["image"])})
+
+
+@pytest.mark.parametrize("first", [0, 5, 255])
+def test_a_function_that_scales_before_normalize_is_refused_however_dark_the_first_example(first):
+    source = ip.from_arrays({"image": np.full((8, 4, 4, 3), first, np.uint8)})
+    scaling = on_numpy_images(lambda image: image / 255)
+    with pytest.raises(ValueError, match="Leave the scaling to normalize"):
+        ip.Loader(source, 8, transform=ip.chain(scaling, ip.normalize()))
+    ip.Loader(source, 8, transform=ip.chain(on_numpy_images(np.float32), ip.normalize()))
+
+
+def test_a_function_that_scales_photos_is_refused_unless_another_undoes_it(tmp_path):
+    source = ip.load(write_classes(tmp_path / "photos"))
+    scaling = on_numpy_images(lambda image: image[:8, :8] / 255)
+    with pytest.raises(ValueError, match="Leave the scaling to normalize"):
+        ip.Loader(source, 8, transform=ip.chain(scaling, ip.random_flip(), ip.normalize()))
+    undoing = ip.map_batch(lambda batch, _: {**batch, "image": batch["image"] * 255})
+    ip.Loader(source, 8, transform=ip.chain(scaling, undoing, ip.normalize()))
+
+
+def test_a_flip_after_a_function_that_puts_channels_first_is_refused():
+    channels_first = on_numpy_images(lambda image: image.transpose(2, 0, 1))
+    with pytest.raises(ValueError, match="before the step that reshapes them"):
+        ip.Loader(small_source(), 8, transform=ip.chain(channels_first, ip.random_flip()))
 
 
 @pytest.mark.parametrize("name", CHAINS)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
+from input_pipeline import support
 from input_pipeline.loading.loader import runner_of
 from tests.helpers import ONE_DEVICE, assert_same, random_images, small_source, transformed
 from tests.photos import write_classes
@@ -16,6 +17,10 @@ def on_images(change):
 
 
 TWO_VIEWS = on_images(lambda image: jnp.stack([image, image]))
+EIGHT_VIEWS = on_images(lambda image: jnp.stack([image] * 8))
+CHANNELS_FIRST = on_images(lambda image: image.transpose(2, 0, 1))
+SCALED, UNSCALED = on_images(lambda image: image / 255), on_images(lambda image: image * 255)
+RENAME_NOISY = ip.map_batch(lambda batch, key: {"image": batch["image"], "input": batch["noisy"]})
 
 
 @pytest.mark.parametrize(
@@ -33,6 +38,15 @@ TWO_VIEWS = on_images(lambda image: jnp.stack([image, image]))
         ((ip.mixup(1.0),), "Put one_hot"),
         ((ip.one_hot(4), ip.one_hot(4)), "only once"),
         ((ip.map_examples(lambda example, key: example["image"]),), "must return a dict"),
+        ((ip.add_noise(1.0), ip.random_flip()), "random_flip changes 'image' but not 'noisy'"),
+        ((ip.add_noise(1.0), ip.maybe(ip.cutout(2))), "Put add_noise after it"),
+        ((ip.grayscale(), ip.normalize(), ip.colorize()), "has put black at -1"),
+        ((CHANNELS_FIRST, ip.random_flip()), r"not \(8, 3, 8, 8\).*loader.raw"),
+        ((EIGHT_VIEWS, ip.random_flip()), r"not \(8, 8, 8, 8, 3\)"),
+        ((SCALED, ip.normalize()), "within 1 of 0.*return them as uint8"),
+        ((ip.normalize(), on_images(jnp.fliplr), ip.normalize()), "within 1 of 0"),
+        ((on_images(jnp.sqrt), ip.color_jitter(brightness=0.1), SCALED, ip.normalize()), "normalize.* of 0"),
+        ((ip.views(small=(ip.chain(SCALED, ip.normalize()), 1)),), "within 1 of 0"),
     ],
 )
 def test_a_misfit_is_named_with_its_mend(steps, message):
@@ -41,22 +55,55 @@ def test_a_misfit_is_named_with_its_mend(steps, message):
 
 
 @pytest.mark.parametrize(
-    ("steps", "message"),
+    "steps",
     [
-        ((ip.add_noise(1.0), ip.random_flip()), "random_flip changes 'image' but not 'noisy'"),
-        ((ip.grayscale(), ip.normalize(), ip.colorize()), "takes 0 for black"),
-        ((on_images(lambda image: image.transpose(2, 0, 1)), ip.random_flip()), "not (8, 3, 8, 8)"),
-        ((ip.map_examples(lambda example, key: example["images"]),), "KeyError('images') in map_examples"),
-        ((on_images(lambda image: image / 255), ip.normalize()), "within 1 of 0"),
-        ((ip.normalize(), on_images(jnp.fliplr), ip.normalize()), "within 1 of 0"),
-        ((ip.normalize(), on_images(lambda image: 127.5 * (image + 1)), ip.normalize()), None),
-        ((ip.normalize(mean=0, std=1 / 255), ip.color_jitter(brightness=0.1), ip.normalize()), None),
-        ((on_images(lambda image: image[..., 0]), ip.random_flip(), ip.normalize()), None),
+        (ip.normalize(), on_images(lambda image: 127.5 * (image + 1)), ip.normalize()),
+        (ip.normalize(mean=0, std=1 / 255), ip.color_jitter(brightness=0.1), ip.normalize()),
+        (on_images(lambda image: image[..., 0]), ip.random_flip(), ip.normalize()),
+        (on_images(lambda image: jnp.stack([image, image], axis=2)), ip.random_flip()),
+        (on_images(lambda image: (image / 64).astype(np.uint8)), ip.normalize()),
+        (SCALED, ip.views(small=(ip.chain(UNSCALED, ip.normalize()), 1))),
+        (ip.grayscale(), ip.normalize(mean=0, std=1), ip.colorize()),
+        (ip.add_noise(1.0), ip.map_examples(lambda example, key: {**example, "label": 0})),
+        (ip.add_noise(1.0), RENAME_NOISY, ip.random_flip()),
     ],
 )
-def test_what_could_be_meant_is_let_through(steps, message, caplog):
+def test_a_chain_that_is_right_gets_no_warning(steps, caplog):
     ip.Loader(small_source(), 8, transform=ip.chain(*steps))
-    assert len(caplog.records) == bool(message) and (message or "") in caplog.text
+    assert not caplog.records
+
+
+def test_a_function_that_raises_does_so_as_the_loader_is_made():
+    with pytest.raises(KeyError, match=r"(?s)images.*in map_examples.*loader.raw"):
+        ip.Loader(small_source(), 8, transform=ip.map_examples(lambda example, key: example["images"]))
+
+
+def test_a_function_that_needs_a_mapped_axis_runs_on_raw_batches():
+    summed = ip.map_batch(lambda batch, key: {**batch, "count": jax.lax.psum(1, "copies")})
+    with pytest.raises(NameError, match="mapped axis"):
+        ip.Loader(small_source(), 8, transform=summed)
+    raw, draws = ip.Loader(small_source(), 8, sharding=ONE_DEVICE).raw(0)
+    counts = jax.vmap(lambda _: summed(raw, draws)["count"], axis_name="copies")(np.zeros(2))
+    assert counts.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        (ip.add_noise(1.0), ip.normalize()),
+        (ip.grayscale(), ip.normalize(), ip.colorize()),
+        (CHANNELS_FIRST, ip.random_flip()),
+        (SCALED, ip.normalize()),
+    ],
+)
+def test_a_saved_chain_that_a_loader_refuses_still_runs_on_raw_batches(steps):
+    functions = {str(id(step.fn)): step.fn for step in steps if isinstance(step, ip.map_examples)}
+    saved = support.transform_to_json(ip.chain(*steps), lambda function: str(id(function)))
+    transform = support.transform_from_json(saved, functions.get)
+    with pytest.raises(ValueError):
+        ip.Loader(small_source(), 8, transform=transform)
+    raw, draws = ip.Loader(small_source(), 8, sharding=ONE_DEVICE).raw(0)
+    assert len(jax.eval_shape(transform, raw, draws)["image"]) == 8
 
 
 def test_the_checks_add_no_stage_and_read_nothing_for_a_batch(monkeypatch):
@@ -103,7 +150,7 @@ def test_another_transform_on_a_photo_loaders_raw_batch_is_applied_whole_or_refu
         jax.jit(ip.resize(4))(raw, draws)
 
 
-def test_hue_on_four_channels_changes_nothing_and_says_so(caplog):
-    images = random_images(8, (8, 8, 4))
-    np.testing.assert_array_equal(transformed(ip.color_jitter(hue=0.2), images)["image"], images)
-    assert "leaves the hue of 4 channels alone" in caplog.text
+@pytest.mark.parametrize("transform", [ip.color_jitter(hue=0.2), ip.maybe(ip.color_jitter(hue=0.2))])
+def test_hue_on_four_channels_is_refused(transform):
+    with pytest.raises(ValueError, match="cannot turn the hue of 4 channels"):
+        transformed(transform, random_images(8, (8, 8, 4)))

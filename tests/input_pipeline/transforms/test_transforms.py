@@ -44,7 +44,8 @@ def test_the_same_transform_twice_draws_independently():
 
 def test_inserting_a_transform_leaves_the_others_draws_alone():
     plain = transformed(ip.random_crop(8), GRIDS[:64])
-    longer = transformed(ip.chain(ip.add_noise(1), ip.random_crop(8)), GRIDS[:64])
+    without_noisy = ip.map_batch(lambda batch, key: {"image": batch["image"]})
+    longer = transformed(ip.chain(ip.add_noise(1), without_noisy, ip.random_crop(8)), GRIDS[:64])
     np.testing.assert_array_equal(plain["image"], longer["image"])
 
 
