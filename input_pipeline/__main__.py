@@ -4,8 +4,8 @@ import argparse
 import logging
 import sys
 
-from input_pipeline.base.errors import DataError
-from input_pipeline.commands import bench, cache, check, describe, prepare, show
+from input_pipeline.base.errors import AmbiguityError, DataError
+from input_pipeline.commands import bench, cache, check, describe, flags, prepare, show
 from input_pipeline.commands.targets import RECIPES
 
 _EXAMPLES = """examples:
@@ -14,6 +14,7 @@ _EXAMPLES = """examples:
   python -m input_pipeline info cifar10 --data-dir ~/data
   python -m input_pipeline show cifar10 --recipe classification --step 1234
   python -m input_pipeline info train.csv --label species
+  python -m input_pipeline info scans --files 'image=img/{name}.png' 'segmentation=gt/{name}.png'
   python -m input_pipeline check ~/photos.zip
   python -m input_pipeline bench ~/photos --batch-size 64
   python -m input_pipeline bench my_pipeline.py:loader
@@ -39,26 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--split", help=f"a split string (default: {'train' if takes_loader else 'each split'})"
         )
-        command.add_argument("--data-dir", help="where a named data set's files are")
-        command.add_argument("--store-size", type=int, help="store larger photos at this short side")
-        command.add_argument(
-            "--skip-bad-files", action="store_true", help="leave out unreadable photos and rows"
-        )
-        command.add_argument("--image", help="the column that holds the images, where that is not evident")
-        command.add_argument(
-            "--label", help='the one that holds the labels; several between commas; "" for none'
-        )
-        command.add_argument("--class-names", nargs="+", metavar="NAME", help="the classes, in label order")
-        command.add_argument(
-            "--pixel-range",
-            nargs=2,
-            type=float,
-            metavar=("LOW", "HIGH"),
-            help="black and white, of deep images",
-        )
-        command.add_argument(
-            "--cache-limit", type=float, metavar="BYTES", help="read a bucket's store in place, such as 20e9"
-        )
+        flags.add_load_options(command)
         if run is prepare.prepare:
             command.add_argument("--out", metavar="ADDRESS", help="a folder or gs:// path to write stores to")
             command.add_argument(
@@ -86,6 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
     logger.addHandler(handler)
     try:
         args.run(args)
+    except AmbiguityError as error:
+        sys.exit(f"DataError: {error.written(flags.as_flags)}")
     except (DataError, ValueError, OSError) as error:
         sys.exit(f"{type(error).__name__}: {error}")
     except KeyboardInterrupt:

@@ -9,8 +9,8 @@ from input_pipeline.base.buckets import (
     shown,
     write_file,
 )
-from input_pipeline.base.errors import unknown_name, whole_number
-from input_pipeline.datasets.folder_tree import photos_under
+from input_pipeline.base.errors import AmbiguityError, unknown_name, whole_number
+from input_pipeline.datasets.listing import photos_under
 from input_pipeline.datasets.load import is_path
 from input_pipeline.datasets.named.catalogue import NAMES
 from input_pipeline.datasets.preparing import remove_from_cache
@@ -22,6 +22,7 @@ from input_pipeline.interop.as_json import (
 )
 from input_pipeline.interop.contact_sheet import class_colours, contact_sheet, painted
 from input_pipeline.loading.position import OtherStreamError
+from input_pipeline.sources.splits import is_split_string
 from input_pipeline.sources.subsets import count_shared
 
 __all__ = [
@@ -33,7 +34,14 @@ __all__ = [
     "shown",
     "write_file",
 ]  # files
-__all__ += ["NAMES", "count_shared", "is_path", "photos_under", "remove_from_cache"]  # data sets
-__all__ += ["OtherStreamError", "unknown_name", "whole_number"]  # errors
+__all__ += [
+    "NAMES",
+    "count_shared",
+    "is_path",
+    "is_split_string",
+    "photos_under",
+    "remove_from_cache",
+]  # data sets
+__all__ += ["AmbiguityError", "OtherStreamError", "unknown_name", "whole_number"]  # errors
 __all__ += ["info_from_json", "info_to_json", "transform_from_json", "transform_to_json"]
 __all__ += ["class_colours", "contact_sheet", "painted"]

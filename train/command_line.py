@@ -1,7 +1,11 @@
 """Parses the command line, so that a mistake gets one line instead of a traceback, and sets up the log."""
 
+import ast
+import contextlib
 import logging
+import shlex
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,7 @@ from train import shipped
 from train.errors import RunError
 from train.records.workdir import saved_config
 from train.settings import checks, descriptions
-from train.settings.fields import FIELDS, add_defaults, flatten, group_of, to_config
+from train.settings.fields import FIELDS, ORDERED_DICTS, add_defaults, flatten, group_of, to_config
 from train.user_code import tracebacks
 from train.user_code.trust import OWN_CONFIG, Trust
 
@@ -37,7 +41,7 @@ def parse(argv: list[str], usage: str) -> tuple[ConfigDict, Trust]:
             _print_help(usage, config)
         if config is None:
             raise ValueError("Name an experiment like this: --config=configs/cifar10.py. --help says more.")
-        overridden = _parse_flags([argv[0], *arguments], config)
+        overridden = _parse_flags([argv[0], *_with_whole_dicts(arguments)], config)
     except (flags.Error, DataError, RunError, ValueError, TypeError, SyntaxError, OSError) as error:
         sys.exit(tracebacks.if_the_users(error) or f"Error: {str(error).strip().splitlines()[-1]}")
     return flags.FLAGS.config, Trust(OWN_CONFIG.named if file else overridden, _TRUST_CODE.value)
@@ -52,6 +56,37 @@ def _take(arguments: list[str], flag: str) -> tuple[str | None, list[str]]:
         else:
             others.append(argument)
     return value, others
+
+
+def _with_whole_dicts(arguments: list[str]) -> list[str]:
+    """Gathers flags such as --config.palette.soil=0 into one for the whole dict, in their order."""
+    dicts, others = dict[str, dict[str, Any]](), []
+    for argument in arguments:
+        name, _, text = argument.removeprefix("--config.").partition("=")
+        field, dot, key = name.partition(".")
+        if not (dot and field in ORDERED_DICTS and argument.startswith("--config.")):
+            others.append(argument)
+            continue
+        dicts.setdefault(field, {})[key] = text
+        with contextlib.suppress(ValueError, SyntaxError):
+            dicts[field][key] = ast.literal_eval(text)
+    return [*others, *(f"--config.{field}={value!r}" for field, value in dicts.items())]
+
+
+def as_flags(arguments: Mapping[str, Any]) -> str:
+    """Returns `load`'s arguments as the flags that set them."""
+    values = dict[str, Any]()
+    for name, value in arguments.items():
+        if name == "splits":
+            values |= {"splits.column": value} if isinstance(value, str) else flatten({name: value})
+        elif name == "roles":
+            values["mask"] = next(iter(value))
+        elif name == "label" and not isinstance(value, str):
+            values[name] = ",".join(value)
+        elif name != "split":
+            values[name if name in FIELDS else f"photos.{name}"] = value
+    literals = {k: tuple(v) if isinstance(v, list | range) else v for k, v in values.items()}
+    return " ".join(f"--config.{name}={shlex.quote(str(value))}" for name, value in literals.items())
 
 
 def _read_config_file(chosen: str) -> ConfigDict:

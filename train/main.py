@@ -19,6 +19,7 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from input_pipeline import DataError
+from input_pipeline.support import AmbiguityError
 from train import command_line
 from train.errors import RunError, is_out_of_memory
 from train.machines import cluster, cpu, hosts
@@ -121,6 +122,8 @@ def main() -> None:
         if not is_out_of_memory(error) and (trace := tracebacks.if_the_users(error, config)):
             _fail(trace)
         advice = "\nLower --config.batch_size, or use more devices." if is_out_of_memory(error) else ""
+        if isinstance(error, AmbiguityError):
+            _fail(f"DataError: {error.written(command_line.as_flags)}")
         _fail(f"{type(error).__name__}: {error}{advice}")
     except Stopped as stopped:
         logging.getLogger("train").warning("%s Run it again with its --workdir to resume.", stopped)

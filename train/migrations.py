@@ -18,12 +18,14 @@ _ARRAY_DATA_SETS = ("cifar10", "cifar100", "mnist", "fashion_mnist")
 def upgrade_config(config: dict[str, Any], task_record: dict[str, Any] | None) -> None:
     """Changes a config of version 1, in place, into one that gives the same run.
 
-    Fields that were added later are not set here, as their declared defaults leave the run as it was.
+    A field that was added later is set here only if its declared default would change the run.
     """
     # Edition 2 of a recipe kept its optimizer in a second group.
     edition, tuned_optimizer = config.pop("edition", 1), config.pop("tuned_optimizer", None)
     if edition == 2 and tuned_optimizer:
         config["optimizer"] = tuned_optimizer
+    if config["task"] in TASKS:
+        config["hold_out"] = "last"
     if config["task"] in ("classification", "transfer", "lra"):
         config.setdefault("loss", "softmax")  # Release 0.1 had no other.
     if config["task"] == "classification" and not config["augment"]["flip"]:

@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
-from input_pipeline.datasets.folder_tree import files_under, is_photo
+from input_pipeline.datasets.listing import files_under, is_photo
 from input_pipeline.datasets.named.catalogue import KNOWN
 from input_pipeline.datasets.named.cifar import Cifar
 from input_pipeline.datasets.tfds.prepared import Name, find_prepared

@@ -1,12 +1,41 @@
-"""The library's one exception, and the checks that word its common argument errors."""
+"""The library's exceptions, and the checks that word its common argument errors."""
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 
 class DataError(Exception):
     """A fault in the data: missing, damaged, or not what it claims to be."""
+
+
+class AmbiguityError(DataError):
+    """The data could mean several things, and an argument would settle which.
+
+    Args:
+        cause: What was found, as full sentences.
+        fixes: For each reading, a condition such as "If gt/ holds masks", and the arguments that select it.
+    """
+
+    def __init__(self, cause: str, *fixes: tuple[str, Mapping[str, Any]]) -> None:
+        super().__init__(cause, *fixes)
+        self.cause, self.fixes = cause, fixes
+        self.call: tuple[Any, ...] = ()  # the positional arguments of the `load` that was refused, if any
+
+    def written(self, write: Callable[[Mapping[str, Any]], str]) -> str:
+        """Returns the message, with each fix's arguments as `write` gives them."""
+        return self.cause + "".join(f"\n{when}: {write(arguments)}" for when, arguments in self.fixes)
+
+    def __str__(self) -> str:
+        start = "".join(f"{argument!r}, " for argument in self.call)
+        return self.written(
+            lambda given: f"ip.load({start}{_keywords(given)})" if start else _keywords(given)
+        )
+
+
+def _keywords(arguments: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
 
 
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ValueError:

@@ -64,6 +64,8 @@ class Info:
         roles: The fields that geometric transforms move, and how.
         pixel_range: The values of black and white, where they were given.
         label_column: The column that "label" was read from, where that is one column of a table.
+        group: The field whose values a held-out split never divides. "" says that there is none.
+        duplicates: How many images a recipe left out of this held-out split, as its train split has them too.
     """
 
     name: str
@@ -79,6 +81,8 @@ class Info:
     roles: Mapping[str, Role] = dataclasses.field(default_factory=lambda: {"image": Role.IMAGE})
     pixel_range: Range | None = None
     label_column: str | None = None
+    group: str | None = None
+    duplicates: int = 0
 
     @property
     def class_names(self) -> list[str] | None:
@@ -101,6 +105,19 @@ def checked_range(pixel_range: Any) -> Range | None:
     if ends.shape != (2,) or ends.dtype.kind not in "iuf" or not -np.inf < ends[0] < ends[1] < np.inf:
         raise ValueError(f"pixel_range must be (low, high), such as (0, 4095), not {pixel_range!r}.")
     return float(ends[0]), float(ends[1])
+
+
+def is_plus_or_minus_one(labels: Any) -> bool:
+    """Whether the labels are -1 and 1, so that -1 may be a class, and not NO_LABEL."""
+    return np.unique(labels).tolist() == [-1, 1]
+
+
+def one_value_each(values: np.ndarray) -> np.ndarray | None:
+    """Returns a column as one value an example, if it can. Rows with exactly one 1 give their classes."""
+    if values.size == len(values):
+        return values.ravel()
+    is_one_hot = values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()
+    return values.argmax(axis=1) if is_one_hot else None
 
 
 def looks_channels_first(shape: tuple[int, ...]) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import os
 from argparse import Namespace
@@ -11,12 +10,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from input_pipeline.base.errors import DataError
-from input_pipeline.base.parallel import in_threads, progress_bar, ranges
+from input_pipeline.base.parallel import in_threads, ranges
 from input_pipeline.base.schema import Role
 from input_pipeline.commands.describe import class_counts
 from input_pipeline.commands.targets import source_of, splits_of
-from input_pipeline.photos.check import doubt_about
+from input_pipeline.photos.check import loss_in
 from input_pipeline.photos.photo import unstacked
+from input_pipeline.sources.identity import image_keys
 from input_pipeline.sources.source import Source
 from input_pipeline.stores.store import damaged_files
 
@@ -42,7 +42,7 @@ def check(args: Namespace) -> None:
             advice = f"Delete {source.info.store}, then prepare or save it again."
             faults.append(f"{split}: the store is damaged: {', '.join(damaged)} changed. {advice}")
             del sources[split]
-    faults += [f"{split}: {doubt}" for split, source in sources.items() for doubt in _doubts(source)]
+    faults += [f"{split}: {fault}" for split, source in sources.items() for fault in _bad_pixels(source)]
     faults += [*_missing_classes(sources), *_shared_images(sources)]
     if faults:
         print("\n".join(faults))
@@ -62,8 +62,8 @@ def _fault_in_bucket(source: Source) -> str:
     return ""
 
 
-def _doubts(source: Source) -> Iterator[str]:
-    """Photos that are not read whole, and deep images whose values are not what was said."""
+def _bad_pixels(source: Source) -> Iterator[str]:
+    """Describes a saved store's or a benchmark's incomplete photos, and values outside the pixel range."""
     info = source.info
     is_deep = "image" in info.fields and info.fields["image"].dtype != np.uint8
     low, high = info.pixel_range or (np.finfo(np.float32).min, np.finfo(np.float32).max)
@@ -72,8 +72,8 @@ def _doubts(source: Source) -> Iterator[str]:
         images = source.read(np.asarray(rows), ["image"])["image"]
         if info.encoded:
             columns = images, *source.read(np.asarray(rows), paired).values()
-            doubts = ((photo.path, doubt_about(photo)) for column in columns for photo in unstacked(column))
-            yield from (f"{os.fsdecode(bytes(path))}: {doubt}" for path, doubt in doubts if doubt)
+            losses = ((photo.path, loss_in(photo)) for column in columns for photo in unstacked(column))
+            yield from (f"{os.fsdecode(bytes(path))}: {loss}" for path, loss in losses if loss)
         else:
             is_inside = ((images >= np.float32(low)) & (images <= np.float32(high))).all(axis=(1, 2, 3))
             outside += np.asarray(rows)[~is_inside].tolist()
@@ -92,12 +92,12 @@ def _missing_classes(sources: Mapping[str, Source]) -> Iterator[str]:
 
 
 def _shared_images(sources: Mapping[str, Source]) -> Iterator[str]:
-    """Compares pixels, so a copy in another lossless format is found too."""
-    hashes = {
-        split: _hashes(source)
-        for split, source in sources.items()
-        if len(sources) > 1 and "image" in source.info.fields
+    with_images = {
+        k: source for k, source in sources.items() if "image" in source.info.fields and len(sources) > 1
     }
+    hashes = (
+        dict(zip(with_images, image_keys(list(with_images.values())), strict=True)) if with_images else {}
+    )
     for first, second in itertools.combinations(hashes, 2):
         _, *rows = np.intersect1d(hashes[first], hashes[second], return_indices=True)
         if len(rows[0]):
@@ -110,16 +110,3 @@ def _shared_images(sources: Mapping[str, Source]) -> Iterator[str]:
 
 def _place(split: str, sources: Mapping[str, Source], row: int) -> str:
     return sources[split].paths(row) if sources[split].info.encoded else f"{split}[{row}]"
-
-
-def _hashes(source: Source) -> np.ndarray:
-    def hashed(rows: range) -> list[bytes]:
-        images = source[rows.start : rows.stop]["image"]
-        return [hashlib.sha256(repr(x.shape).encode() + x.tobytes()).digest() for x in images]
-
-    pieces, hashes = ranges(len(source), 8 if source.info.encoded else 256), []
-    with progress_bar("Comparing", len(source)) as bar:
-        for some in in_threads(functools.partial(hashed, rows) for rows in pieces):
-            hashes.append(np.array(some, "S16"))
-            bar.update(len(some))
-    return np.concatenate(hashes)

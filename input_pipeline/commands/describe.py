@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from input_pipeline.base.buckets import shown
-from input_pipeline.base.errors import DataError
+from input_pipeline.base.errors import AmbiguityError, DataError
 from input_pipeline.commands.cache import size_on_disk
+from input_pipeline.commands.flags import as_flags
 from input_pipeline.commands.targets import source_of, splits_of
 from input_pipeline.sources.classes import class_numbers
 from input_pipeline.sources.labels import has_classes
@@ -48,7 +49,7 @@ def each_split(
         try:
             source = load(args, split)
         except DataError as error:
-            faults.append(str(error))
+            faults.append(error.written(as_flags) if isinstance(error, AmbiguityError) else str(error))
         else:
             yield split, source
     if faults:

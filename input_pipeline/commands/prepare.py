@@ -8,8 +8,7 @@ from pathlib import Path
 
 from input_pipeline.base import buckets
 from input_pipeline.commands.describe import each_split
-from input_pipeline.commands.targets import load_options, source_of, splits_of
-from input_pipeline.datasets.load import request_for
+from input_pipeline.commands.targets import dataset_of, source_of, splits_of
 from input_pipeline.datasets.photo_files import pickled_with_files
 from input_pipeline.datasets.publishing import publish
 from input_pipeline.sources.source import Source
@@ -50,10 +49,10 @@ def _place(args: Namespace, split: str, source: Source) -> str:
 
 
 def _publisher(args: Namespace) -> Callable[[Namespace, str], Source]:
-    out, request = buckets.local_path(args.out), request_for(args.name, **load_options(args))
+    out = buckets.local_path(args.out)
     if args.split and (args.split == "all" or not re.fullmatch(r"[\w-]+", args.split)):
         raise ValueError("--out takes whole splits. Name one, or none for each; slice it when you load it.")
-    if out == request.path or out.is_file() or buckets.read_file(out / MANIFEST) is not None:
+    if out == buckets.local_path(args.name) or out.is_file() or buckets.read_file(out / MANIFEST) is not None:
         raise ValueError(
             f"--out gets a folder for each split, but {args.out} is the input, a file or a single store. "
             "Choose a new or an empty folder."
@@ -61,4 +60,4 @@ def _publisher(args: Namespace) -> Callable[[Namespace, str], Source]:
     writers = Writers(cuts_arrays=True)
     if args.beam is not None:  # workers that share a disk with this machine are taken to see the input too
         writers = on_beam(args.beam, pickled_with_files if buckets.address_of(out) else pickle.dumps)
-    return lambda _, split: publish(request, split, out / split, writers)
+    return lambda _, split: publish(dataset_of(args), split, out / split, writers)

@@ -10,7 +10,8 @@ from typing import Any
 from input_pipeline import recipes
 from input_pipeline.base.errors import unknown_name
 from input_pipeline.base.schema import full_range
-from input_pipeline.datasets.load import load, split_names
+from input_pipeline.commands.flags import load_options
+from input_pipeline.datasets.load import OpenDataset
 from input_pipeline.loading.loader import Loader
 from input_pipeline.recipes.image_classification import usual_geometry
 from input_pipeline.sources.source import Source
@@ -18,19 +19,22 @@ from input_pipeline.transforms.base import chain
 from input_pipeline.transforms.pixels import normalize
 
 RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising", "contrastive", "segmentation")
-_CHOICES = ("store_size", "skip_bad_files", "image", "label", "class_names", "pixel_range", "cache_limit")
+
+
+def dataset_of(args: Namespace) -> OpenDataset:
+    """Returns the data set that the arguments name. It is recognised only once."""
+    if "dataset" not in args:
+        args.dataset = OpenDataset(args.name, **load_options(args))
+    return args.dataset
 
 
 def splits_of(args: Namespace) -> Sequence[str]:
-    return [args.split] if args.split else split_names(args.name, **load_options(args))
-
-
-def load_options(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("data_dir", *_CHOICES)}
+    return [args.split] if args.split else dataset_of(args).splits
 
 
 def source_of(args: Namespace, split: str, **changes: Any) -> Source:
-    return load(args.name, split, **load_options(args) | changes)
+    dataset = OpenDataset(args.name, **load_options(args) | changes) if changes else dataset_of(args)
+    return dataset.load(split)
 
 
 def first_source(args: Namespace) -> Source:
@@ -52,8 +56,11 @@ def loader_of(args: Namespace) -> Loader:
         transform = chain(augment, normalize()) if full_range(source.info) else augment
         return Loader(source, args.batch_size, seed=args.seed, transform=transform)
     # Left to split a name by itself, a recipe gives the very batches that training does.
-    chosen = args.split or any(getattr(args, name) not in (None, False) for name in _CHOICES)
-    data = {"train": first_source(args)} if chosen or args.cache_limit is not None else args.name
+    data: Any = args.name
+    if args.split:
+        data = {"train": first_source(args)}
+    elif load_options(args).keys() - {"data_dir"}:
+        data = recipes.split_sources(args.name, **load_options(args))
     return getattr(recipes, args.recipe)(
         data, batch_size=args.batch_size, seed=args.seed, data_dir=args.data_dir
     ).train

@@ -1,4 +1,4 @@
-"""One array of a .npy or .npz file, read a few rows at a time. Nothing is unpickled."""
+"""One array of a .npy, .npz or HDF5 file, read a few rows at a time. Nothing is unpickled."""
 
 import contextlib
 import math
@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.base.errors import DataError
+from input_pipeline.base.packages import require
 from input_pipeline.datasets.packed import DAMAGE
-from input_pipeline.datasets.tables.table import unreadable
+from input_pipeline.datasets.patterns import HDF5
+from input_pipeline.datasets.photo_files import why_unreadable
 from input_pipeline.photos.check import MOST_BYTES
 from input_pipeline.photos.deep import npy_header
 from input_pipeline.sources.fields import PIXEL_TYPES
@@ -27,7 +29,7 @@ _MOST_BYTES_IN_FORTRAN_ORDER = 4 << 30  # such an array is read whole
 
 class ArrayFile(NamedTuple):
     file: Path
-    member: str | None  # of an .npz
+    member: str | None  # of an .npz or HDF5 file
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype
@@ -50,8 +52,27 @@ class ArrayFile(NamedTuple):
     def mapped(self) -> MappedColumn:
         return MappedColumn(mapped([self.file])[0], (*self.shape, 1)[:4], self.dtype, self.start)
 
-    def rows(self) -> Iterator[Any]:
-        """A single value comes as Python's own."""
+    def chunks(self) -> Iterator[np.ndarray]:
+        """Yields its rows, some at a time. A row of one value loses its axes."""
+        for rows in self._hdf5_chunks() if self.file.suffix.lower() in HDF5 else self._npy_chunks():
+            rows = np.char.decode(rows, errors="replace") if rows.dtype.kind == "S" else rows
+            yield rows.reshape(len(rows)) if math.prod(self.shape[1:]) == 1 else rows
+
+    @property
+    def _rows_per_read(self) -> int:
+        return 1 + _BYTES_PER_READ // max(math.prod(self.shape[1:]) * self.dtype.itemsize, 1024)
+
+    def _hdf5_chunks(self) -> Iterator[np.ndarray]:
+        with _opened_hdf5(self.file) as file:
+            array = file[self.member]
+            if array.nbytes > MOST_BYTES * len(array):
+                raise self._refused(f"passes the limit of {MOST_BYTES >> 20} MB a row")
+            step = max(self._rows_per_read, (array.chunks or [1])[0])  # Each chunk is unpacked only once.
+            for start in range(0, len(array), step):
+                rows = array[start : start + step]
+                yield rows.astype(bytes) if require("h5py").check_string_dtype(rows.dtype) else rows
+
+    def _npy_chunks(self) -> Iterator[np.ndarray]:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         if self.dtype.hasobject:
             raise self._refused(
@@ -61,21 +82,43 @@ class ArrayFile(NamedTuple):
             self.is_fortran and row_bytes * self.shape[0] > _MOST_BYTES_IN_FORTRAN_ORDER
         ):
             raise self._refused(f"passes a limit: {MOST_BYTES >> 20} MB a row, and 4 GiB in Fortran's order")
-        per_read = self.shape[0] if self.is_fortran else 1 + _BYTES_PER_READ // max(row_bytes, 64)
+        per_read = self.shape[0] if self.is_fortran else self._rows_per_read
         with _opened(self.file, self.member) as file:
             file.read(self.start)
             for start in range(0, self.shape[0], per_read):
                 count = min(per_read, self.shape[0] - start)
                 rows = np.frombuffer(file.read(count * row_bytes), self.dtype)
-                rows = rows.reshape(count, *self.shape[1:], order="F" if self.is_fortran else "C")
-                rows = np.char.decode(rows, errors="replace") if rows.dtype.kind == "S" else rows
-                yield from rows.ravel().tolist() if self.shape[1:] in ((), (1,)) else rows
+                yield rows.reshape(count, *self.shape[1:], order="F" if self.is_fortran else "C")
 
     def _refused(self, fault: str) -> DataError:
         return DataError(f"{self.key} in {self.file} {fault}.")
 
 
 def arrays_in(path: Path) -> Iterator[ArrayFile]:
+    return _in_hdf5(path) if path.suffix.lower() in HDF5 else _in_numpy(path)
+
+
+def _in_hdf5(path: Path) -> Iterator[ArrayFile]:
+    """Links are not followed, and an array whose values lie in other files is left out."""
+    found = dict[str, Any]()
+    with _opened_hdf5(path) as file:
+        file.visititems(found.__setitem__)
+        for name, array in found.items():
+            if isinstance(array, require("h5py").Dataset) and not (array.external or array.is_virtual):
+                yield ArrayFile(path, name, array.shape or (), False, array.dtype, 0, is_unnamed=False)
+
+
+@contextlib.contextmanager
+def _opened_hdf5(path: Path) -> Iterator[Any]:
+    h5py = require("h5py")
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except (OSError, RuntimeError) as error:
+        raise DataError(f"{path}: {why_unreadable(path, 'HDF5', error)}. Fetch or save it again.") from None
+
+
+def _in_numpy(path: Path) -> Iterator[ArrayFile]:
     sizes: dict[Any, int] = {None: path.stat().st_size}
     if path.suffix.lower() == ".npz":
         with _opened(path, None) as file, zipfile.ZipFile(file) as archive:
@@ -117,6 +160,4 @@ def _opened(path: Path, member: str | None) -> Iterator[Any]:
                 stack.enter_context(zipfile.ZipFile(path)).open(member) if member else path.open("rb")
             )
     except (*DAMAGE, ValueError, SyntaxError, RuntimeError, tokenize.TokenError) as error:
-        raise DataError(
-            f"{path}: {unreadable(path, 'NumPy', error).fault}. Fetch or save it again."
-        ) from None
+        raise DataError(f"{path}: {why_unreadable(path, 'NumPy', error)}. Fetch or save it again.") from None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,13 +14,15 @@ from input_pipeline.base.folders import StrPath
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.schema import Range, Role, checked_range
 from input_pipeline.datasets.image_contents import file_contents
-from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, stamps_of
-from input_pipeline.datasets.preparing import open_or_prepare, without_skipped
+from input_pipeline.datasets.partners import coding_of
+from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions, stamp_of
+from input_pipeline.datasets.preparing import READER_VERSION, open_or_prepare, without_skipped
+from input_pipeline.photos.masks import checked_palette, class_names_in, spread_first
 from input_pipeline.sources.arrays import from_arrays
 from input_pipeline.sources.roles import Roles, checked_roles, field_for
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource, with_pixel_range
-from input_pipeline.stores.contents import Input
+from input_pipeline.stores.contents import Contents, Input
 
 
 def from_files(
@@ -31,9 +32,10 @@ def from_files(
     class_names: Sequence[str] | None = None,
     store_size: int | None = None,
     skip_bad_files: bool = False,
-    use_exif: bool = True,
+    use_exif: bool | None = None,
     pixel_range: Range | None = None,
     roles: Roles | None = None,
+    palette: Mapping[str, Any] | None = None,
 ) -> Source:
     """A source over photo files, in the order given.
 
@@ -47,6 +49,7 @@ def from_files(
         pixel_range: As for `load`.
         roles: The `fields` that move with the image, as for `from_arrays`. Each is a list of paths, or of
             arrays that may differ in size.
+        palette: As for `load`.
     """
     if isinstance(paths, str | os.PathLike):
         raise ValueError("from_files takes a list of paths. For a folder, use load(folder).")
@@ -61,23 +64,33 @@ def from_files(
     )
     for row, own in enumerate(zip(*partners.values(), strict=True)):
         files[row] = files[row]._replace(partners=own)
-    names = {
-        k: class_names
-        for k in moving
-        if moving[k] is Role.LABEL_MAP and class_names and "label" not in fields
-    }
-    extra: Any = from_arrays(fields, class_names=None if names else class_names) if fields else None
+    colours, maps = checked_palette(palette), [name for name in moving if moving[name] is Role.LABEL_MAP]
+    if colours and not maps:
+        raise ValueError('palette is for masks. Give their field the role "label_map".')
+    names_are_the_masks = bool(maps) and "label" not in fields
+    mask_names = class_names_in(colours) if colours else class_names if names_are_the_masks else None
+    names = dict.fromkeys(maps, mask_names) if mask_names else {}
+    extra: Any = None
+    if fields:
+        extra = from_arrays(fields, class_names=None if names_are_the_masks else class_names)
     if extra is not None and (len(extra) != len(files) or "image" in extra.info.fields):
         raise ValueError(
             f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."
         )
     pixel_range, origin = checked_range(pixel_range), "a list of files"
     options = PhotoOptions(store_size, skip_bad_files, use_exif, pixel_range is not None).checked()
-    stamp = digest_of(stamps_of(itertools.chain(files, *partners.values())))
-    found = Input(
-        stamp, lambda: file_contents(files, options, origin=origin, label_names=names, roles=moving)
-    )
-    identity: list[Any] = [[file.path for file in files], options.identity]
+
+    def read() -> Contents:
+        codings: dict[str, Any] = dict.fromkeys(moving)
+        for name in maps:
+            sample = (partners[name][row] for row in spread_first(len(files)))
+            codings[name] = coding_of([sample], colours, len(mask_names or ()))
+        return file_contents(files, options, origin=origin, label_names=names, partners=codings)
+
+    every = [file for own in (files, *partners.values()) for file in own]
+    arrays = [file.version for file in every if file.data is not None]
+    found = Input(digest_of(stamp_of(file.path for file in every), arrays), read)
+    identity: list[Any] = [READER_VERSION, [file.path for file in files], options.identity, colours]
     identity += [
         [k, moving[k].value, [x.path for x in v], list(names.get(k, ()))] for k, v in partners.items()
     ]

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from input_pipeline.base.schema import Field, Role, Rows
-from input_pipeline.datasets.array_files import checked_arrays, usual_form
-from input_pipeline.datasets.partners import with_partners
+from input_pipeline.base.schema import Field, Rows
+from input_pipeline.datasets.array_images import checked_arrays, usual_form
+from input_pipeline.datasets.partners import Partners, roles_of, with_partners
 from input_pipeline.datasets.photo_files import (
     PhotoFile,
     PhotoOptions,
@@ -31,25 +31,25 @@ def image_pieces(
     stack: Callable[[Sequence[T]], Rows],
     options: PhotoOptions,
     form: Field | None,
-    roles: Mapping[str, Role] = {},
+    partners: Partners = {},
 ) -> Iterator[Piece]:
     """With a `form`, images are stored as arrays of it. `stack` makes fields of what comes with them.
 
-    `roles` are those of each file's partners.
+    `partners` describes those of each file, in order.
     """
     check = (
         functools.partial(checked_arrays, form, options)
         if form
         else functools.partial(checked_photos, options)
     )
-    if roles:
+    if partners:
         first = list(itertools.islice(rows := iter(rows), _FIRST_FEW))
-        paired = [(n, name) for n, (name, role) in enumerate(roles.items()) if form and role is Role.IMAGE]
+        paired = [(n, name) for n, (name, coding) in enumerate(partners.items()) if form and coding is None]
         forms = {
             name: usual_form((x.partners[n] for x, _ in first if x.partners), options) for n, name in paired
         }
         check, rows = (
-            functools.partial(with_partners, check, options, roles, forms),
+            functools.partial(with_partners, check, options, partners, forms),
             itertools.chain(first, rows),
         )
     files, others, size = list[PhotoFile](), list[T](), 0
@@ -71,14 +71,14 @@ def file_contents(
     origin: str,
     labels: np.ndarray | None = None,
     label_names: Mapping[str, Sequence[str]] | None = None,
-    roles: Mapping[str, Role] = {},
+    partners: Partners = {},
 ) -> Contents:
     def stack(rows: Sequence[int]) -> Rows:
         return {} if labels is None else {"label": labels[list(rows)].astype(np.int32)}
 
     are_arrays = options.keep_depth or all(file.path.lower().endswith(".npy") for file in files)
     form = usual_form(files, options) if are_arrays else None
-    pieces = image_pieces(zip(files, range(len(files)), strict=True), stack, options, form, roles)
+    pieces = image_pieces(zip(files, range(len(files)), strict=True), stack, options, form, partners)
     refuse = functools.partial(refuse_bad_files, options, len(files))
     stored = None if form else bytes_per_photo(files, options)
     return Contents(
@@ -89,5 +89,5 @@ def file_contents(
         "Checking photos",
         refuse,
         bytes_per_photo=stored,
-        roles=roles,
+        roles=roles_of(partners),
     )

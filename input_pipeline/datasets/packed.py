@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 DAMAGE = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
-_UTF_8_FLAG = 0x800
-
 
 class Member(NamedTuple):
     name: str
@@ -50,16 +48,7 @@ def tar_members(file: Path) -> Iterator[Member]:
 
 def zip_members(archive: zipfile.ZipFile) -> Iterator[Member]:
     for each in (each for each in archive.infolist() if not each.filename.endswith(("/", "\\"))):
-        # macOS and Linux write UTF-8 without saying so.
-        name = each.filename if each.flag_bits & _UTF_8_FLAG else _as_utf_8(each.filename)
         link = "" if stat.S_ISLNK(each.external_attr >> 16) else None
         yield Member(
-            name.replace("\\", "/"), each.file_size, functools.partial(archive.open, each), link=link
+            each.filename.replace("\\", "/"), each.file_size, functools.partial(archive.open, each), link=link
         )
-
-
-def _as_utf_8(name: str) -> str:
-    try:
-        return name.encode("cp437").decode()
-    except UnicodeError:
-        return name

@@ -1,97 +1,117 @@
 """Label maps and paired images, checked against their images and stored beside them."""
 
 import functools
-import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from input_pipeline.base.errors import DataError
-from input_pipeline.base.schema import UNLABELLED, Field, Role, Rows
-from input_pipeline.datasets.array_files import pixels_of
+from input_pipeline.base.errors import AmbiguityError, DataError
+from input_pipeline.base.schema import Field, Role, Rows
+from input_pipeline.datasets.array_images import pixels_of
 from input_pipeline.datasets.photo_files import PhotoFile, PhotoOptions
-from input_pipeline.photos import label_maps
-from input_pipeline.photos.check import (
-    as_file,
-    check_photo,
-    doubt_about,
-    indexed,
-    shrink_photo,
-    unchecked_photo,
-)
+from input_pipeline.photos import label_maps, masks
+from input_pipeline.photos.causes import JPEG
+from input_pipeline.photos.check import as_file, check_photo, indexed, shrink_photo, unchecked_photo
+from input_pipeline.photos.masks import MaskCoding
 from input_pipeline.photos.photo import PHOTO, Kind, Photo, stacked
 from input_pipeline.sources.object_images import as_photo
 from input_pipeline.stores.contents import Chunk
 
 Check = Callable[[Sequence[PhotoFile], Rows], Chunk]
+# The fields that move with the image. A label map has its coding, and a paired image has None.
+Partners = Mapping[str, MaskCoding | None]
 
-_log = logging.getLogger(__name__)
+
+def roles_of(partners: Partners) -> dict[str, Role]:
+    return {name: Role.IMAGE if coding is None else Role.LABEL_MAP for name, coding in partners.items()}
+
+
+def coding_of(
+    splits: Iterable[Iterable[PhotoFile]], palette: masks.Palette | None, classes: int
+) -> MaskCoding:
+    """Returns `infer_coding` of the first few mask files of each split."""
+    readers = ((functools.partial(_opened, file, True) for file in split) for split in splits)
+    return masks.infer_coding(readers, palette=palette, classes=classes)
+
+
+def _opened(file: PhotoFile, use_exif: bool) -> masks.Mask:
+    return masks.open_mask(file.read(), use_exif=use_exif)
 
 
 def with_partners(
     check: Check,
     options: PhotoOptions,
-    roles: Mapping[str, Role],
+    partners: Partners,
     forms: Mapping[str, Field],
     files: Sequence[PhotoFile],
     fields: Rows,
 ) -> Chunk:
-    """`check`'s chunk, with a column for each role. Beside arrays, `forms` has those of the paired images."""
-    rows, faults, doubts = check(files, fields)
+    """Returns `check`'s chunk with a column for each partner.
+
+    Where the images are stored as arrays, `forms` has the shape and type of each paired image.
+    """
+    rows, faults = check(files, fields)
     images, faults, columns = rows["image"], dict(faults), dict[str, Any]()
-    for number, (name, role) in enumerate(roles.items()):
-        are_photos = images.dtype == PHOTO
+    are_photos = images.dtype == PHOTO
+    for number, (name, coding) in enumerate(partners.items()):
         if are_photos:
-            column = stacked(
-                [Photo(b"", 0, 0, 0, Kind.RUNS if role is Role.LABEL_MAP else Kind.JPEG)] * len(files)
-            )
+            column = stacked([Photo(b"", 0, 0, 0, Kind.JPEG if coding is None else Kind.RUNS)] * len(files))
         else:
             shape, dtype = forms.get(name, (images.shape[1:3], np.int32))
             column = np.zeros((len(files), *shape), dtype)
-        for row in (row for row in range(len(files)) if row not in faults):
+        for row in (row for row in range(len(files)) if row not in faults and not files[row].is_repeat):
             file, partner = files[row], files[row].partners[number]
             try:
                 if are_photos:
-                    column[row] = _beside_photo(partner, role, file, Photo(*images[row].item()), options)
-                    doubt = doubt_about(Photo(*column[row].item()))
-                    doubts = [*doubts, partner.blamed(doubt)] if doubt else doubts
+                    column[row] = _beside_photo(partner, coding, file, Photo(*images[row].item()), options)
                 else:
-                    column[row] = _beside_array(partner, role, file, images.shape[1:3], column[row], options)
-            except (DataError, OSError, ValueError) as error:
+                    size = images.shape[1:3]
+                    column[row] = _beside_array(partner, coding, file, size, column[row], options)
+            except (OSError, ValueError) as error:
                 faults[row] = partner.blamed(error)
         columns[name] = column
-    return Chunk(rows | columns, faults, doubts)
+    return Chunk(rows | columns, faults)
 
 
-def labels_of(file: PhotoFile, options: PhotoOptions) -> np.ndarray:
-    labels = label_maps.labels_in(file.read(), use_exif=options.use_exif is not False)
-    if file.is_black_and_white and labels.dtype != bool:
-        if len(others := np.setdiff1d(labels, (0, UNLABELLED))):
-            raise ValueError(f"it holds {others[0]}, but the other masks hold only 0 and {UNLABELLED}")
-        return labels != 0
-    return labels
+def _labels(file: PhotoFile, coding: MaskCoding, options: PhotoOptions) -> np.ndarray:
+    try:
+        return coding.labels(_opened(file, options.use_exif is not False))
+    except DataError as error:
+        raise DataError(file.blamed(error)) from None
+
+
+def _check_turn(mask: PhotoFile, file: PhotoFile, photo: Photo, options: PhotoOptions) -> None:
+    """Refuses to turn a photo by its EXIF tag where nothing shows which way up its mask was drawn."""
+    sizes_tell = photo.orientation > 4 and photo.height != photo.width
+    if photo.orientation == 1 or sizes_tell or options.use_exif is not None:
+        return
+    if np.array_equal(_opened(mask, True).values, _opened(mask, False).values):
+        raise AmbiguityError(
+            f"An EXIF tag turns {file.path} but not its mask, and their sizes fit either way.",
+            ("If the masks were drawn on the upright photos", {"use_exif": True}),
+            ("If they were drawn on the pixels as stored", {"use_exif": False}),
+        )
 
 
 def _beside_photo(
-    partner: PhotoFile, role: Role, file: PhotoFile, stored: Photo, options: PhotoOptions
+    partner: PhotoFile, coding: MaskCoding | None, file: PhotoFile, stored: Photo, options: PhotoOptions
 ) -> Photo:
     use_exif, path = options.use_exif is not False, os.fsencode(partner.path)
     original = unchecked_photo(file.read(), use_exif=use_exif) if options.store_size else stored
-    if role is Role.LABEL_MAP:
-        labels = labels_of(partner, options)
+    if coding is not None:
+        labels = _labels(partner, coding, options)
         _need_size(labels.shape[:2], original[1:3], file, is_turned=original.orientation > 4)
-        if original.orientation > 1 and np.array_equal(
-            labels, labels_of(partner, options._replace(use_exif=False))
-        ):
-            _doubt_turn(Path(file.path).parent)
+        _check_turn(partner, file, original, options)
         if original[1:3] != stored[1:3]:
             labels = label_maps.shrunk(labels, stored.height, stored.width)
         return label_maps.as_runs(labels, path)
     if isinstance(held := partner.read(), np.ndarray):
-        photo = as_file(as_photo(held, role, partner.path))
+        try:
+            photo = as_file(as_photo(held, Role.IMAGE, partner.path))
+        except DataError as error:
+            raise ValueError(str(error)) from None
     else:
         photo = check_photo(held, use_exif=use_exif)
     _need_size(photo[1:3], original[1:3], file, is_turned=original.orientation > 4)
@@ -102,18 +122,20 @@ def _beside_photo(
 
 def _beside_array(
     partner: PhotoFile,
-    role: Role,
+    coding: MaskCoding | None,
     file: PhotoFile,
     size: tuple[int, ...],
     blank: np.ndarray,
     options: PhotoOptions,
 ) -> np.ndarray:
-    if role is Role.IMAGE:
+    if coding is None:
         _need_size((pixels := pixels_of(partner, options)).shape[:2], size, file)
         if (pixels.shape, pixels.dtype) != (blank.shape, blank.dtype):
             raise ValueError(f"it is {pixels.dtype} of shape {pixels.shape}, unlike the first")
         return pixels
-    labels = labels_of(partner, options)
+    labels = _labels(partner, coding, options)
+    if not isinstance(held := file.read(), np.ndarray) and held.startswith(JPEG):
+        _check_turn(partner, file, unchecked_photo(held, use_exif=True), options)
     if options.store_size and not isinstance(file.data, np.ndarray):  # as its image, to the middle square
         _need_size(labels.shape[:2], pixels_of(file, options._replace(store_size=None)).shape[:2], file)
         top, left = ((side - min(labels.shape[:2])) // 2 for side in labels.shape[:2])
@@ -123,15 +145,6 @@ def _beside_array(
     _need_size(labels.shape[:2], size, file)
     label_maps.as_runs(labels)  # which refuses what are no labels
     return labels.reshape(size)
-
-
-@functools.cache
-def _doubt_turn(folder: Path) -> None:
-    _log.warning(
-        "In %s, an EXIF tag turns some photos but not their masks. That is right if the masks were drawn on "
-        "the upright photos. If not, pass use_exif=False, or in a config photos.use_exif=False.",
-        folder,
-    )
 
 
 def _need_size(own: Sequence[int], size: Sequence[int], file: PhotoFile, *, is_turned: bool = False) -> None:

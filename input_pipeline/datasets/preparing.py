@@ -12,12 +12,16 @@ import numpy as np
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import cache_folder
 from input_pipeline.base.hashing import digest_of
+from input_pipeline.datasets.photo_files import MAY_PASS
 from input_pipeline.execution.fused.precompiling import precompile
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import ColumnSource, stored_source
 from input_pipeline.stores.contents import Input
 from input_pipeline.stores.manifest import MANIFEST
 from input_pipeline.stores.writing import write_store
+
+# It is part of the key of every store of a user's own files. Raise it whenever a reader is corrected.
+READER_VERSION = 2
 
 _LEAST_TO_PRECOMPILE_FOR = 1000  # examples; preparing fewer is otherwise instant
 
@@ -47,18 +51,20 @@ def open_or_prepare(
     path, find = cache_folder() / "stores" / name / f"{split}-{digest_of(identity)[:16]}", find or fetch
     found = find() if check else None
     with contextlib.suppress(DataError):
-        return stored_source(path, stamp=found.stamp if found else None)
+        return _current_store(path, found)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{path}.lock"):
             found = found or find()  # whoever held the lock may have downloaded it
             try:
-                return stored_source(path, stamp=found.stamp if found else None)
+                return _current_store(path, found)
             except DataError as error:
                 fault = f"{error} " if (path / MANIFEST).exists() else ""
             try:
                 found = found or fetch()
             except DataError as error:
+                if not fault:
+                    raise
                 raise DataError(f"{fault}{error}") from None
             _log.info("%sPreparing %s in %s", fault, name, path)
             write_store(path, name, found)
@@ -70,6 +76,14 @@ def open_or_prepare(
         ) from error
     if len(source) >= _LEAST_TO_PRECOMPILE_FOR:
         precompile(source)
+    return source
+
+
+def _current_store(path: Path, found: Input | None) -> ColumnSource:
+    """Opens a store. Raises a DataError if it is damaged, or if its input could now give another."""
+    source = stored_source(path, stamp=found.stamp if found else None)
+    if found and any(reason.endswith(MAY_PASS) for reason in source.info.skipped.values()):
+        raise DataError(f"Some files could not be read when the store {path} was made.")
     return source
 
 

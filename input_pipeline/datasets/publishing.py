@@ -9,8 +9,7 @@ from input_pipeline.base import buckets
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.datasets.bucket_stores import in_place
-from input_pipeline.datasets.dataset import Request
-from input_pipeline.datasets.load import load_split
+from input_pipeline.datasets.load import OpenDataset
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.stored import stored_source
 from input_pipeline.stores.contents import NO_STAMP, Contents, Input
@@ -19,10 +18,10 @@ from input_pipeline.stores.saving import copy_of
 from input_pipeline.stores.writing import Writers, check_holds_only_a_store, write_store
 
 
-def publish(request: Request, split: str, folder: Path, writers: Writers) -> Source:
+def publish(dataset: OpenDataset, split: str, folder: Path, writers: Writers) -> Source:
     """Afterwards, loading `folder` gives what loading the split does."""
     check_holds_only_a_store(folder)
-    written: list[Source] = []
+    request, written = dataset.request, list[Source]()
 
     def prepare(name: str, _: str, identity: object, *, fetch: Callable[[], Input], **how: object) -> Source:
         found = fetch()
@@ -37,7 +36,7 @@ def publish(request: Request, split: str, folder: Path, writers: Writers) -> Sou
         return written[0]
 
     try:
-        source = load_split(dataclasses.replace(request, prepare=prepare), split)
+        source = dataset.load(split, prepare)
         if not (written and written[0].info == source.info):  # it is read where it lies, or has more fields
             _copy(source, folder, writers, has_stamp=not written)
     except OSError as error:
@@ -52,7 +51,11 @@ def _copy(source: Source, folder: Path, writers: Writers, *, has_stamp: bool) ->
     # A saved object's digest may be the user's word, but its manifest names its shards by their content.
     content = (info.store / MANIFEST).read_text() if info.store else whole.digest
     stamp = (
-        digest_of(content, info.label_names, info.pixel_range, sorted(info.roles)) if has_stamp else NO_STAMP
+        digest_of(
+            content, info.label_names, info.pixel_range, sorted(info.roles), *filter(None, [info.group])
+        )
+        if has_stamp
+        else NO_STAMP
     )
     if not (has_stamp and _is_up_to_date(folder, stamp)):
         found = Input(stamp, lambda: dataclasses.replace(contents, skipped=info.skipped))

@@ -1,9 +1,11 @@
-"""Telling a split from the name of a folder, a file or an array."""
+"""Tells a split from the name of a folder, a file or an array."""
 
 import collections
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
+
+UNASSIGNED = "unassigned"  # the split of the rows or files that are given none
 
 _STANDARD = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -14,7 +16,8 @@ _MEANINGS = _STANDARD | dict.fromkeys(["eval", "evaluation", "dev"], "validation
 _WORD = re.compile(
     rf"(?:(?<![a-z])|(?<=^[xy]))({'|'.join(_MEANINGS)})(?=(?:set|data|images?|labels?)?(?![a-z]))"
 )
-_HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
+_FILLER = re.compile(r"([\W_\d]|data|set|split|images?|imgs?|photos?|files|public|private)*")
+HUB_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5}).*")
 
 
 def standard_split(name: str) -> str:
@@ -26,50 +29,96 @@ def is_split(name: str) -> bool:
 
 
 def around_split(name: str) -> tuple[str, str | None, str]:
-    """What comes before the last word that names a split, that word, and the rest; in small letters."""
+    """Returns what comes before the last word that names a split, that word, and the rest, in lower case."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     last = collections.deque(_WORD.finditer(text), 1)
     return (text[: last[0].start()], last[0][0], text[last[0].end() :]) if last else (text, None, "")
 
 
 def split_in(name: str) -> str | None:
-    """The split that a name such as "seg_train" or "ValidSet" speaks of."""
+    """Returns the split whose name is contained in one such as "seg_train" or "ValidSet"."""
     return _MEANINGS.get(around_split(name)[1] or "")
 
 
-def are_splits(values: Collection[str]) -> bool:
-    """Of a column: "coco_train" and "laion" only say where its rows come from."""
-    return any(map(is_split, values)) or (bool(values) and all(map(split_in, values)))
+def among_siblings(names: Collection[str]) -> list[str]:
+    """Returns those of the names of some folders, or of a column's values, that can only be splits.
+
+    "training_set" is one. "train_station" is not, unless it has a sibling such as "test_station".
+    """
+    parts = {name: around_split(name) for name in names if split_in(name)}
+    meanings = collections.defaultdict(set)
+    for before, word, after in parts.values():
+        meanings[before, after].add(_MEANINGS[str(word)])
+    return [
+        name
+        for name, (before, _, after) in parts.items()
+        if len(meanings[before, after]) > 1 or _FILLER.fullmatch(before + after)
+    ]
 
 
 def named_splits(names: Iterable[str]) -> dict[str, str]:
-    """Each name by its split. Of several that speak of one split, the plainest gets it, if any is."""
+    """Returns each name by its split. Of several names for one split, the plainest gets it, if any is."""
     meanings = {name: split_in(name) for name in names}
     splits = {}
     for name, split in meanings.items():
-        rivals = [each for each in meanings if meanings[each] == split]
+        rivals = [each for each in meanings if meanings[each] == split] if split else []
         plainest = [each for each in rivals if each.lower() == split] or list(filter(is_split, rivals))
-        splits[split if split and (plainest or rivals) == [name] else spelt(name)] = name
+        own = split if split and (plainest or rivals) == [name] else spelt(name)
+        while own in splits:
+            own += "_"
+        splits[own] = name
     return splits
 
 
 def spelt(name: str) -> str:
-    """As a split string can hold it."""
+    """Returns the name as a split string can hold it."""
     return re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
 
 
 def files_by_split(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
-    """By a file's name, else by a folder's below `root`. With no sign of a split, all are "train"."""
-    groups, files = collections.defaultdict(list), list(files)
+    """Groups files by a split in their names, or else in a folder's below `root`.
+
+    The Hugging Face hub's NAME-00000-of-00002 and CONFIG/NAME/0000 may have any name. Where nothing else
+    shows a split, all are "train".
+    """
+    groups, files, declared = collections.defaultdict(list), list(files), set()
     for file in files:
-        stem, hub = file.name.partition(".")[0], _HUB_SHARD.fullmatch(file.name)
-        words = (around_split(name)[1] for name in reversed(file.relative_to(root).parts))
-        word = hub[1] if hub and split_in(hub[1]) else next(filter(None, words), None)
-        groups[word or (hub[1] if hub else stem.rstrip("0123456789-_") or "other")].append(file)
+        parts, stem = file.relative_to(root).parts, file.name.partition(".")[0]
+        shard = HUB_SHARD.fullmatch(file.name)
+        word = next(filter(None, (around_split(name)[1] for name in reversed(parts))), None)
+        is_converted = file.suffix == ".parquet" and re.fullmatch(r"\d{4}", stem) and len(parts) > 1
+        if shard and (split_in(shard[1]) or not word):
+            declared.add(name := shard[1])
+        elif is_converted and (split_in(parts[-2]) or not word):
+            declared.add(name := parts[-2].removeprefix("partial-"))
+        else:
+            name = word or stem.rstrip("0123456789-_") or "other"
+        groups[name].append(file)
     splits = {split: groups[name] for split, name in named_splits(groups).items()}
     others = [name for name in groups if not split_in(name)]
-    if len(others) == len(groups):
+    if len(others) == len(groups) and len(declared) < 2:
         return {"train": files}
-    if "train" not in splits and len(others) == 1:  # as in data.parquet beside test.parquet
+    if "train" not in splits and len(others) == 1:  # as with data.parquet beside test.parquet
         splits["train"] = splits.pop(spelt(others[0]))
     return splits
+
+
+def train_beside(file: Path) -> list[Path]:
+    """Returns the train split's files beside a held-out one, such as train.csv for test.csv."""
+
+    def pattern(name: str) -> tuple[str, str]:
+        before, _, after = around_split(name)
+        return before, re.sub(r"-\d{5}-of-\d{5}[^.]*|\d+", "", after)
+
+    for place in (file, file.parent):
+        if split_in(place.name) not in (None, "train"):
+            names = (each for each in place.parent.iterdir() if split_in(each.name) == "train")
+            alike = sorted(each for each in names if pattern(each.name) == pattern(place.name))
+            files = (
+                alike
+                if place is file
+                else [x for each in alike for x in sorted(each.glob(f"*{file.suffix}"))]
+            )
+            if files := [each for each in files if each.is_file()]:
+                return files
+    return []

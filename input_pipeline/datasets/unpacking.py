@@ -12,23 +12,29 @@ from pathlib import Path
 from typing import Any
 
 from input_pipeline.base.disk import check_room
-from input_pipeline.base.errors import DataError
+from input_pipeline.base.errors import AmbiguityError, DataError
 from input_pipeline.base.parallel import progress_bar
-from input_pipeline.datasets.folder_tree import is_litter
+from input_pipeline.datasets.listing import is_litter
 from input_pipeline.datasets.packed import DAMAGE, Member, tar_members, zip_members
 from input_pipeline.datasets.patterns import bare_name
-from input_pipeline.datasets.tables.table import unreadable
+from input_pipeline.datasets.photo_files import reason_for, why_unreadable
 
 _ALWAYS_ALLOWED, _MOST_GROWTH = 1 << 30, 100
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_DEFLATE64, _ENCRYPTED = 9, 1
+_ZIP_ENCODINGS = {"Western Europe or America": "cp850", "China": "gbk", "Japan": "cp932", "Russia": "cp866"}
 _MOST_MEMBERS = 20_000_000
 _CHECKED_AHEAD = 64 << 20  # a smaller member's lack of room shows when it is written
 
 
-def unpack(archive: Path, folder: Path) -> list[str]:
-    """Returns what is wrong with each member that was left out. Zips within it are unpacked too."""
+def unpack(archive: Path, folder: Path, encoding: str | None = None) -> list[str]:
+    """Returns what is wrong with each member that was left out. Zips within it are unpacked too.
+
+    `encoding` is that of the names in a zip that does not mark them as UTF-8.
+    """
     folder.mkdir(parents=True)
     with progress_bar("Unpacking", None, unit=" files") as bar:
-        unpacker = _Unpacker(archive, bar)
+        unpacker = _Unpacker(archive, bar, encoding or "utf-8")
         for inner in unpacker.unpack(archive, folder):
             unpacker.unpack(inner, _folder_for(inner))
             inner.unlink()
@@ -44,7 +50,8 @@ def _folder_for(inner: Path) -> Path:
 
 
 class _Unpacker:
-    def __init__(self, archive: Path, bar: Any) -> None:
+    def __init__(self, archive: Path, bar: Any, encoding: str) -> None:
+        self._encoding = encoding
         self._archive, self._bar, self.faults = archive, bar, list[str]()
         self._most_bytes = max(_ALWAYS_ALLOWED, _MOST_GROWTH * archive.stat().st_size)
         self._bytes = self._count = 0
@@ -57,15 +64,35 @@ class _Unpacker:
             if not archive.name.lower().endswith(".zip"):
                 self._write_all(tar_members(archive), folder, zips)
                 return zips
-            with zipfile.ZipFile(archive) as opened:
+            with zipfile.ZipFile(archive, metadata_encoding=self._encoding) as opened:
+                self._check_methods(opened)
                 self._admit(sum(each.file_size for each in opened.infolist()), len(opened.infolist()), folder)
                 self._write_all(zip_members(opened), folder, zips)
+        except UnicodeDecodeError:
+            raise AmbiguityError(
+                f"The names in {archive} are not in {self._encoding}, and a zip does not say what encoding "
+                "Windows used.",
+                *(
+                    (f"If it was made in {where}", {"encoding": name})
+                    for where, name in _ZIP_ENCODINGS.items()
+                ),
+            ) from None
         except DAMAGE as error:
-            row = unreadable(archive, "zip or tar", error)
+            fault = f"{archive}: {why_unreadable(archive, 'zip or tar', error)}"
             if self._count == before:
-                raise DataError(f"{row.place}: {row.fault}. Fetch it again.") from None
-            self.faults.append(f"{row.place}: {row.fault}")
+                raise DataError(f"{fault}. Fetch it again.") from None
+            self.faults.append(fault)
         return zips
+
+    def _check_methods(self, opened: zipfile.ZipFile) -> None:
+        for each in opened.infolist():
+            if each.compress_type not in _METHODS or each.flag_bits & _ENCRYPTED:
+                method = "Deflate64" if each.compress_type == _DEFLATE64 else f"method {each.compress_type}"
+                why = "needs a password" if each.flag_bits & _ENCRYPTED else f"is compressed with {method}"
+                raise DataError(
+                    f"{self._archive} {why}, which Python cannot unpack. Unpack it yourself, with unzip or "
+                    "7-Zip, and load the folder."
+                )
 
     def _admit(self, size: int, count: int, folder: Path) -> None:
         if self._bytes + size > self._most_bytes or self._count + count > _MOST_MEMBERS:
@@ -104,15 +131,14 @@ class _Unpacker:
             path.parent.mkdir(parents=True, exist_ok=True)
             with member.open() as packed, path.open("wb") as file:
                 shutil.copyfileobj(packed, file)
-        except (*DAMAGE, RuntimeError) as error:  # zipfile's word for a password or a method that it lacks
+        except (*DAMAGE, RuntimeError) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
                 raise DataError(
                     f"Could not unpack {self._archive}: {error}. Set INPUT_PIPELINE_CACHE to another folder."
                 ) from None
             with contextlib.suppress(OSError):
                 path.unlink()
-            reason = "it needs a password; unpack it yourself" if "password" in str(error) else error
-            self.faults.append(f"{member.name}: {reason}")
+            self.faults.append(f"{member.name}: {reason_for(error)}")
             return False
         return True
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from input_pipeline.base import hashing
 from input_pipeline.base.errors import whole_number
-from input_pipeline.base.schema import NO_LABEL, PART
+from input_pipeline.base.schema import NO_LABEL, PART, is_plus_or_minus_one, one_value_each
 from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream
 from input_pipeline.orders.permutation import permute
 from input_pipeline.orders.weights import checked_weights
@@ -62,15 +62,15 @@ class balanced(_InTurns):
             raise ValueError(f'balanced takes the name of a field, such as "label", not {self.field!r:.100}.')
 
     def groups(self, source: Examples) -> Groups:
-        values = np.asarray(source.column(self.field))
-        if values.size != len(values) or (values.dtype.kind == "f" and (values % 1).any()):
-            has = "fractions or NaN" if values.size == len(values) else f"the shape {values.shape[1:]}"
+        values = one_value_each(column := np.asarray(source.column(self.field)))
+        if values is None or (values.dtype.kind == "f" and (values % 1).any()):
+            has = f"the shape {column.shape[1:]}" if values is None else "fractions or NaN"
             raise ValueError(
                 f"balanced needs one class an example, but {self.field!r} has {has}. Work out a weight for "
                 "each example, and use weighted."
             )
-        members = np.argsort(values := values.ravel(), kind="stable").astype(np.int32)
-        if self.field == "label" and values.dtype.kind in "if" and not np.isin(values, (-1, 1)).all():
+        members = np.argsort(values, kind="stable").astype(np.int32)
+        if self.field == "label" and values.dtype.kind in "if" and not is_plus_or_minus_one(values):
             members = members[values[members] != NO_LABEL]
         if len(members) < len(values):
             _log.warning("balanced never draws the %d example(s) with no label.", len(values) - len(members))

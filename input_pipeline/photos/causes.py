@@ -1,12 +1,13 @@
-"""Why a file cannot be read, and what one that can be read loses."""
+"""Why a file cannot be read, and what reading it as a photo would lose."""
 
+import contextlib
 from typing import Any
 
 from PIL import Image
 
 from input_pipeline.photos.deep import NPY, PNG, TIFF, is_16_bit_png
 from input_pipeline.photos.jpeg_header import frame_of
-from input_pipeline.photos.viewing import has_unseen_bands
+from input_pipeline.photos.viewing import has_unseen_bands, viewed_pixels
 
 JPEG = b"\xff\xd8"
 LFS_POINTER = b"version https://git-lfs"
@@ -31,6 +32,7 @@ _MARKUP = {
 _OURS = (JPEG, PNG, *TIFF, b"GIF8", b"RIFF", b"BM")
 _USUAL_FRAMES = (0xC0, 0xC1, 0xC2)
 _BITS, _SAMPLE_FORMAT = 258, 339  # TIFF's tags
+_LEAST_BRIGHTNESS = 64  # of 255, for the brightest pixel of a file that uses all of its 16 bits
 _SIGNS_OF_A_LIMIT = ("unsupported", "not supported", "not available", "not implemented", "unknown")
 
 
@@ -59,17 +61,33 @@ def cause_of(data: Any, error: Exception) -> str:
     return next(markup, "it is not an image in a format that can be read")
 
 
-def depth_lost(data: Any, image: Image.Image) -> str:
-    """What viewing it as 8-bit RGB throws away, if anything."""
+def lost_depth(image: Image.Image, data: Any = b"") -> str:
+    """Describes the pixels if 8-bit RGB cannot show them. `data` is the image's file, where there is one.
+
+    A 16-bit image that uses its upper bits is shown by them. One that does not, such as a 12-bit scan, would
+    come out black.
+    """
     tags = getattr(image, "tag_v2", {})
+    bits = max(tags.get(_BITS, [8]))
     if "held" in image.info:
-        held = image.info["held"]
-    elif has_unseen_bands(image):
-        held = "bands that are not colours"
-    elif image.mode == "F" or 2 in tags.get(_SAMPLE_FORMAT, ()):
-        held = "float or signed pixels"
-    elif image.mode.startswith("I") or is_16_bit_png(data) or max(tags.get(_BITS, [8])) > 8:
-        held = "more than 8 bits"
-    else:
+        return image.info["held"]
+    if has_unseen_bands(image):
+        return "bands that are not colours"
+    if image.mode == "F" or 2 in tags.get(_SAMPLE_FORMAT, ()) or bits > 16:
+        return "float, signed or 32-bit pixels"
+    is_deep = image.mode.startswith("I") or is_16_bit_png(data) or bits > 8
+    if is_deep and viewed_pixels(image).max() < _LEAST_BRIGHTNESS:
+        return "16-bit pixels that do not use their upper bits"
+    return ""
+
+
+def lost_pages(image: Image.Image) -> str:
+    """Describes a TIFF's pages if there are several of one size. A smaller page is a preview."""
+    if image.format != "TIFF" or (pages := getattr(image, "n_frames", 1)) == 1:
         return ""
-    return f"it holds {held}, but is read as 8-bit RGB. To keep all, pass pixel_range=(low, high)"
+    size, is_preview = image.size, False
+    with contextlib.suppress(Exception):  # Decoders raise many kinds.
+        image.seek(1)
+        is_preview = image.width < size[0]
+    image.seek(0)
+    return "" if is_preview else f"{pages} pages"

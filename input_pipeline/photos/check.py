@@ -8,8 +8,9 @@ from PIL import ExifTags, Image
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.memory import room_to_decode
 from input_pipeline.base.packages import MissingPackageError, require
-from input_pipeline.photos.causes import JPEG, cause_of, depth_lost
+from input_pipeline.photos.causes import JPEG, cause_of, lost_depth, lost_pages
 from input_pipeline.photos.decode import bytes_to_decode, decode
+from input_pipeline.photos.deep import is_16_bit_png
 from input_pipeline.photos.jpeg_index import build_index
 from input_pipeline.photos.photo import Kind, Photo
 from input_pipeline.photos.viewing import open_image, viewed_pixels
@@ -23,7 +24,18 @@ _JPEG_END = b"\xff\xd9"
 _SIGNS_OF_LOST_BLOCKS = ("premature end of data segment", "bad huffman code", "instead of rst")
 
 
-def check_photo(data: bytes, *, use_exif: bool) -> Photo:
+def check_photo(data: bytes, *, use_exif: bool, keeps_gray_fill: bool = False) -> Photo:
+    """Decodes all of `data`. Raises ValueError, with the reason, unless 8-bit RGB shows all of its picture.
+
+    With `keeps_gray_fill`, a JPEG that lacks some blocks passes, as it does in published benchmarks.
+    """
+    photo = decodable_photo(data, use_exif=use_exif)
+    if not (keeps_gray_fill and data.startswith(JPEG)) and (loss := loss_in(photo)):
+        raise ValueError(loss)
+    return photo
+
+
+def decodable_photo(data: bytes, *, use_exif: bool) -> Photo:
     """Decodes all of `data`. Raises ValueError, with the reason, if that fails."""
     if not data:
         raise ValueError("the file is empty")
@@ -41,11 +53,11 @@ def check_photo(data: bytes, *, use_exif: bool) -> Photo:
                 photo = photo._replace(height=height, width=width)
     except Image.DecompressionBombError:
         raise ValueError(f"its header claims more than the limit of {MOST_PIXELS:,} pixels") from None
-    except MissingPackageError:
+    except (MissingPackageError, MemoryError):  # These say nothing about the file.
         raise
     except Exception as error:  # decoders raise many kinds
         if "truncated" in str(error) and _lacks_its_end(data) and not _complaint(data + _JPEG_END):
-            return check_photo(data + _JPEG_END, use_exif=use_exif)
+            return decodable_photo(data + _JPEG_END, use_exif=use_exif)
         raise ValueError(cause_of(data, error)) from None
     return _upright(photo, image) if use_exif else photo
 
@@ -56,21 +68,26 @@ def unchecked_photo(data: bytes, *, use_exif: bool = False) -> Photo:
     with contextlib.suppress(Exception):  # checking it says what is wrong
         image = open_image(data)
         is_plain = image.format in ("JPEG", "MPO", "PNG", "WEBP") and not _lacks_its_end(data)
-        if is_plain and image.width * image.height <= MOST_PIXELS:
+        if is_plain and not is_16_bit_png(data) and image.width * image.height <= MOST_PIXELS:
             photo = _as_its_header_says(data, image)
             return _upright(photo, image) if use_exif else photo
     return check_photo(data, use_exif=use_exif)
 
 
-def doubt_about(photo: Photo) -> str:
-    """What a user should know of a photo that has passed its check, if anything."""
+def loss_in(photo: Photo) -> str:
+    """Says what a photo that decodes would lose as 8-bit RGB, if anything."""
     if photo.kind != Kind.OTHER:
         return ""
     if (data := bytes(photo.data)).startswith(JPEG):
         complaint = _complaint(data)
         is_damaged = any(sign in complaint.lower() for sign in _SIGNS_OF_LOST_BLOCKS)
-        return f"part of it is missing, and is read as gray ({complaint})" if is_damaged else ""
-    return depth_lost(data, open_image(data))
+        return f"part of its picture is missing, and would be gray ({complaint})" if is_damaged else ""
+    image = open_image(data)
+    with room_to_decode(bytes_to_decode(photo)):
+        held = lost_pages(image) or lost_depth(image, data)
+    if held:
+        return f"it has {held}, which 8-bit RGB cannot show. To keep all, pass pixel_range=(low, high)"
+    return ""
 
 
 def _lacks_its_end(data: bytes) -> bool:
@@ -83,13 +100,13 @@ def _as_its_header_says(data: bytes, image: Image.Image) -> Photo:
 
 
 def _upright(photo: Photo, image: Image.Image) -> Photo:
-    orientation = _orientation(image)
+    orientation = orientation_of(image)
     height, width = (photo.width, photo.height) if orientation > 4 else (photo.height, photo.width)
     return photo._replace(height=height, width=width, orientation=orientation)
 
 
-def _orientation(image: Image.Image) -> int:
-    """Read after loading: Pillow turns some formats by itself, and then drops their tag."""
+def orientation_of(image: Image.Image) -> int:
+    """Returns the EXIF orientation. Call it after loading: Pillow turns some formats and drops their tag."""
     with contextlib.suppress(Exception):  # a viewer ignores a damaged tag too
         if (tag := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(1, 9):
             return int(tag)
@@ -125,7 +142,7 @@ def shrink_photo(photo: Photo, short_side: int) -> Photo:
     with room_to_decode(2 * bytes_to_decode(photo, shrink=shrink)):  # Pillow takes a copy
         small = Image.fromarray(decode(photo, shrink=shrink)).resize(size, Image.Resampling.BICUBIC)
     small.save(file, "JPEG", quality=_SMALL_STORE_QUALITY)
-    return check_photo(file.getvalue(), use_exif=False)
+    return decodable_photo(file.getvalue(), use_exif=False)
 
 
 def as_file(photo: Photo) -> Photo:

@@ -35,7 +35,7 @@ def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarr
         pixels = _part(photo.data, whole, wanted, 1)
     elif photo.kind != Kind.OTHER:
         pixels = _by_libjpeg(photo, whole, wanted, shrunk_by(shrink))
-    return _upright(_by_pillow(photo, whole, wanted) if pixels is None else pixels, photo.orientation)
+    return upright(_by_pillow(photo, whole, wanted) if pixels is None else pixels, photo.orientation)
 
 
 def bytes_to_decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> int:
@@ -98,6 +98,8 @@ def _by_pillow(photo: Photo, whole: Box, wanted: Box) -> np.ndarray:
         if (image.height, image.width) != whole[2:]:
             raise ValueError("its size is not the one that was recorded")
         return viewed_pixels(image, wanted)
+    except MemoryError:
+        raise
     except Exception as error:  # decoders raise many kinds
         raise DataError(
             f"Cannot decode {os.fsdecode(bytes(photo.path))}: {cause_of(photo.data, error)}. "
@@ -114,7 +116,8 @@ def _as_stored(box: Box, photo: Photo) -> Box:
     return (left, top, right, bottom) if photo.orientation > 4 else (top, left, bottom, right)
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Turns pixels as they are stored by an EXIF orientation."""
     if orientation == 1:
         return pixels
     turned = pixels.swapaxes(0, 1) if orientation > 4 else pixels

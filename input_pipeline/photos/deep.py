@@ -23,10 +23,11 @@ def tiff_pixels(data: Any) -> np.ndarray:
     require("imagecodecs")
     with require("tifffile").TiffFile(io.BytesIO(data)) as file:
         series = file.series[0]
-        _check_size(series.shape)
+        alike = [each for each in file.series if each.shape == series.shape]  # pages that were appended
+        _check_size((len(alike), *series.shape))
         if series.keyframe.photometric.name not in ("MINISBLACK", "RGB"):
             raise NotImplementedError(f"its colours are {series.keyframe.photometric.name}, not gray or RGB")
-        pixels, axes = series.asarray(maxworkers=1), series.axes
+        pixels, axes = np.stack([each.asarray(maxworkers=1) for each in alike]), f"Q{series.axes}"
     pixels = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
     return pixels.reshape(*pixels.shape[:2], -1)
 

@@ -45,13 +45,13 @@ def classification(
 
     Args:
         name: A data set's name, whose train split gives its end to "validation"; a folder's path;
-            one source, cut 80/10/10 in order; or a dict with a source for each split.
+            one source, of which a tenth is held out twice; or a dict with a source for each split.
         batch_size: Rows in a batch, over all devices.
         seed: Sets the training order and augmentation.
         data_dir: As for `load`.
         sharding: As for `Loader`.
         order: As for `Loader`.
-        splits: Other split strings, such as `{"train": "train", "test": "test"}`.
+        splits: Other split strings, such as `{"train": "train", "test": "test"}`; or `load`'s lists.
         augment: Replaces the training augmentation. `chain()` switches it off. If it ends in a
             `normalize`, that one is used in evaluation too, in place of the recipe's.
         image_size: Gives any images ImageNet's crops, at this size.

@@ -1,7 +1,6 @@
 """Semantic segmentation: a class for each pixel."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from input_pipeline.base.folders import StrPath
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import UNLABELLED, Role
 from input_pipeline.orders.order import Order
+from input_pipeline.photos.masks import check_class_numbers
 from input_pipeline.photos.photo import PHOTO, runs_of, unstacked
 from input_pipeline.recipes.base import Recipe, normalizing
 from input_pipeline.recipes.splitting import Data, split_sources
@@ -21,9 +21,7 @@ from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import center_crop, random_crop, random_flip, random_scale, resize
 
-_MAPS_PER_READ, _MANY_SHADES = 64, 32
-
-_log = logging.getLogger(__name__)
+_MAPS_PER_READ = 64
 
 
 class SegmentationRecipe(Recipe):
@@ -110,6 +108,7 @@ def segmentation(
         sharding=sharding,
         order=order,
     )
+    surveys["train"][1][UNLABELLED] = 0
     recipe.field, recipe.pixel_counts = field, surveys["train"][1][:count]
     return recipe
 
@@ -127,19 +126,14 @@ def _survey(source: Source, field: str) -> tuple[np.ndarray, np.ndarray]:
         else:
             raise ValueError(f"This recipe takes one label for each pixel, below {len(counts):,}.")
         counts += np.bincount(labels, lengths, len(counts)).astype(np.int64)
-    is_stark = counts[[0, UNLABELLED]].sum() > 0.9 * counts.sum()
-    if is_stark and np.count_nonzero(counts[128:UNLABELLED]) > _MANY_SHADES:
-        _log.warning(
-            "%s's masks look black and white with soft edges, but each shade counts as a class, and 255 as "
-            "unlabelled. Make them 0 and 1.",
-            source.info.name,
-        )
-    counts[UNLABELLED] = 0
     return np.array(sizes, np.int64), counts
 
 
 def _count_classes(counts: list[np.ndarray], named: int, name: str) -> int:
-    found = np.flatnonzero(sum(counts))
+    total = np.sum(counts, axis=0)
+    if not named:
+        check_class_numbers(total)
+    found = np.setdiff1d(np.flatnonzero(total), [UNLABELLED])
     if named and found.max(initial=0) >= named:
         raise DataError(f"{name}'s masks hold {found.max()}, but class_names has {named}. Name every class.")
     if not named and found.max(initial=0) < 1:
@@ -147,7 +141,4 @@ def _count_classes(counts: list[np.ndarray], named: int, name: str) -> int:
             f"{name}'s masks hold one class at most, as 255 means unlabelled. Number the classes "
             "from 0: for black and white, save mask // 255."
         )
-    if not named and 2 * len(found) <= found.max():
-        message = "%s's masks hold only %s, but have a class for each number up to that. Number them from 0."
-        _log.warning(message, name, ", ".join(map(str, found[-10:])))
     return named or int(found.max()) + 1

@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from input_pipeline.base.errors import DataError, unknown_name
 from input_pipeline.base.folders import StrPath
-from input_pipeline.base.schema import PART, Info, Role
-from input_pipeline.datasets.load import is_path, load, split_names
+from input_pipeline.base.schema import Info, Role, is_plus_or_minus_one
+from input_pipeline.datasets.load import OpenDataset, is_path
 from input_pipeline.datasets.named.catalogue import NAMES
 from input_pipeline.datasets.split_words import standard_split
-from input_pipeline.sources.classes import class_numbers, widest, with_shared_classes
+from input_pipeline.sources import holding_out
+from input_pipeline.sources.classes import PLUS_OR_MINUS_ONE, class_numbers, widest, with_shared_classes
 from input_pipeline.sources.fields import is_numeric
-from input_pipeline.sources.labels import as_numbers, has_classes
+from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Source
-from input_pipeline.sources.subsets import hold_out
+from input_pipeline.sources.splits import is_split_string
 
 Data = StrPath | Source | Mapping[str, Source]
 
@@ -25,7 +27,7 @@ STANDARD_SPLITS = {"train": "train[:90%]", "validation": "train[90%:]", "test": 
 IMAGENET_SPLITS = {"train": "train[:99%]", "validation": "train[99%:]", "test": "validation"}
 THREE_WAY_SLICES = {"train": "[:80%]", "validation": "[80%:90%]", "test": "[90%:]"}
 _HELD_OUT_SHARE = 0.2
-_LABELS_LOOKED_AT = 2000
+_WAYS_TO_HOLD_OUT = ("hashed", "last")
 
 _log = logging.getLogger(__name__)
 
@@ -47,94 +49,97 @@ class SplitSources(dict[str, Source]):
         return not is_small(self.image_shape) and any(source.info.encoded for source in self.values())
 
 
-def split_sources(data: Data, splits: Mapping[str, str] | None = None, **load_options: Any) -> SplitSources:
-    """The sources that a recipe makes of `data`, for when you need them first or have options for `load`.
+def split_sources(
+    data: Data,
+    splits: Mapping[str, Any] | str | None = None,
+    *,
+    hold_out: str = "hashed",
+    **load_options: Any,
+) -> SplitSources:
+    """Returns the sources that a recipe makes of `data`, for when you need them first or have options for `load`.
 
-    `data` is a name, a folder, one source to divide, or already a source for each split.
+    Args:
+        data: A name, a folder, one source to divide, or already a source for each split.
+        splits: A split string for each split, or a slice of one source; or what `load` takes as `splits`.
+        hold_out: Which examples of each class are held out, where `data` has no test split: those that a
+            hash of the images picks, or the "last".
+        **load_options: As for `load`. One source takes only `group`.
+
+    Raises:
+        DataError: If a held-out split could only leak training examples, or the splits' classes differ.
     """
-    if isinstance(data, Source):
-        sources = {split: data.select(part) for split, part in (splits or THREE_WAY_SLICES).items()}
-        _doubt_order(data)
-    elif isinstance(data, Mapping):
-        sources = dict(data)
-    elif isinstance(data, tuple | list):
+    if hold_out not in _WAYS_TO_HOLD_OUT:
+        raise unknown_name("hold_out", hold_out, _WAYS_TO_HOLD_OUT)
+    if isinstance(data, tuple | list):
         raise ValueError("Say which split each source is, in a dict: {'train': ..., 'test': ...}.")
-    elif splits or data in NAMES:
-        splits = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
-        sources = {split: load(data, part, **load_options) for split, part in splits.items()}
-        if "[" in splits.get("train", "") and is_path(data):  # stores and tables keep their rows' order
-            _doubt_order(sources["train"])
+    if isinstance(data, Mapping):
+        sources = dict(data)
+    elif isinstance(data, Source):
+        sources = _of_one_source(holding_out.with_group(data, load_options.get("group")), splits, hold_out)
+    elif (
+        isinstance(splits, Mapping) and splits and all(map(is_split_string, splits.values()))
+    ) or data in NAMES:
+        slices: Any = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
+        dataset = OpenDataset(data, **load_options)
+        sources = {split: dataset.load(part) for split, part in slices.items()}
     else:
-        sources = _own_splits(data, load_options)
+        sources = _own_splits(data, OpenDataset(data, splits=splits, **load_options), hold_out)
     if "train" not in sources or not all(isinstance(source, Source) for source in sources.values()):
         raise ValueError(
             "A recipe needs a source for each split, 'train' among them: {'train': ..., 'test': ...}."
         )
-    return SplitSources(with_shared_classes(sources, joining=False))
+    return SplitSources(with_shared_classes(sources))
 
 
-def _doubt_order(source: Source) -> None:
-    """Warns if a sample of the labels is sorted."""
-    _doubt_parts(source)
-    label = source.info.fields.get("label")
-    if not (label and len(label.shape) <= 1 and (has_classes(source.info) or is_numeric(label.dtype))):
-        return
-    most = _LABELS_LOOKED_AT // (10 if source.info.in_place else 1)
-    sample = (
-        np.random.RandomState(0).randint(len(source), size=most) if len(source) > most else range(len(source))
+def _of_one_source(source: Source, slices: Any, hold_out: str) -> dict[str, Source]:
+    if slices or _is_benchmark(source):
+        return {split: source.select(part) for split, part in (slices or THREE_WAY_SLICES).items()}
+    train, test, *validation = holding_out.hold_out(source, [0.1, 0.1], takes_last=hold_out == "last")
+    return {"train": train, **dict(zip(["validation"], validation, strict=False)), "test": test}
+
+
+def _is_benchmark(source: Source) -> bool:
+    """Whether it is a run of rows from a data set that we know. Those come in an order that mixes them."""
+    info = source.info
+    is_named = (
+        info.name in NAMES and info.label_column is None and (info.name == "imagenet2012") == info.encoded
     )
-    labels = source.read(np.unique(sample), ["label"])["label"]
-    if _is_sorted(as_numbers(labels, source.info) if has_classes(source.info) else labels):
-        _log.warning(
-            "%s is sorted by class, so cutting it in order trains on some classes and tests on others. Use "
-            'train, test = ip.split(source, [0.8, 0.2], stratify="label"), and give the recipe '
-            '{"train": train, "test": test}.',
-            source.info.name,
-        )
+    if not (info.generated or is_named) or info.group or not info.store:
+        return False
+    return all((np.diff(ids) > 0).all() for _, ids in source.origins(np.arange(len(source))))
 
 
-def _doubt_parts(source: Source) -> None:
-    if (bounds := PART in source.info.fields and source.bounds(PART)) and bounds[0] != bounds[1]:
-        _log.warning(
-            "%s has parts, and what is held out comes from its end, so from the last. Split each part, and "
-            "concat one source for train and one for test.",
-            source.info.name,
-        )
-
-
-def _is_sorted(labels: np.ndarray) -> bool:
-    _, ranks, counts = np.unique(labels, axis=0, return_inverse=True, return_counts=True)
-    steps = np.diff(ranks.ravel())
-    changes, by_chance = np.count_nonzero(steps), len(steps) * (1 - ((counts / len(labels)) ** 2).sum())
-    goes_one_way = (steps >= 0).all() or (steps <= 0).all()
-    each_class_is_one_run = changes == len(counts) - 1 and 2 * changes < len(steps)
-    return bool(changes and (goes_one_way or each_class_is_one_run or changes < by_chance / 10))
-
-
-def _own_splits(folder: StrPath, load_options: Mapping[str, Any]) -> dict[str, Source]:
-    """A folder's or a TFDS data set's. "test" falls back to "validation", then to a part of train."""
-    train = load(folder, "train", **load_options)
-    sources = {"train": train}
-    own = split_names(folder, **load_options)
-    names = {standard_split(name): name for name in own} | {name: name for name in own}
+def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str, Source]:
+    """Returns a folder's or a TFDS data set's. "test" falls back to "validation", then to a part of train."""
+    sources = {"train": (train := dataset.load("train"))}
+    names = {standard_split(own): own for own in dataset.splits} | {own: own for own in dataset.splits}
     for split in (split for split in ("validation", "test") if split in names):
-        source = load(folder, names[split], **load_options)
+        source = dataset.load(names[split])
         if _is_labelled(source) or not _is_labelled(train):
             sources[split] = source
         else:
-            _log.warning("The %s split has no labels, so it cannot be scored.", split)
-    if sources.keys() == {"train", "test"} and not is_path(folder):  # as the data sets that we know
+            _log.info("The %s split has no labels, so it cannot be scored.", split)
+    if is_path(name):
+        sources = holding_out.without_training_images(sources)
+    elif sources.keys() == {"train", "test"}:  # as the data sets that we know
         sources = {
             "train": train.select("[:90%]"),
             "validation": train.select("[90%:]"),
             "test": sources["test"],
         }
+    for split, source in sources.items():
+        if source.info.duplicates:
+            message = "%d image(s) of the %s split are identical to training images, and are not scored."
+            _log.warning(message, source.info.duplicates, split)
     if "test" not in sources and "validation" in sources:
         sources["test"] = sources["validation"]
     elif "test" not in sources:
-        _doubt_parts(train)
-        sources["train"], sources["test"] = hold_out(train, _HELD_OUT_SHARE)
-        _log.info("%s has no test split, so %d of its images are held out.", folder, len(sources["test"]))
+        takes_last = hold_out == "last" or dataset.dataset.is_hashed or not is_path(name)
+        with dataset.writing_calls():
+            sources["train"], sources["test"] = holding_out.hold_out(
+                train, [_HELD_OUT_SHARE], takes_last=takes_last
+            )
+        _log.info("%s has no test split, so %d of its images are held out.", name, len(sources["test"]))
     return sources
 
 
@@ -161,8 +166,9 @@ def class_info(sources: Mapping[str, Source]) -> Info:
             "or name a list's or table's column with label=."
         )
     labelled = [source for source in sources.values() if "label" in source.info.fields]
-    if info.num_classes == 2 and not info.in_place and has_classes(info):
-        _doubt_minus_one(sources["train"])
+    is_unnamed_pair = info.num_classes == 2 and "label" not in info.label_names and has_classes(info)
+    if is_unnamed_pair and not info.in_place and is_plus_or_minus_one(class_numbers(sources["train"])):
+        raise DataError(PLUS_OR_MINUS_ONE)
     if info.num_classes is not None:
         return widest([info, *(source.info for source in labelled)])
     if not (has_classes(info) or is_numeric(info.fields["label"].dtype)):
@@ -173,10 +179,3 @@ def class_info(sources: Mapping[str, Source]) -> Info:
     if not all(np.array_equal(each, np.floor(each)) and np.isfinite(each).all() for each in labels):
         return info  # values to regress, which have no classes
     return dataclasses.replace(info, num_classes=max(int(each.max()) for each in labels) + 1)
-
-
-def _doubt_minus_one(source: Source) -> None:
-    if np.unique(class_numbers(source)).tolist() == [-1, 1]:
-        _log.warning(
-            "The labels are -1 and 1, but -1 means no label. For two classes, use (labels + 1) // 2."
-        )

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.schema import Field, Info, Range, checked_range, fields_of
-from input_pipeline.sources.fields import doubt_layout, standard_fields
+from input_pipeline.base.schema import UNLABELLED, Field, Info, Range, Role, checked_range, fields_of
+from input_pipeline.sources.fields import check_finite, standard_fields
 from input_pipeline.sources.labels import about_classes
 from input_pipeline.sources.roles import Roles, checked_roles, described
 from input_pipeline.sources.source import Source
@@ -35,7 +35,8 @@ def from_arrays(
         pixel_range: The values of black and white, such as (0, 4095). Unless the images are uint8,
             `normalize` and `color_jitter` need it.
         roles: The other fields that move with the image: `{"segmentation": "label_map"}`. A "label_map"
-            is never blended, and is padded with 255. An "image" is resized as the image is.
+            is never blended, and is padded with 255; if it holds only 0 and 255, those are the classes 0
+            and 1. An "image" is resized as the image is.
     """
     if not isinstance(arrays, Mapping) or not arrays:
         raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
@@ -43,13 +44,27 @@ def from_arrays(
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"Every array needs one row for each example, but their lengths are {lengths}.")
-    if "image" in columns:
-        doubt_layout(columns["image"].shape[1:])
+    if "image" in columns and len(columns["image"]):
+        check_finite(columns["image"][:1] if columns["image"].strides[0] == 0 else columns["image"])
     classes = about_classes(columns.get("label"), class_names)
     info = Info(
         "arrays", fields_of(columns), origin="memory", pixel_range=checked_range(pixel_range), **classes
     )
-    return ArraySource(columns, described(info, checked_roles(roles)))
+    info = described(info, checked_roles(roles))
+    for name in (name for name, role in info.roles.items() if role is Role.LABEL_MAP):
+        columns[name] = _as_classes(columns[name])
+    return ArraySource(columns, info)
+
+
+def _as_classes(masks: np.ndarray) -> np.ndarray:
+    """Returns masks that hold only 0 and 255 as the classes 0 and 1, and any others as they are."""
+    has_white = False
+    for chunk in _chunks(masks):
+        is_white = chunk == UNLABELLED
+        if (is_white != (chunk != 0)).any():
+            return masks
+        has_white |= bool(is_white.any())
+    return (masks != 0).astype(masks.dtype) if has_white else masks
 
 
 class ArraySource(ColumnSource):

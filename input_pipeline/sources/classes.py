@@ -1,20 +1,21 @@
 """A source's classes as a whole: whether they fit a step, and whether two sources agree on them."""
 
 import dataclasses
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import NO_LABEL, Info
+from input_pipeline.base.schema import NO_LABEL, Info, is_plus_or_minus_one
 from input_pipeline.sources.labels import as_numbers, has_classes, has_words, in_class_order
 from input_pipeline.sources.source import Redescribed, Source
 
-_LABELS_PER_READ = 1 << 16
+PLUS_OR_MINUS_ONE = (
+    "The labels are -1 and 1, but -1 means no label. Make them 0 and 1, with (labels + 1) // 2."
+)
 
-_log = logging.getLogger(__name__)
+_LABELS_PER_READ = 1 << 16
 
 
 def class_numbers(source: Source) -> np.ndarray:
@@ -48,15 +49,19 @@ class LabelCheck:
             self._knows_minus_one = True
 
     def _check_minus_one(self) -> None:
-        """It means no label only beside a class 0, or where no example has a label."""
+        """It means no label where the classes have names, beside a class 0, or where no example has a label."""
         found: set[int] = set()
+        if "label" in self._source.info.label_names:
+            return
         for numbers in in_parts(self._source.unselected):
             if 0 in (found := found.union(np.unique(numbers).tolist())):
                 return
-        if found == {-1, 1}:
-            raise self._error(-1, "Its labels are -1 and 1: make them 0 and 1, with (labels + 1) // 2.")
+        if is_plus_or_minus_one(list(found)):
+            raise self._error(-1, PLUS_OR_MINUS_ONE)
         if found != {NO_LABEL}:
-            _log.warning("%s takes the label -1 for no label, though there is no class 0.", self._step)
+            raise self._error(
+                -1, "It has no class 0, so -1 may be a class. If it means no label, pass class_names."
+            )
 
     def _error(self, label: int, mend: str) -> ValueError:
         return ValueError(
@@ -65,11 +70,8 @@ class LabelCheck:
         )
 
 
-def with_shared_classes(sources: Mapping[str, Source], *, joining: bool) -> dict[str, Source]:
-    """The sources, such that a class has one number in all. Words are renumbered; numbers must agree.
-
-    Other names at one number may be another spelling, so unless `joining` they only get a warning.
-    """
+def with_shared_classes(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """The sources, such that a class has one number in all. Words are renumbered; numbers must agree."""
     given = [
         source.info.label_names["label"] for source in sources.values() if "label" in source.info.label_names
     ]
@@ -77,8 +79,15 @@ def with_shared_classes(sources: Mapping[str, Source], *, joining: bool) -> dict
     if in_words:
         words = {name for source in in_words.values() for name in source.info.label_names["label"]}
         names = [*given[0], *in_class_order(words - set(given[0]))]
-        if any(has_classes(each.info) and "label" not in each.info.label_names for each in sources.values()):
-            _log.warning("Only some splits' labels are words. The others are taken to number %.200s.", names)
+        if numbered := [
+            k
+            for k, x in sources.items()
+            if has_classes(x.info) and "label" not in x.info.label_names and (class_numbers(x) >= 0).any()
+        ]:
+            raise DataError(
+                f"The labels of {next(iter(in_words))} are words, but those of {numbered[0]} are numbers with no "
+                "names. Give that one class_names."
+            )
         sources = {**sources, **{key: renamed(source, names) for key, source in in_words.items()}}
     infos = {key: source.info for key, source in sources.items()}
     for field in dict.fromkeys(field for info in infos.values() for field in info.label_names):
@@ -87,22 +96,17 @@ def with_shared_classes(sources: Mapping[str, Source], *, joining: bool) -> dict
         }
         longest = max(named, key=lambda key: len(named[key]))
         for key, own in named.items():
-            _compare(field, (longest, named[longest]), (key, own), joining)
+            _compare(field, (longest, named[longest]), (key, own))
     return dict(sources)
 
 
-def _compare(field: str, first: tuple[str, list[str]], second: tuple[str, list[str]], joining: bool) -> None:
-    pairs = enumerate(zip(first[1], second[1], strict=False))
-    if not (differing := [(number, ours, theirs) for number, (ours, theirs) in pairs if ours != theirs]):
-        return
-    number, ours, theirs = differing[0]
-    fault = (
-        f"The classes differ: {field} {number} is {ours!r} in {first[0]} and {theirs!r} in {second[0]}. "
-        "Make each split with the same class_names."
-    )
-    if joining or {each[2] for each in differing} & set(first[1]):
-        raise DataError(fault)
-    _log.warning("%s", fault)
+def _compare(field: str, first: tuple[str, list[str]], second: tuple[str, list[str]]) -> None:
+    for number, (ours, theirs) in enumerate(zip(first[1], second[1], strict=False)):
+        if ours != theirs:
+            raise DataError(
+                f"The classes differ: {field} {number} is {ours!r} in {first[0]} and {theirs!r} in {second[0]}. "
+                "Make each split with the same class_names."
+            )
 
 
 def widest(infos: Sequence[Info]) -> Info:

@@ -49,7 +49,7 @@ class Concatenation(Source):
     """Several sources with the same fields and classes, end to end. Their keys are for messages."""
 
     def __init__(self, sources: Mapping[str, Source], without: Collection[str] = ()) -> None:
-        sources = with_shared_classes(sources, joining=True)
+        sources = with_shared_classes(sources)
         self._parts = parts = list(sources.values())
         info = _joined({key: _without(part.info, without) for key, part in sources.items()})
         super().__init__(sum(map(len, parts)), info)

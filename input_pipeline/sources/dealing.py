@@ -8,6 +8,7 @@ import numpy as np
 
 from input_pipeline.base import hashing
 from input_pipeline.base.errors import whole_number
+from input_pipeline.base.schema import one_value_each
 from input_pipeline.sources.source import Source
 from input_pipeline.sources.subsets import groups_of
 
@@ -66,10 +67,11 @@ def _dealt(
 
 def _values(argument: str, given: Any, source: Source) -> np.ndarray:
     values = np.asarray(source.column(given) if isinstance(given, str) else given)
-    if values.size != len(source) or values.shape[:1] != (len(source),):
+    single = one_value_each(values) if values.shape[:1] == (len(source),) else None
+    if single is None:
         found = f"{given!r} has {values.shape[1:]}" if isinstance(given, str) else f"has {values.size:,}"
-        raise ValueError(f"{argument} needs one value an example, but {found}.")
-    return values.ravel().astype(str) if values.dtype.hasobject else values.ravel()
+        raise ValueError(f"{argument} needs one value an example, or rows with exactly one 1, but {found}.")
+    return single.astype(str) if single.dtype.hasobject else single
 
 
 def _singly(classes: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """The rules for fields: what a user's data must look like, and what a batch makes of it."""
 
-import functools
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +8,15 @@ import numpy as np
 from PIL import Image
 
 from input_pipeline.base.errors import DataError
+from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import Rows, looks_channels_first
+from input_pipeline.photos.causes import lost_depth
+from input_pipeline.photos.check import orientation_of
+from input_pipeline.photos.decode import upright
 from input_pipeline.photos.viewing import viewed_pixels
 
 PIXEL_TYPES = ("uint8", "uint16", "int16", "float16", "float32")
-
-_log = logging.getLogger(__name__)
+_VALUES_PER_LOOK = 1 << 24
 
 
 def standard_fields(values: Mapping[str, Any]) -> Rows:
@@ -46,22 +47,13 @@ def _as_array(name: str, value: Any) -> np.ndarray:
 
 
 def as_pixels(image: Image.Image) -> np.ndarray:
-    """Its own array would hold a palette's indices, or inks. Gray stays one channel."""
-    if image.mode in ("I", "F"):
+    """Returns a Pillow image as a viewer shows it: upright, and in RGB unless it is gray."""
+    if image.mode in ("I", "F") or lost_depth(image):
         raise ValueError(
             f"A Pillow image of mode {image.mode} has no set range. Convert it to uint8 on 0 to 255, "
             "or give np.asarray(image) and pixel_range."
         )
-    if image.mode.startswith("I;16"):
-        _say_once(
-            "A 16-bit image keeps its upper 8 bits. To keep all, give np.asarray(image) and pixel_range."
-        )
-    return viewed_pixels(image, keep_gray=True)
-
-
-@functools.cache
-def _say_once(warning: str) -> None:
-    _log.warning(warning)
+    return upright(viewed_pixels(image, keep_gray=True), orientation_of(image))
 
 
 def standard_images(images: np.ndarray) -> np.ndarray:
@@ -74,26 +66,25 @@ def standard_images(images: np.ndarray) -> np.ndarray:
         return images[..., None]
     if images.ndim != 4:
         raise ValueError(f"Each 'image' must be (H, W, C) or (H, W), not {images.shape[1:]}. Reshape it.")
-    if images.shape[1] in (1, 3) and min(images.shape[2:]) > 4 and images.shape[2] == images.shape[3]:
+    if looks_channels_first(images.shape[1:]):
         raise ValueError(
-            f"'image' of shape {images.shape[1:]} has its channels first. Move them last: "
+            f"'image' of shape {images.shape[1:]} seems to have its channels first. Move them last: "
             "x.transpose(0, 2, 3, 1)."
         )
     return images
 
 
-def doubt_layout(shape: tuple[int, ...], *, made_rgb: bool = False) -> None:
-    """Warns of an image's shape that could be meant, but seldom is."""
-    if looks_channels_first(shape):
-        message = "'image' of shape %s is taken to have %d channels. If they are first, move them last."
-        _log.warning(f"{message} For one image, that is x.transpose(1, 2, 0).", shape, shape[2])
-    elif made_rgb and shape[2] not in (1, 3):
-        message = (
-            "Photos of mixed sizes are RGB, so of the %d channels of 'image' only the first %d are kept."
-        )
-        _log.warning(
-            f"{message} If the last is alpha, give Pillow images.", shape[2], 3 if shape[2] > 3 else 1
-        )
+def check_finite(images: np.ndarray, first: int = 0) -> None:
+    """Raises a DataError if any of the examples, which are numbered from `first`, holds NaN or infinity."""
+    if images.dtype.kind != "f":
+        return
+    for rows in ranges(len(images), 1 + _VALUES_PER_LOOK // max(images[0].size, 1)):
+        is_finite = np.isfinite(images[rows.start : rows.stop]).all(axis=(1, 2, 3))
+        if not is_finite.all():
+            raise DataError(
+                f"The image of example {first + rows[int(is_finite.argmin())]} holds NaN or infinity, which "
+                "would spoil every batch that has it. Fill those pixels in, as with np.nan_to_num."
+            )
 
 
 def is_numeric(dtype: np.dtype) -> bool:

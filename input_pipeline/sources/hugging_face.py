@@ -1,6 +1,5 @@
 """A `datasets.Dataset` as an object whose examples have "image" and "label". That package is not imported."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,6 @@ import numpy as np
 from input_pipeline.base.errors import DataError, unknown_name
 from input_pipeline.base.schema import Rows
 from input_pipeline.photos.whole import file_pixels
-from input_pipeline.sources.object_images import UprightFile
-
-_log = logging.getLogger(__name__)
 
 
 def is_dataset(obj: Any) -> bool:
@@ -79,9 +75,7 @@ class HuggingFace:
             return image
         data = image["bytes"] or Path(image["path"]).read_bytes()
         try:
-            return (
-                file_pixels(data, keep_depth=True, use_exif=True) if self._keep_depth else UprightFile(data)
-            )
+            return file_pixels(data, keep_depth=True, use_exif=True) if self._keep_depth else data
         except ValueError as error:
             raise DataError(f"Cannot decode an image: {error}. Mend or remove it.") from None
 
@@ -95,5 +89,7 @@ def _column(features: Mapping[str, Any], role: str, given: str | None, kind: str
         return role if given is None else given or None
     fitting = [name for name, feature in features.items() if type(feature).__name__ == kind]
     if len(fitting) > 1:
-        _log.warning("Any of %s could be the %s, so none is. Pass %s=.", ", ".join(fitting), role, role)
+        raise DataError(
+            f'Any of {", ".join(fitting)} could be the {role}. Pass {role}=, or {role}="" for none.'
+        )
     return fitting[0] if len(fitting) == 1 else None

@@ -1,11 +1,10 @@
-"""The one door for labels: the forms that a class comes in, and the number that it stands for.
+"""The forms that a class comes in, and the number that it stands for.
 
 A class is one value an example, bare or in a column of width one: an integer, a boolean or a word.
 Anything else, such as floats or multi-hot rows, passes through as it is.
 """
 
 import functools
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from input_pipeline.base.errors import DataError
 from input_pipeline.base.schema import Field, Info, field_of
 
 _WORDS = "USTO"
-
-_log = logging.getLogger(__name__)
 
 
 def has_classes(info: Info) -> bool:
@@ -61,19 +58,16 @@ def check_named(numbers: np.ndarray, count: int) -> None:
         raise DataError(f"Label {largest} has no name among {count} class_names. Add the rest.")
 
 
-def _names_of(labels: np.ndarray, given: list[str] | None) -> list[str] | None:
+def _names_of(labels: np.ndarray, given: list[str] | None) -> list[str]:
     values = labels.ravel().tolist()
     others = [row for row, value in enumerate(values) if not isinstance(value, str | bytes)]
     if others:
-        mend = (
+        fix = (
             "Convert it, as with astype(int)"
             if len(others) == len(values)
             else "Name it, or leave that row out"
         )
-        _log.warning(
-            "'label' holds %r at row %d, so batches leave it out. %s.", values[others[0]], others[0], mend
-        )
-        return None
+        raise DataError(f"'label' holds {values[others[0]]!r} at row {others[0]}, which is no word. {fix}.")
     if given is None:
         return in_class_order(map(_text, set(values)))
     Numbering(given)(labels)

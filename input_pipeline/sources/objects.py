@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,10 +16,20 @@ from input_pipeline.base.hashing import digest_of
 from input_pipeline.base.parallel import ranges
 from input_pipeline.base.schema import ANY_PHOTO, Field, Info, Range, Role, Rows, checked_range, fields_of
 from input_pipeline.photos.decode import decode
+from input_pipeline.photos.masks import (
+    Mask,
+    MaskCoding,
+    Palette,
+    checked_palette,
+    class_names_in,
+    infer_coding,
+    open_mask,
+    spread_first,
+)
 from input_pipeline.photos.photo import Photo, stacked
 from input_pipeline.sources import hugging_face, object_images
 from input_pipeline.sources.arrays import column_hash, content_digest
-from input_pipeline.sources.fields import doubt_layout, standard_fields
+from input_pipeline.sources.fields import standard_fields
 from input_pipeline.sources.labels import about_classes, may_be_words
 from input_pipeline.sources.roles import Roles, checked_roles, described, field_for, with_roles
 from input_pipeline.sources.source import Source
@@ -43,6 +54,7 @@ def as_source(
     image: str | None = None,
     label: str | None = None,
     roles: Roles | None = None,
+    palette: Mapping[str, Any] | None = None,
 ) -> Source:
     """A source over anything with `__len__` and `__getitem__`: a Grain, TFDS or `datasets` one, or your own.
 
@@ -60,6 +72,7 @@ def as_source(
         image: The column of a `datasets.Dataset` that holds the images, where that is not evident.
         label: And the one that holds the labels.
         roles: As for `from_arrays`. Those fields may be Pillow images or files' bytes too.
+        palette: As for `load`.
     """
     partners = {field_for(name): role for name, role in checked_roles(roles).items()}
     if isinstance(obj, Source):
@@ -78,9 +91,8 @@ def as_source(
         raise ValueError(
             "image and label name a datasets.Dataset's columns. Give your own fields those names."
         )
-    return with_pixel_range(
-        ObjectSource(obj, class_names, digest, mixed_sizes, partners), checked_range(pixel_range)
-    )
+    source = ObjectSource(obj, class_names, digest, mixed_sizes, partners, checked_palette(palette))
+    return with_pixel_range(source, checked_range(pixel_range))
 
 
 class ObjectSource(Source):
@@ -91,6 +103,7 @@ class ObjectSource(Source):
         digest: str | None,
         mixed_sizes: bool | None,
         partners: Mapping[str, Role],
+        palette: Palette | None,
     ) -> None:
         self._obj, self._known_digest, self._partners = obj, digest, partners
         self._columns = obj if isinstance(obj, hugging_face.HuggingFace) else None
@@ -101,6 +114,12 @@ class ObjectSource(Source):
         # A batch cannot hold TFDS's lists of boxes and the like.
         self._left_out = {name for name, each in features.items() if name != "image" and _varies(each)}
         self._left_out -= {name for name in self._left_out if field_for(name) in partners}
+        self._is_from_tfds = tfds_info is not None
+        self._codings = {
+            name: self._mask_coding(name, palette, len(class_names or ()))
+            for name, role in partners.items()
+            if role is Role.LABEL_MAP
+        }
         ((_, first),) = self._examples([0])
         fields = fields_of(_others(first | self._partners_in(first, 0, first), first))
         if "image" in first:
@@ -109,7 +128,6 @@ class ObjectSource(Source):
                 mixed_sizes = _varies(features["image"]) if "image" in features else len(set(forms)) > 1
             if mixed_sizes and forms[0].dtype != np.uint8:
                 raise ValueError(f"Images of mixed sizes or types must be uint8. {object_images.ONE_SIZE}")
-            doubt_layout(forms[0].shape, made_rgb=mixed_sizes)
             image = ANY_PHOTO if mixed_sizes else forms[0]
             in_order = ("source_id" if name == "id" else name for name in first)
             fields = {name: fields.get(name, image) for name in in_order}
@@ -131,20 +149,28 @@ class ObjectSource(Source):
             "label" in fields and may_be_words(fields["label"]) and not fields["label"].dtype.hasobject
         )
         words = self._every_word() if are_words and class_names is None else None
-        self.info = dataclasses.replace(self.info, **about_classes(words, class_names))
+        classes = about_classes(words, class_names)
+        if palette:
+            classes["label_names"] |= dict.fromkeys(self._codings, class_names_in(palette))
+        self.info = dataclasses.replace(self.info, **classes)
 
-    def _every_word(self) -> np.ndarray | None:
+    def _mask_coding(self, name: str, palette: Palette | None, classes: int) -> MaskCoding:
+        def read(index: int) -> Mask:
+            try:
+                ((_, values),) = self._examples([index])
+            except Exception as error:  # A bad example is reported when a batch needs it.
+                raise ValueError from error
+            return open_mask(values.get(name))
+
+        sample = (functools.partial(read, index) for index in spread_first(len(self)))
+        return infer_coding([sample], palette=palette, classes=classes)
+
+    def _every_word(self) -> np.ndarray:
         level = logging.WARNING if len(self) > _MANY_TO_READ else logging.INFO
         _log.log(
             level, "Reading all %d examples to number their labels. Pass class_names to skip this.", len(self)
         )
-        try:
-            return self.column("label")
-        except Exception as error:  # a bad example is reported when a batch needs it
-            _log.warning(
-                "The labels cannot be numbered, so batches leave them out. Pass class_names. %r", error
-            )
-            return None
+        return self.column("label")
 
     def _look_at_images(self, first: Any) -> list[Field]:
         """The forms of a few, from which it also learns how much memory one takes."""
@@ -189,15 +215,24 @@ class ObjectSource(Source):
             raise DataError(
                 f"Example {index} is a {type(example).__name__}. Return a dict or an (image, label) pair."
             )
-        return {
+        values = {
             field_for(name) if field_for(name) in self._partners else name: value
             for name, value in _flattened(example)
             if name not in self._left_out and name.partition("/")[0] not in self._left_out
         }
+        if self._is_from_tfds:
+            files = (name for name in ("image", *self._partners) if isinstance(values.get(name), bytes))
+            values |= {name: object_images.UnturnedFile(values[name]) for name in files}
+        return values
 
     def _partners_in(self, values: Mapping[str, Any], index: int, wanted: Collection[str]) -> Rows:
-        own = {name: role for name, role in self._partners.items() if name in values and name in wanted}
-        return {name: object_images.partner_of(values[name], role, index) for name, role in own.items()}
+        return {
+            name: object_images.label_map(values[name], values.get("image"), self._codings[name], index)
+            if name in self._codings
+            else object_images.paired_image(values[name], index)
+            for name in self._partners
+            if name in values and name in wanted
+        }
 
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
         as_photo = AS_PHOTO if AS_PHOTO in fields else "image" if self.info.encoded else None

@@ -33,6 +33,11 @@ def parse_split(
     return parts
 
 
+def is_split_string(text: object) -> bool:
+    """Whether it is written as "train[:90%]+test" is, and not as a path or a pattern."""
+    return isinstance(text, str) and all(_PART.fullmatch(part.strip()) for part in text.split("+"))
+
+
 def parse_slice(selection: str, size: int) -> range:
     """The indices that a slice such as "[-10%:]" picks out of `size` examples."""
     start, stop = _bounds(selection)

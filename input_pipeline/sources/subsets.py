@@ -4,7 +4,6 @@ import numpy as np
 
 from input_pipeline.base.errors import whole_number
 from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import NO_LABEL
 from input_pipeline.sources.classes import class_numbers
 from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Source
@@ -39,38 +38,6 @@ def few_shot(source: Source, per_class: int, *, seed: int = 0) -> Source:
             )
         chosen.append(generator.choice(members, per_class, replace=False))
     return source.select(np.concatenate(chosen))
-
-
-def hold_out(source: Source, share: float) -> tuple[Source, Source]:
-    """Splits off the last `share` of each class: at least one example, unless it has only one."""
-    one_class = np.zeros(len(source))
-    labels = source.column("label") if "label" in source.info.fields else one_class
-    if labels.size > len(labels):
-        held = _last_of_each(one_class, share)
-        if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and _is_lopsided(labels, held, share):
-            held = _last_of_each(np.where(labels, labels.sum(axis=0), np.inf).argmin(axis=1), share)  # rarest
-    elif labels.dtype.kind == "f" and (labels % 1).any():  # these are amounts, not classes
-        held = _last_of_each(one_class, share)
-    else:
-        held = _last_of_each(labels := labels.ravel(), share)
-        if labels.dtype.kind == "i" and (labels == 0).any():
-            held &= labels != NO_LABEL  # they could not be scored
-    if not held.any():
-        raise ValueError("No class has two examples, so none can be held out. Add photos, or a test folder.")
-    return source.select(~held), source.select(held)
-
-
-def _last_of_each(classes: np.ndarray, share: float) -> np.ndarray:
-    held = np.zeros(len(classes), bool)
-    for members in groups_of(classes):
-        held[members[len(members) - max(round(share * len(members)), len(members) > 1) :]] = True
-    return held
-
-
-def _is_lopsided(multi_hot: np.ndarray, held: np.ndarray, share: float) -> bool:
-    """Whether a class that is large enough for both sides lies all on one, as in a sorted list."""
-    is_on_both = multi_hot[held].any(axis=0) & multi_hot[~held].any(axis=0)
-    return bool((~is_on_both & (multi_hot.sum(axis=0) * share >= 0.5)).any())
 
 
 def groups_of(values: np.ndarray) -> list[np.ndarray]:

@@ -15,7 +15,6 @@ class Chunk(NamedTuple):
 
     rows: Rows
     faults: Mapping[int, str] = {}  # by the row's place in this chunk
-    doubts: Sequence[str] = ()  # warnings about rows that are kept
 
     @property
     def size(self) -> int:
@@ -46,6 +45,8 @@ class Contents:
     pixel_range: Range | None = None
     roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)  # of other fields than "image"
     label_column: str | None = None
+    group: str | None = None
+    undigested: Sequence[str] = ()  # fields that may be added or edited without ending saved positions
 
     def expected_bytes(self, first: Rows) -> int:
         """About what the store will take, judged by its first piece. Text is too small to count."""

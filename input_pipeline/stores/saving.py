@@ -44,6 +44,7 @@ def copy_of(read: Read, size: int, info: Info, digest: str, rows_at_once: int) -
     pieces = (functools.partial(copy, list(info.fields), ids) for ids in ranges(size, per_piece))
     about: Any = {"generated": info.generated, "num_classes": info.num_classes, "digest": digest}
     about |= {"pixel_range": info.pixel_range, "roles": info.roles, "label_column": info.label_column}
+    about["group"] = info.group
     if info.encoded:
         about["bytes_per_photo"] = mean_bytes(copy(["image"], spread_rows(size)[:per_piece]).rows["image"])
     return Contents(pieces, size, info.label_names, info.origin, "Saving", **about)

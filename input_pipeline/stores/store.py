@@ -60,6 +60,7 @@ def store_of(path: Path, manifest: Manifest, layout: Layout, files: Files) -> St
         roles={"image": Role.IMAGE} | {k: Role(v) for k, v in manifest.get("roles", {}).items()},
         pixel_range=checked_range(manifest.get("pixel_range")),
         label_column=manifest.get("label_column"),
+        group=manifest.get("group"),
     )
     return Store(columns, info, manifest["digest"])
 

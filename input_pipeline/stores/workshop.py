@@ -20,7 +20,6 @@ from input_pipeline.stores.remote.copying import copy_files
 from input_pipeline.stores.shards import is_intact, write_shard
 
 WORKSHOP = ".unfinished-store"  # inside the store, as any name beside it may be the user's
-DOUBTS_SHOWN = 3
 
 
 class Receipt(NamedTuple):
@@ -28,8 +27,6 @@ class Receipt(NamedTuple):
     shard: dict[str, Any]
     fields: dict[str, Any]
     faults: list[tuple[int, str]]  # with the row's place in this shard
-    doubted: int
-    doubts: list[str]  # the first few
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +46,12 @@ class Workshop:
 
     def write(self, number: int, chunks: Iterable[Chunk]) -> Receipt:
         """Doing so again, even at the same time, changes nothing."""
-        faults, doubts = list[tuple[int, str]](), list[str]()
+        faults = list[tuple[int, str]]()
 
         def rows() -> Iterator[Rows]:
             start = 0
             for chunk in chunks:
                 faults.extend((start + row, fault) for row, fault in chunk.faults.items())
-                doubts.extend(chunk.doubts)
                 start += chunk.size
                 yield chunk.rows
 
@@ -64,7 +60,7 @@ class Workshop:
             shard, fields = write_shard(partial, number, rows())
             buckets.publish_file(self.store / shard["file"], partial)
             put_in_place(partial, self.folder / shard["file"])
-        receipt = Receipt(number, shard, fields, faults, len(doubts), doubts[:DOUBTS_SHOWN])
+        receipt = Receipt(number, shard, fields, faults)
         buckets.write_file(self._receipt_of(number), json.dumps(receipt).encode())
         return receipt
 

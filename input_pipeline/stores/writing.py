@@ -37,7 +37,7 @@ from input_pipeline.stores.manifest import (
     is_manifest,
 )
 from input_pipeline.stores.shards import changed_form
-from input_pipeline.stores.workshop import DOUBTS_SHOWN, WORKSHOP, Receipt, Workshop
+from input_pipeline.stores.workshop import WORKSHOP, Receipt, Workshop
 
 _SHARDS_WANTED, MOST_SHARD_BYTES = 32, 1 << 30
 _FEWEST_SHARD_BYTES, _ROWS_THAT_WILL_DO = 8 << 20, 1024
@@ -137,7 +137,7 @@ def _write_shards(path: Path, name: str, found: Input, writers: Writers) -> tupl
     left = ((number // per_shard, piece) for number, piece in enumerate(every))
     with progress_bar(contents.activity, contents.size, initial=done) as bar:
         written = writers.write(workshop, (pair for pair in left if pair[0] not in numbers), bar.update)
-        receipts, digest = _gathered(workshop, heapq.merge(finished, written), contents.digest)
+        receipts, digest = _gathered(workshop, heapq.merge(finished, written), contents)
     about = {"version": FORMAT_VERSION, "name": name, "input_stamp": found.stamp, "digest": digest}
     return workshop, about | _described(contents, receipts)
 
@@ -173,9 +173,10 @@ def _rows_per_shard(first: Chunk, size: int, expected: int, writers: Writers) ->
 
 
 def _gathered(
-    workshop: Workshop, receipts: Iterable[Receipt], digest: str | None
+    workshop: Workshop, receipts: Iterable[Receipt], contents: Contents
 ) -> tuple[list[Receipt], str]:
-    """Unless the `digest` is known, it reads each shard as it comes."""
+    """Returns the receipts and the digest. Unless that is known, it reads each shard as it comes."""
+    digest = contents.digest
     gathered: list[Receipt] = []
     with tempfile.TemporaryFile(dir=workshop.folder) as scratch:
         digester = Digester(scratch)
@@ -185,7 +186,8 @@ def _gathered(
                 raise changed_form(_forms(gathered[0]), _forms(receipt))
             add = functools.partial(digester.add, shard=receipt.shard, fields=receipt.fields)
             workshop.use(receipt, None if digest else add)
-        return gathered, digest or digester.finish(gathered[0].fields)
+        digested = {k: v for k, v in gathered[0].fields.items() if k not in contents.undigested}
+        return gathered, digest or digester.finish(digested)
 
 
 def _forms(receipt: Receipt) -> list[tuple[Any, ...]]:
@@ -198,9 +200,6 @@ def _described(contents: Contents, receipts: Sequence[Receipt]) -> Manifest:
     faults = {
         start + row: fault for start, x in zip(starts, receipts, strict=False) for row, fault in x.faults
     }
-    if doubted := sum(x.doubted for x in receipts):
-        message = "%d file(s) are not read whole. `python -m input_pipeline check` lists them all:\n  %s"
-        _log.warning(message, doubted, "\n  ".join([y for x in receipts for y in x.doubts][:DOUBTS_SHOWN]))
     contents.check_faults(faults)
     fields = {}
     for name, entry in receipts[0].fields.items():
@@ -216,6 +215,7 @@ def _described(contents: Contents, receipts: Sequence[Receipt]) -> Manifest:
         "size": starts[-1],
         "num_classes": contents.num_classes,
         **{key: value for key, value in optional.items() if value},
+        **({} if contents.group is None else {"group": contents.group}),
         "fields": fields,
         "shards": [receipt.shard for receipt in receipts],
     }

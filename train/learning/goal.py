@@ -45,7 +45,7 @@ def goal_of(task: Task) -> Goal | None:
     if "validation" not in task.data.eval_splits:
         by_field = (
             ", set config.splits.validation,"
-            if "splits" in task.config and task.config.dataset in NAMES
+            if task.config.task == "classification" and task.config.dataset in NAMES
             else ""
         )
         raise RunError(

@@ -94,7 +94,11 @@ class Learner:
     def evaluate(self, state: State, splits: Sequence[str]) -> dict[str, Scores]:
         """Each split's count and metrics, over every example once."""
         extra = self._task.extra_scores(self.model(state), splits)
-        return {split: to_json(self._means(state, split) | extra.get(split, {})) for split in splits}
+        scores = {split: to_json(self._means(state, split) | extra.get(split, {})) for split in splits}
+        for split, own in scores.items():
+            if duplicates := self._task.data.eval(split).source.info.duplicates:
+                own["duplicates"] = duplicates
+        return scores
 
     def _means(self, state: State, split: str) -> Scores:
         total: metrics.Means = {}

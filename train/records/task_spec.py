@@ -21,6 +21,11 @@ FORMAT_VERSION = 2
 Record = Mapping[str, Any]
 
 _OTHER_DATA = "Restore the data as it was, or train on the new data in a new --workdir."
+_CORRECTED = (
+    "If its files are unchanged and an earlier release started this run, that release read them wrongly, or "
+    "held out images that it also trained on. CHANGELOG.md has the flag that gives the old data, where there "
+    "is one. The run can still predict and export."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -96,14 +101,21 @@ def check_same_inputs(record: Record, data: ip.recipes.Recipe, others: Mapping[s
         if now != was:
             changes.append(f"{name} was {was} and is now {now}")
     if changes:
-        raise RunError(f"This run was trained on other data: {'; '.join(changes)}. {_OTHER_DATA}")
+        message = f"This run was trained on other data: {'; '.join(changes)}. {_OTHER_DATA}"
+        was, now = (each["label_names"].get("label", []) for each in (record["info"], info))
+        if was != now and {*was} <= {*now} and all(map(str.isdecimal, was)):
+            message += f' Numbered folders now keep their numbers: for the old ones, add --config.class_names="{tuple(was)}".'
+        elif not record["inputs"]:
+            message += f" {_CORRECTED}"
+        raise RunError(message)
 
 
 def check_same_counts(results: Mapping[str, Any], data: ip.recipes.Recipe) -> None:
     """Raises a RunError if a held-out split has another size than the one that was scored."""
     for split, scores in results.get("eval", {}).items():
         count = len(data.eval(split).source) if split in data.eval_splits else 0
-        if isinstance(scores["count"], int) and scores["count"] != count:  # or a task's own metric
+        left_out = data.eval(split).source.info.duplicates if count else 0  # An earlier release scored these.
+        if isinstance(scores["count"], int) and scores["count"] not in (count, count + left_out):
             raise RunError(
                 f"The {split} data had {scores['count']} examples and now has {count}. {_OTHER_DATA}"
             )
@@ -114,7 +126,7 @@ def restore_position(batches: ip.BatchIterator, position: Mapping[str, Any]) -> 
     try:
         batches.set_state(position)
     except support.OtherStreamError as error:
-        raise RunError(f"{error.fault} {_OTHER_DATA}") from None
+        raise RunError(f"{error.fault} {_OTHER_DATA} {_CORRECTED}") from None
 
 
 @contextlib.contextmanager

@@ -154,6 +154,9 @@ def check_resumable(config: ConfigDict, saved: Mapping[str, Any], free: Collecti
         may_change.add(Change.BEFORE_A_STEP)
     free = {*free, *locations(config)}
     free |= {name for name, field in fields_of(config.task).items() if field.change in may_change}
+    free |= {
+        name for name, field in FIELDS.items() if field.change is Change.IF_UNSET and before.get(name) is None
+    }
     if (now["num_steps"] or 0) > before["num_steps"]:
         free.add("num_steps")
     for name in ("task", "model"):  # The code's file may move to another folder. Its content is checked.

@@ -2,7 +2,7 @@
 
 Validation, `--help`, the types of a saved config and docs/config.md all come from these declarations.
 A config that lacks a field gets its default. That includes the configs in old workdirs, so a new field's
-default must leave a run as it was without the field.
+default must leave a run as it was without the field, or else train/migrations.py must set it.
 """
 
 import enum
@@ -29,6 +29,8 @@ from train.settings.ranges import (
 )
 
 TASKS = ("classification", "transfer", "lra", "vae", "denoise", "diffusion", "simclr", "segmentation")
+# These fields take a dict. It is kept as pairs, since a ConfigDict would sort it.
+ORDERED_DICTS = ("files", "palette")
 LEVELS = ("easy", "intermediate", "hard")
 
 
@@ -38,6 +40,7 @@ class Change(enum.Enum):
     NEVER = ""
     ALWAYS = "It may change when a run resumes."
     MACHINE = "It is a machine setting."
+    IF_UNSET = "If it was unset, it may be set when a run resumes, so long as the data stays the same."
     BEFORE_A_STEP = "It may change when a finished probe is fine-tuned."
 
 
@@ -136,22 +139,51 @@ field("data_dir", None, TEXT.optional(), "Where named data sets are kept.", _MAC
 field("order", None, TEXT.optional(), "One of `ip.orders`, written as its call: `blocks`, `repeated(3)`.")
 
 field = _section("Reading files")
-field("image", None, TEXT.optional(), "A table's column of images.")
-field("label", None, TEXT.optional(), "A table's label column, several with commas, or '' for none.")
+_DESCRIBES = Change.IF_UNSET
+field(
+    "files", None, ranges.PATTERNS, "A folder's path template, or a dict with one for each field.", _DESCRIBES
+)
+field("ignore", None, ranges.PATTERNS, "A pattern of files to leave out, or a tuple of them.", _DESCRIBES)
+field("image", None, TEXT.optional(), "A table's column of images.", _DESCRIBES)
+field(
+    "label", None, TEXT.optional(), "A table's label column, several with commas, or '' for none.", _DESCRIBES
+)
+field("group", None, TEXT.optional(), "The column whose values a held-out split never divides.", _DESCRIBES)
 field(
     "class_names",
     None,
     ranges.instances(str, "a name", str | int).tuples(shortest=1).optional(),
     "The classes in the order of their numbers, or the names of the targets.",
+    _DESCRIBES,
 )
+field(
+    "palette", None, ranges.PALETTE, "A dict with each class's colour or gray level in the masks.", _DESCRIBES
+)
+field("encoding", None, NAME.optional(), "That of text files, and of the names in a zip.", _DESCRIBES)
 field("pixel_range", None, ranges.FINITE.tuples(shortest=2).optional(), "The values of black and white.")
 field("photos.store_size", None, COUNT.optional(), "Shrinks photos to this short side as they are stored.")
 field("photos.skip_bad_files", False, BOOL, "Leaves out the files that cannot be read.")
-field("photos.use_exif", None, BOOL.optional(), "Whether photos are turned upright by their EXIF tag.")
+field(
+    "photos.use_exif",
+    None,
+    BOOL.optional(),
+    "Whether photos are turned upright by their EXIF tag.",
+    _DESCRIBES,
+)
 field("photos.check_input", True, BOOL, "Checks the files for changes at each start.", _MACHINE)
 field(
     "cache_limit", None, AMOUNT.optional(), "Streams from a bucket, with this many bytes of disk.", _MACHINE
 )
+
+field = _section("Splits")
+field(
+    "splits.train", "train[:98%]", ranges.PATTERNS, "A named data set's part to train on, or a folder's list."
+)
+field("splits.validation", "train[98%:]", ranges.PATTERNS, "The part that is scored during training.")
+field("splits.test", "test", ranges.PATTERNS, "The part that is scored only at the end.")
+field("splits.unassigned", None, ranges.PATTERNS, "The images that are not used: '*' is those in no list.")
+field("splits.column", None, TEXT.optional(), "A table's column of splits, or '' for none.", _DESCRIBES)
+field("hold_out", "hashed", one_of("hashed", "last"), "Which of each class to hold out, with no test split.")
 
 field = _section("Image size", ("classification", "simclr", *_ONE_SIZE))
 field("image_size", None, COUNT.optional(), "The side of the images that the model sees.")
@@ -161,10 +193,7 @@ field = _section("Targets", _SUPERVISED)
 field("loss", None, one_of("softmax", "sigmoid", "mse").optional(), "If unset, the labels' form chooses it.")
 field("label_smoothing", 0.0, BELOW_1, "The share of a label that softmax spreads over all classes.", _PROBE)
 
-field = _section("Splits and augmentation", ("classification",))
-field("splits.train", "train[:98%]", NAME, "The part of a named data set to train on.")
-field("splits.validation", "train[98%:]", TEXT.optional(), "The part that is scored during training.")
-field("splits.test", "test", TEXT.optional(), "The part that is scored only at the end.")
+field = _section("Augmentation", ("classification",))
 field("augment.flip", True, BOOL.optional(), "Mirrors half of the images. If unset, only photos.")
 field("augment.alternate", False, BOOL, "Mirrors the other half in the next epoch. Not for photos.")
 field("augment.shift", 2, NATURAL, "The most pixels by which an image is shifted. Not for photos.")
@@ -331,14 +360,15 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns the values of nested dicts by their dotted names."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        flat |= (
-            flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
-        )
+        is_group = isinstance(value, Mapping) and prefix + name not in ORDERED_DICTS
+        flat |= flatten(value, f"{prefix}{name}.") if is_group else {f"{prefix}{name}": value}
     return flat
 
 
 def add_defaults(tree: dict[str, Any]) -> dict[str, Any]:
     """Gives a config's nested dicts, in place, the default of each field that they lack. Returns them."""
+    for name in (name for name in ORDERED_DICTS if isinstance(tree.get(name), Mapping)):
+        tree[name] = tuple(tree[name].items())
     for name, field in fields_of(tree.get("task")).items():
         group, _, key = name.rpartition(".")
         holder = tree.setdefault(group, {}) if group else tree

@@ -67,3 +67,7 @@ BOOL = Range(bool, "True or False", lambda value: value in (True, False))
 TEXT = instances(str, "text", str)
 NAME = Range(str, "a name or a path", lambda value: isinstance(value, str) and bool(value))
 ANYTHING = Range(object, "any value that JSON can hold", lambda _: True)
+PATTERNS = instances(object, "text, or a tuple or dict of texts", str | tuple | list | dict).optional()
+PALETTE = instances(
+    object, "a dict, such as {'soil': (0, 0, 0), 'crop': (0, 255, 0)}", tuple | list | dict
+).optional()

@@ -103,9 +103,8 @@ class Classification(Task):
 
     def unused_fields(self) -> dict[str, str]:
         config = self.config
-        unused = architectures.unused_fields(config) | loading.unused_fields(config, self.data.info)
-        if config.dataset not in NAMES:
-            unused["splits"] = f"it is only for {', '.join(NAMES)}"
+        unused = architectures.unused_fields(config)
+        unused |= loading.unused_fields(config, self.data.info, takes_slices=config.task == "classification")
         if any(isinstance(step, ip.random_resized_crop) for step in self.data.train.transform.steps):
             reason = "photos, and any images with an image_size, get a random resized crop and a plain flip"
             unused |= dict.fromkeys(["augment.shift", "augment.cutout", "augment.alternate"], reason)

@@ -12,9 +12,9 @@ from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import cache_folder
 from input_pipeline.base.hashing import digest_of
 from input_pipeline.datasets.dataset import Request
-from input_pipeline.datasets.folder_tree import glance, is_photo
 from input_pipeline.datasets.patterns import ARCHIVES, LISTS, bare_name
-from input_pipeline.datasets.tables.table import stamp_of
+from input_pipeline.datasets.photo_files import MAY_PASS, stamp_of
+from input_pipeline.datasets.preparing import READER_VERSION
 from input_pipeline.datasets.unpacking import unpack
 
 _RECORD = "unpacked.json"
@@ -23,14 +23,12 @@ _log = logging.getLogger(__name__)
 
 
 def recognise(request: Request) -> Request | None:
-    if not (request.path and (files := request.files(ARCHIVES))):
+    listing = request.listing
+    if not (files := request.files(ARCHIVES)) or (listing and listing.photos):
         return None
-    beside = list(glance(request.path)) if request.path.is_dir() else []
-    if any(map(is_photo, beside)):
-        return None
-    if beside and request.path.is_relative_to(cache_folder() / "unpacked"):
+    if listing and listing.root.is_relative_to(cache_folder() / "unpacked"):
         raise DataError(f"{files[0]} lies too deep among archives to be unpacked. Load it by that path.")
-    if len(files) > 1 or any(file.lower().endswith(LISTS) for file in beside):
+    if len(files) > 1 or (listing and listing.with_suffix(LISTS)):
         listed = ", ".join(map(str, files[:10]))
         raise DataError(
             f"{request.name} holds archives: {listed}. Load one by its path, or unpack them there."
@@ -40,18 +38,19 @@ def recognise(request: Request) -> Request | None:
 
 def _unpacked(archive: Path, request: Request) -> Request:
     name, stamp = bare_name(archive).strip(".") or "archive", stamp_of([str(archive)])
-    home = cache_folder() / "unpacked" / name / digest_of(str(archive))[:16]
+    home = cache_folder() / "unpacked" / name / digest_of(str(archive), READER_VERSION, request.encoding)[:16]
     home.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{home}.lock"):
         try:
             record = json.loads((home / _RECORD).read_bytes())
         except (OSError, ValueError):
             record = {}
-        if record.get("stamp") != stamp or not (home / name).is_dir():
+        may_pass = any(fault.endswith(MAY_PASS) for fault in record.get("faults", ()))
+        if may_pass or record.get("stamp") != stamp or not (home / name).is_dir():
             shutil.rmtree(home, ignore_errors=True)
             _log.info("Unpacking %s in %s", archive, home)
             try:
-                record = {"stamp": stamp, "faults": unpack(archive, home / name)}
+                record = {"stamp": stamp, "faults": unpack(archive, home / name, request.encoding)}
             except BaseException:
                 shutil.rmtree(home, ignore_errors=True)
                 raise

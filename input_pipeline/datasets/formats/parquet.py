@@ -1,4 +1,4 @@
-"""Parquet files, as Hugging Face or anything else writes them."""
+"""Parquet and Arrow files, as Hugging Face or anything else writes them, and folders from `save_to_disk`."""
 
 import contextlib
 import functools
@@ -12,129 +12,187 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.base.packages import require
+from input_pipeline.datasets import hub
 from input_pipeline.datasets.dataset import Dataset, Request
-from input_pipeline.datasets.patterns import PARQUET
+from input_pipeline.datasets.patterns import ARROW, PARQUET
 from input_pipeline.datasets.photo_files import PhotoFile
-from input_pipeline.datasets.split_words import are_splits, named_splits
-from input_pipeline.datasets.tables.table import NO_SPLIT, SPLIT_COLUMNS, Row, Table, plain, unreadable
-from input_pipeline.datasets.tables.tables import Tables, tables_of
+from input_pipeline.datasets.tables.shards import data_files, sharded
+from input_pipeline.datasets.tables.table import (
+    ROWS_PER_BATCH,
+    Array,
+    Batch,
+    Table,
+    arrow,
+    as_numpy,
+    is_list,
+    standard,
+    unreadable,
+)
 
-_BYTES_PER_READ, _MOST_ROWS_PER_READ = 8 << 20, 1024
+_BYTES_PER_READ = 8 << 20
+_OF_IMG2DATASET = {"key", "status", "url"}
 
 
 def recognise(request: Request) -> Dataset | None:
-    tars = {file.with_suffix("") for file in request.files((".tar",))}  # img2dataset puts notes beside them
-    if not (files := [file for file in request.files(PARQUET) if file.with_suffix("") not in tars]):
+    tars = {file.with_suffix("") for file in request.files((".tar",))}  # img2dataset puts notes beside them.
+    files = [file for file in request.files((*PARQUET, *ARROW)) if file.with_suffix("") not in tars]
+    with_images = [file for file in files[:1] + files[-1:] if Parquet([file]).may_have_images]
+    if not with_images or (
+        len(with_images) == 1 and len(files) > 1 and request.listing and request.listing.photos
+    ):
+        return None  # They may be lists of photos.
+    declared = hub.declared_splits(request, files)
+    if not declared and not data_files(request, files):
         return None
-    tables = tables_of(files, request, Parquet)
-    return Tables("Parquet", (len(tables) == 1 and _by_split_column(files)) or tables, request)
+    form = "Parquet" if files[0].suffix.lower() in PARQUET else "Arrow"
+    return sharded(form, files, request, Parquet, declared)
 
 
-def _by_split_column(files: Sequence[Path]) -> dict[str, Table]:
-    with contextlib.suppress(OSError, ValueError, require("pyarrow").ArrowException):  # its rows report that
-        columns = require("pyarrow.parquet").read_schema(files[0]).names
-        for column in (name for name in columns if plain(name) in SPLIT_COLUMNS):
-            rows = (row for row in Parquet(files).rows(only=[column]) if not row.fault)
-            names = {_split_name(row.values.get(column)) for row in rows}
-            if len(names) > 1 and are_splits(names - {NO_SPLIT}):
-                return {k: Parquet(files, (column, name)) for k, name in named_splits(sorted(names)).items()}
-    return {}
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    """With a buffer, a row group is read a page at a time, however large it is."""
+    if file.suffix.lower() in PARQUET:
+        with require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as opened:
+            yield opened
+    else:
+        with arrow().memory_map(str(file)) as mapped:
+            is_file_format = mapped.read_at(6, 0) == b"ARROW1"
+            yield arrow().ipc.open_file(mapped) if is_file_format else arrow().ipc.open_stream(mapped)
 
 
-def _split_name(value: object) -> str:
-    return str(value or NO_SPLIT).lower()
+def _schema(file: Path) -> Any:
+    """Returns None for a file that cannot be read. Its rows report that."""
+    with contextlib.suppress(OSError, ValueError, arrow().ArrowException), _opened(file) as opened:
+        return getattr(opened, "schema_arrow", None) or opened.schema
+    return None
+
+
+def _record_batches(file: Path, skipped: Collection[str]) -> Iterator[Any]:
+    with _opened(file) as opened:
+        if file.suffix.lower() in PARQUET:
+            names = [name for name in opened.schema_arrow.names if name not in skipped]
+            rows = 1 + _BYTES_PER_READ * opened.metadata.num_rows // file.stat().st_size
+            yield from opened.iter_batches(min(rows, ROWS_PER_BATCH), columns=names, use_threads=False)
+        elif hasattr(opened, "get_batch"):
+            yield from map(opened.get_batch, range(opened.num_record_batches))
+        else:
+            yield from opened
+
+
+def _holds_files(kind: Any) -> bool:
+    types = arrow().types
+    is_binary = types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind)
+    return is_binary or (types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
+
+
+def _holds_pixels(kind: Any) -> bool:
+    kind, depth, types = getattr(kind, "storage_type", kind), 0, arrow().types
+    while is_list(kind):
+        kind, depth = kind.value_type, depth + 1
+    return depth in (2, 3) and (types.is_integer(kind) or types.is_floating(kind))
 
 
 class Parquet(Table):
-    """`where` is a column, and the split that it names in the rows to keep."""
+    """The rows of some Parquet or Arrow files."""
 
-    def __init__(self, files: Sequence[Path], where: tuple[str, str] | None = None) -> None:
-        self.files, self._where = files, where
+    keeps_types = True
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.sources = files
+
+    @functools.cached_property
+    def _schema(self) -> Any:
+        return next((schema for schema in map(_schema, self.sources) if schema is not None), None)
+
+    @property
+    def may_have_images(self) -> bool:
+        return self._schema is None or bool(self.image_columns())
 
     @functools.cached_property
     def class_names(self) -> Mapping[str, Sequence[str]]:  # type: ignore[override]
-        return next(filter(None, map(_class_names, self.files)), {})
+        return next(filter(None, (_class_names(_schema(file)) for file in self.sources)), {})
 
-    def rows(self, *, only: Collection[str] | None = None, without: Collection[str] = ()) -> Iterator[Row]:
-        for file in self.files:
+    @property
+    def label(self) -> Sequence[str] | None:  # type: ignore[override]
+        return label_of_img2dataset(self._schema.names if self._schema else ())
+
+    def image_columns(self) -> list[str]:
+        if self._schema is None:
+            return ["image"]
+        files = [field.name for field in self._schema if _holds_files(field.type)]
+        return files or [field.name for field in self._schema if _holds_pixels(field.type)]
+
+    def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
+        for file in self.sources:
             try:
-                if (own := _class_names(file)) and own != self.class_names:
-                    yield Row(str(file), {}, "its class names are not those of the other files")
-                    continue
-                if not self._where:
-                    yield from _rows(file, only, without)
-                    continue
-                column, name = self._where
-                for row in _rows(file, only and [*only, column], without):
-                    if _split_name(row.values.get(column)) == name:
-                        yield row._replace(values={k: v for k, v in row.values.items() if k != column})
-            except (OSError, ValueError, require("pyarrow").ArrowException) as error:
-                yield unreadable(file, "Parquet", error)
+                yield from self._batches_of(file, images, with_files)
+            except (OSError, ValueError, arrow().ArrowException) as error:
+                yield unreadable(file, "Parquet" if file.suffix.lower() in PARQUET else "Arrow", error)
 
-
-def _rows(file: Path, only: Collection[str] | None, without: Collection[str]) -> Iterator[Row]:
-    """With a buffer, a row group is read a page at a time, however large it is."""
-    with require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as opened:
-        names = [x for x in opened.schema_arrow.names if x not in without and (only is None or x in only)]
-        per_read = _BYTES_PER_READ * opened.metadata.num_rows // file.stat().st_size
-        start, partition = 0, _partition(file)
-        for batch in opened.iter_batches(
-            min(per_read + 1, _MOST_ROWS_PER_READ), columns=names, use_threads=False
-        ):
-            places, start = [f"{file}, row {start + n}" for n in range(len(batch))], start + len(batch)
-            columns = {name: _values(batch[name], places, file.parent) for name in names}
-            yield from (
-                Row(place, partition | {k: v[n] for k, v in columns.items()})
-                for n, place in enumerate(places)
+    def _batches_of(self, file: Path, images: Collection[str], with_files: bool) -> Iterator[Batch]:
+        pa, schema, start = arrow(), _schema(file), 0
+        if (own := _class_names(schema)) and own != self.class_names:
+            yield Batch(
+                1, {}, lambda _: str(file), faults={0: "its class names are not those of the other files"}
             )
+            return
+        unread = [
+            field.name for field in schema or () if _holds_files(field.type) and field.name not in images
+        ]
+        for batch in _record_batches(file, [*unread, *(() if with_files else images)]):
+            place = functools.partial(_place, file, start)
+            names = [name for name in batch.schema.names if name not in (*images, *unread)]
+            values = {name: pa.repeat(value, len(batch)) for name, value in _partition(file).items()}
+            values |= {name: standard(batch[name]) for name in names}
+            values |= {name: pa.nulls(len(batch), pa.binary()) for name in unread}
+            wanted = [name for name in images if with_files and name in batch.schema.names]
+            yield Batch(len(batch), values, place, {x: _files(batch[x], place, file.parent) for x in wanted})
+            start += len(batch)
+
+
+def label_of_img2dataset(names: Collection[str]) -> Sequence[str] | None:
+    """img2dataset's notes have many columns, and no label unless one is named so."""
+    return [name for name in ("label",) if name in names] if _OF_IMG2DATASET <= {*names} else None
+
+
+def _place(file: Path, start: int, row: int) -> str:
+    return f"{file}, row {start + row}"
 
 
 def _partition(file: Path) -> dict[str, Any]:
-    """The columns that Spark and pyarrow keep in the names of folders, as in label=cat/."""
-    pairs = (
-        name.split("=", 1) for name in itertools.takewhile(lambda x: "=" in x, reversed(file.parent.parts))
-    )
-    values = {
-        name: urllib.parse.unquote(text) for name, text in pairs if text != "__HIVE_DEFAULT_PARTITION__"
-    }
+    """Returns the columns that Spark and pyarrow keep in the names of folders, as in label=cat/."""
+    folders = itertools.takewhile(lambda name: "=" in name, reversed(file.parent.parts))
+    pairs = (name.split("=", 1) for name in folders)
+    values = {k: urllib.parse.unquote(text) for k, text in pairs if text != "__HIVE_DEFAULT_PARTITION__"}
     return {name: int(text) if text.isdecimal() else text for name, text in values.items()}
 
 
-def _values(column: Any, places: list[str], folder: Path) -> list[Any]:
-    types = require("pyarrow").types
+def _files(column: Array, place: Any, folder: Path) -> list[PhotoFile | None]:
     column = getattr(column, "storage", column)
-    leaf, depth = column.type, 0
-    while types.is_nested(leaf) and hasattr(leaf, "value_type"):
-        leaf, depth = leaf.value_type, depth + 1
-    values = column.to_pylist()
-    if depth > 1 and (types.is_integer(leaf) or types.is_floating(leaf)):
-        return [_array(value, leaf.to_pandas_dtype()) for value in values]
-    if types.is_temporal(leaf) or types.is_decimal(leaf):
-        return [value if value is None or depth else str(value) for value in values]
-    return [_as_file(value, place, folder) for value, place in zip(values, places, strict=True)]
+    if is_list(column.type):
+        whole = as_numpy(column)
+        arrays = whole if whole is not None else [_one(column[row : row + 1]) for row in range(len(column))]
+        return [x if x is None else PhotoFile(place(row), x.nbytes, data=x) for row, x in enumerate(arrays)]
+    return [_as_file(value, place(row), folder) for row, value in enumerate(column.to_pylist())]
 
 
-def _array(value: Any, dtype: Any) -> Any:
-    with contextlib.suppress(ValueError, TypeError):  # lists of several lengths
-        return value and np.array(value, dtype)
-    return value
+def _one(column: Array) -> np.ndarray | None:
+    return None if (rows := as_numpy(column)) is None else rows[0]
 
 
-def _as_file(value: Any, place: str, folder: Path) -> Any:
-    if isinstance(value, dict) and "bytes" in value:
-        if value["bytes"] is None and value.get("path"):
-            return PhotoFile.at(path := str(folder / value["path"]))._replace(place=f"{place} ({path})")
-        value = value["bytes"]
-    return PhotoFile(place, len(value), data=value) if isinstance(value, bytes) else value
+def _as_file(value: Any, place: str, folder: Path) -> PhotoFile | None:
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, str):
+        return PhotoFile.at(path := str(folder / value))._replace(place=f"{place} ({path})")
+    return PhotoFile(place, len(value), data=value) if isinstance(value, bytes) else None
 
 
-def _class_names(file: Path) -> dict[str, list[str]]:
-    """Those of each `ClassLabel`, or list of them, that Hugging Face's metadata declares."""
-    arrow = require("pyarrow")
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Returns those of each `ClassLabel`, or list of them, that Hugging Face's metadata declares."""
     try:
-        metadata = require("pyarrow.parquet").read_schema(file).metadata
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         inner = {k: v[0] if isinstance(v, list) else v.get("feature", v) for k, v in features.items()}
         return {name: each["names"] for name, each in inner.items() if each.get("_type") == "ClassLabel"}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, arrow.ArrowException):
+    except (ValueError, LookupError, TypeError, AttributeError):
         return {}

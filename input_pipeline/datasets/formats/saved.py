@@ -15,7 +15,7 @@ from input_pipeline.base.parallel import in_threads
 from input_pipeline.base.writing import replacing
 from input_pipeline.datasets.bucket_stores import open_in_bucket
 from input_pipeline.datasets.dataset import Dataset, Request
-from input_pipeline.datasets.folder_tree import files_under, is_photo, subfolders
+from input_pipeline.datasets.listing import files_under, is_photo, subfolders
 from input_pipeline.datasets.tfds.prepared import INFO
 from input_pipeline.sources.classes import renamed
 from input_pipeline.sources.labels import has_words
@@ -58,8 +58,8 @@ class SavedStores(Dataset):
         self._folders, self.splits, self._unconfirmed = folders, list(folders), unconfirmed
 
     def every_split(self) -> Sequence[str]:
-        """A recipe would make up for a test split that is only missing from this host's copy."""
-        if self._unconfirmed and "test" not in self.splits:
+        """A recipe would make up for a split that is only missing from this host's copy."""
+        if self._unconfirmed and not {"validation", "test"} <= {*self.splits}:
             raise self._unconfirmed
         return self.splits
 
@@ -119,7 +119,12 @@ def _in_bucket(root: Path, check_input: bool) -> list[Path]:
             for x in {*folders} - {*whole}
         )
         return _with_unfinished([folder / MANIFEST for folder in whole], itertools.chain(*parts))
-    return _earlier_copies(root, f"{buckets.shown(root)} no longer holds a store.")
+    if any(matching(file.parent, DATA_FILES) for file in _on_disk(root)):
+        raise DataError(
+            f"{buckets.shown(root)} no longer holds a store. To use this host's earlier copy, move {root} out "
+            "of the cache and load it by its path."
+        )
+    return []
 
 
 def _earlier_copies(root: Path, fault: str) -> list[Path]:

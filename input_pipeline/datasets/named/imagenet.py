@@ -10,7 +10,7 @@ import numpy as np
 from input_pipeline.base.errors import DataError
 from input_pipeline.base.folders import likely_folders
 from input_pipeline.base.hashing import digest_of
-from input_pipeline.datasets import folder_tree as tree
+from input_pipeline.datasets import listing
 from input_pipeline.datasets.dataset import Request
 from input_pipeline.datasets.download import Remote
 from input_pipeline.datasets.image_contents import file_contents
@@ -34,7 +34,7 @@ class ImageNet(Published):
 
     def open(self, split: str, request: Request) -> Source:
         # Published figures ignore EXIF orientation.
-        options = request.options._replace(use_exif=bool(request.options.use_exif))
+        options = request.options._replace(use_exif=bool(request.options.use_exif), keeps_gray_fill=True)
         return Published.open(ImageNet(options), split, request)
 
     def remotes(self, split: str, folder: Path) -> list[Remote]:
@@ -47,7 +47,7 @@ class ImageNet(Published):
         for candidate in likely_folders(folder, ["imagenet", "ilsvrc", "cls-loc"]):
             if (candidate / _ARCHIVES[split]).is_file():
                 return [candidate / _ARCHIVES[split]]
-            children = tree.subfolders(candidate).values() if candidate.is_dir() else ()
+            children = listing.subfolders(candidate).values() if candidate.is_dir() else ()
             found = [path for path in children if split_in(path.name) == split and _is_of(path, split)]
             if whole := [path for path in found if is_split(path.name.removeprefix("ILSVRC2012_img_"))]:
                 return whole[:1]
@@ -77,11 +77,13 @@ class ImageNet(Published):
 
 
 def _is_of(folder: Path, split: str) -> bool:
-    return names.is_of(Path(next(filter(tree.is_photo, tree.files_under(folder)), "")).name, split)
+    return names.is_of(Path(next(filter(listing.is_photo, listing.files_under(folder)), "")).name, split)
 
 
 def _unpacked(folders: list[Path]) -> list[PhotoFile]:
-    return [PhotoFile.at(file) for each in folders for file in tree.files_under(each) if tree.is_photo(file)]
+    return [
+        PhotoFile.at(file) for each in folders for file in listing.files_under(each) if listing.is_photo(file)
+    ]
 
 
 def _packed(archive: Path) -> list[PhotoFile]:
@@ -95,7 +97,7 @@ def _packed(archive: Path) -> list[PhotoFile]:
             if name.endswith(".tar") and start == 0:
                 with tarfile.open(fileobj=tar.extractfile(member), mode="r:") as inner:
                     yield from photos(inner, name, offset)
-            elif tree.has_photo_suffix(name):
+            elif listing.has_photo_suffix(name):
                 yield PhotoFile(name, member.size, archive=str(archive), offset=offset)
         # A file cut off between two members reads as a shorter archive, but lacks the closing block.
         if tar.fileobj and (tar.fileobj.seek(tar.offset), tar.fileobj.read(512))[1] != bytes(512):

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from input_pipeline.base.errors import DataError
@@ -22,6 +23,19 @@ def wnid_of(name: str, split: str) -> str | None:
 
 def appended_wnid(name: str) -> str | None:
     return match[1] if (match := _FROM_THE_HUB.fullmatch(name)) else None
+
+
+def classes_of(names: Iterable[str], known: Collection[str | None]) -> list[str | None]:
+    """Returns the classes of photos that lie in no class folder, if their names tell. `known` are train's."""
+    names = iter(names)
+    first = next(names)
+    if appended_wnid(first):
+        wnids = list(map(appended_wnid, [first, *names]))
+        return wnids if all(wnids) else []
+    if not is_of(first, "validation") or not any(known):
+        return []
+    wnids = [wnid_of(name, "validation") for name in (first, *names)]
+    return wnids if all(wnids) and not set(wnids).isdisjoint(known) else []
 
 
 def is_of(name: str, split: str) -> bool:

@@ -1,1 +1,1 @@
-"""What the formats with columns share: choosing the columns, numbering the labels, and storing the rows."""
+"""Every format of a user's own files gives Arrow tables, from which this package makes a store."""

@@ -41,7 +41,7 @@ def read_contents(
     image, size = features[names["image"]], info.splits[split].num_examples
     shape, encoded = shape or image.shape, isinstance(image, tfds.features.Image)
     too_large = None in shape or (shape[2] == 3 and math.prod(shape[:2]) > _MOST_PIXELS_TO_UNPACK)
-    options = options._replace(use_exif=bool(options.use_exif))  # TFDS ignores the tag
+    options = options._replace(use_exif=bool(options.use_exif), keeps_gray_fill=True)  # TFDS ignores the tag
     decode = functools.partial(checked_photos, options) if too_large else functools.partial(_unpacked, shape)
 
     def pieces() -> Iterator[Piece]:

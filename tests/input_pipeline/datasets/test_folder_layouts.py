@@ -3,7 +3,7 @@
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.datasets.load import split_names
+from input_pipeline.datasets.load import OpenDataset
 from tests.helpers import write_files
 from tests.photos import encoded, scene, write_classes, write_photos
 
@@ -41,7 +41,7 @@ def classes_in(root, split):
 )
 def test_a_layout(tmp_path, folders, expected):
     write_photos(root := tmp_path / "set", [f"{folder}/1.jpg" for folder in folders.split()])
-    assert {split: classes_in(root, split) for split in split_names(root)} == expected
+    assert {split: classes_in(root, split) for split in OpenDataset(root).splits} == expected
 
 
 def test_a_split_answers_to_its_folders_name_and_other_folders_are_named(tmp_path, caplog):

@@ -9,7 +9,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline.commands.cache import size_on_disk
-from input_pipeline.datasets.folder_tree import files_under
+from input_pipeline.datasets.listing import files_under
 from input_pipeline.datasets.tfds.prepared import INFO, Name, find_prepared
 from input_pipeline.stores import store as stores
 from input_pipeline.stores.mapped_columns import MappedFiles

@@ -86,6 +86,8 @@ def pixels_of(file: PhotoFile, options: PhotoOptions) -> np.ndarray:
         raise ValueError(f"it is {pixels.dtype} of shape {pixels.shape}, not an image of shape (H, W, C)")
     dtype = pixels.dtype.name if pixels.dtype.name in PIXEL_TYPES else np.float32
     pixels = np.atleast_3d(pixels).astype(dtype, copy=False)
+    if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
+        raise ValueError("it holds NaN or infinity. Fill those pixels in")
     return _square(pixels, options.store_size) if options.store_size and not _is_array(file) else pixels
 
 

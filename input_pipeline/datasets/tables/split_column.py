@@ -1,0 +1,168 @@
+"""Finds the column that gives each row's split, and divides a table by it."""
+
+import collections
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.base.errors import AmbiguityError
+from input_pipeline.datasets.dataset import Request
+from input_pipeline.datasets.split_words import UNASSIGNED, among_siblings, is_split, named_splits, split_in
+from input_pipeline.datasets.tables import columns
+from input_pipeline.datasets.tables.survey import distinct, is_missing, number_in
+from input_pipeline.datasets.tables.table import Array, Batch, Table, arrow, plain
+
+_NAMES = ("split", "partition", "set", "subset", "data_set", "dataset", "usage", "phase", "mode", "stage")
+_ONLY_FOR_SPLITS = _NAMES[:2]
+_FLAG = re.compile(r"(?:is|in)_?(train|training|val|valid|validation|test|testing)(?:_im(?:g|age)|_set)?")
+_MOST_SPLITS = 8
+
+
+class SplitColumn:
+    """A column's name, and the split that each of its values stands for."""
+
+    def __init__(self, name: str, splits: Mapping[Any, str]) -> None:
+        self.name, self._splits = name, splits
+        self.splits = list(dict.fromkeys(splits.values()))
+
+    def of_rows(self, array: Array) -> np.ndarray:
+        values, rows = distinct(array)
+        return np.array([self._splits[_key(value)] for value in values], object)[rows]
+
+
+def _key(value: Any) -> Any:
+    return None if is_missing(value) else value
+
+
+def split_column(
+    first: Mapping[str, Array], read: Callable[[str], Iterable[Array]], request: Request, file: object
+) -> SplitColumn | None:
+    """Returns the column that gives the splits, if there is one.
+
+    Args:
+        first: The columns of the table's first rows, which show the candidates.
+        read: Yields all of a column.
+        request: Its `splits` may name the column, or be "" for none.
+        file: For messages.
+    """
+    if isinstance(request.splits, str):
+        names = [columns.named(request.splits, first, "split")] if request.splits else []
+    else:
+        labels = columns.given_labels(request.label or (), first)
+        names = [
+            name for name in first if _is_candidate(name, first[name]) and not columns.find(name, labels)
+        ]
+    for name in names:
+        values = list(dict.fromkeys(_key(value) for array in read(name) for value in distinct(array)[0]))
+        if splits := _splits_of(name, values, is_given=bool(request.splits)):
+            return SplitColumn(name, splits)
+        if plain(name) in _ONLY_FOR_SPLITS and 1 < len(values) <= _MOST_SPLITS:
+            raise AmbiguityError(
+                f"In {file}, the column {name!r} holds {', '.join(map(repr, values))}, so it is not known "
+                "which rows are for training. Write train, validation and test there.",
+                ("Or for a split of each name", {"splits": name, "split": _text(values[0])}),
+                ("If they are not splits", {"splits": ""}),
+            )
+    return None
+
+
+def _is_candidate(name: str, array: Array) -> bool:
+    types = arrow().types
+    if types.is_nested(array.type) or types.is_binary(array.type) or columns.is_named_label(name):
+        return False
+    if plain(name) in _NAMES or _FLAG.fullmatch(plain(name)):
+        return True
+    values = distinct(array[:1024])[0] if types.is_string(array.type) else []
+    return bool(values) and all(is_missing(value) or split_in(value) for value in values) and any(values)
+
+
+def _text(value: Any) -> str:
+    return UNASSIGNED if value is None else str(value).strip()
+
+
+def _splits_of(name: str, values: list[Any], *, is_given: bool) -> dict[Any, str]:
+    flag = _FLAG.fullmatch(plain(name))
+    truths = {value: {"yes": 1, "no": 0}.get(_text(value).lower(), number_in(value)) for value in values}
+    if flag and all(truth in (0, 1) or value is None for value, truth in truths.items()):
+        marked = str(split_in(flag[1]))
+        other = "test" if marked == "train" else "train"
+        splits = {1: marked, 0: other, None: UNASSIGNED}
+        return {value: splits[truth] for value, truth in truths.items()}  # type: ignore[index]
+    texts = {_text(value) for value in values} - {UNASSIGNED}
+    # Under any other name, a column is taken for the splits only if it holds nothing else, and several.
+    has_only_splits = bool(texts) and len(among_siblings(texts)) == len(texts)
+    if plain(name) in _NAMES:
+        are_splits = has_only_splits or any(map(is_split, texts))
+    else:
+        are_splits = has_only_splits and len(set(map(split_in, texts))) > 1
+    if not (are_splits or is_given):
+        return {}
+    spellings = {_text(value).lower(): _text(value) for value in values}
+    by_spelling = {own.lower(): split.lower() for split, own in named_splits(spellings.values()).items()}
+    return {value: by_spelling[_text(value).lower()] for value in values}
+
+
+def with_split_columns(tables: Mapping[str, Table], request: Request) -> dict[str, Table]:
+    """Returns the tables by split, where a column of theirs goes before the names of their files."""
+    parts = collections.defaultdict(list)
+    for split, table in tables.items():
+        for name, part in _by_split_column(split, table, request).items():
+            parts[name].append(part)
+    return {split: own[0] if len(own) == 1 else _Joined(own) for split, own in parts.items()}
+
+
+def _by_split_column(split: str, table: Table, request: Request) -> dict[str, Table]:
+    """Returns a table's rows by their split, or the table as `split` if no column gives one."""
+    images = table.image_columns()
+    first = next((x.values for x in table.batches(images, with_files=False) if x.values), {})
+
+    def read(name: str) -> Iterator[Array]:
+        good = (batch for batch in table.batches(images, with_files=False) if batch.values)
+        return (_column_of(batch, name) for batch in good)
+
+    column = split_column(first, read, request, table.sources[0])
+    if column is None or (len(column.splits) == 1 and not request.splits):
+        return {split: table}
+    return {name: _Rows(table, column, name) for name in column.splits}
+
+
+def _column_of(batch: Batch, name: str) -> Array:
+    return batch.values[name] if name in batch.values else arrow().nulls(batch.size, arrow().string())
+
+
+class _Rows(Table):
+    """The rows of a table that are in one split. A file that cannot be read is reported in each."""
+
+    def __init__(self, table: Table, column: SplitColumn, split: str) -> None:
+        self._table, self._column, self._split = table, column, split
+        self.sources, self.class_names = table.sources, table.class_names
+        self.label, self.keeps_types = table.label, table.keeps_types
+
+    def image_columns(self) -> list[str]:
+        return self._table.image_columns()
+
+    def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
+        for batch in self._table.batches(images, with_files=with_files):
+            if batch.values:
+                splits = self._column.of_rows(_column_of(batch, self._column.name))
+                values = {name: array for name, array in batch.values.items() if name != self._column.name}
+                batch = batch._replace(values=values).take(np.flatnonzero(splits == self._split))
+            yield batch
+
+
+class _Joined(Table):
+    """Several tables of one format, end to end."""
+
+    def __init__(self, tables: list[Table]) -> None:
+        self._tables, first = tables, tables[0]
+        self.sources = [file for table in tables for file in table.sources]
+        self.class_names, self.label, self.keeps_types = first.class_names, first.label, first.keeps_types
+
+    def image_columns(self) -> list[str]:
+        return self._tables[0].image_columns()
+
+    def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
+        return itertools.chain.from_iterable(x.batches(images, with_files=with_files) for x in self._tables)

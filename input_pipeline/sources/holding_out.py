@@ -1,0 +1,199 @@
+"""Holds examples out from training without leaking: stratified, hashed, and with related examples together."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from input_pipeline.base import hashing
+from input_pipeline.base.errors import AmbiguityError, DataError, unknown_name
+from input_pipeline.base.schema import NO_LABEL, PART
+from input_pipeline.sources.classes import class_numbers
+from input_pipeline.sources.identity import image_keys
+from input_pipeline.sources.labels import has_classes
+from input_pipeline.sources.source import Redescribed, Source
+from input_pipeline.sources.subsets import groups_of
+
+_LIKE_A_GROUP = re.compile(
+    r"(source_)?(patient|subject|person|participant|individual|case|study|series|lesion|slide|specimen|animal"
+    r"|video|clip|track|sequence|scene|session|visit|user|writer|group)[\W_]?(id|uid|no|number|name)?",
+    re.IGNORECASE,
+)
+
+
+def with_group(source: Source, group: str | None) -> Source:
+    """Returns the source with `info.group` set to the field that `group` names, in any letter case."""
+    if group is None:
+        return source
+    fields = [name for name, field in source.info.fields.items() if not field.shape]
+    alike = [name for name in fields if _folded(name) in (_folded(group), _folded(f"source_{group}"))]
+    if group and not alike:
+        raise unknown_name("field for group:", group, fields)
+    return Redescribed(source, dataclasses.replace(source.info, group=group and min(alike, key=len)))
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def hold_out(source: Source, shares: Sequence[float], *, takes_last: bool = False) -> list[Source]:
+    """Returns the examples to train on, and then a held-out part for each share that is not empty.
+
+    Each part has its share of every class, and at least one example of a class that can spare one. Identical
+    images, and the examples of a group, stay together. Examples with no label are not held out.
+
+    Args:
+        source: The examples.
+        shares: Each held-out part's share of the whole.
+        takes_last: Whether to hold out the last of each class, and not those that a hash of the images picks.
+
+    Raises:
+        DataError: If nothing can be held out, or if a field looks like groups and `info.group` is not set.
+    """
+    keys = image_keys([source])[0] if _can_compare(source) else _row_keys(len(source))
+    order = np.arange(len(source)) if takes_last else np.argsort(keys, kind="stable")
+    units, left = _units(source, keys), 1.0
+    strata, is_unlabelled = _strata(source, order, shares[0])
+    can_go = ~np.isin(units, units[is_unlabelled])
+    parts, is_held = [], np.zeros(len(source), bool)
+    for share in shares:
+        rows = order[can_go[order] & ~is_held[order]]
+        held = rows[_last_of_each(strata[rows], units[rows], share / left)]
+        is_held[held], left = True, left - share
+        parts += [source.select(np.sort(held))] if len(held) else []
+    if not parts:
+        raise DataError(
+            f"Nothing can be held out of {source.info.name}: no class has two examples that are not identical "
+            "images or of one group. Add examples, or a test split."
+        )
+    return [source.select(~is_held), *parts]
+
+
+def _can_compare(source: Source) -> bool:
+    """Comparing the images of a store that is read in place would download all of it."""
+    return "image" in source.info.fields and not source.remotes
+
+
+def _row_keys(size: int) -> np.ndarray:
+    return hashing.bits(hashing.named_key("hold_out"), np.arange(size, dtype=np.uint32))  # No two are equal.
+
+
+def _units(source: Source, keys: np.ndarray) -> np.ndarray:
+    """Numbers the sets of examples that must stay together."""
+    images = np.unique(keys, return_inverse=True)[1]
+    if source.info.group is None:
+        _check_no_groups(source)
+    if not source.info.group:
+        return images
+    from scipy.sparse import coo_array, csgraph  # It is slow to import.
+
+    groups, count = _group_numbers(source.column(source.info.group)), images.max() + 1
+    size = count + groups.max() + 1
+    links = coo_array((np.ones(len(images), bool), (images, count + groups)), shape=(size, size))
+    return csgraph.connected_components(links, directed=False)[1][images]
+
+
+def _group_numbers(values: np.ndarray) -> np.ndarray:
+    """An example with no value is a group of its own."""
+    is_blank = values == "" if values.dtype.kind == "U" else values != values
+    numbers = np.unique(values.astype(str) if values.dtype.hasobject else values, return_inverse=True)[1]
+    return np.where(is_blank, len(values) + np.arange(len(values)), numbers)
+
+
+def _check_no_groups(source: Source) -> None:
+    for name in (
+        k for k, field in source.info.fields.items() if not field.shape and _LIKE_A_GROUP.fullmatch(k)
+    ):
+        groups = _group_numbers(source.column(name))
+        count = len(np.unique(groups))
+        is_the_label = has_classes(source.info) and count == len(np.unique(class_numbers(source))) == len(
+            np.unique(np.column_stack([groups, class_numbers(source)]), axis=0)
+        )
+        if 1 < count < len(source) and not is_the_label:
+            raise AmbiguityError(
+                f"{source.info.name} has no test split, and its {name!r} repeats, so one that is held out at "
+                "random could share those with training. Pass group= to load or to recipes.split_sources.",
+                (f"To keep each {name} on one side", {"group": name}),
+                ("If that does not matter", {"group": ""}),
+            )
+
+
+def _strata(source: Source, order: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each example's stratum, and whether it has no label."""
+    strata, is_unlabelled = np.zeros(len(source), np.int64), np.zeros(len(source), bool)
+    if has_classes(source.info):
+        strata = class_numbers(source).astype(np.int64)
+        is_unlabelled = (strata == NO_LABEL) & bool(
+            (strata == 0).any() or source.info.label_names.get("label")
+        )
+    elif "label" in source.info.fields and (labels := source.column("label")).dtype.kind in "biuf":
+        if labels.size == len(labels) and not (labels % 1).any():
+            strata = np.unique(labels, return_inverse=True)[1].ravel()
+        elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and _need_strata(labels[order], share):
+            strata = np.where(labels, labels.sum(axis=0), np.inf).argmin(axis=1)  # its rarest class
+    counts = np.unique(strata, return_counts=True)[1]
+    if "label" not in source.info.label_names and 2 * (counts == 1).sum() > len(source):
+        strata = np.zeros_like(strata)  # Numbers that hardly repeat are amounts.
+    if PART in source.info.fields and source.unselected.part_sizes:
+        strata = strata * len(source.unselected.part_sizes) + source.column(PART)
+    return strata, is_unlabelled
+
+
+def _need_strata(rows: np.ndarray, share: float) -> bool:
+    """Whether rows of 0 and 1 are classes, or their last share would miss a class that could be there."""
+    count = round(share * len(rows))
+    is_on_both = rows[len(rows) - count :].any(axis=0) & rows[: len(rows) - count].any(axis=0)
+    return bool((rows.sum(axis=1) == 1).all() or (~is_on_both & (rows.sum(axis=0) * share >= 0.5)).any())
+
+
+def _last_of_each(strata: np.ndarray, units: np.ndarray, share: float) -> np.ndarray:
+    """Marks whole units from the end of each stratum. A unit belongs to the rarest stratum that it has."""
+    if not len(strata):
+        return np.zeros(0, bool)
+    _, strata, counts = np.unique(strata, return_inverse=True, return_counts=True)
+    _, firsts, units, sizes = np.unique(units, return_index=True, return_inverse=True, return_counts=True)
+    rarest = np.full(len(sizes), np.iinfo(np.int64).max)
+    np.minimum.at(rarest, units, counts[strata] * len(counts) + strata)
+    from_the_end, is_held = np.argsort(-firsts), np.zeros(len(sizes), bool)
+    for members in (from_the_end[each] for each in groups_of(rarest[from_the_end]) if len(each) > 1):
+        totals = sizes[members].cumsum()
+        is_held[members[: 1 + np.abs(totals[:-1] - round(share * totals[-1])).argmin()]] = True
+    return is_held[units]
+
+
+def without_training_images(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """Leaves out of each held-out split the images that "train" has too, and counts them in its `info`.
+
+    Raises:
+        DataError: If that would leave a split empty, or if it shares a group with "train".
+    """
+    train, kept = sources["train"], dict(sources)
+    for split, source in sources.items():
+        if split != "train" and train.info.group:
+            _check_groups_apart(train, split, source)
+    if len(sources) == 1 or not all(map(_can_compare, sources.values())):
+        return kept
+    keys = dict(zip(sources, image_keys(list(sources.values())), strict=True))
+    for split, source in sources.items():
+        if split == "train" or not (is_shared := np.isin(keys[split], keys["train"])).any():
+            continue
+        if is_shared.all():
+            raise DataError(
+                f"Every image in the {split} split of {source.info.name} is identical to one in train, so a "
+                "score on it would mean nothing. Replace it, or leave it out with ignore= to have one held out."
+            )
+        info = dataclasses.replace(source.info, duplicates=int(is_shared.sum()))
+        kept[split] = Redescribed(source.select(~is_shared), info)
+    return kept
+
+
+def _check_groups_apart(train: Source, split: str, source: Source) -> None:
+    name = str(train.info.group)
+    if name in source.info.fields:
+        shared = np.intersect1d(*(each.column(name).astype(str) for each in (train, source)))
+        if len(shared := np.setdiff1d(shared, ["", "nan"])):
+            raise DataError(
+                f"The {name} {str(shared[0])!r} is in both train and {split} of {train.info.name}, though group= "
+                f"says that none may be. Move its rows to one split, or leave group out."
+            )
