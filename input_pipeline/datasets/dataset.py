@@ -48,6 +48,11 @@ class Request:
         """The options for image files that can be stored at their own depth."""
         return self.options._replace(keep_depth=self.pixel_range is not None)
 
+    @property
+    def split_patterns(self) -> Templates:
+        """Each split's lists or patterns, if `splits` gives those and not a column."""
+        return self.splits if isinstance(self.splits, Mapping) else {}
+
     @functools.cached_property
     def listing(self) -> Listing | None:
         """The files that are not ignored, if the path is a folder on a disk."""

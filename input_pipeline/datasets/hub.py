@@ -1,4 +1,4 @@
-"""Reads which files are which split from what Hugging Face writes: a data set card, or `save_to_disk`'s notes."""
+"""Reads which files are which split from a Hugging Face data set card, or from `save_to_disk`'s notes."""
 
 import json
 import re

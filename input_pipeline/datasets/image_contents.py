@@ -10,7 +10,7 @@ import numpy as np
 
 from input_pipeline.base.schema import Field, Rows
 from input_pipeline.datasets.array_images import checked_arrays, usual_form
-from input_pipeline.datasets.partners import Partners, roles_of, with_partners
+from input_pipeline.datasets.partners import roles_of, with_partners
 from input_pipeline.datasets.photo_files import (
     PhotoFile,
     PhotoOptions,
@@ -18,6 +18,7 @@ from input_pipeline.datasets.photo_files import (
     checked_photos,
     refuse_bad_files,
 )
+from input_pipeline.photos.masks import MaskCoding
 from input_pipeline.stores.contents import Contents, Piece
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ def image_pieces(
     stack: Callable[[Sequence[T]], Rows],
     options: PhotoOptions,
     form: Field | None,
-    partners: Partners = {},
+    partners: Mapping[str, MaskCoding | None] = {},
 ) -> Iterator[Piece]:
     """With a `form`, images are stored as arrays of it. `stack` makes fields of what comes with them.
 
@@ -71,7 +72,7 @@ def file_contents(
     origin: str,
     labels: np.ndarray | None = None,
     label_names: Mapping[str, Sequence[str]] | None = None,
-    partners: Partners = {},
+    partners: Mapping[str, MaskCoding | None] = {},
 ) -> Contents:
     def stack(rows: Sequence[int]) -> Rows:
         return {} if labels is None else {"label": labels[list(rows)].astype(np.int32)}

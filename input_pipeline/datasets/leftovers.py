@@ -2,9 +2,7 @@
 
 import collections
 import itertools
-import logging
 import re
-import tarfile
 import urllib.parse
 import zipfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -32,8 +30,6 @@ _WORD = re.compile(r"""[^\s,;:"'<>\[\]{}/\\]+""")
 _NOTES_READ, _MEMBERS_READ = 16, 64
 _MOST_SHOWN, _FEW = 10, 3
 
-_log = logging.getLogger(__name__)
-
 
 def leftovers(listing: Listing, claimed: Collection[str]) -> list[str]:
     """Returns the images, tables and annotation files that are not `claimed`.
@@ -52,22 +48,16 @@ def leftovers(listing: Listing, claimed: Collection[str]) -> list[str]:
             continue
         if name.endswith(_NOTES):
             notes[folder_of(file), suffix_of(name)].append(file)
-        elif name.endswith((*_TABLES, *_OTHER_IMAGES)):
+        elif name.endswith((*_TABLES, *_OTHER_IMAGES, *patterns.ARCHIVES)) and not _is_unpacked(
+            listing, file
+        ):
             found.append(file)
-        elif name.endswith(patterns.ARCHIVES) and not _is_unpacked(listing, file):
-            found.append(file)
-    has_boxes = False
     for files in notes.values():
         beside = [file for file in files if stem_of(file).casefold() in listing.stems]
-        if beside and are_boxes(listing, beside):
-            has_boxes = True
-        else:
-            found += beside
+        found += [] if are_boxes(listing, beside) else beside
         others = sorted({*files} - {*beside})
         flagged = [file for file in others[:_NOTES_READ] if _is_about_images(listing, file)]
         found += others if len(flagged) == _NOTES_READ else flagged
-    if has_boxes:
-        _log.debug("%s has files of boxes, which are not read.", listing.root)
     return found
 
 
@@ -88,13 +78,15 @@ def _shown_in_readmes(listing: Listing) -> set[str]:
 
 def _is_unpacked(listing: Listing, archive: str) -> bool:
     path = listing.root / archive
+    if not archive.lower().endswith(patterns.ARCHIVES):
+        return False
     try:
         if path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as opened:
                 names = opened.namelist()
         else:
             names = [member.name for member in itertools.islice(tar_members(path), _MEMBERS_READ)]
-    except (*DAMAGE, tarfile.TarError):
+    except (*DAMAGE, UnicodeError):
         return False
     images = [name for name in names if has_image_suffix(name) and not name_of(name).startswith(".")]
     if not images:
@@ -107,6 +99,8 @@ def _is_about_images(listing: Listing, file: str) -> bool:
     text = listing.start_of(file).decode(errors="replace").casefold()
     words = _WORD.findall(text)
     if any(stem_of(word) in listing.stems for word in words if has_image_suffix(word)):
+        return True
+    if len({word for word in words if len(word) > 7} & listing.stems) > 1:
         return True
     lines = [_WORD.findall(line) for line in text.splitlines() if line.strip()]
     if 2 * sum(not listing.stems.isdisjoint(line[:1] + line[-1:]) for line in lines) > len(lines) > 1:

@@ -52,9 +52,14 @@ class Listing:
         return b""
 
     @functools.cached_property
+    def images(self) -> list[str]:
+        """The photos, or where there are none the .npy files, which may hold an image each."""
+        return self.photos or self.with_suffix((".npy",))
+
+    @functools.cached_property
     def stems(self) -> set[str]:
         """The images' names, without suffixes and in small letters."""
-        return {stem_of(file).casefold() for file in self.photos}
+        return {stem_of(file).casefold() for file in self.images}
 
 
 def _walk(

@@ -115,7 +115,7 @@ def load(
 
 
 class OpenDataset:
-    """A data set that has been recognised once, for loading several of its splits. It takes `load`'s options."""
+    """A data set that is recognised once, for loading several splits. It takes `load`'s options."""
 
     def __init__(self, name: StrPath, **options: Any) -> None:
         self._name, self._options = name, options

@@ -28,6 +28,7 @@ class Template:
         text: As it was written.
         names: Its placeholders, and FOLDERS if it has a **/.
         match: Matches a path, which gives the placeholders' values by name.
+        base: Its leading folders, up to the first that varies within a split.
         literal_length: How many of its characters are no wildcard. A longer template is more specific.
     """
 
@@ -36,6 +37,7 @@ class Template:
         tokens = _TOKEN.findall(composed(text).removeprefix("./"))
         fixed = next((n for n, token in enumerate(tokens) if _varies(token)), len(tokens))
         base = max((n + 1 for n in range(fixed) if tokens[n] == "/"), default=0)
+        self.base = "".join(tokens[:base])
         parts = [self._translated(token) for token in tokens]
         pattern = f"(?P<{BASE}>{''.join(parts[:base])}){''.join(parts[base:])}"
         self.match: Callable[[str], re.Match[str] | None] = re.compile(pattern, re.I | re.DOTALL).fullmatch
@@ -55,8 +57,8 @@ class Template:
             name = token[1:-1]
             if not (name.isidentifier() and name[0] != "_"):
                 raise ValueError(
-                    f"Cannot read {token!r} in the template {self.text!r}. Write a placeholder like {{name}}, "
-                    "or a brace itself as \\{."
+                    f"Cannot read {token!r} in the template {self.text!r}. Write a placeholder like "
+                    "{name}, or a brace itself as \\{."
                 )
             return f"(?P={name})" if name in self.names else self._group(name, "[^/]+")
         self.literal_length += 1

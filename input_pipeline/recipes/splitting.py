@@ -56,7 +56,7 @@ def split_sources(
     hold_out: str = "hashed",
     **load_options: Any,
 ) -> SplitSources:
-    """Returns the sources that a recipe makes of `data`, for when you need them first or have options for `load`.
+    """Returns the sources that a recipe makes of `data`. Call it to get them first, or to pass options.
 
     Args:
         data: A name, a folder, one source to divide, or already a source for each split.
@@ -127,10 +127,10 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
             "validation": train.select("[90%:]"),
             "test": sources["test"],
         }
-    for split, source in sources.items():
+    for held_out, source in sources.items():
         if source.info.duplicates:
             message = "%d image(s) of the %s split are identical to training images, and are not scored."
-            _log.warning(message, source.info.duplicates, split)
+            _log.warning(message, source.info.duplicates, held_out)
     if "test" not in sources and "validation" in sources:
         sources["test"] = sources["validation"]
     elif "test" not in sources:

@@ -49,7 +49,7 @@ class LabelCheck:
             self._knows_minus_one = True
 
     def _check_minus_one(self) -> None:
-        """It means no label where the classes have names, beside a class 0, or where no example has a label."""
+        """It means no label among named classes, beside a class 0, or where no example has a label."""
         found: set[int] = set()
         if "label" in self._source.info.label_names:
             return
@@ -85,8 +85,8 @@ def with_shared_classes(sources: Mapping[str, Source]) -> dict[str, Source]:
             if has_classes(x.info) and "label" not in x.info.label_names and (class_numbers(x) >= 0).any()
         ]:
             raise DataError(
-                f"The labels of {next(iter(in_words))} are words, but those of {numbered[0]} are numbers with no "
-                "names. Give that one class_names."
+                f"The labels of {next(iter(in_words))} are words, but those of {numbered[0]} are numbers "
+                "with no names. Give that one class_names."
             )
         sources = {**sources, **{key: renamed(source, names) for key, source in in_words.items()}}
     infos = {key: source.info for key, source in sources.items()}
@@ -104,8 +104,8 @@ def _compare(field: str, first: tuple[str, list[str]], second: tuple[str, list[s
     for number, (ours, theirs) in enumerate(zip(first[1], second[1], strict=False)):
         if ours != theirs:
             raise DataError(
-                f"The classes differ: {field} {number} is {ours!r} in {first[0]} and {theirs!r} in {second[0]}. "
-                "Make each split with the same class_names."
+                f"The classes differ: {field} {number} is {ours!r} in {first[0]} and {theirs!r} in "
+                f"{second[0]}. Make each split with the same class_names."
             )
 
 

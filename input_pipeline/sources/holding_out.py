@@ -1,4 +1,4 @@
-"""Holds examples out from training without leaking: stratified, hashed, and with related examples together."""
+"""Holds examples out without leaking: stratified, hashed, and with related examples kept together."""
 
 import dataclasses
 import re
@@ -54,7 +54,7 @@ def hold_out(source: Source, shares: Sequence[float], *, takes_last: bool = Fals
     keys = image_keys([source])[0] if _can_compare(source) else _row_keys(len(source))
     order = np.arange(len(source)) if takes_last else np.argsort(keys, kind="stable")
     units, left = _units(source, keys), 1.0
-    strata, is_unlabelled = _strata(source, order, shares[0])
+    strata, is_unlabelled = _strata(source, shares[0] if takes_last else None)
     can_go = ~np.isin(units, units[is_unlabelled])
     parts, is_held = [], np.zeros(len(source), bool)
     for share in shares:
@@ -64,8 +64,8 @@ def hold_out(source: Source, shares: Sequence[float], *, takes_last: bool = Fals
         parts += [source.select(np.sort(held))] if len(held) else []
     if not parts:
         raise DataError(
-            f"Nothing can be held out of {source.info.name}: no class has two examples that are not identical "
-            "images or of one group. Add examples, or a test split."
+            f"Nothing can be held out of {source.info.name}: no class has two examples that are not "
+            "identical images or of one group. Add examples, or a test split."
         )
     return [source.select(~is_held), *parts]
 
@@ -119,8 +119,11 @@ def _check_no_groups(source: Source) -> None:
             )
 
 
-def _strata(source: Source, order: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each example's stratum, and whether it has no label."""
+def _strata(source: Source, last_share: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each example's stratum, and whether it has no label.
+
+    Where the `last_share` is to be held out, rows of 0 and 1 get strata only if that would miss a class.
+    """
     strata, is_unlabelled = np.zeros(len(source), np.int64), np.zeros(len(source), bool)
     if has_classes(source.info):
         strata = class_numbers(source).astype(np.int64)
@@ -130,7 +133,7 @@ def _strata(source: Source, order: np.ndarray, share: float) -> tuple[np.ndarray
     elif "label" in source.info.fields and (labels := source.column("label")).dtype.kind in "biuf":
         if labels.size == len(labels) and not (labels % 1).any():
             strata = np.unique(labels, return_inverse=True)[1].ravel()
-        elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and _need_strata(labels[order], share):
+        elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and _need_strata(labels, last_share):
             strata = np.where(labels, labels.sum(axis=0), np.inf).argmin(axis=1)  # its rarest class
     counts = np.unique(strata, return_counts=True)[1]
     if "label" not in source.info.label_names and 2 * (counts == 1).sum() > len(source):
@@ -140,11 +143,12 @@ def _strata(source: Source, order: np.ndarray, share: float) -> tuple[np.ndarray
     return strata, is_unlabelled
 
 
-def _need_strata(rows: np.ndarray, share: float) -> bool:
-    """Whether rows of 0 and 1 are classes, or their last share would miss a class that could be there."""
+def _need_strata(rows: np.ndarray, share: float | None) -> bool:
+    if share is None:
+        return True
     count = round(share * len(rows))
     is_on_both = rows[len(rows) - count :].any(axis=0) & rows[: len(rows) - count].any(axis=0)
-    return bool((rows.sum(axis=1) == 1).all() or (~is_on_both & (rows.sum(axis=0) * share >= 0.5)).any())
+    return bool((~is_on_both & (rows.sum(axis=0) * share >= 0.5)).any())
 
 
 def _last_of_each(strata: np.ndarray, units: np.ndarray, share: float) -> np.ndarray:
@@ -181,7 +185,7 @@ def without_training_images(sources: Mapping[str, Source]) -> dict[str, Source]:
         if is_shared.all():
             raise DataError(
                 f"Every image in the {split} split of {source.info.name} is identical to one in train, so a "
-                "score on it would mean nothing. Replace it, or leave it out with ignore= to have one held out."
+                "score on it would mean nothing. Replace it, or leave it out with ignore=."
             )
         info = dataclasses.replace(source.info, duplicates=int(is_shared.sum()))
         kept[split] = Redescribed(source.select(~is_shared), info)
@@ -194,6 +198,6 @@ def _check_groups_apart(train: Source, split: str, source: Source) -> None:
         shared = np.intersect1d(*(each.column(name).astype(str) for each in (train, source)))
         if len(shared := np.setdiff1d(shared, ["", "nan"])):
             raise DataError(
-                f"The {name} {str(shared[0])!r} is in both train and {split} of {train.info.name}, though group= "
-                f"says that none may be. Move its rows to one split, or leave group out."
+                f"The {name} {str(shared[0])!r} is in both train and {split} of {train.info.name}, "
+                "though group= says that none may be. Move its rows to one split, or leave group out."
             )

@@ -145,7 +145,7 @@ class Source(abc.ABC):
         if isinstance(selection, str):
             return self._select(splits.parse_slice(selection, len(self)))
         try:
-            return self._select(self._indices(selection))
+            return self._select(self._indices(selection, shortest_mask=3))
         except IndexError as error:
             raise ValueError(str(error)) from None
 
@@ -159,7 +159,8 @@ class Source(abc.ABC):
     def _select(self, indices: range | np.ndarray) -> "Source":
         return _selected(self, indices)
 
-    def _indices(self, index: Any) -> range | np.ndarray:
+    def _indices(self, index: Any, shortest_mask: int = 16) -> range | np.ndarray:
+        """Returns the ids that an index means. A few ids to read may well be all zeros and ones by chance."""
         if isinstance(index, slice):
             return range(len(self))[index]
         ids = np.asarray(index)
@@ -173,7 +174,7 @@ class Source(abc.ABC):
         outside = ids[(ids < -len(self)) | (ids >= len(self))]
         if outside.size:
             raise IndexError(f"Index {outside[0]} is outside this source of {len(self):,} examples.")
-        if len(ids) == len(self) > 2 and ids.min() >= 0 and ids.max() <= 1:
+        if len(ids) == len(self) >= shortest_mask and ids.min() >= 0 and ids.max() <= 1:
             raise ValueError(
                 f"These {len(ids):,} zeros and ones, one for each example, could be a mask or indices. For a "
                 "mask, pass np.asarray(values, bool). To repeat the first two examples, use the same "

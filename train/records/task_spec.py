@@ -104,7 +104,11 @@ def check_same_inputs(record: Record, data: ip.recipes.Recipe, others: Mapping[s
         message = f"This run was trained on other data: {'; '.join(changes)}. {_OTHER_DATA}"
         was, now = (each["label_names"].get("label", []) for each in (record["info"], info))
         if was != now and {*was} <= {*now} and all(map(str.isdecimal, was)):
-            message += f' Numbered folders now keep their numbers: for the old ones, add --config.class_names="{tuple(was)}".'
+            message += " Numbered folders now keep their numbers. For the old ones, add "
+            message += f'--config.class_names="{tuple(was)}".'
+        elif len(was) == 1 and not now:
+            message += " A lone folder is no longer a class. To keep it, add "
+            message += f'--config.class_names="{tuple(was)}".'
         elif not record["inputs"]:
             message += f" {_CORRECTED}"
         raise RunError(message)

@@ -66,8 +66,8 @@ def study(
         count = train.shape[1]
     if strict and loss == "softmax" and count == 1:
         raise RunError(
-            f"{data.info.name} has only one class, so any model would score 100%. Give each class a folder, or "
-            "name a list's column with --config.label."
+            f"{data.info.name} has only one class, so any model would score 100%. Give each class a folder, "
+            "or name a list's column with --config.label."
         )
     return {"loss": loss, "outputs": count, "of_classes": loss == "softmax" or _are_classes(train)}
 

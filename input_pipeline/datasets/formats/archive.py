@@ -24,7 +24,8 @@ _log = logging.getLogger(__name__)
 
 def recognise(request: Request) -> Request | None:
     listing = request.listing
-    if not (files := request.files(ARCHIVES)) or (listing and listing.photos):
+    files = [listing.root / x for x in listing.with_suffix(ARCHIVES)] if listing else request.files(ARCHIVES)
+    if not files or (listing and listing.photos):
         return None
     if listing and listing.root.is_relative_to(cache_folder() / "unpacked"):
         raise DataError(f"{files[0]} lies too deep among archives to be unpacked. Load it by that path.")

@@ -20,7 +20,7 @@ from input_pipeline.datasets.patterns import ARRAYS
 from input_pipeline.datasets.photo_files import PhotoFile, refuse_bad_files
 from input_pipeline.datasets.split_words import around_split, named_splits, train_beside
 from input_pipeline.datasets.tables import columns
-from input_pipeline.datasets.tables.shards import check_accounted_for, data_files, split_files
+from input_pipeline.datasets.tables.shards import check_accounted_for, may_be_the_data, split_files
 from input_pipeline.datasets.tables.split_column import with_split_columns
 from input_pipeline.datasets.tables.table import Batch, Table, nested, plain
 from input_pipeline.datasets.tables.tables import Tables, checked_layout, stacked_rows
@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 def recognise(request: Request) -> Dataset | Request | None:
-    if not (request.path and data_files(request, files := request.files(ARRAYS))):
+    if not (request.path and may_be_the_data(request, files := request.files(ARRAYS))):
         return None
     if are_images([file for file in files if file.suffix.lower() == ".npy"] if request.listing else files):
         return None if request.listing else _as_folder(files, request)

@@ -16,7 +16,8 @@ from input_pipeline.datasets import hub
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.patterns import ARROW, PARQUET
 from input_pipeline.datasets.photo_files import PhotoFile
-from input_pipeline.datasets.tables.shards import data_files, sharded
+from input_pipeline.datasets.tables.columns import is_named_label
+from input_pipeline.datasets.tables.shards import may_be_the_data, sharded
 from input_pipeline.datasets.tables.table import (
     ROWS_PER_BATCH,
     Array,
@@ -42,7 +43,7 @@ def recognise(request: Request) -> Dataset | None:
     ):
         return None  # They may be lists of photos.
     declared = hub.declared_splits(request, files)
-    if not declared and not data_files(request, files):
+    if not declared and not may_be_the_data(request, files):
         return None
     form = "Parquet" if files[0].suffix.lower() in PARQUET else "Arrow"
     return sharded(form, files, request, Parquet, declared)
@@ -150,9 +151,10 @@ class Parquet(Table):
             start += len(batch)
 
 
-def label_of_img2dataset(names: Collection[str]) -> Sequence[str] | None:
-    """img2dataset's notes have many columns, and no label unless one is named so."""
-    return [name for name in ("label",) if name in names] if _OF_IMG2DATASET <= {*names} else None
+def label_of_img2dataset(names: Collection[str], *, is_known: bool = False) -> Sequence[str] | None:
+    """Returns the label's columns if these are img2dataset's, which has none unless one is named so."""
+    is_known = is_known or _OF_IMG2DATASET.issubset(names)
+    return list(filter(is_named_label, names))[:1] if is_known else None
 
 
 def _place(file: Path, start: int, row: int) -> str:

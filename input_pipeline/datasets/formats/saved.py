@@ -121,8 +121,8 @@ def _in_bucket(root: Path, check_input: bool) -> list[Path]:
         return _with_unfinished([folder / MANIFEST for folder in whole], itertools.chain(*parts))
     if any(matching(file.parent, DATA_FILES) for file in _on_disk(root)):
         raise DataError(
-            f"{buckets.shown(root)} no longer holds a store. To use this host's earlier copy, move {root} out "
-            "of the cache and load it by its path."
+            f"{buckets.shown(root)} no longer holds a store. To use this host's earlier copy, move {root} "
+            "out of the cache and load it by its path."
         )
     return []
 

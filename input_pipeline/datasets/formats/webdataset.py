@@ -20,7 +20,7 @@ from input_pipeline.datasets.packed import DAMAGE, Member, tar_members
 from input_pipeline.datasets.patterns import TARS, bare_name
 from input_pipeline.datasets.photo_files import PhotoFile
 from input_pipeline.datasets.split_words import split_in
-from input_pipeline.datasets.tables.shards import data_files, sharded
+from input_pipeline.datasets.tables.shards import may_be_the_data, sharded
 from input_pipeline.datasets.tables.survey import number_in
 from input_pipeline.datasets.tables.table import Batch, Table, array_of, arrow, unreadable
 from input_pipeline.photos.check import MOST_BYTES
@@ -36,8 +36,8 @@ Parting = Callable[[str], tuple[str, str]]  # from a member's name to its sample
 
 
 def recognise(request: Request) -> Dataset | None:
-    files = request.files(TARS)
-    if not data_files(request, files) or not any(_is_shard(x, alone=len(files) == 1) for x in files[:2]):
+    files = request.files(TARS) if request.listing or not request.templates else []
+    if not may_be_the_data(request, files) or not any(_is_shard(x, alone=len(files) == 1) for x in files[:2]):
         return None
     return sharded("WebDataset", files, request, lambda own: Shards(own, request))
 
@@ -86,7 +86,7 @@ def _at_last_dot(name: str) -> tuple[str, str]:
 
 
 def _parting_for(names: Sequence[str]) -> Parting:
-    """A suffix starts at the first dot, unless the samples' names have dots, so that suffixes hardly repeat."""
+    """A suffix starts at the first dot, unless names have dots, so that such suffixes hardly repeat."""
     counts = collections.Counter(_at_first_dot(name)[1] for name in names)
     lone = [suffix for suffix, count in counts.items() if count == 1 and "." in suffix.removesuffix(".gz")]
     has_several = len({_at_last_dot(name)[0] for name in names if _is_picture(_at_last_dot(name)[1])}) > 1
@@ -131,7 +131,8 @@ class Shards(Table):
     def label(self) -> Sequence[str] | None:  # type: ignore[override]
         first = next(self.batches(self.image_columns(), with_files=False), None)
         names = list(first.values) if first else []
-        return None if "cls" in names else label_of_img2dataset(names)
+        has_notes = self.sources[0].with_suffix(".parquet").exists()
+        return None if "cls" in names else label_of_img2dataset(names, is_known=has_notes)
 
     def image_columns(self) -> list[str]:
         suffixes = dict.fromkeys(map(_parting_for(self._names), self._names))

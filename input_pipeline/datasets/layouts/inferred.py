@@ -61,13 +61,13 @@ class Tree:
         return inner if children else folder
 
 
-def infer(listing: Listing, images: Sequence[str], request: Request) -> Layout:
+def infer(listing: Listing, request: Request) -> Layout:
     """Returns the layout of split and class folders. It may leave files over, which the caller checks.
 
     Raises:
         NotClassFoldersError: If the folders may be something other than classes.
     """
-    tree, given = Tree(images), {composed(name).lower() for name in request.class_names or ()}
+    tree, given = Tree(listing.images), {composed(name).lower() for name in request.class_names or ()}
     folders = _split_folders(tree, request, given)
     known, templates, splits = given, list[str](), dict[str, Sequence[str]]()
     for split, outer in sorted(folders.items(), key=lambda pair: pair[0] != "train"):
@@ -86,33 +86,21 @@ def infer(listing: Listing, images: Sequence[str], request: Request) -> Layout:
         else:
             templates.append(escaped(folder))
         splits[split] = [f"{escaped(outer)}**"]
-    captions = _caption_suffix(listing, images)
+    captions = _caption_suffix(listing)
     files = {"image": [start + ("{name}.*" if captions else "*") for start in templates]}
     if captions:
         files["caption"] = [f"{start}{{name}}{captions}" for start in templates]
-        if len(folders) > 1:  # Names repeat from split to split, so the split is part of the key.
-            files = {k: [_with_split(x, folders.values()) for x in own] for k, own in files.items()}
     return Layout("a folder of photos", files, {} if list(folders.values()) == [""] else splits)
-
-
-def _with_split(template: str, folders: Collection[str]) -> str:
-    folder = next(each for each in map(escaped, folders) if template.startswith(each))
-    return f"{folder_of(folder[:-1])}{{split}}/{template[len(folder) :]}"
 
 
 def _split_folders(tree: Tree, request: Request, classes: Collection[str]) -> dict[str, str]:
     """Returns each split's folder. A folder with no split folders in it is all "train"."""
     root = tree.unwrapped("", ("train", "training", "val", "valid", "validation", "test", "testing"))
-    if isinstance(request.splits, dict):
-        named = {
-            k: own[0].removesuffix("**").rstrip("/") + "/"
-            for k, own in request.splits.items()
-            if len(own) == 1
-        }
-        if len(named) == len(request.splits) and all(
-            x in tree.children or x in tree.files for x in named.values()
-        ):
-            return named
+    named = {
+        split: own[0].removesuffix("**").rstrip("/") + "/" for split, own in request.split_patterns.items()
+    }
+    if named and all(folder in tree.children or folder in tree.files for folder in named.values()):
+        return named
     children = tree.subfolders(root)
     names = [name for name in among_siblings(children) if name.lower() not in classes]
     if len(children) == 1 and not is_split(children[0]):
@@ -167,10 +155,10 @@ def _check_below(tree: Tree, folder: str, names: Sequence[str]) -> None:
         )
 
 
-def _caption_suffix(listing: Listing, images: Sequence[str]) -> str:
+def _caption_suffix(listing: Listing) -> str:
     """Returns the suffix of the captions that lie beside the images, if there are any."""
     texts = listing.with_suffix(_CAPTIONS)
-    stems = {folder_of(file) + stem_of(file) for file in images} if texts else set()
+    stems = {folder_of(file) + stem_of(file) for file in listing.images} if texts else set()
     beside = [file for file in texts if folder_of(file) + stem_of(file) in stems]
     if not beside or are_boxes(listing, beside):
         return ""

@@ -1,4 +1,4 @@
-"""A layout describes a folder with path templates and split lists. Applying it gives a table for each split."""
+"""A layout describes a folder with path templates and split lists, and gives a table for each split."""
 
 import collections
 import dataclasses
@@ -56,7 +56,6 @@ class Layout:
         mask_classes: Gives the names of the masks' classes; or is their number.
         unlabelled: The splits whose masks are only placeholders.
         is_given: Whether a user wrote it. Its placeholders are then fields, and images may share a partner.
-        has_users_splits: Whether a user wrote `splits`, so that each of its lists must be there and whole.
         prefix: The wrapper folders that all its paths lie in.
     """
 
@@ -69,7 +68,6 @@ class Layout:
     mask_classes: Reader | int | None = None
     unlabelled: Sequence[str] = ()
     is_given: bool = False
-    has_users_splits: bool = False
     prefix: str = ""
 
 
@@ -92,6 +90,7 @@ class Match:
         images: The files that are images of examples.
         groups: The values of each image's placeholders.
         partners: For each other field, each image's file.
+        splits: The lists or patterns in use: the user's, or else the layout's.
         rows: The images of each split, by their places in `images`.
         aliases: The splits, by the names that their folders have.
         claimed: Every file that the layout explains.
@@ -104,8 +103,9 @@ class Match:
         }
         self.claimed, self._texts, self._listed_labels = set[str](), list[str](), dict[int, Any]()
         self.aliases = dict[str, str]()
+        self.splits: Mapping[str, Sequence[str] | Reader] = request.split_patterns or layout.splits
         self._find_files()
-        self.rows = self._by_lists() if layout.splits else self._by_placeholder()
+        self.rows = self._by_lists() if self.splits else self._by_placeholder()
         if layout.labels and (lines := self._read(layout.labels)):
             self._listed_labels |= self._rows_named(lines, self._texts[-1])
         self._mask_classes = self._read_mask_classes()
@@ -115,14 +115,27 @@ class Match:
         self.claimed.update(self._texts)
         if layout.unread:
             self.claimed.update(self._matching(layout.unread))
+        if request.split_patterns:  # The layout's own lists give way.
+            self.claimed.update(self._matching(layout.needs, listing.others))
+
+    @property
+    def joins(self) -> bool:
+        """Whether it found images, and a mask for any of them if it has masks."""
+        masks = (own for field, own in self.partners.items() if field in _MASK_FIELDS)
+        return bool(self.rows) and all(any(isinstance(file, str) for file in own) for own in masks)
+
+    @property
+    def is_hashed(self) -> bool:
+        """Whether `order` is that of a hash. A .npy file for each image keeps the order of its name."""
+        return not self.images[0].lower().endswith(".npy")
 
     def _matching(self, texts: Iterable[str], files: Iterable[str] | None = None) -> list[str]:
         files = itertools.chain(self.listing.photos, self.listing.others) if files is None else files
         return list(filter(any_of(self.layout.prefix + text for text in texts), files))
 
     def _matches(self, template: Template) -> Iterator[tuple[str, re.Match[str]]]:
-        """A template that ends in a wildcard takes only images. .npy files count where there are no others."""
-        files = self.listing.photos or self.listing.with_suffix((".npy",))
+        """A template that ends in a wildcard takes only images."""
+        files = self.listing.images
         if not template.takes_any_suffix:
             files = [*self.listing.photos, *self.listing.others]
         return ((file, found) for file in files if (found := template.match(composed(file))))
@@ -141,6 +154,8 @@ class Match:
                     f"The template {template.text!r} shares no placeholder with the images', so its files "
                     "cannot be joined to them. Write {name} in both."
                 )
+            if not self.layout.is_given and template.base in {x.base for x in self._templates["image"]}:
+                names.append(BASE)  # A file beside the images belongs to one in its own folder.
             for file, found in self._matches(template):
                 # A file that fits two fields' templates belongs to the more specific one.
                 if file not in images or lengths[images[file].re] < template.literal_length:
@@ -152,7 +167,9 @@ class Match:
 
     def _joined(self, field: str, indices: Sequence[tuple[list[str], Mapping[Any, Any]]]) -> list[Any]:
         def partner(groups: re.Match[str]) -> str | Missing:
-            files = next(filter(None, (index.get(_key(groups, names)) for names, index in indices)), [])
+            files: Sequence[str] = next(
+                filter(None, (index.get(_key(groups, names)) for names, index in indices)), []
+            )
             self.claimed.update(files if len(files) > 1 else ())
             if len(files) > 1:
                 return Missing(f"its {field} could be {' or '.join(files[:3])}")
@@ -180,15 +197,15 @@ class Match:
 
     def _by_lists(self) -> dict[str, list[int]]:
         rows = dict[str, list[int]]()
-        for split, own in self.layout.splits.items():
+        for split, own in self.splits.items():
             if isinstance(own, Reader):
                 rows[split] = list(self._rows_named(self._read(own) or (), own.files[0]))
             elif list(own) != [THE_REST]:
                 rows[split] = sorted({row for text in own for row in self._rows_in(split, text)})
-        if rest := next((split for split in self.layout.splits if split not in rows), None):
+        if rest := next((split for split in self.splits if split not in rows), None):
             rows[rest] = sorted(set(range(len(self.images))).difference(*rows.values()))
         names = (
-            {own: split for split, own in named_splits(rows).items()} if self.layout.has_users_splits else {}
+            {own: split for split, own in named_splits(rows).items()} if self._request.split_patterns else {}
         )
         self.aliases = {spelt(own): split for own, split in names.items()}
         splits = {names.get(split, split): own for split, own in rows.items() if own}
@@ -198,13 +215,14 @@ class Match:
 
     def _rows_in(self, split: str, text: str) -> Iterable[int]:
         """Returns the images that a split's pattern matches, or that the lists that it matches name."""
-        is_match = any_of([self.layout.prefix + text, f"{self.layout.prefix}{text.rstrip('/')}/**"])
+        pattern = text if self._request.split_patterns else self.layout.prefix + text
+        is_match = any_of([pattern, f"{pattern.rstrip('/')}/**"])
         if rows := [row for row, file in enumerate(self.images) if is_match(file)]:
             return rows
-        lists = self._matching([text], self.listing.others)
-        if not lists and self.layout.has_users_splits and (self.listing.root / text).is_file():
+        lists = list(filter(any_of([pattern]), self.listing.others))
+        if not lists and self._request.split_patterns and (self.listing.root / text).is_file():
             lists = [text]  # It lies outside the folder.
-        if not lists and self.layout.has_users_splits:
+        if not lists and self._request.split_patterns:
             raise DataError(
                 f"splits gives {text!r} for {split}, but that matches no image and no list in "
                 f"{self.listing.root}. Give a path relative to that folder."
@@ -212,7 +230,7 @@ class Match:
         for file in lists:
             named = self._rows_named(listed_lines(self._text(file)), file)
             rows += named
-            self._listed_labels |= named if self.layout.has_users_splits else {}
+            self._listed_labels |= named if self._request.split_patterns else {}
         return rows
 
     def _text(self, file: str) -> str:
@@ -263,7 +281,7 @@ class Match:
             elif number or has_image_suffix(entry) or re.search(r"\d", entry):  # The first may be a header.
                 absent.append(entry)
         # A published list may be of a split that is a separate download.
-        if absent and (labels or self.layout.has_users_splits) and not self._request.options.skip_bad_files:
+        if absent and (labels or self._request.split_patterns) and not self._request.options.skip_bad_files:
             raise AmbiguityError(
                 f"{self.listing.path(file)} names {len(absent):,} image(s) that are not there, such as "
                 f"{absent[0]!r}. Fetch them.",
@@ -305,12 +323,12 @@ class Match:
         return {self.labels[x]: self.images[x] for x in self.rows[split] if self.labels[x] not in known}
 
     def order(self, split: str) -> list[int]:
-        """Returns a split's images in the order of a hash of their names, so that any slice mixes the classes.
+        """Returns a split's images in the order of a hash of their names, so that slices mix the classes.
 
         Saved positions depend on the names that are hashed.
         """
         rows = self.rows[split]
-        if self.images[rows[0]].lower().endswith(".npy"):
+        if not self.is_hashed:
             return sorted(rows, key=lambda row: in_number_order(self.images[row]))
         names = (self.groups[row].string[self.groups[row].end(BASE) :] for row in rows)
         has_masks = not self.partners.keys().isdisjoint(_MASK_FIELDS)
@@ -330,12 +348,13 @@ class Match:
         for name in (x for x in names if self.layout.is_given and x not in ("split", "label", FOLDERS)):
             values = self._values(name)
             columns[name] = array_of([values[row] for row in rows])
-        paths, roles, notes = {"image": self._paths(self.images, rows)}, dict[str, Role](), {}
+        paths: dict[str, Sequence[str | Missing]] = {"image": self._paths(self.images, rows)}
+        roles, notes = dict[str, Role](), {}
         for field, files in self.partners.items():
             first = next((row for row in rows if isinstance(files[row], str)), None)
             if first is None or split in self.layout.unlabelled:
                 continue
-            if not has_image_suffix(files[first]) and files[first] not in self.listing.photos:
+            if not has_image_suffix(files[first]) and suffix_of(files[first]):
                 notes[field] = self._paths(files, rows)
                 continue
             name, roles[name] = self._role(field, files[first], self.images[first])
@@ -355,20 +374,21 @@ class Match:
         return [self.listing.path(file) if isinstance(file := files[row], str) else file for row in rows]
 
     def _role(self, field: str, file: str, image: str) -> tuple[str, Role]:
-        """Returns a partner's name and role. A folder's masks take the name that `roles` gives a label map."""
+        """Returns a partner's name and role. Masks take the name that `roles` gives a label map."""
         given = self._request.roles
         if field in given:
             return field, given[field]
         if field in _MASK_FIELDS:
-            others = [
+            names = [
                 name for name, role in given.items() if role is Role.LABEL_MAP and name not in self.partners
             ]
-            return others[0] if others else SEGMENTATION, Role.LABEL_MAP
+            return names[0] if names else SEGMENTATION, Role.LABEL_MAP
         if is_label_map_of(self.listing.path(file), self.listing.path(image)):
+            others = {name: role.value for name, role in given.items()}
             raise AmbiguityError(
                 f"The files of {field!r}, such as {file}, look like masks.",
-                ("If they are", {"roles": {**{k: v.value for k, v in given.items()}, field: "label_map"}}),
-                ("If they are images", {"roles": {**{k: v.value for k, v in given.items()}, field: "image"}}),
+                ("If they are", {"roles": {**others, field: "label_map"}}),
+                ("If they are images", {"roles": {**others, field: "image"}}),
             )
         return field, Role.IMAGE
 

@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from input_pipeline.datasets.layouts.layout import THE_REST, Layout, Lines, Reader
 from input_pipeline.datasets.listing import Listing, composed, folder_of, suffix_of
@@ -169,22 +171,21 @@ LAYOUTS = (
 _OPTIONAL_FIELDS = ("caption",)
 
 
-def recognise(listing: Listing) -> Layout | None:
-    """Returns the first layout whose files are there, at the top or inside wrapper folders."""
-    sample, common = _sample(listing), folder_of(os.path.commonprefix(listing.photos))
-    wrappers = ["", *(common[: n + 1] for n, mark in enumerate(common) if mark == "/")]
-    for layout in LAYOUTS:
-        for wrapper in wrappers:
-            inside = [file[len(wrapper) :] for file in sample if file.startswith(wrapper)]
-            if _fits(layout, inside):
-                return dataclasses.replace(layout, prefix=escaped(wrapper))
-    return None
+def candidates(listing: Listing) -> Iterator[Layout]:
+    """Yields the layouts whose kinds of files are there, at the top or inside wrapper folders."""
+    folders = os.path.commonpath(set(map(folder_of, listing.images)))
+    wrappers = ["", *itertools.accumulate(f"{name}/" for name in Path(folders).parts)]
+    sample = _sample(listing)
+    inside = {x: [composed(file[len(x) :]) for file in sample if file.startswith(x)] for x in wrappers}
+    for layout, wrapper in itertools.product(LAYOUTS, wrappers):
+        if _fits(layout, inside[wrapper]):
+            yield dataclasses.replace(layout, prefix=escaped(wrapper))
 
 
 def _fits(layout: Layout, files: Sequence[str]) -> bool:
     def matches(texts: Sequence[str]) -> Iterator[dict[str, str]]:
         for template in map(Template, texts):
-            yield from (found.groupdict() for file in files if (found := template.match(composed(file))))
+            yield from (found.groupdict() for file in files if (found := template.match(file)))
 
     fields = [texts for field, texts in layout.files.items() if field not in _OPTIONAL_FIELDS]
     if not all(next(matches(texts), None) for texts in [*([text] for text in layout.needs), *fields]):

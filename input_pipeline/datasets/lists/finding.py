@@ -68,7 +68,7 @@ class Finder:
         return [x for x in files_under(folder, depth, is_search=True) if has_image_suffix(x) or is_photo(x)]
 
     def _base_of(self, cells: Sequence[str]) -> tuple[str, str] | None:
-        """Returns the folder that the cells are paths from, and the start to cut from those of another machine.
+        """Returns the folder that the cells are paths from, and what to cut from another machine's.
 
         One answer holds for the whole list, so that a missing photo is never replaced by a namesake.
         """

@@ -120,7 +120,7 @@ def _by_folder(whole: Part) -> dict[str | None, Part]:
     return {None: whole}
 
 
-def table_of(parts: Sequence[Part]) -> PathTable:
+def _table_of(parts: Sequence[Part]) -> PathTable:
     """Returns the rows of some lists, end to end."""
     pa, first = arrow(), parts[0].of
     try:
@@ -160,11 +160,11 @@ def table_of(parts: Sequence[Part]) -> PathTable:
     return table
 
 
-def parts_by_split(lists: Mapping[str | None, Sequence[PhotoList]]) -> dict[str, list[Part]]:
-    """Takes the lists by the split in their names, with None where there is none."""
+def tables_of(lists: Mapping[str | None, Sequence[PhotoList]]) -> dict[str, PathTable]:
+    """Returns a table for each split. It takes the lists by the split in their names, or None for none."""
     parts = collections.defaultdict(list)
     for split, own in lists.items():
         for each in own:
             for name, part in each.parts(split).items():
                 parts[name or "train"].append(part)
-    return parts
+    return {split: _table_of(own) for split, own in parts.items()}

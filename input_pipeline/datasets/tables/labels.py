@@ -85,6 +85,7 @@ def fit_labels(
     numbers = {value: number_in(value) for value in counts}
     known = {value: number for value, number in numbers.items() if not _is_not_available(value)}
     by_name = given and {_text(x) for x, number in known.items() if number != NO_LABEL} <= {*given}
+    class_names: Sequence[str] | None
     if not declared and (by_name or _are_words(known, counts)):
         if not has_lists and (tags := _tags(name, counts, given)):
             return tags
@@ -96,7 +97,7 @@ def fit_labels(
     used = {number for number in classes.values() if isinstance(number, int)}
     count: int | None = len(class_names) if class_names else 1 + max(used, default=-1)
     if not class_names:
-        count = _checked_count(name, [number for number in known.values() if isinstance(number, int)], counts)
+        count = _checked_count(name, [int(x or 0) for x in known.values() if isinstance(x, int)], counts)
     if has_lists:
         return Labels(names, lambda array: _read_sets(array, classes, count or 0), class_names, count)
     return Labels(names, lambda array: _read_classes(array, classes), class_names, count or None)
@@ -145,7 +146,7 @@ def _checked_count(column: str, numbers: Sequence[int], counts: Counts) -> int |
     if 2 * len(used) > counts.total():
         return None
     raise AmbiguityError(
-        f"{column!r} holds {len(used):,} different numbers up to {count - 1}, which would make as many classes.",
+        f"{column!r} holds {len(used):,} different numbers, which would make {count:,} classes.",
         ("If they are ids of classes", {"class_names": used}),
         ("If they are amounts", {"class_names": [column]}),
     )
@@ -211,7 +212,7 @@ def _check_words(column: str, names: Sequence[str], spellings: Collection[str]) 
         and not {*map(_folded, words)} <= {"ok", "no", "ng"}
     ):
         raise AmbiguityError(
-            f"Some labels in {column!r} differ only in letter case, which matters in codes as short as these.",
+            f"Some labels in {column!r} differ only in letter case, which matters in short codes.",
             ("If they are different classes", {"class_names": sorted(words)}),
             ("If they are the same", {"class_names": list(names)}),
         )

@@ -18,8 +18,8 @@ from input_pipeline.datasets.templates import Template, any_of, escaped
 _MOST_PICTURES_BESIDE_DATA, _MOST_CONFIGS_NAMED = 8, 8
 
 
-def data_files(request: Request, files: Sequence[Path]) -> bool:
-    """Whether these files, and not the photos around them, may be the data. Either way, the others are checked."""
+def may_be_the_data(request: Request, files: Sequence[Path]) -> bool:
+    """Whether these files, and not the photos around them, may be the data. The rest is checked later."""
     photos = request.listing.photos if request.listing and not request.templates else []
     is_of_the_hub = any(HUB_SHARD.fullmatch(file.name) for file in files)
     return bool(files) and (is_of_the_hub or len(photos) <= _MOST_PICTURES_BESIDE_DATA)
@@ -46,12 +46,12 @@ def sharded(
 def split_files(files: Sequence[Path], request: Request) -> dict[str, list[Path]]:
     """Returns each split's files: by the user's patterns, or by their names."""
     if not (listing := request.listing):
-        if isinstance(request.splits, dict):
+        if request.split_patterns:
             raise ValueError(f"For splits by pattern, give the folder that {request.name} is in.")
         return files_by_split(files, Path(os.path.commonpath([file.parent for file in files])))
     paths, groups = {file: file.relative_to(listing.root).as_posix() for file in files}, {}
-    if isinstance(request.splits, dict):
-        tests = {split: any_of(texts) for split, texts in request.splits.items()}
+    if request.split_patterns:
+        tests = {split: any_of(texts) for split, texts in request.split_patterns.items()}
         groups = {split: [file for file in files if test(paths[file])] for split, test in tests.items()}
         if empty := [split for split, own in groups.items() if not own]:
             raise DataError(f"No file in {listing.root} matches the pattern of the split {empty[0]}.")
@@ -88,26 +88,19 @@ def _check_one_config(files: Sequence[str], root: Path) -> None:
 
 def _check_whole(files: Sequence[Path]) -> None:
     """Refuses shards that are numbered as in train-00000-of-00003 if some are missing."""
-    sets = collections.defaultdict(set)
+    sets = collections.defaultdict[tuple[Path, int], dict[int, str]](dict)
     for file in files:
         if shard := HUB_SHARD.fullmatch(file.name):
-            sets[file.parent, shard[1], int(shard[3]), file.suffix].add(int(shard[2]))
-    for (folder, name, total, suffix), numbers in sets.items():
-        if len(numbers) < total:
-            first = min({*range(total + 1)} - numbers - (set() if total not in numbers else {0}))
-            present = ",".join(f"{number:05}" for number in sorted(numbers))
-            pattern = (
-                f"{folder}/{name}-{f'{{{present}}}' if len(numbers) > 1 else present}-of-{total:05}*{suffix}"
-            )
+            sets[file.parent / shard[1], int(shard[3])][int(shard[2])] = file.name
+    for (start, total), names in sets.items():
+        if len(names) < total:
+            first = min({*range(int(total in names), total + 1)} - names.keys())
+            present = ",".join(names.values())
+            pattern = start.with_name(f"{{{present}}}" if len(names) > 1 else present)
             raise DataError(
-                f"Only {len(numbers)} of the {total} shards of {folder / name} are there: {first:05} is missing. "
-                f"Fetch them, or name those that you mean: ip.load({pattern.replace('*', _hash_of(files))!r})"
+                f"Only {len(names)} of the {total} shards of {start} are there: {first:05} is missing. "
+                f"Fetch them, or name those that you mean: ip.load({str(pattern)!r})"
             )
-
-
-def _hash_of(files: Sequence[Path]) -> str:
-    """Returns what follows the shards' numbers in their names: nothing, or a wildcard for older hubs' hashes."""
-    return "" if re.search(r"-of-\d{5}\.", files[0].name) else "-[0-9a-f]*"
 
 
 def check_accounted_for(form: str, files: Collection[Path], request: Request) -> None:

@@ -27,7 +27,7 @@ from input_pipeline.datasets.tables.labels import Faults, Labels, fit_labels
 from input_pipeline.datasets.tables.repeats import FIRST_ROW, with_repeats
 from input_pipeline.datasets.tables.survey import Column, Survey, as_field, stored_type, survey
 from input_pipeline.datasets.tables.table import Batch, PathTable, Table, arrow
-from input_pipeline.photos.masks import class_names_in
+from input_pipeline.photos.masks import MaskCoding, class_names_in
 from input_pipeline.sources.fields import standard_images
 from input_pipeline.sources.roles import SEGMENTATION
 from input_pipeline.sources.source import Source
@@ -258,7 +258,8 @@ class Tables(Dataset):
 
     def _partners(self, table: Table, has_label: bool) -> tuple[Partners, dict[str, Sequence[str]]]:
         """Returns the fields that move with the image, and the class names of those that are label maps."""
-        palette, partners, label_names = self._request.palette, {}, {}
+        palette = self._request.palette
+        partners, label_names = dict[str, MaskCoding | None](), dict[str, Sequence[str]]()
         for column, role in self._roles(table).items():
             field = SEGMENTATION if role is Role.LABEL_MAP and column in _RESERVED else field_name(column)
             partners[field] = None
@@ -266,7 +267,7 @@ class Tables(Dataset):
                 names = None if has_label else self._request.class_names
                 names = class_names_in(palette) if palette else names or table.class_names.get(column)
                 samples = (x.sample(column) for x in self._in_label_order() if column in self._roles(x))
-                partners[field] = coding_of(samples, palette, len(names or ()) or table.mask_classes)  # type: ignore[assignment]
+                partners[field] = coding_of(samples, palette, len(names or ()) or table.mask_classes)
                 label_names |= {field: names} if names else {}
         if palette and table is self._train and not label_names:
             raise ValueError(f"palette is for masks, and {self._path} was loaded with none. Leave it out.")
