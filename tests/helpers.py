@@ -1,5 +1,6 @@
 """Small inputs in the publishers' formats, and ways to run things."""
 
+import functools
 import gzip
 import io
 import pickle
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import input_pipeline as ip
 
@@ -103,3 +105,18 @@ def write_tar(path, files, prefix="batches/"):
             member = tarfile.TarInfo(prefix + name)
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
+
+
+def load_as_advised(path, *choices, **options):
+    """Runs the call that each refusal prints on the line that has the next of `choices`."""
+    call = functools.partial(ip.load, path, **options)
+    for choice in choices:
+        with pytest.raises(ip.DataError) as caught:
+            call()
+        (line,) = (
+            line
+            for line in str(caught.value).splitlines()
+            if choice in line.partition(": ip.load(")[0] and ": ip.load(" in line
+        )
+        call = functools.partial(eval, line[line.index("ip.load(") :], {"ip": ip})
+    return call()

@@ -28,6 +28,7 @@ _OF_ANNOTATIONS = re.compile(r"label|annot|split|truth|caption|instances|keypoin
 _YOLO = re.compile(rb"\s*\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")
 _WORD = re.compile(r"""[^\s,;:"'<>\[\]{}/\\]+""")
 _NOTES_READ, _MEMBERS_READ = 16, 64
+_LONGEST_BY_CHANCE = 7  # A word of a note that is longer, and is an image's name, means that image.
 _MOST_SHOWN, _FEW = 10, 3
 
 
@@ -97,21 +98,18 @@ def _is_unpacked(listing: Listing, archive: str) -> bool:
 def _is_about_images(listing: Listing, file: str) -> bool:
     """Whether a note names some of the images, or is named as annotations or a split's list are."""
     text = listing.start_of(file).decode(errors="replace").casefold()
-    words = _WORD.findall(text)
+    words, lines = _WORD.findall(text), [_WORD.findall(line) for line in text.splitlines() if line.strip()]
+    names = {word for word in words if not word.isdecimal()}
+    folders = _WORD.findall(" ".join(listing.folders).casefold())
+    if names and names.issubset(folders) and len(lines) <= len(set(folders)):
+        return False  # It only repeats the class folders' names.
     if any(stem_of(word) in listing.stems for word in words if has_image_suffix(word)):
         return True
-    if len({word for word in words if len(word) > 7} & listing.stems) > 1:
+    if len({word for word in words if len(word) > _LONGEST_BY_CHANCE} & listing.stems) > 1:
         return True
-    lines = [_WORD.findall(line) for line in text.splitlines() if line.strip()]
     if 2 * sum(not listing.stems.isdisjoint(line[:1] + line[-1:]) for line in lines) > len(lines) > 1:
         return True
-    if not (_OF_ANNOTATIONS.search(stem_of(file)) or split_in(stem_of(file))):
-        return False
-    folders = {
-        word for each in set(map(folder_of, listing.photos)) for word in _WORD.findall(each.casefold())
-    }
-    names = {word for word in words if not word.isdecimal()}
-    return not (names and names <= folders)  # It may only repeat the class folders' names.
+    return bool(_OF_ANNOTATIONS.search(stem_of(file)) or split_in(stem_of(file)))
 
 
 def as_patterns(files: Collection[str], kept: Collection[str]) -> dict[str, int]:

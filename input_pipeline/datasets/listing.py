@@ -57,6 +57,11 @@ class Listing:
         return self.photos or self.with_suffix((".npy",))
 
     @functools.cached_property
+    def folders(self) -> set[str]:
+        """The folders that have images in them."""
+        return set(map(folder_of, self.images))
+
+    @functools.cached_property
     def stems(self) -> set[str]:
         """The images' names, without suffixes and in small letters."""
         return {stem_of(file).casefold() for file in self.images}

@@ -79,11 +79,11 @@ def with_shared_classes(sources: Mapping[str, Source]) -> dict[str, Source]:
     if in_words:
         words = {name for source in in_words.values() for name in source.info.label_names["label"]}
         names = [*given[0], *in_class_order(words - set(given[0]))]
-        if numbered := [
-            k
-            for k, x in sources.items()
-            if has_classes(x.info) and "label" not in x.info.label_names and (class_numbers(x) >= 0).any()
-        ]:
+        others = {
+            key: each for key, each in sources.items() if key not in in_words and has_classes(each.info)
+        }
+        numbered = [key for key, each in others.items() if (class_numbers(each) >= 0).any()]
+        if numbered and not any("label" in each.info.label_names for each in others.values()):
             raise DataError(
                 f"The labels of {next(iter(in_words))} are words, but those of {numbered[0]} are numbers "
                 "with no names. Give that one class_names."

@@ -70,7 +70,7 @@ def _values(argument: str, given: Any, source: Source) -> np.ndarray:
     single = one_value_each(values) if values.shape[:1] == (len(source),) else None
     if single is None:
         found = f"{given!r} has {values.shape[1:]}" if isinstance(given, str) else f"has {values.size:,}"
-        raise ValueError(f"{argument} needs one value an example, or rows with exactly one 1, but {found}.")
+        raise ValueError(f"{argument} needs one value an example, but {found}. One-hot rows will do too.")
     return single.astype(str) if single.dtype.hasobject else single
 
 

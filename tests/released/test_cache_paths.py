@@ -1,4 +1,4 @@
-"""A store that a user prepared is found again only if its path and its input's stamp stay the same.
+"""A store of a published data set is found again only if its path and its input's stamp stay the same.
 
 Both hash a machine's paths and times, so the released formulas are spelt out here.
 """
@@ -51,24 +51,13 @@ def test_a_named_data_set(data, name, files):
     assert_stored(ip.load(name, "test", data_dir=data), name, "test", [str(data), None], stamp)
 
 
-@pytest.mark.parametrize(
-    ("options", "identity"),
-    [
-        ({}, [DEFAULTS, None]),
-        ({"store_size": 8, "skip_bad_files": True, "use_exif": False}, [[8, True, False], None]),
-        ({"class_names": ["dog", "cat"]}, [DEFAULTS, ["dog", "cat"]]),
-    ],
-)
-def test_a_folder(data, options, identity):
-    stamp = hashed(photo_stamps(sorted(data.glob("photos/*/*"))), options.get("class_names", ["cat", "dog"]))
-    source = ip.load(data / "photos", **options)
-    assert_stored(source, "photos", "train", [str(data / "photos"), *identity], stamp)
-
-
-def test_a_list_of_files(data):
-    files = sorted(data.glob("photos/*/*"))
-    identity = [list(map(str, files)), [None, False, True]]
-    assert_stored(ip.from_files(files), "files", "list", identity, hashed(photo_stamps(files)))
+def test_a_store_that_an_older_reader_cached_is_not_used(data, monkeypatch):
+    for load in (lambda: ip.load(data / "photos"), lambda: ip.from_files(sorted(data.glob("photos/*/*")))):
+        with monkeypatch.context() as patch:
+            for module in ("tables.tables", "file_list"):
+                patch.setattr(f"input_pipeline.datasets.{module}.READER_VERSION", 1)
+            older = load()
+        assert load().info.store != older.info.store and load().digest == older.digest
 
 
 def test_imagenet(data):

@@ -10,7 +10,7 @@ from input_pipeline.datasets.layouts.inferred import NotClassFoldersError, infer
 from input_pipeline.datasets.layouts.layout import THE_REST, Layout, Match
 from input_pipeline.datasets.layouts.pairs import find_pairs
 from input_pipeline.datasets.leftovers import leftovers, refusal
-from input_pipeline.datasets.listing import Listing, folder_of
+from input_pipeline.datasets.listing import Listing
 from input_pipeline.datasets.lists.in_folder import FolderLists
 from input_pipeline.datasets.patterns import LISTS, PARQUET
 from input_pipeline.datasets.split_words import among_siblings
@@ -45,6 +45,8 @@ class Folder(Tables):
     is_folder = True
 
     def __init__(self, match: Match, request: Request, tables: Mapping[str, Table] | None = None) -> None:
+        if request.splits and not request.split_patterns:
+            raise ValueError(f"splits names a column, but {request.name} has no table. Give a dict of lists.")
         super().__init__(match.layout.name, tables or {x: match.table(x) for x in match.rows}, request)
         self._match, self.aliases, self.is_hashed = match, match.aliases, match.is_hashed
 
@@ -100,7 +102,7 @@ def _accounted_for(match: Match, request: Request, tables: Mapping[str, Table] |
 def _check_no_hidden_splits(match: Match, request: Request) -> None:
     """Refuses to take all images for one split if their folders or their names show several."""
     listing, start = match.listing, len(match.layout.prefix)
-    names = {name for folder in set(map(folder_of, match.images)) for name in folder[start:].split("/")}
+    names = {name for folder in listing.folders for name in folder[start:].split("/")}
     if "label" not in match.groups[0].groupdict() and len(splits := among_siblings(sorted(names))) > 1:
         cause = f"{listing.root} has folders such as {splits[0]}/ and {splits[1]}/, as splits do."
         raise AmbiguityError(cause, *suggestions.other_readings(listing, request))

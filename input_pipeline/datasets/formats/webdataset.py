@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import functools
-import gzip
 import itertools
 import json
+import operator
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ _MEMBERS_LOOKED_AT, _SAMPLES_PER_BATCH, _BYTES_PER_BATCH = 200, 256, 16 << 20
 _NUMBERS = ("cls", "cls2", "class", "label", "labels", "target", "index", "inx", "id")
 _TEXTS = ("txt", "text", "transcript", "caption")
 # The library passes over __meta__ members and names with no suffix. A README is no sample either.
-_NO_SAMPLE = re.compile(r"__[^/]*__($|/).*|(.*/)?([^./]*|(readme|licen[cs]e)\.(md|txt|rst))", re.IGNORECASE)
+_NO_SAMPLE = re.compile(r"(\./)?__[^/]*__($|/)")
+_NOTES = {"readme.md", "readme.txt", "license.md", "license.txt"}
 
 Parting = Callable[[str], tuple[str, str]]  # from a member's name to its sample's key and its suffix
 
@@ -71,8 +73,11 @@ def _first_names(file: Path) -> list[str]:
 
 
 def _members(file: Path) -> Iterator[Member]:
-    members = (x for x in tar_members(file) if x.link is None and not is_litter(name_of(x.name)))
-    return (member for member in members if not _NO_SAMPLE.fullmatch(member.name.removeprefix("./")))
+    for member in tar_members(file):
+        name = name_of(member.name)
+        is_a_sample = "." in name and not _NO_SAMPLE.match(member.name) and name.lower() not in _NOTES
+        if is_a_sample and member.link is None and not is_litter(name):
+            yield member
 
 
 def _at_first_dot(name: str) -> tuple[str, str]:
@@ -100,10 +105,12 @@ def _suffixes_by_sample(names: Sequence[str], parting: Parting) -> list[list[str
     return [[x for _, x in own] for _, own in itertools.groupby(map(parting, names), lambda pair: pair[0])]
 
 
+@functools.lru_cache(256)
 def _kind(suffix: str) -> str:
     return suffix.removesuffix(".gz").rpartition(".")[2]
 
 
+@functools.lru_cache(256)
 def _is_picture(suffix: str) -> bool:
     return has_photo_suffix(f".{_kind(suffix)}")
 
@@ -149,8 +156,9 @@ class Shards(Table):
         for file in self.sources:
             samples, size, damage = list[tuple[str, dict[str, Any], str]](), 0, None
             try:
-                for key, members in itertools.groupby(_members(file), lambda x: parting(x.name)[0]):
-                    values, fault, held = self._sample(file, members, parting, images, with_files)
+                parted = ((*parting(member.name), member) for member in _members(file))
+                for key, members in itertools.groupby(parted, operator.itemgetter(0)):
+                    values, fault, held = self._sample(file, members, images, with_files)
                     samples.append((f"{file}, sample {key}", values, fault))
                     size += held
                     if len(samples) == _SAMPLES_PER_BATCH or size >= _BYTES_PER_BATCH:
@@ -166,15 +174,14 @@ class Shards(Table):
     def _sample(
         self,
         file: Path,
-        members: Iterator[Member],
-        parting: Parting,
+        members: Iterator[tuple[str, str, Member]],
         images: Collection[str],
         with_files: bool,
     ) -> tuple[dict[str, Any], str, int]:
         """Returns a sample's values, its fault if it has one, and how many bytes it holds."""
         values, nested, fault, held = dict[str, Any](), dict[str, Any](), "", 0
-        for member in members:
-            column = self._column(suffix := parting(member.name)[1])
+        for _, suffix, member in members:
+            column = self._column(suffix)
             if column in values:
                 fault = f"it has more than one {column!r}; choose a suffix with image=, or rename one"
             if (column in images and not with_files) or (column not in images and _is_picture(suffix)):
@@ -182,7 +189,7 @@ class Shards(Table):
                 continue
             try:
                 values[column] = _value(file, member, suffix, self._request.encoding)
-            except (ValueError, OverflowError, RecursionError, gzip.BadGzipFile) as error:
+            except (ValueError, OverflowError, RecursionError, zlib.error) as error:
                 fault = f"its .{suffix} cannot be read ({error})"
             held += 0 if member.offset and _is_picture(suffix) else member.size
             if isinstance(values.get(column), dict):
@@ -208,7 +215,7 @@ def _batch(
 def _as_file(value: Any, place: str) -> PhotoFile | None:
     if isinstance(value, np.ndarray):
         return PhotoFile(place, value.nbytes, data=value)
-    return value if isinstance(value, PhotoFile) else None
+    return value._replace(place=place) if isinstance(value, PhotoFile) else None
 
 
 def _value(file: Path, member: Member, suffix: str, encoding: str | None) -> Any:
@@ -220,9 +227,12 @@ def _value(file: Path, member: Member, suffix: str, encoding: str | None) -> Any
         return [{"unread": suffix}]
     if _is_picture(suffix) and member.offset and not is_packed:
         return PhotoFile(f"{file}/{member.name}", member.size, archive=str(file), offset=member.offset)
-    data = (gzip.open(member.open()) if is_packed else member.open()).read(MOST_BYTES + 1)  # noqa: SIM115
-    if len(data) > MOST_BYTES:
-        raise ValueError(f"it unpacks to more than the limit of {MOST_BYTES >> 20} MB")
+    data = member.open().read(member.size)
+    if is_packed:
+        gzip = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
+        data = gzip.decompress(data, MOST_BYTES)
+        if not gzip.eof:
+            raise ValueError(f"it is cut off, or unpacks to more than the limit of {MOST_BYTES >> 20} MB")
     if _is_picture(suffix):
         return PhotoFile(f"{file}/{member.name}", len(data), data=data)
     if kind == "npy":

@@ -74,7 +74,7 @@ def infer(listing: Listing, request: Request) -> Layout:
         folder = tree.unwrapped(outer, known)
         classes = tree.subfolders(folder)
         is_lone = len(classes) == 1 and composed(classes[0]).lower() not in known
-        if is_lone and (_CONTAINER.search(plain(classes[0])) or split_in(classes[0])):
+        if is_lone and _only_holds_images(tree, folder):
             _check_below(tree, folder, classes)
             templates.append(f"{escaped(folder)}**/")
         elif classes:
@@ -91,6 +91,15 @@ def infer(listing: Listing, request: Request) -> Layout:
     if captions:
         files["caption"] = [f"{start}{{name}}{captions}" for start in templates]
     return Layout("a folder of photos", files, {} if list(folders.values()) == [""] else splits)
+
+
+def _only_holds_images(tree: Tree, folder: str) -> bool:
+    """Whether any of the lone folders below this one has a name such as "images", which is no class."""
+    while len(children := tree.subfolders(folder)) == 1:
+        if _CONTAINER.search(plain(children[0])) or split_in(children[0]):
+            return True
+        folder += f"{children[0]}/"
+    return False
 
 
 def _split_folders(tree: Tree, request: Request, classes: Collection[str]) -> dict[str, str]:

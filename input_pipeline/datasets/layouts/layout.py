@@ -208,6 +208,9 @@ class Match:
             {own: split for split, own in named_splits(rows).items()} if self._request.split_patterns else {}
         )
         self.aliases = {spelt(own): split for own, split in names.items()}
+        for split, own in self.splits.items():
+            if not isinstance(own, Reader) and own[0].endswith("/**"):
+                self.aliases[spelt(name_of(own[0].removesuffix("/**")))] = names.get(split, split)
         splits = {names.get(split, split): own for split, own in rows.items() if own}
         if "train" not in splits and "trainval" in splits and "validation" not in splits:
             splits["train"] = splits["trainval"]

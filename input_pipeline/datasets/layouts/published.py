@@ -173,7 +173,7 @@ _OPTIONAL_FIELDS = ("caption",)
 
 def candidates(listing: Listing) -> Iterator[Layout]:
     """Yields the layouts whose kinds of files are there, at the top or inside wrapper folders."""
-    folders = os.path.commonpath(set(map(folder_of, listing.images)))
+    folders = os.path.commonpath(listing.folders)
     wrappers = ["", *itertools.accumulate(f"{name}/" for name in Path(folders).parts)]
     sample = _sample(listing)
     inside = {x: [composed(file[len(x) :]) for file in sample if file.startswith(x)] for x in wrappers}

@@ -98,13 +98,13 @@ def _check_whole(files: Sequence[Path]) -> None:
             present = ",".join(names.values())
             pattern = start.with_name(f"{{{present}}}" if len(names) > 1 else present)
             raise DataError(
-                f"Only {len(names)} of the {total} shards of {start} are there: {first:05} is missing. "
-                f"Fetch them, or name those that you mean: ip.load({str(pattern)!r})"
+                f"Only {len(names)} of the {total} shards of {start} are there, and {first:05} is "
+                f"missing. Fetch them, or name those that you mean: ip.load({str(pattern)!r})"
             )
 
 
 def check_accounted_for(form: str, files: Collection[Path], request: Request) -> None:
-    """Refuses a folder that has images or tables beside these files. With `files=`, shards may be left out."""
+    """Refuses a folder that has images or tables beside these files. `files=` may leave shards out."""
     if listing := request.listing:
         claimed = {file.relative_to(listing.root).as_posix() for file in files}
         claimed |= {f"{file.removesuffix('.tar')}.parquet" for file in claimed}  # img2dataset's notes

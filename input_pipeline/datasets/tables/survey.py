@@ -26,6 +26,8 @@ _MOST_EXACT_IN_FLOAT32 = 1 << 24
 def number_in(value: Any) -> float | None:
     """Returns the number that a cell holds, as an int where it is a whole number."""
     if isinstance(value, str):
+        if len(value) < 16 and value.isdecimal():
+            return int(value)
         text = unicodedata.normalize("NFKC", value).replace("\N{MINUS SIGN}", "-").strip().lower()
         text = text.replace(",", "") if _GROUPED.fullmatch(text) else text
         value = float(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text)

@@ -1,4 +1,5 @@
 import io
+import re
 import shutil
 import tarfile
 import zipfile
@@ -120,4 +121,40 @@ def test_a_tar_of_folders_is_no_shard_whatever_its_names(tmp_path, beside):
     write_photos(tmp_path / "set", photos)
     write_files(tmp_path / "set", {f"{stem}.{beside}": b"{}" for stem in stems if beside})
     archive = shutil.make_archive(str(tmp_path / "download"), "gztar", tmp_path / "set")
-    assert ip.load(archive, "val").digest == ip.load(tmp_path / "set", "val").digest
+    ignore = [f"**/*.{beside}"]
+    assert (
+        ip.load(archive, "val", ignore=ignore).digest
+        == ip.load(tmp_path / "set", "val", ignore=ignore).digest
+    )
+
+
+class UnmarkedName(zipfile.ZipInfo):
+    """Windows writes names in its code page, and macOS writes UTF-8, both without saying so."""
+
+    encoding = "utf-8"
+
+    def _encodeFilenameFlags(self):
+        return self.filename.encode(self.encoding), self.flag_bits
+
+
+def test_names_that_are_not_utf_8_need_their_encoding(tmp_path, monkeypatch):
+    files = {UnmarkedName(f"{name}/0.jpg"): FILES["dog/0.jpg"] for name in "猫狗"}
+    assert {*ip.load(written(tmp_path / "a.zip", zipped(files))).info.class_names} == {*"猫狗"}
+    monkeypatch.setattr(UnmarkedName, "encoding", "gbk")
+    with pytest.raises(ip.DataError, match="encoding='gbk'"):
+        ip.load(file := written(tmp_path / "b.zip", zipped(files)))
+    assert {*ip.load(file, encoding="gbk").info.class_names} == {*"猫狗"}
+
+
+def test_a_method_that_python_lacks_gets_advice_that_helps(tmp_path):
+    data = re.sub(rb"(?s)(PK\x01\x02.{6})\x08", lambda found: found[1] + b"\x09", zipped(FILES))
+    with pytest.raises(ip.DataError, match=r"Deflate64.*Unpack it yourself"):
+        ip.load(written(tmp_path / "a.zip", data), skip_bad_files=True)
+
+
+def test_an_archive_beside_its_own_files_is_no_problem_but_another_is(tmp_path):
+    write_files(tmp_path / "set", FILES | {"download.zip": zipped(FILES)})
+    assert len(ip.load(tmp_path / "set")) == 6
+    write_files(tmp_path / "set", {"test.zip": zipped({"dog/new.jpg": FILES["dog/0.jpg"]})})
+    with pytest.raises(ip.DataError, match=r"test\.zip"):
+        ip.load(tmp_path / "set")

@@ -17,6 +17,7 @@ from benchmarks.forms import FORMS, Photos, parquet
 from input_pipeline.__main__ import main
 from input_pipeline.datasets import preparing
 from input_pipeline.stores import writing
+from tests.helpers import random_images
 from tests.photos import encoded, scene
 
 NAMES = ["ant", "bee", "cat"]
@@ -98,7 +99,8 @@ def test_a_datasets_object(decode, tmp_path):
 def test_a_datasets_objects_columns_can_be_named_and_its_labels_decode_nothing(tmp_path, monkeypatch):
     data = as_dataset(SORTED, tmp_path, decode=True).rename_column("label", "fine")
     data = data.add_column("coarse", [0, 1, 1] * 5, feature=datasets.ClassLabel(names=["x", "y"]))
-    assert "label" not in ip.as_source(data).info.fields
+    with pytest.raises(ip.DataError, match="fine, coarse could be the label"):
+        ip.as_source(data)
     source = ip.as_source(data, label="coarse")
     monkeypatch.delattr(datasets.Image, "decode_example")
     assert (source.info.class_names, source.column("label").tolist()) == (["x", "y"], [0, 1, 1] * 5)
@@ -119,7 +121,7 @@ def test_a_datasets_object_keeps_its_depth(decode, tmp_path):
     source = ip.as_source(as_dataset(photos, tmp_path, decode), pixel_range=(0, 4095))
     np.testing.assert_array_equal(source.column("image"), scans[..., None], strict=True)
     with pytest.raises(ValueError, match="uint8, which cannot reach 4095"):
-        ip.as_source([{"image": photos.files[0]}], pixel_range=(0, 4095))
+        ip.as_source([{"image": SORTED.files[0]}], pixel_range=(0, 4095))
     features = datasets.Features({"z": datasets.Array2D((8, 8), "float16")})
     latents = ip.as_source(datasets.Dataset.from_dict({"z": np.float16(scans)}, features), image="z")
     np.testing.assert_array_equal(latents.column("image"), np.float16(scans)[..., None], strict=True)
@@ -136,7 +138,7 @@ def test_real_photos_in_every_form(form, real_data, tmp_path):
 
 
 def test_multi_hot_rows_that_are_sorted_are_held_out_from_every_class(tmp_path):
-    np.savez(tmp_path / "a.npz", images=np.zeros((15, 8, 8), np.uint8), labels=np.eye(3)[SORTED.labels])
+    np.savez(tmp_path / "a.npz", images=random_images(15), labels=np.eye(3)[SORTED.labels])
     assert (
         ip.recipes.split_sources(tmp_path / "a.npz")["test"].column("label").sum(axis=0).tolist() == [1] * 3
     )

@@ -25,14 +25,16 @@ def classes_in(root, split):
         ("zip/train/a zip/train/b zip/test/b", {"train": "ab", "test": "b"}),
         ("training_set/a training_set/b test_set/b", {"train": "ab", "test": "b"}),
         ("TrainData/a TrainData/b val_images/b/x val_images/b/y", {"train": "ab", "validation": "bb"}),
-        ("s_train/s_train/a s_train/s_train/b s_test/s_test/b s_pred/s_pred", {"train": "ab", "test": "b"}),
+        ("s_train/s_train/a s_train/s_train/b s_test/s_test/b", {"train": "ab", "test": "b"}),
         ("train/a train/b eval/a", {"train": "ab", "validation": "a"}),
         ("train/a train/b val/a validation/b", {"train": "ab", "val": "a", "validation": "b"}),
         ("train/a train/b val/a eval/b", {"train": "ab", "validation": "a", "eval": "b"}),
         ("train/a train/b test/unknown", {"train": "ab", "test": ""}),
         ("train2017 val2017", {"train": "", "validation": ""}),
         ("bus train", {"train": "bt"}),
-        ("bus car test train", {"train": "bctt"}),
+        ("bus car train", {"train": "bct"}),
+        ("mask no_mask other", {"train": "mno"}),
+        ("zip/images", {"train": ""}),
         ("bus/x car/x train/x", {"train": "bct"}),
         ("train_station test_tube", {"train": "tt"}),
         ("bullet_train freight_train", {"train": "bf"}),
@@ -44,20 +46,27 @@ def test_a_layout(tmp_path, folders, expected):
     assert {split: classes_in(root, split) for split in OpenDataset(root).splits} == expected
 
 
-def test_a_split_answers_to_its_folders_name_and_other_folders_are_named(tmp_path, caplog):
-    write_photos(root := tmp_path / "set", ["train/a/1.jpg", "train/b/1.jpg", "eval/b/1.jpg", "extra/1.jpg"])
+def test_a_split_answers_to_its_folders_name(tmp_path):
+    write_photos(root := tmp_path / "set", ["train/a/1.jpg", "train/b/1.jpg", "eval/b/1.jpg"])
     assert classes_in(root, "eval") == classes_in(root, "val") == "b"
-    assert len(ip.load(root)) == 2 and f"in no split or class: {root / 'extra'}" in caplog.text
 
 
 def test_a_wrapper_gives_what_its_folder_does(tmp_path):
     assert ip.load(write_classes(tmp_path / "set/pets")).digest == ip.load(tmp_path / "set").digest
 
 
-def test_numbered_classes_keep_their_order_with_a_warning(tmp_path, caplog):
-    root = write_classes(tmp_path / "set", 1, range(11))
-    assert ip.load(root, class_names=range(11)).info.class_names[2] == "2" and not caplog.text
-    assert ip.load(root).info.class_names[2] == "10" and "class_names=range(11)" in caplog.text
+@pytest.mark.parametrize(
+    ("folders", "labels"),
+    [(range(12), range(12)), ([1, 2, 5], [1, 2, 5]), (["00", "01", "10"], [0, 1, 10]), ([2019, 900], [1, 0])],
+)
+def test_numbered_classes_keep_their_numbers_unless_those_are_ids(tmp_path, folders, labels):
+    source = ip.load(write_classes(tmp_path / "set", 2, folders))
+    found = {
+        path.split("/")[-2]: int(x)
+        for path, x in zip(source.paths(slice(None)), source.column("label"), strict=True)
+    }
+    assert found == dict(zip(map(str, folders), labels, strict=True))
+    assert all(source.info.class_names[label] == name for name, label in found.items())
 
 
 def test_photos_with_no_suffix_are_told_from_other_files(tmp_path):

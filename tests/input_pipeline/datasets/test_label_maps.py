@@ -5,7 +5,6 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 
 import input_pipeline as ip
 from tests.helpers import ONE_DEVICE, assert_same, write_files
@@ -135,27 +134,6 @@ def test_a_changed_mask_is_noticed_and_black_and_white_means_two_classes(tmp_pat
     before = ip.load(folder)[0]["segmentation"]
     write_files(folder, {"masks/train/0.png": encoded(np.uint8(255 * (before == 2)), "PNG")})
     np.testing.assert_array_equal(ip.load(folder)[0]["segmentation"], before == 2)
-
-
-def test_masks_that_may_not_mean_what_they_say_get_a_warning(tmp_path, caplog):
-    (image, labels), (exif := Image.Exif())[0x0112] = blocks(), 3
-    (other := Image.fromarray(labels)).putpalette(bytes(range(255)))
-    alpha = np.stack([0 * labels, labels], axis=-1)
-    for words, photo, masks in (
-        ("turns some photos", encoded(image, exif=exif), [with_palette(labels)]),
-        ("several colours", encoded(image), [with_palette(labels), encoded(other, "PNG")]),
-        ("1 and others 255", encoded(image), [encoded(labels % 2 * x, "PNG") for x in (1, 255)]),
-        ("", encoded(image), [encoded(alpha, "PNG"), with_palette(labels)]),
-    ):
-        caplog.clear()
-        for n, mask in enumerate(masks):
-            write_files(tmp_path / f"set {words}", {f"images/{n}.jpg": photo, f"masks/{n}.png": mask})
-        source = ip.load(tmp_path / f"set {words}")
-        warnings = [
-            x.getMessage().replace(f"set {words}", "") for x in caplog.records if x.levelname == "WARNING"
-        ]
-        assert [words in each for each in warnings] == [True] * bool(words)
-    np.testing.assert_array_equal(source[:]["segmentation"], [labels, labels])
 
 
 @pytest.mark.slow

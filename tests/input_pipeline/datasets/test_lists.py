@@ -1,11 +1,13 @@
 import json
+import os
 import pickle
 
 import numpy as np
 import pytest
 
 import input_pipeline as ip
-from tests.helpers import write_files
+from input_pipeline.__main__ import main
+from tests.helpers import load_as_advised, write_files
 from tests.photos import write_photos
 
 CLEAN = "file,species\nimages/001.jpg,café\nimages/002.jpg,dog\nimages/010.jpg,café\n"
@@ -67,12 +69,10 @@ def test_a_list_as_a_spreadsheet_saves_it(root, text):
         ("id;age\n1;1.001,5\n2;2\n10;0,25\n", [1001.5, 2, 0.25], None),
         (with_labels("age", "\u22121.5", '"1,234.5"', 3), [-1.5, 1234.5, 3], None),
         (with_labels("pet", "CAT", "cat", "dog"), [0, 0, 1], ["cat", "dog"]),
-        (with_labels("Rust,scab,text", "1,0,0", "0,1,1", "0,0,0"), [[1, 0, 0], [0, 1, 1], [0] * 3], None),
-        (with_labels("x,y", "0.5,1", "1,2.5", "3,4"), [[0.5, 1], [1, 2.5], [3, 4]], ["x", "y"]),
-        (with_labels("a,b,fold", "1,0,0", "0,1,1", "1,1,0"), [[1, 0], [0, 1], [1, 1]], ["a", "b"]),
-        (with_labels("pet,class_weight,kfold", "b,0.5,0", "a,2,1", "b,0.5,2"), [1, 0, 1], ["a", "b"]),
-        (with_labels("ImageWidth,ClassId,x", "9,1,3", "8,#N/A,4", "7,0,5"), [1, -1, 0], ["0", "1"]),
-        (with_labels("breed,Remarks", "b,seen", "a,seen", "b,"), [1, 0, 1], ["a", "b"]),
+        (with_labels("Class,age", "b,1", "a,2", "b,3"), [1, 0, 1], ["a", "b"]),
+        (with_labels("target,x", "1,3", "#N/A,4", "0,5"), [1, -1, 0], ["0", "1"]),
+        (with_labels("label", "1", "NULL", "0"), [1, -1, 0], ["0", "1"]),
+        (with_labels("label", 3, 7, 3), [3, 7, 3], list("01234567")),
     ],
 )
 def test_labels_of_each_kind(root, text, expected, names):
@@ -102,10 +102,10 @@ def test_class_names_set_the_order_and_keep_spellings_apart(root):
 
 def test_every_bad_row_is_reported_with_its_line_and_can_be_skipped(root):
     write_files(root, {"images/003.jpg": b"<html>"})
-    text = "id,label\n1,0\n\n99,1\n3,1\n2,n/a\n,1\n10,1,extra\n2,1\n"
+    text = "id,label\n1,0\n\n99,1\n3,1\n2,few\n,1\n10,1,extra\n2,1\n"
     with pytest.raises(ip.DataError, match="5 of 7 rows") as caught:
         loaded(root, text)
-    causes = {4: "no file '99'", 5: "web page", 6: "'n/a'", 7: "has no 'id'", 8: "more cells"}
+    causes = {4: "no file '99'", 5: "web page", 6: "'few'", 7: "has no 'id'", 8: "more cells"}
     for line, (number, cause) in zip(str(caught.value).splitlines()[1:], causes.items(), strict=True):
         assert f"list.csv, line {number}" in line and cause in line
     source = loaded(root, text, skip_bad_files=True)
@@ -145,9 +145,11 @@ def test_a_competitions_folder(tmp_path):
         root := tmp_path / "set/wrapper", ["train_images/a.jpg", "train_images/b.jpg", "test_images/c.jpg"]
     )
     lists = {"train.csv": b"id,breed\na,pug\nb,collie\n", "sample_submission.csv": b"id,breed\nc,pug\n"}
-    write_files(root, lists | {"breeds.csv": b"breed,legs\npug,4\n"})
+    write_files(root, lists)
     assert labels(ip.load(tmp_path / "set")) == [1, 0]
     assert list(ip.load(tmp_path / "set", "test").info.fields) == ["image"]
+    write_files(root, {"breeds.csv": b"breed,legs\npug,4\n"})
+    assert labels(load_as_advised(tmp_path / "set", "no part of the data")) == [1, 0]
 
 
 def test_splits_from_files_or_a_column_number_their_classes_as_train_does(root):
@@ -176,7 +178,7 @@ def test_metadata_in_split_folders_keeps_the_class_folders_and_gives_captions(tm
 
 
 def test_json_lines_with_lists_of_words_and_a_bad_line(root):
-    text = '{"image": 1, "tags": ["b", "a"], "id": 12345678901}\n{oops\n{"image": 2, "tags": []}\n'
+    text = '{"image": 1, "labels": ["b", "a"], "id": 12345678901}\n{oops\n{"image": 2, "labels": []}\n'
     with pytest.raises(ip.DataError, match="line 2: each line must be one JSON object"):
         loaded(root, text, "a.jsonl")
     source = loaded(root, text, "a.jsonl", skip_bad_files=True)
@@ -190,11 +192,22 @@ def test_a_changed_list_or_photo_is_prepared_again(root):
     assert labels(loaded(root, CLEAN.replace("dog", "ant"))) == [1, 0, 1]
 
 
-def test_a_list_beside_class_folders_leaves_them_alone_unless_it_is_asked_for(tmp_path, caplog):
+def test_a_list_beside_class_folders_decides_only_if_it_names_a_label(tmp_path):
     write_photos(root := tmp_path / "set", ["a/1.jpg", "b/2.jpg"])
     write_files(root, {"labels.csv": b"id,kind\n1,x\n2,y\n"})
-    assert ip.load(root).info.class_names == ["a", "b"] and "load it by its own path" in caplog.text
-    assert ip.load(root, label="kind").info.class_names == ["x", "y"]
+    assert load_as_advised(root, "are the folders").info.class_names == ["a", "b"]
+    assert load_as_advised(root, "are 'kind'").info.class_names == ["x", "y"]
+    write_files(root, {"labels.csv": b"id,label\n1,x\n2,y\n"})
+    assert ip.load(root).info.class_names == ["x", "y"]
+
+
+def test_lists_of_paths_give_the_splits_and_class_folders_the_labels(tmp_path):
+    write_photos(root := tmp_path / "set", ["a/1.jpg", "b/2.jpg", "b/3.jpg"])
+    write_files(root, {"train.csv": b"image\nb/2.jpg\na/1.jpg\n"})
+    with pytest.raises(ip.DataError, match=r"3\.jpg"):
+        ip.load(root)
+    write_files(root, {"test.csv": b"image\nb/3.jpg\n"})
+    assert (labels(ip.load(root)), labels(ip.load(root, "test"))) == ([1, 0], [1])
 
 
 @pytest.mark.parametrize(
@@ -217,12 +230,10 @@ def test_metadata_with_no_new_labels_leaves_class_folders_and_their_positions_as
     assert after.column("photographer").tolist() == expected
 
 
-def test_metadata_beside_class_folders_that_has_other_labels_or_cannot_be_read(tmp_path, caplog):
+def test_metadata_with_other_labels_must_name_every_photo(tmp_path):
     write_photos(root := tmp_path / "set", ["a/1.jpg", "b/2.jpg", "b/3.jpg"])
     write_files(root, {"metadata.csv": b"file_name,label\nb/2.jpg,x\na/1.jpg,y\n"})
-    assert ip.load(root).info.class_names == ["x", "y"] and "1 photo(s) that no list names" in caplog.text
-    write_files(root, {"metadata.csv": b'title,note\n"Sunset" at sea,x\n'})
-    assert len(ip.load(root)) == 3 and "A list is not used" in caplog.text
+    assert load_as_advised(root, "no part of the data").info.class_names == ["x", "y"]
 
 
 @pytest.mark.parametrize(
@@ -253,12 +264,127 @@ def test_a_column_is_named_in_any_letter_case(root):
 
 
 @pytest.mark.parametrize(
-    ("cells", "warning"),
-    [((-1, 1, 1), "class_names=[-1, 1]"), (("rust", "scab", "scab rust"), "'scab rust' is one class")],
+    ("header", "cells", "choice", "expected"),
+    [
+        ("label", (-1, 1, 1), "two classes", [0, 1, 1]),
+        ("label", (-1, 1, 1), "means no label", [-1, 1, 1]),
+        ("label", ("rust", "scab", "scab rust"), "is several", [[1, 0], [0, 1], [1, 1]]),
+        ("label", ("rust", "scab", "scab rust"), "is one", [0, 1, 2]),
+        ("label", ("Mass|Edema", "No Finding", "Mass"), "is several", [[1, 1, 0], [0, 0, 1], [0, 1, 0]]),
+        ("label", ("16 0", "7", "0"), "is several", [[1, 0, 1], [0, 1, 0], [1, 0, 0]]),
+        ("label", ("EU", "NA", "AS"), "a missing value", [1, -1, 0]),
+        ("label", ("EU", "NA", "AS"), "is a class", [1, 2, 0]),
+        ("label", ("AA", "Aa", "aa"), "different classes", [0, 1, 2]),
+        ("category_id", (50_000, 50_000, 50_000), "ids of classes", [0, 0, 0]),
+        ("year", (2020, 2020, 2020), "amounts", [2020, 2020, 2020]),
+        ("rust,scab", ("1,0", "0,1", "1,1"), "row of numbers", [[1, 0], [0, 1], [1, 1]]),
+        ("status,camera", ("ok,A", "bad,B", "ok,C"), "is 'status'", [1, 0, 1]),
+        ("label,class", ("b,x", "a,y", "b,z"), "is 'class'", [0, 1, 2]),
+        ("ill,predicted_class", ("1,x", "0,y", "1,z"), "is 'ill'", [1, 0, 1]),
+    ],
 )
-def test_labels_that_may_mean_something_else(root, caplog, cells, warning):
-    loaded(root, with_labels("label", *cells))
-    assert warning in caplog.text
+def test_labels_that_could_mean_two_things_are_refused_with_a_call_for_each(
+    root, header, cells, choice, expected
+):
+    write_files(root, {"list.csv": with_labels(header, *cells).encode()})
+    assert labels(load_as_advised(root / "list.csv", choice)) == expected
+
+
+@pytest.mark.parametrize("header", ["caption", "caption,width,url"])
+def test_a_table_with_no_candidate_has_no_label(root, header):
+    rows = [",".join([text, "640", "u"][: header.count(",") + 1]) for text in ("a cat", "a dog", "a cat")]
+    assert "label" not in loaded(root, with_labels(header, *rows)).info.fields
+
+
+@pytest.mark.parametrize(
+    ("column", "kept", "held", "split"),
+    [
+        ("is_valid", "False", "True", "validation"),
+        ("is_train", "1", "0", "test"),
+        ("Usage", "Training", "PublicTest", "test"),
+        ("anything", "TRAIN", "test", "test"),
+    ],
+)
+def test_a_split_column_is_obeyed_unless_it_is_declined(root, column, kept, held, split):
+    text = with_labels(f"ill,{column}", f"1,{kept}", f"0,{held}", f"0,{kept}")
+    assert (labels(loaded(root, text)), labels(loaded(root, text, split=split))) == ([1, 0], [0])
+    assert len(loaded(root, text, splits="", label="ill")) == 3
+
+
+def test_a_split_column_of_numbers_is_refused(root):
+    write_files(root, {"list.csv": with_labels("label,partition", "a,0", "b,0", "a,2").encode()})
+    assert len(load_as_advised(root / "list.csv", "a split of each name")) == 2
+
+
+def test_lists_loaded_one_by_one_number_their_words_alike(root):
+    write_files(root, {"train.csv": with_labels("label", "ant", "bee", "cat").encode()})
+    assert labels(loaded(root, "id,class\n2,cat\n10,bee\n", "test.csv")) == [2, 1]
+    assert labels(ip.load(root, "test")) == [2, 1]
+    write_files(root, {"test.csv": b"id,kind\n2,cat\n"})
+    with pytest.raises(ip.DataError, match="lacks the label column 'label', but has 'kind'"):
+        ip.load(root, "test")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1252", ["niño", "señal"]),
+        ("cp1252", ["Größe", "pêche"]),
+        ("cp1251", ["кошка", "собака"]),
+        ("gbk", ["苹果", "香蕉"]),
+        ("utf-8", ["狗", "猫"]),
+    ],
+)
+def test_text_in_a_code_page(root, encoding, names):
+    data = with_labels("label", *names, names[0]).encode(encoding)
+    assert {*loaded(root, data).info.class_names} == {*names}
+
+
+def test_encoding_overrides_the_choice(root):
+    data = with_labels("label", "żółw", "łoś", "łoś").encode("cp1250")
+    assert {*loaded(root, data, encoding="cp1250").info.class_names} == {"żółw", "łoś"}
+    with pytest.raises(ip.DataError, match="not text in utf-8"):
+        loaded(root, data, encoding="utf8")
+
+
+def test_a_list_parted_by_spaces_and_a_gap_among_numbers(root):
+    assert labels(loaded(root, "images/001.jpg  0.5   \nimages/002.jpg  1\n", "list.txt")) == [0.5, 1]
+    weights = loaded(root, with_labels("label,weight", "0,1.5", "1,n/a", "1,2")).column("weight")
+    np.testing.assert_array_equal(weights, [1.5, np.nan, 2])
+
+
+def test_a_list_finds_photos_in_a_folder_beside_its_own(root):
+    assert labels(loaded(root, "Filename,Label\n001.jpg,2\n002.jpg,0\n", "labels/train_subset0.csv")) == [
+        2,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("start", ["{}/", "/elsewhere/", ""])
+def test_a_missing_photo_is_not_replaced_by_a_namesake(tmp_path, start):
+    write_photos(root := tmp_path / "a/set", ["cat/1.png", "1.png", "../dog/1.png"])
+    with pytest.raises(ip.DataError, match=r"no file .*dog/1\.png"):
+        loaded(root, "image,label\n{0}cat/1.png,cat\n{0}dog/1.png,dog\n".format(start.format(root)))
+
+
+def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(root):
+    assert labels(loaded(root, with_labels("label", 0, 1, 1))) == [0, 1, 1]
+    before = (root / "list.csv").stat()
+    write_files(root, {"list.csv": with_labels("label", 0, 1, 0).encode()})
+    os.utime(root / "list.csv", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert labels(ip.load(root / "list.csv")) == [0, 1, 0]
+
+
+def test_a_photo_that_many_rows_name_is_stored_once(root, tmp_path):
+    write_files(root, {"images/bad.jpg": b"no photo"})
+    text = "id,label\n" + "".join(f"{name},{n}\n" for n in range(20) for name in ("001", "002", "bad"))
+    source = pickle.loads(pickle.dumps(loaded(root, text, skip_bad_files=True)))
+    assert len(source) == 40 and source.paths(39) == str(root / "images/002.jpg")
+    np.testing.assert_array_equal(source[39]["image"], source[1]["image"])
+    stored = sum(file.stat().st_size for file in source.info.store.glob("*.bin"))
+    assert stored < 6 * sum(file.stat().st_size for file in (root / "images").iterdir())
+    main(["prepare", str(root / "list.csv"), "--skip-bad-files", "--out", str(tmp_path / "copies")])
+    assert ip.load(tmp_path / "copies").digest == source.digest
 
 
 def test_a_held_out_split_has_the_kind_of_label_that_train_has(root):

@@ -38,33 +38,33 @@ def test_split_folders_keep_trains_numbering(root, name):
 
 def test_a_class_found_only_in_validation_is_named(root):
     write_photos(root, ["train/ant/a.jpg", "val/egret/b.jpg"])
-    with pytest.raises(ip.DataError, match=r"val/egret is not a class of .*train"):
+    with pytest.raises(ip.DataError, match=r"val/egret/b.jpg, is not a class of the train split"):
         ip.load(root, "val")
     assert ip.load(root, "val", class_names=["egret", "ant"]).column("label").tolist() == [0]
 
 
 def test_litter_is_ignored_and_links_are_followed_once(root, tmp_path):
-    kept = ["café/é 1.JPG", "café/b.jpeg", "test/c.jpg"]
+    kept = ["café/é 1.JPG", "café/b.jpeg", "tent/c.jpg"]
     write_photos(
         root, [*kept, ".ipynb_checkpoints/x.jpg", "café/.ipynb_checkpoints/x.jpg", "__MACOSX/café/x.jpg"]
     )
     write_files(
         root,
-        dict.fromkeys(["README", "docs/a.txt", "café/._b.jpeg", "café/.DS_Store", "test/Thumbs.db"], b"x"),
+        dict.fromkeys(["README", "docs/a.txt", "café/._b.jpeg", "café/.DS_Store", "tent/Thumbs.db"], b"x"),
     )
     write_photos(tmp_path / "elsewhere", ["d.jpg"])
     links = {
-        "test/more": tmp_path / "elsewhere",
-        "test/again": "more",
+        "tent/more": tmp_path / "elsewhere",
+        "tent/again": "more",
         "café/loop": root,
         "loop": ".",
-        "test/me": "me",
+        "tent/me": "me",
     }
     for name, target in links.items():
         (root / name).symlink_to(target)
     source = ip.load(root)
-    assert sorted(labelled(source, root)) == sorted([*kept, "test/again/d.jpg"]) and len(source) == 4
-    assert source.info.class_names == ["café", "test"]
+    assert sorted(labelled(source, root)) == sorted([*kept, "tent/again/d.jpg"]) and len(source) == 4
+    assert source.info.class_names == ["café", "tent"]
 
 
 def test_an_unlabelled_folder(root):

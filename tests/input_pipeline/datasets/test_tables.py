@@ -1,9 +1,11 @@
 """Parquet, WebDataset and NumPy files."""
 
+import gzip
 import io
 import pickle
 
 import datasets
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,8 +14,8 @@ import webdataset
 
 import input_pipeline as ip
 from benchmarks.forms import Photos, parquet
-from tests.helpers import random_images, write_files
-from tests.photos import encoded, scene
+from tests.helpers import load_as_advised, random_images, write_files, write_tar
+from tests.photos import blocks, encoded, scene
 
 JPEGS = [encoded(scene(40 + n, 50, n)) for n in range(4)]
 
@@ -44,7 +46,7 @@ def test_a_hub_repository_with_secret_test_labels_in_the_hubs_cache(tmp_path):
     for name in (root, link, f"{root}/data/train-*.parquet"):
         assert (labels(source := ip.load(name)), source.info.class_names) == ([1, 0, 1, 0], ["b", "a", "c"])
     assert labels(ip.load(root, "test")) == [-1, -1] and ip.load(link).info.name == "repo"
-    assert labels(ip.recipes.split_sources(f"{root}/data/*")["test"]) == [1, 0]
+    assert sorted(labels(ip.recipes.split_sources(f"{root}/data/*")["test"])) == [0, 1]
     assert labels(ip.load(root, class_names="abc")) == [0, 1, 0, 1]
 
 
@@ -54,6 +56,12 @@ def test_a_hub_repository_with_secret_test_labels_in_the_hubs_cache(tmp_path):
         (["train/0.parquet", "train/1.parquet", "val/0.parquet"], {"train": 2, "validation": 1}),
         (["pets_train_a.parquet", "pets_train_b.parquet", "petsTest.parquet"], {"train": 2, "test": 1}),
         (["train-00000-of-00001.parquet", "extra-00000-of-00001.parquet"], {"train": 1, "extra": 1}),
+        (["query-00000-of-00001.parquet", "gallery-00000-of-00001.parquet"], {"query": 1, "gallery": 1}),
+        (["default/train/0000.parquet", "default/extra/0000.parquet"], {"train": 1, "extra": 1}),
+        (
+            ["default/partial-train/0000.parquet", "default/unlabeled/0000.parquet"],
+            {"train": 1, "unlabeled": 1},
+        ),
         (["part-0.parquet", "other-1.parquet"], {"train": 2}),
         (["data.parquet", "test.parquet"], {"train": 1, "test": 1}),
     ],
@@ -65,11 +73,66 @@ def test_splits_from_the_names_of_files_or_folders(tmp_path, files, sizes):
     assert len(ip.load(tmp_path / "set", "all")) == len(files)
 
 
-def test_a_repository_of_several_configs_is_refused(tmp_path):
-    for name in ("small", "large"):
-        write_table(tmp_path / f"set/{name}/train-00000-of-00001.parquet", picture=JPEGS[:1])
-    with pytest.raises(ip.DataError, match=r"several data sets: .*large, .*small"):
-        ip.load(tmp_path / "set")
+def test_a_repository_of_several_configs_is_refused_unless_its_card_has_a_default(tmp_path):
+    names = ["large/train-00000-of-00002", "large/train-00001-of-00002", "small/train-00000-of-00001"]
+    for name in [*names, "small/more"]:
+        write_table(tmp_path / f"set/{name}.parquet", picture=JPEGS[:1])
+    (tmp_path / "set/small/more.parquet").rename(tmp_path / "more")
+    assert len(load_as_advised(tmp_path / "set", "For large")) == 2
+    (tmp_path / "more").rename(tmp_path / "set/small/more.parquet")
+    card = """---
+configs:
+- config_name: large
+  data_files: large/*
+- config_name: small
+  default: {}
+  data_files:
+  - {{split: train, path: small/train-*}}
+  - {{split: test, path: [small/more.parquet]}}
+---
+"""
+    write_files(tmp_path / "set", {"README.md": card.format("false").encode()})
+    assert len(load_as_advised(tmp_path / "set", "For large")) == 2
+    write_files(tmp_path / "set", {"README.md": card.format("true").encode()})
+    assert [len(ip.load(tmp_path / "set", split)) for split in ("train", "test")] == [1, 1]
+
+
+def test_metadata_in_parquet_is_a_list(tmp_path):
+    write_files(tmp_path / "set/train", {f"{n}.jpg": JPEGS[n] for n in range(2)})
+    write_table(tmp_path / "set/train/metadata.parquet", file_name=["1.jpg", "0.jpg"], label=["b", "a"])
+    source = ip.load(tmp_path / "set")
+    assert labels(source) == [1, 0] and source.paths(0).endswith("1.jpg")
+
+
+def test_columns_keep_their_types(tmp_path):
+    file = write_table(
+        tmp_path / "a.parquet", image=JPEGS, label=[21.0, 35.0, 35.0, 60.0], code=["1", "2", "3", "4"]
+    )
+    source = ip.load(file)
+    assert source.column("label").dtype == np.float32 and source.column("code").tolist() == list("1234")
+    gaps = write_table(
+        tmp_path / "b.parquet", image=JPEGS, label=[0.0, 1.0, None, 1.0]
+    )  # as pandas saves ints
+    assert labels(ip.load(gaps)) == [0, 1, -1, 1]
+
+
+def test_masks_in_the_label_column_need_their_role(tmp_path):
+    image, mask = blocks()
+    file = write_table(tmp_path / "a.parquet", image=[encoded(image)], label=[encoded(mask, "PNG")])
+    np.testing.assert_array_equal(load_as_advised(file, "are masks")[0]["segmentation"], mask)
+
+
+def test_a_table_beside_the_data_is_not_passed_over(tmp_path):
+    write_table(tmp_path / "set/a.parquet", image=JPEGS)
+    write_files(tmp_path / "set", {"labels.csv": b"label\n1\n0\n1\n0\n", "README.md": b""})
+    assert len(load_as_advised(tmp_path / "set", "no part of the data")) == 4
+
+
+def test_templates_and_patterns_give_shards_their_splits(tmp_path):
+    for name, count in {"day1": 1, "day2": 2}.items():
+        write_table(tmp_path / f"set/{name}/0.parquet", image=JPEGS[:count])
+    assert len(ip.load(tmp_path / "set", "day2", files="{split}/*.parquet")) == 2
+    assert len(ip.load(tmp_path / "set", "test", splits={"train": "day2/*", "test": "day1/*"})) == 1
 
 
 def test_plain_columns(tmp_path):
@@ -80,7 +143,7 @@ def test_plain_columns(tmp_path):
     )
     with pytest.raises(ip.DataError, match="'a', 'b' could be the image"):
         ip.load(file)
-    source = ip.load(file, image="b")
+    source = ip.load(file, image="b", label="kind")
     assert source[0]["image"].shape == (43, 50, 3) and labels(source) == [1, 0, -1, 1]
     assert source.column("caption").tolist() == ["one", "", "", "four"] and "boxes" not in source.info.fields
     assert set(ip.Loader(source, 8, transform=ip.resize(8))[0]) == {"image", "label", "width", "id"}
@@ -240,9 +303,13 @@ def test_a_split_column_and_partitions(tmp_path, partitions):
     assert [labels(ip.load(tmp_path / "set", split)) for split in ("train", "test")] == [[0, 1, 1], [1]]
 
 
-def test_shards_that_are_missing_are_warned_of(tmp_path, caplog):
-    ip.load(write_table(tmp_path / "set/train-00000-of-00002.parquet", image=JPEGS).parent)
-    assert "Only 1 of the 2 files" in caplog.text
+@pytest.mark.parametrize("pattern", ["", "*.parquet"])
+def test_a_missing_shard_is_refused_unless_the_others_are_named(tmp_path, pattern):
+    for number in (0, 2):
+        write_table(tmp_path / f"set/train-0000{number}-of-00003.parquet", image=JPEGS)
+    with pytest.raises(ip.DataError, match="00001 is missing") as caught:
+        ip.load(str(tmp_path / "set" / pattern))
+    assert len(eval(str(caught.value).partition("mean: ")[2])) == 8
 
 
 def test_the_folder_that_img2dataset_leaves(tmp_path):
@@ -261,8 +328,9 @@ def test_an_npy_file_for_each_image(tmp_path, shape):
     source = ip.load(tmp_path / "set", "train+val")
     np.testing.assert_array_equal(source.column("image"), latents.reshape(3, *shape[:2], -1), strict=True)
     assert labels(source) == [0, 1, 1]
+    assert len(ip.load(f"{tmp_path}/set/train/*/*.npy")) == 2
     write_files(tmp_path / "set", {"all.csv": b"id,label\nx_0,5\n"})
-    assert labels(ip.load(tmp_path / "set")) == [5]
+    assert labels(ip.load(tmp_path / "set/all.csv")) == [5]
 
 
 def test_npz_files_of_one_unnamed_array_and_one_that_is_cut_off(tmp_path):
@@ -275,8 +343,49 @@ def test_npz_files_of_one_unnamed_array_and_one_that_is_cut_off(tmp_path):
     assert labels(ip.load(root, skip_bad_files=True)) == [2, 0, 1]
 
 
-def test_what_is_for_as_source_says_so(tmp_path):
-    (data := datasets.Dataset.from_dict({"label": [0]})).save_to_disk(tmp_path / "set")
-    for name in (data, tmp_path / "set"):
-        with pytest.raises((ip.DataError, ValueError), match="as_source"):
-            ip.load(name)
+def test_a_datasets_object_is_for_as_source():
+    with pytest.raises(ValueError, match="as_source"):
+        ip.load(datasets.Dataset.from_dict({"label": [0]}))
+
+
+def test_folders_from_save_to_disk(tmp_path):
+    features = datasets.Features({"img": datasets.Image(), "kind": datasets.ClassLabel(names=["y", "x"])})
+    data = datasets.Dataset.from_dict({"img": JPEGS, "kind": [1, 0, 0, 1]}, features)
+    data.save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.DatasetDict(train=data, extra=data.select([3, 1])).save_to_disk(tmp_path / "both")
+    source = ip.load(tmp_path / "one")
+    assert (labels(source), source.info.class_names) == ([1, 0, 0, 1], ["y", "x"])
+    assert ip.load(tmp_path / "both").digest == source.digest
+    assert labels(ip.load(tmp_path / "both", "extra")) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.h5": ["train/images", "train/labels", "test/images", "test/labels"]},
+        {"a.hdf5": ["train_set_x", "train_set_y", "test_set_x", "test_set_y"]},
+        {f"patches_split_{split}_{x}.h5": [x] for split in ("train", "test") for x in "xy"},
+    ],
+)
+def test_hdf5(tmp_path, files):
+    images = random_images(5)
+    arrays = iter([images[:3], np.uint8([2, 0, 1]).reshape(3, 1, 1, 1), images[3:], [1, 1]])
+    (tmp_path / "set").mkdir()
+    for name, keys in files.items():
+        with h5py.File(tmp_path / "set" / name, "w") as file:
+            for key in keys:
+                file.create_dataset(key, data=next(arrays), compression="gzip")
+    source = ip.load(tmp_path / "set", "train+test")
+    np.testing.assert_array_equal(source.column("image"), images)
+    assert labels(source) == [2, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("key", ["{}", "im{0}_jpg.rf.a{0}", "2021.05.{}"])
+def test_members_follow_the_webdataset_librarys_rules(tmp_path, key):
+    members = {"__meta__/notes.json": b"{}", "LICENSE": b"MIT", "README.md": b""}
+    for n, photo in enumerate(JPEGS):
+        own = {"jpg": photo, "label": b"%d" % (n % 2), "json.gz": gzip.compress(b'{"score": %d}' % n)}
+        members |= {f"{key.format(n)}.{suffix}": data for suffix, data in own.items()}
+    write_tar(tmp_path / "shard-000.tar.gz", members, prefix="")
+    source = ip.load(tmp_path / "shard-000.tar.gz")
+    assert (labels(source), source.column("score").tolist()) == ([0, 1, 0, 1], [0, 1, 2, 3])

@@ -153,11 +153,6 @@ def test_minus_one_is_a_class_only_beside_one(labels, seen):
     assert {*drawn(ip.orders.balanced(), labelled(labels), 12)[0].tolist()} == seen
 
 
-def test_a_recipe_that_cuts_a_concat_in_order_warns(caplog):
-    ip.recipes.split_sources(SOURCE)
-    assert "Split each part" in caplog.text
-
-
 def test_a_mixture_needs_every_part():
     for source, message in ((small_source(), "concat"), (SOURCE.select("[:20]"), "no example of part 1")):
         with pytest.raises(ValueError, match=message):

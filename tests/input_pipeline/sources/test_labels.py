@@ -96,7 +96,8 @@ def test_one_hot_takes_what_it_has_a_place_for():
 
 def test_splits_agree_on_their_classes(tmp_path, caplog):
     def save(name, labels, **options):
-        labelled(np.array(labels), **options).save(tmp_path / name)
+        images = random_images(2, seed=len(name))
+        ip.from_arrays({"image": images, "label": np.array(labels)}, **options).save(tmp_path / name)
 
     save("named/train", [0, 1], class_names=["cat", "dog"])
     save("named/test", [0, 1], class_names=["dog", "fox"])
@@ -116,28 +117,34 @@ def test_splits_agree_on_their_classes(tmp_path, caplog):
     assert data.info.class_names == ["cat", "dog", "ant"] and not caplog.records
 
 
-@pytest.mark.parametrize(
-    ("labels", "is_sorted"),
-    [
-        (np.arange(20) // 2, True),
-        (np.eye(10)[np.arange(20) // 2], True),
-        (np.array([2, 0, 1, 0]).repeat(3000), True),
-        (np.arange(20_000) % 10, False),
-    ],
-)
-def test_a_recipe_warns_of_cutting_a_sorted_source(labels, is_sorted, caplog):
-    ip.recipes.split_sources(ip.from_arrays({"label": labels}))
-    assert ("ip.split" in caplog.text) == is_sorted
-
-
-def test_a_recipe_takes_each_split_in_its_own_form(caplog):
+def test_a_recipe_takes_each_split_in_its_own_form():
     splits = {"train": labelled(NUMBERS, class_names=["cat", "dog", "fox"]), "a": labelled(NUMBERS[:, None])}
     splits |= {"b": labelled(WORDS[NUMBERS > 0]), "c": ip.from_arrays({"image": random_images(2)})}
     data = ip.recipes.classification(splits, batch_size=2, sharding=ONE_DEVICE)
     assert [next(iter(data.eval(split)))["label"].tolist() for split in "ab"] == [[0, 1], [1, 2]]
     assert "label" not in next(iter(data.eval("c")))
-    ip.recipes.classification({"train": labelled(NUMBERS % 2 * 2 - 1)})
-    assert "-1 means no label" in caplog.text
+    with pytest.raises(ip.DataError, match="-1 means no label"):
+        ip.recipes.classification({"train": labelled(NUMBERS % 2 * 2 - 1)})
+    with pytest.raises(ip.DataError, match="numbers with no names"):
+        ip.recipes.classification({"train": labelled(WORDS), "test": labelled(NUMBERS)})
+
+
+def test_a_recipe_does_not_score_one_class_as_another():
+    splits = {
+        k: labelled(NUMBERS % 2, class_names=["cat", x]) for k, x in {"train": "dog", "test": "fox"}.items()
+    }
+    with pytest.raises(ip.DataError, match="classes differ"):
+        ip.recipes.split_sources(splits)
+
+
+def test_one_hot_rows_are_classes_for_stratifying_and_balancing():
+    classes = np.array([0] * 12 + [1] * 4)
+    rows, numbers = labelled(np.eye(2, dtype=np.float32)[classes]), labelled(classes)
+    for parts in zip(
+        *(ip.split(each, [0.75, 0.25], stratify="label") for each in (rows, numbers)), strict=True
+    ):
+        np.testing.assert_array_equal(parts[0].column("label").argmax(axis=1), parts[1].column("label"))
+    assert ip.Loader(rows, 8, order=ip.orders.balanced())[0]["label"].sum(axis=0).tolist() == [4, 4]
 
 
 def test_split_shares_out_each_class_and_keeps_its_meaning():

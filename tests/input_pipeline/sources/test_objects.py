@@ -104,16 +104,32 @@ def test_large_examples_are_read_a_few_at_a_time(monkeypatch):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: ip.from_arrays({"image": random_images(2, (3, 64, 48))}), "48 channels"),
-        (lambda: ip.as_source([(random_images(1, (1, 64, 48))[0], 0)]), "48 channels"),
-        (lambda: ip.as_source([(random_images(1, (8, 8, 4))[0], 0)], mixed_sizes=True), "first 3 are kept"),
-        (lambda: ip.from_arrays({"x": np.arange(4)}).select(np.array([0, 1, 1, 0])), "astype(bool)"),
-        (lambda: ip.from_arrays({"label": np.array([1, None])}), "batches leave it out"),
+        (lambda: ip.from_arrays({"image": random_images(2, (3, 64, 48))}), "channels first"),
+        (lambda: ip.from_arrays({"image": random_images(2, (13, 64, 64))}), "channels first"),
+        (lambda: ip.as_source([(random_images(1, (1, 64, 48))[0], 0)]), "channels first"),
+        (lambda: ip.as_source([(random_images(1, (8, 8, 4))[0], 0)], mixed_sizes=True)[0], "has 4 channels"),
+        (lambda: ip.from_arrays({"x": np.arange(4)}).select(np.array([0, 1, 1, 0])), "mask or indices"),
+        (lambda: ip.from_arrays({"x": np.arange(20)})[np.arange(20) % 2], "mask or indices"),
+        (lambda: ip.from_arrays({"label": np.array([1, None])}), r"astype\(int\)"),
         (lambda: ip.from_arrays({"label": np.array(["cat", np.nan], object)}), "nan at row 1"),
         (lambda: ip.as_source([{"label": "cat"}, {"label": np.nan}]), "example 1 is float64"),
-        (lambda: ip.from_arrays({"image": random_images(2, (13, 64, 64))}), "64 channels"),
+        (lambda: ip.from_arrays({"image": np.float32([[[0]], [[np.inf]]])}), "example 1 holds NaN"),
+        (lambda: ip.as_source([{"image": np.float32([[x]])} for x in (0, np.nan)])[1], "example 1 holds NaN"),
+        (lambda: ip.as_source([{"image": Image.fromarray(np.uint16([[4095]]))}])[0], "pixel_range"),
     ],
 )
-def test_what_is_seldom_meant_gets_one_warning(make, message, caplog):
-    make()
-    assert len(caplog.records) == 1 and message in caplog.text
+def test_what_would_give_a_wrong_batch_is_refused(make, message):
+    with pytest.raises((ValueError, ip.DataError), match=message):
+        make()
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_an_exif_tag_turns_a_pillow_image_and_a_files_bytes(as_bytes, tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    (file := tmp_path / "a.jpg").write_bytes(encoded(scene(16, 32), exif=exif))
+    image = file.read_bytes() if as_bytes else Image.open(file)
+    np.testing.assert_array_equal(
+        ip.as_source([{"image": image}])[0]["image"], ip.from_files([file])[0]["image"]
+    )
+    with pytest.raises(ip.DataError, match="EXIF tag turns the image of example 0"):
+        ip.as_source([{"image": image, "map": np.zeros((32, 16), np.uint8)}], roles={"map": "label_map"})
