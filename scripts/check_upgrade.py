@@ -16,6 +16,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from PIL import Image, ImageOps
+
 from scripts.claims import require
 
 _HERE = Path(__file__).resolve().parents[1]
@@ -58,7 +60,7 @@ def check(release: str, scratch: Path, data: Path, photos: Path) -> None:
     shutil.unpack_archive(archive, old)
     pairs = shutil.copytree(photos, scratch / "pairs")  # A class needs two photos, to have one held out.
     for photo in [file for file in pairs.rglob("*") if file.is_file()]:
-        shutil.copy(photo, photo.with_stem(f"{photo.stem}_again"))
+        ImageOps.mirror(Image.open(photo)).save(photo.with_stem(f"{photo.stem}_again"))
 
     def batches(checkout: Path, cache: Path) -> dict[str, Any]:
         program = _HERE / "scripts/stored_batches.py"
@@ -91,10 +93,11 @@ def check(release: str, scratch: Path, data: Path, photos: Path) -> None:
     require(
         batches(_HERE, scratch / "fresh") == expected, f"{release}: and so do stores that are built afresh"
     )
-    count = len({file.parent for file in before})
-    require(
-        bool(before) and _stored(cache) == before, f"{release}: its {count} stores were reused, not rebuilt"
-    )
+    after = _stored(cache)
+    require(bool(before) and before.items() <= after.items(), f"{release}: none of its stores was changed")
+    # A corrected reader makes its own stores of a user's files.
+    made = {file.parts[-3] for file in after.keys() - before.keys()}
+    require(made <= {photos.name, pairs.name, "files"}, f"{release}: those of named data sets were reused")
 
 
 def main() -> None:

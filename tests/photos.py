@@ -22,14 +22,16 @@ def encoded(image, kind="JPEG", **options):
     return file.getvalue()
 
 
-def write_photos(folder, names):
+def write_photos(folder, names, seed=0):
     """Each has its own size. Returns their paths."""
-    write_files(folder, {name: encoded(scene(40 + 3 * n, 70 - n, n)) for n, name in enumerate(names)})
+    write_files(folder, {name: encoded(scene(40 + 3 * n, 70 - n, seed + n)) for n, name in enumerate(names)})
     return [str(folder / name) for name in names]
 
 
 def write_classes(folder, per_class=6, classes=("cat", "dog")):
-    write_photos(folder, [f"{name}/{n}.jpg" for name in classes for n in range(per_class)])
+    """A held-out split's folder gets photos of its own."""
+    seed = {"val": 1000, "test": 2000}.get(folder.name, 0)
+    write_photos(folder, [f"{name}/{n}.jpg" for name in classes for n in range(per_class)], seed)
     return folder
 
 

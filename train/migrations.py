@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from input_pipeline import support
 from train.json_values import to_json
 from train.settings.fields import TASKS
 
+_TRAIN_FOLDERS = ("train", "training")
 _ARRAY_DATA_SETS = ("cifar10", "cifar100", "mnist", "fashion_mnist")
 
 
@@ -24,8 +26,10 @@ def upgrade_config(config: dict[str, Any], task_record: dict[str, Any] | None) -
     edition, tuned_optimizer = config.pop("edition", 1), config.pop("tuned_optimizer", None)
     if edition == 2 and tuned_optimizer:
         config["optimizer"] = tuned_optimizer
-    if config["task"] in TASKS:
+    if config["task"] in TASKS and config["dataset"].removeprefix("generated_") not in ("", *support.NAMES):
         config["hold_out"] = "last"
+        if "class_names" not in config:  # Release 0.1 needs its data to predict, with the same labels.
+            config["class_names"] = _classes_sorted_as_text(Path(config["dataset"]).expanduser())
     if config["task"] in ("classification", "transfer", "lra"):
         config.setdefault("loss", "softmax")  # Release 0.1 had no other.
     if config["task"] == "classification" and not config["augment"]["flip"]:
@@ -36,6 +40,16 @@ def upgrade_config(config: dict[str, Any], task_record: dict[str, Any] | None) -
         with contextlib.suppress(ImportError, AttributeError):
             pkgutil.resolve_name(f"train.{where}:{name}")
             config["model"] = f"train.{where}:{name}"
+
+
+def _classes_sorted_as_text(folder: Path) -> list[str] | None:
+    """Returns release 0.1's classes where today's would differ: for numbered folders, or for a lone one."""
+    with contextlib.suppress(OSError):
+        folder = next((each for each in folder.iterdir() if each.name.lower() in _TRAIN_FOLDERS), folder)
+        names = sorted(each.name for each in folder.iterdir() if each.is_dir() and each.name[0] != ".")
+        if all(map(str.isdecimal, names)) or (len(names) == 1 and support.photos_under(folder)):
+            return names or None
+    return None
 
 
 def _was_flipped(config: dict[str, Any], task_record: dict[str, Any] | None) -> bool | None:

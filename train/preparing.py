@@ -85,6 +85,8 @@ def _derive_unset_fields(config: ConfigDict, kind: type[Task], saved: Mapping[st
     if config.num_epochs:
         config.num_steps = saved["num_steps"] if saved else 1  # until the data has been counted
     before = flatten(saved or {})
+    if before.get("hold_out") and config.get("hold_out", "") is None:
+        config.hold_out = before["hold_out"]
     derived = {
         name: value
         for name, value in kind.derive_fields(config, saved).items()

@@ -109,6 +109,11 @@ def _is_benchmark(source: Source) -> bool:
     return all((np.diff(ids) > 0).all() for _, ids in source.origins(np.arange(len(source))))
 
 
+def _is_of_files(info: Info) -> bool:
+    """Whether a saved store was prepared from a user's files. Any other is used as it was saved."""
+    return info.origin not in ("memory", "object") and not (info.generated or info.name in NAMES)
+
+
 def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str, Source]:
     """Returns a folder's or a TFDS data set's. "test" falls back to "validation", then to a part of train."""
     sources = {"train": (train := dataset.load("train"))}
@@ -119,9 +124,9 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
             sources[split] = source
         else:
             _log.info("The %s split has no labels, so it cannot be scored.", split)
-    if is_path(name):
+    if dataset.dataset.is_users_files or (dataset.dataset.reads_in_place and _is_of_files(train.info)):
         sources = holding_out.without_training_images(sources)
-    elif sources.keys() == {"train", "test"}:  # as the data sets that we know
+    elif sources.keys() == {"train", "test"} and not is_path(name):  # as the data sets that we know
         sources = {
             "train": train.select("[:90%]"),
             "validation": train.select("[90%:]"),

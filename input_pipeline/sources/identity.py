@@ -46,7 +46,7 @@ def _records(source: Source, decoded: Collection[int]) -> np.ndarray:
         / "stores"
         / source.info.name
         / "image-keys"
-        / f"{digest_of(source.digest, decoded)}.npy"
+        / f"{digest_of(str(source.info.store), source.digest, decoded)}.npy"
     )
     with contextlib.suppress(OSError, ValueError, EOFError):
         if (records := np.load(file)).dtype == _RECORD and len(records) == len(source):

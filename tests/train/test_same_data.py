@@ -24,8 +24,8 @@ def test_rerunning_resuming_and_scoring_refuse_other_data_and_other_classes(tmp_
             (data / split / "cat").rename(data / split / name)
 
     changes = {
-        "the train data was 12 examples": lambda data: write_photos(data, ["train/cat/new.jpg"]),
-        "the test data was 4 examples": lambda data: write_photos(data, ["test/cat/new.jpg"]),
+        "the train data was 12 examples": lambda data: write_photos(data, ["train/cat/new.jpg"], 50),
+        "the test data was 4 examples": lambda data: write_photos(data, ["test/cat/new.jpg"], 50),
         "the test data was .* now 4 examples": lambda data: (data / "test/cat/0.jpg").rename(
             data / "test/dog/9.jpg"
         ),
@@ -58,6 +58,29 @@ def test_rerunning_resuming_and_scoring_refuse_other_data_and_other_classes(tmp_
     config.num_steps = 3
     with pytest.raises(train.RunError, match="no checkpoint to go on from"):
         train.train_and_evaluate(config, run)
+
+
+def test_test_images_that_were_trained_on_are_counted_and_not_scored(tmp_path):
+    for split in ("train", "test"):
+        write_classes(tmp_path / "data" / split, 2)
+    shutil.copy(tmp_path / "data/train/cat/0.jpg", tmp_path / "data/test/cat/copy.jpg")
+    results = train.train_and_evaluate(
+        linear_config(tmp_path / "data", tmp_path, image_size=8), tmp_path / "run"
+    )
+    assert (results["eval"]["test"]["count"], results["eval"]["test"]["duplicates"]) == (4, 1)
+
+
+def test_a_run_whose_folders_were_numbered_as_text_names_the_flag_that_resumes_it(tmp_path, monkeypatch):
+    config = linear_config(write_classes(tmp_path / "data", 2, ["2", "10"]), tmp_path, image_size=8)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("input_pipeline.datasets.layouts.layout.folder_classes", sorted)
+        train.train_and_evaluate(config, tmp_path / "run")
+    config.num_steps = 3
+    with pytest.raises(train.RunError, match=r"""--config\.class_names="\('10', '2'\)\""""):
+        train.train_and_evaluate(config, tmp_path / "run")
+    assert train.load(tmp_path / "run", trust_code=True).class_names == ["10", "2"]
+    config.class_names = ("10", "2")
+    assert train.train_and_evaluate(config, tmp_path / "run")["step"] == 3
 
 
 def test_a_run_without_its_digests_still_notices_other_data(tmp_path):

@@ -183,7 +183,12 @@ field("splits.validation", "train[98%:]", ranges.PATTERNS, "The part that is sco
 field("splits.test", "test", ranges.PATTERNS, "The part that is scored only at the end.")
 field("splits.unassigned", None, ranges.PATTERNS, "The images that are not used: '*' is those in no list.")
 field("splits.column", None, TEXT.optional(), "A table's column of splits, or '' for none.", _DESCRIBES)
-field("hold_out", "hashed", one_of("hashed", "last"), "Which of each class to hold out, with no test split.")
+field(
+    "hold_out",
+    None,
+    one_of("hashed", "last").optional(),
+    "Which of each class to hold out where there is no test split. A new run's default is `hashed`.",
+)
 
 field = _section("Image size", ("classification", "simclr", *_ONE_SIZE))
 field("image_size", None, COUNT.optional(), "The side of the images that the model sees.")

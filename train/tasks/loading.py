@@ -18,7 +18,7 @@ def sources(config: ConfigDict, slices: Mapping[str, str] | None = None, **more:
     if isinstance(config.files, tuple | list) and not all(isinstance(each, str) for each in config.files):
         options["files"] = dict(config.files)
     splits = slices or _lists(config) or config.splits.column
-    return ip.recipes.split_sources(config.dataset, splits, hold_out=config.hold_out, **options)
+    return ip.recipes.split_sources(config.dataset, splits, hold_out=config.hold_out or "hashed", **options)
 
 
 def _lists(config: ConfigDict) -> dict[str, Any]:

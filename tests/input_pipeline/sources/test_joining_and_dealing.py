@@ -28,9 +28,9 @@ def test_concat_replaces_a_sources_own_part_only_when_told_to():
 
 def test_zeros_and_ones_for_every_example_are_refused_as_they_could_be_a_mask():
     source, flags = ip.from_arrays({"label": np.array([5, 6, 7, 8])}), np.array([1, 0, 0, 1])
-    for use in (source.select, source.__getitem__, lambda ids: source.column("label", ids)):
-        with pytest.raises(ValueError, match="could be a mask or indices"):
-            use(flags)
+    with pytest.raises(ValueError, match="could be a mask or indices"):
+        source.select(flags)
+    assert source.column("label", flags).tolist() == [6, 5, 5, 6]  # as a small batch's ids may be
     assert source.select(np.asarray(flags, bool)).column("label").tolist() == [5, 8]
     assert source.select(slice(2)).select(flags).column("label").tolist() == [6, 5, 5, 6]
 

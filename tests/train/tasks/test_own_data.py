@@ -1,6 +1,7 @@
 """Every task takes a user's data."""
 
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ import tifffile
 import input_pipeline as ip
 from tests.forks import forked
 from tests.helpers import small_source, write_files
-from tests.photos import write_classes, write_photos
+from tests.photos import blocks, encoded, write_classes, write_photos
 from tests.training import small_command, small_config
+from train import RunError
 from train.preparing import open_task
 
 
@@ -21,6 +23,53 @@ def test_a_config_takes_photos_with_their_options(name, tmp_path):
     task = open_task(small_config(name, tmp_path, **options))
     assert task.image_shape == (12, 12, 1 if "lra" in name else 3)
     assert "resize_to_fill(12)" in repr(task.data.train.transform)
+
+
+def write_field(root):
+    """Colour masks in a layout of their own, with lists for splits."""
+    for n in range(4):
+        image, labels = blocks(seed=n)
+        mask = np.uint8([[0, 0, 0], [0, 255, 0], [255, 0, 0]])[labels]
+        write_files(root, {f"rgb/{n}.jpg": encoded(image), f"gt/{n}_m.png": encoded(mask, "PNG")})
+    write_files(root, {"a.txt": b"0\n1\n2\n", "b.txt": b"3\n", "doc/logo.png": encoded(image, "PNG")})
+    return root
+
+
+def test_a_config_describes_a_folder_and_keeps_its_palettes_order(tmp_path):
+    config = small_config("segmentation", tmp_path, dataset=str(write_field(tmp_path / "field")))
+    config.files = {"image": "rgb/{name}.jpg", "segmentation": "gt/{name}_m.png"}
+    config.palette = {"weed": (255, 0, 0), "soil": 0, "crop": (0, 255, 0)}
+    config.ignore, config.splits.train, config.splits.test = ("doc/**",), "a.txt", "b.txt"
+    data = open_task(config).data
+    assert data.info.class_names == ["weed", "soil", "crop"] and len(data.eval("test").source) == 1
+
+
+@pytest.mark.slow
+def test_the_flags_that_refusals_print_train_a_run_that_resumes(tmp_path):
+    root, flags = (
+        write_field(tmp_path / "field"),
+        ["--config.splits.train=a.txt", "--config.splits.test=b.txt"],
+    )
+    command = small_command("segmentation", tmp_path, run := tmp_path / "run", dataset=root, batch_size=2)
+    for choice in ("are masks", "your own names"):
+        (line,) = (line for line in forked(*command, *flags).stderr.splitlines() if choice in line)
+        flags = shlex.split(line[line.index(": --") + 2 :])
+    assert (result := forked(*command, *flags)).returncode == 0, result.stderr
+    result = forked("-m", "train.main", f"--workdir={run}", "--config.num_steps=3")
+    assert "Resuming at step 2" in result.stderr, result.stderr
+    palette = ["--config.palette.soil=0", "--config.palette.crop=0,255,0", "--config.palette.weed=255,0,0"]
+    result = forked(*command, *flags, *palette, f"--workdir={tmp_path / 'named'}")
+    assert json.loads((tmp_path / "named/task.json").read_text())["info"]["label_names"]["label"] == [
+        "soil",
+        "crop",
+        "weed",
+    ]
+
+
+def test_one_class_is_not_trained_on(tmp_path):
+    config = small_config("cifar10", tmp_path, dataset=str(write_classes(tmp_path / "set", classes=["cat"])))
+    with pytest.raises(RunError, match="only one class"):
+        open_task(config).spec  # noqa: B018
 
 
 @pytest.mark.parametrize("as_photos", [False, True])
