@@ -79,8 +79,12 @@ def as_flags(arguments: Mapping[str, Any]) -> str:
     for name, value in arguments.items():
         if name == "splits":
             values |= {"splits.column": value} if isinstance(value, str) else flatten({name: value})
+        elif name == "roles" and "label_map" not in value.values():
+            return f"in Python, roles={value}"
         elif name == "roles":
             values["mask"] = next(iter(value))
+        elif name in ORDERED_DICTS and isinstance(value, Mapping):
+            values |= {f"{name}.{key}": each for key, each in value.items()}
         elif name == "label" and not isinstance(value, str):
             values[name] = ",".join(value)
         elif name != "split":

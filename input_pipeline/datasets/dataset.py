@@ -91,6 +91,9 @@ class Dataset(abc.ABC):
         """Returns `splits`, for a caller that takes the lack of one to mean something."""
         return self.splits
 
+    def check_no_groups(self) -> None:  # noqa: B027
+        """Raises an AmbiguityError if its paths show groups of examples that no field gives."""
+
     @abc.abstractmethod
     def open(self, split: str, request: Request) -> Source:
         """Returns a whole split. As a rule, that is what `request.prepare` gives."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ def is_saved_to_disk(folder: Path) -> bool:
 
 def declared_splits(request: Request, files: Sequence[Path]) -> dict[str, list[Path]] | None:
     """Returns each split's files, if the folder declares them."""
-    if not (listing := request.listing) or request.templates:
+    if not (listing := request.listing) or request.templates or request.split_patterns:
         return None
     splits = _saved(listing.root) if is_saved_to_disk(listing.root) else _in_card(listing, files)
     return {split: splits[name] for split, name in named_splits(splits).items()} or None
@@ -47,28 +47,35 @@ def _saved(root: Path) -> dict[str, list[Path]]:
 
 
 def _in_card(listing: Listing, files: Sequence[Path]) -> dict[str, list[Path]]:
-    """Follows the `configs` of README.md. Of several whose files are there, one must be the default."""
-    if not (front := _FRONT_MATTER.match(listing.start_of("README.md", _MOST_CARD_BYTES))):
+    paths = {file.relative_to(listing.root).as_posix(): file for file in files}
+    tests = {split: any_of(texts) for split, texts in card_patterns(listing, paths).items()}
+    return {split: [file for path, file in paths.items() if test(path)] for split, test in tests.items()}
+
+
+def card_patterns(listing: Listing, files: Collection[str]) -> dict[str, list[str]]:
+    """Returns each split's patterns from the `configs` of README.md, where they match any of `files`.
+
+    Of several configs whose files are there, one must be the default.
+    """
+    front = _FRONT_MATTER.match(listing.start_of("README.md", _MOST_CARD_BYTES))
+    if not front or b"configs:" not in front[1]:
         return {}
     yaml = require("yaml")
     try:
-        configs = {x["config_name"]: x for x in (yaml.safe_load(front[1]) or {}).get("configs") or ()}
+        configs = {x["config_name"]: x for x in yaml.safe_load(front[1]).get("configs") or ()}
         patterns = {name: _patterns(config) for name, config in configs.items()}
     except (yaml.YAMLError, LookupError, TypeError, AttributeError) as error:
         raise DataError(
             f"The configs in {listing.root / 'README.md'} cannot be read ({error!r}). Fix them."
         ) from None
-    paths, found = {file: file.relative_to(listing.root).as_posix() for file in files}, {}
-    for name, own in patterns.items():
-        tests = {split: any_of(texts) for split, texts in own.items()}
-        splits = {split: [file for file in files if test(paths[file])] for split, test in tests.items()}
-        if any(splits.values()):
-            found[name] = {split: matched for split, matched in splits.items() if matched}
-    chosen = [name for name in found if configs[name].get("default") or name == "default"] or list(found)
+    found = {
+        k: {x: texts for x, texts in own.items() if any(map(any_of(texts), files))}
+        for k, own in patterns.items()
+    }
+    present = [name for name in found if found[name]]
+    chosen = [name for name in present if configs[name].get("default") or name == "default"] or present
     if len(chosen) > 1:
-        fixes = [
-            (f"For {x}", {"files": [text for own in patterns[x].values() for text in own]}) for x in chosen
-        ]
+        fixes = [(f"For {x}", {"files": [text for own in found[x].values() for text in own]}) for x in chosen]
         raise AmbiguityError(f"{listing.root} holds several configs: {', '.join(chosen)}.", *fixes[:8])
     return found[chosen[0]] if chosen else {}
 

@@ -12,20 +12,38 @@ from input_pipeline.base.errors import AmbiguityError
 from input_pipeline.datasets import patterns
 from input_pipeline.datasets.listing import Listing, folder_of, has_image_suffix, name_of, stem_of, suffix_of
 from input_pipeline.datasets.packed import DAMAGE, tar_members
-from input_pipeline.datasets.split_words import split_in
+from input_pipeline.datasets.split_words import is_split, split_in
 from input_pipeline.datasets.templates import escaped
 
 Fix = tuple[str, Mapping[str, Any]]
 
-_TABLES = (*patterns.LISTS, *patterns.PARQUET, *patterns.ARROW, *patterns.ARRAYS, ".xlsx", ".xls", ".mat")
-_OTHER_IMAGES = (".dcm", ".nii", ".nii.gz", ".exr", ".psd", ".dng", ".cr2", ".nef", ".arw", ".tga")
-_NOTES = (".txt", ".json", ".xml", ".yaml", ".yml", ".pkl", ".lst", ".caption", ".cls")
-_NEVER_DATA = re.compile(
-    r"readme|licen[cs]e|copying|citation|notice|changelog|requirements|sums?\b|submission|dataset_infos?\b",
-    re.I,
+_TABLES = (*patterns.LISTS, *patterns.PARQUET, *patterns.ARROW, *patterns.ARRAYS)
+_OTHER_TABLES = (".xlsx", ".xls", ".ods", ".mat", ".feather", ".tfrecord", ".sqlite")
+_OTHER_IMAGES = tuple(
+    f".{suffix}"
+    for suffix in "dcm nii nii.gz nrrd mha fits exr psd dng cr2 nef arw tga pbm pnm pfm svs czi".split()  # noqa: SIM905
 )
-_OF_ANNOTATIONS = re.compile(r"label|annot|split|truth|caption|instances|keypoints", re.IGNORECASE)
-_YOLO = re.compile(rb"\s*\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")
+_NOTES = (
+    ".txt",
+    ".json",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".pkl",
+    ".pickle",
+    ".lst",
+    ".list",
+    ".dat",
+    ".caption",
+    ".cls",
+)
+_NEVER_DATA = re.compile(
+    r"^(readme|licen[cs]e|copying|citation|notice|changelog|requirements|dataset_infos?)([-_. ]|$)"
+    r"|^(md5|sha\d+|check)sums?\b|[-_]licen[cs]e(\.txt)?$|submission",
+    re.IGNORECASE,
+)
+_OF_ANNOTATIONS = re.compile(r"label|annot|split|folds?\b|truth|caption|instances|keypoints", re.IGNORECASE)
+_YOLO = re.compile(rb"\s*[\w.]+([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")
 _WORD = re.compile(r"""[^\s,;:"'<>\[\]{}/\\]+""")
 _NOTES_READ, _MEMBERS_READ = 16, 64
 _LONGEST_BY_CHANCE = 7  # A word of a note that is longer, and is an image's name, means that image.
@@ -47,23 +65,24 @@ def leftovers(listing: Listing, claimed: Collection[str]) -> list[str]:
         name = name_of(file).lower()
         if file in claimed or _NEVER_DATA.search(name):
             continue
-        if name.endswith(_NOTES):
+        if name.endswith(_NOTES) or is_split(name):
             notes[folder_of(file), suffix_of(name)].append(file)
-        elif name.endswith((*_TABLES, *_OTHER_IMAGES, *patterns.ARCHIVES)) and not _is_unpacked(
-            listing, file
-        ):
+        elif name.endswith(
+            (*_TABLES, *_OTHER_TABLES, *_OTHER_IMAGES, *patterns.ARCHIVES)
+        ) and not _is_unpacked(listing, file):
             found.append(file)
+    folders = {*_WORD.findall(" ".join(listing.folders).casefold())} if notes else set()
     for files in notes.values():
         beside = [file for file in files if stem_of(file).casefold() in listing.stems]
         found += [] if are_boxes(listing, beside) else beside
         others = sorted({*files} - {*beside})
-        flagged = [file for file in others[:_NOTES_READ] if _is_about_images(listing, file)]
+        flagged = [file for file in others[:_NOTES_READ] if _is_about_images(listing, file, folders)]
         found += others if len(flagged) == _NOTES_READ else flagged
     return found
 
 
 def are_boxes(listing: Listing, files: Sequence[str]) -> bool:
-    """Whether the first few that are not empty are Pascal VOC's XML or YOLO's text."""
+    """Whether the first few that are not empty are Pascal VOC's XML, or YOLO's or KITTI's rows."""
     texts = (listing.start_of(file, 4096).removeprefix(b"\xef\xbb\xbf").strip() for file in files)
     return all(
         b"<annotation" in text or _YOLO.fullmatch(text.splitlines()[0])
@@ -95,13 +114,12 @@ def _is_unpacked(listing: Listing, archive: str) -> bool:
     return all(stem_of(name).casefold() in listing.stems for name in images[:_MEMBERS_READ])
 
 
-def _is_about_images(listing: Listing, file: str) -> bool:
+def _is_about_images(listing: Listing, file: str, folders: set[str]) -> bool:
     """Whether a note names some of the images, or is named as annotations or a split's list are."""
     text = listing.start_of(file).decode(errors="replace").casefold()
     words, lines = _WORD.findall(text), [_WORD.findall(line) for line in text.splitlines() if line.strip()]
     names = {word for word in words if not word.isdecimal()}
-    folders = _WORD.findall(" ".join(listing.folders).casefold())
-    if names and names.issubset(folders) and len(lines) <= len(set(folders)):
+    if names and names.issubset(folders) and len(lines) <= len(folders):
         return False  # It only repeats the class folders' names.
     if any(stem_of(word) in listing.stems for word in words if has_image_suffix(word)):
         return True

@@ -150,8 +150,8 @@ def _beside_array(
 def _need_size(own: Sequence[int], size: Sequence[int], file: PhotoFile, *, is_turned: bool = False) -> None:
     if tuple(own) != tuple(size):
         was_drawn_unturned = is_turned and tuple(own) == tuple(size)[::-1]
+        advice = " once its EXIF tag has turned it. Pass use_exif=False (a config's photos.use_exif)"
         raise ValueError(
             f"it is {' x '.join(map(str, own))}, but its image {file.path} is {size[0]} x {size[1]}"
-            + " once its EXIF tag has turned it. Pass use_exif=False (a config's photos.use_exif)"
-            * was_drawn_unturned
+            + (advice if was_drawn_unturned else "")
         )

@@ -13,6 +13,7 @@ _STANDARD = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _MEANINGS = _STANDARD | dict.fromkeys(["eval", "evaluation", "dev"], "validation")
+_MEANINGS |= dict.fromkeys(["holdout", "heldout", "hold_out", "held_out"], "test")
 _WORD = re.compile(
     rf"(?:(?<![a-z])|(?<=^[xy]))({'|'.join(_MEANINGS)})(?=(?:set|data|images?|labels?)?(?![a-z]))"
 )
@@ -104,13 +105,14 @@ def files_by_split(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
 
 
 def train_beside(file: Path) -> list[Path]:
-    """Returns the train split's files beside a held-out one, such as train.csv for test.csv."""
+    """Returns the train split's files or folder beside a held-out one, as train.csv is for test.csv."""
 
     def pattern(name: str) -> tuple[str, str]:
         before, _, after = around_split(name)
         return before, re.sub(r"-\d{5}-of-\d{5}[^.]*|\d+", "", after)
 
-    for place in (file, file.parent):
+    places = [file] if file.is_dir() else [file, file.parent]
+    for place in places:
         if split_in(place.name) not in (None, "train"):
             names = (each for each in place.parent.iterdir() if split_in(each.name) == "train")
             alike = sorted(each for each in names if pattern(each.name) == pattern(place.name))
@@ -119,6 +121,6 @@ def train_beside(file: Path) -> list[Path]:
                 if place is file
                 else [x for each in alike for x in sorted(each.glob(f"*{file.suffix}"))]
             )
-            if files := [each for each in files if each.is_file()]:
+            if files := [each for each in files if each.is_dir() == file.is_dir()]:
                 return files
     return []

@@ -8,8 +8,10 @@ from input_pipeline.base.packages import require
 from input_pipeline.photos.causes import IS_LFS_POINTER, LFS_POINTER
 
 _MOST_BYTES = 1 << 30
-# Unicode, and the code pages in which spreadsheets save Western, Cyrillic, Chinese, Japanese and Korean text.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "gb18030", "cp932", "cp949")
+# The code pages in which spreadsheets save each script. Of the Latin ones it has only the Western, as a few
+# words cannot tell them apart, and the others would garble common files.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp1253", "cp1255", "cp1256")
+_CJK_ENCODINGS = ("gb18030", "big5", "cp932", "cp949")
 
 _log = logging.getLogger(__name__)
 
@@ -22,9 +24,11 @@ def read_text(file: str | Path, encoding: str | None) -> str:
         raise DataError(f"{file}: {IS_LFS_POINTER}.")
     chosen = (
         encoding
-        or require("chardet").detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+        or require("chardet").detect(
+            data, max_bytes=len(data) + 1, include_encodings=(*_ENCODINGS, *_CJK_ENCODINGS)
+        )["encoding"]
     )
-    if not (encoding or str(chosen).lower().startswith("utf")):
+    if not (encoding or str(chosen).lower().startswith(("utf", "ascii"))):
         _log.info("%s is read as %s. If that is wrong, pass encoding=.", file, chosen)
     try:
         return data.decode(chosen or "utf-8").removeprefix("\ufeff")

@@ -25,6 +25,7 @@ Palette = tuple[tuple[str, Any], ...]
 
 _SAMPLE_SIZE = 32  # masks from each split
 _LEAST_GRAY_STEP = 16  # Values that are all this far apart were chosen to be seen, and are not class numbers.
+_MOST_CLASSES_THAT_MAY_BE_ABSENT, _MOST_CLASSES_IN_A_BYTE = 34, 182  # those of Cityscapes, and of COCO-Stuff
 _MOST_COLOURS = 64
 _FEWEST_BLENDS = 4
 _BLACK_AND_WHITE = {"background": 0, "foreground": 255}
@@ -208,6 +209,10 @@ def infer_coding(
         )
     if not palettes:
         check_class_numbers(counts, classes)
+    elif len(shown) > _SAMPLE_SIZE and all(len({*colour}) == 1 for _, colour in shown):  # as a gray GIF has
+        levels = np.zeros_like(counts)
+        np.add.at(levels, [colour[0] for _, colour in shown], counts[[index for index, _ in shown]])
+        check_class_numbers(levels, classes)
     is_black_and_white = UNLABELLED in values and values <= {0, UNLABELLED}
     return MaskCoding(None, is_black_and_white, values == {0, 1}, max(palettes, key=len, default=b""))
 
@@ -219,14 +224,16 @@ def check_class_numbers(counts: np.ndarray, classes: int = 0) -> None:
     if between.max(initial=0) < max(classes, 1):
         return
     numbered = ("If they are class numbers", {"class_names": range(between.max() + 1)})
-    is_stark = min(counts[0], counts[UNLABELLED]) > 0 and counts[between].sum() < 0.1 * counts.sum()
-    if is_stark and len(between) >= _FEWEST_BLENDS and UNLABELLED / 2 < between.max() < UNLABELLED:
+    is_stark = min(counts[0], counts[UNLABELLED]) > counts[between].max()
+    is_stark |= min(counts[0], counts[UNLABELLED]) > 0 and counts[between].sum() < 0.1 * counts.sum()
+    if is_stark and len(between) >= _FEWEST_BLENDS and _MOST_CLASSES_IN_A_BYTE < between.max() < UNLABELLED:
         raise AmbiguityError(
             f"The masks are black and white with {len(between)} shades between, as soft edges leave.",
             ("To give each pixel the nearer of the two classes", {"palette": _BLACK_AND_WHITE}),
             numbered,
         )
-    if np.diff(between, prepend=0).min() >= _LEAST_GRAY_STEP:
+    is_sparse = between.max() > max(_MOST_CLASSES_THAT_MAY_BE_ABSENT, 8 * len(between))
+    if is_sparse or np.diff(between, prepend=0).min() >= _LEAST_GRAY_STEP:
         cause = f"The masks hold {', '.join(map(str, values))}, which look like gray levels"
         raise _palette_error(cause, values.tolist(), numbered)
 
@@ -299,7 +306,9 @@ def _nearest(codes: np.ndarray, is_unknown: np.ndarray, known: np.ndarray, is_lo
         distances = np.abs(colours[:, None] - ends).max(axis=2)
         is_far = np.zeros(codes.shape, bool)
         is_far[is_unknown] = (distances.min(axis=1) > np.abs(ends[0] - ends[1]).max() / 4)[rows]
-        wide = np.lib.stride_tricks.sliding_window_view(np.pad(is_far, (0, 3)), (4, 4)).all(axis=(2, 3))
+        # A soft edge changes from pixel to pixel, and a third class is flat.
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(codes * is_far, (0, 3)), (4, 4))
+        wide = is_far & (windows.all(axis=(2, 3)) if is_lossy else np.ptp(windows, axis=(2, 3)) == 0)
         if not wide.any():
             return distances.argmin(axis=1)[rows]
         first = int(codes[tuple(np.argwhere(wide)[0])])

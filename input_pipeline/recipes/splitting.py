@@ -141,6 +141,8 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
     elif "test" not in sources:
         takes_last = hold_out == "last" or dataset.dataset.is_hashed or not is_path(name)
         with dataset.writing_calls():
+            if train.info.group is None:
+                dataset.dataset.check_no_groups()
             sources["train"], sources["test"] = holding_out.hold_out(
                 train, [_HELD_OUT_SHARE], takes_last=takes_last
             )

@@ -15,11 +15,16 @@ from input_pipeline.sources.labels import has_classes
 from input_pipeline.sources.source import Redescribed, Source
 from input_pipeline.sources.subsets import groups_of
 
+_NOUNS = (
+    "patient|subject|person|participant|individual|donor|case|study|series|lesion|slide|specimen|animal|mouse"
+    "|video|clip|track|sequence|scene|session|visit|user|writer|group"
+)
 _LIKE_A_GROUP = re.compile(
-    r"(source_)?(patient|subject|person|participant|individual|case|study|series|lesion|slide|specimen|animal"
-    r"|video|clip|track|sequence|scene|session|visit|user|writer|group)[\W_]?(id|uid|no|number|name)?",
+    rf"(source_)?({_NOUNS})[\W_]?((instance_?)?u?id|no|num|number|name|code|key)?"
+    r"|[ps]id|(?!source_id|.*(class|categ|label|image|img|photo|file)).*[\W_]id",
     re.IGNORECASE,
 )
+GROUP_FOLDER = re.compile(rf"({_NOUNS}).*\d.*", re.IGNORECASE)
 
 
 def with_group(source: Source, group: str | None) -> Source:

@@ -286,7 +286,8 @@ class ObjectSource(Source):
         fields = {name: field for name, field in self.info.fields.items() if name not in left_out}
         pictures = {name: hashlib.sha256() for name in ("image", *self._partners) if name in fields}
         others = self.read(ids, [name for name in fields if name not in pictures]) | columns
-        for index in ids.tolist() if pictures else ():  # one at a time: they may be large
+        large = ids.tolist() if pictures else []
+        for index in large:  # They are read one at a time.
             for name, (image,) in self.read(np.array([index]), list(pictures)).items():
                 pictures[name].update(
                     np.ascontiguousarray(decode(Photo(*image)) if self.info.encoded else image).data

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from input_pipeline.base.errors import DataError
+from input_pipeline.base.errors import AmbiguityError, DataError
 from input_pipeline.base.schema import Info, fields_of
 from input_pipeline.datasets.array_readers import ArrayFile, are_images, arrays_in
 from input_pipeline.datasets.dataset import Dataset, Request
@@ -21,7 +21,7 @@ from input_pipeline.datasets.photo_files import PhotoFile, refuse_bad_files
 from input_pipeline.datasets.split_words import around_split, named_splits, train_beside
 from input_pipeline.datasets.tables import columns
 from input_pipeline.datasets.tables.shards import check_accounted_for, may_be_the_data, split_files
-from input_pipeline.datasets.tables.split_column import with_split_columns
+from input_pipeline.datasets.tables.split_column import FLAG, with_split_columns
 from input_pipeline.datasets.tables.table import Batch, Table, nested, plain
 from input_pipeline.datasets.tables.tables import Tables, checked_layout, stacked_rows
 from input_pipeline.datasets.templates import escaped
@@ -42,7 +42,10 @@ def recognise(request: Request) -> Dataset | Request | None:
     groups: dict[str, list[tuple[str, ArrayFile]]] = collections.defaultdict(list)
     for split, own in split_files(files, request).items():
         for array in (array for file in own for array in _arrays(file, request) if array.shape):
-            groups[around_split(array.key)[1] or split].append((_column_for(array.name, request), array))
+            if FLAG.fullmatch(plain(array.key)) and len(array.shape) == 1:
+                groups[split].append((array.key, array))
+            else:
+                groups[around_split(array.key)[1] or split].append((_column_for(array.name, request), array))
     train = None
     if request.path.is_file() and request.path.suffix.lower() == ".npy":
         for group, file in itertools.product(groups.values(), _labels_beside(request.path, request.label)):
@@ -58,6 +61,15 @@ def recognise(request: Request) -> Dataset | Request | None:
             return None
         shapes = ", ".join(f"{x.key} {x.shape}" for group in groups.values() for _, x in group)
         raise DataError(f"{request.name} has no array of images, (N, H, W, C) or (N, H, W), among: {shapes}.")
+    unused = [
+        x.key for split, name in named_splits(groups).items() if split not in tables for _, x in groups[name]
+    ]
+    if unused and request.splits != "" and not request.options.skip_bad_files:
+        raise AmbiguityError(
+            f"{request.name} has {', '.join(unused)}, but no images of that split. If they say which rows "
+            "are in each split, apply them yourself with source.select.",
+            ("To load all the rows", {"splits": ""}),
+        )
     check_accounted_for("arrays", files, request)
     return ArrayFiles("arrays", with_split_columns(tables, request), request, train)
 

@@ -1,9 +1,11 @@
 """A folder of image files. Its layout is the user's, a published one, a list's, or that of class folders."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from input_pipeline.base.errors import AmbiguityError, DataError
+from input_pipeline.datasets import hub
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.layouts import published, suggestions
 from input_pipeline.datasets.layouts.inferred import NotClassFoldersError, infer
@@ -16,7 +18,10 @@ from input_pipeline.datasets.patterns import LISTS, PARQUET
 from input_pipeline.datasets.split_words import among_siblings
 from input_pipeline.datasets.tables.table import Table
 from input_pipeline.datasets.tables.tables import Tables
+from input_pipeline.sources.holding_out import GROUP_FOLDER
 from input_pipeline.sources.source import Source
+
+_PATHS_LOOKED_AT = 100
 
 
 def recognise(request: Request) -> Dataset | None:
@@ -30,6 +35,8 @@ def recognise(request: Request) -> Dataset | None:
             "it, in a folder for each class if they have labels."
         )
     has_lists = not request.split_patterns and bool(listing.with_suffix((*LISTS, *PARQUET)))
+    if not (has_lists or request.splits) and len(declared := hub.card_patterns(listing, listing.images)) > 1:
+        request = dataclasses.replace(request, splits=declared)
     if not (has_lists and (request.image or request.label)):
         for layout in published.candidates(listing):
             if (match := Match(layout, listing, request)).joins:
@@ -60,9 +67,24 @@ class Folder(Tables):
             )
         return super().open(split, request)
 
+    def check_no_groups(self) -> None:
+        match = self._match
+        if match.layout.is_given or len(match.listing.folders) == len(match.images):
+            return
+        for row in match.rows["train"][:: 1 + len(match.images) // _PATHS_LOOKED_AT]:
+            folders, label = match.images[row].split("/")[:-1], match.labels[row]
+            if name := next((x for x in folders if GROUP_FOLDER.fullmatch(x) and x != label), None):
+                parts = [{label: "{label}", name: "{group}"}.get(each, "*") for each in folders]
+                raise AmbiguityError(
+                    f"{match.listing.root} has no test split, and one that is held out at random could share "
+                    f"folders such as {name}/ with training. Describe them with {{group}} in files=.",
+                    ("To keep each on one side", {"files": "/".join([*parts, "*"]), "group": "group"}),
+                    ("If that does not matter", {"group": ""}),
+                )
+
 
 def _as_described(listing: Listing, templates: Mapping[str, Sequence[str]], request: Request) -> Folder:
-    match = Match(Layout("files= describes it", templates, is_given=True), listing, request)
+    match = Match(Layout("the layout that files= gives", templates, is_given=True), listing, request)
     lacking = [field for field, files in match.partners.items() if not any(isinstance(x, str) for x in files)]
     if lacking or not match.rows:
         field = lacking[0] if match.rows else "image"

@@ -15,7 +15,7 @@ from input_pipeline.base.packages import require
 from input_pipeline.datasets import hub
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.patterns import ARROW, PARQUET
-from input_pipeline.datasets.photo_files import PhotoFile
+from input_pipeline.datasets.photo_files import PhotoFile, stamp_of
 from input_pipeline.datasets.tables.columns import is_named_label
 from input_pipeline.datasets.tables.shards import may_be_the_data, sharded
 from input_pipeline.datasets.tables.table import (
@@ -123,6 +123,11 @@ class Parquet(Table):
         files = [field.name for field in self._schema if _holds_files(field.type)]
         return files or [field.name for field in self._schema if _holds_pixels(field.type)]
 
+    def stamp(self, images: Collection[str]) -> str:
+        """Images that have only a path are files of their own, which may change."""
+        paths = (x.path for name in images for x in itertools.takewhile(_is_on_disk, self.sample(name)))
+        return stamp_of(itertools.chain(self.sources, paths))
+
     def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
         for file in self.sources:
             try:
@@ -155,6 +160,10 @@ def label_of_img2dataset(names: Collection[str], *, is_known: bool = False) -> S
     """Returns the label's columns if these are img2dataset's, which has none unless one is named so."""
     is_known = is_known or _OF_IMG2DATASET.issubset(names)
     return list(filter(is_named_label, names))[:1] if is_known else None
+
+
+def _is_on_disk(file: PhotoFile) -> bool:
+    return file.data is None
 
 
 def _place(file: Path, start: int, row: int) -> str:

@@ -16,14 +16,15 @@ import numpy as np
 
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.formats.parquet import label_of_img2dataset
+from input_pipeline.datasets.hub import declared_splits
 from input_pipeline.datasets.listing import has_photo_suffix, is_litter, name_of
 from input_pipeline.datasets.packed import DAMAGE, Member, tar_members
 from input_pipeline.datasets.patterns import TARS, bare_name
 from input_pipeline.datasets.photo_files import PhotoFile
-from input_pipeline.datasets.split_words import split_in
+from input_pipeline.datasets.split_words import among_siblings, split_in
 from input_pipeline.datasets.tables.shards import may_be_the_data, sharded
 from input_pipeline.datasets.tables.survey import number_in
-from input_pipeline.datasets.tables.table import Batch, Table, array_of, arrow, unreadable
+from input_pipeline.datasets.tables.table import FOLDER_SPLIT, Batch, Table, array_of, arrow, unreadable
 from input_pipeline.photos.check import MOST_BYTES
 from input_pipeline.photos.deep import npy_array
 
@@ -41,7 +42,9 @@ def recognise(request: Request) -> Dataset | None:
     files = request.files(TARS) if request.listing or not request.templates else []
     if not may_be_the_data(request, files) or not any(_is_shard(x, alone=len(files) == 1) for x in files[:2]):
         return None
-    return sharded("WebDataset", files, request, lambda own: Shards(own, request))
+    return sharded(
+        "WebDataset", files, request, lambda own: Shards(own, request), declared_splits(request, files)
+    )
 
 
 def _is_shard(file: Path, *, alone: bool) -> bool:
@@ -152,13 +155,16 @@ class Shards(Table):
         return list(dict.fromkeys(pictures + given or arrays or ["image"]))
 
     def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
-        parting = _parting_for(self._names)
+        parting, folders = _parting_for(self._names), "".join(self._names[:1]).split("/")[:-1]
+        has_split_folders = bool(among_siblings(folders)) and not split_in(self.sources[0].name)
         for file in self.sources:
             samples, size, damage = list[tuple[str, dict[str, Any], str]](), 0, None
             try:
                 parted = ((*parting(member.name), member) for member in _members(file))
                 for key, members in itertools.groupby(parted, operator.itemgetter(0)):
                     values, fault, held = self._sample(file, members, images, with_files)
+                    if has_split_folders:
+                        values[FOLDER_SPLIT] = next(iter(among_siblings(key.split("/")[:-1])), None)
                     samples.append((f"{file}, sample {key}", values, fault))
                     size += held
                     if len(samples) == _SAMPLES_PER_BATCH or size >= _BYTES_PER_BATCH:

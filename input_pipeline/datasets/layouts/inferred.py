@@ -18,10 +18,8 @@ from input_pipeline.datasets.templates import escaped
 _CONTAINER = re.compile(
     r"(^|_)(images?|imgs?|photos|data|dataset|all|unknown|unlabell?ed|none|jpegs?|jpegimages)(_|\d|$)"
 )
-_NO_CLASS = re.compile(
-    r"images?|imgs?|data|docs?|src|assets|static|figures|figs?|scripts|examples|samples|thumbnails|thumbs"
-    r"|annotations?|gt|ground_?truth|unlabell?ed|extra|hold_?out|held_?out|query|gallery|pred|predictions|results"
-)
+_NO_CLASS = re.compile(r"images?|imgs?|docs?|src|assets|figs|scripts|thumbnails|annotations?|gt|unlabell?ed")
+_BESIDE_TRAIN = re.compile(r"extra|query|gallery|pred|predictions?")
 BATCH = re.compile(
     r"(batch|part|fold|shard|chunk|(sub|data_?)?set|split|images?|imgs?|folder|dir|data|tile)_?\d+"
 )
@@ -78,7 +76,7 @@ def infer(listing: Listing, request: Request) -> Layout:
             _check_below(tree, folder, classes)
             templates.append(f"{escaped(folder)}**/")
         elif classes:
-            if not {composed(name).lower() for name in classes} <= given:
+            if len(classes) > 1 and not {composed(name).lower() for name in classes} <= given:
                 _check_classes(listing, tree, folder, classes)
             _check_below(tree, folder, classes)
             templates.append(f"{escaped(folder)}{{label}}/**/")
@@ -129,20 +127,24 @@ def _check_classes(listing: Listing, tree: Tree, folder: str, names: Sequence[st
     def refuse(name: str, why: str) -> NotClassFoldersError:
         return NotClassFoldersError(f"has {folder}{name}/, which {why}")
 
-    for name in names if len(names) > 1 else ():
-        if len(names) <= _FEW_FOLDERS and _NO_CLASS.fullmatch(plain(name)):
+    has_few, has_train = len(names) <= _FEW_FOLDERS, "train" in map(str.lower, names)
+    for name in names:
+        if has_few and (
+            _NO_CLASS.fullmatch(plain(name)) or (has_train and _BESIDE_TRAIN.fullmatch(plain(name)))
+        ):
             raise refuse(name, "is not named as a class is")
         if is_split(name) and name.lower() != "train":
             raise refuse(name, "is named as a split is")
-    if len(names) > 1 and all(BATCH.fullmatch(plain(name)) for name in names):
+    if all(BATCH.fullmatch(plain(name)) for name in names):
         raise refuse(names[0], "is named as a batch of files is")
     starts = tuple(f"{folder}{name}/" for name in names)
-    for file in listing.with_suffix(_CODE) if 1 < len(names) <= _FEW_FOLDERS else ():
-        if file.startswith(starts) and not name_of(file).lower().startswith("readme"):
+    for file in listing.with_suffix(_CODE):
+        if has_few and file.startswith(starts) and not name_of(file).lower().startswith("readme"):
             raise refuse(file[len(folder) :].partition("/")[0], f"holds source code such as {name_of(file)}")
-    if len(names) > 1 and all(re.fullmatch(r"\d{4,}", name) for name in names):
+    if all(re.fullmatch(r"\d{4,}", name) for name in names):
         stems = [[stem_of(file) for file in tree.files.get(start, ())] for start in starts]
-        if all(own and theirs and max(own) < min(theirs) for own, theirs in itertools.pairwise(stems)):
+        is_a_series = all(own and re.fullmatch(r"(img)?\d+", own[0]) for own in stems)
+        if is_a_series and all(max(own) < min(theirs) for own, theirs in itertools.pairwise(stems)):
             raise refuse(names[0], "holds the first of a numbered series of files, as a shard does")
 
 

@@ -15,11 +15,19 @@ from input_pipeline.base.errors import AmbiguityError, DataError
 from input_pipeline.base.schema import NO_LABEL, Role
 from input_pipeline.datasets.dataset import Request, Templates
 from input_pipeline.datasets.layouts.pairs import is_label_map_of
-from input_pipeline.datasets.listing import Listing, composed, has_image_suffix, name_of, stem_of, suffix_of
+from input_pipeline.datasets.listing import (
+    Listing,
+    composed,
+    has_image_suffix,
+    name_of,
+    stem_of,
+    subfolders,
+    suffix_of,
+)
 from input_pipeline.datasets.named import imagenet_names
 from input_pipeline.datasets.patterns import in_number_order
-from input_pipeline.datasets.split_words import UNASSIGNED, named_splits, spelt
-from input_pipeline.datasets.tables.labels import folder_classes
+from input_pipeline.datasets.split_words import UNASSIGNED, named_splits, spelt, train_beside
+from input_pipeline.datasets.tables.labels import folder_classes, is_not_available
 from input_pipeline.datasets.tables.survey import number_in
 from input_pipeline.datasets.tables.table import Array, Missing, PathTable, array_of, arrow
 from input_pipeline.datasets.templates import BASE, FOLDERS, Template, any_of
@@ -79,6 +87,8 @@ def listed_lines(text: str) -> Lines:
         ends = [*(cell.start() for cell in cells), len(line)]
         end = next((end for end in ends if has_image_suffix(line[:end].rstrip('"'))), ends[0])
         others = list(filter(None, _SEPARATOR.split(line[end:])))
+        if len(others) > 1 and all(number_in(cell) is None for cell in others):  # It is a label with spaces.
+            others = [line[end:].strip(' \t,;"')]
         if not line.startswith("#"):
             yield line[:end].strip('"'), others[0] if len(others) == 1 else None
 
@@ -257,10 +267,13 @@ class Match:
         return self._read(classes) if isinstance(classes, Reader) else classes
 
     @functools.cached_property
-    def _rows_by_stem(self) -> dict[str, list[int]]:
+    def _rows_by_ending(self) -> dict[str, list[int]]:
+        """The images by their stems, and by their folders' names with their stems."""
         rows = collections.defaultdict(list)
         for row, file in enumerate(self.images):
-            rows[_without_suffix(name_of(file))].append(row)
+            parts = _without_suffix(file).split("/")
+            for ending in {parts[-1], "/".join(parts[-2:])}:
+                rows[ending].append(row)
         return rows
 
     def _rows_named(self, lines: Lines, file: str) -> dict[int, Any]:
@@ -268,7 +281,8 @@ class Match:
         labels, absent = dict[int, Any](), list[str]()
         for number, (entry, label) in enumerate(lines):
             path = f"/{_without_suffix(entry.replace(chr(92), '/').removeprefix('./'))}"
-            rows = self._rows_by_stem.get(name_of(path), [])
+            index, ending = self._rows_by_ending, "/".join(path[1:].split("/")[-2:])
+            rows = index.get(ending) or index.get(name_of(path), [])
             own = {row: f"/{_without_suffix(self.images[row])}" for row in rows}
             rows = [row for row in rows if own[row].endswith(path) or path.endswith(own[row])]
             rows = [row for row in rows if own[row] == path] or rows
@@ -313,10 +327,17 @@ class Match:
         names = [label for label in (own if any(own) else self.labels) if label is not None]
         if not names or not isinstance(names[0], str):
             return None
-        if self._listed_labels and any(isinstance(number_in(name), float) for name in set(names)):
+        if any(
+            isinstance(number_in(x), float) or is_not_available(x) for x in {*self._listed_labels.values()}
+        ):
             return None
-        given = self._request.class_names
-        return list(map(composed, given)) if given else folder_classes(set(names))
+        if given := self._request.class_names:
+            return list(map(composed, given))
+        # A held-out folder that is loaded by its own path numbers its classes as the train folder does.
+        for folder in train_beside(self.listing.root)[:1]:
+            if {*names} <= (theirs := {composed(name) for name in subfolders(folder)}):
+                return folder_classes(theirs)
+        return folder_classes(set(names))
 
     def strangers(self, split: str) -> dict[str, str]:
         """Returns a file of each of a split's classes that is not among `classes`."""
@@ -414,7 +435,7 @@ def _read_notes(
         for record, path in zip(records, paths[rows.start : rows.stop], strict=True):
             if isinstance(path, Missing):
                 continue
-            value: Any = read_text(path, encoding).strip()
+            value: Any = read_text(path, encoding or "utf-8").strip()
             if path.lower().endswith(".json"):
                 try:
                     value = json.loads(value)

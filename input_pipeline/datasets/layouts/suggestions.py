@@ -39,8 +39,11 @@ def other_readings(listing: Listing, request: Request) -> list[Fix]:
     for when, files, splits in [*paired, *(unpaired[:1] if paired else unpaired)]:
         given = dataclasses.replace(request, splits=splits or request.splits)
         try:
-            arguments = _completed(Match(Layout("", files, is_given=True), listing, given), given)
+            match = Match(Layout("", files, is_given=True), listing, given)
+            arguments = _completed(match, given)
         except (DataError, ValueError):
+            continue
+        if "train" not in match.rows:
             continue
         written = _as_written(files)
         arguments = {"files": written if len(files) > 1 else written["image"], **arguments}
@@ -124,25 +127,34 @@ def _of_pairs(tree: Tree, listing: Listing) -> Iterator[Reading]:
 def _of_folders(tree: Tree, listing: Listing) -> Iterator[Reading]:
     """Yields what the folders above most of the images could be."""
     depth = collections.Counter(file.count("/") for file in listing.images).most_common(1)[0][0]
-    largest = max(
-        (x for x in tree.files if x.count("/") == depth), key=lambda folder: len(tree.files[folder])
-    )
+    folders = [folder for folder in tree.files if folder.count("/") == depth]
+    largest = max(folders, key=lambda folder: (split_in(folder) == "train", len(tree.files[folder])))
     names = largest.split("/")[:-1]
     parts = _abstracted(tree, names)
+    beside = tree.children["".join(f"{name}/" for name in names[:-1])]
+    if parts[-1:] == ["{split}"] and 2 * len(among_siblings(list(beside))) <= len(beside):
+        parts[-1] = None  # A class may be called "train".
     free = [place for place, part in enumerate(parts) if part is None]
 
     def with_label(label: int | None) -> dict[str, list[str]]:
         text = "".join("{label}/" if n == label else f"{part or '*'}/" for n, part in enumerate(parts)) + "*"
         return {"image": [text, *_other_splits(listing.images, text)]}
 
+    if names and (word := re.fullmatch(r"(?i)train([-_ ]?)\w+", names[-1])) and parts[-1] == "{split}":
+        start = "".join(f"{part or '*'}/" for part in parts[:-1])
+        yield (
+            f"If {names[-1]}/ is a split and a class",
+            {"image": [f"{start}{{split}}{word[1]}{{label}}/*"]},
+            {},
+        )
     for place in free[::-1][:2]:
         yield f"If folders such as {names[place]}/ are classes", with_label(place), {}
-    if len(free) > 1 and "{split}" not in parts:
-        parent = "".join(f"{name}/" for name in names[: free[0]])
-        ranked = sorted(tree.children[parent], key=lambda name: -tree.children[parent][name])
-        splits = ["train", "test"] if len(ranked) == 2 else ["train", *ranked[1:]]
+    parent = "".join(f"{name}/" for name in names[: free[0]]) if free else ""
+    if len(free) > 1 and "{split}" not in parts and len(sizes := tree.children[parent]) <= 3:
+        ranked = sorted(sizes, key=lambda name: ("train" not in name.lower(), -sizes[name]))
         patterns = {
-            split: [f"{escaped(parent + name)}/**"] for split, name in zip(splits, ranked, strict=True)
+            k: [f"{escaped(parent + v)}/**"]
+            for k, v in zip(("train", "test", "validation"), ranked, strict=False)
         }
         yield f"If {ranked[0]}/ is the train split", with_label(free[-1]), patterns
     yield "If the folders give no labels", with_label(None), {}
@@ -155,7 +167,8 @@ def _abstracted(tree: Tree, folders: Sequence[str], fixed: Sequence[int] = ()) -
         siblings, depth = list(tree.children[parent]), len(folders) - place - 1
         alike = [each for each in siblings if _leads_to_images(tree, f"{parent}{each}/", depth)]
         has_splits = any(split_in(each) == "train" for each in among_siblings(siblings))
-        if "{split}" not in parts and name in among_siblings(siblings) and has_splits:
+        is_split_again = "{split}" in parts and name == folders[parts.index("{split}")]
+        if is_split_again or ("{split}" not in parts and name in among_siblings(siblings) and has_splits):
             parts.append("{split}")
         else:
             parts.append(None if len(alike) > 1 and place not in fixed else escaped(name))

@@ -53,13 +53,15 @@ class Finder:
         return path if name in self._names_in(folder or os.sep) else None
 
     @functools.cached_property
-    def _by_key(self) -> dict[str, list[str]]:
+    def _by_key(self) -> dict[tuple[str, str], list[str]]:
         """The images below the list, or below its parent if there are none. It is made only if needed."""
         index = collections.defaultdict(list)
         for path in self._images_in(self._file.parent, _DEPTH) or self._images_in(
             self._file.parent.parent, _DEPTH_ABOVE
         ):
-            index[_key(path.rpartition(os.sep)[2])].append(path)
+            *_, parent, name = path.rsplit(os.sep, 2)
+            index["", _key(name)].append(path)
+            index[_folded(parent), _key(name)].append(path)
         return index
 
     def _images_in(self, folder: Path, depth: int) -> list[str]:
@@ -87,9 +89,11 @@ class Finder:
 
     def _by_name(self, cell: str) -> dict[str, list[str]]:
         """Returns the files that a cell could mean, by the folder that it would be relative to."""
+        if not cell:
+            return {}
         tail, _, name = _folded(os.path.normpath(f"/{cell}")).rpartition(os.sep)
         found = collections.defaultdict(list)
-        for path in self._by_key.get(_key(name), ()) if cell else ():
+        for path in self._by_key.get((tail.rpartition(os.sep)[2], _key(name)), ()):
             parent, _, own = path.rpartition(os.sep)
             if _folded(parent).endswith(tail) and (_folded(own) == name or not has_image_suffix(name)):
                 found[parent.rsplit(os.sep, tail.count(os.sep))[0]].append(path)

@@ -147,7 +147,7 @@ def _table_of(parts: Sequence[Part]) -> PathTable:
     faults = {
         int(start) + place: part.of.sheet.faults[row]
         for part, start in zip(parts, starts, strict=False)
-        for place, row in enumerate(part.rows.tolist() if part.of.sheet.faults else ())
+        for place, row in enumerate(part.rows.tolist())
         if row in part.of.sheet.faults
     }
     files = [file for part in parts for file in part.files]

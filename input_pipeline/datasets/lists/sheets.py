@@ -123,7 +123,9 @@ def _header(file: Path, top: Sequence[Cells], first: int, numbers: Sequence[int]
     """
     filled = [sum(map(bool, cells)) for cells in top]
     least = min(statistics.mode(filled[first:] or [1]), 2)
-    if not (above := [place for place in range(first) if filled[place] >= least]):
+    # pandas leaves its index column's name empty.
+    above = [x for x in range(first) if filled[x] + (not top[x][0] and len(top[x]) == 2) >= least]
+    if not above:
         return [], first
     header = max(above, key=lambda place: (any(map(is_named_image, top[place])), place))
     names = [cell.casefold() or f"unnamed {n + 1}" for n, cell in enumerate(top[header])]

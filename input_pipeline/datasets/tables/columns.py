@@ -17,7 +17,7 @@ _CAPTION = re.compile(r"(.*_)?(captions?|text|txt|prompt|description|transcript)
 # These describe an image's file or its row, so they are no candidates for the label.
 _BOOKKEEPING = re.compile(
     r"(unnamed_\d+|((image|img|photo|file|original)_?)?(id|idx|index|key|uuid|url|path|name|width|height)"
-    r"|md5|sha\d+|split)"
+    r"|md5|sha\d+|split|k?fold)"
 )
 _MOST_WORDS_IN_A_CLASS, _ENOUGH_TO_REPEAT, _MOST_DISTINCT_SHARE = 4, 20, 0.9
 _MOST_CALLS = 6

@@ -4,6 +4,7 @@ A label is one class, a set of classes, or amounts. Every format's labels are nu
 """
 
 import collections
+import functools
 import logging
 import math
 import re
@@ -17,7 +18,7 @@ from input_pipeline.base.errors import AmbiguityError
 from input_pipeline.base.schema import NO_LABEL, is_plus_or_minus_one
 from input_pipeline.datasets.listing import composed
 from input_pipeline.datasets.tables.survey import NOT_AVAILABLE, Column, distinct, is_missing, number_in
-from input_pipeline.datasets.tables.table import Array, arrow, as_numpy, is_list
+from input_pipeline.datasets.tables.table import Array, arrow, as_numpy, is_list, plain
 from input_pipeline.sources.labels import in_class_order
 
 Counts = collections.Counter[Any]
@@ -25,8 +26,9 @@ Classes = dict[Any, int | str]  # each value's class, or what is wrong with it
 Faults = dict[int, str]
 
 _LIKE_A_NUMBER = re.compile(r"[-+]?\d[\d.,\s]*[.,]\d+")
-_TAG_SEPARATORS = (r"\s*[|;]\s*|[\[\]]", r"['\"]?\s*,\s*['\"]?|\[['\"]?|['\"]?\]", r"\s+")
-_MOST_UNUSED_CLASSES = 1000
+_SPACES = r"\s+"
+_TAG_SEPARATORS = (r"\s*[|;+]\s*|[\[\]]", r"['\"]?\s*,\s*['\"]?|\[['\"]?|['\"]?\]", _SPACES)
+_MOST_UNUSED_CLASSES, _SHARE_OF_DISTINCT_AMOUNTS = 1000, 0.8
 
 _log = logging.getLogger(__name__)
 
@@ -83,7 +85,7 @@ def fit_labels(
     if first.kind == "array" and not declared:
         return _vectors(name, first.shape, given)
     numbers = {value: number_in(value) for value in counts}
-    known = {value: number for value, number in numbers.items() if not _is_not_available(value)}
+    known = {value: number for value, number in numbers.items() if not is_not_available(value)}
     by_name = given and {_text(x) for x, number in known.items() if number != NO_LABEL} <= {*given}
     class_names: Sequence[str] | None
     if not declared and (by_name or _are_words(known, counts)):
@@ -103,8 +105,8 @@ def fit_labels(
     return Labels(names, lambda array: _read_classes(array, classes), class_names, count or None)
 
 
-def _is_not_available(value: Any) -> bool:
-    return isinstance(value, str) and value.strip().lower() in NOT_AVAILABLE
+def is_not_available(value: Any) -> bool:
+    return isinstance(value, str) and (value.strip().lower() in NOT_AVAILABLE or value in ("None", "?"))
 
 
 def _is_an_amount(value: Any, number: float | None) -> bool:
@@ -143,7 +145,7 @@ def _checked_count(column: str, numbers: Sequence[int], counts: Counts) -> int |
     count, used = 1 + max(numbers, default=-1), sorted({*numbers} - {NO_LABEL})
     if count - len(used) <= _MOST_UNUSED_CLASSES:
         return count
-    if 2 * len(used) > counts.total():
+    if len(used) > _SHARE_OF_DISTINCT_AMOUNTS * counts.total():
         return None
     raise AmbiguityError(
         f"{column!r} holds {len(used):,} different numbers, which would make {count:,} classes.",
@@ -163,7 +165,7 @@ def _by_number(
     limit = len(renumbered) or min(len(each) if each else math.inf for each in (given, declared))
 
     def class_of(value: Any, number: float | None) -> int | str:
-        if _is_not_available(value):
+        if is_not_available(value):
             return NO_LABEL
         if not isinstance(number, int):
             return "is not a class's number, as the others are; if it is a class, pass class_names"
@@ -178,7 +180,8 @@ def _by_name(column: str, splits: Sequence[Counts], given: Sequence[str] | None)
     """Spellings of one word are one class, under the commonest, unless `given` tells them apart."""
     spellings = {_folded(name): name for name in reversed(given or ())}
     names = list(given or ())
-    for counts in () if given else (splits[0], sum(splits[1:], Counts())):
+    unnamed = [] if given else [splits[0], sum(splits[1:], Counts())]
+    for counts in unnamed:
         ranked = sorted(counts, key=lambda value: (-counts[value], _is_odd(_text(value))))
         words = [_text(value) for value in ranked if number_in(value) != NO_LABEL]
         new = {spellings.setdefault(_folded(word), word) for word in words} - {*names}
@@ -193,13 +196,13 @@ def _by_name(column: str, splits: Sequence[Counts], given: Sequence[str] | None)
         if word not in numbers and (name := spellings.get(_folded(word))):
             _log.info("The label %r is taken for %r. To keep both, pass class_names.", word, name)
             word = composed(name)
-        is_unlabelled = number_in(value) == NO_LABEL or _is_not_available(value)
+        is_unlabelled = number_in(value) == NO_LABEL or is_not_available(value)
         classes[value] = numbers.get(word, NO_LABEL if is_unlabelled else "is not in class_names")
     return names, classes
 
 
 def _check_words(column: str, names: Sequence[str], spellings: Collection[str]) -> None:
-    if gaps := [name for name in names if _is_not_available(name)]:
+    if gaps := [name for name in names if is_not_available(name)]:
         raise AmbiguityError(
             f"The label {gaps[0]!r} in {column!r} could be a class or a missing value.",
             ("If it is a missing value", {"class_names": [name for name in names if name not in gaps]}),
@@ -233,25 +236,33 @@ def _folded(word: str) -> str:
 
 
 def _tags(column: str, values: Iterable[Any], given: Sequence[str] | None) -> Labels | None:
-    """Reads cells such as "scab rust" as sets of classes, if `given` has those and not the cell."""
-    cells = {value: _text(value) for value in values if not _is_not_available(value)}
+    """Reads cells such as "scab rust" as sets of classes, if `given` has those and not the cell.
+
+    Without `given`, it refuses cells that look like such sets.
+    """
+    cells = {value: _text(value) for value in values if not is_not_available(value)}
     for separator in _TAG_SEPARATORS:
         tags = {value: [x for x in re.split(separator, text) if x] for value, text in cells.items()}
         several = [value for value, own in tags.items() if len(own) > 1 and cells[value] not in (given or ())]
-        every, alone = (
-            {x for own in tags.values() if len(own) <= most for x in own} for most in (math.inf, 1)
-        )
-        if several and given and every <= {*given}:
+        uses = collections.Counter(tag for own in tags.values() for tag in {*own})
+        if several and given and uses.keys() <= {*given}:
             rows = {value: np.isin(given, own) for value, own in tags.items()}
-            return Labels([column], lambda array: _read_tags(array, rows, len(given)), given, len(given))  # noqa: B023
-        are_combinations = len(tags) > len(every) and len({len(own) for own in tags.values()}) > 1
-        for value in () if given else several:
+            return Labels([column], functools.partial(_read_tags, rows, len(given)), given, len(given))
+        if not several or given:
+            continue
+        alone = {own[0] for own in tags.values() if len(own) == 1}
+        if separator != _SPACES or plain(column) in ("tags", "labels"):
+            are_combined = any(uses[tag] > 1 for value in several for tag in tags[value])
+        else:  # Classes such as "tomato healthy" and "potato healthy" share words too.
+            are_combined = len(tags) > len(uses) and len({len(own) for own in tags.values()}) > 1
+        for value in several:
             are_classes = {*tags[value]} <= alone or all(map(str.isdecimal, tags[value]))
-            if are_classes or are_combinations or re.search(r"[|\[]", cells[value]):
+            if are_classes or are_combined or re.search(r"\||^\[", cells[value]):
                 raise AmbiguityError(
                     f"The label {cells[value]!r} in {column!r} could be one class or several.",
-                    ("If it is several", {"class_names": in_class_order(every)}),
+                    ("If it is several", {"class_names": in_class_order(uses)}),
                     ("If it is one", {"class_names": in_class_order({*cells.values()})}),
+                    ("If the column is no label", {"label": ""}),
                 )
     return None
 
@@ -290,7 +301,7 @@ def _read_sets(array: Array, classes: Classes, count: int) -> tuple[np.ndarray, 
     return _by_value(array, read, np.zeros(count, np.float32))
 
 
-def _read_tags(array: Array, rows: Mapping[Any, np.ndarray], count: int) -> tuple[np.ndarray, Faults]:
+def _read_tags(rows: Mapping[Any, np.ndarray], count: int, array: Array) -> tuple[np.ndarray, Faults]:
     blank = np.zeros(count, np.float32)
     return _by_value(array, lambda value: rows.get(value, blank), blank)
 

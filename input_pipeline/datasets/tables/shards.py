@@ -1,6 +1,7 @@
 """Groups the files of a format that holds its own images, such as Parquet, into a table for each split."""
 
 import collections
+import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -34,9 +35,9 @@ def sharded(
 ) -> Tables:
     """Returns the data set. `declared` has each split's files, where a file of the data set says so."""
     splits = declared or split_files(files, request)
-    for own in splits.values() if request.listing or re.search(r"[*?]", request.name) else ():
-        _check_whole(own)
-    if not (declared or any(HUB_SHARD.fullmatch(file.name) for file in files)):  # The hub reads no others.
+    if request.listing or re.search(r"[*?]", request.name):  # Braces say that only some are meant.
+        _check_whole([file for own in splits.values() for file in own])
+    if not declared:
         check_accounted_for(form, files, request)
     tables = with_split_columns({split: table(own) for split, own in splits.items()}, request)
     siblings = train_beside(files[0]) if len(tables) == 1 and not request.listing else []
@@ -56,16 +57,18 @@ def split_files(files: Sequence[Path], request: Request) -> dict[str, list[Path]
         if empty := [split for split, own in groups.items() if not own]:
             raise DataError(f"No file in {listing.root} matches the pattern of the split {empty[0]}.")
         if left := [paths[file] for file in {*files}.difference(*groups.values())]:
-            raise refusal(listing, left, {*paths.values()} - {*left}, "splits= describes it")
-    for template in map(Template, request.templates["image"] if request.templates and not groups else ()):
-        for file in files if "split" in template.names else ():
+            raise refusal(listing, left, {*paths.values()} - {*left}, "the splits that splits= gives")
+    elif request.templates:
+        templates = [x for x in map(Template, request.templates["image"]) if "split" in x.names]
+        for template, file in itertools.product(templates, files):
             if found := template.match(paths[file]):
                 groups.setdefault(found["split"], []).append(file)
     if groups:
         return {split: groups[name] for split, name in named_splits(groups).items()}
     splits = files_by_split(files, listing.root)
-    for own in () if request.templates else splits.values():
-        _check_one_config([paths[file] for file in own], listing.root)
+    if not request.templates:
+        for own in splits.values():
+            _check_one_config([paths[file] for file in own], listing.root)
     return splits
 
 
@@ -108,6 +111,11 @@ def check_accounted_for(form: str, files: Collection[Path], request: Request) ->
     if listing := request.listing:
         claimed = {file.relative_to(listing.root).as_posix() for file in files}
         claimed |= {f"{file.removesuffix('.tar')}.parquet" for file in claimed}  # img2dataset's notes
+        if (
+            any(HUB_SHARD.fullmatch(x.name) for x in files)
+            and len(listing.photos) <= _MOST_PICTURES_BESIDE_DATA
+        ):
+            claimed.update(listing.photos)  # A repository's figures are no data to the hub either.
         suffixes = tuple({file.suffix for file in files}) if request.templates else ()
         if left := [file for file in leftovers(listing, claimed) if not file.endswith(suffixes)]:
             error = refusal(listing, left, claimed, form)

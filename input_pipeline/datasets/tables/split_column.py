@@ -16,8 +16,12 @@ from input_pipeline.datasets.tables.survey import distinct, is_missing, number_i
 from input_pipeline.datasets.tables.table import Array, Batch, Table, arrow, plain
 
 _NAMES = ("split", "partition", "set", "subset", "data_set", "dataset", "usage", "phase", "mode", "stage")
-_ONLY_FOR_SPLITS = _NAMES[:2]
-_FLAG = re.compile(r"(?:is|in)_?(train|training|val|valid|validation|test|testing)(?:_im(?:g|age)|_set)?")
+_ONLY_FOR_SPLITS = re.compile(r"(.*_)?(split|partition)(_.*)?|set|subset")
+# Without its "is", a flag may mean something else: the result of a test, or whether a row is valid.
+FLAG = re.compile(
+    r"(?P<is>(?:is|in)_?)?(?P<split>train|val|valid|test|eval|dev|h[eo]ld_?out)(?:ing|ation)?(?:_im(?:g|age)|_set)?"
+)
+_TRUTHS = {"yes": 1, "y": 1, "t": 1, "no": 0, "n": 0, "f": 0}
 _MOST_SPLITS = 8
 
 
@@ -59,7 +63,14 @@ def split_column(
         values = list(dict.fromkeys(_key(value) for array in read(name) for value in distinct(array)[0]))
         if splits := _splits_of(name, values, is_given=bool(request.splits)):
             return SplitColumn(name, splits)
-        if plain(name) in _ONLY_FOR_SPLITS and 1 < len(values) <= _MOST_SPLITS:
+        if FLAG.fullmatch(plain(name)) and len({*values} - {None}) == 2:
+            raise AmbiguityError(
+                f"In {file}, the column {name!r} may say which split each row is in.",
+                ("If it does", {"splits": name}),
+                ("If it does not", {"splits": ""}),
+            )
+        has_splits = len({split_in(_text(value)) for value in values if is_split(_text(value))}) > 1
+        if (_ONLY_FOR_SPLITS.fullmatch(plain(name)) or has_splits) and 1 < len(values) <= _MOST_SPLITS:
             raise AmbiguityError(
                 f"In {file}, the column {name!r} holds {', '.join(map(repr, values))}, so it is not known "
                 "which rows are for training. Write train, validation and test there.",
@@ -73,10 +84,10 @@ def _is_candidate(name: str, array: Array) -> bool:
     types = arrow().types
     if types.is_nested(array.type) or types.is_binary(array.type) or columns.is_named_label(name):
         return False
-    if plain(name) in _NAMES or _FLAG.fullmatch(plain(name)):
+    if plain(name) in _NAMES or _ONLY_FOR_SPLITS.fullmatch(plain(name)) or FLAG.fullmatch(plain(name)):
         return True
     values = distinct(array[:1024])[0] if types.is_string(array.type) else []
-    return bool(values) and all(is_missing(value) or split_in(value) for value in values) and any(values)
+    return len(values) <= _MOST_SPLITS and any(value and among_siblings([value]) for value in values)
 
 
 def _text(value: Any) -> str:
@@ -84,17 +95,18 @@ def _text(value: Any) -> str:
 
 
 def _splits_of(name: str, values: list[Any], *, is_given: bool) -> dict[Any, str]:
-    flag = _FLAG.fullmatch(plain(name))
-    truths = {value: {"yes": 1, "no": 0}.get(_text(value).lower(), number_in(value)) for value in values}
-    if flag and all(truth in (0, 1) or value is None for value, truth in truths.items()):
-        marked = str(split_in(flag[1]))
+    flag = FLAG.fullmatch(plain(name))
+    truths = {value: _TRUTHS.get(_text(value).lower(), number_in(value)) for value in values}
+    is_true_or_false = all(truth in (0, 1) or value is None for value, truth in truths.items())
+    if flag and (flag["is"] or is_given) and is_true_or_false:
+        marked = str(split_in(flag["split"]))
         other = "test" if marked == "train" else "train"
         splits = {1: marked, 0: other, None: UNASSIGNED}
         return {value: splits[truth] for value, truth in truths.items()}  # type: ignore[index]
     texts = {_text(value) for value in values} - {UNASSIGNED}
     # Under any other name, a column is taken for the splits only if it holds nothing else, and several.
     has_only_splits = bool(texts) and len(among_siblings(texts)) == len(texts)
-    if plain(name) in _NAMES:
+    if plain(name) in _NAMES or _ONLY_FOR_SPLITS.fullmatch(plain(name)):
         are_splits = has_only_splits or any(map(is_split, texts))
     else:
         are_splits = has_only_splits and len(set(map(split_in, texts))) > 1

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline.datasets.tables.table import Array, Table, arrow, as_numpy, is_list
+from input_pipeline.datasets.tables.table import FOLDER_SPLIT, Array, Table, arrow, as_numpy, is_list
 
 # How R, SQL, spreadsheets and Python write a missing value.
 NOT_AVAILABLE = {"na", "n/a", "#n/a", "<na>", "null", "nan", "\\n"}
@@ -143,6 +143,7 @@ def survey(table: Table, images: Collection[str], counts_all: Callable[[str], bo
         good = batch.take(np.setdiff1d(np.arange(batch.size), list(batch.faults))) if batch.faults else batch
         for name, array in good.values.items():
             columns.setdefault(name, Column()).add(array, is_text=table.is_text, counts_all=counts_all(name))
+    columns.pop(FOLDER_SPLIT, None)
     return Survey(size, good_rows, columns)
 
 

@@ -18,6 +18,7 @@ from input_pipeline.photos.masks import spread_first
 Array = Any  # a pyarrow.Array. Only a user's own files need pyarrow, so it is imported on first use.
 
 ROWS_PER_BATCH = 4096
+FOLDER_SPLIT = "(split)"  # a column that gives each row's split folder, and is never a field
 
 
 class Batch(NamedTuple):

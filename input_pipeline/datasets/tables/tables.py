@@ -122,9 +122,13 @@ class Tables(Dataset):
         identity += [getattr(request, name) for name in described]
 
         def fetch() -> Input:
-            others = () if table is self._train else (x.sources for x in self._in_label_order())
-            images = [self.image_column(table), *self._roles(table)] if isinstance(table, PathTable) else []
-            stamp = digest_of(self._form, table.stamp(images), stamp_of(itertools.chain(*others)))
+            stamps = [table.stamp([self.image_column(table)])]
+            for other in self._in_label_order():  # The others' labels and masks have a say in how it is read.
+                if table is not self._train:
+                    stamps.append(stamp_of(other.sources))
+                if isinstance(other, PathTable) and (table.roles or request.roles):
+                    stamps.append(other.stamp(self._roles(other)))
+            stamp = digest_of(self._form, stamps)
             # A store of the user's own must stand alone, so only one in the cache shares photos among rows.
             return Input(stamp, functools.partial(self._contents, table, request.prepare is open_or_prepare))
 
