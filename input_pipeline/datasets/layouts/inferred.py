@@ -103,9 +103,7 @@ def _only_holds_images(tree: Tree, folder: str) -> bool:
 def _split_folders(tree: Tree, request: Request, classes: Collection[str]) -> dict[str, str]:
     """Returns each split's folder. A folder with no split folders in it is all "train"."""
     root = tree.unwrapped("", ("train", "training", "val", "valid", "validation", "test", "testing"))
-    named = {
-        split: own[0].removesuffix("**").rstrip("/") + "/" for split, own in request.split_patterns.items()
-    }
+    named = {split: own[0].rstrip("*/") + "/" for split, own in request.split_patterns.items()}
     if named and all(folder in tree.children or folder in tree.files for folder in named.values()):
         return named
     children = tree.subfolders(root)

@@ -25,6 +25,9 @@ _TARGET = re.compile(r"(.*_)?(gts?|ground_?truths?|hr)(_.*)?|(train_?|test_?)?(t
 _INPUT = re.compile(r"(.*_)?lr(_.*)?|(train_?|test_?)?inputs?\d*")
 # These are roles only beside their opposites. clean/ beside dirty/ is a class.
 _OPPOSITES = {("high", "low"), ("clean", "noisy"), ("sharp", "blur"), ("sharp", "blurry"), ("mean", "real")}
+_OPPOSITES |= set(
+    itertools.product(("alpha", "matte", "trimap"), ("image", "images", "photo", "photos", "fg"))
+)
 _OF_CLASSES = re.compile(r"(^|_)(no|non|not|un|without)_?(mask|label|target)|^(medium|mid|moderate)$")
 _SPLIT = re.compile("train|val|test")
 _TAIL = re.compile(r"(?:[-_. ][^\W\d_][^\W_]*)+(?:_\d)?$")

@@ -121,7 +121,20 @@ def _of_pairs(tree: Tree, listing: Listing) -> Iterator[Reading]:
         explained.append(partner)
         field, what = ("segmentation", "masks") if pair.is_mask else ("target", "paired images")
         files = {"image": [image, *_other_splits(listing.images, image, partner)], field: [partner]}
-        yield f"If {partner} are {what}", files, {}
+        if splits := _with_unnamed_train(tree, image):
+            image, partner = (text.replace("{split}", "{part}") for text in (image, partner))
+            files = {"image": [image], field: [partner]}
+        yield f"If {partner} are {what}", files, splits
+
+
+def _with_unnamed_train(tree: Tree, template: str) -> dict[str, list[str]]:
+    """Returns each split's pattern, if all split folders but that of train are named as splits are."""
+    parent = template.partition("{split}")[0]
+    splits = named_splits(tree.children.get(parent, ()) if parent != template else ())
+    others = [name for name in splits.values() if not split_in(name)]
+    if "train" in splits or len(others) != 1:
+        return {}
+    return {"train" if x in others else split: [f"{escaped(parent + x)}/**"] for split, x in splits.items()}
 
 
 def _of_folders(tree: Tree, listing: Listing) -> Iterator[Reading]:
@@ -140,7 +153,8 @@ def _of_folders(tree: Tree, listing: Listing) -> Iterator[Reading]:
         text = "".join("{label}/" if n == label else f"{part or '*'}/" for n, part in enumerate(parts)) + "*"
         return {"image": [text, *_other_splits(listing.images, text)]}
 
-    if names and (word := re.fullmatch(r"(?i)train([-_ ]?)\w+", names[-1])) and parts[-1] == "{split}":
+    has_several = sum(split_in(name) == "train" for name in beside) > 1
+    if has_several and (word := re.fullmatch(r"(?i)train([-_ ]?)\w+", "".join(names[-1:]))):
         start = "".join(f"{part or '*'}/" for part in parts[:-1])
         yield (
             f"If {names[-1]}/ is a split and a class",

@@ -253,6 +253,17 @@ SPLITS = ["train", "test"]
             ["segmentation"],
         ),
         (each("{s}/input/{n}.png", "{s}/gt/{n}.png", s=SPLITS), "paired images", 3, ["target"]),
+        (
+            each("{s}/low/{n}.png", "{s}/high/{n}.png", s=["our485", "eval15"]),
+            "paired images",
+            3,
+            ["part", "target"],
+        ),
+        (each("photo/{n}.png", "alpha/{n}.png"), "paired images", 3, ["target"]),
+        (each("imagesTr/c_00{n}_0000.png", "+labelsTr/c_00{n}.png"), "are masks", 3, ["segmentation"]),
+        (each("image_2/um_0{n}.png", "+gt_image_2/um_road_0{n}.png"), "are masks", 3, ["segmentation"]),
+        (each("Image_0{n}L.jpg", "+Image_0{n}L_1stHO.png"), "are masks", 3, ["segmentation"]),
+        (each("{s}{c}/{s}{c}{n}.jpg", s=SPLITS, c="AB"), "a split and a class", 6, ["label"]),
         (each("{c}/{s}/{n}.png", c="ab", s=SPLITS), "are classes", 6, ["label"]),
         (each("{s}/{c}/{n}.png", s=["old", "new"], c="ab"), "the train split", 6, ["label"]),
         (each("batch{b}/{b}{n}.png", b="01"), "no labels", 6, []),
@@ -275,6 +286,72 @@ SPLITS = ["train", "test"]
 def test_a_refusal_prints_a_call_that_loads_it(root, files, choice, size, fields):
     source = load_as_advised(write(root, files), choice)
     assert len(source) == size and [x for x in source.info.fields if x not in ("image", "name")] == fields
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        each("scans/{n}.jpg")
+        | {f"lesions/{n}.jpg": np.pad(np.full((8, 8), 255, np.uint8), (0, 8)) for n in range(3)},
+        each("scans/{n}.jpg") | {f"lesions/{n}.png": MASK[:6, :6] // 2 for n in range(3)},
+        each("HR/000{n}.png", "LR/000{n}x2.png"),
+    ],
+    ids=["JPEG", "half the size", "super-resolution"],
+)
+def test_partners_that_could_not_be_loaded_as_they_are_never_become_classes(root, files):
+    with pytest.raises(ip.DataError, match="that pair with"):
+        ip.load(write(root, files))
+
+
+@pytest.mark.parametrize(
+    "names", [("clean", "dirty"), ("high", "low", "medium"), ("mask", "no_mask"), ("beaker", "test_tube")]
+)
+def test_classes_whose_names_could_be_roles_or_splits(root, names):
+    assert ip.load(write(root, each("{c}/{n}.jpg", c=names))).info.class_names == list(names)
+
+
+def test_a_test_folder_alone_numbers_its_classes_as_train_does(root):
+    write(root, each("train/{c}/{n}.png", c="abc") | each("test/c/{n}.png") | each("test/b/{n}.png"))
+    assert set(ip.load(root / "test").column("label")) == {1, 2}
+
+
+def test_a_card_gives_the_splits_of_folders(root):
+    paths = [{"split": "train", "path": "a/*"}, {"split": "test", "path": "b/*"}]
+    card = f"---\nconfigs: {json.dumps([{'config_name': 'default', 'data_files': paths}])}\n---\n"
+    assert sizes(write(root, each("{c}/{c}{n}.png", c="ab") | {"README.md": card})) == {"train": 3, "test": 3}
+
+
+def test_a_stray_shard_does_not_hide_the_photos(root):
+    write(root, each("{c}/{c}{n}.png", c="ab", n=range(10)))
+    pq.write_table(pa.table({"image": [encoded(MASK, "PNG")]}), root / "train-00000-of-00001.parquet")
+    assert len(load_as_advised(root, "the photos are the data")) == 20
+
+
+def test_a_split_is_read_again_when_the_masks_of_train_change_what_255_means(root):
+    stark = np.uint8(255) * (MASK == 1)
+    write(
+        root,
+        each("{s}/images/{s}{n}.png", s=SPLITS)
+        | dict.fromkeys(each("{s}/masks/{s}{n}.png", s=SPLITS), stark),
+    )
+    assert ip.load(root, "test")[0]["segmentation"].max() == 1
+    write(root, each("+train/masks/train{n}.png"))
+    assert ip.load(root, "test")[0]["segmentation"].max() == 255
+
+
+@pytest.mark.parametrize("levels", [[0, 14, 38, 75], [0, 254, 255], [0, 127, 128, 255]])
+def test_gray_levels_that_lie_close_together_are_no_class_numbers(root, levels):
+    classes = np.resize(np.arange(len(levels)), (12, 12))
+    write(root, each("images/{n}.png") | dict.fromkeys(each("masks/{n}.png"), np.uint8(levels)[classes]))
+    np.testing.assert_array_equal(load_as_advised(root, "your own names")[0]["segmentation"], classes)
+
+
+def test_soft_edges_in_a_palette_are_no_classes(root):
+    rows, columns = np.mgrid[:64, :64]
+    disc = (255 * (20 - np.hypot(rows - 31.7, columns - 32.6)).clip(0, 1)).astype(np.uint8)
+    write(root, {f"images/{n}.png": random_images(1, (64, 64, 3), n)[0] for n in range(3)})
+    write_files(root, {f"masks/{n}.gif": encoded(disc, "GIF") for n in range(3)})
+    np.testing.assert_array_equal(load_as_advised(root, "the nearer")[0]["segmentation"], disc > 127)
 
 
 def test_a_figure_in_a_readme_and_a_list_of_the_class_names_are_no_problem(root):

@@ -399,3 +399,37 @@ def test_captions_between_tabs_and_large_numbers_with_a_gap_keep_their_text(root
     text = 'id\tlabel\ttext\tvisit\n1\t0\t"Sunset" at sea\t20240003\n2\t1\tplain\t\n'
     source = loaded(root, text, "a.tsv")
     assert (source[0]["text"], source.column("visit").tolist()) == ('"Sunset" at sea', ["20240003", ""])
+
+
+@pytest.mark.parametrize(
+    ("column", "train", "test"),
+    [
+        ("is_valid", "N", "Y"),
+        ("is_training_image", 1, 0),
+        ("is_holdout", "F", "T"),
+        ("split", "train", "holdout"),
+    ],
+)
+def test_held_out_rows_however_a_column_marks_them(root, column, train, test):
+    text = with_labels(f"label,{column}", f"a,{train}", f"b,{train}", f"a,{test}")
+    assert labels(loaded(root, text)) == [0, 1]
+
+
+def test_a_column_called_train_needs_a_decision(root):
+    write_files(root, {"list.csv": with_labels("label,train", "a,True", "b,True", "a,False").encode()})
+    assert len(load_as_advised(root, "If it does not")) == 3
+    assert len(ip.load(root, splits="train")) == 2
+
+
+@pytest.mark.parametrize("header", [",file", "fold,file"])
+def test_an_index_or_a_fold_is_no_label(root, header):
+    source = loaded(root, f"{header}\n0,001.jpg\n1,002.jpg\n2,010.jpg\n")
+    assert len(source) == 3 and "label" not in source.info.fields
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [("cp1253", ["γάτα", "σκύλος"]), ("cp1255", ["חתול", "כלב"]), ("big5", ["小狗", "貓咪"])],
+)
+def test_the_code_pages_of_other_scripts(root, encoding, names):
+    assert loaded(root, with_labels("label", *names, names[0]).encode(encoding)).info.class_names == names

@@ -389,3 +389,27 @@ def test_members_follow_the_webdataset_librarys_rules(tmp_path, key):
     write_tar(tmp_path / "shard-000.tar.gz", members, prefix="")
     source = ip.load(tmp_path / "shard-000.tar.gz")
     assert (labels(source), source.column("score").tolist()) == ([0, 1, 0, 1], [0, 1, 2, 3])
+
+
+def test_arrays_that_mark_the_held_out_rows(tmp_path):
+    arrays = {"images": random_images(6), "labels": np.arange(6) % 2}
+    np.savez(tmp_path / "flags.npz", **arrays, is_train=np.arange(6) < 4)
+    assert [len(ip.load(tmp_path / "flags.npz", split)) for split in ("train", "test")] == [4, 2]
+    np.savez(tmp_path / "rows.npz", **arrays, train_idx=[0, 1, 2, 3], test_idx=[4, 5])
+    assert len(load_as_advised(tmp_path / "rows.npz", "all the rows")) == 6
+
+
+def test_split_folders_inside_a_shard(tmp_path):
+    keys = ["train/0", "train/1", "train/2", "test/3"]
+    samples = [{"__key__": key, "jpg": image, "cls": 0} for key, image in zip(keys, JPEGS, strict=True)]
+    shard = write_shard(tmp_path / "shard-000.tar", samples)
+    assert [len(ip.load(shard, split)) for split in ("train", "test")] == [3, 1]
+    assert list(ip.load(shard).info.fields) == ["image", "label"]
+
+
+def test_a_photo_that_a_row_names_is_read_again_when_it_changes(tmp_path):
+    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    table = write_table(tmp_path / "a.parquet", image=pa.array([{"path": "a.png"}], kind), label=[0])
+    for image in random_images(1, (8, 8, 3))[0], random_images(1, (9, 9, 3))[0]:
+        write_files(tmp_path, {"a.png": encoded(image, "PNG")})
+        np.testing.assert_array_equal(ip.load(table)[0]["image"], image)

@@ -81,6 +81,25 @@ def test_a_column_that_looks_like_groups_needs_a_decision(tmp_path):
     assert values(split_sources(tmp_path / "saved"), "patient_id") == values(grouped, "patient_id")
 
 
+@pytest.mark.parametrize(
+    "column", ["StudyInstanceUID", "patient_code", "pid", "Patient Number", "mouse", "car_id"]
+)
+def test_the_names_that_groups_go_by(tmp_path, column):
+    rows = [f"{n}.jpg,{n % 2},P{n // 2}" for n in range(6)]
+    with pytest.raises(ip.DataError, match="group="):
+        split_sources(write_list(tmp_path / "set", f"file,label,{column}", rows))
+
+
+def test_folders_that_look_like_groups_need_a_decision(tmp_path):
+    write_photos(
+        tmp_path / "set", [f"{c}/patient_{c}{p}/{n}.jpg" for c in "ab" for p in range(5) for n in (0, 1)]
+    )
+    with pytest.raises(ip.DataError, match=r"files='\{label\}/\{group\}/\*', group='group'"):
+        split_sources(tmp_path / "set")
+    groups = values(split_sources(tmp_path / "set", files="{label}/{group}/*", group="group"), "group")
+    assert are_apart(groups) and len(groups["test"]) == 2
+
+
 def test_groups_are_joined_by_an_image_that_they_share():
     images = random_images(40)
     images[1::4] = images[2::4]
