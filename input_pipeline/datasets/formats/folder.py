@@ -8,7 +8,7 @@ from input_pipeline.base.errors import AmbiguityError, DataError
 from input_pipeline.datasets import hub
 from input_pipeline.datasets.dataset import Dataset, Request
 from input_pipeline.datasets.layouts import published, suggestions
-from input_pipeline.datasets.layouts.inferred import NotClassFoldersError, infer
+from input_pipeline.datasets.layouts.inferred import BATCH, NotClassFoldersError, infer
 from input_pipeline.datasets.layouts.layout import THE_REST, Layout, Match
 from input_pipeline.datasets.layouts.pairs import find_pairs
 from input_pipeline.datasets.leftovers import leftovers, refusal
@@ -16,8 +16,9 @@ from input_pipeline.datasets.listing import Listing
 from input_pipeline.datasets.lists.in_folder import FolderLists
 from input_pipeline.datasets.patterns import LISTS, PARQUET
 from input_pipeline.datasets.split_words import among_siblings
-from input_pipeline.datasets.tables.table import Table
+from input_pipeline.datasets.tables.table import Table, plain
 from input_pipeline.datasets.tables.tables import Tables
+from input_pipeline.datasets.templates import FOLDERS
 from input_pipeline.sources.holding_out import GROUP_FOLDER
 from input_pipeline.sources.source import Source
 
@@ -40,6 +41,7 @@ def recognise(request: Request) -> Dataset | None:
     if not (has_lists and (request.image or request.label)):
         for layout in published.candidates(listing):
             if (match := Match(layout, listing, request)).joins:
+                _check_no_hidden_classes(match, request)
                 return _accounted_for(match, request)
     if has_lists and (dataset := _with_lists(listing, request)):
         return dataset
@@ -134,6 +136,21 @@ def _check_no_hidden_splits(match: Match, request: Request) -> None:
             ("If they give the splits", {"splits": patterns}),
             ("If they do not", {"splits": {"train": THE_REST}}),
         )
+
+
+def _check_no_hidden_classes(match: Match, request: Request) -> None:
+    """Refuses folders inside images/ that could be classes. Those that no two splits share cannot be."""
+    if match.layout.name != published.BESIDE_MASKS:
+        return
+    folders = [
+        {match.groups[row].groupdict().get(FOLDERS) or "" for row in rows} for rows in match.rows.values()
+    ]
+    names = sorted(name.rstrip("/") for name in set.intersection(*folders) if name)
+    if len(names) < 2 or all(BATCH.fullmatch(plain(x)) or GROUP_FOLDER.fullmatch(x) for x in names):
+        return
+    fixes = suggestions.with_and_without_classes(match.listing, request)
+    cause = f"{match.listing.root} has images and masks in folders such as {names[0]}/, which may be classes."
+    raise AmbiguityError(cause, *fixes)
 
 
 def _with_lists(listing: Listing, request: Request) -> Dataset | None:

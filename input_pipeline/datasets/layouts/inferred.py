@@ -72,7 +72,8 @@ def infer(listing: Listing, request: Request) -> Layout:
         folder = tree.unwrapped(outer, known)
         classes = tree.subfolders(folder)
         is_lone = len(classes) == 1 and composed(classes[0]).lower() not in known
-        if is_lone and _only_holds_images(tree, folder):
+        is_in_a_split = bool(outer) or is_split(listing.root.name)
+        if is_lone and (not is_in_a_split or _only_holds_images(tree, folder)):
             _check_below(tree, folder, classes)
             templates.append(f"{escaped(folder)}**/")
         elif classes:

@@ -54,6 +54,7 @@ def _masks(folder: str) -> list[str]:
     return [f"{folder}/{between}{name}" for between in ("**/", "") for name in names]
 
 
+BESIDE_MASKS = "images beside masks"
 _MASK_WORDS = ("mask", "seg", "label", "labels", "segmentation", "gt", "l")
 _IMAGES = "{images,image,imgs,img,img_dir,JPEGImages}"
 _MASKS = "{masks,mask,segmentations,segmentation,SegmentationClass,labels,label,annotations,ann_dir}"
@@ -152,21 +153,21 @@ LAYOUTS = (
         labels=Reader(["dataset.json"], _stylegan_labels),
     ),
     Layout(
-        "images beside masks",
+        BESIDE_MASKS,
         {"image": [_IMAGES + "/{split}/**/{name}.*"], "segmentation": _masks(_MASKS + "/{split}")},
     ),
     Layout(
-        "images beside masks",
+        BESIDE_MASKS,
         {"image": [_IMAGES + "/{split}/**/{name}.*"], "segmentation": _masks(_MASKS)},
     ),
     Layout(
-        "images beside masks",
+        BESIDE_MASKS,
         {
             "image": ["{split}/" + _IMAGES + "/**/{name}.*", "{split}/{name}.*"],
             "segmentation": _masks("{split}/" + _MASKS),
         },
     ),
-    Layout("images beside masks", {"image": [_IMAGES + "/**/{name}.*"], "segmentation": _masks(_MASKS)}),
+    Layout(BESIDE_MASKS, {"image": [_IMAGES + "/**/{name}.*"], "segmentation": _masks(_MASKS)}),
 )
 _OPTIONAL_FIELDS = ("caption",)
 

@@ -51,6 +51,19 @@ def other_readings(listing: Listing, request: Request) -> list[Fix]:
     return fixes
 
 
+def with_and_without_classes(listing: Listing, request: Request) -> list[Fix]:
+    """Returns the calls for images and masks whose folders are classes, and for those whose are not."""
+    fixes = other_readings(listing, request)[:1]
+    if not fixes or not isinstance(files := fixes[0][1]["files"], dict):
+        return fixes
+
+    def renamed(texts: str | list[str]) -> Any:
+        return texts.replace("{label}", "{part}") if isinstance(texts, str) else list(map(renamed, texts))
+
+    unlabelled = {**fixes[0][1], "files": {field: renamed(texts) for field, texts in files.items()}}
+    return [("If they are classes", fixes[0][1]), ("If they are not", unlabelled)]
+
+
 def for_split_lists(match: Match, request: Request) -> list[Fix]:
     """Returns the call that takes up the split lists, or the images in no list, that a layout left over."""
     arguments = _completed(match, request)

@@ -96,9 +96,9 @@ def test_folders_match_by_name(tmp_path, image, mask):
 
 def test_an_image_never_gets_the_mask_of_its_namesake(tmp_path):
     image, labels = blocks()
-    files = {f"images/{each}/1.jpg": encoded(image) for each in "abc"}
-    write_files(tmp_path / "data", files | {f"masks/{x}/1_mask.png": with_palette(labels) for x in "ab"})
-    with pytest.raises(ip.DataError, match=r"c/1\.jpg: it has no mask"):
+    files = {f"images/batch{each}/1.jpg": encoded(image) for each in "012"}
+    write_files(tmp_path / "data", files | {f"masks/batch{x}/1_mask.png": with_palette(labels) for x in "01"})
+    with pytest.raises(ip.DataError, match=r"batch2/1\.jpg: it has no mask"):
         ip.load(tmp_path / "data")
     assert len(ip.load(tmp_path / "data", skip_bad_files=True)) == 2
 

@@ -240,6 +240,18 @@ SPLITS = ["train", "test"]
             ["label", "segmentation"],
         ),
         (each("{c}/images/{n}.png", "+{c}/masks/{n}.png", c="ab"), "are masks", 6, ["label", "segmentation"]),
+        (
+            each("images/{c}/{n}.png", "+masks/{c}/{n}.png", c="ab"),
+            "they are classes",
+            6,
+            ["label", "segmentation"],
+        ),
+        (
+            each("images/{c}/{n}.png", "+masks/{c}/{n}.png", c="ab"),
+            "they are not",
+            6,
+            ["part", "segmentation"],
+        ),
         (each("img_{n}.png", "+seg_{n}.png"), "are masks", 3, ["segmentation"]),
         (
             each(
@@ -308,6 +320,11 @@ def test_partners_that_could_not_be_loaded_as_they_are_never_become_classes(root
 )
 def test_classes_whose_names_could_be_roles_or_splits(root, names):
     assert ip.load(write(root, each("{c}/{n}.jpg", c=names))).info.class_names == list(names)
+
+
+def test_one_folder_is_a_class_only_if_the_user_says_so(root):
+    assert "label" not in ip.load(write(root, each("download/{n}.png"))).info.fields
+    assert ip.load(root, class_names=["other", "download"]).column("label").tolist() == [1, 1, 1]
 
 
 def test_a_test_folder_alone_numbers_its_classes_as_train_does(root):
