@@ -3,6 +3,7 @@
 import collections
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -91,7 +92,9 @@ def _is_candidate(name: str, array: Array) -> bool:
 
 
 def _text(value: Any) -> str:
-    return UNASSIGNED if value is None else str(value).strip()
+    return (
+        UNASSIGNED if value is None else unicodedata.normalize("NFKC", str(value)).strip().removesuffix(".")
+    )
 
 
 def _splits_of(name: str, values: list[Any], *, is_given: bool) -> dict[Any, str]:

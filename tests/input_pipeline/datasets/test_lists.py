@@ -415,6 +415,11 @@ def test_held_out_rows_however_a_column_marks_them(root, column, train, test):
     assert labels(loaded(root, text)) == [0, 1]
 
 
+@pytest.mark.parametrize("spelling", ["Train ", "train.", "\uff54rain"])
+def test_a_split_that_is_spelt_in_two_ways(root, spelling):
+    assert len(loaded(root, with_labels("label,split", f"a,{spelling}", "b,train", "a,test"))) == 2
+
+
 def test_a_column_called_train_needs_a_decision(root):
     write_files(root, {"list.csv": with_labels("label,train", "a,True", "b,True", "a,False").encode()})
     assert len(load_as_advised(root, "If it does not")) == 3
