@@ -19,7 +19,7 @@ _CONTAINER = re.compile(
     r"(^|_)(images?|imgs?|photos|data|dataset|all|unknown|unlabell?ed|none|jpegs?|jpegimages)(_|\d|$)"
 )
 _NO_CLASS = re.compile(r"images?|imgs?|docs?|src|assets|figs|scripts|thumbnails|annotations?|gt|unlabell?ed")
-_BESIDE_TRAIN = re.compile(r"extra|query|gallery|pred|predictions?")
+_MAY_BE_SPLIT = re.compile(r"train|extra|query|gallery|pred|predictions?")
 BATCH = re.compile(
     r"(batch|part|fold|shard|chunk|(sub|data_?)?set|split|images?|imgs?|folder|dir|data|tile)_?\d+"
 )
@@ -126,11 +126,12 @@ def _check_classes(listing: Listing, tree: Tree, folder: str, names: Sequence[st
     def refuse(name: str, why: str) -> NotClassFoldersError:
         return NotClassFoldersError(f"has {folder}{name}/, which {why}")
 
-    has_few, has_train = len(names) <= _FEW_FOLDERS, "train" in map(str.lower, names)
+    has_few = len(names) <= _FEW_FOLDERS
+    # "gallery" may be a class, but not beside "train" or "query".
+    may_be_splits = [name for name in names if _MAY_BE_SPLIT.fullmatch(plain(name))]
+    splits = [name for name in may_be_splits if plain(name) != "train"] if len(may_be_splits) > 1 else []
     for name in names:
-        if has_few and (
-            _NO_CLASS.fullmatch(plain(name)) or (has_train and _BESIDE_TRAIN.fullmatch(plain(name)))
-        ):
+        if has_few and (_NO_CLASS.fullmatch(plain(name)) or name in splits):
             raise refuse(name, "is not named as a class is")
         if is_split(name) and name.lower() != "train":
             raise refuse(name, "is named as a split is")

@@ -77,7 +77,8 @@ def label_candidates(columns: Mapping[str, Column], declared: Collection[str]) -
         return by_name, len(by_name) == 1
     others = {k: v for k, v in columns.items() if v.kind != "empty" and not k.startswith("unnamed")}
     fitting = [name for name, column in others.items() if _may_be_label(name, column)]
-    return fitting, len(fitting) == len(others) == 1 and not _are_distinct(others[fitting[0]])
+    is_the_only_other = len(fitting) == len(others) == 1
+    return fitting, is_the_only_other and not _may_describe_each_image(others[fitting[0]])
 
 
 def label_column(columns: Mapping[str, Column], declared: Collection[str], file: object) -> list[str]:
@@ -122,13 +123,14 @@ def _may_be_label(name: str, column: Column) -> bool:
     return words <= _MOST_WORDS_IN_A_CLASS * len(column.counts)
 
 
-def _are_distinct(column: Column) -> bool:
-    """Whether it is text that hardly repeats, as names and short captions are, or lists of numbers."""
+def _may_describe_each_image(column: Column) -> bool:
+    """Whether it holds phrases that hardly repeat, as short captions do, or lists of numbers."""
     if column.kind == "array":
         return True
     total = column.counts.total()
     is_text = column.kind == "text" and not holds_images(column)
-    return is_text and total >= _ENOUGH_TO_REPEAT and len(column.counts) > _MOST_DISTINCT_SHARE * total
+    has_phrases = is_text and any(len(str(value).split()) > 1 for value in column.counts)
+    return has_phrases and total >= _ENOUGH_TO_REPEAT and len(column.counts) > _MOST_DISTINCT_SHARE * total
 
 
 def _listed(names: Iterable[str]) -> str:

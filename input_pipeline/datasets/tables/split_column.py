@@ -20,7 +20,8 @@ _NAMES = ("split", "partition", "set", "subset", "data_set", "dataset", "usage",
 _ONLY_FOR_SPLITS = re.compile(r"(.*_)?(split|partition)(_.*)?|set|subset")
 # Without its "is", a flag may mean something else: the result of a test, or whether a row is valid.
 FLAG = re.compile(
-    r"(?P<is>(?:is|in)_?)?(?P<split>train|val|valid|test|eval|dev|h[eo]ld_?out)(?:ing|ation)?(?:_im(?:g|age)|_set)?"
+    r"(?:(?P<is>(?:is|in)_?)|(?:used?_?)?(?:in|for)_?)?"
+    r"(?P<split>train|val|valid|test|eval|dev|h[eo]ld_?out)(?:ing|ation)?(?:_im(?:g|age)|_set)?"
 )
 _TRUTHS = {"yes": 1, "y": 1, "t": 1, "no": 0, "n": 0, "f": 0}
 _MOST_SPLITS = 8

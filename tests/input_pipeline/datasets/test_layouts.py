@@ -282,6 +282,7 @@ SPLITS = ["train", "test"]
         (each("0{b}000/0{b}00{n}.png", b="01"), "no labels", 6, []),
         (each("doc/figure.png", "src/logo.png") | {"src/main.py": ""}, "no labels", 2, []),
         (each("{c}/{n}.png", c=["bus", "car", "test", "train"]), "are classes", 12, ["label"]),
+        (each("{c}/{c}{n}.png", c=["query", "gallery"]), "no labels", 6, []),
         (each("{s}/{c}/{n}.png", "extra/{n}.png", s=SPLITS, c="ab"), "no part of the data", 6, ["label"]),
         (each("{c}/{n}.png", "preview.png", c="ab"), "no part of the data", 6, ["label"]),
         (each("{c}/{s}_{n}.png", c="ab", s=SPLITS), "give the splits", 6, ["label"]),

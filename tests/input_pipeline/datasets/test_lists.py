@@ -92,6 +92,14 @@ def test_two_columns_that_could_be_the_label(root):
         loaded(root, text, label="specie")
 
 
+def test_one_photo_for_each_class_is_labelled_but_short_captions_need_a_decision(root):
+    write_photos(root, [f"images/{n}.jpg" for n in range(100, 130)])
+    rows = "".join(f"{n},n0{n}\n" for n in range(100, 130))
+    assert labels(loaded(root, f"id,species\n{rows}")) == list(range(30))
+    with pytest.raises(ip.DataError, match="'title' could be the label"):
+        loaded(root, "id,title\n" + rows.replace(",", ",view of "))
+
+
 def test_class_names_set_the_order_and_keep_spellings_apart(root):
     text = with_labels("type", "AA", "Aa", "AA")
     assert labels(loaded(root, text, class_names=["Aa", "AA"])) == [1, 0, 1]
@@ -420,10 +428,11 @@ def test_a_split_that_is_spelt_in_two_ways(root, spelling):
     assert len(loaded(root, with_labels("label,split", f"a,{spelling}", "b,train", "a,test"))) == 2
 
 
-def test_a_column_called_train_needs_a_decision(root):
-    write_files(root, {"list.csv": with_labels("label,train", "a,True", "b,True", "a,False").encode()})
+@pytest.mark.parametrize("column", ["train", "for_training", "UsedInTraining"])
+def test_a_column_called_train_needs_a_decision(root, column):
+    write_files(root, {"list.csv": with_labels(f"label,{column}", "a,True", "b,True", "a,False").encode()})
     assert len(load_as_advised(root, "If it does not")) == 3
-    assert len(ip.load(root, splits="train")) == 2
+    assert len(ip.load(root, splits=column)) == 2
 
 
 @pytest.mark.parametrize("header", [",file", "fold,file"])

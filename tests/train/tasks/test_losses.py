@@ -82,12 +82,10 @@ def test_top_5_comes_with_many_classes():
 @pytest.mark.usefixtures("two_devices")
 @pytest.mark.parametrize("labels", [MULTI_HOT, VALUES], ids=["multi-hot", "values"])
 def test_the_scores_are_those_of_the_predictions(labels, tmp_path):
-    images = random_images(24)
-    np.savez(
-        file := tmp_path / "a.npz", x_train=images, y_train=labels, x_test=images[:21], y_test=labels[:21]
-    )
+    images, file = random_images(21, seed=1), tmp_path / "a.npz"
+    np.savez(file, x_train=random_images(24), y_train=labels, x_test=images, y_test=labels[:21])
     scores = train.train_and_evaluate(small_config("mnist", tmp_path, dataset=str(file)), tmp_path / "run")
-    scores, answers = scores["eval"]["test"], train.load(tmp_path / "run").predict(images[:21])
+    scores, answers = scores["eval"]["test"], train.load(tmp_path / "run").predict(images)
     Image.fromarray(images[0]).save(tmp_path / "a.png")
     line = json.loads(predictions.predict(tmp_path / "run", inputs=tmp_path / "a.png").read_text())
     if labels is VALUES:

@@ -58,7 +58,9 @@ def test_the_flags_that_refusals_print_train_a_run_that_resumes(tmp_path):
     result = forked("-m", "train.main", f"--workdir={run}", "--config.num_steps=3")
     assert "Resuming at step 2" in result.stderr, result.stderr
     palette = ["--config.palette.soil=0", "--config.palette.crop=0,255,0", "--config.palette.weed=255,0,0"]
+    flags = [flag for flag in flags if not flag.startswith("--config.palette.")]
     result = forked(*command, *flags, *palette, f"--workdir={tmp_path / 'named'}")
+    assert result.returncode == 0, result.stderr
     assert json.loads((tmp_path / "named/task.json").read_text())["info"]["label_names"]["label"] == [
         "soil",
         "crop",
@@ -67,9 +69,13 @@ def test_the_flags_that_refusals_print_train_a_run_that_resumes(tmp_path):
 
 
 def test_one_class_is_not_trained_on(tmp_path):
-    config = small_config("cifar10", tmp_path, dataset=str(write_classes(tmp_path / "set", classes=["cat"])))
+    folder = write_classes(tmp_path / "set/train", classes=["cat"])
+    config = small_config("cifar10", tmp_path, dataset=str(folder.parent))
     with pytest.raises(RunError, match="only one class"):
         open_task(config).spec  # noqa: B018
+    config.dataset = str(folder.rename(tmp_path / "photos"))
+    with pytest.raises(ValueError, match="Put each class's photos in a folder"):
+        open_task(config)
 
 
 @pytest.mark.parametrize("as_photos", [False, True])

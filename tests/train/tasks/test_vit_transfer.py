@@ -60,9 +60,11 @@ def test_weights_that_do_not_fit_are_named(tmp_path):
 
 
 def config_for(tmp_path, labels):
-    """Each image's brightness tells its label."""
+    """Each image's brightness tells its label. The held-out images differ by one level in one pixel."""
     images = np.broadcast_to(np.uint8(60 * (np.arange(24) % 3))[:, None, None], (24, 8, 8))
-    np.savez(tmp_path / "set.npz", x_train=images, y_train=labels, x_val=images, y_val=labels)
+    held_out = images.copy()
+    held_out[:, 0, 0] += 1
+    np.savez(tmp_path / "set.npz", x_train=images, y_train=labels, x_val=held_out, y_val=labels)
     config = train.shipped_config("transfer")
     config.update(dataset=str(tmp_path / "set.npz"), pretrained=str(write_vit(tmp_path / "w")), batch_size=16)
     config.pipeline.crop_size = 8
