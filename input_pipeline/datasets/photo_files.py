@@ -70,7 +70,8 @@ class PhotoFile(NamedTuple):
             raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MB")
         if self.data is not None:
             return self.data
-        with Path(self.archive or self.path).open("rb") as file:
+        # Over many small photos, making a Path and letting open choose a buffer size both show in the time.
+        with open(self.archive or self.path, "rb", io.DEFAULT_BUFFER_SIZE) as file:  # noqa: PTH123
             file.seek(self.offset)
             return file.read(self.size)
 
