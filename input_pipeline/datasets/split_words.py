@@ -7,12 +7,12 @@ from pathlib import Path
 
 UNASSIGNED = "unassigned"  # the split of the rows or files that are given none
 
-_STANDARD = {
+STANDARD_SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_MEANINGS = _STANDARD | dict.fromkeys(["eval", "evaluation", "dev"], "validation")
+_MEANINGS = STANDARD_SPLITS | dict.fromkeys(["eval", "evaluation", "dev"], "validation")
 _MEANINGS |= dict.fromkeys(["holdout", "heldout", "hold_out", "held_out"], "test")
 _WORD = re.compile(
     rf"(?:(?<![a-z])|(?<=^[xy]))({'|'.join(_MEANINGS)})(?=(?:set|data|images?|labels?)?(?![a-z]))"
@@ -22,11 +22,11 @@ HUB_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5}).*")
 
 
 def standard_split(name: str) -> str:
-    return _STANDARD.get(name.lower(), name)
+    return STANDARD_SPLITS.get(name.lower(), name)
 
 
 def is_split(name: str) -> bool:
-    return name.lower() in _STANDARD
+    return name.lower() in STANDARD_SPLITS
 
 
 def around_split(name: str) -> tuple[str, str | None, str]:

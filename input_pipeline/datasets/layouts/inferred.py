@@ -9,7 +9,13 @@ from input_pipeline.datasets.dataset import Request
 from input_pipeline.datasets.layouts.layout import Layout
 from input_pipeline.datasets.leftovers import are_boxes
 from input_pipeline.datasets.listing import Listing, composed, folder_of, name_of, stem_of, suffix_of
-from input_pipeline.datasets.split_words import among_siblings, is_split, named_splits, split_in
+from input_pipeline.datasets.split_words import (
+    STANDARD_SPLITS,
+    among_siblings,
+    is_split,
+    named_splits,
+    split_in,
+)
 from input_pipeline.datasets.tables.survey import number_in
 from input_pipeline.datasets.tables.table import plain
 from input_pipeline.datasets.templates import escaped
@@ -103,7 +109,7 @@ def _only_holds_images(tree: Tree, folder: str) -> bool:
 
 def _split_folders(tree: Tree, request: Request, classes: Collection[str]) -> dict[str, str]:
     """Returns each split's folder. A folder with no split folders in it is all "train"."""
-    root = tree.unwrapped("", ("train", "training", "val", "valid", "validation", "test", "testing"))
+    root = tree.unwrapped("", STANDARD_SPLITS)
     named = {split: own[0].rstrip("*/") + "/" for split, own in request.split_patterns.items()}
     if named and all(folder in tree.children or folder in tree.files for folder in named.values()):
         return named

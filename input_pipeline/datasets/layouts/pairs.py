@@ -13,11 +13,12 @@ import numpy as np
 
 from input_pipeline.datasets.listing import Listing, folder_of, has_photo_suffix, name_of, stem_of, suffix_of
 from input_pipeline.datasets.photo_files import PhotoFile
+from input_pipeline.datasets.split_words import STANDARD_SPLITS
 from input_pipeline.datasets.tables.table import plain
 from input_pipeline.photos.check import MOST_PIXELS
 from input_pipeline.photos.viewing import open_image
 
-_FILLER = "train|training|val|valid|validation|test|testing|images?|imgs?|maps?|pixels?|class"
+_FILLER = "|".join([*STANDARD_SPLITS, "images?", "imgs?", "maps?", "pixels?", "class"])
 _MASK = re.compile(
     f"({_FILLER}|_|\\d)*(masks?|labels?|annot|annotations?|segs?|segmentations?)({_FILLER}|_|\\d)*"
 )

@@ -133,11 +133,10 @@ def _of_pairs(tree: Tree, listing: Listing) -> Iterator[Reading]:
         image, partner = _templates(tree, pair)
         explained.append(partner)
         field, what = ("segmentation", "masks") if pair.is_mask else ("target", "paired images")
-        files = {"image": [image, *_other_splits(listing.images, image, partner)], field: [partner]}
         if splits := _with_unnamed_train(tree, image):
             image, partner = (text.replace("{split}", "{part}") for text in (image, partner))
-            files = {"image": [image], field: [partner]}
-        yield f"If {partner} are {what}", files, splits
+        others = [] if splits else _other_splits(listing.images, image, partner)
+        yield f"If {partner} are {what}", {"image": [image, *others], field: [partner]}, splits
 
 
 def _with_unnamed_train(tree: Tree, template: str) -> dict[str, list[str]]:

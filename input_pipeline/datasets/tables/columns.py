@@ -129,8 +129,8 @@ def _may_describe_each_image(column: Column) -> bool:
         return True
     total = column.counts.total()
     is_text = column.kind == "text" and not holds_images(column)
-    has_phrases = is_text and any(len(str(value).split()) > 1 for value in column.counts)
-    return has_phrases and total >= _ENOUGH_TO_REPEAT and len(column.counts) > _MOST_DISTINCT_SHARE * total
+    hardly_repeats = total >= _ENOUGH_TO_REPEAT and len(column.counts) > _MOST_DISTINCT_SHARE * total
+    return is_text and hardly_repeats and any(len(str(value).split()) > 1 for value in column.counts)
 
 
 def _listed(names: Iterable[str]) -> str:
