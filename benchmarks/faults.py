@@ -25,8 +25,8 @@ from ml_collections import ConfigDict
 
 from train import shipped_config
 from train.errors import RunError
-from train.records.workdir import saved_config
-from train.run import train_and_evaluate
+from train.run import run_training
+from train.workdir import saved_config
 
 SAME, NAMED = "ended bit for bit", "stopped, naming the file"
 
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
 
 def trials(config: ConfigDict, scratch: Path, count: int, seed: int = 0) -> Iterator[Trial]:
     """`config` must leave at least three checkpoints."""
-    train_and_evaluate(config, finished := scratch / "finished")
+    run_training(config, finished := scratch / "finished")
     expected = _ending(finished, finished, config.num_steps)
     stopped = shutil.copytree(finished, scratch / "stopped")
     shutil.rmtree(stopped / f"checkpoints/{config.num_steps}")
@@ -49,7 +49,7 @@ def trials(config: ConfigDict, scratch: Path, count: int, seed: int = 0) -> Iter
         file = _some_file(run := shutil.copytree(start, scratch / "run"), generator)
         fault = f"{_damage(file, generator)} {file.relative_to(run)} of a {start.name} run"
         try:
-            train_and_evaluate(config if number // 2 % 2 else saved_config(str(run)), run)
+            run_training(config if number // 2 % 2 else saved_config(str(run)), run)
             outcome = SAME if _ending(run, finished, config.num_steps) == expected else "ENDED OTHERWISE"
         except RunError as error:
             outcome = NAMED if file.name in str(error) else f"STOPPED WITHOUT NAMING IT: {error}"

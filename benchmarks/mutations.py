@@ -19,9 +19,9 @@ import numpy as np
 
 import input_pipeline as ip
 from input_pipeline.execution.reading import Read
+from input_pipeline.images.check import check_photo, indexed
+from input_pipeline.images.photo import Kind, Photo, stacked, unstacked
 from input_pipeline.loading.loader import runner_of
-from input_pipeline.photos.check import check_photo, indexed
-from input_pipeline.photos.photo import Kind, Photo, stacked, unstacked
 
 PARTS = ("the JPEG", "the index", "both", "the JPEG, before it is indexed")
 

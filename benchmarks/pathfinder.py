@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 import input_pipeline as ip
-from input_pipeline.datasets.pathfinder.task import LEVELS
-from train.finished.opening import open_run
+from input_pipeline.formats.named.pathfinder_generator import LEVELS
+from train.restore import open_run
 from train.tasks.pictures import side_by_side
 
 _FOLDS, _NEIGHBOURS = 5, 0.1  # the share of examples that vote on each

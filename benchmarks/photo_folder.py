@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from input_pipeline.datasets.listing import files_under, is_photo
+from input_pipeline.formats.listing import files_under, is_photo
 
 _LEAST_PHOTOS = 10_000  # far more than a processor's cache holds, even when stored small
 

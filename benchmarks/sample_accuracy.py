@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import input_pipeline as ip
-from train.finished.opening import open_run
+from train.restore import open_run
 
 
 def main() -> None:

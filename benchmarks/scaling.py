@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 import input_pipeline as ip
-from input_pipeline.datasets.listing import files_under, is_photo
+from input_pipeline.formats.listing import files_under, is_photo
 
 _CLASSES, _CHECKS, _BATCHES_BETWEEN_CHECKS = 100, 4, 50
 

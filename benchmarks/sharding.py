@@ -18,8 +18,8 @@ from pathlib import Path
 import jax
 
 from train import shipped_config
-from train.learning.learner import Learner
-from train.preparing import open_task
+from train.learner import Learner
+from train.run import open_task
 
 # The Transformer has no batch norm, whose statistics would be each part's own.
 _COMMAND = [sys.executable, "-m", "train.main", "--config=configs/lra_mnist.py:transformer"]

@@ -1,8 +1,8 @@
-"""What several configs share. train/settings/fields.py declares every field, with its default."""
+"""What several configs share. train/config_fields.py declares every field, with its default."""
 
 from ml_collections import ConfigDict, config_dict
 
-from train.settings import fields
+from train import config_fields as fields
 
 
 def start(task: str, dataset: str, name: str, variant: str, variants: tuple[str, ...]) -> ConfigDict:

@@ -4,9 +4,12 @@ import argparse
 import logging
 import sys
 
-from input_pipeline.base.errors import AmbiguityError, DataError
-from input_pipeline.commands import bench, cache, check, describe, flags, prepare, show
-from input_pipeline.commands.targets import RECIPES
+from input_pipeline.cli import arguments as flags
+from input_pipeline.cli import bench, check, prepare, show
+from input_pipeline.cli import prepare as cache
+from input_pipeline.cli import prepare as describe
+from input_pipeline.cli.arguments import RECIPES
+from input_pipeline.schema import AmbiguityError, DataError
 
 _EXAMPLES = """examples:
   python -m input_pipeline prepare ~/photos --store-size 256

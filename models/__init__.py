@@ -5,19 +5,16 @@ beside `train`, and an install keeps it inside.
 """
 
 from .airbench import Airbench
-from .class_token_vit import ClassTokenViT
 from .convnet import ConvNet
-from .ddim import ddim_sample
-from .precision import use_bfloat16
+from .layers import Projected, use_bfloat16
 from .pretrained import IMAGENET_MEAN, IMAGENET_STD, backbone_of, load_pretrained, weights_digest
-from .projected import Projected
 from .resnet import ResNet
 from .segmenter import Segmenter
 from .state_space import StateSpaceModel
 from .transformer import Transformer
-from .unet import UNet
+from .unet import UNet, ddim_sample
 from .vae import VAE
-from .vit import ViT
+from .vit import ClassTokenViT, ViT
 from .vit_weights import vit_settings
 
 __all__ = [

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ._patches import max_pool
+from .layers import max_pool
 
 _WHITENING_FLOOR = 5e-4  # of a pixel's variance, so that a direction that holds only noise is not blown up
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from . import _patches
+from . import layers as _patches
 
 
 class ConvNet(nnx.Module):

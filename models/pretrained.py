@@ -3,15 +3,49 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
-from . import resnet_weights, vit_weights
-from ._hub import local_file
-from .class_token_vit import ClassTokenViT
+from . import vit_weights
 from .resnet import ResNet
+from .vit import ClassTokenViT
+from .vit_weights import local_file
+
+# How timm and torchvision keep a ResNet, and what that is in ours.
+
+
+def arrays_for(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """PyTorch keeps kernels as (out, in, height, width), and Flax as (height, width, in, out)."""
+    return {name: np.transpose(x, (2, 3, 1, 0)) if x.ndim == 4 else x.T for name, x in tensors.items()}
+
+
+def resnet_variables(model: ResNet, head: bool) -> Iterator[tuple[str, Any]]:
+    """Each of our variables under PyTorch's name for it."""
+    layers = [("conv1", "bn1", model.stem)]
+    places = [
+        f"layer{stage}.{index}" for stage, count in enumerate(model.counts, 1) for index in range(count)
+    ]
+    for place, block in zip(places, model.blocks, strict=True):
+        layers += [(f"{place}.conv{n}", f"{place}.bn{n}", layer) for n, layer in enumerate(block.layers, 1)]
+        if block.shortcut is not None:
+            layers.append((f"{place}.downsample.0", f"{place}.downsample.1", block.shortcut))
+    for conv, norm, layer in layers:
+        yield f"{conv}.weight", layer.conv.kernel
+        yield f"{norm}.weight", layer.norm.scale
+        yield f"{norm}.bias", layer.norm.bias
+        yield f"{norm}.running_mean", layer.norm.mean
+        yield f"{norm}.running_var", layer.norm.var
+    if head:
+        yield "fc.weight", model.head.kernel
+        yield "fc.bias", model.head.bias
+
+
+# Loading PyTorch's weights into our models, without torch.
+
 
 # The ResNets' weights expect (pixel / 255 - IMAGENET_MEAN) / IMAGENET_STD.
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -44,7 +78,7 @@ def load_pretrained(
             "--config.backbone=vit does."
         )
     else:
-        variables, arrays = dict(resnet_weights.variables(model, head)), resnet_weights.arrays_for(tensors)
+        variables, arrays = dict(resnet_variables(model, head)), arrays_for(tensors)
     wrong = [
         name for name, each in variables.items() if name not in arrays or arrays[name].shape != each.shape
     ]

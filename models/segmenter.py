@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from ._patches import fold, unfold
+from .layers import fold, unfold
 
 
 class Segmenter(nnx.Module):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ._patches import unfold
+from .layers import unfold
 
 
 class Gaussian(NamedTuple):

@@ -1,4 +1,4 @@
-"""The plain Vision Transformer of Beyer et al. 2022: fixed positions, no class token, no dropout."""
+"""The Vision Transformer that pretrained weights fit: ViT's (Dosovitskiy et al. 2021) and DINOv2's."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ._patches import fold
+from .layers import fold
+
+# The plain Vision Transformer of Beyer et al. 2022: fixed positions, no class token, no dropout.
 
 
 class ViT(nnx.Module):
@@ -73,3 +75,92 @@ def _positions(rows: int, columns: int, width: int) -> jax.Array:
     """Sines and cosines of each patch's column, then of its row."""
     row, column = jnp.mgrid[:rows, :columns][..., None] * 1e-4 ** jnp.linspace(0, 1, width // 4)
     return jnp.concatenate([jnp.sin(column), jnp.cos(column), jnp.sin(row), jnp.cos(row)], axis=-1)
+
+
+# The Vision Transformer that pretrained weights fit: ViT's (Dosovitskiy et al. 2021) and DINOv2's.
+
+
+class ClassTokenViT(nnx.Module):
+    """Attention among an image's patches and one more token, from which it classifies.
+
+    `vit_settings` gives the arguments that suit some weights. Pixels past the last whole patch are not seen.
+
+    Args:
+        input_shape: One image's (H, W, C).
+        num_classes: How many logits to give.
+        patch: The side of the squares of pixels that become tokens.
+        width: The size of a token.
+        depth: Blocks of attention and MLP.
+        heads: Attention heads.
+        mlp_width: The hidden size of each block's MLP.
+        layer_scale: Whether each branch ends in a learned scale, as DINOv2's do.
+        epsilon: The layer norms'.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        patch: int,
+        width: int,
+        depth: int,
+        heads: int,
+        mlp_width: int,
+        layer_scale: bool = False,
+        epsilon: float = 1e-6,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.patch, self.grid = patch, (input_shape[0] // patch, input_shape[1] // patch)
+        if not min(self.grid):
+            raise ValueError(
+                f"Images of {input_shape[:2]} pixels hold no patch of {patch}. Make them larger."
+            )
+        self.embed = nnx.Linear(input_shape[-1] * patch**2, width, rngs=rngs)
+        self.class_token = nnx.Param(jnp.zeros(width))
+        self.positions = nnx.Param(0.02 * rngs.params.normal((1 + self.grid[0] * self.grid[1], width)))
+        self.blocks = nnx.List(
+            [
+                _class_token_vit_Block(width, heads, mlp_width, layer_scale, epsilon, rngs)
+                for _ in range(depth)
+            ]
+        )
+        self.norm = nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+        self.head = nnx.Linear(width, num_classes, kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    def features(self, images: jax.Array) -> jax.Array:
+        x = self.embed(fold(images[:, : self.grid[0] * self.patch, : self.grid[1] * self.patch], self.patch))
+        x = x.reshape(len(x), -1, x.shape[-1])
+        x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], x[:, :1].shape), x], axis=1)
+        x += self.positions[...]
+        for block in self.blocks:
+            # Of the last block's outputs only the class token's is read, so only it is computed.
+            x = block(x, 1 if block is self.blocks[-1] else x.shape[1])
+        return self.norm(x[:, 0])
+
+    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+        return self.head(self.features(images))
+
+
+class _class_token_vit_Block(nnx.Module):
+    def __init__(
+        self, width: int, heads: int, mlp_width: int, layer_scale: bool, epsilon: float, rngs: nnx.Rngs
+    ) -> None:
+        linear = functools.partial(nnx.Linear, rngs=rngs)
+        norm = functools.partial(nnx.LayerNorm, width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+        self.heads, self.attention_norm, self.mlp_norm = heads, norm(), norm()
+        self.query, self.key, self.value, self.out = (linear(width, width) for _ in range(4))
+        self.expand, self.shrink = linear(width, mlp_width), linear(mlp_width, width)
+        self.attention_scale = nnx.Param(jnp.ones(width)) if layer_scale else None
+        self.mlp_scale = nnx.Param(jnp.ones(width)) if layer_scale else None
+
+    def __call__(self, x: jax.Array, outputs: int) -> jax.Array:
+        def by_head(y: jax.Array) -> jax.Array:
+            return y.reshape(*y.shape[:2], self.heads, -1)
+
+        y, x = self.attention_norm(x), x[:, :outputs]
+        query, key, value = map(by_head, (self.query(y[:, :outputs]), self.key(y), self.value(y)))
+        y = self.out(nnx.dot_product_attention(query, key, value).reshape(x.shape))
+        x += y if self.attention_scale is None else y * self.attention_scale[...]
+        y = self.shrink(nnx.gelu(self.expand(self.mlp_norm(x)), approximate=False))
+        return x + (y if self.mlp_scale is None else y * self.mlp_scale[...])

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from train.settings import descriptions
+from train import config as descriptions
 
 _INTRODUCTION = """# Config fields
 
@@ -12,7 +12,7 @@ lists one config's fields with their values, and [Training](training.md) says ho
 its row says otherwise, a field cannot change when a run resumes. A machine setting may always change, and is
 accepted even where it has no effect.
 
-This page is generated from `train/settings/fields.py`.
+This page is generated from `train/config_fields.py`.
 
 """
 

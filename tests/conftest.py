@@ -11,7 +11,7 @@ import pytest
 from hypothesis import settings
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from input_pipeline.photos.libjpeg import find_library
+from input_pipeline.native.binding import find_library
 from tests import buckets, compiling
 
 # For the workers, which start after this is read. Compiling makes many small allocations.
@@ -31,7 +31,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own cache, and a mirror on a local port that refuses connections."""
     monkeypatch.setenv("INPUT_PIPELINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "default"))
-    monkeypatch.setattr("input_pipeline.datasets.fetching._FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("input_pipeline.formats.download._FIRST_PAUSE_SECONDS", 0)
     logging.getLogger("input_pipeline").setLevel(logging.NOTSET)  # a command that ran earlier has set it
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
@@ -79,20 +79,20 @@ def compiler(request, tmp_path_factory, monkeypatch):
         quick=not request.node.get_closest_marker("optimized"), cache=str(shared / "compiled")
     )
     if compiling.IS_KNOWN_JAX:  # where only sound programs are cached
-        monkeypatch.setattr("train.machines.cpu.avoid_cached_programs", lambda: None)
+        monkeypatch.setattr("train.cpu.avoid_cached_programs", lambda: None)
 
 
 @pytest.fixture
 def two_devices(monkeypatch):
     """The run's one mesh, which its loaders must take too. Eight devices on two cores are slower."""
     replicated = NamedSharding(Mesh(jax.devices()[:2], ("batch",)), PartitionSpec())
-    monkeypatch.setattr("train.machines.mesh.replicated", lambda: replicated)
+    monkeypatch.setattr("train.hosts.replicated", lambda: replicated)
 
 
 @pytest.fixture
 def light_runs(two_devices, monkeypatch):
     """For tests of what a run refuses or records. It draws no curves, which take a third of a tiny run."""
-    monkeypatch.setattr("train.records.curves.draw", lambda lines: None)
+    monkeypatch.setattr("train.reports.draw", lambda lines: None)
 
 
 @pytest.fixture

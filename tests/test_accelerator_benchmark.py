@@ -13,7 +13,7 @@ from benchmarks.accelerator import __main__ as command
 from benchmarks.accelerator import agreement, configs, tables
 from benchmarks.accelerator.inputs import Inputs
 from benchmarks.pages import write_block
-from input_pipeline.base.packages import MissingPackageError
+from input_pipeline.io.packages import MissingPackageError
 from tests.forks import forked
 from tests.helpers import write_idx
 from tests.photos import write_classes

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.base.hashing import digest_of
+from input_pipeline.hashing import digest_of
 from tests.helpers import ROOT, python, small_source, write_idx
 from tests.photos import write_classes
+from train.checkpoints import Checkpoints
 from train.errors import RunError
-from train.learning.learner import State
-from train.records.checkpoints import Checkpoints
+from train.learner import State
 
 
 @pytest.mark.slow

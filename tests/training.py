@@ -14,8 +14,9 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tests.helpers import cifar10_files, cifar100_files, random_images, write_files, write_idx
 from tests.photos import write_masks
-from train import shipped, shipped_config
-from train.tasks.architectures import CLASSIFIERS
+from train import config as shipped
+from train import shipped_config
+from train.tasks.classification import CLASSIFIERS
 
 # Otherwise Orbax compiles a program for each shape of array, to share its writing among the eight devices.
 ocp.type_handlers.register_type_handler(

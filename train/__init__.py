@@ -4,15 +4,15 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from train.config import shipped_config
 from train.errors import RunError
-from train.shipped import shipped_config
 
 if TYPE_CHECKING:
     import configs
     import models
-    from train.finished.loading import Run, load
-    from train.script import train_and_evaluate
+    from train.run import train_and_evaluate
     from train.tasks.base import Task
+    from train.trained_run import Run, load
 
 __all__ = ["Run", "RunError", "Task", "configs", "load", "models", "shipped_config", "train_and_evaluate"]
 
@@ -21,10 +21,10 @@ if not Path(__file__).with_name("configs").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
 _MODULES = {
-    "Run": "finished.loading",
+    "Run": "trained_run",
     "Task": "tasks.base",
-    "load": "finished.loading",
-    "train_and_evaluate": "script",
+    "load": "trained_run",
+    "train_and_evaluate": "run",
 }
 
 

@@ -16,13 +16,14 @@ from ml_collections.config_flags.config_flags import ConfigFileFlagParser
 
 from input_pipeline import DataError
 from input_pipeline.support import unknown_name
-from train import shipped
+from train import config as checks
+from train import config as descriptions
+from train import config as shipped
+from train import user_code as tracebacks
+from train.config_fields import FIELDS, ORDERED_DICTS, add_defaults, flatten, group_of, to_config
 from train.errors import RunError
-from train.records.workdir import saved_config
-from train.settings import checks, descriptions
-from train.settings.fields import FIELDS, ORDERED_DICTS, add_defaults, flatten, group_of, to_config
-from train.user_code import tracebacks
-from train.user_code.trust import OWN_CONFIG, Trust
+from train.user_code import OWN_CONFIG, Trust
+from train.workdir import saved_config
 
 _OUR_LOGGERS = ("train", "input_pipeline")
 _HELP_FLAGS = {"-h", "-?", "--help", "--helpshort"}

@@ -1,10 +1,12 @@
 """The train loop."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +14,103 @@ import jax
 from clu import parameter_overview
 from flax import nnx
 
-from train.learning import metrics
-from train.learning.clock import Clock
-from train.learning.goal import goal_of, scored_splits
-from train.learning.learner import Learner, State
-from train.learning.stepper import Stepper
-from train.machines import cluster, hosts, mesh
-from train.machines.stopping import Stopped, StopRequests
-from train.records import divergence, progress, task_spec, workdir
-from train.records.checkpoints import Checkpoints
-from train.records.reports import Reports
+from input_pipeline import support
+from train import cluster, hosts, task_spec, workdir
+from train import hosts as mesh
+from train import learner as metrics
+from train import reports as progress
+from train.checkpoints import Checkpoints
+from train.errors import RunError
+from train.hosts import Stopped, StopRequests
+from train.learner import Learner, Means, Outcome, State, goal_of, scored_splits
+from train.reports import Clock, Reports
 from train.tasks.base import Scores, Task
+
+# Feeding batches to the train step, and keeping the devices busy meanwhile.
+
+
+# The host reads a step's metrics this many steps late, so the devices never wait for it.
+_STEPS_IN_FLIGHT = 2
+
+
+class Stepper:
+    """`inspect` is given each step's number, as its metrics arrive, and the means so far.
+
+    Attributes:
+        stop_signal: The number of one that any process has had, or 0.
+        means: The metrics of the steps that have arrived since `take_means` was last called.
+        learning_rate: That of the last step to arrive.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        state: State,
+        batches: Iterator[Any],
+        clock: Clock,
+        inspect: Callable[[int, metrics.Means], None] = lambda *_: None,
+    ) -> None:
+        self.state, self.step, self.stop_signal = state, int(state.step), 0
+        self._learner, self._batches, self._clock, self._inspect = learner, batches, clock, inspect
+        self._in_flight: collections.deque[tuple[int, Outcome]] = collections.deque()
+        self.means: metrics.Means = {}
+        self.learning_rate = 0.0
+
+    def take_step(self, ballots: jax.Array) -> None:
+        with self._clock.add_to("training"):
+            with self._clock.add_to("waiting"):
+                raw, draws = next(self._batches)
+            with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
+                self.state, outcome = self._learner.train_step(self.state, raw, draws, ballots)
+            self._in_flight.append((self.step, outcome))
+            self._collect(leave=_STEPS_IN_FLIGHT)
+        self.step += 1
+        self._clock.steps += 1
+
+    def settle(self) -> None:
+        """Waits for the steps in flight."""
+        with self._clock.add_to("training"):
+            self._collect(leave=0)
+
+    def take_means(self) -> dict[str, float]:
+        """Those of the steps that have arrived since the last call."""
+        means, self.means = self.means, {}
+        return metrics.compute(means)
+
+    def _collect(self, leave: int) -> None:
+        while len(self._in_flight) > leave:
+            step, (means, learning_rate, stop_signal) = self._in_flight.popleft()
+            self.learning_rate = float(learning_rate)
+            self.stop_signal = self.stop_signal or int(stop_signal)
+            self.means = metrics.merge(self.means, means)
+            self._inspect(step, self.means)
+
+
+# Stopping a run whose loss is no longer finite, with the batch on which that happened.
+
+
+def check_finite(task: Task, reports: Reports, step: int, means: Means) -> None:
+    for name in ("loss", "gradient_norm"):
+        if not math.isfinite(value := means[name].total):
+            raise RunError(
+                f"The {name} became {'NaN' if math.isnan(value) else 'infinite'} at step {step}, counting "
+                f"from 0. {_batch_shown(task, reports, step)} shows that batch with its example ids. If it "
+                "looks sound, lower --config.optimizer.learning_rate."
+            )
+
+
+def _batch_shown(task: Task, reports: Reports, step: int) -> str:
+    batch = mesh.to_host(task.data.train[step])
+    ids, path = batch["id"].tolist(), reports.folder / f"nan_step_{step}.json"
+    workdir.write_json(path, {"step": step, "ids": ids})
+    with contextlib.suppress(KeyError):  # a task may have no images
+        sheet = support.contact_sheet(task.images(batch), [f"id {each}" for each in ids])
+        path = reports.picture(step, path.stem, sheet)
+    return support.shown(path)
+
+
+# The train loop.
+
 
 _PROFILED_STEPS = 5
 
@@ -49,7 +137,7 @@ class Loop:
                 merit = self._goal.merit(self._learner.evaluate(state, ["validation"])["validation"])
                 state = self._learner.kept_as_best(state, merit) if task.starts_fitted else state
         self._reports = Reports(folder, int(state.step), saved.get("metrics"), writers)
-        inspect = functools.partial(divergence.check_finite, task, self._reports)
+        inspect = functools.partial(check_finite, task, self._reports)
         self._stepper = Stepper(self._learner, state, self._batches, self._clock, inspect)
         self._stepper.means = metrics.from_sums(saved.get("means", {}))
         self._scalars: dict[str, float] = {}

@@ -20,12 +20,11 @@ from ml_collections import ConfigDict
 
 from input_pipeline import DataError
 from input_pipeline.support import AmbiguityError
-from train import command_line
+from train import cluster, command_line, cpu, hosts
+from train import user_code as tracebacks
 from train.errors import RunError, is_out_of_memory
-from train.machines import cluster, cpu, hosts
-from train.machines.stopping import Stopped
-from train.user_code import tracebacks
-from train.user_code.trust import Trust
+from train.hosts import Stopped
+from train.user_code import Trust
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
 _MODE = flags.DEFINE_enum(
@@ -75,11 +74,15 @@ def _dispatch(config: ConfigDict, trust: Trust) -> None:
     if not hosts.is_first():
         command_line.log_errors_only()
     # Flax and Orbax take seconds to import, and a mistyped flag need not wait for them.
+    from train import evaluate as sampling
+    from train import evaluate as scoring
+    from train import predict as predictions
+    from train import restore as opening
     from train import run
-    from train.finished import loading, opening, predictions, sampling, scoring
+    from train import trained_run as loading
 
     if _MODE.value == "train":
-        run.train_and_evaluate(config, _WORKDIR.value, trust)
+        run.run_training(config, _WORKDIR.value, trust)
         return
     if not _WORKDIR.value:
         raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from input_pipeline import support
-from train.json_values import to_json
-from train.settings.fields import TASKS
+from train.config_fields import TASKS
+from train.serialization import to_json
 
 _TRAIN_FOLDERS = ("train", "training")
 _ARRAY_DATA_SETS = ("cifar10", "cifar100", "mnist", "fashion_mnist")

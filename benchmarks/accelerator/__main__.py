@@ -18,10 +18,10 @@ import input_pipeline as ip
 from benchmarks.accelerator import agreement, configs, tables, threads
 from benchmarks.accelerator.inputs import Inputs
 from benchmarks.pages import write_block
-from input_pipeline.base.packages import MissingPackageError
-from train import shipped
+from input_pipeline.io.packages import MissingPackageError
+from train import cluster, cpu, hosts
+from train import config as shipped
 from train.errors import RunError
-from train.machines import cluster, cpu, hosts
 
 _SECONDS_TO_FINISH = 75  # left for the configs that start last
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import input_pipeline as ip
-from train.machines import mesh
+from train import hosts as mesh
 
 _FAR_STEP = 1_000_003
 # Of a field's largest value. A product rounded to TF32 or bfloat16 is off by 50 to 400 times this.

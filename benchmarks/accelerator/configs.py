@@ -11,11 +11,10 @@ import jax
 from benchmarks.accelerator.agreement import Agreement, of_recipe
 from benchmarks.accelerator.inputs import Inputs
 from benchmarks.accelerator.steps import Rates, Trial
-from input_pipeline.base.packages import MissingPackageError
-from input_pipeline.base.parallel import usable_cores
-from train import shipped_config
+from input_pipeline.io.packages import MissingPackageError
+from input_pipeline.io.resources import usable_cores
+from train import hosts, shipped_config
 from train.errors import is_out_of_memory
-from train.machines import hosts
 
 _MOST_AT_ONCE = 7
 _CUT_WHEN_FULL = 4  # halving could take several more compilations

@@ -8,10 +8,10 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
-from input_pipeline.datasets.listing import files_under, is_photo
-from input_pipeline.datasets.named.catalogue import KNOWN
-from input_pipeline.datasets.named.cifar import Cifar
-from input_pipeline.datasets.tfds.prepared import Name, find_prepared
+from input_pipeline.formats.listing import files_under, is_photo
+from input_pipeline.formats.named.catalogue import KNOWN
+from input_pipeline.formats.named.cifar import Cifar
+from input_pipeline.formats.tfds_files import Name, find_prepared
 
 _ARRAYS = ("cifar10", "cifar100", "mnist")
 _TEST_EXAMPLES = 100

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from train.learning.clock import Clock
-from train.learning.learner import Learner, State
-from train.learning.stepper import Stepper
-from train.machines import hosts
-from train.machines.stopping import StopRequests
-from train.preparing import open_task
+from train import hosts
+from train.hosts import StopRequests
+from train.learner import Learner, State
+from train.loop import Stepper
+from train.reports import Clock
+from train.run import open_task
 
 _LEAST_STEPS, _MOST_STEPS = 3, 5000
 

@@ -7,7 +7,7 @@ import jax
 
 from benchmarks.accelerator.agreement import Agreement
 from benchmarks.accelerator.configs import Row
-from input_pipeline.base.parallel import usable_cores
+from input_pipeline.io.resources import usable_cores
 from train import shipped_config
 
 

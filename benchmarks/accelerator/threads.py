@@ -6,7 +6,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import input_pipeline as ip
-from input_pipeline.base.parallel import usable_cores
+from input_pipeline.io.resources import usable_cores
 
 _LEAST_BATCHES = 3
 

@@ -14,7 +14,7 @@ from ffcv.writer import DatasetWriter
 
 from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
-from input_pipeline.base.parallel import usable_cores
+from input_pipeline.io.resources import usable_cores
 
 
 class _Decoded(list):

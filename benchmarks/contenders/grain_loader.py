@@ -7,7 +7,7 @@ import grain
 
 from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
-from input_pipeline.base.parallel import usable_cores
+from input_pipeline.io.resources import usable_cores
 
 
 def _prefetched(job: Job, batches: Any) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import simplejpeg
 import input_pipeline as ip
 from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
-from input_pipeline.base.parallel import usable_cores
+from input_pipeline.io.resources import usable_cores
 from input_pipeline.transforms.rng import Rng
 
 

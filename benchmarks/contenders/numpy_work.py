@@ -17,8 +17,8 @@ import simplejpeg
 
 from benchmarks.contenders import opencv_augment
 from benchmarks.workloads import Job
-from input_pipeline.photos.photo import unstacked
-from input_pipeline.transforms.operations import to_gray
+from input_pipeline.images.photo import unstacked
+from input_pipeline.transforms.color import to_gray
 
 
 def arrays(job: Job) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from spdl.pipeline import PipelineBuilder
 
 from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
-from input_pipeline.base.parallel import usable_cores
+from input_pipeline.io.resources import usable_cores
 
 
 def batches(job: Job) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.interop.quiet_tensorflow import import_tensorflow
+from input_pipeline.io.packages import import_tensorflow
 
 tf = import_tensorflow()
 

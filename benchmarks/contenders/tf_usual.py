@@ -9,7 +9,7 @@ import numpy as np
 import input_pipeline as ip
 from benchmarks.contenders import numpy_work, tf_augment
 from benchmarks.workloads import AUGMENTING, Job
-from input_pipeline.interop.quiet_tensorflow import import_tensorflow
+from input_pipeline.io.packages import import_tensorflow
 
 tf = import_tensorflow()
 

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
-from input_pipeline.base.parallel import usable_cores
+from input_pipeline.io.resources import usable_cores
 
 _SHUFFLE_BUFFER = 1000
 

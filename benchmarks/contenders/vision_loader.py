@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
-from input_pipeline.base.parallel import usable_cores
+from input_pipeline.io.resources import usable_cores
 
 
 def _transform(name: str) -> Any:

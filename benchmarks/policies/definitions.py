@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from input_pipeline.interop.quiet_tensorflow import import_tensorflow
+from input_pipeline.io.packages import import_tensorflow
 
 # At magnitude 10. Each is as likely as the next, and the first five have either sign.
 BIG_VISION = {"Rotate": 30, "ShearX": 0.3, "ShearY": 0.3, "TranslateX": 100, "TranslateY": 100}

@@ -11,12 +11,12 @@ import numpy as np
 
 import input_pipeline as ip
 from benchmarks.streaming.bench import BATCH_SIZE, READER, Bench
-from input_pipeline.base.parallel import ranges
-from input_pipeline.stores.manifest import MANIFEST, as_text
-from input_pipeline.stores.remote.ranges import MOST_BYTES_SHARED
-from input_pipeline.stores.remote.streaming import SMALL_SECTION_BYTES
-from input_pipeline.stores.shards import write_shard
-from input_pipeline.stores.writing import MOST_SHARD_BYTES
+from input_pipeline.io.resources import ranges
+from input_pipeline.store.format import MANIFEST, as_text
+from input_pipeline.store.ranges import MOST_BYTES_SHARED
+from input_pipeline.store.remote import SMALL_SECTION_BYTES
+from input_pipeline.store.shards import write_shard
+from input_pipeline.store.writing import MOST_SHARD_BYTES
 
 _SIZES, _STEPS = (1_281_167, 10**9), 100
 _DOLLARS_A_REQUEST = 0.4e-6  # Cloud Storage's Standard class

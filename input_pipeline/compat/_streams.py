@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from input_pipeline.interop.exports import to_numpy
+from input_pipeline.loading.export import to_numpy
 from input_pipeline.loading.loader import Loader
 
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 import input_pipeline as ip
-from input_pipeline.base.errors import whole_number
-from input_pipeline.base.folders import StrPath
 from input_pipeline.compat._streams import on_host
+from input_pipeline.io.files import StrPath
+from input_pipeline.schema import whole_number
 from input_pipeline.transforms.base import Batch
 
 __all__ = ["ColorMnistDataIterator", "Dataset", "LabelledData", "MnistDataIterator"]

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 import input_pipeline as ip
-from input_pipeline.base.errors import unknown_name, whole_number
-from input_pipeline.base.folders import StrPath
-from input_pipeline.base.schema import Rows
 from input_pipeline.compat._streams import on_host, steps_of
-from input_pipeline.interop.quiet_tensorflow import import_tensorflow
-from input_pipeline.interop.tf_data import tf_dataset
-from input_pipeline.recipes.big_transfer import training_transform
-from input_pipeline.recipes.splitting import class_info
+from input_pipeline.io.files import StrPath
+from input_pipeline.io.packages import import_tensorflow
+from input_pipeline.loading.export import tf_dataset
+from input_pipeline.recipes.bit import training_transform
+from input_pipeline.recipes.splits import class_info
+from input_pipeline.schema import Rows, unknown_name, whole_number
 from input_pipeline.transforms.geometry import exact_resize
 
 __all__ = ["DATASET_SPLITS", "get_data", "get_dataset_info", "sample_subset"]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from input_pipeline.base.folders import StrPath
-from input_pipeline.base.schema import Rows
-from input_pipeline.datasets.load import load
+from input_pipeline.formats.load import load
+from input_pipeline.io.files import StrPath
+from input_pipeline.schema import Rows
 
 __all__ = ["load_cifar10", "load_cifar100"]
 

@@ -7,13 +7,12 @@ import jax
 import numpy as np
 
 import input_pipeline as ip
-from input_pipeline.base import hashing
-from input_pipeline.base.errors import whole_number
-from input_pipeline.base.folders import StrPath
-from input_pipeline.base.schema import Rows
+from input_pipeline import hashing
 from input_pipeline.compat._streams import on_host, steps_of
-from input_pipeline.interop.quiet_tensorflow import import_tensorflow
-from input_pipeline.interop.tf_data import tf_dataset
+from input_pipeline.io.files import StrPath
+from input_pipeline.io.packages import import_tensorflow
+from input_pipeline.loading.export import tf_dataset
+from input_pipeline.schema import Rows, whole_number
 from input_pipeline.transforms.geometry import exact_resize
 
 __all__ = [

@@ -8,14 +8,13 @@ import jax
 import numpy as np
 
 from input_pipeline import recipes
-from input_pipeline.base.errors import whole_number
-from input_pipeline.base.folders import StrPath
-from input_pipeline.base.schema import Rows
 from input_pipeline.compat._streams import on_host, steps_of
-from input_pipeline.datasets.pathfinder.task import check_resolution
-from input_pipeline.interop.quiet_tensorflow import import_tensorflow
-from input_pipeline.interop.tf_data import tf_dataset
+from input_pipeline.formats.named.pathfinder_generator import check_resolution
+from input_pipeline.io.files import StrPath
+from input_pipeline.io.packages import import_tensorflow
+from input_pipeline.loading.export import tf_dataset
 from input_pipeline.loading.loader import Loader
+from input_pipeline.schema import Rows, whole_number
 
 __all__ = ["get_cifar10_datasets", "get_mnist_datasets", "get_pathfinder_base_datasets"]
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from input_pipeline.base.errors import DataError
 from input_pipeline.execution.photo_workers import PhotoWorkers, as_loops_take, spans_of
-from input_pipeline.loops.calling import Loop
+from input_pipeline.native.binding import Loop
+from input_pipeline.schema import DataError
 from input_pipeline.transforms.kernels import nearest_places
 from input_pipeline.transforms.warp import Axis, Resampling
 
-_warp_array = Loop("passes.warp_array")
-_warp_label_array, _warp_runs = Loop("label_maps.warp_array"), Loop("label_maps.warp_runs")
+_warp_array = Loop("warp.warp_array")
+_warp_label_array, _warp_runs = Loop("warp.warp_label_array"), Loop("warp.warp_runs")
 _BYTES_FOR_A_SIDES_PIXEL = 256
 
 

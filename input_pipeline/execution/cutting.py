@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, Field, Range, full_range
 from input_pipeline.execution.decoding import Decode
 from input_pipeline.execution.device import OnDevice, Transfer, TransferRaw, TransferWhenTaken
 from input_pipeline.execution.fitting import fit
@@ -18,11 +17,12 @@ from input_pipeline.execution.photo_stages import photo_stages
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.reading import CheckLabels, Pad, Read
 from input_pipeline.execution.stage import Stage
+from input_pipeline.schema import BYTES, Field, Range, full_range
 from input_pipeline.sources.fields import batch_dtype, is_numeric
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Step, Transform
+from input_pipeline.transforms.color import normalize
 from input_pipeline.transforms.links import Link, links_left, links_of, split_geometric
-from input_pipeline.transforms.pixels import normalize
 
 # An object's images of one size are cropped one by one where each, and a batch of them, is this large.
 _LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES = 3 << 20, 128 << 20

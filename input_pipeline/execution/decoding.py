@@ -7,18 +7,18 @@ from typing import Self
 
 import numpy as np
 
-from input_pipeline.base.buffers import Buffers
-from input_pipeline.base.packages import require
-from input_pipeline.base.schema import Field, Info, Role, Rows
 from input_pipeline.execution.array_warp import warp_runs
 from input_pipeline.execution.photo_plan import PlanPhotos
 from input_pipeline.execution.photo_warp import warp_exactly_into, warp_into
 from input_pipeline.execution.photo_workers import PhotoWorkers, View
 from input_pipeline.execution.workers import WithWorkers
-from input_pipeline.photos.libjpeg import find_library
-from input_pipeline.photos.photo import Photo
+from input_pipeline.images.photo import Photo
+from input_pipeline.io.packages import require
+from input_pipeline.io.resources import Buffers
+from input_pipeline.native.binding import find_library
+from input_pipeline.schema import Field, Info, Role, Rows
 from input_pipeline.sources.roles import beside_photos
-from input_pipeline.transforms.pixels import normalize
+from input_pipeline.transforms.color import normalize
 from input_pipeline.transforms.warp import Axis, Pass
 
 _NO_SCALING = np.empty((2, 0), np.float32)

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.base.forking import SPAWN_INSTEAD
-from input_pipeline.base.schema import Rows
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.stage import Runs, Stage
+from input_pipeline.io.resources import SPAWN_INSTEAD
+from input_pipeline.schema import Rows
 from input_pipeline.transforms.base import Batch, Transform
 from input_pipeline.transforms.rng import Draws
 

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, NO_LABEL, Field, Role
 from input_pipeline.execution.host.planning import Hosted
 from input_pipeline.execution.scale_check import check_scale, noise_images
-from input_pipeline.sources.classes import LabelCheck, in_parts
-from input_pipeline.sources.labels import check_named, has_classes
+from input_pipeline.schema import BYTES, NO_LABEL, Field, Role
+from input_pipeline.sources.classes import LabelCheck, check_named, has_classes, in_parts
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.flow import APPLY_IT_YOURSELF, Flow, MisfitError, may_have_moved_sides
 from input_pipeline.transforms.functions import map_numpy

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from input_pipeline.base.buckets import UnreachableError
-from input_pipeline.base.memory import prefetch_budget
-from input_pipeline.base.prefetch import THREAD_NAME
-from input_pipeline.orders.sampler import Sampler
+from input_pipeline.io.buckets import UnreachableError
+from input_pipeline.io.resources import THREAD_NAME, prefetch_budget
+from input_pipeline.orders.order import Sampler
 from input_pipeline.sources.source import Source
 
 _FEWEST_WINDOWS_IN_EPOCH, _MOST_ROWS_IN_WINDOW = 12, 1 << 16

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from input_pipeline.base.schema import Field, Rows
 from input_pipeline.execution.stage import Runs, Stage
+from input_pipeline.schema import Field, Rows
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.geometry import TooSmallError
 from input_pipeline.transforms.links import Link, warp_of

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, Field
 from input_pipeline.execution.decoding import Decode
 from input_pipeline.execution.host.functions import CallFunctions
 from input_pipeline.execution.host.planning import Hosted, Planner, leading_functions
 from input_pipeline.execution.photo_plan import PlanPhotos, give_one_size
 from input_pipeline.execution.reading import InTurns, Read
 from input_pipeline.execution.stage import Stage
+from input_pipeline.schema import BYTES, Field
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.links import Link, split_geometric
-from input_pipeline.transforms.multiview import Views
+from input_pipeline.transforms.views import Views
 
 
 class Decoded(NamedTuple):

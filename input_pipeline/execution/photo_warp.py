@@ -1,6 +1,6 @@
 """Any photo through its warp in Python, in memory that follows the output and keeps to the budget.
 
-loops/photos.py gives the usual JPEG the same pixels: change the two together.
+native/photos.py gives the usual JPEG the same pixels: change the two together.
 """
 
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from input_pipeline.base.memory import room_to_decode
-from input_pipeline.base.packages import require
 from input_pipeline.execution.array_warp import warp_arrays
-from input_pipeline.photos.decode import bytes_to_decode, decode, shrunk_by
-from input_pipeline.photos.photo import Box, Kind, Photo
+from input_pipeline.images.decode import bytes_to_decode, decode, shrunk_by
+from input_pipeline.images.photo import Box, Kind, Photo
+from input_pipeline.io.packages import require
+from input_pipeline.io.resources import room_to_decode
 from input_pipeline.transforms import kernels
 from input_pipeline.transforms.warp import Axis, Pass, Resampling
 

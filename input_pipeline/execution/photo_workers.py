@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import PIL
 
-from input_pipeline.base.prefetch import THREAD_NAME
-from input_pipeline.loops.calling import Argument, Loop
-from input_pipeline.loops.crew import Crew
-from input_pipeline.photos.libjpeg import find_library
+from input_pipeline.io.resources import THREAD_NAME
+from input_pipeline.native.binding import Argument, Crew, Loop, find_library
 from input_pipeline.transforms.warp import Axis, Resampling
 
 _AXIS = np.dtype([(name, np.int64) for name in Axis._fields])
@@ -51,7 +49,7 @@ class PhotoWorkers:
     def warp_jpegs(
         self, photos: np.ndarray, views: Sequence[View], may_shrink: bool, scaling: np.ndarray
     ) -> list[int]:
-        """Fills rows of the views without Python's lock, as loops/photos.py says, and gives the others."""
+        """Fills rows of the views without Python's lock, as native/photos.py says, and gives the others."""
         if isinstance(library := find_library(), str):
             return list(range(len(photos)))
         spans, count = spans_of(photos := np.ascontiguousarray(photos))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from input_pipeline.base import forking
+from input_pipeline.io import resources as forking
 
 
 class Placement:

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import Field, Info, Picked, Role, Rows
 from input_pipeline.execution.stage import Stage
+from input_pipeline.io.resources import ranges
+from input_pipeline.schema import Field, Info, Picked, Role, Rows
+from input_pipeline.sources.classes import Numbering, has_words
 from input_pipeline.sources.fields import batch_dtype, for_batch, is_numeric
-from input_pipeline.sources.labels import Numbering, has_words
 from input_pipeline.sources.objects import AS_PHOTO
 from input_pipeline.sources.source import Source
 

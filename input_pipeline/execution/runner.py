@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from input_pipeline.base.memory import prefetch_budget
-from input_pipeline.base.prefetch import Prefetcher
 from input_pipeline.execution.lookahead import Lookahead
+from input_pipeline.execution.prefetch import Prefetcher
 from input_pipeline.execution.reading import batch_fields
 from input_pipeline.execution.stage import Runs, Stage
-from input_pipeline.orders.sampler import Sampler
+from input_pipeline.io.resources import prefetch_budget
+from input_pipeline.orders.order import Sampler
 from input_pipeline.sources.source import Source
 
 _BYTES_PER_BURST, _STEPS_PER_BURST = 12 << 20, 128

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.base.schema import Role, Rows
+from input_pipeline.schema import Role, Rows
 from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.links import Link, run_links
 from input_pipeline.transforms.rng import KEY_WORDS

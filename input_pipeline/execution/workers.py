@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from input_pipeline.base.parallel import usable_cores
-from input_pipeline.base.schema import Rows
 from input_pipeline.execution.photo_workers import PhotoWorkers
 from input_pipeline.execution.stage import Stage
+from input_pipeline.io.resources import usable_cores
+from input_pipeline.schema import Rows
 
 _CORES_PER_BATCH = 16
 

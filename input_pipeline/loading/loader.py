@@ -6,15 +6,13 @@ from typing import Any
 
 from jax.sharding import Sharding
 
-from input_pipeline.base.errors import whole_number
-from input_pipeline.base.schema import Rows
 from input_pipeline.execution.device import RawBatch
 from input_pipeline.execution.runner import Runner
-from input_pipeline.interop.exports import numpy_batches, to_numpy
-from input_pipeline.interop.tf_data import tf_dataset
+from input_pipeline.loading.export import numpy_batches, tf_dataset, to_numpy
 from input_pipeline.loading.iterator import BatchIterator
 from input_pipeline.loading.maker import BatchMaker
 from input_pipeline.orders.order import Order, one_pass, shuffled, unshuffled
+from input_pipeline.schema import Rows, whole_number
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Batch, Transform
 

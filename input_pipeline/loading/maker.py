@@ -5,12 +5,11 @@ from typing import Any
 
 from jax.sharding import Mesh, Sharding
 
-from input_pipeline.base.errors import whole_number
 from input_pipeline.execution.cutting import Work, checked_work, cut_stages
 from input_pipeline.execution.placement import Placement, users_mesh
 from input_pipeline.execution.runner import Runner
-from input_pipeline.orders.order import Fitted, Order, Stream, one_pass
-from input_pipeline.orders.sampler import Sampler
+from input_pipeline.orders.order import Fitted, Order, Sampler, Stream, one_pass
+from input_pipeline.schema import whole_number
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain
 

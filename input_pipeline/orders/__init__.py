@@ -2,10 +2,10 @@
 
 import typing
 
+from input_pipeline.orders.blocks import blocks as blocks
 from input_pipeline.orders.groups import balanced as balanced
 from input_pipeline.orders.groups import mixture as mixture
 from input_pipeline.orders.groups import staged as staged
-from input_pipeline.orders.neighbours import blocks as blocks
 from input_pipeline.orders.order import Order as Order
 from input_pipeline.orders.weights import repeated as repeated
 from input_pipeline.orders.weights import weighted as weighted

@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.base import hashing
-from input_pipeline.base.errors import whole_number
-from input_pipeline.base.schema import NO_LABEL, PART, is_plus_or_minus_one, one_value_each
-from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream
-from input_pipeline.orders.permutation import permute
+from input_pipeline import hashing
+from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream, permute
 from input_pipeline.orders.weights import checked_weights
+from input_pipeline.schema import NO_LABEL, PART, is_plus_or_minus_one, one_value_each, whole_number
 
 _LARGEST_DENOMINATOR = 2**30
 

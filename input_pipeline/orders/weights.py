@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.base import hashing
-from input_pipeline.base.errors import whole_number
-from input_pipeline.orders.order import Drawn, Fitted, Order, Stream, shuffled
-from input_pipeline.orders.permutation import permute
+from input_pipeline import hashing
+from input_pipeline.orders.order import Drawn, Fitted, Order, Stream, permute, shuffled
+from input_pipeline.schema import whole_number
 
 
 def checked_weights(name: str, given: Any) -> np.ndarray:

@@ -5,20 +5,19 @@ from typing import Any
 
 from jax.sharding import Sharding
 
-from input_pipeline.base.errors import unknown_name
-from input_pipeline.base.folders import StrPath
-from input_pipeline.base.schema import BYTES, Info
+from input_pipeline.io.files import StrPath
 from input_pipeline.loading.loader import EvalBatches, Loader, eval_batches
 from input_pipeline.orders.order import Order
-from input_pipeline.recipes.splitting import Data, class_info, split_sources
-from input_pipeline.sources.labels import has_classes
+from input_pipeline.recipes.splits import Data, class_info, split_sources
+from input_pipeline.schema import BYTES, Info, unknown_name
+from input_pipeline.sources.classes import has_classes
 from input_pipeline.transforms.base import Transform, chain
+from input_pipeline.transforms.color import Scaling, normalize
 from input_pipeline.transforms.flow import are_alike
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.geometry import Size, height_and_width, resize, resize_to_fill
 from input_pipeline.transforms.labels import as_class_numbers
-from input_pipeline.transforms.multiview import Views
-from input_pipeline.transforms.pixels import Scaling, normalize
+from input_pipeline.transforms.views import Views
 
 
 class Recipe:

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from jax.sharding import Sharding
 
-from input_pipeline.base.folders import StrPath
+from input_pipeline.io.files import StrPath
 from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, normalizing
-from input_pipeline.recipes.splitting import Data, SplitSources, class_info, split_sources
-from input_pipeline.sources.labels import has_classes
+from input_pipeline.recipes.splits import Data, SplitSources, class_info, split_sources
+from input_pipeline.sources.classes import has_classes
 from input_pipeline.transforms.base import Transform, chain
+from input_pipeline.transforms.color import Scaling
 from input_pipeline.transforms.geometry import (
     center_crop,
     random_crop,
@@ -18,7 +19,6 @@ from input_pipeline.transforms.geometry import (
     resize,
 )
 from input_pipeline.transforms.labels import one_hot
-from input_pipeline.transforms.pixels import Scaling
 
 PHOTO_SIZE, _SHORT_SIDE = 224, 256
 

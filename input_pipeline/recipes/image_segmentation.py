@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from jax.sharding import Sharding
 
-from input_pipeline.base.errors import DataError, whole_number
-from input_pipeline.base.folders import StrPath
-from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import UNLABELLED, Role
+from input_pipeline.images.masks import check_class_numbers
+from input_pipeline.images.photo import PHOTO, runs_of, unstacked
+from input_pipeline.io.files import StrPath
+from input_pipeline.io.resources import ranges
 from input_pipeline.orders.order import Order
-from input_pipeline.photos.masks import check_class_numbers
-from input_pipeline.photos.photo import PHOTO, runs_of, unstacked
 from input_pipeline.recipes.base import Recipe, normalizing
-from input_pipeline.recipes.splitting import Data, split_sources
+from input_pipeline.recipes.splits import Data, split_sources
+from input_pipeline.schema import UNLABELLED, DataError, Role, whole_number
 from input_pipeline.sources.roles import SEGMENTATION
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain

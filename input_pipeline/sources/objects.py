@@ -6,17 +6,16 @@ import functools
 import hashlib
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from input_pipeline.base.errors import DataError
-from input_pipeline.base.hashing import digest_of
-from input_pipeline.base.parallel import ranges
-from input_pipeline.base.schema import ANY_PHOTO, Field, Info, Range, Role, Rows, checked_range, fields_of
-from input_pipeline.photos.decode import decode
-from input_pipeline.photos.masks import (
+from input_pipeline.hashing import digest_of
+from input_pipeline.images.check import file_pixels
+from input_pipeline.images.decode import decode
+from input_pipeline.images.masks import (
     Mask,
     MaskCoding,
     Palette,
@@ -26,14 +25,116 @@ from input_pipeline.photos.masks import (
     open_mask,
     spread_first,
 )
-from input_pipeline.photos.photo import Photo, stacked
-from input_pipeline.sources import hugging_face, object_images
-from input_pipeline.sources.arrays import column_hash, content_digest
+from input_pipeline.images.photo import Photo, stacked
+from input_pipeline.io.resources import ranges
+from input_pipeline.schema import (
+    ANY_PHOTO,
+    DataError,
+    Field,
+    Info,
+    Range,
+    Role,
+    Rows,
+    checked_range,
+    fields_of,
+    unknown_name,
+)
+from input_pipeline.sources import fields as object_images
+from input_pipeline.sources.arrays import column_hash, content_digest, with_pixel_range
+from input_pipeline.sources.classes import about_classes, may_be_words
 from input_pipeline.sources.fields import standard_fields
-from input_pipeline.sources.labels import about_classes, may_be_words
 from input_pipeline.sources.roles import Roles, checked_roles, described, field_for, with_roles
 from input_pipeline.sources.source import Source
-from input_pipeline.sources.stored import with_pixel_range
+
+# A `datasets.Dataset` as an object whose examples have "image" and "label". That package is not imported.
+
+
+def is_dataset(obj: Any) -> bool:
+    """One with a transform of the user's may give anything, whatever its features say."""
+    is_theirs = any(each.__module__ == "datasets.arrow_dataset" for each in type(obj).__mro__)
+    return is_theirs and obj.format["type"] != "custom"
+
+
+class HuggingFace:
+    """`image` and `label` name its columns, where they are not evident."""
+
+    def __init__(
+        self, dataset: Any, image: str | None, label: str | None, *, keep_depth: bool = False
+    ) -> None:
+        features, self._keep_depth = dataset.features, keep_depth
+        self.image = _column(features, "image", image, "Image")
+        self._label = _column(features, "label", label, "ClassLabel")
+        self.class_names: Sequence[str] | None = getattr(features.get(self._label), "names", None)
+        self._feature = features.get(self.image)
+        if keep_depth and hasattr(self._feature, "decode"):  # Pillow would lose some
+            dataset = dataset.cast_column(self.image, type(self._feature)(decode=False))
+        self._dataset = dataset.remove_columns("label") if label == "" and "label" in features else dataset
+        self._was_named = {"image": image is not None, "label": label is not None}
+
+    def digested_columns(self, ids: Sequence[int], *, are_photos: bool) -> tuple[list[str], Rows]:
+        """Returns the fields that a digest leaves out, and the columns that it hashes in their place.
+
+        Saved positions hold the digest, in which a column that we chose counts under its own name.
+        """
+        left_out = ["label"] if not self._was_named["label"] and self._label not in (None, "label") else []
+        if self._was_named["image"] or self.image in (None, "image") or are_photos:
+            return left_out, {}
+        images = [np.asarray(self._dataset[index][self.image]) for index in ids]
+        if len({image.shape for image in images}) > 1 or not images[0].shape:
+            return left_out, {}
+        return [*left_out, "image"], {str(self.image): np.stack(images)}
+
+    def without_images(self) -> "HuggingFace":
+        """It reads the other columns and decodes nothing."""
+        if self.image is None or self._dataset.num_columns == 1:
+            return self
+        return HuggingFace(self._dataset.remove_columns(self.image), "", self._label or "")
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._renamed(self._dataset[index])
+
+    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
+        return list(map(self._renamed, self._dataset.__getitems__(indices)))
+
+    def _renamed(self, example: dict[str, Any]) -> dict[str, Any]:
+        if self.image:
+            example["image"] = self._pixels_or_file(example[self.image])
+            if self.image != "image":
+                del example[self.image]
+        return example | ({"label": example[self._label]} if self._label else {})
+
+    def _pixels_or_file(self, image: Any) -> Any:
+        if type(self._feature).__name__ in ("Array2D", "Array3D"):  # they come as Python's numbers
+            return np.asarray(image, self._feature.dtype)
+        if not isinstance(image, Mapping):
+            return image
+        data = image["bytes"] or Path(image["path"]).read_bytes()
+        try:
+            return file_pixels(data, keep_depth=True, use_exif=True) if self._keep_depth else data
+        except ValueError as error:
+            raise DataError(f"Cannot decode an image: {error}. Mend or remove it.") from None
+
+
+def _column(features: Mapping[str, Any], role: str, given: str | None, kind: str) -> str | None:
+    if given and given not in features:
+        if not (alike := [name for name in features if name.casefold() == given.casefold()]):
+            raise unknown_name(f"{role} column", given, features)
+        return alike[0]
+    if given is not None or role in features:
+        return role if given is None else given or None
+    fitting = [name for name, feature in features.items() if type(feature).__name__ == kind]
+    if len(fitting) > 1:
+        raise DataError(
+            f'Any of {", ".join(fitting)} could be the {role}. Pass {role}=, or {role}="" for none.'
+        )
+    return fitting[0] if len(fitting) == 1 else None
+
+
+# Sources over a user's own indexable object, read in place.
+
 
 AS_PHOTO = "image/photo"  # reading this gives "image" as photos, even where they have one size
 
@@ -84,8 +185,8 @@ def as_source(
         )
     if isinstance(obj, Mapping) and 0 not in obj:
         raise ValueError("For a dict of arrays, use from_arrays. Of a dict of splits, give one.")
-    if hugging_face.is_dataset(obj):
-        obj = hugging_face.HuggingFace(obj, image, label, keep_depth=pixel_range is not None)
+    if is_dataset(obj):
+        obj = HuggingFace(obj, image, label, keep_depth=pixel_range is not None)
         class_names = obj.class_names if class_names is None else class_names
     elif image or label:
         raise ValueError(
@@ -106,7 +207,7 @@ class ObjectSource(Source):
         palette: Palette | None,
     ) -> None:
         self._obj, self._known_digest, self._partners = obj, digest, partners
-        self._columns = obj if isinstance(obj, hugging_face.HuggingFace) else None
+        self._columns = obj if isinstance(obj, HuggingFace) else None
         self._without_images = self._columns.without_images() if self._columns is not None else obj
         tfds_info = getattr(obj, "dataset_info", None)
         super().__init__(len(obj), Info(getattr(tfds_info, "name", type(obj).__name__), {}))

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from input_pipeline.base.errors import DataError, unknown_name
-from input_pipeline.base.schema import Info, Role
-from input_pipeline.photos.photo import PHOTO, stacked
-from input_pipeline.sources.object_images import as_photo
+from input_pipeline.images.photo import PHOTO, stacked
+from input_pipeline.schema import DataError, Info, Role, unknown_name
+from input_pipeline.sources.fields import as_photo
 from input_pipeline.sources.source import Redescribed, Source
 
 Roles = Mapping[str, str]  # as users give them

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from input_pipeline.base.schema import BYTES, looks_channels_first
-from input_pipeline.base.values import Value
+from input_pipeline.hashing import Value
+from input_pipeline.schema import BYTES, looks_channels_first
 from input_pipeline.transforms.flow import (
     APPLY_IT_YOURSELF,
     Flow,

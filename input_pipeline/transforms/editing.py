@@ -1,4 +1,4 @@
-"""Carrying out edits under `jit`, for images that the host does not take. loops/edits.py is its twin."""
+"""Carrying out edits under `jit`, for images that the host does not take. native/color.py is its twin."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.base.schema import UNLABELLED, Role
+from input_pipeline.schema import UNLABELLED, Role
+from input_pipeline.transforms.color import box_mask
 from input_pipeline.transforms.edits import MOVES, Edit
-from input_pipeline.transforms.operations import box_mask
 
 Over = Callable[[Callable[..., jax.Array], jax.Array, jax.Array], jax.Array]
 

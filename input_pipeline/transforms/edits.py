@@ -1,6 +1,6 @@
 """What policies and their like do to each image, apart from the pixels themselves.
 
-An edit is a row of numbers: its kind, then its amounts. Steps only draw them. loops/edits.py carries them
+An edit is a row of numbers: its kind, then its amounts. Steps only draw them. native/color.py carries them
 out on the host and editing.py under `jit`, so a new policy needs nothing new in either.
 """
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, Range, Role
+from input_pipeline.schema import BYTES, Range, Role
 
 # How to run a chain that a loader refuses only because it is seldom meant.
 APPLY_IT_YOURSELF = "give the loader only the steps before it, and call the whole chain on loader.raw(step)"

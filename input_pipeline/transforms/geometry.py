@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY
 
 import numpy as np
 
-from input_pipeline.base.errors import unknown_name, whole_number
+from input_pipeline.schema import unknown_name, whole_number
 from input_pipeline.transforms.base import Batch, GeometricStep
 from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.rng import Rng

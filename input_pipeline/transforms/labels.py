@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.base.errors import whole_number
+from input_pipeline.schema import whole_number
 from input_pipeline.transforms.base import Batch, BatchStep
+from input_pipeline.transforms.color import blend_with_reverse, random_box
 from input_pipeline.transforms.flow import Flow, MisfitError
-from input_pipeline.transforms.operations import blend_with_reverse
-from input_pipeline.transforms.pixels import random_box
 from input_pipeline.transforms.rng import Rng
 
 _QUANTILES = 4096

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from input_pipeline.base.schema import BYTES, Range
+from input_pipeline.schema import BYTES, Range
 from input_pipeline.transforms.flow import Flow
 from input_pipeline.transforms.resample import FOLLOWERS
 from input_pipeline.transforms.rng import Rng

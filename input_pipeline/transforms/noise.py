@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.base.errors import unknown_name, whole_number
+from input_pipeline.schema import unknown_name, whole_number
 from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.flow import Flow
 from input_pipeline.transforms.rng import Rng

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.base.errors import unknown_name, whole_number
+from input_pipeline.schema import unknown_name, whole_number
 from input_pipeline.transforms.base import Batch
+from input_pipeline.transforms.color import need_gray_or_rgb
 from input_pipeline.transforms.edits import Edit, Matrix, Row, rotation
 from input_pipeline.transforms.effects import FromMenu
 from input_pipeline.transforms.flow import Flow
-from input_pipeline.transforms.pixels import need_gray_or_rgb
 from input_pipeline.transforms.rng import Rng
 
 Space = dict[str, Row]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.base.schema import UNLABELLED, Role
+from input_pipeline.schema import UNLABELLED, Role
 from input_pipeline.transforms import kernels
 from input_pipeline.transforms.warp import Axis, Pass, PerImage, Resampling, Warp
 

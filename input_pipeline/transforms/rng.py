@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.base import hashing
-from input_pipeline.base.schema import BYTES, Range, Role
+from input_pipeline import hashing
+from input_pipeline.schema import BYTES, Range, Role
 
 # Two are the key of this visit of the example, and two the whole batch's. The last is the example's own at
 # every visit, but for its lowest bit, which is the visit's.

@@ -5,8 +5,7 @@ import pytest
 from flax import nnx
 from jax.scipy import stats
 from train.models import transformer
-from train.models.diagonal_system import DiagonalSystem, responses
-from train.models.state_space import ChannelMix
+from train.models.state_space import ChannelMix, DiagonalSystem, responses
 from train.models.vae import Gaussian
 
 import input_pipeline as ip

@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from train.machines import cluster
+from train import cluster
 
 
 class Watched:
@@ -24,7 +24,7 @@ class Watched:
 def loader_facts(photos):
     import input_pipeline as ip
     from tests.helpers import small_source
-    from train.machines.mesh import to_host
+    from train.hosts import to_host
 
     def digest(batch):
         return hashlib.sha256(b"".join(rows.tobytes() for rows in to_host(batch).values())).hexdigest()
@@ -53,10 +53,10 @@ def loader_facts(photos):
 
 def task_facts(name, data_dir, photos, steps=20):
     from tests.training import small_config, small_transfer_config
-    from train.learning import metrics
-    from train.learning.learner import Learner
-    from train.machines.stopping import StopRequests
-    from train.preparing import open_task
+    from train import learner as metrics
+    from train.hosts import StopRequests
+    from train.learner import Learner
+    from train.run import open_task
 
     if name == "transfer":
         config = small_transfer_config(photos, data_dir, num_steps=steps)

@@ -72,8 +72,8 @@ def checkpointing(folder):
     import jax
     import numpy as np
 
-    from train.learning.learner import State
-    from train.records.checkpoints import Checkpoints
+    from train.checkpoints import Checkpoints
+    from train.learner import State
 
     def state_at(step):
         return jax.device_put(State(np.int32(step), *({"x": np.full(1000, step + n)} for n in range(3))))

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from input_pipeline.stores.contents import Chunk
+from input_pipeline.store.shards import Chunk
 
 
 def failing_once(source, rows, folder, fails):

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 from input_pipeline import BatchIterator
-from input_pipeline.interop.exports import to_numpy
+from input_pipeline.loading.export import to_numpy
 
 folder, advance = Path(sys.argv.pop(1)), BatchIterator.__next__
 

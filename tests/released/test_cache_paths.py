@@ -55,7 +55,7 @@ def test_a_store_that_an_older_reader_cached_is_not_used(data, monkeypatch):
     for load in (lambda: ip.load(data / "photos"), lambda: ip.from_files(sorted(data.glob("photos/*/*")))):
         with monkeypatch.context() as patch:
             for module in ("tables.tables", "file_list"):
-                patch.setattr(f"input_pipeline.datasets.{module}.READER_VERSION", 1)
+                patch.setattr(f"input_pipeline.formats.{module}.READER_VERSION", 1)
             older = load()
         assert load().info.store != older.info.store and load().digest == older.digest
 

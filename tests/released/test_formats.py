@@ -8,14 +8,14 @@ import pytest
 
 import input_pipeline as ip
 import train
-from input_pipeline.stores.store import damaged_files
+from input_pipeline.store.reading import damaged_files
 from tests.helpers import ROOT, assert_same, random_images, small_source
 from tests.photos import scene
 from tests.released import pins
+from train import evaluate as scoring
 from train.errors import RunError
-from train.finished import scoring
-from train.records.workdir import saved_config
-from train.run import train_and_evaluate
+from train.run import run_training
+from train.workdir import saved_config
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -56,10 +56,10 @@ def test_version_1_of_a_workdir(tmp_path):
     assert scoring.evaluate(run)["eval"]["test"] == pytest.approx(stored["eval"]["test"], rel=1e-4)
     config = saved_config(str(run))
     config.num_steps += 1
-    assert train_and_evaluate(config, run)["step"] == stored["step"] + 1
+    assert run_training(config, run)["step"] == stored["step"] + 1
     (run / "format.json").write_text('{"version": 99}')
     with pytest.raises(RunError, match="format version 99"):
-        train_and_evaluate(config, run)
+        run_training(config, run)
 
 
 def test_version_1_of_a_workdir_predicts_with_its_data_as_with_its_task_record(tmp_path):

@@ -12,14 +12,13 @@ from ml_collections import config_flags
 
 from tests.helpers import ROOT, write_files
 from tests.training import VARIANTS, small_config, write_vit, write_weights
-from train import migrations, shipped_config
+from train import config as checks
+from train import migrations, shipped_config, workdir
+from train.config_fields import FIELDS, fields_of, flatten, group_of
 from train.errors import RunError
-from train.learning.optimizer import create_optimizer
-from train.preparing import open_task
-from train.records import workdir
-from train.settings import checks
-from train.settings.fields import FIELDS, fields_of, flatten, group_of
-from train.tasks.architectures import CLASSIFIERS
+from train.optimizer import create_optimizer
+from train.run import open_task
+from train.tasks.classification import CLASSIFIERS
 from train.tasks.transfer import Transfer
 
 

@@ -12,14 +12,14 @@ import input_pipeline as ip
 from benchmarks import faults
 from tests.buckets import refusing
 from tests.training import logged, small_config, write_all_data
-from train import checksums
+from train import serialization as checksums
+from train import workdir
+from train.checkpoints import Checkpoints, is_damaged_or_lost
 from train.errors import RunError
-from train.json_values import to_json
-from train.learning.learner import State
-from train.records import workdir
-from train.records.checkpoints import Checkpoints, is_damaged_or_lost
-from train.records.reports import Reports
-from train.run import train_and_evaluate
+from train.learner import State
+from train.reports import Reports
+from train.run import run_training
+from train.serialization import to_json
 
 
 def state_at(step):
@@ -163,6 +163,4 @@ def test_drawn_faults_in_a_run_with_no_held_out_split(tmp_path, caplog):
     changes = {"num_steps": 3, "checkpoint_every": 1, "splits.validation": "", "splits.test": ""}
     config = small_config("mnist", write_all_data(tmp_path / "data"), **changes)
     assert {trial.outcome for trial in faults.trials(config, tmp_path, 2)} <= {faults.SAME, faults.NAMED}
-    assert (
-        train_and_evaluate(config, tmp_path / "finished")["eval"] == {} and "no held-out split" in caplog.text
-    )
+    assert run_training(config, tmp_path / "finished")["eval"] == {} and "no held-out split" in caplog.text

@@ -19,11 +19,10 @@ from tests.training import (
     write_all_data,
     write_arrays,
 )
+from train import workdir
 from train.errors import RunError
-from train.machines.stopping import Stopped
-from train.preparing import open_task
-from train.records import workdir
-from train.run import train_and_evaluate
+from train.hosts import Stopped
+from train.run import open_task, run_training
 from train.tasks.classification import Classification
 
 
@@ -34,7 +33,7 @@ def data_dir(tmp_path):
 
 @pytest.mark.parametrize("name", ["mnist", pytest.param("mnist:full", marks=pytest.mark.slow)])
 def test_a_config_trains_and_fills_its_workdir(name, shallow_resnet, two_devices, data_dir, tmp_path):
-    results = train_and_evaluate(small_config(name, data_dir), tmp_path / "run")
+    results = run_training(small_config(name, data_dir), tmp_path / "run")
     assert results == json.loads((tmp_path / "run/results.json").read_text())
     assert results["step"] == 2 and results["eval"]["test"]["count"] == 21 and 0 < results["input_wait"] < 1
     for pattern in ("config.json", "events.out.*", "parameters.txt", "predictions.png", "checkpoints/2"):
@@ -48,7 +47,7 @@ def test_a_workdir_named_like_a_pattern_resumes_and_may_be_renamed(data_dir, tmp
     caplog.set_level("INFO")
     names = [tmp_path / name for name in ("widths=[8, 16]*", "plain", "again[1]")]
     for steps, folder in enumerate(names, 2):
-        train_and_evaluate(small_config("mnist", data_dir, num_steps=steps), folder)
+        run_training(small_config("mnist", data_dir, num_steps=steps), folder)
         folder.rename(names[(steps - 1) % 3])
     assert "Resuming at step 2" in caplog.text and "Resuming at step 3" in caplog.text
 
@@ -57,9 +56,9 @@ def test_what_is_no_workdir_is_refused_and_left_alone(data_dir, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.json").write_text('{"hidden_size": 768}')
     with pytest.raises(RunError, match="is not a run's config"):
-        train_and_evaluate(small_config("mnist", data_dir), tmp_path)
+        run_training(small_config("mnist", data_dir), tmp_path)
     with pytest.raises(ValueError, match="like gs://bucket/folder"):
-        train_and_evaluate(small_config("mnist", data_dir), "gs:/bucket/run")
+        run_training(small_config("mnist", data_dir), "gs:/bucket/run")
     assert "hidden_size" in (tmp_path / "config.json").read_text() and not (tmp_path / "gs:").exists()
 
 
@@ -67,7 +66,7 @@ def test_what_is_no_workdir_is_refused_and_left_alone(data_dir, tmp_path, monkey
 def test_another_programs_results_are_left_alone(name, data_dir, tmp_path):
     write_files(tmp_path / "out", {name: b'{"step": 500}'})
     with pytest.raises(RunError, match="holds no run of ours"):
-        train_and_evaluate(small_config("mnist", data_dir), tmp_path / "out")
+        run_training(small_config("mnist", data_dir), tmp_path / "out")
     assert [file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file()] == [
         b'{"step": 500}'
     ]
@@ -107,7 +106,7 @@ def test_a_stopped_run_logs_what_an_unbroken_one_does_to_its_file_and_to_a_write
 @pytest.mark.usefixtures("light_runs")
 def test_a_used_workdir_may_grow_but_not_change(data_dir, tmp_path, caplog):
     def run(**changes):
-        return train_and_evaluate(linear_config("mnist", data_dir, log_every=1, **changes), tmp_path / "run")
+        return run_training(linear_config("mnist", data_dir, log_every=1, **changes), tmp_path / "run")
 
     assert run() == run() == run(checkpoint_every=7)
     with pytest.raises(RunError, match=r"optimizer\.warmup was 0\.2 and is now 0\.5"):
@@ -121,7 +120,7 @@ def test_a_used_workdir_may_grow_but_not_change(data_dir, tmp_path, caplog):
 
 def test_two_runs_cannot_share_a_workdir(data_dir, tmp_path):
     with workdir.claim(tmp_path / "run"), pytest.raises(RunError, match="Another run"):
-        train_and_evaluate(small_config("mnist", data_dir), tmp_path / "run")
+        run_training(small_config("mnist", data_dir), tmp_path / "run")
 
 
 def test_a_nan_loss_stops_the_run_and_shows_the_batch(data_dir, tmp_path, monkeypatch):
@@ -134,7 +133,7 @@ def test_a_nan_loss_stops_the_run_and_shows_the_batch(data_dir, tmp_path, monkey
 
     monkeypatch.setattr(Classification, "score", poisoned)
     with pytest.raises(RunError, match="loss became NaN at step 3"):
-        train_and_evaluate(config, tmp_path / "run")
+        run_training(config, tmp_path / "run")
     assert json.loads((tmp_path / "run/nan_step_3.json").read_text())["ids"] == ids
     assert (tmp_path / "run/nan_step_3.png").exists() and not list((tmp_path / "run").glob("checkpoints/*"))
 

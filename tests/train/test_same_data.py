@@ -10,10 +10,10 @@ import train
 from tests.helpers import small_source, write_idx
 from tests.photos import write_classes, write_photos
 from tests.training import linear_config, small_config, write_arrays
-from train.finished import scoring
-from train.learning.goal import scored_splits
-from train.preparing import open_task
-from train.user_code.trust import Trust
+from train import evaluate as scoring
+from train.learner import scored_splits
+from train.run import open_task
+from train.user_code import Trust
 
 pytestmark = pytest.mark.usefixtures("light_runs")
 
@@ -73,7 +73,7 @@ def test_test_images_that_were_trained_on_are_counted_and_not_scored(tmp_path):
 def test_a_run_whose_folders_were_numbered_as_text_names_the_flag_that_resumes_it(tmp_path, monkeypatch):
     config = linear_config(write_classes(tmp_path / "data", 2, ["2", "10"]), tmp_path, image_size=8)
     with monkeypatch.context() as earlier:
-        earlier.setattr("input_pipeline.datasets.layouts.layout.folder_classes", sorted)
+        earlier.setattr("input_pipeline.formats.layouts.layout.folder_classes", sorted)
         train.train_and_evaluate(config, tmp_path / "run")
     config.num_steps = 3
     with pytest.raises(train.RunError, match=r"""--config\.class_names="\('10', '2'\)\""""):

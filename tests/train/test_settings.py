@@ -11,14 +11,13 @@ from tests.forks import forked
 from tests.helpers import random_images
 from tests.photos import write_classes
 from tests.training import small_config, write_all_data
+from train import config as checks
 from train import shipped_config
+from train.config_fields import fields_of, to_config
 from train.errors import RunError
-from train.json_values import to_json
-from train.learning.optimizer import create_optimizer, selects
-from train.preparing import open_task, unused_fields
-from train.run import train_and_evaluate
-from train.settings import checks
-from train.settings.fields import fields_of, to_config
+from train.optimizer import create_optimizer, selects
+from train.run import open_task, run_training, unused_fields
+from train.serialization import to_json
 
 
 def test_every_value_out_of_range_is_named_at_once():
@@ -46,7 +45,7 @@ def test_every_value_out_of_range_is_named_at_once():
 )
 def test_an_unknown_field_is_refused_with_advice_that_would_work(name, advice, tmp_path):
     with pytest.raises(ValueError) as caught:
-        train_and_evaluate(small_config("cifar10", "", **{name: 3}), tmp_path / "run")
+        run_training(small_config("cifar10", "", **{name: 3}), tmp_path / "run")
     assert str(caught.value) == f"The config has no field {name!r}{advice}"
 
 
@@ -141,7 +140,7 @@ def test_each_parameter_gets_one_rate_and_any_kernel_decays():
 @pytest.mark.parametrize(("name", "value"), [("augment.shift", 500), ("num_steps", 0), ("num_steps", None)])
 def test_a_field_that_cannot_work_is_named(name, value, tmp_path):
     with pytest.raises(ValueError, match=f"config.{name[:7]}"):
-        train_and_evaluate(small_config("mnist", write_all_data(tmp_path), **{name: value}), tmp_path / "run")
+        run_training(small_config("mnist", write_all_data(tmp_path), **{name: value}), tmp_path / "run")
 
 
 CLASSES = np.arange(20) % 3

@@ -13,10 +13,10 @@ from tests.forks import forked
 from tests.helpers import random_images, write_files, write_idx
 from tests.photos import write_classes
 from tests.training import NET, linear_config, small_config, write_arrays
-from train.finished import predictions
-from train.finished.loading import Run
-from train.finished.opening import open_run
-from train.user_code.trust import OWN_CONFIG
+from train import predict as predictions
+from train.restore import open_run
+from train.trained_run import Run
+from train.user_code import OWN_CONFIG
 
 pytestmark = pytest.mark.usefixtures("light_runs")
 

@@ -12,11 +12,11 @@ from ml_collections import ConfigDict
 from PIL.Image import Image
 
 from input_pipeline.recipes import Recipe
+from train import hosts as mesh
 from train.errors import RunError
-from train.json_values import to_json
-from train.machines import mesh
-from train.tasks.orders import order_of
-from train.user_code.trust import UserCode
+from train.serialization import to_json
+from train.tasks.data import order_of
+from train.user_code import UserCode
 
 Batch = dict[str, jax.Array]
 Scores = dict[str, Any]

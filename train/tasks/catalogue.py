@@ -6,14 +6,14 @@ from ml_collections import ConfigDict
 
 from input_pipeline.support import unknown_name
 from train.tasks.base import RunContext, Task
-from train.user_code.trust import UserCode
+from train.user_code import UserCode
 
 TASK_CLASSES = {
     "classification": "train.tasks.classification:Classification",
     "transfer": "train.tasks.transfer:Transfer",
     "lra": "train.tasks.lra:LongRangeArena",
     "vae": "train.tasks.vae:Autoencoding",
-    "denoise": "train.tasks.denoise:Denoise",
+    "denoise": "train.tasks.diffusion:Denoise",
     "diffusion": "train.tasks.diffusion:Diffusion",
     "simclr": "train.tasks.simclr:SimCLR",
     "segmentation": "train.tasks.segmentation:Segmentation",

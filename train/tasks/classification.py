@@ -1,5 +1,6 @@
 """One answer for a whole image: its class, the classes that apply to it, or values."""
 
+import functools
 import inspect
 import math
 from collections.abc import Mapping
@@ -8,17 +9,66 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 from ml_collections import ConfigDict
 from PIL.Image import Image
 
 import input_pipeline as ip
-from input_pipeline.support import NAMES, contact_sheet
+from input_pipeline.support import NAMES, contact_sheet, unknown_name
+from train import hosts as mesh
+from train import models
 from train.errors import RunError
-from train.machines import mesh
-from train.tasks import architectures, loading, targets
+from train.tasks import data as loading
+from train.tasks import losses as targets
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.losses import LOSSES, Loss
+from train.user_code import UserCode
+
+# Classifiers by name or by import path.
+
+
+# Each takes its arguments from the config's group of the same name, if the task has that group.
+CLASSIFIERS = {
+    "airbench": models.Airbench,
+    "convnet": models.ConvNet,
+    "resnet": models.ResNet,
+    "ssm": models.StateSpaceModel,
+    "transformer": models.Transformer,
+    "vit": models.ViT,
+}
+
+
+def classifier(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Module]:
+    """Returns what `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`."""
+    offered = [name for name in CLASSIFIERS if name in config]
+    if config.model in offered:
+        return functools.partial(CLASSIFIERS[config.model], **config[config.model])
+    if ":" not in config.model:
+        raise ValueError(
+            f"{unknown_name('model', config.model, offered)} Or name your own, as my_file.py:MyNet."
+        )
+    found = code.resolve("model", config.model)
+    if isinstance(found, type) and issubclass(found, linen.Module):
+        raise ValueError(
+            f"{config.model} is a Linen module. Wrap it in nnx.bridge: see examples/own_model.py."
+        )
+    parameters = inspect.signature(found.__init__ if isinstance(found, type) else found).parameters  # type: ignore[misc]
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        unknown = [name for name in config.model_args if name not in parameters]
+        if unknown:
+            keywords = [name for name in parameters if name not in ("self", "rngs")][2:]
+            raise unknown_name(f"argument of {config.model} in config.model_args:", unknown[0], keywords)
+    return functools.partial(found, **config.model_args)
+
+
+def unused_fields(config: ConfigDict) -> dict[str, str]:
+    if config.get("model") not in CLASSIFIERS:
+        return {}
+    return {"model_args": f"{config.model} takes its arguments from config.{config.model}"}
+
+
+# One answer for a whole image: its class, the classes that apply to it, or values.
+
 
 _TRAINING_FLAGS = ("train", "training", "is_training")
 _VALUES_TO_START_FROM = 2**22
@@ -103,7 +153,7 @@ class Classification(Task):
 
     def unused_fields(self) -> dict[str, str]:
         config = self.config
-        unused = architectures.unused_fields(config)
+        unused = unused_fields(config)
         unused |= loading.unused_fields(config, self.data.info, takes_slices=config.task == "classification")
         if any(isinstance(step, ip.random_resized_crop) for step in self.data.train.transform.steps):
             reason = "photos, and any images with an image_size, get a random resized crop and a plain flip"
@@ -115,7 +165,7 @@ class Classification(Task):
         return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        create = architectures.classifier(self.config, self.run_context.code)
+        create = classifier(self.config, self.run_context.code)
         return create(self.input_shape(), self.loss.outputs, rngs=rngs)
 
     def start_from_data(self, model: Any) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from train.machines import mesh
+from train import hosts as mesh
 from train.tasks.base import Batch
 
 _ITERATIONS, _WEIGHT_DECAY = 100, 1e-5

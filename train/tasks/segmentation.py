@@ -10,9 +10,9 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import painted
+from train import hosts as mesh
 from train import models
-from train.machines import mesh
-from train.tasks import loading
+from train.tasks import data as loading
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.pictures import side_by_side
 

@@ -10,12 +10,14 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
+from train import hosts as mesh
 from train import models
-from train.machines import mesh
-from train.tasks import architectures, loading, probes
+from train.tasks import classification as architectures
+from train.tasks import data as loading
+from train.tasks import probes
 from train.tasks.base import Batch, Scores, Task
+from train.tasks.losses import require_classes
 from train.tasks.pictures import side_by_side
-from train.tasks.targets import require_classes
 
 
 class SimCLR(Task):

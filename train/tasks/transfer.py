@@ -14,8 +14,9 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from train import models
-from train.machines.waiting import counted
-from train.tasks import loading, probes
+from train.cluster import counted
+from train.tasks import data as loading
+from train.tasks import probes
 from train.tasks.base import Batch, Scores
 from train.tasks.classification import Classification
 from train.tasks.pictures import confusion_matrix

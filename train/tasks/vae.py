@@ -12,12 +12,13 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import contact_sheet
+from train import hosts as mesh
 from train import models
-from train.machines import mesh
-from train.tasks import loading, probes
+from train.tasks import data as loading
+from train.tasks import probes
 from train.tasks.base import Batch, Samples, Scores, Task
+from train.tasks.losses import require_classes
 from train.tasks.pictures import side_by_side
-from train.tasks.targets import require_classes
 
 _COLORS = 7
 _DRIFT_ROUNDS = 10

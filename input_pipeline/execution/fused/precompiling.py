@@ -6,9 +6,9 @@ import numpy as np
 
 from input_pipeline.execution.fused.stages import AXIS, LOOPS
 from input_pipeline.execution.photo_workers import PhotoWorkers, View
-from input_pipeline.photos.jpeg_index import cut
+from input_pipeline.images.jpeg_index import cut
 from input_pipeline.sources.source import Source
-from input_pipeline.stores.mapping import ask_for
+from input_pipeline.store.columns import ask_for
 from input_pipeline.transforms.warp import Axis, Resampling
 
 _PHOTOS_LOOKED_AT = 1000

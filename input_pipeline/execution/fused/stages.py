@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline.base.buffers import Buffers
-from input_pipeline.base.parallel import usable_cores
-from input_pipeline.base.schema import Field, Picked, Role, Rows
 from input_pipeline.execution.stage import Runs, Stage
-from input_pipeline.loops.calling import Loop
+from input_pipeline.io.resources import Buffers, usable_cores
+from input_pipeline.native.binding import Loop
+from input_pipeline.schema import Field, Picked, Role, Rows
+from input_pipeline.transforms.color import Scaling, as_tokens, normalize
 from input_pipeline.transforms.labels import mixup, one_hot
 from input_pipeline.transforms.links import Link, split_geometric, warp_of
-from input_pipeline.transforms.pixels import Scaling, as_tokens, normalize
 from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.warp import Axis, Resampling, Warp
 

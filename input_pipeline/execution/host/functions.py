@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from input_pipeline.base.memory import decoding_budget
-from input_pipeline.base.schema import Field, Role, Rows
 from input_pipeline.execution.decoding import Decode
 from input_pipeline.execution.fused.stages import WARP_AXES
 from input_pipeline.execution.host.stages import HostStage
 from input_pipeline.execution.photo_workers import PhotoWorkers
-from input_pipeline.photos.decode import decode
-from input_pipeline.photos.photo import PHOTO, Photo, stacked
-from input_pipeline.sources.fields import batch_dtype, for_batch
-from input_pipeline.sources.object_images import as_photo
+from input_pipeline.images.decode import decode
+from input_pipeline.images.photo import PHOTO, Photo, stacked
+from input_pipeline.io.resources import decoding_budget
+from input_pipeline.schema import Field, Role, Rows
+from input_pipeline.sources.fields import as_photo, batch_dtype, for_batch
 from input_pipeline.transforms.flow import MisfitError
 from input_pipeline.transforms.links import Link
 

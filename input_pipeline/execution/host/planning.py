@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from input_pipeline.base.schema import BYTES, Field, Range, Role, Rows
 from input_pipeline.execution.host.functions import CallFunctions, called, example_at, seeds_of
 from input_pipeline.execution.host.stages import EditArrays, HostStage, MakeViews, WarpArrays, one_view
 from input_pipeline.execution.scale_check import check_scale, is_dark, noise_images
 from input_pipeline.execution.stage import Stage
+from input_pipeline.schema import BYTES, Field, Range, Role, Rows
 from input_pipeline.transforms.base import Step, steps_within
+from input_pipeline.transforms.color import grayscale
 from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.links import Link, split_geometric
-from input_pipeline.transforms.multiview import Views
-from input_pipeline.transforms.pixels import grayscale
 from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.view_fields import name_in_batch, without_originals
+from input_pipeline.transforms.views import Views
 
 _MOST_CHANNELS = 4
 

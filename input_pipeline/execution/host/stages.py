@@ -7,21 +7,21 @@ from typing import Self
 
 import numpy as np
 
-from input_pipeline.base.buffers import Buffers
-from input_pipeline.base.schema import Field, Role, Rows
 from input_pipeline.execution.array_warp import warp_arrays, warp_label_arrays
 from input_pipeline.execution.fused.stages import PIXELS_SCALED_AT_ONCE
 from input_pipeline.execution.photo_workers import PhotoWorkers
 from input_pipeline.execution.workers import WithWorkers
-from input_pipeline.loops.calling import Loop
+from input_pipeline.io.resources import Buffers
+from input_pipeline.native.binding import Loop
+from input_pipeline.schema import Field, Role, Rows
+from input_pipeline.transforms.color import grayscale, normalize
 from input_pipeline.transforms.edits import MOVES
 from input_pipeline.transforms.links import Link, warp_of
-from input_pipeline.transforms.pixels import grayscale, normalize
 from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.view_fields import gathered, without_originals
 
-_EDIT = {Role.IMAGE: Loop("edits.edit_image"), Role.LABEL_MAP: Loop("edits.edit_label_map")}
-_SCALE_VIEW = Loop("scaling.scale_view")
+_EDIT = {Role.IMAGE: Loop("color.edit_image"), Role.LABEL_MAP: Loop("color.edit_label_map")}
+_SCALE_VIEW = Loop("arrays.scale_view")
 _MOST_BLUR_MARGIN = 256  # over twice the radius of the widest blur that is allowed
 
 

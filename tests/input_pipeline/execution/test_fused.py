@@ -115,7 +115,7 @@ def test_after_preparing_no_loader_needs_numba(tmp_path):
     (tmp_path / "photo.jpg").write_bytes(encoded(scene(160, 160)))
     program = """
 import sys, input_pipeline as ip
-from input_pipeline.loops import calling
+from input_pipeline.native import binding as calling
 sources = ip.load("mnist"), ip.from_files([sys.argv[1]] * 1000)
 prepared = calling._loaded.cache_info().currsize
 for source in sources:

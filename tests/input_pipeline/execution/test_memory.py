@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 import input_pipeline as ip
-from input_pipeline.base import memory
 from input_pipeline.execution import photo_warp
+from input_pipeline.io import resources as memory
 from input_pipeline.loading.loader import runner_of
-from input_pipeline.stores import mapping
+from input_pipeline.store import columns as mapping
 from tests.helpers import ONE_DEVICE, small_source, transformed, write_files
 from tests.photos import encoded, scene
 

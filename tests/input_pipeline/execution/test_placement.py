@@ -2,8 +2,7 @@ import jax
 import numpy as np
 
 from input_pipeline.execution.placement import Placement
-from input_pipeline.orders.order import Stream, shuffled
-from input_pipeline.orders.sampler import Sampler
+from input_pipeline.orders.order import Sampler, Stream, shuffled
 
 
 def test_256_hosts_cover_each_batch_once_and_plan_only_their_share():

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.base.schema import Role
 from input_pipeline.execution.device import OnDevice
 from input_pipeline.loading.loader import runner_of
+from input_pipeline.schema import Role
 from input_pipeline.transforms.base import GeometricStep
 from input_pipeline.transforms.warp import Resampling
 from tests.helpers import ONE_DEVICE, assert_same, random_images, small_source, write_files

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh
 
 import input_pipeline as ip
-from input_pipeline.base import forking
+from input_pipeline.io import resources as forking
 from input_pipeline.loading.loader import runner_of
 from tests.helpers import ONE_DEVICE, assert_same, small_source
 from tests.photos import write_classes

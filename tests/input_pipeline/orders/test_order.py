@@ -9,10 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import input_pipeline as ip
-from input_pipeline.base import hashing
-from input_pipeline.orders.order import Stream, shuffled
-from input_pipeline.orders.permutation import permute
-from input_pipeline.orders.sampler import Sampler
+from input_pipeline import hashing
+from input_pipeline.orders.order import Sampler, Stream, permute, shuffled
 from tests.helpers import small_source
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from input_pipeline.sources import splits
+from input_pipeline.sources import source as splits
 
 
 @given(st.integers(200, 10**9), st.integers(1, 99))

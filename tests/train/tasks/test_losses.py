@@ -12,11 +12,12 @@ import train
 from tests.helpers import random_images
 from tests.photos import write_photos
 from tests.training import linear_config, small_config
+from train import predict as predictions
 from train.errors import RunError
-from train.finished import predictions
-from train.preparing import open_task
-from train.tasks import losses, targets
-from train.user_code.trust import Trust
+from train.run import open_task
+from train.tasks import losses
+from train.tasks import losses as targets
+from train.user_code import Trust
 
 CLASSES = np.arange(24) % 3
 MULTI_HOT = np.eye(3, dtype=np.uint8)[CLASSES] | np.eye(3, dtype=np.uint8)[np.arange(24) // 8]

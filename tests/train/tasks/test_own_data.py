@@ -13,7 +13,7 @@ from tests.helpers import small_source, write_files
 from tests.photos import blocks, encoded, write_classes, write_photos
 from tests.training import small_command, small_config
 from train import RunError
-from train.preparing import open_task
+from train.run import open_task
 
 
 @pytest.mark.parametrize("name", ["color_mnist", "denoise", "diffusion", "lra_cifar10"])

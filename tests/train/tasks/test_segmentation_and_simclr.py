@@ -12,9 +12,9 @@ import input_pipeline as ip
 import train
 from tests.photos import blocks, write_masks
 from tests.training import small_config, write_all_data
-from train.finished import predictions
-from train.finished.opening import open_run
-from train.preparing import open_task
+from train import predict as predictions
+from train.restore import open_run
+from train.run import open_task
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 

@@ -9,9 +9,9 @@ import pytest
 from tests.forks import forked
 from tests.helpers import python
 from tests.training import saved_bytes, small_config, write_all_data
+from train import evaluate as sampling
 from train.errors import RunError
-from train.finished import sampling
-from train.run import train_and_evaluate
+from train.run import run_training
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 
@@ -30,7 +30,7 @@ def data_dir(tmp_path):
     ],
 )
 def test_a_long_range_arena_config_trains(data_dir, tmp_path, name, changes, generated):
-    results = train_and_evaluate(small_config(name, data_dir, batch_size=2, **changes), tmp_path / "run")
+    results = run_training(small_config(name, data_dir, batch_size=2, **changes), tmp_path / "run")
     assert results["generated"] is generated and results["dataset"].startswith("generated") is generated
     assert np.isfinite(results["eval"]["test"]["loss"]) and (tmp_path / "run/predictions.png").exists()
 
@@ -46,11 +46,11 @@ def test_a_long_range_arena_config_trains(data_dir, tmp_path, name, changes, gen
 )
 def test_a_generative_task_resumes_bit_for_bit(data_dir, tmp_path, name, changes, metrics, picture):
     config, run = small_config(name, data_dir, num_steps=4, checkpoint_every=2, **changes), tmp_path / "run"
-    alone, arrays = train_and_evaluate(config, run), saved_bytes(run, 4)
+    alone, arrays = run_training(config, run), saved_bytes(run, 4)
     assert metrics <= alone["eval"]["test"].keys() and (run / f"{picture}.png").exists()
     shutil.rmtree(run / "checkpoints/4")
     (run / "results.json").unlink()
-    assert train_and_evaluate(config, run)["eval"] == alone["eval"] and saved_bytes(run, 4) == arrays
+    assert run_training(config, run)["eval"] == alone["eval"] and saved_bytes(run, 4) == arrays
     if name == "denoise":
         with pytest.raises(RunError, match="makes no samples"):
             sampling.sample(run, count=1)
@@ -59,7 +59,7 @@ def test_a_generative_task_resumes_bit_for_bit(data_dir, tmp_path, name, changes
 @pytest.mark.slow
 def test_a_finished_run_is_scored_and_sampled_from_its_workdir_alone(data_dir, tmp_path):
     run = tmp_path / "run"
-    trained = train_and_evaluate(small_config("diffusion:full", data_dir, image_size=8), run)
+    trained = run_training(small_config("diffusion:full", data_dir, image_size=8), run)
     scored = forked("-m", "train.main", f"--workdir={run}", "--mode=eval", devices=2)
     assert json.loads(scored.stdout)["eval"]["test"] == pytest.approx(trained["eval"]["test"], rel=1e-4)
     flags = ["--mode=sample", "--num_samples=103", "--config.sampler.eta=0"]

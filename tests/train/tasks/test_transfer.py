@@ -12,8 +12,8 @@ from tests.helpers import small_source, write_files
 from tests.photos import encoded, scene, write_classes
 from tests.training import small_config, small_transfer_config, write_all_data, write_weights
 from train import models
-from train.finished import predictions
-from train.run import train_and_evaluate
+from train import predict as predictions
+from train.run import run_training
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 
@@ -82,7 +82,7 @@ def test_weights_with_a_tensor_that_would_go_unused_are_refused(extra, tmp_path)
 @pytest.mark.slow
 def test_fine_tuning_on_a_folder_then_predicting(tmp_path):
     config = small_transfer_config(write_classes(tmp_path / "photos", 10), tmp_path)
-    scores = train_and_evaluate(config, tmp_path / "run")["eval"]["test"]
+    scores = run_training(config, tmp_path / "run")["eval"]["test"]
     assert scores["count"] == 4 and np.sum(scores["confusion"], axis=1).tolist() == [2, 2]
     assert np.mean([scores["class_accuracy"][name] for name in ("cat", "dog")]) == scores["accuracy"]
     assert (tmp_path / "run/confusion.png").exists()
@@ -96,7 +96,7 @@ def test_fine_tuning_on_a_folder_then_predicting(tmp_path):
 
 @pytest.mark.slow
 def test_a_gray_classifier_predicts_photos_of_any_size(tmp_path):
-    train_and_evaluate(small_config("mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
+    run_training(small_config("mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
     answers = (
         predictions.predict(tmp_path / "run", inputs=write_classes(tmp_path / "photos", 2))
         .read_text()
@@ -113,7 +113,7 @@ def test_the_imagenet_config_trains(shallow_resnet, tmp_path):
     write_files(tmp_path / "val", {"ILSVRC2012_val_00000001.JPEG": encoded(scene())})
     changes = {"image_size": 32, "resnet.depth": 18, "splits.validation": "", "photos.store_size": 40}
     changes["optimizer.learning_rate"] = 1e-3  # the loss then stays that of a guess among 1,000 classes
-    results = train_and_evaluate(small_config("imagenet:full", tmp_path, **changes), tmp_path / "run")
+    results = run_training(small_config("imagenet:full", tmp_path, **changes), tmp_path / "run")
     assert results["eval"]["test"]["count"] == 1 and results["eval"]["test"]["loss"] == pytest.approx(
         6.9, abs=0.2
     )

@@ -13,10 +13,10 @@ from PIL import Image
 import train
 from tests.helpers import random_images
 from tests.training import write_vit
+from train import evaluate as scoring
 from train import models
 from train.errors import RunError
-from train.finished import scoring
-from train.run import train_and_evaluate
+from train.run import run_training
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 
@@ -74,18 +74,18 @@ def config_for(tmp_path, labels):
 @pytest.mark.slow
 def test_a_probe_changes_only_the_head_and_fine_tuning_can_follow(tmp_path):
     (config, images), run = config_for(tmp_path, np.arange(24) % 3), tmp_path / "run"
-    results = train_and_evaluate(config, run)
+    results = run_training(config, run)
     assert (results["step"], results["eval"]["test"]["accuracy"]) == (0, 1)
-    assert train_and_evaluate(config, run) == results and scoring.evaluate(run)["eval"] == results["eval"]
+    assert run_training(config, run) == results and scoring.evaluate(run)["eval"] == results["eval"]
     probed = train.load(run).model.embed.bias[...]
     with pytest.raises(RunError, match="pretrained was"):
-        train_and_evaluate(ConfigDict(config.to_dict() | {"pretrained": "google/vit-base-patch16-224"}), run)
+        run_training(ConfigDict(config.to_dict() | {"pretrained": "google/vit-base-patch16-224"}), run)
     with pytest.raises(RunError, match="the pretrained weights was"):
-        train_and_evaluate(
+        run_training(
             ConfigDict(config.to_dict() | {"pretrained": str(write_vit(tmp_path / "v", "vit"))}), run
         )
     config.num_steps, config.optimizer.learning_rate = 1, 2e-5
-    assert train_and_evaluate(config, run)["eval"]["test"]["accuracy"] == 1
+    assert run_training(config, run)["eval"]["test"]["accuracy"] == 1
     tuned = train.load(run).model
     assert (tuned.embed.bias[...] != probed).any()
     models.load_pretrained(tuned, tmp_path / "w", head=False)
@@ -98,5 +98,5 @@ def test_a_probe_changes_only_the_head_and_fine_tuning_can_follow(tmp_path):
 def test_a_probe_fits_values_too_and_is_kept_where_fine_tuning_does_worse(tmp_path):
     config, _ = config_for(tmp_path, 100.5 + 10 * (np.arange(24) % 3))
     config.update(keep_best=True, num_steps=1, optimizer={"learning_rate": 1.0})
-    results = train_and_evaluate(config, tmp_path / "run")
+    results = run_training(config, tmp_path / "run")
     assert results["best"]["step"] == 0 and results["eval"]["validation"]["mean_absolute_error"] < 0.5

@@ -1,1 +1,0 @@
-"""The forms that data comes in, a file each."""

@@ -1,1 +1,0 @@
-"""Lists that name photos: reading their cells, and finding the files."""

@@ -1,1 +1,0 @@
-"""Pathfinder: are two discs joined by a dashed path? The release's reader, and our own generator."""

@@ -1,1 +1,0 @@
-"""TensorFlow Datasets. Only `builders` and `records` import it, and only a first load imports them."""

@@ -1,0 +1,58 @@
+"""Any image data set of TFDS's, by its name."""
+
+from pathlib import Path
+
+from input_pipeline.formats.dataset import Dataset, Request
+from input_pipeline.formats.download import spare_folder
+from input_pipeline.formats.named.catalogue import KNOWN, NAMES
+from input_pipeline.formats.named.published import tfds_input
+from input_pipeline.formats.parquet import is_saved_to_disk
+from input_pipeline.formats.tfds_files import INFO, Name, Prepared, fetch_metadata, find_prepared
+from input_pipeline.io.packages import MissingPackageError
+from input_pipeline.schema import unknown_name
+from input_pipeline.sources.source import Source
+
+# A folder that TFDS has prepared, by its path.
+
+
+def recognise(request: Request) -> Dataset | None:
+    if (folder := request.path) and is_saved_to_disk(folder):  # It has a dataset_info.json too.
+        return None
+    if folder and not (folder / INFO).is_file():
+        fetch_metadata(folder, depth=1)
+    return TfdsFolder(Prepared.at(folder)) if folder and (folder / INFO).is_file() else None
+
+
+class TfdsFolder(Dataset):
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared, self.splits = prepared, prepared.splits
+
+    def open(self, split: str, request: Request) -> Source:
+        name, identity = self._prepared.name, [str(self._prepared.folder), request.options.identity]
+        shape = KNOWN[name].shape if name in KNOWN else None
+        found = tfds_input(self._prepared, split, request.options, shape, only_labels=False)
+        return request.prepare(name, split, identity, fetch=lambda: found, check=request.check_input)
+
+
+# Any image data set of TFDS's, by its name.
+
+
+def recognise_name(request: Request) -> Dataset | None:
+    name = None if request.path else Name.parse(request.name)
+    return TfdsFolder(_find_or_download(name, request.data_dir)) if name else None
+
+
+def _find_or_download(name: Name, data_dir: Path) -> Prepared:
+    if found := find_prepared(name, data_dir) or find_prepared(name, spare_folder("tfds")):
+        return found
+    fetch_metadata(data_dir / name.dataset)
+    if found := find_prepared(name, data_dir):
+        return found
+    try:
+        from input_pipeline.formats.tfds_records import download_and_prepare
+    except MissingPackageError as error:  # it may only be mistyped
+        unknown = unknown_name("data set or folder", str(name), NAMES)
+        raise MissingPackageError(
+            f"{unknown} If it is a folder, give its path from {Path.cwd()}. If it is a TFDS data set: {error}"
+        ) from error
+    return Prepared.at(download_and_prepare(name, data_dir, NAMES))

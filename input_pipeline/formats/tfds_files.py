@@ -1,0 +1,92 @@
+"""Finding a prepared TFDS folder, and reading what it says of itself, without TensorFlow."""
+
+import fnmatch
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from input_pipeline.io import buckets
+from input_pipeline.io.files import likely_folders, matching
+from input_pipeline.schema import DataError
+
+INFO = "dataset_info.json"
+
+_NAME = re.compile(r"([a-z][a-z0-9_]*)(?:/([\w.+-]+))?(?::((?:\d+|\*)\.(?:\d+|\*)\.(?:\d+|\*)))?", re.ASCII)
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
+
+
+class Name(NamedTuple):
+    """Written NAME[/CONFIG][:VERSION]."""
+
+    dataset: str
+    config: str | None = None
+    version: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Name | None":
+        match = _NAME.fullmatch(text)
+        return cls(*match.groups()) if match and match[2] not in (".", "..") else None
+
+    def __str__(self) -> str:
+        name = f"{self.dataset}/{self.config}" if self.config else self.dataset
+        return f"{name}:{self.version}" if self.version else name
+
+
+class Prepared(NamedTuple):
+    folder: Path
+    name: str
+    splits: list[str]
+    stamp: str  # TFDS never rewrites a version, so the shards need not be looked at, or kept
+
+    @classmethod
+    def at(cls, folder: Path) -> "Prepared":
+        data = (folder / INFO).read_bytes()
+        try:
+            info = json.loads(data)
+            splits = [split["name"] for split in info["splits"]]
+            return cls(folder, info["name"], splits, hashlib.sha256(data).hexdigest())
+        except (ValueError, LookupError, TypeError) as error:
+            raise DataError(
+                f"{buckets.shown(folder / INFO)} is damaged ({error!r}). Prepare the data set again."
+            ) from None
+
+
+def find_prepared(name: Name, data_dir: Path) -> Prepared | None:
+    """The highest version that fits, of the default config unless one is named."""
+    for parent in likely_folders(data_dir, ["tfds", "lra"]):
+        root = parent / name.dataset
+        config = name.config or _default_config(root)
+        versions = [
+            file.parent
+            for file in matching(root / config, f"*/{INFO}")
+            if _VERSION.fullmatch(file.parent.name) and fnmatch.fnmatch(file.parent.name, name.version or "*")
+        ]
+        if versions:
+            return Prepared.at(max(versions, key=lambda folder: list(map(int, folder.name.split(".")))))
+    return None
+
+
+def _default_config(root: Path) -> str:
+    try:
+        return str(json.loads((root / ".config/metadata.json").read_bytes())["default_config_name"])
+    except (OSError, ValueError, LookupError, TypeError):  # a folder that was copied often lacks it
+        configs = {file.parents[1].name for file in matching(root, f"*/*/{INFO}")}
+        return configs.pop() if len(configs) == 1 else ""
+
+
+def fetch_metadata(folder: Path, *, depth: int = 3) -> None:
+    """Where `folder` stands in for a bucket's, copies all but the shards."""
+    files = buckets.listed(folder, lambda name: name.endswith((".json", ".txt")), depth=depth)
+    for file in sorted(files, key=lambda file: file.name == INFO):  # last, as it marks a whole folder
+        buckets.fetch_file(file)
+
+
+def tfds_order(split: str, keys: Iterable[object]) -> np.ndarray:
+    """The positions of `keys` in the order TFDS gives them: by the MD5 of split name and key."""
+    digests = [hashlib.md5(f"{split}{key}".encode(), usedforsecurity=False).digest() for key in keys]
+    return np.argsort(np.array(digests, "S16"), kind="stable")

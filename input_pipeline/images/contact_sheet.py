@@ -1,0 +1,61 @@
+"""Contact sheets: images in a grid, with a caption under each."""
+
+import colorsys
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from input_pipeline.schema import UNLABELLED
+
+_TILE = 96  # small images are enlarged to about this
+_GAP, _LINE = 4, 13
+
+
+def contact_sheet(
+    images: Any,
+    captions: Sequence[str] | None = None,
+    *,
+    columns: int | None = None,
+) -> Image.Image:
+    """Draws (N, H, W, C) images on -1 to 1. Pixels that are not finite come out magenta."""
+    tiles = _to_rgb(np.asarray(images, np.float32))
+    zoom = max(1, _TILE // max(tiles.shape[1:3]))
+    tiles = tiles.repeat(zoom, axis=1).repeat(zoom, axis=2)
+    columns = columns or math.ceil(math.sqrt(len(tiles)))
+    lines = max(caption.count("\n") + 1 for caption in captions) if captions else 0
+    height, width = tiles.shape[1] + lines * _LINE + _GAP, tiles.shape[2] + _GAP
+    sheet = Image.new("RGB", (columns * width + _GAP, -(-len(tiles) // columns) * height + _GAP), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(_LINE - 2)
+    for number, tile in enumerate(tiles):
+        top, left = _GAP + number // columns * height, _GAP + number % columns * width
+        sheet.paste(Image.fromarray(tile), (left, top))
+        if captions:
+            pen.multiline_text((left, top + len(tile)), captions[number], "black", font, spacing=1)
+    return sheet
+
+
+def painted(images: Any, label_maps: Any = None) -> np.ndarray:
+    """Images on -1 to 1 as RGB, with each class of their label maps in a colour. Unlabelled pixels stay."""
+    pixels = _to_rgb(np.asarray(images, np.float32)) / 127.5 - 1
+    if label_maps is None:
+        return pixels
+    labels = np.atleast_3d(label_maps).reshape(*pixels.shape[:3], -1)[..., :1].astype(np.int64)
+    colours = class_colours()[labels[..., 0] % UNLABELLED] / 127.5 - 1
+    return np.where((labels == UNLABELLED) | (labels < 0), pixels, 0.4 * pixels + 0.6 * colours)
+
+
+def class_colours() -> np.ndarray:
+    """uint8 (255, 3). Hues go round by the golden angle, so that neighbouring classes differ most."""
+    shades = ((0.85, 1.0), (0.55, 0.95), (0.95, 0.6))
+    hsv = ((n * 0.618034 % 1, *shades[n // 4 % len(shades)]) for n in range(UNLABELLED))
+    return (255 * np.array([colorsys.hsv_to_rgb(*each) for each in hsv])).round().astype(np.uint8)
+
+
+def _to_rgb(images: np.ndarray) -> np.ndarray:
+    images = images[..., :3] if images.shape[-1] >= 3 else images[..., :1].repeat(3, axis=-1)
+    pixels = np.clip((images + 1) / 2, 0, 1) * 255
+    finite = np.isfinite(images).all(axis=-1, keepdims=True)
+    return np.where(finite, pixels, (255, 0, 255)).round().astype(np.uint8)

@@ -1,1 +1,0 @@
-"""Batches in the forms that other code, or a person, takes."""

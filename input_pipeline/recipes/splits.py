@@ -1,0 +1,191 @@
+"""From a recipe's first argument to a source for each split."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.formats.load import OpenDataset, is_path
+from input_pipeline.formats.named.catalogue import NAMES
+from input_pipeline.formats.split_names import standard_split
+from input_pipeline.io.files import StrPath
+from input_pipeline.schema import DataError, Info, Role, is_plus_or_minus_one, unknown_name
+from input_pipeline.sources import holdout as holding_out
+from input_pipeline.sources.classes import (
+    PLUS_OR_MINUS_ONE,
+    class_numbers,
+    has_classes,
+    widest,
+    with_shared_classes,
+)
+from input_pipeline.sources.fields import is_numeric
+from input_pipeline.sources.source import Source, is_split_string
+
+Data = StrPath | Source | Mapping[str, Source]
+
+# Validation examples are never trained on.
+STANDARD_SPLITS = {"train": "train[:90%]", "validation": "train[90%:]", "test": "test"}
+IMAGENET_SPLITS = {"train": "train[:99%]", "validation": "train[99%:]", "test": "validation"}
+THREE_WAY_SLICES = {"train": "[:80%]", "validation": "[80%:90%]", "test": "[90%:]"}
+_HELD_OUT_SHARE = 0.2
+_WAYS_TO_HOLD_OUT = ("hashed", "last")
+
+_log = logging.getLogger(__name__)
+
+
+class SplitSources(dict[str, Source]):
+    """A source for each split, "train" among them."""
+
+    @property
+    def image_shape(self) -> tuple[Any, ...]:
+        """(H, W, C), where H and W are None unless every split's images have one size."""
+        if "image" not in (fields := self["train"].info.fields):
+            raise ValueError(f"This recipe needs the field 'image', but the source has {', '.join(fields)}.")
+        shapes = {source.info.fields["image"].shape for source in self.values()}
+        return fields["image"].shape if len(shapes) == 1 else (None, None, fields["image"].shape[-1])
+
+    @property
+    def are_photos(self) -> bool:
+        """Whether they need a photo's crops. Thumbnails of one size are treated as arrays are."""
+        return not is_small(self.image_shape) and any(source.info.encoded for source in self.values())
+
+
+def split_sources(
+    data: Data,
+    splits: Mapping[str, Any] | str | None = None,
+    *,
+    hold_out: str = "hashed",
+    **load_options: Any,
+) -> SplitSources:
+    """Returns the sources that a recipe makes of `data`. Call it to get them first, or to pass options.
+
+    Args:
+        data: A name, a folder, one source to divide, or already a source for each split.
+        splits: A split string for each split, or a slice of one source; or what `load` takes as `splits`.
+        hold_out: Which examples of each class are held out, where `data` has no test split: those that a
+            hash of the images picks, or the "last".
+        **load_options: As for `load`. One source takes only `group`.
+
+    Raises:
+        DataError: If a held-out split could only leak training examples, or the splits' classes differ.
+    """
+    if hold_out not in _WAYS_TO_HOLD_OUT:
+        raise unknown_name("hold_out", hold_out, _WAYS_TO_HOLD_OUT)
+    if isinstance(data, tuple | list):
+        raise ValueError("Say which split each source is, in a dict: {'train': ..., 'test': ...}.")
+    if isinstance(data, Mapping):
+        sources = dict(data)
+    elif isinstance(data, Source):
+        sources = _of_one_source(holding_out.with_group(data, load_options.get("group")), splits, hold_out)
+    elif (
+        isinstance(splits, Mapping) and splits and all(map(is_split_string, splits.values()))
+    ) or data in NAMES:
+        slices: Any = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
+        dataset = OpenDataset(data, **load_options)
+        sources = {split: dataset.load(part) for split, part in slices.items()}
+    else:
+        sources = _own_splits(data, OpenDataset(data, splits=splits, **load_options), hold_out)
+    if "train" not in sources or not all(isinstance(source, Source) for source in sources.values()):
+        raise ValueError(
+            "A recipe needs a source for each split, 'train' among them: {'train': ..., 'test': ...}."
+        )
+    return SplitSources(with_shared_classes(sources))
+
+
+def _of_one_source(source: Source, slices: Any, hold_out: str) -> dict[str, Source]:
+    if slices or _is_benchmark(source):
+        return {split: source.select(part) for split, part in (slices or THREE_WAY_SLICES).items()}
+    train, test, *validation = holding_out.hold_out(source, [0.1, 0.1], takes_last=hold_out == "last")
+    return {"train": train, **dict(zip(["validation"], validation, strict=False)), "test": test}
+
+
+def _is_benchmark(source: Source) -> bool:
+    """Whether it is a run of rows from a data set that we know. Those come in an order that mixes them."""
+    info = source.info
+    is_named = (
+        info.name in NAMES and info.label_column is None and (info.name == "imagenet2012") == info.encoded
+    )
+    if not (info.generated or is_named) or info.group or not info.store:
+        return False
+    return all((np.diff(ids) > 0).all() for _, ids in source.origins(np.arange(len(source))))
+
+
+def _is_of_files(info: Info) -> bool:
+    """Whether a saved store was prepared from a user's files. Any other is used as it was saved."""
+    return info.origin not in ("memory", "object") and not (info.generated or info.name in NAMES)
+
+
+def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str, Source]:
+    """Returns a folder's or a TFDS data set's. "test" falls back to "validation", then to a part of train."""
+    sources = {"train": (train := dataset.load("train"))}
+    names = {standard_split(own): own for own in dataset.splits} | {own: own for own in dataset.splits}
+    for split in (split for split in ("validation", "test") if split in names):
+        source = dataset.load(names[split])
+        if _is_labelled(source) or not _is_labelled(train):
+            sources[split] = source
+        else:
+            _log.info("The %s split has no labels, so it cannot be scored.", split)
+    if dataset.dataset.is_users_files or (dataset.dataset.reads_in_place and _is_of_files(train.info)):
+        sources = holding_out.without_training_images(sources)
+    elif sources.keys() == {"train", "test"} and not is_path(name):  # as the data sets that we know
+        sources = {
+            "train": train.select("[:90%]"),
+            "validation": train.select("[90%:]"),
+            "test": sources["test"],
+        }
+    for held_out, source in sources.items():
+        if source.info.duplicates:
+            message = "%d image(s) of the %s split are identical to training images, and are not scored."
+            _log.warning(message, source.info.duplicates, held_out)
+    if "test" not in sources and "validation" in sources:
+        sources["test"] = sources["validation"]
+    elif "test" not in sources:
+        takes_last = hold_out == "last" or dataset.dataset.is_hashed or not is_path(name)
+        with dataset.writing_calls():
+            if train.info.group is None:
+                dataset.dataset.check_no_groups()
+            sources["train"], sources["test"] = holding_out.hold_out(
+                train, [_HELD_OUT_SHARE], takes_last=takes_last
+            )
+        _log.info("%s has no test split, so %d of its images are held out.", name, len(sources["test"]))
+    return sources
+
+
+def _is_labelled(source: Source) -> bool:
+    """TFDS gives a split whose labels are secret -1 throughout."""
+    if Role.LABEL_MAP in source.info.roles.values():
+        return True
+    if "label" not in source.info.fields:
+        return False
+    return min(source.bounds("label") or [-1]) >= 0 or bool((source.column("label") != -1).any())
+
+
+def is_small(shape: tuple[Any, ...]) -> bool:
+    """Big Transfer's line between thumbnails and photos."""
+    return shape[0] is not None and shape[0] * shape[1] < 96 * 96
+
+
+def class_info(sources: Mapping[str, Source]) -> Info:
+    """The train split's info with every split's classes, counted from the labels where it does not say."""
+    info = sources["train"].info
+    if "label" not in info.fields:
+        raise ValueError(
+            f"This recipe needs labels, but {info.name} has none. Put each class's photos in a folder, "
+            "or name a list's or table's column with label=."
+        )
+    labelled = [source for source in sources.values() if "label" in source.info.fields]
+    is_unnamed_pair = info.num_classes == 2 and "label" not in info.label_names and has_classes(info)
+    if is_unnamed_pair and not info.in_place and is_plus_or_minus_one(class_numbers(sources["train"])):
+        raise DataError(PLUS_OR_MINUS_ONE)
+    if info.num_classes is not None:
+        return widest([info, *(source.info for source in labelled)])
+    if not (has_classes(info) or is_numeric(info.fields["label"].dtype)):
+        raise ValueError(f"This recipe needs labels that are numbers or words, not {info.fields['label']}.")
+    labels = [class_numbers(each) if has_classes(each.info) else each.column("label") for each in labelled]
+    if labels[0].ndim == 2:
+        return dataclasses.replace(info, num_classes=labels[0].shape[1])
+    if not all(np.array_equal(each, np.floor(each)) and np.isfinite(each).all() for each in labels):
+        return info  # values to regress, which have no classes
+    return dataclasses.replace(info, num_classes=max(int(each.max()) for each in labels) + 1)

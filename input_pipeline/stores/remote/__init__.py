@@ -1,1 +1,0 @@
-"""Stores in a bucket: copying one, or reading it in place."""

@@ -1,0 +1,142 @@
+"""python -m input_pipeline"""
+
+import shutil
+
+import pytest
+from PIL import Image
+
+import input_pipeline as ip
+from input_pipeline.__main__ import main
+from input_pipeline.cli import bench
+from tests.helpers import python, write_files, write_idx
+from tests.photos import encoded, scene, write_masks, write_photos
+
+
+@pytest.fixture(autouse=True)
+def data(isolated, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_idx(tmp_path / "default")
+    write_photos(
+        tmp_path / "photos",
+        [f"{s}/{c}/{n}.jpg" for s in ("train", "val") for c in ("cat", "dog") for n in range(3)],
+    )
+
+
+@pytest.mark.slow
+def test_help_has_examples():
+    result = python("-m", "input_pipeline", "--help")
+    assert result.returncode == 0 and "examples:\n  python -m input_pipeline" in result.stdout
+
+
+def test_prepare_info_and_the_cache(capsys, tmp_path):
+    main(["prepare", "mnist"])
+    main(["info", "photos"])
+    main(["cache"])
+    printed = capsys.readouterr().out
+    for part in (
+        "mnist test: 21 examples",
+        "image uint8 (any, any, 3)",
+        "cat: 3, dog: 3",
+        "kB on disk",
+        "stores/mnist/",
+    ):
+        assert part in printed
+    (tmp_path / "cache/mine.txt").touch()
+    main(["cache", "clear", "mnist"])
+    assert {file.parents[1].name for file in tmp_path.rglob("manifest.json")} == {"photos"}
+    main(["cache", "clear", "--all"])
+    assert not list(tmp_path.rglob("*.bin")) and (tmp_path / "cache/mine.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "mnist --step 2",
+        "photos --split val",
+        "mnist --recipe lra --step 9",
+        "photos --recipe classification",
+        "mnist --recipe denoising",
+    ],
+)
+def test_show_draws_a_sheet(arguments):
+    main(["show", *arguments.split(), "--batch-size", "8", "--out", "sheet.png"])
+    sheet = Image.open("sheet.png")
+    assert sheet.width > 500 and len(sheet.getcolors(1 << 20)) > 100
+
+
+def test_check_lists_every_fault(capsys, tmp_path):
+    main(["check", "photos"])
+    assert "No faults in train (6), validation (6)" in capsys.readouterr().out
+    shutil.rmtree("photos/val/dog")
+    twins = {"train/cat/a.png": encoded(scene(), "PNG"), "val/cat/b.bmp": encoded(scene(), "BMP")}
+    write_files(tmp_path / "photos", {**twins, "train/dog/bad.jpg": b"no"})
+    with pytest.raises(SystemExit, match="3 fault"):
+        main(["check", "photos"])
+    printed = capsys.readouterr().out
+    assert "bad.jpg: it is not an image" in printed and "another split has: dog" in printed
+    assert f"a.png = {tmp_path}/photos/val/cat/b.bmp" in printed
+
+
+def test_check_finds_one_changed_byte_in_a_store(capsys):
+    file = min(ip.load("mnist").info.store.glob("*.bin"))
+    file.write_bytes(b"\x07" + file.read_bytes()[1:])
+    with pytest.raises(SystemExit, match="1 fault"):
+        main(["check", "mnist", "--split", "train"])
+    assert f"damaged: {file.name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("target", "decodes"), [("photos", True), ("mine.py:make", False)])
+def test_bench_names_the_slowest_stage(capsys, monkeypatch, tmp_path, target, decodes):
+    monkeypatch.setattr(bench, "_SECONDS", 0.05)
+    (tmp_path / "mine.py").write_text("import input_pipeline as ip\nmake = lambda: ip.recipes.color_mnist()")
+    main(["bench", target, "--batch-size", "8"])
+    _, table, (slowest, *remarks) = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
+    times = {line[:28].strip(): float(line[28:40]) for line in table[1:-1]}
+    assert ("decode and crop" in times) is decodes and repr(max(times, key=times.get)) in slowest
+    assert remarks == ["Photos are decoded without Python's lock."] * decodes
+
+
+def test_bench_times_a_loader_with_its_own_sharding(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(bench, "_SECONDS", 0.05)
+    (tmp_path / "mine.py").write_text(
+        "import input_pipeline as ip\nfrom tests.helpers import ONE_DEVICE\n"
+        "loader = ip.Loader(ip.load('photos'), 3, transform=ip.resize(8), sharding=ONE_DEVICE)"
+    )
+    main(["bench", "mine.py:loader"])
+    assert "decode and crop" in capsys.readouterr().out
+
+
+def test_bench_says_when_photos_go_through_python(capsys, monkeypatch, without_libjpeg):
+    monkeypatch.setattr(bench, "_SECONDS", 0.05)
+    main(["bench", "photos", "--batch-size", "8"])
+    assert "not built with libjpeg-turbo. Install Pillow's own wheel" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("info mnist --split trian", "Did you mean 'train'"),
+        ("info mnist --split train[5:5]", "is empty"),
+        ("prepare cifar10", "cifar-10-binary.tar.gz"),
+        ("prepare pathfinder32", "generate"),
+        ("show ./nowhere", "is not a folder"),
+        ("show mnist --step 99", "--step must be"),
+        ("show mnist --out no/sheet.png", "No such file"),
+        ("bench none.py:loader", "No such file"),
+        ("cache clear", "--all"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_a_failing_exit(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "tile"), [([], 160), (["--recipe", "segmentation"], 84), (["--recipe", "contrastive"], 224)]
+)
+def test_show_puts_masks_and_views_beside_their_images(tmp_path, flags, tile):
+    folder = "photos" if "contrastive" in flags else str(write_masks(tmp_path / "streets", 8))
+    main(["show", folder, "--batch-size", "8", "--out", "sheet.png", *flags])
+    sheet = Image.open("sheet.png")
+    first, second = (sheet.crop((x, 4, x + tile, 4 + tile)) for x in (4, 8 + tile))
+    assert sheet.width == 8 * (tile + 4) + 4 and sheet.height > 2 * tile and first != second

@@ -1,1 +1,0 @@
-"""Using a run without training it: scoring, sampling, predicting and exporting."""

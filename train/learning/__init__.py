@@ -1,1 +1,0 @@
-"""What changes a model's state, and what scores it."""

@@ -1,1 +1,0 @@
-"""The declaration of every config field, and the checks and descriptions that come from it."""

@@ -1,1 +1,0 @@
-"""Imports the user's models, tasks and transforms, keeps copies, and decides whether they may run."""
