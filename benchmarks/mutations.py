@@ -20,7 +20,7 @@ import numpy as np
 import input_pipeline as ip
 from input_pipeline.execution.reading import Read
 from input_pipeline.images.check import check_photo, indexed
-from input_pipeline.images.photo import Kind, Photo, stacked, unstacked
+from input_pipeline.images.photo import Encoding, Photo, stacked, unstacked
 from input_pipeline.loading.loader import runner_of
 
 PARTS = ("the JPEG", "the index", "both", "the JPEG, before it is indexed")
@@ -65,7 +65,7 @@ def _damaged(photo: Photo, part: str, generator: random.Random) -> Photo:
         with contextlib.suppress(ValueError):  # preparing refuses it; it is decoded all the same
             if (found := indexed(check_photo(jpeg, use_exif=True)))[1:3] == photo[1:3]:
                 return found
-        return photo._replace(data=jpeg, kind=Kind.JPEG, index_at=0)
+        return photo._replace(data=jpeg, kind=Encoding.JPEG, index_at=0)
     return photo._replace(data=jpeg + index, index_at=len(jpeg) if index else 0)
 
 

@@ -1,21 +1,39 @@
-"""The words for what data holds, which every layer shares."""
+"""Describes data: the kinds of field, a source's `Info`, and the library's errors.
+
+Every field has a shape, a dtype and a kind. The kind is the field's class, such as `ImageField`, and it says
+how the field is stored, how it is padded into a batch, and how it follows a geometric transform.
+"""
 
 import dataclasses
 import difflib
-import enum
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import numpy as np
 
-# The library's exceptions, and the checks that word its common argument errors.
+Rows = dict[str, np.ndarray]  # Each field of some examples, stacked along a first axis.
+Range = tuple[float, float]  # The pixel values of black and white.
+
+BYTES: Range = (0, 255)
+NO_LABEL = -1  # The class of an unlabelled example, and of a padding row.
+UNLABELLED = 255  # The class of an unlabelled pixel in a label map.
+PART = "part"  # The field that `concat` adds.
+
+_TEXT_DTYPES = "USTO"
+_COORDINATE_NAME = re.compile(
+    r"(?<![a-z])(b?box(es)?|key_?points?|kpts?|landmarks?|joints|polygons?|points|coord(inate)?s)(?![a-z])"
+)
+_CORNER_NAME = re.compile(r"(?<![a-z])([xy]_?(min|max)|b?box_?[xy]\d?)(?![a-z])")
+_MAP_NAME = re.compile(r"(?<![a-z])(masks?|seg|segmentations?|depth|heat_?maps?)(?![a-z])")
 
 
 class DataError(Exception):
-    """A fault in the data: missing, damaged, or not what it claims to be."""
+    """The data is missing, damaged, or not what it claims to be."""
 
 
 class AmbiguityError(DataError):
@@ -55,7 +73,7 @@ def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ValueError:
 
 
 def whole_number(name: str, value: object, *, least: int = 0, below: int | None = None) -> int:
-    """Returns `value` as an int, or says which range it must lie in."""
+    """Returns `value` as an int, or raises a ValueError that says which range it must lie in."""
     if getattr(value, "shape", None) == ():  # such as a step counter kept in a jax.Array
         value = value.item()  # type: ignore[attr-defined]
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -66,62 +84,129 @@ def whole_number(name: str, value: object, *, least: int = 0, below: int | None 
     raise ValueError(f"{name} must be a whole number {bound}, not {value!r}.")
 
 
-# The words for what data holds, which every layer shares.
-
-
-Rows = dict[str, np.ndarray]
-Range = tuple[float, float]
-
-BYTES: Range = (0, 255)
-NO_LABEL = -1
-PART = "part"  # the field that `concat` adds
-UNLABELLED = 255  # in a label map, and its padding
-
-
-class Field(NamedTuple):
-    """The shape and type of one example's value."""
-
-    shape: tuple[Any, ...]  # None for the height and width of photos that differ in size
+class _ShapeAndDtype(NamedTuple):
+    shape: tuple[Any, ...]
     dtype: np.dtype
+
+
+class Field(_ShapeAndDtype):
+    """The shape and dtype of one example's value. It unpacks and compares as the pair `(shape, dtype)`.
+
+    A height and width of None mean that they differ between examples. This base class is for numbers whose
+    meaning nobody has declared, and each subclass is one kind of field.
+
+    Attributes:
+        role: The name by which `roles=` declares this kind, or None if the kind is inferred.
+        is_spatial: Whether the field is a grid of pixels that follows the image's geometric transforms.
+        is_interpolated: Whether resizing blends its pixels. Otherwise each new pixel copies one old one.
+        is_encoded: Whether each example is stored as a file's bytes, and decoded when a batch needs it.
+        padding: The value of a padding row, and of the pixels that a geometric transform leaves empty.
+    """
+
+    role: ClassVar[str | None] = None
+    is_spatial: ClassVar[bool] = False
+    is_interpolated: ClassVar[bool] = False
+    is_encoded: ClassVar[bool] = False
+    padding: ClassVar[int] = 0
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def as_kind(self, kind: "Kind") -> "Field":
+        """Returns a field of this shape and dtype that has another kind."""
+        return self if isinstance(self, kind) else kind(*self)
 
-class Role(enum.Enum):
-    """How a field follows the geometric transforms. One that has no role stays as it is."""
+    def in_batch(self, name: str) -> Self:
+        """Returns the field as a batch holds it, before any transform."""
+        return self._replace(dtype=batch_dtype(name, self.dtype) if is_numeric(self.dtype) else self.dtype)
 
-    IMAGE = "image"  # it moves, and resizing blends its pixels
-    LABEL_MAP = "label_map"  # each new pixel is one old one, or UNLABELLED
+
+class TensorField(Field):
+    """Numbers that the user has declared to be independent of the image's geometry."""
+
+    role = "tensor"
+
+
+class TextField(Field):
+    """Strings or bytes. `map_numpy` sees them on the host, but they never reach a device."""
+
+
+class ClassLabelField(Field):
+    """One class for each example, as an integer, a boolean or a string."""
+
+    padding = NO_LABEL
+
+    def in_batch(self, name: str) -> Self:
+        is_integer = self.dtype.kind != "b"
+        return self._replace(dtype=np.dtype(np.int32)) if is_integer else self
+
+
+class ImageField(Field):
+    """Pixels of shape (H, W, C): the field "image" itself, or an image that is paired with it."""
+
+    role = "image"
+    is_spatial = is_interpolated = True
+
+    def in_batch(self, name: str) -> Self:
+        dtype = np.dtype(np.uint8) if self.dtype == bool else super().in_batch(name).dtype
+        return self._replace(shape=(*self.shape, 1)[:3], dtype=dtype)
+
+
+class LabelMapField(Field):
+    """A class number for each pixel of the image."""
+
+    role = "label_map"
+    is_spatial = True
+    padding = UNLABELLED
+
+    def in_batch(self, name: str) -> Self:
+        # The dtype must be able to hold UNLABELLED.
+        return self._replace(dtype=np.promote_types(super().in_batch(name).dtype, np.uint8))
+
+
+class EncodedImageField(ImageField):
+    """Photos that are stored as their files' bytes. They decode to 8-bit RGB, and may differ in size."""
+
+    is_encoded = True
+
+
+class EncodedLabelMapField(LabelMapField):
+    """Label maps that are stored run-length encoded beside photos. They decode to int32."""
+
+    is_encoded = True
+
+
+Kind = type[Field]
+
+# The kinds that `roles=` can declare. Stores and workdirs keep these names.
+KINDS: dict[str, Kind] = {str(kind.role): kind for kind in (ImageField, LabelMapField, TensorField)}
+
+ANY_PHOTO = EncodedImageField((None, None, 3), np.dtype(np.uint8))
+ANY_LABEL_MAP = EncodedLabelMapField((None, None), np.dtype(np.int32))
 
 
 class Picked(NamedTuple):
-    """Stands for `array[rows]`."""
+    """Stands for `array[rows]`, so that a kernel can read the rows where they lie."""
 
     array: np.ndarray
     rows: np.ndarray
 
 
-ANY_PHOTO = Field((None, None, 3), np.dtype(np.uint8))
-
-
 @dataclasses.dataclass(frozen=True)
 class Info:
-    """What a source holds.
+    """Describes what a source holds.
 
     Attributes:
         name: The data set's name, for logs and results.
-        fields: Each field's shape and dtype.
+        fields: Each field's shape, dtype and kind.
         num_classes: How many values "label" can take, or None where that is not known.
         label_names: The class names of each label field that has them.
         origin: Where the data came from.
-        generated: Whether we made the data, instead of reading a publisher's.
-        encoded: Whether the images are photos, which are decoded and cropped one by one when read.
-        in_place: Whether the examples are read from a user's object, with nothing known ahead.
-        skipped: The files left out and why, by their position in the whole split.
+        generated: Whether this library generated the data, instead of reading a publisher's files.
+        is_user_object: Whether the examples are read from a user's object, so that nothing is known ahead.
+        skipped: The files that were left out and why, by their position in the whole split.
         store: The folder that the examples are read from, if any.
-        roles: The fields that geometric transforms move, and how.
         pixel_range: The values of black and white, where they were given.
         label_column: The column that "label" was read from, where that is one column of a table.
         group: The field whose values a held-out split never divides. "" says that there is none.
@@ -134,31 +219,128 @@ class Info:
     label_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     origin: str = ""
     generated: bool = False
-    encoded: bool = False
-    in_place: bool = False
+    is_user_object: bool = False
     skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
     store: Path | None = None
-    roles: Mapping[str, Role] = dataclasses.field(default_factory=lambda: {"image": Role.IMAGE})
     pixel_range: Range | None = None
     label_column: str | None = None
     group: str | None = None
     duplicates: int = 0
 
+    def __post_init__(self) -> None:
+        fields = {name: infer_kind(name, field, self.label_names) for name, field in self.fields.items()}
+        object.__setattr__(self, "fields", fields)
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """The kind of each field that has a role, however the field is stored."""
+        return {name: KINDS[field.role] for name, field in self.fields.items() if field.role}
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The role of each field that has one, as `roles=` would give it."""
+        return {name: field.role for name, field in self.fields.items() if field.role}
+
+    @property
+    def encoded(self) -> bool:
+        """Whether the images are photos, which are decoded and cropped one by one when they are read."""
+        return "image" in self.fields and self.fields["image"].is_encoded
+
+    @property
+    def in_place(self) -> bool:
+        """The same as `is_user_object`."""
+        return self.is_user_object
+
     @property
     def class_names(self) -> list[str] | None:
-        """The names of "label"'s classes, or their numbers where they have none."""
+        """The names of the classes of "label", or their numbers where they have no names."""
         if "label" in self.label_names:
             return list(self.label_names["label"])
         return None if self.num_classes is None else [str(n) for n in range(self.num_classes)]
 
 
+def infer_kind(name: str, field: Field, label_names: Mapping[str, Sequence[str]]) -> Field:
+    """Returns the field with the kind that its name and dtype imply, unless it has a declared one."""
+    if field.role:
+        return field
+    if name == "image":
+        return ImageField(*field)
+    is_single = field.shape in ((), (1,))
+    if field.dtype.kind in _TEXT_DTYPES:
+        is_named_class = is_single and name == "label" and name in label_names
+        return ClassLabelField(*field) if is_named_class else TextField(*field)
+    if is_single and field.dtype.kind in "iub" and name.endswith("label"):
+        return ClassLabelField(*field)
+    return Field(*field)
+
+
+def field_of(array: np.ndarray) -> Field:
+    """Returns the shape and dtype of the array's rows. Strings of any length have the same dtype."""
+    return Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
+
+
+def fields_of(rows: Rows) -> dict[str, Field]:
+    return {name: field_of(array) for name, array in rows.items()}
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    return dtype.kind == "b" or bool(jax.dtypes.issubdtype(dtype, np.number))
+
+
+def batch_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which devices hold a numeric field."""
+    if dtype.kind in "iu" and name.endswith("label"):
+        return np.dtype(np.int32)
+    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+
+
+def cast_for_batch(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Casts a field's values to `dtype`, and raises DataError for an integer that would wrap around."""
+    cast = values.astype(dtype, copy=False)
+    if values.dtype.kind in "iu" and cast is not values and not np.array_equal(cast, values):
+        raise DataError(
+            f"{name!r} holds {values[cast != values][0]}, which does not fit a batch's {dtype}. "
+            "Renumber it, or keep it outside the source and look it up by 'id'."
+        )
+    return cast
+
+
+def size_multiple(shape: Sequence[int], image_shape: Sequence[int]) -> int | None:
+    """Returns k if a field is k times as high and k times as wide as the image, and otherwise None."""
+    if len(shape) < 2 or not image_shape[0]:
+        return None
+    multiple = int(shape[0] // image_shape[0])
+    is_whole = multiple >= 1 and tuple(shape[:2]) == (multiple * image_shape[0], multiple * image_shape[1])
+    return multiple if is_whole else None
+
+
+def looks_spatial(name: str, shape: Sequence[int], image_shape: Sequence[int | None]) -> bool:
+    """Returns whether a numeric field seems to describe places in the image, as masks and boxes do.
+
+    This is only a guess, so it may cause a refusal but never decides how a field is transformed.
+    """
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    if _CORNER_NAME.search(words) or (math.prod(shape) > 1 and _COORDINATE_NAME.search(words)):
+        return True
+    if len(shape) < 2:
+        return False
+    if _MAP_NAME.search(words):
+        return True
+    height, width = image_shape[:2]
+    if height is None or width is None:
+        return False
+    channels_last, channels_first = shape[:2], shape[1:3]
+    return any(size_multiple(sides, (height, width)) for sides in (channels_last, channels_first))
+
+
 def full_range(info: Info) -> Range | None:
-    """From black to white. It is None for images deeper than uint8 that were given no range."""
+    """Returns the values of black and white, or None for high-bit-depth images that were given no range."""
     image = info.fields.get("image")
     return info.pixel_range or (BYTES if image is None or image.dtype == np.uint8 else None)
 
 
 def checked_range(pixel_range: Any) -> Range | None:
+    """Returns a user's `pixel_range` as two floats, or raises ValueError."""
     if pixel_range is None:
         return None
     ends = np.asarray(pixel_range)
@@ -168,12 +350,12 @@ def checked_range(pixel_range: Any) -> Range | None:
 
 
 def is_plus_or_minus_one(labels: Any) -> bool:
-    """Whether the labels are -1 and 1, so that -1 may be a class, and not NO_LABEL."""
+    """Returns whether the labels are -1 and 1, so that -1 may be a class instead of NO_LABEL."""
     return np.unique(labels).tolist() == [-1, 1]
 
 
 def one_value_each(values: np.ndarray) -> np.ndarray | None:
-    """Returns a column as one value an example, if it can. Rows with exactly one 1 give their classes."""
+    """Returns a column as one value for each example, or None. One-hot rows give their classes."""
     if values.size == len(values):
         return values.ravel()
     is_one_hot = values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()
@@ -181,14 +363,5 @@ def one_value_each(values: np.ndarray) -> np.ndarray | None:
 
 
 def looks_channels_first(shape: tuple[int, ...]) -> bool:
-    """Whether one image's shape is likelier (C, H, W) than (H, W, C)."""
+    """Returns whether one image's shape is more likely (C, H, W) than (H, W, C)."""
     return len(shape) == 3 and any(shape[0] <= most < min(shape[1:]) for most in (4, 16))
-
-
-def field_of(array: np.ndarray) -> Field:
-    """Text of any length counts as one type."""
-    return Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
-
-
-def fields_of(rows: Rows) -> dict[str, Field]:
-    return {name: field_of(array) for name, array in rows.items()}

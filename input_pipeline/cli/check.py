@@ -14,7 +14,7 @@ from input_pipeline.cli.prepare import class_counts
 from input_pipeline.images.check import loss_in
 from input_pipeline.images.photo import unstacked
 from input_pipeline.io.resources import in_threads, ranges
-from input_pipeline.schema import DataError, Role
+from input_pipeline.schema import DataError, ImageField
 from input_pipeline.sources.holdout import image_keys
 from input_pipeline.sources.source import Source
 from input_pipeline.store.reading import damaged_files
@@ -66,7 +66,7 @@ def _bad_pixels(source: Source) -> Iterator[str]:
     info = source.info
     is_deep = "image" in info.fields and info.fields["image"].dtype != np.uint8
     low, high = info.pixel_range or (np.finfo(np.float32).min, np.finfo(np.float32).max)
-    outside, paired = [], [k for k, role in info.roles.items() if role is Role.IMAGE and k != "image"]
+    outside, paired = [], [k for k, role in info.kinds.items() if role is ImageField and k != "image"]
     for rows in ranges(len(source), 16) if info.encoded or is_deep else ():
         images = source.read(np.asarray(rows), ["image"])["image"]
         if info.encoded:

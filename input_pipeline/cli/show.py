@@ -10,7 +10,16 @@ from PIL import Image, ImageOps
 
 from input_pipeline.cli.arguments import first_source, loader_of, names_a_loader
 from input_pipeline.images.contact_sheet import contact_sheet, painted
-from input_pipeline.schema import UNLABELLED, Info, Role, Rows, full_range, whole_number
+from input_pipeline.schema import (
+    UNLABELLED,
+    ImageField,
+    Info,
+    Kind,
+    LabelMapField,
+    Rows,
+    full_range,
+    whole_number,
+)
 from input_pipeline.transforms.base import steps_within
 from input_pipeline.transforms.view_fields import opened
 from input_pipeline.transforms.views import Views
@@ -34,16 +43,16 @@ def show(args: Namespace) -> None:
         ids = np.arange(len(source))[whole_number("--step", step, below=-(-len(source) // count)) * count :]
         info, rows = source.info, {**source[ids[:count]], "id": ids[:count]}
         tiles = _tiles(
-            "", {name: _of_source(rows[name], x, info) for name, x in info.roles.items()}, info.roles
+            "", {name: _of_source(rows[name], x, info) for name, x in info.kinds.items()}, info.kinds
         )
     _sheet(tiles, _captions(rows, info.class_names)).save(args.out)
     print(f"Wrote {args.out}")
 
 
-def _tiles(title: str, fields: Rows, roles: Mapping[str, Role]) -> Tiles:
+def _tiles(title: str, fields: Rows, roles: Mapping[str, Kind]) -> Tiles:
     """The image, then each of its partners. A label map is painted over the image."""
     images, partners = fields["image"], [name for name in roles if name in fields and name != "image"]
-    others = (painted(fields[x]) if roles[x] is Role.IMAGE else painted(images, fields[x]) for x in partners)
+    others = (painted(fields[x]) if roles[x] is ImageField else painted(images, fields[x]) for x in partners)
     return [(title, painted(images)), *zip(partners, others, strict=True)]
 
 
@@ -61,18 +70,18 @@ def _sheet(tiles: Tiles, captions: list[str]) -> Image.Image:
 def _of_batch(title: str, rows: Rows, info: Info) -> Tiles:
     if not (shown := [name for name in ("noisy", "image", "inputs") if name in rows]):
         raise ValueError(f"There is no image to draw: the batch has only {', '.join(rows)}.")
-    fields = {name: rows[name] for name in info.roles if name in rows} | {"image": rows[shown[0]]}
-    shown_fields = {k: v if info.roles.get(k) is Role.LABEL_MAP else _displayed(v) for k, v in fields.items()}
-    return _tiles(title, shown_fields, info.roles)
+    fields = {name: rows[name] for name in info.kinds if name in rows} | {"image": rows[shown[0]]}
+    shown_fields = {k: v if info.kinds.get(k) is LabelMapField else _displayed(v) for k, v in fields.items()}
+    return _tiles(title, shown_fields, info.kinds)
 
 
-def _of_source(values: Any, role: Role, info: Info) -> np.ndarray:
+def _of_source(values: Any, role: Kind, info: Info) -> np.ndarray:
     """Images come on -1 to 1. Without a range, nearly all of the page's values are made to fit."""
     if info.encoded:
         values = np.stack([_thumbnail(each, role) for each in values])
     step = -(-max(values.shape[1:3]) // (2 * _THUMBNAIL))
     values = values[:, ::step, ::step]
-    if role is Role.LABEL_MAP:
+    if role is LabelMapField:
         return values
     images = values.astype(np.float32).reshape(*values.shape[:3], -1)
     is_like_image = values.dtype == info.fields["image"].dtype
@@ -80,9 +89,9 @@ def _of_source(values: Any, role: Role, info: Info) -> np.ndarray:
     return 2 * (images - low) / (high - low or 1) - 1
 
 
-def _thumbnail(values: np.ndarray, role: Role) -> np.ndarray:
+def _thumbnail(values: np.ndarray, role: Kind) -> np.ndarray:
     height, width = (max(1, length * _THUMBNAIL // max(values.shape[:2])) for length in values.shape[:2])
-    is_image = role is Role.IMAGE
+    is_image = role is ImageField
     small = Image.fromarray(values).resize((width, height), None if is_image else Image.Resampling.NEAREST)
     return np.asarray(
         ImageOps.pad(small, (_THUMBNAIL, _THUMBNAIL), color="white" if is_image else UNLABELLED)

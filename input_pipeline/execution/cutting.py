@@ -17,8 +17,7 @@ from input_pipeline.execution.photo_stages import photo_stages
 from input_pipeline.execution.placement import Placement
 from input_pipeline.execution.reading import CheckLabels, Pad, Read
 from input_pipeline.execution.stage import Stage
-from input_pipeline.schema import BYTES, Field, Range, full_range
-from input_pipeline.sources.fields import batch_dtype, is_numeric
+from input_pipeline.schema import BYTES, Field, Range, batch_dtype, full_range, is_numeric
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Step, Transform
 from input_pipeline.transforms.color import normalize
@@ -52,7 +51,7 @@ def checked_work(
     read = Read(source, num_threads, as_photo=as_photo)
     first: list[Stage] = [read]
     done = Hosted([], [], read.fields | {"id": Field((), np.dtype(np.int32))}, full_range(info))
-    planner = Planner(info.roles, num_threads, lambda: {"id": np.zeros(1, np.int32)})
+    planner = Planner(info.kinds, num_threads, lambda: {"id": np.zeros(1, np.int32)})
     if info.encoded or as_photo:
         first, done = photo_stages(source, links, read, done.fields, planner, batch_size * (num_threads or 1))
     if not done.stages:  # else it has made views, and the host goes no further
@@ -67,9 +66,9 @@ def checked_work(
 
 def _is_too_large_to_stack(source: Source, batch_size: int) -> bool:
     image = source.info.fields.get("image")
-    if not (source.info.in_place and image and image.shape[2] == 3) or source.info.encoded:
+    if not (source.info.is_user_object and image and image.shape[2] == 3) or source.info.encoded:
         return False
-    if image.dtype != np.uint8 or full_range(source.info) != BYTES or len(source.info.roles) > 1:
+    if image.dtype != np.uint8 or full_range(source.info) != BYTES or len(source.info.kinds) > 1:
         return False
     return math.prod(image.shape) >= max(_LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES / batch_size)
 
@@ -100,13 +99,13 @@ def cut_stages(work: Work, placement: Placement, *, raw: bool) -> list[Stage]:
         whole = Read(source, num_threads)
         if whole.row_bytes * placement.batch_size < _LARGEST_RAW_BYTES:
             first, steps_done = [whole], ()
-    links, roles = links_left(transform, steps_done) or [], source.info.roles
+    links, roles = links_left(transform, steps_done) or [], source.info.kinds
     fusable = placement.is_one_cpu and not raw and full == BYTES
     if fusable and not padded and isinstance(first[-1], MakeViews) and _only_normalize_views(links, fields):
         views = first[-1].normalizing(links[1].step)
         return [*first[:-1], views, *last, *map(InNumpy, links[2:]), Transfer(placement)]
     if fusable and (fused := fuse(links, fields, roles, len(placement.rows), padded, num_threads)):
-        if not (source.info.encoded or source.info.in_place or steps_done):
+        if not (source.info.encoded or source.info.is_user_object or steps_done):
             read = Read(source, num_threads, leave=fused.picks)
             kind = Transfer if _depends_on_x64(source) else TransferWhenTaken
             return [*fused.planning, read, *last, *fused.host, kind(placement)]

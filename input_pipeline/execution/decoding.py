@@ -16,7 +16,7 @@ from input_pipeline.images.photo import Photo
 from input_pipeline.io.packages import require
 from input_pipeline.io.resources import Buffers
 from input_pipeline.native.binding import find_library
-from input_pipeline.schema import Field, Info, Role, Rows
+from input_pipeline.schema import Field, ImageField, Info, LabelMapField, Rows
 from input_pipeline.sources.roles import beside_photos
 from input_pipeline.transforms.color import normalize
 from input_pipeline.transforms.warp import Axis, Pass
@@ -39,9 +39,9 @@ class Decode(WithWorkers):
         super().__init__(num_threads)
         for package in ("cv2", "simplejpeg"):  # now, and not when the first photo needs them
             require(package)
-        self._plans, self._roles, self._is_encoded = plans, info.roles, info.encoded
+        self._plans, self._roles, self._is_encoded = plans, info.kinds, info.encoded
         # An object's JPEGs are not shrunk as they are decoded, so that they give what their pixels would.
-        self._may_shrink = not info.in_place
+        self._may_shrink = not info.is_user_object
         self._is_for_loop = info.encoded and all(plan.field.dtype == np.uint8 for plan in plans)
         self.fields = {x.scope + name: field for x in plans for name, field in self.fields_of(x).items()}
         self._scaling, self._buffers = _NO_SCALING, {name: Buffers() for name in self.fields}
@@ -50,7 +50,7 @@ class Decode(WithWorkers):
 
     def fields_of(self, plan: PlanPhotos) -> dict[str, Field]:
         labels = Field(plan.field.shape[:2], np.dtype(np.int32))
-        return {name: plan.field if role is Role.IMAGE else labels for name, role in self._roles.items()}
+        return {name: plan.field if role is ImageField else labels for name, role in self._roles.items()}
 
     def normalizing(self, step: normalize) -> Self:
         """It also does `step`, while each photo is still in the processor's cache."""
@@ -97,9 +97,9 @@ class Decode(WithWorkers):
                 View(own, x.resamplings, made[x.scope + name])
                 for x, own in zip(self._plans, axes, strict=True)
             ]
-            if self._roles[name] is Role.IMAGE:
+            if self._roles[name] is ImageField:
                 self._decode(workers, photos, views, self._scaling if name == "image" else _NO_SCALING)
-            for view in views if self._roles[name] is Role.LABEL_MAP else ():
+            for view in views if self._roles[name] is LabelMapField else ():
                 warp_runs(workers, photos, view.axes, view.out)
         return rows | made
 

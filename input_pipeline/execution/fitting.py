@@ -10,7 +10,7 @@ import numpy as np
 
 from input_pipeline.execution.host.planning import Hosted
 from input_pipeline.execution.scale_check import check_scale, noise_images
-from input_pipeline.schema import BYTES, NO_LABEL, Field, Role
+from input_pipeline.schema import BYTES, NO_LABEL, Field, ImageField
 from input_pipeline.sources.classes import LabelCheck, check_named, has_classes, in_parts
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.flow import APPLY_IT_YOURSELF, Flow, MisfitError, may_have_moved_sides
@@ -28,7 +28,7 @@ def fit(
 
     The labels of a user's object cannot be had ahead, so for one it returns the check to make of each batch.
     """
-    full, roles = done.full, source.info.roles
+    full, roles = done.full, source.info.kinds
     flow = Flow(full if "image" in fields else None, full, roles, is_strict=True)
     has_numpy_function = any(isinstance(step, map_numpy) for step in done.steps)
     if has_numpy_function and "image" in fields:
@@ -64,11 +64,11 @@ def fit(
     if not flow.label_limit:
         return (
             functools.partial(check_named, count=info.num_classes)
-            if info.in_place and info.num_classes
+            if info.is_user_object and info.num_classes
             else None
         )
     check = LabelCheck(source, *flow.label_limit)
-    if info.in_place:
+    if info.is_user_object:
         return check
     least, most = source.bounds("label") or (NO_LABEL, NO_LABEL)
     for numbers in () if least >= 0 and most < flow.label_limit[1] else in_parts(source):
@@ -85,7 +85,7 @@ def _warped(links: Sequence[Link], batch: Any, flow: Flow) -> dict[str, Any]:
     return {
         name: jax.ShapeDtypeStruct(
             (len(batch[name]), int(warp.height), int(warp.width), *batch[name].shape[3:]),
-            np.float32 if is_blended and role is Role.IMAGE else batch[name].dtype,
+            np.float32 if is_blended and role is ImageField else batch[name].dtype,
         )
         for name, role in flow.moving(batch)
     }

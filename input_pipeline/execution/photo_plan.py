@@ -53,7 +53,7 @@ class PlanPhotos(Stage):
         looked_at = np.arange(
             min(len(source), _PHOTOS_LOOKED_AT_IN_BUCKET) if source.remotes else len(source)
         )
-        known = None if any_size or source.info.in_place else source.photo_sizes(looked_at)
+        known = None if any_size or source.info.is_user_object else source.photo_sizes(looked_at)
         self.knows_sizes = known is not None and not source.remotes
         if not source.info.encoded:
             known = np.array([source.info.fields["image"].shape[:2]])

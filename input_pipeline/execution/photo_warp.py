@@ -11,7 +11,7 @@ from PIL import Image
 
 from input_pipeline.execution.array_warp import warp_arrays
 from input_pipeline.images.decode import bytes_to_decode, decode, shrunk_by
-from input_pipeline.images.photo import Box, Kind, Photo
+from input_pipeline.images.photo import Box, Encoding, Photo
 from input_pipeline.io.packages import require
 from input_pipeline.io.resources import room_to_decode
 from input_pipeline.transforms import kernels
@@ -38,7 +38,7 @@ def warp_into(
     whole: Any = (*edges[:, :2].min(axis=0).tolist(), *edges[:, 2:].max(axis=0).tolist())
     shrink = min((each for *_, each in usual if may_shrink), default=1)
     decoded = (whole[2] - whole[0]) * (whole[3] - whole[1])
-    decoded //= shrunk_by(shrink) ** 2 if photo.kind >= Kind.JPEG else 1
+    decoded //= shrunk_by(shrink) ** 2 if photo.kind >= Encoding.JPEG else 1
     resizing = max(_BYTES_TO_RESIZE_A_PIXEL.get(x.resampling, 8) for passes in views for x in passes)
     with room_to_decode(bytes_to_decode(photo, whole, shrink=shrink) + resizing * (decoded + largest)):
         held = decode(photo, whole, shrink=shrink) if usual else outs[0]

@@ -8,9 +8,19 @@ import numpy as np
 
 from input_pipeline.execution.stage import Stage
 from input_pipeline.io.resources import ranges
-from input_pipeline.schema import Field, Info, Picked, Role, Rows
+from input_pipeline.schema import (
+    Field,
+    ImageField,
+    Info,
+    Kind,
+    LabelMapField,
+    Picked,
+    Rows,
+    batch_dtype,
+    cast_for_batch,
+    is_numeric,
+)
 from input_pipeline.sources.classes import Numbering, has_words
-from input_pipeline.sources.fields import batch_dtype, for_batch, is_numeric
 from input_pipeline.sources.objects import AS_PHOTO
 from input_pipeline.sources.source import Source
 
@@ -40,15 +50,15 @@ class Read(Stage):
             if name in batch_fields(info)
         }
         self._partners = {
-            k: _as_partner(v, info.roles[k], in_place=info.in_place)
+            k: _as_partner(v, info.kinds[k], in_place=info.is_user_object)
             for k, v in self.fields.items()
-            if k in info.roles and k != "image"
+            if k in info.kinds and k != "image"
         }
         self.fields |= self._partners
         self._names = [AS_PHOTO if as_photo and name == "image" else name for name in self.fields]
-        arrays = (v for k, v in self.fields.items() if k not in info.roles or not (info.encoded or as_photo))
+        arrays = (v for k, v in self.fields.items() if k not in info.kinds or not (info.encoded or as_photo))
         self.row_bytes = sum(field.nbytes for field in arrays)
-        if info.in_place:  # a user's own object may not be thread-safe
+        if info.is_user_object:  # a user's own object may not be thread-safe
             self.threads, self.slow = num_threads or 1, True
 
     def __call__(self, rows: Rows, keys: np.ndarray) -> dict[str, Any]:
@@ -58,18 +68,21 @@ class Read(Stage):
         found = dict(zip(self.fields, self._source.read(ids, self._names, leave).values(), strict=True))
         if self._numbering:
             found["label"] = self._numbering(found["label"])
-        found = {k: for_batch(k, v) if _is_numbers(v) else v for k, v in found.items()}
+        found = {
+            k: cast_for_batch(k, v, batch_dtype(k, v.dtype)) if _is_numbers(v) else v
+            for k, v in found.items()
+        }
         for name, (shape, dtype) in self._partners.items():
             if _is_numbers(found[name]):
                 found[name] = found[name].astype(dtype, copy=False).reshape(len(ids), *shape)
         return found | rows
 
 
-def _as_partner(field: Field, role: Role, *, in_place: bool) -> Field:
+def _as_partner(field: Field, role: Kind, *, in_place: bool) -> Field:
     """An image has channels. A label map has room for 255, and an object's for more than its first needed."""
-    if role is Role.LABEL_MAP and in_place and field.dtype.itemsize < 4:
+    if role is LabelMapField and in_place and field.dtype.itemsize < 4:
         return Field(field.shape, np.dtype(np.int32))
-    shape = (*field.shape, 1)[:3] if role is Role.IMAGE else field.shape
+    shape = (*field.shape, 1)[:3] if role is ImageField else field.shape
     return Field(shape, np.promote_types(field.dtype, np.uint8) if field.dtype.kind in "bi" else field.dtype)
 
 

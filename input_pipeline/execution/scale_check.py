@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.schema import Role, Rows
+from input_pipeline.schema import Kind, Rows
 from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.links import Link, run_links
 from input_pipeline.transforms.rng import KEY_WORDS
@@ -28,7 +28,7 @@ def is_dark(images: np.ndarray) -> bool:
     return bool(np.abs(images).max(initial=0) < _MOST_WHEN_SCALED)
 
 
-def check_scale(links: Sequence[Link], rows: Rows, roles: Mapping[str, Role]) -> None:
+def check_scale(links: Sequence[Link], rows: Rows, roles: Mapping[str, Kind]) -> None:
     """Runs `links` on `rows`, and raises MisfitError if a step that takes 0 to 255 gets scaled pixels."""
     flow = Flow(None, roles=roles)
 

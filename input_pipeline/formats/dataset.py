@@ -21,7 +21,7 @@ from input_pipeline.hashing import digest_of
 from input_pipeline.images.masks import Palette
 from input_pipeline.io import buckets
 from input_pipeline.io.files import cache_folder
-from input_pipeline.schema import DataError, Range, Role
+from input_pipeline.schema import DataError, Kind, Range
 from input_pipeline.sources.arrays import ColumnSource, stored_source
 from input_pipeline.sources.source import Source
 from input_pipeline.store.format import MANIFEST
@@ -135,7 +135,7 @@ class Request:
     image: str | None = None
     label: str | Sequence[str] | None = None
     pixel_range: Range | None = None
-    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
+    roles: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
     cache_limit: float | None = None
     templates: Templates | None = None  # `files`
     splits: Templates | str | None = None

@@ -15,7 +15,7 @@ from input_pipeline.formats.image_files import PhotoFile, PhotoOptions, stamp_of
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.masks import checked_palette, class_names_in, spread_first
 from input_pipeline.io.files import StrPath
-from input_pipeline.schema import Range, Role, checked_range, unknown_name
+from input_pipeline.schema import LabelMapField, Range, checked_range, unknown_name
 from input_pipeline.sources.arrays import ColumnSource, from_arrays, with_pixel_range
 from input_pipeline.sources.roles import Roles, checked_roles, field_for
 from input_pipeline.sources.source import Source
@@ -61,7 +61,7 @@ def from_files(
     )
     for row, own in enumerate(zip(*partners.values(), strict=True)):
         files[row] = files[row]._replace(partners=own)
-    colours, maps = checked_palette(palette), [name for name in moving if moving[name] is Role.LABEL_MAP]
+    colours, maps = checked_palette(palette), [name for name in moving if moving[name] is LabelMapField]
     if colours and not maps:
         raise ValueError('palette is for masks. Give their field the role "label_map".')
     names_are_the_masks = bool(maps) and "label" not in fields
@@ -89,7 +89,7 @@ def from_files(
     found = Input(digest_of(stamp_of(file.path for file in every), arrays), read)
     identity: list[Any] = [READER_VERSION, [file.path for file in files], options.identity, colours]
     identity += [
-        [k, moving[k].value, [x.path for x in v], list(names.get(k, ()))] for k, v in partners.items()
+        [k, moving[k].role, [x.path for x in v], list(names.get(k, ()))] for k, v in partners.items()
     ]
     photos = open_or_prepare("files", "list", identity, fetch=lambda: found)
     source = without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))

@@ -24,8 +24,16 @@ from input_pipeline.images import photo as label_maps
 from input_pipeline.images.check import as_file, check_photo, indexed, shrink_photo, unchecked_photo
 from input_pipeline.images.decode import JPEG
 from input_pipeline.images.masks import MaskCoding
-from input_pipeline.images.photo import PHOTO, Kind, Photo, stacked
-from input_pipeline.schema import AmbiguityError, DataError, Field, Role, Rows
+from input_pipeline.images.photo import PHOTO, Encoding, Photo, stacked
+from input_pipeline.schema import (
+    AmbiguityError,
+    DataError,
+    Field,
+    ImageField,
+    Kind,
+    LabelMapField,
+    Rows,
+)
 from input_pipeline.sources.fields import as_photo
 from input_pipeline.store.shards import Chunk, Contents, Piece
 
@@ -37,8 +45,8 @@ Check = Callable[[Sequence[PhotoFile], Rows], Chunk]
 Partners = Mapping[str, MaskCoding | None]
 
 
-def roles_of(partners: Partners) -> dict[str, Role]:
-    return {name: Role.IMAGE if coding is None else Role.LABEL_MAP for name, coding in partners.items()}
+def roles_of(partners: Partners) -> dict[str, Kind]:
+    return {name: ImageField if coding is None else LabelMapField for name, coding in partners.items()}
 
 
 def coding_of(
@@ -70,7 +78,9 @@ def with_partners(
     are_photos = images.dtype == PHOTO
     for number, (name, coding) in enumerate(partners.items()):
         if are_photos:
-            column = stacked([Photo(b"", 0, 0, 0, Kind.JPEG if coding is None else Kind.RUNS)] * len(files))
+            column = stacked(
+                [Photo(b"", 0, 0, 0, Encoding.JPEG if coding is None else Encoding.RUNS)] * len(files)
+            )
         else:
             shape, dtype = forms.get(name, (images.shape[1:3], np.int32))
             column = np.zeros((len(files), *shape), dtype)
@@ -122,7 +132,7 @@ def _beside_photo(
         return label_maps.as_runs(labels, path)
     if isinstance(held := partner.read(), np.ndarray):
         try:
-            photo = as_file(as_photo(held, Role.IMAGE, partner.path))
+            photo = as_file(as_photo(held, ImageField, partner.path))
         except DataError as error:
             raise ValueError(str(error)) from None
     else:

@@ -19,7 +19,7 @@ from input_pipeline.formats.listing import in_number_order
 from input_pipeline.images import decode as deep
 from input_pipeline.images.check import MOST_BYTES, check_photo, file_pixels, indexed, shrink_photo
 from input_pipeline.images.decode import IS_LFS_POINTER, LFS_POINTER, has_no_colour, open_image
-from input_pipeline.images.photo import Kind, Photo, mean_bytes, stacked
+from input_pipeline.images.photo import Encoding, Photo, mean_bytes, stacked
 from input_pipeline.io.files import spread_rows
 from input_pipeline.schema import DataError, Field, Rows, field_of, whole_number
 from input_pipeline.sources.fields import PIXEL_TYPES
@@ -155,7 +155,7 @@ def bytes_per_photo(files: Sequence[PhotoFile], options: PhotoOptions) -> float:
 def checked_photos(options: PhotoOptions, files: Sequence[PhotoFile], fields: Rows) -> Chunk:
     photos, faults, use_exif = [], {}, options.use_exif is not False
     for row, file in enumerate(files):
-        photo = Photo(b"", 0, 0, 0, Kind.JPEG)
+        photo = Photo(b"", 0, 0, 0, Encoding.JPEG)
         try:
             if not file.is_repeat:
                 photo = check_photo(file.read(), use_exif=use_exif, keeps_gray_fill=options.keeps_gray_fill)

@@ -227,7 +227,7 @@ def _copy(source: Source, folder: Path, writers: Writers, *, has_stamp: bool) ->
     content = (info.store / MANIFEST).read_text() if info.store else whole.digest
     stamp = (
         digest_of(
-            content, info.label_names, info.pixel_range, sorted(info.roles), *filter(None, [info.group])
+            content, info.label_names, info.pixel_range, sorted(info.kinds), *filter(None, [info.group])
         )
         if has_stamp
         else NO_STAMP

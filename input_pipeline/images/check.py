@@ -20,7 +20,7 @@ from input_pipeline.images.decode import (
     viewed_pixels,
 )
 from input_pipeline.images.jpeg_index import build_index
-from input_pipeline.images.photo import Kind, Photo
+from input_pipeline.images.photo import Encoding, Photo
 from input_pipeline.io.packages import MissingPackageError, require
 from input_pipeline.io.resources import room_to_decode
 from input_pipeline.schema import DataError
@@ -59,9 +59,9 @@ def decodable_photo(data: bytes, *, use_exif: bool) -> Photo:
             raise Image.DecompressionBombError
         photo = _as_its_header_says(data, image)
         with room_to_decode(bytes_to_decode(photo, shrink=8)):
-            is_sound = photo.kind == Kind.JPEG and not _complaint(data)
+            is_sound = photo.kind == Encoding.JPEG and not _complaint(data)
         if not is_sound:
-            with room_to_decode(bytes_to_decode(photo := photo._replace(kind=Kind.OTHER))):
+            with room_to_decode(bytes_to_decode(photo := photo._replace(kind=Encoding.OTHER))):
                 height, width, _ = viewed_pixels(image).shape
                 photo = photo._replace(height=height, width=width)
     except Image.DecompressionBombError:
@@ -89,7 +89,7 @@ def unchecked_photo(data: bytes, *, use_exif: bool = False) -> Photo:
 
 def loss_in(photo: Photo) -> str:
     """Says what a photo that decodes would lose as 8-bit RGB, if anything."""
-    if photo.kind != Kind.OTHER:
+    if photo.kind != Encoding.OTHER:
         return ""
     if (data := bytes(photo.data)).startswith(JPEG):
         complaint = _complaint(data)
@@ -108,7 +108,7 @@ def _lacks_its_end(data: bytes) -> bool:
 
 
 def _as_its_header_says(data: bytes, image: Image.Image) -> Photo:
-    kind = Kind.JPEG if image.format in ("JPEG", "MPO") and image.mode != "CMYK" else Kind.OTHER
+    kind = Encoding.JPEG if image.format in ("JPEG", "MPO") and image.mode != "CMYK" else Encoding.OTHER
     return Photo(data, image.height, image.width, 1, kind)
 
 
@@ -137,12 +137,12 @@ def _complaint(jpeg: bytes) -> str:
 
 def indexed(photo: Photo) -> Photo:
     """Appends an index, where the photo is a JPEG that can have one and is large enough to gain."""
-    if photo.kind != Kind.JPEG or photo.height * photo.width < _LEAST_PIXELS_TO_INDEX:
+    if photo.kind != Encoding.JPEG or photo.height * photo.width < _LEAST_PIXELS_TO_INDEX:
         return photo
     size = (photo.width, photo.height) if photo.orientation > 4 else (photo.height, photo.width)
     if not (index := build_index(photo.data, *size)):
         return photo
-    return photo._replace(data=photo.data + index, kind=Kind.INDEXED_JPEG, index_at=len(photo.data))
+    return photo._replace(data=photo.data + index, kind=Encoding.INDEXED_JPEG, index_at=len(photo.data))
 
 
 def shrink_photo(photo: Photo, short_side: int) -> Photo:
@@ -160,11 +160,11 @@ def shrink_photo(photo: Photo, short_side: int) -> Photo:
 
 def as_file(photo: Photo) -> Photo:
     """A user's object's photo as a store keeps it: checked and indexed, and pixels without loss, as PNG."""
-    if photo.kind == Kind.RUNS:
+    if photo.kind == Encoding.RUNS:
         return photo
-    if photo.kind == Kind.PIXELS:
+    if photo.kind == Encoding.PIXELS:
         Image.fromarray(photo.data).save(file := io.BytesIO(), "PNG", compress_level=1)
-        return photo._replace(data=file.getvalue(), kind=Kind.OTHER)
+        return photo._replace(data=file.getvalue(), kind=Encoding.OTHER)
     try:
         return indexed(check_photo(photo.data, use_exif=photo.orientation > 1))._replace(path=photo.path)
     except ValueError as error:

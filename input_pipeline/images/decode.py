@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from input_pipeline.images.jpeg_index import build_index, cut, frame_of, is_baseline
-from input_pipeline.images.photo import Box, Kind, Photo, runs_of
+from input_pipeline.images.photo import Box, Encoding, Photo, runs_of
 from input_pipeline.io.packages import require
 from input_pipeline.schema import DataError
 
@@ -253,26 +253,26 @@ def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarr
         box: The part that is wanted, of the upright photo.
         shrink: The pixels may be made smaller by up to this factor, which a JPEG gets for free.
     """
-    if photo.kind == Kind.RUNS:
+    if photo.kind == Encoding.RUNS:
         lengths, labels = runs_of(photo).T
         return labels.astype(np.int32).repeat(lengths).reshape(photo.height, photo.width)
     whole = _as_stored((0, 0, photo.height, photo.width), photo)
     wanted, pixels = _as_stored(box, photo) if box else whole, None
-    if photo.kind == Kind.PIXELS:
+    if photo.kind == Encoding.PIXELS:
         pixels = _part(photo.data, whole, wanted, 1)
-    elif photo.kind != Kind.OTHER:
+    elif photo.kind != Encoding.OTHER:
         pixels = _by_libjpeg(photo, whole, wanted, shrunk_by(shrink))
     return upright(_by_pillow(photo, whole, wanted) if pixels is None else pixels, photo.orientation)
 
 
 def bytes_to_decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> int:
     """About the most memory that `decode` holds at once."""
-    if photo.kind == Kind.PIXELS:
+    if photo.kind == Encoding.PIXELS:
         return 0
     whole, factor = photo.height * photo.width, shrunk_by(shrink)
-    if photo.kind == Kind.OTHER:
+    if photo.kind == Encoding.OTHER:
         return BYTES_TO_VIEW_A_PIXEL * whole
-    if photo.kind == Kind.INDEXED_JPEG:
+    if photo.kind == Encoding.INDEXED_JPEG:
         return 3 * (_area(box) if box else whole) // factor**2 + 2 * len(photo.data)
     # Making an index takes five bytes for each of the file's, and a coefficient takes two.
     return 3 * whole // factor**2 + (5 * len(photo.data) if is_baseline(photo.data) else 6 * whole)
@@ -291,7 +291,7 @@ def _by_libjpeg(photo: Photo, whole: Box, wanted: Box, factor: int) -> np.ndarra
     """An index only saves time: where it fails, all is decoded. None where libjpeg so much as warns."""
     data: Any = photo.data
     index: Any = b""
-    if photo.kind == Kind.INDEXED_JPEG:
+    if photo.kind == Encoding.INDEXED_JPEG:
         data, index = memoryview(data)[: photo.index_at], memoryview(data)[photo.index_at :]
     elif _area(whole) - 4 * _area(wanted) >= _LEAST_PIXELS_TO_SAVE * factor**2 and is_baseline(data):
         index = build_index(bytes(data), *whole[2:])

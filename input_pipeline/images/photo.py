@@ -12,7 +12,7 @@ import numpy as np
 Box = tuple[int, int, int, int]  # top, left, bottom, right
 
 
-class Kind(enum.IntEnum):
+class Encoding(enum.IntEnum):
     """What a photo's data is. Stores hold these numbers."""
 
     RUNS = -3  # a label map, as label_maps.py keeps it
@@ -74,7 +74,7 @@ def as_runs(labels: np.ndarray, path: bytes = b"") -> Photo:
         raise ValueError(f"its labels are not all whole numbers on 0 to {_MOST:,}. Use 255 for unlabelled")
     starts = np.searchsorted(firsts, np.arange(height + 1) * width).astype("<u4")
     runs = np.column_stack([np.diff(firsts, append=labels.size), values]).astype("<u2")
-    return Photo(starts.tobytes() + runs.tobytes(), height, width, 1, Kind.RUNS, path=path)
+    return Photo(starts.tobytes() + runs.tobytes(), height, width, 1, Encoding.RUNS, path=path)
 
 
 def shrunk(labels: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -152,7 +152,7 @@ def _read_rows(
 # `photos` are rows of `PHOTO`. `axes` is (photos, passes, 2) records, each a warp's `down` and `across`.
 
 
-_RUNS, _JPEG, _INDEXED_JPEG = -3, 0, 1  # as `Kind` has them
+_RUNS, _JPEG, _INDEXED_JPEG = -3, 0, 1  # as `Encoding` has them
 _MOST_PIXELS_TO_RESIZE_TO = 1 << 22
 _LEAST_SIDE_TO_SHRINK = 16  # below it, simplejpeg may reach the same size by another scale
 _TALLEST = 100  # times its width; before Pillow 13, the order of a taller picture's axes varies

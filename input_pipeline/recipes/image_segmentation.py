@@ -14,7 +14,7 @@ from input_pipeline.io.resources import ranges
 from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, normalizing
 from input_pipeline.recipes.splits import Data, split_sources
-from input_pipeline.schema import UNLABELLED, DataError, Role, whole_number
+from input_pipeline.schema import UNLABELLED, DataError, LabelMapField, whole_number
 from input_pipeline.sources.roles import SEGMENTATION
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain
@@ -64,7 +64,7 @@ def segmentation(
     """
     sources = split_sources(name, splits, data_dir=data_dir)
     info = sources["train"].info
-    maps = [name for name, role in info.roles.items() if role is Role.LABEL_MAP]
+    maps = [name for name, role in info.kinds.items() if role is LabelMapField]
     if len(maps) != 1 and SEGMENTATION not in maps:
         raise ValueError(
             f"This recipe needs label maps in one field, but {info.name} has {', '.join(maps) or 'none'}. "

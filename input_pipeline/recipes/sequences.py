@@ -11,7 +11,7 @@ from input_pipeline.io.files import StrPath
 from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, sizing
 from input_pipeline.recipes.splits import THREE_WAY_SLICES, Data, class_info, split_sources
-from input_pipeline.schema import fields_of, unknown_name
+from input_pipeline.schema import Field, fields_of, unknown_name
 from input_pipeline.sources.arrays import ArraySource
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms import color as pixels
@@ -105,7 +105,8 @@ def _gray(source: Source) -> Source:
     starts = range(0, len(source), _IMAGES_PER_CHUNK)
     images = np.concatenate([to_gray(source[start : start + _IMAGES_PER_CHUNK]["image"]) for start in starts])
     columns = {name: images if name == "image" else source.column(name) for name in source.info.fields}
-    info = dataclasses.replace(
-        source.info, fields=fields_of(columns), encoded=False, in_place=False, store=None
-    )
+    fields = {
+        name: field.as_kind(source.info.kinds.get(name, Field)) for name, field in fields_of(columns).items()
+    }
+    info = dataclasses.replace(source.info, fields=fields, is_user_object=False, store=None)
     return ArraySource(columns, info)

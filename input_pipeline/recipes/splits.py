@@ -11,7 +11,14 @@ from input_pipeline.formats.load import OpenDataset, is_path
 from input_pipeline.formats.named.catalogue import NAMES
 from input_pipeline.formats.split_names import standard_split
 from input_pipeline.io.files import StrPath
-from input_pipeline.schema import DataError, Info, Role, is_plus_or_minus_one, unknown_name
+from input_pipeline.schema import (
+    DataError,
+    Info,
+    LabelMapField,
+    is_numeric,
+    is_plus_or_minus_one,
+    unknown_name,
+)
 from input_pipeline.sources import holdout as holding_out
 from input_pipeline.sources.classes import (
     PLUS_OR_MINUS_ONE,
@@ -20,7 +27,6 @@ from input_pipeline.sources.classes import (
     widest,
     with_shared_classes,
 )
-from input_pipeline.sources.fields import is_numeric
 from input_pipeline.sources.source import Source, is_split_string
 
 Data = StrPath | Source | Mapping[str, Source]
@@ -155,7 +161,7 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
 
 def _is_labelled(source: Source) -> bool:
     """TFDS gives a split whose labels are secret -1 throughout."""
-    if Role.LABEL_MAP in source.info.roles.values():
+    if LabelMapField in source.info.kinds.values():
         return True
     if "label" not in source.info.fields:
         return False
@@ -177,7 +183,7 @@ def class_info(sources: Mapping[str, Source]) -> Info:
         )
     labelled = [source for source in sources.values() if "label" in source.info.fields]
     is_unnamed_pair = info.num_classes == 2 and "label" not in info.label_names and has_classes(info)
-    if is_unnamed_pair and not info.in_place and is_plus_or_minus_one(class_numbers(sources["train"])):
+    if is_unnamed_pair and not info.is_user_object and is_plus_or_minus_one(class_numbers(sources["train"])):
         raise DataError(PLUS_OR_MINUS_ONE)
     if info.num_classes is not None:
         return widest([info, *(source.info for source in labelled)])

@@ -11,7 +11,16 @@ import numpy as np
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.io import buckets
-from input_pipeline.schema import UNLABELLED, DataError, Field, Info, Range, Role, checked_range, fields_of
+from input_pipeline.schema import (
+    UNLABELLED,
+    DataError,
+    Field,
+    Info,
+    LabelMapField,
+    Range,
+    checked_range,
+    fields_of,
+)
 from input_pipeline.sources.classes import about_classes, is_plain
 from input_pipeline.sources.fields import check_finite, standard_fields
 from input_pipeline.sources.roles import Roles, checked_roles, described
@@ -73,7 +82,7 @@ class StreamedSource(ColumnSource):
 def _with_classes(store: Store) -> Store:
     columns, info, _ = store
     # Release 0.1 counted the classes only of bare integers.
-    has_label = "label" in info.fields.keys() - info.roles.keys()
+    has_label = "label" in info.fields.keys() - info.kinds.keys()
     if info.num_classes is None and has_label and not is_plain(info.fields["label"]):
         classes = about_classes(columns["label"].read(np.arange(len(columns["label"]))), None)
         info = dataclasses.replace(info, **classes)
@@ -143,7 +152,7 @@ def from_arrays(
         "arrays", fields_of(columns), origin="memory", pixel_range=checked_range(pixel_range), **classes
     )
     info = described(info, checked_roles(roles))
-    for name in (name for name, role in info.roles.items() if role is Role.LABEL_MAP):
+    for name in (name for name, role in info.kinds.items() if role is LabelMapField):
         columns[name] = _as_classes(columns[name])
     return ArraySource(columns, info)
 

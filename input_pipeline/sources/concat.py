@@ -8,7 +8,7 @@ import numpy as np
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.photo import stacked
-from input_pipeline.schema import PART, DataError, Field, Info, Role, Rows
+from input_pipeline.schema import PART, DataError, Field, ImageField, Info, Rows
 from input_pipeline.sources.classes import widest, with_shared_classes
 from input_pipeline.sources.fields import as_photo
 from input_pipeline.sources.objects import AS_PHOTO
@@ -122,14 +122,14 @@ class _Numbered(Concatenation):
 
 def _read(part: Source, ids: np.ndarray, fields: Sequence[str]) -> Rows:
     """Beside an object whose large images are read as photos, so are a part's arrays."""
-    if part.info.in_place or AS_PHOTO not in fields:
+    if part.info.is_user_object or AS_PHOTO not in fields:
         return part.read(ids, fields)
     rows = part.read(ids, ["image" if name == AS_PHOTO else name for name in fields])
-    return rows | {AS_PHOTO: stacked(as_photo(image, Role.IMAGE, "") for image in rows["image"])}
+    return rows | {AS_PHOTO: stacked(as_photo(image, ImageField, "") for image in rows["image"])}
 
 
 def _without(info: Info, names: Collection[str]) -> Info:
-    about = ("fields", "roles", "label_names")
+    about = ("fields", "label_names")
     kept = {key: {k: v for k, v in getattr(info, key).items() if k not in names} for key in about}
     return dataclasses.replace(info, **kept)  # type: ignore[arg-type]
 
@@ -147,15 +147,16 @@ def _joined(infos: Mapping[str, Info]) -> Info:
                 raise DataError(f"Cannot join {first} and {key}: their {about} are {ours} and {theirs}.")
         for name in {**info.fields, **other.fields}:
             pair = fields.get(name, info.fields.get(name)), other.fields.get(name)
-            if not (field := _common(*pair, any_size=info.encoded and name in info.roles)):
+            if not (field := _common(*pair, any_size=name in info.fields and info.fields[name].is_encoded)):
                 raise DataError(
                     f"Cannot join {first} and {key}, whose fields differ: {name!r} is {pair[0]} and "
                     f"{pair[1]}. Convert one, or load each alone."
                 )
             fields[name] = field
-    in_place, generated = (any(getattr(x, key) for x in infos.values()) for key in ("in_place", "generated"))
+    is_user_object = any(each.is_user_object for each in infos.values())
+    generated = any(each.generated for each in infos.values())
     return dataclasses.replace(
-        widest(list(infos.values())), fields=fields, in_place=in_place, generated=generated
+        widest(list(infos.values())), fields=fields, is_user_object=is_user_object, generated=generated
     )
 
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from PIL import Image
 
@@ -20,9 +19,17 @@ from input_pipeline.images.decode import (
     viewed_pixels,
 )
 from input_pipeline.images.masks import MaskCoding, open_mask
-from input_pipeline.images.photo import Kind, Photo, as_runs
+from input_pipeline.images.photo import Encoding, Photo, as_runs
 from input_pipeline.io.resources import ranges, room_to_decode
-from input_pipeline.schema import DataError, Field, Role, Rows, field_of, looks_channels_first
+from input_pipeline.schema import (
+    DataError,
+    Field,
+    Kind,
+    LabelMapField,
+    Rows,
+    field_of,
+    looks_channels_first,
+)
 
 # The rules for fields: what a user's data must look like, and what a batch makes of it.
 
@@ -99,29 +106,6 @@ def check_finite(images: np.ndarray, first: int = 0) -> None:
             )
 
 
-def is_numeric(dtype: np.dtype) -> bool:
-    return dtype.kind == "b" or bool(jax.dtypes.issubdtype(dtype, np.number))
-
-
-def batch_dtype(name: str, dtype: np.dtype) -> np.dtype:
-    """The type that devices will hold."""
-    if dtype.kind in "iu" and name.endswith("label"):
-        return np.dtype(np.int32)
-    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
-
-
-def for_batch(name: str, values: np.ndarray) -> np.ndarray:
-    """Casts to `batch_dtype`, refusing integers that would wrap round."""
-    is_integer, dtype = values.dtype.kind in "iu", batch_dtype(name, values.dtype)
-    cast = values.astype(dtype, copy=False)
-    if is_integer and cast is not values and not np.array_equal(cast, values):
-        raise DataError(
-            f"{name!r} holds {values[cast != values][0]}, which does not fit a batch's {dtype}. "
-            "Renumber it, or keep it outside the source and look it up by 'id'."
-        )
-    return cast
-
-
 # The forms that an example's image takes in a user's object: an array, a Pillow image or a file's bytes.
 
 
@@ -184,7 +168,7 @@ def photo_of(image: Any, index: int) -> Photo:
             "If the last is alpha, give Pillow images. Otherwise bring all to one size."
         )
     rgb = np.ascontiguousarray(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))
-    return Photo(rgb, rgb.shape[0], rgb.shape[1], 1, Kind.PIXELS, path=path)
+    return Photo(rgb, rgb.shape[0], rgb.shape[1], 1, Encoding.PIXELS, path=path)
 
 
 def _undecodable(index: int, error: Exception) -> DataError:
@@ -215,14 +199,16 @@ def _orientation(image: Any) -> int:
     return orientation_of(image) if isinstance(image, Image.Image) else 1
 
 
-def as_photo(array: np.ndarray, role: Role, place: str) -> Photo:
+def as_photo(array: np.ndarray, role: Kind, place: str) -> Photo:
     """For a field beside photos. `place` names its example."""
     try:
-        if role is Role.LABEL_MAP:
+        if role is LabelMapField:
             return as_runs(array, os.fsencode(place))
         if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,)) or array.ndim < 2:
             raise ValueError(f"it is {array.dtype} of shape {array.shape}, but photos are uint8, gray or RGB")
     except ValueError as error:
-        raise DataError(f"The {role.value} of {place} cannot be used: {error}.") from None
+        raise DataError(f"The {role.role} of {place} cannot be used: {error}.") from None
     rgb = np.broadcast_to(np.atleast_3d(array), (*array.shape[:2], 3))
-    return Photo(np.ascontiguousarray(rgb), len(rgb), rgb.shape[1], 1, Kind.PIXELS, path=os.fsencode(place))
+    return Photo(
+        np.ascontiguousarray(rgb), len(rgb), rgb.shape[1], 1, Encoding.PIXELS, path=os.fsencode(place)
+    )

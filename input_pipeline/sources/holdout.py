@@ -12,7 +12,7 @@ import xxhash
 from input_pipeline import hashing
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.decode import JPEG, bytes_to_decode, decode
-from input_pipeline.images.photo import PHOTO, Kind, Photo, unstacked
+from input_pipeline.images.photo import PHOTO, Encoding, Photo, unstacked
 from input_pipeline.io.files import cache_folder, replacing
 from input_pipeline.io.resources import in_threads, progress_bar, ranges, room_to_decode
 from input_pipeline.schema import NO_LABEL, PART, AmbiguityError, DataError, unknown_name
@@ -45,7 +45,7 @@ def image_keys(sources: Sequence[Source]) -> list[np.ndarray]:
 
 def _records(source: Source, decoded: Collection[int]) -> np.ndarray:
     """Those of a store in the cache, or of a saved one, are kept in the cache."""
-    if not source.info.store or source.info.in_place:
+    if not source.info.store or source.info.is_user_object:
         return _read_records(source, decoded)
     file = (
         cache_folder()
@@ -78,7 +78,7 @@ def _read_records(source: Source, decoded: Collection[int]) -> np.ndarray:
     parts = []
     with progress_bar("Comparing images", len(source)) as bar:
         # A user's own object may not be thread-safe.
-        for part in (job() for job in jobs) if info.in_place else in_threads(jobs):
+        for part in (job() for job in jobs) if info.is_user_object else in_threads(jobs):
             parts.append(part)
             bar.update(len(part))
     return np.concatenate(parts)
@@ -99,7 +99,7 @@ def _of_pixels(pixels: np.ndarray) -> tuple[int, int, bool]:
 
 def _of_photo(photo: Photo, decoded: Collection[int]) -> tuple[int, int, bool]:
     size = _size(photo.height, photo.width)
-    if photo.kind != Kind.PIXELS and size not in decoded and bytes(photo.data[:2]) == JPEG:
+    if photo.kind != Encoding.PIXELS and size not in decoded and bytes(photo.data[:2]) == JPEG:
         data, start = memoryview(photo.data)[: photo.index_at or None], len(JPEG)
         while start + 4 < len(data) and data[start] == 0xFF and data[start + 1] in _METADATA:
             start += 2 + int.from_bytes(data[start + 2 : start + 4], "big")

@@ -28,12 +28,15 @@ from input_pipeline.images.masks import (
 from input_pipeline.images.photo import Photo, stacked
 from input_pipeline.io.resources import ranges
 from input_pipeline.schema import (
+    ANY_LABEL_MAP,
     ANY_PHOTO,
     DataError,
     Field,
+    ImageField,
     Info,
+    Kind,
+    LabelMapField,
     Range,
-    Role,
     Rows,
     checked_range,
     fields_of,
@@ -175,9 +178,10 @@ def as_source(
         roles: As for `from_arrays`. Those fields may be Pillow images or files' bytes too.
         palette: As for `load`.
     """
-    partners = {field_for(name): role for name, role in checked_roles(roles).items()}
+    kinds = checked_roles(roles)
     if isinstance(obj, Source):
-        return with_pixel_range(with_roles(obj, partners), checked_range(pixel_range))
+        return with_pixel_range(with_roles(obj, kinds), checked_range(pixel_range))
+    partners = {field_for(name): kind for name, kind in kinds.items() if kind.is_spatial}
     if isinstance(obj, str) or not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise ValueError(
             f"as_source needs examples with __len__ and __getitem__, not a {type(obj).__name__}. "
@@ -193,7 +197,7 @@ def as_source(
             "image and label name a datasets.Dataset's columns. Give your own fields those names."
         )
     source = ObjectSource(obj, class_names, digest, mixed_sizes, partners, checked_palette(palette))
-    return with_pixel_range(source, checked_range(pixel_range))
+    return with_pixel_range(with_roles(source, kinds), checked_range(pixel_range))
 
 
 class ObjectSource(Source):
@@ -203,7 +207,7 @@ class ObjectSource(Source):
         class_names: Sequence[str] | None,
         digest: str | None,
         mixed_sizes: bool | None,
-        partners: Mapping[str, Role],
+        partners: Mapping[str, Kind],
         palette: Palette | None,
     ) -> None:
         self._obj, self._known_digest, self._partners = obj, digest, partners
@@ -219,7 +223,7 @@ class ObjectSource(Source):
         self._codings = {
             name: self._mask_coding(name, palette, len(class_names or ()))
             for name, role in partners.items()
-            if role is Role.LABEL_MAP
+            if role is LabelMapField
         }
         ((_, first),) = self._examples([0])
         fields = fields_of(_others(first | self._partners_in(first, 0, first), first))
@@ -232,18 +236,12 @@ class ObjectSource(Source):
             image = ANY_PHOTO if mixed_sizes else forms[0]
             in_order = ("source_id" if name == "id" else name for name in first)
             fields = {name: fields.get(name, image) for name in in_order}
-        self.info = Info(
-            self.info.name,
-            fields,
-            origin="object",
-            encoded=bool(mixed_sizes) and "image" in first,
-            in_place=True,
-        )
-        self.info = described(self.info, partners)
+        self.info = described(Info(self.info.name, fields, origin="object", is_user_object=True), partners)
         if self.info.encoded:
-            labels = Field((None, None), np.dtype(np.int32))
-            sized = {name: ANY_PHOTO if role is Role.IMAGE else labels for name, role in partners.items()}
-            self.info = dataclasses.replace(self.info, fields={**fields, **sized})
+            sized = {
+                name: ANY_PHOTO if role is ImageField else ANY_LABEL_MAP for name, role in partners.items()
+            }
+            self.info = dataclasses.replace(self.info, fields={**self.info.fields, **sized})
         if class_names is None:
             class_names = getattr(features.get("label"), "names", None)
         are_words = (

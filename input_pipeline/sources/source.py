@@ -201,7 +201,7 @@ class Source(abc.ABC):
         if not isinstance(ids, slice) and np.ndim(ids) == 0:
             return self.column(name, [ids])[0]
         ids = self._real_ids(ids, name)
-        if name in self.info.roles and self.info.encoded:
+        if self.info.fields[name].is_encoded:
             return self._decoded(name, self.read(ids, [name])[name])
         is_small = self.remotes and self.info.fields[name].nbytes <= _SMALL_ROW_BYTES
         step = _ROWS_PER_REMOTE_READ if is_small else _ROWS_PER_READ

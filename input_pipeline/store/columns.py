@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.images.photo import PHOTO, Kind
+from input_pipeline.images.photo import PHOTO, Encoding
 from input_pipeline.io.resources import aligned_empty, ranges
 from input_pipeline.native.binding import Loop
-from input_pipeline.schema import ANY_PHOTO, Field, Picked, field_of
+from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, Field, Picked, field_of
 from input_pipeline.store.format import Layout, Section
 
 # Mapping a store's files so that, where it is not in memory, only the rows that are read leave the disk.
@@ -199,8 +199,8 @@ class PhotoColumn(Column):
     def __init__(self, data: Column, forms: Column, paths: Column) -> None:
         self._data, self._forms, self._paths = data, forms, paths
         self.field = self._decoded_field()
-        if forms.read(np.zeros(1, int))[0, -1] == Kind.RUNS:
-            self.field = Field(self.field.shape[:2], np.dtype(np.int32))
+        if forms.read(np.zeros(1, int))[0, -1] == Encoding.RUNS:
+            self.field = ANY_LABEL_MAP._replace(shape=self.field.shape[:2])
 
     def __len__(self) -> int:
         return len(self._data)
@@ -209,7 +209,7 @@ class PhotoColumn(Column):
         photos = np.empty(len(ids), PHOTO)
         photos["data"], photos["path"] = self._data.read(ids), self._paths.read(ids)
         photos["height"], photos["width"], photos["orientation"], last = self._forms.read(ids).T
-        photos["kind"], photos["index_at"] = np.minimum(last, Kind.INDEXED_JPEG), np.maximum(last, 0)
+        photos["kind"], photos["index_at"] = np.minimum(last, Encoding.INDEXED_JPEG), np.maximum(last, 0)
         return photos
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
@@ -217,7 +217,7 @@ class PhotoColumn(Column):
 
     @staticmethod
     def forms_of(photos: np.ndarray) -> np.ndarray:
-        last = np.where(photos["kind"] == Kind.INDEXED_JPEG, photos["index_at"], photos["kind"])
+        last = np.where(photos["kind"] == Encoding.INDEXED_JPEG, photos["index_at"], photos["kind"])
         return np.column_stack([photos["height"], photos["width"], photos["orientation"], last])
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray:

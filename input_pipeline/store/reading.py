@@ -7,7 +7,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from input_pipeline.schema import DataError, Field, Info, Role, checked_range
+from input_pipeline.schema import (
+    KINDS,
+    DataError,
+    Field,
+    Info,
+    checked_range,
+)
 from input_pipeline.store import format as manifests
 from input_pipeline.store.columns import Column, MappedFiles, PhotoColumn, TextColumn, photo_columns
 from input_pipeline.store.format import BLOB_KINDS, END, MANIFEST, Layout, Manifest, Section
@@ -45,17 +51,18 @@ def open_store(path: Path, *, stamp: str | None = None) -> Store:
 
 def store_of(path: Path, manifest: Manifest, layout: Layout, files: Files) -> Store:
     columns, names = _columns(manifest, layout, files), manifest["label_names"]
+    fields = {name: column.field for name, column in columns.items()}
+    for name, role in manifest.get("roles", {}).items():
+        fields[name] = fields[name].as_kind(KINDS[role])
     info = Info(
         manifest["name"],
-        {name: column.field for name, column in columns.items()},
+        fields,
         len(names["label"]) if "label" in names else manifest["num_classes"],
         names,
         origin=manifest["origin"],
         generated=manifest["generated"],
-        encoded=isinstance(columns.get("image"), PhotoColumn),
         skipped={int(row): file for row, file in manifest["skipped"].items()},
         store=path,
-        roles={"image": Role.IMAGE} | {k: Role(v) for k, v in manifest.get("roles", {}).items()},
         pixel_range=checked_range(manifest.get("pixel_range")),
         label_column=manifest.get("label_column"),
         group=manifest.get("group"),

@@ -15,7 +15,14 @@ import xxhash
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.photo import PHOTO, mean_bytes
-from input_pipeline.schema import DataError, Field, Range, Role, Rows, fields_of
+from input_pipeline.schema import (
+    DataError,
+    Field,
+    Kind,
+    Range,
+    Rows,
+    fields_of,
+)
 from input_pipeline.store.columns import FORM, PATH, PhotoColumn, photo_columns
 from input_pipeline.store.format import BLOB_KINDS, CHECK, END, is_blob, rows_per_range
 
@@ -58,7 +65,7 @@ class Contents:
     # The mean of its stored photos, where the first piece's are no fair sample.
     bytes_per_photo: float | None = None
     pixel_range: Range | None = None
-    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)  # of other fields than "image"
+    roles: Mapping[str, Kind] = dataclasses.field(default_factory=dict)  # of other fields than "image"
     label_column: str | None = None
     group: str | None = None
     undigested: Sequence[str] = ()  # fields that may be added or edited without ending saved positions

@@ -208,7 +208,7 @@ def _described(contents: Contents, receipts: Sequence[Receipt]) -> Manifest:
     for name, entry in receipts[0].fields.items():
         extremes = [each for x in receipts for each in x.fields[name].get("bounds", ())]
         fields[name] = entry | ({"bounds": [min(extremes), max(extremes)]} if extremes else {})
-    roles = {name: role.value for name, role in contents.roles.items() if name != "image"}
+    roles = {name: role.role for name, role in contents.roles.items() if name != "image"}
     optional = {"pixel_range": contents.pixel_range, "roles": roles, "label_column": contents.label_column}
     return {
         "origin": contents.origin,
@@ -249,10 +249,13 @@ def copy_of(read: Read, size: int, info: Info, digest: str, rows_at_once: int) -
             raise ValueError(
                 f"A store holds numbers and single strings, but {name!r} is {field}. Convert it."
             )
-    copy, per_piece = functools.partial(_copy, read, info.in_place), min(rows_at_once, _rows_per_piece(info))
+    copy, per_piece = (
+        functools.partial(_copy, read, info.is_user_object),
+        min(rows_at_once, _rows_per_piece(info)),
+    )
     pieces = (functools.partial(copy, list(info.fields), ids) for ids in ranges(size, per_piece))
     about: Any = {"generated": info.generated, "num_classes": info.num_classes, "digest": digest}
-    about |= {"pixel_range": info.pixel_range, "roles": info.roles, "label_column": info.label_column}
+    about |= {"pixel_range": info.pixel_range, "roles": info.kinds, "label_column": info.label_column}
     about["group"] = info.group
     if info.encoded:
         about["bytes_per_photo"] = mean_bytes(copy(["image"], spread_rows(size)[:per_piece]).rows["image"])
@@ -260,7 +263,7 @@ def copy_of(read: Read, size: int, info: Info, digest: str, rows_at_once: int) -
 
 
 def _rows_per_piece(info: Info) -> int:
-    if info.encoded or info.in_place:
+    if info.encoded or info.is_user_object:
         return _ROWS_PER_PIECE
     return max(
         _BYTES_PER_PIECE // sum(x.nbytes or _TEXT_BYTES for x in info.fields.values()), _ROWS_PER_PIECE

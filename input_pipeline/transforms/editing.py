@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.schema import UNLABELLED, Role
+from input_pipeline.schema import UNLABELLED, ImageField, Kind
 from input_pipeline.transforms.color import box_mask
 from input_pipeline.transforms.edits import MOVES, Edit
 
@@ -58,11 +58,11 @@ def edited(
     return (over if len(kinds) > 1 else all_at_once)(edit, images, table)
 
 
-def followed(values: jax.Array, role: Role, table: jax.Array, kinds: Collection[Edit]) -> jax.Array:
+def followed(values: jax.Array, role: Kind, table: jax.Array, kinds: Collection[Edit]) -> jax.Array:
     """Another field than "image", which only the moves reach."""
     if values.dtype != np.uint8:  # a policy's gray would be no gap's mark in a depth map
         table = table.at[..., 7].set(0)
-    if role is Role.IMAGE or not {*kinds} & {*MOVES}:
+    if role is ImageField or not {*kinds} & {*MOVES}:
         return edited(values, table, {*kinds} & {*MOVES})
     for rows in table.swapaxes(0, 1):
         moved = jax.vmap(_nearest)(values, rows[:, 1:].at[:, 6].set(UNLABELLED))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.schema import BYTES, Range, Role
+from input_pipeline.schema import BYTES, Kind, Range
 
 # How to run a chain that a loader refuses only because it is seldom meant.
 APPLY_IT_YOURSELF = "give the loader only the steps before it, and call the whole chain on loader.raw(step)"
@@ -38,7 +38,7 @@ class Flow:
 
     pixels: Range | None
     full: Range | None = BYTES
-    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
+    roles: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
     views: dict[str, "Flow"] = dataclasses.field(default_factory=dict)
     scaled_by: str = "the source"
     trusting: object = None
@@ -51,7 +51,7 @@ class Flow:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def into(cls, batch: Mapping[str, Any], full: Range | None, roles: Mapping[str, Role]) -> "Flow":
+    def into(cls, batch: Mapping[str, Any], full: Range | None, roles: Mapping[str, Kind]) -> "Flow":
         return cls(full if has_bytes(batch) or full != BYTES else None, full, roles)
 
     def forked(self) -> "Flow":
@@ -71,7 +71,7 @@ class Flow:
         self.has_own_labels = all(each.has_own_labels for each in forks)
         self.label_limit = next(filter(None, (each.label_limit for each in forks)), None)
 
-    def moving(self, batch: Mapping[str, Any]) -> list[tuple[str, Role]]:
+    def moving(self, batch: Mapping[str, Any]) -> list[tuple[str, Kind]]:
         """The batch's fields that have a role. Each must be as high and as wide as "image"."""
         found = [(name, role) for name, role in self.roles.items() if name in batch]
         for name, _ in found:

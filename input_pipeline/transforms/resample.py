@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.schema import UNLABELLED, Role
+from input_pipeline.schema import UNLABELLED, ImageField, LabelMapField
 from input_pipeline.transforms import kernels
 from input_pipeline.transforms.warp import Axis, Pass, PerImage, Resampling, Warp
 
@@ -28,7 +28,7 @@ def warp_label_maps(maps: jax.Array, warp: Warp) -> jax.Array:
     return _nearest(maps, warp.passes, UNLABELLED) if warp.passes else maps
 
 
-FOLLOWERS = {Role.IMAGE: warp_images, Role.LABEL_MAP: warp_label_maps}
+FOLLOWERS = {ImageField: warp_images, LabelMapField: warp_label_maps}
 
 
 def _nearest(values: jax.Array, passes: Sequence[Pass], padding: int) -> jax.Array:

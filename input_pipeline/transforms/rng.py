@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline import hashing
-from input_pipeline.schema import BYTES, Range, Role
+from input_pipeline.schema import BYTES, Kind, Range
 
 # Two are the key of this visit of the example, and two the whole batch's. The last is the example's own at
 # every visit, but for its lowest bit, which is the visit's.
@@ -29,7 +29,7 @@ class Draws:
     keys: Any  # uint32 (rows, KEY_WORDS)
     # The leading steps that the host has applied, and must not be applied again.
     steps_done: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
-    roles: tuple[tuple[str, Role], ...] = dataclasses.field(metadata={"static": True})  # the source's
+    roles: tuple[tuple[str, Kind], ...] = dataclasses.field(metadata={"static": True})  # the source's
     full_range: Range | None = dataclasses.field(default=BYTES, metadata={"static": True})  # and its pixels'
 
 

@@ -9,28 +9,39 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.schema import Field, Info, Role
+from input_pipeline.schema import (
+    KINDS,
+    EncodedImageField,
+    EncodedLabelMapField,
+    Field,
+    Info,
+)
 from input_pipeline.transforms.base import Step, Transform, chain
 
-_PLAIN_FACTS = ("name", "num_classes", "origin", "generated", "encoded")
+_PLAIN_FACTS = ("name", "num_classes", "origin", "generated")
 
 
 def info_to_json(info: Info) -> dict[str, Any]:
     """All that it says of the examples, and nothing of where they lie."""
     return {
-        name: _written(getattr(info, name)) for name in (*_PLAIN_FACTS, "pixel_range", "label_column")
+        name: _written(getattr(info, name))
+        for name in (*_PLAIN_FACTS, "encoded", "pixel_range", "label_column")
     } | {
         "fields": {name: [_written(shape), str(dtype)] for name, (shape, dtype) in info.fields.items()},
         "label_names": {field: _written(list(names)) for field, names in info.label_names.items()},
-        "roles": {field: role.value for field, role in info.roles.items()},
+        "roles": info.roles,
     }
 
 
 def info_from_json(saved: Mapping[str, Any]) -> Info:
+    fields = {name: Field(tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in saved["fields"].items()}
+    encoded = {"image": EncodedImageField, "label_map": EncodedLabelMapField} if saved["encoded"] else {}
+    for name, role in saved["roles"].items():
+        if name in fields:
+            fields[name] = fields[name].as_kind(encoded.get(role, KINDS[role]))
     return Info(
         **{name: saved[name] for name in (*_PLAIN_FACTS, "label_names")},
-        fields={name: Field(tuple(shape), np.dtype(kind)) for name, (shape, kind) in saved["fields"].items()},
-        roles={field: Role(role) for field, role in saved["roles"].items()},
+        fields=fields,
         pixel_range=_read(saved["pixel_range"]),
         label_column=saved.get("label_column"),
     )

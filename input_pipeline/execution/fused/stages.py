@@ -9,7 +9,7 @@ import numpy as np
 from input_pipeline.execution.stage import Runs, Stage
 from input_pipeline.io.resources import Buffers, usable_cores
 from input_pipeline.native.binding import Loop
-from input_pipeline.schema import Field, Picked, Role, Rows
+from input_pipeline.schema import Field, Kind, Picked, Rows
 from input_pipeline.transforms.color import Scaling, as_tokens, normalize
 from input_pipeline.transforms.labels import mixup, one_hot
 from input_pipeline.transforms.links import Link, split_geometric, warp_of
@@ -35,7 +35,7 @@ class Fused(NamedTuple):
 def fuse(
     links: Sequence[Link],
     fields: Mapping[str, Field],
-    roles: Mapping[str, Role],
+    roles: Mapping[str, Kind],
     batch_size: int,
     padded: bool,
     num_threads: int | None,

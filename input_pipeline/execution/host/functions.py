@@ -11,8 +11,14 @@ from input_pipeline.execution.photo_workers import PhotoWorkers
 from input_pipeline.images.decode import decode
 from input_pipeline.images.photo import PHOTO, Photo, stacked
 from input_pipeline.io.resources import decoding_budget
-from input_pipeline.schema import Field, Role, Rows
-from input_pipeline.sources.fields import as_photo, batch_dtype, for_batch
+from input_pipeline.schema import (
+    Field,
+    Kind,
+    Rows,
+    batch_dtype,
+    cast_for_batch,
+)
+from input_pipeline.sources.fields import as_photo
 from input_pipeline.transforms.flow import MisfitError
 from input_pipeline.transforms.links import Link
 
@@ -64,7 +70,7 @@ class CallFunctions(HostStage):
         self,
         links: Sequence[Link],
         first: Rows,
-        roles: Mapping[str, Role],
+        roles: Mapping[str, Kind],
         threads: int | None,
         then: Decode | None,
     ) -> None:
@@ -99,7 +105,7 @@ class CallFunctions(HostStage):
                 if values.shape != (first := out[name]).shape[1:] or not _fits(values, first.dtype):
                     found = f"{name!r} as {values.dtype} of shape {values.shape}"
                     raise self._unlike(number, found, f"{first.dtype} of shape {first.shape[1:]}")
-                first[row] = for_batch(name, values)
+                first[row] = cast_for_batch(name, values, first.dtype)
 
         for turn in self._turns(rows, count):
             workers.in_python(job, turn.tolist())

@@ -14,7 +14,7 @@ from input_pipeline.execution.host.functions import CallFunctions, called, examp
 from input_pipeline.execution.host.stages import EditArrays, HostStage, MakeViews, WarpArrays, one_view
 from input_pipeline.execution.scale_check import check_scale, is_dark, noise_images
 from input_pipeline.execution.stage import Stage
-from input_pipeline.schema import BYTES, Field, Range, Role, Rows
+from input_pipeline.schema import BYTES, Field, ImageField, Kind, LabelMapField, Range, Rows
 from input_pipeline.transforms.base import Step, steps_within
 from input_pipeline.transforms.color import grayscale
 from input_pipeline.transforms.flow import Flow, MisfitError
@@ -40,7 +40,7 @@ class Hosted(NamedTuple):
 class Planner:
     """`sample` gives one example as it reaches the links. A NumPy function's fields are learnt from it."""
 
-    roles: Mapping[str, Role]
+    roles: Mapping[str, Kind]
     threads: int | None
     sample: Callable[[], Rows]
 
@@ -109,10 +109,8 @@ class Planner:
             check_scale(links[len(own) :], batch | {"id": rows["id"]}, self.roles)
 
     def _suits_the_loops(self, fields: Mapping[str, Field]) -> bool:
-        images = [fields[name] for name, role in self.roles.items() if role is Role.IMAGE and name in fields]
-        maps = [
-            fields[name] for name, role in self.roles.items() if role is Role.LABEL_MAP and name in fields
-        ]
+        images = [fields[name] for name, role in self.roles.items() if role is ImageField and name in fields]
+        maps = [fields[name] for name, role in self.roles.items() if role is LabelMapField and name in fields]
         are_bytes = all(
             x.dtype == np.uint8 and len(x.shape) == 3 and x.shape[2] <= _MOST_CHANNELS for x in images
         )

@@ -13,14 +13,14 @@ from input_pipeline.execution.photo_workers import PhotoWorkers
 from input_pipeline.execution.workers import WithWorkers
 from input_pipeline.io.resources import Buffers
 from input_pipeline.native.binding import Loop
-from input_pipeline.schema import Field, Role, Rows
+from input_pipeline.schema import Field, ImageField, Kind, LabelMapField, Rows
 from input_pipeline.transforms.color import grayscale, normalize
 from input_pipeline.transforms.edits import MOVES
 from input_pipeline.transforms.links import Link, warp_of
 from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.view_fields import gathered, without_originals
 
-_EDIT = {Role.IMAGE: Loop("color.edit_image"), Role.LABEL_MAP: Loop("color.edit_label_map")}
+_EDIT = {ImageField: Loop("color.edit_image"), LabelMapField: Loop("color.edit_label_map")}
 _SCALE_VIEW = Loop("arrays.scale_view")
 _MOST_BLUR_MARGIN = 256  # over twice the radius of the widest blur that is allowed
 
@@ -31,7 +31,7 @@ class HostStage(WithWorkers):
     advice = "It is compiled already. Use smaller images, or more cores."
 
     def __init__(
-        self, fields: Mapping[str, Field], roles: Mapping[str, Role], num_threads: int | None
+        self, fields: Mapping[str, Field], roles: Mapping[str, Kind], num_threads: int | None
     ) -> None:
         super().__init__(num_threads)
         self.fields, self._roles = (
@@ -48,7 +48,7 @@ class WarpArrays(HostStage):
         self,
         links: Sequence[Link],
         fields: Mapping[str, Field],
-        roles: Mapping[str, Role],
+        roles: Mapping[str, Kind],
         threads: int | None,
     ) -> None:
         self._links, self._size = links, fields["image"].shape[:2]
@@ -62,7 +62,7 @@ class WarpArrays(HostStage):
         axes, rows = warp.table(len(keys)), dict(rows)
         for name, role in self._roles.items():
             out = np.empty((len(keys), *self.fields[name].shape), self.fields[name].dtype)
-            if len(out) and role is Role.IMAGE:
+            if len(out) and role is ImageField:
                 warp_arrays(workers, rows[name], axes, [each.resampling for each in warp.passes], out)
             elif len(out):
                 warp_label_arrays(workers, rows[name], axes, out)
@@ -79,7 +79,7 @@ class EditArrays(HostStage):
         self,
         links: Sequence[Link],
         fields: Mapping[str, Field],
-        roles: Mapping[str, Role],
+        roles: Mapping[str, Kind],
         threads: int | None,
     ) -> None:
         self._links, (shape, dtype) = links, fields["image"]
@@ -111,7 +111,7 @@ class MakeViews(HostStage):
         self,
         stages: Mapping[str, Mapping[str, Sequence[HostStage]]],
         fields: Mapping[str, Field],
-        roles: Mapping[str, Role],
+        roles: Mapping[str, Kind],
         threads: int | None,
         *,
         decoded: bool,
@@ -159,7 +159,7 @@ class MakeViews(HostStage):
         return shared | made
 
 
-def one_view(rows: Rows, scope: str, roles: Mapping[str, Role]) -> Rows:
+def one_view(rows: Rows, scope: str, roles: Mapping[str, Kind]) -> Rows:
     """What it starts from, which its stages may change in place."""
     return {
         name: rows[scope + name] if scope else rows[name].copy() for name in roles if scope + name in rows

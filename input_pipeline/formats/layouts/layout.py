@@ -31,7 +31,7 @@ from input_pipeline.formats.tables.survey import number_in
 from input_pipeline.formats.tables.table import Array, Missing, PathTable, array_of, arrow
 from input_pipeline.formats.templates import BASE, FOLDERS, Template, any_of
 from input_pipeline.formats.tfds_files import tfds_order
-from input_pipeline.schema import NO_LABEL, AmbiguityError, DataError, Role
+from input_pipeline.schema import NO_LABEL, AmbiguityError, DataError, ImageField, Kind, LabelMapField
 from input_pipeline.sources.roles import SEGMENTATION
 
 THE_REST = "*"  # as a split's pattern
@@ -372,7 +372,7 @@ class Match:
             values = self._values(name)
             columns[name] = array_of([values[row] for row in rows])
         paths: dict[str, Sequence[str | Missing]] = {"image": self._paths(self.images, rows)}
-        roles, notes = dict[str, Role](), {}
+        roles, notes = dict[str, Kind](), {}
         for field, files in self.partners.items():
             first = next((row for row in rows if isinstance(files[row], str)), None)
             if first is None or split in self.layout.unlabelled:
@@ -396,24 +396,24 @@ class Match:
     def _paths(self, files: Sequence[str | Missing], rows: Sequence[int]) -> list[str | Missing]:
         return [self.listing.path(file) if isinstance(file := files[row], str) else file for row in rows]
 
-    def _role(self, field: str, file: str, image: str) -> tuple[str, Role]:
+    def _role(self, field: str, file: str, image: str) -> tuple[str, Kind]:
         """Returns a partner's name and role. Masks take the name that `roles` gives a label map."""
         given = self._request.roles
         if field in given:
             return field, given[field]
         if field in _MASK_FIELDS:
             names = [
-                name for name, role in given.items() if role is Role.LABEL_MAP and name not in self.partners
+                name for name, role in given.items() if role is LabelMapField and name not in self.partners
             ]
-            return names[0] if names else SEGMENTATION, Role.LABEL_MAP
+            return names[0] if names else SEGMENTATION, LabelMapField
         if is_label_map_of(self.listing.path(file), self.listing.path(image)):
-            others = {name: role.value for name, role in given.items()}
+            others = {name: role.role for name, role in given.items()}
             raise AmbiguityError(
                 f"The files of {field!r}, such as {file}, look like masks.",
                 ("If they are", {"roles": {**others, field: "label_map"}}),
                 ("If they are images", {"roles": {**others, field: "image"}}),
             )
-        return field, Role.IMAGE
+        return field, ImageField
 
 
 def _key(groups: re.Match[str], names: Sequence[str]) -> tuple[str, ...]:

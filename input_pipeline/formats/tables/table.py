@@ -18,7 +18,7 @@ from input_pipeline.images.photo import PHOTO
 from input_pipeline.io.files import replacing
 from input_pipeline.io.packages import require
 from input_pipeline.io.resources import ranges
-from input_pipeline.schema import Role
+from input_pipeline.schema import Kind
 from input_pipeline.sources.arrays import ColumnSource
 from input_pipeline.store.columns import Column, PhotoColumn
 from input_pipeline.store.shards import Digester, write_shard
@@ -82,7 +82,7 @@ class Table(abc.ABC):
     sources: Sequence[Path]
     class_names: Mapping[str, Sequence[str]] = {}
     label: Sequence[str] | None = None
-    roles: Mapping[str, Role] = {}
+    roles: Mapping[str, Kind] = {}
     undigested: Collection[str] = ()
     mask_classes = 0
     is_text = keeps_types = False

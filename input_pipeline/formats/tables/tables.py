@@ -29,7 +29,7 @@ from input_pipeline.formats.tables.survey import Column, Survey, as_field, store
 from input_pipeline.formats.tables.table import FIRST_ROW, Batch, PathTable, Table, arrow, with_repeats
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.masks import MaskCoding, class_names_in
-from input_pipeline.schema import DataError, Field, Role, Rows
+from input_pipeline.schema import DataError, Field, Kind, LabelMapField, Rows
 from input_pipeline.sources.fields import standard_images
 from input_pipeline.sources.roles import SEGMENTATION
 from input_pipeline.sources.source import Source
@@ -158,7 +158,7 @@ class Tables(Dataset):
     def _place(self, table: Table) -> Path:
         return table.sources[0] if table.sources and not self.is_folder else self._path
 
-    def _roles(self, table: Table) -> dict[str, Role]:
+    def _roles(self, table: Table) -> dict[str, Kind]:
         """Returns the role of each column that moves with the image. A held-out split may lack them."""
         if table.roles or self.is_folder:
             return dict(table.roles)
@@ -267,9 +267,9 @@ class Tables(Dataset):
         palette = self._request.palette
         partners, label_names = dict[str, MaskCoding | None](), dict[str, Sequence[str]]()
         for column, role in self._roles(table).items():
-            field = SEGMENTATION if role is Role.LABEL_MAP and column in _RESERVED else field_name(column)
+            field = SEGMENTATION if role is LabelMapField and column in _RESERVED else field_name(column)
             partners[field] = None
-            if role is Role.LABEL_MAP:
+            if role is LabelMapField:
                 names = None if has_label else self._request.class_names
                 names = class_names_in(palette) if palette else names or table.class_names.get(column)
                 samples = (x.sample(column) for x in self._in_label_order() if column in self._roles(x))

@@ -10,7 +10,7 @@ import pytest
 import input_pipeline as ip
 from input_pipeline.execution.device import OnDevice
 from input_pipeline.loading.loader import runner_of
-from input_pipeline.schema import Role
+from input_pipeline.schema import ImageField
 from input_pipeline.transforms.base import GeometricStep
 from input_pipeline.transforms.warp import Resampling
 from tests.helpers import ONE_DEVICE, assert_same, random_images, small_source, write_files
@@ -100,7 +100,8 @@ def test_the_paths_agree_on_a_step_that_strays(steps):
 def test_a_field_follows_by_its_role(sharding):
     images = random_images(8)
     source = ip.from_arrays({"image": images, "twin": images, "other": images})
-    source.info = dataclasses.replace(source.info, roles={"image": Role.IMAGE, "twin": Role.IMAGE})
+    fields = {**source.info.fields, "twin": ImageField(*source.info.fields["twin"])}
+    source.info = dataclasses.replace(source.info, fields=fields)
     transform = ip.chain(ip.random_crop(8, pad=2), ip.random_flip(), ip.normalize(mean=0, std=1))
     batch = ip.Loader(source, 8, transform=transform, sharding=sharding, shuffle=False)[0]
     np.testing.assert_allclose(255 * batch["image"], batch["twin"], atol=1e-3)

@@ -12,7 +12,7 @@ import input_pipeline as ip
 from input_pipeline.images.check import check_photo, indexed
 from input_pipeline.images.decode import decode
 from input_pipeline.images.jpeg_index import cut
-from input_pipeline.images.photo import Kind, unstacked
+from input_pipeline.images.photo import Encoding, unstacked
 from tests.helpers import random_images
 from tests.photos import encoded, scene
 
@@ -31,7 +31,7 @@ def assert_boxes_match(photo, count=30):
         )
         box = [(top, left, bottom, right), (0, 0, bottom, right), (top, left, *photo[1:3])][number % 3]
         shrink = min(1 << number % 4, box[2] - box[0], box[3] - box[1])
-        whole = decode(photo._replace(kind=Kind.JPEG), box, shrink=shrink)
+        whole = decode(photo._replace(kind=Encoding.JPEG), box, shrink=shrink)
         np.testing.assert_array_equal(decode(photo, box, shrink=shrink), whole)
 
 
@@ -55,7 +55,7 @@ def test_a_box_is_of_the_upright_photo(orientation):
 
 @pytest.mark.parametrize("options", [{"progressive": True}, {"restart_marker_blocks": 5}])
 def test_other_kinds_are_decoded_whole(options):
-    assert prepared(**options).kind == Kind.JPEG
+    assert prepared(**options).kind == Encoding.JPEG
 
 
 @pytest.mark.parametrize("width", range(161, 167))
@@ -72,7 +72,7 @@ def test_fill_bytes_before_restart_markers_change_nothing():
         filled = header + start + re.sub(rb"\xff[\xd0-\xd7]", lambda marker: b"\xff" + marker[0], scan)
         assert_boxes_match(photo := indexed(check_photo(filled, use_exif=True)))
         kinds.add(photo.kind)
-    assert Kind.INDEXED_JPEG in kinds  # as released stores have it, and their digests
+    assert Encoding.INDEXED_JPEG in kinds  # as released stores have it, and their digests
 
 
 @pytest.mark.parametrize("width", [161, 176, 177, 178, 193])
@@ -112,10 +112,12 @@ def test_a_large_jpeg_with_no_index_is_cut_before_it_is_decoded(monkeypatch):
 def test_real_photos(real_data):
     source = ip.load(real_data / "imagenet-sample")
     photos = unstacked(source.read(np.arange(len(source)), ["image"])["image"])
-    assert sum(photo.kind == Kind.INDEXED_JPEG for photo in photos) > 0.9 * len(photos)
+    assert sum(photo.kind == Encoding.INDEXED_JPEG for photo in photos) > 0.9 * len(photos)
     for photo in photos:
         assert_boxes_match(photo, 4)
-    for photo in (photo for photo in photos if photo.kind == Kind.INDEXED_JPEG and photo.orientation == 1):
+    for photo in (
+        photo for photo in photos if photo.kind == Encoding.INDEXED_JPEG and photo.orientation == 1
+    ):
         data, index = photo.data[: photo.index_at], photo.data[photo.index_at :]
         simplejpeg.decode_jpeg(
             cut(data, index, (30, 30, 90, 90), photo[1:3])[0], strict=True
