@@ -31,10 +31,6 @@ from input_pipeline.transforms.color import cutout as cutout
 from input_pipeline.transforms.color import grayscale as grayscale
 from input_pipeline.transforms.color import normalize as normalize
 from input_pipeline.transforms.color import random_erasing as random_erasing
-from input_pipeline.transforms.effects import gaussian_blur as gaussian_blur
-from input_pipeline.transforms.effects import random_quarter_turn as random_quarter_turn
-from input_pipeline.transforms.effects import random_rotate as random_rotate
-from input_pipeline.transforms.effects import solarize as solarize
 from input_pipeline.transforms.functions import map_batch as map_batch
 from input_pipeline.transforms.functions import map_examples as map_examples
 from input_pipeline.transforms.functions import map_numpy as map_numpy
@@ -42,7 +38,9 @@ from input_pipeline.transforms.geometry import alternating_flip as alternating_f
 from input_pipeline.transforms.geometry import center_crop as center_crop
 from input_pipeline.transforms.geometry import random_crop as random_crop
 from input_pipeline.transforms.geometry import random_flip as random_flip
+from input_pipeline.transforms.geometry import random_quarter_turn as random_quarter_turn
 from input_pipeline.transforms.geometry import random_resized_crop as random_resized_crop
+from input_pipeline.transforms.geometry import random_rotate as random_rotate
 from input_pipeline.transforms.geometry import random_scale as random_scale
 from input_pipeline.transforms.geometry import random_vertical_flip as random_vertical_flip
 from input_pipeline.transforms.geometry import resize as resize
@@ -50,7 +48,9 @@ from input_pipeline.transforms.labels import cutmix as cutmix
 from input_pipeline.transforms.labels import mixup as mixup
 from input_pipeline.transforms.labels import one_hot as one_hot
 from input_pipeline.transforms.noise import add_noise as add_noise
+from input_pipeline.transforms.policies import gaussian_blur as gaussian_blur
 from input_pipeline.transforms.policies import rand_augment as rand_augment
+from input_pipeline.transforms.policies import solarize as solarize
 from input_pipeline.transforms.policies import trivial_augment as trivial_augment
 from input_pipeline.transforms.views import views as views
 

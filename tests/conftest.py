@@ -11,7 +11,7 @@ import pytest
 from hypothesis import settings
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from input_pipeline.native.binding import find_library
+from input_pipeline.native.binding import find_libjpeg
 from tests import buckets, compiling
 
 # For the workers, which start after this is read. Compiling makes many small allocations.
@@ -105,9 +105,9 @@ def shallow_resnet(monkeypatch):
 def without_libjpeg(monkeypatch):
     """Every photo is then decoded through Python."""
     monkeypatch.setattr("PIL.features.check_feature", lambda feature: False)
-    find_library.cache_clear()
+    find_libjpeg.cache_clear()
     yield
-    find_library.cache_clear()
+    find_libjpeg.cache_clear()
 
 
 @pytest.fixture

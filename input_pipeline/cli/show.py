@@ -20,8 +20,7 @@ from input_pipeline.schema import (
     full_range,
     whole_number,
 )
-from input_pipeline.transforms.base import steps_within
-from input_pipeline.transforms.view_fields import opened
+from input_pipeline.transforms.base import open_view, steps_within
 from input_pipeline.transforms.views import Views
 
 _THUMBNAIL, _COLUMNS = 160, 8
@@ -36,7 +35,9 @@ def show(args: Namespace) -> None:
         loader = loader_of(args)
         info, rows = loader.source.info, jax.device_get(loader[step])
         names = [name for x in steps_within(loader.transform) if isinstance(x, Views) for name in x.names]
-        views = {f"{x} {n} ": opened(rows, x, n) for x in names if x in rows for n in range(rows[x].shape[1])}
+        views = {
+            f"{x} {n} ": open_view(rows, x, n) for x in names if x in rows for n in range(rows[x].shape[1])
+        }
         tiles = [tile for name, own in (views or {"": rows}).items() for tile in _of_batch(name, own, info)]
     else:
         source, count = first_source(args), whole_number("--batch-size", args.batch_size, least=1)

@@ -1,34 +1,147 @@
-"""Computing a function of the step ahead of time, in threads, in order."""
+"""Makes batches: one at a time, or ahead of the training loop on threads."""
 
 import collections
+import contextlib
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from input_pipeline.io import resources as forking
-from input_pipeline.io.resources import THREAD_NAME, Pipe
+import numpy as np
 
-T = TypeVar("T")
+from input_pipeline.execution.device import DeviceExecutor, Placement
+from input_pipeline.execution.host import Watch
+from input_pipeline.execution.plan import ChainPlan
+from input_pipeline.io import resources
+from input_pipeline.io.buckets import UnreachableError
+from input_pipeline.native.binding import Workers
+from input_pipeline.orders.order import Sampler
+
+Fetch = Callable[[], Sequence[Any]]  # Makes some consecutive steps, up to their transfer.
+
+_BYTES_PER_BURST, _STEPS_PER_BURST = 12 << 20, 128
+# The cores share each batch's examples. A few more batches keep them busy while one is read or sent.
+_LEAST_BATCHES_AT_ONCE, _CORES_PER_BATCH = 4, 16
+_FEWEST_WINDOWS_IN_EPOCH, _MOST_ROWS_IN_WINDOW = 12, 1 << 16
 
 
-class Prefetcher(Generic[T]):
-    """Serves one step while threads work on the steps that follow, up to `stop`.
+class Runner:
+    """Builds the batch for any step on one placement. It is stateless.
 
-    `plan(steps)` is called in turn, by whoever asks for a step. It gives the job that fetches those steps.
-
-    The threads hold no reference to this object, so dropping it ends them. Only `depth` bursts are
-    ever queued, so a program can exit while one is alive. `closers` are called once the threads have ended.
-
-    Steps are fetched `burst` at a time: waking a thread, and each call into NumPy, costs more than
-    the work on a small batch does.
+    Args:
+        plan: The checked chain.
+        placement: Where the rows go.
+        make_sampler: Takes the rows to plan, and what to work out with their keys.
+        num_threads: The user's choice, if any.
+        raw: Whether to give the pair that the transform takes, instead of the batch.
     """
 
     def __init__(
         self,
-        plan: Callable[[range], Callable[[], Sequence[T]]],
+        plan: ChainPlan,
+        placement: Placement,
+        make_sampler: Callable[..., Sampler],
+        num_threads: int | None,
+        *,
+        raw: bool,
+    ) -> None:
+        self._plan, self._num_threads = plan, num_threads
+        self._cores = num_threads or resources.usable_cores()
+        self.host = plan.host_executor(may_finish=placement.is_one_cpu and not raw)
+        self.device = DeviceExecutor(
+            plan.transform,
+            placement,
+            plan.steps_done,
+            plan.meaning,
+            is_finished=self.host.is_whole_chain,
+            raw=raw,
+        )
+        # A host operation that mixes rows needs the other processes' rows too.
+        mixes_rows = any(operation.mixes_rows for operation in self.host.head)
+        self._own_rows = placement.rows if mixes_rows else slice(None)
+        rows = np.arange(placement.batch_size) if mixes_rows else placement.rows
+        self.sampler = make_sampler(rows, stages=[self.host.precompute])
+
+    def make(self, step: int, watch: Watch | None = None) -> Any:
+        """Builds one step's batch on this thread. Each part of that is run through `watch`."""
+        with contextlib.closing(Workers(min(self._cores, len(self.sampler.rows)))) as workers:
+            (transferred,) = self._fetch(range(step, step + 1), workers, watch)
+        if watch is None:
+            return self.device.finish(transferred)
+        return watch(
+            "transform" if self.device.runs_jit else "transfer", lambda: self.device.finish(transferred)
+        )
+
+    def prefetcher(self, stop: int | None) -> "Prefetcher":
+        """Returns an object that makes steps ahead, within the memory budget. Give them to `device.finish`."""
+        source, operations = self._plan.source, self.host.operations
+        step_bytes = [len(self.sampler.rows) * operation.row_bytes for operation in operations]
+        burst = min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + max(step_bytes)))
+        if source.remotes or any(operation.is_slow for operation in operations):
+            burst = 1
+        steps_in_budget = resources.prefetch_budget() // (1 + sum(step_bytes))
+        burst = max(1, min(burst, steps_in_budget // 2))
+        depth = max(1, min(self._batches_at_once() + 1, steps_in_budget // burst - 1))  # One more is in use.
+        threads = min(self._batches_at_once(), depth)
+
+        workers = Workers(self._cores, threads)
+        lookahead = Lookahead(self._plan, self.sampler, stop) if source.remotes else None
+        closers = [workers.close, lookahead.close] if lookahead else [workers.close]
+        start = functools.partial(self._start, workers, lookahead)
+        return Prefetcher(start, num_threads=threads, depth=depth, burst=burst, stop=stop, closers=closers)
+
+    def _batches_at_once(self) -> int:
+        # A user's object may not be thread-safe, and one thread only gathers faster than any model trains.
+        if self._plan.source.info.is_user_object or len(self.host.operations) == 1:
+            return self._num_threads or 1
+        return min(self._cores, max(_LEAST_BATCHES_AT_ONCE, 2 + self._cores // _CORES_PER_BATCH))
+
+    def _start(self, workers: Workers, lookahead: "Lookahead | None", steps: range) -> Fetch:
+        wait = lookahead.expect(steps) if lookahead else None
+
+        def fetch() -> list[Any]:
+            if wait:
+                wait()
+            return self._fetch(steps, workers)
+
+        return fetch
+
+    def _fetch(self, steps: range, workers: Workers, watch: Watch | None = None) -> list[Any]:
+        planned, keys = self.sampler.plan(steps)
+        rows = self.host(planned, keys, workers, watch)
+        shape = len(steps), len(self.sampler.rows)
+        columns = [
+            values.reshape(*shape, *values.shape[1:])[:, self._own_rows] for values in (keys, *rows.values())
+        ]
+        transfers = [
+            functools.partial(self.device.transfer, dict(zip(rows, own_rows, strict=True)), own_keys)
+            for own_keys, *own_rows in zip(*columns, strict=True)
+        ]
+        return [watch("transfer", transfer) if watch else transfer() for transfer in transfers]
+
+
+class Prefetcher:
+    """Serves one step while threads work on the steps that follow.
+
+    The threads hold no reference to this object, so dropping it ends them. Only a few steps are ever queued,
+    so a program can exit while a prefetcher is alive.
+
+    Args:
+        start: Returns the job that fetches some steps. It is called in order, by the thread that asks.
+        num_threads: How many jobs run at once.
+        depth: How many jobs are queued or running.
+        burst: How many steps a job fetches. Waking a thread, and each call into NumPy, costs more than the work
+            on a small batch does.
+        stop: The first step that is never fetched, if any.
+        closers: Are called once the threads have ended.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[range], Fetch],
         *,
         num_threads: int,
         depth: int,
@@ -36,59 +149,112 @@ class Prefetcher(Generic[T]):
         stop: int | None,
         closers: Sequence[Callable[[], None]] = (),
     ) -> None:
-        self._plan, self._burst, self._stop, self._depth = plan, burst, stop, depth
-        self._queue: collections.deque[tuple[range, Future[Sequence[T]]]] = collections.deque()
-        self._ready: dict[int, T] = {}
-        self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=THREAD_NAME)
-        self._process, self._bell = forking.process_id, Pipe()
-        self.close = weakref.finalize(self, _shut_down, self._pool, self._process, closers)
+        self._start, self._burst, self._stop, self._depth = start, burst, stop, depth
+        self._queue: collections.deque[tuple[range, Future[Sequence[Any]]]] = collections.deque()
+        self._ready: dict[int, Any] = {}
+        self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=resources.THREAD_NAME)
+        self._process_id, self._wakeup = resources.process_id, resources.Pipe()
+        self.close = weakref.finalize(self, _shut_down, self._pool, self._process_id, closers)
 
-    def get(self, step: int) -> T:
-        """Raises whatever fetching `step` raised; asking again tries again."""
-        if forking.process_id != self._process:
+    def get(self, step: int) -> Any:
+        """Returns what was fetched for a step, or raises what fetching it raised. Asking again tries again."""
+        if resources.process_id != self._process_id:
             raise RuntimeError(
-                f"This iterator's threads stayed in the process that forked. {forking.SPAWN_INSTEAD}"
+                f"This iterator's threads stayed in the process that forked. {resources.SPAWN_INSTEAD}"
             )
         if step not in self._ready:
             while self._queue and self._queue[0][0].start != step:
                 self._queue.pop()[1].cancel()
-            self._top_up(step)
+            self._fill_queue(step)
             steps, future = self._queue.popleft()
-            _wait_for(future, self._bell)
-            if len(steps) > 1 and future.exception():  # the fault may be a later step's
-                return self._plan(steps[:1])()[0]
+            _wait_for(future, self._wakeup)
+            if len(steps) > 1 and future.exception():  # The fault may belong to a later step.
+                return self._start(steps[:1])()[0]
             self._ready = dict(zip(steps, future.result(), strict=True))
-            self._top_up(steps.stop)
+            self._fill_queue(steps.stop)
         return self._ready.pop(step)
 
-    def _top_up(self, start: int) -> None:
+    def _fill_queue(self, first_step: int) -> None:
         while len(self._queue) < self._depth:
-            start = self._queue[-1][0].stop if self._queue else start
-            steps = range(
-                start, start + self._burst if self._stop is None else min(start + self._burst, self._stop)
-            )
+            start = self._queue[-1][0].stop if self._queue else first_step
+            stop = start + self._burst
+            steps = range(start, stop if self._stop is None else min(stop, self._stop))
             if not steps:
                 return
-            self._queue.append((steps, self._pool.submit(self._plan(steps))))
+            self._queue.append((steps, self._pool.submit(self._start(steps))))
 
 
-def _wait_for(future: Future[Any], bell: Pipe) -> None:
-    """Has the worker wake us through a pipe, and so with Python's lock released.
+def _wait_for(future: Future[Any], wakeup: resources.Pipe) -> None:
+    """Has the worker wake this thread through a pipe, and so with the GIL released.
 
-    A future does it holding the lock. Where every core is busy, the woken thread then takes the waker's core,
-    and the lock stays held for milliseconds by a thread that is not running.
+    A future wakes it while holding the GIL. Where every core is busy, the woken thread then takes the waker's
+    core, and the GIL stays held for milliseconds by a thread that is not running.
     """
     if not future.done():
-        future.add_done_callback(lambda _: os.write(bell.entrance, b"!"))
+        future.add_done_callback(lambda _: os.write(wakeup.write_end, b"!"))
     while not future.done():
-        os.read(bell.exit, 64)
+        os.read(wakeup.read_end, 64)
 
 
-def _shut_down(pool: ThreadPoolExecutor, process: int, closers: Sequence[Callable[[], None]]) -> None:
-    if forking.process_id != process:  # a fork has none of its threads, and its locks may be held for ever
+def _shut_down(pool: ThreadPoolExecutor, process_id: int, closers: Sequence[Callable[[], None]]) -> None:
+    if resources.process_id != process_id:  # A fork has none of the threads, and their locks may stay held.
         return
     # The garbage collector may call this on one of the pool's threads, which cannot join itself.
-    on_worker = threading.current_thread().name.startswith(THREAD_NAME)
-    pool.shutdown(wait=not on_worker, cancel_futures=True)
-    for close in () if on_worker else closers:  # a fetch may still be using what they close
-        close()
+    is_on_worker = threading.current_thread().name.startswith(resources.THREAD_NAME)
+    pool.shutdown(wait=not is_on_worker, cancel_futures=True)
+    if not is_on_worker:  # Otherwise a fetch may still be using what they close.
+        for close in closers:
+            close()
+
+
+class Lookahead:
+    """Tells a source that lies in a bucket which rows will be read, some steps before they are.
+
+    It asks for a window of steps at a time, in which neighbouring rows are fetched as one range. The window
+    after the one that is being read is on its way. After a start or a jump, windows grow from one step, so the
+    first batch waits only for its own rows.
+    """
+
+    def __init__(self, plan: ChainPlan, sampler: Sampler, stop: int | None) -> None:
+        source = plan.source
+        self._source, self._fields, self._sampler, self._stop = source, list(plan.read_fields), sampler, stop
+        row_bytes = max(remote.row_bytes for remote in source.remotes)
+        rows = min(resources.prefetch_budget() / 2 / max(row_bytes, 1), _MOST_ROWS_IN_WINDOW)
+        steps = min(rows / len(sampler.rows), len(source) / sampler.batch_size / _FEWEST_WINDOWS_IN_EPOCH)
+        self._longest_window = max(round(steps), 1)
+        self._windows: list[tuple[range, Future[object]]] = []
+        self._outage: UnreachableError | None = None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=resources.THREAD_NAME)
+
+    def expect(self, steps: range) -> Callable[[], object]:
+        """Announces the next steps. The result waits until their rows are asked for, and keeps them cached."""
+        self._windows = [(window, asked) for window, asked in self._windows if window.stop > steps.start]
+        if not (self._windows and steps.start in self._windows[0][0]):
+            self._windows = []
+            self._add_window(steps)
+        last = self._windows[-1][0]
+        while last.start < steps.stop and last.stop != self._stop:
+            stop = last.stop + min(2 * len(last), self._longest_window)
+            last = range(last.stop, min(stop, self._stop or stop))
+            self._add_window(last)
+        needed = [asked for window, asked in self._windows if window.start < steps.stop]
+        return lambda: [asked.result() for asked in needed]
+
+    def close(self) -> None:
+        self._windows = []
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _add_window(self, window: range) -> None:
+        self._windows.append((window, self._thread.submit(self._ask_for, window)))
+
+    def _ask_for(self, steps: range) -> object:
+        if self._outage:  # The iterator ends with that error, and should not wait out another outage.
+            raise self._outage
+        try:
+            ids, _ = self._sampler.drawn(steps)
+            return self._source.fetch_ahead(ids[ids >= 0], self._fields)
+        except UnreachableError as error:
+            self._outage = error
+            raise
+        except Exception:  # Reading meets the same error again, at the step that it belongs to.
+            return None

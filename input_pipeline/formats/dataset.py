@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from input_pipeline.execution.fused.precompiling import precompile
+from input_pipeline.execution.warping import precompile
 from input_pipeline.formats import listing as patterns
 from input_pipeline.formats.image_files import MAY_PASS, PhotoOptions
 from input_pipeline.formats.listing import Listing

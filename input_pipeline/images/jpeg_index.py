@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.images.photo import Box
-from input_pipeline.native.binding import Loop
+from input_pipeline.native.binding import Kernel
 
 # A baseline JPEG's header: how its blocks lie, and a short copy to put in front of a part of them.
 
@@ -121,7 +121,7 @@ _NUMBER, _MARK_LENGTH = np.dtype("<i2"), 5
 _PIXELS_BETWEEN_MARKS = 24  # at most, unless a unit is wider
 _BYTES_FOR_TABLES = 1 << 16
 
-_find_marks, _cut_into = Loop("huffman.find_marks"), Loop("jpeg_regions.cut_into")
+_find_marks, _cut_into = Kernel("huffman.find_marks"), Kernel("jpeg_regions.cut_into")
 
 
 def build_index(data: bytes, height: int, width: int) -> bytes:

@@ -1,1 +1,1 @@
-"""The streams of batches that users hold, and their saved position."""
+"""The streams of batches that users hold: loaders, their iterators, and their exports to other frameworks."""

@@ -1,4 +1,4 @@
-"""A function of the step as a `tf.data.Dataset`."""
+"""Converts batches for other code: to NumPy, to the layout of `pmap`, and to a `tf.data.Dataset`."""
 
 import atexit
 import contextlib
@@ -13,11 +13,11 @@ import numpy as np
 from input_pipeline.io.packages import import_tensorflow
 from input_pipeline.schema import whole_number
 
-# Batches in the forms that other code takes: NumPy, and the layout of `pmap`.
+_QUIET_SECONDS = 0.1
 
 
 def to_numpy(batch: Any) -> Any:
-    """This process's rows of each array, in order, as writable copies."""
+    """Returns this process's rows of each array, in order, as writable copies."""
     return jax.tree.map(_own_rows, batch)
 
 
@@ -29,16 +29,17 @@ def _own_rows(array: Any) -> np.ndarray:
 
 
 def numpy_batches(batches: Any) -> Iterator[Any]:
+    """Yields each batch as NumPy arrays, and closes the iterator at the end."""
     with contextlib.closing(batches):
         yield from map(to_numpy, batches)
 
 
 def for_pmap(batch: Any, num_devices: int | None = None) -> Any:
-    """This process's rows as NumPy arrays of shape (num_devices, rows on each, ...).
+    """Returns this process's rows as NumPy arrays of shape (num_devices, rows on each, ...).
 
     Args:
         batch: Any tree of arrays or tensors whose first axis is the batch.
-        num_devices: By default, all of this process's.
+        num_devices: How many devices share the rows. The default is all of this process's.
     """
     count = (
         jax.local_device_count() if num_devices is None else whole_number("num_devices", num_devices, least=1)
@@ -55,28 +56,22 @@ def for_pmap(batch: Any, num_devices: int | None = None) -> Any:
     return jax.tree.map(split, to_numpy(batch))
 
 
-# A function of the step as a `tf.data.Dataset`.
-
-
-_QUIET_SECONDS = 0.1
-
-
 def tf_dataset(make: Callable[[int], Any], start: int, stop: int | None) -> Any:
-    """`make(step)`, a tree of NumPy arrays, for each step.
+    """Returns a data set of `make(step)`, which is a tree of NumPy arrays, for each step.
 
     It maps over a range, not a generator, so it knows its length and leaves no thread behind.
     """
     tf, gate = import_tensorflow(always_hide_gpus=False), _gate()
     start, stop = whole_number("start", start), None if stop is None else whole_number("stop", stop)
-    like, structure = jax.tree.flatten(make(0))
+    examples, structure = jax.tree.flatten(make(0))
 
     def element(step: Any) -> Any:
-        tensors = gate.call(
-            lambda step: jax.tree.leaves(make(int(step))), step, [array.dtype for array in like]
-        )
-        return jax.tree.unflatten(
-            structure, [tf.ensure_shape(*pair) for pair in zip(tensors, (x.shape for x in like), strict=True)]
-        )
+        dtypes = [example.dtype for example in examples]
+        tensors = gate.call(lambda step: jax.tree.leaves(make(int(step))), step, dtypes)
+        shaped = [
+            tf.ensure_shape(tensor, example.shape) for tensor, example in zip(tensors, examples, strict=True)
+        ]
+        return jax.tree.unflatten(structure, shaped)
 
     steps = tf.data.Dataset.counter(start) if stop is None else tf.data.Dataset.range(start, stop)
     return steps.map(tf.autograph.experimental.do_not_convert(element)).prefetch(2)
@@ -93,7 +88,8 @@ class _Gate:
 
     def call(self, function: Callable[[Any], Any], argument: Any, dtypes: list[Any]) -> Any:
         def counted(value: Any) -> Any:
-            self._inside.add(token := object())
+            token = object()
+            self._inside.add(token)
             try:
                 return function(value)
             finally:
@@ -107,7 +103,7 @@ class _Gate:
     def _close(self) -> None:
         self._open.assign(False)
         busy = True
-        while busy:  # a call may be past the gate and not yet inside, or on its way out
+        while busy:  # A call may be past the gate and not yet inside, or on its way out.
             busy = bool(self._inside)
             time.sleep(_QUIET_SECONDS)
             busy |= bool(self._inside)

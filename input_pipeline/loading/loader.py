@@ -1,81 +1,144 @@
-"""The two streams of batches: endless and shuffled for training, one exact pass for evaluation."""
+"""The two streams of batches: endless and shuffled for training, and one exact pass for evaluation."""
 
-import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-from jax.sharding import Sharding
+from jax.sharding import Mesh, Sharding
 
-from input_pipeline.execution.device import RawBatch
-from input_pipeline.execution.runner import Runner
+from input_pipeline.execution.device import Placement, RawBatch, current_mesh
+from input_pipeline.execution.plan import ChainPlan
+from input_pipeline.execution.prefetch import Runner
 from input_pipeline.loading.export import numpy_batches, tf_dataset, to_numpy
 from input_pipeline.loading.iterator import BatchIterator
-from input_pipeline.loading.maker import BatchMaker
-from input_pipeline.orders.order import Order, one_pass, shuffled, unshuffled
+from input_pipeline.orders.order import Fitted, Order, Sampler, Stream, one_pass, shuffled, unshuffled
 from input_pipeline.schema import Rows, whole_number
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Batch, Transform
+from input_pipeline.transforms.base import Batch, Transform, chain
 
 
-class _Stream:
-    _maker: BatchMaker
+class Batches:
+    """The base of `Loader` and of what `eval_batches` returns. It is stateless: an iterator has the position."""
+
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int,
+        seed: int,
+        transform: Transform | None,
+        sharding: Sharding | None,
+        num_threads: int | None,
+        order: Order,
+    ) -> None:
+        if not isinstance(source, Source):
+            raise ValueError(
+                f"Expected a source, not a {type(source).__name__}. Make one with load(name, split=...), "
+                "from_arrays(dict) or as_source(object)."
+            )
+        self._stream = Stream(
+            source, whole_number("batch_size", batch_size, least=1), whole_number("seed", seed)
+        )
+        self._source, self._order = source, order
+        self._transform = chain() if transform is None else transform
+        chain(self._transform)  # This refuses what is not a transform.
+        self._num_threads = None if num_threads is None else whole_number("num_threads", num_threads, least=1)
+        placement = Placement(sharding, self.batch_size)
+        self._chosen_placement = None if sharding is None else placement
+        self._placements: dict[Mesh | None, Placement] = {current_mesh(): placement}
+        self._runners: dict[tuple[Placement, bool], Runner] = {}
+        self._plan: ChainPlan | None = None
+        self._fitted_order: Fitted | None = None
+        self.runner(raw=True)  # This refuses at once a chain or an order that does not fit the source.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the plans, which the process that unpickles this makes for its own devices."""
+        return {**vars(self), "_placements": {}, "_runners": {}, "_plan": None, "_fitted_order": None}
 
     @property
     def source(self) -> Source:
-        return self._maker.source
+        return self._source
 
     @property
     def batch_size(self) -> int:
-        return self._maker.batch_size
+        return self._stream.batch_size
+
+    @property
+    def seed(self) -> int:
+        return self._stream.seed
+
+    @property
+    def order(self) -> Order:
+        return self._order
 
     @property
     def transform(self) -> Transform:
-        return self._maker.transform
+        return self._transform
 
     @property
     def sharding(self) -> Sharding:
-        return self._maker.placement.sharding
+        return self._placement().sharding
+
+    def runner(self, *, raw: bool = False) -> Runner:
+        """Returns what makes the batches on the present devices. It is not part of the public interface."""
+        placement = self._placement()
+        if (placement, raw) not in self._runners:
+            is_training = self.order != one_pass()
+            if self._plan is None:
+                self._plan = ChainPlan(
+                    self.source, self.transform, self.batch_size, is_padded=not is_training
+                )
+            self._fitted_order = self._fitted_order or self.order.fitted(self._stream)
+            make_sampler = functools.partial(
+                Sampler, self.order, self._stream, training=is_training, fitted=self._fitted_order
+            )
+            self._runners[placement, raw] = Runner(
+                self._plan, placement, make_sampler, self._num_threads, raw=raw
+            )
+        return self._runners[placement, raw]
+
+    def _placement(self) -> Placement:
+        """Returns the user's placement, or else one that follows the mesh that is set now."""
+        if self._chosen_placement:
+            return self._chosen_placement
+        mesh = current_mesh()
+        if mesh not in self._placements:
+            self._placements[mesh] = Placement(None, self.batch_size)
+        return self._placements[mesh]
 
     @property
     def _steps_per_pass(self) -> int:
         return -(-len(self.source) // self.batch_size)
 
     def _as_call(self, name: str, **more: Any) -> str:
-        maker = self._maker
         arguments = {
-            "batch_size": maker.batch_size,
-            "seed": maker.seed,
-            "transform": maker.transform if maker.transform.steps else None,
-            "sharding": maker.placement.chosen,
-            "num_threads": maker.num_threads,
+            "batch_size": self.batch_size,
+            "seed": self.seed,
+            "transform": self.transform if self.transform.steps else None,
+            "sharding": self._placement().chosen,
+            "num_threads": self._num_threads,
         }
         given = (f"{key}={value!r}" for key, value in (arguments | more).items() if value is not None)
-        return f"{name}({maker.source!r}, {', '.join(given)})"
+        return f"{name}({self.source!r}, {', '.join(given)})"
 
 
-def runner_of(stream: _Stream, *, num_threads: int | None = None) -> Runner:
-    """What makes its batches, for timing its stages. With `num_threads`, one like it that has so many."""
-    maker = stream._maker  # noqa: SLF001
-    if num_threads:
-        (maker := copy.copy(maker)).num_threads = num_threads  # a copy cuts its stages afresh
-    return maker.runner()
-
-
-class Loader(_Stream):
+class Loader(Batches):
     """An endless stream of training batches, each a pure function of (source, order, seed, step).
 
     It pickles if its source and transform do, and prints as the call that made it.
 
     Args:
         source: The examples.
-        batch_size: Rows in a batch, over all devices and processes.
+        batch_size: The number of rows in a batch, over all devices and processes.
         seed: Sets the order and every random draw.
-        transform: Applied to each batch.
+        transform: The transform to apply to each batch.
         sharding: Where the rows go. The default splits them over all devices, or those of `jax.set_mesh`.
         num_threads: How many threads make batches. The default suits the source and the
             transform. It never changes the batches.
-        shuffle: Without it, every epoch is in the source's order.
+        shuffle: If False, every epoch is in the source's order.
         order: One of `orders`, such as `orders.balanced()`, in place of a fresh permutation each epoch.
+
+    Raises:
+        ValueError: An argument is wrong, or a step of the transform cannot take the source's examples.
     """
 
     def __init__(
@@ -96,60 +159,62 @@ class Loader(_Stream):
             raise ValueError(f"order must be an instance of an orders.Order, not {order!r}.")
         elif not shuffle:
             raise ValueError("shuffle=False is an order of its own. Give either it or order, not both.")
-        self._maker = BatchMaker(source, batch_size, seed, transform, sharding, num_threads, order)
+        super().__init__(source, batch_size, seed, transform, sharding, num_threads, order)
 
     def __repr__(self) -> str:
-        if (order := self._maker.order) == unshuffled():
+        if self.order == unshuffled():
             return self._as_call(type(self).__name__, shuffle=False)
-        return self._as_call(type(self).__name__, order=None if order == shuffled() else order)
-
-    @property
-    def order(self) -> Order:
-        return self._maker.order
+        return self._as_call(type(self).__name__, order=None if self.order == shuffled() else self.order)
 
     @property
     def steps_per_epoch(self) -> int:
-        """Steps that take `len(source)` examples, rounded up: a batch may span two epochs."""
+        """How many steps take `len(source)` examples, rounded up. A batch may span two epochs."""
         return self._steps_per_pass
 
     def __getitem__(self, step: int) -> Batch:
-        """The batch at `step`: the source's numeric fields and "id", transformed."""
-        return self._maker.make(step)
+        """Returns the batch at `step`: the source's numeric fields and "id", transformed."""
+        return self.runner().make(whole_number("step", step))
 
     def raw(self, step: int) -> RawBatch:
-        """The batch as it leaves the host, and its draws: `transform(batch, draws)` is `loader[step]`.
+        """Returns the batch at `step` as it leaves the host, and its random draws.
 
-        It has been through a photo's leading crops, and the steps that run on the host, such as policies.
+        `loader.transform(batch, draws)` then gives `loader[step]`, and can be part of your own `jit`. The batch
+        has been through a photo's leading crops, and through the steps that run on the host, such as policies.
         """
-        return self._maker.make(step, raw=True)
+        return self.runner(raw=True).make(whole_number("step", step))
 
     def iterate(
         self, start: int = 0, stop: int | None = None, *, raw: bool = False, stack: int | None = None
     ) -> BatchIterator:
-        """Prefetches steps `start` to `stop`. With `raw`, it yields what `raw(step)` gives.
+        """Returns an iterator that prefetches the batches.
 
-        With `stack`, it yields that many steps at a time, as arrays of (stack, batch, ...) for `lax.scan`.
-        The last before `stop` may be fewer.
+        Args:
+            start: The first step.
+            stop: The step at which to stop. By default the iterator is endless.
+            raw: Whether to yield what `raw(step)` returns.
+            stack: Yields this many steps at a time, as arrays of shape (stack, batch, ...) for `lax.scan`. The
+                last stack before `stop` may be shorter.
         """
         stop = None if stop is None else whole_number("stop", stop)
         stack = None if stack is None else whole_number("stack", stack, least=1)
-        return BatchIterator(self._maker, whole_number("start", start), stop, raw, stack)
+        return BatchIterator(self, whole_number("start", start), stop, raw, stack)
 
     def epoch(self, number: int, *, raw: bool = False, stack: int | None = None) -> BatchIterator:
-        """`iterate` over the steps that start in that epoch, from 0. Epoch after epoch, they make the stream.
+        """Iterates over the steps that start in an epoch. The first epoch is number 0.
 
-        In any order, an epoch is `len(source)` examples. Its last batch is filled from the next.
+        In any order, an epoch is `len(source)` examples. Its last batch is filled from the next epoch, so
+        that the epochs together make up the whole stream.
         """
         first = whole_number("The epoch", number) * len(self.source)
         start, stop = (-(-position // self.batch_size) for position in (first, first + len(self.source)))
         return self.iterate(start, stop, raw=raw, stack=stack)
 
     def as_numpy(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
-        """As `iterate`, with this process's rows as writable NumPy arrays, for PyTorch or Keras."""
+        """Iterates over this process's rows as writable NumPy arrays, for PyTorch or Keras."""
         return numpy_batches(self.iterate(start, stop))
 
     def as_tf_dataset(self, start: int = 0, stop: int | None = None) -> Any:
-        """The same as a `tf.data.Dataset`, with a static element spec."""
+        """Returns this process's rows as a `tf.data.Dataset` with a static element spec."""
         return tf_dataset(lambda step: to_numpy(self[step]), start, stop)
 
     def __iter__(self) -> BatchIterator:
@@ -162,11 +227,8 @@ class Loader(_Stream):
         return True
 
 
-class EvalBatches(_Stream):
-    """What `eval_batches` returns."""
-
-    def __init__(self, maker: BatchMaker) -> None:
-        self._maker = maker
+class EvalBatches(Batches):
+    """One pass over a source. See `eval_batches`."""
 
     def __repr__(self) -> str:
         return self._as_call("eval_batches")
@@ -175,16 +237,16 @@ class EvalBatches(_Stream):
         return self._steps_per_pass
 
     def __iter__(self) -> Iterator[Batch]:
-        with BatchIterator(self._maker, 0, len(self), raw=False) as batches:
+        with BatchIterator(self, 0, len(self), raw=False) as batches:
             yield from batches
 
     def as_numpy(self) -> Iterator[Rows]:
-        """The pass, with this process's rows as writable NumPy arrays."""
+        """Iterates over this process's rows as writable NumPy arrays."""
         return numpy_batches(iter(self))
 
     def as_tf_dataset(self) -> Any:
-        """The same as a `tf.data.Dataset`, with a static element spec."""
-        return tf_dataset(lambda step: to_numpy(self._maker.make(step)), 0, len(self))
+        """Returns this process's rows as a `tf.data.Dataset` with a static element spec."""
+        return tf_dataset(lambda step: to_numpy(self.runner().make(step)), 0, len(self))
 
 
 def eval_batches(
@@ -196,9 +258,10 @@ def eval_batches(
     seed: int = 0,
     num_threads: int | None = None,
 ) -> EvalBatches:
-    """One pass over `source` in order, the same each time it is iterated.
+    """Returns one pass over `source` in order, which is the same each time that it is iterated.
 
-    Every batch is full-size. The boolean "mask" marks the real rows; the rest have id -1, and are
-    zeros until the transform changes them. The arguments are `Loader`'s.
+    Every batch is full-size, and the boolean "mask" marks its real rows. The other rows are padding: their "id"
+    and integer labels are -1, their label maps are 255, and the rest is zero until the transform changes it.
+    The arguments are those of `Loader`.
     """
-    return EvalBatches(BatchMaker(source, batch_size, seed, transform, sharding, num_threads, one_pass()))
+    return EvalBatches(source, batch_size, seed, transform, sharding, num_threads, one_pass())

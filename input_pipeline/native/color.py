@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from input_pipeline.native import warp as affine
+from input_pipeline.native.binding import Edit
 from input_pipeline.native.compiler import (
     Integer,
     address,
@@ -19,6 +19,7 @@ from input_pipeline.native.compiler import (
     times_plus,
     zeros,
 )
+from input_pipeline.native.warp import move_blended, move_nearest
 
 # Edits that change each pixel by itself, in place. `values` are a picture's bytes, end to end.
 
@@ -69,10 +70,10 @@ def scale_about(values: ndarray, factor: np.float32, level: np.float32) -> None:
 
 
 @compiled
-def mean_gray(values: ndarray, channels: int, factor: np.float32, space: ndarray) -> float:
+def mean_gray(values: ndarray, channels: int, factor: np.float32, scratch: ndarray) -> float:
     """Of the picture as it would be with its brightness scaled. Each channel is summed where it lies."""
     (sums, _), most = (
-        zeros(space, (2, _SUMS), np.uint32),
+        zeros(scratch, (2, _SUMS), np.uint32),
         np.uint8(min(255 / float(factor), 255) if factor else 255),
     )
     kept, over, total = sums[0], sums[1], 0.0
@@ -102,10 +103,21 @@ def color(values: ndarray, factor: np.float32) -> None:
 
 
 @compiled
-def jitter(values: ndarray, channels: int, amounts: ndarray, space: ndarray) -> None:
+def gray(values: ndarray) -> None:
+    """Gives every channel the gray of `tf.image.rgb_to_grayscale`, with the same roundings."""
+    level = np.float32(1 / 255)
+    for x in range(len(values) // 3):
+        red, green, blue = _pixel(values, x)
+        luma = red * level * np.float32(0.2989) + green * level * _GREEN + blue * level * _BLUE
+        value = luma * np.float32(255.5)
+        _put(values, x, value, value, value)
+
+
+@compiled
+def jitter(values: ndarray, channels: int, amounts: ndarray, scratch: ndarray) -> None:
     """As transforms/color.py has it, rounded at the end."""
     brightness, contrast, saturation = _ONE + amounts[0], _ONE + amounts[1], _ONE + amounts[2]
-    shift = np.float32((1 - contrast) * mean_gray(values, channels, brightness, space) if amounts[1] else 0)
+    shift = np.float32((1 - contrast) * mean_gray(values, channels, brightness, scratch) if amounts[1] else 0)
     if channels != 3:
         for x in range(len(values)):
             values[x] = as_byte(contrast * clipped(brightness * np.float32(values[x])) + shift + _HALF)
@@ -135,10 +147,10 @@ def _line(value: np.float32, slope: np.float32, shift: np.float32, most: np.floa
 
 
 @compiled
-def spread(values: ndarray, channels: int, equalize: bool, space: ndarray) -> None:
+def spread(values: ndarray, channels: int, equalize: bool, scratch: ndarray) -> None:
     """Each channel's levels, to reach from black to white; or with `equalize`, to be equally common."""
-    counts, space = zeros(space, (3, 256), np.int32)
-    tables, space = take(space, (3, 256), np.uint8)
+    counts, scratch = zeros(scratch, (3, 256), np.int32)
+    tables, scratch = take(scratch, (3, 256), np.uint8)
     thirds, one = len(values) // 3, np.uint64(1)
     for x in range(thirds):  # three at a time even if gray, as counting one level twice in a row stalls
         at = np.uint64(3 * x)
@@ -226,10 +238,10 @@ _box_lanes = operation(
 
 
 @compiled
-def sharpen(image: ndarray, channels: int, factor: np.float32, space: ndarray) -> None:
+def sharpen(image: ndarray, channels: int, factor: np.float32, scratch: ndarray) -> None:
     """Away from a smoothed copy, in which a pixel counts 5 and its neighbours 1. The border stays."""
-    sums, space = take(space, image.shape[1], np.uint16)
-    old, space = take(space, image.shape, np.uint8)
+    sums, scratch = take(scratch, image.shape[1], np.uint16)
+    old, scratch = take(scratch, image.shape, np.uint8)
     copy_bytes(old, image, image.size)
     for y in range(1, len(image) - 1):
         above, row, below = old[y - 1], old[y], old[y + 1]
@@ -243,18 +255,18 @@ def sharpen(image: ndarray, channels: int, factor: np.float32, space: ndarray) -
 
 
 @compiled
-def blur(image: ndarray, channels: int, radius: np.float32, space: ndarray) -> None:
+def blur(image: ndarray, channels: int, radius: np.float32, scratch: ndarray) -> None:
     """A box filter three times across, then three times down. Pixels at the edge reach on for ever."""
     (height, size), whole = image.shape, int(radius)
     inner = np.int32((1 << _BITS) / (2 * radius + 1))
     outer, margin = np.int32(((1 << _BITS) - (2 * whole + 1) * inner) // 2), (whole + 1) * channels
     is_narrow = whole <= 1 and size >= _LANES
-    sums, space = take(space, size, np.uint16)
-    weights, space = take(space, (3, _LANES), np.uint16)
+    sums, scratch = take(scratch, size, np.uint16)
+    weights, scratch = take(scratch, (3, _LANES), np.uint16)
     for x in range(_LANES):
         weights[0, x], weights[1, x], weights[2, x] = 0xFFFF * whole, min(inner, 0xFFFF), outer
-    line, space = take(space, size + 2 * margin, np.uint8)
-    other, space = take(space, image.shape, np.uint8)
+    line, scratch = take(scratch, size + 2 * margin, np.uint8)
+    other, scratch = take(scratch, image.shape, np.uint8)
     for y in range(height):
         for time in range(3):
             copy_bytes(line[margin:], other[y] if time else image[y], size)
@@ -309,44 +321,42 @@ def _weigh(
 # The edits of transforms/edits.py, made in place on bytes. Pictures are (rows, channels * columns).
 
 
-# As `Edit` has them.
-_NOTHING, _MOVE_NEAREST, _MOVE_BILINEAR, _MOVE_BICUBIC, _AUTO_CONTRAST, _EQUALIZE, _POSTERIZE = range(7)
-_SOLARIZE, _SOLARIZE_ADD, _SCALE_ABOUT, _CONTRAST, _COLOR, _SHARPNESS, _FILL, _BLUR, _JITTER, _GRAY = range(
-    7, 17
-)
-_UNLABELLED = 255
 _SPARE_BYTES = 1 << 13
 
 
 @compiled
-def edit_image(space: ndarray, n: int, images: ndarray, channels: int, table: ndarray) -> None:
+def edit_image(scratch: ndarray, n: int, images: ndarray, channels: int, table: ndarray) -> None:
     """It raises only before it has changed anything. `channels` is at most 4."""
     image, most = images[n], 0
     for row in table[n]:
-        most = max(most, math.ceil(row[1]) if row[0] == _BLUR else 0)
+        most = max(most, math.ceil(row[1]) if int(row[0]) == Edit.BLUR else 0)
     height, width = len(image), image.shape[1] // channels
-    space, _ = take(space, 4 * (height + 12) * (width + 4 + 2 * most) + _SPARE_BYTES, np.uint8)
+    scratch, _ = take(scratch, 4 * (height + 12) * (width + 4 + 2 * most) + _SPARE_BYTES, np.uint8)
+    fill, scratch = take(scratch, channels, np.uint8)
     for row in table[n]:
         kind, amounts = int(row[0]), row[1:]
-        if kind == _MOVE_NEAREST:
-            affine.nearest(image, channels, amounts, amounts[6], space)
-        elif kind in (_MOVE_BILINEAR, _MOVE_BICUBIC):
-            affine.blended(image, channels, amounts, kind == _MOVE_BICUBIC, space)
-        elif kind == _SHARPNESS:
-            sharpen(image, channels, amounts[0], space)
-        elif kind == _BLUR:
-            blur(image, channels, amounts[0], space)
-        elif kind == _FILL:
+        if kind == Edit.MOVE_NEAREST:
+            fill.fill(np.uint8(amounts[6]))
+            move_nearest(image, fill, amounts, scratch)
+        elif kind == Edit.MOVE_BILINEAR or kind == Edit.MOVE_BICUBIC:
+            fill.fill(np.uint8(amounts[6]))
+            move_blended(image, fill, amounts, kind == Edit.MOVE_BICUBIC, scratch)
+        elif kind == Edit.SHARPNESS:
+            sharpen(image, channels, amounts[0], scratch)
+        elif kind == Edit.BLUR:
+            blur(image, channels, amounts[0], scratch)
+        elif kind == Edit.FILL:
             _fill(image, channels, amounts)
-        elif kind != _NOTHING:
-            _recolor(kind, array_at(address(image), image.size, np.uint8), channels, amounts, space)
+        elif kind != Edit.NOTHING:
+            _recolor(kind, array_at(address(image), image.size, np.uint8), channels, amounts, scratch)
 
 
 @compiled
-def edit_label_map(space: ndarray, n: int, maps: ndarray, channels: int, table: ndarray) -> None:
+def edit_label_map(scratch: ndarray, n: int, maps: ndarray, fill: ndarray, table: ndarray) -> None:
+    """Applies the moves among row n of `table` to label map n. `fill` is the bytes of a pixel in a gap."""
     for row in table[n]:
-        if _MOVE_NEAREST <= row[0] <= _MOVE_BICUBIC:
-            affine.nearest(maps[n], channels, row[1:], np.float32(_UNLABELLED), space)
+        if Edit.MOVE_NEAREST <= int(row[0]) <= Edit.MOVE_BICUBIC:
+            move_nearest(maps[n], fill, row[1:], scratch)
 
 
 @compiled
@@ -359,27 +369,29 @@ def _fill(image: ndarray, channels: int, amounts: ndarray) -> None:
 
 
 @compiled
-def _recolor(kind: int, values: ndarray, channels: int, amounts: ndarray, space: ndarray) -> None:
+def _recolor(kind: int, values: ndarray, channels: int, amounts: ndarray, scratch: ndarray) -> None:
     amount = amounts[0]
-    if kind in (_AUTO_CONTRAST, _EQUALIZE):
-        spread(values, channels, kind == _EQUALIZE, space)
-    elif kind == _POSTERIZE:
+    if kind == Edit.AUTO_CONTRAST or kind == Edit.EQUALIZE:
+        spread(values, channels, kind == Edit.EQUALIZE, scratch)
+    elif kind == Edit.POSTERIZE:
         kept = np.uint8(256 - int(amount))
         for x in range(len(values)):
             values[x] &= kept
-    elif kind == _SOLARIZE:
+    elif kind == Edit.SOLARIZE:
         least = np.int16(math.ceil(amount))
         for x in range(len(values)):
             values[x] = values[x] if values[x] < least else 255 - values[x]
-    elif kind == _SOLARIZE_ADD:
+    elif kind == Edit.SOLARIZE_ADD:
         added = np.uint8(amount)
         for x in range(len(values)):
             values[x] += added if values[x] < 128 else np.uint8(0)
-    elif kind == _SCALE_ABOUT:
+    elif kind == Edit.SCALE_ABOUT:
         scale_about(values, amount, amounts[1])
-    elif kind == _CONTRAST:
-        scale_about(values, amount, np.float32(round(mean_gray(values, channels, np.float32(1), space))))
-    elif kind == _JITTER:
-        jitter(values, channels, amounts, space)
-    elif channels == 3:
-        color(values, amount if kind == _COLOR else np.float32(0))
+    elif kind == Edit.CONTRAST:
+        scale_about(values, amount, np.float32(round(mean_gray(values, channels, np.float32(1), scratch))))
+    elif kind == Edit.JITTER:
+        jitter(values, channels, amounts, scratch)
+    elif kind == Edit.COLOR and channels == 3:
+        color(values, amount)
+    elif kind == Edit.GRAY and channels == 3:
+        gray(values)

@@ -1,4 +1,4 @@
-"""Arrays over bare memory. A loop cannot allocate, so it takes what it needs from the bytes `space`."""
+"""Arrays over bare memory. A loop cannot allocate, so it takes what it needs from the bytes `scratch`."""
 
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -193,7 +193,7 @@ def _times_plus(_: Any, value: Any, factor: Any, term: Any) -> Any:
 times_plus: Any = _times_plus
 
 
-# Arrays over bare memory. A loop cannot allocate, so it takes what it needs from the bytes `space`.
+# Arrays over bare memory. A loop cannot allocate, so it takes what it needs from the bytes `scratch`.
 
 
 _BYTES = types.Array(types.uint8, 1, "C")
@@ -220,7 +220,7 @@ def _array_at(_: Any, at: Any, shape: Any, dtype: Any) -> Any:
 
 
 def _taker(clears: bool) -> Any:
-    def typed(_: Any, space: Any, shape: Any, dtype: Any) -> Any:
+    def typed(_: Any, scratch: Any, shape: Any, dtype: Any) -> Any:
         kind, shape = _kinds(shape, dtype)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -252,6 +252,6 @@ def _taker(clears: bool) -> Any:
 
 # `array_at(address, shape, dtype)`.
 array_at: Any = intrinsic(_array_at)
-# `take(space, shape, dtype)` gives an array and the space that is left, or raises. A vector may overrun it
+# `take(scratch, shape, dtype)` gives an array and the scratch that is left, or raises. A vector may overrun it
 # by a line. These are not `compiled`, because each shape and dtype would be compiled apart.
 take, zeros = _taker(clears=False), _taker(clears=True)

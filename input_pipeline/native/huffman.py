@@ -68,9 +68,9 @@ def unescape(data: ndarray, start: int, stop: int, plain: ndarray, places: ndarr
 
 
 @compiled
-def quick_tables(short: ndarray, channels: ndarray, space: ndarray) -> tuple[ndarray, ndarray]:
+def quick_tables(short: ndarray, channels: ndarray, scratch: ndarray) -> tuple[ndarray, ndarray]:
     """For the bits that start with a short code, 256 * its length + its symbol."""
-    quick, space = zeros(space, (len(channels), 2, 1 << QUICK_BITS), np.int32)
+    quick, scratch = zeros(scratch, (len(channels), 2, 1 << QUICK_BITS), np.int32)
     for channel in range(len(channels)):
         for kind in range(2):
             table, slot, symbol = channels[channel, 1 + kind], 0, 0
@@ -80,7 +80,7 @@ def quick_tables(short: ndarray, channels: ndarray, space: ndarray) -> tuple[nda
                         quick[channel, kind, slot] = length << 8 | short[table + 16 + symbol]
                         slot += 1
                     symbol += 1
-    return quick, space
+    return quick, scratch
 
 
 @compiled
@@ -154,16 +154,16 @@ def find_marks(
     apart: int,
     restart_rows: int,
     marks: ndarray,
-    space: ndarray,
+    scratch: ndarray,
 ) -> bool:
     """Marks each row of `columns` units at every `apart`, and at its end. False if that is no use."""
     if not tables_fit(short, channels):
         return False
-    plain, space = zeros(space, len(data) + MOST_BYTES_PER_UNIT, np.uint8)
-    places, space = zeros(space, len(data), np.int32)
-    last, space = zeros(space, 3, np.int64)
-    firsts, space = zeros(space, (3, 3), np.int64)
-    quick, space = quick_tables(short, channels, space)
+    plain, scratch = zeros(scratch, len(data) + MOST_BYTES_PER_UNIT, np.uint8)
+    places, scratch = zeros(scratch, len(data), np.int32)
+    last, scratch = zeros(scratch, 3, np.int64)
+    firsts, scratch = zeros(scratch, (3, 3), np.int64)
+    quick, scratch = quick_tables(short, channels, scratch)
     bit, end = np.int64(0), 8 * unescape(data, start, len(data), plain, places)
     for row in range(len(marks)):
         if restart_rows and row % restart_rows == 0:

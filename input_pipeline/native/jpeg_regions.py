@@ -200,17 +200,17 @@ def _step(code: int, is_ac: int) -> Integer:
 
 @compiled
 def start_reading(
-    data: ndarray, region: Region, boxes: ndarray, factor: int, space: ndarray
+    data: ndarray, region: Region, boxes: ndarray, factor: int, scratch: ndarray
 ) -> tuple[int, ndarray, ndarray]:
-    """A reader's address, a JPEG of the region that lacks its blocks, and what is left of `space`.
+    """A reader's address, a JPEG of the region that lacks its blocks, and what is left of `scratch`.
 
     Only `boxes` get their pixels.
     """
-    readers, space = zeros(space, 1, _READER)
-    runs, space = take(space, len(region.rows), _RUN)
-    plain, space = take(space, region.bytes_in_runs + MOST_BYTES_PER_UNIT, np.uint8)
-    jpeg, space = take(space, len(region.short) + 2, np.uint8)
-    steps, space = quick_tables(region.short, region.channels, space)
+    readers, scratch = zeros(scratch, 1, _READER)
+    runs, scratch = take(scratch, len(region.rows), _RUN)
+    plain, scratch = take(scratch, region.bytes_in_runs + MOST_BYTES_PER_UNIT, np.uint8)
+    jpeg, scratch = take(scratch, len(region.short) + 2, np.uint8)
+    steps, scratch = quick_tables(region.short, region.channels, scratch)
     for channel in range(len(steps)):
         for is_ac in range(2):
             table = steps[channel, is_ac]
@@ -233,7 +233,7 @@ def start_reading(
     reader.short, reader.channels = address(region.short), address(region.channels)
     reader.run_count, reader.channel_count = len(runs), len(region.channels)
     reader.units_in_a_run = region.units_in_a_run
-    return address(readers), jpeg, space
+    return address(readers), jpeg, scratch
 
 
 @compiled
@@ -360,15 +360,17 @@ def _put_dc(
 
 
 @compiled
-def _splice(data: ndarray, region: Region, space: ndarray) -> tuple[int, int]:
+def _splice(data: ndarray, region: Region, scratch: ndarray) -> tuple[int, int]:
     """Returns the JPEG's address and length. Only each run's first DC codes change."""
     short, channels, rows = region.short, region.channels, region.rows
-    quick, space = quick_tables(short, channels, space)
-    last, space = zeros(space, 3, np.int64)
-    written, space = zeros(space, 3, np.int64)
-    firsts, space = zeros(space, (3, 3), np.int64)
-    plain, space = take(space, region.bytes_in_runs + MOST_BYTES_PER_UNIT, np.uint8)
-    out, _ = take(space, len(short) + 2 * region.bytes_in_runs + 32 * len(rows) + 4 + _SPARE_BYTES, np.uint8)
+    quick, scratch = quick_tables(short, channels, scratch)
+    last, scratch = zeros(scratch, 3, np.int64)
+    written, scratch = zeros(scratch, 3, np.int64)
+    firsts, scratch = zeros(scratch, (3, 3), np.int64)
+    plain, scratch = take(scratch, region.bytes_in_runs + MOST_BYTES_PER_UNIT, np.uint8)
+    out, _ = take(
+        scratch, len(short) + 2 * region.bytes_in_runs + 32 * len(rows) + 4 + _SPARE_BYTES, np.uint8
+    )
     write_header(region, out)
     state = len(short), np.int64(0), np.int64(0)
     for row in range(len(rows)):
@@ -390,11 +392,11 @@ def _splice(data: ndarray, region: Region, space: ndarray) -> tuple[int, int]:
 
 @compiled
 def cut_into(
-    data: ndarray, index: ndarray, box: ndarray, height: int, width: int, factor: int, space: ndarray
+    data: ndarray, index: ndarray, box: ndarray, height: int, width: int, factor: int, scratch: ndarray
 ) -> None:
-    """`box` gets six numbers: the edges that are held, then where in `space` the JPEG starts and stops."""
+    """`box` gets six numbers: the edges that are held, then where in `scratch` the JPEG starts and stops."""
     region = find_region(data, index, (box[0], box[1], box[2], box[3]), height, width, factor)
-    start, length = _splice(data, region, space)
+    start, length = _splice(data, region, scratch)
     box[0], box[1], box[2], box[3] = region.edges
-    box[4] = start - address(space)
+    box[4] = start - address(scratch)
     box[5] = box[4] + length

@@ -1,4 +1,4 @@
-"""A JPEG through its warp, to the pixels that execution/photo_warp.py gives it."""
+"""A JPEG through its warp, to the pixels that execution/warping.py gives it."""
 
 from typing import Any
 
@@ -6,9 +6,8 @@ import numpy as np
 from numpy import ndarray
 
 from input_pipeline.native import jpeg_regions as blocks
-from input_pipeline.native import resize as resizing
-from input_pipeline.native import warp as passes
-from input_pipeline.native.arrays import scale_picture
+from input_pipeline.native import resize
+from input_pipeline.native.binding import Filter
 from input_pipeline.native.compiler import (
     address,
     array_at,
@@ -16,12 +15,13 @@ from input_pipeline.native.compiler import (
     c_function,
     callback,
     compiled,
+    copy_bytes,
     operation,
     take,
     zeros,
 )
 from input_pipeline.native.jpeg_regions import find_region, read_unit
-from input_pipeline.native.resize import ANTIALIASED, BILINEAR, NONE, Box
+from input_pipeline.native.warp import Box, warp_image
 
 # Decoding one JPEG through libjpeg's C interface. `library` is as native/binding.py finds it.
 
@@ -94,17 +94,17 @@ _address_of_supply_unit = callback(_supply_unit)
 
 @compiled
 def decode(
-    library: ndarray, jpeg: ndarray, reader: int, height: int, width: int, factor: int, space: ndarray
+    library: ndarray, jpeg: ndarray, reader: int, height: int, width: int, factor: int, scratch: ndarray
 ) -> tuple[ndarray, ndarray]:
-    """RGB as (rows, 3 * columns), `factor` times smaller, and what is left of `space`.
+    """RGB as (rows, 3 * columns), `factor` times smaller, and what is left of `scratch`.
 
     `reader`, unless 0, supplies the blocks.
-    Raises unless the JPEG is sound, is of that size, and takes no more memory than `space` has.
+    Raises unless the JPEG is sound, is of that size, and takes no more memory than `scratch` has.
     """
-    pixels, rest = take(space, (-(-height // factor), 3 * -(-width // factor)), np.uint8)
-    rows, space = take(rest, len(pixels), np.int64)
-    errors, space = take(space, _MOST_BYTES_IN_A_STRUCT, np.uint8)
-    info, space = zeros(space, _MOST_BYTES_IN_A_STRUCT // 4, np.uint32)
+    pixels, rest = take(scratch, (-(-height // factor), 3 * -(-width // factor)), np.uint8)
+    rows, scratch = take(rest, len(pixels), np.int64)
+    errors, scratch = take(scratch, _MOST_BYTES_IN_A_STRUCT, np.uint8)
+    info, scratch = zeros(scratch, _MOST_BYTES_IN_A_STRUCT // 4, np.uint32)
     for y in range(len(rows)):
         rows[y] = address(pixels[y])
     array_at(address(info), 1, np.int64)[0] = _unguarded(library[_STD_ERROR], errors)
@@ -115,7 +115,8 @@ def decode(
         and (info[_HEIGHT] == height and info[_WIDTH] == width)
         # With several scans, libjpeg holds every coefficient, in two bytes.
         and (
-            _guarded(library[_HAS_SCANS], info, 0, 0) == 0 or (not reader and 6 * height * width < len(space))
+            _guarded(library[_HAS_SCANS], info, 0, 0) == 0
+            or (not reader and 6 * height * width < len(scratch))
         )
         and _read_rows(library, info, reader, factor, pixels.shape[1], rows)
     )
@@ -147,24 +148,22 @@ def _read_rows(
     return _guarded(library[_FINISH], info, 0, 0) == 1
 
 
-# A JPEG through its warp, to the pixels that execution/photo_warp.py gives it.
+# A JPEG through its warp, to the pixels that execution/warping.py gives it.
 #
 # `photos` are rows of `PHOTO`. `axes` is (photos, passes, 2) records, each a warp's `down` and `across`.
 
 
-_RUNS, _JPEG, _INDEXED_JPEG = -3, 0, 1  # as `Encoding` has them
-_MOST_PIXELS_TO_RESIZE_TO = 1 << 22
-_LEAST_SIDE_TO_SHRINK = 16  # below it, simplejpeg may reach the same size by another scale
-_TALLEST = 100  # times its width; before Pillow 13, the order of a taller picture's axes varies
+_RUNS, _JPEG, _INDEXED_JPEG = -3, 0, 1  # These are the values of images.photo.Encoding.
+_LEAST_SIDE_TO_SHRINK = 16  # Below it, simplejpeg may reach the same size by another scale.
 _WORDS_IN_A_BUFFER = 10
 
 _get_buffer, _release_buffer = c_function("PyObject_GetBuffer"), c_function("PyBuffer_Release")
 
 
 @compiled
-def find_bytes(photos: ndarray, spans: ndarray, space: ndarray) -> int:
+def find_bytes(photos: ndarray, spans: ndarray, scratch: ndarray) -> int:
     """Gives `spans` each JPEG's or label map's address and length, and counts them, under Python's lock."""
-    (buffer, _), count = take(space, _WORDS_IN_A_BUFFER, np.int64), 0
+    (buffer, _), count = take(scratch, _WORDS_IN_A_BUFFER, np.int64), 0
     for n in range(len(photos)):
         if photos[n].kind >= _JPEG or photos[n].kind == _RUNS:
             if np.int32(_get_buffer(photos[n]["data"], buffer, 0)):
@@ -176,86 +175,65 @@ def find_bytes(photos: ndarray, spans: ndarray, space: ndarray) -> int:
 
 
 @compiled
-def warp(
-    space: ndarray,
+def warp_jpeg(
+    scratch: ndarray,
     n: int,
     library: ndarray,
     photos: ndarray,
     spans: ndarray,
     axes: ndarray,
-    resamplings: ndarray,
-    pillow: int,
+    filters: ndarray,
     views: ndarray,
-    may_shrink: int,
+    max_reduction: int,
     scaling: ndarray,
 ) -> None:
-    """Fills row `n` of each view with a picture, in float32 if `scaling` holds a row's centres and scales.
+    """Decodes JPEG n once, and writes row n of each view, as `warp.warp_image` does.
 
-    A row of `views` has where its passes start and stop, and the address of its batch.
-    Raises for a photo that is damaged, too large for `space`, or otherwise not for this loop.
+    A row of `views` says where the view's warps start and stop, the address of its batch, and the bytes in a
+    row of that. No view's first warp may be rotated.
+
+    Raises for a photo that is not a JPEG, is damaged, or needs more memory than `scratch` has.
     """
     if photos[n].kind < _JPEG:
         raise ValueError
-    _refuse_unusual(axes[n], resamplings, pillow)
-    firsts, space = take(space, (len(views), 2), axes.dtype)
-    factor = 8 if may_shrink else 1
-    for view in range(len(views)):
-        factor = min(factor, _first_pass(axes[n, views[view, 0]], resamplings[views[view, 0]], firsts[view]))
-    boxes, space = take(space, (len(views), 4), np.int64)
-    for view in range(len(views)):
-        _keep(boxes[view], _needed(firsts[view], factor == 1 and resamplings[views[view, 0]] == BILINEAR))
-    wanted = boxes[0, 0], boxes[0, 1], boxes[0, 2], boxes[0, 3]
-    for own in boxes:
-        wanted = (
-            min(wanted[0], own[0]),
-            min(wanted[1], own[1]),
-            max(wanted[2], own[2]),
-            max(wanted[3], own[3]),
-        )
+    own_axes, scratch = take(scratch, axes.shape[1:], axes.dtype)
+    copy_bytes(own_axes, axes[n], own_axes.nbytes)
+    fill, scratch = zeros(scratch, 3, np.uint8)
+    factor = max_reduction
+    for view in views:
+        factor = min(factor, _reduction(own_axes[view[0]], filters[view[0]]))
+    boxes, scratch = take(scratch, (len(views), 4), np.int64)
+    for number in range(len(views)):
+        first = views[number, 0]
+        _keep(boxes[number], _needed(own_axes[first], factor == 1 and filters[first] == Filter.BILINEAR))
+    wanted = _union(boxes)
     data = array_at(spans[n, 0], spans[n, 1], np.uint8)
-    pixels, held, space = _decoded(library, photos[n], data, wanted, boxes, factor, space)
-    for view in range(len(views)):
-        start, stop, first = views[view, 0], views[view, 1], firsts[view]
-        top, height = _within(first[0], wanted[0], wanted[2], held[0], held[2])
-        left, width = _within(first[1], wanted[1], wanted[3], held[1], held[3])
-        shape = axes[n, stop - 1, 0].length, 3 * axes[n, stop - 1, 1].length
-        to = views[view, 2] + n * shape[0] * shape[1] * (4 if scaling.size else 1)
-        out, rest = take(space, shape, np.uint8) if scaling.size else (array_at(to, shape, np.uint8), space)
-        box = top, left, height, width
-        passes.follow(
-            pixels, as_word(3), box, first, axes[n, start:stop], resamplings[start:stop], pillow, out, rest
-        )
-        if scaling.size:
-            scale_picture(out, scaling[0], scaling[1], to)
-
-
-@compiled
-def _refuse_unusual(axes: ndarray, resamplings: ndarray, pillow: int) -> None:
-    for number in range(len(axes)):
-        down, across = axes[number, 0], axes[number, 1]
-        is_tall = 2 * down.box_length > _TALLEST * across.box_length  # or might be, once it is shrunk
-        if pillow < 13 and resamplings[number] > BILINEAR and is_tall:
-            raise ValueError
-        if (
-            resamplings[number] != NONE
-            and down.resized_length * across.resized_length > _MOST_PIXELS_TO_RESIZE_TO
-        ):
-            raise ValueError
+    pixels, held, scratch = _decoded(library, photos[n], data, wanted, boxes, factor, scratch)
+    for view in views:
+        start, stop, to = view[0], view[1], view[2] + n * view[3]
+        _move_box(own_axes[start, 0], wanted[0], wanted[2], held[0], held[2])
+        _move_box(own_axes[start, 1], wanted[1], wanted[3], held[1], held[3])
+        warp_image(pixels, fill, own_axes[start:stop], filters[start:stop], scaling, to, to, scratch)
 
 
 @compiled
 def _needed(first: ndarray, may_cut: bool) -> Box:
-    """The edges of its box; or of what is read of that, where a crop follows the resize."""
+    """Returns the edges of a warp's box, or with `may_cut` of the part that a bilinear resize reads."""
     down, across = first[0], first[1]
     if may_cut and down.first < down.stop and across.first < across.stop:
-        (top, bottom), (left, right) = resizing.used_by_bilinear(down), resizing.used_by_bilinear(across)
+        top, bottom = resize.used_by_bilinear(down)
+        left, right = resize.used_by_bilinear(across)
         return top, left, bottom, right
-    return (
-        down.box_start,
-        across.box_start,
-        down.box_start + down.box_length,
-        across.box_start + across.box_length,
-    )
+    top, left, height, width = resize.box_of(down, across)
+    return top, left, top + height, left + width
+
+
+@compiled
+def _union(boxes: ndarray) -> Box:
+    top, left, bottom, right = boxes[0, 0], boxes[0, 1], boxes[0, 2], boxes[0, 3]
+    for box in boxes:
+        top, left, bottom, right = min(top, box[0]), min(left, box[1]), max(bottom, box[2]), max(right, box[3])
+    return top, left, bottom, right
 
 
 @compiled
@@ -272,37 +250,33 @@ def _as_stored(edges: Any, turn: int, height: int, width: int) -> Box:
 
 
 @compiled
-def _within(axis: Any, start: int, stop: int, held_start: int, held_length: int) -> tuple[int, int]:
-    """Its box's start and length, in decoded pixels that have `start` to `stop` at the place `held`."""
+def _move_box(axis: Any, start: int, stop: int, held_start: int, held_length: int) -> None:
+    """Moves the axis's box into decoded pixels, which hold `start` to `stop` from `held_start` on."""
     first = (axis.box_start - start) * held_length // (stop - start)
-    return held_start + first, (axis.box_start + axis.box_length - start) * held_length // (
-        stop - start
-    ) - first
+    last = (axis.box_start + axis.box_length - start) * held_length // (stop - start)
+    axis.box_start, axis.box_length = held_start + first, last - first
 
 
 @compiled
-def _first_pass(axes: ndarray, resampling: int, first: ndarray) -> int:
-    """How far the photo may shrink for it. `first` gets its axes, with a box that is all that it needs."""
-    for side in range(2):
-        first[side] = axes[side]
-        if resampling == NONE:  # the same as resizing what is shown to its own size
-            axis = first[side]
-            axis.box_start = axis.offset + (axis.first if axis.sign > 0 else 1 - axis.stop)
-            axis.box_length = axis.resized_length = axis.stop - axis.first
-            axis.offset -= axis.box_start
+def _reduction(first: ndarray, filter_: int) -> int:
+    """Returns how many times smaller a JPEG may be decoded for its first warp: 1, 2, 4 or 8.
+
+    execution/warping.py has the same rule for the photos that it decodes in Python.
+    """
     down, across = first[0], first[1]
-    if min(down.resized_length, across.resized_length) < 1:
-        raise ValueError
     shrink = min(down.box_length // down.resized_length, across.box_length // across.resized_length)
-    shrink = shrink // 2 if resampling == ANTIALIASED else shrink if resampling == BILINEAR else 1
+    if filter_ == Filter.ANTIALIASED:  # The filter is left a factor of at least two to work on.
+        shrink //= 2
+    elif filter_ != Filter.BILINEAR:
+        return 1
     return 8 if shrink >= 8 else 4 if shrink >= 4 else max(min(shrink, 2), 1)
 
 
 @compiled
 def _decoded(
-    library: ndarray, photo: Any, data: ndarray, wanted: Box, boxes: ndarray, factor: int, space: ndarray
+    library: ndarray, photo: Any, data: ndarray, wanted: Box, boxes: ndarray, factor: int, scratch: ndarray
 ) -> tuple[ndarray, Box, ndarray]:
-    """Upright pixels, the box in them that has the edges `wanted`, and what is left of `space`.
+    """Upright pixels, the box in them that has the edges `wanted`, and what is left of `scratch`.
 
     Within it, only `boxes` are sure to have their pixels. Those are overwritten.
     """
@@ -319,21 +293,24 @@ def _decoded(
     edges, reader = (top, left, bottom, right), as_word(0)
     if photo.kind == _INDEXED_JPEG and (edges != held or len(boxes) > 1):
         region = find_region(jpeg, data[photo.index_at :], edges, height, width, factor)
-        (reader, jpeg, space), held = blocks.start_reading(jpeg, region, boxes, factor, space), region.edges
+        (reader, jpeg, scratch), held = (
+            blocks.start_reading(jpeg, region, boxes, factor, scratch),
+            region.edges,
+        )
     height, width = held[2] - held[0], held[3] - held[1]
     if factor > 1 and max(height, width) < _LEAST_SIDE_TO_SHRINK:
         raise ValueError
-    pixels, space = decode(library, jpeg, reader, height, width, factor, space)
+    pixels, scratch = decode(library, jpeg, reader, height, width, factor, scratch)
     top, bottom = (top - held[0] + factor // 2) // factor, (bottom - held[0] + factor // 2) // factor
     left, right = (left - held[1] + factor // 2) // factor, (right - held[1] + factor // 2) // factor
     if not (flips_down or flips_across or turn > 4):
-        return pixels, (top, left, bottom - top, right - left), space
+        return pixels, (top, left, bottom - top, right - left), scratch
     height, width = (right - left, bottom - top) if turn > 4 else (bottom - top, right - left)
-    upright, space = take(space, (height, 3 * width), np.uint8)
+    upright, scratch = take(scratch, (height, 3 * width), np.uint8)
     for y in range(height):
         for x in range(width):
             down, across = height - 1 - y if flips_down else y, width - 1 - x if flips_across else x
             row, column = (top + across, left + down) if turn > 4 else (top + down, left + across)
             for channel in range(3):
                 upright[y, 3 * x + channel] = pixels[row, 3 * column + channel]
-    return upright, (0, 0, height, width), space
+    return upright, (0, 0, height, width), scratch

@@ -1,7 +1,6 @@
-"""One pass of a warp over a picture, with the very bytes that OpenCV and Pillow give.
+"""Kernels that resize a box of an image, to the same bytes that OpenCV on x86 and Pillow 13 give.
 
-Pictures are (rows, channels * columns). A `box` is the top, left, height and width of what is resized.
-`down` and `across` say which of the resized pixels are wanted, as a warp's `Axis` does.
+`down` and `across` are records of `binding.AXIS`. The kernels write only the output's valid window.
 """
 
 import math
@@ -10,15 +9,22 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from input_pipeline.native.compiler import CACHE_LINE, address, compiled, lanes, operation, prefetch, take
+from input_pipeline.native.binding import Filter
+from input_pipeline.native.compiler import (
+    CACHE_LINE,
+    address,
+    as_word,
+    compiled,
+    copy_bytes,
+    lanes,
+    operation,
+    prefetch,
+    take,
+)
 
-Box = tuple[int, int, int, int]
-
-NONE, BILINEAR, ANTIALIASED, EXACT, BICUBIC, AREA, NEAREST = range(1, 8)  # as `Resampling` has them
-
-_OPENCV_ONE, _PILLOW_BITS = 2048, 22  # each counts its weights in whole numbers
+_OPENCV_ONE, _PILLOW_BITS = 2048, 22  # Both libraries count their weights in integers.
 _HALF = 1 << (_PILLOW_BITS - 1)
-_AT_ONCE = 4  # pixels
+_AT_ONCE = 4  # This many pixels fill a vector.
 
 # For each of four new pixels: loads two old ones that lie side by side, and blends each channel. It stays in
 # 16 bits by taking each weight's low four bits apart, and each half of a vector makes two pixels.
@@ -64,8 +70,19 @@ _blend_across = operation(
 
 
 @compiled
+def box_of(down: Any, across: Any) -> tuple[int, int, int, int]:
+    """Returns the top, left, height and width of the box that a warp reads."""
+    return (
+        as_word(down.box_start),
+        as_word(across.box_start),
+        as_word(down.box_length),
+        as_word(across.box_length),
+    )
+
+
+@compiled
 def _two_taps(axis: Any, at: int, length: int) -> tuple[int, np.float32]:
-    """The old pixel before a new one's centre, and the share of the next."""
+    """Returns the input pixel before an output pixel's centre, and the share of the next one."""
     centre = np.float32((axis.offset + axis.sign * at + 0.5) * (1 / (axis.resized_length / length)) - 0.5)
     before = math.floor(centre)
     return before, centre - np.float32(before)
@@ -73,11 +90,9 @@ def _two_taps(axis: Any, at: int, length: int) -> tuple[int, np.float32]:
 
 @compiled
 def used_by_bilinear(axis: Any) -> tuple[int, int]:
-    """Where the old pixels that are read start and stop."""
-    one, other = (
-        _two_taps(axis, axis.first, axis.box_length)[0],
-        _two_taps(axis, axis.stop - 1, axis.box_length)[0],
-    )
+    """Returns where the input pixels that `bilinear` reads start and stop."""
+    one, _ = _two_taps(axis, axis.first, axis.box_length)
+    other, _ = _two_taps(axis, axis.stop - 1, axis.box_length)
     start = min(max(min(one, other), 0), axis.box_length - 1)
     return axis.box_start + start, axis.box_start + max(min(max(one, other) + 2, axis.box_length), start + 1)
 
@@ -96,13 +111,17 @@ def _blend_down(upper: ndarray, lower: ndarray, near: np.int16, far: np.int16, o
 
 
 @compiled
-def bilinear(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space: ndarray) -> None:
-    """As `cv2.resize`, for RGB. It leaves padding as it finds it."""
-    (top, left, height, width), count = box, across.stop - across.first
+def bilinear(old: ndarray, down: Any, across: Any, out: ndarray, scratch: ndarray) -> None:
+    """Resizes an RGB image as `cv2.resize` does."""
+    top, left, height, width = box_of(down, across)
+    count = across.stop - across.first
+    # A vector reads a few bytes past a row's end, which after the last row may not be ours.
+    last_row, scratch = take(scratch, old.shape[1], np.uint8)
+    copy_bytes(last_row, old[-1], old.shape[1])
     groups = -(-count // _AT_ONCE)
-    places, space = take(space, groups * _AT_ONCE, np.int64)
-    weights, space = take(space, (groups, 4, 16), np.int16)
-    wide, space = take(space, (2, 3 * len(places) + _AT_ONCE), np.int16)
+    places, scratch = take(scratch, groups * _AT_ONCE, np.int64)
+    weights, scratch = take(scratch, (groups, 4, 16), np.int16)
+    wide, scratch = take(scratch, (2, 3 * len(places) + _AT_ONCE), np.int16)
     for x in range(len(places)):
         before, share = _two_taps(across, across.first + min(x, count - 1), width)
         near, far = _weights(share if 0 <= before < width - 1 else np.float32(0))
@@ -110,15 +129,16 @@ def bilinear(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space
         own, first_lane = weights[x >> 2], 4 * (x & 2) + 3 * (x & 1)
         for lane in range(first_lane, first_lane + 3):
             own[0, lane], own[1, lane], own[2, lane], own[3, lane] = near >> 4, far >> 4, near & 15, far & 15
-    even = odd = -1  # the old rows that `wide` holds
+    even = odd = -1  # These are the input rows that `wide` holds.
     for y in range(down.first, down.stop):
         before, share = _two_taps(down, y, height)
         above, below = min(max(before, 0), height - 1), min(max(before + 1, 0), height - 1)
         for row in range(above, below + 1):
             if row != even and row != odd:
                 even, odd = (even, row) if row & 1 else (row, odd)
-                source, target = address(old[top + row]), address(wide[row & 1])
-                for at in range(3 * left, 3 * (left + width), CACHE_LINE):  # two rows on
+                source = address(last_row if top + row == len(old) - 1 else old[top + row])
+                target = address(wide[row & 1])
+                for at in range(3 * left, 3 * (left + width), CACHE_LINE):  # Fetches the row after next.
                     prefetch(source + 2 * old.shape[1] + at)
                 for n in range(groups):
                     _blend_across(
@@ -129,42 +149,39 @@ def bilinear(old: ndarray, box: Box, down: Any, across: Any, out: ndarray, space
 
 
 @compiled
-def _share(resampling: int, distance: float, scale: float) -> float:
-    """Of an old pixel, so far from a new one's centre. `scale` old pixels make a new one."""
-    if resampling == AREA:
+def _share(filter_: int, distance: float, scale: float) -> float:
+    """Returns the weight of an input pixel at this distance. `scale` input pixels make one output pixel."""
+    if filter_ == Filter.AREA:
         return min(max((scale + 1) / 2 - distance, 0.0), scale, 1.0)
-    t = distance * (1 / max(scale, 1.0)) if resampling in (ANTIALIASED, BICUBIC) else distance
-    if resampling == BICUBIC:
+    t = distance * (1 / max(scale, 1.0)) if filter_ != Filter.BILINEAR else distance
+    if filter_ == Filter.BICUBIC:
         return (1.5 * t - 2.5) * t * t + 1 if t < 1 else (0.5 - 0.5 * t) * (min(t, 2.0) - 2) ** 2
-    return 1.0 if resampling == NEAREST else max(1 - t, 0.0)
+    return max(1 - t, 0.0)
 
 
 @compiled
-def _taps(axis: Any, length: int, resampling: int, space: ndarray) -> tuple[ndarray, ndarray, ndarray]:
-    """For each new pixel, where its old ones start and stop, and their weights."""
+def _taps(axis: Any, length: int, filter_: int, scratch: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+    """Returns the span of input pixels for each output pixel, their weights, and the rest of `scratch`."""
     scale = length / axis.resized_length
-    reach = (
-        max(scale, 1.0) * (1 + (resampling == BICUBIC)) if resampling in (ANTIALIASED, BICUBIC, AREA) else 1.0
-    )
-    spans, space = take(space, (axis.stop - axis.first, 2), np.int64)
-    weights, space = take(space, (len(spans), 2 * math.ceil(reach) + 1), np.int32)
-    shares, _ = take(space, weights.shape[1], np.float64)
+    reach = 1.0 if filter_ == Filter.BILINEAR else max(scale, 1.0)
+    if filter_ == Filter.BICUBIC:
+        reach *= 2
+    spans, scratch = take(scratch, (axis.stop - axis.first, 2), np.int64)
+    weights, scratch = take(scratch, (len(spans), 2 * math.ceil(reach) + 1), np.int32)
+    shares, _ = take(scratch, weights.shape[1], np.float64)
     for new in range(len(spans)):
         place, total = axis.offset + axis.sign * (axis.first + new), 0.0
         centre = (place + 0.5) * scale
         start, stop = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), length)
-        if resampling == NEAREST:
-            start = (2 * place + 1) * length // (2 * axis.resized_length)
-            stop = start + 1
         spans[new, 0], spans[new, 1] = start, stop
         for tap in range(stop - start):
-            shares[tap] = _share(resampling, abs(start + tap - centre + 0.5), scale)
+            shares[tap] = _share(filter_, abs(start + tap - centre + 0.5), scale)
             total += shares[tap]
         for tap in range(stop - start):
             weights[new, tap] = int(
                 math.copysign(0.5, shares[tap]) + shares[tap] / total * (1 << _PILLOW_BITS)
             )
-    return spans, weights, space
+    return spans, weights, scratch
 
 
 @compiled
@@ -174,15 +191,17 @@ def _as_byte(total: int) -> int:
 
 @compiled
 def _filter_across(row: ndarray, channels: int, spans: ndarray, weights: ndarray, out: ndarray) -> None:
-    for x in range(len(spans) if channels == 3 else 0):
-        red = green = blue = _HALF
-        for tap in range(spans[x, 1] - spans[x, 0]):
-            at, weight = np.uint64(3 * (spans[x, 0] + tap)), weights[x, tap]
-            red += row[at] * weight
-            green += row[at + np.uint64(1)] * weight
-            blue += row[at + np.uint64(2)] * weight
-        out[3 * x], out[3 * x + 1], out[3 * x + 2] = _as_byte(red), _as_byte(green), _as_byte(blue)
-    for channel in range(0 if channels == 3 else channels):
+    if channels == 3:
+        for x in range(len(spans)):
+            red = green = blue = _HALF
+            for tap in range(spans[x, 1] - spans[x, 0]):
+                at, weight = np.uint64(3 * (spans[x, 0] + tap)), weights[x, tap]
+                red += row[at] * weight
+                green += row[at + np.uint64(1)] * weight
+                blue += row[at + np.uint64(2)] * weight
+            out[3 * x], out[3 * x + 1], out[3 * x + 2] = _as_byte(red), _as_byte(green), _as_byte(blue)
+        return
+    for channel in range(channels):
         for x in range(len(spans)):
             total = _HALF
             for tap in range(spans[x, 1] - spans[x, 0]):
@@ -192,7 +211,7 @@ def _filter_across(row: ndarray, channels: int, spans: ndarray, weights: ndarray
 
 @compiled
 def _filter_down(rows: ndarray, start: int, weights: ndarray, sums: ndarray, out: ndarray) -> None:
-    """Makes one row out of `rows`: as many bytes as there are `sums`, from `start`."""
+    """Blends `rows` into one. It reads as many bytes as there are `sums`, from the byte `start`."""
     sums.fill(_HALF)
     for tap in range(len(rows)):
         row, weight = rows[tap][start:], weights[tap]
@@ -204,22 +223,15 @@ def _filter_down(rows: ndarray, start: int, weights: ndarray, sums: ndarray, out
 
 @compiled
 def filtered(
-    old: ndarray,
-    channels: int,
-    box: Box,
-    down: Any,
-    across: Any,
-    resampling: int,
-    is_down_first: bool,
-    out: ndarray,
-    space: ndarray,
+    old: ndarray, channels: int, down: Any, across: Any, filter_: int, out: ndarray, scratch: ndarray
 ) -> None:
-    """As Pillow's `resize`, which rounds between the two axes. It leaves padding too."""
-    top, left, height, width = box
-    columns, across_weights, space = _taps(across, width, resampling, space)
-    rows, down_weights, space = _taps(down, height, resampling, space)
-    sums, space = take(space, channels * (width if is_down_first else len(columns)), np.int32)
-    between, space = take(space, (1 if is_down_first else height, len(sums)), np.uint8)
+    """Resizes as Pillow does: one axis after the other, in Pillow's order, rounding in between."""
+    top, left, height, width = box_of(down, across)
+    is_down_first = height - down.resized_length > max(2 * (width - across.resized_length), 0)
+    columns, across_weights, scratch = _taps(across, width, filter_, scratch)
+    rows, down_weights, scratch = _taps(down, height, filter_, scratch)
+    sums, scratch = take(scratch, channels * (width if is_down_first else len(columns)), np.int32)
+    between, scratch = take(scratch, (1 if is_down_first else height, len(sums)), np.uint8)
     if not is_down_first:
         for y in range(min(rows[0, 0], rows[-1, 0]), max(rows[0, 1], rows[-1, 1])):
             _filter_across(old[top + y][channels * left :], channels, columns, across_weights, between[y])
@@ -230,3 +242,44 @@ def filtered(
             _filter_across(between[0], channels, columns, across_weights, target)
         else:
             _filter_down(between[start:stop], np.int64(0), down_weights[y], sums, target)
+
+
+@compiled
+def _exact_taps(axis: Any, at: int) -> tuple[int, int, np.float32, np.float32]:
+    """Returns the two input pixels that make up an output pixel, and their weights, which are 0 in a gap."""
+    start, length, side = as_word(axis.box_start), as_word(axis.box_length), as_word(axis.resized_length)
+    if not axis.first <= at < axis.stop:
+        return start, start, np.float32(0), np.float32(0)
+    # The centre is counted in 1 / (2 * side) of a pixel, as in transforms/resample.py.
+    centre = max((2 * (axis.offset + axis.sign * at) + 1) * length - side, 0)
+    before, share = centre // (2 * side), np.float32(centre % (2 * side) / (2 * side))
+    return start + before, start + min(before + 1, length - 1), np.float32(1) - share, share
+
+
+@compiled
+def exact(
+    old: ndarray, channels: int, down: Any, across: Any, scaling: ndarray, out: ndarray, scratch: ndarray
+) -> None:
+    """Resizes bilinearly in float32 and scales the result, without rounding. It writes all of `out`."""
+    size, centre, scale = out.shape[1], scaling[0], scaling[1]
+    places, scratch = take(scratch, (2, size), np.uint32)
+    weights, scratch = take(scratch, (2, size), np.float32)
+    wide, scratch = take(scratch, (2, size), np.float32)
+    for pixel in range(size // channels):
+        left, right, near, far = _exact_taps(across, pixel)
+        for channel in range(channels):
+            x = pixel * channels + channel
+            places[0, x], places[1, x] = left * channels + channel, right * channels + channel
+            weights[0, x], weights[1, x] = near, far
+    even = odd = -1  # These are the input rows that `wide` holds.
+    for y in range(len(out)):
+        above, below, near, far = _exact_taps(down, y)
+        for row in range(above, below + 1):
+            if row != even and row != odd:
+                even, odd = (even, row) if row & 1 else (row, odd)
+                source, target = old[row], wide[row & 1]
+                for x in range(size):
+                    target[x] = weights[0, x] * source[places[0, x]] + weights[1, x] * source[places[1, x]]
+        upper, lower, target = wide[above & 1], wide[below & 1], out[y]
+        for x in range(size):
+            target[x] = (near * upper[x] + far * lower[x] - centre[x]) * scale[x]

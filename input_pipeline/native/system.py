@@ -38,10 +38,10 @@ _call = operation(
 
 
 @compiled
-def share(pipe: int, helpers: int, entry: int, words: ndarray, raised: ndarray, space: ndarray) -> int:
+def share(pipe: int, helpers: int, entry: int, words: ndarray, raised: ndarray, scratch: ndarray) -> int:
     """Returns how many of `raised` it filled. Ctrl-C waits for it, so nothing is freed under a helper."""
-    job, space = zeros(space, _LENGTH, np.int64)
-    calls, space = take(space, _MOST_AT_ONCE, np.int64)
+    job, scratch = zeros(scratch, _LENGTH, np.int64)
+    calls, scratch = take(scratch, _MOST_AT_ONCE, np.int64)
     finished = _new_lock()
     if len(words) > _MOST_WORDS or not finished:
         raise MemoryError

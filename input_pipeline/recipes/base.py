@@ -13,10 +13,10 @@ from input_pipeline.schema import BYTES, Info, unknown_name
 from input_pipeline.sources.classes import has_classes
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.color import Scaling, normalize
-from input_pipeline.transforms.flow import are_alike
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.geometry import Size, height_and_width, resize, resize_to_fill
 from input_pipeline.transforms.labels import as_class_numbers
+from input_pipeline.transforms.state import are_alike
 from input_pipeline.transforms.views import Views
 
 

@@ -14,8 +14,8 @@ from input_pipeline.recipes.splits import Data, is_small, split_sources
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.choices import maybe
 from input_pipeline.transforms.color import color_jitter, grayscale, normalize
-from input_pipeline.transforms.effects import gaussian_blur
 from input_pipeline.transforms.geometry import random_flip, random_resized_crop
+from input_pipeline.transforms.policies import gaussian_blur
 from input_pipeline.transforms.views import views
 
 _MOST_STRENGTH = 1.25  # at which a factor can reach 0

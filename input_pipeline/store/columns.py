@@ -15,7 +15,7 @@ import numpy as np
 
 from input_pipeline.images.photo import PHOTO, Encoding
 from input_pipeline.io.resources import aligned_empty, ranges
-from input_pipeline.native.binding import Loop
+from input_pipeline.native.binding import Kernel
 from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, Field, Picked, field_of
 from input_pipeline.store.format import Layout, Section
 
@@ -33,7 +33,7 @@ _SECONDS_BETWEEN_LOOKS = 0.2  # a look holds Python's lock, and may cost the thr
 
 FindSpans = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]  # rows' files, starts and stops
 
-ask_for = Loop("system.ask_for")
+ask_for = Kernel("system.ask_for")
 
 
 def mapped(paths: Sequence[Path]) -> list[np.ndarray]:

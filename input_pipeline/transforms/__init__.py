@@ -1,1 +1,5 @@
-"""Pure functions over a batch, for use under `jit`. The public ones are exported by the package."""
+"""Transforms: pure functions of a batch and its random draws. Start at `base.py`.
+
+Each step is defined here in JAX. The package `execution` runs some of them on the host instead, with kernels
+that agree with these definitions to within one level.
+"""

@@ -1,31 +1,35 @@
-"""What a transform is, and how transforms combine."""
+"""Defines what a transform is, how transforms combine into chains, and how a chain runs in JAX."""
 
 import abc
-from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+import collections
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from input_pipeline.hashing import Value
-from input_pipeline.schema import BYTES, looks_channels_first
-from input_pipeline.transforms.flow import (
+from input_pipeline.schema import BYTES, Range, looks_channels_first
+from input_pipeline.transforms.resample import apply_warps
+from input_pipeline.transforms.rng import Draws, Rng
+from input_pipeline.transforms.state import (
     APPLY_IT_YOURSELF,
-    Flow,
-    MisfitError,
+    ChainError,
+    ChainState,
     has_bytes,
     may_have_moved_sides,
 )
-from input_pipeline.transforms.links import Batch, links_left, links_of, run_links
-from input_pipeline.transforms.rng import Draws, Rng
-from input_pipeline.transforms.warp import Warp
+from input_pipeline.transforms.warp import Geometry, PerImage
+
+Batch = dict[str, jax.Array]
 
 
 class Transform:
-    """A pure function of `(batch, draws)`, the pair that `Loader.raw` gives.
+    """A pure function of `(batch, draws)`, the pair that `Loader.raw` returns.
 
-    It is a value: it compares by its arguments, pickles, and prints as the call that made it.
+    A transform is a value: it compares by its arguments, pickles, and prints as the call that made it.
     """
 
     def __init__(self, steps: Iterable["Step"]) -> None:
@@ -45,6 +49,11 @@ class Transform:
         return f"chain({', '.join(map(repr, self.steps))})"
 
     def __call__(self, batch: Batch, draws: Draws) -> Batch:
+        """Applies the steps that the host has not applied already.
+
+        Raises:
+            ValueError: A step cannot take the batch, or the host has applied another chain's steps.
+        """
         if not isinstance(draws, Draws):
             raise ValueError("A transform takes the batch and draws that loader.raw(step) gives, not a key.")
         sharding = jax.typeof(draws.keys).sharding
@@ -59,46 +68,57 @@ class Transform:
             return jax.sharding.auto_axes(self._apply, out_sharding=by_rows.spec)(batch, draws)
 
     def _apply(self, batch: Batch, draws: Draws) -> Batch:
-        batch, keys = {name: jnp.asarray(value) for name, value in batch.items()}, jnp.asarray(draws.keys)
-        if (links := links_left(self, draws.steps_done)) is None:
+        links = links_after(self, draws.steps_done)
+        if links is None:
             if any(step.is_geometric or step.prefers_host for step in steps_within(self)):
-                raise MisfitError(
+                raise ChainError(
                     f"This batch's images went through {Transform(draws.steps_done)} on the host, so {self} "
                     "cannot start from the originals. Use the raw batches of a loader with that transform."
                 )
             links = links_of(self)
-        return run_links(links, batch, keys, Flow.into(batch, draws.full_range, dict(draws.roles)))
+        batch = {name: jnp.asarray(values) for name, values in batch.items()}
+        return run_links(links, batch, jnp.asarray(draws.keys), ChainState.start(batch, draws.meaning))
 
 
 class Step(Value, Transform):
-    """A transform that is no chain. Its fields are its arguments."""
+    """A transform that is not a chain. Its dataclass fields are its arguments.
+
+    Attributes:
+        is_geometric: Whether it only moves pixels. See `GeometricStep`.
+        takes_bytes: Whether it is written for pixels on 0 to 255. Other ranges are converted for it.
+    """
 
     is_geometric: ClassVar[bool] = False
-    takes_bytes: ClassVar[bool] = False  # whether it is written for 0 to 255, to which others are brought
+    takes_bytes: ClassVar[bool] = False
 
     @property
     def keeps_range(self) -> bool:
-        """Whether "image" leaves it on the scale that it came on."""
+        """Whether "image" leaves the step on the scale that it came on."""
         return False
 
     @property
     def changes_only_images(self) -> bool:
-        """And what moves with them. After `views`, such a step is applied to each view."""
+        """Whether it changes only "image" and what moves with it. After `views`, it applies to each view."""
         return False
 
     @property
-    def is_by_batch(self) -> bool:
+    def draws_once(self) -> bool:
         """Whether it draws once for the whole batch."""
         return False
 
     @property
+    def mixes_rows(self) -> bool:
+        """Whether one example's result may depend on the batch's other examples."""
+        return False
+
+    @property
     def is_edit(self) -> bool:
-        """Whether it has `edits`, so that the host's loops can do it."""
+        """Whether it implements `edits`, so that the host's kernel can apply it."""
         return False
 
     @property
     def prefers_host(self) -> bool:
-        """Whether it is worth running there, along with all that comes before it."""
+        """Whether it is worth running on the host on every platform, with all the steps before it."""
         return False
 
     @property
@@ -112,95 +132,112 @@ class Step(Value, Transform):
 
     @property
     def kind(self) -> str:
-        """It keys the step's draws, so renaming one changes what a seed gives."""
+        """The name that keys the step's draws. Renaming a step changes what a seed gives."""
         return type(self).__name__
 
-    def field(self, batch: Batch, name: str) -> jax.Array:
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        """Raises ChainError unless the step can take this batch. Only shapes and dtypes may be read."""
+
+    def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
+        """Applies the step in JAX. Geometric steps implement `move` instead."""
+        raise NotImplementedError
+
+    def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
+        """Draws a table of shape (B, edits, EDIT_LENGTH) for uint8 images of this shape. See edits.py."""
+        raise NotImplementedError
+
+    def remainder_after(self, done: "Step") -> list["Step"] | None:
+        """Returns what remains of this step once the host has applied `done`, or None if that is another."""
+        return [] if done == self else None
+
+    def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
+        """Records what the step has done. A field that is no longer the same array counts as changed."""
+        if after.get("label") is not before.get("label"):
+            state.has_source_labels = False
+        if after.get("image") is before.get("image"):
+            return
+        for name, maker in state.derived_fields.items():
+            if name in after and after[name] is before.get(name):
+                state.refuse_in_loader(
+                    f"{self.kind} changes 'image' but not {name!r}, so they would no longer match. Put "
+                    f"{maker} after it. To change only 'image', {APPLY_IT_YOURSELF}."
+                )
+        if self.keeps_range:
+            return
+        old_shape, new_shape = (getattr(batch.get("image"), "shape", ())[1:] for batch in (before, after))
+        if old_shape != new_shape and may_have_moved_sides(old_shape, new_shape):
+            state.is_reshaped = True
+        if has_bytes(after) and not has_bytes(before):
+            state.full_range = BYTES
+        state.pixel_range = state.full_range if has_bytes(after) else None
+        state.scaled_by, state.scaled_peak, state.first_to_assume = repr(self), None, None
+
+    def require_field(self, batch: Batch, name: str) -> jax.Array:
+        """Returns a field of the batch, or raises ChainError if it has none of that name."""
         if name not in batch:
-            raise MisfitError(
+            raise ChainError(
                 f"{self.kind} needs the field {name!r}, but the batch has only {', '.join(batch)}."
             )
         return batch[name]
 
-    def need_images(self, batch: Batch, flow: Flow, *, exactly: bool = True) -> jax.Array:
-        """For a step that takes axes 1 and 2 of "image" for its sides; with `exactly`, of four axes."""
-        shape = (images := self.field(batch, "image")).shape
-        has_views = len(shape) > 4 and shape[1] < shape[3]  # a short axis before long ones is seldom a side
-        if len(shape) != 4 and (exactly or len(shape) < 3 or has_views):
-            raise MisfitError(self._needs_plain_images(images))
-        if flow.is_reshaped and (len(shape) > 4 or looks_channels_first(shape[1:])):
-            flow.refuse_in_loader(
-                f"{self._needs_plain_images(images)} If axes 1 and 2 are their height and width, "
-                f"{APPLY_IT_YOURSELF}."
+    def require_images(self, batch: Batch, state: ChainState, *, any_rank: bool = False) -> jax.Array:
+        """Returns "image", or raises ChainError unless its shape is (B, H, W, C).
+
+        With `any_rank`, any axes or none may follow the height and width.
+        """
+        images = self.require_field(batch, "image")
+        shape = images.shape
+        message = (
+            f"{self.kind} takes images of shape (B, H, W, C), not {shape}. "
+            "Put it before the step that reshapes them."
+        )
+        has_views = len(shape) > 4 and shape[1] < shape[3]  # A short axis before long ones is seldom a side.
+        if len(shape) != 4 and (not any_rank or len(shape) < 3 or has_views):
+            raise ChainError(message)
+        if state.is_reshaped and (len(shape) > 4 or looks_channels_first(shape[1:])):
+            state.refuse_in_loader(
+                f"{message} If axes 1 and 2 are their height and width, {APPLY_IT_YOURSELF}."
             )
         return images
 
-    def _needs_plain_images(self, images: jax.Array) -> str:
-        return (
-            f"{self.kind} takes images of shape (B, H, W, C), not {images.shape}. "
-            "Put it before the step that reshapes them."
-        )
-
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        """Raises MisfitError unless it can take this. It is called as the chain is traced."""
-
-    def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
-        """Under `jit`. Geometric steps have no need of it."""
-        raise NotImplementedError
-
-    def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
-        """What it draws for a batch of uint8 images of this shape: (B, edits, LENGTH), as in edits.py."""
-        raise NotImplementedError
-
-    def left_after(self, done: "Step") -> list["Step"] | None:
-        """What remains of it once the host has done that; or None if that is another step."""
-        return [] if done == self else None
-
-    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
-        """Says what it has done to the batch. What is not the same array is unknown from here on."""
-        if after.get("label") is not before.get("label"):
-            flow.has_own_labels = False
-        if after.get("image") is before.get("image"):
-            return
-        for name, maker in flow.twins.items():
-            if name in after and after[name] is before.get(name):
-                flow.refuse_in_loader(
-                    f"{self.kind} changes 'image' but not {name!r}, so they would no longer match. Put "
-                    f"{maker} after it. To change only 'image', first rename {name!r} with map_batch."
-                )
-        if not self.keeps_range:
-            old, new = (getattr(each.get("image"), "shape", ())[1:] for each in (before, after))
-            flow.is_reshaped |= old != new and may_have_moved_sides(old, new)
-            flow.trusting = None
-            flow.full = BYTES if has_bytes(after) and not has_bytes(before) else flow.full
-            flow.pixels, flow.scaled_by = flow.full if has_bytes(after) else None, repr(self)
-
 
 class GeometricStep(Step, abc.ABC):
-    """It only says where pixels go. Every field with a role then follows."""
+    """A step that only says where pixels go. The image and every field with a spatial kind then follow.
+
+    Attributes:
+        resamples: Whether it resizes or rotates, and so needs images of shape (B, H, W, C).
+    """
 
     is_geometric = keeps_range = changes_only_images = True
+    resamples: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def move(self, warp: Warp, rng: Rng) -> Warp: ...
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        """Returns the geometry with this step added."""
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        self.need_images(batch, flow, exactly=False)
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        self.require_images(batch, state, any_rank=not self.resamples)
+        state.refuse_fields_left_behind(self.kind, batch)
 
 
 class BatchStep(Step, abc.ABC):
-    # Whether `apply` gives NumPy for NumPy and treats each row by itself, so that it can run on the host.
+    """A step that may change any field.
+
+    Attributes:
+        takes_numpy: Whether `apply` also works on NumPy arrays, a row at a time, so that the host can run it.
+    """
+
     takes_numpy: ClassVar[bool] = False
 
     @abc.abstractmethod
     def apply(self, batch: Batch, rng: Rng) -> Batch: ...
 
-    def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
+    def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
         return self.apply(batch, rng)
 
 
 class ImageStep(BatchStep):
-    """It changes "image", of shape (B, H, W, C), and nothing else."""
+    """A step that changes "image", of shape (B, H, W, C), and nothing else."""
 
     changes_only_images = True
 
@@ -208,43 +245,194 @@ class ImageStep(BatchStep):
     def change(self, images: jax.Array, rng: Rng) -> jax.Array: ...
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        return {**batch, "image": self.change(self.field(batch, "image"), rng)}
+        return {**batch, "image": self.change(self.require_field(batch, "image"), rng)}
 
 
-class Holder(Step):
-    """It runs its `inner` transforms, whose steps say for themselves what they have done."""
+class CompositeStep(Step):
+    """A step that runs its `inner` transforms, whose steps update the state themselves."""
 
     def check(self) -> None:
-        chain(*self.inner)  # refuses what is no transform
+        chain(*self.inner)  # This refuses what is not a transform.
+
+    @property
+    def inner_steps(self) -> tuple[Step, ...]:
+        return chain(*self.inner).steps
 
     @property
     def keeps_range(self) -> bool:
-        return all(step.keeps_range for step in chain(*self.inner).steps)
+        return all(step.keeps_range for step in self.inner_steps)
 
     @property
     def changes_only_images(self) -> bool:
-        return all(step.changes_only_images for step in chain(*self.inner).steps)
+        return all(step.changes_only_images for step in self.inner_steps)
 
     @property
-    def is_by_batch(self) -> bool:
-        return any(step.is_by_batch for step in chain(*self.inner).steps)
+    def draws_once(self) -> bool:
+        return any(step.draws_once for step in self.inner_steps)
 
-    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
+    @property
+    def mixes_rows(self) -> bool:
+        return any(step.mixes_rows for step in self.inner_steps)
+
+    def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
         pass
 
 
 def chain(*transforms: Transform) -> Transform:
-    """Applies `transforms` in order. Inserting one leaves the draws of other kinds as they were."""
-    for each in transforms:
-        if not isinstance(each, Transform):
+    """Returns a transform that applies `transforms` in order.
+
+    Inserting a transform into a chain leaves the random draws of other kinds of transform as they were.
+
+    Raises:
+        ValueError: An argument is not a transform.
+    """
+    for transform in transforms:
+        if not isinstance(transform, Transform):
             raise ValueError(
-                f"{each!r} is not a transform. Call ours, as in random_flip(); join several with "
+                f"{transform!r} is not a transform. Call ours, as in random_flip(); join several with "
                 "chain(a, b); wrap a function of your own in map_examples or map_batch."
             )
-    return Transform(step for each in transforms for step in each.steps)
+    return Transform(step for transform in transforms for step in transform.steps)
 
 
 def steps_within(*transforms: Transform) -> Iterator[Step]:
-    """Their steps, and those that these hold."""
+    """Yields the transforms' steps, and the steps that those hold, at any depth."""
     for step in chain(*transforms).steps:
-        yield from (step, *steps_within(*step.inner))
+        yield step
+        yield from steps_within(*step.inner)
+
+
+class Link(NamedTuple):
+    """A step at its place in a chain. The place keys the step's random draws.
+
+    Attributes:
+        step: The step.
+        occurrence: How many steps of its kind come before it in its chain.
+        scope: Names the branch or the view that the chain is, if any.
+    """
+
+    step: Any
+    occurrence: int
+    scope: str = ""
+
+    @property
+    def identity(self) -> str:
+        return f"{self.scope}{self.step.kind}/{self.occurrence}"
+
+    def rng(self, keys: Any) -> Rng:
+        return Rng(keys, self.identity)
+
+
+def links_of(transform: Transform, scope: str = "") -> Sequence[Link]:
+    """Returns the transform's steps at their places."""
+    occurrences: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return [Link(step, next(occurrences[step.kind]), scope) for step in transform.steps]
+
+
+def links_after(transform: Transform, done: Sequence[Step]) -> Sequence[Link] | None:
+    """Returns the links that are still to be run, or None if the transform does not start with `done`."""
+    links, last = links_of(transform), len(done) - 1
+    if not done:
+        return links
+    if len(links) <= last or transform.steps[:last] != tuple(done[:last]):
+        return None
+    remainder = links[last].step.remainder_after(done[last])
+    if remainder is None:
+        return None
+    return [*(links[last]._replace(step=step) for step in remainder), *links[last + 1 :]]
+
+
+def leading_geometry(links: Sequence[Link]) -> list[Link]:
+    """Returns the geometric links at the start."""
+    return list(itertools.takewhile(lambda link: link.step.is_geometric, links))
+
+
+def geometry_of(links: Iterable[Link], height: PerImage, width: PerImage, keys: Any) -> Geometry:
+    """Returns what geometric links do to images of these sizes."""
+    geometry = Geometry(height, width)
+    for link in links:
+        geometry = link.step.move(geometry, link.rng(keys))
+    geometry.require_fixed_size()
+    return geometry
+
+
+def run_links(links: Sequence[Link], batch: Batch, keys: Any, state: ChainState) -> Batch:
+    """Applies the links in JAX, and updates `state`. Consecutive geometric links run as one."""
+    while links:
+        group = leading_geometry(links) or links[:1]
+        if group[0].step.changes_only_images and state.views.keys() & batch.keys():
+            batch = _run_on_each_view(group, batch, keys, state)
+        else:
+            batch = _run_group(group, batch, keys, state)
+        links = links[len(group) :]
+    return batch
+
+
+def _run_group(links: Sequence[Link], before: Batch, keys: Any, state: ChainState) -> Batch:
+    step, rng = links[0].step, links[0].rng(keys)
+    for link in links:
+        link.step.check_input(before, state)
+    if state.first_to_assume is step:
+        state.assumed.append((step, before["image"]))
+    if step.is_geometric:
+        _, height, width, *_ = before["image"].shape
+        geometry, after = geometry_of(links, height, width, keys), dict(before)
+        for name, kind, multiple in state.spatial_fields(before):
+            warps = geometry.warps_for(multiple, kind.is_interpolated)
+            after[name] = apply_warps(before[name], warps, kind.padding)
+    elif step.takes_bytes and state.full_range not in (None, BYTES):
+        full_range: Any = state.full_range
+        after = step.run({**before, "image": rescale(before["image"], full_range, BYTES)}, rng, state)
+        if step.keeps_range:
+            after["image"] = rescale(after["image"], BYTES, full_range)
+    else:
+        after = step.run(before, rng, state)
+    step.update_state(before, after, state)
+    return after
+
+
+def _run_on_each_view(links: Sequence[Link], batch: Batch, keys: Any, state: ChainState) -> Batch:
+    after = dict(batch)
+    for name, start in dict(state.views).items():
+        if name not in batch:
+            continue
+        results = []
+        for number in range(batch[name].shape[1]):
+            own_links = [link._replace(scope=f"{link.scope}{name}/{number}/") for link in links]
+            state.views[name] = start.fork()
+            view = open_view(batch, name, number, state.views)
+            results.append(_run_group(own_links, view, keys, state.views[name]))
+        after |= stack_views(name, results, shared_fields(batch, state.views), jnp.stack)
+    return after
+
+
+def rescale(images: jax.Array, old: Range, new: Range) -> jax.Array:
+    """Converts pixels from one range to another in float32, which has room for 16 bits on any range."""
+    stretch = (new[1] - new[0]) / (old[1] - old[0])
+    return (images.astype(jnp.float32) - old[0]) * stretch + new[0]
+
+
+def view_field_name(view: str, field: str) -> str:
+    """Returns the name of a view's field in a batch: the view's own name for its images."""
+    return view if field == "image" else f"{view}/{field}"
+
+
+def shared_fields(batch: Mapping[str, Any], views: Collection[str]) -> dict[str, Any]:
+    """Returns the fields of the batch that belong to none of these kinds of view."""
+    prefixes = tuple(f"{view}/" for view in views)
+    return {k: v for k, v in batch.items() if k not in views and not k.startswith(prefixes)}
+
+
+def open_view(
+    batch: Mapping[str, Any], name: str, number: int, views: Collection[str] = ()
+) -> dict[str, Any]:
+    """Returns one view as an ordinary batch, without the fields of the other `views`."""
+    prefix = f"{name}/"
+    own = {k.removeprefix(prefix): v[:, number] for k, v in batch.items() if k.startswith(prefix)}
+    return {**shared_fields(batch, [name, *views]), **own, "image": batch[name][:, number]}
+
+
+def stack_views(name: str, views: Sequence[Mapping[str, Any]], shared: Collection[str], stack: Any) -> Any:
+    """Stacks each field of the views that is not `shared` along axis 1, under its name in a batch."""
+    own = [field for field in views[0] if field not in shared]
+    return {view_field_name(name, field): stack([view[field] for view in views], axis=1) for field in own}

@@ -1,85 +1,112 @@
-"""Transforms that choose among others."""
+"""Transforms that choose at random among other transforms."""
 
 import abc
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.transforms.base import Batch, Holder, Transform, chain
-from input_pipeline.transforms.edits import Edit
-from input_pipeline.transforms.flow import Flow, MisfitError
-from input_pipeline.transforms.links import Link, links_of, run_links
+from input_pipeline.native.binding import Edit
+from input_pipeline.transforms.base import Batch, CompositeStep, Link, Transform, chain, links_of, run_links
+from input_pipeline.transforms.color import grayscale
 from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.state import ChainError, ChainState
 
-_TICKETS = 1 << 23
+_RESOLUTION = 1 << 23  # Probabilities are rounded to multiples of one over this.
 
 
-class _Choice(Holder, abc.ABC):
-    """`inner` are its branches."""
+class Choice(CompositeStep, abc.ABC):
+    """A step that takes each example through one of its `inner` transforms, which are its branches."""
 
     @property
     @abc.abstractmethod
-    def odds(self) -> Sequence[float]: ...
-
-    def _drawn(self, rng: Rng) -> Any:
-        ends = np.round(np.cumsum(self.odds) / sum(self.odds) * _TICKETS).astype(np.int32)
-        return (rng.integers("branch", _TICKETS, whole_batch=self.is_by_batch)[:, None] >= ends).sum(axis=1)
-
-    def _branches(self, rng: Rng) -> list[Sequence[Link]]:
-        return [links_of(branch, f"{rng.identity}/{number}/") for number, branch in enumerate(self.inner)]
+    def branch_weights(self) -> Sequence[float]: ...
 
     @property
     def is_edit(self) -> bool:
-        return all(step.is_edit for step in chain(*self.inner).steps)
+        # The kernel keeps three channels after `grayscale`. That is right only at the end of a branch, and
+        # only if another branch has colour.
+        is_gray = [[isinstance(step, grayscale) for step in branch.steps] for branch in self.inner]
+        if all(map(any, is_gray)) or any(any(branch[:-1]) for branch in is_gray):
+            return False
+        return all(step.is_edit for step in self.inner_steps)
 
     @property
     def prefers_host(self) -> bool:
-        return self.is_edit
+        return self.is_edit or any(step.prefers_host for step in self.inner_steps)
+
+    def branches(self, identity: str) -> list[Sequence[Link]]:
+        """Returns each branch's links, for the choice whose own draws have this identity."""
+        return [links_of(branch, f"{identity}/{number}/") for number, branch in enumerate(self.inner)]
+
+    def draw_branch(self, rng: Rng) -> Any:
+        """Draws the number of each example's branch."""
+        ends = np.round(np.cumsum(self.branch_weights) / sum(self.branch_weights) * _RESOLUTION)
+        drawn = rng.integers("branch", _RESOLUTION, whole_batch=self.draws_once)
+        return (drawn[:, None] >= ends.astype(np.int32)).sum(axis=1)
 
     def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
-        drawn = self._drawn(rng)
+        drawn = self.draw_branch(rng)
         tables = [
             link.step.edits(shape, link.rng(rng.keys)) * (drawn == number)[:, None, None]
-            for number, links in enumerate(self._branches(rng))
+            for number, links in enumerate(self.branches(rng.identity))
             for link in links
         ]
         return np.concatenate(tables, axis=1) if tables else Edit.NOTHING.rows(len(drawn))
 
-    def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
-        flows, drawn = [flow.forked() for _ in self.inner], self._drawn(rng)
+    def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
+        forks = [state.fork() for _ in self.inner]
         results = [
-            run_links(links, batch, rng.keys, own)
-            for links, own in zip(self._branches(rng), flows, strict=True)
+            run_links(links, batch, rng.keys, fork)
+            for links, fork in zip(self.branches(rng.identity), forks, strict=True)
         ]
-        flow.join(self, flows)
-        if odd := [name for each in results for name in each.keys() ^ results[0].keys()]:
-            raise MisfitError(f"In {self}, only some examples would have {min(odd)!r}. Apply that to all.")
-        return {name: self._picked(name, [each[name] for each in results], drawn) for name in results[0]}
+        state.join(self, forks)
+        drawn = self.draw_branch(rng)
+        return {
+            name: _select([result[name] for result in results], drawn) for name in self.common_shapes(results)
+        }
 
-    def _picked(self, name: str, options: list[jax.Array], drawn: jax.Array) -> jax.Array:
-        if all(each is options[0] for each in options):
-            return options[0]
-        shapes = {each.shape for each in options}
-        # A gray image fills every channel of one that has colours.
-        if shapes - {max(shapes), *([(*max(shapes)[:-1], 1)] if name == "image" else [])}:
-            raise MisfitError(
-                f"In {self}, {name!r} would have the shapes {' and '.join(map(str, sorted(shapes)))}. "
-                "Make every choice give one."
-            )
-        picked, drawn = options[0], drawn.reshape(-1, *[1] * (options[0].ndim - 1))
-        for number, option in enumerate(options[1:], 1):
-            picked = jnp.where(drawn == number, option, picked)
-        return picked
+    def common_shapes(self, results: Sequence[Mapping[str, Any]]) -> dict[str, tuple[int, ...]]:
+        """Returns each field's shape after the choice, or raises ChainError if the branches disagree."""
+        uneven = {name for result in results for name in result.keys() ^ results[0].keys()}
+        if uneven:
+            raise ChainError(f"In {self}, only some examples would have {min(uneven)!r}. Apply that to all.")
+        common = {}
+        for name in results[0]:
+            shapes = {result[name].shape for result in results}
+            common[name] = max(shapes)
+            allowed = {common[name]}
+            if name == "image":  # A gray image fills every channel of one that has colours.
+                allowed.add((*common[name][:-1], 1))
+            if shapes - allowed:
+                raise ChainError(
+                    f"In {self}, {name!r} would have the shapes {' and '.join(map(str, sorted(shapes)))}. "
+                    "Make every choice give one."
+                )
+        return common
 
 
-class maybe(_Choice):
-    """Applies `transform` to each example with odds `p`; or to the whole batch, if it draws once a batch.
+def _select(options: list[jax.Array], drawn: jax.Array) -> jax.Array:
+    selected = options[0]
+    if all(option is selected for option in options):
+        return selected
+    drawn = drawn.reshape(-1, *[1] * (selected.ndim - 1))
+    for number, option in enumerate(options[1:], start=1):
+        selected = jnp.where(drawn == number, option, selected)
+    return selected
 
-    It must keep the images' size and range. After `grayscale`, every channel holds the gray.
+
+class maybe(Choice):
+    """Applies a transform to each example with probability `p`.
+
+    If the transform draws once for the whole batch, as `mixup` does, so does the choice.
+
+    Args:
+        transform: It must keep the images' size and range. After `grayscale`, every channel holds the gray.
+        p: The probability.
     """
 
     transform: Transform
@@ -88,19 +115,19 @@ class maybe(_Choice):
     def check(self) -> None:
         super().check()
         if not (isinstance(self.p, numbers.Real) and 0 <= self.p <= 1):
-            raise ValueError(f"p must be odds on 0 to 1, not {self.p!r}.")
+            raise ValueError(f"p must be a probability on 0 to 1, not {self.p!r}.")
 
     @property
     def inner(self) -> tuple[Transform, ...]:
         return self.transform, chain()
 
     @property
-    def odds(self) -> Sequence[float]:
+    def branch_weights(self) -> Sequence[float]:
         return self.p, 1 - self.p
 
 
-class OneOf(_Choice):
-    """What `one_of` gives."""
+class OneOf(Choice):
+    """The step that `one_of` returns."""
 
     transforms: tuple[Transform, ...]
     weights: tuple[float, ...] | None = None
@@ -109,8 +136,10 @@ class OneOf(_Choice):
         super().check()
         if not self.transforms:
             raise ValueError("one_of needs transforms to choose from, as in one_of(mixup(0.8), cutmix(1.0)).")
-        odds = np.asarray(self.odds)
-        if not (odds.shape == (len(self.transforms),) and odds.min() >= 0 and 0 < odds.sum() < np.inf):
+        weights = np.asarray(self.branch_weights)
+        if not (
+            weights.shape == (len(self.transforms),) and weights.min() >= 0 and 0 < weights.sum() < np.inf
+        ):
             raise ValueError(
                 f"weights must be a number of at least 0 for each transform, not {self.weights}."
             )
@@ -124,14 +153,17 @@ class OneOf(_Choice):
         return self.transforms
 
     @property
-    def odds(self) -> Sequence[float]:
+    def branch_weights(self) -> Sequence[float]:
         return [1] * len(self.transforms) if self.weights is None else self.weights
 
 
 def one_of(*transforms: Transform, weights: Sequence[float] | None = None) -> Transform:
-    """Applies one of `transforms` to each example, at even odds or by `weights`.
+    """Applies one of several transforms to each example.
 
-    If any of them draws once a batch, as `mixup` and `cutmix` do, so does the choice. All must give one size
-    and range.
+    If any of them draws once for the whole batch, as `mixup` and `cutmix` do, so does the choice.
+
+    Args:
+        transforms: The branches. All must give images of one size and range.
+        weights: Each branch's relative probability. By default they are equal.
     """
     return OneOf(transforms, None if weights is None else tuple(weights))

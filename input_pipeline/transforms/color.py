@@ -1,133 +1,96 @@
-"""Transforms that change pixel values."""
+"""Transforms that change pixel values: scaling, colour, and erasing."""
 
 import abc
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.schema import BYTES, Range
-from input_pipeline.transforms.base import Batch, BatchStep, ImageStep, Step
-from input_pipeline.transforms.edits import Edit
-from input_pipeline.transforms.flow import APPLY_IT_YOURSELF, Flow, MisfitError
+from input_pipeline.native.binding import Edit
+from input_pipeline.schema import BYTES, Range, unknown_name
+from input_pipeline.transforms.base import Batch, BatchStep, ImageStep, Step, rescale
 from input_pipeline.transforms.geometry import Size, check_scale_and_ratio, height_and_width
+from input_pipeline.transforms.resample import round_to_bytes
 from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.state import APPLY_IT_YOURSELF, ChainError, ChainState
 
-# Fixed operations on images of shape (B, H, W, C). They draw nothing, so any random wrapper can use them.
-#
-# An amount is one number, or one for each image, of shape (B, 1, 1, 1). Colours are on 0 to 255.
-
-
+_FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+_SIZES_A_SIDE = 96  # An erased box is drawn from a grid of this many areas and this many ratios.
 _LUMA = np.array([0.2989, 0.587, 0.114], np.float32)
 # Each channel's share of gray for every byte, rounded as TensorFlow rounds it. Looking the
 # products up keeps XLA from fusing them into the sum, which would change 26 colours.
 _LUMA_TERMS = _LUMA[:, None] * (np.arange(256, dtype=np.float32) * np.float32(1 / 255))
 
 
-def to_gray(images: Any) -> Any:
-    """Takes NumPy or JAX arrays, and gives the same kind."""
-    if images.shape[-1] == 1:
-        return images
-    if images.shape[-1] != 3:
-        raise ValueError(f"Gray is made from 1 or 3 channels, not {images.shape[-1]}. Drop the others.")
-    if images.dtype != np.uint8:
-        return (images * _LUMA).sum(axis=-1, keepdims=True)
-    terms = _LUMA_TERMS if isinstance(images, np.ndarray) else jnp.asarray(_LUMA_TERMS)
-    red, green, blue = (terms[channel][images[..., channel]] for channel in range(3))
-    return ((red + green + blue) * np.float32(255.5)).astype(np.uint8)[..., None]
-
-
-def adjust_brightness(images: jax.Array, amount: Any) -> jax.Array:
-    """An amount of -1 gives black. As in the two below, 0 changes nothing."""
-    return (images + amount * images).clip(0, 255)
-
-
-def adjust_contrast(images: jax.Array, amount: Any) -> jax.Array:
-    return (images + amount * (images - to_gray(images).mean(axis=(1, 2), keepdims=True))).clip(0, 255)
-
-
-def adjust_saturation(images: jax.Array, amount: Any) -> jax.Array:
-    return (images + amount * (images - to_gray(images))).clip(0, 255)
-
-
-def turn_hue(images: jax.Array, radians: Any) -> jax.Array:
-    """Turns RGB colours about the gray axis."""
-    if images.shape[-1] != 3:
-        return images
-    gray = images.mean(axis=-1, keepdims=True)
-    across = (jnp.roll(images, 1, axis=-1) - jnp.roll(images, -1, axis=-1)) / 3**0.5
-    return (gray + jnp.cos(radians) * (images - gray) + jnp.sin(radians) * across).clip(0, 255)
-
-
-def box_mask(shape: tuple[int, ...], row: jax.Array, column: jax.Array, height: Any, width: Any) -> jax.Array:
-    """(B, H, W, 1): one box an image, centred on its `row` and `column`. It may hang over the edge."""
-
-    def covered(side: int, centre: jax.Array, length: Any) -> jax.Array:
-        offsets = jnp.arange(side) - centre[:, None] + length // 2
-        return (offsets >= 0) & (offsets < length)
-
-    rows, columns = covered(shape[1], row, height), covered(shape[2], column, width)
-    return rows[:, :, None, None] & columns[:, None, :, None]
-
-
-def blend_with_reverse(values: jax.Array, kept: jax.Array) -> jax.Array:
-    """Each row keeps its share, and takes the rest from the batch reversed."""
-    kept = kept.reshape(-1, *[1] * (values.ndim - 1))
-    return kept * values + (1 - kept) * values[::-1]
-
-
-# Transforms that change pixel values.
-
-
-_SIZES_A_SIDE = 96  # of the grid of areas and ratios that an erased box is drawn from
-
-
 class Scaling(ImageStep):
-    """Gives `(image - centre) * scale` as `dtype`, which the fused loops can do too."""
+    """A step that computes `(pixel - centre) * scale` for the image and its paired images."""
 
-    dtype: ClassVar[type] = np.float32
     takes_bytes = True
+
+    @property
+    @abc.abstractmethod
+    def output_dtype(self) -> np.dtype: ...
 
     @abc.abstractmethod
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each is float32: one value, or one for each channel."""
+        """Returns two float32 arrays, each with one value, or one for each channel."""
 
-    def repeated(self, channels: int, pixels: int) -> list[np.ndarray]:
-        """The centre and the scale of each value of so many pixels, as the loops take them."""
-        return [np.resize(each, pixels * channels) for each in self.centre_and_scale()]
-
-    def scaled(self, pixels: Range) -> Range:
+    def scaled(self, pixel_range: Range) -> Range:
+        """Returns the range that pixels on `pixel_range` come out on."""
         centre, scale = self.centre_and_scale()
-        return float(((pixels[0] - centre) * scale).min()), float(((pixels[1] - centre) * scale).max())
+        low, high = ((end - centre) * scale for end in pixel_range)
+        return float(low.min()), float(high.max())
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        channels = self.field(batch, "image").shape[-1]
-        if not set(map(len, self.centre_and_scale())) <= {1, channels}:
-            raise MisfitError(f"{self.kind} needs one mean and std, or one for each of {channels} channels.")
-        flow.need_bytes(self, "Normalize only once.")
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        self.require_field(batch, "image")
+        for name in ("image", *(state.paired_ranges.keys() & batch.keys())):
+            channels = batch[name].shape[-1]
+            if not set(map(len, self.centre_and_scale())) <= {1, channels}:
+                raise ChainError(
+                    f"{self.kind} needs one mean and std, or one for each of {channels} channels of {name!r}."
+                )
+        state.require_unscaled(self, "Normalize only once.")
 
-    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
-        super().record(before, after, flow)
-        flow.pixels, flow.full = self.scaled(BYTES), BYTES
+    def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
+        after = self.apply(batch, rng)
+        for name, full_range in state.paired_ranges.items():
+            if name not in batch:
+                continue
+            if state.first_to_assume is self:
+                state.assumed.append((self, batch[name]))
+            images = batch[name] if full_range == BYTES else rescale(batch[name], full_range, BYTES)
+            after[name] = self.change(images, rng)
+        return after
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         centre, scale = self.centre_and_scale()
-        return ((images.astype(jnp.float32) - centre) * scale).astype(self.dtype)
+        return ((images.astype(jnp.float32) - centre) * scale).astype(self.output_dtype)
+
+    def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
+        super().update_state(before, after, state)
+        state.pixel_range, state.full_range = self.scaled(BYTES), BYTES
+        state.paired_ranges = dict.fromkeys(state.paired_ranges, BYTES)
 
 
 class normalize(Scaling):
-    """Gives float32 `(image / 255 - mean) / std`: by default, -1 to 1.
+    """Computes `(image / 255 - mean) / std`, which by default is on -1 to 1.
 
-    `mean` and `std` are on 0 to 1, as one number or one for each channel. A source's `pixel_range`
-    takes the place of 0 to 255.
+    A source's `pixel_range` takes the place of 0 to 255. A paired image is scaled in the same way, unless it has
+    no range, as a float depth map beside uint8 images has none.
+
+    Args:
+        mean: One number on 0 to 1, or one for each channel.
+        std: The same, above 0.
+        dtype: The result's dtype: float32, bfloat16 or float16.
     """
 
     _: KW_ONLY
     mean: float | Sequence[float] = 0.5
     std: float | Sequence[float] = 0.5
+    dtype: Any = "float32"
 
     def check(self) -> None:
         means, stds = np.asarray(self.mean, float), np.asarray(self.std, float)
@@ -135,6 +98,14 @@ class normalize(Scaling):
             raise ValueError(
                 f"mean={self.mean} and std={self.std} must be on 0 to 1, std above 0. Divide yours by 255."
             )
+        name = getattr(self.dtype, "__name__", str(self.dtype))
+        if name not in _FLOAT_DTYPES:
+            raise unknown_name("dtype", name, _FLOAT_DTYPES)
+        object.__setattr__(self, "dtype", name)  # A name compares, prints and is saved as JSON.
+
+    @property
+    def output_dtype(self) -> np.dtype:
+        return jnp.dtype(self.dtype)
 
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         means, stds = np.array(self.mean, float, ndmin=1), np.array(self.std, float, ndmin=1)
@@ -142,24 +113,21 @@ class normalize(Scaling):
 
 
 class as_tokens(Scaling):
-    """Gives int32 pixels."""
+    """Converts pixels to int32 on 0 to 255."""
 
-    dtype = np.int32
+    output_dtype = np.dtype(np.int32)
 
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(1, np.float32), np.ones(1, np.float32)
 
 
 class grayscale(ImageStep):
-    """Turns RGB to one channel. On uint8 it equals `tf.image.rgb_to_grayscale` bit for bit.
-
-    Among the host's steps, such as in a `maybe`, it rounds as Pillow does, which may differ by a level.
-    """
+    """Turns RGB into one channel. On uint8 it equals `tf.image.rgb_to_grayscale` bit for bit."""
 
     keeps_range = is_edit = True
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        need_gray_or_rgb(self, self.field(batch, "image"))
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        require_gray_or_rgb(self, self.require_field(batch, "image"))
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         return to_gray(images)
@@ -169,19 +137,20 @@ class grayscale(ImageStep):
 
 
 class colorize(BatchStep):
-    """Paints each gray image one of seven colours at even odds, and adds "color" (0 to 6).
+    """Paints each gray image one of seven equally likely colours, and adds "color" (0 to 6).
 
     In `color + 1`, bit 0 turns red on, bit 1 green and bit 2 blue.
     """
 
     keeps_range = True
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        if (channels := self.need_images(batch, flow).shape[-1]) != 1:
-            raise MisfitError(f"colorize needs one channel, not {channels}. Put grayscale() first.")
-        if flow.pixels and flow.pixels[0] < 0:
-            flow.refuse_in_loader(
-                f"colorize takes 0 for black, but {flow.scaled_by} has put black at {flow.pixels[0]:.3g}. "
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        channels = self.require_images(batch, state).shape[-1]
+        if channels != 1:
+            raise ChainError(f"colorize needs one channel, not {channels}. Put grayscale() first.")
+        if state.pixel_range and state.pixel_range[0] < 0:
+            state.refuse_in_loader(
+                f"colorize takes 0 for black, but {state.scaled_by} has put black at {state.pixel_range[0]:.3g}. "
                 "Put it before normalize, or after normalize(mean=0, std=1). To fill the unlit channels "
                 f"with gray, {APPLY_IT_YOURSELF}."
             )
@@ -196,9 +165,13 @@ class colorize(BatchStep):
 class color_jitter(ImageStep):
     """Varies each image's colours, in the order of the arguments. Put it before `normalize`.
 
-    The first three scale by a factor within 1 +/- their value. `hue` turns colours about the gray
-    axis by up to that share of a full turn. The result is float32, clipped to 0 to 255, or
-    to the source's `pixel_range`.
+    uint8 images stay uint8. Others become float32, clipped to the source's `pixel_range`.
+
+    Args:
+        brightness: Scales the pixels by a factor within 1 +/- this.
+        contrast: Does the same to their distance from the image's mean gray.
+        saturation: Does the same to their distance from their own gray.
+        hue: Turns the colours about the gray axis by up to this share of a full turn, either way.
     """
 
     _: KW_ONLY
@@ -213,42 +186,48 @@ class color_jitter(ImageStep):
         if not (all(0 <= each <= 1 for each in factors) and 0 <= self.hue <= 0.5):
             raise ValueError("brightness, contrast and saturation must be on 0 to 1, and hue on 0 to 0.5.")
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        images = self.need_images(batch, flow)
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        images = self.require_images(batch, state)
         if self.brightness or self.contrast or self.saturation or self.hue:
-            flow.need_bytes(self, "Put it before normalize.")
+            state.require_unscaled(self, "Put it before normalize.")
         if self.contrast or self.saturation:
-            need_gray_or_rgb(self, images)
+            require_gray_or_rgb(self, images)
         if self.hue and images.shape[-1] not in (1, 3):
-            flow.refuse_in_loader(
+            state.refuse_in_loader(
                 f"{self.kind} cannot turn the hue of {images.shape[-1]} channels. Give it RGB, or leave "
                 "hue out."
             )
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
-        images = images.astype(jnp.float32)
-        for operation, amount in self._amounts(rng).items():
-            if amount is not None:
-                images = operation(images, amount[:, None, None, None])
-        return images
+        brightness, contrast, saturation, hue = (x[:, None, None, None] for x in self._amounts(rng))
+        new = images.astype(jnp.float32)
+        if self.brightness:
+            new = (new + brightness * new).clip(0, 255)
+        if self.contrast:
+            new = (new + contrast * (new - to_gray(new).mean(axis=(1, 2), keepdims=True))).clip(0, 255)
+        if self.saturation:
+            new = (new + saturation * (new - to_gray(new))).clip(0, 255)
+        if self.hue and new.shape[-1] == 3:
+            gray = new.mean(axis=-1, keepdims=True)
+            across = (jnp.roll(new, 1, axis=-1) - jnp.roll(new, -1, axis=-1)) / 3**0.5
+            new = (gray + jnp.cos(hue) * (new - gray) + jnp.sin(hue) * across).clip(0, 255)
+        return round_to_bytes(new) if images.dtype == np.uint8 else new
 
     def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
-        return Edit.JITTER.rows(shape[0], *(0 if x is None else x for x in self._amounts(rng).values()))
+        return Edit.JITTER.rows(shape[0], *self._amounts(rng))
 
-    def _amounts(self, rng: Rng) -> dict[Any, Any]:
-        return {
-            operation: most * (2 * rng.uniform(purpose) - 1) if most else None
-            for purpose, most, operation in (
-                ("brightness", self.brightness, adjust_brightness),
-                ("contrast", self.contrast, adjust_contrast),
-                ("saturation", self.saturation, adjust_saturation),
-                ("hue", 2 * np.pi * self.hue, turn_hue),
-            )
-        }
+    def _amounts(self, rng: Rng) -> list[Any]:
+        """Draws each image's three changes, where 0 is no change, and its turn of hue in radians."""
+        limits = {"brightness": self.brightness, "contrast": self.contrast, "saturation": self.saturation}
+        limits["hue"] = 2 * np.pi * self.hue
+        return [
+            limit * (2 * rng.uniform(purpose) - 1) if limit else np.zeros(1, np.float32)
+            for purpose, limit in limits.items()
+        ]
 
 
 class cutout(ImageStep):
-    """Zeroes a box of `size` centred on a random pixel; it may hang over the edge."""
+    """Zeroes a box of `size` that is centred on a random pixel. The box may hang over the edge."""
 
     size: Size
     keeps_range = is_edit = True
@@ -256,8 +235,8 @@ class cutout(ImageStep):
     def check(self) -> None:
         height_and_width(self.size)
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        self.need_images(batch, flow)
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        self.require_images(batch, state)
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         return jnp.where(random_box(rng, images.shape, *height_and_width(self.size)), 0, images)
@@ -270,7 +249,7 @@ class random_erasing(ImageStep):
     """Erases a box that lies within the image (Zhong et al. 2020). It usually follows `normalize`.
 
     Args:
-        p: The odds that an image has one.
+        p: The probability that an image has a box erased.
         scale: The range of its share of the image.
         ratio: The range of its height over its width.
         noise: Whether to fill it with standard normal noise, as DeiT does, in place of zeros.
@@ -285,35 +264,60 @@ class random_erasing(ImageStep):
 
     def check(self) -> None:
         if not 0 <= self.p <= 1:
-            raise ValueError(f"p must be odds on 0 to 1, not {self.p!r}.")
+            raise ValueError(f"p must be a probability on 0 to 1, not {self.p!r}.")
         check_scale_and_ratio(self.scale, self.ratio)
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        if self.need_images(batch, flow).dtype.kind != "f" and self.noise:
-            raise MisfitError(f"{self} draws noise for normalized pixels. Put it after normalize.")
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        if self.require_images(batch, state).dtype.kind in "iub" and self.noise:
+            raise ChainError(f"{self} draws noise for normalized pixels. Put it after normalize.")
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
         areas = np.linspace(*self.scale, _SIZES_A_SIDE)[:, None] * images.shape[1] * images.shape[2]
         ratios = np.geomspace(*self.ratio, _SIZES_A_SIDE)
         sizes = np.sqrt([areas * ratios, areas / ratios]).round().astype(np.int32).reshape(2, -1)
-        if not (fitting := sizes[:, (images.shape[1:3] > sizes.T).all(axis=1)]).size:
+        fitting = sizes[:, (images.shape[1:3] > sizes.T).all(axis=1)]
+        if not fitting.size:
             return images
         height, width = jnp.asarray(fitting)[:, rng.integers("size", fitting.shape[1])]
         row = rng.integers("top", images.shape[1] - height + 1) + height // 2
         column = rng.integers("left", images.shape[2] - width + 1) + width // 2
         height *= rng.uniform("erase") < self.p
         box = box_mask(images.shape, row, column, height[:, None], width[:, None])
-        return jnp.where(box, rng.normal("noise", images.shape[1:]) if self.noise else 0, images)
+        fill = rng.normal("noise", images.shape[1:]).astype(images.dtype) if self.noise else 0
+        return jnp.where(box, fill, images)
 
 
-def need_gray_or_rgb(step: Step, images: jax.Array) -> None:
+def to_gray(images: Any) -> Any:
+    """Converts gray or RGB images to one channel. It takes NumPy or JAX arrays, and returns the same kind."""
+    if images.shape[-1] == 1:
+        return images
+    if images.shape[-1] != 3:
+        raise ValueError(f"Gray is made from 1 or 3 channels, not {images.shape[-1]}. Drop the others.")
+    if images.dtype != np.uint8:
+        return (images.astype(np.float32) * _LUMA).sum(axis=-1, keepdims=True)
+    terms = _LUMA_TERMS if isinstance(images, np.ndarray) else jnp.asarray(_LUMA_TERMS)
+    red, green, blue = (terms[channel][images[..., channel]] for channel in range(3))
+    return ((red + green + blue) * np.float32(255.5)).astype(np.uint8)[..., None]
+
+
+def box_mask(shape: tuple[int, ...], row: jax.Array, column: jax.Array, height: Any, width: Any) -> jax.Array:
+    """Returns a mask of shape (B, H, W, 1) with one box for each image, centred on `row` and `column`."""
+
+    def covered(side: int, centre: jax.Array, length: Any) -> jax.Array:
+        offsets = jnp.arange(side) - centre[:, None] + length // 2
+        return (offsets >= 0) & (offsets < length)
+
+    rows, columns = covered(shape[1], row, height), covered(shape[2], column, width)
+    return rows[:, :, None, None] & columns[:, None, :, None]
+
+
+def require_gray_or_rgb(step: Step, images: jax.Array) -> None:
     if images.shape[-1] not in (1, 3):
-        raise MisfitError(
-            f"{step.kind} takes 1 or 3 channels, not {images.shape[-1]}. Drop the others first."
-        )
+        raise ChainError(f"{step.kind} takes 1 or 3 channels, not {images.shape[-1]}. Drop the others first.")
 
 
 def random_box(rng: Rng, shape: tuple[int, ...], height: Any, width: Any) -> jax.Array:
+    """Returns the mask of a box that is centred on a random pixel of each image."""
     return box_mask(shape, *_random_pixel(rng, shape), height, width)
 
 

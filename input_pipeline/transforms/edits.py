@@ -1,65 +1,212 @@
-"""What policies and their like do to each image, apart from the pixels themselves.
+"""Applies edits in JAX. This defines the pixels that native/color.py computes on the host.
 
-An edit is a row of numbers: its kind, then its amounts. Steps only draw them. native/color.py carries them
-out on the host and editing.py under `jit`, so a new policy needs nothing new in either.
+An edit is one operation on one image, written as a row of numbers: its `Edit`, and then its amounts. Policies
+and their like only draw a table of edits, so a new policy needs nothing new on the host or under `jit`.
 """
 
-import enum
+import functools
 import math
+from collections.abc import Callable, Collection
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-LENGTH = 8
+from input_pipeline.native.binding import EDIT_LENGTH, Edit
+from input_pipeline.transforms.color import box_mask
+from input_pipeline.transforms.resample import (
+    Taps,
+    cubic_taps,
+    interpolate,
+    linear_taps,
+    round_to_bytes,
+    truncate_to_bytes,
+)
+from input_pipeline.transforms.state import SpatialField
 
 Row = tuple[float, ...]
-Matrix = tuple[float, float, float, float, float, float]  # from a new pixel's (x, y, 1) to its old x, then y
-
-
-class Edit(enum.IntEnum):
-    """Each is Pillow's, where Pillow has one. The comments give the amounts, with colours on 0 to 255."""
-
-    NOTHING = 0
-    MOVE_NEAREST = 1  # a Matrix, in which pixels' centres lie at halves; and the level that fills gaps
-    MOVE_BILINEAR = 2
-    MOVE_BICUBIC = 3
-    AUTO_CONTRAST = 4
-    EQUALIZE = 5
-    POSTERIZE = 6  # the distance between the levels that are left
-    SOLARIZE = 7  # the least level that is inverted
-    SOLARIZE_ADD = 8  # what is added to levels below 128
-    SCALE_ABOUT = 9  # a factor, and the level that stays
-    CONTRAST = 10  # a factor, as for the next two
-    COLOR = 11
-    SHARPNESS = 12
-    FILL = 13  # a box's middle row and column, its height and width, and its level
-    BLUR = 14  # the radius of a box filter that is applied three times
-    JITTER = 15  # as `color_jitter`: amounts of brightness, contrast and saturation, and radians of hue
-    GRAY = 16  # in every channel
-
-    def row(self, *amounts: float) -> Row:
-        return (self, *amounts, *[0] * (LENGTH - 1 - len(amounts)))
-
-    def rows(self, count: int, *amounts: Any) -> np.ndarray:
-        """(count, 1, LENGTH): one edit for each image. An amount is one number, or one for each."""
-        table = np.zeros((count, 1, LENGTH), np.float32)
-        for column, values in enumerate((self, *amounts)):
-            table[:, 0, column] = values
-        return table
-
+# Pillow's affine matrix. It takes an output pixel's (x, y, 1) to its input x, and then y. Centres lie at halves.
+Matrix = tuple[float, float, float, float, float, float]
+MapOverImages = Callable[[Callable[..., jax.Array], jax.Array, jax.Array], jax.Array]
 
 MOVES = (Edit.MOVE_NEAREST, Edit.MOVE_BILINEAR, Edit.MOVE_BICUBIC)
 
+_PILLOW_ONE = 1 << 16  # Pillow finds the nearest pixel in units of one over this.
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_SHIFT_COLUMNS, _FILL_COLUMN = (3, 6), 7  # These are places in a move's row.
+
 
 def rotation(degrees: float, height: int, width: int) -> Matrix:
-    """Anticlockwise, about the middle."""
-    cos, sin, x, y = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), width / 2, height / 2
+    """Returns the matrix that turns an image anticlockwise about its middle."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    x, y = width / 2, height / 2
     return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
 
 
 def box_radius(sigma: float) -> float:
-    """Of the box that, applied three times, has this Gaussian's variance (Gwosdek et al. 2011)."""
+    """Returns the radius of the box that, applied three times, has a Gaussian's variance (Gwosdek et al. 2011)."""
     variance = sigma**2 / 3
     whole = math.floor((math.sqrt(12 * variance + 1) - 1) / 2)
     spare = (2 * whole + 1) * (3 * variance - whole * (whole + 1))
     return whole + spare / (6 * ((whole + 1) ** 2 - variance))
+
+
+def moves_for(field: SpatialField, dtype: np.dtype, table: Any) -> Any:
+    """Returns the edits of a table that another field than "image" follows, which are only the moves."""
+    xp = np if isinstance(table, np.ndarray) else jnp
+    columns, kinds = np.arange(EDIT_LENGTH), table[..., :1]
+    table = xp.where(np.isin(columns, _SHIFT_COLUMNS), table * field.multiple, table)
+    if not field.kind.is_interpolated:
+        table = xp.where(columns == 0, int(Edit.MOVE_NEAREST), table)
+    if (
+        not field.kind.is_interpolated or dtype != np.uint8
+    ):  # A policy's gray would be a depth in a depth map.
+        table = xp.where(columns == _FILL_COLUMN, field.kind.padding, table)
+    return xp.where(xp.isin(kinds, np.array(MOVES)), table, 0)
+
+
+def one_by_one(edit: Callable[..., jax.Array], images: jax.Array, rows: jax.Array) -> jax.Array:
+    """Loops over the images, so that each runs only the branch that it drew."""
+    return jax.lax.map(lambda pair: edit(*pair), (images, rows))
+
+
+def all_at_once(edit: Callable[..., jax.Array], images: jax.Array, rows: jax.Array) -> jax.Array:
+    """Vectorizes over the images, so that each runs every branch."""
+    return jax.vmap(edit)(images, rows)
+
+
+def _as_suits_the_device(edit: Callable[..., jax.Array], images: jax.Array, rows: jax.Array) -> jax.Array:
+    """Loops only on a CPU. An accelerator would launch kernels for each image, and gather all the rows."""
+    cpu, others = (functools.partial(way, edit) for way in (one_by_one, all_at_once))
+    return jax.lax.platform_dependent(images, rows, cpu=cpu, default=others)
+
+
+def apply_edits(
+    images: jax.Array, table: jax.Array, kinds: Collection[Edit], over: MapOverImages = _as_suits_the_device
+) -> jax.Array:
+    """Applies each image's edits. uint8 stays uint8, and other dtypes become float32 unless only copied.
+
+    Args:
+        images: A batch of shape (B, H, W, C).
+        table: The edits, of shape (B, edits, EDIT_LENGTH).
+        kinds: The kinds of edit that the table may hold. Only these are compiled.
+        over: How to map over the images.
+    """
+    kinds = sorted({*kinds} - {Edit.NOTHING})
+    if not kinds:
+        return images
+    if images.dtype != np.uint8 and kinds != [Edit.MOVE_NEAREST]:
+        images = images.astype(jnp.float32)
+    branches: list[Any] = [lambda image, _: image, *(functools.partial(_apply_edit, kind) for kind in kinds)]
+    branch_numbers = np.array([kinds.index(kind) + 1 if kind in kinds else 0 for kind in Edit])
+
+    def apply_row(image: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
+        number = jnp.asarray(branch_numbers)[row[0].astype(int)]
+        return jax.lax.switch(number, branches, image, row[1:]), None
+
+    def apply_rows(image: jax.Array, rows: jax.Array) -> jax.Array:
+        return jax.lax.scan(apply_row, image, rows)[0]
+
+    return (over if len(kinds) > 1 else all_at_once)(apply_rows, images, table)
+
+
+def _apply_edit(kind: Edit, image: jax.Array, amounts: jax.Array) -> jax.Array:
+    if kind is Edit.MOVE_NEAREST:
+        return _move_nearest(image, amounts)
+    new = _EDITS[kind](image.astype(jnp.float32), amounts)
+    if image.dtype == np.uint8:
+        return round_to_bytes(new) if kind is Edit.BLUR else truncate_to_bytes(new)
+    return new if kind in (*MOVES, Edit.BLUR) else new.clip(0, 255)
+
+
+def _move_nearest(image: jax.Array, amounts: jax.Array) -> jax.Array:
+    y, x = jnp.indices(image.shape[:2])
+    a, b, c, d, e, f, fill = amounts
+
+    def pixels(across: jax.Array, down: jax.Array, start: jax.Array) -> jax.Array:
+        entries = jnp.stack([across, down, start + (across + down) / 2])
+        per_column, per_row, origin = jnp.floor(entries * _PILLOW_ONE + 0.5).astype(int)
+        return (per_column * x + per_row * y + origin) // _PILLOW_ONE
+
+    rows, columns = pixels(d, e, f), pixels(a, b, c)
+    return _fill_outside(image.at[rows, columns].get(mode="clip"), rows, columns, fill)
+
+
+def _move_blended(taps: Taps, image: jax.Array, amounts: jax.Array) -> jax.Array:
+    y, x = jnp.indices(image.shape[:2]) + 0.5
+    a, b, c, d, e, f, fill = amounts
+    rows, columns = d * x + e * y + f, a * x + b * y + c
+    return _fill_outside(
+        interpolate(image, rows, columns, (0, 0, *image.shape[:2]), taps), rows, columns, fill
+    )
+
+
+def _fill_outside(new: jax.Array, rows: jax.Array, columns: jax.Array, fill: jax.Array) -> jax.Array:
+    is_inside = (rows >= 0) & (rows < new.shape[0]) & (columns >= 0) & (columns < new.shape[1])
+    return jnp.where(is_inside.reshape(is_inside.shape + (1,) * (new.ndim - 2)), new, fill.astype(new.dtype))
+
+
+def _auto_contrast(image: jax.Array, _: jax.Array) -> jax.Array:
+    low, high = image.min(axis=(0, 1)), image.max(axis=(0, 1))
+    return jnp.where(high > low, (image - low) * 255 / (high - low), image)
+
+
+def _equalize(image: jax.Array, _: jax.Array) -> jax.Array:
+    def one_channel(values: jax.Array) -> jax.Array:
+        levels = values.round().clip(0, 255).astype(int)
+        counts = jnp.bincount(levels.ravel(), length=256)
+        step = (levels.size - counts[levels.max()]) // 255
+        return jnp.where(step > 0, ((counts.cumsum() - counts + step // 2) // step)[levels], values)
+
+    return jax.vmap(one_channel, 2, 2)(image)
+
+
+def _gray(image: jax.Array) -> jax.Array:
+    return (image * _LUMA).sum(axis=2, keepdims=True).round() if image.shape[2] == 3 else image
+
+
+def _away_from(base: jax.Array, image: jax.Array, amounts: jax.Array) -> jax.Array:
+    return base + amounts[0] * (image - base)
+
+
+def _smooth(image: jax.Array) -> jax.Array:
+    rows = image[:-2] + image[1:-1] + image[2:]
+    inner = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]
+    return image.at[1:-1, 1:-1].set((inner / 13).round())
+
+
+def _fill(image: jax.Array, amounts: jax.Array) -> jax.Array:
+    row, column, height, width = amounts[:4].astype(int)
+    return jnp.where(
+        box_mask((1, *image.shape), row[None], column[None], height, width)[0], amounts[4], image
+    )
+
+
+def _blur(image: jax.Array, amounts: jax.Array) -> jax.Array:
+    def three_boxes(side: int) -> jax.Array:
+        """Returns the matrix of three box filters. The pixels at the edges repeat without end."""
+        edges = np.concatenate([[-np.inf], np.arange(side - 1) + 0.5, [np.inf]]).astype(np.float32)
+        once = jnp.diff(((edges - jnp.arange(side)[:, None]) / (2 * amounts[0] + 1)).clip(-0.5, 0.5))
+        return jnp.einsum("ij,jk,kl->il", once, once, once, precision="highest")
+
+    return jnp.einsum(
+        "yh,hwc,xw->yxc", three_boxes(len(image)), image, three_boxes(image.shape[1]), precision="highest"
+    )
+
+
+_EDITS: dict[Edit, Callable[[jax.Array, jax.Array], jax.Array]] = {
+    Edit.MOVE_BILINEAR: functools.partial(_move_blended, linear_taps),
+    Edit.MOVE_BICUBIC: functools.partial(_move_blended, cubic_taps),
+    Edit.AUTO_CONTRAST: _auto_contrast,
+    Edit.EQUALIZE: _equalize,
+    Edit.POSTERIZE: lambda image, amounts: image // amounts[0] * amounts[0],
+    Edit.SOLARIZE: lambda image, amounts: jnp.where(image < amounts[0], image, 255 - image),
+    Edit.SOLARIZE_ADD: lambda image, amounts: jnp.where(image < 128, image + amounts[0], image),
+    Edit.SCALE_ABOUT: lambda image, amounts: _away_from(amounts[1], image, amounts),
+    Edit.CONTRAST: lambda image, amounts: _away_from(_gray(image).mean().round(), image, amounts),
+    Edit.COLOR: lambda image, amounts: _away_from(_gray(image), image, amounts),
+    Edit.SHARPNESS: lambda image, amounts: _away_from(_smooth(image), image, amounts),
+    Edit.FILL: _fill,
+    Edit.BLUR: _blur,
+}

@@ -1,6 +1,5 @@
-"""A user's own functions as transforms."""
+"""Turns a user's own functions into transforms."""
 
-import abc
 import contextlib
 import inspect
 import os
@@ -10,119 +9,171 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from input_pipeline.schema import KINDS, Kind, is_numeric, unknown_name
 from input_pipeline.transforms.base import Batch, BatchStep
-from input_pipeline.transforms.flow import Flow, MisfitError
 from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.state import ChainError, ChainState
 
-# One for all functions, as several may use one object.
-_one_at_a_time = [threading.RLock()]
-if hasattr(os, "register_at_fork"):  # a child would have the lock, and not the thread that holds it
-    os.register_at_fork(after_in_child=lambda: _one_at_a_time.__setitem__(0, threading.RLock()))
+# All functions share one lock, because several may use the same object.
+_one_at_a_time = threading.RLock()
 
 
-class _UsersStep(BatchStep):
+def _replace_lock() -> None:
+    global _one_at_a_time
+    _one_at_a_time = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # A child would inherit the lock, but not the thread that holds it.
+    os.register_at_fork(after_in_child=_replace_lock)
+
+
+class _UserStep(BatchStep):
     fn: Callable[[Any, Any], Any]
     _: KW_ONLY
     name: str | None = None
+    roles: Any = None
 
     def check(self) -> None:
         if not callable(self.fn):
             raise ValueError(f"Expected a function of (fields, key), not {self.fn!r}.")
+        if self.roles is not None:  # Pairs hash, and are saved as JSON.
+            object.__setattr__(self, "roles", tuple(dict(self.roles).items()))
+        for _, role in self.roles or ():
+            if role not in KINDS:
+                raise unknown_name("role", role, KINDS)
 
     def _compared(self) -> tuple[Any, ...]:
-        return self.fn if inspect.ismethod(self.fn) else id(self.fn), self.name  # an object may have no hash
+        # A callable object may have no hash.
+        return self.fn if inspect.ismethod(self.fn) else id(self.fn), self.name, self.roles
+
+    @property
+    def function_name(self) -> str:
+        return self.name or getattr(self.fn, "__name__", type(self.fn).__name__)
 
     @property
     def kind(self) -> str:
-        return f"user:{self.name or getattr(self.fn, '__name__', type(self.fn).__name__)}"
+        return f"user:{self.function_name}"
 
-    @abc.abstractmethod
-    def _call(self, batch: Batch, rng: Rng) -> Any: ...
+    @property
+    def declared_kinds(self) -> dict[str, Kind]:
+        return {name: KINDS[role] for name, role in self.roles or ()}
 
-    def apply(self, batch: Batch, rng: Rng) -> Batch:
-        return self._checked(batch, self._call, rng)
+    def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
+        super().update_state(before, after, state)
+        for name, kind in self.declared_kinds.items():
+            if name not in after:
+                raise ChainError(f"{self} has a role for {name!r}, but it gives only {', '.join(after)}.")
+            state.kinds[name] = kind
+            is_like_image = (
+                kind.is_interpolated and "image" in after and after[name].dtype == after["image"].dtype
+            )
+            if name != "image" and is_like_image and state.full_range:
+                state.paired_ranges[name] = state.full_range
+            else:
+                state.paired_ranges.pop(name, None)
 
-    def _checked(self, batch: Any, call: Callable[[Any, Any], Any], randomness: Any) -> Any:
+    def _call_checked(self, function: Callable[[Any, Any], Any], fields: Any, randomness: Any) -> Any:
         try:
-            result = call(batch, randomness)
+            result = function(dict(fields), randomness)
         except Exception as error:
             error.add_note(f"in {self!r}")
             raise
         if not isinstance(result, Mapping):
-            name = self.kind.removeprefix("user:")
-            raise MisfitError(f"{name} must return a dict of fields, as in {{**example, 'image': image}}.")
+            raise ChainError(
+                f"{self.function_name} must return a dict of fields, as in {{**example, 'image': image}}."
+            )
         # Dropping the mask would make evaluation count its padding.
-        return {**{key: batch[key] for key in ("id", "mask") if key in batch}, **result}
+        return {**{name: fields[name] for name in ("id", "mask") if name in fields}, **result}
 
 
-class map_examples(_UsersStep):
-    """Applies your JAX function `fn(example, key) -> example` to each example.
+class map_examples(_UserStep):
+    """Applies your JAX function to each example.
 
-    `key` is the example's own `jax.random` key. It depends on `name`, by default the function's.
+    Args:
+        fn: Takes an example's dict of arrays and its own `jax.random` key, and returns a dict of arrays.
+        name: Keys the random draws. The default is the function's name.
+        roles: The roles of the fields that the function adds, as for `from_arrays`.
     """
 
-    def _call(self, batch: Batch, rng: Rng) -> Any:
-        return jax.vmap(self.fn)(batch, rng.example_keys())
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        return self._call_checked(jax.vmap(self.fn), batch, rng.example_keys())
 
 
-class map_batch(_UsersStep):
-    """Applies your JAX function `fn(batch, key) -> batch`, with one `jax.random` key a step."""
+class map_batch(_UserStep):
+    """Applies your JAX function to the whole batch.
 
-    is_by_batch = True
+    Args:
+        fn: Takes the batch and one `jax.random` key for the step, and returns a batch.
+        name: Keys the random draws. The default is the function's name.
+        roles: The roles of the fields that the function adds, as for `from_arrays`.
+    """
 
-    def _call(self, batch: Batch, rng: Rng) -> Any:
-        return self.fn(dict(batch), rng.batch_key())
+    draws_once = mixes_rows = True
+
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        return self._call_checked(self.fn, batch, rng.batch_key())
 
 
-class map_numpy(_UsersStep):
-    """Applies your function `fn(example, generator) -> example` to each example's NumPy arrays, on the host.
+class map_numpy(_UserStep):
+    """Applies your NumPy function to each example. It runs on the host, with all the steps before it.
 
-    `generator` is the example's own `np.random.Generator`. It depends on `name`, by default the function's.
-    At the start of a chain it gets whole photos, and may give any size if a crop or resize follows. It is
-    called for one example at a time, unless `parallel` says that threads may call it at once.
+    The function sees text fields too, and never sees evaluation's padding. At the start of a chain it gets whole
+    photos, and may return any size if a crop or a resize follows.
+
+    Args:
+        fn: Takes an example's dict and its own `np.random.Generator`, and returns a dict.
+        name: Keys the random draws. The default is the function's name.
+        roles: The roles of the fields that the function adds, as for `from_arrays`.
+        parallel: Whether several threads may call the function at once.
     """
 
     _: KW_ONLY
     parallel: bool = False
     prefers_host = True
 
-    def on_example(self, example: dict[str, Any], seed: np.ndarray) -> dict[str, np.ndarray]:
-        with contextlib.nullcontext() if self.parallel else _one_at_a_time[0]:
-            result = self._checked(example, self.fn, np.random.default_rng(seed))
+    def on_example(self, example: dict[str, Any], seed: np.ndarray) -> dict[str, Any]:
+        """Calls the function, and returns copies of its arrays. Text is returned as it is."""
+        with contextlib.nullcontext() if self.parallel else _one_at_a_time:
+            result = self._call_checked(self.fn, example, np.random.default_rng(seed))
             if "mask" in result and "mask" not in example:
-                raise MisfitError(f"{self} gave 'mask', which batches keep for padding. Use another name.")
-            # Copied under the lock, as the function may use its memory again.
-            return {name: self._as_field(name, value) for name, value in result.items()}
+                raise ChainError(f"{self} gave 'mask', which batches keep for padding. Use another name.")
+            # The copies are made under the lock, because the function may reuse its memory.
+            return {name: self._as_field(name, value, example) for name, value in result.items()}
 
-    def _as_field(self, name: str, value: Any) -> np.ndarray:
-        if (array := np.array(value)).dtype.kind in "OSU":
-            raise MisfitError(
+    def _as_field(self, name: str, value: Any, example: Mapping[str, Any]) -> Any:
+        was_numbers = name in example and holds_numbers(example[name])
+        if not was_numbers and (
+            isinstance(value, str | bytes) or (name in example and value is example[name])
+        ):
+            return value
+        array = np.array(value)
+        if not is_numeric(array.dtype):
+            raise ChainError(
                 f"{self} gave {name!r} as {value!r:.60}, but a batch holds numbers. Leave it out."
             )
-        array = array.astype(np.float32) if array.dtype == np.float64 else array
+        if array.dtype == np.float64:
+            array = array.astype(np.float32)
         return array[..., None] if name == "image" and array.ndim == 2 else array
 
-    def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
-        flow.warnings.append(
-            f"{self} runs from the devices, which then wait for the host. Put it earlier, and outside maybe "
-            "and one_of: it can choose with its generator."
-        )
-        return self._call(batch, rng)
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        """Serves a chain that is called directly. A loader uses execution/host.py instead."""
+        if any(isinstance(values, jax.core.Tracer) for values in (rng.keys, *batch.values())):
+            raise ChainError(
+                f"{self} runs on the host, so it cannot run under jit. Give the chain to the loader, whose raw "
+                "batches have then been through it; or write the function in JAX, for map_examples."
+            )
+        rows, seeds = jax.tree.map(np.array, (batch, rng.seeds()))
+        examples = [
+            self.on_example({name: values[row] for name, values in rows.items()}, seed)
+            for row, seed in enumerate(seeds)
+        ]
+        names = [name for name, value in examples[0].items() if holds_numbers(value)]
+        return {name: jnp.asarray(np.stack([example[name] for example in examples])) for name in names}
 
-    def _call(self, batch: Batch, rng: Rng) -> Any:
-        def on_rows(rows: Any, seeds: Any) -> dict[str, np.ndarray]:
-            rows, seeds = jax.tree.map(np.array, (rows, seeds))
-            made = [self.on_example({k: v[n] for k, v in rows.items()}, seed) for n, seed in enumerate(seeds)]
-            stacks = {name: np.stack([each[name] for each in made]) for name in made[0]}
-            return {
-                name: each.astype(jax.dtypes.canonicalize_dtype(each.dtype)) for name, each in stacks.items()
-            }
 
-        blank, seeds = {k: np.zeros((1, *v.shape[1:]), v.dtype) for k, v in batch.items()}, rng.seeds()
-        forms = {
-            name: jax.ShapeDtypeStruct((len(seeds), *each.shape[1:]), each.dtype)
-            for name, each in on_rows(blank, np.zeros((1, 2), np.uint32)).items()
-        }
-        return jax.pure_callback(on_rows, forms, batch, seeds, vmap_method="sequential")
+def holds_numbers(value: Any) -> bool:
+    """Returns whether one example's value is a NumPy array or scalar of numbers, and so not text."""
+    return isinstance(value, np.ndarray | np.generic) and is_numeric(value.dtype)

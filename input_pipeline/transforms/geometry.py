@@ -1,31 +1,48 @@
-"""Transforms that move pixels. They take arrays, and photos of mixed sizes.
+"""Transforms that move pixels: crops, flips, resizes and rotations.
 
-On arrays, those that interpolate give float32, on the range that they came on.
+They take arrays, and photos of mixed sizes. uint8 images stay uint8, and are rounded. Images of any other dtype
+become float32, on the range that they came on, when a step blends their pixels.
 """
 
 import functools
+import math
+import numbers
 from dataclasses import KW_ONLY
 
 import numpy as np
 
+from input_pipeline.native.binding import Filter
 from input_pipeline.schema import unknown_name, whole_number
-from input_pipeline.transforms.base import Batch, GeometricStep
-from input_pipeline.transforms.flow import Flow, MisfitError
+from input_pipeline.transforms.base import GeometricStep
 from input_pipeline.transforms.rng import Rng
-from input_pipeline.transforms.warp import PerImage, Resampling, Warp
+from input_pipeline.transforms.state import ChainError
+from input_pipeline.transforms.warp import COSINE_UNIT, Geometry, PerImage
 
-Size = int | tuple[int, int]  # a square's side, or (height, width)
+Size = int | tuple[int, int]  # A square's side, or (height, width).
 
 _BOX_ATTEMPTS = 10
+# Roots, powers and cosines differ in their last bit between devices, so a step draws from a table of them.
 _TABLE_SIZE = 1024
 _MOST_SCALE = 16
-_METHODS = {name: Resampling[name.upper()] for name in ("bilinear", "bicubic", "area", "nearest")}
+_FILTERS = {name: Filter[name.upper()] for name in ("bilinear", "bicubic", "area", "nearest")}
+
+
+class TooSmallError(ChainError):
+    """A crop does not fit an image. `row` is the first such image in the batch."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
 
 
 class random_crop(GeometricStep):
-    """Pads every side with `pad` zeros, then cuts out `size` at any offset with even odds.
+    """Cuts out a box at a uniformly random offset.
 
-    With `pad_if_needed`, an image that is still too small lies anywhere within the crop, among zeros.
+    Args:
+        size: The box's size: a square's side, or (height, width).
+        pad: How many zeros to add on every side first.
+        pad_if_needed: Whether to take an image that is still too small. It then lies anywhere in the box,
+            among zeros.
     """
 
     size: Size
@@ -37,17 +54,23 @@ class random_crop(GeometricStep):
         height_and_width(self.size)
         whole_number("pad", self.pad)
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
-        def offset(purpose: str, spare: PerImage) -> PerImage:
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        def draw_offset(purpose: str, spare: PerImage) -> PerImage:
             return rng.integers(purpose, abs(spare) + 1) + spare * (spare < 0)
 
         size, pad = height_and_width(self.size), int(self.pad)
-        rows, columns = _spare(self, warp, size, pad)
-        return warp.cropped(offset("top", rows), offset("left", columns), size, pad)
+        rows, columns = _spare_pixels(self, geometry, size, pad)
+        top, left = draw_offset("top", rows), draw_offset("left", columns)
+        return geometry.cropped(top, left, size, pad, may_overhang=self.pad_if_needed)
 
 
 class center_crop(GeometricStep):
-    """Cuts `size` out of the middle, rounding the offset down. `pad_if_needed` pads a small image."""
+    """Cuts a box out of the middle, rounding its offset down.
+
+    Args:
+        size: The box's size: a square's side, or (height, width).
+        pad_if_needed: Whether to pad a smaller image with zeros.
+    """
 
     size: Size
     _: KW_ONLY
@@ -56,60 +79,60 @@ class center_crop(GeometricStep):
     def check(self) -> None:
         height_and_width(self.size)
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
         size = height_and_width(self.size)
-        rows, columns = _spare(self, warp, size)
-        return warp.cropped(rows // 2, columns // 2, size)
+        rows, columns = _spare_pixels(self, geometry, size)
+        return geometry.cropped(rows // 2, columns // 2, size, may_overhang=self.pad_if_needed)
 
 
 class random_flip(GeometricStep):
     """Mirrors half of the images, left to right."""
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
-        return warp.flipped(across=rng.integers("flip", 2) == 1)
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        return geometry.flipped(across=rng.integers("flip", 2) == 1)
 
 
 class alternating_flip(GeometricStep):
     """Mirrors half of the images in one epoch, and the other half in the next (Jordan 2024).
 
-    Two epochs in a row then show both sides of every image, where `random_flip` shows those of half.
+    Two epochs in a row then show both sides of every image, where `random_flip` shows both sides of half.
     """
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
-        return warp.flipped(across=rng.alternating("flip"))
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        return geometry.flipped(across=rng.alternating("flip"))
 
 
 class random_vertical_flip(GeometricStep):
     """Mirrors half of the images, top to bottom."""
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
-        return warp.flipped(down=rng.integers("flip", 2) == 1)
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        return geometry.flipped(down=rng.integers("flip", 2) == 1)
 
 
-class _Resizing(GeometricStep):
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        self.need_images(batch, flow)
+class _Resampling(GeometricStep):
+    resamples = True
 
 
-class resize(_Resizing):
+class resize(_Resampling):
     """Resizes each image.
 
     Args:
         size: The new size. One number makes a square, whatever the image's shape.
-        short_side: In place of `size`: the new length of the shorter side, keeping the aspect.
-        antialias: Whether "bilinear" averages when shrinking, as Pillow does. `tf.image.resize` does not.
-        method: "bilinear"; "bicubic", which is Pillow's, and always averages; "area", as TensorFlow
-            has it; or "nearest".
+        short_side: In place of `size`, the new length of the shorter side. The aspect ratio is kept.
+        antialias: Whether "bilinear" averages all the pixels when it shrinks, as Pillow does. Without it, only
+            the four nearest count, as in `tf.image.resize`, which is faster but can erase thin lines.
+        method: "bilinear"; "bicubic", which is Pillow's and always antialiases; "area", which is
+            TensorFlow's; or "nearest".
     """
 
     size: Size | None = None
     _: KW_ONLY
     short_side: int | None = None
-    antialias: bool = False
+    antialias: bool = True
     method: str = "bilinear"
 
     def check(self) -> None:
-        _resampling(self)
+        _filter_of(self)
         if (self.size is None) == (self.short_side is None):
             raise ValueError("resize takes either a size, or short_side=... to keep the aspect.")
         self._new_size(1, 1)
@@ -117,94 +140,115 @@ class resize(_Resizing):
     def _new_size(self, height: PerImage, width: PerImage) -> tuple[PerImage, PerImage]:
         if self.size is not None:
             return height_and_width(self.size)
-        short, shorter = whole_number("short_side", self.short_side, least=1), np.minimum(height, width)
-        return height * short // shorter, width * short // shorter
+        short_side, shorter = whole_number("short_side", self.short_side, least=1), np.minimum(height, width)
+        return height * short_side // shorter, width * short_side // shorter
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
-        warp.need_one_size()
-        return warp.resized(self._new_size(warp.height, warp.width), _resampling(self))
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        geometry.require_fixed_size()
+        return geometry.resized(self._new_size(geometry.height, geometry.width), _filter_of(self))
 
 
 class exact_resize(resize):
-    """`tf.image.resize` on photos too, at the cost of their shortcuts."""
+    """Gives the unrounded float32 of `tf.image.resize`, for `compat`. A JPEG is decoded at its full size."""
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
-        return warp.resized(self._new_size(warp.height, warp.width), Resampling.EXACT)
+    _: KW_ONLY
+    antialias: bool = False
+
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        geometry.require_fixed_size()
+        return geometry.resized(self._new_size(geometry.height, geometry.width), Filter.EXACT)
 
 
-class resize_to_fill(_Resizing):
-    """Resizes the largest box in the middle that has `size`'s aspect, with antialiasing."""
+class resize_to_fill(_Resampling):
+    """Resizes the largest box in the middle that has the aspect ratio of `size`, with antialiasing."""
 
     size: Size
 
     def check(self) -> None:
         height_and_width(self.size)
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        geometry.require_fixed_size()
         size = height_and_width(self.size)
-        height = np.clip(warp.width * size[0] // size[1], 1, warp.height)
-        width = np.clip(warp.height * size[1] // size[0], 1, warp.width)
-        box = (warp.height - height) // 2, (warp.width - width) // 2, height, width
-        return warp.resized(size, Resampling.ANTIALIASED, box)
+        height = np.clip(geometry.width * size[0] // size[1], 1, geometry.height)
+        width = np.clip(geometry.height * size[1] // size[0], 1, geometry.width)
+        box = (geometry.height - height) // 2, (geometry.width - width) // 2, height, width
+        return geometry.resized(size, Filter.ANTIALIASED, box)
 
 
-class random_resized_crop(_Resizing):
-    """Resizes a random box to `size`, as `resize` would.
+class random_resized_crop(_Resampling):
+    """Resizes a random box of each image. This is the usual crop for training on ImageNet.
 
-    The box covers a share of the image within `scale`, and its width over its height is within
-    `ratio`. If ten tries do not fit, it is the largest box that `ratio` allows.
+    If ten drawn boxes do not fit the image, the box is the largest that `ratio` allows.
+
+    Args:
+        size: The new size: a square's side, or (height, width).
+        scale: The range of the box's share of the image's area.
+        ratio: The range of the box's width over its height.
+        antialias: As for `resize`.
+        method: As for `resize`.
     """
 
     size: Size
     _: KW_ONLY
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
-    antialias: bool = False
+    antialias: bool = True
     method: str = "bilinear"
 
     def check(self) -> None:
-        _resampling(self)
+        _filter_of(self)
         height_and_width(self.size)
         check_scale_and_ratio(self.scale, self.ratio)
 
     @functools.cached_property
     def _tables(self) -> tuple[np.ndarray, np.ndarray]:
-        """Roots and powers differ in their last bit between devices. Products of table entries do not."""
+        """The roots of the shares of the area, and the factors for the height and width of each ratio."""
         zooms = np.sqrt(np.linspace(*self.scale, _TABLE_SIZE)).astype(np.float32)
         stretches = np.sqrt(np.geomspace(*self.ratio, _TABLE_SIZE))
         return zooms, np.stack([1 / stretches, stretches]).astype(np.float32)
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
-        warp.need_one_size()
-        xp, ratio, (zooms, factors) = rng.xp, self.ratio, self._tables
-        limits = np.reshape([warp.height, warp.width], (2, -1, 1))
-        zoom, stretch = (rng.integers(each, _TABLE_SIZE, (_BOX_ATTEMPTS,)) for each in ("area", "aspect"))
-        side = xp.asarray(zooms)[zoom] * np.sqrt(limits.prod(axis=0)).astype(np.float32)
-        boxes = (xp.asarray(factors)[:, stretch] * side).round().astype(np.int32)  # (2, images, attempts)
-        fits = ((boxes >= 1) & (boxes <= limits)).all(axis=0)
-        first = xp.take_along_axis(boxes, fits.argmax(axis=1)[None, :, None], axis=2)[..., 0]
-        largest = np.clip(np.round([limits[1] / ratio[0], limits[0] * ratio[1]]), 1, limits)[..., 0]
-        height, width = xp.where(fits.any(axis=1), first, largest.astype(np.int32))
-        top = rng.integers("top", warp.height - height + 1)
-        box = top, rng.integers("left", warp.width - width + 1), height, width
-        return warp.resized(height_and_width(self.size), _resampling(self), box)
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        geometry.require_fixed_size()
+        height, width = self._draw_size(np.reshape([geometry.height, geometry.width], (2, -1, 1)), rng)
+        top = rng.integers("top", geometry.height - height + 1)
+        left = rng.integers("left", geometry.width - width + 1)
+        return geometry.resized(height_and_width(self.size), _filter_of(self), (top, left, height, width))
+
+    def _draw_size(self, limits: np.ndarray, rng: Rng) -> PerImage:
+        """Draws each box's height and width. `limits` has the images' own, with the shape (2, images, 1)."""
+        xp, (zooms, factors) = rng.xp, self._tables
+        zoom = xp.asarray(zooms)[rng.integers("area", _TABLE_SIZE, (_BOX_ATTEMPTS,))]
+        factor = xp.asarray(factors)[:, rng.integers("aspect", _TABLE_SIZE, (_BOX_ATTEMPTS,))]
+        side = zoom * np.sqrt(limits.prod(axis=0)).astype(np.float32)
+        attempts = (factor * side).round().astype(np.int32)  # The shape is (2, images, attempts).
+        fits = ((attempts >= 1) & (attempts <= limits)).all(axis=0)
+        first_fit = xp.take_along_axis(attempts, fits.argmax(axis=1)[None, :, None], axis=2)[..., 0]
+        widest = np.round([limits[1] / self.ratio[0], limits[0] * self.ratio[1]])
+        largest = np.clip(widest, 1, limits)[..., 0].astype(np.int32)
+        return xp.where(fits.any(axis=1), first_fit, largest)
 
 
-class random_scale(_Resizing):
-    """Resizes each image by a factor from `low` to `high`, keeping its aspect. A crop must follow.
+class random_scale(_Resampling):
+    """Resizes each image by a random factor, keeping its aspect ratio. A crop must follow.
 
-    With `short_side`, a factor of 1 gives the shorter side that length. The rest is as for `resize`.
+    Args:
+        low: The least factor.
+        high: The greatest factor.
+        short_side: If given, a factor of 1 gives the shorter side this length.
+        antialias: As for `resize`.
+        method: As for `resize`.
     """
 
     low: float
     high: float
     _: KW_ONLY
     short_side: int | None = None
-    antialias: bool = False
+    antialias: bool = True
     method: str = "bilinear"
 
     def check(self) -> None:
-        _resampling(self)
+        _filter_of(self)
         if not 0 < self.low <= self.high <= _MOST_SCALE:
             raise ValueError(
                 f"random_scale needs 0 < low <= high <= {_MOST_SCALE}; not {self.low}, {self.high}."
@@ -212,51 +256,95 @@ class random_scale(_Resizing):
         if self.short_side is not None:
             whole_number("short_side", self.short_side, least=1)
 
-    def move(self, warp: Warp, rng: Rng) -> Warp:
-        def scaled(side: PerImage, factor: PerImage) -> PerImage:
-            return (np.float32(side * unit) * factor).round().clip(1).astype(np.int32)
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        geometry.require_fixed_size()
+        base = self.short_side / np.minimum(geometry.height, geometry.width) if self.short_side else 1
 
-        warp.need_one_size()
-        unit = self.short_side / np.minimum(warp.height, warp.width) if self.short_side else 1
+        def size_at(factor: PerImage) -> tuple[PerImage, PerImage]:
+            height, width = (np.float32(side * base) * factor for side in (geometry.height, geometry.width))
+            return height.round().clip(1).astype(np.int32), width.round().clip(1).astype(np.int32)
+
         factors = np.linspace(self.low, self.high, _TABLE_SIZE, dtype=np.float32)
         drawn = rng.xp.asarray(factors)[rng.integers("factor", _TABLE_SIZE)]
-        size, least = ((scaled(warp.height, x), scaled(warp.width, x)) for x in (drawn, factors[0]))
-        return warp.resized(size, _resampling(self))._replace(least=least)
+        return geometry.resized(size_at(drawn), _filter_of(self))._replace(least_size=size_at(factors[0]))
 
 
-def _resampling(step: resize | random_resized_crop | random_scale) -> Resampling:
-    if step.method not in _METHODS:
-        raise unknown_name("method", step.method, _METHODS)
-    return Resampling.ANTIALIASED if step.antialias and step.method == "bilinear" else _METHODS[step.method]
+class random_rotate(_Resampling):
+    """Turns each image about its middle, with bilinear interpolation. The empty corners become 0.
+
+    Args:
+        degrees: The greatest angle. Each image's angle is drawn uniformly, up to this either way.
+    """
+
+    degrees: float
+    prefers_host = True
+
+    def check(self) -> None:
+        if not (isinstance(self.degrees, numbers.Real) and 0 <= self.degrees < math.inf):
+            raise ValueError(
+                f"degrees must be one number of at least 0, for either way; not {self.degrees!r}."
+            )
+
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        cos, sin = _draw_angle(np.linspace(-self.degrees, self.degrees, _TABLE_SIZE), rng)
+        return geometry.rotated(cos, sin, Filter.ROTATED_BILINEAR)
+
+
+class random_quarter_turn(_Resampling):
+    """Turns square images by 0, 90, 180 or 270 degrees, with equal probability. It blends no pixels."""
+
+    prefers_host = True
+
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        geometry.require_fixed_size()
+        heights, widths = (np.ravel(side) for side in np.broadcast_arrays(geometry.height, geometry.width))
+        if (heights != widths).any():
+            row = (heights != widths).argmax()
+            raise ChainError(
+                f"{self.kind} needs square images, not {heights[row]} x {widths[row]}. Crop or resize first."
+            )
+        cos, sin = _draw_angle(np.array([0, 90, 180, 270]), rng)
+        return geometry.rotated(cos, sin, Filter.ROTATED_NEAREST)
+
+
+def _draw_angle(degrees: np.ndarray, rng: Rng) -> PerImage:
+    """Draws one of the angles for each image, and returns its cosine and sine, times COSINE_UNIT."""
+    table = np.round(COSINE_UNIT * np.array([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))]))
+    integer = np.int64 if rng.xp is np else np.int32  # The host takes photos of any size.
+    return rng.xp.asarray(table.astype(integer))[:, rng.integers("edit", len(degrees), (1,))[:, 0]]
+
+
+def _filter_of(step: resize | random_resized_crop | random_scale) -> Filter:
+    if step.method not in _FILTERS:
+        raise unknown_name("method", step.method, _FILTERS)
+    return Filter.ANTIALIASED if step.antialias and step.method == "bilinear" else _FILTERS[step.method]
 
 
 def check_scale_and_ratio(scale: tuple[float, float], ratio: tuple[float, float]) -> None:
+    """Raises ValueError unless these are ranges of a box's share of the area and of its aspect ratio."""
     if not (0 < scale[0] <= scale[1] <= 1 and 0 < ratio[0] <= ratio[1]):
         raise ValueError(f"scale={scale} and ratio={ratio} must be positive (low, high), scale at most 1.")
 
 
 def height_and_width(size: Size) -> tuple[int, int]:
+    """Returns a size as two checked integers."""
     height, width = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
     return whole_number("size", height, least=1), whole_number("size", width, least=1)
 
 
-class TooSmallError(MisfitError):
-    """`row` is the first image that a crop does not fit."""
-
-    row = 0
-
-
-def _spare(
-    crop: random_crop | center_crop, warp: Warp, size: tuple[int, int], pad: int = 0
+def _spare_pixels(
+    crop: random_crop | center_crop, geometry: Geometry, size: tuple[int, int], pad: int = 0
 ) -> tuple[PerImage, PerImage]:
-    """The rows and columns that it leaves out."""
-    height, width = (side + 2 * pad for side in warp.least or (warp.height, warp.width))
-    if not crop.pad_if_needed and len(small := np.flatnonzero((height < size[0]) | (width < size[1]))):
-        found = " x ".join(str(np.ravel(side)[small[0]]) for side in np.broadcast_arrays(height, width))
-        error = TooSmallError(
-            f"{crop.kind} cannot cut {size[0]} x {size[1]} out of {found}. Crop less, resize first, or pass "
-            "pad_if_needed=True."
-        )
-        error.row = int(small[0])
-        raise error
-    return warp.height + 2 * pad - size[0], warp.width + 2 * pad - size[1]
+    """Returns how many rows and columns a crop leaves out. Raises TooSmallError if it might not fit."""
+    if not crop.pad_if_needed:
+        least_size = geometry.least_size or (geometry.height, geometry.width)
+        heights, widths = (np.ravel(side) + 2 * pad for side in np.broadcast_arrays(*least_size))
+        is_too_small = (heights < size[0]) | (widths < size[1])
+        if is_too_small.any():
+            row = int(is_too_small.argmax())
+            raise TooSmallError(
+                f"{crop.kind} cannot cut {size[0]} x {size[1]} out of {heights[row]} x {widths[row]}. Crop "
+                "less, resize first, or pass pad_if_needed=True.",
+                row,
+            )
+    return geometry.height + 2 * pad - size[0], geometry.width + 2 * pad - size[1]

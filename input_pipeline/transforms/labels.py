@@ -1,4 +1,4 @@
-"""Transforms that change labels."""
+"""Transforms that change labels: one-hot encoding, mixup and CutMix."""
 
 import abc
 import functools
@@ -9,25 +9,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.schema import whole_number
+from input_pipeline.schema import NO_LABEL, whole_number
 from input_pipeline.transforms.base import Batch, BatchStep
-from input_pipeline.transforms.color import blend_with_reverse, random_box
-from input_pipeline.transforms.flow import Flow, MisfitError
+from input_pipeline.transforms.color import random_box
 from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.state import ChainError, ChainState
 
 _QUANTILES = 4096
 
 
 class as_class_numbers(BatchStep):
-    """Turns a "label" of booleans, or in a column of width one, into one int32 an example."""
+    """Turns a "label" of booleans, or in a column of width one, into one int32 for each example."""
 
     takes_numpy = True
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        return {**batch, "label": batch["label"].reshape(-1).astype(np.int32)}
+        numbers = batch["label"].reshape(-1).astype(np.int32)
+        return {
+            **batch,
+            "label": rng.xp.where(batch["id"] < 0, NO_LABEL, numbers),
+        }  # A boolean cannot mark padding.
 
-    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
-        """The numbers are the same."""
+    def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
+        """Leaves the state alone, as the numbers are the same."""
 
 
 class one_hot(BatchStep):
@@ -39,11 +43,16 @@ class one_hot(BatchStep):
     def check(self) -> None:
         whole_number("num_classes", self.num_classes, least=1)
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        if (labels := self.field(batch, "label")).dtype.kind not in "iub":
-            mend = "Convert the source's, with astype(int)." if flow.has_own_labels else "Apply it only once."
-            raise MisfitError(f"one_hot needs integer labels, not {labels.dtype}. {mend}")
-        flow.limit_labels(self, self.num_classes)
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        labels = self.require_field(batch, "label")
+        if labels.dtype.kind not in "iub":
+            fix = (
+                "Convert the source's, with astype(int)."
+                if state.has_source_labels
+                else "Apply it only once."
+            )
+            raise ChainError(f"one_hot needs integer labels, not {labels.dtype}. {fix}")
+        state.limit_labels(self, self.num_classes)
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
         labels = batch["label"][:, 0] if batch["label"].shape[1:] == (1,) else batch["label"]
@@ -54,7 +63,7 @@ class _Mixing(BatchStep):
     alpha: float
     _: KW_ONLY
     per_example: bool = False
-    keeps_range = True
+    keeps_range = mixes_rows = True
 
     def check(self) -> None:
         if not self.alpha > 0:
@@ -63,18 +72,19 @@ class _Mixing(BatchStep):
             )
 
     @property
-    def is_by_batch(self) -> bool:
+    def draws_once(self) -> bool:
         return not self.per_example
 
     @functools.cached_property
     def _quantiles(self) -> np.ndarray:
-        """Looked up, the draw is the same in NumPy, on every device and in every release of JAX."""
-        from scipy.special import betaincinv  # slow to import
+        """The weights to draw from. A table gives the same draw in NumPy and in every release of JAX."""
+        from scipy.special import betaincinv  # It is slow to import.
 
         shares = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
         return betaincinv(self.alpha, self.alpha, shares).astype(np.float32)
 
     def shares_kept(self, rng: Rng) -> Any:
+        """Draws the share of each image that is its own."""
         drawn = rng.integers("weight", _QUANTILES, whole_batch=not self.per_example)
         return rng.xp.asarray(self._quantiles)[drawn]
 
@@ -82,47 +92,63 @@ class _Mixing(BatchStep):
     def _mix(self, images: jax.Array, kept: jax.Array, rng: Rng) -> tuple[jax.Array, jax.Array]:
         """Takes the share of each image to keep, and returns the images and the share that it kept."""
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        self.field(batch, "image")
-        if others := [name for name in flow.roles if name in batch and name != "image"]:
-            raise MisfitError(
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        self.require_field(batch, "image")
+        others = [
+            name for name, kind in state.kinds.items() if kind.is_spatial and name in batch.keys() - {"image"}
+        ]
+        if others:
+            raise ChainError(
                 f"{self.kind} mixes images, which {others[0]!r} would no longer match. Leave it out."
             )
-        if (labels := self.field(batch, "label")).ndim != 2:
-            raise MisfitError(f"{self.kind} needs one-hot labels. Put one_hot(num_classes) before it.")
-        if labels.shape[1] == 1 and labels.dtype.kind in "iu":  # only 0s and 1s can be blended as they are
-            flow.limit_labels(self, 2)
+        labels = self.require_field(batch, "label")
+        if labels.ndim != 2:
+            raise ChainError(f"{self.kind} needs one-hot labels. Put one_hot(num_classes) before it.")
+        if labels.shape[1] == 1 and labels.dtype.kind in "iu":  # Only 0s and 1s can be blended as they are.
+            state.limit_labels(self, 2)
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
         images, labels = batch["image"], batch["label"]
         kept = self.shares_kept(rng)
-        if "mask" in batch:  # a real row is never mixed with padding
+        if "mask" in batch:  # A real row is never mixed with padding.
             kept = jnp.where(batch["mask"] & batch["mask"][::-1], kept, 1)
         images, kept = self._mix(images, kept, rng)
-        return {**batch, "image": images, "label": blend_with_reverse(labels, kept)}
+        return {**batch, "image": images, "label": _blend_with_reverse(labels, kept)}
 
 
 class mixup(_Mixing):
-    """Blends images and one-hot labels with those of the batch reversed, giving float32.
+    """Blends images and one-hot labels with those of the reversed batch (Zhang et al. 2018).
 
-    The weight is drawn from Beta(alpha, alpha): once a batch, or once a row with `per_example`.
+    Float images keep their dtype, and others become float32.
+
+    Args:
+        alpha: The weight is drawn from Beta(alpha, alpha).
+        per_example: Whether to draw a weight for each example, instead of one for the batch.
     """
 
     def _mix(self, images: jax.Array, kept: jax.Array, rng: Rng) -> tuple[jax.Array, jax.Array]:
-        return blend_with_reverse(images, kept), kept
+        blended = _blend_with_reverse(images, kept)
+        return blended.astype(images.dtype) if jnp.issubdtype(images.dtype, jnp.floating) else blended, kept
 
 
 class cutmix(_Mixing):
-    """Pastes a box from the batch reversed into each image, and blends one-hot labels by its area.
+    """Pastes a box from the reversed batch into each image, and blends one-hot labels by its area.
 
-    The box's share of the image is drawn as `mixup`'s weight is. It may hang over the edge.
+    The box's share of the image is drawn as `mixup`'s weight is, with the same arguments. The box may hang
+    over the edge.
     """
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        self.need_images(batch, flow)
-        super().admit(batch, flow)
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        self.require_images(batch, state)
+        super().check_input(batch, state)
 
     def _mix(self, images: jax.Array, kept: jax.Array, rng: Rng) -> tuple[jax.Array, jax.Array]:
         sides = ((jnp.sqrt(1 - kept) * side).round().astype(jnp.int32)[:, None] for side in images.shape[1:3])
         box = random_box(rng, images.shape, *sides)
         return jnp.where(box, images[::-1], images), 1 - box.mean(axis=(1, 2, 3), dtype=jnp.float32)
+
+
+def _blend_with_reverse(values: jax.Array, kept: jax.Array) -> jax.Array:
+    """Gives each row its share `kept` of itself, and the rest from the reversed batch."""
+    kept = kept.reshape(-1, *[1] * (values.ndim - 1))
+    return kept * values + (1 - kept) * values[::-1]

@@ -1,12 +1,12 @@
-"""Gaussian noise, at one level or along a diffusion schedule."""
+"""Transforms that add Gaussian noise, at one level or along a diffusion schedule."""
 
 import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.schema import unknown_name, whole_number
 from input_pipeline.transforms.base import Batch, BatchStep
-from input_pipeline.transforms.flow import Flow
 from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.state import ChainState
 
 _LARGEST_BETA = 0.999
 
@@ -14,8 +14,8 @@ _LARGEST_BETA = 0.999
 class _Noising(BatchStep):
     keeps_range = True
 
-    def record(self, before: Batch, after: Batch, flow: Flow) -> None:
-        flow.twins["noisy"] = self.kind
+    def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
+        state.derived_fields["noisy"] = self.kind
 
 
 class add_noise(_Noising):
@@ -28,12 +28,12 @@ class add_noise(_Noising):
             raise ValueError(f"stddev must be at least 0, not {self.stddev}.")
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        images = self.field(batch, "image")
+        images = self.require_field(batch, "image")
         return {**batch, "noisy": images + np.float32(self.stddev) * rng.normal("noise", images.shape[1:])}
 
 
 def noise_schedule(name: str, timesteps: int = 1000) -> np.ndarray:
-    """The signal's share of the variance (alpha bar) at each t, falling from near 1 to near 0.
+    """Returns the signal's share of the variance (alpha bar) at each t, which falls from near 1 to near 0.
 
     Args:
         name: "linear" (Ho et al. 2020) or "cosine" (Nichol and Dhariwal 2021).
@@ -48,7 +48,7 @@ def noise_schedule(name: str, timesteps: int = 1000) -> np.ndarray:
 
 
 class diffuse(_Noising):
-    """Adds "t" at even odds, unit "noise", and "noisy": their mix with "image" at that t."""
+    """Adds a uniformly drawn "t", standard normal "noise", and "noisy": the image at that noise level."""
 
     schedule: str
     timesteps: int
@@ -56,8 +56,8 @@ class diffuse(_Noising):
     def check(self) -> None:
         noise_schedule(self.schedule, self.timesteps)
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        self.need_images(batch, flow)
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        self.require_images(batch, state)
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
         images, alpha_bars = batch["image"], noise_schedule(self.schedule, self.timesteps)

@@ -1,8 +1,11 @@
-"""RandAugment (Cubuk et al. 2020) and TrivialAugment (Müller and Hutter 2021), as their libraries have them.
+"""Transforms that draw edits from a menu: RandAugment, TrivialAugment, blur and solarize.
 
-A space gives each operation's edit, by name, for a strength `m` on 0 to 1 and a `sign` of 1 or -1.
+uint8 images stay uint8, and others become float32. The policies follow their published libraries. Each has a
+"space": a function from a strength `m` on 0 to 1, and a `sign` of 1 or -1, to each operation's edit by name.
 """
 
+import abc
+import functools
 import itertools
 import numbers
 import statistics
@@ -10,24 +13,102 @@ from typing import Any
 
 import numpy as np
 
+from input_pipeline.native.binding import Edit
 from input_pipeline.schema import unknown_name, whole_number
-from input_pipeline.transforms.base import Batch
-from input_pipeline.transforms.color import need_gray_or_rgb
-from input_pipeline.transforms.edits import Edit, Matrix, Row, rotation
-from input_pipeline.transforms.effects import FromMenu
-from input_pipeline.transforms.flow import Flow
+from input_pipeline.transforms.base import Batch, Step
+from input_pipeline.transforms.color import require_gray_or_rgb
+from input_pipeline.transforms.edits import MOVES, Matrix, Row, apply_edits, box_radius, moves_for, rotation
 from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.state import ChainState
 
 Space = dict[str, Row]
 
 _MOST_MAGNITUDE = {"timm": 10, "torchvision": 30, "big_vision": 10}
 _TIMM_SPREAD, _QUANTILES = 0.5, 128
 _GRAY = 128
-_TIE_BREAK = 1 / 512  # of a pixel. TensorFlow takes a place between two pixels for the later one
+_TIE_BREAK = 1 / 512  # TensorFlow takes a position just between two pixels for the later one.
+_SIGMAS, _MOST_SIGMA = 1024, 100
+
+
+class MenuStep(Step, abc.ABC):
+    """A step that draws edits from a list. Looking the amounts up makes them the same on every device."""
+
+    keeps_range = changes_only_images = is_edit = prefers_host = True
+
+    @abc.abstractmethod
+    def menu(self, height: int, width: int) -> list[Row]:
+        """Returns the edits for images of this size, which are all equally likely."""
+
+    @property
+    def num_edits(self) -> int:
+        """How many edits each image gets."""
+        return 1
+
+    def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
+        menu = _cached_menu(self, *shape[1:3])
+        return rng.xp.asarray(menu)[rng.integers("edit", len(menu), (self.num_edits,))]
+
+    def edit_kinds(self, shape: tuple[int, ...]) -> set[Edit]:
+        """Returns the kinds of edit on the menu."""
+        return {Edit(int(kind)) for kind in np.unique(_cached_menu(self, *shape[1:3])[:, 0])}
+
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        self.require_images(batch, state)
+        if self.takes_bytes:
+            state.require_unscaled(self, "Put it before normalize.")
+
+    def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
+        images = batch["image"]
+        table, kinds = self.edits(images.shape, rng), self.edit_kinds(images.shape)
+        after, moves = {**batch, "image": apply_edits(images, table, kinds)}, kinds & {*MOVES}
+        for field in state.spatial_fields(batch):
+            if moves and field.name != "image":
+                values = batch[field.name]
+                own_kinds = moves if field.kind.is_interpolated else {Edit.MOVE_NEAREST}
+                after[field.name] = apply_edits(values, moves_for(field, values.dtype, table), own_kinds)
+        return after
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_menu(step: MenuStep, height: int, width: int) -> np.ndarray:
+    return np.array(step.menu(height, width), np.float32)
+
+
+class gaussian_blur(MenuStep):
+    """Blurs as Pillow's `GaussianBlur` does. `sigma` is in pixels: one number, or a range to draw from."""
+
+    sigma: float | tuple[float, float] = (0.1, 2.0)
+
+    def check(self) -> None:
+        ends = np.ravel(self.sigma)
+        if not (len(ends) in (1, 2) and ends.dtype.kind in "iuf" and 0 <= ends[0] <= ends[-1] <= _MOST_SIGMA):
+            raise ValueError(
+                f"sigma must be a number or (low, high), on 0 to {_MOST_SIGMA}; not {self.sigma!r}."
+            )
+
+    def menu(self, height: int, width: int) -> list[Row]:
+        low, high = np.resize(self.sigma, 2)
+        return [Edit.BLUR.row(box_radius(sigma)) for sigma in np.linspace(low, high, _SIGMAS).tolist()]
+
+
+class solarize(MenuStep):
+    """Inverts every value of at least `threshold`, which is on 0 to 255 whatever the source's range."""
+
+    threshold: float = 128
+    takes_bytes = True
+
+    def check(self) -> None:
+        if not (
+            isinstance(self.threshold, numbers.Real) and (self.threshold == 0 or 1 <= self.threshold <= 256)
+        ):
+            raise ValueError(f"threshold is a level on 0 to 255, such as 128; not {self.threshold!r}.")
+
+    def menu(self, height: int, width: int) -> list[Row]:
+        return [Edit.SOLARIZE.row(self.threshold)]
 
 
 def timm_space(m: float, sign: int, height: int, width: int, move: Edit) -> Space:
-    """The "increasing" one, in which every operation grows with the magnitude."""
+    """Returns timm's "increasing" space, in which every operation grows with the magnitude."""
     shear, shift = sign * 0.3 * m, sign * 0.45 * m
     return {
         **_moves(move, _GRAY, rotation(sign * 30 * m, height, width), shear, shift * width, shift * height),
@@ -38,9 +119,10 @@ def timm_space(m: float, sign: int, height: int, width: int, move: Edit) -> Spac
 
 
 def torchvision_space(m: float, sign: int, height: int, width: int) -> Space:
-    turn, shifts = rotation(sign * 30 * m, height, width), (int(150 / 331 * x * m) for x in (width, height))
+    turn = rotation(sign * 30 * m, height, width)
+    across, down = (sign * int(150 / 331 * side * m) for side in (width, height))
     return {
-        **_moves(Edit.MOVE_NEAREST, 0, turn, sign * 0.3 * m, *(sign * shift for shift in shifts)),
+        **_moves(Edit.MOVE_NEAREST, 0, turn, sign * 0.3 * m, across, down),
         **_tones(bits=8 - round(4 * m), threshold=255 * (1 - m), factor=1 + sign * 0.9 * m),
         "Identity": Edit.NOTHING.row(),
     }
@@ -56,17 +138,19 @@ def wide_space(m: float, sign: int, height: int, width: int) -> Space:
 
 
 def big_vision_space(m: float, sign: int, height: int, width: int) -> Space:
-    """Posterize and Solarize weaken as the magnitude grows, and the four factors have no sign."""
-    shear, shift, factor, side = sign * 0.3 * m, sign * 100 * m + _TIE_BREAK, 0.1 + 1.8 * m, 2 * int(40 * m)
-    turn, start = rotation(sign * 30 * m, height, width), _TIE_BREAK - shear / 2  # it shears about a centre
+    """Returns the space in which Posterize and Solarize weaken as `m` grows, and the factors have no sign."""
+    shear, shift = sign * 0.3 * m, sign * 100 * m + _TIE_BREAK
+    factor, side = 0.1 + 1.8 * m, 2 * int(40 * m)
+    turn = rotation(sign * 30 * m, height, width)
+    start = _TIE_BREAK - shear / 2  # TensorFlow shears about the first pixel's centre.
     return {
         **_moves(Edit.MOVE_NEAREST, _GRAY, turn, shear, shift, shift, shear_start=start),
         **_tones(bits=int(4 * m), threshold=int(256 * m), factor=factor),
-        # Its "mean" is that of the histogram's counts, and its published results were had with that.
+        # Its "mean" is that of the histogram's counts, and its published results depend on that.
         "Contrast": Edit.SCALE_ABOUT.row(factor, min(height * width // 256, 255)),
         "Invert": Edit.SOLARIZE.row(0),
         "SolarizeAdd": Edit.SOLARIZE_ADD.row(int(110 * m)),
-        "Cutout": Edit.FILL.row(0, 0, side, side, _GRAY),  # its place is drawn apart
+        "Cutout": Edit.FILL.row(0, 0, side, side, _GRAY),  # Its position is drawn separately.
     }
 
 
@@ -96,22 +180,23 @@ def _tones(*, bits: int, threshold: float, factor: float) -> Space:
     }
 
 
-class _Policy(FromMenu):
+class _Policy(MenuStep):
     takes_bytes = True
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        super().admit(batch, flow)
-        need_gray_or_rgb(self, batch["image"])
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        super().check_input(batch, state)
+        require_gray_or_rgb(self, batch["image"])
+        state.refuse_fields_left_behind(self.kind, batch)
 
 
 class rand_augment(_Policy):
-    """Gives each image `num_ops` operations, drawn with replacement. Put it before `normalize`.
+    """Applies RandAugment (Cubuk et al. 2020) to gray or RGB images. Put it before `normalize`.
 
     Args:
-        num_ops: How many are drawn.
+        num_ops: How many operations each image draws, with replacement.
         magnitude: Their strength, on the space's own scale: to 30 for torchvision, and else to 10.
         space: Whose operations and strengths to use. "timm" is its `rand-m9-mstd0.5-inc1`, which applies
-            each operation at even odds; "torchvision" and "big_vision" apply all that they draw.
+            each operation with probability 0.5; "torchvision" and "big_vision" apply all that they draw.
     """
 
     num_ops: int = 2
@@ -126,15 +211,16 @@ class rand_augment(_Policy):
         if not (isinstance(self.magnitude, numbers.Real) and 0 <= self.magnitude <= most):
             raise ValueError(f"In {self.space}'s space, magnitude is on 0 to {most}; not {self.magnitude!r}.")
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
-        super().admit(batch, flow)
-        if self.space == "big_vision" and (shift := 10 * self.magnitude) >= min(batch["image"].shape[1:3]):
-            flow.warnings.append(
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        super().check_input(batch, state)
+        shift = 10 * self.magnitude
+        if self.space == "big_vision" and shift >= min(batch["image"].shape[1:3]):
+            state.warnings.append(
                 f"{self} shifts by {shift:g} pixels, which blanks these images. Use another space."
             )
 
     @property
-    def edits_drawn(self) -> int:
+    def num_edits(self) -> int:
         return int(self.num_ops)
 
     def menu(self, height: int, width: int) -> list[Row]:
@@ -148,18 +234,22 @@ class rand_augment(_Policy):
         return [x for m, sign, move in choices for x in timm_space(m, sign, height, width, move).values()]
 
     def edits(self, shape: tuple[int, ...], rng: Rng) -> Any:
-        table, each = super().edits(shape, rng), (self.edits_drawn,)
+        table, each_edit = super().edits(shape, rng), (self.num_edits,)
         if self.space == "timm":
-            return rng.xp.where(rng.integers("apply", 2, each)[..., None] == 1, table, 0)
-        for column, purpose in ((1, "row"), (2, "column")) if self.space == "big_vision" else ():
-            is_place = (table[..., :1] == Edit.FILL) & (np.arange(table.shape[-1]) == column)
-            places = rng.integers(purpose, shape[column], each)[..., None].astype(np.float32)
-            table = rng.xp.where(is_place, places, table)
+            return rng.xp.where(rng.integers("apply", 2, each_edit)[..., None] == 1, table, 0)
+        if self.space == "big_vision":  # Its Cutout gets a position.
+            for column, purpose in ((1, "row"), (2, "column")):
+                is_position = (table[..., :1] == Edit.FILL) & (np.arange(table.shape[-1]) == column)
+                positions = rng.integers(purpose, shape[column], each_edit)[..., None].astype(np.float32)
+                table = rng.xp.where(is_position, positions, table)
         return table
 
 
 class trivial_augment(_Policy):
-    """torchvision's `TrivialAugmentWide`: one operation, at any strength. Put it before `normalize`."""
+    """Applies one operation at a random strength (Müller and Hutter 2021). Put it before `normalize`.
+
+    This is torchvision's `TrivialAugmentWide`.
+    """
 
     def menu(self, height: int, width: int) -> list[Row]:
         choices = itertools.product(range(31), (1, -1))

@@ -1,4 +1,4 @@
-"""The random numbers that one transform may draw for one batch."""
+"""Gives each step its random numbers, which are the same in NumPy and on every device."""
 
 import dataclasses
 import math
@@ -9,34 +9,38 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline import hashing
-from input_pipeline.schema import BYTES, Kind, Range
+from input_pipeline.transforms.state import Meaning
 
-# Two are the key of this visit of the example, and two the whole batch's. The last is the example's own at
-# every visit, but for its lowest bit, which is the visit's.
+# An example's key has five words. The first two belong to this visit of the example, and the next two to the
+# whole batch. The last is the same at every visit of the example, except for its lowest bit, which alternates.
 KEY_WORDS = 5
 
 
 def blank_keys(rows: int = 1) -> np.ndarray:
-    """For finding the shapes that steps give."""
+    """Returns keys for finding out which shapes steps give."""
     return np.zeros((rows, KEY_WORDS), np.uint32)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """A batch's randomness: a pytree that is sharded, split and passed to `jit` as the batch is."""
+    """A batch's randomness: a pytree that is sharded, split and passed to `jit` as the batch is.
 
-    keys: Any  # uint32 (rows, KEY_WORDS)
-    # The leading steps that the host has applied, and must not be applied again.
+    Attributes:
+        keys: Each example's key, as uint32 of shape (rows, KEY_WORDS).
+        steps_done: The leading steps that the host has applied, and that must not be applied again.
+        meaning: The kinds and pixel ranges of the fields after those steps.
+    """
+
+    keys: Any
     steps_done: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
-    roles: tuple[tuple[str, Kind], ...] = dataclasses.field(metadata={"static": True})  # the source's
-    full_range: Range | None = dataclasses.field(default=BYTES, metadata={"static": True})  # and its pixels'
+    meaning: Meaning = dataclasses.field(metadata={"static": True})
 
 
 class Rng:
-    """Keys for one transform. Each draw has a row for each example, in NumPy if the keys are.
+    """Draws for one step. Each draw has a row for each example, and is a NumPy array if the keys are.
 
-    A draw is told apart from its neighbours by its `purpose`, never by the order of calls.
+    Draws differ by their `purpose`, and never depend on the order of the calls.
     """
 
     def __init__(self, keys: Any, identity: str) -> None:
@@ -49,45 +53,44 @@ class Rng:
 
     def _bits(self, purpose: str, shape: tuple[int, ...], whole_batch: bool = False) -> Any:
         key = self._key(purpose, whole_batch)
-        a, b = map(_once, key) if shape else key
+        first, second = map(_computed_once, key) if shape else key
         counter = self.xp.arange(math.prod(shape), dtype=np.uint32)
-        return hashing.bits((a[:, None], b[:, None]), counter).reshape(len(a), *shape)
+        return hashing.bits((first[:, None], second[:, None]), counter).reshape(len(first), *shape)
 
     def integers(
         self, purpose: str, below: Any, shape: tuple[int, ...] = (), *, whole_batch: bool = False
     ) -> Any:
-        """int32 in range(below). With `whole_batch`, every row of a batch has the same."""
-        return _once(
-            (self._bits(purpose, shape, whole_batch) % self.xp.asarray(below, np.uint32)).astype(np.int32)
-        )
+        """Draws int32 from range(below). With `whole_batch`, every row of a batch gets the same."""
+        bits = self._bits(purpose, shape, whole_batch)
+        return _computed_once((bits % self.xp.asarray(below, np.uint32)).astype(np.int32))
 
     def alternating(self, purpose: str) -> Any:
-        """Booleans that are random at an example's first visit, and then change at each."""
+        """Draws booleans that are random at an example's first visit, and then change at each visit."""
         first = hashing.bits(hashing.named_key(f"{self.identity}/{purpose}"), self.keys[:, 4] >> 1)
-        return _once(((first ^ self.keys[:, 4]) & 1).astype(np.int32)) == 1
+        return _computed_once(((first ^ self.keys[:, 4]) & 1).astype(np.int32)) == 1
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
-        """float32 strictly between 0 and 1."""
+        """Draws float32 strictly between 0 and 1."""
         values = ((self._bits(purpose, shape) >> 9).astype(np.float32) + 0.5) * np.float32(2**-23)
-        return values if shape else _once(values)
+        return values if shape else _computed_once(values)
 
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * self.uniform(purpose, shape) - 1)
 
     def seeds(self) -> Any:
-        """uint32 (rows, 2), for a generator of each example's own."""
+        """Returns uint32 of shape (rows, 2), to seed a NumPy generator for each example."""
         return self.xp.stack(self._key("key"), axis=-1)
 
     def example_keys(self) -> jax.Array:
-        """A `jax.random` key for each example."""
+        """Returns a `jax.random` key for each example."""
         return _jax_keys(self._key("key"))
 
     def batch_key(self) -> jax.Array:
-        """One `jax.random` key for the whole batch."""
+        """Returns one `jax.random` key for the whole batch."""
         return _jax_keys(self._key("key", whole_batch=True))[0]
 
 
-def _once(values: Any) -> Any:
+def _computed_once(values: Any) -> Any:
     """Returns `values`, computed ahead of whatever uses them.
 
     On CPU, XLA fuses a row's hash into the loop over its pixels and repeats it for each, forty

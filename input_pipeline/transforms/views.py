@@ -1,27 +1,42 @@
-"""Several views of each example."""
+"""Gives each example several views, as contrastive learning needs.
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+In a batch, a kind of view has its images under its own name, and its other fields under "name/field". Each has
+the shape (B, count, ...).
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
 from input_pipeline.schema import whole_number
-from input_pipeline.transforms.base import Batch, Holder, Step, Transform, steps_within
-from input_pipeline.transforms.flow import Flow, MisfitError
+from input_pipeline.transforms.base import (
+    Batch,
+    CompositeStep,
+    Link,
+    Step,
+    Transform,
+    links_of,
+    open_view,
+    run_links,
+    shared_fields,
+    stack_views,
+    steps_within,
+)
 from input_pipeline.transforms.labels import cutmix, mixup, one_hot
-from input_pipeline.transforms.links import Link, links_of, run_links
 from input_pipeline.transforms.rng import Rng
-from input_pipeline.transforms.view_fields import gathered, opened, without_originals
+from input_pipeline.transforms.state import ChainError, ChainState
 
 
-class View(NamedTuple):
-    number: int
-    scope: str
-    links: Sequence[Link]  # with draws of its own
+class Views(CompositeStep):
+    """The step that `views` returns.
 
-
-class Views(Holder):
-    """What `views` gives. Where the host has made the views, `steps_done` counts the steps that it took."""
+    Attributes:
+        names: The name of each kind of view.
+        transforms: Each kind's transform.
+        counts: How many views of each kind an example gets.
+        steps_done: Where the host has begun the views, how many steps of each transform it has applied.
+    """
 
     names: tuple[str, ...]
     transforms: tuple[Transform, ...]
@@ -47,51 +62,70 @@ class Views(Holder):
     def inner(self) -> tuple[Transform, ...]:
         return self.transforms
 
-    def each(self, name: str, identity: str) -> Iterator[View]:
-        """`identity` is that of this step's own draws."""
-        place = self.names.index(name)
-        for number in range(self.counts[place]):
-            yield View(
-                number, scope := f"{identity}/{name}/{number}/", links_of(self.transforms[place], scope)
-            )
+    def chains(self, name: str, identity: str) -> dict[str, Sequence[Link]]:
+        """Returns the scope and the links of each view of one kind. `identity` is that of this step's link."""
+        index = self.names.index(name)
+        scopes = [f"{identity}/{name}/{number}/" for number in range(self.counts[index])]
+        return {scope: links_of(self.transforms[index], scope) for scope in scopes}
 
     def begun(self, steps_done: Sequence[int]) -> "Views":
+        """Returns the step that finishes the views, after the host has applied so many steps of each."""
         return Views(self.names, self.transforms, self.counts, tuple(steps_done))
 
     @property
     def is_finished(self) -> bool:
-        return self.steps_done == tuple(len(each.steps) for each in self.transforms)
+        return self.steps_done == tuple(len(transform.steps) for transform in self.transforms)
 
-    def left_after(self, done: Step) -> list[Step] | None:
+    def remainder_after(self, done: Step) -> list[Step] | None:
         return [done] if isinstance(done, Views) and done == self.begun(done.steps_done or ()) else None
 
-    def admit(self, batch: Batch, flow: Flow) -> None:
+    def check_input(self, batch: Batch, state: ChainState) -> None:
         if self.steps_done is None:
-            self.field(batch, "image")
-            if taken := batch.keys() & {*self.names} - {"image"}:
-                raise MisfitError(
-                    f"The batch has a field {min(taken)!r} already. Give the view another name."
-                )
+            self.require_field(batch, "image")
+            if state.views:
+                raise ChainError("A view cannot have views of its own. Name each kind in one views(...).")
+            taken = batch.keys() & {*self.names} - {"image"}
+            if taken:
+                raise ChainError(f"The batch has a field {min(taken)!r} already. Give the view another name.")
 
-    def run(self, batch: Batch, rng: Rng, flow: Flow) -> Batch:
-        made, flows = Batch(), {}
-        for name, done in zip(self.names, self.steps_done or [None] * len(self.names), strict=True):
+    def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
+        shared = (
+            without_spatial_fields(batch, state)
+            if self.steps_done is None
+            else shared_fields(batch, self.names)
+        )
+        after, states = dict(shared), {}
+        for index, name in enumerate(self.names):
             results = []
-            for view in self.each(name, rng.identity):
-                own = batch if done is None else opened(batch, name, view.number)
-                flows[name] = flow.forked() if done is None else flow.forked_into(own)
-                results.append(run_links(view.links[done:], own, rng.keys, flows[name]))
-            made |= gathered(name, results, batch, flow.roles, jnp)
-        flow.views = flows
-        return without_originals(batch, flow.roles) | made
+            for number, links in enumerate(self.chains(name, rng.identity).values()):
+                view, states[name] = batch, state.fork()
+                if self.steps_done is not None:
+                    view, links = open_view(batch, name, number, self.names), links[self.steps_done[index] :]
+                    states[name] = state.views[name].fork()
+                results.append(run_links(links, view, rng.keys, states[name]))
+            after |= stack_views(name, results, shared, jnp.stack)
+        state.views = states
+        return after
+
+
+def without_spatial_fields(batch: Mapping[str, Any], state: ChainState) -> dict[str, Any]:
+    """Returns the fields that all the views of an example share."""
+    return {
+        name: values
+        for name, values in batch.items()
+        if not (name in state.kinds and state.kinds[name].is_spatial)
+    }
 
 
 def views(**kinds: tuple[Transform, int]) -> Transform:
-    """Gives each example views with draws of their own: `views(large=(big, 2), small=(little, 8))`.
+    """Gives each example several views, each with its own random draws.
 
-    Each kind becomes a field of shape (B, count, H, W, C), and "image" goes. A photo is decoded once.
-    A label map becomes "large/segmentation" and so on. Later steps that change only images, such as
-    `normalize`, change every view.
+    For example, `views(large=(big_crop, 2), small=(small_crop, 8))`. Each kind becomes a field of shape
+    (B, count, H, W, C), and "image" is removed. A label map becomes "large/segmentation" and so on. A photo is
+    decoded only once. Later steps that change only images, such as `normalize`, change every view.
+
+    Args:
+        kinds: For each name, a transform and how many views it makes.
     """
     if not kinds or not all(isinstance(each, tuple | list) and len(each) == 2 for each in kinds.values()):
         raise ValueError("Give views a transform and a count under each name: views(large=(transform, 2)).")

@@ -16,7 +16,7 @@ def compiles(tmp_path, monkeypatch, caplog):
     def call():
         caplog.clear()
         batches = np.array([[[1], [3]]], np.float32)
-        calling.Loop("arrays.blend_with_reverse")(batches, np.full((1, 2), 0.25, np.float32))
+        calling.Kernel("arrays.blend_with_reverse")(batches, np.full((1, 2), 0.25, np.float32))
         assert batches.tolist() == [[[2.5], [1.5]]]
         return "Compiling the loop" in caplog.text
 
@@ -42,7 +42,7 @@ def test_a_folder_that_cannot_be_written_is_passed_over(compiles, tmp_path, unwr
 
 def test_a_strided_array_is_refused():
     with pytest.raises(TypeError, match="C-contiguous"):
-        calling.Loop("arrays.blend_with_reverse")(np.ones((1, 4, 2), np.float32)[:, ::2], np.ones((1, 2)))
+        calling.Kernel("arrays.blend_with_reverse")(np.ones((1, 4, 2), np.float32)[:, ::2], np.ones((1, 2)))
 
 
 @pytest.mark.slow
@@ -52,7 +52,7 @@ def test_it_compiles_where_the_users_own_numba_is_switched_off(tmp_path, monkeyp
 import pathlib, numpy as np
 from input_pipeline.native import binding as calling
 calling._folders = lambda: [pathlib.Path({str(tmp_path)!r})]
-calling.Loop("arrays.blend_with_reverse")(rows := np.float32([[[1], [3]]]), np.float32([[0, 0]]))
+calling.Kernel("arrays.blend_with_reverse")(rows := np.float32([[[1], [3]]]), np.float32([[0, 0]]))
 import numba
 print(rows.ravel(), numba.config.DISABLE_JIT)
 """
