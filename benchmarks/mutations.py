@@ -18,18 +18,16 @@ import jax
 import numpy as np
 
 import input_pipeline as ip
-from input_pipeline.execution.reading import Read
 from input_pipeline.images.check import check_photo, indexed
 from input_pipeline.images.photo import Encoding, Photo, stacked, unstacked
-from input_pipeline.loading.loader import runner_of
 
 PARTS = ("the JPEG", "the index", "both", "the JPEG, before it is indexed")
 
 _HEADER_BYTES = 700
 _CHAINS = (
-    ip.chain(ip.random_resized_crop(224), ip.random_flip(), ip.normalize()),
-    ip.random_resized_crop(32, antialias=True),
-    ip.chain(ip.resize(short_side=64), ip.center_crop(56)),
+    ip.chain(ip.random_resized_crop(224, antialias=False), ip.random_flip(), ip.normalize()),
+    ip.random_resized_crop(32),
+    ip.chain(ip.resize(short_side=64, antialias=False), ip.center_crop(56)),
     ip.views(image=(ip.random_resized_crop(48, scale=(0.05, 0.5)), 2)),
 )
 
@@ -37,11 +35,11 @@ _CHAINS = (
 def outcomes(source: ip.Source, count: int, seed: int = 0) -> Iterator[tuple[str, str]]:
     """For each mutation, what was damaged, and "pixels" or "DataError". Any other fault is raised."""
     device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    runners = [runner_of(ip.Loader(source, 1, transform=each, sharding=device)) for each in _CHAINS]
+    runners = [ip.Loader(source, 1, transform=each, sharding=device).runner() for each in _CHAINS]
 
-    def damaging(stage: Any, rows: Any, keys: Any) -> Any:
-        rows = stage(rows, keys)
-        if isinstance(stage, Read):
+    def damaging(stage: str, run: Any) -> Any:
+        rows = run()
+        if stage == "read":
             photo = _damaged(unstacked(rows["image"])[0], part, generator)
             rows["image"] = stacked([photo._replace(data=_fenced(photo.data, generator))])
         return rows

@@ -10,9 +10,9 @@ import numpy as np
 
 import input_pipeline as ip
 from benchmarks.policies.definitions import in_big_vision, in_pillow
-from input_pipeline.transforms import editing
-from input_pipeline.transforms.edits import MOVES, Edit, Row, box_radius
-from input_pipeline.transforms.effects import FromMenu
+from input_pipeline.native.binding import Edit
+from input_pipeline.transforms.edits import MOVES, Row, apply_edits, box_radius
+from input_pipeline.transforms.policies import MenuStep
 from input_pipeline.transforms.rng import Rng
 
 POLICIES: dict[str, Any] = {
@@ -56,7 +56,7 @@ def drawn(policy: Any, count: int, side: int) -> list[Operation]:
     return list(map(named, table.reshape(-1, table.shape[-1]).tolist()))
 
 
-class _Listed(FromMenu):
+class _Listed(MenuStep):
     """Gives each example of a batch its own row."""
 
     rows: tuple[Row, ...]
@@ -71,10 +71,7 @@ class _Listed(FromMenu):
 def cases(space: str, height: int, width: int, each: int) -> list[tuple[Row, Operation]]:
     """Up to `each` of every operation, from its least amount to its greatest."""
     if space == "others":
-        steps: Any = ip.solarize(), ip.random_rotate(180), ip.random_quarter_turn()
-        pairs = [
-            (row, named(row)) for step in steps[: 2 + (height == width)] for row in step.menu(height, width)
-        ]
+        pairs = [(row, named(row)) for row in ip.solarize().menu(height, width)]
         pairs += [(Edit.BLUR.row(box_radius(x)), Operation("Blur", x)) for x in (0.1, 0.5, 1, 1.5, 2, 3, 8)]
     else:
         rows = np.array(POLICIES[space].menu(height, width), np.float32)  # as they are drawn
@@ -90,7 +87,7 @@ def cases(space: str, height: int, width: int, each: int) -> list[tuple[Row, Ope
 
 @functools.partial(jax.jit, static_argnames="kinds")
 def _under_jit(images: jax.Array, table: jax.Array, kinds: frozenset[Edit]) -> jax.Array:
-    return editing.edited(images, table, kinds)
+    return apply_edits(images, table, kinds)
 
 
 def shares_near(space: str, photo: np.ndarray, each: int) -> dict[tuple[str, Operation], float]:

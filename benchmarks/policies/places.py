@@ -11,23 +11,23 @@ import numpy as np
 
 import input_pipeline as ip
 from benchmarks.runner import batches_a_second
-from input_pipeline.transforms import editing
+from input_pipeline.transforms import edits
 from input_pipeline.transforms.rng import Rng
 
 _BATCH, _TURNS = 64, 3
-_UNDER_JIT = {"one by one": editing.one_by_one, "all at once": editing.all_at_once}
+_UNDER_JIT = {"one by one": edits.one_by_one, "all at once": edits.all_at_once}
 PLACES = ("On the host", *(f"Under `jit`, {name}" for name in _UNDER_JIT))
 
 
 def rates(images: np.ndarray, seconds: float) -> list[float]:
     """Images a second, in the order of PLACES. Under `jit` they are on the device already."""
     policy, one = ip.rand_augment(), jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    source, kinds = ip.from_arrays({"image": images}), policy.kinds(images.shape)
+    source, kinds = ip.from_arrays({"image": images}), policy.edit_kinds(images.shape)
     plain = ip.Loader(source, _BATCH, sharding=one)
 
-    def under_jit(over: editing.Over, batch: Any, draws: Any) -> jax.Array:
+    def under_jit(over: edits.MapOverImages, batch: Any, draws: Any) -> jax.Array:
         table = policy.edits(batch["image"].shape, Rng(draws.keys, "rand_augment/0"))
-        return editing.edited(batch["image"], table, kinds, over)
+        return edits.apply_edits(batch["image"], table, kinds, over)
 
     held = [plain.raw(step) for step in range(8)]
     streams: list[Iterator[Any]] = [iter(ip.Loader(source, _BATCH, transform=policy, sharding=one))]

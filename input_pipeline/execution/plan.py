@@ -131,7 +131,9 @@ class ChainPlan:
         self._reads_in_turns = bool(plan.operations and source.bytes_held)
         self._plan = plan if _has_unfinished_views(plan) else _plan_preferred(plan, links[len(plan.steps) :])
 
-        self._device_links = links_after(transform, self._plan.steps) or []
+        device_links = links_after(transform, self._plan.steps)
+        assert device_links is not None
+        self._device_links = device_links
         state = self._plan.state.fork()
         trace(self._device_links, self._plan.specs(), state)
         for warning in dict.fromkeys(state.warnings):

@@ -77,7 +77,9 @@ class Views(CompositeStep):
         return self.steps_done == tuple(len(transform.steps) for transform in self.transforms)
 
     def remainder_after(self, done: Step) -> list[Step] | None:
-        return [done] if isinstance(done, Views) and done == self.begun(done.steps_done or ()) else None
+        if isinstance(done, Views) and done.steps_done is not None and done == self.begun(done.steps_done):
+            return [done]
+        return super().remainder_after(done)
 
     def check_input(self, batch: Batch, state: ChainState) -> None:
         if self.steps_done is None:
