@@ -16,8 +16,7 @@ from input_pipeline.schema import DataError
 
 # By module: what needs it, and what to give pip.
 _NEEDS = {
-    "cv2": ("Reading photos", "opencv-python-headless simplejpeg"),
-    "simplejpeg": ("Reading photos", "opencv-python-headless simplejpeg"),
+    "simplejpeg": ("Reading photos", "simplejpeg"),
     "tifffile": ("Reading deep images", "tifffile imagecodecs"),
     "imagecodecs": ("Reading deep images", "tifffile imagecodecs"),
     "pyarrow": ("Reading your own files", "pyarrow"),
