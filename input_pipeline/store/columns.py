@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from input_pipeline.images.photo import PHOTO, Encoding
 from input_pipeline.io.resources import aligned_empty, ranges
 from input_pipeline.native.binding import Loop
 from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, Field, Picked, field_of
-from input_pipeline.store.format import Layout, Section
 
 # Mapping a store's files so that, where it is not in memory, only the rows that are read leave the disk.
 #
@@ -34,6 +33,27 @@ _SECONDS_BETWEEN_LOOKS = 0.2  # a look holds Python's lock, and may cost the thr
 FindSpans = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]  # rows' files, starts and stops
 
 ask_for = Loop("system.ask_for")
+
+
+class Section(NamedTuple):
+    """A column's rows, or the ends of its blobs. Each member has an entry for each shard."""
+
+    files: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+    rows_per_range: np.ndarray
+    first_checks: np.ndarray  # the place of its first range's checksum, in its file's table
+
+
+class Layout(NamedTuple):
+    files: list[dict[str, Any]]  # with "bytes" in either version
+    first_rows: np.ndarray  # of each shard, and then the number of rows
+    sections: dict[str, list[Section]]  # of each column: one, or for blobs two
+
+    def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's shard, and its place there."""
+        shards = self.first_rows.searchsorted(ids, side="right") - 1
+        return shards, ids - self.first_rows[shards]
 
 
 def mapped(paths: Sequence[Path]) -> list[np.ndarray]:

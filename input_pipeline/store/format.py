@@ -8,12 +8,13 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.schema import DataError
+from input_pipeline.store.columns import Layout, Section
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -68,27 +69,6 @@ def files_of(manifest: Manifest) -> list[dict[str, Any]]:
 def rows_per_range(length: int, rows: int) -> int:
     """A range is what is fetched and checked as one. Small rows share theirs."""
     return 1 if length >= _LEAST_ALONE * rows else _RANGE_BYTES * rows // max(length, rows)
-
-
-class Section(NamedTuple):
-    """A column's rows, or the ends of its blobs. Each member has an entry for each shard."""
-
-    files: np.ndarray
-    offsets: np.ndarray
-    lengths: np.ndarray
-    rows_per_range: np.ndarray
-    first_checks: np.ndarray  # the place of its first range's checksum, in its file's table
-
-
-class Layout(NamedTuple):
-    files: list[dict[str, Any]]  # with "bytes" in either version
-    first_rows: np.ndarray  # of each shard, and then the number of rows
-    sections: dict[str, list[Section]]  # of each column: one, or for blobs two
-
-    def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's shard, and its place there."""
-        shards = self.first_rows.searchsorted(ids, side="right") - 1
-        return shards, ids - self.first_rows[shards]
 
 
 def layout_of(manifest: Manifest, sizes_of: Callable[[Sequence[str]], Sequence[int]]) -> Layout:
