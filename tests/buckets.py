@@ -1,4 +1,4 @@
-"""A Cloud Storage emulator on 127.0.0.1, and the variables that keep each client of ours on it."""
+"""Runs a Cloud Storage emulator on 127.0.0.1, and points every client at it, never at a metadata server."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _HELD_UP, _FORBIDDEN = {}, set()
 
 @contextlib.contextmanager
 def holding_up(name):
-    """Has its uploader try again and again. The event is set at the first try."""
+    """Answers 503 to uploads of `name`, so that they are retried. Yields an event that the first try sets."""
     try:
         yield _HELD_UP.setdefault(name, threading.Event())
     finally:
@@ -88,7 +88,7 @@ class _Server(HTTPServer):
 
 @contextlib.contextmanager
 def emulator(folder):
-    """It serves gs://bucket. No client has credentials, or looks for any on a metadata server."""
+    """Serves gs://bucket, and yields variables with which no client has or looks for any credentials."""
     create_bucket("bucket", storage := Storage(use_memory_fs=True))
     server = _Server(("127.0.0.1", 0), functools.partial(_Handler, storage))
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -1,1 +1,1 @@
-"""The codec alone: from a file's bytes to pixels. It knows no Source and no Transform."""
+"""Turns the bytes of image files into pixels. It does not use `Source` or `Transform`."""

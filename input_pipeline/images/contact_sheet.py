@@ -1,4 +1,4 @@
-"""Contact sheets: images in a grid, with a caption under each."""
+"""Draws images for people to look at: in a grid with captions, and with their label maps painted over."""
 
 import colorsys
 import math
@@ -10,18 +10,24 @@ from PIL import Image, ImageDraw, ImageFont
 
 from input_pipeline.schema import UNLABELLED
 
-_TILE = 96  # small images are enlarged to about this
-_GAP, _LINE = 4, 13
+# In pixels. Small images are enlarged to about the size of a tile.
+_TILE, _GAP, _LINE = 96, 4, 13
 
 
 def contact_sheet(
-    images: Any,
-    captions: Sequence[str] | None = None,
-    *,
-    columns: int | None = None,
+    images: Any, captions: Sequence[str] | None = None, *, columns: int | None = None
 ) -> Image.Image:
-    """Draws (N, H, W, C) images on -1 to 1. Pixels that are not finite come out magenta."""
-    tiles = _to_rgb(np.asarray(images, np.float32))
+    """Draws images in a grid.
+
+    Args:
+        images: An array of shape (N, H, W, C), with values from -1 to 1. NaN and infinity come out magenta.
+        captions: The text to put under each image. It may have several lines.
+        columns: The number of images in a row. By default the grid is about square.
+
+    Returns:
+        An RGB Pillow image.
+    """
+    tiles = _to_rgb(images)
     zoom = max(1, _TILE // max(tiles.shape[1:3]))
     tiles = tiles.repeat(zoom, axis=1).repeat(zoom, axis=2)
     columns = columns or math.ceil(math.sqrt(len(tiles)))
@@ -38,8 +44,16 @@ def contact_sheet(
 
 
 def painted(images: Any, label_maps: Any = None) -> np.ndarray:
-    """Images on -1 to 1 as RGB, with each class of their label maps in a colour. Unlabelled pixels stay."""
-    pixels = _to_rgb(np.asarray(images, np.float32)) / 127.5 - 1
+    """Tints each pixel with the colour of its class. Unlabelled pixels keep their own colour.
+
+    Args:
+        images: An array of shape (N, H, W, C), with values from -1 to 1.
+        label_maps: The class of each pixel, of shape (N, H, W) or (N, H, W, 1). If None, nothing is tinted.
+
+    Returns:
+        RGB images of shape (N, H, W, 3), with values from -1 to 1.
+    """
+    pixels = _to_rgb(images) / 127.5 - 1
     if label_maps is None:
         return pixels
     labels = np.atleast_3d(label_maps).reshape(*pixels.shape[:3], -1)[..., :1].astype(np.int64)
@@ -48,13 +62,17 @@ def painted(images: Any, label_maps: Any = None) -> np.ndarray:
 
 
 def class_colours() -> np.ndarray:
-    """uint8 (255, 3). Hues go round by the golden angle, so that neighbouring classes differ most."""
+    """Returns the RGB colour of each class, as a uint8 array of shape (255, 3).
+
+    The hues advance by the golden angle, so that consecutive classes differ the most.
+    """
     shades = ((0.85, 1.0), (0.55, 0.95), (0.95, 0.6))
     hsv = ((n * 0.618034 % 1, *shades[n // 4 % len(shades)]) for n in range(UNLABELLED))
     return (255 * np.array([colorsys.hsv_to_rgb(*each) for each in hsv])).round().astype(np.uint8)
 
 
-def _to_rgb(images: np.ndarray) -> np.ndarray:
+def _to_rgb(images: Any) -> np.ndarray:
+    images = np.asarray(images, np.float32)
     images = images[..., :3] if images.shape[-1] >= 3 else images[..., :1].repeat(3, axis=-1)
     pixels = np.clip((images + 1) / 2, 0, 1) * 255
     finite = np.isfinite(images).all(axis=-1, keepdims=True)

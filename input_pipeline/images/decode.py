@@ -1,4 +1,11 @@
-"""From a photo's bytes to upright RGB pixels, doing no more work than the crop needs."""
+"""Decodes image files.
+
+`decode` turns a `Photo` into upright RGB pixels, and does no more work than the crop needs. It uses
+libjpeg-turbo where it can, and otherwise Pillow, whose images all become pixels in `viewed_pixels`.
+
+The rest of this file reads TIFF and NumPy files at their full bit depth and with all of their bands, and
+explains why a file cannot be read, or what it would lose as 8-bit RGB.
+"""
 
 import contextlib
 import functools
@@ -18,148 +25,31 @@ from input_pipeline.images.photo import Box, Encoding, Photo, runs_of
 from input_pipeline.io.packages import require
 from input_pipeline.schema import DataError
 
-# Image files that hold more than 8 bits or three bands, read without losing any.
-
-
-MOST_VALUES = 360_000_000  # three for each pixel of the largest photo
+# The bytes with which each kind of file starts.
+JPEG, PNG, NPY = b"\xff\xd8", b"\x89PNG", b"\x93NUMPY"
 TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-PNG, NPY = b"\x89PNG", b"\x93NUMPY"
-_PNG_BITS_AT = 24
-
-
-def is_16_bit_png(data: Any) -> bool:
-    return bytes(data[: len(PNG)]) == PNG and bytes(data[_PNG_BITS_AT : _PNG_BITS_AT + 1]) == b"\x10"
-
-
-def tiff_pixels(data: Any) -> np.ndarray:
-    """(H, W, C), whether its bands are interleaved, planes or pages."""
-    require("imagecodecs")
-    with require("tifffile").TiffFile(io.BytesIO(data)) as file:
-        series = file.series[0]
-        alike = [each for each in file.series if each.shape == series.shape]  # pages that were appended
-        _check_size((len(alike), *series.shape))
-        if series.keyframe.photometric.name not in ("MINISBLACK", "RGB"):
-            raise NotImplementedError(f"its colours are {series.keyframe.photometric.name}, not gray or RGB")
-        pixels, axes = np.stack([each.asarray(maxworkers=1) for each in alike]), f"Q{series.axes}"
-    pixels = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
-    return pixels.reshape(*pixels.shape[:2], -1)
-
-
-def npy_array(data: Any) -> np.ndarray:
-    _check_size(npy_header(io.BytesIO(data))[0])
-    return np.load(io.BytesIO(data), allow_pickle=False)
-
-
-def npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, whether it is in Fortran's order, and the dtype. The file is left at the first value."""
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    return getattr(np.lib.format, f"read_array_header_{1 if is_first_version else 2}_0")(file)
-
-
-def _check_size(shape: tuple[int, ...]) -> None:
-    if math.prod(shape) > MOST_VALUES:
-        raise OverflowError(f"its header claims more than the limit of {MOST_VALUES:,} values")
-
-
-# The one door for pixels: whatever Pillow holds, as a viewer would show it.
-
-
-BYTES_TO_VIEW_A_PIXEL = 16  # Pillow's own four, and its copies on the way to an array
-_MOST_PROFILE_BYTES = 64 << 20
-_BITS, _COLOURS, _SAMPLES, _PLANAR, _EXTRA_SAMPLES = 258, 262, 277, 284, 338  # TIFF's tags
-_RGB, _ALPHAS = 2, {1, 2}
-
-
-def open_image(data: Any) -> Image.Image:
-    """Reads only the header, except of a TIFF that Pillow cannot read rightly."""
-    try:
-        image = Image.open(io.BytesIO(data), formats=_formats())
-    except Image.UnidentifiedImageError:
-        if not bytes(data[:4]).startswith(TIFF):
-            raise
-        return _first_bands(tiff_pixels(data))
-    return _first_bands(tiff_pixels(data)) if _is_misread(image) else image
-
-
-def is_image_file(path: str) -> bool:
-    with contextlib.suppress(Exception):  # decoders raise many kinds
-        if Path(path).is_file():  # opening a pipe would wait
-            Image.open(path, formats=_formats()).close()
-            return True
-    return False
-
-
-def has_unseen_bands(image: Image.Image) -> bool:
-    """Whether it is an RGB TIFF with more bands, which it does not call alpha."""
-    tags = getattr(image, "tag_v2", {})
-    has_more = tags.get(_COLOURS) == _RGB and tags.get(_SAMPLES, 1) > 3
-    return has_more and not _ALPHAS & {*tags.get(_EXTRA_SAMPLES, ())}
-
-
-def _is_misread(image: Image.Image) -> bool:
-    """Pillow makes noise of deep planes, and takes a fourth band that has no name for alpha."""
-    tags = getattr(image, "tag_v2", {})
-    has_deep_planes = tags.get(_PLANAR) == 2 and tags.get(_SAMPLES, 1) > 1 and max(tags.get(_BITS, [8])) > 8
-    return has_deep_planes or (has_unseen_bands(image) and image.mode == "RGBA")
-
-
-def _first_bands(pixels: np.ndarray) -> Image.Image:
-    """Scaled as `viewed_pixels` scales one band."""
-    shown: Any = np.nan_to_num(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])
-    if pixels.dtype.kind == "f" and shown.max() <= 1:
-        shown = shown * 255.0 + 0.5
-    elif pixels.dtype.kind != "f" and pixels.dtype.itemsize > 1:
-        shown = shown >> 8
-    image = Image.fromarray(shown.clip(0, 255).astype(np.uint8))
-    image.info["held"] = f"{pixels.shape[2]} band(s) of {pixels.dtype}"
-    return image
-
-
-@functools.cache
-def _formats() -> list[str]:
-    """Picture formats only: Pillow would hand some others to an outside program."""
-    for plugin in ("pillow_heif", "pi_heif"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(plugin).register_heif_opener()
-    Image.init()
-    # Its own limit is 1 MB, which a printer's colour profile passes.
-    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MOST_PROFILE_BYTES)
-    # tifffile reads such files, so this is no error.
-    logging.getLogger("PIL.TiffImagePlugin").addFilter(
-        lambda record: "More samples per" not in str(record.msg)
-    )
-    wanted = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
-    return [name for name in wanted if name in Image.OPEN]
-
-
-def viewed_pixels(image: Image.Image, box: Box | None = None, *, keep_gray: bool = False) -> np.ndarray:
-    """RGB, with 16 bits scaled down and transparency over white. `keep_gray` gives gray one channel."""
-    is_gray = keep_gray and has_no_colour(image)
-    is_on_0_to_1 = image.mode == "F" and image.getextrema()[1] <= 1  # type: ignore[operator]
-    if box and box != (0, 0, image.height, image.width):
-        image = image.crop((box[1], box[0], box[3], box[2]))
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif is_on_0_to_1:
-        image = image.point(lambda value: value * 255 + 0.5)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("L"))[..., None] if is_gray else np.asarray(image.convert("RGB"))
-
-
-def has_no_colour(image: Image.Image) -> bool:
-    return image.mode != "P" and Image.getmodebase(image.mode) == "L"
-
-
-# Why a file cannot be read, and what reading it as a photo would lose.
-
-
-JPEG = b"\xff\xd8"
 LFS_POINTER = b"version https://git-lfs"
+
 IS_LFS_POINTER = "it is a Git LFS pointer, not the file itself: run git lfs pull"
+PILLOW_BYTES_PER_PIXEL = 16  # Pillow's own four, and the copies that it makes on the way to an array.
+
+_MAX_VALUES = 360_000_000  # Three for each pixel of the largest photo.
+_MAX_PROFILE_BYTES = 64 << 20
+_MIN_PIXELS_SAVED = 1 << 20  # A JPEG with no index gets a temporary one if that saves a crop this much.
+_MIN_BRIGHTNESS = 64  # Out of 255. The brightest pixel of a file that uses all of its 16 bits reaches this.
+_PNG_BIT_DEPTH_OFFSET = 24
+_SUPPORTED_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
+_FLIPPED_VERTICALLY, _FLIPPED_HORIZONTALLY = (3, 4, 7, 8), (2, 3, 6, 7)  # EXIF orientations
+
+# TIFF tags, and some of their values.
+_BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL = 258, 277
+_PHOTOMETRIC, _RGB = 262, 2
+_PLANAR_CONFIGURATION, _SEPARATE_PLANES = 284, 2
+_EXTRA_SAMPLES, _ALPHAS = 338, {1, 2}
+_SAMPLE_FORMAT, _SIGNED = 339, 2
 
 _CONVERT = "which is not supported: convert it to JPEG or PNG"
-_FOREIGN = (  # where each kind of file has its mark
+_UNSUPPORTED_FORMATS = (  # The offset of each format's signature, the signature, and the explanation.
     (4, (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf"), "HEIC needs a decoder: pip install pillow-heif"),
     (4, b"ftypavi", "AVIF needs a newer Pillow, or this one is damaged"),
     (4, b"ftyp", f"it is a video or a camera's raw file, {_CONVERT}"),
@@ -172,23 +62,275 @@ _FOREIGN = (  # where each kind of file has its mark
 )
 _MARKUP = {
     b"<svg": f"it is an SVG drawing, {_CONVERT}",
-    b"<html": "it is not an image but a web page, as a failed download leaves",
+    b"<html": "it is not an image but a web page, which a failed download may have left",
 }
-_OURS = (JPEG, PNG, *TIFF, b"GIF8", b"RIFF", b"BM")
-_USUAL_FRAMES = (0xC0, 0xC1, 0xC2)
-_CAUSES_BITS, _SAMPLE_FORMAT = 258, 339  # TIFF's tags
-_LEAST_BRIGHTNESS = 64  # of 255, for the brightest pixel of a file that uses all of its 16 bits
-_SIGNS_OF_A_LIMIT = ("unsupported", "not supported", "not available", "not implemented", "unknown")
+_SUPPORTED_SIGNATURES = (JPEG, PNG, *TIFF, b"GIF8", b"RIFF", b"BM")
+_UNSUPPORTED_PHRASES = ("unsupported", "not supported", "not available", "not implemented", "unknown")
 
 
-def cause_of(data: Any, error: Exception) -> str:
-    start, detail = (
-        bytes(data[:1024]),
-        "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})",
-    )
-    for at, marks, cause in _FOREIGN:
-        if start.startswith(marks, at):
-            return cause
+def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarray:
+    """Decodes a photo, or a part of it.
+
+    Args:
+        photo: The photo, as check.py described it.
+        box: The part of the upright photo to decode. The default is all of it.
+        shrink: The result may be smaller by up to this factor, which a JPEG decoder gives for free.
+
+    Returns:
+        Upright RGB pixels. A label map is always decoded whole, as int32.
+
+    Raises:
+        DataError: If the bytes are not what `photo` says.
+    """
+    if photo.kind == Encoding.RUNS:
+        lengths, labels = runs_of(photo).T
+        return labels.astype(np.int32).repeat(lengths).reshape(photo.height, photo.width)
+    whole = _stored_box((0, 0, photo.height, photo.width), photo)
+    wanted = _stored_box(box, photo) if box else whole
+    pixels = None
+    if photo.kind == Encoding.PIXELS:
+        pixels = _crop(photo.data, whole, wanted, 1)
+    elif photo.kind != Encoding.OTHER:
+        pixels = _decode_with_libjpeg(photo, whole, wanted, shrunk_by(shrink))
+    if pixels is None:
+        pixels = _decode_with_pillow(photo, whole, wanted)
+    return upright(pixels, photo.orientation)
+
+
+def bytes_to_decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> int:
+    """Estimates the peak memory that `decode` takes with the same arguments."""
+    if photo.kind == Encoding.PIXELS:
+        return 0
+    area, factor = photo.height * photo.width, shrunk_by(shrink)
+    if photo.kind == Encoding.OTHER:
+        return PILLOW_BYTES_PER_PIXEL * area
+    if photo.kind == Encoding.INDEXED_JPEG:
+        return 3 * (_area(box) if box else area) // factor**2 + 2 * len(photo.data)
+    # Building an index takes five bytes for each byte of the file. Other JPEGs take two for each coefficient.
+    return 3 * area // factor**2 + (5 * len(photo.data) if is_baseline(photo.data) else 6 * area)
+
+
+def shrunk_by(shrink: int) -> int:
+    """Returns the largest factor up to `shrink` by which libjpeg can shrink a photo: 1, 2, 4 or 8."""
+    return 1 << min(max(shrink, 1).bit_length() - 1, 3)
+
+
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Applies an EXIF orientation to pixels that are in their stored order."""
+    if orientation == 1:
+        return pixels
+    turned = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    row_step = -1 if orientation in _FLIPPED_VERTICALLY else 1
+    column_step = -1 if orientation in _FLIPPED_HORIZONTALLY else 1
+    return np.ascontiguousarray(turned[::row_step, ::column_step])
+
+
+def _stored_box(box: Box, photo: Photo) -> Box:
+    """Converts a box in the upright photo to the coordinates of the stored pixels."""
+    top, left, bottom, right = box
+    if photo.orientation in _FLIPPED_VERTICALLY:
+        top, bottom = photo.height - bottom, photo.height - top
+    if photo.orientation in _FLIPPED_HORIZONTALLY:
+        left, right = photo.width - right, photo.width - left
+    return (left, top, right, bottom) if photo.orientation > 4 else (top, left, bottom, right)
+
+
+def _area(box: Box) -> int:
+    return (box[2] - box[0]) * (box[3] - box[1])
+
+
+def _decode_with_libjpeg(photo: Photo, whole: Box, wanted: Box, factor: int) -> np.ndarray | None:
+    """Returns the pixels, or None if libjpeg gives even a warning.
+
+    An index only saves time, so the whole JPEG is decoded if the index fails.
+    """
+    data: Any = photo.data
+    index: Any = b""
+    if photo.kind == Encoding.INDEXED_JPEG:
+        data, index = memoryview(data)[: photo.index_at], memoryview(data)[photo.index_at :]
+    elif _area(whole) - 4 * _area(wanted) >= _MIN_PIXELS_SAVED * factor**2 and is_baseline(data):
+        index = build_index(bytes(data), *whole[2:])
+    if index and wanted != whole:
+        with contextlib.suppress(ValueError):
+            return _decode_jpeg(*cut(data, index, wanted, whole[2:], factor), wanted, factor)
+    with contextlib.suppress(ValueError):
+        return _decode_jpeg(data, whole, wanted, factor)
+    return None
+
+
+def _decode_jpeg(data: object, covered: Box, wanted: Box, factor: int) -> np.ndarray:
+    """Decodes a JPEG that holds the box `covered` of a photo, and returns the box `wanted`."""
+    height, width = -((covered[0] - covered[2]) // factor), -((covered[1] - covered[3]) // factor)
+    scaling = {"min_height": height, "min_width": width} if factor > 1 else {}
+    pixels = require("simplejpeg").decode_jpeg(data, strict=True, **scaling)
+    if pixels.shape[:2] != (height, width):
+        raise ValueError("The JPEG is not of the size that was recorded.")
+    return _crop(pixels, covered, wanted, factor)
+
+
+def _crop(pixels: np.ndarray, covered: Box, wanted: Box, factor: int) -> np.ndarray:
+    """Returns the box `wanted` from pixels that show the box `covered`, shrunk by `factor`."""
+    edges = zip(wanted, covered[:2] * 2, strict=True)
+    top, left, bottom, right = ((edge - origin + factor // 2) // factor for edge, origin in edges)
+    return pixels[top:bottom, left:right]
+
+
+def _decode_with_pillow(photo: Photo, whole: Box, wanted: Box) -> np.ndarray:
+    try:
+        image = open_image(photo.data)
+        image.load()
+        if (image.height, image.width) != whole[2:]:
+            raise ValueError("its size is not the one that was recorded")
+        return viewed_pixels(image, wanted)
+    except MemoryError:
+        raise
+    except Exception as error:  # Decoders raise many exception types.
+        raise DataError(
+            f"Cannot decode {os.fsdecode(bytes(photo.path))}: {failure_reason(photo.data, error)}. "
+            "Fix or remove the file. If it is in a store, prepare the store again."
+        ) from None
+
+
+def open_image(data: Any) -> Image.Image:
+    """Opens a file's bytes with Pillow, which reads only the header.
+
+    A TIFF that Pillow cannot read correctly is decoded whole with tifffile instead.
+    """
+    try:
+        image = Image.open(io.BytesIO(data), formats=_pillow_formats())
+    except Image.UnidentifiedImageError:
+        if not bytes(data[:4]).startswith(TIFF):
+            raise
+        return _first_bands(tiff_pixels(data))
+    return _first_bands(tiff_pixels(data)) if _pillow_misreads(image) else image
+
+
+def is_image_file(path: str) -> bool:
+    """Returns whether Pillow recognises the file's header as that of an image."""
+    with contextlib.suppress(Exception):  # Decoders raise many exception types.
+        if Path(path).is_file():  # Opening a pipe would block.
+            Image.open(path, formats=_pillow_formats()).close()
+            return True
+    return False
+
+
+def viewed_pixels(image: Image.Image, box: Box | None = None, *, keep_gray: bool = False) -> np.ndarray:
+    """Returns 8-bit RGB pixels as a viewer shows them, with 16 bits scaled down and transparency over white.
+
+    Args:
+        image: A Pillow image of any mode.
+        box: The part to return. The default is all of it.
+        keep_gray: Whether a grayscale image gives one channel instead of three.
+    """
+    is_gray = keep_gray and has_no_colour(image)
+    is_unit_float = image.mode == "F" and image.getextrema()[1] <= 1  # type: ignore[operator]
+    if box and box != (0, 0, image.height, image.width):
+        image = image.crop((box[1], box[0], box[3], box[2]))
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif is_unit_float:
+        image = image.point(lambda value: value * 255 + 0.5)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("L"))[..., None] if is_gray else np.asarray(image.convert("RGB"))
+
+
+def has_no_colour(image: Image.Image) -> bool:
+    """Returns whether the image's mode is a grayscale one. It does not look at the pixels."""
+    return image.mode != "P" and Image.getmodebase(image.mode) == "L"
+
+
+@functools.cache
+def _pillow_formats() -> list[str]:
+    """Sets Pillow up, and returns the formats that it may open. It hands some others to outside programs."""
+    for plugin in ("pillow_heif", "pi_heif"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(plugin).register_heif_opener()
+    Image.init()
+    # Pillow's own limit is 1 MB, which a printer's colour profile exceeds.
+    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MAX_PROFILE_BYTES)
+    # Pillow logs an error for a TIFF with many bands, but tifffile reads those.
+    tiff_log = logging.getLogger("PIL.TiffImagePlugin")
+    tiff_log.addFilter(lambda record: "More samples per" not in str(record.msg))
+    wanted = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
+    return [name for name in wanted if name in Image.OPEN]
+
+
+def _has_extra_bands(image: Image.Image) -> bool:
+    """Returns whether the image is an RGB TIFF with further bands that are not marked as alpha."""
+    tags = getattr(image, "tag_v2", {})
+    has_more = tags.get(_PHOTOMETRIC) == _RGB and tags.get(_SAMPLES_PER_PIXEL, 1) > 3
+    return has_more and not _ALPHAS & {*tags.get(_EXTRA_SAMPLES, ())}
+
+
+def _pillow_misreads(image: Image.Image) -> bool:
+    """Returns whether Pillow would garble planes of over 8 bits, or take an unnamed fourth band for alpha."""
+    tags = getattr(image, "tag_v2", {})
+    is_planar = tags.get(_PLANAR_CONFIGURATION) == _SEPARATE_PLANES and tags.get(_SAMPLES_PER_PIXEL, 1) > 1
+    if is_planar and max(tags.get(_BITS_PER_SAMPLE, [8])) > 8:
+        return True
+    return _has_extra_bands(image) and image.mode == "RGBA"
+
+
+def _first_bands(pixels: np.ndarray) -> Image.Image:
+    """Returns the first three bands, or else the first, scaled to 8 bits as `viewed_pixels` scales them."""
+    bands: Any = np.nan_to_num(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])
+    if pixels.dtype.kind == "f" and bands.max() <= 1:
+        bands = bands * 255.0 + 0.5
+    elif pixels.dtype.kind != "f" and pixels.dtype.itemsize > 1:
+        bands = bands >> 8
+    image = Image.fromarray(bands.clip(0, 255).astype(np.uint8))
+    image.info["original_bands"] = f"{pixels.shape[2]} band(s) of {pixels.dtype}"
+    return image
+
+
+def is_16_bit_png(data: Any) -> bool:
+    bit_depth = bytes(data[_PNG_BIT_DEPTH_OFFSET : _PNG_BIT_DEPTH_OFFSET + 1])
+    return bytes(data[: len(PNG)]) == PNG and bit_depth == b"\x10"
+
+
+def tiff_pixels(data: Any) -> np.ndarray:
+    """Returns all of a TIFF's values as (H, W, C), whether its bands are interleaved, planes or pages."""
+    require("imagecodecs")
+    with require("tifffile").TiffFile(io.BytesIO(data)) as file:
+        series = file.series[0]
+        alike = [
+            each for each in file.series if each.shape == series.shape
+        ]  # Each appended page is a series.
+        _check_size((len(alike), *series.shape))
+        if series.keyframe.photometric.name not in ("MINISBLACK", "RGB"):
+            raise NotImplementedError(f"its colours are {series.keyframe.photometric.name}, not gray or RGB")
+        pixels = np.stack([each.asarray(maxworkers=1) for each in alike])
+        axes = f"Q{series.axes}"
+    pixels = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
+    return pixels.reshape(*pixels.shape[:2], -1)
+
+
+def npy_array(data: Any) -> np.ndarray:
+    """Loads the bytes of a .npy file, without pickle. Raises OverflowError if the array is too large."""
+    _check_size(npy_header(io.BytesIO(data))[0])
+    return np.load(io.BytesIO(data), allow_pickle=False)
+
+
+def npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Reads a .npy file up to its first value. Returns its (shape, is_fortran_order, dtype)."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > _MAX_VALUES:
+        raise OverflowError(f"its header claims more than the limit of {_MAX_VALUES:,} values")
+
+
+def failure_reason(data: Any, error: Exception) -> str:
+    """Explains why decoding a file's bytes raised `error`, as a clause that can follow the file's name."""
+    start = bytes(data[:1024])
+    detail = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({error})"
+    for offset, signature, reason in _UNSUPPORTED_FORMATS:
+        if start.startswith(signature, offset):
+            return reason
     if isinstance(error, OverflowError):
         return str(error)
     if start.startswith(NPY):
@@ -196,157 +338,47 @@ def cause_of(data: Any, error: Exception) -> str:
     if start.startswith(JPEG) and (frame := frame_of(data)):
         if frame.bits != 8:
             return f"it is a {frame.bits}-bit JPEG, {_CONVERT}"
-        if frame.marker not in _USUAL_FRAMES:
+        if frame.marker not in _SUPPORTED_JPEG_FRAMES:
             return f"it is a lossless, hierarchical or arithmetic-coded JPEG, {_CONVERT}"
-    if isinstance(error, NotImplementedError) or any(sign in detail.lower() for sign in _SIGNS_OF_A_LIMIT):
+    if isinstance(error, NotImplementedError) or any(x in detail.lower() for x in _UNSUPPORTED_PHRASES):
         return f"it is of a kind that is not supported{detail}: convert it to JPEG or PNG"
-    if detail or start.startswith(_OURS):
+    if detail or start.startswith(_SUPPORTED_SIGNATURES):
         return f"it is cut off or damaged{detail}"
-    markup = (cause for mark, cause in _MARKUP.items() if mark in start.lower())
+    markup = (reason for tag, reason in _MARKUP.items() if tag in start.lower())
     return next(markup, "it is not an image in a format that can be read")
 
 
 def lost_depth(image: Image.Image, data: Any = b"") -> str:
-    """Describes the pixels if 8-bit RGB cannot show them. `data` is the image's file, where there is one.
+    """Describes the image's pixels if 8-bit RGB cannot show them, and otherwise returns "".
 
-    A 16-bit image that uses its upper bits is shown by them. One that does not, such as a 12-bit scan, would
-    come out black.
+    A 16-bit image that uses its upper bits can be shown by those. One that does not, such as a 12-bit scan,
+    would come out black.
+
+    Args:
+        image: The opened image.
+        data: The bytes of its file, if it came from one.
     """
     tags = getattr(image, "tag_v2", {})
-    bits = max(tags.get(_CAUSES_BITS, [8]))
-    if "held" in image.info:
-        return image.info["held"]
-    if has_unseen_bands(image):
+    bits = max(tags.get(_BITS_PER_SAMPLE, [8]))
+    if "original_bands" in image.info:
+        return image.info["original_bands"]
+    if _has_extra_bands(image):
         return "bands that are not colours"
-    if image.mode == "F" or 2 in tags.get(_SAMPLE_FORMAT, ()) or bits > 16:
+    if image.mode == "F" or _SIGNED in tags.get(_SAMPLE_FORMAT, ()) or bits > 16:
         return "float, signed or 32-bit pixels"
-    is_deep = image.mode.startswith("I") or is_16_bit_png(data) or bits > 8
-    if is_deep and viewed_pixels(image).max() < _LEAST_BRIGHTNESS:
+    is_16_bit = image.mode.startswith("I") or is_16_bit_png(data) or bits > 8
+    if is_16_bit and viewed_pixels(image).max() < _MIN_BRIGHTNESS:
         return "16-bit pixels that do not use their upper bits"
     return ""
 
 
 def lost_pages(image: Image.Image) -> str:
-    """Describes a TIFF's pages if there are several of one size. A smaller page is a preview."""
+    """Describes a TIFF's pages if it has several, and otherwise returns "". A smaller page is a preview."""
     if image.format != "TIFF" or (pages := getattr(image, "n_frames", 1)) == 1:
         return ""
-    size, is_preview = image.size, False
-    with contextlib.suppress(Exception):  # Decoders raise many kinds.
+    first_width, is_preview = image.width, False
+    with contextlib.suppress(Exception):  # Decoders raise many exception types.
         image.seek(1)
-        is_preview = image.width < size[0]
+        is_preview = image.width < first_width
     image.seek(0)
     return "" if is_preview else f"{pages} pages"
-
-
-# From a photo's bytes to upright RGB pixels, doing no more work than the crop needs.
-
-
-_LEAST_PIXELS_TO_SAVE = 1 << 20  # for which a JPEG with no index gets one for a single crop
-_FLIPS_DOWN, _FLIPS_ACROSS = (3, 4, 7, 8), (2, 3, 6, 7)
-
-
-def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarray:
-    """The upright pixels, or all of a label map. Raises DataError if the bytes are not what `photo` says.
-
-    Args:
-        photo: As `check.py` found it.
-        box: The part that is wanted, of the upright photo.
-        shrink: The pixels may be made smaller by up to this factor, which a JPEG gets for free.
-    """
-    if photo.kind == Encoding.RUNS:
-        lengths, labels = runs_of(photo).T
-        return labels.astype(np.int32).repeat(lengths).reshape(photo.height, photo.width)
-    whole = _as_stored((0, 0, photo.height, photo.width), photo)
-    wanted, pixels = _as_stored(box, photo) if box else whole, None
-    if photo.kind == Encoding.PIXELS:
-        pixels = _part(photo.data, whole, wanted, 1)
-    elif photo.kind != Encoding.OTHER:
-        pixels = _by_libjpeg(photo, whole, wanted, shrunk_by(shrink))
-    return upright(_by_pillow(photo, whole, wanted) if pixels is None else pixels, photo.orientation)
-
-
-def bytes_to_decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> int:
-    """About the most memory that `decode` holds at once."""
-    if photo.kind == Encoding.PIXELS:
-        return 0
-    whole, factor = photo.height * photo.width, shrunk_by(shrink)
-    if photo.kind == Encoding.OTHER:
-        return BYTES_TO_VIEW_A_PIXEL * whole
-    if photo.kind == Encoding.INDEXED_JPEG:
-        return 3 * (_area(box) if box else whole) // factor**2 + 2 * len(photo.data)
-    # Making an index takes five bytes for each of the file's, and a coefficient takes two.
-    return 3 * whole // factor**2 + (5 * len(photo.data) if is_baseline(photo.data) else 6 * whole)
-
-
-def shrunk_by(shrink: int) -> int:
-    """What a JPEG takes up of that factor."""
-    return 1 << min(max(shrink, 1).bit_length() - 1, 3)
-
-
-def _area(box: Box) -> int:
-    return (box[2] - box[0]) * (box[3] - box[1])
-
-
-def _by_libjpeg(photo: Photo, whole: Box, wanted: Box, factor: int) -> np.ndarray | None:
-    """An index only saves time: where it fails, all is decoded. None where libjpeg so much as warns."""
-    data: Any = photo.data
-    index: Any = b""
-    if photo.kind == Encoding.INDEXED_JPEG:
-        data, index = memoryview(data)[: photo.index_at], memoryview(data)[photo.index_at :]
-    elif _area(whole) - 4 * _area(wanted) >= _LEAST_PIXELS_TO_SAVE * factor**2 and is_baseline(data):
-        index = build_index(bytes(data), *whole[2:])
-    if index and wanted != whole:
-        with contextlib.suppress(ValueError):
-            return _from_jpeg(*cut(data, index, wanted, whole[2:], factor), wanted, factor)
-    with contextlib.suppress(ValueError):
-        return _from_jpeg(data, whole, wanted, factor)
-    return None
-
-
-def _from_jpeg(data: object, held: Box, wanted: Box, factor: int) -> np.ndarray:
-    height, width = -((held[0] - held[2]) // factor), -((held[1] - held[3]) // factor)
-    least = {"min_height": height, "min_width": width} if factor > 1 else {}
-    pixels = require("simplejpeg").decode_jpeg(data, strict=True, **least)
-    if pixels.shape[:2] != (height, width):
-        raise ValueError("The JPEG is not of the size that was recorded.")
-    return _part(pixels, held, wanted, factor)
-
-
-def _part(pixels: np.ndarray, held: Box, wanted: Box, factor: int) -> np.ndarray:
-    top, left, bottom, right = (
-        (edge - start + factor // 2) // factor for edge, start in zip(wanted, held[:2] * 2, strict=True)
-    )
-    return pixels[top:bottom, left:right]
-
-
-def _by_pillow(photo: Photo, whole: Box, wanted: Box) -> np.ndarray:
-    try:
-        (image := open_image(photo.data)).load()
-        if (image.height, image.width) != whole[2:]:
-            raise ValueError("its size is not the one that was recorded")
-        return viewed_pixels(image, wanted)
-    except MemoryError:
-        raise
-    except Exception as error:  # decoders raise many kinds
-        raise DataError(
-            f"Cannot decode {os.fsdecode(bytes(photo.path))}: {cause_of(photo.data, error)}. "
-            "Mend or remove it; if it is in a store, prepare that again."
-        ) from None
-
-
-def _as_stored(box: Box, photo: Photo) -> Box:
-    top, left, bottom, right = box
-    if photo.orientation in _FLIPS_DOWN:
-        top, bottom = photo.height - bottom, photo.height - top
-    if photo.orientation in _FLIPS_ACROSS:
-        left, right = photo.width - right, photo.width - left
-    return (left, top, right, bottom) if photo.orientation > 4 else (top, left, bottom, right)
-
-
-def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Turns pixels as they are stored by an EXIF orientation."""
-    if orientation == 1:
-        return pixels
-    turned = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-    down, across = (-1 if orientation in flips else 1 for flips in (_FLIPS_DOWN, _FLIPS_ACROSS))
-    return np.ascontiguousarray(turned[::down, ::across])

@@ -1,4 +1,10 @@
-"""An index that lets a box be cut out of a baseline JPEG before it is decoded, with no loss."""
+"""Builds an index that lets a box be cut out of a baseline JPEG, without loss, before it is decoded.
+
+Other region decoders still work through the Huffman codes above and beside the box, which takes most of their
+time. The index holds marks: places at which decoding can start. Its format is in docs/formats.md.
+
+A unit (an MCU) is the smallest rectangle of a JPEG that holds whole blocks of every channel.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -9,60 +15,76 @@ import numpy as np
 from input_pipeline.images.photo import Box
 from input_pipeline.native.binding import Loop
 
-# A baseline JPEG's header: how its blocks lie, and a short copy to put in front of a part of them.
-
-
-_BASELINE_FRAMES, _HUFFMAN, _RESTARTS, _SCAN = (0xC0, 0xC1), 0xC4, 0xDD, 0xDA
+# JPEG markers.
+_BASELINE_FRAMES = (0xC0, 0xC1)
+_HUFFMAN, _RESTART_INTERVAL, _SCAN = 0xC4, 0xDD, 0xDA
 _FRAMES = set(range(0xC0, 0xD0)) - {_HUFFMAN, 0xC8, 0xCC}
-_COPIED = (0xDB, 0xE0, 0xEE)  # quantization tables, and JFIF's and Adobe's word on the colour space
-_DC_SIZES, _LONGEST_CODE = range(12), 16
+_COPIED = (0xDB, 0xE0, 0xEE)  # The quantization tables, and the JFIF and Adobe segments for the colour space.
+
+_DC_SIZES = range(12)
+_MAX_CODE_LENGTH = 16
+
+# An index starts with its header's length and `size_at`, a unit's height and width, and the channel count.
+_PREFIX = struct.Struct("<5H")
+_INDEX_DTYPE = np.dtype("<i2")
+_MARK_LENGTH = 5
+_PIXELS_BETWEEN_MARKS = 24  # This is a maximum, unless a single unit is wider.
+_BYTES_FOR_TABLES = 1 << 16
+
+_find_marks, _cut_into = Loop("huffman.find_marks"), Loop("jpeg_regions.cut_into")
 
 
-class Header(NamedTuple):
-    """A unit (an MCU) is the smallest rectangle that holds whole blocks of every channel."""
+def build_index(data: bytes, height: int, width: int) -> bytes:
+    """Returns the index for a JPEG of this stored size, or b"" for a kind of JPEG that cannot be cut.
 
-    short: bytes  # no metadata and no restart markers; it ends where the blocks start
-    size_at: int  # where `short` holds the height and width
-    unit_height: int
-    unit_width: int
-    channels: list[tuple[int, int, int]]  # blocks in a unit; where `short` holds its DC and its AC table
-    restart_interval: int
-    scan_start: int  # in the original
+    A store's digest covers the result, so it must never change.
+    """
+    try:
+        header = _parse_header(data)
+    except (ValueError, LookupError):
+        return b""
+    rows, columns = -(-height // header.unit_height), -(-width // header.unit_width)
+    apart = max(1, _PIXELS_BETWEEN_MARKS // header.unit_width)  # The number of units between marks.
+    restart_rows, mid_row_restarts = divmod(header.restart_interval, columns)
+    if mid_row_restarts or len(header.short) > np.iinfo(_INDEX_DTYPE).max:
+        return b""
+    marks = np.empty((rows, -(-columns // apart) + 1, _MARK_LENGTH), _INDEX_DTYPE)
+    channels = np.array(header.channels, _INDEX_DTYPE)
+    jpeg, short = np.frombuffer(data, np.uint8), np.frombuffer(header.short, np.uint8)
+    scratch = np.empty(5 * len(data) + _BYTES_FOR_TABLES, np.uint8)
+    if not _find_marks(
+        jpeg, header.scan_start, short, channels, columns, apart, restart_rows, marks, scratch
+    ):
+        return b""
+    prefix = _PREFIX.pack(len(short), header.size_at, header.unit_height, header.unit_width, len(channels))
+    return prefix + channels.tobytes() + header.short + marks.tobytes()
 
 
-def parse_header(data: bytes) -> Header:
-    """Raises ValueError or LookupError unless one sequential scan holds every channel."""
-    short, tables, frame, size_at, interval = bytearray(b"\xff\xd8"), {}, b"", 0, 0
-    for marker, body, end in _segments(data):  # noqa: B007
-        if marker in _BASELINE_FRAMES:
-            frame, size_at = body, len(short) + 5
-        if marker in (*_BASELINE_FRAMES, *_COPIED):
-            short += _segment(marker, body)
-        elif marker == _RESTARTS:
-            interval = int.from_bytes(body)
-        while marker == _HUFFMAN and body:
-            length = 1 + _LONGEST_CODE + sum(body[1 : 1 + _LONGEST_CODE])
-            tables[body[0]], body = body[1:length], body[length:]
-    count = frame[5]
-    if frame[0] != 8 or count not in (1, 3) or body[0] != count or body[1 : 2 * count : 2] != frame[6::3]:
-        raise ValueError("not one scan of 8-bit gray or colour")
-    places = {}
-    for name, table in tables.items():
-        places[name] = len(short) + 5
-        short += _segment(_HUFFMAN, bytes([name]) + (table if name & 0x10 else _with_every_size(table)))
-    short += _segment(_SCAN, body)
-    across, down = zip(*(divmod(each, 16) for each in (frame[7::3] if count > 1 else [0x11])), strict=True)
-    if not all(across + down):
-        raise ValueError("a channel has no blocks")
-    channels = [
-        (x * y, places[used >> 4], places[0x10 | used & 15])
-        for x, y, used in zip(across, down, body[2 : 2 * count + 1 : 2], strict=True)
-    ]
-    return Header(bytes(short), size_at, 8 * max(down), 8 * max(across), channels, interval, end)
+def cut(data: Any, index: Any, box: Box, size: tuple[int, int], factor: int = 1) -> tuple[np.ndarray, Box]:
+    """Cuts a smaller JPEG out of an indexed one.
+
+    Args:
+        data: The JPEG's bytes.
+        index: Its index.
+        box: The part that is needed, in the coordinates of the stored pixels.
+        size: The JPEG's stored height and width.
+        factor: The factor by which the result will be shrunk when it is decoded.
+
+    Returns:
+        The bytes of a JPEG that has everything needed to decode `box`, and the box that it covers.
+
+    Raises:
+        ValueError: If the index cannot be trusted.
+    """
+    scratch = np.empty(3 * (len(data) + len(index)) + _BYTES_FOR_TABLES, np.uint8)
+    found = np.array([*box, 0, 0], np.int64)
+    _cut_into(np.frombuffer(data, np.uint8), np.frombuffer(index, np.uint8), found, *size, factor, scratch)
+    top, left, bottom, right, start, stop = found.tolist()
+    return scratch[start:stop], (top, left, bottom, right)
 
 
 def is_baseline(data: Any) -> bool:
-    """Any other kind has all of its coefficients in memory while it is decoded."""
+    """Returns whether a JPEG is baseline. Decoding any other kind holds all of its coefficients in memory."""
     try:
         return any(marker in _BASELINE_FRAMES for marker, _, _ in _segments(data))
     except (ValueError, LookupError):
@@ -70,28 +92,87 @@ def is_baseline(data: Any) -> bool:
 
 
 class Frame(NamedTuple):
-    marker: int  # it says how the picture is coded
+    marker: int  # It says how the picture is coded.
     bits: int
 
 
 def frame_of(data: Any) -> Frame | None:
+    """Returns a JPEG's start-of-frame marker and bit depth, or None if its header is damaged."""
     try:
-        return next(
-            (Frame(marker, body[0]) for marker, body, _ in _segments(data) if marker in _FRAMES), None
-        )
+        frames = (Frame(marker, body[0]) for marker, body, _ in _segments(data) if marker in _FRAMES)
+        return next(frames, None)
     except (ValueError, LookupError):
         return None
 
 
+class Header(NamedTuple):
+    """Describes how a baseline JPEG's blocks are laid out.
+
+    Attributes:
+        short: A copy of the header to put in front of some of the blocks. It has no metadata and no restart
+            interval, and ends where the blocks start.
+        size_at: The offset of the image's height and width in `short`.
+        unit_height: The height of a unit in pixels.
+        unit_width: The width of a unit in pixels.
+        channels: For each channel, its blocks in a unit, and the offsets of its DC and AC tables in `short`.
+        restart_interval: The number of units between restart markers, or 0 if there are none.
+        scan_start: The offset at which the blocks start in the original file.
+    """
+
+    short: bytes
+    size_at: int
+    unit_height: int
+    unit_width: int
+    channels: list[tuple[int, int, int]]
+    restart_interval: int
+    scan_start: int
+
+
+def _parse_header(data: bytes) -> Header:
+    """Parses the header. Raises ValueError or LookupError unless one sequential scan has all channels."""
+    short = bytearray(b"\xff\xd8")
+    tables, frame = {}, b""
+    size_at = interval = 0
+    for marker, body, end in _segments(data):  # noqa: B007
+        if marker in _BASELINE_FRAMES:
+            frame, size_at = body, len(short) + 5
+        if marker in (*_BASELINE_FRAMES, *_COPIED):
+            short += _segment(marker, body)
+        elif marker == _RESTART_INTERVAL:
+            interval = int.from_bytes(body)
+        while marker == _HUFFMAN and body:  # One segment may hold several tables.
+            length = 1 + _MAX_CODE_LENGTH + sum(body[1 : 1 + _MAX_CODE_LENGTH])
+            tables[body[0]], body = body[1:length], body[length:]
+    scan, count = body, frame[5]  # The last segment is the scan's.
+    if frame[0] != 8 or count not in (1, 3) or scan[0] != count or scan[1 : 2 * count : 2] != frame[6::3]:
+        raise ValueError("The JPEG is not a single scan of 8-bit gray or colour.")
+    offsets = {}
+    for table_id, table in tables.items():
+        offsets[table_id] = len(short) + 5
+        is_ac = table_id & 0x10
+        short += _segment(_HUFFMAN, bytes([table_id]) + (table if is_ac else _with_every_size(table)))
+    short += _segment(_SCAN, scan)
+    sampling_factors = frame[7::3] if count > 1 else [0x11]
+    across, down = zip(*(divmod(each, 16) for each in sampling_factors), strict=True)
+    if not all(across + down):
+        raise ValueError("A channel of the JPEG has no blocks.")
+    channels = [
+        (x * y, offsets[table_ids >> 4], offsets[0x10 | table_ids & 15])
+        for x, y, table_ids in zip(across, down, scan[2 : 2 * count + 1 : 2], strict=True)
+    ]
+    return Header(bytes(short), size_at, 8 * max(down), 8 * max(across), channels, interval, end)
+
+
 def _segments(data: bytes) -> Iterator[tuple[int, bytes, int]]:
-    """Each one's marker, body and end, up to the scan's."""
-    at, marker = 2, 0
+    """Yields the marker, body and end offset of each segment, up to and including the scan's header."""
+    start, marker = 2, 0
     while marker != _SCAN:
-        marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if data[at] != 0xFF or marker == 0xFF:
-            raise ValueError("bytes between segments")
-        yield marker, data[at + 4 : end], end
-        at = end
+        marker = data[start + 1]
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        if data[start] != 0xFF or marker == 0xFF:
+            raise ValueError("The JPEG has stray bytes between its segments.")
+        yield marker, data[start + 4 : end], end
+        start = end
 
 
 def _segment(marker: int, body: bytes) -> bytes:
@@ -99,66 +180,12 @@ def _segment(marker: int, body: bytes) -> bytes:
 
 
 def _with_every_size(table: bytes) -> bytes:
-    """An optimized DC table lacks the sizes that the picture never needed, but a part of it may.
+    """Adds the sizes that an optimized DC table lacks. The picture never needed them, but a part of it may.
 
-    The code of all ones is always free, so longer codes fit under it and leave the others alone.
+    The code of all ones is always free, so longer codes fit under it and leave the others unchanged.
     """
-    counts, symbols = bytearray(table[:_LONGEST_CODE]), table[_LONGEST_CODE:]
-    if missing := bytes(size for size in _DC_SIZES if size not in symbols):
+    counts, symbols = bytearray(table[:_MAX_CODE_LENGTH]), table[_MAX_CODE_LENGTH:]
+    missing = bytes(size for size in _DC_SIZES if size not in symbols)
+    if missing:
         counts[len(counts.rstrip(b"\0")) + 3] = len(missing)
     return bytes(counts) + symbols + missing
-
-
-# An index that lets a box be cut out of a baseline JPEG before it is decoded, with no loss.
-#
-# Other region decoders still work through the Huffman codes above and beside the box, which is most
-# of their time. The index says where those can be entered. Its format is in docs/formats.md.
-
-
-# The short header's length, where it holds the size, a unit's height and width, and the channels.
-_LAYOUT = struct.Struct("<5H")
-_NUMBER, _MARK_LENGTH = np.dtype("<i2"), 5
-_PIXELS_BETWEEN_MARKS = 24  # at most, unless a unit is wider
-_BYTES_FOR_TABLES = 1 << 16
-
-_find_marks, _cut_into = Loop("huffman.find_marks"), Loop("jpeg_regions.cut_into")
-
-
-def build_index(data: bytes, height: int, width: int) -> bytes:
-    """Empty for a kind of JPEG that cannot be cut. A store's digest covers these bytes: never change them."""
-    try:
-        header = parse_header(data)
-    except (ValueError, LookupError):
-        return b""
-    rows, columns, apart = (
-        -(-height // header.unit_height),
-        -(-width // header.unit_width),
-        _apart(header.unit_width),
-    )
-    restart_rows, mid_row_restarts = divmod(header.restart_interval, columns)
-    if mid_row_restarts or len(header.short) > np.iinfo(_NUMBER).max:
-        return b""
-    marks = np.empty((rows, -(-columns // apart) + 1, _MARK_LENGTH), _NUMBER)
-    channels, short = np.array(header.channels, _NUMBER), np.frombuffer(header.short, np.uint8)
-    whole, space = np.frombuffer(data, np.uint8), np.empty(5 * len(data) + _BYTES_FOR_TABLES, np.uint8)
-    if not _find_marks(whole, header.scan_start, short, channels, columns, apart, restart_rows, marks, space):
-        return b""
-    layout = _LAYOUT.pack(len(short), header.size_at, header.unit_height, header.unit_width, len(channels))
-    return layout + channels.tobytes() + header.short + marks.tobytes()
-
-
-def cut(data: Any, index: Any, box: Box, size: tuple[int, int], factor: int = 1) -> tuple[np.ndarray, Box]:
-    """A JPEG that has all that `box` needs, and the box that it holds, out of one whose sides are `size`.
-
-    `factor` is how far it will be shrunk. Raises ValueError for an index that cannot be trusted.
-    """
-    space = np.empty(3 * (len(data) + len(index)) + _BYTES_FOR_TABLES, np.uint8)
-    found = np.array([*box, 0, 0], np.int64)
-    _cut_into(np.frombuffer(data, np.uint8), np.frombuffer(index, np.uint8), found, *size, factor, space)
-    top, left, bottom, right, start, stop = found.tolist()
-    return space[start:stop], (top, left, bottom, right)
-
-
-def _apart(unit_width: int) -> int:
-    """How many units lie between marks."""
-    return max(1, _PIXELS_BETWEEN_MARKS // unit_width)

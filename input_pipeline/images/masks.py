@@ -12,20 +12,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from input_pipeline.images import decode as deep
 from input_pipeline.images.check import MOST_PIXELS
-from input_pipeline.images.decode import BYTES_TO_VIEW_A_PIXEL, cause_of, lost_pages, open_image
+from input_pipeline.images.decode import (
+    NPY,
+    PILLOW_BYTES_PER_PIXEL,
+    failure_reason,
+    lost_pages,
+    npy_array,
+    open_image,
+)
 from input_pipeline.io.resources import room_to_decode
 from input_pipeline.schema import UNLABELLED, AmbiguityError, DataError
 
 # Pairs of a class's name and its gray level or (red, green, blue). The name "" marks unlabelled pixels.
 Palette = tuple[tuple[str, Any], ...]
 
-_SAMPLE_SIZE = 32  # masks from each split
-_LEAST_GRAY_STEP = 16  # Values that are all this far apart were chosen to be seen, and are not class numbers.
-_MOST_CLASSES_THAT_MAY_BE_ABSENT, _MOST_CLASSES_IN_A_BYTE = 34, 182  # those of Cityscapes, and of COCO-Stuff
-_MOST_COLOURS = 64
-_FEWEST_BLENDS = 4
+_SAMPLE_SIZE = 32  # The number of masks that are sampled from each split.
+_MIN_GRAY_STEP = 16  # Values that are all this far apart were chosen to be seen, and are not class numbers.
+_MAX_SPARSE_CLASS = 34  # A sample may miss most of the classes up to this one, as with Cityscapes.
+_MAX_USUAL_CLASS = 182  # COCO-Stuff has this many classes.
+_MAX_COLOURS = 64
+_MIN_BLENDS = 4  # Soft edges leave at least this many shades between two colours.
 _BLACK_AND_WHITE = {"background": 0, "foreground": 255}
 _USE_PALETTE = "Say which value is which class with palette={NAME: GRAY LEVEL OR COLOUR, ...}."
 
@@ -64,32 +71,33 @@ def checked_palette(palette: Any) -> Palette | None:
 
 
 def class_names_in(palette: Palette) -> list[str]:
+    """Returns the palette's class names in order, without the entry for unlabelled pixels."""
     return [name for name, _ in palette if name]
 
 
-def open_mask(held: Any, *, use_exif: bool = True) -> Mask:
+def open_mask(data: Any, *, use_exif: bool = True) -> Mask:
     """Decodes an array, a Pillow image or a file's bytes. Raises a ValueError if it cannot be read."""
-    if not isinstance(held, bytes | bytearray | memoryview):
-        return _of_image(held, use_exif) if isinstance(held, Image.Image) else Mask(np.asarray(held))
+    if not isinstance(data, bytes | bytearray | memoryview):
+        return _from_pillow(data, use_exif) if isinstance(data, Image.Image) else Mask(np.asarray(data))
     try:
-        if bytes(held[: len(deep.NPY)]) == deep.NPY:
-            return Mask(deep.npy_array(held))
-        image = open_image(held)
+        if bytes(data[: len(NPY)]) == NPY:
+            return Mask(npy_array(data))
+        image = open_image(data)
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        fault = lost_pages(image)
-        with room_to_decode(BYTES_TO_VIEW_A_PIXEL * image.width * image.height):
-            mask = _of_image(image, use_exif)
+        pages = lost_pages(image)
+        with room_to_decode(PILLOW_BYTES_PER_PIXEL * image.width * image.height):
+            mask = _from_pillow(image, use_exif)
     except MemoryError:
         raise
-    except Exception as error:  # Decoders raise many kinds.
-        raise ValueError(cause_of(held, error)) from None
-    if fault:
-        raise ValueError(f"it has {fault}. Save one page that holds each pixel's class")
+    except Exception as error:  # Decoders raise many exception types.
+        raise ValueError(failure_reason(data, error)) from None
+    if pages:
+        raise ValueError(f"it has {pages}. Save one page that holds each pixel's class")
     return mask
 
 
-def _of_image(image: Image.Image, use_exif: bool) -> Mask:
+def _from_pillow(image: Image.Image, use_exif: bool) -> Mask:
     is_lossy = image.format in ("JPEG", "MPO")
     image = ImageOps.exif_transpose(image) if use_exif else image
     values, colours = np.asarray(image), bytes(image.getpalette() or b"")
@@ -128,7 +136,7 @@ class MaskCoding(NamedTuple):
             DataError: If it shows that the sample was misleading, so that no mask can be trusted.
         """
         if self.palette:
-            return _by_palette(mask, self.palette)
+            return _apply_palette(mask, self.palette)
         if mask.is_lossy:
             raise ValueError("it is a JPEG, which blends labels at their edges. Save the original as a PNG")
         if _has_colours(mask):
@@ -137,7 +145,8 @@ class MaskCoding(NamedTuple):
         if mask.colours and mask.colours != self.colours:
             _check_same_colours(mask, self.colours)
         if self.is_black_and_white and values.dtype != bool:
-            if len(others := values[(values != 0) & (values != UNLABELLED)]):
+            others = values[(values != 0) & (values != UNLABELLED)]
+            if len(others):
                 raise DataError(f"it holds {others[0]}, but other masks hold only 0 and 255. {_USE_PALETTE}")
             return (values != 0).astype(values.dtype)
         if self.is_zero_and_one and values.max() == UNLABELLED and not (values == 1).any():
@@ -146,10 +155,15 @@ class MaskCoding(NamedTuple):
 
 
 def _check_same_colours(mask: Mask, shared: bytes) -> None:
+    """Raises DataError if an index that the mask uses means another colour in the shared palette."""
     for index in np.unique(mask.values).tolist():
-        own, theirs = (colours[3 * index : 3 * index + 3] for colours in (mask.colours, shared))
+        own, theirs = _colour_at(mask.colours, index), _colour_at(shared, index)
         if own and shared and own != theirs and (theirs or own in _triples(shared)):
             raise DataError(f"its palette is not that of the other masks. {_USE_PALETTE}")
+
+
+def _colour_at(colours: bytes, index: int) -> bytes:
+    return colours[3 * index : 3 * index + 3]
 
 
 def _triples(colours: bytes) -> list[bytes]:
@@ -157,7 +171,7 @@ def _triples(colours: bytes) -> list[bytes]:
 
 
 def spread_first(size: int) -> Iterator[int]:
-    """Yields every row once, starting with a sample from all over."""
+    """Yields every row once, starting with an evenly spaced sample."""
     step = 1 + size // _SAMPLE_SIZE
     return itertools.chain.from_iterable(range(start, size, step) for start in range(step))
 
@@ -177,29 +191,34 @@ def infer_coding(
     """
     if palette:
         return MaskCoding(palette)
-    counts, held, odd = np.zeros(2**16, np.int64), list[set[int]](), list[Mask]()
-    palettes, shown = set[bytes](), set[tuple[int, bytes]]()
+    counts = np.zeros(2**16, np.int64)
+    value_sets: list[set[int]] = []  # The values in each mask that holds numbers.
+    pictures: list[Mask] = []  # The masks that hold colours, or are JPEGs.
+    palettes: set[bytes] = set()
+    entries: set[tuple[int, bytes]] = set()  # The (index, colour) pairs that the masks use.
     for split in splits:
         for number, read in enumerate(split):
-            if number >= _SAMPLE_SIZE and (odd or counts[1:].any()):  # Blank masks prove nothing.
+            if number >= _SAMPLE_SIZE and (pictures or counts[1:].any()):  # Blank masks prove nothing.
                 break
             with contextlib.suppress(OSError, ValueError, TypeError):  # A bad mask is reported later.
                 mask = read()
                 if mask.is_lossy or _has_colours(mask):
-                    odd.append(mask._replace(values=_distinct(mask.values)))
+                    pictures.append(mask._replace(values=_distinct_codes(mask.values)))
                     continue
-                own = np.bincount(mask.values.astype(np.uint16).ravel(), minlength=len(counts))
-                counts += own
-                held.append(set(np.flatnonzero(own).tolist()))
+                mask_counts = np.bincount(mask.values.astype(np.uint16).ravel(), minlength=len(counts))
+                counts += mask_counts
+                value_sets.append(set(np.flatnonzero(mask_counts).tolist()))
                 if mask.colours:
                     palettes.add(mask.colours)
-                    shown |= {(index, mask.colours[3 * index : 3 * index + 3]) for index in held[-1]}
-    values = set[int]().union(*held)
-    if len(odd) > len(held) or (odd and values <= {0}):
-        raise _colours_error(odd)
-    if len(dict(shown)) < len(shown) or (len(palettes) > 1 and len({x for _, x in shown}) < len(shown)):
-        raise _palette_error("The masks' palettes differ", sorted({tuple(colour) for _, colour in shown}))
-    if values == {0, 1, UNLABELLED} and not any({1, UNLABELLED} <= each for each in held):
+                    entries |= {(index, _colour_at(mask.colours, index)) for index in value_sets[-1]}
+    values = set[int]().union(*value_sets)
+    if len(pictures) > len(value_sets) or (pictures and values <= {0}):
+        raise _colours_error(pictures)
+    index_has_two_colours = len(dict(entries)) < len(entries)
+    colour_has_two_indices = len({colour for _, colour in entries}) < len(entries)
+    if index_has_two_colours or (len(palettes) > 1 and colour_has_two_indices):
+        raise _palette_error("The masks' palettes differ", sorted({tuple(colour) for _, colour in entries}))
+    if values == {0, 1, UNLABELLED} and not any({1, UNLABELLED} <= each for each in value_sets):
         cause = "Some masks hold 1 and others 255, which could be the same class or mean unlabelled."
         raise AmbiguityError(
             f"{cause} If they are one class, save all with the same value.",
@@ -207,9 +226,10 @@ def infer_coding(
         )
     if not palettes:
         check_class_numbers(counts, classes)
-    elif len(shown) > _SAMPLE_SIZE and all(len({*colour}) == 1 for _, colour in shown):  # as a gray GIF has
+    elif len(entries) > _SAMPLE_SIZE and all(len({*colour}) == 1 for _, colour in entries):
+        # The palette only lists gray levels, as that of a gray GIF does.
         levels = np.zeros_like(counts)
-        np.add.at(levels, [colour[0] for _, colour in shown], counts[[index for index, _ in shown]])
+        np.add.at(levels, [colour[0] for _, colour in entries], counts[[index for index, _ in entries]])
         check_class_numbers(levels, classes)
     is_black_and_white = UNLABELLED in values and values <= {0, UNLABELLED}
     return MaskCoding(None, is_black_and_white, values == {0, 1}, max(palettes, key=len, default=b""))
@@ -222,23 +242,23 @@ def check_class_numbers(counts: np.ndarray, classes: int = 0) -> None:
     if between.max(initial=0) < max(classes, 1):
         return
     numbered = ("If they are class numbers", {"class_names": range(between.max() + 1)})
-    is_stark = min(counts[0], counts[UNLABELLED]) > counts[between].max()
-    is_stark |= min(counts[0], counts[UNLABELLED]) > 0 and counts[between].sum() < 0.1 * counts.sum()
-    if is_stark and len(between) >= _FEWEST_BLENDS and _MOST_CLASSES_IN_A_BYTE < between.max() < UNLABELLED:
+    is_two_tone = min(counts[0], counts[UNLABELLED]) > counts[between].max()
+    is_two_tone |= min(counts[0], counts[UNLABELLED]) > 0 and counts[between].sum() < 0.1 * counts.sum()
+    if is_two_tone and len(between) >= _MIN_BLENDS and _MAX_USUAL_CLASS < between.max() < UNLABELLED:
         raise AmbiguityError(
             f"The masks are black and white with {len(between)} shades between, as soft edges leave.",
             ("To give each pixel the nearer of the two classes", {"palette": _BLACK_AND_WHITE}),
             numbered,
         )
-    is_sparse = between.max() > max(_MOST_CLASSES_THAT_MAY_BE_ABSENT, 8 * len(between))
-    if is_sparse or np.diff(between, prepend=0).min() >= _LEAST_GRAY_STEP:
+    is_sparse = between.max() > max(_MAX_SPARSE_CLASS, 8 * len(between))
+    if is_sparse or np.diff(between, prepend=0).min() >= _MIN_GRAY_STEP:
         cause = f"The masks hold {', '.join(map(str, values))}, which look like gray levels"
         raise _palette_error(cause, values.tolist(), numbered)
 
 
-def _distinct(values: np.ndarray) -> np.ndarray:
-    """Returns the codes of a few of a mask's colours."""
-    return np.unique(_code(values if values.ndim == 3 else np.dstack([values] * 3)))[: _MOST_COLOURS + 1]
+def _distinct_codes(values: np.ndarray) -> np.ndarray:
+    """Returns the codes of a mask's distinct colours, up to one more than the limit."""
+    return np.unique(_code(values if values.ndim == 3 else np.dstack([values] * 3)))[: _MAX_COLOURS + 1]
 
 
 def _colours_error(masks: Sequence[Mask]) -> DataError:
@@ -248,9 +268,9 @@ def _colours_error(masks: Sequence[Mask]) -> DataError:
             ("If they are black and white", {"palette": _BLACK_AND_WHITE}),
         )
     codes = np.unique(np.concatenate([mask.values for mask in masks])).tolist()
-    if len(codes) > _MOST_COLOURS:
+    if len(codes) > _MAX_COLOURS:
         return DataError(
-            f"The masks hold more than {_MOST_COLOURS} colours. {_USE_PALETTE} If they are images that pair "
+            f"The masks hold more than {_MAX_COLOURS} colours. {_USE_PALETTE} If they are images that pair "
             'with the others, give them the role "image", as in files={"image": ..., "target": ...}.'
         )
     return _palette_error("The masks hold colours", list(map(_colour, codes)))
@@ -274,41 +294,47 @@ def _code(colour: np.ndarray) -> Any:
 
 
 def _colour(code: int) -> tuple[int, ...]:
+    """Unpacks a code that `_code` made."""
     return (-code,) if code < 0 else tuple(code.to_bytes(3, "big"))
 
 
-def _by_palette(mask: Mask, palette: Palette) -> np.ndarray:
+def _apply_palette(mask: Mask, palette: Palette) -> np.ndarray:
+    """Returns the class that the user's palette gives to each pixel."""
     if mask.colours:
         codes = _code(np.frombuffer(mask.colours.ljust(768, b"\0"), np.uint8).reshape(-1, 3))[mask.values]
     elif _has_colours(mask):
         codes = _code(mask.values)
     else:
-        gray = mask.values.astype(np.int32) * (255 if mask.values.dtype == bool else 1)
+        gray = np.where(mask.values, 255, 0) if mask.values.dtype == bool else mask.values.astype(np.int32)
         codes = np.where(gray <= 255, gray * 0x010101, -gray).reshape(gray.shape[:2])
     numbers = itertools.count()
     classes = {_code(np.array(value)): next(numbers) if name else UNLABELLED for name, value in palette}
     known = np.array(sorted(classes))
-    places = known.searchsorted(codes).clip(max=len(known) - 1)
-    is_unknown = known[places] != codes
+    indices = known.searchsorted(codes).clip(max=len(known) - 1)
+    is_unknown = known[indices] != codes
     if is_unknown.any():
-        places[is_unknown] = _nearest(codes, is_unknown, known, mask.is_lossy)
-    return np.array([classes[code] for code in known.tolist()], np.uint16)[places]
+        indices[is_unknown] = _nearest(codes, is_unknown, known, mask.is_lossy)
+    return np.array([classes[code] for code in known.tolist()], np.uint16)[indices]
 
 
 def _nearest(codes: np.ndarray, is_unknown: np.ndarray, known: np.ndarray, is_lossy: bool) -> np.ndarray:
-    """Returns the nearer of two colours for the pixels that blend them. An area of a third one is refused."""
-    strangers, rows = np.unique(codes[is_unknown], return_inverse=True)
-    first = int(strangers[0])
-    if len(known) == 2 and min(first, known[0]) >= 0 and (is_lossy or len(strangers) >= _FEWEST_BLENDS):
-        ends, colours = (np.array([_colour(code) for code in each.tolist()]) for each in (known, strangers))
+    """Returns the index of the nearer of two known colours, for each pixel that blends them.
+
+    Raises:
+        ValueError: If the unknown pixels are not such blends, or form an area of a third colour.
+    """
+    unknown, rows = np.unique(codes[is_unknown], return_inverse=True)
+    first = int(unknown[0])
+    if len(known) == 2 and min(first, known[0]) >= 0 and (is_lossy or len(unknown) >= _MIN_BLENDS):
+        ends, colours = (np.array([_colour(code) for code in each.tolist()]) for each in (known, unknown))
         distances = np.abs(colours[:, None] - ends).max(axis=2)
         is_far = np.zeros(codes.shape, bool)
         is_far[is_unknown] = (distances.min(axis=1) > np.abs(ends[0] - ends[1]).max() / 4)[rows]
         # A soft edge changes from pixel to pixel, and a third class is flat.
         windows = np.lib.stride_tricks.sliding_window_view(np.pad(codes * is_far, (0, 3)), (4, 4))
-        wide = is_far & (windows.all(axis=(2, 3)) if is_lossy else np.ptp(windows, axis=(2, 3)) == 0)
-        if not wide.any():
+        is_area = is_far & (windows.all(axis=(2, 3)) if is_lossy else np.ptp(windows, axis=(2, 3)) == 0)
+        if not is_area.any():
             return distances.argmin(axis=1)[rows]
-        first = int(codes[tuple(np.argwhere(wide)[0])])
+        first = int(codes[tuple(np.argwhere(is_area)[0])])
     colour = _colour(first)
     raise ValueError(f"it holds {colour[0] if len(set(colour)) == 1 else colour}, which is not in palette")

@@ -1,1 +1,1 @@
-"""What every other folder may use. It knows nothing of them."""
+"""Files, buckets, optional packages and machine resources. Every other folder may use these."""

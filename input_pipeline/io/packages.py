@@ -1,4 +1,7 @@
-"""Importing TensorFlow without its start-up noise, and without letting it take the accelerators."""
+"""Imports the packages that only some work needs, and says what to install if one is missing.
+
+Some of them are extras, and a container image may lack any of them.
+"""
 
 import contextlib
 import functools
@@ -11,40 +14,37 @@ from typing import Any
 
 from input_pipeline.schema import DataError
 
-# Packages that only some work needs. Some are extras, and a container image may lack any of them.
-
-
-# By module: what needs it, and what to give pip.
+# For each module: the work that needs it, and the arguments for `pip install`.
 _NEEDS = {
     "simplejpeg": ("Reading photos", "simplejpeg"),
-    "tifffile": ("Reading deep images", "tifffile imagecodecs"),
-    "imagecodecs": ("Reading deep images", "tifffile imagecodecs"),
+    "tifffile": ("Reading high-bit-depth or float images", "tifffile imagecodecs"),
+    "imagecodecs": ("Reading high-bit-depth or float images", "tifffile imagecodecs"),
     "pyarrow": ("Reading your own files", "pyarrow"),
     "pyarrow.compute": ("Reading your own files", "pyarrow"),
     "pyarrow.parquet": ("Reading Parquet", "pyarrow"),
     "yaml": ("Reading a data set card", "pyyaml"),
     "h5py": ("Reading HDF5 (the extra [hdf5])", "h5py"),
     "chardet": ("Reading a text file", "chardet"),
-    "clevercsv": ("Reading a list", "clevercsv"),
-    "braceexpand": ("A pattern of files", "braceexpand"),
+    "clevercsv": ("Reading a CSV file", "clevercsv"),
+    "braceexpand": ("Expanding a file pattern", "braceexpand"),
     "requests": ("Downloading", "requests"),
     "urllib3": ("Downloading", "requests"),
-    "fsspec": ("A bucket", "fsspec gcsfs"),
-    "fsspec.asyn": ("A bucket", "fsspec gcsfs"),
+    "fsspec": ("Using a bucket", "fsspec gcsfs"),
+    "fsspec.asyn": ("Using a bucket", "fsspec gcsfs"),
     "apache_beam": ("prepare --beam", "'flax-input-pipeline[beam]'"),
-    "gcsfs": ("A gs:// path", "gcsfs"),
+    "gcsfs": ("Using a gs:// path", "gcsfs"),
     "tensorflow": ("Using TFDS, tf.data or compat (the extra [tf])", "tensorflow"),
     "tensorflow_datasets": ("Preparing a TFDS data set", "tensorflow-datasets importlib-resources"),
 }
 
 
 class MissingPackageError(DataError, ImportError):
-    """A `DataError`, so that our commands give it one line."""
+    """A package cannot be imported. As a `DataError`, it is reported in one line on the command line."""
 
 
 @functools.cache
 def require(module: str) -> Any:
-    """Imports it, or says what to install."""
+    """Imports and returns a module that is listed in `_NEEDS`, or raises MissingPackageError."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -54,28 +54,29 @@ def require(module: str) -> Any:
         ) from error
 
 
-# Importing TensorFlow without its start-up noise, and without letting it take the accelerators.
-
-
 def import_tensorflow(*, always_hide_gpus: bool = True) -> Any:
-    """Without `always_hide_gpus`, a program that has imported TensorFlow itself keeps its GPUs."""
+    """Imports and returns TensorFlow, without its start-up messages and without letting it take the GPUs.
+
+    Args:
+        always_hide_gpus: If False, a program that has already imported TensorFlow itself keeps its GPUs.
+    """
     hide_gpus = always_hide_gpus or "tensorflow" not in sys.modules
-    with _native_stderr_silenced():
+    with _silence_native_stderr():
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         tf = require("tensorflow")
         if hide_gpus:
-            with contextlib.suppress(RuntimeError):  # it has already started on them
+            with contextlib.suppress(RuntimeError):  # TensorFlow has already initialized them.
                 tf.config.set_visible_devices([], "GPU")
     return tf
 
 
 @contextlib.contextmanager
-def _native_stderr_silenced() -> Iterator[None]:
-    """TensorFlow reports the GPU drivers it cannot find before any log setting applies."""
+def _silence_native_stderr() -> Iterator[None]:
+    """Discards stderr, because TensorFlow reports missing GPU drivers before any log setting applies."""
     saved = os.dup(2)
     try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+        with Path(os.devnull).open("w") as devnull:
+            os.dup2(devnull.fileno(), 2)
         yield
     finally:
         os.dup2(saved, 2)

@@ -1,1 +1,1 @@
-"""Prepared examples as files, on a disk or in a bucket. It knows no Source."""
+"""Writes and reads stores: prepared examples in files on a disk or in a bucket. It does not use `Source`."""

@@ -1,4 +1,11 @@
-"""Fetching ranges of a folder's objects: many at once, in the order asked, and again if one goes wrong."""
+"""Fetches byte ranges of a bucket's objects: many at once, in the order requested, and with retries.
+
+A `Fetcher` takes the jobs for one store, and one scheduler limits the requests of the whole process.
+
+Cloud Storage is read by a small HTTP client that receives each range straight into its buffer, with the URL
+and credentials that gcsfs provides. gcsfs's own reads copy each byte three times, and cost half as much again
+as decoding the photo does. Any response that is not a plain answer to a range request is left to gcsfs.
+"""
 
 import asyncio
 import collections
@@ -15,270 +22,301 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
-from input_pipeline.io import buckets
-from input_pipeline.io import resources as forking
+from input_pipeline.io import buckets, resources
 from input_pipeline.io.packages import require
 from input_pipeline.io.resources import THREAD_NAME
 from input_pipeline.schema import DataError
 
-# Receiving a range of a Cloud Storage object straight into its buffer.
-#
-# gcsfs gives the address and the credentials. Its own reads copy each byte three times, and cost half as much
-# again as decoding the photo does. Whatever is not a plain answer to a ranged read is left to it.
+MAX_REQUEST_BYTES = 4 << 20
+
+_MAX_REQUESTS, _MAX_BYTES = 256, 64 << 20  # in flight at once
+_THREADS_FOR_SYNC_CLIENTS = 64
+_MAX_HEADER_BYTES = 16 << 10
+
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 4  # The pause doubles after each try.
+_RETRY_SECONDS = 30
+_MIN_TRIES, _TRIES_FOR_WRONG_BYTES = 3, 8
+_MIN_TIMEOUT_SECONDS, _TIMEOUT_OVER_MEAN = 1, 5  # The timeout doubles each time that it runs out.
+_MIN_BYTES_PER_SECOND = 500_000
+
+_jitter = random.SystemRandom()  # It leaves the user's random state alone, and differs between hosts.
+_tls_context = functools.cache(ssl.create_default_context)
 
 
-_HEAD_BYTES = 16 << 10
+class BadObjectError(DataError):
+    """A store's file in a bucket is missing or damaged. `problem` says which file, and what is wrong."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem}. Save or copy the store again."
 
 
-class _NotPlainError(Exception):
-    pass
+class _WrongBytesError(Exception):
+    """A response had the wrong length or checksum. Another try may succeed."""
 
 
-def suits(files: Any) -> bool:
-    """Whether it is gcsfs, with no setting that changes its requests."""
-    if not type(files).__module__.startswith("gcsfs"):
-        return False
-    return not (files.session_kwargs or files.requester_pays)
+class _UnexpectedResponseError(Exception):
+    """A response is not a plain answer to a range request."""
 
 
-class Connections:
-    """Those that are open and idle, for one event loop."""
+class Job(NamedTuple):
+    """A request for one byte range.
+
+    Attributes:
+        file: The object's name within the fetcher's folder.
+        start: The offset of the first byte.
+        out: The buffer to fill. Its length is the length of the range.
+        done: Completes when `out` is filled, or with a DataError. Cancelling it drops the job.
+        accept: Returns whether the bytes in `out` are correct. If they are not, they are fetched again.
+    """
+
+    file: str
+    start: int
+    out: memoryview
+    done: Future[None]
+    accept: Callable[[], bool] = lambda: True
+
+
+class Fetcher:
+    """Fetches ranges of the objects in a folder, on fsspec's event loop. Any thread may give it jobs."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with buckets.client(folder) as (self._filesystem, self._prefix):
+            self._scheduler = _scheduler_for(resources.process_id)
+        self._mean_seconds = self._last_success = 0.0
+        self._direct = None
+        if _is_default_gcsfs(self._filesystem):
+            self._direct = _DirectReader(self._filesystem, self._scheduler.connections)
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        """Queues the jobs, and returns at once."""
+        self._scheduler.waiting.extend([(self, job) for job in jobs])
+        self._scheduler.loop.call_soon_threadsafe(self._scheduler.start_more)
+
+    async def run(self, job: Job) -> None:
+        """Runs a job with retries. It keeps its slot while it pauses, so a struggling bucket gets a rest."""
+        began, timeouts = time.monotonic(), 0
+        failure: Exception
+        for tries in itertools.count(1):
+            seconds = max(_MIN_TIMEOUT_SECONDS, _TIMEOUT_OVER_MEAN * self._mean_seconds) * 2**timeouts
+            if timeouts > 1:  # The link may be slow instead of stalled.
+                seconds += self._scheduler.bytes_in_flight / _MIN_BYTES_PER_SECOND
+            try:
+                return await self._try_once(job, seconds)
+            except TimeoutError:
+                timeouts += 1
+                failure = TimeoutError(f"no answer in {seconds:.0f} seconds")
+            except Exception as error:  # Each provider's client raises its own exception types.
+                failure = error
+            if _should_give_up(failure, tries, time.monotonic() - began):
+                return self._give_up(job, failure, began)
+            pause = min(_FIRST_PAUSE_SECONDS * 2 ** (tries - 1), _MAX_PAUSE_SECONDS)
+            await asyncio.sleep(pause * (0.5 + _jitter.random()))
+            if job.done.done():
+                return None
+
+    async def _try_once(self, job: Job, seconds: float) -> None:
+        began = time.monotonic()
+        name = f"{self._prefix}/{job.file}"
+        async with asyncio.timeout(seconds):
+            if not (self._direct and await self._direct.read(name, job.start, job.out)):
+                await self._read_with_fsspec(name, job)
+        if not job.accept():
+            raise _WrongBytesError("they do not match their checksum")
+        self._last_success = time.monotonic()
+        self._mean_seconds += (self._last_success - began - self._mean_seconds) / 16
+        with contextlib.suppress(InvalidStateError):
+            job.done.set_result(None)
+
+    async def _read_with_fsspec(self, name: str, job: Job) -> None:
+        span = {"start": job.start, "end": job.start + len(job.out)}
+        if self._filesystem.async_impl:
+            data = await self._filesystem._cat_file(name, **span)  # noqa: SLF001 (fsspec's async form)
+        else:
+            read = functools.partial(self._filesystem.cat_file, name, **span)
+            data = await self._scheduler.loop.run_in_executor(self._scheduler.threads, read)
+        if len(data) != len(job.out):
+            raise _WrongBytesError(f"{len(data):,} bytes arrived instead of {len(job.out):,}")
+        job.out[:] = data
+
+    def _give_up(self, job: Job, failure: Exception, began: float) -> None:
+        """Fails the job, and this fetcher's other jobs too if the bucket seems to be down."""
+        file, failed = self._folder / job.file, [job]
+        error: DataError
+        if isinstance(failure, FileNotFoundError):
+            error = BadObjectError(f"{buckets.shown(file)} is missing")
+        elif isinstance(failure, _WrongBytesError):
+            span = f"{job.start:,} to {job.start + len(job.out):,}"
+            error = BadObjectError(f"{buckets.shown(file)} is damaged at bytes {span}: {failure}")
+        else:
+            error = buckets.unreachable(file, failure)
+            if self._last_success < began:  # Nothing has arrived meanwhile, so the rest would fail in turn.
+                pending = [*self._scheduler.running.values(), *self._scheduler.waiting.copy()]
+                failed += [other for fetcher, other in pending if fetcher is self]
+        for each in failed:
+            with contextlib.suppress(InvalidStateError):
+                each.done.set_exception(error)
+
+
+def _should_give_up(failure: Exception, tries: int, seconds: float) -> bool:
+    if isinstance(failure, _WrongBytesError):
+        return tries >= _TRIES_FOR_WRONG_BYTES
+    is_refusal = isinstance(failure, FileNotFoundError | PermissionError) or "Forbidden" in str(failure)
+    return tries >= _MIN_TRIES and (is_refusal or seconds > _RETRY_SECONDS)
+
+
+class _Scheduler:
+    """Starts the jobs of all a process's stores in order. They share its link and its limit on open files."""
 
     def __init__(self) -> None:
-        self._idle: list[tuple[str, _Connection]] = []
+        self.loop = require("fsspec.asyn").get_loop()
+        self.connections = _ConnectionPool()
+        self.threads = ThreadPoolExecutor(_THREADS_FOR_SYNC_CLIENTS, thread_name_prefix=THREAD_NAME)
+        self.waiting: collections.deque[tuple[Fetcher, Job]] = collections.deque()
+        self.running: dict[asyncio.Task[None], tuple[Fetcher, Job]] = {}
+        self.bytes_in_flight = 0
+        max_files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+        self._slots = min(max_files // 4, _MAX_REQUESTS) if max_files > 0 else _MAX_REQUESTS
 
-    async def take(self, address: SplitResult) -> "_Connection":
-        while self._idle:
-            host, connection = self._idle.pop()
-            if host == address.netloc and not connection.transport.is_closing():
-                return connection
-            connection.transport.abort()
-        tls = _tls() if address.scheme == "https" else None
-        place = str(address.hostname), address.port or (443 if tls else 80)
-        return (await asyncio.get_running_loop().create_connection(_Connection, *place, ssl=tls))[1]
+    def start_more(self) -> None:
+        while self.waiting and len(self.running) < self._slots and self.bytes_in_flight < _MAX_BYTES:
+            fetcher, job = self.waiting.popleft()
+            if not job.done.done():
+                task = self.loop.create_task(fetcher.run(job))
+                self.running[task] = fetcher, job
+                self.bytes_in_flight += len(job.out)
+                task.add_done_callback(self._on_done)
 
-    def give_back(self, address: SplitResult, connection: "_Connection") -> None:
-        self._idle.append((address.netloc, connection))
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        _, job = self.running.pop(task)
+        self.bytes_in_flight -= len(job.out)
+        self.start_more()
 
 
-class Direct:
-    def __init__(self, files: Any, connections: Connections) -> None:
-        self._files, self._connections = files, connections
-        self._address = functools.lru_cache(4096)(lambda name: urlsplit(files.url(name)))
+@functools.cache
+def _scheduler_for(process_id: int) -> _Scheduler:
+    """Returns the process's scheduler. A forked child gets a new one."""
+    return _Scheduler()
+
+
+def _is_default_gcsfs(filesystem: Any) -> bool:
+    """Returns whether the file system is gcsfs, with no setting that changes its requests."""
+    if not type(filesystem).__module__.startswith("gcsfs"):
+        return False
+    return not (filesystem.session_kwargs or filesystem.requester_pays)
+
+
+class _DirectReader:
+    """Reads ranges of Cloud Storage objects straight into their buffers."""
+
+    def __init__(self, filesystem: Any, connections: "_ConnectionPool") -> None:
+        self._filesystem, self._connections = filesystem, connections
+        self._url = functools.lru_cache(4096)(lambda name: urlsplit(filesystem.url(name)))
 
     async def read(self, name: str, start: int, out: memoryview) -> bool:
-        """False for an answer, such as a refusal or a redirection, that gcsfs should deal with."""
-        address = self._address(name)
-        headers = {"Host": address.netloc, "Range": f"bytes={start}-{start + len(out) - 1}"}
-        self._files.credentials.apply(headers)
+        """Fills `out`. Returns False for a response that gcsfs should handle, such as a 403 or a redirect."""
+        url = self._url(name)
+        headers = {"Host": url.netloc, "Range": f"bytes={start}-{start + len(out) - 1}"}
+        self._filesystem.credentials.apply(headers)
         lines = "".join(f"{key}: {value}\r\n" for key, value in headers.items())
-        connection = await self._connections.take(address)
+        connection = await self._connections.acquire(url)
         try:
-            await connection.ask(f"GET {address.path}?{address.query} HTTP/1.1\r\n{lines}\r\n", start, out)
-        except _NotPlainError:
+            await connection.send(f"GET {url.path}?{url.query} HTTP/1.1\r\n{lines}\r\n", start, out)
+        except _UnexpectedResponseError:
             return False
         except BaseException:
             connection.transport.abort()
             raise
-        self._connections.give_back(address, connection)
+        self._connections.release(url, connection)
         return True
 
 
-_tls = functools.cache(ssl.create_default_context)
+class _ConnectionPool:
+    """Keeps the idle connections of one event loop open."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[str, _Connection]] = []
+
+    async def acquire(self, url: SplitResult) -> "_Connection":
+        while self._idle:
+            host, connection = self._idle.pop()
+            if host == url.netloc and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        tls = _tls_context() if url.scheme == "https" else None
+        host, port = str(url.hostname), url.port or (443 if tls else 80)
+        _, connection = await asyncio.get_running_loop().create_connection(_Connection, host, port, ssl=tls)
+        return connection
+
+    def release(self, url: SplitResult, connection: "_Connection") -> None:
+        self._idle.append((url.netloc, connection))
 
 
 class _Connection(asyncio.BufferedProtocol):
+    """An HTTP/1.1 connection that makes one range request at a time."""
+
     transport: Any
 
     def __init__(self) -> None:
-        self._head, self._filled, self._is_in_body, self._start = bytearray(_HEAD_BYTES), 0, False, 0
+        self._header = bytearray(_MAX_HEADER_BYTES)
+        self._filled, self._is_in_body = 0, False  # `_filled` counts bytes of the header, then of the body.
+        self._start = 0
         self._out: Any = None
-        self._answer: asyncio.Future[None] | None = None
+        self._response: asyncio.Future[None] | None = None
 
-    def ask(self, request: str, start: int, out: memoryview) -> "asyncio.Future[None]":
-        self._start, self._out, self._answer = start, out, asyncio.get_running_loop().create_future()
+    def send(self, request: str, start: int, out: memoryview) -> "asyncio.Future[None]":
+        """Sends a request for the bytes from `start`. Returns a future that completes when `out` is full."""
+        self._start, self._out = start, out
+        self._response = asyncio.get_running_loop().create_future()
         self.transport.write(request.encode())
-        return self._answer
+        return self._response
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._finish(ConnectionError(f"the answer was cut off{f' ({error})' if error else ''}"))
+        detail = f" ({error})" if error else ""
+        self._finish(ConnectionError(f"the answer was cut off{detail}"))
 
     def get_buffer(self, hint: int) -> memoryview:
-        return (self._out if self._is_in_body else memoryview(self._head))[self._filled :]
+        return (self._out if self._is_in_body else memoryview(self._header))[self._filled :]
 
     def buffer_updated(self, count: int) -> None:
         self._filled += count
         try:
             if not self._is_in_body:
-                self._take_head()
-        except (_NotPlainError, ConnectionError) as error:
+                self._parse_header()
+        except (_UnexpectedResponseError, ConnectionError) as error:
             self._finish(error)
             self.transport.abort()
         if self._is_in_body and self._filled == len(self._out):
             self._finish(None)
 
-    def _take_head(self) -> None:
-        if (end := self._head.find(b"\r\n\r\n", 0, self._filled) + 4) < 4 and self._filled < _HEAD_BYTES:
+    def _parse_header(self) -> None:
+        """Checks the header once it is complete, and moves any bytes that follow it into the body."""
+        blank_line = self._header.find(b"\r\n\r\n", 0, self._filled)
+        if blank_line < 0 and self._filled < _MAX_HEADER_BYTES:
             return
-        head, size = self._head[:end].lower(), len(self._out or ())
-        if (status := head[9:12].decode("latin-1")) in ("408", "429") or status.startswith("5"):
+        end = blank_line + 4
+        header, size = self._header[:end].lower(), len(self._out or ())
+        status = header[9:12].decode("latin-1")
+        if status in ("408", "429") or status.startswith("5"):
             raise ConnectionError(f"HTTP status {status}")
-        wanted = f"\ncontent-length: {size}\r", f"\ncontent-range: bytes {self._start}-"
-        if status != "206" or self._filled - end > size or not all(x.encode() in head for x in wanted):
-            raise _NotPlainError
-        self._out[: self._filled - end] = self._head[end : self._filled]
-        self._is_in_body, self._filled = True, self._filled - end
+        expected = f"\ncontent-length: {size}\r", f"\ncontent-range: bytes {self._start}-"
+        if status != "206" or self._filled - end > size or not all(x.encode() in header for x in expected):
+            raise _UnexpectedResponseError
+        self._out[: self._filled - end] = self._header[end : self._filled]
+        self._filled, self._is_in_body = self._filled - end, True
 
     def _finish(self, error: Exception | None) -> None:
-        answer, self._answer, self._out, self._is_in_body, self._filled = self._answer, None, None, False, 0
-        if answer and not answer.done() and error:
-            answer.set_exception(error)
-        elif answer and not answer.done():
-            answer.set_result(None)
-
-
-# Fetching ranges of a folder's objects: many at once, in the order asked, and again if one goes wrong.
-
-
-MOST_BYTES_PER_REQUEST = 4 << 20
-
-_MOST_REQUESTS, _MOST_BYTES, _THREADS_FOR_PLAIN_CLIENTS = 256, 64 << 20, 64
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 4  # it doubles
-_PATIENT_SECONDS, _LEAST_TRIES, _TRIES_FOR_WRONG_BYTES = 30, 3, 8
-_LEAST_SECONDS_TO_ANSWER, _TIMES_THE_USUAL = 1, 5  # it doubles too
-_SLOWEST_BYTES_A_SECOND = 500_000
-
-
-class MissingObjectError(DataError):
-    pass
-
-
-class WrongBytesError(DataError):
-    pass
-
-
-def missing(file: Path) -> DataError:
-    return MissingObjectError(f"{buckets.shown(file)} is missing. Save or copy the store again.")
-
-
-class Job(NamedTuple):
-    """Cancelling `done` drops it."""
-
-    file: str
-    start: int
-    out: memoryview  # to fill
-    done: Future[None]
-    accept: Callable[[], bool] = lambda: True  # whether `out` is right
-
-
-class _Turns:
-    """A process's jobs, of all its stores, which share its link and its limit of open files."""
-
-    def __init__(self) -> None:
-        self.loop, self.connections = require("fsspec.asyn").get_loop(), Connections()
-        self.threads = ThreadPoolExecutor(_THREADS_FOR_PLAIN_CLIENTS, thread_name_prefix=THREAD_NAME)
-        self.waiting = collections.deque[tuple[Fetcher, Job]]()
-        self.running, self.bytes = dict[asyncio.Task[None], tuple[Fetcher, Job]](), 0
-        open_files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-        self._most = min(open_files // 4, _MOST_REQUESTS) if open_files > 0 else _MOST_REQUESTS
-
-    def start_more(self) -> None:
-        while self.waiting and len(self.running) < self._most and self.bytes < _MOST_BYTES:
-            fetcher, job = self.waiting.popleft()
-            if not job.done.done():
-                self.running[task := self.loop.create_task(fetcher.run(job))] = fetcher, job
-                self.bytes += len(job.out)
-                task.add_done_callback(self._after)
-
-    def _after(self, task: asyncio.Task[None]) -> None:
-        self.bytes -= len(self.running.pop(task)[1].out)
-        self.start_more()
-
-
-@functools.cache
-def _turns_of(process: int) -> _Turns:
-    return _Turns()
-
-
-class Fetcher:
-    """Any thread may give it jobs. They run on fsspec's event loop."""
-
-    def __init__(self, folder: Path) -> None:
-        with buckets.client(folder) as (self._files, self._prefix):
-            self._folder, self._turns = folder, _turns_of(forking.process_id)
-        self._usual_seconds, self._last_success = 0.0, 0.0
-        self._direct = Direct(self._files, self._turns.connections) if suits(self._files) else None
-
-    def start(self, jobs: Sequence[Job]) -> None:
-        self._turns.waiting.extend([(self, job) for job in jobs])
-        self._turns.loop.call_soon_threadsafe(self._turns.start_more)
-
-    async def run(self, job: Job) -> None:
-        """It keeps its turn while it pauses, so a bucket in trouble is asked less."""
-        began, stalls = time.monotonic(), 0
-        for tries in itertools.count(1):
-            seconds = max(_LEAST_SECONDS_TO_ANSWER, _TIMES_THE_USUAL * self._usual_seconds) * 2**stalls
-            seconds += self._turns.bytes / _SLOWEST_BYTES_A_SECOND * (stalls > 1)  # it may be no stall
-            try:
-                return await self._try(job, seconds)
-            except TimeoutError:
-                stalls, fault = stalls + 1, TimeoutError(f"no answer in {seconds:.0f} seconds")
-            except Exception as error:  # each provider's client raises its own kinds
-                fault = error  # type: ignore[assignment]
-            if _is_lasting(fault, tries, time.monotonic() - began):
-                return self._give_up(job, fault, began)
-            pause = min(_FIRST_PAUSE_SECONDS * 2 ** (tries - 1), _LONGEST_PAUSE_SECONDS)
-            await asyncio.sleep(pause * (0.5 + _jitter.random()))
-            if job.done.done():
-                return None
-
-    async def _try(self, job: Job, seconds: float) -> None:
-        began, name = time.monotonic(), f"{self._prefix}/{job.file}"
-        async with asyncio.timeout(seconds):
-            if not (self._direct and await self._direct.read(name, job.start, job.out)):
-                await self._by_client(name, job)
-        if not job.accept():
-            raise WrongBytesError("they do not match their checksum")
-        self._last_success = time.monotonic()
-        self._usual_seconds += (self._last_success - began - self._usual_seconds) / 16
-        with contextlib.suppress(InvalidStateError):
-            job.done.set_result(None)
-
-    async def _by_client(self, name: str, job: Job) -> None:
-        place = {"start": job.start, "end": job.start + len(job.out)}
-        if self._files.async_impl:
-            data = await self._files._cat_file(name, **place)  # noqa: SLF001 (fsspec's name for the async form)
-        else:
-            read = functools.partial(self._files.cat_file, name, **place)
-            data = await self._turns.loop.run_in_executor(self._turns.threads, read)
-        if len(data) != len(job.out):
-            raise WrongBytesError(f"{len(data):,} came")
-        job.out[:] = data
-
-    def _give_up(self, job: Job, fault: Exception, began: float) -> None:
-        """If nothing else has come meanwhile, the other jobs would only take their turns to fail."""
-        file, span = self._folder / job.file, f"{job.start:,} to {job.start + len(job.out):,}"
-        error: DataError = buckets.unreachable(file, fault)
-        if isinstance(fault, FileNotFoundError):
-            error = missing(file)
-        elif isinstance(fault, WrongBytesError):
-            advice = "Save or copy the store again."
-            error = WrongBytesError(f"{buckets.shown(file)} is damaged at bytes {span}: {fault}. {advice}")
-        is_down = self._last_success < began and not isinstance(fault, FileNotFoundError | WrongBytesError)
-        others = [*self._turns.running.values(), *self._turns.waiting.copy()] if is_down else []
-        for each in [job, *(other for fetcher, other in others if fetcher is self)]:
-            with contextlib.suppress(InvalidStateError):
-                each.done.set_exception(error)
-
-
-_jitter = random.SystemRandom()  # a user's seed is neither drawn on, nor shared by hosts
-
-
-def _is_lasting(fault: Exception, tries: int, seconds: float) -> bool:
-    if isinstance(fault, WrongBytesError):
-        return tries >= _TRIES_FOR_WRONG_BYTES
-    is_refusal = isinstance(fault, FileNotFoundError | PermissionError) or "Forbidden" in str(fault)
-    return tries >= _LEAST_TRIES and (is_refusal or seconds > _PATIENT_SECONDS)
+        if self._response and not self._response.done():
+            if error:
+                self._response.set_exception(error)
+            else:
+                self._response.set_result(None)
+        self._response = self._out = None
+        self._filled, self._is_in_body = 0, False

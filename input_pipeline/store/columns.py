@@ -1,4 +1,8 @@
-"""Columns whose files are on this machine, and memory-mapped."""
+"""Reads rows from columns. A column holds one field of every example, in memory or in a store's files.
+
+This file has all that a batch needs from a local store: where each row lies (`Layout`), the memory-mapped
+columns, and the read-ahead hints that make them fast on a cold disk. remote.py has the columns for buckets.
+"""
 
 import abc
 import contextlib
@@ -18,155 +22,80 @@ from input_pipeline.io.resources import aligned_empty, ranges
 from input_pipeline.native.binding import Loop
 from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, Field, Picked, field_of
 
-# Mapping a store's files so that, where it is not in memory, only the rows that are read leave the disk.
-#
-# Left alone, the kernel reads up to megabytes around each page that is missing. With that off, it reads
-# one page at a time and waits for each. So while pages are going missing, a read first asks for all of its
-# rows at once. While none are, it makes no such calls.
-
+BLOB = Field((), np.dtype(object))
+FORM, PATH = "photo/form", "photo/path"
 
 _CAN_ADVISE = sys.platform != "win32"
-_FAULTS_WHEN_COLD, _READS_WHILE_COLD, _ROWS_TRIED = 8, 32, 16
-_FEW_FILES = 8
-_SECONDS_BETWEEN_LOOKS = 0.2  # a look holds Python's lock, and may cost the thread its core meanwhile
+_MAX_JOINED_BYTES = 64 << 20
+_SIZES_PER_READ = 1 << 16
+_FEW_FILES = 8  # A store with more files than this raises the process's limit on open files.
+_FAULTS_WHEN_COLD = 8
+_READS_WHILE_COLD = 32
+_PROBED_ROWS = 16
+_SECONDS_BETWEEN_POLLS = 0.2  # Counting page faults holds the GIL, and may cost the thread its core.
 
-FindSpans = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]  # rows' files, starts and stops
+Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # Each row's file number, start offset and stop offset.
 
 ask_for = Loop("system.ask_for")
 
 
 class Section(NamedTuple):
-    """A column's rows, or the ends of its blobs. Each member has an entry for each shard."""
+    """Locates a column's rows, or the end offsets of its blobs. Each array has one entry for each shard."""
 
     files: np.ndarray
     offsets: np.ndarray
     lengths: np.ndarray
     rows_per_range: np.ndarray
-    first_checks: np.ndarray  # the place of its first range's checksum, in its file's table
+    first_checksums: np.ndarray  # The index of its first range in the file's table of checksums.
 
 
 class Layout(NamedTuple):
-    files: list[dict[str, Any]]  # with "bytes" in either version
-    first_rows: np.ndarray  # of each shard, and then the number of rows
-    sections: dict[str, list[Section]]  # of each column: one, or for blobs two
+    """Says where each column's bytes lie in a store's files.
+
+    Attributes:
+        files: The manifest's entry for each file. Each has the key "bytes", in either format version.
+        first_rows: The first row of each shard, followed by the total number of rows.
+        sections: Each column's section. A column of blobs has a second one, for their end offsets.
+    """
+
+    files: list[dict[str, Any]]
+    first_rows: np.ndarray
+    sections: dict[str, list[Section]]
 
     def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's shard, and its place there."""
+        """Returns each row's shard, and its index within that shard."""
         shards = self.first_rows.searchsorted(ids, side="right") - 1
         return shards, ids - self.first_rows[shards]
 
 
-def mapped(paths: Sequence[Path]) -> list[np.ndarray]:
-    """Each file's bytes."""
-    if _CAN_ADVISE and len(paths) > _FEW_FILES:  # each mapping keeps its file open
-        import resource
-
-        with contextlib.suppress(ValueError, OSError):
-            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            more = min(soft + len(paths), hard if hard > 0 else sys.maxsize)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (more, hard))
-    return list(map(_mapped, paths))
-
-
-def _mapped(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if _CAN_ADVISE:
-        mapping.madvise(mmap.MADV_RANDOM)
-    return np.frombuffer(mapping, np.uint8)
-
-
-class Hints:
-    """For one column of mapped `files`. Any thread may use it: a race only costs a hint."""
-
-    def __init__(self, files: Sequence[np.ndarray]) -> None:
-        self._files = files
-        self._faults: int | None = None
-        self._reads_since_faults = _READS_WHILE_COLD
-
-    def expect(self, ids: np.ndarray, spans: FindSpans) -> None:
-        """Says that these rows are about to be read."""
-        if not (_CAN_ADVISE and len(ids) and self._is_cold(ids, spans)):
-            return
-        files, starts, stops = spans(np.sort(ids).astype(np.int64))
-        starts = starts // mmap.PAGESIZE * mmap.PAGESIZE
-        apart = (starts[1:] > stops[:-1]) | (files[1:] != files[:-1])
-        firsts, lasts = np.r_[True, apart], np.r_[apart, True]
-        files, starts, stops = files[firsts], starts[firsts], stops[lasts]
-        for number, own in runs_of(files):
-            ask_for(data := self._files[number], starts[own], np.minimum(stops[own], len(data)))
-
-    def _is_cold(self, ids: np.ndarray, spans: FindSpans) -> bool:
-        """After a cold spell each read looks for faults. Once those have found none, looks are rare."""
-        if self._faults is None:  # there is no earlier read to go by, so a few rows are tried
-            self._faults, some = _disk_faults(), ids[:: max(len(ids) // _ROWS_TRIED, 1)].astype(np.int64)
-            for number, start, _ in zip(*spans(some), strict=True):
-                self._files[number].take(start, mode="clip")
-        self._reads_since_faults += 1
-        is_watched = _READS_WHILE_COLD <= self._reads_since_faults < 2 * _READS_WHILE_COLD
-        faults = _disk_faults() if is_watched else _disk_faults_at(time.monotonic() // _SECONDS_BETWEEN_LOOKS)
-        if faults - self._faults >= _FAULTS_WHEN_COLD:
-            self._reads_since_faults = 0
-        self._faults = max(faults, self._faults)
-        return self._reads_since_faults < _READS_WHILE_COLD
-
-
-def runs_of(numbers: np.ndarray) -> list[tuple[int, slice]]:
-    """Each of some sorted numbers, and where it lies among them."""
-    values, firsts = (each.tolist() for each in np.unique(numbers, return_index=True))
-    return list(zip(values, map(slice, firsts, [*firsts[1:], None]), strict=False))
-
-
-@functools.lru_cache(1)
-def _disk_faults_at(moment: float) -> int:
-    """One look serves every file."""
-    return _disk_faults()
-
-
-def _disk_faults() -> int:
-    """How often this process has waited for a page. Pages that were asked for ahead do not count."""
-    import resource  # Windows lacks it
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
-
-
-# Columns: each holds one field of every example, and knows how to read some of its rows.
-
-
-BLOB = Field((), np.dtype(object))
-FORM, PATH = "photo/form", "photo/path"
-
-_SIZES_PER_LOOK = 1 << 16
-
-
 class Column(abc.ABC):
-    """Any thread may read it. The ids are known to be in range."""
+    """Holds one field of every example. It is thread-safe, and assumes that ids are in range."""
 
     field: Field
-    bounds: Any = None  # its least and greatest row, where the store says
+    bounds: Any = None  # The least and the greatest value, if the store's manifest records them.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
     def read(self, ids: np.ndarray) -> np.ndarray:
-        """A fresh array with a row for each id."""
+        """Returns a new array with one row for each id."""
 
     def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
-        """The same, left where it lies if that is one array."""
+        """Returns the rows as `read` does, or a `Picked` that avoids the copy if they lie in one array."""
         return self.read(ids)
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
-        """As `Source.fetch_ahead`."""
+        """Starts to fetch remote rows. They stay in memory while the caller keeps the result."""
         return None
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
-        """Each photo's (height, width), without reading it."""
+        """Returns each photo's (height, width) without reading it, or None if these are not photos."""
         return None
 
 
 class ArrayColumn(Column):
-    """A user's array."""
+    """Reads rows from a NumPy array, such as a user's."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.field = array, field_of(array)
@@ -177,16 +106,16 @@ class ArrayColumn(Column):
     def read(self, ids: np.ndarray) -> np.ndarray:
         array = self.array
         if array.ndim < 3 or array.dtype.hasobject or not array.flags.c_contiguous:
-            return array[ids]  # `take` would first copy the whole of a strided array
+            return array[ids]  # `take` would first copy the whole of a strided array.
         out = aligned_empty((len(ids), *array.shape[1:]), array.dtype)
-        return array.take(ids, axis=0, out=out, mode="clip")  # the default mode copies twice
+        return array.take(ids, axis=0, out=out, mode="clip")  # The default mode copies twice.
 
     def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
         return Picked(self.array, ids) if self.array.flags.c_contiguous else self.read(ids)
 
 
 class TextColumn(Column):
-    """Blobs that are read as an array of strings."""
+    """Reads a column of blobs as an array of strings or bytes."""
 
     def __init__(self, blobs: Column, dtype: np.dtype) -> None:
         self._blobs, self.field = blobs, Field((), dtype)
@@ -205,15 +134,16 @@ class TextColumn(Column):
 
 
 def photo_columns(name: str) -> tuple[str, str, str]:
-    """Photos are stored as three columns: their bytes, their forms and their paths."""
-    start = "" if name == "image" else f"{name}/"
-    return name, start + FORM, start + PATH
+    """Returns the names of the three columns that store a field of photos: bytes, forms and paths."""
+    prefix = "" if name == "image" else f"{name}/"
+    return name, prefix + FORM, prefix + PATH
 
 
 class PhotoColumn(Column):
-    """It is read as rows of `PHOTO`, still encoded. `field` is what they decode to.
+    """Reads encoded images or label maps as rows of the dtype `PHOTO`. `field` is what they decode to.
 
-    A form is a photo's height, width and orientation, then where its index starts, or else its kind.
+    A photo's form is four integers: its height, width and EXIF orientation, and then the offset of its index
+    if it is an indexed JPEG, or else its `Encoding`.
     """
 
     def __init__(self, data: Column, forms: Column, paths: Column) -> None:
@@ -244,35 +174,33 @@ class PhotoColumn(Column):
         return self._forms.read(ids)[:, :2]
 
     def _decoded_field(self) -> Field:
-        """It looks only until two sizes differ."""
+        """Returns the field, with a fixed shape if all photos share one. It reads until two sizes differ."""
         if bounds := self._forms.bounds:
             return ANY_PHOTO._replace(shape=(*bounds[0], 3)) if bounds[0] == bounds[1] else ANY_PHOTO
         shape = None
-        for rows in ranges(len(self), _SIZES_PER_LOOK):
+        for rows in ranges(len(self), _SIZES_PER_READ):
             sizes = self.photo_sizes(np.arange(rows.start, rows.stop))
-            if len(sizes := sizes[sizes[:, 0] > 0]):  # a skipped file has no size
+            sizes = sizes[sizes[:, 0] > 0]  # A skipped file has no size.
+            if len(sizes):
                 shape = shape or (*sizes[0].tolist(), 3)
                 if (sizes != shape[:2]).any():
                     return ANY_PHOTO
         return ANY_PHOTO._replace(shape=shape) if shape else ANY_PHOTO
 
 
-# Columns whose files are on this machine, and memory-mapped.
-
-
-_MOST_BYTES_JOINED = 64 << 20
-
-Spans = tuple[np.ndarray, np.ndarray, np.ndarray]
-
-
 class MappedFiles:
-    """Raises ValueError if a file's length is not what the manifest says."""
+    """Memory-maps a local store's files, and makes columns over them.
+
+    Raises:
+        ValueError: If a file's length is not what the manifest says.
+    """
 
     def __init__(self, folder: Path, layout: Layout) -> None:
-        self._layout, self._files = layout, mapped([folder / entry["file"] for entry in layout.files])
+        self._layout = layout
+        self._files = mapped([folder / entry["file"] for entry in layout.files])
         for entry, data in zip(layout.files, self._files, strict=True):
             if len(data) != entry["bytes"]:
-                raise ValueError(f"{entry['file']} has {len(data):,} bytes, and not {entry['bytes']:,}")
+                raise ValueError(f"{entry['file']} has {len(data):,} bytes instead of {entry['bytes']:,}")
 
     def array(self, section: Section, field: Field) -> Column:
         if len(section.files) > 1:
@@ -285,18 +213,19 @@ class MappedFiles:
 
 
 class MappedColumn(ArrayColumn):
-    """Rows of one shape, which lie end to end in a file from `start` on."""
+    """Reads rows of one shape that lie end to end in a mapped file, from the offset `start`."""
 
     def __init__(self, file: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, start: int = 0) -> None:
         super().__init__(np.ndarray(shape, dtype, file, start))
-        self._hints, self._start, self._row_bytes = Hints([file]), start, self.array[:1].nbytes
+        self._start, self._row_bytes = start, self.array[:1].nbytes
+        self._read_ahead = _ReadAhead([file])
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        self._hints.expect(ids, self._spans)
+        self._read_ahead.request(ids, self._spans)
         return super().read(ids)
 
     def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
-        self._hints.expect(ids, self._spans)
+        self._read_ahead.request(ids, self._spans)
         return super().pick(ids)
 
     def _spans(self, ids: np.ndarray) -> Spans:
@@ -305,32 +234,37 @@ class MappedColumn(ArrayColumn):
 
 
 class _ShardedColumn(Column):
-    """The same in several files. A small one is joined in memory, as a batch may touch hundreds of shards."""
+    """Reads rows of one shape from several mapped files.
+
+    A small column is joined in memory when it is first read, because a batch may touch hundreds of shards.
+    """
 
     def __init__(self, files: Sequence[np.ndarray], layout: Layout, section: Section, field: Field) -> None:
-        self._layout, self._section, self.field, self._hints = layout, section, field, Hints(files)
-        places = zip(np.diff(layout.first_rows), section.files, section.offsets, strict=True)
-        self._parts = [np.ndarray((rows, *field.shape), field.dtype, files[n], at) for rows, n, at in places]
+        self._layout, self._section, self.field = layout, section, field
+        self._read_ahead = _ReadAhead(files)
+        shards = zip(np.diff(layout.first_rows), section.files, section.offsets, strict=True)
+        self._parts = [np.ndarray((rows, *field.shape), field.dtype, files[n], at) for rows, n, at in shards]
 
     def __len__(self) -> int:
         return int(self._layout.first_rows[-1])
 
     @functools.cached_property
     def _joined(self) -> ArrayColumn | None:
-        if len(self) * self.field.nbytes > _MOST_BYTES_JOINED:
+        if len(self) * self.field.nbytes > _MAX_JOINED_BYTES:
             return None
-        files, starts, lengths, *_ = self._section
-        self._hints.expect(np.arange(len(files)), lambda n: (files[n], starts[n], starts[n] + lengths[n]))
+        files, starts, sizes, *_ = self._section
+        self._read_ahead.request(np.arange(len(files)), lambda n: (files[n], starts[n], starts[n] + sizes[n]))
         return ArrayColumn(np.concatenate(self._parts, dtype=self.field.dtype))
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         if self._joined:
             return self._joined.read(ids)
-        self._hints.expect(ids, self._spans)
+        self._read_ahead.request(ids, self._spans)
         shards, rows = self._layout.locate(ids)
-        out, order = aligned_empty((len(ids), *self.field.shape), self.field.dtype), shards.argsort()
-        for shard, own in runs_of(shards[order]):
-            out[order[own]] = self._parts[shard][rows[order[own]]]
+        order = shards.argsort()
+        out = aligned_empty((len(ids), *self.field.shape), self.field.dtype)
+        for shard, group in _groups(shards[order]):
+            out[order[group]] = self._parts[shard][rows[order[group]]]
         return out
 
     def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
@@ -343,30 +277,117 @@ class _ShardedColumn(Column):
 
 
 class _BlobColumn(Column):
-    """Byte strings that lie end to end. They are read as views: nothing is copied."""
+    """Reads byte strings that lie end to end in mapped files. It returns views, and copies nothing."""
 
     field = BLOB
 
     def __init__(self, files: Sequence[np.ndarray], layout: Layout, section: Section, ends: Column) -> None:
-        self._layout, self._section, self._ends, self._hints = layout, section, ends, Hints(files)
+        self._layout, self._section, self._ends = layout, section, ends
+        self._read_ahead = _ReadAhead(files)
         self._views = [memoryview(data.data) for data in files]
-        # Version 1 does not say how long its files are, but this tells.
+        # Version 1 does not record the lengths of its files, but the last end offset reveals a wrong one.
         if isinstance(ends, MappedColumn) and ends.array[-1] != section.lengths[0]:
-            raise ValueError(
-                f"{layout.files[section.files[0]]['file']} does not hold {len(ends):,} whole rows"
-            )
+            name = layout.files[section.files[0]]["file"]
+            raise ValueError(f"{name} does not hold {len(ends):,} whole rows")
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        self._hints.expect(ids, self._spans)
+        self._read_ahead.request(ids, self._spans)
         files, starts, stops = (each.tolist() for each in self._spans(ids))
         blobs = map(operator.getitem, map(self._views.__getitem__, files), map(slice, starts, stops))
         return np.fromiter(blobs, object, len(ids))
 
     def _spans(self, ids: np.ndarray) -> Spans:
         shards, rows = self._layout.locate(ids)
-        before, ends = self._ends.read(np.concatenate([ids - (rows > 0), ids])).reshape(2, -1)
+        has_previous = rows > 0  # A blob starts where the previous one in its shard ends.
+        previous_ends, ends = self._ends.read(np.concatenate([ids - has_previous, ids])).reshape(2, -1)
         offsets = self._section.offsets[shards]
-        return self._section.files[shards], offsets + before * (rows > 0), offsets + ends
+        return self._section.files[shards], offsets + previous_ends * has_previous, offsets + ends
+
+
+def mapped(paths: Sequence[Path]) -> list[np.ndarray]:
+    """Memory-maps each file as a read-only array of bytes, with the kernel's read-ahead turned off."""
+    if _CAN_ADVISE and len(paths) > _FEW_FILES:  # Each mapping keeps its file open.
+        import resource
+
+        with contextlib.suppress(ValueError, OSError):
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            raised = min(soft + len(paths), hard if hard > 0 else sys.maxsize)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    return list(map(_map_file, paths))
+
+
+def _map_file(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if _CAN_ADVISE:
+        mapping.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(mapping, np.uint8)
+
+
+class _ReadAhead:
+    """Makes sure that only the rows which are read leave the disk, when a column is not in the page cache.
+
+    By default the kernel reads up to megabytes around each missing page. `mapped` turns that off, but then
+    the kernel reads one page at a time and waits for each. So while page faults are occurring, each read
+    first asks for all of its rows at once. While there are none, it makes no such system calls.
+
+    Any thread may use it, because a race costs only a hint.
+    """
+
+    def __init__(self, files: Sequence[np.ndarray]) -> None:
+        self._files = files
+        self._faults: int | None = None
+        self._reads_since_faults = _READS_WHILE_COLD
+
+    def request(self, ids: np.ndarray, spans: Callable[[np.ndarray], Spans]) -> None:
+        """Tells the kernel that these rows are about to be read, if the column is cold."""
+        if not (_CAN_ADVISE and len(ids) and self._is_cold(ids, spans)):
+            return
+        files, starts, stops = spans(np.sort(ids).astype(np.int64))
+        starts = starts // mmap.PAGESIZE * mmap.PAGESIZE
+        has_gap = (starts[1:] > stops[:-1]) | (files[1:] != files[:-1])  # Spans that touch are merged.
+        firsts, lasts = np.r_[True, has_gap], np.r_[has_gap, True]
+        files, starts, stops = files[firsts], starts[firsts], stops[lasts]
+        for number, group in _groups(files):
+            data = self._files[number]
+            ask_for(data, starts[group], np.minimum(stops[group], len(data)))
+
+    def _is_cold(self, ids: np.ndarray, spans: Callable[[np.ndarray], Spans]) -> bool:
+        """Returns whether page faults were seen recently.
+
+        After a cold spell, every read counts the faults. If those find none, it goes back to rare polls.
+        """
+        if self._faults is None:  # There is no earlier read to judge by, so touch a few rows.
+            self._faults = _disk_faults()
+            probed = ids[:: max(len(ids) // _PROBED_ROWS, 1)].astype(np.int64)
+            for number, start, _ in zip(*spans(probed), strict=True):
+                self._files[number].take(start, mode="clip")
+        self._reads_since_faults += 1
+        is_watched = _READS_WHILE_COLD <= self._reads_since_faults < 2 * _READS_WHILE_COLD
+        faults = _disk_faults() if is_watched else _disk_faults_at(time.monotonic() // _SECONDS_BETWEEN_POLLS)
+        if faults - self._faults >= _FAULTS_WHEN_COLD:
+            self._reads_since_faults = 0
+        self._faults = max(faults, self._faults)
+        return self._reads_since_faults < _READS_WHILE_COLD
+
+
+def _groups(numbers: np.ndarray) -> list[tuple[int, slice]]:
+    """Returns each distinct value in a sorted array, with the slice that holds it."""
+    values, firsts = (each.tolist() for each in np.unique(numbers, return_index=True))
+    return list(zip(values, map(slice, firsts, [*firsts[1:], None]), strict=False))
+
+
+@functools.lru_cache(1)
+def _disk_faults_at(moment: float) -> int:
+    """Counts the page faults only once for each `moment`, so that one poll serves every file."""
+    return _disk_faults()
+
+
+def _disk_faults() -> int:
+    """Returns how often this process has waited for a page. Pages that were requested ahead do not count."""
+    import resource  # Windows lacks this module.
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt

@@ -1,4 +1,4 @@
-"""A store that is read in place from its bucket, and its columns."""
+"""Reads a store that is in a bucket, either by streaming its rows or by copying its files to this machine."""
 
 import abc
 import collections
@@ -15,180 +15,120 @@ from typing import IO, Any
 
 import numpy as np
 
-from input_pipeline.io import buckets
-from input_pipeline.io import resources as forking
-from input_pipeline.io.files import put_in_place, unfinished_name
+from input_pipeline.io import buckets, resources
+from input_pipeline.io.files import put_in_place, temporary_path
 from input_pipeline.io.resources import THREAD_NAME, in_threads, ranges
 from input_pipeline.schema import DataError, Field
-from input_pipeline.store.client import (
-    MOST_BYTES_PER_REQUEST,
-    Fetcher,
-    Job,
-    MissingObjectError,
-    WrongBytesError,
-    missing,
-)
-from input_pipeline.store.columns import BLOB, Column
-from input_pipeline.store.format import MANIFEST, SIGNS_OF_DAMAGE, Layout, Manifest, Section, parsed
-from input_pipeline.store.ranges import Caching, RangeCache, RangeReader, Ranges, Run, places_of
+from input_pipeline.store.client import MAX_REQUEST_BYTES, BadObjectError, Fetcher, Job
+from input_pipeline.store.columns import BLOB, Column, Layout, Section
+from input_pipeline.store.format import MANIFEST, SIGNS_OF_DAMAGE, Manifest, parsed
+from input_pipeline.store.ranges import Caching, RangeCache, RangeReader, Ranges, Segment, positions_of
 from input_pipeline.store.shards import is_intact
 
-# Copying a store's files from its bucket to this machine.
+SMALL_SECTION_BYTES = 32 << 20  # A smaller section of small rows is fetched whole, and kept in memory.
 
-
-_TRIES, _REQUESTS_PER_FILE = 4, 8
-
-
-def manifest_text(folder: Path) -> bytes | None:
-    """The bucket's. One that looks damaged is asked for again, as that may have happened on its way."""
-    for _ in range(_TRIES):
-        text = buckets.read_file(folder / MANIFEST)
-        with contextlib.suppress(*SIGNS_OF_DAMAGE):
-            if text is None or parsed(text, buckets.shown(folder)):
-                break
-    return text
-
-
-def sizes_of(folder: Path, names: Sequence[str]) -> list[int]:
-    sizes = list(in_threads(functools.partial(buckets.size_of, folder / name) for name in names))
-    for name in (name for name, size in zip(names, sizes, strict=True) if not size):
-        raise missing(folder / name)
-    return sizes
-
-
-def copy_files(folder: Path, entries: Sequence[Mapping[str, Any]], target: Path) -> None:
-    """Each is checked before it gets its name in `target`."""
-    fetcher = Fetcher(folder)
-
-    def copy(entry: Mapping[str, Any]) -> None:
-        with unfinished_name(target) as partial:
-            for _ in range(_TRIES):
-                with partial.open("wb") as file:
-                    _receive(fetcher, entry["file"], entry["bytes"], file)
-                if is_intact(partial, entry):
-                    return put_in_place(partial, target / entry["file"])
-        fault = f"{buckets.shown(folder / entry['file'])} is damaged: it does not match its checksum."
-        raise WrongBytesError(f"{fault} Save or copy the store again.")
-
-    list(in_threads(functools.partial(copy, entry) for entry in entries))
-
-
-def _receive(fetcher: Fetcher, name: str, size: int, file: IO[bytes]) -> None:
-    started = collections.deque[Job]()
-
-    def write_first() -> memoryview:
-        (job := started.popleft()).done.result()
-        file.write(job.out)
-        return job.out
-
-    for span in ranges(size, MOST_BYTES_PER_REQUEST):
-        buffer = write_first() if len(started) == _REQUESTS_PER_FILE else memoryview(bytearray(len(span)))
-        started.append(Job(name, span.start, buffer[: len(span)], Future()))
-        fetcher.start([started[-1]])
-    while started:
-        write_first()
-
-
-# A store that is read in place from its bucket, and its columns.
-
-
-_SECONDS_BETWEEN_LOOKS, _FILES_PER_SECOND = 10, 50  # a long manifest is read less often
-SMALL_SECTION_BYTES = 32 << 20
+_TRIES = 4
+_REQUESTS_PER_FILE = 8
+_SECONDS_BETWEEN_POLLS, _FILES_PER_SECOND = 10, 50  # A manifest of many files is polled less often.
 
 _log = logging.getLogger(__name__)
 
 
 class Remote:
-    """A store's `Files`, in a bucket.
+    """Makes columns that stream from a store's files in a bucket, and notices if that store is replaced.
 
     Attributes:
-        row_bytes: About how much memory fetching one row takes, in the worst order.
+        layout: Where each column's bytes lie.
+        row_bytes: About how much memory it takes to fetch one row, in the worst order.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
-        self.layout, self._folder, self._edition = layout, folder, manifest["checksum"]
-        self._caching, self._readers = caching, dict[int, RangeReader]()
-        self._wait_to_look()
-        sections = [section for own in layout.sections.values() for section in own]
-        self.row_bytes = sum(_bytes_fetched(section) for section in sections) / manifest["size"]
-        self._reader()  # now, so that the cache is within its limit at once
+        self._folder, self.layout, self._caching = folder, layout, caching
+        self._checksum = manifest["checksum"]
+        self._readers: dict[int, RangeReader] = {}
+        self._schedule_poll()
+        sections = [section for of_column in layout.sections.values() for section in of_column]
+        self.row_bytes = sum(map(_worst_case_bytes, sections)) / manifest["size"]
+        self._reader()  # This opens the disk cache, which brings it within its limit at once.
 
     def array(self, section: Section, field: Field) -> Column:
         is_small = section.rows_per_range[0] > 1 and section.lengths.sum() < SMALL_SECTION_BYTES
-        return (_SmallArray if is_small else _Array)(self, section, field)
+        return (_SmallRemoteArray if is_small else _RemoteArray)(self, section, field)
 
     def blobs(self, section: Section, ends: Column) -> Column:
-        return _Blobs(self, section, ends)
+        return _RemoteBlobs(self, section, ends)
 
-    def _reader(self) -> RangeReader:
-        """A fork starts its own."""
-        if forking.process_id not in self._readers:
-            cache = self._caching and RangeCache(self._caching, buckets.shown(self._folder), self._edition)
-            self._readers[forking.process_id] = RangeReader(self._folder, self.layout.files, cache)
-        return self._readers[forking.process_id]
-
-    def ask(self, section: Section, ranges: Ranges) -> tuple[list[Run], np.ndarray]:
-        """As `RangeReader.ask`, for the ranges that are not empty."""
-        if time.monotonic() > self._next_look:
-            self._wait_to_look()
-            threading.Thread(target=self._look, name=THREAD_NAME, daemon=True).start()
-        with self._blaming_a_replacement():
+    def request(self, section: Section, ranges: Ranges) -> tuple[list[Segment], np.ndarray]:
+        """Starts to fetch the ranges that are not empty, and returns what `RangeReader.request` does."""
+        if time.monotonic() > self._next_poll:
+            self._schedule_poll()
+            threading.Thread(target=self._warn_if_replaced, name=THREAD_NAME, daemon=True).start()
+        with self._explain_replacement():
             is_shared = bool(section.rows_per_range[0] > 1)
-            return self._reader().ask(ranges.only(ranges.starts < ranges.stops), shared=is_shared)
+            return self._reader().request(ranges.select(ranges.starts < ranges.stops), shared=is_shared)
 
     def read(
         self, section: Section, ranges: Ranges, starts: np.ndarray, stops: np.ndarray
     ) -> list[memoryview]:
-        """The bytes from each start to its stop, which lie within its range."""
-        runs, found = self.ask(section, ranges)
-        with self._blaming_a_replacement():
-            views: list[Any] = [*(run.data() for run in runs), memoryview(b"")]
-        (which := np.full(len(starts), len(runs)))[ranges.starts < ranges.stops] = found
-        firsts = np.array([*(run.start for run in runs), 0])[which]
-        cuts = map(slice, (starts - firsts).tolist(), (stops - firsts).tolist())
-        return list(map(operator.getitem, map(views.__getitem__, which.tolist()), cuts))
+        """Waits for the ranges, and returns the bytes from the start to the stop that lie within each."""
+        segments, found = self.request(section, ranges)
+        with self._explain_replacement():
+            views: list[Any] = [*(segment.data() for segment in segments), memoryview(b"")]
+        which = np.full(len(starts), len(segments))  # An empty range gets the last, empty view.
+        which[ranges.starts < ranges.stops] = found
+        origins = np.array([*(segment.start for segment in segments), 0])[which]
+        slices = map(slice, (starts - origins).tolist(), (stops - origins).tolist())
+        return list(map(operator.getitem, map(views.__getitem__, which.tolist()), slices))
+
+    def _reader(self) -> RangeReader:
+        """Returns this process's reader. A forked child makes its own."""
+        if resources.process_id not in self._readers:
+            cache = self._caching and RangeCache(self._caching, buckets.shown(self._folder), self._checksum)
+            self._readers[resources.process_id] = RangeReader(self._folder, self.layout.files, cache)
+        return self._readers[resources.process_id]
 
     @contextlib.contextmanager
-    def _blaming_a_replacement(self) -> Iterator[None]:
+    def _explain_replacement(self) -> Iterator[None]:
+        """Gives the true cause for a missing or damaged file, if the store has been replaced."""
         try:
             yield
-        except (MissingObjectError, WrongBytesError) as error:
+        except BadObjectError as error:
             if not self._is_replaced():
                 raise
             raise DataError(
                 f"The store {buckets.shown(self._folder)} was replaced or removed while it was being read, "
-                f"and the old one is no longer whole: {str(error).partition('. Save')[0]}. Load it again."
+                f"and the old one is incomplete: {error.problem}. Load it again."
             ) from None
 
     def _is_replaced(self) -> bool:
-        """False where that cannot be told."""
+        """Returns whether the manifest has changed or gone, or False if that cannot be determined."""
         try:
             text = manifest_text(self._folder)
-            return text is None or parsed(text, self._folder)["checksum"] != self._edition
+            return text is None or parsed(text, self._folder)["checksum"] != self._checksum
         except (*SIGNS_OF_DAMAGE, DataError):
             return False
 
-    def _wait_to_look(self) -> None:
-        seconds = max(_SECONDS_BETWEEN_LOOKS, len(self.layout.files) / _FILES_PER_SECOND)
-        self._next_look = time.monotonic() + seconds
+    def _schedule_poll(self) -> None:
+        seconds = max(_SECONDS_BETWEEN_POLLS, len(self.layout.files) / _FILES_PER_SECOND)
+        self._next_poll = time.monotonic() + seconds
 
-    def _look(self) -> None:
+    def _warn_if_replaced(self) -> None:
         if self._is_replaced():
-            self._next_look = np.inf
+            self._next_poll = np.inf
             _log.warning(
-                "The store %s has been replaced or removed. This process goes on with the one that it "
-                "opened, for as long as those files stay. A restart will find the change.",
+                "The store %s has been replaced or removed. This process keeps reading the one that it "
+                "opened, for as long as those files exist. A restart will see the change.",
                 buckets.shown(self._folder),
             )
 
 
-def _bytes_fetched(section: Section) -> int:
-    """If each row came with all of its range. A small section is all in memory."""
+def _worst_case_bytes(section: Section) -> int:
+    """Returns the bytes fetched if each row brought its whole range. A small section is fetched once."""
     is_small = section.lengths.sum() < SMALL_SECTION_BYTES
     return int((section.lengths * (1 if is_small else section.rows_per_range)).sum())
 
 
-class _Streamed(Column):
+class _RemoteColumn(Column):
     def __init__(self, remote: Remote, section: Section) -> None:
         self._remote, self._section, self._layout = remote, section, remote.layout
 
@@ -197,26 +137,29 @@ class _Streamed(Column):
 
     @abc.abstractmethod
     def _offsets(self, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """How many bytes come before each row in its shard's section. A row may be one past the last."""
+        """Returns each row's byte offset within its shard's section. A row may be one past the last."""
 
-    def _placed(self, ids: np.ndarray) -> tuple[Ranges, np.ndarray, np.ndarray]:
-        """Each row's range, and its own start and stop."""
+    def _locate(self, ids: np.ndarray) -> tuple[Ranges, np.ndarray, np.ndarray]:
+        """Returns the range that holds each row, and the row's own start and stop positions."""
         shards, rows = self._layout.locate(ids)
-        files, offsets, _, step, first_checks = (member[shards] for member in self._section)
-        sizes = self._layout.first_rows[shards + 1] - self._layout.first_rows[shards]
-        first = rows - rows % step
-        edges = [rows, rows + 1] + ([first, np.minimum(first + step, sizes)] if (step > 1).any() else [])
-        places = places_of(files, offsets) + self._offsets(shards, np.array(edges))
-        return Ranges(places[-2], places[-1], first_checks + rows // step), places[0], places[1]
+        files, offsets, _, per_range, first_checksums = (member[shards] for member in self._section)
+        edges = [rows, rows + 1]
+        if (per_range > 1).any():  # Otherwise each row's edges are also those of its range.
+            shard_rows = self._layout.first_rows[shards + 1] - self._layout.first_rows[shards]
+            first = rows - rows % per_range
+            edges += [first, np.minimum(first + per_range, shard_rows)]
+        positions = positions_of(files, offsets) + self._offsets(shards, np.array(edges))
+        ranges = Ranges(positions[-2], positions[-1], first_checksums + rows // per_range)
+        return ranges, positions[0], positions[1]
 
     def _views(self, ids: np.ndarray) -> Sequence[memoryview]:
-        return self._remote.read(self._section, *self._placed(ids))
+        return self._remote.read(self._section, *self._locate(ids))
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
-        return self._remote.ask(self._section, self._placed(ids)[0])
+        return self._remote.request(self._section, self._locate(ids)[0])
 
 
-class _Array(_Streamed):
+class _RemoteArray(_RemoteColumn):
     def __init__(self, remote: Remote, section: Section, field: Field) -> None:
         super().__init__(remote, section)
         self.field = field
@@ -229,28 +172,28 @@ class _Array(_Streamed):
         return rows.reshape(len(ids), *self.field.shape)
 
 
-class _SmallArray(_Array):
-    """It is fetched whole when it is first wanted, and then costs no Python for each row."""
+class _SmallRemoteArray(_RemoteArray):
+    """Fetches the whole column when it is first needed, so that later reads run no Python for each row."""
 
     _whole: np.ndarray | None = None
 
-    def _everything(self) -> Ranges:
+    def _all_ranges(self) -> Ranges:
         firsts = self._layout.first_rows.tolist()
         steps = self._section.rows_per_range.tolist()
-        return self._placed(np.concatenate(list(map(np.arange, firsts, firsts[1:], steps))))[0]
+        return self._locate(np.concatenate(list(map(np.arange, firsts, firsts[1:], steps))))[0]
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
-        return self._remote.ask(self._section, self._everything()) if self._whole is None else None
+        return self._remote.request(self._section, self._all_ranges()) if self._whole is None else None
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         if self._whole is None:
-            ranges = self._everything()
+            ranges = self._all_ranges()
             data = b"".join(self._remote.read(self._section, ranges, ranges.starts, ranges.stops))
             self._whole = np.frombuffer(data, self.field.dtype).reshape(len(self), *self.field.shape)
         return self._whole[ids]
 
 
-class _Blobs(_Streamed):
+class _RemoteBlobs(_RemoteColumn):
     field = BLOB
 
     def __init__(self, remote: Remote, section: Section, ends: Column) -> None:
@@ -258,8 +201,73 @@ class _Blobs(_Streamed):
         self._ends = ends
 
     def _offsets(self, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        before = self._layout.first_rows[shards] + np.maximum(rows - 1, 0)
-        return self._ends.read(before.ravel()).reshape(rows.shape) * (rows > 0)
+        previous = self._layout.first_rows[shards] + np.maximum(rows - 1, 0)
+        return self._ends.read(previous.ravel()).reshape(rows.shape) * (rows > 0)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         return np.fromiter(self._views(ids), object, len(ids))
+
+
+def manifest_text(folder: Path) -> bytes | None:
+    """Returns the content of the manifest in a bucket, or None if there is none.
+
+    A manifest that looks damaged is fetched again a few times, as the damage may have happened in transit.
+    """
+    for _ in range(_TRIES):
+        text = buckets.read_file(folder / MANIFEST)
+        with contextlib.suppress(*SIGNS_OF_DAMAGE):
+            if text is None or parsed(text, buckets.shown(folder)):
+                break
+    return text
+
+
+def sizes_of(folder: Path, names: Sequence[str]) -> list[int]:
+    """Returns the length of each named object in a bucket's folder. Raises DataError if one is missing."""
+    sizes = list(in_threads(functools.partial(buckets.size_of, folder / name) for name in names))
+    if 0 in sizes:
+        raise BadObjectError(f"{buckets.shown(folder / names[sizes.index(0)])} is missing")
+    return sizes
+
+
+def copy_files(folder: Path, entries: Sequence[Mapping[str, Any]], target: Path) -> None:
+    """Downloads a store's data files. Each gets its final name only after it has passed its checksum.
+
+    Args:
+        folder: The store's folder in the bucket.
+        entries: The manifest's entries for the files.
+        target: The local folder to put them in.
+
+    Raises:
+        DataError: If a file is missing or damaged, or the bucket cannot be reached.
+    """
+    fetcher = Fetcher(folder)
+
+    def copy(entry: Mapping[str, Any]) -> None:
+        with temporary_path(target) as partial:
+            for _ in range(_TRIES):
+                with partial.open("wb") as file:
+                    _download(fetcher, entry["file"], entry["bytes"], file)
+                if is_intact(partial, entry):
+                    return put_in_place(partial, target / entry["file"])
+        address = buckets.shown(folder / entry["file"])
+        raise BadObjectError(f"{address} is damaged: it does not match its checksum")
+
+    list(in_threads(functools.partial(copy, entry) for entry in entries))
+
+
+def _download(fetcher: Fetcher, name: str, size: int, file: IO[bytes]) -> None:
+    """Writes an object to `file`, with a few requests in flight. Their buffers are reused."""
+    started: collections.deque[Job] = collections.deque()
+
+    def write_oldest() -> memoryview:
+        job = started.popleft()
+        job.done.result()
+        file.write(job.out)
+        return job.out
+
+    for span in ranges(size, MAX_REQUEST_BYTES):
+        buffer = write_oldest() if len(started) == _REQUESTS_PER_FILE else memoryview(bytearray(len(span)))
+        started.append(Job(name, span.start, buffer[: len(span)], Future()))
+        fetcher.start([started[-1]])
+    while started:
+        write_oldest()

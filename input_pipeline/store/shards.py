@@ -1,4 +1,8 @@
-"""A store's digest, from its shards. It is that of version 1's files, so it does not depend on the cut."""
+"""Describes what goes into a store, writes it as shards, and computes the store's digest.
+
+A format gives an `Input`. Reading that gives `Contents`, which lists pieces, and running a piece gives a
+`Chunk` of rows. A shard is one file with some consecutive rows of every column, followed by their checksums.
+"""
 
 import collections
 import contextlib
@@ -15,160 +19,209 @@ import xxhash
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.photo import PHOTO, mean_bytes
-from input_pipeline.schema import (
-    DataError,
-    Field,
-    Kind,
-    Range,
-    Rows,
-    fields_of,
-)
+from input_pipeline.schema import DataError, Field, Kind, Range, Rows, fields_of
 from input_pipeline.store.columns import FORM, PATH, PhotoColumn, photo_columns
-from input_pipeline.store.format import BLOB_KINDS, CHECK, END, is_blob, rows_per_range
+from input_pipeline.store.format import BLOB_KINDS, CHECKSUM_DTYPE, END_DTYPE, is_blob, rows_per_range
 
-# What goes into a store: pieces that are made apart from one another, and written in order.
+NO_STAMP = "saved"  # The stamp of an input that can change without anyone noticing.
 
-
-NO_STAMP = "saved"  # of an input that may differ from one time to the next, unnoticed
+_ALIGNMENT = 64
+_BYTES_PER_COPY = 4 << 20
+_BYTES_PER_HASH_UPDATE = 1 << 20
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows. One with a fault only holds a place, so that slices fall where the publisher's do."""
+    """Some consecutive rows.
+
+    Attributes:
+        rows: The values of each field.
+        faults: Why a row could not be read, by its index in this chunk. Such a row stays as a placeholder,
+            so that slices of the split fall where the publisher's do.
+    """
 
     rows: Rows
-    faults: Mapping[int, str] = {}  # by the row's place in this chunk
+    faults: Mapping[int, str] = {}
 
     @property
     def size(self) -> int:
         return len(next(iter(self.rows.values())))
 
 
-# It shares nothing with other pieces, and pickles, so any thread or process may run it, or run it again.
+# A piece can be pickled and shares nothing with others, so any thread or process may run it, even twice.
 Piece = Callable[[], Chunk]
 
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """Only a few pieces are held at once, so a store may be larger than memory."""
+    """Everything that goes into a store. The attributes that are not listed here are those of `Info`.
+
+    Attributes:
+        pieces: Functions that make the rows, in order. Only a few run at once, so a store may exceed memory.
+        size: The total number of rows.
+        activity: The title of the progress bar.
+        check_faults: Gets every fault at the end, and raises DataError unless those rows may be skipped.
+        skipped: The rows that are known in advance to be left out, each with the reason.
+        num_classes: The number of classes, where they have no names.
+        digest: The digest, if it is already known. A copy keeps the digest of its source.
+        bytes_per_photo: The mean size of the stored photos, if those of the first piece are not typical.
+        roles: The kinds of the fields other than "image".
+        undigested: Fields to leave out of the digest, so that adding or editing them keeps saved positions.
+    """
 
     pieces: Iterable[Piece]
     size: int
     label_names: Mapping[str, Sequence[str]]
     origin: str
-    activity: str = "Preparing"  # the progress bar's title
-    # Given every fault at the end, it raises unless those rows may be left out.
+    activity: str = "Preparing"
     check_faults: Callable[[Mapping[int, str]], None] = lambda _: None
-    skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)  # rows known ahead to be left out
+    skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
     generated: bool = False
-    num_classes: int | None = None  # where the classes have no names
-    digest: str | None = None  # a copy keeps its source's
-    # The mean of its stored photos, where the first piece's are no fair sample.
+    num_classes: int | None = None
+    digest: str | None = None
     bytes_per_photo: float | None = None
     pixel_range: Range | None = None
-    roles: Mapping[str, Kind] = dataclasses.field(default_factory=dict)  # of other fields than "image"
+    roles: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
     label_column: str | None = None
     group: str | None = None
-    undigested: Sequence[str] = ()  # fields that may be added or edited without ending saved positions
+    undigested: Sequence[str] = ()
 
     def expected_bytes(self, first: Rows) -> int:
-        """About what the store will take, judged by its first piece. Text is too small to count."""
-        row = 0.0
+        """Estimates the store's size from the rows of its first piece. Text is too small to count."""
+        row_bytes = 0.0
         for name, rows in first.items():
             if rows.dtype == PHOTO:
-                row += (name == "image" and self.bytes_per_photo) or mean_bytes(rows)
+                known = self.bytes_per_photo if name == "image" else None
+                row_bytes += known or mean_bytes(rows)
             elif rows.dtype.kind not in "OSU":
-                row += rows[:1].nbytes
-        return round(row * self.size)
+                row_bytes += rows[:1].nbytes
+        return round(row_bytes * self.size)
 
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """A store's input: `stamp` is cheap to take and changes when the input does."""
+    """The input from which a store is made.
 
-    stamp: str  # or NO_STAMP
+    Attributes:
+        stamp: A value that is cheap to compute and changes whenever the input does, or `NO_STAMP`.
+        read: Returns the contents. It is called only if the store must be written.
+    """
+
+    stamp: str
     read: Callable[[], Contents]
 
 
-# A shard: some consecutive rows of every column, in one file that ends in its ranges' checksums.
-
-
-_ALIGNMENT, _BYTES_PER_READ = 64, 4 << 20
-
-
 def checksum(data: Any, seed: int = 0) -> int:
+    """Returns a range's checksum: the low 32 bits of its XXH3-64."""
     return xxhash.xxh3_64_intdigest(data, seed) & 0xFFFFFFFF
 
 
 def is_intact(file: Path, entry: Mapping[str, Any]) -> bool:
-    """Whether a file of either version is as it was written."""
+    """Returns whether a data file of either format version matches the hash in its manifest entry."""
     with file.open("rb") as handle:
         if "sha256" in entry:
             return hashlib.file_digest(handle, "sha256").hexdigest() == entry["sha256"]
-        return entry["file"].endswith(_ending(handle))
+        return entry["file"].endswith(_name_suffix(handle))
 
 
-def _ending(file: Any) -> str:
-    """Named by content, so a reader racing a rebuild cannot pair an old manifest with new data."""
+def _name_suffix(file: Any) -> str:
+    """Returns the end of a shard's name, which is the hash of its content.
+
+    That way a reader that races with a rebuild cannot pair an old manifest with new data.
+    """
     file.seek(0)
     return f"-{hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()}.bin"
 
 
 def write_shard(file: Path, number: int, chunks: Iterable[Rows]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns its entry for the manifest, with the name that it should get, and its columns' entries."""
-    rows, writers = 0, dict[str, _Writer]()
+    """Writes rows as one shard.
+
+    Args:
+        file: Where to write it.
+        number: The shard's index in the store.
+        chunks: The rows, in order.
+
+    Returns:
+        The manifest's entry for the shard, with the name that the file should get, and those for its columns.
+
+    Raises:
+        DataError: If the chunks differ in their fields, shapes or dtypes.
+    """
+    rows = 0
+    writers: dict[str, _Writer] = {}
     with contextlib.ExitStack() as stack:
         shard = stack.enter_context(file.open("w+b"))
-        for chunk in map(_with_photos_apart, chunks):
+        for chunk in map(_split_photo_columns, chunks):
             fields = fields_of(chunk)
-            for name, field in () if writers else fields.items():  # the first, and largest, is not copied
-                spool = stack.enter_context(tempfile.TemporaryFile(dir=file.parent)) if writers else shard
-                writers[name] = _Writer(spool, field, is_form=name.endswith(FORM))
-            if fields != (first := {name: writer.field for name, writer in writers.items()}):
-                raise changed_form(first, fields)
+            if not writers:
+                first_fields = fields
+                for name, field in fields.items():
+                    # The first column is the largest, so it goes straight into the shard and is not copied.
+                    spool = stack.enter_context(tempfile.TemporaryFile(dir=file.parent)) if writers else shard
+                    writers[name] = _Writer(spool, field, is_form=name.endswith(FORM))
+            if fields != first_fields:
+                raise fields_changed_error(first_fields, fields)
             for name, writer in writers.items():
                 writer.append(chunk[name])
             rows += len(next(iter(chunk.values())))
-        placed = [section for writer in writers.values() for section in writer.join(shard, rows)]
-        table = np.array([x for place, stops in placed for x in _checks(shard, place[0], stops)], CHECK)
-        checks = [_aligned_end(shard), shard.write(table.tobytes()), checksum(table)]
-        entry = {"rows": rows, "bytes": shard.tell(), "sections": [x for x, _ in placed], "checks": checks}
-        return {"file": f"{number}{_ending(shard)}", **entry}, {k: v.entry() for k, v in writers.items()}
+        sections = [section for writer in writers.values() for section in writer.finish(shard, rows)]
+        table = np.array([x for section in sections for x in section.checksums(shard)], CHECKSUM_DTYPE)
+        checks = [_pad_to_alignment(shard), shard.write(table.tobytes()), checksum(table)]
+        extents = [[section.offset, section.length, section.rows_per_range] for section in sections]
+        entry = {"rows": rows, "bytes": shard.tell(), "sections": extents, "checks": checks}
+        columns = {name: writer.entry() for name, writer in writers.items()}
+        return {"file": f"{number}{_name_suffix(shard)}", **entry}, columns
 
 
-def changed_form(first: object, later: object) -> DataError:
-    return DataError(f"The examples change form: from {first} to {later}.")
+def fields_changed_error(first: object, later: object) -> DataError:
+    return DataError(
+        f"The examples change form: from {first} to {later}. Give all the same fields, shapes and dtypes."
+    )
 
 
-def _with_photos_apart(rows: Rows) -> Rows:
-    """The image's come first."""
-    parts: Rows = {}
+def _split_photo_columns(rows: Rows) -> Rows:
+    """Replaces each field of photos with its three stored columns. Those of "image" come first."""
+    columns: Rows = {}
     for name in sorted(rows, key=lambda name: name != "image" or rows[name].dtype != PHOTO):
-        if (values := rows[name]).dtype == PHOTO:
-            own = values["data"], PhotoColumn.forms_of(values), values["path"]
-            parts |= zip(photo_columns(name), own, strict=True)
+        values = rows[name]
+        if values.dtype == PHOTO:
+            parts = values["data"], PhotoColumn.forms_of(values), values["path"]
+            columns |= zip(photo_columns(name), parts, strict=True)
         else:
-            parts[name] = values
-    return parts
+            columns[name] = values
+    return columns
 
 
-def _aligned_end(file: IO[bytes]) -> int:
+def _pad_to_alignment(file: IO[bytes]) -> int:
+    """Pads the end of the file with zeros, and returns the offset at which the next section starts."""
     file.write(bytes(-file.seek(0, 2) % _ALIGNMENT))
     return file.tell()
 
 
-def _checks(file: IO[bytes], offset: int, stops: np.ndarray) -> Iterator[int]:
-    file.seek(offset)
-    return map(checksum, map(file.read, np.diff(stops, prepend=0).tolist()))
+class _WrittenSection:
+    """A section that is in the shard. `ends` has the end offset of each row, if the rows differ in length."""
+
+    def __init__(self, offset: int, length: int, rows: int, ends: np.ndarray | None = None) -> None:
+        self.offset, self.length = offset, length
+        self.rows_per_range = step = rows_per_range(length, rows)
+        stop_rows = np.arange(step, rows + step, step).clip(max=rows)
+        self._range_stops = stop_rows * (length // rows) if ends is None else ends[stop_rows - 1]
+
+    def checksums(self, shard: IO[bytes]) -> Iterator[int]:
+        shard.seek(self.offset)
+        return map(checksum, map(shard.read, np.diff(self._range_stops, prepend=0).tolist()))
 
 
 class _Writer:
+    """Writes one column of a shard to `file`, and tracks its bounds: of integers, or of photos' sizes."""
+
     def __init__(self, file: IO[bytes], field: Field, *, is_form: bool) -> None:
-        self.field, self._file, self._is_form = field, file, is_form
-        self._lengths, self._extremes = list[np.ndarray](), list[Any]()
+        self._file, self._field, self._is_form = file, field, is_form
+        self._blob_lengths: list[np.ndarray] = []
+        self._extremes: list[Any] = []
 
     def append(self, rows: np.ndarray) -> None:
         if self._is_form:
-            sizes = rows[rows[:, 0] > 0, :2].tolist()  # a skipped file has no size
+            sizes = rows[rows[:, 0] > 0, :2].tolist()  # A skipped file has no size.
             self._extremes += [min(sizes), max(sizes)] if sizes else []
         elif rows.dtype.kind in "iu" and 0 < rows.size == len(rows):
             self._extremes += [int(rows.min()), int(rows.max())]
@@ -176,70 +229,67 @@ class _Writer:
             rows = np.char.encode(rows, errors="surrogateescape")
         rows = rows.astype(object) if rows.dtype.kind == "S" else rows
         if rows.dtype.hasobject:
-            self._lengths.append(np.array([len(blob) for blob in rows], END))
+            self._blob_lengths.append(np.array([len(blob) for blob in rows], END_DTYPE))
         self._file.writelines(rows if rows.dtype.hasobject else [np.ascontiguousarray(rows).data])
 
-    def join(self, shard: IO[bytes], rows: int) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Adds its sections to the shard. It gives each one's place, and where its ranges stop."""
+    def finish(self, shard: IO[bytes], rows: int) -> Iterator[_WrittenSection]:
+        """Appends the column's one or two sections to the shard, and yields each."""
         offset, length = 0, self._file.tell()
         if self._file is not shard:
-            offset = _aligned_end(shard)
+            offset = _pad_to_alignment(shard)
             self._file.seek(0)
-            shutil.copyfileobj(self._file, shard, _BYTES_PER_READ)
-        ends = np.concatenate(self._lengths).cumsum(dtype=END) if self._lengths else None
-        yield _section(offset, length, rows, ends)
+            shutil.copyfileobj(self._file, shard, _BYTES_PER_COPY)
+        ends = np.concatenate(self._blob_lengths).cumsum(dtype=END_DTYPE) if self._blob_lengths else None
+        yield _WrittenSection(offset, length, rows, ends)
         if ends is not None:
-            yield _section(_aligned_end(shard), shard.write(ends.tobytes()), rows, None)
+            yield _WrittenSection(_pad_to_alignment(shard), shard.write(ends.tobytes()), rows)
 
     def entry(self) -> dict[str, Any]:
-        names = {kind: name for name, kind in BLOB_KINDS.items()}
-        dtype = names.get(self.field.dtype.kind, self.field.dtype.str)
+        """Returns the column's entry for the manifest."""
+        blob_dtypes = {kind: name for name, kind in BLOB_KINDS.items()}
+        dtype = blob_dtypes.get(self._field.dtype.kind, self._field.dtype.str)
         bounds = {"bounds": [min(self._extremes), max(self._extremes)]} if self._extremes else {}
-        return {"shape": list(self.field.shape), "dtype": dtype, **bounds}
-
-
-def _section(offset: int, length: int, rows: int, ends: np.ndarray | None) -> tuple[list[int], np.ndarray]:
-    step = rows_per_range(length, rows)
-    counts = np.arange(step, rows + step, step).clip(max=rows)
-    return [offset, length, step], counts * (length // rows) if ends is None else ends[counts - 1]
-
-
-# A store's digest, from its shards. It is that of version 1's files, so it does not depend on the cut.
-
-
-_DIGESTING_BYTES_PER_READ = 1 << 20
+        return {"shape": list(self._field.shape), "dtype": dtype, **bounds}
 
 
 class Digester:
-    """Give it each shard in turn. `scratch` is an empty file for the ends of blobs, which go last."""
+    """Computes a store's digest from its shards, which must be added in order.
+
+    It hashes each column as version 1 stored it, so the digest does not depend on how the rows are sharded.
+
+    Args:
+        scratch: An empty file. It holds the end offsets of blobs, which are hashed after all of the blobs.
+    """
 
     def __init__(self, scratch: IO[bytes]) -> None:
-        self._scratch, self._hashers = scratch, collections.defaultdict[str, Any](hashlib.sha256)
-        self._totals, self._ends = collections.Counter[str](), list[tuple[str, int, int]]()
+        self._scratch = scratch
+        self._hashers: dict[str, Any] = collections.defaultdict(hashlib.sha256)
+        self._bytes_hashed: dict[str, int] = collections.defaultdict(int)
+        self._ends: list[tuple[str, int, int]] = []  # A column's name, and an offset and length in scratch.
 
     def add(self, file: Path, shard: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+        """Hashes the next shard. `shard` and `fields` are the entries that `write_shard` returned."""
         sections = iter(shard["sections"])
         with file.open("rb") as handle:
-            for name, field in fields.items():
+            for name, entry in fields.items():
                 offset, length, _ = next(sections)
                 self._hash(name, handle, offset, length)
-                if is_blob(field):
+                if is_blob(entry):
                     start, size, _ = next(sections)
                     handle.seek(start)
+                    ends = np.frombuffer(handle.read(size), END_DTYPE) + self._bytes_hashed[name]
                     self._ends.append((name, self._scratch.tell(), size))
-                    self._scratch.write(
-                        (np.frombuffer(handle.read(size), END) + self._totals[name]).tobytes()
-                    )
-                self._totals[name] += length
+                    self._scratch.write(ends.tobytes())
+                self._bytes_hashed[name] += length
+
+    def finish(self, fields: Mapping[str, Any]) -> str:
+        """Returns the digest of these columns. Photos' paths are left out, so moving a folder keeps it."""
+        for name, offset, length in self._ends:
+            self._hash(name, self._scratch, offset, length)
+        kept = {name: entry for name, entry in fields.items() if not name.endswith(PATH)}
+        return digest_of({k: (v["shape"], v["dtype"], self._hashers[k].hexdigest()) for k, v in kept.items()})
 
     def _hash(self, name: str, file: IO[bytes], offset: int, length: int) -> None:
         file.seek(offset)
-        for done in range(0, length, _DIGESTING_BYTES_PER_READ):
-            self._hashers[name].update(file.read(min(length - done, _DIGESTING_BYTES_PER_READ)))
-
-    def finish(self, fields: Mapping[str, Any]) -> str:
-        """A photo's path is not its content: a folder that has moved keeps its digest."""
-        for name, offset, length in self._ends:
-            self._hash(name, self._scratch, offset, length)
-        kept = {name: field for name, field in fields.items() if not name.endswith(PATH)}
-        return digest_of({k: (v["shape"], v["dtype"], self._hashers[k].hexdigest()) for k, v in kept.items()})
+        for done in range(0, length, _BYTES_PER_HASH_UPDATE):
+            self._hashers[name].update(file.read(min(length - done, _BYTES_PER_HASH_UPDATE)))

@@ -1,4 +1,7 @@
-"""Where a store's shards are made. Each finished one has a receipt, so writers can share the work."""
+"""Lets several writers work on one store: the lock on its folder, and the folder where shards are staged.
+
+Each finished shard has a record in the staging folder, so writers can share the work, and can resume it.
+"""
 
 import contextlib
 import dataclasses
@@ -12,30 +15,30 @@ from typing import Any, NamedTuple
 import filelock
 
 from input_pipeline.io import buckets
-from input_pipeline.io.files import UNFINISHED, put_in_place, unfinished_name
+from input_pipeline.io.files import TEMPORARY_FILES, put_in_place, temporary_path
 from input_pipeline.io.resources import in_threads
 from input_pipeline.schema import DataError, Rows
 from input_pipeline.store.format import DATA_FILES, SIGNS_OF_DAMAGE
 from input_pipeline.store.remote import copy_files
 from input_pipeline.store.shards import Chunk, is_intact, write_shard
 
-# Changing a store's folder while others read or write the same one.
+# Both are inside the store's folder, because any name beside it may be the user's.
+LOCK = ".lock"
+WORKSHOP = ".unfinished-store"
 
-
-LOCK = ".lock"  # inside the store, as any name beside it may be the user's
 _LOCK_TRIES = 10
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Whoever changes a store's files holds this."""
+    """Creates a store's folder if necessary, and holds the lock that is required to change its files."""
     lock = filelock.FileLock(path / LOCK)
     for tries_left in reversed(range(_LOCK_TRIES)):
         try:
             path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
             break
-        except (FileNotFoundError, FileExistsError):  # a writer that failed took its folder away just then
+        except (FileNotFoundError, FileExistsError):  # A writer that failed has just removed the folder.
             if not tries_left:
                 raise
     try:
@@ -45,8 +48,8 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked_leaving_no_trace(path: Path) -> Iterator[None]:
-    """If the work fails, a folder that was made for it goes again, unless another writer has come."""
+def locked_with_cleanup(path: Path) -> Iterator[None]:
+    """Holds the lock. If the block fails, it removes a folder that it created and no other writer uses."""
     is_new = not path.exists()
     try:
         with locked(path):
@@ -55,41 +58,51 @@ def locked_leaving_no_trace(path: Path) -> Iterator[None]:
             except Exception:
                 with contextlib.suppress(OSError):
                     if is_new and list(path.iterdir()) == [path / LOCK]:
-                        (path / LOCK).unlink()  # only its holder may, or two would hold it
+                        (path / LOCK).unlink()  # Only its holder may delete it, or two could hold it at once.
                 raise
     except Exception:
         if is_new:
-            with contextlib.suppress(OSError):  # it holds another writer's lock or store
+            with contextlib.suppress(OSError):  # It holds another writer's lock or store.
                 path.rmdir()
         raise
 
 
 def remove_all_but(path: Path, kept: set[Path]) -> None:
-    """Removes other data files, and what a killed writer left. Call it under the lock."""
-    for file in {*path.glob(DATA_FILES), *path.glob(UNFINISHED)} - kept:
-        with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped
+    """Removes a store's other data files, and what a killed writer left. The caller must hold the lock."""
+    for file in {*path.glob(DATA_FILES), *path.glob(TEMPORARY_FILES)} - kept:
+        with contextlib.suppress(PermissionError):  # Windows cannot delete a file that is mapped.
             file.unlink()
 
 
-# Where a store's shards are made. Each finished one has a receipt, so writers can share the work.
+class ShardRecord(NamedTuple):
+    """Describes a finished shard.
 
+    Attributes:
+        number: Its index in the store.
+        shard: Its entry for the manifest.
+        fields: The manifest's entry for each of its columns.
+        faults: The rows that could not be read, each as its index in this shard and the reason.
+    """
 
-WORKSHOP = ".unfinished-store"  # inside the store, as any name beside it may be the user's
-
-
-class Receipt(NamedTuple):
     number: int
     shard: dict[str, Any]
     fields: dict[str, Any]
-    faults: list[tuple[int, str]]  # with the row's place in this shard
+    faults: list[tuple[int, str]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Workshop:
-    """It pickles. A bucket's shards go straight to their places, and a disk's wait here."""
+class StagingDir:
+    """The folder in which a store's shards are written. It can be pickled and sent to other machines.
 
-    address: str  # the store's, or its path
-    plan: str  # names the input and its cut
+    A local store's shards wait here until all are finished. A bucket's are uploaded to their final places.
+
+    Attributes:
+        address: The store's address or path.
+        plan: A key for the input and for how it is sharded. Records with another key are not reused.
+    """
+
+    address: str
+    plan: str
 
     @property
     def store(self) -> Path:
@@ -99,9 +112,9 @@ class Workshop:
     def folder(self) -> Path:
         return self.store / WORKSHOP
 
-    def write(self, number: int, chunks: Iterable[Chunk]) -> Receipt:
-        """Doing so again, even at the same time, changes nothing."""
-        faults = list[tuple[int, str]]()
+    def write(self, number: int, chunks: Iterable[Chunk]) -> ShardRecord:
+        """Writes a shard and its record. Writing the same one again, even concurrently, changes nothing."""
+        faults: list[tuple[int, str]] = []
 
         def rows() -> Iterator[Rows]:
             start = 0
@@ -111,49 +124,36 @@ class Workshop:
                 yield chunk.rows
 
         self.folder.mkdir(parents=True, exist_ok=True)
-        with unfinished_name(self.folder) as partial:
+        with temporary_path(self.folder) as partial:
             shard, fields = write_shard(partial, number, rows())
             buckets.publish_file(self.store / shard["file"], partial)
             put_in_place(partial, self.folder / shard["file"])
-        receipt = Receipt(number, shard, fields, faults)
-        buckets.write_file(self._receipt_of(number), json.dumps(receipt).encode())
-        return receipt
+        record = ShardRecord(number, shard, fields, faults)
+        buckets.write_file(self._record_file(number), json.dumps(record).encode())
+        return record
 
-    def _receipt_of(self, number: int) -> Path:
-        return self.folder / f"{self.plan}-{number}.json"
-
-    def finished(self) -> list[Receipt]:
-        """In order."""
+    def finished(self) -> list[ShardRecord]:
+        """Returns the records of this plan's complete shards, in order."""
         names = (x for x in buckets.names_in(self.folder) if x.startswith(self.plan) and x.endswith(".json"))
-        found = in_threads(functools.partial(self._if_finished, self.folder / name) for name in names)
-        return sorted(filter(None, found), key=lambda receipt: receipt.number)
+        records = in_threads(functools.partial(self._read_record, self.folder / name) for name in names)
+        return sorted(filter(None, records), key=lambda record: record.number)
 
-    def _if_finished(self, file: Path) -> Receipt | None:
-        with contextlib.suppress(*SIGNS_OF_DAMAGE):
-            receipt = Receipt(*json.loads(buckets.read_file(file) or b""))
-            name, is_remote = receipt.shard["file"], buckets.address_of(file)
-            size = buckets.size_of(self.store / name) if is_remote else (self.folder / name).stat().st_size
-            is_whole = size == receipt.shard["bytes"]
-            return (
-                receipt if is_whole and (is_remote or is_intact(self.folder / name, receipt.shard)) else None
-            )
-        return None
+    def keep_only(self, records: Iterable[ShardRecord]) -> None:
+        """Deletes everything else that an earlier writer left in the local folder."""
+        kept = {name for x in records for name in (x.shard["file"], self._record_file(x.number).name)}
+        for file in self.folder.glob("*"):
+            if file.name not in kept:
+                file.unlink()
 
-    def keep_only(self, receipts: Iterable[Receipt]) -> None:
-        """Frees this disk of whatever else an earlier writer left."""
-        kept = {name for x in receipts for name in (x.shard["file"], self._receipt_of(x.number).name)}
-        for file in (each for each in self.folder.glob("*") if each.name not in kept):
-            file.unlink()
-
-    def use(self, receipt: Receipt, read: Callable[[Path], object] | None = None) -> None:
-        """Gives the shard's file to `read`. A bucket's is fetched for that, and no copy of it stays."""
-        file = self.folder / receipt.shard["file"]
+    def consume(self, record: ShardRecord, read: Callable[[Path], object] | None = None) -> None:
+        """Calls `read` on the shard's file. A remote shard is downloaded if needed, and is not kept."""
+        file = self.folder / record.shard["file"]
         if read and not file.exists():
             try:
-                copy_files(self.store, [receipt.shard], self.folder)
+                copy_files(self.store, [record.shard], self.folder)
             except DataError as error:
                 if not isinstance(error, buckets.UnreachableError):
-                    buckets.remove_file(self._receipt_of(receipt.number))  # so that it is written again
+                    buckets.remove_file(self._record_file(record.number))  # The next run writes it again.
                 raise
         if read:
             read(file)
@@ -161,8 +161,22 @@ class Workshop:
             file.unlink(missing_ok=True)
 
     def clear(self) -> None:
-        """A writer may lack the right to delete from its bucket."""
+        """Deletes the folder. It is not an error if the writer may not delete from its bucket."""
         with contextlib.suppress(buckets.UnreachableError):
             names = buckets.names_in(self.folder) if buckets.address_of(self.folder) else ()
             list(in_threads(functools.partial(buckets.remove_file, self.folder / name) for name in names))
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _record_file(self, number: int) -> Path:
+        return self.folder / f"{self.plan}-{number}.json"
+
+    def _read_record(self, file: Path) -> ShardRecord | None:
+        """Returns the record in a file, or None if it or its shard is missing or damaged."""
+        with contextlib.suppress(*SIGNS_OF_DAMAGE):
+            record = ShardRecord(*json.loads(buckets.read_file(file) or b""))
+            name, size = record.shard["file"], record.shard["bytes"]
+            if buckets.address_of(file):
+                return record if buckets.size_of(self.store / name) == size else None
+            if (self.folder / name).stat().st_size == size and is_intact(self.folder / name, record.shard):
+                return record
+        return None

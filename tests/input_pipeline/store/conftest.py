@@ -6,7 +6,7 @@ from benchmarks.streaming.server import serving
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    """Each piece, of four rows, is a shard."""
+    """Makes each piece four rows long, and each shard one piece."""
     monkeypatch.setattr("input_pipeline.store.writing._rows_per_shard", lambda *_: 1)
     monkeypatch.setattr("input_pipeline.store.writing._rows_per_piece", lambda _: 4)
     monkeypatch.setattr("input_pipeline.formats.image_contents._MOST_IMAGES_PER_PIECE", 4)
@@ -14,8 +14,8 @@ def small_shards(monkeypatch):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """It serves `server.folder / "b"` as gs://b. Readers give up on it soon."""
-    for name, value in {"_FIRST_PAUSE_SECONDS": 0.001, "_PATIENT_SECONDS": 1}.items():
+    """Serves `server.folder / "b"` as gs://b, and makes readers give up on it quickly."""
+    for name, value in {"_FIRST_PAUSE_SECONDS": 0.001, "_RETRY_SECONDS": 1}.items():
         monkeypatch.setattr(f"input_pipeline.store.client.{name}", value)
     with serving(tmp_path / "served") as server:
         for name, value in server.variables.items():

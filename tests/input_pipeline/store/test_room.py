@@ -11,7 +11,7 @@ from tests.photos import encoded
 
 @pytest.fixture
 def sources(tmp_path, request):
-    """Each way to a new store. The photos of the first class are no guide to the rest."""
+    """Returns each way to make a new store. The first class's photos are much smaller than the rest."""
     write_idx(tmp_path / "default", count=2000)
     small, large = (encoded(random_images(1, (side, side, 3))[0]) for side in (8, 200))
     write_files(
@@ -59,9 +59,7 @@ def test_a_few_large_photos_that_will_be_shrunk_do_not_count_at_their_full_size(
     assert len(ip.load(tmp_path / "photos", store_size=32)) == 40
 
 
-def test_a_store_in_a_bucket_is_copied_if_it_fits_and_else_read_in_place(
-    bucket, tmp_path, monkeypatch, caplog
-):
+def test_a_store_in_a_bucket_is_copied_if_it_fits_and_else_streamed(bucket, tmp_path, monkeypatch, caplog):
     small_source().save("gs://bucket/set")
     (needed,) = (entry["size"] for entry in bucket.ls("bucket/set", detail=True) if ".bin" in entry["name"])
     leave_free(monkeypatch, needed - 1)

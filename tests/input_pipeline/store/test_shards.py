@@ -13,7 +13,7 @@ import input_pipeline as ip
 from input_pipeline.__main__ import main
 from input_pipeline.formats import image_contents
 from input_pipeline.formats.image_files import PhotoFile, PhotoOptions, pickled_with_files, refuse_bad_files
-from input_pipeline.store import columns as mapped_columns
+from input_pipeline.store import columns
 from input_pipeline.store.beam import on_beam
 from input_pipeline.store.reading import damaged_files
 from input_pipeline.store.shards import Chunk, Contents, Input
@@ -44,7 +44,7 @@ def test_the_digest_is_version_1s_however_the_rows_are_cut(tmp_path, small_shard
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
 @given(st.lists(st.text("aé", max_size=4), min_size=1, max_size=13), st.booleans(), st.data())
 def test_any_rows_of_many_shards_read_back(tmp_path, monkeypatch, small_shards, names, joined, data):
-    monkeypatch.setattr(mapped_columns, "_MOST_BYTES_JOINED", 10**9 * joined)
+    monkeypatch.setattr(columns, "_MAX_JOINED_BYTES", 10**9 * joined)
     source = ip.from_arrays({"image": random_images(len(names)), "name": names})
     source.save(tmp_path / "saved")
     ids = data.draw(st.lists(st.integers(0, len(names) - 1)))
@@ -62,7 +62,7 @@ def test_a_changed_byte_is_found_and_a_short_shard_is_named(tmp_path, small_shar
 
 
 @pytest.mark.parametrize("out", [None, "{}/out", "gs://bucket/out"])
-def test_an_interrupted_prepare_goes_on_from_its_shards(tmp_path, monkeypatch, request, small_shards, out):
+def test_an_interrupted_prepare_resumes_from_its_shards(tmp_path, monkeypatch, request, small_shards, out):
     if out and out.startswith("gs"):
         request.getfixturevalue("bucket")
     photos, checked = write_classes(tmp_path / "photos", per_class=20), []
@@ -93,7 +93,7 @@ def test_an_interrupted_prepare_goes_on_from_its_shards(tmp_path, monkeypatch, r
     assert not checked and not list(tmp_path.rglob(".unfinished-store"))
 
 
-def test_a_passing_fault_is_not_remembered_and_readers_do_not_wait_for_a_writer(tmp_path, small_shards):
+def test_a_transient_fault_is_not_remembered_and_readers_do_not_wait_for_a_writer(tmp_path, small_shards):
     small_source().save(address := f"memory:/{tmp_path}/set")
     faults, made = [{0: "busy"}, {}], []
 
@@ -175,8 +175,8 @@ def test_pieces_for_other_machines_carry_their_files(tmp_path):
     (piece,) = image_contents.file_contents(list(map(PhotoFile.at, files)), PhotoOptions(), origin="").pieces
     here, sent = piece(), pickled_with_files(piece)
     shutil.rmtree(tmp_path / "photos")
-    afar = pickle.loads(sent)()
-    assert afar.rows["image"].tolist() == here.rows["image"].tolist() and afar.faults == here.faults != {}
+    remote = pickle.loads(sent)()
+    assert remote.rows["image"].tolist() == here.rows["image"].tolist() and remote.faults == here.faults != {}
 
 
 @pytest.mark.slow

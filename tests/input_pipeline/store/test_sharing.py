@@ -11,7 +11,7 @@ import input_pipeline as ip
 from input_pipeline.cli.prepare import size_on_disk
 from input_pipeline.formats.listing import files_under
 from input_pipeline.formats.tfds_files import INFO, Name, find_prepared
-from input_pipeline.store import reading as stores
+from input_pipeline.store import reading
 from input_pipeline.store.columns import MappedFiles
 from input_pipeline.store.staging import WORKSHOP
 from tests.helpers import small_source, write_files
@@ -82,7 +82,7 @@ def test_a_save_goes_on_as_a_failed_one_takes_the_folder_away(tmp_path, just_bef
 
 def test_a_store_opens_as_it_is_replaced_and_brought_back(tmp_path, monkeypatch):
     def overtaken(*arguments):
-        monkeypatch.setattr(stores, "MappedFiles", MappedFiles)
+        monkeypatch.setattr(reading, "MappedFiles", MappedFiles)
         small_source(seed=1).save(tmp_path / "out")
         try:
             return MappedFiles(*arguments)
@@ -91,17 +91,17 @@ def test_a_store_opens_as_it_is_replaced_and_brought_back(tmp_path, monkeypatch)
 
     small_source().save(tmp_path / "out")
     os.utime(tmp_path / "out/manifest.json", (0, 0))  # as the clock may not tick between the saves
-    monkeypatch.setattr(stores, "MappedFiles", overtaken)
+    monkeypatch.setattr(reading, "MappedFiles", overtaken)
     assert ip.load(tmp_path / "out").digest == small_source().digest
 
 
 def test_a_store_that_is_replaced_while_it_is_checked_is_not_damaged(tmp_path, just_before):
     small_source().save(store := tmp_path / "out")
     just_before(Path, "open", next(store.glob("0-*.bin")), lambda: small_source(seed=1).save(store))
-    assert stores.damaged_files(store) == []
+    assert reading.damaged_files(store) == []
     next(store.glob("0-*.bin")).unlink()
     with pytest.raises(FileNotFoundError):
-        stores.damaged_files(store)
+        reading.damaged_files(store)
 
 
 @pytest.mark.parametrize(("call", "at"), [("scandir", WORKSHOP), ("stat", f"{WORKSHOP}/0")])

@@ -11,9 +11,7 @@ import pytest
 import input_pipeline as ip
 from benchmarks.streaming.server import FAULTS
 from input_pipeline.__main__ import main
-from input_pipeline.store import client as fetching
-from input_pipeline.store import ranges as cache
-from input_pipeline.store import remote as streaming
+from input_pipeline.store import client, ranges, remote
 from tests.helpers import ROOT, assert_same, random_images, small_source
 from tests.photos import write_classes, write_masks
 
@@ -21,7 +19,7 @@ ORDERS = [None, ip.orders.blocks(), ip.orders.balanced(), ip.orders.repeated(2),
 
 
 def served(server, count=600, seed=0):
-    """Its images are each a range, and its other fields share theirs."""
+    """Serves a store in which each image is a range of its own, and the other fields' rows share ranges."""
     fields = {"label": np.arange(count) % 7, "name": ["é" * (n % 5) for n in range(count)]}
     source = ip.from_arrays({"image": random_images(count, (16, 16, 3), seed), **fields})
     source.save(server.folder / "b/set")
@@ -32,12 +30,12 @@ def on_disk(tmp_path):
     return sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*"))
 
 
-def wait_until(is_so):
+def wait_until(condition):
     for _ in range(500):
-        if is_so():
+        if condition():
             return
         time.sleep(0.01)
-    raise AssertionError("It never became so.")
+    raise AssertionError("The condition never became true.")
 
 
 def assert_same_batches(ours, theirs, *span, **options):
@@ -111,7 +109,7 @@ def test_a_first_batch_fetches_little_and_a_closed_iterator_leaves_no_thread(ser
 
 
 def cached(tmp_path):
-    (file,) = (tmp_path / "cache").rglob(cache.FILE)
+    (file,) = (tmp_path / "cache").rglob(ranges.CACHE_FILE)
     return file
 
 
@@ -147,10 +145,10 @@ def test_a_damaged_cache_changes_no_row(server, tmp_path, start):
 
 
 @pytest.mark.parametrize("limit", [None, 0])
-def test_passing_faults_change_no_batch(server, monkeypatch, limit):
+def test_transient_faults_change_no_batch(server, monkeypatch, limit):
     local, faults = served(server, 100), itertools.cycle([*FAULTS, *[None] * 8])
-    monkeypatch.setattr(fetching, "_LEAST_SECONDS_TO_ANSWER", 0.1)
-    monkeypatch.setattr(fetching, "_PATIENT_SECONDS", 60)
+    monkeypatch.setattr(client, "_MIN_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(client, "_RETRY_SECONDS", 60)
     server.fault = lambda name: next(faults) if name.endswith(".bin") else None
     assert_same_batches(ip.load("gs://b/set", cache_limit=limit), local, 0, 7)
     assert all(server.counts[kind] for kind in FAULTS)
@@ -174,14 +172,14 @@ def test_a_lasting_fault_names_the_object_and_reading_goes_on_once_it_ends(
         next(batches)
     assert any(f"gs://b/set/{shard.name}" in str(error.value) for shard in shards)
     server.fault = lambda _: None
-    wait_until(lambda: not batches._maker.source.remotes[0]._reader()._fetcher._turns.running)
+    wait_until(lambda: not batches._maker.source.remotes[0]._reader()._fetcher._scheduler.running)
     assert_same(next(batches), ip.Loader(local, 8)[0])
 
 
 def test_a_store_that_is_replaced_is_noticed_and_never_mixed(server, tmp_path, caplog, monkeypatch):
     local = served(server)
     old = {file: file.read_bytes() for file in server.folder.glob("b/set/*.bin")}
-    monkeypatch.setattr(streaming, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(remote, "_SECONDS_BETWEEN_POLLS", 0)
     source, other = ip.load("gs://b/set", cache_limit=1e6), served(server, seed=1)
     with pytest.raises(ip.DataError, match=r"gs://b/set was replaced .* while it was being read"):
         source[0]
@@ -192,7 +190,7 @@ def test_a_store_that_is_replaced_is_noticed_and_never_mixed(server, tmp_path, c
     assert_same(ip.load("gs://b/set", cache_limit=1e6)[:], other[:])
 
 
-def test_check_finds_damage_in_a_store_that_is_read_in_place(server, capsys):
+def test_check_finds_damage_in_a_store_that_is_streamed(server, capsys):
     served(server)
     with (file := next(server.folder.glob("b/set/*.bin"))).open("r+b") as handle:
         handle.seek(200_000)
@@ -207,7 +205,7 @@ def test_stores_share_their_connections(server):
     parts = [ip.load("gs://b/set", cache_limit=0) for _ in range(4)]
     for part in parts:
         part[::10]
-    assert len(parts[0].remotes[0]._reader()._fetcher._turns.connections._idle) <= 60
+    assert len(parts[0].remotes[0]._reader()._fetcher._scheduler.connections._idle) <= 60
 
 
 def test_cache_limit_is_checked(tmp_path):
