@@ -52,9 +52,8 @@ def build_index(data: bytes, height: int, width: int) -> bytes:
     channels = np.array(header.channels, _INDEX_DTYPE)
     jpeg, short = np.frombuffer(data, np.uint8), np.frombuffer(header.short, np.uint8)
     scratch = np.empty(5 * len(data) + _BYTES_FOR_TABLES, np.uint8)
-    if not _find_marks(
-        jpeg, header.scan_start, short, channels, columns, apart, restart_rows, marks, scratch
-    ):
+    start = header.scan_start
+    if not _find_marks(jpeg, start, short, channels, columns, apart, restart_rows, marks, scratch):
         return b""
     prefix = _PREFIX.pack(len(short), header.size_at, header.unit_height, header.unit_width, len(channels))
     return prefix + channels.tobytes() + header.short + marks.tobytes()

@@ -194,9 +194,8 @@ class RangeReader:
         offsets, lengths, checksums = np.array([self._files[file]["checks"] for file in files.tolist()]).T
         starts = positions_of(files, offsets)
         # The tables are ranges too, and the manifest holds their checksums.
-        segments, which = self._request(
-            Ranges(starts, starts + lengths, checksums), True, lambda x: x.checksums
-        )
+        table_ranges = Ranges(starts, starts + lengths, checksums)
+        segments, which = self._request(table_ranges, True, lambda known: known.checksums)
         tables = (np.frombuffer(segments[number].data(), CHECKSUM_DTYPE) for number in which.tolist())
         return np.concatenate(list(map(np.take, tables, np.split(ranges.checksums, firsts[1:]))))
 

@@ -159,7 +159,7 @@ def write_shard(file: Path, number: int, chunks: Iterable[Rows]) -> tuple[dict[s
                     spool = stack.enter_context(tempfile.TemporaryFile(dir=file.parent)) if writers else shard
                     writers[name] = _Writer(spool, field, is_form=name.endswith(FORM))
             if fields != first_fields:
-                raise fields_changed_error(first_fields, fields)
+                raise mismatch_error(first_fields, fields)
             for name, writer in writers.items():
                 writer.append(chunk[name])
             rows += len(next(iter(chunk.values())))
@@ -172,7 +172,8 @@ def write_shard(file: Path, number: int, chunks: Iterable[Rows]) -> tuple[dict[s
         return {"file": f"{number}{_name_suffix(shard)}", **entry}, columns
 
 
-def fields_changed_error(first: object, later: object) -> DataError:
+def mismatch_error(first: object, later: object) -> DataError:
+    """Builds the error for rows whose fields differ from those of the first rows."""
     return DataError(
         f"The examples change form: from {first} to {later}. Give all the same fields, shapes and dtypes."
     )

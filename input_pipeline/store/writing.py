@@ -29,15 +29,7 @@ from input_pipeline.io.files import TEMPORARY_FILES, StrPath, check_room, spread
 from input_pipeline.io.resources import in_threads, progress_bar, ranges
 from input_pipeline.schema import DataError, Info, Rows
 from input_pipeline.store.format import DATA_FILES, FORMAT_VERSION, MANIFEST, Manifest, as_text, is_manifest
-from input_pipeline.store.shards import (
-    NO_STAMP,
-    Chunk,
-    Contents,
-    Digester,
-    Input,
-    Piece,
-    fields_changed_error,
-)
+from input_pipeline.store.shards import NO_STAMP, Chunk, Contents, Digester, Input, Piece, mismatch_error
 from input_pipeline.store.staging import (
     LOCK,
     WORKSHOP,
@@ -192,10 +184,9 @@ def _write_shards(path: Path, name: str, source: Input, writers: Writers) -> tup
     all_pieces: Iterable[Piece] = itertools.chain([_CachedPiece(first, chunk)], pieces)
     numbered = ((index // pieces_per_shard, piece) for index, piece in enumerate(all_pieces))
     shards_done = {record.number for record in finished}
+    remaining = ((number, piece) for number, piece in numbered if number not in shards_done)
     with progress_bar(contents.activity, contents.size, initial=rows_done) as bar:
-        written = writers.write(
-            staging, (pair for pair in numbered if pair[0] not in shards_done), bar.update
-        )
+        written = writers.write(staging, remaining, bar.update)
         records, digest = _collect(staging, heapq.merge(finished, written), contents)
     header = {"version": FORMAT_VERSION, "name": name, "input_stamp": source.stamp, "digest": digest}
     return staging, header | _manifest_body(contents, records)
@@ -241,7 +232,7 @@ def _collect(
         for record in records:
             collected.append(record)
             if _column_types(record) != _column_types(collected[0]):
-                raise fields_changed_error(_column_types(collected[0]), _column_types(record))
+                raise mismatch_error(_column_types(collected[0]), _column_types(record))
             add = functools.partial(digester.add, shard=record.shard, fields=record.fields)
             staging.consume(record, None if contents.digest else add)
         digested = {k: v for k, v in collected[0].fields.items() if k not in contents.undigested}
@@ -254,7 +245,8 @@ def _column_types(record: ShardRecord) -> list[tuple[Any, ...]]:
 
 def _manifest_body(contents: Contents, records: Sequence[ShardRecord]) -> Manifest:
     """Describes the rows for the manifest. Raises DataError if some have faults that may not be skipped."""
-    size, faults = 0, {}
+    size = 0
+    faults: dict[int, str] = {}
     for record in records:
         faults |= {size + row: fault for row, fault in record.faults}
         size += record.shard["rows"]
