@@ -1,10 +1,10 @@
 """Every transform in plain NumPy, an image at a time. It shares only the random draws with the library."""
 
 import numpy as np
+from input_pipeline.transforms.links import links_of
 from scipy.special import erfinv
 
 from input_pipeline.transforms.geometry import height_and_width
-from input_pipeline.transforms.links import links_of
 from input_pipeline.transforms.warp import Warp
 
 LUMA = np.array([0.2989, 0.587, 0.114])

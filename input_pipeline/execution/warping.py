@@ -248,7 +248,7 @@ class WarpImages(Operation):
         images, picks = _picked(values)
         fill, filters = fill_bytes(self._fields[name]), self._filters[name]
         scaling = self._scalings.get(name, _NO_SCALING)
-        scratch_bytes = _scratch_bytes(axes, filters, len(fill))
+        scratch_bytes = _scratch_bytes(axes, filters, len(fill)) + images[0, 0].nbytes
         arguments = as_byte_rows(images), picks, fill, axes, filters, scaling, out
         _run_on_rows(_warp_arrays, arguments, scratch_bytes, workers, is_cheap=self._only_copies)
 
@@ -310,6 +310,7 @@ class WarpImages(Operation):
         shrink = min(self._max_reduction, *(_reduction(axes[first], filters[first]) for first in firsts))
         fill = np.zeros(3, np.uint8)
         scratch_bytes = max(_scratch_bytes(axes[None, own], filters[own], len(fill)) for own in self._slices)
+        scratch_bytes += len(fill) * photo.width
         with room_to_decode(bytes_to_decode(photo, box, shrink=shrink) + scratch_bytes):
             pixels = np.ascontiguousarray(decode(photo, box, shrink=shrink))[None]
             starts, stops = (
@@ -454,12 +455,13 @@ def _scaling_table(centre_and_scale: Sequence[np.ndarray], field: Field) -> np.n
 
 
 def _scratch_bytes(axes: np.ndarray, filters: np.ndarray, pixel_bytes: int) -> int:
-    """Returns the most scratch memory that the kernels need to warp one of these examples."""
+    """Returns the most scratch memory that warping one of these examples needs, beside one input row."""
     boxes, sizes = (axes[name].max(axis=0).tolist() for name in ("box_length", "length"))
     total = _SPARE_BYTES
     for (box_height, box_width), (height, width), filter_ in zip(boxes, sizes, filters, strict=True):
         total += pixel_bytes * (height + box_height) * width  # These are the output, and one axis resized.
-        total += 64 * (pixel_bytes + 1) * (height + width + box_height + box_width)  # These are the weights.
+        # The weights and single rows take this much along each side.
+        total += (64 + 24 * pixel_bytes) * (height + width) + (48 + 6 * pixel_bytes) * (box_height + box_width)
         if filter_ == Filter.ROTATED_BILINEAR:
             total += 4 * box_height * box_width
     return total

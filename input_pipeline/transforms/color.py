@@ -59,7 +59,7 @@ class Scaling(ImageStep):
         for name, full_range in state.paired_ranges.items():
             if name not in batch:
                 continue
-            if state.first_to_assume is self:
+            if full_range == BYTES and batch[name].dtype != np.uint8:  # A function may have scaled it.
                 state.assumed.append((self, batch[name]))
             images = batch[name] if full_range == BYTES else rescale(batch[name], full_range, BYTES)
             after[name] = self.change(images, rng)

@@ -13,8 +13,8 @@ from tests.photos import write_classes
 from tests.training import CONFIGS, in_tensorboard, logged, small_command, write_all_data, write_weights
 
 GENERATED = ["pathfinder", "pathx", "quickstart"]
-FOR_PHOTOS = ["cv2", "simplejpeg"]
-OTHERS = ["gcsfs", "huggingface_hub", "google.cloud.storage"]
+FOR_PHOTOS = ["simplejpeg"]
+OTHERS = ["cv2", "gcsfs", "huggingface_hub", "google.cloud.storage"]
 
 
 @pytest.mark.slow
@@ -57,11 +57,10 @@ def test_every_config_trains_and_tensorboard_reads_it(name, tmp_path):
     [
         ("--config.dataset=cifar100", "requests", "pip install requests"),
         ("--workdir=gs://bucket/run", "gcsfs", "pip install gcsfs"),
-        ("--config.dataset=PHOTOS", "simplejpeg", "pip install opencv-python-headless simplejpeg"),
-        ("--config.dataset=PHOTOS", "cv2", "pip install opencv-python-headless simplejpeg"),
-        ("--config.dataset=oxford_flowers102", "cv2", "pip install tensorflow"),
-        ("--config.dataset=fotos", "cv2", "folder 'fotos'. Choose from"),
-        ("--config.dataset=cifr10", "cv2", "Did you mean 'cifar10'"),
+        ("--config.dataset=PHOTOS", "simplejpeg", "pip install simplejpeg"),
+        ("--config.dataset=oxford_flowers102", "simplejpeg", "pip install tensorflow"),
+        ("--config.dataset=fotos", "simplejpeg", "folder 'fotos'. Choose from"),
+        ("--config.dataset=cifr10", "simplejpeg", "Did you mean 'cifar10'"),
     ],
 )
 def test_what_needs_a_package_says_which(tmp_path, flag, missing, advice):

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from input_pipeline.transforms.links import links_of, split_geometric
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from PIL import Image
 
 import input_pipeline as ip
 from input_pipeline.execution import cutting
 from input_pipeline.loading.loader import runner_of
-from input_pipeline.transforms.links import links_of, split_geometric
 from tests.helpers import ONE_DEVICE, write_files
 from tests.photos import encoded
 from tests.reference import Reference, Refused, need

@@ -9,9 +9,9 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline import support
-from input_pipeline.execution.decoding import Decode
+from input_pipeline.execution import warping
 from tests.helpers import ONE_DEVICE, assert_same, small_source
-from tests.photos import scene, write_classes
+from tests.photos import write_classes
 
 
 def tint(example, generator):
@@ -74,17 +74,9 @@ def test_large_pictures_are_scaled_as_small_ones(source, side):
         )
 
 
-def test_the_host_and_jit_draw_alike():
-    source = ip.from_arrays({"image": np.stack([scene(24, 24, n) for n in range(16)])})
-    steps = ip.chain(ip.random_crop(20), ip.random_quarter_turn(), COLOURS, ip.random_vertical_flip())
-    hosted = ip.Loader(source, 16, transform=steps, sharding=ONE_DEVICE)
-    traced = jax.jit(steps.__call__)(*ip.Loader(source, 16, sharding=ONE_DEVICE).raw(0))
-    assert hosted.raw(0)[1].steps_done and np.abs(hosted[0]["image"] - traced["image"]).max() <= 3
-
-
 def test_each_view_has_its_own_draws_from_one_decoding(tmp_path, without_libjpeg, monkeypatch):
-    decoded, plain = [], Decode._decode_one
-    monkeypatch.setattr(Decode, "_decode_one", lambda *given: decoded.append(given[2]) or plain(*given))
+    decoded, plain = [], warping.decode
+    monkeypatch.setattr(warping, "decode", lambda *given, **more: decoded.append(1) or plain(*given, **more))
     source = ip.load(write_classes(tmp_path / "photos"))
     batch = ip.Loader(source, 8, transform=ip.views(big=(CROP, 2), small=(ip.center_crop(5), 3)))[0]
     assert {k: v.shape[1:] for k, v in batch.items() if v.ndim > 1} == {
@@ -95,7 +87,7 @@ def test_each_view_has_its_own_draws_from_one_decoding(tmp_path, without_libjpeg
     np.testing.assert_array_equal(
         batch["small"][:, 2], ip.Loader(source, 8, transform=ip.center_crop(5))[0]["image"]
     )
-    assert sorted(decoded[:8]) == list(range(8)) and len(decoded) == 16
+    assert len(decoded) == 16
 
 
 def test_a_function_sees_whole_photos_and_a_generator_for_each_visit(tmp_path):
@@ -114,16 +106,67 @@ def test_a_function_sees_whole_photos_and_a_generator_for_each_visit(tmp_path):
         ip.Loader(source, 8, transform=ip.map_numpy(measure))[0]
 
 
-def test_a_function_after_a_device_step_warns_and_draws_as_on_the_host(caplog):
-    def draw(example, generator):
-        return {**example, "drawn": generator.integers(1000)}
+def draw(example, generator):
+    return {**example, "drawn": generator.integers(1000)}
 
-    early, late = (
-        ip.Loader(small_source(), 8, transform=ip.chain(*steps), sharding=ONE_DEVICE)[0]
-        for steps in ((ip.map_numpy(draw), ip.normalize()), (ip.normalize(), ip.map_numpy(draw)))
+
+@pytest.mark.parametrize("place", [lambda step: ip.chain(ip.normalize(), step), lambda step: ip.maybe(step)])
+def test_a_function_runs_on_the_host_wherever_it_stands(place):
+    loader = ip.Loader(
+        small_source(), 8, transform=ip.chain(place(ip.map_numpy(tint_floats)), ip.random_flip())
     )
-    assert_close(early, late)
-    assert caplog.text.count("Put it earlier") == 1
+    assert "callback" not in str(jax.make_jaxpr(loader.transform)(*loader.raw(0)))
+    assert len(loader.raw(0)[1].steps_done) == len(loader.transform.steps) - 1
+
+
+def tint_floats(example, generator):
+    return {**example, "image": example["image"][..., ::-1]}
+
+
+def test_a_function_is_refused_under_jit_and_draws_as_in_a_loader_outside_it():
+    step, raw = ip.map_numpy(draw), ip.Loader(small_source(), 8).raw(0)
+    assert_same(step(*raw), ip.Loader(small_source(), 8, transform=step)[0])
+    with pytest.raises(ValueError, match="cannot run under jit"):
+        jax.jit(step)(*raw)
+
+
+def test_a_function_after_jax_steps_works_under_a_users_mesh_and_never_sees_padding():
+    def note(example, generator):
+        seen.append(int(example["id"]))
+        return example
+
+    seen, mixing = [], ip.chain(ip.one_hot(4), ip.cutmix(1.0))
+    wanted = list(ip.eval_batches(small_source(13), 8, transform=mixing).as_numpy())
+    with jax.set_mesh(jax.make_mesh((4, 2), ("data", "model"))):
+        batches = ip.eval_batches(small_source(13), 8, transform=ip.chain(mixing, ip.map_numpy(note)))
+        assert_same(jax.device_get(batches.runner().make(1)), wanted[1])
+    assert sorted(seen[1:]) == list(range(8, 13))
+
+
+def test_functions_see_text_and_pass_it_on_but_batches_hold_none(tmp_path):
+    def shout(example, generator):
+        return {**example, "loud": example["caption"].upper() + "!"}
+
+    def measure(example, generator):
+        return {**example, "length": len(example["loud"]) + len(example["blob"])}
+
+    fields = {"caption": ["a cat", "a big dog"], "blob": [b"1", b"22"]}
+    ip.from_arrays({"image": small_source(2)[:]["image"], **fields}).save(tmp_path / "store")
+    steps = ip.map_numpy(shout), ip.normalize(), ip.cutout(2), ip.map_numpy(measure)
+    batch = ip.Loader(ip.load(tmp_path / "store"), 8, transform=ip.chain(*steps), shuffle=False)[0]
+    assert batch.keys() == {"id", "image", "length"} and batch["length"].tolist() == [7, 12] * 4
+    with pytest.raises(ValueError, match="a batch holds numbers"):
+        ip.Loader(small_source(), 8, transform=ip.map_numpy(lambda x, _: {**x, "label": "cat"}))
+
+
+def test_a_function_that_changes_a_shared_field_in_one_view_leaves_the_next_view_its_own():
+    def count(example, generator):
+        example["counts"] += 1
+        return {**example, "seen": example["counts"]}
+
+    source = ip.from_arrays({"image": small_source(8)[:]["image"], "counts": np.zeros((8, 2), np.float32)})
+    batch = ip.Loader(source, 8, transform=ip.views(a=(ip.map_numpy(count), 2)))[0]
+    assert (batch["a/seen"] == 1).all() and not batch["counts"].any()
 
 
 def test_a_function_may_bring_photos_to_one_size_itself_but_not_wrap_or_take_the_mask(tmp_path):

@@ -8,13 +8,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import input_pipeline as ip
-from input_pipeline.execution import photo_warp
-from input_pipeline.io import resources as memory
-from input_pipeline.loading.loader import runner_of
-from input_pipeline.store import columns as mapping
+from input_pipeline.execution import warping
+from input_pipeline.io import resources
+from input_pipeline.store import columns
 from tests.helpers import ONE_DEVICE, small_source, transformed, write_files
 from tests.photos import encoded, scene
 
@@ -28,14 +26,14 @@ def photo_source(folder, data):
 def test_threads_take_turns_to_decode_within_the_budget(budget, at_once, tmp_path, monkeypatch):
     source, inside, counts = photo_source(tmp_path, encoded(scene(1000, 1000), progressive=True)), set(), []
 
-    def decode(*arguments, plain=photo_warp.decode, **options):
+    def decode(*arguments, plain=warping.decode, **options):
         inside.add(threading.get_ident())
         time.sleep(0.02)
         counts.append(len(inside))
         inside.remove(threading.get_ident())
         return plain(*arguments, **options)
 
-    monkeypatch.setattr(photo_warp, "decode", decode)
+    monkeypatch.setattr(warping, "decode", decode)
     monkeypatch.setenv("INPUT_PIPELINE_DECODING_BYTES", str(budget))
     ip.Loader(source, 8, transform=ip.resize(8), num_threads=8, sharding=ONE_DEVICE)[0]
     assert len(counts) == 8 and max(counts) <= at_once
@@ -44,7 +42,7 @@ def test_threads_take_turns_to_decode_within_the_budget(budget, at_once, tmp_pat
 def test_a_budget_must_be_a_number_of_bytes(monkeypatch):
     monkeypatch.setenv("INPUT_PIPELINE_PREFETCH_BYTES", "2GB")
     with pytest.raises(ValueError, match="INPUT_PIPELINE_PREFETCH_BYTES must be a whole number"):
-        memory.prefetch_budget()
+        resources.prefetch_budget()
 
 
 @pytest.mark.parametrize(("batches_in_budget", "most_made"), [(0.5, 2), (6.5, 6)])
@@ -54,7 +52,7 @@ def test_prefetching_is_capped_in_bytes(batches_in_budget, most_made, monkeypatc
     monkeypatch.setattr(
         source, "read", lambda ids, *more, read=source.read: made.extend(ids) or read(ids, *more)
     )
-    prefetcher = runner_of(ip.Loader(source, 8, sharding=ONE_DEVICE)).prefetcher(None, num_threads=64)
+    prefetcher = ip.Loader(source, 8, sharding=ONE_DEVICE, num_threads=64).runner().prefetcher(None)
     prefetcher.get(0)
     prefetcher._pool.shutdown()
     assert len(made) == 8 * most_made
@@ -62,15 +60,17 @@ def test_prefetching_is_capped_in_bytes(batches_in_budget, most_made, monkeypatc
 
 def test_a_flip_first_is_folded_into_the_crop(tmp_path, monkeypatch, without_libjpeg):
     source, shrinks = photo_source(tmp_path, encoded(scene(400, 400))), []
-    plain = photo_warp.decode
+    plain = warping.decode
     monkeypatch.setattr(
-        photo_warp, "decode", lambda *a, shrink: shrinks.append(shrink) or plain(*a, shrink=shrink)
+        warping, "decode", lambda *a, shrink: shrinks.append(shrink) or plain(*a, shrink=shrink)
     )
-    ip.Loader(source, 8, transform=ip.chain(ip.random_flip(), ip.resize(50)), sharding=ONE_DEVICE)[0]
+    ip.Loader(
+        source, 8, transform=ip.chain(ip.random_flip(), ip.resize(50, antialias=False)), sharding=ONE_DEVICE
+    )[0]
     assert shrinks == [8] * 8
 
 
-@pytest.mark.parametrize("last", [ip.center_crop(16), ip.resize(16), ip.random_resized_crop(16)])
+@pytest.mark.parametrize("last", [ip.center_crop(16), ip.random_resized_crop(16)])
 def test_a_sliver_takes_the_memory_of_its_output(tmp_path, last):
     sliver, transform = scene(1, 30_000), ip.chain(ip.resize(short_side=256), last)
     batches = ip.eval_batches(
@@ -82,12 +82,28 @@ def test_a_sliver_takes_the_memory_of_its_output(tmp_path, last):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5e6 and (image == image[0]).all()
-    if last == ip.resize(16):
-        np.testing.assert_allclose(
-            image[:1], Image.fromarray(sliver).resize((16, 1), Image.Resampling.NEAREST), atol=1
-        )
-    elif last == ip.center_crop(16):
+    if last == ip.center_crop(16):
         np.testing.assert_allclose(image[0, 8], sliver[0, 15_000], atol=1)
+
+
+def test_a_sliver_that_would_take_gigabytes_between_two_resizes_is_refused(tmp_path):
+    source = photo_source(tmp_path, encoded(scene(1, 30_000), "PNG"))
+    with pytest.raises(ValueError, match="Crop it before the second step"):
+        ip.Loader(source, 8, transform=ip.chain(ip.resize(short_side=256), ip.resize(16)))
+
+
+def test_one_hot_rows_count_in_the_prefetch_budget(monkeypatch):
+    monkeypatch.setenv("INPUT_PIPELINE_PREFETCH_BYTES", str(8 << 20))
+    source, made = ip.from_arrays({"label": np.arange(1000)}), []
+    monkeypatch.setattr(
+        source, "read", lambda ids, *more, read=source.read: made.extend(ids) or read(ids, *more)
+    )
+    loader = ip.Loader(source, 256, transform=ip.one_hot(1000), sharding=ONE_DEVICE)
+    made.clear()
+    prefetcher = loader.runner().prefetcher(None)
+    prefetcher.get(0)
+    prefetcher._pool.shutdown()
+    assert 0 < 4000 * len(made) <= 8 << 20
 
 
 def test_a_sliver_in_an_array_is_resized_without_overflow():
@@ -98,15 +114,15 @@ def test_a_sliver_in_an_array_is_resized_without_overflow():
 
 
 def test_a_cold_store_is_asked_for_just_the_rows_and_a_warm_one_for_nothing(tmp_path, monkeypatch):
-    def ask_for(data, starts, stops, plain=mapping.ask_for):
+    def ask_for(data, starts, stops, plain=columns.ask_for):
         assert plain(data, starts, stops) == sum(stops - starts)
         asked.extend(zip(starts // row, stops // row, strict=True))
 
     asked, faults, row = [], itertools.count(step=8), 4 * mmap.PAGESIZE
     ip.from_arrays({"x": np.zeros((100, row), np.uint8)}).save(tmp_path / "store")
-    monkeypatch.setattr(mapping, "ask_for", ask_for)
-    monkeypatch.setattr(mapping, "_disk_faults", lambda: next(faults))
-    monkeypatch.setattr(mapping, "_disk_faults_at", lambda moment: 0)
+    monkeypatch.setattr(columns, "ask_for", ask_for)
+    monkeypatch.setattr(columns, "_disk_faults", lambda: next(faults))
+    monkeypatch.setattr(columns, "_disk_faults_at", lambda moment: 0)
     ip.load(tmp_path / "store")[[50, 7, 51]]
     assert asked == [(7, 8), (50, 52)]
     faults, source = itertools.repeat(0), ip.load(tmp_path / "store")

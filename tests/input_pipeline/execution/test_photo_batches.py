@@ -17,10 +17,13 @@ from tests.photos import encoded, scene, write_classes, write_photos
         (ip.chain(), 0),
         (ip.chain(ip.random_crop(20), ip.random_flip()), 0),
         (ip.chain(ip.random_flip(), ip.random_crop((90, 100), pad=8), ip.center_crop(70)), 0),
-        (ip.chain(ip.resize(100), ip.random_crop(80, pad=4), ip.random_flip()), 1),
-        (ip.chain(ip.random_resized_crop(64), ip.random_flip()), 1),
+        (ip.chain(ip.resize(100, antialias=False), ip.random_crop(80, pad=4), ip.random_flip()), 1),
+        (ip.chain(ip.random_resized_crop(64, antialias=False), ip.random_flip()), 1),
         (ip.chain(ip.resize(short_side=50, antialias=True), ip.center_crop(48)), 1.5),
-        (ip.random_resized_crop(12), 16),  # the decoder shrinks these, which shifts and smooths a little
+        (
+            ip.random_resized_crop(12, antialias=False),
+            16,
+        ),  # the decoder shrinks these, which shifts and smooths a little
     ],
 )
 def test_photos_match_arrays(tmp_path, transform, most):
@@ -62,6 +65,25 @@ def test_a_transform_that_would_fail_later_is_refused_at_the_start(tmp_path, tra
     source = ip.from_files(write_photos(tmp_path, ["first.jpg", "second.jpg"])[::-1])
     with pytest.raises(ValueError, match=message):
         ip.Loader(source, 8, transform=transform)
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_an_objects_jpegs_give_the_batches_of_their_saved_copy(tmp_path, antialias):
+    source = ip.as_source([{"image": encoded(scene(130 + n, 150, n))} for n in range(8)])
+    source.save(tmp_path / "copy")
+    step = ip.random_resized_crop(16, antialias=antialias)
+    assert_same(*(ip.Loader(each, 8, transform=step)[0] for each in (source, ip.load(tmp_path / "copy"))))
+
+
+def test_photos_of_mixed_sizes_may_be_rotated_before_they_are_cropped(tmp_path):
+    source = ip.load(write_classes(tmp_path / "photos"))
+    transform = ip.chain(ip.random_rotate(30), ip.center_crop(16))
+    batch = ip.Loader(source, 8, transform=transform, shuffle=False)[0]
+    for row in range(8):
+        alone = ip.from_arrays({"image": np.stack([source[row]["image"]] * 8)})
+        np.testing.assert_array_equal(
+            batch["image"][row], ip.Loader(alone, 8, transform=transform, shuffle=False)[0]["image"][row]
+        )
 
 
 def test_photos_get_the_imagenet_crops(tmp_path):

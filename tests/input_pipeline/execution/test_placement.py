@@ -1,8 +1,10 @@
 import jax
 import numpy as np
 
-from input_pipeline.execution.placement import Placement
+import input_pipeline as ip
+from input_pipeline.execution.device import Placement
 from input_pipeline.orders.order import Sampler, Stream, shuffled
+from tests.helpers import ONE_DEVICE, assert_same, small_source
 
 
 def test_256_hosts_cover_each_batch_once_and_plan_only_their_share():
@@ -43,3 +45,18 @@ def test_256_hosts_cover_each_batch_once_and_plan_only_their_share():
         assert np.isin(asked.pop() % batch_size, rows).all() and len(rows) == batch_size // 256
         covered[rows] += 1
     assert (covered == 1).all()
+
+
+def test_without_jaxs_private_shortcut_batches_are_the_same_and_the_log_says_why(monkeypatch, caplog):
+    wanted = ip.Loader(small_source(), 8, sharding=ONE_DEVICE)[0]
+    assert not caplog.records
+
+    class WithoutShortcut:
+        def __getattr__(self, name):
+            if name == "_src":
+                raise AttributeError(name)
+            return getattr(jax, name)
+
+    monkeypatch.setattr("input_pipeline.execution.device.jax", WithoutShortcut())
+    assert_same(ip.Loader(small_source(), 8, sharding=ONE_DEVICE)[0], wanted)
+    assert caplog.text.count("small batches are slower") == 1

@@ -1,5 +1,6 @@
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -171,7 +172,7 @@ def test_evaluation_counts_every_example_once(size, steps):
             np.concatenate([batch[k] for batch in one_pass]) for k in ("id", "mask", "label")
         )
         assert ids.tolist() == list(range(size)) + [-1] * (24 * steps - size)
-        assert mask.dtype == bool and (mask == (ids >= 0)).all() and not labels[size:].any()
+        assert mask.dtype == bool and (mask == (ids >= 0)).all() and (labels[size:] == -1).all()
 
 
 @pytest.mark.parametrize(("fault", "seen"), [(OSError, OSError), (StopIteration, RuntimeError)])
@@ -192,6 +193,15 @@ def test_a_readers_error_arrives_at_its_step_and_can_be_retried(fault, seen):
         next(batches)
     examples.broken = False
     assert next(batches)["x"][0] == bad_id
+
+
+def test_threads_that_share_an_iterator_get_each_batch_once():
+    batches = ip.Loader(
+        ip.from_arrays({"x": np.arange(4000)}), 8, shuffle=False, sharding=ONE_DEVICE
+    ).iterate(stop=500)
+    with ThreadPoolExecutor(4) as pool:
+        firsts = pool.map(lambda _: [int(batch["x"][0]) for batch in batches], range(4))
+        assert sorted(first for own in firsts for first in own) == list(range(0, 4000, 8))
 
 
 def test_leaving_loops_early_leaves_no_thread():

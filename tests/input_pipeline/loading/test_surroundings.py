@@ -10,8 +10,7 @@ import pytest
 from jax.sharding import Mesh
 
 import input_pipeline as ip
-from input_pipeline.io import resources as forking
-from input_pipeline.loading.loader import runner_of
+from input_pipeline.io import resources
 from tests.helpers import ONE_DEVICE, assert_same, small_source
 from tests.photos import write_classes
 
@@ -38,8 +37,8 @@ def test_a_fork_is_told_that_it_cannot_go_on(monkeypatch):
     )
     next(batches := iter(plain))
     monkeypatch.setattr(os, "getpid", lambda: -1)
-    monkeypatch.setattr(forking, "process_id", forking.process_id)  # to be put back
-    forking._update()  # as a fork does
+    monkeypatch.setattr(resources, "process_id", resources.process_id)  # to be put back
+    resources._after_fork()  # as a fork does
     for take in (lambda: next(batches), lambda: loader[0]):
         with pytest.raises(RuntimeError, match=r"forked.*spawn"):
             take()
@@ -49,9 +48,7 @@ def test_a_fork_is_told_that_it_cannot_go_on(monkeypatch):
 def test_few_collectives_are_in_flight_though_nobody_waits_for_the_batches():
     loader = ip.Loader(small_source(), 8, transform=MIXING)
     batches = [batch["label"] for batch in loader.iterate(stop=300)]
-    assert (
-        all(batch.is_ready() for batch in batches[:-5]) and len(runner_of(loader).stages[-1]._in_flight) == 4
-    )
+    assert all(batch.is_ready() for batch in batches[:-5]) and len(loader.runner().device._in_flight) == 4
 
 
 @pytest.mark.parametrize(("batch_size", "repeated"), [(16, 8), (4, 0)])

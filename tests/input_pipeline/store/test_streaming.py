@@ -172,7 +172,7 @@ def test_a_lasting_fault_names_the_object_and_reading_goes_on_once_it_ends(
         next(batches)
     assert any(f"gs://b/set/{shard.name}" in str(error.value) for shard in shards)
     server.fault = lambda _: None
-    wait_until(lambda: not batches._maker.source.remotes[0]._reader()._fetcher._scheduler.running)
+    wait_until(lambda: not batches._batches.source.remotes[0]._reader()._fetcher._scheduler.running)
     assert_same(next(batches), ip.Loader(local, 8)[0])
 
 

@@ -4,7 +4,8 @@ import pytest
 import tensorflow as tf
 
 import input_pipeline as ip
-from tests.helpers import ONE_DEVICE, random_images, transformed
+from input_pipeline.transforms.geometry import exact_resize
+from tests.helpers import ONE_DEVICE, random_images, small_source, transformed
 
 pytestmark = pytest.mark.optimized
 
@@ -59,7 +60,10 @@ def test_a_seed_keeps_its_crops_and_flips():
 def test_resize_matches_tensorflow(size):
     images = random_images(4, (12, 10, 3))
     expected = tf.image.resize(images, size if isinstance(size, tuple) else (size, size))
-    np.testing.assert_allclose(transformed(ip.resize(size), images)["image"], expected, atol=1e-3)
+    step = ip.resize(size, antialias=False)
+    np.testing.assert_allclose(transformed(step, images.astype(np.float32))["image"], expected, atol=1e-3)
+    np.testing.assert_allclose(transformed(step, images)["image"], expected, atol=1)
+    np.testing.assert_allclose(transformed(exact_resize(size), images)["image"], expected, atol=1e-3)
 
 
 def test_center_crop():
@@ -67,7 +71,7 @@ def test_center_crop():
 
 
 def test_random_resized_crop_is_a_crop_then_a_resize():
-    images = transformed(ip.random_resized_crop(24, scale=(0.25, 1)), GRIDS[:500])["image"]
+    images = transformed(ip.random_resized_crop(24, scale=(0.25, 1)), GRIDS[:500].astype(np.float32))["image"]
     first, last = images[:, 0, 0].round().astype(int) - 1, images[:, -1, -1].round().astype(int)
     for image, (top, left), (bottom, right) in zip(images[:20], first, last, strict=False):
         np.testing.assert_allclose(image, tf.image.resize(GRID[top:bottom, left:right], (24, 24)), atol=1e-3)
@@ -87,10 +91,30 @@ def test_normalize():
     np.testing.assert_allclose(transformed(custom, images)["image"].ravel(), [0, 2, 1], atol=1e-6)
 
 
+@pytest.mark.parametrize("sharding", [None, ONE_DEVICE])
+@pytest.mark.parametrize("dtype", ["bfloat16", jax.numpy.bfloat16, np.float16, np.dtype("float16")])
+def test_normalize_gives_half_precision_on_request(dtype, sharding):
+    def batch(dtype):
+        steps = (
+            ip.random_flip(),
+            ip.normalize(dtype=dtype),
+            ip.random_erasing(noise=True),
+            ip.one_hot(4),
+            ip.mixup(1.0),
+        )
+        return ip.Loader(small_source(), 8, transform=ip.chain(*steps), sharding=sharding)[0]["image"]
+
+    assert batch(dtype).dtype == jax.numpy.dtype(dtype)
+    np.testing.assert_allclose(np.float32(batch(dtype)), batch("float32"), atol=0.03)
+    with pytest.raises(ValueError, match="Choose from: float32, bfloat16, float16"):
+        ip.normalize(dtype=np.int32)
+
+
 @pytest.mark.slow
-def test_grayscale_equals_tensorflows_on_every_colour():
+@pytest.mark.parametrize("step", [ip.grayscale(), ip.maybe(ip.grayscale(), p=1)], ids=["jit", "host"])
+def test_grayscale_equals_tensorflows_on_every_colour(step):
     colours = np.arange(2**24, dtype="<u4").view(np.uint8).reshape(16, 1024, 1024, 4)[..., :3]
-    assert (transformed(ip.grayscale(), colours)["image"] == tf.image.rgb_to_grayscale(colours).numpy()).all()
+    assert (transformed(step, colours)["image"] == tf.image.rgb_to_grayscale(colours).numpy()).all()
 
 
 @pytest.mark.parametrize("per_example", [False, True])
@@ -134,7 +158,10 @@ def test_mistakes_name_the_fix(make, message):
 def test_crops_and_flips_fused_into_a_resize_equal_the_steps_apart():
     steps = [ip.resize(20), ip.random_crop(16, pad=3), ip.random_flip(), ip.center_crop((9, 12))]
     apart = [part for step in steps for part in (step, ip.map_batch(lambda batch, key: batch))]
-    fused, plain = (transformed(ip.chain(*chain), random_images(16))["image"] for chain in (steps, apart))
+    fused, plain = (
+        transformed(ip.chain(*chain), random_images(16).astype(np.float32))["image"]
+        for chain in (steps, apart)
+    )
     np.testing.assert_allclose(fused, plain, atol=1e-3)
 
 
@@ -149,10 +176,13 @@ def test_cutmix_labels_follow_the_pasted_area():
 
 
 def test_color_jitter():
-    images = np.broadcast_to(np.array([[[140, 100, 90], [60, 80, 100]]], np.uint8), (2000, 1, 2, 3))
+    images = np.broadcast_to(np.array([[[140, 100, 90], [60, 80, 100]]], np.float32), (2000, 1, 2, 3))
 
     def jittered(**amount):
-        return transformed(ip.color_jitter(**amount), images)["image"][:, 0]
+        source = ip.from_arrays({"image": images}, pixel_range=(0, 255))
+        return np.asarray(
+            ip.Loader(source, len(images), transform=ip.color_jitter(**amount))[0]["image"][:, 0]
+        )
 
     luma = np.array([0.2989, 0.587, 0.114])
     gray, factors = images[:, 0] @ luma, jittered(brightness=0.4) / images[:, 0]

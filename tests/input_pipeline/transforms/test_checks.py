@@ -7,7 +7,6 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline import support
-from input_pipeline.loading.loader import runner_of
 from tests.helpers import ONE_DEVICE, assert_same, random_images, small_source, transformed
 from tests.photos import write_classes
 
@@ -20,7 +19,9 @@ TWO_VIEWS = on_images(lambda image: jnp.stack([image, image]))
 EIGHT_VIEWS = on_images(lambda image: jnp.stack([image] * 8))
 CHANNELS_FIRST = on_images(lambda image: image.transpose(2, 0, 1))
 SCALED, UNSCALED = on_images(lambda image: image / 255), on_images(lambda image: image * 255)
-RENAME_NOISY = ip.map_batch(lambda batch, key: {"image": batch["image"], "input": batch["noisy"]})
+RENAME_NOISY = ip.map_batch(
+    lambda batch, key: {"image": batch["image"], "input": batch["noisy"]}, roles={"input": "tensor"}
+)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ RENAME_NOISY = ip.map_batch(lambda batch, key: {"image": batch["image"], "input"
         ((ip.views(small=(ip.chain(SCALED, ip.normalize()), 1)),), "within 1 of 0"),
     ],
 )
-def test_a_misfit_is_named_with_its_mend(steps, message):
+def test_a_step_that_does_not_fit_is_named_with_the_fix(steps, message):
     with pytest.raises(ValueError, match=message):
         ip.Loader(small_source(), 8, transform=ip.chain(*steps))
 
@@ -109,17 +110,22 @@ def test_a_saved_chain_that_a_loader_refuses_still_runs_on_raw_batches(steps):
 def test_the_checks_add_no_stage_and_read_nothing_for_a_batch(monkeypatch):
     source, reads = small_source(), []
     loader = ip.Loader(source, 8, transform=ip.chain(ip.normalize(), ip.one_hot(4)), sharding=ONE_DEVICE)
+    loader[1]
     monkeypatch.setattr(
         source, "read", lambda ids, *more, read=source.read: reads.append(ids) or read(ids, *more)
     )
     for checker in (
-        "execution.cutting.fit",
+        "execution.plan.trace",
         "sources.classes.LabelCheck.__call__",
-        "transforms.flow.Flow.need_bytes",
+        "transforms.state.ChainState.require_unscaled",
     ):
         monkeypatch.setattr(f"input_pipeline.{checker}", None)
     assert loader[0]["label"].shape == (8, 4) and list(map(len, reads)) == [8]
-    assert [stage.name for stage in runner_of(loader).stages] == ["read", "transform", "one_hot", "transfer"]
+    assert [operation.name for operation in loader.runner().host.operations] == [
+        "read",
+        "normalize",
+        "one_hot",
+    ]
 
 
 @pytest.mark.parametrize("recipe", [ip.recipes.classification, ip.recipes.denoising])

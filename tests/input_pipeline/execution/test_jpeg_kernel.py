@@ -1,9 +1,8 @@
-"""The compiled loop gives a JPEG the very pixels that Python does, on threads that come and go cleanly."""
+"""The kernel gives a JPEG the very pixels that Python does, on threads that come and go cleanly."""
 
 import collections
 import contextlib
 import gc
-import platform
 import threading
 from pathlib import Path
 
@@ -13,19 +12,19 @@ from PIL import Image
 
 import input_pipeline as ip
 from benchmarks import mutations
-from input_pipeline.execution import photo_workers
-from input_pipeline.execution.decoding import Decode
+from input_pipeline.execution import warping
 from tests.helpers import ONE_DEVICE, assert_same, random_images, write_files
 from tests.photos import encoded, scene
 
 CHAINS = {
-    "train": ip.chain(ip.random_resized_crop(61), ip.random_flip(), ip.normalize()),
-    "shrunk": ip.random_resized_crop((9, 14), scale=(0.001, 1)),
+    "train": ip.chain(ip.random_resized_crop(61, antialias=False), ip.random_flip(), ip.normalize()),
+    "shrunk": ip.random_resized_crop((9, 14), scale=(0.001, 1), antialias=False),
     "enlarged": ip.chain(ip.random_flip(), ip.resize((230, 301))),
     "antialiased": ip.chain(ip.resize(short_side=40, antialias=True), ip.center_crop(33), ip.random_flip()),
     "tall": ip.random_resized_crop((20, 90), scale=(0.01, 1), ratio=(0.2, 2), antialias=True),
+    "rotated": ip.chain(ip.random_flip(), ip.random_rotate(40), ip.random_resized_crop(30)),
     "padded": ip.chain(ip.random_crop(150, pad=70), ip.random_flip()),
-    "three passes": ip.chain(
+    "three warps": ip.chain(
         ip.random_resized_crop(50), ip.resize(37), ip.random_crop(30, pad=9), ip.resize(8)
     ),
 }
@@ -56,20 +55,20 @@ def jpegs(tmp_path):
 
 @pytest.fixture
 def in_python(monkeypatch):
-    """The photos that the loop left."""
-    left, plain = [], Decode._decode_one
-    monkeypatch.setattr(Decode, "_decode_one", lambda *given: left.append(given[1]) or plain(*given))
+    """The photos that the kernel left."""
+    left, plain = [], warping.decode
+    monkeypatch.setattr(
+        warping, "decode", lambda photo, *given, **more: left.append(photo) or plain(photo, *given, **more)
+    )
     return left
 
 
 def assert_as_in_python(source, transform, in_python, monkeypatch, batch_size=96):
-    """Returns how many photos the loop left."""
+    """Returns how many photos the kernel left."""
     loader = ip.Loader(source, batch_size, transform=transform, sharding=ONE_DEVICE)
     batch, left = loader[1], len(in_python)
-    monkeypatch.setattr(photo_workers, "find_library", lambda: "it is hidden")
-    levels = 0 if platform.machine() == "x86_64" else 2  # elsewhere OpenCV rounds in its own way
-    level = 1 if batch["image"].dtype == np.uint8 else 1 / 50
-    np.testing.assert_allclose(np.float32(batch["image"]), loader[1]["image"], rtol=0, atol=levels * level)
+    monkeypatch.setattr(warping, "find_libjpeg", lambda: "it is hidden")
+    assert_same(batch, loader[1])
     assert len(in_python) == left + batch_size
     return left
 
@@ -86,9 +85,12 @@ def test_real_photos_pixels_are_pythons(real_data, name, in_python, monkeypatch)
     assert assert_as_in_python(source, CHAINS[name], in_python, monkeypatch, len(source)) <= 2
 
 
+@pytest.mark.parametrize("antialias", [False, True])
 @pytest.mark.parametrize("size", [5, 14, 61])
-def test_a_view_is_not_marked_by_the_blocks_that_no_view_needs(jpegs, size, in_python, monkeypatch):
-    views = ip.views(image=(ip.random_resized_crop(size, scale=(0.03, 0.4)), 2))
+def test_a_view_is_not_marked_by_the_blocks_that_no_view_needs(
+    jpegs, size, antialias, in_python, monkeypatch
+):
+    views = ip.views(image=(ip.random_resized_crop(size, scale=(0.03, 0.4), antialias=antialias), 2))
     assert assert_as_in_python(jpegs, views, in_python, monkeypatch) == 0
 
 
@@ -102,22 +104,22 @@ def open_files():
     return len(list(Path("/dev/fd").iterdir()))
 
 
-def crew():
-    return [each for each in threading.enumerate() if each.name.endswith("_crew")]
+def kernel_threads():
+    return [each for each in threading.enumerate() if each.name.endswith("_kernels")]
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped", "exhausted"])
 def test_threads_and_pipes_last_as_long_as_the_iterator(jpegs, ending):
     gc.collect()
     loader = ip.Loader(jpegs, 8, transform=CHAINS["train"], num_threads=3, sharding=ONE_DEVICE)
-    others, files, batches = set(crew()), open_files(), loader.iterate(stop=6)
-    seen = [set(crew()) - others for _ in range(5) if next(batches)]
+    others, files, batches = set(kernel_threads()), open_files(), loader.iterate(stop=6)
+    seen = [set(kernel_threads()) - others for _ in range(5) if next(batches)]
     assert len(seen[0]) == 3 and seen == seen[:1] * 5
     if ending == "dropped":
         del batches
     else:
         batches.close() if ending == "closed" else list(batches)
-    assert set(crew()) <= others and open_files() <= files
+    assert set(kernel_threads()) <= others and open_files() <= files
 
 
 def test_more_threads_than_a_pipe_takes_at_once_give_the_same_batches(jpegs):

@@ -1,34 +1,36 @@
-"""A loop is compiled once for a machine, whatever happens to the file that keeps it."""
+"""A kernel is compiled once for a machine, whatever happens to the file that keeps it."""
 
 import logging
 
 import numpy as np
 import pytest
 
-from input_pipeline.native import binding as calling
+from input_pipeline.native import binding
 from tests.helpers import python
 
 
 @pytest.fixture
 def compiles(tmp_path, monkeypatch, caplog):
-    """Calls a loop as a new process would, and says whether it was compiled."""
+    """Calls a kernel as a new process would, and says whether it was compiled."""
 
     def call():
         caplog.clear()
         batches = np.array([[[1], [3]]], np.float32)
-        calling.Kernel("arrays.blend_with_reverse")(batches, np.full((1, 2), 0.25, np.float32))
+        binding.Kernel("normalize.blend_with_reverse")(batches, np.full((1, 2), 0.25, np.float32))
         assert batches.tolist() == [[[2.5], [1.5]]]
-        return "Compiling the loop" in caplog.text
+        return "Compiling the kernel" in caplog.text
 
-    caplog.set_level(logging.INFO, calling.__name__)
-    monkeypatch.setattr(calling, "_loaded", calling._loaded.__wrapped__)
-    monkeypatch.setattr(calling, "_folders", lambda: [tmp_path / "first/loops", tmp_path / "second/loops"])
+    caplog.set_level(logging.INFO, binding.__name__)
+    monkeypatch.setattr(binding, "_load", binding._load.__wrapped__)
+    monkeypatch.setattr(
+        binding, "_cache_folders", lambda: [tmp_path / "first/loops", tmp_path / "second/loops"]
+    )
     return call
 
 
 def test_a_damaged_file_is_compiled_again(compiles, tmp_path):
     assert [compiles(), compiles()] == [True, False]
-    (file,) = tmp_path.rglob("*.loop")
+    (file,) = tmp_path.rglob("*.kernel")
     file.write_bytes(file.read_bytes()[:-100])
     assert [compiles(), compiles()] == [True, False]
 
@@ -42,7 +44,9 @@ def test_a_folder_that_cannot_be_written_is_passed_over(compiles, tmp_path, unwr
 
 def test_a_strided_array_is_refused():
     with pytest.raises(TypeError, match="C-contiguous"):
-        calling.Kernel("arrays.blend_with_reverse")(np.ones((1, 4, 2), np.float32)[:, ::2], np.ones((1, 2)))
+        binding.Kernel("normalize.blend_with_reverse")(
+            np.ones((1, 4, 2), np.float32)[:, ::2], np.ones((1, 2))
+        )
 
 
 @pytest.mark.slow
@@ -50,9 +54,9 @@ def test_it_compiles_where_the_users_own_numba_is_switched_off(tmp_path, monkeyp
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
     program = f"""
 import pathlib, numpy as np
-from input_pipeline.native import binding as calling
-calling._folders = lambda: [pathlib.Path({str(tmp_path)!r})]
-calling.Kernel("arrays.blend_with_reverse")(rows := np.float32([[[1], [3]]]), np.float32([[0, 0]]))
+from input_pipeline.native import binding
+binding._cache_folders = lambda: [pathlib.Path({str(tmp_path)!r})]
+binding.Kernel("normalize.blend_with_reverse")(rows := np.float32([[[1], [3]]]), np.float32([[0, 0]]))
 import numba
 print(rows.ravel(), numba.config.DISABLE_JIT)
 """
