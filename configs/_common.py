@@ -1,8 +1,8 @@
-"""What several configs share. train/config_fields.py declares every field, with its default."""
+"""Settings that several configs share. train/config_fields.py declares every field, with its default."""
 
 from ml_collections import ConfigDict, config_dict
 
-from train import config_fields as fields
+from train.config_fields import FIELDS, add_defaults, to_config
 
 
 def start(task: str, dataset: str, name: str, variant: str, variants: tuple[str, ...]) -> ConfigDict:
@@ -12,7 +12,7 @@ def start(task: str, dataset: str, name: str, variant: str, variants: tuple[str,
             f"{name} has no variant {variant!r}. Write :{' or :'.join(variants)} after it, or nothing."
         )
     based_on = f"{name}:{variant}" if variant else name
-    config = fields.to_config(fields.add_defaults({"task": task, "dataset": dataset, "based_on": based_on}))
+    config = to_config(add_defaults({"task": task, "dataset": dataset, "based_on": based_on}))
     config.mixed_precision = variant.startswith("full")
     return config
 
@@ -20,10 +20,11 @@ def start(task: str, dataset: str, name: str, variant: str, variants: tuple[str,
 def unset(config: ConfigDict, *names: str) -> None:
     """Leaves fields for the run to work out. They keep their types, for flags."""
     for name in names:
-        config.update_from_flattened_dict({name: config_dict.placeholder(fields.FIELDS[name].range.type)})
+        config.update_from_flattened_dict({name: config_dict.placeholder(FIELDS[name].range.type)})
 
 
 def use_adamw_for_classifying(config: ConfigDict) -> None:
+    """Sets AdamW and label smoothing for a small conv net."""
     config.label_smoothing = 0.1
     config.optimizer.update(learning_rate=4e-3, warmup=0.2, weight_decay=0.1)
 
@@ -37,6 +38,7 @@ def use_resnet(config: ConfigDict, *, num_steps: int) -> None:
 
 
 def use_imagenet_splits(config: ConfigDict) -> None:
+    """Holds out 1% of train for validation, and tests on the published validation split."""
     config.splits.update(train="train[:99%]", validation="train[99%:]", test="validation")
 
 

@@ -1,4 +1,4 @@
-"""CIFAR-10 by the recipe of Jordan 2024: a narrow net, or with :full that of the paper's 94%.
+"""CIFAR-10 by the recipe of Jordan 2024: a narrow net, or with :full the net that gets 94% in the paper.
 
 :convnet is a plain conv net with AdamW, and a good start for a model of your own. :resnet is ResNet-18 with
 SGD for 100 epochs, and needs an accelerator.

@@ -1,4 +1,7 @@
-"""What a train loop needs beside batches. Ours uses these, and nothing that is not public."""
+"""Helpers that a train loop needs beside batches: files in buckets, errors, JSON forms and pictures.
+
+The package `train` uses every name here, and nothing of this library that is not public.
+"""
 
 from input_pipeline.formats.dataset import remove_from_cache
 from input_pipeline.formats.listing import photos_under
@@ -15,9 +18,18 @@ from input_pipeline.io.buckets import (
     write_file,
 )
 from input_pipeline.loading.iterator import OtherStreamError
-from input_pipeline.schema import AmbiguityError, unknown_name, whole_number
-from input_pipeline.sources.source import is_split_string
+from input_pipeline.schema import (
+    AmbiguityError,
+    TensorField,
+    is_numeric,
+    looks_spatial,
+    unknown_name,
+    whole_number,
+)
+from input_pipeline.sources.roles import with_roles
+from input_pipeline.sources.source import Source, is_split_string
 from input_pipeline.sources.split import count_shared
+from input_pipeline.transforms.base import steps_within
 from input_pipeline.transforms.serialization import (
     info_from_json,
     info_to_json,
@@ -26,22 +38,54 @@ from input_pipeline.transforms.serialization import (
 )
 
 __all__ = [
-    "address_of",
-    "fetch_file",
-    "local_path",
-    "names_in",
-    "publish_file",
-    "shown",
-    "write_file",
-]  # files
-__all__ += [
     "NAMES",
+    "AmbiguityError",
+    "OtherStreamError",
+    "address_of",
+    "class_colours",
+    "contact_sheet",
     "count_shared",
+    "declare_tensors",
+    "fetch_file",
+    "info_from_json",
+    "info_to_json",
     "is_path",
     "is_split_string",
+    "local_path",
+    "names_in",
+    "painted",
     "photos_under",
+    "publish_file",
     "remove_from_cache",
-]  # data sets
-__all__ += ["AmbiguityError", "OtherStreamError", "unknown_name", "whole_number"]  # errors
-__all__ += ["info_from_json", "info_to_json", "transform_from_json", "transform_to_json"]
-__all__ += ["class_colours", "contact_sheet", "painted"]
+    "shown",
+    "steps_within",
+    "transform_from_json",
+    "transform_to_json",
+    "unknown_name",
+    "whole_number",
+    "write_file",
+]
+
+
+def declare_tensors(source: Source) -> Source:
+    """Gives the role "tensor" to every field that has no role and looks like boxes, keypoints or a mask.
+
+    A loader refuses to crop or flip beside such a field, because it would no longer match its image. Call
+    this only if you never read those fields.
+
+    Args:
+        source: Any source.
+
+    Returns:
+        A source with the same examples and the same digest.
+    """
+    fields = source.info.fields
+    if "image" not in fields:
+        return source
+    kinds = {
+        name: TensorField
+        for name, field in fields.items()
+        if not field.role and is_numeric(field.dtype)
+        if looks_spatial(name, field.shape, fields["image"].shape)
+    }
+    return with_roles(source, kinds)

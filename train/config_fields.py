@@ -1,4 +1,9 @@
-"""Declares every config field: its default, its range, its meaning and the tasks that have it."""
+"""Declares every config field: its default, its range, its meaning and the tasks that have it.
+
+Validation, `--help`, the types of a saved config and docs/config.md all come from these declarations.
+A config that lacks a field gets its default. That includes the configs in old workdirs, so a new field's
+default must leave a run as it was without the field, or else train/migrations.py must set it.
+"""
 
 import enum
 import math
@@ -11,11 +16,16 @@ from ml_collections import ConfigDict, FieldReference
 
 from input_pipeline.support import is_path
 
-# The sets of values that config fields take.
+TASKS = ("classification", "transfer", "lra", "vae", "denoise", "diffusion", "simclr", "segmentation")
+LEVELS = ("easy", "intermediate", "hard")
+# These fields take a dict. It is kept as pairs, since a ConfigDict would sort it.
+ORDERED_DICTS = ("files", "palette")
+# Every task has the fields of these sections, a user's task included.
+LOOP_SECTIONS = ("The run", "The optimizer", "The data")
 
 
 class Range(NamedTuple):
-    """A set of values.
+    """The set of values that a config field takes.
 
     Attributes:
         type: What a flag's text is parsed as. `object` stands for any Python literal.
@@ -63,7 +73,8 @@ def _numbers(description: str, test: Callable[[Any], bool]) -> Range:
     return Range(float, f"a number {description}", lambda x: isinstance(x, numbers.Real) and test(x))
 
 
-NATURAL, COUNT = _integers(0), _integers(1)
+NATURAL = _integers(0)
+COUNT = _integers(1)
 FINITE = _numbers("that is finite", math.isfinite)
 POSITIVE = _numbers("above 0", lambda value: 0 < value < math.inf)
 AMOUNT = _numbers("of at least 0", lambda value: 0 <= value < math.inf)
@@ -79,19 +90,6 @@ PATTERNS = instances(object, "text, or a tuple or dict of texts", str | tuple | 
 PALETTE = instances(
     object, "a dict, such as {'soil': (0, 0, 0), 'crop': (0, 255, 0)}", tuple | list | dict
 ).optional()
-
-
-# Declares every config field: its default, its range, its meaning and the tasks that have it.
-#
-# Validation, `--help`, the types of a saved config and docs/config.md all come from these declarations.
-# A config that lacks a field gets its default. That includes the configs in old workdirs, so a new field's
-# default must leave a run as it was without the field, or else train/migrations.py must set it.
-
-
-TASKS = ("classification", "transfer", "lra", "vae", "denoise", "diffusion", "simclr", "segmentation")
-# These fields take a dict. It is kept as pairs, since a ConfigDict would sort it.
-ORDERED_DICTS = ("files", "palette")
-LEVELS = ("easy", "intermediate", "hard")
 
 
 class Change(enum.Enum):
@@ -145,12 +143,16 @@ def _section(
     return declare
 
 
-_FREE, _MACHINE, _PROBE = Change.ALWAYS, Change.MACHINE, Change.BEFORE_A_STEP
-_SUPERVISED, _WITH_MODEL = ("classification", "transfer", "lra"), ("classification", "lra", "simclr")
+# Short names for the declarations below.
+_FREE = Change.ALWAYS
+_MACHINE = Change.MACHINE
+_PROBE = Change.BEFORE_A_STEP
+_IF_UNSET = Change.IF_UNSET
+_SUPERVISED = ("classification", "transfer", "lra")
+_WITH_MODEL = ("classification", "lra", "simclr")
 _ONE_SIZE = ("lra", "vae", "denoise", "diffusion")
-
-# The train loop reads the fields of these sections, whatever the task.
-LOOP_SECTIONS = ("The run", "The optimizer", "The data")
+_POLICIES = one_of("rand_augment", "trivial_augment", "")
+_SPACES = one_of("timm", "torchvision", "big_vision")
 
 field = _section("The run")
 field("task", "", NAME, f"What is learned: {', '.join(TASKS)}, or the import path of a `train.Task`.")
@@ -186,7 +188,7 @@ field("optimizer.rates", {}, AMOUNT, "Other peak rates, by a part of a parameter
 field("optimizer.warmup", 0.1, SHARE, "The share of the steps in which the rate rises.", _PROBE)
 field("optimizer.schedule", "cosine", one_of("cosine", "linear"), "How the rate then falls to 0.")
 field("optimizer.drops", (), SHARE.tuples(), "Shares of the steps at which it falls tenfold instead.")
-field("optimizer.momentum", 0.9, BELOW_1, "That of SGD or `unit_muon`, and Adam's first decay rate.")
+field("optimizer.momentum", 0.9, BELOW_1, "SGD's or `unit_muon`'s momentum, or Adam's first decay rate.")
 field("optimizer.weight_decay", 0.0, AMOUNT, "The weight decay of kernels. Nothing else decays.", _PROBE)
 field("optimizer.clip_norm", 0.0, LIMIT, "The largest norm of the gradient. 0 clips nothing.")
 field(
@@ -197,25 +199,31 @@ field = _section("The data")
 field("dataset", "", NAME, "Anything that `ip.load` takes, such as a name or a folder.", is_location=is_path)
 field("data_dir", None, TEXT.optional(), "Where named data sets are kept.", _MACHINE, lambda _: True)
 field("order", None, TEXT.optional(), "One of `ip.orders`, written as its call: `blocks`, `repeated(3)`.")
+field(
+    "antialias",
+    None,
+    BOOL.optional(),
+    "Whether a bilinear resize averages when it shrinks. If unset, it is True for a new run, and a resumed "
+    "run keeps its own. A run of release 0.1 or 0.2 has False.",
+)
 
 field = _section("Reading files")
-_DESCRIBES = Change.IF_UNSET
-field("files", None, PATTERNS, "A folder's path template, or a dict with one for each field.", _DESCRIBES)
-field("ignore", None, PATTERNS, "A pattern of files to leave out, or a tuple of them.", _DESCRIBES)
-field("image", None, TEXT.optional(), "A table's column of images.", _DESCRIBES)
+field("files", None, PATTERNS, "A folder's path template, or a dict with one for each field.", _IF_UNSET)
+field("ignore", None, PATTERNS, "A pattern of files to leave out, or a tuple of them.", _IF_UNSET)
+field("image", None, TEXT.optional(), "A table's column of images.", _IF_UNSET)
 field(
-    "label", None, TEXT.optional(), "A table's label column, several with commas, or '' for none.", _DESCRIBES
+    "label", None, TEXT.optional(), "A table's label column, several with commas, or '' for none.", _IF_UNSET
 )
-field("group", None, TEXT.optional(), "The column whose values a held-out split never divides.", _DESCRIBES)
+field("group", None, TEXT.optional(), "The column whose values a held-out split never divides.", _IF_UNSET)
 field(
     "class_names",
     None,
     instances(str, "a name", str | int).tuples(shortest=1).optional(),
     "The classes in the order of their numbers, or the names of the targets.",
-    _DESCRIBES,
+    _IF_UNSET,
 )
-field("palette", None, PALETTE, "A dict with each class's colour or gray level in the masks.", _DESCRIBES)
-field("encoding", None, NAME.optional(), "That of text files, and of the names in a zip.", _DESCRIBES)
+field("palette", None, PALETTE, "A dict with each class's colour or gray level in the masks.", _IF_UNSET)
+field("encoding", None, NAME.optional(), "The encoding of text files, and of a zip's names.", _IF_UNSET)
 field("pixel_range", None, FINITE.tuples(shortest=2).optional(), "The values of black and white.")
 field("photos.store_size", None, COUNT.optional(), "Shrinks photos to this short side as they are stored.")
 field("photos.skip_bad_files", False, BOOL, "Leaves out the files that cannot be read.")
@@ -224,7 +232,7 @@ field(
     None,
     BOOL.optional(),
     "Whether photos are turned upright by their EXIF tag.",
-    _DESCRIBES,
+    _IF_UNSET,
 )
 field("photos.check_input", True, BOOL, "Checks the files for changes at each start.", _MACHINE)
 field(
@@ -236,7 +244,7 @@ field("splits.train", "train[:98%]", PATTERNS, "A named data set's part to train
 field("splits.validation", "train[98%:]", PATTERNS, "The part that is scored during training.")
 field("splits.test", "test", PATTERNS, "The part that is scored only at the end.")
 field("splits.unassigned", None, PATTERNS, "The images that are not used: '*' is those in no list.")
-field("splits.column", None, TEXT.optional(), "A table's column of splits, or '' for none.", _DESCRIBES)
+field("splits.column", None, TEXT.optional(), "A table's column of splits, or '' for none.", _IF_UNSET)
 field(
     "hold_out",
     None,
@@ -261,13 +269,9 @@ field("mixup_alpha", 0.0, AMOUNT, "The strength of mixup. 0 turns it off.")
 field("cutmix_alpha", 0.0, AMOUNT, "The strength of CutMix. With mixup too, each batch gets one of them.")
 
 field = _section("Policies", ("classification", "transfer"), ("policy", "rand_augment"))
-_POLICIES, _SPACES = (
-    one_of("rand_augment", "trivial_augment", ""),
-    one_of("timm", "torchvision", "big_vision"),
-)
 field("policy", None, _POLICIES.optional(), "Augments images after the crop and flip.", _PROBE, needs=None)
 field("rand_augment.num_ops", 2, COUNT, "Operations drawn for each image.", _PROBE)
-field("rand_augment.magnitude", 9.0, AMOUNT, "Their strength, on the space's own scale.", _PROBE)
+field("rand_augment.magnitude", 9.0, AMOUNT, "The operations' strength, on the space's own scale.", _PROBE)
 field("rand_augment.space", "timm", _SPACES, "Whose operations and strengths are used.", _PROBE)
 
 field = _section("The model", _WITH_MODEL)
@@ -338,10 +342,13 @@ field("probe", False, BOOL.optional(), "Fits the head to fixed features first. I
 field("freeze_batch_norm", True, BOOL, "Keeps a ResNet's pretrained batch statistics.")
 field("per_class", None, NATURAL.optional(), "Trains on this many examples of each class. 0 is all.")
 field("benchmark_per_class", 10, NATURAL.optional(), "What an unset `per_class` means for CIFAR and MNIST.")
-field("pipeline.subset_seed", 0, NATURAL, "Which examples those are.")
+field("pipeline.subset_seed", 0, NATURAL, "Chooses those examples.")
 field("pipeline.resize_size", None, COUNT.optional(), "The side that training resizes to before it crops.")
 field(
-    "pipeline.method", "bilinear", one_of("bilinear", "bicubic", "area", "nearest").optional(), "Its filter."
+    "pipeline.method",
+    "bilinear",
+    one_of("bilinear", "bicubic", "area", "nearest").optional(),
+    "The filter of that resize.",
 )
 field("pipeline.mixup_alpha", None, AMOUNT.optional(), "The strength of mixup. If unset, Big Transfer's.")
 field("pipeline.mixup_per_example", False, BOOL, "Whether each example has its own mixup weight.")
@@ -369,13 +376,13 @@ field("segmenter.blocks", 2, COUNT, "Convolutions at each resolution.")
 field("segmenter.patch", 2, COUNT, "The side of the squares of pixels that the first layer takes as one.")
 
 field = _section("SimCLR", ("simclr",))
-field("temperature", 0.2, POSITIVE, "That of the contrastive loss, which is over the global batch.")
+field("temperature", 0.2, POSITIVE, "The temperature of the contrastive loss, which spans the global batch.")
 field("pipeline.least_area", 0.3, POSITIVE, "The smallest share of an image that a view covers.")
 field(
     "pipeline.color_strength", None, AMOUNT.optional(), "Colour jitter: 1 if unset, or 0.5 below 96 pixels."
 )
 field("projection.hidden", 256, COUNT, "The hidden size of the projection head.")
-field("projection.outputs", 64, COUNT, "Its output size.")
+field("projection.outputs", 64, COUNT, "The output size of the projection head.")
 field("probe_examples", 50_000, COUNT, "How many training examples the linear probe is fitted on.", _FREE)
 
 field = _section("The VAE", ("vae",))
@@ -420,14 +427,18 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         is_group = isinstance(value, Mapping) and prefix + name not in ORDERED_DICTS
-        flat |= flatten(value, f"{prefix}{name}.") if is_group else {f"{prefix}{name}": value}
+        if is_group:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
     return flat
 
 
 def add_defaults(tree: dict[str, Any]) -> dict[str, Any]:
     """Gives a config's nested dicts, in place, the default of each field that they lack. Returns them."""
-    for name in (name for name in ORDERED_DICTS if isinstance(tree.get(name), Mapping)):
-        tree[name] = tuple(tree[name].items())
+    for name in ORDERED_DICTS:
+        if isinstance(tree.get(name), Mapping):
+            tree[name] = tuple(tree[name].items())
     for name, field in fields_of(tree.get("task")).items():
         group, _, key = name.rpartition(".")
         holder = tree.setdefault(group, {}) if group else tree

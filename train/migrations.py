@@ -15,6 +15,8 @@ from train.serialization import to_json
 
 _TRAIN_FOLDERS = ("train", "training")
 _ARRAY_DATA_SETS = ("cifar10", "cifar100", "mnist", "fashion_mnist")
+# The modules of release 0.2's `models` whose classes are in another module, with that module.
+_MOVED_MODELS = {"class_token_vit": "vit", "diagonal_system": "state_space", "projected": "layers"}
 
 
 def upgrade_config(config: dict[str, Any], task_record: dict[str, Any] | None) -> None:
@@ -23,9 +25,13 @@ def upgrade_config(config: dict[str, Any], task_record: dict[str, Any] | None) -
     A field that was added later is set here only if its declared default would change the run.
     """
     # Edition 2 of a recipe kept its optimizer in a second group.
-    edition, tuned_optimizer = config.pop("edition", 1), config.pop("tuned_optimizer", None)
+    edition = config.pop("edition", 1)
+    tuned_optimizer = config.pop("tuned_optimizer", None)
     if edition == 2 and tuned_optimizer:
         config["optimizer"] = tuned_optimizer
+    config.setdefault("antialias", False)
+    if config["task"] == "train.tasks.denoise:Denoise":  # This class is in another module.
+        config["task"] = "denoise"
     if config["task"] in TASKS and config["dataset"].removeprefix("generated_") not in ("", *support.NAMES):
         config["hold_out"] = "last"
         if "class_names" not in config:  # Release 0.1 needs its data to predict, with the same labels.
@@ -34,12 +40,28 @@ def upgrade_config(config: dict[str, Any], task_record: dict[str, Any] | None) -
         config.setdefault("loss", "softmax")  # Release 0.1 had no other.
     if config["task"] == "classification" and not config["augment"]["flip"]:
         config["augment"]["flip"] = _was_flipped(config, task_record)
-    # Our models were a top-level package.
-    where, _, name = str(config.get("model")).rpartition(":")
-    if where.partition(".")[0] == "models" and not importlib.util.find_spec("models"):
-        with contextlib.suppress(ImportError, AttributeError):
-            pkgutil.resolve_name(f"train.{where}:{name}")
-            config["model"] = f"train.{where}:{name}"
+    if isinstance(config.get("model"), str):
+        config["model"] = _upgrade_model_path(config["model"])
+
+
+def _upgrade_model_path(path: str) -> str:
+    """Returns the import path of one of our models, which were a top-level package. Others stay as given."""
+    where, _, name = path.rpartition(":")
+    package, dot, module = where.removeprefix("train.").partition(".")
+    if package != "models":
+        return path
+    top_level = importlib.util.find_spec("models")
+    if top_level and not where.startswith("train."):
+        ours = importlib.util.find_spec("train.models")
+        is_checkout = ours is not None and top_level.origin == ours.origin
+        if not (is_checkout and module in _MOVED_MODELS):
+            return path  # It is the user's own package, or it still works.
+    upgraded = f"train.models{dot}{_MOVED_MODELS.get(module, module)}:{name}"
+    try:
+        pkgutil.resolve_name(upgraded)
+    except (ImportError, AttributeError):
+        return path
+    return upgraded
 
 
 def _classes_sorted_as_text(folder: Path) -> list[str] | None:
@@ -53,7 +75,10 @@ def _classes_sorted_as_text(folder: Path) -> list[str] | None:
 
 
 def _was_flipped(config: dict[str, Any], task_record: dict[str, Any] | None) -> bool | None:
-    """Photos were flipped even with `flip=False`. None leaves it to the data, where nothing else tells."""
+    """Returns whether a run with `flip=False` flipped its images all the same, as runs on photos did.
+
+    Where the workdir does not tell, the result is None, which flips only photos.
+    """
     if config.get("image_size"):
         return True
     if task_record:
@@ -68,7 +93,8 @@ def upgrade_task_record(record: dict[str, Any], config: Mapping[str, Any]) -> di
     no copy of the user's files, unless the user had put one at the top of the workdir.
     """
     attributes = {name: _attribute(value) for name, value in record["attributes"].items()}
-    image_shape, code = attributes.pop("image_shape", None), {}
+    image_shape = attributes.pop("image_shape", None)
+    code = {}
     roles = {Path(str(config.get(role))).name: role for role in ("task", "model")}
     for path, file in record["files"].items():
         original = Path(file["path"])

@@ -11,13 +11,14 @@ from input_pipeline.loading.loader import Loader
 
 
 def on_host() -> Sharding:
-    """The originals give host arrays, and leave the accelerators to their callers."""
+    """Returns a sharding on one CPU device, as the original modules leave accelerators to their callers."""
     try:
         device = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
         device = jax.local_devices()[0]
     return NamedSharding(Mesh([device], ("batch",)), PartitionSpec("batch"))
 
 
-def steps_of(loader: Loader, arrange: Callable[[Any], Any]) -> Callable[[int], Any]:
+def batch_function(loader: Loader, arrange: Callable[[Any], Any]) -> Callable[[int], Any]:
+    """Returns a function that gives `arrange` of the NumPy batch at a step."""
     return lambda step: arrange(to_numpy(loader[step]))

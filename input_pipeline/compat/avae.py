@@ -18,13 +18,21 @@ __all__ = ["ColorMnistDataIterator", "Dataset", "LabelledData", "MnistDataIterat
 
 
 class Dataset(enum.Enum):
+    """The data sets that the autoencoding VAE trains on."""
+
     color_mnist = enum.auto()
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class LabelledData:
-    """`color` is 0 to 6: in `color + 1`, bit 0 turns red on, bit 1 green and bit 2 blue."""
+    """A batch of digits.
+
+    Attributes:
+        data: The images.
+        label: Their digits.
+        color: Their colours, from 0 to 6. In `color + 1`, bit 0 turns red on, bit 1 green and bit 2 blue.
+    """
 
     data: Any
     label: Any
@@ -32,9 +40,14 @@ class LabelledData:
 
 
 class MnistDataIterator(Iterator[LabelledData]):
-    """Endless NumPy batches of float32 digits on 0 to 1, with int64 labels.
+    """An endless iterator over NumPy batches of float32 digits on 0 to 1, with int64 labels.
 
-    In order, each pass drops its remainder. Shuffled, nothing is dropped.
+    Args:
+        subset: A split string, such as "train".
+        batch_size: Rows in a batch.
+        shuffle: Without it, each pass is in order and drops its remainder. With it, nothing is dropped.
+        seed: Sets the order and any colours.
+        data_dir: As for `load`.
     """
 
     _transform: ip.Transform = ip.normalize(mean=0, std=1)
@@ -52,11 +65,10 @@ class MnistDataIterator(Iterator[LabelledData]):
         if not shuffle:
             batch_size = whole_number("batch_size", batch_size, least=1, below=len(source) + 1)
             source = source.select(slice(len(source) - len(source) % batch_size))
-        self._batches = iter(
-            ip.Loader(
-                source, batch_size, seed=seed, transform=self._transform, sharding=on_host(), shuffle=shuffle
-            )
+        loader = ip.Loader(
+            source, batch_size, seed=seed, transform=self._transform, sharding=on_host(), shuffle=shuffle
         )
+        self._batches = iter(loader)
 
     def __next__(self) -> LabelledData:
         return self._labelled(next(self._batches))
@@ -66,11 +78,14 @@ class MnistDataIterator(Iterator[LabelledData]):
 
 
 class ColorMnistDataIterator(MnistDataIterator):
-    """The same with each digit in one of seven colours, drawn afresh each pass. `data` is a `jax.Array`."""
+    """A `MnistDataIterator` that paints each digit in one of seven colours, drawn afresh each pass.
+
+    Its batches' `data` is a `jax.Array`.
+    """
 
     _transform = ip.chain(ip.normalize(mean=0, std=1), ip.colorize())
 
     def _labelled(self, batch: Batch) -> LabelledData:
-        # By way of NumPy, so that it is committed to no device and follows the model.
+        # Going through NumPy leaves the array committed to no device, so that it follows the model.
         data = jax.device_put(np.asarray(batch["image"]))
         return LabelledData(data, np.array(batch["label"], np.int64), np.array(batch["color"], np.int64))

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 import input_pipeline as ip
-from input_pipeline.compat._streams import on_host, steps_of
+from input_pipeline.compat._streams import batch_function, on_host
 from input_pipeline.io.files import StrPath
 from input_pipeline.io.packages import import_tensorflow
 from input_pipeline.loading.export import tf_dataset
-from input_pipeline.recipes.bit import training_transform
 from input_pipeline.recipes.splits import class_info
 from input_pipeline.schema import Rows, unknown_name, whole_number
+from input_pipeline.support import declare_tensors
 from input_pipeline.transforms.geometry import exact_resize
 
 __all__ = ["DATASET_SPLITS", "get_data", "get_dataset_info", "sample_subset"]
 
 tf = import_tensorflow()
 
-# Add your own data sets to it.
+# The split strings for each data set and mode. Add your own data sets here.
 DATASET_SPLITS = {
     "cifar10": {"train": "train[:98%]", "test": "test"},
     "cifar100": {"train": "train[:98%]", "test": "test"},
@@ -32,7 +32,17 @@ _LABELS_AT_ONCE = 4096
 def get_dataset_info(
     dataset: str, split: str, examples_per_class: int | None, *, data_dir: StrPath | None = None
 ) -> dict[str, int]:
-    """A split string's "original_num_examples", the few-shot "num_examples", and "num_classes"."""
+    """Counts a split's examples and classes.
+
+    Args:
+        dataset: A name that `load` takes.
+        split: A split string.
+        examples_per_class: The size of a few-shot subset, or None for the whole split.
+        data_dir: As for `load`.
+
+    Returns:
+        A dict of "original_num_examples", the few-shot subset's "num_examples", and "num_classes".
+    """
     source = ip.load(dataset, split, data_dir=data_dir, use_exif=False)
     num_classes = class_info({"train": source}).num_classes or 0
     size = len(source) if examples_per_class is None else examples_per_class * num_classes
@@ -42,9 +52,22 @@ def get_dataset_info(
 def sample_subset(
     data: Any, num_examples: int, num_classes: int, examples_per_class: int, examples_per_class_seed: int
 ) -> Any:
-    """`examples_per_class` of each class from the first `num_examples` of `data`, class by class.
+    """Picks a few-shot subset, as Big Transfer does.
 
-    `data` is read twice, labels first, so that only the chosen images are ever held.
+    `data` is read twice, labels first, so that only the chosen images are ever held in memory.
+
+    Args:
+        data: A tf.data data set of dicts with "image" and "label".
+        num_examples: How many of its first examples to choose from.
+        num_classes: The number of classes.
+        examples_per_class: How many examples of each class to choose.
+        examples_per_class_seed: Chooses them.
+
+    Returns:
+        A data set of the chosen examples, class by class.
+
+    Raises:
+        ValueError: If `data` has another order when it is read again.
     """
     data = data.take(num_examples)
     chunks = data.map(lambda example: example["label"]).batch(_LABELS_AT_ONCE).as_numpy_iterator()
@@ -81,9 +104,28 @@ def get_data(
     data_dir: StrPath | None = None,
     seed: int = 0,
 ) -> Any:
-    """Full batches of float32 "image" on -1 to 1 and one-hot "label", for `repeats` passes.
+    """Makes Big Transfer's training or test batches. Resizing does not antialias, as in TensorFlow.
 
-    `mode` is "train" or "test". With `num_devices`, the batch axis is split into (num_devices, -1).
+    Args:
+        dataset: A key of `DATASET_SPLITS`.
+        mode: "train" or "test".
+        repeats: The number of passes. None or -1 repeats for ever.
+        batch_size: Rows in a batch. Every batch is full.
+        resize_size: The side that training resizes to before it crops.
+        crop_size: The side that the model sees.
+        mixup_alpha: The strength of mixup in training. None or 0 switches it off.
+        examples_per_class: Trains on only this many examples of each class, unless it is None.
+        examples_per_class_seed: Chooses those examples.
+        num_devices: Splits the batch axis into (num_devices, -1), unless it is None.
+        tfds_manual_dir: The folder of ImageNet's archives.
+        data_dir: As for `load`.
+        seed: Sets the training order and augmentation.
+
+    Returns:
+        A tf.data data set of dicts with float32 "image" on -1 to 1, and one-hot "label".
+
+    Raises:
+        ValueError: If `dataset` or `mode` is not in `DATASET_SPLITS`.
     """
     if dataset not in DATASET_SPLITS:
         raise ValueError(f"{unknown_name('data set', dataset, DATASET_SPLITS)} Or add it to DATASET_SPLITS.")
@@ -97,9 +139,15 @@ def get_data(
     if training and examples_per_class is not None:
         source = ip.few_shot(source, examples_per_class, seed=examples_per_class_seed)
     if training:
-        transform = training_transform(resize_size, crop_size, finish, max(mixup_alpha or 0, 0))
+        # Arrays keep TensorFlow's unrounded pixels. Photos would then have to be decoded at full size.
+        resize = ip.resize if source.info.encoded else exact_resize
+        mixing = ip.mixup(mixup_alpha) if mixup_alpha and mixup_alpha > 0 else ip.chain()
+        transform = ip.chain(
+            resize(resize_size, antialias=False), ip.random_crop(crop_size), ip.random_flip(), finish, mixing
+        )
     else:
-        transform = ip.chain(exact_resize(crop_size), finish)
+        transform = ip.chain(exact_resize(crop_size, antialias=False), finish)
+    source = declare_tensors(source)
     loader = ip.Loader(
         source, batch_size, seed=seed, transform=transform, sharding=on_host(), shuffle=training
     )
@@ -109,4 +157,4 @@ def get_data(
         return batch if num_devices is None else ip.for_pmap(batch, num_devices)
 
     steps = None if repeats in (None, -1) else whole_number("repeats", repeats) * len(source) // batch_size
-    return tf_dataset(steps_of(loader, element), 0, steps)
+    return tf_dataset(batch_function(loader, element), 0, steps)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from input_pipeline import recipes
-from input_pipeline.compat._streams import on_host, steps_of
+from input_pipeline.compat._streams import batch_function, on_host
 from input_pipeline.formats.named.pathfinder_generator import check_resolution
 from input_pipeline.io.files import StrPath
 from input_pipeline.io.packages import import_tensorflow
@@ -36,10 +36,21 @@ def get_mnist_datasets(
     data_dir: StrPath | None = None,
     seed: int = 0,
 ) -> Datasets:
-    """(train, validation, test, num_classes, vocabulary size, a batch's shape).
+    """Makes the benchmark's data sets for MNIST.
 
-    `batch_size` is for each process. Train is endless, and each process has its own rows of it.
-    The others are one pass of full batches, the same on every process.
+    Args:
+        n_devices: A number that must divide `batch_size`.
+        batch_size: Rows in each process's batch.
+        normalize: Whether to give float32 pixels divided by 255 instead of tokens.
+        data_dir: As for `load`.
+        seed: Sets the training order.
+
+    Returns:
+        (train, validation, test, num_classes, vocabulary size, a batch's shape). Train is endless, and each
+        process has its own rows of it. The others are one pass of full batches, the same on every process.
+
+    Raises:
+        ValueError: If `n_devices` does not divide `batch_size`.
     """
     return _datasets("mnist", n_devices, batch_size, normalize=normalize, data_dir=data_dir, seed=seed)
 
@@ -52,7 +63,7 @@ def get_cifar10_datasets(
     data_dir: StrPath | None = None,
     seed: int = 0,
 ) -> Datasets:
-    """As `get_mnist_datasets`, on CIFAR-10 in gray."""
+    """Makes the benchmark's data sets for CIFAR-10 in gray. See `get_mnist_datasets`."""
     return _datasets("cifar10", n_devices, batch_size, normalize=normalize, data_dir=data_dir, seed=seed)
 
 
@@ -66,7 +77,11 @@ def get_pathfinder_base_datasets(
     data_dir: StrPath | None = None,
     seed: int = 0,
 ) -> Datasets:
-    """As `get_mnist_datasets`, on the level `split`. With no `data_dir`, lra_data/ is looked in first."""
+    """Makes the benchmark's data sets for Pathfinder. See `get_mnist_datasets`.
+
+    `resolution` is the images' side, and `split` is the level. Without a `data_dir`, it looks in lra_data/
+    first.
+    """
     check_resolution(resolution)
     name = f"pathfinder{resolution}"
     if data_dir is None and Path(_PATHFINDER_DIR, name).is_dir():
@@ -80,21 +95,21 @@ def _datasets(name: str, n_devices: int, batch_size: int, **options: Any) -> Dat
     if whole_number("batch_size", batch_size, least=1) % whole_number("n_devices", n_devices, least=1):
         raise ValueError(f"batch_size={batch_size} is not divisible by n_devices={n_devices}. Change one.")
     data = recipes.lra(name, batch_size=batch_size, sharding=on_host(), **options)
-    # Consecutive steps make up one global batch, so the processes take turns.
-    train, index, count = steps_of(data.train, _element), jax.process_index(), jax.process_count()
+    train = batch_function(data.train, _element)
+    index, count = jax.process_index(), jax.process_count()
 
     def one_pass(split: str) -> Any:
-        source, transform = data.eval(split).source, data.eval(split).transform
+        source = data.eval(split).source
+        transform = data.eval(split).transform
         steps, dropped = divmod(len(source), batch_size)
         if dropped:
-            _log.warning(
-                "%s: the last %d of %d %s examples are dropped. ip.recipes.lra counts them all.",
-                *(name, dropped, len(source), split),
-            )
+            message = "%s: the last %d of %d %s examples are dropped. ip.recipes.lra counts them all."
+            _log.warning(message, name, dropped, len(source), split)
         in_order = Loader(source, batch_size, transform=transform, sharding=on_host(), shuffle=False)
-        return tf_dataset(steps_of(in_order, _element), 0, steps)
+        return tf_dataset(batch_function(in_order, _element), 0, steps)
 
     return (
+        # Consecutive steps make up one global batch, so the processes take turns.
         tf_dataset(lambda step: train(step * count + index), 0, None),
         one_pass("validation"),
         one_pass("test"),

@@ -10,6 +10,16 @@ from input_pipeline.recipes.simclr import contrastive
 from input_pipeline.recipes.splits import split_sources
 from input_pipeline.transforms.noise import noise_schedule
 
-__all__ = ["Recipe", "classification", "color_mnist", "denoising", "lra", "noise_schedule", "transfer"]
-__all__ += ["contrastive", "segmentation"]
-__all__ += ["split_sources", "transfer_splits"]  # for a task that needs the sources first
+__all__ = [
+    "Recipe",
+    "classification",
+    "color_mnist",
+    "contrastive",
+    "denoising",
+    "lra",
+    "noise_schedule",
+    "segmentation",
+    "split_sources",
+    "transfer",
+    "transfer_splits",
+]

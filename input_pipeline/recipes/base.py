@@ -1,5 +1,6 @@
-"""What every recipe returns."""
+"""Defines `Recipe`, which every recipe returns, and the pieces of chain that several recipes share."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,10 @@ from jax.sharding import Sharding
 from input_pipeline.io.files import StrPath
 from input_pipeline.loading.loader import EvalBatches, Loader, eval_batches
 from input_pipeline.orders.order import Order
-from input_pipeline.recipes.splits import Data, class_info, split_sources
+from input_pipeline.recipes.splits import Data, split_sources
 from input_pipeline.schema import BYTES, Info, unknown_name
 from input_pipeline.sources.classes import has_classes
+from input_pipeline.sources.roles import Roles
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.color import Scaling, normalize
 from input_pipeline.transforms.flow import are_alike
@@ -21,23 +23,29 @@ from input_pipeline.transforms.views import Views
 
 
 class Recipe:
-    """A task's data: `Recipe({"train": a, "test": b}, train_transform=..., eval_transform=...)`.
+    """A task's data: a training stream, and an evaluation pass over each split.
+
+    For example, `Recipe({"train": a, "test": b}, train_transform=..., eval_transform=...)`.
 
     Args:
         sources: A source for each split, "train" among them; or whatever `split_sources` takes.
-        train_transform: For the training stream. Give both transforms or neither.
-        eval_transform: For every evaluation pass.
+        train_transform: Transforms the training stream. Give both transforms or neither.
+        eval_transform: Transforms every evaluation pass.
         batch_size: Rows in a batch, over all devices.
         seed: Sets the training order and augmentation.
         data_dir: As for `load`, where `sources` is a name.
+        roles: As for `load`.
         sharding: As for `Loader`.
         order: As for `Loader`.
-        info: In place of the train split's, with the classes of every split.
+        info: Replaces the default `info`, which is the train split's with the classes of every split.
 
     Attributes:
         train: The training stream.
         info: What the source holds.
-        eval_splits: The held-out splits, which `eval` takes along with "train".
+        eval_splits: The names of the held-out splits. `eval` takes these and "train".
+
+    Raises:
+        ValueError: If only one transform is given, or a transform does not fit the data.
     """
 
     def __init__(
@@ -49,6 +57,7 @@ class Recipe:
         batch_size: int = 256,
         seed: int = 0,
         data_dir: StrPath | None = None,
+        roles: Roles | None = None,
         sharding: Sharding | None = None,
         order: Order | None = None,
         info: Info | None = None,
@@ -58,12 +67,10 @@ class Recipe:
                 "Give both train_transform and eval_transform, so that evaluation scales pixels as training "
                 "does. chain() changes nothing."
             )
-        train_transform, eval_transform = (x or chain() for x in (train_transform, eval_transform))
-        if info is None or not isinstance(sources, Mapping):
-            sources = split_sources(sources, data_dir=data_dir)
-        if info is None:
-            info = class_info(sources) if "label" in sources["train"].info.fields else sources["train"].info
-        transform = _with_class_numbers(train_transform, sources["train"].info)
+        if info is None or roles or not isinstance(sources, Mapping):
+            sources = split_sources(sources, data_dir=data_dir, roles=roles)
+            info = info or sources.info
+        transform = _with_class_numbers(train_transform or chain(), sources["train"].info)
         self.train = Loader(
             sources["train"], batch_size, seed=seed, transform=transform, sharding=sharding, order=order
         )
@@ -74,43 +81,59 @@ class Recipe:
             split: eval_batches(
                 source,
                 batch_size,
-                transform=_with_class_numbers(eval_transform, source.info),
+                transform=_with_class_numbers(eval_transform or chain(), source.info),
                 sharding=sharding,
             )
             for split, source in sources.items()
         }
 
     def eval(self, split: str = "test") -> EvalBatches:
-        """One exact pass over a split, without augmentation."""
+        """Returns one exact pass over a split, without augmentation. An unknown split is a ValueError."""
         if split not in self._passes:
             raise unknown_name("split", split, self._passes)
         return self._passes[split]
 
 
 def _with_class_numbers(transform: Transform, info: Info) -> Transform:
-    """The step goes as late as it may, so that it keeps none from running on the host."""
-    if not (has_classes(info) and (info.fields["label"].shape or info.fields["label"].dtype == bool)):
-        return transform
-    early = (step.changes_only_images or isinstance(step, map_numpy | Views) for step in transform.steps)
-    count = [*early, False].index(False)
-    return chain(*transform.steps[:count], as_class_numbers(), *transform.steps[count:])
+    """Adds a step that turns boolean labels, or a column of width one, into class numbers.
 
-
-def normalizing(augment: Transform) -> tuple[Transform, Transform]:
-    """`augment` with pixels normalized once, and what evaluation needs to put them on that scale.
-
-    A user's function may undo a `normalize` before it, so after one the recipe's own is added, and checked.
+    The step goes as late as it can, so that it does not keep earlier steps from running on the host.
     """
-    changing = (step for step in chain(augment).steps[::-1] if not step.keeps_range)
-    if isinstance(last := next(changing, None), Scaling) and not are_alike(last.scaled(BYTES), BYTES):
+    if not has_classes(info):
+        return transform
+    label = info.fields["label"]
+    if not label.shape and label.dtype != bool:
+        return transform
+
+    def can_go_first(step: Any) -> bool:
+        return step.changes_only_images or isinstance(step, map_numpy | Views)
+
+    first = list(itertools.takewhile(can_go_first, transform.steps))
+    return chain(*first, as_class_numbers(), *transform.steps[len(first) :])
+
+
+def with_normalization(augment: Transform) -> tuple[Transform, Transform]:
+    """Returns `augment` with its pixels normalized once, and the step that gives evaluation that scale.
+
+    A user's function may undo a `normalize` before it. The recipe's own is then added, and the loader checks
+    that pixels are not scaled twice.
+    """
+    rescaling = [step for step in chain(augment).steps if not step.keeps_range]
+    last = rescaling[-1] if rescaling else None
+    if isinstance(last, Scaling) and not are_alike(last.scaled(BYTES), BYTES):
         return augment, last
     return chain(augment, normalize()), normalize()
 
 
-def sizing(shape: tuple[Any, ...], image_size: Size | None, crop: bool) -> Transform:
-    """Brings images of `shape` to `image_size`: squashed, or with `crop` cut to its aspect."""
+def resize_if_needed(
+    shape: tuple[Any, ...], image_size: Size | None, *, crop: bool, antialias: bool
+) -> Transform:
+    """Returns a transform that brings images of `shape` to `image_size`.
+
+    It squashes them, or with `crop` cuts them to the new aspect ratio. Cropping always antialiases.
+    """
     if image_size is None and None in shape:
         raise ValueError("The photos differ in size. Give image_size, to resize them all to it.")
     if image_size is None or shape[:2] == height_and_width(image_size):
         return chain()
-    return resize_to_fill(image_size) if crop else resize(image_size)
+    return resize_to_fill(image_size) if crop else resize(image_size, antialias=antialias)

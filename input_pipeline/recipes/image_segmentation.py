@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Sharding
@@ -12,19 +12,25 @@ from input_pipeline.images.photo import PHOTO, runs_of, unstacked
 from input_pipeline.io.files import StrPath
 from input_pipeline.io.resources import ranges
 from input_pipeline.orders.order import Order
-from input_pipeline.recipes.base import Recipe, normalizing
+from input_pipeline.recipes.base import Recipe, with_normalization
 from input_pipeline.recipes.splits import Data, split_sources
-from input_pipeline.schema import UNLABELLED, DataError, LabelMapField, whole_number
-from input_pipeline.sources.roles import SEGMENTATION
+from input_pipeline.schema import UNLABELLED, DataError, Info, LabelMapField, whole_number
+from input_pipeline.sources.roles import SEGMENTATION, Roles
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.geometry import center_crop, random_crop, random_flip, random_scale, resize
 
 _MAPS_PER_READ = 64
+_MAX_CLASSES = 2**16
 
 
 class SegmentationRecipe(Recipe):
-    """Also has the label map's `field`, and `pixel_counts`: each class's pixels in the train split."""
+    """The recipe that `segmentation` returns.
+
+    Attributes:
+        field: The name of the label map.
+        pixel_counts: How many pixels each class has in the train split.
+    """
 
     field: str
     pixel_counts: np.ndarray
@@ -37,107 +43,143 @@ def segmentation(
     scale: tuple[float, float] = (0.5, 2.0),
     short_side: int | None = None,
     augment: Transform | None = None,
+    antialias: bool = True,
     batch_size: int = 16,
     seed: int = 0,
     data_dir: StrPath | None = None,
+    roles: Roles | None = None,
     sharding: Sharding | None = None,
     order: Order | None = None,
     splits: Mapping[str, str] | None = None,
 ) -> SegmentationRecipe:
-    """Batches of "image", float32 on -1 to 1, and the label map "segmentation", in which 255 is unlabelled.
+    """Makes a pipeline for semantic segmentation.
 
     Training scales, flips, pads and crops. Evaluation has whole images, padded to the largest, so it
-    counts every pixel once. `info.num_classes` and `info.class_names` are the label maps'.
+    counts every pixel once.
 
     Args:
         name: A folder with images/ and masks/; or sources, as for `classification`.
-        crop_size: The side of a training crop; or the images' usual short side, if that is less.
+        crop_size: The side of a training crop; or the images' median short side, if that is less.
         scale: The range of factors by which training resizes.
-        short_side: If the images' usual short side is longer, all are first brought to this one.
+        short_side: If the images' median short side is longer, all are first brought to this one.
         augment: Follows the crop in training, such as `color_jitter(...)`.
+        antialias: Whether training's resize averages when it shrinks. Where `short_side` takes effect,
+            training and evaluation always do.
         batch_size: Rows in a batch, over all devices.
         seed: Sets the training order and augmentation.
         data_dir: As for `load`.
+        roles: As for `load`.
         sharding: As for `Loader`.
         order: As for `Loader`.
         splits: As for `classification`.
+
+    Returns:
+        A recipe whose batches have "image", float32 on -1 to 1, and the label map "segmentation", in which
+        255 is unlabelled. Its `info.num_classes` and `info.class_names` describe the label maps.
+
+    Raises:
+        ValueError: If the data has no label map, or several and none called "segmentation".
+        DataError: If the label maps hold only one class, or a class that has no name.
     """
-    sources = split_sources(name, splits, data_dir=data_dir)
+    sources = split_sources(name, splits, data_dir=data_dir, roles=roles)
     info = sources["train"].info
-    maps = [name for name, role in info.kinds.items() if role is LabelMapField]
-    if len(maps) != 1 and SEGMENTATION not in maps:
-        raise ValueError(
-            f"This recipe needs label maps in one field, but {info.name} has {', '.join(maps) or 'none'}. "
-            "Load a folder that holds folders named images and masks, the latter of PNGs; or name the "
-            "masks' column: roles={'COLUMN': 'label_map'}, or in a config, mask=COLUMN."
-        )
-    field = SEGMENTATION if SEGMENTATION in maps else maps[0]
+    field = _label_map_field(info)
     surveys = {split: _survey(source, field) for split, source in sources.items()}
-    sizes = np.concatenate([each for each, _ in surveys.values()])
-    usual = int(np.median(surveys["train"][0].min(axis=1)))
-    short_side = (
-        short_side
-        if short_side is not None and whole_number("short_side", short_side, least=1) < usual
-        else None
-    )
-    framing = [resize(short_side=short_side, antialias=True)] if short_side else []
-    sizes = sizes * short_side // sizes.min(axis=1, keepdims=True) if short_side else sizes
-    padding = (
-        [center_crop(tuple(sizes.max(axis=0).tolist()), pad_if_needed=True)]
-        if np.ptp(sizes, axis=0).any()
-        else []
-    )
+    sizes = np.concatenate([survey.sizes for survey in surveys.values()])
+    median_side = int(np.median(surveys["train"].sizes.min(axis=1)))
+    if short_side is not None and whole_number("short_side", short_side, least=1) >= median_side:
+        short_side = None
+
+    eval_steps: list[Transform] = []
+    if short_side:
+        eval_steps.append(resize(short_side=short_side, antialias=True))
+        sizes = sizes * short_side // sizes.min(axis=1, keepdims=True)
+    if np.ptp(sizes, axis=0).any():
+        eval_steps.append(center_crop(tuple(sizes.max(axis=0).tolist()), pad_if_needed=True))
+    crop_size = min(whole_number("crop_size", crop_size, least=1), short_side or median_side)
     geometry = chain(
-        random_scale(*scale, short_side=short_side, antialias=bool(short_side)),
+        random_scale(*scale, short_side=short_side, antialias=antialias or bool(short_side)),
         random_flip(),
-        random_crop(
-            min(whole_number("crop_size", crop_size, least=1), short_side or usual), pad_if_needed=True
-        ),
+        random_crop(crop_size, pad_if_needed=True),
     )
-    names = info.label_names.get(field) or (None if "label" in info.fields else info.class_names)
-    count = _count_classes([counts for _, counts in surveys.values()], len(names or ()), info.name)
-    train_transform, scaling = normalizing(chain(geometry, augment or chain()))
+    train_transform, scaling = with_normalization(chain(geometry, augment or chain()))
+
+    names = info.label_names.get(field)
+    if not names and "label" not in info.fields:
+        names = info.class_names
+    all_counts = np.sum([survey.pixel_counts for survey in surveys.values()], axis=0)
+    num_classes = _count_classes(all_counts, len(names or ()), info.name)
     recipe = SegmentationRecipe(
         sources,
-        info=dataclasses.replace(info, num_classes=count, label_names={"label": names} if names else {}),
+        info=dataclasses.replace(
+            info, num_classes=num_classes, label_names={"label": names} if names else {}
+        ),
         train_transform=train_transform,
-        eval_transform=chain(*framing, *padding, scaling),
+        eval_transform=chain(*eval_steps, scaling),
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
         order=order,
     )
-    surveys["train"][1][UNLABELLED] = 0
-    recipe.field, recipe.pixel_counts = field, surveys["train"][1][:count]
+    train_counts = surveys["train"].pixel_counts
+    train_counts[UNLABELLED] = 0
+    recipe.field = field
+    recipe.pixel_counts = train_counts[:num_classes]
     return recipe
 
 
-def _survey(source: Source, field: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each label map's height and width, and how many pixels hold each label."""
-    sizes, counts = list[Any](), np.zeros(2**16, np.int64)
+def _label_map_field(info: Info) -> str:
+    maps = [name for name, kind in info.kinds.items() if kind is LabelMapField]
+    if SEGMENTATION in maps:
+        return SEGMENTATION
+    if len(maps) != 1:
+        raise ValueError(
+            f"This recipe needs label maps in one field, but {info.name} has {', '.join(maps) or 'none'}. "
+            "Load a folder that holds folders named images and masks, the latter of PNGs; or name the "
+            "masks' column: roles={'COLUMN': 'label_map'}, or in a config, mask=COLUMN."
+        )
+    return maps[0]
+
+
+class _Survey(NamedTuple):
+    sizes: np.ndarray  # Each label map's height and width.
+    pixel_counts: np.ndarray  # How many pixels hold each label.
+
+
+def _survey(source: Source, field: str) -> _Survey:
+    """Reads every label map of a source once."""
+    sizes: list[Any] = []
+    counts = np.zeros(_MAX_CLASSES, np.int64)
     for ids in ranges(len(source), source.rows_at_once(_MAPS_PER_READ)):
-        if (maps := source.read(np.asarray(ids), [field])[field]).dtype == PHOTO:
-            lengths, labels = np.concatenate(list(map(runs_of, unstacked(maps)))).T
+        maps = source.read(np.asarray(ids), [field])[field]
+        if maps.dtype == PHOTO:
+            run_lengths, labels = np.concatenate([runs_of(each) for each in unstacked(maps)]).T
             sizes += zip(maps["height"], maps["width"], strict=True)
-        elif maps.shape[3:] in ((), (1,)) and maps.max() < len(counts):
-            lengths, labels = None, maps[maps >= 0]
+        elif maps.shape[3:] in ((), (1,)) and maps.max() < _MAX_CLASSES:
+            run_lengths, labels = None, maps[maps >= 0]
             sizes += [maps.shape[1:3]] * len(maps)
         else:
-            raise ValueError(f"This recipe takes one label for each pixel, below {len(counts):,}.")
-        counts += np.bincount(labels, lengths, len(counts)).astype(np.int64)
-    return np.array(sizes, np.int64), counts
+            raise ValueError(
+                f"This recipe takes one label for each pixel, below {_MAX_CLASSES:,}. Convert {field!r} to "
+                "one channel of class numbers."
+            )
+        counts += np.bincount(labels, run_lengths, _MAX_CLASSES).astype(np.int64)
+    return _Survey(np.array(sizes, np.int64), counts)
 
 
-def _count_classes(counts: list[np.ndarray], named: int, name: str) -> int:
-    total = np.sum(counts, axis=0)
-    if not named:
-        check_class_numbers(total)
-    found = np.setdiff1d(np.flatnonzero(total), [UNLABELLED])
-    if named and found.max(initial=0) >= named:
-        raise DataError(f"{name}'s masks hold {found.max()}, but class_names has {named}. Name every class.")
-    if not named and found.max(initial=0) < 1:
+def _count_classes(pixel_counts: np.ndarray, num_names: int, dataset: str) -> int:
+    """Returns the number of class names, or without names one more than the highest label."""
+    highest = int(np.setdiff1d(np.flatnonzero(pixel_counts), [UNLABELLED]).max(initial=0))
+    if num_names:
+        if highest >= num_names:
+            raise DataError(
+                f"{dataset}'s masks hold {highest}, but class_names has {num_names}. Name every class."
+            )
+        return num_names
+    check_class_numbers(pixel_counts)
+    if highest < 1:
         raise DataError(
-            f"{name}'s masks hold one class at most, as 255 means unlabelled. Number the classes "
+            f"{dataset}'s masks hold one class at most, as 255 means unlabelled. Number the classes "
             "from 0: for black and white, save mask // 255."
         )
-    return named or int(found.max()) + 1
+    return highest + 1

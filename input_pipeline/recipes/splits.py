@@ -1,4 +1,4 @@
-"""From a recipe's first argument to a source for each split."""
+"""Turns a recipe's first argument into a source for each split, and holds out data where it must."""
 
 import dataclasses
 import logging
@@ -19,7 +19,7 @@ from input_pipeline.schema import (
     is_plus_or_minus_one,
     unknown_name,
 )
-from input_pipeline.sources import holdout as holding_out
+from input_pipeline.sources import holdout
 from input_pipeline.sources.classes import (
     PLUS_OR_MINUS_ONE,
     class_numbers,
@@ -27,6 +27,7 @@ from input_pipeline.sources.classes import (
     widest,
     with_shared_classes,
 )
+from input_pipeline.sources.roles import checked_roles, with_roles
 from input_pipeline.sources.source import Source, is_split_string
 
 Data = StrPath | Source | Mapping[str, Source]
@@ -45,16 +46,23 @@ class SplitSources(dict[str, Source]):
     """A source for each split, "train" among them."""
 
     @property
+    def info(self) -> Info:
+        """The train split's info, with the classes of every split if there are labels."""
+        info = self["train"].info
+        return class_info(self) if "label" in info.fields else info
+
+    @property
     def image_shape(self) -> tuple[Any, ...]:
-        """(H, W, C), where H and W are None unless every split's images have one size."""
-        if "image" not in (fields := self["train"].info.fields):
+        """The images' (H, W, C). H and W are None unless every split's images have one size."""
+        fields = self["train"].info.fields
+        if "image" not in fields:
             raise ValueError(f"This recipe needs the field 'image', but the source has {', '.join(fields)}.")
         shapes = {source.info.fields["image"].shape for source in self.values()}
         return fields["image"].shape if len(shapes) == 1 else (None, None, fields["image"].shape[-1])
 
     @property
     def are_photos(self) -> bool:
-        """Whether they need a photo's crops. Thumbnails of one size are treated as arrays are."""
+        """Whether the images need ImageNet's crops. Encoded thumbnails of one size are treated as arrays."""
         return not is_small(self.image_shape) and any(source.info.encoded for source in self.values())
 
 
@@ -70,24 +78,27 @@ def split_sources(
     Args:
         data: A name, a folder, one source to divide, or already a source for each split.
         splits: A split string for each split, or a slice of one source; or what `load` takes as `splits`.
-        hold_out: Which examples of each class are held out, where `data` has no test split: those that a
-            hash of the images picks, or the "last".
-        **load_options: As for `load`. One source takes only `group`.
+        hold_out: Which examples of each class are held out, where `data` has no test split: "hashed" picks
+            them by a hash of the images, and "last" takes the last ones.
+        **load_options: As for `load`. One source takes only `group` and `roles`, and a dict only `roles`.
+
+    Returns:
+        A dict with a source for each split, "train" among them.
 
     Raises:
+        ValueError: If `data` gives no train split.
         DataError: If a held-out split could only leak training examples, or the splits' classes differ.
     """
     if hold_out not in _WAYS_TO_HOLD_OUT:
         raise unknown_name("hold_out", hold_out, _WAYS_TO_HOLD_OUT)
     if isinstance(data, tuple | list):
         raise ValueError("Say which split each source is, in a dict: {'train': ..., 'test': ...}.")
+    has_split_strings = isinstance(splits, Mapping) and splits and all(map(is_split_string, splits.values()))
     if isinstance(data, Mapping):
         sources = dict(data)
     elif isinstance(data, Source):
-        sources = _of_one_source(holding_out.with_group(data, load_options.get("group")), splits, hold_out)
-    elif (
-        isinstance(splits, Mapping) and splits and all(map(is_split_string, splits.values()))
-    ) or data in NAMES:
+        sources = _divide_source(holdout.with_group(data, load_options.get("group")), splits, hold_out)
+    elif has_split_strings or data in NAMES:
         slices: Any = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
         dataset = OpenDataset(data, **load_options)
         sources = {split: dataset.load(part) for split, part in slices.items()}
@@ -97,45 +108,56 @@ def split_sources(
         raise ValueError(
             "A recipe needs a source for each split, 'train' among them: {'train': ..., 'test': ...}."
         )
+    if isinstance(data, Mapping | Source):
+        kinds = checked_roles(load_options.get("roles"))
+        sources = {split: with_roles(source, kinds) for split, source in sources.items()}
     return SplitSources(with_shared_classes(sources))
 
 
-def _of_one_source(source: Source, slices: Any, hold_out: str) -> dict[str, Source]:
+def _divide_source(source: Source, slices: Any, hold_out: str) -> dict[str, Source]:
     if slices or _is_benchmark(source):
         return {split: source.select(part) for split, part in (slices or THREE_WAY_SLICES).items()}
-    train, test, *validation = holding_out.hold_out(source, [0.1, 0.1], takes_last=hold_out == "last")
-    return {"train": train, **dict(zip(["validation"], validation, strict=False)), "test": test}
+    train, test, *validation = holdout.hold_out(source, [0.1, 0.1], takes_last=hold_out == "last")
+    if validation:
+        return {"train": train, "validation": validation[0], "test": test}
+    return {"train": train, "test": test}
 
 
 def _is_benchmark(source: Source) -> bool:
-    """Whether it is a run of rows from a data set that we know. Those come in an order that mixes them."""
+    """Returns whether a source is a named or generated data set, in order. Those are already shuffled."""
     info = source.info
-    is_named = (
-        info.name in NAMES and info.label_column is None and (info.name == "imagenet2012") == info.encoded
-    )
+    is_imagenet = info.name == "imagenet2012"
+    is_named = info.name in NAMES and info.label_column is None and is_imagenet == info.encoded
     if not (info.generated or is_named) or info.group or not info.store:
         return False
     return all((np.diff(ids) > 0).all() for _, ids in source.origins(np.arange(len(source))))
 
 
-def _is_of_files(info: Info) -> bool:
-    """Whether a saved store was prepared from a user's files. Any other is used as it was saved."""
+def _was_prepared_from_files(info: Info) -> bool:
+    """Returns whether a saved store was prepared from a user's files. Any other is used as it was saved."""
     return info.origin not in ("memory", "object") and not (info.generated or info.name in NAMES)
 
 
 def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str, Source]:
-    """Returns a folder's or a TFDS data set's. "test" falls back to "validation", then to a part of train."""
-    sources = {"train": (train := dataset.load("train"))}
+    """Returns the splits of a user's files or of a TFDS data set.
+
+    Where there is no "test", "validation" stands in for it, or else a part of "train" is held out.
+    """
+    train = dataset.load("train")
+    sources = {"train": train}
     names = {standard_split(own): own for own in dataset.splits} | {own: own for own in dataset.splits}
-    for split in (split for split in ("validation", "test") if split in names):
+    for split in ("validation", "test"):
+        if split not in names:
+            continue
         source = dataset.load(names[split])
         if _is_labelled(source) or not _is_labelled(train):
             sources[split] = source
         else:
             _log.info("The %s split has no labels, so it cannot be scored.", split)
-    if dataset.dataset.is_users_files or (dataset.dataset.reads_in_place and _is_of_files(train.info)):
-        sources = holding_out.without_training_images(sources)
-    elif sources.keys() == {"train", "test"} and not is_path(name):  # as the data sets that we know
+    is_store_of_files = dataset.dataset.reads_in_place and _was_prepared_from_files(train.info)
+    if dataset.dataset.is_users_files or is_store_of_files:
+        sources = holdout.without_training_images(sources)
+    elif sources.keys() == {"train", "test"} and not is_path(name):  # Follow STANDARD_SPLITS.
         sources = {
             "train": train.select("[:90%]"),
             "validation": train.select("[90%:]"),
@@ -152,7 +174,7 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
         with dataset.writing_calls():
             if train.info.group is None:
                 dataset.dataset.check_no_groups()
-            sources["train"], sources["test"] = holding_out.hold_out(
+            sources["train"], sources["test"] = holdout.hold_out(
                 train, [_HELD_OUT_SHARE], takes_last=takes_last
             )
         _log.info("%s has no test split, so %d of its images are held out.", name, len(sources["test"]))
@@ -160,26 +182,29 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
 
 
 def _is_labelled(source: Source) -> bool:
-    """TFDS gives a split whose labels are secret -1 throughout."""
+    """Returns whether a split can be scored. Where a split's labels are secret, TFDS makes them all -1."""
     if LabelMapField in source.info.kinds.values():
         return True
     if "label" not in source.info.fields:
         return False
-    return min(source.bounds("label") or [-1]) >= 0 or bool((source.column("label") != -1).any())
+    bounds = source.bounds("label")
+    if bounds and min(bounds) >= 0:
+        return True
+    return bool((source.column("label") != -1).any())
 
 
 def is_small(shape: tuple[Any, ...]) -> bool:
-    """Big Transfer's line between thumbnails and photos."""
+    """Returns whether images of this shape are thumbnails, which by Big Transfer's rule is below 96 x 96."""
     return shape[0] is not None and shape[0] * shape[1] < 96 * 96
 
 
 def class_info(sources: Mapping[str, Source]) -> Info:
-    """The train split's info with every split's classes, counted from the labels where it does not say."""
+    """Returns the train split's info with every split's classes. Unknown classes are counted from labels."""
     info = sources["train"].info
     if "label" not in info.fields:
         raise ValueError(
             f"This recipe needs labels, but {info.name} has none. Put each class's photos in a folder, "
-            "or name a list's or table's column with label=."
+            "or name a table's column with label=."
         )
     labelled = [source for source in sources.values() if "label" in source.info.fields]
     is_unnamed_pair = info.num_classes == 2 and "label" not in info.label_names and has_classes(info)
@@ -188,10 +213,10 @@ def class_info(sources: Mapping[str, Source]) -> Info:
     if info.num_classes is not None:
         return widest([info, *(source.info for source in labelled)])
     if not (has_classes(info) or is_numeric(info.fields["label"].dtype)):
-        raise ValueError(f"This recipe needs labels that are numbers or words, not {info.fields['label']}.")
+        raise ValueError(f"This recipe needs labels that are numbers or strings, not {info.fields['label']}.")
     labels = [class_numbers(each) if has_classes(each.info) else each.column("label") for each in labelled]
     if labels[0].ndim == 2:
         return dataclasses.replace(info, num_classes=labels[0].shape[1])
     if not all(np.array_equal(each, np.floor(each)) and np.isfinite(each).all() for each in labels):
-        return info  # values to regress, which have no classes
+        return info  # Regression targets have no classes.
     return dataclasses.replace(info, num_classes=max(int(each.max()) for each in labels) + 1)

@@ -48,6 +48,7 @@ CHAINS = [
     "one_hot(4), mixup(2.0, per_example=True), cutmix(1.0), cutmix(0.5, per_example=True)",
     "map_examples(jiggle), map_batch(jiggle), map_batch(jiggle, name='other')",
 ]
+RESIZING = ("resize", "random_resized_crop", "classification", "transfer", "denoising")
 RECIPES = [
     "classification('mnist', **options)",
     "classification('cifar10', **options)",
@@ -88,8 +89,16 @@ def summary(batch):
     return {name: [f"{x.dtype}{list(x.shape)}", projected(x)] for name, x in batch.items()}
 
 
+def as_released(module):
+    """The module's names, with the default antialias=False that release 0.1 had."""
+    return {
+        name: functools.partial(value, antialias=False) if name in RESIZING else value
+        for name, value in vars(module).items()
+    }
+
+
 def chain_of(text):
-    return ip.chain(*eval(f"[{text}]", {**vars(ip), "jiggle": jiggle}))
+    return ip.chain(*eval(f"[{text}]", {**as_released(ip), "jiggle": jiggle}))
 
 
 def chain_facts(text, _, sharding=None):
@@ -104,7 +113,7 @@ def photo_facts(text, folder, sharding=None):
 
 def recipe_facts(text, folder, sharding=None):
     options = {"batch_size": 8, "seed": 1, "data_dir": folder, "sharding": sharding}
-    data = eval(text, {**vars(ip.recipes), "options": options, "photos": folder / "photos"})
+    data = eval(text, {**as_released(ip.recipes), "options": options, "photos": folder / "photos"})
     *_, last = data.eval("test")
     batches = {"first": data.train[0], "second": data.train[1], "evaluated": last}
     return {f"{k} {name}": each for k, batch in batches.items() for name, each in summary(batch).items()}

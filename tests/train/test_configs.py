@@ -2,6 +2,7 @@
 
 import copy
 import json
+from importlib.util import find_spec
 
 import jax
 import numpy as np
@@ -93,9 +94,9 @@ def test_a_config_has_the_settings_of_release_0_2(run, tmp_path):
         derived = Transfer.derive_fields(config, None)
         config.update_from_flattened_dict({k: v for k, v in derived.items() if config[k] is None})
         config.pretrained = run["flags"].get("pretrained", shipped_config(run["name"]).pretrained)
-    ignored = {"based_on", *(["airbench"] if config.get("model") == "resnet" else [])}
+    ignored = {"based_on", "antialias", *(["airbench"] if config.get("model") == "resnet" else [])}
     now, before = checks.values_of(config), flatten(saved)
-    assert now.keys() == before.keys()
+    assert now.keys() == before.keys() and before["antialias"] is False
     assert {name for name in now if now[name] != before[name] and not group_of(name, ignored)} == set()
 
 
@@ -124,6 +125,31 @@ def test_an_old_run_on_photos_goes_on_flipping_them(changes, last_step, flip):
     saved = copy.deepcopy(next(run["saved"] for run in released("0.2") if run["name"] == "mnist")) | changes
     migrations.upgrade_config(saved, last_step and {"eval_transform": {"steps": [{"step": last_step}]}})
     assert saved["augment"]["flip"] is flip
+
+
+@pytest.mark.parametrize(
+    ("saved", "in_a_checkout", "installed"),
+    [
+        ("models.resnet:ResNet", "models.resnet:ResNet", "train.models.resnet:ResNet"),
+        ("models:ResNet", "models:ResNet", "train.models:ResNet"),
+        ("models.class_token_vit:ClassTokenViT", *["train.models.vit:ClassTokenViT"] * 2),
+        ("train.models.class_token_vit:ClassTokenViT", *["train.models.vit:ClassTokenViT"] * 2),
+        ("models.mine:Net", "models.mine:Net", "models.mine:Net"),
+    ],
+)
+def test_an_old_path_to_one_of_our_models_is_upgraded(saved, in_a_checkout, installed, monkeypatch):
+    def upgraded_path(top_level_models):
+        monkeypatch.setattr(
+            "importlib.util.find_spec", lambda name: top_level_models if name == "models" else find_spec(name)
+        )
+        config = released("0.2")[0]["saved"] | {"model": saved}
+        migrations.upgrade_config(config, None)
+        return config["model"]
+
+    assert upgraded_path(find_spec("models")) == in_a_checkout
+    assert upgraded_path(None) == installed
+    users_own = find_spec("json")
+    assert upgraded_path(users_own) == (installed if saved.startswith("train.") else saved)
 
 
 def test_unit_muon_keeps_each_convolutions_norm_and_falls_in_a_line():

@@ -89,7 +89,7 @@ def without_effect(name, data_dir, **changes):
             {"augment.cutout": 4, "splits.test": "train"},
         ),
         ("cifar10", {"model": "convnet"}, {"airbench.widths": (4,), "optimizer.matrices": ("blocks",)}),
-        ("color_mnist", {}, {"rho": 0.5, "crop": True}),
+        ("color_mnist", {}, {"rho": 0.5, "crop": True, "antialias": False}),
         ("lra_mnist", {"model": "transformer"}, {"level": "easy", "label": "digit", "generator.seed": 1}),
     ],
 )

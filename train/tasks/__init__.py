@@ -1,1 +1,1 @@
-"""A task is its data, model, loss, metrics and pictures. `catalogue.py` finds one by its name."""
+"""The built-in tasks. Each defines its data, model, loss, metrics and pictures."""

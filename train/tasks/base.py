@@ -1,4 +1,4 @@
-"""What the train loop asks of a task."""
+"""Defines `Task`, the interface between the train loop and what it trains."""
 
 import abc
 import functools
@@ -12,25 +12,32 @@ from ml_collections import ConfigDict
 from PIL.Image import Image
 
 from input_pipeline.recipes import Recipe
-from train import hosts as mesh
+from train import hosts
+from train.config_fields import TASKS
 from train.errors import RunError
 from train.serialization import to_json
-from train.tasks.data import order_of
-from train.user_code import UserCode
+from train.tasks.data import bilinear_resizes, parse_order
+from train.user_code import ADOPTING, UserCode
 
 Batch = dict[str, jax.Array]
 Scores = dict[str, Any]
 
-
 _EXAMPLES_IN_PICTURE = 32
 
-# Models are made under `jit`. NNX takes a module's bare array, such as a table of positions, for data, but
-# unless it is told, not the tracer that stands for one.
-jax.eval_shape(lambda tracer: nnx.register_data_type(type(tracer)) and None, 0)
+
+def _register_as_nnx_data(tracer: jax.Array) -> None:
+    nnx.register_data_type(type(tracer))
+
+
+# Models are made under `jit`. NNX treats a module's bare array, such as a table of positions, as data. It
+# does not treat the tracer that stands for that array so, unless the tracer's type is registered.
+jax.eval_shape(_register_as_nnx_data, 0)
 
 
 class Samples(NamedTuple):
-    images: jax.Array  # on -1 to 1
+    """Generated images on -1 to 1, with their classes if the model takes any."""
+
+    images: jax.Array
     labels: np.ndarray | None
 
 
@@ -39,9 +46,10 @@ class RunContext(NamedTuple):
 
     Attributes:
         code: Imports the user's code that the config names.
-        is_new: Whether the run has yet to start. One that has started is not refused for what it began with.
+        is_new: Whether the run has yet to start. A run that has started is never refused for the settings
+            and data that it began with.
         spec: The `spec` that the run saved, if any.
-        saved_data: For a run that is opened without its data, makes what stands for `load_data`'s result.
+        saved_data: Makes a stand-in for the result of `load_data`, if the run is opened without its data.
     """
 
     code: UserCode
@@ -51,24 +59,26 @@ class RunContext(NamedTuple):
 
 
 class Task(abc.ABC):
-    """Write `load_data`, `create_model` and `score`. The other methods are optional.
+    """What a run learns: its data, model, loss, metrics and pictures.
+
+    A subclass must define `load_data`, `create_model` and `score`. The other methods are optional.
 
     A run that is loaded does not call `load_data`. It has `self.data.info`, `self.image_shape` and
     `self.spec`. A task whose `load_data` sets attributes is the exception: loading its run needs the data.
 
     Attributes:
-        config: The run's, with its unset fields worked out.
-        data: What `load_data` gave.
+        config: The run's config, with its unset fields worked out.
+        data: The recipe that `load_data` returned.
         answers: What a row of `predict` holds: "values"; the probability of each class, for one
             "class" or for any number of "classes"; or a "label_map".
         headline: The metric that `keep_best=True` goes by.
         starts_fitted: Whether the model is worth keeping before any step, for `keep_best`.
         free_fields: The task's own config fields that may change when a run resumes.
-        path_fields: Those that may also differ from host to host.
+        path_fields: The task's own config fields that may also differ from host to host.
         set_by_load_data: The names of the attributes that `load_data` set.
     """
 
-    run_context: RunContext  # `create_task` sets it
+    run_context: RunContext  # `create_task` sets this.
     data: Recipe
     answers = "values"
     headline = "loss"
@@ -79,14 +89,24 @@ class Task(abc.ABC):
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
         before = dict(vars(self))
-        data = (self.run_context.saved_data or load_recipe)(self)
-        self.set_by_load_data = [k for k, v in vars(self).items() if k not in before or before[k] is not v]
+        load = self.run_context.saved_data or load_recipe
+        data = load(self)
+        self.set_by_load_data = [
+            name for name, value in vars(self).items() if name not in before or before[name] is not value
+        ]
         self.data = data
 
     @classmethod
     def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Returns values, by dotted name, for fields that are unset. `saved` is a resumed run's config."""
-        return {}
+        """Returns values for the fields that are unset, by their dotted names.
+
+        A new run antialiases, and a resumed run keeps its filter. An override should add to this result.
+
+        Args:
+            config: The config as the user gave it.
+            saved: The config of the run that is resumed, or None for a new run.
+        """
+        return {"antialias": saved["antialias"] if saved else True}
 
     def create_spec(self) -> dict[str, Any]:
         """Returns what the trained model needs to know about its data, such as a mean. JSON must hold it.
@@ -97,7 +117,7 @@ class Task(abc.ABC):
 
     @functools.cached_property
     def spec(self) -> dict[str, Any]:
-        """What `create_spec` gave when the run started."""
+        """The result of `create_spec` from when the run started."""
         if self.run_context.spec is not None:
             return self.run_context.spec
         spec = self.create_spec()
@@ -110,50 +130,58 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def load_data(self, **options: Any) -> Recipe:
-        """Makes a recipe, passing on `options`: `batch_size`, `seed`, `data_dir`, `sharding`, any `order`."""
+        """Returns the task's recipe.
+
+        Pass `options` on to it. They are `batch_size`, `seed`, `data_dir`, `sharding`, and `order` if the
+        config has one.
+        """
 
     @abc.abstractmethod
-    def create_model(self, rngs: nnx.Rngs) -> nnx.Module: ...
+    def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        """Returns a new model. It is called under `jit`."""
 
     @abc.abstractmethod
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        """Metrics with one value for each example. Training minimises the mean of "loss".
+        """Returns metrics with one value for each example. Training minimises the mean of "loss".
 
         Floats and booleans are averaged. Integers, and whatever has a name that starts with "_", are
         kept row by row for `summarize`.
         """
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
-        """What a person should look at to judge the model."""
+        """Returns pictures by name, for a person to judge the model by."""
         return {}
 
     def load_starting_weights(self, model: Any) -> None:  # noqa: B027
-        """Changes a new run's model in place."""
+        """Fills a new run's model in place, for example with pretrained weights."""
 
     def start_from_data(self, model: Any) -> None:  # noqa: B027
-        """Changes it in place again, on the devices. Every process calls this, so it may run batches."""
+        """Initializes a new run's model from the data, in place, after `load_starting_weights`.
+
+        The model is on the devices. Every process calls this, so it may run batches.
+        """
 
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
-        """Metrics made from the rows that `score` kept of a whole split."""
+        """Returns the metrics of a whole split, from the rows that `score` kept."""
         return {}
 
     def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
-        """Each split's metrics that are not means of `score`."""
+        """Returns each split's metrics that are not means of `score`."""
         return {}
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
-        """New images, one for each number. Where a model takes a class, the numbers go round them."""
+        """Returns a new image for each number. If the model takes a class, the numbers cycle over those."""
         raise RunError(f"A {self.config.task} run makes no samples. Try --mode=eval.")
 
     def predict(self, model: Any, batch: Batch) -> jax.Array:
-        """Each example's answer, for predicting and exporting. The batch's labels are blank."""
+        """Returns each example's answer, for predicting and exporting. The batch's labels are blank."""
         raise RunError(
             f"The task {self.config.task} makes no predictions. To predict or export, a task needs the "
             "method predict(self, model, batch)."
         )
 
     def unused_fields(self) -> dict[str, str]:
-        """The config's fields, or groups, that have no effect on this run, each with the reason.
+        """Returns the config's fields or groups that have no effect on this run, each with the reason.
 
         A run in which the user has changed one of them is refused.
         """
@@ -164,20 +192,21 @@ class Task(abc.ABC):
         return {}
 
     def identity(self) -> dict[str, Any]:
-        """What results are results of."""
+        """Returns the entries of results.json that say which data the results are for."""
         return {"dataset": self.data.info.name, "generated": self.data.info.generated}
 
     @property
     def class_names(self) -> list[str] | None:
-        """One for each column of `predict`, where those have names."""
+        """The name of each column of `predict`, or None if the columns have no names."""
         return self.data.info.class_names
 
     @functools.cached_property
     def outline(self) -> Any:
-        """The model, with shapes in place of its arrays."""
+        """The abstract model, which has shapes and dtypes in place of its arrays."""
 
         def create() -> nnx.Module:
-            if not isinstance(model := self.create_model(nnx.Rngs(0)), nnx.Module):
+            model = self.create_model(nnx.Rngs(0))
+            if not isinstance(model, nnx.Module):
                 raise RunError(
                     f"The model must be an nnx.Module, but is a {type(model).__name__}. Wrap a Linen "
                     "module in nnx.bridge.ToNNX: see examples/own_model.py."
@@ -192,23 +221,28 @@ class Task(abc.ABC):
         return jax.eval_shape(self.images, self.data.train.iterate().element_spec).shape[1:]
 
     def examples_to_draw(self, split: str) -> Batch:
-        """A split's first few examples, on the host."""
-        batch = mesh.to_host(next(iter(self.data.eval(split))))
+        """Returns a split's first few examples, on the host."""
+        batch = hosts.to_host(next(iter(self.data.eval(split))))
         return {name: rows[batch["mask"]][:_EXAMPLES_IN_PICTURE] for name, rows in batch.items()}
 
     def captions(self, labels: Any) -> list[str] | None:
+        """Returns the labels' class names, or None if there are no labels or no classes."""
         names = self.data.info.class_names
         return None if labels is None or names is None else [names[label] for label in labels.tolist()]
 
     def images(self, batch: Batch) -> jax.Array:
-        """A batch's inputs as (B, H, W, C) on -1 to 1, for drawing."""
+        """Returns a batch's inputs as (B, H, W, C) on -1 to 1, for drawing."""
         return batch["image"]
 
 
 def load_recipe(task: Task) -> Recipe:
+    """Calls a task's `load_data`, and raises a RunError if the result does not follow the config."""
     options = {name: task.config[name] for name in ("batch_size", "seed", "data_dir")}
-    options |= {"order": order} if (order := order_of(task.config.order)) else {}
-    data, name = task.load_data(**options, sharding=mesh.by_rows()), type(task).__name__
+    order = parse_order(task.config.order)
+    if order:
+        options["order"] = order
+    data = task.load_data(**options, sharding=hosts.by_rows())
+    name = type(task).__name__
     if not isinstance(data, Recipe):
         raise RunError(f"{name}.load_data must return an ip.recipes.Recipe, not a {type(data).__name__}.")
     if data.train.batch_size != options["batch_size"]:
@@ -218,4 +252,25 @@ def load_recipe(task: Task) -> Recipe:
         )
     if order and data.train.order != order:
         raise RunError(f"{name}.load_data did not use config.order. Pass its **options on to the recipe.")
+    if task.config.task not in TASKS and task.config.antialias is False:
+        _check_keeps_filter(task, data)
     return data
+
+
+def _check_keeps_filter(task: Task, data: Recipe) -> None:
+    """Refuses a user's task that antialiases by default in a run that must not, such as one of release 0.2.
+
+    A task whose files mention `antialias` has chosen its filters, and so is left alone.
+    """
+    code = task.run_context.code.text_of("task")
+    if code is None or "antialias" in code:
+        return
+    resizes = bilinear_resizes(data.train.transform, data.eval("train").transform)
+    antialiased = [step for step in resizes if step.antialias]
+    if antialiased:
+        message = (
+            f"config.antialias is False, as it is for any run of release 0.2, but {type(task).__name__}"
+            f".load_data made {antialiased[0]}, which antialiases by default. Pass "
+            "antialias=self.config.antialias to each recipe and each step that resizes."
+        )
+        raise RunError(message if task.run_context.is_new else f"{message} {ADOPTING}")

@@ -1,4 +1,4 @@
-"""Tasks by name or by import path."""
+"""Finds a task's class by its name or import path, and creates the task."""
 
 import pkgutil
 
@@ -21,6 +21,7 @@ TASK_CLASSES = {
 
 
 def task_class(name: str, code: UserCode) -> type[Task]:
+    """Returns the class that `config.task` names, or raises a ValueError that says what is wrong."""
     if name in TASK_CLASSES:
         return pkgutil.resolve_name(TASK_CLASSES[name])
     if ":" not in str(name):
@@ -35,6 +36,6 @@ def task_class(name: str, code: UserCode) -> type[Task]:
     return found
 
 
-def create_task(kind: type[Task], config: ConfigDict, context: RunContext) -> Task:
+def create_task(cls: type[Task], config: ConfigDict, context: RunContext) -> Task:
     """Makes a task. The context goes on a subclass, so that a task's own `__init__` takes only the config."""
-    return type(kind.__name__, (kind,), {"run_context": context})(config)
+    return type(cls.__name__, (cls,), {"run_context": context})(config)

@@ -1,4 +1,4 @@
-"""One answer for a whole image: its class, the classes that apply to it, or values."""
+"""The task that gives one answer for a whole image: its class, the classes that apply to it, or values."""
 
 import functools
 import inspect
@@ -15,17 +15,12 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import NAMES, contact_sheet, unknown_name
-from train import hosts as mesh
-from train import models
+from train import hosts, models
 from train.errors import RunError
-from train.tasks import data as loading
-from train.tasks import losses as targets
 from train.tasks.base import Batch, Scores, Task
-from train.tasks.losses import LOSSES, Loss
+from train.tasks.data import SPLITS, load_sources, unused_data_fields
+from train.tasks.losses import LOSSES, Loss, choose_loss
 from train.user_code import UserCode
-
-# Classifiers by name or by import path.
-
 
 # Each takes its arguments from the config's group of the same name, if the task has that group.
 CLASSIFIERS = {
@@ -36,6 +31,10 @@ CLASSIFIERS = {
     "transformer": models.Transformer,
     "vit": models.ViT,
 }
+
+_TRAINING_FLAGS = ("train", "training", "is_training")
+_VALUES_TO_START_FROM = 2**22  # A model's `start_from` gets at least this many input values.
+_PHOTO_SIZE = 224  # The recipe evaluates photos at this size.
 
 
 def classifier(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Module]:
@@ -61,21 +60,21 @@ def classifier(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Modu
     return functools.partial(found, **config.model_args)
 
 
-def unused_fields(config: ConfigDict) -> dict[str, str]:
+def unused_model_fields(config: ConfigDict) -> dict[str, str]:
+    """Returns the fields that `config.model` leaves unused, each with the reason."""
     if config.get("model") not in CLASSIFIERS:
         return {}
     return {"model_args": f"{config.model} takes its arguments from config.{config.model}"}
 
 
-# One answer for a whole image: its class, the classes that apply to it, or values.
-
-
-_TRAINING_FLAGS = ("train", "training", "is_training")
-_VALUES_TO_START_FROM = 2**22
-_PHOTO_SIZE = 224  # as in the recipe's evaluation
-
-
 class Classification(Task):
+    """Trains a classifier or a regressor, with a loss that suits the labels.
+
+    Attributes:
+        label_key: The field of a batch that holds the targets.
+        loss: The loss, with its metrics.
+    """
+
     label_key = "label"
 
     def __init__(self, config: ConfigDict) -> None:
@@ -87,15 +86,15 @@ class Classification(Task):
 
     @classmethod
     def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
-        """A resumed run keeps its loss. A new one has it chosen once the labels are loaded."""
-        return {"loss": saved["loss"]} if saved else {}
+        """Keeps a resumed run's loss. A new run chooses one when its labels are loaded."""
+        derived = super().derive_fields(config, saved)
+        if saved:
+            derived["loss"] = saved["loss"]
+        return derived
 
     def create_spec(self) -> dict[str, Any]:
-        return {
-            "targets": targets.study(
-                self.data, self.config.loss, self._label_column, strict=self.run_context.is_new
-            )
-        }
+        is_new = self.run_context.is_new
+        return {"targets": choose_loss(self.data, self.config.loss, self._label_column, strict=is_new)}
 
     @property
     def _label_column(self) -> str | None:
@@ -114,25 +113,30 @@ class Classification(Task):
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         config = self.config
-        splits = {
-            name: config.splits[name] for name in ("train", "validation", "test") if config.splits[name]
-        }
-        sources = loading.sources(config, splits if config.dataset in NAMES else None)
-        alphas = {ip.mixup: config.mixup_alpha, ip.cutmix: config.cutmix_alpha}
-        mixings = [kind(alpha) for kind, alpha in alphas.items() if alpha]
+        splits = {name: config.splits[name] for name in SPLITS if config.splits[name]}
+        sources = load_sources(config, splits if config.dataset in NAMES else None)
         return ip.recipes.classification(
             sources,
             augment=self._augmentation(sources),
             image_size=config.image_size,
             policy=self.policy(),
-            mixing=ip.one_of(*mixings) if len(mixings) > 1 else next(iter(mixings), None),
+            mixing=self._mixing(),
+            antialias=bool(config.antialias),
             **options,
         )
+
+    def _mixing(self) -> ip.Transform | None:
+        mixup_alpha, cutmix_alpha = self.config.mixup_alpha, self.config.cutmix_alpha
+        if mixup_alpha and cutmix_alpha:
+            return ip.one_of(ip.mixup(mixup_alpha), ip.cutmix(cutmix_alpha))
+        if mixup_alpha:
+            return ip.mixup(mixup_alpha)
+        return ip.cutmix(cutmix_alpha) if cutmix_alpha else None
 
     def _augmentation(self, sources: Any) -> ip.Transform:
         augment, image_size = self.config.augment, self.config.image_size
         if image_size is not None or sources.are_photos:
-            crop = ip.random_resized_crop(image_size or _PHOTO_SIZE)
+            crop = ip.random_resized_crop(image_size or _PHOTO_SIZE, antialias=bool(self.config.antialias))
             return crop if augment.flip is False else ip.chain(crop, ip.random_flip())
         side = max(sources.image_shape[:2])
         if augment.shift >= side or augment.cutout >= 2 * side:
@@ -147,14 +151,15 @@ class Classification(Task):
         return ip.chain(*steps)
 
     def policy(self) -> ip.Transform | None:
+        """Returns the augmentation policy that the config names, if any."""
         if self.config.policy == "rand_augment":
             return ip.rand_augment(**self.config.rand_augment)
         return ip.trivial_augment() if self.config.policy else None
 
     def unused_fields(self) -> dict[str, str]:
         config = self.config
-        unused = unused_fields(config)
-        unused |= loading.unused_fields(config, self.data.info, takes_slices=config.task == "classification")
+        unused = unused_model_fields(config)
+        unused |= unused_data_fields(config, self.data, takes_slices=config.task == "classification")
         if any(isinstance(step, ip.random_resized_crop) for step in self.data.train.transform.steps):
             reason = "photos, and any images with an image_size, get a random resized crop and a plain flip"
             unused |= dict.fromkeys(["augment.shift", "augment.cutout", "augment.alternate"], reason)
@@ -170,21 +175,29 @@ class Classification(Task):
 
     def start_from_data(self, model: Any) -> None:
         if hasattr(model, "start_from"):
-            count = -(-_VALUES_TO_START_FROM // (self.config.batch_size * math.prod(self.input_shape())))
-            batches = (mesh.to_host(self.data.train[step]) for step in range(count))
+            count = math.ceil(
+                _VALUES_TO_START_FROM / (self.config.batch_size * math.prod(self.input_shape()))
+            )
+            batches = (hosts.to_host(self.data.train[step]) for step in range(count))
             model.start_from(np.concatenate([self.inputs(batch) for batch in batches]))
 
     def input_shape(self) -> tuple[int, ...]:
+        """Returns the shape of one example as the model takes it."""
         return self.image_shape
 
     def inputs(self, batch: Batch) -> jax.Array:
+        """Returns a batch's inputs as the model takes them."""
         return batch["image"]
 
     def _outputs(self, model: Any, batch: Batch, rngs: nnx.Rngs, training: bool) -> jax.Array:
-        inputs, taken = self.inputs(batch), inspect.signature(model).parameters
+        """Calls the model, with those of the usual arguments that it takes, and checks the result."""
+        inputs = self.inputs(batch)
+        parameters = inspect.signature(model).parameters
         offered = {"rngs": rngs, "deterministic": not training} | dict.fromkeys(_TRAINING_FLAGS, training)
-        outputs = model(inputs, **{name: value for name, value in offered.items() if name in taken})
-        if (shape := getattr(outputs, "shape", None)) != (expected := (len(inputs), self.loss.outputs)):
+        outputs = model(inputs, **{name: value for name, value in offered.items() if name in parameters})
+        shape = getattr(outputs, "shape", None)
+        expected = (len(inputs), self.loss.outputs)
+        if shape != expected:
             raise RunError(
                 f"For inputs of shape {inputs.shape}, the model must give one array of shape {expected}, "
                 f"not {shape or f'a {type(outputs).__name__}'}. End it in a layer of num_classes outputs."
@@ -202,7 +215,9 @@ class Classification(Task):
         return self.loss.answer(self._outputs(model, batch, nnx.Rngs(0), training=False))
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
-        batch, names = self.examples_to_draw(split), self.class_names or []
-        rows = mesh.to_host((self._predict(model, batch), jax.jit(self.loss.targets)(batch[self.label_key])))
-        captions = [self.loss.caption(answer, target, names) for answer, target in zip(*rows, strict=True)]
+        batch = self.examples_to_draw(split)
+        answers = hosts.to_host(self._predict(model, batch))
+        targets = hosts.to_host(jax.jit(self.loss.targets)(batch[self.label_key]))
+        names = self.class_names or []
+        captions = [self.loss.caption(*pair, names) for pair in zip(answers, targets, strict=True)]
         return {"predictions": contact_sheet(self.images(batch), captions, columns=8)}

@@ -1,4 +1,4 @@
-"""The config's `order`, which is written as the call that makes it: "blocks", or "repeated(3)"."""
+"""Reads a config's fields about data: its sources, its order of examples, and the fields with no effect."""
 
 import ast
 from collections.abc import Mapping
@@ -7,74 +7,122 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import input_pipeline as ip
-from input_pipeline.support import NAMES, is_path, is_split_string, unknown_name
+from input_pipeline.support import (
+    NAMES,
+    declare_tensors,
+    is_path,
+    is_split_string,
+    steps_within,
+    unknown_name,
+)
 
-# Loads the data set that a config describes.
+# The config fields that are passed to `ip.load` under their own names.
+LOAD_OPTIONS = (
+    "files",
+    "ignore",
+    "image",
+    "label",
+    "group",
+    "class_names",
+    "palette",
+    "encoding",
+    "pixel_range",
+    "cache_limit",
+    "data_dir",
+)
+SPLITS = ("train", "validation", "test")
+
+_ORDER_NAMES = sorted(set(ip.orders.__all__) - {"Order"})  # type: ignore[attr-defined]
 
 
-_OF_FILES = ("files", "ignore", "image", "label", "group", "class_names", "palette", "encoding")
-OPTIONS = (*_OF_FILES, "pixel_range", "cache_limit", "data_dir")
+def load_sources(config: ConfigDict, slices: Mapping[str, str] | None = None, **load_options: Any) -> Any:
+    """Returns a source for each split of the config's data set.
 
+    No built-in task reads a field such as "bbox" that has no role, so such fields are declared as tensors.
+    They then do not keep the images from being cropped and flipped.
 
-def sources(config: ConfigDict, slices: Mapping[str, str] | None = None, **more: Any) -> Any:
-    """Returns a source for each split. `slices` are the split strings of a named data set."""
-    options = {name: config[name] for name in OPTIONS} | dict(config.photos) | more
+    Args:
+        config: The run's config.
+        slices: The split strings of a named data set.
+        **load_options: More arguments for `ip.load`.
+    """
+    options = {name: config[name] for name in LOAD_OPTIONS} | dict(config.photos) | load_options
     if isinstance(config.files, tuple | list) and not all(isinstance(each, str) for each in config.files):
-        options["files"] = dict(config.files)
-    splits = slices or _lists(config) or config.splits.column
-    return ip.recipes.split_sources(config.dataset, splits, hold_out=config.hold_out or "hashed", **options)
+        options["files"] = dict(config.files)  # A config keeps a dict as pairs.
+    splits = slices or _split_lists(config) or config.splits.column
+    hold_out = config.hold_out or "hashed"
+    sources = ip.recipes.split_sources(config.dataset, splits, hold_out=hold_out, **options)
+    sources.update({split: declare_tensors(source) for split, source in sources.items()})
+    return sources
 
 
-def _lists(config: ConfigDict) -> dict[str, Any]:
-    """Returns the fields of `splits` that give lists or patterns."""
-    names = ("train", "validation", "test", "unassigned") if is_path(config.dataset) else ()
-    return {name: own for name in names if (own := config.splits[name]) and not is_split_string(own)}
-
-
-def _unused_splits(config: ConfigDict, takes_slices: bool) -> dict[str, str]:
-    """Returns the fields of `splits` that have no effect, each with the reason."""
+def _split_lists(config: ConfigDict) -> dict[str, Any]:
+    """Returns the fields of `config.splits` that name list files or patterns, instead of split strings."""
     if not is_path(config.dataset):
-        unused = ["hold_out", "splits.column", "splits.unassigned"]
-        unused += [] if takes_slices and config.dataset in NAMES else ["splits"]
-        return dict.fromkeys(unused, f"{config.dataset} has its own splits")
-    reason = f"a split string is only for {', '.join(NAMES)}, and this is no list or pattern"
-    unset = [
-        name for name in ("train", "validation", "test") if name not in _lists(config) and config.splits[name]
-    ]
-    return {f"splits.{name}": reason for name in unset}
+        return {}
+    values = {name: config.splits[name] for name in (*SPLITS, "unassigned")}
+    return {name: value for name, value in values.items() if value and not is_split_string(value)}
 
 
-def sizing(config: ConfigDict) -> dict[str, Any]:
-    return {"image_size": config.image_size, "crop": config.crop}
+def resize_options(config: ConfigDict) -> dict[str, Any]:
+    """Returns the arguments with which a recipe brings all images to one size."""
+    return {"image_size": config.image_size, "crop": config.crop, "antialias": bool(config.antialias)}
 
 
-def unused_fields(config: ConfigDict, info: ip.Info, *, takes_slices: bool = False) -> dict[str, str]:
-    unused = {} if config.get("image_size") else {"crop": "there is no image_size"}
-    unused |= _unused_splits(config, takes_slices)
-    if not (info.encoded or is_path(config.dataset)):
+def bilinear_resizes(*transforms: ip.Transform) -> list[Any]:
+    """Returns the steps whose pixels depend on their `antialias` argument."""
+    resizes = ip.resize | ip.random_resized_crop | ip.random_scale
+    steps = steps_within(*transforms)
+    return [step for step in steps if isinstance(step, resizes) and step.method == "bilinear"]
+
+
+def unused_data_fields(
+    config: ConfigDict, data: ip.recipes.Recipe, *, takes_slices: bool = False
+) -> dict[str, str]:
+    """Returns the fields about data that have no effect on a run, each with the reason.
+
+    Args:
+        config: The run's config.
+        data: The recipe that the task made from it.
+        takes_slices: Whether the task reads a named data set's split strings from `config.splits`.
+    """
+    unused = _unused_splits(config, takes_slices)
+    if not config.get("image_size"):
+        unused["crop"] = "there is no image_size"
+    if not any(step.antialias == config.antialias for step in bilinear_resizes(data.train.transform)):
+        unused["antialias"] = "this run does not resize, or its resize has a fixed filter"
+    if not (data.info.encoded or is_path(config.dataset)):
         unused["photos"] = "the images are not photos"
     elif config.dataset.lower().endswith((".npz", ".npy")):
         unused |= dict.fromkeys(["photos.store_size", "photos.use_exif"], "the images are arrays")
     return unused
 
 
-# The config's `order`, which is written as the call that makes it: "blocks", or "repeated(3)".
+def _unused_splits(config: ConfigDict, takes_slices: bool) -> dict[str, str]:
+    if not is_path(config.dataset):
+        names = ["hold_out", "splits.column", "splits.unassigned"]
+        if not (takes_slices and config.dataset in NAMES):
+            names.append("splits")
+        return dict.fromkeys(names, f"{config.dataset} has its own splits")
+    lists = _split_lists(config)
+    reason = f"a split string is only for {', '.join(NAMES)}, and this is no list or pattern"
+    return {f"splits.{name}": reason for name in SPLITS if config.splits[name] and name not in lists}
 
 
-_NAMES = sorted(set(ip.orders.__all__) - {"Order"})  # type: ignore[attr-defined]
-
-
-def order_of(written: str | None) -> ip.orders.Order | None:
-    if not (text := (written or "").strip()):
+def parse_order(text: str | None) -> ip.orders.Order | None:
+    """Parses `config.order`, which is written as the call that makes it: "blocks", or "repeated(3)"."""
+    text = (text or "").strip()
+    if not text:
         return None
-    if (name := text.partition("(")[0].strip()) not in _NAMES:
-        raise unknown_name("order", name, _NAMES)
+    name = text.partition("(")[0].strip()
+    if name not in _ORDER_NAMES:
+        raise unknown_name("order", name, _ORDER_NAMES)
     try:
         call = ast.parse(text if "(" in text else f"{text}()", mode="eval").body
         if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
             raise SyntaxError("it is more than one call")
-        keywords = {str(each.arg): _value(each.value) for each in call.keywords}
-        return getattr(ip.orders, name)(*map(_value, call.args), **keywords)
+        keywords = {str(each.arg): _parse_argument(each.value) for each in call.keywords}
+        return getattr(ip.orders, name)(*map(_parse_argument, call.args), **keywords)
     except (SyntaxError, TypeError, ValueError) as error:
         raise ValueError(
             f"Cannot use config.order={text!r}: {str(error).rstrip('.')}. Write it like balanced, "
@@ -82,6 +130,6 @@ def order_of(written: str | None) -> ip.orders.Order | None:
         ) from None
 
 
-def _value(node: ast.expr) -> object:
-    """A field's name needs no quotes, which a shell would take away."""
+def _parse_argument(node: ast.expr) -> object:
+    """Reads a literal, or a field's name without quotes, since a shell would remove them."""
     return node.id if isinstance(node, ast.Name) else ast.literal_eval(node)

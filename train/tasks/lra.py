@@ -1,4 +1,4 @@
-"""The Long Range Arena's image tasks."""
+"""The Long Range Arena's image tasks, with a curriculum that starts Pathfinder on its easier levels."""
 
 import logging
 import math
@@ -6,26 +6,26 @@ import re
 from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 import input_pipeline as ip
 from input_pipeline.support import is_path, unknown_name
 from train.config_fields import LEVELS
-from train.tasks import data as loading
 from train.tasks.base import Batch
 from train.tasks.classification import Classification, classifier
+from train.tasks.data import LOAD_OPTIONS, load_sources, resize_options
 
-# Pathfinder at a level, and a curriculum that starts a run on the easier ones.
-
-
-NAME = re.compile(r"(?P<generated>generated_)?pathfinder(?P<side>\d+)(?(generated)|(_s5)?)")
+_PATHFINDER_NAME = re.compile(r"(?P<generated>generated_)?pathfinder(?P<side>\d+)(?(generated)|(_s5)?)")
+_INPUT_FORMS = ("sequence", "tokens", "image")
 
 _log = logging.getLogger(__name__)
 
 
 class _Curriculum(ip.orders.staged):
-    """Its stages stretch when a run grows, as the learning rate's schedule does, so a position omits them."""
+    """A staged order whose saved position omits the lengths of its stages.
+
+    The stages can then stretch when a run grows, as the learning rate's schedule does.
+    """
 
     @property
     def name(self) -> str:
@@ -35,62 +35,58 @@ class _Curriculum(ip.orders.staged):
         return source_digest
 
 
-def stages(config: ConfigDict) -> dict[str, float]:
-    """The share of the run that each level before `config.level` has."""
-    shares = config.curriculum
-    return {level: shares[level] for level in LEVELS[: LEVELS.index(config.level)] if shares.get(level)}
-
-
-def recipe(config: ConfigDict, **options: Any) -> ip.recipes.Recipe:
-    plain, shares = _of_level(config, config.level, options), stages(config)
+def _pathfinder_recipe(config: ConfigDict, **options: Any) -> ip.recipes.Recipe:
+    """Returns the recipe for `config.level`. Its training stream starts with any curriculum."""
+    final = _level_recipe(config, config.level, options)
+    easier = LEVELS[: LEVELS.index(config.level)]
+    shares = {level: config.curriculum[level] for level in easier if config.curriculum.get(level)}
     if not shares:
-        return plain
+        return final
     if sum(shares.values()) >= 1:
         raise ValueError(f"config.curriculum leaves no step for the {config.level} level. Lower its shares.")
     if "order" in options:
         raise ValueError("A curriculum is an order of its own. Unset config.order, or set its shares to 0.")
-    _log.info(
-        "The run starts with a curriculum: %s.", ", ".join(f"{v:.0%} on {k}" for k, v in shares.items())
-    )
-    train = ip.concat(*(_of_level(config, x, options).train.source for x in shares), plain.train.source)
+    stages = ", ".join(f"{share:.0%} on {level}" for level, share in shares.items())
+    _log.info("The run starts with a curriculum: %s.", stages)
+    easier_sources = [_level_recipe(config, level, options).train.source for level in shares]
+    train = ip.concat(*easier_sources, final.train.source)
     epochs = config.num_epochs
     examples = epochs * len(train) if epochs else config.num_steps * config.batch_size
-    order = _Curriculum([int(each) for each in np.rint(examples * np.array(list(shares.values())))])
-    held_out = {split: plain.eval(split).source for split in plain.eval_splits}
+    order = _Curriculum([round(examples * share) for share in shares.values()])
+    held_out = {split: final.eval(split).source for split in final.eval_splits}
     return ip.recipes.lra({"train": train, **held_out}, order=order, **options)
 
 
-def _of_level(config: ConfigDict, level: str, options: dict[str, Any]) -> ip.recipes.Recipe:
+def _level_recipe(config: ConfigDict, level: str, options: dict[str, Any]) -> ip.recipes.Recipe:
     data = config.dataset if level == config.level else config.dataset.removesuffix("_s5")
-    if (match := NAME.fullmatch(data)) and match["generated"]:
+    match = _PATHFINDER_NAME.fullmatch(data)
+    if match and match["generated"]:
         data = ip.pathfinder(int(match["side"]), level=level, **config.generator)
     return ip.recipes.lra(data, level=level, **options)
 
 
-# The Long Range Arena's image tasks.
-
-
-_INPUT_FORMS = ("sequence", "tokens", "image")
-
-
 class LongRangeArena(Classification):
+    """Classifies an image from the sequence of its gray pixels."""
+
     label_key = "targets"
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        config, options = self.config, options | loading.sizing(self.config)
-        if NAME.fullmatch(config.dataset):
-            return recipe(config, **options)
-        data = loading.sources(config) if is_path(config.dataset) else config.dataset
+        config = self.config
+        options |= resize_options(config)
+        if _PATHFINDER_NAME.fullmatch(config.dataset):
+            return _pathfinder_recipe(config, **options)
+        data = load_sources(config) if is_path(config.dataset) else config.dataset
         return ip.recipes.lra(data, **options)
 
     def unused_fields(self) -> dict[str, str]:
-        config, unused = self.config, super().unused_fields()
-        match = NAME.fullmatch(config.dataset)
+        config = self.config
+        unused = super().unused_fields()
+        match = _PATHFINDER_NAME.fullmatch(config.dataset)
         if not (match and match["generated"]):
             unused["generator"] = f"{config.dataset} is not generated"
         if match or not is_path(config.dataset):
             unused |= dict.fromkeys(
-                [*loading.OPTIONS, "photos"], f"{config.dataset} is read as the benchmark reads it"
+                [*LOAD_OPTIONS, "photos"], f"{config.dataset} is read as the benchmark reads it"
             )
         if not match:
             return unused | dict.fromkeys(["level", "curriculum"], f"{config.dataset} has no levels")
@@ -98,14 +94,15 @@ class LongRangeArena(Classification):
         return unused | {f"curriculum.{level}": f"config.level is {config.level}" for level in later}
 
     def _input_form(self) -> str:
-        """What the model's class says that it takes."""
+        """Returns the form of input that the model's class asks for."""
         form = getattr(classifier(self.config, self.run_context.code).func, "input_form", "sequence")
         if form not in _INPUT_FORMS:
             raise unknown_name(f"input_form of {self.config.model}:", form, _INPUT_FORMS)
         return form
 
     def input_shape(self) -> tuple[int, ...]:
-        length = math.prod(image := super().input_shape())
+        image = super().input_shape()
+        length = math.prod(image)
         return {"sequence": (length, 1), "tokens": (length,), "image": image}[self._input_form()]
 
     def inputs(self, batch: Batch) -> jax.Array:

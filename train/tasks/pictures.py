@@ -1,4 +1,4 @@
-"""Pictures that compare: versions of an image, and true classes with answers."""
+"""Draws the pictures that tasks share: versions of an image side by side, and a confusion matrix."""
 
 import io
 import warnings
@@ -13,21 +13,22 @@ from input_pipeline.support import contact_sheet
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_CLASSES_WITH_COUNTS = 30
+_MAX_CLASSES_WITH_COUNTS = 30
 
 
-def side_by_side(versions: Mapping[str, Any], most_columns: int = 12) -> Image.Image:
-    """Each example with its named versions next to one another."""
+def side_by_side(versions: Mapping[str, Any], max_columns: int = 12) -> Image.Image:
+    """Draws each example's named versions next to one another."""
     tiles = np.stack(list(map(np.asarray, versions.values())), axis=1)
-    columns = len(versions) * (most_columns // len(versions))
+    columns = len(versions) * (max_columns // len(versions))
     return contact_sheet(tiles.reshape(-1, *tiles.shape[2:]), list(versions) * len(tiles), columns=columns)
 
 
 def confusion_matrix(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
     """Draws a row for each true class, shaded by the share of it that each column's class was predicted."""
-    has_room = len(names) <= _MOST_CLASSES_WITH_COUNTS
+    has_room = len(names) <= _MAX_CLASSES_WITH_COUNTS
     side = 3 + len(names) * (0.4 if has_room else 0.13)
-    figure, shares = new_figure(side, side), counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    figure = new_figure(side, side)
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     axes = figure.subplots(subplot_kw={"xlabel": "predicted class", "ylabel": "true class"})
     axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)
     style: dict[str, Any] = {"fontsize": 8, "parse_math": False}  # A name with $ signs is no formula.
@@ -48,6 +49,7 @@ def new_figure(width: float, height: float) -> "Figure":
 
 
 def rendered(figure: "Figure") -> Image.Image:
+    """Returns a figure as an RGB image, without warnings about characters that its font lacks."""
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")

@@ -1,4 +1,4 @@
-"""Linear probes: how much of a label a representation holds in plain sight."""
+"""Fits linear probes, which measure how well a linear classifier can read a label from fixed features."""
 
 import functools
 import itertools
@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from train import hosts as mesh
+from train import hosts
 from train.tasks.base import Batch
 
-_ITERATIONS, _WEIGHT_DECAY = 100, 1e-5
+_ITERATIONS = 100
+_WEIGHT_DECAY = 1e-5
 
 
 class Probe(NamedTuple):
+    """A linear layer."""
+
     kernel: jax.Array
     bias: jax.Array
 
@@ -35,13 +38,15 @@ def fit_probe(
     weight_decay: float = _WEIGHT_DECAY,
 ) -> Probe:
     """Minimises the mean of `errors` over the rows that `mask` marks, by L-BFGS on standardized features."""
-    features, labels, mask = mesh.split((features, labels, mask))
+    features, labels, mask = hosts.split((features, labels, mask))
     rows = mask[:, None]
-    mean, spread = features.mean(axis=0, where=rows), features.std(axis=0, where=rows) + 1e-6
-    standard, solver = (features - mean) / spread, optax.lbfgs()
+    mean = features.mean(axis=0, where=rows)
+    std = features.std(axis=0, where=rows) + 1e-6
+    standardized = (features - mean) / std
+    solver = optax.lbfgs()
 
     def loss(probe: Probe) -> jax.Array:
-        mean_error = errors(probe.logits(standard), labels).mean(where=mask)
+        mean_error = errors(probe.logits(standardized), labels).mean(where=mask)
         return mean_error + weight_decay * (probe.kernel**2).sum()
 
     def improve(_: int, carry: tuple[Probe, optax.OptState]) -> tuple[Probe, optax.OptState]:
@@ -52,18 +57,25 @@ def fit_probe(
 
     start = Probe(jnp.zeros((features.shape[1], num_classes)), jnp.zeros(num_classes))
     probe, _ = jax.lax.fori_loop(0, _ITERATIONS, improve, (start, solver.init(start)))
-    return mesh.whole(Probe(probe.kernel / spread[:, None], probe.logits(-mean / spread)))
+    return hosts.whole(Probe(probe.kernel / std[:, None], probe.logits(-mean / std)))
 
 
-def collected(rows_of: Callable[[Batch], Batch], batches: Iterable[Batch], most: int | None = None) -> Batch:
-    """On the host. `rows_of` gives a batch's features as "z", with its "mask" and its targets."""
-    parts = list(map(rows_of, itertools.islice(batches, most)))
-    return jax.tree.map(lambda *rows: np.concatenate(rows), *mesh.to_host(parts))
+def collect_features(
+    encode: Callable[[Batch], Batch], batches: Iterable[Batch], max_batches: int | None = None
+) -> Batch:
+    """Encodes batches, and joins the results on the host.
+
+    `encode` must return a batch's features as "z", with its "mask" and its targets.
+    """
+    parts = [encode(batch) for batch in itertools.islice(batches, max_batches)]
+    return jax.tree.map(lambda *rows: np.concatenate(rows), *hosts.to_host(parts))
 
 
-def fitted(rows: Batch, target: str, num_classes: Any) -> Probe:
+def fit_classifier(rows: Batch, target: str, num_classes: Any) -> Probe:
+    """Fits a probe that predicts the field `target` of what `collect_features` returned."""
     return jax.device_get(fit_probe(rows["z"], rows[target], rows["mask"], num_classes))
 
 
 def accuracy(probe: Probe, rows: Batch, target: str) -> float:
+    """Returns the share of real rows whose field `target` the probe predicts."""
     return float((probe.logits(rows["z"]).argmax(axis=-1) == rows[target]).mean(where=rows["mask"]))

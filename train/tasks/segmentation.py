@@ -1,4 +1,4 @@
-"""A class for each pixel."""
+"""The semantic segmentation task."""
 
 from typing import Any
 
@@ -10,24 +10,30 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import painted
-from train import hosts as mesh
-from train import models
-from train.tasks import data as loading
+from train import hosts, models
 from train.tasks.base import Batch, Scores, Task
+from train.tasks.data import load_sources, unused_data_fields
 from train.tasks.pictures import side_by_side
 
-_UNLABELLED, _EXAMPLES_IN_PICTURE = 255, 12
+_UNLABELLED = 255
+_EXAMPLES_IN_PICTURE = 12
 
 
 class Segmentation(Task):
-    answers, headline = "label_map", "mean_iou"
+    """Trains a U-Net to give each pixel a class, with more weight on the rare classes."""
+
+    answers = "label_map"
+    headline = "mean_iou"
     data: Any
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        config, most = self.config, self.config.jitter
-        sources = loading.sources(config, roles={config.mask: "label_map"} if config.mask else None)
-        augment = ip.color_jitter(brightness=most, contrast=most, saturation=most) if most else None
-        return ip.recipes.segmentation(sources, augment=augment, **config.pipeline, **options)
+        config = self.config
+        jitter = config.jitter
+        sources = load_sources(config, roles={config.mask: "label_map"} if config.mask else None)
+        augment = ip.color_jitter(brightness=jitter, contrast=jitter, saturation=jitter) if jitter else None
+        return ip.recipes.segmentation(
+            sources, augment=augment, antialias=bool(config.antialias), **config.pipeline, **options
+        )
 
     def create_spec(self) -> dict[str, Any]:
         counts = self.data.pixel_counts
@@ -40,15 +46,16 @@ class Segmentation(Task):
         return np.array(self.spec["class_weights"], np.float32)
 
     def unused_fields(self) -> dict[str, str]:
-        return loading.unused_fields(self.config, self.data.info)
+        return unused_data_fields(self.config, self.data)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return models.Segmenter(self.image_shape, len(self.class_weights), **self.config.segmenter, rngs=rngs)
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        logits, classes = model(batch["image"]), jnp.arange(len(self.class_weights))
-        truth = batch[self.spec["field"]].reshape(*logits.shape[:3], 1)
-        truth = (truth == classes) & (truth != _UNLABELLED)
+        logits = model(batch["image"])
+        classes = jnp.arange(len(self.class_weights))
+        labels = batch[self.spec["field"]].reshape(*logits.shape[:3], 1)
+        truth = (labels == classes) & (labels != _UNLABELLED)
         losses = -(nnx.log_softmax(logits) * truth * self.class_weights).sum(axis=(1, 2, 3))
         values = {"loss": losses / jnp.maximum(truth.sum(axis=(1, 2, 3)), 1)}
         if training:
@@ -58,7 +65,7 @@ class Segmentation(Task):
         return values | {name: area.sum(axis=(1, 2)) for name, area in areas.items()}
 
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
-        """Over all of a split's labelled pixels. A class that is neither there nor guessed has no IoU."""
+        """Scores all of a split's labelled pixels. A class that is never present or predicted has no IoU."""
         truth, guess, both = (rows[name].sum(axis=0, dtype=np.int64) for name in ("truth", "guess", "both"))
         areas = zip(self.class_names or [], both, truth + guess - both, strict=True)
         by_class = {name: float(shared / union) for name, shared, union in areas if union}
@@ -73,6 +80,7 @@ class Segmentation(Task):
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch = {name: rows[:_EXAMPLES_IN_PICTURE] for name, rows in self.examples_to_draw(split).items()}
-        images, guess = batch["image"], mesh.to_host(jax.jit(self.predict)(model, batch))
+        images = batch["image"]
+        guess = hosts.to_host(jax.jit(self.predict)(model, batch))
         versions = {"image": painted(images), "truth": painted(images, batch[self.spec["field"]])}
-        return {"masks": side_by_side(versions | {"answer": painted(images, guess)}, most_columns=6)}
+        return {"masks": side_by_side(versions | {"answer": painted(images, guess)}, max_columns=6)}

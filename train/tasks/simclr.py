@@ -1,6 +1,7 @@
-"""SimCLR (Chen et al. 2020): telling which view belongs with which, judged by a linear probe."""
+"""The SimCLR task (Chen et al. 2020)."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +11,18 @@ from flax import nnx
 from PIL.Image import Image
 
 import input_pipeline as ip
-from train import hosts as mesh
-from train import models
-from train.tasks import classification as architectures
-from train.tasks import data as loading
+from train import hosts, models
 from train.tasks import probes
 from train.tasks.base import Batch, Scores, Task
+from train.tasks.classification import classifier, unused_model_fields
+from train.tasks.data import load_sources, unused_data_fields
 from train.tasks.losses import require_classes
 from train.tasks.pictures import side_by_side
 
 
 class SimCLR(Task):
+    """Trains an encoder to tell which two views show the same image, and scores it by a linear probe."""
+
     data: Any
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
@@ -28,59 +30,60 @@ class SimCLR(Task):
             raise ValueError(
                 "The contrastive loss compares the whole batch. Set config.accumulation_steps to 1."
             )
-        sources = loading.sources(self.config)
-        data = ip.recipes.contrastive(
-            sources, image_size=self.config.image_size, **self.config.pipeline, **options
-        )
+        config = self.config
+        options |= {"image_size": config.image_size, "antialias": bool(config.antialias)}
+        data = ip.recipes.contrastive(load_sources(config), **config.pipeline, **options)
         if "label" in data.info.fields:
             require_classes(data)
         return data
 
     def unused_fields(self) -> dict[str, str]:
-        unused = architectures.unused_fields(self.config) | loading.unused_fields(self.config, self.data.info)
+        unused = unused_model_fields(self.config) | unused_data_fields(self.config, self.data)
         if "label" not in self.data.info.fields:
             unused["probe_examples"] = "the images have no labels to fit a probe to"
         return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        encoder = architectures.classifier(self.config, self.run_context.code)(self.image_shape, 1, rngs=rngs)
+        encoder = classifier(self.config, self.run_context.code)(self.image_shape, 1, rngs=rngs)
         return models.Projected(encoder, self.image_shape, **self.config.projection, rngs=rngs)
 
     def images(self, batch: Batch) -> jax.Array:
         return batch["views"][:, 0]
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        """Each view must pick out its twin among all the others of the batch, on every device."""
+        """Scores how well each view picks out its twin among all the views of the global batch."""
         vectors = model(batch["views"].reshape(-1, *batch["views"].shape[2:]))
-        places, is_real = jnp.arange(len(vectors)), batch.get("mask", batch["id"] >= 0).repeat(2)
-        is_twin, is_candidate = places[:, None] ^ 1 == places, (places[:, None] != places) & is_real
+        rows = jnp.arange(len(vectors))
+        twins = rows ^ 1  # An image's two views are neighbours.
+        is_real = batch.get("mask", batch["id"] >= 0).repeat(2)
+        is_twin = twins[:, None] == rows
+        is_candidate = (rows[:, None] != rows) & is_real
         logits = jnp.where(is_candidate | is_twin, vectors @ vectors.T / self.config.temperature, -jnp.inf)
         loss = nnx.logsumexp(logits, axis=1) - logits.sum(axis=1, where=is_twin)
-        values = {"loss": loss, "twin_accuracy": logits.argmax(axis=1) == places ^ 1}
+        values = {"loss": loss, "twin_accuracy": logits.argmax(axis=1) == twins}
         return {name: each.reshape(-1, 2).mean(axis=1) for name, each in values.items()}
 
     def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
-        """The test split also gets the probe of an untrained encoder, which is the score to beat."""
+        """Scores a linear probe. The test split also gets that of an untrained encoder, as a baseline."""
         if "label" not in self.data.info.fields:
             return {}
-        scores = {split: {"probe_accuracy": share} for split, share in self._probed(model, splits).items()}
+        accuracies = self._probe_accuracies(model, splits)
+        scores = {split: {"probe_accuracy": accuracy} for split, accuracy in accuracies.items()}
         if "test" in splits:
-            untrained = jax.jit(self.create_model, out_shardings=mesh.replicated())(
-                nnx.Rngs(self.config.seed % 2**32)
-            )
+            create = jax.jit(self.create_model, out_shardings=hosts.replicated())
+            untrained = create(nnx.Rngs(self.config.seed % 2**32))
             untrained.eval()
-            scores["test"]["untrained_probe_accuracy"] = self._probed(untrained, ["test"])["test"]
+            scores["test"]["untrained_probe_accuracy"] = self._probe_accuracies(untrained, ["test"])["test"]
         return scores
 
-    def _probed(self, model: Any, splits: Sequence[str]) -> dict[str, float]:
-        rows_of, most = (
-            functools.partial(_feature_rows, model),
-            -(-self.config.probe_examples // self.config.batch_size),
-        )
-        known = probes.collected(rows_of, self.data.plain("train"), most)
-        probe = probes.fitted(known, "label", self.data.info.num_classes)
+    def _probe_accuracies(self, model: Any, splits: Sequence[str]) -> dict[str, float]:
+        encode = functools.partial(_feature_rows, model)
+        max_batches = math.ceil(self.config.probe_examples / self.config.batch_size)
+        train = probes.collect_features(encode, self.data.plain("train"), max_batches)
+        probe = probes.fit_classifier(train, "label", self.data.info.num_classes)
         return {
-            x: probes.accuracy(probe, probes.collected(rows_of, self.data.plain(x)), "label") for x in splits
+            split: probes.accuracy(probe, probes.collect_features(encode, self.data.plain(split)), "label")
+            for split in splits
         }
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:

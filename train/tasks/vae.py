@@ -1,6 +1,7 @@
-"""A VAE, plain or autoencoding (Cemgil et al. 2020), on ColorMNIST or any images."""
+"""The variational autoencoder task."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,10 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import contact_sheet
-from train import hosts as mesh
-from train import models
-from train.tasks import data as loading
+from train import hosts, models
 from train.tasks import probes
 from train.tasks.base import Batch, Samples, Scores, Task
+from train.tasks.data import load_sources, resize_options, unused_data_fields
 from train.tasks.losses import require_classes
 from train.tasks.pictures import side_by_side
 
@@ -26,14 +26,16 @@ _PROBE_EXAMPLES = 20_000
 
 
 class Autoencoding(Task):
+    """Trains a VAE, plain or autoencoding (Cemgil et al. 2020), on ColorMNIST or any images."""
+
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
-        data = ip.recipes.color_mnist(loading.sources(self.config), **loading.sizing(self.config), **options)
+        data = ip.recipes.color_mnist(load_sources(self.config), **resize_options(self.config), **options)
         if "label" in data.info.fields:
             require_classes(data)
         return data
 
     def unused_fields(self) -> dict[str, str]:
-        return loading.unused_fields(self.config, self.data.info)
+        return unused_data_fields(self.config, self.data)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         return models.VAE(self.image_shape, **self.config.vae, rngs=rngs)
@@ -42,7 +44,8 @@ class Autoencoding(Task):
         posterior = model.encode(batch["image"])
         z = posterior.sample(rngs.latents())
         logits = model.decode(z)
-        log_likelihood, kl = bernoulli_log_likelihood(logits, batch["image"]), posterior.kl_to()
+        log_likelihood = bernoulli_log_likelihood(logits, batch["image"])
+        kl = posterior.kl_to()
         elbo = log_likelihood - kl
         values = {"loss": -elbo, "elbo": elbo, "log_likelihood": log_likelihood, "kl": kl}
         if self.config.autoencoding:
@@ -54,29 +57,31 @@ class Autoencoding(Task):
         return values
 
     def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
-        """Probes are fitted on training examples, and scored on every example of each split."""
-        info, targets = self.data.info, dict[str, tuple[str, int | None]]()
+        """Fits probes to the latents of training examples, and scores them on all of each split."""
+        info = self.data.info
+        targets: dict[str, tuple[str, int | None]] = {}  # Each metric's field and number of classes.
         if "label" in info.fields:
             targets["digit_accuracy"] = "label", info.num_classes
         if info.fields["image"].shape[-1] == 1:
             targets["color_accuracy"] = "color", _COLORS
         if not targets:
             return {}
-        rows_of, most = functools.partial(_latent_rows, model), -(-_PROBE_EXAMPLES // self.config.batch_size)
-        known = probes.collected(rows_of, self.data.eval("train"), most)
-        fitted = {name: (probes.fitted(known, key, count), key) for name, (key, count) in targets.items()}
-        held_out = {split: probes.collected(rows_of, self.data.eval(split)) for split in splits}
+        encode = functools.partial(_latent_rows, model)
+        max_batches = math.ceil(_PROBE_EXAMPLES / self.config.batch_size)
+        train = probes.collect_features(encode, self.data.eval("train"), max_batches)
+        fitted = {name: probes.fit_classifier(train, *target) for name, target in targets.items()}
+        held_out = {split: probes.collect_features(encode, self.data.eval(split)) for split in splits}
         return {
-            split: {name: probes.accuracy(probe, rows, key) for name, (probe, key) in fitted.items()}
+            split: {name: probes.accuracy(fitted[name], rows, key) for name, (key, _) in targets.items()}
             for split, rows in held_out.items()
         }
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
-        return Samples(_drawn(model, jax.random.normal(key, (len(numbers), model.latents))), None)
+        return Samples(_decode_images(model, jax.random.normal(key, (len(numbers), model.latents))), None)
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch = self.examples_to_draw(split)
-        rebuilt = _drawn(model, _latent_rows(model, batch)["z"])
+        rebuilt = _decode_images(model, _latent_rows(model, batch)["z"])
         return {
             "reconstructions": side_by_side({"input": self.images(batch), "rebuilt": rebuilt}),
             "samples": contact_sheet(self.sample(model, jax.random.key(0), np.arange(64)).images),
@@ -87,13 +92,13 @@ class Autoencoding(Task):
 
 
 def bernoulli_log_likelihood(logits: jax.Array, images: jax.Array) -> jax.Array:
-    """In nats for each image, whose pixels are on 0 to 1."""
+    """Returns each image's log-likelihood in nats. Its pixels must be on 0 to 1."""
     return (images * logits - nnx.softplus(logits)).sum(axis=(1, 2, 3))
 
 
 @jax.jit
-def _drawn(model: Any, z: jax.Array) -> jax.Array:
-    return mesh.whole(2 * nnx.sigmoid(model.decode(mesh.split(z))) - 1)
+def _decode_images(model: Any, z: jax.Array) -> jax.Array:
+    return hosts.whole(2 * nnx.sigmoid(model.decode(hosts.split(z))) - 1)
 
 
 @jax.jit
@@ -103,7 +108,7 @@ def _latent_rows(model: Any, batch: Batch) -> Batch:
 
 
 def _drift(model: Any, start: jax.Array) -> jax.Array:
-    """How far the latent mean moves when it is decoded and encoded again and again."""
+    """Returns how far the latent mean moves when it is decoded and encoded again and again."""
     end = jax.lax.fori_loop(
         0, _DRIFT_ROUNDS, lambda _, z: model.encode(nnx.sigmoid(model.decode(z))).mean, start
     )

@@ -132,6 +132,24 @@ def test_bit_few_shot_subsets_are_the_published_ones(tfds_dir, name, classes, de
         bit.sample_subset(data.shuffle(100, seed=0), len(labels), classes, 2, 3)
 
 
+@pytest.mark.parametrize("size", [13, 50])
+def test_bit_training_on_arrays_has_tensorflows_unrounded_pixels(size):
+    images = ip.few_shot(ip.load("cifar10", "train[:98%]"), 1, seed=3)[:]["image"]
+    theirs = tf.image.resize(images, (size, size)).numpy() / 127.5 - 1
+    theirs = np.concatenate([theirs, theirs[:, :, ::-1]])
+    (batch,) = bit.get_data("cifar10", "train", 1, 10, size, size, None, 1, 3, None, None)
+    for image in batch["image"].numpy():
+        assert np.abs(theirs - image).max(axis=(1, 2, 3)).min() < 1e-4
+
+
+def test_bit_training_on_photos_does_not_antialias(monkeypatch):
+    loaders, make_loader = [], ip.Loader
+    monkeypatch.setattr(ip, "Loader", lambda *x, **y: loaders.append(make_loader(*x, **y)) or loaders[-1])
+    monkeypatch.setitem(bit.DATASET_SPLITS, "pets", {"train": "train"})
+    bit_data("pets")
+    assert loaders[0].transform.steps[0] == ip.resize(50, antialias=False)
+
+
 def test_bit_training_is_seeded_flips_half_and_mixes():
     def images(**options):
         data = bit.get_data("cifar10", "train", 16, 10, 32, 32, None, 1, 3, None, None, **options)

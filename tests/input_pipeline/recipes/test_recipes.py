@@ -113,3 +113,45 @@ def test_lra_takes_a_folder_of_images_of_one_size(tmp_path):
     assert ip.recipes.lra(ip.load(tmp_path / "set"), batch_size=8).train[0]["inputs"].shape == (8, 8, 8, 1)
     with pytest.raises(ValueError, match="differ in size"):
         ip.recipes.lra(ip.load(write_classes(tmp_path / "photos")))
+
+
+def source_with_maps(**fields):
+    images = random_images(20, (24, 24, 3))
+    columns = {"image": images, "label": np.arange(20) % 2, "segmentation": images[..., 0] % 3}
+    return ip.from_arrays(columns | fields, roles={"segmentation": "label_map"})
+
+
+def filters(transform):
+    return [step.antialias for step in ip.support.steps_within(transform) if hasattr(step, "antialias")]
+
+
+# Each recipe with arguments that make it resize, and the filters of release 0.2 in training and evaluation.
+RESIZING = [
+    ("classification", {"image_size": 8}, [False], [True]),
+    ("transfer", {"crop_size": 8}, [False], [False]),
+    ("lra", {"image_size": 8}, [False], [False]),
+    ("color_mnist", {"image_size": 8}, [False], [False]),
+    ("denoising", {"image_size": 8}, [False], [False]),
+    ("contrastive", {"image_size": 8}, [False], [False]),
+    ("segmentation", {}, [False], []),
+    ("segmentation", {"short_side": 8}, [True], [True]),
+]
+
+
+@pytest.mark.parametrize(("name", "options", "training", "evaluation"), RESIZING)
+def test_a_recipe_antialiases_unless_it_is_asked_for_release_0_2s_steps(name, options, training, evaluation):
+    recipe, sources = getattr(ip.recipes, name), {"train": source_with_maps()}
+    old = recipe(sources, batch_size=8, antialias=False, **options)
+    assert (filters(old.train.transform), filters(old.eval("train").transform)) == (training, evaluation)
+    new = recipe(sources, batch_size=8, **options)
+    assert all(filters(new.train.transform) + filters(new.eval("train").transform))
+
+
+@pytest.mark.parametrize(("name", "options"), [("Recipe", {}), *(each[:2] for each in RESIZING[:-1])])
+def test_a_recipe_takes_roles(name, options, tmp_path):
+    source = source_with_maps(bbox=np.ones((20, 4), np.float32))
+    for split in ("train", "test"):
+        source.save(tmp_path / "set" / split)
+    for data in (tmp_path / "set", source, {"train": source}):
+        recipe = getattr(ip.recipes, name)(data, batch_size=8, roles={"bbox": "tensor"}, **options)
+        assert recipe.train.source.info.roles["bbox"] == "tensor"

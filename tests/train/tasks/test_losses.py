@@ -16,7 +16,6 @@ from train import predict as predictions
 from train.errors import RunError
 from train.run import open_task
 from train.tasks import losses
-from train.tasks import losses as targets
 from train.user_code import Trust
 
 CLASSES = np.arange(24) % 3
@@ -24,9 +23,9 @@ MULTI_HOT = np.eye(3, dtype=np.uint8)[CLASSES] | np.eye(3, dtype=np.uint8)[np.ar
 VALUES = np.stack([1000 + 7.5 * np.arange(24), np.arange(24) / -100], axis=1).astype(np.float32)
 
 
-def study(labels, loss=None):
+def choose_loss(labels, loss=None):
     source = ip.from_arrays({"image": random_images(24), "label": labels})
-    return targets.study(ip.recipes.Recipe({"train": source}, batch_size=8), loss)
+    return losses.choose_loss(ip.recipes.Recipe({"train": source}, batch_size=8), loss)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +45,7 @@ def study(labels, loss=None):
     ],
 )
 def test_the_labels_choose_the_loss_unless_it_is_set(labels, given, loss, outputs):
-    assert (found := study(labels, given))["loss"] == loss and found["outputs"] == outputs
+    assert (found := choose_loss(labels, given))["loss"] == loss and found["outputs"] == outputs
 
 
 @pytest.mark.parametrize(
@@ -62,7 +61,7 @@ def test_the_labels_choose_the_loss_unless_it_is_set(labels, given, loss, output
 )
 def test_a_loss_that_cannot_take_the_labels_says_why(labels, loss, message):
     with pytest.raises(RunError, match=message):
-        study(labels, loss)
+        choose_loss(labels, loss)
 
 
 def test_mean_average_precision_is_as_worked_by_hand():
@@ -117,8 +116,8 @@ def test_the_scores_are_those_of_the_predictions(labels, tmp_path):
 )
 def test_targets_that_could_be_classes_or_amounts_need_a_loss(labels):
     with pytest.raises(RunError, match=r"--config\.loss=mse"):
-        study(labels)
-    assert study(labels, "mse")["loss"] == "mse"
+        choose_loss(labels)
+    assert choose_loss(labels, "mse")["loss"] == "mse"
 
 
 def table_task(folder, column, cells, **changes):
@@ -158,7 +157,7 @@ def test_a_predicted_value_is_under_the_name_of_its_column(label, tmp_path):
 
 def test_a_run_that_has_started_is_not_refused_for_its_labels():
     source = ip.from_arrays({"image": random_images(24), "label": MULTI_HOT})
-    found = targets.study(ip.recipes.Recipe({"train": source}, batch_size=8), "softmax", strict=False)
+    found = losses.choose_loss(ip.recipes.Recipe({"train": source}, batch_size=8), "softmax", strict=False)
     assert found == {"loss": "softmax", "outputs": 3, "of_classes": True}
 
 
