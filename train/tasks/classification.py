@@ -175,9 +175,8 @@ class Classification(Task):
 
     def start_from_data(self, model: Any) -> None:
         if hasattr(model, "start_from"):
-            count = math.ceil(
-                _VALUES_TO_START_FROM / (self.config.batch_size * math.prod(self.input_shape()))
-            )
+            values_per_batch = self.config.batch_size * math.prod(self.input_shape())
+            count = math.ceil(_VALUES_TO_START_FROM / values_per_batch)
             batches = (hosts.to_host(self.data.train[step]) for step in range(count))
             model.start_from(np.concatenate([self.inputs(batch) for batch in batches]))
 

@@ -78,7 +78,7 @@ def test_a_run_of_release_0_2_keeps_its_filter(tmp_path):
     config = linear_config(photos, tmp_path, image_size=8, hold_out="last", **{"augment.flip": True})
     run_training(linear_config(photos, tmp_path, **config.to_dict() | {"antialias": False}), run)
     as_release_0_2(run)
-    assert filters(train.load(run, trust_code=True)._finished.task) == {False}
+    assert filters(train.load(run, trust_code=True)._task) == {False}
     config.update(num_steps=3, antialias=True)
     with pytest.raises(RunError, match="antialias was False and is now True"):
         run_training(config, run)
