@@ -87,6 +87,8 @@ class Task(abc.ABC):
     path_fields: tuple[str, ...] = ()
 
     def __init__(self, config: ConfigDict) -> None:
+        if config.get("antialias") is None:  # A resumed run has its own value, from `derive_fields`.
+            config.antialias = True
         self.config = config
         before = dict(vars(self))
         load = self.run_context.saved_data or load_recipe
@@ -100,13 +102,13 @@ class Task(abc.ABC):
     def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
         """Returns values for the fields that are unset, by their dotted names.
 
-        A new run antialiases, and a resumed run keeps its filter. An override should add to this result.
+        A resumed run keeps its resize filter. An override should add to this result.
 
         Args:
             config: The config as the user gave it.
             saved: The config of the run that is resumed, or None for a new run.
         """
-        return {"antialias": saved["antialias"] if saved else True}
+        return {"antialias": saved["antialias"]} if saved else {}
 
     def create_spec(self) -> dict[str, Any]:
         """Returns what the trained model needs to know about its data, such as a mean. JSON must hold it.
@@ -252,7 +254,7 @@ def load_recipe(task: Task) -> Recipe:
         )
     if order and data.train.order != order:
         raise RunError(f"{name}.load_data did not use config.order. Pass its **options on to the recipe.")
-    if task.config.task not in TASKS and task.config.antialias is False:
+    if task.config.task not in TASKS and not task.config.antialias:
         _check_keeps_filter(task, data)
     return data
 

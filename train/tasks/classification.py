@@ -121,7 +121,7 @@ class Classification(Task):
             image_size=config.image_size,
             policy=self.policy(),
             mixing=self._mixing(),
-            antialias=bool(config.antialias),
+            antialias=config.antialias,
             **options,
         )
 
@@ -136,7 +136,7 @@ class Classification(Task):
     def _augmentation(self, sources: Any) -> ip.Transform:
         augment, image_size = self.config.augment, self.config.image_size
         if image_size is not None or sources.are_photos:
-            crop = ip.random_resized_crop(image_size or _PHOTO_SIZE, antialias=bool(self.config.antialias))
+            crop = ip.random_resized_crop(image_size or _PHOTO_SIZE, antialias=self.config.antialias)
             return crop if augment.flip is False else ip.chain(crop, ip.random_flip())
         side = max(sources.image_shape[:2])
         if augment.shift >= side or augment.cutout >= 2 * side:

@@ -66,7 +66,7 @@ def _split_lists(config: ConfigDict) -> dict[str, Any]:
 
 def resize_options(config: ConfigDict) -> dict[str, Any]:
     """Returns the arguments with which a recipe brings all images to one size."""
-    return {"image_size": config.image_size, "crop": config.crop, "antialias": bool(config.antialias)}
+    return {"image_size": config.image_size, "crop": config.crop, "antialias": config.antialias}
 
 
 def bilinear_resizes(*transforms: ip.Transform) -> list[Any]:

@@ -32,7 +32,7 @@ class Segmentation(Task):
         sources = load_sources(config, roles={config.mask: "label_map"} if config.mask else None)
         augment = ip.color_jitter(brightness=jitter, contrast=jitter, saturation=jitter) if jitter else None
         return ip.recipes.segmentation(
-            sources, augment=augment, antialias=bool(config.antialias), **config.pipeline, **options
+            sources, augment=augment, antialias=config.antialias, **config.pipeline, **options
         )
 
     def create_spec(self) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class SimCLR(Task):
                 "The contrastive loss compares the whole batch. Set config.accumulation_steps to 1."
             )
         config = self.config
-        options |= {"image_size": config.image_size, "antialias": bool(config.antialias)}
+        options |= {"image_size": config.image_size, "antialias": config.antialias}
         data = ip.recipes.contrastive(load_sources(config), **config.pipeline, **options)
         if "label" in data.info.fields:
             require_classes(data)

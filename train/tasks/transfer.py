@@ -86,7 +86,7 @@ class Transfer(Classification):
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         sources = load_sources(self.config, ip.recipes.transfer_splits(self.config.dataset))
         options |= {"per_class": self._per_class(), "policy": self.policy()}
-        options["antialias"] = bool(self.config.antialias)
+        options["antialias"] = self.config.antialias
         return ip.recipes.transfer(sources, **self.config.pipeline, **options)
 
     def _per_class(self) -> int | None:

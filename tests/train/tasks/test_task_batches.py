@@ -76,7 +76,8 @@ def as_release_0_2(run):
 def test_a_run_of_release_0_2_keeps_its_filter(tmp_path):
     photos, run = write_classes(tmp_path / "photos"), tmp_path / "run"
     config = linear_config(photos, tmp_path, image_size=8, hold_out="last", **{"augment.flip": True})
-    run_training(linear_config(photos, tmp_path, **config.to_dict() | {"antialias": False}), run)
+    config.antialias = False
+    run_training(config, run)
     as_release_0_2(run)
     assert filters(train.load(run, trust_code=True)._task) == {False}
     config.update(num_steps=3, antialias=True)
