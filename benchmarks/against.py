@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--data-dir", help="holds CIFAR-10 and MNIST")
     parser.add_argument("--photos", required=True, help="class folders of JPEGs")
+    parser.add_argument("--masks", required=True, help="images/ of JPEGs beside masks/ of gray PNGs")
     parser.add_argument("--repeats", type=int, default=15, help="turns of a second for each")
     args = parser.parse_args()
     if not (args.checkout / "input_pipeline/__init__.py").is_file():
@@ -56,7 +57,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         photos = enlarged(args.photos, Path(scratch))
         for name in args.only:
-            job = Job(name, args.data_dir, None, photos, Path(scratch))
+            job = Job(name, args.data_dir, None, args.masks if name == "label_map" else photos, Path(scratch))
             for contender in (OURS, *job.workload.others):
                 if CONTENDERS[contender][0].startswith("ours."):
                     print(_row(job, contender, args.checkout.resolve(), args.repeats), flush=True)

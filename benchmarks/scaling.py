@@ -31,7 +31,7 @@ def _measure(photos: list[str], count: int) -> None:
         start = time.perf_counter()
         source = ip.load(f"{name}/photos")
         seconds, memory = time.perf_counter() - start, []
-        loader = ip.recipes.classification({"train": source}, batch_size=64).train
+        loader = ip.recipes.classification({"train": source}, batch_size=64, antialias=False).train
         for step, batch in enumerate(loader.iterate(stop=_CHECKS * _BATCHES_BETWEEN_CHECKS), 1):
             jax.block_until_ready(batch)
             if step % _BATCHES_BETWEEN_CHECKS == 0:

@@ -31,7 +31,7 @@ def main(checkout: Path, data: Path, photos: Path, scratch: Path) -> None:
     }
     hashes = {}
     for name, source in sources.items():
-        crop = ip.random_resized_crop(24) if source.info.encoded else ip.random_crop(24, pad=4)
+        crop = ip.random_resized_crop(24, antialias=False) if source.info.encoded else ip.random_crop(24, pad=4)
         loader = ip.Loader(source, 32, seed=3, transform=ip.chain(crop, ip.random_flip()))
         if not (position := scratch / f"{name}.json").exists():
             loader.iterate(start=1234).save(position)

@@ -42,7 +42,7 @@ def of_other_transforms(batch_size: int) -> dict[str, Agreement]:
     images = np.random.default_rng(0).integers(0, 256, (256, 40, 48, 3), np.uint8)
     source = ip.from_arrays({"image": images, "label": np.arange(len(images)) % 10})
     chains = {
-        "random_resized_crop": ip.random_resized_crop(32),
+        "random_resized_crop": ip.random_resized_crop(32, antialias=False),
         "resize, antialiased": ip.resize(17, antialias=True),
         "color_jitter": ip.color_jitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1),
         "grayscale": ip.grayscale(),

@@ -14,7 +14,7 @@ _LEAST_BATCHES = 3
 def photo_rates(source: ip.Source, batch_size: int, seconds: float) -> dict[int, float]:
     """ImageNet's training crop, as far as uint8 rows on this host's devices."""
     here = NamedSharding(Mesh(jax.local_devices(), ("batch",)), PartitionSpec("batch"))
-    crop, cores, rates = ip.chain(ip.random_resized_crop(224), ip.random_flip()), usable_cores(), {}
+    crop, cores, rates = ip.chain(ip.random_resized_crop(224, antialias=False), ip.random_flip()), usable_cores(), {}
     for threads in sorted({*(1 << power for power in range(cores.bit_length())), cores}):
         loader = ip.Loader(source, batch_size, transform=crop, sharding=here, num_threads=threads)
         loader.raw(0)

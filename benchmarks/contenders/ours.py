@@ -1,4 +1,7 @@
-"""This library, through its public interface with its defaults."""
+"""This library, through its public interface with its defaults.
+
+The peers' resizes do not antialias, so ours are given `antialias=False` to do the same work.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,18 +15,19 @@ from benchmarks.workloads import Job
 def _loader(job: Job, source: ip.Source) -> ip.Loader:
     data, size = {"train": source}, job.batch_size
     if job.name == "label_map":  # the recipe would crop no more than the images' short side
-        steps = ip.random_scale(0.5, 2.0), ip.random_flip(), ip.random_crop(224, pad_if_needed=True)
+        steps = ip.random_scale(0.5, 2.0, antialias=False), ip.random_flip(), ip.random_crop(224, pad_if_needed=True)
         return ip.Loader(source, size, transform=ip.chain(*steps, ip.normalize()))
+    resizing: dict[str, Any] = {"batch_size": size, "antialias": False}
     return {
-        "rand_augment": lambda: ip.recipes.classification(data, batch_size=size, policy=ip.rand_augment()),
-        "views": lambda: ip.recipes.contrastive(data, batch_size=size),
+        "rand_augment": lambda: ip.recipes.classification(data, **resizing, policy=ip.rand_augment()),
+        "views": lambda: ip.recipes.contrastive(data, **resizing),
         "mnist": lambda: ip.recipes.classification(data, batch_size=size, augment=ip.chain()),
         "lra": lambda: ip.recipes.lra(data, batch_size=size),
-        "bit": lambda: ip.recipes.transfer(data, batch_size=size),
+        "bit": lambda: ip.recipes.transfer(data, **resizing),
         "color_mnist": lambda: ip.recipes.color_mnist(data, batch_size=size),
         "denoise": lambda: ip.recipes.denoising(data, batch_size=size),
         "diffusion": lambda: ip.recipes.denoising(data, batch_size=size, schedule="cosine"),
-    }.get(job.name, lambda: ip.recipes.classification(data, batch_size=size))().train
+    }.get(job.name, lambda: ip.recipes.classification(data, **resizing))().train
 
 
 def recipe(job: Job) -> Iterator[Any]:

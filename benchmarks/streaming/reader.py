@@ -27,7 +27,7 @@ def _loader(args: argparse.Namespace) -> ip.Loader:
         "repeated": lambda: ip.orders.repeated(3),
     }
     order = orders[args.order]() if args.order in orders else None
-    photos = ip.chain(ip.random_resized_crop(224), ip.random_flip())
+    photos = ip.chain(ip.random_resized_crop(224, antialias=False), ip.random_flip())
     transform = photos if source.info.encoded else ip.one_hot(source.info.num_classes or 0)
     is_shuffled = args.order != "unshuffled"
     return ip.Loader(source, args.batch_size, transform=transform, order=order, shuffle=is_shuffled)
