@@ -1,1 +1,1 @@
-"""From a name or a path to a source, by way of a store. Start at `load.py`."""
+"""Turns a name or a path into a source, usually by preparing a store. Start reading at `load.py`."""

@@ -1,4 +1,8 @@
-"""What `load` tells a format, and what a format gives back."""
+"""Defines the interface between `load` and a format, and the cache in which formats keep their stores.
+
+A format receives a `Request` and returns a `Dataset`. To open a split, the data set usually calls
+`open_or_prepare`, which finds the split's store in the cache or writes it once for all processes.
+"""
 
 import abc
 import contextlib
@@ -13,9 +17,8 @@ import filelock
 import numpy as np
 
 from input_pipeline.execution.fused.precompiling import precompile
-from input_pipeline.formats import listing as patterns
-from input_pipeline.formats.image_files import MAY_PASS, PhotoOptions
-from input_pipeline.formats.listing import Listing
+from input_pipeline.formats.image_files import TRANSIENT_NOTE, PhotoOptions
+from input_pipeline.formats.listing import Listing, files_matching, in_number_order, is_pattern
 from input_pipeline.formats.templates import any_of
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.masks import Palette
@@ -23,15 +26,15 @@ from input_pipeline.io import buckets
 from input_pipeline.io.files import cache_folder
 from input_pipeline.schema import DataError, Kind, Range
 from input_pipeline.sources.arrays import ColumnSource, stored_source
+from input_pipeline.sources.roles import Roles, checked_roles
 from input_pipeline.sources.source import Source
 from input_pipeline.store.format import MANIFEST
 from input_pipeline.store.shards import Input
 from input_pipeline.store.writing import write_store
 
-# The cache of stores: finding an input's store there, or preparing it once for all processes.
+Templates = Mapping[str, Sequence[str]]
 
-
-# It is part of the key of every store of a user's own files. Raise it whenever a reader is corrected.
+# This is part of the cache key of every store of a user's own files. Raise it whenever a reader is corrected.
 READER_VERSION = 2
 
 _LEAST_TO_PRECOMPILE_FOR = 1000  # examples; preparing fewer is otherwise instant
@@ -48,36 +51,44 @@ def open_or_prepare(
     find: Callable[[], Input | None] | None = None,
     check: bool = True,
 ) -> ColumnSource:
-    """Opens a split's store, first building it if it is missing, damaged or out of date.
+    """Opens a split's store in the cache, first building it if it is missing, damaged or out of date.
 
     Args:
         name: The data set's name.
-        split: The split's.
-        identity: Tells apart inputs of one name, such as two users' folders. It is hashed as JSON
-            into the store's path, so a change in its form orphans every store that users have.
-        fetch: Gets the input, or says how to.
-        find: Looks for the input on disk, where `fetch` would do more. A whole store outlives its input.
+        split: The split's name.
+        identity: Distinguishes inputs of the same name, such as two users' folders. It is hashed as JSON into
+            the store's path, so a change in its form orphans every store that users have.
+        fetch: Returns the input, or raises a DataError that says how to get it.
+        find: Returns the input only if it is on disk. Give it if `fetch` would do more, such as download. A
+            complete store then stays usable after its input has been deleted.
         check: Whether to compare an existing store with its input.
+
+    Returns:
+        The whole split, including the empty rows of skipped files.
+
+    Raises:
+        DataError: If the input is missing or damaged, or the cache cannot be written.
     """
-    path, find = cache_folder() / "stores" / name / f"{split}-{digest_of(identity)[:16]}", find or fetch
+    path = cache_folder() / "stores" / name / f"{split}-{digest_of(identity)[:16]}"
+    find = find or fetch
     found = find() if check else None
     with contextlib.suppress(DataError):
-        return _current_store(path, found)
+        return _open_if_current(path, found)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{path}.lock"):
-            found = found or find()  # whoever held the lock may have downloaded it
+            found = found or find()  # The process that held the lock may have downloaded it.
             try:
-                return _current_store(path, found)
+                return _open_if_current(path, found)
             except DataError as error:
-                fault = f"{error} " if (path / MANIFEST).exists() else ""
+                why_rebuilt = f"{error} " if (path / MANIFEST).exists() else ""
             try:
                 found = found or fetch()
             except DataError as error:
-                if not fault:
+                if not why_rebuilt:
                     raise
-                raise DataError(f"{fault}{error}") from None
-            _log.info("%sPreparing %s in %s", fault, name, path)
+                raise DataError(f"{why_rebuilt}{error}") from None
+            _log.info("%sPreparing %s in %s", why_rebuilt, name, path)
             write_store(path, name, found)
             source = stored_source(path)
     except OSError as error:
@@ -90,24 +101,25 @@ def open_or_prepare(
     return source
 
 
-def _current_store(path: Path, found: Input | None) -> ColumnSource:
-    """Opens a store. Raises a DataError if it is damaged, or if its input could now give another."""
+def _open_if_current(path: Path, found: Input | None) -> ColumnSource:
+    """Opens a store. Raises a DataError if it is damaged, or if its input could give a different one."""
     source = stored_source(path, stamp=found.stamp if found else None)
-    if found and any(reason.endswith(MAY_PASS) for reason in source.info.skipped.values()):
+    if found and any(reason.endswith(TRANSIENT_NOTE) for reason in source.info.skipped.values()):
         raise DataError(f"Some files could not be read when the store {path} was made.")
     return source
 
 
 def remove_from_cache(source: Source) -> None:
-    """Deletes the store that was prepared for a source, for one that will not be wanted again."""
+    """Deletes the store that was prepared for a source that will not be needed again."""
     if (store := source.info.store) and Path(store).is_relative_to(cache_folder() / "stores"):
         with filelock.FileLock(lock := Path(f"{store}.lock")):
             shutil.rmtree(store, ignore_errors=True)
-            with contextlib.suppress(OSError):  # Windows keeps a file that is open
+            with contextlib.suppress(OSError):  # Windows cannot delete a file that is open.
                 lock.unlink()
 
 
 def without_skipped(whole: Source, rows: range) -> Source:
+    """Selects `rows` of a whole split, leaving out the rows of skipped files with a warning."""
     skipped = {row: file for row, file in whole.info.skipped.items() if row in rows}
     if not skipped:
         return whole.select(slice(rows.start, rows.stop))
@@ -116,18 +128,30 @@ def without_skipped(whole: Source, rows: range) -> Source:
     return whole.select(np.setdiff1d(rows, list(skipped)))
 
 
-# What `load` tells a format, and what a format gives back.
+def split_roles(roles: Roles | None) -> tuple[dict[str, Kind], dict[str, Kind]]:
+    """Checks a user's roles, and returns the spatial kinds and the other kinds.
 
-
-Templates = Mapping[str, Sequence[str]]
+    Only a spatial kind changes how a field is stored. The others are applied to the opened source, so that no
+    format sees them and they are part of no cache key.
+    """
+    kinds = checked_roles(roles)
+    spatial = {name: kind for name, kind in kinds.items() if kind.is_spatial}
+    return spatial, {name: kind for name, kind in kinds.items() if not kind.is_spatial}
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """`load`'s arguments, after they have been checked."""
+    """Holds `load`'s arguments after they have been checked.
+
+    Attributes:
+        path: What `name` points to if it is a file, a folder, a pattern or a bucket's address.
+        roles: The kinds of the fields that move with the image. Formats do not see the other roles.
+        templates: The argument `files`, with a list of templates for each field.
+        prepare: Finds or writes a split's store. It takes the arguments of `open_or_prepare`.
+    """
 
     name: str
-    path: Path | None  # where the name is a file, a folder, a pattern or an address
+    path: Path | None
     data_dir: Path
     options: PhotoOptions = PhotoOptions()  # noqa: RUF009 (it is a tuple)
     class_names: Sequence[str] | None = None
@@ -137,39 +161,38 @@ class Request:
     pixel_range: Range | None = None
     roles: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
     cache_limit: float | None = None
-    templates: Templates | None = None  # `files`
+    templates: Templates | None = None
     splits: Templates | str | None = None
     ignore: Sequence[str] = ()
     palette: Palette | None = None
     encoding: str | None = None
     group: str | None = None
-    # Where a split's store is found or written. It takes `open_or_prepare`'s arguments.
     prepare: Callable[..., Source] = open_or_prepare
 
     @property
     def file_options(self) -> PhotoOptions:
-        """The options for image files that can be stored at their own depth."""
+        """The options for a format that can store image files at their own bit depth."""
         return self.options._replace(keep_depth=self.pixel_range is not None)
 
     @property
     def split_patterns(self) -> Templates:
-        """Each split's lists or patterns, if `splits` gives those and not a column."""
+        """Each split's text files or patterns. It is empty if `splits` names a column."""
         return self.splits if isinstance(self.splits, Mapping) else {}
 
     @functools.cached_property
     def listing(self) -> Listing | None:
-        """The files that are not ignored, if the path is a folder on a disk."""
+        """The files that are not ignored, or None unless the path is a folder on a disk."""
         if not self.path or buckets.address_of(self.path) or not self.path.is_dir():
             return None
         return Listing(self.path, any_of(self.ignore) if self.ignore else None)
 
     def files(self, suffixes: tuple[str, ...]) -> list[Path]:
-        """Returns the files of these kinds: the one that was named, a pattern's matches, or a folder's."""
+        """Returns the files with these suffixes: the named file, a pattern's matches, or a folder's files."""
         if listing := self.listing:
             files = listing.with_suffix(suffixes)
             if self.templates:
                 files = list(filter(any_of(self.templates["image"]), files))
-            return [listing.root / file for file in sorted(files, key=patterns.in_number_order)]
+            return [listing.root / file for file in sorted(files, key=in_number_order)]
         return [file for file in self._named_files if file.name.lower().endswith(suffixes)]
 
     @functools.cached_property
@@ -178,25 +201,33 @@ class Request:
             return []
         if self.path.exists():
             return [self.path]
-        return patterns.matches(self.name) if patterns.is_pattern(self.name) else []
+        return files_matching(self.name) if is_pattern(self.name) else []
 
 
 class Dataset(abc.ABC):
-    """Data that a format has recognised."""
+    """Data that a format has recognised.
+
+    Attributes:
+        splits: The names of its splits.
+        aliases: Other names for the splits.
+        is_users_files: Whether it takes the arguments that describe a user's files, such as `label`.
+        is_hashed: Whether its examples are ordered by a hash of their names.
+        reads_in_place: Whether it can be read from a bucket without a copy, and so takes `cache_limit`.
+    """
 
     splits: Sequence[str]
-    aliases: Mapping[str, str] = {}  # other names for the splits
-    is_users_files = False  # whether it takes the arguments that describe files, such as `label`
-    is_hashed = False  # whether its examples are in the order of a hash of their names
+    aliases: Mapping[str, str] = {}
+    is_users_files = False
+    is_hashed = False
     reads_in_place = False
 
     def every_split(self) -> Sequence[str]:
-        """Returns `splits`, for a caller that takes the lack of one to mean something."""
+        """Returns `splits`, or raises a DataError if there may be more. Use it to test that one is absent."""
         return self.splits
 
     def check_no_groups(self) -> None:  # noqa: B027
-        """Raises an AmbiguityError if its paths show groups of examples that no field gives."""
+        """Raises an AmbiguityError if the paths show groups of examples that no field records."""
 
     @abc.abstractmethod
     def open(self, split: str, request: Request) -> Source:
-        """Returns a whole split. As a rule, that is what `request.prepare` gives."""
+        """Returns a whole split, usually by calling `request.prepare`."""

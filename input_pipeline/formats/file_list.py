@@ -1,4 +1,4 @@
-"""Photos from a list of paths, with labels from anywhere."""
+"""Makes a source from a list of image paths, with other fields given as arrays."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.formats.dataset import READER_VERSION, open_or_prepare, without_skipped
+from input_pipeline.formats.dataset import READER_VERSION, open_or_prepare, split_roles, without_skipped
 from input_pipeline.formats.image_contents import coding_of, file_contents
 from input_pipeline.formats.image_files import PhotoFile, PhotoOptions, stamp_of
 from input_pipeline.hashing import digest_of
@@ -17,7 +17,7 @@ from input_pipeline.images.masks import checked_palette, class_names_in, spread_
 from input_pipeline.io.files import StrPath
 from input_pipeline.schema import LabelMapField, Range, checked_range, unknown_name
 from input_pipeline.sources.arrays import ColumnSource, from_arrays, with_pixel_range
-from input_pipeline.sources.roles import Roles, checked_roles, field_for
+from input_pipeline.sources.roles import Roles, field_for, with_roles
 from input_pipeline.sources.source import Source
 from input_pipeline.store.shards import Contents, Input
 
@@ -34,65 +34,81 @@ def from_files(
     roles: Roles | None = None,
     palette: Mapping[str, Any] | None = None,
 ) -> Source:
-    """A source over photo files, in the order given.
+    """Makes a source from image files, preparing a store of them the first time.
 
     Args:
-        paths: The files.
+        paths: The files, in the order of the examples.
         fields: Arrays with a row for each file, such as `{"label": y}`. They may be float or multi-hot.
-        class_names: The names of "label"'s classes.
+        class_names: The names of the classes of "label", or of the label maps if there is no "label".
         store_size: As for `load`.
         skip_bad_files: As for `load`. A skipped file's row is left out of `fields` too.
         use_exif: As for `load`.
         pixel_range: As for `load`.
-        roles: The `fields` that move with the image, as for `from_arrays`. Each is a list of paths, or of
-            arrays that may differ in size.
+        roles: The role of some `fields`, as for `load`. A "label_map" or an "image" is given as a list of
+            paths, or of arrays that may differ in size.
         palette: As for `load`.
+
+    Returns:
+        A source with the field "image" and the given `fields`.
+
+    Raises:
+        ValueError: If there are no paths, or a field does not have a row for each.
+        DataError: If files are missing or damaged, or the values in the masks could mean several things.
     """
     if isinstance(paths, str | os.PathLike):
         raise ValueError("from_files takes a list of paths. For a folder, use load(folder).")
     files = list(map(_file_at, paths))
     if not files:
         raise ValueError("The list of paths is empty. Give at least one file.")
-    moving, fields = checked_roles(roles), dict(fields or {})
-    partners = {field_for(name): _partners(name, fields, files) for name in moving}
-    moving, fields = (
-        {field_for(k): v for k, v in moving.items()},
-        {k: v for k, v in fields.items() if k not in moving},
-    )
+
+    fields = dict(fields or {})
+    spatial_kinds, other_kinds = split_roles(roles)
+    kinds = {field_for(name): kind for name, kind in spatial_kinds.items()}
+    partners = {field_for(name): _partner_files(name, fields, files) for name in spatial_kinds}
     for row, own in enumerate(zip(*partners.values(), strict=True)):
         files[row] = files[row]._replace(partners=own)
-    colours, maps = checked_palette(palette), [name for name in moving if moving[name] is LabelMapField]
-    if colours and not maps:
+    fields = {name: values for name, values in fields.items() if name not in spatial_kinds}
+
+    colours = checked_palette(palette)
+    label_maps = [name for name, kind in kinds.items() if kind is LabelMapField]
+    if colours and not label_maps:
         raise ValueError('palette is for masks. Give their field the role "label_map".')
-    names_are_the_masks = bool(maps) and "label" not in fields
-    mask_names = class_names_in(colours) if colours else class_names if names_are_the_masks else None
-    names = dict.fromkeys(maps, mask_names) if mask_names else {}
-    extra: Any = None
-    if fields:
-        extra = from_arrays(fields, class_names=None if names_are_the_masks else class_names)
+    mask_names = None
+    if label_maps and "label" not in fields:
+        mask_names, class_names = class_names, None
+    if colours:
+        mask_names = class_names_in(colours)
+    label_names = dict.fromkeys(label_maps, mask_names) if mask_names else {}
+
+    extra: Any = from_arrays(fields, class_names=class_names) if fields else None
     if extra is not None and (len(extra) != len(files) or "image" in extra.info.fields):
         raise ValueError(
             f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."
         )
-    pixel_range, origin = checked_range(pixel_range), "a list of files"
-    options = PhotoOptions(store_size, skip_bad_files, use_exif, pixel_range is not None).checked()
+    pixel_range = checked_range(pixel_range)
+    options = PhotoOptions(store_size, skip_bad_files, use_exif, keep_depth=pixel_range is not None).checked()
 
     def read() -> Contents:
-        codings: dict[str, Any] = dict.fromkeys(moving)
-        for name in maps:
+        codings: dict[str, Any] = dict.fromkeys(kinds)
+        for name in label_maps:
             sample = (partners[name][row] for row in spread_first(len(files)))
             codings[name] = coding_of([sample], colours, len(mask_names or ()))
-        return file_contents(files, options, origin=origin, label_names=names, partners=codings)
+        return file_contents(
+            files, options, origin="a list of files", label_names=label_names, partners=codings
+        )
 
-    every = [file for own in (files, *partners.values()) for file in own]
-    arrays = [file.version for file in every if file.data is not None]
-    found = Input(digest_of(stamp_of(file.path for file in every), arrays), read)
+    all_files = [file for own in (files, *partners.values()) for file in own]
+    checksums = [file.version for file in all_files if file.data is not None]
+    found = Input(digest_of(stamp_of(file.path for file in all_files), checksums), read)
     identity: list[Any] = [READER_VERSION, [file.path for file in files], options.identity, colours]
-    identity += [
-        [k, moving[k].role, [x.path for x in v], list(names.get(k, ()))] for k, v in partners.items()
-    ]
-    photos = open_or_prepare("files", "list", identity, fetch=lambda: found)
-    source = without_skipped(photos if extra is None else _with_fields(photos, extra), range(len(photos)))
+    for name, own_files in partners.items():
+        identity.append(
+            [name, kinds[name].role, [x.path for x in own_files], list(label_names.get(name, ()))]
+        )
+    whole = open_or_prepare("files", "list", identity, fetch=lambda: found)
+    if extra is not None:
+        whole = _with_fields(whole, extra)
+    source = with_roles(without_skipped(whole, range(len(whole))), other_kinds)
     return with_pixel_range(source, pixel_range)
 
 
@@ -100,32 +116,32 @@ def _file_at(path: StrPath) -> PhotoFile:
     return PhotoFile.at(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
-def _partners(name: str, fields: Mapping[str, Any], files: Sequence[PhotoFile]) -> list[PhotoFile]:
+def _partner_files(name: str, fields: Mapping[str, Any], images: Sequence[PhotoFile]) -> list[PhotoFile]:
+    """Returns a field's paths or arrays as PhotoFiles. An array's version is its checksum."""
+
     def as_file(value: Any, image: PhotoFile) -> PhotoFile:
         if isinstance(value, str | os.PathLike):
             return _file_at(value)
         array = np.asarray(value)
-        version = zlib.crc32(array.tobytes())
-        return PhotoFile(f"{name!r} of {image.path}", array.nbytes, version, data=array)
+        return PhotoFile(f"{name!r} of {image.path}", array.nbytes, zlib.crc32(array.tobytes()), data=array)
 
     if name not in fields:
         raise unknown_name("field for a role:", name, fields)
-    if isinstance(fields[name], str | os.PathLike) or len(values := list(fields[name])) != len(files):
+    if isinstance(fields[name], str | os.PathLike) or len(values := list(fields[name])) != len(images):
         raise ValueError(
-            f"{name!r} must be a list with a path or an array for each of the {len(files):,} paths."
+            f"{name!r} must be a list with a path or an array for each of the {len(images):,} paths."
         )
-    return list(map(as_file, values, files))
+    return list(map(as_file, values, images))
 
 
 def _with_fields(photos: ColumnSource, extra: ColumnSource) -> ColumnSource:
-    """They are kept out of the store, so that new labels need no new copy of the photos."""
-    about: Any = {
-        "num_classes": extra.info.num_classes,
-        "label_names": {**photos.info.label_names, **extra.info.label_names},
-    }
-    return ColumnSource(
-        {**photos.columns, **extra.columns},
-        dataclasses.replace(photos.info, fields={**photos.info.fields, **extra.info.fields}, **about),
-        digest_of(photos.digest, extra.digest),
-        reopen=functools.partial(_with_fields, photos, extra),
+    """Joins the arrays to the photos. They stay out of the store, so new labels need no new copy of it."""
+    info = dataclasses.replace(
+        photos.info,
+        fields={**photos.info.fields, **extra.info.fields},
+        num_classes=extra.info.num_classes,
+        label_names={**photos.info.label_names, **extra.info.label_names},
     )
+    digest = digest_of(photos.digest, extra.digest)
+    reopen = functools.partial(_with_fields, photos, extra)
+    return ColumnSource({**photos.columns, **extra.columns}, info, digest, reopen)

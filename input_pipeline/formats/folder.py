@@ -1,4 +1,9 @@
-"""A folder of image files. Its layout is the user's, a published one, a list's, or that of class folders."""
+"""Reads a folder of image files.
+
+The folder's layout is the first of these that applies: the templates that the user gave as `files=`, a
+published layout, tables in the folder that name the photos, or class folders. Every file must then be
+accounted for. If the folder could mean something else, loading stops and suggests the calls that settle it.
+"""
 
 import collections
 import contextlib
@@ -6,7 +11,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from input_pipeline.formats import parquet as hub
 from input_pipeline.formats.dataset import Dataset, Request
 from input_pipeline.formats.layouts import published, suggestions
 from input_pipeline.formats.layouts.inferred import BATCH, NotClassFoldersError, infer
@@ -14,6 +18,7 @@ from input_pipeline.formats.layouts.layout import THE_REST, Layout, Match
 from input_pipeline.formats.layouts.pairs import find_pairs
 from input_pipeline.formats.leftovers import leftovers, refusal
 from input_pipeline.formats.listing import LISTS, PARQUET, Listing, stem_of
+from input_pipeline.formats.parquet import card_patterns
 from input_pipeline.formats.split_names import among_siblings, files_by_split, split_in
 from input_pipeline.formats.tables import columns
 from input_pipeline.formats.tables.file_tables import NoPhotosError, PhotoList, tables_of
@@ -25,178 +30,41 @@ from input_pipeline.schema import AmbiguityError, DataError
 from input_pipeline.sources.holdout import GROUP_FOLDER
 from input_pipeline.sources.source import Source
 
-# The lists that lie in a folder of photos, and how they relate to its split and class folders.
-
-
-_MOST_CALLS = 4
-
-
-class FolderLists:
-    """A folder's lists that name photos. Hugging Face's metadata files go before any others.
-
-    Attributes:
-        files: The lists.
-        tables: Their rows, by split.
-        claimed: The lists, and the files that they name.
-    """
-
-    def __init__(self, listing: Listing, request: Request) -> None:
-        self._listing, self._request = listing, request
-        files = [file for file in listing.with_suffix((*LISTS, *PARQUET)) if "submission" not in file.lower()]
-        metadata = [file for file in files if stem_of(file).lower() == "metadata"]
-        lists, photos = {}, list(map(listing.path, listing.images))
-        for file in metadata or files:
-            with contextlib.suppress(NoPhotosError):  # It is reported as left over.
-                lists[listing.root / file] = PhotoList(listing.root / file, request, photos)
-        self.files = [path.relative_to(listing.root).as_posix() for path in lists]
-        self._are_metadata, self._are_named_for_splits = bool(metadata), any(map(split_in, self.files))
-        by_split = files_by_split(lists, listing.root)
-        if not metadata and len(lists) > (len(by_split) if self._are_named_for_splits else 1):
-            others = {
-                x: [escaped(file) for file in self.files if file != x] for x in self.files[:_MOST_CALLS]
-            }
-            fixes = [(f"For {file} alone", {"ignore": own}) for file, own in others.items()]
-            raise AmbiguityError(f"{', '.join(self.files)} in {listing.root} all name photos.", *fixes)
-        named = {
-            k if self._are_named_for_splits else None: [lists[x] for x in v] for k, v in by_split.items()
-        }
-        self.tables = tables_of(named) if lists else {}
-        self.claimed = {*self.files, *(file for table in self.tables.values() for file in self._named(table))}
-
-    def _named(self, table: PathTable) -> Iterator[str]:
-        partners = filter(None, (columns.find(x, table.values.column_names) for x in self._request.roles))
-        start = len(self._listing.path(""))
-        for paths in (table.images, *map(table.paths_in, partners)):
-            yield from (path[start:] for path in paths if isinstance(path, str))
-
-    def _classes(self, folders: Match) -> dict[str | Missing, str | None]:
-        return dict(zip(map(self._listing.path, folders.images), folders.labels, strict=True))
-
-    def leave_labels_to(self, folders: Match) -> bool:
-        """Whether class folders give the labels, so that the lists only say more about the images.
-
-        A column that is named as a label goes before the folders, unless it agrees with them.
-
-        Raises:
-            AmbiguityError: If the lists have another column that may be the label.
-        """
-        if len(folders.classes or ()) < 2 or self._request.label is not None or self._request.roles:
-            return False
-        classes, pairs = self._classes(folders), collections.defaultdict[str, set[tuple[Any, Any]]](set)
-        for table in self.tables.values():
-            for name, column in _single_values(table.values).items():
-                both = zip(column.to_pylist(), map(classes.get, table.images), strict=True)
-                pairs[name].update(pair for pair in both if pair[1] and not is_missing(pair[0]))
-        numbered: dict[Any, str] = dict(enumerate(folders.classes or ()))
-        agreeing = {
-            name
-            for name, own in pairs.items()
-            if all(folder in (str(value), numbered.get(number_in(value))) for value, folder in own)
-        }
-        if labels := {*filter(columns.is_named_label, pairs)}:
-            return bool(labels & agreeing)
-        if self._are_metadata or any(pairs[name] for name in agreeing):
-            return True
-        if others := Tables("a list", self.tables, self._request).label_candidates():
-            raise AmbiguityError(
-                f"The labels in {self._listing.root} could be its folders, or a column of {self.files[0]}.",
-                *((f"If they are {name!r}", {"label": name}) for name in others[:_MOST_CALLS]),
-                ("If they are the folders", {"ignore": list(map(escaped, self.files))}),
-            )
-        return True
-
-    def beside(self, folders: Match) -> dict[str, PathTable] | None:
-        """Returns the folders' tables with the lists' columns added.
-
-        It returns None if the lists decide more than that: an image has several rows, or another split.
-        """
-        pa, lists = arrow(), list(self.tables.values())
-        files = [None if row in x.faults else file for x in lists for row, file in enumerate(x.images)]
-        rows = {file: row for row, file in enumerate(files) if file}
-        annotated = {split: folders.table(split) for split in folders.rows}
-        if len(rows) < len(files) - files.count(None) or not self._agree_on_splits(annotated):
-            return None
-        if not all(table.values.num_columns for table in lists):
-            return annotated
-        values = pa.concat_tables([table.values for table in lists], promote_options="permissive")
-        for table in annotated.values():
-            added = _single_values(values.take(pa.array(list(map(rows.get, table.images)), pa.int64())))
-            added = {name: column for name, column in added.items() if not columns.is_named_label(name)}
-            table.values = _with_columns(table.values, added)
-            table.sources = [*table.sources, *map(self._listing.path, self.files)]
-            table.is_text, table.undigested = lists[0].is_text, list(added)
-        return annotated
-
-    def _agree_on_splits(self, folders: Mapping[str, PathTable]) -> bool:
-        if [*self.tables] == ["train"] and not self._are_named_for_splits:
-            return True
-        for split, table in self.tables.items():
-            listed = {file for file in table.images if isinstance(file, str)}
-            own = {*folders[split].images} if split in folders else set()
-            if not listed <= own or (len(folders) == 1 and listed != own):
-                return False
-        return True
-
-    def take_labels_from(self, folders: Match) -> None:
-        """Gives each list that has no labels those of its photos' class folders."""
-        classes, names = self._classes(folders), folders.classes or []
-        numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
-        for table in self.tables.values():
-            if not any(map(columns.is_named_label, table.values.column_names)):
-                labels = array_of([numbers.get(classes.get(file)) for file in table.images])
-                table.values = _with_columns(table.values, {"label": labels})
-                table.class_names, table.label, table.version = {"label": names}, ["label"], names
-
-    def add_unlisted_splits(self, folders: Match) -> None:
-        """Adds the split folders that no list names, such as a competition's test photos."""
-        for split, rows in folders.rows.items():
-            files: Sequence[str] = [folders.images[row] for row in rows]
-            if split in self.tables or not self.claimed.isdisjoint(files):
-                continue
-            if not (table := folders.table(split)).label:  # Class folders may be numbered otherwise.
-                self.tables[split] = table
-                self.claimed.update(files)
-
-
-def _single_values(table: Any) -> dict[str, Array]:
-    return {name: table[name] for name in table.column_names if not arrow().types.is_nested(table[name].type)}
-
-
-def _with_columns(table: Any, added: Mapping[str, Array]) -> Any:
-    return arrow().table({**added, **{name: table[name] for name in table.column_names}})
-
-
-# A folder of image files. Its layout is the user's, a published one, a list's, or that of class folders.
-
-
-_PATHS_LOOKED_AT = 100
+_TABLE_SUFFIXES = (*LISTS, *PARQUET)
+_TABLE_FORM = "a list"  # This name for a table of photos is part of a store's stamp.
+_MAX_SUGGESTIONS = 4
+_PATHS_SAMPLED = 100
 
 
 def recognise(request: Request) -> Dataset | None:
-    if not (listing := request.listing):
+    """Recognises any folder on a disk, or raises a DataError that says why it cannot be read."""
+    listing = request.listing
+    if not listing:
         return None
     if request.templates:
-        return _as_described(listing, request.templates, request)
+        return _from_templates(listing, request.templates, request)
     if not listing.images:
         raise DataError(
             f"{listing.root} holds no photos, and no Parquet, WebDataset, NumPy or HDF5 files. Put photos in "
             "it, in a folder for each class if they have labels."
         )
-    has_lists = not request.split_patterns and bool(listing.with_suffix((*LISTS, *PARQUET)))
-    if not (has_lists or request.splits) and len(declared := hub.card_patterns(listing, listing.images)) > 1:
-        request = dataclasses.replace(request, splits=declared)
-    if not (has_lists and (request.image or request.label)):
+    has_tables = not request.split_patterns and bool(listing.with_suffix(_TABLE_SUFFIXES))
+    if not has_tables and not request.splits:
+        declared = card_patterns(listing, listing.images)
+        if len(declared) > 1:
+            request = dataclasses.replace(request, splits=declared)
+    if not (has_tables and (request.image or request.label)):
         for layout in published.candidates(listing):
             if (match := Match(layout, listing, request)).joins:
                 _check_no_hidden_classes(match, request)
-                return _accounted_for(match, request)
-    if has_lists and (dataset := _with_lists(listing, request)):
+                return _checked_folder(match, request)
+    if has_tables and (dataset := _from_tables(listing, request)):
         return dataset
-    return _accounted_for(_class_folders(listing, request), request)
+    return _checked_folder(_class_folders(listing, request), request)
 
 
 class Folder(Tables):
-    """A folder whose files a layout explains. `tables` replace the layout's own."""
+    """A folder whose files a layout explains. If `tables` are given, they replace the layout's own."""
 
     is_folder = True
 
@@ -204,15 +72,16 @@ class Folder(Tables):
         if request.splits and not request.split_patterns:
             raise ValueError(f"splits names a column, but {request.name} has no table. Give a dict of lists.")
         super().__init__(match.layout.name, tables or {x: match.table(x) for x in match.rows}, request)
-        self._match, self.aliases, self.is_hashed = match, match.aliases, match.is_hashed
+        self._match = match
+        self.aliases, self.is_hashed = match.aliases, match.is_hashed
 
     def open(self, split: str, request: Request) -> Source:
-        if strangers := self._match.strangers(split):
-            owner = "in class_names" if request.class_names else "a class of the train split"
-            name, file = min(strangers.items())
+        if unknown_classes := self._match.strangers(split):
+            expected = "in class_names" if request.class_names else "a class of the train split"
+            name, file = min(unknown_classes.items())
             raise AmbiguityError(
-                f"{name!r}, the class of {self._match.listing.path(file)}, is not {owner}. Remove it.",
-                ("Or to keep it", {"class_names": [*(self._match.classes or ()), *sorted(strangers)]}),
+                f"{name!r}, the class of {self._match.listing.path(file)}, is not {expected}. Remove it.",
+                ("Or to keep it", {"class_names": [*(self._match.classes or ()), *sorted(unknown_classes)]}),
             )
         return super().open(split, request)
 
@@ -220,33 +89,33 @@ class Folder(Tables):
         match = self._match
         if match.layout.is_given or len(match.listing.folders) == len(match.images):
             return
-        for row in match.rows["train"][:: 1 + len(match.images) // _PATHS_LOOKED_AT]:
+        for row in match.rows["train"][:: 1 + len(match.images) // _PATHS_SAMPLED]:
             folders, label = match.images[row].split("/")[:-1], match.labels[row]
-            if name := next((x for x in folders if GROUP_FOLDER.fullmatch(x) and x != label), None):
-                parts = [{label: "{label}", name: "{group}"}.get(each, "*") for each in folders]
+            if group := next((x for x in folders if GROUP_FOLDER.fullmatch(x) and x != label), None):
+                parts = [{label: "{label}", group: "{group}"}.get(folder, "*") for folder in folders]
                 raise AmbiguityError(
                     f"{match.listing.root} has no test split, and one that is held out at random could share "
-                    f"folders such as {name}/ with training. Describe them with {{group}} in files=.",
+                    f"folders such as {group}/ with training. Describe them with {{group}} in files=.",
                     ("To keep each on one side", {"files": "/".join([*parts, "*"]), "group": "group"}),
                     ("If that does not matter", {"group": ""}),
                 )
 
 
-def _as_described(listing: Listing, templates: Mapping[str, Sequence[str]], request: Request) -> Folder:
+def _from_templates(listing: Listing, templates: Mapping[str, Sequence[str]], request: Request) -> Folder:
     match = Match(Layout("the layout that files= gives", templates, is_given=True), listing, request)
     lacking = [field for field, files in match.partners.items() if not any(isinstance(x, str) for x in files)]
     if lacking or not match.rows:
         field = lacking[0] if match.rows else "image"
-        raise DataError(
-            f"No file in {listing.root} fits {' or '.join(templates[field])}"
-            f"{'' if field == 'image' else ' and joins an image'}. A template is matched against a whole "
-            f"path, such as {next(iter(listing.images or listing.others), '')!r}."
-        )
-    return _accounted_for(match, request)
+        problem = f"No file in {listing.root} fits {' or '.join(templates[field])}"
+        if field != "image":
+            problem += " and joins an image"
+        example = next(iter(listing.images or listing.others), "")
+        raise DataError(f"{problem}. A template is matched against a whole path, such as {example!r}.")
+    return _checked_folder(match, request)
 
 
 def _class_folders(listing: Listing, request: Request) -> Match:
-    """Returns the images as split and class folders, or raises an AmbiguityError if they may be more."""
+    """Reads the images as split and class folders. Raises an AmbiguityError if they may be something else."""
     if pair := next(find_pairs(listing), None):
         cause = f"has files like {pair.image} that pair with {pair.partner}, so not all are examples"
     else:
@@ -257,12 +126,13 @@ def _class_folders(listing: Listing, request: Request) -> Match:
     raise AmbiguityError(f"{listing.root} {cause}.", *suggestions.other_readings(listing, request))
 
 
-def _accounted_for(match: Match, request: Request, tables: Mapping[str, Table] | None = None) -> Folder:
+def _checked_folder(match: Match, request: Request, tables: Mapping[str, Table] | None = None) -> Folder:
     """Returns the data set, or raises an AmbiguityError if files are left over."""
     listing = match.listing
     if len(match.rows) == 1 and not (request.templates or request.split_patterns):
         _check_no_hidden_splits(match, request)
-    if not (left := leftovers(listing, match.claimed)):
+    left = leftovers(listing, match.claimed)
+    if not left:
         return Folder(match, request, tables)
     fixes = suggestions.for_split_lists(match, request)
     if not request.templates and {*left}.intersection(listing.images).difference(match.images):
@@ -272,11 +142,13 @@ def _accounted_for(match: Match, request: Request, tables: Mapping[str, Table] |
 
 def _check_no_hidden_splits(match: Match, request: Request) -> None:
     """Refuses to take all images for one split if their folders or their names show several."""
-    listing, start = match.listing, len(match.layout.prefix)
-    names = {name for folder in listing.folders for name in folder[start:].split("/")}
-    if "label" not in match.groups[0].groupdict() and len(splits := among_siblings(sorted(names))) > 1:
-        cause = f"{listing.root} has folders such as {splits[0]}/ and {splits[1]}/, as splits do."
-        raise AmbiguityError(cause, *suggestions.other_readings(listing, request))
+    listing = match.listing
+    if "label" not in match.groups[0].groupdict():
+        start = len(match.layout.prefix)
+        splits = among_siblings(sorted({name for x in listing.folders for name in x[start:].split("/")}))
+        if len(splits) > 1:
+            cause = f"{listing.root} has folders such as {splits[0]}/ and {splits[1]}/, as splits do."
+            raise AmbiguityError(cause, *suggestions.other_readings(listing, request))
     if patterns := suggestions.splits_in_names(match.images):
         raise AmbiguityError(
             f"The names of the images in {listing.root} contain splits.",
@@ -286,7 +158,7 @@ def _check_no_hidden_splits(match: Match, request: Request) -> None:
 
 
 def _check_no_hidden_classes(match: Match, request: Request) -> None:
-    """Refuses folders inside images/ that could be classes. Those that no two splits share cannot be."""
+    """Refuses folders inside images/ that could be classes. Only those that every split has could be."""
     if match.layout.name != published.BESIDE_MASKS:
         return
     folders = [
@@ -295,34 +167,187 @@ def _check_no_hidden_classes(match: Match, request: Request) -> None:
     names = sorted(name.rstrip("/") for name in set.intersection(*folders) if name)
     if len(names) < 2 or all(BATCH.fullmatch(plain(x)) or GROUP_FOLDER.fullmatch(x) for x in names):
         return
-    fixes = suggestions.with_and_without_classes(match.listing, request)
     cause = f"{match.listing.root} has images and masks in folders such as {names[0]}/, which may be classes."
-    raise AmbiguityError(cause, *fixes)
+    raise AmbiguityError(cause, *suggestions.with_and_without_classes(match.listing, request))
 
 
-def _with_lists(listing: Listing, request: Request) -> Dataset | None:
-    """Returns the data set that the folder's lists describe, or None if none of them names photos."""
+def _from_tables(listing: Listing, request: Request) -> Dataset | None:
+    """Returns the data set that the folder's tables describe, or None if none of them names photos."""
     folders = None
     with contextlib.suppress(DataError):
         folders = _class_folders(listing, request)
     try:
-        if not (lists := FolderLists(listing, request)).tables:
-            return None
+        found = _FolderTables(listing, request)
     except DataError as error:
         cause, fixes = getattr(error, "cause", str(error)), getattr(error, "fixes", ())
         raise AmbiguityError(cause, *fixes, *suggestions.other_readings(listing, request)) from None
-    if folders and lists.leave_labels_to(folders):
-        if annotated := lists.beside(folders):
-            folders.claimed.update(lists.files)
-            return _accounted_for(folders, request, annotated)
-        lists.take_labels_from(folders)
+    if not found.tables:
+        return None
+    if folders and found.labels_come_from(folders):
+        if annotated := found.added_to(folders):
+            folders.claimed.update(found.files)
+            return _checked_folder(folders, request, annotated)
+        found.take_labels_from(folders)
     if folders:
-        lists.add_unlisted_splits(folders)
-    dataset = Tables("a list", lists.tables, request)
-    if left := leftovers(listing, lists.claimed):
+        found.add_unlisted_splits(folders)
+    dataset = Tables(_TABLE_FORM, found.tables, request)
+    if left := leftovers(listing, found.claimed):
         dataset.check_columns()
         fixes = suggestions.other_readings(listing, request) if {*left} & {*listing.images} else []
-        refused = refusal(listing, left, lists.claimed, f"the list {', '.join(lists.files)}", fixes)
-        alone = f"\nTo read only what a list names, load it by its own path: {listing.path(lists.files[0])}"
-        raise AmbiguityError(refused.cause + alone, *refused.fixes)
+        refused = refusal(listing, left, found.claimed, f"the table {', '.join(found.files)}", fixes)
+        advice = f"To read only what a table names, load it by its own path: {listing.path(found.files[0])}"
+        raise AmbiguityError(f"{refused.cause}\n{advice}", *refused.fixes)
     return dataset
+
+
+class _FolderTables:
+    """The tables in a folder that name its photos, and how they relate to its split and class folders.
+
+    If there are Hugging Face metadata files, other tables are not considered.
+
+    Attributes:
+        files: The tables' files.
+        tables: Their rows, by split.
+        claimed: The tables' files, and the files that they name.
+    """
+
+    def __init__(self, listing: Listing, request: Request) -> None:
+        self._listing, self._request = listing, request
+        files = [file for file in listing.with_suffix(_TABLE_SUFFIXES) if "submission" not in file.lower()]
+        metadata = [file for file in files if stem_of(file).lower() == "metadata"]
+        photos = list(map(listing.path, listing.images))
+        by_path = {}
+        for file in metadata or files:
+            with contextlib.suppress(NoPhotosError):  # It is reported as left over.
+                by_path[listing.root / file] = PhotoList(listing.root / file, request, photos)
+        self.files = [path.relative_to(listing.root).as_posix() for path in by_path]
+        self._are_metadata = bool(metadata)
+        self._are_named_for_splits = any(map(split_in, self.files))
+
+        by_split = files_by_split(by_path, listing.root)
+        if not metadata and len(by_path) > (len(by_split) if self._are_named_for_splits else 1):
+            fixes = [
+                (f"For {file} alone", {"ignore": [escaped(other) for other in self.files if other != file]})
+                for file in self.files[:_MAX_SUGGESTIONS]
+            ]
+            raise AmbiguityError(f"{', '.join(self.files)} in {listing.root} all name photos.", *fixes)
+        grouped = {
+            split if self._are_named_for_splits else None: [by_path[path] for path in paths]
+            for split, paths in by_split.items()
+        }
+        self.tables = tables_of(grouped) if by_path else {}
+        self.claimed = {
+            *self.files,
+            *(file for x in self.tables.values() for file in self._files_named_by(x)),
+        }
+
+    def _files_named_by(self, table: PathTable) -> Iterator[str]:
+        partners = filter(None, (columns.find(x, table.values.column_names) for x in self._request.roles))
+        start = len(self._listing.path(""))
+        for paths in (table.images, *map(table.paths_in, partners)):
+            yield from (path[start:] for path in paths if isinstance(path, str))
+
+    def _class_by_path(self, folders: Match) -> dict[str | Missing, str | None]:
+        return dict(zip(map(self._listing.path, folders.images), folders.labels, strict=True))
+
+    def labels_come_from(self, folders: Match) -> bool:
+        """Returns whether the class folders give the labels, so that the tables only add other columns.
+
+        A column that is named like a label takes precedence over the folders, unless it agrees with them.
+
+        Raises:
+            AmbiguityError: If the tables have another column that may be the label.
+        """
+        if len(folders.classes or ()) < 2 or self._request.label is not None or self._request.roles:
+            return False
+        classes = self._class_by_path(folders)
+        pairs = collections.defaultdict[str, set[tuple[Any, Any]]](set)  # Each column's (value, class) pairs.
+        for table in self.tables.values():
+            for name, column in _flat_columns(table.values).items():
+                rows = zip(column.to_pylist(), map(classes.get, table.images), strict=True)
+                pairs[name].update(
+                    (value, folder) for value, folder in rows if folder and not is_missing(value)
+                )
+        numbered: dict[Any, str] = dict(enumerate(folders.classes or ()))
+        agreeing = {
+            name
+            for name, own in pairs.items()
+            if all(folder in (str(value), numbered.get(number_in(value))) for value, folder in own)
+        }
+        if label_columns := {*filter(columns.is_named_label, pairs)}:
+            return bool(label_columns & agreeing)
+        if self._are_metadata or any(pairs[name] for name in agreeing):
+            return True
+        if candidates := Tables(_TABLE_FORM, self.tables, self._request).label_candidates():
+            raise AmbiguityError(
+                f"The labels in {self._listing.root} could be its folders, or a column of {self.files[0]}.",
+                *((f"If they are {name!r}", {"label": name}) for name in candidates[:_MAX_SUGGESTIONS]),
+                ("If they are the folders", {"ignore": list(map(escaped, self.files))}),
+            )
+        return True
+
+    def added_to(self, folders: Match) -> dict[str, PathTable] | None:
+        """Returns the class folders' tables with the columns of these tables added.
+
+        Returns None if these tables decide more than that, by giving an image several rows or another split.
+        """
+        pa, tables = arrow(), list(self.tables.values())
+        files = [None if row in x.faults else file for x in tables for row, file in enumerate(x.images)]
+        rows = {file: row for row, file in enumerate(files) if file}
+        annotated = {split: folders.table(split) for split in folders.rows}
+        if len(rows) < len(files) - files.count(None) or not self._agree_on_splits(annotated):
+            return None
+        if not all(table.values.num_columns for table in tables):
+            return annotated
+        values = pa.concat_tables([table.values for table in tables], promote_options="permissive")
+        for table in annotated.values():
+            added = _flat_columns(values.take(pa.array(list(map(rows.get, table.images)), pa.int64())))
+            added = {name: column for name, column in added.items() if not columns.is_named_label(name)}
+            table.values = _with_columns(table.values, added)
+            table.sources = [*table.sources, *map(self._listing.path, self.files)]
+            table.is_text = tables[0].is_text
+            table.undigested = list(added)
+        return annotated
+
+    def _agree_on_splits(self, folders: Mapping[str, PathTable]) -> bool:
+        if [*self.tables] == ["train"] and not self._are_named_for_splits:
+            return True
+        for split, table in self.tables.items():
+            listed = {file for file in table.images if isinstance(file, str)}
+            in_folder = {*folders[split].images} if split in folders else set()
+            if not listed <= in_folder or (len(folders) == 1 and listed != in_folder):
+                return False
+        return True
+
+    def take_labels_from(self, folders: Match) -> None:
+        """Gives each table that has no labels those of its photos' class folders."""
+        classes, names = self._class_by_path(folders), folders.classes or []
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
+        for table in self.tables.values():
+            if not any(map(columns.is_named_label, table.values.column_names)):
+                labels = array_of([numbers.get(classes.get(file)) for file in table.images])
+                table.values = _with_columns(table.values, {"label": labels})
+                table.class_names = {"label": names}
+                table.label = ["label"]
+                table.version = names
+
+    def add_unlisted_splits(self, folders: Match) -> None:
+        """Adds the split folders that no table names, such as a competition's test photos."""
+        for split, rows in folders.rows.items():
+            files = [folders.images[row] for row in rows]
+            if split in self.tables or not self.claimed.isdisjoint(files):
+                continue
+            table = folders.table(split)
+            if not table.label:  # Class folders might be numbered differently from the tables' labels.
+                self.tables[split] = table
+                self.claimed.update(files)
+
+
+def _flat_columns(table: Any) -> dict[str, Array]:
+    """Returns the columns of an Arrow table that hold one value in each row."""
+    return {name: table[name] for name in table.column_names if not arrow().types.is_nested(table[name].type)}
+
+
+def _with_columns(table: Any, added: Mapping[str, Array]) -> Any:
+    """Returns an Arrow table with more columns. It keeps its own if a name is in both."""
+    return arrow().table({**added, **{name: table[name] for name in table.column_names}})

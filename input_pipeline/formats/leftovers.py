@@ -8,46 +8,43 @@ import zipfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from input_pipeline.formats import listing as patterns
-from input_pipeline.formats.archive import DAMAGE, tar_members
-from input_pipeline.formats.listing import Listing, folder_of, has_image_suffix, name_of, stem_of, suffix_of
+from input_pipeline.formats.archive import ARCHIVE_ERRORS, tar_members
+from input_pipeline.formats.listing import (
+    ARCHIVES,
+    SUFFIXES,
+    Listing,
+    folder_of,
+    has_image_suffix,
+    name_of,
+    stem_of,
+    suffix_of,
+)
 from input_pipeline.formats.split_names import is_split, split_in
 from input_pipeline.formats.templates import escaped
 from input_pipeline.schema import AmbiguityError
 
-Fix = tuple[str, Mapping[str, Any]]
+Fix = tuple[str, Mapping[str, Any]]  # A condition, and the arguments of `load` to use if it holds.
 
-_TABLES = (*patterns.LISTS, *patterns.PARQUET, *patterns.ARROW, *patterns.ARRAYS)
-_OTHER_TABLES = (".xlsx", ".xls", ".ods", ".mat", ".feather", ".tfrecord", ".sqlite")
-_OTHER_IMAGES = tuple(
-    f".{suffix}"
-    for suffix in "dcm nii nii.gz nrrd mha fits exr psd dng cr2 nef arw tga pbm pnm pfm svs czi".split()  # noqa: SIM905
-)
-_NOTES = (
-    ".txt",
-    ".json",
-    ".xml",
-    ".yaml",
-    ".yml",
-    ".pkl",
-    ".pickle",
-    ".lst",
-    ".list",
-    ".dat",
-    ".caption",
-    ".cls",
-)
+# Tables and images that `load` cannot read are data too.
+_OTHER_TABLES = "xlsx xls ods mat feather tfrecord sqlite"
+_OTHER_IMAGES = "dcm nii nii.gz nrrd mha fits exr psd dng cr2 nef arw tga pbm pnm pfm svs czi"
+_DATA_SUFFIXES = (*SUFFIXES, *(f".{suffix}" for suffix in _OTHER_TABLES.split() + _OTHER_IMAGES.split()))
+# Files with these suffixes may be annotations or may be harmless, so their names and contents decide.
+_NOTE_SUFFIXES = tuple(f".{x}" for x in "txt json xml yaml yml pkl pickle lst list dat caption cls".split())  # noqa: SIM905
 _NEVER_DATA = re.compile(
     r"^(readme|licen[cs]e|copying|citation|notice|changelog|requirements|dataset_infos?)([-_. ]|$)"
     r"|^(md5|sha\d+|check)sums?\b|[-_]licen[cs]e(\.txt)?$|submission",
     re.IGNORECASE,
 )
-_OF_ANNOTATIONS = re.compile(r"label|annot|split|folds?\b|truth|caption|instances|keypoints", re.IGNORECASE)
-_YOLO = re.compile(rb"\s*[\w.]+([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")
+_ANNOTATION_NAME = re.compile(r"label|annot|split|folds?\b|truth|caption|instances|keypoints", re.IGNORECASE)
+_YOLO_ROW = re.compile(rb"\s*[\w.]+([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")
 _WORD = re.compile(r"""[^\s,;:"'<>\[\]{}/\\]+""")
-_NOTES_READ, _MEMBERS_READ = 16, 64
-_LONGEST_BY_CHANCE = 7  # A word of a note that is longer, and is an image's name, means that image.
-_MOST_SHOWN, _FEW = 10, 3
+
+_NOTES_SAMPLED = 16
+_MEMBERS_SAMPLED = 64
+_LONGEST_CHANCE_MATCH = 7  # A longer word that equals an image's name is taken to mean that image.
+_MAX_PATTERNS_SHOWN = 10
+_MIN_PATTERNS_REPLACED = 3  # A wide pattern is used only if it replaces this many narrow ones.
 
 
 def leftovers(listing: Listing, claimed: Collection[str]) -> list[str]:
@@ -58,76 +55,91 @@ def leftovers(listing: Listing, claimed: Collection[str]) -> list[str]:
     """
     found = [file for file in listing.photos if file not in claimed]
     if found:
-        shown = _shown_in_readmes(listing)
+        shown = _names_in_readmes(listing)
         found = [file for file in found if name_of(file) not in shown]
     notes = collections.defaultdict(list)
     for file in listing.others:
         name = name_of(file).lower()
         if file in claimed or _NEVER_DATA.search(name):
             continue
-        if name.endswith(_NOTES) or is_split(name):
+        if name.endswith(_NOTE_SUFFIXES) or is_split(name):
             notes[folder_of(file), suffix_of(name)].append(file)
-        elif name.endswith(
-            (*_TABLES, *_OTHER_TABLES, *_OTHER_IMAGES, *patterns.ARCHIVES)
-        ) and not _is_unpacked(listing, file):
+        elif name.endswith(_DATA_SUFFIXES) and not _is_unpacked(listing, file):
             found.append(file)
-    folders = {*_WORD.findall(" ".join(listing.folders).casefold())} if notes else set()
+    folder_words = {*_WORD.findall(" ".join(listing.folders).casefold())} if notes else set()
     for files in notes.values():
-        beside = [file for file in files if stem_of(file).casefold() in listing.stems]
-        found += [] if are_boxes(listing, beside) else beside
-        others = sorted({*files} - {*beside})
-        flagged = [file for file in others[:_NOTES_READ] if _is_about_images(listing, file, folders)]
-        found += others if len(flagged) == _NOTES_READ else flagged
+        sidecars = [file for file in files if stem_of(file).casefold() in listing.stems]
+        if not are_boxes(listing, sidecars):
+            found += sidecars
+        others = sorted({*files} - {*sidecars})
+        flagged = [file for file in others[:_NOTES_SAMPLED] if _is_about_images(listing, file, folder_words)]
+        found += others if len(flagged) == _NOTES_SAMPLED else flagged
     return found
 
 
 def are_boxes(listing: Listing, files: Sequence[str]) -> bool:
-    """Whether the first few that are not empty are Pascal VOC's XML, or YOLO's or KITTI's rows."""
+    """Returns whether the first few non-empty files hold boxes, in Pascal VOC's, YOLO's or KITTI's format."""
     texts = (listing.start_of(file, 4096).removeprefix(b"\xef\xbb\xbf").strip() for file in files)
     return all(
-        b"<annotation" in text or _YOLO.fullmatch(text.splitlines()[0])
-        for text in itertools.islice(filter(None, texts), _NOTES_READ)
+        b"<annotation" in text or _YOLO_ROW.fullmatch(text.splitlines()[0])
+        for text in itertools.islice(filter(None, texts), _NOTES_SAMPLED)
     )
 
 
-def _shown_in_readmes(listing: Listing) -> set[str]:
-    readmes = [file for file in listing.others if name_of(file).lower().startswith("readme")][:_NOTES_READ]
+def _names_in_readmes(listing: Listing) -> set[str]:
+    readmes = [file for file in listing.others if name_of(file).lower().startswith("readme")][:_NOTES_SAMPLED]
     text = " ".join(listing.start_of(file).decode(errors="replace") for file in readmes)
     return {urllib.parse.unquote(word) for word in re.findall(r"""[^\s"'()<>\[\]/=?]+""", text)}
 
 
-def _is_unpacked(listing: Listing, archive: str) -> bool:
-    path = listing.root / archive
-    if not archive.lower().endswith(patterns.ARCHIVES):
+def _is_unpacked(listing: Listing, file: str) -> bool:
+    """Returns whether the file is an archive whose first members are also in the folder."""
+    if not file.lower().endswith(ARCHIVES):
         return False
+    path = listing.root / file
     try:
         if path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as opened:
                 names = opened.namelist()
         else:
-            names = [member.name for member in itertools.islice(tar_members(path), _MEMBERS_READ)]
-    except (*DAMAGE, UnicodeError):
+            names = [member.name for member in itertools.islice(tar_members(path), _MEMBERS_SAMPLED)]
+    except (*ARCHIVE_ERRORS, UnicodeError):
         return False
     images = [name for name in names if has_image_suffix(name) and not name_of(name).startswith(".")]
     if not images:
         return {*map(name_of, names)} - {""} <= {*map(name_of, listing.others)}
-    return all(stem_of(name).casefold() in listing.stems for name in images[:_MEMBERS_READ])
+    return all(stem_of(name).casefold() in listing.stems for name in images[:_MEMBERS_SAMPLED])
 
 
-def _is_about_images(listing: Listing, file: str, folders: set[str]) -> bool:
-    """Whether a note names some of the images, or is named as annotations or a split's list are."""
+def _is_about_images(listing: Listing, file: str, folder_words: set[str]) -> bool:
+    """Returns whether a file names some of the images, or is named like annotations or a split list."""
     text = listing.start_of(file).decode(errors="replace").casefold()
-    words, lines = _WORD.findall(text), [_WORD.findall(line) for line in text.splitlines() if line.strip()]
+    words = _WORD.findall(text)
+    lines = [_WORD.findall(line) for line in text.splitlines() if line.strip()]
     names = {word for word in words if not word.isdecimal()}
-    if names and names.issubset(folders) and len(lines) <= len(folders):
+    if names and names.issubset(folder_words) and len(lines) <= len(folder_words):
         return False  # It only repeats the class folders' names.
     if any(stem_of(word) in listing.stems for word in words if has_image_suffix(word)):
         return True
-    if len({word for word in words if len(word) > _LONGEST_BY_CHANCE} & listing.stems) > 1:
+    if len({word for word in words if len(word) > _LONGEST_CHANCE_MATCH} & listing.stems) > 1:
         return True
-    if 2 * sum(not listing.stems.isdisjoint(line[:1] + line[-1:]) for line in lines) > len(lines) > 1:
+    lines_naming_an_image = sum(not listing.stems.isdisjoint(line[:1] + line[-1:]) for line in lines)
+    if len(lines) > 1 and lines_naming_an_image > len(lines) / 2:
         return True
-    return bool(_OF_ANNOTATIONS.search(stem_of(file)) or split_in(stem_of(file)))
+    return bool(_ANNOTATION_NAME.search(stem_of(file)) or split_in(stem_of(file)))
+
+
+def refusal(
+    listing: Listing, left: Collection[str], claimed: Collection[str], form: str, fixes: Sequence[Fix] = ()
+) -> AmbiguityError:
+    """Returns the error for files that are `left` over when the folder is read as `form`."""
+    counts = as_patterns(left, claimed)
+    lines = [f"Reading {listing.root} as {form} leaves {len(left):,} file(s) unexplained:"]
+    lines += [f"{pattern} ({count:,})" for pattern, count in list(counts.items())[:_MAX_PATTERNS_SHOWN]]
+    if len(counts) > _MAX_PATTERNS_SHOWN:
+        lines.append(f"and {len(counts) - _MAX_PATTERNS_SHOWN:,} more")
+    ignore = ("If they are no part of the data", {"ignore": list(counts)})
+    return AmbiguityError("\n  ".join(lines), *fixes, ignore)
 
 
 def as_patterns(files: Collection[str], kept: Collection[str]) -> dict[str, int]:
@@ -137,26 +149,28 @@ def as_patterns(files: Collection[str], kept: Collection[str]) -> dict[str, int]
     kept_endings = {ending for name in set(map(name_of, kept)) for ending in _endings(name.casefold())}
     kept_places = {(folder_of(file).casefold(), suffix_of(file).casefold()) for file in kept}
 
-    def choices(file: str) -> Iterable[str]:
-        """Yields the patterns that would do, from the widest to the narrowest."""
-        free = next((x for x in _parents(folder_of(file))[1:] if x.casefold() not in kept_folders), None)
-        if free:
-            if name_of(free[:-1]).casefold() not in kept_names:
-                yield f"**/{escaped(name_of(free[:-1]))}/**"
-            yield f"{escaped(free)}**"
+    def patterns_for(file: str) -> Iterable[str]:
+        """Yields the patterns that match the file and nothing that is kept, widest first."""
+        folder, suffix = folder_of(file), suffix_of(file)
+        if unkept := next((x for x in _parents(folder)[1:] if x.casefold() not in kept_folders), None):
+            if name_of(unkept[:-1]).casefold() not in kept_names:
+                yield f"**/{escaped(name_of(unkept[:-1]))}/**"
+            yield f"{escaped(unkept)}**"
             return
         yield from (f"**/*{escaped(x)}" for x in _endings(name_of(file)) if x.casefold() not in kept_endings)
-        if suffix_of(file) and (folder_of(file).casefold(), suffix_of(file).casefold()) not in kept_places:
-            yield f"{escaped(folder_of(file))}*{escaped(suffix_of(file))}"
+        if suffix and (folder.casefold(), suffix.casefold()) not in kept_places:
+            yield f"{escaped(folder)}*{escaped(suffix)}"
         yield escaped(file)
 
-    options = [list(choices(file)) for file in files]
-    narrower = collections.defaultdict(set)
-    for own in options:
-        for pattern in own:
-            narrower[pattern].add(own[-1])
-    # A wide pattern is used only where it saves several narrow ones.
-    return collections.Counter(next((x for x in own if len(narrower[x]) >= _FEW), own[-1]) for own in options)
+    choices = [list(patterns_for(file)) for file in files]
+    replaced = collections.defaultdict(set)  # The narrowest patterns that each pattern would replace.
+    for patterns in choices:
+        for pattern in patterns:
+            replaced[pattern].add(patterns[-1])
+    return collections.Counter(
+        next((x for x in patterns if len(replaced[x]) >= _MIN_PATTERNS_REPLACED), patterns[-1])
+        for patterns in choices
+    )
 
 
 def _parents(folder: str) -> list[str]:
@@ -165,20 +179,6 @@ def _parents(folder: str) -> list[str]:
 
 
 def _endings(name: str) -> list[str]:
-    """Returns ".png", and "_mask.png" if the name ends with such a word."""
+    """Returns ".png" and "_mask.png" for "1_mask.png", or only the suffix if no word comes before it."""
     word = re.search(r"[-_][^\W\d_]+(_\d)?\.[^.]+$", name)
     return [ending for ending in (suffix_of(name), word and word[0]) if ending]
-
-
-def refusal(
-    listing: Listing, left: Collection[str], claimed: Collection[str], form: str, fixes: Sequence[Fix] = ()
-) -> AmbiguityError:
-    """Returns the error for files that are `left` over when the folder is read as `form`."""
-    counts = as_patterns(left, claimed)
-    lines = "".join(f"\n  {pattern} ({count:,})" for pattern, count in list(counts.items())[:_MOST_SHOWN])
-    more = f"\n  and {len(counts) - _MOST_SHOWN:,} more" if len(counts) > _MOST_SHOWN else ""
-    return AmbiguityError(
-        f"Reading {listing.root} as {form} leaves {len(left):,} file(s) unexplained:{lines}{more}",
-        *fixes,
-        ("If they are no part of the data", {"ignore": list(counts)}),
-    )

@@ -1,4 +1,9 @@
-"""Preparing a split straight into a store of the user's, on a disk or in a bucket, and not in the cache."""
+"""Opens saved stores, and prepares data straight into one.
+
+A saved store belongs to the user, and lies on a disk or in a bucket instead of in the cache. A path holds
+either one store, or a folder with a store for each split. A store in a bucket has a local stand-in folder,
+which holds its manifest, and a copy of its shards unless they are streamed.
+"""
 
 import contextlib
 import dataclasses
@@ -21,139 +26,108 @@ from input_pipeline.schema import DataError
 from input_pipeline.sources.arrays import StreamedSource, stored_source
 from input_pipeline.sources.classes import has_words, renamed
 from input_pipeline.sources.source import Source
-from input_pipeline.store import format as manifests
-from input_pipeline.store import ranges as cache
-from input_pipeline.store.format import DATA_FILES, MANIFEST, SIGNS_OF_DAMAGE, is_manifest, parsed
-from input_pipeline.store.ranges import Caching
+from input_pipeline.store.format import (
+    DATA_FILES,
+    MANIFEST,
+    SIGNS_OF_DAMAGE,
+    Layout,
+    Manifest,
+    damaged,
+    is_manifest,
+    layout_of,
+    parsed,
+)
+from input_pipeline.store.ranges import Caching, size_on_disk, spare_bytes
 from input_pipeline.store.remote import copy_files, manifest_text, sizes_of
 from input_pipeline.store.shards import NO_STAMP, Contents, Input
 from input_pipeline.store.staging import WORKSHOP, locked, remove_all_but
 from input_pipeline.store.writing import Writers, check_holds_only_a_store, copy_of, write_store
 
-# Opening a store that lies in a bucket: as a copy on this host, or in place.
-
-
-_SHARE_OF_FREE_DISK = 0.5
+_SHARE_OF_FREE_DISK = 0.5  # The cache of a store that is too large to copy may take this much.
 
 _log = logging.getLogger(__name__)
 
 
-def open_in_bucket(folder: Path, root: Path, cache_limit: float | None) -> Source:
-    """`folder` is a stand-in that has its manifest. `root` is that of the address that was loaded."""
-    with locked(folder):
-        if cache_limit is not None:
-            if matching(folder, manifests.DATA_FILES):
-                message = "cache_limit does not count the copy in %s, which is not read. You may delete it."
-                _log.warning(message, folder)
-            return in_place(folder, Caching(buckets.shown(root), cache_limit))
-        with contextlib.suppress(DataError):
-            return stored_source(folder)
-        _, layout = _described(folder)
-        sizes = {file.name: file.stat().st_size for file in matching(folder, manifests.DATA_FILES)}
-        # Files are named by their content, so those that are here whole are right.
-        absent = [entry for entry in layout.files if sizes.get(entry["file"]) != entry["bytes"]]
-        remove_all_but(
-            folder, {folder / x["file"] for x in layout.files} - {folder / x["file"] for x in absent}
-        )
-        if (needed := sum(entry["bytes"] for entry in absent)) <= (free := free_bytes(folder)):
-            copy_files(folder, absent, folder)
-            return stored_source(folder)
-        limit = max(
-            (free + (kept := cache.size_on_disk(root))) * _SHARE_OF_FREE_DISK, kept + cache.spare_bytes(root)
-        )
-        message = (
-            "%s needs %s, but %s is free, so it is read in place. Set cache_limit to keep other than %s."
-        )
-        _log.warning(message, buckets.shown(folder), *map(in_words, (needed, free, limit)))
-        return in_place(folder, Caching(buckets.shown(root), limit))
-
-
-def in_place(folder: Path, caching: Caching | None) -> Source:
-    return StreamedSource(buckets.shown(folder), *_described(folder), caching)
-
-
-def _described(folder: Path) -> tuple[manifests.Manifest, manifests.Layout]:
-    try:
-        manifest = manifests.parsed((folder / manifests.MANIFEST).read_bytes(), buckets.shown(folder))
-        return manifest, manifests.layout_of(manifest, functools.partial(sizes_of, folder))
-    except manifests.SIGNS_OF_DAMAGE as error:
-        raise manifests.damaged(buckets.shown(folder), error) from error
-
-
-# Stores that `Source.save` wrote: one alone, or one for each split in a folder.
-
-
 def recognise(request: Request) -> Dataset | None:
-    if not (root := request.path) or (root / INFO).is_file():
+    """Recognises a saved store, or a folder with one for each split."""
+    root = request.path
+    if not root or (root / INFO).is_file():
         return None
-    unconfirmed = None
+    unreachable = None
     try:
-        manifests = _in_bucket(root, request.check_input) if buckets.address_of(root) else _on_disk(root)
+        if buckets.address_of(root):
+            manifests = _manifests_in_bucket(root, request.check_input)
+        else:
+            manifests = _manifests_on_disk(root)
     except buckets.UnreachableError as error:
-        if not (manifests := _earlier_copies(root, str(error))):
+        if not _has_local_copy(root):
             raise
-        unconfirmed = error
+        manifests, unreachable = _manifests_on_disk(root), error
+        names = ", ".join(file.parent.name for file in manifests)
+        _log.warning("%s This host's earlier copy is used, which has only: %s.", str(error), names)
     if root / MANIFEST in manifests:
         return SavedStores({"train": root})
     folders = {file.parent.name: file.parent for file in manifests}
     if not folders:
         return None
-    # A folder of photos stays one, though a store was saved beside its classes.
-    others = (
-        file for name, path in subfolders(root).items() if name not in folders for file in files_under(path)
-    )
-    return SavedStores(folders, unconfirmed) if not any(map(is_photo, others)) else None
+    for name, path in subfolders(root).items():
+        if name not in folders and any(map(is_photo, files_under(path))):
+            return None  # It is a folder of photos, although a store was saved beside its classes.
+    return SavedStores(folders, unreachable)
 
 
 class SavedStores(Dataset):
+    """A data set whose splits are saved stores.
+
+    Args:
+        folders: Each split's store.
+        unreachable: The error from the bucket, if the splits are only those that this host copied earlier.
+    """
+
     reads_in_place = True
 
-    def __init__(self, folders: dict[str, Path], unconfirmed: DataError | None = None) -> None:
-        self._folders, self.splits, self._unconfirmed = folders, list(folders), unconfirmed
+    def __init__(self, folders: dict[str, Path], unreachable: DataError | None = None) -> None:
+        self._folders, self._unreachable = folders, unreachable
+        self.splits = list(folders)
 
     def every_split(self) -> Sequence[str]:
-        """A recipe would make up for a split that is only missing from this host's copy."""
-        if self._unconfirmed and not {"validation", "test"} <= {*self.splits}:
-            raise self._unconfirmed
+        # A recipe would hold out a split of its own in place of one that only this host's copy lacks.
+        if self._unreachable and not {"validation", "test"} <= {*self.splits}:
+            raise self._unreachable
         return self.splits
 
     def open(self, split: str, request: Request) -> Source:
-        """Words are numbered as the train split's are."""
-        if buckets.address_of(folder := self._folders[split]):
-            source = open_in_bucket(folder, request.path or folder, request.cache_limit)
+        """Returns a split, with string labels numbered as the train split's are."""
+        folder = self._folders[split]
+        if buckets.address_of(folder):
+            source = _open_in_bucket(folder, request.path or folder, request.cache_limit)
         else:
             source = stored_source(folder)
         if has_words(source.info) and split != "train" and "train" in self._folders:
-            with contextlib.suppress(
-                OSError, ValueError, LookupError, TypeError
-            ):  # opening train says what is wrong
-                return renamed(
-                    source,
-                    json.loads((self._folders["train"] / MANIFEST).read_bytes())["label_names"]["label"],
-                )
+            # If the train split is damaged, opening it reports that.
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                train = json.loads((self._folders["train"] / MANIFEST).read_bytes())
+                return renamed(source, train["label_names"]["label"])
         return source
 
 
-def _on_disk(root: Path) -> list[Path]:
+def _manifests_on_disk(root: Path) -> list[Path]:
     whole = [file for file in (root / MANIFEST, *matching(root, f"*/{MANIFEST}")) if is_manifest(file)]
-    return _with_unfinished(
-        whole, matching(root, f"*/{DATA_FILES}") + matching(root, f"*/{WORKSHOP}") if whole else []
-    )
+    if not whole:
+        return []
+    return _with_unfinished(whole, matching(root, f"*/{DATA_FILES}") + matching(root, f"*/{WORKSHOP}"))
 
 
-def _with_unfinished(manifests: list[Path], parts: Iterable[Path]) -> list[Path]:
-    """A split that lacks its manifest is still a split, and opening it says what is wrong."""
-    return sorted({*manifests, *(part.with_name(MANIFEST) for part in parts)})
+def _manifests_in_bucket(root: Path, check_input: bool) -> list[Path]:
+    """Fetches the manifests under a bucket's address, and returns their local paths.
 
-
-def _in_bucket(root: Path, check_input: bool) -> list[Path]:
-    """The bucket says which splits there are, or hosts that had copied some at other times would differ.
-
-    A folder that has its manifest is not listed, as it may hold a hundred thousand shards.
+    The bucket decides which splits exist. Otherwise hosts that copied splits at different times would
+    disagree. A folder that has a manifest is never listed, as it may hold a hundred thousand shards.
     """
 
     def has_manifest(folder: Path) -> bool:
-        if not buckets.size_of(file := folder / MANIFEST):
+        file = folder / MANIFEST
+        if not buckets.size_of(file):
             return False
         with locked(folder):
             if (check_input or not file.exists()) and (text := manifest_text(folder)):
@@ -163,17 +137,15 @@ def _in_bucket(root: Path, check_input: bool) -> list[Path]:
 
     if has_manifest(root):
         return [root / MANIFEST]
-    folders = [
-        root / name for name, is_folder in buckets.children(root).items() if is_folder and name != WORKSHOP
-    ]
+    children = buckets.children(root)
+    folders = [root / name for name, is_folder in children.items() if is_folder and name != WORKSHOP]
     found = in_threads(functools.partial(has_manifest, folder) for folder in folders)
     if whole := list(itertools.compress(folders, found)):
-        parts = (
-            buckets.listed(x, lambda name: Path(name).match(DATA_FILES), depth=1)
-            for x in {*folders} - {*whole}
-        )
-        return _with_unfinished([folder / MANIFEST for folder in whole], itertools.chain(*parts))
-    if any(matching(file.parent, DATA_FILES) for file in _on_disk(root)):
+        shards: list[Path] = []
+        for folder in {*folders} - {*whole}:
+            shards += buckets.listed(folder, lambda name: Path(name).match(DATA_FILES), depth=1)
+        return _with_unfinished([folder / MANIFEST for folder in whole], shards)
+    if _has_local_copy(root):
         raise DataError(
             f"{buckets.shown(root)} no longer holds a store. To use this host's earlier copy, move {root} "
             "out of the cache and load it by its path."
@@ -181,64 +153,130 @@ def _in_bucket(root: Path, check_input: bool) -> list[Path]:
     return []
 
 
-def _earlier_copies(root: Path, fault: str) -> list[Path]:
-    """A store that was read in place has left only its manifest."""
-    if not any(matching(file.parent, DATA_FILES) for file in _on_disk(root)):
-        return []
-    names = ", ".join(file.parent.name for file in _on_disk(root))
-    _log.warning("%s This host's earlier copy is used, which has only: %s.", fault, names)
-    return _on_disk(root)
+def _with_unfinished(manifests: list[Path], parts: Iterable[Path]) -> list[Path]:
+    """Adds the missing manifests of folders that hold parts of a store. Opening them says what is wrong."""
+    return sorted({*manifests, *(part.with_name(MANIFEST) for part in parts)})
 
 
-# Preparing a split straight into a store of the user's, on a disk or in a bucket, and not in the cache.
+def _has_local_copy(root: Path) -> bool:
+    """Returns whether shards were copied to this host. A streamed store leaves only its manifest."""
+    return any(matching(file.parent, DATA_FILES) for file in _manifests_on_disk(root))
+
+
+def _open_in_bucket(folder: Path, root: Path, cache_limit: float | None) -> Source:
+    """Copies a store to this host and opens it. With a `cache_limit`, or if it does not fit, streams it.
+
+    Args:
+        folder: The store's local stand-in, which holds its manifest.
+        root: The stand-in for the address that was loaded. All the splits under it share one cache.
+        cache_limit: As for `load`.
+    """
+    with locked(folder):
+        if cache_limit is not None:
+            if matching(folder, DATA_FILES):
+                message = "cache_limit does not count the copy in %s, which is not read. You may delete it."
+                _log.warning(message, folder)
+            return _streamed(folder, Caching(buckets.shown(root), cache_limit))
+        with contextlib.suppress(DataError):
+            return stored_source(folder)
+
+        _, layout = _read_manifest(folder)
+        sizes = {file.name: file.stat().st_size for file in matching(folder, DATA_FILES)}
+        # Files are named by their content, so a local file of the right name and size is correct.
+        absent = [entry for entry in layout.files if sizes.get(entry["file"]) != entry["bytes"]]
+        remove_all_but(
+            folder, {folder / x["file"] for x in layout.files} - {folder / x["file"] for x in absent}
+        )
+        needed, free = sum(entry["bytes"] for entry in absent), free_bytes(folder)
+        if needed <= free:
+            copy_files(folder, absent, folder)
+            return stored_source(folder)
+
+        cached = size_on_disk(root)
+        limit = max((free + cached) * _SHARE_OF_FREE_DISK, cached + spare_bytes(root))
+        message = (
+            "%s needs %s, but %s is free, so it is read in place. Set cache_limit to keep other than %s."
+        )
+        _log.warning(message, buckets.shown(folder), *map(in_words, (needed, free, limit)))
+        return _streamed(folder, Caching(buckets.shown(root), limit))
+
+
+def _streamed(folder: Path, caching: Caching | None) -> Source:
+    return StreamedSource(buckets.shown(folder), *_read_manifest(folder), caching)
+
+
+def _read_manifest(folder: Path) -> tuple[Manifest, Layout]:
+    try:
+        manifest = parsed((folder / MANIFEST).read_bytes(), buckets.shown(folder))
+        return manifest, layout_of(manifest, functools.partial(sizes_of, folder))
+    except SIGNS_OF_DAMAGE as error:
+        raise damaged(buckets.shown(folder), error) from error
 
 
 def publish(dataset: OpenDataset, split: str, folder: Path, writers: Writers) -> Source:
-    """Afterwards, loading `folder` gives what loading the split does."""
-    check_holds_only_a_store(folder)
-    request, written = dataset.request, list[Source]()
+    """Prepares a split straight into a saved store, so that loading `folder` gives what the split does.
 
-    def prepare(name: str, _: str, identity: object, *, fetch: Callable[[], Input], **how: object) -> Source:
+    Args:
+        dataset: The data set.
+        split: The name of a whole split.
+        folder: Where the store goes. A store that is already there and up to date is kept.
+        writers: What writes the shards, such as threads or Beam.
+
+    Returns:
+        The split's examples.
+
+    Raises:
+        ValueError: If the folder holds something other than a store.
+        DataError: If the data cannot be read, or the store cannot be written.
+    """
+    check_holds_only_a_store(folder)
+    pixel_range = dataset.request.pixel_range
+    written: Source | None = None
+
+    def prepare(
+        name: str, _: str, identity: object, *, fetch: Callable[[], Input], **unused: object
+    ) -> Source:
+        nonlocal written
         found = fetch()
 
         def read() -> Contents:
-            return dataclasses.replace(found.read(), pixel_range=request.pixel_range)
+            return dataclasses.replace(found.read(), pixel_range=pixel_range)
 
-        stamp = digest_of(found.stamp, identity, request.pixel_range)
+        stamp = digest_of(found.stamp, identity, pixel_range)
         if not _is_up_to_date(folder, stamp):
             write_store(folder, name, Input(stamp, read), writers)
-        written.append(in_place(folder, None) if buckets.address_of(folder) else stored_source(folder))
-        return written[0]
+        written = _streamed(folder, None) if buckets.address_of(folder) else stored_source(folder)
+        return written
 
     try:
         source = dataset.load(split, prepare)
-        if not (written and written[0].info == source.info):  # it is read where it lies, or has more fields
-            _copy(source, folder, writers, has_stamp=not written)
+        # A format may read its files without a store, and loading may add fields or kinds to a store's.
+        if written is None or (written.info, written.info.kinds) != (source.info, source.info.kinds):
+            _copy(source, folder, writers, has_stamp=written is None)
     except OSError as error:
         raise DataError(f"Could not prepare {buckets.shown(folder)}: {error}.") from error
     return source
 
 
 def _copy(source: Source, folder: Path, writers: Writers, *, has_stamp: bool) -> None:
-    """The rows that were skipped keep their places, so that slices fall where they did."""
+    """Writes a source as a store. Skipped rows keep their places, so that a slice selects the same rows."""
     whole, info = source.unselected, source.info
+    stamp = NO_STAMP
+    if has_stamp:
+        # A saved object's digest may be one that the user chose, but its manifest names shards by content.
+        content = (info.store / MANIFEST).read_text() if info.store else whole.digest
+        tensors = sorted(name for name, kind in info.kinds.items() if not kind.is_spatial)
+        optional = filter(None, [info.group, tensors])
+        stamp = digest_of(content, info.label_names, info.pixel_range, sorted(info.kinds), *optional)
+        if _is_up_to_date(folder, stamp):
+            return
     contents = copy_of(whole.read, len(whole), info, whole.digest, len(whole))
-    # A saved object's digest may be the user's word, but its manifest names its shards by their content.
-    content = (info.store / MANIFEST).read_text() if info.store else whole.digest
-    stamp = (
-        digest_of(
-            content, info.label_names, info.pixel_range, sorted(info.kinds), *filter(None, [info.group])
-        )
-        if has_stamp
-        else NO_STAMP
-    )
-    if not (has_stamp and _is_up_to_date(folder, stamp)):
-        found = Input(stamp, lambda: dataclasses.replace(contents, skipped=info.skipped))
-        write_store(folder, info.name, found, writers)
+    found = Input(stamp, lambda: dataclasses.replace(contents, skipped=info.skipped))
+    write_store(folder, info.name, found, writers)
 
 
 def _is_up_to_date(folder: Path, stamp: str) -> bool:
-    """If so, this host has its manifest."""
+    """Returns whether `folder` holds a whole store with this stamp. If so, this host has its manifest."""
     with contextlib.suppress(DataError, *SIGNS_OF_DAMAGE):
         if not buckets.address_of(folder):
             return bool(stored_source(folder, stamp=stamp))

@@ -1,4 +1,4 @@
-"""Path templates, such as "photos/{split}/{name}.jpg", which say where a data set's files lie.
+"""Compiles path templates, such as "photos/{split}/{name}.jpg", which say where a data set's files are.
 
 A template is matched against a whole path below the data set's folder, in any letter case.
 
@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable
 
 from input_pipeline.formats.listing import composed
 
-FOLDERS = "_folders"  # the group that holds what the first **/ matched
-BASE = "_base"  # the group that holds the leading folders, which are the same for all of a split's files
+# Besides its placeholders, a match has these groups.
+FOLDERS = "_folders"  # What the first **/ matched.
+BASE = "_base"  # The leading folders, which are the same for all of a split's files.
 
 _TOKEN = re.compile(r"\\[\\{}*?]|\{[^{}]*\}|\*\*/|\*\*$|.", re.DOTALL)
 _WILDCARDS = {"**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -25,28 +26,30 @@ class Template:
     """A compiled template.
 
     Attributes:
-        text: As it was written.
+        text: The template as it was written.
         names: Its placeholders, and FOLDERS if it has a **/.
-        match: Matches a path, which gives the placeholders' values by name.
+        match: Matches a whole path. The match has a named group for each placeholder.
         base: Its leading folders, up to the first that varies within a split.
-        literal_length: How many of its characters are no wildcard. A longer template is more specific.
+        literal_length: How many of its characters are not wildcards. More makes it more specific.
     """
 
     def __init__(self, text: str) -> None:
-        self.text, self.names, self.literal_length = text, list[str](), 0
+        self.text = text
+        self.names: list[str] = []
+        self.literal_length = 0
         tokens = _TOKEN.findall(composed(text).removeprefix("./"))
-        fixed = next((n for n, token in enumerate(tokens) if _varies(token)), len(tokens))
-        base = max((n + 1 for n in range(fixed) if tokens[n] == "/"), default=0)
-        self.base = "".join(tokens[:base])
-        parts = [self._translated(token) for token in tokens]
-        pattern = f"(?P<{BASE}>{''.join(parts[:base])}){''.join(parts[base:])}"
+        first_varying = next((n for n, token in enumerate(tokens) if _varies(token)), len(tokens))
+        base_end = max((n + 1 for n in range(first_varying) if tokens[n] == "/"), default=0)
+        self.base = "".join(tokens[:base_end])
+        parts = [self._to_regex(token) for token in tokens]
+        pattern = f"(?P<{BASE}>{''.join(parts[:base_end])}){''.join(parts[base_end:])}"
         self.match: Callable[[str], re.Match[str] | None] = re.compile(pattern, re.I | re.DOTALL).fullmatch
 
     @property
     def takes_any_suffix(self) -> bool:
         return self.text.endswith(("*", "}"))
 
-    def _translated(self, token: str) -> str:
+    def _to_regex(self, token: str) -> str:
         if token == "**/":
             return "(?:[^/]+/)*" if FOLDERS in self.names else self._group(FOLDERS, "(?:[^/]+/)*")
         if token in _WILDCARDS:
@@ -70,6 +73,7 @@ class Template:
 
 
 def _varies(token: str) -> bool:
+    """Returns whether a token can match different texts for the files of one split."""
     return token[0] in "*?" or (token[0] == "{" and "," not in token and token != "{split}")
 
 
@@ -82,5 +86,10 @@ def any_of(texts: Iterable[str]) -> Callable[[str], bool]:
     """Returns a test of whether a path matches any of these templates."""
     texts = [composed(text).removeprefix("./").rstrip("/") for text in texts]
     exact = {text.casefold() for text in texts if escaped(text) == text}
-    matches = [Template(text).match for text in texts if escaped(text) != text]
-    return lambda path: (own := composed(path)).casefold() in exact or any(match(own) for match in matches)
+    matchers = [Template(text).match for text in texts if escaped(text) != text]
+
+    def matches_any(path: str) -> bool:
+        path = composed(path)
+        return path.casefold() in exact or any(match(path) for match in matchers)
+
+    return matches_any

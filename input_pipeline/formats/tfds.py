@@ -1,4 +1,4 @@
-"""Any image data set of TFDS's, by its name."""
+"""Opens TFDS image data sets: a prepared folder by its path, or any data set by its name."""
 
 from pathlib import Path
 
@@ -12,34 +12,35 @@ from input_pipeline.io.packages import MissingPackageError
 from input_pipeline.schema import unknown_name
 from input_pipeline.sources.source import Source
 
-# A folder that TFDS has prepared, by its path.
-
 
 def recognise(request: Request) -> Dataset | None:
-    if (folder := request.path) and is_saved_to_disk(folder):  # It has a dataset_info.json too.
+    """Recognises a folder that TFDS has prepared, on a disk or in a bucket."""
+    folder = request.path
+    if not folder or is_saved_to_disk(folder):  # Hugging Face writes a dataset_info.json too.
         return None
-    if folder and not (folder / INFO).is_file():
+    if not (folder / INFO).is_file():
         fetch_metadata(folder, depth=1)
-    return TfdsFolder(Prepared.at(folder)) if folder and (folder / INFO).is_file() else None
+    return TfdsFolder(Prepared.at(folder)) if (folder / INFO).is_file() else None
+
+
+def recognise_name(request: Request) -> Dataset | None:
+    """Recognises a TFDS name. If the data set is not in `data_dir`, TFDS downloads and prepares it."""
+    name = None if request.path else Name.parse(request.name)
+    return TfdsFolder(_find_or_download(name, request.data_dir)) if name else None
 
 
 class TfdsFolder(Dataset):
+    """A data set that TFDS has prepared."""
+
     def __init__(self, prepared: Prepared) -> None:
         self._prepared, self.splits = prepared, prepared.splits
 
     def open(self, split: str, request: Request) -> Source:
-        name, identity = self._prepared.name, [str(self._prepared.folder), request.options.identity]
+        name = self._prepared.name
+        identity = [str(self._prepared.folder), request.options.identity]
         shape = KNOWN[name].shape if name in KNOWN else None
         found = tfds_input(self._prepared, split, request.options, shape, only_labels=False)
         return request.prepare(name, split, identity, fetch=lambda: found, check=request.check_input)
-
-
-# Any image data set of TFDS's, by its name.
-
-
-def recognise_name(request: Request) -> Dataset | None:
-    name = None if request.path else Name.parse(request.name)
-    return TfdsFolder(_find_or_download(name, request.data_dir)) if name else None
 
 
 def _find_or_download(name: Name, data_dir: Path) -> Prepared:
@@ -50,7 +51,7 @@ def _find_or_download(name: Name, data_dir: Path) -> Prepared:
         return found
     try:
         from input_pipeline.formats.tfds_records import download_and_prepare
-    except MissingPackageError as error:  # it may only be mistyped
+    except MissingPackageError as error:  # The name may only be mistyped.
         unknown = unknown_name("data set or folder", str(name), NAMES)
         raise MissingPackageError(
             f"{unknown} If it is a folder, give its path from {Path.cwd()}. If it is a TFDS data set: {error}"

@@ -1,4 +1,4 @@
-"""Finding a prepared TFDS folder, and reading what it says of itself, without TensorFlow."""
+"""Finds a prepared TFDS folder and reads its metadata, without importing TensorFlow."""
 
 import fnmatch
 import hashlib
@@ -21,7 +21,7 @@ _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
 class Name(NamedTuple):
-    """Written NAME[/CONFIG][:VERSION]."""
+    """The name of a TFDS data set, which is written NAME[/CONFIG][:VERSION]."""
 
     dataset: str
     config: str | None = None
@@ -29,6 +29,7 @@ class Name(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Name | None":
+        """Returns the name's parts, or None if the text is not written as a TFDS name."""
         match = _NAME.fullmatch(text)
         return cls(*match.groups()) if match and match[2] not in (".", "..") else None
 
@@ -38,13 +39,20 @@ class Name(NamedTuple):
 
 
 class Prepared(NamedTuple):
+    """A folder that TFDS has prepared.
+
+    Its `stamp` is a hash of dataset_info.json alone. TFDS never rewrites a version, so the shards need not be
+    checked, and may be deleted once they are in a store.
+    """
+
     folder: Path
     name: str
     splits: list[str]
-    stamp: str  # TFDS never rewrites a version, so the shards need not be looked at, or kept
+    stamp: str
 
     @classmethod
     def at(cls, folder: Path) -> "Prepared":
+        """Reads a folder's dataset_info.json. Raises a DataError if that is damaged."""
         data = (folder / INFO).read_bytes()
         try:
             info = json.loads(data)
@@ -57,7 +65,7 @@ class Prepared(NamedTuple):
 
 
 def find_prepared(name: Name, data_dir: Path) -> Prepared | None:
-    """The highest version that fits, of the default config unless one is named."""
+    """Returns the highest prepared version that fits the name, of the default config unless one is named."""
     for parent in likely_folders(data_dir, ["tfds", "lra"]):
         root = parent / name.dataset
         config = name.config or _default_config(root)
@@ -74,19 +82,19 @@ def find_prepared(name: Name, data_dir: Path) -> Prepared | None:
 def _default_config(root: Path) -> str:
     try:
         return str(json.loads((root / ".config/metadata.json").read_bytes())["default_config_name"])
-    except (OSError, ValueError, LookupError, TypeError):  # a folder that was copied often lacks it
+    except (OSError, ValueError, LookupError, TypeError):  # A copied folder often lacks that file.
         configs = {file.parents[1].name for file in matching(root, f"*/*/{INFO}")}
         return configs.pop() if len(configs) == 1 else ""
 
 
 def fetch_metadata(folder: Path, *, depth: int = 3) -> None:
-    """Where `folder` stands in for a bucket's, copies all but the shards."""
+    """Copies everything but the shards to `folder`, if it is the local stand-in for one in a bucket."""
     files = buckets.listed(folder, lambda name: name.endswith((".json", ".txt")), depth=depth)
-    for file in sorted(files, key=lambda file: file.name == INFO):  # last, as it marks a whole folder
+    for file in sorted(files, key=lambda file: file.name == INFO):  # INFO goes last: it marks a whole folder.
         buckets.fetch_file(file)
 
 
 def tfds_order(split: str, keys: Iterable[object]) -> np.ndarray:
-    """The positions of `keys` in the order TFDS gives them: by the MD5 of split name and key."""
+    """Returns the indices that sort `keys` as TFDS does, by the MD5 of the split's name and the key."""
     digests = [hashlib.md5(f"{split}{key}".encode(), usedforsecurity=False).digest() for key in keys]
     return np.argsort(np.array(digests, "S16"), kind="stable")

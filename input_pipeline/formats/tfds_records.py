@@ -1,4 +1,7 @@
-"""From a TFDS split to a store's contents: which fields are kept, and how its images are."""
+"""Reads a TFDS split into a store's contents, and has TFDS download and prepare a data set that is missing.
+
+Importing this module imports TensorFlow, so other modules import it only when they need it.
+"""
 
 import contextlib
 import difflib
@@ -22,33 +25,90 @@ from input_pipeline.io.packages import import_tensorflow, require
 from input_pipeline.schema import DataError, Rows, unknown_name
 from input_pipeline.store.shards import Chunk, Contents, Piece
 
-# A TFDS split's examples in order, a shard at a time, with the images still encoded.
-
-
 tf = import_tensorflow()
 tfds = require("tensorflow_datasets")
 
 _EXAMPLES_PER_CHUNK = 128
+_MAX_PIXELS_TO_DECODE = 128 * 128  # Larger colour images stay encoded, as photos do.
+_PILLOW_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_RESERVED_NAMES = {"id": "source_id", "mask": "source_mask", "image": "source_image"}
+_FILE_NAME_FEATURES = ("file_name", "image/filename", "filename")
+
+_log = logging.getLogger(__name__)
 
 
-def features_of(info: Any) -> dict[str, Any]:
-    """Each feature under its path, such as "attributes/Smiling"."""
-    nested = (tfds.features.FeaturesDict,)
+def read_contents(
+    prepared: Prepared, split: str, options: PhotoOptions, shape: tuple[int, ...] | None, only_labels: bool
+) -> Contents:
+    """Returns the contents of a store that holds a TFDS split.
+
+    A named data set uses the last two arguments to make its TFDS copy give the same store as its own files.
+
+    Args:
+        prepared: The TFDS folder.
+        split: The split's name.
+        options: How images that stay encoded are stored.
+        shape: The images' shape, if it is known although TFDS does not declare it.
+        only_labels: Whether to leave out all fields other than the image and the class labels.
+
+    Raises:
+        DataError: If TFDS cannot open the folder, or it is not an image data set.
+    """
+    origin = buckets.shown(prepared.folder)
+    try:
+        info = tfds.builder_from_directory(prepared.folder).info
+    except Exception as error:  # Damaged metadata can raise anything.
+        reason = _one_line(error)[:200]
+        raise DataError(f"TFDS cannot open {origin}: {reason}. Prepare or copy it again.") from error
+    features, names = _flat_features(info), _kept_features(info)
+    label_names = {ours: features[x].names for ours, x in names.items() if _is_class_label(features[x])}
+    others = [name for name in names if name != "image" and (name in label_names or not only_labels)]
+    size = info.splits[split].num_examples
+
+    image = features[names["image"]]
+    shape = shape or image.shape
+    stays_encoded = None in shape or (shape[2] == 3 and math.prod(shape[:2]) > _MAX_PIXELS_TO_DECODE)
+    # TFDS ignores EXIF tags, so by default they are ignored here too.
+    options = options._replace(use_exif=bool(options.use_exif), keeps_gray_fill=True)
+    check = (
+        functools.partial(checked_photos, options) if stays_encoded else functools.partial(_decoded, shape)
+    )
+
+    def pieces() -> Iterator[Piece]:
+        start = 0
+        for chunk in _read_chunks(info, prepared.folder, split, names):
+            rows = range(start, start + len(chunk["image"]))
+            start = rows.stop
+            fields = {name: _as_stored(chunk[name], is_label=name in label_names) for name in others}
+            if not isinstance(image, tfds.features.Image):  # A plain tensor holds the pixels themselves.
+                yield functools.partial(Chunk, {"image": chunk["image"], **fields})
+                continue
+            file_names = next((chunk[name] for name in _FILE_NAME_FEATURES if name in chunk), None)
+            paths = (f"{split}[{row}]" for row in rows) if file_names is None else map(_as_text, file_names)
+            files = [PhotoFile(path, len(x), data=x) for path, x in zip(paths, chunk["image"], strict=True)]
+            yield functools.partial(check, files, fields)
+
+    # Among decoded images the only faults are empty files, which are always left out.
+    refuse = functools.partial(refuse_bad_files, options, size) if stays_encoded else lambda _: None
+    return Contents(pieces(), size, label_names, origin, "Decoding", refuse)
+
+
+def _flat_features(info: Any) -> dict[str, Any]:
+    """Returns each feature by its path, such as "attributes/Smiling"."""
 
     def walk(features: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         for name, feature in features.items():
-            yield from (
-                walk(feature, f"{prefix}{name}/")
-                if isinstance(feature, nested)
-                else [(prefix + name, feature)]
-            )
+            if isinstance(feature, tfds.features.FeaturesDict):
+                yield from walk(feature, f"{prefix}{name}/")
+            else:
+                yield prefix + name, feature
 
-    return dict(walk(info.features, "")) if isinstance(info.features, nested) else {}
+    return dict(walk(info.features, "")) if isinstance(info.features, tfds.features.FeaturesDict) else {}
 
 
-def image_field(info: Any) -> str:
-    """The feature called "image", else the supervised input, else the first image of bytes."""
-    features = features_of(info)
+def _image_feature(info: Any) -> str:
+    """Returns the name of a uint8 image feature, preferring "image" and then the supervised input."""
+    features = _flat_features(info)
     for name in ("image", *(info.supervised_keys or ())[:1], *features):
         feature: Any = features.get(name) if isinstance(name, str) and "/" not in name else None
         is_tensor = type(feature) is tfds.features.Tensor and name == "image" and None not in feature.shape
@@ -61,19 +121,70 @@ def image_field(info: Any) -> str:
     )
 
 
-def read_chunks(info: Any, folder: Path, split: str, names: Mapping[str, str]) -> Iterator[Rows]:
-    """Yields the features that are `names`'s values, under its keys."""
+def _kept_features(info: Any) -> dict[str, str]:
+    """Returns TFDS's names for the image and each feature of a fixed shape, by their names as fields."""
+    features, image = _flat_features(info), _image_feature(info)
+    target = (info.supervised_keys or (None,))[-1]
+    label = "label" if "label" in features or not isinstance(target, str) else target
+    renamed = _RESERVED_NAMES | {image: "image"}
+    if _is_class_label(features.get(label)):
+        renamed[label] = "label"
+    kept = [name for name, feature in features.items() if name == image or _has_fixed_shape(feature)]
+    return {renamed.get(name, name): name for name in kept}
+
+
+def _is_class_label(feature: Any) -> bool:
+    return isinstance(feature, tfds.features.ClassLabel) and bool(feature.num_classes)
+
+
+def _has_fixed_shape(feature: Any) -> bool:
+    """Returns whether a feature is numbers of one shape, or a single string."""
+    tensor = feature.get_tensor_info()
+    if not isinstance(tensor, tfds.features.TensorInfo) or tensor.sequence_rank or None in tensor.shape:
+        return False
+    return not tensor.shape or np.dtype(tensor.np_dtype).kind not in "OSU"
+
+
+def _as_stored(values: np.ndarray, *, is_label: bool) -> np.ndarray:
+    if values.dtype.hasobject:
+        return np.array(list(map(_as_text, values)), str)
+    return values.astype(np.int32) if is_label else values
+
+
+def _as_text(value: bytes) -> str:
+    return value.decode(errors="surrogateescape")
+
+
+def _decoded(shape: tuple[int, ...], files: Sequence[PhotoFile], fields: Rows) -> Chunk:
+    """Returns `fields` with an "image" column of the files' pixels."""
+    images, faults = np.zeros((len(files), *shape), np.uint8), {}
+    for row, file in enumerate(files):
+        if not file.size:
+            faults[row] = f"{file.path}: the file is empty"
+            continue
+        try:
+            image = open_image(file.data)
+            if (image.height, image.width) != shape[:2]:
+                raise ValueError(f"it is {image.height} x {image.width}, not {shape[0]} x {shape[1]}")
+            images[row] = np.asarray(image.convert(_PILLOW_MODES[shape[2]])).reshape(shape)
+        except Exception as error:  # Decoders raise many kinds of error.
+            raise DataError(f"Cannot decode {file.path}: {error}. Prepare the TFDS copy again.") from None
+    return Chunk({"image": images, **fields}, faults)
+
+
+def _read_chunks(info: Any, folder: Path, split: str, names: Mapping[str, str]) -> Iterator[Rows]:
+    """Yields a split's examples in order, with the images still encoded. `names` maps fields to features."""
     image = names["image"]
-    encoded = isinstance(info.features[image], tfds.features.Image)
-    decoders = {image: tfds.decode.SkipDecoding()} if encoded else None
+    is_encoded = isinstance(info.features[image], tfds.features.Image)
+    decoders = {image: tfds.decode.SkipDecoding()} if is_encoded else None
+    advice = f"Prepare or copy {buckets.shown(folder)} again."
 
     def parse(record: Any) -> dict[str, Any]:
         example = info.features.deserialize_example(record, decoders=decoders)
-        return {ours: _at(example, theirs) for ours, theirs in names.items()}
+        return {field: _value_at(example, path) for field, path in names.items()}
 
-    shards = zip(info.splits[split].filenames, info.splits[split].shard_lengths, strict=True)
-    for filename, length in shards:
-        count, advice = 0, f"Prepare or copy {buckets.shown(folder)} again."
+    for filename, length in zip(info.splits[split].filenames, info.splits[split].shard_lengths, strict=True):
+        count = 0
         with _on_disk(folder / filename) as shard:
             try:
                 examples = _records(shard, info.file_format).map(parse).batch(_EXAMPLES_PER_CHUNK)
@@ -81,20 +192,24 @@ def read_chunks(info: Any, folder: Path, split: str, names: Mapping[str, str]) -
                     count += len(chunk["image"])
                     yield chunk
             except (tf.errors.OpError, RuntimeError) as error:
-                reason = getattr(error, "message", str(error)).rpartition("}} ")[2].splitlines()[0]
+                # TensorFlow starts its message with the failed node's name, in double braces.
+                message = getattr(error, "message", str(error))
+                reason = message.rpartition("}} ")[2].splitlines()[0]
                 raise DataError(f"The shard {filename} is missing or damaged: {reason}. {advice}") from None
         if count != length:
             raise DataError(f"The shard {filename} has {count:,} examples, not {length:,}. {advice}")
 
 
-def _at(example: Any, path: str) -> Any:
+def _value_at(example: Any, path: str) -> Any:
+    """Returns a value from nested dicts. A key may itself contain slashes."""
     if path in example:
         return example[path]
     head, _, rest = path.partition("/")
-    return _at(example[head], rest)
+    return _value_at(example[head], rest)
 
 
 def _records(shard: Path, file_format: Any) -> Any:
+    """Returns a `tf.data.Dataset` of a shard's serialized examples."""
     formats = tfds.core.FileFormat
     if file_format != formats.ARRAY_RECORD:
         adapter = tfds.core.file_adapters.ADAPTER_FOR_FORMAT[file_format or formats.TFRECORD]
@@ -107,7 +222,7 @@ def _records(shard: Path, file_format: Any) -> Any:
 
 @contextlib.contextmanager
 def _on_disk(shard: Path) -> Iterator[Path]:
-    """A bucket's shard is kept only while it is read."""
+    """Yields a local path for a shard. One that is copied from a bucket is deleted afterwards."""
     if shard.exists() or buckets.address_of(shard) is None:
         yield shard
         return
@@ -116,159 +231,61 @@ def _on_disk(shard: Path) -> Iterator[Path]:
         yield Path(folder, shard.name)
 
 
-# Having TFDS download and prepare a data set that is not on disk.
-
-
-_log = logging.getLogger(__name__)
-
-
 def download_and_prepare(name: Name, data_dir: Path, our_names: Sequence[str]) -> Path:
-    """Returns the prepared folder. `our_names` are offered too, where `name` is unknown."""
+    """Has TFDS download and prepare a data set, and returns its folder.
+
+    Raises:
+        ValueError: If TFDS does not know the name. The message suggests one of its names or of `our_names`.
+        DataError: If it is not an image data set, needs a manual download, or cannot be prepared.
+    """
     with _without_googles_bucket():
         builder = _builder(name, download_folder(data_dir, "tfds"), our_names)
-        image_field(builder.info)
+        _image_feature(builder.info)  # A data set without images is refused before it is downloaded.
         manual_dir = data_dir / "downloads/manual"
-        by_hand = " ".join((builder.MANUAL_DOWNLOAD_INSTRUCTIONS or "").split())
-        needs_hand = f"{name} needs a manual download, into {manual_dir}. TFDS says: {by_hand}"
-        if by_hand and not any(manual_dir.glob("*")):
-            raise DataError(needs_hand)
+        advice = f"Fix that, or copy a prepared {name.dataset}/ folder into {buckets.shown(data_dir)}."
+        if instructions := _one_line(builder.MANUAL_DOWNLOAD_INSTRUCTIONS or ""):
+            advice = f"{name} needs a manual download, into {manual_dir}. TFDS says: {instructions}"
+            if not any(manual_dir.glob("*")):
+                raise DataError(advice)
         _log.info("TFDS is downloading and preparing %s in %s", name, builder.data_path)
         config = tfds.download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)
         try:
             builder.download_and_prepare(download_config=config)
-        except Exception as error:  # a builder can raise anything
-            advice = f"Mend that, or copy a prepared {name.dataset}/ folder into {buckets.shown(data_dir)}."
-            reason = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-            raise DataError(
-                f"TFDS could not download and prepare {name}: {reason}. {needs_hand if by_hand else advice}"
-            ) from error
+        except Exception as error:  # A builder can raise anything.
+            reason = f"{type(error).__name__}: {_one_line(error)[:400]}"
+            raise DataError(f"TFDS could not download and prepare {name}: {reason}. {advice}") from error
     return Path(builder.data_path)
 
 
 def _builder(name: Name, data_dir: Path, our_names: Sequence[str]) -> Any:
-    # Asked for a name that it lacks, TFDS would search the network for a near match.
+    # If TFDS were asked for a name that it lacks, it would search the network for a near match.
     known = tfds.list_builders(with_community_datasets=False)
     if name.dataset not in known:
         near = difflib.get_close_matches(name.dataset, {*our_names, *known}, n=1)
         others = f"Try {', '.join(our_names)}, or see the TFDS catalogue."
         guess = f"Did you mean {near[0]!r}?" if near else others
         raise ValueError(f"Unknown data set '{name}': it is no folder, and no name that TFDS knows. {guess}")
-    kind = tfds.builder_cls(name.dataset)
-    if name.config and name.config not in kind.builder_configs:
-        raise unknown_name(
-            f"config of {name.dataset}", name.config, list(kind.builder_configs)[:50] or ["none"]
-        )
+    builder_class = tfds.builder_cls(name.dataset)
+    configs = list(builder_class.builder_configs)
+    if name.config and name.config not in configs:
+        raise unknown_name(f"config of {name.dataset}", name.config, configs[:50] or ["none"])
     try:
-        return kind(data_dir=data_dir, config=name.config, version=name.version)
+        return builder_class(data_dir=data_dir, config=name.config, version=name.version)
     except (ValueError, AssertionError, TypeError) as error:
-        raise ValueError(f"TFDS has no {name}: {' '.join(str(error).split())[:400]}") from None
+        raise ValueError(f"TFDS has no {name}: {_one_line(error)[:400]}") from None
 
 
 @contextlib.contextmanager
 def _without_googles_bucket() -> Iterator[None]:
-    """Merely making a builder asks that bucket for statistics, which takes minutes to fail offline."""
-    switches = tfds.core.utils.gcs_utils
-    before, switches._is_gcs_disabled = switches._is_gcs_disabled, True
+    """Stops a new builder from asking Google's bucket for statistics, which takes minutes to fail offline."""
+    gcs_utils = tfds.core.utils.gcs_utils
+    was_disabled = gcs_utils._is_gcs_disabled
+    gcs_utils._is_gcs_disabled = True
     try:
         yield
     finally:
-        switches._is_gcs_disabled = before
+        gcs_utils._is_gcs_disabled = was_disabled
 
 
-# From a TFDS split to a store's contents: which fields are kept, and how its images are.
-
-
-_MOST_PIXELS_TO_UNPACK = 128 * 128  # larger colour images stay encoded, as photos do
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_RESERVED = {"id": "source_id", "mask": "source_mask", "image": "source_image"}
-_FILE_NAMES = ("file_name", "image/filename", "filename")
-
-
-def read_contents(
-    prepared: Prepared, split: str, options: PhotoOptions, shape: tuple[int, ...] | None, only_labels: bool
-) -> Contents:
-    """A data set that we know sets the last two so as to match its own files.
-
-    `shape` is the images', where TFDS does not declare it. `only_labels` leaves out the other fields.
-    """
-    origin = buckets.shown(prepared.folder)
-    try:
-        info = tfds.builder_from_directory(prepared.folder).info
-    except Exception as error:  # a damaged description can raise anything
-        reason = " ".join(str(error).split())[:200]
-        raise DataError(f"TFDS cannot open {origin}: {reason}. Prepare or copy it again.") from error
-    features, names = features_of(info), _kept_names(info)
-    labels = {ours: features[theirs] for ours, theirs in names.items() if _is_class(features[theirs])}
-    others = [name for name in names if name != "image" and (name in labels or not only_labels)]
-    image, size = features[names["image"]], info.splits[split].num_examples
-    shape, encoded = shape or image.shape, isinstance(image, tfds.features.Image)
-    too_large = None in shape or (shape[2] == 3 and math.prod(shape[:2]) > _MOST_PIXELS_TO_UNPACK)
-    options = options._replace(use_exif=bool(options.use_exif), keeps_gray_fill=True)  # TFDS ignores the tag
-    decode = functools.partial(checked_photos, options) if too_large else functools.partial(_unpacked, shape)
-
-    def pieces() -> Iterator[Piece]:
-        start = 0
-        for chunk in read_chunks(info, prepared.folder, split, names):
-            rows = range(start, start := start + len(chunk["image"]))
-            fields = {name: _stored(chunk[name], is_class=name in labels) for name in others}
-            if not encoded:
-                yield functools.partial(Chunk, {"image": chunk["image"], **fields})
-                continue
-            named = next((chunk[name] for name in _FILE_NAMES if name in chunk), None)
-            paths = (f"{split}[{row}]" for row in rows) if named is None else map(_text, named)
-            files = [PhotoFile(path, len(x), data=x) for path, x in zip(paths, chunk["image"], strict=True)]
-            yield functools.partial(decode, files, fields)
-
-    # Among arrays the only faults are empty files, which are always left out.
-    refuse = functools.partial(refuse_bad_files, options, size) if too_large else lambda _: None
-    return Contents(pieces(), size, {k: v.names for k, v in labels.items()}, origin, "Decoding", refuse)
-
-
-def _kept_names(info: Any) -> dict[str, str]:
-    """Our name for each feature of one shape, and TFDS's."""
-    features, image = features_of(info), image_field(info)
-    target = (info.supervised_keys or (None,))[-1]
-    label = "label" if "label" in features or not isinstance(target, str) else target
-    special = {image: "image"} | ({label: "label"} if _is_class(features.get(label)) else {})
-    return {
-        special.get(name) or _RESERVED.get(name, name): name
-        for name, feature in features.items()
-        if name == image or _has_one_shape(feature)
-    }
-
-
-def _is_class(feature: Any) -> bool:
-    return isinstance(feature, tfds.features.ClassLabel) and bool(feature.num_classes)
-
-
-def _has_one_shape(feature: Any) -> bool:
-    tensor = feature.get_tensor_info()
-    if not isinstance(tensor, tfds.features.TensorInfo) or tensor.sequence_rank or None in tensor.shape:
-        return False
-    return not tensor.shape or np.dtype(tensor.np_dtype).kind not in "OSU"
-
-
-def _stored(values: np.ndarray, *, is_class: bool) -> np.ndarray:
-    if values.dtype.hasobject:
-        return np.array(list(map(_text, values)), str)
-    return values.astype(np.int32) if is_class else values
-
-
-def _text(value: bytes) -> str:
-    return value.decode(errors="surrogateescape")
-
-
-def _unpacked(shape: tuple[int, ...], files: Sequence[PhotoFile], fields: Rows) -> Chunk:
-    images, faults = np.zeros((len(files), *shape), np.uint8), {}
-    for row, file in enumerate(files):
-        if not file.size:
-            faults[row] = f"{file.path}: the file is empty"
-            continue
-        try:
-            image = open_image(file.data)
-            if (image.height, image.width) != shape[:2]:
-                raise ValueError(f"it is {image.height} x {image.width}, not {shape[0]} x {shape[1]}")
-            images[row] = np.asarray(image.convert(_MODES[shape[2]])).reshape(shape)
-        except Exception as error:  # decoders raise many kinds
-            raise DataError(f"Cannot decode {file.path}: {error}. Prepare the TFDS copy again.") from None
-    return Chunk({"image": images, **fields}, faults)
+def _one_line(text: object) -> str:
+    return " ".join(str(text).split())

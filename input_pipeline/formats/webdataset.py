@@ -1,4 +1,8 @@
-"""WebDataset's shards: tar files in which neighbouring members that share a name are one sample."""
+"""Reads WebDataset shards: tar files in which neighbouring members that share a name are one sample.
+
+A member's name is a key and a suffix, such as "0001" and "left.jpg". The last part of the suffix, here "jpg",
+is its extension, which says how to decode it. Any member may also end in ".gz".
+"""
 
 import collections
 import contextlib
@@ -10,14 +14,14 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline.formats.archive import DAMAGE, Member, tar_members
+from input_pipeline.formats.archive import ARCHIVE_ERRORS, Member, tar_members
 from input_pipeline.formats.dataset import Dataset, Request
 from input_pipeline.formats.image_files import PhotoFile
-from input_pipeline.formats.listing import TARS, bare_name, has_photo_suffix, is_litter, name_of
+from input_pipeline.formats.listing import TARS, bare_name, has_photo_suffix, is_junk, name_of
 from input_pipeline.formats.parquet import declared_splits, label_of_img2dataset
 from input_pipeline.formats.split_names import among_siblings, split_in
 from input_pipeline.formats.tables.shards import may_be_the_data, sharded
@@ -26,59 +30,236 @@ from input_pipeline.formats.tables.table import FOLDER_SPLIT, Batch, Table, arra
 from input_pipeline.images.check import MOST_BYTES
 from input_pipeline.images.decode import npy_array
 
-_MEMBERS_LOOKED_AT, _SAMPLES_PER_BATCH, _BYTES_PER_BATCH = 200, 256, 16 << 20
-_NUMBERS = ("cls", "cls2", "class", "label", "labels", "target", "index", "inx", "id")
-_TEXTS = ("txt", "text", "transcript", "caption")
-# The library passes over __meta__ members and names with no suffix. A README is no sample either.
-_NO_SAMPLE = re.compile(r"(\./)?__[^/]*__($|/)")
-_NOTES = {"readme.md", "readme.txt", "license.md", "license.txt"}
+NameSplitter = Callable[[str], tuple[str, str]]  # Turns a member's name into its key and its suffix.
 
-Parting = Callable[[str], tuple[str, str]]  # from a member's name to its sample's key and its suffix
+_MEMBERS_SAMPLED = 200
+_SAMPLES_PER_BATCH = 256
+_BYTES_PER_BATCH = 16 << 20
+_NUMBER_EXTENSIONS = ("cls", "cls2", "class", "label", "labels", "target", "index", "inx", "id")
+_TEXT_EXTENSIONS = ("txt", "text", "transcript", "caption")
+# The webdataset library skips __meta__ members and names with no suffix. READMEs are not samples either.
+_META_MEMBER = re.compile(r"(\./)?__[^/]*__($|/)")
+_README_NAMES = {"readme.md", "readme.txt", "license.md", "license.txt"}
+
+
+class _Sample(NamedTuple):
+    place: str  # Names the sample in messages.
+    values: dict[str, Any]
+    fault: str
+    bytes_held: int
 
 
 def recognise(request: Request) -> Dataset | None:
+    """Recognises tar files of samples. Other tars are left to be unpacked."""
     files = request.files(TARS) if request.listing or not request.templates else []
-    if not may_be_the_data(request, files) or not any(_is_shard(x, alone=len(files) == 1) for x in files[:2]):
+    if not may_be_the_data(request, files) or not any(
+        _is_shard(x, is_alone=len(files) == 1) for x in files[:2]
+    ):
         return None
-    return sharded(
-        "WebDataset", files, request, lambda own: Shards(own, request), declared_splits(request, files)
-    )
+    table_of = functools.partial(Shards, request=request)
+    return sharded("WebDataset", files, request, table_of, declared_splits(request, files))
 
 
-def _is_shard(file: Path, *, alone: bool) -> bool:
-    """A tar of a folder is none: its folders say something, which shards would lose."""
+def _is_shard(file: Path, *, is_alone: bool) -> bool:
+    """Returns whether a tar holds samples, as opposed to a folder tree whose names would be lost."""
     names = _first_names(file)
-    samples, folders = _suffixes_by_sample(names, _parting_for(names)), {Path(x).parent.parts for x in names}
+    samples = _suffixes_by_sample(names)
+    folders = {Path(name).parent.parts for name in names}
     is_flat = len(folders) == 1 and len(min(folders)) <= 1
-    may_lose_nothing = is_flat or (not alone and bare_name(file)[-1:].isdecimal())
+    is_numbered = not is_alone and bare_name(file)[-1:].isdecimal()
     has_splits = any(split_in(name) for folder in folders for name in folder)
 
     def is_sample(suffixes: list[str]) -> bool:
-        kinds = set(map(_kind, suffixes))
-        if len(suffixes) < 2 or not (any(map(_is_picture, suffixes)) or "npy" in kinds):
+        extensions = set(map(_extension, suffixes))
+        if len(suffixes) < 2 or not any(map(_may_be_image, suffixes)):
             return False
-        return bool(kinds & {*_NUMBERS} or (kinds & {"json", "npy"} and not has_splits) or may_lose_nothing)
+        has_annotation = extensions & {*_NUMBER_EXTENSIONS} or (
+            extensions & {"json", "npy"} and not has_splits
+        )
+        return bool(has_annotation) or is_flat or is_numbered
 
-    if 2 * sum(map(is_sample, samples)) >= len(samples) > 0:
+    if samples and sum(map(is_sample, samples)) >= len(samples) / 2:
         return True
-    are_bare = all(len(own) == 1 and (_is_picture(own[0]) or _kind(own[0]) == "npy") for own in samples)
-    return are_bare and not alone and (folders <= {()} or (is_flat and bare_name(file)[-1:].isdecimal()))
+    are_bare_images = all(len(suffixes) == 1 and _may_be_image(suffixes[0]) for suffixes in samples)
+    return are_bare_images and not is_alone and (folders <= {()} or (is_flat and is_numbered))
+
+
+class Shards(Table):
+    """The samples of some tar files. Each suffix is a column, and so is each key of a JSON member."""
+
+    def __init__(self, files: Sequence[Path], request: Request) -> None:
+        self.sources, self._request = files, request
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        """The first few members' names, from the first file that can be read."""
+        return next(filter(None, map(_first_names, self.sources)), [])
+
+    @functools.cached_property
+    def _has_one_photo(self) -> bool:
+        """Whether a sample has at most one photo, so that JPEGs and PNGs can share a column."""
+        samples = _suffixes_by_sample(self._names)
+        return not self._request.image and all(sum(map(_is_photo, suffixes)) <= 1 for suffixes in samples)
+
+    def _column(self, suffix: str) -> str:
+        return "image" if _is_photo(suffix) and self._has_one_photo else suffix.removesuffix(".gz")
+
+    @functools.cached_property
+    def label(self) -> Sequence[str] | None:  # type: ignore[override]
+        first = next(self.batches(self.image_columns(), with_files=False), None)
+        names = list(first.values) if first else []
+        has_parquet_beside = self.sources[0].with_suffix(".parquet").exists()
+        return None if "cls" in names else label_of_img2dataset(names, is_known=has_parquet_beside)
+
+    def image_columns(self) -> list[str]:
+        suffixes = [suffix for _, suffix in map(_splitter_for(self._names), self._names)]
+        photos = [self._column(suffix) for suffix in suffixes if _is_photo(suffix)]
+        arrays = list(dict.fromkeys(self._column(x) for x in suffixes if _extension(x) == "npy"))
+        if not photos and len(arrays) > 1:
+            first = next(self.batches((), with_files=False)).values
+            arrays = [x for x in arrays if x in first and np.ndim(first[x].drop_null()[0].as_py()) in (2, 3)]
+        given = [name for name in arrays if name == self._request.image]
+        return list(dict.fromkeys(photos + given or arrays or ["image"]))
+
+    def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
+        split_name = _splitter_for(self._names)
+        first_folders = self._names[0].split("/")[:-1] if self._names else []
+        has_split_folders = bool(among_siblings(first_folders)) and not split_in(self.sources[0].name)
+        for file in self.sources:
+            samples, size, damage = list[_Sample](), 0, None
+            try:
+                named = ((*split_name(member.name), member) for member in _sample_members(file))
+                for key, members in itertools.groupby(named, operator.itemgetter(0)):
+                    sample = self._read_sample(file, key, members, images, with_files)
+                    if has_split_folders:
+                        sample.values[FOLDER_SPLIT] = next(iter(among_siblings(key.split("/")[:-1])), None)
+                    samples.append(sample)
+                    size += sample.bytes_held
+                    if len(samples) == _SAMPLES_PER_BATCH or size >= _BYTES_PER_BATCH:
+                        yield _as_batch(samples, images, with_files)
+                        samples, size = [], 0
+            except ARCHIVE_ERRORS as error:
+                damage = unreadable(file, "tar", error)
+            if samples:
+                yield _as_batch(samples, images, with_files)
+            if damage:
+                yield damage
+
+    def _read_sample(
+        self,
+        file: Path,
+        key: str,
+        members: Iterator[tuple[str, str, Member]],
+        images: Collection[str],
+        with_files: bool,
+    ) -> _Sample:
+        values, json_values = dict[str, Any](), dict[str, Any]()
+        fault, bytes_held = "", 0
+        for _, suffix, member in members:
+            column = self._column(suffix)
+            if column in values:
+                fault = f"it has more than one {column!r}; choose a suffix with image=, or rename one"
+            is_wanted = with_files if column in images else not _is_photo(suffix)
+            if not is_wanted:
+                values[column] = b""
+                continue
+            try:
+                values[column] = _decode(file, member, suffix, self._request.encoding)
+            except (ValueError, OverflowError, RecursionError, zlib.error) as error:
+                fault = f"its .{suffix} cannot be read ({error})"
+            if not (member.offset and _is_photo(suffix)):  # Such a photo is read later, from its offset.
+                bytes_held += member.size
+            if isinstance(values.get(column), dict):
+                json_values |= values.pop(column)
+        return _Sample(f"{file}, sample {key}", json_values | values, fault, bytes_held)
+
+
+def _as_batch(samples: Sequence[_Sample], images: Collection[str], with_files: bool) -> Batch:
+    places = [sample.place for sample in samples]
+    values, files = {}, {}
+    for name in dict.fromkeys(name for sample in samples for name in sample.values):
+        column = [sample.values.get(name) for sample in samples]
+        if name not in images:
+            is_file = any(isinstance(value, bytes) for value in column)
+            values[name] = arrow().nulls(len(column), arrow().binary()) if is_file else array_of(column)
+        elif with_files:
+            files[name] = list(map(_as_file, column, places))
+    faults = {row: sample.fault for row, sample in enumerate(samples) if sample.fault}
+    return Batch(len(samples), values, places.__getitem__, files, faults)
+
+
+def _as_file(value: Any, place: str) -> PhotoFile | None:
+    if isinstance(value, np.ndarray):
+        return PhotoFile(place, value.nbytes, data=value)
+    return value._replace(place=place) if isinstance(value, PhotoFile) else None
+
+
+def _decode(file: Path, member: Member, suffix: str, encoding: str | None) -> Any:
+    """Decodes a member as the webdataset library does. Other kinds, such as pickles, are never opened."""
+    extension, is_gzipped = _extension(suffix), suffix.endswith(".gz")
+    if member.size > MOST_BYTES:
+        raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MB")
+    if not _is_photo(suffix) and extension not in ("json", "npy", *_NUMBER_EXTENSIONS, *_TEXT_EXTENSIONS):
+        return [{"unread": suffix}]  # A store cannot hold this value, so its column is left out.
+    if _is_photo(suffix) and member.offset and not is_gzipped:
+        return PhotoFile(f"{file}/{member.name}", member.size, archive=str(file), offset=member.offset)
+    data = member.open().read(member.size)
+    if is_gzipped:
+        gzip = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
+        data = gzip.decompress(data, MOST_BYTES)
+        if not gzip.eof:
+            raise ValueError(f"it is cut off, or unpacks to more than the limit of {MOST_BYTES >> 20} MB")
+    if _is_photo(suffix):
+        return PhotoFile(f"{file}/{member.name}", len(data), data=data)
+    if extension == "npy":
+        array = npy_array(data)
+        return array if array.ndim else array.item()
+    text = data.decode(encoding or "utf-8-sig")
+    if extension == "json":
+        return json.loads(text)
+    if extension in _TEXT_EXTENSIONS:
+        return text
+    number = number_in(text)
+    return text.strip() if number is None else number
+
+
+def _sample_members(file: Path) -> Iterator[Member]:
+    """Yields the members of a tar that belong to samples."""
+    for member in tar_members(file):
+        name = name_of(member.name)
+        is_of_a_sample = (
+            "." in name and not _META_MEMBER.match(member.name) and name.lower() not in _README_NAMES
+        )
+        if is_of_a_sample and member.link is None and not is_junk(name):
+            yield member
 
 
 def _first_names(file: Path) -> list[str]:
+    """Returns the names of a tar's first few members, or of those before any damage."""
     names: list[str] = []
-    with contextlib.suppress(*DAMAGE):
-        for member in itertools.islice(_members(file), _MEMBERS_LOOKED_AT):
+    with contextlib.suppress(*ARCHIVE_ERRORS):
+        for member in itertools.islice(_sample_members(file), _MEMBERS_SAMPLED):
             names.append(member.name)
     return names
 
 
-def _members(file: Path) -> Iterator[Member]:
-    for member in tar_members(file):
-        name = name_of(member.name)
-        is_a_sample = "." in name and not _NO_SAMPLE.match(member.name) and name.lower() not in _NOTES
-        if is_a_sample and member.link is None and not is_litter(name):
-            yield member
+def _suffixes_by_sample(names: Sequence[str]) -> list[list[str]]:
+    samples = itertools.groupby(map(_splitter_for(names), names), operator.itemgetter(0))
+    return [[suffix for _, suffix in members] for _, members in samples]
+
+
+def _splitter_for(names: Sequence[str]) -> NameSplitter:
+    """Chooses where suffixes start: at the first dot, unless the keys seem to contain dots.
+
+    Keys with dots show as suffixes that hardly ever repeat.
+    """
+    counts = collections.Counter(_at_first_dot(name)[1] for name in names)
+    unique = [suffix for suffix, count in counts.items() if count == 1 and "." in suffix.removesuffix(".gz")]
+    photo_keys = {key for key, suffix in map(_at_last_dot, names) if _is_photo(suffix)}
+    has_one_key = len({_at_first_dot(name)[0] for name in names}) == 1
+    is_one_sample = has_one_key and not re.search(r"\d", "".join(unique))
+    keys_have_dots = len(unique) > len(names) / 2 and len(photo_keys) > 1 and not is_one_sample
+    return _at_last_dot if keys_have_dots else _at_first_dot
 
 
 def _at_first_dot(name: str) -> tuple[str, str]:
@@ -91,157 +272,15 @@ def _at_last_dot(name: str) -> tuple[str, str]:
     return key, name[len(key) + 1 :].lower() if suffix else ""
 
 
-def _parting_for(names: Sequence[str]) -> Parting:
-    """A suffix starts at the first dot, unless names have dots, so that such suffixes hardly repeat."""
-    counts = collections.Counter(_at_first_dot(name)[1] for name in names)
-    lone = [suffix for suffix, count in counts.items() if count == 1 and "." in suffix.removesuffix(".gz")]
-    has_several = len({_at_last_dot(name)[0] for name in names if _is_picture(_at_last_dot(name)[1])}) > 1
-    is_one_sample = len({_at_first_dot(name)[0] for name in names}) == 1 and not re.search(
-        r"\d", "".join(lone)
-    )
-    return _at_last_dot if 2 * len(lone) > len(names) and has_several and not is_one_sample else _at_first_dot
-
-
-def _suffixes_by_sample(names: Sequence[str], parting: Parting) -> list[list[str]]:
-    return [[x for _, x in own] for _, own in itertools.groupby(map(parting, names), lambda pair: pair[0])]
-
-
 @functools.lru_cache(256)
-def _kind(suffix: str) -> str:
+def _extension(suffix: str) -> str:
     return suffix.removesuffix(".gz").rpartition(".")[2]
 
 
 @functools.lru_cache(256)
-def _is_picture(suffix: str) -> bool:
-    return has_photo_suffix(f".{_kind(suffix)}")
+def _is_photo(suffix: str) -> bool:
+    return has_photo_suffix(f".{_extension(suffix)}")
 
 
-class Shards(Table):
-    """A member's suffix is its column, and so is each key of a JSON member."""
-
-    def __init__(self, files: Sequence[Path], request: Request) -> None:
-        self.sources, self._request = files, request
-
-    @functools.cached_property
-    def _names(self) -> list[str]:
-        return next(filter(None, map(_first_names, self.sources)), [])
-
-    @functools.cached_property
-    def _has_one_picture(self) -> bool:
-        """If so, JPEGs and PNGs are one column."""
-        samples = _suffixes_by_sample(self._names, _parting_for(self._names))
-        return not self._request.image and all(sum(map(_is_picture, own)) <= 1 for own in samples)
-
-    def _column(self, suffix: str) -> str:
-        return "image" if _is_picture(suffix) and self._has_one_picture else suffix.removesuffix(".gz")
-
-    @functools.cached_property
-    def label(self) -> Sequence[str] | None:  # type: ignore[override]
-        first = next(self.batches(self.image_columns(), with_files=False), None)
-        names = list(first.values) if first else []
-        has_notes = self.sources[0].with_suffix(".parquet").exists()
-        return None if "cls" in names else label_of_img2dataset(names, is_known=has_notes)
-
-    def image_columns(self) -> list[str]:
-        suffixes = dict.fromkeys(map(_parting_for(self._names), self._names))
-        pictures = [self._column(suffix) for _, suffix in suffixes if _is_picture(suffix)]
-        arrays = [self._column(suffix) for _, suffix in suffixes if _kind(suffix) == "npy"]
-        if not pictures and len(set(arrays)) > 1:
-            first = next(self.batches((), with_files=False)).values
-            arrays = [x for x in arrays if x in first and np.ndim(first[x].drop_null()[0].as_py()) in (2, 3)]
-        given = [name for name in arrays if name == self._request.image]
-        return list(dict.fromkeys(pictures + given or arrays or ["image"]))
-
-    def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
-        parting, folders = _parting_for(self._names), "".join(self._names[:1]).split("/")[:-1]
-        has_split_folders = bool(among_siblings(folders)) and not split_in(self.sources[0].name)
-        for file in self.sources:
-            samples, size, damage = list[tuple[str, dict[str, Any], str]](), 0, None
-            try:
-                parted = ((*parting(member.name), member) for member in _members(file))
-                for key, members in itertools.groupby(parted, operator.itemgetter(0)):
-                    values, fault, held = self._sample(file, members, images, with_files)
-                    if has_split_folders:
-                        values[FOLDER_SPLIT] = next(iter(among_siblings(key.split("/")[:-1])), None)
-                    samples.append((f"{file}, sample {key}", values, fault))
-                    size += held
-                    if len(samples) == _SAMPLES_PER_BATCH or size >= _BYTES_PER_BATCH:
-                        yield _batch(samples, images, with_files)
-                        samples, size = [], 0
-            except DAMAGE as error:
-                damage = unreadable(file, "tar", error)
-            if samples:
-                yield _batch(samples, images, with_files)
-            if damage:
-                yield damage
-
-    def _sample(
-        self,
-        file: Path,
-        members: Iterator[tuple[str, str, Member]],
-        images: Collection[str],
-        with_files: bool,
-    ) -> tuple[dict[str, Any], str, int]:
-        """Returns a sample's values, its fault if it has one, and how many bytes it holds."""
-        values, nested, fault, held = dict[str, Any](), dict[str, Any](), "", 0
-        for _, suffix, member in members:
-            column = self._column(suffix)
-            if column in values:
-                fault = f"it has more than one {column!r}; choose a suffix with image=, or rename one"
-            if (column in images and not with_files) or (column not in images and _is_picture(suffix)):
-                values[column] = b""
-                continue
-            try:
-                values[column] = _value(file, member, suffix, self._request.encoding)
-            except (ValueError, OverflowError, RecursionError, zlib.error) as error:
-                fault = f"its .{suffix} cannot be read ({error})"
-            held += 0 if member.offset and _is_picture(suffix) else member.size
-            if isinstance(values.get(column), dict):
-                nested |= values.pop(column)
-        return nested | values, fault, held
-
-
-def _batch(
-    samples: Sequence[tuple[str, dict[str, Any], str]], images: Collection[str], with_files: bool
-) -> Batch:
-    places, records, faults = zip(*samples, strict=True)
-    values, files = {}, {}
-    for name in dict.fromkeys(name for record in records for name in record):
-        column = [record.get(name) for record in records]
-        if name not in images:
-            is_file = any(isinstance(value, bytes) for value in column)
-            values[name] = arrow().nulls(len(column), arrow().binary()) if is_file else array_of(column)
-        elif with_files:
-            files[name] = list(map(_as_file, column, places))
-    return Batch(len(samples), values, places.__getitem__, files, {n: x for n, x in enumerate(faults) if x})
-
-
-def _as_file(value: Any, place: str) -> PhotoFile | None:
-    if isinstance(value, np.ndarray):
-        return PhotoFile(place, value.nbytes, data=value)
-    return value._replace(place=place) if isinstance(value, PhotoFile) else None
-
-
-def _value(file: Path, member: Member, suffix: str, encoding: str | None) -> Any:
-    """Decodes a member as the library does. One of another kind, such as a pickle, is never opened."""
-    kind, is_packed = _kind(suffix), suffix.endswith(".gz")
-    if member.size > MOST_BYTES:
-        raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MB")
-    if not _is_picture(suffix) and kind not in ("json", "npy", *_NUMBERS, *_TEXTS):
-        return [{"unread": suffix}]
-    if _is_picture(suffix) and member.offset and not is_packed:
-        return PhotoFile(f"{file}/{member.name}", member.size, archive=str(file), offset=member.offset)
-    data = member.open().read(member.size)
-    if is_packed:
-        gzip = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
-        data = gzip.decompress(data, MOST_BYTES)
-        if not gzip.eof:
-            raise ValueError(f"it is cut off, or unpacks to more than the limit of {MOST_BYTES >> 20} MB")
-    if _is_picture(suffix):
-        return PhotoFile(f"{file}/{member.name}", len(data), data=data)
-    if kind == "npy":
-        return array.item() if not (array := npy_array(data)).ndim else array
-    text = data.decode(encoding or "utf-8-sig")
-    if kind == "json":
-        return json.loads(text)
-    return text if kind in _TEXTS else number if (number := number_in(text)) is not None else text.strip()
+def _may_be_image(suffix: str) -> bool:
+    return _is_photo(suffix) or _extension(suffix) == "npy"

@@ -8,7 +8,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline.__main__ import main
-from input_pipeline.formats import archive as unpacking
+from input_pipeline.formats import archive as archive_module
 from tests.helpers import write_files, write_tar
 from tests.photos import encoded, scene, write_photos
 
@@ -94,7 +94,7 @@ def test_links_are_copied_from_inside_and_never_made(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
 def test_an_archive_that_grows_past_the_limit(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(unpacking, "_ALWAYS_ALLOWED", 1000)
+    monkeypatch.setattr(archive_module, "_BYTES_ALWAYS_ALLOWED", 1000)
     files = {"zeros.jpg": bytes(5_000_000)}
     written(tmp_path / name, zipped(files)) if name == "a.zip" else write_tar(tmp_path / name, files)
     with pytest.raises(ip.DataError, match="more than the limit"):

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.formats import download as fetching
+from input_pipeline.formats import download
 from input_pipeline.formats.named import idx
 from tests.helpers import write_idx
 
@@ -69,7 +69,7 @@ def test_a_bad_download_is_never_kept(mirror, tmp_path, fault, message):
 
 def test_a_download_goes_on_from_where_it_stopped_for_as_long_as_bytes_come(mirror, monkeypatch):
     for name in ("_SILENCE_SECONDS", "_PATIENT_SILENCE_SECONDS"):
-        monkeypatch.setattr(fetching, name, 0.3)
+        monkeypatch.setattr(download, name, 0.3)
     mirror.faults = ["stall", "short", "unsized", *["cut"] * 9, 503, 503, 503, 503]
     assert len(ip.load("mnist")) == 100
     assert mirror.starts[:18] == [*range(0, 120, 10), *[120] * 5, 0]
@@ -104,7 +104,7 @@ def test_data_on_disk_needs_no_connection(mirror, tmp_path):
 
 
 def test_a_silent_mirror_gets_the_url_and_where_to_put_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(fetching, "_SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(download, "_SILENCE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         monkeypatch.setenv("INPUT_PIPELINE_MIRROR", address)

@@ -15,7 +15,7 @@ import input_pipeline as ip
 from benchmarks.formats import repeated
 from benchmarks.forms import FORMS, Photos, parquet
 from input_pipeline.__main__ import main
-from input_pipeline.formats import dataset as preparing
+from input_pipeline.formats import dataset
 from input_pipeline.store import writing
 from tests.helpers import random_images
 from tests.photos import encoded, scene
@@ -75,7 +75,7 @@ def test_its_pieces_may_run_in_another_process(form, tmp_path, monkeypatch):
         return writing.by_threads(workshop, map(pickle.loads, list(map(pickle.dumps, pieces))), done)
 
     elsewhere = writing.Writers(write)
-    monkeypatch.setattr(preparing, "write_store", lambda *given: writing.write_store(*given, elsewhere))
+    monkeypatch.setattr(dataset, "write_store", lambda *given: writing.write_store(*given, elsewhere))
     assert_holds(ip.load(FORMS[form](SORTED, tmp_path / "data")), SORTED)
 
 

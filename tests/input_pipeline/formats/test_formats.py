@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.formats import dataset as preparing
-from input_pipeline.formats import load
+from input_pipeline.formats import dataset, load
 from input_pipeline.store import writing
 from tests.helpers import assert_same, write_files
 from tests.photos import encoded, scene
@@ -52,5 +51,5 @@ def test_pieces_may_run_elsewhere_in_any_order_and_twice(tmp_path, monkeypatch, 
 
     expected = digest("threads")
     writers = writing.Writers(elsewhere)
-    monkeypatch.setattr(preparing, "write_store", lambda *arguments: writing.write_store(*arguments, writers))
+    monkeypatch.setattr(dataset, "write_store", lambda *arguments: writing.write_store(*arguments, writers))
     assert digest("elsewhere") == expected

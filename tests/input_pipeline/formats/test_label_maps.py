@@ -1,5 +1,7 @@
 """Label maps load by name, move with their images, and are never blended."""
 
+import functools
+import json
 import shutil
 
 import jax
@@ -7,7 +9,8 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from tests.helpers import ONE_DEVICE, assert_same, write_files
+from input_pipeline.__main__ import main
+from tests.helpers import ONE_DEVICE, assert_same, random_images, write_files
 from tests.photos import blocks, encoded, with_palette, write_masks
 
 ROLES = {"segmentation": "label_map", "twin": "image"}
@@ -167,3 +170,127 @@ def test_the_recipe_evaluates_every_pixel_once(tmp_path):
 def test_a_field_that_cannot_move_is_refused(labels, role, words):
     with pytest.raises(ValueError, match=words):
         ip.from_arrays({"image": np.zeros((2, 4, 4, 3), np.uint8), "map": labels}, roles={"map": role})
+
+
+def write_boxes(form, folder):
+    """Writes four examples with a column "bbox", and returns their path."""
+    images, boxes = random_images(4), np.arange(16, dtype=np.float32).reshape(4, 4)
+    folder.mkdir()
+    if form == "npz":
+        np.savez(folder / "data.npz", images=images, labels=[0, 1, 0, 1], bbox=boxes)
+        return folder / "data.npz"
+    if form == "npy":
+        for name, array in {"images": images, "labels": [0, 1, 0, 1], "bbox": boxes}.items():
+            np.save(folder / f"{name}.npy", array)
+        return folder
+    write_files(folder, {f"{n}.jpg": encoded(blocks(seed=n)[0]) for n in range(4)})
+    rows = [{"file_name": f"{n}.jpg", "label": n % 2, "bbox": boxes[n].tolist()} for n in range(4)]
+    (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder
+
+
+@pytest.mark.parametrize("form", ["npz", "npy", "jsonl"])
+def test_a_tensor_role_changes_no_store_and_is_saved(form, tmp_path):
+    path = write_boxes(form, tmp_path / "data")
+    plain, declared = ip.load(path), ip.load(path, roles={"bbox": "tensor"})
+    assert "bbox" not in plain.info.roles and declared.info.roles["bbox"] == "tensor"
+    assert (declared.info.store, declared.digest) == (plain.info.store, plain.digest)
+    declared.select("[:2]").save(tmp_path / "saved")
+    assert ip.load(tmp_path / "saved").info.roles["bbox"] == "tensor"
+    for flags in ([], ["--roles", "bbox=tensor"], []):
+        main(["prepare", str(path), "--out", str(tmp_path / "out"), *flags])
+        published = ip.load(tmp_path / "out")
+        assert ("bbox" in published.info.roles) == bool(flags) and published.digest == plain.digest
+    assert ip.load(tmp_path / "out", roles={"bbox": "tensor"}).info.roles["bbox"] == "tensor"
+    with pytest.raises(ValueError, match="Did you mean 'bbox'"):
+        ip.load(path, roles={"box": "tensor"})
+
+
+def test_a_tensor_role_takes_a_reserved_column_and_a_held_out_split_may_lack_it(tmp_path):
+    images = random_images(4)
+    np.savez(
+        tmp_path / "a.npz", x_train=images, y_train=[0, 1, 0, 1], mask_train=np.ones((4, 3)), x_test=images
+    )
+    assert ip.load(tmp_path / "a.npz", roles={"mask": "tensor"}).info.roles["source_mask"] == "tensor"
+    assert list(ip.load(tmp_path / "a.npz", "test", roles={"mask": "tensor"}).info.fields) == ["image"]
+
+
+def test_from_files_takes_a_tensor_role_beside_a_label_map(tmp_path):
+    folder = write_masks(tmp_path / "data", 2, ["train"])
+    paths = sorted(folder.glob("images/train/*"))
+    fields = {"segmentation": sorted(folder.glob("masks/train/*")), "bbox": np.ones((2, 4))}
+    plain = ip.from_files(paths, fields=fields, roles={"segmentation": "label_map"})
+    source = ip.from_files(paths, fields=fields, roles={"segmentation": "label_map", "bbox": "tensor"})
+    assert source.info.roles == {"image": "image", "segmentation": "label_map", "bbox": "tensor"}
+    assert source.info.store == plain.info.store
+    source.save(tmp_path / "saved")
+    assert ip.load(tmp_path / "saved").info.roles == source.info.roles
+
+
+def enlarged(array, multiple):
+    return array.repeat(multiple, axis=0).repeat(multiple, axis=1)
+
+
+def load_enlarged(folder, sizes, multiples, **options):
+    """Writes and loads images whose paired image and label map are some multiple of their size."""
+    for n, (size, multiple) in enumerate(zip(sizes, multiples, strict=True)):
+        image, labels = (array[: size[0], : size[1]] for array in blocks(48, 64, seed=n))
+        files = {
+            f"small/{n}.png": encoded(image, "PNG"),
+            f"large/{n}.png": encoded(enlarged(image, multiple), "PNG"),
+            f"gt/{n}.png": with_palette(enlarged(labels, multiple)),
+        }
+        write_files(folder, files)
+    templates = {"image": "small/{name}.png", "target": "large/{name}.png", "segmentation": "gt/{name}.png"}
+    return ip.load(folder, files=templates, **options)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ([(40, 56), (47, 31)], {}),
+        ([(40, 56), (47, 31), (9, 12)], {"store_size": 13}),
+        ([(40, 56), (40, 56)], {"pixel_range": (0, 255)}),
+        ([(40, 55), (47, 30)], {"pixel_range": (0, 255), "store_size": 30}),
+    ],
+)
+def test_partners_may_be_a_whole_multiple_of_their_images_size(sizes, options, tmp_path):
+    for example in load_enlarged(tmp_path / "data", sizes, [3] * len(sizes), **options):
+        height, width, _ = example["image"].shape
+        assert example["target"].shape == (3 * height, 3 * width, 3)
+        assert example["segmentation"].shape == (3 * height, 3 * width)
+        assert min(height, width) <= options.get("store_size", 40)
+        red = example["target"][..., 0].astype(float)
+        assert np.median(np.abs(red - 40 - 80 * example["segmentation"])) < 20
+
+
+def test_a_larger_partner_is_cropped_to_the_same_square_as_its_image(tmp_path):
+    example = load_enlarged(tmp_path / "data", [(30, 47)], [2], pixel_range=(0, 255), store_size=30)[0]
+    np.testing.assert_array_equal(example["target"], enlarged(example["image"], 2))
+
+
+@pytest.mark.parametrize("options", [{}, {"store_size": 8}, {"pixel_range": (0, 255), "store_size": 8}])
+def test_every_example_must_have_the_same_multiple(options, tmp_path):
+    load = functools.partial(load_enlarged, tmp_path / "data", [(16, 24)] * 3, [1, 2, 2], **options)
+    with pytest.raises(ip.DataError, match=r"0\.png: it is 16 x 24, but its image .* must be 32 x 48"):
+        load()
+    assert len(load(skip_bad_files=True)) == 2
+
+
+def test_from_files_takes_larger_arrays_but_not_those_of_another_shape(tmp_path):
+    image, labels = blocks()
+    write_files(tmp_path, {"a.jpg": encoded(image)})
+    fields = {"twin": [enlarged(image, 2)], "segmentation": [enlarged(labels, 4)]}
+    example = ip.from_files([tmp_path / "a.jpg"], fields=fields, roles=ROLES, store_size=20)[0]
+    assert [example[name].shape[:2] for name in ("image", *fields)] == [(20, 28), (40, 56), (80, 112)]
+    with pytest.raises(ip.DataError, match="it is 80 x 56, but its image"):
+        ip.from_files([tmp_path / "a.jpg"], fields=fields | {"twin": [image.repeat(2, axis=0)]}, roles=ROLES)
+
+
+def test_arrays_may_pair_with_larger_arrays(tmp_path):
+    images = random_images(4)
+    large = np.stack([enlarged(image, 2) for image in images])
+    np.savez(tmp_path / "pairs.npz", small=images, large=large)
+    np.testing.assert_array_equal(
+        ip.load(tmp_path / "pairs.npz", roles={"large": "image"})[:]["large"], large
+    )
