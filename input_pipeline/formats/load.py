@@ -127,8 +127,9 @@ class OpenDataset:
     def __init__(self, name: StrPath, **options: Any) -> None:
         self._name, self._options = name, options
         spatial_kinds, self._other_kinds = split_roles(options.get("roles"))
+        for_formats: dict[str, Any] = options | {"roles": spatial_kinds}
         with self.writing_calls():
-            self.dataset, self.request = _recognise(_make_request(name, **options | {"roles": spatial_kinds}))
+            self.dataset, self.request = _recognise(_make_request(name, **for_formats))
         _check_arguments(self.dataset, self.request)
 
     @property

@@ -106,7 +106,7 @@ def test_an_image_never_gets_the_mask_of_its_namesake(tmp_path):
     assert len(ip.load(tmp_path / "data", skip_bad_files=True)) == 2
 
 
-def test_a_list_names_masks_in_a_column(tmp_path):
+def test_a_table_names_masks_in_a_column(tmp_path):
     folder = write_masks(tmp_path / "data", 3, ["train"])
     rows = "".join(f"images/train/{n}.jpg;masks/train/{n}.png\n" for n in range(3))
     (folder / "list.csv").write_text(f"photo;mask\n{rows}")
@@ -122,13 +122,13 @@ def test_every_bad_mask_is_named_or_left_out(tmp_path):
     write_files(folder / "masks/train", bad)
     with pytest.raises(ip.DataError) as caught:
         ip.load(folder)
-    for words in (
+    for message in (
         "0.jpg: it has no mask",
         "1.png: it is 40 x 56",
         "2.png: it holds colours",
         "4.png: it is a JPEG",
     ):
-        assert words in str(caught.value)
+        assert message in str(caught.value)
     assert len(ip.load(folder, skip_bad_files=True)) == 2
 
 
@@ -160,15 +160,15 @@ def test_the_recipe_evaluates_every_pixel_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("labels", "role", "words"),
+    ("labels", "role", "message"),
     [
         (np.zeros((2, 4, 5), int), "label_map", "as high and as wide"),
         (np.zeros((2, 4, 4)), "label_map", "astype"),
         (np.zeros((2, 4, 4), int), "labelmap", "Did you mean 'label_map'"),
     ],
 )
-def test_a_field_that_cannot_move_is_refused(labels, role, words):
-    with pytest.raises(ValueError, match=words):
+def test_a_field_that_cannot_move_is_refused(labels, role, message):
+    with pytest.raises(ValueError, match=message):
         ip.from_arrays({"image": np.zeros((2, 4, 4, 3), np.uint8), "map": labels}, roles={"map": role})
 
 
