@@ -1,4 +1,4 @@
-"""Which example each position of a stream holds."""
+"""Orders, which decide the example at each position of a stream."""
 
 import typing
 

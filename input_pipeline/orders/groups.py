@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import logging
 from collections.abc import Sequence
 from fractions import Fraction
@@ -15,22 +16,33 @@ from input_pipeline.orders.weights import checked_weights
 from input_pipeline.schema import NO_LABEL, PART, is_plus_or_minus_one, one_value_each, whole_number
 
 _LARGEST_DENOMINATOR = 2**30
+_NEVER = 2**63 - 1  # This fits an int64, and no stream reaches it.
 
 _log = logging.getLogger(__name__)
 
 
 class Groups(NamedTuple):
+    """A division of a source's examples into groups.
+
+    Attributes:
+        sizes: The number of examples in each group.
+        members: The ids, group by group, or None if the source already has them in that order.
+    """
+
     sizes: np.ndarray
-    members: np.ndarray | None = None  # the ids, group by group, unless they lie so already
+    members: np.ndarray | None = None
 
 
-class _InTurns(Order):
+class _GroupOrder(Order):
+    """Gives each position to a group. Each group goes through its examples in permutations of its own."""
+
     @abc.abstractmethod
-    def groups(self, source: Examples) -> Groups: ...
+    def groups(self, source: Examples) -> Groups:
+        """Divides the source into groups, or raises ValueError if this order does not fit it."""
 
     @abc.abstractmethod
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
-        """Which of `count` groups has each position, and how many earlier ones that group had."""
+        """Returns which of `count` groups gets each position, and how many earlier positions it got."""
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
         return self.fitted(stream)(positions)
@@ -41,16 +53,20 @@ class _InTurns(Order):
     def _draw(self, groups: Groups, seed: int, positions: np.ndarray) -> Drawn:
         key = hashing.named_key(f"order/{type(self).__name__}/{seed}")
         group, turn = self.turns(positions, len(groups.sizes), key)
-        passes, indices = np.divmod(turn, sizes := groups.sizes[group])
-        own_key = hashing.fold_wide(hashing.fold(key, group.astype(np.uint32)), passes)
-        places = groups.sizes.cumsum()[group] - sizes + permute(indices, sizes, own_key)
+        sizes = groups.sizes[group]
+        passes, indices = np.divmod(turn, sizes)
+        pass_key = hashing.fold_wide(hashing.fold(key, group.astype(np.uint32)), passes)
+        places = groups.sizes.cumsum()[group] - sizes + permute(indices, sizes, pass_key)
         return places if groups.members is None else groups.members[places], passes
 
 
-class balanced(_InTurns):
-    """Draws every value of a field equally often. Examples with no label are left out.
+class balanced(_GroupOrder):
+    """Draws every value of a field equally often.
 
-    That is the label -1, unless the only other is 1.
+    Examples with the label -1 are unlabelled and are left out, unless the only other label is 1.
+
+    Args:
+        field: The name of a field that holds one class, or a one-hot row, for each example.
     """
 
     field: str = "label"
@@ -60,12 +76,13 @@ class balanced(_InTurns):
             raise ValueError(f'balanced takes the name of a field, such as "label", not {self.field!r:.100}.')
 
     def groups(self, source: Examples) -> Groups:
-        values = one_value_each(column := np.asarray(source.column(self.field)))
+        column = np.asarray(source.column(self.field))
+        values = one_value_each(column)
         if values is None or (values.dtype.kind == "f" and (values % 1).any()):
-            has = f"the shape {column.shape[1:]}" if values is None else "fractions or NaN"
+            found = f"the shape {column.shape[1:]}" if values is None else "fractions or NaN"
             raise ValueError(
-                f"balanced needs one class an example, but {self.field!r} has {has}. Work out a weight for "
-                "each example, and use weighted."
+                f"balanced needs one class an example, but {self.field!r} has {found}. Compute a weight for "
+                "each example, and use the order weighted instead."
             )
         members = np.argsort(values, kind="stable").astype(np.int32)
         if self.field == "label" and values.dtype.kind in "if" and not is_plus_or_minus_one(values):
@@ -79,8 +96,12 @@ class balanced(_InTurns):
         return permute(places, count, hashing.fold_wide(key, rounds)), rounds
 
 
-class mixture(_InTurns):
-    """Draws from the parts of a `concat` in proportion to `shares`, in every batch."""
+class mixture(_GroupOrder):
+    """Draws from the parts of a `concat` in fixed proportions, which every batch keeps.
+
+    Args:
+        shares: A weight for each part. They need not add up to 1.
+    """
 
     shares: Sequence[float]
 
@@ -89,30 +110,39 @@ class mixture(_InTurns):
         super().__post_init__()
 
     def groups(self, source: Examples) -> Groups:
-        return _parts(
-            source, "mixture", np.array(self.shares) > 0, f"{len(self.shares)} share(s)", "each part"
-        )
+        is_drawn = [share > 0 for share in self.shares]
+        return _concat_parts(source, "mixture", is_drawn, f"{len(self.shares)} share(s)", "each part")
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
-        """Halves the parts again and again, and deals turns to the halves as evenly as can be."""
+        """Halves the list of parts repeatedly, and spreads the turns evenly between the halves."""
         parts, turns = np.zeros_like(positions), positions.copy()
         spans = [(0, count)]
         for low, high in spans:
-            if high - low == 1 or not (total := sum(map(Fraction, self.shares[low:high]))):
+            if high - low == 1 or not any(self.shares[low:high]):
                 continue
-            middle, own = (low + high) // 2, np.flatnonzero(parts == low)
-            share = Fraction(sum(map(Fraction, self.shares[low:middle])), total)
-            before, after = (_dealt(turns[own] + more, share) for more in (0, 1))
-            parts[own] = np.where(after > before, low, middle)
-            turns[own] = np.where(after > before, before, turns[own] - before)
+            middle = (low + high) // 2
+            shares = [Fraction(share) for share in self.shares[low:high]]
+            lower_share = Fraction(sum(shares[: middle - low]), sum(shares))
+            rows = np.flatnonzero(parts == low)
+            lower_turns = _rounded_product(turns[rows], lower_share)
+            goes_lower = _rounded_product(turns[rows] + 1, lower_share) > lower_turns
+            parts[rows] = np.where(goes_lower, low, middle)
+            turns[rows] = np.where(goes_lower, lower_turns, turns[rows] - lower_turns)
             spans += [(low, middle), (middle, high)]
         return parts, turns
 
 
-class staged(_InTurns):
-    """A curriculum: `lengths[0]` draws from the first part of a `concat`, then the next part's, and so on.
+def _rounded_product(turns: np.ndarray, share: Fraction) -> np.ndarray:
+    """Returns `turns * share`, rounded, without overflowing an int64."""
+    top, bottom = share.limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
+    return turns // bottom * top + (turns % bottom * top + bottom // 2) // bottom
 
-    The last part has no length, as it goes on for ever.
+
+class staged(_GroupOrder):
+    """Draws from the parts of a `concat` one after another, as a curriculum does.
+
+    Args:
+        lengths: How many examples to draw from each part except the last, which goes on for ever.
     """
 
     lengths: Sequence[int]
@@ -124,20 +154,31 @@ class staged(_InTurns):
         super().__post_init__()
 
     def groups(self, source: Examples) -> Groups:
-        is_drawn, given = np.array([*self.lengths, 1]) > 0, f"{len(self.lengths)} length(s)"
-        return _parts(source, "staged", is_drawn, given, "each part but the last")
+        is_drawn = [*(length > 0 for length in self.lengths), True]
+        given = f"{len(self.lengths)} length(s)"
+        return _concat_parts(source, "staged", is_drawn, given, "each part but the last")
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
-        starts = np.cumsum([0, *self.lengths])
+        starts = np.array([min(start, _NEVER) for start in itertools.accumulate(self.lengths, initial=0)])
         parts = np.searchsorted(starts, positions, side="right") - 1
         return parts, positions - starts[parts]
 
 
-def _parts(source: Examples, order: str, is_drawn: np.ndarray, given: str, wanted: str) -> Groups:
+def _concat_parts(source: Examples, order: str, is_drawn: list[bool], given: str, wanted: str) -> Groups:
+    """Returns the parts of a `concat` as groups.
+
+    Args:
+        source: A `concat`, or a source that has its "part" field, such as a saved copy or a selection.
+        order: The order's name, for errors.
+        is_drawn: For each part, whether the order ever draws from it.
+        given: What the user gave the order, for errors.
+        wanted: Which parts need such a value, for errors.
+    """
     if source.part_sizes:
         groups = Groups(np.array(source.part_sizes))
     elif PART in source.info.fields:
-        if (parts := source.column(PART)).dtype.kind not in "iu" or parts.ndim > 1 or parts.min() < 0:
+        parts = source.column(PART)
+        if parts.dtype.kind not in "iu" or parts.ndim > 1 or parts.min() < 0:
             raise ValueError(f"{order} needs the field {PART!r} to number the parts from 0, as concat does.")
         sizes = np.bincount(parts, minlength=len(is_drawn))
         groups = Groups(sizes, np.argsort(parts, kind="stable").astype(np.int32))
@@ -147,15 +188,10 @@ def _parts(source: Examples, order: str, is_drawn: np.ndarray, given: str, wante
         raise ValueError(
             f"{order} has {given}, but the source has {len(groups.sizes)} part(s). Give one for {wanted}."
         )
-    for part in np.flatnonzero((groups.sizes == 0) & is_drawn):
+    is_missing = (groups.sizes == 0) & is_drawn
+    if is_missing.any():
         raise ValueError(
-            f"The source has no example of part {part}, as it was sliced after concat, perhaps by a "
-            "recipe. Split each part first, and then concat: one for train, and one for test."
+            f"The source has no example of part {is_missing.argmax()}, because it was sliced after concat, "
+            "perhaps by a recipe. Split each part first, and then make one concat for train and one for test."
         )
     return groups
-
-
-def _dealt(turns: np.ndarray, share: Fraction) -> np.ndarray:
-    """`turns * share`, rounded, with no overflow."""
-    top, bottom = share.limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
-    return turns // bottom * top + (turns % bottom * top + bottom // 2) // bottom

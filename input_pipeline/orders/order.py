@@ -1,4 +1,8 @@
-"""From steps to their ids and random keys, for this process's rows alone."""
+"""Defines orders, the default ones, and the sampler that turns steps into ids and random keys.
+
+A stream is an endless sequence of positions: row r of step s is position `s * batch_size + r`. An order maps
+each position to an example's id without keeping any state, so any step costs what the first does.
+"""
 
 import abc
 import functools
@@ -9,49 +13,20 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from input_pipeline import hashing
-from input_pipeline.hashing import Value
 from input_pipeline.schema import Info, Rows, whole_number
 
-# A random permutation that needs no memory, so any entry costs what the first does.
+Drawn = tuple[np.ndarray, ...]  # (ids, visits) or (ids, visits, flips), as `Order.__call__` describes.
+Fitted = Callable[[np.ndarray], Drawn]  # An order that is bound to one stream, and takes only positions.
+Stages = Sequence[Callable[[Rows, np.ndarray], Rows]]
 
-
-_ROUNDS = 8
-
-
-def permute(indices: np.ndarray, size: int | np.ndarray, key: hashing.Key) -> np.ndarray:
-    """Maps each index through the bijection on range(size) that its key chooses. Each may have its own size.
-
-    A Feistel network shuffles the cells of a near-square grid that just covers `size`. The few
-    indices that land on a spare cell go through again, which keeps the map a bijection.
-    """
-    heights = np.maximum(4, np.sqrt(size - 1).astype(np.int64) + 1)  # a smaller grid would favour some orders
-    grids = np.array([heights, np.maximum(4, -(-size // heights)), size], np.uint32)
-    cells = indices.astype(np.uint32)
-    key_a, key_b = (np.broadcast_to(word, cells.shape) for word in key)
-    pending = np.arange(len(cells))
-    while len(pending):
-        height, width, sizes = grids if grids.ndim == 1 else grids[:, pending]
-        row, column = np.divmod(cells[pending], width)
-        own_key = key_a[pending], key_b[pending]
-        for turn in range(0, _ROUNDS, 2):
-            row += hashing.bits(own_key, column + (turn << 16)) >> 1
-            row -= row // height * height  # NumPy divides in vectors, but not for `%`
-            column += hashing.bits(own_key, row + ((turn + 1) << 16)) >> 1
-            column -= column // width * width
-        cells[pending] = row * width + column
-        pending = pending[cells[pending] >= sizes]
-    return cells.astype(np.int32)
-
-
-# What an order is, and those that go through the examples epoch by epoch.
-
-
-Drawn = tuple[np.ndarray, np.ndarray]  # ids, and their visits
-Fitted = Callable[[np.ndarray], Drawn]
+_FEISTEL_ROUNDS = 8
+_ROWS_PER_BLOCK = 16384  # This is enough to hide NumPy's cost per call, and few enough to stay in cache.
+# Threads that fetch several steps at once contend for the GIL, which NumPy releases at each call.
+_MULTI_STEP_BLOCK_FACTOR = 4
 
 
 class Examples(Protocol):
-    """What an order may ask of a source."""
+    """The part of a source that an order may use."""
 
     info: Info
     part_sizes: tuple[int, ...]
@@ -62,48 +37,58 @@ class Examples(Protocol):
 
 
 class Stream(NamedTuple):
-    """All that an order may depend on, beside the position."""
+    """Everything that an order may depend on, apart from the position."""
 
     source: Examples
     batch_size: int
     seed: int
 
 
-class Order(Value, abc.ABC):
-    """A pure function of the position. Row r of step s is position `s * batch_size + r`."""
+class Order(hashing.Value, abc.ABC):
+    """A pure function from positions to examples. Row r of step s is position `s * batch_size + r`.
+
+    Attributes:
+        depends_on_batch_size: Whether another batch size would put other examples at the same positions.
+    """
 
     depends_on_batch_size: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
-        """The id at each position, and its visit: a number that differs each time that id comes.
+        """Returns `(ids, visits)`, two integer arrays with an entry for each position.
 
-        An example's draws follow from its id and visit.
+        A visit is a number that differs each time that an id comes, such as the epoch. An example's random
+        draws follow from its id and its visit.
+
+        `alternating_flip` shows one side on odd visits and the other on even ones. If an id's visits do not
+        alternate between odd and even, return a third array, `flips`, whose parity is used instead.
         """
 
     def fitted(self, stream: Stream) -> Fitted:
-        """The function for one stream. A loader asks once, so this is the place to read the source."""
-        return functools.partial(_drawn, self, stream)
+        """Returns this order for one stream. A loader calls this once, so override it to read the source."""
+        return functools.partial(_call_order, self, stream)
 
     @property
     def name(self) -> str:
-        """What a saved position calls it."""
+        """The name that a saved position gives this order."""
         return f"{self!r:.200}"
 
     def digest(self, source_digest: str) -> str:
-        """Names the source in this order, in a saved position."""
+        """Returns the digest by which a saved position identifies a source in this order."""
         try:
             return hashing.digest_of(source_digest, type(self).__name__, self._compared())
         except TypeError:
-            raise ValueError(f"{self!r} holds more than data. Give it its own digest method.") from None
+            raise ValueError(
+                f"{self!r} has an argument that is not plain data. Give it its own digest method."
+            ) from None
 
 
-def _drawn(order: Order, stream: Stream, positions: np.ndarray) -> Drawn:
+def _call_order(order: Order, stream: Stream, positions: np.ndarray) -> Drawn:
     return order(positions, stream)
 
 
 class shuffled(Order):
-    """Epoch after epoch, each a fresh permutation."""
+    """Goes through the source epoch after epoch, with a new permutation for each. This is the default."""
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
         epochs, indices = np.divmod(positions, len(stream.source))
@@ -115,7 +100,7 @@ class shuffled(Order):
 
 
 class unshuffled(Order):
-    """Epoch after epoch, each as the source has it."""
+    """Goes through the source epoch after epoch, in the source's own order."""
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
         epochs, indices = np.divmod(positions, len(stream.source))
@@ -126,32 +111,65 @@ class unshuffled(Order):
 
 
 class one_pass(Order):
-    """Each example once, and then padding, whose id is -1."""
+    """Gives each example once, and then padding, whose id is -1."""
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
         return np.where(positions < len(stream.source), positions, -1), np.zeros_like(positions)
 
 
-# From steps to their ids and random keys, for this process's rows alone.
+def permute(indices: np.ndarray, size: int | np.ndarray, key: hashing.Key) -> np.ndarray:
+    """Maps each index through the random permutation of `range(size)` that its key chooses.
 
+    The permutation needs no memory. A Feistel network shuffles the cells of a near-square grid that just
+    covers `size`. The few indices that land on a spare cell go through again, which keeps it a bijection.
 
-_ROWS_PER_BLOCK = 16384  # enough to hide NumPy's cost per call, few enough to stay in cache
-_LONGER_FOR_BURSTS = 4  # their threads vie for Python's lock, which NumPy lets go at each call
-
-Stages = Sequence[Callable[[Rows, np.ndarray], Rows]]
+    Args:
+        indices: Integers below `size`.
+        size: One size, or one for each index.
+        key: One key, or one for each index.
+    """
+    heights = np.maximum(4, np.sqrt(size - 1).astype(np.int64) + 1)  # A smaller grid would be biased.
+    grids = np.array([heights, np.maximum(4, -(-size // heights)), size], np.uint32)
+    cells = indices.astype(np.uint32)
+    key_a, key_b = (np.broadcast_to(word, cells.shape) for word in key)
+    pending = np.arange(len(cells))
+    while len(pending):
+        height, width, sizes = grids if grids.ndim == 1 else grids[:, pending]
+        row, column = np.divmod(cells[pending], width)
+        pending_key = key_a[pending], key_b[pending]
+        for turn in range(0, _FEISTEL_ROUNDS, 2):
+            row += hashing.bits(pending_key, column + (turn << 16)) >> 1
+            row -= row // height * height  # NumPy vectorizes `//`, but not `%`.
+            column += hashing.bits(pending_key, row + ((turn + 1) << 16)) >> 1
+            column -= column // width * width
+        cells[pending] = row * width + column
+        pending = pending[cells[pending] >= sizes]
+    return cells.astype(np.int32)
 
 
 class Plan(NamedTuple):
-    """Some rows of a batch, before anything is read."""
+    """What is known about some rows of a batch before anything is read.
 
-    rows: Rows  # "id", as int32, and whatever the sampler's `stages` add
-    keys: np.ndarray  # uint32, laid out as transforms/rng.py says
+    Attributes:
+        rows: "id", as int32, and any fields that the sampler's `stages` add.
+        keys: Five uint32 for each row. Two are the key of this visit of the example, and two are the key of
+            the batch. The last is the same at each visit, except for its lowest bit, which alternates.
+    """
+
+    rows: Rows
+    keys: np.ndarray
 
 
 class Sampler:
-    """Plans the given `rows` of each batch, many steps at a time. Any thread may call it.
+    """Works out the ids and random keys of this process's rows, many steps at a time. It is thread-safe.
 
-    `stages` are work on the keys that is cheaper in bulk.
+    Args:
+        order: The order of the examples.
+        stream: The source, the global batch size and the seed.
+        rows: The rows of each global batch to plan.
+        training: Whether to use training's keys. Evaluation has its own, and allows the id -1 for padding.
+        stages: Functions of `(rows, keys)` that add fields to a plan, for work that is cheaper in bulk.
+        fitted: The result of `order.fitted(stream)`, if the caller has it already.
     """
 
     def __init__(
@@ -163,56 +181,69 @@ class Sampler:
         stages: Stages = (),
         fitted: Fitted | None = None,
     ) -> None:
-        self._order, self._stream, self.rows, self._stages = order, stream, rows, stages
-        self._draw, self.batch_size = fitted or order.fitted(stream), stream.batch_size
-        purpose, self._least_id = ("train", 0) if training else ("eval", -1)
+        self.rows = rows
+        self.batch_size = stream.batch_size
+        self._order = order
+        self._source = stream.source
+        self._stages = stages
+        self._fitted = fitted or order.fitted(stream)
+        self._lowest_id = 0 if training else -1
+        purpose = "train" if training else "eval"
         self._example_key = hashing.named_key(f"{purpose}/example/{stream.seed}")
         self._batch_key = hashing.named_key(f"{purpose}/batch/{stream.seed}")
         self._lasting_key = hashing.named_key(f"{purpose}/lasting/{stream.seed}")
         self._steps_per_block = max(1, _ROWS_PER_BLOCK // len(rows))
-        self._latest: dict[range, Plan] = {}
+        self._recent_blocks: dict[range, Plan] = {}
         self._lock = threading.Lock()
 
     def plan(self, steps: range) -> Plan:
-        """Consecutive steps, end to end."""
-        whole_number("step", steps[-1], below=2**62 // self._stream.batch_size)
-        is_long = len(steps) > 1 and type(self._order) is shuffled  # another may not reach so far
-        length = self._steps_per_block * (_LONGER_FOR_BURSTS if is_long else 1)
-        blocks = [range(n, n + length) for n in range(steps[0] - steps[0] % length, steps.stop, length)]
-        plans, size = list(map(self._block, blocks)), len(self.rows)
-        wanted = [slice(max(steps.start - x.start, 0) * size, (steps.stop - x.start) * size) for x in blocks]
-
-        def cut(parts: list[np.ndarray]) -> np.ndarray:
-            return np.concatenate([part[own] for part, own in zip(parts, wanted, strict=True)])
-
-        rows = {name: cut([plan.rows[name] for plan in plans]) for name in plans[0].rows}
-        return Plan(rows, cut([plan.keys for plan in plans]))
-
-    def _block(self, steps: range) -> Plan:
-        with self._lock:
-            if steps not in self._latest:  # the one before stays, as another thread may be behind
-                self._latest = {**dict(list(self._latest.items())[-1:]), steps: self._plan_block(steps)}
-            return self._latest[steps]
+        """Returns the plans of consecutive steps, joined end to end."""
+        whole_number("step", steps[-1], below=2**62 // self.batch_size)
+        length = self._steps_per_block
+        if len(steps) > 1 and type(self._order) is shuffled:  # Another order may not reach that far ahead.
+            length *= _MULTI_STEP_BLOCK_FACTOR
+        pieces = []
+        for start in range(steps[0] - steps[0] % length, steps.stop, length):
+            wanted = slice(
+                max(steps.start - start, 0) * len(self.rows), (steps.stop - start) * len(self.rows)
+            )
+            pieces.append((self._cached_block(range(start, start + length)), wanted))
+        names = pieces[0][0].rows
+        rows = {name: np.concatenate([plan.rows[name][wanted] for plan, wanted in pieces]) for name in names}
+        return Plan(rows, np.concatenate([plan.keys[wanted] for plan, wanted in pieces]))
 
     def drawn(self, steps: range) -> np.ndarray:
-        """Just the ids and visits."""
-        positions = np.arange(steps.start, steps.stop)[:, None] * self._stream.batch_size + self.rows
-        return self._checked(self._draw(positions.ravel()), positions.size)
+        """Returns only the ids and the visits of these steps, as the two rows of an int64 array."""
+        return self._draw(steps)[:2]
+
+    def _cached_block(self, steps: range) -> Plan:
+        with self._lock:
+            if steps not in self._recent_blocks:
+                previous = list(self._recent_blocks.items())[-1:]  # Another thread may still be in that one.
+                self._recent_blocks = dict([*previous, (steps, self._plan_block(steps))])
+            return self._recent_blocks[steps]
 
     def _plan_block(self, block: range) -> Plan:
-        steps, (ids, visits) = np.arange(block.start, block.stop, dtype=np.int64), self.drawn(block)
-        example_key = hashing.fold(hashing.fold_wide(self._example_key, visits), ids.astype(np.uint32))
-        batch_key = (word.repeat(len(self.rows)) for word in hashing.fold_wide(self._batch_key, steps))
-        lasting = (self._lasting_key[0] ^ ids.astype(np.uint32)) << 1 | visits.astype(np.uint32) & 1
-        rows, keys = {"id": ids.astype(np.int32)}, np.stack([*example_key, *batch_key, lasting], axis=-1)
+        drawn = self._draw(block)
+        ids, visits = drawn[0].astype(np.uint32), drawn[1]
+        flips = drawn[-1].astype(np.uint32)  # These are the visits, unless the order gave a third array.
+        steps = np.arange(block.start, block.stop, dtype=np.int64)
+        example_key = hashing.fold(hashing.fold_wide(self._example_key, visits), ids)
+        batch_key = [word.repeat(len(self.rows)) for word in hashing.fold_wide(self._batch_key, steps)]
+        lasting = (self._lasting_key[0] ^ ids) << 1 | flips & 1
+        keys = np.stack([*example_key, *batch_key, lasting], axis=-1)
+        rows = {"id": ids.astype(np.int32)}
         for stage in self._stages:
             rows = stage(rows, keys)
         return Plan(rows, keys)
 
-    def _checked(self, found: Any, count: int) -> np.ndarray:
-        pair, size = np.asarray(found), len(self._stream.source)
-        if pair.shape != (2, count) or pair.dtype.kind not in "iu":
+    def _draw(self, steps: range) -> np.ndarray:
+        """Calls the order, which may be a user's, and checks its result."""
+        positions = np.arange(steps.start, steps.stop)[:, None] * self.batch_size + self.rows
+        drawn = np.asarray(self._fitted(positions.ravel()))
+        if drawn.shape not in ((2, positions.size), (3, positions.size)) or drawn.dtype.kind not in "iu":
             raise ValueError(f"{self._order!r} must return (ids, visits), with integers for each position.")
-        if pair[0].min() < self._least_id or pair[0].max() >= size:
-            raise ValueError(f"{self._order!r} gave an id outside the source. Keep to 0 to {size - 1}.")
-        return pair.astype(np.int64, copy=False)
+        size = len(self._source)
+        if drawn[0].min() < self._lowest_id or drawn[0].max() >= size:
+            raise ValueError(f"{self._order!r} gave an id outside the source. Use ids from 0 to {size - 1}.")
+        return drawn.astype(np.int64, copy=False)

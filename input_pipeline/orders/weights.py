@@ -1,4 +1,4 @@
-"""Orders that draw some examples more often than others."""
+"""Orders that draw some examples more often than once an epoch."""
 
 import functools
 from typing import Any
@@ -10,24 +10,16 @@ from input_pipeline.orders.order import Drawn, Fitted, Order, Stream, permute, s
 from input_pipeline.schema import whole_number
 
 
-def checked_weights(name: str, given: Any) -> np.ndarray:
-    weights = np.asarray(given)
-    weights = weights[:, 0] if weights.shape[1:] == (1,) else weights
-    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must be a list of numbers, not {weights.dtype} of shape {weights.shape}.")
-    if len(wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-        raise ValueError(
-            f"{name} must be finite and at least 0, but number {wrong[0]} is {weights[wrong[0]]}."
-        )
-    if not weights.any():
-        raise ValueError(f"{name} must hold a number above 0.")
-    return weights.astype(np.float64)
-
-
 class weighted(Order):
-    """Draws each example in proportion to its weight. `weights` is one an example, or the name of a field.
+    """Draws each example in proportion to its weight.
 
     In an epoch, an example comes as often as its share of the weights says, rounded up or down.
+
+    Args:
+        weights: A weight for each example, or the name of a field that holds them. They need not add up to 1.
+
+    Raises:
+        ValueError: If a weight is negative or not finite, or if all are zero.
     """
 
     weights: Any
@@ -42,7 +34,7 @@ class weighted(Order):
         return repr(self) if isinstance(self.weights, str) else f"weighted({len(self.weights):,} weights)"
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
-        return self.fitted(stream)(positions)
+        return self.fitted(stream)(positions)[:2]
 
     def fitted(self, stream: Stream) -> Fitted:
         weights, size = self.weights, len(stream.source)
@@ -51,23 +43,36 @@ class weighted(Order):
         if len(weights) != size:
             raise ValueError(
                 f"weighted has {len(weights):,} weights, but the source has {size:,} examples. "
-                "Give one for each example, of the very split that is trained on."
+                "Give one weight for each example of the split that is trained on."
             )
         sums = (weights / weights.max()).cumsum()
-        return functools.partial(_marked, sums * (size / sums[-1]), stream.seed)
+        return functools.partial(_sample_systematically, sums * (size / sums[-1]), stream.seed)
 
 
-def _marked(ends: np.ndarray, seed: int, positions: np.ndarray) -> Drawn:
-    """Each example has a stretch of a line, up to its end. An epoch is evenly spaced marks on that line."""
-    epochs, indices = np.divmod(positions, size := len(ends))
+def _sample_systematically(ends: np.ndarray, seed: int, positions: np.ndarray) -> Drawn:
+    """Returns the ids, visits and flips of `weighted`.
+
+    Each example owns an interval of a line, as long as its weight, and `ends` says where each one stops. An
+    epoch puts evenly spaced marks on the line at a random offset, and visits the marks in a random order.
+    """
+    size = len(ends)
+    epochs, indices = np.divmod(positions, size)
     key = hashing.fold_wide(hashing.named_key(f"order/weighted/{seed}"), epochs)
-    marks, shift = permute(indices, size, key), (hashing.fold(key, np.uint32(0))[0] + 0.5) / 2**32
-    places = np.minimum(marks + shift, np.nextafter(ends[-1], 0))
-    return np.searchsorted(ends, places, side="right"), epochs * size + marks
+    marks = permute(indices, size, key)
+    offsets = (hashing.fold(key, np.uint32(0))[0] + 0.5) / 2**32
+    ids = np.searchsorted(ends, np.minimum(marks + offsets, np.nextafter(ends[-1], 0)), side="right")
+    # An example's marks take the two sides in turn, and the side of its first mark changes with each epoch.
+    starts = np.where(ids > 0, ends[ids - 1], 0)
+    first_marks = np.ceil(starts - offsets).astype(np.int64)
+    return ids, epochs * size + marks, epochs + marks - first_marks
 
 
 class repeated(Order):
-    """The default order with each example `times` in a row, drawn afresh each time: repeated augmentation."""
+    """Follows the default order, but gives each example several times in a row: repeated augmentation.
+
+    Args:
+        times: How many copies of each example to give. Each copy has its own random draws.
+    """
 
     times: int
 
@@ -75,6 +80,22 @@ class repeated(Order):
         whole_number("times", self.times, least=1, below=2**31)
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
-        firsts, repeats = np.divmod(positions, self.times)
-        ids, passes = shuffled()(firsts, stream)
-        return ids, passes * self.times + repeats
+        original_positions, copies = np.divmod(positions, self.times)
+        ids, epochs = shuffled()(original_positions, stream)
+        return ids, epochs * self.times + copies
+
+
+def checked_weights(name: str, given: Any) -> np.ndarray:
+    """Returns a user's weights as a float64 vector, or raises a ValueError that calls them `name`."""
+    weights = np.asarray(given)
+    if weights.shape[1:] == (1,):
+        weights = weights[:, 0]
+    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be a list of numbers, not {weights.dtype} of shape {weights.shape}.")
+    is_valid = np.isfinite(weights) & (weights >= 0)
+    if not is_valid.all():
+        index = is_valid.argmin()
+        raise ValueError(f"{name} must be finite and at least 0, but number {index} is {weights[index]}.")
+    if not weights.any():
+        raise ValueError(f"{name} must hold a number above 0.")
+    return weights.astype(np.float64)

@@ -1,3 +1,4 @@
+import collections
 import itertools
 import json
 import pickle
@@ -207,3 +208,56 @@ def test_staged_goes_through_the_parts_in_turn():
     ):
         with pytest.raises(ValueError, match=message):
             ip.Loader(both, 16, order=ip.orders.staged(lengths))
+
+
+@pytest.mark.parametrize("lengths", [[2**62, 2**62], [2**63 - 1, 1], [10**30, 10**30]])
+def test_stages_may_be_longer_than_any_stream(lengths):
+    source = parts(2, 2, 2, 2)
+    ids, _ = drawn(ip.orders.staged([3, *lengths]), source, 8)
+    assert source.column("part", ids).tolist() == [0] * 3 + [1] * 5
+
+
+def flipped_sides(order, size, steps):
+    """Returns, for each example that is drawn, whether `alternating_flip` mirrored it at each visit."""
+    half = ip.from_arrays(
+        {"image": np.tile(np.uint8([[[0, 1]]]), (size // 2, 1, 1)), "label": [0] * (size // 2)}
+    )
+    loader = ip.Loader(ip.concat(half, half), size, order=order, transform=ip.alternating_flip())
+    sides = collections.defaultdict(list)
+    for batch in loader.as_numpy(stop=steps):
+        for example, is_flipped in zip(
+            batch["id"].tolist(), batch["image"][:, 0, 0, 0].tolist(), strict=True
+        ):
+            sides[example].append(is_flipped)
+    return sides
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        ip.orders.weighted(np.ones(16)),
+        ip.orders.weighted([2, 0] * 8),
+        ip.orders.weighted([3, 0, 0, 1] * 4),
+        ip.orders.weighted([0.5] + [1] * 14 + [1.5]),
+        ip.orders.balanced(),
+        ip.orders.mixture([3, 1]),
+        ip.orders.staged([160]),
+        ip.orders.repeated(2),
+        ip.orders.blocks(2),
+    ],
+    ids=lambda order: order.name,
+)
+def test_every_order_shows_both_sides_under_alternating_flip(order):
+    sides = flipped_sides(order, 16, 40).values()
+    assert all({*each} == {0, 1} for each in sides)
+    assert sum(abs(2 * sum(each) - len(each)) > 1 for each in sides) <= 2  # Two weights are not whole.
+
+
+def test_weighted_keeps_the_visits_that_key_its_draws():
+    assert drawn(ip.orders.weighted(np.arange(41)), SOURCE, 45, 40, seed=7)[1].tolist() == [
+        30,
+        61,
+        72,
+        54,
+        41,
+    ]
