@@ -1,1 +1,1 @@
-"""Examples that can be read by index."""
+"""Sources, which are collections of examples that can be read by index."""

@@ -1,4 +1,4 @@
-"""Sources over arrays, in memory or memory-mapped."""
+"""Sources whose fields are columns: a user's arrays, a store on disk, or a store in a bucket."""
 
 import dataclasses
 import functools
@@ -21,31 +21,114 @@ from input_pipeline.schema import (
     checked_range,
     fields_of,
 )
-from input_pipeline.sources.classes import about_classes, is_plain
+from input_pipeline.sources.classes import infer_classes, may_be_string_label
 from input_pipeline.sources.fields import check_finite, standard_fields
 from input_pipeline.sources.roles import Roles, checked_roles, described
-from input_pipeline.sources.source import Redescribed, Source
+from input_pipeline.sources.source import Source, WithInfo
 from input_pipeline.store.columns import ArrayColumn, Column
 from input_pipeline.store.format import Layout, Manifest
 from input_pipeline.store.ranges import Caching
 from input_pipeline.store.reading import Store, open_store, store_of
 from input_pipeline.store.remote import Remote
 
-# Sources over columns, such as a store's.
+_BYTES_PER_CHUNK = 1 << 24
+
+
+def from_arrays(
+    arrays: Mapping[str, Any],
+    *,
+    class_names: Sequence[str] | None = None,
+    pixel_range: Range | None = None,
+    roles: Roles | None = None,
+) -> Source:
+    """Returns a source over arrays of equal length. They are not copied, so do not change them afterwards.
+
+    Args:
+        arrays: An array for each field, in memory or memory-mapped. "image" is (N, H, W, C) or (N, H, W), and
+            its dtype is uint8, uint16, int16, float16 or float32.
+        class_names: The names of the classes of "label". By default the largest integer label sets the number
+            of classes, and string labels are numbered in sorted order.
+        pixel_range: The values of black and white, such as (0, 4095). `normalize` and `color_jitter` need it
+            unless the images are uint8.
+        roles: The kinds of other fields, such as `{"segmentation": "label_map"}`. An "image" is resized as
+            the image is. A "label_map" is never blended, and is padded with 255; if it holds only 0 and 255,
+            those become the classes 0 and 1. Both have the image's height and width, or a whole multiple of
+            them. A "tensor" is left alone by geometric transforms.
+
+    Raises:
+        ValueError: If the arrays differ in length, or if a field has an unusable name, shape or dtype.
+        DataError: If an image is not finite, or if a label is not among `class_names`.
+    """
+    if not isinstance(arrays, Mapping) or not arrays:
+        raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
+    columns = standard_fields(arrays)
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"Every array needs one row for each example, but their lengths are {lengths}.")
+    if "image" in columns and len(columns["image"]):
+        is_broadcast = columns["image"].strides[0] == 0
+        check_finite(columns["image"][:1] if is_broadcast else columns["image"])
+    classes = infer_classes(columns.get("label"), class_names)
+    pixel_range = checked_range(pixel_range)
+    info = Info("arrays", fields_of(columns), origin="memory", pixel_range=pixel_range, **classes)
+    info = described(info, checked_roles(roles))
+    for name, field in info.fields.items():
+        if isinstance(field, LabelMapField):
+            columns[name] = _binary_masks_as_classes(columns[name])
+    return ArraySource(columns, info)
+
+
+def _binary_masks_as_classes(masks: np.ndarray) -> np.ndarray:
+    """Returns masks that hold only 0 and 255 as the classes 0 and 1, and any others as they are."""
+    has_white = False
+    for chunk in _chunks(masks):
+        is_white = chunk == UNLABELLED
+        if (is_white != (chunk != 0)).any():
+            return masks
+        has_white |= bool(is_white.any())
+    return (masks != 0).astype(masks.dtype) if has_white else masks
+
+
+def with_pixel_range(source: Source, pixel_range: Range | None) -> Source:
+    """Returns the source with this pixel range. The range is not content, so the store and digest stay."""
+    if pixel_range is None:
+        return source
+    if source.info.encoded:
+        raise ValueError(f"{source.info.name} is stored as 8-bit photos, on 0 to 255. Leave out pixel_range.")
+    image = source.info.fields.get("image")
+    if image and image.dtype == np.uint8 and pixel_range[1] > 255:
+        raise ValueError(
+            f"{source.info.name}'s images are uint8, which cannot reach {pixel_range[1]}. Leave out "
+            "pixel_range, or give high-bit-depth images as arrays."
+        )
+    return WithInfo(source, dataclasses.replace(source.info, pixel_range=pixel_range))
 
 
 class ColumnSource(Source):
-    """With `reopen`, it reaches another process, such as one of Grain's workers, as that call."""
+    """A source that has a `Column` for each field.
+
+    Args:
+        columns: The columns, which have equal lengths.
+        info: What the columns hold.
+        digest: The source's digest.
+        reopen: A function that opens this source again. If it is given, it is pickled instead of the data
+            when the source goes to another process, such as one of Grain's workers.
+    """
 
     def __init__(self, columns: Mapping[str, Column], info: Info, digest: str, reopen: Any = None) -> None:
         super().__init__(len(next(iter(columns.values()))), info)
-        self.columns, self._known_digest, self._reopen = columns, digest, reopen
+        self.columns = columns
+        self._known_digest = digest
+        self._reopen = reopen
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return (self._reopen, ()) if self._reopen else super().__reduce_ex__(protocol)
 
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> dict[str, Any]:
-        return {k: self.columns[k].pick(ids) if k in leave else self.columns[k].read(ids) for k in fields}
+        columns = self.columns
+        return {
+            name: columns[name].pick(ids) if name in leave else columns[name].read(ids) for name in fields
+        }
 
     def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
         return [self.columns[name].fetch_ahead(ids) for name in fields]
@@ -60,116 +143,8 @@ class ColumnSource(Source):
         return self._known_digest
 
 
-def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
-    """Raises DataError if the store is damaged, or was made from an input with another `stamp`."""
-    columns, info, digest = _with_classes(open_store(path, stamp=stamp))
-    return ColumnSource(columns, info, digest, functools.partial(_reopened, path, digest, info.label_names))
-
-
-class StreamedSource(ColumnSource):
-    """A store that is read in place from a bucket. Wherever it is unpickled, it is this very store."""
-
-    def __init__(self, address: str, manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
-        self._remote = Remote(folder := buckets.local_path(address), manifest, layout, caching)
-        reopen = functools.partial(StreamedSource, address, manifest, layout, caching)
-        super().__init__(*_with_classes(store_of(folder, manifest, layout, self._remote)), reopen)
-
-    @property
-    def remotes(self) -> Sequence[Remote]:
-        return [self._remote]
-
-
-def _with_classes(store: Store) -> Store:
-    columns, info, _ = store
-    # Release 0.1 counted the classes only of bare integers.
-    has_label = "label" in info.fields.keys() - info.kinds.keys()
-    if info.num_classes is None and has_label and not is_plain(info.fields["label"]):
-        classes = about_classes(columns["label"].read(np.arange(len(columns["label"]))), None)
-        info = dataclasses.replace(info, **classes)
-    return store._replace(info=info)
-
-
-def with_pixel_range(source: Source, pixel_range: Range | None) -> Source:
-    """It is no part of the content, so another range needs no other store."""
-    if pixel_range is None:
-        return source
-    if source.info.encoded:
-        raise ValueError(f"{source.info.name} is stored as 8-bit photos, on 0 to 255. Leave out pixel_range.")
-    if (image := source.info.fields.get("image")) and image.dtype == np.uint8 and pixel_range[1] > 255:
-        raise ValueError(
-            f"{source.info.name}'s images are uint8, which cannot reach {pixel_range[1]}. Leave out "
-            "pixel_range, or give deeper images as arrays."
-        )
-    return Redescribed(source, dataclasses.replace(source.info, pixel_range=pixel_range))
-
-
-def _reopened(path: Path, digest: str, label_names: Mapping[str, Sequence[str]]) -> ColumnSource:
-    source = stored_source(path)
-    if (source.digest, source.info.label_names) != (digest, label_names):
-        raise DataError(
-            f"The store {path} has been rebuilt from other data since this source was pickled. "
-            "Load it again, or use source.save for a copy that does not change."
-        )
-    return source
-
-
-# Sources over arrays, in memory or memory-mapped.
-
-
-_BYTES_PER_HASH_UPDATE = 1 << 24
-
-
-def from_arrays(
-    arrays: Mapping[str, Any],
-    *,
-    class_names: Sequence[str] | None = None,
-    pixel_range: Range | None = None,
-    roles: Roles | None = None,
-) -> Source:
-    """A source over arrays of equal length. They are not copied, so leave them unchanged.
-
-    Args:
-        arrays: Field name to array. "image" is (N, H, W, C) or (N, H, W), of uint8, uint16, int16,
-            float16 or float32.
-        class_names: The names of "label"'s classes. By default the largest label sets their number;
-            labels that are words are sorted.
-        pixel_range: The values of black and white, such as (0, 4095). Unless the images are uint8,
-            `normalize` and `color_jitter` need it.
-        roles: The other fields that move with the image: `{"segmentation": "label_map"}`. A "label_map"
-            is never blended, and is padded with 255; if it holds only 0 and 255, those are the classes 0
-            and 1. An "image" is resized as the image is.
-    """
-    if not isinstance(arrays, Mapping) or not arrays:
-        raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
-    columns = standard_fields(arrays)
-    lengths = {name: len(column) for name, column in columns.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"Every array needs one row for each example, but their lengths are {lengths}.")
-    if "image" in columns and len(columns["image"]):
-        check_finite(columns["image"][:1] if columns["image"].strides[0] == 0 else columns["image"])
-    classes = about_classes(columns.get("label"), class_names)
-    info = Info(
-        "arrays", fields_of(columns), origin="memory", pixel_range=checked_range(pixel_range), **classes
-    )
-    info = described(info, checked_roles(roles))
-    for name in (name for name, role in info.kinds.items() if role is LabelMapField):
-        columns[name] = _as_classes(columns[name])
-    return ArraySource(columns, info)
-
-
-def _as_classes(masks: np.ndarray) -> np.ndarray:
-    """Returns masks that hold only 0 and 255 as the classes 0 and 1, and any others as they are."""
-    has_white = False
-    for chunk in _chunks(masks):
-        is_white = chunk == UNLABELLED
-        if (is_white != (chunk != 0)).any():
-            return masks
-        has_white |= bool(is_white.any())
-    return (masks != 0).astype(masks.dtype) if has_white else masks
-
-
 class ArraySource(ColumnSource):
-    """Its digest is worked out only when it is asked for."""
+    """A source over arrays, which are hashed only when the digest is first needed."""
 
     def __init__(
         self, arrays: Mapping[str, np.ndarray | ArrayColumn], info: Info, reopen: Any = None
@@ -182,11 +157,62 @@ class ArraySource(ColumnSource):
         return content_digest(self.info.fields, {k: column_hash(v) for k, v in self._arrays.items()})
 
 
+class StreamedSource(ColumnSource):
+    """A store that is streamed from a bucket. It pickles with its manifest, so a copy reads this store."""
+
+    def __init__(self, address: str, manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
+        folder = buckets.local_path(address)
+        self._remote = Remote(folder, manifest, layout, caching)
+        reopen = functools.partial(StreamedSource, address, manifest, layout, caching)
+        super().__init__(*_with_class_count(store_of(folder, manifest, layout, self._remote)), reopen)
+
+    @property
+    def remotes(self) -> Sequence[Remote]:
+        return [self._remote]
+
+
+def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
+    """Opens a store on disk.
+
+    Raises:
+        DataError: If the store is damaged, or was made from an input with another `stamp`.
+    """
+    columns, info, digest = _with_class_count(open_store(path, stamp=stamp))
+    reopen = functools.partial(_reopen_store, path, digest, info.label_names)
+    return ColumnSource(columns, info, digest, reopen)
+
+
+def _reopen_store(path: Path, digest: str, label_names: Mapping[str, Sequence[str]]) -> ColumnSource:
+    source = stored_source(path)
+    if (source.digest, source.info.label_names) != (digest, label_names):
+        raise DataError(
+            f"The store {path} has been rebuilt from other data since this source was pickled. "
+            "Load it again, or use source.save for a copy that does not change."
+        )
+    return source
+
+
+def _with_class_count(store: Store) -> Store:
+    """Counts the classes that a store of release 0.1 lacks: it counted only scalar integer labels."""
+    columns, info, _ = store
+    label = info.fields.get("label")
+    if info.num_classes is not None or label is None:
+        return store
+    is_boolean = label.shape == () and label.dtype == bool
+    is_column = label.shape == (1,) and label.dtype.kind in "iub"
+    if not (is_boolean or is_column or may_be_string_label(label)):
+        return store
+    labels = columns["label"].read(np.arange(len(columns["label"])))
+    return store._replace(info=dataclasses.replace(info, **infer_classes(labels, None)))
+
+
 def content_digest(fields: Mapping[str, Field], hashes: Mapping[str, str]) -> str:
-    return digest_of({name: [f.shape, f.dtype.str, hashes[name]] for name, f in fields.items()})
+    """Returns the digest of some fields, given the hash of each one's values."""
+    return digest_of({name: [field.shape, field.dtype.str, hashes[name]] for name, field in fields.items()})
 
 
 def column_hash(column: np.ndarray) -> str:
+    """Returns the SHA-256 of an array's values, which it reads a chunk at a time."""
     hasher = hashlib.sha256()
     for chunk in _chunks(column):
         hasher.update(repr(chunk.tolist()).encode() if chunk.dtype.hasobject else chunk.tobytes())
@@ -194,5 +220,5 @@ def column_hash(column: np.ndarray) -> str:
 
 
 def _chunks(column: np.ndarray) -> Iterable[np.ndarray]:
-    rows = max(1, _BYTES_PER_HASH_UPDATE // max(1, column[:1].nbytes))
+    rows = max(1, _BYTES_PER_CHUNK // max(1, column[:1].nbytes))
     return (column[start : start + rows] for start in range(0, len(column), rows))

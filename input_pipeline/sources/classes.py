@@ -1,4 +1,8 @@
-"""A source's classes as a whole: whether they fit a step, and whether two sources agree on them."""
+"""Turns labels into class numbers, and checks that they fit a step and that several sources agree on them.
+
+A class label is one value for each example, as a scalar or in a column of width one. It is an integer, a
+boolean or a string. Any other label, such as a float or a multi-hot row, passes through as it is.
+"""
 
 import dataclasses
 import functools
@@ -8,232 +12,247 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.io.resources import ranges
-from input_pipeline.schema import NO_LABEL, DataError, Field, Info, field_of, is_plus_or_minus_one
-from input_pipeline.sources.source import Redescribed, Source
+from input_pipeline.schema import (
+    NO_LABEL,
+    ClassLabelField,
+    DataError,
+    Field,
+    Info,
+    field_of,
+    is_plus_or_minus_one,
+)
+from input_pipeline.sources.source import Source, WithInfo
 
-# The forms that a class comes in, and the number that it stands for.
-#
-# A class is one value an example, bare or in a column of width one: an integer, a boolean or a word.
-# Anything else, such as floats or multi-hot rows, passes through as it is.
+PLUS_OR_MINUS_ONE = (
+    "The labels are -1 and 1, but -1 means no label. Make them 0 and 1, with (labels + 1) // 2."
+)
 
-
-_WORDS = "USTO"
+_SINGLE_SHAPES = ((), (1,))
+_LABELS_PER_READ = 1 << 16
 
 
 def has_classes(info: Info) -> bool:
-    label = info.fields.get("label")
-    return has_words(info) or (label is not None and _is_single(label, "iub"))
+    """Returns whether "label" holds one class for each example."""
+    return isinstance(info.fields.get("label"), ClassLabelField)
 
 
 def has_words(info: Info) -> bool:
-    return "label" in info.fields and "label" in info.label_names and may_be_words(info.fields["label"])
+    """Returns whether "label" holds class names as strings, which a batch must turn into numbers."""
+    return has_classes(info) and may_be_string_label(info.fields["label"])
 
 
-def may_be_words(label: Field) -> bool:
-    return _is_single(label, _WORDS)
+def may_be_string_label(label: Field) -> bool:
+    """Returns whether a field has one string or Python object for each example."""
+    return label.shape in _SINGLE_SHAPES and label.dtype.kind in "USTO"
 
 
-def is_plain(label: Field) -> bool:
-    """Whether it is bare integers, or no class at all."""
-    return (not label.shape and label.dtype.kind in "iu") or not _is_single(label, f"iub{_WORDS}")
+def infer_classes(labels: np.ndarray | None, class_names: Iterable[str] | None) -> dict[str, Any]:
+    """Returns the `num_classes` and `label_names` arguments of an `Info`.
 
+    Args:
+        labels: Every example's label, or None if they are not known.
+        class_names: The names that the user gave, if any.
 
-def _is_single(label: Field, kinds: str) -> bool:
-    return label.shape in ((), (1,)) and label.dtype.kind in kinds
-
-
-def about_classes(labels: np.ndarray | None, class_names: Iterable[str] | None) -> dict[str, Any]:
-    """`Info`'s `num_classes` and `label_names`, from every label and the names that the user gave."""
-    names, count = None if class_names is None else list(class_names), None
-    if labels is not None and labels.size and may_be_words(field_of(labels)):
-        names = _names_of(labels, names)
-    elif labels is not None and labels.size and _is_single(field_of(labels), "iub"):
-        largest = int((labels[0] if labels.strides[0] == 0 else labels).max())  # a broadcast has one value
-        count = 2 if labels.dtype == bool else largest + 1 if largest >= 0 else None
-        if names is not None:
-            check_named(np.array(largest), len(names))
+    Raises:
+        DataError: If a label is not among `class_names`, or if string labels are mixed with other values.
+    """
+    names = None if class_names is None else list(class_names)
+    count = None
+    if labels is not None and labels.size:
+        if may_be_string_label(field_of(labels)):
+            names = _names_of_string_labels(labels, names)
+        elif labels.shape[1:] in _SINGLE_SHAPES and labels.dtype.kind in "iub":
+            is_broadcast = labels.strides[0] == 0
+            largest = int((labels[0] if is_broadcast else labels).max())
+            count = 2 if labels.dtype == bool else max(largest + 1, 0)
+            if names is not None:
+                check_named(np.array(largest), len(names))
     if names is None:
-        return {"num_classes": count, "label_names": {}}
+        return {"num_classes": count or None, "label_names": {}}
     return {"num_classes": len(names), "label_names": {"label": names}}
 
 
 def check_named(numbers: np.ndarray, count: int) -> None:
-    if (largest := numbers.max(initial=0)) >= count:
-        raise DataError(f"Label {largest} has no name among {count} class_names. Add the rest.")
+    """Raises DataError if a class number is too large to be one of `count` named classes."""
+    largest = numbers.max(initial=0)
+    if largest >= count:
+        raise DataError(f"Label {largest} has no name among {count} class_names. Add the missing names.")
 
 
-def _names_of(labels: np.ndarray, given: list[str] | None) -> list[str]:
+def _names_of_string_labels(labels: np.ndarray, given: list[str] | None) -> list[str]:
     values = labels.ravel().tolist()
-    others = [row for row, value in enumerate(values) if not isinstance(value, str | bytes)]
-    if others:
-        fix = (
-            "Convert it, as with astype(int)"
-            if len(others) == len(values)
-            else "Name it, or leave that row out"
-        )
-        raise DataError(f"'label' holds {values[others[0]]!r} at row {others[0]}, which is no word. {fix}.")
+    bad_rows = [row for row, value in enumerate(values) if not isinstance(value, str | bytes)]
+    if bad_rows:
+        row = bad_rows[0]
+        has_strings = len(bad_rows) < len(values)
+        fix = "Give it a name, or leave that row out" if has_strings else "Convert it, as with astype(int)"
+        raise DataError(f"'label' holds {values[row]!r} at row {row}, which is not a string. {fix}.")
     if given is None:
-        return in_class_order(map(_text, set(values)))
-    Numbering(given)(labels)
+        return in_class_order(map(_as_text, set(values)))
+    Numbering(given)(labels)  # This raises for a label that is not among them.
     return given
 
 
-def in_class_order(words: Iterable[str]) -> list[str]:
-    """Sorted; by value where all are numbers, so that "10" is not class 2."""
-    names = sorted(words)
-    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+def in_class_order(names: Iterable[str]) -> list[str]:
+    """Sorts class names. If all are numbers they are sorted by value, so that "10" comes after "9"."""
+    ordered = sorted(names)
+    return sorted(ordered, key=int) if all(name.isdecimal() for name in ordered) else ordered
 
 
-def _text(word: Any) -> str:
-    return word.decode(errors="surrogateescape") if isinstance(word, bytes) else str(word)
+def _as_text(label: Any) -> str:
+    return label.decode(errors="surrogateescape") if isinstance(label, bytes) else str(label)
 
 
 class Numbering:
-    """Turns an array of words into one of class numbers, of the same shape."""
+    """Turns an array of string labels into int32 class numbers of the same shape."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
 
     @functools.cached_property
     def _numbers(self) -> dict[str, int]:
-        return {_text(name): number for number, name in enumerate(self._names)}
+        return {_as_text(name): number for number, name in enumerate(self._names)}
 
-    def __call__(self, words: np.ndarray) -> np.ndarray:
+    def __call__(self, labels: np.ndarray) -> np.ndarray:
         try:
-            numbers = [self._numbers[_text(word)] for word in words.ravel().tolist()]
+            numbers = [self._numbers[_as_text(label)] for label in labels.ravel().tolist()]
         except KeyError as error:
             raise DataError(
-                f"The label {error} is not among class_names. Add it, or mend the label."
+                f"The label {error} is not among class_names. Add it, or fix the label."
             ) from None
-        return np.array(numbers, np.int32).reshape(words.shape)
-
-
-def as_numbers(labels: np.ndarray, info: Info) -> np.ndarray:
-    """One integer a row, from a source that `has_classes`."""
-    numbers = Numbering(info.label_names["label"])(labels) if has_words(info) else labels
-    return numbers.reshape(len(numbers)).astype(
-        np.int32 if numbers.dtype == bool else numbers.dtype, copy=False
-    )
-
-
-# A source's classes as a whole: whether they fit a step, and whether two sources agree on them.
-
-
-PLUS_OR_MINUS_ONE = (
-    "The labels are -1 and 1, but -1 means no label. Make them 0 and 1, with (labels + 1) // 2."
-)
-
-_LABELS_PER_READ = 1 << 16
+        return np.array(numbers, np.int32).reshape(labels.shape)
 
 
 def class_numbers(source: Source) -> np.ndarray:
-    """Every example's, from a source that `has_classes`."""
-    return as_numbers(source.column("label"), source.info)
+    """Returns every example's class number, for a source that `has_classes`."""
+    return _as_numbers(source.column("label"), source.info)
 
 
 def in_parts(source: Source) -> Iterator[np.ndarray]:
-    """The same, in bounded memory."""
+    """Yields the source's `class_numbers` a chunk at a time, so that memory stays bounded."""
     for rows in ranges(len(source), source.rows_at_once(_LABELS_PER_READ)):
-        yield as_numbers(source.read(np.arange(rows.start, rows.stop), ["label"])["label"], source.info)
+        yield _as_numbers(source.read(np.arange(rows.start, rows.stop), ["label"])["label"], source.info)
+
+
+def _as_numbers(labels: np.ndarray, info: Info) -> np.ndarray:
+    if has_words(info):
+        labels = Numbering(info.label_names["label"])(labels)
+    elif labels.dtype == bool:
+        labels = labels.astype(np.int32)
+    return labels.reshape(len(labels))
 
 
 class LabelCheck:
-    """Refuses class numbers of `source` that `step` has no place for."""
+    """Raises ValueError for class numbers that a step, such as `one_hot`, cannot represent.
+
+    Args:
+        source: The source that the numbers come from.
+        step: The step's name, for errors.
+        num_classes: The number of classes that the step takes.
+    """
 
     def __init__(self, source: Source, step: str, num_classes: int) -> None:
-        self._source, self._step, self._num_classes = source, step, num_classes
-        self._knows_minus_one = False
+        self._source = source
+        self._step = step
+        self._num_classes = num_classes
+        self._minus_one_is_checked = False
 
     def __call__(self, numbers: np.ndarray) -> None:
-        least, most = int(numbers.min(initial=0)), int(numbers.max(initial=0))
-        if least < NO_LABEL:
-            raise self._error(least, f"Only {NO_LABEL} means no label: renumber it.")
-        if most >= self._num_classes:
-            raise self._error(
-                most, f"Subtract 1 if they count from 1; use {NO_LABEL} for no label; or add classes."
-            )
-        if least == NO_LABEL and not self._knows_minus_one:
+        smallest, largest = int(numbers.min(initial=0)), int(numbers.max(initial=0))
+        if smallest < NO_LABEL:
+            raise self._error(smallest, f"Only {NO_LABEL} means no label, so renumber it.")
+        if largest >= self._num_classes:
+            fix = f"Subtract 1 if they count from 1, use {NO_LABEL} for no label, or add classes."
+            raise self._error(largest, fix)
+        if smallest == NO_LABEL and not self._minus_one_is_checked:
             self._check_minus_one()
-            self._knows_minus_one = True
+            self._minus_one_is_checked = True
 
     def _check_minus_one(self) -> None:
-        """It means no label among named classes, beside a class 0, or where no example has a label."""
-        found: set[int] = set()
+        """Accepts -1 as "no label" if the classes have names, if there is a class 0, or if all are -1."""
         if "label" in self._source.info.label_names:
             return
+        found: set[int] = set()
         for numbers in in_parts(self._source.unselected):
-            if 0 in (found := found.union(np.unique(numbers).tolist())):
+            found.update(np.unique(numbers).tolist())
+            if 0 in found:
                 return
         if is_plus_or_minus_one(list(found)):
             raise self._error(-1, PLUS_OR_MINUS_ONE)
         if found != {NO_LABEL}:
-            raise self._error(
-                -1, "It has no class 0, so -1 may be a class. If it means no label, pass class_names."
-            )
+            fix = "It has no class 0, so -1 may be a class. If it means no label, pass class_names."
+            raise self._error(-1, fix)
 
-    def _error(self, label: int, mend: str) -> ValueError:
+    def _error(self, label: int, fix: str) -> ValueError:
         return ValueError(
             f"{self._step} takes labels from 0 to {self._num_classes - 1}, but {self._source.info.name} has "
-            f"the label {label}. {mend}"
+            f"the label {label}. {fix}"
         )
 
 
 def with_shared_classes(sources: Mapping[str, Source]) -> dict[str, Source]:
-    """The sources, such that a class has one number in all. Words are renumbered; numbers must agree."""
-    given = [
-        source.info.label_names["label"] for source in sources.values() if "label" in source.info.label_names
-    ]
-    in_words = {key: source for key, source in sources.items() if has_words(source.info)}
-    if in_words:
-        words = {name for source in in_words.values() for name in source.info.label_names["label"]}
-        names = [*given[0], *in_class_order(words - set(given[0]))]
-        others = {
-            key: each for key, each in sources.items() if key not in in_words and has_classes(each.info)
-        }
-        numbered = [key for key, each in others.items() if (class_numbers(each) >= 0).any()]
-        if numbered and not any("label" in each.info.label_names for each in others.values()):
-            raise DataError(
-                f"The labels of {next(iter(in_words))} are words, but those of {numbered[0]} are numbers "
-                "with no names. Give that one class_names."
-            )
-        sources = {**sources, **{key: renamed(source, names) for key, source in in_words.items()}}
-    infos = {key: source.info for key, source in sources.items()}
-    for field in dict.fromkeys(field for info in infos.values() for field in info.label_names):
-        named = {
-            key: list(info.label_names[field]) for key, info in infos.items() if field in info.label_names
-        }
-        longest = max(named, key=lambda key: len(named[key]))
-        for key, own in named.items():
-            _compare(field, (longest, named[longest]), (key, own))
-    return dict(sources)
+    """Returns the sources such that a class has the same number in all. Their keys are used in errors.
+
+    String labels are renumbered as needed. Integer labels keep their numbers, so their names must agree.
+
+    Raises:
+        DataError: If one number has two names, or if string labels meet integer labels that have no names.
+    """
+    sources = dict(sources)
+    with_strings = [key for key, source in sources.items() if has_words(source.info)]
+    if with_strings:
+        _check_numbers_have_names(sources, with_strings[0])
+        all_names = (source.info.label_names.get("label") for source in sources.values())
+        first = next(names for names in all_names if names is not None)
+        strings = {name for key in with_strings for name in sources[key].info.label_names["label"]}
+        names = [*first, *in_class_order(strings - set(first))]
+        sources |= {key: renamed(sources[key], names) for key in with_strings}
+    label_names = {key: source.info.label_names for key, source in sources.items()}
+    for field in dict.fromkeys(field for names in label_names.values() for field in names):
+        _check_names_agree(field, {key: names[field] for key, names in label_names.items() if field in names})
+    return sources
 
 
-def _compare(field: str, first: tuple[str, list[str]], second: tuple[str, list[str]]) -> None:
-    for number, (ours, theirs) in enumerate(zip(first[1], second[1], strict=False)):
-        if ours != theirs:
+def _check_numbers_have_names(sources: Mapping[str, Source], key_with_strings: str) -> None:
+    numbered = {key: x for key, x in sources.items() if has_classes(x.info) and not has_words(x.info)}
+    if any("label" in source.info.label_names for source in numbered.values()):
+        return
+    for key, source in numbered.items():
+        if (class_numbers(source) >= 0).any():
             raise DataError(
-                f"The classes differ: {field} {number} is {ours!r} in {first[0]} and {theirs!r} in "
-                f"{second[0]}. Make each split with the same class_names."
+                f"The labels of {key_with_strings} are strings, but those of {key} are numbers with no "
+                "names. Give that source class_names."
             )
 
 
-def widest(infos: Sequence[Info]) -> Info:
-    """The first, with the classes of all. Their names must agree."""
-    by_length = sorted(
-        (each for info in infos[::-1] for each in info.label_names.items()), key=lambda x: len(x[1])
-    )
-    names, count = dict(by_length), max(info.num_classes or 0 for info in infos)
-    if "label" in names and count > len(names["label"]):
-        names["label"] = [*names["label"], *map(str, range(len(names["label"]), count))]
-    return dataclasses.replace(infos[0], label_names=names, num_classes=count or None)
+def _check_names_agree(field: str, names: Mapping[str, Sequence[str]]) -> None:
+    longest = max(names, key=lambda key: len(names[key]))
+    for key in names:
+        for number, (expected, found) in enumerate(zip(names[longest], names[key], strict=False)):
+            if expected != found:
+                raise DataError(
+                    f"The classes differ: {field} {number} is {expected!r} in {longest} and {found!r} in "
+                    f"{key}. Make each split with the same class_names."
+                )
 
 
 def renamed(source: Source, first: Sequence[str]) -> Source:
-    """A source whose labels are words, numbered by `first` and then by what other words it has."""
-    names = [*first, *in_class_order(set(source.info.label_names["label"]) - set(first))]
-    if list(source.info.label_names["label"]) == names:
+    """Renumbers a source's string labels, so that the classes `first` come before any others that it has."""
+    current = list(source.info.label_names["label"])
+    names = [*first, *in_class_order(set(current) - set(first))]
+    if names == current:
         return source
     label_names = {**source.info.label_names, "label": names}
-    return Redescribed(
-        source, dataclasses.replace(source.info, num_classes=len(names), label_names=label_names)
-    )
+    return WithInfo(source, dataclasses.replace(source.info, num_classes=len(names), label_names=label_names))
+
+
+def widest(infos: Sequence[Info]) -> Info:
+    """Returns the first info, with all the classes that any of them knows. Their names must agree."""
+    names: dict[str, Sequence[str]] = {}
+    for info in infos:
+        for field, own in info.label_names.items():
+            names[field] = max(names.get(field, own), own, key=len)
+    count = max(info.num_classes or 0 for info in infos)
+    if "label" in names and count > len(names["label"]):
+        names["label"] = [*names["label"], *map(str, range(len(names["label"]), count))]
+    return dataclasses.replace(infos[0], label_names=names, num_classes=count or None)

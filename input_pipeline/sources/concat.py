@@ -1,173 +1,241 @@
-"""Joining sources."""
+"""Joins sources end to end."""
 
 import dataclasses
 import logging
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from input_pipeline.hashing import digest_of
-from input_pipeline.images.photo import stacked
-from input_pipeline.schema import PART, DataError, Field, ImageField, Info, Rows
-from input_pipeline.sources.classes import widest, with_shared_classes
-from input_pipeline.sources.fields import as_photo
-from input_pipeline.sources.objects import AS_PHOTO
-from input_pipeline.sources.source import Source
+from input_pipeline.schema import PART, DataError, Field, Info, LabelMapField, Rows
+from input_pipeline.sources.classes import class_numbers, has_classes, widest, with_shared_classes
+from input_pipeline.sources.source import Source, WithInfo
 from input_pipeline.store.remote import Remote
+
+_MAX_DEPTH = 50  # Reading, hashing or pickling much deeper nesting would exceed Python's recursion limit.
 
 _log = logging.getLogger(__name__)
 
 
 def concat(*sources: Source, replace_part: bool = False) -> Source:
-    """The sources end to end, with the fields that all have, and "part": 0 for the first, 1 for the next.
+    """Returns the sources joined end to end, without copying them.
 
-    Their images must be all photos, or all arrays of one shape, and their classes must agree. A source
-    that has a field "part" of its own is refused, unless `replace_part` says that it may be replaced.
+    The result has the fields that all the sources have, and the field "part", which is 0 for the examples of
+    the first source, 1 for those of the next, and so on.
+
+    Args:
+        *sources: The sources. Their images must be all photos, or all arrays of one shape, and their classes
+            must agree.
+        replace_part: Whether a source's own field "part" may be replaced. By default it is refused.
+
+    Raises:
+        DataError: If the sources' images, labels, classes, roles or pixel ranges do not match.
     """
-    if not (sources and all(isinstance(each, Source) for each in sources)):
-        raise ValueError("concat takes sources, one to an argument: concat(a, b), or concat(*sources).")
-    for number, each in enumerate(sources):
-        if PART in each.info.fields and not (each.unselected.part_sizes or replace_part):
+    if not (sources and all(isinstance(source, Source) for source in sources)):
+        raise ValueError("concat takes each source as its own argument: concat(a, b), or concat(*sources).")
+    for number, source in enumerate(sources):
+        if PART in source.info.fields and not (source.unselected.part_sizes or replace_part):
             raise DataError(
-                f"Source {number} ({each.info.name}) has a field {PART!r}, which concat would replace with "
+                f"Source {number} ({source.info.name}) has a field {PART!r}, which concat would replace with "
                 "the number of each example's source. Rename the field, or pass replace_part=True."
             )
-    fields = [each.info.fields.keys() - {PART} for each in sources]
-    if (dropped := set.union(*fields) - set.intersection(*fields)) & {"image", "label"}:
-        name = min(dropped & {"image", "label"})
-        lacking = next(n for n, own in enumerate(fields) if name not in own)
-        raise DataError(f"Cannot join sources when part {lacking} lacks {name!r}. For no label, give -1.")
+    names = [source.info.fields.keys() - {PART} for source in sources]
+    dropped = set.union(*names) - set.intersection(*names)
+    for name in ("image", "label"):
+        if name in dropped:
+            lacking = [name in own for own in names].index(False)
+            raise DataError(f"Cannot join sources when part {lacking} lacks {name!r}. For no label, give -1.")
     if dropped:
-        _log.warning(
-            "concat leaves out the fields that only some parts have: %s.", ", ".join(sorted(dropped))
-        )
-    return _Numbered({f"part {n} ({x.info.name})": x for n, x in enumerate(sources)}, {*dropped, PART})
+        message = "concat leaves out the fields that only some parts have: %s."
+        _log.warning(message, ", ".join(sorted(dropped)))
+    parts = {f"part {number} ({source.info.name})": source for number, source in enumerate(sources)}
+    return Concatenation(parts, without={*dropped, PART}, numbered=True)
+
+
+class _Join(NamedTuple):
+    """Stands for one concatenation of `size` sources, in the postfix expression that gives a digest."""
+
+    size: int
+    is_numbered: bool
 
 
 class Concatenation(Source):
-    """Several sources with the same fields and classes, end to end. Their keys are for messages."""
+    """Several sources with the same fields and classes, end to end.
 
-    def __init__(self, sources: Mapping[str, Source], without: Collection[str] = ()) -> None:
+    A part that is itself a concatenation is replaced by the sources that it reads from, here called leaves.
+    So adding one part at a time does not make reading any deeper.
+
+    Args:
+        sources: The parts. Their keys are used in errors.
+        without: Fields to leave out.
+        numbered: Whether to add the field "part".
+    """
+
+    def __init__(
+        self, sources: Mapping[str, Source], without: Collection[str] = (), *, numbered: bool = False
+    ) -> None:
         sources = with_shared_classes(sources)
-        self._parts = parts = list(sources.values())
-        info = _joined({key: _without(part.info, without) for key, part in sources.items()})
-        super().__init__(sum(map(len, parts)), info)
-        self._starts = np.cumsum([0, *map(len, parts[:-1])])
+        parts = list(sources.values())
+        info = _joined_info(sources, without)
+        super().__init__(sum(map(len, parts)), _numbered_info(info, parts) if numbered else info)
+        self.part_sizes = tuple(map(len, parts)) if numbered else ()
         self.bytes_held = max(part.bytes_held for part in parts)
+        self._part_ends = np.cumsum(self.part_sizes)
+        self._postfix: list[Source | _Join] = []
+        for part in parts:
+            inner = part.parent if isinstance(part, WithInfo) else part
+            if isinstance(inner, Concatenation) and PART not in info.fields:
+                self._postfix += inner._postfix  # noqa: SLF001
+            else:
+                self._postfix.append(part)
+        self._postfix.append(_Join(len(parts), numbered))
+        self._leaves = [item for item in self._postfix if isinstance(item, Source)]
+        self._leaf_starts = np.cumsum([0, *map(len, self._leaves[:-1])])
+        # A selection from a concatenation cannot be flattened.
+        nested = [leaf.unselected for leaf in self._leaves if isinstance(leaf.unselected, Concatenation)]
+        self.depth: int = 1 + max((inner.depth for inner in nested), default=0)
+        if self.depth > _MAX_DEPTH:
+            raise ValueError(
+                f"concat and select are nested more than {_MAX_DEPTH} deep. Join all the sources first and "
+                "select once, or use source.save and load the copy."
+            )
+
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
+        shares, unsort = self._by_leaf(ids)
+        stored = self._stored_fields(fields)
+        pieces = [leaf.read(leaf_ids, stored) for leaf, leaf_ids in shares]
+        rows = {}
+        for name in fields:
+            if name in stored:
+                values = np.concatenate([piece[name] for piece in pieces])[unsort]
+            else:
+                values = np.searchsorted(self._part_ends, ids, side="right")
+            is_number = values.dtype.kind in "biuf"
+            rows[name] = values.astype(self.info.fields[name].dtype, copy=False) if is_number else values
+        return rows
+
+    def _stored_fields(self, fields: Sequence[str]) -> Sequence[str]:
+        """Returns the fields that are read from the leaves, which leaves out a "part" that is computed."""
+        return [name for name in fields if name != PART] if self.part_sizes else fields
+
+    def _by_leaf(self, ids: np.ndarray) -> tuple[list[tuple[Source, np.ndarray]], np.ndarray]:
+        """Returns each leaf with its own ids, and the indices that put their rows in the order of `ids`."""
+        owners = np.searchsorted(self._leaf_starts, ids, side="right") - 1
+        numbers = np.unique(owners).tolist() or [0]
+        shares = [(self._leaves[n], ids[owners == n] - self._leaf_starts[n]) for n in numbers]
+        return shares, np.argsort(np.argsort(owners, kind="stable"))
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        shares, unsort = self._by_leaf(ids)
+        known = [sizes for leaf, leaf_ids in shares if (sizes := leaf.photo_sizes(leaf_ids)) is not None]
+        return np.concatenate(known)[unsort] if len(known) == len(shares) else None
+
+    def bounds(self, name: str) -> tuple[int, int] | None:
+        if name == PART and self.part_sizes:
+            return 0, len(self.part_sizes) - 1
+        known = [bounds for leaf in self._leaves if (bounds := leaf.bounds(name))]
+        return (min(map(min, known)), max(map(max, known))) if len(known) == len(self._leaves) else None
 
     @property
     def remotes(self) -> Sequence[Remote]:
-        return [remote for part in self._parts for remote in part.remotes]
-
-    def _owners(self, ids: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._starts, ids, side="right") - 1
-
-    def _by_part(self, ids: np.ndarray) -> tuple[list[tuple[Source, np.ndarray]], np.ndarray]:
-        """Each part with its own ids, and the order that puts their rows back as `ids` has them."""
-        owners = self._owners(ids)
-        numbers = np.unique(owners).tolist() or [0]
-        shares = [(self._parts[n], ids[owners == n] - self._starts[n]) for n in numbers]
-        return shares, np.argsort(np.argsort(owners, kind="stable"))
-
-    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
-        shares, back = self._by_part(ids)
-        pieces = [_read(part, own, fields) for part, own in shares]
-        rows = {name: np.concatenate([piece[name] for piece in pieces])[back] for name in fields}
-        types = {k: self.info.fields[k].dtype for k, v in rows.items() if v.dtype.kind in "biuf"}
-        return rows | {name: rows[name].astype(dtype, copy=False) for name, dtype in types.items()}
+        return [remote for leaf in self._leaves for remote in leaf.remotes]
 
     def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
-        return [part.fetch_ahead(own, fields) for part, own in self._by_part(ids)[0]]
-
-    def bounds(self, name: str) -> tuple[int, int] | None:
-        known = [bounds for part in self._parts if (bounds := part.bounds(name))]
-        return (min(min(known)), max(map(max, known))) if len(known) == len(self._parts) else None
+        stored = self._stored_fields(fields)
+        return [leaf.fetch_ahead(leaf_ids, stored) for leaf, leaf_ids in self._by_leaf(ids)[0]]
 
     def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
-        return [origin for part, own in self._by_part(ids)[0] for origin in part.origins(own)]
-
-    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
-        shares, back = self._by_part(ids)
-        known = [sizes for part, own in shares if (sizes := part.photo_sizes(own)) is not None]
-        return np.concatenate(known)[back] if len(known) == len(shares) else None
+        return [origin for leaf, leaf_ids in self._by_leaf(ids)[0] for origin in leaf.origins(leaf_ids)]
 
     def _digest(self) -> str:
-        return digest_of(*(part.digest for part in self._parts))
+        """Hashes the parts' digests. Nested concatenations are worked out on a stack, without recursion."""
+        stack: list[str] = []
+        for item in self._postfix:
+            if isinstance(item, Source):
+                stack.append(item.digest)
+            else:
+                joined = digest_of(*stack[-item.size :])
+                stack[-item.size :] = [digest_of("concat", joined) if item.is_numbered else joined]
+        return stack[0]
 
 
-class _Numbered(Concatenation):
-    """Each example also has its source's number."""
-
-    def __init__(self, sources: Mapping[str, Source], without: Collection[str]) -> None:
-        super().__init__(sources, without)
-        name = "+".join(dict.fromkeys(part.info.name for part in self._parts))
-        origin = "; ".join(dict.fromkeys(part.info.origin for part in self._parts if part.info.origin))
-        fields = {**self.info.fields, PART: Field((), np.dtype(np.int32))}
-        self.info = dataclasses.replace(self.info, name=name, origin=origin, fields=fields, store=None)
-        self.part_sizes = tuple(map(len, self._parts))
-
-    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
-        rows = super().read(ids, [name for name in fields if name != PART])
-        return {name: self._owners(ids).astype(np.int32) if name == PART else rows[name] for name in fields}
-
-    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
-        return super().fetch_ahead(ids, [name for name in fields if name != PART])
-
-    def bounds(self, name: str) -> tuple[int, int] | None:
-        return (0, len(self._parts) - 1) if name == PART else super().bounds(name)
-
-    def _digest(self) -> str:
-        return digest_of("concat", super()._digest())
+def _numbered_info(info: Info, parts: Sequence[Source]) -> Info:
+    name = "+".join(dict.fromkeys(part.info.name for part in parts))
+    origin = "; ".join(dict.fromkeys(part.info.origin for part in parts if part.info.origin))
+    fields = {**info.fields, PART: Field((), np.dtype(np.int32))}
+    return dataclasses.replace(info, name=name, origin=origin, fields=fields, store=None)
 
 
-def _read(part: Source, ids: np.ndarray, fields: Sequence[str]) -> Rows:
-    """Beside an object whose large images are read as photos, so are a part's arrays."""
-    if part.info.is_user_object or AS_PHOTO not in fields:
-        return part.read(ids, fields)
-    rows = part.read(ids, ["image" if name == AS_PHOTO else name for name in fields])
-    return rows | {AS_PHOTO: stacked(as_photo(image, ImageField, "") for image in rows["image"])}
-
-
-def _without(info: Info, names: Collection[str]) -> Info:
-    about = ("fields", "label_names")
-    kept = {key: {k: v for k, v in getattr(info, key).items() if k not in names} for key in about}
-    return dataclasses.replace(info, **kept)  # type: ignore[arg-type]
-
-
-def _joined(infos: Mapping[str, Info]) -> Info:
-    (first, info), fields = next(iter(infos.items())), dict[str, Field]()
-    for key, other in infos.items():
-        if other.encoded != info.encoded:
+def _joined_info(sources: Mapping[str, Source], without: Collection[str]) -> Info:
+    """Returns the info of the joined sources, or raises DataError if they do not match."""
+    infos = {key: _without_fields(source.info, without) for key, source in sources.items()}
+    first_key, first = next(iter(infos.items()))
+    fields = dict(first.fields)
+    for key, info in infos.items():
+        cannot_join = f"Cannot join {first_key} and {key}"
+        if info.encoded != first.encoded:
             raise DataError(
-                f"Cannot join {first} and {key}, whose images differ in size or kind: one has photos, and "
-                "the other arrays. Load each alone."
+                f"{cannot_join}, whose images differ in size or kind: one has photos, and the other arrays. "
+                "Load each alone."
             )
-        for about in ("roles", "pixel_range"):
-            if (ours := getattr(info, about)) != (theirs := getattr(other, about)):
-                raise DataError(f"Cannot join {first} and {key}: their {about} are {ours} and {theirs}.")
-        for name in {**info.fields, **other.fields}:
-            pair = fields.get(name, info.fields.get(name)), other.fields.get(name)
-            if not (field := _common(*pair, any_size=name in info.fields and info.fields[name].is_encoded)):
+        for attribute in ("roles", "pixel_range"):
+            ours, theirs = getattr(first, attribute), getattr(info, attribute)
+            if ours != theirs:
+                raise DataError(f"{cannot_join}: their {attribute} are {ours} and {theirs}. Make them agree.")
+        for name in {**first.fields, **info.fields}:
+            common = _common_field(fields.get(name), info.fields.get(name))
+            if common is None:
                 raise DataError(
-                    f"Cannot join {first} and {key}, whose fields differ: {name!r} is {pair[0]} and "
-                    f"{pair[1]}. Convert one, or load each alone."
+                    f"{cannot_join}, whose fields differ: {name!r} is {fields.get(name)} and "
+                    f"{info.fields.get(name)}. Convert one, or load each alone."
                 )
-            fields[name] = field
-    is_user_object = any(each.is_user_object for each in infos.values())
-    generated = any(each.generated for each in infos.values())
+            fields[name] = common
+    if any(info.num_classes for info in infos.values()):
+        infos = {key: _with_class_count(info, sources[key]) for key, info in infos.items()}
+    joined = widest(list(infos.values()))
+    # An object's labels are not read ahead, so it may have more classes than the parts that were counted.
+    has_uncounted_part = any(
+        x.is_user_object and has_classes(x) and not x.num_classes for x in infos.values()
+    )
     return dataclasses.replace(
-        widest(list(infos.values())), fields=fields, is_user_object=is_user_object, generated=generated
+        joined,
+        fields=fields,
+        num_classes=None if has_uncounted_part and "label" not in joined.label_names else joined.num_classes,
+        is_user_object=any(info.is_user_object for info in infos.values()),
+        generated=any(info.generated for info in infos.values()),
     )
 
 
-def _common(ours: Field | None, theirs: Field | None, *, any_size: bool) -> Field | None:
-    """Photos may differ in size, and single numbers of one kind in width."""
-    if ours is None or theirs is None or ours == theirs:
-        return ours if ours == theirs else None
-    if any_size and (ours.shape[2:], ours.dtype) == (theirs.shape[2:], theirs.dtype):
+def _without_fields(info: Info, names: Collection[str]) -> Info:
+    fields = {name: field for name, field in info.fields.items() if name not in names}
+    label_names = {name: classes for name, classes in info.label_names.items() if name not in names}
+    return dataclasses.replace(info, fields=fields, label_names=label_names)
+
+
+def _with_class_count(info: Info, source: Source) -> Info:
+    """Counts the classes of a source that has no count but is cheap to scan, such as a saved object."""
+    if info.num_classes or info.is_user_object or not has_classes(info):
+        return info
+    largest = max(source.bounds("label") or [class_numbers(source).max()])
+    return dataclasses.replace(info, num_classes=max(int(largest) + 1, 0))
+
+
+def _common_field(ours: Field | None, theirs: Field | None) -> Field | None:
+    """Returns a field that holds the values of both, or None if there is none.
+
+    Photos may differ in size. Scalars, vectors and label maps may differ in the width of their dtype.
+    """
+    if ours is None or theirs is None:
+        return None
+    if ours == theirs:
+        return ours
+    if ours.is_encoded and (ours.shape[2:], ours.dtype) == (theirs.shape[2:], theirs.dtype):
         return ours._replace(shape=(None, None, *ours.shape[2:]))
-    kinds = {ours.dtype.kind, theirs.dtype.kind}
-    if ours.shape == theirs.shape and len(ours.shape) < 2 and (kinds <= {"i", "u"} or kinds == {"f"}):
+    dtype_kinds = {ours.dtype.kind, theirs.dtype.kind}
+    is_label_map = isinstance(ours, LabelMapField) and not (ours.is_encoded or theirs.is_encoded)
+    are_like_numbers = len(ours.shape) < 2 and (dtype_kinds <= {"i", "u"} or dtype_kinds == {"f"})
+    if ours.shape == theirs.shape and (is_label_map or are_like_numbers):
         dtype = np.promote_types(ours.dtype, theirs.dtype)
-        return ours._replace(dtype=dtype) if dtype.kind in kinds else None
+        return ours._replace(dtype=dtype) if dtype.kind in dtype_kinds else None
     return None

@@ -1,4 +1,8 @@
-"""The forms that an example's image takes in a user's object: an array, a Pillow image or a file's bytes."""
+"""Checks a user's fields, and converts their images to the forms that sources hold.
+
+An example's image may be an array, a Pillow image or a file's bytes. A source holds it as pixels of shape
+(H, W, C), or as a `Photo` if the images differ in size.
+"""
 
 import contextlib
 import os
@@ -21,25 +25,26 @@ from input_pipeline.images.decode import (
 from input_pipeline.images.masks import MaskCoding, open_mask
 from input_pipeline.images.photo import Encoding, Photo, as_runs
 from input_pipeline.io.resources import ranges, room_to_decode
-from input_pipeline.schema import (
-    DataError,
-    Field,
-    Kind,
-    LabelMapField,
-    Rows,
-    field_of,
-    looks_channels_first,
-)
-
-# The rules for fields: what a user's data must look like, and what a batch makes of it.
-
+from input_pipeline.schema import DataError, Field, Kind, LabelMapField, Rows, field_of, looks_channels_first
 
 PIXEL_TYPES = ("uint8", "uint16", "int16", "float16", "float32")
-_VALUES_PER_LOOK = 1 << 24
+FILE_TYPES = (bytes, bytearray, memoryview)
+USE_ONE_SIZE = "Bring high-bit-depth and float images to one size."
+
+_VALUES_PER_CHUNK = 1 << 24
+
+
+class FileWithoutExif(bytes):
+    """The bytes of an image file whose EXIF orientation is to be ignored, as TFDS ignores it."""
 
 
 def standard_fields(values: Mapping[str, Any]) -> Rows:
-    """Checks a user's stacked fields, frees the reserved names and gives images a channel axis."""
+    """Returns a user's stacked fields as arrays, with "id" renamed and a channel axis on "image".
+
+    Raises:
+        ValueError: If a name is reserved, or if a field has an unusable shape or dtype.
+        DataError: If a field's values differ in shape.
+    """
     if "mask" in values:
         raise ValueError(
             "The field name 'mask' is reserved for marking padded rows. Rename yours, for example: "
@@ -55,17 +60,17 @@ def standard_fields(values: Mapping[str, Any]) -> Rows:
 
 def _as_array(name: str, value: Any) -> np.ndarray:
     if name == "image" and isinstance(value, list | tuple):
-        value = [as_pixels(each) if isinstance(each, Image.Image) else each for each in value]
+        value = [_pillow_pixels(each) if isinstance(each, Image.Image) else each for each in value]
     try:
         array = np.asarray(value)
     except ValueError:
-        raise DataError(f"The examples' {name!r} values differ in shape. Bring them to one.") from None
+        raise DataError(f"The examples' {name!r} values differ in shape. Give them one shape.") from None
     if array.ndim == 0:
         raise ValueError(f"{name!r} is a single value. Give one for each example.")
     return array
 
 
-def as_pixels(image: Image.Image) -> np.ndarray:
+def _pillow_pixels(image: Image.Image) -> np.ndarray:
     """Returns a Pillow image as a viewer shows it: upright, and in RGB unless it is gray."""
     if image.mode in ("I", "F") or lost_depth(image):
         raise ValueError(
@@ -76,6 +81,7 @@ def as_pixels(image: Image.Image) -> np.ndarray:
 
 
 def standard_images(images: np.ndarray) -> np.ndarray:
+    """Returns stacked images as (N, H, W, C), or raises ValueError for an unusable shape or dtype."""
     if images.dtype.name not in PIXEL_TYPES:
         raise ValueError(
             f"'image' must be uint8 on 0 to 255, or {', '.join(PIXEL_TYPES[1:])}; not {images.dtype}. "
@@ -94,10 +100,10 @@ def standard_images(images: np.ndarray) -> np.ndarray:
 
 
 def check_finite(images: np.ndarray, first: int = 0) -> None:
-    """Raises a DataError if any of the examples, which are numbered from `first`, holds NaN or infinity."""
+    """Raises DataError if an image holds NaN or infinity. The error numbers the examples from `first`."""
     if images.dtype.kind != "f":
         return
-    for rows in ranges(len(images), 1 + _VALUES_PER_LOOK // max(images[0].size, 1)):
+    for rows in ranges(len(images), 1 + _VALUES_PER_CHUNK // max(images[0].size, 1)):
         is_finite = np.isfinite(images[rows.start : rows.stop]).all(axis=(1, 2, 3))
         if not is_finite.all():
             raise DataError(
@@ -106,109 +112,106 @@ def check_finite(images: np.ndarray, first: int = 0) -> None:
             )
 
 
-# The forms that an example's image takes in a user's object: an array, a Pillow image or a file's bytes.
-
-
-_FILES = (bytes, bytearray, memoryview)
-ONE_SIZE = "Bring deeper ones to one size."
-
-
-class UnturnedFile(bytes):
-    """A file whose EXIF tag is ignored, as TFDS ignores it."""
-
-
-def form_of(image: Any, index: int) -> Field:
-    """What `pixels_of` would give, without decoding."""
-    if isinstance(image, _FILES):
-        return Field((*photo_of(image, index)[1:3], 3), np.dtype(np.uint8))
+def image_field(image: Any, index: int) -> Field:
+    """Returns the shape and dtype that `image_pixels` would give, without decoding the image."""
+    if isinstance(image, FILE_TYPES):
+        photo = image_photo(image, index)
+        return Field((photo.height, photo.width, 3), np.dtype(np.uint8))
     if isinstance(image, Image.Image):
-        size = image.size if orientation_of(image) > 4 else image.size[::-1]
+        is_transposed = orientation_of(image) > 4
+        size = (image.width, image.height) if is_transposed else (image.height, image.width)
         return Field((*size, 1 if has_no_colour(image) else 3), np.dtype(np.uint8))
-    return field_of(pixels_of(image, index)[None])
+    return field_of(image_pixels(image, index)[None])
 
 
-def bytes_held(image: Any, index: int) -> int:
-    """What it takes from being read until it is cropped."""
-    if isinstance(image, _FILES):
-        return len(image)
-    shape, dtype = form_of(image, index)
-    return int(np.prod(shape)) * dtype.itemsize
-
-
-def pixels_of(image: Any, index: int) -> np.ndarray:
-    """(H, W, C), which shares no memory that the object could use again."""
-    if isinstance(image, _FILES):
-        with room_to_decode(bytes_to_decode(photo := photo_of(image, index))):
+def image_pixels(image: Any, index: int) -> np.ndarray:
+    """Returns the image of example `index` as (H, W, C). It is a copy, as an object may reuse its memory."""
+    if isinstance(image, FILE_TYPES):
+        photo = image_photo(image, index)
+        with room_to_decode(bytes_to_decode(photo)):
             return decode(photo)
     try:
-        pixels = as_pixels(image) if isinstance(image, Image.Image) else np.asarray(image).copy()
-    except OSError as error:  # Pillow reads a file only now
-        raise _undecodable(index, error) from None
+        pixels = _pillow_pixels(image) if isinstance(image, Image.Image) else np.asarray(image).copy()
+    except OSError as error:  # Pillow reads a file only when its pixels are needed.
+        raise _decoding_error(index, error) from None
     images = standard_images(pixels[None])
     check_finite(images, index)
     return images[0]
 
 
-def photo_of(image: Any, index: int) -> Photo:
-    """A file stays encoded, so that only its crop need be decoded."""
+def image_photo(image: Any, index: int) -> Photo:
+    """Returns the image of example `index` as a photo. A file stays encoded, so only its crop is decoded."""
     path = f"example {index}".encode()
-    if isinstance(image, _FILES):
+    if isinstance(image, FILE_TYPES):
         try:
-            use_exif = not isinstance(image, UnturnedFile)
+            use_exif = not isinstance(image, FileWithoutExif)
             return unchecked_photo(bytes(image), use_exif=use_exif)._replace(path=path)
         except ValueError as error:
-            raise _undecodable(index, error) from None
-    if (pixels := pixels_of(image, index)).dtype != np.uint8:
+            raise _decoding_error(index, error) from None
+    pixels = image_pixels(image, index)
+    if pixels.dtype != np.uint8:
         raise DataError(
-            f"Example {index} is {pixels.dtype}, but images of mixed sizes must be uint8. {ONE_SIZE}"
+            f"Example {index} is {pixels.dtype}, but images of mixed sizes must be uint8. {USE_ONE_SIZE}"
         )
     if pixels.shape[2] not in (1, 3):
         raise DataError(
             f"Example {index} has {pixels.shape[2]} channels, but images of mixed sizes must be gray or RGB. "
             "If the last is alpha, give Pillow images. Otherwise bring all to one size."
         )
-    rgb = np.ascontiguousarray(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))
-    return Photo(rgb, rgb.shape[0], rgb.shape[1], 1, Encoding.PIXELS, path=path)
+    return _rgb_photo(pixels, path)
 
 
-def _undecodable(index: int, error: Exception) -> DataError:
-    return DataError(f"Cannot decode example {index}: {error}. Mend or remove it.")
+def _decoding_error(index: int, error: Exception) -> DataError:
+    return DataError(f"Cannot decode example {index}: {error}. Fix or remove it.")
 
 
-def paired_image(value: Any, index: int) -> np.ndarray:
-    return pixels_of(value, index) if isinstance(value, (Image.Image, *_FILES)) else np.array(value)
+def _rgb_photo(pixels: np.ndarray, path: bytes) -> Photo:
+    height, width = pixels.shape[:2]
+    rgb = pixels if pixels.shape[2:] == (3,) else np.atleast_3d(pixels).repeat(3, axis=2)
+    return Photo(np.ascontiguousarray(rgb), height, width, 1, Encoding.PIXELS, path=path)
 
 
-def label_map(value: Any, image: Any, coding: MaskCoding, index: int) -> np.ndarray:
-    """Returns the classes in an example's mask, which must lie as its `image` does."""
-    if _orientation(image) not in (1, _orientation(value)):
+def paired_pixels(value: Any, index: int) -> np.ndarray:
+    """Returns a copy of a paired image of example `index`. An array keeps its own shape and dtype."""
+    return image_pixels(value, index) if isinstance(value, (Image.Image, *FILE_TYPES)) else np.array(value)
+
+
+def label_map_classes(value: Any, image: Any, coding: MaskCoding, index: int) -> np.ndarray:
+    """Returns the class of each pixel in a mask of example `index`, which must be oriented as `image` is."""
+    if _exif_orientation(image) not in (1, _exif_orientation(value)):
         raise DataError(
             f"An EXIF tag turns the image of example {index} but not its label map. If the map was drawn on "
             "the upright image, give ImageOps.exif_transpose(image). Otherwise give np.asarray(image)."
         )
     try:
-        return np.array(coding.labels(open_mask(value, use_exif=not isinstance(value, UnturnedFile))))
+        return np.array(coding.labels(open_mask(value, use_exif=not isinstance(value, FileWithoutExif))))
     except (DataError, OSError, ValueError) as error:
         raise DataError(f"The label map of example {index} cannot be used: {error}") from None
 
 
-def _orientation(image: Any) -> int:
-    if isinstance(image, _FILES) and not isinstance(image, UnturnedFile):
-        with contextlib.suppress(Exception):  # Decoding it says what is wrong.
+def _exif_orientation(image: Any) -> int:
+    if isinstance(image, FILE_TYPES) and not isinstance(image, FileWithoutExif):
+        with contextlib.suppress(Exception):  # Decoding the file will report what is wrong with it.
             image = open_image(image)
     return orientation_of(image) if isinstance(image, Image.Image) else 1
 
 
-def as_photo(array: np.ndarray, role: Kind, place: str) -> Photo:
-    """For a field beside photos. `place` names its example."""
+def as_photo(array: np.ndarray, kind: Kind, place: str) -> Photo:
+    """Returns a paired image or a label map as a `Photo`, for a source whose images are photos.
+
+    Args:
+        array: One example's pixels or class numbers.
+        kind: The field's kind.
+        place: The example's name or path, for errors.
+
+    Raises:
+        DataError: If a photo cannot hold the array.
+    """
     try:
-        if role is LabelMapField:
+        if issubclass(kind, LabelMapField):
             return as_runs(array, os.fsencode(place))
         if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,)) or array.ndim < 2:
             raise ValueError(f"it is {array.dtype} of shape {array.shape}, but photos are uint8, gray or RGB")
     except ValueError as error:
-        raise DataError(f"The {role.role} of {place} cannot be used: {error}.") from None
-    rgb = np.broadcast_to(np.atleast_3d(array), (*array.shape[:2], 3))
-    return Photo(
-        np.ascontiguousarray(rgb), len(rgb), rgb.shape[1], 1, Encoding.PIXELS, path=os.fsencode(place)
-    )
+        raise DataError(f"The {kind.role} of {place} cannot be used: {error}.") from None
+    return _rgb_photo(array, os.fsencode(place))

@@ -1,4 +1,4 @@
-"""Fields that move with the image: label maps, and paired images."""
+"""Checks a user's `roles=`, and gives each field that it names its kind."""
 
 import dataclasses
 import os
@@ -14,40 +14,43 @@ from input_pipeline.schema import (
     ImageField,
     Info,
     Kind,
+    is_numeric,
     size_multiple,
     unknown_name,
 )
 from input_pipeline.sources.fields import as_photo
-from input_pipeline.sources.source import Redescribed, Source
+from input_pipeline.sources.source import Source, WithInfo
 
-Roles = Mapping[str, str]  # as users give them
+Roles = Mapping[str, str]  # A role for each field, as users give them.
 
 SEGMENTATION = "segmentation"
 
 
 def checked_roles(roles: Roles | None) -> dict[str, Kind]:
-    """Those of other fields than "image"."""
-    if not isinstance(roles := {} if roles is None else roles, Mapping):
-        raise ValueError(f"roles is a dict, such as {{'segmentation': 'label_map'}}; not {roles!r}.")
+    """Returns the kind that `roles` gives each field other than "image", or raises ValueError."""
+    if roles is None:
+        return {}
+    if not isinstance(roles, Mapping):
+        raise ValueError(f"roles is a dict, such as {{'segmentation': 'label_map'}}, not {roles!r}.")
     for name, role in roles.items():
         if not isinstance(role, str) or role not in KINDS:
             raise unknown_name("role", role, KINDS)
         if name == "image" and role != ImageField.role:
-            raise ValueError("'image' is always an image. Give a label map another name.")
+            raise ValueError(f"'image' is always an image. To make that field a {role}, rename it.")
     return {name: KINDS[role] for name, role in roles.items() if name != "image"}
 
 
 def field_for(column: str) -> str:
-    """Batches keep "mask" for marking padding."""
+    """Returns the field name for a user's column. "mask" is renamed, as batches use it to mark padding."""
     return SEGMENTATION if column == "mask" else column
 
 
 def with_roles(source: Source, roles: Mapping[str, Kind]) -> Source:
-    """They are no part of the content. Raises ValueError for a field that could not move with the image."""
-    roles = {field_for(name): role for name, role in roles.items()}
-    if roles.items() <= source.info.kinds.items():
+    """Returns the source with these kinds, as `described` checks them. They do not change its digest."""
+    kinds = {field_for(name): kind for name, kind in roles.items()}
+    if kinds.items() <= source.info.kinds.items():
         return source
-    return Redescribed(source, described(source.info, roles))
+    return WithInfo(source, described(source.info, kinds))
 
 
 def described(info: Info, kinds: Mapping[str, Kind]) -> Info:
@@ -60,6 +63,8 @@ def described(info: Info, kinds: Mapping[str, Kind]) -> Info:
             raise ValueError(f"{name!r} was stored as {fields[name].role}, and cannot take another role.")
         if kind.is_spatial:
             _check_spatial(name, kind, fields)
+        elif not is_numeric(fields[name].dtype):
+            raise ValueError(f"{name!r} does not hold numbers, so it is not a {kind.role}. Give it no role.")
         fields[name] = fields[name].as_kind(kind)
     return dataclasses.replace(info, fields=fields)
 
@@ -67,20 +72,23 @@ def described(info: Info, kinds: Mapping[str, Kind]) -> Info:
 def _check_spatial(name: str, kind: Kind, fields: Mapping[str, Field]) -> None:
     if "image" not in fields:
         raise unknown_name("field for a role:", "image", fields)
-    (shape, dtype), size = fields[name], fields["image"].shape[:2]
+    shape, dtype = fields[name]
+    size = fields["image"].shape[:2]
     sizes_are_known = None not in (*size, *shape)
     if len(shape) not in (2, 3) or (sizes_are_known and not size_multiple(shape, size)):
         raise ValueError(
             f"{name!r} has the shape {shape}, but to move with the image it must be as high and as wide, "
-            f"{size}, or a whole multiple of that, and then have any channels. Resize it; a label map to its "
-            "nearest pixels. If it is the smaller, call it 'image' and give the larger one the role."
+            f"{size}, or a whole multiple of that, with any channels last. Resize it, using nearest pixels "
+            "for a label map. If it is the smaller one, call it 'image' and give the larger one the role."
         )
     if dtype.kind not in ("biuf" if kind.is_interpolated else "biu"):
-        raise ValueError(f"{name!r} is {dtype}, which is no {kind.role}'s type. Convert it with astype.")
+        raise ValueError(
+            f"{name!r} is {dtype}, which the role {kind.role} cannot be. Convert it with astype."
+        )
 
 
 def beside_photos(rows: np.ndarray, name: str, role: Kind, images: np.ndarray) -> np.ndarray:
-    """A field's rows as photos, each of which has its image's size."""
+    """Returns a field's rows as photos, and raises DataError unless each has its image's size."""
     paths = images["path"]
     if rows.dtype != PHOTO:
         rows = stacked(

@@ -1,4 +1,7 @@
-"""A source is examples that can be read by index, and a selection of its examples is one too."""
+"""Defines `Source`, the selections that can be made from one, and the split strings that name them.
+
+Split strings, such as "train[:90%]+test", are written as in TFDS, but do not need that package.
+"""
 
 import abc
 import functools
@@ -19,138 +22,36 @@ from input_pipeline.schema import Info, Rows, unknown_name
 from input_pipeline.store.remote import Remote
 from input_pipeline.store.writing import save_rows
 
-# TFDS's split strings, without TFDS.
+MAX_EXAMPLES = 2**31 - 1  # Ids are int32.
 
+_ROWS_PER_READ, _ROWS_PER_REMOTE_READ = 4096, 1 << 18
+_SMALL_ROW_BYTES = 256
+_READS_IN_BUDGET = 4  # This many reads must fit in the decoding budget together.
 
-_PART = re.compile(r"([\w-]+)\s*(\[.*\])?", re.ASCII)
+_SPLIT_TERM = re.compile(r"([\w-]+)\s*(\[.*\])?", re.ASCII)
 _BOUND = r"\s*(-?\d{1,18}(?:_\d{3})*|-?(?:\d{1,3}(?:\.\d{0,18})?|\.\d{1,18})%)?\s*"
 _SLICE = re.compile(rf"\[{_BOUND}:{_BOUND}\]", re.ASCII)
 
 
-def parse_split(
-    split: str, names: Sequence[str], *, standard: Callable[[str], str] = str
-) -> list[tuple[str, str]]:
-    """Cuts "train[:90%]+test" into [("train", "[:90%]"), ("test", "[:]")]; `standard` respells names."""
-    parts = []
-    for part in str(split).split("+"):
-        match = _PART.fullmatch(part.strip())
-        if not match:
-            raise ValueError(
-                f"Cannot read the split {split!r}. Write it like 'train', 'train[:90%]', "
-                "'train[100:200]' or 'train+test'."
-            )
-        name, selection = match[1] if match[1] in names else standard(match[1]), match[2] or "[:]"
-        _bounds(selection)  # a typing mistake should not have to wait for a download
-        if name == "all" and not match[2]:
-            parts += [(each, selection) for each in names]
-        elif name in names:
-            parts.append((name, selection))
-        else:
-            raise unknown_name("split", name, names)
-    return parts
-
-
-def is_split_string(text: object) -> bool:
-    """Whether it is written as "train[:90%]+test" is, and not as a path or a pattern."""
-    return isinstance(text, str) and all(_PART.fullmatch(part.strip()) for part in text.split("+"))
-
-
-def parse_slice(selection: str, size: int) -> range:
-    """The indices that a slice such as "[-10%:]" picks out of `size` examples."""
-    start, stop = _bounds(selection)
-    indices = range(_index(start, size, default=0), _index(stop, size, default=size))
-    if not (0 <= indices.start <= size and 0 <= indices.stop <= size):
-        raise ValueError(f"The slice {selection} reaches outside the {size:,} examples. Narrow it.")
-    if not indices:
-        raise ValueError(f"The slice {selection} of {size:,} examples is empty. Widen it.")
-    return indices
-
-
-def _bounds(selection: str) -> tuple[str | None, str | None]:
-    match = _SLICE.fullmatch(selection.strip())
-    if not match:
-        raise ValueError(
-            f"Cannot read the slice {selection!r}. Write it like '[:90%]', '[-10%:]' or '[100:200]'."
-        )
-    if len({bound.endswith("%") for bound in match.groups() if bound and bound != "0"}) > 1:
-        raise ValueError(f"The slice {selection} mixes a percentage with a count. Use one for both ends.")
-    return match[1], match[2]
-
-
-def _index(bound: str | None, size: int, default: int) -> int:
-    if bound is None:
-        return default
-    index = round(float(bound[:-1]) * size / 100) if bound.endswith("%") else int(bound)
-    # The sign is read before rounding, or "[-1%:]" of 40 examples would be all of them.
-    return size + index if float(bound.rstrip("%")) < 0 else index
-
-
-# A source is examples that can be read by index, and a selection of its examples is one too.
-
-
-MAX_EXAMPLES = 2**31 - 1  # ids are int32
-_ROWS_PER_READ, _ROWS_PER_REMOTE_READ = 4096, 1 << 18
-_READS_IN_BUDGET, _SMALL_ROW_BYTES = 4, 256
-
-
 class Source(abc.ABC):
-    """Examples that can be read in any order. Make one with `load`, `from_arrays` or `as_source`."""
+    """Examples that can be read in any order. Make one with `load`, `from_arrays` or `as_source`.
 
-    bytes_held = 0  # by reading one example, where that is not just a view of a mapped file
-    part_sizes: tuple[int, ...] = ()  # of what `concat` joined
+    Attributes:
+        info: The fields, the classes and the origin of the examples.
+        bytes_held: The memory that reading one example takes, or 0 if it is only a view of a mapped file.
+        part_sizes: The lengths of the sources that `concat` joined, if this is its result.
+    """
+
+    bytes_held = 0
+    part_sizes: tuple[int, ...] = ()
 
     def __init__(self, size: int, info: Info) -> None:
         if size > MAX_EXAMPLES:
             raise ValueError(f"A source holds at most {MAX_EXAMPLES:,} examples, not {size:,}. Split it.")
         if size == 0:
             raise ValueError("The source would be empty. Give it at least one example.")
-        self._size, self.info = size, info
-
-    @abc.abstractmethod
-    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
-        """Fresh arrays of `fields` for `ids`, which must be in range. Photos are still encoded.
-
-        Every other way to read a source goes through this. A field in `leave` may come back as
-        `Picked`: left where it lies, and not copied.
-        """
-
-    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
-        """Each photo's (height, width), or None if they cannot be had without reading it."""
-        return None
-
-    @property
-    def remotes(self) -> Sequence[Remote]:
-        """The stores in buckets that it is read from in place."""
-        return ()
-
-    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
-        """Starts to fetch these rows from its `remotes`. They stay at hand while the result is kept."""
-        return None
-
-    def bounds(self, name: str) -> tuple[int, int] | None:
-        """Two numbers that all of an integer field's values lie between, if known without reading them."""
-        return None
-
-    def rows_at_once(self, most: int) -> int:
-        """How many examples, up to `most`, one `read` should ask for to keep to the memory budget."""
-        return max(1, min(most, decoding_budget() // (_READS_IN_BUDGET * self.bytes_held or 1)))
-
-    @property
-    def unselected(self) -> "Source":
-        """The source that this one was selected from, or else itself."""
-        return self
-
-    def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
-        """Returns a key for each store or object that these examples are read from, with their ids there."""
-        return [(self.info.store or id(self), ids)]
-
-    @functools.cached_property
-    def digest(self) -> str:
-        """Identifies the content and its order, wherever and whenever it was read."""
-        return self._digest()
-
-    @abc.abstractmethod
-    def _digest(self) -> str: ...
+        self._size = size
+        self.info = info
 
     def __len__(self) -> int:
         return self._size
@@ -158,58 +59,63 @@ class Source(abc.ABC):
     def __repr__(self) -> str:
         return f"<Source {self.info.name}: {len(self):,} examples of {', '.join(self.info.fields)}>"
 
-    def __getitem__(self, index: Any) -> dict[str, Any]:
-        """One example for an integer; a stack of examples for a slice or a list of integers.
-
-        A stack's "image", and what moves with it, is a list where the source's photos differ in size.
-        """
-        if not isinstance(index, slice) and np.ndim(index) == 0:
-            return {name: rows[0] for name, rows in self[[index]].items()}
-        ids = np.asarray(self._indices(index), np.int64)
-        rows: dict[str, Any] = self.read(ids, list(self.info.fields))
-        return {name: self._decoded(name, values) for name, values in rows.items()}
-
-    def _decoded(self, name: str, rows: np.ndarray) -> Any:
-        if rows.dtype != PHOTO:
-            return rows
-        images, (shape, dtype) = list(map(decode, unstacked(rows))), self.info.fields[name]
-        return images if None in shape else np.array(images, dtype).reshape(-1, *shape)
-
-    def paths(self, ids: Any) -> Any:
-        """The file that an id came from, or a list of them for several ids."""
-        if not self.info.encoded:
-            raise ValueError(f"{self.info.name}'s examples are not separate files, so they have no paths.")
-        if not isinstance(ids, slice) and np.ndim(ids) == 0:
-            return self.paths([ids])[0]
-        photos = self.read(self._real_ids(ids, "file"), ["image"])["image"]
-        return [os.fsdecode(bytes(path)) for path in photos["path"]]
-
-    def _real_ids(self, ids: Any, wanted: str) -> np.ndarray:
-        if not isinstance(ids, slice) and np.any(np.asarray(ids) < 0):
-            raise ValueError(
-                f"A negative id marks padding, which has no {wanted}. Keep only the rows that 'mask' marks."
-            )
-        return np.asarray(self._indices(ids), np.int64)
-
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
 
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        """Returns one example for an integer, or stacked examples for a slice, indices or a boolean mask.
+
+        If the source's photos differ in size, a stack holds lists of images and of label maps.
+        """
+        if _is_scalar(index):
+            return {name: rows[0] for name, rows in self[[index]].items()}
+        rows = self.read(np.asarray(self._indices(index), np.int64), list(self.info.fields))
+        return {name: self._decoded(name, values) for name, values in rows.items()}
+
     def column(self, name: str, ids: Any = slice(None)) -> Any:
-        """One field of every example, or of a batch's `ids`, without reading the others if it can."""
+        """Returns one field, without reading the others where the source allows that.
+
+        Args:
+            name: The field's name.
+            ids: One id or several, such as a batch's "id". The default is every example.
+
+        Raises:
+            ValueError: If there is no such field, or if an id is negative, which marks padding.
+        """
         if name not in self.info.fields:
             raise unknown_name("field", name, self.info.fields)
-        if not isinstance(ids, slice) and np.ndim(ids) == 0:
+        if _is_scalar(ids):
             return self.column(name, [ids])[0]
-        ids = self._real_ids(ids, name)
+        ids = self._ids_without_padding(ids, name)
         if self.info.fields[name].is_encoded:
             return self._decoded(name, self.read(ids, [name])[name])
-        is_small = self.remotes and self.info.fields[name].nbytes <= _SMALL_ROW_BYTES
-        step = _ROWS_PER_REMOTE_READ if is_small else _ROWS_PER_READ
+        is_small_and_remote = self.remotes and self.info.fields[name].nbytes <= _SMALL_ROW_BYTES
+        step = _ROWS_PER_REMOTE_READ if is_small_and_remote else _ROWS_PER_READ
         chunks = np.split(ids, range(step, len(ids), step))
-        return np.concatenate([self.read(some, [name])[name] for some in chunks])
+        return np.concatenate([self.read(chunk, [name])[name] for chunk in chunks])
+
+    def paths(self, ids: Any) -> Any:
+        """Returns the path of the file that an example came from, or a list of paths for several ids.
+
+        Raises:
+            ValueError: If the images are not photos, or if an id is negative, which marks padding.
+        """
+        if not self.info.encoded:
+            raise ValueError(f"{self.info.name}'s examples are not separate files, so they have no paths.")
+        if _is_scalar(ids):
+            return self.paths([ids])[0]
+        photos = self.read(self._ids_without_padding(ids, "file"), ["image"])["image"]
+        return [os.fsdecode(bytes(path)) for path in photos["path"]]
 
     def select(self, selection: Any) -> "Source":
-        """The examples picked by a string such as "[:80%]", a slice, indices or a boolean mask."""
+        """Returns a source of some of these examples, without copying them.
+
+        Args:
+            selection: A string such as "[:80%]", a slice, a list of indices or a boolean mask.
+
+        Raises:
+            ValueError: If the selection is empty, reaches outside the source, or is ambiguous.
+        """
         if isinstance(selection, str):
             return self._select(parse_slice(selection, len(self)))
         try:
@@ -218,17 +124,86 @@ class Source(abc.ABC):
             raise ValueError(str(error)) from None
 
     def save(self, path: StrPath) -> None:
-        """Writes a store, on a disk or at a gs:// path, that `load(path)` opens without the originals.
+        """Writes a store that `load(path)` opens without the original data.
 
-        It has this source's digest, so saved positions carry over.
+        The store has this source's digest, so saved positions carry over to it.
+
+        Args:
+            path: A folder on a disk, or a gs:// address.
         """
         save_rows(path, self.read, len(self), self.info, self.digest, self.rows_at_once(len(self)))
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of the examples and their order, which does not depend on where or when they were read."""
+        return self._digest()
+
+    @abc.abstractmethod
+    def _digest(self) -> str: ...
+
+    @abc.abstractmethod
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
+        """Returns new arrays of some fields. Every other way to read a source goes through this method.
+
+        Args:
+            ids: The examples to read, which must be in range.
+            fields: The names of the fields to read. Photos are returned still encoded.
+            leave: Fields that the source may return as `Picked`, instead of copying their rows.
+        """
+
+    def rows_at_once(self, most: int) -> int:
+        """Returns how many examples, up to `most`, one `read` can ask for within the memory budget."""
+        return max(1, min(most, decoding_budget() // (_READS_IN_BUDGET * self.bytes_held or 1)))
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        """Returns each photo's (height, width), or None if that would mean reading the photos."""
+        return None
+
+    def bounds(self, name: str) -> tuple[int, int] | None:
+        """Returns a lower and an upper bound of an integer field, or None if that would mean reading it."""
+        return None
+
+    @property
+    def remotes(self) -> Sequence[Remote]:
+        """The stores in buckets that this source streams from."""
+        return ()
+
+    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
+        """Starts to fetch these rows from the `remotes`. They stay in memory while the result is kept."""
+        return None
+
+    @property
+    def unselected(self) -> "Source":
+        """The source that this one was selected from, or this one if it is not a selection."""
+        return self
+
+    def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
+        """Returns a key for each store or object that these examples are read from, with their ids there."""
+        return [(self.info.store or id(self), ids)]
+
     def _select(self, indices: range | np.ndarray) -> "Source":
-        return _selected(self, indices)
+        return _selection_of(self, indices)
+
+    def _decoded(self, name: str, rows: np.ndarray) -> Any:
+        if rows.dtype != PHOTO:
+            return rows
+        images = [decode(photo) for photo in unstacked(rows)]
+        shape, dtype = self.info.fields[name]
+        return images if None in shape else np.array(images, dtype).reshape(-1, *shape)
+
+    def _ids_without_padding(self, ids: Any, wanted: str) -> np.ndarray:
+        if not isinstance(ids, slice) and np.any(np.asarray(ids) < 0):
+            raise ValueError(
+                f"A negative id marks padding, which has no {wanted}. Keep only the rows that 'mask' marks."
+            )
+        return np.asarray(self._indices(ids), np.int64)
 
     def _indices(self, index: Any, shortest_mask: int = 16) -> range | np.ndarray:
-        """Returns the ids that an index means. A few ids to read may well be all zeros and ones by chance."""
+        """Returns the ids that a slice, a list of integers or a boolean mask stands for.
+
+        A 0 or 1 for each example is refused as ambiguous. That check starts at `shortest_mask` examples,
+        because a few ids may be all zeros and ones by chance.
+        """
         if isinstance(index, slice):
             return range(len(self))[index]
         ids = np.asarray(index)
@@ -251,18 +226,8 @@ class Source(abc.ABC):
         return ids.astype(np.int64) % len(self)
 
 
-def _selected(source: Source, indices: range | np.ndarray) -> Source:
-    indices = _as_range_if_contiguous(indices)
-    whole = isinstance(indices, range) and indices == range(len(source))
-    return source if whole else Selection(source, indices)
-
-
-def _as_range_if_contiguous(indices: range | np.ndarray) -> range | np.ndarray:
-    """Gives each selection one form, so that its digest does not depend on how it was written."""
-    if isinstance(indices, range) and indices.step == 1:
-        return indices
-    array = np.asarray(indices, np.int64)
-    return range(array[0], array[-1] + 1) if array.size and np.all(np.diff(array) == 1) else array
+def _is_scalar(index: Any) -> bool:
+    return not isinstance(index, slice) and np.ndim(index) == 0
 
 
 class Selection(Source):
@@ -270,53 +235,139 @@ class Selection(Source):
 
     def __init__(self, parent: Source, indices: range | np.ndarray) -> None:
         super().__init__(len(indices), parent.info)
-        self._parent, self._chosen, self.bytes_held = parent, indices, parent.bytes_held
-
-    @property
-    def unselected(self) -> Source:
-        return self._parent.unselected
-
-    def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
-        return self._parent.origins(self._parent_ids(ids))
-
-    @property
-    def remotes(self) -> Sequence[Remote]:
-        return self._parent.remotes
+        self.parent = parent
+        self.bytes_held = parent.bytes_held
+        self._chosen = indices
 
     def _parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids + self._chosen.start if isinstance(self._chosen, range) else self._chosen[ids]
 
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
-        return self._parent.read(self._parent_ids(ids), fields, leave)
+        return self.parent.read(self._parent_ids(ids), fields, leave)
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
-        return self._parent.photo_sizes(self._parent_ids(ids))
-
-    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
-        return self._parent.fetch_ahead(self._parent_ids(ids), fields)
+        return self.parent.photo_sizes(self._parent_ids(ids))
 
     def bounds(self, name: str) -> tuple[int, int] | None:
-        return self._parent.bounds(name)
+        return self.parent.bounds(name)
+
+    @property
+    def remotes(self) -> Sequence[Remote]:
+        return self.parent.remotes
+
+    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
+        return self.parent.fetch_ahead(self._parent_ids(ids), fields)
+
+    @property
+    def unselected(self) -> Source:
+        return self.parent.unselected
+
+    def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
+        return self.parent.origins(self._parent_ids(ids))
 
     def _select(self, indices: range | np.ndarray) -> Source:
         if isinstance(indices, range) and indices.step == 1:
-            return _selected(self._parent, self._chosen[indices.start : max(indices.start, indices.stop)])
-        return _selected(self._parent, self._parent_ids(np.asarray(indices, np.int64)))
+            return _selection_of(self.parent, self._chosen[indices.start : max(indices.start, indices.stop)])
+        return _selection_of(self.parent, self._parent_ids(np.asarray(indices, np.int64)))
 
     def _digest(self) -> str:
         if isinstance(self._chosen, range):
-            return digest_of(self._parent.digest, self._chosen.start, self._chosen.stop)
-        return digest_of(self._parent.digest, hashlib.sha256(self._chosen.astype("<i8").data).hexdigest())
+            return digest_of(self.parent.digest, self._chosen.start, self._chosen.stop)
+        return digest_of(self.parent.digest, hashlib.sha256(self._chosen.astype("<i8").data).hexdigest())
 
 
-class Redescribed(Selection):
-    """All of a source, with another `info`."""
+class WithInfo(Selection):
+    """All of another source's examples, with a different `info` and the same digest."""
 
     def __init__(self, parent: Source, info: Info) -> None:
-        super().__init__(parent, range(len(parent)))
-        self.info, self.part_sizes = info, parent.part_sizes
+        super().__init__(parent.parent if isinstance(parent, WithInfo) else parent, range(len(parent)))
+        self.info = info
+        self.part_sizes = parent.part_sizes
 
-    _select = Source._select  # noqa: SLF001 (a selection of the parent would lose the info)
+    def _select(self, indices: range | np.ndarray) -> Source:
+        return _selection_of(self, indices)  # A selection of the parent would lose the info.
 
     def _digest(self) -> str:
-        return self._parent.digest
+        return self.parent.digest
+
+
+def _selection_of(source: Source, indices: range | np.ndarray) -> Source:
+    """Returns a selection in its canonical form, so that its digest does not depend on how it was written."""
+    if not (isinstance(indices, range) and indices.step == 1):
+        indices = np.asarray(indices, np.int64)
+        if indices.size and np.all(np.diff(indices) == 1):
+            indices = range(indices[0], indices[-1] + 1)
+    is_everything = isinstance(indices, range) and indices == range(len(source))
+    return source if is_everything else Selection(source, indices)
+
+
+def is_split_string(text: object) -> bool:
+    """Returns whether `text` is written like "train[:90%]+test", and not like a path or a pattern."""
+    return isinstance(text, str) and all(_SPLIT_TERM.fullmatch(term.strip()) for term in text.split("+"))
+
+
+def parse_split(
+    split: str, names: Sequence[str], *, standard: Callable[[str], str] = str
+) -> list[tuple[str, str]]:
+    """Parses a split string: "train[:90%]+test" gives [("train", "[:90%]"), ("test", "[:]")].
+
+    Args:
+        split: The split string. "all" stands for every split.
+        names: The splits that exist.
+        standard: Gives the standard spelling of a name that is not among `names`.
+
+    Raises:
+        ValueError: If the string is malformed, or names a split that does not exist.
+    """
+    terms = []
+    for term in str(split).split("+"):
+        match = _SPLIT_TERM.fullmatch(term.strip())
+        if not match:
+            raise ValueError(
+                f"Cannot read the split {split!r}. Write it like 'train', 'train[:90%]', "
+                "'train[100:200]' or 'train+test'."
+            )
+        name = match[1] if match[1] in names else standard(match[1])
+        selection = match[2] or "[:]"
+        _slice_bounds(selection)  # This reports a typing mistake before any download starts.
+        if name == "all" and not match[2]:
+            terms += [(each, selection) for each in names]
+        elif name in names:
+            terms.append((name, selection))
+        else:
+            raise unknown_name("split", name, names)
+    return terms
+
+
+def parse_slice(selection: str, size: int) -> range:
+    """Returns the indices that a slice such as "[-10%:]" picks out of `size` examples.
+
+    Raises:
+        ValueError: If the slice is malformed, is empty, or reaches outside the examples.
+    """
+    start, stop = _slice_bounds(selection)
+    indices = range(_bound_to_index(start, size, default=0), _bound_to_index(stop, size, default=size))
+    if not (0 <= indices.start <= size and 0 <= indices.stop <= size):
+        raise ValueError(f"The slice {selection} reaches outside the {size:,} examples. Narrow it.")
+    if not indices:
+        raise ValueError(f"The slice {selection} of {size:,} examples is empty. Widen it.")
+    return indices
+
+
+def _slice_bounds(selection: str) -> tuple[str | None, str | None]:
+    match = _SLICE.fullmatch(selection.strip())
+    if not match:
+        raise ValueError(
+            f"Cannot read the slice {selection!r}. Write it like '[:90%]', '[-10%:]' or '[100:200]'."
+        )
+    if len({bound.endswith("%") for bound in match.groups() if bound and bound != "0"}) > 1:
+        raise ValueError(f"The slice {selection} mixes a percentage with a count. Use one for both ends.")
+    return match[1], match[2]
+
+
+def _bound_to_index(bound: str | None, size: int, default: int) -> int:
+    if bound is None:
+        return default
+    index = round(float(bound[:-1]) * size / 100) if bound.endswith("%") else int(bound)
+    # The sign is read before rounding. Otherwise "[-1%:]" of 40 examples would be all of them.
+    return size + index if float(bound.rstrip("%")) < 0 else index

@@ -1,7 +1,10 @@
+import pickle
+
 import numpy as np
 import pytest
 
 import input_pipeline as ip
+from input_pipeline.hashing import digest_of
 from tests.helpers import assert_same, random_images, small_source
 from tests.photos import write_classes
 
@@ -45,13 +48,69 @@ def test_photos_of_a_store_join_those_of_an_object(tmp_path):
     np.testing.assert_array_equal(ip.load(tmp_path / "saved")[0]["image"], stored[0]["image"])
 
 
-def test_arrays_join_an_object_whose_images_are_too_large_to_stack(monkeypatch):
+def test_arrays_join_an_object_and_share_its_memory_limit(monkeypatch):
     arrays = small_source(4)
     both = ip.concat(arrays, ip.as_source(list(arrays)))
-    expected = ip.Loader(both, 8, transform=ip.random_crop(4))[0]
-    for name in ("_LARGE_IMAGE_BYTES", "_LARGE_BATCH_BYTES"):
-        monkeypatch.setattr(f"input_pipeline.execution.cutting.{name}", 1)
-    assert_same(ip.Loader(both, 8, transform=ip.random_crop(4))[0], expected)
+    batch, expected = (
+        ip.Loader(source, 8, transform=ip.random_crop(4))[0] for source in (both, ip.concat(arrays, arrays))
+    )
+    assert_same(batch, expected)
+    monkeypatch.setenv("INPUT_PIPELINE_DECODING_BYTES", str(4 * 3 * 8 * 8 * 3))
+    assert both.rows_at_once(100) == both.select("[:2]").rows_at_once(100) == 3
+
+
+def labelled_object(labels):
+    return ip.as_source([{"image": random_images(1, seed=n)[0], "label": x} for n, x in enumerate(labels)])
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_classes_that_only_an_object_has_are_counted(is_saved, tmp_path):
+    seven = labelled_object(np.arange(14) % 7)
+    if is_saved:
+        seven.save(tmp_path / "copy")
+        seven = ip.load(tmp_path / "copy")
+    for both in (ip.concat(small_source(8), seven), ip.concat(ip.concat(seven, seven), small_source(8))):
+        assert both.info.num_classes == (7 if is_saved else None)
+        assert ip.recipes.classification({"train": both}, batch_size=8).info.num_classes == 7
+        assert ip.few_shot(both, 1).column("label").tolist() == list(range(7))
+
+
+def test_a_part_without_labels_keeps_the_class_count():
+    unlabelled = ip.from_arrays({"image": random_images(3), "label": np.full(3, -1)})
+    assert ip.concat(unlabelled, small_source()).info.num_classes == 4
+
+
+def test_few_shot_refuses_a_class_of_an_object_that_has_no_name():
+    named = ip.from_arrays({"image": random_images(2), "label": [0, 1]}, class_names=["cat", "dog"])
+    with pytest.raises(ip.DataError, match="Label 2 has no name"):
+        ip.few_shot(ip.concat(named, labelled_object([0, 1, 2])), 1)
+
+
+@pytest.mark.parametrize("to_label", [int, "class {}".format], ids=["integers", "strings"])
+def test_a_concat_can_grow_one_part_at_a_time(to_label):
+    joined = ip.from_arrays({"label": [to_label(0)]})
+    for number in range(1, 350):
+        joined = ip.concat(ip.from_arrays({"label": [to_label(number)]}), joined)
+    copy = pickle.loads(pickle.dumps(joined))
+    assert copy.column("label").tolist() == [to_label(number) for number in reversed(range(350))]
+    assert copy.column("part").tolist() == [0] + [1] * 349 and copy.digest == joined.digest
+
+
+def test_a_nested_concat_has_the_digest_of_its_parts():
+    first, second = small_source(3), small_source(5)
+    inner = ip.concat(first, second)
+    assert inner.digest == digest_of("concat", digest_of(first.digest, second.digest))
+    expected = digest_of("concat", digest_of(second.digest, inner.digest, inner.digest))
+    assert ip.concat(second, inner, inner).digest == expected
+
+
+def test_selections_of_concats_nest_only_as_deep_as_can_be_read():
+    joined = part = ip.from_arrays({"x": np.arange(2)})
+    for _ in range(50):
+        joined = ip.concat(joined, part).select("[1:]")
+    assert pickle.loads(pickle.dumps(joined)).digest == joined.digest and len(joined.column("x")) == 52
+    with pytest.raises(ValueError, match="nested more than 50 deep"):
+        ip.concat(joined, part)
 
 
 @pytest.mark.parametrize(

@@ -133,3 +133,42 @@ def test_an_exif_tag_turns_a_pillow_image_and_a_files_bytes(as_bytes, tmp_path):
     )
     with pytest.raises(ip.DataError, match="EXIF tag turns the image of example 0"):
         ip.as_source([{"image": image, "map": np.zeros((32, 16), np.uint8)}], roles={"map": "label_map"})
+
+
+def test_the_memory_of_an_example_counts_what_reading_it_gives():
+    file = encoded(scene(40, 50))
+    assert ip.as_source([{"image": file}]).bytes_held == 40 * 50 * 3
+    assert ip.as_source([{"image": file}], mixed_sizes=True).bytes_held == len(file)
+    assert ip.as_source([{"image": scene(40, 50)[..., 0]}], mixed_sizes=True).bytes_held == 40 * 50 * 3
+    for mixed_sizes in (False, True):
+        pair = {"image": scene(40, 50), "target": scene(80, 100)}
+        source = ip.as_source([pair], roles={"target": "image"}, mixed_sizes=mixed_sizes)
+        assert source.bytes_held == 5 * 40 * 50 * 3
+
+
+@pytest.mark.parametrize("sides", [(8, 8), (8, 12)], ids=["one size", "mixed sizes"])
+def test_paired_fields_may_be_a_multiple_of_the_images_size(sides):
+    examples = [
+        {"image": scene(n, n), "target": scene(2 * n, 2 * n), "map": np.eye(3 * n, dtype=int), "box": [1, n]}
+        for n in sides
+    ]
+    source = ip.as_source(examples, roles={"target": "image", "map": "label_map", "box": "tensor"})
+    assert source.info.roles == {"image": "image", "target": "image", "map": "label_map", "box": "tensor"}
+    for found, expected in zip(source, examples, strict=True):
+        for name, value in expected.items():
+            np.testing.assert_array_equal(found[name], value)
+
+
+def test_text_cannot_be_a_tensor():
+    with pytest.raises(ValueError, match="'name' does not hold numbers"):
+        ip.as_source([{"name": "a"}], roles={"name": "tensor"})
+
+
+def test_a_later_label_map_may_need_more_bits_than_the_first():
+    maps = [np.eye(8, dtype=np.uint8), np.eye(8, dtype=np.uint16) * 300]
+    options = {"roles": {"map": "label_map"}, "class_names": list(map(str, range(301)))}
+    source = ip.as_source([{"image": np.zeros((8, 8), np.uint8), "map": each} for each in maps], **options)
+    assert source.info.fields["map"].dtype == source[0]["map"].dtype == np.int32
+    assert source.digest == "dc469d3793cbdc6f42e51f1b9eda0adcba11ba9f1adeb414163d94746939d077"
+    arrays = ip.from_arrays({"image": np.zeros((1, 8, 8), np.uint8), "map": maps[:1]}, **options)
+    assert ip.concat(arrays, source).column("map").max(axis=(1, 2)).tolist() == [1, 1, 300]
