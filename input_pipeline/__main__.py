@@ -3,12 +3,13 @@
 import argparse
 import logging
 import sys
+from collections.abc import Callable
 
-from input_pipeline.cli import arguments as flags
-from input_pipeline.cli import bench, check, prepare, show
-from input_pipeline.cli import prepare as cache
-from input_pipeline.cli import prepare as describe
-from input_pipeline.cli.arguments import RECIPES
+from input_pipeline.cli.arguments import RECIPES, add_load_options, as_flags
+from input_pipeline.cli.bench import bench
+from input_pipeline.cli.check import check
+from input_pipeline.cli.prepare import cache, info, prepare
+from input_pipeline.cli.show import show
 from input_pipeline.schema import AmbiguityError, DataError
 
 _EXAMPLES = """examples:
@@ -25,6 +26,24 @@ _EXAMPLES = """examples:
 """
 
 
+def main(arguments: list[str] | None = None) -> None:
+    """Runs one command. A fault in the data or the arguments ends the process with its message."""
+    args = _parser().parse_args(arguments)
+    logger, handler = logging.getLogger("input_pipeline"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        args.run(args)
+    except AmbiguityError as error:
+        sys.exit(f"DataError: {error.written(as_flags)}")
+    except (DataError, ValueError, OSError) as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        logger.removeHandler(handler)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m input_pipeline",
@@ -33,52 +52,38 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for run in (prepare.prepare, describe.info, show.show, check.check, bench.bench):
+
+    def add_command(run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
-        takes_loader = run in (show.show, bench.bench)
-        own = ", or FILE.py:NAME for a loader or recipe of yours, or a function that makes one"
-        about = "a data set's name, a folder, a file or a quoted pattern" + (own if takes_loader else "")
-        command.add_argument("name", metavar="NAME_OR_PATH", help=about)
-        command.add_argument(
-            "--split", help=f"a split string (default: {'train' if takes_loader else 'each split'})"
-        )
-        flags.add_load_options(command)
-        if run is prepare.prepare:
+        return command
+
+    for run in (prepare, info, show, check, bench):
+        command = add_command(run)
+        takes_loader = run in (show, bench)
+        name_help = "a data set's name, a folder, a file or a quoted pattern"
+        if takes_loader:
+            name_help += ", or FILE.py:NAME for a loader or recipe of yours, or a function that makes one"
+        command.add_argument("name", metavar="NAME_OR_PATH", help=name_help)
+        default_split = "train" if takes_loader else "each split"
+        command.add_argument("--split", help=f"a split string (default: {default_split})")
+        add_load_options(command)
+        if run is prepare:
             command.add_argument("--out", metavar="ADDRESS", help="a folder or gs:// path to write stores to")
-            command.add_argument(
-                "--beam", nargs=argparse.REMAINDER, help="run on Apache Beam; all that follows is its options"
-            )
+            beam_help = "run on Apache Beam; every argument after this one goes to Beam"
+            command.add_argument("--beam", nargs=argparse.REMAINDER, help=beam_help)
         if takes_loader:
             command.add_argument("--recipe", choices=RECIPES, help="the recipe whose training batches to use")
-            command.add_argument("--batch-size", type=int, default=256 if run is bench.bench else 48)
+            command.add_argument("--batch-size", type=int, default=256 if run is bench else 48)
             command.add_argument("--seed", type=int, default=0)
-        if run is show.show:
+        if run is show:
             command.add_argument("--step", type=int, help="which batch, or without a recipe which page")
             command.add_argument("--out", default="contact_sheet.png", help="default: %(default)s")
-    command = commands.add_parser("cache", help=cache.cache.__doc__, description=cache.cache.__doc__)
-    command.set_defaults(run=cache.cache)
+    command = add_command(cache)
     command.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
     command.add_argument("name", nargs="?", help="the data set whose stores to clear")
     command.add_argument("--all", action="store_true", help="clear everything")
     return parser
-
-
-def main(arguments: list[str] | None = None) -> None:
-    args = _parser().parse_args(arguments)
-    logger, handler = logging.getLogger("input_pipeline"), logging.StreamHandler()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        args.run(args)
-    except AmbiguityError as error:
-        sys.exit(f"DataError: {error.written(flags.as_flags)}")
-    except (DataError, ValueError, OSError) as error:
-        sys.exit(f"{type(error).__name__}: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    finally:
-        logger.removeHandler(handler)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Finding the faults in a data set that would spoil a run or its score."""
+"""The `check` command, which finds the faults in a data set that would spoil a run or its score."""
 
 import contextlib
 import functools
@@ -14,13 +14,14 @@ from input_pipeline.cli.prepare import class_counts
 from input_pipeline.images.check import loss_in
 from input_pipeline.images.photo import unstacked
 from input_pipeline.io.resources import in_threads, ranges
-from input_pipeline.schema import DataError, ImageField
+from input_pipeline.schema import DataError, EncodedImageField
 from input_pipeline.sources.holdout import image_keys
 from input_pipeline.sources.source import Source
 from input_pipeline.store.reading import damaged_files
 
-_SHOWN = 10
-_BYTES_PER_READ, _MOST_ROWS_PER_READ = 16 << 20, 1 << 16
+_MAX_LISTED = 10
+_IMAGES_PER_READ = 16
+_BYTES_PER_READ, _MAX_ROWS_PER_READ = 16 << 20, 1 << 16
 
 
 def check(args: Namespace) -> None:
@@ -31,17 +32,15 @@ def check(args: Namespace) -> None:
             sources[split] = source_of(args, split)
         except DataError as error:
             faults.append(f"{split}: {error}")
-            with contextlib.suppress(DataError):  # the files that can be read are still compared
+            with contextlib.suppress(DataError):  # The files that can be read are still compared.
                 sources[split] = source_of(args, split, skip_bad_files=True)
     for split, source in list(sources.items()):
-        if source.remotes and (fault := _fault_in_bucket(source)):
-            faults.append(f"{split}: {fault}")
+        if damage := _damage_in_bucket(source) if source.remotes else _damage_on_disk(source):
+            faults.append(f"{split}: {damage}")
             del sources[split]
-        elif source.info.store and not source.remotes and (damaged := damaged_files(source.info.store)):
-            advice = f"Delete {source.info.store}, then prepare or save it again."
-            faults.append(f"{split}: the store is damaged: {', '.join(damaged)} changed. {advice}")
-            del sources[split]
-    faults += [f"{split}: {fault}" for split, source in sources.items() for fault in _bad_pixels(source)]
+    for split, source in sources.items():
+        found = _incomplete_photos(source) if source.info.encoded else _pixels_out_of_range(source)
+        faults += [f"{split}: {fault}" for fault in found]
     faults += [*_missing_classes(sources), *_shared_images(sources)]
     if faults:
         print("\n".join(faults))
@@ -49,63 +48,74 @@ def check(args: Namespace) -> None:
     print(f"No faults in {', '.join(f'{split} ({len(each):,})' for split, each in sources.items())}.")
 
 
-def _fault_in_bucket(source: Source) -> str:
-    """Each range is checked as it arrives."""
+def _damage_on_disk(source: Source) -> str:
+    """Describes the files of a local store that have changed, or returns "" if none has."""
+    store = source.info.store
+    damaged = ", ".join(damaged_files(store)) if store else ""
+    if not damaged:
+        return ""
+    return f"the store is damaged: {damaged} changed. Delete {store}, then prepare or save it again."
+
+
+def _damage_in_bucket(source: Source) -> str:
+    """Reads a whole streamed store, which verifies each range as it arrives. Returns the error, or ""."""
     step = max(round(_BYTES_PER_READ / max(remote.row_bytes for remote in source.remotes)), 1)
-    ids = (np.arange(rows.start, rows.stop) for rows in ranges(len(source), min(step, _MOST_ROWS_PER_READ)))
+    chunks = (np.arange(rows.start, rows.stop) for rows in ranges(len(source), min(step, _MAX_ROWS_PER_READ)))
     try:
-        for _ in in_threads(functools.partial(source.read, some, list(source.info.fields)) for some in ids):
+        for _ in in_threads(functools.partial(source.read, ids, list(source.info.fields)) for ids in chunks):
             pass
     except DataError as error:
         return str(error)
     return ""
 
 
-def _bad_pixels(source: Source) -> Iterator[str]:
-    """Describes a saved store's or a benchmark's incomplete photos, and values outside the pixel range."""
+def _incomplete_photos(source: Source) -> Iterator[str]:
+    """Describes the photos that do not decode in full, which a saved store or a benchmark may hold."""
+    names = [name for name, field in source.info.fields.items() if isinstance(field, EncodedImageField)]
+    for rows in ranges(len(source), _IMAGES_PER_READ):
+        for photos in source.read(np.asarray(rows), names).values():
+            for photo in unstacked(photos):
+                if loss := loss_in(photo):
+                    yield f"{os.fsdecode(bytes(photo.path))}: {loss}"
+
+
+def _pixels_out_of_range(source: Source) -> Iterator[str]:
+    """Describes the high-bit-depth or float images that are outside the pixel range, or are not finite."""
     info = source.info
-    is_deep = "image" in info.fields and info.fields["image"].dtype != np.uint8
+    if "image" not in info.fields or info.fields["image"].dtype == np.uint8:
+        return
     low, high = info.pixel_range or (np.finfo(np.float32).min, np.finfo(np.float32).max)
-    outside, paired = [], [k for k, role in info.kinds.items() if role is ImageField and k != "image"]
-    for rows in ranges(len(source), 16) if info.encoded or is_deep else ():
+    outside = []
+    for rows in ranges(len(source), _IMAGES_PER_READ):
         images = source.read(np.asarray(rows), ["image"])["image"]
-        if info.encoded:
-            columns = images, *source.read(np.asarray(rows), paired).values()
-            losses = ((photo.path, loss_in(photo)) for column in columns for photo in unstacked(column))
-            yield from (f"{os.fsdecode(bytes(path))}: {loss}" for path, loss in losses if loss)
-        else:
-            is_inside = ((images >= np.float32(low)) & (images <= np.float32(high))).all(axis=(1, 2, 3))
-            outside += np.asarray(rows)[~is_inside].tolist()
+        is_inside = ((images >= np.float32(low)) & (images <= np.float32(high))).all(axis=(1, 2, 3))
+        outside += np.asarray(rows)[~is_inside].tolist()
     if outside:
         fault = "outside pixel_range" if info.pixel_range else "that are not finite"
-        yield f"{len(outside):,} image(s) have values {fault}, such as rows {outside[:_SHOWN]}."
+        yield f"{len(outside):,} image(s) have values {fault}, such as rows {outside[:_MAX_LISTED]}."
 
 
 def _missing_classes(sources: Mapping[str, Source]) -> Iterator[str]:
-    present = {split: {k for k, n in class_counts(each).items() if n} for split, each in sources.items()}
-    everywhere = set().union(*present.values())
+    present = {split: {k for k, n in class_counts(source).items() if n} for split, source in sources.items()}
+    all_classes = set().union(*present.values())
     for split, classes in present.items():
-        if classes and (missing := sorted(everywhere - classes)):
-            listed = ", ".join(missing[:_SHOWN])
+        missing = sorted(all_classes - classes)
+        if classes and missing:
+            listed = ", ".join(missing[:_MAX_LISTED])
             yield f"{split}: no examples of {len(missing)} class(es) that another split has: {listed}"
 
 
 def _shared_images(sources: Mapping[str, Source]) -> Iterator[str]:
-    with_images = {
-        k: source for k, source in sources.items() if "image" in source.info.fields and len(sources) > 1
-    }
-    hashes = (
-        dict(zip(with_images, image_keys(list(with_images.values())), strict=True)) if with_images else {}
-    )
-    for first, second in itertools.combinations(hashes, 2):
-        _, *rows = np.intersect1d(hashes[first], hashes[second], return_indices=True)
-        if len(rows[0]):
-            pairs = sorted(zip(*rows, strict=True))[:_SHOWN]
-            listed = "".join(
-                f"\n  {_place(first, sources, a)} = {_place(second, sources, b)}" for a, b in pairs
-            )
-            yield f"{len(rows[0]):,} identical image(s) in {first} and {second}. Keep each in one:{listed}"
+    def describe(split: str, row: int) -> str:
+        return sources[split].paths(row) if sources[split].info.encoded else f"{split}[{row}]"
 
-
-def _place(split: str, sources: Mapping[str, Source], row: int) -> str:
-    return sources[split].paths(row) if sources[split].info.encoded else f"{split}[{row}]"
+    splits = [split for split, source in sources.items() if "image" in source.info.fields]
+    if len(splits) < 2:
+        return
+    keys = dict(zip(splits, image_keys([sources[split] for split in splits]), strict=True))
+    for first, second in itertools.combinations(splits, 2):
+        shared, first_rows, second_rows = np.intersect1d(keys[first], keys[second], return_indices=True)
+        if len(shared):
+            pairs = sorted(zip(first_rows, second_rows, strict=True))[:_MAX_LISTED]
+            listed = "".join(f"\n  {describe(first, a)} = {describe(second, b)}" for a, b in pairs)
+            yield f"{len(shared):,} identical image(s) in {first} and {second}. Keep each in one:{listed}"

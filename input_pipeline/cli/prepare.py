@@ -1,4 +1,4 @@
-"""Preparing a data set: in the cache, or as stores of the user's."""
+"""The commands that deal with stores: `prepare` writes them, `info` describes them, `cache` clears them."""
 
 import contextlib
 import os
@@ -16,7 +16,6 @@ from input_pipeline.cli.arguments import as_flags, dataset_of, source_of, splits
 from input_pipeline.formats.image_files import pickled_with_files
 from input_pipeline.formats.saved import publish
 from input_pipeline.io import buckets
-from input_pipeline.io.buckets import shown
 from input_pipeline.io.files import cache_folder, matching
 from input_pipeline.schema import AmbiguityError, DataError, unknown_name
 from input_pipeline.sources.classes import class_numbers, has_classes
@@ -25,77 +24,32 @@ from input_pipeline.store.beam import on_beam
 from input_pipeline.store.format import MANIFEST
 from input_pipeline.store.writing import Writers
 
-# Listing and clearing what is kept in the cache folder.
+_MAX_CLASSES_LISTED = 100
+# Only these folders are ours. The user may have pointed the cache at a folder that holds other things.
+_CACHE_ENTRIES = ("stores/*/*", "downloads/*", "unpacked/*/*", "buckets/*/*")
 
 
-def cache(args: Namespace) -> None:
-    """list the cache, or clear a data set's stores or all of it"""
-    root = cache_folder()
-    # Only our own folders: the cache may have been pointed at one that holds other things.
-    entries = [
-        each
-        for pattern in ("stores/*/*", "downloads/*", "unpacked/*/*", "buckets/*/*")
-        for each in matching(root, pattern)
-    ]
-    names = {each: each.relative_to(root).parts[1] for each in entries if each.is_dir()}
-    if args.name and args.name not in names.values():
-        raise unknown_name("data set in the cache", args.name, dict.fromkeys(names.values()))
-    if args.action == "clear" and not (args.name or args.all):
-        raise ValueError("Name the data set to clear, or pass --all.")
-    print(f"The cache is {root}" if names else f"The cache is {root}, and is empty.")
-    doing = "Removing " if args.action == "clear" else ""
-    for folder in (each for each, name in names.items() if args.name in (None, name)):
-        print(f"{doing}{size_on_disk(folder):>10}  {folder.relative_to(root)}")
-        if args.action == "clear":
-            with filelock.FileLock(f"{folder}.lock"):  # it may be being written
-                shutil.rmtree(folder, ignore_errors=True)
+def prepare(args: Namespace) -> None:
+    """download and store a data set ahead of training"""
+    if args.beam is not None and not args.out:
+        raise ValueError("--beam needs a place that its workers can reach. Give --out ADDRESS before it.")
+    for argument in args.beam or ():
+        flag = argument.split("=")[0]
+        if flag.startswith("--") and flag[2:].replace("-", "_") in args:
+            raise ValueError(f"Every argument after --beam goes to Beam. Put {flag} before it.")
+    for split, source in _load_each_split(args, _publisher(args) if args.out else source_of):
+        print(f"{source.info.name} {split}: {len(source):,} examples in {_destination(args, split, source)}")
+    if args.out and not args.split:
+        out, splits = buckets.local_path(args.out), splits_of(args)
+        others = [name for name in buckets.names_in(out) if name not in splits and _is_store(out / name)]
+        if others:
+            print(f"{args.out} also holds {', '.join(others)}, which load takes for splits of this data set.")
 
 
-def size_on_disk(folder: Path) -> str:
-    size = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(OSError):  # it may be being written
-                size += Path(parent, name).stat().st_size
-    return next(
-        f"{size / 1000**n:.1f} {unit}"
-        for n, unit in ((3, "GB"), (2, "MB"), (1, "kB"))
-        if size >= 1000**n or n == 1
-    )
-
-
-# Saying what a data set holds.
-
-
-_CLASSES_LISTED = 100
-
-
-def info(args: Namespace) -> None:
-    """print each split's size, shapes, class counts, size on disk and origin"""
-    for split, source in each_split(args):
-        about = source.info
-        fields = (f"{k} {v.dtype.name} {v.shape}".replace("None", "any") for k, v in about.fields.items())
-        lines = {
-            "fields": ", ".join(fields),
-            "classes": _class_counts(source),
-            "pixels": about.pixel_range and "{:g} to {:g}".format(*about.pixel_range),
-            "left out": about.skipped and f"{len(about.skipped):,}, such as {min(about.skipped.values())}",
-            "origin": about.origin,
-            "store": about.store and _place(about.store, source),
-            "digest": source.digest,
-        }
-        print(f"{about.name} {split}: {len(source):,} examples")
-        print("".join(f"  {name:<10}{line}\n" for name, line in lines.items() if line), end="")
-
-
-def _place(store: Path, source: Source) -> str:
-    return f"{shown(store)}, read in place" if source.remotes else f"{store} ({size_on_disk(store)} on disk)"
-
-
-def each_split(
+def _load_each_split(
     args: Namespace, load: Callable[[Namespace, str], Source] = source_of
 ) -> Iterator[tuple[str, Source]]:
-    """A split that cannot be loaded does not hide the others, but is still an error."""
+    """Yields every split that can be loaded, and then raises one DataError for any that could not."""
     faults = []
     for split in splits_of(args):
         try:
@@ -108,63 +62,8 @@ def each_split(
         raise DataError("\n".join(dict.fromkeys(faults)))
 
 
-def class_counts(source: Source) -> dict[str, int]:
-    """Empty where the source has no single label for each example."""
-    if (names := source.info.class_names) is None or not has_classes(source.info):
-        return {}
-    column = class_numbers(source)
-    return dict(zip(names, np.bincount(column[column >= 0], minlength=len(names)).tolist(), strict=False))
-
-
-def _class_counts(source: Source) -> str:
-    if not (counts := class_counts(source)):
-        return ", ".join(source.info.label_names.get("label", ())[:_CLASSES_LISTED])  # a row's columns
-    if len(counts) > _CLASSES_LISTED:
-        fewest, most = (
-            f"{counts[k]:,} ({k})"
-            for k in (min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__))
-        )
-        return f"{len(counts):,}, of {fewest} to {most} examples"
-    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
-
-
-# Preparing a data set: in the cache, or as stores of the user's.
-
-
-def prepare(args: Namespace) -> None:
-    """download and store a data set ahead of training"""
-    if args.beam is not None and not args.out:
-        raise ValueError("--beam needs a place that its workers reach. Give --out ADDRESS before it.")
-    for flag in (each.partition("=")[0] for each in args.beam or () if each.startswith("--")):
-        if flag[2:].replace("-", "_") in vars(args):
-            raise ValueError(f"All that follows --beam goes to Beam. Put {flag} before it.")
-    for split, source in each_split(args, _publisher(args) if args.out else source_of):
-        print(
-            f"{source.info.name} {split}: {len(source):,} examples in {_prepare_place(args, split, source)}"
-        )
-    if args.out and not args.split:
-        out, own = buckets.local_path(args.out), splits_of(args)
-        if others := [name for name in buckets.names_in(out) if name not in own and _is_store(out / name)]:
-            print(f"{args.out} also holds {', '.join(others)}, which load takes for splits of this data set.")
-
-
-def _is_store(folder: Path) -> bool:
-    return (
-        bool(buckets.size_of(folder / MANIFEST))
-        if buckets.address_of(folder)
-        else (folder / MANIFEST).exists()
-    )
-
-
-def _prepare_place(args: Namespace, split: str, source: Source) -> str:
-    if args.out:
-        return buckets.shown(buckets.local_path(args.out) / split)
-    if (store := source.info.store) and not source.remotes:
-        return str(store)
-    return f"{buckets.shown(store) if store else source.info.origin}, which is read in place"
-
-
 def _publisher(args: Namespace) -> Callable[[Namespace, str], Source]:
+    """Returns a function that writes one split as a store under `--out`, and opens it."""
     out = buckets.local_path(args.out)
     if args.split and (args.split == "all" or not re.fullmatch(r"[\w-]+", args.split)):
         raise ValueError("--out takes whole splits. Name one, or none for each; slice it when you load it.")
@@ -174,6 +73,100 @@ def _publisher(args: Namespace) -> Callable[[Namespace, str], Source]:
             "Choose a new or an empty folder."
         )
     writers = Writers(cuts_arrays=True)
-    if args.beam is not None:  # workers that share a disk with this machine are taken to see the input too
+    if args.beam is not None:
+        # Workers that can write to this machine's disk are assumed to see the input files too.
         writers = on_beam(args.beam, pickled_with_files if buckets.address_of(out) else pickle.dumps)
     return lambda _, split: publish(dataset_of(args), split, out / split, writers)
+
+
+def _destination(args: Namespace, split: str, source: Source) -> str:
+    if args.out:
+        return buckets.shown(buckets.local_path(args.out) / split)
+    store = source.info.store
+    if store and not source.remotes:
+        return str(store)
+    return f"{buckets.shown(store) if store else source.info.origin}, which is read in place"
+
+
+def _is_store(folder: Path) -> bool:
+    manifest = folder / MANIFEST
+    return bool(buckets.size_of(manifest)) if buckets.address_of(folder) else manifest.exists()
+
+
+def info(args: Namespace) -> None:
+    """print each split's size, shapes, class counts, size on disk and origin"""
+    for split, source in _load_each_split(args):
+        print(f"{source.info.name} {split}: {len(source):,} examples")
+        for heading, text in _description(source):
+            if text:
+                print(f"  {heading:<10}{text}")
+
+
+def _description(source: Source) -> Iterator[tuple[str, str]]:
+    """Yields the heading and the text of each line that `info` prints about a source."""
+    info = source.info
+    fields = (f"{name} {dtype.name} {shape}" for name, (shape, dtype) in info.fields.items())
+    yield "fields", ", ".join(fields).replace("None", "any")
+    yield "classes", _class_summary(source)
+    if info.pixel_range:
+        yield "pixels", "{:g} to {:g}".format(*info.pixel_range)
+    if info.skipped:
+        yield "left out", f"{len(info.skipped):,}, such as {min(info.skipped.values())}"
+    yield "origin", info.origin
+    if info.store and source.remotes:
+        yield "store", f"{buckets.shown(info.store)}, read in place"
+    elif info.store:
+        yield "store", f"{info.store} ({size_on_disk(info.store)} on disk)"
+    yield "digest", source.digest
+
+
+def _class_summary(source: Source) -> str:
+    counts = class_counts(source)
+    if not counts:  # A label that is a row of values may have a name for each of its columns.
+        return ", ".join(source.info.label_names.get("label", ())[:_MAX_CLASSES_LISTED])
+    if len(counts) <= _MAX_CLASSES_LISTED:
+        return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+    rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    return (
+        f"{len(counts):,}, of {counts[rarest]:,} ({rarest}) to {counts[commonest]:,} ({commonest}) examples"
+    )
+
+
+def class_counts(source: Source) -> dict[str, int]:
+    """Returns the number of examples of each class, or {} unless each example has a single class."""
+    names = source.info.class_names
+    if names is None or not has_classes(source.info):
+        return {}
+    labels = class_numbers(source)
+    return dict(zip(names, np.bincount(labels[labels >= 0], minlength=len(names)).tolist(), strict=False))
+
+
+def cache(args: Namespace) -> None:
+    """list the cache, or clear a data set's stores or all of it"""
+    root = cache_folder()
+    entries = [entry for pattern in _CACHE_ENTRIES for entry in matching(root, pattern)]
+    names = {entry: entry.relative_to(root).parts[1] for entry in entries if entry.is_dir()}
+    if args.name and args.name not in names.values():
+        raise unknown_name("data set in the cache", args.name, dict.fromkeys(names.values()))
+    if args.action == "clear" and not (args.name or args.all):
+        raise ValueError("Name the data set to clear, or pass --all.")
+    print(f"The cache is {root}" if names else f"The cache is {root}, and is empty.")
+    prefix = "Removing " if args.action == "clear" else ""
+    for folder in (entry for entry, name in names.items() if args.name in (None, name)):
+        print(f"{prefix}{size_on_disk(folder):>10}  {folder.relative_to(root)}")
+        if args.action == "clear":
+            with filelock.FileLock(f"{folder}.lock"):  # Another process may be writing it.
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def size_on_disk(folder: Path) -> str:
+    """Returns the total size of the files under a folder, as text such as "1.5 GB"."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):  # Another process may be replacing it.
+                size += Path(parent, name).stat().st_size
+    for unit, unit_bytes in (("GB", 10**9), ("MB", 10**6)):
+        if size >= unit_bytes:
+            return f"{size / unit_bytes:.1f} {unit}"
+    return f"{size / 1000:.1f} kB"

@@ -2,12 +2,13 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import input_pipeline as ip
 from input_pipeline.__main__ import main
-from input_pipeline.cli import bench
+from input_pipeline.cli import bench, show
 from tests.helpers import python, write_files, write_idx
 from tests.photos import encoded, scene, write_masks, write_photos
 
@@ -140,3 +141,41 @@ def test_show_puts_masks_and_views_beside_their_images(tmp_path, flags, tile):
     sheet = Image.open("sheet.png")
     first, second = (sheet.crop((x, 4, x + tile, 4 + tile)) for x in (4, 8 + tile))
     assert sheet.width == 8 * (tile + 4) + 4 and sheet.height > 2 * tile and first != second
+
+
+def larger_pairs(sides):
+    """Returns black images, each with a white target of twice its size and a label map of three times."""
+    examples = [
+        {
+            "image": np.zeros((side, side, 3), np.uint8),
+            "target": np.full((2 * side, 2 * side, 3), 255, np.uint8),
+            "map": np.ones((3 * side, 3 * side), np.uint8),
+            "box": np.zeros(4, np.float32),
+            "label": number - 1,
+        }
+        for number, side in enumerate(sides)
+    ]
+    return ip.as_source(examples, roles={"target": "image", "map": "label_map", "box": "tensor"})
+
+
+@pytest.mark.parametrize(("sides", "tile"), [((32, 32), 96), ((32, 40), 160)])
+def test_show_and_check_take_larger_paired_fields_and_tensors(sides, tile, capsys):
+    larger_pairs(sides).save("pairs")
+    main(["check", "pairs"])
+    assert "No faults" in capsys.readouterr().out
+    main(["show", "pairs", "--out", "sheet.png"])
+    sheet = Image.open("sheet.png")
+    assert sheet.width == 6 * (tile + 4) + 4
+    image, target, painted = (sheet.getpixel(((n + 1) * (tile + 4) - 1, tile + 3)) for n in range(3))
+    assert image == (0, 0, 0) and target == (255, 255, 255) and len({*painted}) > 1
+
+
+def test_show_draws_a_batch_by_kind_and_gives_minus_one_no_class_name(monkeypatch):
+    captions, blank = [], Image.new("L", (1, 1))
+    monkeypatch.setattr(show, "contact_sheet", lambda _, titles, columns: captions.extend(titles) or blank)
+    fields = {"image": np.zeros((8, 8, 8, 3), np.uint8), "label": np.arange(8) - 1, "box": np.zeros((8, 4))}
+    source = ip.from_arrays(fields | {"target": fields["image"]}, roles={"target": "image", "box": "tensor"})
+    loader = ip.Loader(source, 8, transform=ip.normalize(), shuffle=False)
+    monkeypatch.setattr(show, "loader_of", lambda _: loader)
+    main(["show", "mine.py:loader"])
+    assert captions[:4] == ["-1\nid 0", "target", "0\nid 1", "target"]
