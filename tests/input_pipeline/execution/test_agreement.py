@@ -1,6 +1,13 @@
-"""For any source and chain, every path gives what plain NumPy does, or all refuse when the loader is made."""
+"""For any source and chain, every path gives what `tests/reference.py` does, or the loader refuses it.
+
+Each case draws a source and a chain from its number. INPUT_PIPELINE_CASES sets how many there are, and
+INPUT_PIPELINE_FIRST_CASE where they start, so that one that failed can be run by itself.
+"""
 
 import collections
+import functools
+import inspect
+import itertools
 import os
 import random
 
@@ -12,17 +19,23 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from PIL import Image
 
 import input_pipeline as ip
-from input_pipeline.execution import cutting
-from input_pipeline.loading.loader import runner_of
-from input_pipeline.transforms.links import links_of, split_geometric
+from input_pipeline.transforms.color import as_tokens
+from input_pipeline.transforms.geometry import exact_resize, resize_to_fill
+from input_pipeline.transforms.noise import diffuse
+from tests import reference
 from tests.helpers import ONE_DEVICE, write_files
 from tests.photos import encoded
-from tests.reference import Reference, Refused, need
+from tests.reference import Refused, Scale
 
-CASES, CASES_IN_A_TEST = int(os.environ.get("INPUT_PIPELINE_CASES", "24")), 50
+FIRST_CASE = int(os.environ.get("INPUT_PIPELINE_FIRST_CASE", "0"))
+CASES = range(FIRST_CASE, FIRST_CASE + int(os.environ.get("INPUT_PIPELINE_CASES", "24")))
+CASES_IN_A_TEST = 50
 FOUR_DEVICES = NamedSharding(Mesh(np.array(jax.devices()[:4]), ("rows",)), PartitionSpec("rows"))
-SIZE, ROWS, NUM_CLASSES = 6, 4, 4
+# The batch at STEP spans two epochs in training, and ends with a row of padding in evaluation.
+SIZE, ROWS, STEP, NUM_CLASSES = 7, 4, 1, 4
 
+ARRAY_FORMS = ["arrays", "arrays", "arrays", "arrays", "store", "object"]
+PHOTO_FORMS = ["pillow", "bytes", "png", "png", "jpeg", "large jpeg"]
 STRIDES = [
     np.ascontiguousarray,
     np.asfortranarray,
@@ -33,14 +46,23 @@ STRIDES = [
     lambda x: np.broadcast_to(x[:1], x.shape),
     lambda x: np.broadcast_to(x[..., :1], x.shape),
 ]
-WORDS = np.array(["ant", "bee", "cat", "dog"])
+# A dtype and its pixel_range. Each range spans 255 times a power of two, so that bringing it to 0 to 255 is
+# exact, and no rounding error decides on which side of a threshold a pixel lies.
+HIGH_BIT_DEPTHS = [
+    (np.uint16, (0, 4080)),
+    (np.int16, (-1020, 1020)),
+    (np.float32, (0, 255 / 256)),
+    (np.float16, (0, 255 / 128)),
+    (np.uint16, None),
+]
+NAMES = np.array(["ant", "bee", "cat", "dog"])
 # From class numbers: the labels that the source is given, and those that a plain batch must hold.
 LABELS = [
     *(lambda n, kind=kind: (n.astype(kind), n) for kind in ("i8", "i4", "u1", ">i2")),
     lambda n: (n[:, None], n[:, None]),
     lambda n: (n[:, None] % 2, n[:, None] % 2),
-    lambda n: (WORDS[n], n),
-    lambda n: (WORDS[n].astype(bytes)[::-1].copy()[::-1], n),
+    lambda n: (NAMES[n], n),
+    lambda n: (NAMES[n].astype(bytes)[::-1].copy()[::-1], n),
     lambda n: (n > 1, n > 1),
     lambda n: (n + 1, n + 1),
     lambda n: (n - 1, n - 1),
@@ -52,162 +74,555 @@ LABELS = [
 ]
 
 
-def count_rows(example, key):
-    return {**example, "rows": jnp.asarray(len(example["image"]))}
+# A user's functions. The JAX ones take NumPy too, so that the reference compiles nothing for each shape.
 
 
-def draw_chain(draw, side):
-    """Sizes mostly fall, so that most crops fit."""
-
-    def size():
-        nonlocal side
-        sides = [draw.randint(max(1, side - 3), side + (draw.random() < 0.1)) for _ in range(2)]
-        side = min(sides)
-        return draw.choice([side, tuple(sides)])
-
-    def flag():
-        return draw.random() < 0.3
-
-    geometric = [
-        lambda: ip.random_crop(size(), pad=draw.choice([0, 1, 3, side])),
-        lambda: ip.center_crop(size()),
-        ip.random_flip,
-        lambda: ip.resize(draw.choice([size(), side + draw.randint(0, 9)]), antialias=flag()),
-        lambda: ip.resize(short_side=draw.randint(side, side + 4), antialias=flag()),
-        lambda: ip.random_resized_crop(size(), antialias=flag()),
-    ]
-    scaling = [*[ip.normalize] * 3, lambda: ip.normalize(mean=(0.4, 0.5, 0.6), std=0.25)]
-    labels = [lambda: ip.one_hot(NUM_CLASSES + flag())]
-    mixing = [lambda: ip.mixup(0.8, per_example=flag()), lambda: ip.cutmix(1.0, per_example=flag())]
-    others = [
-        ip.grayscale,
-        ip.colorize,
-        lambda: ip.color_jitter(brightness=0.4, contrast=0.3 * flag(), saturation=0.5 * flag()),
-        lambda: ip.cutout(size()),
-        lambda: ip.add_noise(0.5),
-        lambda: ip.map_examples(count_rows),
-    ]
-    anything = [*geometric, *scaling, *labels, *mixing, *others]
-    odds = [(geometric, 0.7), (geometric, 0.5), (geometric, 0.25), (others, 0.25), (scaling, 0.8)]
-    odds += [(anything, 0.15), ((labels, mixing), 0.2), (labels, 0.12), (anything, 0.1)]
-    groups = [
-        each
-        for group, odd in odds
-        if draw.random() < odd
-        for each in (group if isinstance(group, tuple) else [group])
-    ]
-    steps = [draw.choice(group)() for group in groups]
-    # The images may not change after add_noise, so it goes last.
-    return ip.chain(*sorted(steps, key=lambda step: isinstance(step, ip.add_noise)))
+def upside_down(example, key):
+    return {**example, "image": example["image"][::-1]}
 
 
-def make_source(form, images, labels, folder):
-    fields = {} if labels is None else {"label": labels}
-    if form in ("png", "jpeg"):
-        return ip.from_files(sorted(folder.glob("*.photo")), fields=fields or None)
-    if form in ("arrays", "store"):
-        source = ip.from_arrays({"image": images, **fields})
-        return source if form == "arrays" else source.save(folder / "store") or ip.load(folder / "store")
-    held = (
-        (lambda x: encoded(x, "PNG"))
-        if "bytes" in form
-        else Image.fromarray
-        if form == "pillow"
-        else np.asarray
-    )
-    examples = [{"image": held(x), **{k: v[n] for k, v in fields.items()}} for n, x in enumerate(images)]
-    return ip.as_source(examples, mixed_sizes=form == "mixed bytes")
+def ticket_for_example(example, key):
+    return {**example, "ticket": jax.random.key_data(key)[0]}
 
 
-def run_case(number, folder, monkeypatch):
-    draw, generator = random.Random(number), np.random.RandomState(number)
-    form = draw.choice(
-        ["arrays"] * 4 + ["store", "object", "large object", "pillow", "png", "png", "jpeg", "bytes"]
-    )
-    is_rgb = form not in ("arrays", "store", "object")
-    channels, least = (
-        (3,) if is_rgb else draw.choice([(), (1,), (2,), (3,), (3,), (4,)]),
-        160 if form == "jpeg" else 1,
-    )
-    shape = draw.randint(least, least + 13), draw.randint(least, least + 13)
-    dtype = np.uint8 if is_rgb else draw.choice([np.uint8] * 20 + [np.int8, np.uint16, np.float32, bool])
-    images = draw.choice(STRIDES)(generator.randint(256, size=(SIZE, *shape, *channels)).astype(dtype))
-    labels, numbers = draw.choice(LABELS)(generator.permutation(SIZE) % NUM_CLASSES)
-    transform, training = draw_chain(draw, min(*shape, 12)), draw.random() < 0.7
-    leading = split_geometric(links_of(transform))[0]
-    resizes = sum("resize" in link.step.kind for link in leading)
-    if form == "bytes" and any(getattr(link.step, "size", None) for link in leading):
-        form = "mixed bytes"
-    if form == "jpeg" and resizes:  # shrinking a JPEG as it is decoded averages, by design
-        form, images = "png", images[:, :12, :13]
-    if form in ("png", "jpeg"):
-        write_files(folder, {f"{n}.photo": encoded(x, form.upper()) for n, x in enumerate(images)})
-        images = np.stack([Image.open(file) for file in sorted(folder.glob("*.photo"))])
-    for name in ("_LARGE_IMAGE_BYTES", "_LARGE_BATCH_BYTES"):
-        monkeypatch.setattr(cutting, name, 0 if form == "large object" else 1 << 30)
+def ticket_for_batch(batch, key):
+    return {**batch, "batch_ticket": jnp.full(len(batch["id"]), jax.random.key_data(key)[0])}
 
-    def stream(source, sharding, transform):
-        return (ip.Loader if training else ip.eval_batches)(
-            source, ROWS, transform=transform, sharding=sharding
+
+def mirror_batch(batch, key):
+    return {**batch, "image": batch["image"][:, :, ::-1]}
+
+
+def speckle(example, generator):
+    assert example["id"] >= 0, "map_numpy saw padding"
+    image = example["image"].copy()
+    image[generator.random(image.shape[:2]) < 0.2] = 0
+    return {**example, "image": image}
+
+
+def measure_caption(example, generator):
+    caption = example.get("caption", "")
+    assert isinstance(caption, str)
+    return {**example, "length": np.int32(len(caption) + 100 * generator.integers(100))}
+
+
+def unchanged(example, generator):
+    return example
+
+
+class Drawer(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+
+class Data:
+    """A drawn data set. `given` has the columns that its source gets, and `held` those that a batch holds."""
+
+    def __init__(self, draw, folder):
+        self.draw, self.folder = draw, folder
+        self.generator = np.random.RandomState(draw.getrandbits(32))
+        self.form = draw.choice(ARRAY_FORMS + PHOTO_FORMS)
+        self.is_photos = self.form in PHOTO_FORMS
+        self.has_mixed_sizes = self.is_photos and draw.chance(0.4)
+        self.given, self.held, self.roles, self.scales = {}, {}, {}, {}
+        self.add_images()
+        self.add_paired_fields()
+        self.add_other_fields()
+
+    def add_images(self):
+        draw = self.draw
+        # Equalize changes only images of more than 255 pixels.
+        least = {"jpeg": 12, "large jpeg": 160}.get(self.form) or draw.choice([1, 1, 3, 3, 12])
+        self.sizes = [(draw.randint(least, least + 9), draw.randint(least, least + 9)) for _ in range(SIZE)]
+        if not self.has_mixed_sizes:
+            self.sizes = [draw.choice([self.sizes[0], self.sizes[0], (self.sizes[0][0],) * 2])] * SIZE
+        self.channels = (3,) if self.is_photos else draw.choice([(), (1,), (2,), (3,), (3,), (3,), (4,)])
+        self.dtype, self.pixel_range = np.uint8, None
+        if not self.is_photos and draw.chance(0.25):
+            self.dtype, self.pixel_range = draw.choice(HIGH_BIT_DEPTHS)
+        is_standard = self.dtype == np.uint8 or self.pixel_range is not None
+        self.scales["image"] = Scale(*(self.pixel_range or (0, 255)), is_standard)
+        self.add_pixels("image", "image", self.dtype, self.scales["image"], self.channels, multiple=1)
+
+    def add_paired_fields(self):
+        draw = self.draw
+        multiples = [1] if self.form == "large jpeg" else [1, 1, 1, 2, 3]
+        if draw.chance(0.3):
+            dtype = draw.choice([np.uint8, np.int32]) if self.form in ("arrays", "store") else np.int32
+            self.add_pixels("segmentation", "label_map", dtype, Scale(0, 200), (), draw.choice(multiples))
+        if draw.chance(0.25):
+            dtype = (
+                np.uint8 if self.is_photos else draw.choice([self.dtype, self.dtype, np.uint8, np.float32])
+            )
+            scale = self.scales["image"] if dtype == self.dtype else Scale()
+            if dtype in (self.dtype, np.uint8):
+                self.scales["target"] = scale
+            self.add_pixels("target", "image", dtype, scale, self.channels, draw.choice(multiples))
+
+    def add_pixels(self, name, role, dtype, scale, channels, multiple):
+        shapes = [(multiple * height, multiple * width, *channels) for height, width in self.sizes]
+        column = [self.generator.uniform(scale.black, scale.white, shape).astype(dtype) for shape in shapes]
+        if not self.is_photos:
+            column = self.draw.choice(STRIDES)(np.stack(column))
+        self.roles[name], self.given[name] = role, column
+        self.held[name] = [np.atleast_3d(each) for each in column] if role == "image" else column
+        if name == "image" and self.form.endswith(("png", "jpeg")):
+            files = {f"{n}.photo": encoded(x, self.form.split()[-1].upper()) for n, x in enumerate(column)}
+            write_files(self.folder, files)
+            self.given[name] = [self.folder / file for file in files]
+            self.held[name] = [np.asarray(Image.open(path)) for path in self.given[name]]
+
+    def add_other_fields(self):
+        labels, numbers = self.draw.choice(LABELS)(self.generator.permutation(SIZE) % NUM_CLASSES)
+        self.every_label = None
+        if labels is not None:
+            self.given["label"] = labels
+            self.held["label"] = numbers.astype(jax.dtypes.canonicalize_dtype(numbers.dtype))
+            self.every_label = numbers.ravel() if numbers.size == SIZE else None
+        if self.draw.chance(0.3):
+            self.held["caption"] = ["a café" + "!" * n for n in range(SIZE)]
+            self.given["caption"] = np.array(self.held["caption"])
+        if self.draw.chance(0.03):
+            self.given["keypoints"] = self.held["keypoints"] = np.ones((SIZE, 6), np.float32)
+
+    def source(self):
+        options = {"roles": {name: role for name, role in self.roles.items() if name != "image"} or None}
+        if self.form.endswith(("png", "jpeg")):
+            fields = {name: column for name, column in self.given.items() if name != "image"}
+            return ip.from_files(self.given["image"], fields=fields or None, **options)
+        if self.form in ("arrays", "store"):
+            source = ip.from_arrays(self.given, pixel_range=self.pixel_range, **options)
+            if self.form == "arrays":
+                return source
+            source.save(self.folder / "store")
+            return ip.load(self.folder / "store")
+        wrap = {"object": np.asarray, "pillow": Image.fromarray, "bytes": lambda x: encoded(x, "PNG")}
+        examples = [{name: column[n] for name, column in self.given.items()} for n in range(SIZE)]
+        examples = [example | {"image": wrap[self.form](example["image"])} for example in examples]
+        return ip.as_source(
+            examples, mixed_sizes=self.has_mixed_sizes, pixel_range=self.pixel_range, **options
         )
 
-    # Step 1 spans two epochs, or in evaluation is half padding.
-    plan = runner_of(stream(ip.from_arrays({"x": np.arange(SIZE)}), ONE_DEVICE, None)).sampler.plan(
-        range(1, 2)
-    )
-    ids, fields = plan.rows["id"], {"image": images.reshape(*images.shape[:3], -1), "label": numbers}
-    start = {
-        k: np.stack([v[n] if n >= 0 else np.zeros_like(v[0]) for n in ids])
-        for k, v in fields.items()
-        if v is not None
-    }
-    start |= {"id": ids} if training else {"id": ids, "mask": ids >= 0}
-    every_label = numbers.ravel() if numbers is not None and numbers.size == SIZE else None
-    try:
-        need(dtype == np.uint8)
-        expected = Reference(start, every_label).run(transform, plan.keys)
-    except Refused:
+    def batch(self, ids, keys):
+        """Returns the reference's batch of these examples, before any step."""
+        examples = [
+            {"id": n} | {name: column[n] for name, column in self.held.items()} for n in ids[ids >= 0]
+        ]
+        batch = reference.Batch(examples, keys, self.roles, self.scales, self.every_label)
+        return batch.replace(has_unmovable_field="keypoints" in self.held)
+
+
+class Steps:
+    """Draws short transforms that suit an image. Each rounds pixels at most once, and then only moves them."""
+
+    def __init__(self, draw, image, data):
+        self.draw, self.data = draw, data
+        self.height, self.width, self.channels = image.shape[-3:]
+
+    def size(self, least=1):
+        """Returns a size that mostly fits within the image."""
+        sides = [min(side, 18) for side in (self.height, self.width)]
+        size = tuple(max(least, side + self.draw.randint(-4, 1)) for side in sides)
+        return self.draw.choice([size, min(size)])
+
+    def least_resized(self):
+        """Returns the least side to resize to. A JPEG that shrinks twofold is decoded at a reduced size."""
+        return 12 if "jpeg" in self.data.form else self.draw.choice([1, 1, self.draw.randint(1, 18)])
+
+    def resampling(self):
+        method = self.draw.choice(["bilinear", "bilinear", "bilinear", "bicubic", "area", "nearest"])
+        return {"method": method, "antialias": self.draw.chance(0.5)}
+
+    def flip(self):
+        return self.draw.choice(
+            [ip.random_flip, ip.random_flip, ip.alternating_flip, ip.random_vertical_flip]
+        )()
+
+    def crop(self, size=None, *, may_be_too_large=True):
+        size, pad_if_needed = size or self.size(), not may_be_too_large or self.draw.chance(0.3)
+        if self.draw.chance(0.3):
+            return ip.center_crop(size, pad_if_needed=pad_if_needed)
+        return ip.random_crop(size, pad=self.draw.choice([0, 0, 1, 3]), pad_if_needed=pad_if_needed)
+
+    def to_one_size(self, size=None):
+        """Returns a transform that brings images of any sizes to one."""
+        draw, least = self.draw, self.least_resized()
+        size = size or self.size(least)
+        crop, side = self.crop(size, may_be_too_large=False), int(np.max(size)) + draw.randint(0, 2)
+        if self.height > 100 or ("jpeg" in self.data.form and np.min(size) < least):
+            return crop
+        box = draw.choice([{}, {}, {"scale": (0.9, 1.0), "ratio": (2.0, 3.0)}])
+        low = 0.6 if "jpeg" in self.data.form else 0.3
+        scale = ip.random_scale(low, 2.0, short_side=draw.choice([None, side + 8]), **self.resampling())
+        options = [
+            crop,
+            ip.resize(size, **self.resampling()),
+            ip.chain(ip.resize(short_side=side, **self.resampling()), ip.center_crop(size)),
+            ip.random_resized_crop(size, **box, **self.resampling()),
+            ip.chain(scale, draw.choice([ip.chain(), self.flip()]), crop),
+            draw.choice([resize_to_fill(size), exact_resize(size, antialias=False)]),
+        ]
+        return draw.choice(options)
+
+    def geometric(self):
+        short_side = max(self.least_resized(), min(self.height, self.width) - self.draw.randint(0, 4))
+        options = {
+            self.crop: 3,
+            self.flip: 3,
+            self.to_one_size: 5,
+            lambda: ip.resize(short_side=short_side, **self.resampling()): 1,
+            lambda: ip.random_rotate(self.draw.choice([10, 45, 180])): 2,
+            ip.random_quarter_turn: 2,
+        }
+        return self.draw.choices(list(options), list(options.values()))[0]()
+
+    def policy(self):
+        space = self.draw.choice(["timm", "torchvision", "big_vision"])
+        magnitude = self.draw.choice([0.5, 2, 9, 10])
+        return ip.trivial_augment() if self.draw.chance(0.25) else ip.rand_augment(1, magnitude, space)
+
+    def colour(self):
+        draw = self.draw
+        amounts = {"brightness": 0.4, "contrast": 0.3, "saturation": 0.5, "hue": 0.2}
+        options = [
+            ip.grayscale(),
+            ip.color_jitter(**dict(draw.sample(list(amounts.items()), draw.randint(1, 4)))),
+            ip.gaussian_blur(draw.choice([0.7, (0.1, 2.0)])),
+            ip.solarize(draw.choice([0, 100, 128])),
+            self.erasing(),
+        ]
+        return draw.choice(options)
+
+    def erasing(self):
+        erasing = ip.random_erasing(self.draw.choice([0.5, 1.0]), noise=self.draw.chance(0.5))
+        return self.draw.choice([ip.cutout(self.size()), erasing])
+
+    def scaling(self):
+        options = [
+            ip.normalize,
+            ip.normalize,
+            lambda: ip.normalize(mean=0, std=1),
+            lambda: ip.normalize(mean=(0.4, 0.5, 0.6), std=(0.25, 0.2, 0.3)),
+            lambda: ip.normalize(dtype=self.draw.choice([jnp.bfloat16, jnp.float16])),
+        ]
+        return as_tokens() if self.draw.chance(0.08) else self.draw.choice(options)()
+
+    def colorize(self):
+        return ip.colorize()
+
+    def one_hot(self):
+        return ip.one_hot(NUM_CLASSES + self.draw.chance(0.3))
+
+    def mixing(self):
+        mixup, cutmix = (make(0.8, per_example=self.draw.chance(0.3)) for make in (ip.mixup, ip.cutmix))
+        return self.draw.choice([mixup, cutmix, ip.one_of(mixup, cutmix), ip.maybe(cutmix)])
+
+    def noise(self):
+        return self.draw.choice([ip.add_noise(0.5), diffuse(self.draw.choice(["linear", "cosine"]), 50)])
+
+    def function_of_image(self):
+        options = [ip.map_numpy(speckle), ip.map_examples(upside_down), ip.map_batch(mirror_batch)]
+        return self.draw.choices(options, [3, 1, 1])[0]
+
+    def function_that_adds(self):
+        options = [
+            ip.map_numpy(measure_caption),
+            ip.map_examples(ticket_for_example, name=self.draw.choice([None, "lottery"])),
+            ip.map_batch(ticket_for_batch),
+        ]
+        return self.draw.choice(options)
+
+    def choice(self):
+        draw = self.draw
+
+        def branch():
+            start = draw.choice([ip.chain(), ip.chain(), self.flip(), ip.cutout(2)])
+            ends = [self.colour, self.colour, self.policy, self.geometric, self.function_of_image]
+            return ip.chain(start, self.choice() if draw.chance(0.1) else draw.choice(ends)())
+
+        if draw.chance(0.5):
+            return ip.maybe(branch(), draw.choice([0.3, 0.5, 0.8]))
+        if draw.chance(0.25):
+            size = self.size(self.least_resized())
+            return ip.one_of(self.to_one_size(size), self.to_one_size(size))
+        return ip.one_of(branch(), branch(), ip.chain(), weights=draw.choice([None, (3, 2, 1)]))
+
+    def anything(self):
+        sorts = [self.geometric, self.policy, self.colour, self.scaling, self.one_hot, self.mixing]
+        return self.draw.choice([*sorts, self.colorize, self.choice, self.function_of_image])()
+
+
+# The sorts of step that a chain may have, in order, each with its probability.
+AUGMENTING = [
+    (Steps.geometric, 0.55),
+    (Steps.geometric, 0.35),
+    (Steps.geometric, 0.15),
+    (Steps.function_of_image, 0.05),
+    (Steps.policy, 0.15),
+    (Steps.choice, 0.15),
+    (Steps.colour, 0.3),
+    (Steps.colorize, 0.1),
+]
+FINISHING = [
+    (Steps.anything, 0.15),
+    (Steps.scaling, 0.6),
+    (Steps.erasing, 0.08),
+    (Steps.one_hot, 0.25),
+    (Steps.mixing, 0.2),
+    (Steps.anything, 0.1),
+    (Steps.function_that_adds, 0.1),
+    (Steps.noise, 0.1),
+]
+
+
+class Chain:
+    """A drawn chain. The reference runs as it grows, so that most of its steps fit what reaches them.
+
+    Attributes:
+        stages: Ever longer starts of the chain, from the empty one to the whole. Each rounds pixels at most
+            once more than the one before it.
+        batches: What the reference gives for each stage. A chain that must be refused lacks the last.
+    """
+
+    def __init__(self, draw, data, batch):
+        self.draw, self.data = draw, data
+        self.stages, self.batches = [ip.chain()], [batch]
+
+    @property
+    def whole(self):
+        return self.stages[-1]
+
+    @property
+    def is_refused(self):
+        return len(self.batches) < len(self.stages)
+
+    def steps(self):
+        batch = self.batches[-1]
+        image = batch[batch.views[0] if batch.views else "image"][0]
+        return Steps(self.draw, image, self.data)
+
+    def grow(self, stage, *, may_be_refused=False):
+        """Makes `stage` the whole chain if the reference takes it, and returns whether it did."""
+        try:
+            self.batches.append(reference.apply(stage, self.batches[-1], done=self.whole))
+        except Refused:
+            # After a user's function, a loader cannot know the range of the pixels or of the labels.
+            if may_be_refused and not functions_in(stage):
+                self.stages.append(stage)
+            return False
+        self.stages.append(stage)
+        return True
+
+    def add(self, sorts):
+        for sort, probability in sorts:
+            if self.is_refused or not self.draw.chance(probability):
+                continue
+            before, transform = self.whole, sort(self.steps())
+            if self.batches[-1].views and functions_in(transform) and sort is not Steps.function_that_adds:
+                continue  # These functions need "image".
+            fits = self.grow(ip.chain(before, transform), may_be_refused=self.draw.chance(0.15))
+            if fits and isinstance(transform, ip.rand_augment):
+                for count in range(2, self.draw.randint(1, 3) + 1):
+                    self.grow(ip.chain(before, ip.rand_augment(count, transform.magnitude, transform.space)))
+
+    def add_views(self, start):
+        """Adds views whose chains begin with `start`'s sorts of step."""
+        before, image_steps = self.whole, self.steps()
+        counts = {name: self.draw.randint(1, 2) for name in ["large", "small"][: self.draw.randint(1, 2)]}
+        chains = {name: ip.chain(start(image_steps)) for name in counts}
+
+        def stage(chains):
+            return ip.chain(before, ip.views(**{name: (chains[name], counts[name]) for name in counts}))
+
+        if not self.grow(stage(chains)):
+            return
+        sorts = [Steps.colour, Steps.choice, Steps.policy, Steps.function_of_image, Steps.geometric]
+        for sort in self.draw.sample(sorts, self.draw.randint(0, 2)):
+            name = self.draw.choice(list(counts))
+            steps = Steps(self.draw, self.batches[-1][name][0], self.data)
+            longer = chains | {name: ip.chain(chains[name], sort(steps))}
+            if self.grow(stage(longer)):
+                chains = longer
+
+
+def draw_chain(draw, data, batch):
+    chain, has_views = Chain(draw, data, batch), draw.chance(0.12)
+    if data.has_mixed_sizes or data.form == "large jpeg":
+        if has_views:
+            chain.add_views(Steps.to_one_size)
+        if not chain.whole.steps:
+            # These may come before the sizes are made equal. They round nothing, so they need no stage.
+            start = draw.choice([ip.chain(), ip.chain(), ip.random_flip(), ip.map_numpy(speckle)])
+            start = ip.chain() if batch.has_unmovable_field else start
+            chain.grow(ip.chain(start, chain.steps().to_one_size()), may_be_refused=True)
+    elif has_views:
+        chain.add([(Steps.geometric, 0.3), (Steps.colour, 0.1)])
+        if not chain.is_refused:
+            chain.add_views(Steps.geometric)
+    chain.add([(sort, probability / 3) for sort, probability in AUGMENTING] if has_views else AUGMENTING)
+    chain.add(FINISHING)
+    return chain
+
+
+def classes_in(transform):
+    return {type(inner) for step in transform.steps for inner in (step, *reference.steps_within(step))}
+
+
+def functions_in(transform):
+    return classes_in(transform) & {ip.map_numpy, ip.map_examples, ip.map_batch}
+
+
+def raw_batch(stream):
+    """Returns the batch at STEP as it leaves the host, and its draws."""
+    return stream.raw(STEP) if isinstance(stream, ip.Loader) else stream._maker.make(STEP, raw=True)
+
+
+class Case:
+    """A drawn source and chain, and the paths by which the library can give its batch."""
+
+    def __init__(self, number, folder):
+        draw = Drawer(number)
+        self.seed, self.is_training = number, draw.chance(0.7)
+        self.data = Data(draw, folder)
+        # The ids and keys depend only on the source's length.
+        rows, draws = raw_batch(self.stream(None, source=ip.from_arrays({"x": np.arange(SIZE)})))
+        start = self.data.batch(np.asarray(rows["id"]), np.asarray(draws.keys))
+        self.chain = draw_chain(draw, self.data, start)
+
+    @functools.cached_property
+    def source(self):
+        return self.data.source()
+
+    def stream(self, transform, sharding=ONE_DEVICE, source=None):
+        make = ip.Loader if self.is_training else ip.eval_batches
+        return make(source or self.source, ROWS, seed=self.seed, transform=transform, sharding=sharding)
+
+    def on_one_device(self, transform, sharding=ONE_DEVICE):
+        stream = self.stream(transform, sharding)
+        return stream[STEP] if self.is_training else list(stream)[STEP]
+
+    def on_four_devices(self, transform):
+        return self.on_one_device(transform, FOUR_DEVICES)
+
+    def on_the_host(self, transform):
+        return self.on_one_device(ip.chain(transform, ip.map_numpy(unchanged)))
+
+    def under_jit(self, transform):
+        needs_host = self.data.has_mixed_sizes or ip.map_numpy in functions_in(transform)
+        batch, draws = raw_batch(self.stream(transform if needs_host else None))
+        return jax.jit(transform)(batch, draws)
+
+    def check(self):
+        """Returns how the case agreed with the reference, or raises AssertionError."""
+        if self.chain.is_refused:
+            self.check_refusal()
+            return "refused by both"
+        outcome = "agreed end to end"
+        for path in (self.on_the_host, self.on_one_device, self.under_jit, self.on_four_devices):
+            try:
+                outcome = outcome if self.check_end_to_end(path) else "agreed step by step"
+            except BaseException as error:
+                error.add_note(f"on the path {path.__name__}")
+                raise
+        return outcome
+
+    def check_refusal(self):
         for sharding in (ONE_DEVICE, FOUR_DEVICES):
             with pytest.raises(ValueError):
-                made = stream(make_source(form, images, labels, folder), sharding, transform)
-                if made.source.info.in_place:  # its labels and sizes are checked as they come
-                    list(made.iterate(stop=2) if training else made)
-        return {"refused"}
+                stream = self.stream(self.chain.whole, sharding)
+                if self.source.info.is_user_object:  # Its labels are checked as they come.
+                    list(stream.iterate(stop=2) if self.is_training else stream)
 
-    source = make_source(form, images, labels, folder)
-    one, four = (stream(source, sharding, transform) for sharding in (ONE_DEVICE, FOUR_DEVICES))
-    raw, draws = one._maker.make(1, raw=True)
-    if source.info.encoded:  # these are rounded to uint8 at each resize, and what follows must be exact
-        moved = Reference(start, every_label).run(transform, plan.keys, slice(len(leading)))["image"]
-        np.testing.assert_allclose(raw["image"], moved, atol=1.5 * resizes)
-        rest = Reference({**start, "image": np.asarray(raw["image"])}, every_label)
-        expected = rest.run(transform, plan.keys, slice(len(leading), None))
-    is_fused = runner_of(one).stages[-1].name == "transfer"
-    batches = [
-        one._maker.make(1),
-        four._maker.make(1),
-        *([jax.jit(transform)(raw, draws)] if is_fused else []),
-    ]
-    for batch in jax.device_get(batches):
-        assert batch.keys() == expected.keys()
-        for name, values in expected.items():
-            assert batch[name].shape == values.shape and batch[name].dtype == batches[0][name].dtype, name
-            assert (batch[name].dtype.kind == "f") == (values.dtype.kind == "f"), name
-            tolerance = 2e-5 * max(1, np.abs(values.astype(float)).max()) + 1e-4 * (name == "noisy")
-            np.testing.assert_allclose(batch[name].astype(float), values, atol=tolerance, err_msg=name)
-    return {"agreed", form, "fused" if is_fused else "jit only"}
-
-
-@pytest.mark.parametrize("first", range(0, CASES, CASES_IN_A_TEST))
-def test_every_path_agrees_with_numpy_or_all_refuse(first, tmp_path, monkeypatch):
-    counts, numbers = collections.Counter(), range(CASES)[first : first + CASES_IN_A_TEST]
-    for number in numbers:
+    def check_end_to_end(self, path):
+        """Returns whether the path agrees end to end. If it does not, it must agree step by step."""
+        found = jax.device_get(path(self.chain.whole))
+        self.check_form(found, self.chain.batches[-1])
         try:
-            counts.update(run_case(number, tmp_path / str(number), monkeypatch))
+            check_values(found, self.chain.batches[-1])
+        except AssertionError:
+            self.check_step_by_step(path, found)
+            return False
+        return True
+
+    def check_step_by_step(self, path, last):
+        """Gives the reference the path's own result for each stage, as a later one may amplify a rounding."""
+        stages, batch = self.chain.stages, self.chain.batches[0]
+        for done, stage in itertools.pairwise(stages):
+            found = last if stage is stages[-1] else jax.device_get(path(stage))
+            batch = reference.apply(stage, batch, done=done)
+            self.check_form(found, batch)
+            check_values(found, batch, f"after {stage}")
+            batch = batch.with_fields(**{name: found[name] for name in batch.arrays()})
+        assert len(stages) > 1, "the untransformed batch differs"
+
+    def check_form(self, found, batch):
+        """Checks the fields' names, shapes and dtypes, and the rows of padding."""
+        expected, count = batch.arrays(), len(batch.examples)
+        forms = {name: ((ROWS, *values.shape[1:]), values.dtype) for name, values in expected.items()}
+        if not self.is_training:
+            forms["mask"] = (ROWS,), np.dtype(bool)
+        assert {name: (values.shape, values.dtype) for name, values in found.items()} == forms
+        if self.is_training:
+            return
+        assert found["mask"].tolist() == [row < count for row in range(ROWS)]
+        for name, values in found.items():
+            is_class_label = name == "label" and values.dtype.kind == "i" and values.size == ROWS
+            if name == "id" or is_class_label:
+                assert (values[count:] == -1).all(), f"the padding of {name}"
+            elif name.endswith("segmentation"):
+                assert (values[count:] == 255).all(), f"the padding of {name}"
+
+
+def check_values(found, batch, where=""):
+    """Checks the real rows. Pixels may differ by a level of 255, other floats slightly, and the rest not."""
+    for name, expected in batch.arrays().items():
+        tolerance = batch.scales[name].level if name in batch.scales else 0
+        if jnp.issubdtype(expected.dtype, jnp.floating):
+            largest = max(1, np.abs(expected.astype(float)).max())
+            tolerance += largest * max(1e-4, float(jnp.finfo(expected.dtype).eps))
+        real = found[name][: len(expected)].astype(float)
+        np.testing.assert_allclose(real, expected.astype(float), 0, tolerance, err_msg=f"{name} {where}")
+
+
+@pytest.mark.parametrize("first", CASES[::CASES_IN_A_TEST])
+def test_every_path_agrees_with_the_reference_or_the_chain_is_refused(first, tmp_path):
+    counts = collections.Counter()
+    for number in range(first, min(first + CASES_IN_A_TEST, CASES.stop)):
+        case = Case(number, tmp_path / str(number))
+        try:
+            counts[case.check()] += 1
         except BaseException as error:
-            error.add_note(f"in case {number}")
+            error.add_note(f"in case {number}, of {case.data.form}: {case.chain.whole}")
             raise
     print(dict(counts))
-    assert counts["agreed"] > len(numbers) / 3
-    if CASES > CASES_IN_A_TEST:
-        jax.clear_caches()  # thousands of programs would use up the memory maps
+    if len(CASES) > CASES_IN_A_TEST:
+        jax.clear_caches()  # Thousands of programs would use up the memory maps.
+
+
+def public_steps():
+    """Returns the class of every transform that `ip` exports, whether as a class or through a function."""
+    flip = ip.random_flip()
+    made_by_functions = {"one_of": ip.one_of(flip), "views": ip.views(view=(flip, 1)), "chain": flip}
+    classes = set()
+    for name in set(ip.__all__) - {"Transform"}:
+        value = getattr(ip, name)
+        if inspect.isclass(value) and issubclass(value, ip.Transform):
+            classes.add(value)
+        elif inspect.isfunction(value) and value.__module__.startswith("input_pipeline.transforms"):
+            classes.add(type(made_by_functions[name]))
+    return classes
+
+
+def test_every_public_transform_has_a_reference():
+    assert {each.__name__ for each in public_steps()} - reference.STEPS.keys() == set()
+
+
+def test_every_step_that_has_a_reference_is_drawn(tmp_path):
+    missing = set(reference.STEPS)
+    for number in range(1000):
+        chain = Case(number, tmp_path / str(number)).chain
+        if not chain.is_refused:
+            missing -= {each.__name__ for each in classes_in(chain.whole)}
+        if not missing:
+            break
+    assert not missing
