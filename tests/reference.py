@@ -62,7 +62,7 @@ class Batch:
         roles: "image" or "label_map" for each field that follows the geometry, "image" itself included.
         scales: The `Scale` of each field of pixels. A paired image that `normalize` leaves alone has none.
         every_label: All of the source's class numbers, or None if its labels are not classes.
-        has_unmovable_field: Whether a field without a role looks spatial, which rules out geometric steps.
+        has_unmovable_field: Whether a field without a role looks spatial, which rules out moving pixels.
         views: The names of the views that have replaced "image".
     """
 
@@ -230,10 +230,8 @@ class Layer(NamedTuple):
         for axis, side in axes:
             weights = resize_weights(values.shape[axis], side, method, antialias)
             values = np.moveaxis(np.tensordot(weights, values, (1, axis)), 0, axis)
-            if self.values.dtype == np.uint8:
-                values = values.clip(0, 255)
-        if self.values.dtype.kind in "iu":  # Bicubic overshoots at sharp edges.
-            values = values.clip(np.iinfo(self.values.dtype).min, np.iinfo(self.values.dtype).max)
+            if self.values.dtype.kind in "iu":  # Bicubic overshoots at sharp edges.
+                values = values.clip(np.iinfo(self.values.dtype).min, np.iinfo(self.values.dtype).max)
         return rounded(values, self.values)
 
     def sampled(self, y, x, method, gap=0):
@@ -485,9 +483,7 @@ def cutout(step, rng, image, scale):
 
 @colour_step
 def random_erasing(step, rng, image, scale):
-    if step.noise:
-        need(jnp.issubdtype(image.dtype, jnp.floating))
-        image = image.astype(np.float32)
+    need(not step.noise or jnp.issubdtype(image.dtype, jnp.floating))
     height, width = image.shape[:2]
     areas, ratios = np.linspace(*step.scale, 96)[:, None] * height * width, np.geomspace(*step.ratio, 96)
     heights, widths = np.sqrt(areas * ratios).round(), np.sqrt(areas / ratios).round()
@@ -514,7 +510,7 @@ PER_VIEW |= {"rand_augment", "trivial_augment", "normalize", "as_tokens"}
 
 @batch_step
 def rand_augment(call, batch):
-    need("image" in batch and batch["image"][0].shape[-1] in (1, 3))
+    need(batch["image"][0].shape[-1] in (1, 3) and not batch.has_unmovable_field)
     scale, examples = batch.scales["image"], []
     for example, rng in zip(batch.examples, call.rngs(batch), strict=True):
         example = example | {"image": to_levels(example["image"], scale)}
@@ -607,24 +603,32 @@ def smoothed(values):
     return smooth
 
 
+def scaled(batch, convert, new_scale):
+    """Converts the image, and each paired image that has a scale, from float64 on 0 to 255."""
+    need("image" in batch)
+    names = batch.roles.keys() & batch.scales.keys()
+    columns = {
+        name: [convert(to_levels(image, batch.scales[name]).astype(float)) for image in batch[name]]
+        for name in names
+    }
+    return batch.with_fields(**columns).replace(scales=batch.scales | dict.fromkeys(names, new_scale))
+
+
 @batch_step
 def normalize(call, batch):
-    need("image" in batch)
-    mean, std, dtype = np.array(call.step.mean), np.array(call.step.std), np.dtype(call.step.dtype)
+    mean, std = np.array(call.step.mean), np.array(call.step.std)
+
+    def convert(levels):
+        need({mean.size, std.size} <= {1, levels.shape[-1]})
+        return ((levels / 255 - mean) / std).astype(call.step.dtype)
+
     black = float((-mean / std).min())
-    new_scale = Scale(black, black + 1 / float(std.min()), is_standard=False)
-    for name in batch.roles.keys() & batch.scales.keys():
-        need({mean.size, std.size} <= {1, batch[name][0].shape[-1]})
-        levels = [to_levels(image, batch.scales[name]).astype(float) for image in batch[name]]
-        batch = batch.with_fields(**{name: [((each / 255 - mean) / std).astype(dtype) for each in levels]})
-        batch = batch.replace(scales=batch.scales | {name: new_scale})
-    return batch
+    return scaled(batch, convert, Scale(black, black + 1 / float(std.min()), is_standard=False))
 
 
 @batch_step
 def as_tokens(call, batch):
-    tokens = [to_levels(image, batch.scales["image"]).astype(np.int32) for image in batch["image"]]
-    return batch.with_fields(image=tokens).replace(scales=batch.scales | {"image": Scale()})
+    return scaled(batch, lambda levels: levels.astype(np.int32), Scale())
 
 
 @batch_step
@@ -688,7 +692,7 @@ def one_hot(call, batch):
 def mixed(call, batch, mix):
     """Mixes each example with its partner in the reversed batch, unless that is padding.
 
-    `mix` takes (rng, image, partner's image, share to keep), and returns the image and the share that it kept.
+    `mix` takes (rng, image, partner's image, share to keep), and returns the image and the share kept.
     """
     images, labels = batch["image"], batch["label"]
     need(len(batch.roles) == 1 and labels[0].ndim == 1)
@@ -708,7 +712,8 @@ def mixed(call, batch, mix):
 @batch_step
 def mixup(call, batch):
     def mix(rng, ours, theirs, share):
-        return np.float32(share * ours.astype(float) + (1 - share) * theirs.astype(float)), share
+        dtype = ours.dtype if jnp.issubdtype(ours.dtype, jnp.floating) else np.float32
+        return (share * ours.astype(float) + (1 - share) * theirs.astype(float)).astype(dtype), share
 
     return mixed(call, batch, mix)
 

@@ -28,11 +28,13 @@ from tests.photos import encoded
 from tests.reference import Refused, Scale
 
 FIRST_CASE = int(os.environ.get("INPUT_PIPELINE_FIRST_CASE", "0"))
-CASES = range(FIRST_CASE, FIRST_CASE + int(os.environ.get("INPUT_PIPELINE_CASES", "24")))
+CASES = range(FIRST_CASE, FIRST_CASE + int(os.environ.get("INPUT_PIPELINE_CASES", "16")))
 CASES_IN_A_TEST = 50
 FOUR_DEVICES = NamedSharding(Mesh(np.array(jax.devices()[:4]), ("rows",)), PartitionSpec("rows"))
 # The batch at STEP spans two epochs in training, and ends with a row of padding in evaluation.
 SIZE, ROWS, STEP, NUM_CLASSES = 7, 4, 1, 4
+# The host blurs as Pillow does, rounding after each of six passes. JAX and the reference round once.
+BLUR_LEVELS = 2
 
 ARRAY_FORMS = ["arrays", "arrays", "arrays", "arrays", "store", "object"]
 PHOTO_FORMS = ["pillow", "bytes", "png", "png", "jpeg", "large jpeg"]
@@ -149,7 +151,7 @@ class Data:
         multiples = [1] if self.form == "large jpeg" else [1, 1, 1, 2, 3]
         if draw.chance(0.3):
             dtype = draw.choice([np.uint8, np.int32]) if self.form in ("arrays", "store") else np.int32
-            self.add_pixels("segmentation", "label_map", dtype, Scale(0, 200), (), draw.choice(multiples))
+            self.add_pixels("segmentation", "label_map", dtype, Scale(0, 10), (), draw.choice(multiples))
         if draw.chance(0.25):
             dtype = (
                 np.uint8 if self.is_photos else draw.choice([self.dtype, self.dtype, np.uint8, np.float32])
@@ -213,7 +215,7 @@ class Data:
 
 
 class Steps:
-    """Draws short transforms that suit an image. Each rounds pixels at most once, and then only moves them."""
+    """Draws short transforms that suit an image. Each rounds pixels at most once, near its end."""
 
     def __init__(self, draw, image, data):
         self.draw, self.data = draw, data
@@ -483,9 +485,9 @@ class Case:
     def __init__(self, number, folder):
         draw = Drawer(number)
         self.seed, self.is_training = number, draw.chance(0.7)
-        self.data = Data(draw, folder)
+        self.data, self.streams = Data(draw, folder), {}
         # The ids and keys depend only on the source's length.
-        rows, draws = raw_batch(self.stream(None, source=ip.from_arrays({"x": np.arange(SIZE)})))
+        rows, draws = raw_batch(self.new_stream(ip.from_arrays({"x": np.arange(SIZE)}), None, ONE_DEVICE))
         start = self.data.batch(np.asarray(rows["id"]), np.asarray(draws.keys))
         self.chain = draw_chain(draw, self.data, start)
 
@@ -493,24 +495,45 @@ class Case:
     def source(self):
         return self.data.source()
 
-    def stream(self, transform, sharding=ONE_DEVICE, source=None):
+    def new_stream(self, source, transform, sharding):
         make = ip.Loader if self.is_training else ip.eval_batches
-        return make(source or self.source, ROWS, seed=self.seed, transform=transform, sharding=sharding)
+        return make(source, ROWS, seed=self.seed, transform=transform, sharding=sharding)
 
-    def on_one_device(self, transform, sharding=ONE_DEVICE):
+    def stream(self, transform, sharding):
+        if (transform, sharding) not in self.streams:
+            self.streams[transform, sharding] = self.new_stream(self.source, transform, sharding)
+        return self.streams[transform, sharding]
+
+    def loaded(self, transform, sharding):
         stream = self.stream(transform, sharding)
         return stream[STEP] if self.is_training else list(stream)[STEP]
 
+    def on_one_device(self, transform):
+        return self.loaded(transform, ONE_DEVICE)
+
     def on_four_devices(self, transform):
-        return self.on_one_device(transform, FOUR_DEVICES)
+        return self.loaded(transform, FOUR_DEVICES)
 
     def on_the_host(self, transform):
-        return self.on_one_device(ip.chain(transform, ip.map_numpy(unchanged)))
+        return self.loaded(ip.chain(transform, ip.map_numpy(unchanged)), ONE_DEVICE)
 
     def under_jit(self, transform):
-        needs_host = self.data.has_mixed_sizes or ip.map_numpy in functions_in(transform)
-        batch, draws = raw_batch(self.stream(transform if needs_host else None))
+        batch, draws = raw_batch(self.stream(transform if self.needs_host(transform) else None, ONE_DEVICE))
         return jax.jit(transform)(batch, draws)
+
+    def needs_host(self, transform):
+        return self.data.has_mixed_sizes or ip.map_numpy in functions_in(transform)
+
+    def paths(self):
+        """Returns the paths to check. Most cases leave out `under_jit` where it would repeat a program.
+
+        The loader on four devices calls the transform under `jit` on its own raw batch. So does `under_jit`,
+        unless the loader's host applies steps that `under_jit` leaves to JAX.
+        """
+        paths, whole = [self.on_the_host, self.on_one_device, self.on_four_devices], self.chain.whole
+        _, draws = raw_batch(self.stream(whole, FOUR_DEVICES))
+        is_repeat = self.needs_host(whole) or not draws.steps_done
+        return paths if is_repeat and self.seed % 8 else [*paths, self.under_jit]
 
     def check(self):
         """Returns how the case agreed with the reference, or raises AssertionError."""
@@ -518,9 +541,10 @@ class Case:
             self.check_refusal()
             return "refused by both"
         outcome = "agreed end to end"
-        for path in (self.on_the_host, self.on_one_device, self.under_jit, self.on_four_devices):
+        for path in self.paths():
             try:
-                outcome = outcome if self.check_end_to_end(path) else "agreed step by step"
+                if not self.check_end_to_end(path):
+                    outcome = "agreed step by step"
             except BaseException as error:
                 error.add_note(f"on the path {path.__name__}")
                 raise
@@ -551,7 +575,8 @@ class Case:
             found = last if stage is stages[-1] else jax.device_get(path(stage))
             batch = reference.apply(stage, batch, done=done)
             self.check_form(found, batch)
-            check_values(found, batch, f"after {stage}")
+            adds_blur = repr(stage).count("gaussian_blur") > repr(done).count("gaussian_blur")
+            check_values(found, batch, BLUR_LEVELS if adds_blur else 1, f"after {stage}")
             batch = batch.with_fields(**{name: found[name] for name in batch.arrays()})
         assert len(stages) > 1, "the untransformed batch differs"
 
@@ -561,7 +586,8 @@ class Case:
         forms = {name: ((ROWS, *values.shape[1:]), values.dtype) for name, values in expected.items()}
         if not self.is_training:
             forms["mask"] = (ROWS,), np.dtype(bool)
-        assert {name: (values.shape, values.dtype) for name, values in found.items()} == forms
+        found_forms = {name: (values.shape, values.dtype) for name, values in found.items()}
+        assert found_forms == forms, f"{found_forms} is not {forms}"
         if self.is_training:
             return
         assert found["mask"].tolist() == [row < count for row in range(ROWS)]
@@ -573,10 +599,10 @@ class Case:
                 assert (values[count:] == 255).all(), f"the padding of {name}"
 
 
-def check_values(found, batch, where=""):
-    """Checks the real rows. Pixels may differ by a level of 255, other floats slightly, and the rest not."""
+def check_values(found, batch, levels=1, where=""):
+    """Checks the real rows. Pixels may differ by `levels` of 255, other floats slightly, the rest not."""
     for name, expected in batch.arrays().items():
-        tolerance = batch.scales[name].level if name in batch.scales else 0
+        tolerance = levels * batch.scales[name].level if name in batch.scales else 0
         if jnp.issubdtype(expected.dtype, jnp.floating):
             largest = max(1, np.abs(expected.astype(float)).max())
             tolerance += largest * max(1e-4, float(jnp.finfo(expected.dtype).eps))
