@@ -15,7 +15,11 @@ from benchmarks.workloads import Job
 def _loader(job: Job, source: ip.Source) -> ip.Loader:
     data, size = {"train": source}, job.batch_size
     if job.name == "label_map":  # the recipe would crop no more than the images' short side
-        steps = ip.random_scale(0.5, 2.0, antialias=False), ip.random_flip(), ip.random_crop(224, pad_if_needed=True)
+        steps = (
+            ip.random_scale(0.5, 2.0, antialias=False),
+            ip.random_flip(),
+            ip.random_crop(224, pad_if_needed=True),
+        )
         return ip.Loader(source, size, transform=ip.chain(*steps, ip.normalize()))
     resizing: dict[str, Any] = {"batch_size": size, "antialias": False}
     return {

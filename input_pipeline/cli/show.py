@@ -14,8 +14,7 @@ from PIL import Image, ImageOps
 from input_pipeline.cli.arguments import default_source, loader_of, names_a_loader
 from input_pipeline.images.contact_sheet import contact_sheet, painted
 from input_pipeline.schema import UNLABELLED, Field, Info, LabelMapField, Rows, full_range, whole_number
-from input_pipeline.transforms.base import steps_within
-from input_pipeline.transforms.base import open_view
+from input_pipeline.transforms.base import open_view, steps_within
 from input_pipeline.transforms.views import Views
 
 _THUMBNAIL_SIDE = 160

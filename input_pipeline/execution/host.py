@@ -21,7 +21,6 @@ from input_pipeline.schema import (
     ClassLabelField,
     Field,
     Info,
-    LabelMapField,
     Picked,
     Rows,
     cast_for_batch,
@@ -169,8 +168,6 @@ def fields_in_batch(info: Info, *, with_text: bool) -> dict[str, Field]:
             fields[name] = field
         elif field.is_spatial and info.encoded:
             fields[name] = ANY_PHOTO if field.is_interpolated else ANY_LABEL_MAP
-        elif isinstance(field, LabelMapField) and info.is_user_object and field.dtype.itemsize < 4:
-            fields[name] = field._replace(dtype=np.dtype(np.int32))  # A later example may need more room.
         elif with_text or is_numeric(field.in_batch(name).dtype):
             fields[name] = field.in_batch(name)
     return fields

@@ -461,7 +461,9 @@ def _scratch_bytes(axes: np.ndarray, filters: np.ndarray, pixel_bytes: int) -> i
     for (box_height, box_width), (height, width), filter_ in zip(boxes, sizes, filters, strict=True):
         total += pixel_bytes * (height + box_height) * width  # These are the output, and one axis resized.
         # The weights and single rows take this much along each side.
-        total += (64 + 24 * pixel_bytes) * (height + width) + (48 + 6 * pixel_bytes) * (box_height + box_width)
+        total += (64 + 24 * pixel_bytes) * (height + width) + (48 + 6 * pixel_bytes) * (
+            box_height + box_width
+        )
         if filter_ == Filter.ROTATED_BILINEAR:
             total += 4 * box_height * box_width
     return total

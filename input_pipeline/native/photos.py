@@ -232,7 +232,12 @@ def _needed(first: ndarray, may_cut: bool) -> Box:
 def _union(boxes: ndarray) -> Box:
     top, left, bottom, right = boxes[0, 0], boxes[0, 1], boxes[0, 2], boxes[0, 3]
     for box in boxes:
-        top, left, bottom, right = min(top, box[0]), min(left, box[1]), max(bottom, box[2]), max(right, box[3])
+        top, left, bottom, right = (
+            min(top, box[0]),
+            min(left, box[1]),
+            max(bottom, box[2]),
+            max(right, box[3]),
+        )
     return top, left, bottom, right
 
 

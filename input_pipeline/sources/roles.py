@@ -1,15 +1,10 @@
 """Checks a user's `roles=`, and gives each field that it names its kind."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 
-import numpy as np
-
-from input_pipeline.images.photo import PHOTO, stacked
 from input_pipeline.schema import (
     KINDS,
-    DataError,
     Field,
     ImageField,
     Info,
@@ -18,7 +13,6 @@ from input_pipeline.schema import (
     size_multiple,
     unknown_name,
 )
-from input_pipeline.sources.fields import as_photo
 from input_pipeline.sources.source import Source, WithInfo
 
 Roles = Mapping[str, str]  # A role for each field, as users give them.
@@ -85,19 +79,3 @@ def _check_spatial(name: str, kind: Kind, fields: Mapping[str, Field]) -> None:
         raise ValueError(
             f"{name!r} is {dtype}, which the role {kind.role} cannot be. Convert it with astype."
         )
-
-
-def beside_photos(rows: np.ndarray, name: str, role: Kind, images: np.ndarray) -> np.ndarray:
-    """Returns a field's rows as photos, and raises DataError unless each has its image's size."""
-    paths = images["path"]
-    if rows.dtype != PHOTO:
-        rows = stacked(
-            as_photo(row, role, os.fsdecode(bytes(path))) for row, path in zip(rows, paths, strict=True)
-        )
-    for row in np.flatnonzero((rows["height"] != images["height"]) | (rows["width"] != images["width"])):
-        own, theirs = (f"{each['height'][row]} x {each['width'][row]}" for each in (rows, images))
-        raise DataError(
-            f"{name!r} of {os.fsdecode(bytes(paths[row]))} is {own}, but its image is {theirs}. "
-            "Give them one size."
-        )
-    return rows

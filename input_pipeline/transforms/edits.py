@@ -114,10 +114,12 @@ def apply_edits(
 def _apply_edit(kind: Edit, image: jax.Array, amounts: jax.Array) -> jax.Array:
     if kind is Edit.MOVE_NEAREST:
         return _move_nearest(image, amounts)
+    if kind is Edit.BLUR:
+        return _blur(image, amounts)
     new = _EDITS[kind](image.astype(jnp.float32), amounts)
     if image.dtype == np.uint8:
-        return round_to_bytes(new) if kind is Edit.BLUR else truncate_to_bytes(new)
-    return new if kind in (*MOVES, Edit.BLUR) else new.clip(0, 255)
+        return truncate_to_bytes(new)
+    return new if kind in MOVES else new.clip(0, 255)
 
 
 def _move_nearest(image: jax.Array, amounts: jax.Array) -> jax.Array:
@@ -184,15 +186,20 @@ def _fill(image: jax.Array, amounts: jax.Array) -> jax.Array:
 
 
 def _blur(image: jax.Array, amounts: jax.Array) -> jax.Array:
-    def three_boxes(side: int) -> jax.Array:
-        """Returns the matrix of three box filters. The pixels at the edges repeat without end."""
-        edges = np.concatenate([[-np.inf], np.arange(side - 1) + 0.5, [np.inf]]).astype(np.float32)
-        once = jnp.diff(((edges - jnp.arange(side)[:, None]) / (2 * amounts[0] + 1)).clip(-0.5, 0.5))
-        return jnp.einsum("ij,jk,kl->il", once, once, once, precision="highest")
+    """Applies a box filter three times across and three times down. Bytes are rounded each time, as in Pillow."""
 
-    return jnp.einsum(
-        "yh,hwc,xw->yxc", three_boxes(len(image)), image, three_boxes(image.shape[1]), precision="highest"
-    )
+    def box_matrix(side: int) -> jax.Array:
+        # The pixels at the edges repeat without end.
+        edges = np.concatenate([[-np.inf], np.arange(side - 1) + 0.5, [np.inf]]).astype(np.float32)
+        return jnp.diff(((edges - jnp.arange(side)[:, None]) / (2 * amounts[0] + 1)).clip(-0.5, 0.5))
+
+    is_bytes = image.dtype == np.uint8
+    for formula, side in (("xw,hwc->hxc", image.shape[1]), ("yh,hwc->ywc", image.shape[0])):
+        matrix = box_matrix(side).astype(np.float32)
+        for _ in range(3):
+            image = jnp.einsum(formula, matrix, image.astype(np.float32), precision="highest")
+            image = round_to_bytes(image) if is_bytes else image
+    return image
 
 
 _EDITS: dict[Edit, Callable[[jax.Array, jax.Array], jax.Array]] = {
@@ -208,5 +215,4 @@ _EDITS: dict[Edit, Callable[[jax.Array, jax.Array], jax.Array]] = {
     Edit.COLOR: lambda image, amounts: _away_from(_gray(image), image, amounts),
     Edit.SHARPNESS: lambda image, amounts: _away_from(_smooth(image), image, amounts),
     Edit.FILL: _fill,
-    Edit.BLUR: _blur,
 }
