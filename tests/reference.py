@@ -15,16 +15,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp  # only for its rules about dtypes
 import numpy as np
-from input_pipeline.transforms.links import links_of
 from scipy.special import erfinv
 
-<<<<<<< HEAD
-from input_pipeline.transforms.geometry import height_and_width
-from input_pipeline.transforms.warp import Warp
-=======
 from input_pipeline.transforms.edits import Edit
 from input_pipeline.transforms.rng import Rng
->>>>>>> reference
 
 UNLABELLED = 255
 LUMA, PILLOW_LUMA = np.array([0.2989, 0.587, 0.114]), np.array([0.299, 0.587, 0.114])

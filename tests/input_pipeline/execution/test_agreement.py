@@ -15,20 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from input_pipeline.transforms.links import links_of, split_geometric
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from PIL import Image
 
 import input_pipeline as ip
-<<<<<<< HEAD
-from input_pipeline.execution import cutting
-from input_pipeline.loading.loader import runner_of
-=======
 from input_pipeline.transforms.color import as_tokens
 from input_pipeline.transforms.geometry import exact_resize, resize_to_fill
 from input_pipeline.transforms.noise import diffuse
 from tests import reference
->>>>>>> reference
 from tests.helpers import ONE_DEVICE, write_files
 from tests.photos import encoded
 from tests.reference import Refused, Scale
