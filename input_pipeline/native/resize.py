@@ -1,6 +1,7 @@
 """Kernels that resize a box of an image, to the same bytes that OpenCV on x86 and Pillow 13 give.
 
 `down` and `across` are records of `binding.AXIS`. The kernels write only the output's valid window.
+A tap is an input pixel that contributes to an output pixel.
 """
 
 import math
@@ -26,8 +27,14 @@ _OPENCV_ONE, _PILLOW_BITS = 2048, 22  # Both libraries count their weights in in
 _HALF = 1 << (_PILLOW_BITS - 1)
 _AT_ONCE = 4  # This many pixels fill a vector.
 
-# For each of four new pixels: loads two old ones that lie side by side, and blends each channel. It stays in
-# 16 bits by taking each weight's low four bits apart, and each half of a vector makes two pixels.
+# Resizes part of an RGB row. For each of four output pixels, it loads the two input pixels at the byte
+# `places[n]`, and writes `(near * near_weight + far * far_weight) >> 4` for each channel, as int16. Each half
+# of a vector makes two pixels in six of its eight lanes, so two spare numbers are written after the twelve.
+#
+# To stay in 16 bits, it multiplies by each weight's high bits and low four bits separately. So `weights` is
+# four vectors: `near_weight >> 4`, `far_weight >> 4`, `near_weight & 15` and `far_weight & 15`.
+#
+# The two shuffles widen the near and the far pixels' bytes to 16 bits. Lane 32 is a zero.
 _NEAR = [x for half in (0, 16) for byte in (0, 1, 2, 8, 9, 10, 0, 0) for x in (half + byte, 32)]
 _FAR = [byte if byte == 32 else byte + 3 for byte in _NEAR]
 _blend_across = operation(
@@ -99,12 +106,14 @@ def used_by_bilinear(axis: Any) -> tuple[int, int]:
 
 @compiled
 def _weights(share: np.float32) -> tuple[np.int16, np.int16]:
+    """Returns OpenCV's integer weights for two taps, where the second has this share."""
     one = np.float32(_OPENCV_ONE)
     return np.int16(np.rint((np.float32(1) - share) * one)), np.int16(np.rint(share * one))
 
 
 @compiled
 def _blend_down(upper: ndarray, lower: ndarray, near: np.int16, far: np.int16, out: ndarray) -> None:
+    """Blends two rows from `_blend_across` into bytes, and drops low bits at the same points as OpenCV."""
     for x in range(len(out)):
         above, below = np.int32(upper[x] * near) >> 16, np.int32(lower[x] * far) >> 16
         out[x] = np.uint16(np.int16(above) + np.int16(below) + 2) >> 2
@@ -112,7 +121,11 @@ def _blend_down(upper: ndarray, lower: ndarray, near: np.int16, far: np.int16, o
 
 @compiled
 def bilinear(old: ndarray, down: Any, across: Any, out: ndarray, scratch: ndarray) -> None:
-    """Resizes an RGB image as `cv2.resize` does."""
+    """Resizes an RGB image as `cv2.resize` does.
+
+    Each input row that is needed is resized across once, into `wide`, which holds the latest even row and the
+    latest odd one. Each output row is then a blend of those two.
+    """
     top, left, height, width = box_of(down, across)
     count = across.stop - across.first
     # A vector reads a few bytes past a row's end, which after the last row may not be ours.
@@ -126,7 +139,8 @@ def bilinear(old: ndarray, down: Any, across: Any, out: ndarray, scratch: ndarra
         before, share = _two_taps(across, across.first + min(x, count - 1), width)
         near, far = _weights(share if 0 <= before < width - 1 else np.float32(0))
         places[x] = 3 * (left + min(max(before, 0), width - 1))
-        own, first_lane = weights[x >> 2], 4 * (x & 2) + 3 * (x & 1)
+        own = weights[x >> 2]
+        first_lane = 4 * (x & 2) + 3 * (x & 1)  # A group's pixels start in the lanes 0, 3, 8 and 11.
         for lane in range(first_lane, first_lane + 3):
             own[0, lane], own[1, lane], own[2, lane], own[3, lane] = near >> 4, far >> 4, near & 15, far & 15
     even = odd = -1  # These are the input rows that `wide` holds.
@@ -161,7 +175,12 @@ def _share(filter_: int, distance: float, scale: float) -> float:
 
 @compiled
 def _taps(axis: Any, length: int, filter_: int, scratch: ndarray) -> tuple[ndarray, ndarray, ndarray]:
-    """Returns the span of input pixels for each output pixel, their weights, and the rest of `scratch`."""
+    """Returns the taps of each valid output pixel along an axis with `length` input pixels.
+
+    Returns:
+        Where each output pixel's taps start and stop; their weights, which have _PILLOW_BITS binary places
+        and sum to about one; and the rest of `scratch`.
+    """
     scale = length / axis.resized_length
     reach = 1.0 if filter_ == Filter.BILINEAR else max(scale, 1.0)
     if filter_ == Filter.BICUBIC:
@@ -170,14 +189,15 @@ def _taps(axis: Any, length: int, filter_: int, scratch: ndarray) -> tuple[ndarr
     weights, scratch = take(scratch, (len(spans), 2 * math.ceil(reach) + 1), np.int32)
     shares, _ = take(scratch, weights.shape[1], np.float64)
     for new in range(len(spans)):
-        place, total = axis.offset + axis.sign * (axis.first + new), 0.0
+        place = axis.offset + axis.sign * (axis.first + new)
         centre = (place + 0.5) * scale
         start, stop = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), length)
         spans[new, 0], spans[new, 1] = start, stop
+        total = 0.0
         for tap in range(stop - start):
             shares[tap] = _share(filter_, abs(start + tap - centre + 0.5), scale)
             total += shares[tap]
-        for tap in range(stop - start):
+        for tap in range(stop - start):  # A half rounds away from zero.
             weights[new, tap] = int(
                 math.copysign(0.5, shares[tap]) + shares[tap] / total * (1 << _PILLOW_BITS)
             )
@@ -186,11 +206,13 @@ def _taps(axis: Any, length: int, filter_: int, scratch: ndarray) -> tuple[ndarr
 
 @compiled
 def _as_byte(total: int) -> int:
+    """Converts a weighted sum to a byte. Sums start at _HALF, so that this rounds to the nearest level."""
     return min(max(total >> _PILLOW_BITS, 0), 255)
 
 
 @compiled
 def _filter_across(row: ndarray, channels: int, spans: ndarray, weights: ndarray, out: ndarray) -> None:
+    """Resizes one row, with the spans and weights from `_taps`."""
     if channels == 3:
         for x in range(len(spans)):
             red = green = blue = _HALF
@@ -232,11 +254,12 @@ def filtered(
     rows, down_weights, scratch = _taps(down, height, filter_, scratch)
     sums, scratch = take(scratch, channels * (width if is_down_first else len(columns)), np.int32)
     between, scratch = take(scratch, (1 if is_down_first else height, len(sums)), np.uint8)
-    if not is_down_first:
+    if not is_down_first:  # After a flip, the last output row has the first input rows.
         for y in range(min(rows[0, 0], rows[-1, 0]), max(rows[0, 1], rows[-1, 1])):
             _filter_across(old[top + y][channels * left :], channels, columns, across_weights, between[y])
     for y in range(len(rows)):
-        start, stop, target = rows[y, 0], rows[y, 1], out[down.first + y][channels * across.first :]
+        start, stop = rows[y, 0], rows[y, 1]
+        target = out[down.first + y][channels * across.first :]
         if is_down_first:
             _filter_down(old[top + start : top + stop], channels * left, down_weights[y], sums, between[0])
             _filter_across(between[0], channels, columns, across_weights, target)
@@ -260,8 +283,12 @@ def _exact_taps(axis: Any, at: int) -> tuple[int, int, np.float32, np.float32]:
 def exact(
     old: ndarray, channels: int, down: Any, across: Any, scaling: ndarray, out: ndarray, scratch: ndarray
 ) -> None:
-    """Resizes bilinearly in float32 and scales the result, without rounding. It writes all of `out`."""
-    size, centre, scale = out.shape[1], scaling[0], scaling[1]
+    """Resizes bilinearly in float32 and scales the result, without rounding. It writes all of `out`.
+
+    It uses `wide` as `bilinear` does. `scaling` is as in normalize.py, and must cover a whole row of `out`.
+    """
+    size = out.shape[1]
+    centre, scale = scaling[0], scaling[1]
     places, scratch = take(scratch, (2, size), np.uint32)
     weights, scratch = take(scratch, (2, size), np.float32)
     wide, scratch = take(scratch, (2, size), np.float32)

@@ -1,4 +1,9 @@
-"""Asking the kernel for a mapped file's pages, which Python's own call does holding its lock."""
+"""Kernels that call the operating system without the GIL: the thread pool's loops, and read-ahead.
+
+Each thread of the pool stays in `serve`, where it waits on a pipe. `share` describes a job in an array, and
+writes the array's address to the pipe once for each thread that should help. Those helpers take item numbers
+from an atomic counter and call the job's kernel for each. The last helper to finish wakes `share`.
+"""
 
 import mmap
 
@@ -17,18 +22,25 @@ from input_pipeline.native.compiler import (
     zeros,
 )
 
-# How a crew shares a job. Its address goes down a pipe once for each thread that should help.
+# A job is an array of words with these fields.
+_NEXT_ITEM = 0  # The first item that no helper has taken.
+_ITEM_COUNT = 1
+_HELPERS = 2  # How many helpers have not finished.
+_LOCK = 3  # A lock that is held until they all have.
+_ENTRY = 4  # The address of the kernel's machine code.
+_ARGUMENTS, _ARGUMENT_COUNT = 5, 6  # The kernel's arguments after the scratch and the item's number.
+_FAILED, _FAILED_COUNT = 7, 8  # The numbers of the items for which the kernel raised.
+_JOB_LENGTH = 9
 
+_MAX_ARGUMENTS = 32
+_MAX_MESSAGES_PER_WRITE = 64  # A pipe never splits a write of 512 bytes.
+_BYTES_PER_REQUEST = 128 << 10  # Linux may read ahead only part of a longer range.
 
-# A job is these numbers.
-_NEXT, _COUNT, _HELPERS, _FINISHED, _ENTRY, _WORDS, _WORD_COUNT, _RAISED, _RAISED_COUNT, _LENGTH = range(10)
-_MOST_AT_ONCE = 64  # a pipe never splits a write of 512 bytes
-_MOST_WORDS = 32
-
-_read, _write = c_function("read"), c_function("write")
+_read, _write, _madvise = c_function("read"), c_function("write"), c_function("madvise")
 _new_lock, _free_lock = c_function("PyThread_allocate_lock"), c_function("PyThread_free_lock")
 _acquire, _release = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
-_call = operation(
+# Calls the `entry` of `compiler.machine_code`, and returns nonzero if it raised. `answer` is two words long.
+_call_entry = operation(
     "call_entry",
     "*entry, answer, words",
     """%error = add i64 %answer, 8
@@ -38,64 +50,83 @@ _call = operation(
 
 
 @compiled
-def share(pipe: int, helpers: int, entry: int, words: ndarray, raised: ndarray, scratch: ndarray) -> int:
-    """Returns how many of `raised` it filled. Ctrl-C waits for it, so nothing is freed under a helper."""
-    job, scratch = zeros(scratch, _LENGTH, np.int64)
-    calls, scratch = take(scratch, _MOST_AT_ONCE, np.int64)
-    finished = _new_lock()
-    if len(words) > _MOST_WORDS or not finished:
+def share(pipe: int, helpers: int, entry: int, arguments: ndarray, failed: ndarray, scratch: ndarray) -> int:
+    """Has the pool call a kernel for each item, and waits until it has.
+
+    Ctrl-C takes effect only after this returns, so no memory is freed while a helper uses it.
+
+    Args:
+        pipe: The write end of the pool's pipe.
+        helpers: How many threads to wake, which must be at least one.
+        entry: The address of a kernel that takes a scratch, an item's number and then `arguments`.
+        arguments: A word for each argument.
+        failed: An array with a place for each item. It gets the numbers of those that raised, in any order.
+        scratch: Memory for the job's description.
+
+    Returns:
+        How many items raised.
+    """
+    job, scratch = zeros(scratch, _JOB_LENGTH, np.int64)
+    messages, scratch = take(scratch, _MAX_MESSAGES_PER_WRITE, np.int64)
+    lock = _new_lock()
+    if len(arguments) > _MAX_ARGUMENTS or not lock:
         raise MemoryError
-    job[_COUNT], job[_HELPERS], job[_FINISHED], job[_ENTRY] = len(raised), helpers, finished, entry
-    job[_WORDS], job[_WORD_COUNT], job[_RAISED] = address(words), len(words), address(raised)
-    calls.fill(address(job))
-    _acquire(finished, 1)
-    while helpers:  # a signal may cut a write short, before it begins
-        helpers -= max(_write(pipe, calls, 8 * min(helpers, _MOST_AT_ONCE)), 0) // 8
-    _acquire(finished, 1)
-    _release(finished)
-    _free_lock(finished)
-    return job[_RAISED_COUNT]
+    job[_ENTRY] = entry
+    job[_HELPERS], job[_LOCK] = helpers, lock
+    job[_ARGUMENTS], job[_ARGUMENT_COUNT] = address(arguments), len(arguments)
+    job[_FAILED], job[_ITEM_COUNT] = address(failed), len(failed)
+    messages.fill(address(job))
+    _acquire(lock, 1)
+    while helpers:  # A signal may interrupt a write, which then writes nothing and returns -1.
+        helpers -= max(_write(pipe, messages, 8 * min(helpers, _MAX_MESSAGES_PER_WRITE)), 0) // 8
+    _acquire(lock, 1)  # This blocks until the last helper releases the lock.
+    _release(lock)
+    _free_lock(lock)
+    return job[_FAILED_COUNT]
 
 
 @compiled
-def serve(pipe: int, own: ndarray, workspace: int) -> None:
-    """Until the address 0 comes; the pipe must stay open. Each call gets the array object `workspace`."""
-    words, own = take(own, 2 + _MOST_WORDS, np.int64)
-    answer, own = take(own, 2, np.int64)
+def serve(pipe: int, scratch: ndarray, kernel_scratch: int) -> None:
+    """Helps with each job whose address arrives on the pipe, until the address 0 arrives.
+
+    The pipe must stay open. `kernel_scratch` is the address of the array object that every kernel on this
+    thread gets as its scratch.
+    """
+    words, scratch = take(scratch, 2 + _MAX_ARGUMENTS, np.int64)
+    answer, scratch = take(scratch, 2, np.int64)
     while True:
-        if _read(pipe, answer, 8) > 0:  # a signal may cut it short
+        if _read(pipe, answer, 8) > 0:  # A signal may interrupt the read.
             if not answer[0]:
                 return
-            _help(array_at(answer[0], _LENGTH, np.int64), workspace, words, answer)
+            _work_on(array_at(answer[0], _JOB_LENGTH, np.int64), kernel_scratch, words, answer)
 
 
 @compiled
-def _help(job: ndarray, workspace: int, words: ndarray, answer: ndarray) -> None:
-    copy_bytes(words[2:], job[_WORDS], 8 * job[_WORD_COUNT])
-    raised, finished = array_at(job[_RAISED], job[_COUNT], np.int64), job[_FINISHED]
-    words[0], words[1] = workspace, add_atomically(job[_NEXT:], 1)
-    while words[1] < len(raised):
-        if _call(job[_ENTRY], answer, words):
-            raised[add_atomically(job[_RAISED_COUNT:], 1)] = words[1]
-        words[1] = add_atomically(job[_NEXT:], 1)
-    if add_atomically(job[_HELPERS:], -1) == 1:
-        _release(finished)
-
-
-# Asking the kernel for a mapped file's pages, which Python's own call does holding its lock.
-
-
-_BYTES_PER_REQUEST = 128 << 10  # Linux may cut a longer one short
-
-_advise = c_function("madvise")
+def _work_on(job: ndarray, kernel_scratch: int, words: ndarray, answer: ndarray) -> None:
+    """Runs the job's items until none is left. `words` and `answer` are buffers for the kernel's calls."""
+    copy_bytes(words[2:], job[_ARGUMENTS], 8 * job[_ARGUMENT_COUNT])
+    failed = array_at(job[_FAILED], job[_ITEM_COUNT], np.int64)
+    lock = job[_LOCK]
+    words[0] = kernel_scratch
+    words[1] = add_atomically(job[_NEXT_ITEM:], 1)
+    while words[1] < len(failed):
+        if _call_entry(job[_ENTRY], answer, words):
+            failed[add_atomically(job[_FAILED_COUNT:], 1)] = words[1]
+        words[1] = add_atomically(job[_NEXT_ITEM:], 1)
+    if add_atomically(job[_HELPERS:], -1) == 1:  # Once a helper has counted itself out, `job` may be freed.
+        _release(lock)
 
 
 @compiled
 def ask_for(data: ndarray, starts: ndarray, stops: ndarray) -> int:
-    """Each span starts at a page. It gives how many bytes the kernel agreed to."""
-    agreed = 0
+    """Asks the operating system to read these spans of a mapped file, and returns the bytes that it accepted.
+
+    Each span must start at a page. Python's own `mmap.madvise` would hold the GIL.
+    """
+    accepted = 0
     for n in range(len(starts)):
         for at in range(max(starts[n], 0), stops[n], _BYTES_PER_REQUEST):
             length = min(stops[n] - at, _BYTES_PER_REQUEST)
-            agreed += length * (np.int32(_advise(address(data) + at, length, mmap.MADV_WILLNEED)) == 0)
-    return agreed
+            if np.int32(_madvise(address(data) + at, length, mmap.MADV_WILLNEED)) == 0:
+                accepted += length
+    return accepted

@@ -1,6 +1,6 @@
-"""A source's `Info` and a transform as JSON, so that a trained model can do without its data.
+"""Converts a source's `Info` and a transform to JSON and back, so that a trained model needs no data.
 
-Workdirs keep these, so the names of our steps and of their arguments are part of a stored format.
+Workdirs store this JSON, so the names of the built-in steps and their arguments are part of a stored format.
 """
 
 import dataclasses
@@ -9,86 +9,93 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.schema import (
-    KINDS,
-    EncodedImageField,
-    EncodedLabelMapField,
-    Field,
-    Info,
-)
+from input_pipeline.schema import KINDS, EncodedImageField, EncodedLabelMapField, Field, Info
 from input_pipeline.transforms.base import Step, Transform, chain
 
-_PLAIN_FACTS = ("name", "num_classes", "origin", "generated")
+_PLAIN_ATTRIBUTES = ("name", "num_classes", "origin", "generated")
 
 
 def info_to_json(info: Info) -> dict[str, Any]:
-    """All that it says of the examples, and nothing of where they lie."""
+    """Returns what `info` says about the examples, without anything about where they are stored."""
+    attributes = (*_PLAIN_ATTRIBUTES, "encoded", "pixel_range", "label_column")
     return {
-        name: _written(getattr(info, name))
-        for name in (*_PLAIN_FACTS, "encoded", "pixel_range", "label_column")
-    } | {
-        "fields": {name: [_written(shape), str(dtype)] for name, (shape, dtype) in info.fields.items()},
-        "label_names": {field: _written(list(names)) for field, names in info.label_names.items()},
+        **{name: _to_json(getattr(info, name)) for name in attributes},
+        "fields": {name: [_to_json(shape), str(dtype)] for name, (shape, dtype) in info.fields.items()},
+        "label_names": {field: _to_json(list(names)) for field, names in info.label_names.items()},
         "roles": info.roles,
     }
 
 
 def info_from_json(saved: Mapping[str, Any]) -> Info:
+    """Rebuilds an `Info` from the result of `info_to_json`."""
     fields = {name: Field(tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in saved["fields"].items()}
     encoded = {"image": EncodedImageField, "label_map": EncodedLabelMapField} if saved["encoded"] else {}
     for name, role in saved["roles"].items():
         if name in fields:
             fields[name] = fields[name].as_kind(encoded.get(role, KINDS[role]))
     return Info(
-        **{name: saved[name] for name in (*_PLAIN_FACTS, "label_names")},
+        **{name: saved[name] for name in (*_PLAIN_ATTRIBUTES, "label_names")},
         fields=fields,
-        pixel_range=_read(saved["pixel_range"]),
+        pixel_range=_from_json(saved["pixel_range"]),
         label_column=saved.get("label_column"),
     )
 
 
 def transform_to_json(transform: Transform, path_of: Callable[[Any], str]) -> list[dict[str, Any]]:
-    """Each step's name and arguments. `path_of` names a user's function or class, or raises ValueError."""
-    ours = _our_steps()
-    return [
-        {
-            "step": type(step).__name__ if type(step) in ours.values() else path_of(type(step)),
-            "arguments": {
-                field.name: _written(getattr(step, field.name), path_of) for field in dataclasses.fields(step)
-            },
-        }
-        for step in transform.steps
-    ]
+    """Returns the name and the arguments of each of a transform's steps.
+
+    Args:
+        transform: The transform to describe.
+        path_of: Returns the import path of a user's function or class.
+
+    Raises:
+        ValueError: If `path_of` does, for something that cannot be imported.
+    """
+    builtin = _builtin_steps().values()
+    saved = []
+    for step in transform.steps:
+        name = type(step).__name__ if type(step) in builtin else path_of(type(step))
+        fields = dataclasses.fields(step)
+        arguments = {field.name: _to_json(getattr(step, field.name), path_of) for field in fields}
+        saved.append({"step": name, "arguments": arguments})
+    return saved
 
 
 def transform_from_json(saved: list[dict[str, Any]], find: Callable[[str], Any]) -> Transform:
-    """`find` undoes the `path_of` that it was written with."""
-    ours = _our_steps()
-    return chain(
-        *(
-            (ours.get(each["step"]) or find(each["step"]))(
-                **{name: _read(value, find) for name, value in each["arguments"].items()}
-            )
-            for each in saved
-        )
-    )
+    """Rebuilds a transform.
+
+    Args:
+        saved: The result of `transform_to_json`.
+        find: Returns the function or class at an import path. It is the inverse of `path_of`.
+    """
+    builtin = _builtin_steps()
+    steps = []
+    for each in saved:
+        step_class = builtin.get(each["step"]) or find(each["step"])
+        arguments = {name: _from_json(value, find) for name, value in each["arguments"].items()}
+        steps.append(step_class(**arguments))
+    return chain(*steps)
 
 
-def _our_steps() -> dict[str, type]:
-    def below(kind: Any) -> Iterator[type]:
-        for each in kind.__subclasses__():
-            yield from (each, *below(each))
-
-    return {each.__name__: each for each in below(Step) if each.__module__.startswith("input_pipeline.")}
+def _builtin_steps() -> dict[str, type]:
+    """Returns the library's own step classes by name."""
+    return {cls.__name__: cls for cls in _subclasses(Step) if cls.__module__.startswith("input_pipeline.")}
 
 
-def _written(value: Any, path_of: Any = None) -> Any:
+def _subclasses(base: type[Step]) -> Iterator[type[Step]]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _to_json(value: Any, path_of: Any = None) -> Any:
+    """Converts one value. A transform, an array or an importable object becomes a dict that says which."""
     if isinstance(value, Transform):
         return {"steps": transform_to_json(value, path_of), "is_chain": not isinstance(value, Step)}
     if isinstance(value, np.ndarray):
         return {"array": value.tolist(), "dtype": str(value.dtype)}
     if isinstance(value, tuple | list):
-        return [_written(each, path_of) for each in value]
+        return [_to_json(each, path_of) for each in value]
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, bytes):
@@ -96,10 +103,11 @@ def _written(value: Any, path_of: Any = None) -> Any:
     return value if isinstance(value, str | int | float | None) else {"import": path_of(value)}
 
 
-def _read(value: Any, find: Any = None) -> Any:
+def _from_json(value: Any, find: Any = None) -> Any:
+    """Reverses `_to_json`, except that lists become tuples, and bytes stay strings."""
     if isinstance(value, dict) and "steps" in value:
         inner = transform_from_json(value["steps"], find)
         return inner if value["is_chain"] else inner.steps[0]
     if isinstance(value, dict):
         return find(value["import"]) if "import" in value else np.array(value["array"], value["dtype"])
-    return tuple(_read(each, find) for each in value) if isinstance(value, list) else value
+    return tuple(_from_json(each, find) for each in value) if isinstance(value, list) else value
