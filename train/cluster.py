@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-from tqdm import tqdm
 
 from train import hosts
 from train.errors import RunError
@@ -24,8 +23,10 @@ _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
-def bar(**options: Any) -> tqdm:
+def bar(**options: Any) -> Any:
     """It shows on the first process's terminal only, and not if the log is quiet."""
+    from tqdm import tqdm
+
     is_wanted = hosts.is_first() and _log.isEnabledFor(logging.INFO)
     return tqdm(leave=False, dynamic_ncols=True, disable=None if is_wanted else True, **options)
 

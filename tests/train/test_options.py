@@ -125,6 +125,16 @@ def test_half_floats_are_averaged_in_full_and_numpy_summaries_are_written(run, m
     assert run("run")["eval"]["test"] == {"count": 21, "loss": 1, "odd": 255, "last": 20}
 
 
+def test_nan_on_padding_rows_reaches_no_score(run, monkeypatch):
+    def score(self, model, batch, rngs, training):
+        values = jnp.where(batch.get("mask", True), jnp.ones(len(batch["id"])), jnp.nan)
+        return {"loss": values, "pair": jnp.stack([values, 3 * values], axis=1), "_values": values}
+
+    monkeypatch.setattr(Classification, "score", score)
+    monkeypatch.setattr(Classification, "summarize", lambda _, rows: {"sum": rows["_values"].sum()})
+    assert run("run", accumulation_steps=2)["eval"]["test"] == {"count": 21, "loss": 1, "pair": 2, "sum": 21}
+
+
 @pytest.mark.slow
 def test_the_best_weights_are_kept_by_validation_across_a_resume(run, tmp_path):
     fields = {"num_steps": 12, "eval_every": 2, "checkpoint_every": 10, "keep_best": "loss"}

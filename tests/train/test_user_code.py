@@ -9,7 +9,7 @@ import pytest
 
 import train
 from tests.forks import forked
-from tests.helpers import write_files, write_idx
+from tests.helpers import ROOT, write_files, write_idx
 from tests.training import small_command, small_config
 
 NET = b"""
@@ -155,3 +155,12 @@ def test_a_users_model_chooses_its_form_of_the_long_range_arenas_input(folder):
         config = small_config("lra_mnist", folder.parent / "default", model=f"{folder}/mine.py:Net")
         config.model_args.bias = True
         assert train.train_and_evaluate(config, folder / f"run{form}")["eval"]["test"]["count"] == 21
+
+
+@pytest.mark.slow
+def test_a_mistyped_flag_is_refused_before_the_slow_imports():
+    command = [sys.executable, "-X", "importtime", "-m", "train.main", "--config=configs/mnist.py"]
+    result = subprocess.run([*command, "--config.bach_size=8"], cwd=ROOT, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "Did you mean 'batch_size'?" in result.stderr and "jax" in imported
+    assert not imported & {"clu", "flax", "matplotlib", "numba", "optax", "orbax", "tensorboardX", "tqdm"}
