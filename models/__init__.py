@@ -1,4 +1,4 @@
-"""Small Flax NNX models, one family a file.
+"""Provides small Flax NNX models, with one family in each file.
 
 Import them as `train.models`. They import one another relatively, because a checkout keeps this folder
 beside `train`, and an install keeps it inside.

@@ -1,4 +1,4 @@
-"""The convolutional net of Jordan 2024, which learns small images in a few epochs."""
+"""Defines the convolutional net of Jordan 2024, which learns small images in a few epochs."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from flax import nnx
 
 from .layers import max_pool
 
-_WHITENING_FLOOR = 5e-4  # of a pixel's variance, so that a direction that holds only noise is not blown up
+# This fraction of the mean variance is added to each, so that a direction of pure noise is not amplified.
+_WHITENING_FLOOR = 5e-4
 
 
 class Airbench(nnx.Module):
@@ -24,7 +25,7 @@ class Airbench(nnx.Module):
         test_views: Whether evaluation averages the logits of the image, two shifts, and their mirror images.
     """
 
-    input_form = "image"  # in the Long Range Arena
+    input_form = "image"  # The form in which a Long Range Arena task gives it examples.
 
     def __init__(
         self,
@@ -39,12 +40,13 @@ class Airbench(nnx.Module):
         self.whitening = _Whitening(input_shape[-1], whitening_bias)
         inputs = (8 * input_shape[-1], *widths[:-1])
         self.layers = nnx.List[_Layer]()
-        for before, width in zip(inputs, widths, strict=True):
-            self.layers.extend([_Layer(before, width, 2, rngs), _Layer(width, width, 1, rngs)])
+        for channels, width in zip(inputs, widths, strict=True):
+            self.layers.extend([_Layer(channels, width, 2, rngs), _Layer(width, width, 1, rngs)])
         self.head = nnx.Linear(widths[-1], num_classes, kernel_init=nnx.initializers.zeros, rngs=rngs)
         self.test_views, self.deterministic = test_views, False
 
     def start_from(self, images: np.ndarray) -> None:
+        """Fits the whitening layer to some training images."""
         self.whitening.fit(images)
 
     def features(self, images: jax.Array) -> jax.Array:
@@ -57,11 +59,10 @@ class Airbench(nnx.Module):
         if not (self.test_views and self.deterministic):
             return self._logits(images)
         padded = jnp.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], mode="reflect")
-        views = {0.5: [images], 0.25: [padded[:, :-2, :-2], padded[:, 2:, 2:]]}
-        each = [
-            (share / 2, x) for share, xs in views.items() for view in xs for x in (view, view[:, :, ::-1])
-        ]
-        return jnp.stack([share * self._logits(view) for share, view in each]).sum(axis=0)
+        weighted = []
+        for weight, view in ((0.5, images), (0.25, padded[:, :-2, :-2]), (0.25, padded[:, 2:, 2:])):
+            weighted += [weight / 2 * self._logits(x) for x in (view, view[:, :, ::-1])]
+        return jnp.stack(weighted).sum(axis=0)
 
     def _logits(self, images: jax.Array) -> jax.Array:
         features = self.features(images)
@@ -69,7 +70,7 @@ class Airbench(nnx.Module):
 
 
 class _Whitening(nnx.Module):
-    """Each of a patch's principal components, at unit variance, and its negative."""
+    """Projects each 2 x 2 patch onto its principal components, at unit variance and with both signs."""
 
     def __init__(self, channels: int, bias: bool) -> None:
         self.mean = nnx.Variable(jnp.zeros(4 * channels))
@@ -79,7 +80,7 @@ class _Whitening(nnx.Module):
     def fit(self, images: np.ndarray) -> None:
         patches = np.concatenate(_corners(images), axis=-1).reshape(-1, 4 * images.shape[-1])
         variances, directions = np.linalg.eigh(np.cov(patches, rowvar=False))
-        floor = _WHITENING_FLOOR * variances.mean() or 1  # blank images have no variance
+        floor = _WHITENING_FLOOR * variances.mean() or 1  # Blank images have no variance.
         self.mean.set_value(patches.mean(axis=0, dtype=np.float64).astype(np.float32))
         self.components.set_value((directions / np.sqrt(variances + floor)).astype(np.float32))
 
@@ -98,7 +99,7 @@ def _corners(x: np.ndarray | jax.Array) -> list[np.ndarray | jax.Array]:
 class _Layer(nnx.Module):
     def __init__(self, inputs: int, width: int, pool: int, rngs: nnx.Rngs) -> None:
         self.pool = pool
-        self.conv = nnx.Conv(inputs, width, (3, 3), use_bias=False, kernel_init=_identity_start, rngs=rngs)
+        self.conv = nnx.Conv(inputs, width, (3, 3), use_bias=False, kernel_init=_identity_init, rngs=rngs)
         self.norm = nnx.BatchNorm(width, momentum=0.8, use_scale=False, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -108,8 +109,8 @@ class _Layer(nnx.Module):
         return nnx.gelu(self.norm(max_pool(x[:, :height, :width], self.pool)))
 
 
-def _identity_start(key: jax.Array, shape: Sequence[int], dtype: jnp.dtype = jnp.float32) -> jax.Array:
-    """The first filters pass their inputs on, and the rest are random. Together they have Muon's norm."""
+def _identity_init(key: jax.Array, shape: Sequence[int], dtype: jnp.dtype = jnp.float32) -> jax.Array:
+    """Returns a kernel with Muon's norm, whose first filters are the identity and the rest random."""
     count = min(shape[2:])
     kernel = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape, dtype)
     kernel = kernel.at[..., :count].set(0).at[1, 1, jnp.arange(count), jnp.arange(count)].set(1)

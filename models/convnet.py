@@ -1,15 +1,15 @@
-"""A plain convolutional classifier, small enough to train on a CPU."""
+"""Defines a plain convolutional classifier, small enough to train on a CPU."""
 
 from collections.abc import Sequence
 
 import jax
 from flax import nnx
 
-from . import layers as _patches
+from .layers import max_pool
 
 
 class ConvNet(nnx.Module):
-    """3 x 3 convolutions with batch norm, then a mean over space and a linear layer.
+    """Applies 3 x 3 convolutions with batch norm, then a mean over space and a linear layer.
 
     Args:
         input_shape: One image's (H, W, C).
@@ -19,7 +19,7 @@ class ConvNet(nnx.Module):
         max_pool: Whether to shrink by max pooling instead of by striding.
     """
 
-    input_form = "image"  # in the Long Range Arena
+    input_form = "image"  # The form in which a Long Range Arena task gives it examples.
 
     def __init__(
         self,
@@ -34,12 +34,8 @@ class ConvNet(nnx.Module):
         if len(widths) != len(strides):
             raise ValueError(f"Give one stride for each width, not widths={widths} and strides={strides}.")
         inputs = (input_shape[-1], *widths[:-1])
-        self.layers = nnx.List(
-            [
-                _Layer(*sizes, max_pool=max_pool, rngs=rngs)
-                for sizes in zip(inputs, widths, strides, strict=True)
-            ]
-        )
+        sizes = zip(inputs, widths, strides, strict=True)
+        self.layers = nnx.List([_Layer(*size, pools=max_pool, rngs=rngs) for size in sizes])
         self.head = nnx.Linear(widths[-1], num_classes, rngs=rngs)
 
     def features(self, images: jax.Array) -> jax.Array:
@@ -53,11 +49,11 @@ class ConvNet(nnx.Module):
 
 
 class _Layer(nnx.Module):
-    def __init__(self, inputs: int, width: int, stride: int, *, max_pool: bool, rngs: nnx.Rngs) -> None:
-        self.pool = stride if max_pool else 1
+    def __init__(self, inputs: int, width: int, stride: int, *, pools: bool, rngs: nnx.Rngs) -> None:
+        self.pool = stride if pools else 1
         self.conv = nnx.Conv(inputs, width, (3, 3), stride // self.pool, use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(width, momentum=0.9, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         # Pooling first leaves batch norm a quarter of the work.
-        return nnx.relu(self.norm(_patches.max_pool(self.conv(x), self.pool)))
+        return nnx.relu(self.norm(max_pool(self.conv(x), self.pool)))

@@ -1,4 +1,4 @@
-"""An encoder under SimCLR's projection head (Chen et al. 2020)."""
+"""Defines the parts that work with any model: patch operations, mixed precision and a projection head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,15 @@ from flax import nnx
 
 from .state_space import ChannelMix
 
-# Squares of pixels: pooled, or traded for channels and back, which is cheaper than convolving them all.
+_BFLOAT16_LAYERS = (nnx.Conv, nnx.Linear, nnx.LinearGeneral, nnx.BatchNorm, ChannelMix)
+_OUTPUT_LAYERS = ("head", "to_posterior", "up_outer")
 
 
 def fold(x: jax.Array, size: int) -> jax.Array:
-    """(B, H, W, C) to (B, H / size, W / size, size * size * C), padding at the far edges."""
+    """Moves each square of pixels into the channels, which is cheaper than convolving every pixel.
+
+    It maps (B, H, W, C) to (B, H / size, W / size, size * size * C), and pads the bottom and the right.
+    """
     x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size), (0, -x.shape[2] % size), (0, 0)])
     count, height, width, channels = x.shape
     patches = x.reshape(count, height // size, size, width // size, size, channels).swapaxes(2, 3)
@@ -21,26 +25,19 @@ def fold(x: jax.Array, size: int) -> jax.Array:
 
 
 def unfold(x: jax.Array, size: int) -> jax.Array:
-    """The inverse of `fold`, padding included."""
+    """Moves channels back into squares of pixels. This inverts `fold`, but keeps its padding."""
     count, height, width, _ = x.shape
     pixels = x.reshape(count, height, width, size, size, -1).swapaxes(2, 3)
     return pixels.reshape(count, height * size, width * size, -1)
 
 
 def max_pool(x: jax.Array, size: int) -> jax.Array:
-    """As a reshape and a max, whose gradient is far cheaper on CPU than `nnx.max_pool`'s."""
+    """Pools with a reshape and a max, whose gradient is far cheaper on CPU than `nnx.max_pool`'s."""
     if size == 1:
         return x
     count, height, width, channels = x.shape
     x = jnp.pad(x, [(0, 0), (0, -height % size), (0, -width % size), (0, 0)], constant_values=-jnp.inf)
     return x.reshape(count, x.shape[1] // size, size, x.shape[2] // size, size, channels).max(axis=(2, 4))
-
-
-# Mixed precision for any of these models.
-
-
-_HEAVY_LAYERS = (nnx.Conv, nnx.Linear, nnx.LinearGeneral, nnx.BatchNorm, ChannelMix)
-_OUTPUT_LAYERS = ("head", "to_posterior", "up_outer")
 
 
 def use_bfloat16(model: nnx.Module) -> None:
@@ -49,21 +46,20 @@ def use_bfloat16(model: nnx.Module) -> None:
     Parameters, batch statistics, a state-space model's dynamics and the outputs stay float32.
     """
     for path, layer in nnx.iter_modules(model):
-        if isinstance(layer, _HEAVY_LAYERS) and path and path[-1] not in _OUTPUT_LAYERS:
+        if isinstance(layer, _BFLOAT16_LAYERS) and path and path[-1] not in _OUTPUT_LAYERS:
             layer.dtype = jnp.bfloat16
 
 
-# An encoder under SimCLR's projection head (Chen et al. 2020).
-
-
 class Projected(nnx.Module):
-    """Gives unit vectors for a contrastive loss. What is worth keeping is `features`, below the head.
+    """Puts SimCLR's projection head (Chen et al. 2020) on an encoder.
+
+    It returns unit vectors for a contrastive loss. The representation to keep is `features`, below the head.
 
     Args:
         encoder: A model with the method `features(images)`, as our image classifiers have.
         input_shape: One image's (H, W, C).
         hidden: The size of the head's hidden layer.
-        outputs: The size of its vectors.
+        outputs: The size of the vectors that it returns.
     """
 
     def __init__(
@@ -72,7 +68,8 @@ class Projected(nnx.Module):
         if not hasattr(encoder, "features"):
             raise ValueError(f"Give {type(encoder).__name__} a method features(images), of shape (B, size).")
         size = nnx.eval_shape(lambda model: model.features(jnp.zeros((1, *input_shape))), encoder).shape[-1]
-        self.encoder, self.hidden = encoder, nnx.Linear(size, hidden, use_bias=False, rngs=rngs)
+        self.encoder = encoder
+        self.hidden = nnx.Linear(size, hidden, use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(hidden, momentum=0.9, rngs=rngs)
         self.head = nnx.Linear(hidden, outputs, rngs=rngs)
 

@@ -1,4 +1,4 @@
-"""Loading PyTorch's weights into our models, without torch."""
+"""Loads PyTorch's weights into our models, without torch."""
 
 import contextlib
 import hashlib
@@ -10,42 +10,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from . import vit_weights
 from .resnet import ResNet
 from .vit import ClassTokenViT
-from .vit_weights import local_file
-
-# How timm and torchvision keep a ResNet, and what that is in ours.
-
-
-def arrays_for(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """PyTorch keeps kernels as (out, in, height, width), and Flax as (height, width, in, out)."""
-    return {name: np.transpose(x, (2, 3, 1, 0)) if x.ndim == 4 else x.T for name, x in tensors.items()}
-
-
-def resnet_variables(model: ResNet, head: bool) -> Iterator[tuple[str, Any]]:
-    """Each of our variables under PyTorch's name for it."""
-    layers = [("conv1", "bn1", model.stem)]
-    places = [
-        f"layer{stage}.{index}" for stage, count in enumerate(model.counts, 1) for index in range(count)
-    ]
-    for place, block in zip(places, model.blocks, strict=True):
-        layers += [(f"{place}.conv{n}", f"{place}.bn{n}", layer) for n, layer in enumerate(block.layers, 1)]
-        if block.shortcut is not None:
-            layers.append((f"{place}.downsample.0", f"{place}.downsample.1", block.shortcut))
-    for conv, norm, layer in layers:
-        yield f"{conv}.weight", layer.conv.kernel
-        yield f"{norm}.weight", layer.norm.scale
-        yield f"{norm}.bias", layer.norm.bias
-        yield f"{norm}.running_mean", layer.norm.mean
-        yield f"{norm}.running_var", layer.norm.var
-    if head:
-        yield "fc.weight", model.head.kernel
-        yield "fc.bias", model.head.bias
-
-
-# Loading PyTorch's weights into our models, without torch.
-
+from .vit_weights import local_file, vit_arrays, vit_variables
 
 # The ResNets' weights expect (pixel / 255 - IMAGENET_MEAN) / IMAGENET_STD.
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -66,26 +33,29 @@ def load_pretrained(
         head: Whether to load the classifier too. Leave it out for new classes.
         antialias: Whether a ViT's positions are averaged when they are shrunk for small images. The
             transformers package does not, though it gives DINOv2 much better features.
+
+    Raises:
+        ValueError: If the weights cannot be found or read, or do not fit the model.
     """
-    with _opened(weights) as path:
+    with _reading(weights) as path:
         tensors = safetensors.numpy.load_file(path)
     if isinstance(model, ClassTokenViT):
-        variables = dict(vit_weights.variables(model, head))
-        arrays = vit_weights.arrays_for(model, tensors, antialias)
+        variables = dict(vit_variables(model, head))
+        arrays = vit_arrays(model, tensors, antialias)
     elif backbone_of(weights) == "vit":
         raise ValueError(
             f"{weights} holds a Vision Transformer, not a ResNet. Load it into a ClassTokenViT, as "
             "--config.backbone=vit does."
         )
     else:
-        variables, arrays = dict(resnet_variables(model, head)), arrays_for(tensors)
-    wrong = [
+        variables, arrays = dict(_resnet_variables(model, head)), _resnet_arrays(tensors)
+    mismatched = [
         name for name, each in variables.items() if name not in arrays or arrays[name].shape != each.shape
     ]
-    if wrong:
+    if mismatched:
         raise ValueError(
-            f"{weights} does not fit this {type(model).__name__}, starting at {wrong[0]}. Check the depth "
-            "and classes."
+            f"{weights} does not fit this {type(model).__name__}, starting at {mismatched[0]}. Check the "
+            "depth and classes."
         )
     others = arrays.keys() - variables.keys()
     unused = sorted(name for name in others if not (_NOT_NEEDED.fullmatch(name) or _HEAD.fullmatch(name)))
@@ -100,7 +70,7 @@ def load_pretrained(
 
 def backbone_of(weights: str | Path) -> str:
     """Returns "vit" if the weights have a class token, and otherwise "resnet"."""
-    with _opened(weights) as path, safetensors.safe_open(path, "numpy") as file:
+    with _reading(weights) as path, safetensors.safe_open(path, "numpy") as file:
         names = file.keys()
     return "vit" if any("cls_token" in name for name in names) else "resnet"
 
@@ -112,10 +82,36 @@ def weights_digest(weights: str | Path) -> str:
 
 
 @contextlib.contextmanager
-def _opened(weights: str | Path) -> Iterator[Path]:
-    """Gives the weights' file to a block that reads it, and explains a failure to parse it."""
+def _reading(weights: str | Path) -> Iterator[Path]:
+    """Yields the weights' file, and turns the block's failure to parse it into a ValueError."""
     path = local_file(weights)
     try:
         yield path
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}. Replace it.") from None
+
+
+def _resnet_arrays(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Transposes kernels from PyTorch's (out, in, height, width) to Flax's (height, width, in, out)."""
+    return {name: np.transpose(x, (2, 3, 1, 0)) if x.ndim == 4 else x.T for name, x in tensors.items()}
+
+
+def _resnet_variables(model: ResNet, head: bool) -> Iterator[tuple[str, Any]]:
+    """Yields each of the model's variables with the name that timm and torchvision give it."""
+    layers = [("conv1", "bn1", model.stem)]
+    prefixes = [
+        f"layer{stage}.{index}" for stage, count in enumerate(model.counts, 1) for index in range(count)
+    ]
+    for prefix, block in zip(prefixes, model.blocks, strict=True):
+        layers += [(f"{prefix}.conv{n}", f"{prefix}.bn{n}", layer) for n, layer in enumerate(block.layers, 1)]
+        if block.shortcut is not None:
+            layers.append((f"{prefix}.downsample.0", f"{prefix}.downsample.1", block.shortcut))
+    for conv, norm, layer in layers:
+        yield f"{conv}.weight", layer.conv.kernel
+        yield f"{norm}.weight", layer.norm.scale
+        yield f"{norm}.bias", layer.norm.bias
+        yield f"{norm}.running_mean", layer.norm.mean
+        yield f"{norm}.running_var", layer.norm.var
+    if head:
+        yield "fc.weight", model.head.kernel
+        yield "fc.bias", model.head.bias

@@ -1,11 +1,11 @@
-"""Residual networks (He et al. 2016), with the stride on the 3 x 3 convolution."""
+"""Defines residual networks (He et al. 2016), with the stride on the 3 x 3 convolution."""
 
 from collections.abc import Sequence
 
 import jax
 from flax import nnx
 
-# Depth: blocks in each stage, and whether they are bottlenecks.
+# For each depth, the number of blocks in each stage, and whether they are bottlenecks.
 _LAYOUTS = {
     18: ((2, 2, 2, 2), False),
     34: ((3, 4, 6, 3), False),
@@ -26,7 +26,7 @@ class ResNet(nnx.Module):
             shrinking them fourfold.
     """
 
-    input_form = "image"  # in the Long Range Arena
+    input_form = "image"  # The form in which a Long Range Arena task gives it examples.
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class ResNet(nnx.Module):
         for stage, count in enumerate(counts):
             for index in range(count):
                 stride = 2 if stage > 0 and index == 0 else 1
-                blocks.append(_Block(channels, width << stage, stride, bottleneck, rngs=rngs))
+                blocks.append(_Block(channels, width * 2**stage, stride, bottleneck, rngs=rngs))
                 channels = blocks[-1].outputs
         self.blocks = nnx.List(blocks)
         self.head = nnx.Linear(channels, num_classes, kernel_init=nnx.initializers.zeros, rngs=rngs)
@@ -97,8 +97,8 @@ class _Block(nnx.Module):
         # A last scale of zero starts each block as the identity, which steadies early training.
         last = _ConvNorm(width, self.outputs, 1 if bottleneck else 3, scale=0, rngs=rngs)
         self.layers = nnx.List([*first, last])
-        reshapes = stride > 1 or inputs != self.outputs
-        self.shortcut = _ConvNorm(inputs, self.outputs, 1, stride, rngs=rngs) if reshapes else None
+        changes_shape = stride > 1 or inputs != self.outputs
+        self.shortcut = _ConvNorm(inputs, self.outputs, 1, stride, rngs=rngs) if changes_shape else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.layers[0](x)

@@ -1,4 +1,4 @@
-"""A U-Net that gives each pixel a class (Ronneberger et al. 2015)."""
+"""Defines a U-Net that gives each pixel a class (Ronneberger et al. 2015)."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from .layers import fold, unfold
 
 
 class Segmenter(nnx.Module):
-    """Convolutions with batch norm at each resolution, joined across by sums. Any image size works.
+    """Applies convolutions with batch norm at each resolution, and adds skip connections, at any image size.
 
     Args:
         input_shape: One image's (H, W, C).
         num_classes: How many logits to give each pixel.
         widths: The channels at each resolution, each half the size of the last.
-        blocks: Convolutions at each resolution on the way down. The way up has one fewer.
+        blocks: The number of convolutions at each resolution on the way down. The way up has one fewer.
         patch: The side of the squares of pixels that the first resolution takes as one.
     """
 
@@ -30,7 +30,8 @@ class Segmenter(nnx.Module):
         patch: int = 2,
         rngs: nnx.Rngs,
     ) -> None:
-        self.patch, steps = patch, list(itertools.pairwise(widths))
+        self.patch = patch
+        steps = list(itertools.pairwise(widths))
 
         def stage(inputs: int, width: int, count: int, kernel: int) -> nnx.Sequential:
             rest = (_Layer(width, width, 3, rngs) for _ in range(count - 1))
@@ -43,8 +44,9 @@ class Segmenter(nnx.Module):
         self.head = nnx.Linear(widths[0], num_classes * patch**2, rngs=rngs)
 
     def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
-        """Logits of shape (B, H, W, classes)."""
-        x, skips = self.stem(fold(images, self.patch)), []
+        """Returns logits of shape (B, H, W, classes)."""
+        x = self.stem(fold(images, self.patch))
+        skips = []
         for stage in self.down:
             skips.append(x)
             x = stage(fold(x, 2))

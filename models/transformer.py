@@ -1,4 +1,4 @@
-"""The Transformer encoder of the Long Range Arena (Tay et al. 2021)."""
+"""Defines the Transformer encoder of the Long Range Arena (Tay et al. 2021)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-_QUERIES_AT_ONCE = 1024  # Path-X's whole attention matrix is a gigabyte for each head and example
+_QUERIES_AT_ONCE = 1024  # Path-X's whole attention matrix is a gigabyte for each head and example.
 
 
 class Transformer(nnx.Module):
@@ -17,18 +17,18 @@ class Transformer(nnx.Module):
         input_shape: One sequence's (length,).
         num_classes: How many logits to give.
         width: The size of a token's embedding.
-        depth: Blocks of attention and MLP.
-        heads: Attention heads.
+        depth: The number of blocks of attention and MLP.
+        heads: The number of attention heads.
         attention_width: The size of all heads' queries together.
         mlp_width: The hidden size of each MLP, the classifier's too.
         class_token: Whether to classify from an added token instead of from the mean.
         learn_positions: Whether position embeddings are learned instead of sinusoidal.
-        dropout: The rate on activations.
-        attention_dropout: The rate on attention weights.
+        dropout: The dropout rate on activations.
+        attention_dropout: The dropout rate on attention weights.
         vocabulary: How many values a token can take.
     """
 
-    input_form = "tokens"  # in the Long Range Arena
+    input_form = "tokens"  # The form in which a Long Range Arena task gives it examples.
 
     def __init__(
         self,
@@ -49,17 +49,13 @@ class Transformer(nnx.Module):
     ) -> None:
         if attention_width % heads or width % 2:
             raise ValueError(f"width must be even, and attention_width a multiple of heads={heads}.")
-        shape = (input_shape[0] + class_token, width)
+        length = input_shape[0] + 1 if class_token else input_shape[0]
         self.embed = nnx.Embed(vocabulary, width, embedding_init=nnx.initializers.normal(1.0), rngs=rngs)
         self.class_token = nnx.Param(jnp.zeros(width)) if class_token else None
-        self.positions = nnx.Param(0.02 * rngs.params.normal(shape)) if learn_positions else None
+        self.positions = nnx.Param(0.02 * rngs.params.normal((length, width))) if learn_positions else None
         self.dropout = nnx.Dropout(dropout)
-        self.blocks = nnx.List(
-            [
-                _Block(width, heads, attention_width, mlp_width, dropout, attention_dropout, rngs)
-                for _ in range(depth)
-            ]
-        )
+        sizes = width, heads, attention_width, mlp_width
+        self.blocks = nnx.List([_Block(*sizes, dropout, attention_dropout, rngs) for _ in range(depth)])
         self.norm = nnx.LayerNorm(width, rngs=rngs)
         self.hidden = nnx.Linear(width, mlp_width, rngs=rngs)
         self.head = nnx.Linear(mlp_width, num_classes, rngs=rngs)
@@ -72,7 +68,8 @@ class Transformer(nnx.Module):
         x = self.dropout(x, rngs=rngs)
         for block in self.blocks:
             # Of the last block's outputs only the class token's is read, so only it is computed.
-            x = block(x, 1 if self.class_token is not None and block is self.blocks[-1] else x.shape[1], rngs)
+            only_class_token = self.class_token is not None and block is self.blocks[-1]
+            x = block(x, 1 if only_class_token else x.shape[1], rngs)
         return self.head(nnx.relu(self.hidden(self.norm(x).mean(axis=1))))
 
 
@@ -99,13 +96,12 @@ class _Block(nnx.Module):
             keep_rngs=False,
             rngs=rngs,
         )
-        self.expand, self.shrink = (
-            nnx.Linear(width, mlp_width, rngs=rngs),
-            nnx.Linear(mlp_width, width, rngs=rngs),
-        )
+        self.expand = nnx.Linear(width, mlp_width, rngs=rngs)
+        self.shrink = nnx.Linear(mlp_width, width, rngs=rngs)
         self.dropout = nnx.Dropout(dropout)
 
     def __call__(self, x: jax.Array, outputs: int, rngs: nnx.Rngs | None) -> jax.Array:
+        """Returns the new values of the first `outputs` tokens."""
         y = self.attention_norm(x)
         x = x[:, :outputs] + self.dropout(self.attention(y[:, :outputs], y, y, rngs=rngs), rngs=rngs)
         y = self.dropout(nnx.gelu(self.expand(self.mlp_norm(x))), rngs=rngs)
@@ -120,15 +116,16 @@ def attention_in_blocks(
     dropout_rng: jax.Array | None = None,
     **options: Any,
 ) -> jax.Array:
-    """Exact attention that holds, and recomputes for the gradient, one block of queries at a time."""
+    """Computes exact attention for one block of queries at a time, and recomputes it for the gradient."""
     count, length, *head_shape = query.shape
     if length <= 2 * _QUERIES_AT_ONCE:
         return nnx.dot_product_attention(query, key, value, dropout_rng=dropout_rng, **options)
 
     @jax.checkpoint
-    def attend(numbered: tuple[jax.Array, jax.Array]) -> jax.Array:
-        rng = None if dropout_rng is None else jax.random.fold_in(dropout_rng, numbered[0])
-        return nnx.dot_product_attention(numbered[1], key, value, dropout_rng=rng, **options)
+    def attend(indexed_block: tuple[jax.Array, jax.Array]) -> jax.Array:
+        index, queries = indexed_block
+        rng = None if dropout_rng is None else jax.random.fold_in(dropout_rng, index)
+        return nnx.dot_product_attention(queries, key, value, dropout_rng=rng, **options)
 
     padded = jnp.pad(query, [(0, 0), (0, -length % _QUERIES_AT_ONCE), (0, 0), (0, 0)])
     blocks = padded.reshape(count, -1, _QUERIES_AT_ONCE, *head_shape).swapaxes(0, 1)

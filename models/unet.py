@@ -1,4 +1,4 @@
-"""Sampling from a diffusion model with DDIM (Song et al. 2021)."""
+"""Defines a U-Net for denoising and diffusion, and the DDIM sampler (Song et al. 2021)."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,23 +10,22 @@ from flax import nnx
 
 from .layers import fold, unfold
 
-# A U-Net that maps an image to one of the same shape, given a noise level and a class.
-
-
 _FREQUENCIES = 32
 
 
 class UNet(nnx.Module):
-    """Residual blocks at each resolution, joined across by skip connections. Any image size works.
+    """Maps an image of any size to one of the same shape, given a noise level and a class.
+
+    It has residual blocks at each resolution, which skip connections join across.
 
     Args:
-        channels: The image's.
+        channels: The number of channels in an image.
         num_classes: How many labels it can be given. The label `num_classes` means "any".
         widths: The channels at each resolution, each half the size of the last.
-        blocks: Residual blocks at each resolution, on the way down and again on the way up.
+        blocks: The number of residual blocks at each resolution, on the way down and again on the way up.
         patch: The side of the squares of pixels that the first resolution takes as one.
         attention: Whether the lowest resolution has self-attention.
-        dropout: The rate inside each block.
+        dropout: The dropout rate inside each block.
     """
 
     def __init__(
@@ -42,7 +41,8 @@ class UNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.patch, self.num_classes = patch, num_classes
-        context, steps = 4 * widths[0], list(itertools.pairwise(widths))
+        context = 4 * widths[0]
+        steps = list(itertools.pairwise(widths))
 
         def stages() -> nnx.List:
             return nnx.List(
@@ -70,14 +70,15 @@ class UNet(nnx.Module):
         labels: jax.Array | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> jax.Array:
-        """`time` is the noise level, on 0 to 1."""
+        """Returns the output images. `time` is each image's noise level, from 0 to 1."""
         time = jnp.zeros(len(images)) if time is None else time
         labels = jnp.full(len(images), self.num_classes) if labels is None else labels
         angles = time[:, None] * jnp.geomspace(1, 1000, _FREQUENCIES)
         context = self.embed_time(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1))
         context = nnx.silu(self.mix_context(nnx.silu(context + self.embed_label(labels))))
 
-        x, skips = self.stem(fold(images, self.patch)), []
+        x = self.stem(fold(images, self.patch))
+        skips = []
         for level, stage in enumerate(self.down):
             if level:
                 skips.append(x)
@@ -120,9 +121,6 @@ class _Attention(nnx.Module):
         return x + self.attend(self.norm(x).reshape(len(x), -1, x.shape[-1])).reshape(x.shape)
 
 
-# Sampling from a diffusion model with DDIM (Song et al. 2021).
-
-
 def ddim_sample(
     denoise: Callable[[jax.Array, jax.Array], jax.Array],
     alpha_bars: np.ndarray,
@@ -137,22 +135,26 @@ def ddim_sample(
     Args:
         denoise: Estimates the clean data from `(noisy, t)`, with one t for the whole batch.
         alpha_bars: The signal's share of the variance at each t.
-        key: Sets the noise.
-        shape: The samples'.
+        key: The random key for the noise.
+        shape: The shape of the batch of samples.
         steps: How many evenly spaced values of t to visit.
         eta: 0 adds no noise on the way; 1 is DDPM's ancestral sampler.
+
+    Raises:
+        ValueError: If `steps` or `eta` is out of its range.
     """
     if not (1 <= steps <= len(alpha_bars) and 0 <= eta <= 1):
         raise ValueError(
-            f"The sampler needs 1 to {len(alpha_bars)} steps and eta on 0 to 1, not {steps}, {eta}."
+            f"The sampler needs 1 to {len(alpha_bars)} steps and eta from 0 to 1, not {steps} and {eta}."
         )
     times = np.linspace(len(alpha_bars) - 1, 0, steps).round().astype(np.int32)
     now = np.asarray(alpha_bars, np.float64)[times]
     after = np.append(now[1:], 1.0)
-    fresh = eta * np.sqrt((1 - after) / (1 - now) * (1 - now / after))
-    # The next x is its share of the clean estimate, the noise that this implies, and fresh noise.
-    of_x = np.sqrt(np.maximum(1 - after - fresh**2, 0) / (1 - now))
-    weights = np.stack([of_x, np.sqrt(after) - of_x * np.sqrt(now), fresh], axis=1).astype(np.float32)
+    noise_weight = eta * np.sqrt((1 - after) / (1 - now) * (1 - now / after))
+    # The next x is a weighted sum of the present one, the estimate of the clean data, and fresh noise.
+    x_weight = np.sqrt(np.maximum(1 - after - noise_weight**2, 0) / (1 - now))
+    clean_weight = np.sqrt(after) - x_weight * np.sqrt(now)
+    weights = np.stack([x_weight, clean_weight, noise_weight], axis=1).astype(np.float32)
 
     def step(x: jax.Array, inputs: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         t, weight, step_key = inputs

@@ -1,4 +1,4 @@
-"""A convolutional variational autoencoder, and the terms of its objective."""
+"""Defines a convolutional variational autoencoder, and the terms of its objective."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from .layers import unfold
 
 
 class Gaussian(NamedTuple):
-    """Independent normals along the last axis."""
+    """A normal distribution whose dimensions, along the last axis, are independent."""
 
     mean: jax.Array
     log_variance: jax.Array
@@ -21,17 +21,17 @@ class Gaussian(NamedTuple):
         return self.mean + jnp.exp(self.log_variance / 2) * jax.random.normal(key, self.mean.shape)
 
     def kl_to(self, mean: jax.Array | float = 0.0, variance: float = 1.0) -> jax.Array:
-        """KL(self || N(mean, variance)), in nats."""
+        """Returns KL(self || N(mean, variance)), in nats."""
         spread = (jnp.exp(self.log_variance) + (self.mean - mean) ** 2) / variance
         return 0.5 * (spread - 1 - self.log_variance + math.log(variance)).sum(axis=-1)
 
     def consistency_with(self, z: jax.Array, rho: float) -> jax.Array:
-        """The autoencoding VAE's term, E[log N(z'; rho z, 1 - rho^2)] + H[self], which is minus a KL."""
+        """Returns the autoencoding VAE's term E[log N(z'; rho z, 1 - rho^2)] + H[self], a negative KL."""
         return -self.kl_to(rho * z, 1 - rho**2)
 
 
 class VAE(nnx.Module):
-    """Two stride-2 convolutions and a dense layer down to the latents, and the reverse back up.
+    """Encodes with two stride-2 convolutions and a dense layer, and decodes with the reverse.
 
     Args:
         input_shape: One image's (H, W, C).
@@ -45,7 +45,7 @@ class VAE(nnx.Module):
     ) -> None:
         self.height, self.width, channels = input_shape
         self.latents = latents
-        self.grid = (-(-self.height // 4), -(-self.width // 4), 2 * width)
+        self.grid = (math.ceil(self.height / 4), math.ceil(self.width / 4), 2 * width)
         self.down_outer = nnx.Conv(channels, width, (4, 4), 2, rngs=rngs)
         self.down_inner = nnx.Conv(width, 2 * width, (4, 4), 2, rngs=rngs)
         self.from_grid = nnx.Linear(math.prod(self.grid), hidden, rngs=rngs)
@@ -61,7 +61,7 @@ class VAE(nnx.Module):
         return Gaussian(*jnp.split(self.to_posterior(x), 2, axis=-1))
 
     def decode(self, z: jax.Array) -> jax.Array:
-        """Each pixel's logit."""
+        """Returns each pixel's logit."""
         x = nnx.relu(self.to_grid(nnx.relu(self.from_latents(z)))).reshape(len(z), *self.grid)
         x = nnx.relu(unfold(self.up_inner(x), 2))
         return unfold(self.up_outer(x), 2)[:, : self.height, : self.width]

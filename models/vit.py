@@ -1,4 +1,4 @@
-"""The Vision Transformer that pretrained weights fit: ViT's (Dosovitskiy et al. 2021) and DINOv2's."""
+"""Defines two Vision Transformers: a plain one to train from scratch, and one for pretrained weights."""
 
 import functools
 from collections.abc import Sequence
@@ -9,19 +9,19 @@ from flax import nnx
 
 from .layers import fold
 
-# The plain Vision Transformer of Beyer et al. 2022: fixed positions, no class token, no dropout.
-
 
 class ViT(nnx.Module):
-    """Attention among an image's patches, then their mean and a small MLP.
+    """The plain Vision Transformer of Beyer et al. 2022, with fixed positions and no class token or dropout.
+
+    It applies attention among an image's patches, and classifies their mean with a small MLP.
 
     Args:
         input_shape: One image's (H, W, C).
         num_classes: How many logits to give.
         patch: The side of the squares of pixels that become tokens.
         width: The size of a token.
-        depth: Blocks of attention and MLP.
-        heads: Attention heads.
+        depth: The number of blocks of attention and MLP.
+        heads: The number of attention heads.
         mlp_width: The hidden size of each block's MLP.
     """
 
@@ -41,7 +41,7 @@ class ViT(nnx.Module):
             raise ValueError(f"width must be a multiple of 4 and of heads={heads}, not {width}.")
         self.patch = patch
         self.embed = nnx.Linear(input_shape[-1] * patch**2, width, rngs=rngs)
-        self.blocks = nnx.List([_Block(width, heads, mlp_width, rngs) for _ in range(depth)])
+        self.blocks = nnx.List([_PlainBlock(width, heads, mlp_width, rngs) for _ in range(depth)])
         self.norm, self.hidden = nnx.LayerNorm(width, rngs=rngs), nnx.Linear(width, width, rngs=rngs)
         self.head = nnx.Linear(width, num_classes, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
@@ -56,7 +56,7 @@ class ViT(nnx.Module):
         return self.head(jnp.tanh(self.hidden(self.features(images))))
 
 
-class _Block(nnx.Module):
+class _PlainBlock(nnx.Module):
     def __init__(self, width: int, heads: int, mlp_width: int, rngs: nnx.Rngs) -> None:
         linear = functools.partial(nnx.Linear, kernel_init=nnx.initializers.xavier_uniform(), rngs=rngs)
         self.heads = heads
@@ -65,36 +65,35 @@ class _Block(nnx.Module):
         self.expand, self.shrink = linear(width, mlp_width), linear(mlp_width, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        normed, shape = self.attention_norm(x), (*x.shape[:2], self.heads, -1)
+        normed = self.attention_norm(x)
+        shape = (*x.shape[:2], self.heads, -1)
         query, key, value = (layer(normed).reshape(shape) for layer in (self.query, self.key, self.value))
         x = x + self.out(nnx.dot_product_attention(query, key, value).reshape(x.shape))
         return x + self.shrink(nnx.gelu(self.expand(self.mlp_norm(x))))
 
 
 def _positions(rows: int, columns: int, width: int) -> jax.Array:
-    """Sines and cosines of each patch's column, then of its row."""
+    """Returns sines and cosines of each patch's column, then of its row."""
     row, column = jnp.mgrid[:rows, :columns][..., None] * 1e-4 ** jnp.linspace(0, 1, width // 4)
     return jnp.concatenate([jnp.sin(column), jnp.cos(column), jnp.sin(row), jnp.cos(row)], axis=-1)
 
 
-# The Vision Transformer that pretrained weights fit: ViT's (Dosovitskiy et al. 2021) and DINOv2's.
-
-
 class ClassTokenViT(nnx.Module):
-    """Attention among an image's patches and one more token, from which it classifies.
+    """The Vision Transformer that fits the weights of ViT (Dosovitskiy et al. 2021) and of DINOv2.
 
-    `vit_settings` gives the arguments that suit some weights. Pixels past the last whole patch are not seen.
+    It applies attention among an image's patches and a class token, and classifies that token. Pixels past
+    the last whole patch are ignored. `vit_settings` gives the arguments that suit a set of weights.
 
     Args:
         input_shape: One image's (H, W, C).
         num_classes: How many logits to give.
         patch: The side of the squares of pixels that become tokens.
         width: The size of a token.
-        depth: Blocks of attention and MLP.
-        heads: Attention heads.
+        depth: The number of blocks of attention and MLP.
+        heads: The number of attention heads.
         mlp_width: The hidden size of each block's MLP.
         layer_scale: Whether each branch ends in a learned scale, as DINOv2's do.
-        epsilon: The layer norms'.
+        epsilon: The epsilon of the layer norms.
     """
 
     def __init__(
@@ -111,7 +110,8 @@ class ClassTokenViT(nnx.Module):
         epsilon: float = 1e-6,
         rngs: nnx.Rngs,
     ) -> None:
-        self.patch, self.grid = patch, (input_shape[0] // patch, input_shape[1] // patch)
+        self.patch = patch
+        self.grid = (input_shape[0] // patch, input_shape[1] // patch)
         if not min(self.grid):
             raise ValueError(
                 f"Images of {input_shape[:2]} pixels hold no patch of {patch}. Make them larger."
@@ -120,10 +120,7 @@ class ClassTokenViT(nnx.Module):
         self.class_token = nnx.Param(jnp.zeros(width))
         self.positions = nnx.Param(0.02 * rngs.params.normal((1 + self.grid[0] * self.grid[1], width)))
         self.blocks = nnx.List(
-            [
-                _class_token_vit_Block(width, heads, mlp_width, layer_scale, epsilon, rngs)
-                for _ in range(depth)
-            ]
+            [_ClassTokenBlock(width, heads, mlp_width, layer_scale, epsilon, rngs) for _ in range(depth)]
         )
         self.norm = nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
         self.head = nnx.Linear(width, num_classes, kernel_init=nnx.initializers.zeros, rngs=rngs)
@@ -142,19 +139,22 @@ class ClassTokenViT(nnx.Module):
         return self.head(self.features(images))
 
 
-class _class_token_vit_Block(nnx.Module):
+class _ClassTokenBlock(nnx.Module):
     def __init__(
         self, width: int, heads: int, mlp_width: int, layer_scale: bool, epsilon: float, rngs: nnx.Rngs
     ) -> None:
         linear = functools.partial(nnx.Linear, rngs=rngs)
         norm = functools.partial(nnx.LayerNorm, width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
-        self.heads, self.attention_norm, self.mlp_norm = heads, norm(), norm()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = norm(), norm()
         self.query, self.key, self.value, self.out = (linear(width, width) for _ in range(4))
         self.expand, self.shrink = linear(width, mlp_width), linear(mlp_width, width)
         self.attention_scale = nnx.Param(jnp.ones(width)) if layer_scale else None
         self.mlp_scale = nnx.Param(jnp.ones(width)) if layer_scale else None
 
     def __call__(self, x: jax.Array, outputs: int) -> jax.Array:
+        """Returns the new values of the first `outputs` tokens."""
+
         def by_head(y: jax.Array) -> jax.Array:
             return y.reshape(*y.shape[:2], self.heads, -1)
 

@@ -1,4 +1,4 @@
-"""How the `transformers` package keeps a ViT or a DINOv2, and what that is in ours."""
+"""Finds pretrained files on a disk or the Hugging Face hub, and converts a `transformers` ViT or DINOv2."""
 
 import json
 import math
@@ -11,46 +11,7 @@ import numpy as np
 
 from .vit import ClassTokenViT
 
-# A pretrained model's files, from a disk or from the Hugging Face hub.
-
-
-WEIGHTS = "model.safetensors"
-
-
-def local_file(weights: str | Path, name: str = WEIGHTS) -> Path:
-    """`weights` is a repository, a folder, or a safetensors file with any other file beside it."""
-    path = Path(weights).expanduser()
-    if path.exists():
-        file = path / name if path.is_dir() else path if name == WEIGHTS else path.with_name(name)
-        if not file.is_file():
-            raise ValueError(f"There is no file {file}. Fetch it from where the weights came from.")
-        return file
-    if path.suffix == ".safetensors" or path.is_absolute():
-        raise ValueError(
-            f"There is no file {path}. Give a safetensors file, or a name such as timm/resnet18.a1_in1k."
-        )
-    try:
-        import huggingface_hub
-    except ImportError as error:
-        raise ValueError(
-            f"Downloading {weights} needs huggingface_hub, which cannot be imported ({error}). "
-            f"Run: pip install huggingface-hub. Or give the path of its {WEIGHTS}."
-        ) from error
-    cached = huggingface_hub.try_to_load_from_cache(str(weights), name)
-    try:
-        return Path(
-            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(str(weights), name)
-        )
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        raise ValueError(
-            f"Could not get {weights} from the Hugging Face hub ({type(error).__name__}). Check the name, "
-            f"or fetch https://huggingface.co/{weights}'s {name} and give the folder that has it."
-        ) from error
-
-
-# How the `transformers` package keeps a ViT or a DINOv2, and what that is in ours.
-
-
+_WEIGHTS_FILE = "model.safetensors"
 _FAMILIES = ("vit", "dinov2")
 # Each layer of a block, under ViT's name and under DINOv2's.
 _LAYERS = {
@@ -63,23 +24,74 @@ _LAYERS = {
     "expand": ("intermediate.dense", "mlp.fc1"),
     "shrink": ("output.dense", "mlp.fc2"),
 }
-_CUBIC = -0.75  # PyTorch's bicubic kernel, where JAX's and Pillow's have -0.5
+_CUBIC = -0.75  # The parameter of PyTorch's bicubic kernel. JAX and Pillow use -0.5.
+
+
+def local_file(weights: str | Path, name: str = _WEIGHTS_FILE) -> Path:
+    """Returns one of a pretrained model's files, and downloads it if necessary.
+
+    Args:
+        weights: A Hugging Face repository, a folder, or a safetensors file with the other files beside it.
+        name: The file's name in a repository.
+
+    Raises:
+        ValueError: If the file does not exist or cannot be downloaded.
+    """
+    path = Path(weights).expanduser()
+    if path.exists():
+        if path.is_dir():
+            file = path / name
+        elif name == _WEIGHTS_FILE:
+            file = path
+        else:
+            file = path.with_name(name)
+        if not file.is_file():
+            raise ValueError(f"There is no file {file}. Fetch it from where the weights came from.")
+        return file
+    if path.suffix == ".safetensors" or path.is_absolute():
+        raise ValueError(
+            f"There is no file {path}. Give a safetensors file, or a name such as timm/resnet18.a1_in1k."
+        )
+    try:
+        import huggingface_hub
+    except ImportError as error:
+        raise ValueError(
+            f"Downloading {weights} needs huggingface_hub, which cannot be imported ({error}). "
+            f"Run: pip install huggingface-hub. Or give the path of its {_WEIGHTS_FILE}."
+        ) from error
+    cached = huggingface_hub.try_to_load_from_cache(str(weights), name)
+    if isinstance(cached, str):
+        return Path(cached)
+    try:
+        return Path(huggingface_hub.hf_hub_download(str(weights), name))
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
+        raise ValueError(
+            f"Could not get {weights} from the Hugging Face hub ({type(error).__name__}). Check the name, "
+            f"or fetch https://huggingface.co/{weights}'s {name} and give the folder that has it."
+        ) from error
 
 
 def vit_settings(weights: str | Path) -> dict[str, Any]:
-    """What some weights expect: `ClassTokenViT`'s "arguments", and `normalize`'s "mean" and "std".
+    """Returns the settings that a pretrained ViT's weights expect.
 
     Args:
         weights: A Hugging Face repository such as "facebook/dinov2-small", or a folder with its files.
+
+    Returns:
+        The "arguments" for `ClassTokenViT`, and the "mean" and "std" for `normalize`.
+
+    Raises:
+        ValueError: If the files cannot be read, or are not those of a ViT or DINOv2 with a GELU MLP.
     """
-    config = _read(weights, "config.json")
+    config = _read_json(weights, "config.json")
     is_plain = config.get("hidden_act", "gelu") == "gelu" and not config.get("use_swiglu_ffn")
-    if (family := config.get("model_type")) not in _FAMILIES or not is_plain:
+    family = config.get("model_type")
+    if family not in _FAMILIES or not is_plain:
         raise ValueError(
             f"{weights} is no ViT or DINOv2 with a GELU MLP, as transformers saves them: its model_type is "
             f"{family!r}. Choose one such as facebook/dinov2-small or google/vit-base-patch16-224."
         )
-    pixels = _read(weights, "preprocessor_config.json")
+    preprocessing = _read_json(weights, "preprocessor_config.json")
     try:
         arguments = {
             "patch": config["patch_size"],
@@ -90,26 +102,31 @@ def vit_settings(weights: str | Path) -> dict[str, Any]:
             "layer_scale": family == "dinov2",
             "epsilon": config["layer_norm_eps"],
         }
-        return {"arguments": arguments, "mean": pixels["image_mean"], "std": pixels["image_std"]}
+        return {
+            "arguments": arguments,
+            "mean": preprocessing["image_mean"],
+            "std": preprocessing["image_std"],
+        }
     except KeyError as error:
         raise ValueError(f"The JSON files of {weights} do not give {error}. Use the publisher's.") from None
 
 
-def _read(weights: str | Path, name: str) -> dict[str, Any]:
+def _read_json(weights: str | Path, name: str) -> dict[str, Any]:
+    path = local_file(weights, name)
     try:
-        return dict(json.loads((path := local_file(weights, name)).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (json.JSONDecodeError, UnicodeError, TypeError) as error:
         raise ValueError(f"{path} is not a JSON object: {error}. Replace it.") from None
 
 
-def arrays_for(
+def vit_arrays(
     model: ClassTokenViT, tensors: Mapping[str, np.ndarray], antialias: bool
 ) -> dict[str, np.ndarray]:
-    """In our layouts, with the positions resized to the model's grid."""
+    """Returns the tensors in Flax's layouts, with the positions resized to the model's grid."""
     arrays = {}
     for name, x in tensors.items():
         if name.endswith("position_embeddings"):
-            x = np.concatenate([x[0, :1], _resized(x[0, 1:], model.grid, antialias)])
+            x = np.concatenate([x[0, :1], _resize_positions(x[0, 1:], model.grid, antialias)])
         elif x.ndim == 4:
             x = x.transpose(2, 3, 1, 0).reshape(-1, len(x))
         else:
@@ -118,19 +135,20 @@ def arrays_for(
     return arrays
 
 
-def _resized(positions: np.ndarray, grid: tuple[int, int], antialias: bool) -> np.ndarray:
+def _resize_positions(positions: np.ndarray, grid: tuple[int, int], antialias: bool) -> np.ndarray:
     side = math.isqrt(len(positions))
-    down, across = ((_averaging if antialias else _bicubic)(side, count) for count in grid)
+    make_matrix = _antialiased_matrix if antialias else _bicubic_matrix
+    down, across = (make_matrix(side, count) for count in grid)
     resized = np.einsum("ij,kl,jlc->ikc", down, across, positions.reshape(side, side, -1), optimize=True)
     return resized.reshape(-1, positions.shape[-1])
 
 
-def _averaging(before: int, after: int) -> np.ndarray:
+def _antialiased_matrix(before: int, after: int) -> np.ndarray:
     return np.asarray(jax.image.resize(np.eye(before, dtype=np.float32), (after, before), "bicubic"))
 
 
-def _bicubic(before: int, after: int) -> np.ndarray:
-    """The (after, before) matrix that interpolates, without averaging, and repeats the edges."""
+def _bicubic_matrix(before: int, after: int) -> np.ndarray:
+    """Returns the (after, before) matrix that interpolates, without averaging, and repeats the edges."""
     centres = (np.arange(after)[:, None] + 0.5) * before / after - 0.5
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)
     x = np.abs(centres - taps)
@@ -138,18 +156,21 @@ def _bicubic(before: int, after: int) -> np.ndarray:
     return np.einsum("it,itj->ij", weights, np.eye(before)[taps.clip(0, before - 1)])
 
 
-def variables(model: ClassTokenViT, head: bool) -> Iterator[tuple[str, Any]]:
-    """Each of our variables under its name there."""
+def vit_variables(model: ClassTokenViT, head: bool) -> Iterator[tuple[str, Any]]:
+    """Yields each of the model's variables with the name that `transformers` gives it."""
     yield "embeddings.cls_token", model.class_token
     yield "embeddings.position_embeddings", model.positions
     layers: dict[str, Any] = {"embeddings.patch_embeddings.projection": model.embed, "layernorm": model.norm}
-    layers |= {"classifier": model.head} if head else {}
+    if head:
+        layers["classifier"] = model.head
     for number, block in enumerate(model.blocks):
-        place, is_dino = f"encoder.layer.{number}", block.mlp_scale is not None
-        layers |= {f"{place}.{names[is_dino]}": getattr(block, ours) for ours, names in _LAYERS.items()}
+        prefix = f"encoder.layer.{number}"
+        is_dino = block.mlp_scale is not None
+        for attribute, (vit_name, dino_name) in _LAYERS.items():
+            layers[f"{prefix}.{dino_name if is_dino else vit_name}"] = getattr(block, attribute)
         if is_dino:
-            yield f"{place}.layer_scale1.lambda1", block.attention_scale
-            yield f"{place}.layer_scale2.lambda1", block.mlp_scale
+            yield f"{prefix}.layer_scale1.lambda1", block.attention_scale
+            yield f"{prefix}.layer_scale2.lambda1", block.mlp_scale
     for name, layer in layers.items():
         yield f"{name}.weight", layer.kernel if hasattr(layer, "kernel") else layer.scale
         yield f"{name}.bias", layer.bias
