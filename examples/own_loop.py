@@ -1,4 +1,4 @@
-"""A loop of your own, with epochs, exact evaluation and resume. It takes only `input_pipeline` from us.
+"""Trains with a loop of your own that has epochs, exact evaluation and resuming. It needs only the library.
 
 python examples/own_loop.py WORKDIR EPOCHS    # stop it at any time, and run it again
 """
@@ -37,20 +37,22 @@ def train_step(state: dict[str, Any], batch: dict[str, jax.Array]) -> dict[str, 
 
 
 @jax.jit
-def count_right(params: Any, batch: dict[str, jax.Array]) -> jax.Array:
-    guesses = nnx.merge(graph, params)(batch["image"]).argmax(axis=-1)
-    return ((guesses == batch["label"]) & batch["mask"]).sum()  # the last batch is padded
+def count_correct(params: Any, batch: dict[str, jax.Array]) -> jax.Array:
+    predictions = nnx.merge(graph, params)(batch["image"]).argmax(axis=-1)
+    return ((predictions == batch["label"]) & batch["mask"]).sum()  # The last batch is padded.
 
 
 with ocp.CheckpointManager(workdir) as checkpoints, loader.iterate() as batches:
-    if done := checkpoints.latest_step() or 0:
+    done = checkpoints.latest_step() or 0
+    if done:
         like = ocp.args.Composite(state=ocp.args.StandardRestore(state), position=ocp.args.JsonRestore())
-        state, position = map(checkpoints.restore(done, args=like).get, ("state", "position"))
-        batches.set_state(position)  # refuses another seed, batch size or data set
+        restored = checkpoints.restore(done, args=like)
+        state = restored["state"]
+        batches.set_state(restored["position"])  # This refuses another seed, batch size or data set.
     for epoch in range(done + 1, epochs + 1):
         for _ in range(loader.steps_per_epoch):
             state = jax.block_until_ready(train_step(state, next(batches)))
-        right = sum(int(count_right(state["params"], batch)) for batch in test)
-        print(f"epoch {epoch}: test accuracy {right / len(test.source):.4f}")
+        correct = sum(int(count_correct(state["params"], batch)) for batch in test)
+        print(f"epoch {epoch}: test accuracy {correct / len(test.source):.4f}")
         saved = {"state": ocp.args.StandardSave(state), "position": ocp.args.JsonSave(batches.get_state())}
         checkpoints.save(epoch, args=ocp.args.Composite(**saved))

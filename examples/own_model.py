@@ -1,4 +1,4 @@
-"""A classifier of your own on our loop: one in NNX, and one in Linen.
+"""Defines two classifiers of your own for the train loop: one in NNX, and one in Linen.
 
 python -m train.main --config=configs/mnist.py --config.model=examples/own_model.py:Perceptron
 python -m train.main --config=configs/mnist.py --config.model=examples/own_model.py:Bridged
@@ -18,7 +18,7 @@ class Perceptron(nnx.Module):
         self, input_shape: tuple[int, ...], num_classes: int, *, rngs: nnx.Rngs, width: int = 512
     ) -> None:
         self.hidden = nnx.Linear(math.prod(input_shape), width, rngs=rngs)
-        self.dropout = nnx.Dropout(0.1)  # the loop turns it off to evaluate
+        self.dropout = nnx.Dropout(0.1)  # The loop turns it off for evaluation.
         self.head = nnx.Linear(width, num_classes, rngs=rngs)
 
     def __call__(self, inputs: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A task of your own on our loop: filling in a hole. Run it as a script, or with
+"""Defines a task of your own for the train loop: filling in a hole. Run it as a script, or with
 
 python -m train.main --config=configs/denoise.py --config.task=examples/own_task.py:Inpainting
 """
@@ -22,7 +22,7 @@ def cover(example: dict[str, jax.Array], key: jax.Array) -> dict[str, jax.Array]
 
 
 class Inpainting(train.Task):
-    def load_data(self, **options: Any) -> ip.recipes.Recipe:  # batch_size, seed, data_dir and sharding
+    def load_data(self, **options: Any) -> ip.recipes.Recipe:  # batch_size, seed, data_dir, sharding
         name, data_dir = self.config.dataset, options["data_dir"]
         sources = {split: ip.load(name, split, data_dir=data_dir) for split in ("train", "test")}
         plain = ip.chain(ip.normalize(), ip.map_examples(cover))
@@ -32,19 +32,21 @@ class Inpainting(train.Task):
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         channels = self.image_shape[-1]
         return nnx.Sequential(
-            *(nnx.Conv(channels, 16, (5, 5), rngs=rngs), nnx.relu),
-            *(nnx.Conv(16, 16, (3, 3), kernel_dilation=3, rngs=rngs), nnx.relu),
+            nnx.Conv(channels, 16, (5, 5), rngs=rngs),
+            nnx.relu,
+            nnx.Conv(16, 16, (3, 3), kernel_dilation=3, rngs=rngs),
+            nnx.relu,
             nnx.Conv(16, channels, (3, 3), rngs=rngs),
         )
 
     def score(self, model: Any, batch: dict[str, Any], rngs: nnx.Rngs, *, training: bool) -> dict[str, Any]:
         errors = model(batch["covered"]) - batch["image"]
-        return {"loss": (errors**2).mean(axis=(1, 2, 3))}  # a value for each example
+        return {"loss": (errors**2).mean(axis=(1, 2, 3))}  # Give one value for each example.
 
-    def predict(self, model: Any, batch: dict[str, Any]) -> jax.Array:  # optional, to predict and export
-        return model(batch["image"])  # the caller's images have holes of their own, in mid-gray
+    def predict(self, model: Any, batch: dict[str, Any]) -> jax.Array:  # Optional: to predict or export.
+        return model(batch["image"])  # The caller's images have holes of their own, in mid-gray.
 
-    def pictures(self, model: Any, split: str, scores: dict[str, Any]) -> dict[str, Any]:  # optional
+    def pictures(self, model: Any, split: str, scores: dict[str, Any]) -> dict[str, Any]:  # Optional.
         covered = self.examples_to_draw(split)["covered"][:8]
         return {"filled": ip.support.contact_sheet(jnp.concatenate([covered, model(covered)]), columns=8)}
 
