@@ -14,8 +14,8 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tests.helpers import cifar10_files, cifar100_files, random_images, write_files, write_idx
 from tests.photos import write_masks
-from train import config as shipped
 from train import shipped_config
+from train.config import config_module, config_names
 from train.tasks.classification import CLASSIFIERS
 
 # Otherwise Orbax compiles a program for each shape of array, to share its writing among the eight devices.
@@ -23,10 +23,10 @@ ocp.type_handlers.register_type_handler(
     jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False), override=True
 )
 
-CONFIGS = shipped.config_names()
+CONFIGS = config_names()
 VARIANTS = [
     *CONFIGS,
-    *(f"{name}:{each}" for name in CONFIGS for each in shipped.config_module(name).VARIANTS),
+    *(f"{name}:{each}" for name in CONFIGS for each in config_module(name).VARIANTS),
 ]
 NET = """
 import math

@@ -1,4 +1,4 @@
-"""One train loop for every task. Run it with `python -m train.main --config=configs/NAME.py`."""
+"""Provides one train loop for every task. Run it with `python -m train.main --config=configs/NAME.py`."""
 
 import importlib
 from pathlib import Path
@@ -20,7 +20,7 @@ __all__ = ["Run", "RunError", "Task", "configs", "load", "models", "shipped_conf
 if not Path(__file__).with_name("configs").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
-_MODULES = {
+_LAZY_MODULES = {
     "Run": "trained_run",
     "Task": "tasks.base",
     "load": "trained_run",
@@ -32,6 +32,6 @@ def __getattr__(name: str) -> Any:
     """Imports a public name when it is first used, so that a mistyped flag need not wait for Flax."""
     if name in ("configs", "models"):
         return importlib.import_module(f"train.{name}")
-    if name not in _MODULES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'train' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"train.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"train.{_LAZY_MODULES[name]}"), name)

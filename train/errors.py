@@ -1,4 +1,4 @@
-"""The train loop's exceptions."""
+"""Defines the train loop's exceptions."""
 
 
 class RunError(Exception):
@@ -6,9 +6,9 @@ class RunError(Exception):
 
 
 class DamagedError(RunError):
-    """A file of a workdir is not as it was written."""
+    """A file in a workdir is missing or differs from what was written."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """JAX raises more than one kind of error for a device that is full, but all bear XLA's status."""
+    """Returns whether a device ran out of memory. JAX raises several types for that, all with this status."""
     return "RESOURCE_EXHAUSTED" in str(error)

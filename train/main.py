@@ -21,10 +21,8 @@ from ml_collections import ConfigDict
 from input_pipeline import DataError
 from input_pipeline.support import AmbiguityError
 from train import cluster, command_line, cpu, hosts
-from train import user_code as tracebacks
 from train.errors import RunError, is_out_of_memory
-from train.hosts import Stopped
-from train.user_code import Trust
+from train.user_code import Trust, user_traceback
 
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
 _MODE = flags.DEFINE_enum(
@@ -51,84 +49,25 @@ _COORDINATOR = flags.DEFINE_string(
 )
 _NUM_PROCESSES = flags.DEFINE_integer("num_processes", None, "How many processes join the coordinator.", 1)
 _PROCESS_ID = flags.DEFINE_integer("process_id", None, "Which process this is, from 0.", 0)
-_READ_BY_MODES = {
-    "eval": (_DISTANCE_SAMPLES, _DISTANCE_FEATURES),
-    "sample": (_NUM_SAMPLES, _CLASSES, _SAMPLE_SEED),
-    "predict": (_INPUTS,),
-    "predict or export": (_OUTPUT,),
+# The flags that only some modes read.
+_FLAGS_BY_MODES = {
+    ("eval",): (_DISTANCE_SAMPLES, _DISTANCE_FEATURES),
+    ("sample",): (_NUM_SAMPLES, _CLASSES, _SAMPLE_SEED),
+    ("predict",): (_INPUTS,),
+    ("predict", "export"): (_OUTPUT,),
 }
-
-
-def _check_flags_suit_the_mode() -> None:
-    for modes, read in _READ_BY_MODES.items():
-        for flag in read:
-            if flag.present and _MODE.value not in modes.split():
-                raise RunError(
-                    f"--{flag.name} has no effect without --mode={modes}. Add that, or leave it out."
-                )
-
-
-def _dispatch(config: ConfigDict, trust: Trust) -> None:
-    _check_flags_suit_the_mode()
-    cluster.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
-    if not hosts.is_first():
-        command_line.log_errors_only()
-    # Flax and Orbax take seconds to import, and a mistyped flag need not wait for them.
-    from train import evaluate as sampling
-    from train import evaluate as scoring
-    from train import predict as predictions
-    from train import restore as opening
-    from train import run
-    from train import trained_run as loading
-
-    if _MODE.value == "train":
-        run.run_training(config, _WORKDIR.value, trust)
-        return
-    if not _WORKDIR.value:
-        raise RunError(f"--mode={_MODE.value} needs the --workdir of a trained run.")
-    folder = _WORKDIR.value
-    if _MODE.value == "eval":
-        scoring.evaluate(
-            folder, config, trust, features=_DISTANCE_FEATURES.value, count=_DISTANCE_SAMPLES.value
-        )
-    elif _MODE.value == "predict":
-        if not _INPUTS.value:
-            raise RunError("--mode=predict needs --inputs=FOLDER.")
-        inputs = Path(_INPUTS.value).expanduser().resolve()
-        predictions.predict(folder, config, trust, inputs=inputs, output=_OUTPUT.value)
-    elif _MODE.value == "export":
-        finished = loading.Run(opening.open_run(folder, config, trust, with_data=False))
-        finished.export(_OUTPUT.value or f"{folder.rstrip('/')}/export/")
-    else:
-        sampling.sample(
-            folder, config, trust, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value, classes=_CLASSES.value
-        )
-
-
-def _fail(message: str) -> NoReturn:
-    print(message, file=sys.stderr, flush=True)
-    if not hosts.all_have_failed():  # JAX would wait for them to exit too, and then abort
-        advice = "Another process has died, or cannot go on. Run the same command again to resume."
-        print(advice, file=sys.stderr, flush=True)
-        os._exit(1)
-    sys.exit(1)
 
 
 def main() -> None:
     config, trust = command_line.parse(sys.argv, __doc__)
-    command_line.log_plainly()
+    command_line.set_up_logging()
     cpu.tune()
     try:
-        _dispatch(config, trust)
+        _run_mode(config, trust)
     except (DataError, RunError, ValueError, OSError, jax.errors.JaxRuntimeError) as error:
         logging.getLogger("train").debug("Traceback", exc_info=True)
-        if not is_out_of_memory(error) and (trace := tracebacks.if_the_users(error, config)):
-            _fail(trace)
-        advice = "\nLower --config.batch_size, or use more devices." if is_out_of_memory(error) else ""
-        if isinstance(error, AmbiguityError):
-            _fail(f"DataError: {error.written(command_line.as_flags)}")
-        _fail(f"{type(error).__name__}: {error}{advice}")
-    except Stopped as stopped:
+        _fail(_error_message(error, config))
+    except hosts.Stopped as stopped:
         logging.getLogger("train").warning("%s Run it again with its --workdir to resume.", stopped)
         sys.exit(stopped.exit_code)
     except KeyboardInterrupt:
@@ -137,9 +76,70 @@ def main() -> None:
 
 
 def run_command() -> None:
-    """Runs `input-pipeline-train`. Our packages are imported by now, so the user's files cannot hide them."""
-    sys.path.insert(0, str(Path.cwd()))  # as `python -m` has it
+    """Runs `input-pipeline-train`. Our packages are already imported, so no file of the user's hides them."""
+    sys.path.insert(0, str(Path.cwd()))  # `python -m` does the same.
     main()
+
+
+def _run_mode(config: ConfigDict, trust: Trust) -> None:
+    mode, folder = _MODE.value, _WORKDIR.value
+    _check_flags_suit(mode)
+    cluster.join(_COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value)
+    if not hosts.is_first():
+        command_line.log_errors_only()
+    # Flax and Orbax take seconds to import, and a mistyped flag need not wait for them.
+    from train import evaluate, predict, restore, run, trained_run
+
+    if mode == "train":
+        run.run_training(config, folder, trust)
+    elif not folder:
+        raise RunError(f"--mode={mode} needs the --workdir of a trained run.")
+    elif mode == "eval":
+        evaluate.evaluate(
+            folder, config, trust, features=_DISTANCE_FEATURES.value, count=_DISTANCE_SAMPLES.value
+        )
+    elif mode == "predict":
+        if not _INPUTS.value:
+            raise RunError("--mode=predict needs --inputs=FOLDER.")
+        inputs = Path(_INPUTS.value).expanduser().resolve()
+        predict.predict(folder, config, trust, inputs=inputs, output=_OUTPUT.value)
+    elif mode == "export":
+        trained = trained_run.Run(restore.open_run(folder, config, trust, with_data=False))
+        trained.export(_OUTPUT.value or f"{folder.rstrip('/')}/export/")
+    else:
+        evaluate.sample(
+            folder, config, trust, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value, classes=_CLASSES.value
+        )
+
+
+def _check_flags_suit(mode: str) -> None:
+    for modes, mode_flags in _FLAGS_BY_MODES.items():
+        for flag in mode_flags:
+            if flag.present and mode not in modes:
+                raise RunError(
+                    f"--{flag.name} has no effect without --mode={' or '.join(modes)}. Add that, or leave "
+                    "it out."
+                )
+
+
+def _error_message(error: Exception, config: ConfigDict) -> str:
+    """Returns a traceback for an error in the user's code, and otherwise just the message."""
+    if is_out_of_memory(error):
+        return f"{type(error).__name__}: {error}\nLower --config.batch_size, or use more devices."
+    if traceback := user_traceback(error, config):
+        return traceback
+    if isinstance(error, AmbiguityError):
+        return f"DataError: {error.written(command_line.as_flags)}"
+    return f"{type(error).__name__}: {error}"
+
+
+def _fail(message: str) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    if not hosts.all_have_failed():  # On a normal exit, JAX would wait for the others and then abort.
+        advice = "Another process has died, or cannot go on. Run the same command again to resume."
+        print(advice, file=sys.stderr, flush=True)
+        os._exit(1)
+    sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The optimizer that a config describes."""
+"""Builds the optimizer and the learning-rate schedule that a config's `optimizer` group describes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,16 +14,15 @@ def create_schedule(config: ConfigDict, num_steps: int) -> optax.Schedule:
     """Returns each step's learning rate: a linear warm-up, and then a decay to 0 or tenfold drops."""
     warmup = min(round(config.warmup * num_steps), num_steps - 1)
     if config.drops:
-        steps = [round(share * num_steps) - warmup for share in config.drops]
-        falls = {step: 0.1 ** steps.count(step) for step in steps}
-        after_warmup = optax.piecewise_constant_schedule(config.learning_rate, falls)
+        steps = [round(fraction * num_steps) - warmup for fraction in config.drops]
+        scales = {step: 0.1 ** steps.count(step) for step in steps}
+        after_warmup = optax.piecewise_constant_schedule(config.learning_rate, scales)
     elif config.schedule == "linear":
         after_warmup = optax.linear_schedule(config.learning_rate, 0, num_steps - warmup)
     else:
         after_warmup = optax.cosine_decay_schedule(config.learning_rate, num_steps - warmup)
-    schedule = optax.join_schedules(
-        [optax.linear_schedule(0, config.learning_rate, warmup), after_warmup], [warmup]
-    )
+    during_warmup = optax.linear_schedule(0, config.learning_rate, warmup)
+    schedule = optax.join_schedules([during_warmup, after_warmup], [warmup])
     # Counting from 1 keeps the warm-up from wasting the first step.
     return lambda step: schedule(step + (step < warmup))
 
@@ -31,88 +30,33 @@ def create_schedule(config: ConfigDict, num_steps: int) -> optax.Schedule:
 def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
     """Returns AdamW, Muon or Nesterov SGD, as the config's `optimizer` group describes."""
     # Biases, norms, embeddings and dynamics take no weight decay.
-    decay = optax.add_decayed_weights(
-        config.weight_decay, mask=_where(lambda path: "kernel" in "/".join(path))
-    )
+    is_kernel = _mask(lambda path: "kernel" in "/".join(path))
+    decay = optax.add_decayed_weights(config.weight_decay, mask=is_kernel)
     updates = {
         "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
         "muon": optax.chain(_muon(config.momentum, config.matrices), decay),
         "unit_muon": optax.chain(_muon(config.momentum, config.matrices, unit=True), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
     }
-    return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
-        updates[config.name],
-        *(
-            optax.masked(optax.scale(rate / config.learning_rate), _takes_rate(name, list(config.rates)))
-            for name, rate in config.rates.items()
-        ),
-        optax.scale_by_learning_rate(create_schedule(config, num_steps)),
-        # Not an identity for the others, as a checkpoint holds a state for each link.
-        *([_keeping_norms()] if config.name == "unit_muon" else []),
-    )
-
-
-def _muon(momentum: float, matrices: Sequence[str], *, unit: bool = False) -> optax.GradientTransformation:
-    """Orthogonalizes the updates of convolutions and of `matrices`. The rest get a tenth of Adam's."""
-
-    def as_matrix(param: jax.Array) -> optax.contrib.MuonDimensionNumbers:
-        return optax.contrib.MuonDimensionNumbers(tuple(range(param.ndim - 1)), param.ndim - 1)
-
-    def kind(path: Any, param: jax.Array) -> str:
-        is_named = param.ndim == 2 and any(selects(name, _parts(path)) for name in matrices)
-        return "muon" if param.ndim == 4 or is_named else "adam"
-
-    muon = optax.contrib.scale_by_muon(
-        **({"beta": momentum, "ns_steps": 3} if unit else {}),
-        weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params),
-    )
-    return optax.partition(
-        {"muon": muon, "adam": optax.chain(optax.scale_by_adam(b1=momentum), optax.scale(0.1))},
-        lambda params: jax.tree.map_with_path(kind, params),
-    )
-
-
-def _keeping_norms() -> optax.GradientTransformation:
-    """Scales each convolution back to the norm that it had, so that a rate turns it by a steady angle."""
-
-    def kept(update: jax.Array, param: jax.Array) -> jax.Array:
-        if param.ndim != 4:
-            return update
-        before, after = optax.tree.norm(param), optax.tree.norm(param + update)
-        return (param + update) * jnp.where(before * after > 0, before / after, 1) - param
-
-    return optax.stateless_with_tree_map(kept)
-
-
-def _where(test: Callable[[tuple[str, ...]], bool]) -> Callable[[Any], Any]:
-    """A mask for the parameters whose paths pass."""
-    return lambda params: jax.tree.map_with_path(lambda path, _: test(_parts(path)), params)
-
-
-def _takes_rate(name: str, names: list[str]) -> Callable[[Any], Any]:
-    """Of the names that select a parameter, the one that reaches furthest along its path wins."""
-
-    def winner(path: tuple[str, ...]) -> str | None:
-        text = f"/{'/'.join(path)}/"
-        found = (each for each in names if selects(each, path))
-        return max(found, key=lambda each: (text.rfind(f"/{each}/") + len(each), len(each)), default=None)
-
-    return _where(lambda path: winner(path) == name)
-
-
-def selects(name: str, path: tuple[str, ...]) -> bool:
-    """Whether `name`, such as "head" or "blocks/0", is whole parts of a parameter's path."""
-    return f"/{name}/" in f"/{'/'.join(path)}/"
+    # A checkpoint holds a state for each link, so adding even an identity would break older checkpoints.
+    links = [optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()]
+    links.append(updates[config.name])
+    for name, rate in config.rates.items():
+        links.append(
+            optax.masked(optax.scale(rate / config.learning_rate), _rate_mask(name, [*config.rates]))
+        )
+    links.append(optax.scale_by_learning_rate(create_schedule(config, num_steps)))
+    if config.name == "unit_muon":
+        links.append(_preserve_kernel_norms())
+    return optax.chain(*links)
 
 
 def unused_fields(config: ConfigDict, model: nnx.Module) -> dict[str, str]:
     """Returns the fields of the `optimizer` group that have no effect on this model, each with the reason."""
-    paths = [_parts(path) for path, _ in jax.tree.leaves_with_path(nnx.state(model, nnx.Param))]
+    paths = [_path_parts(path) for path, _ in jax.tree.leaves_with_path(nnx.state(model, nnx.Param))]
     parts = ", ".join(sorted({part for path in paths for part in path if not part.isdecimal()}))
-    selectors = [(f"rates.{name}", name) for name in config.rates] + [
-        ("matrices", x) for x in config.matrices
-    ]
+    selectors = [(f"rates.{name}", name) for name in config.rates]
+    selectors += [("matrices", name) for name in config.matrices]
     unused = {
         f"optimizer.{field}": f"no part of a parameter's path is {name!r}, among {parts}"
         for field, name in selectors
@@ -125,5 +69,58 @@ def unused_fields(config: ConfigDict, model: nnx.Module) -> dict[str, str]:
     return unused
 
 
-def _parts(path: Any) -> tuple[str, ...]:
+def selects(name: str, path: tuple[str, ...]) -> bool:
+    """Returns whether `name`, such as "head" or "blocks/0", matches whole parts of a parameter's path."""
+    return f"/{name}/" in f"/{'/'.join(path)}/"
+
+
+def _muon(momentum: float, matrices: Sequence[str], *, unit: bool = False) -> optax.GradientTransformation:
+    """Orthogonalizes the updates of convolutions and of `matrices`. The rest get a tenth of Adam's update."""
+
+    def as_matrix(param: jax.Array) -> optax.contrib.MuonDimensionNumbers:
+        return optax.contrib.MuonDimensionNumbers(tuple(range(param.ndim - 1)), param.ndim - 1)
+
+    def optimizer_for(path: Any, param: jax.Array) -> str:
+        is_named = param.ndim == 2 and any(selects(name, _path_parts(path)) for name in matrices)
+        return "muon" if param.ndim == 4 or is_named else "adam"
+
+    muon = optax.contrib.scale_by_muon(
+        **({"beta": momentum, "ns_steps": 3} if unit else {}),
+        weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params),
+    )
+    return optax.partition(
+        {"muon": muon, "adam": optax.chain(optax.scale_by_adam(b1=momentum), optax.scale(0.1))},
+        lambda params: jax.tree.map_with_path(optimizer_for, params),
+    )
+
+
+def _preserve_kernel_norms() -> optax.GradientTransformation:
+    """Rescales each convolution to the norm that it had, so that a rate turns it by a steady angle."""
+
+    def rescale(update: jax.Array, param: jax.Array) -> jax.Array:
+        if param.ndim != 4:
+            return update
+        before, after = optax.tree.norm(param), optax.tree.norm(param + update)
+        return (param + update) * jnp.where(before * after > 0, before / after, 1) - param
+
+    return optax.stateless_with_tree_map(rescale)
+
+
+def _rate_mask(name: str, names: list[str]) -> Callable[[Any], Any]:
+    """Masks the parameters that take `name`'s rate. Of several matches, the last to end in the path wins."""
+
+    def best_match(path: tuple[str, ...]) -> str | None:
+        text = f"/{'/'.join(path)}/"
+        matches = (each for each in names if selects(each, path))
+        return max(matches, key=lambda each: (text.rfind(f"/{each}/") + len(each), len(each)), default=None)
+
+    return _mask(lambda path: best_match(path) == name)
+
+
+def _mask(predicate: Callable[[tuple[str, ...]], bool]) -> Callable[[Any], Any]:
+    """Returns an Optax mask of the parameters whose paths satisfy `predicate`."""
+    return lambda params: jax.tree.map_with_path(lambda path, _: predicate(_path_parts(path)), params)
+
+
+def _path_parts(path: Any) -> tuple[str, ...]:
     return tuple(str(entry.key) for entry in path if isinstance(entry, jax.tree_util.DictKey))

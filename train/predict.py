@@ -1,4 +1,7 @@
-"""A finished model's answer for each photo in a folder, as a file."""
+"""Writes a trained model's prediction for each image in a folder, as JSON Lines or as a CSV.
+
+A segmenter's predictions have their images' own sizes, and go to PNG files that load again as masks.
+"""
 
 import codecs
 import collections
@@ -6,7 +9,6 @@ import csv
 import io
 import json
 import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,110 +23,30 @@ from input_pipeline import support
 from input_pipeline.support import class_colours
 from train import hosts, workdir
 from train.export import Predictor
+from train.predict_inputs import are_paths
 from train.restore import open_run
 from train.serialization import to_json
 from train.tasks.base import Task
 from train.user_code import NO_TRUST, Trust
 
-# A segmenter's answer at an image's own size, and as a PNG file that loads again as a mask.
-
-
-def segmented(predictor: Predictor, image: np.ndarray) -> np.ndarray:
-    """The image is scaled and padded as in evaluation, but shrunk where that would crop it."""
-    frame, size, rows = predictor.frame, np.array(image.shape[:2]), predictor.rows_for(1)
-    room, resize = (
-        np.array(frame.shape[:2]),
-        next((x for x in frame.steps.steps if isinstance(x, ip.resize)), None),
-    )
-    if resize and resize.short_side:
-        size = size * resize.short_side // size.min()
-    size = (
-        room if resize and resize.size else np.maximum(size * min(*(room / size), 1), 1).round().astype(int)
-    )
-    sized = frame._replace(shape=(int(size[0]), int(size[1]), frame.shape[2]), steps=ip.chain())
-    ((places, images),), after = sized.of_inputs([image], rows, skip_bad_files=False), (room - size) // 2
-    before = room - size - after
-    padded = np.pad(images, [(0, 0), *zip(before, after, strict=True), (0, 0)])
-    ((_, (labels,)),) = predictor.answers([(places, padded)], rows)
-    down, across = (
-        ((start + (np.arange(own) + 0.5) * shown / own) * answered / whole).astype(int)
-        for start, own, shown, answered, whole in zip(
-            before, image.shape, size, labels.shape, room, strict=False
-        )
-    )
-    return labels[down][:, across]
-
-
-def of_inputs(
-    predictor: Predictor, inputs: Sequence[Any], *, skip_bad_files: bool
-) -> list[np.ndarray | None]:
-    """None for a file that was skipped."""
-    if not all(isinstance(each, str | os.PathLike) for each in inputs):
-        photos = (ip.as_source([{"image": x}])[0]["image"] for x in map(predictor.frame.upright, inputs))
-        return [segmented(predictor, photo) for photo in photos]
-    with predictor.frame.files(inputs, skip_bad_files=skip_bad_files) as source:
-        found = (segmented(predictor, source[row]["image"]) for row in range(len(source)))
-        return [None if place in source.info.skipped else next(found) for place in range(len(inputs))]
-
-
-def files_for(paths: Sequence[str], inputs: Path, folder: Path) -> dict[str, Path]:
-    """Each photo's place under `inputs`, as a PNG. Where two differ only by their endings, those stay."""
-    root = (inputs if inputs.is_dir() else inputs.parent).absolute()
-    places = {path: Path(path).absolute().relative_to(root) for path in paths}
-    uses = collections.Counter(place.with_suffix("") for place in places.values())
-    stems = {path: x if uses[x.with_suffix("")] > 1 else x.with_suffix("") for path, x in places.items()}
-    return {path: folder / f"{stem}.png" for path, stem in stems.items()}
-
-
-def write(file: Path, labels: np.ndarray) -> None:
-    """Its values are the class numbers, and a palette colours them."""
-    has_palette = labels.max() < len(colours := class_colours())
-    image = Image.fromarray(labels.astype(np.uint8 if has_palette else np.uint16))
-    if has_palette:
-        image.putpalette(colours.tobytes())
-    workdir.write_picture(file, image)
-
-
-# A CSV whose text a spreadsheet shows as it is, and never runs.
-
+_START_OF_PREDICTIONS = re.compile(
+    rb'"path",".*","error"\r\n'
+    rb'|{"path": ".*"(error|values|probability|probabilities|mask": ".*", "classes)": .*}\n'
+)
 
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
-_MONTH = "|".join([*_MONTHS, "sept", *(month[:3] for month in _MONTHS)])  # the longest spelling first
-_SHOWN_ALIKE = re.compile(r"0|[1-9][0-9]{0,10}")
-# The possessive quantifiers never backtrack, so matching takes linear time.
-_TAKEN_FOR_MORE = re.compile(
+_MONTH = "|".join([*_MONTHS, "sept", *(month[:3] for month in _MONTHS)])  # The longest spelling comes first.
+# A spreadsheet takes these for numbers, but still shows the same characters.
+_PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,10}")
+# A spreadsheet would run or reformat these. Possessive quantifiers never backtrack, so matching is linear.
+_SPREADSHEET_VALUE = re.compile(
     rf"""\s*+(?:
-        [=+\-@'\uff1d\uff0b\uff0d\uff20].*  # a formula, or what would pass for our own mark
+        [=+\-@'\uff1d\uff0b\uff0d\uff20].*  # a formula, or what would pass for our own apostrophe
         | \#.*  # an error value, such as N/A or DIV/0!, whose names depend on the language
         | (?=\D*+\d)(?:{_MONTH}|[ap]m|[\d\s.,:/%()$\u20ac\xa3+\-e])++  # a number, a date or a time
         | (?:true | false) \s*+
     )""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
-)
-
-
-def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> bytes:
-    """Text is in quotes, so that no separator of another locale splits it."""
-    writer = csv.writer(file := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_as_text, columns))
-    writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
-    text = file.getvalue()
-    # Excel needs the mark to read anything beyond ASCII as UTF-8.
-    return text.encode("utf-8" if text.isascii() else "utf-8-sig", errors="backslashreplace")
-
-
-def _as_text(cell: Any) -> Any:
-    if not isinstance(cell, str) or _SHOWN_ALIKE.fullmatch(cell):
-        return cell
-    return f"'{cell}" if _TAKEN_FOR_MORE.fullmatch(cell) or cell.startswith(("\t", "\r")) else cell
-
-
-# A finished model's answer for each photo in a folder, as a file.
-
-
-_START_OF_PREDICTIONS = re.compile(
-    rb'"path",".*","error"\r\n'
-    rb'|{"path": ".*"(error|values|probability|probabilities|mask": ".*", "classes)": .*}\n'
 )
 
 _log = logging.getLogger(__name__)
@@ -138,71 +60,150 @@ def predict(
     inputs: Path,
     output: str | Path | None = None,
 ) -> Path:
-    """Writes a line for each file, sorted by path, to standard output and to `output`: JSON Lines or a CSV.
+    """Writes a line for each image file, sorted by path, to `output` and to standard output.
 
-    A file that cannot be decoded gets a line with "error" in place of an answer. Label maps go to a
+    A file that cannot be decoded gets a line with "error" in place of a prediction. Label maps go to a
     folder of PNGs beside `output`.
+
+    Args:
+        folder: The run's workdir.
+        config: Replaces the run's own config, as in `open_run`.
+        trust: Which of the user's code may be imported.
+        inputs: An image file, or a folder of them.
+        output: A .jsonl or .csv file. The default is predictions.jsonl in the workdir.
+
+    Returns:
+        The file that was written.
+
+    Raises:
+        ValueError: If `inputs` has no images, or `output` has another suffix or holds something else.
     """
     target = support.local_path(output) if output else support.local_path(folder) / "predictions.jsonl"
     if target.suffix.lower() not in (".jsonl", ".csv"):
         raise ValueError(f"Predictions go to a .jsonl or a .csv file, not {output}. Change --output.")
-    if not _is_free_for_predictions(target):
+    if not _may_overwrite(target):
         raise ValueError(
             f"{support.shown(target)} exists, and holds no earlier predictions. Choose another --output."
         )
     run = open_run(folder, config, trust, with_data=False)
-    predictor, names = Predictor(run.task, run.model), _column_names(run.task)
-    paths = predictor.frame.files_at(inputs)
+    predictor = Predictor(run.task, run.model)
+    names = _column_names(run.task)
+    paths = predictor.preprocessor.find_files(inputs)
     lines: list[dict[str, Any]] = [{"path": path} for path in paths]
-    with predictor.frame.files(paths, skip_bad_files=True) as source:
-        for row, fault in source.info.skipped.items():
-            lines[row]["error"] = fault.removeprefix(f"{paths[row]}: ")
-        kept, rows = [line for line in lines if "error" not in line], predictor.rows_for(len(source))
+    with predictor.preprocessor.open_files(paths, skip_bad_files=True) as source:
+        for index, reason in source.info.skipped.items():
+            lines[index]["error"] = reason.removeprefix(f"{paths[index]}: ")
+        readable = [line for line in lines if "error" not in line]
         if run.task.answers == "label_map":
-            files = files_for(paths, inputs, target.with_name(f"{target.stem}_masks"))
-            for row, line in enumerate(kept):
-                write(file := files[line["path"]], labels := segmented(predictor, source[row]["image"]))
-                classes = [names[label] if names else str(label) for label in np.unique(labels).tolist()]
-                line |= {"mask": support.shown(file), "classes": classes}
+            mask_files = _mask_files(paths, inputs, target.with_name(f"{target.stem}_masks"))
+            for index, line in enumerate(readable):
+                labels = _segment(predictor, source[index]["image"])
+                _write_mask(mask_files[line["path"]], labels)
+                line["mask"] = support.shown(mask_files[line["path"]])
+                line["classes"] = [names[n] if names else str(n) for n in np.unique(labels).tolist()]
         else:
-            for places, answers in predictor.answers(predictor.frame.of_source(source, rows), rows):
-                for place, answer in zip(places, answers, strict=True):
-                    kept[place] |= _in_words(answer.ravel(), run.task.answers, names)
+            batch_size = predictor.batch_size_for(len(source))
+            batches = predictor.preprocessor.source_batches(source, batch_size)
+            for indices, predictions in predictor.predict_batches(batches, batch_size):
+                for index, prediction in zip(indices, predictions, strict=True):
+                    readable[index] |= _describe_prediction(prediction.ravel(), run.task.answers, names)
     text = "".join(json.dumps(to_json(line, finite=True)) + "\n" for line in lines)
-    workdir.write(target, _as_table(lines, names) if target.suffix.lower() == ".csv" else text)
+    workdir.write(target, _lines_to_csv(lines, names) if target.suffix.lower() == ".csv" else text)
     if hosts.is_first():
         print(text, end="")
     _log.info("Wrote %d lines to %s", len(paths), support.shown(target))
     return target
 
 
-def _is_free_for_predictions(file: Path) -> bool:
-    """Returns whether a file is absent, is empty, or starts as one that `predict` wrote does."""
-    start = (workdir.read(file) or b"").removeprefix(codecs.BOM_UTF8)
-    return not start or bool(_START_OF_PREDICTIONS.match(start))
+def _may_overwrite(file: Path) -> bool:
+    """Returns whether a file is absent, is empty, or starts like the output of `predict`."""
+    content = (workdir.read(file) or b"").removeprefix(codecs.BOM_UTF8)
+    return not content or bool(_START_OF_PREDICTIONS.match(content))
 
 
 def _column_names(task: Task) -> list[str] | None:
-    """A task that predicts values of its own must not have the data set's classes taken for their names."""
+    """Returns the names of a prediction's columns. A task's own values never take the classes' names."""
     label = task.data.info.fields.get("label")
-    are_classes = task.answers == "values" and label is not None and label.shape in ((), (1,))
-    return None if are_classes and type(task).class_names is Task.class_names else task.class_names
+    has_single_label = label is not None and label.shape in ((), (1,))
+    if task.answers == "values" and has_single_label and type(task).class_names is Task.class_names:
+        return None
+    return task.class_names
 
 
-def _in_words(answer: np.ndarray, form: str, names: Sequence[str] | None) -> dict[str, Any]:
-    if form == "values":
-        return {"values": [float(str(value)) for value in answer]}  # with the digits of its own type
-    names = names or [str(number) for number in range(len(answer))]
-    chances = [round(chance, 6) for chance in answer.tolist()]
-    if form == "class":
-        label = int(answer.argmax())
-        return {"label": label, "class": names[label], "probability": chances[label]}
-    applying = np.flatnonzero(answer >= 0.5).tolist()
-    return {"classes": [names[label] for label in applying], "probabilities": chances}
+def _describe_prediction(prediction: np.ndarray, answers: str, names: Sequence[str] | None) -> dict[str, Any]:
+    """Returns one example's entries for its line. `answers` is the task's attribute of that name."""
+    if answers == "values":
+        return {"values": [float(str(value)) for value in prediction]}  # Keep only the dtype's own digits.
+    names = names or [str(number) for number in range(len(prediction))]
+    probabilities = [round(probability, 6) for probability in prediction.tolist()]
+    if answers == "class":
+        label = int(prediction.argmax())
+        return {"label": label, "class": names[label], "probability": probabilities[label]}
+    labels = np.flatnonzero(prediction >= 0.5).tolist()
+    return {"classes": [names[label] for label in labels], "probabilities": probabilities}
 
 
-def _as_table(lines: list[dict[str, Any]], names: Sequence[str] | None) -> bytes:
-    """A list of numbers gets a column for each, under its name if no other column has that."""
+def segment_all(
+    predictor: Predictor, inputs: Sequence[Any], *, skip_bad_files: bool
+) -> list[np.ndarray | None]:
+    """Returns the (H, W) class numbers of each path or image, or None for a file that was skipped."""
+    if not are_paths(inputs):
+        checked = map(predictor.preprocessor.check_image, inputs)
+        return [_segment(predictor, ip.as_source([{"image": image}])[0]["image"]) for image in checked]
+    with predictor.preprocessor.open_files(inputs, skip_bad_files=skip_bad_files) as source:
+        label_maps = (_segment(predictor, source[index]["image"]) for index in range(len(source)))
+        return [None if index in source.info.skipped else next(label_maps) for index in range(len(inputs))]
+
+
+def _segment(predictor: Predictor, image: np.ndarray) -> np.ndarray:
+    """Returns a class for each pixel. The image is scaled and padded as in evaluation, but never cropped."""
+    preprocessor, batch_size = predictor.preprocessor, predictor.batch_size_for(1)
+    canvas = np.array(preprocessor.shape[:2])
+    size = _scaled_size(np.array(image.shape[:2]), canvas, preprocessor.framing)
+    resizer = preprocessor._replace(shape=(*size.tolist(), preprocessor.shape[2]), framing=ip.chain())
+    [(indices, resized)] = resizer.batches([image], batch_size, skip_bad_files=False)
+    after = (canvas - size) // 2
+    before = canvas - size - after
+    padded = np.pad(resized, [(0, 0), *zip(before, after, strict=True), (0, 0)])
+    [(_, [labels])] = predictor.predict_batches([(indices, padded)], batch_size)
+    for axis in (0, 1):  # Each pixel of the image takes the class that lies under its centre.
+        centres = before[axis] + (np.arange(image.shape[axis]) + 0.5) * size[axis] / image.shape[axis]
+        labels = labels.take((centres * labels.shape[axis] / canvas[axis]).astype(int), axis)
+    return labels
+
+
+def _scaled_size(size: np.ndarray, canvas: np.ndarray, framing: ip.Transform) -> np.ndarray:
+    """Returns the height and width that evaluation resizes an image to, shrunk to fit the canvas."""
+    resize = next((step for step in framing.steps if isinstance(step, ip.resize)), None)
+    if resize and resize.size:
+        return canvas
+    if resize and resize.short_side:
+        size = size * resize.short_side // size.min()
+    scale = min(*(canvas / size), 1)
+    return np.maximum(size * scale, 1).round().astype(int)
+
+
+def _mask_files(paths: Sequence[str], inputs: Path, folder: Path) -> dict[str, Path]:
+    """Returns a PNG in `folder` for each path under `inputs`. A suffix stays if it alone tells two apart."""
+    root = (inputs if inputs.is_dir() else inputs.parent).absolute()
+    relative = {path: Path(path).absolute().relative_to(root) for path in paths}
+    uses = collections.Counter(name.with_suffix("") for name in relative.values())
+    stems = {path: x if uses[x.with_suffix("")] > 1 else x.with_suffix("") for path, x in relative.items()}
+    return {path: folder / f"{stem}.png" for path, stem in stems.items()}
+
+
+def _write_mask(file: Path, labels: np.ndarray) -> None:
+    """Writes a PNG whose values are the class numbers, with a palette if there are enough colours."""
+    colours = class_colours()
+    has_palette = labels.max() < len(colours)
+    image = Image.fromarray(labels.astype(np.uint8 if has_palette else np.uint16))
+    if has_palette:
+        image.putpalette(colours.tobytes())
+    workdir.write_picture(file, image)
+
+
+def _lines_to_csv(lines: list[dict[str, Any]], names: Sequence[str] | None) -> bytes:
+    """Returns the lines as a CSV. Each number of a list gets a column, under its name if that is unique."""
     rows = [dict(line) for line in lines]
     for row in rows:
         if "classes" in row:
@@ -212,5 +213,23 @@ def _as_table(lines: list[dict[str, Any]], names: Sequence[str] | None) -> bytes
             are_distinct = len(set(names or ()) - {*row, "error"}) == len(numbers)
             headings = names if names and are_distinct else [f"{key}[{n}]" for n in range(len(numbers))]
             row |= zip(headings, numbers, strict=True)
-    answered = next(row for row in rows if "error" not in row)
-    return as_csv(rows, [*answered, "error"])
+    first_prediction = next(row for row in rows if "error" not in row)
+    return as_csv(rows, [*first_prediction, "error"])
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> bytes:
+    """Returns a CSV whose text a spreadsheet shows as it is, and never runs as a formula."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC)  # No other locale's separator splits the text.
+    writer.writerow(map(_escape_cell, columns))
+    writer.writerows([_escape_cell(row.get(column, "")) for column in columns] for row in rows)
+    text = buffer.getvalue()
+    # Excel needs a byte order mark to read anything beyond ASCII as UTF-8.
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig", errors="backslashreplace")
+
+
+def _escape_cell(cell: Any) -> Any:
+    """Puts an apostrophe before text that a spreadsheet would take for something else."""
+    if not isinstance(cell, str) or _PLAIN_INTEGER.fullmatch(cell):
+        return cell
+    return f"'{cell}" if _SPREADSHEET_VALUE.fullmatch(cell) or cell.startswith(("\t", "\r")) else cell

@@ -1,4 +1,4 @@
-"""Where a run's numbers and pictures go: TensorBoard, metrics.jsonl, PNG files and the user's writers."""
+"""Reports a run's progress to the log, TensorBoard, metrics.jsonl, PNG files and the user's writers."""
 
 import collections
 import contextlib
@@ -22,18 +22,28 @@ from tensorboardX.proto.event_pb2 import Event
 from tqdm import tqdm
 
 from input_pipeline import support
-from train import cluster as waiting
-from train import hosts, workdir
-from train import serialization as checksums
-from train.serialization import to_json
+from train import cluster, hosts, workdir
+from train.serialization import file_checksum, to_json
 from train.tasks.pictures import new_figure, rendered
 
-# How long training takes, and how much of that is spent waiting for input.
+_BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, {remaining} left"
+_CURVE_COLOURS = {"train": "#1f77b4", "validation": "#e8710a"}
+_PANEL_WIDTH, _PANEL_HEIGHT = 4.0, 2.6  # In inches.
+_PANELS_PER_ROW = 3
+_MAX_MARKERS = 30
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
 class Clock:
-    """Seconds so far. Compiling, evaluating and saving are not training."""
+    """Measures how long training takes. Compiling, evaluating and saving do not count.
+
+    Attributes:
+        training: The seconds spent on steps so far.
+        waiting: The part of those seconds that was spent waiting for input.
+        steps: How many steps they cover.
+    """
 
     training: float = 0.0
     waiting: float = 0.0
@@ -41,6 +51,7 @@ class Clock:
 
     @contextlib.contextmanager
     def add_to(self, total: str) -> Iterator[None]:
+        """Adds the block's duration to the attribute that `total` names."""
         start = time.perf_counter()
         yield
         setattr(self, total, getattr(self, total) + time.perf_counter() - start)
@@ -57,21 +68,13 @@ class Clock:
         return datetime.timedelta(seconds=round(steps * self.training / max(self.steps, 1)))
 
 
-# What a run tells the person who watches it: lines in the log, and on a terminal a bar.
-
-
-_BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, {remaining} left"
-
-_log = logging.getLogger(__name__)
-
-
-def bar(step: int, total: int) -> tqdm:
-    """Its rate is the whole run's mean, so that the pauses to evaluate and save count too."""
-    return waiting.bar(initial=step, total=total, bar_format=_BAR, smoothing=0)
+def training_bar(step: int, total: int) -> tqdm:
+    """Returns a bar whose rate is the whole run's mean, so that the pauses to evaluate and save count too."""
+    return cluster.progress_bar(initial=step, total=total, bar_format=_BAR_FORMAT, smoothing=0)
 
 
 def above_the_bar() -> contextlib.AbstractContextManager[None]:
-    """For a block that logs."""
+    """Returns a context in which log lines do not overwrite the progress bar."""
     return tqdm.external_write_mode(nolock=True)
 
 
@@ -80,25 +83,112 @@ def log_step(config: ConfigDict, step: int, values: Mapping[str, float], clock: 
         "step %d/%d  %s  %.0f examples/s  input_wait %.2f%%  %s left",
         step,
         config.num_steps,
-        in_words({name: value for name, value in values.items() if name != "gradient_norm"}),
+        format_metrics({name: value for name, value in values.items() if name != "gradient_norm"}),
         clock.steps_per_second * config.batch_size,
         100 * clock.input_wait,
         clock.time_for(config.num_steps - step),
     )
 
 
-def in_words(values: Mapping[str, float]) -> str:
+def format_metrics(values: Mapping[str, float]) -> str:
     return "  ".join(f"{k} {v}" if isinstance(v, int) else f"{k} {v:.4f}" for k, v in values.items())
 
 
-# Writes TensorBoard's event files through tensorboardX, which needs no TensorFlow.
+class Reports:
+    """Writes a run's metrics and pictures. On every process but the first, it writes nothing.
+
+    Args:
+        folder: The workdir.
+        step: The step that the run continues from. Later lines of metrics.jsonl are dropped.
+        checksum: What `flush` returned at that step.
+        writers: The user's objects with the methods of CLU's `MetricWriter`.
+    """
+
+    def __init__(
+        self, folder: Path, step: int, checksum: list[int] | None = None, writers: Sequence[Any] = ()
+    ) -> None:
+        self._folder, self._metrics_file = folder, folder / workdir.METRICS
+        self._tensorboard = None
+        self._writers = []
+        if hosts.is_first():
+            _truncate_metrics(self._metrics_file, step, checksum)
+            # The files in a bucket's local copy may be from a run that has since been deleted there.
+            self._uploaded_sizes = self._appended_file_sizes()
+            self._tensorboard = _EventWriter(folder)
+            self._writers = [self._tensorboard, *writers]
+
+    def write_scalars(self, step: int, values: Mapping[str, Any]) -> None:
+        """Writes scalars to metrics.jsonl, TensorBoard and the user's writers."""
+        self.send_to_writers(step, values)
+        if hosts.is_first():
+            with self._metrics_file.open("a") as file:
+                file.write(json.dumps(to_json({"step": step, **values}, finite=True)) + "\n")
+
+    def send_to_writers(self, step: int, values: Mapping[str, Any]) -> None:
+        """Sends scalars to TensorBoard and the user's writers, but not to metrics.jsonl."""
+        for writer in self._writers:
+            writer.write_scalars(step, dict(values))
+
+    def write_picture(self, step: int, name: str, picture: Image.Image) -> Path:
+        """Sends a picture to the writers, which keep every step's. Returns the PNG file of the latest."""
+        path = self._folder / f"{name}.png"
+        for writer in self._writers:
+            writer.write_images(step, {name: np.asarray(picture.convert("RGB"))[None]})
+        workdir.write_picture(path, picture)
+        return path
+
+    def draw_curves(self, *extra_lines: Mapping[str, Any]) -> None:
+        """Draws the lines of metrics.jsonl, and `extra_lines`, into curves.png."""
+        if hosts.is_first() and self._metrics_file.exists():
+            picture = draw([*map(json.loads, self._metrics_file.read_bytes().splitlines()), *extra_lines])
+            if picture:
+                workdir.write_picture(self._folder / "curves.png", picture)
+
+    def flush(self) -> list[int] | None:
+        """Makes the metrics so far durable, and returns the checksum of metrics.jsonl."""
+        if not hosts.is_first():
+            return None
+        for writer in self._writers:
+            writer.flush()
+        with self._metrics_file.open("a+b") as log:
+            os.fsync(log.fileno())
+        if support.address_of(self._folder):  # A bucket cannot append, so a file that has grown is uploaded.
+            for file, size in self._appended_file_sizes().items():
+                if self._uploaded_sizes.get(file) != size:
+                    support.publish_file(file)
+                    self._uploaded_sizes[file] = size
+        return file_checksum(self._metrics_file.read_bytes())
+
+    def close(self) -> None:
+        self.flush()
+        if self._tensorboard:
+            self._tensorboard.close()
+
+    def _appended_file_sizes(self) -> dict[Path, int]:
+        patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
+        return {file: file.stat().st_size for pattern in patterns for file in self._folder.glob(pattern)}
 
 
-class EventWriter:
-    """Has those methods of CLU's `MetricWriter` that a run calls.
+def _truncate_metrics(path: Path, step: int, checksum: list[int] | None) -> None:
+    """Drops the lines that a killed run wrote after its checkpoint, and those that cannot be read."""
+    content = workdir.read(path)
+    kept = []
+    for line in (content or b"").replace(b"\0", b"\n").splitlines():  # A power cut leaves blocks of zeros.
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            values = json.loads(line)
+            if values["step"] <= step:
+                kept.append(json.dumps(to_json(values, finite=True)).encode() + b"\n")
+    if checksum and checksum != file_checksum(b"".join(kept)):
+        _log.warning("Warning: lines of %s up to step %d are lost or changed.", support.shown(path), step)
+    if content is not None:
+        workdir.write(path, b"".join(kept))
 
-    It uses tensorboardX's plain file writer, because `SummaryWriter.flush` leaves events in a queue, and a
-    checkpoint must not be ahead of its events.
+
+class _EventWriter:
+    """Writes TensorBoard's event files, with those methods of CLU's `MetricWriter` that a run calls.
+
+    It uses tensorboardX, which needs no TensorFlow. It takes the plain file writer from there, because
+    `SummaryWriter.flush` leaves events in a queue, and a checkpoint must not be ahead of its events.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -110,13 +200,9 @@ class EventWriter:
             self._write(step, summary.scalar(name, value))
 
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
-        """Each value is uint8 (1, H, W, 3)."""
+        """Writes uint8 images of shape (1, H, W, 3)."""
         for name, (image,) in images.items():
             self._write(step, summary.image(name, image, dataformats="HWC"))
-
-    def _write(self, step: int, content: Any) -> None:
-        self._events.write_event(Event(step=step, wall_time=time.time(), summary=content))
-        self.flush()  # so that TensorBoard follows the run
 
     def flush(self) -> None:
         self._events.flush()
@@ -124,13 +210,9 @@ class EventWriter:
     def close(self) -> None:
         self._events.close()
 
-
-# Draws a run's metrics over its steps.
-
-
-_COLOURS = {"train": "#1f77b4", "validation": "#e8710a"}
-_WIDTH, _HEIGHT, _COLUMNS = 4.0, 2.6, 3  # a panel's size in inches, and how many are in a row
-_MOST_MARKERS = 30
+    def _write(self, step: int, content: Any) -> None:
+        self._events.write_event(Event(step=step, wall_time=time.time(), summary=content))
+        self.flush()  # This lets TensorBoard follow the run.
 
 
 def draw(lines: Iterable[Mapping[str, Any]]) -> Image.Image | None:
@@ -139,110 +221,21 @@ def draw(lines: Iterable[Mapping[str, Any]]) -> Image.Image | None:
     for line in lines:
         for key, value in line.items():
             split, _, name = ("train/learning_rate" if key == "learning_rate" else key).partition("/")
-            if split in _COLOURS and name != "count" and isinstance(value, int | float):
+            if split in _CURVE_COLOURS and name != "count" and isinstance(value, int | float):
                 panels[name].setdefault(split, {})[line["step"]] = value
     if not panels:
         return None
     names = sorted(panels, key=lambda name: (name != "loss", name in ("gradient_norm", "learning_rate")))
-    columns, rows = min(len(names), _COLUMNS), math.ceil(len(names) / _COLUMNS)
-    figure = new_figure(columns * _WIDTH, rows * _HEIGHT)
+    columns, rows = min(len(names), _PANELS_PER_ROW), math.ceil(len(names) / _PANELS_PER_ROW)
+    figure = new_figure(columns * _PANEL_WIDTH, rows * _PANEL_HEIGHT)
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, number, title=name, xlabel="step")
         for split, curve in panels[name].items():
-            marker = "o" if len(curve) <= _MOST_MARKERS else ""
-            axes.plot(
-                *zip(*sorted(curve.items()), strict=True),
-                color=_COLOURS[split],
-                marker=marker,
-                ms=3,
-                label=split,
-            )
+            steps, values = zip(*sorted(curve.items()), strict=True)
+            marker = "o" if len(curve) <= _MAX_MARKERS else ""
+            axes.plot(steps, values, color=_CURVE_COLOURS[split], marker=marker, ms=3, label=split)
         axes.set_xlim(0, max(axes.get_xlim()[1], 1))
         axes.locator_params("x", integer=True, nbins=5)
         axes.grid(alpha=0.3)
         axes.legend()
     return rendered(figure)
-
-
-# Where a run's numbers and pictures go: TensorBoard, metrics.jsonl, PNG files and the user's writers.
-
-
-class Reports:
-    """It goes on from `step`. On every process but the first, it writes nothing.
-
-    `checksum` is what `flush` gave at that step. `writers` have the methods of CLU's `MetricWriter`.
-    """
-
-    def __init__(
-        self, folder: Path, step: int, checksum: list[int] | None = None, writers: Sequence[Any] = ()
-    ) -> None:
-        self.folder, self._tensorboard, self._writers = folder, None, []
-        if hosts.is_first():
-            _forget_after(folder / workdir.METRICS, step, checksum)
-            # What a stand-in holds already may be of a run that has since been deleted from the bucket.
-            self._published = self._growing_files()
-            self._tensorboard = EventWriter(folder)
-            self._writers = [self._tensorboard, *writers]
-
-    def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        self.to_writers(step, values)
-        if hosts.is_first():
-            with (self.folder / workdir.METRICS).open("a") as file:
-                file.write(json.dumps(to_json({"step": step, **values}, finite=True)) + "\n")
-
-    def to_writers(self, step: int, values: Mapping[str, Any]) -> None:
-        """Sends scalars to TensorBoard and the user's writers, but not to metrics.jsonl."""
-        for writer in self._writers:
-            writer.write_scalars(step, dict(values))
-
-    def picture(self, step: int, name: str, picture: Image.Image) -> Path:
-        """TensorBoard keeps every step's; the PNG file is the latest."""
-        path = self.folder / f"{name}.png"
-        for writer in self._writers:
-            writer.write_images(step, {name: np.asarray(picture.convert("RGB"))[None]})
-        workdir.write_picture(path, picture)
-        return path
-
-    def draw_curves(self, *more: Mapping[str, Any]) -> None:
-        """Of the lines in metrics.jsonl, and `more`."""
-        if hosts.is_first() and (path := self.folder / workdir.METRICS).exists():
-            picture = draw([*map(json.loads, path.read_bytes().splitlines()), *more])
-            if picture:
-                workdir.write_picture(self.folder / "curves.png", picture)
-
-    def flush(self) -> list[int] | None:
-        """Makes the metrics so far last, and returns their checksum."""
-        if not hosts.is_first():
-            return None
-        for writer in self._writers:
-            writer.flush()
-        with (self.folder / workdir.METRICS).open("a+b") as log:
-            os.fsync(log.fileno())
-        if support.address_of(self.folder):  # a bucket cannot be appended to, so what has grown is copied
-            for file, size in self._growing_files().items():
-                if self._published.get(file) != size:
-                    support.publish_file(file)
-                    self._published[file] = size
-        return checksums.of_file((self.folder / workdir.METRICS).read_bytes())
-
-    def _growing_files(self) -> dict[Path, int]:
-        patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
-        return {file: file.stat().st_size for pattern in patterns for file in self.folder.glob(pattern)}
-
-    def close(self) -> None:
-        self.flush()
-        if self._tensorboard:
-            self._tensorboard.close()
-
-
-def _forget_after(path: Path, step: int, checksum: list[int] | None) -> None:
-    """Drops the lines that a killed run wrote past its checkpoint, and those that cannot be read."""
-    content, kept = workdir.read(path), []
-    for line in (content or b"").replace(b"\0", b"\n").splitlines():  # a power cut leaves blocks of zeros
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            if (values := json.loads(line))["step"] <= step:
-                kept.append(json.dumps(to_json(values, finite=True)).encode() + b"\n")
-    if checksum and checksum != checksums.of_file(b"".join(kept)):
-        _log.warning("Warning: lines of %s up to step %d are lost or changed.", support.shown(path), step)
-    if content is not None:
-        workdir.write(path, b"".join(kept))

@@ -1,4 +1,4 @@
-"""A run's task, and the weights of its latest checkpoint."""
+"""Restores a trained run: its task, and the weights of its latest checkpoint."""
 
 import contextlib
 import logging
@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from input_pipeline import support
-from train import checkpoints, task_spec
-from train import config as checks
+from train import task_spec
+from train.checkpoints import Checkpoints, has_checkpoints
+from train.config import check_effects
 from train.errors import RunError
 from train.learner import Learner, State
 from train.run import open_task
-from train.task_spec import read_earlier_run
 from train.tasks.base import Task
 from train.user_code import NO_TRUST, Trust
 from train.workdir import saved_config
 
-_OF_TRAINING = ("num_steps", "num_epochs", "log_every", "eval_every", "checkpoint_every", "profile_step")
+_TRAINING_FIELDS = ("num_steps", "num_epochs", "log_every", "eval_every", "checkpoint_every", "profile_step")
 
 _log = logging.getLogger(__name__)
 
 
-class Finished(NamedTuple):
+class RestoredRun(NamedTuple):
     task: Task
     learner: Learner
     state: State
@@ -35,18 +35,29 @@ class Finished(NamedTuple):
 
 def open_run(
     folder: str | Path, config: ConfigDict | None = None, trust: Trust = NO_TRUST, *, with_data: bool = True
-) -> Finished:
-    """Opens a run to use its weights. `config` may differ from the run's own only as it may on resuming."""
+) -> RestoredRun:
+    """Opens a run to use its weights, which with `keep_best` are the best ones.
+
+    Args:
+        folder: The run's workdir.
+        config: Replaces the run's own config. It may differ from that only as it may on resuming.
+        trust: Which of the user's code may be imported.
+        with_data: If False, the run's task.json stands in for the data where it can.
+
+    Raises:
+        RunError: If the workdir has no run or no checkpoint, or the config, code or data are not the run's.
+    """
     folder = support.local_path(folder)
-    saved, earlier = saved_config(support.shown(folder)), read_earlier_run(folder)
+    saved = saved_config(support.shown(folder))
+    earlier = task_spec.read_earlier_run(folder)
     config = config or saved
     restored = None
-    if earlier and checkpoints.exist_in(folder):
+    if earlier and has_checkpoints(folder):
         task = open_task(config, earlier, trust, with_data=with_data)
-        checks.check_effects(config, earlier.config, dict.fromkeys(_OF_TRAINING, "only training reads it"))
+        check_effects(config, earlier.config, dict.fromkeys(_TRAINING_FIELDS, "only training reads it"))
         learner = Learner(task)
-        with contextlib.closing(checkpoints.Checkpoints(folder, read_only=True)) as saved_steps:
-            restored = saved_steps.restore(like=learner.initial_state.eval_shape())
+        with contextlib.closing(Checkpoints(folder, read_only=True)) as checkpoints:
+            restored = checkpoints.restore(like=learner.initial_state.eval_shape())
     if restored is None:
         raise RunError(f"{support.shown(folder)} has no checkpoint yet. Train there first.")
     state, progress = restored
@@ -54,4 +65,4 @@ def open_run(
         task_spec.restore_position(task.data.train.iterate(), progress["input"])
     if int(state.step) < task.config.num_steps:
         _log.warning("Warning: this run is unfinished, at step %d of %d.", state.step, task.config.num_steps)
-    return Finished(task, learner, state.at_its_best())
+    return RestoredRun(task, learner, state.best_or_latest())

@@ -1,4 +1,4 @@
-"""Training from a script or a notebook, where no command line has set the process up."""
+"""Carries out a whole run: opens the task, claims the workdir, trains, and writes the results."""
 
 import contextlib
 import functools
@@ -13,62 +13,169 @@ from ml_collections import ConfigDict
 
 from input_pipeline import support
 from train import checkpoints, cpu, hosts, optimizer, task_spec, workdir
-from train import config as checks
+from train.config import (
+    check_effects,
+    check_fields,
+    check_resumable,
+    location_fields,
+    may_score_differently,
+    values_of,
+)
 from train.config_fields import TASKS, add_defaults, flatten
 from train.errors import RunError
 from train.loop import Loop
 from train.serialization import to_json
-from train.task_spec import EarlierRun, read_earlier_run
-from train.tasks import classification as architectures
+from train.task_spec import EarlierRun
+from train.tasks import classification
 from train.tasks.base import RunContext, Task
 from train.tasks.catalogue import create_task, task_class
 from train.user_code import OWN_CONFIG, Trust, UserCode
 
-# Turns a config into a task: checks its fields, works out the unset ones, and opens and checks the data.
-
-
 _log = logging.getLogger(__name__)
+
+
+def train_and_evaluate(
+    config: ConfigDict,
+    workdir: str | Path | None = None,
+    *,
+    writers: Sequence[Any] = (),
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Trains a model from a script or a notebook, resuming the run in `workdir` if there is one.
+
+    Args:
+        config: The experiment, such as `shipped_config("cifar10")`. It is left unchanged.
+        workdir: A folder or a gs:// address. The default is a new folder in runs/.
+        writers: Objects with the methods of CLU's `MetricWriter`. On the first process, each gets the config,
+            every logged metric and every picture. They are flushed, and left for you to close.
+        trust_code: Resumes with the model and task as they were trained, from the workdir's copy if their
+            files have changed. Without it, the files that `config` names are used, and must be unchanged.
+
+    Returns:
+        The content of the workdir's results.json.
+
+    Raises:
+        ValueError: If a field is unknown, out of its range, or changed to no effect.
+        RunError: If the run cannot start or go on, as when the workdir has another config or other data.
+    """
+    if not isinstance(config, ConfigDict):
+        raise ValueError(f"config must be a ConfigDict, such as shipped_config('cifar10'), not {config!r}.")
+    cpu.tune()
+    with _showing_progress():
+        return run_training(config, workdir, Trust(workdir=True) if trust_code else OWN_CONFIG, writers)
+
+
+def run_training(
+    config: ConfigDict,
+    folder: str | Path | None = None,
+    trust: Trust = OWN_CONFIG,
+    writers: Sequence[Any] = (),
+) -> dict[str, Any]:
+    """Does the work of `train_and_evaluate`, in a process whose logging and CPU settings are set up."""
+    with hosts.together():
+        earlier = task_spec.read_earlier_run(support.local_path(folder)) if folder else None
+    hosts.agree({"whether the workdir holds a run": earlier is not None})
+    task = open_task(config, earlier, trust)
+    check_effects(config, earlier and earlier.config, unused_fields(task))
+    full_config = to_json(task.config.to_dict())
+    if earlier:
+        if earlier.results and _has_finished(task, earlier):
+            results_file = support.shown(earlier.folder / workdir.RESULTS)
+            _log.info("This run has already finished. See %s", results_file)
+            return earlier.results
+        if earlier.config is None:
+            hosts.from_first(lambda: workdir.check_matches_lost_config(earlier.folder, full_config))
+        elif 0 < earlier.config["num_steps"] < task.config.num_steps:
+            message = "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule."
+            _log.warning(message, earlier.config["num_steps"], task.config.num_steps)
+    if not folder:
+        folder = hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
+    path = support.local_path(folder)
+    _log.info("Workdir: %s", support.shown(path))
+    with workdir.claim(path), contextlib.closing(Loop(task, path, writers)) as loop:
+        workdir.write_with_checksum(path, workdir.CONFIG, full_config)
+        if earlier is None:
+            task_spec.write(path, task)
+        if hosts.is_first():
+            for writer in writers:
+                writer.write_hparams(values_of(task.config))
+        results = to_json({**task.identity(), **loop.train()}, finite=True)
+        workdir.write_with_checksum(path, workdir.RESULTS, results)
+        # A lost or incomplete task.json is replaced only after the results, so that its digests never vouch
+        # for older ones. One with a task's attributes stays, as only version 1 can hold those.
+        if earlier and not earlier.has_digests_of(task.data) and not (earlier.record or {}).get("attributes"):
+            task_spec.write(path, task)
+    _log.info("Results: %s", support.shown(path / workdir.RESULTS))
+    hosts.gather()
+    return results
+
+
+def _has_finished(task: Task, earlier: EarlierRun) -> bool:
+    """Returns whether the earlier results are known to be those of this config on this data.
+
+    Where they are not, the run goes on from its checkpoint, and if it has no step left, scores that again.
+    """
+    steps = task.config.num_steps
+    # The saved config has the first process's paths, so that process decides.
+    is_changed = hosts.from_first(
+        lambda: may_score_differently(task.config, earlier.config, task.path_fields)
+    )
+    is_at_last_step = (earlier.results or {}).get("step") == steps
+    is_current = not is_changed and earlier.has_digests_of(task.data) and is_at_last_step
+    if checkpoints.has_checkpoints(earlier.folder):
+        return is_current and not checkpoints.is_damaged_or_lost(earlier.folder, steps)
+    if not is_current:
+        raise RunError(
+            f"{support.shown(earlier.folder)} has results, but no checkpoint to go on from or to score. "
+            "To train afresh, choose a new --workdir."
+        )
+    return True
 
 
 def open_task(
     given: ConfigDict, earlier: EarlierRun | None = None, trust: Trust = OWN_CONFIG, *, with_data: bool = True
 ) -> Task:
-    """Returns the task that a config describes. Its `config` is a copy in which every field is settled.
+    """Turns a config into a task: checks the fields, works out the unset ones, and opens and checks the data.
 
     Args:
         given: The user's config. It is left unchanged.
         earlier: The run that this continues or uses. The config, code and data must be that run's.
         trust: Which of the user's code may be imported.
         with_data: If False, the earlier run's task.json stands in for the data where it can.
+
+    Returns:
+        The task. Its `config` is a copy in which the unset fields have been worked out.
+
+    Raises:
+        ValueError: If a field is unknown, out of its range, or required and unset.
+        RunError: If the config, code or data differ from the earlier run's, or between processes.
     """
     folder, saved, record, results = earlier or (None, None, None, None)
     code = UserCode(trust, folder, record["code"]) if folder and record else UserCode(trust)
     with hosts.together():
         config = ConfigDict(add_defaults(given.to_dict()), type_safe=False)
-        kind = task_class(config.task, code)
-        checks.check_fields(config, saved, code.text_of("task"))
+        task_type = task_class(config.task, code)
+        check_fields(config, saved, code.source_text("task"))
         if config.task in TASKS and "model" in config:
-            architectures.classifier(config, code)  # A wrong or untrusted model is refused before any work.
-        _derive_unset_fields(config, kind, saved)
-        free = [*kind.free_fields, *kind.path_fields]
+            classification.classifier(config, code)  # A wrong or untrusted model is refused before any work.
+        _derive_unset_fields(config, task_type, saved)
+        free = [*task_type.free_fields, *task_type.path_fields]
         if saved:
-            checks.check_resumable(config, saved, free)
-    own_to_each_host = {*checks.locations(config), *kind.path_fields}
-    hosts.agree({k: v for k, v in checks.values_of(config).items() if k not in own_to_each_host})
+            check_resumable(config, saved, free)
+    per_host = {*location_fields(config), *task_type.path_fields}
+    hosts.agree({name: value for name, value in values_of(config).items() if name not in per_host})
 
     context = RunContext(code, is_new=earlier is None, spec=record["spec"] if record else None)
     if record and not (with_data or record["needs_data"]):
-        return create_task(
-            kind, config, context._replace(saved_data=functools.partial(task_spec.SavedRecipe, record))
-        )
-    reason = (
-        "its task's load_data sets attributes"
-        if record
-        else f"it has no {workdir.TASK} until --mode=eval writes one"
-    )
+        context = context._replace(saved_data=functools.partial(task_spec.SavedRecipe, record))
+        return create_task(task_type, config, context)
+    if record:
+        reason = "its task's load_data sets attributes"
+    else:
+        reason = f"it has no {workdir.TASK} until --mode=eval writes one"
     # Each process waits however long the others take to prepare their data, and then they compare it.
     with hosts.together(), contextlib.nullcontext() if with_data else task_spec.needing_data(reason):
-        task = create_task(kind, config, context)
+        task = create_task(task_type, config, context)
         if record:
             task_spec.check_same_inputs(record, task.data, task.other_inputs())
         if results and not (record and record["inputs"]):
@@ -81,22 +188,22 @@ def open_task(
         config.num_steps = max(1, math.ceil(round(examples / config.batch_size, 6)))
         _log.info("%g epoch(s) are %d steps.", config.num_epochs, config.num_steps)
         if saved:
-            checks.check_resumable(config, saved, free)
+            check_resumable(config, saved, free)
     if not (config.num_steps or task.starts_fitted):
         raise ValueError("config.num_steps must be at least 1, as only a probe takes no steps.")
     return task
 
 
-def _derive_unset_fields(config: ConfigDict, kind: type[Task], saved: Mapping[str, Any] | None) -> None:
-    """Sets the unset fields that the task has values for. One that a resumed run left unset stays so."""
+def _derive_unset_fields(config: ConfigDict, task_type: type[Task], saved: Mapping[str, Any] | None) -> None:
+    """Sets the unset fields that the task has values for. One that a resumed run left unset stays unset."""
     if config.num_epochs:
-        config.num_steps = saved["num_steps"] if saved else 1  # until the data has been counted
+        config.num_steps = saved["num_steps"] if saved else 1  # This holds until the data has been counted.
     before = flatten(saved or {})
     if before.get("hold_out") and config.get("hold_out", "") is None:
         config.hold_out = before["hold_out"]
     derived = {
         name: value
-        for name, value in kind.derive_fields(config, saved).items()
+        for name, value in task_type.derive_fields(config, saved).items()
         if config[name] is None and value is not None and before.get(name, value) is not None
     }
     config.update_from_flattened_dict(derived)
@@ -122,109 +229,8 @@ def unused_fields(task: Task) -> dict[str, str]:
     return unused | task.unused_fields()
 
 
-# A whole run: open the task, claim the workdir, train, and write the results.
-
-
-def run_training(
-    config: ConfigDict,
-    folder: str | Path | None = None,
-    trust: Trust = OWN_CONFIG,
-    writers: Sequence[Any] = (),
-) -> dict[str, Any]:
-    """Trains in `folder`, resuming what is there, and returns what results.json holds."""
-    with hosts.together():
-        earlier = read_earlier_run(support.local_path(folder)) if folder else None
-    hosts.agree({"whether the workdir holds a run": earlier is not None})
-    task = open_task(config, earlier, trust)
-    checks.check_effects(config, earlier and earlier.config, unused_fields(task))
-    settled = to_json(task.config.to_dict())
-    if earlier:
-        if earlier.results and _has_finished(task, earlier):
-            _log.info(
-                "This run has already finished. See %s", support.shown(earlier.folder / workdir.RESULTS)
-            )
-            return earlier.results
-        if earlier.config is None:
-            hosts.from_first(lambda: workdir.check_unclaimed(earlier.folder, settled))
-        elif 0 < earlier.config["num_steps"] < task.config.num_steps:
-            message = "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule."
-            _log.warning(message, earlier.config["num_steps"], task.config.num_steps)
-    path = support.local_path(
-        folder or hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
-    )
-    _log.info("Workdir: %s", support.shown(path))
-    with workdir.claim(path), contextlib.closing(Loop(task, path, writers)) as loop:
-        workdir.write_config(path, settled)
-        if earlier is None:
-            task_spec.write(path, task)
-        if hosts.is_first():
-            for writer in writers:
-                writer.write_hparams(checks.values_of(task.config))
-        results = to_json({**task.identity(), **loop.train()}, finite=True)
-        workdir.write_results(path, results)
-        # A lost or incomplete task.json is replaced only now, so that its digests never vouch for older
-        # results. One with a task's attributes stays, as only version 1 can hold those.
-        if earlier and not earlier.has_digests_of(task.data) and not (earlier.record or {}).get("attributes"):
-            task_spec.write(path, task)
-    _log.info("Results: %s", support.shown(path / workdir.RESULTS))
-    hosts.gather()
-    return results
-
-
-def _has_finished(task: Task, earlier: EarlierRun) -> bool:
-    """Returns whether the earlier results are known to be those of this config on this data.
-
-    Where they are not, the run goes on from its checkpoint, and if it has no step left, scores that again.
-    """
-    steps, saved = task.config.num_steps, earlier.config
-    # The saved config has the first process's paths, so that process decides.
-    is_same = hosts.from_first(lambda: not checks.may_score_differently(task.config, saved, task.path_fields))
-    is_current = (
-        is_same and earlier.has_digests_of(task.data) and (earlier.results or {}).get("step") == steps
-    )
-    if checkpoints.exist_in(earlier.folder):
-        return is_current and not checkpoints.is_damaged_or_lost(earlier.folder, steps)
-    if not is_current:
-        raise RunError(
-            f"{support.shown(earlier.folder)} has results, but no checkpoint to go on from or to score. "
-            "To train afresh, choose a new --workdir."
-        )
-    return True
-
-
-# Training from a script or a notebook, where no command line has set the process up.
-
-
-def train_and_evaluate(
-    config: ConfigDict,
-    workdir: str | Path | None = None,
-    *,
-    writers: Sequence[Any] = (),
-    trust_code: bool = False,
-) -> dict[str, Any]:
-    """Trains in `workdir`, resuming what is there, and returns what its results.json holds.
-
-    Args:
-        config: Such as `shipped_config("cifar10")`. It is left unchanged.
-        workdir: A folder or a gs:// address. The default is a new folder in runs/.
-        writers: Objects with the methods of CLU's `MetricWriter`. On the first process, each gets the config,
-            every logged metric and every picture. They are flushed, and left for you to close.
-        trust_code: Resumes with the model and task as they were trained, from the workdir's copy if their
-            files have changed. Without it, the files that `config` names are used, and must be unchanged.
-
-    Raises:
-        ValueError: For a field that is unknown, out of its range, or changed to no effect.
-        RunError: If the run cannot start or go on, as when the workdir has another config or other data.
-    """
-    if not isinstance(config, ConfigDict):
-        raise ValueError(f"config must be a ConfigDict, such as shipped_config('cifar10'), not {config!r}.")
-    cpu.tune()
-    with _showing_progress():
-        return run_training(config, workdir, Trust(workdir=True) if trust_code else OWN_CONFIG, writers)
-
-
-class _Progress(logging.Handler):
-    """Prints what the root logger would hide, and leaves the rest to it."""
+class _ProgressHandler(logging.Handler):
+    """Prints the records that the root logger would hide, and passes the rest on to it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if logging.root.isEnabledFor(record.levelno):
@@ -235,14 +241,18 @@ class _Progress(logging.Handler):
 
 @contextlib.contextmanager
 def _showing_progress() -> Iterator[None]:
-    """Unless the program has set up the "train" logger itself."""
+    """Shows the "train" logger's INFO messages in the block, unless the program has set that logger up."""
     logger = logging.getLogger("train")
-    with contextlib.ExitStack() as undo:
-        if not (logger.level or logger.handlers) and logger.propagate:
-            logger.addHandler(handler := _Progress())
-            logger.setLevel(logging.INFO)
-            logger.propagate = False
-            undo.callback(logger.removeHandler, handler)
-            undo.callback(logger.setLevel, logging.NOTSET)
-            undo.callback(setattr, logger, "propagate", True)
+    if logger.level or logger.handlers or not logger.propagate:
         yield
+        return
+    handler = _ProgressHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+        logger.propagate = True

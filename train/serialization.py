@@ -1,24 +1,26 @@
-"""What tells a record that is as it was written from one that is damaged."""
+"""Converts a run's values to JSON, and computes the checksums that detect damage to its files."""
 
 import json
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-# Converting a run's values to the types that JSON has.
-
 
 def to_json(value: Any, *, finite: bool = False) -> Any:
     """Returns `value` with Python's numbers and lists in place of arrays and tuples.
 
-    With `finite`, NaN and the infinities become None, as strict JSON has no form for them. Anything else
-    that JSON cannot hold raises TypeError.
+    Args:
+        value: Any nesting of mappings, sequences, arrays, numbers and strings.
+        finite: Whether to replace NaN and the infinities with None, as strict JSON cannot hold them.
+
+    Raises:
+        TypeError: If `value` contains anything else.
     """
-    text = json.dumps(value, default=_unwrap)
+    text = json.dumps(value, default=_to_builtin)
     return json.loads(text, parse_constant=(lambda _: None) if finite else None)
 
 
-def _unwrap(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, type) or not hasattr(value, "tolist"):
@@ -26,17 +28,15 @@ def _unwrap(value: Any) -> Any:
     return value.tolist()
 
 
-# What tells a record that is as it was written from one that is damaged.
-
-
-def of_record(record: Mapping[str, Any]) -> int:
+def record_checksum(record: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
-def of_arrays(arrays: Iterable[Any]) -> int:
-    """In any order, as another release of Flax or Optax may flatten a tree in another."""
-    return of_record({"arrays": sorted(zlib.crc32(array.tobytes()) for array in arrays)})
+def arrays_checksum(arrays: Iterable[Any]) -> int:
+    """Returns a checksum that ignores the arrays' order, which may change with Flax's or Optax's release."""
+    return record_checksum({"arrays": sorted(zlib.crc32(array.tobytes()) for array in arrays)})
 
 
-def of_file(content: bytes) -> list[int]:
+def file_checksum(content: bytes) -> list[int]:
+    """Returns the content's length and its CRC-32."""
     return [len(content), zlib.crc32(content)]

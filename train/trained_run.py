@@ -1,4 +1,4 @@
-"""A finished run, for a script or a notebook."""
+"""Loads a trained run in a script or a notebook, to predict, sample or export with it."""
 
 import functools
 from pathlib import Path
@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from train import evaluate as sampling
-from train import export as exporting
-from train import predict as masks
-from train.export import Predictor
-from train.restore import Finished, open_run
+from train.evaluate import Classes, draw_samples, samples_to_arrays
+from train.export import Predictor, export
+from train.predict import segment_all
+from train.restore import RestoredRun, open_run
 from train.user_code import Trust
 
 
@@ -31,54 +30,85 @@ def load(workdir: str | Path, *, trust_code: bool = False) -> "Run":
 
 
 class Run:
-    """What `load` gives.
+    """A trained run, as `load` returns it.
 
     Attributes:
-        model: The NNX module, set to evaluate, with the weights that the run's results are of.
-        class_names: One for each column of `predict`, or None where those have no names.
-        config: The run's.
+        model: The NNX module in evaluation mode, with the weights that gave the run's results.
+        class_names: A name for each column of `predict`, or None if the columns have no names.
+        config: The config that the run was trained with.
         step: The step that the weights are from.
     """
 
-    def __init__(self, finished: Finished) -> None:
-        self._task, self.model, self.step = finished.task, finished.model, int(finished.state.step)
-        self.config, self.class_names = finished.task.config, finished.task.class_names
+    def __init__(self, restored: RestoredRun) -> None:
+        self._task = restored.task
+        self.model = restored.model
+        self.class_names = restored.task.class_names
+        self.config = restored.task.config
+        self.step = int(restored.state.step)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
         return Predictor(self._task, self.model)
 
     def predict(self, paths_or_arrays: Any, *, skip_bad_files: bool = False) -> Any:
-        """(N, classes) probabilities or (N, targets) values, with a row for each image in the order given.
+        """Returns the model's prediction for each image, in the order given.
 
-        It takes a list of paths, arrays or Pillow images, of any sizes; one of those; a stack of shape
-        (N, H, W, C); or a folder, whose photos it sorts by path. Pixels are as the training data held
-        them, which is usually uint8. With `skip_bad_files`, a file that cannot be read gets a row of NaN.
-        A segmenter gives a list: each image's (H, W) class numbers, or None where it was skipped.
+        Args:
+            paths_or_arrays: A list of paths, arrays or Pillow images, of any sizes; one of those; a stack of
+                shape (N, H, W, C); or a folder, whose photos are sorted by path. Pixels must be as the
+                training data held them, which is usually uint8.
+            skip_bad_files: Whether a file that cannot be read gets a row of NaN instead of raising an error.
+
+        Returns:
+            Probabilities of shape (N, classes), or values of shape (N, targets). A segmenter returns a list
+            of each image's (H, W) class numbers, with None for a file that was skipped.
+
+        Raises:
+            ValueError: If the images have another dtype or other channels than the model takes.
+            RunError: If the run's task makes no predictions.
         """
         predictor = self._predictor
-        inputs = predictor.frame.listed(paths_or_arrays)
+        inputs = predictor.preprocessor.as_list(paths_or_arrays)
         if inputs and self._task.answers == "label_map":
-            return masks.of_inputs(predictor, inputs, skip_bad_files=skip_bad_files)
-        dtype = np.promote_types(predictor.outline.dtype, "f4") if skip_bad_files else predictor.outline.dtype
-        found = np.full((len(inputs), *predictor.outline.shape[1:]), np.nan if skip_bad_files else 0, dtype)
+            return segment_all(predictor, inputs, skip_bad_files=skip_bad_files)
+        spec = predictor.output_spec
+        dtype = np.promote_types(spec.dtype, np.float32) if skip_bad_files else spec.dtype
+        result = np.full((len(inputs), *spec.shape[1:]), np.nan if skip_bad_files else 0, dtype)
         if inputs:
-            rows = predictor.rows_for(len(inputs))
-            framed = predictor.frame.of_inputs(inputs, rows, skip_bad_files=skip_bad_files)
-            for places, answers in predictor.answers(framed, rows):
-                found[places] = answers
-        return found
+            batch_size = predictor.batch_size_for(len(inputs))
+            batches = predictor.preprocessor.batches(inputs, batch_size, skip_bad_files=skip_bad_files)
+            for indices, predictions in predictor.predict_batches(batches, batch_size):
+                result[indices] = predictions
+        return result
 
-    def sample(self, count: int, *, classes: sampling.Classes = None, seed: int = 0) -> dict[str, np.ndarray]:
-        """A generative run's new images: uint8 "image", and "label" where its model takes a class.
+    def sample(self, count: int, *, classes: Classes = None, seed: int = 0) -> dict[str, np.ndarray]:
+        """Draws new images from a generative run.
 
-        `classes` are names or numbers, which take turns. The default is all of them.
+        Args:
+            count: How many images to draw.
+            classes: The names or numbers of the classes to cycle through. The default is all of them.
+            seed: Determines which images are drawn.
+
+        Returns:
+            The uint8 images under "image", and their classes under "label" if the model takes a class.
+
+        Raises:
+            ValueError: If a class is unknown.
+            RunError: If the run makes no samples, or is given classes and its model takes none.
         """
-        return sampling.as_arrays(sampling.chosen(self._task, self.model, count, seed, classes))
+        return samples_to_arrays(draw_samples(self._task, self.model, count, seed, classes))
 
     def export(self, path: str | Path) -> Path:
-        """Writes `predict` as one `jax.export` file, NAME.jax, for any batch size on CPU, CUDA and TPU.
+        """Writes `predict` as one `jax.export` file, for any batch size on CPU, CUDA and TPU.
 
-        Beside it go NAME.safetensors and NAME.classes.json. For a folder, NAME is "model".
+        Args:
+            path: The file NAME.jax, or a folder, in which NAME is "model". NAME.safetensors and
+                NAME.classes.json are written beside it.
+
+        Returns:
+            The path of NAME.jax.
+
+        Raises:
+            ValueError: If the evaluation chain calls Python, or other weights would be overwritten.
         """
-        return exporting.export(self._task, self._predictor, path)
+        return export(self._task, self._predictor, path)

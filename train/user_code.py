@@ -1,4 +1,8 @@
-"""Decides which of the user's code a run may import, and makes sure that it is the code that was trained."""
+"""Decides which of the user's code a run may import, and makes sure that it is the code that was trained.
+
+A config names code by an import path: "file.py:Name" or "package.module:Name". The part before the colon is
+called its location here. Code has a purpose in the run: "task", "model" or "transform".
+"""
 
 import ast
 import contextlib
@@ -17,26 +21,47 @@ from typing import Any, NamedTuple
 
 from input_pipeline import support
 from input_pipeline.support import unknown_name
-from train import serialization as checksums
 from train.errors import RunError
+from train.serialization import file_checksum
 
-# Reads and imports the code behind an import path: "file.py:Name" or "package.module:Name".
+CODE = "code"  # The workdir's folder that holds copies of the user's files.
+HOW_TO_USE_CHANGED_CODE = (
+    f"To go on with your files as they are now, move task.json and any {CODE}/ out of the workdir. The run "
+    "then needs its data."
+)
 
+Entry = Mapping[str, Any]  # What task.json records about one `_SourceFiles`.
 
 _OUR_FOLDERS = [
     Path(__file__).resolve().parents[1] / name for name in ("train", "input_pipeline", "models", "configs")
 ]
-_FILE_NUMBERS = itertools.count()
+_MODULE_NUMBERS = itertools.count()
 # Each file's content when a run first imported it, which is the version that Python has in `sys.modules`.
 _FIRST_IMPORTED: dict[Path, bytes] = {}
 
 
-class Source(NamedTuple):
+class Trust(NamedTuple):
+    """Says which code the user has allowed to run.
+
+    Attributes:
+        named: The config fields whose import paths the user wrote, and which did not come from a workdir.
+        workdir: Whether the code that a workdir names may run too. `trust_code` sets it.
+    """
+
+    named: Collection[str] = ()
+    workdir: bool = False
+
+
+OWN_CONFIG = Trust(named=("task", "model"))
+NO_TRUST = Trust()
+
+
+class _SourceFiles(NamedTuple):
     """A file of the user's, with the other files of theirs that it imports.
 
     Attributes:
         root: A folder that holds them all.
-        file: Its path under `root`.
+        file: The first file's path under `root`.
         folders: The folders under `root` that the imports start from, as `sys.path` would list them.
         contents: Each file's path under `root` with its bytes, `file` among them.
     """
@@ -57,61 +82,203 @@ class Source(NamedTuple):
         return modules
 
 
-def is_users_file(file: Path) -> bool:
-    """Returns whether a file is neither ours, nor Python's, nor part of an installed package."""
-    if not file.is_file() or {"site-packages", "dist-packages"} & set(file.parts):
-        return False
-    others = [*_OUR_FOLDERS, Path(sysconfig.get_path("stdlib")).resolve()]
-    return not any(map(file.is_relative_to, others))
+class _Import(NamedTuple):
+    location: str
+    source: _SourceFiles | None  # None for `__main__` and for an installed module.
+    is_copy: bool = False
 
 
-def find_source(where: str) -> Source | None:
+class UserCode:
+    """Imports the user's code for one run.
+
+    Args:
+        trust: Which code may run.
+        folder: The workdir of a run that has started.
+        saved: That run's entries, as `describe` returned them.
+    """
+
+    def __init__(self, trust: Trust, folder: Path = Path(), saved: Mapping[str, Entry] | None = None) -> None:
+        self._trust, self._folder, self._saved = trust, folder, saved or {}
+        self._resolved: dict[tuple[str, str], Any] = {}
+        self._imports: dict[str, _Import] = {}  # The keys are purposes.
+
+    def resolve(self, purpose: str, path: str) -> Any:
+        """Returns the class or function that an import path names. Later edits to its files are ignored.
+
+        Args:
+            purpose: "task", "model" or "transform".
+            path: The import path.
+
+        Raises:
+            RunError: If the code is not trusted, or has changed since the run was trained.
+            ValueError: If there is no such file, module or name.
+        """
+        if (purpose, path) not in self._resolved:
+            chosen = self._choose_import(purpose, path)
+            if chosen.source:
+                self._imports[purpose] = chosen
+                module = _import_source(chosen.location, chosen.source, is_copy=chosen.is_copy)
+            else:
+                module = importlib.import_module(chosen.location)
+            found = _find_callable(purpose, module, path)
+            is_trusted = purpose in self._trust.named or self._trust.workdir
+            if not is_trusted and found.__module__ != module.__name__:
+                raise _untrusted_error(purpose, path)
+            self._resolved[purpose, path] = found
+        return self._resolved[purpose, path]
+
+    def path_of(self, transform: Any) -> str:
+        """Returns the import path of a transform's function or class, and notes its source to be copied."""
+        path = _import_path(transform)
+        location = path.rpartition(":")[0]
+        if location not in (each.location for each in self._imports.values()):
+            self._imports[f"transform{len(self._imports)}"] = _Import(location, _find_source(location))
+        return path
+
+    def source_text(self, purpose: str) -> str | None:
+        """Returns all the source code that was resolved for a purpose, if it has files of its own."""
+        source = self._imports[purpose].source if purpose in self._imports else None
+        if source is None:
+            return None
+        return b"\n".join(content for _, content in source.contents).decode(errors="replace")
+
+    def describe(self) -> tuple[dict[str, Entry], dict[str, bytes]]:
+        """Returns the entries for task.json, and the copies to write, by their paths in the workdir."""
+        entries: dict[str, Entry] = {}
+        copies = {}
+        for purpose, (location, source, _) in self._imports.items():
+            if source:
+                copies.update({f"{CODE}/{purpose}/{name}": content for name, content in source.contents})
+                entries[purpose] = {
+                    "where": location,
+                    "root": str(source.root),
+                    "copy": f"{CODE}/{purpose}",
+                    "file": source.file,
+                    "folders": source.folders,
+                    "checksums": {name: file_checksum(content) for name, content in source.contents},
+                }
+        return entries, copies
+
+    def _choose_import(self, purpose: str, path: str) -> _Import:
+        location = path.rpartition(":")[0]
+        if purpose == "transform" and (in_task := self._find_in_task_files(location)):
+            return in_task
+        same_location = (entry for entry in self._saved.values() if entry["where"] == location)
+        entry = self._saved.get(purpose) or next(same_location, None)
+        if purpose in self._trust.named:
+            source = _find_source(location)
+            if source and entry:
+                _check_unchanged(source, entry)
+            return _Import(location, source)
+        if not self._trust.workdir:
+            raise _untrusted_error(purpose, path)
+        return self._find_as_trained(location, entry) if entry else _Import(location, _find_source(location))
+
+    def _find_in_task_files(self, location: str) -> _Import | None:
+        """Finds a module among the task's files, which have been allowed and checked already."""
+        task = self._imports.get("task")
+        if not (task and task.source):
+            return None
+        if Path(location).name == Path(task.source.file).name:
+            return task
+        name = Path(location).stem if location.endswith(".py") else location
+        return task._replace(location=name) if name in task.source.modules() else None
+
+    def _find_as_trained(self, location: str, entry: Entry) -> _Import:
+        """Finds unchanged files. The originals come before the copy, as code may read files beside it."""
+        original, copy = Path(entry["root"]), self._folder / entry["copy"]
+        for root in (original, copy, Path.cwd()):
+            contents = _read_if_unchanged(entry, root)
+            if contents:
+                source = _SourceFiles(root, entry["file"], tuple(entry["folders"]), contents)
+                return _Import(location, source, is_copy=root != original)
+        raise RunError(
+            f"This run needs {original / entry['file']} and what it imports as they were in training. They "
+            f"have changed or are gone, and {support.shown(copy)} has no unchanged copy. Restore them. "
+            f"{HOW_TO_USE_CHANGED_CODE}"
+        )
+
+
+def _untrusted_error(purpose: str, path: str) -> RunError:
+    return RunError(
+        f"The run's {purpose} is {path}, so opening it would run that code. If you trust this workdir, add "
+        "--trust_code, or in Python pass trust_code=True."
+    )
+
+
+def _check_unchanged(source: _SourceFiles, entry: Entry) -> None:
+    found = [(Path(name).name, file_checksum(content)) for name, content in source.contents]
+    use_copy = "To use the run's own copy, give only --workdir and --trust_code, or trust_code=True."
+    for name, checksum in entry["checksums"].items():
+        if (Path(name).name, checksum) not in found:
+            raise RunError(
+                f"{name} has changed since this run was trained. For a new experiment, choose a new "
+                f"--workdir. {use_copy if entry['copy'] else HOW_TO_USE_CHANGED_CODE}"
+            )
+
+
+def _read_if_unchanged(entry: Entry, root: Path) -> tuple[tuple[str, bytes], ...] | None:
+    contents = {}
+    for name, checksum in sorted(entry["checksums"].items()):
+        support.fetch_file(root / name)
+        if not (root / name).is_file():
+            return None
+        contents[name] = (root / name).read_bytes()
+        if file_checksum(contents[name]) != checksum:
+            return None
+    return tuple(contents.items())
+
+
+def _find_source(location: str) -> _SourceFiles | None:
     """Reads the file or module of an import path. Returns None for `__main__` or an installed module."""
-    if where.endswith(".py"):
-        file = Path(where).expanduser().resolve()
+    if location.endswith(".py"):
+        file = Path(location).expanduser().resolve()
         if not file.is_file():
             raise ValueError(f"There is no file {file}. Give its path from the folder that you run in.")
         return _read_source(file.parent, file)
-    if where == "__main__":
+    if location == "__main__":
         return None
     try:
-        spec = importlib.util.find_spec(where)
+        spec = importlib.util.find_spec(location)
     except ModuleNotFoundError as error:
-        if not f"{where}.".startswith(f"{error.name}."):  # The package is there, and lacks something itself.
+        if not f"{location}.".startswith(
+            f"{error.name}."
+        ):  # The package exists, but fails to import another.
             raise
         spec = None
     if spec is None:
-        raise ValueError(f"There is no module {where}. For a file, write its path, with .py.")
+        raise ValueError(f"There is no module {location}. For a file, write its path, with .py.")
     file = Path(spec.origin or "").absolute()
-    if file.suffix != ".py" or not is_users_file(file.resolve()):
+    if file.suffix != ".py" or not _is_user_file(file.resolve()):
         return None
-    return _read_source(file.parents[where.count(".") + (file.name == "__init__.py")], file)
+    module_path = file.parent if file.name == "__init__.py" else file
+    return _read_source(module_path.parents[location.count(".")], file)
 
 
-def _read_source(home: Path, first: Path) -> Source:
+def _read_source(home: Path, first: Path) -> _SourceFiles:
     """Follows a file's imports into `home`, which is its own folder or its package's, and into `sys.path`."""
     search = [home, *(Path(folder).resolve() for folder in sys.path)]
-    contents, waiting = dict[Path, bytes](), [(home, first)]
-    used = {home}
-    while waiting:
-        folder, file = waiting.pop()
+    contents: dict[Path, bytes] = {}
+    pending = [(home, first)]
+    used_folders = {home}
+    while pending:
+        folder, file = pending.pop()
         if file in contents:
             continue
         contents[file] = file.read_bytes()
-        used.add(folder)
+        used_folders.add(folder)
         for module in _imported_modules(folder, file, contents[file]):
             stem = module.replace(".", "/")
-            places = (
-                (each, each / name) for each in search for name in (f"{stem}/__init__.py", f"{stem}.py")
-            )
-            found = next((place for place in places if is_users_file(place[1])), None)
+            names = f"{stem}/__init__.py", f"{stem}.py"
+            candidates = ((each, each / name) for each in search for name in names)
+            found = next((candidate for candidate in candidates if _is_user_file(candidate[1])), None)
             if found and not _is_installed(module.partition(".")[0]):
-                waiting.append(found)
-    root = Path(os.path.commonpath(used))
-    return Source(
+                pending.append(found)
+    root = Path(os.path.commonpath(used_folders))
+    return _SourceFiles(
         root,
         first.relative_to(root).as_posix(),
-        tuple(folder.relative_to(root).as_posix() for folder in sorted(used, key=search.index)),
+        tuple(folder.relative_to(root).as_posix() for folder in sorted(used_folders, key=search.index)),
         tuple(sorted((file.relative_to(root).as_posix(), content) for file, content in contents.items())),
     )
 
@@ -131,268 +298,113 @@ def _imported_modules(folder: Path, file: Path, content: bytes) -> Iterator[str]
         yield from itertools.accumulate(path, "{}.{}".format)
 
 
+def _is_user_file(file: Path) -> bool:
+    """Returns whether a file is neither ours, nor Python's, nor part of an installed package."""
+    if not file.is_file() or {"site-packages", "dist-packages"} & set(file.parts):
+        return False
+    others = [*_OUR_FOLDERS, Path(sysconfig.get_path("stdlib")).resolve()]
+    return not any(map(file.is_relative_to, others))
+
+
 def _is_installed(name: str) -> bool:
     """Returns whether importing a top-level name gives code that is not the user's."""
     spec = None if name == "__main__" else importlib.util.find_spec(name)
-    return bool(spec and spec.origin and not is_users_file(Path(spec.origin).resolve()))
+    return bool(spec and spec.origin and not _is_user_file(Path(spec.origin).resolve()))
 
 
 @functools.cache
-def import_source(where: str, source: Source, *, is_copy: bool = False) -> ModuleType:
-    """Runs a source once for each content, so that a notebook's next run has the edits since its last."""
-    file, is_lone_file = source.root / source.file, where.endswith(".py")
+def _import_source(location: str, source: _SourceFiles, *, is_copy: bool = False) -> ModuleType:
+    """Runs a source once for each content, so that a notebook's next run sees the edits since its last."""
+    is_file_path = location.endswith(".py")
     folders = [str(source.root / folder) for folder in source.folders]
     sys.path += [folder for folder in folders if folder not in sys.path]
-    others = tuple(each for each in source.contents if each[0] != source.file or not is_lone_file)
-    packages = {
-        name.partition(".")[0]: home for name, home in source._replace(contents=others).modules().items()
-    }
-    edits = [name for name, now in others if _FIRST_IMPORTED.setdefault(source.root / name, now) != now]
-    is_as_python_has_it = not (is_copy or edits) and all(itertools.starmap(_leads_to, packages.items()))
-    with contextlib.nullcontext() if is_as_python_has_it else _importing_afresh(folders, packages):
-        if not is_lone_file:
-            return importlib.import_module(where)
-        spec: Any = importlib.util.spec_from_file_location(f"_train_file_{next(_FILE_NUMBERS)}", file)
+    # These are the files that go through Python's import system. One that is named by its path does not.
+    imported = tuple(
+        (name, code) for name, code in source.contents if name != source.file or not is_file_path
+    )
+    modules = source._replace(contents=imported).modules()
+    packages = {name.partition(".")[0]: home for name, home in modules.items()}
+    edited = [name for name, code in imported if _FIRST_IMPORTED.setdefault(source.root / name, code) != code]
+    can_reuse = not (is_copy or edited) and all(_imports_from(name, home) for name, home in packages.items())
+    with contextlib.nullcontext() if can_reuse else _importing_afresh(folders, packages):
+        if not is_file_path:
+            return importlib.import_module(location)
+        file = source.root / source.file
+        spec: Any = importlib.util.spec_from_file_location(f"_train_file_{next(_MODULE_NUMBERS)}", file)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         exec(compile(dict(source.contents)[source.file], file, "exec"), vars(module))
         return module
 
 
-def _leads_to(name: str, folder: Path) -> bool:
+def _imports_from(name: str, folder: Path) -> bool:
     """Returns whether importing a top-level name gives the module or package in `folder`."""
     spec = importlib.util.find_spec(name)
-    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
-    return any(Path(place).parent.resolve() == folder.resolve() for place in places or ())
+    if spec is None:
+        return False
+    paths = spec.submodule_search_locations or [spec.origin or ""]
+    return any(Path(path).parent.resolve() == folder.resolve() for path in paths)
 
 
 @contextlib.contextmanager
 def _importing_afresh(folders: list[str], packages: Collection[str]) -> Iterator[None]:
-    """Gives the block new `packages`, from `folders`. Afterwards the program has its own again."""
+    """Makes the block import `packages` anew, from `folders`. Afterwards the program has its own again."""
 
-    def take_modules() -> dict[str, ModuleType]:
+    def pop_modules() -> dict[str, ModuleType]:
         names = [name for name in sys.modules if name.partition(".")[0] in packages]
         return {name: sys.modules.pop(name) for name in names}
 
-    theirs = take_modules()
+    previous = pop_modules()
     sys.path[:0] = folders
     try:
         yield
     finally:
         for folder in folders:
             sys.path.remove(folder)
-        take_modules()
-        sys.modules.update(theirs)
+        pop_modules()
+        sys.modules.update(previous)
 
 
-def find_callable(role: str, module: ModuleType, path: str) -> Any:
+def _find_callable(purpose: str, module: ModuleType, path: str) -> Any:
     """Returns the class or function that an import path names in its module."""
-    where, _, name = path.rpartition(":")
+    location, _, name = path.rpartition(":")
     found = getattr(module, name, None)
     if callable(found):
         return found
-    if where == "__main__":
+    if location == "__main__":
         raise ValueError(
-            f"The {role} {path} is one that a script or notebook defines, and this program has not. "
+            f"The {purpose} {path} is one that a script or notebook defines, and this program has not. "
             f"Define {name} first; or put it in a file, and name it as my_file.py:{name}."
         )
     choices = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-    raise unknown_name(f"{role} in {where}:", name, choices)
+    raise unknown_name(f"{purpose} in {location}:", name, choices)
 
 
-def path_of(found: Any) -> str:
-    """Returns the import path by which another program finds a function or class."""
-    module: Any = sys.modules.get(getattr(found, "__module__", ""))
-    name = getattr(found, "__qualname__", None)
-    if not name or getattr(module, name, None) is not found or module.__name__ == "__main__":
-        raise ValueError(f"{name or repr(found)} is not defined at the top of a file that can be imported")
-    is_lone_file = not module.__package__ and getattr(module, "__file__", "").endswith(".py")
-    return f"{module.__file__ if is_lone_file else module.__name__}:{name}"
+def _import_path(target: Any) -> str:
+    """Returns the import path by which another program finds a function or class, or raises ValueError."""
+    module: Any = sys.modules.get(getattr(target, "__module__", ""))
+    name = getattr(target, "__qualname__", None)
+    if not name or getattr(module, name, None) is not target or module.__name__ == "__main__":
+        raise ValueError(f"{name or repr(target)} is not defined at the top of a file that can be imported")
+    is_single_file = not module.__package__ and getattr(module, "__file__", "").endswith(".py")
+    return f"{module.__file__ if is_single_file else module.__name__}:{name}"
 
 
-# Tells an error in the user's code, which keeps its traceback, from one of ours, which gets a line.
+def user_traceback(error: BaseException, config: Any = None) -> str | None:
+    """Returns the traceback of an error that passed through the user's code, and None for one of ours.
 
-
-def if_the_users(error: BaseException, config: Any = None) -> str | None:
-    """Returns the traceback, if the error passed through their code. `config` may name their package."""
+    A package that `config` names for its task or model counts as the user's, even if it is installed.
+    """
     paths = [str(config.get(name)) for name in ("task", "model")] if config else []
     packages = {path.partition(":")[0].partition(".")[0] for path in paths if ":" in path} - {"train"}
     cause: BaseException | None = error
     while cause:
         frames = (frame for frame, _ in traceback.walk_tb(cause.__traceback__))
-        if isinstance(cause, SyntaxError) or any(_is_the_users(frame, packages) for frame in frames):
+        if isinstance(cause, SyntaxError) or any(_is_user_frame(frame, packages) for frame in frames):
             return "".join(traceback.format_exception(cause)).rstrip()
         cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
     return None
 
 
-def _is_the_users(frame: FrameType, packages: Collection[str]) -> bool:
+def _is_user_frame(frame: FrameType, packages: Collection[str]) -> bool:
     package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return package in packages or is_users_file(Path(frame.f_code.co_filename).resolve())
-
-
-# Decides which of the user's code a run may import, and makes sure that it is the code that was trained.
-
-
-CODE = "code"  # the workdir's folder of copies
-ADOPTING = (
-    f"To go on with your files as they are now, move task.json and any {CODE}/ out of the workdir. The run "
-    "then needs its data."
-)
-
-Entry = Mapping[str, Any]  # what task.json holds about one source
-
-
-class Trust(NamedTuple):
-    """What the user has allowed to run.
-
-    Attributes:
-        named: The config fields whose import paths the user wrote, and which did not come from a workdir.
-        workdir: Whether the code that a workdir names may run too. It is `trust_code`.
-    """
-
-    named: Collection[str] = ()
-    workdir: bool = False
-
-
-OWN_CONFIG, NO_TRUST = Trust(named=("task", "model")), Trust()
-
-
-class _Import(NamedTuple):
-    where: str  # the first half of an import path
-    source: Source | None
-    is_copy: bool = False
-
-
-class UserCode:
-    """Imports the user's code for one run.
-
-    Args:
-        trust: What may run.
-        folder: The workdir of a run that has started.
-        saved: That run's entries, as `describe` gave them.
-    """
-
-    def __init__(self, trust: Trust, folder: Path = Path(), saved: Mapping[str, Entry] | None = None) -> None:
-        self._trust, self._folder, self._saved = trust, folder, saved or {}
-        self._found: dict[tuple[str, str], Any] = {}
-        self._imports: dict[str, _Import] = {}  # by role
-
-    def resolve(self, role: str, path: str) -> Any:
-        """Returns what an import path names. `role` is "task", "model" or "transform"."""
-        if (role, path) not in self._found:  # An edit during the run must not reach it.
-            chosen = self._choose(role, path)
-            if chosen.source:
-                self._imports[role] = chosen
-                module = import_source(chosen.where, chosen.source, is_copy=chosen.is_copy)
-            else:
-                module = importlib.import_module(chosen.where)
-            found = find_callable(role, module, path)
-            if (
-                role not in self._trust.named
-                and not self._trust.workdir
-                and found.__module__ != module.__name__
-            ):
-                raise _untrusted(role, path)
-            self._found[role, path] = found
-        return self._found[role, path]
-
-    def path_of(self, transform: Any) -> str:
-        """Returns the import path of a transform's function or class, and notes its source to be copied."""
-        path = path_of(transform)
-        where = path.rpartition(":")[0]
-        if where not in (each.where for each in self._imports.values()):
-            self._imports[f"transform{len(self._imports)}"] = _Import(where, find_source(where))
-        return path
-
-    def text_of(self, role: str) -> str | None:
-        """Returns all the source code of a role that has been resolved, if it has files of its own."""
-        source = self._imports[role].source if role in self._imports else None
-        return (
-            b"\n".join(content for _, content in source.contents).decode(errors="replace") if source else None
-        )
-
-    def describe(self) -> tuple[dict[str, Entry], dict[str, bytes]]:
-        """Returns the entries for task.json, and the copies to write, by their paths in the workdir."""
-        entries, copies = dict[str, Entry](), dict[str, bytes]()
-        for role, (where, source, _) in self._imports.items():
-            if source:
-                copies |= {f"{CODE}/{role}/{name}": content for name, content in source.contents}
-                entries[role] = {
-                    "where": where,
-                    "root": str(source.root),
-                    "copy": f"{CODE}/{role}",
-                    "file": source.file,
-                    "folders": source.folders,
-                    "checksums": {name: checksums.of_file(content) for name, content in source.contents},
-                }
-        return entries, copies
-
-    def _choose(self, role: str, path: str) -> _Import:
-        where = path.rpartition(":")[0]
-        in_task = self._in_the_tasks_files(where) if role == "transform" else None
-        if in_task:
-            return in_task
-        entry = self._saved.get(role) or next((x for x in self._saved.values() if x["where"] == where), None)
-        if role in self._trust.named:
-            source = find_source(where)
-            if source and entry:
-                self._check_unchanged(source, entry)
-            return _Import(where, source)
-        if not self._trust.workdir:
-            raise _untrusted(role, path)
-        return self._as_trained(where, entry) if entry else _Import(where, find_source(where))
-
-    def _in_the_tasks_files(self, where: str) -> _Import | None:
-        """Finds a module among the task's files, which have been allowed and checked already."""
-        task = self._imports.get("task")
-        if not (task and task.source):
-            return None
-        if Path(where).name == Path(task.source.file).name:
-            return task
-        name = Path(where).stem if where.endswith(".py") else where
-        return task._replace(where=name) if name in task.source.modules() else None
-
-    def _check_unchanged(self, source: Source, entry: Entry) -> None:
-        now = [(Path(name).name, checksums.of_file(content)) for name, content in source.contents]
-        for name, checksum in entry["checksums"].items():
-            if (Path(name).name, checksum) not in now:
-                use_the_copy = (
-                    "To use the run's own copy, give only --workdir and --trust_code, or trust_code=True."
-                )
-                raise RunError(
-                    f"{name} has changed since this run was trained. For a new experiment, choose a new "
-                    f"--workdir. {use_the_copy if entry['copy'] else ADOPTING}"
-                )
-
-    def _as_trained(self, where: str, entry: Entry) -> _Import:
-        """Prefers the unchanged original to the copy, as the code may read other files beside it."""
-        original, copy = Path(entry["root"]), self._folder / entry["copy"]
-        for root in (original, copy, Path.cwd()):
-            contents = _read_if_unchanged(entry, root)
-            if contents:
-                source = Source(root, entry["file"], tuple(entry["folders"]), contents)
-                return _Import(where, source, is_copy=root != original)
-        raise RunError(
-            f"This run needs {original / entry['file']} and what it imports as they were in training. They "
-            f"have changed or are gone, and {support.shown(copy)} has no unchanged copy. Restore them. "
-            f"{ADOPTING}"
-        )
-
-
-def _untrusted(role: str, path: str) -> RunError:
-    return RunError(
-        f"The run's {role} is {path}, so opening it would run that code. If you trust this workdir, add "
-        "--trust_code, or in Python pass trust_code=True."
-    )
-
-
-def _read_if_unchanged(entry: Entry, root: Path) -> tuple[tuple[str, bytes], ...] | None:
-    contents = {}
-    for name, checksum in sorted(entry["checksums"].items()):
-        support.fetch_file(root / name)
-        if not (root / name).is_file():
-            return None
-        contents[name] = (root / name).read_bytes()
-        if checksums.of_file(contents[name]) != checksum:
-            return None
-    return tuple(contents.items())
+    return package in packages or _is_user_file(Path(frame.f_code.co_filename).resolve())

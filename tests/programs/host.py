@@ -53,9 +53,8 @@ def loader_facts(photos):
 
 def task_facts(name, data_dir, photos, steps=20):
     from tests.training import small_config, small_transfer_config
-    from train import learner as metrics
     from train.hosts import StopRequests
-    from train.learner import Learner
+    from train.learner import Learner, compute_means
     from train.run import open_task
 
     if name == "transfer":
@@ -67,7 +66,7 @@ def task_facts(name, data_dir, photos, steps=20):
     state = learner.with_starting_weights(learner.initial_state())
     for raw in task.data.train.iterate(stop=steps, raw=True):
         state, (means, *_) = learner.train_step(state, *raw, StopRequests().ballots())
-        losses.append(metrics.compute(jax.device_get(means))["loss"])
+        losses.append(compute_means(jax.device_get(means))["loss"])
     scores = learner.evaluate(state, ["test"])["test"]
     assert task.pictures(learner.model(state), "test", scores)
     return {"losses": [*losses, scores["loss"]], "count": scores["count"]}

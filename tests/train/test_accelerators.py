@@ -79,7 +79,7 @@ def test_a_full_device_gets_advice(monkeypatch, capsys):
     def full(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9GiB.")
 
-    for name, stand_in in {"_dispatch": full, "command_line.log_plainly": int, "cpu.tune": int}.items():
+    for name, stand_in in {"_run_mode": full, "command_line.set_up_logging": int, "cpu.tune": int}.items():
         monkeypatch.setattr(f"train.main.{name}", stand_in)
     monkeypatch.setattr("train.command_line.parse", lambda *_: (None, None))
     with pytest.raises(SystemExit):

@@ -13,8 +13,8 @@ import input_pipeline as ip
 from tests import buckets, clusters
 from tests.helpers import small_source
 from tests.training import in_tensorboard, logged, saved_bytes, small_command, small_config, write_all_data
-from train import evaluate as scoring
 from train.checkpoints import Checkpoints
+from train.evaluate import evaluate
 from train.hosts import Stopped
 from train.learner import State
 from train.reports import Reports
@@ -59,14 +59,14 @@ def test_ctrl_c_saves_to_a_bucket_and_a_new_host_resumes(bucket, tmp_path, monke
         if step == 2:
             os.kill(os.getpid(), signal.SIGINT)
 
-    write = Reports.scalars
-    monkeypatch.setattr(Reports, "scalars", scalars)
+    write = Reports.write_scalars
+    monkeypatch.setattr(Reports, "write_scalars", scalars)
     config = small_config("mnist", write_all_data(tmp_path / "data"), num_steps=5, log_every=1)
     with pytest.raises(Stopped, match="SIGINT, with a checkpoint at step 3"):
         run_training(config, "gs://bucket/run")
     shutil.rmtree(tmp_path / "cache")
     results = run_training(config, "gs://bucket/run")
-    assert scoring.evaluate("gs://bucket/run")["eval"] == results["eval"]
+    assert evaluate("gs://bucket/run")["eval"] == results["eval"]
     run = copied(bucket, tmp_path)
     assert results == json.loads((run / "results.json").read_text())
     assert (
@@ -90,7 +90,7 @@ def test_a_process_sees_the_checkpoints_that_another_has_saved_since_it_last_loo
 def test_a_deleted_runs_events_do_not_come_back_from_the_cache(bucket):
     for step in (1, 2):
         (folder := ip.support.local_path("gs://bucket/run")).mkdir(parents=True, exist_ok=True)
-        (reports := Reports(folder, 0)).scalars(step, {"loss": 1.0})
+        (reports := Reports(folder, 0)).write_scalars(step, {"loss": 1.0})
         reports.close()
         assert len(bucket.glob("bucket/run/events.out.*")) == 1
         assert json.loads(bucket.cat("bucket/run/metrics.jsonl"))["step"] == step

@@ -8,8 +8,6 @@ import pytest
 from jax._src import distributed
 
 from train import cluster, hosts
-from train import cluster as slurm
-from train import cluster as tpu
 from train.errors import RunError
 
 EIGHT = "0,1,2,3,4,5,6,7"
@@ -26,8 +24,7 @@ def join(monkeypatch, no_network, tmp_path):
             (tmp_path / name).touch()
         libtpu = types.SimpleNamespace(__spec__=object())
         monkeypatch.setitem(sys.modules, "libtpu", libtpu)
-        monkeypatch.setattr(tpu, "_DEVICE_FILES", tmp_path)
-        monkeypatch.setattr(slurm, "_DEVICE_FILES", tmp_path)
+        monkeypatch.setattr(cluster, "_DEVICE_FILES", tmp_path)
         monkeypatch.setattr(cluster, "os", types.SimpleNamespace(environ=environment))
         monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
         cluster.join(None, None, None)
@@ -134,7 +131,7 @@ def test_one_process_on_a_gpu_box_joins_nothing_and_so_has_every_gpu(join, envir
 
 def test_gpus_whose_owner_is_unclear_are_refused_unless_the_job_runs_on_cpus(join, monkeypatch):
     environment, plugins = srun("4(x4)", 3, "CUDA_VISIBLE_DEVICES=2,3"), []
-    monkeypatch.setattr(slurm, "metadata", types.SimpleNamespace(entry_points=lambda group: plugins))
+    monkeypatch.setattr(cluster, "metadata", types.SimpleNamespace(entry_points=lambda group: plugins))
     assert join(environment)["local_device_ids"] is None
     plugins.append("xla_cuda12")
     assert join(environment | {"JAX_PLATFORMS": "cpu"})["local_device_ids"] is None

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests import compiling
-from train import hosts as mesh
+from train import hosts
 from train.cpu import avoid_cached_programs
 
 
@@ -20,7 +20,7 @@ def cache(tmp_path):
 
 
 def is_kept(cache, work):
-    rows = jax.device_put(np.ones(8, np.float32), mesh.by_rows())
+    rows = jax.device_put(np.ones(8, np.float32), hosts.by_rows())
     before = {*cache.glob("*")}
     jax.jit(work).lower(rows).compile()
     return {*cache.glob("*")} != before

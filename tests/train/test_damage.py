@@ -12,14 +12,13 @@ import input_pipeline as ip
 from benchmarks import faults
 from tests.buckets import refusing
 from tests.training import logged, small_config, write_all_data
-from train import serialization as checksums
 from train import workdir
 from train.checkpoints import Checkpoints, is_damaged_or_lost
 from train.errors import RunError
 from train.learner import State
 from train.reports import Reports
 from train.run import run_training
-from train.serialization import to_json
+from train.serialization import arrays_checksum, file_checksum, to_json
 
 
 def state_at(step):
@@ -80,12 +79,12 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(two_saved, damage, cap
     ],
 )
 def test_a_checkpoint_is_not_given_up_without_evidence_of_damage(two_saved, monkeypatch, error):
-    def item(self, step, *more, plain=Checkpoints._item):
+    def item(self, step, *more, plain=Checkpoints._read_item):
         if step == 2:
             raise error
         return plain(self, step, *more)
 
-    monkeypatch.setattr(Checkpoints, "_item", item)
+    monkeypatch.setattr(Checkpoints, "_read_item", item)
     with pytest.raises(RunError, match=r"Cannot read the checkpoint .*/2") as caught:
         Checkpoints(two_saved.parent).restore(like=state_at(0))
     assert (two_saved / "2").exists() and not re.search("is damaged|delete", str(caught.value))
@@ -100,37 +99,41 @@ def test_a_whole_checkpoint_that_does_not_fit_the_model_is_not_called_damaged(tw
 
 
 def test_checksums_keep_their_meaning():
-    assert checksums.of_arrays([np.arange(3, dtype="<i4"), np.ones(2, "<f4")]) == 2844844598
-    assert checksums.of_file(b"{}\n") == [3, 3718361094]
+    assert arrays_checksum([np.arange(3, dtype="<i4"), np.ones(2, "<f4")]) == 2844844598
+    assert file_checksum(b"{}\n") == [3, 3718361094]
 
 
 def test_a_changed_digit_in_the_config_or_the_results_is_noticed(tmp_path):
-    workdir.write_config(tmp_path, config := to_json(small_config("color_mnist", "", num_steps=18).to_dict()))
-    workdir.write_results(tmp_path, {"step": 18})
-    assert workdir.read_config(tmp_path) == config and workdir.read_if_whole(tmp_path, "results.json") == {
+    workdir.write_with_checksum(
+        tmp_path, workdir.CONFIG, config := to_json(small_config("color_mnist", "", num_steps=18).to_dict())
+    )
+    workdir.write_with_checksum(tmp_path, workdir.RESULTS, {"step": 18})
+    assert workdir.read_config(tmp_path) == config and workdir.read_if_intact(tmp_path, "results.json") == {
         "step": 18
     }
     for file in (tmp_path / "config.json", tmp_path / "results.json"):
         file.write_text(file.read_text().replace(": 18", ": 19"))
-    assert workdir.read_if_whole(tmp_path, "results.json") is None
+    assert workdir.read_if_intact(tmp_path, "results.json") is None
     with pytest.raises(RunError, match=r"config\.json does not match its checksum"):
         workdir.read_config(tmp_path)
 
 
 def test_checkpoints_whose_config_is_lost_go_only_to_that_config(two_saved):
-    workdir.write_config(folder := two_saved.parent, config := {"num_steps": 2, "clip_norm": float("inf")})
+    workdir.write_with_checksum(
+        folder := two_saved.parent, workdir.CONFIG, config := {"num_steps": 2, "clip_norm": float("inf")}
+    )
     assert json.loads((folder / "config.json").read_text(), parse_constant=pytest.fail) == config
     (folder / "config.json").unlink()
-    workdir.check_unclaimed(folder, config)
+    workdir.check_matches_lost_config(folder, config)
     with pytest.raises(RunError, match=r"config\.json is missing"):
-        workdir.check_unclaimed(folder, config | {"num_steps": 3})
+        workdir.check_matches_lost_config(folder, config | {"num_steps": 3})
     assert is_damaged_or_lost(folder, 3)  # a last checkpoint that is lost
 
 
 def test_the_metrics_are_always_json(tmp_path, caplog):
     with contextlib.closing(Reports(tmp_path, 0)) as reports:
         for step in (1, 2):
-            reports.scalars(step, {"loss": float("nan")})
+            reports.write_scalars(step, {"loss": float("nan")})
         checksum = reports.flush()
     whole = (file := tmp_path / "metrics.jsonl").read_bytes()
     for damaged, steps in ((whole + b'\0\0\0{"step": 3}\n{"st', [1, 2]), (b"\0\xff\0" + whole[9:], [2])):

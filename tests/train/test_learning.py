@@ -7,10 +7,9 @@ import pytest
 from tests.helpers import cifar10_files, idx_bytes, write_files
 from tests.photos import write_masks
 from tests.training import small_config, write_weights
-from train import learner as metrics
 from train.config_fields import TASKS
 from train.hosts import StopRequests
-from train.learner import Learner
+from train.learner import Learner, compute_means
 from train.run import open_task
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_devices")]
@@ -68,7 +67,7 @@ def test_training_lowers_the_loss(shallow_resnet, tmp_path, task_name):
         _, outcome = learner.train_step(
             jax.device_put(jax.device_get(state), state.step.sharding), *unseen, ballots
         )
-        return metrics.compute(jax.device_get(outcome.means))["loss"]
+        return compute_means(jax.device_get(outcome.means))["loss"]
 
     state = learner.with_starting_weights(learner.initial_state())
     before = loss(state)

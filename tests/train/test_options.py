@@ -110,7 +110,7 @@ def test_epochs_set_the_steps_and_may_grow(run, tmp_path):
 def test_a_run_whose_config_file_counted_its_own_epochs_keeps_its_steps(run, tmp_path):
     run("run", num_steps=12)
     saved = workdir.read_config(folder := tmp_path / "run")
-    workdir.write_config(folder, saved | {"num_epochs": 1})
+    workdir.write_with_checksum(folder, workdir.CONFIG, saved | {"num_epochs": 1})
     (folder / "results.json").unlink()
     assert run("run", num_epochs=1)["step"] == 12
 

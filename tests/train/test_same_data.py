@@ -10,7 +10,7 @@ import train
 from tests.helpers import small_source, write_idx
 from tests.photos import write_classes, write_photos
 from tests.training import linear_config, small_config, write_arrays
-from train import evaluate as scoring
+from train.evaluate import evaluate
 from train.learner import scored_splits
 from train.run import open_task
 from train.user_code import Trust
@@ -46,7 +46,7 @@ def test_rerunning_resuming_and_scoring_refuse_other_data_and_other_classes(tmp_
             with pytest.raises(train.RunError, match=message):
                 train.train_and_evaluate(config, run)
         with pytest.raises(train.RunError, match=message):
-            scoring.evaluate(run, trust=Trust(workdir=True))
+            evaluate(run, trust=Trust(workdir=True))
         shutil.rmtree(tmp_path / "data")
         shutil.copytree(tmp_path / "moved", tmp_path / "data")
     config.update(dataset=str(tmp_path / "moved"), num_steps=2)
@@ -100,7 +100,7 @@ def test_the_split_that_chose_the_weights_is_not_reported_as_test(tmp_path, capl
     data = write_arrays(tmp_path / "a.npz", np.arange(16) % 2, val=1)
     results = train.train_and_evaluate(linear_config(data, tmp_path, keep_best=True), tmp_path / "run")
     assert list(results["eval"]) == ["validation"] and "no test score" in caplog.text
-    assert scoring.evaluate(tmp_path / "run", trust=Trust(workdir=True))["eval"] == results["eval"]
+    assert evaluate(tmp_path / "run", trust=Trust(workdir=True))["eval"] == results["eval"]
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_a_run_may_gain_a_test_split_but_not_lose_it(tmp_path):
     config, run = linear_config(tmp_path / "data", tmp_path, image_size=8, keep_best=True), tmp_path / "run"
     assert "test" not in train.train_and_evaluate(config, run)["eval"]
     write_classes(tmp_path / "data/test", 3)
-    assert scoring.evaluate(run, trust=Trust(workdir=True))["eval"]["test"]["count"] == 6
+    assert evaluate(run, trust=Trust(workdir=True))["eval"]["test"]["count"] == 6
     assert train.train_and_evaluate(config, run)["eval"]["test"]["count"] == 6
     shutil.rmtree(tmp_path / "data/test")
     with pytest.raises(train.RunError, match=r"the test data was 6 examples.* is now gone"):

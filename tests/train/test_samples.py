@@ -6,8 +6,7 @@ import scipy.linalg
 
 import train
 from tests.training import small_config, write_all_data, write_vit
-from train import evaluate as distance
-from train import evaluate as scoring
+from train.evaluate import _real_images, evaluate, frechet_distance
 from train.run import run_training
 from train.tasks.base import Samples
 from train.tasks.diffusion import Diffusion
@@ -20,8 +19,8 @@ def test_the_distance_is_frechets_formula():
     a, b = (generator.randn(count, 5) @ generator.randn(5, 5) + count / 40 for count in (40, 70))
     ours, theirs = np.cov(a, rowvar=False), np.cov(b, rowvar=False)
     spreads = np.trace(ours + theirs - 2 * scipy.linalg.sqrtm(ours @ theirs).real)
-    assert distance.frechet_distance(a, b) == pytest.approx(((a.mean(0) - b.mean(0)) ** 2).sum() + spreads)
-    assert distance.frechet_distance(a[:3], a[:3] + 2) == pytest.approx(20)  # fewer rows than features
+    assert frechet_distance(a, b) == pytest.approx(((a.mean(0) - b.mean(0)) ** 2).sum() + spreads)
+    assert frechet_distance(a[:3], a[:3] + 2) == pytest.approx(20)  # fewer rows than features
 
 
 @pytest.mark.slow
@@ -36,13 +35,13 @@ def test_diffusion_samples_chosen_classes_and_has_a_distance(tmp_path, caplog, m
         with pytest.raises(ValueError, match=message):
             run.sample(3, classes=classes)
 
-    assert "frechet_distance" not in scoring.evaluate(folder) and "--distance_features" in caplog.text
+    assert "frechet_distance" not in evaluate(folder) and "--distance_features" in caplog.text
     with pytest.raises(ValueError, match="no file"):
-        scoring.evaluate(folder, features=str(tmp_path / "missing"))
+        evaluate(folder, features=str(tmp_path / "missing"))
     # A model that gives the very images that it is compared with is at no distance.
-    real = lambda task, *_: Samples(distance._real(task, "test", 20)[0][:10], None)  # noqa: E731
+    real = lambda task, *_: Samples(_real_images(task, "test", 20)[0][:10], None)  # noqa: E731
     monkeypatch.setattr(Diffusion, "sample", real)
-    found = scoring.evaluate(folder, features=str(write_vit(tmp_path / "vit")))["frechet_distance"]
+    found = evaluate(folder, features=str(write_vit(tmp_path / "vit")))["frechet_distance"]
     assert (found["split"], found["count"], found["side"]) == ("test", 10, 16)
     assert "sets of only 10" in caplog.text
     assert found["samples"] < 1e-6 < min(found["floor"], found["noise"])

@@ -15,10 +15,7 @@ import train
 from tests.helpers import random_images, write_files
 from tests.photos import scene, write_classes
 from tests.training import linear_config, small_config, small_transfer_config, write_all_data
-from train import evaluate as sampling
-from train import evaluate as scoring
-from train import predict as predictions
-from train import predict as spreadsheet
+from train import evaluate, predict
 from train.errors import RunError
 from train.restore import open_run
 
@@ -95,7 +92,7 @@ def test_a_run_on_photos_frames_them_as_in_evaluation(name, tmp_path):
     assert (upright[0] == upright[1]).all() and (upright[0] != upright[2]).any()
 
     write_files(inputs, {"bad.jpg": b"no photo"})
-    table = predictions.predict(moved, inputs=inputs, output=tmp_path / "out.csv").read_text()
+    table = predict.predict(moved, inputs=inputs, output=tmp_path / "out.csv").read_text()
     rows = {row["path"]: row for row in csv.DictReader(io.StringIO(table))}
     some = run.predict([inputs / "bad.jpg", paths[0]], skip_bad_files=True)
     np.testing.assert_allclose(some, [[np.nan] * 2, expected[0]], atol=1e-6)
@@ -112,12 +109,12 @@ def test_a_vae_samples_the_same_without_its_data(tmp_path):
     train.train_and_evaluate(small_config("color_mnist", write_all_data(tmp_path / "data")), tmp_path / "run")
     run = open_run(tmp_path / "run")
     expected = run.task.sample(run.model, jax.random.fold_in(jax.random.key(0), 0), np.arange(3)).images
-    found = np.load(sampling.sample(moved := taken_away(tmp_path), count=3))["image"]
+    found = np.load(evaluate.sample(moved := taken_away(tmp_path), count=3))["image"]
     np.testing.assert_allclose(found, (expected + 1) * 127.5, atol=0.501)
     with pytest.raises(RunError, match="makes no predictions"):
         train.load(moved).export(tmp_path)
     with pytest.raises(RunError, match="takes no class"):
-        sampling.chosen(run.task, run.model, 3, 0, [1])
+        evaluate.draw_samples(run.task, run.model, 3, 0, [1])
 
 
 @pytest.mark.slow
@@ -126,7 +123,7 @@ def test_a_run_with_no_record_needs_its_data_until_it_is_scored(tmp_path):
     (tmp_path / "run/task.json").unlink()
     shutil.copytree(tmp_path / "run", tmp_path / "unscored")
     expected = train.load(tmp_path / "run").predict(images := random_images(2, (28, 28, 1)))
-    scoring.evaluate(tmp_path / "run")
+    evaluate.evaluate(tmp_path / "run")
     np.testing.assert_array_equal(train.load(taken_away(tmp_path)).predict(images), expected)
     with pytest.raises(RunError, match=r"needs its training data, because it has no task\.json"):
         train.load(tmp_path / "unscored")
@@ -141,18 +138,18 @@ def test_a_run_with_no_record_needs_its_data_until_it_is_scored(tmp_path):
     ],
 )
 def test_text_stays_text_in_a_spreadsheet(text, is_marked):
-    table = spreadsheet.as_csv([{text: text, "p": -0.5}], [text, "p"]).decode("utf-8-sig")
+    table = predict.as_csv([{text: text, "p": -0.5}], [text, "p"]).decode("utf-8-sig")
     shown = "'" * is_marked + text
     assert list(csv.reader(io.StringIO(table), quoting=csv.QUOTE_NONNUMERIC)) == [[shown, "p"], [shown, -0.5]]
 
 
 @pytest.mark.parametrize("form", ["class", "classes", "values"])
 def test_only_earlier_predictions_are_replaced(form, tmp_path):
-    line = {"path": "é.jpg", **predictions._in_words(np.array([0.2, 0.8]), form, ["a", "b"])}
+    line = {"path": "é.jpg", **predict._describe_prediction(np.array([0.2, 0.8]), form, ["a", "b"])}
     ours = [json.dumps(x).encode() + b"\n" for x in (line, {"path": "a", "error": "empty"})]
     ours += [
         b'{"path": "a", "mask": "a.png", "classes": []}\n',
-        predictions._as_table([line], ["a", "b"]),
+        predict._lines_to_csv([line], ["a", "b"]),
         b"",
     ]
     theirs = [
@@ -162,13 +159,13 @@ def test_only_earlier_predictions_are_replaced(form, tmp_path):
     ]
     for content in (*ours, *theirs):
         (tmp_path / "out").write_bytes(content)
-        assert predictions._is_free_for_predictions(tmp_path / "out") == (content in ours), content
+        assert predict._may_overwrite(tmp_path / "out") == (content in ours), content
 
 
 def test_text_is_marked_in_linear_time():
     """A pattern that backtracks would not get through these."""
     for text in ("june" * 50_000 + "1x", " " * 200_000 + "1x", "1e" * 100_000 + "x"):
-        assert spreadsheet.as_csv([], [text]) == f'"{text}"\r\n'.encode()
+        assert predict.as_csv([], [text]) == f'"{text}"\r\n'.encode()
 
 
 @pytest.mark.usefixtures("light_runs")

@@ -13,7 +13,7 @@ from tests.forks import forked
 from tests.helpers import random_images, write_files, write_idx
 from tests.photos import write_classes
 from tests.training import NET, linear_config, small_config, write_arrays
-from train import predict as predictions
+from train.predict import _column_names
 from train.restore import open_run
 from train.trained_run import Run
 from train.user_code import OWN_CONFIG
@@ -185,7 +185,7 @@ def test_a_task_predicts_from_its_spec_with_its_data_and_file_gone(tmp_path):
     named = Run(open_run(tmp_path / "run", config, OWN_CONFIG, with_data=False))
     np.testing.assert_allclose(named.predict(images), expected, rtol=1e-6)
 
-    assert named.class_names and predictions._column_names(named._task) is None  # Its values are no classes.
+    assert named.class_names and _column_names(named._task) is None  # Its values are no classes.
 
     record = json.loads((file := tmp_path / "run/task.json").read_text())
     for path in ("os:getcwd", f"{tmp_path}/mine.py:halve_or_not"):
