@@ -160,7 +160,8 @@ def _segment(predictor: Predictor, image: np.ndarray) -> np.ndarray:
     preprocessor, batch_size = predictor.preprocessor, predictor.batch_size_for(1)
     canvas = np.array(preprocessor.shape[:2])
     size = _scaled_size(np.array(image.shape[:2]), canvas, preprocessor.framing)
-    resizer = preprocessor._replace(shape=(*size.tolist(), preprocessor.shape[2]), framing=ip.chain())
+    height, width = size.tolist()
+    resizer = preprocessor._replace(shape=(height, width, preprocessor.shape[2]), framing=ip.chain())
     [(indices, resized)] = resizer.batches([image], batch_size, skip_bad_files=False)
     after = (canvas - size) // 2
     before = canvas - size - after
