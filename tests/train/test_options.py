@@ -110,7 +110,7 @@ def test_epochs_set_the_steps_and_may_grow(run, tmp_path):
 def test_a_run_whose_config_file_counted_its_own_epochs_keeps_its_steps(run, tmp_path):
     run("run", num_steps=12)
     saved = workdir.read_config(folder := tmp_path / "run")
-    workdir.write_config(folder, saved | {"num_epochs": 1})
+    workdir.write_with_checksum(folder, workdir.CONFIG, saved | {"num_epochs": 1})
     (folder / "results.json").unlink()
     assert run("run", num_epochs=1)["step"] == 12
 
@@ -123,6 +123,16 @@ def test_half_floats_are_averaged_in_full_and_numpy_summaries_are_written(run, m
     monkeypatch.setattr(Classification, "score", score)
     monkeypatch.setattr(Classification, "summarize", lambda _, rows: {"last": np.float32(rows["_ids"].max())})
     assert run("run")["eval"]["test"] == {"count": 21, "loss": 1, "odd": 255, "last": 20}
+
+
+def test_nan_on_padding_rows_reaches_no_score(run, monkeypatch):
+    def score(self, model, batch, rngs, training):
+        values = jnp.where(batch.get("mask", True), jnp.ones(len(batch["id"])), jnp.nan)
+        return {"loss": values, "pair": jnp.stack([values, 3 * values], axis=1), "_values": values}
+
+    monkeypatch.setattr(Classification, "score", score)
+    monkeypatch.setattr(Classification, "summarize", lambda _, rows: {"sum": rows["_values"].sum()})
+    assert run("run", accumulation_steps=2)["eval"]["test"] == {"count": 21, "loss": 1, "pair": 2, "sum": 21}
 
 
 @pytest.mark.slow
