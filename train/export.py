@@ -22,6 +22,10 @@ from train.tasks.base import Task
 
 _DEFAULT_NAME = "model.jax"
 _PLATFORMS = ("cpu", "cuda", "tpu")
+_CALLS_PYTHON = (
+    "An export cannot hold Python, but this run's evaluation calls some, as map_numpy does. Write that step "
+    "with map_examples, or use run.predict."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ class Predictor:
         preprocessor: Brings a user's images to the shape and dtype that `apply` takes.
         weights: The model's variables.
         output_spec: The shape and dtype of the prediction for a batch of one.
+        calls_numpy: Whether the rest of the chain has a `map_numpy`, and so cannot run under `jit`.
     """
 
     def __init__(self, task: Task, model: nnx.Module) -> None:
@@ -55,8 +60,11 @@ class Predictor:
         source, sharding = ip.from_arrays(blank, pixel_range=pixel_range), hosts.by_rows()
         batch, draws = hosts.to_host(ip.Loader(source, sharding.mesh.size, sharding=sharding).raw(0))
         self._blank = jax.tree.map(lambda rows: rows[0], ({**batch, "mask": np.ones(1, bool)}, draws))
-        self._compiled = jax.jit(self.apply)
-        self.output_spec = self._compiled.eval_shape(self.weights, image)
+        self.calls_numpy = any(
+            isinstance(step, ip.map_numpy) for step in support.steps_within(self._transform)
+        )
+        self._compiled = jax.jit(self._predict if self.calls_numpy else self.apply)
+        self.output_spec = self._compiled.eval_shape(self.weights, self._input_of_compiled(image))
         if getattr(self.output_spec, "shape", ())[:1] != (1,):
             raise RunError(
                 f"{type(task).__name__}.predict must return one array, with a row for each example."
@@ -64,9 +72,17 @@ class Predictor:
 
     def apply(self, weights: Any, images: jax.Array) -> jax.Array:
         """Predicts for a batch. All images get the same random draws, so no result depends on its row."""
+        return self._predict(weights, self._transformed(images))
+
+    def _transformed(self, images: Any) -> dict[str, jax.Array]:
         batch, draws = jax.tree.map(lambda row: jnp.broadcast_to(row, (len(images), *row.shape)), self._blank)
-        model = nnx.merge(self._graph, weights, copy=True)
-        return self._task.predict(model, self._transform({**batch, "image": images}, draws))
+        return self._transform({**batch, "image": images}, draws)
+
+    def _predict(self, weights: Any, batch: dict[str, jax.Array]) -> jax.Array:
+        return self._task.predict(nnx.merge(self._graph, weights, copy=True), batch)
+
+    def _input_of_compiled(self, images: np.ndarray) -> Any:
+        return jax.device_get(self._transformed(images)) if self.calls_numpy else images
 
     def batch_size_for(self, count: int) -> int:
         """Returns a batch size that training had room for. Powers of two keep recompilation rare."""
@@ -79,7 +95,10 @@ class Predictor:
         """Yields each batch's indices with its predictions."""
         for indices, images in batches:
             padded = np.pad(images, [(0, batch_size - len(images)), (0, 0), (0, 0), (0, 0)])
-            batch = jax.make_array_from_callback(padded.shape, hosts.by_rows(), padded.__getitem__)
+            batch = jax.tree.map(
+                lambda rows: jax.make_array_from_callback(rows.shape, hosts.by_rows(), rows.__getitem__),
+                self._input_of_compiled(padded),
+            )
             yield indices, hosts.to_host(self._compiled(self.weights, batch))[: len(indices)]
 
 
@@ -97,6 +116,8 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
             f"Exporting would replace {support.shown(weights_file)}, which is not from an earlier export. "
             "Choose another name or folder."
         )
+    if predictor.calls_numpy:
+        raise ValueError(_CALLS_PYTHON)
     weights = jax.tree.map(_to_one_device, predictor.weights)
     inputs = predictor.preprocessor
     # Each image goes through as a batch of one, so a model may use len(x), which a symbolic size refuses.
@@ -107,10 +128,7 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
     except (NotImplementedError, ValueError) as error:
         if "callback" not in str(error).lower():
             raise
-        raise ValueError(
-            "An export cannot hold Python, but this run's evaluation calls some, as map_numpy does. Write "
-            "that step with map_examples, or use run.predict."
-        ) from None
+        raise ValueError(_CALLS_PYTHON) from None
     tensors = {
         "/".join(map(str, names)): np.array(jax.tree.leaves(variable)[0], order="C")
         for names, variable in nnx.to_flat_state(nnx.filter_state(weights, nnx.Not(nnx.RngState)))

@@ -96,7 +96,7 @@ class Learner:
         steps = max(config.num_steps, 1)  # A linear probe takes no steps, but its run may be extended.
         self._optimizer = create_optimizer(config.optimizer, steps)
         self._schedule = create_schedule(config.optimizer, steps)
-        abstract_model = task.outline
+        abstract_model = task.abstract_model
         if config.mixed_precision:
             models.use_bfloat16(abstract_model)
         self._graph = nnx.graphdef(abstract_model)

@@ -219,7 +219,7 @@ def _derive_unset_fields(config: ConfigDict, task_type: type[Task], saved: Mappi
 def unused_fields(task: Task) -> dict[str, str]:
     """Returns the fields and groups that have no effect on a task's training, each with the reason."""
     config = task.config
-    unused = optimizer.unused_fields(config.optimizer, task.outline)
+    unused = optimizer.unused_fields(config.optimizer, task.abstract_model)
     if config.num_epochs:
         unused["num_steps"] = "config.num_epochs sets it"
     if config.profile_step >= config.num_steps:

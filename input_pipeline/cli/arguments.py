@@ -16,6 +16,7 @@ from input_pipeline.loading.loader import Loader
 from input_pipeline.recipes.image_classification import usual_geometry
 from input_pipeline.schema import full_range, unknown_name
 from input_pipeline.sources.source import Source
+from input_pipeline.support import declare_tensors
 from input_pipeline.transforms.base import chain
 from input_pipeline.transforms.color import normalize
 
@@ -155,7 +156,7 @@ def loader_of(args: Namespace) -> Loader:
     if names_a_loader(args):
         return _users_loader(*args.name.rsplit(":", 1))
     if args.recipe is None:
-        source = default_source(args)
+        source = declare_tensors(default_source(args))
         augment, _ = usual_geometry(recipes.split_sources({"train": source}))
         transform = chain(augment, normalize()) if full_range(source.info) else augment
         return Loader(source, args.batch_size, seed=args.seed, transform=transform)

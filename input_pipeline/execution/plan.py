@@ -91,7 +91,12 @@ class Plan:
 
     def nested(self, **changes: Any) -> "Plan":
         """Returns an empty plan for a branch or a view, which starts where this one ends."""
-        start = {"state": self.state.fork(), "first_example": self.example, "operations": (), "steps": ()}
+        start: dict[str, Any] = {
+            "state": self.state.fork(),
+            "first_example": self.example,
+            "operations": (),
+            "steps": (),
+        }
         return dataclasses.replace(self, **start | changes)
 
     def example(self, is_noise: bool = False) -> Rows:
@@ -571,7 +576,8 @@ def _plan_views(
     must_finish = must_finish or _has_function(links[1:])
     spatial, shared = _spatial_fields(plan), without_spatial_fields(plan.fields, plan.state)
     operations: dict[str, dict[str, Sequence[Operation]]] = {name: {} for name in views.names}
-    state, made, steps_done = plan.state.fork(), {}, []
+    made: dict[str, Field] = {}
+    state, steps_done = plan.state.fork(), []
     for name, count in zip(views.names, views.counts, strict=True):
         for scope, own in views.chains(name, link.identity).items():
             start, geometric = plan.nested(first_example=_view_example(plan, scope, spatial, shared)), []

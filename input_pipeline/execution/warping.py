@@ -61,7 +61,7 @@ class Target(NamedTuple):
         geometry = geometry_of(links, heights, widths, blank_keys(np.size(heights)))
         if np.ptp(geometry.height) or np.ptp(geometry.width):
             raise ChainError(SIZES_DIFFER)
-        size = {"height": int(np.max(geometry.height)), "width": int(np.max(geometry.width))}
+        size: dict[str, Any] = {"height": int(np.max(geometry.height)), "width": int(np.max(geometry.width))}
         return cls(prefix, links, geometry._replace(warps=geometry.warps or (geometry.last_warp,), **size))
 
     def warped(self, field: Field, spatial: SpatialField) -> Field:
@@ -144,7 +144,8 @@ class WarpImages(Operation):
 
     def precompute(self, ids: np.ndarray, keys: np.ndarray) -> Rows:
         if not self._is_encoded:
-            return self._tables(*self._fields["image"].shape[:2], keys)
+            height, width, _ = self._fields["image"].shape
+            return self._tables(height, width, keys)
         if self._photo_sizes is None:
             return {}
         heights, widths = self._photo_sizes(np.maximum(ids, 0)).astype(np.int64).T  # Padding takes any size.
@@ -368,7 +369,7 @@ def _table_name(multiple: int) -> str:
 
 
 def _table(warps: Sequence[Warp], count: int) -> np.ndarray:
-    table = np.empty((count, len(warps), 2, len(AXIS)), np.int32)
+    table = np.empty((count, len(warps), 2, AXIS.itemsize // 4), np.int32)
     records = table.view(AXIS)[..., 0]
     for number, warp in enumerate(warps):
         for side, axis in enumerate(warp.axes):

@@ -8,14 +8,12 @@ pairs, if that multiple is the same for every example.
 import collections
 import contextlib
 import functools
-import io
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
 
 from input_pipeline.formats.image_files import (
     PhotoFile,
@@ -30,11 +28,10 @@ from input_pipeline.formats.image_files import (
     usual_form,
 )
 from input_pipeline.images import masks
-from input_pipeline.images.check import as_file, check_photo, decodable_photo, indexed, unchecked_photo
-from input_pipeline.images.decode import JPEG, bytes_to_decode, decode
+from input_pipeline.images.check import as_file, check_photo, indexed, resize_photo, unchecked_photo
+from input_pipeline.images.decode import JPEG
 from input_pipeline.images.masks import MaskCoding
 from input_pipeline.images.photo import Encoding, Photo, as_runs, shrunk, stacked
-from input_pipeline.io.resources import room_to_decode
 from input_pipeline.schema import (
     AmbiguityError,
     DataError,
@@ -56,7 +53,6 @@ Partners = Mapping[str, MaskCoding | None]
 _BYTES_PER_PIECE = 16 << 20
 _MOST_IMAGES_PER_PIECE = 128
 _EXAMPLES_SAMPLED = 9  # They decide each partner's size multiple, dtype and channels.
-_JPEG_QUALITY = 90  # The same as for the image itself, in `shrink_photo`.
 
 
 class _Partner(NamedTuple):
@@ -246,18 +242,7 @@ def _as_encoded(
     else:
         photo = check_photo(file.read(), use_exif=options.turns_upright)
     _check_size(photo[1:3], partner.multiple, image, original[1:3], is_turned=is_turned)
-    return indexed(photo if photo[1:3] == size else _shrunk_photo(photo, *size))._replace(path=path)
-
-
-def _shrunk_photo(photo: Photo, height: int, width: int) -> Photo:
-    """Returns an upright JPEG of exactly this size. `shrink_photo` would round the long side for itself."""
-    shrink = min(photo.height, photo.width) // (2 * min(height, width))
-    with room_to_decode(2 * bytes_to_decode(photo, shrink=shrink)):  # Pillow takes a copy.
-        small = Image.fromarray(decode(photo, shrink=shrink)).resize(
-            (width, height), Image.Resampling.BICUBIC
-        )
-    small.save(jpeg := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
-    return decodable_photo(jpeg.getvalue(), use_exif=False)
+    return indexed(photo if photo[1:3] == size else resize_photo(photo, *size))._replace(path=path)
 
 
 def _as_array(

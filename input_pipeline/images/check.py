@@ -6,6 +6,7 @@ with a clause such as "the file is empty" that the caller puts after the file's 
 
 import contextlib
 import io
+import os
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -169,9 +170,16 @@ def shrink_photo(photo: Photo, short_side: int) -> Photo:
     size = round(photo.width * short_side / shorter), round(photo.height * short_side / shorter)
     if shorter <= short_side or max(size) > _MAX_JPEG_SIDE:
         return photo
-    shrink = shorter // (2 * short_side)
+    return resize_photo(photo, size[1], size[0])
+
+
+def resize_photo(photo: Photo, height: int, width: int) -> Photo:
+    """Re-encodes a photo as an upright JPEG of exactly this size."""
+    shrink = min(photo.height, photo.width) // (2 * min(height, width))
     with room_to_decode(2 * bytes_to_decode(photo, shrink=shrink)):  # Pillow makes a copy.
-        small = Image.fromarray(decode(photo, shrink=shrink)).resize(size, Image.Resampling.BICUBIC)
+        small = Image.fromarray(decode(photo, shrink=shrink)).resize(
+            (width, height), Image.Resampling.BICUBIC
+        )
     return _decodable_photo(_encode(small, "JPEG", quality=_SHRUNK_JPEG_QUALITY), use_exif=False)
 
 
@@ -189,7 +197,9 @@ def as_file(photo: Photo) -> Photo:
     try:
         return indexed(check_photo(photo.data, use_exif=photo.orientation > 1))._replace(path=photo.path)
     except ValueError as error:
-        raise DataError(f"Cannot decode {photo.path.decode()}: {error}. Fix or remove it.") from None
+        raise DataError(
+            f"Cannot decode {os.fsdecode(bytes(photo.path))}: {error}. Fix or remove it."
+        ) from None
 
 
 def _encode(image: Image.Image, file_format: str, **options: int) -> bytes:

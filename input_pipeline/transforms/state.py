@@ -54,7 +54,8 @@ class Meaning(NamedTuple):
                     paired[name] = full
                 elif field.dtype == np.uint8:
                     paired[name] = BYTES
-        return cls(tuple({"image": ImageField, **info.kinds}.items()), full, tuple(paired.items()))
+        kinds: dict[str, Kind] = {"image": ImageField, **info.kinds}
+        return cls(tuple(kinds.items()), full, tuple(paired.items()))
 
 
 class SpatialField(NamedTuple):

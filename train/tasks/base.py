@@ -203,7 +203,7 @@ class Task(abc.ABC):
         return self.data.info.class_names
 
     @functools.cached_property
-    def outline(self) -> Any:
+    def abstract_model(self) -> Any:
         """The abstract model, which has shapes and dtypes in place of its arrays."""
 
         def create() -> nnx.Module:
