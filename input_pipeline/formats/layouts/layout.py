@@ -24,7 +24,7 @@ from input_pipeline.formats.listing import (
     subfolders,
     suffix_of,
 )
-from input_pipeline.formats.named import imagenet as imagenet_names
+from input_pipeline.formats.named.imagenet import wnids_from_names
 from input_pipeline.formats.split_names import UNASSIGNED, named_splits, spelt, train_beside
 from input_pipeline.formats.tables.labels import folder_classes, is_not_available
 from input_pipeline.formats.tables.survey import number_in
@@ -315,7 +315,7 @@ class Match:
             known = set(labels) if self.layout.labels is None else set()
             for rows in (rows for rows in self.rows.values() if labels[rows[0]] is None):
                 names = (name_of(self.images[row]) for row in rows)
-                for row, wnid in zip(rows, imagenet_names.classes_of(names, known), strict=False):
+                for row, wnid in zip(rows, wnids_from_names(names, known), strict=False):
                     labels[row] = wnid
         return labels
 

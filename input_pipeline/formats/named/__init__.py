@@ -1,1 +1,1 @@
-"""Data sets that are known by name."""
+"""Data sets that `load` knows by name, such as "cifar10"."""

@@ -1,19 +1,21 @@
-"""A data set that we know, by its name."""
+"""Lists the data sets that `load` knows by name."""
 
 from input_pipeline.formats.dataset import Dataset, Request
 from input_pipeline.formats.named import cifar, idx, imagenet, pathfinder
-from input_pipeline.formats.named import pathfinder as pathfinder_s5
 
-# The data sets that we know by name.
-
-
-_ARRAYS = (cifar.CIFAR10, cifar.CIFAR100, idx.MNIST, idx.FASHION_MNIST, *pathfinder.RELEASES)
-KNOWN = {each.name: each for each in (*_ARRAYS, *pathfinder_s5.SPLITS, imagenet.ImageNet())}
+_DATASETS = (
+    cifar.CIFAR10,
+    cifar.CIFAR100,
+    idx.MNIST,
+    idx.FASHION_MNIST,
+    *pathfinder.RELEASES,
+    *pathfinder.S5_RELEASES,
+    imagenet.ImageNet(),
+)
+KNOWN = {dataset.name: dataset for dataset in _DATASETS}
 NAMES = tuple(KNOWN)
 
 
-# A data set that we know, by its name.
-
-
 def recognise(request: Request) -> Dataset | None:
+    """Returns the data set with the requested name, or None for a path or an unknown name."""
     return None if request.path else KNOWN.get(request.name)

@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, which share the IDX format and even their file names."""
+"""Reads MNIST and Fashion-MNIST, which share the IDX format and even their file names."""
 
 import dataclasses
 import gzip
@@ -12,26 +12,34 @@ from pathlib import Path
 import numpy as np
 
 from input_pipeline.formats.download import Remote
-from input_pipeline.formats.named.published import Published, indexed_contents
+from input_pipeline.formats.named.published import Published, contents_in_tfds_order
 from input_pipeline.io.files import likely_folders
 from input_pipeline.schema import DataError
 from input_pipeline.store.shards import Contents
 
-_PREFIXES = {"train": "train", "test": "t10k"}
-_KINDS = (("images", 3), ("labels", 1))
+_SPLIT_PREFIXES = {"train": "train", "test": "t10k"}
 _BYTES_PER_READ = 1 << 22
-_FOLDER_NAMES = {
+_DATASET_BY_FOLDER_NAME = {
     "mnist": "mnist",
     **dict.fromkeys(["fashionmnist", "fmnist", "fashion"], "fashion_mnist"),
     **dict.fromkeys(["kmnist", "emnist", "qmnist"], "another data set"),
 }
-# The share of pixels that are exactly zero: MNIST has 81%, Fashion-MNIST 50%.
-_BLANK_SHARES = {"mnist": (0.7, 0.95), "fashion_mnist": (0.3, 0.7)}
-_IMAGES_TO_RECOGNISE = 256
+# The range of the fraction of pixels that are exactly zero. MNIST has 81%, and Fashion-MNIST 50%.
+_ZERO_FRACTIONS = {"mnist": (0.7, 0.95), "fashion_mnist": (0.3, 0.7)}
+_IMAGES_SAMPLED = 256
 
 
 @dataclasses.dataclass
 class IdxDataset(Published):
+    """A data set whose splits are each an IDX file of images and an IDX file of labels.
+
+    Attributes:
+        name: The name that `load` takes.
+        class_names: The names of the classes, in label order.
+        url: The address of the folder that its files are downloaded from.
+        checksums: The SHA-256 of each file, by its name.
+    """
+
     name: str
     class_names: Sequence[str]
     url: str
@@ -41,16 +49,19 @@ class IdxDataset(Published):
         return [Remote(self.url + file, sha256) for file, sha256 in self.checksums.items()]
 
     def find(self, split: str, folder: Path) -> list[Path] | None:
-        unnamed = []
+        """Returns the split's two files. Their folder's name, or else their pixels, tell data sets apart."""
+        unidentified = []
         for candidate in likely_folders(folder, ["mnist", "fashion", "ubyte"]):
-            files = [file for kind in _KINDS if (file := _file(candidate, _PREFIXES[split], *kind))]
-            if len(files) == len(_KINDS):
-                owner = _owner_by_name(candidate)
-                if owner == self.name:
-                    return files
-                if owner is None:
-                    unnamed.append(files)
-        return next((files for files in unnamed if _owner_by_content(files[0]) in (self.name, None)), None)
+            images = _find_file(candidate, f"{_SPLIT_PREFIXES[split]}-images", rank=3)
+            labels = _find_file(candidate, f"{_SPLIT_PREFIXES[split]}-labels", rank=1)
+            if images and labels:
+                dataset = _identify_by_folder(candidate)
+                if dataset == self.name:
+                    return [images, labels]
+                if dataset is None:
+                    unidentified.append([images, labels])
+        matching = (files for files in unidentified if _identify_by_pixels(files[0]) in (self.name, None))
+        return next(matching, None)
 
     def read(self, split: str, files: list[Path]) -> Contents:
         images, labels = read_idx(files[0], rank=3), read_idx(files[1], rank=1)
@@ -60,20 +71,30 @@ class IdxDataset(Published):
                 "Replace them with a matching pair."
             )
         rows = {"image": images[..., None], "label": labels}
-        return indexed_contents(split, rows, {"label": self.class_names}, files[1])
+        return contents_in_tfds_order(split, rows, {"label": self.class_names}, files[1])
 
 
 def read_idx(path: Path, rank: int, *, limit: int | None = None) -> np.ndarray:
-    """Reads an IDX file of bytes, gzipped or not; with `limit`, only that many of its rows."""
+    """Reads an IDX file as a uint8 array.
+
+    Args:
+        path: The file, which may be gzipped.
+        rank: How many axes the array must have.
+        limit: The most rows to read. By default, all are read.
+
+    Raises:
+        DataError: If the file is damaged, or holds another type or rank of array.
+    """
     try:
-        with path.open("rb") as plain:
-            file = gzip.GzipFile(fileobj=plain) if plain.peek(2)[:2] == b"\x1f\x8b" else plain
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             magic, *shape = struct.unpack(f">{rank + 1}I", file.read(4 * rank + 4))
             if magic != 0x800 + rank or 0 in shape:
-                raise ValueError(f"its header is not that of an array of bytes with {rank} axes")
+                raise ValueError(f"its header does not describe an array of bytes with {rank} axes")
             shape[0] = min(shape[0], limit or shape[0])
-            size, data = math.prod(shape), bytearray()
-            # Piece by piece, so that memory follows the file and not the header's claim.
+            size = math.prod(shape)
+            # The data is read in pieces, so that a false size in the header cannot exhaust memory.
+            data = bytearray()
             while piece := file.read(min(_BYTES_PER_READ, size - len(data))):
                 data += piece
             if len(data) < size or (limit is None and file.read(1)):
@@ -83,19 +104,20 @@ def read_idx(path: Path, rank: int, *, limit: int | None = None) -> np.ndarray:
     return np.frombuffer(data, np.uint8).reshape(shape)
 
 
-def _file(folder: Path, prefix: str, kind: str, rank: int) -> Path | None:
-    names = [f"{prefix}-{kind}{joint}idx{rank}-ubyte{suffix}" for suffix in ("", ".gz") for joint in "-."]
+def _find_file(folder: Path, stem: str, rank: int) -> Path | None:
+    """Returns a file such as train-images-idx3-ubyte.gz, under any of the names that its copies have."""
+    names = [f"{stem}{separator}idx{rank}-ubyte{suffix}" for suffix in ("", ".gz") for separator in "-."]
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def _owner_by_name(folder: Path) -> str | None:
+def _identify_by_folder(folder: Path) -> str | None:
     name = folder.parent.name if folder.name.lower() == "raw" else folder.name
-    return _FOLDER_NAMES.get(re.sub(r"[^a-z]|dataset|data", "", name.lower()))
+    return _DATASET_BY_FOLDER_NAME.get(re.sub(r"[^a-z]|dataset|data", "", name.lower()))
 
 
-def _owner_by_content(images: Path) -> str | None:
-    blank = np.mean(read_idx(images, rank=3, limit=_IMAGES_TO_RECOGNISE) == 0)
-    return next((name for name, (low, high) in _BLANK_SHARES.items() if low <= blank < high), None)
+def _identify_by_pixels(images: Path) -> str | None:
+    zeros = np.mean(read_idx(images, rank=3, limit=_IMAGES_SAMPLED) == 0)
+    return next((name for name, (low, high) in _ZERO_FRACTIONS.items() if low <= zeros < high), None)
 
 
 MNIST = IdxDataset(

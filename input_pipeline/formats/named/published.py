@@ -1,4 +1,4 @@
-"""A data set that comes as its publisher's files, or as TFDS's copy of them."""
+"""The base class of the named data sets, which are read from their publisher's files or from TFDS's copy."""
 
 import abc
 import functools
@@ -17,47 +17,48 @@ from input_pipeline.schema import DataError, Rows
 from input_pipeline.sources.source import Source
 from input_pipeline.store.shards import Chunk, Contents, Input
 
-# A prepared TFDS folder as the input of a store. Only reading it imports TensorFlow.
-
-
-def tfds_input(prepared: Prepared, split: str, options: PhotoOptions, shape: Any, only_labels: bool) -> Input:
-    def read() -> Contents:
-        from input_pipeline.formats.tfds_records import read_contents
-
-        return read_contents(prepared, split, options, shape, only_labels)
-
-    return Input(prepared.stamp, read)
-
-
-# A data set that comes as its publisher's files, or as TFDS's copy of them.
-
 
 class Published(Dataset):
-    """A subclass says where a split's files are and how to read them; the store does the rest."""
+    """A data set that is known by name.
+
+    A subclass says where a split's files are, how to download them and how to read them. This class uses
+    those methods to prepare the split's store.
+
+    Attributes:
+        name: The name that `load` takes.
+        splits: The names of its splits.
+        options: How its images are stored, if they are kept encoded.
+        shape: The shape of its images, if TFDS does not declare it.
+    """
 
     name: str
     splits: Sequence[str] = ("train", "test")
-    options: PhotoOptions | None = None  # where its images are photos
-    shape: tuple[int, int, int] | None = None  # its images', where TFDS does not declare it
+    options: PhotoOptions | None = None
+    shape: tuple[int, int, int] | None = None
 
     @abc.abstractmethod
     def find(self, split: str, folder: Path) -> list[Path] | None:
-        """The files under `folder` that hold `split`, if all are there."""
+        """Returns the files under `folder` that hold `split`, or None if any of them is missing."""
 
     @abc.abstractmethod
     def read(self, split: str, files: list[Path]) -> Contents:
-        """The examples in TFDS's order."""
+        """Returns the examples in the files that `find` gave, in TFDS's order."""
 
     @abc.abstractmethod
     def remotes(self, split: str, folder: Path) -> Sequence[download.Remote]:
-        """What to download, given that `folder` lacks the split."""
+        """Returns the files to download when `folder` lacks the split.
+
+        Raises:
+            DataError: If the user must download the data set by hand.
+        """
 
     def stamp(self, files: list[Path]) -> str:
-        """Something cheap that changes whenever `files` do."""
-        return digest_of([(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])
+        """Returns a string that is quick to compute and changes whenever `files` change."""
+        stats = [(file.name, file.stat()) for file in files]
+        return digest_of([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
 
     def open(self, split: str, request: Request) -> Source:
-        folder, options = request.data_dir, self.options or PhotoOptions()
+        folder = request.data_dir
 
         def find() -> Input | None:
             files = self.find(split, folder) or self.find(split, download.spare_folder(self.name))
@@ -65,6 +66,7 @@ class Published(Dataset):
                 return Input(self.stamp(files), functools.partial(self.read, split, files))
             prepared = find_prepared(Name(self.name), folder)
             if prepared and split in prepared.splits:
+                options = self.options or PhotoOptions()
                 return tfds_input(prepared, split, options, self.shape, only_labels=True)
             return None
 
@@ -77,21 +79,45 @@ class Published(Dataset):
                 return found
             raise DataError(f"The files downloaded to {folder} do not hold {self.name}'s {split} split.")
 
-        identity = [str(folder), self.options and self.options.identity]
+        identity = [str(folder), self.options.identity if self.options else None]
         return request.prepare(self.name, split, identity, find=find, fetch=fetch, check=request.check_input)
 
 
-def indexed_contents(
+def tfds_input(prepared: Prepared, split: str, options: PhotoOptions, shape: Any, only_labels: bool) -> Input:
+    """Returns a split of a prepared TFDS folder as a store's input. Only reading it imports TensorFlow."""
+
+    def read() -> Contents:
+        from input_pipeline.formats.tfds_records import read_contents
+
+        return read_contents(prepared, split, options, shape, only_labels)
+
+    return Input(prepared.stamp, read)
+
+
+def contents_in_tfds_order(
     split: str, rows: Rows, label_names: Mapping[str, Sequence[str]], origin: Path
 ) -> Contents:
-    """Checks the labels of rows in the publisher's order, and puts the rows in TFDS's."""
-    for name, names in label_names.items():
-        wrong = rows[name][(rows[name] < 0) | (rows[name] >= len(names))]
-        if wrong.size:
+    """Checks the labels of a split that is held in memory, and puts its rows in TFDS's order.
+
+    Args:
+        split: The split's name, on which TFDS's order depends.
+        rows: All the examples, in the publisher's order.
+        label_names: The class names of each label field.
+        origin: Where the rows were read from.
+
+    Raises:
+        DataError: If a label is not the number of a class.
+    """
+    for field, names in label_names.items():
+        labels = rows[field]
+        invalid = labels[(labels < 0) | (labels >= len(names))]
+        if invalid.size:
             raise DataError(
-                f"{origin} has the {name} {wrong[0]}, but there are {len(names)} classes. "
+                f"{origin} has the {field} {invalid[0]}, but there are {len(names)} classes. "
                 "Replace it with a fresh copy."
             )
     order = tfds_order(split, range(len(rows["image"])))
-    chunk = {k: v[order].astype(np.int32) if k in label_names else v[order] for k, v in rows.items()}
-    return Contents([functools.partial(Chunk, chunk)], len(order), label_names, str(origin))
+    ordered = {field: values[order] for field, values in rows.items()}
+    for field in label_names:
+        ordered[field] = ordered[field].astype(np.int32)
+    return Contents([functools.partial(Chunk, ordered)], len(order), label_names, str(origin))

@@ -9,7 +9,7 @@ from input_pipeline.formats.named.pathfinder_generator import (
     Generator,
     Lattice,
     Painter,
-    lay_out,
+    make_scene,
 )
 
 
@@ -30,8 +30,8 @@ def test_a_seed_keeps_its_images():
 @pytest.mark.slow
 def test_on_hard_the_discs_distance_hardly_depends_on_the_label():
     keys = hashing.fold(hashing.named_key("test"), np.arange(200, dtype=np.uint32))
-    layout = lay_out(Lattice(32, LOOKS[32], 1), 14, keys)
-    to_ends = np.linalg.norm(layout.paths.points[:, [13, 27]] - layout.discs[:, :1], axis=-1)
+    scene = make_scene(Lattice(32, LOOKS[32], 1), 14, keys)
+    to_ends = np.linalg.norm(scene.paths.points[:, [13, 27]] - scene.discs[:, :1], axis=-1)
     assert np.ptp(to_ends, axis=1).max() <= 1.5
 
 
@@ -39,17 +39,17 @@ def test_on_hard_the_discs_distance_hardly_depends_on_the_label():
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("side", LOOKS)
 def test_the_label_says_whether_one_unbroken_path_joins_the_discs(side, level):
-    look, dashes, count = LOOKS[side], LEVELS[level].dashes, 40
-    lattice = Lattice(side, look, look.margins[-1])
-    layout = lay_out(
+    style, dashes, count = LOOKS[side], LEVELS[level].dashes, 40
+    lattice = Lattice(side, style, style.margins[-1])
+    scene = make_scene(
         lattice, dashes, hashing.fold(hashing.named_key("test"), np.arange(count, dtype=np.uint32))
     )
-    images, paths = Painter(lattice).paint(layout)[..., 0], layout.paths.points.reshape(count, 2, dashes, 2)
+    images, paths = Painter(lattice).paint(scene)[..., 0], scene.paths.points.reshape(count, 2, dashes, 2)
     strides = np.linalg.norm(np.diff(paths, axis=2), axis=-1)
-    extra = strides - look.dash_length - 2 * lattice.margin  # a first dash starts at its other end
-    assert np.abs(extra[:, :, 1:]).max() <= 1 and extra.max() < look.dash_length + 2
-    assert paths.min() > look.border and paths.max() < side - look.border - 1
-    for image, both, (start, end), label in zip(images, paths, layout.discs, layout.labels, strict=True):
+    extra = strides - style.dash_length - 2 * lattice.margin  # a first dash starts at its other end
+    assert np.abs(extra[:, :, 1:]).max() <= 1 and extra.max() < style.dash_length + 2
+    assert paths.min() > style.border and paths.max() < side - style.border - 1
+    for image, both, (start, end), label in zip(images, paths, scene.discs, scene.labels, strict=True):
         marked = np.linalg.norm(both[:, 0] - start, axis=-1).argmin()
         assert (both[marked if label else 1 - marked, -1] == end).all()
         assert min(image[tuple(start)], image[tuple(end)]) > 180 and image.max() == 255
@@ -57,7 +57,7 @@ def test_the_label_says_whether_one_unbroken_path_joins_the_discs(side, level):
 
 
 @pytest.mark.slow
-def test_labels_are_at_even_odds():
+def test_the_two_labels_are_equally_likely():
     assert ip.pathfinder(32, size=4000).column("label").mean() == pytest.approx(0.5, abs=0.03)
 
 
