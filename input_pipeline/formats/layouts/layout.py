@@ -1,4 +1,8 @@
-"""A layout describes a folder with path templates and split lists, and gives a table for each split."""
+"""Defines `Layout`, which describes a folder with path templates and split lists, and `Match`.
+
+A `Match` applies a layout to the files of one folder, and gives a table for each split. A split list is a
+text file that names one image on each line. A sidecar is a text or JSON file that belongs to one image.
+"""
 
 import collections
 import dataclasses
@@ -34,16 +38,18 @@ from input_pipeline.formats.tfds_files import tfds_order
 from input_pipeline.schema import NO_LABEL, AmbiguityError, DataError, ImageField, Kind, LabelMapField
 from input_pipeline.sources.roles import SEGMENTATION
 
-THE_REST = "*"  # as a split's pattern
+THE_REST = "*"  # As a split's pattern, this takes the images that are in no other split.
 
 _MASK_FIELDS = (SEGMENTATION, "mask", "label", "labels")
 _SEPARATOR = re.compile(r"[\s,;]+")
 
-Lines = Iterable[tuple[str, Any]]  # Each names an image, and may give its label.
+Lines = Iterable[tuple[str, Any]]  # Each item is an image's name, and its label or None.
+# The placeholders on which a template joins the images, and its files by their values for those placeholders.
+_JoinIndex = tuple[list[str], Mapping[tuple[str, ...], list[str]]]
 
 
 class Reader(NamedTuple):
-    """Some text files of a published layout, and the function that reads them, in the same order."""
+    """The templates of some text files of a published layout, and a function that takes their contents."""
 
     files: Sequence[str]
     read: Callable[..., Any]
@@ -51,26 +57,27 @@ class Reader(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A description of a folder.
+    """Describes how a folder's files make up a data set.
 
     Attributes:
-        name: What it is called in messages.
-        files: Each field's templates, as in `load`. The first that fits a file is used.
+        name: What messages call it. The name is also part of a store's stamp.
+        files: Each field's templates, as in `load`. The first that matches a file is used.
         splits: Each split's lists or patterns, as in `load`, or a reader that gives its `Lines`.
-        needs: Templates that some file must match for the folder to be taken for this layout.
-        unread: Templates of the files that belong to it and are not read.
-        labels: Gives the `Lines` that label the images.
-        mask_classes: Gives the names of the masks' classes; or is their number.
+        required: Templates that must each match a file for a folder to be taken for this layout.
+        unused: Templates of the files that belong to the layout but are not read.
+        labels: A reader that gives the `Lines` that label the images.
+        mask_classes: The number of the masks' classes, or a reader that gives their names.
         unlabelled: The splits whose masks are only placeholders.
-        is_given: Whether a user wrote it. Its placeholders are then fields, and images may share a partner.
-        prefix: The wrapper folders that all its paths lie in.
+        is_given: Whether a user wrote it. Its placeholders then become fields, and several images may share
+            one paired file.
+        prefix: The wrapper folders in which all its paths lie.
     """
 
     name: str
     files: Templates
     splits: Mapping[str, Sequence[str] | Reader] = dataclasses.field(default_factory=dict)
-    needs: Sequence[str] = ()
-    unread: Sequence[str] = ()
+    required: Sequence[str] = ()
+    unused: Sequence[str] = ()
     labels: Reader | None = None
     mask_classes: Reader | int | None = None
     unlabelled: Sequence[str] = ()
@@ -78,215 +85,279 @@ class Layout:
     prefix: str = ""
 
 
-def listed_lines(text: str) -> Lines:
-    """Reads a list whose lines name an image each. One further column is its label."""
-    for line in filter(None, map(str.strip, text.splitlines())):
-        cells = list(_SEPARATOR.finditer(line))
-        # A name may hold spaces, so it ends with the first image suffix, if it has one.
-        ends = [*(cell.start() for cell in cells), len(line)]
-        end = next((end for end in ends if has_image_suffix(line[:end].rstrip('"'))), ends[0])
-        others = list(filter(None, _SEPARATOR.split(line[end:])))
-        if len(others) > 1 and all(number_in(cell) is None for cell in others):  # It is a label with spaces.
-            others = [line[end:].strip(' \t,;"')]
-        if not line.startswith("#"):
-            yield line[:end].strip('"'), others[0] if len(others) == 1 else None
-
-
 class Match:
-    """The files of a folder, as a layout explains them.
+    """The result of applying a layout to a folder. A row is an index into `images`.
 
     Attributes:
-        images: The files that are images of examples.
-        groups: The values of each image's placeholders.
-        partners: For each other field, each image's file.
-        splits: The lists or patterns in use: the user's, or else the layout's.
-        rows: The images of each split, by their places in `images`.
+        images: The files that are the examples' main images.
+        groups: The match of each image's template, which gives the values of its placeholders.
+        partners: For each other field, the file that is paired with each image.
+        rows: The rows of each split.
         aliases: The splits, by the names that their folders have.
-        claimed: Every file that the layout explains.
+        claimed: Every file that the layout accounts for.
+
+    Raises:
+        DataError: If a split list is missing or damaged, or names images that are absent or ambiguous.
+        ValueError: If a field's template cannot be joined to the images.
     """
 
     def __init__(self, layout: Layout, listing: Listing, request: Request) -> None:
         self.layout, self.listing, self._request = layout, listing, request
+        self.claimed: set[str] = set()
+        self.aliases: dict[str, str] = {}
+        self._text_files: list[str] = []  # The split lists and label files that have been read.
+        self._listed_labels: dict[int, Any] = {}
         self._templates = {
             field: [Template(layout.prefix + text) for text in texts] for field, texts in layout.files.items()
         }
-        self.claimed, self._texts, self._listed_labels = set[str](), list[str](), dict[int, Any]()
-        self.aliases = dict[str, str]()
-        self.splits: Mapping[str, Sequence[str] | Reader] = request.split_patterns or layout.splits
-        self._find_files()
-        self.rows = self._by_lists() if self.splits else self._by_placeholder()
-        if layout.labels and (lines := self._read(layout.labels)):
-            self._listed_labels |= self._rows_named(lines, self._texts[-1])
-        self._mask_classes = self._read_mask_classes()
-        used = [row for rows in self.rows.values() for row in rows]
-        for files in (self.images, *self.partners.values()):
-            self.claimed.update(file for row in used if isinstance(file := files[row], str))
-        self.claimed.update(self._texts)
-        if layout.unread:
-            self.claimed.update(self._matching(layout.unread))
-        if request.split_patterns:  # The layout's own lists give way.
-            self.claimed.update(self._matching(layout.needs, listing.others))
+        images, indices = self._find_files()
+        self.images, self.groups = list(images), list(images.values())
+        self.partners = {field: self._join(field, indices[field]) for field in indices}
+        splits = request.split_patterns or layout.splits
+        self.rows = self._split_by_lists(splits) if splits else self._split_by_placeholder()
+        if layout.labels and (lines := self._run_reader(layout.labels)):
+            self._listed_labels |= self._resolve_lines(lines, self._text_files[-1])
+        classes = layout.mask_classes
+        self._mask_classes = self._run_reader(classes) if isinstance(classes, Reader) else classes
+        self._claim_files()
 
     @property
     def joins(self) -> bool:
-        """Whether it found images, and a mask for any of them if it has masks."""
-        masks = (own for field, own in self.partners.items() if field in _MASK_FIELDS)
-        return bool(self.rows) and all(any(isinstance(file, str) for file in own) for own in masks)
+        """Whether it found images and, if the layout has masks, a mask for at least one of them."""
+        masks = (files for field, files in self.partners.items() if field in _MASK_FIELDS)
+        return bool(self.rows) and all(any(isinstance(file, str) for file in files) for files in masks)
 
     @property
     def is_hashed(self) -> bool:
-        """Whether `order` is that of a hash. A .npy file for each image keeps the order of its name."""
+        """Whether the examples are ordered by a hash of their names. .npy images are ordered by name."""
         return not self.images[0].lower().endswith(".npy")
 
-    def _matching(self, texts: Iterable[str], files: Iterable[str] | None = None) -> list[str]:
-        files = itertools.chain(self.listing.photos, self.listing.others) if files is None else files
-        return list(filter(any_of(self.layout.prefix + text for text in texts), files))
+    @functools.cached_property
+    def labels(self) -> list[Any]:
+        """Each image's label, or None. It comes from the path, or else a list, or else ImageNet's names."""
+        labels: list[Any] = self._placeholder_values("label")
+        for row, label in self._listed_labels.items():
+            if labels[row] is None:
+                labels[row] = label
+        if not self.layout.is_given:
+            known = set(labels) if self.layout.labels is None else set()
+            for rows in self.rows.values():
+                if labels[rows[0]] is None:
+                    wnids = wnids_from_names((name_of(self.images[row]) for row in rows), known)
+                    for row, wnid in zip(rows, wnids, strict=False):
+                        labels[row] = wnid
+        return labels
+
+    @functools.cached_property
+    def classes(self) -> list[str] | None:
+        """The class names in label order, or None if the labels are not names. They are the train split's."""
+        in_train = [self.labels[row] for row in self.rows.get("train", ())]
+        names = [label for label in (in_train if any(in_train) else self.labels) if label is not None]
+        if not names or not isinstance(names[0], str):
+            return None
+        listed = set(self._listed_labels.values())
+        if any(isinstance(number_in(label), float) or is_not_available(label) for label in listed):
+            return None
+        if given := self._request.class_names:
+            return list(map(composed, given))
+        # A held-out folder that is loaded by its own path numbers its classes as the train folder does.
+        if train_folders := train_beside(self.listing.root):
+            train_classes = {composed(name) for name in subfolders(train_folders[0])}
+            if train_classes.issuperset(names):
+                return folder_classes(train_classes)
+        return folder_classes(set(names))
+
+    def strangers(self, split: str) -> dict[str, str]:
+        """Returns each of a split's classes that is not among `classes`, with one of its files."""
+        if self.classes is None:
+            return {}
+        known = {*self.classes, None}
+        return {
+            self.labels[row]: self.images[row] for row in self.rows[split] if self.labels[row] not in known
+        }
+
+    def table(self, split: str) -> PathTable:
+        """Returns a split's examples as a table."""
+        rows = self._ordered_rows(split)
+        columns = self._value_columns(rows)
+        class_names: dict[str, Sequence[str]] = {}
+        if "label" in columns and self.classes:
+            class_names["label"] = self.classes
+        paths: dict[str, Sequence[str | Missing]] = {"image": self._full_paths(self.images, rows)}
+        kinds: dict[str, Kind] = {}
+        sidecars = {}
+        for field, files in self.partners.items():
+            first = next((row for row in rows if isinstance(files[row], str)), None)
+            if first is None or split in self.layout.unlabelled:
+                continue
+            if not has_image_suffix(files[first]) and suffix_of(files[first]):
+                sidecars[field] = self._full_paths(files, rows)
+                continue
+            name, kind = self._name_and_kind(field, files[first], self.images[first])
+            kinds[name] = kind
+            paths[name] = self._full_paths(files, rows)
+            if isinstance(self._mask_classes, Sequence):
+                class_names[name] = self._mask_classes
+        sources = list(map(self.listing.path, self._text_files))
+        sources += [path for files in sidecars.values() for path in files if isinstance(path, str)]
+        table = PathTable(arrow().table(columns), paths, sources, version=class_names)
+        table.read_sidecars = functools.partial(_read_sidecars, sidecars, self._request.encoding)
+        table.label = ["label"] if "label" in columns or "label" in sidecars else []
+        table.class_names, table.kinds = class_names, kinds
+        table.num_mask_classes = self._mask_classes if isinstance(self._mask_classes, int) else 0
+        return table
+
+    def _find_files(self) -> tuple[dict[str, re.Match[str]], dict[str, list[_JoinIndex]]]:
+        """Returns the images with their matches, and for each other field an index of its files."""
+        image_templates = self._templates["image"]
+        images: dict[str, re.Match[str]] = {}
+        specificity: dict[re.Pattern[str], int] = {}
+        for template in reversed(image_templates):  # An earlier template overrides a later one.
+            matches = dict(self._matches(template))
+            images.update(matches)
+            if matches:
+                specificity[next(iter(matches.values())).re] = template.literal_length
+        image_placeholders = {name for template in image_templates for name in template.names}
+        image_bases = {template.base for template in image_templates}
+        indices = collections.defaultdict[str, list[_JoinIndex]](list)
+        for field, templates in self._templates.items():
+            if field == "image":
+                continue
+            for template in templates:
+                names = [name for name in template.names if name in image_placeholders]
+                if not set(names) - {FOLDERS}:
+                    raise ValueError(
+                        f"The template {template.text!r} shares no placeholder with the images' template, so "
+                        "its files cannot be joined to them. Write {name} in both."
+                    )
+                if not self.layout.is_given and template.base in image_bases:
+                    names.append(BASE)  # A file among the images belongs to an image in its own folder.
+                files_by_key = collections.defaultdict(list)
+                for file, match in self._matches(template):
+                    # A file that matches two fields' templates belongs to the more specific one.
+                    if file not in images or specificity[images[file].re] < template.literal_length:
+                        images.pop(file, None)
+                        files_by_key[_join_key(match, names)].append(file)
+                indices[field].append((names, files_by_key))
+        return images, indices
 
     def _matches(self, template: Template) -> Iterator[tuple[str, re.Match[str]]]:
-        """A template that ends in a wildcard takes only images."""
-        files = self.listing.images
-        if not template.takes_any_suffix:
-            files = [*self.listing.photos, *self.listing.others]
-        return ((file, found) for file in files if (found := template.match(composed(file))))
+        """Yields each file that a template matches. A template that ends in a wildcard takes only images."""
+        files = (
+            self.listing.images if template.takes_any_suffix else [*self.listing.photos, *self.listing.others]
+        )
+        return ((file, match) for file in files if (match := template.match(composed(file))))
 
-    def _find_files(self) -> None:
-        images, lengths = dict[str, re.Match[str]](), dict[re.Pattern[str], int]()
-        for template in reversed(self._templates["image"]):
-            images.update(own := dict(self._matches(template)))
-            lengths |= {found.re: template.literal_length for found in itertools.islice(own.values(), 1)}
-        shared = {name for template in self._templates["image"] for name in template.names}
-        indices = collections.defaultdict(list)
-        for field, template in ((k, x) for k, own in self._templates.items() if k != "image" for x in own):
-            names, index = [name for name in template.names if name in shared], collections.defaultdict(list)
-            if not {*names} - {FOLDERS}:
-                raise ValueError(
-                    f"The template {template.text!r} shares no placeholder with the images', so its files "
-                    "cannot be joined to them. Write {name} in both."
-                )
-            if not self.layout.is_given and template.base in {x.base for x in self._templates["image"]}:
-                names.append(BASE)  # A file beside the images belongs to one in its own folder.
-            for file, found in self._matches(template):
-                # A file that fits two fields' templates belongs to the more specific one.
-                if file not in images or lengths[images[file].re] < template.literal_length:
-                    images.pop(file, None)
-                    index[_key(found, names)].append(file)
-            indices[field].append((names, index))
-        self.images, self.groups = list(images), list(images.values())
-        self.partners = {field: self._joined(field, own) for field, own in indices.items()}
+    def _files_matching(self, templates: Iterable[str], files: Iterable[str]) -> list[str]:
+        return list(filter(any_of(self.layout.prefix + text for text in templates), files))
 
-    def _joined(self, field: str, indices: Sequence[tuple[list[str], Mapping[Any, Any]]]) -> list[Any]:
-        def partner(groups: re.Match[str]) -> str | Missing:
-            files: Sequence[str] = next(
-                filter(None, (index.get(_key(groups, names)) for names, index in indices)), []
-            )
-            self.claimed.update(files if len(files) > 1 else ())
-            if len(files) > 1:
-                return Missing(f"its {field} could be {' or '.join(files[:3])}")
-            return files[0] if files else lacking
+    def _join(self, field: str, indices: Sequence[_JoinIndex]) -> list[Any]:
+        """Returns each image's file for a field, or a `Missing`. The first template that has one is used."""
+        absent = Missing(f"it has no {'mask' if field in _MASK_FIELDS else field} of its own")
 
-        lacking = Missing(f"it has no {'mask' if field in _MASK_FIELDS else field} of its own")
-        files = list(map(partner, self.groups))
+        def paired_file(match: re.Match[str]) -> str | Missing:
+            for names, files_by_key in indices:
+                files = files_by_key.get(_join_key(match, names), [])
+                if len(files) > 1:
+                    self.claimed.update(files)
+                    return Missing(f"its {field} could be {' or '.join(files[:3])}")
+                if files:
+                    return files[0]
+            return absent
+
+        files = list(map(paired_file, self.groups))
         if self.layout.is_given:
             return files
-        counts = collections.Counter(files)  # An image must not get the mask of its namesake.
-        self.claimed.update(file for file, count in counts.items() if count > 1 and isinstance(file, str))
-        return [file if counts[file] == 1 or isinstance(file, Missing) else lacking for file in files]
+        # An image must not get the mask of another image that has the same name.
+        shared = {
+            file for file, count in collections.Counter(files).items() if count > 1 and isinstance(file, str)
+        }
+        self.claimed.update(shared)
+        return [absent if file in shared else file for file in files]
 
-    def _values(self, name: str) -> list[str | None]:
-        return [groups[name] if name in groups.re.groupindex else None for groups in self.groups]
+    def _placeholder_values(self, name: str) -> list[str | None]:
+        return [match[name] if name in match.re.groupindex else None for match in self.groups]
 
-    def _by_placeholder(self) -> dict[str, list[int]]:
-        rows, values = collections.defaultdict(list), self._values("split")
-        nameless = UNASSIGNED if any(values) else "train"
+    def _split_by_placeholder(self) -> dict[str, list[int]]:
+        """Returns each split's rows, by the {split} in the images' paths."""
+        values = self._placeholder_values("split")
+        default = UNASSIGNED if any(values) else "train"
+        rows = collections.defaultdict(list)
         for row, value in enumerate(values):
-            rows[value or nameless].append(row)
+            rows[value or default].append(row)
         splits = named_splits(sorted(rows))
         self.aliases = {spelt(name): split for split, name in splits.items()}
         return {split: rows[name] for split, name in splits.items()}
 
-    def _by_lists(self) -> dict[str, list[int]]:
-        rows = dict[str, list[int]]()
-        for split, own in self.splits.items():
-            if isinstance(own, Reader):
-                rows[split] = list(self._rows_named(self._read(own) or (), own.files[0]))
-            elif list(own) != [THE_REST]:
-                rows[split] = sorted({row for text in own for row in self._rows_in(split, text)})
-        if rest := next((split for split in self.splits if split not in rows), None):
+    def _split_by_lists(self, specs: Mapping[str, Sequence[str] | Reader]) -> dict[str, list[int]]:
+        """Returns each split's rows, by its lists, its patterns or its reader."""
+        rows: dict[str, list[int]] = {}
+        for split, spec in specs.items():
+            if isinstance(spec, Reader):
+                rows[split] = list(self._resolve_lines(self._run_reader(spec) or (), spec.files[0]))
+            elif list(spec) != [THE_REST]:
+                rows[split] = sorted(
+                    {row for pattern in spec for row in self._rows_of_pattern(split, pattern)}
+                )
+        if rest := next((split for split in specs if split not in rows), None):
             rows[rest] = sorted(set(range(len(self.images))).difference(*rows.values()))
-        names = (
-            {own: split for split, own in named_splits(rows).items()} if self._request.split_patterns else {}
-        )
-        self.aliases = {spelt(own): split for own, split in names.items()}
-        for split, own in self.splits.items():
-            if not isinstance(own, Reader) and own[0].endswith("/**"):
-                self.aliases[spelt(name_of(own[0].removesuffix("/**")))] = names.get(split, split)
-        splits = {names.get(split, split): own for split, own in rows.items() if own}
+        standard_names = {}
+        if self._request.split_patterns:
+            standard_names = {name: split for split, name in named_splits(rows).items()}
+        self.aliases = {spelt(name): split for name, split in standard_names.items()}
+        for name, spec in specs.items():
+            if not isinstance(spec, Reader) and spec[0].endswith("/**"):
+                self.aliases[spelt(name_of(spec[0].removesuffix("/**")))] = standard_names.get(name, name)
+        splits = {standard_names.get(name, name): members for name, members in rows.items() if members}
         if "train" not in splits and "trainval" in splits and "validation" not in splits:
             splits["train"] = splits["trainval"]
         return splits
 
-    def _rows_in(self, split: str, text: str) -> Iterable[int]:
-        """Returns the images that a split's pattern matches, or that the lists that it matches name."""
-        pattern = text if self._request.split_patterns else self.layout.prefix + text
+    def _rows_of_pattern(self, split: str, pattern: str) -> Iterable[int]:
+        """Returns the images that a split's pattern matches, or else those in the lists that it matches."""
+        is_users = bool(self._request.split_patterns)
+        if not is_users:
+            pattern = self.layout.prefix + pattern
         is_match = any_of([pattern, f"{pattern.rstrip('/')}/**"])
         if rows := [row for row, file in enumerate(self.images) if is_match(file)]:
             return rows
         lists = list(filter(any_of([pattern]), self.listing.others))
-        if not lists and self._request.split_patterns and (self.listing.root / text).is_file():
-            lists = [text]  # It lies outside the folder.
-        if not lists and self._request.split_patterns:
-            raise DataError(
-                f"splits gives {text!r} for {split}, but that matches no image and no list in "
-                f"{self.listing.root}. Give a path relative to that folder."
-            )
+        if is_users and not lists:
+            if not (self.listing.root / pattern).is_file():
+                raise DataError(
+                    f"splits gives {pattern!r} for {split}, but that matches no image and no list in "
+                    f"{self.listing.root}. Give a path relative to that folder."
+                )
+            lists = [pattern]  # The list lies outside the folder.
         for file in lists:
-            named = self._rows_named(listed_lines(self._text(file)), file)
-            rows += named
-            self._listed_labels |= named if self._request.split_patterns else {}
+            labels = self._resolve_lines(_parse_split_list(self._read_text(file)), file)
+            rows += labels.keys()
+            if is_users:
+                self._listed_labels |= labels
         return rows
 
-    def _text(self, file: str) -> str:
-        self._texts.append(file)
+    def _read_text(self, file: str) -> str:
+        self._text_files.append(file)
         return read_text(self.listing.root / file, self._request.encoding)
 
-    def _read(self, reader: Reader) -> Any:
-        files = [self._matching([text], self.listing.others)[:1] for text in reader.files]
-        if not all(files):
+    def _run_reader(self, reader: Reader) -> Any:
+        """Returns what a reader makes of its files, or None if any of them is absent."""
+        matches = [self._files_matching([template], self.listing.others) for template in reader.files]
+        if not all(matches):
             return None
         try:
-            return reader.read(*(self._text(own[0]) for own in files))
+            return reader.read(*(self._read_text(files[0]) for files in matches))
         except (ValueError, LookupError, TypeError) as error:
             raise DataError(
-                f"{self.listing.path(files[0][0])} is not as {self.layout.name} has it ({error!r}). Fetch it "
-                "again, or describe the folder with files=."
+                f"{self.listing.path(matches[0][0])} is not in the format of {self.layout.name} ({error!r}). "
+                "Fetch it again, or describe the folder with files=."
             ) from None
 
-    def _read_mask_classes(self) -> Sequence[str] | int | None:
-        classes = self.layout.mask_classes
-        return self._read(classes) if isinstance(classes, Reader) else classes
-
-    @functools.cached_property
-    def _rows_by_ending(self) -> dict[str, list[int]]:
-        """The images by their stems, and by their folders' names with their stems."""
-        rows = collections.defaultdict(list)
-        for row, file in enumerate(self.images):
-            parts = _without_suffix(file).split("/")
-            for ending in {parts[-1], "/".join(parts[-2:])}:
-                rows[ending].append(row)
-        return rows
-
-    def _rows_named(self, lines: Lines, file: str) -> dict[int, Any]:
-        """Returns the label of each image that a list names, by its row."""
-        labels, absent = dict[int, Any](), list[str]()
+    def _resolve_lines(self, lines: Lines, file: str) -> dict[int, Any]:
+        """Returns the row of each image that a list names, with the label that the list gives it."""
+        labels, absent = {}, []
         for number, (entry, label) in enumerate(lines):
-            path = f"/{_without_suffix(entry.replace(chr(92), '/').removeprefix('./'))}"
-            index, ending = self._rows_by_ending, "/".join(path[1:].split("/")[-2:])
-            rows = index.get(ending) or index.get(name_of(path), [])
-            own = {row: f"/{_without_suffix(self.images[row])}" for row in rows}
-            rows = [row for row in rows if own[row].endswith(path) or path.endswith(own[row])]
-            rows = [row for row in rows if own[row] == path] or rows
-            if len(rows) > 1:
-                rows = [row for row in rows if suffix_of(self.images[row]) == suffix_of(entry)] or rows
+            rows = self._rows_named(entry)
             if len(rows) > 1:
                 raise DataError(
                     f"{entry!r} in {file} could mean {' or '.join(self.images[row] for row in rows[:2])}. "
@@ -294,9 +365,9 @@ class Match:
                 )
             if rows:
                 labels[rows[0]] = label
-            elif number or has_image_suffix(entry) or re.search(r"\d", entry):  # The first may be a header.
+            elif number or has_image_suffix(entry) or re.search(r"\d", entry):  # Line 0 may be a header.
                 absent.append(entry)
-        # A published list may be of a split that is a separate download.
+        # If a published list names no image that is there, its split may be a separate download.
         if absent and (labels or self._request.split_patterns) and not self._request.options.skip_bad_files:
             raise AmbiguityError(
                 f"{self.listing.path(file)} names {len(absent):,} image(s) that are not there, such as "
@@ -305,50 +376,44 @@ class Match:
             )
         return labels
 
-    @functools.cached_property
-    def labels(self) -> list[Any]:
-        """Each image's label, or None: from its path, or else from a list, or else from ImageNet's names."""
-        labels: list[Any] = self._values("label")
-        for row, label in self._listed_labels.items():
-            labels[row] = label if labels[row] is None else labels[row]
-        if not self.layout.is_given:
-            known = set(labels) if self.layout.labels is None else set()
-            for rows in (rows for rows in self.rows.values() if labels[rows[0]] is None):
-                names = (name_of(self.images[row]) for row in rows)
-                for row, wnid in zip(rows, wnids_from_names(names, known), strict=False):
-                    labels[row] = wnid
-        return labels
+    def _rows_named(self, entry: str) -> list[int]:
+        """Returns the images that a list's entry could mean. Its path may be longer or shorter."""
+        path = "/" + _comparable_path(entry.replace("\\", "/").removeprefix("./"))
+        ending = "/".join(path[1:].split("/")[-2:])
+        rows = self._rows_by_ending.get(ending) or self._rows_by_ending.get(name_of(path), [])
+        paths = {row: "/" + _comparable_path(self.images[row]) for row in rows}
+        rows = [row for row in rows if paths[row].endswith(path) or path.endswith(paths[row])]
+        rows = [row for row in rows if paths[row] == path] or rows
+        if len(rows) > 1:
+            rows = [row for row in rows if suffix_of(self.images[row]) == suffix_of(entry)] or rows
+        return rows
 
     @functools.cached_property
-    def classes(self) -> list[str] | None:
-        """The classes' names in label order, if the labels are names. Every split has the train split's."""
-        own = [self.labels[row] for row in self.rows.get("train", ())]
-        names = [label for label in (own if any(own) else self.labels) if label is not None]
-        if not names or not isinstance(names[0], str):
-            return None
-        if any(
-            isinstance(number_in(x), float) or is_not_available(x) for x in {*self._listed_labels.values()}
-        ):
-            return None
-        if given := self._request.class_names:
-            return list(map(composed, given))
-        # A held-out folder that is loaded by its own path numbers its classes as the train folder does.
-        for folder in train_beside(self.listing.root)[:1]:
-            if {*names} <= (theirs := {composed(name) for name in subfolders(folder)}):
-                return folder_classes(theirs)
-        return folder_classes(set(names))
+    def _rows_by_ending(self) -> dict[str, list[int]]:
+        """The images' rows, both by "stem" and by "folder/stem"."""
+        rows = collections.defaultdict(list)
+        for row, file in enumerate(self.images):
+            parts = _comparable_path(file).split("/")
+            for ending in {parts[-1], "/".join(parts[-2:])}:
+                rows[ending].append(row)
+        return rows
 
-    def strangers(self, split: str) -> dict[str, str]:
-        """Returns a file of each of a split's classes that is not among `classes`."""
-        if self.classes is None:
-            return {}
-        known = {*self.classes, None}
-        return {self.labels[x]: self.images[x] for x in self.rows[split] if self.labels[x] not in known}
+    def _claim_files(self) -> None:
+        """Adds the files of every split, and the layout's own text files, to `claimed`."""
+        used = [row for rows in self.rows.values() for row in rows]
+        for files in (self.images, *self.partners.values()):
+            self.claimed.update(file for row in used if isinstance(file := files[row], str))
+        self.claimed.update(self._text_files)
+        if self.layout.unused:
+            all_files = itertools.chain(self.listing.photos, self.listing.others)
+            self.claimed.update(self._files_matching(self.layout.unused, all_files))
+        if self._request.split_patterns:  # The user's splits replace the layout's own lists.
+            self.claimed.update(self._files_matching(self.layout.required, self.listing.others))
 
-    def order(self, split: str) -> list[int]:
-        """Returns a split's images in the order of a hash of their names, so that slices mix the classes.
+    def _ordered_rows(self, split: str) -> list[int]:
+        """Returns a split's rows in the order of a hash of their names, so that any slice mixes the classes.
 
-        Saved positions depend on the names that are hashed.
+        Saved positions depend on the exact strings that are hashed.
         """
         rows = self.rows[split]
         if not self.is_hashed:
@@ -358,79 +423,75 @@ class Match:
         keys = (name.rpartition(".")[0].casefold() if has_masks else f"/{name}" for name in names)
         return np.array(rows)[tfds_order(split, map(ascii, keys))].tolist()
 
-    def table(self, split: str) -> PathTable:
-        rows, pa = self.order(split), arrow()
-        columns, class_names = dict[str, Array](), dict[str, Sequence[str]]()
+    def _value_columns(self, rows: Sequence[int]) -> dict[str, Array]:
+        """Returns the labels of some rows, and a column for each other placeholder that the user wrote."""
+        columns = {}
         labels = [self.labels[row] for row in rows]
         if any(label is not None for label in labels):
             if self.classes:
                 numbers = {name: number for number, name in enumerate(self.classes)}
-                labels, class_names["label"] = [numbers.get(x, NO_LABEL) for x in labels], self.classes
+                labels = [numbers.get(label, NO_LABEL) for label in labels]
             columns["label"] = array_of(labels)
-        names = dict.fromkeys(name for template in self._templates["image"] for name in template.names)
-        for name in (x for x in names if self.layout.is_given and x not in ("split", "label", FOLDERS)):
-            values = self._values(name)
-            columns[name] = array_of([values[row] for row in rows])
-        paths: dict[str, Sequence[str | Missing]] = {"image": self._paths(self.images, rows)}
-        roles, notes = dict[str, Kind](), {}
-        for field, files in self.partners.items():
-            first = next((row for row in rows if isinstance(files[row], str)), None)
-            if first is None or split in self.layout.unlabelled:
-                continue
-            if not has_image_suffix(files[first]) and suffix_of(files[first]):
-                notes[field] = self._paths(files, rows)
-                continue
-            name, roles[name] = self._role(field, files[first], self.images[first])
-            paths[name] = self._paths(files, rows)
-            if isinstance(self._mask_classes, Sequence):
-                class_names[name] = self._mask_classes
-        sources = [*map(self.listing.path, self._texts)]
-        sources += [path for own in notes.values() for path in own if isinstance(path, str)]
-        table = PathTable(pa.table(columns), paths, sources, version=class_names)
-        table.read_more = functools.partial(_read_notes, notes, self._request.encoding)
-        table.label = ["label"] if "label" in columns or "label" in notes else []
-        table.class_names, table.roles = class_names, roles
-        table.mask_classes = self._mask_classes if isinstance(self._mask_classes, int) else 0
-        return table
+        for name in dict.fromkeys(name for template in self._templates["image"] for name in template.names):
+            if self.layout.is_given and name not in ("split", "label", FOLDERS):
+                values = self._placeholder_values(name)
+                columns[name] = array_of([values[row] for row in rows])
+        return columns
 
-    def _paths(self, files: Sequence[str | Missing], rows: Sequence[int]) -> list[str | Missing]:
+    def _full_paths(self, files: Sequence[str | Missing], rows: Sequence[int]) -> list[str | Missing]:
         return [self.listing.path(file) if isinstance(file := files[row], str) else file for row in rows]
 
-    def _role(self, field: str, file: str, image: str) -> tuple[str, Kind]:
-        """Returns a partner's name and role. Masks take the name that `roles` gives a label map."""
+    def _name_and_kind(self, field: str, file: str, image: str) -> tuple[str, Kind]:
+        """Returns the name and kind of a field of image files, given one of its files and that file's image.
+
+        Masks take the name that the user's `roles` gives to a label map, if there is one.
+        """
         given = self._request.roles
         if field in given:
             return field, given[field]
         if field in _MASK_FIELDS:
-            names = [
-                name for name, role in given.items() if role is LabelMapField and name not in self.partners
-            ]
-            return names[0] if names else SEGMENTATION, LabelMapField
+            names = (name for name in given if given[name] is LabelMapField and name not in self.partners)
+            return next(names, SEGMENTATION), LabelMapField
         if is_label_map_of(self.listing.path(file), self.listing.path(image)):
-            others = {name: role.role for name, role in given.items()}
+            roles = {name: kind.role for name, kind in given.items()}
             raise AmbiguityError(
                 f"The files of {field!r}, such as {file}, look like masks.",
-                ("If they are", {"roles": {**others, field: "label_map"}}),
-                ("If they are images", {"roles": {**others, field: "image"}}),
+                ("If they are", {"roles": {**roles, field: "label_map"}}),
+                ("If they are images", {"roles": {**roles, field: "image"}}),
             )
         return field, ImageField
 
 
-def _key(groups: re.Match[str], names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(groups[name].casefold() if name in groups.re.groupindex else "" for name in names)
+def _join_key(match: re.Match[str], names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(match[name].casefold() if name in match.re.groupindex else "" for name in names)
 
 
-def _without_suffix(path: str) -> str:
-    name = composed(path).casefold()
-    return name[: len(name) - len(name_of(name))] + stem_of(name) if has_image_suffix(name) else name
+def _comparable_path(path: str) -> str:
+    """Returns a path in lower case, and without its suffix if that is an image's."""
+    path = composed(path).casefold()
+    return path.removesuffix(name_of(path)) + stem_of(path) if has_image_suffix(path) else path
 
 
-def _read_notes(
-    notes: Mapping[str, Sequence[str | Missing]], encoding: str | None, rows: range
+def _parse_split_list(text: str) -> Lines:
+    """Yields the image that each line names. If the line has exactly one more column, that is its label."""
+    for line in map(str.strip, text.splitlines()):
+        if not line or line.startswith("#"):
+            continue
+        # A name may contain spaces, so it ends at the first image suffix, if the line has one.
+        ends = [*(separator.start() for separator in _SEPARATOR.finditer(line)), len(line)]
+        end = next((end for end in ends if has_image_suffix(line[:end].rstrip('"'))), ends[0])
+        others = list(filter(None, _SEPARATOR.split(line[end:])))
+        if len(others) > 1 and all(number_in(cell) is None for cell in others):  # It is a label with spaces.
+            others = [line[end:].strip(' \t,;"')]
+        yield line[:end].strip('"'), others[0] if len(others) == 1 else None
+
+
+def _read_sidecars(
+    sidecars: Mapping[str, Sequence[str | Missing]], encoding: str | None, rows: range
 ) -> dict[str, Array]:
-    """Reads the text files beside some images. The keys of a JSON object are columns of their own."""
+    """Reads the sidecar files of some rows. Each key of a JSON object becomes a column of its own."""
     records = [dict[str, Any]() for _ in rows]
-    for field, paths in notes.items():
+    for field, paths in sidecars.items():
         for record, path in zip(records, paths[rows.start : rows.stop], strict=True):
             if isinstance(path, Missing):
                 continue
@@ -440,6 +501,7 @@ def _read_notes(
                     value = json.loads(value)
                 except (ValueError, RecursionError) as error:
                     raise DataError(f"{path} is not JSON ({error}). Fix it, or pass ignore=.") from None
-            record.update(value | record if isinstance(value, dict) else {field: value})
+            # A key of a JSON object never overrides the value of an earlier field.
+            record.update((value | record) if isinstance(value, dict) else {field: value})
     names = dict.fromkeys(name for record in records for name in record)
     return {name: array_of([record.get(name) for record in records]) for name in names}

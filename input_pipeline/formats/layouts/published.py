@@ -1,4 +1,7 @@
-"""The published layouts that load with no arguments. Each is data, in the terms that `load` takes."""
+"""Lists the published layouts, such as Pascal VOC's, that load with no arguments.
+
+Each layout is data, written with the same templates and split lists that `load` takes.
+"""
 
 import collections
 import dataclasses
@@ -13,13 +16,37 @@ from input_pipeline.formats.listing import Listing, composed, folder_of, suffix_
 from input_pipeline.formats.split_names import UNASSIGNED, among_siblings
 from input_pipeline.formats.templates import Template, escaped
 
-_FILES_PER_FOLDER, _MOST_FOLDERS = 8, 2000
+BESIDE_MASKS = "images beside masks"  # The name of the general layouts for segmentation.
+
+_MASK_WORDS = ("mask", "seg", "label", "labels", "segmentation", "gt", "l")
+_IMAGES = "{images,image,imgs,img,img_dir,JPEGImages}"
+_MASKS = "{masks,mask,segmentations,segmentation,SegmentationClass,labels,label,annotations,ann_dir}"
+_KAGGLE = "{,ILSVRC/}Data/CLS-LOC"
+_VOC_UNUSED = [
+    "Annotations/**",
+    "ImageSets/**",
+    "SegmentationObject/**",
+    "SegmentationClass*/**",
+    "label*.txt",
+]
+_OPTIONAL_FIELDS = ("caption",)
+_FILES_PER_FOLDER = 8
+_MAX_FOLDERS = 2000
 
 
-def _cub(flag: str) -> Reader:
+def _voc_splits(task: str) -> dict[str, Sequence[str]]:
+    names = {"train": "train", "validation": "val", "trainval": "trainval", "test": "test"}
+    lists = {split: [f"ImageSets/{task}/{name}.txt"] for split, name in names.items()}
+    return {**lists, UNASSIGNED: [THE_REST]}
+
+
+def _cub_split(wanted_flag: str) -> Reader:
+    """Returns the reader of a split of CUB-200, whose list flags train with 1 and test with 0."""
+
     def read(flags: str, names: str) -> Lines:
         paths = dict(line.split(maxsplit=1) for line in names.splitlines() if line)
-        return [(paths[key], None) for key, own in map(str.split, flags.strip().splitlines()) if own == flag]
+        rows = map(str.split, flags.strip().splitlines())
+        return [(paths[key], None) for key, flag in rows if flag == wanted_flag]
 
     return Reader(["train_test_split.txt", "images.txt"], read)
 
@@ -33,55 +60,34 @@ def _stylegan_labels(text: str) -> Lines:
 
 
 def _roboflow_classes(text: str) -> list[str]:
-    names = {
-        int(value): name.strip() for value, name in (x.split(",", 1) for x in text.splitlines()[1:] if x)
-    }
+    rows = (line.split(",", 1) for line in text.splitlines()[1:] if line)
+    names = {int(value): name.strip() for value, name in rows}
     return [names.get(value, str(value)) for value in range(max(names) + 1)]
 
 
-def _voc_splits(task: str) -> dict[str, Sequence[str]]:
-    names = {"train": "train", "validation": "val", "trainval": "trainval", "test": "test"}
-    return {split: [f"ImageSets/{task}/{name}.txt"] for split, name in names.items()} | {
-        UNASSIGNED: [THE_REST]
-    }
-
-
-def _masks(folder: str) -> list[str]:
+def _mask_templates(folder: str) -> list[str]:
     """Returns the templates of a mask that has its image's name, with or without a word such as "mask"."""
     after = ",".join(f"{mark}{word}" for word in _MASK_WORDS for mark in "_-. ")
     before = ",".join(f"{word}{mark}" for word in _MASK_WORDS[:3] for mark in "_- ")
-    names = ["{name}.*", "{name}.npy", f"{{name}}{{{after}}}.*", f"{{{before}}}{{name}}.*"]
-    return [f"{folder}/{between}{name}" for between in ("**/", "") for name in names]
+    names = ["{name}.*", "{name}.npy", "{name}{" + after + "}.*", "{" + before + "}{name}.*"]
+    return [f"{folder}/{subfolders}{name}" for subfolders in ("**/", "") for name in names]
 
 
-BESIDE_MASKS = "images beside masks"
-_MASK_WORDS = ("mask", "seg", "label", "labels", "segmentation", "gt", "l")
-_IMAGES = "{images,image,imgs,img,img_dir,JPEGImages}"
-_MASKS = "{masks,mask,segmentations,segmentation,SegmentationClass,labels,label,annotations,ann_dir}"
-_VOC_UNREAD = [
-    "Annotations/**",
-    "ImageSets/**",
-    "SegmentationObject/**",
-    "SegmentationClass*/**",
-    "label*.txt",
-]
-_KAGGLE = "{,ILSVRC/}Data/CLS-LOC"
-
-# The first that fits is used.
+# The first layout that fits a folder is used.
 LAYOUTS = (
     Layout(
         "Pascal VOC's segmentation",
         {"image": ["JPEGImages/{name}.*"], "segmentation": ["SegmentationClass/{name}.*"]},
         _voc_splits("Segmentation"),
-        needs=["ImageSets/Segmentation/*.txt"],
-        unread=_VOC_UNREAD,
+        required=["ImageSets/Segmentation/*.txt"],
+        unused=_VOC_UNUSED,
     ),
     Layout(
         "Pascal VOC",
         {"image": ["JPEGImages/*"]},
         _voc_splits("Main"),
-        needs=["ImageSets/Main/*.txt"],
-        unread=["Annotations/**", "ImageSets/**", "label*.txt"],
+        required=["ImageSets/Main/*.txt"],
+        unused=["Annotations/**", "ImageSets/**", "label*.txt"],
     ),
     Layout(
         "Cityscapes",
@@ -89,118 +95,123 @@ LAYOUTS = (
             "image": ["leftImg8bit/{split}/{city}/{name}_leftImg8bit.png"],
             "segmentation": ["gtFine/{split}/{city}/{name}_gtFine_labelIds.png"],
         },
-        unread=["gtFine/**", "gtCoarse/**"],
+        unused=["gtFine/**", "gtCoarse/**"],
         mask_classes=34,
         unlabelled=["test"],
     ),
     Layout(
         "ADE20K",
         {"image": ["images/{split}/{name}.jpg"], "segmentation": ["annotations/{split}/{name}.png"]},
-        needs=["images/*/ADE_*.jpg"],
-        unread=["objectInfo150.*", "sceneCategories.txt", "annotations_instance/**"],
+        required=["images/*/ADE_*.jpg"],
+        unused=["objectInfo150.*", "sceneCategories.txt", "annotations_instance/**"],
         mask_classes=151,
     ),
     Layout(
         "CUB-200",
         {"image": ["images/{label}/*"]},
-        {"train": _cub("1"), "test": _cub("0")},
-        needs=["train_test_split.txt", "images.txt"],
-        unread=["*.txt", "attributes/**", "parts/**"],
+        {"train": _cub_split("1"), "test": _cub_split("0")},
+        required=["train_test_split.txt", "images.txt"],
+        unused=["*.txt", "attributes/**", "parts/**"],
     ),
     Layout(
         "Food-101",
         {"image": ["images/{label}/*"]},
         {"train": ["meta/train.txt"], "test": ["meta/test.txt"]},
-        needs=["meta/train.txt", "meta/test.txt"],
-        unread=["meta/{train,test}.json", "meta/{classes,labels}.txt"],
+        required=["meta/train.txt", "meta/test.txt"],
+        unused=["meta/{train,test}.json", "meta/{classes,labels}.txt"],
     ),
     Layout(
         "Oxford Pets",
         {"image": ["images/{label}_{n}.jpg"], "segmentation": ["annotations/trimaps/{label}_{n}.png"]},
         {"train": ["annotations/trainval.txt"], "test": ["annotations/test.txt"], UNASSIGNED: [THE_REST]},
-        needs=["annotations/trainval.txt"],
-        unread=["annotations/**", "images/*.mat"],
+        required=["annotations/trainval.txt"],
+        unused=["annotations/**", "images/*.mat"],
     ),
     Layout(
         "Tiny ImageNet",
         {"image": ["{split}/{label}/images/*", "{split}/**/*"]},
-        needs=["val/val_annotations.txt"],
-        unread=["train/*/*_boxes.txt", "wnids.txt", "words.txt"],
+        required=["val/val_annotations.txt"],
+        unused=["train/*/*_boxes.txt", "wnids.txt", "words.txt"],
         labels=Reader(["val/val_annotations.txt"], _first_two_columns),
     ),
     Layout(
         "ImageNet from Kaggle",
         {"image": [_KAGGLE + "/{split}/{label}/*", _KAGGLE + "/{split}/*"]},
-        unread=["{,ILSVRC/}{Annotations,ImageSets}/**", "LOC_*"],
+        unused=["{,ILSVRC/}{Annotations,ImageSets}/**", "LOC_*"],
     ),
     Layout(
         "Roboflow's masks",
         {"image": ["{split}/{name}.jpg"], "segmentation": ["{split}/{name}_mask.png"]},
-        needs=["*/_classes.csv"],
-        unread=["*/_classes.csv"],
+        required=["*/_classes.csv"],
+        unused=["*/_classes.csv"],
         mask_classes=Reader(["*/_classes.csv"], _roboflow_classes),
     ),
     Layout(
         "img2dataset's folders",
         {"image": ["{shard}/{name}.*"], "caption": ["{shard}/{name}.txt"], "notes": ["{shard}/{name}.json"]},
-        needs=["*_stats.json", "*/*.json"],
-        unread=["*.parquet", "*_stats.json"],
+        required=["*_stats.json", "*/*.json"],
+        unused=["*.parquet", "*_stats.json"],
     ),
     Layout(
         "StyleGAN's images",
         {"image": ["**/*"]},
-        needs=["dataset.json", "?????/img????????.*"],
+        required=["dataset.json", "?????/img????????.*"],
         labels=Reader(["dataset.json"], _stylegan_labels),
     ),
     Layout(
         BESIDE_MASKS,
-        {"image": [_IMAGES + "/{split}/**/{name}.*"], "segmentation": _masks(_MASKS + "/{split}")},
+        {"image": [_IMAGES + "/{split}/**/{name}.*"], "segmentation": _mask_templates(_MASKS + "/{split}")},
     ),
     Layout(
         BESIDE_MASKS,
-        {"image": [_IMAGES + "/{split}/**/{name}.*"], "segmentation": _masks(_MASKS)},
+        {"image": [_IMAGES + "/{split}/**/{name}.*"], "segmentation": _mask_templates(_MASKS)},
     ),
     Layout(
         BESIDE_MASKS,
         {
             "image": ["{split}/" + _IMAGES + "/**/{name}.*", "{split}/{name}.*"],
-            "segmentation": _masks("{split}/" + _MASKS),
+            "segmentation": _mask_templates("{split}/" + _MASKS),
         },
     ),
-    Layout(BESIDE_MASKS, {"image": [_IMAGES + "/**/{name}.*"], "segmentation": _masks(_MASKS)}),
+    Layout(BESIDE_MASKS, {"image": [_IMAGES + "/**/{name}.*"], "segmentation": _mask_templates(_MASKS)}),
 )
-_OPTIONAL_FIELDS = ("caption",)
 
 
 def candidates(listing: Listing) -> Iterator[Layout]:
-    """Yields the layouts whose kinds of files are there, at the top or inside wrapper folders."""
-    folders = os.path.commonpath(listing.folders)
-    wrappers = ["", *itertools.accumulate(f"{name}/" for name in Path(folders).parts)]
-    sample = _sample(listing)
-    inside = {x: [composed(file[len(x) :]) for file in sample if file.startswith(x)] for x in wrappers}
+    """Yields the layouts that a sample of the folder's files fits, at the top or inside wrapper folders."""
+    common_folders = Path(os.path.commonpath(listing.folders)).parts
+    wrappers = ["", *itertools.accumulate(f"{name}/" for name in common_folders)]
+    sample = _sample_files(listing)
+    files_inside = {
+        wrapper: [composed(file.removeprefix(wrapper)) for file in sample if file.startswith(wrapper)]
+        for wrapper in wrappers
+    }
     for layout, wrapper in itertools.product(LAYOUTS, wrappers):
-        if _fits(layout, inside[wrapper]):
+        if _fits(layout, files_inside[wrapper]):
             yield dataclasses.replace(layout, prefix=escaped(wrapper))
 
 
 def _fits(layout: Layout, files: Sequence[str]) -> bool:
-    def matches(texts: Sequence[str]) -> Iterator[dict[str, str]]:
-        for template in map(Template, texts):
-            yield from (found.groupdict() for file in files if (found := template.match(file)))
+    """Returns whether the files include all that a layout requires, and its {split} matches a real split."""
 
-    fields = [texts for field, texts in layout.files.items() if field not in _OPTIONAL_FIELDS]
-    if not all(next(matches(texts), None) for texts in [*([text] for text in layout.needs), *fields]):
+    def matches(templates: Sequence[str]) -> Iterator[dict[str, str]]:
+        for template in map(Template, templates):
+            yield from (match.groupdict() for match in map(template.match, files) if match)
+
+    required: list[Sequence[str]] = [[template] for template in layout.required]
+    required += [templates for field, templates in layout.files.items() if field not in _OPTIONAL_FIELDS]
+    if not all(next(matches(templates), None) for templates in required):
         return False
-    splits = {found["split"] for found in matches(layout.files["image"][:1]) if "split" in found}
+    splits = {values["split"] for values in matches(layout.files["image"][:1]) if "split" in values}
     return not splits or bool(among_siblings(splits))
 
 
-def _sample(listing: Listing) -> list[str]:
-    """Returns a few files of each kind from each folder, so that many layouts can be tried quickly."""
+def _sample_files(listing: Listing) -> list[str]:
+    """Returns a few files with each suffix from each folder, so that many layouts can be tried quickly."""
     groups = collections.defaultdict(list)
     for file in (*listing.photos, *listing.others):
         groups[folder_of(file), suffix_of(file)].append(file)
-    ordered = sorted(groups.values(), key=lambda files: files[0].count("/"))
-    chosen = ordered[:_MOST_FOLDERS] + ordered[_MOST_FOLDERS :: 1 + len(ordered) // _MOST_FOLDERS]
-    notes = {file for file in listing.others if file.count("/") < 4 and len(listing.others) < _MOST_FOLDERS}
-    return [*notes, *(file for files in chosen for file in files[:_FILES_PER_FOLDER] + files[-1:])]
+    by_depth = sorted(groups.values(), key=lambda files: files[0].count("/"))
+    chosen = by_depth[:_MAX_FOLDERS] + by_depth[_MAX_FOLDERS :: 1 + len(by_depth) // _MAX_FOLDERS]
+    metadata = {file for file in listing.others if file.count("/") < 4 and len(listing.others) < _MAX_FOLDERS}
+    return [*metadata, *(file for files in chosen for file in files[:_FILES_PER_FOLDER] + files[-1:])]

@@ -60,7 +60,9 @@ class Cifar(Published):
 
     def find(self, split: str, folder: Path) -> list[Path] | None:
         stem = self.remote.filename.removesuffix("binary.tar.gz")
-        archives = [stem + ending + suffix for ending in _ARCHIVE_ENDINGS for suffix in (".tar.gz", ".tar", "")]
+        archives = [
+            stem + ending + suffix for ending in _ARCHIVE_ENDINGS for suffix in (".tar.gz", ".tar", "")
+        ]
         if folder.name in archives and folder.is_file():
             return [folder]
         file_sets = [*self._file_names(split), *([archive] for archive in archives)]

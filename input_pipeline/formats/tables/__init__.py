@@ -1,1 +1,1 @@
-"""Every format of a user's own files gives Arrow tables, from which this package makes a store."""
+"""Turns Arrow tables into a store. Every format that reads a user's own files produces such tables."""

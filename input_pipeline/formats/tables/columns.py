@@ -1,7 +1,10 @@
-"""Finds the column that gives each row's split, and divides a table by it."""
+"""Decides which of a table's columns hold its images, its labels and its splits.
+
+A column is chosen only if the user names it or the table proves it. Otherwise an AmbiguityError gives
+the argument for each possibility.
+"""
 
 import collections
-import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,278 +15,316 @@ import numpy as np
 from input_pipeline.formats.dataset import Request
 from input_pipeline.formats.listing import has_image_suffix
 from input_pipeline.formats.split_names import UNASSIGNED, among_siblings, is_split, named_splits, split_in
-from input_pipeline.formats.tables.survey import Column, distinct, is_missing, number_in
+from input_pipeline.formats.tables.survey import ColumnSummary, distinct, is_missing, number_in
 from input_pipeline.formats.tables.table import Array, Batch, Table, arrow, plain
 from input_pipeline.schema import AmbiguityError, DataError, unknown_name
 
-# Decides which of a table's columns hold its images and its labels. It refuses to guess.
-
-
-_IMAGE_NAMES = (  # the likeliest first
+_IMAGE_NAMES = (  # The likelier pattern comes first.
     re.compile(r"(images?|img|photo|picture|file|path|fname)(_?(file|name|path|id))*"),
     re.compile(r"id|id_code|name"),
 )
 _LABEL_NAMES = ("label", "labels", "class", "cls", "target")
-_CAPTION = re.compile(r"(.*_)?(captions?|text|txt|prompt|description|transcript)(_.*)?")
-# These describe an image's file or its row, so they are no candidates for the label.
-_BOOKKEEPING = re.compile(
+_CAPTION_NAME = re.compile(r"(.*_)?(captions?|text|txt|prompt|description|transcript)(_.*)?")
+# These columns describe an image's file or its row, so they are not candidates for the label.
+_BOOKKEEPING_NAME = re.compile(
     r"(unnamed_\d+|((image|img|photo|file|original)_?)?(id|idx|index|key|uuid|url|path|name|width|height)"
     r"|md5|sha\d+|split|k?fold)"
 )
-_MOST_WORDS_IN_A_CLASS, _ENOUGH_TO_REPEAT, _MOST_DISTINCT_SHARE = 4, 20, 0.9
-_MOST_CALLS = 6
+_SPLIT_NAME = re.compile(r"(.*_)?(split|partition)(_.*)?|set|subset")
+_POSSIBLE_SPLIT_NAMES = ("data_set", "dataset", "usage", "phase", "mode", "stage")
+# This matches a boolean column that marks one split, such as "is_train". Without its "is", such a column may
+# mean something else: the result of a test, or whether a row is valid.
+FLAG = re.compile(
+    r"(?:(?P<is>(?:is|in)_?)|(?:used?_?)?(?:in|for)_?)?"
+    r"(?P<split>train|val|valid|test|eval|dev|h[eo]ld_?out)(?:ing|ation)?(?:_im(?:g|age)|_set)?"
+)
+_YES_OR_NO = {"yes": 1, "y": 1, "t": 1, "no": 0, "n": 0, "f": 0}
+_MAX_WORDS_PER_CLASS = 4
+_MIN_ROWS_TO_SHOW_REPEATS = 20
+_MAX_DISTINCT_FRACTION = 0.9
+_MAX_SPLITS = 8
+_MAX_FIXES = 6
 
 
-def is_same_name(one: str, other: str) -> bool:
-    return plain(one).replace("_", "") == plain(other).replace("_", "")
+def find(name: str, columns: Collection[str]) -> str | None:
+    """Returns the column with this name, ignoring letter case and punctuation, or None."""
+    if name in columns:
+        return name
+    return next((column for column in columns if _squeezed(column) == _squeezed(name)), None)
 
 
-def find(given: str, columns: Collection[str]) -> str | None:
-    """Returns the column that a name means, in any letter case."""
-    return given if given in columns else next((x for x in columns if is_same_name(x, given)), None)
-
-
-def named(given: str, columns: Collection[str], role: str) -> str:
-    if (found := find(given, columns)) is None:
-        raise unknown_name(f"{role} column", given, columns)
+def find_or_raise(name: str, columns: Collection[str], purpose: str) -> str:
+    """Returns the column that `find` gives, or raises a ValueError about the "`purpose` column"."""
+    if (found := find(name, columns)) is None:
+        raise unknown_name(f"{purpose} column", name, columns)
     return found
 
 
+def _squeezed(name: str) -> str:
+    return plain(name).replace("_", "")
+
+
 def is_named_image(name: str) -> bool:
-    return any(names.fullmatch(plain(name)) for names in _IMAGE_NAMES)
+    """Returns whether a column has a name that is usual for images, such as "file_name" or "id"."""
+    return any(pattern.fullmatch(plain(name)) for pattern in _IMAGE_NAMES)
 
 
 def is_named_label(name: str) -> bool:
+    """Returns whether a column has a name that is usual for labels, such as "class" or "target"."""
     return plain(name) in _LABEL_NAMES
 
 
-def image_column(fitting: Sequence[str], given: str | None, file: object) -> str:
-    """Returns the one that the user named, or the only one, or the only one that is named as an image is."""
-    if not fitting:
+def image_column(candidates: Sequence[str], given: str | None, file: object) -> str:
+    """Returns the column that the user named, or the only candidate, or the only one with a usual name.
+
+    Args:
+        candidates: The columns that could hold the images.
+        given: `load`'s `image` argument.
+        file: The table's file, for messages.
+
+    Raises:
+        DataError: If there is no candidate, or several remain.
+        ValueError: If `given` is not a candidate.
+    """
+    if not candidates:
         raise DataError(
             f"{file} has no column of images. An image is a file's bytes, or an array of shape (H, W, C) or "
             "(H, W)."
         )
     if given:
-        return named(given, fitting, "image")
-    for names in _IMAGE_NAMES:
-        fitting = [name for name in fitting if names.fullmatch(plain(name))] or fitting
-    if len(fitting) > 1:
-        fixes = ((f"If it is {name!r}", {"image": name}) for name in fitting[:_MOST_CALLS])
-        raise AmbiguityError(f"In {file}, any of {_listed(fitting)} could be the image.", *fixes)
-    return fitting[0]
+        return find_or_raise(given, candidates, "image")
+    for pattern in _IMAGE_NAMES:
+        candidates = [name for name in candidates if pattern.fullmatch(plain(name))] or candidates
+    if len(candidates) > 1:
+        fixes = ((f"If it is {name!r}", {"image": name}) for name in candidates[:_MAX_FIXES])
+        raise AmbiguityError(f"In {file}, any of {_quoted(candidates)} could be the image.", *fixes)
+    return candidates[0]
 
 
 def given_labels(given: str | Sequence[str], columns: Collection[str]) -> list[str]:
-    """Returns the names in `load`'s `label`."""
+    """Returns the names in `load`'s `label` argument. A string that names no column is split at commas."""
     if isinstance(given, str):
         given = [given] if given and find(given, columns) else given.split(",")
     return [name.strip() for name in map(str, given) if name.strip()]
 
 
-def label_candidates(columns: Mapping[str, Column], declared: Collection[str]) -> tuple[list[str], bool]:
-    """Returns the columns that could be the label, and whether the table proves that it is the only one."""
+def label_candidates(
+    columns: Mapping[str, ColumnSummary], declared: Collection[str]
+) -> tuple[list[str], bool]:
+    """Returns the columns that could be the label, and whether the only one of them is certainly the label.
+
+    Args:
+        columns: The table's columns, other than its images.
+        declared: The columns whose class names the file declares.
+    """
     by_name = [name for name in columns if is_named_label(name) or name in declared]
     if by_name:
         return by_name, len(by_name) == 1
-    others = {k: v for k, v in columns.items() if v.kind != "empty" and not k.startswith("unnamed")}
-    fitting = [name for name, column in others.items() if _may_be_label(name, column)]
-    is_the_only_other = len(fitting) == len(others) == 1
-    return fitting, is_the_only_other and not _may_describe_each_image(others[fitting[0]])
+    others = [name for name in columns if columns[name].type != "empty" and not name.startswith("unnamed")]
+    candidates = [name for name in others if _may_be_label(name, columns[name])]
+    is_only_column = len(candidates) == len(others) == 1
+    return candidates, is_only_column and not _may_describe_each_image(columns[candidates[0]])
 
 
-def label_column(columns: Mapping[str, Column], declared: Collection[str], file: object) -> list[str]:
-    """Returns the label's column, or none if no column could be it.
+def label_column(columns: Mapping[str, ColumnSummary], declared: Collection[str], file: object) -> list[str]:
+    """Returns a list of the label's column, which is empty if no column could be the label.
 
     Raises:
-        AmbiguityError: If nothing proves which it is.
+        AmbiguityError: If it is not certain which column is the label, or if that column holds images.
     """
-    fitting, is_proven = label_candidates(columns, declared)
-    if is_proven and holds_images(columns[fitting[0]]):
+    candidates, is_certain = label_candidates(columns, declared)
+    if is_certain and holds_images(columns[candidates[0]]):
         raise AmbiguityError(
-            f"In {file}, the column {fitting[0]!r} holds images.",
-            ("If they are masks", {"roles": {fitting[0]: "label_map"}}),
-            ("If they pair with the other images", {"roles": {fitting[0]: "image"}}),
+            f"In {file}, the column {candidates[0]!r} holds images.",
+            ("If they are masks", {"roles": {candidates[0]: "label_map"}}),
+            ("If they pair with the other images", {"roles": {candidates[0]: "image"}}),
             ("To leave them out", {"label": ""}),
         )
-    if is_proven or not fitting:
-        return fitting
-    fixes: list[tuple[str, dict[str, object]]] = [
-        (f"If it is {name!r}", {"label": name}) for name in fitting[:_MOST_CALLS]
-    ]
-    numeric = [name for name in fitting if columns[name].kind in ("int", "float")]
+    if is_certain or not candidates:
+        return candidates
+    fixes: list[tuple[str, dict[str, object]]]
+    fixes = [(f"If it is {name!r}", {"label": name}) for name in candidates[:_MAX_FIXES]]
+    numeric = [name for name in candidates if columns[name].type in ("int", "float")]
     if len(numeric) > 1:
         fixes.append(("If it is a row of numbers", {"label": numeric}))
-    subject = f"any of {_listed(fitting)}" if len(fitting) > 1 else _listed(fitting)
+    subject = f"any of {_quoted(candidates)}" if len(candidates) > 1 else _quoted(candidates)
     raise AmbiguityError(f"In {file}, {subject} could be the label.", *fixes, ("For none", {"label": ""}))
 
 
-def holds_images(column: Column) -> bool:
+def holds_images(column: ColumnSummary) -> bool:
+    """Returns whether a column holds image files, or their names."""
     names = [value for value in column.counts if isinstance(value, str)]
-    return column.kind == "file" or (bool(names) and all(map(has_image_suffix, names)))
+    return column.type == "file" or (bool(names) and all(map(has_image_suffix, names)))
 
 
-def _may_be_label(name: str, column: Column) -> bool:
+def _may_be_label(name: str, column: ColumnSummary) -> bool:
     if holds_images(column):
         return not is_named_image(name)
-    if column.kind == "other" or _BOOKKEEPING.fullmatch(plain(name)) or _CAPTION.fullmatch(plain(name)):
+    if (
+        column.type == "other"
+        or _BOOKKEEPING_NAME.fullmatch(plain(name))
+        or _CAPTION_NAME.fullmatch(plain(name))
+    ):
         return False
-    if column.kind in ("array", "list"):
+    if column.type in ("array", "list"):
         return any(isinstance(value, str) for value in column.counts) or len(column.shape) == 1
-    words = sum(len(str(value).split()) for value in column.counts)
-    return words <= _MOST_WORDS_IN_A_CLASS * len(column.counts)
+    num_words = sum(len(str(value).split()) for value in column.counts)
+    return num_words <= _MAX_WORDS_PER_CLASS * len(column.counts)
 
 
-def _may_describe_each_image(column: Column) -> bool:
-    """Whether it holds phrases that hardly repeat, as short captions do, or lists of numbers."""
-    if column.kind == "array":
+def _may_describe_each_image(column: ColumnSummary) -> bool:
+    """Returns whether a column holds lists of numbers, or phrases that rarely repeat, as captions do."""
+    if column.type == "array":
         return True
     total = column.counts.total()
-    is_text = column.kind == "text" and not holds_images(column)
-    hardly_repeats = total >= _ENOUGH_TO_REPEAT and len(column.counts) > _MOST_DISTINCT_SHARE * total
-    return is_text and hardly_repeats and any(len(str(value).split()) > 1 for value in column.counts)
+    is_text = column.type == "text" and not holds_images(column)
+    rarely_repeats = (
+        total >= _MIN_ROWS_TO_SHOW_REPEATS and len(column.counts) > _MAX_DISTINCT_FRACTION * total
+    )
+    return is_text and rarely_repeats and any(len(str(value).split()) > 1 for value in column.counts)
 
 
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names))
-
-
-# Finds the column that gives each row's split, and divides a table by it.
-
-
-_NAMES = ("split", "partition", "set", "subset", "data_set", "dataset", "usage", "phase", "mode", "stage")
-_ONLY_FOR_SPLITS = re.compile(r"(.*_)?(split|partition)(_.*)?|set|subset")
-# Without its "is", a flag may mean something else: the result of a test, or whether a row is valid.
-FLAG = re.compile(
-    r"(?:(?P<is>(?:is|in)_?)|(?:used?_?)?(?:in|for)_?)?"
-    r"(?P<split>train|val|valid|test|eval|dev|h[eo]ld_?out)(?:ing|ation)?(?:_im(?:g|age)|_set)?"
-)
-_TRUTHS = {"yes": 1, "y": 1, "t": 1, "no": 0, "n": 0, "f": 0}
-_MOST_SPLITS = 8
+def _quoted(values: Iterable[object]) -> str:
+    return ", ".join(map(repr, values))
 
 
 class SplitColumn:
-    """A column's name, and the split that each of its values stands for."""
+    """A column that gives each row's split.
 
-    def __init__(self, name: str, splits: Mapping[Any, str]) -> None:
-        self.name, self._splits = name, splits
-        self.splits = list(dict.fromkeys(splits.values()))
+    Attributes:
+        name: The column's name.
+        splits: The splits that occur in it.
+    """
 
-    def of_rows(self, array: Array) -> np.ndarray:
-        values, rows = distinct(array)
-        return np.array([self._splits[_key(value)] for value in values], object)[rows]
+    def __init__(self, name: str, split_by_value: Mapping[Any, str]) -> None:
+        self.name, self._split_by_value = name, split_by_value
+        self.splits = list(dict.fromkeys(split_by_value.values()))
 
-
-def _key(value: Any) -> Any:
-    return None if is_missing(value) else value
+    def row_splits(self, array: Array) -> np.ndarray:
+        """Returns the split of each row in a batch of the column."""
+        values, indices = distinct(array)
+        return np.array([self._split_by_value[_none_if_missing(value)] for value in values], object)[indices]
 
 
 def split_column(
     first: Mapping[str, Array], read: Callable[[str], Iterable[Array]], request: Request, file: object
 ) -> SplitColumn | None:
-    """Returns the column that gives the splits, if there is one.
+    """Returns the column that gives each row's split, or None if there is none.
 
     Args:
-        first: The columns of the table's first rows, which show the candidates.
-        read: Yields all of a column.
-        request: Its `splits` may name the column, or be "" for none.
-        file: For messages.
+        first: The columns of the table's first rows, from which the candidates are chosen.
+        read: Yields a whole column, in batches.
+        request: `load`'s arguments. Its `splits` may name the column, or be "" to say that there is none.
+        file: The table's file, for messages.
+
+    Raises:
+        AmbiguityError: If a column may give the splits, but its meaning is not certain.
     """
     if isinstance(request.splits, str):
-        names = [named(request.splits, first, "split")] if request.splits else []
+        names = [find_or_raise(request.splits, first, "split")] if request.splits else []
     else:
         labels = given_labels(request.label or (), first)
-        names = [name for name in first if _is_candidate(name, first[name]) and not find(name, labels)]
+        names = [name for name in first if _may_give_splits(name, first[name]) and not find(name, labels)]
     for name in names:
-        values = list(dict.fromkeys(_key(value) for array in read(name) for value in distinct(array)[0]))
-        if splits := _splits_of(name, values, is_given=bool(request.splits)):
-            return SplitColumn(name, splits)
-        if FLAG.fullmatch(plain(name)) and len({*values} - {None}) == 2:
+        cells = (value for array in read(name) for value in distinct(array)[0])
+        values = list(dict.fromkeys(map(_none_if_missing, cells)))
+        if split_by_value := _split_by_value(name, values, is_given=bool(request.splits)):
+            return SplitColumn(name, split_by_value)
+        if FLAG.fullmatch(plain(name)) and len(set(values) - {None}) == 2:
             raise AmbiguityError(
                 f"In {file}, the column {name!r} may say which split each row is in.",
                 ("If it does", {"splits": name}),
                 ("If it does not", {"splits": ""}),
             )
-        has_splits = len({split_in(_text(value)) for value in values if is_split(_text(value))}) > 1
-        if (_ONLY_FOR_SPLITS.fullmatch(plain(name)) or has_splits) and 1 < len(values) <= _MOST_SPLITS:
+        has_splits = len({split_in(text) for text in map(_split_text, values) if is_split(text)}) > 1
+        if (_SPLIT_NAME.fullmatch(plain(name)) or has_splits) and 1 < len(values) <= _MAX_SPLITS:
             raise AmbiguityError(
-                f"In {file}, the column {name!r} holds {', '.join(map(repr, values))}, so it is not known "
-                "which rows are for training. Write train, validation and test there.",
-                ("Or for a split of each name", {"splits": name, "split": _text(values[0])}),
+                f"In {file}, the column {name!r} holds {_quoted(values)}, so it is not known which rows are "
+                "for training. Write train, validation and test there.",
+                ("Or for a split of each name", {"splits": name, "split": _split_text(values[0])}),
                 ("If they are not splits", {"splits": ""}),
             )
     return None
 
 
-def _is_candidate(name: str, array: Array) -> bool:
+def _may_give_splits(name: str, array: Array) -> bool:
     types = arrow().types
     if types.is_nested(array.type) or types.is_binary(array.type) or is_named_label(name):
         return False
-    if plain(name) in _NAMES or _ONLY_FOR_SPLITS.fullmatch(plain(name)) or FLAG.fullmatch(plain(name)):
+    if _is_named_split(name) or FLAG.fullmatch(plain(name)):
         return True
     values = distinct(array[:1024])[0] if types.is_string(array.type) else []
-    return len(values) <= _MOST_SPLITS and any(value and among_siblings([value]) for value in values)
+    return len(values) <= _MAX_SPLITS and any(value and among_siblings([value]) for value in values)
 
 
-def _text(value: Any) -> str:
-    return (
-        UNASSIGNED if value is None else unicodedata.normalize("NFKC", str(value)).strip().removesuffix(".")
-    )
+def _is_named_split(name: str) -> bool:
+    return plain(name) in _POSSIBLE_SPLIT_NAMES or bool(_SPLIT_NAME.fullmatch(plain(name)))
 
 
-def _splits_of(name: str, values: list[Any], *, is_given: bool) -> dict[Any, str]:
+def _split_by_value(name: str, values: list[Any], *, is_given: bool) -> dict[Any, str]:
+    """Returns the split that each of a column's values stands for, or {} if they are not clearly splits."""
     flag = FLAG.fullmatch(plain(name))
-    truths = {value: _TRUTHS.get(_text(value).lower(), number_in(value)) for value in values}
-    is_true_or_false = all(truth in (0, 1) or value is None for value, truth in truths.items())
-    if flag and (flag["is"] or is_given) and is_true_or_false:
+    booleans = {value: _YES_OR_NO.get(_split_text(value).lower(), number_in(value)) for value in values}
+    is_boolean = all(boolean in (0, 1) or value is None for value, boolean in booleans.items())
+    if flag and (flag["is"] or is_given) and is_boolean:
         marked = str(split_in(flag["split"]))
-        other = "test" if marked == "train" else "train"
-        splits = {1: marked, 0: other, None: UNASSIGNED}
-        return {value: splits[truth] for value, truth in truths.items()}  # type: ignore[index]
-    texts = {_text(value) for value in values} - {UNASSIGNED}
-    # Under any other name, a column is taken for the splits only if it holds nothing else, and several.
+        splits: dict[Any, str] = {1: marked, 0: "test" if marked == "train" else "train", None: UNASSIGNED}
+        return {value: splits[boolean] for value, boolean in booleans.items()}
+    texts = set(map(_split_text, values)) - {UNASSIGNED}
     has_only_splits = bool(texts) and len(among_siblings(texts)) == len(texts)
-    if plain(name) in _NAMES or _ONLY_FOR_SPLITS.fullmatch(plain(name)):
+    if _is_named_split(name):
         are_splits = has_only_splits or any(map(is_split, texts))
-    else:
+    else:  # A column with any other name must hold several splits, and nothing else.
         are_splits = has_only_splits and len(set(map(split_in, texts))) > 1
     if not (are_splits or is_given):
         return {}
-    spellings = {_text(value).lower(): _text(value) for value in values}
-    by_spelling = {own.lower(): split.lower() for split, own in named_splits(spellings.values()).items()}
-    return {value: by_spelling[_text(value).lower()] for value in values}
+    spellings = {text.lower(): text for text in map(_split_text, values)}
+    by_spelling = {text.lower(): split.lower() for split, text in named_splits(spellings.values()).items()}
+    return {value: by_spelling[_split_text(value).lower()] for value in values}
+
+
+def _none_if_missing(value: Any) -> Any:
+    return None if is_missing(value) else value
+
+
+def _split_text(value: Any) -> str:
+    if value is None:
+        return UNASSIGNED
+    return unicodedata.normalize("NFKC", str(value)).strip().removesuffix(".")
 
 
 def with_split_columns(tables: Mapping[str, Table], request: Request) -> dict[str, Table]:
-    """Returns the tables by split, where a column of theirs goes before the names of their files."""
+    """Regroups tables by their split columns, which take precedence over the names of their files.
+
+    Args:
+        tables: The tables, by the split that their files' names give.
+        request: `load`'s arguments.
+
+    Returns:
+        A table for each split.
+    """
     parts = collections.defaultdict(list)
     for split, table in tables.items():
-        for name, part in _by_split_column(split, table, request).items():
+        for name, part in _divide_by_split_column(split, table, request).items():
             parts[name].append(part)
-    return {split: own[0] if len(own) == 1 else _Joined(own) for split, own in parts.items()}
+    return {split: group[0] if len(group) == 1 else _ChainedTable(group) for split, group in parts.items()}
 
 
-def _by_split_column(split: str, table: Table, request: Request) -> dict[str, Table]:
-    """Returns a table's rows by their split, or the table as `split` if no column gives one."""
-    images = table.image_columns()
-    first = next((x.values for x in table.batches(images, with_files=False) if x.values), {})
+def _divide_by_split_column(split: str, table: Table, request: Request) -> dict[str, Table]:
+    """Returns a table's rows by their split, or the whole table as `split` if no column divides it."""
 
     def read(name: str) -> Iterator[Array]:
-        good = (batch for batch in table.batches(images, with_files=False) if batch.values)
-        return (_column_of(batch, name) for batch in good)
+        batches = table.batches(table.image_columns(), with_files=False)
+        return (batch.column(name) for batch in batches if batch.values)
 
-    column = split_column(first, read, request, table.sources[0])
+    column = split_column(table.first_values(), read, request, table.sources[0])
     if column is None or (len(column.splits) == 1 and not request.splits):
         return {split: table}
-    return {name: _Rows(table, column, name) for name in column.splits}
+    return {name: _FilteredTable(table, column, name) for name in column.splits}
 
 
-def _column_of(batch: Batch, name: str) -> Array:
-    return batch.values[name] if name in batch.values else arrow().nulls(batch.size, arrow().string())
-
-
-class _Rows(Table):
-    """The rows of a table that are in one split. A file that cannot be read is reported in each."""
+class _FilteredTable(Table):
+    """The rows of a table that are in one split. A file that cannot be read is reported in every split."""
 
     def __init__(self, table: Table, column: SplitColumn, split: str) -> None:
         self._table, self._column, self._split = table, column, split
@@ -296,22 +337,24 @@ class _Rows(Table):
     def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
         for batch in self._table.batches(images, with_files=with_files):
             if batch.values:
-                splits = self._column.of_rows(_column_of(batch, self._column.name))
+                splits = self._column.row_splits(batch.column(self._column.name))
                 values = {name: array for name, array in batch.values.items() if name != self._column.name}
                 batch = batch._replace(values=values).take(np.flatnonzero(splits == self._split))
             yield batch
 
 
-class _Joined(Table):
+class _ChainedTable(Table):
     """Several tables of one format, end to end."""
 
     def __init__(self, tables: list[Table]) -> None:
-        self._tables, first = tables, tables[0]
+        self._tables = tables
         self.sources = [file for table in tables for file in table.sources]
+        first = tables[0]
         self.class_names, self.label, self.keeps_types = first.class_names, first.label, first.keeps_types
 
     def image_columns(self) -> list[str]:
         return self._tables[0].image_columns()
 
     def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
-        return itertools.chain.from_iterable(x.batches(images, with_files=with_files) for x in self._tables)
+        for table in self._tables:
+            yield from table.batches(images, with_files=with_files)

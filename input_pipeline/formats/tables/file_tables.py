@@ -1,4 +1,8 @@
-"""A CSV, TSV, JSON Lines or text file that names photos, by its own path or by a pattern."""
+"""Loads CSV, TSV, JSON Lines, Parquet or text files whose rows name image files.
+
+`PhotoList` reads one such file and finds its column of images. `_FileFinder` resolves that column's cells to
+files on disk, and `tables_of` combines the rows into a table for each split.
+"""
 
 import collections
 import contextlib
@@ -23,36 +27,368 @@ from input_pipeline.formats.split_names import (
     train_beside,
 )
 from input_pipeline.formats.tables import columns
-from input_pipeline.formats.tables.columns import split_column
 from input_pipeline.formats.tables.table import Missing, PathTable, arrow, plain
 from input_pipeline.formats.tables.tables import Tables
-from input_pipeline.formats.tables.text_tables import LINES_LOOKED_AT, read_sheet
+from input_pipeline.formats.tables.text_tables import LINES_SAMPLED, read_table
 from input_pipeline.schema import DataError
 
-# Finds the file that a list's cell names: by its path, or by its name in a folder beside the list.
+_ROBOFLOW_FILE = "_classes.csv"  # Each of its columns is a class.
+_SEARCH_DEPTH = 4  # How many levels of folders are searched below a table's own folder.
+_PARENT_SEARCH_DEPTH = 2  # The same, below the parent of that folder.
+_CELLS_SAMPLED = 200
+_ABSOLUTE_PATH = re.compile(r"([A-Za-z]:)?/")
+_IMAGE_FOLDER = re.compile(r"image|img|photo|jpe?g")
+_NON_IMAGE_FOLDER = re.compile(r"mask|thumb|annotation|label|segment")
 
 
-_DEPTH, _DEPTH_ABOVE = 4, 2  # of the folders that are searched below the list, and below its parent
-_CELLS_LOOKED_AT = 200
-_ABSOLUTE = re.compile(r"([A-Za-z]:)?/")
-_OF_IMAGES = re.compile(r"image|img|photo|jpe?g")
-_OF_OTHERS = re.compile(r"mask|thumb|annotation|label|segment")
+def recognise(request: Request) -> Dataset | None:
+    """Returns the data set if the request's path or pattern names table files, and otherwise None."""
+    if not (files := request.files((*LISTS, *PARQUET, ".txt"))):
+        return None
+    by_split = files_by_split(files, Path(os.path.commonpath([file.parent for file in files])))
+    names_give_splits = len(by_split) > 1 or split_in(files[0].stem)
+    table_files = {
+        split if names_give_splits else None: [PhotoList(path, request) for path in paths]
+        for split, paths in by_split.items()
+    }
+    tables = tables_of(table_files)
+    train = None
+    if len(tables) == 1 and (siblings := train_beside(files[0])):
+        with contextlib.suppress(DataError, ValueError):  # Those files need not name images.
+            train = tables_of({"train": [PhotoList(file, request) for file in siblings]}).get("train")
+    return Tables("a list", tables, request, train)
 
 
-def _folded(path: str) -> str:
-    return composed(path).casefold()
+class NoPhotosError(DataError):
+    """A table file names no images, so it describes something else."""
 
 
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if has_image_suffix(name) else name
+class _Part(NamedTuple):
+    """Some rows of a table file, and each row's image."""
+
+    table: "PhotoList"
+    rows: np.ndarray
+    files: Sequence[str | Missing]
 
 
-def _key(name: str) -> str:
-    """A spreadsheet drops an id's leading zeros."""
-    return stem.lstrip("0") if (stem := _stem(_folded(name))).isdecimal() else stem
+class PhotoList:
+    """A table file whose rows name images.
+
+    Args:
+        file: The file, which is read at once.
+        request: `load`'s arguments.
+        images: The paths that it may name, if the caller has already listed them.
+
+    Attributes:
+        parsed: Its rows.
+        image: The column that names the images.
+        columns: Its other columns, apart from any that gives the splits.
+
+    Raises:
+        NoPhotosError: If none of its columns names an image.
+    """
+
+    def __init__(self, file: Path, request: Request, images: Sequence[str] | None = None) -> None:
+        self.file = file
+        self.finder = _FileFinder(file, images)
+        self.parsed = read_table(file, request.encoding, self._first_data_line)
+        self.image = self._image_column(request)
+        values = self.parsed.values
+        others = {name: values[name].combine_chunks() for name in values.column_names if name != self.image}
+        self._splits = columns.split_column(others, lambda name: [others[name]], request, file)
+        self.columns = [name for name in others if not (self._splits and name == self._splits.name)]
+
+    def cells(self, column: str, rows: np.ndarray) -> list[str]:
+        """Returns some rows of a column as strings."""
+        return [
+            "" if cell is None else str(cell) for cell in self.parsed.values[column].take(rows).to_pylist()
+        ]
+
+    def parts(self, split: str | None) -> dict[str | None, _Part]:
+        """Returns its rows by split, as a column gives it, or else `split`, or else the images' folders."""
+        if self._splits:
+            row_splits = self._splits.row_splits(self.parsed.values[self._splits.name].combine_chunks())
+            return {
+                name: self._part(np.flatnonzero(row_splits == name), name) for name in self._splits.splits
+            }
+        whole = self._part(np.arange(len(self.parsed.line_numbers)), split)
+        return {split: whole} if split else _divide_by_folder(whole)
+
+    def _part(self, rows: np.ndarray, split: str | None) -> _Part:
+        cells = self.cells(self.image, rows)
+        return _Part(
+            self, rows, self.finder.find_images(cells, split_in(split) if split else None, self.image)
+        )
+
+    def _first_data_line(self, lines: Sequence[Sequence[str]]) -> int:
+        """Returns the index of the first line that names an image, by its path or else by its id."""
+        filled = [list(filter(None, cells)) for cells in lines]
+        for index, cells in enumerate(filled):
+            if any(map(has_image_suffix, cells)):
+                return index
+        for index, cells in enumerate(filled):
+            # A header may seem to hold an id, as it does if a class is called 0.
+            if not any(map(columns.is_named_image, cells)) and self.finder.finds_any(cells):
+                return index
+        return min(1, len(lines))
+
+    def _image_column(self, request: Request) -> str:
+        """Returns the column that names the images. Columns of paths are tried before columns of ids."""
+        values, line_numbers, faults = self.parsed.values, self.parsed.line_numbers, self.parsed.faults
+        good_rows = (row for row in range(len(line_numbers)) if row not in faults)
+        top = np.array(list(itertools.islice(good_rows, LINES_SAMPLED)))
+        if not len(top):
+            reasons = "".join(f"\n  line {line_numbers[row]}: {faults[row]}" for row in list(faults)[:3])
+            raise NoPhotosError(f"{self.file} has no rows. A table needs a row for each image.{reasons}")
+        if request.image:
+            return columns.find_or_raise(request.image, values.column_names, "image")
+        names = [name for name in values.column_names if not columns.find(name, request.roles)]
+        cells = {name: list(filter(None, self.cells(name, top))) for name in names}
+        paths = [name for name in names if 2 * sum(map(has_image_suffix, cells[name])) > len(cells[name])]
+        ids = [name for name in names if columns.is_named_image(name) or 2 * len(set(cells[name])) > len(top)]
+        for group in (paths, [name for name in ids if not columns.is_named_label(name)]):
+            if candidates := [name for name in group if self.finder.finds_any(cells[name])]:
+                return columns.image_column(candidates, None, self.file)
+        first = ", ".join(f"{name}={cells[name][0]!r:.60}" for name in names[:8] if cells[name])
+        raise NoPhotosError(
+            f"No column of {self.file} names a photo that is in {self.file.parent} or a folder there. Its "
+            f"first row has {first}. Move the table beside the photos, fix its paths, or separate its "
+            "columns with a comma, a semicolon, a tab or a bar as the delimiter."
+        )
 
 
-def _files_in(folder: str) -> frozenset[str]:
+def tables_of(table_files: Mapping[str | None, Sequence[PhotoList]]) -> dict[str, PathTable]:
+    """Returns a table for each split, given table files by the split in their names, or under None."""
+    parts = collections.defaultdict(list)
+    for split, files in table_files.items():
+        for file in files:
+            for name, part in file.parts(split).items():
+                parts[name or "train"].append(part)
+    return {split: _concatenate(group) for split, group in parts.items()}
+
+
+def _divide_by_folder(whole: _Part) -> dict[str | None, _Part]:
+    """Divides rows by the split folders that their images lie in, if they lie in several."""
+    row_folders = [os.path.dirname(file) if isinstance(file, str) else None for file in whole.files]  # noqa: PTH120
+    folders = {folder for folder in row_folders if folder is not None}
+    common = len(Path(os.path.commonpath(folders)).parts) if folders else 0
+    below = {folder: Path(folder).parts[common:] for folder in folders}
+    for depth in range(max(map(len, below.values()), default=0)):
+        names = {folder: parts[depth] for folder, parts in below.items() if depth < len(parts)}
+        splits = named_splits(among_siblings(sorted(set(names.values()))))
+        split_by_name = {name: split for split, name in splits.items()}
+        if len(split_by_name) > 1:
+            # A row whose image is missing is reported when this split is loaded.
+            fallback = "train" if "train" in split_by_name.values() else min(split_by_name.values())
+            rows = collections.defaultdict(list)
+            for row, folder in enumerate(row_folders):
+                split = fallback if folder is None else split_by_name.get(names.get(folder, ""), UNASSIGNED)
+                rows[split].append(row)
+            return {
+                split: _Part(whole.table, whole.rows[chosen], [whole.files[row] for row in chosen])
+                for split, chosen in rows.items()
+            }
+    return {None: whole}
+
+
+def _concatenate(parts: Sequence[_Part]) -> PathTable:
+    """Returns the rows of some table files, end to end."""
+    pa, first = arrow(), parts[0].table
+    try:
+        pieces = [
+            table.parsed.values.select(table.columns).take(rows) for table, rows, _ in parts if table.columns
+        ]
+        values = pa.concat_tables(pieces, promote_options="permissive") if pieces else pa.table({})
+    except pa.ArrowException as error:
+        raise DataError(
+            f"The tables beside {first.file} have different columns ({error}). Load one of them."
+        ) from None
+    starts = np.cumsum([0, *(len(part.rows) for part in parts)])
+    if pieces and len(values) != starts[-1]:
+        raise DataError(f"Some tables beside {first.file} have only a column of images. Load one of them.")
+
+    def place(row: int) -> str:
+        index = int(starts.searchsorted(row, "right")) - 1
+        table, rows, _ = parts[index]
+        unit = "row" if table.parsed.is_parquet else "line"
+        return f"{table.file}, {unit} {table.parsed.line_numbers[rows[row - starts[index]]]}"
+
+    def find_files(column: str) -> list[str | Missing]:
+        found = (table.finder.find_paired(table.cells(column, rows), column) for table, rows, _ in parts)
+        return list(itertools.chain.from_iterable(found))
+
+    files = [file for part in parts for file in part.files]
+    faults = {row: file.reason for row, file in enumerate(files) if isinstance(file, Missing)}
+    for part, start in zip(parts, starts.tolist(), strict=False):
+        bad_rows = part.table.parsed.faults
+        faults |= {
+            index: bad_rows[row] for index, row in enumerate(part.rows.tolist(), start) if row in bad_rows
+        }
+    sources = [part.table.file for part in parts]
+    result = PathTable(values, {first.image: files}, sources, place, faults, find_files=find_files)
+    result.is_text, result.keeps_types = first.parsed.is_text, first.parsed.is_parquet
+    result.label = first.columns if first.file.name == _ROBOFLOW_FILE else None
+    return result
+
+
+class _FolderRank(NamedTuple):
+    """Says how likely a folder is to hold a table's images. Earlier fields matter more.
+
+    Attributes:
+        split: 1 if it is named for the table's split, -1 if for another split, and otherwise 0.
+        is_own_folder: Whether it is the table's own folder, or one above that.
+        has_table_name: Whether it is named as the table's file is.
+        content: Positive if its name suggests images, and negative if it suggests masks or thumbnails.
+    """
+
+    split: int
+    is_own_folder: bool
+    has_table_name: bool
+    content: int
+
+
+class _FileFinder:
+    """Finds the file that a table's cell names: by its path, or by its name in a folder near the table.
+
+    A "base" is the folder that a cell's path is relative to.
+
+    Args:
+        file: The table's file.
+        images: The paths that it may name, if the caller has already listed them.
+    """
+
+    def __init__(self, file: Path, images: Sequence[str] | None = None) -> None:
+        self._file, self._images = file, images
+        self._folder = str(file.parent)
+        self._names_in = functools.cache(_file_names_in)
+
+    def finds_any(self, cells: Sequence[str]) -> bool:
+        """Returns whether any of the cells names a file."""
+        cells = list(map(_as_posix, cells))
+        return bool(self._find_base(cells) or any(map(self._search_by_name, cells)))
+
+    def find_images(self, cells: Sequence[str], split: str | None, column: str) -> list[str | Missing]:
+        """Returns each cell's file. If several folders have a name, the one for `split` is preferred."""
+        cells = list(map(_as_posix, cells))
+        if found := self._find_base(cells):
+            base, prefix = found
+            matches = []
+            for cell in cells:
+                path = self._existing(base, cell.removeprefix(prefix)) if cell else None
+                matches.append([path] if path else self._search_by_name(cell).get(base, []))
+        else:
+            matches = self._choose_folders(list(map(self._search_by_name, cells)), split)
+        return [
+            paths[0] if len(paths) == 1 else _missing(paths, cell, column)
+            for paths, cell in zip(matches, cells, strict=True)
+        ]
+
+    def find_paired(self, cells: Sequence[str], column: str) -> list[str | Missing]:
+        """Returns the files of a column of masks or paired images, whose cells must be paths."""
+        cells = list(map(_as_posix, cells))
+        base, prefix = self._find_base(cells) or (self._folder, "")
+        paths = (self._existing(base, cell.removeprefix(prefix)) if cell else None for cell in cells)
+        return [path or _missing([], cell, column) for path, cell in zip(paths, cells, strict=True)]
+
+    def _existing(self, base: str, cell: str) -> str | None:
+        """Returns the cell's path below `base`, or None if there is no such file."""
+        path = os.path.normpath(os.path.join(base, cell))  # noqa: PTH118
+        folder, _, name = path.rpartition(os.sep)
+        return path if name in self._names_in(folder or os.sep) else None
+
+    def _find_base(self, cells: Sequence[str]) -> tuple[str, str] | None:
+        """Returns the cells' base, and the prefix to remove from them if they are another machine's paths.
+
+        One answer holds for the whole table, so that a missing image is never replaced by another file of the
+        same name.
+        """
+        sample = cells[:: 1 + len(cells) // _CELLS_SAMPLED]
+        if any(self._existing(self._folder, cell) for cell in sample):
+            return self._folder, ""
+        parent = str(self._file.parent.parent)
+        if any(self._existing(parent, cell) for cell in sample if "/" in cell):
+            return parent, ""
+        prefixes = collections.Counter(
+            cell[: slash.end()]
+            for cell in filter(_ABSOLUTE_PATH.match, sample)
+            for slash in re.finditer("/", cell)
+            if self._existing(self._folder, cell[slash.end() :])
+        )
+        if not prefixes:
+            return None
+        return self._folder, max(prefixes, key=lambda prefix: (prefixes[prefix], -len(prefix)))
+
+    @functools.cached_property
+    def _index(self) -> dict[tuple[str, str], list[str]]:
+        """The images below the table's folder, or else below its parent. It is built only if it is needed.
+
+        Each image appears under (its folder's name, its `_name_key`), and under ("", its `_name_key`).
+        """
+        folder = self._file.parent
+        paths = self._images_in(folder, _SEARCH_DEPTH) or self._images_in(folder.parent, _PARENT_SEARCH_DEPTH)
+        index = collections.defaultdict(list)
+        for path in paths:
+            *_, parent, name = path.rsplit(os.sep, 2)
+            index["", _name_key(name)].append(path)
+            index[_casefolded(parent), _name_key(name)].append(path)
+        return index
+
+    def _images_in(self, folder: Path, depth: int) -> list[str]:
+        if self._images is not None:
+            return [path for path in self._images if path.startswith(f"{folder}{os.sep}")]
+        paths = files_under(folder, depth, is_search=True)
+        return [path for path in paths if has_image_suffix(path) or is_photo(path)]
+
+    def _search_by_name(self, cell: str) -> dict[str, list[str]]:
+        """Returns the files that a cell could mean, grouped by the base that each of them implies."""
+        if not cell:
+            return {}
+        folders, _, name = _casefolded(os.path.normpath(f"/{cell}")).rpartition(os.sep)
+        found = collections.defaultdict(list)
+        for path in self._index.get((folders.rpartition(os.sep)[2], _name_key(name)), ()):
+            parent, _, file_name = path.rpartition(os.sep)
+            name_matches = _casefolded(file_name) == name or not has_image_suffix(name)
+            if name_matches and _casefolded(parent).endswith(folders):
+                found[parent.rsplit(os.sep, folders.count(os.sep))[0]].append(path)
+        return {base: _prefer_exact(paths, cell) for base, paths in found.items()}
+
+    def _choose_folders(self, matches: list[dict[str, list[str]]], split: str | None) -> list[list[str]]:
+        """Returns each cell's files in the likeliest base, given `_search_by_name`'s result for each cell."""
+        ranks = {base: self._rank(base, split) for base in set().union(*matches)}
+        if not ranks:
+            return [[] for _ in matches]
+        # An image that one folder lacks must not be taken from another split's folder, or from the masks.
+        best = max(ranks.values())
+        excluded = {
+            base
+            for base, rank in ranks.items()
+            if rank.split < min(best.split, 0) or rank.content < min(best.content, 0)
+        }
+        for by_base in matches:
+            if len(by_base) > 1:
+                first, *others = sorted(by_base, key=lambda base: (ranks[base], base), reverse=True)
+                if ranks[first] == ranks[others[0]]:
+                    raise DataError(
+                        f"A row of {self._file} could mean {by_base[first][0]} or {by_base[others[0]][0]}. "
+                        "Put the folder in its paths, or move the table into the folder that it means."
+                    )
+                excluded.update(others)
+        return [next((by_base[base] for base in by_base if base not in excluded), []) for by_base in matches]
+
+    def _rank(self, base: str, wanted_split: str | None) -> _FolderRank:
+        name = os.path.relpath(base, self._folder).strip(f".{os.sep}")
+        split = next(filter(None, map(split_in, reversed(Path(name).parts))), None)
+        if split == (wanted_split or "train"):
+            split_score = 1
+        else:
+            split_score = -1 if split is not None and wanted_split else 0
+        content = 1 if _IMAGE_FOLDER.search(name.lower()) else 0
+        if _NON_IMAGE_FOLDER.search(name.lower()):
+            content -= 2
+        return _FolderRank(split_score, not name, plain(name) == plain(self._file.stem), content)
+
+
+def _file_names_in(folder: str) -> frozenset[str]:
     try:
         with os.scandir(folder) as entries:
             return frozenset(entry.name for entry in entries if not entry.is_dir())
@@ -60,299 +396,31 @@ def _files_in(folder: str) -> frozenset[str]:
         return frozenset()
 
 
-class Finder:
-    """Finds the files of one list. `photos` are those that it may name, where the caller has listed them."""
-
-    def __init__(self, file: Path, photos: Sequence[str] | None = None) -> None:
-        self._file, self._folder, self._photos = file, str(file.parent), photos
-        self._names_in = functools.cache(_files_in)
-
-    def _at(self, base: str, cell: str) -> str | None:
-        path = os.path.normpath(os.path.join(base, cell))  # noqa: PTH118
-        folder, _, name = path.rpartition(os.sep)
-        return path if name in self._names_in(folder or os.sep) else None
-
-    @functools.cached_property
-    def _by_key(self) -> dict[tuple[str, str], list[str]]:
-        """The images below the list, or below its parent if there are none. It is made only if needed."""
-        index = collections.defaultdict(list)
-        for path in self._images_in(self._file.parent, _DEPTH) or self._images_in(
-            self._file.parent.parent, _DEPTH_ABOVE
-        ):
-            *_, parent, name = path.rsplit(os.sep, 2)
-            index["", _key(name)].append(path)
-            index[_folded(parent), _key(name)].append(path)
-        return index
-
-    def _images_in(self, folder: Path, depth: int) -> list[str]:
-        if self._photos is not None:
-            return [path for path in self._photos if path.startswith(f"{folder}{os.sep}")]
-        return [x for x in files_under(folder, depth, is_search=True) if has_image_suffix(x) or is_photo(x)]
-
-    def _base_of(self, cells: Sequence[str]) -> tuple[str, str] | None:
-        """Returns the folder that the cells are paths from, and what to cut from another machine's.
-
-        One answer holds for the whole list, so that a missing photo is never replaced by a namesake.
-        """
-        sample = cells[:: 1 + len(cells) // _CELLS_LOOKED_AT]
-        if any(self._at(self._folder, cell) for cell in sample):
-            return self._folder, ""
-        if any(self._at(parent := str(self._file.parent.parent), cell) for cell in sample if "/" in cell):
-            return parent, ""
-        starts = collections.Counter(
-            cell[: slash.end()]
-            for cell in filter(_ABSOLUTE.match, sample)
-            for slash in re.finditer("/", cell)
-            if self._at(self._folder, cell[slash.end() :])
-        )
-        return (self._folder, max(starts, key=lambda start: (starts[start], -len(start)))) if starts else None
-
-    def _by_name(self, cell: str) -> dict[str, list[str]]:
-        """Returns the files that a cell could mean, by the folder that it would be relative to."""
-        if not cell:
-            return {}
-        tail, _, name = _folded(os.path.normpath(f"/{cell}")).rpartition(os.sep)
-        found = collections.defaultdict(list)
-        for path in self._by_key.get((tail.rpartition(os.sep)[2], _key(name)), ()):
-            parent, _, own = path.rpartition(os.sep)
-            if _folded(parent).endswith(tail) and (_folded(own) == name or not has_image_suffix(name)):
-                found[parent.rsplit(os.sep, tail.count(os.sep))[0]].append(path)
-        return {base: _closest(paths, cell) for base, paths in found.items()}
-
-    def finds_any(self, cells: Sequence[str]) -> bool:
-        cells = list(map(_cleaned, cells))
-        return bool(self._base_of(cells) or any(map(self._by_name, cells)))
-
-    def find_all(self, cells: Sequence[str], split: str | None, column: str) -> list[str | Missing]:
-        """Returns each cell's file. Where several folders have a name, that of the `split` is meant."""
-        cells = list(map(_cleaned, cells))
-        if found := self._base_of(cells):
-            base, start = found
-            direct = (self._at(base, cell.removeprefix(start)) if cell else None for cell in cells)
-            files = [[x] if x else self._by_name(c).get(base, []) for x, c in zip(direct, cells, strict=True)]
-        else:
-            files = self._in_best_folders(list(map(self._by_name, cells)), split)
-        return [
-            own[0] if len(own) == 1 else _missing(own, cell, column)
-            for own, cell in zip(files, cells, strict=True)
-        ]
-
-    def _in_best_folders(self, places: list[dict[str, list[str]]], split: str | None) -> list[list[str]]:
-        ranks = {base: self._rank(base, split) for base in {base for each in places for base in each}}
-        # A photo that one folder lacks must not be taken from another split's, or from a folder of masks.
-        best = max(ranks.values(), default=())
-        shadowed = {
-            base for base, rank in ranks.items() if rank[0] < min(best[0], 0) or rank[-1] < min(best[-1], 0)
-        }
-        for each in (each for each in places if len(each) > 1):
-            first, *others = sorted(each, key=lambda base: (ranks[base], base), reverse=True)
-            if ranks[first] == ranks[others[0]]:
-                raise DataError(
-                    f"A row of {self._file} could mean {each[first][0]} or {each[others[0]][0]}. "
-                    "Put the folder in its paths, or move the list into the folder that it means."
-                )
-            shadowed.update(others)
-        return [next((paths for base, paths in each.items() if base not in shadowed), []) for each in places]
-
-    def _rank(self, base: str, wanted: str | None) -> tuple[int, ...]:
-        """Returns how well a folder suits the list: by its split, and then by its name."""
-        name = os.path.relpath(base, self._folder).strip(f".{os.sep}")
-        split = next(filter(None, map(split_in, reversed(Path(name).parts))), None)
-        fits = 0 if split is None else 1 if split == (wanted or "train") else -1 if wanted else 0
-        kind = bool(_OF_IMAGES.search(name.lower())) - 2 * bool(_OF_OTHERS.search(name.lower()))
-        return fits, not name, plain(name) == plain(self._file.stem), kind
-
-    def beside(self, cells: Sequence[str], column: str) -> list[str | Missing]:
-        """Returns the files of a column of masks or paired images, whose cells must be paths."""
-        cells = list(map(_cleaned, cells))
-        base, start = self._base_of(cells) or (self._folder, "")
-        return [
-            (cell and self._at(base, cell.removeprefix(start))) or _missing([], cell, column)
-            for cell in cells
-        ]
-
-
-def _cleaned(cell: str) -> str:
+def _as_posix(cell: str) -> str:
     return cell.strip().replace("\\", "/")
 
 
-def _missing(files: Sequence[str], cell: str, column: str) -> Missing:
-    if files:
-        return Missing(f"it could mean {' or '.join(files)}")
+def _casefolded(path: str) -> str:
+    return composed(path).casefold()
+
+
+def _image_stem(name: str) -> str:
+    return name.rpartition(".")[0] if has_image_suffix(name) else name
+
+
+def _name_key(name: str) -> str:
+    """Returns a file's name without case or suffix, and without leading zeros, which spreadsheets drop."""
+    stem = _image_stem(_casefolded(name))
+    return stem.lstrip("0") if stem.isdecimal() else stem
+
+
+def _prefer_exact(paths: list[str], cell: str) -> list[str]:
+    """Returns the paths whose names are written as the cell is, if any. This tells 7.jpg from 007.jpg."""
+    stem = _image_stem(cell.rpartition("/")[2])
+    return sorted([path for path in paths if _image_stem(path.rpartition(os.sep)[2]) == stem] or paths)
+
+
+def _missing(candidates: Sequence[str], cell: str, column: str) -> Missing:
+    if candidates:
+        return Missing(f"it could mean {' or '.join(candidates)}")
     return Missing(f"there is no file {cell!r}" if cell else f"it has no {column!r}")
-
-
-def _closest(paths: list[str], cell: str) -> list[str]:
-    """Of 7.jpg and 007.jpg, returns the one that is written as the cell is."""
-    name = _stem(cell.rpartition("/")[2])
-    return sorted([path for path in paths if _stem(path.rpartition(os.sep)[2]) == name] or paths)
-
-
-# Makes a table for each split from lists that name photos.
-
-
-_ROBOFLOW = "_classes.csv"  # Each of its columns is a class.
-
-
-class NoPhotosError(DataError):
-    """The list is of something else."""
-
-
-class Part(NamedTuple):
-    """Some rows of a list, with their photos."""
-
-    of: "PhotoList"
-    rows: np.ndarray
-    files: Sequence[str | Missing]
-
-
-class PhotoList:
-    """A list that has been read. `photos` are the paths that it may name, where they are known.
-
-    Raises:
-        NoPhotosError: If none of its columns names a photo.
-    """
-
-    def __init__(self, file: Path, request: Request, photos: Sequence[str] | None = None) -> None:
-        self.file, self.finder = file, Finder(file, photos)
-        self.sheet = read_sheet(file, request.encoding, self._first_row)
-        self.image = self._image_column(request)
-        values = self.sheet.values
-        others = {name: values[name].combine_chunks() for name in values.column_names if name != self.image}
-        self._splits = split_column(others, lambda name: [others[name]], request, file)
-        self.columns = [name for name in others if not (self._splits and name == self._splits.name)]
-
-    def cells(self, column: str, rows: np.ndarray) -> list[str]:
-        return ["" if x is None else str(x) for x in self.sheet.values[column].take(rows).to_pylist()]
-
-    def _first_row(self, lines: Sequence[Sequence[str]]) -> int:
-        """Returns the first line that names a photo. A header may seem to, as with a class called 0."""
-        rows = [(place, list(filter(None, cells))) for place, cells in enumerate(lines)]
-        by_path = (place for place, cells in rows if any(map(has_image_suffix, cells)))
-        others = ((place, cells) for place, cells in rows if not any(map(columns.is_named_image, cells)))
-        by_id = (place for place, cells in others if self.finder.finds_any(cells))
-        return next(itertools.chain(by_path, by_id), min(1, len(lines)))
-
-    def _image_column(self, request: Request) -> str:
-        sheet = self.sheet
-        top = list(
-            itertools.islice((x for x in range(len(sheet.lines)) if x not in sheet.faults), LINES_LOOKED_AT)
-        )
-        if not top:
-            faults = "".join(f"\n  line {sheet.lines[x]}: {why}" for x, why in list(sheet.faults.items())[:3])
-            raise NoPhotosError(f"{self.file} has no rows. A list needs one for each photo.{faults}")
-        if request.image:
-            return columns.named(request.image, sheet.values.column_names, "image")
-        names = [name for name in sheet.values.column_names if not columns.find(name, request.roles)]
-        cells = {name: list(filter(None, self.cells(name, np.array(top)))) for name in names}
-        paths = [name for name, own in cells.items() if 2 * sum(map(has_image_suffix, own)) > len(own)]
-        ids = [k for k, v in cells.items() if columns.is_named_image(k) or 2 * len(set(v)) > len(top)]
-        for names in (paths, [name for name in ids if not columns.is_named_label(name)]):
-            if fitting := [name for name in names if self.finder.finds_any(cells[name])]:
-                return columns.image_column(fitting, None, self.file)
-        first = ", ".join(f"{name}={own[0]!r:.60}" for name, own in list(cells.items())[:8] if own)
-        raise NoPhotosError(
-            f"No column of {self.file} names a photo that is in {self.file.parent} or a folder there. Its "
-            f"first row has {first}. Move the list beside the photos, fix its paths, or separate its columns "
-            "with a comma, a semicolon, a tab or a bar as the delimiter."
-        )
-
-    def _part(self, rows: np.ndarray, split: str | None) -> Part:
-        return Part(self, rows, self.finder.find_all(self.cells(self.image, rows), split, self.image))
-
-    def parts(self, split: str | None) -> dict[str | None, Part]:
-        """Returns its rows by their split: from a column, or else `split`, or else their photos' folders."""
-        if self._splits:
-            names = self._splits.of_rows(self.sheet.values[self._splits.name].combine_chunks())
-            return {x: self._part(np.flatnonzero(names == x), split_in(x)) for x in self._splits.splits}
-        whole = self._part(np.arange(len(self.sheet.lines)), split and split_in(split))
-        return {split: whole} if split else _by_folder(whole)
-
-
-def _by_folder(whole: Part) -> dict[str | None, Part]:
-    """Divides rows by the split folders that their photos lie in, if they lie in several."""
-    folders = {os.path.dirname(file) for file in whole.files if isinstance(file, str)}  # noqa: PTH120
-    start = len(Path(os.path.commonpath(folders)).parts) if folders else 0
-    below = {folder: Path(folder).parts[start:] for folder in folders}
-    for depth in range(max(map(len, below.values()), default=0)):
-        names = {folder: parts[depth] for folder, parts in below.items() if depth < len(parts)}
-        splits = {
-            name: split for split, name in named_splits(among_siblings(sorted({*names.values()}))).items()
-        }
-        if len(splits) > 1:
-            rows = collections.defaultdict(list)
-            for row, file in enumerate(whole.files):
-                if isinstance(file, str):
-                    rows[splits.get(names.get(os.path.dirname(file), ""), UNASSIGNED)].append(row)  # noqa: PTH120
-                else:  # It is reported there.
-                    rows["train" if "train" in splits.values() else min(splits.values())].append(row)
-            return {
-                k: Part(whole.of, whole.rows[v], [whole.files[row] for row in v]) for k, v in rows.items()
-            }
-    return {None: whole}
-
-
-def _table_of(parts: Sequence[Part]) -> PathTable:
-    """Returns the rows of some lists, end to end."""
-    pa, first = arrow(), parts[0].of
-    try:
-        own = [
-            part.of.sheet.values.select(part.of.columns).take(part.rows) for part in parts if part.of.columns
-        ]
-        values = pa.concat_tables(own, promote_options="permissive") if own else pa.table({})
-    except pa.ArrowException as error:
-        raise DataError(
-            f"The lists beside {first.file} have different columns ({error}). Load one."
-        ) from None
-    size = sum(len(part.rows) for part in parts)
-    if own and len(values) != size:
-        raise DataError(f"Some of the lists beside {first.file} have only the photos' column. Load one.")
-    starts = np.cumsum([0, *(len(part.rows) for part in parts)])
-
-    def place(row: int) -> str:
-        part = parts[number := int(starts.searchsorted(row, "right")) - 1]
-        return f"{part.of.file}, {part.of.sheet.unit} {part.of.sheet.lines[part.rows[row - starts[number]]]}"
-
-    def find(column: str) -> list[str | Missing]:
-        return [x for part in parts for x in part.of.finder.beside(part.of.cells(column, part.rows), column)]
-
-    faults = {
-        int(start) + place: part.of.sheet.faults[row]
-        for part, start in zip(parts, starts, strict=False)
-        for place, row in enumerate(part.rows.tolist())
-        if row in part.of.sheet.faults
-    }
-    files = [file for part in parts for file in part.files]
-    faults = {row: file.reason for row, file in enumerate(files) if isinstance(file, Missing)} | faults
-    table = PathTable(
-        values, {first.image: files}, [part.of.file for part in parts], place, faults, find=find
-    )
-    table.is_text, table.keeps_types = first.sheet.is_text, first.sheet.unit == "row"
-    table.label = first.columns if first.file.name == _ROBOFLOW else None
-    return table
-
-
-def tables_of(lists: Mapping[str | None, Sequence[PhotoList]]) -> dict[str, PathTable]:
-    """Returns a table for each split. It takes the lists by the split in their names, or None for none."""
-    parts = collections.defaultdict(list)
-    for split, own in lists.items():
-        for each in own:
-            for name, part in each.parts(split).items():
-                parts[name or "train"].append(part)
-    return {split: _table_of(own) for split, own in parts.items()}
-
-
-# A CSV, TSV, JSON Lines or text file that names photos, by its own path or by a pattern.
-
-
-def recognise(request: Request) -> Dataset | None:
-    if not (files := request.files((*LISTS, *PARQUET, ".txt"))):
-        return None
-    by_split = files_by_split(files, Path(os.path.commonpath([file.parent for file in files])))
-    is_named = len(by_split) > 1 or split_in(files[0].stem)
-    lists = {k if is_named else None: [PhotoList(x, request) for x in own] for k, own in by_split.items()}
-    tables, train = tables_of(lists), None
-    if len(tables) == 1 and (siblings := train_beside(files[0])):
-        with contextlib.suppress(DataError, ValueError):  # It need not be a list of photos.
-            train = tables_of({"train": [PhotoList(file, request) for file in siblings]}).get("train")
-    return Tables("a list", tables, request, train)

@@ -16,14 +16,17 @@ from input_pipeline.formats.tables.tables import Tables
 from input_pipeline.formats.templates import Template, any_of, escaped
 from input_pipeline.schema import AmbiguityError, DataError
 
-_MOST_PICTURES_BESIDE_DATA, _MOST_CONFIGS_NAMED = 8, 8
+_MAX_FIGURES = 8  # So few images beside the shards may be a README's figures.
+_MAX_DATASETS_SHOWN = 8
 
 
 def may_be_the_data(request: Request, files: Sequence[Path]) -> bool:
-    """Whether these files, and not the photos around them, may be the data. The rest is checked later."""
-    photos = request.listing.photos if request.listing and not request.templates else []
-    is_of_the_hub = any(HUB_SHARD.fullmatch(file.name) for file in files)
-    return bool(files) and (is_of_the_hub or len(photos) <= _MOST_PICTURES_BESIDE_DATA)
+    """Returns whether these files, and not the images around them, may be the data.
+
+    `check_accounted_for` later checks the files that this leaves over.
+    """
+    images = request.listing.photos if request.listing and not request.templates else []
+    return bool(files) and (_has_hub_shard(files) or len(images) <= _MAX_FIGURES)
 
 
 def sharded(
@@ -33,92 +36,116 @@ def sharded(
     table: Callable[[list[Path]], Table],
     declared: Mapping[str, list[Path]] | None = None,
 ) -> Tables:
-    """Returns the data set. `declared` has each split's files, where a file of the data set says so."""
+    """Returns the data set that some shards make up.
+
+    Args:
+        form: The format's name, such as "Parquet".
+        files: The shards.
+        request: `load`'s arguments.
+        table: Makes the table of some shards.
+        declared: Each split's shards, if the data set's own metadata lists them.
+
+    Raises:
+        DataError: If a shard is missing, or if the folder holds other data too.
+    """
     splits = declared or split_files(files, request)
-    if request.listing or re.search(r"[*?]", request.name):  # Braces say that only some are meant.
-        _check_whole([file for own in splits.values() for file in own])
+    if request.listing or re.search(r"[*?]", request.name):  # Braces select only some shards on purpose.
+        _check_no_missing_shards([file for shards in splits.values() for file in shards])
     if not declared:
         check_accounted_for(form, files, request)
-    tables = with_split_columns({split: table(own) for split, own in splits.items()}, request)
-    siblings = train_beside(files[0]) if len(tables) == 1 and not request.listing else []
-    return Tables(form, tables, request, table(siblings) if siblings else None)
+    tables = with_split_columns({split: table(shards) for split, shards in splits.items()}, request)
+    train_shards = train_beside(files[0]) if len(tables) == 1 and not request.listing else []
+    return Tables(form, tables, request, table(train_shards) if train_shards else None)
 
 
 def split_files(files: Sequence[Path], request: Request) -> dict[str, list[Path]]:
-    """Returns each split's files: by the user's patterns, or by their names."""
+    """Returns each split's files, by the user's `splits` or `files` argument, or else by the files' names.
+
+    Raises:
+        DataError: If a pattern matches no file, a file is in no split, or there are several data sets.
+        ValueError: If `splits` gives patterns, but the path is not a folder.
+    """
     if not (listing := request.listing):
         if request.split_patterns:
-            raise ValueError(f"For splits by pattern, give the folder that {request.name} is in.")
+            raise ValueError(f"To give splits by pattern, load the folder that {request.name} is in.")
         return files_by_split(files, Path(os.path.commonpath([file.parent for file in files])))
-    paths, groups = {file: file.relative_to(listing.root).as_posix() for file in files}, {}
+    paths = {file: file.relative_to(listing.root).as_posix() for file in files}
+    groups: dict[str, list[Path]] = {}
     if request.split_patterns:
-        tests = {split: any_of(texts) for split, texts in request.split_patterns.items()}
+        tests = {split: any_of(patterns) for split, patterns in request.split_patterns.items()}
         groups = {split: [file for file in files if test(paths[file])] for split, test in tests.items()}
-        if empty := [split for split, own in groups.items() if not own]:
+        if empty := [split for split, shards in groups.items() if not shards]:
             raise DataError(f"No file in {listing.root} matches the pattern of the split {empty[0]}.")
-        if left := [paths[file] for file in {*files}.difference(*groups.values())]:
-            raise refusal(listing, left, {*paths.values()} - {*left}, "the splits that splits= gives")
+        if left := [paths[file] for file in set(files).difference(*groups.values())]:
+            raise refusal(listing, left, set(paths.values()) - set(left), "the splits that splits= gives")
     elif request.templates:
-        templates = [x for x in map(Template, request.templates["image"]) if "split" in x.names]
-        for template, file in itertools.product(templates, files):
-            if found := template.match(paths[file]):
-                groups.setdefault(found["split"], []).append(file)
+        for template, file in itertools.product(map(Template, request.templates["image"]), files):
+            if "split" in template.names and (match := template.match(paths[file])):
+                groups.setdefault(match["split"], []).append(file)
     if groups:
         return {split: groups[name] for split, name in named_splits(groups).items()}
     splits = files_by_split(files, listing.root)
     if not request.templates:
-        for own in splits.values():
-            _check_one_config([paths[file] for file in own], listing.root)
+        for shards in splits.values():
+            _check_one_dataset([paths[file] for file in shards], listing.root)
     return splits
 
 
-def _check_one_config(files: Sequence[str], root: Path) -> None:
-    """Refuses a split whose files lie in several folders, if each folder seems whole by itself."""
+def check_accounted_for(form: str, files: Collection[Path], request: Request) -> None:
+    """Raises an AmbiguityError if the folder has images or tables beside these files.
+
+    Shards that the user's `files` argument leaves out do not count.
+    """
+    if not (listing := request.listing):
+        return
+    claimed = {file.relative_to(listing.root).as_posix() for file in files}
+    claimed |= {f"{file.removesuffix('.tar')}.parquet" for file in claimed}  # img2dataset writes these.
+    if _has_hub_shard(files) and len(listing.photos) <= _MAX_FIGURES:
+        claimed.update(listing.photos)  # The Hugging Face Hub does not take these for data either.
+    shard_suffixes = tuple({file.suffix for file in files}) if request.templates else ()
+    if left := [file for file in leftovers(listing, claimed) if not file.endswith(shard_suffixes)]:
+        error = refusal(listing, left, claimed, form)
+        ignore = [escaped(file) for file in sorted(claimed.intersection(listing.others))]
+        fixes = [("If the photos are the data", {"ignore": ignore})] if listing.photos else []
+        raise AmbiguityError(error.cause, *error.fixes, *fixes)
+
+
+def _has_hub_shard(files: Collection[Path]) -> bool:
+    return any(HUB_SHARD.fullmatch(file.name) for file in files)
+
+
+def _check_one_dataset(files: Sequence[str], root: Path) -> None:
+    """Raises an AmbiguityError if a split's files lie in several folders that each seem complete."""
     names = [file.rpartition("/")[2] for file in files]
-    folders = sorted({file.rpartition("/")[0] for file in files if "=" not in file})  # not partitions
-    if len(folders) > 1 and (len(set(names)) < len(names) or all(map(HUB_SHARD.fullmatch, names))):
-        start, suffix = len(os.path.commonpath(folders)), names[0][names[0].rfind(".") :]
-        tops = sorted(
-            {folder[: (folder + "/").index("/", start + 1)] for folder in folders if len(folder) > start}
-        )
-        fixes = [(f"For {x}", {"files": f"{escaped(x)}/**/*{suffix}"}) for x in tops[:_MOST_CONFIGS_NAMED]]
-        raise AmbiguityError(
-            f"{root} holds several data sets: {', '.join(tops[:_MOST_CONFIGS_NAMED])}.",
-            *fixes,
-            ("To join them", {"files": f"**/*{suffix}"}),
-        )
+    folders = sorted({file.rpartition("/")[0] for file in files if "=" not in file})  # a=b/ is a partition.
+    each_seems_complete = len(set(names)) < len(names) or all(map(HUB_SHARD.fullmatch, names))
+    if len(folders) <= 1 or not each_seems_complete:
+        return
+    common = len(os.path.commonpath(folders))
+    # Each data set is named by the first folder below the part that all the paths share.
+    datasets = {folder[: f"{folder}/".index("/", common + 1)] for folder in folders if len(folder) > common}
+    shown = sorted(datasets)[:_MAX_DATASETS_SHOWN]
+    suffix = names[0][names[0].rfind(".") :]
+    raise AmbiguityError(
+        f"{root} holds several data sets: {', '.join(shown)}.",
+        *((f"For {folder}", {"files": f"{escaped(folder)}/**/*{suffix}"}) for folder in shown),
+        ("To join them", {"files": f"**/*{suffix}"}),
+    )
 
 
-def _check_whole(files: Sequence[Path]) -> None:
-    """Refuses shards that are numbered as in train-00000-of-00003 if some are missing."""
-    sets = collections.defaultdict[tuple[Path, int], dict[int, str]](dict)
+def _check_no_missing_shards(files: Sequence[Path]) -> None:
+    """Raises a DataError if shards that are numbered as train-00000-of-00003 is are not all present."""
+    series = collections.defaultdict[tuple[Path, int], dict[int, str]](dict)
     for file in files:
-        if shard := HUB_SHARD.fullmatch(file.name):
-            sets[file.parent / shard[1], int(shard[3])][int(shard[2])] = file.name
-    for (start, total), names in sets.items():
+        if match := HUB_SHARD.fullmatch(file.name):
+            series[file.parent / match[1], int(match[3])][int(match[2])] = file.name
+    for (prefix, total), names in series.items():
         if len(names) < total:
-            first = min({*range(int(total in names), total + 1)} - names.keys())
+            lowest = 1 if total in names else 0  # Some writers count from 1.
+            missing = min(set(range(lowest, total + 1)) - names.keys())
             present = ",".join(names.values())
-            pattern = start.with_name(f"{{{present}}}" if len(names) > 1 else present)
+            pattern = prefix.with_name(f"{{{present}}}" if len(names) > 1 else present)
             raise DataError(
-                f"Only {len(names)} of the {total} shards of {start} are there, and {first:05} is "
+                f"Only {len(names)} of the {total} shards of {prefix} are there, and {missing:05} is "
                 f"missing. Fetch them, or name those that you mean: ip.load({str(pattern)!r})"
             )
-
-
-def check_accounted_for(form: str, files: Collection[Path], request: Request) -> None:
-    """Refuses a folder that has images or tables beside these files. `files=` may leave shards out."""
-    if listing := request.listing:
-        claimed = {file.relative_to(listing.root).as_posix() for file in files}
-        claimed |= {f"{file.removesuffix('.tar')}.parquet" for file in claimed}  # img2dataset's notes
-        if (
-            any(HUB_SHARD.fullmatch(x.name) for x in files)
-            and len(listing.photos) <= _MOST_PICTURES_BESIDE_DATA
-        ):
-            claimed.update(listing.photos)  # A repository's figures are no data to the hub either.
-        suffixes = tuple({file.suffix for file in files}) if request.templates else ()
-        if left := [file for file in leftovers(listing, claimed) if not file.endswith(suffixes)]:
-            error = refusal(listing, left, claimed, form)
-            others = {"ignore": [escaped(file) for file in sorted(claimed & {*listing.others})]}
-            fixes = [("If the photos are the data", others)] if listing.photos else []
-            raise AmbiguityError(error.cause, *error.fixes, *fixes)

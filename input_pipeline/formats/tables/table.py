@@ -1,4 +1,8 @@
-"""Keeps one copy of a photo that several rows of a list name, as in a list with a row for each box."""
+"""Defines `Table`, the interface through which a format gives the rows of one split.
+
+A table yields batches of Arrow arrays, with the image files kept apart from the other columns. This module
+also has the helpers that convert values to and from Arrow, and reads stores whose rows share an image.
+"""
 
 import abc
 import contextlib
@@ -23,24 +27,23 @@ from input_pipeline.sources.arrays import ColumnSource
 from input_pipeline.store.columns import Column, PhotoColumn
 from input_pipeline.store.shards import Digester, write_shard
 
-# One split's rows, as a format reads them: batches of Arrow arrays, with the images kept apart.
-
-
-Array = Any  # a pyarrow.Array. Only a user's own files need pyarrow, so it is imported on first use.
+Array = Any  # A pyarrow.Array. Only a user's own files need pyarrow, so it is imported on first use.
 
 ROWS_PER_BATCH = 4096
-FOLDER_SPLIT = "(split)"  # a column that gives each row's split folder, and is never a field
+FOLDER_SPLIT = "(split)"  # The column that gives each row's split folder. It never becomes a field.
+FIRST_ROW = "photo/row"  # The stored column that gives the row which holds each row's image.
+_ROWS_PER_DIGEST_READ = 256
 
 
 class Batch(NamedTuple):
-    """Consecutive rows.
+    """Some consecutive rows of a table.
 
     Attributes:
-        size: How many there are.
-        values: The columns that hold no images. One that is absent counts as empty.
-        place: Names a row's file and line, for messages.
-        files: The columns of images that were asked for.
-        faults: Why each row that is known to be bad cannot be used.
+        size: The number of rows.
+        values: The columns that hold no images. A column that is absent counts as empty.
+        place: Returns a row's file and line, for messages.
+        files: The columns of images that were requested.
+        faults: The reason why each row that is known to be bad cannot be used.
     """
 
     size: int
@@ -49,7 +52,12 @@ class Batch(NamedTuple):
     files: Mapping[str, Sequence[PhotoFile | None]] = {}
     faults: Mapping[int, str] = {}
 
+    def column(self, name: str) -> Array:
+        """Returns one of `values`, or nulls if the batch lacks that column."""
+        return self.values[name] if name in self.values else arrow().nulls(self.size, arrow().string())
+
     def take(self, rows: np.ndarray) -> "Batch":
+        """Returns a batch of the rows with these indices."""
         chosen = rows.tolist()
         return Batch(
             len(chosen),
@@ -61,30 +69,36 @@ class Batch(NamedTuple):
 
 
 def unreadable(file: Path, kind: str, error: Exception) -> Batch:
-    """Returns the one bad row that stands for a file, or for the rest of one."""
+    """Returns a batch of one bad row, which stands for an unreadable file or for the unreadable end of one.
+
+    Args:
+        file: The file.
+        kind: The name of its format, such as "Parquet".
+        error: What reading it raised.
+    """
     return Batch(1, {}, lambda _: str(file), faults={0: why_unreadable(file, kind, error)})
 
 
 class Table(abc.ABC):
-    """One split. It is read more than once, and need not fit in memory.
+    """The rows of one split. A table is read more than once, and need not fit in memory.
 
     Attributes:
         sources: The files that hold its rows.
-        class_names: The names of the classes, for each column whose file declares them.
-        label: The label's columns, where the format knows them. It is empty if there are none.
-        roles: The columns that move with the image, where the format knows them.
-        mask_classes: How many classes the label maps are known to have, where they have no names.
+        class_names: The class names of each column whose file declares them.
+        label: The label's columns, or None if the format does not know them. It is empty if there are none.
+        kinds: The kind of each column that is paired with the image, if the format knows them.
         undigested: The columns that only annotate the examples, and are left out of the store's digest.
-        is_text: Whether numbers come as text.
-        keeps_types: Whether a float that is a whole number was still meant as a float.
+        num_mask_classes: How many classes the label maps have, if that is known and they have no names.
+        is_text: Whether numbers arrive as strings, as they do from a CSV file.
+        keeps_types: Whether the file has column types, so that a float such as 2.0 was meant as a float.
     """
 
     sources: Sequence[Path]
     class_names: Mapping[str, Sequence[str]] = {}
     label: Sequence[str] | None = None
-    roles: Mapping[str, Kind] = {}
+    kinds: Mapping[str, Kind] = {}
     undigested: Collection[str] = ()
-    mask_classes = 0
+    num_mask_classes = 0
     is_text = keeps_types = False
 
     @abc.abstractmethod
@@ -93,10 +107,18 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
-        """Yields every row. The `images` columns are not among the values, and are read only `with_files`.
+        """Yields every row, in batches.
 
-        Any other column of image files is given as nulls of a binary type.
+        Args:
+            images: The columns of images, which are left out of `Batch.values`. Any other column of image
+                files appears there as nulls of a binary type.
+            with_files: Whether to read the `images` columns into `Batch.files`.
         """
+
+    def first_values(self) -> Mapping[str, Array]:
+        """Returns the columns, other than images, of the first batch that has any."""
+        batches = self.batches(self.image_columns(), with_files=False)
+        return next((batch.values for batch in batches if batch.values), {})
 
     def sample(self, column: str) -> Iterator[PhotoFile]:
         """Yields a column's files, for a caller that may stop after a few."""
@@ -104,6 +126,7 @@ class Table(abc.ABC):
             yield from (file for file in batch.files.get(column, ()) if file and not file.fault)
 
     def stamp(self, images: Collection[str]) -> str:
+        """Returns a string that changes whenever the rows, or the files in the `images` columns, change."""
         return stamp_of(self.sources)
 
 
@@ -115,50 +138,43 @@ class Missing(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class PathTable(Table):
-    """A table in memory whose images are files of their own.
+    """A table that is held in memory, and whose images are separate files.
 
     Attributes:
         values: Its columns, other than `paths`.
-        paths: The columns of image files. The first is the image.
-        place: Names a row's line in a list. Without it, a row is named by its image.
-        faults: Why each bad row cannot be used.
-        version: What else its content depends on.
-        read_more: Reads the further columns of some rows, from files that are among `sources`.
-        find: Gives the files that one of `values` names.
+        paths: The columns of image files. The first is the main image.
+        place: Returns a row's file and line. Without it, messages name a row by its image.
+        faults: The reason why each bad row cannot be used.
+        version: Anything else that its content depends on. It becomes part of the stamp.
+        read_sidecars: Reads further columns for some rows, from files that are among `sources`.
+        find_files: Returns the files that a column of `values` names.
     """
 
-    values: Any  # a pyarrow.Table
+    values: Any  # A pyarrow.Table.
     paths: dict[str, Sequence[str | Missing]]
     sources: Sequence[Any] = ()
     place: Callable[[int], str] | None = None
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
     version: object = None
-    read_more: Callable[[range], Mapping[str, Array]] = lambda _: {}
-    find: Callable[[str], Sequence[str | Missing]] | None = None
+    read_sidecars: Callable[[range], Mapping[str, Array]] = lambda _: {}
+    find_files: Callable[[str], Sequence[str | Missing]] | None = None
 
     def __len__(self) -> int:
         return len(self.images)
 
     @property
     def images(self) -> Sequence[str | Missing]:
+        """The path of each row's main image."""
         return next(iter(self.paths.values()))
 
     def image_columns(self) -> list[str]:
         return list(self.paths)[:1]
 
     def paths_in(self, column: str) -> Sequence[str | Missing]:
-        if column not in self.paths and self.find:
-            self.paths[column] = self.find(column)
+        """Returns the paths of a column's files, finding them on first use."""
+        if column not in self.paths and self.find_files:
+            self.paths[column] = self.find_files(column)
         return self.paths[column]
-
-    def _place(self, row: int) -> str:
-        return self.place(row) if self.place else str(self.images[row])
-
-    def file(self, path: str | Missing, row: int) -> PhotoFile:
-        if isinstance(path, Missing):
-            return PhotoFile(self._place(row), 0, fault=path.reason)
-        file = PhotoFile.at(path)
-        return file._replace(place=f"{self.place(row)} ({path})") if self.place else file
 
     def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
         paths = {name: self.paths_in(name) for name in images} if with_files else {}
@@ -167,9 +183,9 @@ class PathTable(Table):
             values = {name: self.values[name][rows.start : rows.stop].combine_chunks() for name in names}
             yield Batch(
                 len(rows),
-                values | dict(self.read_more(rows)),
-                lambda row, start=rows.start: self._place(start + row),  # type: ignore[misc]
-                {name: [self.file(own[row], row) for row in rows] for name, own in paths.items()},
+                values | dict(self.read_sidecars(rows)),
+                functools.partial(self._describe_row, start=rows.start),
+                {name: [self._file(column[row], row) for row in rows] for name, column in paths.items()},
                 {row - rows.start: self.faults[row] for row in rows if row in self.faults},
             )
 
@@ -181,6 +197,15 @@ class PathTable(Table):
         paths = (path if isinstance(path, str) else "" for name in images for path in self.paths_in(name))
         return f"{stamp_of(self.sources)} {stamp_of(paths)} {self.version!a}"
 
+    def _describe_row(self, row: int, start: int = 0) -> str:
+        return self.place(start + row) if self.place else str(self.images[start + row])
+
+    def _file(self, path: str | Missing, row: int) -> PhotoFile:
+        if isinstance(path, Missing):
+            return PhotoFile(self._describe_row(row), 0, fault=path.reason)
+        file = PhotoFile.at(path)
+        return file._replace(place=f"{self.place(row)} ({path})") if self.place else file
+
 
 def arrow() -> Any:
     """Returns pyarrow, with its `compute` module loaded."""
@@ -189,27 +214,32 @@ def arrow() -> Any:
 
 
 def array_of(values: Sequence[Any]) -> Array:
-    """Returns Python's values as an array. Numbers among words become text; any other mixture, a struct."""
+    """Converts Python values to an Arrow array.
+
+    A mixture of numbers and strings becomes strings. Any other mixture that Arrow cannot hold becomes a
+    placeholder struct, which a store leaves out.
+    """
     pa = arrow()
     if any(isinstance(value, np.ndarray) for value in values):
         if len({getattr(value, "shape", None) for value in values}) == 1:
             return nested(np.stack(values))
         values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
     try:
-        return array if (array := pa.array(values)).null_count < len(array) else array.cast(pa.string())
+        array = pa.array(values)
+        return array if array.null_count < len(array) else array.cast(pa.string())
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError):
         if all(isinstance(value, str | int | float | None) for value in values):
-            return pa.array(
-                [x if x is None else str(x).encode(errors="replace") for x in values], pa.string()
-            )
+            strings = [None if value is None else str(value).encode(errors="replace") for value in values]
+            return pa.array(strings, pa.string())
         if not all(isinstance(value, list | None) for value in values):
-            return array_of([x if isinstance(x, list | None) else [x] for x in values])
+            return array_of([value if isinstance(value, list | None) else [value] for value in values])
         return pa.array([{"mixed": True}] * len(values))
 
 
 def nested(rows: np.ndarray) -> Array:
-    """Returns an array whose values are the rows."""
-    pa, flat = arrow(), rows.ravel().astype(rows.dtype.newbyteorder("="), copy=False)
+    """Converts a NumPy array to an Arrow array with one value for each row, using fixed-size lists."""
+    pa = arrow()
+    flat = rows.ravel().astype(rows.dtype.newbyteorder("="), copy=False)
     if flat.dtype.kind not in "biufU" or not flat.size:
         return array_of([{"unread": True}] * len(rows))
     array = array_of(flat.tolist()) if flat.dtype.kind == "U" else standard(pa.array(flat))
@@ -219,97 +249,106 @@ def nested(rows: np.ndarray) -> Array:
 
 
 def standard(array: Array) -> Array:
-    """Returns a file's column in the one type that is used here for each kind of value."""
-    pa, array = arrow(), getattr(array, "storage", array)
+    """Converts a file's column to the few Arrow types that this package handles.
+
+    Extension and dictionary arrays are unwrapped. Dates, decimals and the variants of string become plain
+    strings, and float16 becomes float32.
+    """
+    pa = arrow()
+    array = getattr(array, "storage", array)
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if pa.types.is_temporal(array.type) or pa.types.is_decimal(array.type):
-        return pa.array([None if x is None else str(x) for x in array.to_pylist()], pa.string())
+        return pa.array([None if value is None else str(value) for value in array.to_pylist()], pa.string())
     if pa.types.is_large_string(array.type) or pa.types.is_string_view(array.type):
         return array.cast(pa.string())
     return array.cast(pa.float32()) if pa.types.is_float16(array.type) else array
 
 
-def is_list(kind: Any) -> bool:
-    return arrow().types.is_nested(kind) and hasattr(kind, "value_type")
+def is_list(arrow_type: Any) -> bool:
+    """Returns whether an Arrow type is any of the list types."""
+    return arrow().types.is_nested(arrow_type) and hasattr(arrow_type, "value_type")
 
 
 def as_numpy(array: Array) -> np.ndarray | None:
-    """Returns nested lists of numbers as one array, or None if they are anything else or differ in shape."""
-    pa, shape = arrow(), [len(array)]
+    """Converts numbers, or nested lists of numbers of one shape, to NumPy. Returns None for anything else."""
+    pa = arrow()
+    shape = [len(array)]
     while is_list(array.type):
         lengths = pa.compute.unique(pa.compute.list_value_length(array)).to_pylist()
         if len(lengths) != 1 or not lengths[0]:
             return None
-        array, shape = array.flatten(), [*shape, lengths[0]]
-    kind = array.type
-    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+        array = array.flatten()
+        shape.append(lengths[0])
+    is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    if array.null_count or not (is_number or pa.types.is_boolean(array.type)):
         return None
-    return None if array.null_count else array.to_numpy(zero_copy_only=False).reshape(shape)
+    return array.to_numpy(zero_copy_only=False).reshape(shape)
 
 
 def plain(name: str) -> str:
-    """Returns a column's name without what varies in how people write it."""
+    """Returns a name in lower snake case, so that "ImageID" and "image id" both give "image_id"."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()).strip("_")
 
 
-# Keeps one copy of a photo that several rows of a list name, as in a list with a row for each box.
-#
-# The cached store has the photo in its first row only. The column FIRST_ROW points there from the others.
+def with_shared_images(stored: ColumnSource) -> ColumnSource:
+    """Returns a source in which every row has its image, given a store that keeps each image only once.
 
-
-FIRST_ROW = "photo/row"
-
-_ROWS_PER_READ = 256
-
-
-class _SharedPhotos(Column):
-    def __init__(self, photos: Column, first_rows: np.ndarray) -> None:
-        self._photos, self._first_rows, self.field = photos, first_rows, photos.field
-
-    def __len__(self) -> int:
-        return len(self._photos)
-
-    def read(self, ids: np.ndarray) -> np.ndarray:
-        return self._photos.read(self._first_rows[ids])
-
-    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
-        return self._photos.photo_sizes(self._first_rows[ids])
-
-
-def with_repeats(stored: ColumnSource) -> ColumnSource:
-    """Returns the source in which every row has its photo."""
+    Several rows may name one image, as in a table with a row for each box. The cached store then holds the
+    image in the first of those rows only, and the column FIRST_ROW points there from the others.
+    """
     first_rows = stored.columns[FIRST_ROW].read(np.arange(len(stored)))
     columns = {
-        name: _SharedPhotos(column, first_rows) if isinstance(column, PhotoColumn) else column
+        name: _SharedImageColumn(column, first_rows) if isinstance(column, PhotoColumn) else column
         for name, column in stored.columns.items()
         if name != FIRST_ROW
     }
     skipped = stored.info.skipped
-    of_bad_photos = np.flatnonzero(np.isin(first_rows, list(skipped))).tolist()
+    rows_with_bad_images = np.flatnonzero(np.isin(first_rows, list(skipped))).tolist()
     info = dataclasses.replace(
         stored.info,
         fields={name: column.field for name, column in columns.items()},
-        skipped={row: skipped[first_rows[row]] for row in of_bad_photos},
+        skipped={row: skipped[first_rows[row]] for row in rows_with_bad_images},
     )
-    # Saved positions hold the digest that a store with a copy in every row has. It is worked out once.
-    note = Path(str(info.store), f"digest-of-{stored.digest[:16]}")
+    # Saved positions hold the digest of a store with a copy in every row. It is computed once, and cached.
+    digest_file = Path(str(info.store), f"digest-of-{stored.digest[:16]}")
     try:
-        digest = note.read_text()
+        digest = digest_file.read_text()
     except OSError:
-        digest = _digest(columns, len(stored))
-        with contextlib.suppress(OSError), replacing(note) as partial:
+        digest = _store_digest(columns, len(stored))
+        with contextlib.suppress(OSError), replacing(digest_file) as partial:
             partial.write_text(digest)
-    return ColumnSource(columns, info, digest, functools.partial(with_repeats, stored))
+    return ColumnSource(columns, info, digest, functools.partial(with_shared_images, stored))
 
 
-def _digest(columns: dict[str, Column], size: int) -> str:
+class _SharedImageColumn(Column):
+    """Reads each row's image from the first row that has it."""
+
+    def __init__(self, images: Column, first_rows: np.ndarray) -> None:
+        self._images, self._first_rows = images, first_rows
+        self.field = images.field
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return self._images.read(self._first_rows[ids])
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        return self._images.photo_sizes(self._first_rows[ids])
+
+
+def _store_digest(columns: dict[str, Column], size: int) -> str:
+    """Returns the digest that a store of these columns would have, without keeping that store."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as scratch:
-        digester, file = Digester(scratch), Path(folder, "shard")
-        for ids in ranges(size, _ROWS_PER_READ):
+        digester = Digester(scratch)
+        file = Path(folder, "shard")
+        for ids in ranges(size, _ROWS_PER_DIGEST_READ):
             rows = {name: column.read(np.asarray(ids)) for name, column in columns.items()}
-            for photos in (each for each in rows.values() if each.dtype == PHOTO):
-                photos["data"], photos["path"] = (list(map(bytes, photos[x])) for x in ("data", "path"))
+            for values in rows.values():
+                if values.dtype == PHOTO:
+                    values["data"] = list(map(bytes, values["data"]))
+                    values["path"] = list(map(bytes, values["path"]))
             shard, fields = write_shard(file, 0, [rows])
             digester.add(file, shard, fields)
         return digester.finish(fields)

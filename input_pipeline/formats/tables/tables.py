@@ -1,6 +1,5 @@
-"""A data set whose splits are tables. It chooses their columns, and prepares a store of each."""
+"""Defines `Tables`, a data set whose splits are tables. It chooses columns and prepares the stores."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -24,9 +23,15 @@ from input_pipeline.formats.image_files import (
 from input_pipeline.formats.listing import bare_name
 from input_pipeline.formats.split_names import split_in
 from input_pipeline.formats.tables import columns
-from input_pipeline.formats.tables.labels import Faults, Labels, fit_labels
-from input_pipeline.formats.tables.survey import Column, Survey, as_field, stored_type, survey
-from input_pipeline.formats.tables.table import FIRST_ROW, Batch, PathTable, Table, arrow, with_repeats
+from input_pipeline.formats.tables.labels import Faults, Labels, infer_labels
+from input_pipeline.formats.tables.survey import (
+    ColumnSummary,
+    TableSummary,
+    stored_dtype,
+    summarize,
+    to_stored,
+)
+from input_pipeline.formats.tables.table import FIRST_ROW, Batch, PathTable, Table, with_shared_images
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.masks import MaskCoding, class_names_in
 from input_pipeline.schema import DataError, Field, Kind, LabelMapField, Rows
@@ -35,313 +40,385 @@ from input_pipeline.sources.roles import SEGMENTATION
 from input_pipeline.sources.source import Source
 from input_pipeline.store.shards import Contents, Input
 
-_RESERVED = ("id", "mask", "image", "label", "photo/form", "photo/path", FIRST_ROW)
+RowRef = tuple[Rows, int]  # The fields of a batch, and the index of one row in it.
+
+_RESERVED_NAMES = ("id", "mask", "image", "label", "photo/form", "photo/path", FIRST_ROW)
+_ARGUMENTS_IN_CACHE_KEY = ("class_names", "image", "label", "palette", "encoding", "group")
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Fields:
-    """How a split's columns, other than its images, become a store's fields."""
+    """Says how a split's columns, other than its images, become a store's fields.
+
+    Attributes:
+        labels: How to read "label", or None if the split has no labels.
+        dtypes: The dtype of each other column that a store can hold.
+        label_names: The class names of each field that has them.
+    """
 
     labels: Labels | None
-    types: Mapping[str, np.dtype]  # of the other columns that a store can hold
+    dtypes: Mapping[str, np.dtype]
     label_names: Mapping[str, Sequence[str]]
 
     @property
     def label_column(self) -> str | None:
+        """The column that "label" is read from, if that is a single column."""
         return self.labels.columns[0] if self.labels and len(self.labels.columns) == 1 else None
 
     def read(self, batch: Batch) -> tuple[Rows, Faults]:
-        """Returns a batch's fields, and the reason for each row that is bad."""
-        values = collections.defaultdict(lambda: arrow().nulls(batch.size, arrow().string()), batch.values)
+        """Returns a batch's fields, and the reason why each bad row cannot be used."""
         rows, faults = Rows(), Faults()
         if self.labels:
-            rows["label"], faults = self.labels.read(*(values[name] for name in self.labels.columns))
-        for name, dtype in self.types.items():
-            rows[field_name(name)] = as_field(values[name], dtype)
+            rows["label"], faults = self.labels.read(*map(batch.column, self.labels.columns))
+        for name, dtype in self.dtypes.items():
+            column = batch.column(name)
+            rows[_field_name(name)] = to_stored(column, dtype)
             if dtype.shape:
-                gaps = np.flatnonzero(values[name].is_null().to_numpy(zero_copy_only=False))
-                faults |= dict.fromkeys(gaps.tolist(), f"it has no {name!r}")
+                missing = np.flatnonzero(column.is_null().to_numpy(zero_copy_only=False))
+                faults |= dict.fromkeys(missing.tolist(), f"it has no {name!r}")
         return rows, faults | dict(batch.faults)
-
-
-def field_name(column: str) -> str:
-    return f"source_{column}" if column in _RESERVED else column
-
-
-def stacked_rows(parts: Sequence[Rows]) -> Rows:
-    """Joins what `Fields.read` gave for some rows, with text as NumPy's."""
-    rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return {name: array.astype(str) if array.dtype.hasobject else array for name, array in rows.items()}
-
-
-def _stack(picks: Sequence[tuple[Rows, int]]) -> Rows:
-    runs = (list(run) for _, run in itertools.groupby(picks, lambda pick: id(pick[0])))
-    return stacked_rows([{k: v[run[0][1] : run[-1][1] + 1] for k, v in run[0][0].items()} for run in runs])
 
 
 class Tables(Dataset):
     """A data set of a user's own files.
 
     Args:
-        form: What the files were taken for, such as "Parquet".
-        tables: One for each split.
+        form: What the files were taken for, such as "Parquet". It is logged, and is part of a store's stamp.
+        tables: The table of each split.
         request: `load`'s arguments.
-        train: For a held-out file that was loaded by its own path, the train split beside it.
+        train: The train split that lies beside a held-out file which was loaded by its own path. The held-out
+            file's classes are then numbered as the train split's are.
     """
 
     is_users_files = True
-    is_folder = False  # whether a layout made its tables, which then have no files or columns of their own
+    is_folder = False  # Whether a layout made the tables, so that they have no files or columns of their own.
 
     def __init__(
         self, form: str, tables: Mapping[str, Table], request: Request, train: Table | None = None
     ) -> None:
-        self._form, self._request, self._path = form, request, Path(str(request.path))
-        self.tables, self._surveys = dict(tables), dict[Table, Survey]()
-        if (
-            len(tables) == 1 and not request.listing
-        ):  # Files that were named are loaded, whatever their split.
-            ((own, table),) = tables.items()
-            self.tables, self.aliases = {"train": table}, {own: "train"}
-        self.splits, self._train = list(self.tables), self.tables.get("train") if train is None else train
+        self._form, self._request = form, request
+        self._path = Path(str(request.path))
+        self._summaries: dict[Table, TableSummary] = {}
+        self.tables = dict(tables)
+        if len(tables) == 1 and not request.listing:
+            # Files that the user named are loaded by default, whichever split their names suggest.
+            ((split, table),) = tables.items()
+            self.tables = {"train": table}
+            self.aliases = {split: "train"}
+        self.splits = list(self.tables)
+        self._train = self.tables.get("train") if train is None else train
 
     @property
     def name(self) -> str:
-        """That of its file or folder. A table takes that of the nearest above it that is not a split's."""
+        """The name of its file or folder. A name such as "train" or "data" gives way to the parent's."""
         if self.is_folder:
             return self._path.name
         names = (bare_name(path) for path in (self._path, *self._path.parents) if path.exists())
         return next((name for name in names if name not in ("", "data") and not split_in(name)), "data")
 
     def open(self, split: str, request: Request) -> Source:
-        table, described = (
-            self.tables[split],
-            ("class_names", "image", "label", "palette", "encoding", "group"),
-        )
+        table = self.tables[split]
         identity = [READER_VERSION, str(self._path), request.file_options.identity, request.ignore]
         identity += [repr((request.templates, request.splits, request.roles))]
-        identity += [getattr(request, name) for name in described]
+        identity += [getattr(request, name) for name in _ARGUMENTS_IN_CACHE_KEY]
 
         def fetch() -> Input:
-            stamps = [table.stamp([self.image_column(table)])]
-            for other in self._in_label_order():  # The others' labels and masks have a say in how it is read.
+            stamps = [table.stamp([self._image_column(table)])]
+            for other in self._tables_train_first():  # Their labels and masks affect how this split is read.
                 if table is not self._train:
                     stamps.append(stamp_of(other.sources))
-                if isinstance(other, PathTable) and (table.roles or request.roles):
-                    stamps.append(other.stamp(self._roles(other)))
-            stamp = digest_of(self._form, stamps)
-            # A store of the user's own must stand alone, so only one in the cache shares photos among rows.
-            return Input(stamp, functools.partial(self._contents, table, request.prepare is open_or_prepare))
+                if isinstance(other, PathTable) and (table.kinds or request.roles):
+                    stamps.append(other.stamp(self._paired_kinds(other)))
+            # A store that the user keeps must stand alone, so only a cached one shares images among rows.
+            is_cached = request.prepare is open_or_prepare
+            return Input(digest_of(self._form, stamps), functools.partial(self._contents, table, is_cached))
 
         source = request.prepare(self.name, split, identity, fetch=fetch, check=request.check_input)
-        return with_repeats(source) if FIRST_ROW in source.info.fields else source  # type: ignore[arg-type]
+        return with_shared_images(source) if FIRST_ROW in source.info.fields else source  # type: ignore[arg-type]
 
     def label_candidates(self) -> list[str]:
         """Returns the columns that could be the label."""
-        table = self._in_label_order()[0]
-        return columns.label_candidates(self._candidates(table), table.class_names)[0]
+        table = self._tables_train_first()[0]
+        return columns.label_candidates(self._eligible_columns(table), table.class_names)[0]
 
     def check_columns(self) -> None:
-        """Raises what preparing would, if a column of images needs a role."""
-        table = self._in_label_order()[0]
-        if any(map(columns.holds_images, self._candidates(table).values())):
+        """Raises the error that preparing would raise, if a column of images needs a role."""
+        table = self._tables_train_first()[0]
+        if any(map(columns.holds_images, self._eligible_columns(table).values())):
             self._label_columns(table)
 
-    def _in_label_order(self) -> list[Table]:
-        return [x for x in dict.fromkeys([self._train, *self.tables.values()]) if x is not None]
-
-    def image_column(self, table: Table) -> str:
-        fitting = [name for name in table.image_columns() if not columns.find(name, self._request.roles)]
-        return columns.image_column(fitting, self._request.image, self._place(table))
-
-    def _place(self, table: Table) -> Path:
-        return table.sources[0] if table.sources and not self.is_folder else self._path
-
-    def _roles(self, table: Table) -> dict[str, Kind]:
-        """Returns the role of each column that moves with the image. A held-out split may lack them."""
-        if table.roles or self.is_folder:
-            return dict(table.roles)
-        if not self._request.roles:
-            return {}
-        images = table.image_columns()
-        first = next((x.values for x in table.batches(images, with_files=False) if x.values), {})
-        present, roles = [*images, *first], self._request.roles.items()
-        if table is not self._train and not any(columns.find(name, present) for name, _ in roles):
-            return {}
-        return {columns.named(name, present, "role's"): role for name, role in roles}
-
-    def _survey(self, table: Table, counted: Sequence[str] = ()) -> Survey:
-        """Returns the table's survey, in which every value of the `counted` columns is counted."""
-        known = self._surveys.get(table)
-        if known is None or not all(known.columns.get(name, Column()).is_counted for name in counted):
-            wanted = [*counted, *table.class_names, *columns.given_labels(self._request.label or (), ())[:1]]
-            self._surveys[table] = known = survey(
-                table,
-                [self.image_column(table), *self._roles(table)],
-                lambda name: columns.is_named_label(name) or bool(columns.find(name, wanted)),
-            )
-        return known
-
-    def _candidates(self, table: Table) -> dict[str, Column]:
-        group = self._request.group
-        return {
-            k: v for k, v in self._survey(table).columns.items() if not (group and columns.find(k, [group]))
-        }
-
-    def _label_columns(self, table: Table) -> list[str]:
-        """A held-out split's are the train split's. It has none if it lacks them."""
-        own, given = self._candidates(table), self._request.label
-        is_first = table is self._train or self._train is None
-        if given is not None and (is_first or table.label != []):
-            asked = columns.given_labels(given, own)
-            if is_first:
-                return [columns.named(name, self._survey(table).columns, "label") for name in asked]
-        elif table.label is not None:
-            return list(table.label)
-        elif is_first or self._train is None or not self._is_readable(self._train):
-            return columns.label_column(own, table.class_names, self._place(table))
-        elif (evident := columns.label_candidates(own, table.class_names))[1] and (
-            columns.is_named_label(evident[0][0]) and evident[0][0] not in self._candidates(self._train)
-        ):
-            return evident[0]
-        else:
-            asked = self._label_columns(self._train)
-        found = [columns.find(name, self._survey(table).columns) for name in asked]
-        if all(found):
-            return list(filter(None, found))
-        in_train = self._survey(self._train).columns if self._train else {}
-        if new := columns.label_candidates({k: v for k, v in own.items() if k not in in_train}, ())[0]:
-            raise DataError(
-                f"{self._place(table)} lacks the label column {asked[found.index(None)]!r}, but has "
-                f"{new[0]!r}. If that is its label, rename it. Otherwise add an empty label column."
-            )
-        return []
-
-    def _is_readable(self, table: Table) -> bool:
-        """Loading another split says what is wrong with it."""
-        with contextlib.suppress(DataError, ValueError):
-            return self._survey(table).good_rows > 0
-        return False
-
-    def _labels(self, table: Table) -> Labels | None:
-        names = self._label_columns(table)
-        own = self._survey(table, names[:1]).columns
-        if not any(own[name].kind != "empty" or own[name].counts for name in names):
-            return None
-        declared, splits = table.class_names.get(names[0]), [own[names[0]]]
-        has_own_numbers = declared or (splits[0].kind == "int" and not isinstance(table, PathTable))
-        if table is not self._train and not has_own_numbers:
-            splits = []
-            for other in filter(self._is_readable, self._in_label_order()):
-                with contextlib.suppress(*(() if other in (table, self._train) else (DataError, ValueError))):
-                    if theirs := self._label_columns(other)[:1]:
-                        splits.append(self._survey(other, theirs).columns[theirs[0]])
-        given = self._request.class_names
-        if len(names) > 1 and not given and self._request.label is not None:
-            given = columns.given_labels(self._request.label, own)
-        return fit_labels(names, splits, declared, given, keeps_types=table.keeps_types)
-
     def fields(self, table: Table) -> Fields:
-        """Works out a split's fields, and logs what it has understood."""
-        labels, label_columns = self._labels(table), self._label_columns(table)
-        found = self._survey(table)
-        others = {k: v for k, v in sorted(found.columns.items()) if k not in label_columns}
-        types = {
-            k: dtype for k, v in others.items() if (dtype := stored_type(v, found.good_rows)) is not None
-        }
-        names = {field_name(name): table.class_names[name] for name in types if name in table.class_names}
+        """Works out a split's fields, and logs how its columns were understood."""
+        labels = self._labels(table)
+        label_columns = self._label_columns(table)
+        summary = self._summary(table)
+        dtypes, left_out = {}, []
+        for name, column in sorted(summary.columns.items()):
+            if name in label_columns:
+                continue
+            if (dtype := stored_dtype(column, summary.good_rows)) is not None:
+                dtypes[name] = dtype
+            elif column.type != "empty":
+                left_out.append(name)
+        names = {_field_name(name): table.class_names[name] for name in dtypes if name in table.class_names}
         if labels and labels.names:
             names["label"] = labels.names
         about = f"labels from {', '.join(map(repr, labels.columns))}" if labels else "no labels"
         if labels and labels.num_classes:
-            about += f"; {labels.num_classes:,} class{'es' if labels.num_classes > 1 else ''}"
+            about += f"; {labels.num_classes:,} {'classes' if labels.num_classes > 1 else 'class'}"
         message = "Took %s for %s: splits %s; images from %r; %s."
-        _log.info(message, self._path, self._form, ", ".join(self.splits), self.image_column(table), about)
-        if left_out := [name for name in others.keys() - types.keys() if others[name].kind != "empty"]:
-            _log.info("Left out what a store cannot hold: %s.", ", ".join(map(repr, sorted(left_out))))
-        return Fields(labels, types, names)
+        _log.info(message, self._path, self._form, ", ".join(self.splits), self._image_column(table), about)
+        if left_out:
+            _log.info("Left out the columns that a store cannot hold: %s.", ", ".join(map(repr, left_out)))
+        return Fields(labels, dtypes, names)
 
-    def _partners(self, table: Table, has_label: bool) -> tuple[Partners, dict[str, Sequence[str]]]:
-        """Returns the fields that move with the image, and the class names of those that are label maps."""
+    def _tables_train_first(self) -> list[Table]:
+        """Returns every table, in the order in which their classes are numbered."""
+        return [table for table in dict.fromkeys([self._train, *self.tables.values()]) if table is not None]
+
+    def _location(self, table: Table) -> Path:
+        """Returns the path by which messages name a table."""
+        return table.sources[0] if table.sources and not self.is_folder else self._path
+
+    def _image_column(self, table: Table) -> str:
+        candidates = [name for name in table.image_columns() if not columns.find(name, self._request.roles)]
+        return columns.image_column(candidates, self._request.image, self._location(table))
+
+    def _paired_kinds(self, table: Table) -> dict[str, Kind]:
+        """Returns the kind of each column that is paired with the image. A held-out split may lack them."""
+        if table.kinds or self.is_folder:
+            return dict(table.kinds)
+        if not (given := self._request.roles):
+            return {}
+        present = [*table.image_columns(), *table.first_values()]
+        if table is not self._train and not any(columns.find(name, present) for name in given):
+            return {}
+        return {columns.find_or_raise(name, present, "role's"): kind for name, kind in given.items()}
+
+    def _summary(self, table: Table, counted: Sequence[str] = ()) -> TableSummary:
+        """Returns a table's cached summary, in which every value of the `counted` columns is counted."""
+        cached = self._summaries.get(table)
+        if cached and all(
+            cached.columns[name].is_fully_counted for name in counted if name in cached.columns
+        ):
+            return cached
+        wanted = [*counted, *table.class_names, *columns.given_labels(self._request.label or (), ())[:1]]
+        self._summaries[table] = summarize(
+            table,
+            [self._image_column(table), *self._paired_kinds(table)],
+            count_all=lambda name: columns.is_named_label(name) or bool(columns.find(name, wanted)),
+        )
+        return self._summaries[table]
+
+    def _is_readable(self, table: Table) -> bool:
+        """Returns whether a table has usable rows. Its errors are left for when its own split is loaded."""
+        with contextlib.suppress(DataError, ValueError):
+            return self._summary(table).good_rows > 0
+        return False
+
+    def _eligible_columns(self, table: Table) -> dict[str, ColumnSummary]:
+        """Returns the columns among which the label is sought: all but the images and the group."""
+        group = [self._request.group] if self._request.group else []
+        summaries = self._summary(table).columns
+        return {name: column for name, column in summaries.items() if not columns.find(name, group)}
+
+    def _label_columns(self, table: Table) -> list[str]:
+        """Returns a split's label columns. A held-out split uses the train split's, if it has them."""
+        eligible = self._eligible_columns(table)
+        is_first = table is self._train or self._train is None
+        if self._request.label is not None and (is_first or table.label != []):
+            wanted = columns.given_labels(self._request.label, eligible)
+            if is_first:
+                return [columns.find_or_raise(name, self._summary(table).columns, "label") for name in wanted]
+            return self._held_out_label_columns(table, wanted)
+        if table.label is not None:
+            return list(table.label)
+        if self._train is None or table is self._train or not self._is_readable(self._train):
+            return columns.label_column(eligible, table.class_names, self._location(table))
+        names, is_certain = columns.label_candidates(eligible, table.class_names)
+        if (
+            is_certain
+            and columns.is_named_label(names[0])
+            and names[0] not in self._eligible_columns(self._train)
+        ):
+            return names
+        return self._held_out_label_columns(table, self._label_columns(self._train))
+
+    def _held_out_label_columns(self, table: Table, wanted: Sequence[str]) -> list[str]:
+        """Returns a held-out split's names for the train split's label columns, or [] if it is unlabelled."""
+        found = [columns.find(name, self._summary(table).columns) for name in wanted]
+        if all(found):
+            return list(filter(None, found))
+        in_train = self._summary(self._train).columns if self._train else {}
+        extra = {
+            name: column for name, column in self._eligible_columns(table).items() if name not in in_train
+        }
+        if candidates := columns.label_candidates(extra, ())[0]:
+            raise DataError(
+                f"{self._location(table)} lacks the label column {wanted[found.index(None)]!r}, but has "
+                f"{candidates[0]!r}. If that is its label, rename it. Otherwise add an empty label column."
+            )
+        return []
+
+    def _labels(self, table: Table) -> Labels | None:
+        """Returns how to read a split's labels, or None if it has none."""
+        names = self._label_columns(table)
+        summaries = self._summary(table, names[:1]).columns
+        if not any(summaries[name].has_values for name in names):
+            return None
+        first = summaries[names[0]]
+        declared = table.class_names.get(names[0])
+        is_already_numbered = declared or (first.type == "int" and not isinstance(table, PathTable))
+        splits = [first] if table is self._train or is_already_numbered else self._label_summaries(table)
+        given = self._request.class_names
+        if len(names) > 1 and not given and self._request.label is not None:
+            given = columns.given_labels(self._request.label, summaries)
+        return infer_labels(names, splits, declared, given, keeps_types=table.keeps_types)
+
+    def _label_summaries(self, table: Table) -> list[ColumnSummary]:
+        """Returns a summary of every split's first label column, to number a held-out table's classes."""
+        summaries = []
+        for other in filter(self._is_readable, self._tables_train_first()):
+            try:
+                if names := self._label_columns(other)[:1]:
+                    summaries.append(self._summary(other, names).columns[names[0]])
+            except (DataError, ValueError):
+                if other in (table, self._train):  # A fault in a third split does not stop this one.
+                    raise
+        return summaries
+
+    def _paired_fields(self, table: Table, has_label: bool) -> tuple[Partners, dict[str, Sequence[str]]]:
+        """Returns the fields that are paired with the image, and the class names of the label maps.
+
+        Each label map comes with the coding of its pixels, and each paired image with None.
+        """
         palette = self._request.palette
-        partners, label_names = dict[str, MaskCoding | None](), dict[str, Sequence[str]]()
-        for column, role in self._roles(table).items():
-            field = SEGMENTATION if role is LabelMapField and column in _RESERVED else field_name(column)
-            partners[field] = None
-            if role is LabelMapField:
-                names = None if has_label else self._request.class_names
-                names = class_names_in(palette) if palette else names or table.class_names.get(column)
-                samples = (x.sample(column) for x in self._in_label_order() if column in self._roles(x))
-                partners[field] = coding_of(samples, palette, len(names or ()) or table.mask_classes)
-                label_names |= {field: names} if names else {}
+        codings: dict[str, MaskCoding | None] = {}
+        label_names: dict[str, Sequence[str]] = {}
+        for column, kind in self._paired_kinds(table).items():
+            if kind is not LabelMapField:
+                codings[_field_name(column)] = None
+                continue
+            field = SEGMENTATION if column in _RESERVED_NAMES else column
+            given = None if has_label else self._request.class_names
+            names = class_names_in(palette) if palette else (given or table.class_names.get(column))
+            tables = (other for other in self._tables_train_first() if column in self._paired_kinds(other))
+            samples = (other.sample(column) for other in tables)
+            codings[field] = coding_of(samples, palette, len(names) if names else table.num_mask_classes)
+            if names:
+                label_names[field] = names
         if palette and table is self._train and not label_names:
             raise ValueError(f"palette is for masks, and {self._path} was loaded with none. Leave it out.")
-        return partners, label_names
+        return codings, label_names
 
-    def _contents(self, table: Table, may_share: bool) -> Contents:
-        fields, size, options = self.fields(table), self._survey(table).size, self._request.file_options
-        if not size:
-            raise DataError(f"{self._place(table)} holds no rows. Fetch or write it again.")
-        images = [self.image_column(table), *self._roles(table)]
-        partners, mask_names = self._partners(table, has_label=fields.labels is not None)
-        form, stored, shares = self._array_form(table, images[0]), None, False
-        if isinstance(table, PathTable) and not form:
-            paths = [path for path in table.images if isinstance(path, str)]
-            shares = may_share and len(set(paths)) < len(paths)
-            photos = list(map(PhotoFile.at, dict.fromkeys(paths) if shares else paths))
-            stored = bytes_per_photo(photos, options) * len(photos) / size if photos else None
-
-        def rows() -> Iterator[tuple[PhotoFile, tuple[Rows, int]]]:
-            first_rows, start = dict[tuple[str, ...], int](), 0
-            for batch in table.batches(images, with_files=True):
-                values, faults = fields.read(batch)
-                if shares:
-                    values[FIRST_ROW] = np.arange(start, start + batch.size, dtype=np.int32)
-                for row, own in enumerate(zip(*(_files_in(batch, name) for name in images), strict=True)):
-                    file = own[0]._replace(partners=own[1:]) if partners else own[0]
-                    if row in faults:
-                        file = file._replace(fault=faults[row])
-                    elif shares:
-                        first = first_rows.setdefault(tuple(each.path for each in own), start + row)
-                        file, values[FIRST_ROW][row] = file._replace(is_repeat=first < start + row), first
-                    yield file, (values, row)
-                start += batch.size
-
-        what = "files" if isinstance(table, PathTable) and not table.place else "rows"
-        return Contents(
-            image_pieces(rows(), _stack, options, form, partners),
-            size,
-            {**fields.label_names, **mask_names},
-            str(self._place(table) if len(table.sources) == 1 else self._path),
-            f"Checking {what}",
-            functools.partial(refuse_bad_files, options, size, what=what),
-            num_classes=fields.labels.num_classes if fields.labels else None,
-            bytes_per_photo=stored,
-            roles=roles_of(partners),
-            label_column=None if table.label and self.is_folder else fields.label_column,
-            undigested=list(map(field_name, table.undigested)),
-        )
-
-    def _array_form(self, table: Table, column: str) -> Field | None:
-        """Returns the form of the arrays that its images are stored as, or None for photos."""
-        first, options = next(table.sample(column), PhotoFile("", 0)), self._request.file_options
+    def _array_field(self, table: Table, column: str) -> Field | None:
+        """Returns the shape and dtype of the images if they are stored decoded, or None if they are not."""
+        options = self._request.file_options
+        first = next(table.sample(column), PhotoFile("", 0))
         if options.store_size and isinstance(first.data, np.ndarray):
             raise ValueError("store_size is for image files, not for arrays. Resize them in the transform.")
         if options.keep_depth or isinstance(first.data, np.ndarray) or first.path.lower().endswith(".npy"):
-            return checked_layout(usual_form(table.sample(column), options), self._place(table))
-        is_of_files = isinstance(table, PathTable) or options.store_size
-        return None if is_of_files else thumbnail_form(table.sample(column))
+            return checked_layout(usual_form(table.sample(column), options), self._location(table))
+        if isinstance(table, PathTable) or options.store_size:
+            return None
+        return thumbnail_form(table.sample(column))
+
+    def _contents(self, table: Table, may_share_images: bool) -> Contents:
+        """Returns what the split's store will hold."""
+        options = self._request.file_options
+        fields = self.fields(table)
+        size = self._summary(table).size
+        if not size:
+            raise DataError(f"{self._location(table)} holds no rows. Fetch or write it again.")
+        images = [self._image_column(table), *self._paired_kinds(table)]
+        paired, mask_names = self._paired_fields(table, has_label=fields.labels is not None)
+        array_field = self._array_field(table, images[0])
+        share_images, bytes_per_row = False, None
+        if isinstance(table, PathTable) and not array_field:
+            paths = [path for path in table.images if isinstance(path, str)]
+            share_images = may_share_images and len(set(paths)) < len(paths)
+            if files := list(map(PhotoFile.at, dict.fromkeys(paths) if share_images else paths)):
+                bytes_per_row = bytes_per_photo(files, options) * len(files) / size
+        what = "files" if isinstance(table, PathTable) and not table.place else "rows"
+        return Contents(
+            image_pieces(
+                _examples(table, images, fields, share_images), _gather, options, array_field, paired
+            ),
+            size,
+            {**fields.label_names, **mask_names},
+            str(self._location(table) if len(table.sources) == 1 else self._path),
+            f"Checking {what}",
+            functools.partial(refuse_bad_files, options, size, what=what),
+            num_classes=fields.labels.num_classes if fields.labels else None,
+            bytes_per_photo=bytes_per_row,
+            roles=roles_of(paired),
+            label_column=None if table.label and self.is_folder else fields.label_column,
+            undigested=list(map(_field_name, table.undigested)),
+        )
+
+
+def _examples(
+    table: Table, images: Sequence[str], fields: Fields, share_images: bool
+) -> Iterator[tuple[PhotoFile, RowRef]]:
+    """Yields each row's image file, and a reference to its other fields.
+
+    Args:
+        table: The table.
+        images: The column of the main image, and then those that are paired with it.
+        fields: How to read the other columns.
+        share_images: Whether a row that repeats an earlier row's files points to that row, with FIRST_ROW.
+    """
+    first_rows: dict[tuple[str, ...], int] = {}
+    start = 0
+    for batch in table.batches(images, with_files=True):
+        values, faults = fields.read(batch)
+        if share_images:
+            values[FIRST_ROW] = np.arange(start, start + batch.size, dtype=np.int32)
+        for row, files in enumerate(zip(*(_files_in(batch, name) for name in images), strict=True)):
+            image = files[0]._replace(partners=files[1:]) if len(files) > 1 else files[0]
+            if row in faults:
+                image = image._replace(fault=faults[row])
+            elif share_images:
+                first_row = first_rows.setdefault(tuple(file.path for file in files), start + row)
+                values[FIRST_ROW][row] = first_row
+                image = image._replace(is_repeat=first_row < start + row)
+            yield image, (values, row)
+        start += batch.size
 
 
 def _files_in(batch: Batch, column: str) -> list[PhotoFile]:
+    """Returns a column's files. A row that has none gets a placeholder that carries the fault."""
     files = batch.files.get(column) or [None] * batch.size
-    return [x or PhotoFile(batch.place(row), 0, fault=f"it has no {column!r}") for row, x in enumerate(files)]
+    fault = f"it has no {column!r}"
+    return [file or PhotoFile(batch.place(row), 0, fault=fault) for row, file in enumerate(files)]
 
 
-def checked_layout(form: Field, file: Path) -> Field:
+def _gather(refs: Sequence[RowRef]) -> Rows:
+    """Returns the fields of some consecutive rows, taking one slice from each batch that they span."""
+    parts = []
+    for _, group in itertools.groupby(refs, key=lambda ref: id(ref[0])):
+        run = list(group)
+        (values, first), (_, last) = run[0], run[-1]
+        parts.append({name: array[first : last + 1] for name, array in values.items()})
+    return stacked_rows(parts)
+
+
+def stacked_rows(parts: Sequence[Rows]) -> Rows:
+    """Concatenates results of `Fields.read`, and converts their Python strings to NumPy strings."""
+    rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: array.astype(str) if array.dtype.hasobject else array for name, array in rows.items()}
+
+
+def _field_name(column: str) -> str:
+    return f"source_{column}" if column in _RESERVED_NAMES else column
+
+
+def checked_layout(field: Field, file: Path) -> Field:
+    """Returns `field`, or raises a DataError that names `file` if images cannot have its shape and dtype."""
     try:
-        standard_images(np.empty((0, *form.shape), form.dtype))
+        standard_images(np.empty((0, *field.shape), field.dtype))
     except ValueError as error:
         raise DataError(f"In {file}, {error}") from None
-    return form
+    return field

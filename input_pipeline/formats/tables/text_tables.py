@@ -1,4 +1,8 @@
-"""Reads a CSV, TSV, JSON Lines or Parquet list into an Arrow table, however a spreadsheet saved it."""
+"""Reads a whole CSV, TSV, JSON Lines or Parquet file into an Arrow table.
+
+A CSV file may be as any spreadsheet saves it: with one of several separators, with a title above its header
+or with no header, and with decimal commas.
+"""
 
 import csv
 import io
@@ -17,146 +21,171 @@ from input_pipeline.formats.tables.table import array_of, arrow, standard
 from input_pipeline.io.packages import require
 from input_pipeline.schema import DataError
 
-LINES_LOOKED_AT = 50
+LINES_SAMPLED = 50
 _SEPARATORS = [",", ";", "\t", "|"]
-_SPACE_AFTER_A_PHOTO = re.compile(rf"({'|'.join(map(re.escape, PHOTO_SUFFIXES))}) +[^\s,;|]", re.IGNORECASE)
+_SPACE_AFTER_IMAGE = re.compile(rf"({'|'.join(map(re.escape, PHOTO_SUFFIXES))}) +[^\s,;|]", re.IGNORECASE)
 _DECIMAL_COMMA = r"^-?(\d+|\d{1,3}([.\s\x{a0}\x{202f}]\d{3})+),\d+$"
-_QUOTATION = re.compile(r'\t"[^"\t\r\n]+"[^"\t\r\n]')
+_CELL_STARTING_WITH_QUOTE = re.compile(r'\t"[^"\t\r\n]+"[^"\t\r\n]')
 
 Cells = Sequence[str]
 
 
-class Sheet(NamedTuple):
-    """A list's rows.
+class ParsedTable(NamedTuple):
+    """The rows of a table file.
 
     Attributes:
         values: A pyarrow.Table, whose columns are named in lower case.
-        lines: Each row's number in the file.
-        faults: Why each bad row cannot be used.
-        is_text: Whether numbers come as text.
-        unit: What `lines` counts.
+        line_numbers: Each row's number in the file.
+        faults: The reason why each bad row cannot be used.
+        is_text: Whether numbers arrive as strings.
+        is_parquet: Whether the file has column types, and rows instead of lines.
     """
 
     values: Any
-    lines: Sequence[int]
+    line_numbers: Sequence[int]
     faults: Mapping[int, str] = {}
     is_text: bool = False
-    unit: str = "line"
+    is_parquet: bool = False
 
 
-def read_sheet(file: Path, encoding: str | None, first_row: Callable[[Sequence[Cells]], int]) -> Sheet:
-    """Reads a list. `first_row` finds, among the top lines of a CSV, the first that is data."""
+def read_table(file: Path, encoding: str | None, find_data: Callable[[Sequence[Cells]], int]) -> ParsedTable:
+    """Reads a table file, in the format that its suffix gives.
+
+    Args:
+        file: The file.
+        encoding: The encoding of its text, or None to detect it.
+        find_data: Given the first lines of a CSV file, returns the index of the first one that is data.
+
+    Raises:
+        DataError: If the file cannot be parsed, or two columns have one name.
+    """
     if file.suffix.lower() in PARQUET:
-        return _parquet(file)
+        return _read_parquet(file)
     text = read_text(file, encoding)
     if file.suffix.lower() in (".jsonl", ".ndjson"):
-        return _json_lines(text)
-    separator = _separator(file, text)
-    numbers, lines = _csv_lines(file, text, separator)
-    top = [list(map(_bare, cells)) for cells in lines[:LINES_LOOKED_AT]]
-    if (first := first_row(top)) >= len(lines):
-        return Sheet(arrow().table({}), [])
-    names, start = _header(file, top, first, numbers)
-    rows, faults = lines[start:], dict[int, str]()
-    if not names:
-        names = [f"column {n + 1}" for n in range(max(map(len, rows)))]
-    elif max(map(len, rows), default=0) > len(names):
-        fault = (
-            f"it has more cells than the header's {len(names)}; put a cell that holds the separator in quotes"
-        )
-        faults = {row: fault for row, cells in enumerate(rows) if any(map(_bare, cells[len(names) :]))}
+        return _parse_json_lines(text)
+    return _parse_csv(file, text, find_data)
+
+
+def _parse_csv(file: Path, text: str, find_data: Callable[[Sequence[Cells]], int]) -> ParsedTable:
+    separator = _detect_separator(file, text)
+    line_numbers, lines = _csv_lines(file, text, separator)
+    top = [list(map(_strip_cell, cells)) for cells in lines[:LINES_SAMPLED]]
+    first_data = find_data(top)
+    if first_data >= len(lines):
+        return ParsedTable(arrow().table({}), [])
+    names, start = _find_header(file, top, first_data, line_numbers)
+    rows = lines[start:]
+    width = max(map(len, rows), default=0)
+    names = names or [f"column {index + 1}" for index in range(width)]
+    faults = {}
+    if width > len(names):
+        fault = f"it has more cells than the header's {len(names)}; quote any cell that holds the separator"
+        faults = {row: fault for row, cells in enumerate(rows) if any(map(_strip_cell, cells[len(names) :]))}
     columns = itertools.chain(itertools.zip_longest(*rows, fillvalue=""), itertools.repeat([""] * len(rows)))
-    values = {name: _cleaned(cells, separator) for name, cells in zip(names, columns, strict=False)}
-    return Sheet(arrow().table(values), numbers[start:], faults, is_text=True)
+    values = {name: _string_column(cells, separator) for name, cells in zip(names, columns, strict=False)}
+    return ParsedTable(arrow().table(values), line_numbers[start:], faults, is_text=True)
 
 
-def _separator(file: Path, text: str) -> str:
-    top = "".join(itertools.islice(io.StringIO(text[:100_000].replace("\0", ""), None), LINES_LOOKED_AT))
+def _detect_separator(file: Path, text: str) -> str:
+    top = "".join(itertools.islice(io.StringIO(text[:100_000].replace("\0", ""), None), LINES_SAMPLED))
     dialect = require("clevercsv").Detector().detect(top, delimiters=_SEPARATORS)
     if separator := getattr(dialect, "delimiter", None):
         return separator
-    return " " if _SPACE_AFTER_A_PHOTO.search(top) else "\t" if file.suffix.lower() == ".tsv" else ","
+    if _SPACE_AFTER_IMAGE.search(top):
+        return " "
+    return "\t" if file.suffix.lower() == ".tsv" else ","
 
 
 def _csv_lines(file: Path, text: str, separator: str) -> tuple[list[int], list[Cells]]:
-    """Returns the lines that are not empty, and their numbers."""
-    # Tabs need no quotes, so a caption may well begin with a quotation.
-    is_unquoted = separator == "\t" and _QUOTATION.search(text)
+    """Returns the numbers of the lines that are not empty, and their cells."""
+    # Cells between tabs need no quoting, so a caption may simply begin with a quotation.
+    is_unquoted = separator == "\t" and _CELL_STARTING_WITH_QUOTE.search(text)
     quoting: Any = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
     source = io.StringIO(text.replace("\0", ""), None)
     reader = csv.reader(source, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
-    numbers, lines, number = list[int](), list[Cells](), 1
+    line_numbers, lines = list[int](), list[Cells]()
+    number = 1
     try:
         for cells in reader:
-            if any(map(_bare, cells)):
-                numbers.append(number)
+            if any(map(_strip_cell, cells)):
+                line_numbers.append(number)
                 lines.append(tuple(cells))
             number = reader.line_num + 1
     except csv.Error as error:
         raise DataError(
-            f"{file}, line {number}: {error}. Close its quotes, and write a quote within a cell as two."
+            f"{file}, line {number}: {error}. Close its quotes, and double any quote inside a cell."
         ) from None
-    return numbers, lines
+    return line_numbers, lines
 
 
-def _bare(cell: str) -> str:
-    return "" if (text := cell.strip()) == "#N/A" else text
+def _strip_cell(cell: str) -> str:
+    text = cell.strip()
+    return "" if text == "#N/A" else text
 
 
-def _cleaned(cells: Cells, separator: str) -> Any:
+def _string_column(cells: Cells, separator: str) -> Any:
     pa = arrow()
-    column = pa.compute.utf8_normalize(pa.array(list(map(_bare, cells)), pa.string()), "NFC")
+    column = pa.compute.utf8_normalize(pa.array(list(map(_strip_cell, cells)), pa.string()), "NFC")
     if separator != ";":
         return column
-    # Spreadsheets separate with semicolons where the comma is the decimal mark.
+    # Spreadsheets separate cells with semicolons in locales whose decimal mark is the comma.
     digits = pa.compute.replace_substring_regex(column, r"[^-\d,]", "")
     is_number = pa.compute.match_substring_regex(column, _DECIMAL_COMMA)
     return pa.compute.if_else(is_number, pa.compute.replace_substring(digits, ",", "."), column)
 
 
-def _header(file: Path, top: Sequence[Cells], first: int, numbers: Sequence[int]) -> tuple[list[str], int]:
-    """Returns the columns' names, if there are any, and the first row of data.
+def _find_header(
+    file: Path, top: Sequence[Cells], first_data: int, line_numbers: Sequence[int]
+) -> tuple[list[str], int]:
+    """Returns the columns' names, which are empty if there is no header, and the first line of data.
 
-    The header lies just above the data, and under any title.
+    The header lies above the data and below any title. A title is told apart by having only one cell.
     """
     filled = [sum(map(bool, cells)) for cells in top]
-    least = min(statistics.mode(filled[first:] or [1]), 2)
-    # pandas leaves its index column's name empty.
-    above = [x for x in range(first) if filled[x] + (not top[x][0] and len(top[x]) == 2) >= least]
-    if not above:
-        return [], first
-    header = max(above, key=lambda place: (any(map(is_named_image, top[place])), place))
-    names = [cell.casefold() or f"unnamed {n + 1}" for n, cell in enumerate(top[header])]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise DataError(f"{file}, line {numbers[header]}: two columns are called {twice[0]!r}. Rename one.")
+    min_filled = min(statistics.mode(filled[first_data:] or [1]), 2)
+
+    def may_be_header(line: int) -> bool:
+        has_pandas_index = len(top[line]) == 2 and not top[line][0]  # pandas leaves that column unnamed.
+        return filled[line] + int(has_pandas_index) >= min_filled
+
+    candidates = list(filter(may_be_header, range(first_data)))
+    if not candidates:
+        return [], first_data
+    header = max(candidates, key=lambda line: (any(map(is_named_image, top[line])), line))
+    names = [cell.casefold() or f"unnamed {index + 1}" for index, cell in enumerate(top[header])]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DataError(
+            f"{file}, line {line_numbers[header]}: two columns are called {repeated[0]!r}. Rename one."
+        )
     return names, header + 1
 
 
-def _json_lines(text: str) -> Sheet:
-    records, numbers, faults = list[dict[str, Any]](), list[int](), dict[int, str]()
+def _parse_json_lines(text: str) -> ParsedTable:
+    records, line_numbers, faults = list[dict[str, Any]](), list[int](), dict[int, str]()
     for number, line in enumerate(io.StringIO(text, None), 1):
         if not line.strip():
             continue
         try:
-            if not isinstance(record := json.loads(line), dict):
+            record = json.loads(line)
+            if not isinstance(record, dict):
                 raise ValueError(f"it is a {type(record).__name__}")
         except (ValueError, RecursionError) as error:
-            record, reason = {}, getattr(error, "msg", error)
-            faults[len(records)] = f"each line must be one JSON object ({reason})"
+            record = {}
+            faults[len(records)] = f"each line must be one JSON object ({getattr(error, 'msg', error)})"
         records.append({key.strip().casefold(): value for key, value in record.items()})
-        numbers.append(number)
-    pa, names = arrow(), dict.fromkeys(name for record in records for name in record)
-    values = {name: array_of([record.get(name) for record in records]) for name in names}
-    values |= {
-        k: pa.compute.utf8_normalize(v, "NFC") for k, v in values.items() if pa.types.is_string(v.type)
-    }
-    return Sheet(pa.table(values), numbers, faults)
+        line_numbers.append(number)
+    pa, values = arrow(), {}
+    for name in dict.fromkeys(name for record in records for name in record):
+        column = array_of([record.get(name) for record in records])
+        values[name] = pa.compute.utf8_normalize(column, "NFC") if pa.types.is_string(column.type) else column
+    return ParsedTable(pa.table(values), line_numbers, faults)
 
 
-def _parquet(file: Path) -> Sheet:
+def _read_parquet(file: Path) -> ParsedTable:
     try:
         table = require("pyarrow.parquet").ParquetFile(file).read()
     except (OSError, ValueError, arrow().ArrowException) as error:
         raise DataError(f"{file}: {why_unreadable(file, 'Parquet', error)}. Fetch it again.") from None
     values = {name.casefold(): standard(table[name].combine_chunks()) for name in table.column_names}
-    return Sheet(arrow().table(values), range(len(table)), unit="row")
+    return ParsedTable(arrow().table(values), range(len(table)), is_parquet=True)

@@ -1,4 +1,4 @@
-"""Folders as downloads leave them."""
+"""Tests split and class folders, laid out as downloaded data sets usually are."""
 
 import pytest
 

@@ -311,7 +311,7 @@ def test_a_refusal_prints_a_call_that_loads_it(root, files, choice, size, fields
     ],
     ids=["JPEG", "half the size", "super-resolution"],
 )
-def test_partners_that_could_not_be_loaded_as_they_are_never_become_classes(root, files):
+def test_paired_files_that_could_not_be_loaded_as_they_are_never_become_classes(root, files):
     with pytest.raises(ip.DataError, match="that pair with"):
         ip.load(write(root, files))
 

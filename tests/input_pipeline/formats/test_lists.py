@@ -53,7 +53,7 @@ def with_labels(header, *cells):
         *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
     ],
 )
-def test_a_list_as_a_spreadsheet_saves_it(root, text):
+def test_a_table_as_a_spreadsheet_saves_it(root, text):
     clean, other = loaded(root, CLEAN), loaded(root, text, "other.CSV")
     assert (other.digest, other.info.class_names, labels(other)) == (clean.digest, ["café", "dog"], [0, 1, 0])
     assert other.paths(2) == str(root / "images/010.jpg")
@@ -132,7 +132,7 @@ def test_every_bad_row_is_reported_with_its_line_and_can_be_skipped(root):
         (with_labels("age", 1.5, "nan", 3), "line 3.*must be a number"),
     ],
 )
-def test_a_list_that_cannot_be_used(root, text, message):
+def test_a_table_that_cannot_be_used(root, text, message):
     with pytest.raises(ip.DataError, match=message):
         loaded(root, text)
 
@@ -185,7 +185,7 @@ def test_metadata_in_split_folders_keeps_the_class_folders_and_gives_captions(tm
         source.column("text", [0, -1])
 
 
-def test_json_lines_with_lists_of_words_and_a_bad_line(root):
+def test_json_lines_with_lists_of_string_labels_and_a_bad_line(root):
     text = '{"image": 1, "labels": ["b", "a"], "id": 12345678901}\n{oops\n{"image": 2, "labels": []}\n'
     with pytest.raises(ip.DataError, match="line 2: each line must be one JSON object"):
         loaded(root, text, "a.jsonl")
@@ -193,14 +193,14 @@ def test_json_lines_with_lists_of_words_and_a_bad_line(root):
     assert labels(source) == [[1, 1], [0, 0]] and source.column("source_id").tolist() == ["12345678901", ""]
 
 
-def test_a_changed_list_or_photo_is_prepared_again(root):
+def test_a_changed_table_or_photo_is_prepared_again(root):
     first = loaded(root, CLEAN).digest
     write_photos(root, ["x.jpg", "y.jpg", "images/001.jpg"])
     assert ip.load(root / "list.csv").digest != first
     assert labels(loaded(root, CLEAN.replace("dog", "ant"))) == [1, 0, 1]
 
 
-def test_a_list_beside_class_folders_decides_only_if_it_names_a_label(tmp_path):
+def test_a_table_beside_class_folders_decides_only_if_it_names_a_label(tmp_path):
     write_photos(root := tmp_path / "set", ["a/1.jpg", "b/2.jpg"])
     write_files(root, {"labels.csv": b"id,kind\n1,x\n2,y\n"})
     assert load_as_advised(root, "are the folders").info.class_names == ["a", "b"]
@@ -209,7 +209,7 @@ def test_a_list_beside_class_folders_decides_only_if_it_names_a_label(tmp_path):
     assert ip.load(root).info.class_names == ["x", "y"]
 
 
-def test_lists_of_paths_give_the_splits_and_class_folders_the_labels(tmp_path):
+def test_tables_of_paths_give_the_splits_and_class_folders_the_labels(tmp_path):
     write_photos(root := tmp_path / "set", ["a/1.jpg", "b/2.jpg", "b/3.jpg"])
     write_files(root, {"train.csv": b"image\nb/2.jpg\na/1.jpg\n"})
     with pytest.raises(ip.DataError, match=r"3\.jpg"):
@@ -252,7 +252,7 @@ def test_metadata_with_other_labels_must_name_every_photo(tmp_path):
     ],
 )
 @pytest.mark.parametrize("name", ["", "labels.csv"])
-def test_one_list_over_split_folders_keeps_them_apart(tmp_path, photos, text, name):
+def test_one_table_over_split_folders_keeps_them_apart(tmp_path, photos, text, name):
     write_photos(root := tmp_path / "set", photos)
     write_files(root, {"labels.csv": text.encode()})
     source = ip.load(root / name, "train+test")
@@ -324,7 +324,7 @@ def test_a_split_column_of_numbers_is_refused(root):
     assert len(load_as_advised(root / "list.csv", "a split of each name")) == 2
 
 
-def test_lists_loaded_one_by_one_number_their_words_alike(root):
+def test_tables_loaded_one_by_one_number_their_classes_alike(root):
     write_files(root, {"train.csv": with_labels("label", "ant", "bee", "cat").encode()})
     assert labels(loaded(root, "id,class\n2,cat\n10,bee\n", "test.csv")) == [2, 1]
     assert labels(ip.load(root, "test")) == [2, 1]
@@ -355,13 +355,13 @@ def test_encoding_overrides_the_choice(root):
         loaded(root, data, encoding="utf8")
 
 
-def test_a_list_parted_by_spaces_and_a_gap_among_numbers(root):
+def test_a_table_separated_by_spaces_and_a_missing_value_among_numbers(root):
     assert labels(loaded(root, "images/001.jpg  0.5   \nimages/002.jpg  1\n", "list.txt")) == [0.5, 1]
     weights = loaded(root, with_labels("label,weight", "0,1.5", "1,n/a", "1,2")).column("weight")
     np.testing.assert_array_equal(weights, [1.5, np.nan, 2])
 
 
-def test_a_list_finds_photos_in_a_folder_beside_its_own(root):
+def test_a_table_finds_photos_in_a_folder_beside_its_own(root):
     assert labels(loaded(root, "Filename,Label\n001.jpg,2\n002.jpg,0\n", "labels/train_subset0.csv")) == [
         2,
         0,
@@ -369,7 +369,7 @@ def test_a_list_finds_photos_in_a_folder_beside_its_own(root):
 
 
 @pytest.mark.parametrize("start", ["{}/", "/elsewhere/", ""])
-def test_a_missing_photo_is_not_replaced_by_a_namesake(tmp_path, start):
+def test_a_missing_photo_is_not_replaced_by_another_of_the_same_name(tmp_path, start):
     write_photos(root := tmp_path / "a/set", ["cat/1.png", "1.png", "../dog/1.png"])
     with pytest.raises(ip.DataError, match=r"no file .*dog/1\.png"):
         loaded(root, "image,label\n{0}cat/1.png,cat\n{0}dog/1.png,dog\n".format(start.format(root)))
@@ -403,7 +403,7 @@ def test_a_held_out_split_has_the_kind_of_label_that_train_has(root):
     assert ip.load(root, "test").column("label").dtype == np.float32
 
 
-def test_captions_between_tabs_and_large_numbers_with_a_gap_keep_their_text(root):
+def test_captions_between_tabs_and_large_numbers_with_a_missing_value_keep_their_text(root):
     text = 'id\tlabel\ttext\tvisit\n1\t0\t"Sunset" at sea\t20240003\n2\t1\tplain\t\n'
     source = loaded(root, text, "a.tsv")
     assert (source[0]["text"], source.column("visit").tolist()) == ('"Sunset" at sea', ["20240003", ""])

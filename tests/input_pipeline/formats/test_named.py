@@ -1,4 +1,4 @@
-"""Finding and reading the publishers' files."""
+"""Tests finding and reading the publishers' files of CIFAR and MNIST."""
 
 import gzip
 import hashlib

@@ -1,4 +1,4 @@
-"""Parquet, WebDataset and NumPy files."""
+"""Tests loading Parquet, WebDataset, NumPy and HDF5 files."""
 
 import gzip
 import io
@@ -97,7 +97,7 @@ configs:
     assert [len(ip.load(tmp_path / "set", split)) for split in ("train", "test")] == [1, 1]
 
 
-def test_metadata_in_parquet_is_a_list(tmp_path):
+def test_metadata_in_parquet_names_image_files(tmp_path):
     write_files(tmp_path / "set/train", {f"{n}.jpg": JPEGS[n] for n in range(2)})
     write_table(tmp_path / "set/train/metadata.parquet", file_name=["1.jpg", "0.jpg"], label=["b", "a"])
     source = ip.load(tmp_path / "set")
