@@ -103,7 +103,7 @@ def infer_labels(
         return _regression_labels(columns, None)
     else:
         names, classes = _classes_by_number(numbers, declared, given)
-    integers = [int(number) for number in present.values() if isinstance(number, int)]
+    integers: list[Any] = [number for number in present.values() if isinstance(number, int)]
     count = len(names) if names else _count_classes(column, integers, counts.total())
     if has_lists:
         return Labels(columns, lambda array: _read_class_sets(array, classes, count or 0), names, count)
