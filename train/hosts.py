@@ -179,7 +179,7 @@ class StopRequests:
             raise KeyboardInterrupt
         self._received = number
 
-    def ballots(self) -> jax.Array:
+    def stop_flags(self) -> jax.Array:
         """Returns a global array in which this process's devices hold the number of its signal, or 0.
 
         The train step takes the maximum, so that every process learns of a signal at the same step.

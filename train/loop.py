@@ -80,10 +80,10 @@ class Loop:
             with hosts.together():
                 if self.step < self._config.num_steps:
                     raw, draws = self._task.data.train.raw(self.step)
-                    self._learner.train_step.lower(self._state, raw, draws, requests.ballots()).compile()
+                    self._learner.train_step.lower(self._state, raw, draws, requests.stop_flags()).compile()
             with reports.training_bar(self.step, self._config.num_steps) as bar:
                 while self.step < self._config.num_steps:
-                    self._stepper.take_step(requests.ballots())
+                    self._stepper.take_step(requests.stop_flags())
                     bar.update()
                     self._run_periodic_actions()
                     self._write_scalars()

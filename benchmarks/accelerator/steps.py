@@ -30,13 +30,13 @@ class Trial:
         if config.task == "transfer":
             config.backbone = "resnet"  # Left unset, it would be read from weights that need a download.
         self.config, self.task = config, open_task(config)
-        self._learner, self._ballots = Learner(self.task), StopRequests().ballots()
+        self._learner, self._stop_flags = Learner(self.task), StopRequests().stop_flags()
         self._batch = self.task.data.train.raw(0)
 
     def compile(self) -> None:
         """It runs nothing, so several trials may compile at once."""
         self._outline = self._learner.initial_state.eval_shape()
-        self._learner.train_step.lower(self._outline, *self._batch, self._ballots).compile()
+        self._learner.train_step.lower(self._outline, *self._batch, self._stop_flags).compile()
 
     def measure(self, seconds: float) -> Rates:
         """Each rate gets about that long."""
@@ -56,15 +56,17 @@ class Trial:
     def _run(self, batches: Iterator[Any], count: int) -> Clock:
         stepper = Stepper(self._learner, self._state, batches, clock := Clock())
         for _ in range(count):
-            stepper.take_step(self._ballots)
+            stepper.take_step(self._stop_flags)
         stepper.settle()
         self._state = stepper.state
         return clock
 
 
-def _random_state(outline: State) -> State:
+def _random_state(abstract_state: State) -> State:
     """A model's own start takes as long to compile as its step, and would give the same rate."""
     normal = np.random.default_rng(0).normal
-    params = jax.tree.map(lambda leaf: normal(0, 0.02, leaf.shape).astype(leaf.dtype), outline.params)
-    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), outline)
-    return jax.device_put(zeros._replace(params=params), jax.tree.map(lambda leaf: leaf.sharding, outline))
+    params = jax.tree.map(lambda leaf: normal(0, 0.02, leaf.shape).astype(leaf.dtype), abstract_state.params)
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), abstract_state)
+    return jax.device_put(
+        zeros._replace(params=params), jax.tree.map(lambda leaf: leaf.sharding, abstract_state)
+    )

@@ -13,10 +13,10 @@ import input_pipeline as ip
 from benchmarks.streaming.bench import BATCH_SIZE, READER, Bench
 from input_pipeline.io.resources import ranges
 from input_pipeline.store.format import MANIFEST, as_text
-from input_pipeline.store.ranges import MOST_BYTES_SHARED
+from input_pipeline.store.ranges import MAX_SHARED_BYTES
 from input_pipeline.store.remote import SMALL_SECTION_BYTES
 from input_pipeline.store.shards import write_shard
-from input_pipeline.store.writing import MOST_SHARD_BYTES
+from input_pipeline.store.writing import MAX_SHARD_BYTES
 
 _SIZES, _STEPS = (1_281_167, 10**9), 100
 _DOLLARS_A_REQUEST = 0.4e-6  # Cloud Storage's Standard class
@@ -24,7 +24,7 @@ _HEADINGS = ("Photos", "Order", "First batch", "Requests a photo", "Requests", "
 
 
 def _shard(bench: Bench) -> tuple[dict[str, Any], dict[str, Any]]:
-    source, rows = ip.load(bench.local), min(bench.size, MOST_SHARD_BYTES * bench.size // bench.bytes)
+    source, rows = ip.load(bench.local), min(bench.size, MAX_SHARD_BYTES * bench.size // bench.bytes)
     (folder := bench.local.with_name("large")).mkdir()
     chunks = (source.read(np.asarray(ids), list(source.info.fields)) for ids in ranges(rows, 128))
     shard, fields = write_shard(folder / "shard", 0, chunks)
@@ -65,7 +65,7 @@ def _for_an_epoch(sent: list[range], shard: dict[str, Any], count: int, size: in
     scale, sent = size / (_STEPS * BATCH_SIZE), sent[1:]  # the first is the manifest
     photos, others = ([len(x) for x in sent if (x.start < photo_bytes) == wanted] for wanted in (True, False))
     requests, fetched = len(others) * scale, sum(others) * scale
-    if (small_bytes := count * (shard["bytes"] - photo_bytes)) < MOST_BYTES_SHARED:
+    if (small_bytes := count * (shard["bytes"] - photo_bytes)) < MAX_SHARED_BYTES:
         ranges_of = (
             math.ceil(shard["rows"] / n) if length * count > SMALL_SECTION_BYTES else 1
             for _, length, n in small

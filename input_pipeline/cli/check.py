@@ -11,7 +11,7 @@ import numpy as np
 
 from input_pipeline.cli.arguments import source_of, splits_of
 from input_pipeline.cli.prepare import class_counts
-from input_pipeline.images.check import loss_in
+from input_pipeline.images.check import describe_loss
 from input_pipeline.images.photo import unstacked
 from input_pipeline.io.resources import in_threads, ranges
 from input_pipeline.schema import DataError, EncodedImageField
@@ -75,7 +75,7 @@ def _incomplete_photos(source: Source) -> Iterator[str]:
     for rows in ranges(len(source), _IMAGES_PER_READ):
         for photos in source.read(np.asarray(rows), names).values():
             for photo in unstacked(photos):
-                if loss := loss_in(photo):
+                if loss := describe_loss(photo):
                     yield f"{os.fsdecode(bytes(photo.path))}: {loss}"
 
 

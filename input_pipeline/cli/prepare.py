@@ -72,7 +72,7 @@ def _publisher(args: Namespace) -> Callable[[Namespace, str], Source]:
             f"--out gets a folder for each split, but {args.out} is the input, a file or a single store. "
             "Choose a new or an empty folder."
         )
-    writers = Writers(cuts_arrays=True)
+    writers = Writers(shard_arrays=True)
     if args.beam is not None:
         # Workers that can write to this machine's disk are assumed to see the input files too.
         writers = on_beam(args.beam, pickled_with_files if buckets.address_of(out) else pickle.dumps)

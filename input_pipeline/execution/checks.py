@@ -11,7 +11,7 @@ import numpy as np
 
 from input_pipeline.images.photo import PHOTO
 from input_pipeline.schema import BYTES, NO_LABEL, ClassLabelField, Field, is_numeric
-from input_pipeline.sources.classes import LabelCheck, check_named, in_parts
+from input_pipeline.sources.classes import LabelCheck, check_named, class_number_chunks
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, run_links
 from input_pipeline.transforms.rng import KEY_WORDS
@@ -113,6 +113,6 @@ def check_labels(source: Source, state: ChainState) -> Callable[[np.ndarray], No
         return check
     least, most = source.bounds("label") or (NO_LABEL, NO_LABEL)
     if least < 0 or most >= num_classes:
-        for numbers in in_parts(source):
+        for numbers in class_number_chunks(source):
             check(numbers)
     return None

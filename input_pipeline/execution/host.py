@@ -26,7 +26,7 @@ from input_pipeline.schema import (
     cast_for_batch,
     is_numeric,
 )
-from input_pipeline.sources.classes import Numbering
+from input_pipeline.sources.classes import LabelEncoder
 from input_pipeline.sources.fields import as_photo
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, run_links, stack_views
@@ -196,7 +196,7 @@ class Read(Operation):
         self._source, self._fields, self._check_labels, self._picked = source, fields, check_labels, picked
         label = source.info.fields.get("label")
         has_string_labels = isinstance(label, ClassLabelField) and not is_numeric(label.dtype)
-        self._numbering = Numbering(source.info.label_names["label"]) if has_string_labels else None
+        self._numbering = LabelEncoder(source.info.label_names["label"]) if has_string_labels else None
         self.row_bytes, self.is_slow = bytes_in(fields), source.info.is_user_object
 
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows:

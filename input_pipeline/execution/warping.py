@@ -21,7 +21,7 @@ from input_pipeline.transforms.color import Scaling, normalize
 from input_pipeline.transforms.geometry import TooSmallError, center_crop
 from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.state import ChainError, SpatialField
-from input_pipeline.transforms.warp import Axis, Geometry, Warp, warped_dtype
+from input_pipeline.transforms.warp import Axis, Geometry, Size, Warp, warped_dtype
 
 SIZES_DIFFER = (
     "The photos differ in size, so the transform must start by bringing them to one: with "
@@ -249,7 +249,9 @@ class WarpImages(Operation):
         images, picks = _picked(values)
         fill, filters = fill_bytes(self._fields[name]), self._filters[name]
         scaling = self._scalings.get(name, _NO_SCALING)
-        scratch_bytes = _scratch_bytes(axes, filters, len(fill)) + images[0, 0].nbytes
+        # No box is larger than the image that it lies in, which saves looking at every example's.
+        sizes = axes[0]["length"].tolist() if len(filters) == 1 else axes["length"].max(axis=0).tolist()
+        scratch_bytes = _scratch_bytes([images.shape[1:3], *sizes[:-1]], sizes, filters, len(fill))
         arguments = as_byte_rows(images), picks, fill, axes, filters, scaling, out
         _run_on_rows(_warp_arrays, arguments, scratch_bytes, workers, is_cheap=self._only_copies)
 
@@ -261,9 +263,7 @@ class WarpImages(Operation):
             own_axes, filters = np.ascontiguousarray(axes[:, own]), self._filters[name][own]
             arguments = maps, spans, fill, own_axes, filters, out
             for row in workers.try_kernel(_warp_runs, len(maps), *arguments):
-                scratch_bytes = _scratch_bytes(own_axes[[row]], filters, len(fill)) + 4 * int(
-                    maps["width"][row]
-                )
+                scratch_bytes = _scratch_for(own_axes[row], filters, len(fill)) + 4 * int(maps["width"][row])
                 try:
                     _warp_runs(np.empty(scratch_bytes, np.uint8), row, *arguments)
                 except ValueError:
@@ -310,7 +310,7 @@ class WarpImages(Operation):
         box: Any = (*corner.tolist(), *far_corner.tolist())
         shrink = min(self._max_reduction, *(_reduction(axes[first], filters[first]) for first in firsts))
         fill = np.zeros(3, np.uint8)
-        scratch_bytes = max(_scratch_bytes(axes[None, own], filters[own], len(fill)) for own in self._slices)
+        scratch_bytes = max(_scratch_for(axes[own], filters[own], len(fill)) for own in self._slices)
         scratch_bytes += len(fill) * photo.width
         with room_to_decode(bytes_to_decode(photo, box, shrink=shrink) + scratch_bytes):
             pixels = np.ascontiguousarray(decode(photo, box, shrink=shrink))[None]
@@ -455,11 +455,17 @@ def _scaling_table(centre_and_scale: Sequence[np.ndarray], field: Field) -> np.n
     return np.array([np.resize(each, pixels * channels) for each in centre_and_scale], np.float32)
 
 
-def _scratch_bytes(axes: np.ndarray, filters: np.ndarray, pixel_bytes: int) -> int:
-    """Returns the most scratch memory that warping one of these examples needs, beside one input row."""
-    boxes, sizes = (axes[name].max(axis=0).tolist() for name in ("box_length", "length"))
+def _scratch_for(axes: np.ndarray, filters: np.ndarray, pixel_bytes: int) -> int:
+    """Returns the scratch memory that one example's warps need, beside one row of the input."""
+    return _scratch_bytes(axes["box_length"].tolist(), axes["length"].tolist(), filters, pixel_bytes)
+
+
+def _scratch_bytes(
+    boxes: Sequence[Size], sizes: Sequence[Size], filters: np.ndarray, pixel_bytes: int
+) -> int:
+    """Returns the scratch memory that is enough to warp boxes of these sizes to outputs of these sizes."""
     total = _SPARE_BYTES
-    for (box_height, box_width), (height, width), filter_ in zip(boxes, sizes, filters, strict=True):
+    for (box_height, box_width), (height, width), filter_ in zip(boxes, sizes, filters.tolist(), strict=True):
         total += pixel_bytes * (height + box_height) * width  # These are the output, and one axis resized.
         # The weights and single rows take this much along each side.
         total += (64 + 24 * pixel_bytes) * (height + width) + (48 + 6 * pixel_bytes) * (

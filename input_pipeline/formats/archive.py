@@ -27,9 +27,9 @@ import filelock
 
 from input_pipeline.formats.dataset import READER_VERSION, Request
 from input_pipeline.formats.image_files import TRANSIENT_NOTE, reason_for, stamp_of, why_unreadable
-from input_pipeline.formats.listing import ARCHIVES, LISTS, bare_name, is_junk
+from input_pipeline.formats.listing import ARCHIVES, TEXT_TABLES, bare_name, is_junk
 from input_pipeline.hashing import digest_of
-from input_pipeline.io.files import cache_folder, check_room
+from input_pipeline.io.files import cache_folder, check_space
 from input_pipeline.io.resources import progress_bar
 from input_pipeline.schema import AmbiguityError, DataError
 
@@ -60,7 +60,7 @@ def recognise(request: Request) -> Request | None:
         return None
     if listing and listing.root.is_relative_to(cache_folder() / "unpacked"):
         raise DataError(f"{files[0]} lies too deep among archives to be unpacked. Load it by that path.")
-    if len(files) > 1 or (listing and listing.with_suffix(LISTS)):
+    if len(files) > 1 or (listing and listing.with_suffix(TEXT_TABLES)):
         listed = ", ".join(map(str, files[:10]))
         raise DataError(
             f"{request.name} holds archives: {listed}. Load one by its path, or unpack them there."
@@ -230,7 +230,7 @@ class _Unpacker:
                 f"and {_MAX_MEMBERS:,} files. If you trust it, unpack it yourself and load the folder."
             )
         if size > _BYTES_WORTH_A_ROOM_CHECK:
-            check_room(folder, size, f"Unpacking {self._archive}")
+            check_space(folder, size, f"Unpacking {self._archive}")
 
     def _write_all(self, members: Iterable[Member], folder: Path, zips: list[Path]) -> None:
         """Writes the members, and adds the zips among them to `zips`. A link becomes a copy of its target."""

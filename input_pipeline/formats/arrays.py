@@ -25,14 +25,14 @@ from input_pipeline.formats.archive import ARCHIVE_ERRORS
 from input_pipeline.formats.dataset import Dataset, Request
 from input_pipeline.formats.image_files import PhotoFile, refuse_bad_files, why_unreadable
 from input_pipeline.formats.listing import ARRAYS, HDF5
-from input_pipeline.formats.split_names import around_split, named_splits, train_beside
+from input_pipeline.formats.split_names import named_splits, partition_at_split, train_beside
 from input_pipeline.formats.tables import columns
-from input_pipeline.formats.tables.columns import FLAG, with_split_columns
+from input_pipeline.formats.tables.columns import SPLIT_FLAG, with_split_columns
 from input_pipeline.formats.tables.shards import check_accounted_for, may_be_the_data, split_files
 from input_pipeline.formats.tables.table import Batch, Table, nested, plain
-from input_pipeline.formats.tables.tables import Tables, checked_layout, stacked_rows
+from input_pipeline.formats.tables.tables import Tables, checked_image_field, stacked_rows
 from input_pipeline.formats.templates import escaped
-from input_pipeline.images.check import MOST_BYTES
+from input_pipeline.images.check import MAX_BYTES
 from input_pipeline.images.decode import npy_header
 from input_pipeline.io.packages import require
 from input_pipeline.schema import AmbiguityError, DataError, Info, fields_of
@@ -125,13 +125,13 @@ def _arrays_by_split(files: list[Path], request: Request) -> dict[str, list[tupl
     groups = collections.defaultdict(list)
     for split, own_files in split_files(files, request).items():
         for array in itertools.chain.from_iterable(_arrays_unless_skipped(x, request) for x in own_files):
-            if len(array.shape) == 1 and FLAG.fullmatch(plain(array.key)):
+            if len(array.shape) == 1 and SPLIT_FLAG.fullmatch(plain(array.key)):
                 groups[split].append((array.key, array))
             elif array.shape:
                 column = _column_name(array.name)
                 # A column that has a role keeps the spelling that `roles` gave it.
                 column = next((name for name in request.roles if _column_name(name) == column), column)
-                groups[around_split(array.key)[1] or split].append((column, array))
+                groups[partition_at_split(array.key)[1] or split].append((column, array))
     return groups
 
 
@@ -149,7 +149,7 @@ def _arrays_unless_skipped(file: Path, request: Request) -> list["StoredArray"]:
 
 def _column_name(key: str) -> str:
     """Returns the column that an array's name stands for, such as "label" for "y_train"."""
-    before, _, after = around_split(key)
+    before, _, after = partition_at_split(key)
     name = plain(f"{before}_{after}").removeprefix("set_")
     if name in ("", "x"):
         return "image"
@@ -169,7 +169,7 @@ def _label_files_beside(images: Path, given: object) -> list[Path]:
         words = plain(file.stem).split("_")
         rest = [word for word in words if word not in _LABEL_NAMES]
         is_named_alike = set(rest) <= set(image_words) and len(image_words) <= len(words)
-        has_same_split = around_split(file.stem)[1] == around_split(images.stem)[1]
+        has_same_split = partition_at_split(file.stem)[1] == partition_at_split(images.stem)[1]
         return len(rest) < len(words) and is_named_alike and has_same_split
 
     return [file for file in sorted(images.parent.glob("*.npy")) if file != images and fits(file)]
@@ -256,7 +256,7 @@ class ArrayDataset(Tables):
         fields = self.fields(table)
         stored = table.columns[table.image][0]
         images = stored.mapped()
-        checked_layout(images.field, stored.file)
+        checked_image_field(images.field, stored.file)
         faults, parts, start = dict[int, str](), [], 0
         for batch in table.batches([table.image], with_files=False):
             rows, batch_faults = fields.read(batch)
@@ -329,8 +329,8 @@ class StoredArray(NamedTuple):
     def _hdf5_chunks(self) -> Iterator[np.ndarray]:
         with _open_hdf5(self.file) as file:
             array = file[self.member]
-            if array.nbytes > MOST_BYTES * len(array):
-                raise self._error(f"exceeds the limit of {MOST_BYTES >> 20} MB a row")
+            if array.nbytes > MAX_BYTES * len(array):
+                raise self._error(f"exceeds the limit of {MAX_BYTES >> 20} MB a row")
             step = max(self._rows_per_read, (array.chunks or [1])[0])  # Each chunk is unpacked only once.
             for start in range(0, len(array), step):
                 rows = array[start : start + step]
@@ -342,8 +342,8 @@ class StoredArray(NamedTuple):
             raise self._error(
                 "holds Python objects, and reading those could run code. Save numbers or strings"
             )
-        if row_bytes > MOST_BYTES or (self.is_fortran and row_bytes * size > _MAX_BYTES_IN_FORTRAN_ORDER):
-            raise self._error(f"exceeds a limit: {MOST_BYTES >> 20} MB a row, or 4 GiB in Fortran order")
+        if row_bytes > MAX_BYTES or (self.is_fortran and row_bytes * size > _MAX_BYTES_IN_FORTRAN_ORDER):
+            raise self._error(f"exceeds a limit: {MAX_BYTES >> 20} MB a row, or 4 GiB in Fortran order")
         step = size if self.is_fortran else self._rows_per_read
         with _open_numpy(self.file, self.member) as file:
             file.read(self.start)

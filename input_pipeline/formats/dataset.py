@@ -212,14 +212,14 @@ class Dataset(abc.ABC):
         aliases: Other names for the splits.
         is_users_files: Whether it takes the arguments that describe a user's files, such as `label`.
         is_hashed: Whether its examples are ordered by a hash of their names.
-        reads_in_place: Whether it can be read from a bucket without a copy, and so takes `cache_limit`.
+        is_streamable: Whether it can be read from a bucket without a copy, and so takes `cache_limit`.
     """
 
     splits: Sequence[str]
     aliases: Mapping[str, str] = {}
     is_users_files = False
     is_hashed = False
-    reads_in_place = False
+    is_streamable = False
 
     def every_split(self) -> Sequence[str]:
         """Returns `splits`, or raises a DataError if there may be more. Use it to test that one is absent."""

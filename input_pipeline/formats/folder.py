@@ -17,12 +17,12 @@ from input_pipeline.formats.layouts.inferred import BATCH, NotClassFoldersError,
 from input_pipeline.formats.layouts.layout import THE_REST, Layout, Match
 from input_pipeline.formats.layouts.pairs import find_pairs
 from input_pipeline.formats.leftovers import leftovers, refusal
-from input_pipeline.formats.listing import LISTS, PARQUET, Listing, stem_of
+from input_pipeline.formats.listing import PARQUET, TEXT_TABLES, Listing, stem_of
 from input_pipeline.formats.parquet import card_patterns
-from input_pipeline.formats.split_names import among_siblings, files_by_split, split_in
+from input_pipeline.formats.split_names import files_by_split, split_in, split_names_among
 from input_pipeline.formats.tables import columns
-from input_pipeline.formats.tables.file_tables import NoPhotosError, PhotoList, tables_of
-from input_pipeline.formats.tables.survey import is_missing, number_in
+from input_pipeline.formats.tables.file_tables import NoImagesError, TableFile, tables_by_split
+from input_pipeline.formats.tables.summary import is_missing, parse_number
 from input_pipeline.formats.tables.table import Array, Missing, PathTable, Table, array_of, arrow, plain
 from input_pipeline.formats.tables.tables import Tables
 from input_pipeline.formats.templates import FOLDERS, escaped
@@ -30,7 +30,7 @@ from input_pipeline.schema import AmbiguityError, DataError
 from input_pipeline.sources.holdout import GROUP_FOLDER
 from input_pipeline.sources.source import Source
 
-_TABLE_SUFFIXES = (*LISTS, *PARQUET)
+_TABLE_SUFFIXES = (*TEXT_TABLES, *PARQUET)
 _TABLE_FORM = "a list"  # This name for a table of photos is part of a store's stamp.
 _MAX_SUGGESTIONS = 4
 _PATHS_SAMPLED = 100
@@ -76,7 +76,7 @@ class Folder(Tables):
         self.aliases, self.is_hashed = match.aliases, match.is_hashed
 
     def open(self, split: str, request: Request) -> Source:
-        if unknown_classes := self._match.strangers(split):
+        if unknown_classes := self._match.unknown_classes(split):
             expected = "in class_names" if request.class_names else "a class of the train split"
             name, file = min(unknown_classes.items())
             raise AmbiguityError(
@@ -123,7 +123,7 @@ def _class_folders(listing: Listing, request: Request) -> Match:
             return Match(infer(listing, request), listing, request)
         except NotClassFoldersError as error:
             cause = f"{error}, so its folders may not be classes"
-    raise AmbiguityError(f"{listing.root} {cause}.", *suggestions.other_readings(listing, request))
+    raise AmbiguityError(f"{listing.root} {cause}.", *suggestions.suggest_layouts(listing, request))
 
 
 def _checked_folder(match: Match, request: Request, tables: Mapping[str, Table] | None = None) -> Folder:
@@ -134,9 +134,9 @@ def _checked_folder(match: Match, request: Request, tables: Mapping[str, Table] 
     left = leftovers(listing, match.claimed)
     if not left:
         return Folder(match, request, tables)
-    fixes = suggestions.for_split_lists(match, request)
+    fixes = suggestions.suggest_split_lists(match, request)
     if not request.templates and {*left}.intersection(listing.images).difference(match.images):
-        fixes += suggestions.other_readings(listing, request)
+        fixes += suggestions.suggest_layouts(listing, request)
     raise refusal(listing, left, match.claimed, match.layout.name, fixes)
 
 
@@ -145,10 +145,10 @@ def _check_no_hidden_splits(match: Match, request: Request) -> None:
     listing = match.listing
     if "label" not in match.groups[0].groupdict():
         start = len(match.layout.prefix)
-        splits = among_siblings(sorted({name for x in listing.folders for name in x[start:].split("/")}))
+        splits = split_names_among(sorted({name for x in listing.folders for name in x[start:].split("/")}))
         if len(splits) > 1:
             cause = f"{listing.root} has folders such as {splits[0]}/ and {splits[1]}/, as splits do."
-            raise AmbiguityError(cause, *suggestions.other_readings(listing, request))
+            raise AmbiguityError(cause, *suggestions.suggest_layouts(listing, request))
     if patterns := suggestions.splits_in_names(match.images):
         raise AmbiguityError(
             f"The names of the images in {listing.root} contain splits.",
@@ -180,7 +180,7 @@ def _from_tables(listing: Listing, request: Request) -> Dataset | None:
         found = _FolderTables(listing, request)
     except DataError as error:
         cause, fixes = getattr(error, "cause", str(error)), getattr(error, "fixes", ())
-        raise AmbiguityError(cause, *fixes, *suggestions.other_readings(listing, request)) from None
+        raise AmbiguityError(cause, *fixes, *suggestions.suggest_layouts(listing, request)) from None
     if not found.tables:
         return None
     if folders and found.labels_come_from(folders):
@@ -193,7 +193,7 @@ def _from_tables(listing: Listing, request: Request) -> Dataset | None:
     dataset = Tables(_TABLE_FORM, found.tables, request)
     if left := leftovers(listing, found.claimed):
         dataset.check_columns()
-        fixes = suggestions.other_readings(listing, request) if {*left} & {*listing.images} else []
+        fixes = suggestions.suggest_layouts(listing, request) if {*left} & {*listing.images} else []
         refused = refusal(listing, left, found.claimed, f"the table {', '.join(found.files)}", fixes)
         advice = f"To read only what a table names, load it by its own path: {listing.path(found.files[0])}"
         raise AmbiguityError(f"{refused.cause}\n{advice}", *refused.fixes)
@@ -218,8 +218,8 @@ class _FolderTables:
         photos = list(map(listing.path, listing.images))
         by_path = {}
         for file in metadata or files:
-            with contextlib.suppress(NoPhotosError):  # It is reported as left over.
-                by_path[listing.root / file] = PhotoList(listing.root / file, request, photos)
+            with contextlib.suppress(NoImagesError):  # It is reported as left over.
+                by_path[listing.root / file] = TableFile(listing.root / file, request, photos)
         self.files = [path.relative_to(listing.root).as_posix() for path in by_path]
         self._are_metadata = bool(metadata)
         self._are_named_for_splits = any(map(split_in, self.files))
@@ -235,7 +235,7 @@ class _FolderTables:
             split if self._are_named_for_splits else None: [by_path[path] for path in paths]
             for split, paths in by_split.items()
         }
-        self.tables = tables_of(grouped) if by_path else {}
+        self.tables = tables_by_split(grouped) if by_path else {}
         self.claimed = {
             *self.files,
             *(file for x in self.tables.values() for file in self._files_named_by(x)),
@@ -272,7 +272,7 @@ class _FolderTables:
         agreeing = {
             name
             for name, own in pairs.items()
-            if all(folder in (str(value), numbered.get(number_in(value))) for value, folder in own)
+            if all(folder in (str(value), numbered.get(parse_number(value))) for value, folder in own)
         }
         if label_columns := {*filter(columns.is_named_label, pairs)}:
             return bool(label_columns & agreeing)

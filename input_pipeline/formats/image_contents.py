@@ -22,10 +22,10 @@ from input_pipeline.formats.image_files import (
     center_square,
     checked_arrays,
     checked_photos,
+    most_common_field,
     original_pixels,
     refuse_bad_files,
     resized_bands,
-    usual_form,
 )
 from input_pipeline.images import masks
 from input_pipeline.images.check import as_file, check_photo, indexed, resize_photo, unchecked_photo
@@ -86,7 +86,7 @@ def file_contents(
         return {} if labels is None else {"label": labels[list(rows)].astype(np.int32)}
 
     are_arrays = options.keep_depth or all(file.path.lower().endswith(".npy") for file in files)
-    form = usual_form(files, options) if are_arrays else None
+    form = most_common_field(files, options) if are_arrays else None
     return Contents(
         image_pieces(zip(files, range(len(files)), strict=True), stack, options, form, partners),
         len(files),
@@ -95,7 +95,7 @@ def file_contents(
         "Checking photos",
         functools.partial(refuse_bad_files, options, len(files)),
         bytes_per_photo=None if form else bytes_per_photo(files, options),
-        roles=roles_of(partners),
+        roles=partner_kinds(partners),
     )
 
 
@@ -138,7 +138,7 @@ def image_pieces(
         yield functools.partial(check, files, stack(others))
 
 
-def roles_of(partners: Partners) -> dict[str, Kind]:
+def partner_kinds(partners: Partners) -> dict[str, Kind]:
     """Returns the kind of each partner."""
     return {name: ImageField if coding is None else LabelMapField for name, coding in partners.items()}
 
@@ -172,7 +172,7 @@ def _planned(
         if form:
             field = Field(_multiplied(form.shape, multiple), np.dtype(np.int32))
             if coding is None:
-                usual = usual_form((image.partners[index] for image in sample), options)
+                usual = most_common_field((image.partners[index] for image in sample), options)
                 field = Field((*field.shape, usual.shape[2]), usual.dtype)
         planned.append(_Partner(name, coding, multiple, field))
     return planned

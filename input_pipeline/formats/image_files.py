@@ -21,8 +21,8 @@ import numpy as np
 from PIL import Image
 
 from input_pipeline.formats.listing import in_number_order
-from input_pipeline.images.check import MOST_BYTES, check_photo, file_pixels, indexed, shrink_photo
-from input_pipeline.images.decode import IS_LFS_POINTER, LFS_POINTER, has_no_colour, is_16_bit_png, open_image
+from input_pipeline.images.check import MAX_BYTES, check_photo, file_pixels, indexed, shrink_photo
+from input_pipeline.images.decode import IS_LFS_POINTER, LFS_POINTER, is_16_bit_png, is_grayscale, open_image
 from input_pipeline.images.photo import Encoding, Photo, mean_bytes, stacked
 from input_pipeline.io.files import spread_rows
 from input_pipeline.schema import DataError, Field, Rows, whole_number
@@ -110,8 +110,8 @@ class PhotoFile(NamedTuple):
         """Returns the bytes or the array. Raises an OSError or a ValueError if the file cannot be used."""
         if self.fault:
             raise ValueError(self.fault)
-        if self.size > MOST_BYTES:
-            raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MB")
+        if self.size > MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MB")
         if self.data is not None:
             return self.data
         # Over many small photos, making a Path and letting open choose a buffer size both show in the time.
@@ -147,7 +147,7 @@ def bytes_per_photo(files: Sequence[PhotoFile], options: PhotoOptions) -> float:
     after = mean_bytes(checked_photos(options, sample, {}).rows["image"])
     if options.store_size:
         return after
-    return sum(file.size for file in files if file.size <= MOST_BYTES) / len(files) * after / max(before, 1)
+    return sum(file.size for file in files if file.size <= MAX_BYTES) / len(files) * after / max(before, 1)
 
 
 def checked_arrays(form: Field, options: PhotoOptions, files: Sequence[PhotoFile], fields: Rows) -> Chunk:
@@ -177,7 +177,7 @@ def _mismatch_error(pixels: np.ndarray, form: Field, file: PhotoFile) -> ValueEr
     return ValueError(reason)
 
 
-def usual_form(files: Iterable[PhotoFile], options: PhotoOptions) -> Field:
+def most_common_field(files: Iterable[PhotoFile], options: PhotoOptions) -> Field:
     """Returns the most common shape and dtype among the first few images that can be read.
 
     If none can be read, the result does not matter, because every file is then reported.
@@ -192,7 +192,7 @@ def usual_form(files: Iterable[PhotoFile], options: PhotoOptions) -> Field:
     return counts.most_common(1)[0][0] if counts else Field((1, 1, 1), np.dtype(np.uint8))
 
 
-def thumbnail_form(files: Iterable[PhotoFile]) -> Field | None:
+def thumbnail_field(files: Iterable[PhotoFile]) -> Field | None:
     """Returns the shape and dtype of the images if all are small PNGs of one size, and otherwise None.
 
     Such images load far faster when they are stored as pixels. Only their headers are parsed.
@@ -207,7 +207,7 @@ def thumbnail_form(files: Iterable[PhotoFile]) -> Field | None:
         is_plain = image.format == "PNG" and not is_16_bit_png(data) and "exif" not in image.info
         if not is_plain or len(sizes) > 1 or image.height * image.width > _MAX_THUMBNAIL_PIXELS:
             return None
-        is_gray &= has_no_colour(image)
+        is_gray &= is_grayscale(image)
     return Field((*sizes.pop(), 1 if is_gray else 3), np.dtype(np.uint8)) if sizes else None
 
 

@@ -19,14 +19,14 @@ from input_pipeline.io.packages import require
 from input_pipeline.schema import DataError
 
 # The suffixes of the files that `load` takes.
-LISTS = (".csv", ".tsv", ".jsonl", ".ndjson")
+TEXT_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 PARQUET = (".parquet", ".pq")
 ARROW = (".arrow",)
 HDF5 = (".h5", ".hdf5")
 ARRAYS = (".npz", ".npy", *HDF5)
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVES = (".zip", *TARS)
-SUFFIXES = (*LISTS, *PARQUET, *ARROW, *ARRAYS, *ARCHIVES)
+SUFFIXES = (*TEXT_TABLES, *PARQUET, *ARROW, *ARRAYS, *ARCHIVES)
 # Some of these cannot be decoded. They are listed so that such files are reported instead of ignored.
 PHOTO_SUFFIXES = tuple(
     f".{suffix}"

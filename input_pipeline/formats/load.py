@@ -128,7 +128,7 @@ class OpenDataset:
         self._name, self._options = name, options
         spatial_kinds, self._other_kinds = split_roles(options.get("roles"))
         for_formats: dict[str, Any] = options | {"roles": spatial_kinds}
-        with self.writing_calls():
+        with self.completing_fixes():
             self.dataset, self.request = _recognise(_make_request(name, **for_formats))
         _check_arguments(self.dataset, self.request)
 
@@ -141,7 +141,7 @@ class OpenDataset:
         request = dataclasses.replace(self.request, prepare=prepare) if prepare else self.request
         parts = dict[str, Source]()
         for split_name, selection in parse_split(split, self.dataset.splits, standard=self._split_for):
-            with self.writing_calls(split):
+            with self.completing_fixes(split):
                 whole = self.dataset.open(split_name, request)
             rows = parse_slice(selection, len(whole))
             parts[f"part {len(parts) + 1} ({split_name})"] = without_skipped(whole, rows)
@@ -168,7 +168,7 @@ class OpenDataset:
         return aliases.get(name) or aliases.get(standard_split(name), standard_split(name))
 
     @contextlib.contextmanager
-    def writing_calls(self, split: str = "train") -> Iterator[None]:
+    def completing_fixes(self, split: str = "train") -> Iterator[None]:
         """Turns each fix of an AmbiguityError into a whole call to `load`, with the user's arguments."""
         try:
             yield
@@ -298,7 +298,7 @@ def _checked_cache_limit(limit: Any) -> float | None:
 
 def _check_arguments(dataset: Dataset, request: Request) -> None:
     """Raises a ValueError for an argument that this kind of data would ignore."""
-    if request.cache_limit is not None and not dataset.reads_in_place:
+    if request.cache_limit is not None and not dataset.is_streamable:
         raise ValueError(
             f"cache_limit is for a saved store, and {request.name} would be prepared whole on this disk. "
             "Leave it out, or write a store with `python -m input_pipeline prepare INPUT --out gs://...`."

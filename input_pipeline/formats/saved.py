@@ -20,16 +20,16 @@ from input_pipeline.formats.load import OpenDataset
 from input_pipeline.formats.tfds_files import INFO
 from input_pipeline.hashing import digest_of
 from input_pipeline.io import buckets
-from input_pipeline.io.files import free_bytes, in_words, matching, replacing
+from input_pipeline.io.files import format_bytes, free_bytes, matching, replacing
 from input_pipeline.io.resources import in_threads
 from input_pipeline.schema import DataError
 from input_pipeline.sources.arrays import StreamedSource, stored_source
-from input_pipeline.sources.classes import has_words, renamed
+from input_pipeline.sources.classes import has_string_labels, renamed
 from input_pipeline.sources.source import Source
 from input_pipeline.store.format import (
+    DAMAGE_ERRORS,
     DATA_FILES,
     MANIFEST,
-    SIGNS_OF_DAMAGE,
     Layout,
     Manifest,
     damaged,
@@ -37,10 +37,10 @@ from input_pipeline.store.format import (
     layout_of,
     parsed,
 )
-from input_pipeline.store.ranges import Caching, size_on_disk, spare_bytes
+from input_pipeline.store.ranges import Caching, reserved_bytes, size_on_disk
 from input_pipeline.store.remote import copy_files, manifest_text, sizes_of
 from input_pipeline.store.shards import NO_STAMP, Contents, Input
-from input_pipeline.store.staging import WORKSHOP, locked, remove_all_but
+from input_pipeline.store.staging import STAGING, locked, remove_all_but
 from input_pipeline.store.writing import Writers, check_holds_only_a_store, copy_of, write_store
 
 _SHARE_OF_FREE_DISK = 0.5  # The cache of a store that is too large to copy may take this much.
@@ -84,7 +84,7 @@ class SavedStores(Dataset):
         unreachable: The error from the bucket, if the splits are only those that this host copied earlier.
     """
 
-    reads_in_place = True
+    is_streamable = True
 
     def __init__(self, folders: dict[str, Path], unreachable: DataError | None = None) -> None:
         self._folders, self._unreachable = folders, unreachable
@@ -103,7 +103,7 @@ class SavedStores(Dataset):
             source = _open_in_bucket(folder, request.path or folder, request.cache_limit)
         else:
             source = stored_source(folder)
-        if has_words(source.info) and split != "train" and "train" in self._folders:
+        if has_string_labels(source.info) and split != "train" and "train" in self._folders:
             # If the train split is damaged, opening it reports that.
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 train = json.loads((self._folders["train"] / MANIFEST).read_bytes())
@@ -115,7 +115,7 @@ def _manifests_on_disk(root: Path) -> list[Path]:
     whole = [file for file in (root / MANIFEST, *matching(root, f"*/{MANIFEST}")) if is_manifest(file)]
     if not whole:
         return []
-    return _with_unfinished(whole, matching(root, f"*/{DATA_FILES}") + matching(root, f"*/{WORKSHOP}"))
+    return _with_unfinished(whole, matching(root, f"*/{DATA_FILES}") + matching(root, f"*/{STAGING}"))
 
 
 def _manifests_in_bucket(root: Path, check_input: bool) -> list[Path]:
@@ -138,7 +138,7 @@ def _manifests_in_bucket(root: Path, check_input: bool) -> list[Path]:
     if has_manifest(root):
         return [root / MANIFEST]
     children = buckets.children(root)
-    folders = [root / name for name, is_folder in children.items() if is_folder and name != WORKSHOP]
+    folders = [root / name for name, is_folder in children.items() if is_folder and name != STAGING]
     found = in_threads(functools.partial(has_manifest, folder) for folder in folders)
     if whole := list(itertools.compress(folders, found)):
         shards: list[Path] = []
@@ -193,11 +193,11 @@ def _open_in_bucket(folder: Path, root: Path, cache_limit: float | None) -> Sour
             return stored_source(folder)
 
         cached = size_on_disk(root)
-        limit = max((free + cached) * _SHARE_OF_FREE_DISK, cached + spare_bytes(root))
+        limit = max((free + cached) * _SHARE_OF_FREE_DISK, cached + reserved_bytes(root))
         message = (
             "%s needs %s, but %s is free, so it is read in place. Set cache_limit to keep other than %s."
         )
-        _log.warning(message, buckets.shown(folder), *map(in_words, (needed, free, limit)))
+        _log.warning(message, buckets.shown(folder), *map(format_bytes, (needed, free, limit)))
         return _streamed(folder, Caching(buckets.shown(root), limit))
 
 
@@ -209,7 +209,7 @@ def _read_manifest(folder: Path) -> tuple[Manifest, Layout]:
     try:
         manifest = parsed((folder / MANIFEST).read_bytes(), buckets.shown(folder))
         return manifest, layout_of(manifest, functools.partial(sizes_of, folder))
-    except SIGNS_OF_DAMAGE as error:
+    except DAMAGE_ERRORS as error:
         raise damaged(buckets.shown(folder), error) from error
 
 
@@ -277,7 +277,7 @@ def _copy(source: Source, folder: Path, writers: Writers, *, has_stamp: bool) ->
 
 def _is_up_to_date(folder: Path, stamp: str) -> bool:
     """Returns whether `folder` holds a whole store with this stamp. If so, this host has its manifest."""
-    with contextlib.suppress(DataError, *SIGNS_OF_DAMAGE):
+    with contextlib.suppress(DataError, *DAMAGE_ERRORS):
         if not buckets.address_of(folder):
             return bool(stored_source(folder, stamp=stamp))
         if buckets.fetch_file(file := folder / MANIFEST):

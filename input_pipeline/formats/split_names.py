@@ -37,7 +37,7 @@ def is_split(name: str) -> bool:
     return name.lower() in STANDARD_SPLITS
 
 
-def around_split(name: str) -> tuple[str, str | None, str]:
+def partition_at_split(name: str) -> tuple[str, str | None, str]:
     """Returns the text before the last word that names a split, that word, and the rest, in lower case."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     words = list(_SPLIT_WORD.finditer(text))
@@ -49,15 +49,15 @@ def around_split(name: str) -> tuple[str, str | None, str]:
 
 def split_in(name: str) -> str | None:
     """Returns the split that a name such as "seg_train" or "ValidSet" contains, or None."""
-    return _SPLIT_WORDS.get(around_split(name)[1] or "")
+    return _SPLIT_WORDS.get(partition_at_split(name)[1] or "")
 
 
-def among_siblings(names: Collection[str]) -> list[str]:
+def split_names_among(names: Collection[str]) -> list[str]:
     """Returns the names that can only be splits, among sibling folders or the values of a column.
 
     "training_set" is one. "train_station" is not, unless it has a sibling such as "test_station".
     """
-    parts = {name: around_split(name) for name in names if split_in(name)}
+    parts = {name: partition_at_split(name) for name in names if split_in(name)}
     splits = collections.defaultdict(set)
     for before, word, after in parts.values():
         splits[before, after].add(_SPLIT_WORDS[str(word)])
@@ -102,7 +102,7 @@ def files_by_split(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
     for file in files:
         parts, stem = file.relative_to(root).parts, file.name.partition(".")[0]
         shard = HUB_SHARD.fullmatch(file.name)
-        word = next(filter(None, (around_split(name)[1] for name in reversed(parts))), None)
+        word = next(filter(None, (partition_at_split(name)[1] for name in reversed(parts))), None)
         is_hub_conversion = file.suffix == ".parquet" and re.fullmatch(r"\d{4}", stem) and len(parts) > 1
         if shard and (split_in(shard[1]) or not word):
             name = shard[1]
@@ -126,7 +126,7 @@ def train_beside(path: Path) -> list[Path]:
     """Returns the train split's files or folder beside a held-out one, such as train.csv for test.csv."""
 
     def pattern(name: str) -> tuple[str, str]:
-        before, _, after = around_split(name)
+        before, _, after = partition_at_split(name)
         return before, re.sub(r"-\d{5}-of-\d{5}[^.]*|\d+", "", after)
 
     named = [path] if path.is_dir() else [path, path.parent]  # A file's split may be in its folder's name.

@@ -23,11 +23,11 @@ from input_pipeline.formats.dataset import Dataset, Request
 from input_pipeline.formats.image_files import PhotoFile
 from input_pipeline.formats.listing import TARS, bare_name, has_photo_suffix, is_junk, name_of
 from input_pipeline.formats.parquet import declared_splits, label_of_img2dataset
-from input_pipeline.formats.split_names import among_siblings, split_in
+from input_pipeline.formats.split_names import split_in, split_names_among
 from input_pipeline.formats.tables.shards import may_be_the_data, sharded
-from input_pipeline.formats.tables.survey import number_in
+from input_pipeline.formats.tables.summary import parse_number
 from input_pipeline.formats.tables.table import FOLDER_SPLIT, Batch, Table, array_of, arrow, unreadable
-from input_pipeline.images.check import MOST_BYTES
+from input_pipeline.images.check import MAX_BYTES
 from input_pipeline.images.decode import npy_array
 
 NameSplitter = Callable[[str], tuple[str, str]]  # Turns a member's name into its key and its suffix.
@@ -124,7 +124,7 @@ class Shards(Table):
     def batches(self, images: Collection[str], *, with_files: bool) -> Iterator[Batch]:
         split_name = _splitter_for(self._names)
         first_folders = self._names[0].split("/")[:-1] if self._names else []
-        has_split_folders = bool(among_siblings(first_folders)) and not split_in(self.sources[0].name)
+        has_split_folders = bool(split_names_among(first_folders)) and not split_in(self.sources[0].name)
         for file in self.sources:
             samples, size, damage = list[_Sample](), 0, None
             try:
@@ -132,7 +132,7 @@ class Shards(Table):
                 for key, members in itertools.groupby(named, operator.itemgetter(0)):
                     sample = self._read_sample(file, key, members, images, with_files)
                     if has_split_folders:
-                        sample.values[FOLDER_SPLIT] = next(iter(among_siblings(key.split("/")[:-1])), None)
+                        sample.values[FOLDER_SPLIT] = next(iter(split_names_among(key.split("/")[:-1])), None)
                     samples.append(sample)
                     size += sample.bytes_held
                     if len(samples) == _SAMPLES_PER_BATCH or size >= _BYTES_PER_BATCH:
@@ -197,8 +197,8 @@ def _as_file(value: Any, place: str) -> PhotoFile | None:
 def _decode(file: Path, member: Member, suffix: str, encoding: str | None) -> Any:
     """Decodes a member as the webdataset library does. Other kinds, such as pickles, are never opened."""
     extension, is_gzipped = _extension(suffix), suffix.endswith(".gz")
-    if member.size > MOST_BYTES:
-        raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MB")
+    if member.size > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MB")
     if not _is_photo(suffix) and extension not in ("json", "npy", *_NUMBER_EXTENSIONS, *_TEXT_EXTENSIONS):
         return [{"unread": suffix}]  # A store cannot hold this value, so its column is left out.
     if _is_photo(suffix) and member.offset and not is_gzipped:
@@ -206,9 +206,9 @@ def _decode(file: Path, member: Member, suffix: str, encoding: str | None) -> An
     data = member.open().read(member.size)
     if is_gzipped:
         gzip = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
-        data = gzip.decompress(data, MOST_BYTES)
+        data = gzip.decompress(data, MAX_BYTES)
         if not gzip.eof:
-            raise ValueError(f"it is cut off, or unpacks to more than the limit of {MOST_BYTES >> 20} MB")
+            raise ValueError(f"it is cut off, or unpacks to more than the limit of {MAX_BYTES >> 20} MB")
     if _is_photo(suffix):
         return PhotoFile(f"{file}/{member.name}", len(data), data=data)
     if extension == "npy":
@@ -219,7 +219,7 @@ def _decode(file: Path, member: Member, suffix: str, encoding: str | None) -> An
         return json.loads(text)
     if extension in _TEXT_EXTENSIONS:
         return text
-    number = number_in(text)
+    number = parse_number(text)
     return text.strip() if number is None else number
 
 

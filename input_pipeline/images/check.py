@@ -34,8 +34,8 @@ from input_pipeline.io.resources import room_to_decode
 from input_pipeline.schema import DataError
 
 # The limits for one image file.
-MOST_PIXELS = 120_000_000
-MOST_BYTES = 256 << 20
+MAX_PIXELS = 120_000_000
+MAX_BYTES = 256 << 20
 
 _SHRUNK_JPEG_QUALITY = 90
 _MIN_PIXELS_TO_INDEX = 160 * 160
@@ -58,7 +58,7 @@ def check_photo(data: bytes, *, use_exif: bool, keeps_gray_fill: bool = False) -
     photo = _decodable_photo(data, use_exif=use_exif)
     if keeps_gray_fill and data.startswith(JPEG):
         return photo
-    if loss := loss_in(photo):
+    if loss := describe_loss(photo):
         raise ValueError(loss)
     return photo
 
@@ -69,7 +69,7 @@ def unchecked_photo(data: bytes, *, use_exif: bool = False) -> Photo:
     with contextlib.suppress(Exception):  # `check_photo` will say what is wrong.
         image = open_image(data)
         is_plain = image.format in ("JPEG", "MPO", "PNG", "WEBP") and not _lacks_end_marker(data)
-        if is_plain and not is_16_bit_png(data) and image.width * image.height <= MOST_PIXELS:
+        if is_plain and not is_16_bit_png(data) and image.width * image.height <= MAX_PIXELS:
             photo = _photo_from_header(data, image)
             return _with_orientation(photo, image) if use_exif else photo
     return check_photo(data, use_exif=use_exif)
@@ -82,7 +82,7 @@ def _decodable_photo(data: bytes, *, use_exif: bool) -> Photo:
     require("simplejpeg")  # Inside the `try`, a missing package could be mistaken for damage.
     try:
         image = open_image(data)
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         photo = _photo_from_header(data, image)
         with room_to_decode(bytes_to_decode(photo, shrink=8)):
@@ -93,7 +93,7 @@ def _decodable_photo(data: bytes, *, use_exif: bool) -> Photo:
                 height, width, _ = viewed_pixels(image).shape
                 photo = photo._replace(height=height, width=width)
     except Image.DecompressionBombError:
-        raise ValueError(f"its header claims more than the limit of {MOST_PIXELS:,} pixels") from None
+        raise ValueError(f"its header claims more than the limit of {MAX_PIXELS:,} pixels") from None
     except (MissingPackageError, MemoryError):  # These say nothing about the file.
         raise
     except Exception as error:  # Decoders raise many exception types.
@@ -103,7 +103,7 @@ def _decodable_photo(data: bytes, *, use_exif: bool) -> Photo:
     return _with_orientation(photo, image) if use_exif else photo
 
 
-def loss_in(photo: Photo) -> str:
+def describe_loss(photo: Photo) -> str:
     """Describes what a decodable photo would lose as 8-bit RGB, or returns "" if it would lose nothing."""
     if photo.kind != Encoding.OTHER:
         return ""

@@ -91,7 +91,7 @@ def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarr
     if photo.kind == Encoding.PIXELS:
         pixels = _crop(photo.data, whole, wanted, 1)
     elif photo.kind != Encoding.OTHER:
-        pixels = _decode_with_libjpeg(photo, whole, wanted, shrunk_by(shrink))
+        pixels = _decode_with_libjpeg(photo, whole, wanted, jpeg_scale(shrink))
     if pixels is None:
         pixels = _decode_with_pillow(photo, whole, wanted)
     return upright(pixels, photo.orientation)
@@ -101,7 +101,7 @@ def bytes_to_decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) ->
     """Estimates the peak memory that `decode` takes with the same arguments."""
     if photo.kind == Encoding.PIXELS:
         return 0
-    area, factor = photo.height * photo.width, shrunk_by(shrink)
+    area, factor = photo.height * photo.width, jpeg_scale(shrink)
     if photo.kind == Encoding.OTHER:
         return PILLOW_BYTES_PER_PIXEL * area
     if photo.kind == Encoding.INDEXED_JPEG:
@@ -110,7 +110,7 @@ def bytes_to_decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) ->
     return 3 * area // factor**2 + (5 * len(photo.data) if is_baseline(photo.data) else 6 * area)
 
 
-def shrunk_by(shrink: int) -> int:
+def jpeg_scale(shrink: int) -> int:
     """Returns the largest factor up to `shrink` by which libjpeg can shrink a photo: 1, 2, 4 or 8."""
     return 1 << min(max(shrink, 1).bit_length() - 1, 3)
 
@@ -222,7 +222,7 @@ def viewed_pixels(image: Image.Image, box: Box | None = None, *, keep_gray: bool
         box: The part to return. The default is all of it.
         keep_gray: Whether a grayscale image gives one channel instead of three.
     """
-    is_gray = keep_gray and has_no_colour(image)
+    is_gray = keep_gray and is_grayscale(image)
     is_unit_float = image.mode == "F" and image.getextrema()[1] <= 1  # type: ignore[operator]
     if box and box != (0, 0, image.height, image.width):
         image = image.crop((box[1], box[0], box[3], box[2]))
@@ -235,7 +235,7 @@ def viewed_pixels(image: Image.Image, box: Box | None = None, *, keep_gray: bool
     return np.asarray(image.convert("L"))[..., None] if is_gray else np.asarray(image.convert("RGB"))
 
 
-def has_no_colour(image: Image.Image) -> bool:
+def is_grayscale(image: Image.Image) -> bool:
     """Returns whether the image's mode is a grayscale one. It does not look at the pixels."""
     return image.mode != "P" and Image.getmodebase(image.mode) == "L"
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from input_pipeline.images.check import MOST_PIXELS
+from input_pipeline.images.check import MAX_PIXELS
 from input_pipeline.images.decode import (
     NPY,
     PILLOW_BYTES_PER_PIXEL,
@@ -83,7 +83,7 @@ def open_mask(data: Any, *, use_exif: bool = True) -> Mask:
         if bytes(data[: len(NPY)]) == NPY:
             return Mask(npy_array(data))
         image = open_image(data)
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         pages = lost_pages(image)
         with room_to_decode(PILLOW_BYTES_PER_PIXEL * image.width * image.height):

@@ -71,7 +71,7 @@ def free_bytes(folder: Path) -> float:
     return free if total else math.inf
 
 
-def check_room(folder: Path, needed: int, what: str, *, has_photos: bool = False) -> None:
+def check_space(folder: Path, needed: int, what: str, *, has_photos: bool = False) -> None:
     """Raises DataError if something will not fit on a folder's disk.
 
     Args:
@@ -85,12 +85,12 @@ def check_room(folder: Path, needed: int, what: str, *, has_photos: bool = False
         action = "set INPUT_PIPELINE_CACHE to" if folder.is_relative_to(cache_folder()) else "choose"
         hint = " A smaller store_size also makes photos take less space." if has_photos else ""
         raise DataError(
-            f"{what} needs about {in_words(needed)}, but the disk of {folder} has {in_words(free)} free. "
+            f"{what} needs about {format_bytes(needed)}, but the disk of {folder} has {format_bytes(free)} free. "
             f"Free some space, or {action} a folder on a larger disk.{hint}"
         )
 
 
-def in_words(size: float) -> str:
+def format_bytes(size: float) -> str:
     """Formats a number of bytes, such as "1.5 GB"."""
     if size >= 1e9:
         return f"{size / 1e9:,.1f} GB"

@@ -10,7 +10,7 @@ from numpy import ndarray
 from input_pipeline.native.compiler import CACHE_LINE, address, array_at, compiled, operation, prefetch
 
 _LANES = CACHE_LINE // 4
-_LARGE = 1 << 16  # A batch of images with this many values does not stay in a core's cache.
+LARGE = 1 << 16  # A batch of images with this many values does not stay in a core's cache.
 _IMAGES_AHEAD = 8
 
 # Writes a cache line of floats past the cache, so that the line is not read from memory first.
@@ -40,13 +40,13 @@ def normalize(
 ) -> None:
     """Scales one block of the rows `images[picks]` into the rows of `out`, which is float32 or int32."""
     for n in range(block * block_size, min((block + 1) * block_size, len(picks))):
-        following = look_ahead(images, picks, n)
+        following = images[look_ahead(images, picks, n)]
         scale_image(images[picks[n]], scaling, out[n], following)
 
 
 @compiled
 def look_ahead(images: ndarray, picks: ndarray, n: int) -> int:
-    """Starts to find the pages of the next few images, and returns the address of the one after image n.
+    """Starts to find the pages of the next few images, and returns the row of the one after image n.
 
     Finding an image's pages stalls the processor, but it can find several at once.
     """
@@ -54,15 +54,26 @@ def look_ahead(images: ndarray, picks: ndarray, n: int) -> int:
         for pick in picks[n + 1 : n + 1 + _IMAGES_AHEAD]:
             prefetch(address(images[pick]))
             prefetch(address(images[pick]) + images[pick].size - 1)
-    return address(images[picks[min(n + 1, len(picks) - 1)]])
+    return picks[min(n + 1, len(picks) - 1)]
 
 
 @compiled
-def scale_image(image: ndarray, scaling: ndarray, out: ndarray, following: int) -> None:
-    """Scales an image into the flat array `out`, while it fetches the image at the address `following`."""
+def prefetch_floats(floats: int, row: int, length: int) -> None:
+    """Starts to fetch one row of the float32 image at the address `floats`, unless that is 0.
+
+    A warp calls this for the row that it is making, while the memory bus would otherwise be idle.
+    """
+    if floats:
+        for at in range(0, 4 * length, CACHE_LINE):
+            prefetch(floats + 4 * length * row + at)
+
+
+@compiled
+def scale_image(image: ndarray, scaling: ndarray, out: ndarray, following: ndarray) -> None:
+    """Scales an image into the flat array `out`, while it fetches the image `following`."""
     old, centre, scale = array_at(address(image), len(out), np.uint8), scaling[0], scaling[1]
     is_aligned = not (address(out) % CACHE_LINE or len(out) % _LANES or len(centre) % _LANES)
-    streams = isinstance(out[0], np.float32) and len(out) >= _LARGE and is_aligned
+    streams = isinstance(out[0], np.float32) and len(out) >= LARGE and is_aligned
     for start in range(0, len(out), len(centre)):
         stop = min(start + len(centre), len(out))
         if streams:
@@ -70,8 +81,8 @@ def scale_image(image: ndarray, scaling: ndarray, out: ndarray, following: int) 
             for x in range(0, stop - start, _LANES):
                 _stream_line(source + x, address(centre) + 4 * x, address(scale) + 4 * x, target + 4 * x)
         else:
-            for at in range(start, min(stop + CACHE_LINE, len(out)), CACHE_LINE):
-                prefetch(following + at)
+            for at in range(start, min(stop + CACHE_LINE, following.size), CACHE_LINE):
+                prefetch(address(following) + at)
             _scale_row(old[start:stop], centre, scale, out[start:stop])
     if streams:
         _finish_streaming(0)

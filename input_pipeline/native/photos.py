@@ -161,7 +161,7 @@ def warp_jpeg(
         to = view[2] + n * view[3]
         _move_box(own_axes[start, 0], wanted[0], wanted[2], found[0], found[2])
         _move_box(own_axes[start, 1], wanted[1], wanted[3], found[1], found[3])
-        warp_image(pixels, fill, own_axes[start:stop], filters[start:stop], scaling, to, to, scratch)
+        warp_image(pixels, fill, own_axes[start:stop], filters[start:stop], scaling, to, pixels[:0], scratch)
 
 
 @compiled

@@ -22,6 +22,7 @@ from input_pipeline.native.compiler import (
     prefetch,
     take,
 )
+from input_pipeline.native.normalize import prefetch_floats
 
 _OPENCV_ONE, _PILLOW_BITS = 2048, 22  # Both libraries count their weights in integers.
 _HALF = 1 << (_PILLOW_BITS - 1)
@@ -120,8 +121,8 @@ def _blend_down(upper: ndarray, lower: ndarray, near: np.int16, far: np.int16, o
 
 
 @compiled
-def bilinear(old: ndarray, down: Any, across: Any, out: ndarray, scratch: ndarray) -> None:
-    """Resizes an RGB image as `cv2.resize` does.
+def bilinear(old: ndarray, down: Any, across: Any, out: ndarray, floats: int, scratch: ndarray) -> None:
+    """Resizes an RGB image as `cv2.resize` does. `floats` is as for `prefetch_floats`.
 
     Each input row that is needed is resized across once, into `wide`, which holds the latest even row and the
     latest odd one. Each output row is then a blend of those two.
@@ -158,6 +159,7 @@ def bilinear(old: ndarray, down: Any, across: Any, out: ndarray, scratch: ndarra
                     _blend_across(
                         source, address(places) + 32 * n, address(weights) + 128 * n, target + 24 * n
                     )
+        prefetch_floats(floats, y, out.shape[1])
         near, far = _weights(share)
         _blend_down(wide[above & 1], wide[below & 1], near, far, out[y][3 * across.first : 3 * across.stop])
 

@@ -13,7 +13,6 @@ from numpy import ndarray
 from input_pipeline.native import resize
 from input_pipeline.native.binding import ROTATION_BITS, Filter
 from input_pipeline.native.compiler import (
-    CACHE_LINE,
     address,
     array_at,
     as_word,
@@ -22,10 +21,9 @@ from input_pipeline.native.compiler import (
     copy_bytes,
     lanes,
     operation,
-    prefetch,
     take,
 )
-from input_pipeline.native.normalize import look_ahead, scale_image
+from input_pipeline.native.normalize import LARGE, look_ahead, prefetch_floats, scale_image
 
 Box = tuple[int, int, int, int]  # The top, left, height and width.
 Edges = tuple[int, int, int, int]  # The top, left, bottom and right.
@@ -115,7 +113,7 @@ def warp_arrays(
 ) -> None:
     """Warps one block of `images[picks]` into the rows of `out`. It raises only if `scratch` is too small."""
     for n in range(block * block_size, min((block + 1) * block_size, len(picks))):
-        following = look_ahead(images, picks, n)
+        following = images[look_ahead(images, picks, n)]
         warp_image(images[picks[n]], fill, axes[n], filters, scaling, address(out[n]), following, scratch)
 
 
@@ -127,12 +125,12 @@ def warp_image(
     filters: ndarray,
     scaling: ndarray,
     to: int,
-    following: int,
+    following: ndarray,
     scratch: ndarray,
 ) -> None:
     """Writes the warped image to the address `to`: scaled to float32, unless `scaling` is empty.
 
-    `following` is the address of the next image, which is fetched meanwhile.
+    `following` is the next image, which is fetched meanwhile.
     """
     for number in range(len(filters)):
         down, across = axes[number, 0], axes[number, 1]
@@ -145,8 +143,10 @@ def warp_image(
         out = array_at(to, shape, np.uint8)
         if scaling.size or number < len(filters) - 1:
             out, scratch = take(scratch, shape, np.uint8)
+        # Large images are written past the cache, so fetching their memory would be a waste.
+        floats = to if scaling.size and number == len(filters) - 1 and out.size < LARGE else 0
         if _fill_gaps(out, fill, down, across):
-            _one_warp(image, fill, down, across, filters[number], out, to if scaling.size else 0, scratch)
+            _one_warp(image, fill, down, across, filters[number], out, floats, scratch)
         image = out
     if scaling.size:
         scale_image(image, scaling, array_at(to, image.size, np.float32), following)
@@ -163,7 +163,7 @@ def _one_warp(
     floats: int,
     scratch: ndarray,
 ) -> None:
-    """Writes the valid window of `out`. `floats` is the address that it will be scaled into, or 0."""
+    """Writes the valid window of `out`. `floats` is as for `prefetch_floats`."""
     only_grows = down.resized_length >= down.box_length and across.resized_length >= across.box_length
     if filter_ == Filter.NONE and (across.sign > 0 or len(fill) == 3):
         _crop(old, len(fill), down, across, out, floats)
@@ -175,7 +175,7 @@ def _one_warp(
             old, fill, box, _matrix_row(down), _matrix_row(across), _BILINEAR, valid, out, scratch
         )
     elif len(fill) == 3 and (filter_ == Filter.BILINEAR or (filter_ == Filter.ANTIALIASED and only_grows)):
-        resize.bilinear(old, down, across, out, scratch)
+        resize.bilinear(old, down, across, out, floats, scratch)
     else:
         resize.filtered(old, len(fill), down, across, filter_, out, scratch)
 
@@ -220,11 +220,8 @@ def _crop(old: ndarray, pixel_size: int, down: Any, across: Any, out: ndarray, f
     """Crops and flips. It flips across only RGB."""
     first, count, sign = as_word(across.first), as_word(across.stop - across.first), across.sign
     top, left = down.box_start + down.offset, across.box_start + across.offset + sign * first
-    float_bytes = 4 * out.shape[1]
     for y in range(down.first, down.stop):
-        if floats:  # The memory bus would otherwise be idle.
-            for at in range(0, float_bytes, CACHE_LINE):
-                prefetch(floats + y * float_bytes + at)
+        prefetch_floats(floats, y, out.shape[1])
         to = address(out) + y * out.shape[1] + pixel_size * first
         source = address(old) + (top + down.sign * y) * old.shape[1] + pixel_size * left
         if sign > 0:

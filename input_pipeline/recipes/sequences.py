@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from input_pipeline.formats.load import is_path
-from input_pipeline.formats.named.pathfinder_generator import LOOKS, check_level
+from input_pipeline.formats.named.pathfinder_generator import STYLES, check_level
 from input_pipeline.io.files import StrPath
 from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, resize_if_needed
@@ -20,7 +20,7 @@ from input_pipeline.transforms.base import Batch, BatchStep, chain
 from input_pipeline.transforms.geometry import Size
 from input_pipeline.transforms.rng import Rng
 
-_PATHFINDERS = [f"pathfinder{side}" for side in LOOKS]
+_PATHFINDERS = [f"pathfinder{side}" for side in STYLES]
 _S5_PATHFINDERS = [f"{name}_s5" for name in _PATHFINDERS]
 _NAMES = ["mnist", "cifar10", *_PATHFINDERS, *_S5_PATHFINDERS]
 _IMAGES_PER_CHUNK = 1024

@@ -154,7 +154,7 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
             sources[split] = source
         else:
             _log.info("The %s split has no labels, so it cannot be scored.", split)
-    is_store_of_files = dataset.dataset.reads_in_place and _was_prepared_from_files(train.info)
+    is_store_of_files = dataset.dataset.is_streamable and _was_prepared_from_files(train.info)
     if dataset.dataset.is_users_files or is_store_of_files:
         sources = holdout.without_training_images(sources)
     elif sources.keys() == {"train", "test"} and not is_path(name):  # Follow STANDARD_SPLITS.
@@ -171,7 +171,7 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
         sources["test"] = sources["validation"]
     elif "test" not in sources:
         takes_last = hold_out == "last" or dataset.dataset.is_hashed or not is_path(name)
-        with dataset.writing_calls():
+        with dataset.completing_fixes():
             if train.info.group is None:
                 dataset.dataset.check_no_groups()
             sources["train"], sources["test"] = holdout.hold_out(

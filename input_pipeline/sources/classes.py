@@ -36,7 +36,7 @@ def has_classes(info: Info) -> bool:
     return isinstance(info.fields.get("label"), ClassLabelField)
 
 
-def has_words(info: Info) -> bool:
+def has_string_labels(info: Info) -> bool:
     """Returns whether "label" holds class names as strings, which a batch must turn into numbers."""
     return has_classes(info) and may_be_string_label(info.fields["label"])
 
@@ -89,7 +89,7 @@ def _names_of_string_labels(labels: np.ndarray, given: list[str] | None) -> list
         raise DataError(f"'label' holds {values[row]!r} at row {row}, which is not a string. {fix}.")
     if given is None:
         return in_class_order(map(_as_text, set(values)))
-    Numbering(given)(labels)  # This raises for a label that is not among them.
+    LabelEncoder(given)(labels)  # This raises for a label that is not among them.
     return given
 
 
@@ -103,7 +103,7 @@ def _as_text(label: Any) -> str:
     return label.decode(errors="surrogateescape") if isinstance(label, bytes) else str(label)
 
 
-class Numbering:
+class LabelEncoder:
     """Turns an array of string labels into int32 class numbers of the same shape."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -128,15 +128,15 @@ def class_numbers(source: Source) -> np.ndarray:
     return _as_numbers(source.column("label"), source.info)
 
 
-def in_parts(source: Source) -> Iterator[np.ndarray]:
+def class_number_chunks(source: Source) -> Iterator[np.ndarray]:
     """Yields the source's `class_numbers` a chunk at a time, so that memory stays bounded."""
     for rows in ranges(len(source), source.rows_at_once(_LABELS_PER_READ)):
         yield _as_numbers(source.read(np.arange(rows.start, rows.stop), ["label"])["label"], source.info)
 
 
 def _as_numbers(labels: np.ndarray, info: Info) -> np.ndarray:
-    if has_words(info):
-        labels = Numbering(info.label_names["label"])(labels)
+    if has_string_labels(info):
+        labels = LabelEncoder(info.label_names["label"])(labels)
     elif labels.dtype == bool:
         labels = labels.astype(np.int32)
     return labels.reshape(len(labels))
@@ -173,7 +173,7 @@ class LabelCheck:
         if "label" in self._source.info.label_names:
             return
         found: set[int] = set()
-        for numbers in in_parts(self._source.unselected):
+        for numbers in class_number_chunks(self._source.unselected):
             found.update(np.unique(numbers).tolist())
             if 0 in found:
                 return
@@ -199,7 +199,7 @@ def with_shared_classes(sources: Mapping[str, Source]) -> dict[str, Source]:
         DataError: If one number has two names, or if string labels meet integer labels that have no names.
     """
     sources = dict(sources)
-    with_strings = [key for key, source in sources.items() if has_words(source.info)]
+    with_strings = [key for key, source in sources.items() if has_string_labels(source.info)]
     if with_strings:
         _check_numbers_have_names(sources, with_strings[0])
         all_names = (source.info.label_names.get("label") for source in sources.values())
@@ -214,7 +214,7 @@ def with_shared_classes(sources: Mapping[str, Source]) -> dict[str, Source]:
 
 
 def _check_numbers_have_names(sources: Mapping[str, Source], key_with_strings: str) -> None:
-    numbered = {key: x for key, x in sources.items() if has_classes(x.info) and not has_words(x.info)}
+    numbered = {key: x for key, x in sources.items() if has_classes(x.info) and not has_string_labels(x.info)}
     if any("label" in source.info.label_names for source in numbered.values()):
         return
     for key, source in numbered.items():

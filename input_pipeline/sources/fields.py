@@ -16,7 +16,7 @@ from input_pipeline.images.check import orientation_of, unchecked_photo
 from input_pipeline.images.decode import (
     bytes_to_decode,
     decode,
-    has_no_colour,
+    is_grayscale,
     lost_depth,
     open_image,
     upright,
@@ -120,7 +120,7 @@ def image_field(image: Any, index: int) -> Field:
     if isinstance(image, Image.Image):
         is_transposed = orientation_of(image) > 4
         size = (image.width, image.height) if is_transposed else (image.height, image.width)
-        return Field((*size, 1 if has_no_colour(image) else 3), np.dtype(np.uint8))
+        return Field((*size, 1 if is_grayscale(image) else 3), np.dtype(np.uint8))
     return field_of(image_pixels(image, index)[None])
 
 

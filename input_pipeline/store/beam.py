@@ -49,7 +49,7 @@ def on_beam(options: Sequence[str], serialize_for_remote: Serialize = pickle.dum
         local = ["--direct_running_mode=multi_processing", f"--direct_num_workers={usable_cores()}"]
         options = ["--runner=FnApiRunner", *local, *options]  # The default runner would download a program.
     serialize = pickle.dumps if is_local else serialize_for_remote
-    return Writers(functools.partial(_run_pipeline, list(options), serialize), cuts_arrays=True)
+    return Writers(functools.partial(_run_pipeline, list(options), serialize), shard_arrays=True)
 
 
 def _run_pipeline(

@@ -20,7 +20,7 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 DATA_FILES = f"[0-9]*-{'[0-9a-f]' * 16}.bin"
 # Reading a damaged manifest or data file can raise any of these.
-SIGNS_OF_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+DAMAGE_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 END_DTYPE = np.dtype("<i8")  # of the offset at which a blob ends
 CHECKSUM_DTYPE = np.dtype("<u4")
@@ -47,7 +47,7 @@ def parsed(text: bytes, place: object) -> Manifest:
         place: The store's path or address, for messages.
 
     Raises:
-        DataError: If a later release wrote it. A damaged manifest raises one of `SIGNS_OF_DAMAGE` instead.
+        DataError: If a later release wrote it. A damaged manifest raises one of `DAMAGE_ERRORS` instead.
     """
     manifest = json.loads(text)
     if manifest["version"] not in (1, FORMAT_VERSION):

@@ -28,7 +28,7 @@ from input_pipeline.store.format import CHECKSUM_DTYPE, MANIFEST
 from input_pipeline.store.shards import checksum
 
 CACHE_FILE = ".ranges.sqlite"
-MOST_BYTES_SHARED = 256 << 20  # The memory for ranges that hold several rows.
+MAX_SHARED_BYTES = 256 << 20  # The memory for ranges that hold several rows.
 
 _FILE_SPAN = 1 << 42  # The positions of consecutive files start this far apart.
 _SLAB_BYTES, _SLABS_KEPT = 16 << 20, 32
@@ -238,7 +238,7 @@ class RangeReader:
         """Keeps the segments alive, and drops the oldest ones that exceed the limit."""
         self._shared.extend(segments)
         self._shared_bytes += sum(segment.size for segment in segments)
-        while self._shared_bytes > MOST_BYTES_SHARED:
+        while self._shared_bytes > MAX_SHARED_BYTES:
             self._shared_bytes -= self._shared.popleft().size
 
     def _buffer(self, size: int) -> memoryview:
@@ -287,7 +287,7 @@ def size_on_disk(root: Path) -> int:
     return sum(file.stat().st_size for file in matching(root, CACHE_FILE))
 
 
-def spare_bytes(root: Path) -> int:
+def reserved_bytes(root: Path) -> int:
     """Returns how much of a cache's limit is reserved for folders and manifests.
 
     Each manifest counts twice, because loading the store fetches a second copy.
@@ -315,7 +315,7 @@ class RangeCache:
         root = buckets.local_path(caching.address)
         root.mkdir(parents=True, exist_ok=True)
         self._file = root / CACHE_FILE
-        self._max_pages = int(min((caching.limit - spare_bytes(root)) // _PAGE_BYTES, 2**31))
+        self._max_pages = int(min((caching.limit - reserved_bytes(root)) // _PAGE_BYTES, 2**31))
         self._database: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         self._writer = ThreadPoolExecutor(1, thread_name_prefix=THREAD_NAME)

@@ -19,9 +19,9 @@ from input_pipeline.store.columns import (
 )
 from input_pipeline.store.format import (
     BLOB_KINDS,
+    DAMAGE_ERRORS,
     END_DTYPE,
     MANIFEST,
-    SIGNS_OF_DAMAGE,
     Manifest,
     damaged,
     file_entries,
@@ -62,7 +62,7 @@ def open_store(path: Path, *, stamp: str | None = None) -> Store:
             raise DataError(f"The input of the store {path} has changed.")
         layout = layout_of(manifest, lambda names: [(path / name).stat().st_size for name in names])
         return store_of(path, manifest, layout, MappedFiles(path, layout))
-    except SIGNS_OF_DAMAGE as error:
+    except DAMAGE_ERRORS as error:
         if isinstance(error, FileNotFoundError) and _is_replaced(path, revision):
             return open_store(path, stamp=stamp)
         raise damaged(path, error) from error

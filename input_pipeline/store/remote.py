@@ -21,7 +21,7 @@ from input_pipeline.io.resources import THREAD_NAME, in_threads, ranges
 from input_pipeline.schema import DataError, Field
 from input_pipeline.store.client import MAX_REQUEST_BYTES, BadObjectError, Fetcher, Job
 from input_pipeline.store.columns import BLOB, Column, Layout, Section
-from input_pipeline.store.format import MANIFEST, SIGNS_OF_DAMAGE, Manifest, parsed
+from input_pipeline.store.format import DAMAGE_ERRORS, MANIFEST, Manifest, parsed
 from input_pipeline.store.ranges import Caching, RangeCache, RangeReader, Ranges, Segment, positions_of
 from input_pipeline.store.shards import is_intact
 
@@ -105,7 +105,7 @@ class Remote:
         try:
             text = manifest_text(self._folder)
             return text is None or parsed(text, self._folder)["checksum"] != self._checksum
-        except (*SIGNS_OF_DAMAGE, DataError):
+        except (*DAMAGE_ERRORS, DataError):
             return False
 
     def _schedule_poll(self) -> None:
@@ -215,7 +215,7 @@ def manifest_text(folder: Path) -> bytes | None:
     """
     for _ in range(_TRIES):
         text = buckets.read_file(folder / MANIFEST)
-        with contextlib.suppress(*SIGNS_OF_DAMAGE):
+        with contextlib.suppress(*DAMAGE_ERRORS):
             if text is None or parsed(text, buckets.shown(folder)):
                 break
     return text

@@ -18,13 +18,13 @@ from input_pipeline.io import buckets
 from input_pipeline.io.files import TEMPORARY_FILES, put_in_place, temporary_path
 from input_pipeline.io.resources import in_threads
 from input_pipeline.schema import DataError, Rows
-from input_pipeline.store.format import DATA_FILES, SIGNS_OF_DAMAGE
+from input_pipeline.store.format import DAMAGE_ERRORS, DATA_FILES
 from input_pipeline.store.remote import copy_files
 from input_pipeline.store.shards import Chunk, is_intact, write_shard
 
 # Both are inside the store's folder, because any name beside it may be the user's.
 LOCK = ".lock"
-WORKSHOP = ".unfinished-store"
+STAGING = ".unfinished-store"
 
 _LOCK_TRIES = 10
 
@@ -110,7 +110,7 @@ class StagingDir:
 
     @property
     def folder(self) -> Path:
-        return self.store / WORKSHOP
+        return self.store / STAGING
 
     def write(self, number: int, chunks: Iterable[Chunk]) -> ShardRecord:
         """Writes a shard and its record. Writing the same one again, even concurrently, changes nothing."""
@@ -172,7 +172,7 @@ class StagingDir:
 
     def _read_record(self, file: Path) -> ShardRecord | None:
         """Returns the record in a file, or None if it or its shard is missing or damaged."""
-        with contextlib.suppress(*SIGNS_OF_DAMAGE):
+        with contextlib.suppress(*DAMAGE_ERRORS):
             record = ShardRecord(*json.loads(buckets.read_file(file) or b""))
             name, size = record.shard["file"], record.shard["bytes"]
             if buckets.address_of(file):

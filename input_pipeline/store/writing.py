@@ -25,14 +25,14 @@ from input_pipeline.hashing import digest_of
 from input_pipeline.images.check import as_file
 from input_pipeline.images.photo import PHOTO, mean_bytes, stacked, unstacked
 from input_pipeline.io import buckets
-from input_pipeline.io.files import TEMPORARY_FILES, StrPath, check_room, spread_rows
+from input_pipeline.io.files import TEMPORARY_FILES, StrPath, check_space, spread_rows
 from input_pipeline.io.resources import in_threads, progress_bar, ranges
 from input_pipeline.schema import DataError, Info, Rows
 from input_pipeline.store.format import DATA_FILES, FORMAT_VERSION, MANIFEST, Manifest, as_text, is_manifest
 from input_pipeline.store.shards import NO_STAMP, Chunk, Contents, Digester, Input, Piece, mismatch_error
 from input_pipeline.store.staging import (
     LOCK,
-    WORKSHOP,
+    STAGING,
     ShardRecord,
     StagingDir,
     locked,
@@ -40,7 +40,7 @@ from input_pipeline.store.staging import (
     remove_all_but,
 )
 
-MOST_SHARD_BYTES = 1 << 30
+MAX_SHARD_BYTES = 1 << 30
 
 _TARGET_SHARDS = 32
 _MIN_SHARD_BYTES, _MIN_SHARD_ROWS = 8 << 20, 1024  # A shard is large enough once it reaches either.
@@ -93,11 +93,11 @@ class Writers(NamedTuple):
 
     Attributes:
         write: Writes the shards. It has the first three arguments and the result of `by_threads`.
-        cuts_arrays: Whether arrays get as many shards as photos do, which suits many workers or a restart.
+        shard_arrays: Whether arrays get as many shards as photos do, which suits many workers or a restart.
     """
 
     write: WriteShards = by_threads
-    cuts_arrays: bool = False
+    shard_arrays: bool = False
 
 
 def check_holds_only_a_store(folder: Path) -> None:
@@ -120,7 +120,7 @@ def check_holds_only_a_store(folder: Path) -> None:
 
 
 def _belongs_to_a_store(file: Path) -> bool:
-    return any(map(file.match, (LOCK, WORKSHOP, DATA_FILES, TEMPORARY_FILES))) or is_manifest(file)
+    return any(map(file.match, (LOCK, STAGING, DATA_FILES, TEMPORARY_FILES))) or is_manifest(file)
 
 
 def write_store(path: Path, name: str, source: Input, writers: Writers = Writers()) -> None:  # noqa: B008
@@ -151,7 +151,7 @@ def write_store(path: Path, name: str, source: Input, writers: Writers = Writers
                 remove_all_but(path, shards)
         except Exception as error:
             if not isinstance(error, WorkerError):
-                shutil.rmtree(path / WORKSHOP, ignore_errors=True)
+                shutil.rmtree(path / STAGING, ignore_errors=True)
             raise
         staging.clear()
 
@@ -179,7 +179,7 @@ def _write_shards(path: Path, name: str, source: Input, writers: Writers) -> tup
     # A bucket's shards pass through the local disk one at a time.
     rows_on_disk = min(rows_per_shard if buckets.address_of(path) else math.inf, contents.size - rows_done)
     needed = round(expected_bytes * rows_on_disk / contents.size)
-    check_room(path, needed, f"The store {staging.address}", has_photos=contents.bytes_per_photo is not None)
+    check_space(path, needed, f"The store {staging.address}", has_photos=contents.bytes_per_photo is not None)
 
     all_pieces: Iterable[Piece] = itertools.chain([_CachedPiece(first, chunk)], pieces)
     numbered = ((index // pieces_per_shard, piece) for index, piece in enumerate(all_pieces))
@@ -216,10 +216,10 @@ class _CachedPiece:
 
 def _rows_per_shard(first: Chunk, size: int, expected_bytes: int, writers: Writers) -> float:
     row_bytes = max(expected_bytes / size, 1)
-    if not (writers.cuts_arrays or any(rows.dtype == PHOTO for rows in first.rows.values())):
+    if not (writers.shard_arrays or any(rows.dtype == PHOTO for rows in first.rows.values())):
         return _ARRAY_SHARD_BYTES / row_bytes
     min_rows = min(_MIN_SHARD_BYTES / row_bytes, _MIN_SHARD_ROWS)
-    return min(max(size / _TARGET_SHARDS, min_rows), MOST_SHARD_BYTES / row_bytes)
+    return min(max(size / _TARGET_SHARDS, min_rows), MAX_SHARD_BYTES / row_bytes)
 
 
 def _collect(

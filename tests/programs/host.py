@@ -65,7 +65,7 @@ def task_facts(name, data_dir, photos, steps=20):
     learner = Learner(task)
     state = learner.with_starting_weights(learner.initial_state())
     for raw in task.data.train.iterate(stop=steps, raw=True):
-        state, (means, *_) = learner.train_step(state, *raw, StopRequests().ballots())
+        state, (means, *_) = learner.train_step(state, *raw, StopRequests().stop_flags())
         losses.append(compute_means(jax.device_get(means))["loss"])
     scores = learner.evaluate(state, ["test"])["test"]
     assert task.pictures(learner.model(state), "test", scores)

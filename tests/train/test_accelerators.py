@@ -34,7 +34,7 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     task = open_task(config)
     learner = Learner(task)
     step = jax.export.export(learner.train_step, platforms=["tpu", "cuda"])
-    exported = step(learner.initial_state.eval_shape(), *task.data.train.raw(0), StopRequests().ballots())
+    exported = step(learner.initial_state.eval_shape(), *task.data.train.raw(0), StopRequests().stop_flags())
     assert exported.platforms == ("tpu", "cuda") and "bf16" in exported.mlir_module()
     assert jnp.bfloat16 not in {each.dtype for each in exported.out_avals}
 

@@ -60,19 +60,19 @@ def test_training_lowers_the_loss(shallow_resnet, tmp_path, task_name):
         write_weights(weights := tmp_path / "weights.safetensors", blocks=1)
         changes |= {"pretrained": str(weights), "freeze_batch_norm": False, "optimizer.rates.head": 0.1}
     task = open_task(config := small_config(name, tmp_path, **changes))
-    learner, ballots = Learner(task), StopRequests().ballots()
+    learner, stop_flags = Learner(task), StopRequests().stop_flags()
     unseen = task.data.train.raw(STEPS)  # still in the first epoch
 
     def loss(state):
         _, outcome = learner.train_step(
-            jax.device_put(jax.device_get(state), state.step.sharding), *unseen, ballots
+            jax.device_put(jax.device_get(state), state.step.sharding), *unseen, stop_flags
         )
         return compute_means(jax.device_get(outcome.means))["loss"]
 
     state = learner.with_starting_weights(learner.initial_state())
     before = loss(state)
     for raw in task.data.train.iterate(stop=STEPS, raw=True):
-        state, _ = jax.block_until_ready(learner.train_step(state, *raw, ballots))
+        state, _ = jax.block_until_ready(learner.train_step(state, *raw, stop_flags))
     after = loss(state)
     print(f"{task_name}: {before:.3f} to {after:.3f}")
     assert config.task == task_name and after < 0.7 * before

@@ -17,7 +17,7 @@ from train.config_fields import TASKS
 from train.errors import RunError
 from train.serialization import to_json
 from train.tasks.data import bilinear_resizes, parse_order
-from train.user_code import ADOPTING, UserCode
+from train.user_code import HOW_TO_USE_CHANGED_CODE, UserCode
 
 Batch = dict[str, jax.Array]
 Scores = dict[str, Any]
@@ -264,7 +264,7 @@ def _check_keeps_filter(task: Task, data: Recipe) -> None:
 
     A task whose files mention `antialias` has chosen its filters, and so is left alone.
     """
-    code = task.run_context.code.text_of("task")
+    code = task.run_context.code.source_text("task")
     if code is None or "antialias" in code:
         return
     resizes = bilinear_resizes(data.train.transform, data.eval("train").transform)
@@ -275,4 +275,4 @@ def _check_keeps_filter(task: Task, data: Recipe) -> None:
             f".load_data made {antialiased[0]}, which antialiases by default. Pass "
             "antialias=self.config.antialias to each recipe and each step that resizes."
         )
-        raise RunError(message if task.run_context.is_new else f"{message} {ADOPTING}")
+        raise RunError(message if task.run_context.is_new else f"{message} {HOW_TO_USE_CHANGED_CODE}")

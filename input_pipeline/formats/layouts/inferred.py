@@ -11,12 +11,12 @@ from input_pipeline.formats.leftovers import are_boxes
 from input_pipeline.formats.listing import Listing, composed, folder_of, name_of, stem_of, suffix_of
 from input_pipeline.formats.split_names import (
     STANDARD_SPLITS,
-    among_siblings,
     is_split,
     named_splits,
     split_in,
+    split_names_among,
 )
-from input_pipeline.formats.tables.survey import number_in
+from input_pipeline.formats.tables.summary import parse_number
 from input_pipeline.formats.tables.table import plain
 from input_pipeline.formats.templates import escaped
 
@@ -136,7 +136,7 @@ def _split_folders(tree: FolderTree, request: Request, classes: Collection[str])
         return given
     root = tree.skip_wrappers("", STANDARD_SPLITS)
     children = tree.subfolders(root)
-    names = [name for name in among_siblings(children) if name.lower() not in classes]
+    names = [name for name in split_names_among(children) if name.lower() not in classes]
     if not names or (len(children) == 1 and not is_split(children[0])):
         return {"train": ""}
     # "train" may also be a class, such as a vehicle, if it has no class folders of its own.
@@ -181,7 +181,7 @@ def _check_class_folders(listing: Listing, tree: FolderTree, folder: str, names:
 def _check_subfolders(tree: FolderTree, folder: str, names: Sequence[str]) -> None:
     """Raises a NotClassFoldersError if class folders hold split folders, or mostly the same subfolders."""
     for parent, children in tree.children.items():
-        splits = among_siblings(list(children)) if parent.startswith(folder) and parent != folder else []
+        splits = split_names_among(list(children)) if parent.startswith(folder) and parent != folder else []
         is_train_a_class = splits == ["train"] and len(children) > 2
         if splits and not is_train_a_class:
             raise NotClassFoldersError(f"has {parent}{splits[0]}/, which is named like a split")
@@ -204,5 +204,5 @@ def _caption_suffix(listing: Listing) -> str:
     if not sidecars or are_boxes(listing, sidecars):
         return ""
     sample = (listing.start_of(file, 256).decode(errors="replace") for file in sidecars[:_CAPTIONS_SAMPLED])
-    has_words = any(number_in(token) is None for text in sample for token in re.findall(r"[^\s,;]+", text))
+    has_words = any(parse_number(token) is None for text in sample for token in re.findall(r"[^\s,;]+", text))
     return suffix_of(sidecars[0]) if has_words else ""

@@ -31,7 +31,7 @@ from input_pipeline.formats.listing import (
 from input_pipeline.formats.named.imagenet import wnids_from_names
 from input_pipeline.formats.split_names import UNASSIGNED, named_splits, spelt, train_beside
 from input_pipeline.formats.tables.labels import folder_classes, is_not_available
-from input_pipeline.formats.tables.survey import number_in
+from input_pipeline.formats.tables.summary import parse_number
 from input_pipeline.formats.tables.table import Array, Missing, PathTable, array_of, arrow
 from input_pipeline.formats.templates import BASE, FOLDERS, Template, any_of
 from input_pipeline.formats.tfds_files import tfds_order
@@ -156,7 +156,7 @@ class Match:
         if not names or not isinstance(names[0], str):
             return None
         listed = set(self._listed_labels.values())
-        if any(isinstance(number_in(label), float) or is_not_available(label) for label in listed):
+        if any(isinstance(parse_number(label), float) or is_not_available(label) for label in listed):
             return None
         if given := self._request.class_names:
             return list(map(composed, given))
@@ -167,7 +167,7 @@ class Match:
                 return folder_classes(train_classes)
         return folder_classes(set(names))
 
-    def strangers(self, split: str) -> dict[str, str]:
+    def unknown_classes(self, split: str) -> dict[str, str]:
         """Returns each of a split's classes that is not among `classes`, with one of its files."""
         if self.classes is None:
             return {}
@@ -481,7 +481,9 @@ def _parse_split_list(text: str) -> Lines:
         ends = [*(separator.start() for separator in _SEPARATOR.finditer(line)), len(line)]
         end = next((end for end in ends if has_image_suffix(line[:end].rstrip('"'))), ends[0])
         others = list(filter(None, _SEPARATOR.split(line[end:])))
-        if len(others) > 1 and all(number_in(cell) is None for cell in others):  # It is a label with spaces.
+        if len(others) > 1 and all(
+            parse_number(cell) is None for cell in others
+        ):  # It is a label with spaces.
             others = [line[end:].strip(' \t,;"')]
         yield line[:end].strip('"'), others[0] if len(others) == 1 else None
 

@@ -20,7 +20,7 @@ from input_pipeline.formats.image_files import PhotoFile
 from input_pipeline.formats.listing import Listing, folder_of, has_photo_suffix, name_of, stem_of, suffix_of
 from input_pipeline.formats.split_names import STANDARD_SPLITS
 from input_pipeline.formats.tables.table import plain
-from input_pipeline.images.check import MOST_PIXELS
+from input_pipeline.images.check import MAX_PIXELS
 from input_pipeline.images.decode import open_image
 
 _FILLER = "|".join([*STANDARD_SPLITS, "images?", "imgs?", "maps?", "pixels?", "class"])
@@ -212,7 +212,7 @@ def is_label_map_of(path: str, image: str) -> bool:
 def _flatness_and_channels(file: PhotoFile) -> tuple[bool, int]:
     """Returns whether a few colours cover an image, apart from any soft edges, and its number of channels."""
     image = open_image(file.read())
-    if image.width * image.height > MOST_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         return False, 0
     channels = len(image.getbands())
     is_lossy = image.format in ("JPEG", "MPO")

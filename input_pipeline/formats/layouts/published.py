@@ -13,7 +13,7 @@ from pathlib import Path
 
 from input_pipeline.formats.layouts.layout import THE_REST, Layout, Lines, Reader
 from input_pipeline.formats.listing import Listing, composed, folder_of, suffix_of
-from input_pipeline.formats.split_names import UNASSIGNED, among_siblings
+from input_pipeline.formats.split_names import UNASSIGNED, split_names_among
 from input_pipeline.formats.templates import Template, escaped
 
 BESIDE_MASKS = "images beside masks"  # The name of the general layouts for segmentation.
@@ -203,7 +203,7 @@ def _fits(layout: Layout, files: Sequence[str]) -> bool:
     if not all(next(matches(templates), None) for templates in required):
         return False
     splits = {values["split"] for values in matches(layout.files["image"][:1]) if "split" in values}
-    return not splits or bool(among_siblings(splits))
+    return not splits or bool(split_names_among(splits))
 
 
 def _sample_files(listing: Listing) -> list[str]:

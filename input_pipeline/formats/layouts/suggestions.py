@@ -19,10 +19,10 @@ from input_pipeline.formats.leftovers import Fix, as_patterns, leftovers
 from input_pipeline.formats.listing import Listing, folder_of, name_of, stem_of, suffix_of
 from input_pipeline.formats.split_names import (
     UNASSIGNED,
-    among_siblings,
-    around_split,
     named_splits,
+    partition_at_split,
     split_in,
+    split_names_among,
 )
 from input_pipeline.formats.tables.table import Missing, plain
 from input_pipeline.formats.templates import Template, any_of, escaped
@@ -43,7 +43,7 @@ class _Guess(NamedTuple):
     splits: Mapping[str, list[str]] = {}
 
 
-def other_readings(listing: Listing, request: Request) -> list[Fix]:
+def suggest_layouts(listing: Listing, request: Request) -> list[Fix]:
     """Returns arguments for each thing that the images could be: pairs, classes, splits, or just images."""
     tree = FolderTree(listing.images)
     paired = list(_guess_pairs(tree, listing))
@@ -67,7 +67,7 @@ def other_readings(listing: Listing, request: Request) -> list[Fix]:
 
 def with_and_without_classes(listing: Listing, request: Request) -> list[Fix]:
     """Returns arguments for images and masks in subfolders: if those are classes, and if they are not."""
-    fixes = other_readings(listing, request)[:1]
+    fixes = suggest_layouts(listing, request)[:1]
     if not fixes or not isinstance(fixes[0][1]["files"], dict):
         return fixes
     _, labelled = fixes[0]
@@ -79,7 +79,7 @@ def with_and_without_classes(listing: Listing, request: Request) -> list[Fix]:
     return [("If they are classes", labelled), ("If they are not", {**labelled, "files": files})]
 
 
-def for_split_lists(match: Match, request: Request) -> list[Fix]:
+def suggest_split_lists(match: Match, request: Request) -> list[Fix]:
     """Returns arguments that use the split lists that a layout left over, or the images in no list."""
     arguments = _extra_arguments(match, request)
     if "splits" not in arguments:
@@ -133,7 +133,7 @@ def _find_split_lists(files: Iterable[str]) -> dict[str, list[str]]:
     """Returns the text files that are named for splits. Of several with one name, it takes the first."""
     lists = collections.defaultdict[str, dict[str, str]](dict)
     for file in files:
-        if file.lower().endswith((".txt", ".lst")) and (word := around_split(stem_of(file))[1]):
+        if file.lower().endswith((".txt", ".lst")) and (word := partition_at_split(stem_of(file))[1]):
             lists[word].setdefault(name_of(file), escaped(file))
     return {split: list(lists[word].values()) for split, word in named_splits(lists).items()}
 
@@ -181,7 +181,7 @@ def _guess_folders(tree: FolderTree, listing: Listing) -> Iterator[_Guess]:
     names = _folders_of(largest)
     parts = _generalize_folders(tree, names)
     siblings = tree.children[_folder_path(names[:-1])]
-    if parts[-1:] == ["{split}"] and 2 * len(among_siblings(list(siblings))) <= len(siblings):
+    if parts[-1:] == ["{split}"] and 2 * len(split_names_among(list(siblings))) <= len(siblings):
         parts[-1] = None  # A class may be called "train".
     varying = [level for level, part in enumerate(parts) if part is None]
     patterns = [part or "*" for part in parts]
@@ -234,7 +234,7 @@ def _generalize_folders(
         if "{split}" in parts:
             is_split = name == names[parts.index("{split}")]
         else:
-            splits = among_siblings(siblings)
+            splits = split_names_among(siblings)
             is_split = name in splits and "train" in map(split_in, splits)
         if is_split:
             parts.append("{split}")
@@ -260,7 +260,7 @@ def _pair_templates(tree: FolderTree, pair: Pair) -> tuple[str, str]:
     varying = [level for level, part in enumerate(parts) if part is None]
     for number, level in enumerate(varying):
         siblings = tree.children[_folder_path(image_folders[:level])]
-        if "{split}" not in parts and among_siblings(list(siblings)):
+        if "{split}" not in parts and split_names_among(list(siblings)):
             parts[level] = "{split}"
         elif pair.is_mask and level == varying[-1] and not BATCH.fullmatch(plain(image_folders[level])):
             parts[level] = "{label}"
@@ -312,7 +312,7 @@ def _templates_of_other_splits(images: Sequence[str], *texts: str) -> list[str]:
             unmatched.append(_folders_of(file))
     others = []
     for names in unmatched:
-        if (splits := among_siblings(names)) and split_in(splits[0]) not in covered:
+        if (splits := split_names_among(names)) and split_in(splits[0]) not in covered:
             others.append(
                 _folder_path("{split}" if name == splits[0] else escaped(name) for name in names) + "*"
             )

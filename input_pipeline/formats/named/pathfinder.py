@@ -23,7 +23,7 @@ from PIL import Image
 
 from input_pipeline.formats.download import Remote
 from input_pipeline.formats.image_files import PhotoFile
-from input_pipeline.formats.named.pathfinder_generator import CLASS_NAMES, LEVELS, LOOKS
+from input_pipeline.formats.named.pathfinder_generator import CLASS_NAMES, LEVELS, STYLES
 from input_pipeline.formats.named.published import Published
 from input_pipeline.formats.tfds_files import tfds_order
 from input_pipeline.hashing import digest_of
@@ -322,5 +322,5 @@ def _raise_if_any(faults: list[str], problem: str) -> None:
         raise DataError("\n  ".join([heading, *shown]))
 
 
-RELEASES = [Release(side) for side in LOOKS]
-S5_RELEASES = [S5Release(side) for side in LOOKS]
+RELEASES = [Release(side) for side in STYLES]
+S5_RELEASES = [S5Release(side) for side in STYLES]

@@ -88,7 +88,7 @@ LEVELS = {
     "intermediate": Level(9, "curv_contour_length_9"),
     "hard": Level(14, "curv_contour_length_14"),
 }
-LOOKS = {
+STYLES = {
     32: Style(2, 0.5, (1,), 7, 1.0, 1.5, 20, 1, 1.5, 2.0),
     64: Style(5, 1.0, (1,), 12, 1.8, 2.5, 22, 1, 0.8, 0.8),
     128: Style(5, 1.5, (2, 3), 20, 1.8, 3.0, 35, 1, 0.9, 0.9),
@@ -143,8 +143,8 @@ def check_level(level: str) -> None:
 
 def check_resolution(resolution: int) -> None:
     """Raises a ValueError unless Pathfinder has images of this size."""
-    if resolution not in LOOKS:
-        raise ValueError(f"resolution must be one of {list(LOOKS)}, not {resolution!r}.")
+    if resolution not in STYLES:
+        raise ValueError(f"resolution must be one of {list(STYLES)}, not {resolution!r}.")
 
 
 class Generator:
@@ -154,7 +154,7 @@ class Generator:
         self._side = side
         self._dashes = LEVELS[level].dashes
         self._key = hashing.named_key(f"pathfinder/{side}/{level}/{seed}")
-        self._painters = [Painter(Lattice(side, LOOKS[side], margin)) for margin in LOOKS[side].margins]
+        self._painters = [Painter(Lattice(side, STYLES[side], margin)) for margin in STYLES[side].margins]
 
     def chunk(self, indices: range) -> Chunk:
         return Chunk(self(indices))

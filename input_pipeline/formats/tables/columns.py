@@ -14,8 +14,8 @@ import numpy as np
 
 from input_pipeline.formats.dataset import Request
 from input_pipeline.formats.listing import has_image_suffix
-from input_pipeline.formats.split_names import UNASSIGNED, among_siblings, is_split, named_splits, split_in
-from input_pipeline.formats.tables.survey import ColumnSummary, distinct, is_missing, number_in
+from input_pipeline.formats.split_names import UNASSIGNED, is_split, named_splits, split_in, split_names_among
+from input_pipeline.formats.tables.summary import ColumnSummary, distinct, is_missing, parse_number
 from input_pipeline.formats.tables.table import Array, Batch, Table, arrow, plain
 from input_pipeline.schema import AmbiguityError, DataError, unknown_name
 
@@ -34,7 +34,7 @@ _SPLIT_NAME = re.compile(r"(.*_)?(split|partition)(_.*)?|set|subset")
 _POSSIBLE_SPLIT_NAMES = ("data_set", "dataset", "usage", "phase", "mode", "stage")
 # This matches a boolean column that marks one split, such as "is_train". Without its "is", such a column may
 # mean something else: the result of a test, or whether a row is valid.
-FLAG = re.compile(
+SPLIT_FLAG = re.compile(
     r"(?:(?P<is>(?:is|in)_?)|(?:used?_?)?(?:in|for)_?)?"
     r"(?P<split>train|val|valid|test|eval|dev|h[eo]ld_?out)(?:ing|ation)?(?:_im(?:g|age)|_set)?"
 )
@@ -230,7 +230,7 @@ def split_column(
         values = list(dict.fromkeys(map(_none_if_missing, cells)))
         if split_by_value := _split_by_value(name, values, is_given=bool(request.splits)):
             return SplitColumn(name, split_by_value)
-        if FLAG.fullmatch(plain(name)) and len(set(values) - {None}) == 2:
+        if SPLIT_FLAG.fullmatch(plain(name)) and len(set(values) - {None}) == 2:
             raise AmbiguityError(
                 f"In {file}, the column {name!r} may say which split each row is in.",
                 ("If it does", {"splits": name}),
@@ -251,10 +251,10 @@ def _may_give_splits(name: str, array: Array) -> bool:
     types = arrow().types
     if types.is_nested(array.type) or types.is_binary(array.type) or is_named_label(name):
         return False
-    if _is_named_split(name) or FLAG.fullmatch(plain(name)):
+    if _is_named_split(name) or SPLIT_FLAG.fullmatch(plain(name)):
         return True
     values = distinct(array[:1024])[0] if types.is_string(array.type) else []
-    return len(values) <= _MAX_SPLITS and any(value and among_siblings([value]) for value in values)
+    return len(values) <= _MAX_SPLITS and any(value and split_names_among([value]) for value in values)
 
 
 def _is_named_split(name: str) -> bool:
@@ -263,15 +263,15 @@ def _is_named_split(name: str) -> bool:
 
 def _split_by_value(name: str, values: list[Any], *, is_given: bool) -> dict[Any, str]:
     """Returns the split that each of a column's values stands for, or {} if they are not clearly splits."""
-    flag = FLAG.fullmatch(plain(name))
-    booleans = {value: _YES_OR_NO.get(_split_text(value).lower(), number_in(value)) for value in values}
+    flag = SPLIT_FLAG.fullmatch(plain(name))
+    booleans = {value: _YES_OR_NO.get(_split_text(value).lower(), parse_number(value)) for value in values}
     is_boolean = all(boolean in (0, 1) or value is None for value, boolean in booleans.items())
     if flag and (flag["is"] or is_given) and is_boolean:
         marked = str(split_in(flag["split"]))
         splits: dict[Any, str] = {1: marked, 0: "test" if marked == "train" else "train", None: UNASSIGNED}
         return {value: splits[boolean] for value, boolean in booleans.items()}
     texts = set(map(_split_text, values)) - {UNASSIGNED}
-    has_only_splits = bool(texts) and len(among_siblings(texts)) == len(texts)
+    has_only_splits = bool(texts) and len(split_names_among(texts)) == len(texts)
     if _is_named_split(name):
         are_splits = has_only_splits or any(map(is_split, texts))
     else:  # A column with any other name must hold several splits, and nothing else.

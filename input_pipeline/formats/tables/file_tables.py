@@ -1,7 +1,7 @@
 """Loads CSV, TSV, JSON Lines, Parquet or text files whose rows name image files.
 
-`PhotoList` reads one such file and finds its column of images. `_FileFinder` resolves that column's cells to
-files on disk, and `tables_of` combines the rows into a table for each split.
+`TableFile` reads one such file and finds its column of images. `_FileFinder` resolves that column's cells to
+files on disk, and `tables_by_split` combines the rows into a table for each split.
 """
 
 import collections
@@ -17,13 +17,20 @@ from typing import NamedTuple
 import numpy as np
 
 from input_pipeline.formats.dataset import Dataset, Request
-from input_pipeline.formats.listing import LISTS, PARQUET, composed, files_under, has_image_suffix, is_photo
+from input_pipeline.formats.listing import (
+    PARQUET,
+    TEXT_TABLES,
+    composed,
+    files_under,
+    has_image_suffix,
+    is_photo,
+)
 from input_pipeline.formats.split_names import (
     UNASSIGNED,
-    among_siblings,
     files_by_split,
     named_splits,
     split_in,
+    split_names_among,
     train_beside,
 )
 from input_pipeline.formats.tables import columns
@@ -43,35 +50,35 @@ _NON_IMAGE_FOLDER = re.compile(r"mask|thumb|annotation|label|segment")
 
 def recognise(request: Request) -> Dataset | None:
     """Returns the data set if the request's path or pattern names table files, and otherwise None."""
-    if not (files := request.files((*LISTS, *PARQUET, ".txt"))):
+    if not (files := request.files((*TEXT_TABLES, *PARQUET, ".txt"))):
         return None
     by_split = files_by_split(files, Path(os.path.commonpath([file.parent for file in files])))
     names_give_splits = len(by_split) > 1 or split_in(files[0].stem)
     table_files = {
-        split if names_give_splits else None: [PhotoList(path, request) for path in paths]
+        split if names_give_splits else None: [TableFile(path, request) for path in paths]
         for split, paths in by_split.items()
     }
-    tables = tables_of(table_files)
+    tables = tables_by_split(table_files)
     train = None
     if len(tables) == 1 and (siblings := train_beside(files[0])):
         with contextlib.suppress(DataError, ValueError):  # Those files need not name images.
-            train = tables_of({"train": [PhotoList(file, request) for file in siblings]}).get("train")
+            train = tables_by_split({"train": [TableFile(file, request) for file in siblings]}).get("train")
     return Tables("a list", tables, request, train)
 
 
-class NoPhotosError(DataError):
+class NoImagesError(DataError):
     """A table file names no images, so it describes something else."""
 
 
 class _Part(NamedTuple):
     """Some rows of a table file, and each row's image."""
 
-    table: "PhotoList"
+    table: "TableFile"
     rows: np.ndarray
     files: Sequence[str | Missing]
 
 
-class PhotoList:
+class TableFile:
     """A table file whose rows name images.
 
     Args:
@@ -85,7 +92,7 @@ class PhotoList:
         columns: Its other columns, apart from any that gives the splits.
 
     Raises:
-        NoPhotosError: If none of its columns names an image.
+        NoImagesError: If none of its columns names an image.
     """
 
     def __init__(self, file: Path, request: Request, images: Sequence[str] | None = None) -> None:
@@ -139,7 +146,7 @@ class PhotoList:
         top = np.array(list(itertools.islice(good_rows, LINES_SAMPLED)))
         if not len(top):
             reasons = "".join(f"\n  line {line_numbers[row]}: {faults[row]}" for row in list(faults)[:3])
-            raise NoPhotosError(f"{self.file} has no rows. A table needs a row for each image.{reasons}")
+            raise NoImagesError(f"{self.file} has no rows. A table needs a row for each image.{reasons}")
         if request.image:
             return columns.find_or_raise(request.image, values.column_names, "image")
         names = [name for name in values.column_names if not columns.find(name, request.roles)]
@@ -150,14 +157,14 @@ class PhotoList:
             if candidates := [name for name in group if self.finder.finds_any(cells[name])]:
                 return columns.image_column(candidates, None, self.file)
         first = ", ".join(f"{name}={cells[name][0]!r:.60}" for name in names[:8] if cells[name])
-        raise NoPhotosError(
+        raise NoImagesError(
             f"No column of {self.file} names a photo that is in {self.file.parent} or a folder there. Its "
             f"first row has {first}. Move the table beside the photos, fix its paths, or separate its "
             "columns with a comma, a semicolon, a tab or a bar as the delimiter."
         )
 
 
-def tables_of(table_files: Mapping[str | None, Sequence[PhotoList]]) -> dict[str, PathTable]:
+def tables_by_split(table_files: Mapping[str | None, Sequence[TableFile]]) -> dict[str, PathTable]:
     """Returns a table for each split, given table files by the split in their names, or under None."""
     parts = collections.defaultdict(list)
     for split, files in table_files.items():
@@ -175,7 +182,7 @@ def _divide_by_folder(whole: _Part) -> dict[str | None, _Part]:
     below = {folder: Path(folder).parts[common:] for folder in folders}
     for depth in range(max(map(len, below.values()), default=0)):
         names = {folder: parts[depth] for folder, parts in below.items() if depth < len(parts)}
-        splits = named_splits(among_siblings(sorted(set(names.values()))))
+        splits = named_splits(split_names_among(sorted(set(names.values()))))
         split_by_name = {name: split for split, name in splits.items()}
         if len(split_by_name) > 1:
             # A row whose image is missing is reported when this split is loaded.

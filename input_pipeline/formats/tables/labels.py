@@ -16,7 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.formats.listing import composed
-from input_pipeline.formats.tables.survey import NOT_AVAILABLE, ColumnSummary, distinct, is_missing, number_in
+from input_pipeline.formats.tables.summary import (
+    NOT_AVAILABLE,
+    ColumnSummary,
+    distinct,
+    is_missing,
+    parse_number,
+)
 from input_pipeline.formats.tables.table import Array, arrow, as_numpy, is_list, plain
 from input_pipeline.schema import NO_LABEL, AmbiguityError, is_plus_or_minus_one
 from input_pipeline.sources.classes import in_class_order
@@ -89,7 +95,7 @@ def infer_labels(
         return _vector_labels(column, first.shape, given)
     counts = sum((split.counts for split in splits), Counts())
     has_lists = any(split.type in ("array", "list") for split in splits)
-    numbers = {value: number_in(value) for value in counts}
+    numbers = {value: parse_number(value) for value in counts}
     present = {value: number for value, number in numbers.items() if not is_not_available(value)}
     are_given_names = given and set(given).issuperset(
         _label_text(value) for value, number in present.items() if number != NO_LABEL
@@ -211,7 +217,7 @@ def _classes_by_name(
         if text not in numbers and (name := name_by_key.get(_spelling_key(text))):
             _log.info("The label %r is taken for %r. To keep both, pass class_names.", text, name)
             text = composed(name)
-        is_unlabelled = number_in(value) == NO_LABEL or is_not_available(value)
+        is_unlabelled = parse_number(value) == NO_LABEL or is_not_available(value)
         classes[value] = numbers.get(text, NO_LABEL if is_unlabelled else "is not in class_names")
     return names, classes
 
@@ -222,7 +228,7 @@ def _infer_class_names(column: str, splits: Sequence[Counts]) -> list[str]:
     name_by_key: dict[str, str] = {}
     for counts in (splits[0], sum(splits[1:], Counts())):
         ranked = sorted(counts, key=lambda value: (-counts[value], _is_unusual_spelling(_label_text(value))))
-        texts = [_label_text(value) for value in ranked if number_in(value) != NO_LABEL]
+        texts = [_label_text(value) for value in ranked if parse_number(value) != NO_LABEL]
         new = {name_by_key.setdefault(_spelling_key(text), text) for text in texts} - set(names)
         if names and new:
             _log.info("The train split has no %s. They are numbered last.", ", ".join(sorted(new)[:10]))
@@ -239,7 +245,7 @@ def _check_class_names(column: str, names: Sequence[str], spellings: Collection[
             ("If it is a missing value", {"class_names": [name for name in names if name not in missing]}),
             ("If it is a class", {"class_names": list(names)}),
         )
-    texts = {text for text in spellings if number_in(text) != NO_LABEL}
+    texts = {text for text in spellings if parse_number(text) != NO_LABEL}
     were_merged = len(texts) > len(names)
     if were_merged and max(map(len, texts)) <= 2 and not _SHORT_WORDS.issuperset(map(_spelling_key, texts)):
         raise AmbiguityError(
@@ -310,7 +316,7 @@ def _regression_labels(columns: Sequence[str], names: Sequence[str] | None) -> L
 
     def read_column(column: str, array: Array) -> tuple[np.ndarray, Faults]:
         def convert(value: Any) -> float | str:
-            number = number_in(value)
+            number = parse_number(value)
             if number is not None and math.isfinite(number):
                 return number
             found = "empty" if is_missing(value) else f"{value!r:.80}"

@@ -11,20 +11,20 @@ from pathlib import Path
 import numpy as np
 
 from input_pipeline.formats.dataset import READER_VERSION, Dataset, Request, open_or_prepare
-from input_pipeline.formats.image_contents import Partners, coding_of, image_pieces, roles_of
+from input_pipeline.formats.image_contents import Partners, coding_of, image_pieces, partner_kinds
 from input_pipeline.formats.image_files import (
     PhotoFile,
     bytes_per_photo,
+    most_common_field,
     refuse_bad_files,
     stamp_of,
-    thumbnail_form,
-    usual_form,
+    thumbnail_field,
 )
 from input_pipeline.formats.listing import bare_name
 from input_pipeline.formats.split_names import split_in
 from input_pipeline.formats.tables import columns
 from input_pipeline.formats.tables.labels import Faults, Labels, infer_labels
-from input_pipeline.formats.tables.survey import (
+from input_pipeline.formats.tables.summary import (
     ColumnSummary,
     TableSummary,
     stored_dtype,
@@ -121,7 +121,8 @@ class Tables(Dataset):
     def open(self, split: str, request: Request) -> Source:
         table = self.tables[split]
         identity = [READER_VERSION, str(self._path), request.file_options.identity, request.ignore]
-        identity += [repr((request.templates, request.splits, request.roles))]
+        roles = {name: kind.role for name, kind in request.roles.items()}
+        identity += [repr((request.templates, request.splits, roles))]
         identity += [getattr(request, name) for name in _ARGUMENTS_IN_CACHE_KEY]
 
         def fetch() -> Input:
@@ -320,10 +321,12 @@ class Tables(Dataset):
         if options.store_size and isinstance(first.data, np.ndarray):
             raise ValueError("store_size is for image files, not for arrays. Resize them in the transform.")
         if options.keep_depth or isinstance(first.data, np.ndarray) or first.path.lower().endswith(".npy"):
-            return checked_layout(usual_form(table.sample(column), options), self._location(table))
+            return checked_image_field(
+                most_common_field(table.sample(column), options), self._location(table)
+            )
         if isinstance(table, PathTable) or options.store_size:
             return None
-        return thumbnail_form(table.sample(column))
+        return thumbnail_field(table.sample(column))
 
     def _contents(self, table: Table, may_share_images: bool) -> Contents:
         """Returns what the split's store will hold."""
@@ -353,7 +356,7 @@ class Tables(Dataset):
             functools.partial(refuse_bad_files, options, size, what=what),
             num_classes=fields.labels.num_classes if fields.labels else None,
             bytes_per_photo=bytes_per_row,
-            roles=roles_of(paired),
+            roles=partner_kinds(paired),
             label_column=None if table.label and self.is_folder else fields.label_column,
             undigested=list(map(_field_name, table.undigested)),
         )
@@ -415,7 +418,7 @@ def _field_name(column: str) -> str:
     return f"source_{column}" if column in _RESERVED_NAMES else column
 
 
-def checked_layout(field: Field, file: Path) -> Field:
+def checked_image_field(field: Field, file: Path) -> Field:
     """Returns `field`, or raises a DataError that names `file` if images cannot have its shape and dtype."""
     try:
         standard_images(np.empty((0, *field.shape), field.dtype))

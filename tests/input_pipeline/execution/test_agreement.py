@@ -570,12 +570,30 @@ class Case:
         """Gives the reference the path's own result for each stage, as a later one may amplify a rounding."""
         stages, batch = self.chain.stages, self.chain.batches[0]
         for done, stage in itertools.pairwise(stages):
-            found = last if stage is stages[-1] else jax.device_get(path(stage))
+            found = last if stage is stages[-1] else jax.device_get(self.start_of(path, stage))
             batch = reference.apply(stage, batch, done=done)
             self.check_form(found, batch)
             check_values(found, batch, f"after {stage}")
             batch = batch.with_fields(**{name: found[name] for name in batch.arrays()})
         assert len(stages) > 1, "the untransformed batch differs"
+
+    def start_of(self, path, stage):
+        """Runs a stage of the chain in the places where the path runs those steps of the whole chain.
+
+        By itself the stage might run elsewhere, and so differ by a level from what the next step was given.
+        """
+        whole = self.chain.whole
+        if path == self.on_the_host:
+            return path(stage)
+        if path == self.under_jit and not self.needs_host(whole):
+            return path(stage)
+        stream = self.stream(whole, FOUR_DEVICES if path == self.on_four_devices else ONE_DEVICE)
+        batch, draws = raw_batch(stream)
+        count, done = len(stage.steps), len(draws.steps_done)
+        reaches_jit = count > done or (count == done and stage.steps == whole.steps[:done])
+        if reaches_jit and (path == self.under_jit or stream.runner().device.runs_jit):
+            return jax.jit(stage)(batch, draws)
+        return self.on_the_host(stage)
 
     def check_form(self, found, batch):
         """Checks the fields' names, shapes and dtypes, and the rows of padding."""

@@ -5,7 +5,7 @@ import input_pipeline as ip
 from input_pipeline import hashing
 from input_pipeline.formats.named.pathfinder_generator import (
     LEVELS,
-    LOOKS,
+    STYLES,
     Generator,
     Lattice,
     Painter,
@@ -22,7 +22,7 @@ def test_an_image_depends_only_on_its_settings_seed_and_index(side):
 
 
 def test_a_seed_keeps_its_images():
-    digests = [ip.pathfinder(side, level="intermediate", size=8).digest[:12] for side in LOOKS]
+    digests = [ip.pathfinder(side, level="intermediate", size=8).digest[:12] for side in STYLES]
     assert digests == ["28c815c34d73", "c2884471656f", "9e88ef247b8f", "cdc4aaf9fcd3"]
     assert [ip.pathfinder(side, size=8).digest[:12] for side in (32, 128)] == ["9df5b59d1b8c", "0ab834becf26"]
 
@@ -30,16 +30,16 @@ def test_a_seed_keeps_its_images():
 @pytest.mark.slow
 def test_on_hard_the_discs_distance_hardly_depends_on_the_label():
     keys = hashing.fold(hashing.named_key("test"), np.arange(200, dtype=np.uint32))
-    scene = make_scene(Lattice(32, LOOKS[32], 1), 14, keys)
+    scene = make_scene(Lattice(32, STYLES[32], 1), 14, keys)
     to_ends = np.linalg.norm(scene.paths.points[:, [13, 27]] - scene.discs[:, :1], axis=-1)
     assert np.ptp(to_ends, axis=1).max() <= 1.5
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("side", LOOKS)
+@pytest.mark.parametrize("side", STYLES)
 def test_the_label_says_whether_one_unbroken_path_joins_the_discs(side, level):
-    style, dashes, count = LOOKS[side], LEVELS[level].dashes, 40
+    style, dashes, count = STYLES[side], LEVELS[level].dashes, 40
     lattice = Lattice(side, style, style.margins[-1])
     scene = make_scene(
         lattice, dashes, hashing.fold(hashing.named_key("test"), np.arange(count, dtype=np.uint32))

@@ -13,7 +13,7 @@ from input_pipeline.formats.listing import files_under
 from input_pipeline.formats.tfds_files import INFO, Name, find_prepared
 from input_pipeline.store import reading
 from input_pipeline.store.columns import MappedFiles
-from input_pipeline.store.staging import WORKSHOP
+from input_pipeline.store.staging import STAGING
 from tests.helpers import small_source, write_files
 
 
@@ -37,7 +37,7 @@ def just_before(monkeypatch):
     assert not pending
 
 
-@pytest.mark.parametrize(("store", "gone"), [("set", WORKSHOP), ("set/train", "test")])
+@pytest.mark.parametrize(("store", "gone"), [("set", STAGING), ("set/train", "test")])
 def test_a_store_opens_as_a_writer_clears_its_folder_away(tmp_path, just_before, store, gone):
     small_source().save(tmp_path / store)
     (folder := tmp_path / "set" / gone).mkdir()
@@ -104,10 +104,10 @@ def test_a_store_that_is_replaced_while_it_is_checked_is_not_damaged(tmp_path, j
         reading.damaged_files(store)
 
 
-@pytest.mark.parametrize(("call", "at"), [("scandir", WORKSHOP), ("stat", f"{WORKSHOP}/0")])
+@pytest.mark.parametrize(("call", "at"), [("scandir", STAGING), ("stat", f"{STAGING}/0")])
 def test_a_size_leaves_out_what_goes_while_it_is_counted(tmp_path, just_before, call, at):
-    write_files(store := tmp_path / "out", {"kept": bytes(2000), f"{WORKSHOP}/0": bytes(5000)})
-    just_before(os, call, store / at, lambda: shutil.rmtree(store / WORKSHOP))
+    write_files(store := tmp_path / "out", {"kept": bytes(2000), f"{STAGING}/0": bytes(5000)})
+    just_before(os, call, store / at, lambda: shutil.rmtree(store / STAGING))
     assert size_on_disk(store) == "2.0 kB"
 
 

@@ -23,7 +23,7 @@ _VALUES_ALWAYS_COUNTED = 1000
 _MAX_EXACT_IN_FLOAT32 = 1 << 24
 
 
-def number_in(value: Any) -> float | None:
+def parse_number(value: Any) -> float | None:
     """Returns the number that a cell holds, or None. A whole number is returned as an int."""
     if isinstance(value, str):
         if len(value) < 16 and value.isdecimal():
@@ -145,7 +145,7 @@ def _parse_if_numeric(strings: Array) -> Array:
         if value is None or value.lower() in _MISSING_AMONG_NUMBERS:
             numbers.append(None)
             continue
-        number = number_in(value)
+        number = parse_number(value)
         if number is None or re.match(r"0\d", value) or (isinstance(number, int) and abs(number) >= 2**31):
             return strings
         numbers.append(number)
@@ -206,5 +206,5 @@ def to_stored(array: Array, dtype: np.dtype) -> np.ndarray:
     if dtype.kind == "U":
         return np.array(["" if is_missing(value) else str(value) for value in values], object)[indices]
     fill = np.nan if dtype.kind == "f" else 0
-    filled = [fill if number is None else number for number in map(number_in, values)]
+    filled = [fill if number is None else number for number in map(parse_number, values)]
     return np.array(filled, np.float64)[indices].astype(dtype)
