@@ -2,6 +2,6 @@
 
     step -> ids and random keys -> host (read, decode, warp, edit) -> transfer -> device (the rest, under jit)
 
-`plan` chooses where in the chain the host stops, `host` and `warping` have the host's operations, `device` has
-the rest, and `prefetch` runs them ahead of the training loop.
+`plan` chooses where in the chain the host stops, `host` and `warping` have the host's operations, `device`
+has the rest, and `prefetch` runs them ahead of the training loop.
 """

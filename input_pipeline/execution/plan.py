@@ -68,7 +68,7 @@ class Plan:
     Attributes:
         fields: The fields after the operations.
         state: What else is known after them.
-        first_example: Returns one example as it reaches the first operation. Given True, its images are noise.
+        first_example: Returns one example as it reaches the first operation. Given True, it is noise.
         batch_size: The size of the global batch.
         is_padded: Whether the batches are an evaluation's.
         operations: The operations.
@@ -322,7 +322,7 @@ def _decoding(
 
 
 def _geometry_for_kernels(links: Sequence[Link]) -> list[Link]:
-    """Returns the leading geometric links, but no resampling of an exact resize's floats: kernels read bytes."""
+    """Returns the leading geometric links, up to any that would resample an exact resize's floats."""
     geometric = leading_geometry(links)
     for number, link in enumerate(geometric):
         if link.step.resamples and _has_exact_resize(geometric[:number]):

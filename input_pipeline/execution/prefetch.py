@@ -76,7 +76,7 @@ class Runner:
         )
 
     def prefetcher(self, stop: int | None) -> "Prefetcher":
-        """Returns an object that makes steps ahead, within the memory budget. Give them to `device.finish`."""
+        """Returns an object that fetches steps ahead within the memory budget, for `device.finish`."""
         source, operations = self._plan.source, self.host.operations
         step_bytes = [len(self.sampler.rows) * operation.row_bytes for operation in operations]
         burst = min(_STEPS_PER_BURST, 1 + _BYTES_PER_BURST // (1 + max(step_bytes)))
@@ -133,8 +133,8 @@ class Prefetcher:
         start: Returns the job that fetches some steps. It is called in order, by the thread that asks.
         num_threads: How many jobs run at once.
         depth: How many jobs are queued or running.
-        burst: How many steps a job fetches. Waking a thread, and each call into NumPy, costs more than the work
-            on a small batch does.
+        burst: How many steps a job fetches. Waking a thread, and each call into NumPy, costs more than the
+            work on a small batch does.
         stop: The first step that is never fetched, if any.
         closers: Are called once the threads have ended.
     """
@@ -157,7 +157,7 @@ class Prefetcher:
         self.close = weakref.finalize(self, _shut_down, self._pool, self._process_id, closers)
 
     def get(self, step: int) -> Any:
-        """Returns what was fetched for a step, or raises what fetching it raised. Asking again tries again."""
+        """Returns what was fetched for a step, or raises that fetch's error. Asking again tries again."""
         if resources.process_id != self._process_id:
             raise RuntimeError(
                 f"This iterator's threads stayed in the process that forked. {resources.SPAWN_INSTEAD}"
@@ -211,8 +211,8 @@ class Lookahead:
     """Tells a source that lies in a bucket which rows will be read, some steps before they are.
 
     It asks for a window of steps at a time, in which neighbouring rows are fetched as one range. The window
-    after the one that is being read is on its way. After a start or a jump, windows grow from one step, so the
-    first batch waits only for its own rows.
+    after the one that is being read is on its way. After a start or a jump, windows grow from one step, so
+    the first batch waits only for its own rows.
     """
 
     def __init__(self, plan: ChainPlan, sampler: Sampler, stop: int | None) -> None:
@@ -227,7 +227,7 @@ class Lookahead:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=resources.THREAD_NAME)
 
     def expect(self, steps: range) -> Callable[[], object]:
-        """Announces the next steps. The result waits until their rows are asked for, and keeps them cached."""
+        """Announces the next steps. The result waits until their rows are requested, and pins them."""
         self._windows = [(window, asked) for window, asked in self._windows if window.stop > steps.start]
         if not (self._windows and steps.start in self._windows[0][0]):
             self._windows = []

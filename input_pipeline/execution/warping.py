@@ -132,7 +132,7 @@ class WarpImages(Operation):
         self._num_photos = self._num_in_python = 0
 
     def with_scaling(self, step: Scaling, names: Sequence[str]) -> Self:
-        """Returns an operation that also scales these fields, while each is still in the processor's cache."""
+        """Returns an operation that also scales these fields, while each is in the processor's cache."""
         both = copy.copy(self)
         both.name, both.is_normalized = f"{self.name}, and normalize", True
         both.made = self.made | {name: self.made[name]._replace(dtype=np.dtype(np.float32)) for name in names}
@@ -189,8 +189,8 @@ class WarpImages(Operation):
         if isinstance(library, str):
             reason = f"{library}. Install Pillow's own wheel on Linux or macOS"
         return (
-            f"{self._num_in_python:,} of {self._num_photos:,} photos were decoded through Python, which scales "
-            f"less well with cores: {reason}."
+            f"{self._num_in_python:,} of {self._num_photos:,} photos were decoded through Python, which "
+            f"scales less well with cores: {reason}."
         )
 
     @property
@@ -208,7 +208,7 @@ class WarpImages(Operation):
             raise ValueError(f"{_path_of(photos, error.row)}: {error}") from None
 
     def _tables(self, heights: Any, widths: Any, keys: np.ndarray) -> Rows:
-        """Draws each example's warps, and lays them out for the kernels: (examples, warps, 2, fields of AXIS)."""
+        """Draws each example's warps, in the kernels' layout: (examples, warps, 2, fields of AXIS)."""
         geometries = [geometry_of(target.links, heights, widths, keys) for target in self._targets]
         for geometry, target in zip(geometries, self._targets, strict=True):
             if np.any(geometry.height != target.geometry.height) or np.any(

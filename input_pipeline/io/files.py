@@ -85,8 +85,8 @@ def check_space(folder: Path, needed: int, what: str, *, has_photos: bool = Fals
         action = "set INPUT_PIPELINE_CACHE to" if folder.is_relative_to(cache_folder()) else "choose"
         hint = " A smaller store_size also makes photos take less space." if has_photos else ""
         raise DataError(
-            f"{what} needs about {format_bytes(needed)}, but the disk of {folder} has {format_bytes(free)} free. "
-            f"Free some space, or {action} a folder on a larger disk.{hint}"
+            f"{what} needs about {format_bytes(needed)}, but the disk of {folder} has {format_bytes(free)} "
+            f"free. Free some space, or {action} a folder on a larger disk.{hint}"
         )
 
 

@@ -25,8 +25,8 @@ _MOST_THREADS = 16  # Each thread that prepares data holds a chunk in memory.
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead of copying it.
 _MOST_BUFFERS_KEPT = 4
 
-# A fork has its parent's objects but none of their threads, so objects compare this with the id that they were
-# made under. Reading it costs a small batch less than asking the system does.
+# A fork has its parent's objects but none of their threads, so objects compare this with the id that they
+# were made under. Reading it costs a small batch less than asking the system does.
 process_id = os.getpid()
 
 
@@ -114,7 +114,7 @@ _decoding_memory = _DecodingMemory()
 
 
 def room_to_decode(size: int) -> contextlib.AbstractContextManager[None]:
-    """Waits until `size` bytes fit the budget. A job larger than the whole budget runs alone. Never nest it."""
+    """Waits until `size` bytes fit the budget. A job larger than the budget runs alone. Never nest it."""
     return _decoding_memory.reserve(size) if size >= LEAST_COUNTED else contextlib.nullcontext()
 
 

@@ -39,10 +39,10 @@ class OtherStreamError(ValueError):
 
 
 class BatchIterator(Iterator[Any]):
-    """A prefetching iterator, as `Loader.iterate` returns. It has the interface of `clu.data.DatasetIterator`.
+    """A prefetching iterator, from `Loader.iterate`. It has the interface of `clu.data.DatasetIterator`.
 
-    Its threads start with the first batch, and end when it is exhausted, closed or dropped. If several threads
-    take batches from it, each batch goes to one of them.
+    Its threads start with the first batch, and end when it is exhausted, closed or dropped. If several
+    threads take batches from it, each batch goes to one of them.
     """
 
     def __init__(
@@ -184,7 +184,7 @@ def _saved_step(batches: "Batches", state: Mapping[str, Any]) -> int:
 
 
 def _advice(saved: Mapping[str, Any], ours: Mapping[str, Any], order: Order) -> str:
-    """Says how to go on. Most orders are independent of the batch size, so an example's place carries over."""
+    """Says how to go on. Most orders ignore the batch size, so an example's place carries over."""
     same_order = not order.depends_on_batch_size and all(
         saved[key] == ours[key] for key in ("seed", "size", "digest")
     )

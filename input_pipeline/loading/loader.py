@@ -18,7 +18,7 @@ from input_pipeline.transforms.base import Batch, Transform, chain
 
 
 class Batches:
-    """The base of `Loader` and of what `eval_batches` returns. It is stateless: an iterator has the position."""
+    """The base of `Loader` and of what `eval_batches` returns. Only its iterators have a position."""
 
     def __init__(
         self,
@@ -178,8 +178,9 @@ class Loader(Batches):
     def raw(self, step: int) -> RawBatch:
         """Returns the batch at `step` as it leaves the host, and its random draws.
 
-        `loader.transform(batch, draws)` then gives `loader[step]`, and can be part of your own `jit`. The batch
-        has been through a photo's leading crops, and through the steps that run on the host, such as policies.
+        `loader.transform(batch, draws)` then gives `loader[step]`, and can be part of your own `jit`. The
+        batch has been through a photo's leading crops, and through the steps that run on the host, such as
+        policies.
         """
         return self.runner(raw=True).make(whole_number("step", step))
 
@@ -192,8 +193,8 @@ class Loader(Batches):
             start: The first step.
             stop: The step at which to stop. By default the iterator is endless.
             raw: Whether to yield what `raw(step)` returns.
-            stack: Yields this many steps at a time, as arrays of shape (stack, batch, ...) for `lax.scan`. The
-                last stack before `stop` may be shorter.
+            stack: Yields this many steps at a time, as arrays of shape (stack, batch, ...) for `lax.scan`.
+                The last stack before `stop` may be shorter.
         """
         stop = None if stop is None else whole_number("stop", stop)
         stack = None if stack is None else whole_number("stack", stack, least=1)
@@ -260,8 +261,9 @@ def eval_batches(
 ) -> EvalBatches:
     """Returns one pass over `source` in order, which is the same each time that it is iterated.
 
-    Every batch is full-size, and the boolean "mask" marks its real rows. The other rows are padding: their "id"
-    and integer labels are -1, their label maps are 255, and the rest is zero until the transform changes it.
+    Every batch is full-size, and the boolean "mask" marks its real rows. The other rows are padding: their
+    "id" and integer labels are -1, their label maps are 255, and the rest is zero until the transform changes
+    it.
     The arguments are those of `Loader`.
     """
     return EvalBatches(source, batch_size, seed, transform, sharding, num_threads, one_pass())

@@ -1,7 +1,7 @@
 """Kernels that take an image or a label map through its warps.
 
-`axes` has a pair of `binding.AXIS` records for each warp, and `filters` has each warp's `Filter`. `fill` is the
-bytes of a pixel in a gap, so its length is the size of a pixel. Only filters that interpolate need uint8.
+`axes` has a pair of `binding.AXIS` records for each warp, and `filters` has each warp's `Filter`. `fill` is
+the bytes of a pixel in a gap, so its length is the size of a pixel. Only filters that interpolate need uint8.
 """
 
 import math

@@ -78,8 +78,8 @@ class Scaling(ImageStep):
 class normalize(Scaling):
     """Computes `(image / 255 - mean) / std`, which by default is on -1 to 1.
 
-    A source's `pixel_range` takes the place of 0 to 255. A paired image is scaled in the same way, unless it has
-    no range, as a float depth map beside uint8 images has none.
+    A source's `pixel_range` takes the place of 0 to 255. A paired image is scaled in the same way, unless it
+    has no range, as a float depth map beside uint8 images has none.
 
     Args:
         mean: One number on 0 to 1, or one for each channel.
@@ -150,9 +150,9 @@ class colorize(BatchStep):
             raise ChainError(f"colorize needs one channel, not {channels}. Put grayscale() first.")
         if state.pixel_range and state.pixel_range[0] < 0:
             state.refuse_in_loader(
-                f"colorize takes 0 for black, but {state.scaled_by} has put black at {state.pixel_range[0]:.3g}. "
-                "Put it before normalize, or after normalize(mean=0, std=1). To fill the unlit channels "
-                f"with gray, {APPLY_IT_YOURSELF}."
+                f"colorize takes 0 for black, but {state.scaled_by} has put black at "
+                f"{state.pixel_range[0]:.3g}. Put it before normalize, or after normalize(mean=0, std=1). "
+                f"To fill the unlit channels with gray, {APPLY_IT_YOURSELF}."
             )
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:

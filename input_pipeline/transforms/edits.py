@@ -26,7 +26,8 @@ from input_pipeline.transforms.resample import (
 from input_pipeline.transforms.state import SpatialField
 
 Row = tuple[float, ...]
-# Pillow's affine matrix. It takes an output pixel's (x, y, 1) to its input x, and then y. Centres lie at halves.
+# Pillow's affine matrix. It takes an output pixel's (x, y, 1) to its input x, and then y. Pixel centres lie
+# at halves.
 Matrix = tuple[float, float, float, float, float, float]
 MapOverImages = Callable[[Callable[..., jax.Array], jax.Array, jax.Array], jax.Array]
 
@@ -45,7 +46,7 @@ def rotation(degrees: float, height: int, width: int) -> Matrix:
 
 
 def box_radius(sigma: float) -> float:
-    """Returns the radius of the box that, applied three times, has a Gaussian's variance (Gwosdek et al. 2011)."""
+    """Returns the radius of a box whose three passes have a Gaussian's variance (Gwosdek et al. 2011)."""
     variance = sigma**2 / 3
     whole = math.floor((math.sqrt(12 * variance + 1) - 1) / 2)
     spare = (2 * whole + 1) * (3 * variance - whole * (whole + 1))
@@ -186,7 +187,7 @@ def _fill(image: jax.Array, amounts: jax.Array) -> jax.Array:
 
 
 def _blur(image: jax.Array, amounts: jax.Array) -> jax.Array:
-    """Applies a box filter three times across and three times down. Bytes are rounded each time, as in Pillow."""
+    """Applies a box filter three times along each axis. Bytes are rounded each time, as in Pillow."""
 
     def box_matrix(side: int) -> jax.Array:
         # The pixels at the edges repeat without end.

@@ -120,8 +120,8 @@ class map_batch(_UserStep):
 class map_numpy(_UserStep):
     """Applies your NumPy function to each example. It runs on the host, with all the steps before it.
 
-    The function sees text fields too, and never sees evaluation's padding. At the start of a chain it gets whole
-    photos, and may return any size if a crop or a resize follows.
+    The function sees text fields too, and never sees evaluation's padding. At the start of a chain it gets
+    whole photos, and may return any size if a crop or a resize follows.
 
     Args:
         fn: Takes an example's dict and its own `np.random.Generator`, and returns a dict.
@@ -162,8 +162,8 @@ class map_numpy(_UserStep):
         """Serves a chain that is called directly. A loader uses execution/host.py instead."""
         if any(isinstance(values, jax.core.Tracer) for values in (rng.keys, *batch.values())):
             raise ChainError(
-                f"{self} runs on the host, so it cannot run under jit. Give the chain to the loader, whose raw "
-                "batches have then been through it; or write the function in JAX, for map_examples."
+                f"{self} runs on the host, so it cannot run under jit. Give the chain to the loader, whose "
+                "raw batches have then been through it; or write the function in JAX, for map_examples."
             )
         rows, seeds = jax.tree.map(np.array, (batch, rng.seeds()))
         examples = [

@@ -1,7 +1,7 @@
 """Transforms that move pixels: crops, flips, resizes and rotations.
 
-They take arrays, and photos of mixed sizes. uint8 images stay uint8, and are rounded. Images of any other dtype
-become float32, on the range that they came on, when a step blends their pixels.
+They take arrays, and photos of mixed sizes. uint8 images stay uint8, and are rounded. Images of any other
+dtype become float32, on the range that they came on, when a step blends their pixels.
 """
 
 import functools
@@ -119,8 +119,8 @@ class resize(_Resampling):
     Args:
         size: The new size. One number makes a square, whatever the image's shape.
         short_side: In place of `size`, the new length of the shorter side. The aspect ratio is kept.
-        antialias: Whether "bilinear" averages all the pixels when it shrinks, as Pillow does. Without it, only
-            the four nearest count, as in `tf.image.resize`, which is faster but can erase thin lines.
+        antialias: Whether "bilinear" averages all the pixels when it shrinks, as Pillow does. Without it,
+            only the four nearest count, as in `tf.image.resize`, which is faster but can erase thin lines.
         method: "bilinear"; "bicubic", which is Pillow's and always antialiases; "area", which is
             TensorFlow's; or "nearest".
     """

@@ -12,7 +12,8 @@ from input_pipeline import hashing
 from input_pipeline.transforms.state import Meaning
 
 # An example's key has five words. The first two belong to this visit of the example, and the next two to the
-# whole batch. The last is the same at every visit of the example, except for its lowest bit, which alternates.
+# whole batch. The last is the same at every visit of the example, except for its lowest bit, which
+# alternates.
 KEY_WORDS = 5
 
 

@@ -161,8 +161,9 @@ class ChainState:
                 continue
             if looks_spatial(name, values.shape[1:], batch["image"].shape[1:]):
                 self.refuse_in_loader(
-                    f"{step_name} would move 'image' but not {name!r}, which has the shape {values.shape[1:]} "
-                    "and seems to describe places in it. Give it a role where it is made, in the source or in "
+                    f"{step_name} would move 'image' but not {name!r}, which has the shape "
+                    f"{values.shape[1:]} and seems to describe places in it. "
+                    "Give it a role where it is made, in the source or in "
                     f"your function's map_ step: roles={{{name!r}: 'label_map'}} for a class at each pixel, "
                     "'image' for a paired image, or 'tensor' to leave it as it is. Boxes and keypoints "
                     "cannot move yet."

@@ -1,7 +1,7 @@
 """Gives each example several views, as contrastive learning needs.
 
-In a batch, a kind of view has its images under its own name, and its other fields under "name/field". Each has
-the shape (B, count, ...).
+In a batch, a kind of view has its images under its own name, and its other fields under "name/field". Each
+has the shape (B, count, ...).
 """
 
 from collections.abc import Mapping, Sequence
@@ -63,7 +63,7 @@ class Views(CompositeStep):
         return self.transforms
 
     def chains(self, name: str, identity: str) -> dict[str, Sequence[Link]]:
-        """Returns the scope and the links of each view of one kind. `identity` is that of this step's link."""
+        """Returns the scope and links of each view of one kind. `identity` is that of this step's link."""
         index = self.names.index(name)
         scopes = [f"{identity}/{name}/{number}/" for number in range(self.counts[index])]
         return {scope: links_of(self.transforms[index], scope) for scope in scopes}
@@ -123,8 +123,8 @@ def views(**kinds: tuple[Transform, int]) -> Transform:
     """Gives each example several views, each with its own random draws.
 
     For example, `views(large=(big_crop, 2), small=(small_crop, 8))`. Each kind becomes a field of shape
-    (B, count, H, W, C), and "image" is removed. A label map becomes "large/segmentation" and so on. A photo is
-    decoded only once. Later steps that change only images, such as `normalize`, change every view.
+    (B, count, H, W, C), and "image" is removed. A label map becomes "large/segmentation" and so on. A photo
+    is decoded only once. Later steps that change only images, such as `normalize`, change every view.
 
     Args:
         kinds: For each name, a transform and how many views it makes.

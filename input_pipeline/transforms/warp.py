@@ -1,8 +1,8 @@
 """Describes where geometric steps move each pixel, without touching any pixels.
 
 Consecutive geometric steps compose into one `Warp`: for each example, an affine matrix from output pixels to
-positions in the input, and the window of the output that is not padding. Images and label maps follow the same
-warp, on the host and under `jit`, so a new geometric step needs nothing new in either place.
+positions in the input, and the window of the output that is not padding. Images and label maps follow the
+same warp, on the host and under `jit`, so a new geometric step needs nothing new in either place.
 
 The matrix is kept as integers, so that every device picks the same pixels. In full, an output pixel's centre
 lies at `box_start + (matrix @ (row, column, 1)) / unit * box_length / resized_length` in the input.
@@ -237,7 +237,7 @@ class Geometry(NamedTuple):
         return self._resampled(Warp.resizing((top, left, height, width), size, filter_))
 
     def rotated(self, cos: PerImage, sin: PerImage, filter_: Filter) -> "Geometry":
-        """Turns the images anticlockwise about their middle. `cos` and `sin` are integers; see COSINE_UNIT."""
+        """Turns the images anticlockwise about their middle. `cos` and `sin` are in COSINE_UNIT."""
         self.require_fixed_size()
         height, width = self.height, self.width
         whole = Warp.resizing((0, 0, height, width), (height, width), filter_)
@@ -269,7 +269,7 @@ class Geometry(NamedTuple):
 
 
 def warped_dtype(dtype: np.dtype, filters: Sequence[Filter]) -> np.dtype:
-    """Returns the dtype of a warped field. uint8 is rounded, and any other that is blended becomes float32."""
+    """Returns the dtype of a warped field. uint8 is rounded, and any other becomes float32 if blended."""
     is_blended = any(each.interpolates for each in filters)
     if Filter.EXACT in filters or (is_blended and dtype != np.uint8):
         return np.dtype(np.float32)

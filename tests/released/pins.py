@@ -111,11 +111,21 @@ def photo_facts(text, folder, sharding=None):
     return summary(ip.Loader(source, 16, seed=5, transform=chain_of(text), sharding=sharding)[3])
 
 
+def padded_as_released(batch):
+    """Release 0.1 gave padding rows the class 0, where they now have -1, or a one-hot row of zeros."""
+    name = "targets" if "targets" in batch else "label"
+    if name not in batch:
+        return batch
+    labels = np.array(batch[name])
+    labels[~np.asarray(batch["mask"])] = 0 if labels.ndim == 1 else np.eye(labels.shape[1])[0]
+    return {**batch, name: labels}
+
+
 def recipe_facts(text, folder, sharding=None):
     options = {"batch_size": 8, "seed": 1, "data_dir": folder, "sharding": sharding}
     data = eval(text, {**as_released(ip.recipes), "options": options, "photos": folder / "photos"})
     *_, last = data.eval("test")
-    batches = {"first": data.train[0], "second": data.train[1], "evaluated": last}
+    batches = {"first": data.train[0], "second": data.train[1], "evaluated": padded_as_released(last)}
     return {f"{k} {name}": each for k, batch in batches.items() for name, each in summary(batch).items()}
 
 

@@ -94,7 +94,7 @@ def test_bench_names_the_slowest_stage(capsys, monkeypatch, tmp_path, target, de
     _, table, (slowest, *remarks) = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
     times = {line[:28].strip(): float(line[28:40]) for line in table[1:-1]}
     assert ("decode and crop" in times) is decodes and repr(max(times, key=times.get)) in slowest
-    assert remarks == ["Photos are decoded without Python's lock."] * decodes
+    assert remarks == ["Photos are decoded without the GIL."] * decodes
 
 
 def test_bench_times_a_loader_with_its_own_sharding(capsys, monkeypatch, tmp_path):

@@ -81,7 +81,7 @@ def test_a_sliver_takes_the_memory_of_its_output(tmp_path, last):
     image = np.asarray(next(iter(batches))["image"][0])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 5e6 and (image == image[0]).all()
+    assert peak < 5e6 and np.ptp(image, axis=0).max() <= 1
     if last == ip.center_crop(16):
         np.testing.assert_allclose(image[0, 8], sliver[0, 15_000], atol=1)
 

@@ -63,7 +63,7 @@ def test_colours_leave_partners_alone_and_a_policys_moves_do_not(tmp_path):
         ip.Loader(source, 8)[0],
         ip.chain(ip.color_jitter(hue=0.3), ip.solarize(), ip.gaussian_blur()),
     )
-    batch = ip.Loader(source, 8, transform=ip.chain(colours, ip.normalize()))[0]
+    batch = ip.Loader(source, 8, transform=colours)[0]
     assert_same(batch | {"image": plain["image"]}, plain)
     batch = jax.device_get(ip.Loader(source, 64, transform=ip.rand_augment(space="torchvision"))[0])
     labels = batch["segmentation"].astype(int)

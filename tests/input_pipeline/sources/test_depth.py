@@ -30,7 +30,7 @@ def test_depth_is_kept_through_a_store_and_each_step(tmp_path, dtype, sharding):
     middles = images[:, 5:15, 5:15]
     assert moved.dtype.name == images.dtype.name
     assert all((x == own).all() or (x == own[:, ::-1]).all() for x, own in zip(moved, middles, strict=True))
-    expected = jax.image.resize(images.astype(np.float32), (8, 13, 13, 6), "bilinear", antialias=False)
+    expected = jax.image.resize(images.astype(np.float32), (8, 13, 13, 6), "bilinear")
     resized = batch_of(source, ip.resize(13), ip.normalize(), sharding=sharding)
     np.testing.assert_allclose(resized, expected / 2047.5 - 1, atol=1e-5)
 
@@ -48,7 +48,10 @@ def test_a_range_is_to_each_step_what_0_to_255_is():
     plain = ip.from_arrays({"image": pixels})
     signed = ip.as_source([{"image": x / np.float32(127.5) - 1} for x in pixels], pixel_range=(-1, 1))
     jitter = ip.color_jitter(brightness=0.5, contrast=0.5)
-    np.testing.assert_allclose(batch_of(signed, jitter), batch_of(plain, jitter, ip.normalize()), atol=1e-5)
+    unrounded = ip.from_arrays({"image": pixels.astype(np.float32)}, pixel_range=(0, 255))
+    expected = batch_of(unrounded, jitter, ip.normalize())
+    np.testing.assert_allclose(batch_of(signed, jitter), expected, atol=1e-5)
+    np.testing.assert_allclose(batch_of(plain, jitter, ip.normalize()), expected, atol=1 / 127.5)
     dim = ip.from_arrays({"image": pixels // 16}, pixel_range=(0, 15))
     np.testing.assert_allclose(batch_of(dim, ip.normalize(mean=0, std=1)), pixels // 16 / 15, atol=1e-6)
     with pytest.raises(ValueError, match="Normalize only once"):

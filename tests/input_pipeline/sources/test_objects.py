@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 import input_pipeline as ip
-from input_pipeline.loading.loader import runner_of
 from tests.helpers import ONE_DEVICE, assert_same, random_images, write_files
 from tests.photos import encoded, scene
 
@@ -71,7 +70,9 @@ def test_an_objects_files_give_the_batches_of_their_pixels_and_are_saved_as_file
     source.save(tmp_path / "saved")
     pixels = ip.as_source([{"image": example["image"]} for example in source])
     files = ip.from_files(sorted(tmp_path.glob("*.jpg")))
-    for pair in ((source, pixels), (ip.load(tmp_path / "saved"), files)):
+    assert_same(*(ip.Loader(each, 8, transform=ip.random_crop(24))[0] for each in (source, pixels)))
+    # A step that shrinks decodes any JPEG at a reduced size, whatever holds it.
+    for pair in ((source, files), (ip.load(tmp_path / "saved"), files)):
         assert_same(*(ip.Loader(each, 8, transform=ip.random_resized_crop(24))[0] for each in pair))
 
 
@@ -91,12 +92,12 @@ def test_large_examples_are_read_a_few_at_a_time(monkeypatch):
     def batches():
         examples = Counting({"image": scene(40 + n, 50, n), "label": n} for n in range(11))
         stream = ip.eval_batches(ip.as_source(examples), 8, transform=ip.resize(8), sharding=ONE_DEVICE)
-        return list(stream), examples.most, len(runner_of(stream).stages)
+        return list(stream), examples.most
 
-    expected, most, stages = batches()
+    expected, most = batches()
     monkeypatch.setenv("INPUT_PIPELINE_DECODING_BYTES", "70000")
-    found, fewer, fewer_stages = batches()
-    assert (most, fewer, stages - fewer_stages) == (8, 2, 1)
+    found, fewer = batches()
+    assert (most, fewer) == (8, 2)
     for pair in zip(found, expected, strict=True):
         assert_same(*pair)
 

@@ -43,9 +43,8 @@ def test_the_transfer_recipe():
     assert np.bincount(data.train.source.column("label")).tolist() == [3] * 4
     np.testing.assert_allclose(data.train[0]["label"].sum(axis=1), 1, atol=1e-6)
     batch, raw = next(iter(data.eval("test"))), data.eval("test").source[:8]
-    np.testing.assert_allclose(
-        batch["image"], (tf.image.resize(raw["image"], (16, 16)) - 127.5) / 127.5, atol=1e-4
-    )
+    expected = tf.image.resize(raw["image"], (16, 16), antialias=True)
+    np.testing.assert_allclose(batch["image"] * 127.5 + 127.5, expected, atol=1)
     np.testing.assert_array_equal(batch["label"], np.eye(4)[raw["label"]])
 
 
