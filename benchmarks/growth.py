@@ -135,7 +135,7 @@ def object_batch(setting: Setting) -> Work:
 
 
 def object_batch_of_one_size(setting: Setting) -> Work:
-    """The same without `mixed_sizes`, so with the pixels that arrays get"""
+    """The same without `mixed_sizes`"""
     loader = setting.ip.Loader(_object(setting), 256, transform=setting.ip.random_resized_crop(224))
     return lambda: _drain(loader, 1)
 

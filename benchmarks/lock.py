@@ -1,4 +1,4 @@
-"""How much of the work on photos holds Python's lock, and how they fare while another thread wants it.
+"""How much of the work on photos holds the GIL, and how they fare while another thread wants it.
 
 It needs py-spy, and leave for that to trace another process.
 """

@@ -92,6 +92,17 @@ def test_a_batch_that_differs_is_caught():
         assert not found.holds and f"{name} differs" in str(found)
 
 
+def test_rounded_images_may_differ_by_one_level_and_label_maps_by_none():
+    pixels = np.random.RandomState(0).randint(0, 254, (2, 8, 8, 3)).astype(np.uint8)
+    batch = {"image": pixels, "normalized": pixels / np.float32(127.5) - 1, "segmentation": pixels[..., 0]}
+
+    def holds(name, change):
+        return agreement.compare(batch | {name: batch[name] + change}, batch, is_rounded=True).holds
+
+    assert holds("image", 1) and holds("normalized", 1 / 127.5)
+    assert not (holds("image", 2) or holds("normalized", 2 / 127.5) or holds("segmentation", 1))
+
+
 def test_a_config_that_does_not_fit_is_cut_and_one_that_fails_or_is_late_is_named(tmp_path, monkeypatch):
     def measured(row, *_):
         if row.batch_size > 32:

@@ -12,10 +12,12 @@ from train import hosts as mesh
 _FAR_STEP = 1_000_003
 # Of a field's largest value. A product rounded to TF32 or bfloat16 is off by 50 to 400 times this.
 FLOAT_TOLERANCE = 1e-5
+# More than one of 255 levels is of a normalized image's largest value, and less than two.
+_ONE_LEVEL = 0.01
 
 
 class Agreement(NamedTuple):
-    """The worst over every field. Integers must be equal."""
+    """The worst over every field. Integers must be equal, except for images that a step has rounded."""
 
     gap: float
     field: str
@@ -34,13 +36,23 @@ def of_recipe(recipe: ip.recipes.Recipe, seed: int) -> Agreement:
     """Training batches, alone and as a train step makes them, and the first batch of evaluation."""
     passed = recipe.eval(recipe.eval_splits[-1])
     on_cpu = ip.eval_batches(passed.source, passed.batch_size, transform=passed.transform, sharding=_cpu())
-    return max(_of_loader(recipe.train, seed), compare(next(iter(passed)), next(iter(on_cpu))))
+    evaluated = compare(next(iter(passed)), next(iter(on_cpu)), is_rounded=_rounds(passed.transform))
+    return max(_of_loader(recipe.train, seed, is_rounded=_rounds(recipe.train.transform)), evaluated)
+
+
+def _rounds(transform: ip.Transform) -> bool:
+    rounding = ip.resize, ip.random_resized_crop, ip.random_scale, ip.color_jitter
+    return any(isinstance(step, rounding) for step in ip.support.steps_within(transform))
 
 
 def of_other_transforms(batch_size: int) -> dict[str, Agreement]:
-    """What no config runs on the devices. The resizes are matrix products there."""
+    """What no config runs on the devices. The resizes are matrix products there.
+
+    The images are float32, so that no rounding to bytes hides a loss of precision.
+    """
     images = np.random.default_rng(0).integers(0, 256, (256, 40, 48, 3), np.uint8)
-    source = ip.from_arrays({"image": images, "label": np.arange(len(images)) % 10})
+    fields = {"image": images.astype(np.float32), "label": np.arange(len(images)) % 10}
+    source = ip.from_arrays(fields, pixel_range=(0, 255))
     chains = {
         "random_resized_crop": ip.random_resized_crop(32, antialias=False),
         "resize, antialiased": ip.resize(17, antialias=True),
@@ -56,25 +68,29 @@ def of_other_transforms(batch_size: int) -> dict[str, Agreement]:
     }
 
 
-def _of_loader(loader: ip.Loader, seed: int) -> Agreement:
+def _of_loader(loader: ip.Loader, seed: int, is_rounded: bool = False) -> Agreement:
     on_cpu = ip.Loader(
         loader.source, loader.batch_size, seed=seed, transform=loader.transform, sharding=_cpu()
     )
     as_in_a_step = jax.jit(loader.transform.__call__)(*loader.raw(_FAR_STEP))
-    return max(compare(loader[0], on_cpu[0]), compare(as_in_a_step, on_cpu[_FAR_STEP]))
+    pairs = (loader[0], on_cpu[0]), (as_in_a_step, on_cpu[_FAR_STEP])
+    return max(compare(*pair, is_rounded=is_rounded) for pair in pairs)
 
 
-def compare(batch: dict[str, jax.Array], on_cpu: dict[str, jax.Array]) -> Agreement:
+def compare(batch: dict[str, jax.Array], on_cpu: dict[str, jax.Array], is_rounded: bool = False) -> Agreement:
+    """With `is_rounded`, only what images differ by beyond one level counts."""
     found, wanted = mesh.to_host(batch), jax.device_get(on_cpu)
-    return max(Agreement(_gap(found[name], wanted[name]), name) for name in wanted)
+    return max(Agreement(_gap(found[name], wanted[name], is_rounded), name) for name in wanted)
 
 
-def _gap(found: np.ndarray, wanted: np.ndarray) -> float:
+def _gap(found: np.ndarray, wanted: np.ndarray, is_rounded: bool) -> float:
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         return np.inf
     difference = np.abs(found.astype(np.float64) - wanted).max()
     scale = max(np.abs(wanted).max(), 1) if wanted.dtype.kind == "f" else 1
-    return np.inf if np.isnan(difference) else float(difference / scale)
+    level = _ONE_LEVEL if wanted.dtype.kind == "f" else 1
+    allowed = level if is_rounded and wanted.ndim >= 4 else 0
+    return np.inf if np.isnan(difference) else max(float(difference / scale) - allowed, 0)
 
 
 def _cpu() -> NamedSharding:
