@@ -25,6 +25,7 @@ UNLABELLED = 255  # The class of an unlabelled pixel in a label map.
 PART = "part"  # The field that `concat` adds.
 
 _TEXT_DTYPES = "USTO"
+_LEAST_MAP_SIDE = 8  # A smaller array is more likely a matrix, such as a camera's.
 _COORDINATE_NAME = re.compile(
     r"(?<![a-z])(b?box(es)?|key_?points?|kpts?|landmarks?|joints|polygons?|points|coord(inate)?s)(?![a-z])"
 )
@@ -113,6 +114,11 @@ class Field(_ShapeAndDtype):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def holds_padding(self) -> bool:
+        """Whether the dtype has room for `padding`. A user's function may have narrowed it."""
+        return np.array(self.padding).astype(self.dtype).item() == self.padding
+
     def as_kind(self, kind: "Kind") -> "Field":
         """Returns a field of this shape and dtype that has another kind."""
         return self if isinstance(self, kind) else kind(*self)
@@ -165,6 +171,17 @@ class LabelMapField(Field):
         return self._replace(dtype=np.promote_types(super().in_batch(name).dtype, np.uint8))
 
 
+class ValueMapField(Field):
+    """A real number for each pixel of the image, such as a depth or a heat map. It is never scaled."""
+
+    role = "value_map"
+    is_spatial = is_interpolated = True
+
+    def in_batch(self, name: str) -> Self:
+        dtype = super().in_batch(name).dtype if self.dtype.kind == "f" else np.dtype(np.float32)
+        return self._replace(shape=(*self.shape, 1)[:3], dtype=dtype)
+
+
 class EncodedImageField(ImageField):
     """Photos that are stored as their files' bytes. They decode to 8-bit RGB, and may differ in size."""
 
@@ -180,7 +197,11 @@ class EncodedLabelMapField(LabelMapField):
 Kind = type[Field]
 
 # The kinds that `roles=` can declare. Stores and workdirs keep these names.
-KINDS: dict[str, Kind] = {str(kind.role): kind for kind in (ImageField, LabelMapField, TensorField)}
+KINDS: dict[str, Kind] = {
+    str(kind.role): kind for kind in (ImageField, LabelMapField, ValueMapField, TensorField)
+}
+# These change how a field is read from files and stored.
+STORED_KINDS: tuple[Kind, ...] = (ImageField, LabelMapField)
 
 ANY_PHOTO = EncodedImageField((None, None, 3), np.dtype(np.uint8))
 ANY_LABEL_MAP = EncodedLabelMapField((None, None), np.dtype(np.int32))
@@ -330,7 +351,10 @@ def looks_spatial(name: str, shape: Sequence[int], image_shape: Sequence[int | N
     if height is None or width is None:
         return False
     channels_last, channels_first = shape[:2], shape[1:3]
-    return any(size_multiple(sides, (height, width)) for sides in (channels_last, channels_first))
+    has_same_aspect = shape[0] * width == shape[1] * height and min(channels_last) >= _LEAST_MAP_SIDE
+    return has_same_aspect or any(
+        size_multiple(each, (height, width)) for each in (channels_last, channels_first)
+    )
 
 
 def full_range(info: Info) -> Range | None:

@@ -20,7 +20,10 @@ from input_pipeline.io.buckets import (
 from input_pipeline.loading.iterator import OtherStreamError
 from input_pipeline.schema import (
     AmbiguityError,
+    ImageField,
+    Kind,
     TensorField,
+    ValueMapField,
     is_numeric,
     looks_spatial,
     unknown_name,
@@ -30,12 +33,14 @@ from input_pipeline.sources.roles import with_roles
 from input_pipeline.sources.source import Source, is_split_string
 from input_pipeline.sources.split import count_shared
 from input_pipeline.transforms.base import steps_within
+from input_pipeline.transforms.geometry import default_antialias
 from input_pipeline.transforms.serialization import (
     info_from_json,
     info_to_json,
     transform_from_json,
     transform_to_json,
 )
+from input_pipeline.transforms.state import Meaning
 
 __all__ = [
     "NAMES",
@@ -46,6 +51,7 @@ __all__ = [
     "contact_sheet",
     "count_shared",
     "declare_tensors",
+    "default_antialias",
     "fetch_file",
     "info_from_json",
     "info_to_json",
@@ -71,7 +77,8 @@ def declare_tensors(source: Source) -> Source:
     """Gives the role "tensor" to every field that has no role and looks like boxes, keypoints or a mask.
 
     A loader refuses to crop or flip beside such a field, because it would no longer match its image. Call
-    this only if you never read those fields.
+    this only if you never read those fields. A paired image that `normalize` would refuse, for want of a
+    range, becomes a "value_map".
 
     Args:
         source: Any source.
@@ -82,10 +89,12 @@ def declare_tensors(source: Source) -> Source:
     fields = source.info.fields
     if "image" not in fields:
         return source
-    kinds = {
+    kinds: dict[str, Kind] = {
         name: TensorField
         for name, field in fields.items()
         if not field.role and is_numeric(field.dtype)
         if looks_spatial(name, field.shape, fields["image"].shape)
     }
+    has_range = {"image", *dict(Meaning.of_source(source.info).paired_ranges)}
+    kinds |= {k: ValueMapField for k, v in fields.items() if isinstance(v, ImageField) and k not in has_range}
     return with_roles(source, kinds)

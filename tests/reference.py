@@ -59,8 +59,8 @@ class Batch:
     Attributes:
         examples: A dict of fields for each real row. Text is a `str`, and all else is an array.
         keys: The random keys of all rows. Those beyond `examples` belong to padding.
-        roles: "image" or "label_map" for each field that follows the geometry, "image" itself included.
-        scales: The `Scale` of each field of pixels. A paired image that `normalize` leaves alone has none.
+        roles: The role of each field that follows the geometry, "image" itself included.
+        scales: The `Scale` of each field of pixels. A value map has none.
         every_label: All of the source's class numbers, or None if its labels are not classes.
         has_unmovable_field: Whether a field without a role looks spatial, which rules out moving pixels.
         views: The names of the views that have replaced "image".
@@ -517,7 +517,7 @@ def rand_augment(call, batch):
     for example, rng in zip(batch.examples, call.rngs(batch), strict=True):
         example = example | {"image": to_levels(example["image"], scale)}
         if getattr(call.step, "space", None) == "timm":  # Only its moves interpolate.
-            images = [name for name, role in batch.roles.items() if role == "image"]
+            images = [name for name, role in batch.roles.items() if role != "label_map"]
             example |= {name: rounded(example[name].astype(float), example[name]) for name in images}
         table = call.step.edits((1, *example["image"].shape), rng)[0].astype(float)
         for edit, *amounts in table[call.begun.num_ops if call.begun else 0 :]:

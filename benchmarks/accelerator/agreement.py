@@ -74,7 +74,7 @@ def _of_loader(loader: ip.Loader, seed: int, is_rounded: bool = False) -> Agreem
     )
     as_in_a_step = jax.jit(loader.transform.__call__)(*loader.raw(_FAR_STEP))
     pairs = (loader[0], on_cpu[0]), (as_in_a_step, on_cpu[_FAR_STEP])
-    return max(compare(*pair, is_rounded=is_rounded) for pair in pairs)
+    return max(compare(batch, wanted, is_rounded) for batch, wanted in pairs)
 
 
 def compare(batch: dict[str, jax.Array], on_cpu: dict[str, jax.Array], is_rounded: bool = False) -> Agreement:

@@ -139,7 +139,7 @@ def pad_rows(rows: Mapping[str, Any], fields: Fields, count: int) -> Rows:
     padded = {}
     for name, values in rows.items():
         real = values.array[values.rows] if isinstance(values, Picked) else values
-        padding = fields[name].padding if real.dtype.kind != "b" else False
+        padding = fields[name].padding if fields[name].holds_padding else 0
         padded[name] = np.full((count, *real.shape[1:]), padding, real.dtype)
         padded[name][: len(real)] = real
     return padded
@@ -209,7 +209,7 @@ class Read(Operation):
                 continue
             if field.is_encoded:
                 found[name] = stacked(
-                    _encoded(value, field, n) for value, n in zip(values, rows["id"], strict=True)
+                    _encoded(name, value, field, n) for value, n in zip(values, rows["id"], strict=True)
                 )
             else:
                 found[name] = cast_for_batch(name, values, field.dtype).reshape(len(values), *field.shape)
@@ -218,8 +218,8 @@ class Read(Operation):
         return found | rows
 
 
-def _encoded(array: np.ndarray, field: Field, example_id: int) -> Photo:
-    return as_photo(array, KINDS[str(field.role)], f"example {example_id}")
+def _encoded(name: str, array: np.ndarray, field: Field, example_id: int) -> Photo:
+    return as_photo(array, KINDS[str(field.role)], f"example {example_id}", name)
 
 
 class EditImages(Operation):
@@ -373,10 +373,13 @@ class CallFunctions(Operation):
             return value
         array = np.asarray(value)
         if field.is_encoded:
-            return _encoded(array, field, example_id)
-        if array.shape != field.shape or not _fits(array, field.dtype):
-            found = f"{name!r} as {array.dtype} of shape {array.shape}"
-            raise self._unlike_first(example_id, found, f"{field.dtype} of shape {field.shape}")
+            return _encoded(name, array, field, example_id)
+        if array.shape != field.shape:
+            raise self._unlike_first(example_id, f"{name!r} the shape {array.shape}", f"it {field.shape}")
+        if array.dtype.itemsize > field.dtype.itemsize == 4 and array.dtype.kind == field.dtype.kind:
+            return cast_for_batch(name, array, field.dtype)
+        if not _fits(array, field.dtype):
+            raise self._unlike_first(example_id, f"{name!r} as {array.dtype}", str(field.dtype))
         return array
 
     def _unlike_first(self, example_id: int, found: str, first: str) -> ChainError:

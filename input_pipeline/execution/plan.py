@@ -27,7 +27,16 @@ from input_pipeline.execution.host import Fields, HostExecutor, Operation
 from input_pipeline.execution.warping import Normalize, Target, WarpImages
 from input_pipeline.io.resources import decoding_budget
 from input_pipeline.native.binding import Filter, Workers
-from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, BYTES, Field, Rows, infer_kind, is_numeric
+from input_pipeline.schema import (
+    ANY_LABEL_MAP,
+    ANY_PHOTO,
+    BYTES,
+    Field,
+    ImageField,
+    Rows,
+    infer_kind,
+    is_numeric,
+)
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import (
     Link,
@@ -46,7 +55,7 @@ from input_pipeline.transforms.functions import holds_numbers, map_numpy
 from input_pipeline.transforms.geometry import TooSmallError, exact_resize
 from input_pipeline.transforms.labels import mixup
 from input_pipeline.transforms.rng import blank_keys
-from input_pipeline.transforms.state import MOST_WHEN_SCALED, ChainState, Meaning
+from input_pipeline.transforms.state import MOST_WHEN_SCALED, ChainError, ChainState, Meaning
 from input_pipeline.transforms.views import Views, without_spatial_fields
 
 _ID = Field((), np.dtype(np.int32))
@@ -387,7 +396,8 @@ def _suits_the_kernels(plan: Plan) -> bool:
         return False
     for name, field in _spatial_fields(plan).items():
         is_bytes = field.dtype == np.uint8 and len(field.shape) == 3
-        if not (is_bytes if plan.state.kinds[name].is_interpolated else field.dtype.kind in "iu"):
+        is_integer = field.dtype.kind in "iu" and field.holds_padding
+        if not (is_bytes if plan.state.kinds[name].is_interpolated else is_integer):
             return False
     return True
 
@@ -488,6 +498,7 @@ def _plan_functions(plan: Plan, links: Sequence[Link]) -> Plan:
 
     geometric = _geometry_for_kernels(links[len(functions) :])
     if "image" in plan.fields and plan.fields["image"].is_encoded and _gives_photos(fields, geometric):
+        state.refuse_fields_left_behind(geometric[0].step.kind, specs_of(fields, 1))
         photos = {
             k: ANY_PHOTO if v.is_interpolated else ANY_LABEL_MAP for k, v in fields.items() if v.is_spatial
         }
@@ -506,10 +517,14 @@ def _gives_photos(fields: Fields, geometric: Sequence[Link]) -> bool:
     """Returns whether a function's images are like photos, and the links bring any size of them to one."""
     if "image" not in fields or fields["image"].shape[2:] != (3,):
         return False
-    if any(field.dtype != np.uint8 for field in fields.values() if field.is_interpolated):
+    paired = [field for field in fields.values() if field.is_interpolated]
+    if not all(isinstance(field, ImageField) and field.dtype == np.uint8 for field in paired):
         return False
     heights, widths = _UNLIKE_SIZES.T
-    geometry = geometry_of(geometric, heights, widths, blank_keys(len(heights)))
+    try:
+        geometry = geometry_of(geometric, heights, widths, blank_keys(len(heights)))
+    except ChainError:  # A step takes only some sizes, so the function must give one of those.
+        return False
     return not (np.ptp(geometry.height) or np.ptp(geometry.width))
 
 
@@ -547,7 +562,9 @@ def _plan_choice(plan: Plan, links: Sequence[Link], *, must_run: bool) -> Plan |
     state.join(link.step, [branch.state for branch in branches])
     link.step.common_shapes([branch.specs() for branch in branches])
     fields = {}
-    for name in set.intersection(*(set(branch.fields) for branch in branches)):
+    for name in branches[0].fields:
+        if any(name not in branch.fields for branch in branches):
+            continue
         options = [branch.fields[name] for branch in branches]
         fields[name] = max(options, key=lambda field: field.shape)
         if is_numeric(fields[name].dtype):

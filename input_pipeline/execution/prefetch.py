@@ -19,6 +19,7 @@ from input_pipeline.io import resources
 from input_pipeline.io.buckets import UnreachableError
 from input_pipeline.native.binding import Workers
 from input_pipeline.orders.order import Sampler
+from input_pipeline.transforms.functions import is_in_function
 
 Fetch = Callable[[], Sequence[Any]]  # Makes some consecutive steps, up to their transfer.
 
@@ -199,10 +200,11 @@ def _wait_for(future: Future[Any], wakeup: resources.Pipe) -> None:
 def _shut_down(pool: ThreadPoolExecutor, process_id: int, closers: Sequence[Callable[[], None]]) -> None:
     if resources.process_id != process_id:  # A fork has none of the threads, and their locks may stay held.
         return
-    # The garbage collector may call this on one of the pool's threads, which cannot join itself.
-    is_on_worker = threading.current_thread().name.startswith(resources.THREAD_NAME)
-    pool.shutdown(wait=not is_on_worker, cancel_futures=True)
-    if not is_on_worker:  # Otherwise a fetch may still be using what they close.
+    # The garbage collector may call this on one of the pool's threads, which cannot join itself, or inside a
+    # user's function, which the pool's threads may be waiting for.
+    may_wait = not (threading.current_thread().name.startswith(resources.THREAD_NAME) or is_in_function.get())
+    pool.shutdown(wait=may_wait, cancel_futures=True)
+    if may_wait:  # Otherwise a fetch may still be using what they close.
         for close in closers:
             close()
 

@@ -166,14 +166,12 @@ class WarpImages(Operation):
                 target.prefix + name: self._empty(target.prefix + name, len(keys)) for target in self._targets
             }
             outs = [out.reshape(len(keys), -1).view(np.uint8) for out in made.values()]
-            if not self._is_encoded:
-                self._warp_arrays(name, values, axes, outs[0], workers)
-            elif kind.is_interpolated:
+            if self._is_encoded:
                 _check_sizes(name, values, rows["image"], multiple)
-                self._warp_photos(name, np.ascontiguousarray(values), axes, outs, workers)
+                warp = self._warp_photos if kind.is_interpolated else self._warp_label_maps
+                warp(name, np.ascontiguousarray(values), axes, outs, workers)
             else:
-                _check_sizes(name, values, rows["image"], multiple)
-                self._warp_label_maps(name, np.ascontiguousarray(values), axes, outs, workers)
+                self._warp_arrays(name, values, axes, outs[0], workers)
             after |= made
         return after
 

@@ -24,7 +24,7 @@ from input_pipeline.hashing import digest_of
 from input_pipeline.images.masks import Palette
 from input_pipeline.io import buckets
 from input_pipeline.io.files import cache_folder
-from input_pipeline.schema import DataError, Kind, Range
+from input_pipeline.schema import STORED_KINDS, DataError, Kind, Range
 from input_pipeline.sources.arrays import ColumnSource, stored_source
 from input_pipeline.sources.roles import Roles, checked_roles
 from input_pipeline.sources.source import Source
@@ -129,14 +129,13 @@ def without_skipped(whole: Source, rows: range) -> Source:
 
 
 def split_roles(roles: Roles | None) -> tuple[dict[str, Kind], dict[str, Kind]]:
-    """Checks a user's roles, and returns the spatial kinds and the other kinds.
+    """Checks a user's roles, and returns the kinds that change how a field is stored, and the other kinds.
 
-    Only a spatial kind changes how a field is stored. The others are applied to the opened source, so that no
-    format sees them and they are part of no cache key.
+    The others are applied to the opened source, so no format sees them and they are part of no cache key.
     """
     kinds = checked_roles(roles)
-    spatial = {name: kind for name, kind in kinds.items() if kind.is_spatial}
-    return spatial, {name: kind for name, kind in kinds.items() if not kind.is_spatial}
+    stored = {name: kind for name, kind in kinds.items() if kind in STORED_KINDS}
+    return stored, {name: kind for name, kind in kinds.items() if name not in stored}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from input_pipeline.hashing import digest_of
 from input_pipeline.io import buckets
 from input_pipeline.io.files import format_bytes, free_bytes, matching, replacing
 from input_pipeline.io.resources import in_threads
-from input_pipeline.schema import DataError
+from input_pipeline.schema import STORED_KINDS, DataError
 from input_pipeline.sources.arrays import StreamedSource, stored_source
 from input_pipeline.sources.classes import has_string_labels, renamed
 from input_pipeline.sources.source import Source
@@ -265,8 +265,8 @@ def _copy(source: Source, folder: Path, writers: Writers, *, has_stamp: bool) ->
     if has_stamp:
         # A saved object's digest may be one that the user chose, but its manifest names shards by content.
         content = (info.store / MANIFEST).read_text() if info.store else whole.digest
-        tensors = sorted(name for name, kind in info.kinds.items() if not kind.is_spatial)
-        optional = filter(None, [info.group, tensors])
+        roles = sorted((name, kind.role) for name, kind in info.kinds.items() if kind not in STORED_KINDS)
+        optional = filter(None, [info.group, roles])
         stamp = digest_of(content, info.label_names, info.pixel_range, sorted(info.kinds), *optional)
         if _is_up_to_date(folder, stamp):
             return

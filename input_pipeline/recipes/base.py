@@ -126,7 +126,7 @@ def with_normalization(augment: Transform) -> tuple[Transform, Transform]:
 
 
 def resize_if_needed(
-    shape: tuple[Any, ...], image_size: Size | None, *, crop: bool, antialias: bool
+    shape: tuple[Any, ...], image_size: Size | None, *, crop: bool, antialias: bool | None
 ) -> Transform:
     """Returns a transform that brings images of `shape` to `image_size`.
 

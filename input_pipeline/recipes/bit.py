@@ -69,7 +69,7 @@ def transfer(
     mixup_alpha: float | None = None,
     mixup_per_example: bool = False,
     policy: Transform | None = None,
-    antialias: bool = True,
+    antialias: bool | None = None,
     batch_size: int = 512,
     seed: int = 0,
     data_dir: StrPath | None = None,

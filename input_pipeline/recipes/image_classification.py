@@ -40,7 +40,7 @@ def classification(
     image_size: int | None = None,
     policy: Transform | None = None,
     mixing: Transform | None = None,
-    antialias: bool = True,
+    antialias: bool | None = None,
 ) -> Recipe:
     """Makes a pipeline for image classification.
 
@@ -103,7 +103,7 @@ def classification(
 
 
 def usual_geometry(
-    sources: SplitSources, image_size: int | None = None, *, antialias: bool = True
+    sources: SplitSources, image_size: int | None = None, *, antialias: bool | None = None
 ) -> tuple[Transform, Transform]:
     """Returns the geometric steps of `classification`: those for training, and those for evaluation."""
     if image_size is not None or sources.are_photos:

@@ -43,7 +43,7 @@ def segmentation(
     scale: tuple[float, float] = (0.5, 2.0),
     short_side: int | None = None,
     augment: Transform | None = None,
-    antialias: bool = True,
+    antialias: bool | None = None,
     batch_size: int = 16,
     seed: int = 0,
     data_dir: StrPath | None = None,
@@ -98,7 +98,7 @@ def segmentation(
         eval_steps.append(center_crop(tuple(sizes.max(axis=0).tolist()), pad_if_needed=True))
     crop_size = min(whole_number("crop_size", crop_size, least=1), short_side or median_side)
     geometry = chain(
-        random_scale(*scale, short_side=short_side, antialias=antialias or bool(short_side)),
+        random_scale(*scale, short_side=short_side, antialias=True if short_side else antialias),
         random_flip(),
         random_crop(crop_size, pad_if_needed=True),
     )

@@ -34,7 +34,7 @@ def lra(
     flatten: bool = False,
     image_size: Size | None = None,
     crop: bool = False,
-    antialias: bool = True,
+    antialias: bool | None = None,
     batch_size: int = 256,
     seed: int = 0,
     data_dir: StrPath | None = None,

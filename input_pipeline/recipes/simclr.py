@@ -42,7 +42,7 @@ def contrastive(
     color_strength: float | None = None,
     least_area: float = 0.08,
     augment: Transform | None = None,
-    antialias: bool = True,
+    antialias: bool | None = None,
     batch_size: int = 256,
     seed: int = 0,
     data_dir: StrPath | None = None,

@@ -99,7 +99,8 @@ def with_pixel_range(source: Source, pixel_range: Range | None) -> Source:
     if image and image.dtype == np.uint8 and pixel_range[1] > 255:
         raise ValueError(
             f"{source.info.name}'s images are uint8, which cannot reach {pixel_range[1]}. Leave out "
-            "pixel_range, or give high-bit-depth images as arrays."
+            "pixel_range, or give high-bit-depth images as arrays. A depth map goes to from_arrays, with the "
+            "role 'value_map'."
         )
     return WithInfo(source, dataclasses.replace(source.info, pixel_range=pixel_range))
 

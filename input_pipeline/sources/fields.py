@@ -196,13 +196,14 @@ def _exif_orientation(image: Any) -> int:
     return orientation_of(image) if isinstance(image, Image.Image) else 1
 
 
-def as_photo(array: np.ndarray, kind: Kind, place: str) -> Photo:
+def as_photo(array: np.ndarray, kind: Kind, place: str, name: str | None = None) -> Photo:
     """Returns a paired image or a label map as a `Photo`, for a source whose images are photos.
 
     Args:
         array: One example's pixels or class numbers.
         kind: The field's kind.
         place: The example's name or path, for errors.
+        name: The field's name, for errors.
 
     Raises:
         DataError: If a photo cannot hold the array.
@@ -213,5 +214,6 @@ def as_photo(array: np.ndarray, kind: Kind, place: str) -> Photo:
         if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,)) or array.ndim < 2:
             raise ValueError(f"it is {array.dtype} of shape {array.shape}, but photos are uint8, gray or RGB")
     except ValueError as error:
-        raise DataError(f"The {kind.role} of {place} cannot be used: {error}.") from None
+        what = kind.role if name in (None, "image") else f"{kind.role} {name!r}"
+        raise DataError(f"The {what} of {place} cannot be used: {error}.") from None
     return _rgb_photo(array, os.fsencode(place))

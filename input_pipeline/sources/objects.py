@@ -319,7 +319,7 @@ class ObjectSource(Source):
             raise self._mismatch(name, index, "missing")
         if name == "image":
             return image_photo(values[name], index)
-        return as_photo(values[name], self._paired[name], f"example {index}")
+        return as_photo(values[name], self._paired[name], f"example {index}", name)
 
     def _stack(self, name: str, ids: np.ndarray, examples: list[Rows]) -> np.ndarray:
         shape, dtype = self._first_fields[name]

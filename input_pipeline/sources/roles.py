@@ -9,6 +9,7 @@ from input_pipeline.schema import (
     ImageField,
     Info,
     Kind,
+    ValueMapField,
     is_numeric,
     size_multiple,
     unknown_name,
@@ -53,11 +54,11 @@ def described(info: Info, kinds: Mapping[str, Kind]) -> Info:
     for name, kind in kinds.items():
         if name not in fields:
             raise unknown_name("field for a role:", name, fields)
-        if fields[name].is_encoded and not isinstance(fields[name], kind):
-            raise ValueError(f"{name!r} was stored as {fields[name].role}, and cannot take another role.")
         if kind.is_spatial:
             _check_spatial(name, kind, fields)
-        elif not is_numeric(fields[name].dtype):
+        if fields[name].is_encoded and not isinstance(fields[name], kind):
+            raise ValueError(f"{name!r} was stored as {fields[name].role}, and cannot take another role.")
+        if not is_numeric(fields[name].dtype):
             raise ValueError(f"{name!r} does not hold numbers, so it is not a {kind.role}. Give it no role.")
         fields[name] = fields[name].as_kind(kind)
     return dataclasses.replace(info, fields=fields)
@@ -66,14 +67,25 @@ def described(info: Info, kinds: Mapping[str, Kind]) -> Info:
 def _check_spatial(name: str, kind: Kind, fields: Mapping[str, Field]) -> None:
     if "image" not in fields:
         raise unknown_name("field for a role:", "image", fields)
+    if kind is ValueMapField and fields["image"].is_encoded:
+        raise ValueError(
+            f"{name!r} cannot be a value_map, because these images are photos, which carry only 8-bit images "
+            "and label maps. Give the images and the maps as arrays of one size, to from_arrays or as_source."
+        )
     shape, dtype = fields[name]
+    if len(shape) < 2:
+        raise ValueError(
+            f"{name!r} has the shape {shape}, so it is not a grid of pixels. Boxes and keypoints cannot move "
+            "with the image. To leave them as they are, give them the role 'tensor'."
+        )
     size = fields["image"].shape[:2]
     sizes_are_known = None not in (*size, *shape)
     if len(shape) not in (2, 3) or (sizes_are_known and not size_multiple(shape, size)):
         raise ValueError(
             f"{name!r} has the shape {shape}, but to move with the image it must be as high and as wide, "
-            f"{size}, or a whole multiple of that, with any channels last. Resize it, using nearest pixels "
-            "for a label map. If it is the smaller one, call it 'image' and give the larger one the role."
+            f"{size}, or a whole multiple of that, with any channels last. Move its channels, or "
+            "resize it, using nearest pixels for a label map. "
+            "If it is the smaller one, call it 'image' and give the larger one the role."
         )
     if dtype.kind not in ("biuf" if kind.is_interpolated else "biu"):
         raise ValueError(

@@ -377,9 +377,11 @@ def _run_group(links: Sequence[Link], before: Batch, keys: Any, state: ChainStat
     if step.is_geometric:
         _, height, width, *_ = before["image"].shape
         geometry, after = geometry_of(links, height, width, keys), dict(before)
-        for name, kind, multiple in state.spatial_fields(before):
-            warps = geometry.warps_for(multiple, kind.is_interpolated)
-            after[name] = apply_warps(before[name], warps, kind.padding)
+        for field in state.spatial_fields(before):
+            warps = geometry.warps_for(field.multiple, field.kind.is_interpolated)
+            has_gaps = any(warp.margin or warp.filter.is_rotated for warp in warps)
+            fill = field.fill_for(before[field.name].dtype) if has_gaps else 0
+            after[field.name] = apply_warps(before[field.name], warps, fill)
     elif step.takes_bytes and state.full_range not in (None, BYTES):
         full_range: Any = state.full_range
         after = step.run({**before, "image": rescale(before["image"], full_range, BYTES)}, rng, state)

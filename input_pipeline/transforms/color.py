@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.native.binding import Edit
-from input_pipeline.schema import BYTES, Range, unknown_name
+from input_pipeline.schema import BYTES, ImageField, Range, unknown_name
 from input_pipeline.transforms.base import Batch, BatchStep, ImageStep, Step, rescale
 from input_pipeline.transforms.geometry import Size, check_scale_and_ratio, height_and_width
 from input_pipeline.transforms.resample import round_to_bytes
@@ -53,6 +53,13 @@ class Scaling(ImageStep):
                     f"{self.kind} needs one mean and std, or one for each of {channels} channels of {name!r}."
                 )
         state.require_unscaled(self, "Normalize only once.")
+        for name, kind in state.kinds.items():
+            if kind is ImageField and name in batch and name not in ("image", *state.paired_ranges):
+                state.refuse_in_loader(
+                    f"{self.kind} scales paired images, but {name!r} is neither uint8 nor of the image's "
+                    "dtype and channels, so its range is unknown. Convert it. If it holds depth or the like, "
+                    "give it the role 'value_map', which moves with the image and is never scaled."
+                )
 
     def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
         after = self.apply(batch, rng)
@@ -78,8 +85,7 @@ class Scaling(ImageStep):
 class normalize(Scaling):
     """Computes `(image / 255 - mean) / std`, which by default is on -1 to 1.
 
-    A source's `pixel_range` takes the place of 0 to 255. A paired image is scaled in the same way, unless it
-    has no range, as a float depth map beside uint8 images has none.
+    A source's `pixel_range` takes the place of 0 to 255. A paired image is scaled in the same way.
 
     Args:
         mean: One number on 0 to 1, or one for each channel.

@@ -63,7 +63,7 @@ def moves_for(field: SpatialField, dtype: np.dtype, table: Any) -> Any:
     if (
         not field.kind.is_interpolated or dtype != np.uint8
     ):  # A policy's gray would be a depth in a depth map.
-        table = xp.where(columns == _FILL_COLUMN, field.kind.padding, table)
+        table = xp.where(columns == _FILL_COLUMN, field.fill_for(dtype), table)
     return xp.where(xp.isin(kinds, np.array(MOVES)), table, 0)
 
 

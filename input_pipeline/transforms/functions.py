@@ -1,10 +1,11 @@
 """Turns a user's own functions into transforms."""
 
 import contextlib
+import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -12,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.schema import KINDS, Kind, is_numeric, unknown_name
+from input_pipeline.schema import BYTES, KINDS, ImageField, Kind, is_numeric, unknown_name
 from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.rng import Rng
-from input_pipeline.transforms.state import ChainError, ChainState
+from input_pipeline.transforms.state import ChainError, ChainState, has_bytes
 
 # All functions share one lock, because several may use the same object.
 _one_at_a_time = threading.RLock()
+is_in_function = contextvars.ContextVar("is_in_function", default=False)  # True while this thread holds it.
 
 
 def _replace_lock() -> None:
@@ -28,6 +30,16 @@ def _replace_lock() -> None:
 
 if hasattr(os, "register_at_fork"):  # A child would inherit the lock, but not the thread that holds it.
     os.register_at_fork(after_in_child=_replace_lock)
+
+
+@contextlib.contextmanager
+def _turn_to_call() -> Iterator[None]:
+    with _one_at_a_time:
+        token = is_in_function.set(True)
+        try:
+            yield
+        finally:
+            is_in_function.reset(token)
 
 
 class _UserStep(BatchStep):
@@ -67,13 +79,20 @@ class _UserStep(BatchStep):
             if name not in after:
                 raise ChainError(f"{self} has a role for {name!r}, but it gives only {', '.join(after)}.")
             state.kinds[name] = kind
-            is_like_image = (
-                kind.is_interpolated and "image" in after and after[name].dtype == after["image"].dtype
-            )
-            if name != "image" and is_like_image and state.full_range:
-                state.paired_ranges[name] = state.full_range
-            else:
+            if kind is not ImageField:
                 state.paired_ranges.pop(name, None)
+            elif name != "image" and name not in state.paired_ranges:
+                is_on_bytes = after[name].dtype == np.uint8 and not has_bytes(before)
+                if full_range := BYTES if is_on_bytes else state.full_range:
+                    state.paired_ranges[name] = full_range
+
+    def _with_channels(self, name: str, values: Any, rank: int) -> Any:
+        """Adds a channel axis to an image or a value map that has none. `rank` is its rank without one."""
+        kind = self.declared_kinds.get(name)
+        return values[..., None] if kind and kind.is_interpolated and np.ndim(values) == rank else values
+
+    def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
+        return {name: self._with_channels(name, values, 3) for name, values in self.apply(batch, rng).items()}
 
     def _call_checked(self, function: Callable[[Any, Any], Any], fields: Any, randomness: Any) -> Any:
         try:
@@ -136,7 +155,7 @@ class map_numpy(_UserStep):
 
     def on_example(self, example: dict[str, Any], seed: np.ndarray) -> dict[str, Any]:
         """Calls the function, and returns copies of its arrays. Text is returned as it is."""
-        with contextlib.nullcontext() if self.parallel else _one_at_a_time:
+        with contextlib.nullcontext() if self.parallel else _turn_to_call():
             result = self._call_checked(self.fn, example, np.random.default_rng(seed))
             if "mask" in result and "mask" not in example:
                 raise ChainError(f"{self} gave 'mask', which batches keep for padding. Use another name.")
@@ -150,13 +169,17 @@ class map_numpy(_UserStep):
         ):
             return value
         array = np.array(value)
+        if not was_numbers and array.dtype.kind in "SU" and not array.ndim:
+            return array.item()
         if not is_numeric(array.dtype):
             raise ChainError(
                 f"{self} gave {name!r} as {value!r:.60}, but a batch holds numbers. Leave it out."
             )
         if array.dtype == np.float64:
             array = array.astype(np.float32)
-        return array[..., None] if name == "image" and array.ndim == 2 else array
+        return (
+            array[..., None] if name == "image" and array.ndim == 2 else self._with_channels(name, array, 2)
+        )
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
         """Serves a chain that is called directly. A loader uses execution/host.py instead."""

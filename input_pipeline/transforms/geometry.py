@@ -4,9 +4,12 @@ They take arrays, and photos of mixed sizes. uint8 images stay uint8, and are ro
 dtype become float32, on the range that they came on, when a step blends their pixels.
 """
 
+import contextlib
+import contextvars
 import functools
 import math
 import numbers
+from collections.abc import Iterator
 from dataclasses import KW_ONLY
 
 import numpy as np
@@ -25,6 +28,7 @@ _BOX_ATTEMPTS = 10
 _TABLE_SIZE = 1024
 _MOST_SCALE = 16
 _FILTERS = {name: Filter[name.upper()] for name in ("bilinear", "bicubic", "area", "nearest")}
+_default_antialias = contextvars.ContextVar[bool | None]("default_antialias", default=None)
 
 
 class TooSmallError(ChainError):
@@ -109,8 +113,26 @@ class random_vertical_flip(GeometricStep):
         return geometry.flipped(down=rng.integers("flip", 2) == 1)
 
 
+@contextlib.contextmanager
+def default_antialias(antialias: bool) -> Iterator[None]:
+    """Sets `antialias` for the steps and recipes that are made inside it, unless they are given their own.
+
+    A train loop uses it so that a run keeps the filter that it was trained with.
+    """
+    token = _default_antialias.set(antialias)
+    try:
+        yield
+    finally:
+        _default_antialias.reset(token)
+
+
 class _Resampling(GeometricStep):
     resamples = True
+
+    def __post_init__(self) -> None:
+        if getattr(self, "antialias", False) is None:
+            object.__setattr__(self, "antialias", _default_antialias.get())
+        super().__post_init__()
 
 
 class resize(_Resampling):
@@ -119,8 +141,9 @@ class resize(_Resampling):
     Args:
         size: The new size. One number makes a square, whatever the image's shape.
         short_side: In place of `size`, the new length of the shorter side. The aspect ratio is kept.
-        antialias: Whether "bilinear" averages all the pixels when it shrinks, as Pillow does. Without it,
-            only the four nearest count, as in `tf.image.resize`, which is faster but can erase thin lines.
+        antialias: Whether "bilinear" averages all the pixels when it shrinks, as Pillow does. By default it
+            does. With False only the four nearest count, as in `tf.image.resize`, which is faster but can
+            erase thin lines.
         method: "bilinear"; "bicubic", which is Pillow's and always antialiases; "area", which is
             TensorFlow's; or "nearest".
     """
@@ -128,7 +151,7 @@ class resize(_Resampling):
     size: Size | None = None
     _: KW_ONLY
     short_side: int | None = None
-    antialias: bool = True
+    antialias: bool | None = None
     method: str = "bilinear"
 
     def check(self) -> None:
@@ -193,7 +216,7 @@ class random_resized_crop(_Resampling):
     _: KW_ONLY
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
-    antialias: bool = True
+    antialias: bool | None = None
     method: str = "bilinear"
 
     def check(self) -> None:
@@ -244,7 +267,7 @@ class random_scale(_Resampling):
     high: float
     _: KW_ONLY
     short_side: int | None = None
-    antialias: bool = True
+    antialias: bool | None = None
     method: str = "bilinear"
 
     def check(self) -> None:
@@ -317,7 +340,8 @@ def _draw_angle(degrees: np.ndarray, rng: Rng) -> PerImage:
 def _filter_of(step: resize | random_resized_crop | random_scale) -> Filter:
     if step.method not in _FILTERS:
         raise unknown_name("method", step.method, _FILTERS)
-    return Filter.ANTIALIASED if step.antialias and step.method == "bilinear" else _FILTERS[step.method]
+    is_antialiased = step.method == "bilinear" and (step.antialias or step.antialias is None)
+    return Filter.ANTIALIASED if is_antialiased else _FILTERS[step.method]
 
 
 def check_scale_and_ratio(scale: tuple[float, float], ratio: tuple[float, float]) -> None:

@@ -25,10 +25,8 @@ class as_class_numbers(BatchStep):
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
         numbers = batch["label"].reshape(-1).astype(np.int32)
-        return {
-            **batch,
-            "label": rng.xp.where(batch["id"] < 0, NO_LABEL, numbers),
-        }  # A boolean cannot mark padding.
+        # A boolean cannot mark padding.
+        return {**batch, "label": rng.xp.where(batch["id"] < 0, NO_LABEL, numbers)}
 
     def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
         """Leaves the state alone, as the numbers are the same."""
@@ -56,6 +54,8 @@ class one_hot(BatchStep):
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
         labels = batch["label"][:, 0] if batch["label"].shape[1:] == (1,) else batch["label"]
+        if labels.dtype.kind != "i" and labels.ndim == 1 and "mask" in batch:  # These cannot hold -1.
+            labels = rng.xp.where(batch["mask"], labels.astype(np.int32), NO_LABEL)
         return {**batch, "label": (labels[..., None] == rng.xp.arange(self.num_classes)).astype(np.float32)}
 
 

@@ -46,14 +46,16 @@ class Meaning(NamedTuple):
 
     @classmethod
     def of_source(cls, info: Info) -> "Meaning":
-        """A paired image of the image's dtype shares its range, and any other has one only if it is uint8."""
+        """A paired image has a range if it is uint8, or if it has the image's dtype and channels."""
         full, paired = full_range(info), {}
         for name, field in info.fields.items():
             if isinstance(field, ImageField) and name != "image":
-                if full and field.dtype == info.fields["image"].dtype:
+                image = info.fields["image"]
+                has_same_channels = field.in_batch(name).shape[2] == image.in_batch("image").shape[2]
+                if field.dtype == np.uint8:
+                    paired[name] = full if full and image.dtype == np.uint8 else BYTES
+                elif full and field.dtype == image.dtype and has_same_channels:
                     paired[name] = full
-                elif field.dtype == np.uint8:
-                    paired[name] = BYTES
         kinds: dict[str, Kind] = {"image": ImageField, **info.kinds}
         return cls(tuple(kinds.items()), full, tuple(paired.items()))
 
@@ -64,6 +66,15 @@ class SpatialField(NamedTuple):
     name: str
     kind: Kind
     multiple: int
+
+    def fill_for(self, dtype: np.dtype) -> int:
+        """Returns the value of its gaps, or raises ChainError if the dtype has no room for that."""
+        if not self.kind((), dtype).holds_padding:
+            raise ChainError(
+                f"{self.name!r} is {dtype}, which cannot hold the {self.kind.padding} that marks a label "
+                "map's gaps. Have your function return it as uint8 or int32."
+            )
+        return self.kind.padding
 
 
 @dataclasses.dataclass
@@ -165,8 +176,8 @@ class ChainState:
                     f"{values.shape[1:]} and seems to describe places in it. "
                     "Give it a role where it is made, in the source or in "
                     f"your function's map_ step: roles={{{name!r}: 'label_map'}} for a class at each pixel, "
-                    "'image' for a paired image, or 'tensor' to leave it as it is. Boxes and keypoints "
-                    "cannot move yet."
+                    "'image' for a paired image, 'value_map' for depth, or 'tensor' to leave it as it is. "
+                    "Boxes and keypoints cannot move, so they can only be 'tensor'."
                 )
 
     def refuse_in_loader(self, message: str) -> None:

@@ -217,6 +217,8 @@ class Geometry(NamedTuple):
         if warp.filter is Filter.NONE:
             overhang = -min(int(np.min(spare, initial=0)) for spare in (spare_rows, spare_columns))
             warp = warp._replace(margin=warp.margin + pad + max(overhang, may_overhang), is_cropped=True)
+        else:  # The sizes may have been drawn, so only whether there is a margin is known.
+            warp = warp._replace(margin=warp.margin + pad + may_overhang)
         return Geometry(*size, (*self.warps[:-1], warp))
 
     def flipped(self, *, down: PerImage = False, across: PerImage = False) -> "Geometry":

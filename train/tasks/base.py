@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 from PIL.Image import Image
 
 from input_pipeline.recipes import Recipe
+from input_pipeline.support import default_antialias
 from train import hosts
-from train.config_fields import TASKS
 from train.errors import RunError
 from train.serialization import to_json
 from train.tasks.data import bilinear_resizes, parse_order
@@ -243,7 +243,8 @@ def load_recipe(task: Task) -> Recipe:
     order = parse_order(task.config.order)
     if order:
         options["order"] = order
-    data = task.load_data(**options, sharding=hosts.by_rows())
+    with default_antialias(task.config.antialias):
+        data = task.load_data(**options, sharding=hosts.by_rows())
     name = type(task).__name__
     if not isinstance(data, Recipe):
         raise RunError(f"{name}.load_data must return an ip.recipes.Recipe, not a {type(data).__name__}.")
@@ -254,25 +255,17 @@ def load_recipe(task: Task) -> Recipe:
         )
     if order and data.train.order != order:
         raise RunError(f"{name}.load_data did not use config.order. Pass its **options on to the recipe.")
-    if task.config.task not in TASKS and not task.config.antialias:
+    if not task.config.antialias:
         _check_keeps_filter(task, data)
     return data
 
 
 def _check_keeps_filter(task: Task, data: Recipe) -> None:
-    """Refuses a user's task that antialiases by default in a run that must not, such as one of release 0.2.
-
-    A task whose files mention `antialias` has chosen its filters, and so is left alone.
-    """
-    code = task.run_context.code.source_text("task")
-    if code is None or "antialias" in code:
-        return
-    resizes = bilinear_resizes(data.train.transform, data.eval("train").transform)
-    antialiased = [step for step in resizes if step.antialias]
-    if antialiased:
-        message = (
-            f"config.antialias is False, as it is for any run of release 0.2, but {type(task).__name__}"
-            f".load_data made {antialiased[0]}, which antialiases by default. Pass "
-            "antialias=self.config.antialias to each recipe and each step that resizes."
-        )
-        raise RunError(message if task.run_context.is_new else f"{message} {HOW_TO_USE_CHANGED_CODE}")
+    """Refuses a step that was made before `load_data` was called, and so missed `config.antialias`."""
+    for step in bilinear_resizes(data.train.transform, data.eval("train").transform):
+        if step.antialias is None:
+            message = (
+                f"config.antialias is False, as it is for any run of release 0.2, but {step} was made "
+                f"outside {type(task).__name__}.load_data, and so antialiases. Give it antialias=False."
+            )
+            raise RunError(message if task.run_context.is_new else f"{message} {HOW_TO_USE_CHANGED_CODE}")

@@ -157,7 +157,8 @@ class Data:
             scale = self.scales["image"] if dtype == self.dtype else Scale()
             if dtype in (self.dtype, np.uint8):
                 self.scales["target"] = scale
-            self.add_pixels("target", "image", dtype, scale, self.channels, draw.choice(multiples))
+            role = "image" if "target" in self.scales else "value_map"
+            self.add_pixels("target", role, dtype, scale, self.channels, draw.choice(multiples))
 
     def add_pixels(self, name, role, dtype, scale, channels, multiple):
         shapes = [(multiple * height, multiple * width, *channels) for height, width in self.sizes]

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import time
 
 import jax
 import numpy as np
@@ -224,3 +225,31 @@ def test_a_flip_after_a_function_that_puts_channels_first_is_refused():
 def test_a_workdir_can_keep_them(name):
     saved = json.dumps(support.transform_to_json(CHAINS[name], lambda function: function.__name__))
     assert support.transform_from_json(json.loads(saved), globals().get) == CHAINS[name]
+
+
+def test_a_function_after_a_choice_sees_the_fields_in_the_sources_order():
+    names, seen = ["image", *"zyxwvutsrq"], set()
+    source = ip.from_arrays(
+        {name: np.zeros((8, 4, 4, 3) if name == "image" else 8, np.uint8) for name in names}
+    )
+    noting = ip.map_numpy(lambda example, _: seen.add(tuple(k for k in example if k != "id")) or example)
+    ip.Loader(source, 8, transform=ip.chain(ip.maybe(ip.solarize()), noting))[0]
+    assert seen == {tuple(names)}
+
+
+def test_a_function_may_return_text_as_an_array_but_no_integer_that_would_wrap():
+    source = ip.from_arrays({"x": np.arange(8), "name": np.array(list("abcdefgh"))})
+    copying = ip.map_numpy(lambda example, _: {name: np.array(value) for name, value in example.items()})
+    assert ip.Loader(source, 8, transform=copying)[0].keys() == {"x", "id"}
+    with pytest.raises(ip.DataError, match="does not fit a batch's int32"):
+        ip.Loader(source, 8, transform=ip.map_numpy(lambda *_: {"hash": np.int64(2**40)}))[0]
+
+
+def test_an_iterator_may_be_collected_inside_a_function():
+    source, held = ip.from_arrays({"x": np.arange(64)}), []
+    waiting = ip.Loader(source, 8, transform=ip.map_numpy(lambda example, _: time.sleep(0.01) or example))
+    dropping = ip.map_numpy(lambda example, _: held.clear() or example)
+    held.append(waiting.iterate())
+    next(held[0])
+    assert ip.Loader(source, 8, transform=dropping, shuffle=False)[0]["x"].tolist() == list(range(8))
+    assert not held

@@ -144,7 +144,7 @@ def test_a_recipe_antialiases_unless_it_is_asked_for_release_0_2s_steps(name, op
     old = recipe(sources, batch_size=8, antialias=False, **options)
     assert (filters(old.train.transform), filters(old.eval("train").transform)) == (training, evaluation)
     new = recipe(sources, batch_size=8, **options)
-    assert all(filters(new.train.transform) + filters(new.eval("train").transform))
+    assert False not in filters(new.train.transform) + filters(new.eval("train").transform)
 
 
 @pytest.mark.parametrize(("name", "options"), [("Recipe", {}), *(each[:2] for each in RESIZING[:-1])])

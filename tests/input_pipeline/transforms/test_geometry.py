@@ -139,7 +139,11 @@ def test_a_field_at_a_whole_multiple_of_the_size_follows_the_same_geometry(form)
 def test_normalize_scales_a_paired_image_but_not_a_depth_map(last):
     images = random_images(8)
     fields = {"image": images, "target": images, "depth": images[..., 0].astype(np.float32)}
-    source = ip.from_arrays(fields, roles={"target": "image", "depth": "image"})
+    unclear = ip.from_arrays(fields, roles={"target": "image", "depth": "image"})
+    with pytest.raises(ValueError, match=r"'depth' is neither uint8.*'value_map'"):
+        first_batch(unclear, ip.normalize(), last)
+    assert ip.support.declare_tensors(unclear).info.roles["depth"] == "value_map"
+    source = ip.from_arrays(fields, roles={"target": "image", "depth": "value_map"})
     batch = first_batch(source, ip.random_flip(), ip.normalize(mean=0, std=1), last)
     np.testing.assert_array_equal(batch["target"], batch["image"])
     np.testing.assert_allclose(batch["depth"][..., 0], 255 * batch["image"][..., 0], atol=1e-3)
@@ -160,6 +164,7 @@ SPATIAL_FIELDS = {
     "segmentation": (8, 8),
     "anything": (16, 16, 2),
     "planes": (2, 8, 8),
+    "flow": (12, 12, 2),
     "depth_map": (5, 3),
     "bbox": (4,),
     "faceLandmarks": (5, 2),
@@ -198,6 +203,92 @@ def test_a_function_gives_a_role_to_the_field_that_it_adds(wrap):
         first_batch(small_source(), wrap(copy), ip.random_flip())
     batch = first_batch(small_source(), wrap(copy, roles={"copy": "image"}), ip.random_flip(), ip.normalize())
     np.testing.assert_array_equal(batch["copy"], batch["image"])
+
+
+@pytest.mark.parametrize("form", ["arrays", "object", "store", "npz"])
+def test_a_value_map_of_the_images_dtype_moves_and_is_never_scaled(form, tmp_path):
+    images = random_images(8).astype(np.uint16)
+    fields, roles = {"image": images, "depth": images[..., 0]}, {"depth": "value_map"}
+    options = {"roles": roles, "pixel_range": (0, 1000)}
+    source = ip.from_arrays(fields, **options)
+    if form == "object":
+        source = ip.as_source([{"image": x, "depth": x[..., 0]} for x in images], **options)
+    elif form == "store":
+        source.save(tmp_path / "saved")
+        source = ip.load(tmp_path / "saved")
+    elif form == "npz":
+        np.savez(tmp_path / "set.npz", **fields)
+        source = ip.load(tmp_path / "set.npz", image="image", **options)
+    batch = first_batch(source, ip.random_resized_crop(5), ip.random_flip(), ip.normalize(mean=0, std=1))
+    np.testing.assert_allclose(batch["depth"], 1000 * batch["image"][..., :1], atol=1e-3)
+
+
+@pytest.mark.parametrize("form", ["files", "object", "folder", "table"])
+def test_a_value_map_is_refused_beside_photos(form, tmp_path):
+    photo, roles = encoded(scene(9, 9), "PNG"), {"depth": "value_map"}
+    table = b"image,depth\nrgb/a.png,depth/a.png\n"
+    write_files(tmp_path, {"set/rgb/a.png": photo, "set/depth/a.png": photo})
+    files = {"image": "rgb/{name}.png", "depth": "depth/{name}.png"}
+    paths = [tmp_path / "set/rgb/a.png"]
+    with pytest.raises(ValueError, match="cannot be a value_map"):
+        if form == "files":
+            ip.from_files(paths, fields={"depth": paths}, roles=roles)
+        elif form == "object":
+            ip.as_source([{"image": photo, "depth": np.ones((9, 9))}], mixed_sizes=True, roles=roles)
+        elif form == "folder":
+            ip.load(tmp_path / "set", files=files, roles=roles)
+        else:
+            write_files(tmp_path, {"set/a.csv": table})
+            ip.load(tmp_path / "set/a.csv", roles=roles, label="")
+
+
+@pytest.mark.parametrize("wrap", [ip.map_examples, ip.map_numpy])
+def test_normalize_scales_the_paired_images_that_a_function_adds_whatever_their_dtype(wrap):
+    def degrade(example, _):
+        image = example["image"]
+        return {"image": image * np.float32(1), "clean": image, "red": image[..., 0] * np.float32(1)}
+
+    step = wrap(degrade, roles={"clean": "image", "red": "image"})
+    batch = first_batch(small_source(), step, ip.resize(5, method="nearest"), ip.normalize())
+    np.testing.assert_array_equal(batch["clean"], batch["image"])
+    np.testing.assert_array_equal(batch["red"], batch["image"][..., :1])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8])
+@pytest.mark.parametrize("step", [ip.random_crop(8, pad=2), ip.random_rotate(9), ip.rand_augment()], ids=repr)
+def test_a_label_map_with_no_room_for_255_is_refused_where_it_gets_gaps(dtype, step):
+    def threshold(example, _):
+        return {**example, "bright": (example["image"][..., 0] > 127).astype(dtype)}
+
+    adding = ip.map_numpy(threshold, roles={"bright": "label_map"})
+    batch = first_batch(small_source(), adding, ip.random_flip(), ip.resize(5, method="nearest"))
+    np.testing.assert_array_equal(batch["bright"], batch["image"][..., 0] > 127)
+    with pytest.raises(ValueError, match="cannot hold the 255"):
+        first_batch(small_source(), ip.map_examples(threshold, roles={"bright": "label_map"}), step)
+
+
+def test_a_field_that_a_function_makes_from_whole_photos_needs_a_role(tmp_path):
+    write_files(tmp_path, {"a.png": encoded(scene(20, 30), "PNG")})
+    edge = ip.map_numpy(lambda example, _: {**example, "edge": example["image"][..., 0]})
+    with pytest.raises(ValueError, match="would move 'image' but not 'edge'"):
+        first_batch(ip.from_files([tmp_path / "a.png"]), edge, ip.random_resized_crop(8))
+
+
+def test_a_function_may_make_photos_square_for_a_quarter_turn(tmp_path):
+    write_files(tmp_path, {"a.png": encoded(image := scene(20, 30), "PNG")})
+    square = ip.map_numpy(lambda example, _: {"image": example["image"][:8, :8]})
+    batch = first_batch(ip.from_files([tmp_path / "a.png"]), square, ip.random_quarter_turn())
+    assert all(any((x == np.rot90(image[:8, :8], k)).all() for k in range(4)) for x in batch["image"])
+
+
+@pytest.mark.parametrize("sharding", [None, ONE_DEVICE])
+def test_padding_rows_of_boolean_or_unsigned_labels_have_no_class(sharding):
+    source = ip.from_arrays({"image": random_images(3), "label": np.array([True, False, True])})
+    narrow = ip.map_examples(lambda example, _: {**example, "label": example["label"].astype(np.uint8)})
+    for steps in ([], [narrow, ip.map_batch(lambda batch, _: batch), ON_THE_HOST]):
+        transform = ip.chain(*steps, ip.one_hot(2))
+        (batch,) = ip.eval_batches(source, 8, transform=transform, sharding=sharding)
+        assert batch["label"].tolist() == [[0, 1], [1, 0], [0, 1]] + [[0, 0]] * 5
 
 
 @pytest.mark.parametrize("sharding", [None, ONE_DEVICE])

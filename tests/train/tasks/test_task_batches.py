@@ -87,15 +87,30 @@ def test_a_run_of_release_0_2_keeps_its_filter(tmp_path):
     assert run_training(config, run)["step"] == 3 and saved_config(str(run)).antialias is False
 
 
-def test_a_users_task_that_would_change_its_filter_is_refused_with_the_fix(tmp_path):
+def test_a_users_task_follows_the_configs_filter_unless_it_chooses_one(tmp_path):
     (file := tmp_path / "mine.py").write_text(OWN_TASK)
     config = config_on("denoise", tmp_path, task=f"{file}:Mine")
     assert filters(open_task(config)) == {True}
     config.antialias = False
-    with pytest.raises(RunError, match=r"Pass antialias=self\.config\.antialias"):
-        open_task(config)
-    file.write_text(OWN_TASK.replace("4,", "4, antialias=self.config.antialias,"))
     assert filters(open_task(config)) == {False}
+    assert ip.resize(4).antialias is None
+    file.write_text(OWN_TASK.replace("4,", "4, antialias=True,"))
+    assert filters(open_task(config)) == {True}
+
+
+def test_a_step_that_was_made_too_early_to_follow_the_config_is_refused(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "import input_pipeline as ip, train\n"
+        "STEP = ip.resize(4)\n"
+        "class Mine(train.Task):\n"
+        "    def load_data(self, **options):\n"
+        "        steps = dict(train_transform=STEP, eval_transform=STEP)\n"
+        "        return ip.recipes.Recipe(self.config.dataset, **steps, **options)\n"
+        "    create_model = score = None\n"
+    )
+    config = config_on("denoise", tmp_path, task=f"{file}:Mine", antialias=False)
+    with pytest.raises(RunError, match=r"resize\(4\) was made outside Mine.load_data"):
+        open_task(config)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
