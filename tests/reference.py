@@ -465,9 +465,9 @@ def solarize(step, rng, image, scale):
 
 @colour_step
 def gaussian_blur(step, rng, image, scale):
-    radius = float(step.edits((1, *image.shape), rng)[0, 0, 1])
-    offsets = np.arange(-int(radius) - 1, int(radius) + 2)
-    weights = (radius + 1 - np.abs(offsets)).clip(0, 1) / (2 * radius + 1)
+    whole, inner, outer = map(int, step.edits((1, *image.shape), rng)[0, 0, 1:4])
+    offsets = np.arange(-whole - 1, whole + 2)
+    weights = np.where(np.abs(offsets) <= whole, inner, outer) / 2**24  # Pillow's are integers over 2^24.
     values = image.astype(float)
     for axis in (1, 1, 1, 0, 0, 0):
         places = np.arange(image.shape[axis])

@@ -11,7 +11,7 @@ import numpy as np
 import input_pipeline as ip
 from benchmarks.policies.definitions import in_big_vision, in_pillow
 from input_pipeline.native.binding import Edit
-from input_pipeline.transforms.edits import MOVES, Row, apply_edits, box_radius
+from input_pipeline.transforms.edits import MOVES, Row, apply_edits, blur_row
 from input_pipeline.transforms.policies import MenuStep
 from input_pipeline.transforms.rng import Rng
 
@@ -72,7 +72,7 @@ def cases(space: str, height: int, width: int, each: int) -> list[tuple[Row, Ope
     """Up to `each` of every operation, from its least amount to its greatest."""
     if space == "others":
         pairs = [(row, named(row)) for row in ip.solarize().menu(height, width)]
-        pairs += [(Edit.BLUR.row(box_radius(x)), Operation("Blur", x)) for x in (0.1, 0.5, 1, 1.5, 2, 3, 8)]
+        pairs += [(blur_row(x), Operation("Blur", x)) for x in (0.1, 0.5, 1, 1.5, 2, 3, 8)]
     else:
         rows = np.array(POLICIES[space].menu(height, width), np.float32)  # as they are drawn
         pairs = [(row, named(row)) for row in set(map(tuple, rows.tolist()))]

@@ -30,6 +30,7 @@ Signature = tuple[tuple[np.dtype, int] | None, ...]  # Each array's dtype and ra
 
 EDIT_LENGTH = 8  # An edit is a row of this many numbers: its `Edit`, and then its amounts.
 ROTATION_BITS = 17  # A rotation's matrix has this many binary places.
+BLUR_BITS = 24  # A blur's weights have this many binary places, as Pillow's do.
 
 # One axis of one example's warp. The first six fields and `is_mirrored` are those of transforms.warp.Axis.
 # Without rotation, output pixel i is the resized box's pixel `offset + sign * i`. With rotation, the matrix's
@@ -118,7 +119,7 @@ class Edit(enum.IntEnum):
     COLOR = 11
     SHARPNESS = 12
     FILL = 13  # A box's middle row and column, its height and width, and its level.
-    BLUR = 14  # The radius of a box filter that is applied three times.
+    BLUR = 14  # A box filter that is applied three times. See `blur_row` in transforms/edits.py.
     JITTER = 15  # The changes of brightness, contrast and saturation, and the turn of hue in radians.
     GRAY = 16  # No amounts. Every channel gets the gray.
 

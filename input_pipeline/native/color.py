@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from input_pipeline.native.binding import Edit
+from input_pipeline.native.binding import BLUR_BITS, Edit
 from input_pipeline.native.compiler import (
     Integer,
     address,
@@ -18,7 +18,6 @@ from input_pipeline.native.compiler import (
     compiled,
     copy_bytes,
     multiply_add,
-    operation,
     take,
     zeros,
 )
@@ -30,57 +29,6 @@ _RED, _GREEN, _BLUE = np.float32(0.299), np.float32(0.587), np.float32(0.114)  #
 _BLACK, _HALF, _ONE, _THREE_HALVES, _WHITE = map(np.float32, (0, 0.5, 1, 1.5, 255))
 _SUMS = 3 * 128  # A mean uses this many running sums. As a multiple of 3, it keeps each to one channel.
 _SPARE_BYTES = 1 << 13  # This much scratch covers an edit's tables and alignment.
-
-_BITS = 16  # A blur's weight has this many binary places.
-_LANES = 32
-_BYTES, _WORDS, _WIDE = (f"<{_LANES} x i{bits}>" for bits in (8, 16, 32))
-
-# Applies a narrow box filter to _LANES bytes, in 16-bit lanes. `weights` has a vector for each of `used`,
-# `inner` and `outer`, and each lane computes:
-#
-#     inner_sum = middle + ((left + right) & used)
-#     outer_sum = before + after
-#     to = (((inner_sum << 6) * inner >> 16) + ((outer_sum << 6) * outer >> 16) + 33) >> 6
-#
-# The weights are loaded as volatile. Otherwise the compiler would widen them before the loop, and then
-# multiply in 32 bits.
-_box_lanes = operation(
-    "box_lanes",
-    "*left, *middle, *right, *before, *after, *to, *weights",
-    "".join(
-        f"""
-        %{name}_bytes = load {_BYTES}, ptr %{name}, align 1
-        %{name}s = zext {_BYTES} %{name}_bytes to {_WORDS}"""
-        for name in ("left", "middle", "right", "before", "after")
-    )
-    + "".join(
-        f"""
-        %at_{name} = getelementptr {_WORDS}, ptr %weights, i64 {n}
-        %{name}s = load volatile {_WORDS}, ptr %at_{name}, align 2"""
-        for n, name in enumerate(("used", "inner", "outer"))
-    )
-    + f"""
-    %sides = add {_WORDS} %lefts, %rights
-    %used_sides = and {_WORDS} %sides, %useds
-    %inner_sum = add {_WORDS} %middles, %used_sides
-    %outer_sum = add {_WORDS} %befores, %afters"""
-    + "".join(
-        f"""
-        %{name}_fine = shl {_WORDS} %{name}_sum, splat (i16 6)
-        %{name}_wide = zext {_WORDS} %{name}_fine to {_WIDE}
-        %{name}_weight = zext {_WORDS} %{name}s to {_WIDE}
-        %{name}_product = mul {_WIDE} %{name}_wide, %{name}_weight
-        %{name}_high = lshr {_WIDE} %{name}_product, splat (i32 {_BITS})
-        %{name}_share = trunc {_WIDE} %{name}_high to {_WORDS}"""
-        for name in ("inner", "outer")
-    )
-    + f"""
-    %total = add {_WORDS} %inner_share, %outer_share
-    %rounded = add {_WORDS} %total, splat (i16 33)
-    %levels = lshr {_WORDS} %rounded, splat (i16 6)
-    %new = trunc {_WORDS} %levels to {_BYTES}
-    store {_BYTES} %new, ptr %to, align 1""",
-)
 
 
 @compiled
@@ -109,7 +57,7 @@ def edit_image(scratch: ndarray, n: int, images: ndarray, channels: int, table: 
         elif kind == Edit.SHARPNESS:
             _sharpen(image, channels, amounts[0], scratch)
         elif kind == Edit.BLUR:
-            _blur(image, channels, amounts[0], scratch)
+            _blur(image, channels, amounts, scratch)
         elif kind == Edit.FILL:
             _fill_box(image, channels, amounts)
         elif kind != Edit.NOTHING:
@@ -357,22 +305,15 @@ def _sharpen(image: ndarray, channels: int, factor: np.float32, scratch: ndarray
 
 
 @compiled
-def _blur(image: ndarray, channels: int, radius: np.float32, scratch: ndarray) -> None:
+def _blur(image: ndarray, channels: int, amounts: ndarray, scratch: ndarray) -> None:
     """Applies a box filter three times across and then three times down, which approximates a Gaussian.
 
-    Pixels within the radius's whole part have the weight `inner`. Its fraction gives the next pixel on each
-    side the weight `outer`. The pixels at the image's edge are repeated beyond it.
+    `amounts` is as `blur_row` in transforms/edits.py gives it. The image's edges are repeated.
     """
     height, row_bytes = image.shape
-    whole = int(radius)
-    inner = np.int32((1 << _BITS) / (2 * radius + 1))
-    outer = np.int32(((1 << _BITS) - (2 * whole + 1) * inner) // 2)
+    whole, weights = int(amounts[0]), (np.uint32(amounts[1]), np.uint32(amounts[2]))
     margin = (whole + 1) * channels
-    is_narrow = whole <= 1 and row_bytes >= _LANES
     sums, scratch = take(scratch, row_bytes, np.uint16)
-    weights, scratch = take(scratch, (3, _LANES), np.uint16)  # These are for `_box_lanes`.
-    for x in range(_LANES):
-        weights[0, x], weights[1, x], weights[2, x] = 0xFFFF * whole, min(inner, 0xFFFF), outer
     line, scratch = take(scratch, row_bytes + 2 * margin, np.uint8)  # This is a row with its ends repeated.
     other, scratch = take(scratch, image.shape, np.uint8)
     for y in range(height):  # The passes across go from `image` to `other`.
@@ -381,34 +322,16 @@ def _blur(image: ndarray, channels: int, radius: np.float32, scratch: ndarray) -
             for x in range(margin):
                 line[margin - 1 - x] = line[margin - 1 - x + channels]
                 line[margin + row_bytes + x] = line[margin + row_bytes + x - channels]
-            if is_narrow:
-                taps = line[channels:], line[margin:], line[2 * margin - channels :]
-                _narrow_box(taps, line, line[2 * margin :], weights, other[y])
-                continue
             for tap in range(2 * whole + 1):
                 _add_row(sums, line[(tap + 1) * channels :], tap == 0)
-            _apply_weights(sums, inner, line, line[2 * margin :], outer, other[y])
+            _apply_weights(sums, line, line[2 * margin :], weights, other[y])
     for repeat in range(3):  # The passes down go back and forth, and end in `image`.
         old, new = (image, other) if repeat == 1 else (other, image)
         for y in range(height):
-            before, after = old[max(y - whole - 1, 0)], old[min(y + whole + 1, height - 1)]
-            if is_narrow:
-                taps = old[max(y - 1, 0)], old[y], old[min(y + 1, height - 1)]
-                _narrow_box(taps, before, after, weights, new[y])
-                continue
             for tap in range(-whole, whole + 1):
                 _add_row(sums, old[min(max(y + tap, 0), height - 1)], tap == -whole)
-            _apply_weights(sums, inner, before, after, outer, new[y])
-
-
-@compiled
-def _narrow_box(taps: Any, before: ndarray, after: ndarray, weights: ndarray, out: ndarray) -> None:
-    """Writes one row of a box filter that has at most three inner taps, as the usual sigmas do."""
-    left, middle, right = address(taps[0]), address(taps[1]), address(taps[2])
-    first, last, to = address(before), address(after), address(out)
-    for start in range(0, len(out), _LANES):
-        x = min(start, len(out) - _LANES)  # The last vector overlaps the one before it.
-        _box_lanes(left + x, middle + x, right + x, first + x, last + x, to + x, weights)
+            before, after = old[max(y - whole - 1, 0)], old[min(y + whole + 1, height - 1)]
+            _apply_weights(sums, before, after, weights, new[y])
 
 
 @compiled
@@ -418,10 +341,9 @@ def _add_row(sums: ndarray, row: ndarray, is_first: bool) -> None:
 
 
 @compiled
-def _apply_weights(
-    sums: ndarray, inner: np.int32, before: ndarray, after: ndarray, outer: np.int32, out: ndarray
-) -> None:
-    """Writes one row of a box filter of any width, from the sums of its inner taps and its two outer taps."""
+def _apply_weights(sums: ndarray, before: ndarray, after: ndarray, weights: Any, out: ndarray) -> None:
+    """Writes one row of a box filter, from the sums of its inner taps and its two outer taps."""
+    inner, outer = weights
     for x in range(len(sums)):
-        total = np.int32(sums[x]) * inner + np.int32(before[x] + after[x]) * outer + (1 << _BITS - 1)
-        out[x] = np.int32(total) >> _BITS
+        total = np.uint32(sums[x]) * inner + np.uint32(before[x] + after[x]) * outer
+        out[x] = np.uint32(total + np.uint32(1 << BLUR_BITS - 1)) >> BLUR_BITS

@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.native.binding import EDIT_LENGTH, Edit
+from input_pipeline.native.binding import BLUR_BITS, EDIT_LENGTH, Edit
 from input_pipeline.transforms.color import box_mask
 from input_pipeline.transforms.resample import (
     Taps,
     cubic_taps,
     interpolate,
     linear_taps,
-    round_to_bytes,
     truncate_to_bytes,
 )
 from input_pipeline.transforms.state import SpatialField
@@ -45,12 +44,18 @@ def rotation(degrees: float, height: int, width: int) -> Matrix:
     return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
 
 
-def box_radius(sigma: float) -> float:
-    """Returns the radius of a box whose three passes have a Gaussian's variance (Gwosdek et al. 2011)."""
+def blur_row(sigma: float) -> Row:
+    """Returns the edit whose three passes of a box filter have a Gaussian's variance (Gwosdek et al. 2011).
+
+    Its amounts are the whole part of the box's radius, the integer weight of each pixel within that, and the
+    weight of the next pixel on each side. Integers make every pass round alike on the host and under `jit`.
+    """
     variance = sigma**2 / 3
     whole = math.floor((math.sqrt(12 * variance + 1) - 1) / 2)
     spare = (2 * whole + 1) * (3 * variance - whole * (whole + 1))
-    return whole + spare / (6 * ((whole + 1) ** 2 - variance))
+    radius = whole + spare / (6 * ((whole + 1) ** 2 - variance))
+    inner = int(np.float32(1 << BLUR_BITS) / np.float32(2 * radius + 1))  # Pillow divides in float32.
+    return Edit.BLUR.row(whole, inner, ((1 << BLUR_BITS) - (2 * whole + 1) * inner) // 2)
 
 
 def moves_for(field: SpatialField, dtype: np.dtype, table: Any) -> Any:
@@ -189,17 +194,25 @@ def _fill(image: jax.Array, amounts: jax.Array) -> jax.Array:
 def _blur(image: jax.Array, amounts: jax.Array) -> jax.Array:
     """Applies a box filter three times along each axis. Bytes are rounded each time, as in Pillow."""
 
-    def box_matrix(side: int) -> jax.Array:
-        # The pixels at the edges repeat without end.
-        edges = np.concatenate([[-np.inf], np.arange(side - 1) + 0.5, [np.inf]]).astype(np.float32)
-        return jnp.diff(((edges - jnp.arange(side)[:, None]) / (2 * amounts[0] + 1)).clip(-0.5, 0.5))
+    whole, inner, outer = amounts[:3]
 
-    is_bytes = image.dtype == np.uint8
-    for formula, side in (("xw,hwc->hxc", image.shape[1]), ("yh,hwc->ywc", image.shape[0])):
-        matrix = box_matrix(side).astype(np.float32)
-        for _ in range(3):
-            image = jnp.einsum(formula, matrix, image.astype(np.float32), precision="highest")
-            image = round_to_bytes(image) if is_bytes else image
+    def box_sums(values: jax.Array, axis: int, reach: jax.Array) -> jax.Array:
+        # The pixels at the edges repeat without end.
+        side = values.shape[axis]
+        edges = np.concatenate([[-np.inf], np.arange(side - 1) + 0.5, [np.inf]]).astype(np.float32)
+        counts = jnp.diff((edges - jnp.arange(side)[:, None]).clip(-reach, reach)).astype(np.float32)
+        formula = "xw,hwc->hxc" if axis else "yh,hwc->ywc"
+        return jnp.einsum(formula, counts, values.astype(np.float32), precision="highest")
+
+    for axis in (1, 1, 1, 0, 0, 0):
+        within = box_sums(image, axis, whole + 0.5)
+        beside = box_sums(image, axis, whole + 1.5) - within
+        if image.dtype == np.uint8:
+            total = within.astype(np.uint32) * inner.astype(np.uint32)
+            total += beside.astype(np.uint32) * outer.astype(np.uint32)
+            image = ((total + (1 << BLUR_BITS - 1)) >> BLUR_BITS).astype(np.uint8)
+        else:
+            image = (within * inner + beside * outer) / (1 << BLUR_BITS)
     return image
 
 

@@ -17,7 +17,7 @@ from input_pipeline.native.binding import Edit
 from input_pipeline.schema import unknown_name, whole_number
 from input_pipeline.transforms.base import Batch, Step
 from input_pipeline.transforms.color import require_gray_or_rgb
-from input_pipeline.transforms.edits import MOVES, Matrix, Row, apply_edits, box_radius, moves_for, rotation
+from input_pipeline.transforms.edits import MOVES, Matrix, Row, apply_edits, blur_row, moves_for, rotation
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainState
 
@@ -88,7 +88,7 @@ class gaussian_blur(MenuStep):
 
     def menu(self, height: int, width: int) -> list[Row]:
         low, high = np.resize(self.sigma, 2)
-        return [Edit.BLUR.row(box_radius(sigma)) for sigma in np.linspace(low, high, _SIGMAS).tolist()]
+        return [blur_row(sigma) for sigma in np.linspace(low, high, _SIGMAS).tolist()]
 
 
 class solarize(MenuStep):

@@ -166,7 +166,7 @@ class Data:
         if not self.is_photos:
             column = self.draw.choice(STRIDES)(np.stack(column))
         self.roles[name], self.given[name] = role, column
-        self.held[name] = [np.atleast_3d(each) for each in column] if role == "image" else column
+        self.held[name] = [np.atleast_3d(each) for each in column] if role != "label_map" else column
         if name == "image" and self.form.endswith(("png", "jpeg")):
             files = {f"{n}.photo": encoded(x, self.form.split()[-1].upper()) for n, x in enumerate(column)}
             write_files(self.folder, files)
@@ -245,7 +245,7 @@ class Steps:
             return ip.center_crop(size, pad_if_needed=pad_if_needed)
         return ip.random_crop(size, pad=self.draw.choice([0, 0, 1, 3]), pad_if_needed=pad_if_needed)
 
-    def to_one_size(self, size=None):
+    def to_one_size(self, size=None, may_be_exact=True):
         """Returns a transform that brings images of any sizes to one."""
         draw, least = self.draw, self.least_resized()
         size = size or self.size(least)
@@ -255,13 +255,15 @@ class Steps:
         box = draw.choice([{}, {}, {"scale": (0.9, 1.0), "ratio": (2.0, 3.0)}])
         low = 0.6 if "jpeg" in self.data.form else 0.3
         scale = ip.random_scale(low, 2.0, short_side=draw.choice([None, side + 8]), **self.resampling())
+        # Only compat uses exact_resize, and never to make views of photos.
+        exact = exact_resize(size, antialias=False) if may_be_exact else crop
         options = [
             crop,
             ip.resize(size, **self.resampling()),
             ip.chain(ip.resize(short_side=side, **self.resampling()), ip.center_crop(size)),
             ip.random_resized_crop(size, **box, **self.resampling()),
             ip.chain(scale, draw.choice([ip.chain(), self.flip()]), crop),
-            draw.choice([resize_to_fill(size), exact_resize(size, antialias=False)]),
+            draw.choice([resize_to_fill(size), exact]),
         ]
         return draw.choice(options)
 
@@ -450,7 +452,7 @@ def draw_chain(draw, data, batch):
     chain, has_views = Chain(draw, data, batch), draw.chance(0.12)
     if data.has_mixed_sizes or data.form == "large jpeg":
         if has_views:
-            chain.add_views(Steps.to_one_size)
+            chain.add_views(lambda steps: steps.to_one_size(may_be_exact=False))
         if not chain.whole.steps:
             # These may come before the sizes are made equal. They round nothing, so they need no stage.
             start = draw.choice([ip.chain(), ip.chain(), ip.random_flip(), ip.map_numpy(speckle)])

@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 from scipy import stats
 
 import input_pipeline as ip
@@ -167,3 +167,11 @@ def test_choices_keep_their_odds_and_mixing_is_chosen_for_a_whole_batch():
 def test_what_cannot_work_is_refused_with_its_fix(make, words):
     with pytest.raises(ValueError, match=words):
         ip.Loader(small_source(), 8, transform=make())
+
+
+@pytest.mark.parametrize("sigma", [0.1, 0.5, 1, 2, 8])
+@pytest.mark.parametrize("before", [ip.chain(), ip.map_batch(lambda batch, _: batch)], ids=["host", "jit"])
+def test_a_blur_equals_pillows(sigma, before):
+    images = random_images(1, (20, 30, 3))
+    blurred = transformed(ip.chain(before, ip.gaussian_blur(sigma)), images)["image"][0]
+    np.testing.assert_array_equal(blurred, Image.fromarray(images[0]).filter(ImageFilter.GaussianBlur(sigma)))
