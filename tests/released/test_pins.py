@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ def test_batches_are_as_released(inputs, kind, text, sharding):
     found = pins.BATCHES[kind][0](text, inputs, sharding)
     assert found.keys() == PINS[kind][text].keys()
     for name, (form, projections) in PINS[kind][text].items():
-        # OpenCV's rounding differs between processors. Another draw moves a projection by tens.
+        # Release 0.1's resize rounded differently on each processor. Another draw moves a projection by tens.
         tolerance = (0.5 if kind == "photos" else 0.005) if "image" in name else 2e-4
         # Release 0.1 did not round uint8 arrays after a resize or a colour jitter.
         if name == "image" and form.startswith("float32") and found[name][0].startswith("uint8"):
@@ -62,3 +63,13 @@ def test_a_hugging_face_data_set_has_the_digest_of_release_0_2_and_one_image_fie
         datasets.Dataset.from_dict({"img": images, "fine": [0, 1] * 3}, features), **columns
     )
     assert source.digest.startswith(digest) and source.info.fields.keys() == {"image", "label", "fine"}
+
+
+@pytest.mark.parametrize(("antialias", "checksum"), [(False, 3846010656), (True, 1384969129)])
+def test_the_hosts_resize_gives_release_0_2s_x86_pixels_on_any_processor(antialias, checksum, tmp_path):
+    pixels = np.random.RandomState(0).randint(0, 256, (40, 50, 3)).astype(np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    resize = ip.resize((27, 61), antialias=antialias)
+    for source in (ip.from_files([tmp_path / "a.png"]), ip.from_arrays({"image": pixels[None]})):
+        image = ip.Loader(source, 1, transform=resize, sharding=ONE_DEVICE)[0]["image"]
+        assert zlib.crc32(np.asarray(image).tobytes()) == checksum

@@ -565,15 +565,21 @@ class Case:
         try:
             check_values(found, self.chain.batches[-1])
         except AssertionError:
-            self.check_step_by_step(path, found)
+            try:
+                self.check_step_by_step(found, lambda stage: self.start_of(path, stage))
+            except AssertionError:
+                if not self.chain.batches[-1].views:
+                    raise
+                # Each view may stop at another place on the host, which `start_of` cannot imitate.
+                self.check_step_by_step(found, path)
             return False
         return True
 
-    def check_step_by_step(self, path, last):
+    def check_step_by_step(self, last, run):
         """Gives the reference the path's own result for each stage, as a later one may amplify a rounding."""
         stages, batch = self.chain.stages, self.chain.batches[0]
         for done, stage in itertools.pairwise(stages):
-            found = last if stage is stages[-1] else jax.device_get(self.start_of(path, stage))
+            found = last if stage is stages[-1] else jax.device_get(run(stage))
             batch = reference.apply(stage, batch, done=done)
             self.check_form(found, batch)
             check_values(found, batch, f"after {stage}")
