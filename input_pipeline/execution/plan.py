@@ -286,10 +286,12 @@ def _plan_photos(plan: Plan, links: Sequence[Link], source: Source) -> Plan:
     geometric = _geometry_for_kernels(links)
     rest = links[len(geometric) :]
     chains = {"": geometric}
-    if rest and isinstance(rest[0].step, Views) and not _has_exact_resize(links[: len(geometric) + 1]):
+    if rest and isinstance(rest[0].step, Views):
         views = rest[0].step
         scopes = itertools.chain(*(views.chains(name, rest[0].identity).items() for name in views.names))
-        chains = {scope: [*geometric, *leading_geometry(own)] for scope, own in scopes}
+        of_views = {scope: [*geometric, *leading_geometry(own)] for scope, own in scopes}
+        if not any(map(_has_exact_resize, of_views.values())):
+            chains = of_views
 
     count = min(len(source), _PHOTOS_LOOKED_AT_IN_BUCKET) if source.remotes else len(source)
     sizes = None if source.info.is_user_object else source.photo_sizes(np.arange(count))
