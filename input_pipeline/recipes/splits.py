@@ -211,7 +211,7 @@ def class_info(sources: Mapping[str, Source]) -> Info:
     if is_unnamed_pair and not info.is_user_object and is_plus_or_minus_one(class_numbers(sources["train"])):
         raise DataError(PLUS_OR_MINUS_ONE)
     if info.num_classes is not None:
-        return widest([info, *(source.info for source in labelled)])
+        return widest([info, *map(_with_classes_counted, labelled)])
     if not (has_classes(info) or is_numeric(info.fields["label"].dtype)):
         raise ValueError(f"This recipe needs labels that are numbers or strings, not {info.fields['label']}.")
     labels = [class_numbers(each) if has_classes(each.info) else each.column("label") for each in labelled]
@@ -220,3 +220,11 @@ def class_info(sources: Mapping[str, Source]) -> Info:
     if not all(np.array_equal(each, np.floor(each)) and np.isfinite(each).all() for each in labels):
         return info  # Regression targets have no classes.
     return dataclasses.replace(info, num_classes=max(int(each.max()) for each in labels) + 1)
+
+
+def _with_classes_counted(source: Source) -> Info:
+    """Returns a source's info. A user's object may not know how many classes it has, so they are counted."""
+    info = source.info
+    if info.num_classes is not None or not has_classes(info):
+        return info
+    return dataclasses.replace(info, num_classes=int(class_numbers(source).max(initial=-1)) + 1)

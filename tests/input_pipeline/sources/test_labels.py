@@ -51,6 +51,15 @@ def test_every_form_gives_class_numbers(form, kind, tmp_path):
     assert len(ip.few_shot(source, 2)) == 6
 
 
+@pytest.mark.parametrize("order", [("train", "test"), ("test", "train")])
+def test_a_recipe_counts_the_classes_of_a_users_object_in_any_split(order):
+    image = np.zeros((8, 8, 3), np.uint8)
+    three = ip.from_arrays({"image": np.stack([image] * 8), "label": np.arange(8) % 3})
+    four = ip.as_source([{"image": image, "label": n % 4} for n in range(8)])
+    sources = dict(zip(order, (three, four), strict=True))
+    assert ip.recipes.classification(sources, batch_size=4, sharding=ONE_DEVICE).info.num_classes == 4
+
+
 def test_booleans_are_two_classes():
     source = labelled(NUMBERS > 0)
     assert source.info.num_classes == 2 and first_labels(source).dtype == bool
