@@ -1,6 +1,7 @@
 """The host executor: a list of operations that turn ids into this process's rows, as NumPy arrays."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -32,6 +33,7 @@ from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, run_links, stack_views
 from input_pipeline.transforms.edits import moves_for
 from input_pipeline.transforms.functions import holds_numbers
+from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.state import ChainError, ChainState, SpatialField
 
 Fields = Mapping[str, Field]
@@ -130,6 +132,12 @@ def run_all(
         run = functools.partial(operation, rows, keys, workers)
         rows = watch(operation.name, run) if watch else run()
     return rows
+
+
+def run_on_one_example(operations: Sequence[Operation], rows: Rows) -> Rows:
+    """Runs the operations on a single row, outside any loader, where its random draws do not matter."""
+    with contextlib.closing(Workers(1)) as workers:
+        return run_all(operations, rows, blank_keys(), workers)
 
 
 def pad_rows(rows: Mapping[str, Any], fields: Fields, count: int) -> Rows:
@@ -269,10 +277,8 @@ class Mixup(Operation):
         self._link, self._batch_size = link, batch_size
 
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows:
-        rows, kept = (
-            dict(rows),
-            self._link.step.shares_kept(self._link.rng(keys)).reshape(-1, self._batch_size),
-        )
+        rows = dict(rows)
+        kept = self._link.step.shares_kept(self._link.rng(keys)).reshape(-1, self._batch_size)
         for name in ("image", "label"):
             rows[name] = np.require(rows[name], requirements=("C", "W"))
             _blend_with_reverse(rows[name].reshape(*kept.shape, -1), kept)
@@ -307,12 +313,8 @@ class RunInJax(Operation):
             return run_links(links, batch, keys, ChainState.start(batch, meaning))
 
         meaning = state.meaning
-        self._run, self._fields, self._batch_size, self._is_padded = (
-            jax.jit(run),
-            fields,
-            batch_size,
-            is_padded,
-        )
+        self._run = jax.jit(run)
+        self._fields, self._batch_size, self._is_padded = fields, batch_size, is_padded
         self.name = ", ".join(link.step.kind.removeprefix("user:") for link in links)
         self.row_bytes, self.mixes_rows = bytes_in(made), any(link.step.mixes_rows for link in links)
 

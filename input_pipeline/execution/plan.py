@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ from input_pipeline.execution.checks import check_labels, noise_like, specs_of, 
 from input_pipeline.execution.host import Fields, HostExecutor, Operation
 from input_pipeline.execution.warping import Normalize, Target, WarpImages
 from input_pipeline.io.resources import decoding_budget
-from input_pipeline.native.binding import Filter, Workers
+from input_pipeline.native.binding import Filter
 from input_pipeline.schema import (
     ANY_LABEL_MAP,
     ANY_PHOTO,
@@ -110,8 +110,7 @@ class Plan:
 
     def example(self, is_noise: bool = False) -> Rows:
         """Runs the operations on one example. Only that shows which fields a NumPy function gives."""
-        with contextlib.closing(Workers(1)) as workers:
-            return host.run_all(self.operations, self.first_example(is_noise), blank_keys(), workers)
+        return host.run_on_one_example(self.operations, self.first_example(is_noise))
 
     def specs(self) -> dict[str, Any]:
         """Returns the shape and dtype of each array in a batch after the operations."""
@@ -185,10 +184,8 @@ class ChainPlan:
         )
 
     def _read_example(self, is_noise: bool) -> Rows:
-        with contextlib.closing(Workers(1)) as workers:
-            rows = host.Read(self.source, self.read_fields)(
-                {"id": np.zeros(1, np.int32)}, blank_keys(), workers
-            )
+        read = host.Read(self.source, self.read_fields)
+        rows = host.run_on_one_example([read], {"id": np.zeros(1, np.int32)})
         if is_noise:
             rows |= {
                 name: noise_like(rows[name])
@@ -202,14 +199,19 @@ def _precompute(operation: Operation | None, rows: Rows, keys: np.ndarray) -> Ro
     return rows | operation.precompute(rows["id"], keys) if operation else rows
 
 
+def _steps_in(links: Sequence[Link]) -> Iterator[Step]:
+    """Yields the links' steps, and the steps that those hold, at any depth."""
+    return steps_within(*(link.step for link in links))
+
+
 def _has_function(links: Sequence[Link]) -> bool:
-    return any(isinstance(step, map_numpy) for step in steps_within(*(link.step for link in links)))
+    return any(isinstance(step, map_numpy) for step in _steps_in(links))
 
 
 def _plan_preferred(plan: Plan, links: Sequence[Link]) -> Plan:
     """Extends the plan to the last step that needs or prefers the host, as far as the host can go."""
     best = plan
-    while any(step.prefers_host for step in steps_within(*(link.step for link in links))):
+    while any(step.prefers_host for step in _steps_in(links)):
         longer = _plan_next(plan, links, must_run=_has_function(links))
         if longer is None:
             break
@@ -342,7 +344,7 @@ def _geometry_for_kernels(links: Sequence[Link]) -> list[Link]:
 
 
 def _has_exact_resize(links: Sequence[Link]) -> bool:
-    return any(isinstance(step, exact_resize) for step in steps_within(*(link.step for link in links)))
+    return any(isinstance(step, exact_resize) for step in _steps_in(links))
 
 
 def _plan_warp(plan: Plan, links: Sequence[Link], most_blends: int | None = None) -> Plan | None:
@@ -373,7 +375,7 @@ def _plan_edits(plan: Plan, links: Sequence[Link]) -> Plan | None:
     edits = edits[: next((n + 1 for n, link in enumerate(edits) if isinstance(link.step, grayscale)), None)]
     edits = edits[: max((n + 1 for n, link in enumerate(edits) if link.step.prefers_host), default=None)]
     specs, state, image = plan.specs(), plan.state.fork(), plan.fields["image"]
-    for step in steps_within(*(link.step for link in edits)):
+    for step in _steps_in(edits):
         step.check_input(specs, state)
     if isinstance(edits[-1].step, grayscale):
         image = image._replace(shape=(*image.shape[:2], 1))
@@ -387,7 +389,7 @@ def _checked_then(
     """Adds a warp or edits, and tells their steps what has changed, without the cost of tracing them."""
     before = plan.specs()
     after = before | specs_of(made, plan.batch_size)
-    for step in steps_within(*(link.step for link in links)):
+    for step in _steps_in(links):
         step.update_state(before, after, state)
     return plan.then(operation, links, plan.fields | dict(made), state)
 
@@ -488,10 +490,8 @@ def _plan_functions(plan: Plan, links: Sequence[Link]) -> Plan:
     functions = list(itertools.takewhile(lambda link: isinstance(link.step, map_numpy), links))
     state, example = plan.state.fork(), host.example_at(plan.example(), 0)
     for link in functions:
-        before, example = (
-            _as_batch(example),
-            host.call_function(link, example, link.rng(blank_keys()).seeds()[0]),
-        )
+        before = _as_batch(example)
+        example = host.call_function(link, example, link.rng(blank_keys()).seeds()[0])
         link.step.update_state(before, _as_batch(example), state)
     fields = {name: Field((), np.dtype(object)) for name in example}
     for name, rows in _as_batch(example).items():
@@ -599,12 +599,10 @@ def _plan_views(
     state, steps_done = plan.state.fork(), []
     for name, count in zip(views.names, views.counts, strict=True):
         for scope, own in views.chains(name, link.identity).items():
-            start, geometric = plan.nested(first_example=_view_example(plan, scope, spatial, shared)), []
+            start = plan.nested(first_example=_view_example(plan, scope, spatial, shared))
             if decoded:
-                start, geometric = (
-                    start.nested(fields=shared | {k: decoded[scope + k] for k in spatial}),
-                    leading_geometry(own),
-                )
+                start = start.nested(fields=shared | {k: decoded[scope + k] for k in spatial})
+            geometric = leading_geometry(own) if decoded else []
             rest = own[len(geometric) :]
             view = _plan_all(start, rest, must_run=must_run) if must_finish else _plan_preferred(start, rest)
             if view is None:

@@ -1,6 +1,5 @@
 """The host's operations that make pixels: decoding, warping and normalizing."""
 
-import contextlib
 import copy
 import math
 import os
@@ -9,7 +8,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from input_pipeline.execution.host import Fields, Operation, as_byte_rows, bytes_in, fill_bytes, run_all
+from input_pipeline.execution.host import (
+    Fields,
+    Operation,
+    as_byte_rows,
+    bytes_in,
+    fill_bytes,
+    run_on_one_example,
+)
 from input_pipeline.images.decode import bytes_to_decode, decode
 from input_pipeline.images.photo import Photo
 from input_pipeline.io.resources import Buffers, room_to_decode
@@ -98,6 +104,7 @@ class WarpImages(Operation):
         photo_sizes: Callable[[np.ndarray], Any] | None = None,
     ) -> None:
         self._targets, self._spatial, self._fields, self._photo_sizes = targets, spatial, fields, photo_sizes
+        self._multiples = {each.multiple for each in spatial}
         self._is_encoded = fields["image"].is_encoded
         self.name = "decode and crop" if self._is_encoded else "crop and resize"
         if self._is_encoded:
@@ -180,20 +187,14 @@ class WarpImages(Operation):
             return ""
         if not self._num_in_python:
             return "Photos are decoded without the GIL."
-        reason, library = (
-            "docs/loading.md lists the kinds, such as PNGs, CMYK and very large photos",
-            find_libjpeg(),
-        )
+        reason = "docs/loading.md lists the kinds, such as PNGs, CMYK and very large photos"
+        library = find_libjpeg()
         if isinstance(library, str):
             reason = f"{library}. Install Pillow's own wheel on Linux or macOS"
         return (
             f"{self._num_in_python:,} of {self._num_photos:,} photos were decoded through Python, which "
             f"scales less well with cores: {reason}."
         )
-
-    @property
-    def _multiples(self) -> set[int]:
-        return {each.multiple for each in self._spatial}
 
     def _empty(self, name: str, count: int) -> np.ndarray:
         shape, dtype = self.made[name]
@@ -357,8 +358,7 @@ def precompile(source: Source) -> None:
     target = Target.plan("", links_of(center_crop(1)), 1, 1)
     warp = WarpImages([target], [SpatialField("image", ImageField, 1)], {"image": image})
     scale = Normalize(normalize(), {"image": warp.made["image"]._replace(dtype=np.dtype(np.float32))})
-    with contextlib.closing(Workers(1)) as workers:
-        run_all([warp, scale], {"id": ids[:1], "image": images}, blank_keys(), workers)
+    run_on_one_example([warp, scale], {"id": ids[:1], "image": images})
 
 
 def _table_name(multiple: int) -> str:

@@ -176,10 +176,8 @@ def _rotate(values: jax.Array, warp: Warp, fill: int) -> jax.Array:
 
     def rotate_one(image: jax.Array, down: Axis, across: Axis) -> jax.Array:
         rows, columns = (axis.per_row * y + axis.per_column * x + axis.origin for axis in (down, across))
-        row, column = (
-            (rows - down.is_mirrored) >> ROTATION_BITS,
-            (columns - across.is_mirrored) >> ROTATION_BITS,
-        )
+        row = (rows - down.is_mirrored) >> ROTATION_BITS
+        column = (columns - across.is_mirrored) >> ROTATION_BITS
         is_shown = (row >= 0) & (row < down.box_length) & (column >= 0) & (column < across.box_length)
         is_shown &= (y >= down.first) & (y < down.stop) & (x >= across.first) & (x < across.stop)
         if warp.filter.interpolates:
