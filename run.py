@@ -22,13 +22,16 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 LOG = ENVIRONMENT / "install.log"
 SECONDS_BETWEEN_REPORTS = 10
+BUILD_FILES = ("pyproject.toml", "setup.py", "input_pipeline/native/build.py", "input_pipeline/native/*.[ch]")
 NEED_NO_TOOLS = ("train", "input_pipeline", "pip")
 
 
 def install(module: str) -> None:
     needs_tools = module.partition(".")[0] not in NEED_NO_TOOLS
     extras, size = ("[dev]", 4) if needs_tools else ("", 2)
-    version = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "setup.py")))
+    # Installing also compiles the C kernels, so it is done again when they change.
+    built_from = sorted(path for pattern in BUILD_FILES for path in ROOT.glob(pattern))
+    version = hashlib.sha256(b"".join(map(Path.read_bytes, built_from)))
     marker = ENVIRONMENT / "installed"
     wanted = version.hexdigest() + extras
     if marker.exists() and marker.read_text().startswith(wanted):

@@ -14,7 +14,7 @@ from input_pipeline.execution.device import on_host_cpu
 from input_pipeline.images.decode import decode
 from input_pipeline.images.photo import PHOTO, Photo, stacked
 from input_pipeline.io.resources import Buffers
-from input_pipeline.native.binding import Kernel, Workers
+from input_pipeline.native.binding import Job, Workers
 from input_pipeline.schema import (
     ANY_LABEL_MAP,
     ANY_PHOTO,
@@ -38,12 +38,6 @@ from input_pipeline.transforms.state import ChainError, ChainState, SpatialField
 
 Fields = Mapping[str, Field]
 Watch = Callable[[str, Callable[[], Any]], Any]  # Calls a named part of making a batch, and may time it.
-
-_MOST_BLUR_MARGIN = 256  # This is over twice the radius of the widest blur that is allowed.
-_SPARE_BYTES = 1 << 16
-
-_edit_image, _edit_label_map = Kernel("color.edit_image"), Kernel("color.edit_label_map")
-_blend_with_reverse = Kernel("normalize.blend_with_reverse")
 
 
 class Operation(abc.ABC):
@@ -163,11 +157,6 @@ def fill_bytes(field: Field) -> np.ndarray:
     return np.full(field.shape[2:] or 1, field.padding, field.dtype).view(np.uint8)
 
 
-def as_byte_rows(images: np.ndarray) -> np.ndarray:
-    """Views a C-contiguous batch as the kernels take it: (B, H, bytes in a row)."""
-    return images.reshape(*images.shape[:2], -1).view(np.uint8)
-
-
 def fields_in_batch(info: Info, *, with_text: bool) -> dict[str, Field]:
     """Returns the fields that `Read` gives for a source."""
     fields = {}
@@ -244,13 +233,9 @@ class EditImages(Operation):
         for field in self._spatial:
             values = rows[field.name] = np.require(rows[field.name], requirements=("C", "W"))
             table = edits if field.name == "image" else moves_for(field, values.dtype, edits)
-            count, height, width = values.shape[:3]
-            scratch = values[0].nbytes + 4 * (height + 12) * (width + 2 * _MOST_BLUR_MARGIN) + _SPARE_BYTES
-            if field.kind.is_interpolated:
-                workers.run_kernel(_edit_image, count, scratch, as_byte_rows(values), values.shape[3], table)
-            else:
-                fill = fill_bytes(self._fields[field.name])
-                workers.run_kernel(_edit_label_map, count, scratch, as_byte_rows(values), fill, table)
+            kernel = "edit_image" if field.kind.is_interpolated else "edit_label_map"
+            fill = fill_bytes(self._fields[field.name]._replace(shape=values.shape[1:]))
+            workers.run(Job(kernel, values, *values.shape[1:3], fill, table), len(values))
         # After `grayscale`, the kernel has left the gray in every channel.
         rows["image"] = np.ascontiguousarray(rows["image"][..., : self._fields["image"].shape[2]])
         return rows
@@ -278,10 +263,10 @@ class Mixup(Operation):
 
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows:
         rows = dict(rows)
-        kept = self._link.step.shares_kept(self._link.rng(keys)).reshape(-1, self._batch_size)
+        kept = self._link.step.shares_kept(self._link.rng(keys)).ravel()
         for name in ("image", "label"):
             rows[name] = np.require(rows[name], requirements=("C", "W"))
-            _blend_with_reverse(rows[name].reshape(*kept.shape, -1), kept)
+            Job("mixup", self._batch_size, rows[name], kept).run()
         return rows
 
 

@@ -8,26 +8,27 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from input_pipeline.execution.host import (
-    Fields,
-    Operation,
-    as_byte_rows,
-    bytes_in,
-    fill_bytes,
-    run_on_one_example,
-)
+from input_pipeline.execution.host import Fields, Operation, bytes_in, fill_bytes
 from input_pipeline.images.decode import bytes_to_decode, decode
-from input_pipeline.images.photo import Photo
+from input_pipeline.images.photo import Encoding, Photo
 from input_pipeline.io.resources import Buffers, room_to_decode
-from input_pipeline.native.binding import AXIS, ROTATION_BITS, Filter, Kernel, Workers, find_libjpeg
-from input_pipeline.schema import DataError, Field, ImageField, Picked, Rows
-from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Link, geometry_of, links_of
-from input_pipeline.transforms.color import Scaling, normalize
-from input_pipeline.transforms.geometry import TooSmallError, center_crop
+from input_pipeline.native.binding import (
+    AXIS,
+    ROTATION_BITS,
+    Argument,
+    Filter,
+    Job,
+    Workers,
+    find_bytes,
+    words_of,
+)
+from input_pipeline.schema import DataError, Field, Picked, Rows
+from input_pipeline.transforms.base import Link, geometry_of
+from input_pipeline.transforms.color import Scaling
+from input_pipeline.transforms.geometry import TooSmallError
 from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.state import ChainError, SpatialField
-from input_pipeline.transforms.warp import Axis, Geometry, Size, Warp, warped_dtype
+from input_pipeline.transforms.warp import Axis, Geometry, Warp, warped_dtype
 
 SIZES_DIFFER = (
     "The photos differ in size, so the transform must start by bringing them to one: with "
@@ -35,17 +36,11 @@ SIZES_DIFFER = (
 )
 
 _MOST_PIXELS_BETWEEN_WARPS = 1 << 28
-_MOST_JPEG_REDUCTION = 8
-_PHOTOS_LOOKED_AT = 1000
 _PIXELS_SCALED_AT_ONCE = 256  # A small image's row is too short for vectors.
 _LEAST_BYTES_TO_SHARE = 1 << 15  # Only copying a smaller image is quicker than handing it to another thread.
-_BYTES_FOR_A_BUFFER, _SPARE_BYTES = 256, 1 << 16
 _NO_SCALING = np.empty((2, 0), np.float32)
-_FIRST_ROW = np.zeros(1, np.int64)
-
-_warp_arrays, _warp_runs = Kernel("warp.warp_arrays"), Kernel("warp.warp_runs")
-_warp_jpeg, _find_bytes = Kernel("photos.warp_jpeg"), Kernel("photos.find_bytes", holds_gil=True)
-_normalize = Kernel("normalize.normalize")
+_FORM = ("height", "width", "orientation", "kind", "index_at")  # These make up `Form` in native/photos.c.
+_PLAN_LENGTH = 5  # A photo's plan is the edges of a box, and the factor by which it may be shrunk.
 
 
 class Target(NamedTuple):
@@ -82,7 +77,7 @@ class Target(NamedTuple):
 class WarpImages(Operation):
     """Takes the images and every other spatial field through their warps, and decodes photos on the way.
 
-    A kernel decodes the JPEGs that it can, and only the part of them that is needed. Python decodes the other
+    A kernel decodes the JPEGs that it can, and only the part of them that is needed. A library decodes the other
     photos, which then take the same warp. Each photo is decoded once for all the targets.
 
     Args:
@@ -128,7 +123,7 @@ class WarpImages(Operation):
         }
         self._only_copies = set(filters) == {Filter.NONE}
         # Decoding at a reduced size averages pixels, which would blur the edges of an earlier crop.
-        self._max_reduction = 1 if any(own[0].is_cropped for own in warps) else _MOST_JPEG_REDUCTION
+        self._may_reduce = not any(own[0].is_cropped for own in warps)
         # An exact resize always writes floats, so without `normalize` it scales by 1.
         self._scalings = {
             each.name: _scaling_table((np.zeros(1), np.ones(1)), self.made[targets[0].prefix + each.name])
@@ -168,15 +163,15 @@ class WarpImages(Operation):
             )
         tables = {multiple: after.pop(_table_name(multiple)) for multiple in self._multiples}
         for name, kind, multiple in self._spatial:
-            values, axes = after.pop(name), tables[multiple].view(AXIS)[..., 0]
+            values, axes = after.pop(name), np.ascontiguousarray(tables[multiple])
             made = {
                 target.prefix + name: self._empty(target.prefix + name, len(keys)) for target in self._targets
             }
-            outs = [out.reshape(len(keys), -1).view(np.uint8) for out in made.values()]
+            outs = list(made.values())
             if self._is_encoded:
                 _check_sizes(name, values, rows["image"], multiple)
                 warp = self._warp_photos if kind.is_interpolated else self._warp_label_maps
-                warp(name, np.ascontiguousarray(values), axes, outs, workers)
+                warp(name, values, axes, outs, workers)
             else:
                 self._warp_arrays(name, values, axes, outs[0], workers)
             after |= made
@@ -187,13 +182,9 @@ class WarpImages(Operation):
             return ""
         if not self._num_in_python:
             return "Photos are decoded without the GIL."
-        reason = "docs/loading.md lists the kinds, such as PNGs, CMYK and very large photos"
-        library = find_libjpeg()
-        if isinstance(library, str):
-            reason = f"{library}. Install Pillow's own wheel on Linux or macOS"
         return (
-            f"{self._num_in_python:,} of {self._num_photos:,} photos were decoded through Python, which "
-            f"scales less well with cores: {reason}."
+            f"{self._num_in_python:,} of {self._num_photos:,} photos were decoded whole by a library, which is "
+            "slower. docs/loading.md lists the kinds, such as PNGs and progressive JPEGs."
         )
 
     def _empty(self, name: str, count: int) -> np.ndarray:
@@ -246,82 +237,50 @@ class WarpImages(Operation):
         self, name: str, values: Any, axes: np.ndarray, out: np.ndarray, workers: Workers
     ) -> None:
         images, picks = _picked(values)
-        fill, filters = fill_bytes(self._fields[name]), self._filters[name]
-        scaling = self._scalings.get(name, _NO_SCALING)
-        # No box is larger than the image that it lies in, which saves looking at every example's.
-        sizes = axes[0]["length"].tolist() if len(filters) == 1 else axes["length"].max(axis=0).tolist()
-        scratch_bytes = _scratch_bytes([images.shape[1:3], *sizes[:-1]], sizes, filters, len(fill))
-        arguments = as_byte_rows(images), picks, fill, axes, filters, scaling, out
-        _run_on_rows(_warp_arrays, arguments, scratch_bytes, workers, is_cheap=self._only_copies)
+        chains = fill_bytes(self._fields[name]), axes, self._filters[name], self._scaling_of(name), out
+        arguments = images, picks, *images.shape[1:3], *chains
+        _run_on_rows("warp_arrays", arguments, workers, is_cheap=self._only_copies)
 
     def _warp_label_maps(
         self, name: str, maps: np.ndarray, axes: np.ndarray, outs: Sequence[np.ndarray], workers: Workers
     ) -> None:
-        spans, fill = _spans_of(maps)[0], fill_bytes(self._fields[name])
+        runs, sizes = find_bytes(maps["data"]), np.column_stack([maps["height"], maps["width"]])
+        fill = fill_bytes(self._fields[name])
         for own, out in zip(self._slices, outs, strict=True):
-            own_axes, filters = np.ascontiguousarray(axes[:, own]), self._filters[name][own]
-            arguments = maps, spans, fill, own_axes, filters, out
-            for row in workers.try_kernel(_warp_runs, len(maps), *arguments):
-                scratch_bytes = _scratch_for(own_axes[row], filters, len(fill)) + 4 * int(maps["width"][row])
-                try:
-                    _warp_runs(np.empty(scratch_bytes, np.uint8), row, *arguments)
-                except ValueError:
-                    raise DataError(
-                        f"The stored label map of {_path_of(maps, row)} is damaged. Prepare the store again."
-                    ) from None
+            chains = fill, np.ascontiguousarray(axes[:, own]), self._filters[name][own], _NO_SCALING, out
+            for row in workers.attempt(Job("warp_runs", runs, sizes, *chains), len(maps)):
+                raise DataError(
+                    f"The stored label map of {_path_of(maps, row)} is damaged. Prepare the store again."
+                )
 
     def _warp_photos(
         self, name: str, photos: np.ndarray, axes: np.ndarray, outs: Sequence[np.ndarray], workers: Workers
     ) -> None:
-        filters, scaling = self._filters[name], self._scalings.get(name, _NO_SCALING)
-        library, (spans, num_jpegs), left = find_libjpeg(), _spans_of(photos), list(range(len(photos)))
-        if num_jpegs and not isinstance(library, str):
-            views = np.array(
-                [
-                    (own.start, own.stop, out.ctypes.data, out.shape[1])
-                    for own, out in zip(self._slices, outs, strict=True)
-                ]
-            )
-            arguments = library, photos, spans, axes, filters, views, self._max_reduction, scaling
-            left = workers.try_kernel(_warp_jpeg, len(photos), *arguments)
-        self._num_photos += len(photos)
-        self._num_in_python += len(left)
+        files = find_bytes(np.where(photos["kind"] >= Encoding.JPEG, photos["data"], np.array(None)))
+        forms = np.column_stack([photos[column] for column in _FORM])
+        views = np.array(
+            [(own.start, own.stop, *words_of(out)) for own, out in zip(self._slices, outs, strict=True)]
+        )
+        plans = np.zeros((len(photos), _PLAN_LENGTH), np.int64)
+        job = Job(
+            "warp_jpeg", files, forms, axes, self._filters[name], views, self._scaling_of(name), self._may_reduce, plans
+        )
 
         def decode_and_warp(row: int) -> None:
-            own_outs = [out[row : row + 1] for out in outs]
-            self._decode_in_python(Photo(*photos[row].item()), axes[row].copy(), filters, scaling, own_outs)
+            photo, (top, left, bottom, right, shrink) = Photo(*photos[row].item()), plans[row].tolist()
+            if not shrink:
+                raise job.refusal()
+            with room_to_decode(bytes_to_decode(photo, shrink=shrink)):
+                pixels = np.ascontiguousarray(decode(photo, (top, left, bottom, right), shrink=shrink))
+                job.extended("warp_decoded", pixels).run(row)
 
-        workers.run_python(decode_and_warp, left)
+        refused = workers.attempt(job, len(photos))
+        self._num_photos += len(photos)
+        self._num_in_python += len(refused)
+        workers.run_python(decode_and_warp, refused)
 
-    def _decode_in_python(
-        self,
-        photo: Photo,
-        axes: np.ndarray,
-        filters: np.ndarray,
-        scaling: np.ndarray,
-        outs: Sequence[np.ndarray],
-    ) -> None:
-        """Does for any photo what the kernel `photos.warp_jpeg` does for a JPEG, within the memory budget."""
-        firsts = [own.start for own in self._slices]
-        starts = axes["box_start"][firsts].astype(np.int64)
-        stops = starts + axes["box_length"][firsts]
-        corner, far_corner = starts.min(axis=0), stops.max(axis=0)
-        box: Any = (*corner.tolist(), *far_corner.tolist())
-        shrink = min(self._max_reduction, *(_reduction(axes[first], filters[first]) for first in firsts))
-        fill = np.zeros(3, np.uint8)
-        scratch_bytes = max(_scratch_for(axes[own], filters[own], len(fill)) for own in self._slices)
-        scratch_bytes += len(fill) * photo.width
-        with room_to_decode(bytes_to_decode(photo, box, shrink=shrink) + scratch_bytes):
-            pixels = np.ascontiguousarray(decode(photo, box, shrink=shrink))[None]
-            starts, stops = (
-                (edges - corner) * pixels.shape[1:3] // (far_corner - corner) for edges in (starts, stops)
-            )
-            axes["box_start"][firsts], axes["box_length"][firsts] = starts, stops - starts
-            scratch, images = np.empty(scratch_bytes, np.uint8), as_byte_rows(pixels)
-            for own, out in zip(self._slices, outs, strict=True):
-                _warp_arrays(
-                    scratch, 0, 1, images, _FIRST_ROW, fill, axes[None, own], filters[own], scaling, out
-                )
+    def _scaling_of(self, name: str) -> np.ndarray:
+        return self._scalings.get(name, _NO_SCALING)
 
 
 class Normalize(Operation):
@@ -341,24 +300,9 @@ class Normalize(Operation):
         for name, field in self._made.items():
             images, picks = _picked(rows[name])
             after[name] = self._buffers[name].take((len(picks), *field.shape), field.dtype)
-            arguments = as_byte_rows(images), picks, self._scalings[name], after[name].reshape(len(picks), -1)
-            _run_on_rows(_normalize, arguments, 0, workers, is_cheap=True)
+            arguments = images, picks, self._scalings[name], field.dtype.kind == "i", after[name]
+            _run_on_rows("normalize", arguments, workers, is_cheap=True)
         return after
-
-
-def precompile(source: Source) -> None:
-    """Compiles the kernels that a source's first batch is likely to need. It starts no JAX backend."""
-    image = source.info.fields.get("image")
-    if image is None or image.dtype != np.uint8:
-        return
-    ids = np.arange(min(len(source), _PHOTOS_LOOKED_AT) if image.is_encoded else 1)
-    images = source.read(ids, ["image"])["image"]
-    if image.is_encoded:  # It takes a JPEG, if there is one.
-        images = images[[images["kind"].argmax()]]
-    target = Target.plan("", links_of(center_crop(1)), 1, 1)
-    warp = WarpImages([target], [SpatialField("image", ImageField, 1)], {"image": image})
-    scale = Normalize(normalize(), {"image": warp.made["image"]._replace(dtype=np.dtype(np.float32))})
-    run_on_one_example([warp, scale], {"id": ids[:1], "image": images})
 
 
 def _table_name(multiple: int) -> str:
@@ -426,20 +370,6 @@ def _path_of(photos: np.ndarray, row: int) -> str:
     return os.fsdecode(bytes(photos["path"][row]))
 
 
-def _reduction(first_warp: np.ndarray, filter_: int) -> int:
-    """Returns how many times smaller a JPEG may be decoded. native/photos.py has the same rule."""
-    shrink = int((first_warp["box_length"] // first_warp["resized_length"]).min())
-    if filter_ == Filter.ANTIALIASED:  # The filter is left a factor of at least two to work on.
-        return shrink // 2
-    return shrink if filter_ == Filter.BILINEAR else 1
-
-
-def _spans_of(photos: np.ndarray) -> tuple[np.ndarray, int]:
-    """Returns the address and length of each JPEG's or label map's bytes, and how many of those there are."""
-    spans = np.zeros((len(photos), 2), np.int64)
-    return spans, _find_bytes(photos, spans, np.empty(_BYTES_FOR_A_BUFFER, np.uint8))
-
-
 def _picked(values: Any) -> Picked:
     if isinstance(values, Picked):
         return Picked(values.array, values.rows.astype(np.int64))
@@ -453,33 +383,10 @@ def _scaling_table(centre_and_scale: Sequence[np.ndarray], field: Field) -> np.n
     return np.array([np.resize(each, pixels * channels) for each in centre_and_scale], np.float32)
 
 
-def _scratch_for(axes: np.ndarray, filters: np.ndarray, pixel_bytes: int) -> int:
-    """Returns the scratch memory that one example's warps need, beside one row of the input."""
-    return _scratch_bytes(axes["box_length"].tolist(), axes["length"].tolist(), filters, pixel_bytes)
-
-
-def _scratch_bytes(
-    boxes: Sequence[Size], sizes: Sequence[Size], filters: np.ndarray, pixel_bytes: int
-) -> int:
-    """Returns the scratch memory that is enough to warp boxes of these sizes to outputs of these sizes."""
-    total = _SPARE_BYTES
-    for (box_height, box_width), (height, width), filter_ in zip(boxes, sizes, filters.tolist(), strict=True):
-        total += pixel_bytes * (height + box_height) * width  # These are the output, and one axis resized.
-        # The weights and single rows take this much along each side.
-        total += (64 + 24 * pixel_bytes) * (height + width) + (48 + 6 * pixel_bytes) * (
-            box_height + box_width
-        )
-        if filter_ == Filter.ROTATED_BILINEAR:
-            total += 4 * box_height * box_width
-    return total
-
-
-def _run_on_rows(
-    kernel: Kernel, arguments: Sequence[Any], scratch_bytes: int, workers: Workers, *, is_cheap: bool
-) -> None:
-    """Runs a kernel that takes a block of rows: all on this thread if each is little work, or else shared."""
-    out = arguments[-1]
+def _run_on_rows(kernel: str, arguments: Sequence[Argument], workers: Workers, *, is_cheap: bool) -> None:
+    """Runs a kernel whose items are blocks of rows: as one on this thread if a row is little work."""
+    out = np.asarray(arguments[-1])
     if is_cheap and out[0].nbytes < _LEAST_BYTES_TO_SHARE:
-        kernel(np.empty(scratch_bytes, np.uint8), 0, len(out), *arguments)
+        Job(kernel, len(out), *arguments).run()
     else:
-        workers.run_kernel(kernel, len(out), scratch_bytes, 1, *arguments)
+        workers.run(Job(kernel, 1, *arguments), len(out))

@@ -16,7 +16,6 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from input_pipeline.execution.warping import precompile
 from input_pipeline.formats.image_files import TRANSIENT_NOTE, PhotoOptions
 from input_pipeline.formats.listing import Listing, files_matching, in_number_order, is_pattern
 from input_pipeline.formats.templates import any_of
@@ -36,8 +35,6 @@ Templates = Mapping[str, Sequence[str]]
 
 # This is part of the cache key of every store of a user's own files. Raise it whenever a reader is corrected.
 READER_VERSION = 2
-
-_LEAST_TO_PRECOMPILE_FOR = 1000  # examples; preparing fewer is otherwise instant
 
 _log = logging.getLogger(__name__)
 
@@ -90,15 +87,12 @@ def open_or_prepare(
                 raise DataError(f"{why_rebuilt}{error}") from None
             _log.info("%sPreparing %s in %s", why_rebuilt, name, path)
             write_store(path, name, found)
-            source = stored_source(path)
+            return stored_source(path)
     except OSError as error:
         raise DataError(
             f"Could not prepare {name} in {path.parent}: {error}. If the disk is full or read-only, "
             "set INPUT_PIPELINE_CACHE to another folder."
         ) from error
-    if len(source) >= _LEAST_TO_PRECOMPILE_FOR:
-        precompile(source)
-    return source
 
 
 def _open_if_current(path: Path, found: Input | None) -> ColumnSource:

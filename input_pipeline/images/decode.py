@@ -1,7 +1,7 @@
 """Decodes image files.
 
-`decode` turns a `Photo` into upright RGB pixels, and does no more work than the crop needs. It uses
-libjpeg-turbo where it can, and otherwise Pillow, whose images all become pixels in `viewed_pixels`.
+`decode` turns a `Photo` into upright RGB pixels. It uses libjpeg-turbo where it can, and otherwise Pillow,
+whose images all become pixels in `viewed_pixels`. Batches come here only for what native/ cannot decode.
 
 The rest of this file reads TIFF and NumPy files at their full bit depth and with all of their bands, and
 explains why a file cannot be read, or what it would lose as 8-bit RGB.
@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from input_pipeline.images.jpeg_index import build_index, cut, frame_of, is_baseline
+from input_pipeline.images.jpeg_index import frame_of, is_baseline
 from input_pipeline.images.photo import Box, Encoding, Photo, runs_of
 from input_pipeline.io.packages import require
 from input_pipeline.schema import DataError
@@ -35,7 +35,7 @@ PILLOW_BYTES_PER_PIXEL = 16  # Pillow's own four, and the copies that it makes o
 
 _MAX_VALUES = 360_000_000  # Three for each pixel of the largest photo.
 _MAX_PROFILE_BYTES = 64 << 20
-_MIN_PIXELS_SAVED = 1 << 20  # A JPEG with no index gets a temporary one if that saves a crop this much.
+_BYTES_FOR_COEFFICIENTS = 6  # A progressive JPEG takes two for each channel of a pixel.
 _MIN_BRIGHTNESS = 64  # Out of 255. The brightest pixel of a file that uses all of its 16 bits reaches this.
 _PNG_BIT_DEPTH_OFFSET = 24
 _SUPPORTED_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
@@ -89,7 +89,7 @@ def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarr
     wanted = _stored_box(box, photo) if box else whole
     pixels = None
     if photo.kind == Encoding.PIXELS:
-        pixels = _crop(photo.data, whole, wanted, 1)
+        pixels = _crop(photo.data, wanted, 1)
     elif photo.kind != Encoding.OTHER:
         pixels = _decode_with_libjpeg(photo, whole, wanted, jpeg_scale(shrink))
     if pixels is None:
@@ -97,17 +97,14 @@ def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarr
     return upright(pixels, photo.orientation)
 
 
-def bytes_to_decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> int:
-    """Estimates the peak memory that `decode` takes with the same arguments."""
+def bytes_to_decode(photo: Photo, *, shrink: int = 1) -> int:
+    """Estimates the peak memory that `decode` takes."""
     if photo.kind == Encoding.PIXELS:
         return 0
     area, factor = photo.height * photo.width, jpeg_scale(shrink)
     if photo.kind == Encoding.OTHER:
         return PILLOW_BYTES_PER_PIXEL * area
-    if photo.kind == Encoding.INDEXED_JPEG:
-        return 3 * (_area(box) if box else area) // factor**2 + 2 * len(photo.data)
-    # Building an index takes five bytes for each byte of the file. Other JPEGs take two for each coefficient.
-    return 3 * area // factor**2 + (5 * len(photo.data) if is_baseline(photo.data) else 6 * area)
+    return 3 * area // factor**2 + (0 if is_baseline(photo.data) else _BYTES_FOR_COEFFICIENTS * area)
 
 
 def jpeg_scale(shrink: int) -> int:
@@ -135,43 +132,21 @@ def _stored_box(box: Box, photo: Photo) -> Box:
     return (left, top, right, bottom) if photo.orientation > 4 else (top, left, bottom, right)
 
 
-def _area(box: Box) -> int:
-    return (box[2] - box[0]) * (box[3] - box[1])
-
-
 def _decode_with_libjpeg(photo: Photo, whole: Box, wanted: Box, factor: int) -> np.ndarray | None:
-    """Returns the pixels, or None if libjpeg gives even a warning.
-
-    An index only saves time, so the whole JPEG is decoded if the index fails.
-    """
-    data: Any = photo.data
-    index: Any = b""
-    if photo.kind == Encoding.INDEXED_JPEG:
-        data, index = memoryview(data)[: photo.index_at], memoryview(data)[photo.index_at :]
-    elif _area(whole) - 4 * _area(wanted) >= _MIN_PIXELS_SAVED * factor**2 and is_baseline(data):
-        index = build_index(bytes(data), *whole[2:])
-    if index and wanted != whole:
-        with contextlib.suppress(ValueError):
-            return _decode_jpeg(*cut(data, index, wanted, whole[2:], factor), wanted, factor)
-    with contextlib.suppress(ValueError):
-        return _decode_jpeg(data, whole, wanted, factor)
-    return None
-
-
-def _decode_jpeg(data: object, covered: Box, wanted: Box, factor: int) -> np.ndarray:
-    """Decodes a JPEG that holds the box `covered` of a photo, and returns the box `wanted`."""
-    height, width = -((covered[0] - covered[2]) // factor), -((covered[1] - covered[3]) // factor)
+    """Returns the pixels, or None if libjpeg gives even a warning or the size is not the recorded one."""
+    data = memoryview(photo.data)[: photo.index_at] if photo.kind == Encoding.INDEXED_JPEG else photo.data
+    height, width = math.ceil(whole[2] / factor), math.ceil(whole[3] / factor)
     scaling = {"min_height": height, "min_width": width} if factor > 1 else {}
-    pixels = require("simplejpeg").decode_jpeg(data, strict=True, **scaling)
-    if pixels.shape[:2] != (height, width):
-        raise ValueError("The JPEG is not of the size that was recorded.")
-    return _crop(pixels, covered, wanted, factor)
+    try:
+        pixels = require("simplejpeg").decode_jpeg(data, strict=True, **scaling)
+    except ValueError:
+        return None
+    return _crop(pixels, wanted, factor) if pixels.shape[:2] == (height, width) else None
 
 
-def _crop(pixels: np.ndarray, covered: Box, wanted: Box, factor: int) -> np.ndarray:
-    """Returns the box `wanted` from pixels that show the box `covered`, shrunk by `factor`."""
-    edges = zip(wanted, covered[:2] * 2, strict=True)
-    top, left, bottom, right = ((edge - origin + factor // 2) // factor for edge, origin in edges)
+def _crop(pixels: np.ndarray, box: Box, factor: int) -> np.ndarray:
+    """Returns a box of a photo from its pixels, which have been shrunk by `factor`."""
+    top, left, bottom, right = ((edge + factor // 2) // factor for edge in box)
     return pixels[top:bottom, left:right]
 
 

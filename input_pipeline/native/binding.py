@@ -1,17 +1,15 @@
 """The Python side of the kernels: the codes that they take, how they are called, and their thread pool.
 
-A kernel's machine code is cached on disk, because Numba takes a second to import and longer to compile.
+The library is plain C without Python's headers, and ctypes releases the GIL around each call. kernel.h
+describes the calling convention.
 """
 
 import contextlib
 import ctypes
 import enum
 import functools
-import hashlib
-import logging
 import os
 import struct
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,13 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 
 from input_pipeline.io import resources
-from input_pipeline.io.files import replacing
+from input_pipeline.native.build import FOLDER, Target
 
 Argument = np.ndarray | int
-Signature = tuple[tuple[np.dtype, int] | None, ...]  # Each array's dtype and rank, or None for an integer.
 
 EDIT_LENGTH = 8  # An edit is a row of this many numbers: its `Edit`, and then its amounts.
 ROTATION_BITS = 17  # A rotation's matrix has this many binary places.
@@ -40,34 +36,18 @@ AXIS = np.dtype(
     [(name, np.int32) for name in (*_AXIS_FIELDS, "offset", "sign", "fraction", "per_row", "per_column")]
 )
 
-_FOLDER = Path(__file__).parent
-_DIGEST_BYTES = 32
-_SETTINGS = ("OPT", "BOUNDSCHECK", "DEBUGINFO", "LOOP_VECTORIZE", "SLP_VECTORIZE", "CPU_NAME", "CPU_FEATURES")
-_ENTRY_TYPE = ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p  # See compiler.machine_code.
-_STOP_MESSAGE = bytes(8)
-_BYTES_FOR_A_JOB = 1000
-_NO_BYTES = np.empty(0, np.uint8)
+_REFUSED = -1  # A kernel's other results are 0 when it is done, and the bytes of scratch that it needs.
+_FIRST_SCRATCH_BYTES = 1 << 20
 
-# For each interface of libjpeg, the version and the size of struct that jpeg_CreateDecompress checks.
-_LIBJPEG_INTERFACES = {"6.2": (62, 632), "8.0": (80, 656)}
-_LIBJPEG_FUNCTIONS = (
-    "std_error",
-    "CreateDecompress",
-    "mem_src",
-    "read_header",
-    "has_multiple_scans",
-    "start_decompress",
-    "read_scanlines",
-    "finish_decompress",
-    "destroy_decompress",
-)
-
-_log = logging.getLogger(__name__)
-_loading = threading.Lock()
-if hasattr(os, "register_at_fork"):  # A child would inherit the lock, but not the thread that holds it.
-    os.register_at_fork(
-        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
-    )
+_POINTER, _INTEGER = ctypes.c_void_p, ctypes.c_int64
+_SIGNATURES: dict[str, list[Any]] = {  # Each function's result, and then its arguments.
+    "run_item": [_INTEGER, _POINTER, _POINTER, _INTEGER, _POINTER, _INTEGER],
+    "pool_start": [None, _POINTER],
+    "pool_stop": [None, _POINTER],
+    "pool_serve": [None, _POINTER, _POINTER, _INTEGER],
+    "pool_run": [_INTEGER, _POINTER, _POINTER, _POINTER, _POINTER, _INTEGER],
+}
+_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(None, _POINTER, _POINTER, ctypes.py_object, _POINTER, _POINTER, _INTEGER)
 
 
 class Filter(enum.IntEnum):
@@ -135,49 +115,104 @@ class Edit(enum.IntEnum):
         return table
 
 
-class Kernel:
-    """Calls a compiled function of this package, which takes integers and C-contiguous arrays.
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Loads the fastest build of the kernels that this processor can run.
 
-    Whatever the function raises arrives as a ValueError.
+    INPUT_PIPELINE_KERNELS names another build's file, such as one with sanitizers.
+    """
+    target = Target.here()
+    paths = [FOLDER / target.library_name(processor) for processor in target.processors]
+    if chosen := os.environ.get("INPUT_PIPELINE_KERNELS"):
+        paths = [Path(chosen).resolve()]
+    elif not all(map(Path.exists, paths)):
+        raise ImportError(
+            f"The C kernels in {FOLDER} have not been compiled for this machine, or have changed since. "
+            "Install the package again: in a checkout, run `pip install --editable .`"
+        )
+    loaded = ctypes.CDLL(str(paths[0]))
+    if len(paths) > 1 and loaded.has_avx2():
+        loaded = ctypes.CDLL(str(paths[1]))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def words_of(array: np.ndarray) -> tuple[int, int, int]:
+    """Returns an array as the C struct `Array`. The caller must hold the array until the kernel returns."""
+    if not array.flags.c_contiguous:
+        raise TypeError("A kernel takes only C-contiguous arrays.")
+    return array.ctypes.data, len(array), array.nbytes // max(len(array), 1)
+
+
+def find_bytes(objects: np.ndarray) -> np.ndarray:
+    """Returns the C struct `Bytes` for each of an array's bytes-like objects, or an empty one for None."""
+    objects, found = np.ascontiguousarray(objects, object), np.zeros((len(objects), 2), np.int64)
+    python = ctypes.pythonapi
+    _find_bytes()(
+        python.PyObject_GetBuffer, python.PyBuffer_Release, None, objects.ctypes.data, found.ctypes.data, len(found)
+    )
+    return found
+
+
+@functools.cache
+def _find_bytes() -> Callable[..., None]:
+    return _HOLDING_THE_GIL(("find_bytes", library()))
+
+
+class Job:
+    """A kernel with its arguments, whose items any thread may run.
 
     Args:
-        name: The module and the function, such as "warp.warp_arrays".
-        holds_gil: Whether the function needs the GIL.
+        kernel: The name of the C function.
+        *arguments: The fields of its job's struct, in order.
     """
 
-    def __init__(self, name: str, *, holds_gil: bool = False) -> None:
-        self._name = name
-        self._type = (ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE)(*_ENTRY_TYPE)
-        self._entries: dict[Signature, tuple[int, Callable[..., int]]] = {}
+    def __init__(self, kernel: str, *arguments: Argument) -> None:
+        self.name, self.kernel = kernel, getattr(library(), kernel)
+        words: list[int] = []
+        for argument in arguments:
+            words += words_of(argument) if isinstance(argument, np.ndarray) else (argument,)
+        self.fields = struct.pack(f"{len(words)}q", *words)
+        self._owners: tuple[object, ...] = arguments  # These keep the arrays' memory alive.
 
-    def __call__(self, *arguments: Argument) -> int:
-        result = (ctypes.c_int64 * 2)()
-        words = struct.pack(f"{len(arguments)}q", *_as_words(arguments))
-        _, function = self._entry(arguments)
-        if function(result, ctypes.byref(result, 8), words):
-            raise ValueError(f"The kernel {self._name} refused its input.")
-        return result[0]
+    def extended(self, kernel: str, *arguments: Argument) -> "Job":
+        """Returns a job for another kernel, whose struct has this one's fields and then some more."""
+        job = Job(kernel, *arguments)
+        job.fields, job._owners = self.fields + job.fields, (self, *arguments)  # noqa: SLF001
+        return job
 
-    def address(self, *arguments: Argument) -> int:
-        """Returns the address of the machine code for arguments of these types, compiling it if need be."""
-        return self._entry(arguments)[0]
+    def attempt(self, item: int = 0, scratch_bytes: int = 0, *, within_budget: bool = False) -> bool:
+        """Runs an item on this thread, with as much scratch as it asks for. Returns False if it refuses.
 
-    def _entry(self, arguments: Sequence[Argument]) -> tuple[int, Callable[..., int]]:
-        signature = tuple([(x.dtype, x.ndim) if isinstance(x, np.ndarray) else None for x in arguments])
-        if signature not in self._entries:
-            with _loading:
-                address = _load(self._name, signature)
-            self._entries[signature] = address, self._type(address)
-        return self._entries[signature]
+        Args:
+            item: The item's number.
+            scratch_bytes: The least scratch that it is known to need.
+            within_budget: Whether to wait for room in the decoding budget. The caller must hold none.
+        """
+        while True:
+            size = scratch_bytes + scratch_bytes // 8 + _FIRST_SCRATCH_BYTES  # It may need more further on.
+            with resources.room_to_decode(size) if within_budget else contextlib.nullcontext():
+                scratch = np.empty(size, np.uint8)
+                scratch_bytes = library().run_item(self.kernel, self.fields, item, scratch.ctypes.data, size)
+                del scratch
+            if scratch_bytes <= 0:
+                return scratch_bytes != _REFUSED
 
+    def run(self, item: int = 0) -> None:
+        """Does the same, but raises ValueError if it refuses."""
+        if not self.attempt(item):
+            raise self.refusal()
 
-_serve, _share = Kernel("system.serve"), Kernel("system.share")
+    def refusal(self) -> ValueError:
+        return ValueError(f"The kernel {self.name} refused its arguments, which is a fault in input_pipeline.")
 
 
 class Workers:
     """Shares the examples of a batch among the cores. Several threads may give it work at once.
 
-    Kernels run on threads that stay inside compiled code between jobs, and so never need the GIL. Python
+    Kernels run on threads that stay inside the library between jobs, and so never need the GIL. Python
     functions run on a second pool. Each pool starts when it is first needed, and ends when this object is
     closed or dropped.
 
@@ -189,22 +224,26 @@ class Workers:
     def __init__(self, cores: int, batches: int = 1) -> None:
         self._cores, self.batches = cores, batches
         self._starting = threading.Lock()
-        self._pipe: resources.Pipe | None = None
+        self._kernel_pool: ctypes.Array[Any] | None = None
         self._stop_threads: Callable[[], object] | None = None
         self._python_pool = ThreadPoolExecutor(cores, thread_name_prefix=resources.THREAD_NAME)
 
-    def try_kernel(self, kernel: Kernel, count: int, *arguments: Argument) -> list[int]:
-        """Calls `kernel(scratch, n, *arguments)` for each n below `count`, and returns those that raised."""
-        entry = kernel.address(_NO_BYTES, 0, *arguments)
-        words = np.array(_as_words(arguments), np.int64)
-        failed, job = np.empty(count, np.int64), np.empty(_BYTES_FOR_A_JOB, np.uint8)
-        num_failed = _share(self._started().write_end, min(self._cores, count), entry, words, failed, job)
-        return sorted(failed[:num_failed].tolist())
+    def attempt(self, job: Job, count: int) -> list[int]:
+        """Runs a job's items from 0 up to `count`, and returns those that the kernel refused."""
+        statuses = np.empty(count, np.int64)
+        if not library().pool_run(self._started(), job.kernel, job.fields, statuses.ctypes.data, count):
+            return []
 
-    def run_kernel(self, kernel: Kernel, count: int, scratch_bytes: int, *arguments: Argument) -> None:
-        """Does the same, and tries again with `scratch_bytes` where a thread's scratch was too small."""
-        failed = self.try_kernel(kernel, count, *arguments)
-        self.run_python(lambda n: kernel(np.empty(scratch_bytes, np.uint8), n, *arguments), failed)
+        def run_with_more_scratch(item: int) -> None:
+            statuses[item] = 0 if job.attempt(item, int(statuses[item]), within_budget=True) else _REFUSED
+
+        self.run_python(run_with_more_scratch, np.flatnonzero(statuses > 0).tolist())
+        return np.flatnonzero(statuses).tolist()
+
+    def run(self, job: Job, count: int) -> None:
+        """Does the same, but raises ValueError if the kernel refuses any."""
+        if self.attempt(job, count):
+            raise job.refusal()
 
     def run_python(self, job: Callable[[int], object], numbers: Sequence[int]) -> None:
         """Calls `job` with each of the numbers. The calling thread takes part."""
@@ -225,139 +264,37 @@ class Workers:
         self._python_pool.shutdown(cancel_futures=True)
         if self._stop_threads:
             self._stop_threads()
-        self._pipe = None
+        self._kernel_pool = None
 
-    def _started(self) -> resources.Pipe:
-        """Returns the pipe that the kernels' threads read jobs from."""
+    def _started(self) -> "ctypes.Array[Any]":
+        """Returns the memory of the C struct `Pool`, whose threads are running."""
         with self._starting:
-            if self._pipe is None:
-                _serve.address(0, _NO_BYTES, 0)  # A failure to compile is raised here, and not in a thread.
-                pipe, name = resources.Pipe(), f"{resources.THREAD_NAME}_kernels"
+            if self._kernel_pool is None:
+                pool_bytes = ctypes.c_int64.in_dll(library(), "pool_bytes").value
+                pool, name = (ctypes.c_int64 * (pool_bytes // 8))(), f"{resources.THREAD_NAME}_kernels"
+                library().pool_start(pool)
                 threads = [
-                    threading.Thread(target=_serve_jobs, name=name, args=(pipe,), daemon=True)
+                    threading.Thread(target=_serve, name=name, args=(pool,), daemon=True)
                     for _ in range(self._cores)
                 ]
-                finalizer = weakref.finalize(self, _stop_threads, threads, pipe, resources.process_id)
+                finalizer = weakref.finalize(self, _stop_threads, threads, pool, resources.process_id)
                 finalizer.atexit = False  # At exit, a thread of the user's may still be waiting for a job.
                 self._stop_threads = finalizer
                 for thread in threads:
                     thread.start()
-                self._pipe = pipe
-            return self._pipe
+                self._kernel_pool = pool
+            return self._kernel_pool
 
 
-def _serve_jobs(pipe: resources.Pipe) -> None:
+def _serve(pool: "ctypes.Array[Any]") -> None:
     scratch = np.empty(resources.LEAST_COUNTED, np.uint8)  # Pages that are never used cost nothing.
-    _serve(pipe.read_end, np.empty(_BYTES_FOR_A_JOB, np.uint8), id(scratch))
+    library().pool_serve(pool, scratch.ctypes.data, len(scratch))
 
 
-def _stop_threads(threads: list[threading.Thread], pipe: resources.Pipe, process_id: int) -> None:
-    if resources.process_id != process_id:  # A fork shares the pipe with the process that has the threads.
+def _stop_threads(threads: list[threading.Thread], pool: "ctypes.Array[Any]", process_id: int) -> None:
+    if resources.process_id != process_id:  # A fork has none of the threads, and the mutex may stay locked.
         return
-    for _ in threads:  # After Ctrl-C, a thread that is not yet alive may still start.
-        os.write(pipe.write_end, _STOP_MESSAGE)
-    for thread in threads:
+    library().pool_stop(pool)
+    for thread in threads:  # After Ctrl-C, some may not have started. Any that starts later ends at once.
         if thread.is_alive() and thread is not threading.current_thread():
             thread.join()
-
-
-@functools.cache
-def find_libjpeg() -> np.ndarray | str:
-    """Finds libjpeg-turbo's C functions in the copy that Pillow has loaded.
-
-    Returns:
-        The interface's version, its struct's size and each function's address; or a string that says why
-        they cannot be had.
-    """
-    from PIL import features
-
-    if sys.platform == "win32":
-        return "Pillow hides its libjpeg on Windows"
-    interface = _LIBJPEG_INTERFACES.get(features.version_codec("jpg") or "")
-    if not (interface and features.check_feature("libjpeg_turbo")):
-        return "this Pillow was not built with libjpeg-turbo"
-    try:  # A search in Pillow's module continues through the libraries that it links to.
-        library = ctypes.CDLL(sys.modules["PIL._imaging"].__file__)
-        functions = [library[f"jpeg_{name}"] for name in _LIBJPEG_FUNCTIONS]
-    except (OSError, AttributeError):
-        return "this Pillow does not export libjpeg-turbo's functions"
-    return np.array([*interface, *(ctypes.cast(x, ctypes.c_void_p).value for x in functions)], np.int64)
-
-
-def _as_words(arguments: Sequence[Argument]) -> list[int]:
-    """Passes each array as its object's address, so the caller must hold it until the kernel returns."""
-    if not all(x.flags.c_contiguous for x in arguments if isinstance(x, np.ndarray)):
-        raise TypeError("A kernel takes only C-contiguous arrays.")
-    return [id(x) if isinstance(x, np.ndarray) else x for x in arguments]
-
-
-@functools.cache
-def _load(name: str, signature: Signature) -> int:
-    """Returns the address of a kernel's machine code, which comes from the cache or from Numba."""
-    from llvmlite import binding as llvm
-
-    key = hashlib.sha256(f"{_environment()}{signature}".encode()).hexdigest()[:32]
-    files = [folder / f"{name}-{key}.kernel" for folder in _cache_folders()]
-    code = next(filter(None, map(_read_cached, files)), None)
-    if code is None:
-        from input_pipeline.native.compiler import machine_code
-
-        _log.info("Compiling the kernel %s, once for this machine.", name)
-        code, needs_numba = machine_code(name, signature, _target_machine())
-        if not needs_numba:
-            _write_cached(code, files)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    address = engine.get_function_address("entry")
-    engine.detach()  # It is never freed, because a thread may still be in its code when Python exits.
-    return address
-
-
-def _target_machine() -> Any:
-    from llvmlite import binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu, features, opt=3, jit=True)
-
-
-@functools.cache
-def _environment() -> str:
-    """Describes everything but its arguments that a kernel's machine code depends on."""
-    from llvmlite import binding as llvm
-
-    sources = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.py"))))).hexdigest()
-    settings = [os.environ.get(f"NUMBA_{name}") for name in _SETTINGS]
-    processor = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    versions = llvm.llvm_version_info, sys.version_info[:2], object.__basicsize__
-    return repr((sources, settings, processor, versions))
-
-
-def _cache_folders() -> list[Path]:
-    """Returns the folders that Numba would use. INPUT_PIPELINE_CACHE may be shared, so it holds no code."""
-    chosen = os.environ.get("NUMBA_CACHE_DIR")
-    defaults = [_FOLDER / "__pycache__", platformdirs.user_cache_path("input_pipeline_loops")]
-    return [Path(chosen), *defaults] if chosen else defaults
-
-
-def _read_cached(file: Path) -> bytes | None:
-    with contextlib.suppress(OSError):
-        content = file.read_bytes()
-        digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-        if hashlib.sha256(code).digest() == digest:
-            return code
-    return None
-
-
-def _write_cached(code: bytes, files: Sequence[Path]) -> None:
-    """Writes the code to the first of the files that can be written."""
-    for file in files:
-        with contextlib.suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(file) as partial:
-                partial.write_bytes(hashlib.sha256(code).digest() + code)
-            return
-    _log.warning("Each start will compile again. Set NUMBA_CACHE_DIR to a folder that can be written.")

@@ -19,7 +19,7 @@ import numpy as np
 
 from input_pipeline.images.photo import PHOTO, Encoding
 from input_pipeline.io.resources import aligned_empty, ranges
-from input_pipeline.native.binding import Kernel
+from input_pipeline.native.binding import Job
 from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, Field, Picked, field_of
 
 BLOB = Field((), np.dtype(object))
@@ -35,8 +35,6 @@ _PROBED_ROWS = 16
 _SECONDS_BETWEEN_POLLS = 0.2  # Counting page faults holds the GIL, and may cost the thread its core.
 
 Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # Each row's file number, start offset and stop offset.
-
-ask_for = Kernel("system.ask_for")
 
 
 class Section(NamedTuple):
@@ -352,8 +350,7 @@ class _ReadAhead:
         firsts, lasts = np.r_[True, has_gap], np.r_[has_gap, True]
         files, starts, stops = files[firsts], starts[firsts], stops[lasts]
         for number, group in _groups(files):
-            data = self._files[number]
-            ask_for(data, starts[group], np.minimum(stops[group], len(data)))
+            ask_for(self._files[number], starts[group], stops[group])
 
     def _is_cold(self, ids: np.ndarray, spans: Callable[[np.ndarray], Spans]) -> bool:
         """Returns whether page faults were seen recently.
@@ -372,6 +369,11 @@ class _ReadAhead:
             self._reads_since_faults = 0
         self._faults = max(faults, self._faults)
         return self._reads_since_faults < _READS_WHILE_COLD
+
+
+def ask_for(file: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> bool:
+    """Asks the system to read spans of a mapped file, which start at pages. Returns whether it accepted."""
+    return Job("read_ahead", file, starts, stops).attempt()
 
 
 def _groups(numbers: np.ndarray) -> list[tuple[int, slice]]:

@@ -1,0 +1,81 @@
+"""Compiles the C sources into shared libraries, and says what those are called.
+
+setup.py runs this when the package is installed, with the compiler from PyPI's `ziglang`. In a checkout,
+`python -m input_pipeline.native.build` compiles them again. It imports only the standard library.
+"""
+
+import hashlib
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDER = Path(__file__).parent
+COMPILER = (sys.executable, "-m", "ziglang", "cc")
+# Fusing a multiplication with an addition would make floats round differently on each processor.
+FLAGS = ("-std=gnu2x", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
+WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wimplicit-int-conversion", "-Wshorten-64-to-32", "-Werror")
+
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+_SYSTEMS = {"darwin": "macos.11.0", "win32": "windows-gnu"}
+_SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
+
+
+class Target(NamedTuple):
+    """A kind of computer, in the words of Zig's `-target`."""
+
+    machine: str
+    system: str
+
+    @classmethod
+    def here(cls) -> "Target":
+        """Returns the target that this Python runs on. An old glibc lets one wheel serve any Linux."""
+        machine = platform.machine().lower()
+        system = _SYSTEMS.get(sys.platform, "linux-gnu.2.17")
+        return cls(_MACHINES.get(machine, machine), system)
+
+    @property
+    def processors(self) -> tuple[str, ...]:
+        """The processors that get a library each. Any can run the first, and the second needs AVX2."""
+        return ("x86_64_v2", "x86_64_v3") if self.machine == "x86_64" else ("baseline",)
+
+    def library_name(self, processor: str) -> str:
+        """Returns a name that changes with the sources, so that a library which is out of date is not found."""
+        suffix = next(suffix for system, suffix in _SUFFIXES.items() if self.system.startswith(system))
+        return f"kernels-{_digest_of_sources()}-{self.machine}-{processor}{suffix}"
+
+
+def sources() -> list[Path]:
+    return sorted(FOLDER.glob("*.c"))
+
+
+def compile_libraries(folder: Path, target: Target, flags: Sequence[str] = ()) -> list[Path]:
+    """Compiles the target's libraries into a folder, and deletes those of other versions of the sources."""
+
+    def compile_for(processor: str) -> Path:
+        options = ["-target", "-".join(target), f"-mcpu={processor}", *FLAGS, *flags]
+        name = target.library_name(processor)
+        with tempfile.TemporaryDirectory(dir=folder) as staging:  # A Windows library comes with other files.
+            output = ["-shared", "-fPIC", "-fvisibility=hidden", "-o", str(Path(staging, name))]
+            subprocess.run([*COMPILER, *options, *output, *map(str, sources())], check=True)
+            return Path(staging, name).replace(folder / name)
+
+    with ThreadPoolExecutor() as pool:
+        libraries = list(pool.map(compile_for, target.processors))
+    for library in folder.glob("kernels-*"):
+        if _digest_of_sources() not in library.name:
+            library.unlink()
+    return libraries
+
+
+def _digest_of_sources() -> str:
+    files = sorted(FOLDER.glob("*.[ch]"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
+
+
+if __name__ == "__main__":
+    print(*compile_libraries(FOLDER, Target.here(), WARNINGS), sep="\n")
