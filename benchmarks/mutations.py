@@ -19,7 +19,7 @@ import numpy as np
 
 import input_pipeline as ip
 from input_pipeline.images.check import check_photo, indexed
-from input_pipeline.images.photo import Encoding, Photo, stacked, unstacked
+from input_pipeline.images.photo import Encoding, Photo, located, stacked
 
 PARTS = ("the JPEG", "the index", "both", "the JPEG, before it is indexed")
 
@@ -40,7 +40,7 @@ def outcomes(source: ip.Source, count: int, seed: int = 0) -> Iterator[tuple[str
     def damaging(stage: str, run: Any) -> Any:
         rows = run()
         if stage == "read":
-            photo = _damaged(unstacked(rows["image"])[0], part, generator)
+            photo = _damaged(located(rows["image"]).read(0), part, generator)
             rows["image"] = stacked([photo._replace(data=_fenced(photo.data, generator))])
         return rows
 

@@ -305,7 +305,7 @@ def fields_of(rows: Rows) -> dict[str, Field]:
 
 
 def is_numeric(dtype: np.dtype) -> bool:
-    return dtype.kind == "b" or bool(jax.dtypes.issubdtype(dtype, np.number))
+    return dtype.kind in "biuf" or bool(jax.dtypes.issubdtype(dtype, np.number))
 
 
 def batch_dtype(name: str, dtype: np.dtype) -> np.dtype:

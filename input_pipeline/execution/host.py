@@ -12,7 +12,7 @@ import numpy as np
 
 from input_pipeline.execution.device import on_host_cpu
 from input_pipeline.images.decode import decode
-from input_pipeline.images.photo import PHOTO, Photo, stacked
+from input_pipeline.images.photo import PHOTO, LocatedPhotos, Photo, stacked
 from input_pipeline.io.resources import Buffers
 from input_pipeline.native.binding import Job, Workers
 from input_pipeline.schema import (
@@ -50,7 +50,7 @@ class Operation(abc.ABC):
         is_slow: Whether it takes so long that steps are better fetched one at a time.
         is_in_place: Whether it changes the arrays that it is given.
         mixes_rows: Whether it needs all the rows of one step's batch, and no others.
-        takes_picked: Whether it can read "image" as a `Picked`, which saves a copy.
+        takes_picked: Whether it can read "image" as `Picked` or `LocatedPhotos`, which saves a copy.
     """
 
     name: str
@@ -177,7 +177,7 @@ class Read(Operation):
         source: The examples.
         fields: The fields to read, from `fields_in_batch`.
         check_labels: Checks the labels of a user's object, which could not be checked ahead.
-        picked: The fields that may be left where they lie, as `Picked`.
+        picked: The fields that may be left where they lie, as `Picked` or `LocatedPhotos`.
     """
 
     name = "read"
@@ -202,7 +202,7 @@ class Read(Operation):
             found["label"] = self._numbering(found["label"])
         for name, field in self._fields.items():
             values = found[name]
-            if isinstance(values, Picked) or values.dtype == PHOTO or not is_numeric(field.dtype):
+            if isinstance(values, Picked | LocatedPhotos) or values.dtype == PHOTO or not is_numeric(field.dtype):
                 continue
             if field.is_encoded:
                 found[name] = stacked(

@@ -23,7 +23,7 @@ from input_pipeline.transforms.functions import is_in_function
 
 Fetch = Callable[[], Sequence[Any]]  # Makes some consecutive steps, up to their transfer.
 
-_BYTES_PER_BURST, _STEPS_PER_BURST = 12 << 20, 128
+_BYTES_PER_BURST, _STEPS_PER_BURST = 24 << 20, 128
 # The cores share each batch's examples. A few more batches keep them busy while one is read or sent.
 _LEAST_BATCHES_AT_ONCE, _CORES_PER_BATCH = 4, 16
 _FEWEST_WINDOWS_IN_EPOCH, _MOST_ROWS_IN_WINDOW = 12, 1 << 16

@@ -10,7 +10,7 @@ import numpy as np
 
 from input_pipeline.execution.host import Fields, Operation, bytes_in, fill_bytes
 from input_pipeline.images.decode import bytes_to_decode, decode
-from input_pipeline.images.photo import Encoding, Photo
+from input_pipeline.images.photo import LocatedPhotos, located
 from input_pipeline.io.resources import Buffers, room_to_decode
 from input_pipeline.native.binding import (
     AXIS,
@@ -19,7 +19,6 @@ from input_pipeline.native.binding import (
     Filter,
     Job,
     Workers,
-    find_bytes,
     words_of,
 )
 from input_pipeline.schema import DataError, Field, Picked, Rows
@@ -39,7 +38,6 @@ _MOST_PIXELS_BETWEEN_WARPS = 1 << 28
 _PIXELS_SCALED_AT_ONCE = 256  # A small image's row is too short for vectors.
 _LEAST_BYTES_TO_SHARE = 1 << 15  # Only copying a smaller image is quicker than handing it to another thread.
 _NO_SCALING = np.empty((2, 0), np.float32)
-_FORM = ("height", "width", "orientation", "kind", "index_at")  # These make up `Form` in native/photos.c.
 _PLAN_LENGTH = 5  # A photo's plan is the edges of a box, and the factor by which it may be shrunk.
 
 
@@ -104,7 +102,7 @@ class WarpImages(Operation):
         self.name = "decode and crop" if self._is_encoded else "crop and resize"
         if self._is_encoded:
             self.advice = "Store the photos smaller with store_size=256, or use more cores."
-        self.is_slow, self.takes_picked = self._is_encoded, not self._is_encoded
+        self.is_slow, self.takes_picked = self._is_encoded, True
         self.made = {
             target.prefix + each.name: target.warped(fields[each.name], each)
             for target in targets
@@ -155,12 +153,9 @@ class WarpImages(Operation):
 
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows:
         after = dict(rows)
+        photos = {each.name: located(rows[each.name]) for each in self._spatial if self._is_encoded}
         if _table_name(1) not in after:
-            after |= (
-                self._photo_tables(rows["image"], keys)
-                if self._is_encoded
-                else self.precompute(rows["id"], keys)
-            )
+            after |= self._photo_tables(photos["image"], keys) if photos else self.precompute(rows["id"], keys)
         tables = {multiple: after.pop(_table_name(multiple)) for multiple in self._multiples}
         for name, kind, multiple in self._spatial:
             values, axes = after.pop(name), np.ascontiguousarray(tables[multiple])
@@ -168,10 +163,10 @@ class WarpImages(Operation):
                 target.prefix + name: self._empty(target.prefix + name, len(keys)) for target in self._targets
             }
             outs = list(made.values())
-            if self._is_encoded:
-                _check_sizes(name, values, rows["image"], multiple)
+            if photos:
+                _check_sizes(name, photos[name], photos["image"], multiple)
                 warp = self._warp_photos if kind.is_interpolated else self._warp_label_maps
-                warp(name, values, axes, outs, workers)
+                warp(name, photos[name], axes, outs, workers)
             else:
                 self._warp_arrays(name, values, axes, outs[0], workers)
             after |= made
@@ -191,9 +186,10 @@ class WarpImages(Operation):
         shape, dtype = self.made[name]
         return self._buffers[name].take((count, *shape), dtype)
 
-    def _photo_tables(self, photos: np.ndarray, keys: np.ndarray) -> Rows:
+    def _photo_tables(self, photos: LocatedPhotos, keys: np.ndarray) -> Rows:
+        heights, widths = photos.forms[:, :2].astype(np.int64).T
         try:
-            return self._tables(photos["height"].astype(np.int64), photos["width"].astype(np.int64), keys)
+            return self._tables(heights, widths, keys)
         except TooSmallError as error:
             raise ValueError(f"{_path_of(photos, error.row)}: {error}") from None
 
@@ -242,40 +238,36 @@ class WarpImages(Operation):
         _run_on_rows("warp_arrays", arguments, workers, is_cheap=self._only_copies)
 
     def _warp_label_maps(
-        self, name: str, maps: np.ndarray, axes: np.ndarray, outs: Sequence[np.ndarray], workers: Workers
+        self, name: str, maps: LocatedPhotos, axes: np.ndarray, outs: Sequence[np.ndarray], workers: Workers
     ) -> None:
-        runs, sizes = find_bytes(maps["data"]), np.column_stack([maps["height"], maps["width"]])
         fill = fill_bytes(self._fields[name])
         for own, out in zip(self._slices, outs, strict=True):
             chains = fill, np.ascontiguousarray(axes[:, own]), self._filters[name][own], _NO_SCALING, out
-            for row in workers.attempt(Job("warp_runs", runs, sizes, *chains), len(maps)):
+            for row in workers.attempt(Job("warp_runs", maps.files, maps.forms, *chains), len(out)):
                 raise DataError(
                     f"The stored label map of {_path_of(maps, row)} is damaged. Prepare the store again."
                 )
 
     def _warp_photos(
-        self, name: str, photos: np.ndarray, axes: np.ndarray, outs: Sequence[np.ndarray], workers: Workers
+        self, name: str, photos: LocatedPhotos, axes: np.ndarray, outs: Sequence[np.ndarray], workers: Workers
     ) -> None:
-        files = find_bytes(np.where(photos["kind"] >= Encoding.JPEG, photos["data"], np.array(None)))
-        forms = np.column_stack([photos[column] for column in _FORM])
         views = np.array(
             [(own.start, own.stop, *words_of(out)) for own, out in zip(self._slices, outs, strict=True)]
         )
-        plans = np.zeros((len(photos), _PLAN_LENGTH), np.int64)
-        job = Job(
-            "warp_jpeg", files, forms, axes, self._filters[name], views, self._scaling_of(name), self._may_reduce, plans
-        )
+        plans = np.zeros((len(axes), _PLAN_LENGTH), np.int64)
+        warps = axes, self._filters[name], views, self._scaling_of(name)
+        job = Job("warp_jpeg", photos.files, photos.forms, *warps, self._may_reduce, plans)
 
         def decode_and_warp(row: int) -> None:
-            photo, (top, left, bottom, right, shrink) = Photo(*photos[row].item()), plans[row].tolist()
+            photo, (top, left, bottom, right, shrink) = photos.read(row), plans[row].tolist()
             if not shrink:
                 raise job.refusal()
             with room_to_decode(bytes_to_decode(photo, shrink=shrink)):
                 pixels = np.ascontiguousarray(decode(photo, (top, left, bottom, right), shrink=shrink))
                 job.extended("warp_decoded", pixels).run(row)
 
-        refused = workers.attempt(job, len(photos))
-        self._num_photos += len(photos)
+        refused = workers.attempt(job, len(axes))
+        self._num_photos += len(axes)
         self._num_in_python += len(refused)
         workers.run_python(decode_and_warp, refused)
 
@@ -350,24 +342,22 @@ def _check_size_between(heights: Any, widths: Any) -> None:
         )
 
 
-def _check_sizes(name: str, photos: np.ndarray, images: np.ndarray, multiple: int) -> None:
+def _check_sizes(name: str, photos: LocatedPhotos, images: LocatedPhotos, multiple: int) -> None:
     """Raises DataError unless each of a field's photos is `multiple` times the size of its image."""
     if photos is images:
         return
-    differs = (photos["height"] != multiple * images["height"]) | (
-        photos["width"] != multiple * images["width"]
-    )
+    differs = (photos.forms[:, :2] != multiple * images.forms[:, :2]).any(axis=1)
     if differs.any():
         row = int(differs.argmax())
-        own, image = (f"{each['height'][row]} x {each['width'][row]}" for each in (photos, images))
+        own, image = (f"{each.forms[row, 0]} x {each.forms[row, 1]}" for each in (photos, images))
         raise DataError(
             f"{name!r} of {_path_of(images, row)} is {own}, but its image is {image}. Give them one size, or "
             "make it the same whole multiple of its image in every example."
         )
 
 
-def _path_of(photos: np.ndarray, row: int) -> str:
-    return os.fsdecode(bytes(photos["path"][row]))
+def _path_of(photos: LocatedPhotos, row: int) -> str:
+    return os.fsdecode(bytes(photos.read(row).path))
 
 
 def _picked(values: Any) -> Picked:

@@ -5,10 +5,12 @@ more, that counts the runs before it. Then each run has a uint16 length and a ui
 """
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from input_pipeline.native.binding import find_bytes
 
 Box = tuple[int, int, int, int]  # top, left, bottom, right
 
@@ -59,6 +61,38 @@ def stacked(photos: Iterable[Photo]) -> np.ndarray:
 def unstacked(rows: np.ndarray) -> list[Photo]:
     """Returns the photos in an array of the dtype `PHOTO`."""
     return list(map(Photo._make, rows.tolist()))
+
+
+def forms_of(photos: np.ndarray) -> np.ndarray:
+    """Returns each photo's form, as a store holds it.
+
+    A form is four int32: the height, width and EXIF orientation, and then the offset of the index if it is an
+    indexed JPEG, or else the `Encoding`.
+    """
+    last = np.where(photos["kind"] == Encoding.INDEXED_JPEG, photos["index_at"], photos["kind"])
+    return np.column_stack([photos["height"], photos["width"], photos["orientation"], last])
+
+
+class LocatedPhotos(NamedTuple):
+    """Photos as the kernels take them. A store can give these without making a Python object for each.
+
+    Attributes:
+        files: The address and the size of each one's bytes.
+        forms: Each one's form.
+        read: Returns the photo in a row. It also keeps all their bytes alive.
+    """
+
+    files: np.ndarray
+    forms: np.ndarray
+    read: Callable[[int], Photo]
+
+
+def located(photos: np.ndarray | LocatedPhotos) -> LocatedPhotos:
+    """Locates an array of the dtype `PHOTO`. Photos that are pixels already get no bytes."""
+    if isinstance(photos, LocatedPhotos):
+        return photos
+    files = find_bytes(np.where(photos["kind"] == Encoding.PIXELS, np.array(None), photos["data"]))
+    return LocatedPhotos(files, forms_of(photos), lambda row: Photo(*photos[row].item()))
 
 
 def mean_bytes(rows: np.ndarray) -> float:

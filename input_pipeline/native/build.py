@@ -17,7 +17,7 @@ from typing import NamedTuple
 FOLDER = Path(__file__).parent
 COMPILER = (sys.executable, "-m", "ziglang", "cc")
 # Fusing a multiplication with an addition would make floats round differently on each processor.
-FLAGS = ("-std=gnu2x", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
+FLAGS = ("-std=gnu2x", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fomit-frame-pointer", "-Wno-psabi")
 WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wimplicit-int-conversion", "-Wshorten-64-to-32", "-Werror")
 
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}

@@ -66,6 +66,12 @@ static inline Box box_around(Box a, Box b) {
     return (Box){min(a.top, b.top), min(a.left, b.left), max(a.bottom, b.bottom), max(a.right, b.right)};
 }
 
+// A photo's form, as `forms_of` in images/photo.py gives it.
+typedef struct {
+    int32_t height, width, orientation;
+    int32_t index_at;  // It is 0 for a JPEG that has no index, and negative for what is not a JPEG.
+} Form;
+
 // normalize.c
 
 // Turns an image's bytes into a batch's numbers, as `(byte - centre) * scale`, while the image is being made.
@@ -75,11 +81,13 @@ typedef struct {
     const uint8_t *bytes;
     void *numbers;  // These are float32, unless `gives_integers` makes them int32.
     bool gives_integers;
+    bool streams;  // Whether floats are written past the cache.
     int64_t size, done;  // How many values there are, and how many have been scaled.
 } Scaler;
 
-// Starts a scaler from a float32 array of the shape (2, period). Returns false if the array has another form.
-bool start_scaler(Scaler *scaler, Array scaling, int64_t pixel_bytes);
+// Starts a scaler from a float32 array of the shape (2, period), for a row of `batch`. Returns false if the
+// array has another form.
+bool start_scaler(Scaler *scaler, Array scaling, int64_t pixel_bytes, Array batch);
 
 // Scales what it can of the first `ready` values. It does nothing if `scaler` is NULL.
 void scale_ready(Scaler *scaler, int64_t ready);
@@ -135,8 +143,8 @@ typedef struct {
     int64_t count;
     const uint8_t *fill;  // The bytes of a pixel in a gap.
     Array scaling;        // Unless its rows are empty, the result is scaled to float32.
-    uint8_t *out;
-    int64_t out_bytes;
+    Array batch;
+    int64_t row;  // The row of `batch` that gets the result.
 } Chain;
 
 // Returns whether a warp is consistent, and reads only inside an image of this size.

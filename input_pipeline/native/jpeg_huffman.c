@@ -220,12 +220,13 @@ bool start_run(HuffmanDecoder *decoder, int lane, const Mark *start, const Mark 
     return size > 0;
 }
 
-// Stores a coefficient, and moves past it. As in libjpeg, one that lies beyond its block goes in the last place.
-INLINE void take_step(HuffmanDecoder *decoder, int lane, Step step, uint64_t bits, uint64_t *bit, uint64_t *number) {
-    uint64_t target = LANE_MIN(*number + step.zeros, *number | (BLOCK_LENGTH - 1));
-    decoder->coefficients[lane][decoder->slots[target].place] = value_of(step, bits);
+// Moves past a coefficient, and returns where it goes. As in libjpeg, one that lies beyond its block goes in the
+// last place.
+INLINE uint64_t take_step(const HuffmanDecoder *decoder, const Step *step, uint64_t *bit, uint64_t *number) {
+    uint64_t target = LANE_MIN(*number + step->zeros, *number | (BLOCK_LENGTH - 1));
     *number = target + 1;
-    *bit += step.length;
+    *bit += step->length;
+    return decoder->slots[target].place;
 }
 
 // Takes two steps on one load of bits. Returns false at a long code, or at the end of the run.
@@ -233,10 +234,14 @@ INLINE bool take_two_steps(HuffmanDecoder *decoder, int lane, uint64_t *bit, uin
     uint64_t bits = bits_at(decoder->streams[lane], *bit);
 #pragma unroll
     for (int repeat = 0; repeat < 2; repeat++) {
-        Step step = decoder->steps[decoder->slots[*number].table + (bits >> (64 - LOOKUP_BITS))];
-        if (__builtin_expect(!step.length, 0)) return false;
-        take_step(decoder, lane, step, bits, bit, number);
-        bits <<= step.length;
+        uint64_t entry = decoder->slots[*number].table + (bits >> (64 - LOOKUP_BITS));
+        __asm__("" : "+r"(entry));  // This keeps the compiler from spreading the sum over more instructions.
+        const Step *step = &decoder->steps[entry];
+        uint64_t length = step->length;
+        if (__builtin_expect(!length, 0)) return false;
+        int16_t value = (int16_t)((bits >> (-length & 63)) + step->bias);
+        decoder->coefficients[lane][take_step(decoder, step, bit, number)] = value;
+        bits <<= length;
     }
     return true;
 }
@@ -247,7 +252,8 @@ static bool take_long_step(HuffmanDecoder *decoder, int lane) {
     if (state->number == decoder->end) return false;
     uint64_t bits = bits_at(decoder->streams[lane], state->bit);
     const LongCodes *codes = &decoder->long_codes[decoder->slots[state->number].table >> LOOKUP_BITS];
-    take_step(decoder, lane, long_step(codes, bits, &state->has_invalid_code), bits, &state->bit, &state->number);
+    Step step = long_step(codes, bits, &state->has_invalid_code);
+    decoder->coefficients[lane][take_step(decoder, &step, &state->bit, &state->number)] = value_of(step, bits);
     return true;
 }
 

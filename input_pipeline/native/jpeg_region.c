@@ -131,6 +131,8 @@ static bool decode_mcus(Region *region, Box mcus) {
         Box needed = mcus_needed_in(region, row);
         int64_t first = needed.left / spacing, marks = divide_up(needed.right, spacing) - first;
         int64_t runs = divide_up(marks, most_marks);
+        // The last runs are finished one at a time, which is slow, so they are kept short.
+        if (row == mcus.bottom - 1) runs = max(runs, min(marks, 2 * LANES));
         for (int64_t n = 0; n < runs; n++) {  // The row is cut evenly.
             int64_t column = (first + n * marks / runs) * spacing;
             int64_t stop = min((first + (n + 1) * marks / runs) * spacing, region->jpeg->columns);

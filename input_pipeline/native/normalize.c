@@ -1,27 +1,27 @@
 // Turns bytes into a batch's numbers: normalizing, and mixup.
 
-#include <stdatomic.h>
-
 #include "image.h"
 #include "vector.h"
 
 enum {
-    LEAST_TO_STREAM = 1 << 16,  // A batch of images with this many values does not stay in a core's cache.
+    LEAST_BYTES_TO_STREAM = 4 << 20,  // A larger batch would not stay in the cache until it is used.
     IMAGES_AHEAD = 8,
     MOST_BYTES_PREFETCHED = 4096,  // Within a larger image, the processor's own prefetching is soon enough.
 };
 
-bool start_scaler(Scaler *scaler, Array scaling, int64_t pixel_bytes) {
+bool start_scaler(Scaler *scaler, Array scaling, int64_t pixel_bytes, Array batch) {
     int64_t period = scaling.row_bytes / (int64_t)sizeof(float);
     if (scaling.count != 2 || period < 1 || period % pixel_bytes || period % (CACHE_LINE / 4)) return false;
     *scaler = (Scaler){.centres = row_of(scaling, 0), .scales = row_of(scaling, 1), .period = period};
+    bool is_aligned = (uintptr_t)batch.data % sizeof(f32x8) == 0 && batch.row_bytes % sizeof(f32x8) == 0;
+    scaler->streams = is_aligned && bytes_of(batch).size >= LEAST_BYTES_TO_STREAM;
     return true;
 }
 
-typedef enum { AS_FLOATS, AS_STREAMED_FLOATS, AS_INTEGERS } Form;
+typedef enum { AS_FLOATS, AS_STREAMED_FLOATS, AS_INTEGERS } Writing;
 
 // Scales the next `count` values, which start at the start of a period.
-INLINE void scale_period(const Scaler *scaler, int64_t count, Form form) {
+INLINE void scale_period(const Scaler *scaler, int64_t count, Writing writing) {
     const float *centres = scaler->centres, *scales = scaler->scales;
     const uint8_t *bytes = scaler->bytes + scaler->done;
     float *floats = (float *)scaler->numbers + scaler->done;
@@ -30,9 +30,9 @@ INLINE void scale_period(const Scaler *scaler, int64_t count, Form form) {
     for (; x + 8 <= count; x += 8) {
         f32x8 values = CONVERT(CONVERT(LOAD(u8x8, bytes + x), i32x8), f32x8);
         f32x8 scaled = (values - LOAD(f32x8, centres + x)) * LOAD(f32x8, scales + x);
-        if (form == AS_STREAMED_FLOATS) {  // This writes past the cache, so the memory is not read first.
+        if (writing == AS_STREAMED_FLOATS) {  // This writes past the cache, so the memory is not read first.
             __builtin_nontemporal_store(scaled, (f32x8 *)(floats + x));
-        } else if (form == AS_INTEGERS) {
+        } else if (writing == AS_INTEGERS) {
             STORE(floats + x, CONVERT(scaled, i32x8));
         } else {
             STORE(floats + x, scaled);
@@ -40,7 +40,7 @@ INLINE void scale_period(const Scaler *scaler, int64_t count, Form form) {
     }
     for (; x < count; x++) {
         float scaled = (bytes[x] - centres[x]) * scales[x];
-        if (form == AS_INTEGERS) {
+        if (writing == AS_INTEGERS) {
             STORE(floats + x, (int32_t)scaled);
         } else {
             floats[x] = scaled;
@@ -50,25 +50,18 @@ INLINE void scale_period(const Scaler *scaler, int64_t count, Form form) {
 
 void scale_ready(Scaler *scaler, int64_t ready) {
     if (!scaler) return;
-    bool streams = scaler->size >= LEAST_TO_STREAM && (uintptr_t)scaler->numbers % sizeof(f32x8) == 0;
     while (scaler->done < scaler->size) {
         int64_t count = min(scaler->period, scaler->size - scaler->done);
         if (scaler->done + count > ready) return;
         if (scaler->gives_integers) {
             scale_period(scaler, count, AS_INTEGERS);
-        } else if (streams) {
+        } else if (scaler->streams) {
             scale_period(scaler, count, AS_STREAMED_FLOATS);
         } else {
             scale_period(scaler, count, AS_FLOATS);
         }
         scaler->done += count;
     }
-    if (!streams) return;
-#ifdef __x86_64__
-    __builtin_ia32_sfence();  // Other threads must see the streamed values before they hear of them.
-#else
-    atomic_thread_fence(memory_order_release);
-#endif
 }
 
 static const uint8_t *picked(Array images, Array picks, int64_t n) {
@@ -82,7 +75,7 @@ void prefetch_following(Array images, Array picks, int64_t n) {
         __builtin_prefetch(picked(images, picks, n + ahead));
         __builtin_prefetch(picked(images, picks, n + ahead) + images.row_bytes - 1);
     }
-    prefetch(picked(images, picks, n + 1), min(images.row_bytes, MOST_BYTES_PREFETCHED));
+    prefetch(picked(images, picks, n + 2), min(images.row_bytes, MOST_BYTES_PREFETCHED));
 }
 
 typedef struct {
@@ -102,7 +95,7 @@ EXPORT Status normalize(const void *arguments, int64_t item, Scratch) {
     for (int64_t n = first; n < min(first + job->rows_per_item, job->picks.count); n++) {
         Scaler scaler;
         if (picks[n] < 0 || picks[n] >= job->images.count) return REFUSED;
-        if (!start_scaler(&scaler, job->scaling, 1)) return REFUSED;
+        if (!start_scaler(&scaler, job->scaling, 1, job->out)) return REFUSED;
         prefetch_following(job->images, job->picks, n);
         scaler.bytes = row_of(job->images, picks[n]);
         scaler.numbers = row_of(job->out, n);

@@ -4,13 +4,6 @@
 
 #include "jpeg.h"
 
-enum { PLAIN_JPEG = 0, INDEXED_JPEG = 1 };  // These are values of `images.photo.Encoding`.
-
-// The numbers of an `images.photo.Photo`.
-typedef struct {
-    int32_t height, width, orientation, kind, index_at;
-} Form;
-
 // What a photo's views need of it.
 typedef struct {
     Box box;         // The box around all that they read.
@@ -23,7 +16,7 @@ typedef struct {
 } View;
 
 typedef struct {
-    Array files;    // Where each JPEG's `Bytes` lie.
+    Array files;    // Where each photo's `Bytes` lie.
     Array forms;    // Each photo's `Form`.
     Array warps;    // Each photo's warps, for one view after another. No view's first warp may rotate.
     Array filters;  // Each warp's filter, as int64.
@@ -108,8 +101,8 @@ static Status warp_views(const Photos *photos, int64_t n, Box box, Image pixels,
                        .count = view->stop_warp - view->first_warp,
                        .fill = black,
                        .scaling = photos->scaling,
-                       .out = row_of(view->out, n),
-                       .out_bytes = view->out.row_bytes};
+                       .batch = view->out,
+                       .row = n};
         TRY(warp_image(pixels, chain, scratch));
     }
     return DONE;
@@ -151,11 +144,10 @@ static void turn_upright(Image stored, Orientation turn, Box box, Image upright)
 static Status decode_photo(const Photos *photos, int64_t n, Plan plan, Image *pixels, Scratch *scratch) {
     const Form *form = row_of(photos->forms, n);
     Bytes file = *(const Bytes *)row_of(photos->files, n), index = {0};
-    if (form->kind == INDEXED_JPEG && form->index_at >= 0 && form->index_at <= file.size) {
+    if (form->index_at < 0 || form->index_at > file.size) return REFUSED;
+    if (form->index_at) {
         index = (Bytes){file.data + form->index_at, file.size - form->index_at};
         file.size = form->index_at;
-    } else if (form->kind != PLAIN_JPEG) {
-        return REFUSED;
     }
     Jpeg jpeg;
     Orientation turn = orientation_of(form->orientation);

@@ -39,6 +39,9 @@ EXPORT Status run_item(Kernel *kernel, const void *job, int64_t item, uint8_t *m
     int64_t skipped = min(-(intptr_t)memory & (CACHE_LINE - 1), size);
     Status status = kernel(job, item, (Scratch){memory + skipped, size - skipped, 0});
     ASAN_UNPOISON_MEMORY_REGION(memory, size);
+#ifdef __x86_64__
+    __builtin_ia32_sfence();  // Other threads must see what was written past the cache before they hear of it.
+#endif
     return status > 0 ? status + CACHE_LINE : status;
 }
 

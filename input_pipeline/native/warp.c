@@ -174,7 +174,7 @@ static Status warp_once(Image image, const Runs *runs, const Warp *warp, Filter 
 static Status run_chain(Image image, const Runs *runs, Chain chain, Scratch scratch) {
     bool is_scaled = chain.scaling.row_bytes > 0;
     Scaler scaler = {0};
-    if (chain.count < 1 || (is_scaled && !start_scaler(&scaler, chain.scaling, image.pixel_bytes))) {
+    if (chain.count < 1 || (is_scaled && !start_scaler(&scaler, chain.scaling, image.pixel_bytes, chain.batch))) {
         return REFUSED;
     }
     for (int64_t number = 0; number < chain.count; number++) {
@@ -182,9 +182,9 @@ static Status run_chain(Image image, const Runs *runs, Chain chain, Scratch scra
         if (!is_valid_warp(warp, chain.filters[number], image.height, image.width)) return REFUSED;
         Filter filter = (Filter)chain.filters[number];
         bool is_last = number == chain.count - 1, scales_now = is_last && is_scaled;
-        Image out = {chain.out, warp->down.length, warp->across.length, image.pixel_bytes};
-        if (is_last && size_of(out) * (is_scaled ? 4 : 1) != chain.out_bytes) return REFUSED;
-        scaler.numbers = chain.out;
+        Image out = {row_of(chain.batch, chain.row), warp->down.length, warp->across.length, image.pixel_bytes};
+        if (is_last && size_of(out) * (is_scaled ? 4 : 1) != chain.batch.row_bytes) return REFUSED;
+        scaler.numbers = out.data;
         scaler.size = size_of(out);
         if (filter == EXACT) return scales_now && !runs ? resize_exactly(image, warp, &scaler, scratch) : REFUSED;
         if (is_scaled || !is_last) out.data = take(&scratch, size_of(out));
@@ -220,8 +220,8 @@ static bool find_chain(const Chains *chains, int64_t n, Chain *chain) {
                      .count = count,
                      .fill = chains->fill.data,
                      .scaling = chains->scaling,
-                     .out = row_of(chains->out, n),
-                     .out_bytes = chains->out.row_bytes};
+                     .batch = chains->out,
+                     .row = n};
     return true;
 }
 
@@ -251,7 +251,7 @@ EXPORT Status warp_arrays(const void *arguments, int64_t item, Scratch scratch) 
 
 typedef struct {
     Array maps;   // Where each label map's `Bytes` lie.
-    Array sizes;  // Each one's height and width, as int32.
+    Array forms;  // Each one's `Form`.
     Chains chains;
 } WarpRunsJob;
 
@@ -261,11 +261,11 @@ EXPORT Status warp_runs(const void *arguments, int64_t n, Scratch scratch) {
     const WarpRunsJob *job = arguments;
     int64_t count = job->chains.out.count;
     Chain chain;
-    if (!has_shape(job->maps, count, sizeof(Bytes)) || !has_shape(job->sizes, count, 8)) return REFUSED;
+    if (!has_shape(job->maps, count, sizeof(Bytes)) || !has_shape(job->forms, count, sizeof(Form))) return REFUSED;
     if (!find_chain(&job->chains, n, &chain) || bytes_of(job->chains.fill).size != 4) return REFUSED;
-    const int32_t *size = row_of(job->sizes, n);
+    const Form *form = row_of(job->forms, n);
     Bytes map = *(const Bytes *)row_of(job->maps, n);
-    Image shape = {NULL, size[0], size[1], sizeof(int32_t)};
+    Image shape = {NULL, form->height, form->width, sizeof(int32_t)};
     int64_t runs_at = 4 * (shape.height + 1);
     if (shape.height < 1 || map.size < runs_at) return REFUSED;
     Runs runs = {map.data, map.data + runs_at, (map.size - runs_at) / 4};

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline.images.photo import PHOTO, Encoding
+from input_pipeline.images.photo import PHOTO, Encoding, LocatedPhotos, Photo
 from input_pipeline.io.resources import aligned_empty, ranges
 from input_pipeline.native.binding import Job
 from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, Field, Picked, field_of
@@ -79,8 +79,8 @@ class Column(abc.ABC):
     def read(self, ids: np.ndarray) -> np.ndarray:
         """Returns a new array with one row for each id."""
 
-    def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
-        """Returns the rows as `read` does, or a `Picked` that avoids the copy if they lie in one array."""
+    def pick(self, ids: np.ndarray) -> np.ndarray | Picked | LocatedPhotos:
+        """Returns the rows as `read` does, or where they lie if that saves making them."""
         return self.read(ids)
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
@@ -138,11 +138,7 @@ def photo_columns(name: str) -> tuple[str, str, str]:
 
 
 class PhotoColumn(Column):
-    """Reads encoded images or label maps as rows of the dtype `PHOTO`. `field` is what they decode to.
-
-    A photo's form is four integers: its height, width and EXIF orientation, and then the offset of its index
-    if it is an indexed JPEG, or else its `Encoding`.
-    """
+    """Reads encoded images or label maps as rows of the dtype `PHOTO`. `field` is what they decode to."""
 
     def __init__(self, data: Column, forms: Column, paths: Column) -> None:
         self._data, self._forms, self._paths = data, forms, paths
@@ -160,13 +156,15 @@ class PhotoColumn(Column):
         photos["kind"], photos["index_at"] = np.minimum(last, Encoding.INDEXED_JPEG), np.maximum(last, 0)
         return photos
 
+    def pick(self, ids: np.ndarray) -> np.ndarray | LocatedPhotos:
+        if not isinstance(self._data, _BlobColumn):
+            return self.read(ids)
+        # Most batches need no photo in Python. One that does reads them together, which is much cheaper.
+        read_all = functools.cache(lambda: self.read(ids))
+        return LocatedPhotos(self._data.locate(ids), self._forms.read(ids), lambda row: Photo(*read_all()[row].item()))
+
     def fetch_ahead(self, ids: np.ndarray) -> object:
         return [column.fetch_ahead(ids) for column in (self._forms, self._paths, self._data)]
-
-    @staticmethod
-    def forms_of(photos: np.ndarray) -> np.ndarray:
-        last = np.where(photos["kind"] == Encoding.INDEXED_JPEG, photos["index_at"], photos["kind"])
-        return np.column_stack([photos["height"], photos["width"], photos["orientation"], last])
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray:
         return self._forms.read(ids)[:, :2]
@@ -283,6 +281,7 @@ class _BlobColumn(Column):
         self._layout, self._section, self._ends = layout, section, ends
         self._read_ahead = _ReadAhead(files)
         self._views = [memoryview(data.data) for data in files]
+        self._files = np.array([(data.ctypes.data, len(data)) for data in files])  # Each address and size.
         # Version 1 does not record the lengths of its files, but the last end offset reveals a wrong one.
         if isinstance(ends, MappedColumn) and ends.array[-1] != section.lengths[0]:
             name = layout.files[section.files[0]]["file"]
@@ -296,6 +295,16 @@ class _BlobColumn(Column):
         files, starts, stops = (each.tolist() for each in self._spans(ids))
         blobs = map(operator.getitem, map(self._views.__getitem__, files), map(slice, starts, stops))
         return np.fromiter(blobs, object, len(ids))
+
+    def locate(self, ids: np.ndarray) -> np.ndarray:
+        """Returns each blob's address and size. One that a damaged offset puts outside its file is empty."""
+        self._read_ahead.request(ids, self._spans)
+        files, starts, stops = self._spans(ids)
+        found = self._files.take(files, axis=0)
+        is_inside = (starts >= 0) & (starts <= stops) & (stops <= found[:, 1])
+        found[:, 0] += starts * is_inside
+        found[:, 1] = (stops - starts) * is_inside
+        return found
 
     def _spans(self, ids: np.ndarray) -> Spans:
         shards, rows = self._layout.locate(ids)

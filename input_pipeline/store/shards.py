@@ -18,9 +18,9 @@ import numpy as np
 import xxhash
 
 from input_pipeline.hashing import digest_of
-from input_pipeline.images.photo import PHOTO, mean_bytes
+from input_pipeline.images.photo import PHOTO, forms_of, mean_bytes
 from input_pipeline.schema import DataError, Field, Kind, Range, Rows, fields_of
-from input_pipeline.store.columns import FORM, PATH, PhotoColumn, photo_columns
+from input_pipeline.store.columns import FORM, PATH, photo_columns
 from input_pipeline.store.format import BLOB_KINDS, CHECKSUM_DTYPE, END_DTYPE, is_blob, rows_per_range
 
 NO_STAMP = "saved"  # The stamp of an input that can change without anyone noticing.
@@ -185,7 +185,7 @@ def _split_photo_columns(rows: Rows) -> Rows:
     for name in sorted(rows, key=lambda name: name != "image" or rows[name].dtype != PHOTO):
         values = rows[name]
         if values.dtype == PHOTO:
-            parts = values["data"], PhotoColumn.forms_of(values), values["path"]
+            parts = values["data"], forms_of(values), values["path"]
             columns |= zip(photo_columns(name), parts, strict=True)
         else:
             columns[name] = values
