@@ -1,12 +1,12 @@
 """The benchmark's figures as Markdown tables and a chart."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.pages import write_block
-from benchmarks.workloads import AUGMENTING, OURS, PEERS, WORKLOADS
+from benchmarks.workloads import OURS, PEERS, WORKLOADS
 
 
 class Result(NamedTuple):
@@ -41,16 +41,39 @@ def table(name: str, results: Results) -> str:
     return "\n".join(lines) + "\n"
 
 
-def write_page(page: Path, results: Mapping[str, Results]) -> None:
-    """The augmenting workloads have a block of their own, so that either kind can be run alone."""
-    if augmenting := [table(name, each) for name, each in results.items() if name in AUGMENTING]:
-        write_block(page, "throughput, augmenting", "\n".join(augmenting))
-    if not (results := {name: each for name, each in results.items() if name not in AUGMENTING}):
-        return
-    chart = page.with_suffix(".png")
-    _draw(chart, {name: each for name, each in results.items() if len(set(each) & set(PEERS)) > 1} or results)
-    tables = "\n".join(table(name, each) for name, each in results.items())
-    write_block(page, "throughput", f"![Images a second for each loader]({chart.name})\n\n{tables}")
+def headline_table(runs: Mapping[str, Sequence[Results]]) -> str:
+    """Returns each ratio's median over the runs, with its range. Each ratio is taken within one run."""
+    lines = [
+        "| Work | Against the fastest peer | Against usual tf.data | Of the limit |",
+        "|---|--:|--:|--:|",
+    ]
+    for name, results in runs.items():
+        cells = [_ratio_cell(results, others) for others in (PEERS, ["tf.data"], ["limit"])]
+        lines.append(f"| {WORKLOADS[name].title} | {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _ratio_cell(runs: Sequence[Results], others: Sequence[str]) -> str:
+    ratios = []
+    for results in runs:
+        rates = {name: each.rate for name, each in results.items() if isinstance(each, Result)}
+        if OURS in rates and rates.keys() & set(others):
+            ratios.append(rates[OURS] / max(rates.get(name, 0) for name in others))
+    if not ratios:
+        return ""
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def write_page(page: Path, runs: Mapping[str, Sequence[Results]]) -> None:
+    """Writes each workload's first run in a block of its own. Several runs also give the headlines and a chart."""
+    for name, (first, *_) in runs.items():
+        write_block(page, f"throughput, {name}", table(name, first))
+    if any(len(results) > 1 for results in runs.values()):
+        chart = page.with_suffix(".png")
+        _draw(chart, {name: first for name, (first, *_) in runs.items()})
+        write_block(
+            page, "throughput", f"{headline_table(runs)}\n![Images a second for each loader]({chart.name})\n"
+        )
 
 
 def _draw(path: Path, results: Mapping[str, Results]) -> None:

@@ -20,6 +20,7 @@ from benchmarks.workloads import CONTENDERS, Job
 _WARM_UP_SECONDS = 2.0  # it lets tf.data tune itself
 _DRAIN_SECONDS = 0.3  # what was prefetched during another's turn is not counted
 _EXAMPLES_TO_DESCRIBE = 3072
+_DO_LESS = ("limit", "ours, raw=True")  # Their batches cannot be checked against the others'.
 
 
 class Output(NamedTuple):
@@ -41,7 +42,7 @@ class Output(NamedTuple):
 
 
 class Runner:
-    """`first_batch` is the seconds from starting Python. `output` is None for a limit."""
+    """`first_batch` is the seconds from starting Python. `output` is None for one that does less work."""
 
     def __init__(self, job: Job, contender: str, *, only_start: bool = False) -> None:
         context = multiprocessing.get_context("spawn")
@@ -89,7 +90,7 @@ def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None
         os._exit(1)  # its threads might keep it, and the whole run, waiting
     pipe.send(None)
     if not only_start:
-        output = None if contender == "limit" else _describe(batches, job.batch_size)
+        output = None if contender in _DO_LESS else _describe(batches, job.batch_size)
         epoch = len(job.source()) // job.batch_size if contender == "tf.data" else 0  # it fills its cache
         for batch in itertools.islice(batches, epoch):
             jax.block_until_ready(batch)

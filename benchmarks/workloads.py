@@ -12,6 +12,7 @@ CONTENDERS = {
     "ours, ten times the data": ("ours.tenfold", "jax"),
     "ours, one thread": ("ours.one_thread", "jax"),
     "ours, crop and flip only": ("ours.plain", "jax"),
+    "ours, raw=True": ("ours.raw", "jax"),
     "limit": ("limits.batches", "jax"),
     "tf.data": ("tf_usual.batches", "tensorflow"),
     "tf.data by hand": ("tf_by_hand.batches", "tensorflow"),
@@ -27,6 +28,7 @@ CONTENDERS = {
 }
 _PLAIN_PEERS = ("tf.data", "tf.data by hand", "Grain by element", "Grain by batch", "PyTorch", "FFCV", "SPDL")
 _AUGMENTING_PEERS = ("tf.data", "Grain by batch", "PyTorch", "SPDL")  # FFCV has none of these steps
+_ANTIALIASING_PEERS = ("tf.data", "Grain by batch", "PyTorch", "SPDL", "torchvision")  # FFCV cannot choose
 PEERS = (*_PLAIN_PEERS, "timm", "torchvision")
 
 
@@ -36,6 +38,8 @@ class Workload(NamedTuple):
     batch_size: int
     others: tuple[str, ...] = (*_PLAIN_PEERS, "limit")
     store_size: int | None = None
+    antialias: bool = False
+    is_raw: bool = False  # Every contender then gives uint8, as a host does for an accelerator.
 
 
 WORKLOADS = {
@@ -43,7 +47,7 @@ WORKLOADS = {
         "CIFAR-10 pad, crop, flip, normalize",
         "cifar10",
         256,
-        (*_PLAIN_PEERS, "limit", "ours, ten times the data"),
+        (*_PLAIN_PEERS, "limit", "ours, ten times the data", "ours, raw=True"),
     ),
     "mnist": Workload("MNIST, normalize", "mnist", 32),
     "lra": Workload("Gray CIFAR-10 tokens", "cifar10", 256),
@@ -51,7 +55,24 @@ WORKLOADS = {
     "photos": Workload(
         "Random resized crop, original JPEGs", None, 64, (*_PLAIN_PEERS, "limit", "ours, one thread")
     ),
-    "photos_256": Workload("Random resized crop, stored at 256", None, 64, store_size=256),
+    "photos_256": Workload(
+        "Random resized crop, stored at 256",
+        None,
+        64,
+        (*_PLAIN_PEERS, "limit", "ours, raw=True"),
+        store_size=256,
+    ),
+    "antialiased": Workload(
+        "The default, antialiased crop, original JPEGs", None, 64, _ANTIALIASING_PEERS, antialias=True
+    ),
+    "raw": Workload(
+        "The default crop with raw=True, original JPEGs",
+        None,
+        64,
+        _ANTIALIASING_PEERS,
+        antialias=True,
+        is_raw=True,
+    ),
     "color_mnist": Workload("ColorMNIST", "mnist", 256, ("tf.data",)),
     "denoise": Workload("MNIST with fixed noise", "mnist", 256, ("tf.data", "limit")),
     "diffusion": Workload("MNIST with a noise schedule", "mnist", 256, ("tf.data", "limit")),
@@ -61,9 +82,9 @@ AUGMENTING = {
         "Crop, flip and timm's RandAugment",
         None,
         64,
-        (*_AUGMENTING_PEERS, "timm", "ours, crop and flip only"),
+        (*_AUGMENTING_PEERS, "timm", "ours, crop and flip only", "ours, raw=True"),
     ),
-    "views": Workload("SimCLR's two views", None, 64, (*_AUGMENTING_PEERS, "torchvision")),
+    "views": Workload("SimCLR's two views", None, 64, (*_AUGMENTING_PEERS, "torchvision", "ours, raw=True")),
     "label_map": Workload(
         "Scale, crop and flip with a label map", None, 64, (*_AUGMENTING_PEERS, "torchvision")
     ),

@@ -16,9 +16,11 @@ import numpy as np
 import simplejpeg
 
 from benchmarks.contenders import opencv_augment
-from benchmarks.workloads import Job
+from benchmarks.workloads import WORKLOADS, Job
 from input_pipeline.images.photo import unstacked
 from input_pipeline.transforms.color import to_gray
+
+Resize = Callable[[np.ndarray], np.ndarray]
 
 
 def arrays(job: Job) -> tuple[np.ndarray, np.ndarray]:
@@ -52,7 +54,9 @@ def generator(name: str) -> Any:
     return None if name in ("mnist", "lra") else np.random.default_rng()
 
 
-def one_image(name: str, image: Any, rng: np.random.Generator) -> np.ndarray:
+def one_image(
+    name: str, image: Any, rng: np.random.Generator, antialiased: Resize | None = None
+) -> np.ndarray:
     if name in ("mnist", "lra"):
         return image
     if name in ("augment", "bit"):
@@ -63,7 +67,11 @@ def one_image(name: str, image: Any, rng: np.random.Generator) -> np.ndarray:
     photo = simplejpeg.decode_jpeg(image, strict=False)
     if name == "views":
         return np.stack([opencv_augment.simclr_colours(_cropped(photo, rng), rng) for _ in range(2)])
-    image = _cropped(photo, rng)
+    image = _cropped(
+        photo,
+        rng,
+        (antialiased or _area_resize) if name in WORKLOADS and WORKLOADS[name].antialias else _resize,
+    )
     return opencv_augment.rand_augment(image, rng) if name == "rand_augment" else image
 
 
@@ -71,8 +79,18 @@ def _flipped(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return cv2.flip(image, 1) if rng.random() < 0.5 else image
 
 
-def _cropped(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return _flipped(cv2.resize(_random_box(photo, rng), (224, 224)), rng)
+def _resize(box: np.ndarray) -> np.ndarray:
+    return cv2.resize(box, (224, 224))
+
+
+def _area_resize(box: np.ndarray) -> np.ndarray:
+    """OpenCV antialiases only with its area filter, which is for shrinking."""
+    shrinks = min(box.shape[:2]) > 224
+    return cv2.resize(box, (224, 224), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+
+
+def _cropped(photo: np.ndarray, rng: np.random.Generator, resize: Resize = _resize) -> np.ndarray:
+    return _flipped(resize(_random_box(photo, rng)), rng)
 
 
 def _random_box(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -86,18 +104,25 @@ def _random_box(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def whole_batch(
-    name: str, images: np.ndarray, labels: np.ndarray, ids: np.ndarray, rng: np.random.Generator
+    name: str,
+    images: np.ndarray,
+    labels: np.ndarray,
+    ids: np.ndarray,
+    rng: np.random.Generator,
+    antialiased: Resize | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     if name == "label_map":
         return opencv_augment.with_label_maps(images[ids], labels[ids], rng)
-    return _images(name, images, ids, rng), labels[ids]
+    return _images(name, images, ids, rng, antialiased), labels[ids]
 
 
-def _images(name: str, images: np.ndarray, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _images(
+    name: str, images: np.ndarray, ids: np.ndarray, rng: np.random.Generator, antialiased: Resize | None
+) -> np.ndarray:
     if name in ("mnist", "lra"):
         return images[ids]
     if name != "augment":
-        return np.stack([one_image(name, images[each], rng) for each in ids])
+        return np.stack([one_image(name, images[each], rng, antialiased) for each in ids])
     windows = np.lib.stride_tricks.sliding_window_view(images.reshape(len(images), 40, -1), (32, 96), (1, 2))
     top, left = rng.integers(9, size=(2, len(ids)))
     batch = windows[ids, top, 3 * left].reshape(-1, 32, 32, 3)
@@ -107,6 +132,8 @@ def _images(name: str, images: np.ndarray, ids: np.ndarray, rng: np.random.Gener
 
 
 def finisher(job: Job) -> Callable[[tuple[Any, Any]], Any]:
+    if job.workload.is_raw:
+        return lambda pair: jax.device_put({"image": pair[0], "label": pair[1].astype(np.int32)})
     rng = np.random.default_rng(0)
 
     @jax.jit

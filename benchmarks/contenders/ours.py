@@ -1,6 +1,6 @@
 """This library, through its public interface with its defaults.
 
-The peers' resizes do not antialias, so ours are given `antialias=False` to do the same work.
+Where the peers' resizes do not antialias, ours are given `antialias=False` to do the same work.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def _loader(job: Job, source: ip.Source) -> ip.Loader:
             ip.random_crop(224, pad_if_needed=True),
         )
         return ip.Loader(source, size, transform=ip.chain(*steps, ip.normalize()))
-    resizing: dict[str, Any] = {"batch_size": size, "antialias": False}
+    resizing: dict[str, Any] = {"batch_size": size, "antialias": job.workload.antialias}
     return {
         "rand_augment": lambda: ip.recipes.classification(data, **resizing, policy=ip.rand_augment()),
         "views": lambda: ip.recipes.contrastive(data, **resizing),
@@ -35,7 +35,12 @@ def _loader(job: Job, source: ip.Source) -> ip.Loader:
 
 
 def recipe(job: Job) -> Iterator[Any]:
-    return iter(_loader(job, job.source()))
+    return raw(job) if job.workload.is_raw else iter(_loader(job, job.source()))
+
+
+def raw(job: Job) -> Iterator[Any]:
+    """Does only the host's part, and leaves the rest of the chain to an accelerator."""
+    return (batch for batch, _ in _loader(job, job.source()).iterate(raw=True))
 
 
 def plain(job: Job) -> Iterator[Any]:

@@ -22,6 +22,8 @@ _SIGNAL = np.sqrt(ip.recipes.noise_schedule("cosine")).astype(np.float32)
 def batches(job: Job) -> Iterator[Any]:
     before_cache, after_cache = {
         "rand_augment": (None, lambda example: tf_augment.rand_augment(crop_photo(example))),
+        "antialiased": (None, lambda example: scaled(crop_photo(example, antialias=True))),
+        "raw": (None, lambda example: _as_bytes(crop_photo(example, antialias=True))),
         "views": (None, tf_augment.views),
         "label_map": (None, tf_augment.with_label_map),
         "augment": (None, _augment),
@@ -69,6 +71,10 @@ def _examples(job: Job) -> Any:
 
 def scaled(example: Example) -> Example:
     return {**example, "image": tf.cast(example["image"], np.float32) / 127.5 - 1}
+
+
+def _as_bytes(example: Example) -> Example:
+    return {**example, "image": tf.cast(example["image"] + 0.5, np.uint8)}
 
 
 def _augment(example: Example) -> Example:
@@ -120,8 +126,9 @@ def mixup(batch: Example) -> Example:
     return {name: kept * rows + (1 - kept) * tf.reverse(rows, [0]) for name, rows in batch.items()}
 
 
-def crop_photo(example: Example) -> Example:
+def crop_photo(example: Example, *, antialias: bool = False) -> Example:
     """Decodes only the crop."""
     corner, size = tf_augment.random_box(tf.io.extract_jpeg_shape(example["image"]))
     image = tf.io.decode_and_crop_jpeg(example["image"], tf.concat([corner[:2], size[:2]], 0), channels=3)
-    return {**example, "image": tf.image.random_flip_left_right(tf.image.resize(image, (224, 224)))}
+    image = tf.image.resize(image, (224, 224), antialias=antialias)
+    return {**example, "image": tf.image.random_flip_left_right(image)}

@@ -11,13 +11,20 @@ from benchmarks.workloads import Job
 from input_pipeline.io.resources import usable_cores
 
 
+def _antialiased(box: np.ndarray) -> np.ndarray:
+    """Uses PyTorch's vectorized resize for uint8, which is faster than OpenCV's area filter."""
+    image = torch.from_numpy(np.ascontiguousarray(box))[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(image, (224, 224), mode="bilinear", antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
+
+
 class _Batches(torch.utils.data.Dataset):
     def __init__(self, job: Job) -> None:
         self.name, (self.images, self.labels) = job.name, numpy_work.arrays(job)
 
     def __getitem__(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rng = numpy_work.generator(self.name)
-        return numpy_work.whole_batch(self.name, self.images, self.labels, ids, rng)
+        return numpy_work.whole_batch(self.name, self.images, self.labels, ids, rng, _antialiased)
 
 
 def batches(job: Job) -> Iterator[Any]:

@@ -20,6 +20,8 @@ def _transform(name: str) -> Any:
     if name == "label_map":
         fill = {tv_tensors.Mask: 255, "others": 0}
         return v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(224, pad_if_needed=True, fill=fill)])
+    if name in ("antialiased", "raw"):
+        return v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
     if name == "rand_augment":
         from timm.data import auto_augment, transforms
 

@@ -202,7 +202,11 @@ class Read(Operation):
             found["label"] = self._numbering(found["label"])
         for name, field in self._fields.items():
             values = found[name]
-            if isinstance(values, Picked | LocatedPhotos) or values.dtype == PHOTO or not is_numeric(field.dtype):
+            if (
+                isinstance(values, Picked | LocatedPhotos)
+                or values.dtype == PHOTO
+                or not is_numeric(field.dtype)
+            ):
                 continue
             if field.is_encoded:
                 found[name] = stacked(

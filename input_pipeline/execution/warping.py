@@ -155,7 +155,9 @@ class WarpImages(Operation):
         after = dict(rows)
         photos = {each.name: located(rows[each.name]) for each in self._spatial if self._is_encoded}
         if _table_name(1) not in after:
-            after |= self._photo_tables(photos["image"], keys) if photos else self.precompute(rows["id"], keys)
+            after |= (
+                self._photo_tables(photos["image"], keys) if photos else self.precompute(rows["id"], keys)
+            )
         tables = {multiple: after.pop(_table_name(multiple)) for multiple in self._multiples}
         for name, kind, multiple in self._spatial:
             values, axes = after.pop(name), np.ascontiguousarray(tables[multiple])

@@ -20,7 +20,9 @@ def build_index(data: bytes, height: int, width: int) -> bytes:
     most_marks = (height // _LEAST_ROWS_BETWEEN_MARKS + 1) * (width // _LEAST_COLUMNS_BETWEEN_MARKS + 2)
     index = np.empty(_MAX_BYTES_BEFORE_MARKS + _BYTES_PER_MARK * most_marks, np.uint8)
     size = np.zeros(1, np.int64)
-    is_indexed = Job("index_jpeg", np.frombuffer(data, np.uint8), index, size).attempt(scratch_bytes=len(data))
+    is_indexed = Job("index_jpeg", np.frombuffer(data, np.uint8), index, size).attempt(
+        scratch_bytes=len(data)
+    )
     return index[: size[0]].tobytes() if is_indexed else b""
 
 

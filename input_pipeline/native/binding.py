@@ -151,7 +151,12 @@ def find_bytes(objects: np.ndarray) -> np.ndarray:
     objects, found = np.ascontiguousarray(objects, object), np.zeros((len(objects), 2), np.int64)
     python = ctypes.pythonapi
     _find_bytes()(
-        python.PyObject_GetBuffer, python.PyBuffer_Release, None, objects.ctypes.data, found.ctypes.data, len(found)
+        python.PyObject_GetBuffer,
+        python.PyBuffer_Release,
+        None,
+        objects.ctypes.data,
+        found.ctypes.data,
+        len(found),
     )
     return found
 
@@ -206,7 +211,9 @@ class Job:
             raise self.refusal()
 
     def refusal(self) -> ValueError:
-        return ValueError(f"The kernel {self.name} refused its arguments, which is a fault in input_pipeline.")
+        return ValueError(
+            f"The kernel {self.name} refused its arguments, which is a fault in input_pipeline."
+        )
 
 
 class Workers:

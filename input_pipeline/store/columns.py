@@ -161,7 +161,9 @@ class PhotoColumn(Column):
             return self.read(ids)
         # Most batches need no photo in Python. One that does reads them together, which is much cheaper.
         read_all = functools.cache(lambda: self.read(ids))
-        return LocatedPhotos(self._data.locate(ids), self._forms.read(ids), lambda row: Photo(*read_all()[row].item()))
+        return LocatedPhotos(
+            self._data.locate(ids), self._forms.read(ids), lambda row: Photo(*read_all()[row].item())
+        )
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
         return [column.fetch_ahead(ids) for column in (self._forms, self._paths, self._data)]
