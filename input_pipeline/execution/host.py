@@ -14,7 +14,7 @@ from input_pipeline.execution.device import on_host_cpu
 from input_pipeline.images.decode import decode
 from input_pipeline.images.photo import PHOTO, LocatedPhotos, Photo, stacked
 from input_pipeline.io.resources import Buffers
-from input_pipeline.native.binding import Job, Workers
+from input_pipeline.native.binding import Job, Workers, has_contiguous_rows
 from input_pipeline.schema import (
     ANY_LABEL_MAP,
     ANY_PHOTO,
@@ -235,13 +235,15 @@ class EditImages(Operation):
         rows, shape = dict(rows), rows["image"].shape
         edits = np.concatenate([link.step.edits(shape, link.rng(keys)) for link in self._links], axis=1)
         for field in self._spatial:
-            values = rows[field.name] = np.require(rows[field.name], requirements=("C", "W"))
+            values = rows[field.name]
+            if not (values.flags.writeable and has_contiguous_rows(values)):
+                values = rows[field.name] = values.copy()
             table = edits if field.name == "image" else moves_for(field, values.dtype, edits)
             kernel = "edit_image" if field.kind.is_interpolated else "edit_label_map"
             fill = fill_bytes(self._fields[field.name]._replace(shape=values.shape[1:]))
             workers.run(Job(kernel, values, *values.shape[1:3], fill, table), len(values))
-        # After `grayscale`, the kernel has left the gray in every channel.
-        rows["image"] = np.ascontiguousarray(rows["image"][..., : self._fields["image"].shape[2]])
+        if self._fields["image"].shape[2] < shape[3]:  # `grayscale` has left the gray in every channel.
+            rows["image"] = rows["image"][..., :1].copy()
         return rows
 
 
@@ -485,10 +487,20 @@ class MakeViews(_Nested):
                     }
                 results.append(run_all(operations, view, keys, workers))
             images = [view.pop("image") for view in results]
-            out = self._buffers[name].take((len(keys), len(images), *images[0].shape[1:]), images[0].dtype)
-            after[name] = np.stack(images, axis=1, out=out)
+            shape, dtype = (len(keys), len(images), *images[0].shape[1:]), images[0].dtype
+            stack = rows.get(stack_name(name))
+            if stack is None or (stack.shape, stack.dtype) != (shape, dtype):
+                stack = self._buffers[name].take(shape, dtype)
+            for number, image in enumerate(images):
+                stack[:, number] = image  # NumPy skips this for a view that is still where it was decoded.
+            after[name] = stack
             after |= stack_views(name, results, self._shared, np.stack)
         return after
+
+
+def stack_name(views: str) -> str:
+    """Returns the name under which rows carry the array that photos were decoded into for some views."""
+    return f"<stack of {views}>"
 
 
 def view_input(rows: Rows, scope: str, spatial: Collection[str], shared: Collection[str]) -> Rows:

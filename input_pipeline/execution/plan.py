@@ -59,6 +59,7 @@ from input_pipeline.transforms.state import MOST_WHEN_SCALED, ChainError, ChainS
 from input_pipeline.transforms.views import Views, without_spatial_fields
 
 _ID = Field((), np.dtype(np.int32))
+_NO_VIEW = "", ""  # This is the name and the scope of the batch's own images.
 _MOST_CHANNELS = 4  # The kernels that edit and rotate take no more.
 # Where photos' sizes cannot be had without reading them all, these two stand for them.
 _UNLIKE_SIZES = np.array([[1 << 14, 1 << 13], [1 << 13, 1 << 14]])
@@ -287,11 +288,14 @@ def _plan_photos(plan: Plan, links: Sequence[Link], source: Source) -> Plan:
         return _plan_functions(plan, links)
     geometric = _geometry_for_kernels(links)
     rest = links[len(geometric) :]
-    chains = {"": geometric}
+    chains = {_NO_VIEW: geometric}
     if rest and isinstance(rest[0].step, Views):
         views = rest[0].step
-        scopes = itertools.chain(*(views.chains(name, rest[0].identity).items() for name in views.names))
-        of_views = {scope: [*geometric, *leading_geometry(own)] for scope, own in scopes}
+        of_views = {
+            (name, scope): [*geometric, *leading_geometry(own)]
+            for name in views.names
+            for scope, own in views.chains(name, rest[0].identity).items()
+        }
         if not any(map(_has_exact_resize, of_views.values())):
             chains = of_views
 
@@ -304,7 +308,7 @@ def _plan_photos(plan: Plan, links: Sequence[Link], source: Source) -> Plan:
         operation, state = _decoding(plan, chains, heights[ids], widths[ids], photo_sizes)
     except TooSmallError as error:
         raise ValueError(f"{source.paths(ids[error.row])}: {error}") from None
-    if "" in chains:
+    if _NO_VIEW in chains:
         return plan.then(operation, geometric, plan.fields | operation.made, state)
     decoded = plan.then(operation, geometric, plan.fields, state)
     made = _plan_views(decoded, rest, must_run=_has_function(rest), decoded=operation.made)
@@ -313,9 +317,12 @@ def _plan_photos(plan: Plan, links: Sequence[Link], source: Source) -> Plan:
 
 
 def _decoding(
-    plan: Plan, chains: Mapping[str, Sequence[Link]], heights: Any, widths: Any, photo_sizes: Any = None
+    plan: Plan, chains: Mapping[tuple[str, str], Sequence[Link]], heights: Any, widths: Any, photo_sizes: Any = None
 ) -> tuple[WarpImages, ChainState]:
-    """Builds the operation that decodes photos of these sizes through each chain of geometric links."""
+    """Builds the operation that decodes photos of these sizes through each chain of geometric links.
+
+    A chain's key is the name of its views, and its own scope.
+    """
     sizes = {"image": tuple(_UNLIKE_SIZES[0])}
     if sum(field.is_encoded for field in plan.fields.values()) > 1:  # One example shows their multiples.
         sizes = {
@@ -330,7 +337,7 @@ def _decoding(
     specs, state = specs_of(plan.fields | sized, plan.batch_size), plan.state.fork()
     for link in itertools.chain(*chains.values()):
         link.step.check_input(specs, state)
-    targets = [Target.plan(prefix, links, heights, widths) for prefix, links in chains.items()]
+    targets = [Target.plan(scope, links, heights, widths)._replace(stack=name) for (name, scope), links in chains.items()]
     return WarpImages(targets, state.spatial_fields(specs), plan.fields, photo_sizes), state
 
 
@@ -505,7 +512,7 @@ def _plan_functions(plan: Plan, links: Sequence[Link]) -> Plan:
             k: ANY_PHOTO if v.is_interpolated else ANY_LABEL_MAP for k, v in fields.items() if v.is_spatial
         }
         called = plan.then(host.CallFunctions(functions, fields | photos), functions, fields | photos, state)
-        warp, state = _decoding(called, {"": geometric}, *_UNLIKE_SIZES.T)
+        warp, state = _decoding(called, {_NO_VIEW: geometric}, *_UNLIKE_SIZES.T)
         in_turns = host.InTurns([called.operations[-1], warp], _turns_of_photos)
         return plan.then(in_turns, [*functions, *geometric], fields | warp.made, state)
     return _noting_scaled_pixels(plan.then(host.CallFunctions(functions, fields), functions, fields, state))

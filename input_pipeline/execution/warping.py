@@ -1,6 +1,7 @@
 """The host's operations that make pixels: decoding, warping and normalizing."""
 
 import copy
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from input_pipeline.execution.host import Fields, Operation, bytes_in, fill_bytes
+from input_pipeline.execution.host import Fields, Operation, bytes_in, fill_bytes, stack_name
 from input_pipeline.images.decode import bytes_to_decode, decode
 from input_pipeline.images.photo import LocatedPhotos, located
 from input_pipeline.io.resources import Buffers, room_to_decode
@@ -48,11 +49,13 @@ class Target(NamedTuple):
         prefix: Comes before the name of each field that is made.
         links: The geometric steps.
         geometry: What those do with any draws. It gives the output's size and the filters.
+        stack: The name of the views that it is one of, if any. Their images are made in one array.
     """
 
     prefix: str
     links: Sequence[Link]
     geometry: Geometry
+    stack: str = ""
 
     @classmethod
     def plan(cls, prefix: str, links: Sequence[Link], heights: Any, widths: Any) -> "Target":
@@ -161,10 +164,8 @@ class WarpImages(Operation):
         tables = {multiple: after.pop(_table_name(multiple)) for multiple in self._multiples}
         for name, kind, multiple in self._spatial:
             values, axes = after.pop(name), np.ascontiguousarray(tables[multiple])
-            made = {
-                target.prefix + name: self._empty(target.prefix + name, len(keys)) for target in self._targets
-            }
-            outs = list(made.values())
+            made = self._outputs(name, len(keys))
+            outs = [made[target.prefix + name] for target in self._targets]
             if photos:
                 _check_sizes(name, photos[name], photos["image"], multiple)
                 warp = self._warp_photos if kind.is_interpolated else self._warp_label_maps
@@ -184,9 +185,18 @@ class WarpImages(Operation):
             "slower. docs/loading.md lists the kinds, such as PNGs and progressive JPEGs."
         )
 
-    def _empty(self, name: str, count: int) -> np.ndarray:
-        shape, dtype = self.made[name]
-        return self._buffers[name].take((count, *shape), dtype)
+    def _outputs(self, name: str, count: int) -> Rows:
+        """Returns uninitialized arrays for what the targets make of a field."""
+        made = {}
+        for stack, targets in itertools.groupby(self._targets, lambda target: target.stack):
+            names = [target.prefix + name for target in targets]
+            shape, dtype = self.made[names[0]]
+            if stack and name == "image":
+                made[stack_name(stack)] = self._buffers[names[0]].take((count, len(names), *shape), dtype)
+                made |= zip(names, made[stack_name(stack)].swapaxes(0, 1), strict=True)
+            else:
+                made |= {each: self._buffers[each].take((count, *shape), dtype) for each in names}
+        return made
 
     def _photo_tables(self, photos: LocatedPhotos, keys: np.ndarray) -> Rows:
         heights, widths = photos.forms[:, :2].astype(np.int64).T

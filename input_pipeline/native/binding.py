@@ -139,11 +139,19 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def words_of(array: np.ndarray) -> tuple[int, int, int]:
+def words_of(array: np.ndarray) -> tuple[int, int, int, int]:
     """Returns an array as the C struct `Array`. The caller must hold the array until the kernel returns."""
-    if not array.flags.c_contiguous:
-        raise TypeError("A kernel takes only C-contiguous arrays.")
-    return array.ctypes.data, len(array), array.nbytes // max(len(array), 1)
+    if not has_contiguous_rows(array):
+        raise TypeError("A kernel takes only arrays whose rows are C-contiguous.")
+    row_bytes = array.nbytes // max(len(array), 1)
+    return array.ctypes.data, len(array), row_bytes, max(array.strides[0], row_bytes)
+
+
+def has_contiguous_rows(array: np.ndarray) -> bool:
+    """Returns whether an array is C-contiguous, or is a batch of images with gaps only between them."""
+    if array.flags.c_contiguous:
+        return True
+    return array.ndim == 4 and array[0].flags.c_contiguous and array.strides[0] > array[0].nbytes
 
 
 def find_bytes(objects: np.ndarray) -> np.ndarray:

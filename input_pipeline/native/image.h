@@ -81,6 +81,7 @@ typedef struct {
     const uint8_t *bytes;
     void *numbers;  // These are float32, unless `gives_integers` makes them int32.
     bool gives_integers;
+    bool is_cold;  // Whether the bytes should be prefetched.
     bool streams;  // Whether floats are written past the cache.
     int64_t size, done;  // How many values there are, and how many have been scaled.
 } Scaler;

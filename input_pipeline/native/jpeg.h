@@ -91,7 +91,7 @@ Status find_marks(const Jpeg *jpeg, Bytes index, int64_t rows, Marks *marks, Scr
 int64_t unescape(Bytes data, uint8_t *stream, int64_t *clean);
 
 // A run is some consecutive MCUs between two marks. Several are decoded at once, each in a lane of its own.
-enum { LANES = 4, MAX_BLOCKS_PER_RUN = 48 };
+enum { LANES = 3, MAX_BLOCKS_PER_RUN = 48 };
 
 typedef struct HuffmanDecoder HuffmanDecoder;
 

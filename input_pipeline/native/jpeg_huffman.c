@@ -9,6 +9,8 @@
 
 enum {
     LOOKUP_BITS = 11,
+    STEPS_PER_LOAD = 3,
+    MAX_SHORT_LENGTH = 57 / STEPS_PER_LOAD,  // A longer step is left out of the lookup table.
     RUN_LENGTH = MAX_BLOCKS_PER_RUN * BLOCK_LENGTH,
     // A coefficient takes at most 31 bits, so no lane can read past this, whatever its data.
     STREAM_BYTES = 4 * RUN_LENGTH + CACHE_LINE,
@@ -19,7 +21,7 @@ enum {
 // What to do for one coefficient.
 typedef struct {
     uint8_t length;  // The bits of the code and the value together. It is 0 if the lookup table is too short.
-    uint8_t zeros;   // The coefficients to pass over. At the end of a block it is 63, and the value is 0.
+    uint8_t advance;  // This counts it and the zeros before it. At the end of a block it is 64, for a value of 0.
     uint16_t bias;   // Adding this to those bits removes the code, and gives the value its sign.
 } Step;
 
@@ -31,15 +33,16 @@ typedef struct {
     bool is_ac;
 } LongCodes;
 
-// What a coefficient's number in a run says about it.
+// What follows once so many coefficients of a run are done.
 typedef struct {
-    uint16_t table;  // Where its lookup table starts in `steps`.
-    uint16_t place;  // Where it goes in a lane's `coefficients`.
+    uint16_t place;      // Where the last of them goes in a lane's `coefficients`.
+    uint16_t table;      // Where the next one's lookup table starts in `steps`.
+    uint32_t block_end;  // How many will be done at the end of the next one's block.
 } Slot;
 
 // A run ends at the same number in every lane, so a shorter one starts later.
 typedef struct {
-    uint64_t bit, number;  // The next bit of its stream, and the number of its next coefficient.
+    uint64_t bit, number;  // The next bit of its stream, and how many coefficients are done.
     uint64_t first_number, stop_bit;
     const Mark *start, *stop;
     bool has_invalid_code;
@@ -85,7 +88,7 @@ static Step step_for(int code, int code_length, int symbol, bool is_ac, bool is_
     int size = symbol & 15, zeros = is_ac ? symbol >> 4 : 0;
     if (is_ac && !size && zeros != 15) zeros = BLOCK_LENGTH - 1;
     uint32_t bias = -((uint32_t)code << size) - (is_positive ? 0 : (1u << size) - 1);
-    return (Step){(uint8_t)(code_length + size), (uint8_t)zeros, (uint16_t)bias};
+    return (Step){(uint8_t)(code_length + size), (uint8_t)(zeros + 1), (uint16_t)bias};
 }
 
 static void fill_steps(Step *steps, int64_t count, Step step) {
@@ -105,7 +108,8 @@ static bool build_table(HuffmanTable table, Step *steps, LongCodes *codes) {
             if (!codes->is_ac && codes->symbols[symbol] > 15) return false;
             for (int is_positive = 0; length < LOOKUP_BITS && is_positive < 2; is_positive++) {
                 int entries = 1 << (LOOKUP_BITS - 1 - length);
-                fill_steps(steps + filled, entries, step_for(code, length, codes->symbols[symbol], codes->is_ac, is_positive));
+                Step step = step_for(code, length, codes->symbols[symbol], codes->is_ac, is_positive);
+                fill_steps(steps + filled, entries, step.length <= MAX_SHORT_LENGTH ? step : (Step){0});
                 filled += entries;
             }
         }
@@ -175,7 +179,7 @@ int64_t skip_mcu(const HuffmanDecoder *decoder, const uint8_t *stream, int64_t b
         last_dc[channel] += value_of(step, bits);
         if (!block || decoder->blocks[block - 1].channel != channel) first_dc[channel] = last_dc[channel];
         const Step *steps = decoder->steps + (ac_table << LOOKUP_BITS);
-        for (int64_t number = 1; number < BLOCK_LENGTH; number += 1 + step.zeros) {
+        for (int64_t number = 1; number < BLOCK_LENGTH; number += step.advance) {
             // The next code is looked up in the bits already loaded, so that it need not wait for the next load.
             bit += step.length;
             step = steps[bits << step.length >> (64 - LOOKUP_BITS)];
@@ -194,9 +198,11 @@ void start_lanes(HuffmanDecoder *decoder, int64_t mcus) {
     decoder->end = mcus * blocks_per_mcu * BLOCK_LENGTH;
     for (uint64_t first = 0, block = 0; first < decoder->end; first += BLOCK_LENGTH, block++) {
         const int *tables = decoder->blocks[block % blocks_per_mcu].tables;
-        uint16_t ac_table = (uint16_t)(tables[1] << LOOKUP_BITS);
-        for (int n = 0; n < BLOCK_LENGTH; n++) decoder->slots[first + n] = (Slot){ac_table, (uint16_t)(first + places[n])};
-        decoder->slots[first].table = (uint16_t)(tables[0] << LOOKUP_BITS);
+        for (int n = 0; n < BLOCK_LENGTH; n++) {
+            decoder->slots[first + n].table = (uint16_t)(tables[n > 0] << LOOKUP_BITS);
+            decoder->slots[first + n].block_end = (uint32_t)first + BLOCK_LENGTH;
+            decoder->slots[first + n + 1].place = (uint16_t)(first + places[n]);
+        }
     }
     decoder->slots[decoder->end].table = END_TABLE << LOOKUP_BITS;
     fill_steps(decoder->steps + (END_TABLE << LOOKUP_BITS), 1 << LOOKUP_BITS, (Step){0});
@@ -220,67 +226,71 @@ bool start_run(HuffmanDecoder *decoder, int lane, const Mark *start, const Mark 
     return size > 0;
 }
 
-// Moves past a coefficient, and returns where it goes. As in libjpeg, one that lies beyond its block goes in the
-// last place.
-INLINE uint64_t take_step(const HuffmanDecoder *decoder, const Step *step, uint64_t *bit, uint64_t *number) {
-    uint64_t target = LANE_MIN(*number + step->zeros, *number | (BLOCK_LENGTH - 1));
-    *number = target + 1;
-    *bit += step->length;
-    return decoder->slots[target].place;
+// Stores a coefficient, and counts it. As in libjpeg, one that lies beyond its block goes in the last place.
+INLINE void store_coefficient(HuffmanDecoder *decoder, int lane, uint64_t advance, int16_t value, uint64_t *number) {
+    *number = LANE_MIN(*number + advance, (uint64_t)decoder->slots[*number].block_end);
+    decoder->coefficients[lane][decoder->slots[*number].place] = value;
 }
 
-// Takes two steps on one load of bits. Returns false at a long code, or at the end of the run.
-INLINE bool take_two_steps(HuffmanDecoder *decoder, int lane, uint64_t *bit, uint64_t *number) {
-    uint64_t bits = bits_at(decoder->streams[lane], *bit);
-#pragma unroll
-    for (int repeat = 0; repeat < 2; repeat++) {
-        uint64_t entry = decoder->slots[*number].table + (bits >> (64 - LOOKUP_BITS));
-        __asm__("" : "+r"(entry));  // This keeps the compiler from spreading the sum over more instructions.
-        const Step *step = &decoder->steps[entry];
-        uint64_t length = step->length;
-        if (__builtin_expect(!length, 0)) return false;
-        int16_t value = (int16_t)((bits >> (-length & 63)) + step->bias);
-        decoder->coefficients[lane][take_step(decoder, step, bit, number)] = value;
-        bits <<= length;
-    }
+// Takes one step, and shifts it out of `bits`. Returns false at a long code, or at the end of the run.
+INLINE bool take_short_step(HuffmanDecoder *decoder, int lane, uint64_t *bits, uint64_t *number) {
+    uint64_t entry = decoder->slots[*number].table + (*bits >> (64 - LOOKUP_BITS));
+    uint64_t length = decoder->steps[entry].length;
+    __asm__("" : "+r"(entry), "+r"(length));  // Without this, the compiler spends more instructions on them.
+    if (__builtin_expect(!length, 0)) return false;
+    int16_t value = (int16_t)((*bits >> (-length & 63)) + decoder->steps[entry].bias);
+    *bits <<= length;
+    store_coefficient(decoder, lane, decoder->steps[entry].advance, value, number);
     return true;
 }
 
-// Takes the step at which `take_two_steps` stopped. Returns false if the run has ended.
+// Takes turns among `count` lanes, until one cannot take a short step. Returns that lane.
+INLINE int take_turns(HuffmanDecoder *decoder, int first, int count) {
+    // A word's lowest bit is set when it is loaded. Where that has moved to says how many bits have been used.
+    uint64_t words[LANES], numbers[LANES];
+    Lane *lanes = decoder->lanes + first;
+    int stopped = 0;
+#pragma unroll
+    for (int n = 0; n < count; n++) {
+        words[n] = 1;
+        numbers[n] = lanes[n].number;
+    }
+    while (true) {
+#pragma unroll
+        for (int n = 0; n < count; n++) {
+            lanes[n].bit += __builtin_ctzll(words[n]);
+            words[n] = bits_at(decoder->streams[first + n], lanes[n].bit) | 1;
+        }
+#pragma unroll
+        for (int turn = 0; turn < STEPS_PER_LOAD * count; turn++) {
+            stopped = turn % count;
+            if (!take_short_step(decoder, first + stopped, &words[stopped], &numbers[stopped])) goto save;
+        }
+    }
+save:
+#pragma unroll
+    for (int n = 0; n < count; n++) {
+        lanes[n].bit += __builtin_ctzll(words[n]);
+        lanes[n].number = numbers[n];
+    }
+    return first + stopped;
+}
+
+// This is a function of its own, so that the lanes' state fits in registers.
+__attribute__((noinline)) static int take_short_steps(HuffmanDecoder *decoder) {
+    return take_turns(decoder, 0, LANES);
+}
+
+// Takes the step at which a lane has stopped. Returns false if its run has ended.
 static bool take_long_step(HuffmanDecoder *decoder, int lane) {
     Lane *state = &decoder->lanes[lane];
     if (state->number == decoder->end) return false;
     uint64_t bits = bits_at(decoder->streams[lane], state->bit);
     const LongCodes *codes = &decoder->long_codes[decoder->slots[state->number].table >> LOOKUP_BITS];
     Step step = long_step(codes, bits, &state->has_invalid_code);
-    decoder->coefficients[lane][take_step(decoder, &step, &state->bit, &state->number)] = value_of(step, bits);
+    store_coefficient(decoder, lane, step.advance, value_of(step, bits), &state->number);
+    state->bit += step.length;
     return true;
-}
-
-// Returns the first lane that `take_two_steps` stops in. This is a function of its own so that the lanes' state
-// fits in registers.
-__attribute__((noinline)) static int take_short_steps(HuffmanDecoder *decoder) {
-    uint64_t bits[LANES], numbers[LANES];
-    int stopped;
-#pragma unroll
-    for (int lane = 0; lane < LANES; lane++) {
-        bits[lane] = decoder->lanes[lane].bit;
-        numbers[lane] = decoder->lanes[lane].number;
-    }
-    while (true) {
-#pragma unroll
-        for (int lane = 0; lane < LANES; lane++) {
-            stopped = lane;
-            if (!take_two_steps(decoder, lane, &bits[lane], &numbers[lane])) goto save;
-        }
-    }
-save:
-#pragma unroll
-    for (int lane = 0; lane < LANES; lane++) {
-        decoder->lanes[lane].bit = bits[lane];
-        decoder->lanes[lane].number = numbers[lane];
-    }
-    return stopped;
 }
 
 int decode_until_one_ends(HuffmanDecoder *decoder) {
@@ -292,13 +302,8 @@ int decode_until_one_ends(HuffmanDecoder *decoder) {
 
 int16_t *finish_run(HuffmanDecoder *decoder, int lane) {
     Lane *state = &decoder->lanes[lane];
-    do {
-        uint64_t bit = state->bit, number = state->number;
-        while (take_two_steps(decoder, lane, &bit, &number)) {
-        }
-        state->bit = bit;
-        state->number = number;
-    } while (take_long_step(decoder, lane));
+    while (take_long_step(decoder, take_turns(decoder, lane, 1))) {
+    }
 
     int16_t *first = decoder->coefficients[lane] + state->first_number, *end = decoder->coefficients[lane] + decoder->end;
     int64_t mcu_length = decoder->jpeg->blocks_per_mcu * BLOCK_LENGTH;

@@ -44,15 +44,17 @@ enum { DONE = 0, REFUSED = -1 };
         if (status_ != DONE) return status_; \
     } while (false)
 
-// A C-contiguous NumPy array, seen as `count` rows along its first axis.
+// A NumPy array, seen as `count` rows along its first axis. Each row is contiguous. Only batches of images may
+// have gaps between their rows.
 typedef struct {
     void *data;
     int64_t count;
     int64_t row_bytes;
+    int64_t stride;  // The bytes from one row to the next, which are at least `row_bytes`.
 } Array;
 
 static inline void *row_of(Array array, int64_t row) {
-    return (uint8_t *)array.data + row * array.row_bytes;
+    return (uint8_t *)array.data + row * array.stride;
 }
 
 static inline bool has_shape(Array array, int64_t count, int64_t row_bytes) {

@@ -6,14 +6,14 @@
 enum {
     LEAST_BYTES_TO_STREAM = 4 << 20,  // A larger batch would not stay in the cache until it is used.
     IMAGES_AHEAD = 8,
-    MOST_BYTES_PREFETCHED = 4096,  // Within a larger image, the processor's own prefetching is soon enough.
+    BYTES_AHEAD = 4096,
 };
 
 bool start_scaler(Scaler *scaler, Array scaling, int64_t pixel_bytes, Array batch) {
     int64_t period = scaling.row_bytes / (int64_t)sizeof(float);
     if (scaling.count != 2 || period < 1 || period % pixel_bytes || period % (CACHE_LINE / 4)) return false;
     *scaler = (Scaler){.centres = row_of(scaling, 0), .scales = row_of(scaling, 1), .period = period};
-    bool is_aligned = (uintptr_t)batch.data % sizeof(f32x8) == 0 && batch.row_bytes % sizeof(f32x8) == 0;
+    bool is_aligned = (uintptr_t)batch.data % sizeof(f32x8) == 0 && batch.stride % sizeof(f32x8) == 0;
     scaler->streams = is_aligned && bytes_of(batch).size >= LEAST_BYTES_TO_STREAM;
     return true;
 }
@@ -53,6 +53,7 @@ void scale_ready(Scaler *scaler, int64_t ready) {
     while (scaler->done < scaler->size) {
         int64_t count = min(scaler->period, scaler->size - scaler->done);
         if (scaler->done + count > ready) return;
+        if (scaler->is_cold) prefetch(scaler->bytes + min(scaler->done + BYTES_AHEAD, scaler->size - count), count);
         if (scaler->gives_integers) {
             scale_period(scaler, count, AS_INTEGERS);
         } else if (scaler->streams) {
@@ -75,7 +76,7 @@ void prefetch_following(Array images, Array picks, int64_t n) {
         __builtin_prefetch(picked(images, picks, n + ahead));
         __builtin_prefetch(picked(images, picks, n + ahead) + images.row_bytes - 1);
     }
-    prefetch(picked(images, picks, n + 2), min(images.row_bytes, MOST_BYTES_PREFETCHED));
+    prefetch(picked(images, picks, n + 2), min(images.row_bytes, BYTES_AHEAD));
 }
 
 typedef struct {
@@ -101,6 +102,7 @@ EXPORT Status normalize(const void *arguments, int64_t item, Scratch) {
         scaler.numbers = row_of(job->out, n);
         scaler.gives_integers = job->gives_integers;
         scaler.size = size;
+        scaler.is_cold = size > BYTES_AHEAD;
         scale_ready(&scaler, size);
     }
     return DONE;
