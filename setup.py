@@ -22,9 +22,8 @@ class BuildWithKernels(build_py):
         if not self.editable_mode:  # setuptools would also pack what an earlier build left there.
             shutil.rmtree(self.build_lib, ignore_errors=True)
         super().run()
-        build = runpy.run_path(
-            str(NATIVE / "build.py")
-        )  # Importing it would need the package's dependencies.
+        # Importing it would need the package's dependencies.
+        build = runpy.run_path(str(NATIVE / "build.py"))
         folder = NATIVE if self.editable_mode else self.build_lib / NATIVE
         build["compile_libraries"](folder, build["Target"].here())
 

@@ -39,9 +39,9 @@ class _AtDefaultBatch(Job):
     batch_size = 256
 
 
-def _under_lock(batches: Iterator[Any], job: Job) -> tuple[float, float]:
+def under_lock(batches: Iterator[Any], batch_size: int, scratch: Path) -> tuple[float, float]:
     """The share of the process's CPU time, and the seconds for a photo."""
-    samples = job.scratch / "samples"
+    samples = scratch / "samples"
     spy = [
         str(Path(sys.executable).with_name("py-spy")),
         "record",
@@ -53,7 +53,7 @@ def _under_lock(batches: Iterator[Any], job: Job) -> tuple[float, float]:
     spy += [f"--pid={os.getpid()}", f"--rate={_SAMPLES_A_SECOND}", f"--duration={_SECONDS_SAMPLED}"]
     with subprocess.Popen(spy, stdout=subprocess.DEVNULL) as spying:
         start, cpu_start = time.perf_counter(), time.process_time()
-        rate = batches_a_second(batches, _SECONDS_SAMPLED) * job.batch_size
+        rate = batches_a_second(batches, _SECONDS_SAMPLED) * batch_size
         cores = (time.process_time() - cpu_start) / (time.perf_counter() - start)
         while spying.poll() is None:  # it began a little later
             next(batches)
@@ -95,7 +95,11 @@ def _row(job: Job, contender: str, repeats: int) -> str:
     batches = started(job, contender)
     batches_a_second(batches, 3 * _SECONDS_TO_SETTLE)
     turns = [
-        (*_under_lock(batches, job), beside(_spinning_process), beside(_spinning_thread))
+        (
+            *under_lock(batches, job.batch_size, job.scratch),
+            beside(_spinning_process),
+            beside(_spinning_thread),
+        )
         for _ in range(repeats)
     ]
     share, seconds, by_process, by_thread = map(statistics.median, zip(*turns, strict=True))

@@ -18,8 +18,9 @@ import jax
 import numpy as np
 
 import input_pipeline as ip
+from input_pipeline.execution.warping import located
 from input_pipeline.images.check import check_photo, indexed
-from input_pipeline.images.photo import Encoding, Photo, located, stacked
+from input_pipeline.images.photo import Encoding, Photo, stacked
 
 PARTS = ("the JPEG", "the index", "both", "the JPEG, before it is indexed")
 

@@ -65,7 +65,7 @@ def _ratio_cell(runs: Sequence[Results], others: Sequence[str]) -> str:
 
 
 def write_page(page: Path, runs: Mapping[str, Sequence[Results]]) -> None:
-    """Writes each workload's first run in a block of its own. Several runs also give the headlines and a chart."""
+    """Writes each workload's first run in its own block. Several runs also give headlines and a chart."""
     for name, (first, *_) in runs.items():
         write_block(page, f"throughput, {name}", table(name, first))
     if any(len(results) > 1 for results in runs.values()):

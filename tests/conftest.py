@@ -11,7 +11,6 @@ import pytest
 from hypothesis import settings
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from input_pipeline.native.binding import find_libjpeg
 from tests import buckets, compiling
 
 # For the workers, which start after this is read. Compiling makes many small allocations.
@@ -102,12 +101,11 @@ def shallow_resnet(monkeypatch):
 
 
 @pytest.fixture
-def without_libjpeg(monkeypatch):
-    """Every photo is then decoded through Python."""
-    monkeypatch.setattr("PIL.features.check_feature", lambda feature: False)
-    find_libjpeg.cache_clear()
-    yield
-    find_libjpeg.cache_clear()
+def without_our_decoder(monkeypatch):
+    """Every photo is then decoded by a library."""
+    from tests.photos import hide_bytes_from_kernels  # Importing it starts JAX, which must be set up first.
+
+    hide_bytes_from_kernels(monkeypatch)
 
 
 @pytest.fixture

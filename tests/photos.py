@@ -1,10 +1,13 @@
 """Small photos, in memory and in folders."""
 
 import io
+import itertools
+import struct
 
 import numpy as np
 from PIL import Image
 
+from input_pipeline.execution import warping
 from tests.helpers import write_files
 
 
@@ -54,3 +57,36 @@ def write_masks(folder, count=6, splits=("train", "test"), sizes=((40, 56), (48,
             files = {f"images/{split}/{n}.jpg": encoded(image, subsampling=0)}
             write_files(folder, files | {f"masks/{split}/{n}.png": with_palette(labels)})
     return folder
+
+
+def with_sampling(height, width, factors, seed=0):
+    """A colour JPEG of noise, whose channels have these (across, down) blocks in an MCU.
+
+    No encoder offers them all, so this encodes gray blocks and gives them a colour JPEG's header.
+    """
+    across, down = np.max(factors, axis=0)
+    count = -(-height // (8 * down)) * -(-width // (8 * across)) * sum(x * y for x, y in factors)
+    noise = np.random.RandomState(seed).randint(-70, 70, (count, 64))
+    gray = encoded(
+        (noise - noise.mean(axis=1, keepdims=True) + 128).astype(np.uint8).reshape(-1, 8), quality=80
+    )
+    frame_at, scan_at = gray.index(b"\xff\xc0\0\x0b"), gray.index(b"\xff\xda\0\x08")
+    frame = b"\xff\xc0" + struct.pack(">HBHHB", 17, 8, height, width, 3)
+    frame += b"".join(bytes([n + 1, 16 * x + y, 0]) for n, (x, y) in enumerate(factors))
+    scan = b"\xff\xda\0\x0c\3\1\0\2\0\3\0\0\x3f\0"
+    return gray[:frame_at] + frame + gray[frame_at + 13 : scan_at] + scan + gray[scan_at + 10 :]
+
+
+def samplings():
+    """Every choice of three channels' sampling factors that libjpeg can decode."""
+    for factors in itertools.product(itertools.product(range(1, 5), repeat=2), repeat=3):
+        if sum(x * y for x, y in factors) <= 10 and not (np.max(factors, axis=0) % factors).any():
+            yield factors
+
+
+def hide_bytes_from_kernels(monkeypatch):
+    """The kernel then refuses every photo, and a library decodes it."""
+    located = warping.located
+    monkeypatch.setattr(
+        warping, "located", lambda rows: (found := located(rows))._replace(files=0 * found.files)
+    )

@@ -32,12 +32,15 @@ def test_tensorflow_is_an_extra_that_only_the_test_command_installs(tmp_path, mo
 def test_an_install_adds_only_our_two_packages_and_trains_beside_another_projects_folders(tmp_path):
     copy, site, work = tmp_path / "checkout", tmp_path / "site", tmp_path / "work"
     shutil.copytree(
-        ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+        ROOT,
+        copy,
+        ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "kernels-*"),
     )
     write_files(copy, {"build/lib/configs/__init__.py": b"# left by the build of an earlier release"})
     build = ["-c", "from setuptools import build_meta; build_meta.build_wheel('dist')"]
     subprocess.run([sys.executable, *build], cwd=copy, check=True, capture_output=True)
-    shutil.unpack_archive(next(copy.glob("dist/*.whl")), site, "zip")
+    shutil.unpack_archive(next(copy.glob("dist/*-py3-none-*.whl")), site, "zip")
+    assert not list(copy.glob("dist/*-any.whl"))
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
         "input_pipeline",
         "train",

@@ -317,7 +317,11 @@ def _plan_photos(plan: Plan, links: Sequence[Link], source: Source) -> Plan:
 
 
 def _decoding(
-    plan: Plan, chains: Mapping[tuple[str, str], Sequence[Link]], heights: Any, widths: Any, photo_sizes: Any = None
+    plan: Plan,
+    chains: Mapping[tuple[str, str], Sequence[Link]],
+    heights: Any,
+    widths: Any,
+    photo_sizes: Any = None,
 ) -> tuple[WarpImages, ChainState]:
     """Builds the operation that decodes photos of these sizes through each chain of geometric links.
 
@@ -337,7 +341,10 @@ def _decoding(
     specs, state = specs_of(plan.fields | sized, plan.batch_size), plan.state.fork()
     for link in itertools.chain(*chains.values()):
         link.step.check_input(specs, state)
-    targets = [Target.plan(scope, links, heights, widths)._replace(stack=name) for (name, scope), links in chains.items()]
+    targets = [
+        Target.plan(scope, links, heights, widths)._replace(stack=name)
+        for (name, scope), links in chains.items()
+    ]
     return WarpImages(targets, state.spatial_fields(specs), plan.fields, photo_sizes), state
 
 

@@ -17,7 +17,7 @@ from input_pipeline.execution.host import Watch
 from input_pipeline.execution.plan import ChainPlan
 from input_pipeline.io import resources
 from input_pipeline.io.buckets import UnreachableError
-from input_pipeline.native.binding import Workers
+from input_pipeline.native.binding import Workers, library
 from input_pipeline.orders.order import Sampler
 from input_pipeline.transforms.functions import is_in_function
 
@@ -49,6 +49,7 @@ class Runner:
         *,
         raw: bool,
     ) -> None:
+        library()  # If the kernels have not been compiled, this says so at once.
         self._plan, self._num_threads = plan, num_threads
         self._cores = num_threads or resources.usable_cores()
         self.host = plan.host_executor(may_finish=placement.is_one_cpu and not raw)

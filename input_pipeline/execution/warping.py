@@ -11,7 +11,7 @@ import numpy as np
 
 from input_pipeline.execution.host import Fields, Operation, bytes_in, fill_bytes, stack_name
 from input_pipeline.images.decode import bytes_to_decode, decode
-from input_pipeline.images.photo import LocatedPhotos, located
+from input_pipeline.images.photo import Encoding, LocatedPhotos, Photo, forms_of
 from input_pipeline.io.resources import Buffers, room_to_decode
 from input_pipeline.native.binding import (
     AXIS,
@@ -20,6 +20,7 @@ from input_pipeline.native.binding import (
     Filter,
     Job,
     Workers,
+    find_bytes,
     words_of,
 )
 from input_pipeline.schema import DataError, Field, Picked, Rows
@@ -78,8 +79,8 @@ class Target(NamedTuple):
 class WarpImages(Operation):
     """Takes the images and every other spatial field through their warps, and decodes photos on the way.
 
-    A kernel decodes the JPEGs that it can, and only the part of them that is needed. A library decodes the other
-    photos, which then take the same warp. Each photo is decoded once for all the targets.
+    A kernel decodes the JPEGs that it can, and only the part of them that is needed. A library decodes the
+    other photos, which then take the same warp. Each photo is decoded once for all the targets.
 
     Args:
         targets: What to make of each image. Arrays take only one.
@@ -181,8 +182,8 @@ class WarpImages(Operation):
         if not self._num_in_python:
             return "Photos are decoded without the GIL."
         return (
-            f"{self._num_in_python:,} of {self._num_photos:,} photos were decoded whole by a library, which is "
-            "slower. docs/loading.md lists the kinds, such as PNGs and progressive JPEGs."
+            f"{self._num_in_python:,} of {self._num_photos:,} photos were decoded whole by a library, which "
+            "is slower. docs/loading.md lists the kinds, such as PNGs and progressive JPEGs."
         )
 
     def _outputs(self, name: str, count: int) -> Rows:
@@ -266,21 +267,23 @@ class WarpImages(Operation):
         views = np.array(
             [(own.start, own.stop, *words_of(out)) for own, out in zip(self._slices, outs, strict=True)]
         )
-        plans = np.zeros((len(axes), _PLAN_LENGTH), np.int64)
         warps = axes, self._filters[name], views, self._scaling_of(name)
-        job = Job("warp_jpeg", photos.files, photos.forms, *warps, self._may_reduce, plans)
+        job = Job("warp_jpeg", photos.files, photos.forms, *warps, self._may_reduce)
+        has_jpegs = photos.forms[:, -1].max() >= Encoding.JPEG
+        refused = workers.attempt(job, len(axes)) if has_jpegs else range(len(axes))
+        self._num_photos += len(axes)
+        self._num_in_python += len(refused)
+        if not refused:
+            return
+        plans = np.empty((len(axes), _PLAN_LENGTH), np.int64)
+        job.extended("plan_photos", plans).run()
 
         def decode_and_warp(row: int) -> None:
             photo, (top, left, bottom, right, shrink) = photos.read(row), plans[row].tolist()
-            if not shrink:
-                raise job.refusal()
             with room_to_decode(bytes_to_decode(photo, shrink=shrink)):
                 pixels = np.ascontiguousarray(decode(photo, (top, left, bottom, right), shrink=shrink))
                 job.extended("warp_decoded", pixels).run(row)
 
-        refused = workers.attempt(job, len(axes))
-        self._num_photos += len(axes)
-        self._num_in_python += len(refused)
         workers.run_python(decode_and_warp, refused)
 
     def _scaling_of(self, name: str) -> np.ndarray:
@@ -370,6 +373,14 @@ def _check_sizes(name: str, photos: LocatedPhotos, images: LocatedPhotos, multip
 
 def _path_of(photos: LocatedPhotos, row: int) -> str:
     return os.fsdecode(bytes(photos.read(row).path))
+
+
+def located(photos: np.ndarray | LocatedPhotos) -> LocatedPhotos:
+    """Returns photos as the kernels take them. Those that are pixels already get no bytes."""
+    if isinstance(photos, LocatedPhotos):
+        return photos
+    files = find_bytes(np.where(photos["kind"] == Encoding.PIXELS, np.array(None), photos["data"]))
+    return LocatedPhotos(files, forms_of(photos), lambda row: Photo(*photos[row].item()))
 
 
 def _picked(values: Any) -> Picked:

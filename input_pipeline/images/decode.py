@@ -1,7 +1,8 @@
 """Decodes image files.
 
-`decode` turns a `Photo` into upright RGB pixels. It uses libjpeg-turbo where it can, and otherwise Pillow,
-whose images all become pixels in `viewed_pixels`. Batches come here only for what native/ cannot decode.
+`decode` turns a `Photo` into upright RGB pixels. It uses libjpeg-turbo and imagecodecs where it can, because
+they release the GIL for a whole file. Otherwise it uses Pillow, whose images all become pixels in
+`viewed_pixels`. Batches come here only for what native/ cannot decode.
 
 The rest of this file reads TIFF and NumPy files at their full bit depth and with all of their bands, and
 explains why a file cannot be read, or what it would lose as 8-bit RGB.
@@ -38,6 +39,8 @@ _MAX_PROFILE_BYTES = 64 << 20
 _BYTES_FOR_COEFFICIENTS = 6  # A progressive JPEG takes two for each channel of a pixel.
 _MIN_BRIGHTNESS = 64  # Out of 255. The brightest pixel of a file that uses all of its 16 bits reaches this.
 _PNG_BIT_DEPTH_OFFSET = 24
+_PLAIN_PNG_TYPES = (b"\x08\0", b"\x08\2", b"\x08\6")  # The bit depth, and then gray, RGB or RGBA.
+_WEBP_FLAGS_OFFSET, _WEBP_IS_ANIMATED = 20, 2
 _SUPPORTED_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _FLIPPED_VERTICALLY, _FLIPPED_HORIZONTALLY = (3, 4, 7, 8), (2, 3, 6, 7)  # EXIF orientations
 
@@ -90,7 +93,9 @@ def decode(photo: Photo, box: Box | None = None, *, shrink: int = 1) -> np.ndarr
     pixels = None
     if photo.kind == Encoding.PIXELS:
         pixels = _crop(photo.data, wanted, 1)
-    elif photo.kind != Encoding.OTHER:
+    elif photo.kind == Encoding.OTHER:
+        pixels = _decode_with_imagecodecs(photo, whole, wanted)
+    else:
         pixels = _decode_with_libjpeg(photo, whole, wanted, jpeg_scale(shrink))
     if pixels is None:
         pixels = _decode_with_pillow(photo, whole, wanted)
@@ -142,6 +147,44 @@ def _decode_with_libjpeg(photo: Photo, whole: Box, wanted: Box, factor: int) -> 
     except ValueError:
         return None
     return _crop(pixels, wanted, factor) if pixels.shape[:2] == (height, width) else None
+
+
+def _decode_with_imagecodecs(photo: Photo, whole: Box, wanted: Box) -> np.ndarray | None:
+    """Returns the same pixels as Pillow for a plain PNG or WebP, and None for any other file."""
+    if _is_plain_png(photo.data):
+        decoder = "spng_decode"
+    elif _is_still_webp(photo.data):
+        decoder = "webp_decode"
+    else:
+        return None
+    try:
+        pixels = getattr(require("imagecodecs"), decoder)(photo.data)
+    except MemoryError:
+        raise
+    except Exception:  # Pillow may still read it, or else will say what is wrong.
+        return None
+    if pixels.shape[:2] != whole[2:]:
+        return None
+    pixels = _crop(pixels, wanted, 1)
+    return pixels if pixels.shape[2:] == (3,) else viewed_pixels(Image.fromarray(pixels))
+
+
+def _is_plain_png(data: Any) -> bool:
+    """Returns whether a file is a PNG of 8-bit gray, RGB or RGBA, with no transparent colour or animation."""
+    start = bytes(data[: _PNG_BIT_DEPTH_OFFSET + 2])
+    if not (start.startswith(PNG) and start[_PNG_BIT_DEPTH_OFFSET:] in _PLAIN_PNG_TYPES):
+        return False
+    at = len(PNG) + 4  # A chunk has a length, a type, its data and a checksum.
+    while (chunk_type := bytes(data[at + 4 : at + 8])) not in (b"IDAT", b"tRNS", b"acTL", b""):
+        at += 12 + int.from_bytes(data[at : at + 4])
+    return chunk_type == b"IDAT"
+
+
+def _is_still_webp(data: Any) -> bool:
+    start = bytes(data[: _WEBP_FLAGS_OFFSET + 1])
+    if start[8:16] == b"WEBPVP8X":  # Only this extended form has flags.
+        return not start[-1] & _WEBP_IS_ANIMATED
+    return start[8:15] == b"WEBPVP8"
 
 
 def _crop(pixels: np.ndarray, box: Box, factor: int) -> np.ndarray:

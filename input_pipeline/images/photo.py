@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline.native.binding import find_bytes
-
 Box = tuple[int, int, int, int]  # top, left, bottom, right
 
 _MAX_UINT16 = 2**16 - 1
@@ -85,14 +83,6 @@ class LocatedPhotos(NamedTuple):
     files: np.ndarray
     forms: np.ndarray
     read: Callable[[int], Photo]
-
-
-def located(photos: np.ndarray | LocatedPhotos) -> LocatedPhotos:
-    """Locates an array of the dtype `PHOTO`. Photos that are pixels already get no bytes."""
-    if isinstance(photos, LocatedPhotos):
-        return photos
-    files = find_bytes(np.where(photos["kind"] == Encoding.PIXELS, np.array(None), photos["data"]))
-    return LocatedPhotos(files, forms_of(photos), lambda row: Photo(*photos[row].item()))
 
 
 def mean_bytes(rows: np.ndarray) -> float:

@@ -19,7 +19,8 @@ static void widen(Image image, Box box, Image wide) {
         int64_t x = 0;
         for (; channels == 3 && x + 10 <= width; x += 8) {
             u8x32 pixels = join(LOAD(u8x16, from + 3 * x), LOAD(u8x16, from + 3 * x + 12));
-            STORE(to + x, SHUFFLE_HALVES(pixels, 0, 1, 2, ZERO, 3, 4, 5, ZERO, 6, 7, 8, ZERO, 9, 10, 11, ZERO));
+            STORE(to + x,
+                  SHUFFLE_HALVES(pixels, 0, 1, 2, ZERO, 3, 4, 5, ZERO, 6, 7, 8, ZERO, 9, 10, 11, ZERO));
         }
         for (; x < width; x++) {
             to[x] = 0;
@@ -46,14 +47,16 @@ INLINE Positions positions_from(int64_t first, int64_t step) {
 
 INLINE Positions add(Positions a, Positions b) {
     i32x8 fraction = a.fraction + b.fraction;
-    return (Positions){a.whole + b.whole + (fraction >> POSITION_BITS), fraction & ((1 << POSITION_BITS) - 1)};
+    return (Positions){a.whole + b.whole + (fraction >> POSITION_BITS),
+                       fraction & ((1 << POSITION_BITS) - 1)};
 }
 
 INLINE Positions all_at(int64_t position) {
     return positions_from(position, 0);
 }
 
-// Returns the weights of `taps` pixels in a row, for places that lie `fraction` past the one before the middle.
+// Returns the weights of `taps` pixels in a row, for places that lie `fraction` past the one before the
+// middle.
 INLINE void find_weights(i32x8 fraction, int taps, f32x8 weights[4]) {
     f32x8 t = CONVERT(fraction, f32x8) * (1.0f / (1 << POSITION_BITS));
     if (taps == 2) {
@@ -99,15 +102,16 @@ INLINE void load_columns(const uint32_t *pixels, const uint32_t places[8], int t
 
 // Returns one channel of two neighbouring pixels, as a pair of 16-bit numbers in each lane.
 INLINE i16x16 channel_pairs(u32x8 left, u32x8 right, int channel) {
-    u16x16 both = channel < 2 ? SHUFFLE((u16x16)left, (u16x16)(right << 16), 0, 17, 2, 19, 4, 21, 6, 23, 8, 25, 10,
-                                        27, 12, 29, 14, 31)
-                              : SHUFFLE((u16x16)(left >> 16), (u16x16)right, 0, 17, 2, 19, 4, 21, 6, 23, 8, 25, 10,
-                                        27, 12, 29, 14, 31);
+    u16x16 both = channel < 2 ? SHUFFLE((u16x16)left, (u16x16)(right << 16), 0, 17, 2, 19, 4, 21, 6, 23, 8,
+                                        25, 10, 27, 12, 29, 14, 31)
+                              : SHUFFLE((u16x16)(left >> 16), (u16x16)right, 0, 17, 2, 19, 4, 21, 6, 23, 8,
+                                        25, 10, 27, 12, 29, 14, 31);
     return (i16x16)(channel % 2 ? both >> 8 : both & 0xFF);
 }
 
 // Interpolates eight pixels, each from a square of `taps` by `taps` whose corner is at one of the `places`.
-INLINE u32x8 interpolate(Image wide, const uint32_t places[8], i32x8 down, i32x8 across, int taps, int channels) {
+INLINE u32x8 interpolate(Image wide, const uint32_t places[8], i32x8 down, i32x8 across, int taps,
+                         int channels) {
     f32x8 down_weights[4], across_weights[4], sums[4];
     i16x16 pairs[2];
     find_weights(down, taps, down_weights);
@@ -126,8 +130,10 @@ INLINE u32x8 interpolate(Image wide, const uint32_t places[8], i32x8 down, i32x8
         }
     }
     i32x8 levels[4];
-    for (int channel = 0; channel < 4; channel++) levels[channel] = CONVERT(sums[channel], i32x8) >> WEIGHT_BITS;
-    return (u32x8)SHUFFLE_HALVES(narrow_to_bytes(levels), 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    for (int channel = 0; channel < 4; channel++)
+        levels[channel] = CONVERT(sums[channel], i32x8) >> WEIGHT_BITS;
+    return (u32x8)SHUFFLE_HALVES(narrow_to_bytes(levels), 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11,
+                                 15);
 }
 
 // Writes one row of the window to `line`, with four bytes for each pixel. One tap means the nearest pixel.
@@ -136,7 +142,8 @@ INLINE void move_row(Image wide, const Move *move, int64_t y, int taps, int chan
     int64_t left = move->window.left, count = move->window.right - left;
     uint32_t height = (uint32_t)(wide.height - 2 * BORDER), width = (uint32_t)(wide.width - 2 * BORDER);
     const MatrixRow *down = &move->down, *across = &move->across;
-    Positions row = positions_from(down->origin + down->per_row * y + down->per_column * left, down->per_column);
+    Positions row =
+        positions_from(down->origin + down->per_row * y + down->per_column * left, down->per_column);
     Positions column =
         positions_from(across->origin + across->per_row * y + across->per_column * left, across->per_column);
     Positions row_step = all_at(8 * down->per_column), column_step = all_at(8 * across->per_column);
@@ -164,11 +171,13 @@ static void move_large_pixels(Image image, const Move *move, Image out) {
     const MatrixRow *down = &move->down, *across = &move->across;
     for (int64_t y = move->window.top; y < move->window.bottom; y++) {
         for (int64_t x = move->window.left; x < move->window.right; x++) {
-            int64_t row = box.top + ((down->origin + down->per_row * y + down->per_column * x) >> POSITION_BITS);
+            int64_t row =
+                box.top + ((down->origin + down->per_row * y + down->per_column * x) >> POSITION_BITS);
             int64_t column =
                 box.left + ((across->origin + across->per_row * y + across->per_column * x) >> POSITION_BITS);
             bool is_inside = row >= box.top && row < box.bottom && column >= box.left && column < box.right;
-            memcpy(pixel_at(out, y, x), is_inside ? pixel_at(image, row, column) : move->fill, out.pixel_bytes);
+            memcpy(pixel_at(out, y, x), is_inside ? pixel_at(image, row, column) : move->fill,
+                   out.pixel_bytes);
         }
     }
 }
@@ -185,7 +194,8 @@ Status move_pixels(Image image, const Move *move, Image out, Scratch scratch) {
         move_large_pixels(copy, move, out);
         return DONE;
     }
-    Image wide = take_image(&scratch, box.bottom - box.top + 2 * BORDER, box.right - box.left + 2 * BORDER, 4);
+    Image wide =
+        take_image(&scratch, box.bottom - box.top + 2 * BORDER, box.right - box.left + 2 * BORDER, 4);
     uint32_t *line = TAKE(&scratch, uint32_t, count), fill = 0;
     if (wide.height * wide.width > UINT32_MAX) return REFUSED;
     TRY(check_scratch(scratch));
@@ -195,13 +205,16 @@ Status move_pixels(Image image, const Move *move, Image out, Scratch scratch) {
         if (move->filter == NEAREST) {
             move_row(wide, move, y, 1, 4, fill, line);
         } else if (channels == 4) {
-            move->filter == BILINEAR ? move_row(wide, move, y, 2, 4, fill, line) : move_row(wide, move, y, 4, 4, fill, line);
+            move->filter == BILINEAR ? move_row(wide, move, y, 2, 4, fill, line)
+                                     : move_row(wide, move, y, 4, 4, fill, line);
         } else {
-            move->filter == BILINEAR ? move_row(wide, move, y, 2, 3, fill, line) : move_row(wide, move, y, 4, 3, fill, line);
+            move->filter == BILINEAR ? move_row(wide, move, y, 2, 3, fill, line)
+                                     : move_row(wide, move, y, 4, 3, fill, line);
         }
         uint8_t *to = pixel_at(out, y, window.left);
         int64_t x = 0;
-        for (; channels == 3 && x + 10 <= count; x += 8) store_without_fourth_bytes(to + 3 * x, LOAD(u8x32, line + x));
+        for (; channels == 3 && x + 10 <= count; x += 8)
+            store_without_fourth_bytes(to + 3 * x, LOAD(u8x32, line + x));
         for (; x < count; x++) copy_pixel(to + channels * x, (const uint8_t *)(line + x), channels);
     }
     return DONE;

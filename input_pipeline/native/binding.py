@@ -193,7 +193,7 @@ class Job:
     def extended(self, kernel: str, *arguments: Argument) -> "Job":
         """Returns a job for another kernel, whose struct has this one's fields and then some more."""
         job = Job(kernel, *arguments)
-        job.fields, job._owners = self.fields + job.fields, (self, *arguments)  # noqa: SLF001
+        job.fields, job._owners = self.fields + job.fields, (self, *arguments)
         return job
 
     def attempt(self, item: int = 0, scratch_bytes: int = 0, *, within_budget: bool = False) -> bool:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = Path(__file__).parent
-COMPILER = (sys.executable, "-m", "ziglang", "cc")
 # Fusing a multiplication with an addition would make floats round differently on each processor.
 FLAGS = ("-std=gnu2x", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fomit-frame-pointer", "-Wno-psabi")
 WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wimplicit-int-conversion", "-Wshorten-64-to-32", "-Werror")
@@ -44,7 +43,7 @@ class Target(NamedTuple):
         return ("x86_64_v2", "x86_64_v3") if self.machine == "x86_64" else ("baseline",)
 
     def library_name(self, processor: str) -> str:
-        """Returns a name that changes with the sources, so that a library which is out of date is not found."""
+        """Returns a name that changes with the sources, so that an outdated library is not found."""
         suffix = next(suffix for system, suffix in _SUFFIXES.items() if self.system.startswith(system))
         return f"kernels-{_digest_of_sources()}-{self.machine}-{processor}{suffix}"
 
@@ -53,15 +52,21 @@ def sources() -> list[Path]:
     return sorted(FOLDER.glob("*.c"))
 
 
+def command_for(target: Target, processor: str) -> list[str]:
+    """Returns the compiler's command, without its files."""
+    return [sys.executable, "-m", "ziglang", "cc", "-target", "-".join(target), f"-mcpu={processor}", *FLAGS]
+
+
 def compile_libraries(folder: Path, target: Target, flags: Sequence[str] = ()) -> list[Path]:
     """Compiles the target's libraries into a folder, and deletes those of other versions of the sources."""
 
     def compile_for(processor: str) -> Path:
-        options = ["-target", "-".join(target), f"-mcpu={processor}", *FLAGS, *flags]
         name = target.library_name(processor)
         with tempfile.TemporaryDirectory(dir=folder) as staging:  # A Windows library comes with other files.
             output = ["-shared", "-fPIC", "-fvisibility=hidden", "-o", str(Path(staging, name))]
-            subprocess.run([*COMPILER, *options, *output, *map(str, sources())], check=True)
+            subprocess.run(
+                [*command_for(target, processor), *flags, *output, *map(str, sources())], check=True
+            )
             return Path(staging, name).replace(folder / name)
 
     with ThreadPoolExecutor() as pool:

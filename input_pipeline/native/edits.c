@@ -33,7 +33,8 @@ typedef struct {
 
 enum { BLUR_BITS = 24, MAX_BLUR_RADIUS = 127, PILLOW_NEAREST_BITS = 16 };
 
-static const float RED_SHARE = 0.299f, GREEN_SHARE = 0.587f, BLUE_SHARE = 0.114f;  // Each one's share of gray.
+static const float RED_SHARE = 0.299f, GREEN_SHARE = 0.587f,
+                   BLUE_SHARE = 0.114f;  // Each one's share of gray.
 
 // Converts an amount to an integer within these limits, rounding toward zero. NaN gives `low`.
 static int64_t whole(double amount, int64_t low, int64_t high) {
@@ -57,7 +58,8 @@ static void apply_tables(Image image, Table tables[MAX_EDITED_CHANNELS]) {
         value[2] = blue;
     }
     while (value < end) {
-        for (int64_t channel = 0; channel < image.pixel_bytes; channel++, value++) *value = tables[channel][*value];
+        for (int64_t channel = 0; channel < image.pixel_bytes; channel++, value++)
+            *value = tables[channel][*value];
     }
 }
 
@@ -78,8 +80,8 @@ static void fill_level_table(const int64_t counts[256], int64_t total, EditKind 
 
 // Stretches each channel's levels from black to white, or flattens its histogram.
 static void spread_levels(Image image, EditKind kind) {
-    // Adding to one count twice in a row stalls, so neighbouring pixels are counted apart. Twelve values are a
-    // whole number of pixels for any number of channels.
+    // Adding to one count twice in a row stalls, so neighbouring pixels are counted apart. Twelve values are
+    // a whole number of pixels for any number of channels.
     enum { HISTOGRAMS = 12 };
     uint32_t counts[HISTOGRAMS][256] = {0};
     int64_t size = size_of(image), channels = image.pixel_bytes, at = 0;
@@ -125,8 +127,9 @@ INLINE f32x8 gray_of(Colors colors) {
 
 // Changes 96 values. The results are rounded down and clipped.
 INLINE void recolor_vectors(uint8_t *values, Recolor *change, const float *amounts, bool needs_channels) {
-    Rgb bytes = needs_channels ? load_rgb(values)
-                               : (Rgb){LOAD(u8x32, values), LOAD(u8x32, values + 32), LOAD(u8x32, values + 64)};
+    Rgb bytes = needs_channels
+                    ? load_rgb(values)
+                    : (Rgb){LOAD(u8x32, values), LOAD(u8x32, values + 32), LOAD(u8x32, values + 64)};
     i32x8 reds[4], greens[4], blues[4];
     widen_to_ints(bytes.red, reds);
     widen_to_ints(bytes.green, greens);
@@ -177,7 +180,8 @@ INLINE Colors scale_saturation(Colors colors, const float *amounts) {
 // Gives every channel the gray of `tf.image.rgb_to_grayscale`, with the same roundings.
 INLINE Colors make_gray(Colors colors, const float *) {
     const float level = (float)(1.0 / 255);
-    f32x8 luma = colors.red * level * 0.2989f + colors.green * level * GREEN_SHARE + colors.blue * level * BLUE_SHARE;
+    f32x8 luma =
+        colors.red * level * 0.2989f + colors.green * level * GREEN_SHARE + colors.blue * level * BLUE_SHARE;
     return (Colors){luma * 255.5f, luma * 255.5f, luma * 255.5f};
 }
 
@@ -191,7 +195,8 @@ static double mean_gray(Image image, float brightness) {
         uint16_t part_sums[SUMS] = {0};
         uint8_t part_counts[SUMS] = {0}, last[SUMS] = {0};
         for (int64_t at = start; at < min(start + SUMS * ROUNDS, size); at += SUMS) {
-            const uint8_t *values = at + SUMS <= size ? image.data + at : memcpy(last, image.data + at, size - at);
+            const uint8_t *values =
+                at + SUMS <= size ? image.data + at : memcpy(last, image.data + at, size - at);
 #pragma clang loop vectorize_width(32)
             for (int x = 0; x < SUMS; x++) {
                 part_sums[x] += values[x] <= most_unclipped ? values[x] : 0;
@@ -213,8 +218,8 @@ static double mean_gray(Image image, float brightness) {
 }
 
 // The amounts that `jitter` works out. Brightness and contrast make one linear function, which is capped at
-// what the contrast makes of white. Hue is a rotation about the gray axis: each new channel is a weighted sum of
-// itself, the channel ahead of it and the one behind it, in the cycle of red, green and blue.
+// what the contrast makes of white. Hue is a rotation about the gray axis: each new channel is a weighted sum
+// of itself, the channel ahead of it and the one behind it, in the cycle of red, green and blue.
 enum { SLOPE, SHIFT, CAP, SATURATION, OWN_SHARE, AHEAD_SHARE, BEHIND_SHARE, JITTER_AMOUNTS };
 
 INLINE Colors change_light(Colors colors, const float *amounts) {
@@ -232,16 +237,18 @@ INLINE Colors jitter_colors(Colors colors, const float *amounts) {
     colors = change_light(colors, amounts);
     float saturation = amounts[SATURATION];
     f32x8 gray = (1 - saturation) * gray_of(colors);
-    f32x8 r = clipped(saturation * colors.red + gray, 255), g = clipped(saturation * colors.green + gray, 255);
+    f32x8 r = clipped(saturation * colors.red + gray, 255),
+          g = clipped(saturation * colors.green + gray, 255);
     f32x8 b = clipped(saturation * colors.blue + gray, 255);
     float own = amounts[OWN_SHARE], ahead = amounts[AHEAD_SHARE], behind = amounts[BEHIND_SHARE];
-    f32x8 red = (own * r + ahead * g) + (behind * b + 0.5f), green = (own * g + ahead * b) + (behind * r + 0.5f);
+    f32x8 red = (own * r + ahead * g) + (behind * b + 0.5f),
+          green = (own * g + ahead * b) + (behind * r + 0.5f);
     // The rotation keeps the channels' sum, which gives blue. Each channel has a half added, to round it.
     return (Colors){red, green, (r + g) + (b + 1.5f) - red - green};
 }
 
-// Changes brightness, contrast, saturation and hue in turn. It clips after each, but rounds only once. An image
-// that is not RGB gets only the first two.
+// Changes brightness, contrast, saturation and hue in turn. It clips after each, but rounds only once. An
+// image that is not RGB gets only the first two.
 static void jitter(Image image, const float *changes) {
     float brightness = 1 + changes[0], contrast = 1 + changes[1];
     // Adding this keeps the mean gray in place when the contrast is scaled.
@@ -275,8 +282,8 @@ static void fill_box(Image image, const float *amounts) {
     }
 }
 
-// Multiplies each pixel's distance from a smoothed copy by `factor`. The border stays as it is. Smoothing gives
-// a pixel the weight 5 / 13, and each of its eight neighbours 1 / 13.
+// Multiplies each pixel's distance from a smoothed copy by `factor`. The border stays as it is. Smoothing
+// gives a pixel the weight 5 / 13, and each of its eight neighbours 1 / 13.
 static Status sharpen(Image image, float factor, Scratch scratch) {
     int64_t size = row_bytes_of(image), channels = image.pixel_bytes, inner = size - 2 * channels;
     Image old = take_image(&scratch, image.height, image.width, channels);
@@ -297,7 +304,8 @@ static Status sharpen(Image image, float factor, Scratch scratch) {
             i32x8 levels[4];
 #pragma unroll
             for (int n = 0; n < 4; n++) {
-                i16x16 smooth = multiply_high(totals[n / 2] + 6, (i16x16)5042);  // This divides by 13 exactly.
+                i16x16 smooth =
+                    multiply_high(totals[n / 2] + 6, (i16x16)5042);  // This divides by 13 exactly.
                 i16x16 base = n % 2 ? zip_last_shorts(smooth, zero) : zip_first_shorts(smooth, zero);
                 i16x16 value = n % 2 ? zip_last_shorts(own[n / 2], zero) : zip_first_shorts(own[n / 2], zero);
                 f32x8 distance = CONVERT((i32x8)value - (i32x8)base, f32x8);
@@ -318,7 +326,8 @@ typedef struct {
 
 INLINE i16x16 weigh_sums(i16x16 inner, i16x16 outer, BoxFilter filter) {
     // A sum may need all 16 bits, so it is widened as unsigned.
-    u32x8 even = ((u32x8)inner & 0xFFFF) * filter.inner_weight + ((u32x8)outer & 0xFFFF) * filter.outer_weight;
+    u32x8 even =
+        ((u32x8)inner & 0xFFFF) * filter.inner_weight + ((u32x8)outer & 0xFFFF) * filter.outer_weight;
     u32x8 odd = ((u32x8)inner >> 16) * filter.inner_weight + ((u32x8)outer >> 16) * filter.outer_weight;
     const uint32_t half = 1 << (BLUR_BITS - 1);
     return (i16x16)((even + half) >> BLUR_BITS | ((odd + half) >> BLUR_BITS) << 16);
@@ -370,7 +379,8 @@ static Status blur(Image image, const float *amounts, Scratch scratch) {
                 copy_pixel(line + margin + size + at, line + margin + size - channels, channels);
             }
             for (int64_t tap = 0; tap <= 2 * reach; tap++) taps[tap] = line + tap * channels;
-            box_filter_row(taps, filter, pass < 2 ? lines[1 - pass % 2] + margin : copies[0] + y * stride, size);
+            box_filter_row(taps, filter, pass < 2 ? lines[1 - pass % 2] + margin : copies[0] + y * stride,
+                           size);
         }
     }
     for (int pass = 0; pass < 3; pass++) {
@@ -400,11 +410,13 @@ static MatrixRow pillow_matrix_row(const float *row, int bits, Image image) {
                        as_position(origin, bits, MAX_SIDE)};
 }
 
-static Status move_in_place(Image image, const float *matrix, Filter filter, const uint8_t *fill, Scratch scratch) {
+static Status move_in_place(Image image, const float *matrix, Filter filter, const uint8_t *fill,
+                            Scratch scratch) {
     int bits = filter == NEAREST ? PILLOW_NEAREST_BITS : POSITION_BITS;
     Box all = {0, 0, image.height, image.width};
-    Move move = {all, all, pillow_matrix_row(matrix + 3, bits, image), pillow_matrix_row(matrix, bits, image), filter,
-                 fill};
+    Move move = {
+        all,    all, pillow_matrix_row(matrix + 3, bits, image), pillow_matrix_row(matrix, bits, image),
+        filter, fill};
     return move_pixels(image, &move, image, scratch);
 }
 
@@ -439,7 +451,8 @@ static Status apply_edit(Image image, const Edit *edit, Scratch scratch) {
         }
         case SOLARIZE: {
             int16_t threshold = (int16_t)whole(ceilf(amounts[0]), 0, 256);
-            for (int64_t x = 0; x < size; x++) values[x] = values[x] < threshold ? values[x] : 255 - values[x];
+            for (int64_t x = 0; x < size; x++)
+                values[x] = values[x] < threshold ? values[x] : 255 - values[x];
             return DONE;
         }
         case SOLARIZE_ADD: {
@@ -449,7 +462,8 @@ static Status apply_edit(Image image, const Edit *edit, Scratch scratch) {
         }
         case SCALE_ABOUT:
         case CONTRAST: {
-            const float scaling[2] = {amounts[0], kind == CONTRAST ? (float)rint(mean_gray(image, 1)) : amounts[1]};
+            const float scaling[2] = {amounts[0],
+                                      kind == CONTRAST ? (float)rint(mean_gray(image, 1)) : amounts[1]};
             recolor(image, scale_about_level, scaling, false);
             return DONE;
         }

@@ -81,8 +81,8 @@ typedef struct {
     const uint8_t *bytes;
     void *numbers;  // These are float32, unless `gives_integers` makes them int32.
     bool gives_integers;
-    bool is_cold;  // Whether the bytes should be prefetched.
-    bool streams;  // Whether floats are written past the cache.
+    bool streams;        // Whether floats are written past the cache.
+    Bytes upcoming;      // These are prefetched meanwhile, one for each value.
     int64_t size, done;  // How many values there are, and how many have been scaled.
 } Scaler;
 
@@ -93,8 +93,8 @@ bool start_scaler(Scaler *scaler, Array scaling, int64_t pixel_bytes, Array batc
 // Scales what it can of the first `ready` values. It does nothing if `scaler` is NULL.
 void scale_ready(Scaler *scaler, int64_t ready);
 
-// Starts to fetch the images that will follow `images[picks[n]]`.
-void prefetch_following(Array images, Array picks, int64_t n);
+// Returns the image that follows `images[picks[n]]`, and starts to find the pages of the next few.
+Bytes look_ahead(Array images, Array picks, int64_t n);
 
 // warp.c
 
@@ -144,6 +144,7 @@ typedef struct {
     int64_t count;
     const uint8_t *fill;  // The bytes of a pixel in a gap.
     Array scaling;        // Unless its rows are empty, the result is scaled to float32.
+    Bytes upcoming;       // What will be read next, if that is known.
     Array batch;
     int64_t row;  // The row of `batch` that gets the result.
 } Chain;
@@ -173,8 +174,8 @@ typedef struct {
     int64_t per_row, per_column, origin;
 } MatrixRow;
 
-// Moves the pixels of `box` into the part `window` of `out`, which may be `image` itself. Positions count from
-// the box's corner, and those outside it get `fill`.
+// Moves the pixels of `box` into the part `window` of `out`, which may be `image` itself. Positions count
+// from the box's corner, and those outside it get `fill`.
 typedef struct {
     Box box, window;
     MatrixRow down, across;

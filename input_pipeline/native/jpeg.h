@@ -1,10 +1,11 @@
 // A decoder for parts of baseline JPEGs, which gives the same pixels as libjpeg-turbo.
 //
-// A JPEG's scan is a series of MCUs: rectangles that hold whole 8 x 8 blocks of every channel. A block is one DC
-// coefficient and then up to 63 AC coefficients. Each is a Huffman code for a symbol, followed by a value. The
-// symbol's low four bits are the value's size in bits. In an AC symbol, the high four bits count the zeros before
-// the value; 0xF0 means 16 zeros, and any other symbol of size 0 ends the block. A DC value is the change from
-// the channel's previous block, so decoding can start only at a mark, where those previous values are known.
+// A JPEG's scan is a series of MCUs: rectangles that hold whole 8 x 8 blocks of every channel. A block is one
+// DC coefficient and then up to 63 AC coefficients. Each is a Huffman code for a symbol, followed by a value.
+// The symbol's low four bits are the value's size in bits. In an AC symbol, the high four bits count the
+// zeros before the value; 0xF0 means 16 zeros, and any other symbol of size 0 ends the block. A DC value is
+// the change from the channel's previous block, so decoding can start only at a mark, where those previous
+// values are known.
 //
 // Anything unusual or damaged is REFUSED, and Python then gives the file to a library.
 
@@ -80,7 +81,8 @@ typedef struct {
     int64_t per_row, spacing;
 } Marks;
 
-// Finds the marks of the first `rows` rows of MCUs. They come from the index, or if that is empty from the scan.
+// Finds the marks of the first `rows` rows of MCUs. They come from the index, or if that is empty from the
+// scan.
 Status find_marks(const Jpeg *jpeg, Bytes index, int64_t rows, Marks *marks, Scratch *scratch);
 
 // jpeg_huffman.c
@@ -97,8 +99,8 @@ typedef struct HuffmanDecoder HuffmanDecoder;
 
 Status start_huffman_decoder(const Jpeg *jpeg, HuffmanDecoder **decoder, Scratch *scratch);
 
-// Returns where the MCU that starts at `bit` ends, and adds to each channel's DC value. `first_dc` gets the value
-// of each channel's first block. It reads at most MAX_BYTES_PER_MCU bytes.
+// Returns where the MCU that starts at `bit` ends, and adds to each channel's DC value. `first_dc` gets the
+// value of each channel's first block. It reads at most MAX_BYTES_PER_MCU bytes.
 enum { MAX_BYTES_PER_MCU = 4096 };
 int64_t skip_mcu(const HuffmanDecoder *decoder, const uint8_t *stream, int64_t bit, int64_t *last_dc,
                  int64_t *first_dc);
@@ -112,8 +114,8 @@ bool start_run(HuffmanDecoder *decoder, int lane, const Mark *start, const Mark 
 // Decodes in every lane until one reaches the end of its run, and returns that lane.
 int decode_until_one_ends(HuffmanDecoder *decoder);
 
-// Decodes the rest of a lane's run, and frees the lane. Returns the run's blocks, which the caller must set to
-// zero again, or NULL if the data disagrees with the marks.
+// Decodes the rest of a lane's run, and frees the lane. Returns the run's blocks, which the caller must set
+// to zero again, or NULL if the data disagrees with the marks.
 int16_t *finish_run(HuffmanDecoder *decoder, int lane);
 
 // jpeg_pixels.c
@@ -149,13 +151,14 @@ Status start_renderer(const Jpeg *jpeg, int64_t factor, int64_t left, int64_t ri
 // Transforms the blocks of `count` MCUs into the planes, and sets the blocks to zero.
 void transform_mcus(const Renderer *renderer, int16_t *blocks, int64_t row, int64_t column, int64_t count);
 
-// Writes the pixels of row `y` from `left` up to `right`, and up to 96 bytes more. It needs the MCUs within one
-// pixel of those.
+// Writes the pixels of row `y` from `left` up to `right`, and up to 96 bytes more. It needs the MCUs within
+// one pixel of those.
 void render_row(const Renderer *renderer, int64_t y, int64_t left, int64_t right, uint8_t *out);
 
 // jpeg_region.c
 
-// Decodes the pixels inside some boxes, at 1, 2, 4 or 8 times smaller than the JPEG. The boxes count pixels of
-// that size. `out` gets memory for the box `area`, which must hold them all, and is uninitialized elsewhere.
-Status decode_boxes(const Jpeg *jpeg, Bytes index, int64_t factor, const Box *boxes, int64_t box_count, Box area,
-                    Image *out, Scratch *scratch);
+// Decodes the pixels inside some boxes, at 1, 2, 4 or 8 times smaller than the JPEG. The boxes count pixels
+// of that size. `out` gets memory for the box `area`, which must hold them all, and is uninitialized
+// elsewhere.
+Status decode_boxes(const Jpeg *jpeg, Bytes index, int64_t factor, const Box *boxes, int64_t box_count,
+                    Box area, Image *out, Scratch *scratch);

@@ -59,8 +59,8 @@ static bool read_quantization_tables(Bytes body, const uint8_t *tables[4]) {
     return true;
 }
 
-// A frame has the precision, height, width and channel count, and each channel's id, sampling and quantization.
-// A scan has the channel count, and each channel's id and Huffman tables.
+// A frame has the precision, height, width and channel count, and each channel's id, sampling and
+// quantization. A scan has the channel count, and each channel's id and Huffman tables.
 static bool read_channels(Bytes frame, Bytes scan, const uint8_t *quantization[4], Jpeg *jpeg) {
     int count = frame.size >= 6 ? frame.data[5] : 0;
     if ((count != 1 && count != 3) || frame.size != 6 + 3 * count || frame.data[0] != 8) return false;
@@ -115,7 +115,8 @@ bool parse_jpeg(Bytes file, Jpeg *jpeg) {
             adobe_transform = body.data[11];
         }
     } while (segment.marker != SCAN);
-    if (!read_channels(frame, segment.body, quantization, jpeg) || restart_interval % jpeg->columns) return false;
+    if (!read_channels(frame, segment.body, quantization, jpeg) || restart_interval % jpeg->columns)
+        return false;
     jpeg->restart_rows = restart_interval / jpeg->columns;
     if (jpeg->channel_count == 3 && !is_jfif) {  // This is libjpeg's rule.
         bool is_named_rgb = frame.data[6] == 'R' && frame.data[9] == 'G' && frame.data[12] == 'B';

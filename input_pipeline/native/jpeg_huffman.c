@@ -2,7 +2,8 @@
 //
 // Each code can be found only once the one before it is known, so a plain decoder leaves most of a core idle.
 // This one takes turns among several runs, whose steps the processor overlaps. A step has no branch that
-// depends on the data, not even at the end of a block: the coefficient's number alone says which table is next.
+// depends on the data, not even at the end of a block: the coefficient's number alone says which table is
+// next.
 
 #include "jpeg.h"
 #include "vector.h"
@@ -21,8 +22,9 @@ enum {
 // What to do for one coefficient.
 typedef struct {
     uint8_t length;  // The bits of the code and the value together. It is 0 if the lookup table is too short.
-    uint8_t advance;  // This counts it and the zeros before it. At the end of a block it is 64, for a value of 0.
-    uint16_t bias;   // Adding this to those bits removes the code, and gives the value its sign.
+    uint8_t
+        advance;  // This counts it and the zeros before it. At the end of a block it is 64, for a value of 0.
+    uint16_t bias;  // Adding this to those bits removes the code, and gives the value its sign.
 } Step;
 
 // A whole Huffman table, for the codes that are too long to look up.
@@ -161,7 +163,8 @@ static Step long_step(const LongCodes *codes, uint64_t bits, bool *is_invalid) {
         return step_for(first_bits, MAX_CODE_LENGTH, 0, codes->is_ac, false);
     }
     int code = first_bits >> (MAX_CODE_LENGTH - length);
-    return step_for(code, length, codes->symbols[code + codes->offsets[length - 1]], codes->is_ac, bits << length >> 63);
+    return step_for(code, length, codes->symbols[code + codes->offsets[length - 1]], codes->is_ac,
+                    bits << length >> 63);
 }
 
 INLINE Step any_step(const HuffmanDecoder *decoder, int table, uint64_t bits, bool *is_invalid) {
@@ -180,7 +183,8 @@ int64_t skip_mcu(const HuffmanDecoder *decoder, const uint8_t *stream, int64_t b
         if (!block || decoder->blocks[block - 1].channel != channel) first_dc[channel] = last_dc[channel];
         const Step *steps = decoder->steps + (ac_table << LOOKUP_BITS);
         for (int64_t number = 1; number < BLOCK_LENGTH; number += step.advance) {
-            // The next code is looked up in the bits already loaded, so that it need not wait for the next load.
+            // The next code is looked up in the bits already loaded, so that it need not wait for the next
+            // load.
             bit += step.length;
             step = steps[bits << step.length >> (64 - LOOKUP_BITS)];
             bits = bits_at(stream, bit);
@@ -206,13 +210,15 @@ void start_lanes(HuffmanDecoder *decoder, int64_t mcus) {
     }
     decoder->slots[decoder->end].table = END_TABLE << LOOKUP_BITS;
     fill_steps(decoder->steps + (END_TABLE << LOOKUP_BITS), 1 << LOOKUP_BITS, (Step){0});
-    for (int lane = 0; lane < LANES; lane++) memset(decoder->coefficients[lane], 0, decoder->end * sizeof(int16_t));
+    for (int lane = 0; lane < LANES; lane++)
+        memset(decoder->coefficients[lane], 0, decoder->end * sizeof(int16_t));
 }
 
 bool start_run(HuffmanDecoder *decoder, int lane, const Mark *start, const Mark *stop, int64_t mcus) {
     const Jpeg *jpeg = decoder->jpeg;
     int64_t first_byte = start->position / 8, last_byte = stop->position / 8, clean;
-    if (first_byte < jpeg->scan_start || last_byte < first_byte || last_byte + 1 >= jpeg->file.size) return false;
+    if (first_byte < jpeg->scan_start || last_byte < first_byte || last_byte + 1 >= jpeg->file.size)
+        return false;
     Bytes data = {jpeg->file.data + first_byte, last_byte + 1 - first_byte};
     if (data.size > STREAM_BYTES) return false;
     int64_t size = unescape(data, decoder->streams[lane], &clean);
@@ -227,7 +233,8 @@ bool start_run(HuffmanDecoder *decoder, int lane, const Mark *start, const Mark 
 }
 
 // Stores a coefficient, and counts it. As in libjpeg, one that lies beyond its block goes in the last place.
-INLINE void store_coefficient(HuffmanDecoder *decoder, int lane, uint64_t advance, int16_t value, uint64_t *number) {
+INLINE void store_coefficient(HuffmanDecoder *decoder, int lane, uint64_t advance, int16_t value,
+                              uint64_t *number) {
     *number = LANE_MIN(*number + advance, (uint64_t)decoder->slots[*number].block_end);
     decoder->coefficients[lane][decoder->slots[*number].place] = value;
 }
@@ -246,7 +253,8 @@ INLINE bool take_short_step(HuffmanDecoder *decoder, int lane, uint64_t *bits, u
 
 // Takes turns among `count` lanes, until one cannot take a short step. Returns that lane.
 INLINE int take_turns(HuffmanDecoder *decoder, int first, int count) {
-    // A word's lowest bit is set when it is loaded. Where that has moved to says how many bits have been used.
+    // A word's lowest bit is set when it is loaded. Where that has moved to says how many bits have been
+    // used.
     uint64_t words[LANES], numbers[LANES];
     Lane *lanes = decoder->lanes + first;
     int stopped = 0;
@@ -305,7 +313,8 @@ int16_t *finish_run(HuffmanDecoder *decoder, int lane) {
     while (take_long_step(decoder, take_turns(decoder, lane, 1))) {
     }
 
-    int16_t *first = decoder->coefficients[lane] + state->first_number, *end = decoder->coefficients[lane] + decoder->end;
+    int16_t *first = decoder->coefficients[lane] + state->first_number,
+            *end = decoder->coefficients[lane] + decoder->end;
     int64_t mcu_length = decoder->jpeg->blocks_per_mcu * BLOCK_LENGTH;
     bool agrees = !state->has_invalid_code && state->bit == state->stop_bit;
     for (int number = 0, offset = 0; number < decoder->jpeg->channel_count; number++) {
@@ -313,7 +322,8 @@ int16_t *finish_run(HuffmanDecoder *decoder, int lane) {
         int length = channel->across * channel->down * BLOCK_LENGTH, dc = state->start->last_dc[number];
         for (int16_t *mcu = first; mcu < end; mcu += mcu_length) {
 #pragma clang loop vectorize(disable) unroll(disable)
-            for (int at = offset; at < offset + length; at += BLOCK_LENGTH) mcu[at] = (int16_t)(dc += mcu[at]);
+            for (int at = offset; at < offset + length; at += BLOCK_LENGTH)
+                mcu[at] = (int16_t)(dc += mcu[at]);
         }
         agrees &= dc == state->stop->last_dc[number];
         offset += length;

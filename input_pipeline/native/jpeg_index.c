@@ -1,7 +1,7 @@
 // Writes and reads a JPEG's index, whose format is in docs/formats.md.
 //
-// A store's digest covers its indexes, so the bytes that are written for a JPEG must never change. That is why
-// an index holds a short copy of the header, although decoding reads the JPEG's own.
+// A store's digest covers its indexes, so the bytes that are written for a JPEG must never change. That is
+// why an index holds a short copy of the header, although decoding reads the JPEG's own.
 
 #include "jpeg.h"
 #include "vector.h"
@@ -34,7 +34,8 @@ static void move_cursor(Cursor *cursor, Bytes file, int64_t target) {
     while (true) {
         while (is_restart(file.data + cursor->in_file)) cursor->in_file += 2;
         if (cursor->in_stream == target) return;
-        const uint8_t *start = file.data + cursor->in_file, *escape = memchr(start, 0xFF, target - cursor->in_stream);
+        const uint8_t *start = file.data + cursor->in_file,
+                      *escape = memchr(start, 0xFF, target - cursor->in_stream);
         int64_t plain = escape ? escape - start : target - cursor->in_stream;
         bool skips_escape = escape && !is_restart(escape);
         cursor->in_file += plain + 2 * skips_escape;
@@ -61,7 +62,8 @@ static Status scan_for_marks(const Jpeg *jpeg, int64_t rows, bool is_strict, Mar
         for (int64_t column = 0, next_marked = 0; column <= jpeg->columns; column++) {
             if (bit >= 8 * size) return REFUSED;
             for (int n = 0; n < MAX_CHANNELS; n++) {
-                if (min(last_dc[n], first_dc[n]) < -DC_LIMIT || max(last_dc[n], first_dc[n]) >= DC_LIMIT) return REFUSED;
+                if (min(last_dc[n], first_dc[n]) < -DC_LIMIT || max(last_dc[n], first_dc[n]) >= DC_LIMIT)
+                    return REFUSED;
             }
             if (column == next_marked) {
                 move_cursor(&cursor, jpeg->file, bit >> 3);
@@ -77,11 +79,13 @@ static Status scan_for_marks(const Jpeg *jpeg, int64_t rows, bool is_strict, Mar
 
 // Returns whether the marks start just after each restart marker. Fill bytes before one put them out of step.
 static bool follows_restarts(const Jpeg *jpeg, Marks marks, int64_t rows) {
-    for (int64_t row = jpeg->restart_rows, number = 0; row && row < rows; row += jpeg->restart_rows, number++) {
+    for (int64_t row = jpeg->restart_rows, number = 0; row && row < rows;
+         row += jpeg->restart_rows, number++) {
         uint32_t position = marks.marks[row * marks.per_row].position;
         int64_t at = position / 8;
         if (position % 8 || at < 2 || at > jpeg->file.size) return false;
-        if (jpeg->file.data[at - 2] != 0xFF || jpeg->file.data[at - 1] != FIRST_RESTART + number % 8) return false;
+        if (jpeg->file.data[at - 2] != 0xFF || jpeg->file.data[at - 1] != FIRST_RESTART + number % 8)
+            return false;
     }
     return true;
 }
@@ -90,11 +94,13 @@ Status find_marks(const Jpeg *jpeg, Bytes index, int64_t rows, Marks *marks, Scr
     *marks = layout_of(jpeg);
     if (index.size) {
         if (index.size < PREFIX_BYTES) return REFUSED;
-        int64_t marks_at = PREFIX_BYTES + BYTES_PER_CHANNEL * jpeg->channel_count + LOAD(uint16_t, index.data);
+        int64_t marks_at =
+            PREFIX_BYTES + BYTES_PER_CHANNEL * jpeg->channel_count + LOAD(uint16_t, index.data);
         if (index.size - marks_at != jpeg->rows * marks->per_row * (int64_t)sizeof(Mark)) return REFUSED;
         marks->marks = (const Mark *)(index.data + marks_at);
     } else {
-        // Each block takes at least two bits, so a small file cannot ask for much memory by claiming a large size.
+        // Each block takes at least two bits, so a small file cannot ask for much memory by claiming a large
+        // size.
         if (rows * jpeg->columns * jpeg->blocks_per_mcu > 4 * jpeg->file.size) return REFUSED;
         Mark *found = TAKE(scratch, Mark, rows * marks->per_row);
         TRY(scan_for_marks(jpeg, rows, true, found, *scratch));

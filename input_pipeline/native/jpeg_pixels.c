@@ -5,8 +5,9 @@
 #include "jpeg.h"
 #include "vector.h"
 
-// A block is four vectors. Each holds two rows, whose coefficients alternate, so that `dot_pairs` can weigh both
-// at once. Rows and columns are in the order 0, 4, 2, 6, 1, 3, 5, 7, which parts the even ones from the odd.
+// A block is four vectors. Each holds two rows, whose coefficients alternate, so that `dot_pairs` can weigh
+// both at once. Rows and columns are in the order 0, 4, 2, 6, 1, 3, 5, 7, which parts the even ones from the
+// odd.
 int coefficient_place(int n) {
     static const uint8_t zigzag[BLOCK_LENGTH] = {
         0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40, 48,
@@ -76,13 +77,16 @@ INLINE void transpose(const i32x8 rows[8], i16x16 columns[4]) {
 
 // Packs four columns to bytes, such that each 32-bit lane has one row of them.
 INLINE u32x8 rows_of(const i32x8 columns[4]) {
-    return (u32x8)SHUFFLE_HALVES(narrow_to_bytes(columns), 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return (u32x8)SHUFFLE_HALVES(narrow_to_bytes(columns), 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11,
+                                 15);
 }
 
-INLINE void transform_block(int16_t *block, const int16_t *quantization, int side, uint8_t *out, int64_t stride) {
+INLINE void transform_block(int16_t *block, const int16_t *quantization, int side, uint8_t *out,
+                            int64_t stride) {
     enum { FIRST_SHIFT = 11, SECOND_SHIFT = 18, MIDDLE_LEVEL = 128 };
     i16x16 in[4];
-    for (int n = 0; n < 4; n++) in[n] = (i16x16)(LOAD(u16x16, block + 16 * n) * LOAD(u16x16, quantization + 16 * n));
+    for (int n = 0; n < 4; n++)
+        in[n] = (i16x16)(LOAD(u16x16, block + 16 * n) * LOAD(u16x16, quantization + 16 * n));
     memset(block, 0, BLOCK_LENGTH * sizeof(int16_t));
     if (side == 1) {
         *out = (uint8_t)clamp(((in[0][0] + 4) >> 3) + MIDDLE_LEVEL, 0, 255);
@@ -150,7 +154,8 @@ Status start_renderer(const Jpeg *jpeg, int64_t factor, int64_t left, int64_t ri
         const Channel *channel = &jpeg->channels[number];
         int64_t side = 8 / factor, down = channel->down, across = channel->across;
         // Where it can, a channel with fewer samples is shrunk less instead of being stretched afterwards.
-        while (side < 8 && mcu_height % (2 * side * down) == 0 && mcu_width % (2 * side * across) == 0) side *= 2;
+        while (side < 8 && mcu_height % (2 * side * down) == 0 && mcu_width % (2 * side * across) == 0)
+            side *= 2;
         if (mcu_height % (side * down) || mcu_width % (side * across)) return REFUSED;
         Plane *plane = &renderer->planes[number];
         *plane = (Plane){.block_side = side,
@@ -177,14 +182,16 @@ Status start_renderer(const Jpeg *jpeg, int64_t factor, int64_t left, int64_t ri
 
 // Doubles a plane's size. Each new sample is three quarters of the nearest old one and a quarter of the next,
 // along each axis that is doubled. Roundings alternate, so that they add no bias.
-static const uint8_t *smoothed_row(const Plane *plane, int64_t y, int64_t left, int64_t right, int16_t *sums) {
+static const uint8_t *smoothed_row(const Plane *plane, int64_t y, int64_t left, int64_t right,
+                                   int16_t *sums) {
     bool doubles_down = plane->stretch_down == 2, doubles_across = plane->stretch_across == 2;
     int64_t near_row = y >> doubles_down;
     int64_t far_row = doubles_down ? clamp(near_row + (y % 2 ? 1 : -1), 0, plane->height - 1) : near_row;
     uint8_t *out = plane->stretched;
     if (!doubles_across) {
         const uint8_t *near = sample_at(plane, near_row, left), *far = sample_at(plane, far_row, left);
-        for (int64_t x = 0; x < right - left; x++) out[x] = (uint8_t)((3 * near[x] + far[x] + 1 + y % 2) >> 2);
+        for (int64_t x = 0; x < right - left; x++)
+            out[x] = (uint8_t)((3 * near[x] + far[x] + 1 + y % 2) >> 2);
         return out;
     }
     // `sums` gets the columns from `first - 1` to `last + 1`, with the image's edges repeated.
@@ -200,20 +207,23 @@ static const uint8_t *smoothed_row(const Plane *plane, int64_t y, int64_t left, 
     u16x16 even_bias = doubles_down ? 8 : 4, odd_bias = doubles_down ? 7 : 8;
     for (int64_t x = 0; x <= last - first; x += 16) {
         u16x16 own = 3 * LOAD(u16x16, sums + x + 1);
-        u16x16 even = (own + LOAD(u16x16, sums + x) + even_bias) >> 4, odd = (own + LOAD(u16x16, sums + x + 2) + odd_bias) >> 4;
+        u16x16 even = (own + LOAD(u16x16, sums + x) + even_bias) >> 4,
+               odd = (own + LOAD(u16x16, sums + x + 2) + odd_bias) >> 4;
         STORE(out + 2 * x, even | odd << 8);
     }
     return out + left % 2;
 }
 
 // Returns a channel's samples for the pixels of row `y` from `left` up to `right`.
-static const uint8_t *channel_row(const Renderer *renderer, int number, int64_t y, int64_t left, int64_t right) {
+static const uint8_t *channel_row(const Renderer *renderer, int number, int64_t y, int64_t left,
+                                  int64_t right) {
     const Plane *plane = &renderer->planes[number];
     if (plane->is_smoothed) return smoothed_row(plane, y, left, right, renderer->column_sums);
     uint32_t stretch = (uint32_t)plane->stretch_across;
     const uint8_t *row = sample_at(plane, (uint32_t)y / (uint32_t)plane->stretch_down, plane->left);
     if (stretch == 1) return row + (left - plane->left);
-    for (int64_t x = left; x < right; x++) plane->stretched[x - left] = row[(uint32_t)x / stretch - plane->left];
+    for (int64_t x = left; x < right; x++)
+        plane->stretched[x - left] = row[(uint32_t)x / stretch - plane->left];
     return plane->stretched;
 }
 
@@ -239,7 +249,8 @@ void render_row(const Renderer *renderer, int64_t y, int64_t left, int64_t right
             i16x16 first[3], last[3];
             convert_colors(widen_first(a), widen_first(b), widen_first(c), first);
             convert_colors(widen_last(a), widen_last(b), widen_last(c), last);
-            rgb = (Rgb){pack_bytes(first[0], last[0]), pack_bytes(first[1], last[1]), pack_bytes(first[2], last[2])};
+            rgb = (Rgb){pack_bytes(first[0], last[0]), pack_bytes(first[1], last[1]),
+                        pack_bytes(first[2], last[2])};
         }
         store_rgb(out + 3 * x, rgb);
     }

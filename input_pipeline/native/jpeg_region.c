@@ -1,7 +1,8 @@
 // Decodes only the parts of a JPEG that some boxes need.
 //
-// The MCUs under the boxes are cut at marks into runs. The runs go through the Huffman decoder's lanes from top
-// to bottom, and each row of pixels is rendered as soon as its MCUs are done, while they are still in the cache.
+// The MCUs under the boxes are cut at marks into runs. The runs go through the Huffman decoder's lanes from
+// top to bottom, and each row of pixels is rendered as soon as its MCUs are done, while they are still in the
+// cache.
 
 #include "jpeg.h"
 
@@ -70,15 +71,16 @@ static void prefetch_row(const Region *region, int64_t row, Box mcus) {
 static int find_lane(const Region *region, bool highest) {
     int found = 0;
     for (int lane = 1; lane < LANES; lane++) {
-        if (highest ? region->runs[lane].row > region->runs[found].row : region->runs[lane].row < region->runs[found].row) {
+        if (highest ? region->runs[lane].row > region->runs[found].row
+                    : region->runs[lane].row < region->runs[found].row) {
             found = lane;
         }
     }
     return found;
 }
 
-// Finishes a lane's run, and renders every row of pixels that is then ready. `next_row` is the row of the next
-// run that will be started.
+// Finishes a lane's run, and renders every row of pixels that is then ready. `next_row` is the row of the
+// next run that will be started.
 static bool finish_lane(Region *region, int lane, int64_t next_row) {
     Run *run = &region->runs[lane];
     int16_t *blocks = finish_run(region->decoder, lane);
@@ -86,7 +88,8 @@ static bool finish_lane(Region *region, int lane, int64_t next_row) {
     int64_t mcu_length = region->jpeg->blocks_per_mcu * BLOCK_LENGTH;
     int64_t first = max(run->left - run->column, 0), stop = min(run->right - run->column, run->count);
     memset(blocks, 0, first * mcu_length * sizeof(int16_t));
-    transform_mcus(&region->renderer, blocks + first * mcu_length, run->row, run->column + first, stop - first);
+    transform_mcus(&region->renderer, blocks + first * mcu_length, run->row, run->column + first,
+                   stop - first);
     memset(blocks + stop * mcu_length, 0, (run->count - stop) * mcu_length * sizeof(int16_t));
     run->row = NO_ROW;
 
@@ -113,7 +116,8 @@ static bool add_run(Region *region, Run run) {
         if (!finish_lane(region, lane, run.row)) return false;
     }
     region->runs[lane] = run;
-    const Mark *start = mark_at(region, run.row, run.column), *stop = mark_at(region, run.row, run.column + run.count);
+    const Mark *start = mark_at(region, run.row, run.column),
+               *stop = mark_at(region, run.row, run.column + run.count);
     return start_run(region->decoder, lane, start, stop, run.count);
 }
 
@@ -123,7 +127,8 @@ static bool decode_mcus(Region *region, Box mcus) {
     start_lanes(region->decoder, min(most_marks * spacing, region->jpeg->columns));
     for (int lane = 0; lane < LANES; lane++) region->runs[lane].row = NO_ROW;
     for (int64_t row = mcus.top; row < mcus.bottom; row++) {
-        prefetch((const uint8_t *)mark_at(region, row, mcus.left), (mcus.right - mcus.left) / spacing * sizeof(Mark) + 1);
+        prefetch((const uint8_t *)mark_at(region, row, mcus.left),
+                 (mcus.right - mcus.left) / spacing * sizeof(Mark) + 1);
     }
     for (int64_t ahead = 0; ahead < ROWS_PREFETCHED; ahead++) prefetch_row(region, mcus.top + ahead, mcus);
     for (int64_t row = mcus.top; row < mcus.bottom; row++) {
@@ -145,8 +150,8 @@ static bool decode_mcus(Region *region, Box mcus) {
     return true;
 }
 
-Status decode_boxes(const Jpeg *jpeg, Bytes index, int64_t factor, const Box *boxes, int64_t box_count, Box area,
-                    Image *out, Scratch *scratch) {
+Status decode_boxes(const Jpeg *jpeg, Bytes index, int64_t factor, const Box *boxes, int64_t box_count,
+                    Box area, Image *out, Scratch *scratch) {
     Region region = {.jpeg = jpeg,
                      .boxes = boxes,
                      .box_count = box_count,
@@ -156,7 +161,8 @@ Status decode_boxes(const Jpeg *jpeg, Bytes index, int64_t factor, const Box *bo
                      .margin = jpeg->blocks_per_mcu > jpeg->channel_count && factor < 8,
                      .next_y = area.top};
     if (is_empty(area) || min(area.top, area.left) < 0) return REFUSED;
-    if (area.bottom > divide_up(jpeg->height, factor) || area.right > divide_up(jpeg->width, factor)) return REFUSED;
+    if (area.bottom > divide_up(jpeg->height, factor) || area.right > divide_up(jpeg->width, factor))
+        return REFUSED;
     Box mcus = mcus_under(&region, boxes_in_rows(&region, area.top, area.bottom));
     if (is_empty(mcus)) return REFUSED;
     *out = (Image){NULL, area.bottom - area.top, area.right - area.left, 3};

@@ -44,8 +44,8 @@ enum { DONE = 0, REFUSED = -1 };
         if (status_ != DONE) return status_; \
     } while (false)
 
-// A NumPy array, seen as `count` rows along its first axis. Each row is contiguous. Only batches of images may
-// have gaps between their rows.
+// A NumPy array, seen as `count` rows along its first axis. Each row is contiguous. Only batches of images
+// may have gaps between their rows.
 typedef struct {
     void *data;
     int64_t count;

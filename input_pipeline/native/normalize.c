@@ -25,9 +25,11 @@ INLINE void scale_period(const Scaler *scaler, int64_t count, Writing writing) {
     const float *centres = scaler->centres, *scales = scaler->scales;
     const uint8_t *bytes = scaler->bytes + scaler->done;
     float *floats = (float *)scaler->numbers + scaler->done;
-    int64_t x = 0;
-#pragma clang loop unroll_count(2)
+    int64_t x = 0, upcoming = scaler->upcoming.size - scaler->done;
+    const uint8_t *next = upcoming > 0 ? scaler->upcoming.data + scaler->done : bytes;
+#pragma clang loop unroll_count(8)
     for (; x + 8 <= count; x += 8) {
+        if (x % CACHE_LINE == 0 && x < upcoming) __builtin_prefetch(next + x);
         f32x8 values = CONVERT(CONVERT(LOAD(u8x8, bytes + x), i32x8), f32x8);
         f32x8 scaled = (values - LOAD(f32x8, centres + x)) * LOAD(f32x8, scales + x);
         if (writing == AS_STREAMED_FLOATS) {  // This writes past the cache, so the memory is not read first.
@@ -53,7 +55,6 @@ void scale_ready(Scaler *scaler, int64_t ready) {
     while (scaler->done < scaler->size) {
         int64_t count = min(scaler->period, scaler->size - scaler->done);
         if (scaler->done + count > ready) return;
-        if (scaler->is_cold) prefetch(scaler->bytes + min(scaler->done + BYTES_AHEAD, scaler->size - count), count);
         if (scaler->gives_integers) {
             scale_period(scaler, count, AS_INTEGERS);
         } else if (scaler->streams) {
@@ -70,13 +71,13 @@ static const uint8_t *picked(Array images, Array picks, int64_t n) {
     return row_of(images, clamp(pick, 0, images.count - 1));
 }
 
-void prefetch_following(Array images, Array picks, int64_t n) {
+Bytes look_ahead(Array images, Array picks, int64_t n) {
     // Finding an image's pages stalls the processor, but it can find several at once.
     for (int64_t ahead = 1; n % IMAGES_AHEAD == 0 && ahead <= IMAGES_AHEAD; ahead++) {
         __builtin_prefetch(picked(images, picks, n + ahead));
         __builtin_prefetch(picked(images, picks, n + ahead) + images.row_bytes - 1);
     }
-    prefetch(picked(images, picks, n + 2), min(images.row_bytes, BYTES_AHEAD));
+    return (Bytes){picked(images, picks, n + 1), images.row_bytes};
 }
 
 typedef struct {
@@ -97,12 +98,12 @@ EXPORT Status normalize(const void *arguments, int64_t item, Scratch) {
         Scaler scaler;
         if (picks[n] < 0 || picks[n] >= job->images.count) return REFUSED;
         if (!start_scaler(&scaler, job->scaling, 1, job->out)) return REFUSED;
-        prefetch_following(job->images, job->picks, n);
         scaler.bytes = row_of(job->images, picks[n]);
         scaler.numbers = row_of(job->out, n);
         scaler.gives_integers = job->gives_integers;
         scaler.size = size;
-        scaler.is_cold = size > BYTES_AHEAD;
+        scaler.upcoming = look_ahead(job->images, job->picks, n);
+        if (size > BYTES_AHEAD) scaler.upcoming = (Bytes){scaler.bytes + BYTES_AHEAD, size - BYTES_AHEAD};
         scale_ready(&scaler, size);
     }
     return DONE;

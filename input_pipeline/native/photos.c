@@ -23,7 +23,6 @@ typedef struct {
     Array views;
     Array scaling;
     int64_t may_reduce;  // Whether a JPEG may be decoded at a smaller size.
-    Array plans;  // Each photo's `Plan` is written here.
 } Photos;
 
 static const View *view_at(const Photos *photos, int64_t number) {
@@ -51,8 +50,9 @@ static int64_t reduction(const Warp *warp, int64_t filter) {
 static bool plan_photo(const Photos *photos, int64_t n, Plan *plan) {
     int64_t count = photos->files.count, warp_count = photos->filters.count;
     if (n < 0 || n >= count || photos->files.row_bytes != sizeof(Bytes)) return false;
-    if (!has_shape(photos->forms, count, sizeof(Form)) || !has_shape(photos->plans, count, sizeof(Plan))) return false;
-    if (!has_shape(photos->warps, count, warp_count * (int64_t)sizeof(Warp)) || photos->filters.row_bytes != 8) {
+    if (!has_shape(photos->forms, count, sizeof(Form))) return false;
+    if (!has_shape(photos->warps, count, warp_count * (int64_t)sizeof(Warp)) ||
+        photos->filters.row_bytes != 8) {
         return false;
     }
     if (photos->views.count < 1 || photos->views.row_bytes != sizeof(View)) return false;
@@ -60,10 +60,12 @@ static bool plan_photo(const Photos *photos, int64_t n, Plan *plan) {
     *plan = (Plan){.factor = photos->may_reduce ? 8 : 1};
     for (int64_t number = 0; number < photos->views.count; number++) {
         const View *view = view_at(photos, number);
-        if (view->first_warp < 0 || view->stop_warp <= view->first_warp || view->stop_warp > warp_count) return false;
+        if (view->first_warp < 0 || view->stop_warp <= view->first_warp || view->stop_warp > warp_count)
+            return false;
         const Warp *warp = first_warp(photos, n, number);
         int64_t filter = first_filter(photos, number);
-        if (view->out.count != count || filter > EXACT || !is_valid_warp(warp, filter, form->height, form->width)) {
+        if (view->out.count != count || filter > EXACT ||
+            !is_valid_warp(warp, filter, form->height, form->width)) {
             return false;
         }
         plan->box = box_around(plan->box, box_of(warp));
@@ -95,7 +97,8 @@ static Status warp_views(const Photos *photos, int64_t n, Box box, Image pixels,
     memcpy(warps, row_of(photos->warps, n), photos->warps.row_bytes);
     for (int64_t number = 0; number < photos->views.count; number++) {
         const View *view = view_at(photos, number);
-        warps[view->first_warp] = in_decoded_pixels(first_warp(photos, n, number), box, pixels.height, pixels.width);
+        warps[view->first_warp] =
+            in_decoded_pixels(first_warp(photos, n, number), box, pixels.height, pixels.width);
         Chain chain = {.warps = warps + view->first_warp,
                        .filters = (const int64_t *)photos->filters.data + view->first_warp,
                        .count = view->stop_warp - view->first_warp,
@@ -133,7 +136,8 @@ static void turn_upright(Image stored, Orientation turn, Box box, Image upright)
             int64_t down = turn.flips_down ? upright.height - 1 - y : y;
             for (int64_t x = left; x < min(left + TILE, box.right); x++) {
                 int64_t across = turn.flips_across ? upright.width - 1 - x : x;
-                const uint8_t *from = turn.is_transposed ? pixel_at(stored, across, down) : pixel_at(stored, down, across);
+                const uint8_t *from =
+                    turn.is_transposed ? pixel_at(stored, across, down) : pixel_at(stored, down, across);
                 memcpy(pixel_at(upright, y, x), from, 3);
             }
         }
@@ -169,7 +173,8 @@ static Status decode_photo(const Photos *photos, int64_t n, Plan plan, Image *pi
         if (!is_valid_warp(&warp, first_filter(photos, view), height, width)) return REFUSED;
         used[view] = box_used(&warp, (Filter)first_filter(photos, view), 3);
         Box box = stored_box(used[view], turn, height, width);
-        stored[view] = (Box){area.top + box.top, area.left + box.left, area.top + box.bottom, area.left + box.right};
+        stored[view] =
+            (Box){area.top + box.top, area.left + box.left, area.top + box.bottom, area.left + box.right};
     }
     if (!is_turned) return decode_boxes(&jpeg, index, factor, stored, count, area, pixels, scratch);
     *pixels = take_image(scratch, height, width, 3);
@@ -180,15 +185,29 @@ static Status decode_photo(const Photos *photos, int64_t n, Plan plan, Image *pi
     return DONE;
 }
 
-// Plans photo n, and if it is a JPEG that can be decoded here, writes row n of each view.
+// Writes row n of each view. It refuses a photo that is not a JPEG which can be decoded here.
 EXPORT Status warp_jpeg(const void *arguments, int64_t n, Scratch scratch) {
     const Photos *photos = arguments;
     Plan plan;
     Image pixels;
     if (!plan_photo(photos, n, &plan)) return REFUSED;
-    *(Plan *)row_of(photos->plans, n) = plan;
     TRY(decode_photo(photos, n, plan, &pixels, &scratch));
     return warp_views(photos, n, plan.box, pixels, scratch);
+}
+
+typedef struct {
+    Photos photos;
+    Array plans;
+} PlanJob;
+
+// Writes every photo's `Plan`, which tells a library what to decode.
+EXPORT Status plan_photos(const void *arguments, int64_t, Scratch) {
+    const PlanJob *job = arguments;
+    if (!has_shape(job->plans, job->photos.files.count, sizeof(Plan))) return REFUSED;
+    for (int64_t n = 0; n < job->plans.count; n++) {
+        if (!plan_photo(&job->photos, n, row_of(job->plans, n))) return REFUSED;
+    }
+    return DONE;
 }
 
 typedef struct {

@@ -21,9 +21,10 @@ static int64_t in_input_order(const Axis *axis, int64_t n) {
     return axis->sign > 0 ? axis->first + n : axis->stop - 1 - n;
 }
 
-// Returns where `size` bytes of a row start, such that `slack` more bytes may be read after them. Near the end
-// of the image, that takes a copy in `spare`.
-static const uint8_t *readable(Image image, int64_t y, int64_t x, int64_t size, int64_t slack, uint8_t *spare) {
+// Returns where `size` bytes of a row start, such that `slack` more bytes may be read after them. Near the
+// end of the image, that takes a copy in `spare`.
+static const uint8_t *readable(Image image, int64_t y, int64_t x, int64_t size, int64_t slack,
+                               uint8_t *spare) {
     const uint8_t *start = pixel_at(image, y, x);
     if (image.data + size_of(image) - start >= size + slack) return start;
     return memcpy(spare, start, size);
@@ -72,14 +73,15 @@ typedef struct {
 } FourPixels;
 
 // Resizes an RGB row to 16-bit values. `offsets` says where each output pixel's two taps start.
-static void blend_across(const uint8_t *row, const uint32_t *offsets, const FourPixels *weights, int64_t groups,
-                         int16_t *out) {
+static void blend_across(const uint8_t *row, const uint32_t *offsets, const FourPixels *weights,
+                         int64_t groups, int16_t *out) {
     for (int64_t group = 0; group < groups; group++, offsets += 4, out += 12) {
         u64x4 taps = {LOAD(uint64_t, row + offsets[0]), LOAD(uint64_t, row + offsets[1]),
                       LOAD(uint64_t, row + offsets[2]), LOAD(uint64_t, row + offsets[3])};
-        u8x32 even = SHUFFLE_HALVES(taps, 0, ZERO, 3, ZERO, 1, ZERO, 4, ZERO, 2, ZERO, 5, ZERO, 8, ZERO, 11, ZERO);
-        u8x32 odd = SHUFFLE_HALVES(taps, 9, ZERO, 12, ZERO, 10, ZERO, 13, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO,
-                                   ZERO, ZERO);
+        u8x32 even =
+            SHUFFLE_HALVES(taps, 0, ZERO, 3, ZERO, 1, ZERO, 4, ZERO, 2, ZERO, 5, ZERO, 8, ZERO, 11, ZERO);
+        u8x32 odd = SHUFFLE_HALVES(taps, 9, ZERO, 12, ZERO, 10, ZERO, 13, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO,
+                                   ZERO, ZERO, ZERO);
         u8x32 blended = (u8x32)pack_shorts(dot_pairs((i16x16)even, weights[group].of_even) >> 4,
                                            dot_pairs((i16x16)odd, weights[group].of_odd) >> 4);
         STORE(out, low_half(blended));
@@ -138,7 +140,8 @@ static Status resize_like_opencv(Image image, const Warp *warp, Image out, Scale
         for (int64_t row = above; row <= below; row++) {
             if (held[row & 1] == row) continue;
             held[row & 1] = row;
-            const uint8_t *pixels = readable(image, down->box_start + row, across->box_start, 3 * width, 8, spare);
+            const uint8_t *pixels =
+                readable(image, down->box_start + row, across->box_start, 3 * width, 8, spare);
             blend_across(pixels, offsets, weights, groups, wide[row & 1]);
         }
         blend_down(wide[above & 1], wide[below & 1], taps.share, pixel_at(out, y, across->first), 3 * count);
@@ -182,7 +185,8 @@ static Span used_by_pillow(const Axis *axis, Filter filter) {
     double reach = reach_of(axis, filter), scale = scale_of(axis);
     double first = centre_of(axis, in_input_order(axis, 0), scale);
     double last = centre_of(axis, in_input_order(axis, count_of(axis) - 1), scale);
-    return (Span){span_around(first, reach, axis->box_length).start, span_around(last, reach, axis->box_length).stop};
+    return (Span){span_around(first, reach, axis->box_length).start,
+                  span_around(last, reach, axis->box_length).stop};
 }
 
 // Returns the weight of an input pixel at this distance. `scale` input pixels make one output pixel.
@@ -197,7 +201,7 @@ static double share_at(Filter filter, double distance, double scale) {
 static Status find_taps(const Axis *axis, Filter filter, Taps *taps, Scratch *scratch) {
     double reach = reach_of(axis, filter), scale = scale_of(axis);
     int64_t count = count_of(axis), stride = 2 * (int64_t)ceil(reach) + 2;
-    *taps = (Taps){TAKE(scratch, Span, count), TAKE(scratch, int32_t, count * stride), stride, 1};
+    *taps = (Taps){TAKE(scratch, Span, count), TAKE(scratch, int32_t, count *stride), stride, 1};
     double *shares = TAKE(scratch, double, stride);
     TRY(check_scratch(*scratch));
     memset(taps->weights, 0, count * stride * sizeof(int32_t));
@@ -269,7 +273,8 @@ typedef struct {
 
 static Status start_row_filter(const Axis *axis, Filter filter, int64_t channels, RowFilter *across,
                                Scratch *scratch) {
-    *across = (RowFilter){.count = count_of(axis), .channels = channels, .used = used_by_pillow(axis, filter)};
+    *across =
+        (RowFilter){.count = count_of(axis), .channels = channels, .used = used_by_pillow(axis, filter)};
     TRY(find_taps(axis, filter, &across->taps, scratch));
     if (channels != 3) return DONE;
     const Taps *taps = &across->taps;
@@ -288,8 +293,8 @@ static Status start_row_filter(const Axis *axis, Filter filter, int64_t channels
         for (int64_t pair = 0; pair < taps->pairs; pair++) {
             uint32_t a = high_parts(weights[0] + 2 * pair), b = high_parts(weights[1] + 2 * pair);
             uint32_t c = low_parts(weights[0] + 2 * pair), d = low_parts(weights[1] + 2 * pair);
-            across->weights[vector * taps->pairs + pair] =
-                (SplitWeights){(i16x16)(u32x8){a, a, a, a, b, b, b, b}, (i16x16)(u32x8){c, c, c, c, d, d, d, d}};
+            across->weights[vector * taps->pairs + pair] = (SplitWeights){
+                (i16x16)(u32x8){a, a, a, a, b, b, b, b}, (i16x16)(u32x8){c, c, c, c, d, d, d, d}};
         }
     }
     return DONE;
@@ -304,11 +309,12 @@ INLINE void filter_rgb_row(const RowFilter *across, int64_t pairs, const uint8_t
         for (int vector = 0; vector < 4; vector++, offsets += 2) {
             Sums sums = no_sums();
             for (int64_t pair = 0; pair < pairs; pair += 2) {  // Each load has the four pixels of two pairs.
-                u8x32 taps = join(LOAD(u8x16, row + offsets[0] + 6 * pair), LOAD(u8x16, row + offsets[1] + 6 * pair));
-                u8x32 first = SHUFFLE_HALVES(taps, 0, ZERO, 3, ZERO, 1, ZERO, 4, ZERO, 2, ZERO, 5, ZERO, ZERO, ZERO,
-                                             ZERO, ZERO);
-                u8x32 second = SHUFFLE_HALVES(taps, 6, ZERO, 9, ZERO, 7, ZERO, 10, ZERO, 8, ZERO, 11, ZERO, ZERO,
-                                              ZERO, ZERO, ZERO);
+                u8x32 taps =
+                    join(LOAD(u8x16, row + offsets[0] + 6 * pair), LOAD(u8x16, row + offsets[1] + 6 * pair));
+                u8x32 first = SHUFFLE_HALVES(taps, 0, ZERO, 3, ZERO, 1, ZERO, 4, ZERO, 2, ZERO, 5, ZERO, ZERO,
+                                             ZERO, ZERO, ZERO);
+                u8x32 second = SHUFFLE_HALVES(taps, 6, ZERO, 9, ZERO, 7, ZERO, 10, ZERO, 8, ZERO, 11, ZERO,
+                                              ZERO, ZERO, ZERO, ZERO);
                 add_taps(&sums, (i16x16)first, *weights++);
                 if (pair + 1 < pairs) add_taps(&sums, (i16x16)second, *weights++);
             }
@@ -418,7 +424,9 @@ static Status resize_like_pillow(Image image, const Warp *warp, Filter filter, I
             uint8_t *slot = ring + (row & (ring_rows - 1)) * ring_stride;
             rows[row - span.start] = is_down_first ? pixel_at(image, down->box_start + row, left) : slot;
             if (!is_down_first && row >= rows_resized) {
-                filter_across(&across, readable(image, down->box_start + row, left, old_size, across.slack, line), slot);
+                filter_across(&across,
+                              readable(image, down->box_start + row, left, old_size, across.slack, line),
+                              slot);
                 rows_resized = row + 1;
             }
         }
@@ -435,7 +443,8 @@ static Status resize_like_pillow(Image image, const Warp *warp, Filter filter, I
 }
 
 Status resize(Image image, const Warp *warp, Filter filter, Image out, Scaler *scaler, Scratch scratch) {
-    if (is_like_opencv(warp, filter, image.pixel_bytes)) return resize_like_opencv(image, warp, out, scaler, scratch);
+    if (is_like_opencv(warp, filter, image.pixel_bytes))
+        return resize_like_opencv(image, warp, out, scaler, scratch);
     return resize_like_pillow(image, warp, filter, out, scaler, scratch);
 }
 
@@ -445,7 +454,8 @@ Box box_used(const Warp *warp, Filter filter, int64_t channels) {
     bool like_opencv = is_like_opencv(warp, filter, channels);
     Span rows = like_opencv ? used_by_opencv(&warp->down) : used_by_pillow(&warp->down, filter);
     Span columns = like_opencv ? used_by_opencv(&warp->across) : used_by_pillow(&warp->across, filter);
-    return (Box){box.top + rows.start, box.left + columns.start, box.top + rows.stop, box.left + columns.stop};
+    return (Box){box.top + rows.start, box.left + columns.start, box.top + rows.stop,
+                 box.left + columns.stop};
 }
 
 // The bilinear filter of `tf.image.resize`.
@@ -493,7 +503,8 @@ Status resize_exactly(Image image, const Warp *warp, const Scaler *scaler, Scrat
             held[row & 1] = row;
             const uint8_t *bytes = pixel_at(image, row, 0);
             float *restrict to = wide[row & 1];
-            for (int64_t x = 0; x < size; x++) to[x] = nears[x] * bytes[befores[x]] + fars[x] * bytes[afters[x]];
+            for (int64_t x = 0; x < size; x++)
+                to[x] = nears[x] * bytes[befores[x]] + fars[x] * bytes[afters[x]];
         }
         const float *upper = wide[taps.before & 1], *lower = wide[taps.after & 1];
         float *restrict to = (float *)scaler->numbers + y * size;

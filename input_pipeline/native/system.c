@@ -40,7 +40,8 @@ EXPORT Status run_item(Kernel *kernel, const void *job, int64_t item, uint8_t *m
     Status status = kernel(job, item, (Scratch){memory + skipped, size - skipped, 0});
     ASAN_UNPOISON_MEMORY_REGION(memory, size);
 #ifdef __x86_64__
-    __builtin_ia32_sfence();  // Other threads must see what was written past the cache before they hear of it.
+    __builtin_ia32_sfence();  // Other threads must see what was written past the cache before they hear of
+                              // it.
 #endif
     return status > 0 ? status + CACHE_LINE : status;
 }
@@ -107,7 +108,8 @@ EXPORT void pool_serve(Pool *pool, uint8_t *memory, int64_t size) {
 // Has the pool's threads run every item of a job, and waits until they have. Returns how many statuses are
 // not DONE. Ctrl-C takes effect only after this returns, so no memory is freed while a thread uses it.
 EXPORT int64_t pool_run(Pool *pool, Kernel *kernel, const void *job, Status *statuses, int64_t count) {
-    SharedJob shared = {.kernel = kernel, .job = job, .statuses = statuses, .count = count, .is_queued = true};
+    SharedJob shared = {
+        .kernel = kernel, .job = job, .statuses = statuses, .count = count, .is_queued = true};
     lock(&pool->mutex);
     SharedJob **end = &pool->first;
     while (*end) end = &(*end)->following;

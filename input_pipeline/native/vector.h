@@ -52,8 +52,8 @@ typedef VECTOR(float, 8) f32x8;
 
 // Rearranges the bytes of each half in the same way. The index ZERO gives a zero.
 #define ZERO 32
-#define SHUFFLE_HALVES(bytes, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)                              \
-    SHUFFLE((u8x32)(bytes), (u8x32)0, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, a + 16, b + 16,      \
+#define SHUFFLE_HALVES(bytes, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)                               \
+    SHUFFLE((u8x32)(bytes), (u8x32)0, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, a + 16, b + 16,       \
             c + 16, d + 16, e + 16, f + 16, g + 16, h + 16, i + 16, j + 16, k + 16, l + 16, m + 16, n + 16, \
             o + 16, p + 16)
 
@@ -189,8 +189,8 @@ INLINE Rgb load_rgb(const uint8_t *pixels) {
 INLINE void store_rgb(uint8_t *pixels, Rgb rgb) {
     __auto_type red_green = SHUFFLE(rgb.red, rgb.green, LANES_32(SAME, 0), LANES_32(SAME, 32));
     __auto_type blue = SHUFFLE(rgb.blue, rgb.blue, LANES_32(SAME, 0), LANES_32(SAME, 32));
-    *(PackedRgb *)pixels =
-        SHUFFLE(red_green, blue, LANES_32(INTERLEAVED, 0), LANES_32(INTERLEAVED, 32), LANES_32(INTERLEAVED, 64));
+    *(PackedRgb *)pixels = SHUFFLE(red_green, blue, LANES_32(INTERLEAVED, 0), LANES_32(INTERLEAVED, 32),
+                                   LANES_32(INTERLEAVED, 64));
 }
 
 // Writes eight pixels that have four bytes each as RGB. It also overwrites the four bytes that follow.

@@ -10,13 +10,15 @@ static bool is_rotated(int64_t filter) {
 }
 
 static bool is_valid_axis(const Axis *axis, int64_t filter, int64_t side) {
-    if (axis->box_start < 0 || axis->box_length < 1 || axis->box_length > side - axis->box_start) return false;
+    if (axis->box_start < 0 || axis->box_length < 1 || axis->box_length > side - axis->box_start)
+        return false;
     if (axis->length < 1 || axis->length > MAX_SIDE || axis->resized_length < 1) return false;
     if (axis->first < 0 || axis->stop > axis->length || (axis->is_mirrored & ~1)) return false;
     if (axis->first >= axis->stop) return true;
     if (is_rotated(filter)) {  // A rotation moves by at most one pixel for each pixel of the output.
         int32_t one = 1 << ROTATION_BITS;
-        return axis->per_row >= -one && axis->per_row <= one && axis->per_column >= -one && axis->per_column <= one;
+        return axis->per_row >= -one && axis->per_row <= one && axis->per_column >= -one &&
+               axis->per_column <= one;
     }
     if (axis->sign != 1 && axis->sign != -1) return false;
     if (filter == NO_FILTER && axis->resized_length != axis->box_length) return false;
@@ -174,7 +176,8 @@ static Status warp_once(Image image, const Runs *runs, const Warp *warp, Filter 
 static Status run_chain(Image image, const Runs *runs, Chain chain, Scratch scratch) {
     bool is_scaled = chain.scaling.row_bytes > 0;
     Scaler scaler = {0};
-    if (chain.count < 1 || (is_scaled && !start_scaler(&scaler, chain.scaling, image.pixel_bytes, chain.batch))) {
+    if (chain.count < 1 ||
+        (is_scaled && !start_scaler(&scaler, chain.scaling, image.pixel_bytes, chain.batch))) {
         return REFUSED;
     }
     for (int64_t number = 0; number < chain.count; number++) {
@@ -182,11 +185,14 @@ static Status run_chain(Image image, const Runs *runs, Chain chain, Scratch scra
         if (!is_valid_warp(warp, chain.filters[number], image.height, image.width)) return REFUSED;
         Filter filter = (Filter)chain.filters[number];
         bool is_last = number == chain.count - 1, scales_now = is_last && is_scaled;
-        Image out = {row_of(chain.batch, chain.row), warp->down.length, warp->across.length, image.pixel_bytes};
+        Image out = {row_of(chain.batch, chain.row), warp->down.length, warp->across.length,
+                     image.pixel_bytes};
         if (is_last && size_of(out) * (is_scaled ? 4 : 1) != chain.batch.row_bytes) return REFUSED;
         scaler.numbers = out.data;
         scaler.size = size_of(out);
-        if (filter == EXACT) return scales_now && !runs ? resize_exactly(image, warp, &scaler, scratch) : REFUSED;
+        scaler.upcoming = chain.upcoming;
+        if (filter == EXACT)
+            return scales_now && !runs ? resize_exactly(image, warp, &scaler, scratch) : REFUSED;
         if (is_scaled || !is_last) out.data = take(&scratch, size_of(out));
         TRY(check_scratch(scratch));
         scaler.bytes = out.data;
@@ -243,7 +249,7 @@ EXPORT Status warp_arrays(const void *arguments, int64_t item, Scratch scratch) 
         Chain chain;
         if (!find_image(job->images, picks[n], job->height, job->width, pixel_bytes, &image)) return REFUSED;
         if (!find_chain(&job->chains, n, &chain)) return REFUSED;
-        prefetch_following(job->images, job->picks, n);
+        chain.upcoming = look_ahead(job->images, job->picks, n);
         TRY(warp_image(image, chain, scratch));
     }
     return DONE;
@@ -261,7 +267,8 @@ EXPORT Status warp_runs(const void *arguments, int64_t n, Scratch scratch) {
     const WarpRunsJob *job = arguments;
     int64_t count = job->chains.out.count;
     Chain chain;
-    if (!has_shape(job->maps, count, sizeof(Bytes)) || !has_shape(job->forms, count, sizeof(Form))) return REFUSED;
+    if (!has_shape(job->maps, count, sizeof(Bytes)) || !has_shape(job->forms, count, sizeof(Form)))
+        return REFUSED;
     if (!find_chain(&job->chains, n, &chain) || bytes_of(job->chains.fill).size != 4) return REFUSED;
     const Form *form = row_of(job->forms, n);
     Bytes map = *(const Bytes *)row_of(job->maps, n);

@@ -148,7 +148,7 @@ class Source(abc.ABC):
         Args:
             ids: The examples to read, which must be in range.
             fields: The names of the fields to read. Photos are returned still encoded.
-            leave: Fields that the source may return as `Picked` or `LocatedPhotos`, instead of making their rows.
+            leave: Fields that the source may return as `Picked` or `LocatedPhotos`, to save a copy.
         """
 
     def rows_at_once(self, most: int) -> int:

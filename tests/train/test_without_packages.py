@@ -14,7 +14,7 @@ from tests.training import CONFIGS, in_tensorboard, logged, small_command, write
 
 GENERATED = ["pathfinder", "pathx", "quickstart"]
 FOR_PHOTOS = ["simplejpeg"]
-OTHERS = ["cv2", "gcsfs", "huggingface_hub", "google.cloud.storage"]
+OTHERS = ["cv2", "numba", "llvmlite", "ziglang", "gcsfs", "huggingface_hub", "google.cloud.storage"]
 
 
 @pytest.mark.slow

@@ -107,10 +107,10 @@ def test_bench_times_a_loader_with_its_own_sharding(capsys, monkeypatch, tmp_pat
     assert "decode and crop" in capsys.readouterr().out
 
 
-def test_bench_says_when_photos_go_through_python(capsys, monkeypatch, without_libjpeg):
+def test_bench_says_when_photos_go_through_python(capsys, monkeypatch, without_our_decoder):
     monkeypatch.setattr(bench, "_SECONDS", 0.05)
     main(["bench", "photos", "--batch-size", "8"])
-    assert "not built with libjpeg-turbo. Install Pillow's own wheel" in capsys.readouterr().out
+    assert "photos were decoded whole by a library" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

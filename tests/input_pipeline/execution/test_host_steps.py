@@ -75,7 +75,7 @@ def test_large_pictures_are_scaled_as_small_ones(source, side):
         )
 
 
-def test_each_view_has_its_own_draws_from_one_decoding(tmp_path, without_libjpeg, monkeypatch):
+def test_each_view_has_its_own_draws_from_one_decoding(tmp_path, without_our_decoder, monkeypatch):
     decoded, plain = [], warping.decode
     monkeypatch.setattr(warping, "decode", lambda *given, **more: decoded.append(1) or plain(*given, **more))
     source = ip.load(write_classes(tmp_path / "photos"))

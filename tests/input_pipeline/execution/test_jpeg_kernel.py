@@ -14,7 +14,7 @@ import input_pipeline as ip
 from benchmarks import mutations
 from input_pipeline.execution import warping
 from tests.helpers import ONE_DEVICE, assert_same, random_images, write_files
-from tests.photos import encoded, scene
+from tests.photos import encoded, hide_bytes_from_kernels, scene
 
 CHAINS = {
     "train": ip.chain(ip.random_resized_crop(61, antialias=False), ip.random_flip(), ip.normalize()),
@@ -43,9 +43,7 @@ def source_of(folder, files):
 def jpegs(tmp_path):
     files = [encoded(noisy(171, 203), subsampling=each) for each in ("4:4:4", "4:2:2", "4:2:0")]
     files += [encoded(noisy(190, 161)[..., 0]), encoded(noisy(45, 70)), encoded(noisy(400, 330))]
-    files += [
-        encoded(noisy(180, 180), **each) for each in ({"progressive": True}, {"restart_marker_rows": 1})
-    ]
+    files.append(encoded(noisy(180, 180), restart_marker_rows=1))
     files += [encoded(noisy(120, 131), quality=q, optimize=own) for q in (3, 100) for own in (False, True)]
     for orientation in range(2, 9):
         (exif := Image.Exif())[0x0112] = orientation
@@ -67,7 +65,7 @@ def assert_as_in_python(source, transform, in_python, monkeypatch, batch_size=96
     """Returns how many photos the kernel left."""
     loader = ip.Loader(source, batch_size, transform=transform, sharding=ONE_DEVICE)
     batch, left = loader[1], len(in_python)
-    monkeypatch.setattr(warping, "find_libjpeg", lambda: "it is hidden")
+    hide_bytes_from_kernels(monkeypatch)
     assert_same(batch, loader[1])
     assert len(in_python) == left + batch_size
     return left
@@ -82,7 +80,7 @@ def test_the_pixels_are_pythons(jpegs, name, in_python, monkeypatch):
 @pytest.mark.parametrize("name", ["train", "antialiased"])
 def test_real_photos_pixels_are_pythons(real_data, name, in_python, monkeypatch):
     source = ip.load(real_data / "imagenet-sample")
-    assert assert_as_in_python(source, CHAINS[name], in_python, monkeypatch, len(source)) <= 2
+    assert assert_as_in_python(source, CHAINS[name], in_python, monkeypatch, len(source)) == 0
 
 
 @pytest.mark.parametrize("antialias", [False, True])
@@ -95,9 +93,26 @@ def test_a_view_is_not_marked_by_the_blocks_that_no_view_needs(
 
 
 def test_other_photos_share_a_batch_with_jpegs(tmp_path, in_python, monkeypatch):
-    too_large = encoded(scene(1000, 1000), progressive=True)
-    source = source_of(tmp_path, [encoded(noisy(60, 70)), encoded(noisy(60, 70), "PNG"), too_large])
+    progressive = encoded(noisy(180, 180), progressive=True)
+    source = source_of(tmp_path, [encoded(noisy(60, 70)), encoded(noisy(60, 70), "PNG"), progressive])
     assert assert_as_in_python(source, CHAINS["train"], in_python, monkeypatch, 6) == 4
+
+
+def test_a_crop_too_large_for_a_threads_scratch_is_still_decoded_by_the_kernel(
+    tmp_path, in_python, monkeypatch
+):
+    source = source_of(tmp_path, [encoded(np.tile(noisy(150, 160), (10, 10, 1)))])
+    assert assert_as_in_python(source, ip.random_crop(1400), in_python, monkeypatch, 2) == 0
+
+
+def test_an_offset_that_points_outside_the_store_is_an_error(jpegs, monkeypatch):
+    blobs = jpegs.columns["image"]._data
+    spans = blobs._spans
+    monkeypatch.setattr(
+        blobs, "_spans", lambda ids: (spans(ids)[0], spans(ids)[1] + 2**40, spans(ids)[2] + 2**40)
+    )
+    with pytest.raises(ip.DataError, match="Cannot decode"):
+        ip.Loader(jpegs, 8, transform=CHAINS["train"], sharding=ONE_DEVICE)[0]
 
 
 def open_files():
@@ -122,7 +137,7 @@ def test_threads_and_pipes_last_as_long_as_the_iterator(jpegs, ending):
     assert set(kernel_threads()) <= others and open_files() <= files
 
 
-def test_more_threads_than_a_pipe_takes_at_once_give_the_same_batches(jpegs):
+def test_more_threads_than_photos_give_the_same_batches(jpegs):
     few, many = (
         ip.Loader(jpegs, 80, transform=CHAINS["shrunk"], num_threads=n, sharding=ONE_DEVICE) for n in (1, 100)
     )

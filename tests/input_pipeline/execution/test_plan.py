@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from tests.helpers import ONE_DEVICE, assert_same, python, random_images, small_source, write_idx
-from tests.photos import encoded, scene, write_classes
+from tests.helpers import ONE_DEVICE, assert_same, python, random_images, small_source
+from tests.photos import write_classes
 
 pytestmark = pytest.mark.optimized
 
@@ -112,23 +112,6 @@ def test_a_batch_may_be_donated():
     for step, batch in enumerate(loader.iterate(stop=40)):
         assert_same(double(batch), {name: 2 * rows for name, rows in loader[step].items()})
     assert loader[0]["id"].max() < 40
-
-
-@pytest.mark.slow
-def test_after_preparing_no_loader_needs_numba(tmp_path):
-    write_idx(tmp_path / "default", count=1000)
-    (tmp_path / "photo.jpg").write_bytes(encoded(scene(160, 160)))
-    program = """
-import sys, input_pipeline as ip
-from input_pipeline.native import binding
-sources = ip.load("mnist"), ip.from_files([sys.argv[1]] * 1000)
-prepared = binding._load.cache_info().currsize
-for source in sources:
-    next(iter(ip.Loader(source, 8, transform=ip.chain(ip.random_crop(20), ip.normalize()))))
-print(binding._load.cache_info().currsize - prepared, "numba" in sys.modules)
-"""
-    assert python("-c", program, tmp_path / "photo.jpg").stdout.startswith("0 ")
-    assert python("-c", program, tmp_path / "photo.jpg").stdout.endswith(" False\n")
 
 
 def test_a_users_transfer_guard_does_not_stop_the_loader():

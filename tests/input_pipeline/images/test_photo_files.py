@@ -8,6 +8,8 @@ import pytest
 from PIL import Image, ImageOps
 
 import input_pipeline as ip
+from input_pipeline.images import decode
+from input_pipeline.images.photo import Encoding, Photo
 from tests.helpers import transformed, write_files
 from tests.photos import encoded, scene, write_photos
 
@@ -114,3 +116,33 @@ def test_a_smaller_store_shrinks_only_larger_photos(tmp_path):
     write_files(tmp_path, {"large.jpg": encoded(scene(300, 400)), "small.png": encoded(RGB, "PNG")})
     large, small = ip.from_files([tmp_path / "large.jpg", tmp_path / "small.png"], store_size=60)[:]["image"]
     assert difference(large, scene(60, 80)) < 3 and difference(small, RGB) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "options", "needs_pillow"),
+    [
+        ("PNG", "RGB", {}, False),
+        ("PNG", "L", {}, False),
+        ("PNG", "RGBA", {}, False),
+        ("PNG", "RGB", {"icc_profile": b"not a profile"}, False),
+        ("PNG", "RGB", {"transparency": tuple(scene()[5, 5].tolist())}, True),
+        ("PNG", "RGB", {"save_all": True, "append_images": [Image.fromarray(scene(seed=1))]}, True),
+        ("PNG", "P", {}, True),
+        ("PNG", "LA", {}, True),
+        ("WEBP", "RGB", {}, False),
+        ("WEBP", "RGBA", {}, False),
+        ("WEBP", "RGB", {"lossless": True}, False),
+        ("WEBP", "RGBA", {"lossless": True}, False),
+        ("WEBP", "RGB", {"save_all": True, "append_images": [Image.fromarray(scene(seed=1))]}, True),
+    ],
+)
+def test_pngs_and_webps_have_pillows_pixels_whoever_decodes_them(
+    kind, mode, options, needs_pillow, monkeypatch
+):
+    image = Image.fromarray(np.dstack([scene(), scene(seed=2)[..., 0]]))
+    data = encoded((image if "A" in mode else image.convert("RGB")).convert(mode), kind, **options)
+    expected, opened, plain = decode.viewed_pixels(decode.open_image(data))[3:40, 5:60], [], decode.open_image
+    monkeypatch.setattr(decode, "open_image", lambda data: opened.append(data) or plain(data))
+    photo = Photo(memoryview(data), 48, 64, 1, Encoding.OTHER)
+    np.testing.assert_array_equal(decode.decode(photo, (3, 5, 40, 60)), expected)
+    assert bool(opened) == needs_pillow

@@ -1,63 +1,117 @@
-"""A kernel is compiled once for a machine, whatever happens to the file that keeps it."""
+"""The binding loads the right library, and the kernels refuse arguments that do not fit together."""
 
-import logging
+import ctypes
+import shutil
 
 import numpy as np
 import pytest
 
-from input_pipeline.native import binding
-from tests.helpers import python
+from input_pipeline.io import resources
+from input_pipeline.native import binding, build
+from input_pipeline.native.binding import AXIS, Edit, Filter, Job, Workers
+
+NO_SCALING = np.empty((2, 0), np.float32)
 
 
-@pytest.fixture
-def compiles(tmp_path, monkeypatch, caplog):
-    """Calls a kernel as a new process would, and says whether it was compiled."""
-
-    def call():
-        caplog.clear()
-        batches = np.array([[[1], [3]]], np.float32)
-        binding.Kernel("normalize.blend_with_reverse")(batches, np.full((1, 2), 0.25, np.float32))
-        assert batches.tolist() == [[[2.5], [1.5]]]
-        return "Compiling the kernel" in caplog.text
-
-    caplog.set_level(logging.INFO, binding.__name__)
-    monkeypatch.setattr(binding, "_load", binding._load.__wrapped__)
-    monkeypatch.setattr(
-        binding, "_cache_folders", lambda: [tmp_path / "first/loops", tmp_path / "second/loops"]
-    )
-    return call
+def flipping(side=8, out_side=None, pick=0, filter_=Filter.NONE, **changes):
+    """A job that flips one square image, and its output."""
+    image = np.arange(side * side * 3).astype(np.uint8).reshape(1, side, side, 3)
+    axes, out = np.zeros((1, 1, 2), AXIS), np.zeros((1, out_side or side, side, 3), np.uint8)
+    fields = {"box_length": side, "resized_length": side, "length": side, "stop": side}
+    for name, value in (fields | {"offset": side - 1, "sign": -1} | changes).items():
+        axes[name] = value
+    chains = np.zeros(3, np.uint8), axes, np.array([filter_]), NO_SCALING, out
+    return Job("warp_arrays", 1, image, np.array([pick]), side, side, *chains), image, out
 
 
-def test_a_damaged_file_is_compiled_again(compiles, tmp_path):
-    assert [compiles(), compiles()] == [True, False]
-    (file,) = tmp_path.rglob("*.kernel")
-    file.write_bytes(file.read_bytes()[:-100])
-    assert [compiles(), compiles()] == [True, False]
+def test_a_kernel_writes_its_output():
+    job, image, out = flipping()
+    job.run()
+    np.testing.assert_array_equal(out, image[:, ::-1, ::-1])
 
 
-@pytest.mark.parametrize(("unwritable", "again"), [(["first"], False), (["first", "second"], True)])
-def test_a_folder_that_cannot_be_written_is_passed_over(compiles, tmp_path, unwritable, again, caplog):
-    for name in unwritable:
-        (tmp_path / name).touch()
-    assert [compiles(), compiles()] == [True, again] and ("Set NUMBA_CACHE_DIR" in caplog.text) is again
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"pick": 1},
+        {"pick": -1},
+        {"out_side": 7},
+        {"filter_": 99},
+        {"filter_": Filter.EXACT},
+        {"box_start": 1},
+        {"box_start": -1},
+        {"box_length": 0},
+        {"resized_length": 9},
+        {"stop": 9},
+        {"first": -1},
+        {"offset": 8},
+        {"offset": 6},
+        {"sign": -2},
+    ],
+    ids=str,
+)
+def test_a_warp_that_would_leave_its_arrays_is_refused(fault):
+    job, _, out = flipping(**fault)
+    with pytest.raises(ValueError, match="warp_arrays refused"):
+        job.run()
+    assert not out.any()
+
+
+def test_an_unknown_edit_and_a_wrong_size_are_refused():
+    image, fill = np.ones((1, 4, 4, 3), np.uint8), np.zeros(3, np.uint8)
+    assert Job("edit_image", image, 4, 4, fill, Edit.GRAY.rows(1)).attempt()
+    assert not Job("edit_image", image, 4, 5, fill, Edit.GRAY.rows(1)).attempt()
+    assert not Job("edit_image", image, 4, 4, fill, Edit.GRAY.rows(1) + 1).attempt()
+    assert not Job("edit_image", image, 4, 4, fill, Edit.GRAY.rows(1)).attempt(item=1)
 
 
 def test_a_strided_array_is_refused():
     with pytest.raises(TypeError, match="C-contiguous"):
-        binding.Kernel("normalize.blend_with_reverse")(
-            np.ones((1, 4, 2), np.float32)[:, ::2], np.ones((1, 2))
-        )
+        Job("mixup", 2, np.ones((2, 4), np.float32)[:, ::2], np.ones(2, np.float32))
 
 
-@pytest.mark.slow
-def test_it_compiles_where_the_users_own_numba_is_switched_off(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
-    program = f"""
-import pathlib, numpy as np
-from input_pipeline.native import binding
-binding._cache_folders = lambda: [pathlib.Path({str(tmp_path)!r})]
-binding.Kernel("normalize.blend_with_reverse")(rows := np.float32([[[1], [3]]]), np.float32([[0, 0]]))
-import numba
-print(rows.ravel(), numba.config.DISABLE_JIT)
-"""
-    assert python("-c", program).stdout == "[3. 1.] 1\n"
+def test_an_item_that_needs_more_scratch_gets_it_within_the_budget(monkeypatch):
+    sizes, plain = [], resources.room_to_decode
+    monkeypatch.setattr(resources, "room_to_decode", lambda size: sizes.append(size) or plain(size))
+    image = np.random.RandomState(0).randint(0, 256, (1, 1200, 1200, 3), np.uint8)
+    moved, one_to_the_left = image.copy(), Edit.MOVE_NEAREST.rows(1, 1, 0, 1, 0, 1, 0)
+    Workers(2).run(Job("edit_image", moved, 1200, 1200, np.zeros(3, np.uint8), one_to_the_left), 1)
+    np.testing.assert_array_equal(moved[:, :, :-1], image[:, :, 1:])
+    assert len(sizes) == 1 and resources.LEAST_COUNTED < sizes[0] < 3 * image.size
+
+
+def test_bytes_are_found_in_any_buffer():
+    array = np.arange(5, dtype=np.uint8)
+    objects = np.array([b"abc", None, memoryview(array)[2:], bytearray(b"z")], object)
+    found = binding.find_bytes(objects)
+    assert [ctypes.string_at(*row) for row in found.tolist()] == [b"abc", b"", b"\2\3\4", b"z"]
+    with pytest.raises(TypeError, match="bytes-like"):
+        binding.find_bytes(np.array(["text"], object))
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """A copy of the folder, from which the library is loaded afresh."""
+    folder = shutil.copytree(build.FOLDER, tmp_path / "native")
+    monkeypatch.delenv("INPUT_PIPELINE_KERNELS", raising=False)
+    for module in (binding, build):
+        monkeypatch.setattr(module, "FOLDER", folder)
+    return folder
+
+
+def test_a_library_that_is_older_than_its_sources_is_not_used(package):
+    binding.library.__wrapped__()
+    (package / "resize.c").write_text("// changed")
+    with pytest.raises(ImportError, match=r"have changed since.*pip install --editable"):
+        binding.library.__wrapped__()
+
+
+@pytest.mark.parametrize("has_avx2", [False, True])
+def test_the_processor_chooses_the_library(package, has_avx2, monkeypatch):
+    class Library(ctypes.CDLL):
+        def has_avx2(self):
+            return has_avx2
+
+    monkeypatch.setattr(ctypes, "CDLL", Library)
+    expected = build.Target.here().processors[-1 if has_avx2 else 0]
+    assert expected in binding.library.__wrapped__()._name
