@@ -22,15 +22,15 @@ def _started(checkout: Path, job: Job, contender: str, *, only_start: bool = Fal
         sys.path.pop(0)
 
 
-def _row(job: Job, contender: str, other: Path, repeats: int) -> str:
+def _row(job: Job, contender: str, other: Path, their_job: Job, repeats: int) -> str:
     read_into_memory(job)
-    checkouts = other, _HERE
+    sides = (other, their_job), (_HERE, job)
     starts: list[list[float]] = [[], []]
-    for _ in range(1 + _STARTS):  # the first prepares and compiles
-        for checkout, seconds in zip(checkouts, starts, strict=True):
-            seconds.append((runner := _started(checkout, job, contender, only_start=True)).first_batch)
+    for _ in range(1 + _STARTS):  # The first prepares the data.
+        for side, seconds in zip(sides, starts, strict=True):
+            seconds.append((runner := _started(*side, contender, only_start=True)).first_batch)
             runner.close()
-    runners = [_started(checkout, job, contender) for checkout in checkouts]
+    runners = [_started(*side, contender) for side in sides]
     turns = [[runner.turn(1.0) for runner in runners] for _ in range(repeats)]
     theirs, ours = map(statistics.median, zip(*turns, strict=True))
     first = " / ".join(f"{statistics.median(seconds[1:]):.2f}" for seconds in starts)
@@ -44,6 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="the other checkout")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--theirs", choices=list(WORKLOADS), help="other work for the other checkout to do")
     parser.add_argument("--data-dir", help="holds CIFAR-10 and MNIST")
     parser.add_argument("--photos", required=True, help="class folders of JPEGs")
     parser.add_argument("--masks", required=True, help="images/ of JPEGs beside masks/ of gray PNGs")
@@ -58,9 +59,14 @@ def main() -> None:
         photos = enlarged(args.photos, Path(scratch))
         for name in args.only:
             job = Job(name, args.data_dir, None, args.masks if name == "label_map" else photos, Path(scratch))
+            their_job = job._replace(name=args.theirs or name)
             for contender in (OURS, *job.workload.others):
-                if CONTENDERS[contender][0].startswith("ours."):
-                    print(_row(job, contender, args.checkout.resolve(), args.repeats), flush=True)
+                if not CONTENDERS[contender][0].startswith("ours."):
+                    continue
+                try:
+                    print(_row(job, contender, args.checkout.resolve(), their_job, args.repeats), flush=True)
+                except EOFError:  # The other checkout may lack this row.
+                    print(f"| {name} | {contender} | not run: it failed | | | | |", flush=True)
 
 
 if __name__ == "__main__":

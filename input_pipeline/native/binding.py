@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.io import resources
-from input_pipeline.native.build import FOLDER, Target
+from input_pipeline.native.build import FOLDER, library_paths
 
 Argument = np.ndarray | int
 
@@ -36,6 +36,7 @@ AXIS = np.dtype(
     [(name, np.int32) for name in (*_AXIS_FIELDS, "offset", "sign", "fraction", "per_row", "per_column")]
 )
 
+_LIBRARIES = library_paths()  # These match the sources as they were when this module was imported.
 _REFUSED = -1  # A kernel's other results are 0 when it is done, and the bytes of scratch that it needs.
 _FIRST_SCRATCH_BYTES = 1 << 20
 
@@ -121,8 +122,7 @@ def library() -> ctypes.CDLL:
 
     INPUT_PIPELINE_KERNELS names another build's file, such as one with sanitizers.
     """
-    target = Target.here()
-    paths = [FOLDER / target.library_name(processor) for processor in target.processors]
+    paths = _LIBRARIES
     if chosen := os.environ.get("INPUT_PIPELINE_KERNELS"):
         paths = [Path(chosen).resolve()]
     elif not all(map(Path.exists, paths)):

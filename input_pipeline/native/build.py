@@ -48,6 +48,12 @@ class Target(NamedTuple):
         return f"kernels-{_digest_of_sources()}-{self.machine}-{processor}{suffix}"
 
 
+def library_paths() -> list[Path]:
+    """Returns where this computer's libraries lie once they are compiled, in the order of `processors`."""
+    target = Target.here()
+    return [FOLDER / target.library_name(processor) for processor in target.processors]
+
+
 def sources() -> list[Path]:
     return sorted(FOLDER.glob("*.c"))
 

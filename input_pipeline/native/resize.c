@@ -67,71 +67,81 @@ static Span used_by_opencv(const Axis *axis) {
     return (Span){clamp(first, 0, axis->box_length - 1), clamp(last + 2, 1, axis->box_length)};
 }
 
-// The taps of four output pixels. Each half of a vector has one pixel's pair of weights for each channel.
+// A row that has been resized across has two vectors of 16-bit values for each group of eight pixels. Each
+// half of a vector has two pixels and two spare lanes, which keeps every write aligned.
+static const int GROUP_ORDER[8] = {0, 1, 4, 5, 2, 3, 6, 7};
+
+// What makes one of those vectors.
 typedef struct {
-    i16x16 of_even, of_odd;
+    i16x16 first_weights,
+        last_weights;     // These are pairs, for the first four lanes of each half and the rest.
+    uint32_t offsets[4];  // Where each pixel's two taps start in the input row.
 } FourPixels;
 
-// Resizes an RGB row to 16-bit values. `offsets` says where each output pixel's two taps start.
-static void blend_across(const uint8_t *row, const uint32_t *offsets, const FourPixels *weights,
-                         int64_t groups, int16_t *out) {
-    for (int64_t group = 0; group < groups; group++, offsets += 4, out += 12) {
+static FourPixels find_four_pixels(const Axis *across, int64_t vector) {
+    FourPixels pixels;
+    uint32_t pairs[4];
+    int64_t width = across->box_length;
+    for (int n = 0; n < 4; n++) {
+        int64_t x = 8 * (vector / 2) + GROUP_ORDER[4 * (vector % 2) + n];
+        TwoTaps taps = two_taps(across, min(across->first + x, across->stop - 1));
+        float share = taps.before >= 0 && taps.before < width - 1 ? taps.share : 0;
+        pixels.offsets[n] = (uint32_t)(3 * clamp(taps.before, 0, width - 1));
+        pairs[n] = pair_bits(opencv_weight(1 - share), opencv_weight(share));
+    }
+    pixels.first_weights =
+        (i16x16)(u32x8){pairs[0], pairs[0], pairs[0], pairs[1], pairs[2], pairs[2], pairs[2], pairs[3]};
+    pixels.last_weights = (i16x16)(u32x8){pairs[1], pairs[1], 0, 0, pairs[3], pairs[3], 0, 0};
+    return pixels;
+}
+
+static void blend_across(const uint8_t *row, const FourPixels *pixels, int64_t vectors, i16x16 *out) {
+    for (const i16x16 *end = out + vectors; out < end; out++, pixels++) {
+        const uint32_t *offsets = pixels->offsets;
         u64x4 taps = {LOAD(uint64_t, row + offsets[0]), LOAD(uint64_t, row + offsets[1]),
                       LOAD(uint64_t, row + offsets[2]), LOAD(uint64_t, row + offsets[3])};
-        u8x32 even =
+        u8x32 first =
             SHUFFLE_HALVES(taps, 0, ZERO, 3, ZERO, 1, ZERO, 4, ZERO, 2, ZERO, 5, ZERO, 8, ZERO, 11, ZERO);
-        u8x32 odd = SHUFFLE_HALVES(taps, 9, ZERO, 12, ZERO, 10, ZERO, 13, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO,
-                                   ZERO, ZERO, ZERO);
-        u8x32 blended = (u8x32)pack_shorts(dot_pairs((i16x16)even, weights[group].of_even) >> 4,
-                                           dot_pairs((i16x16)odd, weights[group].of_odd) >> 4);
-        STORE(out, low_half(blended));
-        STORE(out + 6, high_half(blended));
+        u8x32 last = SHUFFLE_HALVES(taps, 9, ZERO, 12, ZERO, 10, ZERO, 13, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO,
+                                    ZERO, ZERO, ZERO);
+        *out = pack_shorts(dot_pairs((i16x16)first, pixels->first_weights) >> 4,
+                           dot_pairs((i16x16)last, pixels->last_weights) >> 4);
     }
 }
 
-INLINE i16x16 blend_sixteen(const int16_t *upper, const int16_t *lower, i16x16 near, i16x16 far) {
-    return (multiply_high(LOAD(i16x16, upper), near) + multiply_high(LOAD(i16x16, lower), far) + 2) >> 2;
+// Blends a group of eight pixels, and writes 28 bytes, of which the first 24 are theirs.
+INLINE void blend_group(const i16x16 *upper, const i16x16 *lower, i16x16 near, i16x16 far, uint8_t *out) {
+    i16x16 levels[2];
+    for (int n = 0; n < 2; n++)
+        levels[n] = (multiply_high(upper[n], near) + multiply_high(lower[n], far) + 2) >> 2;
+    u8x32 bytes = SHUFFLE_HALVES(pack_bytes(levels[0], levels[1]), 0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 12, 13, 6,
+                                 7, 14, 15);
+    STORE(out, low_half(bytes));
+    STORE(out + 12, high_half(bytes));
 }
 
-// Blends two rows from `blend_across` into bytes.
-static void blend_down(const int16_t *upper, const int16_t *lower, float share, uint8_t *out, int64_t size) {
+// Blends two rows from `blend_across` into `size` bytes.
+static void blend_down(const i16x16 *upper, const i16x16 *lower, float share, uint8_t *out, int64_t size) {
     i16x16 near = opencv_weight(1 - share), far = opencv_weight(share);
-    for (int64_t next = 0; next < size; next += 32) {
-        int64_t at = max(min(next, size - 32), 0);  // The last vector overlaps the one before it.
-        u64x4 bytes = (u64x4)pack_bytes(blend_sixteen(upper + at, lower + at, near, far),
-                                        blend_sixteen(upper + at + 16, lower + at + 16, near, far));
-        bytes = SHUFFLE(bytes, bytes, 0, 2, 1, 3);
-        if (size >= 32) {
-            STORE(out + at, bytes);
-        } else {
-            u64x4 part = bytes;
-            memcpy(out, &part, size);
-        }
-    }
+    for (; size >= 28; size -= 24, out += 24, upper += 2, lower += 2)
+        blend_group(upper, lower, near, far, out);
+    uint8_t last[2 * 28];
+    for (int64_t at = 0; at < size; at += 24)
+        blend_group(upper + at / 12, lower + at / 12, near, far, last + at);
+    memcpy(out, last, size);
 }
 
 // Each input row that is needed is resized across once, into `wide`, which holds the latest even row and the
 // latest odd one. Each output row is then a blend of those two.
 static Status resize_like_opencv(Image image, const Warp *warp, Image out, Scaler *scaler, Scratch scratch) {
     const Axis *down = &warp->down, *across = &warp->across;
-    int64_t count = count_of(across), groups = divide_up(count, 4), width = across->box_length;
-    uint32_t *offsets = TAKE(&scratch, uint32_t, 4 * groups);
-    FourPixels *weights = TAKE(&scratch, FourPixels, groups);
-    int16_t *wide[2] = {TAKE(&scratch, int16_t, 12 * groups), TAKE(&scratch, int16_t, 12 * groups)};
+    int64_t count = count_of(across), vectors = 2 * divide_up(count, 8), width = across->box_length;
+    FourPixels *taps_across = TAKE(&scratch, FourPixels, vectors);
+    i16x16 *wide[2] = {TAKE(&scratch, i16x16, vectors), TAKE(&scratch, i16x16, vectors)};
     uint8_t *spare = take(&scratch, 3 * width);
     TRY(check_scratch(scratch));
-    for (int64_t group = 0; group < groups; group++) {
-        uint32_t pairs[4];
-        for (int64_t n = 0; n < 4; n++) {
-            TwoTaps taps = two_taps(across, across->first + min(4 * group + n, count - 1));
-            float share = taps.before >= 0 && taps.before < width - 1 ? taps.share : 0;
-            offsets[4 * group + n] = (uint32_t)(3 * clamp(taps.before, 0, width - 1));
-            pairs[n] = pair_bits(opencv_weight(1 - share), opencv_weight(share));
-        }
-        u32x8 first = {pairs[0], pairs[0], pairs[0], pairs[1], pairs[2], pairs[2], pairs[2], pairs[3]};
-        u32x8 second = {pairs[1], pairs[1], 0, 0, pairs[3], pairs[3], 0, 0};
-        weights[group] = (FourPixels){(i16x16)first, (i16x16)second};
-    }
+    for (int64_t vector = 0; vector < vectors; vector++)
+        taps_across[vector] = find_four_pixels(across, vector);
     int64_t held[2] = {-1, -1};  // These are the input rows that `wide` holds.
     for (int64_t y = down->first; y < down->stop; y++) {
         TwoTaps taps = two_taps(down, y);
@@ -142,7 +152,7 @@ static Status resize_like_opencv(Image image, const Warp *warp, Image out, Scale
             held[row & 1] = row;
             const uint8_t *pixels =
                 readable(image, down->box_start + row, across->box_start, 3 * width, 8, spare);
-            blend_across(pixels, offsets, weights, groups, wide[row & 1]);
+            blend_across(pixels, taps_across, vectors, wide[row & 1]);
         }
         blend_down(wide[above & 1], wide[below & 1], taps.share, pixel_at(out, y, across->first), 3 * count);
         finish_row(scaler, down, y, out);

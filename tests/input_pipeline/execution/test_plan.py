@@ -92,7 +92,6 @@ sys.setprofile(None)
 print(json.dumps([name for name in list(entered) if name.startswith(root)]))
 """
     photos = write_classes(tmp_path / "photos")
-    python("-c", program, photos)  # This compiles the kernels.
     assert len(json.loads(python("-c", program, photos).stdout)) <= 22
 
 

@@ -89,29 +89,23 @@ def test_bytes_are_found_in_any_buffer():
         binding.find_bytes(np.array(["text"], object))
 
 
-@pytest.fixture
-def package(tmp_path, monkeypatch):
-    """A copy of the folder, from which the library is loaded afresh."""
-    folder = shutil.copytree(build.FOLDER, tmp_path / "native")
+def test_a_library_that_is_older_than_its_sources_is_not_used(tmp_path, monkeypatch):
     monkeypatch.delenv("INPUT_PIPELINE_KERNELS", raising=False)
-    for module in (binding, build):
-        monkeypatch.setattr(module, "FOLDER", folder)
-    return folder
-
-
-def test_a_library_that_is_older_than_its_sources_is_not_used(package):
-    binding.library.__wrapped__()
-    (package / "resize.c").write_text("// changed")
+    monkeypatch.setattr(build, "FOLDER", shutil.copytree(build.FOLDER, tmp_path / "native"))
+    assert all(path.exists() for path in build.library_paths())
+    (build.FOLDER / "resize.c").write_text("// changed")
+    monkeypatch.setattr(binding, "_LIBRARIES", build.library_paths())
     with pytest.raises(ImportError, match=r"have changed since.*pip install --editable"):
         binding.library.__wrapped__()
 
 
 @pytest.mark.parametrize("has_avx2", [False, True])
-def test_the_processor_chooses_the_library(package, has_avx2, monkeypatch):
+def test_the_processor_chooses_the_library(has_avx2, monkeypatch):
     class Library(ctypes.CDLL):
         def has_avx2(self):
             return has_avx2
 
+    monkeypatch.delenv("INPUT_PIPELINE_KERNELS", raising=False)
     monkeypatch.setattr(ctypes, "CDLL", Library)
     expected = build.Target.here().processors[-1 if has_avx2 else 0]
     assert expected in binding.library.__wrapped__()._name
