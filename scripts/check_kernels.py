@@ -25,7 +25,14 @@ _CHOICE_BYTES = 256  # See exercise.c.
 _SANITIZED_TESTS = [
     f"tests/input_pipeline/{name}" for name in ("native", "images", "execution", "transforms")
 ]
-_SANITIZERS = ("-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-march=native")
+_SANITIZERS = (
+    "-O1",
+    "-g",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+    "-Wno-pass-failed",
+    "-march=native",
+)
 _OTHER_TARGETS = (
     Target("aarch64", "linux-gnu.2.17"),
     Target("aarch64", "macos.11.0"),
