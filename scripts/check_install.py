@@ -1,8 +1,9 @@
 """Shows that the README and the notebook run away from a checkout: python run.py scripts.check_install DATA
 
-The last commit is installed from a wheel, and from a git URL. In an empty folder, each then runs the
-README's Python and its commands that train, and has Jupyter run the notebook. DATA holds CIFAR-10, and the
-weights come from the hub. Flags after DATA, such as --config.num_steps=50, are added to the commands.
+The last commit is installed from a wheel, a source archive and a git URL, with no program but git on the
+path. In an empty folder, each then runs the README's Python and its commands that train, and has Jupyter run
+the notebook. DATA holds CIFAR-10, and the weights come from the hub. Flags after DATA, such as
+--config.num_steps=50, are added to the commands.
 """
 
 import os
@@ -14,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from scripts.claims import require
-from scripts.environments import CHECKOUT, environment, wheel
+from scripts.environments import CHECKOUT, environment, source_archive, wheel
 
 _NOTEBOOK = CHECKOUT / "examples/photos_to_predictions.ipynb"
 
@@ -41,6 +42,13 @@ if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        ways = {"a wheel": wheel(Path(scratch)), "a git URL": f"git+{CHECKOUT.as_uri()}"}
+        (programs := Path(scratch, "programs")).mkdir()
+        (programs / "git").symlink_to(str(shutil.which("git")))
+        os.environ["PATH"] = str(programs)
+        ways = {
+            "a wheel": wheel(Path(scratch)),
+            "a source archive": source_archive(Path(scratch)),
+            "a git URL": f"git+{CHECKOUT.as_uri()}",
+        }
         for way, package in ways.items():
             check(way, package, Path(scratch, way.split()[1]), Path(sys.argv[1]).resolve(), sys.argv[2:])

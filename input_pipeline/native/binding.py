@@ -125,7 +125,7 @@ def library() -> ctypes.CDLL:
     paths = _LIBRARIES
     if chosen := os.environ.get("INPUT_PIPELINE_KERNELS"):
         paths = [Path(chosen).resolve()]
-    elif not all(map(Path.exists, paths)):
+    elif not paths:
         raise ImportError(
             f"The C kernels in {FOLDER} have not been compiled for this machine, or have changed since. "
             "Install the package again: in a checkout, run `pip install --editable .`"

@@ -5,6 +5,7 @@ setup.py runs this when the package is installed, with the compiler from PyPI's 
 """
 
 import hashlib
+import os
 import platform
 import subprocess
 import sys
@@ -49,9 +50,18 @@ class Target(NamedTuple):
 
 
 def library_paths() -> list[Path]:
-    """Returns where this computer's libraries lie once they are compiled, in the order of `processors`."""
+    """Returns this computer's libraries, in the order of `processors`, or none if they are not compiled.
+
+    A program that is run in a checkout imports the checkout, even after `pip install .`. So the installed
+    package's libraries serve too, if they are from the same sources.
+    """
     target = Target.here()
-    return [FOLDER / target.library_name(processor) for processor in target.processors]
+    names = [target.library_name(processor) for processor in target.processors]
+    for folder in (FOLDER, *(Path(entry, "input_pipeline/native") for entry in sys.path)):
+        paths = [folder.absolute() / name for name in names]
+        if all(map(os.path.isfile, paths)):  # Unlike pathlib, this passes over a folder that it may not read.
+            return paths
+    return []
 
 
 def sources() -> list[Path]:

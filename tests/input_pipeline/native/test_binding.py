@@ -92,11 +92,19 @@ def test_bytes_are_found_in_any_buffer():
 def test_a_library_that_is_older_than_its_sources_is_not_used(tmp_path, monkeypatch):
     monkeypatch.delenv("INPUT_PIPELINE_KERNELS", raising=False)
     monkeypatch.setattr(build, "FOLDER", shutil.copytree(build.FOLDER, tmp_path / "native"))
-    assert all(path.exists() for path in build.library_paths())
+    assert build.library_paths()
     (build.FOLDER / "resize.c").write_text("// changed")
     monkeypatch.setattr(binding, "_LIBRARIES", build.library_paths())
     with pytest.raises(ImportError, match=r"have changed since.*pip install --editable"):
         binding.library.__wrapped__()
+
+
+def test_a_checkout_uses_the_libraries_of_an_install_of_the_same_sources(tmp_path, monkeypatch):
+    installed = shutil.copytree(build.library_paths()[0].parent, tmp_path / "site/input_pipeline/native")
+    checkout = shutil.copytree(installed, tmp_path / "checkout", ignore=shutil.ignore_patterns("kernels-*"))
+    monkeypatch.setattr(build, "FOLDER", checkout)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert {path.parent for path in build.library_paths()} == {installed}
 
 
 @pytest.mark.parametrize("has_avx2", [False, True])
