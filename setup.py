@@ -3,8 +3,10 @@
 models/ and configs/ go inside `train`, so that they hide no other project's folders of those names.
 """
 
+import os
 import runpy
 import shutil
+import tempfile
 from pathlib import Path
 
 from setuptools import Distribution, find_packages, setup
@@ -13,6 +15,8 @@ from setuptools.command.build_py import build_py
 
 INSIDE_TRAIN = {"train.configs": "configs", "train.models": "models"}
 NATIVE = Path("input_pipeline/native")
+BUILD = runpy.run_path(str(NATIVE / "build.py"))  # Importing it would need the package's dependencies.
+TARGET = BUILD["BuildTarget"].here()
 
 
 class BuildWithKernels(build_py):
@@ -22,10 +26,9 @@ class BuildWithKernels(build_py):
         if not self.editable_mode:  # setuptools would also pack what an earlier build left there.
             shutil.rmtree(self.build_lib, ignore_errors=True)
         super().run()
-        # Importing it would need the package's dependencies.
-        build = runpy.run_path(str(NATIVE / "build.py"))
-        folder = NATIVE if self.editable_mode else self.build_lib / NATIVE
-        build["compile_libraries"](folder, build["Target"].here())
+        with tempfile.TemporaryDirectory() as cache:  # Zig's usual one is in a home, which may be read-only.
+            os.environ["ZIG_GLOBAL_CACHE_DIR"] = os.environ["ZIG_LOCAL_CACHE_DIR"] = cache
+            BUILD["compile_libraries"](NATIVE if self.editable_mode else self.build_lib / NATIVE, TARGET)
 
 
 class PlatformDistribution(Distribution):
@@ -37,7 +40,7 @@ class WheelForAnyPython(bdist_wheel):
     """Tags the wheel for one platform, but for every Python, because the kernels use none of its headers."""
 
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        return "py3", "none", TARGET.wheel_tag
 
 
 setup(

@@ -24,6 +24,11 @@ def _started(checkout: Path, job: Job, contender: str, *, only_start: bool = Fal
 
 def _row(job: Job, contender: str, other: Path, their_job: Job, repeats: int) -> str:
     read_into_memory(job)
+    work = job.name if job == their_job else f"{job.name} here, {their_job.name} there"
+    try:
+        _started(other, their_job, contender, only_start=True).close()
+    except EOFError:  # An earlier checkout may lack this row.
+        return f"| {work} | {contender} | not run: it failed there | | | | |"
     sides = (other, their_job), (_HERE, job)
     starts: list[list[float]] = [[], []]
     for _ in range(1 + _STARTS):  # The first prepares the data.
@@ -35,9 +40,7 @@ def _row(job: Job, contender: str, other: Path, their_job: Job, repeats: int) ->
     theirs, ours = map(statistics.median, zip(*turns, strict=True))
     first = " / ".join(f"{statistics.median(seconds[1:]):.2f}" for seconds in starts)
     peak = " / ".join(f"{runner.close():,.0f}" for runner in runners)
-    return (
-        f"| {job.name} | {contender} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} | {first} | {peak} |"
-    )
+    return f"| {work} | {contender} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} | {first} | {peak} |"
 
 
 def main() -> None:
@@ -63,10 +66,7 @@ def main() -> None:
             for contender in (OURS, *job.workload.others):
                 if not CONTENDERS[contender][0].startswith("ours."):
                     continue
-                try:
-                    print(_row(job, contender, args.checkout.resolve(), their_job, args.repeats), flush=True)
-                except EOFError:  # The other checkout may lack this row.
-                    print(f"| {name} | {contender} | not run: it failed | | | | |", flush=True)
+                print(_row(job, contender, args.checkout.resolve(), their_job, args.repeats), flush=True)
 
 
 if __name__ == "__main__":

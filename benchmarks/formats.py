@@ -73,7 +73,7 @@ def growth(form: str, folder: Path) -> str:
 
 
 def speed(form: str, folder: Path, scratch: Path, args: argparse.Namespace) -> str:
-    (peer,) = args.against = FROM_FORMS[form].others
+    (peer,) = FROM_FORMS[form].others
     if not importlib.util.find_spec("torch"):
         return f"| {form} | `{peer}` needs torch, which is not installed | | | | |"
     from benchmarks.contenders.their_formats import arrow_copy
@@ -85,7 +85,7 @@ def speed(form: str, folder: Path, scratch: Path, args: argparse.Namespace) -> s
     if peer == "datasets":
         arrow_copy(job)
         theirs = f"{time.perf_counter() - start:.1f} s"
-    ours, other = map(compare(job, args).__getitem__, (OURS, peer))
+    ours, other = map(compare(job, [peer], args).__getitem__, (OURS, peer))
     if not (isinstance(ours, Result) and isinstance(other, Result)):
         sys.exit(f"{OURS}: {ours}; {peer}: {other}")
     rates = f"{ours.rate:,.0f} | `{peer}`: {other.rate:,.0f} | {ours.rate / other.rate:.2f}x"

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 import input_pipeline as ip
@@ -20,18 +21,20 @@ from input_pipeline.formats.listing import files_under, is_photo
 from input_pipeline.io.resources import usable_cores
 
 _BATCH_SIZE, _SECONDS_A_TURN, _SECONDS_TO_SETTLE = 64, 3, 1.5
-_MOST_PHOTOS = 128
+_MOST_PHOTOS = 64
 
 
 class Encoding(NamedTuple):
     suffix: str
     options: dict[str, Any]
-    size: tuple[int, int] | None = None
+    size: tuple[int, int] | None = (
+        None  # Tiling a photo to this height and width keeps its density of detail.
+    )
 
 
 _ENCODINGS = {
     "Baseline JPEG": Encoding("jpg", {"quality": 90}),
-    "Baseline JPEG of 12 megapixels": Encoding("jpg", {"quality": 90}, (4000, 3000)),
+    "Baseline JPEG of 12 megapixels": Encoding("jpg", {"quality": 90}, (3000, 4000)),
     "Progressive JPEG": Encoding("jpg", {"quality": 90, "progressive": True}),
     "PNG": Encoding("png", {}),
     "WebP": Encoding("webp", {"quality": 90}),
@@ -41,8 +44,10 @@ _ENCODINGS = {
 def _saved(photos: list[str], encoding: Encoding, folder: Path) -> ip.Source:
     paths = [folder / f"{number}.{encoding.suffix}" for number in range(len(photos))]
     for photo, path in zip(photos, paths, strict=True):
-        image = Image.open(photo).convert("RGB")
-        image.resize(encoding.size or image.size).save(path, **encoding.options)
+        pixels = np.asarray(Image.open(photo).convert("RGB"))
+        height, width = encoding.size or pixels.shape[:2]
+        tiled = np.tile(pixels, (-(-height // len(pixels)), -(-width // pixels.shape[1]), 1))
+        Image.fromarray(tiled[:height, :width]).save(path, **encoding.options)
     return ip.from_files(paths)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from input_pipeline.images.jpeg_index import build_index
 from input_pipeline.native import build
-from input_pipeline.native.build import Target
+from input_pipeline.native.build import BuildTarget
 from scripts.environments import CHECKOUT
 from tests.photos import encoded, samplings, scene, with_sampling
 
@@ -25,24 +25,17 @@ _CHOICE_BYTES = 256  # See exercise.c.
 _SANITIZED_TESTS = [
     f"tests/input_pipeline/{name}" for name in ("native", "images", "execution", "transforms")
 ]
-_SANITIZERS = (
-    "-O1",
-    "-g",
-    "-fsanitize=address,undefined",
-    "-fno-sanitize-recover=all",
-    "-Wno-pass-failed",
-    "-march=native",
-)
+_SANITIZERS = ("-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wno-pass-failed")
 _OTHER_TARGETS = (
-    Target("aarch64", "linux-gnu.2.17"),
-    Target("aarch64", "macos.11.0"),
-    Target("x86_64", "macos.11.0"),
-    Target("x86_64", "windows-gnu"),
+    BuildTarget("aarch64", "linux-gnu.2.17"),
+    BuildTarget("aarch64", "macos.11.0"),
+    BuildTarget("x86_64", "macos.11.0"),
+    BuildTarget("x86_64", "windows-gnu"),
 )
 
 
-def _jpegs() -> Iterator[tuple[bytes, int, int]]:
-    """Yields small JPEGs and their sizes: every kind that the decoder takes, and some that it refuses."""
+def _jpegs() -> Iterator[bytes]:
+    """Yields small JPEGs of every kind that the decoder takes, and some that it refuses."""
     noise = np.random.RandomState(0).randint(0, 256, (50, 150, 3), np.uint8)
     options: list[dict[str, object]] = [{"subsampling": n} for n in range(3)]
     options += [
@@ -55,15 +48,15 @@ def _jpegs() -> Iterator[tuple[bytes, int, int]]:
     options += [{"restart_marker_rows": 1}, {"restart_marker_blocks": 3}]
     for image in (scene(90, 70), scene(9, 5), noise, noise[..., 0]):
         for each in options:
-            yield encoded(image, **each), *image.shape[:2]
+            yield encoded(image, **each)
     for factors in list(samplings())[::9]:
-        yield with_sampling(45, 75, factors), 45, 75
+        yield with_sampling(45, 75, factors)
 
 
 def _write_inputs(folder: Path, copies: int, photos: Path | None = None) -> list[Path]:
     """Writes inputs for exercise.c: so many copies of each JPEG, each with other choices."""
     generator, paths = random.Random(0), list[Path]()
-    jpegs = [(jpeg, build_index(jpeg, height, width)) for jpeg, height, width in _jpegs()]
+    jpegs = [(jpeg, build_index(jpeg)) for jpeg in _jpegs()]
     jpegs += [
         (path.read_bytes(), b"") for path in (sorted(photos.rglob("*.[jJ][pP]*[gG]")) if photos else ())
     ]
@@ -84,7 +77,7 @@ def _compile(command: list[str], output: Path, *more_sources: Path) -> Path:
 
 def cross(scratch: Path, args: argparse.Namespace) -> None:
     """Compiles the libraries for this platform and the others, with warnings as errors."""
-    for target in (Target.here(), *_OTHER_TARGETS):
+    for target in (BuildTarget.here(), *_OTHER_TARGETS):
         for library in build.compile_libraries(scratch, target, build.WARNINGS):
             print(f"{library.name}: {library.stat().st_size:,} bytes")
 
@@ -92,7 +85,7 @@ def cross(scratch: Path, args: argparse.Namespace) -> None:
 def arm(scratch: Path, args: argparse.Namespace) -> None:
     """Checks that the kernels write the same bytes on aarch64 and on both kinds of x86."""
     inputs, results = _write_inputs(scratch / "inputs", 20, args.photos), {}
-    for target in (Target("x86_64", "linux-musl"), Target("aarch64", "linux-musl")):
+    for target in (BuildTarget("x86_64", "linux-musl"), BuildTarget("aarch64", "linux-musl")):
         for processor in target.processors:
             command = [*build.command_for(target, processor), "-DPRINT_CHECKSUMS"]
             program = _compile(command, scratch / processor, _EXERCISE)
@@ -110,10 +103,10 @@ def arm(scratch: Path, args: argparse.Namespace) -> None:
 
 def sanitize(scratch: Path, args: argparse.Namespace) -> None:
     """Runs the tests that use the kernels, with the address and undefined-behaviour sanitizers."""
-    command = ["clang", *build.FLAGS, *_SANITIZERS, "-shared", "-shared-libasan", "-fPIC"]
+    command = ["clang", *build.FLAGS, *_SANITIZERS, "-march=native", "-shared", "-shared-libasan", "-fPIC"]
     library = _compile(command, scratch / "kernels.so")
     # The sanitizer must be loaded before Python, and the C++ library with it so that it can see exceptions.
-    names = f"libclang_rt.asan-{Target.here().machine}.so", "libstdc++.so"
+    names = f"libclang_rt.asan-{BuildTarget.here().machine}.so", "libstdc++.so"
     preloaded = [
         subprocess.check_output(["clang", f"-print-file-name={x}"], text=True).strip() for x in names
     ]
@@ -127,14 +120,20 @@ def sanitize(scratch: Path, args: argparse.Namespace) -> None:
 
 
 def fuzz(scratch: Path, args: argparse.Namespace) -> None:
-    """Fuzzes the kernels under the same sanitizers. An input that fails is saved in the current folder."""
-    fuzzer = _compile(
-        ["clang", *build.FLAGS, *_SANITIZERS, "-fsanitize=fuzzer"], scratch / "fuzzer", _EXERCISE
-    )
+    """Fuzzes this processor's vector code and the portable one at once, under the same sanitizers.
+
+    An input that fails is saved in the current folder.
+    """
     _write_inputs(scratch / "corpus", 4)
     limit = f"-max_total_time={round(60 * args.minutes)}" if args.minutes else "-runs=20000"
-    options = [limit, "-seed=1", "-timeout=10", "-verbosity=0", "-print_final_stats=1"]
-    sys.exit(subprocess.call([fuzzer, *options, scratch / "corpus"]))
+    fuzzers = []
+    for seed, flags in enumerate((["-march=native"], []), 1):
+        command = ["clang", *build.FLAGS, *_SANITIZERS, "-fsanitize=fuzzer", *flags]
+        program = _compile(command, scratch / f"fuzzer{seed}", _EXERCISE)
+        options = [limit, f"-seed={seed}", "-timeout=10", "-verbosity=0", "-print_final_stats=1"]
+        fuzzers.append(subprocess.Popen([program, *options, scratch / "corpus"]))
+    statuses = [fuzzer.wait() for fuzzer in fuzzers]
+    sys.exit(any(statuses))
 
 
 def main() -> None:

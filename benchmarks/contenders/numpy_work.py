@@ -67,11 +67,10 @@ def one_image(
     photo = simplejpeg.decode_jpeg(image, strict=False)
     if name == "views":
         return np.stack([opencv_augment.simclr_colours(_cropped(photo, rng), rng) for _ in range(2)])
-    image = _cropped(
-        photo,
-        rng,
-        (antialiased or _area_resize) if name in WORKLOADS and WORKLOADS[name].antialias else _resize,
-    )
+    resize: Resize = _resize
+    if name in WORKLOADS and WORKLOADS[name].antialias:
+        resize = antialiased or _area_resize
+    image = _cropped(photo, rng, resize)
     return opencv_augment.rand_augment(image, rng) if name == "rand_augment" else image
 
 

@@ -39,6 +39,8 @@ from input_pipeline.transforms.state import ChainError, ChainState, SpatialField
 Fields = Mapping[str, Field]
 Watch = Callable[[str, Callable[[], Any]], Any]  # Calls a named part of making a batch, and may time it.
 
+_STACK_PREFIX = "<stack of "
+
 
 class Operation(abc.ABC):
     """One thing that the host does to some rows. Any thread may call it, with the rows of several steps.
@@ -233,7 +235,9 @@ class EditImages(Operation):
 
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows:
         rows, shape = dict(rows), rows["image"].shape
-        edits = np.concatenate([link.step.edits(shape, link.rng(keys)) for link in self._links], axis=1)
+        edits = np.concatenate(
+            [link.step.edits(shape, link.rng(keys)) for link in self._links], axis=1, dtype=np.float32
+        )
         for field in self._spatial:
             values = rows[field.name]
             if not (values.flags.writeable and has_contiguous_rows(values)):
@@ -500,7 +504,7 @@ class MakeViews(_Nested):
 
 def stack_name(views: str) -> str:
     """Returns the name under which rows carry the array that photos were decoded into for some views."""
-    return f"<stack of {views}>"
+    return f"{_STACK_PREFIX}{views}>"
 
 
 def view_input(rows: Rows, scope: str, spatial: Collection[str], shared: Collection[str]) -> Rows:
@@ -533,4 +537,5 @@ class InTurns(_Nested):
         ]
         if len(parts) == 1:
             return parts[0]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        names = [name for name in parts[0] if not name.startswith(_STACK_PREFIX)]  # Its views are there too.
+        return {name: np.concatenate([part[name] for part in parts]) for name in names}

@@ -40,7 +40,7 @@ _MOST_PIXELS_BETWEEN_WARPS = 1 << 28
 _PIXELS_SCALED_AT_ONCE = 256  # A small image's row is too short for vectors.
 _LEAST_BYTES_TO_SHARE = 1 << 15  # Only copying a smaller image is quicker than handing it to another thread.
 _NO_SCALING = np.empty((2, 0), np.float32)
-_PLAN_LENGTH = 5  # A photo's plan is the edges of a box, and the factor by which it may be shrunk.
+_PLAN_LENGTH = 6  # The numbers in `DecodePlan`, in native/photos.c.
 
 
 class Target(NamedTuple):
@@ -246,8 +246,8 @@ class WarpImages(Operation):
         self, name: str, values: Any, axes: np.ndarray, out: np.ndarray, workers: Workers
     ) -> None:
         images, picks = _picked(values)
-        chains = fill_bytes(self._fields[name]), axes, self._filters[name], self._scaling_of(name), out
-        arguments = images, picks, *images.shape[1:3], *chains
+        warps = fill_bytes(self._fields[name]), axes, self._filters[name], self._scaling_of(name), out
+        arguments = images, picks, *images.shape[1:3], *warps
         _run_on_rows("warp_arrays", arguments, workers, is_cheap=self._only_copies)
 
     def _warp_label_maps(
@@ -255,10 +255,12 @@ class WarpImages(Operation):
     ) -> None:
         fill = fill_bytes(self._fields[name])
         for own, out in zip(self._slices, outs, strict=True):
-            chains = fill, np.ascontiguousarray(axes[:, own]), self._filters[name][own], _NO_SCALING, out
-            for row in workers.attempt(Job("warp_runs", maps.files, maps.forms, *chains), len(out)):
+            warps = fill, np.ascontiguousarray(axes[:, own]), self._filters[name][own], _NO_SCALING, out
+            refused = workers.attempt(Job("warp_runs", maps.files, maps.forms, *warps, owners=maps), len(out))
+            if refused:
                 raise DataError(
-                    f"The stored label map of {_path_of(maps, row)} is damaged. Prepare the store again."
+                    f"The stored label map of {_path_of(maps, refused[0])} is damaged. "
+                    "Prepare the store again."
                 )
 
     def _warp_photos(
@@ -268,7 +270,7 @@ class WarpImages(Operation):
             [(own.start, own.stop, *words_of(out)) for own, out in zip(self._slices, outs, strict=True)]
         )
         warps = axes, self._filters[name], views, self._scaling_of(name)
-        job = Job("warp_jpeg", photos.files, photos.forms, *warps, self._may_reduce)
+        job = Job("warp_jpeg", photos.files, photos.forms, *warps, self._may_reduce, owners=(photos, outs))
         has_jpegs = photos.forms[:, -1].max() >= Encoding.JPEG
         refused = workers.attempt(job, len(axes)) if has_jpegs else range(len(axes))
         self._num_photos += len(axes)
@@ -279,10 +281,10 @@ class WarpImages(Operation):
         job.extended("plan_photos", plans).run()
 
         def decode_and_warp(row: int) -> None:
-            photo, (top, left, bottom, right, shrink) = photos.read(row), plans[row].tolist()
-            with room_to_decode(bytes_to_decode(photo, shrink=shrink)):
+            photo, (top, left, bottom, right, shrink, warp_bytes) = photos.read(row), plans[row].tolist()
+            with room_to_decode(bytes_to_decode(photo, shrink=shrink) + warp_bytes):
                 pixels = np.ascontiguousarray(decode(photo, (top, left, bottom, right), shrink=shrink))
-                job.extended("warp_decoded", pixels).run(row)
+                job.extended("warp_decoded", pixels).run(row, warp_bytes)
 
         workers.run_python(decode_and_warp, refused)
 

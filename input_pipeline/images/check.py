@@ -157,8 +157,7 @@ def indexed(photo: Photo) -> Photo:
     """Appends an index to a JPEG that can have one and is large enough to gain. Returns others unchanged."""
     if photo.kind != Encoding.JPEG or photo.height * photo.width < _MIN_PIXELS_TO_INDEX:
         return photo
-    stored_size = (photo.width, photo.height) if photo.orientation > 4 else (photo.height, photo.width)
-    index = build_index(photo.data, *stored_size)
+    index = build_index(photo.data)
     if not index:
         return photo
     return photo._replace(data=photo.data + index, kind=Encoding.INDEXED_JPEG, index_at=len(photo.data))

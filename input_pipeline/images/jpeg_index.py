@@ -11,19 +11,14 @@ import numpy as np
 from input_pipeline.native.binding import Job
 
 _BASELINE_FRAMES = (0xC0, 0xC1)
-_MAX_BYTES_BEFORE_MARKS = 1 << 16
-_BYTES_PER_MARK, _LEAST_ROWS_BETWEEN_MARKS, _LEAST_COLUMNS_BETWEEN_MARKS = 10, 8, 16
 
 
-def build_index(data: bytes, height: int, width: int) -> bytes:
-    """Returns the index for a JPEG of this stored size, or b"" for a kind of JPEG that cannot have one."""
-    most_marks = (height // _LEAST_ROWS_BETWEEN_MARKS + 1) * (width // _LEAST_COLUMNS_BETWEEN_MARKS + 2)
-    index = np.empty(_MAX_BYTES_BEFORE_MARKS + _BYTES_PER_MARK * most_marks, np.uint8)
-    size = np.zeros(1, np.int64)
-    is_indexed = Job("index_jpeg", np.frombuffer(data, np.uint8), index, size).attempt(
-        scratch_bytes=len(data)
-    )
-    return index[: size[0]].tobytes() if is_indexed else b""
+def build_index(data: bytes) -> bytes:
+    """Returns a JPEG's index, or b"" for a kind of JPEG that cannot have one."""
+    jpeg, size = np.frombuffer(data, np.uint8), np.zeros(1, np.int64)
+    Job("index_jpeg", jpeg, np.empty(0, np.uint8), size).attempt()  # With no room, it only finds the size.
+    index = np.empty(size[0], np.uint8)
+    return index.tobytes() if Job("index_jpeg", jpeg, index, size).attempt(scratch_bytes=len(data)) else b""
 
 
 class Frame(NamedTuple):

@@ -4,6 +4,8 @@ The library is plain C without Python's headers, and ctypes releases the GIL aro
 describes the calling convention.
 """
 
+import collections
+import concurrent.futures
 import contextlib
 import ctypes
 import enum
@@ -13,7 +15,6 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -180,20 +181,21 @@ class Job:
     Args:
         kernel: The name of the C function.
         *arguments: The fields of its job's struct, in order.
+        owners: Whatever owns the memory that the arguments point to only by its address.
     """
 
-    def __init__(self, kernel: str, *arguments: Argument) -> None:
+    def __init__(self, kernel: str, *arguments: Argument, owners: object = None) -> None:
         self.name, self.kernel = kernel, getattr(library(), kernel)
         words: list[int] = []
         for argument in arguments:
             words += words_of(argument) if isinstance(argument, np.ndarray) else (argument,)
         self.fields = struct.pack(f"{len(words)}q", *words)
-        self._owners: tuple[object, ...] = arguments  # These keep the arrays' memory alive.
+        self._owners = arguments, owners  # These keep the memory alive.
 
     def extended(self, kernel: str, *arguments: Argument) -> "Job":
         """Returns a job for another kernel, whose struct has this one's fields and then some more."""
-        job = Job(kernel, *arguments)
-        job.fields, job._owners = self.fields + job.fields, (self, *arguments)
+        job = Job(kernel, *arguments, owners=self)
+        job.fields = self.fields + job.fields
         return job
 
     def attempt(self, item: int = 0, scratch_bytes: int = 0, *, within_budget: bool = False) -> bool:
@@ -213,9 +215,9 @@ class Job:
             if scratch_bytes <= 0:
                 return scratch_bytes != _REFUSED
 
-    def run(self, item: int = 0) -> None:
-        """Does the same, but raises ValueError if it refuses."""
-        if not self.attempt(item):
+    def run(self, item: int = 0, scratch_bytes: int = 0) -> None:
+        """Runs an item on this thread, and raises ValueError if the kernel refuses it."""
+        if not self.attempt(item, scratch_bytes):
             raise self.refusal()
 
     def refusal(self) -> ValueError:
@@ -241,7 +243,9 @@ class Workers:
         self._starting = threading.Lock()
         self._kernel_pool: ctypes.Array[Any] | None = None
         self._stop_threads: Callable[[], object] | None = None
-        self._python_pool = ThreadPoolExecutor(cores, thread_name_prefix=resources.THREAD_NAME)
+        self._python_pool = concurrent.futures.ThreadPoolExecutor(
+            cores, thread_name_prefix=resources.THREAD_NAME
+        )
 
     def attempt(self, job: Job, count: int) -> list[int]:
         """Runs a job's items from 0 up to `count`, and returns those that the kernel refused."""
@@ -256,7 +260,7 @@ class Workers:
         return np.flatnonzero(statuses).tolist()
 
     def run(self, job: Job, count: int) -> None:
-        """Does the same, but raises ValueError if the kernel refuses any."""
+        """Runs a job's items from 0 up to `count`, and raises ValueError if the kernel refuses any."""
         if self.attempt(job, count):
             raise job.refusal()
 
@@ -269,10 +273,14 @@ class Workers:
                 job(number)
 
         helpers = [self._python_pool.submit(work) for _ in range(min(self._cores, len(numbers)) - 1)]
-        work()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        try:
+            work()
+        finally:  # No helper may go on after this returns, because the caller then frees the jobs' memory.
+            collections.deque(remaining, maxlen=0)
+            started = [helper for helper in helpers if not helper.cancel()]
+            concurrent.futures.wait(started)
+        for helper in started:
+            helper.result()
 
     def close(self) -> None:
         """Ends the threads. No other thread may be giving them work."""

@@ -9,6 +9,7 @@ import os
 import platform
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,16 +26,17 @@ _SYSTEMS = {"darwin": "macos.11.0", "win32": "windows-gnu"}
 _SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
 
 
-class Target(NamedTuple):
+class BuildTarget(NamedTuple):
     """A kind of computer, in the words of Zig's `-target`."""
 
     machine: str
     system: str
 
     @classmethod
-    def here(cls) -> "Target":
+    def here(cls) -> "BuildTarget":
         """Returns the target that this Python runs on. An old glibc lets one wheel serve any Linux."""
-        machine = platform.machine().lower()
+        # Windows on ARM may be emulating an x86 Python.
+        machine = sysconfig.get_platform().removeprefix("win-") if os.name == "nt" else platform.machine()
         system = _SYSTEMS.get(sys.platform, "linux-gnu.2.17")
         return cls(_MACHINES.get(machine, machine), system)
 
@@ -42,6 +44,15 @@ class Target(NamedTuple):
     def processors(self) -> tuple[str, ...]:
         """The processors that get a library each. Any can run the first, and the second needs AVX2."""
         return ("x86_64_v2", "x86_64_v3") if self.machine == "x86_64" else ("baseline",)
+
+    @property
+    def wheel_tag(self) -> str:
+        if self.system.startswith("linux"):
+            return f"manylinux_2_17_{self.machine}"
+        is_arm = self.machine == "aarch64"
+        if self.system.startswith("macos"):
+            return "macosx_11_0_arm64" if is_arm else "macosx_11_0_x86_64"
+        return "win_arm64" if is_arm else "win_amd64"
 
     def library_name(self, processor: str) -> str:
         """Returns a name that changes with the sources, so that an outdated library is not found."""
@@ -55,7 +66,7 @@ def library_paths() -> list[Path]:
     A program that is run in a checkout imports the checkout, even after `pip install .`. So the installed
     package's libraries serve too, if they are from the same sources.
     """
-    target = Target.here()
+    target = BuildTarget.here()
     names = [target.library_name(processor) for processor in target.processors]
     for folder in (FOLDER, *(Path(entry, "input_pipeline/native") for entry in sys.path)):
         paths = [folder.absolute() / name for name in names]
@@ -68,12 +79,12 @@ def sources() -> list[Path]:
     return sorted(FOLDER.glob("*.c"))
 
 
-def command_for(target: Target, processor: str) -> list[str]:
+def command_for(target: BuildTarget, processor: str) -> list[str]:
     """Returns the compiler's command, without its files."""
     return [sys.executable, "-m", "ziglang", "cc", "-target", "-".join(target), f"-mcpu={processor}", *FLAGS]
 
 
-def compile_libraries(folder: Path, target: Target, flags: Sequence[str] = ()) -> list[Path]:
+def compile_libraries(folder: Path, target: BuildTarget, flags: Sequence[str] = ()) -> list[Path]:
     """Compiles the target's libraries into a folder, and deletes those of other versions of the sources."""
 
     def compile_for(processor: str) -> Path:
@@ -95,8 +106,8 @@ def compile_libraries(folder: Path, target: Target, flags: Sequence[str] = ()) -
 
 def _digest_of_sources() -> str:
     files = sorted(FOLDER.glob("*.[ch]"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
+    return hashlib.sha256(b"".join([repr(FLAGS).encode(), *map(Path.read_bytes, files)])).hexdigest()[:12]
 
 
 if __name__ == "__main__":
-    print(*compile_libraries(FOLDER, Target.here(), WARNINGS), sep="\n")
+    print(*compile_libraries(FOLDER, BuildTarget.here(), WARNINGS), sep="\n")

@@ -147,12 +147,15 @@ typedef struct {
     Bytes upcoming;       // What will be read next, if that is known.
     Array batch;
     int64_t row;  // The row of `batch` that gets the result.
-} Chain;
+} WarpList;
 
 // Returns whether a warp is consistent, and reads only inside an image of this size.
 bool is_valid_warp(const Warp *warp, int64_t filter, int64_t height, int64_t width);
 
-Status warp_image(Image image, Chain chain, Scratch scratch);
+// Returns about how much scratch `warp_image` needs. It counts the images, and not the small tables.
+int64_t scratch_to_warp(WarpList list, int64_t pixel_bytes);
+
+Status warp_image(Image image, WarpList list, Scratch scratch);
 
 // resize.c
 

@@ -178,7 +178,7 @@ static bool put_header(const Jpeg *jpeg, Writer *writer, int16_t *numbers) {
 typedef struct {
     Array file;
     Array index;  // Memory for the index.
-    Array size;   // One int64, which gets the index's size.
+    Array size;   // One int64, which gets the index's size, even if `index` is too small.
 } IndexJob;
 
 // Writes a JPEG's index. It refuses a JPEG that cannot have one.
@@ -197,7 +197,8 @@ EXPORT Status index_jpeg(const void *arguments, int64_t, Scratch scratch) {
     put(&index, (const uint8_t *)numbers, PREFIX_BYTES + BYTES_PER_CHANNEL * jpeg.channel_count);
     put(&index, header.data, header.size);
     int64_t size = index.size + jpeg.rows * layout_of(&jpeg).per_row * (int64_t)sizeof(Mark);
-    if (size > index.capacity || !has_shape(job->size, 1, 8)) return REFUSED;
+    if (!has_shape(job->size, 1, 8)) return REFUSED;
     *(int64_t *)job->size.data = size;
+    if (size > index.capacity) return REFUSED;
     return scan_for_marks(&jpeg, jpeg.rows, false, (Mark *)(index.data + index.size), scratch);
 }

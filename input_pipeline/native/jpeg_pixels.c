@@ -18,23 +18,24 @@ int coefficient_place(int n) {
     return 16 * (row / 2) + 2 * column + row % 2;
 }
 
-INLINE i32x8 weigh(i16x16 pairs, int first, int second) {
-    return dot_pairs(pairs, repeat_pair(first, second));
+// The sums are unsigned, because those of a damaged JPEG may overflow.
+INLINE u32x8 weigh(i16x16 pairs, int first, int second) {
+    return (u32x8)dot_pairs(pairs, repeat_pair(first, second));
 }
 
-INLINE i32x8 weigh_odd(const i16x16 in[4], int first, int third, int fifth, int seventh) {
+INLINE u32x8 weigh_odd(const i16x16 in[4], int first, int third, int fifth, int seventh) {
     return weigh(in[2], first, third) + weigh(in[3], fifth, seventh);
 }
 
 // Does the inverse DCT along one axis, for eight lines at once. It gives `side` samples, each the mean of
 // 8 / side at full size. The weights have 13 binary places, and one more for each halving of the size.
 INLINE void inverse_dct(const i16x16 in[4], int side, int shift, int level, i32x8 out[8]) {
-    i32x8 even[4], odd[4];
+    u32x8 even[4], odd[4];
     shift += side == 8 ? 0 : side == 4 ? 1 : 2;
-    int32_t offset = (level << shift) + (1 << (shift - 1));
+    uint32_t offset = (level << shift) + (1 << (shift - 1));
     if (side == 8) {
-        i32x8 sum = weigh(in[0], 8192, 8192) + offset, difference = weigh(in[0], 8192, -8192) + offset;
-        i32x8 outer = weigh(in[1], 10703, 4433), inner = weigh(in[1], 4433, -10704);
+        u32x8 sum = weigh(in[0], 8192, 8192) + offset, difference = weigh(in[0], 8192, -8192) + offset;
+        u32x8 outer = weigh(in[1], 10703, 4433), inner = weigh(in[1], 4433, -10704);
         even[0] = sum + outer;
         even[1] = difference + inner;
         even[2] = difference - inner;
@@ -44,7 +45,7 @@ INLINE void inverse_dct(const i16x16 in[4], int side, int shift, int level, i32x
         odd[2] = weigh_odd(in, 6437, -11362, 2261, 9633);
         odd[3] = weigh_odd(in, 2260, -6436, 9633, -11363);
     } else if (side == 4) {
-        i32x8 mean = weigh(in[0], 16384, 0) + offset, outer = weigh(in[1], 15137, -6270);
+        u32x8 mean = weigh(in[0], 16384, 0) + offset, outer = weigh(in[1], 15137, -6270);
         even[0] = mean + outer;
         even[1] = mean - outer;
         odd[0] = weigh_odd(in, 20995, 7373, -4926, -4176);
@@ -55,8 +56,8 @@ INLINE void inverse_dct(const i16x16 in[4], int side, int shift, int level, i32x
     }
     for (int n = 0; n < 8; n++) out[n] = 0;
     for (int n = 0; n < side / 2; n++) {
-        out[n] = (even[n] + odd[n]) >> shift;
-        out[side - 1 - n] = (even[n] - odd[n]) >> shift;
+        out[n] = (i32x8)(even[n] + odd[n]) >> shift;
+        out[side - 1 - n] = (i32x8)(even[n] - odd[n]) >> shift;
     }
 }
 
@@ -231,8 +232,8 @@ static const uint8_t *channel_row(const Renderer *renderer, int number, int64_t 
 INLINE void convert_colors(i16x16 luma, i16x16 cb, i16x16 cr, i16x16 rgb[3]) {
     cb -= 128;
     cr -= 128;
-    i32x8 first = (weigh(zip_first_shorts(cb, cr), -22554, 18734) + (1 << 15)) >> 16;
-    i32x8 last = (weigh(zip_last_shorts(cb, cr), -22554, 18734) + (1 << 15)) >> 16;
+    i32x8 first = (i32x8)(weigh(zip_first_shorts(cb, cr), -22554, 18734) + (1 << 15)) >> 16;
+    i32x8 last = (i32x8)(weigh(zip_last_shorts(cb, cr), -22554, 18734) + (1 << 15)) >> 16;
     rgb[0] = luma + cr + multiply_rounded(cr, (i16x16)13173);
     rgb[1] = luma - cr + pack_shorts(first, last);
     rgb[2] = luma + 2 * cb + multiply_rounded(cb, (i16x16)-7471);

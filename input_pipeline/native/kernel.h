@@ -1,7 +1,7 @@
 // What every kernel shares: its arguments, its result, and its working memory.
 //
 // A kernel does one item of a job, such as one image of a batch. A job is a struct whose fields are all
-// `Array` or `int64_t`, in the order in which Python passes them to `binding.Kernel`. Kernels keep no state,
+// `Array` or `int64_t`, in the order in which Python passes them to `binding.Job`. Kernels keep no state,
 // allocate nothing, and check every size and index that they are given before they use it.
 
 #pragma once

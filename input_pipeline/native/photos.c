@@ -6,9 +6,10 @@
 
 // What a photo's views need of it.
 typedef struct {
-    Box box;         // The box around all that they read.
-    int64_t factor;  // It may be decoded this many times smaller: 1, 2, 4 or 8.
-} Plan;
+    Box box;             // The box around all that they read.
+    int64_t factor;      // It may be decoded this many times smaller: 1, 2, 4 or 8.
+    int64_t warp_bytes;  // About how much scratch its warps need.
+} DecodePlan;
 
 typedef struct {
     int64_t first_warp, stop_warp;
@@ -37,6 +38,19 @@ static int64_t first_filter(const Photos *photos, int64_t view) {
     return ((const int64_t *)photos->filters.data)[view_at(photos, view)->first_warp];
 }
 
+// Returns one view's part of a photo's warps.
+static WarpList view_warps(const Photos *photos, int64_t n, int64_t number, const Warp *warps) {
+    static const uint8_t black[3] = {0};
+    const View *view = view_at(photos, number);
+    return (WarpList){.warps = warps + view->first_warp,
+                      .filters = (const int64_t *)photos->filters.data + view->first_warp,
+                      .count = view->stop_warp - view->first_warp,
+                      .fill = black,
+                      .scaling = photos->scaling,
+                      .batch = view->out,
+                      .row = n};
+}
+
 // Returns how many times smaller a JPEG may be decoded for its first warp.
 static int64_t reduction(const Warp *warp, int64_t filter) {
     int64_t shrink = min(warp->down.box_length / warp->down.resized_length,
@@ -47,7 +61,7 @@ static int64_t reduction(const Warp *warp, int64_t filter) {
 }
 
 // Checks the job's arrays, and photo n's first warps. Returns false if they do not fit together.
-static bool plan_photo(const Photos *photos, int64_t n, Plan *plan) {
+static bool plan_photo(const Photos *photos, int64_t n, DecodePlan *plan) {
     int64_t count = photos->files.count, warp_count = photos->filters.count;
     if (n < 0 || n >= count || photos->files.row_bytes != sizeof(Bytes)) return false;
     if (!has_shape(photos->forms, count, sizeof(Form))) return false;
@@ -57,7 +71,7 @@ static bool plan_photo(const Photos *photos, int64_t n, Plan *plan) {
     }
     if (photos->views.count < 1 || photos->views.row_bytes != sizeof(View)) return false;
     const Form *form = row_of(photos->forms, n);
-    *plan = (Plan){.factor = photos->may_reduce ? 8 : 1};
+    *plan = (DecodePlan){.factor = photos->may_reduce ? 8 : 1};
     for (int64_t number = 0; number < photos->views.count; number++) {
         const View *view = view_at(photos, number);
         if (view->first_warp < 0 || view->stop_warp <= view->first_warp || view->stop_warp > warp_count)
@@ -70,6 +84,8 @@ static bool plan_photo(const Photos *photos, int64_t n, Plan *plan) {
         }
         plan->box = box_around(plan->box, box_of(warp));
         plan->factor = min(plan->factor, reduction(warp, filter));
+        WarpList list = view_warps(photos, n, number, row_of(photos->warps, n));
+        plan->warp_bytes = max(plan->warp_bytes, scratch_to_warp(list, 3));
     }
     return true;
 }
@@ -91,7 +107,6 @@ static Warp in_decoded_pixels(const Warp *warp, Box box, int64_t height, int64_t
 
 // Writes row n of each view, from the upright pixels of the plan's box.
 static Status warp_views(const Photos *photos, int64_t n, Box box, Image pixels, Scratch scratch) {
-    static const uint8_t black[3] = {0};
     Warp *warps = TAKE(&scratch, Warp, photos->filters.count);
     TRY(check_scratch(scratch));
     memcpy(warps, row_of(photos->warps, n), photos->warps.row_bytes);
@@ -99,14 +114,7 @@ static Status warp_views(const Photos *photos, int64_t n, Box box, Image pixels,
         const View *view = view_at(photos, number);
         warps[view->first_warp] =
             in_decoded_pixels(first_warp(photos, n, number), box, pixels.height, pixels.width);
-        Chain chain = {.warps = warps + view->first_warp,
-                       .filters = (const int64_t *)photos->filters.data + view->first_warp,
-                       .count = view->stop_warp - view->first_warp,
-                       .fill = black,
-                       .scaling = photos->scaling,
-                       .batch = view->out,
-                       .row = n};
-        TRY(warp_image(pixels, chain, scratch));
+        TRY(warp_image(pixels, view_warps(photos, n, number, warps), scratch));
     }
     return DONE;
 }
@@ -145,7 +153,8 @@ static void turn_upright(Image stored, Orientation turn, Box box, Image upright)
 }
 
 // Decodes the plan's box to upright pixels. Only those that a view uses are sure to be written.
-static Status decode_photo(const Photos *photos, int64_t n, Plan plan, Image *pixels, Scratch *scratch) {
+static Status decode_photo(const Photos *photos, int64_t n, DecodePlan plan, Image *pixels,
+                           Scratch *scratch) {
     const Form *form = row_of(photos->forms, n);
     Bytes file = *(const Bytes *)row_of(photos->files, n), index = {0};
     if (form->index_at < 0 || form->index_at > file.size) return REFUSED;
@@ -167,7 +176,9 @@ static Status decode_photo(const Photos *photos, int64_t n, Plan plan, Image *pi
     int64_t width = turn.is_transposed ? area.bottom - area.top : area.right - area.left;
     bool is_turned = turn.is_transposed || turn.flips_down || turn.flips_across;
     Box *used = TAKE(scratch, Box, count), *stored = TAKE(scratch, Box, count);
-    TRY(check_scratch(*scratch));
+    Scratch at_warping = *scratch;  // If that would lack scratch, it is better to say so before decoding.
+    at_warping.used += 3 * height * width + plan.warp_bytes;
+    TRY(check_scratch(at_warping));
     for (int64_t view = 0; view < count; view++) {
         Warp warp = in_decoded_pixels(first_warp(photos, n, view), plan.box, height, width);
         if (!is_valid_warp(&warp, first_filter(photos, view), height, width)) return REFUSED;
@@ -188,7 +199,7 @@ static Status decode_photo(const Photos *photos, int64_t n, Plan plan, Image *pi
 // Writes row n of each view. It refuses a photo that is not a JPEG which can be decoded here.
 EXPORT Status warp_jpeg(const void *arguments, int64_t n, Scratch scratch) {
     const Photos *photos = arguments;
-    Plan plan;
+    DecodePlan plan;
     Image pixels;
     if (!plan_photo(photos, n, &plan)) return REFUSED;
     TRY(decode_photo(photos, n, plan, &pixels, &scratch));
@@ -200,10 +211,10 @@ typedef struct {
     Array plans;
 } PlanJob;
 
-// Writes every photo's `Plan`, which tells a library what to decode.
+// Writes every photo's `DecodePlan`, which tells a library what to decode.
 EXPORT Status plan_photos(const void *arguments, int64_t, Scratch) {
     const PlanJob *job = arguments;
-    if (!has_shape(job->plans, job->photos.files.count, sizeof(Plan))) return REFUSED;
+    if (!has_shape(job->plans, job->photos.files.count, sizeof(DecodePlan))) return REFUSED;
     for (int64_t n = 0; n < job->plans.count; n++) {
         if (!plan_photo(&job->photos, n, row_of(job->plans, n))) return REFUSED;
     }
@@ -218,7 +229,7 @@ typedef struct {
 // Writes row n of each view, from pixels that a library has decoded.
 EXPORT Status warp_decoded(const void *arguments, int64_t n, Scratch scratch) {
     const DecodedJob *job = arguments;
-    Plan plan;
+    DecodePlan plan;
     Image pixels = {job->pixels.data, job->pixels.count, job->pixels.row_bytes / 3, 3};
     if (!plan_photo(&job->photos, n, &plan) || job->pixels.row_bytes % 3) return REFUSED;
     return warp_views(&job->photos, n, plan.box, pixels, scratch);

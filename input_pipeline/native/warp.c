@@ -173,30 +173,29 @@ static Status warp_once(Image image, const Runs *runs, const Warp *warp, Filter 
     return move_pixels(image, &move, out, scratch);
 }
 
-static Status run_chain(Image image, const Runs *runs, Chain chain, Scratch scratch) {
-    bool is_scaled = chain.scaling.row_bytes > 0;
+static Status apply_warps(Image image, const Runs *runs, WarpList list, Scratch scratch) {
+    bool is_scaled = list.scaling.row_bytes > 0;
     Scaler scaler = {0};
-    if (chain.count < 1 ||
-        (is_scaled && !start_scaler(&scaler, chain.scaling, image.pixel_bytes, chain.batch))) {
+    if (list.count < 1 ||
+        (is_scaled && !start_scaler(&scaler, list.scaling, image.pixel_bytes, list.batch))) {
         return REFUSED;
     }
-    for (int64_t number = 0; number < chain.count; number++) {
-        const Warp *warp = &chain.warps[number];
-        if (!is_valid_warp(warp, chain.filters[number], image.height, image.width)) return REFUSED;
-        Filter filter = (Filter)chain.filters[number];
-        bool is_last = number == chain.count - 1, scales_now = is_last && is_scaled;
-        Image out = {row_of(chain.batch, chain.row), warp->down.length, warp->across.length,
-                     image.pixel_bytes};
-        if (is_last && size_of(out) * (is_scaled ? 4 : 1) != chain.batch.row_bytes) return REFUSED;
+    for (int64_t number = 0; number < list.count; number++) {
+        const Warp *warp = &list.warps[number];
+        if (!is_valid_warp(warp, list.filters[number], image.height, image.width)) return REFUSED;
+        Filter filter = (Filter)list.filters[number];
+        bool is_last = number == list.count - 1, scales_now = is_last && is_scaled;
+        Image out = {row_of(list.batch, list.row), warp->down.length, warp->across.length, image.pixel_bytes};
+        if (is_last && size_of(out) * (is_scaled ? 4 : 1) != list.batch.row_bytes) return REFUSED;
         scaler.numbers = out.data;
         scaler.size = size_of(out);
-        scaler.upcoming = chain.upcoming;
+        scaler.upcoming = list.upcoming;
         if (filter == EXACT)
             return scales_now && !runs ? resize_exactly(image, warp, &scaler, scratch) : REFUSED;
         if (is_scaled || !is_last) out.data = take(&scratch, size_of(out));
         TRY(check_scratch(scratch));
         scaler.bytes = out.data;
-        TRY(warp_once(image, runs, warp, filter, chain.fill, out, scales_now ? &scaler : NULL, scratch));
+        TRY(warp_once(image, runs, warp, filter, list.fill, out, scales_now ? &scaler : NULL, scratch));
         image = out;
         runs = NULL;
     }
@@ -204,8 +203,26 @@ static Status run_chain(Image image, const Runs *runs, Chain chain, Scratch scra
     return DONE;
 }
 
-Status warp_image(Image image, Chain chain, Scratch scratch) {
-    return run_chain(image, NULL, chain, scratch);
+// Returns the pixels in a rectangle. The sides may not have been checked yet.
+static int64_t bounded_area(int64_t height, int64_t width) {
+    return min(max(height, 0) * max(width, 0), (int64_t)1 << 32);
+}
+
+int64_t scratch_to_warp(WarpList list, int64_t pixel_bytes) {
+    int64_t images = 0, most = 0;
+    for (int64_t number = 0; number < list.count; number++) {
+        const Axis *down = &list.warps[number].down, *across = &list.warps[number].across;
+        int64_t filter = list.filters[number];
+        bool is_in_scratch = number < list.count - 1 || (list.scaling.row_bytes > 0 && filter != EXACT);
+        if (is_in_scratch) images += pixel_bytes * bounded_area(down->length, across->length);
+        most = max(
+            most, images + (is_rotated(filter) ? 4 * bounded_area(down->box_length, across->box_length) : 0));
+    }
+    return most;
+}
+
+Status warp_image(Image image, WarpList list, Scratch scratch) {
+    return apply_warps(image, NULL, list, scratch);
 }
 
 // How each example of a batch is warped, and where it goes.
@@ -215,19 +232,19 @@ typedef struct {
     Array filters;  // Each warp's filter, as int64.
     Array scaling;
     Array out;
-} Chains;
+} WarpBatch;
 
-static bool find_chain(const Chains *chains, int64_t n, Chain *chain) {
-    int64_t count = chains->filters.count;
-    if (n < 0 || n >= chains->out.count || chains->filters.row_bytes != 8) return false;
-    if (!has_shape(chains->warps, chains->out.count, count * (int64_t)sizeof(Warp))) return false;
-    *chain = (Chain){.warps = row_of(chains->warps, n),
-                     .filters = chains->filters.data,
-                     .count = count,
-                     .fill = chains->fill.data,
-                     .scaling = chains->scaling,
-                     .batch = chains->out,
-                     .row = n};
+static bool find_warps(const WarpBatch *batch, int64_t n, WarpList *list) {
+    int64_t count = batch->filters.count;
+    if (n < 0 || n >= batch->out.count || batch->filters.row_bytes != 8) return false;
+    if (!has_shape(batch->warps, batch->out.count, count * (int64_t)sizeof(Warp))) return false;
+    *list = (WarpList){.warps = row_of(batch->warps, n),
+                       .filters = batch->filters.data,
+                       .count = count,
+                       .fill = batch->fill.data,
+                       .scaling = batch->scaling,
+                       .batch = batch->out,
+                       .row = n};
     return true;
 }
 
@@ -235,22 +252,22 @@ typedef struct {
     int64_t rows_per_item;
     Array images, picks;
     int64_t height, width;
-    Chains chains;
+    WarpBatch batch;
 } WarpArraysJob;
 
 // Warps some of the images `images[picks]`.
 EXPORT Status warp_arrays(const void *arguments, int64_t item, Scratch scratch) {
     const WarpArraysJob *job = arguments;
-    const int64_t *picks = job->picks.data, pixel_bytes = bytes_of(job->chains.fill).size;
+    const int64_t *picks = job->picks.data, pixel_bytes = bytes_of(job->batch.fill).size;
     if (job->picks.row_bytes != 8) return REFUSED;
     int64_t first = item * job->rows_per_item;
     for (int64_t n = first; n < min(first + job->rows_per_item, job->picks.count); n++) {
         Image image;
-        Chain chain;
+        WarpList list;
         if (!find_image(job->images, picks[n], job->height, job->width, pixel_bytes, &image)) return REFUSED;
-        if (!find_chain(&job->chains, n, &chain)) return REFUSED;
-        chain.upcoming = look_ahead(job->images, job->picks, n);
-        TRY(warp_image(image, chain, scratch));
+        if (!find_warps(&job->batch, n, &list)) return REFUSED;
+        list.upcoming = look_ahead(job->images, job->picks, n);
+        TRY(warp_image(image, list, scratch));
     }
     return DONE;
 }
@@ -258,23 +275,23 @@ EXPORT Status warp_arrays(const void *arguments, int64_t item, Scratch scratch) 
 typedef struct {
     Array maps;   // Where each label map's `Bytes` lie.
     Array forms;  // Each one's `Form`.
-    Chains chains;
+    WarpBatch batch;
 } WarpRunsJob;
 
 // Warps a run-length encoded label map to int32, and decodes only the rows that it needs. The first warp must
 // not rotate. It refuses a damaged map.
 EXPORT Status warp_runs(const void *arguments, int64_t n, Scratch scratch) {
     const WarpRunsJob *job = arguments;
-    int64_t count = job->chains.out.count;
-    Chain chain;
+    int64_t count = job->batch.out.count;
+    WarpList list;
     if (!has_shape(job->maps, count, sizeof(Bytes)) || !has_shape(job->forms, count, sizeof(Form)))
         return REFUSED;
-    if (!find_chain(&job->chains, n, &chain) || bytes_of(job->chains.fill).size != 4) return REFUSED;
+    if (!find_warps(&job->batch, n, &list) || bytes_of(job->batch.fill).size != 4) return REFUSED;
     const Form *form = row_of(job->forms, n);
     Bytes map = *(const Bytes *)row_of(job->maps, n);
     Image shape = {NULL, form->height, form->width, sizeof(int32_t)};
     int64_t runs_at = 4 * (shape.height + 1);
     if (shape.height < 1 || map.size < runs_at) return REFUSED;
     Runs runs = {map.data, map.data + runs_at, (map.size - runs_at) / 4};
-    return run_chain(shape, &runs, chain, scratch);
+    return apply_warps(shape, &runs, list, scratch);
 }

@@ -1,4 +1,4 @@
-"""Applies edits in JAX. This defines the pixels that native/color.py computes on the host.
+"""Applies edits in JAX. This defines the pixels that native/edits.c computes on the host.
 
 An edit is one operation on one image, written as a row of numbers: its `Edit`, and then its amounts. Policies
 and their like only draw a table of edits, so a new policy needs nothing new on the host or under `jit`.

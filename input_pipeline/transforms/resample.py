@@ -1,4 +1,4 @@
-"""Applies warps to arrays in JAX. This defines the pixels that native/warp.py computes on the host.
+"""Applies warps to arrays in JAX. This defines the pixels that native/warp.c computes on the host.
 
 In a resize, distances are counted in 1 / (2 * side) of an input pixel, where `length` input pixels become
 `side` output pixels. That makes them exact integers on every device.

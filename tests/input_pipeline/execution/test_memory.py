@@ -39,6 +39,15 @@ def test_threads_take_turns_to_decode_within_the_budget(budget, at_once, tmp_pat
     assert len(counts) == 8 and max(counts) <= at_once
 
 
+def test_the_budget_counts_the_warps_of_a_photo_that_is_pixels_already(tmp_path, monkeypatch):
+    sizes, plain = [], warping.room_to_decode
+    monkeypatch.setattr(warping, "room_to_decode", lambda size: sizes.append(size) or plain(size))
+    steps = ip.map_numpy(lambda example, _: example), ip.random_rotate(30), ip.center_crop(1000)
+    source = photo_source(tmp_path, encoded(scene(1200, 1200)))
+    ip.Loader(source, 1, transform=ip.chain(*steps), sharding=ONE_DEVICE)[0]
+    assert sizes[-1] >= (3 + 4) * 1000 * 1000
+
+
 def test_a_budget_must_be_a_number_of_bytes(monkeypatch):
     monkeypatch.setenv("INPUT_PIPELINE_PREFETCH_BYTES", "2GB")
     with pytest.raises(ValueError, match="INPUT_PIPELINE_PREFETCH_BYTES must be a whole number"):

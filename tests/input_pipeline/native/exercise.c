@@ -12,10 +12,17 @@
 #include "image.h"
 #include "jpeg.h"
 
-Kernel find_jpeg_frame, index_jpeg, warp_jpeg, warp_arrays, warp_runs, edit_image, edit_label_map, normalize,
-    mixup;
+Kernel find_jpeg_frame, index_jpeg, warp_jpeg, plan_photos, warp_decoded, warp_arrays, warp_runs, edit_image,
+    edit_label_map, normalize, mixup;
 
-enum { CHOICE_BYTES = 256, MAX_PIXELS = 1 << 18, MAX_SCRATCH = 64 << 20, MAX_ARRAYS = 256, PERIOD = 768 };
+enum {
+    CHOICE_BYTES = 256,
+    MAX_PIXELS = 1 << 18,
+    MAX_SCRATCH = 64 << 20,
+    MAX_ARRAYS = 256,
+    PERIOD = 768,
+    IMAGES = 2
+};
 
 static const uint8_t *choices;
 static int64_t choices_made, array_count, successes;
@@ -85,8 +92,8 @@ static Array choose_scaling(bool is_scaled) {
     return scaling;
 }
 
-static Array output_of(Warp warp, int64_t pixel_bytes) {
-    return new_array(1, pixel_bytes * warp.down.length * warp.across.length, NULL);
+static Array output_of(Warp warp, int64_t count, int64_t pixel_bytes) {
+    return new_array(count, pixel_bytes * warp.down.length * warp.across.length, NULL);
 }
 
 // Decodes two views of a JPEG with no index, with its own, and with the input's.
@@ -112,7 +119,7 @@ static void exercise_jpeg(Bytes bytes, Bytes given_index) {
         warps[n] = choose_warp(form.height, form.width, filters[n]);
         views[n].first_warp = n;
         views[n].stop_warp = n + 1;
-        views[n].out = output_of(warps[n], 3);
+        views[n].out = output_of(warps[n], 1, 3);
     }
     int64_t view_count = 1 + choose(2);
     Array without_index = {0};
@@ -132,7 +139,17 @@ static void exercise_jpeg(Bytes bytes, Bytes given_index) {
                  choose_scaling(false),
                  may_reduce};
         Array out = views[view_count - 1].out;
-        if (!run(warp_jpeg, &job, out)) continue;
+        if (!run(warp_jpeg, &job, out)) {  // A library would now decode it, perhaps to a wrong size.
+            struct {
+                __typeof(job) photos;
+                Array array;
+            } extended = {job, new_array(1, 6 * 8, NULL)};
+            run(plan_photos, &extended, extended.array);
+            int64_t height = 1 + choose(90);
+            extended.array = new_array(height, 3 * (1 + choose(90)), NULL);
+            run(warp_decoded, &extended, out);
+            continue;
+        }
         if (n == 0) without_index = new_array(1, out.row_bytes, out.data);
         if (n == 1 && without_index.data && memcmp(without_index.data, out.data, out.row_bytes)) abort();
     }
@@ -140,20 +157,25 @@ static void exercise_jpeg(Bytes bytes, Bytes given_index) {
 
 typedef struct {
     Array fill, warps, filters, scaling, out;
-} Chains;
+} WarpBatch;
 
-static Chains choose_chains(int64_t height, int64_t width, int64_t pixel_bytes, int64_t filter,
-                            bool is_scaled) {
-    Warp warp = choose_warp(height, width, filter);
-    return (Chains){new_array(pixel_bytes, 1, choices), new_array(1, sizeof(warp), &warp),
-                    new_array(1, 8, &filter), choose_scaling(is_scaled),
-                    output_of(warp, pixel_bytes * (is_scaled ? 4 : 1))};
+// Chooses one or two warps, which each of IMAGES images takes.
+static WarpBatch choose_warps(int64_t height, int64_t width, int64_t pixel_bytes, int64_t filter,
+                              bool is_scaled) {
+    int64_t count = 1 + choose(2), filters[2] = {count == 1 ? filter : choose(AREA + 1), filter};
+    Warp warps[2] = {choose_warp(height, width, filters[0])};
+    warps[1] = choose_warp(warps[0].down.length, warps[0].across.length, filter);
+    Array table = new_array(IMAGES, count * sizeof(Warp), NULL);
+    for (int n = 0; n < IMAGES; n++) memcpy(row_of(table, n), warps, table.row_bytes);
+    return (WarpBatch){new_array(pixel_bytes, 1, choices), table, new_array(count, 8, filters),
+                       choose_scaling(is_scaled),
+                       output_of(warps[count - 1], IMAGES, pixel_bytes * (is_scaled ? 4 : 1))};
 }
 
 // Warps, edits and scales an image whose pixels are the input's bytes.
 static void exercise_image(Bytes bytes) {
     int64_t height = 1 + choose(70), width = 1 + choose(70), channels = choose(2) ? 3 : 1 + choose(8);
-    Array image = new_array(1, height * width * channels, NULL), picks = new_array(1, 8, NULL);
+    Array image = new_array(1, height * width * channels, NULL), picks = new_array(IMAGES, 8, NULL);
     for (int64_t at = 0; at < image.row_bytes; at++)
         ((uint8_t *)image.data)[at] = bytes.data[at % bytes.size];
     int64_t filter = choose(ROTATED_BILINEAR + 1);
@@ -161,10 +183,10 @@ static void exercise_image(Bytes bytes) {
         int64_t rows_per_item;
         Array images, picks;
         int64_t height, width;
-        Chains chains;
-    } warp = {1,      image, picks,
-              height, width, choose_chains(height, width, channels, filter, filter == EXACT || choose(2))};
-    run(warp_arrays, &warp, warp.chains.out);
+        WarpBatch batch;
+    } warp = {IMAGES, image, picks,
+              height, width, choose_warps(height, width, channels, filter, filter == EXACT || choose(2))};
+    run(warp_arrays, &warp, warp.batch.out);
 
     float edit[8] = {(float)choose(18)};
     for (int n = 1; n < 8; n++) edit[n] = (float)(choose(400) - 100) / (choose(4) ? 173 : 1);
@@ -187,7 +209,8 @@ static void exercise_image(Bytes bytes) {
         Array images, picks, scaling;
         int64_t gives_integers;
         Array out;
-    } scaling = {1, image, picks, choose_scaling(true), choose(2), new_array(1, 4 * image.row_bytes, NULL)};
+    } scaling = {
+        IMAGES, image, picks, choose_scaling(true), choose(2), new_array(IMAGES, 4 * image.row_bytes, NULL)};
     run(normalize, &scaling, scaling.out);
     if (scaling.gives_integers || image.row_bytes % 2) return;
     struct {
@@ -217,10 +240,11 @@ static void exercise_label_map(void) {
     Bytes bytes = bytes_of(new_array(sizeof(map), 1, &map));
     struct {
         Array maps, forms;
-        Chains chains;
-    } job = {new_array(1, sizeof(bytes), &bytes), new_array(1, sizeof(Form), &(Form){HEIGHT, WIDTH, 1, -3}),
-             choose_chains(HEIGHT, WIDTH, 4, choose(2), false)};
-    run(warp_runs, &job, job.chains.out);
+        WarpBatch batch;
+    } job = {new_array(IMAGES, sizeof(bytes), (Bytes[IMAGES]){bytes}),
+             new_array(IMAGES, sizeof(Form), (Form[IMAGES]){{HEIGHT, WIDTH, 1, -3}}),
+             choose_warps(HEIGHT, WIDTH, 4, choose(2), false)};
+    run(warp_runs, &job, job.batch.out);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -1,7 +1,9 @@
 """The binding loads the right library, and the kernels refuse arguments that do not fit together."""
 
 import ctypes
+import re
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -20,8 +22,8 @@ def flipping(side=8, out_side=None, pick=0, filter_=Filter.NONE, **changes):
     fields = {"box_length": side, "resized_length": side, "length": side, "stop": side}
     for name, value in (fields | {"offset": side - 1, "sign": -1} | changes).items():
         axes[name] = value
-    chains = np.zeros(3, np.uint8), axes, np.array([filter_]), NO_SCALING, out
-    return Job("warp_arrays", 1, image, np.array([pick]), side, side, *chains), image, out
+    warps = np.zeros(3, np.uint8), axes, np.array([filter_]), NO_SCALING, out
+    return Job("warp_arrays", 1, image, np.array([pick]), side, side, *warps), image, out
 
 
 def test_a_kernel_writes_its_output():
@@ -80,6 +82,47 @@ def test_an_item_that_needs_more_scratch_gets_it_within_the_budget(monkeypatch):
     assert len(sizes) == 1 and resources.LEAST_COUNTED < sizes[0] < 3 * image.size
 
 
+def test_a_job_with_no_items_returns():
+    assert Workers(2).attempt(flipping()[0], 0) == []
+
+
+def test_no_helper_goes_on_after_a_failure_has_been_raised():
+    caller, helper_is_busy, may_finish, finished = (
+        threading.get_ident(),
+        threading.Event(),
+        threading.Event(),
+        [],
+    )
+
+    def job(number):
+        if threading.get_ident() == caller:
+            helper_is_busy.wait(60)
+            threading.Timer(0.05, may_finish.set).start()
+            raise KeyError
+        helper_is_busy.set()
+        may_finish.wait(60)
+        finished.append(number)
+
+    with pytest.raises(KeyError):
+        Workers(2).run_python(job, range(10))
+    assert finished
+
+
+def test_python_and_c_agree_on_their_codes():
+    source = "".join(path.read_text() for path in build.FOLDER.glob("*.[ch]"))
+
+    def names(kind, name):
+        return re.findall(
+            r"(\w+)\s*(?:[,;]|$)", re.search(rf"typedef {kind} {{([^}}]*)}} {name};", source)[1]
+        )
+
+    assert names("enum", "Filter") == [each.name.replace("NONE", "NO_FILTER") for each in Filter]
+    assert names("enum", "EditKind") == [each.name for each in Edit]
+    assert names("struct", "Axis") == list(AXIS.names)
+    for name in ("ROTATION_BITS", "BLUR_BITS"):
+        assert f"{name} = {getattr(binding, name)}" in source
+
+
 def test_bytes_are_found_in_any_buffer():
     array = np.arange(5, dtype=np.uint8)
     objects = np.array([b"abc", None, memoryview(array)[2:], bytearray(b"z")], object)
@@ -115,5 +158,5 @@ def test_the_processor_chooses_the_library(has_avx2, monkeypatch):
 
     monkeypatch.delenv("INPUT_PIPELINE_KERNELS", raising=False)
     monkeypatch.setattr(ctypes, "CDLL", Library)
-    expected = build.Target.here().processors[-1 if has_avx2 else 0]
+    expected = build.BuildTarget.here().processors[-1 if has_avx2 else 0]
     assert expected in binding.library.__wrapped__()._name

@@ -90,7 +90,7 @@ def test_every_choice_of_sampling_factors():
     for seed, factors in enumerate(choices):
         height, width = 33 + seed % 40, 97 - seed % 50
         data = with_sampling(height, width, factors, seed)
-        index = build_index(data, height, width)
+        index = build_index(data)
         assert_boxes_match(Photo(data + index, height, width, 1, Encoding.INDEXED_JPEG, len(data)), 4)
 
 
