@@ -100,10 +100,11 @@ typedef struct HuffmanDecoder HuffmanDecoder;
 Status start_huffman_decoder(const Jpeg *jpeg, HuffmanDecoder **decoder, Scratch *scratch);
 
 // Returns where the MCU that starts at `bit` ends, and adds to each channel's DC value. `first_dc` gets the
-// value of each channel's first block. It reads at most MAX_BYTES_PER_MCU bytes.
+// value of each channel's first block. Bits that are no code set `is_invalid`. It reads at most
+// MAX_BYTES_PER_MCU bytes.
 enum { MAX_BYTES_PER_MCU = 4096 };
 int64_t skip_mcu(const HuffmanDecoder *decoder, const uint8_t *stream, int64_t bit, int64_t *last_dc,
-                 int64_t *first_dc);
+                 int64_t *first_dc, bool *is_invalid);
 
 // Prepares the lanes for runs of up to `mcus` MCUs.
 void start_lanes(HuffmanDecoder *decoder, int64_t mcus);

@@ -173,12 +173,11 @@ INLINE Step any_step(const HuffmanDecoder *decoder, int table, uint64_t bits, bo
 }
 
 int64_t skip_mcu(const HuffmanDecoder *decoder, const uint8_t *stream, int64_t bit, int64_t *last_dc,
-                 int64_t *first_dc) {
-    bool is_invalid;  // This is noticed when the block is decoded.
+                 int64_t *first_dc, bool *is_invalid) {
     for (int block = 0; block < decoder->jpeg->blocks_per_mcu; block++) {
         int channel = decoder->blocks[block].channel, ac_table = decoder->blocks[block].tables[1];
         uint64_t bits = bits_at(stream, bit);
-        Step step = any_step(decoder, decoder->blocks[block].tables[0], bits, &is_invalid);
+        Step step = any_step(decoder, decoder->blocks[block].tables[0], bits, is_invalid);
         last_dc[channel] += value_of(step, bits);
         if (!block || decoder->blocks[block - 1].channel != channel) first_dc[channel] = last_dc[channel];
         const Step *steps = decoder->steps + (ac_table << LOOKUP_BITS);
@@ -188,7 +187,7 @@ int64_t skip_mcu(const HuffmanDecoder *decoder, const uint8_t *stream, int64_t b
             bit += step.length;
             step = steps[bits << step.length >> (64 - LOOKUP_BITS)];
             bits = bits_at(stream, bit);
-            if (!step.length) step = long_step(&decoder->long_codes[ac_table], bits, &is_invalid);
+            if (!step.length) step = long_step(&decoder->long_codes[ac_table], bits, is_invalid);
         }
         bit += step.length;
     }

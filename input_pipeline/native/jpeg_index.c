@@ -44,7 +44,8 @@ static void move_cursor(Cursor *cursor, Bytes file, int64_t target) {
 }
 
 // Steps through the codes of the first `rows` rows, and writes their marks. It refuses a scan that ends early
-// or has a DC value out of range, and if `is_strict` one that has a marker where none belongs.
+// or has a DC value out of range, and if `is_strict` one that has an invalid code, or a marker where none
+// belongs.
 static Status scan_for_marks(const Jpeg *jpeg, int64_t rows, bool is_strict, Mark *marks, Scratch scratch) {
     Bytes scan = {jpeg->file.data + jpeg->scan_start, max(jpeg->file.size - jpeg->scan_start - 1, 0)};
     uint8_t *stream = take(&scratch, scan.size + MAX_BYTES_PER_MCU);
@@ -52,6 +53,7 @@ static Status scan_for_marks(const Jpeg *jpeg, int64_t rows, bool is_strict, Mar
     TRY(start_huffman_decoder(jpeg, &decoder, &scratch));
     int64_t clean, size = unescape(scan, stream, &clean), spacing = layout_of(jpeg).spacing, bit = 0;
     int64_t last_dc[MAX_CHANNELS] = {0}, first_dc[MAX_CHANNELS] = {0};
+    bool has_invalid_code = false;
     Cursor cursor = {jpeg->scan_start, 0};
     memset(stream + size, 0, MAX_BYTES_PER_MCU);
     for (int64_t row = 0; row < rows; row++) {
@@ -71,10 +73,11 @@ static Status scan_for_marks(const Jpeg *jpeg, int64_t rows, bool is_strict, Mar
                                   {(int16_t)last_dc[0], (int16_t)last_dc[1], (int16_t)last_dc[2]}};
                 next_marked = min(column + spacing, jpeg->columns);
             }
-            if (column < jpeg->columns) bit = skip_mcu(decoder, stream, bit, last_dc, first_dc);
+            if (column < jpeg->columns)
+                bit = skip_mcu(decoder, stream, bit, last_dc, first_dc, &has_invalid_code);
         }
     }
-    return is_strict && bit > 8 * clean ? REFUSED : DONE;
+    return is_strict && (has_invalid_code || bit > 8 * clean) ? REFUSED : DONE;
 }
 
 // Returns whether the marks start just after each restart marker. Fill bytes before one put them out of step.

@@ -23,6 +23,8 @@ typedef VECTOR(int32_t, 8) i32x8;
 typedef VECTOR(uint32_t, 8) u32x8;
 typedef VECTOR(uint64_t, 4) u64x4;
 typedef VECTOR(float, 8) f32x8;
+typedef VECTOR(int16_t, 32) i16x32;
+typedef VECTOR(int32_t, 16) i32x16;
 
 // Reads or writes a value at an address of any alignment.
 #define LOAD(type, address)                      \
@@ -112,7 +114,6 @@ INLINE i32x8 dot_pairs(i16x16 a, i16x16 b) {
 #ifdef __AVX2__
     return (i32x8)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #else
-    typedef VECTOR(int32_t, 16) i32x16;
     i32x16 all = CONVERT(a, i32x16) * CONVERT(b, i32x16);
     return SHUFFLE(all, all, LANES_8(EVEN, 0)) + SHUFFLE(all, all, LANES_8(1 + EVEN, 0));
 #endif
@@ -120,7 +121,6 @@ INLINE i32x8 dot_pairs(i16x16 a, i16x16 b) {
 
 // Returns `a * b >> 16`.
 INLINE i16x16 multiply_high(i16x16 a, i16x16 b) {
-    typedef VECTOR(int32_t, 16) i32x16;
     return CONVERT(CONVERT(a, i32x16) * CONVERT(b, i32x16) >> 16, i16x16);
 }
 
@@ -129,7 +129,6 @@ INLINE i16x16 multiply_rounded(i16x16 a, i16x16 b) {
 #ifdef __AVX2__
     return (i16x16)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b);
 #else
-    typedef VECTOR(int32_t, 16) i32x16;
     return CONVERT((CONVERT(a, i32x16) * CONVERT(b, i32x16) + (1 << 14)) >> 15, i16x16);
 #endif
 }
@@ -139,8 +138,8 @@ INLINE i16x16 pack_shorts(i32x8 a, i32x8 b) {
 #ifdef __AVX2__
     return (i16x16)_mm256_packs_epi32((__m256i)a, (__m256i)b);
 #else
-    __auto_type all = SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
-    return CONVERT(LANE_MIN(LANE_MAX(all, (__typeof(all))INT16_MIN), (__typeof(all))INT16_MAX), i16x16);
+    i32x16 all = SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
+    return CONVERT(LANE_MIN(LANE_MAX(all, (i32x16)INT16_MIN), (i32x16)INT16_MAX), i16x16);
 #endif
 }
 
@@ -149,8 +148,8 @@ INLINE u8x32 pack_bytes(i16x16 a, i16x16 b) {
 #ifdef __AVX2__
     return (u8x32)_mm256_packus_epi16((__m256i)a, (__m256i)b);
 #else
-    __auto_type all = SHUFFLE(a, b, LANES_8(SAME, 0), LANES_8(SAME, 16), LANES_8(SAME, 8), LANES_8(SAME, 24));
-    return CONVERT(LANE_MIN(LANE_MAX(all, (__typeof(all))0), (__typeof(all))255), u8x32);
+    i16x32 all = SHUFFLE(a, b, LANES_8(SAME, 0), LANES_8(SAME, 16), LANES_8(SAME, 8), LANES_8(SAME, 24));
+    return CONVERT(LANE_MIN(LANE_MAX(all, (i16x32)0), (i16x32)255), u8x32);
 #endif
 }
 

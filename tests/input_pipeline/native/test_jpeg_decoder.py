@@ -189,6 +189,13 @@ def test_a_jpeg_that_ends_early_or_has_another_size_is_refused():
     assert decoded(photo._replace(height=170)) is None
 
 
+def test_an_invalid_code_above_the_box_is_refused():
+    photo = unindexed(prepared(NOISY[..., 0]))
+    scan_start = photo.data.index(b"\xff\xda\0\x08") + 10
+    damaged = photo.data[:scan_start] + b"\xff\0\xff\0" + photo.data[scan_start:]
+    assert decoded(photo._replace(data=damaged), (100, 0, 120, 50)) is None
+
+
 def test_real_photos(real_data):
     source = ip.load(real_data / "imagenet-sample")
     photos = unstacked(source.read(np.arange(len(source)), ["image"])["image"])
