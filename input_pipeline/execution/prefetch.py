@@ -91,8 +91,10 @@ class Runner:
 
         workers = Workers(self._cores, threads)
         lookahead = Lookahead(self._plan, self.sampler, stop) if source.remotes else None
-        closers = [workers.close, lookahead.close] if lookahead else [workers.close]
-        start = functools.partial(self._start, workers, lookahead)
+        # Planning a block takes the GIL hundreds of times. Beside a busy thread, that lasts seconds.
+        planner = ThreadPoolExecutor(1, thread_name_prefix=resources.THREAD_NAME)
+        closers = [workers.close, planner.shutdown, *([lookahead.close] if lookahead else [])]
+        start = functools.partial(self._start, workers, lookahead, planner if burst == 1 else None, stop)
         return Prefetcher(start, num_threads=threads, depth=depth, burst=burst, stop=stop, closers=closers)
 
     def _batches_at_once(self) -> int:
@@ -101,8 +103,18 @@ class Runner:
             return self._num_threads or 1
         return min(self._cores, max(_LEAST_BATCHES_AT_ONCE, 2 + self._cores // _CORES_PER_BATCH))
 
-    def _start(self, workers: Workers, lookahead: "Lookahead | None", steps: range) -> Fetch:
+    def _start(
+        self,
+        workers: Workers,
+        lookahead: "Lookahead | None",
+        planner: ThreadPoolExecutor | None,
+        stop: int | None,
+        steps: range,
+    ) -> Fetch:
         wait = lookahead.expect(steps) if lookahead else None
+        later = self.sampler.step_to_plan_ahead(steps.start)
+        if planner and later and (stop is None or later < stop):
+            planner.submit(self.sampler.plan, range(later, later + 1))  # An error recurs at its own step.
 
         def fetch() -> list[Any]:
             if wait:

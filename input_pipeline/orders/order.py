@@ -212,11 +212,21 @@ class Sampler:
         rows = {name: np.concatenate([plan.rows[name][wanted] for plan, wanted in pieces]) for name in names}
         return Plan(rows, np.concatenate([plan.keys[wanted] for plan, wanted in pieces]))
 
+    def step_to_plan_ahead(self, step: int) -> int | None:
+        """Returns the first step of the next block if it is time to plan that, for steps fetched singly.
+
+        That is when a quarter of this step's block has gone by, which keeps the work out of a run's start.
+        """
+        length = self._steps_per_block
+        return step - step % length + length if length >= 4 and step % length == length // 4 else None
+
     def drawn(self, steps: range) -> np.ndarray:
         """Returns only the ids and the visits of these steps, as the two rows of an int64 array."""
         return self._draw(steps)[:2]
 
     def _cached_block(self, steps: range) -> Plan:
+        if plan := self._recent_blocks.get(steps):  # The lock may be held while the next block is planned.
+            return plan
         with self._lock:
             if steps not in self._recent_blocks:
                 previous = list(self._recent_blocks.items())[-1:]  # Another thread may still be in that one.

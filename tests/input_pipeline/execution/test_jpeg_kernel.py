@@ -115,6 +115,16 @@ def test_an_offset_that_points_outside_the_store_is_an_error(jpegs, monkeypatch)
         ip.Loader(jpegs, 8, transform=CHAINS["train"], sharding=ONE_DEVICE)[0]
 
 
+def test_the_next_block_is_planned_before_it_is_needed_and_changes_no_batch(jpegs, monkeypatch):
+    monkeypatch.setattr("input_pipeline.orders.order._ROWS_PER_BLOCK", 16 * 4)
+    loader, other = (ip.Loader(jpegs, 4, transform=CHAINS["shrunk"], sharding=ONE_DEVICE) for _ in range(2))
+    with loader.iterate() as batches:
+        first = [next(batches) for _ in range(6)]
+    assert list(loader.runner().sampler._recent_blocks) == [range(16), range(16, 32)]
+    for step, batch in enumerate([*first, *loader.iterate(6, 20)]):
+        assert_same(batch, other[step])
+
+
 def open_files():
     return len(list(Path("/dev/fd").iterdir()))
 
