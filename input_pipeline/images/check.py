@@ -19,6 +19,7 @@ from input_pipeline.images.decode import (
     decode,
     failure_reason,
     is_16_bit_png,
+    lost_blocks,
     lost_depth,
     lost_pages,
     npy_array,
@@ -41,7 +42,6 @@ _SHRUNK_JPEG_QUALITY = 90
 _MIN_PIXELS_TO_INDEX = 160 * 160
 _MAX_JPEG_SIDE = 65_500
 _JPEG_END = b"\xff\xd9"
-_LOST_BLOCK_WARNINGS = ("premature end of data segment", "bad huffman code", "instead of rst")
 
 
 def check_photo(data: bytes, *, use_exif: bool, keeps_gray_fill: bool = False) -> Photo:
@@ -71,6 +71,8 @@ def unchecked_photo(data: bytes, *, use_exif: bool = False) -> Photo:
         is_plain = image.format in ("JPEG", "MPO", "PNG", "WEBP") and not _lacks_end_marker(data)
         if is_plain and not is_16_bit_png(data) and image.width * image.height <= MAX_PIXELS:
             photo = _photo_from_header(data, image)
+            if photo.kind == Encoding.JPEG and not _has_usual_header(data):  # A store says the same of it.
+                photo = photo._replace(kind=Encoding.OTHER)
             return _with_orientation(photo, image) if use_exif else photo
     return check_photo(data, use_exif=use_exif)
 
@@ -109,9 +111,7 @@ def describe_loss(photo: Photo) -> str:
         return ""
     data = bytes(photo.data)
     if data.startswith(JPEG):
-        warning = _libjpeg_warning(data)
-        is_damaged = any(phrase in warning.lower() for phrase in _LOST_BLOCK_WARNINGS)
-        return f"part of its picture is missing, and would be gray ({warning})" if is_damaged else ""
+        return lost_blocks(_libjpeg_warning(data))
     image = open_image(data)
     with room_to_decode(bytes_to_decode(photo)):
         lost = lost_pages(image) or lost_depth(image, data)
@@ -142,6 +142,16 @@ def _with_orientation(photo: Photo, image: Image.Image) -> Photo:
     orientation = orientation_of(image)
     height, width = (photo.width, photo.height) if orientation > 4 else (photo.height, photo.width)
     return photo._replace(height=height, width=width, orientation=orientation)
+
+
+def _has_usual_header(jpeg: bytes) -> bool:
+    """Returns whether simplejpeg takes the header, which it does not with unusual sampling factors."""
+    try:
+        with contextlib.suppress(KeyError):  # It decodes 4:4:1, but has no name for it.
+            require("simplejpeg").decode_jpeg_header(jpeg, strict=True)
+    except ValueError:
+        return False
+    return True
 
 
 def _libjpeg_warning(jpeg: bytes) -> str:

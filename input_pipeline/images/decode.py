@@ -41,6 +41,7 @@ _MIN_BRIGHTNESS = 64  # Out of 255. The brightest pixel of a file that uses all 
 _PNG_BIT_DEPTH_OFFSET = 24
 _PLAIN_PNG_TYPES = (b"\x08\0", b"\x08\2", b"\x08\6")  # The bit depth, and then gray, RGB or RGBA.
 _WEBP_FLAGS_OFFSET, _WEBP_IS_ANIMATED = 20, 2
+_LOST_BLOCK_WARNINGS = ("premature end of data segment", "bad huffman code", "instead of rst")
 _SUPPORTED_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _FLIPPED_VERTICALLY, _FLIPPED_HORIZONTALLY = (3, 4, 7, 8), (2, 3, 6, 7)  # EXIF orientations
 
@@ -138,13 +139,15 @@ def _stored_box(box: Box, photo: Photo) -> Box:
 
 
 def _decode_with_libjpeg(photo: Photo, whole: Box, wanted: Box, factor: int) -> np.ndarray | None:
-    """Returns the pixels, or None if libjpeg gives even a warning or the size is not the recorded one."""
+    """Returns the pixels, or None if libjpeg gives a harmless warning or the size is not the recorded one."""
     data = memoryview(photo.data)[: photo.index_at] if photo.kind == Encoding.INDEXED_JPEG else photo.data
     height, width = math.ceil(whole[2] / factor), math.ceil(whole[3] / factor)
     scaling = {"min_height": height, "min_width": width} if factor > 1 else {}
     try:
         pixels = require("simplejpeg").decode_jpeg(data, strict=True, **scaling)
-    except ValueError:
+    except ValueError as warning:
+        if reason := lost_blocks(str(warning)):  # It was never checked, or has been damaged since.
+            raise _undecodable(photo, reason) from None
         return None
     return _crop(pixels, wanted, factor) if pixels.shape[:2] == (height, width) else None
 
@@ -203,10 +206,20 @@ def _decode_with_pillow(photo: Photo, whole: Box, wanted: Box) -> np.ndarray:
     except MemoryError:
         raise
     except Exception as error:  # Decoders raise many exception types.
-        raise DataError(
-            f"Cannot decode {os.fsdecode(bytes(photo.path))}: {failure_reason(photo.data, error)}. "
-            "Fix or remove the file. If it is in a store, prepare the store again."
-        ) from None
+        raise _undecodable(photo, failure_reason(photo.data, error)) from None
+
+
+def _undecodable(photo: Photo, reason: str) -> DataError:
+    return DataError(
+        f"Cannot decode {os.fsdecode(bytes(photo.path))}: {reason}. "
+        "Fix or remove it. If it is in a store, prepare the store again."
+    )
+
+
+def lost_blocks(warning: str) -> str:
+    """Explains a warning of libjpeg's if it means that part of the picture is lost, and else returns ""."""
+    is_lost = any(phrase in warning.lower() for phrase in _LOST_BLOCK_WARNINGS)
+    return f"part of its picture is missing, and would be gray ({warning})" if is_lost else ""
 
 
 def open_image(data: Any) -> Image.Image:

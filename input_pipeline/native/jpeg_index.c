@@ -43,10 +43,10 @@ static void move_cursor(Cursor *cursor, Bytes file, int64_t target) {
     }
 }
 
-// Steps through the codes of the first `rows` rows, and writes their marks. It refuses a scan that ends early
-// or has a DC value out of range, and if `is_strict` one that has an invalid code, or a marker where none
-// belongs.
-static Status scan_for_marks(const Jpeg *jpeg, int64_t rows, bool is_strict, Mark *marks, Scratch scratch) {
+// Steps through every code, and writes the marks. It refuses a scan that ends early or has a DC value out of
+// range. If `is_strict`, it also refuses an invalid code, and a scan that does not end just at its next
+// marker.
+static Status scan_for_marks(const Jpeg *jpeg, bool is_strict, Mark *marks, Scratch scratch) {
     Bytes scan = {jpeg->file.data + jpeg->scan_start, max(jpeg->file.size - jpeg->scan_start - 1, 0)};
     uint8_t *stream = take(&scratch, scan.size + MAX_BYTES_PER_MCU);
     HuffmanDecoder *decoder;
@@ -56,7 +56,7 @@ static Status scan_for_marks(const Jpeg *jpeg, int64_t rows, bool is_strict, Mar
     bool has_invalid_code = false;
     Cursor cursor = {jpeg->scan_start, 0};
     memset(stream + size, 0, MAX_BYTES_PER_MCU);
-    for (int64_t row = 0; row < rows; row++) {
+    for (int64_t row = 0; row < jpeg->rows; row++) {
         if (jpeg->restart_rows && row % jpeg->restart_rows == 0) {  // It begins on a byte, with no DC values.
             bit = (bit + 7) & ~7;
             memset(last_dc, 0, sizeof(last_dc));
@@ -77,7 +77,7 @@ static Status scan_for_marks(const Jpeg *jpeg, int64_t rows, bool is_strict, Mar
                 bit = skip_mcu(decoder, stream, bit, last_dc, first_dc, &has_invalid_code);
         }
     }
-    return is_strict && (has_invalid_code || bit > 8 * clean) ? REFUSED : DONE;
+    return is_strict && (has_invalid_code || divide_up(bit, 8) != clean) ? REFUSED : DONE;
 }
 
 // Returns whether the marks start just after each restart marker. Fill bytes before one put them out of step.
@@ -104,9 +104,11 @@ Status find_marks(const Jpeg *jpeg, Bytes index, int64_t rows, Marks *marks, Scr
     } else {
         // Each block takes at least two bits, so a small file cannot ask for much memory by claiming a large
         // size.
-        if (rows * jpeg->columns * jpeg->blocks_per_mcu > 4 * jpeg->file.size) return REFUSED;
+        if (jpeg->rows * jpeg->columns * jpeg->blocks_per_mcu > 4 * jpeg->file.size) return REFUSED;
+        rows =
+            jpeg->rows;  // Such a JPEG may never have been checked, and damage often shows only at its end.
         Mark *found = TAKE(scratch, Mark, rows * marks->per_row);
-        TRY(scan_for_marks(jpeg, rows, true, found, *scratch));
+        TRY(scan_for_marks(jpeg, true, found, *scratch));
         marks->marks = found;
     }
     return follows_restarts(jpeg, *marks, rows) ? DONE : REFUSED;
@@ -203,5 +205,5 @@ EXPORT Status index_jpeg(const void *arguments, int64_t, Scratch scratch) {
     if (!has_shape(job->size, 1, 8)) return REFUSED;
     *(int64_t *)job->size.data = size;
     if (size > index.capacity) return REFUSED;
-    return scan_for_marks(&jpeg, jpeg.rows, false, (Mark *)(index.data + index.size), scratch);
+    return scan_for_marks(&jpeg, false, (Mark *)(index.data + index.size), scratch);
 }

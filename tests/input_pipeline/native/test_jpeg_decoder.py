@@ -146,7 +146,8 @@ def test_marks_that_fill_bytes_have_put_out_of_step_are_not_used():
     assert any(photo.kind == Encoding.INDEXED_JPEG for photo in photos)  # Released stores have these.
     for photo in photos:
         assert decoded(photo, (100, 0, 120, 50)) is decoded(unindexed(photo), (100, 0, 120, 50)) is None
-        np.testing.assert_array_equal(decoded(photo, (0, 0, 5, 50)), pillows(photo)[:5, :50])
+        if photo.kind == Encoding.INDEXED_JPEG:
+            np.testing.assert_array_equal(decoded(photo, (0, 0, 5, 50)), pillows(photo)[:5, :50])
 
 
 def test_indexes_are_those_of_release_0_2():
