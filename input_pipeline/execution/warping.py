@@ -93,6 +93,8 @@ class WarpImages(Operation):
         is_normalized: Whether it also scales them.
     """
 
+    takes_picked = True
+
     def __init__(
         self,
         targets: Sequence[Target],
@@ -106,7 +108,7 @@ class WarpImages(Operation):
         self.name = "decode and crop" if self._is_encoded else "crop and resize"
         if self._is_encoded:
             self.advice = "Store the photos smaller with store_size=256, or use more cores."
-        self.is_slow, self.takes_picked = self._is_encoded, True
+        self.is_slow = self._is_encoded
         self.made = {
             target.prefix + each.name: target.warped(fields[each.name], each)
             for target in targets
