@@ -91,10 +91,9 @@ class Runner:
 
         workers = Workers(self._cores, threads)
         lookahead = Lookahead(self._plan, self.sampler, stop) if source.remotes else None
-        # Planning a block takes the GIL hundreds of times. Beside a busy thread, that lasts seconds.
-        planner = ThreadPoolExecutor(1, thread_name_prefix=resources.THREAD_NAME)
-        closers = [workers.close, planner.shutdown, *([lookahead.close] if lookahead else [])]
-        start = functools.partial(self._start, workers, lookahead, planner if burst == 1 else None, stop)
+        planner = Planner(self.sampler, stop)
+        closers = [workers.close, planner.close, *([lookahead.close] if lookahead else [])]
+        start = functools.partial(self._start, workers, planner, lookahead)
         return Prefetcher(start, num_threads=threads, depth=depth, burst=burst, stop=stop, closers=closers)
 
     def _batches_at_once(self) -> int:
@@ -104,19 +103,12 @@ class Runner:
         return min(self._cores, max(_LEAST_BATCHES_AT_ONCE, 2 + self._cores // _CORES_PER_BATCH))
 
     def _start(
-        self,
-        workers: Workers,
-        lookahead: "Lookahead | None",
-        planner: ThreadPoolExecutor | None,
-        stop: int | None,
-        steps: range,
+        self, workers: Workers, planner: "Planner", lookahead: "Lookahead | None", steps: range
     ) -> Fetch:
         wait = lookahead.expect(steps) if lookahead else None
-        later = self.sampler.step_to_plan_ahead(steps.start)
-        if planner and later and (stop is None or later < stop):
-            planner.submit(self.sampler.plan, range(later, later + 1))  # An error recurs at its own step.
 
         def fetch() -> list[Any]:
+            planner.reach(steps)
             if wait:
                 wait()
             return self._fetch(steps, workers)
@@ -220,6 +212,27 @@ def _shut_down(pool: ThreadPoolExecutor, process_id: int, closers: Sequence[Call
     if may_wait:  # Otherwise a fetch may still be using what they close.
         for close in closers:
             close()
+
+
+class Planner:
+    """Has the sampler plan its next block on another thread, so that the fetches need not wait for it.
+
+    Planning takes the GIL hundreds of times. Beside a busy Python thread, that lasts for seconds.
+    """
+
+    def __init__(self, sampler: Sampler, stop: int | None) -> None:
+        self._sampler, self._stop = sampler, stop
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=resources.THREAD_NAME)
+
+    def reach(self, steps: range) -> None:
+        """Announces the steps that are being fetched."""
+        later = self._sampler.steps_to_plan_ahead(steps)
+        if later and (self._stop is None or later.start < self._stop):
+            with contextlib.suppress(RuntimeError):  # No thread may start once the program is ending.
+                self._thread.submit(self._sampler.plan, later)  # An error recurs at its own step.
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
 
 
 class Lookahead:

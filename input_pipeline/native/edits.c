@@ -33,8 +33,8 @@ typedef struct {
 
 enum { BLUR_BITS = 24, MAX_BLUR_RADIUS = 127, PILLOW_NEAREST_BITS = 16 };
 
-static const float RED_SHARE = 0.299f, GREEN_SHARE = 0.587f,
-                   BLUE_SHARE = 0.114f;  // Each one's share of gray.
+// Each channel's share of gray.
+static const float RED_SHARE = 0.299f, GREEN_SHARE = 0.587f, BLUE_SHARE = 0.114f;
 
 // Converts an amount to an integer within these limits, rounding toward zero. NaN gives `low`.
 static int64_t whole(double amount, int64_t low, int64_t high) {
@@ -237,12 +237,12 @@ INLINE Colors jitter_colors(Colors colors, const float *amounts) {
     colors = change_light(colors, amounts);
     float saturation = amounts[SATURATION];
     f32x8 gray = (1 - saturation) * gray_of(colors);
-    f32x8 r = clipped(saturation * colors.red + gray, 255),
-          g = clipped(saturation * colors.green + gray, 255);
+    f32x8 r = clipped(saturation * colors.red + gray, 255);
+    f32x8 g = clipped(saturation * colors.green + gray, 255);
     f32x8 b = clipped(saturation * colors.blue + gray, 255);
     float own = amounts[OWN_SHARE], ahead = amounts[AHEAD_SHARE], behind = amounts[BEHIND_SHARE];
-    f32x8 red = (own * r + ahead * g) + (behind * b + 0.5f),
-          green = (own * g + ahead * b) + (behind * r + 0.5f);
+    f32x8 red = (own * r + ahead * g) + (behind * b + 0.5f);
+    f32x8 green = (own * g + ahead * b) + (behind * r + 0.5f);
     // The rotation keeps the channels' sum, which gives blue. Each channel has a half added, to round it.
     return (Colors){red, green, (r + g) + (b + 1.5f) - red - green};
 }
@@ -304,8 +304,7 @@ static Status sharpen(Image image, float factor, Scratch scratch) {
             i32x8 levels[4];
 #pragma unroll
             for (int n = 0; n < 4; n++) {
-                i16x16 smooth =
-                    multiply_high(totals[n / 2] + 6, (i16x16)5042);  // This divides by 13 exactly.
+                i16x16 smooth = multiply_high(totals[n / 2] + 6, (i16x16)5042);  // It divides by 13 exactly.
                 i16x16 base = n % 2 ? zip_last_shorts(smooth, zero) : zip_first_shorts(smooth, zero);
                 i16x16 value = n % 2 ? zip_last_shorts(own[n / 2], zero) : zip_first_shorts(own[n / 2], zero);
                 f32x8 distance = CONVERT((i32x8)value - (i32x8)base, f32x8);
@@ -414,9 +413,12 @@ static Status move_in_place(Image image, const float *matrix, Filter filter, con
                             Scratch scratch) {
     int bits = filter == NEAREST ? PILLOW_NEAREST_BITS : POSITION_BITS;
     Box all = {0, 0, image.height, image.width};
-    Move move = {
-        all,    all, pillow_matrix_row(matrix + 3, bits, image), pillow_matrix_row(matrix, bits, image),
-        filter, fill};
+    Move move = {.box = all,
+                 .window = all,
+                 .down = pillow_matrix_row(matrix + 3, bits, image),
+                 .across = pillow_matrix_row(matrix, bits, image),
+                 .filter = filter,
+                 .fill = fill};
     return move_pixels(image, &move, image, scratch);
 }
 

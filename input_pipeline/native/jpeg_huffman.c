@@ -21,10 +21,9 @@ enum {
 
 // What to do for one coefficient.
 typedef struct {
-    uint8_t length;  // The bits of the code and the value together. It is 0 if the lookup table is too short.
-    uint8_t
-        advance;  // This counts it and the zeros before it. At the end of a block it is 64, for a value of 0.
-    uint16_t bias;  // Adding this to those bits removes the code, and gives the value its sign.
+    uint8_t length;   // The bits of the code and the value together, or 0 if the lookup table is too short.
+    uint8_t advance;  // This counts it and the zeros before it. It is 64 at the end of a block.
+    uint16_t bias;    // Adding this to those bits removes the code, and gives the value its sign.
 } Step;
 
 // A whole Huffman table, for the codes that are too long to look up.
@@ -182,8 +181,7 @@ int64_t skip_mcu(const HuffmanDecoder *decoder, const uint8_t *stream, int64_t b
         if (!block || decoder->blocks[block - 1].channel != channel) first_dc[channel] = last_dc[channel];
         const Step *steps = decoder->steps + (ac_table << LOOKUP_BITS);
         for (int64_t number = 1; number < BLOCK_LENGTH; number += step.advance) {
-            // The next code is looked up in the bits already loaded, so that it need not wait for the next
-            // load.
+            // The next code is looked up in the bits already loaded, so it need not wait for the next load.
             bit += step.length;
             step = steps[bits << step.length >> (64 - LOOKUP_BITS)];
             bits = bits_at(stream, bit);
@@ -252,8 +250,7 @@ INLINE bool take_short_step(HuffmanDecoder *decoder, int lane, uint64_t *bits, u
 
 // Takes turns among `count` lanes, until one cannot take a short step. Returns that lane.
 INLINE int take_turns(HuffmanDecoder *decoder, int first, int count) {
-    // A word's lowest bit is set when it is loaded. Where that has moved to says how many bits have been
-    // used.
+    // A word's lowest bit is set when it is loaded. How far that has moved says how many bits have been used.
     uint64_t words[LANES], numbers[LANES];
     Lane *lanes = decoder->lanes + first;
     int stopped = 0;

@@ -102,11 +102,10 @@ Status find_marks(const Jpeg *jpeg, Bytes index, int64_t rows, Marks *marks, Scr
         if (index.size - marks_at != jpeg->rows * marks->per_row * (int64_t)sizeof(Mark)) return REFUSED;
         marks->marks = (const Mark *)(index.data + marks_at);
     } else {
-        // Each block takes at least two bits, so a small file cannot ask for much memory by claiming a large
-        // size.
+        // Each block takes at least two bits, so a small file cannot claim a size that takes much memory.
         if (jpeg->rows * jpeg->columns * jpeg->blocks_per_mcu > 4 * jpeg->file.size) return REFUSED;
-        rows =
-            jpeg->rows;  // Such a JPEG may never have been checked, and damage often shows only at its end.
+        // Such a JPEG may never have been checked, and damage often shows only at its end.
+        rows = jpeg->rows;
         Mark *found = TAKE(scratch, Mark, rows * marks->per_row);
         TRY(scan_for_marks(jpeg, true, found, *scratch));
         marks->marks = found;

@@ -34,8 +34,8 @@ EXPORT Status run_item(Kernel *kernel, const void *job, int64_t item, uint8_t *m
     Status status = kernel(job, item, (Scratch){memory + skipped, size - skipped, 0});
     ASAN_UNPOISON_MEMORY_REGION(memory, size);
 #ifdef __x86_64__
-    __builtin_ia32_sfence();  // Other threads must see what was written past the cache before they hear of
-                              // it.
+    // Other threads must see what was written past the cache before they hear that the item is done.
+    __builtin_ia32_sfence();
 #endif
     return status > 0 ? status + CACHE_LINE : status;
 }

@@ -73,9 +73,9 @@ static const int GROUP_ORDER[8] = {0, 1, 4, 5, 2, 3, 6, 7};
 
 // What makes one of those vectors.
 typedef struct {
-    i16x16 first_weights,
-        last_weights;     // These are pairs, for the first four lanes of each half and the rest.
-    uint32_t offsets[4];  // Where each pixel's two taps start in the input row.
+    i16x16 first_weights;  // These are pairs, for the first four lanes of each half.
+    i16x16 last_weights;   // These are for the other lanes.
+    uint32_t offsets[4];   // Where each pixel's two taps start in the input row.
 } FourPixels;
 
 static FourPixels find_four_pixels(const Axis *across, int64_t vector) {
@@ -210,11 +210,11 @@ static double share_at(Filter filter, double distance, double scale) {
 
 static Status find_taps(const Axis *axis, Filter filter, Taps *taps, Scratch *scratch) {
     double reach = reach_of(axis, filter), scale = scale_of(axis);
-    int64_t count = count_of(axis), stride = 2 * (int64_t)ceil(reach) + 2;
-    *taps = (Taps){TAKE(scratch, Span, count), TAKE(scratch, int32_t, count *stride), stride, 1};
+    int64_t count = count_of(axis), stride = 2 * (int64_t)ceil(reach) + 2, weight_count = count * stride;
+    *taps = (Taps){TAKE(scratch, Span, count), TAKE(scratch, int32_t, weight_count), stride, 1};
     double *shares = TAKE(scratch, double, stride);
     TRY(check_scratch(*scratch));
-    memset(taps->weights, 0, count * stride * sizeof(int32_t));
+    memset(taps->weights, 0, weight_count * sizeof(int32_t));
     for (int64_t n = 0; n < count; n++) {
         double centre = centre_of(axis, axis->first + n, scale), total = 0;
         Span span = taps->spans[n] = span_around(centre, reach, axis->box_length);

@@ -22,7 +22,7 @@ Stages = Sequence[Callable[[Rows, np.ndarray], Rows]]
 _FEISTEL_ROUNDS = 8
 _ROWS_PER_BLOCK = 16384  # This is enough to hide NumPy's cost per call, and few enough to stay in cache.
 # Threads that fetch several steps at once contend for the GIL, which NumPy releases at each call.
-_MULTI_STEP_BLOCK_FACTOR = 4
+_MULTI_STEP_BLOCK_FACTOR = 2
 
 
 class Examples(Protocol):
@@ -199,10 +199,7 @@ class Sampler:
     def plan(self, steps: range) -> Plan:
         """Returns the plans of consecutive steps, joined end to end."""
         whole_number("step", steps[-1], below=2**62 // self.batch_size)
-        length = self._steps_per_block
-        if len(steps) > 1 and type(self._order) is shuffled:  # Another order may not reach that far ahead.
-            length *= _MULTI_STEP_BLOCK_FACTOR
-        pieces = []
+        length, pieces = self._block_length(steps), []
         for start in range(steps[0] - steps[0] % length, steps.stop, length):
             wanted = slice(
                 max(steps.start - start, 0) * len(self.rows), (steps.stop - start) * len(self.rows)
@@ -212,17 +209,23 @@ class Sampler:
         rows = {name: np.concatenate([plan.rows[name][wanted] for plan, wanted in pieces]) for name in names}
         return Plan(rows, np.concatenate([plan.keys[wanted] for plan, wanted in pieces]))
 
-    def step_to_plan_ahead(self, step: int) -> int | None:
-        """Returns the first step of the next block if it is time to plan that, for steps fetched singly.
+    def steps_to_plan_ahead(self, steps: range) -> range | None:
+        """Returns as many steps at the start of the next block, if it is time to plan that block.
 
-        That is when a quarter of this step's block has gone by, which keeps the work out of a run's start.
+        That is when a quarter of this block has gone by, which keeps the work out of a run's start.
         """
-        length = self._steps_per_block
-        return step - step % length + length if length >= 4 and step % length == length // 4 else None
+        length = self._block_length(steps)
+        start = steps[-1] - steps[-1] % length
+        is_time = 4 * len(steps) <= length and start + length // 4 in steps
+        return range(start + length, start + length + len(steps)) if is_time else None
 
     def drawn(self, steps: range) -> np.ndarray:
         """Returns only the ids and the visits of these steps, as the two rows of an int64 array."""
         return self._draw(steps)[:2]
+
+    def _block_length(self, steps: range) -> int:
+        is_long = len(steps) > 1 and type(self._order) is shuffled  # Another order may not reach that far.
+        return self._steps_per_block * (_MULTI_STEP_BLOCK_FACTOR if is_long else 1)
 
     def _cached_block(self, steps: range) -> Plan:
         if plan := self._recent_blocks.get(steps):  # The lock may be held while the next block is planned.

@@ -294,8 +294,7 @@ def _between_zero_and(values: PerImage, end: PerImage) -> PerImage:
 
 
 def _clip(values: PerImage, least: PerImage, most: PerImage) -> PerImage:
-    xp = _array_module(values, most)
-    return xp.maximum(xp.minimum(values, most), least)
+    return _array_module(values, most).clip(values, least, most)
 
 
 def _array_module(*values: PerImage) -> Any:
