@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import os
 import threading
 import weakref
@@ -108,7 +109,7 @@ class Runner:
         wait = lookahead.expect(steps) if lookahead else None
 
         def fetch() -> list[Any]:
-            planner.reach(steps)
+            planner.plan_ahead(steps)
             if wait:
                 wait()
             return self._fetch(steps, workers)
@@ -202,12 +203,22 @@ def _wait_for(future: Future[Any], wakeup: resources.Pipe) -> None:
         os.read(wakeup.read_end, 64)
 
 
+def _note_collection(phase: str, info: object) -> None:
+    global _collecting_thread
+    _collecting_thread = threading.get_ident() if phase == "start" else None
+
+
+_collecting_thread: int | None = None  # The thread in which the garbage collector is running, if any.
+gc.callbacks.append(_note_collection)
+
+
 def _shut_down(pool: ThreadPoolExecutor, process_id: int, closers: Sequence[Callable[[], None]]) -> None:
     if resources.process_id != process_id:  # A fork has none of the threads, and their locks may stay held.
         return
-    # The garbage collector may call this on one of the pool's threads, which cannot join itself, or inside a
-    # user's function, which the pool's threads may be waiting for.
-    may_wait = not (threading.current_thread().name.startswith(resources.THREAD_NAME) or is_in_function.get())
+    # The garbage collector may call this anywhere, even under a lock that the threads are waiting for. They
+    # may also be waiting for a user's function, and one of them cannot join itself.
+    is_own_thread = threading.current_thread().name.startswith(resources.THREAD_NAME)
+    may_wait = not (_collecting_thread == threading.get_ident() or is_in_function.get() or is_own_thread)
     pool.shutdown(wait=may_wait, cancel_futures=True)
     if may_wait:  # Otherwise a fetch may still be using what they close.
         for close in closers:
@@ -215,7 +226,7 @@ def _shut_down(pool: ThreadPoolExecutor, process_id: int, closers: Sequence[Call
 
 
 class Planner:
-    """Has the sampler plan its next block on another thread, so that the fetches need not wait for it.
+    """Plans the sampler's next block on a background thread, so that the fetches need not wait for it.
 
     Planning takes the GIL hundreds of times. Beside a busy Python thread, that lasts for seconds.
     """
@@ -224,8 +235,8 @@ class Planner:
         self._sampler, self._stop = sampler, stop
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=resources.THREAD_NAME)
 
-    def reach(self, steps: range) -> None:
-        """Announces the steps that are being fetched."""
+    def plan_ahead(self, steps: range) -> None:
+        """Starts to plan the next block, if the steps that are being fetched are far enough into theirs."""
         later = self._sampler.steps_to_plan_ahead(steps)
         if later and (self._stop is None or later.start < self._stop):
             with contextlib.suppress(RuntimeError):  # No thread may start once the program is ending.

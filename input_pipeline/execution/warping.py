@@ -325,7 +325,8 @@ def _table(warps: Sequence[Warp], count: int) -> np.ndarray:
     """Returns int32 of shape (count, warps, 2, fields of AXIS)."""
     columns = [column for warp in warps for axis in warp.axes for column in _columns_of(axis, warp)]
     table = np.empty((count, len(columns)), np.int32)
-    table[:] = [0 if np.ndim(column) else column for column in columns]  # Many are the same for all images.
+    # One pass writes all the columns that are the same for every image. The loop writes the others.
+    table[:] = [0 if np.ndim(column) else column for column in columns]
     for number, column in enumerate(columns):
         if np.ndim(column):
             table[:, number] = column

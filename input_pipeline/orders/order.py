@@ -22,7 +22,8 @@ Stages = Sequence[Callable[[Rows, np.ndarray], Rows]]
 _FEISTEL_ROUNDS = 8
 _ROWS_PER_BLOCK = 16384  # This is enough to hide NumPy's cost per call, and few enough to stay in cache.
 # Threads that fetch several steps at once contend for the GIL, which NumPy releases at each call.
-_MULTI_STEP_BLOCK_FACTOR = 2
+_MULTI_STEP_BLOCK_FACTOR = 4
+_BLOCKS_KEPT = 3  # Threads may be in two blocks while a third is planned ahead.
 
 
 class Examples(Protocol):
@@ -210,9 +211,10 @@ class Sampler:
         return Plan(rows, np.concatenate([plan.keys[wanted] for plan, wanted in pieces]))
 
     def steps_to_plan_ahead(self, steps: range) -> range | None:
-        """Returns as many steps at the start of the next block, if it is time to plan that block.
+        """Returns the first `len(steps)` steps of the next block, or None if it is not time to plan that.
 
-        That is when a quarter of this block has gone by, which keeps the work out of a run's start.
+        It is time when a quarter of this block has gone by, which keeps the work out of a run's start. A
+        block that lasts for fewer than four such fetches is never planned ahead.
         """
         length = self._block_length(steps)
         start = steps[-1] - steps[-1] % length
@@ -224,7 +226,8 @@ class Sampler:
         return self._draw(steps)[:2]
 
     def _block_length(self, steps: range) -> int:
-        is_long = len(steps) > 1 and type(self._order) is shuffled  # Another order may not reach that far.
+        """Returns the steps in a block. A user's order may fail far ahead, so it never gets long ones."""
+        is_long = len(steps) > 1 and type(self._order) is shuffled
         return self._steps_per_block * (_MULTI_STEP_BLOCK_FACTOR if is_long else 1)
 
     def _cached_block(self, steps: range) -> Plan:
@@ -232,8 +235,8 @@ class Sampler:
             return plan
         with self._lock:
             if steps not in self._recent_blocks:
-                previous = list(self._recent_blocks.items())[-1:]  # Another thread may still be in that one.
-                self._recent_blocks = dict([*previous, (steps, self._plan_block(steps))])
+                blocks = [*self._recent_blocks.items(), (steps, self._plan_block(steps))]
+                self._recent_blocks = dict(blocks[-_BLOCKS_KEPT:])
             return self._recent_blocks[steps]
 
     def _plan_block(self, block: range) -> Plan:

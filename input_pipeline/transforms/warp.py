@@ -294,7 +294,8 @@ def _between_zero_and(values: PerImage, end: PerImage) -> PerImage:
 
 
 def _clip(values: PerImage, least: PerImage, most: PerImage) -> PerImage:
-    return _array_module(values, most).clip(values, least, most)
+    xp = _array_module(values, most)
+    return xp.maximum(xp.minimum(values, most), least)
 
 
 def _array_module(*values: PerImage) -> Any:

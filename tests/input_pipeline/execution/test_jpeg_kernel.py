@@ -14,7 +14,7 @@ import input_pipeline as ip
 from benchmarks import mutations
 from input_pipeline.execution import warping
 from tests.helpers import ONE_DEVICE, assert_same, random_images, write_files
-from tests.photos import encoded, hide_bytes_from_kernels, scene
+from tests.photos import encoded, hide_bytes_from_kernels, scene, with_sampling
 
 CHAINS = {
     "train": ip.chain(ip.random_resized_crop(61, antialias=False), ip.random_flip(), ip.normalize()),
@@ -113,6 +113,32 @@ def test_an_offset_that_points_outside_the_store_is_an_error(jpegs, monkeypatch)
     )
     with pytest.raises(ip.DataError, match="Cannot decode"):
         ip.Loader(jpegs, 8, transform=CHAINS["train"], sharding=ONE_DEVICE)[0]
+
+
+def test_planning_the_next_block_ahead_changes_no_photo(jpegs, monkeypatch):
+    monkeypatch.setattr("input_pipeline.orders.order._ROWS_PER_BLOCK", 16 * 4)
+    loader, other = (ip.Loader(jpegs, 4, transform=CHAINS["shrunk"], sharding=ONE_DEVICE) for _ in range(2))
+    for step, batch in enumerate(loader.iterate(0, 20)):
+        assert_same(batch, other[step])
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_a_store_and_a_users_object_shrink_unusual_jpegs_alike(tmp_path, antialias):
+    factors = [(3, 1), (1, 1), (1, 1)], [(2, 2), (2, 1), (1, 2)], [(1, 4), (1, 1), (1, 1)]
+    files = [with_sampling(170, 180, each) for each in factors]
+    files += [encoded(noisy(170, 180))[:-2] + b"\1" * extra + b"\xff\xd9" for extra in (1, 50)]
+    sources = source_of(tmp_path, files), ip.as_source([{"image": x} for x in files], mixed_sizes=True)
+    resize = ip.resize(16, antialias=antialias)
+    assert_same(*(ip.Loader(each, len(files), transform=resize, sharding=ONE_DEVICE)[0] for each in sources))
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_half_gray_jpeg_in_a_users_object_is_refused_wherever_it_is_cropped(options):
+    whole = encoded(noisy(170, 180), **options)
+    examples = [{"image": whole}, {"image": whole[: len(whole) * 9 // 10] + b"\xff\xd9"}]
+    with pytest.raises(ip.DataError, match="part of its picture is missing"):
+        source = ip.as_source(examples, mixed_sizes=True)
+        ip.Loader(source, 2, transform=ip.center_crop(8), sharding=ONE_DEVICE)[0]
 
 
 def open_files():

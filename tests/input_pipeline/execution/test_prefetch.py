@@ -1,5 +1,6 @@
-"""The sampler's next block is planned ahead, and that changes no batch."""
+"""The sampler's next block is planned ahead, which changes no batch and cannot hang."""
 
+import gc
 import threading
 
 import pytest
@@ -58,3 +59,27 @@ def test_an_orders_error_in_the_next_block_is_raised_only_there(block_length):
             next(batches)
         with pytest.raises(ValueError, match="The order has ended"):
             next(batches)
+
+
+def test_collecting_an_iterator_does_not_wait_for_threads_that_need_a_lock(block_length):
+    loader = make_loader()
+    sampler = loader.runner().sampler
+    batches = loader.iterate()
+    next(batches)
+    cycle = [batches]
+    cycle.append(cycle)
+    pool, has_started = batches._prefetcher._pool, threading.Event()
+
+    def plan_another_block():
+        has_started.set()
+        return sampler.plan(range(9 * block_length, 9 * block_length + 1))
+
+    with sampler._lock:
+        waiting = pool.submit(plan_another_block)
+        assert has_started.wait(60)
+        del batches, cycle
+        collector = threading.Thread(target=gc.collect, daemon=True)
+        collector.start()
+        collector.join(60)
+        assert not collector.is_alive()
+    assert len(waiting.result(60).keys) == BATCH_SIZE
