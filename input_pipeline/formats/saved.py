@@ -127,9 +127,13 @@ def _manifests_in_bucket(root: Path, check_input: bool) -> list[Path]:
 
     def has_manifest(folder: Path) -> bool:
         file = folder / MANIFEST
-        if not buckets.size_of(file):
+        size = buckets.size_of(file)
+        if not (size or file.exists()):
             return False
         with locked(folder):
+            # Some file systems, such as memory://, show an object as empty while a writer holds this lock.
+            if not (size or buckets.size_of(file)):
+                return False
             if (check_input or not file.exists()) and (text := manifest_text(folder)):
                 with replacing(file) as partial:
                     partial.write_bytes(text)
