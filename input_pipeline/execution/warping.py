@@ -322,29 +322,20 @@ def _table_name(multiple: int) -> str:
 
 
 def _table(warps: Sequence[Warp], count: int) -> np.ndarray:
-    """Returns int32 of shape (count, warps, 2, fields of AXIS)."""
-    columns = [column for warp in warps for axis in warp.axes for column in _columns_of(axis, warp)]
-    table = np.empty((count, len(columns)), np.int32)
-    # One pass writes all the columns that are the same for every image. The loop writes the others.
-    table[:] = [0 if np.ndim(column) else column for column in columns]
-    for number, column in enumerate(columns):
-        if np.ndim(column):
-            table[:, number] = column
-    return table.reshape(count, len(warps), 2, -1)
-
-
-def _columns_of(axis: Axis, warp: Warp) -> list[Any]:
-    """Returns the values of each field of AXIS, in order."""
-    values = axis._asdict()
-    if warp.filter.is_rotated:
-        values |= {
-            "offset": axis.origin >> ROTATION_BITS,
-            "fraction": axis.origin & (warp.unit - 1),
-            "sign": 0,
-        }
-    else:
-        values |= {"offset": axis.offset, "sign": axis.sign, "fraction": 0, "per_row": 0, "per_column": 0}
-    return [values[name] for name in AXIS.names or ()]
+    table = np.empty((count, len(warps), 2, AXIS.itemsize // 4), np.int32)
+    records = table.view(AXIS)[..., 0]
+    for number, warp in enumerate(warps):
+        for side, axis in enumerate(warp.axes):
+            values = axis._asdict()
+            origin = values.pop("origin")
+            if warp.filter.is_rotated:
+                values |= {"offset": origin >> ROTATION_BITS, "fraction": origin & (warp.unit - 1)}
+            else:
+                del values["per_row"], values["per_column"]
+                values |= {"offset": axis.offset, "sign": axis.sign}
+            for name, column in values.items():
+                records[name][:, number, side] = column
+    return table
 
 
 def _reading_only_what_is_shown(warp: Warp) -> Warp:
