@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--split", help=f"a split string (default: {default_split})")
         add_load_options(command)
         if run is prepare:
-            command.add_argument("--out", metavar="ADDRESS", help="a folder or gs:// path to write stores to")
+            command.add_argument("--out", metavar="ADDRESS", help="a folder or bucket to write stores to")
             beam_help = "run on Apache Beam; every argument after this one goes to Beam"
             command.add_argument("--beam", nargs=argparse.REMAINDER, help=beam_help)
         if takes_loader:

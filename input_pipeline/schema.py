@@ -11,10 +11,13 @@ import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 Rows = dict[str, np.ndarray]  # Each field of some examples, stacked along a first axis.
 Range = tuple[float, float]  # The pixel values of black and white.
@@ -227,7 +230,7 @@ class Info:
         generated: Whether this library generated the data, instead of reading a publisher's files.
         is_user_object: Whether the examples are read from a user's object, so that nothing is known ahead.
         skipped: The files that were left out and why, by their position in the whole split.
-        store: The folder that the examples are read from, if any.
+        store: The folder that the examples are read from, if any. For a streamed store, it is a `UPath`.
         pixel_range: The values of black and white, where they were given.
         label_column: The column that "label" was read from, where that is one column of a table.
         group: The field whose values a held-out split never divides. "" says that there is none.
@@ -242,7 +245,7 @@ class Info:
     generated: bool = False
     is_user_object: bool = False
     skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
-    store: Path | None = None
+    store: "Path | UPath | None" = None
     pixel_range: Range | None = None
     label_column: str | None = None
     group: str | None = None

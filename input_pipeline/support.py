@@ -8,13 +8,13 @@ from input_pipeline.formats.listing import photos_under
 from input_pipeline.formats.load import is_path
 from input_pipeline.formats.named.catalogue import NAMES
 from input_pipeline.images.contact_sheet import class_colours, contact_sheet, painted
-from input_pipeline.io.buckets import (
-    address_of,
-    fetch_file,
-    local_path,
+from input_pipeline.io.paths import (
+    AnyPath,
+    as_path,
+    make_gcsfs_patient,
     names_in,
-    publish_file,
-    shown,
+    read_file,
+    remove_file,
     write_file,
 )
 from input_pipeline.loading.iterator import OtherStreamError
@@ -45,25 +45,25 @@ from input_pipeline.transforms.state import Meaning
 __all__ = [
     "NAMES",
     "AmbiguityError",
+    "AnyPath",
     "OtherStreamError",
-    "address_of",
+    "as_path",
     "class_colours",
     "contact_sheet",
     "count_shared",
     "declare_tensors",
     "default_antialias",
-    "fetch_file",
     "info_from_json",
     "info_to_json",
     "is_path",
     "is_split_string",
-    "local_path",
+    "make_gcsfs_patient",
     "names_in",
     "painted",
     "photos_under",
-    "publish_file",
+    "read_file",
+    "remove_file",
     "remove_from_cache",
-    "shown",
     "steps_within",
     "transform_from_json",
     "transform_to_json",

@@ -1,11 +1,15 @@
-"""Runs a Cloud Storage emulator on 127.0.0.1, and points every client at it, never at a metadata server."""
+"""Runs emulators of Cloud Storage and S3 on 127.0.0.1. No client looks for a metadata server."""
 
 import contextlib
 import functools
 import io
+import logging
+import os
+import re
 import sys
 import threading
 from http import HTTPStatus
+from http.client import HTTPConnection
 from http.server import HTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -14,7 +18,17 @@ from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
 
-_HELD_UP, _FORBIDDEN = {}, set()
+_HELD_UP, _FORBIDDEN, _THROTTLE = {}, set(), []
+
+
+@contextlib.contextmanager
+def throttling(is_refused):
+    """Answers 429 to each request for which `is_refused(headers)` is true."""
+    _THROTTLE.append(is_refused)
+    try:
+        yield
+    finally:
+        _THROTTLE.clear()
 
 
 @contextlib.contextmanager
@@ -52,6 +66,10 @@ class _Handler(RequestHandler):
         address = urlsplit(self.path)
         query = dict(parse_qsl(address.query))
         name = query.get("name") or unquote(address.path.partition("/o/")[2])
+        if self.command == "POST" and not name and (named := re.search(rb'"name": "([^"]+)"', body[:1000])):
+            name = named[1].decode()
+        if _THROTTLE and _THROTTLE[0](self.headers):
+            return self._refuse(HTTPStatus.TOO_MANY_REQUESTS)
         if any(text in unquote(self.path) for text in _FORBIDDEN):
             return self._refuse(HTTPStatus.FORBIDDEN)
         for held, tried in list(_HELD_UP.items()):
@@ -75,6 +93,9 @@ class _Handler(RequestHandler):
     def end_headers(self):
         if self.command == "GET" and self.generation:
             self.send_header("x-goog-generation", str(self.generation))
+        if self.command == "GET" and "/storage/v1/" not in self.path:  # The XML interface always has these.
+            self.send_header("ETag", '"1"')
+            self.send_header("Last-Modified", self.date_time_string())
         super().end_headers()
 
 
@@ -99,7 +120,6 @@ def emulator(folder):
             "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",
             "FSSPEC_GS_TOKEN": "anon",
             "FSSPEC_GCS_TOKEN": "anon",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # its gRPC, which the emulator lacks
             # TensorStore, for Orbax's arrays
             "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{port}",
             "TENSORSTORE_GCS_HTTP_VERSION": "1.1",
@@ -113,3 +133,29 @@ def emulator(folder):
     finally:
         server.shutdown()
         server.server_close()
+
+
+@contextlib.contextmanager
+def s3_emulator():
+    """Serves s3://bucket with moto, and yields variables that give every client dummy credentials for it."""
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    try:
+        with contextlib.closing(HTTPConnection(urlsplit(url).netloc)) as connection:
+            connection.request("PUT", "/bucket")
+            assert connection.getresponse().status == HTTPStatus.OK
+        yield {
+            "AWS_ENDPOINT_URL": url,
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        }
+    finally:
+        server.stop()

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from benchmarks.streaming.server import serving
 from tests import buckets, compiling
 
 # For the workers, which start after this is read. Compiling makes many small allocations.
@@ -30,7 +31,12 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own cache, and a mirror on a local port that refuses connections."""
     monkeypatch.setenv("INPUT_PIPELINE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "default"))
-    monkeypatch.setattr("input_pipeline.formats.download._FIRST_PAUSE_SECONDS", 0)
+    for name, seconds in {
+        "_FIRST_PAUSE_SECONDS": 0.001,
+        "_MAX_PAUSE_SECONDS": 0.02,
+        "PATIENCE_SECONDS": 1,
+    }.items():
+        monkeypatch.setattr(f"input_pipeline.io.retry.{name}", seconds)
     logging.getLogger("input_pipeline").setLevel(logging.NOTSET)  # a command that ran earlier has set it
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
@@ -140,6 +146,44 @@ def bucket(cloud, monkeypatch):
     yield files
     for name in files.find("bucket"):
         files.rm_file(name)
+
+
+@pytest.fixture(scope="session")
+def s3_cloud():
+    with buckets.s3_emulator() as variables:
+        yield variables
+
+
+@pytest.fixture
+def s3_bucket(s3_cloud, monkeypatch):
+    """A client of the emulated s3://bucket, which starts empty."""
+    for name, value in s3_cloud.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3_cloud["AWS_ENDPOINT_URL"]})
+    files = fsspec.filesystem("s3", use_listings_cache=False)
+    yield files
+    for name in files.find("bucket"):
+        files.rm_file(name)
+
+
+@pytest.fixture(params=["gs", "s3"])
+def any_bucket(request):
+    """The address and a client of each emulated bucket in turn."""
+    return f"{request.param}://bucket", request.getfixturevalue(
+        {"gs": "bucket", "s3": "s3_bucket"}[request.param]
+    )
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `server.folder / "b"` as gs://b, as s3://b, and at `server.url`/b. It can be made unreliable."""
+    with serving(tmp_path / "served") as server:
+        for name, value in server.variables.items():
+            monkeypatch.setenv(name, value)
+        for protocol in ("gs", "gcs"):
+            monkeypatch.setitem(fsspec.config.conf, protocol, {"token": "anon", "endpoint_url": server.url})
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.url})
+        yield server
 
 
 @pytest.fixture

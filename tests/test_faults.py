@@ -12,7 +12,8 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline.hashing import digest_of
-from tests.helpers import ROOT, python, small_source, write_idx
+from input_pipeline.store.format import checksum
+from tests.helpers import ROOT, python, write_idx
 from tests.photos import write_classes
 from train.checkpoints import Checkpoints
 from train.errors import RunError
@@ -64,14 +65,18 @@ print(len(source))
 
 
 def test_a_store_larger_than_memory(tmp_path):
-    small_source(1, (1024, 1024, 1)).save(folder := tmp_path / "huge")
-    manifest = json.loads((folder / "manifest.json").read_text()) | {"size": 2**20}
+    image, rows = np.zeros((1, 1024, 1024, 1), np.uint8), 2**20
+    ip.from_arrays({"image": image}).save(folder := tmp_path / "huge")
+    manifest = json.loads((folder / "manifest.json").read_text()) | {"size": rows}
     del manifest["checksum"]
-    (shard,) = manifest["shards"]
-    sections = [[start * 2**20, length * 2**20, rows] for start, length, rows in shard["sections"]]
-    shard |= {"rows": 2**20, "bytes": shard["bytes"] * 2**20, "sections": sections}
+    (shard,), length = manifest["shards"], rows * image.nbytes
+    table = np.full(rows, checksum(image), "<u4")
+    shard |= {"rows": rows, "bytes": length + table.nbytes, "sections": [[0, length, 1]]}
+    shard["checks"] = [length, table.nbytes, checksum(table)]
     (folder / "manifest.json").write_text(json.dumps(manifest | {"checksum": digest_of(manifest)}))
-    os.truncate(folder / shard["file"], shard["bytes"])  # a terabyte, as a sparse file
+    with (folder / shard["file"]).open("wb") as file:  # a terabyte of zeros, as a sparse file
+        file.seek(length)
+        file.write(table.tobytes())
     assert ip.Loader(ip.load(folder), 8)[10**6]["image"].shape == (8, 1024, 1024, 1)
 
 

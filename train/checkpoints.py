@@ -16,6 +16,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from input_pipeline import support
+from input_pipeline.support import AnyPath
 from train import hosts
 from train.errors import DamagedError, RunError
 from train.learner import State
@@ -46,7 +47,7 @@ class _ContentError(Exception):
 class Checkpoints:
     """The checkpoints of one workdir. Each is saved in the background, and named only once it is complete."""
 
-    def __init__(self, workdir: Path, *, read_only: bool = False) -> None:
+    def __init__(self, workdir: AnyPath, *, read_only: bool = False) -> None:
         self._folder = workdir / CHECKPOINTS
         self._read_only = read_only
         # Orbax's own read_only option would print warnings in a user's script.
@@ -64,12 +65,18 @@ class Checkpoints:
         return self._manager.latest_step()
 
     def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
-        """Starts to save the state's arrays, with `progress` as JSON and a checksum of each."""
+        """Starts to save the state's arrays, with `progress` as JSON and a checksum of each.
+
+        It replaces a checkpoint of the same step.
+        """
         tree = _as_tree(state)
         record = {"version": FORMAT_VERSION, **progress, "arrays": arrays_checksum(_host_arrays(tree))}
         record["checksum"] = record_checksum(record)
         items = ocp.args.Composite(state=ocp.args.StandardSave(tree), progress=ocp.args.JsonSave(record))
         with self._explaining_save_errors():
+            if step == self.latest_step:
+                self._manager.wait_until_finished()
+                self._manager.delete(step)
             self._manager.save(step, args=items, force=True)
 
     def wait(self) -> None:
@@ -138,7 +145,7 @@ class Checkpoints:
         except RunError as error:  # Casting to another dtype fails the checksum too.
             self.read(step)  # This raises too, unless it is the model that differs.
             raise RunError(
-                f"The checkpoint {support.shown(self._folder / str(step))} is whole, but the arrays that its "
+                f"The checkpoint {self._folder / str(step)} is whole, but the arrays that its "
                 f"state/_METADATA lists could not be put into this model ({_short_reason(error)}). If the "
                 "model's code has changed, restore it, or choose a new --workdir."
             ) from error
@@ -182,11 +189,9 @@ class Checkpoints:
         if failures:
             is_damaged, reason = max(failures)
             if is_damaged:
-                raise DamagedError(
-                    f"The checkpoint {support.shown(folder)} is damaged ({reason})."
-                ) from cause
+                raise DamagedError(f"The checkpoint {folder} is damaged ({reason}).") from cause
             raise RunError(
-                f"Cannot read the checkpoint {support.shown(folder)}: {reason}. It has been left as it is. "
+                f"Cannot read the checkpoint {folder}: {reason}. It has been left as it is. "
                 "If the error persists, move it to another folder to resume from an earlier one."
             ) from cause
 
@@ -202,11 +207,11 @@ class Checkpoints:
             ) from error
 
 
-def has_checkpoints(workdir: Path) -> bool:
+def has_checkpoints(workdir: AnyPath) -> bool:
     return bool(support.names_in(workdir / CHECKPOINTS))
 
 
-def is_damaged_or_lost(workdir: Path, step: int) -> bool:
+def is_damaged_or_lost(workdir: AnyPath, step: int) -> bool:
     with contextlib.closing(Checkpoints(workdir, read_only=True)) as checkpoints:
         try:
             checkpoints.read(step)
@@ -215,17 +220,14 @@ def is_damaged_or_lost(workdir: Path, step: int) -> bool:
     return False
 
 
-def _orbax_location(workdir: Path) -> str:
+def _orbax_location(workdir: AnyPath) -> str:
     """Returns the checkpoints' folder or address.
 
     Every host writes to a bucket directly: arrays through TensorStore, and the rest through etils.
     """
-    if support.address_of(workdir):
-        import fsspec
-
-        # A cached listing would hide what other hosts have written since.
-        fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    return support.shown(workdir / CHECKPOINTS)
+    if not isinstance(workdir, Path):
+        support.make_gcsfs_patient()
+    return str(workdir / CHECKPOINTS)
 
 
 def _proves_damage(error: BaseException | None) -> bool:

@@ -130,7 +130,7 @@ def _gpus_of_slurm_task(environment: Mapping[str, str]) -> list[int] | None:
     if not per_task and _would_use_gpus(environment):
         raise RunError(
             f"This task sees {visible} GPUs and its node runs {tasks} tasks, so which are its own is "
-            "unclear. Give srun --gpus-per-task or --gpu-bind=none, or set JAX_LOCAL_DEVICE_IDS."
+            "unclear. Give srun --gpus-per-node and --gpu-bind=none, or set JAX_LOCAL_DEVICE_IDS."
         )
     first = int(environment["SLURM_LOCALID"]) * per_task
     return list(range(first, first + per_task)) or None

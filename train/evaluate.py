@@ -64,7 +64,7 @@ def evaluate(
         The content of eval.json.
     """
     run = open_run(folder, config, trust)
-    task, path = run.task, support.local_path(folder)
+    task, path = run.task, support.as_path(folder)
     distances = _distance_scores(run, features, count)
     scores = run.learner.evaluate(run.state, scored_splits(task))
     results = to_json(
@@ -86,21 +86,21 @@ def sample(
     count: int,
     seed: int = 0,
     classes: Classes = None,
-) -> Path:
+) -> support.AnyPath:
     """Writes a generative run's new images to sampled.npz, with a picture beside it, and returns that file.
 
     The arguments are those of `open_run` and `draw_samples`. The file holds what `samples_to_arrays` gives.
     """
     run = open_run(folder, config, trust, with_data=False)
     samples = draw_samples(run.task, run.model, count, seed, classes)
-    path = support.local_path(folder) / "sampled.npz"
+    path = support.as_path(folder) / "sampled.npz"
     buffer = io.BytesIO()
     np.savez(buffer, **samples_to_arrays(samples))
     workdir.write(path, buffer.getvalue())
     captions = run.task.captions(samples.labels)
     sheet = contact_sheet(samples.images[:_SAMPLES_IN_PICTURE], captions, columns=min(count, 10))
     workdir.write_picture(path.with_suffix(".png"), sheet)
-    _log.info("Wrote %d samples to %s, and a picture beside it.", count, support.shown(path))
+    _log.info("Wrote %d samples to %s, and a picture beside it.", count, path)
     return path
 
 

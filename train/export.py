@@ -102,10 +102,10 @@ class Predictor:
             yield indices, hosts.to_host(self._compiled(self.weights, batch))[: len(indices)]
 
 
-def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
+def export(task: Task, predictor: Predictor, path: str | Path) -> support.AnyPath:
     """Writes the predictor as a `jax.export` file, with its weights and class names. See `Run.export`."""
-    file = support.local_path(path)
-    if str(path).endswith("/") or file.is_dir():
+    file = support.as_path(path)
+    if str(path).endswith("/") or (isinstance(file, Path) and file.is_dir()):
         file /= _DEFAULT_NAME
     if file.suffix in (".safetensors", ".json"):
         raise ValueError(f"{file.name} would be the name of a file beside the model. End it in .jax.")
@@ -113,7 +113,7 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
     existing = support.names_in(file.parent)
     if weights_file.name in existing and metadata_file.name not in existing:
         raise ValueError(
-            f"Exporting would replace {support.shown(weights_file)}, which is not from an earlier export. "
+            f"Exporting would replace {weights_file}, which is not from an earlier export. "
             "Choose another name or folder."
         )
     if predictor.calls_numpy:
@@ -144,7 +144,7 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> Path:
     workdir.write_json(metadata_file, metadata)
     workdir.write(weights_file, safetensors.numpy.save(tensors))
     message = "Wrote %s, which takes %s images of shape %s, with its weights and class names beside it."
-    _log.info(message, support.shown(file), inputs.dtype, images.shape)
+    _log.info(message, file, inputs.dtype, images.shape)
     return file
 
 

@@ -28,6 +28,8 @@ _FAILURE_TIMEOUT_MS = 15_000
 _GATHER_NUMBERS = itertools.count()
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+DATA_LOST = 255  # A stop flag that is no signal's number.
+
 
 def is_first() -> bool:
     """Returns whether this is process 0, the only one that writes logs, pictures and results."""
@@ -179,12 +181,13 @@ class StopRequests:
             raise KeyboardInterrupt
         self._received = number
 
-    def stop_flags(self) -> jax.Array:
+    def stop_flags(self, *, has_lost_data: bool = False) -> jax.Array:
         """Returns a global array in which this process's devices hold the number of its signal, or 0.
 
-        The train step takes the maximum, so that every process learns of a signal at the same step.
+        The train step takes the maximum, so that every process learns of a signal at the same step. With
+        `has_lost_data`, they hold `DATA_LOST`.
         """
-        return _one_per_device(self._received, by_rows())
+        return _one_per_device(DATA_LOST if has_lost_data else self._received, by_rows())
 
 
 @functools.cache

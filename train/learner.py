@@ -3,6 +3,7 @@
 It also averages metrics exactly across batches, and decides which validation metric `keep_best` goes by.
 """
 
+import functools
 import logging
 import math
 import re
@@ -106,9 +107,12 @@ class Learner:
             shapes = jax.eval_shape(self._initial_state)
             shardings = jax.tree.map(hosts.fsdp_sharding, shapes)._replace(statistics=replicated)
         self.initial_state = jax.jit(self._initial_state, out_shardings=shardings)
-        self.train_step = jax.jit(self._train_step, donate_argnums=0, out_shardings=(shardings, replicated))
+        # On a GPU, XLA otherwise sums in an order that varies, and picks its kernels by timing them.
+        options = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
+        jit = functools.partial(jax.jit, compiler_options=options)
+        self.train_step = jit(self._train_step, donate_argnums=0, out_shardings=(shardings, replicated))
         self.keep_as_best = jax.jit(_keep_as_best, donate_argnums=0, out_shardings=shardings)
-        self._eval_step = jax.jit(self._score_batch, out_shardings=replicated)
+        self._eval_step = jit(self._score_batch, out_shardings=replicated)
         self._gather = jax.jit(hosts.whole) if config.fsdp else lambda tree: tree
 
     def with_starting_weights(self, state: State) -> State:

@@ -6,14 +6,14 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from clu import parameter_overview
 from flax import nnx
 
-from input_pipeline import support
+from input_pipeline import DataError, support
+from input_pipeline.support import AnyPath
 from train import cluster, hosts, reports, task_spec, workdir
 from train.checkpoints import Checkpoints
 from train.errors import RunError
@@ -35,14 +35,24 @@ from train.tasks.base import Scores, Task
 # The host reads a step's metrics this many steps late, so the devices never wait for it.
 _STEPS_IN_FLIGHT = 2
 _PROFILED_STEPS = 5
+_READ_ERRORS = (DataError, OSError)
 
 _log = logging.getLogger(__name__)
 
 
 class Loop:
-    """Trains a task in its workdir, from the latest checkpoint if there is one. Close it when done."""
+    """Trains a task in its workdir, from the latest checkpoint if there is one. Close it when done.
 
-    def __init__(self, task: Task, folder: Path, writers: Sequence[Any] = ()) -> None:
+    Args:
+        task: What to train.
+        folder: The workdir.
+        writers: The user's objects with the methods of CLU's `MetricWriter`.
+        check_claim: Raises if another run has taken the workdir over.
+    """
+
+    def __init__(
+        self, task: Task, folder: AnyPath, writers: Sequence[Any], check_claim: Callable[[], None]
+    ) -> None:
         self._task, self._config, self._folder = task, task.config, folder
         self._goal = goal_of(task)
         self._splits = scored_splits(task)
@@ -55,8 +65,10 @@ class Loop:
         if restored:
             task_spec.restore_position(self._batches, progress["input"])
         self._clock = Clock(**progress.get("clock", {}))
-        self._reports = Reports(folder, int(state.step), progress.get("metrics"), writers)
-        self._stepper = Stepper(self._learner, state, self._batches, self._clock, self._check_finite)
+        self._reports = Reports(folder, int(state.step), progress.get("metrics"), writers, check_claim)
+        self._feed = _Feed(self._batches, self._config.num_steps - int(state.step))
+        self._is_validation_due = progress.get("is_validation_due", False)
+        self._stepper = Stepper(self._learner, state, self._feed, self._clock, self._check_finite)
         self._stepper.means = means_from_json(progress.get("means", {}))
         self._pending_scalars: dict[str, float] = {}
 
@@ -73,6 +85,7 @@ class Loop:
 
         Raises:
             Stopped: If any process gets SIGTERM or Ctrl-C. A checkpoint is saved first.
+            DataError: If the data cannot be read. A checkpoint is saved first.
             RunError: If the loss or the gradient's norm is not finite, or a checkpoint cannot be saved.
         """
         self._describe_run()
@@ -81,14 +94,26 @@ class Loop:
                 if self.step < self._config.num_steps:
                     raw, draws = self._task.data.train.raw(self.step)
                     self._learner.train_step.lower(self._state, raw, draws, requests.stop_flags()).compile()
+                if jax.process_count() > 1 and (error := self._feed.fill()):
+                    raise error
+            if self._is_validation_due:
+                self._validate()
+                self._save()
             with reports.training_bar(self.step, self._config.num_steps) as bar:
                 while self.step < self._config.num_steps:
-                    self._stepper.take_step(requests.stop_flags())
+                    with self._clock.add_to("training"), self._clock.add_to("waiting"):
+                        error = self._feed.fill()
+                    if error and jax.process_count() == 1:
+                        self._stop_for_lost_data(error)
+                    self._stepper.take_step(requests.stop_flags(has_lost_data=error is not None))
                     bar.update()
                     self._run_periodic_actions()
                     self._write_scalars()
-                    if self._stepper.stop_signal:
-                        self._save_and_stop()
+                    if self._stepper.stop_signal == hosts.DATA_LOST:
+                        self._stop_for_lost_data(error)
+                    elif self._stepper.stop_signal:
+                        self._save_now()
+                        raise hosts.Stopped(self._stepper.stop_signal, self.step)
             if self._checkpoints.latest_step is None:  # A linear probe takes no steps.
                 self._save()
             self._checkpoints.wait()
@@ -135,7 +160,7 @@ class Loop:
                 with reports.above_the_bar():
                     action()
         if step == config.profile_step and hosts.is_first():
-            self._profiling.enter_context(jax.profiler.trace(self._folder))
+            self._profiling.enter_context(jax.profiler.trace(self._reports.local_folder))
         elif step == config.profile_step + _PROFILED_STEPS:
             self._profiling.close()
 
@@ -150,7 +175,16 @@ class Loop:
     def _validate(self) -> None:
         """Scores the validation split. Without `keep_best`, the last step is left to the final scores."""
         if "validation" in self._task.data.eval_splits and (self._goal or self.step < self._config.num_steps):
-            scores = self._evaluate(self._state, ("validation",))["validation"]
+            self._is_validation_due = True
+            if self._stepper.stop_signal == hosts.DATA_LOST:
+                return
+            try:
+                scores = self._evaluate(self._state, ("validation",))["validation"]
+            except _READ_ERRORS as error:
+                if jax.process_count() > 1:  # The others are waiting inside a step, so nothing can be saved.
+                    raise
+                self._stop_for_lost_data(error)
+            self._is_validation_due = False
             self._pending_scalars |= _scalars(scores, "validation/")
             if self._goal and (score := self._goal.score(scores)) > float(self._state.best["merit"]):
                 self._stepper.state = self._learner.keep_as_best(self._state, score)
@@ -158,21 +192,39 @@ class Loop:
     def _save(self) -> None:
         self._write_scalars()  # This comes first, so that no checkpoint is ahead of metrics.jsonl.
         progress = {
-            "input": self._batches.get_state(),
+            "input": self._batches.get_state() | {"step": self.step},  # The feed may have taken more.
             "clock": dataclasses.asdict(self._clock),
-            "metrics": self._reports.flush(),
+            "metrics": hosts.from_first(self._reports.flush),
             "means": means_to_json(self._stepper.means),  # These cover the steps since the last log line.
         }
+        if self._is_validation_due:
+            progress["is_validation_due"] = True
         self._checkpoints.save(self.step, self._state, progress)
         if self.step < self._config.num_steps and not self._stepper.stop_signal:
             self._reports.draw_curves()
 
-    def _save_and_stop(self) -> None:
+    def _save_now(self) -> None:
         self._stepper.settle()
         if self._checkpoints.latest_step != self.step:
             self._save()
         self._checkpoints.wait()
-        raise hosts.Stopped(self._stepper.stop_signal, self.step)
+
+    def _stop_for_lost_data(self, error: Exception | None) -> NoReturn:
+        """Saves a checkpoint, and raises the error. Where that is None, another process has the error."""
+        if self.step:
+            try:
+                self._save_now()
+            except (DataError, RunError) as failure:  # The workdir may be in the same bucket as the data.
+                raise RunError(
+                    f"{error or 'Another process lost its data.'} Then saving failed: {failure}"
+                ) from error
+            _log.warning(
+                "The data cannot be read. A checkpoint at step %d is saved, to resume from.", self.step
+            )
+        with hosts.together():
+            if error:
+                raise error
+        raise AssertionError("No process has an error.")
 
     def _write_scalars(self) -> None:
         if self._pending_scalars:
@@ -216,7 +268,7 @@ class Loop:
                     "it looks right, lower --config.optimizer.learning_rate."
                 )
 
-    def _write_batch(self, step: int) -> str:
+    def _write_batch(self, step: int) -> AnyPath:
         """Writes a training batch's ids, and a picture if it has images. Returns the file to look at."""
         batch = hosts.to_host(self._task.data.train[step])
         ids = batch["id"].tolist()
@@ -225,7 +277,34 @@ class Loop:
         with contextlib.suppress(KeyError):  # A task may have no images.
             sheet = support.contact_sheet(self._task.images(batch), [f"id {each}" for each in ids])
             path = self._reports.write_picture(step, path.stem, sheet)
-        return support.shown(path)
+        return path
+
+
+class _Feed(Iterator[Any]):
+    """Takes batches before their steps, so that a failure to read one comes while a checkpoint can be saved.
+
+    Several processes learn of one's failure through the train step, which takes a few steps. Each of them
+    must have the batches for those, so they take that many ahead.
+    """
+
+    def __init__(self, batches: Iterator[Any], count: int) -> None:
+        self._batches, self._left = batches, count
+        self._ready: collections.deque[Any] = collections.deque()
+        self._size = 1 if jax.process_count() == 1 else _STEPS_IN_FLIGHT + 2
+        self._error: Exception | None = None
+
+    def fill(self) -> Exception | None:
+        """Takes batches until there are enough. From the first failure on, it returns that error."""
+        while self._left > 0 and len(self._ready) < self._size and not self._error:
+            try:
+                self._ready.append(next(self._batches))
+                self._left -= 1
+            except _READ_ERRORS as error:
+                self._error = error
+        return self._error
+
+    def __next__(self) -> Any:
+        return self._ready.popleft()
 
 
 class Stepper:

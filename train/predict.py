@@ -59,7 +59,7 @@ def predict(
     *,
     inputs: Path,
     output: str | Path | None = None,
-) -> Path:
+) -> support.AnyPath:
     """Writes a line for each image file, sorted by path, to `output` and to standard output.
 
     A file that cannot be decoded gets a line with "error" in place of a prediction. Label maps go to a
@@ -78,13 +78,11 @@ def predict(
     Raises:
         ValueError: If `inputs` has no images, or `output` has another suffix or holds something else.
     """
-    target = support.local_path(output) if output else support.local_path(folder) / "predictions.jsonl"
+    target = support.as_path(output) if output else support.as_path(folder) / "predictions.jsonl"
     if target.suffix.lower() not in (".jsonl", ".csv"):
         raise ValueError(f"Predictions go to a .jsonl or a .csv file, not {output}. Change --output.")
     if not _may_overwrite(target):
-        raise ValueError(
-            f"{support.shown(target)} exists, and holds no earlier predictions. Choose another --output."
-        )
+        raise ValueError(f"{target} exists, and holds no earlier predictions. Choose another --output.")
     run = open_run(folder, config, trust, with_data=False)
     predictor = Predictor(run.task, run.model)
     names = _column_names(run.task)
@@ -99,7 +97,7 @@ def predict(
             for index, line in enumerate(readable):
                 labels = _segment(predictor, source[index]["image"])
                 _write_mask(mask_files[line["path"]], labels)
-                line["mask"] = support.shown(mask_files[line["path"]])
+                line["mask"] = str(mask_files[line["path"]])
                 line["classes"] = [names[n] if names else str(n) for n in np.unique(labels).tolist()]
         else:
             batch_size = predictor.batch_size_for(len(source))
@@ -111,13 +109,13 @@ def predict(
     workdir.write(target, _lines_to_csv(lines, names) if target.suffix.lower() == ".csv" else text)
     if hosts.is_first():
         print(text, end="")
-    _log.info("Wrote %d lines to %s", len(paths), support.shown(target))
+    _log.info("Wrote %d lines to %s", len(paths), target)
     return target
 
 
-def _may_overwrite(file: Path) -> bool:
+def _may_overwrite(file: support.AnyPath) -> bool:
     """Returns whether a file is absent, is empty, or starts like the output of `predict`."""
-    content = (workdir.read(file) or b"").removeprefix(codecs.BOM_UTF8)
+    content = (support.read_file(file) or b"").removeprefix(codecs.BOM_UTF8)
     return not content or bool(_START_OF_PREDICTIONS.match(content))
 
 
@@ -184,7 +182,7 @@ def _scaled_size(size: np.ndarray, canvas: np.ndarray, framing: ip.Transform) ->
     return np.maximum(size * scale, 1).round().astype(int)
 
 
-def _mask_files(paths: Sequence[str], inputs: Path, folder: Path) -> dict[str, Path]:
+def _mask_files(paths: Sequence[str], inputs: Path, folder: support.AnyPath) -> dict[str, support.AnyPath]:
     """Returns a PNG in `folder` for each path under `inputs`. A suffix stays if it alone tells two apart."""
     root = (inputs if inputs.is_dir() else inputs.parent).absolute()
     relative = {path: Path(path).absolute().relative_to(root) for path in paths}
@@ -193,7 +191,7 @@ def _mask_files(paths: Sequence[str], inputs: Path, folder: Path) -> dict[str, P
     return {path: folder / f"{stem}.png" for path, stem in stems.items()}
 
 
-def _write_mask(file: Path, labels: np.ndarray) -> None:
+def _write_mask(file: support.AnyPath, labels: np.ndarray) -> None:
     """Writes a PNG whose values are the class numbers, with a palette if there are enough colours."""
     colours = class_colours()
     has_palette = labels.max() < len(colours)

@@ -8,8 +8,9 @@ import json
 import logging
 import math
 import os
+import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tqdm import tqdm
 
 from input_pipeline import support
+from input_pipeline.support import AnyPath
 from train import cluster, hosts, workdir
 from train.serialization import file_checksum, to_json
 from train.tasks.pictures import new_figure, rendered
@@ -102,20 +104,36 @@ class Reports:
         step: The step that the run continues from. Later lines of metrics.jsonl are dropped.
         checksum: What `flush` returned at that step.
         writers: The user's objects with the methods of CLU's `MetricWriter`.
+        check_claim: Raises if another run has taken the workdir over.
+
+    Attributes:
+        local_folder: Where the files that grow are written. A bucket cannot append, so for a workdir in one
+            this is a temporary folder, from which `flush` uploads them.
     """
 
     def __init__(
-        self, folder: Path, step: int, checksum: list[int] | None = None, writers: Sequence[Any] = ()
+        self,
+        folder: AnyPath,
+        step: int,
+        checksum: list[int] | None = None,
+        writers: Sequence[Any] = (),
+        check_claim: Callable[[], None] = lambda: None,
     ) -> None:
-        self._folder, self._metrics_file = folder, folder / workdir.METRICS
-        self._tensorboard = None
+        self._folder, self._check_claim = folder, check_claim
+        self._cleanup = contextlib.ExitStack()
+        if isinstance(folder, Path):
+            self.local_folder = folder
+        else:
+            self.local_folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self._metrics_file = self.local_folder / workdir.METRICS
+        self._uploaded_sizes: dict[Path, int] = {}
         self._writers = []
         if hosts.is_first():
-            _truncate_metrics(self._metrics_file, step, checksum)
-            # The files in a bucket's local copy may be from a run that has since been deleted there.
-            self._uploaded_sizes = self._appended_file_sizes()
-            self._tensorboard = _EventWriter(folder)
-            self._writers = [self._tensorboard, *writers]
+            kept = _metrics_up_to(folder / workdir.METRICS, step, checksum)
+            if kept is not None:
+                workdir.write(self._metrics_file, kept)
+            tensorboard = self._cleanup.enter_context(contextlib.closing(_EventWriter(self.local_folder)))
+            self._writers = [tensorboard, *writers]
 
     def write_scalars(self, step: int, values: Mapping[str, Any]) -> None:
         """Writes scalars to metrics.jsonl, TensorBoard and the user's writers."""
@@ -129,7 +147,7 @@ class Reports:
         for writer in self._writers:
             writer.write_scalars(step, dict(values))
 
-    def write_picture(self, step: int, name: str, picture: Image.Image) -> Path:
+    def write_picture(self, step: int, name: str, picture: Image.Image) -> AnyPath:
         """Sends a picture to the writers, which keep every step's. Returns the PNG file of the latest."""
         path = self._folder / f"{name}.png"
         for writer in self._writers:
@@ -152,26 +170,26 @@ class Reports:
             writer.flush()
         with self._metrics_file.open("a+b") as log:
             os.fsync(log.fileno())
-        if support.address_of(self._folder):  # A bucket cannot append, so a file that has grown is uploaded.
-            for file, size in self._appended_file_sizes().items():
-                if self._uploaded_sizes.get(file) != size:
-                    support.publish_file(file)
-                    self._uploaded_sizes[file] = size
+        if not isinstance(self._folder, Path):
+            self._check_claim()
+            self._upload_grown_files()
         return file_checksum(self._metrics_file.read_bytes())
 
     def close(self) -> None:
-        self.flush()
-        if self._tensorboard:
-            self._tensorboard.close()
+        with self._cleanup:
+            self.flush()
 
-    def _appended_file_sizes(self) -> dict[Path, int]:
-        patterns = (workdir.METRICS, "events.out.*", "plugins/profile/*/*")
-        return {file: file.stat().st_size for pattern in patterns for file in self._folder.glob(pattern)}
+    def _upload_grown_files(self) -> None:
+        for file in filter(Path.is_file, self.local_folder.rglob("*")):
+            if self._uploaded_sizes.get(file) != file.stat().st_size:
+                content = file.read_bytes()
+                workdir.write(self._folder.joinpath(*file.relative_to(self.local_folder).parts), content)
+                self._uploaded_sizes[file] = len(content)
 
 
-def _truncate_metrics(path: Path, step: int, checksum: list[int] | None) -> None:
-    """Drops the lines that a killed run wrote after its checkpoint, and those that cannot be read."""
-    content = workdir.read(path)
+def _metrics_up_to(path: AnyPath, step: int, checksum: list[int] | None) -> bytes | None:
+    """Returns the content of metrics.jsonl without the lines after `step`, and those that cannot be read."""
+    content = support.read_file(path)
     kept = []
     for line in (content or b"").replace(b"\0", b"\n").splitlines():  # A power cut leaves blocks of zeros.
         with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -179,9 +197,8 @@ def _truncate_metrics(path: Path, step: int, checksum: list[int] | None) -> None
             if values["step"] <= step:
                 kept.append(json.dumps(to_json(values, finite=True)).encode() + b"\n")
     if checksum and checksum != file_checksum(b"".join(kept)):
-        _log.warning("Warning: lines of %s up to step %d are lost or changed.", support.shown(path), step)
-    if content is not None:
-        workdir.write(path, b"".join(kept))
+        _log.warning("Warning: lines of %s up to step %d are lost or changed.", path, step)
+    return None if content is None else b"".join(kept)
 
 
 class _EventWriter:

@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from input_pipeline import support
+from input_pipeline.support import AnyPath
 from train import task_spec
 from train.checkpoints import Checkpoints, has_checkpoints
 from train.config import check_effects
@@ -16,7 +15,7 @@ from train.learner import Learner, State
 from train.run import open_task
 from train.tasks.base import Task
 from train.user_code import NO_TRUST, Trust
-from train.workdir import saved_config
+from train.workdir import locate, saved_config
 
 _TRAINING_FIELDS = ("num_steps", "num_epochs", "log_every", "eval_every", "checkpoint_every", "profile_step")
 
@@ -34,7 +33,11 @@ class RestoredRun(NamedTuple):
 
 
 def open_run(
-    folder: str | Path, config: ConfigDict | None = None, trust: Trust = NO_TRUST, *, with_data: bool = True
+    folder: str | AnyPath,
+    config: ConfigDict | None = None,
+    trust: Trust = NO_TRUST,
+    *,
+    with_data: bool = True,
 ) -> RestoredRun:
     """Opens a run to use its weights, which with `keep_best` are the best ones.
 
@@ -47,8 +50,8 @@ def open_run(
     Raises:
         RunError: If the workdir has no run or no checkpoint, or the config, code or data are not the run's.
     """
-    folder = support.local_path(folder)
-    saved = saved_config(support.shown(folder))
+    folder = locate(folder)
+    saved = saved_config(folder)
     earlier = task_spec.read_earlier_run(folder)
     config = config or saved
     restored = None
@@ -59,7 +62,7 @@ def open_run(
         with contextlib.closing(Checkpoints(folder, read_only=True)) as checkpoints:
             restored = checkpoints.restore(like=learner.initial_state.eval_shape())
     if restored is None:
-        raise RunError(f"{support.shown(folder)} has no checkpoint yet. Train there first.")
+        raise RunError(f"{folder} has no checkpoint yet. Train there first.")
     state, progress = restored
     if not task.run_context.saved_data:
         task_spec.restore_position(task.data.train.iterate(), progress["input"])

@@ -11,8 +11,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from input_pipeline import support
-from train import checkpoints, cpu, hosts, optimizer, task_spec, workdir
+from train import checkpoints, claims, cpu, hosts, optimizer, task_spec, workdir
 from train.config import (
     check_effects,
     check_fields,
@@ -73,14 +72,14 @@ def run_training(
 ) -> dict[str, Any]:
     """Does the work of `train_and_evaluate`, in a process whose logging and CPU settings are set up."""
     with hosts.together():
-        earlier = task_spec.read_earlier_run(support.local_path(folder)) if folder else None
+        earlier = task_spec.read_earlier_run(workdir.locate(folder)) if folder else None
     hosts.agree({"whether the workdir holds a run": earlier is not None})
     task = open_task(config, earlier, trust)
     check_effects(config, earlier and earlier.config, unused_fields(task))
     full_config = to_json(task.config.to_dict())
     if earlier:
         if earlier.results and _has_finished(task, earlier):
-            results_file = support.shown(earlier.folder / workdir.RESULTS)
+            results_file = earlier.folder / workdir.RESULTS
             _log.info("This run has already finished. See %s", results_file)
             return earlier.results
         if earlier.config is None:
@@ -90,9 +89,12 @@ def run_training(
             _log.warning(message, earlier.config["num_steps"], task.config.num_steps)
     if not folder:
         folder = hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
-    path = support.local_path(folder)
-    _log.info("Workdir: %s", support.shown(path))
-    with workdir.claim(path), contextlib.closing(Loop(task, path, writers)) as loop:
+    path = workdir.locate(folder)
+    _log.info("Workdir: %s", path)
+    with (
+        claims.claim(path) as check_claim,
+        contextlib.closing(Loop(task, path, writers, check_claim)) as loop,
+    ):
         workdir.write_with_checksum(path, workdir.CONFIG, full_config)
         if earlier is None:
             task_spec.write(path, task)
@@ -100,12 +102,13 @@ def run_training(
             for writer in writers:
                 writer.write_hparams(values_of(task.config))
         results = to_json({**task.identity(), **loop.train()}, finite=True)
+        hosts.from_first(check_claim)
         workdir.write_with_checksum(path, workdir.RESULTS, results)
         # A lost or incomplete task.json is replaced only after the results, so that its digests never vouch
         # for older ones. One with a task's attributes stays, as only version 1 can hold those.
         if earlier and not earlier.has_digests_of(task.data) and not (earlier.record or {}).get("attributes"):
             task_spec.write(path, task)
-    _log.info("Results: %s", support.shown(path / workdir.RESULTS))
+    _log.info("Results: %s", path / workdir.RESULTS)
     hosts.gather()
     return results
 
@@ -126,7 +129,7 @@ def _has_finished(task: Task, earlier: EarlierRun) -> bool:
         return is_current and not checkpoints.is_damaged_or_lost(earlier.folder, steps)
     if not is_current:
         raise RunError(
-            f"{support.shown(earlier.folder)} has results, but no checkpoint to go on from or to score. "
+            f"{earlier.folder} has results, but no checkpoint to go on from or to score. "
             "To train afresh, choose a new --workdir."
         )
     return True

@@ -5,12 +5,12 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import input_pipeline as ip
 from input_pipeline import support
 from input_pipeline.recipes import Recipe
+from input_pipeline.support import AnyPath
 from train import hosts, migrations, workdir
 from train.errors import RunError
 from train.tasks.base import Task, load_recipe
@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 class EarlierRun(NamedTuple):
     """What a workdir holds of a run that has started. A file that is lost or not yet written is None."""
 
-    folder: Path
+    folder: AnyPath
     config: dict[str, Any] | None
     record: Record | None
     results: dict[str, Any] | None
@@ -43,24 +43,24 @@ class EarlierRun(NamedTuple):
         return self.record is not None and describe_data(data).keys() <= self.record["inputs"].keys()
 
 
-def read_earlier_run(folder: Path) -> EarlierRun | None:
+def read_earlier_run(folder: AnyPath) -> EarlierRun | None:
     """Returns the run in `folder`, or None if there is none or it failed before it had anything to show."""
     config = workdir.read_config(folder)
     if config is None:
         workdir.check_no_foreign_files(folder)
-    has_scores = workdir.read(folder / workdir.RESULTS) or workdir.read(folder / workdir.METRICS)
+    has_scores = support.read_file(folder / workdir.RESULTS) or support.read_file(folder / workdir.METRICS)
     if not (has_scores or support.names_in(folder / workdir.CHECKPOINTS)):
         return None
     record = _read_record(folder, config or {})
     if record is None and support.names_in(folder / CODE):
         raise RunError(
-            f"{support.shown(folder / workdir.TASK)} is lost or damaged, so the run's code cannot be "
+            f"{folder / workdir.TASK} is lost or damaged, so the run's code cannot be "
             f"checked. Restore it. {HOW_TO_USE_CHANGED_CODE}"
         )
     return EarlierRun(folder, config, record, workdir.read_if_intact(folder, workdir.RESULTS))
 
 
-def _read_record(folder: Path, config: Mapping[str, Any]) -> Record | None:
+def _read_record(folder: AnyPath, config: Mapping[str, Any]) -> Record | None:
     """Returns a run's task.json in the latest format, or None if it is lost or damaged."""
     record = workdir.read_if_intact(folder, workdir.TASK)
     if not record:
@@ -69,7 +69,7 @@ def _read_record(folder: Path, config: Mapping[str, Any]) -> Record | None:
     return migrations.upgrade_task_record(record, config) if record["version"] == 1 else record
 
 
-def write(folder: Path, task: Task) -> None:
+def write(folder: AnyPath, task: Task) -> None:
     """Writes task.json and the copies of the user's code. Every process must call it."""
     data, code = task.data, task.run_context.code
     image_shape = None
@@ -105,9 +105,14 @@ def write(folder: Path, task: Task) -> None:
 def describe_data(data: Recipe) -> dict[str, str]:
     """Returns the size and digest of each split. A "test" that is the same as "validation" is left out."""
     sources = {split: data.eval(split).source for split in ("train", *data.eval_splits)}
-    if sources.keys() >= {"test", "validation"} and sources["test"].digest == sources["validation"].digest:
+    digests = {split: (source.digest, source.labels_digest) for split, source in sources.items()}
+    if "test" in digests and digests["test"] == digests.get("validation"):
         del sources["test"]
-    return {f"the {k} data": f"{len(v)} examples, digest {v.digest[:16]}" for k, v in sources.items()}
+    described = {f"the {k} data": f"{len(v)} examples, digest {v.digest[:16]}" for k, v in sources.items()}
+    labels = {
+        f"the hash of the {k} labels": v.labels_digest[:16] for k, v in sources.items() if v.labels_digest
+    }
+    return described | labels
 
 
 def check_same_inputs(record: Record, data: Recipe, other_inputs: Mapping[str, str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from input_pipeline.support import AnyPath
 from train.evaluate import Classes, draw_samples, samples_to_arrays
 from train.export import Predictor, export
 from train.predict import segment_all
@@ -98,7 +99,7 @@ class Run:
         """
         return samples_to_arrays(draw_samples(self._task, self.model, count, seed, classes))
 
-    def export(self, path: str | Path) -> Path:
+    def export(self, path: str | Path) -> AnyPath:
         """Writes `predict` as one `jax.export` file, for any batch size on CPU, CUDA and TPU.
 
         Args:

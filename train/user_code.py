@@ -5,14 +5,17 @@ called its location here. Code has a purpose in the run: "task", "model" or "tra
 """
 
 import ast
+import atexit
 import contextlib
 import functools
 import importlib
 import importlib.util
 import itertools
 import os
+import shutil
 import sys
 import sysconfig
+import tempfile
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -20,7 +23,7 @@ from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from input_pipeline import support
-from input_pipeline.support import unknown_name
+from input_pipeline.support import AnyPath, unknown_name
 from train.errors import RunError
 from train.serialization import file_checksum
 
@@ -97,7 +100,9 @@ class UserCode:
         saved: That run's entries, as `describe` returned them.
     """
 
-    def __init__(self, trust: Trust, folder: Path = Path(), saved: Mapping[str, Entry] | None = None) -> None:
+    def __init__(
+        self, trust: Trust, folder: AnyPath = Path(), saved: Mapping[str, Entry] | None = None
+    ) -> None:
         self._trust, self._folder, self._saved = trust, folder, saved or {}
         self._resolved: dict[tuple[str, str], Any] = {}
         self._imports: dict[str, _Import] = {}  # The keys are purposes.
@@ -190,11 +195,12 @@ class UserCode:
         for root in (original, copy, Path.cwd()):
             contents = _read_if_unchanged(entry, root)
             if contents:
-                source = _SourceFiles(root, entry["file"], tuple(entry["folders"]), contents)
+                local = root if isinstance(root, Path) else _temporary_copy(contents)
+                source = _SourceFiles(local, entry["file"], tuple(entry["folders"]), contents)
                 return _Import(location, source, is_copy=root != original)
         raise RunError(
             f"This run needs {original / entry['file']} and what it imports as they were in training. They "
-            f"have changed or are gone, and {support.shown(copy)} has no unchanged copy. Restore them. "
+            f"have changed or are gone, and {copy} has no unchanged copy. Restore them. "
             f"{HOW_TO_USE_CHANGED_CODE}"
         )
 
@@ -217,16 +223,29 @@ def _check_unchanged(source: _SourceFiles, entry: Entry) -> None:
             )
 
 
-def _read_if_unchanged(entry: Entry, root: Path) -> tuple[tuple[str, bytes], ...] | None:
+def _read_if_unchanged(entry: Entry, root: AnyPath) -> tuple[tuple[str, bytes], ...] | None:
     contents = {}
     for name, checksum in sorted(entry["checksums"].items()):
-        support.fetch_file(root / name)
-        if not (root / name).is_file():
+        is_readable = not isinstance(root, Path) or (root / name).is_file()
+        content = support.read_file(root / name) if is_readable else None
+        if content is None or file_checksum(content) != checksum:
             return None
-        contents[name] = (root / name).read_bytes()
-        if file_checksum(contents[name]) != checksum:
-            return None
+        contents[name] = content
     return tuple(contents.items())
+
+
+@functools.cache
+def _temporary_copy(contents: tuple[tuple[str, bytes], ...]) -> Path:
+    """Returns a folder with a bucket's files, for Python to import. It lasts as long as the process."""
+    folder = Path(tempfile.mkdtemp()).resolve()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name, content in contents:
+        file = (folder / name).resolve()
+        if not file.is_relative_to(folder):
+            raise RunError(f"The run's task.json names {name}, which lies outside its code. Restore it.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+    return folder
 
 
 def _find_source(location: str) -> _SourceFiles | None:

@@ -1,8 +1,4 @@
-"""Reads and writes the small files in a run's folder. Only the first process writes them.
-
-A gs:// workdir has a local copy, which is the `folder` here. Each file is downloaded when it is read, and
-uploaded when it is written.
-"""
+"""Reads and writes the small files in a run's folder, on a disk or in a bucket. Only process 0 writes."""
 
 import contextlib
 import io
@@ -11,15 +7,15 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 from ml_collections import ConfigDict
 from PIL import Image
 
 from input_pipeline import support
+from input_pipeline.support import AnyPath, read_file
 from train import hosts, migrations
 from train.config_fields import add_defaults, to_config
 from train.errors import DamagedError, RunError
@@ -48,35 +44,26 @@ def create_new(name: str) -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Locks the workdir against a second run, which would interleave its checkpoints with this one's."""
-    lock = folder / ".lock"
-    with contextlib.ExitStack() as held:
-        with hosts.together():
-            if hosts.is_first():
-                folder.mkdir(parents=True, exist_ok=True)
-                try:
-                    held.enter_context(filelock.FileLock(lock).acquire(blocking=False))
-                except filelock.Timeout:
-                    raise RunError(
-                        f"Another run is using {folder}. Stop it, or choose a new --workdir."
-                    ) from None
-        with hosts.together():
-            if not (hosts.is_first() or lock.exists() or support.address_of(folder)):
-                raise RunError(f"{folder} is not process 0's workdir. Use a shared disk, or a gs:// path.")
-        yield
+def locate(folder: str | AnyPath) -> AnyPath:
+    """Returns a workdir's path. Raises RunError for a place where Orbax cannot keep checkpoints."""
+    scheme, is_address, _ = str(folder).partition("://")
+    if is_address and scheme != "gs":
+        raise RunError(
+            f"{folder} cannot be a workdir, because Orbax keeps checkpoints only on a disk or at a gs:// "
+            "address. Choose one of those. The data may stay where it is."
+        )
+    return support.as_path(folder)
 
 
-def saved_config(folder: str) -> ConfigDict:
+def saved_config(folder: str | AnyPath) -> ConfigDict:
     """Returns the config of the run in a folder or at an address, ready to take flags."""
-    saved = read_config(support.local_path(folder))
+    saved = read_config(locate(folder))
     if saved is None:
         raise RunError(f"{folder} holds no run: it has no {CONFIG}. Check --workdir, or give --config.")
     return to_config(saved)
 
 
-def read_config(folder: Path) -> dict[str, Any] | None:
+def read_config(folder: AnyPath) -> dict[str, Any] | None:
     """Returns the run's config with every field of this release, or None if the folder has no config."""
     check_version(folder / _FORMAT, _read_json(folder / _FORMAT) or {}, FORMAT_VERSION)
     config = _read_json(folder / CONFIG)
@@ -84,31 +71,31 @@ def read_config(folder: Path) -> dict[str, Any] | None:
         return None
     if _has_flipped_bits(folder, CONFIG):
         raise RunError(
-            f"{support.shown(folder / CONFIG)} does not match its checksum in {_FORMAT}. Restore it, or "
+            f"{folder / CONFIG} does not match its checksum in {_FORMAT}. Restore it, or "
             f"delete it and give the run's --config. If you edited it yourself, delete {_FORMAT}."
         )
     if not config.keys() >= _REQUIRED_FIELDS:
-        raise RunError(f"{support.shown(folder / CONFIG)} is not a run's config. Choose another --workdir.")
+        raise RunError(f"{folder / CONFIG} is not a run's config. Choose another --workdir.")
     if "based_on" not in config:  # This identifies version 1 even where format.json has been deleted.
         migrations.upgrade_config(config, read_if_intact(folder, TASK))
     return to_json(add_defaults(config))
 
 
-def check_version(file: Path, content: Mapping[str, Any], latest: int) -> None:
+def check_version(file: AnyPath, content: Mapping[str, Any], latest: int) -> None:
     """Raises RunError for a file that a later release wrote."""
     version = content.get("version", latest)
     if version not in range(1, latest + 1):
         raise RunError(
-            f"{support.shown(file)} has format version {version}, but this release reads up to version "
+            f"{file} has format version {version}, but this release reads up to version "
             f"{latest}. Upgrade flax-input-pipeline."
         )
 
 
-def check_no_foreign_files(folder: Path) -> None:
+def check_no_foreign_files(folder: AnyPath) -> None:
     """Raises RunError if a folder without a config has another program's files that a run would replace."""
     checkpoints = folder / CHECKPOINTS
     at_risk = [name for name in support.names_in(folder) if name in _RUN_FILES or name.endswith(".png")]
-    if checkpoints.is_dir() and not support.names_in(checkpoints):
+    if isinstance(checkpoints, Path) and checkpoints.is_dir() and not support.names_in(checkpoints):
         at_risk = [name for name in at_risk if name != CHECKPOINTS]  # A run that was refused leaves it empty.
     if not at_risk or (_read_json(folder / _FORMAT) or {}).keys() == {"version", "checksums"}:
         return
@@ -118,33 +105,33 @@ def check_no_foreign_files(folder: Path) -> None:
         items_by_step = [support.names_in(checkpoints / step) for step in steps]
     if not any("progress" in items and "state" in items for items in items_by_step):
         raise RunError(
-            f"{support.shown(folder)} holds no run of ours, but it has {', '.join(at_risk[:5])}, which a run "
+            f"{folder} holds no run of ours, but it has {', '.join(at_risk[:5])}, which a run "
             "might replace. Choose another --workdir."
         )
 
 
-def check_matches_lost_config(folder: Path, config: Mapping[str, Any]) -> None:
+def check_matches_lost_config(folder: AnyPath, config: Mapping[str, Any]) -> None:
     """Raises RunError if a folder that has lost its config holds checkpoints of another config."""
     recorded = _recorded_checksums(folder).get(CONFIG)
     checksum = file_checksum(_json_text(config).encode())
     if recorded and support.names_in(folder / CHECKPOINTS) and checksum not in recorded:
         raise RunError(
-            f"{support.shown(folder / CONFIG)} is missing, and this is not the config that it held. Give the "
+            f"{folder / CONFIG} is missing, and this is not the config that it held. Give the "
             f"run's own flags, or a new --workdir. To resume all the same, delete {_FORMAT}."
         )
 
 
-def read_if_intact(folder: Path, name: str) -> dict[str, Any] | None:
+def read_if_intact(folder: AnyPath, name: str) -> dict[str, Any] | None:
     """Reads a JSON file that can be computed again. Returns None if it is missing or damaged."""
     with contextlib.suppress(DamagedError):
         value = _read_json(folder / name)
         if value is None or not _has_flipped_bits(folder, name):
             return value
-    _log.warning("Warning: %s is damaged, and will be worked out again.", support.shown(folder / name))
+    _log.warning("Warning: %s is damaged, and will be worked out again.", folder / name)
     return None
 
 
-def write_with_checksum(folder: Path, name: str, value: Mapping[str, Any]) -> None:
+def write_with_checksum(folder: AnyPath, name: str, value: Mapping[str, Any]) -> None:
     """Writes a JSON file, and records its checksum in format.json.
 
     The checksum is written first, beside the previous one, so that a kill between the writes does no harm.
@@ -157,20 +144,20 @@ def write_with_checksum(folder: Path, name: str, value: Mapping[str, Any]) -> No
         write(folder / name, content)
 
 
-def _recorded_checksums(folder: Path) -> dict[str, Any]:
+def _recorded_checksums(folder: AnyPath) -> dict[str, Any]:
     checksums = (_read_json(folder / _FORMAT) or {}).get("checksums")
     return checksums if isinstance(checksums, dict) else {}
 
 
-def _has_flipped_bits(folder: Path, name: str) -> bool:
+def _has_flipped_bits(folder: AnyPath, name: str) -> bool:
     """Returns whether a file has a recorded length but not its checksum. Another length means an edit."""
-    found = file_checksum((folder / name).read_bytes())
+    found = file_checksum(read_file(folder / name) or b"")
     recorded = _recorded_checksums(folder).get(name, [])
     return found not in recorded and found[0] in (length for length, *_ in recorded)
 
 
-def _read_json(path: Path) -> dict[str, Any] | None:
-    content = read(path)
+def _read_json(path: AnyPath) -> dict[str, Any] | None:
+    content = read_file(path)
     if content is None:
         return None
     try:
@@ -178,11 +165,11 @@ def _read_json(path: Path) -> dict[str, Any] | None:
         if not isinstance(value, dict):
             raise ValueError("it holds no JSON object")
     except ValueError as error:
-        raise DamagedError(f"{support.shown(path)} is damaged ({error}). Restore or delete it.") from None
+        raise DamagedError(f"{path} is damaged ({error}). Restore or delete it.") from None
     return value
 
 
-def write_json(path: Path, value: Mapping[str, Any]) -> None:
+def write_json(path: AnyPath, value: Mapping[str, Any]) -> None:
     write(path, _json_text(value))
 
 
@@ -191,24 +178,15 @@ def _json_text(value: Mapping[str, Any]) -> str:
     return re.sub(r"Infinity(?=,?$)", "1e999", json.dumps(value, indent=2), flags=re.MULTILINE) + "\n"
 
 
-def write_picture(path: Path, picture: Image.Image) -> None:
+def write_picture(path: AnyPath, picture: Image.Image) -> None:
     buffer = io.BytesIO()
     picture.save(buffer, "PNG")
     write(path, buffer.getvalue())
 
 
-def write(path: Path, content: str | bytes) -> None:
+def write(path: AnyPath, content: str | bytes) -> None:
     """Writes a file atomically on the first process, and does nothing on the others."""
     if hosts.is_first():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(path, Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
         support.write_file(path, content.encode() if isinstance(content, str) else content)
-
-
-def read(path: Path) -> bytes | None:
-    """Returns a file's content, or None if there is no such file. Any other failure raises."""
-    if support.address_of(path) and not support.fetch_file(path):
-        path.unlink(missing_ok=True)
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return None

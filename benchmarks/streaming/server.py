@@ -41,14 +41,17 @@ class Server(socketserver.ThreadingTCPServer):
         self.sent: list[range] = []  # of files
 
     @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.server_address[1]}"
+
+    @property
     def variables(self) -> dict[str, str]:
         """They keep each client on this server, with no real credentials and no search for any."""
-        address = f"http://127.0.0.1:{self.server_address[1]}"
+        address = self.url
         return {
             "STORAGE_EMULATOR_HOST": address,
             "FSSPEC_GS_TOKEN": "anon",
             "FSSPEC_GCS_TOKEN": "anon",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "NO_GCE_CHECK": "true",
             "AWS_ENDPOINT_URL": address,
             "S3_ENDPOINT_URL": address,
@@ -56,6 +59,8 @@ class Server(socketserver.ThreadingTCPServer):
             "AWS_SECRET_ACCESS_KEY": "anonymous",
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "no_proxy": "127.0.0.1",
         }
 
@@ -91,6 +96,7 @@ class _Connection(socketserver.BaseRequestHandler):
 
     def handle(self) -> None:
         self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.server.count(connections=1)
         with contextlib.suppress(ConnectionError):
             while (head := self._head()) and self._answer(head):
                 pass
@@ -113,9 +119,11 @@ class _Connection(socketserver.BaseRequestHandler):
             self.server.closing.wait(_STALL_SECONDS)
             return False
         if fault == "fail" or isinstance(fault, int):
-            self._send_json(fault if isinstance(fault, int) else 503, None)
+            self._send_json(fault if isinstance(fault, int) else 503, None, with_body=method != "HEAD")
         elif is_json and not is_json[3]:
             self._send_json(200, self._listing(file, dict(parse_qsl(address.query))))
+        elif "list-type=2" in address.query:
+            self._send_s3_listing(file, dict(parse_qsl(address.query)))
         elif ".." in name or not file.is_file():
             self._send_json(404, None, with_body=method != "HEAD")
         elif is_json and "alt=media" not in address.query:
@@ -136,6 +144,17 @@ class _Connection(socketserver.BaseRequestHandler):
             "items": [self._entry(each) for each in found if each.is_file()],
             "prefixes": [f"{each.relative_to(bucket)}/" for each in found if each.is_dir()],
         }
+
+    def _send_s3_listing(self, bucket: Path, query: dict[str, str]) -> None:
+        listing = self._listing(bucket, query)
+        entries = [
+            f"<Contents><Key>{x['name']}</Key><Size>{x['size']}</Size></Contents>" for x in listing["items"]
+        ]
+        entries += [f"<CommonPrefixes><Prefix>{x}</Prefix></CommonPrefixes>" for x in listing["prefixes"]]
+        count = f"<KeyCount>{len(entries)}</KeyCount>"
+        body = f"<ListBucketResult>{count}{''.join(entries)}</ListBucketResult>".encode()
+        self._send_head(200, len(body), "Content-Type: application/xml")
+        self.request.sendall(body)
 
     def _send_head(self, status: int, length: int, *more: str) -> None:
         lines = [f"HTTP/1.1 {status} -", f"Content-Length: {length}", *more, "", ""]

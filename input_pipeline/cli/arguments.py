@@ -123,7 +123,7 @@ def _with_commas(value: Any) -> str:
 def dataset_of(args: Namespace) -> OpenDataset:
     """Returns the data set that the arguments name. It is kept in `args`, so it is recognised only once."""
     if "dataset" not in args:
-        args.dataset = OpenDataset(args.name, **load_options(args))
+        args.dataset = OpenDataset(args.name, [args.split or ""], **load_options(args))
     return args.dataset
 
 
@@ -134,8 +134,9 @@ def splits_of(args: Namespace) -> Sequence[str]:
 
 def source_of(args: Namespace, split: str, **overrides: Any) -> Source:
     """Loads one split. `overrides` are arguments of `load` that replace the flags."""
-    dataset = OpenDataset(args.name, **load_options(args) | overrides) if overrides else dataset_of(args)
-    return dataset.load(split)
+    if overrides:
+        return OpenDataset(args.name, [split], **load_options(args) | overrides).load(split)
+    return dataset_of(args).load(split)
 
 
 def default_source(args: Namespace) -> Source:

@@ -6,6 +6,7 @@ import itertools
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def check(args: Namespace) -> None:
 def _damage_on_disk(source: Source) -> str:
     """Describes the files of a local store that have changed, or returns "" if none has."""
     store = source.info.store
-    damaged = ", ".join(damaged_files(store)) if store else ""
+    damaged = ", ".join(damaged_files(store)) if isinstance(store, Path) else ""
     if not damaged:
         return ""
     return f"the store is damaged: {damaged} changed. Delete {store}, then prepare or save it again."

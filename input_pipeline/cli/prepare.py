@@ -14,15 +14,16 @@ import numpy as np
 
 from input_pipeline.cli.arguments import as_flags, dataset_of, source_of, splits_of
 from input_pipeline.formats.image_files import pickled_with_files
-from input_pipeline.formats.saved import publish
-from input_pipeline.io import buckets
+from input_pipeline.formats.publishing import stage_split
+from input_pipeline.io import paths
 from input_pipeline.io.files import cache_folder, matching
+from input_pipeline.io.paths import AnyPath
 from input_pipeline.schema import AmbiguityError, DataError, unknown_name
 from input_pipeline.sources.classes import class_numbers, has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.store.beam import on_beam
 from input_pipeline.store.format import MANIFEST
-from input_pipeline.store.writing import Writers
+from input_pipeline.store.writing import Transaction, Writers
 
 _MAX_CLASSES_LISTED = 100
 # Only these folders are ours. The user may have pointed the cache at a folder that holds other things.
@@ -37,11 +38,55 @@ def prepare(args: Namespace) -> None:
         flag = argument.split("=")[0]
         if flag.startswith("--") and flag[2:].replace("-", "_") in args:
             raise ValueError(f"Every argument after --beam goes to Beam. Put {flag} before it.")
-    for split, source in _load_each_split(args, _publisher(args) if args.out else source_of):
-        print(f"{source.info.name} {split}: {len(source):,} examples in {_destination(args, split, source)}")
-    if args.out and not args.split:
-        out, splits = buckets.local_path(args.out), splits_of(args)
-        others = [name for name in buckets.names_in(out) if name not in splits and _is_store(out / name)]
+    if args.out:
+        _prepare_into(args, paths.as_path(args.out))
+        return
+    for split, source in _load_each_split(args):
+        store = source.info.store
+        place = (
+            store
+            if store and not source.remotes
+            else f"{store or source.info.origin}, which is read in place"
+        )
+        print(f"{source.info.name} {split}: {len(source):,} examples in {place}")
+
+
+def _prepare_into(args: Namespace, out: AnyPath) -> None:
+    """Writes a store for each split under `out`. None of them appears unless all of them do."""
+    if args.split and (args.split == "all" or not re.fullmatch(r"[\w-]+", args.split)):
+        raise ValueError("--out takes whole splits. Name one, or none for each; slice it when you load it.")
+    is_file = isinstance(out, Path) and out.is_file()
+    if out == paths.as_path(args.name) or is_file or paths.size_of(out / MANIFEST) is not None:
+        raise ValueError(
+            f"--out gets a folder for each split, but {args.out} is the input, a file or a single store. "
+            "Choose a new or an empty folder."
+        )
+    writers = Writers(shard_arrays=True)
+    if args.beam is not None:
+        # Workers that can write to this machine's disk are assumed to see the input files too.
+        writers = on_beam(args.beam, pickled_with_files if paths.is_remote(out) else pickle.dumps)
+    lines = []
+    with Transaction() as transaction:
+
+        def stage(args: Namespace, split: str) -> Source:
+            return stage_split(transaction, dataset_of(args), split, out / split, writers)
+
+        try:
+            for split, source in _load_each_split(args, stage):
+                lines.append(f"{source.info.name} {split}: {len(source):,} examples in {out / split}")
+        except DataError as error:
+            if not lines:
+                raise
+            raise DataError(
+                f"{error}\nNo split was published in {out}. Running the command again keeps the shards that "
+                "are finished. To publish one split without the others, pass --split."
+            ) from None
+        transaction.commit()
+    print("\n".join(lines))
+    if not args.split:
+        others = [
+            x for x in paths.names_in(out) if x not in splits_of(args) and paths.size_of(out / x / MANIFEST)
+        ]
         if others:
             print(f"{args.out} also holds {', '.join(others)}, which load takes for splits of this data set.")
 
@@ -60,37 +105,6 @@ def _load_each_split(
             yield split, source
     if faults:
         raise DataError("\n".join(dict.fromkeys(faults)))
-
-
-def _publisher(args: Namespace) -> Callable[[Namespace, str], Source]:
-    """Returns a function that writes one split as a store under `--out`, and opens it."""
-    out = buckets.local_path(args.out)
-    if args.split and (args.split == "all" or not re.fullmatch(r"[\w-]+", args.split)):
-        raise ValueError("--out takes whole splits. Name one, or none for each; slice it when you load it.")
-    if out == buckets.local_path(args.name) or out.is_file() or buckets.read_file(out / MANIFEST) is not None:
-        raise ValueError(
-            f"--out gets a folder for each split, but {args.out} is the input, a file or a single store. "
-            "Choose a new or an empty folder."
-        )
-    writers = Writers(shard_arrays=True)
-    if args.beam is not None:
-        # Workers that can write to this machine's disk are assumed to see the input files too.
-        writers = on_beam(args.beam, pickled_with_files if buckets.address_of(out) else pickle.dumps)
-    return lambda _, split: publish(dataset_of(args), split, out / split, writers)
-
-
-def _destination(args: Namespace, split: str, source: Source) -> str:
-    if args.out:
-        return buckets.shown(buckets.local_path(args.out) / split)
-    store = source.info.store
-    if store and not source.remotes:
-        return str(store)
-    return f"{buckets.shown(store) if store else source.info.origin}, which is read in place"
-
-
-def _is_store(folder: Path) -> bool:
-    manifest = folder / MANIFEST
-    return bool(buckets.size_of(manifest)) if buckets.address_of(folder) else manifest.exists()
 
 
 def info(args: Namespace) -> None:
@@ -114,8 +128,8 @@ def _description(source: Source) -> Iterator[tuple[str, str]]:
         yield "left out", f"{len(info.skipped):,}, such as {min(info.skipped.values())}"
     yield "origin", info.origin
     if info.store and source.remotes:
-        yield "store", f"{buckets.shown(info.store)}, read in place"
-    elif info.store:
+        yield "store", f"{info.store}, read in place"
+    elif isinstance(info.store, Path):
         yield "store", f"{info.store} ({size_on_disk(info.store)} on disk)"
     yield "digest", source.digest
 

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from input_pipeline.execution.device import DeviceExecutor, Placement
 from input_pipeline.execution.host import Watch
 from input_pipeline.execution.plan import ChainPlan
 from input_pipeline.io import resources
-from input_pipeline.io.buckets import UnreachableError
+from input_pipeline.io.paths import UnreachableError
 from input_pipeline.native.binding import Workers, library
 from input_pipeline.orders.order import Sampler
 from input_pipeline.transforms.functions import is_in_function
@@ -159,7 +159,7 @@ class Prefetcher:
         self._start, self._burst, self._stop, self._depth = start, burst, stop, depth
         self._queue: collections.deque[tuple[range, Future[Sequence[Any]]]] = collections.deque()
         self._ready: dict[int, Any] = {}
-        self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix=resources.THREAD_NAME)
+        self._pool = resources.ThreadPool(num_threads)
         self._process_id, self._wakeup = resources.process_id, resources.Pipe()
         self.close = weakref.finalize(self, _shut_down, self._pool, self._process_id, closers)
 
@@ -212,7 +212,7 @@ _collecting_thread: int | None = None  # The thread in which the garbage collect
 gc.callbacks.append(_note_collection)
 
 
-def _shut_down(pool: ThreadPoolExecutor, process_id: int, closers: Sequence[Callable[[], None]]) -> None:
+def _shut_down(pool: resources.ThreadPool, process_id: int, closers: Sequence[Callable[[], None]]) -> None:
     if resources.process_id != process_id:  # A fork has none of the threads, and their locks may stay held.
         return
     # The garbage collector may call this anywhere, even under a lock that the threads are waiting for. They
@@ -233,7 +233,7 @@ class Planner:
 
     def __init__(self, sampler: Sampler, stop: int | None) -> None:
         self._sampler, self._stop = sampler, stop
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=resources.THREAD_NAME)
+        self._thread = resources.ThreadPool(1)
 
     def plan_ahead(self, steps: range) -> None:
         """Starts to plan the next block, if the steps that are being fetched are far enough into theirs."""
@@ -263,7 +263,7 @@ class Lookahead:
         self._longest_window = max(round(steps), 1)
         self._windows: list[tuple[range, Future[object]]] = []
         self._outage: UnreachableError | None = None
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=resources.THREAD_NAME)
+        self._thread = resources.ThreadPool(1)
 
     def expect(self, steps: range) -> Callable[[], object]:
         """Announces the next steps. The result waits until their rows are requested, and pins them."""
@@ -277,7 +277,7 @@ class Lookahead:
             last = range(last.stop, min(stop, self._stop or stop))
             self._add_window(last)
         needed = [asked for window, asked in self._windows if window.start < steps.stop]
-        return lambda: [asked.result() for asked in needed]
+        return lambda: [resources.wait_for(asked).result() for asked in needed]
 
     def close(self) -> None:
         self._windows = []

@@ -82,7 +82,7 @@ def _unpack_once(archive: Path, encoding: str | None) -> tuple[Path, list[str]]:
     """Returns the archive's folder in the cache and its members' faults, unpacking it if it has changed."""
     name = bare_name(archive).strip(".") or "archive"
     stamp = stamp_of([str(archive)])
-    home = cache_folder() / "unpacked" / name / digest_of(str(archive), READER_VERSION, encoding)[:16]
+    home = cache_folder("unpacked") / name / digest_of(str(archive), READER_VERSION, encoding)[:16]
     home.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{home}.lock"):
         try:

@@ -23,7 +23,7 @@ import numpy as np
 
 from input_pipeline.formats.archive import ARCHIVE_ERRORS
 from input_pipeline.formats.dataset import Dataset, Request
-from input_pipeline.formats.image_files import PhotoFile, refuse_bad_files, why_unreadable
+from input_pipeline.formats.image_files import PhotoFile, refuse_bad_files, stamp_of, why_unreadable
 from input_pipeline.formats.listing import ARRAYS, HDF5
 from input_pipeline.formats.split_names import named_splits, partition_at_split, train_beside
 from input_pipeline.formats.tables import columns
@@ -253,7 +253,7 @@ class ArrayDataset(Tables):
         return super().open(split, request)
 
     def _mapped(self, table: ArrayTable) -> ArraySource:
-        fields = self.fields(table)
+        stamp, fields = self._stamp(table), self.fields(table)
         stored = table.columns[table.image][0]
         images = stored.mapped()
         checked_image_field(images.field, stored.file)
@@ -274,7 +274,19 @@ class ArrayDataset(Tables):
             skipped=faults,
             label_column=fields.label_column,
         )
-        return ArraySource({"image": images, **others}, info, functools.partial(self._mapped, table))
+        return ArraySource({"image": images, **others}, info, functools.partial(self._reopen, table, stamp))
+
+    def _reopen(self, table: ArrayTable, stamp: str) -> ArraySource:
+        if stamp != self._stamp(table):
+            raise DataError(
+                f"{self._location(table)} has changed since this source was pickled. Load it again, or use "
+                "source.save for a copy that does not change."
+            )
+        return self._mapped(table)
+
+    def _stamp(self, table: ArrayTable) -> str:
+        """Covers the other splits' files too, because their labels may decide the numbers of the classes."""
+        return stamp_of(file for each in (table, *self._tables_train_first()) for file in each.sources)
 
 
 class StoredArray(NamedTuple):

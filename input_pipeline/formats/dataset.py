@@ -12,6 +12,7 @@ import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import filelock
 import numpy as np
@@ -21,8 +22,8 @@ from input_pipeline.formats.listing import Listing, files_matching, in_number_or
 from input_pipeline.formats.templates import any_of
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.masks import Palette
-from input_pipeline.io import buckets
-from input_pipeline.io.files import cache_folder
+from input_pipeline.io.files import cache_folder, explaining_write_errors
+from input_pipeline.io.paths import AnyPath
 from input_pipeline.schema import STORED_KINDS, DataError, Kind, Range
 from input_pipeline.sources.arrays import ColumnSource, stored_source
 from input_pipeline.sources.roles import Roles, checked_roles
@@ -30,6 +31,9 @@ from input_pipeline.sources.source import Source
 from input_pipeline.store.format import MANIFEST
 from input_pipeline.store.shards import Input
 from input_pipeline.store.writing import write_store
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 Templates = Mapping[str, Sequence[str]]
 
@@ -66,12 +70,12 @@ def open_or_prepare(
     Raises:
         DataError: If the input is missing or damaged, or the cache cannot be written.
     """
-    path = cache_folder() / "stores" / name / f"{split}-{digest_of(identity)[:16]}"
+    path = cache_folder("stores") / name / f"{split}-{digest_of(identity)[:16]}"
     find = find or fetch
     found = find() if check else None
     with contextlib.suppress(DataError):
         return _open_if_current(path, found)
-    try:
+    with explaining_write_errors(f"prepare {name} in {path.parent}", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{path}.lock"):
             found = found or find()  # The process that held the lock may have downloaded it.
@@ -88,11 +92,6 @@ def open_or_prepare(
             _log.info("%sPreparing %s in %s", why_rebuilt, name, path)
             write_store(path, name, found)
             return stored_source(path)
-    except OSError as error:
-        raise DataError(
-            f"Could not prepare {name} in {path.parent}: {error}. If the disk is full or read-only, "
-            "set INPUT_PIPELINE_CACHE to another folder."
-        ) from error
 
 
 def _open_if_current(path: Path, found: Input | None) -> ColumnSource:
@@ -105,7 +104,7 @@ def _open_if_current(path: Path, found: Input | None) -> ColumnSource:
 
 def remove_from_cache(source: Source) -> None:
     """Deletes the store that was prepared for a source that will not be needed again."""
-    if (store := source.info.store) and Path(store).is_relative_to(cache_folder() / "stores"):
+    if isinstance(store := source.info.store, Path) and store.is_relative_to(cache_folder() / "stores"):
         with filelock.FileLock(lock := Path(f"{store}.lock")):
             shutil.rmtree(store, ignore_errors=True)
             with contextlib.suppress(OSError):  # Windows cannot delete a file that is open.
@@ -137,7 +136,9 @@ class Request:
     """Holds `load`'s arguments after they have been checked.
 
     Attributes:
-        path: What `name` points to if it is a file, a folder, a pattern or a bucket's address.
+        path: What `name` points to if it is a local file, a folder or a pattern.
+        address: What `name` points to if it is in a bucket.
+        expected_splits: Splits that will be asked for, for a server that cannot list its folders.
         roles: The kinds of the fields that move with the image. Formats do not see the other roles.
         templates: The argument `files`, with a list of templates for each field.
         prepare: Finds or writes a split's store. It takes the arguments of `open_or_prepare`.
@@ -145,7 +146,7 @@ class Request:
 
     name: str
     path: Path | None
-    data_dir: Path
+    data_dir: AnyPath
     options: PhotoOptions = PhotoOptions()  # noqa: RUF009 (it is a tuple)
     class_names: Sequence[str] | None = None
     check_input: bool = True
@@ -160,6 +161,8 @@ class Request:
     palette: Palette | None = None
     encoding: str | None = None
     group: str | None = None
+    address: "UPath | None" = None
+    expected_splits: Sequence[str] = ()
     prepare: Callable[..., Source] = open_or_prepare
 
     @property
@@ -175,7 +178,7 @@ class Request:
     @functools.cached_property
     def listing(self) -> Listing | None:
         """The files that are not ignored, or None unless the path is a folder on a disk."""
-        if not self.path or buckets.address_of(self.path) or not self.path.is_dir():
+        if not self.path or not self.path.is_dir():
             return None
         return Listing(self.path, any_of(self.ignore) if self.ignore else None)
 
@@ -190,7 +193,7 @@ class Request:
 
     @functools.cached_property
     def _named_files(self) -> list[Path]:
-        if not self.path or buckets.address_of(self.path):
+        if not self.path:
             return []
         if self.path.exists():
             return [self.path]

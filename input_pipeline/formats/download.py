@@ -7,7 +7,6 @@ file reaches the data folder only when it is complete and matches the publisher'
 import hashlib
 import os
 import shutil
-import time
 from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
@@ -15,17 +14,16 @@ from typing import NamedTuple
 
 import filelock
 
-from input_pipeline.io import buckets
 from input_pipeline.io.files import cache_folder, replacing
 from input_pipeline.io.packages import require
-from input_pipeline.io.resources import progress_bar
+from input_pipeline.io.paths import AnyPath, download_file, local_folder
+from input_pipeline.io.resources import progress_bar, sleep
+from input_pipeline.io.retry import Retries, WrongBytesError
 from input_pipeline.schema import DataError
 
 _CONNECT_SECONDS = 5
-# A server that has sent nothing yet may not exist. One that has sent something gets the patient limits.
+# A server that has sent nothing yet may not exist. One that has sent something gets more patience.
 _SILENCE_SECONDS, _PATIENT_SILENCE_SECONDS = 20, 60
-_TRIES, _PATIENT_TRIES = 3, 8  # These count consecutive attempts that bring no new bytes.
-_FIRST_PAUSE_SECONDS = 0.5  # The pause roughly doubles after each such attempt.
 _BYTES_PER_READ = 1 << 20
 
 
@@ -41,14 +39,19 @@ class Remote(NamedTuple):
 
 
 class _FetchError(Exception):
-    """One attempt failed. `is_transient` says whether another could succeed."""
+    """One attempt failed.
 
-    def __init__(self, reason: str, *, is_transient: bool = True) -> None:
+    Attributes:
+        status: The response's HTTP status, if that is the cause.
+        is_worth_retrying: False where a server that has sent nothing yet should not get another try.
+    """
+
+    def __init__(self, reason: str, *, status: int | None = None, is_worth_retrying: bool = True) -> None:
         super().__init__(reason)
-        self.is_transient = is_transient
+        self.status, self.is_worth_retrying = status, is_worth_retrying
 
 
-def download(name: str, remotes: Sequence[Remote], data_dir: Path) -> None:
+def download(name: str, remotes: Sequence[Remote], data_dir: AnyPath) -> None:
     """Downloads a data set's files into `data_dir/name`, or into the cache if that is read-only.
 
     The files come from `$INPUT_PIPELINE_MIRROR/name/` if that variable is set. If `data_dir` is in a bucket
@@ -58,24 +61,24 @@ def download(name: str, remotes: Sequence[Remote], data_dir: Path) -> None:
         DataError: If a file cannot be downloaded. The message says where to put it by hand.
     """
     mirror = os.environ.get("INPUT_PIPELINE_MIRROR", "").rstrip("/")
-    folder = download_folder(data_dir / name, name)
+    folder = download_folder(local_folder(data_dir) / name, name)
     unfinished = spare_folder("unfinished")
     unfinished.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{spare_folder(name)}.lock"):
         for remote in remotes:
             target, arrived = folder / remote.filename, unfinished / remote.sha256
-            if any(buckets.fetch_file(x / remote.filename, target) for x in (data_dir / name, data_dir)):
+            in_bucket = [] if isinstance(data_dir, Path) else [data_dir / name, data_dir]
+            if any(download_file(each / remote.filename, target) for each in in_bucket):
                 continue
             url = f"{mirror}/{name}/{remote.filename}" if mirror else remote.url
             try:
                 _fetch(url, remote.sha256, arrived)
-            except _FetchError as error:
+            except (_FetchError, WrongBytesError) as error:
                 files = ", ".join(each.filename for each in remotes)
                 publisher = remote.url.removesuffix(remote.filename)
                 message = (
-                    f"{name} is not in {buckets.shown(data_dir)}, and downloading {url} failed: {error}. Get "
-                    f"{files} from {publisher} into {buckets.shown(data_dir / name)}, or set data_dir to "
-                    "your copy."
+                    f"{name} is not in {data_dir}, and downloading {url} failed: {error}. Get {files} from "
+                    f"{publisher} into {data_dir / name}, or set data_dir to your copy."
                 )
                 if arrived.exists() and (size := arrived.stat().st_size):
                     message += f" The next try goes on from the {size:,} bytes that have arrived."
@@ -95,27 +98,26 @@ def download_folder(wanted: Path, name: str) -> Path:
 
 def spare_folder(name: str) -> Path:
     """Returns the folder in the cache that takes a data set's downloads when `data_dir` is read-only."""
-    return cache_folder() / "downloads" / name
+    return cache_folder("downloads") / name
 
 
 def _fetch(url: str, sha256: str, partial: Path) -> None:
     """Completes the file `partial`. If that fails, the bytes that have arrived stay for the next call."""
     partial.touch()
     initial_size = largest_size = partial.stat().st_size
-    failures = 0
-    silence, tries = _SILENCE_SECONDS, _TRIES
+    retries = Retries(url)
     while True:
+        silence = _PATIENT_SILENCE_SECONDS if largest_size > initial_size else _SILENCE_SECONDS
         try:
             return _check_complete(partial, sha256, _append_rest(url, partial, silence))
-        except _FetchError as error:
+        except (_FetchError, WrongBytesError) as error:
             if (size := partial.stat().st_size) > largest_size:
-                failures, largest_size = 0, size
-                silence, tries = _PATIENT_SILENCE_SECONDS, _PATIENT_TRIES
-            else:
-                failures += 1
-            if failures >= tries or (largest_size == initial_size and not error.is_transient):
+                retries, largest_size = Retries(url), size
+            has_sent = largest_size > initial_size
+            pause = retries.pause_after(error, is_patient=has_sent)
+            if pause is None or not (has_sent or getattr(error, "is_worth_retrying", True)):
                 raise
-        time.sleep(_FIRST_PAUSE_SECONDS * (2**failures - 1))
+        sleep(pause)
 
 
 def _check_complete(partial: Path, sha256: str, total: int | None) -> None:
@@ -126,7 +128,7 @@ def _check_complete(partial: Path, sha256: str, total: int | None) -> None:
         if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
             if total is not None:
                 file.truncate(0)
-            raise _FetchError("what arrived does not match the publisher's checksum")
+            raise WrongBytesError("what arrived does not match the publisher's checksum")
 
 
 def _append_rest(url: str, partial: Path, silence: float) -> int | None:
@@ -142,14 +144,16 @@ def _append_rest(url: str, partial: Path, silence: float) -> int | None:
             if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return start
             if not response.ok:
-                raise _FetchError(f"HTTP status {status}", is_transient=status >= 500 or status in (408, 429))
+                raise _FetchError(f"HTTP status {status}", status=status)
             if status == HTTPStatus.PARTIAL_CONTENT:
                 stated = response.headers.get("Content-Range", "").rpartition("/")[2]
                 size = int(stated) if stated.isdecimal() else None
             else:
                 size = response.raw.length_remaining
                 if size is not None and size < start:
-                    raise _FetchError("the response is shorter than what has arrived, so it is not the file")
+                    raise WrongBytesError(
+                        "the response is shorter than what has arrived, so it is not the file"
+                    )
                 start = 0  # A server may ignore the range, and send the whole file.
             bar = progress_bar(url.rpartition("/")[2], size, unit="B", unit_scale=True, initial=start)
             with bar, partial.open("ab" if start else "wb") as file:
@@ -157,10 +161,12 @@ def _append_rest(url: str, partial: Path, silence: float) -> int | None:
                     bar.update(file.write(data))
             return size
     except requests.ConnectTimeout:
-        raise _FetchError(f"no answer in {_CONNECT_SECONDS} seconds", is_transient=False) from None
+        raise _FetchError(f"no answer in {_CONNECT_SECONDS} seconds", is_worth_retrying=False) from None
     except (requests.Timeout, urllib3_errors.TimeoutError):
-        raise _FetchError(f"no answer in {silence} seconds", is_transient=False) from None
+        raise _FetchError(f"no answer in {silence} seconds", is_worth_retrying=False) from None
     except (requests.exceptions.InvalidSchema, requests.exceptions.MissingSchema):
-        raise _FetchError("the address must start with http:// or https://", is_transient=False) from None
+        raise _FetchError(
+            "the address must start with http:// or https://", is_worth_retrying=False
+        ) from None
     except (requests.RequestException, urllib3_errors.HTTPError):
         raise _FetchError("the connection failed or was cut off") from None

@@ -20,14 +20,14 @@ from input_pipeline.formats.listing import SUFFIXES, file_path, is_pattern
 from input_pipeline.formats.named.catalogue import NAMES
 from input_pipeline.formats.split_names import standard_split
 from input_pipeline.images.masks import checked_palette
-from input_pipeline.io import buckets
-from input_pipeline.io.files import StrPath, default_data_dir
+from input_pipeline.io.files import default_data_dir
+from input_pipeline.io.paths import PathOrAddress, as_path
 from input_pipeline.schema import AmbiguityError, DataError, Range, checked_range, unknown_name
 from input_pipeline.sources.arrays import with_pixel_range
 from input_pipeline.sources.concat import Concatenation
 from input_pipeline.sources.holdout import with_group
 from input_pipeline.sources.roles import Roles, with_roles
-from input_pipeline.sources.source import Source, parse_slice, parse_split
+from input_pipeline.sources.source import Source, parse_slice, parse_split, split_names_in
 
 # The function that recognises each format, in the order that they are tried. Each takes a Request, and
 # returns a Dataset, None if the data is not its own, or another Request to offer to all the formats.
@@ -48,10 +48,10 @@ Patterns = str | Sequence[str]
 
 
 def load(
-    name: StrPath,
+    name: PathOrAddress,
     split: str = "train",
     *,
-    data_dir: StrPath | None = None,
+    data_dir: PathOrAddress | None = None,
     check_input: bool = True,
     files: Patterns | Mapping[str, Patterns] | None = None,
     splits: Mapping[str, Patterns] | str | None = None,
@@ -118,16 +118,23 @@ def load(
             message has a call for each meaning.
     """
     options = {key: value for key, value in locals().items() if key not in ("name", "split")}
-    return OpenDataset(name, **options).load(split)
+    return OpenDataset(name, [split], **options).load(split)
 
 
 class OpenDataset:
-    """A data set that is recognised once, so that several splits can be loaded. It takes `load`'s options."""
+    """A data set that is recognised once, so that several splits can be loaded.
 
-    def __init__(self, name: StrPath, **options: Any) -> None:
+    Args:
+        name: As for `load`.
+        expected: The split strings that will be loaded, where they are known.
+        **options: As for `load`.
+    """
+
+    def __init__(self, name: PathOrAddress, expected: Iterable[str] = (), **options: Any) -> None:
         self._name, self._options = name, options
         spatial_kinds, self._other_kinds = split_roles(options.get("roles"))
-        for_formats: dict[str, Any] = options | {"roles": spatial_kinds}
+        splits = [each for text in expected for each in split_names_in(text)]
+        for_formats: dict[str, Any] = options | {"roles": spatial_kinds, "expected_splits": splits}
         with self.completing_fixes():
             self.dataset, self.request = _recognise(_make_request(name, **for_formats))
         _check_arguments(self.dataset, self.request)
@@ -175,7 +182,7 @@ class OpenDataset:
         except AmbiguityError as error:
             fixes = [(condition, self._arguments_with(fix)) for condition, fix in error.fixes]
             whole = AmbiguityError(error.cause, *fixes)
-            whole.call = (os.fspath(self._name),) if split == "train" else (os.fspath(self._name), split)
+            whole.call = (_as_text(self._name),) if split == "train" else (_as_text(self._name), split)
             raise whole from None
 
     def _arguments_with(self, fix: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,9 +200,9 @@ class OpenDataset:
         return arguments
 
 
-def is_path(name: StrPath) -> bool:
+def is_path(name: PathOrAddress) -> bool:
     """Returns whether `load` takes `name` for a path. A folder called "mnist" is written "./mnist"."""
-    if isinstance(name, os.PathLike):
+    if not isinstance(name, str):
         return True
     if not name or name in NAMES:
         return False
@@ -204,13 +211,17 @@ def is_path(name: StrPath) -> bool:
     return exists or "://" in name or name.lower().endswith(SUFFIXES) or is_pattern(name)
 
 
+def _as_text(name: PathOrAddress) -> str:
+    return os.fspath(name) if isinstance(name, os.PathLike) else str(name)
+
+
 def _recognise(request: Request) -> tuple[Dataset, Request]:
     """Returns the data set of the first format that recognises it, and the request that it was given."""
     for function in FORMATS:
         if found := pkgutil.resolve_name(f"input_pipeline.formats.{function}")(request):
             return _recognise(found) if isinstance(found, Request) else (found, request)
     name, readable = request.name, f"a folder, or {', '.join(SUFFIXES)} files"
-    if request.path and buckets.address_of(request.path):
+    if request.address:
         raise DataError(f"{name} is no saved store or TFDS folder. Copy other data to a disk to load it.")
     if request.files(("",)):
         raise DataError(f"{name} is not data that load reads. Give {readable}, with one archive at a time.")
@@ -220,9 +231,9 @@ def _recognise(request: Request) -> tuple[Dataset, Request]:
 
 
 def _make_request(
-    name: StrPath,
+    name: PathOrAddress,
     *,
-    data_dir: StrPath | None = None,
+    data_dir: PathOrAddress | None = None,
     files: Any = None,
     splits: Any = None,
     ignore: Any = None,
@@ -237,20 +248,21 @@ def _make_request(
     **unchanged: Any,
 ) -> Request:
     """Checks `load`'s arguments and brings each to one form."""
-    if not isinstance(name, str | os.PathLike):
+    if not (isinstance(name, str | os.PathLike) or hasattr(name, "storage_options")):
         raise ValueError(f"load takes a name or a path. For a {type(name).__name__}, use as_source.")
-    path = buckets.local_path(name) if is_path(name) else None
-    if path and path.is_file() and not buckets.address_of(path):
-        path = file_path(os.fspath(name))
+    place = as_path(name) if is_path(name) else None
+    path, address = (place, None) if isinstance(place, Path) else (None, place)
+    if path and path.is_file():
+        path = file_path(_as_text(name))
     if files and not hasattr(files, "items"):
         files = {"image": files}
     templates = _as_dict_of_lists("files", files)
     if templates and "image" not in templates:
         raise ValueError(f"files needs a template for 'image', but has only {', '.join(templates)}.")
     return Request(
-        os.fspath(name) if path else str(name),
+        _as_text(name),
         path,
-        buckets.local_path(data_dir or default_data_dir()),
+        as_path(data_dir or default_data_dir()),
         PhotoOptions(store_size, skip_bad_files, use_exif).checked(),
         None if class_names is None else list(map(str, class_names)),
         pixel_range=checked_range(pixel_range),
@@ -260,6 +272,7 @@ def _make_request(
         ignore=_as_list("ignore", ignore or ()),
         palette=checked_palette(palette),
         encoding=_checked_encoding(encoding),
+        address=address,
         **unchanged,
     )
 

@@ -9,23 +9,27 @@ from input_pipeline.formats.named.published import tfds_input
 from input_pipeline.formats.parquet import is_saved_to_disk
 from input_pipeline.formats.tfds_files import INFO, Name, Prepared, fetch_metadata, find_prepared
 from input_pipeline.io.packages import MissingPackageError
+from input_pipeline.io.paths import AnyPath, local_folder, size_of
 from input_pipeline.schema import unknown_name
 from input_pipeline.sources.source import Source
 
 
 def recognise(request: Request) -> Dataset | None:
     """Recognises a folder that TFDS has prepared, on a disk or in a bucket."""
-    folder = request.path
-    if not folder or is_saved_to_disk(folder):  # Hugging Face writes a dataset_info.json too.
+    origin = request.path or request.address
+    if origin is None:
         return None
-    if not (folder / INFO).is_file():
-        fetch_metadata(folder, depth=1)
-    return TfdsFolder(Prepared.at(folder)) if (folder / INFO).is_file() else None
+    folder = local_folder(origin)
+    if not (folder / INFO).is_file() and request.address and size_of(origin / INFO):
+        fetch_metadata(origin, depth=1)
+    if is_saved_to_disk(folder):  # Hugging Face writes a dataset_info.json too.
+        return None
+    return TfdsFolder(Prepared.at(origin)) if (folder / INFO).is_file() else None
 
 
 def recognise_name(request: Request) -> Dataset | None:
     """Recognises a TFDS name. If the data set is not in `data_dir`, TFDS downloads and prepares it."""
-    name = None if request.path else Name.parse(request.name)
+    name = None if request.path or request.address else Name.parse(request.name)
     return TfdsFolder(_find_or_download(name, request.data_dir)) if name else None
 
 
@@ -43,7 +47,7 @@ class TfdsFolder(Dataset):
         return request.prepare(name, split, identity, fetch=lambda: found, check=request.check_input)
 
 
-def _find_or_download(name: Name, data_dir: Path) -> Prepared:
+def _find_or_download(name: Name, data_dir: AnyPath) -> Prepared:
     if found := find_prepared(name, data_dir) or find_prepared(name, spare_folder("tfds")):
         return found
     fetch_metadata(data_dir / name.dataset)

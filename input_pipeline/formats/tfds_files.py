@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.io import buckets
+from input_pipeline.io import paths
 from input_pipeline.io.files import likely_folders, matching
+from input_pipeline.io.paths import AnyPath
 from input_pipeline.schema import DataError
 
 INFO = "dataset_info.json"
@@ -41,32 +42,40 @@ class Name(NamedTuple):
 class Prepared(NamedTuple):
     """A folder that TFDS has prepared.
 
-    Its `stamp` is a hash of dataset_info.json alone. TFDS never rewrites a version, so the shards need not be
-    checked, and may be deleted once they are in a store.
+    Attributes:
+        origin: The folder, on a disk or in a bucket.
+        name: The data set's name.
+        splits: The names of its splits.
+        stamp: A hash of dataset_info.json alone. TFDS never rewrites a version, so the shards need not be
+            checked, and may be deleted once they are in a store.
     """
 
-    folder: Path
+    origin: AnyPath
     name: str
     splits: list[str]
     stamp: str
 
+    @property
+    def folder(self) -> Path:
+        """The local folder that has the metadata. For a bucket, `fetch_metadata` puts it there."""
+        return paths.local_folder(self.origin)
+
     @classmethod
-    def at(cls, folder: Path) -> "Prepared":
+    def at(cls, origin: AnyPath) -> "Prepared":
         """Reads a folder's dataset_info.json. Raises a DataError if that is damaged."""
-        data = (folder / INFO).read_bytes()
+        data = (paths.local_folder(origin) / INFO).read_bytes()
         try:
             info = json.loads(data)
             splits = [split["name"] for split in info["splits"]]
-            return cls(folder, info["name"], splits, hashlib.sha256(data).hexdigest())
+            return cls(origin, info["name"], splits, hashlib.sha256(data).hexdigest())
         except (ValueError, LookupError, TypeError) as error:
-            raise DataError(
-                f"{buckets.shown(folder / INFO)} is damaged ({error!r}). Prepare the data set again."
-            ) from None
+            raise DataError(f"{origin / INFO} is damaged ({error!r}). Prepare the data set again.") from None
 
 
-def find_prepared(name: Name, data_dir: Path) -> Prepared | None:
+def find_prepared(name: Name, data_dir: AnyPath) -> Prepared | None:
     """Returns the highest prepared version that fits the name, of the default config unless one is named."""
-    for parent in likely_folders(data_dir, ["tfds", "lra"]):
+    local = paths.local_folder(data_dir)
+    for parent in likely_folders(local, ["tfds", "lra"]):
         root = parent / name.dataset
         config = name.config or _default_config(root)
         versions = [
@@ -75,7 +84,8 @@ def find_prepared(name: Name, data_dir: Path) -> Prepared | None:
             if _VERSION.fullmatch(file.parent.name) and fnmatch.fnmatch(file.parent.name, name.version or "*")
         ]
         if versions:
-            return Prepared.at(max(versions, key=lambda folder: list(map(int, folder.name.split(".")))))
+            highest = max(versions, key=lambda folder: list(map(int, folder.name.split("."))))
+            return Prepared.at(data_dir.joinpath(*highest.relative_to(local).parts))
     return None
 
 
@@ -87,11 +97,16 @@ def _default_config(root: Path) -> str:
         return configs.pop() if len(configs) == 1 else ""
 
 
-def fetch_metadata(folder: Path, *, depth: int = 3) -> None:
-    """Copies everything but the shards to `folder`, if it is the local stand-in for one in a bucket."""
-    files = buckets.listed(folder, lambda name: name.endswith((".json", ".txt")), depth=depth)
-    for file in sorted(files, key=lambda file: file.name == INFO):  # INFO goes last: it marks a whole folder.
-        buckets.fetch_file(file)
+def fetch_metadata(folder: AnyPath, *, depth: int = 3) -> None:
+    """Copies everything but the shards of a folder in a bucket to this host, to `depth` levels."""
+    if isinstance(folder, Path) or not depth:
+        return
+    children = paths.children(folder)
+    for name in sorted(children, key=lambda name: name == INFO):  # INFO goes last: it marks a whole folder.
+        if children[name]:
+            fetch_metadata(folder / name, depth=depth - 1)
+        elif name.endswith((".json", ".txt")):
+            paths.download_file(folder / name, paths.local_folder(folder) / name)
 
 
 def tfds_order(split: str, keys: Iterable[object]) -> np.ndarray:

@@ -19,9 +19,9 @@ from input_pipeline.formats.download import download_folder
 from input_pipeline.formats.image_files import PhotoFile, PhotoOptions, checked_photos, refuse_bad_files
 from input_pipeline.formats.tfds_files import Name, Prepared
 from input_pipeline.images.decode import open_image
-from input_pipeline.io import buckets
 from input_pipeline.io.files import cache_folder
 from input_pipeline.io.packages import import_tensorflow, require
+from input_pipeline.io.paths import AnyPath, download_file, local_folder
 from input_pipeline.schema import DataError, Rows, unknown_name
 from input_pipeline.store.shards import Chunk, Contents, Piece
 
@@ -54,7 +54,7 @@ def read_contents(
     Raises:
         DataError: If TFDS cannot open the folder, or it is not an image data set.
     """
-    origin = buckets.shown(prepared.folder)
+    origin = str(prepared.origin)
     try:
         info = tfds.builder_from_directory(prepared.folder).info
     except Exception as error:  # Damaged metadata can raise anything.
@@ -76,7 +76,7 @@ def read_contents(
 
     def pieces() -> Iterator[Piece]:
         start = 0
-        for chunk in _read_chunks(info, prepared.folder, split, names):
+        for chunk in _read_chunks(info, prepared.origin, split, names):
             rows = range(start, start + len(chunk["image"]))
             start = rows.stop
             fields = {name: _as_stored(chunk[name], is_label=name in label_names) for name in others}
@@ -172,12 +172,12 @@ def _decoded(shape: tuple[int, ...], files: Sequence[PhotoFile], fields: Rows) -
     return Chunk({"image": images, **fields}, faults)
 
 
-def _read_chunks(info: Any, folder: Path, split: str, names: Mapping[str, str]) -> Iterator[Rows]:
+def _read_chunks(info: Any, folder: AnyPath, split: str, names: Mapping[str, str]) -> Iterator[Rows]:
     """Yields a split's examples in order, with the images still encoded. `names` maps fields to features."""
     image = names["image"]
     is_encoded = isinstance(info.features[image], tfds.features.Image)
     decoders = {image: tfds.decode.SkipDecoding()} if is_encoded else None
-    advice = f"Prepare or copy {buckets.shown(folder)} again."
+    advice = f"Prepare or copy {folder} again."
 
     def parse(record: Any) -> dict[str, Any]:
         example = info.features.deserialize_example(record, decoders=decoders)
@@ -221,17 +221,17 @@ def _records(shard: Path, file_format: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _on_disk(shard: Path) -> Iterator[Path]:
+def _on_disk(shard: AnyPath) -> Iterator[Path]:
     """Yields a local path for a shard. One that is copied from a bucket is deleted afterwards."""
-    if shard.exists() or buckets.address_of(shard) is None:
+    if isinstance(shard, Path):
         yield shard
         return
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        buckets.fetch_file(shard, Path(folder, shard.name))
+    with tempfile.TemporaryDirectory(dir=cache_folder("downloads")) as folder:
+        download_file(shard, Path(folder, shard.name))
         yield Path(folder, shard.name)
 
 
-def download_and_prepare(name: Name, data_dir: Path, our_names: Sequence[str]) -> Path:
+def download_and_prepare(name: Name, data_dir: AnyPath, our_names: Sequence[str]) -> Path:
     """Has TFDS download and prepare a data set, and returns its folder.
 
     Raises:
@@ -239,10 +239,10 @@ def download_and_prepare(name: Name, data_dir: Path, our_names: Sequence[str]) -
         DataError: If it is not an image data set, needs a manual download, or cannot be prepared.
     """
     with _without_googles_bucket():
-        builder = _builder(name, download_folder(data_dir, "tfds"), our_names)
+        builder = _builder(name, download_folder(local_folder(data_dir), "tfds"), our_names)
         _image_feature(builder.info)  # A data set without images is refused before it is downloaded.
-        manual_dir = data_dir / "downloads/manual"
-        advice = f"Fix that, or copy a prepared {name.dataset}/ folder into {buckets.shown(data_dir)}."
+        manual_dir = local_folder(data_dir) / "downloads/manual"
+        advice = f"Fix that, or copy a prepared {name.dataset}/ folder into {data_dir}."
         if instructions := _one_line(builder.MANUAL_DOWNLOAD_INSTRUCTIONS or ""):
             advice = f"{name} needs a manual download, into {manual_dir}. TFDS says: {instructions}"
             if not any(manual_dir.glob("*")):

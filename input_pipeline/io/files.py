@@ -1,10 +1,12 @@
 """Works with local files: finds a user's data, checks for free space, and writes files atomically."""
 
 import contextlib
+import errno
 import glob
 import math
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +19,9 @@ StrPath = str | os.PathLike[str]
 
 TEMPORARY_FILES = f".{'[0-9a-f]' * 32}.partial"  # Matches what `temporary_path` leaves if it is killed.
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_PRIVATE = 0o700
 _SEARCH_DEPTH = 4
 _COMMON_PARENTS = ("data", "download", "manual", "raw", "keras", "torch")
 _SAMPLE_SIZE, _MIN_SAMPLE_STEP = 64, 8
@@ -27,10 +32,20 @@ def default_data_dir() -> str:
     return os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
 
 
-def cache_folder() -> Path:
-    """Returns the folder for this library's own files, such as prepared stores."""
+def cache_folder(part: str = "") -> Path:
+    """Returns the folder for this library's own files, or one of its parts, such as "stores".
+
+    A part holds copies of the user's data, so this creates it, and closes it to other users. The folder above
+    it is left as it is, because the user may have chosen one that holds other things.
+    """
     chosen = os.environ.get("INPUT_PIPELINE_CACHE") or platformdirs.user_cache_dir("input_pipeline")
-    return Path(chosen).expanduser().resolve()
+    folder = Path(chosen).expanduser().resolve() / part
+    if part:
+        with contextlib.suppress(OSError):  # A read-only cache can still be read. Writing to it reports that.
+            folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
+            if stat.S_IMODE(folder.stat().st_mode) & (stat.S_IRWXG | stat.S_IRWXO):
+                folder.chmod(_PRIVATE)
+    return folder
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
@@ -82,12 +97,36 @@ def check_space(folder: Path, needed: int, what: str, *, has_photos: bool = Fals
     """
     free = free_bytes(folder)
     if needed > free:
-        action = "set INPUT_PIPELINE_CACHE to" if folder.is_relative_to(cache_folder()) else "choose"
         hint = " A smaller store_size also makes photos take less space." if has_photos else ""
         raise DataError(
             f"{what} needs about {format_bytes(needed)}, but the disk of {folder} has {format_bytes(free)} "
-            f"free. Free some space, or {action} a folder on a larger disk.{hint}"
+            f"free. Free some space, or {_how_to_move(folder)} a folder on a larger disk.{hint}"
         )
+
+
+@contextlib.contextmanager
+def explaining_write_errors(action: str, folder: Path) -> Iterator[None]:
+    """Turns an OSError into a DataError whose advice fits the cause.
+
+    Args:
+        action: What the block does, to follow "Could not".
+        folder: The local folder that it writes to.
+    """
+    try:
+        yield
+    except OSError as error:
+        advice = ""
+        if error.errno in DISK_FULL:
+            advice = f" Free some space, or {_how_to_move(folder)} a folder on a larger disk."
+        elif isinstance(error.filename, str | Path):
+            file = Path(error.filename)
+            if file.is_relative_to(folder) or folder.is_relative_to(file):  # The input may be at fault too.
+                advice = f" That folder cannot be written to, so {_how_to_move(folder)} another."
+        raise DataError(f"Could not {action}: {error}.{advice}") from error
+
+
+def _how_to_move(folder: Path) -> str:
+    return "set INPUT_PIPELINE_CACHE to" if folder.is_relative_to(cache_folder()) else "choose"
 
 
 def format_bytes(size: float) -> str:

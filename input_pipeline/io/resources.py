@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import functools
 import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,10 +26,13 @@ LEAST_COUNTED = 4 << 20  # Waiting for its turn would cost a smaller job more th
 _MOST_THREADS = 16  # Each thread that prepares data holds a chunk in memory.
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead of copying it.
 _MOST_BUFFERS_KEPT = 4
+_SECONDS_BETWEEN_CHECKS = 0.2
 
 # A fork has its parent's objects but none of their threads, so objects compare this with the id that they
 # were made under. Reading it costs a small batch less than asking the system does.
 process_id = os.getpid()
+
+_this_thread = threading.local()
 
 
 def usable_cores() -> int:
@@ -40,10 +45,49 @@ def ranges(size: int, per_chunk: int) -> Iterator[range]:
     return (range(size)[start : start + per_chunk] for start in range(0, size, per_chunk))
 
 
+class ThreadPool(ThreadPoolExecutor):
+    """Threads that stop waiting, in `sleep` and `wait_for`, once the pool is shut down or Python is exiting.
+
+    Otherwise Ctrl-C would have to wait for a bucket that is down, until the retry policy gave up on it.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._is_closed = threading.Event()
+        mark_thread = functools.partial(setattr, _this_thread, "is_closed", self._is_closed)
+        super().__init__(threads, THREAD_NAME, mark_thread)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._is_closed.set()
+        super().shutdown(wait, cancel_futures=cancel_futures)
+
+
+def sleep(seconds: float) -> None:
+    """Sleeps. In a `ThreadPool` that closes meanwhile, it raises CancelledError."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, _SECONDS_BETWEEN_CHECKS))
+        _check_pool_is_open()
+
+
+def wait_for(future: Future[T]) -> Future[T]:
+    """Returns the future once it is done. In a `ThreadPool` that closes meanwhile, raises CancelledError."""
+    while not future.done():
+        _check_pool_is_open()
+        with contextlib.suppress(TimeoutError):
+            future.exception(_SECONDS_BETWEEN_CHECKS)
+    return future
+
+
+def _check_pool_is_open() -> None:
+    is_closed = getattr(_this_thread, "is_closed", None)
+    if is_closed and (is_closed.is_set() or getattr(threading, "_SHUTTING_DOWN", False)):
+        raise CancelledError
+
+
 def in_threads(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
     """Runs the jobs on every core, and yields their results in order. Only a few jobs are taken ahead."""
     threads = min(usable_cores(), _MOST_THREADS)
-    pool = ThreadPoolExecutor(threads, thread_name_prefix=THREAD_NAME)
+    pool = ThreadPool(threads)
     started: collections.deque[Future[T]] = collections.deque()
     try:
         for job in jobs:

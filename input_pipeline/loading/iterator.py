@@ -3,6 +3,7 @@
 A saved position is one step number, and enough about its stream to refuse a position from another.
 """
 
+import copy
 import functools
 import json
 import sys
@@ -14,8 +15,8 @@ import jax
 import jax.numpy as jnp
 
 from input_pipeline.execution.prefetch import Prefetcher, Runner
-from input_pipeline.io import buckets
-from input_pipeline.io.files import StrPath
+from input_pipeline.hashing import digest_of
+from input_pipeline.io.paths import PathOrAddress, as_path, read_file, write_file
 from input_pipeline.orders.order import Order, shuffled, unshuffled
 from input_pipeline.schema import whole_number
 
@@ -24,7 +25,14 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _UNNAMED_ORDER = "the default or shuffle=False"
-_KEY_MEANINGS = {"size": "size (of the source)", "digest": "digest (of the data, split and order)"}
+_KEY_MEANINGS = {
+    "size": "size (of the source)",
+    "digest": "digest (of the data, split and order)",
+    "class_names": "class_names (a hash of them)",
+    "labels": "labels (a hash of them)",
+}
+_OPTIONAL_KEYS = {"class_names", "pixel_range", "labels"}  # Earlier releases did not save these.
+_HASH_LENGTH = 16
 
 
 class OtherStreamError(ValueError):
@@ -84,7 +92,16 @@ class BatchIterator(Iterator[Any]):
 
     def get_state(self) -> dict[str, Any]:
         """Returns the position after the batches that have been taken, ready for `json.dump`."""
-        return _position(self._batches, self._step)
+        return copy.deepcopy(self._stream) | {"step": self._step}
+
+    @functools.cached_property
+    def _stream(self) -> dict[str, Any]:
+        """The position at step 0. Working it out reads a user's object, which may not be thread-safe."""
+        if not self._batches.source.info.is_user_object:
+            return _position(self._batches)
+        with self._taking:
+            self._stop_threads()
+            return _position(self._batches)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position in constant time.
@@ -92,7 +109,7 @@ class BatchIterator(Iterator[Any]):
         Raises:
             ValueError: The position is damaged, or was saved from another stream.
         """
-        self._step = _saved_step(self._batches, state)
+        self._step = _saved_step(self._stream, self._batches.order, state)
         self._is_closed = False
 
     def close(self) -> None:
@@ -122,17 +139,17 @@ class BatchIterator(Iterator[Any]):
         """Goes back to the step that this iterator started at."""
         self._step, self._is_closed = self._start, False
 
-    def save(self, filename: StrPath) -> None:
+    def save(self, filename: PathOrAddress) -> None:
         """Writes the position to a JSON file, whole or not at all."""
-        buckets.write_file(buckets.local_path(filename), json.dumps(self.get_state()).encode())
+        write_file(as_path(filename), json.dumps(self.get_state()).encode())
 
-    def restore(self, filename: StrPath) -> None:
+    def restore(self, filename: PathOrAddress) -> None:
         """Moves to the position that `save` wrote."""
-        path = buckets.local_path(filename)
-        if buckets.address_of(path) and not buckets.fetch_file(path):
+        content = read_file(as_path(filename))
+        if content is None:
             raise FileNotFoundError(f"There is no file {filename}.")
         try:
-            state = json.loads(path.read_bytes())
+            state = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{filename} is not a saved position: {error}.") from None
         self.set_state(state)
@@ -143,51 +160,58 @@ def _stack_batches(*elements: Any) -> Any:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *elements)
 
 
-def _position(batches: "Batches", step: int) -> dict[str, Any]:
-    """Returns the position at a step. The format leaves the two plain orders unnamed."""
+def _position(batches: "Batches") -> dict[str, Any]:
+    """Returns the position at step 0. The format leaves the two plain orders unnamed."""
+    source = batches.source
+    info = source.info
     position = {
         "version": FORMAT_VERSION,
-        "step": step,
+        "step": 0,
         "seed": batches.seed,
         "batch_size": batches.batch_size,
-        "size": len(batches.source),
-        "digest": batches.order.digest(batches.source.digest),
+        "size": len(source),
+        "digest": batches.order.digest(source.digest),
+        "class_names": digest_of({k: list(v) for k, v in info.label_names.items()})[:_HASH_LENGTH],
+        "pixel_range": list(info.pixel_range) if info.pixel_range else None,
     }
+    if labels := source.labels_digest:
+        position["labels"] = labels[:_HASH_LENGTH]
     if batches.order not in (shuffled(), unshuffled()):
         position["order"] = batches.order.name
     return position
 
 
-def _saved_step(batches: "Batches", state: Mapping[str, Any]) -> int:
+def _saved_step(stream: Mapping[str, Any], order: Order, state: Mapping[str, Any]) -> int:
     """Returns the step that `state` holds, provided that it was saved from this stream."""
-    ours = _position(batches, step=0)
+    ours = dict(stream)
     our_order = ours.pop("order", _UNNAMED_ORDER)
     if isinstance(state, Mapping) and state.get("version", FORMAT_VERSION) != FORMAT_VERSION:
         raise ValueError(
             f"The position has format version {state['version']!r}, but this release reads version "
             f"{FORMAT_VERSION}. Upgrade flax-input-pipeline."
         )
-    if not isinstance(state, Mapping) or not ours.keys() <= state.keys():
+    if not isinstance(state, Mapping) or not ours.keys() - _OPTIONAL_KEYS <= state.keys():
         raise ValueError(f"That is not a saved position. Pass get_state()'s dict of {', '.join(ours)}.")
     differences = [
         f"{_KEY_MEANINGS.get(key, key)} was {state[key]!r} and is now {value!r}"
         for key, value in ours.items()
-        if key != "step" and state[key] != value
+        if key != "step" and state.get(key, value) != value
     ]
     if differences:
         saved_order = state.get("order", _UNNAMED_ORDER)
         if state["digest"] != ours["digest"] and saved_order != our_order:
             differences.insert(0, f"order was {saved_order} and is now {our_order}")
         fault = f"The position was saved from another stream: {'; '.join(differences)}."
-        raise OtherStreamError(fault, _advice(state, ours, batches.order))
+        raise OtherStreamError(fault, _advice(state, ours, order))
     return whole_number("The saved step", state["step"])
 
 
 def _advice(saved: Mapping[str, Any], ours: Mapping[str, Any], order: Order) -> str:
     """Says how to go on. Most orders ignore the batch size, so an example's place carries over."""
-    same_order = not order.depends_on_batch_size and all(
-        saved[key] == ours[key] for key in ("seed", "size", "digest")
-    )
+    is_same_data = all(saved[key] == ours[key] for key in ("seed", "size", "digest"))
+    if is_same_data and saved["batch_size"] == ours["batch_size"]:
+        return f"Restore the data as it was, or go on with the new data by iterate(start={saved['step']})."
+    same_order = is_same_data and not order.depends_on_batch_size
     if not (same_order and all(isinstance(saved[key], int) for key in ("step", "batch_size"))):
         return "Build the loader as it was. This one's order is another, so no step of it goes on from there."
     step, repeated = divmod(saved["step"] * saved["batch_size"], ours["batch_size"])

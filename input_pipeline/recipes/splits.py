@@ -100,7 +100,7 @@ def split_sources(
         sources = _divide_source(holdout.with_group(data, load_options.get("group")), splits, hold_out)
     elif has_split_strings or data in NAMES:
         slices: Any = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
-        dataset = OpenDataset(data, **load_options)
+        dataset = OpenDataset(data, slices.values(), **load_options)
         sources = {split: dataset.load(part) for split, part in slices.items()}
     else:
         sources = _own_splits(data, OpenDataset(data, splits=splits, **load_options), hold_out)

@@ -5,12 +5,11 @@ import functools
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from input_pipeline.hashing import digest_of
-from input_pipeline.io import buckets
 from input_pipeline.schema import (
     UNLABELLED,
     DataError,
@@ -30,6 +29,9 @@ from input_pipeline.store.format import Layout, Manifest
 from input_pipeline.store.ranges import Caching
 from input_pipeline.store.reading import Store, open_store, store_of
 from input_pipeline.store.remote import Remote
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 _BYTES_PER_CHUNK = 1 << 24
 
@@ -158,34 +160,45 @@ class ArraySource(ColumnSource):
         return content_digest(self.info.fields, {k: column_hash(v) for k, v in self._arrays.items()})
 
 
-class StreamedSource(ColumnSource):
+class StoreSource(ColumnSource):
+    """A source over a store. `reopen` is as for `ColumnSource`."""
+
+    def __init__(self, store: Store, reopen: Any = None) -> None:
+        store = _with_class_count(store)
+        super().__init__(store.columns, store.info, store.digest, reopen)
+        self.edition, self._labels_digest = store.edition, store.labels_digest
+
+    @property
+    def labels_digest(self) -> str | None:
+        return self._labels_digest
+
+
+class StreamedSource(StoreSource):
     """A store that is streamed from a bucket. It pickles with its manifest, so a copy reads this store."""
 
-    def __init__(self, address: str, manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
-        folder = buckets.local_path(address)
+    def __init__(self, folder: "UPath", manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
         self._remote = Remote(folder, manifest, layout, caching)
-        reopen = functools.partial(StreamedSource, address, manifest, layout, caching)
-        super().__init__(*_with_class_count(store_of(folder, manifest, layout, self._remote)), reopen)
+        reopen = functools.partial(StreamedSource, folder, manifest, layout, caching)
+        super().__init__(store_of(folder, manifest, layout, self._remote), reopen)
 
     @property
     def remotes(self) -> Sequence[Remote]:
         return [self._remote]
 
 
-def stored_source(path: Path, *, stamp: str | None = None) -> ColumnSource:
+def stored_source(path: Path, *, stamp: str | None = None) -> StoreSource:
     """Opens a store on disk.
 
     Raises:
         DataError: If the store is damaged, or was made from an input with another `stamp`.
     """
-    columns, info, digest = _with_class_count(open_store(path, stamp=stamp))
-    reopen = functools.partial(_reopen_store, path, digest, info.label_names)
-    return ColumnSource(columns, info, digest, reopen)
+    store = open_store(path, stamp=stamp)
+    return StoreSource(store, functools.partial(_reopen_store, path, store.edition))
 
 
-def _reopen_store(path: Path, digest: str, label_names: Mapping[str, Sequence[str]]) -> ColumnSource:
+def _reopen_store(path: Path, edition: str) -> StoreSource:
     source = stored_source(path)
-    if (source.digest, source.info.label_names) != (digest, label_names):
+    if source.edition != edition:
         raise DataError(
             f"The store {path} has been rebuilt from other data since this source was pickled. "
             "Load it again, or use source.save for a copy that does not change."
@@ -194,8 +207,8 @@ def _reopen_store(path: Path, digest: str, label_names: Mapping[str, Sequence[st
 
 
 def _with_class_count(store: Store) -> Store:
-    """Counts the classes that a store of release 0.1 lacks: it counted only scalar integer labels."""
-    columns, info, _ = store
+    """Counts the classes if the manifest has no count, although the labels are classes."""
+    columns, info = store.columns, store.info
     label = info.fields.get("label")
     if info.num_classes is not None or label is None:
         return store

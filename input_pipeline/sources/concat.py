@@ -148,6 +148,11 @@ class Concatenation(Source):
     def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
         return [origin for leaf, leaf_ids in self._by_leaf(ids)[0] for origin in leaf.origins(leaf_ids)]
 
+    @property
+    def labels_digest(self) -> str | None:
+        digests = [item.labels_digest for item in self._postfix if isinstance(item, Source)]
+        return digest_of(digests) if any(digests) else None
+
     def _digest(self) -> str:
         """Hashes the parts' digests. Nested concatenations are worked out on a stack, without recursion."""
         stack: list[str] = []

@@ -263,7 +263,7 @@ def _cached_records(source: Source, sizes_to_decode: Collection[int]) -> np.ndar
     if not source.info.store or source.info.is_user_object:
         return _compute_records(source, sizes_to_decode)
     name = hashing.digest_of(str(source.info.store), source.digest, sizes_to_decode)
-    file = cache_folder() / "stores" / source.info.name / "image-keys" / f"{name}.npy"
+    file = cache_folder("stores") / source.info.name / "image-keys" / f"{name}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         records = np.load(file)
         if records.dtype == _RECORD and len(records) == len(source):

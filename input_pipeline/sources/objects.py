@@ -30,7 +30,7 @@ from input_pipeline.images.masks import (
     spread_first,
 )
 from input_pipeline.images.photo import Photo, stacked
-from input_pipeline.io.resources import ranges
+from input_pipeline.io.resources import progress_bar, ranges
 from input_pipeline.schema import (
     ANY_LABEL_MAP,
     ANY_PHOTO,
@@ -64,6 +64,9 @@ from input_pipeline.sources.roles import Roles, checked_roles, described, field_
 from input_pipeline.sources.source import Source
 
 _EXAMPLES_IN_DIGEST = 64
+# Where a label cannot be read without its image, `labels_digest` reads this many small or large examples.
+_SMALL_EXAMPLES_WITH_LABELS, _LARGE_EXAMPLES_WITH_LABELS, _SMALL_EXAMPLE_BYTES = 100_000, 10_000, 16 << 10
+_LABELS_PER_READ = 1024
 _EXAMPLES_TO_SAMPLE = 8
 _SLOW_SCAN_EXAMPLES = 10_000  # Reading more than this to find the class names deserves a warning.
 _MUTABLE_TYPES = (Image.Image, bytearray, memoryview, list)
@@ -91,8 +94,10 @@ def as_source(
             image or a file's bytes. If the object has `__getitems__`, many examples are read in one call.
         class_names: The names of the classes of "label". TFDS and `datasets` bring their own. If the labels
             are strings and this is not given, every example is read once to find them.
-        digest: A name for this version of the data, for saved positions. The default hashes the length and
-            64 evenly spaced examples, so it misses a change that touches none of them.
+        digest: A name for this version of the data, for saved positions. By default a position holds a hash
+            of the length, of 64 evenly spaced examples, and of the labels. That is every label of a list, a
+            `datasets.Dataset` or an object with `targets`. Of any other object, it is the labels of up to
+            10,000 examples, or of 100,000 if they are small.
         mixed_sizes: Whether the images are photos of differing sizes. The default is what TFDS declares, or
             else what eight examples suggest.
         pixel_range: The values of black and white, as for `from_arrays`.
@@ -352,6 +357,36 @@ class ObjectSource(Source):
         if spatial:
             hashes |= self._pixel_hashes(ids, spatial)
         return digest_of(len(self), content_digest(fields | fields_of(columns), hashes))
+
+    @functools.cached_property
+    def labels_digest(self) -> str | None:
+        if self._known_digest is not None or "label" not in self._first_fields:
+            return None
+        hasher = hashlib.sha256()
+        count = len(self)
+        targets = getattr(self._obj, "targets", None)  # torchvision's data sets keep their labels there.
+        if hasattr(targets, "tolist") or isinstance(targets, list):
+            hasher.update(repr(np.asarray(targets, object).tolist()).encode())
+            count = _EXAMPLES_IN_DIGEST
+        elif not isinstance(self._obj, list | tuple | HuggingFace):
+            row_bytes = sum(field.nbytes for field in self._first_fields.values() if not field.is_encoded)
+            is_small = not self.info.encoded and row_bytes <= _SMALL_EXAMPLE_BYTES
+            count = _SMALL_EXAMPLES_WITH_LABELS if is_small else _LARGE_EXAMPLES_WITH_LABELS
+        ids = self._evenly_spaced(count) if count < len(self) else np.arange(len(self))
+        with progress_bar("Reading labels", len(ids), unit=" examples") as bar:
+            for chunk in np.split(ids, range(_LABELS_PER_READ, len(ids), _LABELS_PER_READ)):
+                hasher.update(repr(self._labels_if_readable(chunk.tolist())).encode())
+                bar.update(len(chunk))
+        return hasher.hexdigest()
+
+    def _labels_if_readable(self, ids: list[int]) -> list[Any]:
+        """Returns the labels as Python values. A bad example gives None, as the user may have left it out."""
+        try:
+            return [np.asarray(values["label"]).tolist() for _, values in self._examples(ids, images=False)]
+        except Exception:
+            if len(ids) == 1:
+                return [None]
+            return [label for index in ids for label in self._labels_if_readable([index])]
 
     def _pixel_hashes(self, ids: np.ndarray, fields: Sequence[str]) -> dict[str, str]:
         """Hashes the pixels of spatial fields. They may be large, so it reads one example at a time."""

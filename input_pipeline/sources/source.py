@@ -16,11 +16,13 @@ import numpy as np
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.decode import decode
 from input_pipeline.images.photo import PHOTO, unstacked
-from input_pipeline.io.files import StrPath
+from input_pipeline.io.paths import PathOrAddress, as_path
 from input_pipeline.io.resources import decoding_budget
 from input_pipeline.schema import Info, Rows, unknown_name
+from input_pipeline.store.copying import SERIAL, copy_of
 from input_pipeline.store.remote import Remote
-from input_pipeline.store.writing import save_rows
+from input_pipeline.store.shards import NO_STAMP, Input
+from input_pipeline.store.writing import write_store
 
 MAX_EXAMPLES = 2**31 - 1  # Ids are int32.
 
@@ -123,15 +125,19 @@ class Source(abc.ABC):
         except IndexError as error:
             raise ValueError(str(error)) from None
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: PathOrAddress) -> None:
         """Writes a store that `load(path)` opens without the original data.
 
         The store has this source's digest, so saved positions carry over to it.
 
         Args:
-            path: A folder on a disk, or a gs:// address.
+            path: A folder on a disk, or an address such as "gs://bucket/folder".
+
+        Raises:
+            ValueError: If the folder holds other files, or a field cannot be stored.
+            DataError: If writing fails. Any store that was there is kept.
         """
-        save_rows(path, self.read, len(self), self.info, self.digest, self.rows_at_once(len(self)))
+        write_store(as_path(path), self.info.name, Input(NO_STAMP, lambda: copy_of(self, self.info)), SERIAL)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -140,6 +146,11 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def _digest(self) -> str: ...
+
+    @property
+    def labels_digest(self) -> str | None:
+        """A hash of the labels of a user's object, of which `digest` covers few. Other data has None."""
+        return None
 
     @abc.abstractmethod
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
@@ -255,6 +266,10 @@ class Selection(Source):
     def remotes(self) -> Sequence[Remote]:
         return self.parent.remotes
 
+    @property
+    def labels_digest(self) -> str | None:
+        return self.parent.labels_digest
+
     def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
         return self.parent.fetch_ahead(self._parent_ids(ids), fields)
 
@@ -304,6 +319,12 @@ def _selection_of(source: Source, indices: range | np.ndarray) -> Source:
 def is_split_string(text: object) -> bool:
     """Returns whether `text` is written like "train[:90%]+test", and not like a path or a pattern."""
     return isinstance(text, str) and all(_SPLIT_TERM.fullmatch(term.strip()) for term in text.split("+"))
+
+
+def split_names_in(split: str) -> list[str]:
+    """Returns the names in a split string, without those of any malformed terms."""
+    terms = (_SPLIT_TERM.fullmatch(term.strip()) for term in str(split).split("+"))
+    return [term[1] for term in terms if term]
 
 
 def parse_split(

@@ -1,6 +1,7 @@
 """Writes a store's shards on Apache Beam.
 
-Each shard's pieces are pickled into a file in the staging folder, so the Beam pipeline holds only file names.
+Each piece is pickled into a file of its own in the staging folder, and a worker reads one at a time. So the
+Beam pipeline holds only hashes, and a worker's memory does not grow with the size of its shard's input.
 """
 
 import functools
@@ -9,30 +10,22 @@ import itertools
 import logging
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
-from input_pipeline.io import buckets
+from input_pipeline.io import paths
 from input_pipeline.io.packages import require
-from input_pipeline.io.resources import usable_cores
+from input_pipeline.io.resources import in_threads, usable_cores
+from input_pipeline.io.retry import with_retries
 from input_pipeline.schema import DataError
 from input_pipeline.store.shards import Chunk, Piece
 from input_pipeline.store.staging import ShardRecord, StagingDir
 from input_pipeline.store.writing import WorkerError, Writers
 
-_TRIES = 3  # The local runners never retry a failed task themselves.
 _LOCAL_RUNNERS = ("direct", "fnapi", "prism")
 
-Serialize = Callable[[list[Piece]], bytes]
+Serialize = Callable[[Piece], bytes]
 
 _log = logging.getLogger(__name__)
-
-
-class _Job(NamedTuple):
-    """One shard to write. A worker checks the hash, so that it runs only what this process pickled."""
-
-    number: int
-    file: str
-    sha256: str
 
 
 def on_beam(options: Sequence[str], serialize_for_remote: Serialize = pickle.dumps) -> Writers:
@@ -40,7 +33,11 @@ def on_beam(options: Sequence[str], serialize_for_remote: Serialize = pickle.dum
 
     Args:
         options: Beam's command-line flags. If they name no runner, this machine's cores are used.
-        serialize_for_remote: Pickles a shard's pieces for the workers of a runner that is not local.
+        serialize_for_remote: Pickles a piece for the workers of a runner that is not local.
+
+    Raises:
+        DataError: If a package that the runner needs is missing.
+        ValueError: If Beam refuses the flags.
     """
     beam = require("apache_beam")
     runner = beam.options.pipeline_options.StandardOptions(list(options)).runner
@@ -48,8 +45,16 @@ def on_beam(options: Sequence[str], serialize_for_remote: Serialize = pickle.dum
     if not runner:
         local = ["--direct_running_mode=multi_processing", f"--direct_num_workers={usable_cores()}"]
         options = ["--runner=FnApiRunner", *local, *options]  # The default runner would download a program.
+    elif "dataflow" in runner.lower():
+        require("apache_beam.runners.dataflow.internal.apiclient")
+    _new_pipeline(options)  # This checks the flags, before hours are spent on uploading the input.
     serialize = pickle.dumps if is_local else serialize_for_remote
     return Writers(functools.partial(_run_pipeline, list(options), serialize), shard_arrays=True)
+
+
+def _new_pipeline(options: Sequence[str]) -> Any:
+    beam = require("apache_beam")
+    return beam.Pipeline(options=beam.options.pipeline_options.PipelineOptions(list(options)))
 
 
 def _run_pipeline(
@@ -61,49 +66,60 @@ def _run_pipeline(
 ) -> Iterator[ShardRecord]:
     beam = require("apache_beam")
     by_shard = itertools.groupby(pieces, key=lambda pair: pair[0])
-    jobs = [_stage(staging, number, serialize([piece for _, piece in group])) for number, group in by_shard]
+    jobs = {number: _stage(staging, serialize, (piece for _, piece in group)) for number, group in by_shard}
     _log.info("Writing %d shard(s) on Beam.", len(jobs))
     try:
         if jobs:
-            pipeline = beam.Pipeline(options=beam.options.pipeline_options.PipelineOptions(options))
-            _ = pipeline | beam.Create(list(map(tuple, jobs))) | "Write shards" >> beam.Map(_run_job, staging)
+            pipeline = _new_pipeline(options)
+            _ = pipeline | beam.Create(list(jobs.items())) | "Write shards" >> beam.Map(_run_job, staging)
             pipeline.run().wait_until_finish()
     except Exception as error:  # Each runner raises its own types, usually with a worker's traceback.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
         raise WorkerError(f"Beam failed: {cause} Run it again to resume from the finished shards.") from error
     records = {record.number: record for record in staging.finished()}
-    for job in jobs:
-        if job.number not in records:
+    for number in jobs:
+        if number not in records:
             raise WorkerError(
-                f"Beam has finished, but shard {job.number} is not in {staging.address}. Make sure that all "
+                f"Beam has finished, but shard {number} is not in {staging.store}. Make sure that all "
                 "of its workers can write to that same folder or bucket."
             )
-        yield records[job.number]
-        on_progress(records[job.number].shard["rows"])
+        yield records[number]
+        on_progress(records[number].shard["rows"])
 
 
-def _stage(staging: StagingDir, number: int, data: bytes) -> _Job:
-    """Puts a shard's pickled pieces where the workers can read them. It keeps no local copy of a bucket's."""
-    file = staging.folder / f"{staging.plan}-{number}.pieces"
-    buckets.write_file(file, data)
-    if buckets.address_of(file):
-        file.unlink()
-    return _Job(number, file.name, hashlib.sha256(data).hexdigest())
+def _stage(staging: StagingDir, serialize: Serialize, pieces: Iterable[Piece]) -> str:
+    """Puts a shard's pieces where the workers can read them, and returns the hash of the list of them."""
+
+    def put_piece(piece: Piece) -> str:
+        return _put(staging, serialize(piece))
+
+    hashes = in_threads(functools.partial(put_piece, piece) for piece in pieces)
+    return _put(staging, " ".join(hashes).encode())
 
 
-def _run_job(values: tuple[int, str, str], staging: StagingDir) -> None:
-    job = _Job(*values)
-    for tries_left in reversed(range(_TRIES)):
-        try:
-            file = staging.folder / job.file
-            data = buckets.read_file(file) or b""
-            if hashlib.sha256(data).hexdigest() != job.sha256:
-                raise DataError(f"A worker found {buckets.shown(file)} missing or changed.")
-            return staging.consume(staging.write(job.number, map(_run_piece, pickle.loads(data))))
-        except Exception as error:
-            if not tries_left:
-                raise
-            _log.warning("Shard %d failed, and will be retried: %r", job.number, error)
+def _put(staging: StagingDir, data: bytes) -> str:
+    sha256 = hashlib.sha256(data).hexdigest()
+    paths.write_file(staging.folder / sha256, data)
+    return sha256
+
+
+def _get(staging: StagingDir, sha256: str) -> bytes:
+    """Returns what `_put` wrote. Checking the hash means that a worker runs only what the driver pickled."""
+    data = paths.read_file(staging.folder / sha256) or b""
+    if hashlib.sha256(data).hexdigest() != sha256:
+        raise DataError(f"A worker found {staging.folder / sha256} missing or changed.")
+    return data
+
+
+def _run_job(job: tuple[int, str], staging: StagingDir) -> None:
+    number, sha256 = job
+
+    def write() -> None:
+        pieces = (pickle.loads(_get(staging, each)) for each in _get(staging, sha256).decode().split())
+        staging.consume(staging.write(number, map(_run_piece, pieces)))
+
+    # The local runners never retry a failed task themselves.
+    with_retries(write, f"shard {number}", is_patient=lambda _: False)
 
 
 def _run_piece(piece: Piece) -> Chunk:

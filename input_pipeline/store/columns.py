@@ -1,7 +1,7 @@
 """Reads rows from columns. A column holds one field of every example, in memory or in a store's files.
 
-This file has all that a batch needs from a local store: where each row lies (`Layout`), the memory-mapped
-columns, and the read-ahead hints that make them fast on a cold disk. remote.py has the columns for buckets.
+This file has the memory-mapped columns of a local store, and the read-ahead hints that make them fast on a
+cold disk. remote.py has the columns for buckets.
 """
 
 import abc
@@ -13,57 +13,27 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from input_pipeline.images.photo import PHOTO, Encoding, LocatedPhotos, Photo
-from input_pipeline.io.resources import aligned_empty, ranges
+from input_pipeline.io.resources import aligned_empty
 from input_pipeline.native.binding import Job
 from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, Field, Picked, field_of
+from input_pipeline.store.format import Layout, Section
+from input_pipeline.store.verifying import Checksums, Spans, Verifier
 
 BLOB = Field((), np.dtype(object))
 FORM, PATH = "photo/form", "photo/path"
 
 _CAN_ADVISE = sys.platform != "win32"
 _MAX_JOINED_BYTES = 64 << 20
-_SIZES_PER_READ = 1 << 16
 _FEW_FILES = 8  # A store with more files than this raises the process's limit on open files.
 _FAULTS_WHEN_COLD = 8
 _READS_WHILE_COLD = 32
 _PROBED_ROWS = 16
 _SECONDS_BETWEEN_POLLS = 0.2  # Counting page faults holds the GIL, and may cost the thread its core.
-
-Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # Each row's file number, start offset and stop offset.
-
-
-class Section(NamedTuple):
-    """Locates a column's rows, or the end offsets of its blobs. Each array has one entry for each shard."""
-
-    files: np.ndarray
-    offsets: np.ndarray
-    lengths: np.ndarray
-    rows_per_range: np.ndarray
-    first_checksums: np.ndarray  # The index of its first range in the file's table of checksums.
-
-
-class Layout(NamedTuple):
-    """Says where each column's bytes lie in a store's files.
-
-    Attributes:
-        files: The manifest's entry for each file. Each has the key "bytes", in either format version.
-        first_rows: The first row of each shard, followed by the total number of rows.
-        sections: Each column's section. A column of blobs has a second one, for their end offsets.
-    """
-
-    files: list[dict[str, Any]]
-    first_rows: np.ndarray
-    sections: dict[str, list[Section]]
-
-    def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each row's shard, and its index within that shard."""
-        shards = self.first_rows.searchsorted(ids, side="right") - 1
-        return shards, ids - self.first_rows[shards]
 
 
 class Column(abc.ABC):
@@ -142,7 +112,8 @@ class PhotoColumn(Column):
 
     def __init__(self, data: Column, forms: Column, paths: Column) -> None:
         self._data, self._forms, self._paths = data, forms, paths
-        self.field = self._decoded_field()
+        has_one_size = forms.bounds and forms.bounds[0] == forms.bounds[1]
+        self.field = ANY_PHOTO._replace(shape=(*forms.bounds[0], 3)) if has_one_size else ANY_PHOTO
         if forms.read(np.zeros(1, int))[0, -1] == Encoding.RUNS:
             self.field = ANY_LABEL_MAP._replace(shape=self.field.shape[:2])
 
@@ -171,20 +142,6 @@ class PhotoColumn(Column):
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray:
         return self._forms.read(ids)[:, :2]
 
-    def _decoded_field(self) -> Field:
-        """Returns the field, with a fixed shape if all photos share one. It reads until two sizes differ."""
-        if bounds := self._forms.bounds:
-            return ANY_PHOTO._replace(shape=(*bounds[0], 3)) if bounds[0] == bounds[1] else ANY_PHOTO
-        shape = None
-        for rows in ranges(len(self), _SIZES_PER_READ):
-            sizes = self.photo_sizes(np.arange(rows.start, rows.stop))
-            sizes = sizes[sizes[:, 0] > 0]  # A skipped file has no size.
-            if len(sizes):
-                shape = shape or (*sizes[0].tolist(), 3)
-                if (sizes != shape[:2]).any():
-                    return ANY_PHOTO
-        return ANY_PHOTO._replace(shape=shape) if shape else ANY_PHOTO
-
 
 class MappedFiles:
     """Memory-maps a local store's files, and makes columns over them.
@@ -199,31 +156,55 @@ class MappedFiles:
         for entry, data in zip(layout.files, self._files, strict=True):
             if len(data) != entry["bytes"]:
                 raise ValueError(f"{entry['file']} has {len(data):,} bytes instead of {entry['bytes']:,}")
+        self._checksums = Checksums(folder, layout, self._files) if layout.has_checksums else None
 
     def array(self, section: Section, field: Field) -> Column:
+        verifier = self._verifier(section)
         if len(section.files) > 1:
-            return _ShardedColumn(self._files, self._layout, section, field)
-        shape = (int(self._layout.first_rows[-1]), *field.shape)
-        return MappedColumn(self._files[section.files[0]], shape, field.dtype, int(section.offsets[0]))
+            return _ShardedColumn(self._files, self._layout, section, field, verifier)
+        file, shape = self._files[section.files[0]], (int(self._layout.first_rows[-1]), *field.shape)
+        return MappedColumn(file, shape, field.dtype, int(section.offsets[0]), verifier)
 
     def blobs(self, section: Section, ends: Column) -> Column:
-        return _BlobColumn(self._files, self._layout, section, ends)
+        return _BlobColumn(self._files, self._layout, section, ends, self._verifier(section))
+
+    def _verifier(self, section: Section) -> Verifier | None:
+        return Verifier(self._checksums, section) if self._checksums else None
+
+
+class _Access:
+    """Does what comes before any rows of a mapped column are read: it asks for them, and verifies them."""
+
+    def __init__(self, files: Sequence[np.ndarray], verifier: Verifier | None) -> None:
+        self.read_ahead, self._verifier = _ReadAhead(files), verifier
+
+    def prepare(self, ids: np.ndarray, spans: Callable[[np.ndarray], Spans]) -> None:
+        self.read_ahead.request(ids, spans)
+        if self._verifier:
+            self._verifier.verify(ids, spans)
 
 
 class MappedColumn(ArrayColumn):
     """Reads rows of one shape that lie end to end in a mapped file, from the offset `start`."""
 
-    def __init__(self, file: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, start: int = 0) -> None:
+    def __init__(
+        self,
+        file: np.ndarray,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        start: int = 0,
+        verifier: Verifier | None = None,
+    ) -> None:
         super().__init__(np.ndarray(shape, dtype, file, start))
         self._start, self._row_bytes = start, self.array[:1].nbytes
-        self._read_ahead = _ReadAhead([file])
+        self._access = _Access([file], verifier)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        self._read_ahead.request(ids, self._spans)
+        self._access.prepare(ids, self._spans)
         return super().read(ids)
 
     def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
-        self._read_ahead.request(ids, self._spans)
+        self._access.prepare(ids, self._spans)
         return super().pick(ids)
 
     def _spans(self, ids: np.ndarray) -> Spans:
@@ -237,9 +218,16 @@ class _ShardedColumn(Column):
     A small column is joined in memory when it is first read, because a batch may touch hundreds of shards.
     """
 
-    def __init__(self, files: Sequence[np.ndarray], layout: Layout, section: Section, field: Field) -> None:
+    def __init__(
+        self,
+        files: Sequence[np.ndarray],
+        layout: Layout,
+        section: Section,
+        field: Field,
+        verifier: Verifier | None,
+    ) -> None:
         self._layout, self._section, self.field = layout, section, field
-        self._read_ahead = _ReadAhead(files)
+        self._access = _Access(files, verifier)
         shards = zip(np.diff(layout.first_rows), section.files, section.offsets, strict=True)
         self._parts = [np.ndarray((rows, *field.shape), field.dtype, files[n], at) for rows, n, at in shards]
 
@@ -251,13 +239,16 @@ class _ShardedColumn(Column):
         if len(self) * self.field.nbytes > _MAX_JOINED_BYTES:
             return None
         files, starts, sizes, *_ = self._section
-        self._read_ahead.request(np.arange(len(files)), lambda n: (files[n], starts[n], starts[n] + sizes[n]))
+        self._access.read_ahead.request(
+            np.arange(len(files)), lambda n: (files[n], starts[n], starts[n] + sizes[n])
+        )
+        self._access.prepare(self._layout.range_starts(self._section), self._spans)
         return ArrayColumn(np.concatenate(self._parts, dtype=self.field.dtype))
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         if self._joined:
             return self._joined.read(ids)
-        self._read_ahead.request(ids, self._spans)
+        self._access.prepare(ids, self._spans)
         shards, rows = self._layout.locate(ids)
         order = shards.argsort()
         out = aligned_empty((len(ids), *self.field.shape), self.field.dtype)
@@ -279,28 +270,31 @@ class _BlobColumn(Column):
 
     field = BLOB
 
-    def __init__(self, files: Sequence[np.ndarray], layout: Layout, section: Section, ends: Column) -> None:
+    def __init__(
+        self,
+        files: Sequence[np.ndarray],
+        layout: Layout,
+        section: Section,
+        ends: Column,
+        verifier: Verifier | None,
+    ) -> None:
         self._layout, self._section, self._ends = layout, section, ends
-        self._read_ahead = _ReadAhead(files)
+        self._access = _Access(files, verifier)
         self._views = [memoryview(data.data) for data in files]
         self._files = np.array([(data.ctypes.data, len(data)) for data in files])  # Each address and size.
-        # Version 1 does not record the lengths of its files, but the last end offset reveals a wrong one.
-        if isinstance(ends, MappedColumn) and ends.array[-1] != section.lengths[0]:
-            name = layout.files[section.files[0]]["file"]
-            raise ValueError(f"{name} does not hold {len(ends):,} whole rows")
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        self._read_ahead.request(ids, self._spans)
+        self._access.prepare(ids, self._spans)
         files, starts, stops = (each.tolist() for each in self._spans(ids))
         blobs = map(operator.getitem, map(self._views.__getitem__, files), map(slice, starts, stops))
         return np.fromiter(blobs, object, len(ids))
 
     def locate(self, ids: np.ndarray) -> np.ndarray:
         """Returns each blob's address and size. One that a damaged offset puts outside its file is empty."""
-        self._read_ahead.request(ids, self._spans)
+        self._access.prepare(ids, self._spans)
         files, starts, stops = self._spans(ids)
         found = self._files.take(files, axis=0)
         is_inside = (starts >= 0) & (starts <= stops) & (stops <= found[:, 1])

@@ -1,20 +1,20 @@
 """Reads and writes a store's manifest, and works out from it where each column's bytes lie.
 
-Both format versions are read. They are described in docs/formats.md.
+The format is described in docs/formats.md. version1.py reads the one before it.
 """
 
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.schema import DataError
-from input_pipeline.store.columns import Layout, Section
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -32,11 +32,57 @@ _RANGE_BYTES = 16 << 10
 Manifest = dict[str, Any]
 
 
+class Section(NamedTuple):
+    """Locates a column's rows, or the end offsets of its blobs. Each array has one entry for each shard."""
+
+    files: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+    rows_per_range: np.ndarray
+    first_checksums: np.ndarray  # The index of its first range in the file's table of checksums.
+
+
+class Layout(NamedTuple):
+    """Says where each column's bytes lie in a store's files.
+
+    Attributes:
+        files: The manifest's entry for each file. Each has the keys "file" and "bytes".
+        first_rows: The first row of each shard, followed by the total number of rows.
+        sections: Each column's section. A column of blobs has a second one, for their end offsets.
+        has_checksums: Whether each file ends in a table of its ranges' checksums.
+    """
+
+    files: list[dict[str, Any]]
+    first_rows: np.ndarray
+    sections: dict[str, list[Section]]
+    has_checksums: bool
+
+    def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each row's shard, and its index within that shard."""
+        shards = self.first_rows.searchsorted(ids, side="right") - 1
+        return shards, ids - self.first_rows[shards]
+
+    def range_starts(self, section: Section) -> np.ndarray:
+        """Returns the first row of each of a section's ranges."""
+        firsts = self.first_rows.tolist()
+        return np.concatenate(list(map(np.arange, firsts, firsts[1:], section.rows_per_range.tolist())))
+
+
+def checksum(data: Any, seed: int = 0) -> int:
+    """Returns a range's checksum: the low 32 bits of its XXH3-64."""
+    return xxhash.xxh3_64_intdigest(data, seed) & 0xFFFFFFFF
+
+
+def is_ours(text: bytes) -> bool:
+    """Returns whether the content of a manifest.json is a store's, and not a user's."""
+    return b'"input_stamp"' in text
+
+
 def is_manifest(file: Path) -> bool:
     """Returns whether a file is a store's manifest, even a damaged one, and not a user's manifest.json."""
     if file.name != MANIFEST or not os.access(file, os.R_OK):
         return False
-    return any(file.parent.glob(DATA_FILES)) or b'"input_stamp"' in file.read_bytes()
+    return any(file.parent.glob(DATA_FILES)) or is_ours(file.read_bytes())
 
 
 def parsed(text: bytes, place: object) -> Manifest:
@@ -50,7 +96,7 @@ def parsed(text: bytes, place: object) -> Manifest:
         DataError: If a later release wrote it. A damaged manifest raises one of `DAMAGE_ERRORS` instead.
     """
     manifest = json.loads(text)
-    if manifest["version"] not in (1, FORMAT_VERSION):
+    if manifest["version"] not in range(1, FORMAT_VERSION + 1):
         raise DataError(
             f"The store {place} has format version {manifest['version']}, but this release reads up to "
             f"version {FORMAT_VERSION}. Upgrade flax-input-pipeline, or prepare the store again."
@@ -72,12 +118,6 @@ def damaged(place: object, error: object) -> DataError:
     return DataError(f"The store {place} is damaged ({error}) and must be prepared again.")
 
 
-def file_entries(manifest: Manifest) -> list[dict[str, Any]]:
-    """Returns the entry of each data file. A file is a column in version 1, and a shard in version 2."""
-    entries = manifest["fields"].values() if manifest["version"] == 1 else manifest["shards"]
-    return [entry | {"file": Path(entry["file"]).name} for entry in entries]
-
-
 def is_blob(entry: Mapping[str, Any]) -> bool:
     """Returns whether a column's manifest entry describes byte strings of varying length."""
     return entry["dtype"] in BLOB_KINDS
@@ -88,36 +128,44 @@ def rows_per_range(length: int, rows: int) -> int:
     return 1 if length >= _SMALL_ROW_BYTES * rows else _RANGE_BYTES * rows // max(length, rows)
 
 
-def layout_of(manifest: Manifest, sizes_of: Callable[[Sequence[str]], Sequence[int]]) -> Layout:
-    """Returns where the manifest says that each column's bytes lie.
+def layout_of(manifest: Manifest) -> Layout:
+    """Returns where a manifest of the latest version says that each column's bytes lie."""
+    files = [shard | {"file": Path(shard["file"]).name} for shard in manifest["shards"]]
+    rows, extents = (np.array([shard[key] for shard in files]) for key in ("rows", "sections"))
+    range_counts = -(-rows[:, None] // extents[..., 2])
+    file_numbers = np.broadcast_to(np.arange(len(files))[:, None], range_counts.shape)
+    table = np.dstack([file_numbers, extents, range_counts.cumsum(axis=1) - range_counts])
+    return checked_layout(manifest, files, rows, table, has_checksums=True)
+
+
+def checked_layout(
+    manifest: Manifest,
+    files: list[dict[str, Any]],
+    rows: np.ndarray,
+    table: np.ndarray,
+    *,
+    has_checksums: bool,
+) -> Layout:
+    """Builds a layout.
 
     Args:
-        manifest: A parsed manifest of either version.
-        sizes_of: Returns the lengths of the named files. Only version 1, which does not record them, uses it.
+        manifest: The store's manifest.
+        files: The entry of each file.
+        rows: The number of rows in each shard.
+        table: The sections, in an array of shape (shards, sections, members of `Section`).
+        has_checksums: As in `Layout`.
 
     Raises:
         ValueError: If a section's length does not fit its number of rows.
     """
-    files, fields = file_entries(manifest), manifest["fields"]
-    # Both versions become a table of shape (shards, sections, members of Section).
-    if manifest["version"] == 1:
-        sizes = sizes_of([entry["file"] for entry in files])
-        files = [entry | {"bytes": size} for entry, size in zip(files, sizes, strict=True)]
-        rows = np.array([manifest["size"]])
-        table = _version_1_table(files, manifest["size"])
-    else:
-        rows, extents = (np.array([shard[key] for shard in files]) for key in ("rows", "sections"))
-        range_counts = -(-rows[:, None] // extents[..., 2])
-        file_numbers = np.broadcast_to(np.arange(len(files))[:, None], range_counts.shape)
-        table = np.dstack([file_numbers, extents, range_counts.cumsum(axis=1) - range_counts])
     in_order = (Section(*members) for members in np.ascontiguousarray(table.transpose(1, 2, 0)))
     sections = {}
-    for name, entry in fields.items():
+    for name, entry in manifest["fields"].items():
         first = next(in_order)
         sections[name] = [first, next(in_order)] if is_blob(entry) else [first]
         if (sections[name][-1].lengths != rows * _row_bytes(entry)).any() or first.lengths.min() < 0:
             raise ValueError(f"{files[first.files[0]]['file']} does not hold {rows[0]:,} whole rows")
-    return Layout(files, np.r_[0, rows.cumsum()], sections)
+    return Layout(files, np.r_[0, rows.cumsum()], sections, has_checksums)
 
 
 def _row_bytes(entry: Mapping[str, Any]) -> int:
@@ -126,13 +174,3 @@ def _row_bytes(entry: Mapping[str, Any]) -> int:
     if dtype.hasobject:
         raise ValueError(f"a column cannot have the dtype {dtype}")
     return math.prod(entry["shape"]) * dtype.itemsize
-
-
-def _version_1_table(columns: Sequence[Mapping[str, Any]], rows: int) -> np.ndarray:
-    """Describes version 1's files as a single shard, in which each column has a file of its own."""
-    table = []
-    for number, entry in enumerate(columns):
-        size, ends_size = entry["bytes"], rows * END_DTYPE.itemsize
-        extents = [(0, size - ends_size), (size - ends_size, ends_size)] if is_blob(entry) else [(0, size)]
-        table += [(number, start, length, rows_per_range(length, rows), 0) for start, length in extents]
-    return np.array([table])

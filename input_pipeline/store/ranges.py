@@ -15,26 +15,28 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import filelock
 import numpy as np
 
-from input_pipeline.io import buckets
+from input_pipeline.io.fetching import MAX_REQUEST_BYTES, Fetcher, Job
 from input_pipeline.io.files import matching
-from input_pipeline.io.resources import THREAD_NAME, Buffers
-from input_pipeline.store.client import MAX_REQUEST_BYTES, Fetcher, Job
-from input_pipeline.store.format import CHECKSUM_DTYPE, MANIFEST
-from input_pipeline.store.shards import checksum
+from input_pipeline.io.paths import local_folder
+from input_pipeline.io.resources import THREAD_NAME, Buffers, wait_for
+from input_pipeline.store.format import CHECKSUM_DTYPE, Layout, checksum
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 CACHE_FILE = ".ranges.sqlite"
 MAX_SHARED_BYTES = 256 << 20  # The memory for ranges that hold several rows.
+RESERVED_BYTES = 64 << 10  # This much of a cache's limit is for its folders.
 
 _FILE_SPAN = 1 << 42  # The positions of consecutive files start this far apart.
 _SLAB_BYTES, _SLABS_KEPT = 16 << 20, 32
 
 _PAGE_BYTES, _MIN_PAGES = 16 << 10, 8
-_BYTES_FOR_FOLDERS = 64 << 10
 _MAX_QUEUED_BYTES = 256 << 20  # A slow disk misses the ranges beyond this, and so delays nothing.
 # The journal is in memory, so only the one file takes disk space. What a kill corrupts fails its checksum.
 _SETTINGS = f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;"
@@ -90,7 +92,7 @@ class Segment:
     def data(self) -> memoryview:
         """Waits for the bytes and returns them. Raises DataError if they could not be fetched."""
         if done := self._done:
-            if error := done.exception():
+            if error := wait_for(done).exception():
                 raise type(error)(*error.args)
             self._done = None
         return self._data
@@ -144,12 +146,12 @@ class RangeReader:
 
     Args:
         folder: The store's folder in the bucket.
-        files: The manifest's entry for each file.
+        layout: The store's layout.
         cache: The cache on the local disk, if there is one.
     """
 
-    def __init__(self, folder: Path, files: Sequence[dict[str, Any]], cache: "RangeCache | None") -> None:
-        self._files, self._cache = files, cache
+    def __init__(self, folder: "UPath", layout: Layout, cache: "RangeCache | None") -> None:
+        self._files, self._has_checksums, self._cache = layout.files, layout.has_checksums, cache
         self._fetcher = Fetcher(folder)
         self._index, self._lock = _SegmentIndex(), threading.Lock()
         self._shared, self._shared_bytes = collections.deque[Segment](), 0
@@ -188,7 +190,7 @@ class RangeReader:
 
     def _look_up_checksums(self, ranges: Ranges) -> np.ndarray:
         """Returns the checksums of sorted ranges, from the table at the end of each file."""
-        if "checks" not in self._files[0]:  # Version 1 has none.
+        if not self._has_checksums:
             return np.full(len(ranges.starts), -1)
         files, firsts = np.unique(ranges.starts // _FILE_SPAN, return_index=True)
         offsets, lengths, checksums = np.array([self._files[file]["checks"] for file in files.tolist()]).T
@@ -278,22 +280,13 @@ class Caching(NamedTuple):
         limit: The most bytes that the cache may take.
     """
 
-    address: str
+    address: "UPath"
     limit: float
 
 
 def size_on_disk(root: Path) -> int:
     """Returns the bytes that the range cache in a folder takes, or 0 if there is none."""
     return sum(file.stat().st_size for file in matching(root, CACHE_FILE))
-
-
-def reserved_bytes(root: Path) -> int:
-    """Returns how much of a cache's limit is reserved for folders and manifests.
-
-    Each manifest counts twice, because loading the store fetches a second copy.
-    """
-    manifests = [*matching(root, MANIFEST), *matching(root, f"*/{MANIFEST}")]
-    return _BYTES_FOR_FOLDERS + 2 * sum(file.stat().st_size for file in manifests)
 
 
 class RangeCache:
@@ -312,10 +305,10 @@ class RangeCache:
     """
 
     def __init__(self, caching: Caching, store: str, edition: str) -> None:
-        root = buckets.local_path(caching.address)
+        root = local_folder(caching.address)
         root.mkdir(parents=True, exist_ok=True)
         self._file = root / CACHE_FILE
-        self._max_pages = int(min((caching.limit - reserved_bytes(root)) // _PAGE_BYTES, 2**31))
+        self._max_pages = int(min((caching.limit - RESERVED_BYTES) // _PAGE_BYTES, 2**31))
         self._database: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         self._writer = ThreadPoolExecutor(1, thread_name_prefix=THREAD_NAME)

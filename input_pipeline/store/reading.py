@@ -1,40 +1,56 @@
 """Opens a store: builds its columns and its `Info` from the manifest, and checks its files for damage."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from input_pipeline.hashing import digest_of
+from input_pipeline.io.paths import AnyPath
 from input_pipeline.schema import KINDS, DataError, Field, Info, checked_range
-from input_pipeline.store.columns import (
-    Column,
-    Layout,
-    MappedFiles,
-    PhotoColumn,
-    Section,
-    TextColumn,
-    photo_columns,
-)
+from input_pipeline.store import version1
+from input_pipeline.store.columns import Column, MappedFiles, PhotoColumn, TextColumn, photo_columns
 from input_pipeline.store.format import (
     BLOB_KINDS,
     DAMAGE_ERRORS,
     END_DTYPE,
     MANIFEST,
+    Layout,
     Manifest,
+    Section,
     damaged,
-    file_entries,
+    is_blob,
     layout_of,
     parsed,
 )
-from input_pipeline.store.shards import is_intact
+from input_pipeline.store.shards import matches_its_name
+
+_KEYS_OF_EDITION = (
+    "digest",
+    "fields",
+    "shards",
+    "label_names",
+    "num_classes",
+    "pixel_range",
+    "roles",
+    "skipped",
+)
 
 
 class Store(NamedTuple):
+    """An open store.
+
+    Attributes:
+        edition: A hash of everything that affects what is read. Rebuilding from the same data keeps it.
+    """
+
     columns: Mapping[str, Column]
     info: Info
     digest: str
+    labels_digest: str | None
+    edition: str
 
 
 class Files(Protocol):
@@ -43,6 +59,24 @@ class Files(Protocol):
     def array(self, section: Section, field: Field) -> Column: ...
 
     def blobs(self, section: Section, ends: Column) -> Column: ...
+
+
+def read_layout(manifest: Manifest, sizes_of: Callable[[Sequence[str]], Sequence[int]]) -> Layout:
+    """Returns the layout of a store of any version. `sizes_of` returns the lengths of the named files."""
+    return (
+        version1.layout_of(manifest, sizes_of)
+        if manifest["version"] == version1.VERSION
+        else layout_of(manifest)
+    )
+
+
+def is_intact(file: Path, entry: Mapping[str, Any]) -> bool:
+    """Returns whether a whole data file matches the hash in its entry of the layout."""
+    return (
+        version1.is_intact(file, entry)
+        if version1.describes(entry)
+        else matches_its_name(file, entry["file"])
+    )
 
 
 def open_store(path: Path, *, stamp: str | None = None) -> Store:
@@ -60,15 +94,24 @@ def open_store(path: Path, *, stamp: str | None = None) -> Store:
         manifest = parsed((path / MANIFEST).read_bytes(), path)
         if stamp is not None and stamp != manifest["input_stamp"]:
             raise DataError(f"The input of the store {path} has changed.")
-        layout = layout_of(manifest, lambda names: [(path / name).stat().st_size for name in names])
-        return store_of(path, manifest, layout, MappedFiles(path, layout))
+        return mapped_store(path, manifest)
     except DAMAGE_ERRORS as error:
         if isinstance(error, FileNotFoundError) and _is_replaced(path, revision):
             return open_store(path, stamp=stamp)
         raise damaged(path, error) from error
 
 
-def store_of(path: Path, manifest: Manifest, layout: Layout, files: Files) -> Store:
+def mapped_store(path: Path, manifest: Manifest) -> Store:
+    """Returns the local store that a manifest describes, whether or not that manifest has been written."""
+    layout = _local_layout(path, manifest)
+    return store_of(path, manifest, layout, MappedFiles(path, layout))
+
+
+def _local_layout(path: Path, manifest: Manifest) -> Layout:
+    return read_layout(manifest, lambda names: [(path / name).stat().st_size for name in names])
+
+
+def store_of(path: AnyPath, manifest: Manifest, layout: Layout, files: Files) -> Store:
     """Returns the store that a manifest describes, with columns that read from `files`."""
     columns = _columns(manifest, layout, files)
     fields = {name: column.field for name, column in columns.items()}
@@ -88,20 +131,24 @@ def store_of(path: Path, manifest: Manifest, layout: Layout, files: Files) -> St
         label_column=manifest.get("label_column"),
         group=manifest.get("group"),
     )
-    return Store(columns, info, manifest["digest"])
+    edition = digest_of([manifest.get(key) for key in _KEYS_OF_EDITION])
+    return Store(columns, info, manifest["digest"], manifest.get("labels_digest"), edition)
 
 
 def _columns(manifest: Manifest, layout: Layout, files: Files) -> dict[str, Column]:
-    columns: dict[str, Column] = {}
+    columns, ends = dict[str, Column](), dict[str, Column]()
     for name, entry in manifest["fields"].items():
-        rows, *ends = layout.sections[name]
-        if ends:
-            blobs = files.blobs(rows, files.array(ends[0], Field((), END_DTYPE)))
+        rows = layout.sections[name][0]
+        if is_blob(entry):
+            ends[name] = files.array(layout.sections[name][1], Field((), END_DTYPE))
+            blobs = files.blobs(rows, ends[name])
             dtype = np.dtype(BLOB_KINDS[entry["dtype"]])
             columns[name] = blobs if dtype.hasobject else TextColumn(blobs, dtype)
         else:
             columns[name] = files.array(rows, Field(tuple(entry["shape"]), np.dtype(entry["dtype"])))
         columns[name].bounds = entry.get("bounds")
+    if manifest["version"] == version1.VERSION:
+        version1.complete(columns, ends, layout)
     for name, forms, paths in map(photo_columns, manifest["fields"]):
         if forms in columns:
             columns[name] = PhotoColumn(columns[name], columns.pop(forms), columns.pop(paths))
@@ -111,8 +158,9 @@ def _columns(manifest: Manifest, layout: Layout, files: Files) -> dict[str, Colu
 def damaged_files(path: Path) -> list[str]:
     """Reads the whole of a store that opens, and returns the names of the files that fail their checksums."""
     revision = _revision(path)
-    entries = file_entries(parsed((path / MANIFEST).read_bytes(), path))
+    manifest = parsed((path / MANIFEST).read_bytes(), path)
     try:
+        entries = _local_layout(path, manifest).files
         return [entry["file"] for entry in entries if not is_intact(path / entry["file"], entry)]
     except FileNotFoundError:
         if not _is_replaced(path, revision):

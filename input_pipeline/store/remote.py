@@ -1,7 +1,6 @@
 """Reads a store that is in a bucket, either by streaming its rows or by copying its files to this machine."""
 
 import abc
-import collections
 import contextlib
 import functools
 import logging
@@ -9,26 +8,36 @@ import operator
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from input_pipeline.io import buckets, resources
+from input_pipeline.io import paths, resources
+from input_pipeline.io.fetching import BadObjectError, Fetcher, NoRangesError
 from input_pipeline.io.files import put_in_place, temporary_path
-from input_pipeline.io.resources import THREAD_NAME, in_threads, ranges
+from input_pipeline.io.resources import THREAD_NAME, in_threads
+from input_pipeline.io.retry import WrongBytesError, with_retries
 from input_pipeline.schema import DataError, Field
-from input_pipeline.store.client import MAX_REQUEST_BYTES, BadObjectError, Fetcher, Job
-from input_pipeline.store.columns import BLOB, Column, Layout, Section
-from input_pipeline.store.format import DAMAGE_ERRORS, MANIFEST, Manifest, parsed
+from input_pipeline.store.columns import BLOB, Column
+from input_pipeline.store.format import (
+    DAMAGE_ERRORS,
+    MANIFEST,
+    Layout,
+    Manifest,
+    Section,
+    damaged,
+    is_ours,
+    parsed,
+)
 from input_pipeline.store.ranges import Caching, RangeCache, RangeReader, Ranges, Segment, positions_of
-from input_pipeline.store.shards import is_intact
+from input_pipeline.store.reading import is_intact, read_layout
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 SMALL_SECTION_BYTES = 32 << 20  # A smaller section of small rows is fetched whole, and kept in memory.
 
-_TRIES = 4
-_REQUESTS_PER_FILE = 8
 _SECONDS_BETWEEN_POLLS, _FILES_PER_SECOND = 10, 50  # A manifest of many files is polled less often.
 
 _log = logging.getLogger(__name__)
@@ -42,7 +51,7 @@ class Remote:
         row_bytes: About how much memory it takes to fetch one row, in the worst order.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
+    def __init__(self, folder: "UPath", manifest: Manifest, layout: Layout, caching: Caching | None) -> None:
         self._folder, self.layout, self._caching = folder, layout, caching
         self._checksum = manifest["checksum"]
         self._readers: dict[int, RangeReader] = {}
@@ -83,8 +92,8 @@ class Remote:
     def _reader(self) -> RangeReader:
         """Returns this process's reader. A forked child makes its own."""
         if resources.process_id not in self._readers:
-            cache = self._caching and RangeCache(self._caching, buckets.shown(self._folder), self._checksum)
-            self._readers[resources.process_id] = RangeReader(self._folder, self.layout.files, cache)
+            cache = self._caching and RangeCache(self._caching, str(self._folder), self._checksum)
+            self._readers[resources.process_id] = RangeReader(self._folder, self.layout, cache)
         return self._readers[resources.process_id]
 
     @contextlib.contextmanager
@@ -96,7 +105,7 @@ class Remote:
             if not self._is_replaced():
                 raise
             raise DataError(
-                f"The store {buckets.shown(self._folder)} was replaced or removed while it was being read, "
+                f"The store {self._folder} was replaced or removed while it was being read, "
                 f"and the old one is incomplete: {error.problem}. Load it again."
             ) from None
 
@@ -118,7 +127,7 @@ class Remote:
             _log.warning(
                 "The store %s has been replaced or removed. This process keeps reading the one that it "
                 "opened, for as long as those files exist. A restart will see the change.",
-                buckets.shown(self._folder),
+                self._folder,
             )
 
 
@@ -178,9 +187,7 @@ class _SmallRemoteArray(_RemoteArray):
     _whole: np.ndarray | None = None
 
     def _all_ranges(self) -> Ranges:
-        firsts = self._layout.first_rows.tolist()
-        steps = self._section.rows_per_range.tolist()
-        return self._locate(np.concatenate(list(map(np.arange, firsts, firsts[1:], steps))))[0]
+        return self._locate(self._layout.range_starts(self._section))[0]
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
         return self._remote.request(self._section, self._all_ranges()) if self._whole is None else None
@@ -208,28 +215,46 @@ class _RemoteBlobs(_RemoteColumn):
         return np.fromiter(self._views(ids), object, len(ids))
 
 
-def manifest_text(folder: Path) -> bytes | None:
-    """Returns the content of the manifest in a bucket, or None if there is none.
+def manifest_text(folder: "UPath") -> bytes | None:
+    """Returns the content of the manifest in a bucket, or None if the folder has no manifest of ours.
 
-    A manifest that looks damaged is fetched again a few times, as the damage may have happened in transit.
+    A manifest that looks damaged is fetched again, as the damage may have happened in transit.
     """
-    for _ in range(_TRIES):
-        text = buckets.read_file(folder / MANIFEST)
-        with contextlib.suppress(*DAMAGE_ERRORS):
-            if text is None or parsed(text, buckets.shown(folder)):
-                break
+    text = None
+
+    def fetch() -> None:
+        nonlocal text
+        text = paths.read_file(folder / MANIFEST)
+        if text and not is_ours(text):
+            text = None
+        try:
+            if text is not None:
+                parsed(text, folder)
+        except DAMAGE_ERRORS as error:
+            raise WrongBytesError from error
+
+    with contextlib.suppress(WrongBytesError):
+        with_retries(fetch, folder, only=WrongBytesError)
     return text
 
 
-def sizes_of(folder: Path, names: Sequence[str]) -> list[int]:
-    """Returns the length of each named object in a bucket's folder. Raises DataError if one is missing."""
-    sizes = list(in_threads(functools.partial(buckets.size_of, folder / name) for name in names))
-    if 0 in sizes:
-        raise BadObjectError(f"{buckets.shown(folder / names[sizes.index(0)])} is missing")
-    return sizes
+def read_manifest(folder: "UPath", text: bytes) -> tuple[Manifest, Layout]:
+    """Parses the manifest of a store in a bucket. Raises DataError if it is damaged."""
+
+    def sizes_of(names: Sequence[str]) -> list[int]:
+        sizes = list(in_threads(functools.partial(paths.size_of, folder / name) for name in names))
+        if None in sizes:
+            raise BadObjectError(f"{folder / names[sizes.index(None)]} is missing")
+        return [size or 0 for size in sizes]
+
+    try:
+        manifest = parsed(text, folder)
+        return manifest, read_layout(manifest, sizes_of)
+    except DAMAGE_ERRORS as error:
+        raise damaged(folder, error) from error
 
 
-def copy_files(folder: Path, entries: Sequence[Mapping[str, Any]], target: Path) -> None:
+def copy_files(folder: "UPath", entries: Sequence[Mapping[str, Any]], target: Path) -> None:
     """Downloads a store's data files. Each gets its final name only after it has passed its checksum.
 
     Args:
@@ -242,32 +267,21 @@ def copy_files(folder: Path, entries: Sequence[Mapping[str, Any]], target: Path)
     """
     fetcher = Fetcher(folder)
 
-    def copy(entry: Mapping[str, Any]) -> None:
+    def try_to_copy(entry: Mapping[str, Any]) -> None:
         with temporary_path(target) as partial:
-            for _ in range(_TRIES):
+            try:
                 with partial.open("wb") as file:
-                    _download(fetcher, entry["file"], entry["bytes"], file)
-                if is_intact(partial, entry):
-                    return put_in_place(partial, target / entry["file"])
-        address = buckets.shown(folder / entry["file"])
-        raise BadObjectError(f"{address} is damaged: it does not match its checksum")
+                    fetcher.download(entry["file"], entry["bytes"], file)
+            except NoRangesError:
+                paths.download_file(folder / entry["file"], partial)
+            if not is_intact(partial, entry):
+                raise WrongBytesError("it does not match its checksum")
+            put_in_place(partial, target / entry["file"])
+
+    def copy(entry: Mapping[str, Any]) -> None:
+        try:
+            with_retries(functools.partial(try_to_copy, entry), folder, only=WrongBytesError)
+        except WrongBytesError as error:
+            raise BadObjectError(f"{folder / entry['file']} is damaged: {error}") from None
 
     list(in_threads(functools.partial(copy, entry) for entry in entries))
-
-
-def _download(fetcher: Fetcher, name: str, size: int, file: IO[bytes]) -> None:
-    """Writes an object to `file`, with a few requests in flight. Their buffers are reused."""
-    started: collections.deque[Job] = collections.deque()
-
-    def write_oldest() -> memoryview:
-        job = started.popleft()
-        job.done.result()
-        file.write(job.out)
-        return job.out
-
-    for span in ranges(size, MAX_REQUEST_BYTES):
-        buffer = write_oldest() if len(started) == _REQUESTS_PER_FILE else memoryview(bytearray(len(span)))
-        started.append(Job(name, span.start, buffer[: len(span)], Future()))
-        fetcher.start([started[-1]])
-    while started:
-        write_oldest()

@@ -21,7 +21,14 @@ from input_pipeline.hashing import digest_of
 from input_pipeline.images.photo import PHOTO, forms_of, mean_bytes
 from input_pipeline.schema import DataError, Field, Kind, Range, Rows, fields_of
 from input_pipeline.store.columns import FORM, PATH, photo_columns
-from input_pipeline.store.format import BLOB_KINDS, CHECKSUM_DTYPE, END_DTYPE, is_blob, rows_per_range
+from input_pipeline.store.format import (
+    BLOB_KINDS,
+    CHECKSUM_DTYPE,
+    END_DTYPE,
+    checksum,
+    is_blob,
+    rows_per_range,
+)
 
 NO_STAMP = "saved"  # The stamp of an input that can change without anyone noticing.
 
@@ -63,6 +70,7 @@ class Contents:
         skipped: The rows that are known in advance to be left out, each with the reason.
         num_classes: The number of classes, where they have no names.
         digest: The digest, if it is already known. A copy keeps the digest of its source.
+        labels_digest: The `labels_digest` of the source that is being copied.
         bytes_per_photo: The mean size of the stored photos, if those of the first piece are not typical.
         roles: The kinds of the fields other than "image".
         undigested: Fields to leave out of the digest, so that adding or editing them keeps saved positions.
@@ -78,6 +86,7 @@ class Contents:
     generated: bool = False
     num_classes: int | None = None
     digest: str | None = None
+    labels_digest: str | None = None
     bytes_per_photo: float | None = None
     pixel_range: Range | None = None
     roles: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
@@ -110,17 +119,10 @@ class Input:
     read: Callable[[], Contents]
 
 
-def checksum(data: Any, seed: int = 0) -> int:
-    """Returns a range's checksum: the low 32 bits of its XXH3-64."""
-    return xxhash.xxh3_64_intdigest(data, seed) & 0xFFFFFFFF
-
-
-def is_intact(file: Path, entry: Mapping[str, Any]) -> bool:
-    """Returns whether a data file of either format version matches the hash in its manifest entry."""
+def matches_its_name(file: Path, name: str) -> bool:
+    """Returns whether a file has the content of the shard with this name."""
     with file.open("rb") as handle:
-        if "sha256" in entry:
-            return hashlib.file_digest(handle, "sha256").hexdigest() == entry["sha256"]
-        return entry["file"].endswith(_name_suffix(handle))
+        return name.endswith(_name_suffix(handle))
 
 
 def _name_suffix(file: Any) -> str:
@@ -256,7 +258,7 @@ class _Writer:
 class Digester:
     """Computes a store's digest from its shards, which must be added in order.
 
-    It hashes each column as version 1 stored it, so the digest does not depend on how the rows are sharded.
+    It hashes each column as if it were one file, so the digest does not depend on how the rows are sharded.
 
     Args:
         scratch: An empty file. It holds the end offsets of blobs, which are hashed after all of the blobs.

@@ -7,20 +7,22 @@ import contextlib
 import dataclasses
 import functools
 import json
+import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 
-from input_pipeline.io import buckets
+from input_pipeline.io import paths
 from input_pipeline.io.files import TEMPORARY_FILES, put_in_place, temporary_path
+from input_pipeline.io.paths import AnyPath
 from input_pipeline.io.resources import in_threads
 from input_pipeline.schema import DataError, Rows
-from input_pipeline.store.format import DAMAGE_ERRORS, DATA_FILES
+from input_pipeline.store.format import DAMAGE_ERRORS, DATA_FILES, MANIFEST
 from input_pipeline.store.remote import copy_files
-from input_pipeline.store.shards import Chunk, is_intact, write_shard
+from input_pipeline.store.shards import Chunk, matches_its_name, write_shard
 
 # Both are inside the store's folder, because any name beside it may be the user's.
 LOCK = ".lock"
@@ -67,9 +69,15 @@ def locked_with_cleanup(path: Path) -> Iterator[None]:
         raise
 
 
-def remove_all_but(path: Path, kept: set[Path]) -> None:
-    """Removes a store's other data files, and what a killed writer left. The caller must hold the lock."""
-    for file in {*path.glob(DATA_FILES), *path.glob(TEMPORARY_FILES)} - kept:
+def remove_unlisted_files(path: Path, kept: Collection[str] = ()) -> None:
+    """Removes the data files that neither a store's manifest nor `kept` names, and what a killed writer left.
+
+    The caller must hold the lock.
+    """
+    listed = {*kept, *re.findall(r"[\w-]+\.bin", (paths.read_file(path / MANIFEST) or b"").decode("latin-1"))}
+    for file in (*path.glob(DATA_FILES), *path.glob(TEMPORARY_FILES)):
+        if file.name in listed:
+            continue
         with contextlib.suppress(PermissionError):  # Windows cannot delete a file that is mapped.
             file.unlink()
 
@@ -92,25 +100,27 @@ class ShardRecord(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StagingDir:
-    """The folder in which a store's shards are written. It can be pickled and sent to other machines.
+    """Writes a store's shards, and records each one. It can be pickled and sent to other machines.
 
-    A local store's shards wait here until all are finished. A bucket's are uploaded to their final places.
+    A shard goes straight to its place in the store, where no reader looks at it until the manifest names it.
 
     Attributes:
-        address: The store's address or path.
+        store: The store's folder.
         plan: A key for the input and for how it is sharded. Records with another key are not reused.
     """
 
-    address: str
-    plan: str
+    store: AnyPath
+    plan: str = ""
 
     @property
-    def store(self) -> Path:
-        return buckets.local_path(self.address)
-
-    @property
-    def folder(self) -> Path:
+    def folder(self) -> AnyPath:
+        """The folder of the records, which is also the sign that a write has not finished."""
         return self.store / STAGING
+
+    @property
+    def scratch(self) -> Path:
+        """The folder on this machine in which a shard is made."""
+        return paths.local_folder(self.store) / STAGING
 
     def write(self, number: int, chunks: Iterable[Chunk]) -> ShardRecord:
         """Writes a shard and its record. Writing the same one again, even concurrently, changes nothing."""
@@ -123,60 +133,72 @@ class StagingDir:
                 start += chunk.size
                 yield chunk.rows
 
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with temporary_path(self.folder) as partial:
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        with temporary_path(self.scratch) as partial:
             shard, fields = write_shard(partial, number, rows())
-            buckets.publish_file(self.store / shard["file"], partial)
-            put_in_place(partial, self.folder / shard["file"])
+            if not isinstance(self.store, Path):
+                paths.upload_file(partial, self.store / shard["file"])
+            put_in_place(partial, self._local_file(shard["file"]))
         record = ShardRecord(number, shard, fields, faults)
-        buckets.write_file(self._record_file(number), json.dumps(record).encode())
+        paths.write_file(self._record_file(number), json.dumps(record).encode())
         return record
 
     def finished(self) -> list[ShardRecord]:
         """Returns the records of this plan's complete shards, in order."""
-        names = (x for x in buckets.names_in(self.folder) if x.startswith(self.plan) and x.endswith(".json"))
+        names = (x for x in paths.names_in(self.folder) if x.startswith(self.plan) and x.endswith(".json"))
         records = in_threads(functools.partial(self._read_record, self.folder / name) for name in names)
         return sorted(filter(None, records), key=lambda record: record.number)
 
-    def keep_only(self, records: Iterable[ShardRecord]) -> None:
-        """Deletes everything else that an earlier writer left in the local folder."""
-        kept = {name for x in records for name in (x.shard["file"], self._record_file(x.number).name)}
-        for file in self.folder.glob("*"):
+    def keep_only(self, records: Collection[ShardRecord]) -> None:
+        """Deletes everything else that an earlier writer left on this machine."""
+        shards = {record.shard["file"] for record in records}
+        kept = shards | {self._record_file(record.number).name for record in records}
+        for file in self.scratch.glob("*"):
             if file.name not in kept:
                 file.unlink()
+        if isinstance(self.store, Path):
+            remove_unlisted_files(self.store, shards)
 
     def consume(self, record: ShardRecord, read: Callable[[Path], object] | None = None) -> None:
         """Calls `read` on the shard's file. A remote shard is downloaded if needed, and is not kept."""
-        file = self.folder / record.shard["file"]
-        if read and not file.exists():
+        file = self._local_file(record.shard["file"])
+        if read and not (isinstance(self.store, Path) or file.exists()):
             try:
-                copy_files(self.store, [record.shard], self.folder)
+                copy_files(self.store, [record.shard], self.scratch)
             except DataError as error:
-                if not isinstance(error, buckets.UnreachableError):
-                    buckets.remove_file(self._record_file(record.number))  # The next run writes it again.
+                if not isinstance(error, paths.UnreachableError):
+                    paths.remove_file(self._record_file(record.number))  # The next run writes it again.
                 raise
         if read:
             read(file)
-        if buckets.address_of(file):
+        if paths.is_remote(self.store):
             file.unlink(missing_ok=True)
 
     def clear(self) -> None:
-        """Deletes the folder. It is not an error if the writer may not delete from its bucket."""
-        with contextlib.suppress(buckets.UnreachableError):
-            names = buckets.names_in(self.folder) if buckets.address_of(self.folder) else ()
-            list(in_threads(functools.partial(buckets.remove_file, self.folder / name) for name in names))
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Deletes the records. It is not an error if the writer may not delete from its bucket."""
+        with contextlib.suppress(paths.UnreachableError):
+            names = paths.names_in(self.folder) if paths.is_remote(self.store) else ()
+            list(in_threads(functools.partial(paths.remove_file, self.folder / name) for name in names))
+        self.clear_locally()
 
-    def _record_file(self, number: int) -> Path:
+    def clear_locally(self) -> None:
+        """Deletes what this machine holds, other than the shards that a local store's manifest names."""
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        if isinstance(self.store, Path):
+            remove_unlisted_files(self.store)
+
+    def _local_file(self, name: str) -> Path:
+        return self.store / name if isinstance(self.store, Path) else self.scratch / name
+
+    def _record_file(self, number: int) -> AnyPath:
         return self.folder / f"{self.plan}-{number}.json"
 
-    def _read_record(self, file: Path) -> ShardRecord | None:
+    def _read_record(self, file: AnyPath) -> ShardRecord | None:
         """Returns the record in a file, or None if it or its shard is missing or damaged."""
         with contextlib.suppress(*DAMAGE_ERRORS):
-            record = ShardRecord(*json.loads(buckets.read_file(file) or b""))
-            name, size = record.shard["file"], record.shard["bytes"]
-            if buckets.address_of(file):
-                return record if buckets.size_of(self.store / name) == size else None
-            if (self.folder / name).stat().st_size == size and is_intact(self.folder / name, record.shard):
+            record = ShardRecord(*json.loads(paths.read_file(file) or b""))
+            shard = self.store / record.shard["file"]
+            is_whole = paths.size_of(shard) == record.shard["bytes"]
+            if is_whole and (not isinstance(shard, Path) or matches_its_name(shard, shard.name)):
                 return record
         return None

@@ -1,55 +1,51 @@
-"""Writes a store, completely or not at all, while others may be reading or writing the same one.
+"""Writes stores, completely or not at all, while others may be reading or writing the same ones.
 
-Shards are named by their content, so new ones can lie beside the old. The manifest is written last, and that
-single step replaces the store, both on a disk and in a bucket.
+Every store is written by a `Transaction`. Shards are named by their content, so new ones can lie beside the
+old. The manifest is written last, and that single step replaces the store, both on a disk and in a bucket.
 """
 
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import heapq
 import itertools
+import json
 import logging
 import math
-import operator
-import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, Self
 
 from input_pipeline.hashing import digest_of
-from input_pipeline.images.check import as_file
-from input_pipeline.images.photo import PHOTO, mean_bytes, stacked, unstacked
-from input_pipeline.io import buckets
-from input_pipeline.io.files import TEMPORARY_FILES, StrPath, check_space, spread_rows
-from input_pipeline.io.resources import in_threads, progress_bar, ranges
-from input_pipeline.schema import DataError, Info, Rows
-from input_pipeline.store.format import DATA_FILES, FORMAT_VERSION, MANIFEST, Manifest, as_text, is_manifest
-from input_pipeline.store.shards import NO_STAMP, Chunk, Contents, Digester, Input, Piece, mismatch_error
-from input_pipeline.store.staging import (
-    LOCK,
-    STAGING,
-    ShardRecord,
-    StagingDir,
-    locked,
-    locked_with_cleanup,
-    remove_all_but,
+from input_pipeline.images.photo import PHOTO
+from input_pipeline.io import paths
+from input_pipeline.io.files import TEMPORARY_FILES, cache_folder, check_space, explaining_write_errors
+from input_pipeline.io.paths import AnyPath
+from input_pipeline.io.resources import in_threads, progress_bar
+from input_pipeline.schema import DataError
+from input_pipeline.store.format import (
+    DATA_FILES,
+    FORMAT_VERSION,
+    MANIFEST,
+    Manifest,
+    as_text,
+    is_manifest,
+    is_ours,
 )
+from input_pipeline.store.shards import NO_STAMP, Chunk, Contents, Digester, Input, Piece, mismatch_error
+from input_pipeline.store.staging import LOCK, STAGING, ShardRecord, StagingDir, locked_with_cleanup
 
+JOURNAL = ".unfinished-splits"
 MAX_SHARD_BYTES = 1 << 30
 
 _TARGET_SHARDS = 32
 _MIN_SHARD_BYTES, _MIN_SHARD_ROWS = 8 << 20, 1024  # A shard is large enough once it reaches either.
 _ARRAY_SHARD_BYTES = 2 << 30  # Arrays are read fastest from one file.
-_ROWS_PER_PIECE, _BYTES_PER_PIECE = 128, 4 << 20
-_BYTES_PER_STRING = 256  # An estimate, for choosing the size of a piece.
 _WRITERS_LOCK_DIR = ".writers"
 
-ReadRows = Callable[[np.ndarray, Sequence[str]], Rows]  # Returns the named fields for some ids.
 WriteShards = Callable[
     [StagingDir, Iterable[tuple[int, Piece]], Callable[[int], object]], Iterator[ShardRecord]
 ]
@@ -100,63 +96,146 @@ class Writers(NamedTuple):
     shard_arrays: bool = False
 
 
-def check_holds_only_a_store(folder: Path) -> None:
+class Transaction:
+    """Writes several stores, such as a data set's splits, so that they appear together or not at all.
+
+    `stage` writes a store's shards, and `commit` writes all the manifests. A transaction that is killed or
+    interrupted leaves its finished shards, and the next one resumes from them. Use it in a `with` block,
+    which holds each store's lock.
+    """
+
+    def __init__(self) -> None:
+        self._locks = contextlib.ExitStack()
+        self._locked = set[AnyPath]()
+        self._staged = dict[AnyPath, bytes]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._locks.__exit__(*error)
+
+    def stage(self, folder: AnyPath, name: str, source: Input, writers: Writers = Writers()) -> bytes:  # noqa: B008
+        """Writes a store's shards. Any store that is already in the folder can still be read.
+
+        Args:
+            folder: The store's folder, on a disk or in a bucket.
+            name: The data set's name.
+            source: What to write.
+            writers: How to write the shards.
+
+        Returns:
+            The manifest that `commit` will write.
+
+        Raises:
+            ValueError: If the folder holds something other than a store.
+            DataError: If the input is empty or faulty, or the store cannot be written.
+        """
+        local = paths.local_folder(folder)
+        with _explaining_errors(folder):
+            if folder not in self._locked:
+                _check_holds_only_a_store(folder)
+                # The readers of a bucket's store need the local copy's lock, so its writers use another.
+                lock = local / _WRITERS_LOCK_DIR if paths.is_remote(folder) else local
+                self._locks.enter_context(locked_with_cleanup(lock))
+                self._locked.add(folder)
+            self._staged.pop(folder, None)
+            try:
+                self._staged[folder] = as_text(_write_shards(folder, name, source, writers))
+            except Exception as error:
+                if not isinstance(error, WorkerError):
+                    StagingDir(folder).clear_locally()
+                raise
+        return self._staged[folder]
+
+    def commit(self) -> None:
+        """Replaces each store with the one that was staged. Several must lie in one folder."""
+        journal = None
+        if len(self._staged) > 1:
+            journal = _write_journal(self._staged)
+        for folder, manifest in self._staged.items():
+            with _explaining_errors(folder):
+                paths.write_file(folder / MANIFEST, manifest)
+        if journal:
+            with contextlib.suppress(paths.UnreachableError):  # It no longer matches any manifest.
+                paths.remove_file(journal)
+        for folder in self._staged:
+            StagingDir(folder).clear()
+        self._staged.clear()
+
+
+def write_store(folder: AnyPath, name: str, source: Input, writers: Writers = Writers()) -> None:  # noqa: B008
+    """Writes one store, and replaces any that is already there. See `Transaction.stage`."""
+    with Transaction() as transaction:
+        transaction.stage(folder, name, source, writers)
+        transaction.commit()
+
+
+def _explaining_errors(folder: AnyPath) -> contextlib.AbstractContextManager[None]:
+    return explaining_write_errors(f"write the store {folder}", paths.local_folder(folder))
+
+
+def _write_journal(staged: Mapping[AnyPath, bytes]) -> AnyPath:
+    """Records which manifests are about to be replaced. No disk or bucket can replace several in one step."""
+    replaced = {}
+    for folder, new in staged.items():
+        old = paths.read_file(folder / MANIFEST)
+        if old != new:
+            replaced[folder.name] = _fingerprint(old)
+    root = next(iter(staged)).parent
+    with _explaining_errors(root):
+        paths.write_file(root / JOURNAL, json.dumps(replaced).encode())
+    return root / JOURNAL
+
+
+def check_is_committed(root: AnyPath, manifest_of: Callable[[str], bytes | None]) -> None:
+    """Raises DataError if a transaction stopped while it was replacing the manifests of a folder's stores.
+
+    Args:
+        root: The folder that holds the stores.
+        manifest_of: Returns the manifest of the store with a given name, or None if it has none.
+    """
+    journal = paths.read_file(root / JOURNAL)
+    try:
+        replaced = dict(json.loads(journal or "{}"))
+    except (ValueError, TypeError):
+        return  # A server may answer with a page for any address.
+    left = [name for name, old in replaced.items() if _fingerprint(manifest_of(name)) == old]
+    if left:
+        raise DataError(
+            f"Preparing {root} is unfinished: {', '.join(left)} has not been replaced along with the other "
+            f"splits. Run the same prepare command again, or delete {JOURNAL} there to use them as they are."
+        )
+
+
+def _fingerprint(manifest: bytes | None) -> str | None:
+    return hashlib.sha256(manifest).hexdigest() if manifest else None
+
+
+def _check_holds_only_a_store(folder: AnyPath) -> None:
     """Raises ValueError if writing a store to the folder could harm the user's files.
 
     Nothing of the user's is ever deleted from a bucket, so only a manifest.json of theirs is a problem there.
     """
-    if buckets.address_of(folder):
-        manifest = buckets.read_file(folder / MANIFEST)
-        is_safe = manifest is None or b'"input_stamp"' in manifest
+    if not isinstance(folder, Path):
+        manifest = paths.read_file(folder / MANIFEST)
+        is_safe = not manifest or is_ours(manifest)
+    elif folder.is_relative_to(cache_folder() / "stores"):
+        is_safe = True
     else:
         try:
-            is_safe = all(_belongs_to_a_store(folder / name) for name in buckets.names_in(folder))
+            is_safe = all(_belongs_to_a_store(folder / name) for name in paths.names_in(folder))
         except NotADirectoryError:
             is_safe = not folder.exists()
     if not is_safe:
-        raise ValueError(
-            f"{buckets.shown(folder)} holds something other than a store. Choose a new or an empty folder."
-        )
+        raise ValueError(f"{folder} holds something other than a store. Choose a new or an empty folder.")
 
 
 def _belongs_to_a_store(file: Path) -> bool:
     return any(map(file.match, (LOCK, STAGING, DATA_FILES, TEMPORARY_FILES))) or is_manifest(file)
 
 
-def write_store(path: Path, name: str, source: Input, writers: Writers = Writers()) -> None:  # noqa: B008
-    """Writes a store, and replaces any that is already there.
-
-    A write that is killed or interrupted leaves its finished shards, and the next one resumes from them.
-
-    Args:
-        path: The store's folder, or the local stand-in for its address.
-        name: The data set's name.
-        source: What to write.
-        writers: How to write the shards.
-
-    Raises:
-        DataError: If the input is empty or faulty, or the store would not fit on the disk.
-    """
-    is_remote = bool(buckets.address_of(path))
-    # The readers of a bucket's store need its lock and must not wait long, so its writers use another.
-    with locked_with_cleanup(path / _WRITERS_LOCK_DIR if is_remote else path):
-        try:
-            staging, manifest = _write_shards(path, name, source, writers)
-            shards = {path / shard["file"] for shard in manifest["shards"]}
-            if not is_remote:
-                for file in shards:
-                    (staging.folder / file.name).replace(file)
-            with locked(path) if is_remote else contextlib.nullcontext():
-                buckets.write_file(path / MANIFEST, as_text(manifest))
-                remove_all_but(path, shards)
-        except Exception as error:
-            if not isinstance(error, WorkerError):
-                shutil.rmtree(path / STAGING, ignore_errors=True)
-            raise
-        staging.clear()
-
-
-def _write_shards(path: Path, name: str, source: Input, writers: Writers) -> tuple[StagingDir, Manifest]:
+def _write_shards(folder: AnyPath, name: str, source: Input, writers: Writers) -> Manifest:
     """Writes the shards that an earlier attempt did not finish, and returns the manifest for all of them."""
     contents = source.read()
     pieces = iter(contents.pieces)
@@ -168,8 +247,8 @@ def _write_shards(path: Path, name: str, source: Input, writers: Writers) -> tup
     pieces_per_shard = math.ceil(rows_per_shard / chunk.size)
 
     stamp = uuid.uuid4().hex if source.stamp == NO_STAMP else source.stamp
-    staging = StagingDir(buckets.shown(path), digest_of(stamp, contents.size, pieces_per_shard)[:16])
-    staging.folder.mkdir(exist_ok=True)
+    staging = StagingDir(folder, digest_of(stamp, contents.size, pieces_per_shard)[:16])
+    staging.scratch.mkdir(exist_ok=True)
     finished = [record for record in staging.finished() if _is_reusable(record, contents)]
     staging.keep_only(finished)
     rows_done = sum(record.shard["rows"] for record in finished)
@@ -177,9 +256,11 @@ def _write_shards(path: Path, name: str, source: Input, writers: Writers) -> tup
         _log.info("Resuming from %d finished shard(s), which hold %d examples.", len(finished), rows_done)
 
     # A bucket's shards pass through the local disk one at a time.
-    rows_on_disk = min(rows_per_shard if buckets.address_of(path) else math.inf, contents.size - rows_done)
+    rows_on_disk = min(rows_per_shard if paths.is_remote(folder) else math.inf, contents.size - rows_done)
     needed = round(expected_bytes * rows_on_disk / contents.size)
-    check_space(path, needed, f"The store {staging.address}", has_photos=contents.bytes_per_photo is not None)
+    check_space(
+        staging.scratch.parent, needed, f"The store {folder}", has_photos=contents.bytes_per_photo is not None
+    )
 
     all_pieces: Iterable[Piece] = itertools.chain([_CachedPiece(first, chunk)], pieces)
     numbered = ((index // pieces_per_shard, piece) for index, piece in enumerate(all_pieces))
@@ -189,7 +270,7 @@ def _write_shards(path: Path, name: str, source: Input, writers: Writers) -> tup
         written = writers.write(staging, remaining, bar.update)
         records, digest = _collect(staging, heapq.merge(finished, written), contents)
     header = {"version": FORMAT_VERSION, "name": name, "input_stamp": source.stamp, "digest": digest}
-    return staging, header | _manifest_body(contents, records)
+    return header | _manifest_body(contents, records)
 
 
 def _is_reusable(record: ShardRecord, contents: Contents) -> bool:
@@ -227,7 +308,7 @@ def _collect(
 ) -> tuple[list[ShardRecord], str]:
     """Returns all the records, and the digest. Unless that is known, it hashes each shard as it arrives."""
     collected: list[ShardRecord] = []
-    with tempfile.TemporaryFile(dir=staging.folder) as scratch:
+    with tempfile.TemporaryFile(dir=staging.scratch) as scratch:
         digester = Digester(scratch)
         for record in records:
             collected.append(record)
@@ -256,7 +337,12 @@ def _manifest_body(contents: Contents, records: Sequence[ShardRecord]) -> Manife
         extremes = [bound for record in records for bound in record.fields[name].get("bounds", ())]
         fields[name] = entry | ({"bounds": [min(extremes), max(extremes)]} if extremes else {})
     roles = {name: kind.role for name, kind in contents.roles.items() if name != "image"}
-    optional = {"pixel_range": contents.pixel_range, "roles": roles, "label_column": contents.label_column}
+    optional = {
+        "pixel_range": contents.pixel_range,
+        "roles": roles,
+        "label_column": contents.label_column,
+        "labels_digest": contents.labels_digest,
+    }
     return {
         "origin": contents.origin,
         "generated": contents.generated,
@@ -269,75 +355,3 @@ def _manifest_body(contents: Contents, records: Sequence[ShardRecord]) -> Manife
         "fields": fields,
         "shards": [record.shard for record in records],
     }
-
-
-def save_rows(path: StrPath, read: ReadRows, size: int, info: Info, digest: str, rows_at_once: int) -> None:
-    """Saves a source's rows as a self-contained store at `path`. The other arguments are those of `copy_of`.
-
-    Raises:
-        ValueError: If the folder holds other files, or a field cannot be stored.
-        DataError: If writing fails.
-    """
-    folder = buckets.local_path(path)
-    check_holds_only_a_store(folder)
-    contents = copy_of(read, size, info, digest, rows_at_once)
-    # The pieces run one at a time in this thread, because a user's own object may not be thread-safe.
-    serial = Writers(functools.partial(by_threads, run=functools.partial(map, operator.call)))
-    try:
-        write_store(folder, info.name, Input(NO_STAMP, lambda: contents), serial)
-    except OSError as error:
-        raise DataError(f"Could not save to {path}: {error}. Free some space, or save elsewhere.") from error
-
-
-def copy_of(read: ReadRows, size: int, info: Info, digest: str, rows_at_once: int) -> Contents:
-    """Returns the contents of a store that is a copy of a source.
-
-    Args:
-        read: The source's `read` method.
-        size: Its number of rows.
-        info: Its description.
-        digest: Its digest, which the copy keeps.
-        rows_at_once: The most rows to ask `read` for in one call.
-
-    Raises:
-        ValueError: If a field holds something other than numbers or single strings.
-    """
-    for name, field in info.fields.items():
-        if field.dtype.kind in "OV" or (field.dtype.kind in "SU" and field.shape):
-            raise ValueError(
-                f"A store holds numbers and single strings, but {name!r} is {field}. Convert it."
-            )
-    copy = functools.partial(_copy_rows, read, info.is_user_object)
-    per_piece = min(rows_at_once, _rows_per_piece(info))
-    bytes_per_photo = None
-    if info.encoded:
-        bytes_per_photo = mean_bytes(copy(["image"], spread_rows(size)[:per_piece]).rows["image"])
-    return Contents(
-        (functools.partial(copy, list(info.fields), ids) for ids in ranges(size, per_piece)),
-        size,
-        info.label_names,
-        info.origin,
-        activity="Saving",
-        generated=info.generated,
-        num_classes=info.num_classes,
-        digest=digest,
-        bytes_per_photo=bytes_per_photo,
-        pixel_range=info.pixel_range,
-        roles=info.kinds,
-        label_column=info.label_column,
-        group=info.group,
-    )
-
-
-def _rows_per_piece(info: Info) -> int:
-    if info.encoded or info.is_user_object:
-        return _ROWS_PER_PIECE
-    row_bytes = sum(field.nbytes or _BYTES_PER_STRING for field in info.fields.values())
-    return max(_BYTES_PER_PIECE // row_bytes, _ROWS_PER_PIECE)
-
-
-def _copy_rows(read: ReadRows, is_user_object: bool, fields: Sequence[str], ids: range) -> Chunk:
-    rows = read(np.arange(ids.start, ids.stop, ids.step), fields)
-    if is_user_object:  # Its photos are unchecked, and may be bare pixels.
-        rows = rows | {k: stacked(map(as_file, unstacked(v))) for k, v in rows.items() if v.dtype == PHOTO}
-    return Chunk(rows)

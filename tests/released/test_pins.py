@@ -44,7 +44,10 @@ def test_batches_are_as_released(inputs, kind, text, sharding):
 
 
 def test_digests_and_positions_are_as_released(inputs):
-    assert pins.digests(inputs) == PINS["digests"]
+    found = pins.digests(inputs)
+    for position in (value for name, value in found.items() if name.startswith("position")):
+        del position["class_names"], position["pixel_range"]  # Release 0.3 added these optional keys.
+    assert found == PINS["digests"]
 
 
 @pytest.mark.parametrize(

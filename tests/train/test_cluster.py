@@ -1,5 +1,6 @@
 """What a process joins in each environment, and with which devices. Nothing here opens a socket."""
 
+import re
 import sys
 import types
 
@@ -7,6 +8,7 @@ import jax
 import pytest
 from jax._src import distributed
 
+from tests.helpers import ROOT
 from train import cluster, hosts
 from train.errors import RunError
 
@@ -135,7 +137,7 @@ def test_gpus_whose_owner_is_unclear_are_refused_unless_the_job_runs_on_cpus(joi
     assert join(environment)["local_device_ids"] is None
     plugins.append("xla_cuda12")
     assert join(environment | {"JAX_PLATFORMS": "cpu"})["local_device_ids"] is None
-    with pytest.raises(RunError, match=r"sees 2 GPUs and its node runs 4 tasks.*--gpus-per-task"):
+    with pytest.raises(RunError, match=r"sees 2 GPUs and its node runs 4 tasks.*--gpus-per-node"):
         join(environment)
 
 
@@ -159,3 +161,9 @@ def test_if_jax_moves_its_coordinator_one_process_goes_on_and_several_are_told(m
     with pytest.raises(RunError, match=r"has moved the coordinator.*pip install"):
         hosts.gather()
     assert not hosts.all_have_failed()
+
+
+def test_the_manuals_slurm_command_asks_for_cores_and_leaves_a_nodes_gpus_visible():
+    (command,) = re.findall(r"^srun .*", (ROOT / "docs/accelerators.md").read_text(), re.MULTILINE)
+    assert "--cpus-per-task=" in command and "--gpus-per-node=" in command
+    assert "--gpus-per-task" not in command

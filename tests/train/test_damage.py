@@ -144,7 +144,7 @@ def test_the_metrics_are_always_json(tmp_path, caplog):
 
 
 def test_a_bucket_that_refuses_is_not_an_empty_workdir(bucket):
-    folder = ip.support.local_path("gs://bucket/run")
+    folder = ip.support.as_path("gs://bucket/run")
     bucket.pipe_file("bucket/run/metrics.jsonl", line := json.dumps({"step": 1}).encode() + b"\n")
     for refused, use in (
         ("metrics", lambda: Reports(folder, 1)),

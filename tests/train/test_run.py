@@ -1,15 +1,17 @@
 import json
 import os
 import signal
+from types import SimpleNamespace
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import pytest
 from PIL import Image
 
 import train
 from tests.forks import Fork, forked
-from tests.helpers import write_files
+from tests.helpers import small_source, write_files
 from tests.training import (
     linear_config,
     logged,
@@ -19,7 +21,7 @@ from tests.training import (
     write_all_data,
     write_arrays,
 )
-from train import workdir
+from train import claims
 from train.errors import RunError
 from train.hosts import Stopped
 from train.run import open_task, run_training
@@ -119,7 +121,7 @@ def test_a_used_workdir_may_grow_but_not_change(data_dir, tmp_path, caplog):
 
 
 def test_two_runs_cannot_share_a_workdir(data_dir, tmp_path):
-    with workdir.claim(tmp_path / "run"), pytest.raises(RunError, match="Another run"):
+    with claims.claim(tmp_path / "run"), pytest.raises(RunError, match="Another run"):
         run_training(small_config("mnist", data_dir), tmp_path / "run")
 
 
@@ -174,3 +176,19 @@ def test_a_mistake_gets_one_line(tmp_path, flag, message):
     result = forked("-m", "train.main", "--config=configs/cifar10.py", f"--workdir={tmp_path}/run", flag)
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_asks_xla_for_repeatable_steps(tmp_path, monkeypatch, light_runs, deterministic):
+    options = {}
+
+    def jit(function, usual=jax.jit, **arguments):
+        options[getattr(function, "__name__", "")] = arguments.get("compiler_options")
+        return usual(function, **arguments)
+
+    monkeypatch.setattr("train.learner.jax", SimpleNamespace(**vars(jax) | {"jit": jit}))
+    for split in ("train", "test"):
+        small_source(20 + len(split), (28, 28, 1), seed=len(split)).save(tmp_path / "set" / split)
+    run_training(linear_config(tmp_path / "set", tmp_path, deterministic=deterministic), tmp_path / "run")
+    expected = {"xla_gpu_deterministic_ops": True} if deterministic else None
+    assert options["_train_step"] == options["_score_batch"] == expected

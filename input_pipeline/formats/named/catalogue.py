@@ -18,4 +18,4 @@ NAMES = tuple(KNOWN)
 
 def recognise(request: Request) -> Dataset | None:
     """Returns the data set with the requested name, or None for a path or an unknown name."""
-    return None if request.path else KNOWN.get(request.name)
+    return None if request.path or request.address else KNOWN.get(request.name)

@@ -13,6 +13,7 @@ from input_pipeline.formats.dataset import Dataset, Request
 from input_pipeline.formats.image_files import PhotoOptions
 from input_pipeline.formats.tfds_files import Name, Prepared, fetch_metadata, find_prepared, tfds_order
 from input_pipeline.hashing import digest_of
+from input_pipeline.io.paths import local_folder
 from input_pipeline.schema import DataError, Rows
 from input_pipeline.sources.source import Source
 from input_pipeline.store.shards import Chunk, Contents, Input
@@ -58,23 +59,23 @@ class Published(Dataset):
         return digest_of([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
 
     def open(self, split: str, request: Request) -> Source:
-        folder = request.data_dir
+        data_dir, folder = request.data_dir, local_folder(request.data_dir)
 
         def find() -> Input | None:
             files = self.find(split, folder) or self.find(split, download.spare_folder(self.name))
             if files:
                 return Input(self.stamp(files), functools.partial(self.read, split, files))
-            prepared = find_prepared(Name(self.name), folder)
+            prepared = find_prepared(Name(self.name), data_dir)
             if prepared and split in prepared.splits:
                 options = self.options or PhotoOptions()
                 return tfds_input(prepared, split, options, self.shape, only_labels=True)
             return None
 
         def fetch() -> Input:
-            fetch_metadata(folder / self.name)
+            fetch_metadata(data_dir / self.name)
             if found := find():
                 return found
-            download.download(self.name, self.remotes(split, folder), folder)
+            download.download(self.name, self.remotes(split, folder), data_dir)
             if found := find():
                 return found
             raise DataError(f"The files downloaded to {folder} do not hold {self.name}'s {split} split.")

@@ -108,6 +108,7 @@ def test_a_crop_too_large_for_a_threads_scratch_is_still_decoded_by_the_kernel(
 def test_an_offset_that_points_outside_the_store_is_an_error(jpegs, monkeypatch):
     blobs = jpegs.columns["image"]._data
     spans = blobs._spans
+    monkeypatch.setattr(blobs._access, "_verifier", None)  # as in version 1, which has no checksums
     monkeypatch.setattr(
         blobs, "_spans", lambda ids: (spans(ids)[0], spans(ids)[1] + 2**40, spans(ids)[2] + 2**40)
     )

@@ -24,6 +24,9 @@ def mirror(tmp_path, monkeypatch):
     monkeypatch.setattr(idx.MNIST, "checksums", checksums)
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
         def do_GET(self):
             server.requests += 1
             fault = server.faults.pop(0) if server.faults else None
@@ -61,7 +64,7 @@ def test_a_download_is_retried_and_made_once(mirror, tmp_path, faults):
     ("fault", "message"), [("html", "checksum"), ("cut", "cut off"), (404, "status 404")]
 )
 def test_a_bad_download_is_never_kept(mirror, tmp_path, fault, message):
-    mirror.faults, mirror.takes_ranges = [fault] * 20, False
+    mirror.faults, mirror.takes_ranges = [fault] * 5000, False
     with pytest.raises(ip.DataError, match=message):
         ip.load("mnist")
     assert not list(tmp_path.glob("default/mnist/*"))
@@ -76,10 +79,11 @@ def test_a_download_goes_on_from_where_it_stopped_for_as_long_as_bytes_come(mirr
 
 
 def test_what_arrived_is_kept_for_the_next_run(mirror):
-    mirror.faults = ["cut", *[503] * 8]
+    mirror.faults = ["cut", *[503] * 5000]
     with pytest.raises(ip.DataError, match="goes on from the 10 bytes"):
         ip.load("mnist")
-    assert len(ip.load("mnist")) == 100 and mirror.starts[9] == 10
+    mirror.faults, mirror.starts = [], []
+    assert len(ip.load("mnist")) == 100 and mirror.starts[0] == 10
 
 
 def test_a_page_in_place_of_the_rest_costs_nothing_that_has_arrived(mirror):

@@ -1,36 +1,77 @@
-"""Data sets, stores and positions in an emulated bucket."""
+"""Data sets, stores and positions in emulated buckets."""
 
 import shutil
 
 import pytest
 
 import input_pipeline as ip
+from input_pipeline.__main__ import main
+from input_pipeline.io import paths
 from tests.buckets import refusing
 from tests.helpers import assert_same, small_source
+from tests.photos import write_classes
 
 
-def test_splits_saved_to_a_bucket_feed_a_new_host(bucket, tmp_path):
+def test_splits_saved_to_a_bucket_feed_a_new_host(any_bucket, tmp_path):
+    root, client = any_bucket
     for split, count in (("train", 40), ("test", 9)):
-        small_source(count).save(f"gs://bucket/set/{split}")
+        small_source(count).save(f"{root}/set/{split}")
     shutil.rmtree(tmp_path / "cache")
-    data = ip.recipes.classification("gs://bucket/set", batch_size=8)
+    data = ip.recipes.classification(f"{root}/set", batch_size=8)
     assert data.train.source.digest == small_source().digest and len(data.eval("test").source) == 9
     small_source(7).save(tmp_path / "other")
-    bucket.put(f"{tmp_path}/other/*", "bucket/set/test/")
-    assert len(ip.load("gs://bucket/set", "test", check_input=False)) == 9
-    assert len(ip.load("gs://bucket/set", "test")) == 7
+    client.put(f"{tmp_path}/other/*", "bucket/set/test/")
+    assert len(ip.load(f"{root}/set", "test", check_input=False)) == 9
+    assert len(ip.load(f"{root}/set", "test")) == 7
     with pytest.raises(ip.DataError, match="no saved store"):
-        ip.load("gs://bucket/nothing")
+        ip.load(f"{root}/nothing")
 
 
-def test_a_position_is_saved_to_a_bucket(bucket, tmp_path):
+def test_prepared_photos_stream_through_obstore(any_bucket, tmp_path):
+    root, client = any_bucket
+    local = ip.load(photos := write_classes(tmp_path / "photos"))
+    main(["prepare", str(photos), "--out", f"{root}/my set #1"])
+    assert [name.rpartition(".")[2] for name in client.find("bucket")] == ["bin", "json"]
+    source = ip.load(ip.support.as_path(root) / "my set #1", cache_limit=0)
+    assert str(source.info.store) == f"{root}/my set #1/train"
+    assert_same(*(ip.Loader(each, 8, transform=ip.resize(16))[0] for each in (source, local)))
+    assert source.remotes[0]._reader()._fetcher._client_has_worked
+
+
+def test_a_position_is_saved_to_a_bucket(any_bucket):
+    root, client = any_bucket
     loader = ip.Loader(small_source(), 8)
-    loader.iterate(7).save("gs://bucket/run/position.json")
-    shutil.rmtree(tmp_path / "cache")
-    (batches := iter(loader)).restore("gs://bucket/run/position.json")
-    assert batches.get_state()["step"] == 7 and bucket.find("bucket") == ["bucket/run/position.json"]
-    with pytest.raises(FileNotFoundError, match=r"gs://bucket/run/other\.json"):
-        batches.restore("gs://bucket/run/other.json")
+    loader.iterate(7).save(f"{root}/run/position.json")
+    (batches := iter(loader)).restore(f"{root}/run/position.json")
+    assert batches.get_state()["step"] == 7 and client.find("bucket") == ["bucket/run/position.json"]
+    with pytest.raises(FileNotFoundError, match=rf"{root}/run/other\.json"):
+        batches.restore(f"{root}/run/other.json")
+
+
+def test_files_are_written_read_listed_and_removed_alike_everywhere(any_bucket, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for address in (f"{any_bucket[0]}/folder", f"memory:/{tmp_path}", tmp_path / "folder"):
+        folder = ip.support.as_path(address)
+        assert ip.support.read_file(folder / "a") is None and ip.support.names_in(folder / "none") == []
+        ip.support.write_file(f"{address}/a", b"content")
+        assert ip.support.read_file(folder / "a") == b"content" and ip.support.names_in(address) == ["a"]
+        for _ in range(2):
+            ip.support.remove_file(folder / "a")
+        assert ip.support.read_file(folder / "a") is None
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("gs:/bucket", "lacks a slash"),
+        ("gs://", "Write it like"),
+        ("gs://b/../c", "no '..'"),
+        ("gss://b", "scheme"),
+    ],
+)
+def test_a_malformed_address_is_refused(address, message):
+    with pytest.raises(ValueError, match=message):
+        ip.support.as_path(address)
 
 
 @pytest.mark.slow
@@ -64,14 +105,15 @@ def test_a_damaged_copy_is_fetched_again_and_a_refused_save_leaves_none(bucket, 
     next(ip.load("gs://bucket/set").info.store.glob("*.bin")).write_bytes(b"cut")
     assert_same(ip.load("gs://bucket/set")[:], small_source()[:])
 
-    def refuse_manifests(path, source=None):
+    def refuse_manifests(path, content, usual=paths.write_file):
         if path.name == "manifest.json":
             raise ip.DataError("Forbidden")
+        usual(path, content)
 
-    monkeypatch.setattr("input_pipeline.store.writing.buckets.publish_file", refuse_manifests)
+    monkeypatch.setattr(paths, "write_file", refuse_manifests)
     with pytest.raises(ip.DataError):
         small_source().save("gs://bucket/other")
-    with pytest.raises(ip.DataError, match="no saved store"):
+    with pytest.raises(ip.DataError, match="unfinished"):
         ip.load("gs://bucket/other")
 
 

@@ -1,14 +1,11 @@
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
 import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.io import buckets
-from input_pipeline.store.staging import locked
+from input_pipeline.io import paths
 from tests.helpers import assert_same, random_images, small_source, write_files
 from tests.photos import write_classes, write_photos
 
@@ -79,22 +76,10 @@ def test_readers_see_one_whole_store_while_several_writers_replace_it(tmp_path, 
 
 
 def test_a_reader_waits_for_a_manifest_that_is_empty_while_it_is_replaced(tmp_path, monkeypatch):
-    address, size_of, was_empty = f"memory:/{tmp_path}/out", buckets.size_of, threading.Event()
-    small_source().save(address)
-    folder = buckets.local_path(address)
-
-    def watched(path):
-        size = size_of(path)
-        was_empty.set()
-        return size
-
-    monkeypatch.setattr(buckets, "size_of", watched)
-    with ThreadPoolExecutor(1) as pool:
-        with locked(folder), fsspec.open(f"{address}/manifest.json", "wb") as file:
-            loading = pool.submit(ip.load, address)
-            assert was_empty.wait(60)
-            file.write((folder / "manifest.json").read_bytes())
-        assert loading.result().digest == small_source().digest
+    small_source().save(address := f"memory:/{tmp_path}/out")
+    answers, usual = [b"", b""], paths.read_file
+    monkeypatch.setattr(paths, "read_file", lambda path: answers.pop() if answers else usual(path))
+    assert ip.load(address).digest == small_source().digest and not answers
 
 
 def test_a_failed_save_keeps_the_store_that_was_there(tmp_path):

@@ -105,7 +105,7 @@ def test_a_transient_fault_is_not_remembered_and_readers_do_not_wait_for_a_write
     def write():
         refuse = functools.partial(refuse_bad_files, PhotoOptions(), 4)
         contents = Contents([functools.partial(piece, n) for n in range(4)], 4, {}, "", check_faults=refuse)
-        write_store(ip.support.local_path(address), "x", Input("stamp", lambda: contents))
+        write_store(ip.support.as_path(address), "x", Input("stamp", lambda: contents))
 
     with pytest.raises(ip.DataError, match="busy"):
         write()

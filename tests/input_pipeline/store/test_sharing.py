@@ -37,10 +37,9 @@ def just_before(monkeypatch):
     assert not pending
 
 
-@pytest.mark.parametrize(("store", "gone"), [("set", STAGING), ("set/train", "test")])
-def test_a_store_opens_as_a_writer_clears_its_folder_away(tmp_path, just_before, store, gone):
-    small_source().save(tmp_path / store)
-    (folder := tmp_path / "set" / gone).mkdir()
+def test_a_store_opens_as_a_writer_clears_its_folder_away(tmp_path, just_before):
+    small_source().save(tmp_path / "set/train")
+    (folder := tmp_path / "set/test").mkdir()
     just_before(os, "scandir", folder, folder.rmdir)
     assert ip.load(tmp_path / "set").digest == small_source().digest
 

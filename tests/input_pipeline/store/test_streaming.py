@@ -11,7 +11,8 @@ import pytest
 import input_pipeline as ip
 from benchmarks.streaming.server import FAULTS
 from input_pipeline.__main__ import main
-from input_pipeline.store import client, ranges, remote
+from input_pipeline.io import fetching, retry
+from input_pipeline.store import ranges, remote
 from tests.helpers import ROOT, assert_same, random_images, small_source
 from tests.photos import write_classes, write_masks
 
@@ -147,8 +148,8 @@ def test_a_damaged_cache_changes_no_row(server, tmp_path, start):
 @pytest.mark.parametrize("limit", [None, 0])
 def test_transient_faults_change_no_batch(server, monkeypatch, limit):
     local, faults = served(server, 100), itertools.cycle([*FAULTS, *[None] * 8])
-    monkeypatch.setattr(client, "_MIN_TIMEOUT_SECONDS", 0.1)
-    monkeypatch.setattr(client, "_RETRY_SECONDS", 60)
+    monkeypatch.setattr(fetching, "_MIN_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 60)
     server.fault = lambda name: next(faults) if name.endswith(".bin") else None
     assert_same_batches(ip.load("gs://b/set", cache_limit=limit), local, 0, 7)
     assert all(server.counts[kind] for kind in FAULTS)
@@ -205,7 +206,7 @@ def test_stores_share_their_connections(server):
     parts = [ip.load("gs://b/set", cache_limit=0) for _ in range(4)]
     for part in parts:
         part[::10]
-    assert len(parts[0].remotes[0]._reader()._fetcher._scheduler.connections._idle) <= 60
+    assert server.counts["connections"] <= 70
 
 
 def test_cache_limit_is_checked(tmp_path):

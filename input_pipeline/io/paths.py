@@ -1,0 +1,277 @@
+"""Gives disks and buckets one kind of path, and reads, writes and lists whole files in either.
+
+A local path is a `pathlib.Path`. An address such as gs://bucket/folder is a `upath.UPath`, which has the same
+methods. Use those only to build paths, and the functions here to reach a bucket: these follow the retry
+policy, and count only a "not found" answer as absence. Any other failure raises `UnreachableError`.
+"""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import itertools
+import os
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from http import HTTPStatus
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+
+from input_pipeline.io.files import DISK_FULL, StrPath, cache_folder, replacing
+from input_pipeline.io.packages import require
+from input_pipeline.io.retry import Failure, Retries, describe, status_of, with_retries
+from input_pipeline.schema import DataError
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+T = TypeVar("T")
+AnyPath: TypeAlias = Union[Path, "UPath"]
+PathOrAddress: TypeAlias = Union[StrPath, "UPath"]
+
+# For each scheme, the module of its fsspec client.
+CLIENTS = {
+    **dict.fromkeys(["gs", "gcs"], "gcsfs"),
+    **dict.fromkeys(["s3", "s3a"], "s3fs"),
+    **dict.fromkeys(["az", "abfs", "abfss"], "adlfs"),
+    **dict.fromkeys(["http", "https"], "aiohttp"),
+    "hf": "huggingface_hub",
+}
+_CREDENTIALS = {
+    "gcsfs": "your credentials (gcloud auth application-default login)",
+    "s3fs": "your credentials (aws configure, or AWS_PROFILE)",
+    "adlfs": "your credentials (AZURE_STORAGE_ACCOUNT_NAME, and az login)",
+    "aiohttp": "that the server lets you read it",
+    "huggingface_hub": "your token (hf auth login, or HF_TOKEN)",
+}
+# In seconds, for the first tries of a small read and for the later ones. A stalled request would never end.
+_EARLY_TIMEOUTS, _LAST_TIMEOUT = (3, 6), 300
+
+_have_answered: set[str] = set()  # These buckets and hosts exist, so a failed connection to one may pass.
+
+
+class UnreachableError(DataError):
+    """A bucket refused a request or did not answer. This says nothing about what the bucket holds."""
+
+
+def as_path(path: PathOrAddress) -> AnyPath:
+    """Returns an absolute `pathlib.Path` for a local path, and a `upath.UPath` for an address.
+
+    Args:
+        path: A local path, or an address such as "gs://bucket/folder". No request is made.
+
+    Raises:
+        ValueError: If the address is malformed, or fsspec has no client for its scheme.
+        DataError: If the client for its scheme is not installed.
+    """
+    if hasattr(path, "storage_options"):
+        return path  # type: ignore[return-value]
+    scheme, is_address, rest = os.fspath(path).partition("://")
+    if not is_address and scheme.startswith(tuple(f"{name}:/" for name in (*CLIENTS, "memory"))):
+        raise ValueError(f"{path} lacks a slash. Write it like gs://bucket/folder, as a str: Path drops one.")
+    if not is_address:
+        return Path(path).expanduser().resolve()
+    if not rest.strip("/") or ".." in rest.split("/"):
+        raise ValueError(f"Cannot read the address {path}. Write it like gs://bucket/folder, with no '..'.")
+    path_type = require("upath").UPath
+    try:
+        return path_type(f"{scheme.lower()}://{'/'.join(filter(None, rest.split('/')))}")
+    except (ValueError, ImportError) as error:
+        raise ValueError(
+            f"Cannot read the address {path}: {error}. Give gs://, s3://, az://, https:// or another scheme "
+            "that fsspec has a client for."
+        ) from None
+
+
+def is_remote(path: AnyPath) -> bool:
+    return not isinstance(path, Path)
+
+
+def local_folder(folder: AnyPath) -> Path:
+    """Returns where this host keeps copies of a remote folder's files. For a local folder, that is itself."""
+    if isinstance(folder, Path):
+        return folder
+    host = folder.storage_options.get("host") or folder.storage_options.get("account_name") or ""
+    return cache_folder("buckets") / folder.protocol / host / str(folder).partition("://")[2].strip("/")
+
+
+def read_file(path: PathOrAddress) -> bytes | None:
+    """Returns the content of a small file on a disk or in a bucket, or None if it does not exist."""
+    path = path if isinstance(path, Path) else as_path(path)
+    if isinstance(path, Path):
+        with contextlib.suppress(FileNotFoundError):
+            return path.read_bytes()
+        return None
+    return _read(path, "cat_file")
+
+
+def write_file(path: PathOrAddress, content: bytes, *, replace: bool = True) -> None:
+    """Writes a file on a disk or in a bucket, completely or not at all, even if others are writing it.
+
+    Args:
+        path: The file. On a disk, its folder must exist.
+        content: What to write.
+        replace: If False, an object that already exists in a bucket is kept, and FileExistsError is raised.
+    """
+    target = path if isinstance(path, Path) else as_path(path)
+    if isinstance(target, Path):
+        with replacing(target) as partial:
+            partial.write_bytes(content)
+    else:
+        mode = {} if replace else {"mode": "create"}
+        request(target, lambda filesystem: filesystem.pipe_file(target.path, content, **mode))
+
+
+def upload_file(file: Path, path: "UPath") -> None:
+    """Copies a local file of any size to a bucket."""
+    request(path, lambda filesystem: filesystem.put_file(str(file), path.path))
+
+
+def download_file(path: "UPath", file: Path) -> bool:
+    """Copies an object of any size to a local file, and returns False if there is no such object."""
+    if size_of(path) is None:
+        return False
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(file) as partial:
+        request(path, lambda filesystem: filesystem.get_file(path.path, str(partial)))
+    return True
+
+
+def remove_file(path: AnyPath) -> None:
+    """Deletes a file or an object, if it exists."""
+    if isinstance(path, Path):
+        path.unlink(missing_ok=True)
+    else:
+        request(path, lambda filesystem: filesystem.rm_file(path.path), may_be_absent=True)
+
+
+def size_of(path: AnyPath) -> int | None:
+    """Returns the size of a file or an object in bytes, or None if it does not exist."""
+    if isinstance(path, Path):
+        return path.stat().st_size if path.is_file() else None
+    info = _read(path, "info")
+    return info["size"] if info and info["type"] == "file" else None
+
+
+def names_in(folder: PathOrAddress) -> list[str]:
+    """Returns the sorted names in a folder on a disk or in a bucket. One that does not exist has none."""
+    folder = folder if isinstance(folder, Path) else as_path(folder)
+    if not isinstance(folder, Path):
+        return list(children(folder))
+    try:
+        return sorted(each.name for each in folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def children(folder: "UPath") -> dict[str, bool]:
+    """Returns the sorted names in a remote folder, each mapped to whether it is a folder."""
+    types = {each["name"].strip("/"): each["type"] for each in _read(folder, "ls", detail=True) or ()}
+    types.pop(folder.path.strip("/"), None)  # A bucket may list the folder itself.
+    is_folder = {key.rpartition("/")[2]: value == "directory" for key, value in types.items()}
+    return {name: is_folder[name] for name in sorted(is_folder) if name not in (".", "..")}
+
+
+def filesystem_of(path: "UPath") -> Any:
+    """Returns fsspec's client for a path. `path.fs` would cache listings, and does not survive a fork."""
+    if path.protocol in CLIENTS:
+        require(CLIENTS[path.protocol])
+    options = {**path.storage_options, "use_listings_cache": False}
+    return require("fsspec").filesystem(path.protocol, **options)
+
+
+def request(path: "UPath", call: Callable[[Any], T], *, may_be_absent: bool = False) -> T | None:
+    """Calls a function of the path's file system, under the retry policy.
+
+    Args:
+        path: The object or folder that the call is about.
+        call: Makes one try.
+        may_be_absent: Whether a "not found" answer gives None, instead of an error.
+
+    Raises:
+        UnreachableError: If the policy gives up.
+    """
+    host = f"{path.protocol}://{path.anchor}"
+
+    def try_once() -> T | None:
+        try:
+            return call(filesystem_of(path))
+        except FileNotFoundError as error:
+            is_absent = Failure.of(error) is Failure.REFUSED and status_of(error) in (None, 404)
+            if may_be_absent and is_absent:
+                return None
+            raise
+
+    def is_patient(error: Exception) -> bool:
+        is_local = getattr(error, "errno", None) in (*DISK_FULL, errno.EROFS)
+        return not is_local and (host in _have_answered or Failure.of(error) is Failure.BUSY)
+
+    if path.protocol in CLIENTS:
+        require(CLIENTS[path.protocol])
+    try:
+        result = with_retries(try_once, path, is_patient=is_patient)
+    except (FileExistsError, CancelledError):
+        raise
+    except Exception as error:  # Each provider's client raises its own exception types.
+        if getattr(error, "errno", None) in DISK_FULL:
+            raise
+        raise unreachable(path, error) from error
+    _have_answered.add(host)
+    return result
+
+
+def _read(path: "UPath", method: str, **options: Any) -> Any:
+    """Calls a file system's method that reads a little, and returns None only if the answer is "not found".
+
+    fsspec's own `isfile` and `find` are avoided, because they treat a refusal as absence.
+    """
+    timeouts = itertools.chain(_EARLY_TIMEOUTS, itertools.repeat(_LAST_TIMEOUT))
+
+    def call(filesystem: Any) -> Any:
+        timeout = {"timeout": next(timeouts)} if filesystem.async_impl else {}
+        return getattr(filesystem, method)(path.path, **options, **timeout)
+
+    return request(path, call, may_be_absent=True)
+
+
+def unreachable(path: "UPath", error: BaseException) -> UnreachableError:
+    """Builds the error for a request that the retry policy gave up on, with advice that fits the cause."""
+    failure = Failure.of(error)
+    credentials = _CREDENTIALS.get(CLIENTS.get(path.protocol, ""), "your credentials")
+    if failure is Failure.BUSY:
+        advice = "The service stayed busy. Run it again later"
+        if status_of(error) in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
+            advice += ". The order 'blocks' makes far fewer requests than the others do"
+    elif failure is Failure.REFUSED:
+        advice = f"Check the address, and {credentials}"
+    elif f"{path.protocol}://{path.anchor}" in _have_answered:
+        advice = "Check the network, and run it again"
+    else:
+        advice = f"Check the address, the network, and {credentials}"
+    return UnreachableError(f"Could not reach {path}: {describe(error)}. {advice}.")
+
+
+@functools.cache
+def make_gcsfs_patient() -> None:
+    """Makes other libraries' gcsfs clients, such as Orbax's, wait for a busy bucket as this library does.
+
+    It also turns off their cache of listings, which would hide what other hosts have written.
+    """
+    fsspec, base = require("fsspec"), require("gcsfs").GCSFileSystem
+
+    class PatientFileSystem(base):  # type: ignore[misc, valid-type]
+        async def _request(self, *arguments: Any, **options: Any) -> Any:
+            retries = Retries("Cloud Storage")
+            while True:
+                try:
+                    return await super()._request(*arguments, **options)
+                except Exception as error:
+                    pause = retries.pause_after(error) if Failure.of(error) is Failure.BUSY else None
+                    if pause is None:
+                        raise
+                await asyncio.sleep(pause)
+
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    fsspec.register_implementation(
+        "gcs", PatientFileSystem, clobber=True
+    )  # We ask for "gs", and etils for this.
