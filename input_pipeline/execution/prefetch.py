@@ -1,6 +1,7 @@
 """Makes batches: one at a time, or ahead of the training loop on threads."""
 
 import collections
+import concurrent.futures
 import contextlib
 import functools
 import gc
@@ -246,6 +247,14 @@ class Planner:
         self._thread.shutdown(cancel_futures=True)
 
 
+def _result_of(future: Future[object]) -> object:
+    if not future.done():
+        resources.wait_until(
+            lambda seconds: concurrent.futures.wait([future], seconds).done or future.cancelled()
+        )
+    return future.result()
+
+
 class Lookahead:
     """Tells a source that lies in a bucket which rows will be read, some steps before they are.
 
@@ -277,7 +286,7 @@ class Lookahead:
             last = range(last.stop, min(stop, self._stop or stop))
             self._add_window(last)
         needed = [asked for window, asked in self._windows if window.start < steps.stop]
-        return lambda: [resources.wait_for(asked).result() for asked in needed]
+        return lambda: list(map(_result_of, needed))
 
     def close(self) -> None:
         self._windows = []

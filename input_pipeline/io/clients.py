@@ -26,6 +26,7 @@ _OPTIONS = {"client_options": {"allow_http": True, "timeout": "1h"}, "retry_conf
 _CREDENTIALS_LIFETIME = datetime.timedelta(minutes=6)
 _AWS_ENDPOINT = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com/?")
 _SECONDS_TO_FIND_REGION = 10
+_BYTES_KEPT_BY_MALLOC = 31 << 20  # glibc adapts to blocks of up to 32 MiB.
 
 _is_usable = True
 
@@ -58,6 +59,9 @@ def client_for(folder: "UPath", filesystem: Any) -> tuple[Any, str]:
 @functools.cache
 def _shared_client(module: str, filesystem: Any, bucket: str) -> Any:
     """Returns the one client, and so the one pool of connections, that all the stores in a bucket use."""
+    # Freeing one large block makes glibc keep the memory of later ones, which it would otherwise return to
+    # the system and fault in again for each range.
+    bytes(_BYTES_KEPT_BY_MALLOC)
     stores, errors = require("obstore.store"), require("obstore.exceptions")
     try:
         return _MAKERS[module](stores, filesystem, bucket)

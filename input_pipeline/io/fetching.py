@@ -8,16 +8,16 @@ import asyncio
 import atexit
 import collections
 import contextlib
-import dataclasses
 import functools
 import heapq
 import itertools
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, TYPE_CHECKING, Any
 
 from input_pipeline.io import paths, resources
 from input_pipeline.io.clients import client_for
@@ -55,32 +55,55 @@ class NoRangesError(DataError, ValueError):
     """An HTTP server sends the whole file when it is asked for a range."""
 
 
-class Job(NamedTuple):
-    """A request for one byte range.
+class Job:
+    """A request for one byte range, and its outcome.
 
-    Attributes:
+    It does the work of a `Future` with one lock. A future's dozen objects, for each of thousands of jobs a
+    second, would set off full garbage collections.
+
+    Args:
         file: The object's name within the fetcher's folder.
         start: The offset of the first byte.
-        out: The buffer to fill. Its length is the length of the range.
-        done: Completes when `out` is filled, or with a DataError. Cancelling it drops the job.
-        accept: Returns whether the bytes in `out` are correct. If they are not, they are fetched again.
+        size: The number of bytes.
+        accept: Returns whether some bytes are correct. If they are not, they are fetched again.
+
+    Attributes:
+        outcome: The bytes or the DataError, once there is one.
+        is_wanted: Set it to False to drop the job.
     """
 
-    file: str
-    start: int
-    out: memoryview
-    done: Future[None]
-    accept: Callable[[], bool] = lambda: True
+    __slots__ = ("_pending", "accept", "file", "is_wanted", "outcome", "retries", "size", "start", "timeouts")
 
+    def __init__(
+        self, file: str, start: int, size: int, accept: Callable[[memoryview], bool] = lambda _: True
+    ) -> None:
+        self.file, self.start, self.size, self.accept = file, start, size, accept
+        self.outcome: memoryview | Exception | None = None
+        self.is_wanted = True
+        self.retries: Retries | None = None
+        self.timeouts = 0
+        self._pending = threading.Lock()
+        self._pending.acquire()
 
-@dataclasses.dataclass(slots=True)
-class _Progress:
-    """What has happened to a job. Only one that has failed has `retries`."""
+    def finish(self, outcome: memoryview | Exception) -> None:
+        """Sets the outcome, unless there is one. Only the event loop calls it."""
+        if self.outcome is None:
+            self.outcome, self.is_wanted = outcome, False
+            self._pending.release()
 
-    fetcher: "Fetcher"
-    job: Job
-    retries: Retries | None = None
-    timeouts: int = 0
+    def result(self) -> memoryview:
+        """Waits for the bytes and returns them. Raises DataError if they could not be fetched."""
+        resources.wait_until(lambda seconds: self.outcome is not None or self._pass_lock(seconds))
+        if isinstance(self.outcome, memoryview):
+            return self.outcome
+        assert self.outcome
+        raise type(self.outcome)(*self.outcome.args)  # Each waiter gets its own, with its own traceback.
+
+    def _pass_lock(self, seconds: float) -> bool:
+        is_open = self._pending.acquire(timeout=seconds)
+        if is_open:
+            self._pending.release()
+        return is_open
 
 
 class Fetcher:
@@ -97,54 +120,47 @@ class Fetcher:
     def start(self, jobs: Sequence[Job]) -> None:
         """Queues the jobs, and returns at once."""
         if jobs:
-            self._scheduler.loop.call_soon_threadsafe(self._scheduler.add, [_Progress(self, x) for x in jobs])
+            self._scheduler.loop.call_soon_threadsafe(self._scheduler.add, self, jobs)
 
     def download(self, name: str, size: int, file: IO[bytes]) -> None:
-        """Writes an object to `file`, with a few requests in flight. Their buffers are reused."""
+        """Writes an object to `file`, with a few requests in flight."""
         started: collections.deque[Job] = collections.deque()
-
-        def write_oldest() -> memoryview:
-            resources.wait_for(started[0].done).result()
-            out = started.popleft().out
-            file.write(out)
-            return out
-
         try:
             for span in resources.ranges(size, MAX_REQUEST_BYTES):
-                is_full = len(started) == _REQUESTS_PER_FILE
-                buffer = write_oldest() if is_full else memoryview(bytearray(len(span)))
-                started.append(Job(name, span.start, buffer[: len(span)], Future()))
+                if len(started) == _REQUESTS_PER_FILE:
+                    file.write(started.popleft().result())
+                started.append(Job(name, span.start, len(span)))
                 self.start([started[-1]])
             while started:
-                write_oldest()
+                file.write(started.popleft().result())
         finally:
             for job in started:
-                job.done.cancel()
+                job.is_wanted = False
 
-    async def attempt(self, progress: _Progress) -> bool:
+    async def attempt(self, job: Job) -> bool:
         """Tries a job once, and returns whether to try it again.
 
         After a failure, it pauses while it still holds its slot, so that a struggling bucket gets a rest.
         """
         seconds = max(_MIN_TIMEOUT_SECONDS, _TIMEOUT_OVER_MEAN * self._mean_seconds)
-        seconds = min(seconds * 2**progress.timeouts, _MAX_TIMEOUT_SECONDS)
-        if progress.timeouts > 1:  # The link may be slow instead of stalled.
+        seconds = min(seconds * 2**job.timeouts, _MAX_TIMEOUT_SECONDS)
+        if job.timeouts > 1:  # The link may be slow instead of stalled.
             seconds += self._scheduler.bytes_in_flight / _MIN_BYTES_PER_SECOND
         failure: Exception
         try:
-            await self._fill(progress.job, seconds)
+            await self._fill(job, seconds)
             return False
         except TimeoutError:
-            progress.timeouts += 1
+            job.timeouts += 1
             failure = TimeoutError(f"no answer in {seconds:.0f} seconds")
         except Exception as error:  # Each provider's client raises its own exception types.
             failure = error
         if Failure.of(failure) is Failure.BUSY:
             self._scheduler.slow_down()
-        progress.retries = progress.retries or Retries(self._folder)
-        pause = progress.retries.pause_after(failure)
+        job.retries = job.retries or Retries(self._folder)
+        pause = job.retries.pause_after(failure)
         if pause is None:
-            self._give_up(progress.job, failure, progress.retries.first_failure)
+            self._give_up(job, failure, job.retries.first_failure)
             return False
         await asyncio.sleep(pause)
         return True
@@ -152,17 +168,15 @@ class Fetcher:
     async def _fill(self, job: Job, seconds: float) -> None:
         began = time.monotonic()
         async with asyncio.timeout(seconds):
-            data = memoryview(await self._read(job.file, job.start, job.start + len(job.out)))
-        if len(data) != len(job.out):
-            raise WrongBytesError(f"{len(data):,} bytes arrived instead of {len(job.out):,}")
-        job.out[:] = data
-        if not job.accept():
+            data = memoryview(await self._read(job.file, job.start, job.start + job.size))
+        if len(data) != job.size:
+            raise WrongBytesError(f"{len(data):,} bytes arrived instead of {job.size:,}")
+        if not job.accept(data):
             raise WrongBytesError("they do not match their checksum")
         self._last_success = time.monotonic()
         self._mean_seconds += (self._last_success - began - self._mean_seconds) / 16
         self._scheduler.speed_up()
-        with contextlib.suppress(InvalidStateError):
-            job.done.set_result(None)
+        job.finish(data)
 
     async def _read(self, file: str, start: int, end: int) -> Any:
         """Reads a range with obstore, or with fsspec where obstore cannot.
@@ -196,7 +210,7 @@ class Fetcher:
         if isinstance(failure, FileNotFoundError):
             error = BadObjectError(f"{file} is missing")
         elif isinstance(failure, WrongBytesError):
-            span = f"{job.start:,} to {job.start + len(job.out):,}"
+            span = f"{job.start:,} to {job.start + job.size:,}"
             error = BadObjectError(f"{file} is damaged at bytes {span}: {failure}")
         else:
             if not isinstance(failure, NoRangesError):
@@ -204,8 +218,10 @@ class Fetcher:
             if self._last_success < first_failure:  # Nothing has arrived since, so the rest would fail too.
                 failed += self._scheduler.jobs_of(self)
         for each in failed:
-            with contextlib.suppress(InvalidStateError):
-                each.done.set_exception(error)
+            each.finish(error)
+
+
+_Entry = tuple[int, Fetcher, Job]  # The number is the job's rank.
 
 
 class _Scheduler:
@@ -221,20 +237,18 @@ class _Scheduler:
         self.slots, self._last_halving = self._max_slots, 0.0
         self.threads = ThreadPoolExecutor(self._max_slots, thread_name_prefix=resources.THREAD_NAME)
         self.bytes_in_flight = 0
-        self.running: dict[asyncio.Task[bool], tuple[int, _Progress]] = {}
-        self._waiting: list[
-            tuple[int, _Progress]
-        ] = []  # A heap, in which a job that is retried keeps its rank.
+        self.running: dict[asyncio.Task[bool], _Entry] = {}
+        self._waiting: list[_Entry] = []  # A heap, in which a job that is retried keeps its rank.
         self._ranks = itertools.count()
         atexit.register(self._stop, resources.process_id)
 
-    def add(self, jobs: Sequence[_Progress]) -> None:
+    def add(self, fetcher: Fetcher, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            heapq.heappush(self._waiting, (next(self._ranks), job))
+            heapq.heappush(self._waiting, (next(self._ranks), fetcher, job))
         self._start_more()
 
     def jobs_of(self, fetcher: Fetcher) -> list[Job]:
-        return [each.job for _, each in (*self.running.values(), *self._waiting) if each.fetcher is fetcher]
+        return [job for _, owner, job in (*self.running.values(), *self._waiting) if owner is fetcher]
 
     def slow_down(self) -> None:
         if time.monotonic() - self._last_halving > _SECONDS_BETWEEN_HALVINGS:
@@ -246,18 +260,18 @@ class _Scheduler:
 
     def _start_more(self) -> None:
         while self._waiting and len(self.running) < self.slots and self.bytes_in_flight < _MAX_BYTES:
-            rank, progress = heapq.heappop(self._waiting)
-            if not progress.job.done.done():
-                task = self.loop.create_task(progress.fetcher.attempt(progress))
-                self.running[task] = rank, progress
-                self.bytes_in_flight += len(progress.job.out)
+            _, fetcher, job = entry = heapq.heappop(self._waiting)
+            if job.is_wanted:
+                task = self.loop.create_task(fetcher.attempt(job))
+                self.running[task] = entry
+                self.bytes_in_flight += job.size
                 task.add_done_callback(self._on_done)
 
     def _on_done(self, task: asyncio.Task[bool]) -> None:
-        rank, progress = self.running.pop(task)
-        self.bytes_in_flight -= len(progress.job.out)
+        _, _, job = entry = self.running.pop(task)
+        self.bytes_in_flight -= job.size
         if not task.cancelled() and task.result():
-            heapq.heappush(self._waiting, (rank, progress))
+            heapq.heappush(self._waiting, entry)
         self._start_more()
 
     def _stop(self, process_id: int) -> None:

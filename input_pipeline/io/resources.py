@@ -46,7 +46,7 @@ def ranges(size: int, per_chunk: int) -> Iterator[range]:
 
 
 class ThreadPool(ThreadPoolExecutor):
-    """Threads that stop waiting, in `sleep` and `wait_for`, once the pool is shut down or Python is exiting.
+    """Threads that stop waiting, in `wait_until`, once the pool is shut down or Python is exiting.
 
     Otherwise Ctrl-C would have to wait for a bucket that is down, until the retry policy gave up on it.
     """
@@ -61,27 +61,23 @@ class ThreadPool(ThreadPoolExecutor):
         super().shutdown(wait, cancel_futures=cancel_futures)
 
 
+def wait_until(wait: Callable[[float], object]) -> None:
+    """Calls `wait` with a timeout until it is true. In a `ThreadPool` that closes, raises CancelledError."""
+    while not wait(_SECONDS_BETWEEN_CHECKS):
+        is_closed = getattr(_this_thread, "is_closed", None)
+        if is_closed and (is_closed.is_set() or getattr(threading, "_SHUTTING_DOWN", False)):
+            raise CancelledError
+
+
 def sleep(seconds: float) -> None:
-    """Sleeps. In a `ThreadPool` that closes meanwhile, it raises CancelledError."""
+    """Sleeps, and can be cancelled as `wait_until` can."""
     end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
-        time.sleep(min(left, _SECONDS_BETWEEN_CHECKS))
-        _check_pool_is_open()
 
+    def nap(longest: float) -> bool:
+        time.sleep(max(min(end - time.monotonic(), longest), 0))
+        return time.monotonic() >= end
 
-def wait_for(future: Future[T]) -> Future[T]:
-    """Returns the future once it is done. In a `ThreadPool` that closes meanwhile, raises CancelledError."""
-    while not future.done():
-        _check_pool_is_open()
-        with contextlib.suppress(TimeoutError):
-            future.exception(_SECONDS_BETWEEN_CHECKS)
-    return future
-
-
-def _check_pool_is_open() -> None:
-    is_closed = getattr(_this_thread, "is_closed", None)
-    if is_closed and (is_closed.is_set() or getattr(threading, "_SHUTTING_DOWN", False)):
-        raise CancelledError
+    wait_until(nap)
 
 
 def in_threads(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:

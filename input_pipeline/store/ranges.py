@@ -13,7 +13,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,7 +23,7 @@ import numpy as np
 from input_pipeline.io.fetching import MAX_REQUEST_BYTES, Fetcher, Job
 from input_pipeline.io.files import matching
 from input_pipeline.io.paths import local_folder
-from input_pipeline.io.resources import THREAD_NAME, Buffers, wait_for
+from input_pipeline.io.resources import THREAD_NAME
 from input_pipeline.store.format import CHECKSUM_DTYPE, Layout, checksum
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ MAX_SHARED_BYTES = 256 << 20  # The memory for ranges that hold several rows.
 RESERVED_BYTES = 64 << 10  # This much of a cache's limit is for its folders.
 
 _FILE_SPAN = 1 << 42  # The positions of consecutive files start this far apart.
-_SLAB_BYTES, _SLABS_KEPT = 16 << 20, 32
 
 _PAGE_BYTES, _MIN_PAGES = 16 << 10, 8
 _MAX_QUEUED_BYTES = 256 << 20  # A slow disk misses the ranges beyond this, and so delays nothing.
@@ -83,28 +82,26 @@ class Segment:
     Dropping the last reference to a segment frees its memory, or cancels its request.
     """
 
-    __slots__ = ("__weakref__", "_data", "_done", "size", "start")
+    __slots__ = ("__weakref__", "_data", "size", "start")
 
-    def __init__(self, start: int, data: memoryview, done: Future[None] | None = None) -> None:
-        self.start, self.size = start, len(data)
-        self._data, self._done = data, done
+    def __init__(self, start: int, size: int, data: memoryview | Job) -> None:
+        self.start, self.size, self._data = start, size, data
 
     def data(self) -> memoryview:
         """Waits for the bytes and returns them. Raises DataError if they could not be fetched."""
-        if done := self._done:
-            if error := wait_for(done).exception():
-                raise type(error)(*error.args)
-            self._done = None
-        return self._data
+        data = self._data
+        if isinstance(data, Job):
+            self._data = data = data.result()
+        return data
 
     @property
     def has_failed(self) -> bool:
-        done = self._done
-        return bool(done and done.done() and done.exception())
+        data = self._data
+        return isinstance(data, Job) and isinstance(data.outcome, Exception)
 
     def __del__(self) -> None:
-        if self._done:
-            self._done.cancel()
+        if isinstance(self._data, Job):
+            self._data.is_wanted = False
 
 
 class _SegmentIndex:
@@ -155,7 +152,6 @@ class RangeReader:
         self._fetcher = Fetcher(folder)
         self._index, self._lock = _SegmentIndex(), threading.Lock()
         self._shared, self._shared_bytes = collections.deque[Segment](), 0
-        self._slabs, self._slab = Buffers(_SLABS_KEPT), memoryview(b"")
 
     def request(self, ranges: Ranges, *, shared: bool) -> tuple[list[Segment], np.ndarray]:
         """Starts to fetch the ranges that are not in memory, in the order given.
@@ -206,16 +202,15 @@ class RangeReader:
         segments = self._from_disk(ranges)
         is_uncached = ~np.isin(ranges.starts, [segment.start for segment in segments])
         uncached, rank_of = ranges.select(is_uncached), ranks[is_uncached].tolist()
-        starts, stops, checksums = (member.tolist() for member in uncached)
+        starts, stops, checksums = (tuple(member.tolist()) for member in uncached)
         jobs = []
         for group in sorted(uncached.adjacent_groups(), key=lambda group: min(rank_of[group])):
             start = starts[group.start]
-            edges = [0, *(stop - start for stop in stops[group])]
+            edges = (0, *(stop - start for stop in stops[group]))
             name, offset = self._file_and_offset(start)
-            out = memoryview(bytearray(edges[-1])) if shared else self._buffer(edges[-1])
-            accept = functools.partial(_accept, self._cache, name, offset, out, edges, checksums[group])
-            jobs.append(Job(name, offset, out, Future(), accept))
-            segments.append(Segment(start, out, jobs[-1].done))
+            accept = functools.partial(_accept, self._cache, name, offset, edges, checksums[group])
+            jobs.append(Job(name, offset, edges[-1], accept))
+            segments.append(Segment(start, edges[-1], jobs[-1]))
         self._fetcher.start(jobs)
         if shared:
             self._retain(segments)
@@ -232,7 +227,7 @@ class RangeReader:
         found = self._cache.get([(*self._file_and_offset(start), stop - start) for start, stop in spans])
         segments = []
         for (start, _), cached in zip(spans, found, strict=True):
-            segments += [Segment(start + offset, memoryview(data)) for offset, data in cached]
+            segments += [Segment(start + offset, len(data), memoryview(data)) for offset, data in cached]
         stop_of = dict(zip(starts, stops, strict=True))
         return [each for each in segments if stop_of.get(each.start) == each.start + each.size]
 
@@ -243,13 +238,6 @@ class RangeReader:
         while self._shared_bytes > MAX_SHARED_BYTES:
             self._shared_bytes -= self._shared.popleft().size
 
-    def _buffer(self, size: int) -> memoryview:
-        """Returns a buffer in reused memory, because fresh pages cost more than receiving into them does."""
-        if size > len(self._slab):
-            self._slab = memoryview(self._slabs.take((max(size, _SLAB_BYTES),), np.uint8).data)
-        out, self._slab = self._slab[:size], self._slab[size:]
-        return out
-
 
 def _is_absent(segments: Sequence[Segment | None], which: np.ndarray) -> np.ndarray:
     return np.array([segment is None for segment in segments])[which]
@@ -259,13 +247,13 @@ def _accept(
     cache: "RangeCache | None",
     file: str,
     offset: int,
+    edges: tuple[int, ...],
+    checksums: tuple[int, ...],
     data: memoryview,
-    edges: list[int],
-    checksums: list[int],
 ) -> bool:
     """Returns whether the ranges between `edges` match their checksums, and caches them if they do."""
     parts = [data[start:stop] for start, stop in itertools.pairwise(edges)]
-    if checksums[0] >= 0 and list(map(checksum, parts)) != checksums:
+    if checksums[0] >= 0 and tuple(map(checksum, parts)) != checksums:
         return False
     if cache:
         cache.put(file, [(offset + edge, part) for edge, part in zip(edges, parts, strict=False)])

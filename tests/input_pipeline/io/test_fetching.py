@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
 from functools import partial
 from types import SimpleNamespace
 from urllib.parse import unquote
@@ -183,11 +182,10 @@ def test_hugging_faces_client_fetches_only_the_bytes_that_are_asked_for(server, 
     monkeypatch.setattr(server_module._Connection, "_answer", answer)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": False})
-    jobs = [fetching.Job("0.bin", n << 19, memoryview(bytearray(12_000)), Future()) for n in range(16)]
+    jobs = [fetching.Job("0.bin", n << 19, 12_000) for n in range(16)]
     fetching.Fetcher(paths.as_path("hf://datasets/user/set")).start(jobs)
     for job in jobs:
-        job.done.result(60)
-        assert job.out == content[job.start : job.start + 12_000]
+        assert job.result() == content[job.start : job.start + 12_000]
     assert server.counts["bytes"] <= 2 * 16 * 12_000  # A slow first try may time out, and be made again.
 
 
