@@ -4,6 +4,7 @@ PYTHON is that of an environment with litdata, mosaicml-streaming, simplejpeg an
 """
 
 import argparse
+import itertools
 import os
 import socket
 import statistics
@@ -26,6 +27,7 @@ from benchmarks.streaming.server import FAULTS, serving
 
 _DELAY_SECONDS, _HOSTS, _TURNS, _FAULTY_SHARE, _SMALL_ROWS = 0.03, 4, 7, 0.05, 10**8
 _TURNS_OF_PEERS = 3
+_SCHEMES = ("gs", "s3")
 _PEERS = {"litdata": "LitData", "mosaic": "MosaicML Streaming"}
 
 Rows = Iterator[tuple[str, str]]
@@ -33,7 +35,7 @@ Rows = Iterator[tuple[str, str]]
 
 def _sameness(bench: Bench) -> Rows:
     across = f"--start={bench.epoch - 6}", "--steps=12", "--fingerprint"
-    local = {order: bench.one(f"--order={order}", *across, is_local=True)["fingerprint"] for order in ORDERS}
+    local = {order: bench.one(f"--order={order}", *across, scheme=None)["fingerprint"] for order in ORDERS}
     same = [bench.one(f"--order={order}", *across)["fingerprint"] == local[order] for order in ORDERS]
     yield "Orders whose batches are the local store's, across an epoch's end", f"{sum(same)} of {len(ORDERS)}"
     bench.server.spoil(_FAULTY_SHARE)
@@ -52,32 +54,39 @@ def _starts(bench: Bench) -> Rows:
 
 def _ratio(runs: Sequence[Figures], others: Sequence[Figures], key: str) -> str:
     ratios = [ours[key] / theirs[key] for ours, theirs in zip(runs, others, strict=True)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{statistics.median(ratios):.3g}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _speeds(bench: Bench, peers: str | None) -> Rows:
     steps, runs = f"--steps={2 * bench.epoch}", dict[Any, list[Figures]]()
     for turn in range(_TURNS):
-        for key in ((order, is_local) for order in ("default", "blocks") for is_local in (True, False)):
-            runs.setdefault(key, []).append(bench.one(f"--order={key[0]}", steps, is_local=key[1]))
+        for order, scheme in itertools.product(("default", "blocks"), (None, *_SCHEMES)):
+            runs.setdefault((order, scheme), []).append(bench.one(f"--order={order}", steps, scheme=scheme))
         for peer in _PEERS if peers and turn < _TURNS_OF_PEERS else ():
             runs.setdefault(peer, []).extend(_run_peer(bench, peers, peer, steps))
     for order in ("blocks", "default"):
-        streamed, local = runs[order, False], runs[order, True]
-        yield f"CPU time a photo with {order}, against the local store's", _ratio(streamed, local, "cpu")
-        yield f"Rate with {order}, against the local store's", _ratio(streamed, local, "rate")
-        photos = 2 * bench.epoch * BATCH_SIZE
-        requests = streamed[0]["requests"] / photos
-        size = streamed[0]["bytes"] / photos * bench.size / bench.bytes
+        for scheme in _SCHEMES:
+            streamed, local = runs[order, scheme], runs[order, None]
+            yield (
+                f"Rate from `{scheme}://` with {order}, against the local store's; CPU time a photo",
+                f"{_ratio(streamed, local, 'rate')}; {_ratio(streamed, local, 'cpu')}",
+            )
+        photos, first = 2 * bench.epoch * BATCH_SIZE, runs[order, "gs"][0]
+        requests, size = first["requests"] / photos, first["bytes"] / photos * bench.size / bench.bytes
         yield f"Requests a photo with {order}; bytes an epoch", f"{requests:.3f}; {size:.2f} of the store"
-    yield (
-        "Rate with blocks",
-        f"{statistics.median(run['rate'] for run in runs['blocks', False]):,.0f} photos/s",
-    )
+    for scheme in _SCHEMES:
+        ours = runs["blocks", scheme]
+        yield (
+            f"Rate from `{scheme}://` with blocks",
+            f"{statistics.median(x['rate'] for x in ours):,.0f} photos/s",
+        )
+        for peer, name in _PEERS.items() if peers else ():
+            yield f"That against {name}'s", _ratio(ours[:_TURNS_OF_PEERS], runs[peer], "rate")
     for peer, name in _PEERS.items() if peers else ():
-        disk = max(run["disk"] for run in runs[peer]) / bench.limit
-        ratio = _ratio(runs["blocks", False][:_TURNS_OF_PEERS], runs[peer], "rate")
-        yield f"That against {name}'s", f"{ratio}; its disk reached {disk:.2f} of the limit"
+        yield (
+            f"Most disk used by {name}",
+            f"{max(run['disk'] for run in runs[peer]) / bench.limit:.2f} of the limit",
+        )
     yield "Most disk used, in all our runs above", f"{bench.most_disk / bench.limit:.3f} of the limit"
 
 

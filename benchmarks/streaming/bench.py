@@ -57,11 +57,14 @@ class Bench:
         print(*commands[0][2:], found[0], file=sys.stderr)
         return found
 
-    def streamed(self, *flags: object, store: str = "photos") -> list[object]:
-        return [*READER, f"gs://b/{store}", f"--cache-limit={self.limit}", *flags]
+    def streamed(self, *flags: object, store: str = "photos", scheme: str = "gs") -> list[object]:
+        return [*READER, f"{scheme}://b/{store}", f"--cache-limit={self.limit}", *flags]
 
-    def one(self, *flags: object, is_local: bool = False) -> Figures:
-        (figures,) = self.run([*READER, self.local, *flags] if is_local else self.streamed(*flags))
+    def one(self, *flags: object, scheme: str | None = "gs") -> Figures:
+        """Runs one reader. Without a `scheme`, it reads the store from the disk."""
+        (figures,) = self.run(
+            self.streamed(*flags, scheme=scheme) if scheme else [*READER, self.local, *flags]
+        )
         self.most_disk = max(self.most_disk, figures["disk"])
         return figures
 
