@@ -107,7 +107,8 @@ def _throttled(args: argparse.Namespace, scratch: Path) -> Rows:
             yield (
                 f"Training from `{scheme}://`, with {_THROTTLED_SHARE:.0%} of replies 429 for two minutes",
                 f"{'Bit for bit' if is_same else 'FAILED'}; {server.counts['429']:,} of {requests:,} "
-                f"requests refused; {server.counts['connections']} connections in all",
+                f"requests refused; {server.counts['connections']} connections in all, and at most "
+                f"{server.counts['most_open']} at once",
             )
 
 

@@ -65,18 +65,27 @@ class Checkpoints:
         return self._manager.latest_step()
 
     def save(self, step: int, state: State, progress: dict[str, Any]) -> None:
-        """Starts to save the state's arrays, with `progress` as JSON and a checksum of each.
+        """Starts to save the state's arrays, with `progress` as JSON and a checksum of each."""
+        if step == self.latest_step:
+            # Orbax cannot overwrite a checkpoint. A spare one, under the next number, covers the gap.
+            self._start_saving(step + 1, state, progress)
+            self._delete_when_saved(step)
+            self._start_saving(step, state, progress)
+            self._delete_when_saved(step + 1)
+        else:
+            self._start_saving(step, state, progress)
 
-        It replaces a checkpoint of the same step.
-        """
+    def _delete_when_saved(self, step: int) -> None:
+        with self._explaining_save_errors():
+            self._manager.wait_until_finished()
+            self._manager.delete(step)
+
+    def _start_saving(self, step: int, state: State, progress: dict[str, Any]) -> None:
         tree = _as_tree(state)
         record = {"version": FORMAT_VERSION, **progress, "arrays": arrays_checksum(_host_arrays(tree))}
         record["checksum"] = record_checksum(record)
         items = ocp.args.Composite(state=ocp.args.StandardSave(tree), progress=ocp.args.JsonSave(record))
         with self._explaining_save_errors():
-            if step == self.latest_step:
-                self._manager.wait_until_finished()
-                self._manager.delete(step)
             self._manager.save(step, args=items, force=True)
 
     def wait(self) -> None:

@@ -157,14 +157,22 @@ class Stopped(Exception):
         self.exit_code = 128 + signal_number
 
 
+class _Interrupted(BaseException):
+    """A signal has ended a call that `StopRequests.unless_signalled` made."""
+
+
 class StopRequests:
     """Lets every process stop at the same step when any of them gets SIGTERM or Ctrl-C.
 
     Inside `with`, a signal is recorded instead of ending the process. A second Ctrl-C does end it.
+
+    Attributes:
+        received: The number of the signal that this process has received, or 0.
     """
 
     def __init__(self) -> None:
-        self._received = 0
+        self.received = 0
+        self._may_interrupt = False
         self._old_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -177,9 +185,22 @@ class StopRequests:
             signal.signal(number, handler)
 
     def _record(self, number: int, _: object) -> None:
-        if number == self._received == signal.SIGINT:
+        if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt
-        self._received = number
+        self.received = number
+        if self._may_interrupt:
+            self._may_interrupt = False
+            raise _Interrupted
+
+    def unless_signalled(self, call: Callable[[], object]) -> None:
+        """Makes a call that may block, unless a signal has come. One that comes meanwhile ends the call."""
+        with contextlib.suppress(_Interrupted):
+            self._may_interrupt = True
+            try:
+                if not self.received:
+                    call()
+            finally:
+                self._may_interrupt = False
 
     def stop_flags(self, *, has_lost_data: bool = False) -> jax.Array:
         """Returns a global array in which this process's devices hold the number of its signal, or 0.
@@ -187,7 +208,7 @@ class StopRequests:
         The train step takes the maximum, so that every process learns of a signal at the same step. With
         `has_lost_data`, they hold `DATA_LOST`.
         """
-        return _one_per_device(DATA_LOST if has_lost_data else self._received, by_rows())
+        return _one_per_device(DATA_LOST if has_lost_data else self.received, by_rows())
 
 
 @functools.cache

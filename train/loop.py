@@ -94,26 +94,20 @@ class Loop:
                 if self.step < self._config.num_steps:
                     raw, draws = self._task.data.train.raw(self.step)
                     self._learner.train_step.lower(self._state, raw, draws, requests.stop_flags()).compile()
-                if jax.process_count() > 1 and (error := self._feed.fill()):
-                    raise error
+                if jax.process_count() > 1:
+                    self._feed.fill()
+                    if self._feed.error:
+                        raise self._feed.error
             if self._is_validation_due:
                 self._validate()
                 self._save()
             with reports.training_bar(self.step, self._config.num_steps) as bar:
                 while self.step < self._config.num_steps:
-                    with self._clock.add_to("training"), self._clock.add_to("waiting"):
-                        error = self._feed.fill()
-                    if error and jax.process_count() == 1:
-                        self._stop_for_lost_data(error)
-                    self._stepper.take_step(requests.stop_flags(has_lost_data=error is not None))
+                    self._take_step(requests)
                     bar.update()
                     self._run_periodic_actions()
                     self._write_scalars()
-                    if self._stepper.stop_signal == hosts.DATA_LOST:
-                        self._stop_for_lost_data(error)
-                    elif self._stepper.stop_signal:
-                        self._save_now()
-                        raise hosts.Stopped(self._stepper.stop_signal, self.step)
+                    self._stop_if_asked(self._stepper.stop_signal)
             if self._checkpoints.latest_step is None:  # A linear probe takes no steps.
                 self._save()
             self._checkpoints.wait()
@@ -122,6 +116,25 @@ class Loop:
     def close(self) -> None:
         with contextlib.closing(self._reports), contextlib.closing(self._checkpoints), self._profiling:
             self._batches.close()
+
+    def _take_step(self, requests: hosts.StopRequests) -> None:
+        with self._clock.add_to("training"), self._clock.add_to("waiting"):
+            requests.unless_signalled(
+                self._feed.fill
+            )  # A preempted run cannot wait for a bucket that is down.
+        has_lost_data = self._feed.error is not None
+        if jax.process_count() == 1:  # It has no batch in hand, and nobody to tell.
+            self._stop_if_asked(hosts.DATA_LOST if has_lost_data else requests.received)
+        self._stepper.take_step(requests.stop_flags(has_lost_data=has_lost_data))
+
+    def _stop_if_asked(self, flag: int) -> None:
+        """Saves a checkpoint and raises, unless the stop flag is 0."""
+        if flag == hosts.DATA_LOST:
+            self._stop_for_lost_data(self._feed.error)
+        elif flag:
+            self._stepper.stop_signal = flag
+            self._save_now()
+            raise hosts.Stopped(flag, self.step)
 
     def _new_state(self) -> State:
         state = self._learner.with_starting_weights(self._learner.initial_state())
@@ -291,17 +304,16 @@ class _Feed(Iterator[Any]):
         self._batches, self._left = batches, count
         self._ready: collections.deque[Any] = collections.deque()
         self._size = 1 if jax.process_count() == 1 else _STEPS_IN_FLIGHT + 2
-        self._error: Exception | None = None
+        self.error: Exception | None = None
 
-    def fill(self) -> Exception | None:
-        """Takes batches until there are enough. From the first failure on, it returns that error."""
-        while self._left > 0 and len(self._ready) < self._size and not self._error:
+    def fill(self) -> None:
+        """Takes batches until there are enough. After a failure, which it keeps as `error`, it takes none."""
+        while self._left > 0 and len(self._ready) < self._size and not self.error:
             try:
                 self._ready.append(next(self._batches))
                 self._left -= 1
             except _READ_ERRORS as error:
-                self._error = error
-        return self._error
+                self.error = error
 
     def __next__(self) -> Any:
         return self._ready.popleft()

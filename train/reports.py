@@ -127,6 +127,7 @@ class Reports:
             self.local_folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
         self._metrics_file = self.local_folder / workdir.METRICS
         self._uploaded_sizes: dict[Path, int] = {}
+        self._has_upload_failed = False
         self._writers = []
         if hosts.is_first():
             kept = _metrics_up_to(folder / workdir.METRICS, step, checksum)
@@ -171,13 +172,16 @@ class Reports:
         with self._metrics_file.open("a+b") as log:
             os.fsync(log.fileno())
         if not isinstance(self._folder, Path):
+            self._has_upload_failed = True
             self._check_claim()
             self._upload_grown_files()
+            self._has_upload_failed = False
         return file_checksum(self._metrics_file.read_bytes())
 
     def close(self) -> None:
         with self._cleanup:
-            self.flush()
+            if not self._has_upload_failed:  # Another try would wait as long again, and hide that error.
+                self.flush()
 
     def _upload_grown_files(self) -> None:
         for file in filter(Path.is_file, self.local_folder.rglob("*")):

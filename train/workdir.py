@@ -187,6 +187,4 @@ def write_picture(path: AnyPath, picture: Image.Image) -> None:
 def write(path: AnyPath, content: str | bytes) -> None:
     """Writes a file atomically on the first process, and does nothing on the others."""
     if hosts.is_first():
-        if isinstance(path, Path):
-            path.parent.mkdir(parents=True, exist_ok=True)
         support.write_file(path, content.encode() if isinstance(content, str) else content)

@@ -38,6 +38,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.folder, self.delay, self.closing = folder, delay, threading.Event()
         self.fault: Callable[[str], str | int | None] = lambda _: None
         self.counts, self.counting = collections.Counter[str](), threading.Lock()
+        self._open = 0
         self.sent: list[range] = []  # of files
 
     @property
@@ -68,6 +69,13 @@ class Server(socketserver.ThreadingTCPServer):
         chance = random.Random(0)
         self.fault = lambda _: chance.choice(kinds) if chance.random() < share else None
 
+    def count_connection(self, change: int) -> None:
+        """Counts a connection that opens or closes: all of them, and the most that are open at once."""
+        with self.counting:
+            self._open += change
+            self.counts["connections"] += change > 0
+            self.counts["most_open"] = max(self.counts["most_open"], self._open)
+
     def count(self, **amounts: int) -> None:
         with self.counting:
             self.counts.update(amounts)
@@ -96,10 +104,13 @@ class _Connection(socketserver.BaseRequestHandler):
 
     def handle(self) -> None:
         self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.server.count(connections=1)
+        self.server.count_connection(+1)
         with contextlib.suppress(ConnectionError):
             while (head := self._head()) and self._answer(head):
                 pass
+
+    def finish(self) -> None:
+        self.server.count_connection(-1)
 
     def _head(self) -> bytes:
         head = b""

@@ -81,7 +81,7 @@ def _prepare_into(args: Namespace, out: AnyPath) -> None:
                 f"{error}\nNo split was published in {out}. Running the command again keeps the shards that "
                 "are finished. To publish one split without the others, pass --split."
             ) from None
-        transaction.commit()
+        transaction.commit(out)
     print("\n".join(lines))
     if not args.split:
         others = [

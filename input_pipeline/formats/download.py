@@ -18,7 +18,7 @@ from input_pipeline.io.files import cache_folder, replacing
 from input_pipeline.io.packages import require
 from input_pipeline.io.paths import AnyPath, download_file, local_folder
 from input_pipeline.io.resources import progress_bar, sleep
-from input_pipeline.io.retry import Retries, WrongBytesError
+from input_pipeline.io.retry import Retries, WrongBytesError, status_of
 from input_pipeline.schema import DataError
 
 _CONNECT_SECONDS = 5
@@ -114,7 +114,10 @@ def _fetch(url: str, sha256: str, partial: Path) -> None:
             if (size := partial.stat().st_size) > largest_size:
                 retries, largest_size = Retries(url), size
             has_sent = largest_size > initial_size
-            pause = retries.pause_after(error, is_patient=has_sent)
+            # A proxy that has no network answers 503, so only a 429 shows that a silent server exists.
+            pause = retries.pause_after(
+                error, is_patient=has_sent or status_of(error) == HTTPStatus.TOO_MANY_REQUESTS
+            )
             if pause is None or not (has_sent or getattr(error, "is_worth_retrying", True)):
                 raise
         sleep(pause)

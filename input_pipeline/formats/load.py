@@ -21,7 +21,7 @@ from input_pipeline.formats.named.catalogue import NAMES
 from input_pipeline.formats.split_names import standard_split
 from input_pipeline.images.masks import checked_palette
 from input_pipeline.io.files import default_data_dir
-from input_pipeline.io.paths import PathOrAddress, as_path
+from input_pipeline.io.paths import PathOrAddress, as_path, is_mistyped_address
 from input_pipeline.schema import AmbiguityError, DataError, Range, checked_range, unknown_name
 from input_pipeline.sources.arrays import with_pixel_range
 from input_pipeline.sources.concat import Concatenation
@@ -208,7 +208,13 @@ def is_path(name: PathOrAddress) -> bool:
         return False
     path = Path(name).expanduser()
     exists = path.is_dir() or (bool(path.suffix) and path.is_file())
-    return exists or "://" in name or name.lower().endswith(SUFFIXES) or is_pattern(name)
+    return (
+        exists
+        or "://" in name
+        or is_mistyped_address(name)
+        or name.lower().endswith(SUFFIXES)
+        or is_pattern(name)
+    )
 
 
 def _as_text(name: PathOrAddress) -> str:
@@ -222,7 +228,10 @@ def _recognise(request: Request) -> tuple[Dataset, Request]:
             return _recognise(found) if isinstance(found, Request) else (found, request)
     name, readable = request.name, f"a folder, or {', '.join(SUFFIXES)} files"
     if request.address:
-        raise DataError(f"{name} is no saved store or TFDS folder. Copy other data to a disk to load it.")
+        raise DataError(
+            f"{name} has no saved store or TFDS folder. Check the address. Data of any other kind "
+            "must be on a disk."
+        )
     if request.files(("",)):
         raise DataError(f"{name} is not data that load reads. Give {readable}, with one archive at a time.")
     if request.path or os.sep in name:

@@ -52,7 +52,7 @@ def stage_split(
             return dataclasses.replace(found.read(), pixel_range=pixel_range)
 
         stamp = digest_of(found.stamp, identity, pixel_range)
-        written = _open_if_current(folder, stamp)
+        written = _keep_if_current(transaction, folder, stamp)
         if written is None:
             written = _open(folder, transaction.stage(folder, name, Input(stamp, read), writers))
         return written
@@ -61,7 +61,7 @@ def stage_split(
     # A format may read its files without a store, and loading may add fields or kinds to a store's.
     if written is None or (written.info, written.info.kinds) != (source.info, source.info.kinds):
         stamp = _stamp_of_copy(source) if written is None else NO_STAMP
-        if stamp == NO_STAMP or _open_if_current(folder, stamp) is None:
+        if stamp == NO_STAMP or _keep_if_current(transaction, folder, stamp) is None:
             # Skipped rows keep their places, so that a slice selects the same rows.
             contents = dataclasses.replace(
                 copy_of(source.unselected, source.info), skipped=source.info.skipped
@@ -75,8 +75,8 @@ def stage_split(
 
 def _stamp_of_copy(source: Source) -> str:
     info, whole = source.info, source.unselected
-    # A saved object's digest may be one that the user chose, but a store's edition covers its content.
-    content = whole.edition if isinstance(whole, StoreSource) else whole.digest
+    # A saved object's digest may be one that the user chose, but a store's fingerprint covers its content.
+    content = whole.fingerprint if isinstance(whole, StoreSource) else whole.digest
     roles = sorted((name, kind.role) for name, kind in info.kinds.items() if kind not in STORED_KINDS)
     return digest_of(content, info.label_names, info.pixel_range, sorted(info.kinds), info.group, roles)
 
@@ -87,12 +87,14 @@ def _open(folder: AnyPath, manifest: bytes) -> Source:
     return StreamedSource(folder, *read_manifest(folder, manifest), None)
 
 
-def _open_if_current(folder: AnyPath, stamp: str) -> Source | None:
-    """Opens the store in a folder, if it is whole and was made from an input with this stamp."""
+def _keep_if_current(transaction: Transaction, folder: AnyPath, stamp: str) -> Source | None:
+    """Opens and keeps the store in a folder, if it is whole and was made from an input with this stamp."""
     with contextlib.suppress(DataError, *DAMAGE_ERRORS):
         text = paths.read_file(folder / MANIFEST) or b""
         manifest = parsed(text, folder)
         shards = {shard["file"] for shard in manifest["shards"]}
         if manifest["input_stamp"] == stamp and shards <= {*paths.names_in(folder)}:
-            return _open(folder, text)
+            source = _open(folder, text)
+            transaction.keep(folder)
+            return source
     return None

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,8 +29,8 @@ from input_pipeline.sources.source import Source
 from input_pipeline.store.format import DATA_FILES, MANIFEST, is_manifest
 from input_pipeline.store.ranges import RESERVED_BYTES, Caching, size_on_disk
 from input_pipeline.store.remote import copy_files, manifest_text, read_manifest
-from input_pipeline.store.staging import STAGING, locked, remove_unlisted_files
-from input_pipeline.store.writing import check_is_committed
+from input_pipeline.store.staging import LOCK, STAGING, locked, remove_unlisted_files
+from input_pipeline.store.writing import JOURNAL, check_is_committed
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -60,7 +60,7 @@ def recognise(request: Request) -> Dataset | None:
             stores = _stores_in_bucket(root, request.expected_splits)
         except paths.UnreachableError as error:
             stores, unreachable = _copies_of(root), error
-            if not stores:
+            if not stores or not stores.keys() >= {*request.expected_splits}:
                 raise
             _log.warning("%s This host's earlier copy is used, which has only: %s.", error, ", ".join(stores))
     if not stores:
@@ -68,7 +68,10 @@ def recognise(request: Request) -> Dataset | None:
     if not any(store.manifest is not None for store in stores.values()):
         raise _unfinished(next(iter(stores.values())).folder)
     if not unreachable and all(store.folder != root for store in stores.values()):
-        check_is_committed(root, lambda name: stores[name].manifest if name in stores else None)
+        journal = None
+        with _unless_a_web_server_refuses(root):  # Many refuse any name that starts with a dot.
+            journal = paths.read_file(root / JOURNAL)
+        check_is_committed(root, journal, lambda name: stores[name].manifest if name in stores else None)
     return SavedStores(stores, unreachable)
 
 
@@ -111,7 +114,7 @@ class SavedStores(Dataset):
 def _unfinished(folder: AnyPath) -> DataError:
     return DataError(
         f"The store {folder} is damaged or unfinished: {folder / MANIFEST} is missing. If prepare or save "
-        "failed or was interrupted, run it again."
+        "failed or was interrupted, run it again. To do without this split, delete its folder."
     )
 
 
@@ -119,18 +122,23 @@ def _stores_on_disk(root: Path) -> dict[str, _Found]:
     """Returns each split's store, or nothing if the folder is one of other data, with a store saved in it."""
     if is_manifest(root / MANIFEST):
         return {"train": _Found(root, paths.read_file(root / MANIFEST))}
-    if (root / STAGING).is_dir() and not any(file.suffix != ".bin" for file in _visible(root)):
+    if (root / LOCK).is_file() and _has_only_shards(root):
         return {"train": _Found(root, None)}
     whole = [file.parent for file in matching(root, f"*/{MANIFEST}") if is_manifest(file)]
     parts = matching(root, f"*/{STAGING}") + (matching(root, f"*/{DATA_FILES}") if whole else [])
+    parts += [lock for lock in matching(root, f"*/{LOCK}") if _has_only_shards(lock.parent)]
     stores = {part.parent.name: _Found(part.parent, None) for part in parts}
     stores |= {folder.name: _Found(folder, paths.read_file(folder / MANIFEST)) for folder in whole}
-    if not stores or (not whole and any(path.name not in stores for path in _visible(root))):
+    if not stores or (not whole and not all(x.name in stores or _has_only_shards(x) for x in _visible(root))):
         return {}
     for name, folder in subfolders(root).items():
         if name not in stores and any(map(is_photo, files_under(folder))):
             return {}
     return stores
+
+
+def _has_only_shards(folder: Path) -> bool:
+    return folder.is_dir() and all(file.match(DATA_FILES) for file in _visible(folder))
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -143,41 +151,58 @@ def _stores_in_bucket(root: "UPath", expected: Sequence[str]) -> dict[str, _Foun
     The bucket decides which splits exist. Otherwise hosts that copied splits at different times would
     disagree. A folder that has a manifest is never listed, as it may hold a hundred thousand shards.
     """
-    if (text := manifest_text(root)) is not None:
-        return {"train": _Found(root, text)}
+    with _unless_a_web_server_refuses(root) as refusals:
+        if (text := manifest_text(root)) is not None:
+            return {"train": _Found(root, text)}
     children = _children(root)
-    if _has_parts_of_a_store(children):
-        return {"train": _Found(root, None)}
-    names = {name for name, is_folder in children.items() if is_folder}
+    names = {name for name, is_folder in children.items() if is_folder and name != STAGING}
     if _is_http(root):  # A web server need not list its folders, so it is asked for the likely ones.
         names |= {*STANDARD_SPLITS, *expected}
 
     def find(folder: "UPath") -> _Found | None:
-        text = manifest_text(folder)
-        return _Found(folder, text) if text is not None or _has_parts_of_a_store(_children(folder)) else None
+        # A server that refused the root's manifest, and serves a split's, says 403 for any missing file.
+        with _unless_a_web_server_refuses(folder) if refusals else contextlib.nullcontext():
+            text = manifest_text(folder)
+            if text is not None or _has_parts_of_a_store(_children(folder)):
+                return _Found(folder, text)
+        return None
 
     found = in_threads(functools.partial(find, root / name) for name in sorted(names))
-    stores = {store.folder.name: store for store in found if store}
-    if not stores and _copies_of(root):
+    if stores := {store.folder.name: store for store in found if store}:
+        return stores
+    if refusals:
+        raise refusals[0]
+    if _has_parts_of_a_store(children):
+        return {"train": _Found(root, None)}
+    if _copies_of(root):
         raise DataError(
             f"{root} no longer holds a store. To use this host's earlier copy, move "
             f"{paths.local_folder(root)} out of the cache and load it by its path."
         )
-    return stores
+    return {}
 
 
-def _is_http(folder: "UPath") -> bool:
-    return folder.protocol in ("http", "https")
+def _is_http(folder: AnyPath) -> bool:
+    return not isinstance(folder, Path) and folder.protocol in ("http", "https")
+
+
+@contextlib.contextmanager
+def _unless_a_web_server_refuses(folder: AnyPath) -> Iterator[list[DataError]]:
+    """Ends the block if an HTTP server refuses a request, and adds that error to the list that it yields."""
+    refusals: list[DataError] = []
+    try:
+        yield refusals
+    except paths.UnreachableError as error:
+        if not (_is_http(folder) and Failure.of(error.__cause__ or error) is Failure.REFUSED):
+            raise
+        refusals.append(error)
 
 
 def _children(folder: "UPath") -> dict[str, bool]:
     """Lists a folder. A web server that has no index page for it may refuse, which then means nothing."""
-    try:
+    with _unless_a_web_server_refuses(folder):
         return paths.children(folder)
-    except paths.UnreachableError as error:
-        if _is_http(folder) and Failure.of(error.__cause__ or error) is Failure.REFUSED:
-            return {}
-        raise
+    return {}
 
 
 def _has_parts_of_a_store(children: Mapping[str, bool]) -> bool:

@@ -17,12 +17,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from typing import IO, TYPE_CHECKING, Any
 
 from input_pipeline.io import paths, resources
 from input_pipeline.io.clients import client_for
 from input_pipeline.io.packages import require
-from input_pipeline.io.retry import Failure, Retries, WrongBytesError
+from input_pipeline.io.retry import Failure, Retries, WrongBytesError, status_of
 from input_pipeline.schema import DataError
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class BadObjectError(DataError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"{self.problem}. Save or copy the store again."
+        return f"{self.problem}. Delete the store, and prepare, save or copy it again."
 
 
 class NoRangesError(DataError, ValueError):
@@ -194,7 +195,8 @@ class Fetcher:
                         f"The server of {self._folder} ignores requests for byte ranges, so the store cannot "
                         "be read in place. Leave out cache_limit to copy it, or use a server such as nginx."
                     ) from None
-                if self._client_has_worked or Failure.of(error) is Failure.BUSY:
+                is_past_the_end = status_of(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+                if self._client_has_worked or is_past_the_end or Failure.of(error) is Failure.BUSY:
                     raise
         name = (self._folder / file).path
         if self._filesystem.async_impl:
@@ -209,6 +211,8 @@ class Fetcher:
         error: Exception = failure
         if isinstance(failure, FileNotFoundError):
             error = BadObjectError(f"{file} is missing")
+        elif status_of(failure) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            error = BadObjectError(f"{file} is damaged: it ends before byte {job.start:,}")
         elif isinstance(failure, WrongBytesError):
             span = f"{job.start:,} to {job.start + job.size:,}"
             error = BadObjectError(f"{file} is damaged at bytes {span}: {failure}")

@@ -11,13 +11,14 @@ import errno
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
-from input_pipeline.io.files import DISK_FULL, StrPath, cache_folder, replacing
+from input_pipeline.io.files import DISK_FULL, StrPath, cache_folder, replacing, temporary_path
 from input_pipeline.io.packages import require
 from input_pipeline.io.retry import Failure, Retries, describe, status_of, with_retries
 from input_pipeline.schema import DataError
@@ -44,6 +45,8 @@ _CREDENTIALS = {
     "aiohttp": "that the server lets you read it",
     "huggingface_hub": "your token (hf auth login, or HF_TOKEN)",
 }
+_SCHEMES = "|".join([*CLIENTS, "memory"])
+_MISTYPED_ADDRESS = re.compile(rf"\s+\w+://|({_SCHEMES})(//|:(?!//))")
 # In seconds, for the first tries of a small read and for the later ones. A stalled request would never end.
 _EARLY_TIMEOUTS, _LAST_TIMEOUT = (3, 6), 300
 
@@ -66,21 +69,28 @@ def as_path(path: PathOrAddress) -> AnyPath:
     """
     if hasattr(path, "storage_options"):
         return path  # type: ignore[return-value]
+    if is_mistyped_address(os.fspath(path)):
+        raise ValueError(
+            f"{os.fspath(path)!r} looks like a mistyped address. Write it like gs://bucket/folder, and as a "
+            "str: as a Path, it lacks a slash. For a local folder of that name, put ./ before it."
+        )
     scheme, is_address, rest = os.fspath(path).partition("://")
-    if not is_address and scheme.startswith(tuple(f"{name}:/" for name in (*CLIENTS, "memory"))):
-        raise ValueError(f"{path} lacks a slash. Write it like gs://bucket/folder, as a str: Path drops one.")
     if not is_address:
         return Path(path).expanduser().resolve()
     if not rest.strip("/") or ".." in rest.split("/"):
         raise ValueError(f"Cannot read the address {path}. Write it like gs://bucket/folder, with no '..'.")
     path_type = require("upath").UPath
     try:
-        return path_type(f"{scheme.lower()}://{'/'.join(filter(None, rest.split('/')))}")
+        return path_type(f"{scheme.lower()}://{re.sub('/+', '/', rest).rstrip('/')}")
     except (ValueError, ImportError) as error:
         raise ValueError(
             f"Cannot read the address {path}: {error}. Give gs://, s3://, az://, https:// or another scheme "
             "that fsspec has a client for."
         ) from None
+
+
+def is_mistyped_address(text: str) -> bool:
+    return bool(_MISTYPED_ADDRESS.match(text))
 
 
 def is_remote(path: AnyPath) -> bool:
@@ -109,22 +119,35 @@ def write_file(path: PathOrAddress, content: bytes, *, replace: bool = True) -> 
     """Writes a file on a disk or in a bucket, completely or not at all, even if others are writing it.
 
     Args:
-        path: The file. On a disk, its folder must exist.
+        path: The file. Its folder is created if necessary.
         content: What to write.
-        replace: If False, an object that already exists in a bucket is kept, and FileExistsError is raised.
+        replace: If False, a file that already exists is kept, and FileExistsError is raised.
     """
+    if not isinstance(content, bytes):
+        raise TypeError(f"write_file takes bytes, not {type(content).__name__}.")
     target = path if isinstance(path, Path) else as_path(path)
-    if isinstance(target, Path):
-        with replacing(target) as partial:
-            partial.write_bytes(content)
-    else:
+    if not isinstance(target, Path):
         mode = {} if replace else {"mode": "create"}
-        request(target, lambda filesystem: filesystem.pipe_file(target.path, content, **mode))
+        _write(target, lambda filesystem: filesystem.pipe_file(target.path, content, **mode))
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) if replace else temporary_path(target.parent) as partial:
+        partial.write_bytes(content)
+        if not replace:
+            os.link(partial, target)
+
+
+def _write(path: "UPath", call: Callable[[Any], object]) -> None:
+    if path.protocol in ("http", "https"):
+        raise ValueError(
+            f"{path} can only be read. Write to a disk or a bucket, and serve the files from there."
+        )
+    request(path, call)
 
 
 def upload_file(file: Path, path: "UPath") -> None:
     """Copies a local file of any size to a bucket."""
-    request(path, lambda filesystem: filesystem.put_file(str(file), path.path))
+    _write(path, lambda filesystem: filesystem.put_file(str(file), path.path))
 
 
 def download_file(path: "UPath", file: Path) -> bool:
@@ -137,12 +160,13 @@ def download_file(path: "UPath", file: Path) -> bool:
     return True
 
 
-def remove_file(path: AnyPath) -> None:
-    """Deletes a file or an object, if it exists."""
-    if isinstance(path, Path):
-        path.unlink(missing_ok=True)
+def remove_file(path: PathOrAddress) -> None:
+    """Deletes a file on a disk or in a bucket, if it exists."""
+    target = path if isinstance(path, Path) else as_path(path)
+    if isinstance(target, Path):
+        target.unlink(missing_ok=True)
     else:
-        request(path, lambda filesystem: filesystem.rm_file(path.path), may_be_absent=True)
+        request(target, lambda filesystem: filesystem.rm_file(target.path), may_be_absent=True)
 
 
 def size_of(path: AnyPath) -> int | None:

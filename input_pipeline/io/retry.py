@@ -1,4 +1,4 @@
-"""Defines the one retry policy. It covers every request to a bucket, every download and Beam's tasks.
+"""Defines the one retry policy, for requests to buckets, for downloads and for Beam's tasks.
 
 | The failure | It is tried |
 |---|---|
@@ -34,6 +34,8 @@ _REQUEST_ERRORS = (
     *(FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError),
     *(AttributeError, ImportError, LookupError, NotImplementedError, TypeError, ValueError),
 )
+_CREDENTIALS_ERROR = re.compile("Credential|Token|RefreshError|Authentication")  # in the name of its class
+_SLOW_UPLOAD = re.compile(r"\(RequestTimeout\)")  # S3 gives it the status 400.
 _STATUS_IN_TEXT = re.compile(r"status code: (\d{3})")  # obstore gives the status only in its message.
 
 _jitter = random.SystemRandom()  # It leaves the user's random state alone, and differs between hosts.
@@ -58,6 +60,10 @@ class Failure(enum.Enum):
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, WrongBytesError):
             return cls.WRONG_BYTES
+        if _CREDENTIALS_ERROR.search(type(error).__name__):
+            return cls.REFUSED
+        if _SLOW_UPLOAD.search(f"{error} {error.__cause__}"):
+            return cls.CONNECTION
         status = status_of(error)
         if status is not None:
             is_busy = status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
@@ -160,7 +166,10 @@ def describe(error: BaseException) -> str:
     """Returns a failure in a few words. A client's own message may run to pages."""
     status = status_of(error)
     if status:
-        return f"HTTP status {status} {http.client.responses.get(status, '')}".strip()
+        words = f"HTTP status {status} {http.client.responses.get(status, '')}".strip()
+        is_explained = status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        reason = str(error).partition("Debug source")[0].strip().rpartition("\n")[2][-200:].strip(". ")
+        return f"{words} ({reason})" if is_explained and reason else words
     if isinstance(error.__cause__, OSError):
         return describe(error.__cause__)
     first_line = str(error).strip().partition("\n")[0][:200]

@@ -213,7 +213,7 @@ def _advice(saved: Mapping[str, Any], ours: Mapping[str, Any], order: Order) -> 
         return f"Restore the data as it was, or go on with the new data by iterate(start={saved['step']})."
     same_order = is_same_data and not order.depends_on_batch_size
     if not (same_order and all(isinstance(saved[key], int) for key in ("step", "batch_size"))):
-        return "Build the loader as it was. This one's order is another, so no step of it goes on from there."
+        return "Build the loader as it was. Its data or order differs, so no step of it goes on from there."
     step, repeated = divmod(saved["step"] * saved["batch_size"], ours["batch_size"])
     cost = f", which repeats the last {repeated:,} example(s)" if repeated else ""
     return f"Build the loader as it was, or go on from the same example with iterate(start={step}){cost}."

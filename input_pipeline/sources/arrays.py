@@ -166,7 +166,7 @@ class StoreSource(ColumnSource):
     def __init__(self, store: Store, reopen: Any = None) -> None:
         store = _with_class_count(store)
         super().__init__(store.columns, store.info, store.digest, reopen)
-        self.edition, self._labels_digest = store.edition, store.labels_digest
+        self.fingerprint, self._labels_digest = store.fingerprint, store.labels_digest
 
     @property
     def labels_digest(self) -> str | None:
@@ -193,12 +193,12 @@ def stored_source(path: Path, *, stamp: str | None = None) -> StoreSource:
         DataError: If the store is damaged, or was made from an input with another `stamp`.
     """
     store = open_store(path, stamp=stamp)
-    return StoreSource(store, functools.partial(_reopen_store, path, store.edition))
+    return StoreSource(store, functools.partial(_reopen_store, path, store.fingerprint))
 
 
-def _reopen_store(path: Path, edition: str) -> StoreSource:
+def _reopen_store(path: Path, fingerprint: str) -> StoreSource:
     source = stored_source(path)
-    if source.edition != edition:
+    if source.fingerprint != fingerprint:
         raise DataError(
             f"The store {path} has been rebuilt from other data since this source was pickled. "
             "Load it again, or use source.save for a copy that does not change."

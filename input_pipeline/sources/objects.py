@@ -375,7 +375,10 @@ class ObjectSource(Source):
         ids = self._evenly_spaced(count) if count < len(self) else np.arange(len(self))
         with progress_bar("Reading labels", len(ids), unit=" examples") as bar:
             for chunk in np.split(ids, range(_LABELS_PER_READ, len(ids), _LABELS_PER_READ)):
-                hasher.update(repr(self._labels_if_readable(chunk.tolist())).encode())
+                try:
+                    hasher.update(repr(self._labels_if_readable(chunk.tolist())).encode())
+                except OSError:
+                    return None  # A hash of what could be read during an outage would later match nothing.
                 bar.update(len(chunk))
         return hasher.hexdigest()
 
@@ -383,7 +386,11 @@ class ObjectSource(Source):
         """Returns the labels as Python values. A bad example gives None, as the user may have left it out."""
         try:
             return [np.asarray(values["label"]).tolist() for _, values in self._examples(ids, images=False)]
-        except Exception:
+        except Exception as error:
+            if isinstance(error, ConnectionError | TimeoutError) or (
+                isinstance(error, OSError) and error.errno
+            ):
+                raise
             if len(ids) == 1:
                 return [None]
             return [label for index in ids for label in self._labels_if_readable([index])]

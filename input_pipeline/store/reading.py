@@ -27,7 +27,7 @@ from input_pipeline.store.format import (
 )
 from input_pipeline.store.shards import matches_its_name
 
-_KEYS_OF_EDITION = (
+_KEYS_OF_FINGERPRINT = (
     "digest",
     "fields",
     "shards",
@@ -43,14 +43,14 @@ class Store(NamedTuple):
     """An open store.
 
     Attributes:
-        edition: A hash of everything that affects what is read. Rebuilding from the same data keeps it.
+        fingerprint: A hash of everything that affects what is read. Rebuilding from the same data keeps it.
     """
 
     columns: Mapping[str, Column]
     info: Info
     digest: str
     labels_digest: str | None
-    edition: str
+    fingerprint: str
 
 
 class Files(Protocol):
@@ -131,8 +131,8 @@ def store_of(path: AnyPath, manifest: Manifest, layout: Layout, files: Files) ->
         label_column=manifest.get("label_column"),
         group=manifest.get("group"),
     )
-    edition = digest_of([manifest.get(key) for key in _KEYS_OF_EDITION])
-    return Store(columns, info, manifest["digest"], manifest.get("labels_digest"), edition)
+    fingerprint = digest_of([manifest.get(key) for key in _KEYS_OF_FINGERPRINT])
+    return Store(columns, info, manifest["digest"], manifest.get("labels_digest"), fingerprint)
 
 
 def _columns(manifest: Manifest, layout: Layout, files: Files) -> dict[str, Column]:

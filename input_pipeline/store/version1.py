@@ -1,4 +1,4 @@
-"""Reads stores of format version 1, which release 0.1 wrote. No other file knows that format.
+"""Reads stores of format version 1, which release 0.1 wrote. reading.py hands them to this file.
 
 Each column has a file of its own. The manifest records a SHA-256 of each file, but neither the files'
 lengths, nor checksums of their ranges, nor the bounds of the photos' sizes.

@@ -45,6 +45,7 @@ _TARGET_SHARDS = 32
 _MIN_SHARD_BYTES, _MIN_SHARD_ROWS = 8 << 20, 1024  # A shard is large enough once it reaches either.
 _ARRAY_SHARD_BYTES = 2 << 30  # Arrays are read fastest from one file.
 _WRITERS_LOCK_DIR = ".writers"
+_USUAL_SPLITS = ("train", "val", "valid", "validation", "test")
 
 WriteShards = Callable[
     [StagingDir, Iterable[tuple[int, Piece]], Callable[[int], object]], Iterator[ShardRecord]
@@ -108,6 +109,7 @@ class Transaction:
         self._locks = contextlib.ExitStack()
         self._locked = set[AnyPath]()
         self._staged = dict[AnyPath, bytes]()
+        self._kept = set[AnyPath]()
 
     def __enter__(self) -> Self:
         return self
@@ -131,14 +133,8 @@ class Transaction:
             ValueError: If the folder holds something other than a store.
             DataError: If the input is empty or faulty, or the store cannot be written.
         """
-        local = paths.local_folder(folder)
         with _explaining_errors(folder):
-            if folder not in self._locked:
-                _check_holds_only_a_store(folder)
-                # The readers of a bucket's store need the local copy's lock, so its writers use another.
-                lock = local / _WRITERS_LOCK_DIR if paths.is_remote(folder) else local
-                self._locks.enter_context(locked_with_cleanup(lock))
-                self._locked.add(folder)
+            self._lock(folder)
             self._staged.pop(folder, None)
             try:
                 self._staged[folder] = as_text(_write_shards(folder, name, source, writers))
@@ -148,20 +144,42 @@ class Transaction:
                 raise
         return self._staged[folder]
 
-    def commit(self) -> None:
-        """Replaces each store with the one that was staged. Several must lie in one folder."""
-        journal = None
-        if len(self._staged) > 1:
-            journal = _write_journal(self._staged)
+    def keep(self, folder: AnyPath) -> None:
+        """Includes a store that is up to date, so that `commit` tidies up after the attempt that wrote it."""
+        self._kept.add(folder)
+        if paths.names_in(folder / STAGING):
+            with _explaining_errors(folder):
+                self._lock(folder)
+
+    def commit(self, root: AnyPath | None = None) -> None:
+        """Replaces each store with the one that was staged. Several must lie in the folder `root`."""
+        unfinished = {}
+        if root:
+            unfinished = _splits_left(
+                paths.read_file(root / JOURNAL), lambda x: paths.read_file(root / x / MANIFEST)
+            )
+        if root and len(self._staged) > 1:  # No disk or bucket can replace several files in one step.
+            old = {folder: paths.read_file(folder / MANIFEST) for folder in self._staged}
+            replaced = {k.name: _fingerprint(text) for k, text in old.items() if text != self._staged[k]}
+            _write_journal(root, unfinished | replaced)
         for folder, manifest in self._staged.items():
             with _explaining_errors(folder):
                 paths.write_file(folder / MANIFEST, manifest)
-        if journal:
-            with contextlib.suppress(paths.UnreachableError):  # It no longer matches any manifest.
-                paths.remove_file(journal)
-        for folder in self._staged:
+        if root:
+            done = {folder.name for folder in (*self._staged, *self._kept)}
+            _write_journal(root, {name: old for name, old in unfinished.items() if name not in done})
+        for folder in self._locked:
             StagingDir(folder).clear()
-        self._staged.clear()
+
+    def _lock(self, folder: AnyPath) -> None:
+        if folder not in self._locked:
+            _check_holds_only_a_store(folder)
+            local = paths.local_folder(folder)
+            # The readers of a bucket's store need the local copy's lock, so its writers use another.
+            self._locks.enter_context(
+                locked_with_cleanup(local / _WRITERS_LOCK_DIR if paths.is_remote(folder) else local)
+            )
+            self._locked.add(folder)
 
 
 def write_store(folder: AnyPath, name: str, source: Input, writers: Writers = Writers()) -> None:  # noqa: B008
@@ -175,33 +193,36 @@ def _explaining_errors(folder: AnyPath) -> contextlib.AbstractContextManager[Non
     return explaining_write_errors(f"write the store {folder}", paths.local_folder(folder))
 
 
-def _write_journal(staged: Mapping[AnyPath, bytes]) -> AnyPath:
-    """Records which manifests are about to be replaced. No disk or bucket can replace several in one step."""
-    replaced = {}
-    for folder, new in staged.items():
-        old = paths.read_file(folder / MANIFEST)
-        if old != new:
-            replaced[folder.name] = _fingerprint(old)
-    root = next(iter(staged)).parent
+def _write_journal(root: AnyPath, replaced: Mapping[str, str | None]) -> None:
+    """Records each split whose manifest has yet to be replaced, with that manifest's fingerprint."""
     with _explaining_errors(root):
-        paths.write_file(root / JOURNAL, json.dumps(replaced).encode())
-    return root / JOURNAL
+        if replaced:
+            paths.write_file(root / JOURNAL, json.dumps(replaced).encode())
+        elif paths.size_of(root / JOURNAL) is not None:
+            with contextlib.suppress(paths.UnreachableError):  # It no longer matches any manifest.
+                paths.remove_file(root / JOURNAL)
 
 
-def check_is_committed(root: AnyPath, manifest_of: Callable[[str], bytes | None]) -> None:
+def _splits_left(journal: bytes | None, manifest_of: Callable[[str], bytes | None]) -> dict[str, str | None]:
+    """Returns the journal's entries for the splits that still have their old manifests."""
+    try:
+        replaced = dict(json.loads(journal or "{}"))
+    except (ValueError, TypeError):  # A web server may answer any address with a page.
+        return {}
+    return {name: old for name, old in replaced.items() if _fingerprint(manifest_of(name)) == old}
+
+
+def check_is_committed(
+    root: AnyPath, journal: bytes | None, manifest_of: Callable[[str], bytes | None]
+) -> None:
     """Raises DataError if a transaction stopped while it was replacing the manifests of a folder's stores.
 
     Args:
         root: The folder that holds the stores.
+        journal: The content of its `JOURNAL`, if it has one.
         manifest_of: Returns the manifest of the store with a given name, or None if it has none.
     """
-    journal = paths.read_file(root / JOURNAL)
-    try:
-        replaced = dict(json.loads(journal or "{}"))
-    except (ValueError, TypeError):
-        return  # A server may answer with a page for any address.
-    left = [name for name, old in replaced.items() if _fingerprint(manifest_of(name)) == old]
-    if left:
+    if left := _splits_left(journal, manifest_of):
         raise DataError(
             f"Preparing {root} is unfinished: {', '.join(left)} has not been replaced along with the other "
             f"splits. Run the same prepare command again, or delete {JOURNAL} there to use them as they are."
@@ -215,11 +236,20 @@ def _fingerprint(manifest: bytes | None) -> str | None:
 def _check_holds_only_a_store(folder: AnyPath) -> None:
     """Raises ValueError if writing a store to the folder could harm the user's files.
 
-    Nothing of the user's is ever deleted from a bucket, so only a manifest.json of theirs is a problem there.
+    Nothing of the user's is ever deleted from a bucket, so the only problems there are a manifest.json
+    of theirs, and stores for splits, which the new store would hide.
     """
+    if folder.name in _USUAL_SPLITS and _has_a_store(folder.parent):
+        raise ValueError(
+            f"{folder.parent} is itself a store, so load would not find the split {folder.name!r} in it. "
+            "Save each split to a subfolder of a new folder."
+        )
     if not isinstance(folder, Path):
-        manifest = paths.read_file(folder / MANIFEST)
-        is_safe = not manifest or is_ours(manifest)
+        if manifest := paths.read_file(folder / MANIFEST):
+            is_safe = is_ours(manifest)
+        else:
+            subfolders = (folder / name for name, is_folder in paths.children(folder).items() if is_folder)
+            is_safe = not any(map(_has_a_store, subfolders))
     elif folder.is_relative_to(cache_folder() / "stores"):
         is_safe = True
     else:
@@ -229,6 +259,14 @@ def _check_holds_only_a_store(folder: AnyPath) -> None:
             is_safe = not folder.exists()
     if not is_safe:
         raise ValueError(f"{folder} holds something other than a store. Choose a new or an empty folder.")
+
+
+def _has_a_store(folder: AnyPath) -> bool:
+    with contextlib.suppress(
+        OSError, paths.UnreachableError
+    ):  # The user may have access to a subfolder alone.
+        return is_ours(paths.read_file(folder / MANIFEST) or b"")
+    return False
 
 
 def _belongs_to_a_store(file: Path) -> bool:

@@ -79,7 +79,7 @@ def test_ctrl_c_saves_to_a_bucket_and_a_new_host_resumes(bucket, tmp_path, monke
     write = Reports.write_scalars
     monkeypatch.setattr(Reports, "write_scalars", scalars)
     config = small_config("mnist", write_all_data(tmp_path / "data"), num_steps=5, log_every=1)
-    with pytest.raises(Stopped, match="SIGINT, with a checkpoint at step 3"):
+    with pytest.raises(Stopped, match="SIGINT, with a checkpoint at step 2"):
         run_training(config, "gs://bucket/run")
     shutil.rmtree(tmp_path / "cache")
     results = run_training(config, "gs://bucket/run")

@@ -1,6 +1,10 @@
 """A run that cannot read its data saves a checkpoint, and resumes from it bit for bit."""
 
 import json
+import os
+import shutil
+import signal
+import threading
 
 import pytest
 
@@ -8,6 +12,8 @@ import input_pipeline as ip
 from tests import clusters
 from tests.helpers import small_source
 from tests.training import linear_config, logged, saved_bytes, small_command
+from train.checkpoints import Checkpoints
+from train.hosts import Stopped
 from train.learner import Learner
 from train.run import run_training
 
@@ -24,10 +30,34 @@ def without_timings(folder):
     return [(x["step"], k, v) for x in logged(folder) for k, v in x.items() if k not in ("step", *timings)]
 
 
+def failing_after(saves):
+    left = iter(range(saves))
+
+    def start_saving(*arguments, usual=Checkpoints._start_saving):
+        if next(left, None) is None:
+            raise OSError("The disk has failed.")
+        usual(*arguments)
+
+    return start_saving
+
+
+def test_sigterm_does_not_wait_for_data_that_does_not_come(tmp_path, monkeypatch, light_runs):
+    def take(self, usual=ip.BatchIterator._take):
+        if self._raw and self._stop is None and self._step == 3:
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            assert threading.Event().wait(120), "The signal did not end the wait."
+        return usual(self)
+
+    monkeypatch.setattr(ip.BatchIterator, "_take", take)
+    with pytest.raises(Stopped, match="SIGTERM, with a checkpoint at step 3"):
+        run_training(linear_config(write_data(tmp_path / "set"), tmp_path, num_steps=8), tmp_path / "run")
+
+
 @pytest.mark.parametrize(("lost", "at"), [("train", 3), ("validation", 4), ("validation", 8)])
 def test_one_process_saves_and_resumes(tmp_path, monkeypatch, light_runs, caplog, lost, at):
     changes = {"num_steps": 8, "log_every": 2, "eval_every": 4, "checkpoint_every": 100, "keep_best": True}
     config = linear_config(write_data(tmp_path / "set"), tmp_path, **changes)
+    caplog.set_level("INFO", "train")
     expected = run_training(config, tmp_path / "whole")
 
     def take(self, usual=ip.BatchIterator._take):
@@ -46,7 +76,14 @@ def test_one_process_saves_and_resumes(tmp_path, monkeypatch, light_runs, caplog
         run_training(config, run := tmp_path / "run")
     assert f"checkpoint at step {at} is saved" in caplog.text
     assert ip.support.names_in(run / "checkpoints") == [str(at)]
+    for saves in range(2 if lost == "validation" else 0):  # The step is saved again, and never goes missing.
+        with monkeypatch.context() as failing, pytest.raises(OSError, match="disk"):
+            failing.setattr(Checkpoints, "_start_saving", failing_after(saves))
+            run_training(config, copy := shutil.copytree(run, tmp_path / f"copy{saves}"))
+        assert run_training(config, copy)["eval"] == expected["eval"]
+        assert f"Resuming at step {at}" in caplog.text.rpartition("Workdir")[2]
     results = run_training(config, run)
+    assert ip.support.names_in(run / "checkpoints") == sorted({str(at), "8"})
     assert (results["eval"], results["best"]) == (expected["eval"], expected["best"])
     assert saved_bytes(run, 8) == saved_bytes(tmp_path / "whole", 8)
     assert without_timings(run) == without_timings(tmp_path / "whole")

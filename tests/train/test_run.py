@@ -24,6 +24,7 @@ from tests.training import (
 from train import claims
 from train.errors import RunError
 from train.hosts import Stopped
+from train.loop import Stepper
 from train.run import open_task, run_training
 from train.tasks.classification import Classification
 
@@ -87,10 +88,15 @@ def test_a_stopped_run_logs_what_an_unbroken_one_does_to_its_file_and_to_a_write
         ]
 
     write_files(tmp_path / "whole", {"train.log": b"A file that no run would replace is no obstacle."})
-    whole, stopping = run("whole", writer := mock.Mock()), mock.Mock()
-    stopping.write_scalars.side_effect = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
-    with pytest.raises(Stopped, match="at step 11"):
-        run("broken", stopping)
+    whole = run("whole", writer := mock.Mock())
+
+    def take_step(self, flags, usual=Stepper.take_step):
+        usual(self, flags)
+        if self.step == 11:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with mock.patch.object(Stepper, "take_step", take_step), pytest.raises(Stopped, match="at step 11"):
+        run("broken", mock.Mock())
     assert run("broken", mock.Mock()) == whole
     assert [line["learning_rate"] for line in whole] == pytest.approx(
         [0.5 * (21 - n) / 20 for n in (8, 16, 20)]

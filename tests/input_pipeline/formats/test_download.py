@@ -53,7 +53,7 @@ def mirror(tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("faults", [[], ["cut", 503], ["html"]])
+@pytest.mark.parametrize("faults", [[], ["cut", 503], ["html"], [429] * 9])
 def test_a_download_is_retried_and_made_once(mirror, tmp_path, faults):
     mirror.faults = list(faults)
     assert [len(ip.load("mnist", split)) for split in ("train", "test")] == [100, 21]

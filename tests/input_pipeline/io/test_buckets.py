@@ -55,23 +55,37 @@ def test_files_are_written_read_listed_and_removed_alike_everywhere(any_bucket, 
         assert ip.support.read_file(folder / "a") is None and ip.support.names_in(folder / "none") == []
         ip.support.write_file(f"{address}/a", b"content")
         assert ip.support.read_file(folder / "a") == b"content" and ip.support.names_in(address) == ["a"]
+        with pytest.raises(FileExistsError):
+            ip.support.write_file(folder / "a", b"other", replace=False)
+        assert ip.support.read_file(folder / "a") == b"content" and ip.support.names_in(address) == ["a"]
         for _ in range(2):
-            ip.support.remove_file(folder / "a")
+            ip.support.remove_file(f"{address}/a")
         assert ip.support.read_file(folder / "a") is None
 
 
 @pytest.mark.parametrize(
     ("address", "message"),
     [
-        ("gs:/bucket", "lacks a slash"),
+        *((text, "mistyped") for text in ("gs:/b", "s3:b/c", "gs//b", " gs://b")),
         ("gs://", "Write it like"),
         ("gs://b/../c", "no '..'"),
         ("gss://b", "scheme"),
     ],
 )
 def test_a_malformed_address_is_refused(address, message):
-    with pytest.raises(ValueError, match=message):
-        ip.support.as_path(address)
+    for use in (ip.load, small_source().save):
+        with pytest.raises(ValueError, match=message):
+            use(address)
+
+
+def test_a_store_is_not_saved_where_it_would_hide_splits_or_be_hidden(any_bucket, tmp_path):
+    for root in (any_bucket[0], tmp_path):
+        small_source().save(f"{root}/splits/train")
+        with pytest.raises(ValueError, match="other than a store"):
+            small_source().save(f"{root}/splits")
+        small_source().save(f"{root}/single")
+        with pytest.raises(ValueError, match="is itself a store"):
+            small_source().save(f"{root}/single/train")
 
 
 @pytest.mark.slow
@@ -122,6 +136,9 @@ def test_a_refusal_is_not_taken_for_absence(bucket, tmp_path, caplog):
     ip.load("gs://bucket/set")
     with refusing("set"):
         assert len(ip.load("gs://bucket/set")) == 40 and "Forbidden" in caplog.text
+        for split in ("test", "all"):
+            with pytest.raises(ip.DataError, match="Forbidden"):
+                ip.load("gs://bucket/set", split)
         with pytest.raises(ip.DataError, match="Forbidden"):  # it must not make up a test split
             ip.recipes.classification("gs://bucket/set")
         shutil.rmtree(tmp_path / "cache")

@@ -2,6 +2,7 @@
 
 import http.server
 import itertools
+import os
 import random
 import re
 import signal
@@ -145,6 +146,62 @@ def test_splits_are_found_on_a_server_that_has_no_index_page(server, status):
     assert len(ip.recipes.classification(url, batch_size=8).eval("validation").source) == 9
     with pytest.raises(ip.DataError, match="no saved store"):
         ip.load(f"{server.url}/b/other")
+
+
+@pytest.mark.parametrize("refused", ["dotfiles", "missing files", "the test split"])
+def test_a_web_servers_403_means_absent_only_where_that_is_evident(server, refused):
+    for split, count in (("train", 40), ("test", 9)):
+        small_source(count).save(server.folder / "b/set" / split)
+    is_refused = {
+        "dotfiles": lambda name: "/." in name,
+        "missing files": lambda name: not (server.folder / name).is_file(),
+        "the test split": lambda name: "/test/" in name,
+    }[refused]
+    server.fault = lambda name: 403 if is_refused(name) else None
+    if refused == "the test split":
+        with pytest.raises(ip.DataError, match=r"test/manifest\.json.*403"):
+            ip.recipes.split_sources(address(server, "http"))
+    else:
+        assert len(ip.recipes.split_sources(address(server, "http"))["test"]) == 9
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("cache_limit", [0, None])
+@pytest.mark.parametrize("lost", [1, 300_000])
+def test_a_shard_that_is_cut_short_is_called_damaged(server, scheme, cache_limit, lost):
+    served(server)
+    (shard,) = server.folder.glob("b/set/*.bin")
+    os.truncate(shard, shard.stat().st_size - lost)
+    with pytest.raises(ip.DataError, match=f"{shard.name} is damaged"):
+        ip.load(address(server, scheme), cache_limit=cache_limit)[:]
+
+
+def test_clients_errors_are_told_apart():
+    from botocore.exceptions import ClientError, NoCredentialsError, UnauthorizedSSOTokenError
+    from google.auth.exceptions import RefreshError, TransportError
+    from s3fs.errors import translate_boto_error
+
+    def from_s3(code, status):
+        response = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+        return translate_boto_error(ClientError(response, "PutObject"))
+
+    expected = {
+        retry.Failure.REFUSED: [
+            NoCredentialsError(),
+            UnauthorizedSSOTokenError(),
+            RefreshError("invalid_grant"),
+            from_s3("AccessDenied", 403),
+        ],
+        retry.Failure.CONNECTION: [TransportError(), from_s3("RequestTimeout", 400)],
+        retry.Failure.BUSY: [from_s3("SlowDown", 503), require("gcsfs").retry.HttpError({"code": 429})],
+    }
+    for failure, errors in expected.items():
+        assert list(map(retry.Failure.of, errors)) == [failure] * len(errors)
+
+
+def test_a_file_address_keeps_its_root(tmp_path):
+    small_source().save(tmp_path / "set")
+    assert_same(ip.load(f"file://{tmp_path}/set", cache_limit=0)[:], small_source()[:])
 
 
 def test_a_server_that_ignores_ranges_can_be_copied_from_but_not_streamed(tmp_path):

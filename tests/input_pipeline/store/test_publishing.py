@@ -15,7 +15,7 @@ from input_pipeline.io import paths
 from input_pipeline.io.packages import require
 from input_pipeline.store import beam
 from input_pipeline.store.staging import StagingDir
-from tests.helpers import ROOT
+from tests.helpers import ROOT, small_source, write_files
 from tests.photos import write_classes
 
 
@@ -81,7 +81,21 @@ def test_a_prepare_that_is_killed_between_two_manifests_is_refused_until_it_is_r
     with pytest.raises(ip.DataError, match=r"unfinished.*has not been replaced along with the other splits"):
         ip.load(out)
     main(command)
-    assert sizes(out) == [8, 8]
+    assert sizes(out) == [8, 8] and paths.names_in(out) == ["test", "train"]
+    assert not any(paths.names_in(f"{out}/{split}/.unfinished-store") for split in ("train", "test"))
+
+
+@pytest.mark.parametrize("files", [["train/.lock"], ["train/.unfinished-store/x", "test/.lock"], [".lock"]])
+def test_a_prepare_that_is_killed_as_it_starts_a_split_says_so(tmp_path, files):
+    write_files(tmp_path / "out", dict.fromkeys(files, b""))
+    with pytest.raises(ip.DataError, match="unfinished"):
+        ip.load(tmp_path / "out")
+
+
+def test_what_a_save_left_at_the_root_of_a_bucket_hides_no_split(tmp_path):
+    small_source().save(f"memory:/{tmp_path}/train")
+    paths.write_file(f"memory:/{tmp_path}/0-{'a' * 16}.bin", b"stray")
+    assert len(ip.load(f"memory:/{tmp_path}")) == len(ip.load(f"memory://{tmp_path}")) == 40
 
 
 def test_an_interrupted_save_says_so(tmp_path, out, small_shards):

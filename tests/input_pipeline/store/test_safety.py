@@ -143,6 +143,16 @@ def test_labels_are_read_sparingly_and_a_bad_example_is_tolerated(monkeypatch):
     assert ip.as_source(Counting(labelled()[:100])).labels_digest
 
 
+def test_a_position_that_is_saved_during_an_outage_fits_afterwards():
+    class Flaky(Opaque):
+        def __getitem__(self, index):
+            if index == 7:
+                raise OSError(errno.EIO, "Input/output error")
+            return self.examples[index]
+
+    iter(ip.Loader(ip.as_source(labelled()), 8)).set_state(position_of(ip.as_source(Flaky(labelled()))))
+
+
 def test_a_position_notices_class_names_and_the_pixel_range_but_an_earlier_releases_still_loads():
     arrays = {"image": random_images(16), "label": np.arange(16) % 2}
     position = position_of(ip.from_arrays(arrays, class_names=["cat", "dog"]))
