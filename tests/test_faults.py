@@ -12,7 +12,7 @@ import pytest
 
 import input_pipeline as ip
 from input_pipeline.hashing import digest_of
-from input_pipeline.store.format import checksum
+from input_pipeline.store.columns import checksum
 from tests.helpers import ROOT, python, write_idx
 from tests.photos import write_classes
 from train.checkpoints import Checkpoints

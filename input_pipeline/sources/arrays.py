@@ -24,8 +24,8 @@ from input_pipeline.sources.classes import infer_classes, may_be_string_label
 from input_pipeline.sources.fields import check_finite, standard_fields
 from input_pipeline.sources.roles import Roles, checked_roles, described
 from input_pipeline.sources.source import Source, WithInfo
-from input_pipeline.store.columns import ArrayColumn, Column
-from input_pipeline.store.format import Layout, Manifest
+from input_pipeline.store.columns import ArrayColumn, Column, Layout
+from input_pipeline.store.format import Manifest
 from input_pipeline.store.ranges import Caching
 from input_pipeline.store.reading import Store, open_store, store_of
 from input_pipeline.store.remote import Remote

@@ -1,7 +1,8 @@
 """Reads rows from columns. A column holds one field of every example, in memory or in a store's files.
 
-This file has the memory-mapped columns of a local store, and the read-ahead hints that make them fast on a
-cold disk. remote.py has the columns for buckets.
+This file has all that a batch needs from a local store: where each row lies (`Layout`), the memory-mapped
+columns, the verifying of each range when it is first read, and the read-ahead hints for a cold disk.
+remote.py has the columns for buckets.
 """
 
 import abc
@@ -10,21 +11,22 @@ import functools
 import mmap
 import operator
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from input_pipeline.images.photo import PHOTO, Encoding, LocatedPhotos, Photo
 from input_pipeline.io.resources import aligned_empty
 from input_pipeline.native.binding import Job
-from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, Field, Picked, field_of
-from input_pipeline.store.format import Layout, Section
-from input_pipeline.store.verifying import Checksums, Spans, Verifier
+from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, DataError, Field, Picked, field_of
 
 BLOB = Field((), np.dtype(object))
+CHECKSUM_DTYPE = np.dtype("<u4")
 FORM, PATH = "photo/form", "photo/path"
 
 _CAN_ADVISE = sys.platform != "win32"
@@ -34,6 +36,50 @@ _FAULTS_WHEN_COLD = 8
 _READS_WHILE_COLD = 32
 _PROBED_ROWS = 16
 _SECONDS_BETWEEN_POLLS = 0.2  # Counting page faults holds the GIL, and may cost the thread its core.
+
+
+Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # Each row's file number, start offset and stop offset.
+
+
+class Section(NamedTuple):
+    """Locates a column's rows, or the end offsets of its blobs. Each array has one entry for each shard."""
+
+    files: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+    rows_per_range: np.ndarray
+    first_checksums: np.ndarray  # The index of its first range in the file's table of checksums.
+
+
+class Layout(NamedTuple):
+    """Says where each column's bytes lie in a store's files.
+
+    Attributes:
+        files: The manifest's entry for each file. Each has the keys "file" and "bytes".
+        first_rows: The first row of each shard, followed by the total number of rows.
+        sections: Each column's section. A column of blobs has a second one, for their end offsets.
+        has_checksums: Whether each file ends in a table of its ranges' checksums.
+    """
+
+    files: list[dict[str, Any]]
+    first_rows: np.ndarray
+    sections: dict[str, list[Section]]
+    has_checksums: bool
+
+    def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each row's shard, and its index within that shard."""
+        shards = self.first_rows.searchsorted(ids, side="right") - 1
+        return shards, ids - self.first_rows[shards]
+
+    def range_starts(self, section: Section) -> np.ndarray:
+        """Returns the first row of each of a section's ranges."""
+        firsts = self.first_rows.tolist()
+        return np.concatenate(list(map(np.arange, firsts, firsts[1:], section.rows_per_range.tolist())))
+
+
+def checksum(data: Any, seed: int = 0) -> int:
+    """Returns a range's checksum: the low 32 bits of its XXH3-64."""
+    return xxhash.xxh3_64_intdigest(data, seed) & 0xFFFFFFFF
 
 
 class Column(abc.ABC):
@@ -156,7 +202,7 @@ class MappedFiles:
         for entry, data in zip(layout.files, self._files, strict=True):
             if len(data) != entry["bytes"]:
                 raise ValueError(f"{entry['file']} has {len(data):,} bytes instead of {entry['bytes']:,}")
-        self._checksums = Checksums(folder, layout, self._files) if layout.has_checksums else None
+        self._checksums = _Checksums(folder, layout, self._files) if layout.has_checksums else None
 
     def array(self, section: Section, field: Field) -> Column:
         verifier = self._verifier(section)
@@ -168,14 +214,14 @@ class MappedFiles:
     def blobs(self, section: Section, ends: Column) -> Column:
         return _BlobColumn(self._files, self._layout, section, ends, self._verifier(section))
 
-    def _verifier(self, section: Section) -> Verifier | None:
-        return Verifier(self._checksums, section) if self._checksums else None
+    def _verifier(self, section: Section) -> "_Verifier | None":
+        return _Verifier(self._checksums, section) if self._checksums else None
 
 
 class _Access:
     """Does what comes before any rows of a mapped column are read: it asks for them, and verifies them."""
 
-    def __init__(self, files: Sequence[np.ndarray], verifier: Verifier | None) -> None:
+    def __init__(self, files: Sequence[np.ndarray], verifier: "_Verifier | None") -> None:
         self.read_ahead, self._verifier = _ReadAhead(files), verifier
 
     def prepare(self, ids: np.ndarray, spans: Callable[[np.ndarray], Spans]) -> None:
@@ -193,7 +239,7 @@ class MappedColumn(ArrayColumn):
         shape: tuple[int, ...],
         dtype: np.dtype,
         start: int = 0,
-        verifier: Verifier | None = None,
+        verifier: "_Verifier | None" = None,
     ) -> None:
         super().__init__(np.ndarray(shape, dtype, file, start))
         self._start, self._row_bytes = start, self.array[:1].nbytes
@@ -224,7 +270,7 @@ class _ShardedColumn(Column):
         layout: Layout,
         section: Section,
         field: Field,
-        verifier: Verifier | None,
+        verifier: "_Verifier | None",
     ) -> None:
         self._layout, self._section, self.field = layout, section, field
         self._access = _Access(files, verifier)
@@ -276,7 +322,7 @@ class _BlobColumn(Column):
         layout: Layout,
         section: Section,
         ends: Column,
-        verifier: Verifier | None,
+        verifier: "_Verifier | None",
     ) -> None:
         self._layout, self._section, self._ends = layout, section, ends
         self._access = _Access(files, verifier)
@@ -328,6 +374,75 @@ def _map_file(path: Path) -> np.ndarray:
     if _CAN_ADVISE:
         mapping.madvise(mmap.MADV_RANDOM)
     return np.frombuffer(mapping, np.uint8)
+
+
+class _Checksums:
+    """The mapped files of a store, with the table of checksums that ends each of them."""
+
+    def __init__(self, folder: Path, layout: Layout, files: Sequence[np.ndarray]) -> None:
+        self._folder, self.layout = folder, layout
+        self._views = [memoryview(data.data) for data in files]
+        self._tables = []
+        for data, entry in zip(files, layout.files, strict=True):
+            offset, length, _ = entry["checks"]
+            self._tables.append(data[offset : offset + length].view(CHECKSUM_DTYPE))
+
+    def verify(self, files: np.ndarray, starts: np.ndarray, stops: np.ndarray, indices: np.ndarray) -> None:
+        """Raises DataError unless each range has the checksum at its index in its file's table."""
+        views, tables = self._views, self._tables
+        for file, start, stop, index in zip(
+            *(x.tolist() for x in (files, starts, stops, indices)), strict=True
+        ):
+            if checksum(views[file][start:stop]) != tables[file].item(index):
+                raise DataError(
+                    f"The store {self._folder} is damaged: bytes {start:,} to {stop:,} of "
+                    f"{self.layout.files[file]['file']} do not match their checksum. Delete that folder, and "
+                    "then load, prepare or save the data again."
+                )
+
+
+class _Verifier:
+    """Remembers which rows of one section have been verified. Any thread may use it.
+
+    Two threads may verify the same range at once, which costs only time.
+    """
+
+    def __init__(self, checksums: _Checksums, section: Section) -> None:
+        self._checksums, self._section, self._layout = checksums, section, checksums.layout
+        self._rows_left = int(self._layout.first_rows[-1])
+        self._is_verified = np.zeros(self._rows_left, bool)  # Its pages take memory only once they are set.
+        self._has_shared_ranges = bool((section.rows_per_range > 1).any())
+        self._lock = threading.Lock()
+
+    def verify(self, ids: np.ndarray, spans: Callable[[np.ndarray], Spans]) -> None:
+        """Verifies the ranges that hold these rows, unless that has been done. `spans` locates any rows."""
+        if not self._rows_left:
+            return
+        is_verified = self._is_verified.take(ids)
+        if is_verified.all():
+            return
+        firsts = np.unique(ids[~is_verified]).astype(np.int64)
+        shards, rows = self._layout.locate(firsts)
+        if self._has_shared_ranges:
+            firsts = np.unique(firsts - rows % self._section.rows_per_range[shards])
+            shards, rows = self._layout.locate(firsts)
+        steps = self._section.rows_per_range[shards]
+        stop_rows = np.minimum(firsts + steps, self._layout.first_rows[shards + 1])
+        files, starts, stops = spans(firsts)
+        if self._has_shared_ranges:
+            stops = spans(stop_rows - 1)[2]
+        self._checksums.verify(files, starts, stops, self._section.first_checksums[shards] + rows // steps)
+        self._mark(firsts, stop_rows)
+
+    def _mark(self, firsts: np.ndarray, stop_rows: np.ndarray) -> None:
+        with self._lock:
+            count = int((stop_rows - firsts)[~self._is_verified[firsts]].sum())
+            if self._has_shared_ranges:
+                for first, stop in zip(firsts.tolist(), stop_rows.tolist(), strict=True):
+                    self._is_verified[first:stop] = True
+            else:
+                self._is_verified[firsts] = True
+            self._rows_left -= count
 
 
 class _ReadAhead:

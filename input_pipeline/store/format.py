@@ -8,13 +8,13 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import xxhash
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.schema import DataError
+from input_pipeline.store.columns import Layout, Section
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -23,54 +23,12 @@ DATA_FILES = f"[0-9]*-{'[0-9a-f]' * 16}.bin"
 DAMAGE_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 END_DTYPE = np.dtype("<i8")  # of the offset at which a blob ends
-CHECKSUM_DTYPE = np.dtype("<u4")
 BLOB_KINDS = {"text": "U", "bytes": "S", "blob": "O"}  # Each blob dtype of a manifest, and NumPy's kind.
 
 _SMALL_ROW_BYTES = 512
 _RANGE_BYTES = 16 << 10
 
 Manifest = dict[str, Any]
-
-
-class Section(NamedTuple):
-    """Locates a column's rows, or the end offsets of its blobs. Each array has one entry for each shard."""
-
-    files: np.ndarray
-    offsets: np.ndarray
-    lengths: np.ndarray
-    rows_per_range: np.ndarray
-    first_checksums: np.ndarray  # The index of its first range in the file's table of checksums.
-
-
-class Layout(NamedTuple):
-    """Says where each column's bytes lie in a store's files.
-
-    Attributes:
-        files: The manifest's entry for each file. Each has the keys "file" and "bytes".
-        first_rows: The first row of each shard, followed by the total number of rows.
-        sections: Each column's section. A column of blobs has a second one, for their end offsets.
-        has_checksums: Whether each file ends in a table of its ranges' checksums.
-    """
-
-    files: list[dict[str, Any]]
-    first_rows: np.ndarray
-    sections: dict[str, list[Section]]
-    has_checksums: bool
-
-    def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each row's shard, and its index within that shard."""
-        shards = self.first_rows.searchsorted(ids, side="right") - 1
-        return shards, ids - self.first_rows[shards]
-
-    def range_starts(self, section: Section) -> np.ndarray:
-        """Returns the first row of each of a section's ranges."""
-        firsts = self.first_rows.tolist()
-        return np.concatenate(list(map(np.arange, firsts, firsts[1:], section.rows_per_range.tolist())))
-
-
-def checksum(data: Any, seed: int = 0) -> int:
-    """Returns a range's checksum: the low 32 bits of its XXH3-64."""
-    return xxhash.xxh3_64_intdigest(data, seed) & 0xFFFFFFFF
 
 
 def is_ours(text: bytes) -> bool:

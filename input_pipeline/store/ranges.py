@@ -24,7 +24,7 @@ from input_pipeline.io.fetching import MAX_REQUEST_BYTES, Fetcher, Job
 from input_pipeline.io.files import matching
 from input_pipeline.io.paths import local_folder
 from input_pipeline.io.resources import THREAD_NAME
-from input_pipeline.store.format import CHECKSUM_DTYPE, Layout, checksum
+from input_pipeline.store.columns import CHECKSUM_DTYPE, Layout, checksum
 
 if TYPE_CHECKING:
     from upath import UPath

@@ -11,15 +11,21 @@ from input_pipeline.hashing import digest_of
 from input_pipeline.io.paths import AnyPath
 from input_pipeline.schema import KINDS, DataError, Field, Info, checked_range
 from input_pipeline.store import version1
-from input_pipeline.store.columns import Column, MappedFiles, PhotoColumn, TextColumn, photo_columns
+from input_pipeline.store.columns import (
+    Column,
+    Layout,
+    MappedFiles,
+    PhotoColumn,
+    Section,
+    TextColumn,
+    photo_columns,
+)
 from input_pipeline.store.format import (
     BLOB_KINDS,
     DAMAGE_ERRORS,
     END_DTYPE,
     MANIFEST,
-    Layout,
     Manifest,
-    Section,
     damaged,
     is_blob,
     layout_of,

@@ -19,17 +19,8 @@ from input_pipeline.io.files import put_in_place, temporary_path
 from input_pipeline.io.resources import THREAD_NAME, in_threads
 from input_pipeline.io.retry import WrongBytesError, with_retries
 from input_pipeline.schema import DataError, Field
-from input_pipeline.store.columns import BLOB, Column
-from input_pipeline.store.format import (
-    DAMAGE_ERRORS,
-    MANIFEST,
-    Layout,
-    Manifest,
-    Section,
-    damaged,
-    is_ours,
-    parsed,
-)
+from input_pipeline.store.columns import BLOB, Column, Layout, Section
+from input_pipeline.store.format import DAMAGE_ERRORS, MANIFEST, Manifest, damaged, is_ours, parsed
 from input_pipeline.store.ranges import Caching, RangeCache, RangeReader, Ranges, Segment, positions_of
 from input_pipeline.store.reading import is_intact, read_layout
 

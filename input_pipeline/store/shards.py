@@ -20,15 +20,8 @@ import xxhash
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.photo import PHOTO, forms_of, mean_bytes
 from input_pipeline.schema import DataError, Field, Kind, Range, Rows, fields_of
-from input_pipeline.store.columns import FORM, PATH, photo_columns
-from input_pipeline.store.format import (
-    BLOB_KINDS,
-    CHECKSUM_DTYPE,
-    END_DTYPE,
-    checksum,
-    is_blob,
-    rows_per_range,
-)
+from input_pipeline.store.columns import CHECKSUM_DTYPE, FORM, PATH, checksum, photo_columns
+from input_pipeline.store.format import BLOB_KINDS, END_DTYPE, is_blob, rows_per_range
 
 NO_STAMP = "saved"  # The stamp of an input that can change without anyone noticing.
 

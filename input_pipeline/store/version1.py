@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.io.resources import ranges
-from input_pipeline.store.columns import FORM, Column
-from input_pipeline.store.format import END_DTYPE, Layout, Manifest, checked_layout, is_blob, rows_per_range
+from input_pipeline.store.columns import FORM, Column, Layout
+from input_pipeline.store.format import END_DTYPE, Manifest, checked_layout, is_blob, rows_per_range
 
 VERSION = 1
 

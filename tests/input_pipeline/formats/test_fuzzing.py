@@ -175,6 +175,7 @@ def test_saved_positions(tmp_path):
         (tmp_path / "position").write_bytes(data)
         with right_or(ValueError):
             batches.restore(tmp_path / "position")
-            assert batches.get_state().items() <= json.loads(data).items()
+            optional = {key: state[key] for key in ("class_names", "pixel_range")}  # Release 0.2 had neither.
+            assert batches.get_state().items() <= (optional | json.loads(data)).items()
 
     check()

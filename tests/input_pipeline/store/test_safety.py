@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
-from input_pipeline.store import columns, verifying
+from input_pipeline.store import columns
 from tests.helpers import assert_same, random_images, small_source
 from tests.photos import write_classes
 
@@ -74,8 +74,8 @@ def test_a_loader_verifies_the_rows_that_its_kernels_read(tmp_path, transform):
 
 def test_each_range_is_verified_once_and_only_when_it_is_read(tmp_path, monkeypatch):
     ip.from_arrays({"image": random_images(50, (16, 16, 3))}).save(tmp_path / "saved")
-    hashed, usual = [], verifying.checksum
-    monkeypatch.setattr(verifying, "checksum", lambda data: hashed.append(data) or usual(data))
+    hashed, usual = [], columns.checksum
+    monkeypatch.setattr(columns, "checksum", lambda data: hashed.append(data) or usual(data))
     source = ip.load(tmp_path / "saved")
     for ids, count in (([3, 3, 4], 2), ([4, 5], 3), (slice(None), 50), (slice(None), 50)):
         source[ids]
