@@ -410,7 +410,7 @@ class _Verifier:
     def __init__(self, checksums: _Checksums, section: Section) -> None:
         self._checksums, self._section, self._layout = checksums, section, checksums.layout
         self._rows_left = int(self._layout.first_rows[-1])
-        self._is_verified = np.zeros(self._rows_left, bool)  # Its pages take memory only once they are set.
+        self._is_verified = np.zeros(self._rows_left, bool)  # By row, as ranges take longer to look up.
         self._has_shared_ranges = bool((section.rows_per_range > 1).any())
         self._lock = threading.Lock()
 
