@@ -119,9 +119,8 @@ class Loop:
 
     def _take_step(self, requests: hosts.StopRequests) -> None:
         with self._clock.add_to("training"), self._clock.add_to("waiting"):
-            requests.unless_signalled(
-                self._feed.fill
-            )  # A preempted run cannot wait for a bucket that is down.
+            # A preempted run cannot wait for a bucket that is down.
+            requests.unless_signalled(self._feed.fill)
         has_lost_data = self._feed.error is not None
         if jax.process_count() == 1:  # It has no batch in hand, and nobody to tell.
             self._stop_if_asked(hosts.DATA_LOST if has_lost_data else requests.received)

@@ -296,6 +296,5 @@ def make_gcsfs_patient() -> None:
                 await asyncio.sleep(pause)
 
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    fsspec.register_implementation(
-        "gcs", PatientFileSystem, clobber=True
-    )  # We ask for "gs", and etils for this.
+    # etils asks for "gcs". Our own requests ask for "gs", and already follow the policy.
+    fsspec.register_implementation("gcs", PatientFileSystem, clobber=True)

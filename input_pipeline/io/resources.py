@@ -182,8 +182,8 @@ class Buffers:
     Memory comes back here when the last array over it, NumPy's or JAX's, is dropped.
     """
 
-    def __init__(self, most_kept: int = _MOST_BUFFERS_KEPT) -> None:
-        self._free: collections.deque[np.ndarray] = collections.deque(maxlen=most_kept)
+    def __init__(self) -> None:
+        self._free: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_BUFFERS_KEPT)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Buffers, ()

@@ -68,9 +68,8 @@ class Failure(enum.Enum):
         if status is not None:
             is_busy = status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
             return cls.BUSY if is_busy and status != HTTPStatus.NOT_IMPLEMENTED else cls.REFUSED
-        if isinstance(
-            error.__cause__, OSError
-        ):  # fsspec reports an HTTP host that is down as a missing file.
+        # fsspec reports an HTTP host that is down as a missing file.
+        if isinstance(error.__cause__, OSError):
             return cls.of(error.__cause__)
         return cls.REFUSED if isinstance(error, _REQUEST_ERRORS) else cls.CONNECTION
 

@@ -262,9 +262,8 @@ def _check_holds_only_a_store(folder: AnyPath) -> None:
 
 
 def _has_a_store(folder: AnyPath) -> bool:
-    with contextlib.suppress(
-        OSError, paths.UnreachableError
-    ):  # The user may have access to a subfolder alone.
+    # The user may have access to a subfolder alone.
+    with contextlib.suppress(OSError, paths.UnreachableError):
         return is_ours(paths.read_file(folder / MANIFEST) or b"")
     return False
 
