@@ -5,6 +5,7 @@ import typing
 from input_pipeline import orders as orders
 from input_pipeline import recipes as recipes
 from input_pipeline import support as support
+from input_pipeline.execution.device_data import DeviceData as DeviceData
 from input_pipeline.formats.file_list import from_files as from_files
 from input_pipeline.formats.load import load as load
 from input_pipeline.formats.named.pathfinder_generator import pathfinder as pathfinder

@@ -199,7 +199,11 @@ class Read(Operation):
         self.row_bytes, self.is_slow = bytes_in(fields), source.info.is_user_object
 
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows:
-        found = self._source.read(rows["id"], list(self._fields), self._picked)
+        return self.fields_of(rows["id"]) | rows
+
+    def fields_of(self, ids: np.ndarray) -> Rows:
+        """Returns the fields of these examples."""
+        found = self._source.read(ids, list(self._fields), self._picked)
         if self._numbering:
             found["label"] = self._numbering(found["label"])
         for name, field in self._fields.items():
@@ -212,13 +216,13 @@ class Read(Operation):
                 continue
             if field.is_encoded:
                 found[name] = stacked(
-                    _encoded(name, value, field, n) for value, n in zip(values, rows["id"], strict=True)
+                    _encoded(name, value, field, n) for value, n in zip(values, ids, strict=True)
                 )
             else:
                 found[name] = cast_for_batch(name, values, field.dtype).reshape(len(values), *field.shape)
         if self._check_labels:
             self._check_labels(found["label"])
-        return found | rows
+        return found
 
 
 def _encoded(name: str, array: np.ndarray, field: Field, example_id: int) -> Photo:

@@ -6,7 +6,9 @@ from typing import Any
 
 from jax.sharding import Mesh, Sharding
 
+from input_pipeline.execution import device_data
 from input_pipeline.execution.device import Placement, RawBatch, current_mesh
+from input_pipeline.execution.device_data import DeviceData
 from input_pipeline.execution.plan import ChainPlan
 from input_pipeline.execution.prefetch import Runner
 from input_pipeline.loading.export import numpy_batches, tf_dataset, to_numpy
@@ -46,13 +48,12 @@ class Batches:
         self._chosen_placement = None if sharding is None else placement
         self._placements: dict[Mesh | None, Placement] = {current_mesh(): placement}
         self._runners: dict[tuple[Placement, bool], Runner] = {}
-        self._plan: ChainPlan | None = None
-        self._fitted_order: Fitted | None = None
         self.runner(raw=True)  # This refuses at once a chain or an order that does not fit the source.
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the plans, which the process that unpickles this makes for its own devices."""
-        return {**vars(self), "_placements": {}, "_runners": {}, "_plan": None, "_fitted_order": None}
+        kept = {name: value for name, value in vars(self).items() if name not in ("_chain_plan", "_fitted")}
+        return kept | {"_placements": {}, "_runners": {}}
 
     @property
     def source(self) -> Source:
@@ -82,19 +83,20 @@ class Batches:
         """Returns what makes the batches on the present devices. It is not part of the public interface."""
         placement = self._placement()
         if (placement, raw) not in self._runners:
-            is_training = self.order != one_pass()
-            if self._plan is None:
-                self._plan = ChainPlan(
-                    self.source, self.transform, self.batch_size, is_padded=not is_training
-                )
-            self._fitted_order = self._fitted_order or self.order.fitted(self._stream)
+            plan, is_training = self._chain_plan, self.order != one_pass()
             make_sampler = functools.partial(
-                Sampler, self.order, self._stream, training=is_training, fitted=self._fitted_order
+                Sampler, self.order, self._stream, training=is_training, fitted=self._fitted
             )
-            self._runners[placement, raw] = Runner(
-                self._plan, placement, make_sampler, self._num_threads, raw=raw
-            )
+            self._runners[placement, raw] = Runner(plan, placement, make_sampler, self._num_threads, raw=raw)
         return self._runners[placement, raw]
+
+    @functools.cached_property
+    def _chain_plan(self) -> ChainPlan:
+        return ChainPlan(self.source, self.transform, self.batch_size, is_padded=self.order == one_pass())
+
+    @functools.cached_property
+    def _fitted(self) -> Fitted:
+        return self.order.fitted(self._stream)
 
     def _placement(self) -> Placement:
         """Returns the user's placement, or else one that follows the mesh that is set now."""
@@ -209,6 +211,29 @@ class Loader(Batches):
         first = whole_number("The epoch", number) * len(self.source)
         start, stop = (-(-position // self.batch_size) for position in (first, first + len(self.source)))
         return self.iterate(start, stop, raw=raw, stack=stack)
+
+    def on_device(self) -> DeviceData:
+        """Copies the source to each device, so that batches can be made there, with no help from the host.
+
+        Pass the result to a jitted function as an argument, and call its `batch(step)` inside:
+
+            data = loader.on_device()
+            batch = jax.jit(lambda data, step: data.batch(step))(data, 7)  # This is loader[7].
+
+        With several processes, each must call this, and each reads the whole source.
+
+        Raises:
+            ValueError: If the source, the order or the transform cannot work there. The message says why.
+        """
+        return device_data.load(self.describe_on_device(), self.source)
+
+    def describe_on_device(self) -> DeviceData:
+        """Returns what `on_device` would, with a `jax.ShapeDtypeStruct` for each field. It reads no example.
+
+        Raises:
+            ValueError: As `on_device` does, except that it does not check whether the data fits.
+        """
+        return device_data.describe(self._stream, self.order, self._fitted, self._chain_plan, self.sharding)
 
     def as_numpy(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
         """Iterates over this process's rows as writable NumPy arrays, for PyTorch or Keras."""

@@ -9,10 +9,12 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
+from jax.tree_util import Partial
 
 from input_pipeline import hashing
 from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream, permute
 from input_pipeline.orders.weights import checked_weights
+from input_pipeline.orders.wide import take
 from input_pipeline.schema import NO_LABEL, PART, is_plus_or_minus_one, one_value_each, whole_number
 
 _LARGEST_DENOMINATOR = 2**30
@@ -48,16 +50,29 @@ class _GroupOrder(Order):
         return self.fitted(stream)(positions)
 
     def fitted(self, stream: Stream) -> Fitted:
-        return functools.partial(self._draw, self.groups(stream.source), stream.seed)
+        groups = self.groups(stream.source)
+        draw = functools.partial(self._draw, stream.seed, int(groups.sizes.sum()))
+        # An empty group never gets a turn, but a device takes only divisors that cannot be 0.
+        return Partial(
+            draw, groups.sizes.cumsum() - groups.sizes, np.maximum(groups.sizes, 1), groups.members
+        )
 
-    def _draw(self, groups: Groups, seed: int, positions: np.ndarray) -> Drawn:
+    def _draw(
+        self,
+        seed: int,
+        total: int,
+        starts: np.ndarray,
+        sizes: np.ndarray,
+        members: np.ndarray | None,
+        positions: np.ndarray,
+    ) -> Drawn:
         key = hashing.named_key(f"order/{type(self).__name__}/{seed}")
-        group, turn = self.turns(positions, len(groups.sizes), key)
-        sizes = groups.sizes[group]
-        passes, indices = np.divmod(turn, sizes)
+        group, turn = self.turns(positions, sizes.shape[0], key)
+        passes, indices = np.divmod(turn, sizes[group])
         pass_key = hashing.fold_wide(hashing.fold(key, group.astype(np.uint32)), passes)
-        places = groups.sizes.cumsum()[group] - sizes + permute(indices, sizes, pass_key)
-        return places if groups.members is None else groups.members[places], passes
+        places = starts[group] + permute(indices, sizes[group], pass_key)
+        places = np.minimum(places, total - 1)  # This changes nothing, but proves to a device that they fit.
+        return places if members is None else members[places], passes
 
 
 class balanced(_GroupOrder):
@@ -115,27 +130,43 @@ class mixture(_GroupOrder):
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         """Halves the list of parts repeatedly, and spreads the turns evenly between the halves."""
-        parts, turns = np.zeros_like(positions), positions.copy()
-        spans = [(0, count)]
-        for low, high in spans:
-            if high - low == 1 or not any(self.shares[low:high]):
-                continue
-            middle = (low + high) // 2
-            shares = [Fraction(share) for share in self.shares[low:high]]
-            lower_share = Fraction(sum(shares[: middle - low]), sum(shares))
-            rows = np.flatnonzero(parts == low)
-            lower_turns = _rounded_product(turns[rows], lower_share)
-            goes_lower = _rounded_product(turns[rows] + 1, lower_share) > lower_turns
-            parts[rows] = np.where(goes_lower, low, middle)
-            turns[rows] = np.where(goes_lower, lower_turns, turns[rows] - lower_turns)
-            spans += [(low, middle), (middle, high)]
+        parts, turns = np.zeros_like(positions), positions
+        for middles, tops, bottoms in self._halvings:
+            share = take(tops, parts), take(bottoms, parts)
+            lower_turns = _rounded_product(turns, *share)
+            goes_lower = _rounded_product(turns + 1, *share) > lower_turns
+            parts = np.where(goes_lower, parts, take(middles, parts))
+            turns = np.where(goes_lower, lower_turns, turns - lower_turns)
         return parts, turns
 
+    @functools.cached_property
+    def _halvings(self) -> list[np.ndarray]:
+        """A table for each round of halving, with a column for the first part of each span of parts.
 
-def _rounded_product(turns: np.ndarray, share: Fraction) -> np.ndarray:
-    """Returns `turns * share`, rounded, without overflowing an int64."""
-    top, bottom = share.limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
-    return turns // bottom * top + (turns % bottom * top + bottom // 2) // bottom
+        A column has the span's middle, and the numerator and denominator of its lower half's share. A span
+        that is not halved has the share 1.
+        """
+        tables, spans = [], [(0, len(self.shares))]
+        while spans := [(low, high) for low, high in spans if high - low > 1 and any(self.shares[low:high])]:
+            table, halves = np.ones((3, len(self.shares)), np.int64), []
+            for low, high in spans:
+                middle = (low + high) // 2
+                shares = [Fraction(share) for share in self.shares[low:high]]
+                lower_share = Fraction(sum(shares[: middle - low]), sum(shares))
+                table[:, low] = (
+                    middle,
+                    *lower_share.limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio(),
+                )
+                halves += [(low, middle), (middle, high)]
+            tables.append(table)
+            spans = halves
+        return tables
+
+
+def _rounded_product(turns: np.ndarray, top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    """Returns `turns * top / bottom`, rounded, without overflowing an int64."""
+    wholes, rest = np.divmod(turns, bottom)
+    return wholes * top + (rest * top + bottom // 2) // bottom
 
 
 class staged(_GroupOrder):
@@ -160,8 +191,8 @@ class staged(_GroupOrder):
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         starts = np.array([min(start, _NEVER) for start in itertools.accumulate(self.lengths, initial=0)])
-        parts = np.searchsorted(starts, positions, side="right") - 1
-        return parts, positions - starts[parts]
+        parts = np.maximum(np.searchsorted(starts, positions, side="right") - 1, 0)
+        return parts, positions - take(starts, parts)
 
 
 def _concat_parts(source: Examples, order: str, is_drawn: list[bool], given: str, wanted: str) -> Groups:

@@ -2,6 +2,8 @@
 
 A stream is an endless sequence of positions: row r of step s is position `s * batch_size + r`. An order maps
 each position to an example's id without keeping any state, so any step costs what the first does.
+
+Positions are NumPy's int64 on the host, and `Wide` arrays on a device. The same code serves both.
 """
 
 import abc
@@ -10,14 +12,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline import hashing
+from input_pipeline.orders.wide import Wide
 from input_pipeline.schema import Info, Rows, whole_number
 
 Drawn = tuple[np.ndarray, ...]  # (ids, visits) or (ids, visits, flips), as `Order.__call__` describes.
 Fitted = Callable[[np.ndarray], Drawn]  # An order that is bound to one stream, and takes only positions.
 Stages = Sequence[Callable[[Rows, np.ndarray], Rows]]
+
+MAX_POSITIONS = 2**62
 
 _FEISTEL_ROUNDS = 8
 _ROWS_PER_BLOCK = 16384  # This is enough to hide NumPy's cost per call, and few enough to stay in cache.
@@ -66,7 +73,11 @@ class Order(hashing.Value, abc.ABC):
         """
 
     def fitted(self, stream: Stream) -> Fitted:
-        """Returns this order for one stream. A loader calls this once, so override it to read the source."""
+        """Returns this order for one stream. A loader calls this once, so override it to read the source.
+
+        If the result is a `jax.tree_util.Partial`, `Loader.on_device` puts its arguments on the devices.
+        Those must be integers, or arrays of them.
+        """
         return functools.partial(_call_order, self, stream)
 
     @property
@@ -118,7 +129,7 @@ class one_pass(Order):
         return np.where(positions < len(stream.source), positions, -1), np.zeros_like(positions)
 
 
-def permute(indices: np.ndarray, size: int | np.ndarray, key: hashing.Key) -> np.ndarray:
+def permute(indices: Any, size: Any, key: hashing.Key) -> Any:
     """Maps each index through the random permutation of `range(size)` that its key chooses.
 
     The permutation needs no memory. A Feistel network shuffles the cells of a near-square grid that just
@@ -129,23 +140,69 @@ def permute(indices: np.ndarray, size: int | np.ndarray, key: hashing.Key) -> np
         size: One size, or one for each index.
         key: One key, or one for each index.
     """
-    heights = np.maximum(4, np.sqrt(size - 1).astype(np.int64) + 1)  # A smaller grid would be biased.
-    grids = np.array([heights, np.maximum(4, -(-size // heights)), size], np.uint32)
+    if isinstance(indices, Wide):
+        return _permute_on_device(indices, Wide.of(size), key)
+    grids = np.array(_grid(np, np.asarray(size, np.uint32)))
     cells = indices.astype(np.uint32)
     key_a, key_b = (np.broadcast_to(word, cells.shape) for word in key)
     pending = np.arange(len(cells))
     while len(pending):
         height, width, sizes = grids if grids.ndim == 1 else grids[:, pending]
-        row, column = np.divmod(cells[pending], width)
-        pending_key = key_a[pending], key_b[pending]
-        for turn in range(0, _FEISTEL_ROUNDS, 2):
-            row += hashing.bits(pending_key, column + (turn << 16)) >> 1
-            row -= row // height * height  # NumPy vectorizes `//`, but not `%`.
-            column += hashing.bits(pending_key, row + ((turn + 1) << 16)) >> 1
-            column -= column // width * width
-        cells[pending] = row * width + column
+        cells[pending] = _shuffle_cells(cells[pending], height, width, (key_a[pending], key_b[pending]))
         pending = pending[cells[pending] >= sizes]
     return cells.astype(np.int32)
+
+
+def _permute_on_device(indices: Wide, size: Wide, key: hashing.Key) -> Wide:
+    """Does what `permute` does with arrays of a fixed shape, in which the finished cells are masked."""
+    height, width, sizes = _grid(jnp, size.astype(np.uint32))
+
+    def shuffle_pending(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        cells, is_pending = state
+        cells = jnp.where(is_pending, _shuffle_cells(cells, height, width, key), cells)
+        return cells, cells >= sizes
+
+    start = indices.astype(np.uint32), jnp.ones(indices.shape, bool)
+    cells, _ = jax.lax.while_loop(lambda state: state[1].any(), shuffle_pending, start)
+    return Wide(jnp.zeros_like(cells), cells, (0, size.bounds[1] - 1))
+
+
+def _grid(xp: Any, size: Any) -> tuple[Any, Any, Any]:
+    """Returns the height and width of the grid that covers a uint32 size, and the size."""
+    root = xp.round(xp.sqrt((size - 1).astype(np.float32))).astype(np.uint32)
+    height = xp.maximum(4, root + (root * root < size))  # A smaller grid would be biased.
+    return height, xp.maximum(4, (size + height - 1) // height), size
+
+
+def _shuffle_cells(cells: Any, height: Any, width: Any, key: hashing.Key) -> Any:
+    row, column = divmod(cells, width)
+    for turn in range(0, _FEISTEL_ROUNDS, 2):
+        row += hashing.bits(key, column + (turn << 16)) >> 1
+        row -= row // height * height  # NumPy vectorizes `//`, but not `%`.
+        column += hashing.bits(key, row + ((turn + 1) << 16)) >> 1
+        column -= column // width * width
+    return row * width + column
+
+
+def random_keys(drawn: Sequence[Any], steps: Any, seed: int, *, training: bool = True) -> Any:
+    """Returns the `Plan.keys` of some steps' rows.
+
+    Args:
+        drawn: What the order gave for the rows, step after step.
+        steps: The steps.
+        seed: The stream's seed.
+        training: Whether to use training's keys. Evaluation has its own.
+    """
+    xp: Any = jnp if isinstance(steps, Wide) else np
+    example, batch, lasting = (
+        hashing.named_key(f"{'train' if training else 'eval'}/{name}/{seed}")
+        for name in ("example", "batch", "lasting")
+    )
+    ids, visits = drawn[0].astype(np.uint32), drawn[1]
+    flips = drawn[-1].astype(np.uint32)  # These are the visits, unless the order gave a third array.
+    example_key = hashing.fold(hashing.fold_wide(example, visits), ids)
+    batch_key = [word.repeat(len(ids) // len(word)) for word in hashing.fold_wide(batch, steps)]
+    return xp.stack([*example_key, *batch_key, (lasting[0] ^ ids) << 1 | flips & 1], axis=-1)
 
 
 class Plan(NamedTuple):
@@ -188,18 +245,14 @@ class Sampler:
         self._source = stream.source
         self._stages = stages
         self._fitted = fitted or order.fitted(stream)
-        self._lowest_id = 0 if training else -1
-        purpose = "train" if training else "eval"
-        self._example_key = hashing.named_key(f"{purpose}/example/{stream.seed}")
-        self._batch_key = hashing.named_key(f"{purpose}/batch/{stream.seed}")
-        self._lasting_key = hashing.named_key(f"{purpose}/lasting/{stream.seed}")
+        self._seed, self._training = stream.seed, training
         self._steps_per_block = max(1, _ROWS_PER_BLOCK // len(rows))
         self._recent_blocks: dict[range, Plan] = {}
         self._lock = threading.Lock()
 
     def plan(self, steps: range) -> Plan:
         """Returns the plans of consecutive steps, joined end to end."""
-        whole_number("step", steps[-1], below=2**62 // self.batch_size)
+        whole_number("step", steps[-1], below=MAX_POSITIONS // self.batch_size)
         length, pieces = self._block_length(steps), []
         for start in range(steps[0] - steps[0] % length, steps.stop, length):
             wanted = slice(
@@ -241,14 +294,9 @@ class Sampler:
 
     def _plan_block(self, block: range) -> Plan:
         drawn = self._draw(block)
-        ids, visits = drawn[0].astype(np.uint32), drawn[1]
-        flips = drawn[-1].astype(np.uint32)  # These are the visits, unless the order gave a third array.
         steps = np.arange(block.start, block.stop, dtype=np.int64)
-        example_key = hashing.fold(hashing.fold_wide(self._example_key, visits), ids)
-        batch_key = [word.repeat(len(self.rows)) for word in hashing.fold_wide(self._batch_key, steps)]
-        lasting = (self._lasting_key[0] ^ ids) << 1 | flips & 1
-        keys = np.stack([*example_key, *batch_key, lasting], axis=-1)
-        rows = {"id": ids.astype(np.int32)}
+        keys = random_keys(list(drawn), steps, self._seed, training=self._training)
+        rows = {"id": drawn[0].astype(np.int32)}
         for stage in self._stages:
             rows = stage(rows, keys)
         return Plan(rows, keys)
@@ -260,6 +308,6 @@ class Sampler:
         if drawn.shape not in ((2, positions.size), (3, positions.size)) or drawn.dtype.kind not in "iu":
             raise ValueError(f"{self._order!r} must return (ids, visits), with integers for each position.")
         size = len(self._source)
-        if drawn[0].min() < self._lowest_id or drawn[0].max() >= size:
+        if drawn[0].min() < (0 if self._training else -1) or drawn[0].max() >= size:
             raise ValueError(f"{self._order!r} gave an id outside the source. Use ids from 0 to {size - 1}.")
         return drawn.astype(np.int64, copy=False)

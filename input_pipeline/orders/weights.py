@@ -4,10 +4,18 @@ import functools
 from typing import Any
 
 import numpy as np
+from jax.tree_util import Partial
 
 from input_pipeline import hashing
 from input_pipeline.orders.order import Drawn, Fitted, Order, Stream, permute, shuffled
 from input_pipeline.schema import whole_number
+
+# A point on the line of `weighted` is an int64 in fixed point, so that a device without float64 can use it.
+_FRACTION_BITS = 33
+_UNIT = 1 << _FRACTION_BITS
+_ORIGIN = 2**30  # Points are measured from here, so that those of the largest source fit.
+_ZERO = -_ORIGIN * _UNIT
+_EXACT_BELOW = 2 ** (53 - _FRACTION_BITS)  # From here on, a float64 has fewer bits of fraction than a point.
 
 
 class weighted(Order):
@@ -46,25 +54,47 @@ class weighted(Order):
                 "Give one weight for each example of the split that is trained on."
             )
         sums = (weights / weights.max()).cumsum()
-        return functools.partial(_sample_systematically, sums * (size / sums[-1]), stream.seed)
+        ends = sums * (size / sums[-1])
+        last_id = np.searchsorted(ends, ends[-1])  # Any examples after this one have no weight.
+        return Partial(functools.partial(_sample_systematically, stream.seed), _as_points(ends), last_id)
 
 
-def _sample_systematically(ends: np.ndarray, seed: int, positions: np.ndarray) -> Drawn:
+def _as_points(ends: np.ndarray) -> np.ndarray:
+    """Converts floats to fixed point, rounding up, which keeps how each compares with any point."""
+    fractions, wholes = np.modf(ends)
+    return (wholes.astype(np.int64) - _ORIGIN) * _UNIT + np.ceil(fractions * _UNIT).astype(np.int64)
+
+
+def _sample_systematically(seed: int, ends: np.ndarray, last_id: Any, positions: np.ndarray) -> Drawn:
     """Returns the ids, visits and flips of `weighted`.
 
     Each example owns an interval of a line, as long as its weight, and `ends` says where each one stops. An
     epoch puts evenly spaced marks on the line at a random offset, and visits the marks in a random order.
     """
-    size = len(ends)
+    size = ends.shape[0]
     epochs, indices = np.divmod(positions, size)
     key = hashing.fold_wide(hashing.named_key(f"order/weighted/{seed}"), epochs)
-    marks = permute(indices, size, key)
-    offsets = (hashing.fold(key, np.uint32(0))[0] + 0.5) / 2**32
-    ids = np.searchsorted(ends, np.minimum(marks + offsets, np.nextafter(ends[-1], 0)), side="right")
+    zeros = np.zeros_like(positions)  # Adding these widens 32-bit integers, on the host and on a device.
+    marks = zeros + permute(indices, size, key)
+    offsets = 2 * (zeros + hashing.fold(key, np.uint32(0))[0]) + 1
+    points = _round_as_float64((marks - _ORIGIN) * _UNIT + offsets, size)
+    ids = np.minimum(np.searchsorted(ends, points, side="right"), last_id)
     # An example's marks take the two sides in turn, and the side of its first mark changes with each epoch.
-    starts = np.where(ids > 0, ends[ids - 1], 0)
-    first_marks = np.ceil(starts - offsets).astype(np.int64)
+    starts = np.where(ids > 0, ends[np.maximum(ids - 1, 0)], _ZERO)
+    before_start = _round_as_float64(np.maximum(starts, _ZERO + offsets) - offsets, size)
+    first_marks = _ORIGIN + ((before_start + (_UNIT - 1)) >> _FRACTION_BITS)
     return ids, epochs * size + marks, epochs + marks - first_marks
+
+
+def _round_as_float64(points: np.ndarray, size: int) -> np.ndarray:
+    """Rounds points to 53 significant bits, with ties to even. A seed's order is defined in float64."""
+    if size <= _EXACT_BELOW:
+        return points
+    wholes, spacing = (points >> _FRACTION_BITS) + _ORIGIN, np.zeros_like(points) + 1
+    for doubling in range((size // _EXACT_BELOW).bit_length()):
+        spacing = np.where(wholes >= _EXACT_BELOW << doubling, 2 * spacing, spacing)
+    multiples, rest = np.divmod(points, spacing)
+    return (multiples + (2 * rest + multiples % 2 > spacing)) * spacing
 
 
 class repeated(Order):

@@ -3,12 +3,12 @@
 import abc
 import collections
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from input_pipeline.hashing import Value
 from input_pipeline.schema import BYTES, Range, looks_channels_first
@@ -57,15 +57,8 @@ class Transform:
         if not isinstance(draws, Draws):
             raise ValueError("A transform takes the batch and draws that loader.raw(step) gives, not a key.")
         sharding = jax.typeof(draws.keys).sharding
-        if not sharding.mesh.explicit_axes:
-            return self._apply(batch, draws)
-        # Gathers and reversals have no sharding rule on explicit axes, so the compiler decides.
         by_rows = NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
-        return jax.jit(lambda *args: self._apply_on_auto_axes(by_rows, *args))(batch, draws)
-
-    def _apply_on_auto_axes(self, by_rows: NamedSharding, batch: Batch, draws: Draws) -> Batch:
-        with jax.sharding.use_abstract_mesh(by_rows.mesh.abstract_mesh):
-            return jax.sharding.auto_axes(self._apply, out_sharding=by_rows.spec)(batch, draws)
+        return call_on_auto_axes(self._apply, by_rows, batch, draws)
 
     def _apply(self, batch: Batch, draws: Draws) -> Batch:
         links = links_after(self, draws.steps_done)
@@ -78,6 +71,21 @@ class Transform:
             links = links_of(self)
         batch = {name: jnp.asarray(values) for name, values in batch.items()}
         return run_links(links, batch, jnp.asarray(draws.keys), ChainState.start(batch, draws.meaning))
+
+
+def call_on_auto_axes(function: Callable[..., Any], out_sharding: Sharding, *arguments: Any) -> Any:
+    """Calls a function so that the compiler chooses its shardings, even on a mesh with explicit axes.
+
+    Gathers and reversals have no sharding rule on such axes. There, the results get `out_sharding`.
+    """
+    if not (isinstance(out_sharding, NamedSharding) and out_sharding.mesh.explicit_axes):
+        return function(*arguments)
+
+    def call(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(out_sharding.mesh.abstract_mesh):
+            return jax.sharding.auto_axes(function, out_sharding=out_sharding.spec)(*arguments)
+
+    return jax.jit(call)(*arguments)
 
 
 class Step(Value, Transform):

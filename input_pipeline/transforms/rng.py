@@ -54,7 +54,7 @@ class Rng:
 
     def _bits(self, purpose: str, shape: tuple[int, ...], whole_batch: bool = False) -> Any:
         key = self._key(purpose, whole_batch)
-        first, second = map(_computed_once, key) if shape else key
+        first, second = map(computed_once, key) if shape else key
         counter = self.xp.arange(math.prod(shape), dtype=np.uint32)
         return hashing.bits((first[:, None], second[:, None]), counter).reshape(len(first), *shape)
 
@@ -63,17 +63,17 @@ class Rng:
     ) -> Any:
         """Draws int32 from range(below). With `whole_batch`, every row of a batch gets the same."""
         bits = self._bits(purpose, shape, whole_batch)
-        return _computed_once((bits % self.xp.asarray(below, np.uint32)).astype(np.int32))
+        return computed_once((bits % self.xp.asarray(below, np.uint32)).astype(np.int32))
 
     def alternating(self, purpose: str) -> Any:
         """Draws booleans that are random at an example's first visit, and then change at each visit."""
         first = hashing.bits(hashing.named_key(f"{self.identity}/{purpose}"), self.keys[:, 4] >> 1)
-        return _computed_once(((first ^ self.keys[:, 4]) & 1).astype(np.int32)) == 1
+        return computed_once(((first ^ self.keys[:, 4]) & 1).astype(np.int32)) == 1
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         """Draws float32 strictly between 0 and 1."""
         values = ((self._bits(purpose, shape) >> 9).astype(np.float32) + 0.5) * np.float32(2**-23)
-        return values if shape else _computed_once(values)
+        return values if shape else computed_once(values)
 
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * self.uniform(purpose, shape) - 1)
@@ -91,7 +91,7 @@ class Rng:
         return _jax_keys(self._key("key", whole_batch=True))[0]
 
 
-def _computed_once(values: Any) -> Any:
+def computed_once(values: Any) -> Any:
     """Returns `values`, computed ahead of whatever uses them.
 
     On CPU, XLA fuses a row's hash into the loop over its pixels and repeats it for each, forty

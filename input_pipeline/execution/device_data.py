@@ -1,0 +1,276 @@
+"""Makes batches wholly on the devices, from a copy of the source that each of them holds.
+
+The order, the random keys and the transform are the host's own code, traced. Every device works out the ids
+of the whole batch, which costs little, and gathers its own rows from its own copy. So nothing moves between
+devices, unless a step of the transform mixes rows.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import Partial
+
+from input_pipeline.execution import host
+from input_pipeline.execution.plan import ChainPlan
+from input_pipeline.io import resources
+from input_pipeline.orders.blocks import blocks
+from input_pipeline.orders.order import MAX_POSITIONS, Fitted, Order, Plan, Stream, random_keys
+from input_pipeline.orders.wide import Wide
+from input_pipeline.schema import Field, whole_number
+from input_pipeline.sources.source import Source
+from input_pipeline.transforms.base import Batch, Transform, call_on_auto_axes, steps_within
+from input_pipeline.transforms.functions import map_numpy
+from input_pipeline.transforms.rng import KEY_WORDS, Draws, computed_once
+from input_pipeline.transforms.state import Meaning
+
+_BYTES_PER_READ = 64 << 20
+_OR_ITERATE = "Or iterate over the loader, which does this work on the host."
+
+
+class Spec(NamedTuple):
+    """All of a loader that `jit` compiles in.
+
+    Attributes:
+        fields: The name and field of each column.
+        meaning: What those fields mean.
+        batch_size: The size of the global batch.
+        seed: The loader's seed.
+        transform: The loader's transform.
+        sharding: The sharding of a batch.
+    """
+
+    fields: tuple[tuple[str, Field], ...]
+    meaning: Meaning
+    batch_size: int
+    seed: int
+    transform: Transform
+    sharding: Sharding
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class DeviceData:
+    """A loader whose source is on the devices. `Loader.on_device` makes one.
+
+    It is a pytree. Pass it to a jitted function as an argument, because JAX would compile the data into a
+    function that closes over it. Its attributes are not part of the public interface.
+
+    Attributes:
+        columns: Each field, with one flat row for each example. A TPU would pad the short axes of images.
+        order: The fitted order, whose leaves are its tables.
+        spec: The rest of the loader.
+    """
+
+    columns: dict[str, Any]
+    order: Partial
+    spec: Spec = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"<DeviceData of {', '.join(self.columns)}, in batches of {self.spec.batch_size:,}>"
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the data takes on each device."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def batch(self, step: int | jax.Array) -> Batch:
+        """Returns `loader[step]`. It can be called under `jit`, `lax.scan` and `vmap`.
+
+        Args:
+            step: A whole number, or an integer scalar, which may be traced and must not be negative.
+        """
+        if np.ndim(step):
+            raise ValueError(f"batch takes one step, not an array of {np.shape(step)}. Use jax.vmap or scan.")
+        return _batch(self, _as_steps(step, self.spec.batch_size))
+
+    def plan(self, steps: Any) -> Plan:
+        """Works out the ids and random keys of many steps at once, which is faster than one at a time.
+
+        Args:
+            steps: A vector of steps, which may be traced.
+
+        Returns:
+            A pytree whose arrays have a row for each step. Scan over it, and give each row to `gather`.
+        """
+        if np.ndim(steps) != 1:
+            raise ValueError("plan takes a vector of steps, such as start + jnp.arange(100).")
+        return _plan(self, _as_steps(steps, self.spec.batch_size))
+
+    def gather(self, plan: Plan) -> Batch:
+        """Returns the batch for one step's row of a `plan`."""
+        if plan.rows["id"].shape != (self.spec.batch_size,):
+            raise ValueError("gather takes one step's row of a plan. Use jax.lax.scan over the plan.")
+        return _gather(self, plan)
+
+
+def _as_steps(steps: Any, batch_size: int) -> Wide:
+    """Converts steps to a vector. Its bounds do not depend on the values, as each would then be compiled."""
+    limit = MAX_POSITIONS // batch_size
+    if not isinstance(steps, jax.Array):
+        steps = np.array([whole_number("step", step, below=limit) for step in np.ravel(steps).tolist()])
+    elif steps.dtype.kind not in "iu":
+        raise ValueError(f"A step must be an integer, not {steps.dtype}.")
+    else:
+        steps = steps.astype(np.int64 if steps.dtype.itemsize == 8 else np.uint32)
+    wide = Wide.of(steps.reshape(-1))
+    return Wide(wide.high, wide.low, (0, limit - 1))
+
+
+@jax.jit
+def _batch(data: DeviceData, steps: Wide) -> Batch:
+    return _gather(data, jax.tree.map(lambda rows: rows[0], _plan(data, steps)))
+
+
+@jax.jit
+def _plan(data: DeviceData, steps: Wide) -> Plan:
+    spec, replicated = data.spec, _replicated(data.spec.sharding)
+
+    def plan(order: Partial, steps: Wide) -> Plan:
+        drawn = _draw(order, steps, spec.batch_size)
+        shape = steps.shape[0], spec.batch_size
+        ids = drawn[0].astype(np.uint32).astype(np.int32).reshape(shape)
+        keys = random_keys(drawn, steps, spec.seed).reshape(*shape, KEY_WORDS)
+        # If the devices split this work, they would have to agree at each turn of the permutation's loop.
+        whole = _constrained(Plan({"id": ids}, keys), replicated)
+        # XLA would otherwise fuse a row's hashes into the loop over its pixels.
+        return jax.lax.optimization_barrier(jax.tree.map(computed_once, whole))
+
+    return call_on_auto_axes(plan, replicated, data.order, steps)
+
+
+@jax.jit
+def _gather(data: DeviceData, plan: Plan) -> Batch:
+    spec = data.spec
+
+    def gather(columns: dict[str, jax.Array], plan: Plan) -> Batch:
+        rows, keys = _constrained(plan, spec.sharding)
+        for name, field in spec.fields:
+            flat = columns[name].at[rows["id"]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            rows[name] = _constrained(flat.reshape(spec.batch_size, *field.shape), spec.sharding)
+        return _constrained(spec.transform(rows, Draws(keys, (), spec.meaning)), spec.sharding)
+
+    return call_on_auto_axes(gather, spec.sharding, data.columns, plan)
+
+
+def _draw(order: Partial, steps: Wide, batch_size: int) -> list[Wide]:
+    """Calls the order on every position of the steps."""
+    firsts = jax.tree.map(lambda word: word.repeat(batch_size), steps * batch_size)
+    rows = jnp.arange(firsts.shape[0], dtype=np.uint32) % batch_size
+    return list(map(Wide.of, order(firsts + Wide(rows, rows, (0, batch_size - 1)))))
+
+
+def _constrained(tree: Any, sharding: Sharding) -> Any:
+    if not isinstance(sharding, NamedSharding):
+        return tree
+    if sharding.mesh.explicit_axes:  # This is inside `call_on_auto_axes`, which has set the mesh.
+        return jax.lax.with_sharding_constraint(tree, sharding.spec)
+    return jax.lax.with_sharding_constraint(tree, sharding)
+
+
+def _replicated(sharding: Sharding) -> Sharding:
+    return sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
+
+
+def describe(
+    stream: Stream, order: Order, fitted: Fitted, chain: ChainPlan, sharding: Sharding
+) -> DeviceData:
+    """Returns a loader's data with only the shape and dtype of each array, without reading any example.
+
+    Raises:
+        ValueError: If the source, the order or the transform cannot work on a device.
+    """
+    source = chain.source
+    _check_source_and_transform(source, chain.transform)
+    columns = {
+        name: jax.ShapeDtypeStruct((len(source), math.prod(field.shape)), field.dtype)
+        for name, field in chain.read_fields.items()
+    }
+    fields, meaning = tuple(chain.read_fields.items()), Meaning.of_source(source.info)
+    spec = Spec(fields, meaning, stream.batch_size, stream.seed, chain.transform, sharding)
+    return DeviceData(columns, _traceable_order(order, fitted, stream), spec)
+
+
+def load(described: DeviceData, source: Source) -> DeviceData:
+    """Reads the source that `describe` was given, and puts a copy on each device.
+
+    Raises:
+        ValueError: If it does not fit.
+    """
+    sharding = _replicated(described.spec.sharding)
+    limit = device_memory(sharding)
+    if limit is not None and described.nbytes > limit:
+        raise ValueError(
+            f"on_device needs {described.nbytes / 1e9:,.1f} GB on each device for {source.info.name}, but a "
+            f"device has {limit / 1e9:,.1f} GB. Select fewer examples. {_OR_ITERATE}"
+        )
+    read = host.Read(source, dict(described.spec.fields))
+    columns = {
+        name: resources.aligned_empty(each.shape, each.dtype) for name, each in described.columns.items()
+    }
+    rows_at_once = source.rows_at_once(1 + _BYTES_PER_READ // (1 + read.row_bytes))
+    for part in resources.ranges(len(source), rows_at_once):
+        for name, rows in read.fields_of(np.arange(part.start, part.stop, dtype=np.int32)).items():
+            columns[name][part.start : part.stop] = rows.reshape(len(part), columns[name].shape[1])
+
+    def put(array: np.ndarray) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, sharding, lambda _: np.asarray(array))
+
+    return jax.tree.map(put, dataclasses.replace(described, columns=columns))
+
+
+def device_memory(sharding: Sharding) -> int | None:
+    """Returns how many bytes JAX may use on each of a sharding's devices, or None for a CPU."""
+    statistics = next(iter(sharding.addressable_devices)).memory_stats()
+    return (statistics or {}).get("bytes_limit")
+
+
+def _check_source_and_transform(source: Source, transform: Transform) -> None:
+    if source.info.encoded:
+        raise ValueError(
+            f"on_device cannot take {source.info.name}, because its images are encoded photos, which only "
+            f"the host can decode. Bring them to one size, and give them to from_arrays. {_OR_ITERATE}"
+        )
+    if source.info.is_user_object:
+        raise ValueError(
+            "on_device cannot take an as_source object, because it would read each example only once, and "
+            "an object may give another at each read. Store it with source.save(path), and load that. "
+            f"{_OR_ITERATE}"
+        )
+    for step in steps_within(transform):
+        if isinstance(step, map_numpy):
+            raise ValueError(
+                f"on_device cannot take {step}, because NumPy runs only on the host. Write the function in "
+                f"JAX, and use map_examples. {_OR_ITERATE}"
+            )
+
+
+def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
+    """Returns the fitted order with its tables as `Wide` arrays, once tracing has shown that it works."""
+    if isinstance(order, blocks):
+        raise ValueError(
+            f"on_device cannot take the order {order.name}, which is for buckets and slow disks. Leave it "
+            f"out, because on a device a full shuffle costs nothing. {_OR_ITERATE}"
+        )
+    try:
+        traceable = jax.tree.map(Wide.of, fitted if isinstance(fitted, Partial) else Partial(fitted))
+        draw = functools.partial(_draw, batch_size=stream.batch_size)
+        drawn = jax.eval_shape(draw, traceable, _as_steps(0, stream.batch_size))
+    except Exception as error:  # A user's NumPy code can fail in any way on positions that are not NumPy's.
+        raise ValueError(
+            f"on_device cannot trace the order {order.name}. {str(error).rstrip('.')}. On a device, an order "
+            f"may use integer arithmetic, comparisons, np.where, np.minimum and np.maximum. {_OR_ITERATE}"
+        ) from error
+    if len(drawn) not in (2, 3) or any(each.shape != (stream.batch_size,) for each in drawn):
+        raise ValueError(f"{order.name} must return (ids, visits), with integers for each position.")
+    if not drawn[0].is_within(0, len(stream.source) - 1):
+        raise ValueError(
+            f"on_device cannot prove that the order {order.name} gives only ids of the source, and a device "
+            f"could not report one that is not. End it with ids % len(stream.source). {_OR_ITERATE}"
+        )
+    return traceable
