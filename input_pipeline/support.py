@@ -3,6 +3,7 @@
 The package `train` uses every name here, and nothing of this library that is not public.
 """
 
+from input_pipeline.execution.device_data import device_memory
 from input_pipeline.formats.dataset import remove_from_cache
 from input_pipeline.formats.listing import photos_under
 from input_pipeline.formats.load import is_path
@@ -53,6 +54,7 @@ __all__ = [
     "count_shared",
     "declare_tensors",
     "default_antialias",
+    "device_memory",
     "info_from_json",
     "info_to_json",
     "is_path",

@@ -163,6 +163,14 @@ field("num_steps", 1000, NATURAL.optional(), "Steps to train for. It may grow. O
 field("num_epochs", None, POSITIVE.optional()._replace(type=object), "Use it in place of `num_steps`.", _FREE)
 field("accumulation_steps", 1, COUNT, "Cuts each batch into this many parts, to save memory.", _MACHINE)
 field("fsdp", False, BOOL, "Shards the parameters and the optimizer's state over the devices.", _MACHINE)
+field(
+    "on_device",
+    None,
+    BOOL.optional(),
+    "Keeps the training data on the devices, which then make their own batches and take many steps in one "
+    "dispatch. If unset, it is on for a GPU or TPU if the data takes at most a tenth of a device's memory.",
+    _MACHINE,
+)
 field("deterministic", False, BOOL, "Makes steps on a GPU repeat bit for bit, which can be slower.", _MACHINE)
 field("mixed_precision", False, BOOL, "Computes convolutions and matrix products in bfloat16.")
 field("ema_decay", 0.0, BELOW_1, "If not 0, a moving average of the parameters is scored and used.")

@@ -17,6 +17,7 @@ import optax
 from clu.metrics import Average
 from flax import nnx
 
+from input_pipeline import DeviceData
 from input_pipeline.support import NAMES, count_shared, unknown_name
 from train import cpu, hosts, models
 from train.cluster import counted
@@ -28,6 +29,9 @@ from train.tasks.base import Batch, Scores, Task
 Means = dict[str, Average]  # Each metric's total and count over some examples.
 
 _INIT, _TRAIN, _EVAL = range(3)  # The streams of random numbers.
+# One dispatch on the devices' own data takes at most this many steps, and plans at most this many rows.
+_MOST_STEPS, _MOST_PLANNED_ROWS = 256, 1 << 17
+_NO_MEAN = Average(0, 0)
 _HALF_FLOATS = (jnp.bfloat16, jnp.float16)
 # The words in a metric's name that tell whether a low or a high value is better.
 _DIRECTION_WORDS = {
@@ -72,7 +76,13 @@ class State(NamedTuple):
         return State(self.best["step"], self.best["params"], self.best["statistics"], None)
 
 
+class UnsteadyStateError(RunError):
+    """A step changes the shape or dtype of a variable, so steps cannot be compiled into a loop."""
+
+
 class StepOutput(NamedTuple):
+    """What a dispatch reports. After `train_steps`, the means and the rate have an entry for each step."""
+
     means: Means
     learning_rate: jax.Array
     stop_signal: jax.Array  # The number of a signal that any process has received, or 0.
@@ -87,6 +97,9 @@ class Learner:
         initial_state: Returns a new run's state, with random weights.
         train_step: Takes `(state, raw_batch, draws, stop_flags)`, and returns the next state and a
             `StepOutput`. It donates the state's buffers.
+        train_steps: Takes `(state, device_data, count, stop_flags)`, and does the same for `count` steps. One
+            program serves every count, so the result does not depend on how a run is cut into dispatches.
+        most_steps: The largest count.
         keep_as_best: Takes `(state, score)`, and returns the state with its weights recorded as the best.
     """
 
@@ -106,11 +119,14 @@ class Learner:
         if config.fsdp:
             shapes = jax.eval_shape(self._initial_state)
             shardings = jax.tree.map(hosts.fsdp_sharding, shapes)._replace(statistics=replicated)
+        self._shardings = shardings
         self.initial_state = jax.jit(self._initial_state, out_shardings=shardings)
         # On a GPU, XLA otherwise sums in an order that varies, and picks its kernels by timing them.
         options = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
         jit = functools.partial(jax.jit, compiler_options=options)
         self.train_step = jit(self._train_step, donate_argnums=0, out_shardings=(shardings, replicated))
+        self.train_steps = jit(self._train_steps, donate_argnums=0, out_shardings=(shardings, replicated))
+        self.most_steps = min(max(_MOST_PLANNED_ROWS // config.batch_size, 1), _MOST_STEPS)
         self.keep_as_best = jax.jit(_keep_as_best, donate_argnums=0, out_shardings=shardings)
         self._eval_step = jit(self._score_batch, out_shardings=replicated)
         self._gather = jax.jit(hosts.whole) if config.fsdp else lambda tree: tree
@@ -155,7 +171,31 @@ class Learner:
     def _train_step(
         self, state: State, raw: Batch, draws: Any, stop_flags: jax.Array
     ) -> tuple[State, StepOutput]:
-        batch = self._task.data.train.transform(raw, draws)
+        state, metrics = self._update(state, self._task.data.train.transform(raw, draws))
+        return state, StepOutput(*metrics, stop_flags.max())
+
+    def _train_steps(
+        self, state: State, data: DeviceData, count: jax.Array, stop_flags: jax.Array
+    ) -> tuple[State, StepOutput]:
+        plans = data.plan(state.step + jnp.arange(self.most_steps, dtype=jnp.int32))
+
+        @jax.jit  # This is so that the model is traced only once.
+        def update(state: State, index: jax.Array) -> tuple[State, Any]:
+            state, metrics = self._update(state, data.gather(jax.tree.map(lambda rows: rows[index], plans)))
+            return jax.lax.with_sharding_constraint(state, self._shardings), metrics
+
+        def take_step(index: jax.Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+            state, metrics = update(carry[0], index)
+            return state, jax.tree.map(lambda table, value: table.at[index].set(value), carry[1], metrics)
+
+        next_state, metrics = update.eval_shape(state, count)
+        _check_steady(state, next_state)
+        tables = jax.tree.map(lambda value: jnp.zeros(self.most_steps, value.dtype), metrics)
+        state, (means, learning_rates) = jax.lax.fori_loop(np.int32(0), count, take_step, (state, tables))
+        return state, StepOutput(means, learning_rates, stop_flags.max())
+
+    def _update(self, state: State, batch: Batch) -> tuple[State, tuple[Means, jax.Array]]:
+        """Returns the state after one step, with the step's metrics and learning rate."""
         gradients, statistics, values = self._accumulate_gradients(state, batch)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
@@ -165,8 +205,8 @@ class Learner:
             # The decay starts low, so that the average soon forgets the random start.
             decay = jnp.minimum(self._config.ema_decay, (1 + state.step) / (10 + state.step))
             average = optax.incremental_update(params, state.average, 1 - decay)
-        output = StepOutput(means, jnp.float32(self._schedule(state.step)), stop_flags.max())
-        return State(state.step + 1, params, statistics, optimizer, average, state.best), output
+        metrics = means, jnp.float32(self._schedule(state.step))
+        return State(state.step + 1, params, statistics, optimizer, average, state.best), metrics
 
     def _accumulate_gradients(self, state: State, batch: Batch) -> tuple[Any, Any, Batch]:
         """Returns what `_gradients` does, computed over `accumulation_steps` microbatches."""
@@ -209,7 +249,7 @@ class Learner:
         kept = []
         for index, batch in enumerate(counted(self._task.data.eval(split), f"Scoring {split}")):
             means, rows = self._eval_step(state, batch, index)
-            total = merge_means(total, means)
+            total = last_means(running_means(total, jax.device_get(means)))
             kept.append(jax.device_get(rows))
         rows = jax.tree.map(lambda *parts: np.concatenate(parts), *kept)
         summary = self._task.summarize({name: values[rows["mask"]] for name, values in rows.items()})
@@ -256,6 +296,16 @@ def _split_variables(model: nnx.Module) -> tuple[Any, Any]:
     return nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
 
 
+def _check_steady(before: State, after: State) -> None:
+    for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            raise UnsteadyStateError(
+                f"A step turns {name} from {old.dtype}{list(old.shape)} into {new.dtype}{list(new.shape)}, "
+                "but config.on_device needs every variable to keep its shape and dtype."
+            )
+
+
 def _keep_as_best(state: State, score: jax.Array) -> State:
     params, statistics = state.weights
     best = {"params": params, "statistics": statistics, "step": state.step, "merit": score}
@@ -291,10 +341,27 @@ def _batch_means(values: Mapping[str, jax.Array], mask: jax.Array | None = None)
     }
 
 
-def merge_means(total: Means, batch: Means) -> Means:
-    """Adds a batch's means to the total. This runs on the host, and launches nothing on the devices."""
-    batch = jax.device_get(batch)
-    return {name: total[name].merge(mean) if name in total else mean for name, mean in batch.items()}
+def running_means(total: Means, batches: Means, count: int = 1) -> Means:
+    """Adds the means of `count` batches to the total, in order, and returns the totals after each.
+
+    This runs on the host, and launches nothing on the devices.
+    """
+
+    def accumulate(start: Any, values: Any) -> np.ndarray:
+        values = np.ravel(values)[:count]
+        with np.errstate(all="ignore"):  # The loop reports a loss that is not finite.
+            return np.cumsum(np.append(np.asarray(start, values.dtype), values), dtype=values.dtype)[1:]
+
+    running = {}
+    for name, means in batches.items():
+        start = total.get(name, _NO_MEAN)
+        running[name] = Average(accumulate(start.total, means.total), accumulate(start.count, means.count))
+    return running
+
+
+def last_means(running: Means) -> Means:
+    """Returns the final totals of `running_means`."""
+    return {name: Average(mean.total[-1], mean.count[-1]) for name, mean in running.items()}
 
 
 def compute_means(means: Means) -> dict[str, float]:

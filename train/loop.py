@@ -1,11 +1,11 @@
 """Runs the train loop: it takes steps, and logs, validates and saves at their intervals."""
 
-import collections
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -21,21 +21,16 @@ from train.learner import (
     Learner,
     Means,
     State,
-    StepOutput,
-    compute_means,
     goal_of,
     means_from_json,
     means_to_json,
-    merge_means,
     scored_splits,
 )
 from train.reports import Clock, Reports
+from train.stepping import READ_ERRORS, HostFeed, Stepper, open_device_feed
 from train.tasks.base import Scores, Task
 
-# The host reads a step's metrics this many steps late, so the devices never wait for it.
-_STEPS_IN_FLIGHT = 2
 _PROFILED_STEPS = 5
-_READ_ERRORS = (DataError, OSError)
 
 _log = logging.getLogger(__name__)
 
@@ -66,9 +61,9 @@ class Loop:
             task_spec.restore_position(self._batches, progress["input"])
         self._clock = Clock(**progress.get("clock", {}))
         self._reports = Reports(folder, int(state.step), progress.get("metrics"), writers, check_claim)
-        self._feed = _Feed(self._batches, self._config.num_steps - int(state.step))
+        feed = HostFeed(self._learner, self._batches, self._config.num_steps - int(state.step))
         self._is_validation_due = progress.get("is_validation_due", False)
-        self._stepper = Stepper(self._learner, state, self._feed, self._clock, self._check_finite)
+        self._stepper = Stepper(feed, state, self._clock, self._check_finite)
         self._stepper.means = means_from_json(progress.get("means", {}))
         self._pending_scalars: dict[str, float] = {}
 
@@ -90,21 +85,16 @@ class Loop:
         """
         self._describe_run()
         with hosts.StopRequests() as requests:
-            with hosts.together():
-                if self.step < self._config.num_steps:
-                    raw, draws = self._task.data.train.raw(self.step)
-                    self._learner.train_step.lower(self._state, raw, draws, requests.stop_flags()).compile()
-                if jax.process_count() > 1:
-                    self._feed.fill()
-                    if self._feed.error:
-                        raise self._feed.error
+            if self.step < self._config.num_steps:
+                self._prepare_steps(requests.stop_flags())
             if self._is_validation_due:
                 self._validate()
                 self._save()
             with reports.training_bar(self.step, self._config.num_steps) as bar:
                 while self.step < self._config.num_steps:
-                    self._take_step(requests)
-                    bar.update()
+                    start = self.step
+                    self._take_steps(requests)
+                    bar.update(self.step - start)
                     self._run_periodic_actions()
                     self._write_scalars()
                     self._stop_if_asked(self._stepper.stop_signal)
@@ -117,19 +107,40 @@ class Loop:
         with contextlib.closing(self._reports), contextlib.closing(self._checkpoints), self._profiling:
             self._batches.close()
 
-    def _take_step(self, requests: hosts.StopRequests) -> None:
-        with self._clock.add_to("training"), self._clock.add_to("waiting"):
-            # A preempted run cannot wait for a bucket that is down.
-            requests.unless_signalled(self._feed.fill)
-        has_lost_data = self._feed.error is not None
+    def _prepare_steps(self, stop_flags: jax.Array) -> None:
+        """Chooses where batches are made, and compiles the train step."""
+        if feed := open_device_feed(self._task, self._learner, self._state, stop_flags):
+            self._stepper.feed = feed
+            return
+        with hosts.together():
+            raw, draws = self._task.data.train.raw(self.step)
+            self._learner.train_step.lower(self._state, raw, draws, stop_flags).compile()
+            if jax.process_count() > 1:
+                self._stepper.feed.fill()
+                if self._stepper.feed.error:
+                    raise self._stepper.feed.error
+
+    def _take_steps(self, requests: hosts.StopRequests) -> None:
+        # A preempted run cannot wait for a bucket that is down.
+        self._stepper.wait_for_input(requests.unless_signalled)
+        has_lost_data = self._stepper.feed.error is not None
         if jax.process_count() == 1:  # It has no batch in hand, and nobody to tell.
             self._stop_if_asked(hosts.DATA_LOST if has_lost_data else requests.received)
-        self._stepper.take_step(requests.stop_flags(has_lost_data=has_lost_data))
+        self._stepper.take_steps(self._steps_until_action(), requests.stop_flags(has_lost_data=has_lost_data))
+
+    def _steps_until_action(self) -> int:
+        """Returns how many steps remain until `_run_periodic_actions` next has something to do."""
+        config, step = self._config, self.step
+        intervals = config.log_every, config.eval_every, config.checkpoint_every
+        stops = config.num_steps, config.profile_step, config.profile_step + _PROFILED_STEPS
+        return min(
+            *(each - step % each for each in intervals), *(stop - step for stop in stops if stop > step)
+        )
 
     def _stop_if_asked(self, flag: int) -> None:
         """Saves a checkpoint and raises, unless the stop flag is 0."""
         if flag == hosts.DATA_LOST:
-            self._stop_for_lost_data(self._feed.error)
+            self._stop_for_lost_data(self._stepper.feed.error)
         elif flag:
             self._stepper.stop_signal = flag
             self._save_now()
@@ -171,6 +182,8 @@ class Loop:
                 self._stepper.settle()
                 with reports.above_the_bar():
                     action()
+        if config.profile_step and step - config.profile_step in (0, _PROFILED_STEPS):
+            self._stepper.settle()  # Otherwise the trace would have other steps.
         if step == config.profile_step and hosts.is_first():
             self._profiling.enter_context(jax.profiler.trace(self._reports.local_folder))
         elif step == config.profile_step + _PROFILED_STEPS:
@@ -192,7 +205,7 @@ class Loop:
                 return
             try:
                 scores = self._evaluate(self._state, ("validation",))["validation"]
-            except _READ_ERRORS as error:
+            except READ_ERRORS as error:
                 if jax.process_count() > 1:  # The others are waiting inside a step, so nothing can be saved.
                     raise
                 self._stop_for_lost_data(error)
@@ -269,10 +282,13 @@ class Loop:
             self._reports.write_picture(self.step, name, picture)
         return scores
 
-    def _check_finite(self, step: int, means: Means) -> None:
-        """Raises a RunError that shows the step's batch, if the loss or the gradient's norm is not finite."""
-        for name in ("loss", "gradient_norm"):
-            value = means[name].total
+    def _check_finite(self, first_step: int, running: Means) -> None:
+        """Raises a RunError that shows the first batch whose loss or gradient's norm is not finite."""
+        totals = {name: running[name].total for name in ("loss", "gradient_norm")}
+        if all(math.isfinite(values[-1]) for values in totals.values()):  # A sum never recovers.
+            return
+        for offset, name in itertools.product(range(len(totals["loss"])), totals):
+            value, step = totals[name][offset], first_step + offset
             if not math.isfinite(value):
                 raise RunError(
                     f"The {name} became {'NaN' if math.isnan(value) else 'infinite'} at step {step}, "
@@ -290,93 +306,6 @@ class Loop:
             sheet = support.contact_sheet(self._task.images(batch), [f"id {each}" for each in ids])
             path = self._reports.write_picture(step, path.stem, sheet)
         return path
-
-
-class _Feed(Iterator[Any]):
-    """Takes batches before their steps, so that a failure to read one comes while a checkpoint can be saved.
-
-    Several processes learn of one's failure through the train step, which takes a few steps. Each of them
-    must have the batches for those, so they take that many ahead.
-    """
-
-    def __init__(self, batches: Iterator[Any], count: int) -> None:
-        self._batches, self._left = batches, count
-        self._ready: collections.deque[Any] = collections.deque()
-        self._size = 1 if jax.process_count() == 1 else _STEPS_IN_FLIGHT + 2
-        self.error: Exception | None = None
-
-    def fill(self) -> None:
-        """Takes batches until there are enough. After a failure, which it keeps as `error`, it takes none."""
-        while self._left > 0 and len(self._ready) < self._size and not self.error:
-            try:
-                self._ready.append(next(self._batches))
-                self._left -= 1
-            except _READ_ERRORS as error:
-                self.error = error
-
-    def __next__(self) -> Any:
-        return self._ready.popleft()
-
-
-class Stepper:
-    """Feeds batches to the train step, and reads its metrics a little later to keep the devices busy.
-
-    Args:
-        learner: Has the train step.
-        state: The state to start from.
-        batches: Yields each step's raw batch and random draws.
-        clock: Records the time that is spent training and waiting for input.
-        on_metrics: Is called when a step's metrics arrive, with its number and the means so far.
-
-    Attributes:
-        stop_signal: The number of a signal that any process has received, or 0.
-        means: The metrics of the steps that have arrived since `take_means` was last called.
-        learning_rate: The learning rate of the last step to arrive.
-    """
-
-    def __init__(
-        self,
-        learner: Learner,
-        state: State,
-        batches: Iterator[Any],
-        clock: Clock,
-        on_metrics: Callable[[int, Means], None] = lambda *_: None,
-    ) -> None:
-        self._learner, self._batches, self._clock, self._on_metrics = learner, batches, clock, on_metrics
-        self._in_flight: collections.deque[tuple[int, StepOutput]] = collections.deque()
-        self.state, self.step = state, int(state.step)
-        self.stop_signal = 0
-        self.means: Means = {}
-        self.learning_rate = 0.0
-
-    def take_step(self, stop_flags: jax.Array) -> None:
-        with self._clock.add_to("training"):
-            with self._clock.add_to("waiting"):
-                raw, draws = next(self._batches)
-            with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
-                self.state, output = self._learner.train_step(self.state, raw, draws, stop_flags)
-            self._in_flight.append((self.step, output))
-            self._collect(leave=_STEPS_IN_FLIGHT)
-        self.step += 1
-        self._clock.steps += 1
-
-    def settle(self) -> None:
-        """Waits for the steps in flight."""
-        with self._clock.add_to("training"):
-            self._collect(leave=0)
-
-    def take_means(self) -> dict[str, float]:
-        """Returns the mean metrics of the steps that have arrived since the last call."""
-        means, self.means = self.means, {}
-        return compute_means(means)
-
-    def _collect(self, leave: int) -> None:
-        while len(self._in_flight) > leave:
-            step, output = self._in_flight.popleft()
-            self.learning_rate = float(output.learning_rate)
-            self.stop_signal = self.stop_signal or int(output.stop_signal)
-            self.means = merge_means(self.means, output.means)
-            self._on_metrics(step, self.means)
 
 
 def _scalars(scores: Scores, prefix: str = "") -> dict[str, float]:

@@ -24,6 +24,7 @@ from train.config_fields import TASKS, add_defaults, flatten
 from train.errors import RunError
 from train.loop import Loop
 from train.serialization import to_json
+from train.stepping import describe_device_data
 from train.task_spec import EarlierRun
 from train.tasks import classification
 from train.tasks.base import RunContext, Task
@@ -87,6 +88,8 @@ def run_training(
         elif 0 < earlier.config["num_steps"] < task.config.num_steps:
             message = "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule."
             _log.warning(message, earlier.config["num_steps"], task.config.num_steps)
+    with hosts.together():
+        describe_device_data(task, memory=None)  # This refuses `on_device=True` before a workdir is made.
     if not folder:
         folder = hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
     path = workdir.locate(folder)

@@ -1,6 +1,6 @@
 """Whether the devices make the batches that one CPU does."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import input_pipeline as ip
 from train import hosts as mesh
 
-_FAR_STEP = 1_000_003
+_FAR_STEP = 1_000_000_003
 # Of a field's largest value. A product rounded to TF32 or bfloat16 is off by 50 to 400 times this.
 FLOAT_TOLERANCE = 1e-5
 # More than one of 255 levels is of a normalized image's largest value, and less than two.
@@ -32,12 +32,12 @@ class Agreement(NamedTuple):
         return f"within {self.gap:.0e}" if self.gap else "equal"
 
 
-def of_recipe(recipe: ip.recipes.Recipe, seed: int) -> Agreement:
-    """Training batches, alone and as a train step makes them, and the first batch of evaluation."""
+def of_recipe(recipe: ip.recipes.Recipe, data: ip.DeviceData | None) -> Agreement:
+    """Compares training batches, from the host and from `data`, and the first batch of evaluation."""
     passed = recipe.eval(recipe.eval_splits[-1])
     on_cpu = ip.eval_batches(passed.source, passed.batch_size, transform=passed.transform, sharding=_cpu())
     evaluated = compare(next(iter(passed)), next(iter(on_cpu)), is_rounded=_rounds(passed.transform))
-    return max(_of_loader(recipe.train, seed, is_rounded=_rounds(recipe.train.transform)), evaluated)
+    return max(_of_loader(recipe.train, data, is_rounded=_rounds(recipe.train.transform)), evaluated)
 
 
 def _rounds(transform: ip.Transform) -> bool:
@@ -62,18 +62,20 @@ def of_other_transforms(batch_size: int) -> dict[str, Agreement]:
         "random_erasing": ip.chain(ip.normalize(), ip.random_erasing(noise=True)),
         "cutmix": ip.chain(ip.normalize(), ip.one_hot(10), ip.cutmix(1.0)),
     }
-    return {
-        name: _of_loader(ip.Loader(source, batch_size, transform=chain, sharding=mesh.by_rows()), seed=0)
+    loaders = {
+        name: ip.Loader(source, batch_size, transform=chain, sharding=mesh.by_rows())
         for name, chain in chains.items()
     }
+    return {name: _of_loader(loader, loader.on_device()) for name, loader in loaders.items()}
 
 
-def _of_loader(loader: ip.Loader, seed: int, is_rounded: bool = False) -> Agreement:
-    on_cpu = ip.Loader(
-        loader.source, loader.batch_size, seed=seed, transform=loader.transform, sharding=_cpu()
-    )
+def _of_loader(loader: ip.Loader, data: ip.DeviceData | None, is_rounded: bool = False) -> Agreement:
+    options: dict[str, Any] = {"seed": loader.seed, "order": loader.order, "transform": loader.transform}
+    on_cpu = ip.Loader(loader.source, loader.batch_size, sharding=_cpu(), **options)
     as_in_a_step = jax.jit(loader.transform.__call__)(*loader.raw(_FAR_STEP))
-    pairs = (loader[0], on_cpu[0]), (as_in_a_step, on_cpu[_FAR_STEP])
+    pairs = [(loader[0], on_cpu[0]), (as_in_a_step, on_cpu[_FAR_STEP])]
+    if data:
+        pairs.append((data.batch(_FAR_STEP), on_cpu[_FAR_STEP]))
     return max(compare(batch, wanted, is_rounded) for batch, wanted in pairs)
 
 

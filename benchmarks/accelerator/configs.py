@@ -14,6 +14,7 @@ from benchmarks.accelerator.steps import Rates, Trial
 from input_pipeline.io.packages import MissingPackageError
 from input_pipeline.io.resources import usable_cores
 from train import hosts, shipped_config
+from train.config import config_module, config_names
 from train.errors import is_out_of_memory
 
 _MOST_AT_ONCE = 7
@@ -31,6 +32,16 @@ class Row(NamedTuple):
     fault: str = ""
 
 
+def full_configs() -> list[str]:
+    """Returns the names of the variants that are sized for an accelerator, such as "cifar10:full"."""
+    return [
+        f"{name}:{variant}"
+        for name in config_names()
+        for variant in config_module(name).VARIANTS
+        if variant.startswith("full")
+    ]
+
+
 def rows(
     names: Sequence[str], inputs: Inputs, batch_size: int | None, seconds: float, last_start: float
 ) -> Iterator[Row]:
@@ -44,9 +55,9 @@ def rows(
         wave, waiting, started, failed = waiting[:at_once], waiting[at_once:], [], []
         with ThreadPoolExecutor(at_once) as pool:
             for name, size in wave:
-                config = shipped_config(f"{name}:full")
+                config = shipped_config(name)
                 config.batch_size = divisible(size or config.batch_size)
-                _log.info("Compiling %s:full at a batch of %d.", name, config.batch_size)
+                _log.info("Compiling %s at a batch of %d.", name, config.batch_size)
                 with hosts.together():
                     row = Row(name, inputs.feed(config), config.batch_size)
                     try:
@@ -68,7 +79,7 @@ def rows(
 def _measured(row: Row, trial: Trial, compiled: Future[None], seconds: float) -> Row:
     compiled.result()
     rates = trial.measure(seconds)
-    return row._replace(rates=rates, agreement=of_recipe(trial.task.data, trial.config.seed))
+    return row._replace(rates=rates, agreement=of_recipe(trial.task.data, trial.data))
 
 
 def divisible(batch_size: int) -> int:

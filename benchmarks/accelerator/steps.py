@@ -1,8 +1,7 @@
-"""A config's steps a second, taken as the train loop takes them."""
+"""Measures a config's steps a second, taken as the train loop takes them."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,59 +10,89 @@ from ml_collections import ConfigDict
 from train import hosts
 from train.hosts import StopRequests
 from train.learner import Learner, State
-from train.loop import Stepper
 from train.reports import Clock
 from train.run import open_task
+from train.stepping import DeviceFeed, Feed, HostFeed, Stepper
+from train.tasks.base import Task
 
 _LEAST_STEPS, _MOST_STEPS = 3, 5000
 
 
 class Rates(NamedTuple):
-    fed: Clock  # by the loader
-    held: Clock  # with one batch that stays on the devices
+    """The time that some steps took in each mode.
+
+    Attributes:
+        fed: With batches from the host.
+        held: With one batch that stays on the devices, and a dispatch for each step.
+        on_device: With the data on the devices, or None if it cannot go there.
+    """
+
+    fed: Clock
+    held: Clock
+    on_device: Clock | None
+
+
+def open_untrained_task(config: ConfigDict) -> Task:
+    """Opens a config's task without the pretrained weights that it may name."""
+    if config.task == "transfer":
+        config.backbone = "resnet"  # Left unset, it would be read from weights that need a download.
+    return open_task(config)
 
 
 class Trial:
-    """Its model starts from random weights, even where the config names others."""
+    """Times one config's train step, from random weights."""
 
     def __init__(self, config: ConfigDict) -> None:
-        if config.task == "transfer":
-            config.backbone = "resnet"  # Left unset, it would be read from weights that need a download.
-        self.config, self.task = config, open_task(config)
+        self.config, self.task = config, open_untrained_task(config)
         self._learner, self._stop_flags = Learner(self.task), StopRequests().stop_flags()
         self._batch = self.task.data.train.raw(0)
+        try:
+            self.data = self.task.data.train.on_device()
+        except ValueError:
+            self.data = None
 
     def compile(self) -> None:
-        """It runs nothing, so several trials may compile at once."""
-        self._outline = self._learner.initial_state.eval_shape()
-        self._learner.train_step.lower(self._outline, *self._batch, self._stop_flags).compile()
+        """Compiles both modes. It runs nothing, so several trials may compile at once."""
+        self._abstract_state = state = self._learner.initial_state.eval_shape()
+        self._learner.train_step.lower(state, *self._batch, self._stop_flags).compile()
+        if self.data:
+            self._learner.train_steps.lower(state, self.data, np.int32(1), self._stop_flags).compile()
 
     def measure(self, seconds: float) -> Rates:
-        """Each rate gets about that long."""
-        self._state = _random_state(self._outline)
+        """Runs each mode for about that long."""
+        self._state = _random_state(self._abstract_state)
         try:
-            held = itertools.repeat(self._batch)
-            self._run(held, 1)  # the first step loads the program
-            rate = self._run(held, _LEAST_STEPS).steps_per_second  # these claim the memory of steps in flight
+            held = HostFeed(self._learner, itertools.repeat(self._batch), 2 * _MOST_STEPS)
+            self._run(held, 1)  # The first step loads the program.
+            rate = self._run(
+                held, _LEAST_STEPS
+            ).steps_per_second  # These claim the memory of steps in flight.
             count = hosts.from_first(lambda: min(max(round(seconds * rate), _LEAST_STEPS), _MOST_STEPS))
             # Only the wait for the first batch is left out, so the loader has no head start.
             with self.task.data.train.iterate(raw=True) as batches:
-                fed = self._run(itertools.chain([next(batches)], batches), count)
-            return Rates(fed, self._run(held, count))
+                fed = self._run(
+                    HostFeed(self._learner, itertools.chain([next(batches)], batches), count), count
+                )
+            on_device = None
+            if self.data:
+                self._run(DeviceFeed(self._learner, self.data), 1)
+                on_device = self._run(DeviceFeed(self._learner, self.data), count)
+            return Rates(fed, self._run(held, count), on_device)
         finally:
-            del self._state  # the next trial needs the memory
+            del self._state  # The next trial needs the memory.
 
-    def _run(self, batches: Iterator[Any], count: int) -> Clock:
-        stepper = Stepper(self._learner, self._state, batches, clock := Clock())
-        for _ in range(count):
-            stepper.take_step(self._stop_flags)
+    def _run(self, feed: Feed, count: int) -> Clock:
+        stepper = Stepper(feed, self._state, clock := Clock())
+        while clock.steps < count:
+            stepper.wait_for_input()
+            stepper.take_steps(count - clock.steps, self._stop_flags)
         stepper.settle()
         self._state = stepper.state
         return clock
 
 
 def _random_state(abstract_state: State) -> State:
-    """A model's own start takes as long to compile as its step, and would give the same rate."""
+    """Fills a state with noise. A model's own start takes as long to compile as its step."""
     normal = np.random.default_rng(0).normal
     params = jax.tree.map(lambda leaf: normal(0, 0.02, leaf.shape).astype(leaf.dtype), abstract_state.params)
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), abstract_state)

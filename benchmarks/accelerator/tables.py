@@ -22,25 +22,34 @@ def machine(seconds: float) -> str:
 
 def configs(names: Sequence[str], rows: Mapping[str, Row]) -> str:
     lines = [
-        "| `:full` config | Data | Batch | Against the CPU's batches | Steps a second | Input wait "
-        "| With one batch held | Fed / held |",
-        "|---|---|--:|---|--:|--:|--:|--:|",
+        "| Config | Data | Batch | Against the CPU's batches | Steps a second | Input wait "
+        "| With one batch held | Fed / held | With the data on the devices | That / fed |",
+        "|---|---|--:|---|--:|--:|--:|--:|--:|--:|",
     ]
     for name in names:
         cells = _cells(rows[name]) if name in rows else ["**not reached:** raise `--minutes`"]
-        lines.append(f"| `{name}` | {' | '.join([*cells, *[''] * (7 - len(cells))])} |")
+        lines.append(f"| `{name}` | {' | '.join([*cells, *[''] * (9 - len(cells))])} |")
     return "\n".join(lines) + "\n"
 
 
 def _cells(row: Row) -> list[str]:
-    own = shipped_config(f"{row.name}:full").batch_size
+    own = shipped_config(row.name).batch_size
     cells = [row.data, f"{row.batch_size:,}" + (f", not {own:,}" if own != row.batch_size else "")]
     if row.rates is None:
-        reason = row.fault.splitlines()[0][:200].replace("|", "/").replace("`", "'")
-        return [*cells, f"**failed:** `{reason}`"]
-    fed, held = (clock.steps_per_second for clock in row.rates)
+        return [*cells, failure(row.fault)]
+    fed, held = row.rates.fed.steps_per_second, row.rates.held.steps_per_second
     wait = f"{row.rates.fed.input_wait:.2%}"
-    return [*cells, str(row.agreement), f"{fed:,.2f}", wait, f"{held:,.2f}", f"{fed / held:.2f}"]
+    cells += [str(row.agreement), f"{fed:,.2f}", wait, f"{held:,.2f}", f"{fed / held:.2f}"]
+    if row.rates.on_device is None:
+        return [*cells, "cannot go there"]
+    on_device = row.rates.on_device.steps_per_second
+    return [*cells, f"{on_device:,.2f}", f"{on_device / fed:.2f}"]
+
+
+def failure(fault: str) -> str:
+    """Returns a cell with the first line of an error."""
+    reason = fault.splitlines()[0][:200].replace("|", "/").replace("`", "'")
+    return f"**failed:** `{reason}`"
 
 
 def transforms(agreements: Mapping[str, Agreement]) -> str:

@@ -1,0 +1,233 @@
+"""Launches train steps, on batches from the host or on data that the devices hold, and collects metrics."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import input_pipeline as ip
+from input_pipeline import support
+from train import hosts
+from train.errors import RunError, is_out_of_memory
+from train.learner import (
+    Learner,
+    Means,
+    State,
+    StepOutput,
+    UnsteadyStateError,
+    compute_means,
+    last_means,
+    running_means,
+)
+from train.reports import Clock
+from train.tasks.base import Task
+
+READ_ERRORS = (ip.DataError, OSError)
+# Unless the config says, the data goes on the devices if it takes at most the first share of their memory,
+# and with the train step at most the second.
+DATA_SHARE, TOTAL_SHARE = 0.1, 0.9
+
+# The host reads a dispatch's metrics this many dispatches late, so the devices never wait for it.
+_IN_FLIGHT = 2
+# This hides the host's work, and still lets a run stop promptly.
+_SECONDS_PER_DISPATCH = 0.1
+
+_log = logging.getLogger(__name__)
+
+
+class HostFeed:
+    """Runs one step in each dispatch, on a batch that the host has made.
+
+    It takes batches before their steps, so that a failure to read one comes while a checkpoint can be saved.
+    Several processes learn of one's failure through the train step, which takes a few steps. Each of them
+    must have the batches for those, so they take that many ahead.
+
+    Args:
+        learner: Has the train step.
+        batches: Yields each step's raw batch and random draws.
+        count: How many batches will be needed.
+    """
+
+    most_steps = 1
+
+    def __init__(self, learner: Learner, batches: Iterator[Any], count: int) -> None:
+        self._learner, self._batches, self._left = learner, batches, count
+        self._ready: collections.deque[Any] = collections.deque()
+        self._size = 1 if jax.process_count() == 1 else _IN_FLIGHT + 2
+        self.error: Exception | None = None
+
+    def fill(self) -> None:
+        """Takes batches until there are enough. After a failure, which it keeps as `error`, it takes none."""
+        while self._left > 0 and len(self._ready) < self._size and not self.error:
+            try:
+                self._ready.append(next(self._batches))
+                self._left -= 1
+            except READ_ERRORS as error:
+                self.error = error
+
+    def dispatch(self, state: State, count: int, stop_flags: jax.Array) -> tuple[State, StepOutput]:
+        return self._learner.train_step(state, *self._ready.popleft(), stop_flags)
+
+
+class DeviceFeed:
+    """Runs many steps in each dispatch, on batches that the devices make from their copy of the data."""
+
+    error = None
+
+    def __init__(self, learner: Learner, data: ip.DeviceData) -> None:
+        self._learner, self._data, self.most_steps = learner, data, learner.most_steps
+
+    def fill(self) -> None:
+        """Does nothing, as the data has been read."""
+
+    def dispatch(self, state: State, count: int, stop_flags: jax.Array) -> tuple[State, StepOutput]:
+        return self._learner.train_steps(state, self._data, np.int32(count), stop_flags)
+
+
+Feed = HostFeed | DeviceFeed
+
+
+def describe_device_data(task: Task, memory: int | None) -> ip.DeviceData | None:
+    """Returns the shapes of the training data if it should go on the devices, and otherwise None.
+
+    Args:
+        task: The task, whose `config.on_device` decides if it is set.
+        memory: The bytes that each device has, or None for a CPU.
+
+    Raises:
+        RunError: If `config.on_device` is True, but the loader cannot work there.
+    """
+    is_required = task.config.on_device
+    if not (memory if is_required is None else is_required):
+        return None
+    try:
+        described = task.data.train.describe_on_device()
+    except ValueError as error:
+        if is_required:
+            raise RunError(f"{error} To do so, set config.on_device to False.") from None
+        return None
+    return described if is_required or described.nbytes <= DATA_SHARE * (memory or 0) else None
+
+
+def open_device_feed(task: Task, learner: Learner, state: State, stop_flags: jax.Array) -> DeviceFeed | None:
+    """Puts the data on the devices and compiles their steps, or returns None if the host should feed them.
+
+    Every process must call this, and all come to the same decision.
+    """
+    memory = support.device_memory(task.data.train.sharding)
+    with hosts.together():
+        described = describe_device_data(task, memory)
+    if not all(hosts.gather(described is not None)):
+        return None
+    obstacle = ""
+    with hosts.together():
+        try:
+            data = task.data.train.on_device()
+            compiled = learner.train_steps.lower(state, data, np.int32(1), stop_flags).compile()
+        except (UnsteadyStateError, jax.errors.JaxRuntimeError, ValueError) as error:
+            if task.config.on_device or not (
+                isinstance(error, UnsteadyStateError) or is_out_of_memory(error)
+            ):
+                raise
+            obstacle = str(error).splitlines()[0]
+        else:
+            if memory and not task.config.on_device and peak_memory(compiled) > TOTAL_SHARE * memory:
+                obstacle = "The train step needs the memory."
+    if obstacle := max(hosts.gather(obstacle)):
+        _log.info("The data stays on the host. %s", obstacle)
+        return None
+    _log.info("The data is on the devices, and takes %s MB of each.", f"{data.nbytes / 1e6:,.1f}")
+    return DeviceFeed(learner, data)
+
+
+def peak_memory(compiled: Any) -> int:
+    """Returns the bytes that a compiled program needs on each device, with its arguments and results."""
+    sizes = compiled.memory_analysis()
+    new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + new_outputs + sizes.temp_size_in_bytes
+
+
+class Stepper:
+    """Dispatches steps, and reads their metrics a little later to keep the devices busy.
+
+    Args:
+        feed: Runs the steps. It may be replaced before the first.
+        state: The state to start from.
+        clock: Records the time that is spent training.
+        on_metrics: Is called when a dispatch's metrics arrive, with the number of its first step, and the
+            means so far after each of its steps.
+
+    Attributes:
+        stop_signal: The number of a signal that any process has received, or 0.
+        means: The metrics of the steps that have arrived since `take_means` was last called.
+        learning_rate: The learning rate of the last step to arrive.
+    """
+
+    def __init__(
+        self,
+        feed: Feed,
+        state: State,
+        clock: Clock,
+        on_metrics: Callable[[int, Means], None] = lambda *_: None,
+    ) -> None:
+        self._clock, self._on_metrics = clock, on_metrics
+        self._in_flight: collections.deque[tuple[range, StepOutput]] = collections.deque()
+        self._dispatches, self._steps_per_dispatch, self._clock_when_paced = 0, 1, dataclasses.replace(clock)
+        self.feed, self.state, self.step = feed, state, int(state.step)
+        self.stop_signal = 0
+        self.means: Means = {}
+        self.learning_rate = 0.0
+
+    def wait_for_input(self, call: Callable[[Callable[[], None]], None] = lambda fill: fill()) -> None:
+        """Fills the feed through `call`, and records the time as waiting."""
+        with self._clock.add_to("training"), self._clock.add_to("waiting"):
+            call(self.feed.fill)
+
+    def take_steps(self, most: int, stop_flags: jax.Array) -> None:
+        """Dispatches at least one step, and at most `most`. The feed must have been filled."""
+        steps = range(self.step, self.step + min(most, self._steps_per_dispatch))
+        with self._clock.add_to("training"):
+            with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
+                self.state, output = self.feed.dispatch(self.state, len(steps), stop_flags)
+            self._in_flight.append((steps, output))
+            self._collect(leave=_IN_FLIGHT)
+        self.step = steps.stop
+        self._clock.steps += len(steps)
+        self._dispatches += 1
+        if self.feed.most_steps > 1 and self._dispatches.bit_count() == 1:
+            self._set_pace()
+
+    def settle(self) -> None:
+        """Waits for the steps in flight."""
+        with self._clock.add_to("training"):
+            self._collect(leave=0)
+
+    def take_means(self) -> dict[str, float]:
+        """Returns the mean metrics of the steps that have arrived since the last call."""
+        means, self.means = self.means, {}
+        return compute_means(means)
+
+    def _set_pace(self) -> None:
+        """Chooses the steps in a dispatch from the recent speed. One program runs any number of them.
+
+        This waits for the devices and the other processes, so it is done ever less often.
+        """
+        self.settle()
+        before, self._clock_when_paced = self._clock_when_paced, dataclasses.replace(self._clock)
+        rate = (self._clock.steps - before.steps) / (self._clock.training - before.training)
+        count = min(max(int(rate * _SECONDS_PER_DISPATCH), 1), self.feed.most_steps)
+        self._steps_per_dispatch = hosts.gather(count)[0]
+
+    def _collect(self, leave: int) -> None:
+        while len(self._in_flight) > leave:
+            steps, output = self._in_flight.popleft()
+            means, learning_rates, stop_signal = jax.device_get(output)
+            self.learning_rate = float(learning_rates.flat[len(steps) - 1])
+            self.stop_signal = self.stop_signal or int(stop_signal)
+            running = running_means(self.means, means, len(steps))
+            self.means = last_means(running)
+            self._on_metrics(steps.start, running)
