@@ -10,12 +10,12 @@ import pytest
 
 import input_pipeline as ip
 from benchmarks.accelerator import __main__ as command
-from benchmarks.accelerator import agreement, configs, tables
+from benchmarks.accelerator import agreement, compiling, configs, gpu_compiler, programs, tables
 from benchmarks.accelerator.inputs import Inputs
 from benchmarks.pages import write_block
 from input_pipeline.io.packages import MissingPackageError
 from tests.forks import forked
-from tests.helpers import write_idx
+from tests.helpers import python, write_idx
 from tests.photos import write_classes
 from tests.training import CONFIGS
 from train import shipped_config
@@ -32,7 +32,7 @@ def test_it_runs_on_a_cpu_and_replaces_its_own_table(tmp_path):
     assert result.returncode == 0, result.stderr
     text = page.read_text()
     assert text.startswith("Mine\n") and "old<" not in text and result.stdout.strip() in text
-    assert "| `color_mnist` | real | 1, not 256 | " in text and "12 real photos" in text
+    assert "| `color_mnist:full` | real | 1, not 256 | " in text and "12 real photos" in text
     assert text.count("**") == 2 and "**JAX found no GPU or TPU.**" in text
     assert not (tmp_path / "cache").exists()
 
@@ -112,7 +112,37 @@ def test_a_config_that_does_not_fit_is_cut_and_one_that_fails_or_is_late_is_name
     monkeypatch.setattr(configs, "_measured", measured)
     monkeypatch.setattr(configs.Trial, "compile", lambda _: None)
     inputs = Inputs(tmp_path, None, None, 40)
-    (row,) = configs.rows(["quickstart"], inputs, None, 1, time.monotonic() + 1000)
-    table = tables.configs(["quickstart", "mnist"], {"quickstart": row})
+    (row,) = configs.rows(["quickstart:full"], inputs, None, 1, time.monotonic() + 1000)
+    table = tables.configs(["quickstart:full", "mnist:full"], {"quickstart:full": row})
     assert "| 32, not 512 | **failed:** `INTERNAL: no / kernel` |" in table and "`--minutes`" in table
-    assert list(configs.rows(["mnist"], inputs, None, 1, time.monotonic())) == []
+    assert list(configs.rows(["mnist:full"], inputs, None, 1, time.monotonic())) == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not gpu_compiler.is_installed(), reason="Run: python -m benchmarks.accelerator.gpu_compiler"
+)
+def test_a_config_compiles_for_h100s(tmp_path):
+    flags = "--compile-for", "h100", "--only", "cifar10", "--page", tmp_path / "page.md"
+    result = python("-m", "benchmarks.accelerator", *flags)
+    assert result.returncode == 0, result.stderr
+    assert "not run" in result.stdout and result.stdout.strip() in (tmp_path / "page.md").read_text()
+    one, eight = (line.split(" | ") for line in result.stdout.splitlines() if "cifar10:full" in line)
+    assert one[1:4] == ["1", "2,048", "0.15"] and eight[1] == "8"
+    assert 0.15 < float(eight[4]) < float(one[4]) < 80
+    assert one[6] == "none" and "all-reduce" in eight[6] and "all-gather" not in eight[6]
+    assert int(one[7]) > 0 and one[8] == eight[8] == "0 |"
+
+
+@pytest.mark.optimized
+def test_a_loop_over_examples_and_too_much_memory_are_caught():
+    def row(function, peak_bytes=1, devices=8):
+        program = programs.parse(jax.jit(function).lower(np.ones((64, 300, 300))).compile().as_text())
+        assert program.kernels
+        return compiling.Row("x", devices, 512, compiling.Compiled(None, peak_bytes, 1, program, program))
+
+    looping = row(lambda images: jax.lax.map(lambda image: image @ image, images))
+    assert not looping.passes and "**1, over examples**" in compiling.table([looping])
+    large = row(jax.numpy.sin, 81e9)
+    assert not large.passes and "**81.0, too much**" in compiling.table([large])
+    assert row(jax.numpy.sin, 79e9).passes and row(jax.numpy.sin, 81e9, devices=1).passes

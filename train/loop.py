@@ -53,6 +53,10 @@ class Loop:
         self._splits = scored_splits(task)
         self._learner = Learner(task)
         self._profiling = contextlib.ExitStack()
+        start = self._config.profile_step
+        self._profiled = (
+            (start, start + _PROFILED_STEPS) if start else ()
+        )  # Where the trace starts and stops.
         self._batches = task.data.train.iterate(raw=True)
         self._checkpoints = Checkpoints(folder)
         restored = self._checkpoints.restore(like=self._learner.initial_state.eval_shape())
@@ -132,10 +136,8 @@ class Loop:
         """Returns how many steps remain until `_run_periodic_actions` next has something to do."""
         config, step = self._config, self.step
         intervals = config.log_every, config.eval_every, config.checkpoint_every
-        stops = config.num_steps, config.profile_step, config.profile_step + _PROFILED_STEPS
-        return min(
-            *(each - step % each for each in intervals), *(stop - step for stop in stops if stop > step)
-        )
+        stops = [config.num_steps, *self._profiled, *(step - step % each + each for each in intervals)]
+        return min(stop - step for stop in stops if stop > step)
 
     def _stop_if_asked(self, flag: int) -> None:
         """Saves a checkpoint and raises, unless the stop flag is 0."""
@@ -182,12 +184,12 @@ class Loop:
                 self._stepper.settle()
                 with reports.above_the_bar():
                     action()
-        if config.profile_step and step - config.profile_step in (0, _PROFILED_STEPS):
+        if step in self._profiled:
             self._stepper.settle()  # Otherwise the trace would have other steps.
-        if step == config.profile_step and hosts.is_first():
-            self._profiling.enter_context(jax.profiler.trace(self._reports.local_folder))
-        elif step == config.profile_step + _PROFILED_STEPS:
-            self._profiling.close()
+            if step != config.profile_step:
+                self._profiling.close()
+            elif hosts.is_first():
+                self._profiling.enter_context(jax.profiler.trace(self._reports.local_folder))
 
     def _log_progress(self) -> None:
         values = self._stepper.take_means()

@@ -1,5 +1,6 @@
 """Measures a config's steps a second, taken as the train loop takes them."""
 
+import contextlib
 import itertools
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+import input_pipeline as ip
 from train import hosts
 from train.hosts import StopRequests
 from train.learner import Learner, State
@@ -46,10 +48,9 @@ class Trial:
         self.config, self.task = config, open_untrained_task(config)
         self._learner, self._stop_flags = Learner(self.task), StopRequests().stop_flags()
         self._batch = self.task.data.train.raw(0)
-        try:
+        self.data: ip.DeviceData | None = None
+        with contextlib.suppress(ValueError):  # Photos cannot go on the devices.
             self.data = self.task.data.train.on_device()
-        except ValueError:
-            self.data = None
 
     def compile(self) -> None:
         """Compiles both modes. It runs nothing, so several trials may compile at once."""

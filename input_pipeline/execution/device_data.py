@@ -8,7 +8,7 @@ devices, unless a step of the transform mixes rows.
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from input_pipeline.execution import host
 from input_pipeline.execution.plan import ChainPlan
 from input_pipeline.io import resources
 from input_pipeline.orders.blocks import blocks
-from input_pipeline.orders.order import MAX_POSITIONS, Fitted, Order, Plan, Stream, random_keys
+from input_pipeline.orders.order import MAX_POSITIONS, Examples, Fitted, Order, Plan, Stream, random_keys
 from input_pipeline.orders.wide import Wide
 from input_pipeline.schema import Field, whole_number
 from input_pipeline.sources.source import Source
@@ -98,7 +98,7 @@ class DeviceData:
         Returns:
             A pytree whose arrays have a row for each step. Scan over it, and give each row to `gather`.
         """
-        if np.ndim(steps) != 1:
+        if np.ndim(steps) != 1 or not len(steps):
             raise ValueError("plan takes a vector of steps, such as start + jnp.arange(100).")
         return _plan(self, _as_steps(steps, self.spec.batch_size))
 
@@ -112,7 +112,7 @@ class DeviceData:
 def _as_steps(steps: Any, batch_size: int) -> Wide:
     """Converts steps to a vector. Its bounds do not depend on the values, as each would then be compiled."""
     limit = MAX_POSITIONS // batch_size
-    if not isinstance(steps, jax.Array):
+    if not isinstance(steps, jax.core.Tracer):
         steps = np.array([whole_number("step", step, below=limit) for step in np.ravel(steps).tolist()])
     elif steps.dtype.kind not in "iu":
         raise ValueError(f"A step must be an integer, not {steps.dtype}.")
@@ -226,8 +226,8 @@ def load(described: DeviceData, source: Source) -> DeviceData:
 
 def device_memory(sharding: Sharding) -> int | None:
     """Returns how many bytes JAX may use on each of a sharding's devices, or None for a CPU."""
-    statistics = next(iter(sharding.addressable_devices)).memory_stats()
-    return (statistics or {}).get("bytes_limit")
+    device: Any = next(iter(sharding.addressable_devices))
+    return (device.memory_stats() or {}).get("bytes_limit")
 
 
 def _check_source_and_transform(source: Source, transform: Transform) -> None:
@@ -250,6 +250,19 @@ def _check_source_and_transform(source: Source, transform: Transform) -> None:
             )
 
 
+class _SourceWithoutData:
+    """Stands for the source in a traced order, where JAX's caches would keep the real one in memory."""
+
+    def __init__(self, source: Examples) -> None:
+        self.info, self.part_sizes, self._size = source.info, source.part_sizes, len(source)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def column(self, name: str) -> NoReturn:
+        raise TypeError(f"It reads {name!r} at every call, instead of once in its method fitted.")
+
+
 def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
     """Returns the fitted order with its tables as `Wide` arrays, once tracing has shown that it works."""
     if isinstance(order, blocks):
@@ -257,6 +270,8 @@ def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
             f"on_device cannot take the order {order.name}, which is for buckets and slow disks. Leave it "
             f"out, because on a device a full shuffle costs nothing. {_OR_ITERATE}"
         )
+    if type(order).fitted is Order.fitted:
+        fitted = order.fitted(stream._replace(source=_SourceWithoutData(stream.source)))
     try:
         traceable = jax.tree.map(Wide.of, fitted if isinstance(fitted, Partial) else Partial(fitted))
         draw = functools.partial(_draw, batch_size=stream.batch_size)

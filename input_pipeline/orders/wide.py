@@ -228,7 +228,7 @@ def _searchsorted(table: Any, values: Any, side: str = "left") -> Wide:
         return jnp.where(entry < values if side == "left" else entry <= values, index + 1, count), None
 
     strides = 2 ** np.arange(length.bit_length(), dtype=np.uint32)[::-1]
-    count, _ = jax.lax.scan(narrow, jnp.zeros_like(values.low), strides)
+    count, _ = jax.lax.scan(narrow, jnp.zeros_like(values.low), jnp.asarray(strides))
     return Wide(jnp.zeros_like(count), count, (0, length))
 
 

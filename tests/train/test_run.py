@@ -24,8 +24,8 @@ from tests.training import (
 from train import claims
 from train.errors import RunError
 from train.hosts import Stopped
-from train.loop import Stepper
 from train.run import open_task, run_training
+from train.stepping import Stepper
 from train.tasks.classification import Classification
 
 
@@ -90,12 +90,12 @@ def test_a_stopped_run_logs_what_an_unbroken_one_does_to_its_file_and_to_a_write
     write_files(tmp_path / "whole", {"train.log": b"A file that no run would replace is no obstacle."})
     whole = run("whole", writer := mock.Mock())
 
-    def take_step(self, flags, usual=Stepper.take_step):
-        usual(self, flags)
+    def take_steps(self, most, flags, usual=Stepper.take_steps):
+        usual(self, most, flags)
         if self.step == 11:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    with mock.patch.object(Stepper, "take_step", take_step), pytest.raises(Stopped, match="at step 11"):
+    with mock.patch.object(Stepper, "take_steps", take_steps), pytest.raises(Stopped, match="at step 11"):
         run("broken", mock.Mock())
     assert run("broken", mock.Mock()) == whole
     assert [line["learning_rate"] for line in whole] == pytest.approx(
@@ -197,4 +197,4 @@ def test_deterministic_asks_xla_for_repeatable_steps(tmp_path, monkeypatch, ligh
         small_source(20 + len(split), (28, 28, 1), seed=len(split)).save(tmp_path / "set" / split)
     run_training(linear_config(tmp_path / "set", tmp_path, deterministic=deterministic), tmp_path / "run")
     expected = {"xla_gpu_deterministic_ops": True} if deterministic else None
-    assert options["_train_step"] == options["_score_batch"] == expected
+    assert options["_train_step"] == options["_train_steps"] == options["_score_batch"] == expected

@@ -522,6 +522,9 @@ class Case:
         batch, draws = raw_batch(self.stream(transform if self.needs_host(transform) else None, ONE_DEVICE))
         return jax.jit(transform)(batch, draws)
 
+    def on_device(self, transform):
+        return self.stream(transform, [ONE_DEVICE, FOUR_DEVICES][self.seed % 2]).on_device().batch(STEP)
+
     def needs_host(self, transform):
         return self.data.has_mixed_sizes or ip.map_numpy in functions_in(transform)
 
@@ -533,6 +536,8 @@ class Case:
         """
         paths, whole = [self.on_the_host, self.on_one_device, self.on_four_devices], self.chain.whole
         _, draws = raw_batch(self.stream(whole, FOUR_DEVICES))
+        if self.is_training and self.data.form in ("arrays", "store") and not self.needs_host(whole):
+            paths.append(self.on_device)
         is_repeat = self.needs_host(whole) or not draws.steps_done
         return paths if is_repeat and self.seed % 8 else [*paths, self.under_jit]
 
@@ -592,7 +597,7 @@ class Case:
         By itself the stage might run elsewhere, and so differ by a level from what the next step was given.
         """
         whole = self.chain.whole
-        if path == self.on_the_host:
+        if path in (self.on_the_host, self.on_device):
             return path(stage)
         if path == self.under_jit and not self.needs_host(whole):
             return path(stage)
