@@ -12,6 +12,7 @@ import input_pipeline as ip
 from benchmarks.accelerator import __main__ as command
 from benchmarks.accelerator import agreement, compiling, configs, gpu_compiler, programs, tables
 from benchmarks.accelerator.inputs import Inputs
+from benchmarks.accelerator.steps import open_untrained_task
 from benchmarks.pages import write_block
 from input_pipeline.io.packages import MissingPackageError
 from tests.forks import forked
@@ -58,9 +59,10 @@ def test_it_says_what_it_could_not_do_and_fails(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_without_data_every_config_gets_inputs_of_its_own_shapes(tmp_path, no_network, monkeypatch):
     monkeypatch.setattr("benchmarks.accelerator.inputs._RANDOM_PHOTOS", 2)
-    inputs, shapes = Inputs(tmp_path, None, None, 4), {}
+    inputs, shapes = Inputs(tmp_path, None, None, 200), {}
     for name in CONFIGS:
         said = inputs.feed(config := shipped_config(f"{name}:full"))
+        assert open_untrained_task(config).data.eval_splits
         if not said.startswith("generated"):
             source = ip.load(config.dataset, "test", data_dir=config.data_dir)
             shapes[name] = said.split()[0], source[0]["image"].shape, source.info.num_classes

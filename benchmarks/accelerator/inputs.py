@@ -69,10 +69,12 @@ class Inputs:
 
     @functools.cached_property
     def photo_folder(self) -> Path:
-        """Links, dealt out among as many classes as ImageNet has. Its store has a copy for each link."""
-        files = self._own_photos or [self._random_photo(seed) for seed in range(_RANDOM_PHOTOS)]
+        """A folder of links, in as many classes as ImageNet has. Its store has a copy for each link."""
+        train = self._own_photos or [self._random_photo(seed) for seed in range(_RANDOM_PHOTOS)]
+        # A recipe refuses a test split that repeats the train split.
+        test = [self._random_photo(_RANDOM_PHOTOS + seed) for seed in range(_RANDOM_PHOTOS)]
         folder = self._scratch / "photos"
-        for split, count in (("train", self._count), ("test", _RANDOM_PHOTOS)):
+        for split, files, count in (("train", train, self._count), ("test", test, len(test))):
             for number in range(count):
                 file = Path(files[number * len(files) // count])
                 link = folder / split / f"{number % _PHOTO_CLASSES:03}" / f"{number}{file.suffix}"
