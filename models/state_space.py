@@ -6,7 +6,7 @@ Its linear systems run in chunks of steps: matrix products within each chunk, an
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -102,7 +102,8 @@ class _Block(nnx.Module):
         self.value, self.gate = ChannelMix(width, width, rngs), ChannelMix(width, width, rngs)
 
     def __call__(self, x: jax.Array, rngs: nnx.Rngs | None) -> jax.Array:
-        y = responses(self.norm(x), self.skip[...], *self.dynamics)
+        respond = responses if self.norm.use_running_average else _responses_on_each_device
+        y = respond(self.norm(x), self.skip[...], *self.dynamics)
         y = self.dropout(nnx.gelu(y), rngs=rngs)
         return x + self.value(y) * nnx.sigmoid(self.gate(y))
 
@@ -180,6 +181,21 @@ def responses(
         entering = _entering_states(added, chunk.decay, reverse)
         outputs += _matmul(entering.reshape(width, inputs.shape[1], -1), chunk.out_of)
     return outputs.reshape(width, count, -1)[..., :length]
+
+
+def _responses_on_each_device(u: jax.Array, *parameters: Any) -> jax.Array:
+    """Returns `responses`, such that several devices sum only the gradients of the parameters.
+
+    Left to itself, the compiler sums those of the chunks' matrices, which are up to a hundred times as large.
+    """
+    mesh = jax.typeof(u).sharding.mesh
+    if mesh.size <= 1 or not mesh.are_all_axes_auto or u.shape[1] % mesh.size:
+        return responses(u, *parameters)
+    by_examples = jax.P(None, mesh.axis_names)
+    specs = by_examples, *[jax.P()] * len(parameters)
+    # With `check_vma`, JAX would place the sum where the compiler does.
+    mapped = jax.shard_map(responses, mesh=mesh, in_specs=specs, out_specs=by_examples, check_vma=False)
+    return mapped(u, *parameters)
 
 
 def _entering_states(added: jax.Array, decay: jax.Array, reverse: bool) -> jax.Array:

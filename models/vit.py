@@ -66,10 +66,16 @@ class _PlainBlock(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         normed = self.attention_norm(x)
-        shape = (*x.shape[:2], self.heads, -1)
-        query, key, value = (layer(normed).reshape(shape) for layer in (self.query, self.key, self.value))
-        x = x + self.out(nnx.dot_product_attention(query, key, value).reshape(x.shape))
+        x = x + self.out(_attend(self.query(normed), self.key(normed), self.value(normed), self.heads))
         return x + self.shrink(nnx.gelu(self.expand(self.mlp_norm(x))))
+
+
+def _attend(query: jax.Array, key: jax.Array, value: jax.Array, heads: int) -> jax.Array:
+    """Applies multi-head attention to arrays of shape (B, tokens, width)."""
+    queries, keys, values = (each.reshape(*each.shape[:2], heads, -1) for each in (query, key, value))
+    rows = nnx.dot_product_attention(queries, keys, values).reshape(-1, query.shape[-1])
+    # XLA's GPU compiler would fuse the joining of the heads into the next product, and then fail to tile it.
+    return jax.lax.optimization_barrier(rows).reshape(query.shape)
 
 
 def _positions(rows: int, columns: int, width: int) -> jax.Array:
@@ -154,13 +160,8 @@ class _ClassTokenBlock(nnx.Module):
 
     def __call__(self, x: jax.Array, outputs: int) -> jax.Array:
         """Returns the new values of the first `outputs` tokens."""
-
-        def by_head(y: jax.Array) -> jax.Array:
-            return y.reshape(*y.shape[:2], self.heads, -1)
-
         y, x = self.attention_norm(x), x[:, :outputs]
-        query, key, value = map(by_head, (self.query(y[:, :outputs]), self.key(y), self.value(y)))
-        y = self.out(nnx.dot_product_attention(query, key, value).reshape(x.shape))
+        y = self.out(_attend(self.query(y[:, :outputs]), self.key(y), self.value(y), self.heads))
         x += y if self.attention_scale is None else y * self.attention_scale[...]
         y = self.shrink(nnx.gelu(self.expand(self.mlp_norm(x)), approximate=False))
         return x + (y if self.mlp_scale is None else y * self.mlp_scale[...])

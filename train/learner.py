@@ -179,16 +179,19 @@ class Learner:
     ) -> tuple[State, StepOutput]:
         plans = data.plan(state.step + jnp.arange(self.most_steps, dtype=jnp.int32))
 
+        def plan_at(index: int | jax.Array) -> Any:
+            return jax.tree.map(lambda rows: rows[index], plans)
+
         @jax.jit  # This is so that the model is traced only once.
-        def update(state: State, index: jax.Array) -> tuple[State, Any]:
-            state, metrics = self._update(state, data.gather(jax.tree.map(lambda rows: rows[index], plans)))
+        def update(state: State, plan: Any) -> tuple[State, Any]:
+            state, metrics = self._update(state, data.gather(plan))
             return jax.lax.with_sharding_constraint(state, self._shardings), metrics
 
         def take_step(index: jax.Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-            state, metrics = update(carry[0], index)
+            state, metrics = update(carry[0], plan_at(index))
             return state, jax.tree.map(lambda table, value: table.at[index].set(value), carry[1], metrics)
 
-        next_state, metrics = update.eval_shape(state, count)
+        next_state, metrics = update.eval_shape(state, plan_at(0))
         _check_steady(state, next_state)
         tables = jax.tree.map(lambda value: jnp.zeros(self.most_steps, value.dtype), metrics)
         state, (means, learning_rates) = jax.lax.fori_loop(np.int32(0), count, take_step, (state, tables))

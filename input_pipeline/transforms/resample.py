@@ -154,7 +154,8 @@ def _weights(axis: Axis, old_side: int, filter_: Filter) -> jax.Array:
     elif filter_ is Filter.AREA:
         weights = jnp.minimum(weights, 2 * jnp.minimum(side, length))
     weights = jnp.where(counted, weights, 0).astype(jnp.float32)
-    return weights / jnp.maximum(weights.sum(axis=2, keepdims=True), 1)
+    # Without the barrier, XLA takes this for a softmax, and spends minutes on tiling it for a GPU.
+    return weights / jax.lax.optimization_barrier(jnp.maximum(weights.sum(axis=2, keepdims=True), 1))
 
 
 def _reach(filter_: Filter, side: jax.Array, length: jax.Array) -> jax.Array:

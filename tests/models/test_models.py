@@ -5,10 +5,11 @@ import pytest
 from flax import nnx
 from jax.scipy import stats
 from train.models import transformer
-from train.models.state_space import ChannelMix, DiagonalSystem, responses
+from train.models.state_space import ChannelMix, DiagonalSystem, StateSpaceModel, responses
 from train.models.vae import Gaussian
 
 import input_pipeline as ip
+from benchmarks.accelerator import programs
 from train import models
 from train.tasks.probes import fit_probe
 from train.tasks.vae import bernoulli_log_likelihood
@@ -123,3 +124,20 @@ def test_a_probe_finds_a_linear_rule_and_ignores_masked_rows():
     features = features * [1, 100, 0.01] + 5
     probe = fit_probe(features, np.where(mask, labels, 0), mask, 3)
     assert np.mean(probe.logits(features[300:]).argmax(axis=1) == labels[300:]) > 0.95
+
+
+@pytest.mark.optimized
+def test_several_devices_sum_only_the_state_space_models_own_gradients():
+    model = StateSpaceModel((1024, 1), 2, width=4, depth=1, state_size=4, rngs=nnx.Rngs(0))
+    graph, params, statistics = nnx.split(model, nnx.Param, ...)
+    gradient = jax.jit(jax.grad(lambda params, x: nnx.merge(graph, params, statistics, copy=True)(x).var()))
+    inputs = np.random.RandomState(0).randn(4, 1024, 1).astype(np.float32).cumsum(axis=1)
+    split = jax.device_put(
+        inputs, jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), jax.P("x"))
+    )
+    ours, plain = (jax.tree.leaves(gradient(params, each)) for each in (split, inputs))
+    np.testing.assert_allclose(
+        *(np.concatenate([x.ravel() for x in each]) for each in (ours, plain)), atol=1e-4
+    )
+    moved = programs.parse(gradient.lower(params, split).compile().as_text()).collective_bytes
+    assert 0 < moved < 2 * sum(leaf.nbytes for leaf in plain)
