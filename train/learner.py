@@ -252,7 +252,7 @@ class Learner:
         kept = []
         for index, batch in enumerate(counted(self._task.data.eval(split), f"Scoring {split}")):
             means, rows = self._eval_step(state, batch, index)
-            total = last_means(running_means(total, jax.device_get(means)))
+            total = merge_means(total, jax.device_get(means))
             kept.append(jax.device_get(rows))
         rows = jax.tree.map(lambda *parts: np.concatenate(parts), *kept)
         summary = self._task.summarize({name: values[rows["mask"]] for name, values in rows.items()})
@@ -344,27 +344,23 @@ def _batch_means(values: Mapping[str, jax.Array], mask: jax.Array | None = None)
     }
 
 
-def running_means(total: Means, batches: Means, count: int = 1) -> Means:
-    """Adds the means of `count` batches to the total, in order, and returns the totals after each.
+def merge_means(total: Means, batches: Means, count: int = 1) -> Means:
+    """Adds a batch's means to the total, or the first `count` of a stack of batches' means.
 
-    This runs on the host, and launches nothing on the devices.
+    This runs on the host, on NumPy arrays. A stack gives the same bits as its batches would one at a time.
     """
 
-    def accumulate(start: Any, values: Any) -> np.ndarray:
-        values = np.ravel(values)[:count]
-        with np.errstate(all="ignore"):  # The loop reports a loss that is not finite.
-            return np.cumsum(np.append(np.asarray(start, values.dtype), values), dtype=values.dtype)[1:]
+    def add(start: Any, values: Any) -> Any:
+        start = values.dtype.type(start)
+        return (
+            np.append(start, values[:count]).cumsum(dtype=values.dtype)[-1] if values.ndim else start + values
+        )
 
-    running = {}
+    merged = {}
     for name, means in batches.items():
         start = total.get(name, _NO_MEAN)
-        running[name] = Average(accumulate(start.total, means.total), accumulate(start.count, means.count))
-    return running
-
-
-def last_means(running: Means) -> Means:
-    """Returns the final totals of `running_means`."""
-    return {name: Average(mean.total[-1], mean.count[-1]) for name, mean in running.items()}
+        merged[name] = Average(add(start.total, means.total), add(start.count, means.count))
+    return merged
 
 
 def compute_means(means: Means) -> dict[str, float]:

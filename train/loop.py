@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -284,13 +283,10 @@ class Loop:
             self._reports.write_picture(self.step, name, picture)
         return scores
 
-    def _check_finite(self, first_step: int, running: Means) -> None:
-        """Raises a RunError that shows the first batch whose loss or gradient's norm is not finite."""
-        totals = {name: running[name].total for name in ("loss", "gradient_norm")}
-        if all(math.isfinite(values[-1]) for values in totals.values()):  # A sum never recovers.
-            return
-        for offset, name in itertools.product(range(len(totals["loss"])), totals):
-            value, step = totals[name][offset], first_step + offset
+    def _check_finite(self, step: int, means: Means) -> None:
+        """Raises a RunError that shows the step's batch, if the loss or the gradient's norm is not finite."""
+        for name in ("loss", "gradient_norm"):
+            value = means[name].total
             if not math.isfinite(value):
                 raise RunError(
                     f"The {name} became {'NaN' if math.isnan(value) else 'infinite'} at step {step}, "

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,8 +21,7 @@ from train.learner import (
     StepOutput,
     UnsteadyStateError,
     compute_means,
-    last_means,
-    running_means,
+    merge_means,
 )
 from train.reports import Clock
 from train.tasks.base import Task
@@ -158,8 +158,8 @@ class Stepper:
         feed: Runs the steps. It may be replaced before the first.
         state: The state to start from.
         clock: Records the time that is spent training.
-        on_metrics: Is called when a dispatch's metrics arrive, with the number of its first step, and the
-            means so far after each of its steps.
+        on_not_finite: If a mean is not finite after a dispatch, this is called with each of its steps in
+            turn, and the means up to that step.
 
     Attributes:
         stop_signal: The number of a signal that any process has received, or 0.
@@ -172,9 +172,9 @@ class Stepper:
         feed: Feed,
         state: State,
         clock: Clock,
-        on_metrics: Callable[[int, Means], None] = lambda *_: None,
+        on_not_finite: Callable[[int, Means], None] = lambda *_: None,
     ) -> None:
-        self._clock, self._on_metrics = clock, on_metrics
+        self._clock, self._on_not_finite = clock, on_not_finite
         self._in_flight: collections.deque[tuple[range, StepOutput]] = collections.deque()
         self._dispatches, self._steps_per_dispatch, self._clock_when_paced = 0, 1, dataclasses.replace(clock)
         self.feed, self.state, self.step = feed, state, int(state.step)
@@ -225,9 +225,10 @@ class Stepper:
     def _collect(self, leave: int) -> None:
         while len(self._in_flight) > leave:
             steps, output = self._in_flight.popleft()
-            means, learning_rates, stop_signal = jax.device_get(output)
-            self.learning_rate = float(learning_rates.flat[len(steps) - 1])
-            self.stop_signal = self.stop_signal or int(stop_signal)
-            running = running_means(self.means, means, len(steps))
-            self.means = last_means(running)
-            self._on_metrics(steps.start, running)
+            self.learning_rate = float(np.asarray(output.learning_rate).flat[len(steps) - 1])
+            self.stop_signal = self.stop_signal or int(output.stop_signal)
+            before, added = self.means, jax.tree.map(np.asarray, output.means)
+            self.means = merge_means(before, added, len(steps))
+            if not all(math.isfinite(mean.total) for mean in self.means.values()):
+                for count, step in enumerate(steps, 1):
+                    self._on_not_finite(step, merge_means(before, added, count))

@@ -37,6 +37,10 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     exported = step(learner.initial_state.eval_shape(), *task.data.train.raw(0), StopRequests().stop_flags())
     assert exported.platforms == ("tpu", "cuda") and "bf16" in exported.mlir_module()
     assert jnp.bfloat16 not in {each.dtype for each in exported.out_avals}
+    if not task.data.info.encoded:
+        steps = jax.export.export(learner.train_steps, platforms=["tpu"])
+        arguments = task.data.train.on_device(), np.int32(1), StopRequests().stop_flags()
+        assert "stablehlo.while" in steps(learner.initial_state.eval_shape(), *arguments).mlir_module()
 
 
 def products(function, *arguments):
