@@ -48,6 +48,15 @@ def avoid_cached_programs() -> None:
         compilation_cache.reset_cache()  # JAX reads that setting only once.
 
 
+def is_slow_in_a_loop(jaxpr: object, sharding: jax.NamedSharding) -> bool:
+    """Returns whether a traced train step would lose speed inside a loop, on the devices of a sharding.
+
+    On a CPU, XLA gives a convolution's gradients their fast kernel only outside loops. Inside one they take
+    about sixty times as long.
+    """
+    return sharding.mesh.devices.flat[0].platform == "cpu" and "conv_general_dilated" in str(jaxpr)
+
+
 def _reuse_freed_memory() -> None:
     """Stops glibc from returning each step's large buffers to the kernel, which would zero them again."""
     if platform.libc_ver()[0] == "glibc":

@@ -99,7 +99,7 @@ class Learner:
             `StepOutput`. It donates the state's buffers.
         train_steps: Takes `(state, device_data, count, stop_flags)`, and does the same for `count` steps. One
             program serves every count, so the result does not depend on how a run is cut into dispatches.
-        most_steps: The largest count.
+            The count must not exceed the size of the output's `learning_rate`.
         keep_as_best: Takes `(state, score)`, and returns the state with its weights recorded as the best.
     """
 
@@ -126,7 +126,6 @@ class Learner:
         jit = functools.partial(jax.jit, compiler_options=options)
         self.train_step = jit(self._train_step, donate_argnums=0, out_shardings=(shardings, replicated))
         self.train_steps = jit(self._train_steps, donate_argnums=0, out_shardings=(shardings, replicated))
-        self.most_steps = min(max(_MOST_PLANNED_ROWS // config.batch_size, 1), _MOST_STEPS)
         self.keep_as_best = jax.jit(_keep_as_best, donate_argnums=0, out_shardings=shardings)
         self._eval_step = jit(self._score_batch, out_shardings=replicated)
         self._gather = jax.jit(hosts.whole) if config.fsdp else lambda tree: tree
@@ -177,9 +176,7 @@ class Learner:
     def _train_steps(
         self, state: State, data: DeviceData, count: jax.Array, stop_flags: jax.Array
     ) -> tuple[State, StepOutput]:
-        plans = data.plan(state.step + jnp.arange(self.most_steps, dtype=jnp.int32))
-
-        def plan_at(index: int | jax.Array) -> Any:
+        def row_of(plans: Any, index: int | jax.Array) -> Any:
             return jax.tree.map(lambda rows: rows[index], plans)
 
         @jax.jit  # This is so that the model is traced only once.
@@ -187,14 +184,22 @@ class Learner:
             state, metrics = self._update(state, data.gather(plan))
             return jax.lax.with_sharding_constraint(state, self._shardings), metrics
 
-        def take_step(index: jax.Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-            state, metrics = update(carry[0], plan_at(index))
-            return state, jax.tree.map(lambda table, value: table.at[index].set(value), carry[1], metrics)
+        first_plan = row_of(data.plan(state.step[None]), 0)
+        traced = update.trace(state, first_plan)
+        _check_steady(state, traced.out_info[0])
+        if cpu.is_slow_in_a_loop(traced.jaxpr, hosts.replicated()):
+            state, metrics = update(state, first_plan)
+        else:
+            most = min(max(_MOST_PLANNED_ROWS // self._config.batch_size, 1), _MOST_STEPS)
+            plans = data.plan(state.step + jnp.arange(most, dtype=jnp.int32))
+            tables = jax.tree.map(lambda value: jnp.zeros(most, value.dtype), traced.out_info[1])
 
-        next_state, metrics = update.eval_shape(state, plan_at(0))
-        _check_steady(state, next_state)
-        tables = jax.tree.map(lambda value: jnp.zeros(self.most_steps, value.dtype), metrics)
-        state, (means, learning_rates) = jax.lax.fori_loop(np.int32(0), count, take_step, (state, tables))
+            def take_step(index: jax.Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+                state, metrics = update(carry[0], row_of(plans, index))
+                return state, jax.tree.map(lambda table, value: table.at[index].set(value), carry[1], metrics)
+
+            state, metrics = jax.lax.fori_loop(np.int32(0), count, take_step, (state, tables))
+        means, learning_rates = metrics
         return state, StepOutput(means, learning_rates, stop_flags.max())
 
     def _update(self, state: State, batch: Batch) -> tuple[State, tuple[Means, jax.Array]]:

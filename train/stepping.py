@@ -74,12 +74,21 @@ class HostFeed:
 
 
 class DeviceFeed:
-    """Runs many steps in each dispatch, on batches that the devices make from their copy of the data."""
+    """Runs many steps in each dispatch, on batches that the devices make from their copy of the data.
+
+    Making one compiles the steps, for which `state` may be abstract.
+
+    Attributes:
+        most_steps: How many steps a dispatch may have.
+        peak_memory: The bytes that a dispatch needs on each device.
+    """
 
     error = None
 
-    def __init__(self, learner: Learner, data: ip.DeviceData) -> None:
-        self._learner, self._data, self.most_steps = learner, data, learner.most_steps
+    def __init__(self, learner: Learner, data: ip.DeviceData, state: State, stop_flags: jax.Array) -> None:
+        self._learner, self._data = learner, data
+        compiled = learner.train_steps.lower(state, data, np.int32(1), stop_flags).compile()
+        self.most_steps, self.peak_memory = compiled.out_info[1].learning_rate.size, peak_memory(compiled)
 
     def fill(self) -> None:
         """Does nothing, as the data has been read."""
@@ -127,7 +136,7 @@ def open_device_feed(task: Task, learner: Learner, state: State, stop_flags: jax
     with hosts.together():
         try:
             data = task.data.train.on_device()
-            compiled = learner.train_steps.lower(state, data, np.int32(1), stop_flags).compile()
+            feed = DeviceFeed(learner, data, state, stop_flags)
         except (UnsteadyStateError, jax.errors.JaxRuntimeError, ValueError) as error:
             if task.config.on_device or not (
                 isinstance(error, UnsteadyStateError) or is_out_of_memory(error)
@@ -135,13 +144,13 @@ def open_device_feed(task: Task, learner: Learner, state: State, stop_flags: jax
                 raise
             obstacle = str(error).splitlines()[0]
         else:
-            if memory and not task.config.on_device and peak_memory(compiled) > TOTAL_SHARE * memory:
+            if memory and not task.config.on_device and feed.peak_memory > TOTAL_SHARE * memory:
                 obstacle = "The train step needs the memory."
     if obstacle := max(hosts.gather(obstacle)):
         _log.info("The data stays on the host. %s", obstacle)
         return None
     _log.info("The data is on the devices, and takes %s MB of each.", f"{data.nbytes / 1e6:,.1f}")
-    return DeviceFeed(learner, data)
+    return feed
 
 
 def peak_memory(compiled: Any) -> int:

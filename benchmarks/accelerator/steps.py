@@ -56,8 +56,7 @@ class Trial:
         """Compiles both modes. It runs nothing, so several trials may compile at once."""
         self._abstract_state = state = self._learner.initial_state.eval_shape()
         self._learner.train_step.lower(state, *self._batch, self._stop_flags).compile()
-        if self.data:
-            self._learner.train_steps.lower(state, self.data, np.int32(1), self._stop_flags).compile()
+        self._device_feed = self.data and DeviceFeed(self._learner, self.data, state, self._stop_flags)
 
     def measure(self, seconds: float) -> Rates:
         """Runs each mode for about that long."""
@@ -75,9 +74,9 @@ class Trial:
                     HostFeed(self._learner, itertools.chain([next(batches)], batches), count), count
                 )
             on_device = None
-            if self.data:
-                self._run(DeviceFeed(self._learner, self.data), 1)
-                on_device = self._run(DeviceFeed(self._learner, self.data), count)
+            if self._device_feed:
+                self._run(self._device_feed, 1)
+                on_device = self._run(self._device_feed, count)
             return Rates(fed, self._run(held, count), on_device)
         finally:
             del self._state  # The next trial needs the memory.

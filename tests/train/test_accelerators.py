@@ -22,7 +22,7 @@ from train.tasks.probes import fit_probe
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
-def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
+def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path, monkeypatch):
     """The models, batches and precision are the real ones. Only the data is small."""
     config = shipped_config(f"{name}:full")
     config.data_dir = str(write_all_data(tmp_path / "data"))
@@ -38,9 +38,11 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path):
     assert exported.platforms == ("tpu", "cuda") and "bf16" in exported.mlir_module()
     assert jnp.bfloat16 not in {each.dtype for each in exported.out_avals}
     if not task.data.info.encoded:
-        steps = jax.export.export(learner.train_steps, platforms=["tpu"])
+        monkeypatch.setattr("train.cpu.is_slow_in_a_loop", lambda *_: False)
         arguments = task.data.train.on_device(), np.int32(1), StopRequests().stop_flags()
-        assert "stablehlo.while" in steps(learner.initial_state.eval_shape(), *arguments).mlir_module()
+        steps = jax.export.export(learner.train_steps, platforms=["tpu"])
+        exported = steps(learner.initial_state.eval_shape(), *arguments)
+        assert exported.out_tree.unflatten(exported.out_avals)[1].learning_rate.size > 1
 
 
 def products(function, *arguments):

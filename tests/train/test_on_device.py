@@ -16,6 +16,7 @@ from tests.training import (
     logged,
     saved_bytes,
     small_command,
+    small_config,
     write_all_data,
     write_arrays,
 )
@@ -134,31 +135,47 @@ def test_a_model_whose_variables_change_their_dtype_stays_with_the_host(
     assert "The data stays on the host. A step turns" in caplog.text
 
 
+def test_a_cpu_keeps_convolutions_out_of_the_loop(config, tmp_path):
+    usual = stepping.DeviceFeed.dispatch
+    with mock.patch.object(stepping.DeviceFeed, "dispatch", autospec=True, side_effect=usual) as dispatch:
+        for name, on_device in (("device", True), ("host", False)):
+            changes = {"num_steps": 6, "log_every": 3, "on_device": on_device}
+            run_training(
+                small_config("mnist", tmp_path, dataset=config().dataset, **changes), tmp_path / name
+            )
+    assert [call.args[2] for call in dispatch.call_args_list] == [1] * 6
+    for ours, theirs in zip(lines_of(tmp_path / "device"), lines_of(tmp_path / "host"), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+
+
 def command(tmp_path, name, **changes):
-    changes = {"num_steps": 600, "checkpoint_every": 100, "log_every": 20, "on_device": True} | changes
+    (tmp_path / "net.py").write_text(NET)
+    usual = {"num_steps": 6000, "checkpoint_every": 1000, "log_every": 200, "on_device": True}
+    changes = usual | {"model": f"{tmp_path}/net.py:Net"} | changes
     return small_command("mnist", tmp_path / "data", tmp_path / name, **changes)
 
 
 @pytest.mark.slow
 def test_a_killed_run_ends_bit_for_bit(tmp_path):
     write_all_data(tmp_path / "data")
-    (victim := Fork(command(tmp_path, "killed"))).wait_for("step 220/")
+    (victim := Fork(command(tmp_path, "killed"))).wait_for("step 2200/")
     victim.kill()
-    errors = forked(*command(tmp_path, "killed", log_every=7)).stderr
+    errors = forked(*command(tmp_path, "killed", log_every=70)).stderr
     assert "Resuming at step" in errors and ON_DEVICES in errors
     assert forked(*command(tmp_path, "alone")).returncode == 0
-    assert saved_bytes(tmp_path / "killed", 600) == saved_bytes(tmp_path / "alone", 600)
+    assert saved_bytes(tmp_path / "killed", 6000) == saved_bytes(tmp_path / "alone", 6000)
 
 
 @pytest.mark.slow
 def test_several_processes_stop_together_and_end_bit_for_bit(tmp_path):
     write_all_data(tmp_path / "data")
-    with clusters.started(command(tmp_path, "broken"), 2, 2) as running:
-        running[0].wait_for("step 40/")
+    short = {"num_steps": 800, "log_every": 50}
+    with clusters.started(command(tmp_path, "broken", **short), 2, 2) as running:
+        running[0].wait_for("step 50/")
         running[1].send_signal(signal.SIGTERM)
         assert [code for code, _, _ in clusters.ended(running)] == [143, 143]
     for name in ("broken", "alone"):
-        results = clusters.run(command(tmp_path, name), 2, 2)
+        results = clusters.run(command(tmp_path, name, **short), 2, 2)
         assert [code for code, _, _ in results] == [0, 0] and ON_DEVICES in results[0][2], results
     assert lines_of(tmp_path / "broken") == lines_of(tmp_path / "alone")
-    assert saved_bytes(tmp_path / "broken", 600) == saved_bytes(tmp_path / "alone", 600)
+    assert saved_bytes(tmp_path / "broken", 800) == saved_bytes(tmp_path / "alone", 800)
