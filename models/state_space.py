@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 
 # By default a TPU rounds a float32 product's inputs to bfloat16, and a GPU to TF32. A slow mode's powers
 # differ from one step to the next by less than either can hold.
@@ -19,6 +20,9 @@ _matmul = functools.partial(jnp.matmul, precision="highest")
 
 class StateSpaceModel(nnx.Module):
     """Classifies float sequences of shape (B, length, features).
+
+    To train it on a batch that is split over all of a mesh, call `model.train(data_parallel_mesh=mesh)`. The
+    devices then have far less to exchange.
 
     Args:
         input_shape: One sequence's (length, features).
@@ -100,10 +104,10 @@ class _Block(nnx.Module):
         self.skip = nnx.Param(rngs.params.normal((width, 1, 1)))
         self.dropout = nnx.Dropout(dropout, broadcast_dims=(2,))
         self.value, self.gate = ChannelMix(width, width, rngs), ChannelMix(width, width, rngs)
+        self.data_parallel_mesh: Mesh | None = None
 
     def __call__(self, x: jax.Array, rngs: nnx.Rngs | None) -> jax.Array:
-        respond = responses if self.norm.use_running_average else _responses_on_each_device
-        y = respond(self.norm(x), self.skip[...], *self.dynamics)
+        y = _responses_on_each_device(self.data_parallel_mesh, self.norm(x), self.skip[...], *self.dynamics)
         y = self.dropout(nnx.gelu(y), rngs=rngs)
         return x + self.value(y) * nnx.sigmoid(self.gate(y))
 
@@ -183,13 +187,12 @@ def responses(
     return outputs.reshape(width, count, -1)[..., :length]
 
 
-def _responses_on_each_device(u: jax.Array, *parameters: Any) -> jax.Array:
+def _responses_on_each_device(mesh: Mesh | None, u: jax.Array, *parameters: Any) -> jax.Array:
     """Returns `responses`, such that several devices sum only the gradients of the parameters.
 
     Left to itself, the compiler sums those of the chunks' matrices, which are up to a hundred times as large.
     """
-    mesh = jax.typeof(u).sharding.mesh
-    if mesh.size <= 1 or not mesh.are_all_axes_auto or u.shape[1] % mesh.size:
+    if mesh is None or mesh.size == 1 or u.shape[1] % mesh.size:
         return responses(u, *parameters)
     by_examples = jax.P(None, mesh.axis_names)
     specs = by_examples, *[jax.P()] * len(parameters)

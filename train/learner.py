@@ -241,6 +241,8 @@ class Learner:
         def mean_loss(params: Any) -> tuple[jax.Array, Any]:
             model = nnx.merge(self._graph, self._gather(params), statistics, copy=True)
             model.train()
+            # Our state-space model has this attribute.
+            model.set_attributes(data_parallel_mesh=hosts.replicated().mesh, raise_if_not_found=False)
             values = self._score_examples(model, batch, self._rngs(_TRAIN, *counters), training=True)
             # Leave out any variable that the call has added, as `sow` does.
             paths = set(nnx.to_flat_state(statistics).paths)
@@ -305,12 +307,18 @@ def _split_variables(model: nnx.Module) -> tuple[Any, Any]:
 
 
 def _check_steady(before: State, after: State) -> None:
-    for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
-        if (old.shape, old.dtype) != (new.shape, new.dtype):
-            name = jax.tree_util.keystr(path, simple=True, separator="/")
+    def types_in(state: State) -> dict[str, str]:
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="/"): f"{array.dtype}{list(array.shape)}"
+            for path, array in jax.tree.leaves_with_path(state)
+        }
+
+    old, new = types_in(before), types_in(after)
+    for name in old | new:
+        if old.get(name) != new.get(name):
             raise UnsteadyStateError(
-                f"A step turns {name} from {old.dtype}{list(old.shape)} into {new.dtype}{list(new.shape)}, "
-                "but config.on_device needs every variable to keep its shape and dtype."
+                f"A step turns {name} from {old.get(name)} into {new.get(name)}, but config.on_device needs "
+                "every variable to keep its shape and dtype."
             )
 
 

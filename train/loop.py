@@ -53,9 +53,7 @@ class Loop:
         self._learner = Learner(task)
         self._profiling = contextlib.ExitStack()
         start = self._config.profile_step
-        self._profiled = (
-            (start, start + _PROFILED_STEPS) if start else ()
-        )  # Where the trace starts and stops.
+        self._profile_bounds = (start, start + _PROFILED_STEPS) if start else ()
         self._batches = task.data.train.iterate(raw=True)
         self._checkpoints = Checkpoints(folder)
         restored = self._checkpoints.restore(like=self._learner.initial_state.eval_shape())
@@ -89,7 +87,7 @@ class Loop:
         self._describe_run()
         with hosts.StopRequests() as requests:
             if self.step < self._config.num_steps:
-                self._prepare_steps(requests.stop_flags())
+                self._prepare_steps(requests)
             if self._is_validation_due:
                 self._validate()
                 self._save()
@@ -110,22 +108,21 @@ class Loop:
         with contextlib.closing(self._reports), contextlib.closing(self._checkpoints), self._profiling:
             self._batches.close()
 
-    def _prepare_steps(self, stop_flags: jax.Array) -> None:
+    def _prepare_steps(self, requests: hosts.StopRequests) -> None:
         """Chooses where batches are made, and compiles the train step."""
-        if feed := open_device_feed(self._task, self._learner, self._state, stop_flags):
+        if feed := open_device_feed(self._task, self._learner, self._state, requests):
             self._stepper.feed = feed
             return
         with hosts.together():
             raw, draws = self._task.data.train.raw(self.step)
-            self._learner.train_step.lower(self._state, raw, draws, stop_flags).compile()
+            self._learner.train_step.lower(self._state, raw, draws, requests.stop_flags()).compile()
             if jax.process_count() > 1:
                 self._stepper.feed.fill()
                 if self._stepper.feed.error:
                     raise self._stepper.feed.error
 
     def _take_steps(self, requests: hosts.StopRequests) -> None:
-        # A preempted run cannot wait for a bucket that is down.
-        self._stepper.wait_for_input(requests.unless_signalled)
+        self._stepper.wait_for_input(requests)
         has_lost_data = self._stepper.feed.error is not None
         if jax.process_count() == 1:  # It has no batch in hand, and nobody to tell.
             self._stop_if_asked(hosts.DATA_LOST if has_lost_data else requests.received)
@@ -135,7 +132,7 @@ class Loop:
         """Returns how many steps remain until `_run_periodic_actions` next has something to do."""
         config, step = self._config, self.step
         intervals = config.log_every, config.eval_every, config.checkpoint_every
-        stops = [config.num_steps, *self._profiled, *(step - step % each + each for each in intervals)]
+        stops = [config.num_steps, *self._profile_bounds, *(step - step % each + each for each in intervals)]
         return min(stop - step for stop in stops if stop > step)
 
     def _stop_if_asked(self, flag: int) -> None:
@@ -183,7 +180,7 @@ class Loop:
                 self._stepper.settle()
                 with reports.above_the_bar():
                     action()
-        if step in self._profiled:
+        if step in self._profile_bounds:
             self._stepper.settle()  # Otherwise the trace would have other steps.
             if step != config.profile_step:
                 self._profiling.close()

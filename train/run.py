@@ -88,8 +88,8 @@ def run_training(
         elif 0 < earlier.config["num_steps"] < task.config.num_steps:
             message = "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule."
             _log.warning(message, earlier.config["num_steps"], task.config.num_steps)
-    with hosts.together():
-        describe_device_data(task, memory=None)  # This refuses `on_device=True` before a workdir is made.
+    if task.config.on_device:
+        describe_device_data(task)  # This refuses data that cannot go there, before a workdir is made.
     if not folder:
         folder = hosts.from_first(lambda: str(workdir.create_new(task.data.info.name)))
     path = workdir.locate(folder)

@@ -29,7 +29,7 @@ from train.tasks.base import Task
 READ_ERRORS = (ip.DataError, OSError)
 # Unless the config says, the data goes on the devices if it takes at most the first share of their memory,
 # and with the train step at most the second.
-DATA_SHARE, TOTAL_SHARE = 0.1, 0.9
+_DATA_SHARE, _TOTAL_SHARE = 0.1, 0.9
 
 # The host reads a dispatch's metrics this many dispatches late, so the devices never wait for it.
 _IN_FLIGHT = 2
@@ -100,62 +100,67 @@ class DeviceFeed:
 Feed = HostFeed | DeviceFeed
 
 
-def describe_device_data(task: Task, memory: int | None) -> ip.DeviceData | None:
-    """Returns the shapes of the training data if it should go on the devices, and otherwise None.
-
-    Args:
-        task: The task, whose `config.on_device` decides if it is set.
-        memory: The bytes that each device has, or None for a CPU.
+def describe_device_data(task: Task) -> ip.DeviceData | None:
+    """Returns the shapes of the training data on the devices, or None if it cannot go there.
 
     Raises:
-        RunError: If `config.on_device` is True, but the loader cannot work there.
+        RunError: If it cannot, but `config.on_device` is True.
     """
-    is_required = task.config.on_device
-    if not (memory if is_required is None else is_required):
-        return None
     try:
-        described = task.data.train.describe_on_device()
+        return task.data.train.describe_on_device()
     except ValueError as error:
-        if is_required:
+        if task.config.on_device:
             raise RunError(f"{error} To do so, set config.on_device to False.") from None
         return None
-    return described if is_required or described.nbytes <= DATA_SHARE * (memory or 0) else None
 
 
-def open_device_feed(task: Task, learner: Learner, state: State, stop_flags: jax.Array) -> DeviceFeed | None:
+def has_room(memory: int, data_bytes: int, step_bytes: int = 0) -> bool:
+    """Returns whether a device with this memory should hold the data. The step's bytes include the data's."""
+    return data_bytes <= _DATA_SHARE * memory and step_bytes <= _TOTAL_SHARE * memory
+
+
+def open_device_feed(
+    task: Task, learner: Learner, state: State, requests: hosts.StopRequests
+) -> DeviceFeed | None:
     """Puts the data on the devices and compiles their steps, or returns None if the host should feed them.
 
     Every process must call this, and all come to the same decision.
     """
-    memory = support.device_memory(task.data.train.sharding)
-    with hosts.together():
-        described = describe_device_data(task, memory)
-    if not all(hosts.gather(described is not None)):
+    loader, setting = task.data.train, task.config.on_device
+    memory = support.device_memory(loader.sharding) or 0
+    is_wanted = bool(setting)
+    # A user who streams the data from a bucket has chosen not to fetch all of it.
+    if setting is None and memory and not loader.source.remotes:
+        described = describe_device_data(task)
+        is_wanted = described is not None and has_room(memory, described.nbytes)
+    if not all(hosts.gather(is_wanted)):
         return None
-    obstacle = ""
+
+    loaded: list[ip.DeviceData] = []
+    obstacle = "The run has been asked to stop."
     with hosts.together():
         try:
-            data = task.data.train.on_device()
-            feed = DeviceFeed(learner, data, state, stop_flags)
-        except (UnsteadyStateError, jax.errors.JaxRuntimeError, ValueError) as error:
-            if task.config.on_device or not (
-                isinstance(error, UnsteadyStateError) or is_out_of_memory(error)
-            ):
+            requests.unless_signalled(lambda: loaded.append(loader.on_device()))
+            if loaded:
+                feed = DeviceFeed(learner, loaded[0], state, requests.stop_flags())
+                fits = setting or has_room(memory, loaded[0].nbytes, feed.peak_memory)
+                obstacle = "" if fits else "The train step needs the memory."
+        except Exception as error:
+            if setting or not (isinstance(error, UnsteadyStateError) or is_out_of_memory(error)):
                 raise
             obstacle = str(error).splitlines()[0]
-        else:
-            if memory and not task.config.on_device and feed.peak_memory > TOTAL_SHARE * memory:
-                obstacle = "The train step needs the memory."
     if obstacle := max(hosts.gather(obstacle)):
         _log.info("The data stays on the host. %s", obstacle)
         return None
-    _log.info("The data is on the devices, and takes %s MB of each.", f"{data.nbytes / 1e6:,.1f}")
+    _log.info("The data is on the devices, and takes %s MB of each.", f"{loaded[0].nbytes / 1e6:,.1f}")
     return feed
 
 
 def peak_memory(compiled: Any) -> int:
-    """Returns the bytes that a compiled program needs on each device, with its arguments and results."""
+    """Returns the bytes that a compiled program needs on each device, or 0 if the backend does not say."""
     sizes = compiled.memory_analysis()
+    if sizes is None:
+        return 0
     new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return sizes.argument_size_in_bytes + new_outputs + sizes.temp_size_in_bytes
 
@@ -191,10 +196,10 @@ class Stepper:
         self.means: Means = {}
         self.learning_rate = 0.0
 
-    def wait_for_input(self, call: Callable[[Callable[[], None]], None] = lambda fill: fill()) -> None:
-        """Fills the feed through `call`, and records the time as waiting."""
+    def wait_for_input(self, requests: hosts.StopRequests) -> None:
+        """Fills the feed, unless a signal comes. A preempted run cannot wait for a bucket that is down."""
         with self._clock.add_to("training"), self._clock.add_to("waiting"):
-            call(self.feed.fill)
+            requests.unless_signalled(self.feed.fill)
 
     def take_steps(self, most: int, stop_flags: jax.Array) -> None:
         """Dispatches at least one step, and at most `most`. The feed must have been filled."""

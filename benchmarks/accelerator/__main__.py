@@ -54,7 +54,7 @@ def _arguments(arguments: list[str] | None) -> argparse.Namespace:
         "--compile-for", choices=["h100"], help="installs XLA's GPU compiler if it is missing"
     )
     parser.add_argument("--only", nargs="+", type=variant, choices=names, default=names, metavar="CONFIG")
-    parser.add_argument("--minutes", type=float, default=8, help="no config starts in the last 75 s of them")
+    parser.add_argument("--minutes", type=float, default=30, help="no config starts in the last 75 s of them")
     parser.add_argument("--page", type=path, default="runs/accelerator.md", help="default: %(default)s")
     args = parser.parse_args(arguments)
     if not args.minutes * 60 > _SECONDS_TO_FINISH:

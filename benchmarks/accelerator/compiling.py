@@ -22,7 +22,7 @@ from train.tasks.base import Task
 
 DEVICE_COUNTS = (1, 8)
 MEMORY = 80 * 10**9
-_JAX_SHARE = 0.75  # By default JAX takes this share of a GPU's memory.
+_JAX_MEMORY = int(0.75 * gpu_compiler.H100["device_memory_size"])  # This is what JAX takes by default.
 
 _log = logging.getLogger(__name__)
 
@@ -76,14 +76,17 @@ def rows(names: Sequence[str], inputs: Inputs) -> Iterator[Row]:
         wanted = config.generator.size if config.dataset.startswith("generated_") else None
         inputs.feed(config)
         task = open_untrained_task(config)
-        data = stepping.describe_device_data(task, int(_JAX_SHARE * gpu_compiler.H100["device_memory_size"]))
+        data = stepping.describe_device_data(task)
         if data and wanted:  # Only a few puzzles were generated.
             data = _with_more_examples(data, wanted / config.generator.size)
         for count in DEVICE_COUNTS:
             _log.info("Compiling %s for %d H100(s).", name, count)
             try:
                 with mock.patch.object(hosts, "mesh", return_value=gpu_compiler.h100_mesh(count)):
-                    row = Row(name, count, config.batch_size, _compile(task, data))
+                    compiled = _compile(task, data)
+                    if data and not stepping.has_room(_JAX_MEMORY, data.nbytes, compiled.peak_bytes):
+                        compiled = _compile(task, None)
+                row = Row(name, count, config.batch_size, compiled)
             except jax.errors.JaxRuntimeError as error:
                 _log.exception("%s failed.", name)
                 row = Row(name, count, config.batch_size, None, str(error))

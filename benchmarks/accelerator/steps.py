@@ -1,6 +1,5 @@
 """Measures a config's steps a second, taken as the train loop takes them."""
 
-import contextlib
 import itertools
 from typing import NamedTuple
 
@@ -8,7 +7,6 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-import input_pipeline as ip
 from train import hosts
 from train.hosts import StopRequests
 from train.learner import Learner, State
@@ -48,9 +46,7 @@ class Trial:
         self.config, self.task = config, open_untrained_task(config)
         self._learner, self._stop_flags = Learner(self.task), StopRequests().stop_flags()
         self._batch = self.task.data.train.raw(0)
-        self.data: ip.DeviceData | None = None
-        with contextlib.suppress(ValueError):  # Photos cannot go on the devices.
-            self.data = self.task.data.train.on_device()
+        self.data = None if self.task.data.info.encoded else self.task.data.train.on_device()
 
     def compile(self) -> None:
         """Compiles both modes. It runs nothing, so several trials may compile at once."""
@@ -63,10 +59,9 @@ class Trial:
         self._state = _random_state(self._abstract_state)
         try:
             held = HostFeed(self._learner, itertools.repeat(self._batch), 2 * _MOST_STEPS)
-            self._run(held, 1)  # The first step loads the program.
-            rate = self._run(
-                held, _LEAST_STEPS
-            ).steps_per_second  # These claim the memory of steps in flight.
+            # The first step loads the program, and the next few claim the memory of the steps in flight.
+            self._run(held, 1)
+            rate = self._run(held, _LEAST_STEPS).steps_per_second
             count = hosts.from_first(lambda: min(max(round(seconds * rate), _LEAST_STEPS), _MOST_STEPS))
             # Only the wait for the first batch is left out, so the loader has no head start.
             with self.task.data.train.iterate(raw=True) as batches:
@@ -84,7 +79,7 @@ class Trial:
     def _run(self, feed: Feed, count: int) -> Clock:
         stepper = Stepper(feed, self._state, clock := Clock())
         while clock.steps < count:
-            stepper.wait_for_input()
+            stepper.wait_for_input(StopRequests())
             stepper.take_steps(count - clock.steps, self._stop_flags)
         stepper.settle()
         self._state = stepper.state

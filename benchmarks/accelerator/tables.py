@@ -41,7 +41,7 @@ def _cells(row: Row) -> list[str]:
     wait = f"{row.rates.fed.input_wait:.2%}"
     cells += [str(row.agreement), f"{fed:,.2f}", wait, f"{held:,.2f}", f"{fed / held:.2f}"]
     if row.rates.on_device is None:
-        return [*cells, "cannot go there"]
+        return [*cells, "not for photos"]
     on_device = row.rates.on_device.steps_per_second
     return [*cells, f"{on_device:,.2f}", f"{on_device / fed:.2f}"]
 

@@ -133,7 +133,7 @@ def _plan(data: DeviceData, steps: Wide) -> Plan:
 
     def plan(order: Partial, steps: Wide) -> Plan:
         drawn = _draw(order, steps, spec.batch_size)
-        shape = steps.shape[0], spec.batch_size
+        shape = len(steps), spec.batch_size
         ids = drawn[0].astype(np.uint32).astype(np.int32).reshape(shape)
         keys = random_keys(drawn, steps, spec.seed).reshape(*shape, KEY_WORDS)
         # If the devices split this work, they would have to agree at each turn of the permutation's loop.
@@ -147,6 +147,7 @@ def _plan(data: DeviceData, steps: Wide) -> Plan:
 @jax.jit
 def _gather(data: DeviceData, plan: Plan) -> Batch:
     spec = data.spec
+    _check_dtypes(spec)
 
     def gather(columns: dict[str, jax.Array], plan: Plan) -> Batch:
         rows, keys = _constrained(plan, spec.sharding)
@@ -161,7 +162,7 @@ def _gather(data: DeviceData, plan: Plan) -> Batch:
 def _draw(order: Partial, steps: Wide, batch_size: int) -> list[Wide]:
     """Calls the order on every position of the steps."""
     firsts = jax.tree.map(lambda word: word.repeat(batch_size), steps * batch_size)
-    rows = jnp.arange(firsts.shape[0], dtype=np.uint32) % batch_size
+    rows = jnp.arange(len(firsts), dtype=np.uint32) % batch_size
     return list(map(Wide.of, order(firsts + Wide(rows, rows, (0, batch_size - 1)))))
 
 
@@ -193,6 +194,7 @@ def describe(
     }
     fields, meaning = tuple(chain.read_fields.items()), Meaning.of_source(source.info)
     spec = Spec(fields, meaning, stream.batch_size, stream.seed, chain.transform, sharding)
+    _check_dtypes(spec)
     return DeviceData(columns, _traceable_order(order, fitted, stream), spec)
 
 
@@ -214,9 +216,11 @@ def load(described: DeviceData, source: Source) -> DeviceData:
         name: resources.aligned_empty(each.shape, each.dtype) for name, each in described.columns.items()
     }
     rows_at_once = source.rows_at_once(1 + _BYTES_PER_READ // (1 + read.row_bytes))
-    for part in resources.ranges(len(source), rows_at_once):
-        for name, rows in read.fields_of(np.arange(part.start, part.stop, dtype=np.int32)).items():
-            columns[name][part.start : part.stop] = rows.reshape(len(part), columns[name].shape[1])
+    with resources.progress_bar("Copying to the devices", len(source), unit=" examples") as bar:
+        for part in resources.ranges(len(source), rows_at_once):
+            for name, rows in read.fields_of(np.arange(part.start, part.stop, dtype=np.int32)).items():
+                columns[name][part.start : part.stop] = rows.reshape(len(part), columns[name].shape[1])
+            bar.update(len(part))
 
     def put(array: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(array.shape, sharding, lambda _: np.asarray(array))
@@ -228,6 +232,15 @@ def device_memory(sharding: Sharding) -> int | None:
     """Returns how many bytes JAX may use on each of a sharding's devices, or None for a CPU."""
     device: Any = next(iter(sharding.addressable_devices))
     return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def _check_dtypes(spec: Spec) -> None:
+    for name, field in spec.fields:
+        if jax.dtypes.canonicalize_dtype(field.dtype) != field.dtype:
+            raise ValueError(
+                f"The loader was made in 64-bit mode, so {name!r} is {field.dtype}, which jit would now cut "
+                "to 32 bits. Call on_device, and use its result, in that mode too."
+            )
 
 
 def _check_source_and_transform(source: Source, transform: Transform) -> None:
@@ -286,6 +299,7 @@ def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
     if not drawn[0].is_within(0, len(stream.source) - 1):
         raise ValueError(
             f"on_device cannot prove that the order {order.name} gives only ids of the source, and a device "
-            f"could not report one that is not. End it with ids % len(stream.source). {_OR_ITERATE}"
+            f"could not report one that is not. Keep the ids in int64, and end with "
+            f"ids % len(stream.source). {_OR_ITERATE}"
         )
     return traceable

@@ -67,7 +67,7 @@ class _GroupOrder(Order):
         positions: np.ndarray,
     ) -> Drawn:
         key = hashing.named_key(f"order/{type(self).__name__}/{seed}")
-        group, turn = self.turns(positions, sizes.shape[0], key)
+        group, turn = self.turns(positions, len(sizes), key)
         passes, indices = np.divmod(turn, sizes[group])
         pass_key = hashing.fold_wide(hashing.fold(key, group.astype(np.uint32)), passes)
         places = starts[group] + permute(indices, sizes[group], pass_key)

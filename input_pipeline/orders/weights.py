@@ -71,7 +71,7 @@ def _sample_systematically(seed: int, ends: np.ndarray, last_id: Any, positions:
     Each example owns an interval of a line, as long as its weight, and `ends` says where each one stops. An
     epoch puts evenly spaced marks on the line at a random offset, and visits the marks in a random order.
     """
-    size = ends.shape[0]
+    size = len(ends)
     epochs, indices = np.divmod(positions, size)
     key = hashing.fold_wide(hashing.named_key(f"order/weighted/{seed}"), epochs)
     zeros = np.zeros_like(positions)  # Adding these widens 32-bit integers, on the host and on a device.

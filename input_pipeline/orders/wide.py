@@ -35,11 +35,13 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         high: The upper 32 bits of each number, as uint32.
         low: The lower 32 bits.
         bounds: The least and the greatest value that a number can have.
+        is_boolean: Whether it stands for an array of booleans, as the result of a comparison does.
     """
 
     high: Any
     low: Any
     bounds: Bounds = dataclasses.field(metadata={"static": True})
+    is_boolean: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, values: Any) -> "Wide":
@@ -50,16 +52,17 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         values = values if is_traced else np.asarray(values)
         if not np.can_cast(values.dtype, np.int64):
             raise TypeError(f"Only integers that fit int64 can be used, not {values.dtype}.")
+        is_boolean = values.dtype == bool
         if not is_traced:
             values, bounds = values.astype(np.int64), (int(values.min()), int(values.max()))
-        elif values.dtype == bool:
+        elif is_boolean:
             bounds = 0, 1
         else:
             bounds = int(np.iinfo(values.dtype).min), int(np.iinfo(values.dtype).max)
         low = values.astype(np.uint32)
         if values.dtype == np.int64:
-            return cls((values >> 32).astype(np.uint32), low, bounds)
-        return cls(_sign_bits(low) if bounds[0] < 0 else jnp.zeros_like(low), low, bounds)
+            return cls((values >> 32).astype(np.uint32), low, bounds, is_boolean)
+        return cls(_sign_bits(low) if bounds[0] < 0 else jnp.zeros_like(low), low, bounds, is_boolean)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,21 +82,34 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         """Returns the low words for uint32, and this array for int64."""
         if np.dtype(dtype) not in (np.uint32, np.int64):
             raise TypeError(f"Positions cannot be converted to {np.dtype(dtype)}.")
-        return self if np.dtype(dtype) == np.int64 else jnp.asarray(self.low)
+        return (
+            Wide(self.high, self.low, self.bounds) if np.dtype(dtype) == np.int64 else jnp.asarray(self.low)
+        )
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("Positions on a device cannot decide an if. Use np.where.")
 
     def __getitem__(self, indices: "Wide") -> "Wide":
-        if not (isinstance(indices, Wide) and indices.is_within(0, self.shape[0] - 1)):
-            raise TypeError(f"An index may lie outside a table of {self.shape[0]:,} entries.")
+        if not isinstance(indices, Wide) or indices.is_boolean or not indices.is_within(0, len(self) - 1):
+            raise TypeError(f"An index must be an array of integers that lie within 0 to {len(self) - 1:,}.")
         high, low = (word[indices.low] for word in self.words)
-        return Wide(high, low, self.bounds)
+        return dataclasses.replace(self, high=high, low=low)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("Positions on a device cannot become a NumPy array, or index one.")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        if method != "__call__" or options or ufunc not in _UFUNCS:
-            raise TypeError(f"np.{ufunc.__name__} is not supported{' in place' if 'out' in options else ''}.")
-        return _UFUNCS[ufunc](*map(Wide.of, operands))
+        operands = tuple(map(Wide.of, operands))
+        # Among themselves, NumPy's booleans do not add or subtract as numbers do.
+        are_booleans = all(operand.is_boolean for operand in operands)
+        function = (_LOGICAL_UFUNCS if are_booleans else _UFUNCS).get(ufunc)
+        if method != "__call__" or options or function is None:
+            where = " in place" if "out" in options else " for booleans" if are_booleans else ""
+            raise TypeError(f"np.{ufunc.__name__} is not supported{where}.")
+        return function(*operands)
 
     def __array_function__(self, function: Any, _: Any, operands: Any, options: Any) -> Any:
         if function not in _FUNCTIONS:
@@ -195,20 +211,28 @@ def _right_shift(a: Wide, b: Wide) -> Wide:
     return Wide(high, low, _extremes(operator.rshift, a, b))
 
 
-def _less(a: Wide, b: Wide) -> jax.Array:
+def _less(a: Wide, b: Wide) -> Wide:
     (a_high, a_low), (b_high, b_low) = a.words, b.words
-    return jnp.where(a_high == b_high, a_low < b_low, a_high.astype(np.int32) < b_high.astype(np.int32))
+    return Wide.of(
+        jnp.where(a_high == b_high, a_low < b_low, a_high.astype(np.int32) < b_high.astype(np.int32))
+    )
 
 
-def _equal(a: Wide, b: Wide) -> jax.Array:
+def _equal(a: Wide, b: Wide) -> Wide:
     (a_high, a_low), (b_high, b_low) = a.words, b.words
-    return (a_high == b_high) & (a_low == b_low)
+    return Wide.of((a_high == b_high) & (a_low == b_low))
+
+
+def _is_true(a: Wide) -> jax.Array:
+    high, low = a.words
+    return (high | low) != 0
 
 
 def _where(condition: Any, a: Any, b: Any) -> Wide:
-    condition, a, b = Wide.of(condition) != 0, Wide.of(a), Wide.of(b)
-    high, low = (jnp.where(condition, *pair) for pair in zip(a.words, b.words, strict=True))
-    return Wide(high, low, (min(*a.bounds, *b.bounds), max(*a.bounds, *b.bounds)))
+    condition, a, b = map(Wide.of, (condition, a, b))
+    high, low = (jnp.where(_is_true(condition), *pair) for pair in zip(a.words, b.words, strict=True))
+    bounds = min(*a.bounds, *b.bounds), max(*a.bounds, *b.bounds)
+    return Wide(high, low, bounds, a.is_boolean and b.is_boolean)
 
 
 def _choose(function: Callable[[int, int], int], a: Wide, b: Wide) -> Wide:
@@ -219,13 +243,14 @@ def _choose(function: Callable[[int, int], int], a: Wide, b: Wide) -> Wide:
 
 def _searchsorted(table: Any, values: Any, side: str = "left") -> Wide:
     table, values = Wide.of(table), Wide.of(values)
-    length = table.shape[0]
+    length = len(table)
 
     def narrow(count: jax.Array, stride: jax.Array) -> tuple[jax.Array, None]:
         """Adds `stride` to the count of the entries before each value, if there are that many more."""
         index = jnp.minimum(count + stride, length) - 1
         entry = table[Wide(index, index, (0, length - 1))]
-        return jnp.where(entry < values if side == "left" else entry <= values, index + 1, count), None
+        is_before = entry < values if side == "left" else entry <= values
+        return jnp.where(_is_true(is_before), index + 1, count), None
 
     strides = 2 ** np.arange(length.bit_length(), dtype=np.uint32)[::-1]
     count, _ = jax.lax.scan(narrow, jnp.zeros_like(values.low), jnp.asarray(strides))
@@ -250,8 +275,13 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.equal: _equal,
     np.not_equal: lambda a, b: ~_equal(a, b),
 }
+_LOGICAL_UFUNCS: dict[Any, Callable[..., Any]] = {
+    np.bitwise_and: lambda a, b: Wide.of(_is_true(a) & _is_true(b)),
+    np.bitwise_or: lambda a, b: Wide.of(_is_true(a) | _is_true(b)),
+    np.invert: lambda a: Wide.of(~_is_true(a)),
+}
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.searchsorted: _searchsorted,
-    np.zeros_like: lambda a: a * 0,
+    np.zeros_like: lambda a: a & False if a.is_boolean else a * 0,
 }

@@ -129,15 +129,22 @@ def test_a_probe_finds_a_linear_rule_and_ignores_masked_rows():
 @pytest.mark.optimized
 def test_several_devices_sum_only_the_state_space_models_own_gradients():
     model = StateSpaceModel((1024, 1), 2, width=4, depth=1, state_size=4, rngs=nnx.Rngs(0))
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
     graph, params, statistics = nnx.split(model, nnx.Param, ...)
-    gradient = jax.jit(jax.grad(lambda params, x: nnx.merge(graph, params, statistics, copy=True)(x).var()))
     inputs = np.random.RandomState(0).randn(4, 1024, 1).astype(np.float32).cumsum(axis=1)
-    split = jax.device_put(
-        inputs, jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), jax.P("x"))
-    )
-    ours, plain = (jax.tree.leaves(gradient(params, each)) for each in (split, inputs))
-    np.testing.assert_allclose(
-        *(np.concatenate([x.ravel() for x in each]) for each in (ours, plain)), atol=1e-4
-    )
-    moved = programs.parse(gradient.lower(params, split).compile().as_text()).collective_bytes
-    assert 0 < moved < 2 * sum(leaf.nbytes for leaf in plain)
+    inputs = jax.device_put(inputs, jax.NamedSharding(mesh, jax.P("x")))
+
+    def gradients_and_bytes_moved(**attributes):
+        def loss(params, inputs):
+            model = nnx.merge(graph, params, statistics, copy=True)
+            model.train(**attributes)
+            return model(inputs).var()
+
+        compiled = jax.jit(jax.grad(loss)).lower(params, inputs).compile()
+        gradients = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(compiled(params, inputs))])
+        return gradients, programs.parse(compiled.as_text()).collective_bytes
+
+    ours, moved = gradients_and_bytes_moved(data_parallel_mesh=mesh)
+    plain, moved_by_plain = gradients_and_bytes_moved()
+    np.testing.assert_allclose(ours, plain, atol=1e-4)
+    assert 0 < moved < 2 * ours.nbytes < moved_by_plain

@@ -8,6 +8,7 @@ from unittest import mock
 import jax.numpy as jnp
 import pytest
 
+import input_pipeline as ip
 from tests import clusters
 from tests.forks import Fork, forked
 from tests.training import (
@@ -146,6 +147,29 @@ def test_a_cpu_keeps_convolutions_out_of_the_loop(config, tmp_path):
     assert [call.args[2] for call in dispatch.call_args_list] == [1] * 6
     for ours, theirs in zip(lines_of(tmp_path / "device"), lines_of(tmp_path / "host"), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cifar10", "diffusion", "lra_mnist"])
+def test_the_loop_that_an_accelerator_takes_gives_the_hosts_losses(name, config, tmp_path, monkeypatch):
+    monkeypatch.setattr("train.cpu.is_slow_in_a_loop", lambda *_: False)
+    data_dir = write_all_data(tmp_path / "data")
+    for mode in (True, False):
+        run_training(
+            small_config(name, data_dir, num_steps=8, log_every=4, on_device=mode), tmp_path / str(mode)
+        )
+    for ours, theirs in zip(lines_of(tmp_path / "True"), lines_of(tmp_path / "False"), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_a_signal_ends_the_copying_of_the_data(config, tmp_path, monkeypatch):
+    def copy_for_ever(_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        raise AssertionError("The copying went on.")
+
+    monkeypatch.setattr(ip.Loader, "on_device", copy_for_ever)
+    with pytest.raises(Stopped, match="at step 0"):
+        run_training(config(), tmp_path / "run")
 
 
 def command(tmp_path, name, **changes):

@@ -104,6 +104,10 @@ def test_it_works_in_64_bit_mode_and_leaves_text_behind():
         batch = batch_at(loader.on_device(), 10**12)
         assert_same(batch, loader[10**12])
         assert batch["big"].dtype == np.int64 and batch.keys() == {"big", "label", "id"}
+        data = loader.on_device()
+    for call in (loader.on_device, lambda: batch_at(data, 7)):
+        with pytest.raises(ValueError, match="made in 64-bit mode"):
+            call()
 
 
 @pytest.mark.optimized

@@ -49,6 +49,8 @@ def test_arithmetic_is_numpys(bits, signed):
             *(function(a, b) for function in (*binary, *comparisons)),
             *(a >> count for count in (0, 1, 31, 32, 33, 63)),
             *divmod(a, divisor),
+            (a < b) * 2**30 * 3,
+            np.where((a < b) & ~(a < 0) | (b == 0), 1, 2),
             *(a // 60_000, a % (2**32 - 1), 7 - a, -a, a + (a < b), np.where(a < b, a, -1), np.zeros_like(a)),
         )
 
@@ -78,6 +80,9 @@ def test_searching_and_indexing_are_numpys(length):
         lambda a: a.astype(np.int8),
         lambda a: take(np.arange(9), a),
         lambda a: operator.iadd(a, 1),
+        lambda a: (a < 3) + (a < 5),
+        lambda a: a[a < 3],
+        lambda a: bool(a < 3),
         np.sort,
         np.asarray,
     ],
