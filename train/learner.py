@@ -318,7 +318,7 @@ def _check_steady(before: State, after: State) -> None:
         if old.get(name) != new.get(name):
             raise UnsteadyStateError(
                 f"A step turns {name} from {old.get(name)} into {new.get(name)}, but config.on_device needs "
-                "every variable to keep its shape and dtype."
+                "every variable to keep its shape and dtype. Create it as it will be, or set that to False."
             )
 
 

@@ -30,7 +30,6 @@ from input_pipeline.transforms.rng import KEY_WORDS, Draws, computed_once
 from input_pipeline.transforms.state import Meaning
 
 _BYTES_PER_READ = 64 << 20
-_OR_ITERATE = "Or iterate over the loader, which does this work on the host."
 
 
 class Spec(NamedTuple):
@@ -104,8 +103,10 @@ class DeviceData:
 
     def gather(self, plan: Plan) -> Batch:
         """Returns the batch for one step's row of a `plan`."""
-        if plan.rows["id"].shape != (self.spec.batch_size,):
-            raise ValueError("gather takes one step's row of a plan. Use jax.lax.scan over the plan.")
+        if not isinstance(plan, Plan) or plan.rows["id"].shape != (self.spec.batch_size,):
+            raise ValueError(
+                "gather takes one step's row of a plan, as lax.scan gives. For a step, use batch."
+            )
         return _gather(self, plan)
 
 
@@ -130,6 +131,7 @@ def _batch(data: DeviceData, steps: Wide) -> Batch:
 @jax.jit
 def _plan(data: DeviceData, steps: Wide) -> Plan:
     spec, replicated = data.spec, _replicated(data.spec.sharding)
+    _check_context(spec)
 
     def plan(order: Partial, steps: Wide) -> Plan:
         drawn = _draw(order, steps, spec.batch_size)
@@ -147,7 +149,7 @@ def _plan(data: DeviceData, steps: Wide) -> Plan:
 @jax.jit
 def _gather(data: DeviceData, plan: Plan) -> Batch:
     spec = data.spec
-    _check_dtypes(spec)
+    _check_context(spec)
 
     def gather(columns: dict[str, jax.Array], plan: Plan) -> Batch:
         rows, keys = _constrained(plan, spec.sharding)
@@ -194,7 +196,7 @@ def describe(
     }
     fields, meaning = tuple(chain.read_fields.items()), Meaning.of_source(source.info)
     spec = Spec(fields, meaning, stream.batch_size, stream.seed, chain.transform, sharding)
-    _check_dtypes(spec)
+    _check_context(spec)
     return DeviceData(columns, _traceable_order(order, fitted, stream), spec)
 
 
@@ -209,7 +211,7 @@ def load(described: DeviceData, source: Source) -> DeviceData:
     if limit is not None and described.nbytes > limit:
         raise ValueError(
             f"on_device needs {described.nbytes / 1e9:,.1f} GB on each device for {source.info.name}, but a "
-            f"device has {limit / 1e9:,.1f} GB. Select fewer examples. {_OR_ITERATE}"
+            f"device has {limit / 1e9:,.1f} GB. Select fewer examples, or iterate on the host."
         )
     read = host.Read(source, dict(described.spec.fields))
     columns = {
@@ -234,7 +236,18 @@ def device_memory(sharding: Sharding) -> int | None:
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
-def _check_dtypes(spec: Spec) -> None:
+def _check_context(spec: Spec) -> None:
+    """Refuses a mesh or a 64-bit mode under which JAX cannot use the data as it is."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if (
+        mesh.explicit_axes
+        and isinstance(spec.sharding, NamedSharding)
+        and mesh != spec.sharding.mesh.abstract_mesh
+    ):
+        raise ValueError(
+            "The mesh that is set has explicit axes, so JAX cannot use data that lies on another. Call "
+            "on_device() inside jax.set_mesh, on a loader with no sharding or one on that mesh."
+        )
     for name, field in spec.fields:
         if jax.dtypes.canonicalize_dtype(field.dtype) != field.dtype:
             raise ValueError(
@@ -247,19 +260,18 @@ def _check_source_and_transform(source: Source, transform: Transform) -> None:
     if source.info.encoded:
         raise ValueError(
             f"on_device cannot take {source.info.name}, because its images are encoded photos, which only "
-            f"the host can decode. Bring them to one size, and give them to from_arrays. {_OR_ITERATE}"
+            f"the host can decode. Bring them to one size, and give them to from_arrays."
         )
     if source.info.is_user_object:
         raise ValueError(
             "on_device cannot take an as_source object, because it would read each example only once, and "
-            "an object may give another at each read. Store it with source.save(path), and load that. "
-            f"{_OR_ITERATE}"
+            "an object may give another at each read. Store it with source.save(path), and load that."
         )
     for step in steps_within(transform):
         if isinstance(step, map_numpy):
             raise ValueError(
                 f"on_device cannot take {step}, because NumPy runs only on the host. Write the function in "
-                f"JAX, and use map_examples. {_OR_ITERATE}"
+                f"JAX, and use map_examples."
             )
 
 
@@ -281,7 +293,7 @@ def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
     if isinstance(order, blocks):
         raise ValueError(
             f"on_device cannot take the order {order.name}, which is for buckets and slow disks. Leave it "
-            f"out, because on a device a full shuffle costs nothing. {_OR_ITERATE}"
+            f"out, because on a device a full shuffle costs nothing."
         )
     if type(order).fitted is Order.fitted:
         fitted = order.fitted(stream._replace(source=_SourceWithoutData(stream.source)))
@@ -292,7 +304,7 @@ def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
     except Exception as error:  # A user's NumPy code can fail in any way on positions that are not NumPy's.
         raise ValueError(
             f"on_device cannot trace the order {order.name}. {str(error).rstrip('.')}. On a device, an order "
-            f"may use integer arithmetic, comparisons, np.where, np.minimum and np.maximum. {_OR_ITERATE}"
+            f"may use int64 arithmetic, comparisons and np.where. Any other works only on the host."
         ) from error
     if len(drawn) not in (2, 3) or any(each.shape != (stream.batch_size,) for each in drawn):
         raise ValueError(f"{order.name} must return (ids, visits), with integers for each position.")
@@ -300,6 +312,6 @@ def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
         raise ValueError(
             f"on_device cannot prove that the order {order.name} gives only ids of the source, and a device "
             f"could not report one that is not. Keep the ids in int64, and end with "
-            f"ids % len(stream.source). {_OR_ITERATE}"
+            f"ids % len(stream.source)."
         )
     return traceable

@@ -35,13 +35,13 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         high: The upper 32 bits of each number, as uint32.
         low: The lower 32 bits.
         bounds: The least and the greatest value that a number can have.
-        is_boolean: Whether it stands for an array of booleans, as the result of a comparison does.
+        host_type: The name of the dtype that it has on the host, or None for a Python int.
     """
 
     high: Any
     low: Any
     bounds: Bounds = dataclasses.field(metadata={"static": True})
-    is_boolean: bool = dataclasses.field(default=False, metadata={"static": True})
+    host_type: str | None = dataclasses.field(default="int64", metadata={"static": True})
 
     @classmethod
     def of(cls, values: Any) -> "Wide":
@@ -49,20 +49,21 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         if isinstance(values, Wide):
             return values
         is_traced = isinstance(values, jax.Array)
+        is_python_int = type(values) is int
         values = values if is_traced else np.asarray(values)
         if not np.can_cast(values.dtype, np.int64):
             raise TypeError(f"Only integers that fit int64 can be used, not {values.dtype}.")
-        is_boolean = values.dtype == bool
+        host_type = None if is_python_int else values.dtype.name
         if not is_traced:
             values, bounds = values.astype(np.int64), (int(values.min()), int(values.max()))
-        elif is_boolean:
+        elif values.dtype == bool:
             bounds = 0, 1
         else:
             bounds = int(np.iinfo(values.dtype).min), int(np.iinfo(values.dtype).max)
         low = values.astype(np.uint32)
         if values.dtype == np.int64:
-            return cls((values >> 32).astype(np.uint32), low, bounds, is_boolean)
-        return cls(_sign_bits(low) if bounds[0] < 0 else jnp.zeros_like(low), low, bounds, is_boolean)
+            return cls((values >> 32).astype(np.uint32), low, bounds, host_type)
+        return cls(_sign_bits(low) if bounds[0] < 0 else jnp.zeros_like(low), low, bounds, host_type)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,22 +94,29 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         raise TypeError("Positions on a device cannot decide an if. Use np.where.")
 
     def __getitem__(self, indices: "Wide") -> "Wide":
-        if not isinstance(indices, Wide) or indices.is_boolean or not indices.is_within(0, len(self) - 1):
-            raise TypeError(f"An index must be an array of integers that lie within 0 to {len(self) - 1:,}.")
+        if not isinstance(indices, Wide) or indices.host_type == "bool":
+            raise TypeError(
+                "A table takes one array of integers as its index. Flatten one that has more axes."
+            )
+        if not indices.is_within(0, len(self) - 1):
+            raise TypeError(f"An index may lie outside a table of {len(self):,}. End it with % len(table).")
         high, low = (word[indices.low] for word in self.words)
         return dataclasses.replace(self, high=high, low=low)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("Positions on a device cannot become a NumPy array, or index one.")
+        raise TypeError(
+            "Positions on a device cannot become a NumPy array, or index one. To use a table, have the "
+            "method fitted return jax.tree_util.Partial(function, table)."
+        )
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         operands = tuple(map(Wide.of, operands))
-        # Among themselves, NumPy's booleans do not add or subtract as numbers do.
-        are_booleans = all(operand.is_boolean for operand in operands)
-        function = (_LOGICAL_UFUNCS if are_booleans else _UFUNCS).get(ufunc)
+        # NumPy's narrower integers would wrap around sooner, and its booleans do not add as numbers do.
+        host_type = _result_type(*operands)
+        function = (_COMPARISONS | _UFUNCS_BY_TYPE.get(host_type, {})).get(ufunc)
         if method != "__call__" or options or function is None:
-            where = " in place" if "out" in options else " for booleans" if are_booleans else ""
-            raise TypeError(f"np.{ufunc.__name__} is not supported{where}.")
+            where = "in place" if "out" in options else f"for {host_type}"
+            raise TypeError(f"np.{ufunc.__name__} is not supported {where}.")
         return function(*operands)
 
     def __array_function__(self, function: Any, _: Any, operands: Any, options: Any) -> Any:
@@ -120,6 +128,10 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
 def take(table: Any, indices: Any) -> Any:
     """Returns `table[indices]`, also for a NumPy table and `Wide` indices, which NumPy itself refuses."""
     return Wide.of(table)[indices] if isinstance(indices, Wide) else table[indices]
+
+
+def _result_type(*operands: Wide) -> str:
+    return np.result_type(*(operand.host_type or 0 for operand in operands)).name
 
 
 def _extremes(function: Callable[[int, int], int], a: Wide, b: Wide) -> Bounds:
@@ -232,7 +244,7 @@ def _where(condition: Any, a: Any, b: Any) -> Wide:
     condition, a, b = map(Wide.of, (condition, a, b))
     high, low = (jnp.where(_is_true(condition), *pair) for pair in zip(a.words, b.words, strict=True))
     bounds = min(*a.bounds, *b.bounds), max(*a.bounds, *b.bounds)
-    return Wide(high, low, bounds, a.is_boolean and b.is_boolean)
+    return Wide(high, low, bounds, _result_type(a, b))
 
 
 def _choose(function: Callable[[int, int], int], a: Wide, b: Wide) -> Wide:
@@ -257,7 +269,7 @@ def _searchsorted(table: Any, values: Any, side: str = "left") -> Wide:
     return Wide(jnp.zeros_like(count), count, (0, length))
 
 
-_UFUNCS: dict[Any, Callable[..., Any]] = {
+_ARITHMETIC: dict[Any, Callable[..., Any]] = {
     np.add: _add,
     np.subtract: _subtract,
     np.negative: lambda a: 0 - a,
@@ -268,6 +280,8 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.right_shift: _right_shift,
     np.minimum: functools.partial(_choose, min),
     np.maximum: functools.partial(_choose, max),
+}
+_COMPARISONS: dict[Any, Callable[..., Any]] = {
     np.less: _less,
     np.greater: lambda a, b: _less(b, a),
     np.less_equal: lambda a, b: ~_less(b, a),
@@ -275,13 +289,14 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.equal: _equal,
     np.not_equal: lambda a, b: ~_equal(a, b),
 }
-_LOGICAL_UFUNCS: dict[Any, Callable[..., Any]] = {
+_LOGIC: dict[Any, Callable[..., Any]] = {
     np.bitwise_and: lambda a, b: Wide.of(_is_true(a) & _is_true(b)),
     np.bitwise_or: lambda a, b: Wide.of(_is_true(a) | _is_true(b)),
     np.invert: lambda a: Wide.of(~_is_true(a)),
 }
+_UFUNCS_BY_TYPE = {"int64": _ARITHMETIC, "bool": _LOGIC}
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.searchsorted: _searchsorted,
-    np.zeros_like: lambda a: a & False if a.is_boolean else a * 0,
+    np.zeros_like: lambda a: dataclasses.replace(a.astype(np.int64) * 0, host_type=_result_type(a)),
 }

@@ -119,7 +119,7 @@ def test_an_accelerator_holds_data_that_fits(
 
 
 def test_asking_for_what_cannot_work_there_is_refused_before_a_workdir_is_made(config, tmp_path):
-    with pytest.raises(RunError, match=r"slow disks.*config\.on_device to False"):
+    with pytest.raises(RunError, match=r"config\.on_device to False.*slow disks"):
         run_training(config(order="blocks"), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

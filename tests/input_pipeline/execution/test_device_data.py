@@ -89,7 +89,13 @@ def test_a_batch_has_the_loaders_sharding_on_any_mesh(axis_type):
     sharding = NamedSharding(mesh, PartitionSpec("rows"))
     loader = ip.Loader(small_source(), 8, transform=AUGMENT, sharding=sharding)
     batches = [(batch_at(loader.on_device(), 7), loader[7])]
+    data = ip.Loader(small_source(), 8, transform=AUGMENT, sharding=FOUR_DEVICES).on_device()
     with jax.set_mesh(mesh):
+        if axis_type == AxisType.Explicit:
+            with pytest.raises(ValueError, match="data that lies on another"):
+                batch_at(data, 7)
+        else:
+            assert_same(batch_at(data, 7), batches[0][1])
         loader = ip.Loader(small_source(), 8, transform=AUGMENT)
         batches.append((batch_at(loader.on_device(), 7), loader[7]))
     for ours, theirs in batches:
@@ -185,6 +191,7 @@ def test_a_wrong_step_is_refused():
     for call, step in [(data.batch, each) for each in (-1, 1.5, True, 2**62, [1, 2], jnp.int32(-1))] + [
         (lambda step: batch_at(data, step), 1.0),
         (data.plan, 3),
+        (data.gather, 3),
         (data.plan, []),
         (lambda steps: data.gather(data.plan(steps)), [1, 2]),
     ]:

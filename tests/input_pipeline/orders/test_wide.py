@@ -83,6 +83,7 @@ def test_searching_and_indexing_are_numpys(length):
         lambda a: (a < 3) + (a < 5),
         lambda a: a[a < 3],
         lambda a: bool(a < 3),
+        lambda a: take(np.arange(10, dtype=np.int32), a) * 2**30,
         np.sort,
         np.asarray,
     ],
