@@ -17,7 +17,7 @@ import pytest
 import input_pipeline as ip
 
 ROOT = Path(__file__).parents[1]
-ONE_DEVICE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+ONE_DEVICE = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
 
 def random_images(count, shape=(8, 8, 3), seed=0):

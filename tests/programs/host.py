@@ -5,7 +5,6 @@ import json
 import sys
 
 import jax
-import numpy as np
 
 from train import cluster
 
@@ -43,10 +42,6 @@ def loader_facts(photos):
     loader = ip.Loader(ip.as_source(watched), 16)
     watched.reads.clear()
     loader[1]
-    for each in (arrays, mixing):
-        data = each.on_device()
-        for step in (0, 10**9):
-            np.testing.assert_equal(to_host(jax.jit(ip.DeviceData.batch)(data, step)), to_host(each[step]))
     return {
         "batches": [digest(batch) for each in (arrays, crops) for batch in each.iterate(stop=4)],
         "mixed": to_host(mixing[1])["label"].ravel().tolist(),

@@ -525,6 +525,11 @@ class Case:
     def on_device(self, transform):
         return self.stream(transform, [ONE_DEVICE, FOUR_DEVICES][self.seed % 2]).on_device().batch(STEP)
 
+    @property
+    def works_on_device(self):
+        is_plain = self.data.form in ("arrays", "store")
+        return is_plain and not self.chain.is_refused and not self.needs_host(self.chain.whole)
+
     def needs_host(self, transform):
         return self.data.has_mixed_sizes or ip.map_numpy in functions_in(transform)
 
@@ -536,7 +541,7 @@ class Case:
         """
         paths, whole = [self.on_the_host, self.on_one_device, self.on_four_devices], self.chain.whole
         _, draws = raw_batch(self.stream(whole, FOUR_DEVICES))
-        if self.is_training and self.data.form in ("arrays", "store") and not self.needs_host(whole):
+        if self.is_training and self.works_on_device:
             paths.append(self.on_device)
         is_repeat = self.needs_host(whole) or not draws.steps_done
         return paths if is_repeat and self.seed % 8 else [*paths, self.under_jit]

@@ -1,6 +1,7 @@
 """`Loader.on_device` gives the host's batches. test_agreement.py checks it on drawn sources and chains."""
 
 import gc
+import json
 import os
 import random
 import re
@@ -14,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import input_pipeline as ip
 from benchmarks.accelerator import programs
+from tests import clusters
 from tests.helpers import ONE_DEVICE, assert_same, small_source
 from tests.photos import write_classes
 
@@ -61,6 +63,17 @@ def test_a_drawn_order_gives_the_hosts_batches_and_keys(number):
         np.testing.assert_array_equal(plans.rows["id"][row], raw["id"])
         np.testing.assert_array_equal(plans.keys[row], draws.keys)
     assert_same(data.gather(jax.tree.map(lambda rows: rows[2], plans)), loader[10**9])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("topology", [(1, 1), (1, 4), (2, 2)])
+def test_drawn_orders_and_chains_agree_on_real_processes(topology, tmp_path):
+    for code, output, errors in clusters.run(
+        ["-m", "tests.programs.on_device", len(CASES), tmp_path], *topology
+    ):
+        assert code == 0, errors[-3000:]
+        print(topology, outcomes := json.loads(output.splitlines()[-1]))
+        assert sum(outcomes.values()) == 2 * len(CASES) and outcomes["chains that are equal"]
 
 
 def test_it_works_eagerly_and_under_jit_scan_vmap_and_grad():
