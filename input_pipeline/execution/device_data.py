@@ -58,7 +58,7 @@ class DeviceData:
     """A loader whose source is on the devices. `Loader.on_device` makes one.
 
     It is a pytree. Pass it to a jitted function as an argument, because JAX would compile the data into a
-    function that closes over it. Its attributes are not part of the public interface.
+    function that closes over it. The attributes below are not part of the public interface.
 
     Attributes:
         columns: Each field, with one flat row for each example. A TPU would pad the short axes of images.
@@ -260,7 +260,7 @@ def _check_source_and_transform(source: Source, transform: Transform) -> None:
     if source.info.encoded:
         raise ValueError(
             f"on_device cannot take {source.info.name}, because its images are encoded photos, which only "
-            f"the host can decode. Bring them to one size, and give them to from_arrays."
+            "the host can decode. Bring them to one size, and give them to from_arrays."
         )
     if source.info.is_user_object:
         raise ValueError(
@@ -271,7 +271,7 @@ def _check_source_and_transform(source: Source, transform: Transform) -> None:
         if isinstance(step, map_numpy):
             raise ValueError(
                 f"on_device cannot take {step}, because NumPy runs only on the host. Write the function in "
-                f"JAX, and use map_examples."
+                "JAX, and use map_examples."
             )
 
 
@@ -293,7 +293,7 @@ def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
     if isinstance(order, blocks):
         raise ValueError(
             f"on_device cannot take the order {order.name}, which is for buckets and slow disks. Leave it "
-            f"out, because on a device a full shuffle costs nothing."
+            "out, because on a device a full shuffle costs nothing."
         )
     if type(order).fitted is Order.fitted:
         fitted = order.fitted(stream._replace(source=_SourceWithoutData(stream.source)))
@@ -304,14 +304,14 @@ def _traceable_order(order: Order, fitted: Fitted, stream: Stream) -> Partial:
     except Exception as error:  # A user's NumPy code can fail in any way on positions that are not NumPy's.
         raise ValueError(
             f"on_device cannot trace the order {order.name}. {str(error).rstrip('.')}. On a device, an order "
-            f"may use int64 arithmetic, comparisons and np.where. Any other works only on the host."
+            "may use int64 arithmetic, comparisons and np.where. Any other works only on the host."
         ) from error
     if len(drawn) not in (2, 3) or any(each.shape != (stream.batch_size,) for each in drawn):
         raise ValueError(f"{order.name} must return (ids, visits), with integers for each position.")
     if not drawn[0].is_within(0, len(stream.source) - 1):
         raise ValueError(
             f"on_device cannot prove that the order {order.name} gives only ids of the source, and a device "
-            f"could not report one that is not. Keep the ids in int64, and end with "
-            f"ids % len(stream.source)."
+            "could not report one that is not. Keep the ids in int64, and end with "
+            "ids % len(stream.source)."
         )
     return traceable

@@ -153,10 +153,8 @@ class mixture(_GroupOrder):
                 middle = (low + high) // 2
                 shares = [Fraction(share) for share in self.shares[low:high]]
                 lower_share = Fraction(sum(shares[: middle - low]), sum(shares))
-                table[:, low] = (
-                    middle,
-                    *lower_share.limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio(),
-                )
+                top, bottom = lower_share.limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
+                table[:, low] = middle, top, bottom
                 halves += [(low, middle), (middle, high)]
             tables.append(table)
             spans = halves
@@ -191,7 +189,8 @@ class staged(_GroupOrder):
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         starts = np.array([min(start, _NEVER) for start in itertools.accumulate(self.lengths, initial=0)])
-        parts = np.maximum(np.searchsorted(starts, positions, side="right") - 1, 0)
+        parts = np.searchsorted(starts, positions, side="right") - 1
+        parts = np.maximum(parts, 0)  # This changes nothing, but proves to a device that they fit.
         return parts, positions - take(starts, parts)
 
 

@@ -83,9 +83,9 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         """Returns the low words for uint32, and this array for int64."""
         if np.dtype(dtype) not in (np.uint32, np.int64):
             raise TypeError(f"Positions cannot be converted to {np.dtype(dtype)}.")
-        return (
-            Wide(self.high, self.low, self.bounds) if np.dtype(dtype) == np.int64 else jnp.asarray(self.low)
-        )
+        if np.dtype(dtype) == np.int64:
+            return dataclasses.replace(self, host_type="int64")
+        return jnp.asarray(self.low)
 
     def __len__(self) -> int:
         return len(self.low)
