@@ -72,10 +72,17 @@ class _PlainBlock(nnx.Module):
 
 def _attend(query: jax.Array, key: jax.Array, value: jax.Array, heads: int) -> jax.Array:
     """Applies multi-head attention to arrays of shape (B, tokens, width)."""
-    queries, keys, values = (each.reshape(*each.shape[:2], heads, -1) for each in (query, key, value))
-    rows = nnx.dot_product_attention(queries, keys, values).reshape(-1, query.shape[-1])
-    # XLA's GPU compiler would fuse the joining of the heads into the next product, and then fail to tile it.
-    return jax.lax.optimization_barrier(rows).reshape(query.shape)
+    queries, keys, values = (_as_matrix(x).reshape(*x.shape[:2], heads, -1) for x in (query, key, value))
+    joined = nnx.dot_product_attention(queries, keys, values).reshape(query.shape)
+    return _as_matrix(joined).reshape(query.shape)
+
+
+def _as_matrix(tokens: jax.Array) -> jax.Array:
+    """Returns a row for each token, behind a barrier that also holds for the gradient.
+
+    XLA's GPU compiler would otherwise fuse the joining of the heads into a product, and then fail to tile it.
+    """
+    return jax.lax.optimization_barrier(tokens.reshape(-1, tokens.shape[-1]))
 
 
 def _positions(rows: int, columns: int, width: int) -> jax.Array:
