@@ -105,6 +105,16 @@ def test_rounded_images_may_differ_by_one_level_and_label_maps_by_none():
     assert not (holds("image", 2) or holds("normalized", 2 / 127.5) or holds("segmentation", 1))
 
 
+def test_only_a_rare_pixel_may_have_its_rounding_enlarged():
+    batch = {"image": np.zeros((10, 10, 10, 10), np.float32)}
+
+    def holds(count, value):
+        image = np.where(np.arange(10_000).reshape(10, 10, 10, 10) < count, np.float32(value), batch["image"])
+        return agreement.compare({"image": image}, batch, is_rounded=True, spared=0.001).holds
+
+    assert holds(5, 0.03) and not holds(20, 0.03) and not holds(1, np.nan)
+
+
 def test_a_config_that_does_not_fit_is_cut_and_one_that_fails_or_is_late_is_named(tmp_path, monkeypatch):
     def measured(row, *_):
         if row.batch_size > 32:

@@ -14,6 +14,9 @@ _FAR_STEP = 1_000_000_003
 FLOAT_TOLERANCE = 1e-5
 # More than one of 255 levels is of a normalized image's largest value, and less than two.
 _ONE_LEVEL = 0.01
+# Where the devices run several steps that round, a later one enlarges the rare level that an earlier one is
+# off by. This share of an image field's values may then differ by more.
+_ENLARGED_SHARE = 0.001
 
 
 class Agreement(NamedTuple):
@@ -74,24 +77,32 @@ def _of_loader(loader: ip.Loader, data: ip.DeviceData | None, is_rounded: bool =
     on_cpu = ip.Loader(loader.source, loader.batch_size, sharding=_cpu(), **options)
     as_in_a_step = jax.jit(loader.transform.__call__)(*loader.raw(_FAR_STEP))
     pairs = [(loader[0], on_cpu[0]), (as_in_a_step, on_cpu[_FAR_STEP])]
-    if data:
-        pairs.append((data.batch(_FAR_STEP), on_cpu[_FAR_STEP]))
-    return max(compare(batch, wanted, is_rounded) for batch, wanted in pairs)
+    agreements = [compare(batch, wanted, is_rounded) for batch, wanted in pairs]
+    if data and is_rounded:  # The host's kernels round in their own way, so the CPU takes the devices' path.
+        wanted = on_cpu.on_device().batch(_FAR_STEP)
+        agreements.append(compare(data.batch(_FAR_STEP), wanted, is_rounded, _ENLARGED_SHARE))
+    elif data:
+        agreements.append(compare(data.batch(_FAR_STEP), on_cpu[_FAR_STEP]))
+    return max(agreements)
 
 
-def compare(batch: dict[str, jax.Array], on_cpu: dict[str, jax.Array], is_rounded: bool = False) -> Agreement:
-    """With `is_rounded`, only what images differ by beyond one level counts."""
+def compare(
+    batch: dict[str, jax.Array], on_cpu: dict[str, jax.Array], is_rounded: bool = False, spared: float = 0
+) -> Agreement:
+    """With `is_rounded`, images may differ by one level, and the share `spared` of their values by more."""
     found, wanted = mesh.to_host(batch), jax.device_get(on_cpu)
-    return max(Agreement(_gap(found[name], wanted[name], is_rounded), name) for name in wanted)
+    return max(Agreement(_gap(found[name], wanted[name], is_rounded, spared), name) for name in wanted)
 
 
-def _gap(found: np.ndarray, wanted: np.ndarray, is_rounded: bool) -> float:
+def _gap(found: np.ndarray, wanted: np.ndarray, is_rounded: bool, spared: float) -> float:
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         return np.inf
-    difference = np.abs(found.astype(np.float64) - wanted).max()
+    is_rounded_image = is_rounded and wanted.ndim >= 4
+    differences = np.abs(found.astype(np.float64) - wanted)
+    difference = np.quantile(differences, 1 - spared) if spared and is_rounded_image else differences.max()
     scale = max(np.abs(wanted).max(), 1) if wanted.dtype.kind == "f" else 1
     level = _ONE_LEVEL if wanted.dtype.kind == "f" else 1
-    allowed = level if is_rounded and wanted.ndim >= 4 else 0
+    allowed = level if is_rounded_image else 0
     return np.inf if np.isnan(difference) else max(float(difference / scale) - allowed, 0)
 
 
