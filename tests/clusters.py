@@ -4,6 +4,7 @@ import contextlib
 import socket
 
 from tests.forks import Fork
+from train import cluster
 
 
 @contextlib.contextmanager
@@ -25,6 +26,13 @@ def started(command, processes, devices=1, *, extra=lambda index: []):
     finally:
         for process in running:
             process.kill()
+
+
+def join(flags):
+    """Joins the cluster from inside a test program, given the flags that `started` has added, if any."""
+    if flags:
+        address, count, index = (flag.partition("=")[2] for flag in flags)
+        cluster.join(address, int(count), int(index))
 
 
 def ended(running):

@@ -107,14 +107,9 @@ def _coordinator() -> Any:
     return client
 
 
-def mesh() -> Mesh:
-    """Returns the run's mesh, which has every device of every process."""
-    return Mesh(jax.devices(), ("batch",))
-
-
 def replicated() -> NamedSharding:
     """Returns the sharding that puts a whole array on every device of the run's mesh."""
-    return NamedSharding(mesh(), PartitionSpec())
+    return NamedSharding(Mesh(jax.devices(), ("batch",)), PartitionSpec())
 
 
 def by_rows() -> NamedSharding:

@@ -176,15 +176,12 @@ class Learner:
     def _train_steps(
         self, state: State, data: DeviceData, count: jax.Array, stop_flags: jax.Array
     ) -> tuple[State, StepOutput]:
-        def row_of(plans: Any, index: int | jax.Array) -> Any:
-            return jax.tree.map(lambda rows: rows[index], plans)
-
         @jax.jit  # This is so that the model is traced only once.
         def update(state: State, plan: Any) -> tuple[State, Any]:
             state, metrics = self._update(state, data.gather(plan))
             return jax.lax.with_sharding_constraint(state, self._shardings), metrics
 
-        first_plan = row_of(data.plan(state.step[None]), 0)
+        first_plan = data.plan(state.step[None]).at(0)
         traced = update.trace(state, first_plan)
         _check_steady(state, traced.out_info[0])
         if cpu.is_slow_in_a_loop(traced.jaxpr, hosts.replicated()):
@@ -195,7 +192,7 @@ class Learner:
             tables = jax.tree.map(lambda value: jnp.zeros(most, value.dtype), traced.out_info[1])
 
             def take_step(index: jax.Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-                state, metrics = update(carry[0], row_of(plans, index))
+                state, metrics = update(carry[0], plans.at(index))
                 return state, jax.tree.map(lambda table, value: table.at[index].set(value), carry[1], metrics)
 
             state, metrics = jax.lax.fori_loop(np.int32(0), count, take_step, (state, tables))

@@ -81,8 +81,9 @@ def rows(names: Sequence[str], inputs: Inputs) -> Iterator[Row]:
             data = _with_more_examples(data, wanted / config.generator.size)
         for count in DEVICE_COUNTS:
             _log.info("Compiling %s for %d H100(s).", name, count)
+            on_h100s = jax.NamedSharding(gpu_compiler.h100_mesh(count), jax.P())
             try:
-                with mock.patch.object(hosts, "mesh", return_value=gpu_compiler.h100_mesh(count)):
+                with mock.patch.object(hosts, "replicated", return_value=on_h100s):
                     compiled = _compile(task, data)
                     if data and not stepping.has_room(_JAX_MEMORY, data.nbytes, compiled.peak_bytes):
                         compiled = _compile(task, None)
@@ -104,13 +105,13 @@ def _with_more_examples(data: ip.DeviceData, factor: float) -> ip.DeviceData:
 
 
 def _compile(task: Task, data: ip.DeviceData | None) -> Compiled:
-    """Compiles what the train loop would, on the devices of `hosts.mesh`."""
+    """Compiles what the train loop would, on the devices of `hosts.replicated`."""
     loader, by_rows, replicated = task.data.train, hosts.by_rows(), hosts.replicated()
     stop_flags = jax.ShapeDtypeStruct((by_rows.mesh.size,), np.int32, sharding=by_rows)
     learner = Learner(task)
     if data:
         data = _placed(dataclasses.replace(data, spec=data.spec._replace(sharding=by_rows)), replicated)
-        plan = jax.eval_shape(lambda data: jax.tree.map(lambda rows: rows[0], data.plan([0])), data)
+        plan = jax.eval_shape(lambda data: data.plan([0]).at(0), data)
         step, arguments = learner.train_steps, (data, jax.ShapeDtypeStruct((), np.int32, sharding=replicated))
         transform = _for_cuda(jax.jit(ip.DeviceData.gather), data, _placed(plan, replicated))
     else:

@@ -43,7 +43,7 @@ class Trial:
     """Times one config's train step, from random weights."""
 
     def __init__(self, config: ConfigDict) -> None:
-        self.config, self.task = config, open_untrained_task(config)
+        self.task = open_untrained_task(config)
         self._learner, self._stop_flags = Learner(self.task), StopRequests().stop_flags()
         self._batch = self.task.data.train.raw(0)
         self.data = None if self.task.data.info.encoded else self.task.data.train.on_device()
@@ -87,7 +87,7 @@ class Trial:
 
 
 def _random_state(abstract_state: State) -> State:
-    """Fills a state with noise. A model's own start takes as long to compile as its step."""
+    """Fills a state with noise, which gives the same rate as a model's own start and compiles nothing."""
     normal = np.random.default_rng(0).normal
     params = jax.tree.map(lambda leaf: normal(0, 0.02, leaf.shape).astype(leaf.dtype), abstract_state.params)
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), abstract_state)

@@ -95,7 +95,8 @@ class DeviceData:
             steps: A vector of steps, which may be traced.
 
         Returns:
-            A pytree whose arrays have a row for each step. Scan over it, and give each row to `gather`.
+            A pytree whose arrays have a row for each step. Give `gather` one row: scan over it, or call
+            its `at(index)`.
         """
         if np.ndim(steps) != 1 or not len(steps):
             raise ValueError("plan takes a vector of steps, such as start + jnp.arange(100).")
@@ -125,7 +126,7 @@ def _as_steps(steps: Any, batch_size: int) -> Wide:
 
 @jax.jit
 def _batch(data: DeviceData, steps: Wide) -> Batch:
-    return _gather(data, jax.tree.map(lambda rows: rows[0], _plan(data, steps)))
+    return _gather(data, _plan(data, steps).at(0))
 
 
 @jax.jit
@@ -165,7 +166,7 @@ def _draw(order: Partial, steps: Wide, batch_size: int) -> list[Wide]:
     """Calls the order on every position of the steps."""
     firsts = jax.tree.map(lambda word: word.repeat(batch_size), steps * batch_size)
     rows = jnp.arange(len(firsts), dtype=np.uint32) % batch_size
-    return list(map(Wide.of, order(firsts + Wide(rows, rows, (0, batch_size - 1)))))
+    return list(map(Wide.of, order(firsts + Wide.below(batch_size, rows))))
 
 
 def _constrained(tree: Any, sharding: Sharding) -> Any:

@@ -164,7 +164,7 @@ def _permute_on_device(indices: Wide, size: Wide, key: hashing.Key) -> Wide:
 
     start = indices.astype(np.uint32), jnp.ones(indices.shape, bool)
     cells, _ = jax.lax.while_loop(lambda state: state[1].any(), shuffle_pending, start)
-    return Wide(jnp.zeros_like(cells), cells, (0, size.bounds[1] - 1))
+    return Wide.below(size.bounds[1], cells)
 
 
 def _grid(xp: Any, size: Any) -> tuple[Any, Any, Any]:
@@ -216,6 +216,10 @@ class Plan(NamedTuple):
 
     rows: Rows
     keys: np.ndarray
+
+    def at(self, index: int | jax.Array) -> "Plan":
+        """Returns one step's plan, from a plan whose arrays have a first axis of steps."""
+        return jax.tree.map(lambda steps: steps[index], self)
 
 
 class Sampler:

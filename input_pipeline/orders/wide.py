@@ -65,6 +65,11 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
             return cls((values >> 32).astype(np.uint32), low, bounds, host_type)
         return cls(_sign_bits(low) if bounds[0] < 0 else jnp.zeros_like(low), low, bounds, host_type)
 
+    @classmethod
+    def below(cls, limit: int, values: jax.Array) -> "Wide":
+        """Converts uint32 values that the caller knows to be less than `limit`."""
+        return cls(jnp.zeros_like(values), values, (0, limit - 1))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.low.shape
@@ -186,7 +191,7 @@ def _divmod(a: Wide, b: Wide) -> tuple[Wide, Wide]:
         low, remainder = _long_division(carried, low ^ sign, divisor)
         high, low, remainder = high ^ sign, low ^ sign, (remainder ^ sign) + (divisor & sign)
     quotient = Wide(high, low, _extremes(operator.floordiv, a, b))
-    return quotient, Wide(jnp.zeros_like(remainder), remainder, (0, b.bounds[1] - 1))
+    return quotient, Wide.below(b.bounds[1], remainder)
 
 
 @jax.jit
@@ -260,13 +265,13 @@ def _searchsorted(table: Any, values: Any, side: str = "left") -> Wide:
     def narrow(count: jax.Array, stride: jax.Array) -> tuple[jax.Array, None]:
         """Adds `stride` to the count of the entries before each value, if there are that many more."""
         index = jnp.minimum(count + stride, length) - 1
-        entry = table[Wide(index, index, (0, length - 1))]
+        entry = table[Wide.below(length, index)]
         is_before = entry < values if side == "left" else entry <= values
         return jnp.where(_is_true(is_before), index + 1, count), None
 
     strides = 2 ** np.arange(length.bit_length(), dtype=np.uint32)[::-1]
     count, _ = jax.lax.scan(narrow, jnp.zeros_like(values.low), jnp.asarray(strides))
-    return Wide(jnp.zeros_like(count), count, (0, length))
+    return Wide.below(length + 1, count)
 
 
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {

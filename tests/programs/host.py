@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from train import cluster
+from tests import clusters
 
 
 class Watched:
@@ -74,8 +74,6 @@ def task_facts(name, data_dir, photos, steps=20):
 
 if __name__ == "__main__":
     data_dir, photos, tasks, *flags = sys.argv[1:]
-    if flags:
-        address, count, index = (flag.partition("=")[2] for flag in flags)
-        cluster.join(address, int(count), int(index))
+    clusters.join(flags)
     facts = {name: task_facts(name, data_dir, photos) for name in tasks.split()}
     print(json.dumps({"loader": loader_facts(photos), "tasks": facts}))

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from train import cluster
+from tests import clusters
 
 
 def check(count, folder):
@@ -51,7 +51,5 @@ def check(count, folder):
 
 if __name__ == "__main__":
     count, folder, *flags = sys.argv[1:]
-    if flags:
-        address, processes, index = (flag.partition("=")[2] for flag in flags)
-        cluster.join(address, int(processes), int(index))
+    clusters.join(flags)
     print(json.dumps(check(int(count), folder)))
