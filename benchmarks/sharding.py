@@ -1,4 +1,4 @@
-"""Whether accumulation and `fsdp` give the plain run's losses, and what `fsdp` leaves on each device.
+"""Whether accumulation and `fsdp` give the plain run's losses, and how much memory they save.
 
 python -m benchmarks.sharding --data-dir DATA
 
@@ -13,11 +13,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import jax
 
-from train import shipped_config
+from train import cpu, hosts, shipped_config, stepping
 from train.learner import Learner
 from train.run import open_task
 
@@ -69,19 +70,37 @@ def bytes_held(data_dir: Path, *, fsdp: bool) -> int:
     return max(held.values())
 
 
+def step_cost(data_dir: Path, accumulation_steps: int) -> tuple[int, float]:
+    """Returns the bytes on each device and the seconds that a conv net's train step takes."""
+    config = shipped_config("cifar10:convnet")
+    config.update(batch_size=256, accumulation_steps=accumulation_steps, data_dir=str(data_dir))
+    learner = Learner(task := open_task(config))
+    state, inputs = learner.initial_state(), (*task.data.train.raw(0), hosts.StopRequests().stop_flags())
+    compiled = learner.train_step.lower(state, *inputs).compile()
+
+    def take_step() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(compiled(state, *inputs))
+
+    return stepping.peak_memory(compiled), min(timeit.repeat(take_step, number=1, repeat=20))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-dir", type=Path, required=True, help="holds MNIST and CIFAR-100")
+    parser.add_argument("--data-dir", type=Path, required=True, help="holds MNIST, CIFAR-10 and CIFAR-100")
     data_dir = parser.parse_args().data_dir
     plain = losses(data_dir, 1, 1, [])
     for processes, devices, fields in _RUNS:
         found = losses(data_dir, processes, devices, fields)
         gap = max(abs(ours - theirs) for ours, theirs in zip(found, plain, strict=True))
         print(f"{' '.join(fields)} on {processes} x {devices}: {len(found)} losses within {gap:.1e}")
+    cpu.tune()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     whole, part = bytes_held(data_dir, fsdp=False), bytes_held(data_dir, fsdp=True)
     print(f"ResNet-50 on 4 devices: each holds {part / 1e6:.1f} of {whole / 1e6:.1f} MB, {part / whole:.1%}")
+    (whole, plain_seconds), (part, seconds) = step_cost(data_dir, 1), step_cost(data_dir, 4)
+    print(f"A conv net in 4 parts: {part / whole:.0%} of the memory, {seconds / plain_seconds:.2f}x the time")
 
 
 if __name__ == "__main__":

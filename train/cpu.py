@@ -54,7 +54,19 @@ def is_slow_in_a_loop(jaxpr: object, sharding: jax.NamedSharding) -> bool:
     On a CPU, XLA gives a convolution's gradients their fast kernel only outside loops. Inside one they take
     about sixty times as long.
     """
-    return sharding.mesh.devices.flat[0].platform == "cpu" and "conv_general_dilated" in str(jaxpr)
+    return _is_on_cpus(sharding) and "conv_general_dilated" in str(jaxpr)
+
+
+def options_to_keep_barriers(sharding: jax.NamedSharding) -> dict[str, str]:
+    """Returns the compiler options with which `jax.lax.optimization_barrier` orders a program's work.
+
+    On a CPU, XLA otherwise removes the barriers before it decides what runs when.
+    """
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if _is_on_cpus(sharding) else {}
+
+
+def _is_on_cpus(sharding: jax.NamedSharding) -> bool:
+    return sharding.mesh.devices.flat[0].platform == "cpu"
 
 
 def _reuse_freed_memory() -> None:

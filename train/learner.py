@@ -122,8 +122,10 @@ class Learner:
         self._shardings = shardings
         self.initial_state = jax.jit(self._initial_state, out_shardings=shardings)
         # On a GPU, XLA otherwise sums in an order that varies, and picks its kernels by timing them.
-        options = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
-        jit = functools.partial(jax.jit, compiler_options=options)
+        options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
+        if config.accumulation_steps > 1:
+            options |= cpu.options_to_keep_barriers(replicated)
+        jit = functools.partial(jax.jit, compiler_options=options or None)
         self.train_step = jit(self._train_step, donate_argnums=0, out_shardings=(shardings, replicated))
         self.train_steps = jit(self._train_steps, donate_argnums=0, out_shardings=(shardings, replicated))
         self.keep_as_best = jax.jit(_keep_as_best, donate_argnums=0, out_shardings=shardings)
@@ -219,6 +221,7 @@ class Learner:
         if count == 1:
             return self._gradients(state.params, state.statistics, batch, state.step)
 
+        @jax.jit  # This is so that the model is traced only once.
         def add(carry: Any, microbatch: Batch, index: jax.Array) -> tuple[Any, Batch]:
             total, statistics = carry
             gradients, statistics, values = self._gradients(
@@ -227,7 +230,9 @@ class Learner:
             return (optax.tree.add_scale(total, 1 / count, gradients), statistics), values
 
         start = optax.tree.zeros_like(state.params), state.statistics
-        (gradients, statistics), values = _scan_microbatches(add, start, batch, count)
+        traced = add.trace(start, jax.tree.map(lambda rows: rows[::count], batch), jnp.int32(0))
+        unroll = cpu.is_slow_in_a_loop(traced.jaxpr, hosts.replicated())
+        (gradients, statistics), values = _scan_microbatches(add, start, batch, count, unroll=unroll)
         return gradients, statistics, values
 
     def _gradients(
@@ -326,7 +331,12 @@ def _keep_as_best(state: State, score: jax.Array) -> State:
 
 
 def _scan_microbatches(
-    function: Callable[[Any, Batch, jax.Array], tuple[Any, Batch]], carry: Any, batch: Batch, count: int
+    function: Callable[[Any, Batch, jax.Array], tuple[Any, Batch]],
+    carry: Any,
+    batch: Batch,
+    count: int,
+    *,
+    unroll: bool = False,
 ) -> tuple[Any, Batch]:
     """Calls `function(carry, microbatch, index)` `count` times, to hold only one call's activations.
 
@@ -335,9 +345,14 @@ def _scan_microbatches(
     Returns:
         The last carry, and the calls' rows in the order of the batch.
     """
+
+    def call(carry: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, Batch]:
+        if unroll:  # Without a barrier, XLA would overlap the calls and hold all of their activations.
+            carry, inputs = jax.lax.optimization_barrier((carry, inputs))
+        return function(carry, *inputs)
+
     microbatches = jax.tree.map(lambda rows: rows.reshape(-1, count, *rows.shape[1:]).swapaxes(0, 1), batch)
-    inputs = microbatches, jnp.arange(count)
-    carry, results = jax.lax.scan(lambda carry, each: function(carry, *each), carry, inputs)
+    carry, results = jax.lax.scan(call, carry, (microbatches, jnp.arange(count)), unroll=unroll)
     return carry, jax.tree.map(lambda rows: rows.swapaxes(0, 1).reshape(-1, *rows.shape[2:]), results)
 
 

@@ -55,6 +55,26 @@ def losses(workdir):
     return [line["train/loss"] for line in logged(workdir)]
 
 
+def test_a_cpu_accumulates_a_conv_net_without_a_loop_and_one_part_at_a_time(data_dir, monkeypatch):
+    def take_step(parts):
+        task = open_task(small_config("mnist", data_dir, batch_size=64, accumulation_steps=parts))
+        learner = Learner(task)
+        arguments = learner.initial_state(), *task.data.train.raw(0), jnp.zeros(1, int)
+        compiled = learner.train_step.lower(*arguments).compile()
+        return compiled, compiled(*arguments)[0]
+
+    def has_looped_convolutions(compiled):
+        return " convolution(" in compiled.as_text().partition("\nENTRY ")[0]
+
+    (whole, _), (unrolled, state) = take_step(1), take_step(4)
+    monkeypatch.setattr("train.cpu.is_slow_in_a_loop", lambda *_: False)
+    looped, expected = take_step(4)
+    assert has_looped_convolutions(looped) and not has_looped_convolutions(unrolled)
+    assert unrolled.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes / 2
+    for ours, theirs in zip(jax.tree.leaves(state), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
 @pytest.mark.slow
 def test_accumulation_and_fsdp_give_the_plain_losses_and_may_change_on_resuming(run, data_dir, tmp_path):
     fields = {"num_steps": 20, "checkpoint_every": 10, "batch_size": 16, "ema_decay": 0.9, "keep_best": True}
