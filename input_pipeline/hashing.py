@@ -48,11 +48,6 @@ def fold(key: Key, *words: Words) -> Key:
     return a, b
 
 
-def fold_wide(key: Key, numbers: np.ndarray) -> Key:
-    """Derives a new key from `key` and each of an array of NumPy integers, which may have 64 bits."""
-    return fold(key, numbers.astype(np.uint32), (numbers >> 32).astype(np.uint32))
-
-
 def bits(key: Key, counter: Words) -> Words:
     """Returns 32 random bits for each `counter`, which is a position in the key's random stream."""
     return mix(mix(key[0] + counter * _GOLDEN) ^ key[1])

@@ -21,7 +21,7 @@ from input_pipeline.execution.plan import ChainPlan
 from input_pipeline.io import resources
 from input_pipeline.orders.blocks import blocks
 from input_pipeline.orders.order import MAX_POSITIONS, Examples, Fitted, Order, Plan, Stream, random_keys
-from input_pipeline.orders.wide import Wide
+from input_pipeline.orders.wide import Wide, low_words
 from input_pipeline.schema import Field, whole_number
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Batch, Transform, call_on_auto_axes, steps_within
@@ -98,6 +98,8 @@ class DeviceData:
             A pytree whose arrays have a row for each step. Give `gather` one row: scan over it, or call
             its `at(index)`.
         """
+        if any(isinstance(step, jax.core.Tracer) for step in jax.tree.leaves(steps)):
+            steps = jnp.asarray(steps)
         if np.ndim(steps) != 1 or not len(steps):
             raise ValueError("plan takes a vector of steps, such as start + jnp.arange(100).")
         return _plan(self, _as_steps(steps, self.spec.batch_size))
@@ -106,7 +108,8 @@ class DeviceData:
         """Returns the batch for one step's row of a `plan`."""
         if not isinstance(plan, Plan) or plan.rows["id"].shape != (self.spec.batch_size,):
             raise ValueError(
-                "gather takes one step's row of a plan, as lax.scan gives. For a step, use batch."
+                "gather takes one step's row of this data's plan, as plan.at(index) or lax.scan gives. For a "
+                "step, use batch."
             )
         return _gather(self, plan)
 
@@ -137,7 +140,7 @@ def _plan(data: DeviceData, steps: Wide) -> Plan:
     def plan(order: Partial, steps: Wide) -> Plan:
         drawn = _draw(order, steps, spec.batch_size)
         shape = len(steps), spec.batch_size
-        ids = drawn[0].astype(np.uint32).astype(np.int32).reshape(shape)
+        ids = low_words(drawn[0]).astype(np.int32).reshape(shape)
         keys = random_keys(drawn, steps, spec.seed).reshape(*shape, KEY_WORDS)
         # If the devices split this work, they would have to agree at each turn of the permutation's loop.
         whole = _constrained(Plan({"id": ids}, keys), replicated)

@@ -4,6 +4,7 @@ import numpy as np
 
 from input_pipeline import hashing
 from input_pipeline.orders.order import Drawn, Order, Stream, permute
+from input_pipeline.orders.wide import fold_wide
 from input_pipeline.schema import Info, whole_number
 
 # Changing any of these changes what every seed means.
@@ -37,7 +38,7 @@ class blocks(Order):
         lanes = min(size // (rows * _BLOCKS_PER_LANE), max(_USUAL_LANES, batch_size // _ROWS_PER_LANE))
         lanes = 1 << (max(lanes, _MIN_LANES).bit_length() - 1)  # With a power of two, hosts share no lane.
         epochs = positions // size
-        key = hashing.fold_wide(hashing.named_key(f"order/blocks/{stream.seed}"), epochs)
+        key = fold_wide(hashing.named_key(f"order/blocks/{stream.seed}"), epochs)
         block, row = np.divmod(_index_in_epoch(positions, size, batch_size, lanes), rows)
         is_full = block < size // rows  # A short block at the end stays there.
         block[is_full] = permute(block[is_full], max(size // rows, 1), (key[0][is_full], key[1][is_full]))

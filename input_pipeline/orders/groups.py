@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from input_pipeline import hashing
 from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream, permute
 from input_pipeline.orders.weights import checked_weights
-from input_pipeline.orders.wide import take
+from input_pipeline.orders.wide import fold_wide, low_words, take
 from input_pipeline.schema import NO_LABEL, PART, is_plus_or_minus_one, one_value_each, whole_number
 
 _LARGEST_DENOMINATOR = 2**30
@@ -69,9 +69,9 @@ class _GroupOrder(Order):
         key = hashing.named_key(f"order/{type(self).__name__}/{seed}")
         group, turn = self.turns(positions, len(sizes), key)
         passes, indices = np.divmod(turn, sizes[group])
-        pass_key = hashing.fold_wide(hashing.fold(key, group.astype(np.uint32)), passes)
+        pass_key = fold_wide(hashing.fold(key, low_words(group)), passes)
         places = starts[group] + permute(indices, sizes[group], pass_key)
-        places = np.minimum(places, total - 1)  # This changes nothing, but proves to a device that they fit.
+        places = np.minimum(places, total - 1)  # No value changes, but Wide learns this bound.
         return places if members is None else members[places], passes
 
 
@@ -108,7 +108,7 @@ class balanced(_GroupOrder):
 
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         rounds, places = np.divmod(positions, count)
-        return permute(places, count, hashing.fold_wide(key, rounds)), rounds
+        return permute(places, count, fold_wide(key, rounds)), rounds
 
 
 class mixture(_GroupOrder):
@@ -190,7 +190,7 @@ class staged(_GroupOrder):
     def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         starts = np.array([min(start, _NEVER) for start in itertools.accumulate(self.lengths, initial=0)])
         parts = np.searchsorted(starts, positions, side="right") - 1
-        parts = np.maximum(parts, 0)  # This changes nothing, but proves to a device that they fit.
+        parts = np.maximum(parts, 0)  # No value changes, but Wide learns this bound.
         return parts, positions - take(starts, parts)
 
 

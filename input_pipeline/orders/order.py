@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline import hashing
-from input_pipeline.orders.wide import Wide
+from input_pipeline.orders.wide import Wide, fold_wide, low_words
 from input_pipeline.schema import Info, Rows, whole_number
 
 Drawn = tuple[np.ndarray, ...]  # (ids, visits) or (ids, visits, flips), as `Order.__call__` describes.
@@ -104,7 +104,7 @@ class shuffled(Order):
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
         epochs, indices = np.divmod(positions, len(stream.source))
-        key = hashing.fold_wide(hashing.named_key(f"order/{stream.seed}"), epochs)
+        key = fold_wide(hashing.named_key(f"order/{stream.seed}"), epochs)
         return permute(indices, len(stream.source), key), epochs
 
     def digest(self, source_digest: str) -> str:
@@ -155,14 +155,14 @@ def permute(indices: Any, size: Any, key: hashing.Key) -> Any:
 
 def _permute_on_device(indices: Wide, size: Wide, key: hashing.Key) -> Wide:
     """Does what `permute` does with arrays of a fixed shape, in which the finished cells are masked."""
-    height, width, sizes = _grid(jnp, size.astype(np.uint32))
+    height, width, sizes = _grid(jnp, low_words(size))
 
     def shuffle_pending(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         cells, is_pending = state
         cells = jnp.where(is_pending, _shuffle_cells(cells, height, width, key), cells)
         return cells, cells >= sizes
 
-    start = indices.astype(np.uint32), jnp.ones(indices.shape, bool)
+    start = low_words(indices), jnp.ones(indices.shape, bool)
     cells, _ = jax.lax.while_loop(lambda state: state[1].any(), shuffle_pending, start)
     return Wide.below(size.bounds[1], cells)
 
@@ -198,10 +198,10 @@ def random_keys(drawn: Sequence[Any], steps: Any, seed: int, *, training: bool =
         hashing.named_key(f"{'train' if training else 'eval'}/{name}/{seed}")
         for name in ("example", "batch", "lasting")
     )
-    ids, visits = drawn[0].astype(np.uint32), drawn[1]
-    flips = drawn[-1].astype(np.uint32)  # These are the visits, unless the order gave a third array.
-    example_key = hashing.fold(hashing.fold_wide(example, visits), ids)
-    batch_key = [word.repeat(len(ids) // len(word)) for word in hashing.fold_wide(batch, steps)]
+    ids, visits = low_words(drawn[0]), drawn[1]
+    flips = low_words(drawn[-1])  # These are the visits, unless the order gave a third array.
+    example_key = hashing.fold(fold_wide(example, visits), ids)
+    batch_key = [word.repeat(len(ids) // len(word)) for word in fold_wide(batch, steps)]
     return xp.stack([*example_key, *batch_key, (lasting[0] ^ ids) << 1 | flips & 1], axis=-1)
 
 
@@ -219,6 +219,11 @@ class Plan(NamedTuple):
 
     def at(self, index: int | jax.Array) -> "Plan":
         """Returns one step's plan, from a plan whose arrays have a first axis of steps."""
+        count = len(self.keys)
+        if not isinstance(index, jax.core.Tracer) and not -count <= index < count:
+            raise IndexError(
+                f"The plan has {count} steps, so it has no row {index}. Count from its first step."
+            )
         return jax.tree.map(lambda steps: steps[index], self)
 
 

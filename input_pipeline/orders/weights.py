@@ -8,6 +8,7 @@ from jax.tree_util import Partial
 
 from input_pipeline import hashing
 from input_pipeline.orders.order import Drawn, Fitted, Order, Stream, permute, shuffled
+from input_pipeline.orders.wide import fold_wide
 from input_pipeline.schema import whole_number
 
 # A point on the line of `weighted` is an int64 in fixed point, so that a device without float64 can use it.
@@ -73,7 +74,7 @@ def _sample_systematically(seed: int, ends: np.ndarray, last_id: Any, positions:
     """
     size = len(ends)
     epochs, indices = np.divmod(positions, size)
-    key = hashing.fold_wide(hashing.named_key(f"order/weighted/{seed}"), epochs)
+    key = fold_wide(hashing.named_key(f"order/weighted/{seed}"), epochs)
     zeros = np.zeros_like(positions)  # Adding these widens 32-bit integers, on the host and on a device.
     marks = zeros + permute(indices, size, key)
     offsets = 2 * (zeros + hashing.fold(key, np.uint32(0))[0]) + 1

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from input_pipeline import hashing
+
 Bounds = tuple[int, int]  # The least and the greatest value.
 WordPair = tuple[jax.Array, jax.Array]  # The high and the low word.
 
@@ -84,13 +86,10 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         """Returns whether the bounds prove that every value is from `least` to `most`."""
         return least <= self.bounds[0] and self.bounds[1] <= most
 
-    def astype(self, dtype: Any) -> Any:
-        """Returns the low words for uint32, and this array for int64."""
-        if np.dtype(dtype) not in (np.uint32, np.int64):
+    def astype(self, dtype: Any) -> "Wide":
+        if np.dtype(dtype) != np.int64:
             raise TypeError(f"Positions cannot be converted to {np.dtype(dtype)}.")
-        if np.dtype(dtype) == np.int64:
-            return dataclasses.replace(self, host_type="int64")
-        return jnp.asarray(self.low)
+        return dataclasses.replace(self, host_type="int64")
 
     def __len__(self) -> int:
         return len(self.low)
@@ -121,7 +120,8 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
         function = (_COMPARISONS | _UFUNCS_BY_TYPE.get(host_type, {})).get(ufunc)
         if method != "__call__" or options or function is None:
             where = "in place" if "out" in options else f"for {host_type}"
-            raise TypeError(f"np.{ufunc.__name__} is not supported {where}.")
+            fix = " Convert with astype(np.int64)." if function is None and ufunc in _ARITHMETIC else ""
+            raise TypeError(f"np.{ufunc.__name__} is not supported {where}.{fix}")
         return function(*operands)
 
     def __array_function__(self, function: Any, _: Any, operands: Any, options: Any) -> Any:
@@ -133,6 +133,16 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
 def take(table: Any, indices: Any) -> Any:
     """Returns `table[indices]`, also for a NumPy table and `Wide` indices, which NumPy itself refuses."""
     return Wide.of(table)[indices] if isinstance(indices, Wide) else table[indices]
+
+
+def low_words(numbers: Any) -> hashing.Words:
+    """Returns the lower 32 bits of each of a NumPy or `Wide` array's integers."""
+    return jnp.asarray(numbers.low) if isinstance(numbers, Wide) else numbers.astype(np.uint32)
+
+
+def fold_wide(key: hashing.Key, numbers: Any) -> hashing.Key:
+    """Derives a new key from `key` and each of a NumPy or `Wide` array's integers, which may have 64 bits."""
+    return hashing.fold(key, low_words(numbers), low_words(numbers >> 32))
 
 
 def _result_type(*operands: Wide) -> str:
@@ -249,7 +259,10 @@ def _where(condition: Any, a: Any, b: Any) -> Wide:
     condition, a, b = map(Wide.of, (condition, a, b))
     high, low = (jnp.where(_is_true(condition), *pair) for pair in zip(a.words, b.words, strict=True))
     bounds = min(*a.bounds, *b.bounds), max(*a.bounds, *b.bounds)
-    return Wide(high, low, bounds, _result_type(a, b))
+    host_type = _result_type(a, b)
+    if not all(np.asarray(bound).astype(host_type) == bound for bound in bounds):
+        raise TypeError(f"np.where would wrap a number around in {host_type}. Convert with astype(np.int64).")
+    return Wide(high, low, bounds, host_type)
 
 
 def _choose(function: Callable[[int, int], int], a: Wide, b: Wide) -> Wide:

@@ -199,6 +199,15 @@ def test_a_source_that_cannot_work_there_is_refused(tmp_path, monkeypatch):
         loader.on_device()
 
 
+def test_a_plan_takes_a_list_of_traced_steps_and_has_only_their_rows():
+    loader = ip.Loader(small_source(), 8, sharding=ONE_DEVICE)
+    data = loader.on_device()
+    plan = jax.jit(lambda data, step: data.plan([step, step + 5]))(data, 7)
+    assert_same(data.gather(plan.at(1)), loader[12])
+    with pytest.raises(IndexError, match="has 2 steps"):
+        plan.at(7)
+
+
 def test_a_wrong_step_is_refused():
     data = ip.Loader(small_source(), 8).on_device()
     for call, step in [(data.batch, each) for each in (-1, 1.5, True, 2**62, [1, 2], jnp.int32(-1))] + [

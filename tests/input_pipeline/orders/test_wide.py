@@ -10,7 +10,7 @@ import input_pipeline as ip
 from input_pipeline import hashing
 from input_pipeline.orders import weights
 from input_pipeline.orders.order import Stream, _grid, permute
-from input_pipeline.orders.wide import Wide, take
+from input_pipeline.orders.wide import Wide, fold_wide, take
 
 COUNT = 200_000
 
@@ -78,6 +78,9 @@ def test_searching_and_indexing_are_numpys(length):
         lambda a: a // 2**32,
         lambda a: a >> a,
         lambda a: a.astype(np.int8),
+        lambda a: a.astype(np.uint32),
+        lambda a: np.where(a < 3, np.uint8(1), -1),
+        lambda a: np.where(a < 3, 300, np.uint8(1)),
         lambda a: take(np.arange(9), a),
         lambda a: operator.iadd(a, 1),
         lambda a: (a < 3) + (a < 5),
@@ -112,7 +115,7 @@ def test_weighted_keeps_its_definition_in_float64(size):
     sums = (given / given.max()).cumsum()
     ends = sums * (size / sums[-1])
     epochs, indices = np.divmod(positions, size)
-    key = hashing.fold_wide(hashing.named_key("order/weighted/5"), epochs)
+    key = fold_wide(hashing.named_key("order/weighted/5"), epochs)
     marks, offsets = permute(indices, size, key), (hashing.fold(key, np.uint32(0))[0] + 0.5) / 2**32
     ids = np.searchsorted(ends, np.minimum(marks + offsets, np.nextafter(ends[-1], 0)), side="right")
     flips = epochs + marks - np.ceil(np.where(ids > 0, ends[ids - 1], 0) - offsets).astype(np.int64)
