@@ -185,7 +185,7 @@ class Learner:
 
         first_plan = data.plan(state.step[None]).at(0)
         traced = update.trace(state, first_plan)
-        _check_steady(state, traced.out_info[0])
+        _check_steady(state, traced.out_info[0], "config.on_device to False")
         if cpu.is_slow_in_a_loop(traced.jaxpr, hosts.replicated()):
             state, metrics = update(state, first_plan)
         else:
@@ -232,7 +232,12 @@ class Learner:
         start = optax.tree.zeros_like(state.params), state.statistics
         traced = add.trace(start, jax.tree.map(lambda rows: rows[::count], batch), jnp.int32(0))
         unroll = cpu.is_slow_in_a_loop(traced.jaxpr, hosts.replicated())
-        (gradients, statistics), values = _scan_microbatches(add, start, batch, count, unroll=unroll)
+        try:
+            (gradients, statistics), values = _scan_microbatches(add, start, batch, count, unroll=unroll)
+        except TypeError:
+            (_, statistics), _ = traced.out_info
+            _check_steady(state, state._replace(statistics=statistics), "config.accumulation_steps to 1")
+            raise
         return gradients, statistics, values
 
     def _gradients(
@@ -308,7 +313,9 @@ def _split_variables(model: nnx.Module) -> tuple[Any, Any]:
     return nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
 
 
-def _check_steady(before: State, after: State) -> None:
+def _check_steady(before: State, after: State, way_out: str) -> None:
+    """Raises UnsteadyStateError if a shape or dtype differs. `way_out` is the setting that needs no loop."""
+
     def types_in(state: State) -> dict[str, str]:
         return {
             jax.tree_util.keystr(path, simple=True, separator="/"): f"{array.dtype}{list(array.shape)}"
@@ -319,8 +326,8 @@ def _check_steady(before: State, after: State) -> None:
     for name in old | new:
         if old.get(name) != new.get(name):
             raise UnsteadyStateError(
-                f"A step turns {name} from {old.get(name)} into {new.get(name)}, but config.on_device needs "
-                "every variable to keep its shape and dtype. Create it as it will be, or set that to False."
+                f"A step turns {name} from {old.get(name)} into {new.get(name)}, but a compiled loop "
+                f"cannot change a variable. Initialize it with its final shape and dtype, or set {way_out}."
             )
 
 

@@ -113,6 +113,8 @@ class Loop:
         if feed := open_device_feed(self._task, self._learner, self._state, requests):
             self._stepper.feed = feed
             return
+        if requests.received and jax.process_count() == 1:  # It will stop before its first step.
+            return
         with hosts.together():
             raw, draws = self._task.data.train.raw(self.step)
             self._learner.train_step.lower(self._state, raw, draws, requests.stop_flags()).compile()

@@ -110,7 +110,7 @@ def describe_device_data(task: Task) -> ip.DeviceData | None:
         return task.data.train.describe_on_device()
     except ValueError as error:
         if task.config.on_device:
-            raise RunError(f"Set config.on_device to False, or change the data: {error}") from None
+            raise RunError(f"{error} Or set config.on_device to False.") from None
         return None
 
 

@@ -119,7 +119,7 @@ def test_an_accelerator_holds_data_that_fits(
 
 
 def test_asking_for_what_cannot_work_there_is_refused_before_a_workdir_is_made(config, tmp_path):
-    with pytest.raises(RunError, match=r"config\.on_device to False.*slow disks"):
+    with pytest.raises(RunError, match=r"slow disks.*config\.on_device to False"):
         run_training(config(order="blocks"), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
@@ -131,6 +131,8 @@ def test_a_model_whose_variables_change_their_dtype_stays_with_the_host(
     model = f"{tmp_path}/unsteady.py:Net"
     with pytest.raises(RunError, match=r"statistics/seen.* from int32\[\] into float32"):
         run_training(config(model=model), tmp_path / "asked")
+    with pytest.raises(RunError, match=r"statistics/seen.*accumulation_steps to 1"):
+        run_training(config(model=model, on_device=False, accumulation_steps=2), tmp_path / "in parts")
     monkeypatch.setattr("input_pipeline.support.device_memory", lambda _: 10**9)
     assert run_training(config(model=model, on_device=None), tmp_path / "chosen")["step"] == 40
     assert "The data stays on the host. A step turns" in caplog.text
@@ -162,12 +164,13 @@ def test_the_loop_that_an_accelerator_takes_gives_the_hosts_losses(name, config,
         assert ours == pytest.approx(theirs, rel=1e-3)
 
 
-def test_a_signal_ends_the_copying_of_the_data(config, tmp_path, monkeypatch):
+def test_a_signal_ends_the_copying_of_the_data_and_compiles_no_step(config, tmp_path, monkeypatch):
     def copy_for_ever(_):
         os.kill(os.getpid(), signal.SIGTERM)
         raise AssertionError("The copying went on.")
 
     monkeypatch.setattr(ip.Loader, "on_device", copy_for_ever)
+    monkeypatch.setattr("train.learner.Learner._train_step", lambda *_: pytest.fail("A step was compiled."))
     with pytest.raises(Stopped, match="at step 0"):
         run_training(config(), tmp_path / "run")
 
