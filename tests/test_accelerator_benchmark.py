@@ -112,7 +112,8 @@ def test_only_a_rare_pixel_may_have_its_rounding_enlarged():
         image = np.where(np.arange(10_000).reshape(10, 10, 10, 10) < count, np.float32(value), batch["image"])
         return agreement.compare({"image": image}, batch, is_rounded=True, spared=0.001).holds
 
-    assert holds(5, 0.03) and not holds(20, 0.03) and not holds(1, np.nan)
+    assert holds(5, 0.03) and not holds(20, 0.03)
+    assert not any(holds(1, value) for value in (0.5, np.inf, np.nan))
 
 
 def test_a_config_that_does_not_fit_is_cut_and_one_that_fails_or_is_late_is_named(tmp_path, monkeypatch):

@@ -15,8 +15,8 @@ FLOAT_TOLERANCE = 1e-5
 # More than one of 255 levels is of a normalized image's largest value, and less than two.
 _ONE_LEVEL = 0.01
 # Where the devices run several steps that round, a later one enlarges the rare level that an earlier one is
-# off by. This share of an image field's values may then differ by more.
-_ENLARGED_SHARE = 0.001
+# off by. This share of an image field's values may then differ by up to this many levels.
+_ENLARGED_SHARE, _ENLARGED_LEVELS = 0.001, 32
 
 
 class Agreement(NamedTuple):
@@ -99,11 +99,14 @@ def _gap(found: np.ndarray, wanted: np.ndarray, is_rounded: bool, spared: float)
         return np.inf
     is_rounded_image = is_rounded and wanted.ndim >= 4
     differences = np.abs(found.astype(np.float64) - wanted)
-    difference = np.quantile(differences, 1 - spared) if spared and is_rounded_image else differences.max()
+    if not np.isfinite(differences).all():
+        return np.inf
     scale = max(np.abs(wanted).max(), 1) if wanted.dtype.kind == "f" else 1
     level = _ONE_LEVEL if wanted.dtype.kind == "f" else 1
-    allowed = level if is_rounded_image else 0
-    return np.inf if np.isnan(difference) else max(float(difference / scale) - allowed, 0)
+    gap = differences.max() / scale
+    if is_rounded_image:
+        gap = max(np.quantile(differences, 1 - spared) / scale - level, gap - _ENLARGED_LEVELS * level, 0)
+    return float(gap)
 
 
 def _cpu() -> NamedSharding:
