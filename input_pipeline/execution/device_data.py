@@ -20,8 +20,17 @@ from input_pipeline.execution import host
 from input_pipeline.execution.plan import ChainPlan
 from input_pipeline.io import resources
 from input_pipeline.orders.blocks import blocks
-from input_pipeline.orders.order import MAX_POSITIONS, Examples, Fitted, Order, Plan, Stream, random_keys
-from input_pipeline.orders.wide import Wide, low_words
+from input_pipeline.orders.order import (
+    MAX_POSITIONS,
+    Examples,
+    Fitted,
+    Order,
+    Plan,
+    Stream,
+    low_words,
+    random_keys,
+)
+from input_pipeline.orders.wide import Wide
 from input_pipeline.schema import Field, whole_number
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Batch, Transform, call_on_auto_axes, steps_within

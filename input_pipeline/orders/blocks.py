@@ -3,8 +3,7 @@
 import numpy as np
 
 from input_pipeline import hashing
-from input_pipeline.orders.order import Drawn, Order, Stream, permute
-from input_pipeline.orders.wide import fold_wide
+from input_pipeline.orders.order import Drawn, Order, Stream, fold_wide, permute
 from input_pipeline.schema import Info, whole_number
 
 # Changing any of these changes what every seed means.

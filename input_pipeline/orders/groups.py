@@ -12,9 +12,9 @@ import numpy as np
 from jax.tree_util import Partial
 
 from input_pipeline import hashing
-from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream, permute
+from input_pipeline.orders.order import Drawn, Examples, Fitted, Order, Stream, fold_wide, low_words, permute
 from input_pipeline.orders.weights import checked_weights
-from input_pipeline.orders.wide import fold_wide, low_words, take
+from input_pipeline.orders.wide import take
 from input_pipeline.schema import NO_LABEL, PART, is_plus_or_minus_one, one_value_each, whole_number
 
 _LARGEST_DENOMINATOR = 2**30

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline import hashing
-from input_pipeline.orders.wide import Wide, fold_wide, low_words
+from input_pipeline.orders.wide import Wide
 from input_pipeline.schema import Info, Rows, whole_number
 
 Drawn = tuple[np.ndarray, ...]  # (ids, visits) or (ids, visits, flips), as `Order.__call__` describes.
@@ -127,6 +127,16 @@ class one_pass(Order):
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
         return np.where(positions < len(stream.source), positions, -1), np.zeros_like(positions)
+
+
+def low_words(numbers: Any) -> hashing.Words:
+    """Returns the lower 32 bits of each of a NumPy or `Wide` array's integers."""
+    return jnp.asarray(numbers.low) if isinstance(numbers, Wide) else numbers.astype(np.uint32)
+
+
+def fold_wide(key: hashing.Key, numbers: Any) -> hashing.Key:
+    """Derives a new key from `key` and each of a NumPy or `Wide` array's integers, which may have 64 bits."""
+    return hashing.fold(key, low_words(numbers), low_words(numbers >> 32))
 
 
 def permute(indices: Any, size: Any, key: hashing.Key) -> Any:

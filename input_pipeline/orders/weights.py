@@ -7,8 +7,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from input_pipeline import hashing
-from input_pipeline.orders.order import Drawn, Fitted, Order, Stream, permute, shuffled
-from input_pipeline.orders.wide import fold_wide
+from input_pipeline.orders.order import Drawn, Fitted, Order, Stream, fold_wide, permute, shuffled
 from input_pipeline.schema import whole_number
 
 # A point on the line of `weighted` is an int64 in fixed point, so that a device without float64 can use it.

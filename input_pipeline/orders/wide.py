@@ -15,8 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline import hashing
-
 Bounds = tuple[int, int]  # The least and the greatest value.
 WordPair = tuple[jax.Array, jax.Array]  # The high and the low word.
 
@@ -133,16 +131,6 @@ class Wide(np.lib.mixins.NDArrayOperatorsMixin):
 def take(table: Any, indices: Any) -> Any:
     """Returns `table[indices]`, also for a NumPy table and `Wide` indices, which NumPy itself refuses."""
     return Wide.of(table)[indices] if isinstance(indices, Wide) else table[indices]
-
-
-def low_words(numbers: Any) -> hashing.Words:
-    """Returns the lower 32 bits of each of a NumPy or `Wide` array's integers."""
-    return jnp.asarray(numbers.low) if isinstance(numbers, Wide) else numbers.astype(np.uint32)
-
-
-def fold_wide(key: hashing.Key, numbers: Any) -> hashing.Key:
-    """Derives a new key from `key` and each of a NumPy or `Wide` array's integers, which may have 64 bits."""
-    return hashing.fold(key, low_words(numbers), low_words(numbers >> 32))
 
 
 def _result_type(*operands: Wide) -> str:

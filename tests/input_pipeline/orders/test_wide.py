@@ -9,8 +9,8 @@ import pytest
 import input_pipeline as ip
 from input_pipeline import hashing
 from input_pipeline.orders import weights
-from input_pipeline.orders.order import Stream, _grid, permute
-from input_pipeline.orders.wide import Wide, fold_wide, take
+from input_pipeline.orders.order import Stream, _grid, fold_wide, permute
+from input_pipeline.orders.wide import Wide, take
 
 COUNT = 200_000
 
