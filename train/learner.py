@@ -234,7 +234,7 @@ class Learner:
         unroll = cpu.is_slow_in_a_loop(traced.jaxpr, hosts.replicated())
         try:
             (gradients, statistics), values = _scan_microbatches(add, start, batch, count, unroll=unroll)
-        except TypeError:
+        except TypeError:  # Checking first would refuse a weakly typed variable, which scan can promote.
             (_, statistics), _ = traced.out_info
             _check_steady(state, state._replace(statistics=statistics), "config.accumulation_steps to 1")
             raise
@@ -327,7 +327,7 @@ def _check_steady(before: State, after: State, way_out: str) -> None:
         if old.get(name) != new.get(name):
             raise UnsteadyStateError(
                 f"A step turns {name} from {old.get(name)} into {new.get(name)}, but a compiled loop "
-                f"cannot change a variable. Initialize it with its final shape and dtype, or set {way_out}."
+                f"cannot do that. Initialize it with its final shape and dtype, or set {way_out}."
             )
 
 
