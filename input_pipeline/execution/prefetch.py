@@ -1,7 +1,6 @@
 """Makes batches: one at a time, or ahead of the training loop on threads."""
 
 import collections
-import concurrent.futures
 import contextlib
 import functools
 import gc
@@ -96,7 +95,15 @@ class Runner:
         planner = Planner(self.sampler, stop)
         closers = [workers.close, planner.close, *([lookahead.close] if lookahead else [])]
         start = functools.partial(self._start, workers, planner, lookahead)
-        return Prefetcher(start, num_threads=threads, depth=depth, burst=burst, stop=stop, closers=closers)
+        return Prefetcher(
+            start,
+            num_threads=threads,
+            depth=depth,
+            burst=burst,
+            stop=stop,
+            closers=closers,
+            may_stall=bool(source.remotes),
+        )
 
     def _batches_at_once(self) -> int:
         # A user's object may not be thread-safe, and one thread only gathers faster than any model trains.
@@ -145,6 +152,7 @@ class Prefetcher:
             work on a small batch does.
         stop: The first step that is never fetched, if any.
         closers: Are called once the threads have ended.
+        may_stall: Whether a job may wait minutes for a bucket.
     """
 
     def __init__(
@@ -156,12 +164,14 @@ class Prefetcher:
         burst: int,
         stop: int | None,
         closers: Sequence[Callable[[], None]] = (),
+        may_stall: bool = False,
     ) -> None:
         self._start, self._burst, self._stop, self._depth = start, burst, stop, depth
         self._queue: collections.deque[tuple[range, Future[Sequence[Any]]]] = collections.deque()
         self._ready: dict[int, Any] = {}
         self._pool = resources.ThreadPool(num_threads)
-        self._process_id, self._wakeup = resources.process_id, resources.Pipe()
+        self._process_id = resources.process_id
+        self._wait = resources.wait_for if may_stall else functools.partial(_wait_on_pipe, resources.Pipe())
         self.close = weakref.finalize(self, _shut_down, self._pool, self._process_id, closers)
 
     def get(self, step: int) -> Any:
@@ -175,7 +185,7 @@ class Prefetcher:
                 self._queue.pop()[1].cancel()
             self._fill_queue(step)
             steps, future = self._queue.popleft()
-            _wait_for(future, self._wakeup)
+            self._wait(future)
             if len(steps) > 1 and future.exception():  # The fault may belong to a later step.
                 return self._start(steps[:1])()[0]
             self._ready = dict(zip(steps, future.result(), strict=True))
@@ -192,7 +202,7 @@ class Prefetcher:
             self._queue.append((steps, self._pool.submit(self._start(steps))))
 
 
-def _wait_for(future: Future[Any], wakeup: resources.Pipe) -> None:
+def _wait_on_pipe(wakeup: resources.Pipe, future: Future[Any]) -> None:
     """Has the worker wake this thread through a pipe, and so with the GIL released.
 
     A future wakes it while holding the GIL. Where every core is busy, the woken thread then takes the waker's
@@ -247,14 +257,6 @@ class Planner:
         self._thread.shutdown(cancel_futures=True)
 
 
-def _result_of(future: Future[object]) -> object:
-    if not future.done():
-        resources.wait_until(
-            lambda seconds: concurrent.futures.wait([future], seconds).done or future.cancelled()
-        )
-    return future.result()
-
-
 class Lookahead:
     """Tells a source that lies in a bucket which rows will be read, some steps before they are.
 
@@ -286,7 +288,7 @@ class Lookahead:
             last = range(last.stop, min(stop, self._stop or stop))
             self._add_window(last)
         needed = [asked for window, asked in self._windows if window.start < steps.stop]
-        return lambda: list(map(_result_of, needed))
+        return lambda: [resources.wait_for(asked).result() for asked in needed]
 
     def close(self) -> None:
         self._windows = []

@@ -1,6 +1,7 @@
 """Manages this process's cores and memory: threads, the memory budgets, and reusable buffers."""
 
 import collections
+import concurrent.futures
 import contextlib
 import functools
 import math
@@ -69,6 +70,16 @@ def wait_until(wait: Callable[[float], object]) -> None:
             raise CancelledError
 
 
+def wait_for(future: Future[T]) -> Future[T]:
+    """Waits for a future that may take minutes, as `wait_until` does, and returns it.
+
+    A wait without a timeout misses a signal that arrives just as it starts, so Ctrl-C would do nothing.
+    """
+    if not future.done():
+        wait_until(lambda seconds: concurrent.futures.wait([future], seconds).done or future.cancelled())
+    return future
+
+
 def sleep(seconds: float) -> None:
     """Sleeps, and can be cancelled as `wait_until` can."""
     end = time.monotonic() + seconds
@@ -89,9 +100,9 @@ def in_threads(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
         for job in jobs:
             started.append(pool.submit(job))
             if len(started) > threads + 1:
-                yield started.popleft().result()
+                yield wait_for(started.popleft()).result()
         while started:
-            yield started.popleft().result()
+            yield wait_for(started.popleft()).result()
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -305,13 +305,17 @@ child.join()
 
 @pytest.mark.slow
 @pytest.mark.parametrize("action", ["next(iter(ip.Loader(ip.load(url, cache_limit=0), 8)))", "ip.load(url)"])
-def test_ctrl_c_does_not_wait_for_a_bucket_that_is_down(server, action):
+@pytest.mark.parametrize("mask", ["SIG_UNBLOCK", "SIG_BLOCK"])
+def test_ctrl_c_does_not_wait_for_a_bucket_that_is_down(server, action, mask):
+    """A signal that another thread takes interrupts no wait, like one that comes just before the wait."""
     served(server)
     is_waiting = threading.Event()
     server.fault = lambda name: is_waiting.set() or 503 if name.endswith(".bin") else None
     program = f"""
-import signal, input_pipeline as ip
+import signal, threading, input_pipeline as ip
 signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+signal.pthread_sigmask(signal.{mask}, [signal.SIGINT])
 url = "gs://b/set"
 {action}
 """
