@@ -50,6 +50,14 @@ def refusing(text):
         _FORBIDDEN.remove(text)
 
 
+def _with_crlf_before_last_boundary(body, boundary):
+    """gcsfs ends its lines with LF, so the emulator would take a file's final CR for part of a line end."""
+    if not (boundary and body.startswith(f"--{boundary}\n".encode())):
+        return body
+    content, ending, rest = body.rpartition(f"\n--{boundary}--".encode())
+    return content + b"\r" + ending + rest
+
+
 class _Handler(RequestHandler):
     """Adds what TensorStore relies on and the emulator lacks: generations, and whole uploads or none."""
 
@@ -62,6 +70,8 @@ class _Handler(RequestHandler):
         if length := int(self.headers.get("Content-Length", 0)):
             if len(body := self.rfile.read(length)) < length:  # its sender was killed
                 return False
+            body = _with_crlf_before_last_boundary(body, self.headers.get_boundary())
+            self.headers.replace_header("Content-Length", str(len(body)))
             self.rfile = io.BytesIO(body)
         address = urlsplit(self.path)
         query = dict(parse_qsl(address.query))

@@ -63,6 +63,12 @@ def test_files_are_written_read_listed_and_removed_alike_everywhere(any_bucket, 
         assert ip.support.read_file(folder / "a") is None
 
 
+@pytest.mark.parametrize("content", [b"a\r", b"a\n", b"a\r\n", b"\r", b""])
+def test_a_file_keeps_its_last_bytes_in_a_bucket(any_bucket, content):
+    ip.support.write_file(f"{any_bucket[0]}/file", content)
+    assert ip.support.read_file(f"{any_bucket[0]}/file") == content
+
+
 @pytest.mark.parametrize(
     ("address", "message"),
     [
