@@ -14,7 +14,7 @@ import json
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import numpy as np
@@ -168,7 +168,11 @@ class StopRequests:
 
     Attributes:
         received: The number of the signal that this process has received, or 0.
+        on_second_ctrl_c: A command sets this on the class, to exit without waiting for a save that has
+            begun. If it is None, KeyboardInterrupt is raised.
     """
+
+    on_second_ctrl_c: ClassVar[Callable[[], NoReturn] | None] = None
 
     def __init__(self) -> None:
         self.received = 0
@@ -186,6 +190,8 @@ class StopRequests:
 
     def _record(self, number: int, _: object) -> None:
         if number == self.received == signal.SIGINT:
+            if StopRequests.on_second_ctrl_c:
+                StopRequests.on_second_ctrl_c()
             raise KeyboardInterrupt
         self.received = number
         if self._may_interrupt:

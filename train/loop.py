@@ -113,15 +113,20 @@ class Loop:
         if feed := open_device_feed(self._task, self._learner, self._state, requests):
             self._stepper.feed = feed
             return
-        if requests.received and jax.process_count() == 1:  # It will stop before its first step.
-            return
-        with hosts.together():
-            raw, draws = self._task.data.train.raw(self.step)
-            self._learner.train_step.lower(self._state, raw, draws, requests.stop_flags()).compile()
+        raw_and_draws: list[Any] = []
+
+        def read_first_batches() -> None:
+            raw_and_draws.extend(self._task.data.train.raw(self.step))
             if jax.process_count() > 1:
                 self._stepper.feed.fill()
                 if self._stepper.feed.error:
                     raise self._stepper.feed.error
+
+        with hosts.together():
+            requests.unless_signalled(read_first_batches)
+        self._stop_if_asked(max(hosts.gather(requests.received)))
+        with hosts.together():
+            self._learner.train_step.lower(self._state, *raw_and_draws, requests.stop_flags()).compile()
 
     def _take_steps(self, requests: hosts.StopRequests) -> None:
         self._stepper.wait_for_input(requests)

@@ -24,6 +24,9 @@ from train import cluster, command_line, cpu, hosts
 from train.errors import RunError, is_out_of_memory
 from train.user_code import Trust, user_traceback
 
+_INTERRUPTED = "Interrupted. Run it again with its --workdir to resume."
+_CTRL_C_EXIT_CODE = 130
+
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
 _MODE = flags.DEFINE_enum(
     "mode", "train", ["train", "eval", "sample", "predict", "export"], "What to do in the workdir."
@@ -62,6 +65,7 @@ def main() -> None:
     config, trust = command_line.parse(sys.argv, __doc__)
     command_line.set_up_logging()
     cpu.tune()
+    hosts.StopRequests.on_second_ctrl_c = _exit_at_once
     try:
         _run_mode(config, trust)
     except (DataError, RunError, ValueError, OSError, jax.errors.JaxRuntimeError) as error:
@@ -71,8 +75,16 @@ def main() -> None:
         logging.getLogger("train").warning("%s Run it again with its --workdir to resume.", stopped)
         sys.exit(stopped.exit_code)
     except KeyboardInterrupt:
-        print("Interrupted. Run it again with its --workdir to resume.", file=sys.stderr)
-        sys.exit(130)
+        print(_INTERRUPTED, file=sys.stderr)
+        sys.exit(_CTRL_C_EXIT_CODE)
+
+
+def _exit_at_once() -> NoReturn:
+    """Ends the process from a signal handler. A normal exit would wait for a save, however long it takes."""
+    try:
+        print(_INTERRUPTED, file=sys.stderr, flush=True)
+    finally:  # Printing fails if the signal has interrupted another print.
+        os._exit(_CTRL_C_EXIT_CODE)
 
 
 def run_command() -> None:

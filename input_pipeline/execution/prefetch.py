@@ -102,7 +102,7 @@ class Runner:
             burst=burst,
             stop=stop,
             closers=closers,
-            may_stall=bool(source.remotes),
+            may_stall=bool(source.remotes) or source.info.is_user_object,
         )
 
     def _batches_at_once(self) -> int:
@@ -152,7 +152,7 @@ class Prefetcher:
             work on a small batch does.
         stop: The first step that is never fetched, if any.
         closers: Are called once the threads have ended.
-        may_stall: Whether a job may wait minutes for a bucket.
+        may_stall: Whether a job may wait minutes, for a bucket or for a user's object that reads one.
     """
 
     def __init__(

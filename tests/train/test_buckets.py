@@ -70,6 +70,19 @@ def test_two_hosts_that_are_killed_as_they_save_end_bit_for_bit(bucket, tmp_path
 
 
 @pytest.mark.slow
+def test_a_second_ctrl_c_does_not_wait_for_a_save_to_a_bucket_that_is_down(bucket, tmp_path):
+    changes = {"num_steps": 10**6, "checkpoint_every": 10**6, "log_every": 5}
+    command = small_command("mnist", write_all_data(tmp_path / "data"), "gs://bucket/run", **changes)
+    with buckets.holding_up("commit_success.txt") as tried, clusters.started(command, 1) as (process,):
+        process.wait_for("step 5/")
+        process.send_signal(signal.SIGINT)
+        assert tried.wait(120)
+        process.send_signal(signal.SIGINT)
+        ended = process.ended()
+    assert ended.returncode == 130 and "Interrupted. Run it again" in ended.stderr
+
+
+@pytest.mark.slow
 def test_ctrl_c_saves_to_a_bucket_and_a_new_host_resumes(bucket, tmp_path, monkeypatch):
     def scalars(self, step, values):
         write(self, step, values)

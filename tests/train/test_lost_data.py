@@ -53,6 +53,18 @@ def test_sigterm_does_not_wait_for_data_that_does_not_come(tmp_path, monkeypatch
         run_training(linear_config(write_data(tmp_path / "set"), tmp_path, num_steps=8), tmp_path / "run")
 
 
+def test_sigterm_does_not_wait_for_the_batch_that_the_step_is_compiled_for(tmp_path, monkeypatch, light_runs):
+    def raw(self, step, usual=ip.Loader.raw):
+        if callable(signal.getsignal(signal.SIGTERM)):  # Training has begun.
+            os.kill(os.getpid(), signal.SIGTERM)
+            raise AssertionError("The reading went on.")
+        return usual(self, step)
+
+    monkeypatch.setattr(ip.Loader, "raw", raw)
+    with pytest.raises(Stopped, match="SIGTERM, with a checkpoint at step 0"):
+        run_training(linear_config(write_data(tmp_path / "set"), tmp_path, num_steps=8), tmp_path / "run")
+
+
 @pytest.mark.parametrize(("lost", "at"), [("train", 3), ("validation", 4), ("validation", 8)])
 def test_one_process_saves_and_resumes(tmp_path, monkeypatch, light_runs, caplog, lost, at):
     changes = {"num_steps": 8, "log_every": 2, "eval_every": 4, "checkpoint_every": 100, "keep_best": True}
