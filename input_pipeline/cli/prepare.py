@@ -13,6 +13,7 @@ import filelock
 import numpy as np
 
 from input_pipeline.cli.arguments import as_flags, dataset_of, source_of, splits_of
+from input_pipeline.display.summary import Line, describe
 from input_pipeline.formats.image_files import pickled_with_files
 from input_pipeline.formats.publishing import stage_split
 from input_pipeline.io import paths
@@ -25,7 +26,6 @@ from input_pipeline.store.beam import on_beam
 from input_pipeline.store.format import MANIFEST
 from input_pipeline.store.writing import Transaction, Writers
 
-_MAX_CLASSES_LISTED = 100
 # Only these folders are ours. The user may have pointed the cache at a folder that holds other things.
 _CACHE_ENTRIES = ("stores/*/*", "downloads/*", "unpacked/*/*", "buckets/*/*")
 
@@ -112,38 +112,18 @@ def info(args: Namespace) -> None:
     for split, source in _load_each_split(args):
         print(f"{source.info.name} {split}: {len(source):,} examples")
         for heading, text in _description(source):
-            if text:
-                print(f"  {heading:<10}{text}")
+            print(f"  {heading:<10}{text}")
 
 
-def _description(source: Source) -> Iterator[tuple[str, str]]:
+def _description(source: Source) -> Iterator[Line]:
     """Yields the heading and the text of each line that `info` prints about a source."""
     info = source.info
-    fields = (f"{name} {dtype.name} {shape}" for name, (shape, dtype) in info.fields.items())
-    yield "fields", ", ".join(fields).replace("None", "any")
-    yield "classes", _class_summary(source)
-    if info.pixel_range:
-        yield "pixels", "{:g} to {:g}".format(*info.pixel_range)
-    if info.skipped:
-        yield "left out", f"{len(info.skipped):,}, such as {min(info.skipped.values())}"
-    yield "origin", info.origin
+    yield from describe(info, class_counts(source))
     if info.store and source.remotes:
         yield "store", f"{info.store}, read in place"
     elif isinstance(info.store, Path):
         yield "store", f"{info.store} ({size_on_disk(info.store)} on disk)"
     yield "digest", source.digest
-
-
-def _class_summary(source: Source) -> str:
-    counts = class_counts(source)
-    if not counts:  # A label that is a row of values may have a name for each of its columns.
-        return ", ".join(source.info.label_names.get("label", ())[:_MAX_CLASSES_LISTED])
-    if len(counts) <= _MAX_CLASSES_LISTED:
-        return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
-    rarest, commonest = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
-    return (
-        f"{len(counts):,}, of {counts[rarest]:,} ({rarest}) to {counts[commonest]:,} ({commonest}) examples"
-    )
 
 
 def class_counts(source: Source) -> dict[str, int]:

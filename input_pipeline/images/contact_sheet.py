@@ -27,7 +27,7 @@ def contact_sheet(
     Returns:
         An RGB Pillow image.
     """
-    tiles = _to_rgb(images)
+    tiles = to_rgb(images)
     zoom = max(1, _TILE // max(tiles.shape[1:3]))
     tiles = tiles.repeat(zoom, axis=1).repeat(zoom, axis=2)
     columns = columns or math.ceil(math.sqrt(len(tiles)))
@@ -39,6 +39,8 @@ def contact_sheet(
         top, left = _GAP + number // columns * height, _GAP + number % columns * width
         sheet.paste(Image.fromarray(tile), (left, top))
         if captions:
+            # A long caption in the cell before this one must not run into this one's.
+            pen.rectangle((left - _GAP, top + len(tile), sheet.width, top + height - 1), "white")
             pen.multiline_text((left, top + len(tile)), captions[number], "black", font, spacing=1)
     return sheet
 
@@ -53,7 +55,7 @@ def painted(images: Any, label_maps: Any = None) -> np.ndarray:
     Returns:
         RGB images of shape (N, H, W, 3), with values from -1 to 1.
     """
-    pixels = _to_rgb(images) / 127.5 - 1
+    pixels = to_rgb(images) / 127.5 - 1
     if label_maps is None:
         return pixels
     labels = np.atleast_3d(label_maps).reshape(*pixels.shape[:3], -1)[..., :1].astype(np.int64)
@@ -71,7 +73,8 @@ def class_colours() -> np.ndarray:
     return (255 * np.array([colorsys.hsv_to_rgb(*each) for each in hsv])).round().astype(np.uint8)
 
 
-def _to_rgb(images: Any) -> np.ndarray:
+def to_rgb(images: Any) -> np.ndarray:
+    """Converts images of shape (N, H, W, C) on -1 to 1 to uint8 RGB. NaN and infinity come out magenta."""
     images = np.asarray(images, np.float32)
     images = images[..., :3] if images.shape[-1] >= 3 else images[..., :1].repeat(3, axis=-1)
     pixels = np.clip((images + 1) / 2, 0, 1) * 255

@@ -1,9 +1,10 @@
 """The two streams of batches: endless and shuffled for training, and one exact pass for evaluation."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh, Sharding
 
 from input_pipeline.execution import device_data
@@ -14,7 +15,7 @@ from input_pipeline.execution.prefetch import Runner
 from input_pipeline.loading.export import numpy_batches, tf_dataset, to_numpy
 from input_pipeline.loading.iterator import BatchIterator
 from input_pipeline.orders.order import Fitted, Order, Sampler, Stream, one_pass, shuffled, unshuffled
-from input_pipeline.schema import Rows, whole_number
+from input_pipeline.schema import Info, Rows, whole_number
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Batch, Transform, chain
 
@@ -111,6 +112,47 @@ class Batches:
     def _steps_per_pass(self) -> int:
         return -(-len(self.source) // self.batch_size)
 
+    def as_html(
+        self,
+        title: str,
+        *,
+        size: str | None = None,
+        info: Info | None = None,
+        more: Sequence[tuple[str, str]] = (),
+    ) -> str:
+        """Returns a summary and the start of the first batch. It is not part of the public interface.
+
+        Args:
+            title: The words before the source's name in the title.
+            size: Replaces the text that says how many examples there are.
+            info: Replaces the source's info in the summary.
+            more: The headings and texts of further lines.
+        """
+        # Only notebooks pay for these imports.
+        from input_pipeline.display.notebook import summary_html
+        from input_pipeline.display.summary import describe
+        from input_pipeline.loading.preview import draw_first_rows
+
+        is_training = self.order != one_pass()
+
+        def draw() -> Any:
+            rows = np.arange(self.batch_size)
+            sampler = Sampler(self.order, self._stream, rows, training=is_training, fitted=self._fitted)
+            batch = "training step 0" if is_training else "the first batch"
+            return draw_first_rows(self._chain_plan, sampler.plan(range(1)), batch)
+
+        steps = f"{self._steps_per_pass:,} {'per epoch' if is_training else 'in all'}"
+        lines = [
+            ("examples", size or f"{len(self.source):,}"),
+            *describe(info or self.source.info),
+            ("batches", f"{steps}, of size {self.batch_size:,}"),
+            ("order", repr(self.order)),
+            ("seed", str(self.seed)),
+            ("transform", repr(self.transform)),
+            *more,
+        ]
+        return summary_html(f"{title} {self.source.info.name}", lines, draw)
+
     def _as_call(self, name: str, **more: Any) -> str:
         arguments = {
             "batch_size": self.batch_size,
@@ -126,7 +168,8 @@ class Batches:
 class Loader(Batches):
     """An endless stream of training batches, each a pure function of (source, order, seed, step).
 
-    It pickles if its source and transform do, and prints as the call that made it.
+    It pickles if its source and transform do, and prints as the call that made it. A notebook shows its
+    settings and the first rows of step 0.
 
     Args:
         source: The examples.
@@ -167,6 +210,9 @@ class Loader(Batches):
         if self.order == unshuffled():
             return self._as_call(type(self).__name__, shuffle=False)
         return self._as_call(type(self).__name__, order=None if self.order == shuffled() else self.order)
+
+    def _repr_html_(self) -> str:
+        return self.as_html("Loader of")
 
     @property
     def steps_per_epoch(self) -> int:
@@ -258,6 +304,9 @@ class EvalBatches(Batches):
 
     def __repr__(self) -> str:
         return self._as_call("eval_batches")
+
+    def _repr_html_(self) -> str:
+        return self.as_html("Evaluation batches of")
 
     def __len__(self) -> int:
         return self._steps_per_pass

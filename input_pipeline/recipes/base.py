@@ -87,6 +87,12 @@ class Recipe:
             for split, source in sources.items()
         }
 
+    def _repr_html_(self) -> str:
+        """Returns what a notebook shows: the splits, the two chains and the start of the training stream."""
+        sizes = ", ".join(f"{len(each.source):,} in {split}" for split, each in self._passes.items())
+        evaluation = "eval transform", repr(self.eval("train").transform)
+        return self.train.as_html("Recipe for", size=sizes, info=self.info, more=[evaluation])
+
     def eval(self, split: str = "test") -> EvalBatches:
         """Returns one exact pass over a split, without augmentation. An unknown split is a ValueError."""
         if split not in self._passes:

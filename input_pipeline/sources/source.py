@@ -61,6 +61,12 @@ class Source(abc.ABC):
     def __repr__(self) -> str:
         return f"<Source {self.info.name}: {len(self):,} examples of {', '.join(self.info.fields)}>"
 
+    def _repr_html_(self) -> str:
+        """Returns what a notebook shows: a summary, and a few examples as they are stored."""
+        from input_pipeline.display.notebook import source_html  # Only notebooks pay for this import.
+
+        return source_html(self, len(self))
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
 
