@@ -132,7 +132,7 @@ class WarpImages(Operation):
         self._scalings = {
             each.name: _scaling_table((np.zeros(1), np.ones(1)), self.made[targets[0].prefix + each.name])
             for each in spatial
-            if each.kind.is_interpolated and Filter.EXACT in filters
+            if each.kind.is_interpolated and any(x.is_exact for x in filters)
         }
         self.is_normalized = False
         self._num_photos = self._num_in_python = 0

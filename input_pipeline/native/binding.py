@@ -62,12 +62,18 @@ class Filter(enum.IntEnum):
     BICUBIC = 4  # This is Pillow's bicubic filter, which also widens.
     AREA = 5  # Each input pixel counts by how much of the output pixel it covers.
     EXACT = 6  # This is BILINEAR in float32 with no rounding, as in `tf.image.resize`.
-    ROTATED_NEAREST = 7
-    ROTATED_BILINEAR = 8
+    EXACT_BICUBIC = 7  # This is that function's bicubic filter, which never widens, rounds or clips.
+    ROTATED_NEAREST = 8
+    ROTATED_BILINEAR = 9
 
     @property
     def interpolates(self) -> bool:
         return self not in (Filter.NONE, Filter.NEAREST, Filter.ROTATED_NEAREST)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it gives float32 even for uint8 images."""
+        return self in (Filter.EXACT, Filter.EXACT_BICUBIC)
 
     @property
     def is_rotated(self) -> bool:

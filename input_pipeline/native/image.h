@@ -107,9 +107,14 @@ typedef enum {
     BICUBIC,
     AREA,
     EXACT,
+    EXACT_BICUBIC,
     ROTATED_NEAREST,
     ROTATED_BILINEAR
 } Filter;
+
+static inline bool is_exact(int64_t filter) {
+    return filter == EXACT || filter == EXACT_BICUBIC;
+}
 
 // One axis of a warp. This is `binding.AXIS`, which describes it.
 typedef struct {
@@ -165,8 +170,8 @@ Box box_used(const Warp *warp, Filter filter, int64_t channels);
 // Writes the warp's window of `out`, and tells `scaler` as rows are finished.
 Status resize(Image image, const Warp *warp, Filter filter, Image out, Scaler *scaler, Scratch scratch);
 
-// Resizes bilinearly in float32 with no rounding, and writes all of `scaler->numbers`.
-Status resize_exactly(Image image, const Warp *warp, const Scaler *scaler, Scratch scratch);
+// Resizes in float32 with no rounding, and writes all of `scaler->numbers`.
+Status resize_exactly(Image image, const Warp *warp, Filter filter, const Scaler *scaler, Scratch scratch);
 
 // affine.c
 

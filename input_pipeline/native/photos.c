@@ -78,7 +78,7 @@ static bool plan_photo(const Photos *photos, int64_t n, DecodePlan *plan) {
             return false;
         const Warp *warp = first_warp(photos, n, number);
         int64_t filter = first_filter(photos, number);
-        if (view->out.count != count || filter > EXACT ||
+        if (view->out.count != count || filter > EXACT_BICUBIC ||
             !is_valid_warp(warp, filter, form->height, form->width)) {
             return false;
         }

@@ -468,59 +468,142 @@ Box box_used(const Warp *warp, Filter filter, int64_t channels) {
                  box.left + columns.stop};
 }
 
-// The bilinear filter of `tf.image.resize`.
+// The filters of `tf.image.resize`, which never widen or round.
 
-// The two input pixels that make up an output pixel, and their weights, which are 0 in a gap.
+enum { MOST_EXACT_TAPS = 4, CUBIC_STEPS = 1024 };  // transforms/resample.py describes CUBIC_STEPS.
+
+// The consecutive input pixels that make up an output pixel. Those outside the box have no weight, and nor
+// has any in a gap.
 typedef struct {
-    int64_t before, after;
-    float near, far;
+    int64_t start;  // It is counted from the start of the box.
+    float weights[MOST_EXACT_TAPS];
 } ExactTaps;
 
-static ExactTaps exact_taps(const Axis *axis, int64_t output_pixel) {
-    int64_t start = axis->box_start, length = axis->box_length, unit = 2 * (int64_t)axis->resized_length;
-    if (output_pixel < axis->first || output_pixel >= axis->stop) return (ExactTaps){start, start, 0, 0};
-    // The centre is counted in 1 / unit of a pixel, as in transforms/resample.py.
-    int64_t centre = max((2 * resized_pixel(axis, output_pixel) + 1) * length - unit / 2, 0);
-    int64_t before = centre / unit;
-    float share = (float)((double)(centre % unit) / (double)unit);
-    return (ExactTaps){start + before, start + min(before + 1, length - 1), 1 - share, share};
+INLINE int tap_count_of(Filter filter) {
+    return filter == EXACT_BICUBIC ? MOST_EXACT_TAPS : 2;
 }
 
-// It uses `wide` as `resize_like_opencv` does. The scaler's period must cover a whole row.
-Status resize_exactly(Image image, const Warp *warp, const Scaler *scaler, Scratch scratch) {
-    int64_t channels = image.pixel_bytes, size = channels * warp->across.length;
-    if (scaler->period < size || row_bytes_of(image) > UINT32_MAX) return REFUSED;
-    uint32_t *befores = TAKE(&scratch, uint32_t, size), *afters = TAKE(&scratch, uint32_t, size);
-    float *nears = TAKE(&scratch, float, size), *fars = TAKE(&scratch, float, size);
-    float *wide[2] = {TAKE(&scratch, float, size), TAKE(&scratch, float, size)};
-    TRY(check_scratch(scratch));
-    for (int64_t pixel = 0, x = 0; pixel < warp->across.length; pixel++) {
-        ExactTaps taps = exact_taps(&warp->across, pixel);
-#pragma clang loop vectorize(disable) unroll(disable)
-        for (int64_t channel = 0; channel < channels; channel++, x++) {
-            befores[x] = (uint32_t)(taps.before * channels + channel);
-            afters[x] = (uint32_t)(taps.after * channels + channel);
-            nears[x] = taps.near;
-            fars[x] = taps.far;
-        }
+INLINE ExactTaps exact_taps(const Axis *axis, Filter filter, int64_t output_pixel) {
+    ExactTaps taps = {0};
+    if (output_pixel < axis->first || output_pixel >= axis->stop) return taps;
+    // The centre is counted in 1 / unit of a pixel, as in transforms/resample.py. Adding one pixel keeps it
+    // positive, so that the division rounds down.
+    int64_t length = axis->box_length, unit = 2 * (int64_t)axis->resized_length;
+    int64_t centre = (2 * resized_pixel(axis, output_pixel) + 1) * length + unit / 2;
+    int64_t before = centre / unit - 1;
+    double fraction = (double)(centre % unit) / (double)unit, shares[MOST_EXACT_TAPS] = {0}, total = 0;
+    bool is_cubic = filter == EXACT_BICUBIC;
+    if (is_cubic) fraction = rint(fraction * CUBIC_STEPS) / CUBIC_STEPS;
+    taps.start = max(before - is_cubic, 0);
+    for (int tap = 0; tap < tap_count_of(filter) && taps.start + tap < length; tap++) {
+        double distance = fabs((double)(taps.start + tap - before) - fraction);
+        total += shares[tap] = share_at(is_cubic ? BICUBIC : BILINEAR, distance, 1);
     }
-    const float *centres = scaler->centres, *scales = scaler->scales;
-    int64_t held[2] = {-1, -1};
-    for (int64_t y = 0; y < warp->down.length; y++) {
-        ExactTaps taps = exact_taps(&warp->down, y);
-        for (int64_t row = taps.before; row <= taps.after; row++) {
-            if (held[row & 1] == row) continue;
-            held[row & 1] = row;
-            const uint8_t *bytes = pixel_at(image, row, 0);
-            float *restrict to = wide[row & 1];
-            for (int64_t x = 0; x < size; x++)
-                to[x] = nears[x] * bytes[befores[x]] + fars[x] * bytes[afters[x]];
-        }
-        const float *upper = wide[taps.before & 1], *lower = wide[taps.after & 1];
-        float *restrict to = (float *)scaler->numbers + y * size;
-        for (int64_t x = 0; x < size; x++) {
-            to[x] = (taps.near * upper[x] + taps.far * lower[x] - centres[x]) * scales[x];
-        }
+    for (int tap = 0; tap < MOST_EXACT_TAPS; tap++) taps.weights[tap] = (float)(shares[tap] * (1 / total));
+    return taps;
+}
+
+// What resizing a row to floats needs.
+typedef struct {
+    ExactTaps *taps;  // They are for `count` output pixels, which is even.
+    f32x8 *weights;   // For RGB, each tap's weight for two output pixels, one in each half.
+    int64_t count, channels;
+} ExactRowFilter;
+
+INLINE Status start_exact_row_filter(const Axis *axis, Filter filter, int64_t channels,
+                                     ExactRowFilter *across, Scratch *scratch) {
+    int64_t count = 2 * divide_up(axis->length, 2), vectors = channels == 3 ? count / 2 * MOST_EXACT_TAPS : 0;
+    *across =
+        (ExactRowFilter){TAKE(scratch, ExactTaps, count), TAKE(scratch, f32x8, vectors), count, channels};
+    TRY(check_scratch(*scratch));
+    for (int64_t x = 0; x < count; x++) across->taps[x] = exact_taps(axis, filter, x);
+    for (int64_t vector = 0; vector < vectors; vector++) {
+        const ExactTaps *pair = across->taps + vector / MOST_EXACT_TAPS * 2;
+        float a = pair[0].weights[vector % MOST_EXACT_TAPS], b = pair[1].weights[vector % MOST_EXACT_TAPS];
+        across->weights[vector] = (f32x8){a, a, a, a, b, b, b, b};
     }
     return DONE;
+}
+
+// Converts pixel n of each half of some RGB bytes to floats. The fourth lane of each half is spare.
+#define PIXEL_AS_FLOATS(bytes, n)                                                                         \
+    CONVERT((i32x8)SHUFFLE_HALVES(bytes, 3 * n, ZERO, ZERO, ZERO, 3 * n + 1, ZERO, ZERO, ZERO, 3 * n + 2, \
+                                  ZERO, ZERO, ZERO, ZERO, ZERO, ZERO, ZERO),                              \
+            f32x8)
+
+// Resizes a row of the box. It may read 16 bytes for each channel past the row, and write one float too many.
+INLINE void filter_exactly_across(ExactRowFilter across, int tap_count, const uint8_t *row, float *out) {
+    const ExactTaps *taps = across.taps, *end = taps + across.count;
+    if (across.channels == 3) {
+        for (const f32x8 *weights = across.weights; taps < end; taps += 2, weights += MOST_EXACT_TAPS) {
+            u8x32 bytes = join(LOAD(u8x16, row + 3 * taps[0].start), LOAD(u8x16, row + 3 * taps[1].start));
+            f32x8 sum = weights[0] * PIXEL_AS_FLOATS(bytes, 0) + weights[1] * PIXEL_AS_FLOATS(bytes, 1);
+            if (tap_count > 2)
+                sum += weights[2] * PIXEL_AS_FLOATS(bytes, 2) + weights[3] * PIXEL_AS_FLOATS(bytes, 3);
+            STORE(out, sum.lo);
+            STORE(out + 3, sum.hi);
+            out += 6;
+        }
+        return;
+    }
+    for (int64_t channel = 0, step = across.channels; channel < step; channel++) {
+#pragma clang loop vectorize(disable) unroll(disable)
+        for (int64_t x = 0; x < across.count; x++) {
+            const uint8_t *values = row + step * taps[x].start + channel;
+            float sum = taps[x].weights[0] * values[0];
+            for (int tap = 1; tap < tap_count; tap++) sum += taps[x].weights[tap] * values[step * tap];
+            out[step * x + channel] = sum;
+        }
+    }
+}
+
+// Blends rows from `filter_exactly_across` into `size` scaled floats.
+INLINE void filter_exactly_down(const float *const *rows, ExactTaps taps, int tap_count, const Scaler *scaler,
+                                float *restrict out, int64_t size) {
+    const float *centres = scaler->centres, *scales = scaler->scales;
+    for (int64_t x = 0; x < size; x++) {
+        float sum = taps.weights[0] * rows[0][x];
+        for (int tap = 1; tap < tap_count; tap++) sum += taps.weights[tap] * rows[tap][x];
+        out[x] = (sum - centres[x]) * scales[x];
+    }
+}
+
+// Each input row that is needed is resized across once, into `ring`, which holds the latest few of them.
+INLINE Status resize_with_taps(Image image, const Warp *warp, Filter filter, const Scaler *scaler,
+                               Scratch scratch) {
+    const Axis *down = &warp->down;
+    int64_t channels = image.pixel_bytes, size = channels * warp->across.length;
+    if (scaler->period < size) return REFUSED;
+    int tap_count = tap_count_of(filter);
+    ExactRowFilter across;
+    TRY(start_exact_row_filter(&warp->across, filter, channels, &across, &scratch));
+    int64_t left = warp->across.box_start, old_size = channels * warp->across.box_length;
+    int64_t slack = 16 * channels, held[MOST_EXACT_TAPS];
+    uint8_t *spare = take(&scratch, old_size + slack);
+    float *ring[MOST_EXACT_TAPS];
+    for (int slot = 0; slot < tap_count; slot++) {
+        ring[slot] = TAKE(&scratch, float, channels *across.count + 1);
+        held[slot] = -1;
+    }
+    TRY(check_scratch(scratch));
+    for (int64_t y = 0; y < down->length; y++) {
+        ExactTaps taps = exact_taps(down, filter, y);
+        const float *rows[MOST_EXACT_TAPS];
+        for (int tap = 0; tap < tap_count; tap++) {
+            int64_t row = min(taps.start + tap, down->box_length - 1), slot = row % tap_count;
+            rows[tap] = ring[slot];
+            if (held[slot] == row) continue;
+            held[slot] = row;
+            const uint8_t *pixels = readable(image, down->box_start + row, left, old_size, slack, spare);
+            filter_exactly_across(across, tap_count, pixels, ring[slot]);
+        }
+        filter_exactly_down(rows, taps, tap_count, scaler, (float *)scaler->numbers + y * size, size);
+    }
+    return DONE;
+}
+
+// The scaler's period must cover a whole row. A constant filter lets the compiler unroll the loops.
+Status resize_exactly(Image image, const Warp *warp, Filter filter, const Scaler *scaler, Scratch scratch) {
+    if (filter == EXACT) return resize_with_taps(image, warp, EXACT, scaler, scratch);
+    return resize_with_taps(image, warp, EXACT_BICUBIC, scaler, scratch);
 }

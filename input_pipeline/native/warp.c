@@ -190,8 +190,8 @@ static Status apply_warps(Image image, const Runs *runs, WarpList list, Scratch 
         scaler.numbers = out.data;
         scaler.size = size_of(out);
         scaler.upcoming = list.upcoming;
-        if (filter == EXACT)
-            return scales_now && !runs ? resize_exactly(image, warp, &scaler, scratch) : REFUSED;
+        if (is_exact(filter))
+            return scales_now && !runs ? resize_exactly(image, warp, filter, &scaler, scratch) : REFUSED;
         if (is_scaled || !is_last) out.data = take(&scratch, size_of(out));
         TRY(check_scratch(scratch));
         scaler.bytes = out.data;
@@ -213,7 +213,7 @@ int64_t scratch_to_warp(WarpList list, int64_t pixel_bytes) {
     for (int64_t number = 0; number < list.count; number++) {
         const Axis *down = &list.warps[number].down, *across = &list.warps[number].across;
         int64_t filter = list.filters[number];
-        bool is_in_scratch = number < list.count - 1 || (list.scaling.row_bytes > 0 && filter != EXACT);
+        bool is_in_scratch = number < list.count - 1 || (list.scaling.row_bytes > 0 && !is_exact(filter));
         if (is_in_scratch) images += pixel_bytes * bounded_area(down->length, across->length);
         most = max(
             most, images + (is_rotated(filter) ? 4 * bounded_area(down->box_length, across->box_length) : 0));

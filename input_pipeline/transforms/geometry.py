@@ -19,7 +19,7 @@ from input_pipeline.schema import unknown_name, whole_number
 from input_pipeline.transforms.base import GeometricStep
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError
-from input_pipeline.transforms.warp import COSINE_UNIT, Geometry, PerImage
+from input_pipeline.transforms.warp import COSINE_UNIT, Box, Geometry, PerImage
 
 Size = int | tuple[int, int]  # A square's side, or (height, width).
 
@@ -28,6 +28,9 @@ _BOX_ATTEMPTS = 10
 _TABLE_SIZE = 1024
 _MOST_SCALE = 16
 _FILTERS = {name: Filter[name.upper()] for name in ("bilinear", "bicubic", "area", "nearest")}
+_EXACT_FILTERS = {"bilinear": Filter.EXACT, "bicubic": Filter.EXACT_BICUBIC}
+# These are `aspect_ratio_range`, the start of `area_range`, and `min_object_covered` in TensorFlow's crop.
+_DISTORTED_RATIOS, _LEAST_AREA_DRAWN, _LEAST_AREA_KEPT = (3 / 4, 4 / 3), 0.08, 0.1
 _default_antialias = contextvars.ContextVar[bool | None]("default_antialias", default=None)
 
 
@@ -172,14 +175,94 @@ class resize(_Resampling):
 
 
 class exact_resize(resize):
-    """Gives the unrounded float32 of `tf.image.resize`, for `compat`. A JPEG is decoded at its full size."""
+    """Gives the unrounded float32 of `tf.image.resize`, for `compat`. A JPEG is decoded at its full size.
+
+    `method` is "bilinear" or "bicubic". Neither antialiases, and "bicubic" may overshoot the pixels' range.
+    """
 
     _: KW_ONLY
     antialias: bool = False
 
+    def check(self) -> None:
+        if self.method not in _EXACT_FILTERS:
+            raise unknown_name("method", self.method, _EXACT_FILTERS)
+        super().check()
+
+    def box(self, height: PerImage, width: PerImage, rng: Rng) -> Box:
+        """Returns the part of each image that is resized, which is all of it unless a subclass crops."""
+        return 0, 0, height, width
+
     def move(self, geometry: Geometry, rng: Rng) -> Geometry:
         geometry.require_fixed_size()
-        return geometry.resized(self._new_size(geometry.height, geometry.width), Filter.EXACT)
+        old = geometry.height, geometry.width
+        return geometry.resized(self._new_size(*old), _EXACT_FILTERS[self.method], self.box(*old, rng))
+
+
+class exact_center_crop(exact_resize):
+    """Resizes a central square as `exact_resize` does. This is the evaluation crop of TensorFlow's ResNets.
+
+    The square's side is `size / (size + padding)` of the image's shorter side, and its offset rounds up.
+    """
+
+    size: int
+    _: KW_ONLY
+    padding: int = 32
+
+    def check(self) -> None:
+        whole_number("size", self.size, least=1)
+        whole_number("padding", self.padding)
+        super().check()
+
+    def box(self, height: PerImage, width: PerImage, rng: Rng) -> Box:
+        share = np.float32(self.size / (self.size + self.padding))  # The precision decides how it truncates.
+        side = (share * np.minimum(height, width).astype(np.float32)).astype(np.int32)
+        return (height - side + 1) // 2, (width - side + 1) // 2, side, side
+
+
+class exact_distorted_crop(exact_center_crop):
+    """Resizes a random box that has the distribution of `tf.image.sample_distorted_bounding_box`.
+
+    An attempt draws an aspect ratio uniformly from 3/4 to 4/3, and then a height uniformly among those that
+    fit and cover at least 8% of the image. The first of ten attempts that covers 10% is taken. If there is
+    none, or the box is the whole image, the result is that of `exact_center_crop`.
+    """
+
+    def box(self, height: PerImage, width: PerImage, rng: Rng) -> Box:
+        xp = rng.xp
+        heights, widths, is_usable = self._attempts(
+            np.reshape(height, (-1, 1)), np.reshape(width, (-1, 1)), rng
+        )
+        first = is_usable.argmax(axis=1)[:, None]
+        rows, columns = (xp.take_along_axis(each, first, axis=1)[:, 0] for each in (heights, widths))
+        # As in TensorFlow, a box that is smaller than the image never touches its bottom or right edge.
+        top = rng.integers("top", xp.maximum(height - rows, 1))
+        left = rng.integers("left", xp.maximum(width - columns, 1))
+        is_drawn = is_usable.any(axis=1) & ((rows < height) | (columns < width))
+        boxes = zip((top, left, rows, columns), super().box(height, width, rng), strict=True)
+        top, left, rows, columns = (xp.where(is_drawn, drawn, central) for drawn, central in boxes)
+        return top, left, rows, columns
+
+    @staticmethod
+    def _attempts(height: np.ndarray, width: np.ndarray, rng: Rng) -> tuple[PerImage, PerImage, PerImage]:
+        """Draws heights and widths of shape (images, attempts), and says which of them can be used."""
+        xp, area = rng.xp, height * width
+        ratios = np.linspace(*_DISTORTED_RATIOS, _TABLE_SIZE)
+        table = xp.asarray(np.array([ratios, 1 / ratios, ratios**-0.5], np.float32))
+        ratio, inverse, inverse_root = table[:, rng.integers("aspect", _TABLE_SIZE, (_BOX_ATTEMPTS,))]
+
+        def times(lengths: PerImage, factor: PerImage) -> PerImage:
+            return (lengths.astype(np.float32) * factor).round().astype(np.int32)
+
+        tallest = xp.minimum(times(np.sqrt(area), inverse_root), height)
+        tallest = xp.minimum(tallest, ((width + 0.5).astype(np.float32) * inverse).astype(np.int32))
+        shortest = xp.minimum(times(np.sqrt(_LEAST_AREA_DRAWN * area), inverse_root), tallest)
+        rows = shortest + rng.integers("height", tallest - shortest + 1, (_BOX_ATTEMPTS,))
+        least_drawn, least_kept = (
+            np.ceil(share * area).astype(np.int32) for share in (_LEAST_AREA_DRAWN, _LEAST_AREA_KEPT)
+        )
+        rows += rows * times(rows, ratio) < least_drawn  # Rounding has made the box too small.
+        columns = times(rows, ratio)
+        return rows, columns, (rows <= height) & (columns <= width) & (rows * columns >= least_kept)
 
 
 class resize_to_fill(_Resampling):

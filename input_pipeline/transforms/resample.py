@@ -21,6 +21,7 @@ Taps = Callable[
 ]  # From a position's fraction to each nearby pixel's weight.
 
 _SLACK = 1e-3  # Keeps a whole level from being truncated to the one below.
+_CUBIC_STEPS = 1024  # TensorFlow looks its cubic up in a table, which has this many entries for each pixel.
 _LONGEST_TO_ROTATE = 12_000  # Beyond it, a position would not fit int32.
 
 
@@ -148,8 +149,10 @@ def _weights(axis: Axis, old_side: int, filter_: Filter) -> jax.Array:
         counted &= jnp.abs((new_pixels + 0.5) * (length / side) - old_pixels) < reach / (2 * side) + 2
     distances = (2 * new_pixels + 1) * length - side - 2 * side * old_pixels
     weights = jnp.maximum(reach - jnp.abs(distances), 0)
-    if filter_ is Filter.BICUBIC:  # This is Keys's cubic with a = -1/2.
+    if filter_ in (Filter.BICUBIC, Filter.EXACT_BICUBIC):  # This is Keys's cubic with a = -1/2.
         t = 2 - 2 * weights / reach
+        if filter_.is_exact:
+            t = jnp.round(t * _CUBIC_STEPS) / _CUBIC_STEPS
         weights = reach * jnp.where(t < 1, (1.5 * t - 2.5) * t * t + 1, (0.5 - 0.5 * t) * (t - 2) ** 2)
     elif filter_ is Filter.AREA:
         weights = jnp.minimum(weights, 2 * jnp.minimum(side, length))
@@ -164,6 +167,8 @@ def _reach(filter_: Filter, side: jax.Array, length: jax.Array) -> jax.Array:
         return 2 * jnp.maximum(side, length)
     if filter_ is Filter.BICUBIC:
         return 4 * jnp.maximum(side, length)
+    if filter_ is Filter.EXACT_BICUBIC:
+        return 4 * side
     return side + length if filter_ is Filter.AREA else 2 * side
 
 

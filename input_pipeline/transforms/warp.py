@@ -273,7 +273,7 @@ class Geometry(NamedTuple):
 def warped_dtype(dtype: np.dtype, filters: Sequence[Filter]) -> np.dtype:
     """Returns the dtype of a warped field. uint8 is rounded, and any other becomes float32 if blended."""
     is_blended = any(each.interpolates for each in filters)
-    if Filter.EXACT in filters or (is_blended and dtype != np.uint8):
+    if any(each.is_exact for each in filters) or (is_blended and dtype != np.uint8):
         return np.dtype(np.float32)
     return dtype
 

@@ -185,7 +185,7 @@ static void exercise_image(Bytes bytes) {
         int64_t height, width;
         WarpBatch batch;
     } warp = {IMAGES, image, picks,
-              height, width, choose_warps(height, width, channels, filter, filter == EXACT || choose(2))};
+              height, width, choose_warps(height, width, channels, filter, is_exact(filter) || choose(2))};
     run(warp_arrays, &warp, warp.batch.out);
 
     float edit[8] = {(float)choose(18)};
