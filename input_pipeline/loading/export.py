@@ -56,10 +56,24 @@ def for_pmap(batch: Any, num_devices: int | None = None) -> Any:
     return jax.tree.map(split, to_numpy(batch))
 
 
-def tf_dataset(make: Callable[[int], Any], start: int, stop: int | None) -> Any:
+def tf_dataset(
+    make: Callable[[int], Any],
+    start: int,
+    stop: int | None,
+    *,
+    steps_at_once: int | None = None,
+    prefetch: int = 2,
+) -> Any:
     """Returns a data set of `make(step)`, which is a tree of NumPy arrays, for each step.
 
     It maps over a range, not a generator, so it knows its length and leaves no thread behind.
+
+    Args:
+        make: Makes one step's element.
+        start: The first step.
+        stop: The step at which to stop, or None for an endless data set.
+        steps_at_once: How many threads may call `make` at once. The elements stay in order.
+        prefetch: How many finished elements to hold.
     """
     tf, gate = import_tensorflow(always_hide_gpus=False), _gate()
     start, stop = whole_number("start", start), None if stop is None else whole_number("stop", stop)
@@ -74,7 +88,7 @@ def tf_dataset(make: Callable[[int], Any], start: int, stop: int | None) -> Any:
         return jax.tree.unflatten(structure, shaped)
 
     steps = tf.data.Dataset.counter(start) if stop is None else tf.data.Dataset.range(start, stop)
-    return steps.map(tf.autograph.experimental.do_not_convert(element)).prefetch(2)
+    return steps.map(tf.autograph.experimental.do_not_convert(element), steps_at_once).prefetch(prefetch)
 
 
 class _Gate:
