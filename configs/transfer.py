@@ -21,7 +21,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.optimizer.update(name="sgd", learning_rate=0.003, warmup=0.2, drops=(0.4, 0.6, 0.8))
     else:
         config.update(batch_size=32, checkpoint_every=50)
-        config.pipeline.crop_size = 128
+        config.published_crop_size = 128
         config.optimizer.rates.head = 5e-3
         _common.unset(config, "probe", "num_steps", "optimizer.learning_rate")
     return config

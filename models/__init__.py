@@ -13,7 +13,7 @@ from .segmenter import Segmenter
 from .state_space import StateSpaceModel
 from .transformer import Transformer
 from .unet import UNet, ddim_sample
-from .vae import VAE
+from .vae import VAE, Gaussian
 from .vit import ClassTokenViT, ViT
 from .vit_weights import vit_settings
 
@@ -24,6 +24,7 @@ __all__ = [
     "Airbench",
     "ClassTokenViT",
     "ConvNet",
+    "Gaussian",
     "Projected",
     "ResNet",
     "Segmenter",

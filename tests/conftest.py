@@ -97,7 +97,7 @@ def two_devices(monkeypatch):
 @pytest.fixture
 def light_runs(two_devices, monkeypatch):
     """For tests of what a run refuses or records. It draws no curves, which take a third of a tiny run."""
-    monkeypatch.setattr("train.reports.draw", lambda lines: None)
+    monkeypatch.setattr("train.reports.draw_run", lambda lines: None)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ cannot be imported there, nor can the modules that are named `without`.
 """
 
 import atexit
+import contextlib
 import multiprocessing
 import os
 import runpy
@@ -32,7 +33,8 @@ class Fork:
         cache = jax.config.values["jax_compilation_cache_dir"]
         settings = list(map(str, arguments)), str(cwd), environment, devices, cache, without
         self._process = _CONTEXT.Process(target=_run, args=(*settings, their_out, their_errors))
-        self._process.start()
+        with contextlib.chdir(ROOT):  # Started elsewhere, the server would silently skip its preloads.
+            self._process.start()
         self.stdout, self.stderr = (open(os.dup(each.fileno())) for each in (out, errors))  # noqa: PTH123, SIM115
         for each in (out, their_out, errors, their_errors):
             each.close()
@@ -73,6 +75,7 @@ def _run(arguments, cwd, environment, devices, cache, without, *pipes):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
+    assert "tests.slow_libraries" in sys.modules  # which blocks TensorFlow, and so TFDS's downloads
     assert not sys.modules.keys() & set(without)
     sys.modules.update(dict.fromkeys(without))
     jax.config.update("jax_num_cpu_devices", devices)

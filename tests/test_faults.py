@@ -17,7 +17,7 @@ from tests.helpers import ROOT, python, write_idx
 from tests.photos import write_classes
 from train.checkpoints import Checkpoints
 from train.errors import RunError
-from train.learner import State
+from train.state import State
 
 
 @pytest.mark.slow

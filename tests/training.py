@@ -16,7 +16,7 @@ from tests.helpers import cifar10_files, cifar100_files, random_images, write_fi
 from tests.photos import write_masks
 from train import shipped_config
 from train.config import config_module, config_names
-from train.tasks.classification import CLASSIFIERS
+from train.tasks.model_choice import MODELS
 
 # Otherwise Orbax compiles a program for each shape of array, to share its writing among the eight devices.
 ocp.type_handlers.register_type_handler(
@@ -73,7 +73,8 @@ def small_overrides(name, data_dir, changes):
     """The config, and `changes` after those of SMALL that would have an effect beside them."""
     config = shipped_config(name)
     places = {"data_dir": str(data_dir)} | ({} if config.dataset else {"dataset": f"{data_dir}/streets"})
-    unused = CLASSIFIERS.keys() - {changes.get("model", config.get("model", "resnet"))}
+    model = changes.get("model", config.model)
+    unused = MODELS.keys() - {"resnet" if model == "pretrained" else model}
     if not str(changes.get("dataset", config.dataset)).startswith("generated"):
         unused.add("generator")
     if changes.get("num_epochs"):

@@ -10,11 +10,22 @@ from train.errors import RunError
 if TYPE_CHECKING:
     import configs
     import models
+    from train import tasks
     from train.run import train_and_evaluate
     from train.tasks.base import Task
     from train.trained_run import Run, load
 
-__all__ = ["Run", "RunError", "Task", "configs", "load", "models", "shipped_config", "train_and_evaluate"]
+__all__ = [
+    "Run",
+    "RunError",
+    "Task",
+    "configs",
+    "load",
+    "models",
+    "shipped_config",
+    "tasks",
+    "train_and_evaluate",
+]
 
 # An install keeps models/ and configs/ inside this package. A checkout keeps them beside it.
 if not Path(__file__).with_name("configs").is_dir():
@@ -30,7 +41,7 @@ _LAZY_MODULES = {
 
 def __getattr__(name: str) -> Any:
     """Imports a public name when it is first used, so that a mistyped flag need not wait for Flax."""
-    if name in ("configs", "models"):
+    if name in ("configs", "models", "tasks"):
         return importlib.import_module(f"train.{name}")
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'train' has no attribute {name!r}")

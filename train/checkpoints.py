@@ -19,8 +19,8 @@ from input_pipeline import support
 from input_pipeline.support import AnyPath
 from train import hosts
 from train.errors import DamagedError, RunError
-from train.learner import State
 from train.serialization import arrays_checksum, record_checksum
+from train.state import State, by_name, is_key
 from train.workdir import CHECKPOINTS, check_version
 
 FORMAT_VERSION = 1
@@ -96,14 +96,15 @@ class Checkpoints:
         with self._explaining_save_errors():
             self._manager.close()
 
-    def restore(self, like: State) -> tuple[State, dict[str, Any]] | None:
+    def restore(self, like: State | None = None) -> tuple[State, dict[str, Any]] | None:
         """Restores the latest undamaged checkpoint.
 
         Unless this is read-only, later checkpoints that are proven to be damaged are deleted, so that their
         steps can be saved again.
 
         Args:
-            like: A state with the shapes, dtypes and shardings to restore into.
+            like: A state with the shapes, dtypes and shardings to restore into. Without it, the state's
+                parts are nested dicts.
 
         Returns:
             The state and the progress that was saved with it, or None if there is no checkpoint.
@@ -114,7 +115,7 @@ class Checkpoints:
         damaged: dict[int, DamagedError] = {}
         for step in sorted(self._manager.all_steps(), reverse=True):
             try:
-                tree, progress = self._read_into_model(step, _as_tree(like))
+                tree, progress = self._read_into_model(step, _as_tree(like)) if like else self.read(step)
             except DamagedError as error:
                 damaged[step] = error
                 continue
@@ -220,6 +221,10 @@ def has_checkpoints(workdir: AnyPath) -> bool:
     return bool(support.names_in(workdir / CHECKPOINTS))
 
 
+def latest_step(workdir: AnyPath) -> int | None:
+    return max(map(int, filter(str.isdecimal, support.names_in(workdir / CHECKPOINTS))), default=None)
+
+
 def is_damaged_or_lost(workdir: AnyPath, step: int) -> bool:
     with contextlib.closing(Checkpoints(workdir, read_only=True)) as checkpoints:
         try:
@@ -270,11 +275,8 @@ def _check_same_shapes(saved: Any, like: Any) -> None:
 
 
 def _describe_parameters(tree: Any) -> dict[str, str]:
-    descriptions = {}
-    for path, array in jax.tree.leaves_with_path((tree or {}).get("params")):
-        name = jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
-        descriptions[name] = f"{array.dtype} {array.shape}"
-    return descriptions
+    parameters = by_name((tree or {}).get("params"))
+    return {name: f"{array.dtype} {array.shape}" for name, array in parameters.items()}
 
 
 def _as_tree(state: State) -> dict[str, Any]:
@@ -284,5 +286,4 @@ def _as_tree(state: State) -> dict[str, Any]:
 def _host_arrays(tree: Any) -> Iterator[np.ndarray]:
     """Yields a tree's arrays one at a time, because each is gathered whole."""
     for array in jax.tree.leaves(tree):
-        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        yield np.asarray(hosts.to_host(jax.random.key_data(array) if is_key else array))
+        yield np.asarray(hosts.to_host(jax.random.key_data(array) if is_key(array) else array))

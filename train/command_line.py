@@ -25,7 +25,7 @@ from train.workdir import saved_config
 _OUR_LOGGERS = ("train", "input_pipeline")
 _HELP_FLAGS = {"-h", "-?", "--help", "--helpshort"}
 
-_TRUST_CODE = flags.DEFINE_bool("trust_code", False, "Lets the workdir's own model or task be run.")
+_TRUST_CODE = flags.DEFINE_bool("trust_code", False, "Lets the code that the workdir names be run.")
 _DEBUG = flags.DEFINE_bool("debug", False, "Shows tracebacks, and the libraries' own logs.")
 
 
@@ -115,7 +115,7 @@ def _merge_dict_flags(arguments: list[str]) -> list[str]:
 
 
 def _parse_flags(argv: list[str], config: ConfigDict) -> list[str]:
-    """Parses `argv`, with a flag for each field of `config`. Returns the names of the fields that it set."""
+    """Parses `argv`, with a flag for each field of `config`. Returns the fields that it set in whole."""
     names = {arg: _field_name(arg) for arg in argv if arg.startswith(("--config.", "--noconfig."))}
     fields = flatten(config.to_dict())
     open_groups = [
@@ -138,7 +138,8 @@ def _parse_flags(argv: list[str], config: ConfigDict) -> list[str]:
         raise ValueError(describe_unknown_field(names[unknown[0]], flags.FLAGS.config))
     if positional:
         raise ValueError(f"Unexpected argument {positional[0]!r}. Write a field as --config.NAME=VALUE.")
-    return list(names.values())
+    # A flag such as --config.callbacks[0] leaves the rest of its field as the workdir has it.
+    return [name for arg, name in names.items() if "[" not in arg.partition("=")[0]]
 
 
 def _field_name(flag: str) -> str:

@@ -18,9 +18,20 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from input_pipeline.support import unknown_name
-from train.config_fields import FIELDS, TASKS, Change, Field, add_defaults, fields_of, flatten, group_of
+from train.config_fields import (
+    FIELDS,
+    TASKS,
+    Change,
+    Field,
+    add_defaults,
+    fields_of,
+    flatten,
+    group_of,
+    kind_of,
+)
 from train.errors import RunError
 from train.serialization import to_json
+from train.user_code import TRAINED_CODE
 
 SavedConfig = Mapping[str, Any] | None
 
@@ -70,7 +81,7 @@ def values_of(config: ConfigDict) -> dict[str, Any]:
 
 def location_fields(config: ConfigDict) -> list[str]:
     """Returns the fields that only say where files are, and so may differ from host to host."""
-    fields = fields_of(config.task).values()
+    fields = fields_of(kind_of(config)).values()
     return [field.name for field in fields if field.is_location and field.is_location(config[field.name])]
 
 
@@ -88,7 +99,7 @@ def check_fields(config: ConfigDict, saved: SavedConfig = None, task_source: str
         saved: The config of the run that is resumed.
         task_source: The source code of a user's task, which may read fields of its own.
     """
-    declared = fields_of(config.task)
+    declared = fields_of(kind_of(config))
     open_groups = [name for name, field in declared.items() if field.default == {}]
     problems = []
     for name, value in _changed_values(config, saved).items():
@@ -116,7 +127,7 @@ def _is_typo(name: str, declared: Collection[str], task_source: str | None) -> b
 
 def describe_unknown_field(name: str, config: ConfigDict) -> str:
     """Returns a message that the config has no such field, suggesting similar ones that have an effect."""
-    known = fields_of(config.get("task")).keys()
+    known = fields_of(kind_of(config)).keys()
     similar = _similar_fields(name, known - _disabled_fields(config).keys())
     problem = f"The config has no field {name!r}"
     if name in FIELDS:
@@ -135,7 +146,7 @@ def _similar_fields(name: str, known: Collection[str]) -> list[str]:
 
 def _disabled_fields(config: ConfigDict) -> dict[str, str]:
     """Returns the fields that another field's value turns off, each with the reason."""
-    needs = {name: field.needs for name, field in fields_of(config.get("task")).items() if field.needs}
+    needs = {name: field.needs for name, field in fields_of(kind_of(config)).items() if field.needs}
     return {
         name: f"config.{other} is {config[other]!r}, not {value!r}"
         for name, (other, value) in needs.items()
@@ -168,7 +179,7 @@ def _base_config(config: ConfigDict) -> dict[str, Any]:
     for name in (based_on, based_on.partition(":")[0]):
         with contextlib.suppress(ValueError):
             return shipped_config(name).to_dict()
-    return add_defaults({"task": config.task})
+    return add_defaults({"task": config.task, "base_task": config.get("base_task")})
 
 
 def may_score_differently(config: ConfigDict, saved: SavedConfig, paths: Collection[str]) -> bool:
@@ -183,13 +194,13 @@ def check_resumable(config: ConfigDict, saved: Mapping[str, Any], free: Collecti
     if not before["num_steps"]:
         allowed.add(Change.BEFORE_A_STEP)
     free = {*free, *location_fields(config)}
-    free |= {name for name, field in fields_of(config.task).items() if field.change in allowed}
+    free |= {name for name, field in fields_of(kind_of(config)).items() if field.change in allowed}
     free |= {
         name for name, field in FIELDS.items() if field.change is Change.IF_UNSET and before.get(name) is None
     }
     if (now["num_steps"] or 0) > before["num_steps"]:
         free.add("num_steps")
-    for name in ("task", "model"):  # The code's file may move to another folder. Its content is checked.
+    for name in TRAINED_CODE:  # The code's file may move to another folder. Its content is checked.
         if Path(str(before.get(name))).name == Path(str(now.get(name))).name:
             free.add(name)
     changes = [
@@ -206,7 +217,7 @@ def check_resumable(config: ConfigDict, saved: Mapping[str, Any], free: Collecti
 
 def help_text(config: ConfigDict | None) -> str:
     """Returns the fields for `--help`: a config's with their values, or else all with their defaults."""
-    fields = FIELDS if config is None else fields_of(config.get("task"))
+    fields = FIELDS if config is None else fields_of(kind_of(config))
     lines = []
     for section, members in itertools.groupby(fields.values(), lambda field: field.section):
         lines.append(f"\n{section}:")

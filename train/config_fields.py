@@ -41,6 +41,14 @@ class Range(NamedTuple):
         """Returns this range with None added, which leaves a field unset."""
         return Range(self.type, f"{self.description}, or None", lambda x: x is None or self.contains(x))
 
+    def union(self, other: "Range") -> "Range":
+        """Returns the range of the values that are in this one or in the other."""
+        return Range(
+            self.type if self.type is other.type else object,
+            f"{self.description}, or {other.description}",
+            lambda value: self.contains(value) or other.contains(value),
+        )
+
     def tuples(self, *, shortest: int = 0) -> "Range":
         """Returns the range of tuples of these values."""
 
@@ -85,6 +93,7 @@ SIZES = COUNT.tuples(shortest=1)
 BOOL = Range(bool, "True or False", lambda value: value in (True, False))
 TEXT = instances(str, "text", str)
 NAME = Range(str, "a name or a path", lambda value: isinstance(value, str) and bool(value))
+IMPORT_PATH = Range(str, "an import path", lambda value: isinstance(value, str) and ":" in value.strip(":"))
 ANYTHING = Range(object, "any value that JSON can hold", lambda _: True)
 PATTERNS = instances(object, "text, or a tuple or dict of texts", str | tuple | list | dict).optional()
 PALETTE = instances(
@@ -149,13 +158,20 @@ _MACHINE = Change.MACHINE
 _PROBE = Change.BEFORE_A_STEP
 _IF_UNSET = Change.IF_UNSET
 _SUPERVISED = ("classification", "transfer", "lra")
-_WITH_MODEL = ("classification", "lra", "simclr")
+_WITH_CLASSIFIER = ("classification", "lra", "simclr")
 _ONE_SIZE = ("lra", "vae", "denoise", "diffusion")
 _POLICIES = one_of("rand_augment", "trivial_augment", "")
+_OPTIMIZERS = one_of("adamw", "sgd", "muon", "unit_muon").union(IMPORT_PATH)
 _SPACES = one_of("timm", "torchvision", "big_vision")
 
 field = _section("The run")
 field("task", "", NAME, f"What is learned: {', '.join(TASKS)}, or the import path of a `train.Task`.")
+field(
+    "base_task",
+    None,
+    one_of(*TASKS).optional(),
+    "The built-in task that a task of your own subclasses, and whose fields it has. The run sets it.",
+)
 field("based_on", None, NAME.optional(), "The shipped config that this one started from.", _FREE)
 field("seed", 0, NATURAL, "Sets the first weights, the order of examples and their augmentation.")
 field("batch_size", 128, COUNT, "Examples in a step, over all devices.")
@@ -180,6 +196,23 @@ field(
     instances(object, "True, False or a metric's name", str | bool).optional(),
     "Keeps the weights that did best on the validation split. True goes by the task's main metric.",
 )
+field(
+    "patience",
+    None,
+    COUNT.optional()._replace(type=object),
+    "Ends the run when this many validations in a row have not improved on the metric of `keep_best`.",
+    _FREE,
+)
+field(
+    "init_from", None, NAME.optional(), "An earlier run's workdir or export, whose weights this starts from."
+)
+field(
+    "callbacks",
+    (),
+    IMPORT_PATH.union(IMPORT_PATH.tuples()),
+    "Functions of `(step, metrics)` that get every metric, such as `track.py:log`. True ends the run.",
+    _FREE,
+)
 field("log_every", 100, COUNT, "Steps between lines of the log.", _FREE)
 field("eval_every", 1000, COUNT, "Steps between scores on the validation split.", _FREE)
 field("checkpoint_every", 500, COUNT, "Steps between checkpoints.", _FREE)
@@ -189,15 +222,19 @@ field = _section("The optimizer")
 field(
     "optimizer.name",
     "adamw",
-    one_of("adamw", "sgd", "muon", "unit_muon"),
-    "SGD has Nesterov momentum. `unit_muon` is Muon that keeps each convolution's norm.",
+    _OPTIMIZERS,
+    "SGD has Nesterov momentum. `unit_muon` is Muon that keeps each convolution's norm. An import path, such "
+    "as `optax:lion` or `my_file.py:make`, names a function from a schedule to an Optax optimizer.",
 )
+field("optimizer.args", {}, ANYTHING, "Keyword arguments for that function.")
 field("optimizer.learning_rate", 1e-3, POSITIVE.optional(), "The peak learning rate.", _PROBE)
 field("optimizer.rates", {}, AMOUNT, "Other peak rates, by a part of a parameter's path: `head`.", _PROBE)
 field("optimizer.warmup", 0.1, SHARE, "The share of the steps in which the rate rises.", _PROBE)
 field("optimizer.schedule", "cosine", one_of("cosine", "linear"), "How the rate then falls to 0.")
 field("optimizer.drops", (), SHARE.tuples(), "Shares of the steps at which it falls tenfold instead.")
-field("optimizer.momentum", 0.9, BELOW_1, "SGD's or `unit_muon`'s momentum, or Adam's first decay rate.")
+field("optimizer.momentum", 0.9, BELOW_1, "SGD's or `unit_muon`'s momentum.")
+field("optimizer.beta1", None, BELOW_1.optional(), "Adam's first decay rate. If unset, it is `momentum`.")
+field("optimizer.beta2", 0.999, BELOW_1, "Adam's second decay rate.")
 field("optimizer.weight_decay", 0.0, AMOUNT, "The weight decay of kernels. Nothing else decays.", _PROBE)
 field("optimizer.clip_norm", 0.0, LIMIT, "The largest norm of the gradient. 0 clips nothing.")
 field(
@@ -283,24 +320,30 @@ field("rand_augment.num_ops", 2, COUNT, "Operations drawn for each image.", _PRO
 field("rand_augment.magnitude", 9.0, AMOUNT, "The operations' strength, on the space's own scale.", _PROBE)
 field("rand_augment.space", "timm", _SPACES, "Whose operations and strengths are used.", _PROBE)
 
-field = _section("The model", _WITH_MODEL)
-field("model", "convnet", NAME, "One of the models below, or an import path such as `my_file.py:MyNet`.")
+field = _section("The model")
+field(
+    "model",
+    "convnet",
+    NAME,
+    "An import path such as `my_file.py:MyNet`, or the name of one of the task's models, whose sizes are in "
+    "the group of that name. For transfer, `pretrained` is the model that the weights are from.",
+)
 field("model_args", {}, ANYTHING, "Keyword arguments for a model of your own.")
 
-field = _section("Airbench", _WITH_MODEL, ("model", "airbench"))
+field = _section("Airbench", _WITH_CLASSIFIER, ("model", "airbench"))
 field("airbench.widths", (32, 64, 128), SIZES, "Each block's channels.")
 field("airbench.whitening_bias", False, BOOL, "Whether the whitening layer learns a bias.")
 field("airbench.test_views", False, BOOL, "Whether evaluation averages six views of each image.")
 
-field = _section("The conv net", _WITH_MODEL, ("model", "convnet"))
+field = _section("The conv net", _WITH_CLASSIFIER, ("model", "convnet"))
 field("convnet.widths", (32, 64, 128, 128, 128), SIZES, "Each convolution's channels.")
 field("convnet.strides", (2, 2, 2, 1, 1), SIZES, "By how much each one shrinks the image.")
 field("convnet.max_pool", True, BOOL, "Whether it shrinks by max pooling instead of by striding.")
 
-field = _section("ResNet", (*_WITH_MODEL, "transfer"), ("model", "resnet"))
+field = _section("ResNet", (*_WITH_CLASSIFIER, "transfer"), ("model", "resnet"))
 field("resnet.depth", 18, one_of(18, 34, 50, 101), "The number of layers.")
 field("resnet.width", 64, COUNT, "The first stage's channels.")
-field("resnet.small_stem", True, BOOL, "Starts at full resolution, for small images.", tasks=_WITH_MODEL)
+field("resnet.small_stem", True, BOOL, "Starts at full resolution, for small images.", tasks=_WITH_CLASSIFIER)
 
 field = _section("The Vision Transformer", ("classification", "simclr"), ("model", "vit"))
 field("vit.patch", 8, COUNT, "The side of the square of pixels that makes a token.")
@@ -343,14 +386,23 @@ field(
     "pretrained",
     "timm/resnet18.a1_in1k",
     NAME,
-    "The weights: a name on the Hugging Face hub, or a folder or file.",
+    "The weights: a name on the Hugging Face hub, a folder or file of such weights, or a run or its export.",
     is_location=lambda weights: Path(weights).expanduser().exists(),
 )
-field("backbone", "resnet", one_of("resnet", "vit").optional(), "If unset, it is read from the weights.")
+field(
+    "backbone", "resnet", one_of("resnet", "vit", "run").optional(), "If unset, it is read from the weights."
+)
 field("probe", False, BOOL.optional(), "Fits the head to fixed features first. If unset, a ViT does.")
 field("freeze_batch_norm", True, BOOL, "Keeps a ResNet's pretrained batch statistics.")
 field("per_class", None, NATURAL.optional(), "Trains on this many examples of each class. 0 is all.")
 field("benchmark_per_class", 10, NATURAL.optional(), "What an unset `per_class` means for CIFAR and MNIST.")
+field(
+    "published_crop_size",
+    None,
+    COUNT.optional(),
+    "What an unset `pipeline.crop_size` means for published weights. For a run's, it means that run's size.",
+    _IF_UNSET,
+)
 field("pipeline.subset_seed", 0, NATURAL, "Chooses those examples.")
 field("pipeline.resize_size", None, COUNT.optional(), "The side that training resizes to before it crops.")
 field(
@@ -380,6 +432,8 @@ field(
 field("pipeline.short_side", 192, COUNT.optional(), "If most images are larger, all are shrunk to this.")
 field("jitter", 0.4, SHARE, "How far brightness, contrast and saturation vary.")
 field("class_balance", 0.35, SHARE, "A pixel's loss is weighted by its class's share to minus this power.")
+
+field = _section("The segmenter", ("segmentation",), ("model", "segmenter"))
 field("segmenter.widths", (16, 32, 64, 96, 128), SIZES, "The channels at each resolution.")
 field("segmenter.blocks", 2, COUNT, "Convolutions at each resolution.")
 field("segmenter.patch", 2, COUNT, "The side of the squares of pixels that the first layer takes as one.")
@@ -394,21 +448,23 @@ field("projection.hidden", 256, COUNT, "The hidden size of the projection head."
 field("projection.outputs", 64, COUNT, "The output size of the projection head.")
 field("probe_examples", 50_000, COUNT, "How many training examples the linear probe is fitted on.", _FREE)
 
-field = _section("The VAE", ("vae",))
+field = _section("The VAE", ("vae",), ("model", "vae"))
 field("vae.latents", 64, COUNT, "The size of the latent vector.")
 field("vae.width", 16, COUNT, "The outer convolutions' channels.")
 field("vae.hidden", 256, COUNT, "The size of the dense layers.")
-field("autoencoding", False, BOOL, "Adds the consistency loss of the autoencoding VAE.")
+field("autoencoding", False, BOOL, "Adds the consistency loss of the autoencoding VAE.", needs=None)
 field("rho", 0.975, BELOW_1, "That loss's correlation between two latents.", needs=("autoencoding", True))
 
 field = _section("Denoising and diffusion", ("denoise", "diffusion"))
 field("flip", False, BOOL, "Mirrors half of the images.")
+field("stddev", 1.0, AMOUNT, "The standard deviation of the noise, on pixels of -1 to 1.", tasks=("denoise",))
+
+field = _section("The U-Net", ("denoise", "diffusion"), ("model", "unet"))
 field("unet.widths", (32, 64), SIZES, "The channels at each resolution.")
 field("unet.blocks", 1, NATURAL, "Residual blocks at each resolution.")
 field("unet.patch", 2, COUNT, "The side of the squares of pixels that the first layer takes as one.")
 field("unet.attention", False, BOOL, "Whether the lowest resolution has self-attention.")
 field("unet.dropout", 0.0, BELOW_1, "The dropout rate inside each block.")
-field("stddev", 1.0, AMOUNT, "The standard deviation of the noise, on pixels of -1 to 1.", tasks=("denoise",))
 
 field = _section("Diffusion", ("diffusion",))
 field("schedule", "cosine", one_of("cosine", "linear"), "How the noise grows with the time step.")
@@ -419,11 +475,34 @@ field("sampler.eta", 1.0, SHARE, "How much fresh noise each one adds.", _FREE)
 field("sampler.guidance", 2.0, AMOUNT, "The scale of classifier-free guidance. 1 turns it off.", _FREE)
 
 
+# The tasks that have one built-in model, with its name.
+_ONLY_MODELS = {
+    "transfer": "pretrained",
+    "vae": "vae",
+    "denoise": "unet",
+    "diffusion": "unet",
+    "segmentation": "segmenter",
+}
+
+
 def fields_of(task: Any) -> dict[str, Field]:
     """Returns a built-in task's fields. A user's task has the loop's, and may add any others."""
-    if task in TASKS:
-        return {name: field for name, field in FIELDS.items() if task in field.tasks}
-    return {name: field for name, field in FIELDS.items() if field.section in LOOP_SECTIONS}
+    if task not in TASKS:
+        return {name: field for name, field in FIELDS.items() if field.section in LOOP_SECTIONS}
+    fields = {name: field for name, field in FIELDS.items() if task in field.tasks}
+    if task in _ONLY_MODELS:
+        model = _ONLY_MODELS[task]
+        fields["model"] = fields["model"]._replace(default=model)
+        for name, field in fields.items():
+            if field.needs and field.needs[0] == "model":  # Transfer shares the group `resnet` with others.
+                fields[name] = field._replace(needs=("model", model))
+    return fields
+
+
+def kind_of(config: Mapping[str, Any] | ConfigDict) -> Any:
+    """Returns the built-in task whose fields a config has: its own task, or the one that it subclasses."""
+    task = config.get("task")
+    return task if task in TASKS else config.get("base_task")
 
 
 def group_of(name: str, groups: Iterable[str]) -> str | None:
@@ -448,7 +527,7 @@ def add_defaults(tree: dict[str, Any]) -> dict[str, Any]:
     for name in ORDERED_DICTS:
         if isinstance(tree.get(name), Mapping):
             tree[name] = tuple(tree[name].items())
-    for name, field in fields_of(tree.get("task")).items():
+    for name, field in fields_of(kind_of(tree)).items():
         group, _, key = name.rpartition(".")
         holder = tree.setdefault(group, {}) if group else tree
         if not isinstance(holder, dict):

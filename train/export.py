@@ -17,8 +17,11 @@ from input_pipeline import support
 from train import hosts, workdir
 from train.errors import RunError
 from train.predict_inputs import IndexedBatch, Preprocessor
+from train.saved_models import EXPORT_METADATA, EXPORT_WEIGHTS
+from train.state import by_name, is_key
 from train.task_spec import eval_transform_and_inputs
 from train.tasks.base import Task
+from train.tasks.starting_weights import architecture_in
 
 _DEFAULT_NAME = "model.jax"
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -109,7 +112,7 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> support.AnyPat
         file /= _DEFAULT_NAME
     if file.suffix in (".safetensors", ".json"):
         raise ValueError(f"{file.name} would be the name of a file beside the model. End it in .jax.")
-    weights_file, metadata_file = file.with_suffix(".safetensors"), file.with_suffix(".classes.json")
+    weights_file, metadata_file = file.with_suffix(EXPORT_WEIGHTS), file.with_suffix(EXPORT_METADATA)
     existing = support.names_in(file.parent)
     if weights_file.name in existing and metadata_file.name not in existing:
         raise ValueError(
@@ -129,16 +132,16 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> support.AnyPat
         if "callback" not in str(error).lower():
             raise
         raise ValueError(_CALLS_PYTHON) from None
-    tensors = {
-        "/".join(map(str, names)): np.array(jax.tree.leaves(variable)[0], order="C")
-        for names, variable in nnx.to_flat_state(nnx.filter_state(weights, nnx.Not(nnx.RngState)))
-    }
+    variables = by_name(nnx.filter_state(weights, nnx.Not(nnx.RngState)))
+    tensors = {name: np.array(array, order="C") for name, array in variables.items()}
+    architecture = architecture_in(task)
     metadata = {
         "class_names": task.class_names,
         "answers": task.answers,
         "image_shape": inputs.shape,
         "dtype": str(inputs.dtype),
         "framing": list(map(repr, inputs.framing.steps)),
+        "architecture": architecture._asdict() if architecture else None,
     }
     workdir.write(file, bytes(exported.serialize()))
     workdir.write_json(metadata_file, metadata)
@@ -150,7 +153,7 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> support.AnyPat
 
 def _to_one_device(array: jax.Array) -> Any:
     """Gathers an array, so that the export is for one device whatever the run's mesh."""
-    if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if not is_key(array):
         return jax.device_put(hosts.to_host(array))
     key_data = _to_one_device(jax.random.key_data(array))
     return jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(array))

@@ -21,10 +21,14 @@ from input_pipeline import DeviceData
 from input_pipeline.support import NAMES, count_shared, unknown_name
 from train import cpu, hosts, models
 from train.cluster import counted
+from train.config_fields import kind_of
 from train.errors import RunError
 from train.optimizer import create_optimizer, create_schedule
+from train.saved_models import SavedModel
 from train.serialization import to_json
+from train.state import State
 from train.tasks.base import Batch, Scores, Task
+from train.tasks.starting_weights import start_from
 
 Means = dict[str, Average]  # Each metric's total and count over some examples.
 
@@ -41,39 +45,6 @@ _DIRECTION_WORDS = {
 _NEGATING_WORDS = {"negative", "neg", "minus", "inverse", "inv"}
 
 _log = logging.getLogger(__name__)
-
-
-class State(NamedTuple):
-    """The arrays that a checkpoint holds. These names are its keys.
-
-    Attributes:
-        step: How many steps have been taken.
-        params: The model's parameters.
-        statistics: The model's other variables, such as batch norm's.
-        optimizer: The optimizer's state.
-        average: The moving average of the parameters, if the config has an `ema_decay`.
-        best: With `keep_best`, the "params" and "statistics" of the best "step", and its `Goal.score` under
-            the key "merit".
-    """
-
-    step: jax.Array
-    params: Any
-    statistics: Any
-    optimizer: Any
-    average: Any = None
-    best: Any = None
-
-    @property
-    def weights(self) -> tuple[Any, Any]:
-        """The variables to evaluate: the averaged parameters if those are kept, and the statistics."""
-        params = self.params if self.average is None else self.average
-        return params, self.statistics
-
-    def best_or_latest(self) -> "State":
-        """Returns the best step's state, which is only fit to evaluate, or this one if none was chosen."""
-        if self.best is None or float(self.best["merit"]) == -np.inf:
-            return self
-        return State(self.best["step"], self.best["params"], self.best["statistics"], None)
 
 
 class UnsteadyStateError(RunError):
@@ -108,7 +79,7 @@ class Learner:
         self._task = task
         self._config = config = task.config
         steps = max(config.num_steps, 1)  # A linear probe takes no steps, but its run may be extended.
-        self._optimizer = create_optimizer(config.optimizer, steps)
+        self._optimizer = create_optimizer(config.optimizer, steps, task.run_context.code)
         self._schedule = create_schedule(config.optimizer, steps)
         abstract_model = task.abstract_model
         if config.mixed_precision:
@@ -133,16 +104,21 @@ class Learner:
         self._gather = jax.jit(hosts.whole) if config.fsdp else lambda tree: tree
 
     def with_starting_weights(self, state: State) -> State:
-        """Returns the state after the task has loaded or fitted its starting weights.
+        """Returns the state with the weights of `config.init_from`, or those that the task loads or fits.
 
         This runs outside `jit`, which would compile the weights in as constants.
         """
+        task, init_from = self._task, self._config.init_from
         model = nnx.merge(self._graph, state.params, state.statistics, copy=True)
         with hosts.together():  # One process may be slow to download the weights.
-            self._task.load_starting_weights(model)
+            if init_from:
+                start_from(SavedModel(init_from), task, model)
+            else:
+                task.load_starting_weights(model)
         shardings = jax.tree.map(lambda array: array.sharding, (state.params, state.statistics))
         nnx.update(model, *jax.device_put(_split_variables(model), shardings))
-        self._task.start_from_data(model)
+        if task.starts_fitted or not init_from:  # Only a probe builds on loaded weights without undoing them.
+            task.start_from_data(model)
         params, statistics = jax.device_put(_split_variables(model), shardings)
         average = jax.device_put(params, shardings[0], may_alias=False) if self._config.ema_decay else None
         return state._replace(params=params, statistics=statistics, average=average)
@@ -204,7 +180,13 @@ class Learner:
     def _update(self, state: State, batch: Batch) -> tuple[State, tuple[Means, jax.Array]]:
         """Returns the state after one step, with the step's metrics and learning rate."""
         gradients, statistics, values = self._accumulate_gradients(state, batch)
-        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+
+        def loss_at(params: Any) -> jax.Array:
+            return self._accumulate_gradients(state._replace(params=params), batch)[2]["loss"].mean()
+
+        # A line search reads these, under Optax's names for them. Other optimizers ignore them.
+        objective = {"value": values["loss"].mean(), "grad": gradients, "value_fn": loss_at}
+        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params, **objective)
         params = optax.apply_updates(state.params, updates)
         means = _batch_means({**values, "gradient_norm": optax.tree.norm(gradients)})
         average = None
@@ -431,13 +413,19 @@ class Goal(NamedTuple):
 def goal_of(task: Task) -> Goal | None:
     """Returns the goal that `config.keep_best` sets, if any. Raises RunError without a validation split."""
     config = task.config
+    if config.patience and not config.keep_best:
+        raise RunError(
+            "config.patience goes by the metric of config.keep_best, which is off in this run. Start a new "
+            "run with keep_best unset, True or a metric's name, or leave patience out."
+        )
     if not config.keep_best:
         return None
     if "validation" not in task.data.eval_splits:
-        can_set_split = config.task == "classification" and config.dataset in NAMES
+        can_set_split = kind_of(config) == "classification" and config.dataset in NAMES
         other_fix = ", set config.splits.validation," if can_set_split else ""
+        field = "patience" if config.patience else "keep_best"
         raise RunError(
-            "config.keep_best needs a validation split, as choosing by the test split would flatter its "
+            f"config.{field} needs a validation split, as choosing by the test split would flatter its "
             f"score. Add a validation folder or file{other_fix} or give the recipe one."
         )
     setting = task.headline if config.keep_best is True else config.keep_best

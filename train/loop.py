@@ -14,18 +14,19 @@ from flax import nnx
 from input_pipeline import DataError, support
 from input_pipeline.support import AnyPath
 from train import cluster, hosts, reports, task_spec, workdir
+from train.callbacks import Callbacks
 from train.checkpoints import Checkpoints
 from train.errors import RunError
 from train.learner import (
     Learner,
     Means,
-    State,
     goal_of,
     means_from_json,
     means_to_json,
     scored_splits,
 )
 from train.reports import Clock, Reports
+from train.state import State
 from train.stepping import READ_ERRORS, HostFeed, Stepper, open_device_feed
 from train.tasks.base import Scores, Task
 
@@ -41,11 +42,17 @@ class Loop:
         task: What to train.
         folder: The workdir.
         writers: The user's objects with the methods of CLU's `MetricWriter`.
+        callbacks: They get every metric, and may end the run.
         check_claim: Raises if another run has taken the workdir over.
     """
 
     def __init__(
-        self, task: Task, folder: AnyPath, writers: Sequence[Any], check_claim: Callable[[], None]
+        self,
+        task: Task,
+        folder: AnyPath,
+        writers: Sequence[Any],
+        callbacks: Callbacks,
+        check_claim: Callable[[], None],
     ) -> None:
         self._task, self._config, self._folder = task, task.config, folder
         self._goal = goal_of(task)
@@ -67,6 +74,9 @@ class Loop:
         self._stepper = Stepper(feed, state, self._clock, self._check_finite)
         self._stepper.means = means_from_json(progress.get("means", {}))
         self._pending_scalars: dict[str, float] = {}
+        self._callbacks = callbacks
+        self._validations_since_best = progress.get("validations_since_best", 0)
+        self._ending_metrics = progress.get("ending_metrics")  # A callback has ended the run for these.
 
     @property
     def step(self) -> int:
@@ -76,8 +86,21 @@ class Loop:
     def _state(self) -> State:
         return self._stepper.state
 
+    @property
+    def _stopped_by(self) -> str | None:
+        """What has ended the run before its last step, if anything has: "patience" or "callback"."""
+        if self.step >= self._config.num_steps:
+            return None
+        if self._config.patience and self._validations_since_best >= self._config.patience:
+            return "patience"
+        return "callback" if self._ending_metrics else None
+
+    @property
+    def _has_steps_left(self) -> bool:
+        return self.step < self._config.num_steps and not self._stopped_by
+
     def train(self) -> dict[str, Any]:
-        """Trains to `num_steps`, and returns the results on every held-out split.
+        """Trains to `num_steps`, or until the run stops early. Returns the results on every held-out split.
 
         Raises:
             Stopped: If any process gets SIGTERM or Ctrl-C. A checkpoint is saved first.
@@ -85,24 +108,34 @@ class Loop:
             RunError: If the loss or the gradient's norm is not finite, or a checkpoint cannot be saved.
         """
         self._describe_run()
+        # A run that a callback has ended goes on, unless one of its callbacks now gives the same answer.
+        if self._ending_metrics and not self._callbacks(self.step, self._ending_metrics):
+            self._ending_metrics = None
         with hosts.StopRequests() as requests:
-            if self.step < self._config.num_steps:
+            if self._has_steps_left:
                 self._prepare_steps(requests)
             if self._is_validation_due:
                 self._validate()
                 self._save()
             with reports.training_bar(self.step, self._config.num_steps) as bar:
-                while self.step < self._config.num_steps:
+                while self._has_steps_left:
                     start = self.step
                     self._take_steps(requests)
                     bar.update(self.step - start)
                     self._run_periodic_actions()
-                    self._write_scalars()
                     self._stop_if_asked(self._stepper.stop_signal)
             if self._checkpoints.latest_step is None:  # A linear probe takes no steps.
                 self._save()
             self._checkpoints.wait()
-        return {"step": self.step, "input_wait": self._clock.input_wait, **self._final_scores()}
+        results: dict[str, Any] = {"step": self.step}
+        if self._stopped_by == "patience":
+            message = "The run stops at step %d, as the last %d validation(s) brought no improvement."
+            _log.info(message, self.step, self._validations_since_best)
+            results |= {"stopped_by": "patience", "patience": self._config.patience}
+        elif self._stopped_by:
+            _log.info("A callback has ended the run at step %d.", self.step)
+            results |= {"stopped_by": "callback"}
+        return {**results, "input_wait": self._clock.input_wait, **self._final_scores()}
 
     def close(self) -> None:
         with contextlib.closing(self._reports), contextlib.closing(self._checkpoints), self._profiling:
@@ -176,17 +209,24 @@ class Loop:
         )
 
     def _run_periodic_actions(self) -> None:
-        """Logs, validates and saves at their intervals and after the last step, and runs the profiler."""
+        """Logs, validates and saves at their intervals and at the run's end, and runs the profiler."""
         config, step = self._config, self.step
-        for interval, action in (
-            (config.log_every, self._log_progress),
-            (config.eval_every, self._validate),
-            (config.checkpoint_every, self._save),
-        ):
-            if step % interval == 0 or step == config.num_steps:
-                self._stepper.settle()
-                with reports.above_the_bar():
-                    action()
+
+        def is_due(interval: int) -> bool:
+            return step % interval == 0 or step == config.num_steps
+
+        if any(map(is_due, (config.log_every, config.eval_every, config.checkpoint_every))):
+            self._stepper.settle()
+            with reports.above_the_bar():
+                if is_due(config.log_every):
+                    self._log_progress()
+                if is_due(config.eval_every):
+                    self._validate()
+                self._write_scalars()
+                if self._stopped_by and self._goal and not is_due(config.eval_every):
+                    self._validate()  # The last weights may be the best.
+                if self._stopped_by or is_due(config.checkpoint_every):
+                    self._save()
         if step in self._profile_bounds:
             self._stepper.settle()  # Otherwise the trace would have other steps.
             if step != config.profile_step:
@@ -218,6 +258,9 @@ class Loop:
             self._pending_scalars |= _scalars(scores, "validation/")
             if self._goal and (score := self._goal.score(scores)) > float(self._state.best["merit"]):
                 self._stepper.state = self._learner.keep_as_best(self._state, score)
+                self._validations_since_best = 0
+            elif self._goal and self.step % self._config.eval_every == 0:
+                self._validations_since_best += 1
 
     def _save(self) -> None:
         self._write_scalars()  # This comes first, so that no checkpoint is ahead of metrics.jsonl.
@@ -227,10 +270,15 @@ class Loop:
             "metrics": hosts.from_first(self._reports.flush),
             "means": means_to_json(self._stepper.means),  # These cover the steps since the last log line.
         }
-        if self._is_validation_due:
-            progress["is_validation_due"] = True
+        optional = {
+            "is_validation_due": self._is_validation_due,
+            "validations_since_best": self._validations_since_best,
+            "ending_metrics": self._ending_metrics,
+            "stopped_by": self._stopped_by,
+        }
+        progress |= {name: value for name, value in optional.items() if value}
         self._checkpoints.save(self.step, self._state, progress)
-        if self.step < self._config.num_steps and not self._stepper.stop_signal:
+        if self._has_steps_left and not self._stepper.stop_signal:
             self._reports.draw_curves()
 
     def _save_now(self) -> None:
@@ -257,9 +305,20 @@ class Loop:
         raise AssertionError("No process has an error.")
 
     def _write_scalars(self) -> None:
-        if self._pending_scalars:
-            self._reports.write_scalars(self.step, self._pending_scalars)
-            self._pending_scalars = {}
+        """Writes this step's metrics, and passes them to the callbacks. If one fails, the run is saved."""
+        scalars, self._pending_scalars = self._pending_scalars, {}
+        if not scalars:
+            return
+        self._reports.write_scalars(self.step, scalars)
+        try:
+            if self._callbacks(self.step, scalars) and not self._ending_metrics:
+                self._ending_metrics = scalars
+        except Exception:
+            self._save_now()
+            _log.warning(
+                "A callback has failed. A checkpoint at step %d is saved, to resume from.", self.step
+            )
+            raise
 
     def _final_scores(self) -> dict[str, Any]:
         state = self._state.best_or_latest()
@@ -272,6 +331,8 @@ class Loop:
         scores = self._evaluate(state, self._splits)
         final = {k: v for split in scores for k, v in _scalars(scores[split], f"results/{split}/").items()}
         self._reports.send_to_writers(self.step, final)
+        if final:
+            self._callbacks(self.step, final)
         last_point = _scalars(scores.get("validation", {}), "validation/")
         self._reports.draw_curves({"step": int(state.step), **last_point})
         return {**results, "eval": scores}

@@ -1,5 +1,7 @@
 """Builds the optimizer and the learning-rate schedule that a config's `optimizer` group describes."""
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +10,12 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from ml_collections import ConfigDict
+
+from input_pipeline.support import unknown_name
+from train.user_code import NO_TRUST, UserCode, check_arguments
+
+# The optimizers of these modules are no code of the user's, so a workdir may name them without being trusted.
+_OPTAX_MODULES = {"optax": optax, "optax.contrib": optax.contrib}
 
 
 def create_schedule(config: ConfigDict, num_steps: int) -> optax.Schedule:
@@ -27,28 +35,63 @@ def create_schedule(config: ConfigDict, num_steps: int) -> optax.Schedule:
     return lambda step: schedule(step + (step < warmup))
 
 
-def create_optimizer(config: ConfigDict, num_steps: int) -> optax.GradientTransformation:
-    """Returns AdamW, Muon or Nesterov SGD, as the config's `optimizer` group describes."""
+def create_optimizer(
+    config: ConfigDict, num_steps: int, code: UserCode | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Returns the optimizer that the config's `optimizer` group describes. `code` imports a user's own."""
+    schedule = create_schedule(config, num_steps)
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    rates = [
+        optax.masked(optax.scale(rate / config.learning_rate), _rate_mask(name, [*config.rates]))
+        for name, rate in config.rates.items()
+    ]
+    if factory := import_factory(config, code or UserCode(NO_TRUST)):
+        imported = factory(schedule)
+        if not isinstance(imported, optax.GradientTransformation):
+            raise ValueError(
+                f"{config.name} must return an optax.GradientTransformation, such as optax.adam(schedule), "
+                f"not a {type(imported).__name__}."
+            )
+        return optax.chain(clip, imported, *rates)
     # Biases, norms, embeddings and dynamics take no weight decay.
     is_kernel = _mask(lambda path: "kernel" in "/".join(path))
     decay = optax.add_decayed_weights(config.weight_decay, mask=is_kernel)
+    adam = optax.scale_by_adam(b1=config.momentum if config.beta1 is None else config.beta1, b2=config.beta2)
     updates = {
-        "adamw": optax.chain(optax.scale_by_adam(b1=config.momentum), decay),
-        "muon": optax.chain(_muon(config.momentum, config.matrices), decay),
-        "unit_muon": optax.chain(_muon(config.momentum, config.matrices, unit=True), decay),
+        "adamw": optax.chain(adam, decay),
+        "muon": optax.chain(_muon(adam, config.matrices), decay),
+        "unit_muon": optax.chain(_muon(adam, config.matrices, beta=config.momentum, ns_steps=3), decay),
         "sgd": optax.chain(decay, optax.trace(config.momentum, nesterov=True)),
     }
     # A checkpoint holds a state for each link, so adding even an identity would break older checkpoints.
-    links = [optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()]
-    links.append(updates[config.name])
-    for name, rate in config.rates.items():
-        links.append(
-            optax.masked(optax.scale(rate / config.learning_rate), _rate_mask(name, [*config.rates]))
-        )
-    links.append(optax.scale_by_learning_rate(create_schedule(config, num_steps)))
+    links = [clip, updates[config.name], *rates, optax.scale_by_learning_rate(schedule)]
     if config.name == "unit_muon":
         links.append(_preserve_kernel_norms())
     return optax.chain(*links)
+
+
+def import_factory(config: ConfigDict, code: UserCode) -> Callable[[optax.Schedule], Any] | None:
+    """Returns the function that `config.name` names, with its arguments, or None for a built-in optimizer."""
+    location, colon, name = config.name.rpartition(":")
+    if not colon:
+        return None
+    if location in _OPTAX_MODULES:
+        offered = {k: v for k, v in vars(_OPTAX_MODULES[location]).items() if _takes_a_rate_first(v)}
+        if name not in offered:
+            raise unknown_name(f"optimizer that takes a learning rate first in {location}:", name, offered)
+        factory = offered[name]
+    else:
+        factory = code.resolve("optimizer.name", config.name)
+    arguments = config.args.to_dict()
+    check_arguments(config.name, factory, ["schedule"], "optimizer.args", arguments)
+    return functools.partial(factory, **arguments)
+
+
+def _takes_a_rate_first(value: Any) -> bool:
+    """Tells Optax's optimizers from its other functions."""
+    if not inspect.isfunction(value) or value.__name__.startswith("scale_by"):
+        return False
+    return list(inspect.signature(value).parameters)[:1] == ["learning_rate"]
 
 
 def unused_fields(config: ConfigDict, model: nnx.Module) -> dict[str, str]:
@@ -64,6 +107,15 @@ def unused_fields(config: ConfigDict, model: nnx.Module) -> dict[str, str]:
     }
     if "muon" not in config.name:
         unused["optimizer.matrices"] = "the optimizer is not Muon"
+    if ":" in config.name:
+        fields = ["optimizer.momentum", "optimizer.beta1", "optimizer.beta2", "optimizer.weight_decay"]
+        unused |= dict.fromkeys(fields, f"{config.name} takes its arguments from config.optimizer.args")
+    else:
+        unused["optimizer.args"] = "config.optimizer.name is no import path"
+    if config.name == "sgd":
+        unused |= dict.fromkeys(["optimizer.beta1", "optimizer.beta2"], "the optimizer is SGD")
+    elif config.name in ("adamw", "muon") and config.beta1 is not None:
+        unused["optimizer.momentum"] = "config.optimizer.beta1 is set"
     if config.drops:
         unused["optimizer.schedule"] = "config.optimizer.drops is set"
     return unused
@@ -74,7 +126,9 @@ def selects(name: str, path: tuple[str, ...]) -> bool:
     return f"/{name}/" in f"/{'/'.join(path)}/"
 
 
-def _muon(momentum: float, matrices: Sequence[str], *, unit: bool = False) -> optax.GradientTransformation:
+def _muon(
+    adam: optax.GradientTransformation, matrices: Sequence[str], **options: Any
+) -> optax.GradientTransformation:
     """Orthogonalizes the updates of convolutions and of `matrices`. The rest get a tenth of Adam's update."""
 
     def as_matrix(param: jax.Array) -> optax.contrib.MuonDimensionNumbers:
@@ -85,11 +139,11 @@ def _muon(momentum: float, matrices: Sequence[str], *, unit: bool = False) -> op
         return "muon" if param.ndim == 4 or is_named else "adam"
 
     muon = optax.contrib.scale_by_muon(
-        **({"beta": momentum, "ns_steps": 3} if unit else {}),
+        **options,
         weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params),
     )
     return optax.partition(
-        {"muon": muon, "adam": optax.chain(optax.scale_by_adam(b1=momentum), optax.scale(0.1))},
+        {"muon": muon, "adam": optax.chain(adam, optax.scale(0.1))},
         lambda params: jax.tree.map_with_path(optimizer_for, params),
     )
 

@@ -1,16 +1,14 @@
 """Reports a run's progress to the log, TensorBoard, metrics.jsonl, PNG files and the user's writers."""
 
-import collections
 import contextlib
 import dataclasses
 import datetime
 import json
 import logging
-import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +20,12 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tqdm import tqdm
 
-from input_pipeline import support
 from input_pipeline.support import AnyPath
 from train import cluster, hosts, workdir
+from train.figures import draw_run
 from train.serialization import file_checksum, to_json
-from train.tasks.pictures import new_figure, rendered
 
 _BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, {remaining} left"
-_CURVE_COLOURS = {"train": "#1f77b4", "validation": "#e8710a"}
-_PANEL_WIDTH, _PANEL_HEIGHT = 4.0, 2.6  # In inches.
-_PANELS_PER_ROW = 3
-_MAX_MARKERS = 30
 
 _log = logging.getLogger(__name__)
 
@@ -130,7 +123,7 @@ class Reports:
         self._has_upload_failed = False
         self._writers = []
         if hosts.is_first():
-            kept = _metrics_up_to(folder / workdir.METRICS, step, checksum)
+            kept = _metrics_up_to(folder, step, checksum)
             if kept is not None:
                 workdir.write(self._metrics_file, kept)
             tensorboard = self._cleanup.enter_context(contextlib.closing(_EventWriter(self.local_folder)))
@@ -158,8 +151,8 @@ class Reports:
 
     def draw_curves(self, *extra_lines: Mapping[str, Any]) -> None:
         """Draws the lines of metrics.jsonl, and `extra_lines`, into curves.png."""
-        if hosts.is_first() and self._metrics_file.exists():
-            picture = draw([*map(json.loads, self._metrics_file.read_bytes().splitlines()), *extra_lines])
+        if hosts.is_first():
+            picture = draw_run([*(workdir.read_metrics(self.local_folder) or []), *extra_lines])
             if picture:
                 workdir.write_picture(self._folder / "curves.png", picture)
 
@@ -191,18 +184,15 @@ class Reports:
                 self._uploaded_sizes[file] = len(content)
 
 
-def _metrics_up_to(path: AnyPath, step: int, checksum: list[int] | None) -> bytes | None:
+def _metrics_up_to(folder: AnyPath, step: int, checksum: list[int] | None) -> bytes | None:
     """Returns the content of metrics.jsonl without the lines after `step`, and those that cannot be read."""
-    content = support.read_file(path)
-    kept = []
-    for line in (content or b"").replace(b"\0", b"\n").splitlines():  # A power cut leaves blocks of zeros.
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            values = json.loads(line)
-            if values["step"] <= step:
-                kept.append(json.dumps(to_json(values, finite=True)).encode() + b"\n")
-    if checksum and checksum != file_checksum(b"".join(kept)):
-        _log.warning("Warning: lines of %s up to step %d are lost or changed.", path, step)
-    return None if content is None else b"".join(kept)
+    lines = workdir.read_metrics(folder)
+    kept = "".join(json.dumps(line) + "\n" for line in lines or [] if line["step"] <= step).encode()
+    if checksum and checksum != file_checksum(kept):
+        _log.warning(
+            "Warning: lines of %s up to step %d are lost or changed.", folder / workdir.METRICS, step
+        )
+    return None if lines is None else kept
 
 
 class _EventWriter:
@@ -234,29 +224,3 @@ class _EventWriter:
     def _write(self, step: int, content: Any) -> None:
         self._events.write_event(Event(step=step, wall_time=time.time(), summary=content))
         self.flush()  # This lets TensorBoard follow the run.
-
-
-def draw(lines: Iterable[Mapping[str, Any]]) -> Image.Image | None:
-    """Draws a panel for each metric in the lines of metrics.jsonl. Returns None if there is no metric."""
-    panels: dict[str, dict[str, dict[int, float]]] = collections.defaultdict(dict)
-    for line in lines:
-        for key, value in line.items():
-            split, _, name = ("train/learning_rate" if key == "learning_rate" else key).partition("/")
-            if split in _CURVE_COLOURS and name != "count" and isinstance(value, int | float):
-                panels[name].setdefault(split, {})[line["step"]] = value
-    if not panels:
-        return None
-    names = sorted(panels, key=lambda name: (name != "loss", name in ("gradient_norm", "learning_rate")))
-    columns, rows = min(len(names), _PANELS_PER_ROW), math.ceil(len(names) / _PANELS_PER_ROW)
-    figure = new_figure(columns * _PANEL_WIDTH, rows * _PANEL_HEIGHT)
-    for number, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, number, title=name, xlabel="step")
-        for split, curve in panels[name].items():
-            steps, values = zip(*sorted(curve.items()), strict=True)
-            marker = "o" if len(curve) <= _MAX_MARKERS else ""
-            axes.plot(steps, values, color=_CURVE_COLOURS[split], marker=marker, ms=3, label=split)
-        axes.set_xlim(0, max(axes.get_xlim()[1], 1))
-        axes.locator_params("x", integer=True, nbins=5)
-        axes.grid(alpha=0.3)
-        axes.legend()
-    return rendered(figure)

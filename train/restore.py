@@ -11,13 +11,22 @@ from train import task_spec
 from train.checkpoints import Checkpoints, has_checkpoints
 from train.config import check_effects
 from train.errors import RunError
-from train.learner import Learner, State
+from train.learner import Learner
 from train.run import open_task
+from train.state import State
 from train.tasks.base import Task
 from train.user_code import NO_TRUST, Trust
-from train.workdir import locate, saved_config
+from train.workdir import locate, read_earlier_run, saved_config
 
-_TRAINING_FIELDS = ("num_steps", "num_epochs", "log_every", "eval_every", "checkpoint_every", "profile_step")
+_TRAINING_FIELDS = (
+    "num_steps",
+    "num_epochs",
+    "patience",
+    "log_every",
+    "eval_every",
+    "checkpoint_every",
+    "profile_step",
+)
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +61,7 @@ def open_run(
     """
     folder = locate(folder)
     saved = saved_config(folder)
-    earlier = task_spec.read_earlier_run(folder)
+    earlier = read_earlier_run(folder)
     config = config or saved
     restored = None
     if earlier and has_checkpoints(folder):
@@ -66,6 +75,6 @@ def open_run(
     state, progress = restored
     if not task.run_context.saved_data:
         task_spec.restore_position(task.data.train.iterate(), progress["input"])
-    if int(state.step) < task.config.num_steps:
+    if int(state.step) < task.config.num_steps and "stopped_by" not in progress:
         _log.warning("Warning: this run is unfinished, at step %d of %d.", state.step, task.config.num_steps)
     return RestoredRun(task, learner, state.best_or_latest())

@@ -12,6 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from train import checkpoints, claims, cpu, hosts, optimizer, task_spec, workdir
+from train.callbacks import Callback, Callbacks
 from train.config import (
     check_effects,
     check_fields,
@@ -20,16 +21,16 @@ from train.config import (
     may_score_differently,
     values_of,
 )
-from train.config_fields import TASKS, add_defaults, flatten
+from train.config_fields import TASKS, add_defaults, fields_of, flatten
 from train.errors import RunError
 from train.loop import Loop
 from train.serialization import to_json
 from train.stepping import describe_device_data
-from train.task_spec import EarlierRun
-from train.tasks import classification
 from train.tasks.base import RunContext, Task
-from train.tasks.catalogue import create_task, task_class
+from train.tasks.catalogue import base_task_of, create_task, task_class
+from train.tasks.model_choice import choose_model
 from train.user_code import OWN_CONFIG, Trust, UserCode
+from train.workdir import EarlierRun
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def train_and_evaluate(
     config: ConfigDict,
     workdir: str | Path | None = None,
     *,
+    callbacks: Sequence[Callback] = (),
     writers: Sequence[Any] = (),
     trust_code: bool = False,
 ) -> dict[str, Any]:
@@ -46,6 +48,8 @@ def train_and_evaluate(
     Args:
         config: The experiment, such as `shipped_config("cifar10")`. It is left unchanged.
         workdir: A folder or a gs:// address. The default is a new folder in runs/.
+        callbacks: Functions of `(step, metrics)`. On the first process, each gets a dict of every metric that
+            is logged or evaluated at a step. If one returns True, the run is saved and scored, and ends.
         writers: Objects with the methods of CLU's `MetricWriter`. On the first process, each gets the config,
             every logged metric and every picture. They are flushed, and left for you to close.
         trust_code: Resumes with the model and task as they were trained, from the workdir's copy if their
@@ -62,7 +66,8 @@ def train_and_evaluate(
         raise ValueError(f"config must be a ConfigDict, such as shipped_config('cifar10'), not {config!r}.")
     cpu.tune()
     with _showing_progress():
-        return run_training(config, workdir, Trust(workdir=True) if trust_code else OWN_CONFIG, writers)
+        trust = Trust(workdir=True) if trust_code else OWN_CONFIG
+        return run_training(config, workdir, trust, writers, callbacks)
 
 
 def run_training(
@@ -70,13 +75,15 @@ def run_training(
     folder: str | Path | None = None,
     trust: Trust = OWN_CONFIG,
     writers: Sequence[Any] = (),
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Does the work of `train_and_evaluate`, in a process whose logging and CPU settings are set up."""
     with hosts.together():
-        earlier = task_spec.read_earlier_run(workdir.locate(folder)) if folder else None
+        earlier = workdir.read_earlier_run(workdir.locate(folder)) if folder else None
     hosts.agree({"whether the workdir holds a run": earlier is not None})
     task = open_task(config, earlier, trust)
-    check_effects(config, earlier and earlier.config, unused_fields(task))
+    given = ConfigDict(config.to_dict() | {"base_task": task.config.base_task})
+    check_effects(given, earlier and earlier.config, unused_fields(task))
     full_config = to_json(task.config.to_dict())
     if earlier:
         if earlier.results and _has_finished(task, earlier):
@@ -88,6 +95,7 @@ def run_training(
         elif 0 < earlier.config["num_steps"] < task.config.num_steps:
             message = "Warning: num_steps grew from %d to %d, which changes the learning-rate schedule."
             _log.warning(message, earlier.config["num_steps"], task.config.num_steps)
+    all_callbacks = Callbacks(task.config, trust, callbacks)
     if task.config.on_device:
         describe_device_data(task)  # This refuses data that cannot go there, before a workdir is made.
     if not folder:
@@ -96,7 +104,7 @@ def run_training(
     _log.info("Workdir: %s", path)
     with (
         claims.claim(path) as check_claim,
-        contextlib.closing(Loop(task, path, writers, check_claim)) as loop,
+        contextlib.closing(Loop(task, path, writers, all_callbacks, check_claim)) as loop,
     ):
         workdir.write_with_checksum(path, workdir.CONFIG, full_config)
         if earlier is None:
@@ -109,7 +117,8 @@ def run_training(
         workdir.write_with_checksum(path, workdir.RESULTS, results)
         # A lost or incomplete task.json is replaced only after the results, so that its digests never vouch
         # for older ones. One with a task's attributes stays, as only version 1 can hold those.
-        if earlier and not earlier.has_digests_of(task.data) and not (earlier.record or {}).get("attributes"):
+        is_incomplete = earlier and not task_spec.has_digests_of(earlier.record, task.data)
+        if earlier and is_incomplete and not (earlier.record or {}).get("attributes"):
             task_spec.write(path, task)
     _log.info("Results: %s", path / workdir.RESULTS)
     hosts.gather()
@@ -121,13 +130,16 @@ def _has_finished(task: Task, earlier: EarlierRun) -> bool:
 
     Where they are not, the run goes on from its checkpoint, and if it has no step left, scores that again.
     """
-    steps = task.config.num_steps
+    results, steps = earlier.results or {}, task.config.num_steps
+    is_out_of_patience = task.config.patience and results.get("patience") == task.config.patience
+    if is_out_of_patience and checkpoints.latest_step(earlier.folder) in (results["step"], None):
+        steps = results["step"]
     # The saved config has the first process's paths, so that process decides.
     is_changed = hosts.from_first(
         lambda: may_score_differently(task.config, earlier.config, task.path_fields)
     )
-    is_at_last_step = (earlier.results or {}).get("step") == steps
-    is_current = not is_changed and earlier.has_digests_of(task.data) and is_at_last_step
+    is_at_last_step = results.get("step") == steps
+    is_current = not is_changed and task_spec.has_digests_of(earlier.record, task.data) and is_at_last_step
     if checkpoints.has_checkpoints(earlier.folder):
         return is_current and not checkpoints.is_damaged_or_lost(earlier.folder, steps)
     if not is_current:
@@ -159,11 +171,14 @@ def open_task(
     folder, saved, record, results = earlier or (None, None, None, None)
     code = UserCode(trust, folder, record["code"]) if folder and record else UserCode(trust)
     with hosts.together():
-        config = ConfigDict(add_defaults(given.to_dict()), type_safe=False)
-        task_type = task_class(config.task, code)
+        task_type = task_class(given.get("task", ""), code)
+        base = {"base_task": None if given.task in TASKS else base_task_of(task_type)}
+        config = ConfigDict(add_defaults(given.to_dict() | base), type_safe=False)
+        saved = saved and to_json(add_defaults(to_json(saved) | base))
         check_fields(config, saved, code.source_text("task"))
-        if config.task in TASKS and "model" in config:
-            classification.classifier(config, code)  # A wrong or untrusted model is refused before any work.
+        if config.task in TASKS and config.model != fields_of(config.task)["model"].default:
+            choose_model(config, code)  # A wrong or untrusted model is refused before any work.
+        optimizer.import_factory(config.optimizer, code)
         _derive_unset_fields(config, task_type, saved)
         free = [*task_type.free_fields, *task_type.path_fields]
         if saved:
@@ -207,9 +222,10 @@ def _derive_unset_fields(config: ConfigDict, task_type: type[Task], saved: Mappi
     before = flatten(saved or {})
     if before.get("hold_out") and config.get("hold_out", "") is None:
         config.hold_out = before["hold_out"]
+    offered = {"keep_best": True if config.patience else None} | task_type.derive_fields(config, saved)
     derived = {
         name: value
-        for name, value in task_type.derive_fields(config, saved).items()
+        for name, value in offered.items()
         if config[name] is None and value is not None and before.get(name, value) is not None
     }
     config.update_from_flattened_dict(derived)
@@ -232,6 +248,8 @@ def unused_fields(task: Task) -> dict[str, str]:
         unused["profile_step"] = "the run has no step after that one"
     if "validation" not in task.data.eval_splits:
         unused["eval_every"] = "there is no validation split"
+    elif config.eval_every >= config.num_steps:
+        unused["patience"] = f"an eval_every of {config.eval_every} gives no validation before the last step"
     return unused | task.unused_fields()
 
 

@@ -17,13 +17,13 @@ from train.errors import RunError, is_out_of_memory
 from train.learner import (
     Learner,
     Means,
-    State,
     StepOutput,
     UnsteadyStateError,
     compute_means,
     merge_means,
 )
 from train.reports import Clock
+from train.state import State
 from train.tasks.base import Task
 
 READ_ERRORS = (ip.DataError, OSError)

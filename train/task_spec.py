@@ -1,24 +1,20 @@
-"""Writes and reads task.json, which records what a run was trained on and lets it work without its data."""
+"""Writes and uses task.json, which records what a run was trained on and lets it work without its data."""
 
 import contextlib
 import functools
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import input_pipeline as ip
 from input_pipeline import support
 from input_pipeline.recipes import Recipe
 from input_pipeline.support import AnyPath
-from train import hosts, migrations, workdir
+from train import hosts, workdir
 from train.errors import RunError
 from train.tasks.base import Task, load_recipe
-from train.user_code import CODE, HOW_TO_USE_CHANGED_CODE
-
-FORMAT_VERSION = 2
-
-Record = Mapping[str, Any]  # The content of task.json.
+from train.workdir import Record
 
 _OTHER_DATA_ADVICE = "Restore the data as it was, or train on the new data in a new --workdir."
 _CORRECTED_READER_ADVICE = (
@@ -28,45 +24,6 @@ _CORRECTED_READER_ADVICE = (
 )
 
 _log = logging.getLogger(__name__)
-
-
-class EarlierRun(NamedTuple):
-    """What a workdir holds of a run that has started. A file that is lost or not yet written is None."""
-
-    folder: AnyPath
-    config: dict[str, Any] | None
-    record: Record | None
-    results: dict[str, Any] | None
-
-    def has_digests_of(self, data: Recipe) -> bool:
-        """Returns whether task.json has a digest of every split of `data`. Version 1 has none."""
-        return self.record is not None and describe_data(data).keys() <= self.record["inputs"].keys()
-
-
-def read_earlier_run(folder: AnyPath) -> EarlierRun | None:
-    """Returns the run in `folder`, or None if there is none or it failed before it had anything to show."""
-    config = workdir.read_config(folder)
-    if config is None:
-        workdir.check_no_foreign_files(folder)
-    has_scores = support.read_file(folder / workdir.RESULTS) or support.read_file(folder / workdir.METRICS)
-    if not (has_scores or support.names_in(folder / workdir.CHECKPOINTS)):
-        return None
-    record = _read_record(folder, config or {})
-    if record is None and support.names_in(folder / CODE):
-        raise RunError(
-            f"{folder / workdir.TASK} is lost or damaged, so the run's code cannot be "
-            f"checked. Restore it. {HOW_TO_USE_CHANGED_CODE}"
-        )
-    return EarlierRun(folder, config, record, workdir.read_if_intact(folder, workdir.RESULTS))
-
-
-def _read_record(folder: AnyPath, config: Mapping[str, Any]) -> Record | None:
-    """Returns a run's task.json in the latest format, or None if it is lost or damaged."""
-    record = workdir.read_if_intact(folder, workdir.TASK)
-    if not record:
-        return record
-    workdir.check_version(folder / workdir.TASK, record, FORMAT_VERSION)
-    return migrations.upgrade_task_record(record, config) if record["version"] == 1 else record
 
 
 def write(folder: AnyPath, task: Task) -> None:
@@ -88,10 +45,11 @@ def write(folder: AnyPath, task: Task) -> None:
     for name, content in copies.items():
         workdir.write(folder / name, content)
     record = {
-        "version": FORMAT_VERSION,
+        "version": workdir.TASK_VERSION,
         "inputs": describe_data(data) | task.other_inputs(),
         "code": entries,
         "info": support.info_to_json(data.info),
+        "class_names": task.class_names,
         "eval_splits": data.eval_splits,
         "eval_transform": transform,
         "raw": _raw_form(data),
@@ -113,6 +71,11 @@ def describe_data(data: Recipe) -> dict[str, str]:
         f"the hash of the {k} labels": v.labels_digest[:16] for k, v in sources.items() if v.labels_digest
     }
     return described | labels
+
+
+def has_digests_of(record: Record | None, data: Recipe) -> bool:
+    """Returns whether task.json has a digest of every split of `data`. Version 1 has none."""
+    return record is not None and describe_data(data).keys() <= record["inputs"].keys()
 
 
 def check_same_inputs(record: Record, data: Recipe, other_inputs: Mapping[str, str]) -> None:

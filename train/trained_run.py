@@ -20,14 +20,17 @@ def load(workdir: str | Path, *, trust_code: bool = False) -> "Run":
 
     Args:
         workdir: The run's folder or gs:// address.
-        trust_code: Allows the run's own model, task or transforms to be imported, which runs their code.
-            A run whose config has no import path does not need it.
+        trust_code: Allows the run's own model, task, optimizer or transforms to be imported, which runs
+            their code. A run with none of those does not need it.
 
     Raises:
         RunError: If there is no trained run there, or it has code that is not trusted or not as trained.
     """
     with jax.core.eval_context():  # A model's constructor may call this, while it is traced.
-        return Run(open_run(workdir, trust=Trust(workdir=trust_code), with_data=False))
+        run = Run(open_run(workdir, trust=Trust(workdir=trust_code), with_data=False))
+    if not trust_code:  # Training from this config would import them, as if the caller had named them.
+        run.config.callbacks = ()
+    return run
 
 
 class Run:
@@ -36,7 +39,7 @@ class Run:
     Attributes:
         model: The NNX module in evaluation mode, with the weights that gave the run's results.
         class_names: A name for each column of `predict`, or None if the columns have no names.
-        config: The config that the run was trained with.
+        config: The config that the run was trained with. It has no `callbacks` unless the run is trusted.
         step: The step that the weights are from.
     """
 

@@ -1,7 +1,7 @@
 """Decides which of the user's code a run may import, and makes sure that it is the code that was trained.
 
 A config names code by an import path: "file.py:Name" or "package.module:Name". The part before the colon is
-called its location here. Code has a purpose in the run: "task", "model" or "transform".
+called its location here. Code has a purpose in the run: the config field that names it, or "transform".
 """
 
 import ast
@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import itertools
 import os
 import shutil
@@ -17,7 +18,7 @@ import sys
 import sysconfig
 import tempfile
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from train.errors import RunError
 from train.serialization import file_checksum
 
 CODE = "code"  # The workdir's folder that holds copies of the user's files.
+TRAINED_CODE = ("task", "model", "optimizer.name")  # The fields whose code is copied there, and checked.
 HOW_TO_USE_CHANGED_CODE = (
     f"To go on with your files as they are now, move task.json and any {CODE}/ out of the workdir. The run "
     "then needs its data."
@@ -55,7 +57,7 @@ class Trust(NamedTuple):
     workdir: bool = False
 
 
-OWN_CONFIG = Trust(named=("task", "model"))
+OWN_CONFIG = Trust(named=(*TRAINED_CODE, "callbacks"))
 NO_TRUST = Trust()
 
 
@@ -111,7 +113,7 @@ class UserCode:
         """Returns the class or function that an import path names. Later edits to its files are ignored.
 
         Args:
-            purpose: "task", "model" or "transform".
+            purpose: The config field that has the path, or "transform".
             path: The import path.
 
         Raises:
@@ -396,6 +398,36 @@ def _find_callable(purpose: str, module: ModuleType, path: str) -> Any:
         )
     choices = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
     raise unknown_name(f"{purpose} in {location}:", name, choices)
+
+
+def check_arguments(
+    path: str, function: Any, positional: Sequence[str], field: str = "", keywords: Collection[str] = ()
+) -> None:
+    """Raises a ValueError unless the user's function or class can be called as the run will call it.
+
+    Args:
+        path: Its import path.
+        function: What that names.
+        positional: The names of the positional arguments that it will get.
+        field: The config field that holds more arguments for it, if there is one.
+        keywords: The names of the keyword arguments that it will get.
+    """
+    is_class = isinstance(function, type)  # An NNX module's own signature is that of its metaclass.
+    signature = inspect.signature(functools.partial(function.__init__, None) if is_class else function)
+    parameters = signature.parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        choices = [name for name in list(parameters)[len(positional) :] if name != "rngs"]
+        for name in keywords:
+            if name not in parameters and name != "rngs":
+                raise unknown_name(f"argument of {path} in config.{field}:", name, choices)
+    try:
+        signature.bind(*positional, **dict.fromkeys(keywords))
+    except TypeError as error:
+        call = ", ".join([*positional, *(f"{name}=..." for name in keywords)])
+        other_fix = f", or add what it needs to config.{field}" if field else ""
+        raise ValueError(
+            f"{path} cannot be called with ({call}): {error}. Change its parameters{other_fix}."
+        ) from None
 
 
 def _import_path(target: Any) -> str:

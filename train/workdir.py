@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 from PIL import Image
@@ -20,11 +20,14 @@ from train import hosts, migrations
 from train.config_fields import add_defaults, to_config
 from train.errors import DamagedError, RunError
 from train.serialization import file_checksum, to_json
-from train.user_code import CODE
+from train.user_code import CODE, HOW_TO_USE_CHANGED_CODE
 
 CONFIG, METRICS, RESULTS, TASK = "config.json", "metrics.jsonl", "results.json", "task.json"
 CHECKPOINTS = "checkpoints"
 FORMAT_VERSION = 2
+TASK_VERSION = 2  # This is the version of task.json.
+
+Record = Mapping[str, Any]  # The content of task.json.
 
 _FORMAT = "format.json"  # It holds the format's version, and the checksums of the other JSON files.
 _REQUIRED_FIELDS = {"task", "batch_size", "num_steps", "profile_step"}
@@ -55,6 +58,11 @@ def locate(folder: str | AnyPath) -> AnyPath:
     return support.as_path(folder)
 
 
+def names_in(path: AnyPath) -> list[str]:
+    """Returns the names in a folder that the user has given. A file has none."""
+    return [] if isinstance(path, Path) and path.is_file() else support.names_in(path)
+
+
 def saved_config(folder: str | AnyPath) -> ConfigDict:
     """Returns the config of the run in a folder or at an address, ready to take flags."""
     saved = read_config(locate(folder))
@@ -79,6 +87,55 @@ def read_config(folder: AnyPath) -> dict[str, Any] | None:
     if "based_on" not in config:  # This identifies version 1 even where format.json has been deleted.
         migrations.upgrade_config(config, read_if_intact(folder, TASK))
     return to_json(add_defaults(config))
+
+
+class EarlierRun(NamedTuple):
+    """What a workdir holds of a run that has started. A file that is lost or not yet written is None."""
+
+    folder: AnyPath
+    config: dict[str, Any] | None
+    record: Record | None
+    results: dict[str, Any] | None
+
+
+def read_earlier_run(folder: AnyPath) -> EarlierRun | None:
+    """Returns the run in `folder`, or None if there is none or it failed before it had anything to show."""
+    config = read_config(folder)
+    if config is None:
+        check_no_foreign_files(folder)
+    has_scores = read_file(folder / RESULTS) or read_file(folder / METRICS)
+    if not (has_scores or support.names_in(folder / CHECKPOINTS)):
+        return None
+    record = _read_record(folder, config or {})
+    if record is None and support.names_in(folder / CODE):
+        raise RunError(
+            f"{folder / TASK} is lost or damaged, so the run's code cannot be "
+            f"checked. Restore it. {HOW_TO_USE_CHANGED_CODE}"
+        )
+    return EarlierRun(folder, config, record, read_if_intact(folder, RESULTS))
+
+
+def _read_record(folder: AnyPath, config: Mapping[str, Any]) -> Record | None:
+    """Returns a run's task.json in the latest format, or None if it is lost or damaged."""
+    record = read_if_intact(folder, TASK)
+    if not record:
+        return record
+    check_version(folder / TASK, record, TASK_VERSION)
+    return migrations.upgrade_task_record(record, config) if record["version"] == 1 else record
+
+
+def read_metrics(folder: AnyPath) -> list[dict[str, Any]] | None:
+    """Returns the lines of metrics.jsonl that can be read, or None if there is no such file."""
+    content = read_file(folder / METRICS)
+    if content is None:
+        return None
+    lines = []
+    for line in content.replace(b"\0", b"\n").splitlines():  # A power cut leaves blocks of zeros.
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            values = to_json(json.loads(line), finite=True)
+            if isinstance(values["step"], int):
+                lines.append(values)
+    return lines
 
 
 def check_version(file: AnyPath, content: Mapping[str, Any], latest: int) -> None:

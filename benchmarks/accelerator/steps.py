@@ -9,9 +9,10 @@ from ml_collections import ConfigDict
 
 from train import hosts
 from train.hosts import StopRequests
-from train.learner import Learner, State
+from train.learner import Learner
 from train.reports import Clock
 from train.run import open_task
+from train.state import State
 from train.stepping import DeviceFeed, Feed, HostFeed, Stepper
 from train.tasks.base import Task
 

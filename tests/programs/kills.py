@@ -73,7 +73,7 @@ def checkpointing(folder):
     import numpy as np
 
     from train.checkpoints import Checkpoints
-    from train.learner import State
+    from train.state import State
 
     def state_at(step):
         return jax.device_put(State(np.int32(step), *({"x": np.full(1000, step + n)} for n in range(3))))

@@ -32,9 +32,9 @@ from train.checkpoints import Checkpoints
 from train.errors import RunError
 from train.evaluate import evaluate
 from train.hosts import Stopped
-from train.learner import State
 from train.reports import Reports
 from train.run import run_training
+from train.state import State
 
 
 def copied(bucket, tmp_path):

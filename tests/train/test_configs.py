@@ -19,7 +19,7 @@ from train.config_fields import FIELDS, fields_of, flatten, group_of
 from train.errors import RunError
 from train.optimizer import create_optimizer
 from train.run import open_task
-from train.tasks.classification import CLASSIFIERS
+from train.tasks.model_choice import CLASSIFIERS
 from train.tasks.transfer import Transfer
 
 
@@ -95,6 +95,7 @@ def test_a_config_has_the_settings_of_release_0_2(run, tmp_path):
         config.update_from_flattened_dict({k: v for k, v in derived.items() if config[k] is None})
         config.pretrained = run["flags"].get("pretrained", shipped_config(run["name"]).pretrained)
     ignored = {"based_on", "antialias", *(["airbench"] if config.get("model") == "resnet" else [])}
+    ignored.add("published_crop_size")  # It acts through pipeline.crop_size, which is compared.
     now, before = checks.values_of(config), flatten(saved)
     assert now.keys() == before.keys() and before["antialias"] is False
     assert {name for name in now if now[name] != before[name] and not group_of(name, ignored)} == set()

@@ -15,10 +15,10 @@ from tests.training import logged, small_config, write_all_data
 from train import workdir
 from train.checkpoints import Checkpoints, is_damaged_or_lost
 from train.errors import RunError
-from train.learner import State
 from train.reports import Reports
 from train.run import run_training
 from train.serialization import arrays_checksum, file_checksum, to_json
+from train.state import State
 
 
 def state_at(step):

@@ -42,7 +42,7 @@ def test_a_config_trains_and_fills_its_workdir(name, shallow_resnet, two_devices
     for pattern in ("config.json", "events.out.*", "parameters.txt", "predictions.png", "checkpoints/2"):
         assert list((tmp_path / "run").glob(pattern)), pattern
     colours = {colour for _, colour in Image.open(tmp_path / "run/curves.png").getcolors(1 << 16)}
-    assert {(0x1F, 0x77, 0xB4), (0xE8, 0x71, 0x0A)} <= colours  # training's, and validation's
+    assert {(0x1F, 0x77, 0xB4), (0xFF, 0x7F, 0x0E)} <= colours  # training's, and validation's
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_every_value_out_of_range_is_named_at_once():
         ("learning_rate", ". Did you mean 'optimizer.learning_rate'?"),
         ("width", ". Did you mean 'airbench.widths'?"),
         ("airbench.depht", ". --help lists its fields."),
-        ("patience", ". --help lists its fields."),
+        ("early_stopping", ". --help lists its fields."),
         ("pretrained", ", which is for the task transfer. --help lists its fields."),
     ],
 )

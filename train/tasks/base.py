@@ -155,12 +155,13 @@ class Task(abc.ABC):
         return {}
 
     def load_starting_weights(self, model: Any) -> None:  # noqa: B027
-        """Fills a new run's model in place, for example with pretrained weights."""
+        """Fills a new run's model in place, as with pretrained weights, unless the run has `init_from`."""
 
     def start_from_data(self, model: Any) -> None:  # noqa: B027
         """Initializes a new run's model from the data, in place, after `load_starting_weights`.
 
-        The model is on the devices. Every process calls this, so it may run batches.
+        The model is on the devices. Every process calls this, so it may run batches. After `init_from`, it is
+        called only if the task `starts_fitted`.
         """
 
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
@@ -201,6 +202,11 @@ class Task(abc.ABC):
     def class_names(self) -> list[str] | None:
         """The name of each column of `predict`, or None if the columns have no names."""
         return self.data.info.class_names
+
+    @functools.cached_property
+    def num_classes(self) -> int:
+        """How many classes or targets the model is made for. `init_from` finds the head by changing it."""
+        return self.data.info.num_classes or 0
 
     @functools.cached_property
     def abstract_model(self) -> Any:

@@ -1,29 +1,28 @@
 """Finds a task's class by its name or import path, and creates the task."""
 
-import pkgutil
-
 from ml_collections import ConfigDict
 
 from input_pipeline.support import unknown_name
+from train import tasks
 from train.tasks.base import RunContext, Task
 from train.user_code import UserCode
 
-TASK_CLASSES = {
-    "classification": "train.tasks.classification:Classification",
-    "transfer": "train.tasks.transfer:Transfer",
-    "lra": "train.tasks.lra:LongRangeArena",
-    "vae": "train.tasks.vae:Autoencoding",
-    "denoise": "train.tasks.diffusion:Denoise",
-    "diffusion": "train.tasks.diffusion:Diffusion",
-    "simclr": "train.tasks.simclr:SimCLR",
-    "segmentation": "train.tasks.segmentation:Segmentation",
+TASK_CLASSES: dict[str, type[Task]] = {
+    "classification": tasks.Classification,
+    "transfer": tasks.Transfer,
+    "lra": tasks.LongRangeArena,
+    "vae": tasks.Autoencoding,
+    "denoise": tasks.Denoise,
+    "diffusion": tasks.Diffusion,
+    "simclr": tasks.SimCLR,
+    "segmentation": tasks.Segmentation,
 }
 
 
 def task_class(name: str, code: UserCode) -> type[Task]:
     """Returns the class that `config.task` names, or raises a ValueError that says what is wrong."""
     if name in TASK_CLASSES:
-        return pkgutil.resolve_name(TASK_CLASSES[name])
+        return TASK_CLASSES[name]
     if ":" not in str(name):
         raise ValueError(
             f"{unknown_name('task', name, TASK_CLASSES)} Or name your own, as my_file.py:MyTask."
@@ -34,6 +33,12 @@ def task_class(name: str, code: UserCode) -> type[Task]:
     if missing := ", ".join(sorted(found.__abstractmethods__)):
         raise ValueError(f"The task {name} lacks {missing}. Add what is missing.")
     return found
+
+
+def base_task_of(cls: type[Task]) -> str | None:
+    """Returns the name of the nearest built-in task that a class inherits from, if there is one."""
+    names: dict[type, str] = {built_in: name for name, built_in in TASK_CLASSES.items()}
+    return next((names[parent] for parent in cls.__mro__ if parent in names), None)
 
 
 def create_task(cls: type[Task], config: ConfigDict, context: RunContext) -> Task:

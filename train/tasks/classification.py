@@ -1,70 +1,26 @@
 """The task that gives one answer for a whole image: its class, the classes that apply to it, or values."""
 
-import functools
-import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import nnx
 from ml_collections import ConfigDict
 from PIL.Image import Image
 
 import input_pipeline as ip
-from input_pipeline.support import NAMES, contact_sheet, unknown_name
-from train import hosts, models
-from train.errors import RunError
+from input_pipeline.support import NAMES, contact_sheet
+from train import hosts
+from train.config_fields import kind_of
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.data import SPLITS, load_sources, unused_data_fields
 from train.tasks.losses import LOSSES, Loss, choose_loss
-from train.user_code import UserCode
+from train.tasks.model_choice import call_model, choose_model, unused_model_fields
 
-# Each takes its arguments from the config's group of the same name, if the task has that group.
-CLASSIFIERS = {
-    "airbench": models.Airbench,
-    "convnet": models.ConvNet,
-    "resnet": models.ResNet,
-    "ssm": models.StateSpaceModel,
-    "transformer": models.Transformer,
-    "vit": models.ViT,
-}
-
-_TRAINING_FLAGS = ("train", "training", "is_training")
 _VALUES_TO_START_FROM = 2**22  # A model's `start_from` gets at least this many input values.
 _PHOTO_SIZE = 224  # The recipe evaluates photos at this size.
-
-
-def classifier(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Module]:
-    """Returns what `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`."""
-    offered = [name for name in CLASSIFIERS if name in config]
-    if config.model in offered:
-        return functools.partial(CLASSIFIERS[config.model], **config[config.model])
-    if ":" not in config.model:
-        raise ValueError(
-            f"{unknown_name('model', config.model, offered)} Or name your own, as my_file.py:MyNet."
-        )
-    found = code.resolve("model", config.model)
-    if isinstance(found, type) and issubclass(found, linen.Module):
-        raise ValueError(
-            f"{config.model} is a Linen module. Wrap it in nnx.bridge: see examples/own_model.py."
-        )
-    parameters = inspect.signature(found.__init__ if isinstance(found, type) else found).parameters  # type: ignore[misc]
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        unknown = [name for name in config.model_args if name not in parameters]
-        if unknown:
-            keywords = [name for name in parameters if name not in ("self", "rngs")][2:]
-            raise unknown_name(f"argument of {config.model} in config.model_args:", unknown[0], keywords)
-    return functools.partial(found, **config.model_args)
-
-
-def unused_model_fields(config: ConfigDict) -> dict[str, str]:
-    """Returns the fields that `config.model` leaves unused, each with the reason."""
-    if config.get("model") not in CLASSIFIERS:
-        return {}
-    return {"model_args": f"{config.model} takes its arguments from config.{config.model}"}
 
 
 class Classification(Task):
@@ -82,6 +38,7 @@ class Classification(Task):
         arguments = dict(self.spec["targets"])
         self.loss: Loss = LOSSES[arguments.pop("loss")](**arguments)
         self.answers, self.headline = self.loss.answers, self.loss.headline
+        self.num_classes = self.loss.outputs
         self._predict = jax.jit(self.predict)
 
     @classmethod
@@ -159,7 +116,7 @@ class Classification(Task):
     def unused_fields(self) -> dict[str, str]:
         config = self.config
         unused = unused_model_fields(config)
-        unused |= unused_data_fields(config, self.data, takes_slices=config.task == "classification")
+        unused |= unused_data_fields(config, self.data, takes_slices=kind_of(config) == "classification")
         if any(isinstance(step, ip.random_resized_crop) for step in self.data.train.transform.steps):
             reason = "photos, and any images with an image_size, get a random resized crop and a plain flip"
             unused |= dict.fromkeys(["augment.shift", "augment.cutout", "augment.alternate"], reason)
@@ -170,8 +127,8 @@ class Classification(Task):
         return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        create = classifier(self.config, self.run_context.code)
-        return create(self.input_shape(), self.loss.outputs, rngs=rngs)
+        create = choose_model(self.config, self.run_context.code)
+        return create(self.input_shape(), self.num_classes, rngs=rngs)
 
     def start_from_data(self, model: Any) -> None:
         if hasattr(model, "start_from"):
@@ -189,19 +146,8 @@ class Classification(Task):
         return batch["image"]
 
     def _outputs(self, model: Any, batch: Batch, rngs: nnx.Rngs, training: bool) -> jax.Array:
-        """Calls the model, with those of the usual arguments that it takes, and checks the result."""
         inputs = self.inputs(batch)
-        parameters = inspect.signature(model).parameters
-        offered = {"rngs": rngs, "deterministic": not training} | dict.fromkeys(_TRAINING_FLAGS, training)
-        outputs = model(inputs, **{name: value for name, value in offered.items() if name in parameters})
-        shape = getattr(outputs, "shape", None)
-        expected = (len(inputs), self.loss.outputs)
-        if shape != expected:
-            raise RunError(
-                f"For inputs of shape {inputs.shape}, the model must give one array of shape {expected}, "
-                f"not {shape or f'a {type(outputs).__name__}'}. End it in a layer of num_classes outputs."
-            )
-        return outputs.astype(jnp.float32)
+        return call_model(model, inputs, shape=(len(inputs), self.num_classes), rngs=rngs, training=training)
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         smoothing = self.config.label_smoothing if training else 0.0

@@ -15,6 +15,7 @@ from train import hosts, models
 from train.tasks.base import Batch, Samples, Scores, Task
 from train.tasks.data import load_sources, resize_options, unused_data_fields
 from train.tasks.losses import require_classes
+from train.tasks.model_choice import call_model, choose_model, unused_model_fields
 from train.tasks.pictures import side_by_side
 
 # The picture of samples has one class in each column.
@@ -23,7 +24,9 @@ _ROWS = 6
 
 
 class Denoise(Task):
-    """Trains a U-Net to remove Gaussian noise of one known level."""
+    """Trains a model to remove Gaussian noise of one known level."""
+
+    num_classes = 0
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         augment = ip.random_flip() if self.config.flip else None
@@ -31,21 +34,24 @@ class Denoise(Task):
         return ip.recipes.denoising(load_sources(self.config), augment=augment, **options)
 
     def unused_fields(self) -> dict[str, str]:
-        return unused_data_fields(self.config, self.data)
+        return unused_model_fields(self.config) | unused_data_fields(self.config, self.data)
 
     def noise_options(self) -> dict[str, Any]:
         """Returns the recipe's arguments that choose the noise."""
         return {"stddev": self.config.stddev}
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return models.UNet(self.image_shape[-1], **self.config.unet, rngs=rngs)
+        return choose_model(self.config, self.run_context.code)(self.image_shape, self.num_classes, rngs=rngs)
 
-    def denoised(self, model: Any, batch: Batch, rngs: nnx.Rngs | None = None) -> jax.Array:
+    def denoised(
+        self, model: Any, batch: Batch, rngs: nnx.Rngs | None = None, training: bool = False
+    ) -> jax.Array:
         """Returns the model's estimate of the clean images."""
-        return model(batch["noisy"] / (1 + self.config.stddev**2) ** 0.5, rngs=rngs)
+        inputs = batch["noisy"] / (1 + self.config.stddev**2) ** 0.5
+        return call_model(model, inputs, shape=inputs.shape, rngs=rngs, training=training)
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        error = _mean_squared(self.denoised(model, batch, rngs) - batch["image"])
+        error = _mean_squared(self.denoised(model, batch, rngs, training) - batch["image"])
         return {"loss": error, "mse": error}
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
@@ -65,7 +71,7 @@ class Diffusion(Denoise):
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         self._alpha_bars = ip.recipes.noise_schedule(config.schedule, config.timesteps)
-        self._num_classes = self.data.info.num_classes or 0
+        self.num_classes = self.data.info.num_classes or 0
         self._sample = jax.jit(self._run_sampler)
         # Tracing the sampler refuses a wrong setting before training, instead of after it.
         jax.eval_shape(lambda: self._ddim(lambda x, _: x, jax.random.key(0), 1))
@@ -81,12 +87,9 @@ class Diffusion(Denoise):
 
     def unused_fields(self) -> dict[str, str]:
         unused = super().unused_fields()
-        if not self._num_classes:
+        if not self.num_classes:
             unused |= dict.fromkeys(["label_dropout", "sampler.guidance"], "the images have no labels")
         return unused
-
-    def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return models.UNet(self.image_shape[-1], self._num_classes, **self.config.unet, rngs=rngs)
 
     def _scales(self, t: jax.Array) -> jax.Array:
         """Returns the scales of the signal and of the noise at `t`, shaped to multiply images."""
@@ -97,16 +100,23 @@ class Diffusion(Denoise):
         alpha, sigma = self._scales(t)
         return alpha * noisy - sigma * velocity
 
-    def denoised(self, model: Any, batch: Batch, rngs: nnx.Rngs | None = None) -> jax.Array:
-        velocity = model(batch["noisy"], batch["t"] / self.config.timesteps, batch.get("label"), rngs)
-        return self._clean(batch["noisy"], batch["t"], velocity)
+    def denoised(
+        self, model: Any, batch: Batch, rngs: nnx.Rngs | None = None, training: bool = False
+    ) -> jax.Array:
+        return self._clean(batch["noisy"], batch["t"], self.velocity(model, batch, rngs, training))
+
+    def velocity(self, model: Any, batch: Batch, rngs: nnx.Rngs | None, training: bool) -> jax.Array:
+        """Calls the model on "noisy", "t" and "label". Without labels, it gets the label `num_classes`."""
+        noisy, time = batch["noisy"], batch["t"] / self.config.timesteps
+        labels = batch["label"] if "label" in batch else jnp.full(len(noisy), self.num_classes)
+        return call_model(model, noisy, time, labels, shape=noisy.shape, rngs=rngs, training=training)
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
         labels, t = batch.get("label"), batch["t"]
         if training and labels is not None:  # Guidance needs a model that also works without a class.
             hidden = jax.random.bernoulli(rngs.labels(), self.config.label_dropout, labels.shape)
-            labels = jnp.where(hidden, self._num_classes, labels)
-        velocity = model(batch["noisy"], t / self.config.timesteps, labels, rngs)
+            batch = {**batch, "label": jnp.where(hidden, self.num_classes, labels)}
+        velocity = self.velocity(model, batch, rngs, training)
         alpha, sigma = self._scales(t)
         return {
             "loss": _mean_squared(velocity - (alpha * batch["noise"] - sigma * batch["image"])),
@@ -114,8 +124,8 @@ class Diffusion(Denoise):
         }
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
-        labels = numbers % max(self._num_classes, 1)
-        return Samples(self._sample(model, key, labels), labels if self._num_classes else None)
+        labels = numbers % max(self.num_classes, 1)
+        return Samples(self._sample(model, key, labels), labels if self.num_classes else None)
 
     def _run_sampler(self, model: Any, key: jax.Array, labels: jax.Array) -> jax.Array:
         guidance = self.config.sampler.guidance
@@ -123,7 +133,7 @@ class Diffusion(Denoise):
         def denoise(noisy: jax.Array, t: jax.Array) -> jax.Array:
             batch = {"noisy": hosts.split(noisy), "t": jnp.full(len(noisy), t)}
             clean = self.denoised(model, {**batch, "label": labels})
-            if self._num_classes and guidance != 1:
+            if self.num_classes and guidance != 1:
                 clean += (guidance - 1) * (clean - self.denoised(model, batch))
             return clean.clip(-1, 1)
 

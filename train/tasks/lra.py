@@ -12,8 +12,9 @@ import input_pipeline as ip
 from input_pipeline.support import is_path, unknown_name
 from train.config_fields import LEVELS
 from train.tasks.base import Batch
-from train.tasks.classification import Classification, classifier
+from train.tasks.classification import Classification
 from train.tasks.data import LOAD_OPTIONS, load_sources, resize_options
+from train.tasks.model_choice import choose_model
 
 _PATHFINDER_NAME = re.compile(r"(?P<generated>generated_)?pathfinder(?P<side>\d+)(?(generated)|(_s5)?)")
 _INPUT_FORMS = ("sequence", "tokens", "image")
@@ -95,7 +96,7 @@ class LongRangeArena(Classification):
 
     def _input_form(self) -> str:
         """Returns the form of input that the model's class asks for."""
-        form = getattr(classifier(self.config, self.run_context.code).func, "input_form", "sequence")
+        form = getattr(choose_model(self.config, self.run_context.code).func, "input_form", "sequence")
         if form not in _INPUT_FORMS:
             raise unknown_name(f"input_form of {self.config.model}:", form, _INPUT_FORMS)
         return form

@@ -1,17 +1,13 @@
 """Draws the pictures that tasks share: versions of an image side by side, and a confusion matrix."""
 
-import io
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from input_pipeline.support import contact_sheet
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from train.figures import new_figure, rendered
 
 _MAX_CLASSES_WITH_COUNTS = 30
 
@@ -39,19 +35,3 @@ def confusion_matrix(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
             colour = "white" if shares[row, column] > 0.4 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, **style)
     return rendered(figure)
-
-
-def new_figure(width: float, height: float) -> "Figure":
-    """Returns a Matplotlib figure of that size in inches, which needs no display."""
-    from matplotlib.figure import Figure  # It is slow to import, and predicting does not need it.
-
-    return Figure((width, height), layout="constrained")
-
-
-def rendered(figure: "Figure") -> Image.Image:
-    """Returns a figure as an RGB image, without warnings about characters that its font lacks."""
-    file = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(file, format="png", dpi=100)
-    return Image.open(file).convert("RGB")

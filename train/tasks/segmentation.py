@@ -1,5 +1,6 @@
 """The semantic segmentation task."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,9 +11,10 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from input_pipeline.support import painted
-from train import hosts, models
+from train import hosts
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.data import load_sources, unused_data_fields
+from train.tasks.model_choice import call_model, choose_model, unused_model_fields
 from train.tasks.pictures import side_by_side
 
 _UNLABELLED = 255
@@ -20,7 +22,7 @@ _EXAMPLES_IN_PICTURE = 12
 
 
 class Segmentation(Task):
-    """Trains a U-Net to give each pixel a class, with more weight on the rare classes."""
+    """Trains a model to give each pixel a class, with more weight on the rare classes."""
 
     answers = "label_map"
     headline = "mean_iou"
@@ -45,15 +47,25 @@ class Segmentation(Task):
     def class_weights(self) -> np.ndarray:
         return np.array(self.spec["class_weights"], np.float32)
 
+    @functools.cached_property
+    def num_classes(self) -> int:
+        return len(self.class_weights)
+
     def unused_fields(self) -> dict[str, str]:
-        return unused_data_fields(self.config, self.data)
+        return unused_model_fields(self.config) | unused_data_fields(self.config, self.data)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return models.Segmenter(self.image_shape, len(self.class_weights), **self.config.segmenter, rngs=rngs)
+        return choose_model(self.config, self.run_context.code)(self.image_shape, self.num_classes, rngs=rngs)
+
+    def _logits(self, model: Any, batch: Batch, rngs: nnx.Rngs | None, training: bool) -> jax.Array:
+        images = batch["image"]
+        return call_model(
+            model, images, shape=(*images.shape[:3], self.num_classes), rngs=rngs, training=training
+        )
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        logits = model(batch["image"])
-        classes = jnp.arange(len(self.class_weights))
+        logits = self._logits(model, batch, rngs, training)
+        classes = jnp.arange(self.num_classes)
         labels = batch[self.spec["field"]].reshape(*logits.shape[:3], 1)
         truth = (labels == classes) & (labels != _UNLABELLED)
         losses = -(nnx.log_softmax(logits) * truth * self.class_weights).sum(axis=(1, 2, 3))
@@ -76,7 +88,7 @@ class Segmentation(Task):
         }
 
     def predict(self, model: Any, batch: Batch) -> jax.Array:
-        return model(batch["image"]).argmax(axis=-1)
+        return self._logits(model, batch, None, training=False).argmax(axis=-1)
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
         batch = {name: rows[:_EXAMPLES_IN_PICTURE] for name, rows in self.examples_to_draw(split).items()}

@@ -14,9 +14,9 @@ import input_pipeline as ip
 from train import hosts, models
 from train.tasks import probes
 from train.tasks.base import Batch, Scores, Task
-from train.tasks.classification import classifier, unused_model_fields
 from train.tasks.data import load_sources, unused_data_fields
 from train.tasks.losses import require_classes
+from train.tasks.model_choice import choose_model, unused_model_fields
 from train.tasks.pictures import side_by_side
 
 
@@ -24,6 +24,7 @@ class SimCLR(Task):
     """Trains an encoder to tell which two views show the same image, and scores it by a linear probe."""
 
     data: Any
+    num_classes = 0
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         if self.config.accumulation_steps > 1:
@@ -44,7 +45,7 @@ class SimCLR(Task):
         return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        encoder = classifier(self.config, self.run_context.code)(self.image_shape, 1, rngs=rngs)
+        encoder = choose_model(self.config, self.run_context.code)(self.image_shape, 1, rngs=rngs)
         return models.Projected(encoder, self.image_shape, **self.config.projection, rngs=rngs)
 
     def images(self, batch: Batch) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The task that transfers a pretrained ResNet or Vision Transformer to new data."""
+"""The task that transfers a published ResNet or ViT, or an earlier run's model, to new data."""
 
 import functools
 import logging
@@ -15,15 +15,21 @@ from PIL.Image import Image
 import input_pipeline as ip
 from train import models
 from train.cluster import counted
+from train.config_fields import flatten
+from train.errors import RunError
+from train.saved_models import PLAIN_SCALE, Architecture, SavedModel, is_saved_model
 from train.tasks import probes
 from train.tasks.base import Batch, Scores
 from train.tasks.classification import Classification
 from train.tasks.data import load_sources
+from train.tasks.model_choice import MODELS, choose_model, usual_arguments
 from train.tasks.pictures import confusion_matrix
+from train.tasks.starting_weights import architecture_in, start_from
 
 _MAX_CLASSES_IN_MATRIX = 200
 _PROBE_PRIOR = 1.0  # The probe's weight decay is this, divided by the number of examples.
 _RESNET_RESIZE = 160
+_BACKBONES = {"resnet": "resnet", "class_token_vit": "vit"}  # The keys are the names of architectures.
 # The config fields that have no effect unless the run takes steps.
 _FINE_TUNING_FIELDS = (
     "optimizer",
@@ -44,44 +50,67 @@ class Transfer(Classification):
     """Fits a linear probe to a pretrained model, fine-tunes the model, or does both in turn.
 
     Attributes:
-        vit: A Vision Transformer's sizes and pixel scale, or None for a ResNet.
+        architecture: The model, and the pixels that its weights expect.
     """
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         self.starts_fitted = config.probe
-        self.vit = self.spec.get("vit")
+        architecture: Any = architecture_in(self)
+        self.architecture, channels = architecture, architecture.input_shape[-1]
+        if config.backbone == "run" and self.image_shape[-1] not in (1, channels):
+            raise RunError(
+                f"{config.pretrained} was trained on images of {channels} channel(s), but these have "
+                f"{self.image_shape[-1]}. Choose other weights, or convert the images."
+            )
 
     @classmethod
     def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Chooses by the backbone: a ResNet is fine-tuned, and a ViT gets a probe on bicubic images.
-
-        A ViT that is fine-tuned gets a lower learning rate than a ResNet.
-        """
-        backbone = config.backbone or (saved["backbone"] if saved else models.backbone_of(config.pretrained))
-        is_vit = backbone == "vit"
-        probe = is_vit if config.probe is None else config.probe
-        has_small_crops = 0 < (config.pipeline.crop_size or 0) <= _RESNET_RESIZE
-        return super().derive_fields(config, saved) | {
-            "backbone": backbone,
-            "probe": probe,
-            "num_steps": 0 if probe else 150,
-            "optimizer.learning_rate": 1e-5 if is_vit else 5e-5,
-            "pipeline.method": "bicubic" if is_vit else "bilinear",
-            "pipeline.resize_size": _RESNET_RESIZE if has_small_crops and not is_vit else None,
-        }
+        """Chooses the recipe by the backbone, which it reads from the weights."""
+        backbone = config.backbone or (saved["backbone"] if saved else None)
+        if not saved and is_saved_model(config.pretrained):
+            if backbone not in (None, "run"):
+                raise ValueError(
+                    f"{config.pretrained} is a run, so set config.backbone to run, not {backbone}."
+                )
+            backbone = "run"
+        backbone = backbone or models.backbone_of(config.pretrained)
+        if backbone != "run":
+            recipe = _recipe_for(backbone, config, config.published_crop_size)
+        elif saved:  # The earlier run may be gone.
+            recipe = {name: flatten(saved)[name] for name in _recipe_for(backbone, config, None)}
+        else:
+            earlier: Any = _earlier_architecture(config)
+            # A transfer from published weights still has their model, and is treated as they are.
+            is_published = earlier.scale != PLAIN_SCALE and earlier.name in _BACKBONES
+            like = _BACKBONES[earlier.name] if is_published else "run"
+            recipe = _recipe_for(like, config, min(earlier.input_shape[:2]))
+        return super().derive_fields(config, saved) | {"backbone": backbone} | recipe
 
     def create_spec(self) -> dict[str, Any]:
-        """Adds a ViT's sizes and pixel scale, so that a finished run does without the hub."""
-        vit = models.vit_settings(self.config.pretrained) if self.config.backbone == "vit" else None
+        """Adds the sizes and pixel scale of a ViT or of a run's model, so that this run does without them."""
+        config = self.config
+        if config.backbone == "run":
+            earlier = {"location": config.pretrained, "architecture": _earlier_architecture(config)._asdict()}
+            return super().create_spec() | {"earlier": earlier}
+        vit = models.vit_settings(config.pretrained) if config.backbone == "vit" else None
         return super().create_spec() | {"vit": vit}
 
+    @functools.cached_property
+    def _earlier_model(self) -> SavedModel:
+        return SavedModel(self.config.pretrained)
+
     def other_inputs(self) -> dict[str, str]:
-        """Returns the weights' digest. A resumed run does not need them, so it checks only local ones."""
-        weights = self.config.pretrained
-        if self.run_context.is_new or Path(weights).expanduser().exists():
-            return {"the pretrained weights": models.weights_digest(weights)}
-        return {}
+        """Returns the weights' digest. A resumed run does not need them, so it checks only local ones.
+
+        It does not check an earlier run that is where it was, as that may have been trained further since.
+        """
+        weights, earlier = self.config.pretrained, self.spec.get("earlier")
+        is_same_run = earlier and earlier["location"] == weights
+        if not self.run_context.is_new and (is_same_run or not Path(weights).expanduser().exists()):
+            return {}
+        digest = self._earlier_model.digest() if is_saved_model(weights) else models.weights_digest(weights)
+        return {"the pretrained weights": digest}
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
         sources = load_sources(self.config, ip.recipes.transfer_splits(self.config.dataset))
@@ -107,8 +136,16 @@ class Transfer(Classification):
             unused["pipeline.subset_seed"] = "every example is used"
         if not any(isinstance(step, ip.mixup) for step in self.data.train.transform.steps):
             unused["pipeline.mixup_per_example"] = "mixup_alpha is 0"
-        if self.vit:
+        if config.backbone == "vit":
             unused |= dict.fromkeys(["resnet", "freeze_batch_norm"], "config.backbone is vit")
+        if config.backbone == "run":
+            name, arguments = self.architecture.name, self.architecture.arguments
+            fields = [
+                f"resnet.{k}" for k, v in config.resnet.items() if name != "resnet" or arguments[k] != v
+            ]
+            unused |= dict.fromkeys(
+                [*fields, "published_crop_size"], f"the model is that of {config.pretrained}"
+            )
         if not config.num_steps:
             # Without a crop_size, resize_size decides the size that the probe sees.
             resizing = ["pipeline.resize_size"] if config.pipeline.crop_size else []
@@ -117,18 +154,33 @@ class Transfer(Classification):
         return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        shape = (*self.image_shape[:2], 3)
-        if self.vit:
-            return models.ClassTokenViT(shape, self.loss.outputs, **self.vit["arguments"], rngs=rngs)
-        return models.ResNet(shape, self.loss.outputs, **self.config.resnet, rngs=rngs)
+        name, arguments, shape, _ = self.architecture
+        if ":" in name:
+            create = choose_model(self.config, self.run_context.code)
+        else:
+            create = functools.partial(MODELS[name], **arguments)
+        return create(tuple(shape), self.num_classes, rngs=rngs)
 
     def load_starting_weights(self, model: Any) -> None:
-        models.load_pretrained(model, self.config.pretrained, head=False, antialias=True)
+        if self.config.backbone == "run":
+            start_from(self._earlier_model, self, model)
+        elif isinstance(model, models.ResNet | models.ClassTokenViT):
+            models.load_pretrained(model, self.config.pretrained, head=False, antialias=True)
+        else:
+            raise RunError(
+                f"Published weights fit only a train.models.ResNet or ClassTokenViT, and {self.config.model} "
+                "is neither. Subclass one of those, or set config.pretrained to a run of this model."
+            )
 
     def start_from_data(self, model: Any) -> None:
         """Fits the head as a linear probe. Each training image's features are computed once."""
         if not self.starts_fitted:
             return
+        if not (isinstance(getattr(model, "head", None), nnx.Linear) and model.head.use_bias):
+            raise RunError(
+                "A probe needs a model that ends in an nnx.Linear named head, with a bias. Set config.probe "
+                "to False."
+            )
         model.eval()
         batches = self.data.eval("train")
         encode = functools.partial(jax.jit(self._features), model)
@@ -143,16 +195,18 @@ class Transfer(Classification):
         model.head.bias.set_value(probe.bias)
 
     def _features(self, model: Any, batch: Batch) -> Batch:
-        features = model.features(self.inputs(batch)).astype(np.float32)
+        body = nnx.clone(model)
+        body.head = nnx.Sequential()  # The model then returns what its head would get.
+        features = body(self.inputs(batch), **usual_arguments(body, None, training=False)).astype(np.float32)
         return {"z": features, "label": batch["label"], "mask": batch["mask"]}
 
     def _errors(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         return self.loss.score(outputs, labels, 0.0)["loss"]
 
     def inputs(self, batch: Batch) -> jax.Array:
-        """Scales pixels as the weights expect. Gray images broadcast to three channels."""
-        scale = self.vit or {"mean": models.IMAGENET_MEAN, "std": models.IMAGENET_STD}
-        mean, std = np.array([scale["mean"], scale["std"]], np.float32)
+        """Scales pixels as the weights expect. Gray images broadcast to the model's channels."""
+        channels = self.architecture.input_shape[-1]
+        mean, std = np.broadcast_to(np.array(self.architecture.scale, np.float32), (2, channels))
         return ((batch["image"] + 1) / 2 - mean) / std
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
@@ -178,3 +232,47 @@ class Transfer(Classification):
         if "confusion" in scores:
             pictures["confusion"] = confusion_matrix(np.array(scores["confusion"]), self.class_names or [])
         return pictures
+
+
+def _recipe_for(backbone: str, config: ConfigDict, default_crop_size: int | None) -> dict[str, Any]:
+    """Returns values for the unset fields.
+
+    A ResNet is fine-tuned, and a ViT gets a probe on bicubic images. A model that an earlier run trained from
+    nothing gets a probe and is then fine-tuned, at a higher rate and without a zoom, which it has never seen.
+    """
+    crop_size = config.pipeline.crop_size or default_crop_size
+    has_small_crops = 0 < (crop_size or 0) <= _RESNET_RESIZE
+    probe, learning_rate, method, resize_size = {
+        "resnet": (False, 5e-5, "bilinear", _RESNET_RESIZE if has_small_crops else None),
+        "vit": (True, 1e-5, "bicubic", None),
+        "run": (":" not in config.model, 1e-3, "bilinear", crop_size),  # A user's model may have no `head`.
+    }[backbone]
+    is_probe_alone = backbone == "vit" if config.probe is None else config.probe
+    return {
+        "probe": probe,
+        "num_steps": 0 if is_probe_alone else 150,
+        "optimizer.learning_rate": learning_rate,
+        "pipeline.method": method,
+        "pipeline.crop_size": crop_size,
+        "pipeline.resize_size": resize_size,
+    }
+
+
+def _earlier_architecture(config: ConfigDict) -> Architecture:
+    """Returns the architecture of the run that `config.pretrained` names, if transfer can rebuild it."""
+    location = config.pretrained
+    architecture = SavedModel(location).architecture
+    if not (architecture and architecture.scale):
+        raise RunError(
+            f"{location} is not known to hold a model of the task classification, transfer or simclr. For "
+            "another task, give it as that task's init_from. For an export of release 0.2, give its workdir."
+        )
+    if not architecture.input_shape:
+        raise RunError(f"{location} does not record its image size. Run --mode=eval there once.")
+    if ":" in architecture.name and ":" not in config.model:
+        arguments = "".join(f" --config.model_args.{k}={v!r}" for k, v in architecture.arguments.items())
+        raise RunError(
+            f"The model of {location} is code that runs only if you name it. If you trust it, add "
+            f"--config.model={architecture.name}{arguments}"
+        )
+    return architecture

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("two_devices")
 def test_iou_is_over_all_labelled_pixels_of_a_split(tmp_path):
     task = open_task(small_config("segmentation", write_all_data(tmp_path)))
     truth, guess = np.array([[[0, 0, 1, 255]], [[0, 1, 1, 1]]]), np.array([[[0, 1, 1, 2]], [[0, 1, 1, 0]]])
-    batch = {"image": None, "segmentation": jnp.asarray(truth)}
+    batch = {"image": jnp.zeros((2, 1, 4, 3)), "segmentation": jnp.asarray(truth)}
     scores = task.summarize(
         jax.device_get(task.score(lambda _: jnp.eye(3)[guess], batch, None, training=False))
     )

@@ -1,0 +1,148 @@
+"""Compares runs: prints the fields that differ and the scores, and draws all the curves in one picture.
+
+  python -m train.compare runs/a runs/b [--output=comparison.png]
+
+A folder of workdirs, such as runs/, stands for all of them. It needs no data, and runs none of their code.
+"""
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from input_pipeline import DataError, support
+from train import workdir
+from train.config_fields import FIELDS, fields_of, flatten, kind_of
+from train.errors import RunError
+from train.figures import draw_runs
+from train.serialization import record_checksum
+
+_ABSENT = "-"
+
+
+class _Run(NamedTuple):
+    """What a workdir tells about its run. `results` is empty if the run has not ended."""
+
+    config: dict[str, Any]
+    record: workdir.Record
+    results: dict[str, Any]
+    lines: list[dict[str, Any]]
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the config's values, with the digests of the data and of the user's code."""
+        code = self.record.get("code", {})
+        digests = {f"the code of {k}": f"{record_checksum(v['checksums']):08x}" for k, v in code.items()}
+        return flatten(self.config) | dict(self.record.get("inputs", {})) | digests
+
+    def can_have(self, setting: str) -> bool:
+        return setting not in FIELDS or setting in fields_of(kind_of(self.config))
+
+    def scores(self) -> dict[str, str]:
+        if not self.results:
+            return {"step": f"{self.lines[-1]['step'] if self.lines else 0}, unfinished"}
+        scores = {"step": str(self.results["step"])}
+        if "stopped_by" in self.results:
+            scores["stopped_by"] = self.results["stopped_by"]
+        if "best" in self.results:
+            scores["best step"] = str(self.results["best"]["step"])
+        for split, metrics in self.results["eval"].items():
+            for name, value in metrics.items():
+                if value is None or isinstance(value, float):
+                    scores[f"{split}/{name}"] = "not finite" if value is None else f"{value:#.4g}"
+        return scores
+
+    def curves(self) -> list[dict[str, Any]]:
+        """Returns the logged metrics, and the final validation scores at the step of their weights."""
+        final = self.results.get("eval", {}).get("validation", {})
+        step = self.results.get("best", self.results).get("step")
+        return [*self.lines, {"step": step, **{f"validation/{k}": v for k, v in final.items()}}]
+
+
+def compare(folders: Sequence[str], output: str) -> str:
+    """Draws the runs' curves into the PNG file `output`, and returns the text to print.
+
+    Raises:
+        RunError: If a folder neither is a workdir nor holds any.
+        ValueError: If `output` does not end in .png.
+    """
+    if not output.lower().endswith(".png"):
+        raise ValueError(f"--output is the picture's file, so it must end in .png, which {output} does not.")
+    found = {place: run for folder in folders for place, run in _read_runs(folder).items()}
+    runs = dict(zip(_short_names(list(found)), found.values(), strict=True))
+    settings = {name: run.settings() for name, run in runs.items()}
+    scores = {name: run.scores() for name, run in runs.items()}
+    rows = [["run", *runs]]
+    for key in _keys_of(settings):
+        cells = {name: _cell(values[key]) if key in values else _ABSENT for name, values in settings.items()}
+        # The digests of two data sets of different names tell nothing new.
+        is_repeat = key.startswith("the ") and "data" in key and any(row[0] == "dataset" for row in rows)
+        if len({cell for name, cell in cells.items() if runs[name].can_have(key)}) > 1 and not is_repeat:
+            rows.append([_cell(key), *cells.values()])
+    rows += [[_cell(key), *(each.get(key, _ABSENT) for each in scores.values())] for key in _keys_of(scores)]
+    table = min(
+        _aligned(rows), _aligned(list(zip(*rows, strict=True))), key=lambda lines: max(map(len, lines))
+    )
+    picture = draw_runs({name: run.curves() for name, run in runs.items()})
+    if picture:
+        workdir.write_picture(support.as_path(output), picture)
+    return "\n".join([*table, "", f"The curves are in {output}." if picture else "No run has a curve yet."])
+
+
+def _read_runs(folder: str) -> dict[str, _Run]:
+    """Returns the run in a folder, or else the runs in its subfolders, by their places."""
+    path = support.as_path(folder)
+    names = workdir.names_in(path)
+    paths = [path] if workdir.CONFIG in names else [path / name for name in names]
+    runs = {}
+    for each in paths:
+        config = workdir.read_config(each) if workdir.CONFIG in workdir.names_in(each) else None
+        if config:
+            earlier, lines = workdir.read_earlier_run(each), workdir.read_metrics(each) or []
+            record, results = (earlier.record or {}, earlier.results or {}) if earlier else ({}, {})
+            has_gone_on = any(line["step"] > results.get("step", 0) for line in lines)
+            runs[str(each)] = _Run(config, record, {} if has_gone_on else results, lines)
+    if not runs:
+        raise RunError(f"{folder} holds no run: neither it nor a folder in it has a {workdir.CONFIG}.")
+    return runs
+
+
+def _short_names(places: list[str]) -> list[str]:
+    """Returns the places without the folders that they all start with."""
+    parts = [Path(place).parts for place in places]
+    while all(len(each) > 1 and each[0] == parts[0][0] for each in parts):
+        parts = [each[1:] for each in parts]
+    return [_cell(Path(*each).as_posix()) for each in parts]
+
+
+def _keys_of(columns: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for column in columns.values() for key in column))
+
+
+def _cell(value: Any) -> str:
+    """Returns a value as text, in which a line break or a terminal's control character is escaped."""
+    if isinstance(value, str) and value and value.isprintable():
+        return value
+    return repr(tuple(value) if isinstance(value, list) else value)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m train.compare", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folders", nargs="+", help="workdirs or gs:// addresses, or folders of them")
+    parser.add_argument("--output", default="comparison.png", help="the picture to write (comparison.png)")
+    arguments = parser.parse_args()
+    try:
+        print(compare(arguments.folders, arguments.output))
+    except (DataError, RunError, ValueError, OSError) as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main()
