@@ -17,8 +17,11 @@ from train.config_fields import FIELDS, fields_of, flatten, kind_of
 from train.errors import RunError
 from train.figures import draw_runs
 from train.serialization import record_checksum
+from train.user_code import TRAINED_CODE
 
 _ABSENT = "-"
+_NAMING_FIELDS = ("dataset", "pretrained", *TRAINED_CODE)
+_LONGEST_DIGEST = 48  # In characters, with the count of examples before it.
 
 
 class _Run(NamedTuple):
@@ -29,14 +32,13 @@ class _Run(NamedTuple):
     results: dict[str, Any]
     lines: list[dict[str, Any]]
 
-    def settings(self) -> dict[str, Any]:
-        """Returns the config's values, with the digests of the data and of the user's code."""
+    def digests(self) -> dict[str, str]:
+        """Returns the digests of the data, of any pretrained weights and of the user's code."""
+        inputs = {name: text[:_LONGEST_DIGEST] for name, text in self.record.get("inputs", {}).items()}
         code = self.record.get("code", {})
-        digests = {f"the code of {k}": f"{record_checksum(v['checksums']):08x}" for k, v in code.items()}
-        return flatten(self.config) | dict(self.record.get("inputs", {})) | digests
-
-    def can_have(self, setting: str) -> bool:
-        return setting not in FIELDS or setting in fields_of(kind_of(self.config))
+        return inputs | {
+            f"the code of {k}": f"{record_checksum(v['checksums']):08x}" for k, v in code.items()
+        }
 
     def scores(self) -> dict[str, str]:
         if not self.results:
@@ -70,16 +72,11 @@ def compare(folders: Sequence[str], output: str) -> str:
         raise ValueError(f"--output is the picture's file, so it must end in .png, which {output} does not.")
     found = {place: run for folder in folders for place, run in _read_runs(folder).items()}
     runs = dict(zip(_short_names(list(found)), found.values(), strict=True))
-    settings = {name: run.settings() for name, run in runs.items()}
-    scores = {name: run.scores() for name, run in runs.items()}
-    rows = [["run", *runs]]
-    for key in _keys_of(settings):
-        cells = {name: _cell(values[key]) if key in values else _ABSENT for name, values in settings.items()}
-        # The digests of two data sets of different names tell nothing new.
-        is_repeat = key.startswith("the ") and "data" in key and any(row[0] == "dataset" for row in rows)
-        if len({cell for name, cell in cells.items() if runs[name].can_have(key)}) > 1 and not is_repeat:
-            rows.append([_cell(key), *cells.values()])
-    rows += [[_cell(key), *(each.get(key, _ABSENT) for each in scores.values())] for key in _keys_of(scores)]
+    rows = [
+        ["run", *runs],
+        *_differences(list(runs.values())),
+        *_rows([run.scores() for run in runs.values()]),
+    ]
     table = min(
         _aligned(rows), _aligned(list(zip(*rows, strict=True))), key=lambda lines: max(map(len, lines))
     )
@@ -87,6 +84,32 @@ def compare(folders: Sequence[str], output: str) -> str:
     if picture:
         workdir.write_picture(support.as_path(output), picture)
     return "\n".join([*table, "", f"The curves are in {output}." if picture else "No run has a curve yet."])
+
+
+def _differences(runs: list[_Run]) -> list[list[str]]:
+    """Returns a row for each field that differs, and for each digest that differs under the same names."""
+    configs = [{name: _cell(value) for name, value in flatten(run.config).items()} for run in runs]
+    declared = [fields_of(kind_of(run.config)) for run in runs]
+    rows = []
+    for name, *cells in _rows(configs):
+        # That a field belongs to another task is no news.
+        values = {
+            x for x, fields in zip(cells, declared, strict=True) if name in fields or name not in FIELDS
+        }
+        if len(values) > 1:
+            rows.append([name, *cells])
+    names = [tuple(config.get(field) for field in _NAMING_FIELDS) for config in configs]
+    for name, *cells in _rows([run.digests() for run in runs]):
+        pairs = {pair for pair in zip(names, cells, strict=True) if pair[1] != _ABSENT}
+        if len(pairs) > len(dict(pairs)):
+            rows.append([name, *cells])
+    return rows
+
+
+def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    """Returns each key that any run has, with every run's value."""
+    keys = dict.fromkeys(key for column in columns for key in column)
+    return [[_cell(key), *(column.get(key, _ABSENT) for column in columns)] for key in keys]
 
 
 def _read_runs(folder: str) -> dict[str, _Run]:
@@ -113,10 +136,6 @@ def _short_names(places: list[str]) -> list[str]:
     while all(len(each) > 1 and each[0] == parts[0][0] for each in parts):
         parts = [each[1:] for each in parts]
     return [_cell(Path(*each).as_posix()) for each in parts]
-
-
-def _keys_of(columns: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(key for column in columns.values() for key in column))
 
 
 def _cell(value: Any) -> str:
