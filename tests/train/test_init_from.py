@@ -14,6 +14,7 @@ from train import RunError
 from train.learner import Learner
 from train.run import open_task
 from train.state import by_name
+from train.tasks.probes import fit_probe
 
 pytestmark = pytest.mark.usefixtures("light_runs")
 
@@ -166,8 +167,12 @@ def test_pretrained_takes_a_runs_model_size_and_pixels_and_a_probe_fits_its_head
         assert task.image_shape == (8, 8, 3) and differing(starting_model(same), earlier.model) == set()
         np.testing.assert_allclose(task.inputs({"image": images / 127.5 - 1}), images / 127.5 - 1, atol=1e-6)
     probe = config("transfer", pretrained=f"{tmp_path}/a", probe=True, num_steps=0, **{"resnet.width": 64})
-    scores = train.train_and_evaluate(probe, tmp_path / "b")["eval"]["test"]
-    assert scores["accuracy"] == 1 and scores["loss"] < 0.2
+    # Airbench scales its features on the way to its head. A probe must give the same answers all the same.
+    data = np.load(probe.dataset)
+    features = earlier.model.features(data["x_train"] / 127.5 - 1)
+    expected = fit_probe(features, data["y_train"], np.ones(24, bool), 3, weight_decay=1 / 24)
+    answers = trained(probe, tmp_path / "b").predict(data["x_train"])
+    np.testing.assert_allclose(answers, nnx.softmax(expected.logits(features)), atol=0.01)
     with pytest.raises(ValueError, match=r"resnet\.width has no effect, because the model is that of"):
         train.train_and_evaluate(config("transfer", pretrained=f"{tmp_path}/a"), tmp_path / "c")
 
