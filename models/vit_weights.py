@@ -50,7 +50,8 @@ def local_file(weights: str | Path, name: str = _WEIGHTS_FILE) -> Path:
         return file
     if path.suffix == ".safetensors" or path.is_absolute():
         raise ValueError(
-            f"There is no file {path}. Give a safetensors file, or a name such as timm/resnet18.a1_in1k."
+            f"There is no file {path}. Give a safetensors file, a name such as timm/resnet18.a1_in1k, or "
+            "in a config an earlier run."
         )
     try:
         import huggingface_hub
@@ -66,8 +67,8 @@ def local_file(weights: str | Path, name: str = _WEIGHTS_FILE) -> Path:
         return Path(huggingface_hub.hf_hub_download(str(weights), name))
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         raise ValueError(
-            f"Could not get {weights} from the Hugging Face hub ({type(error).__name__}). Check the name, "
-            f"or fetch https://huggingface.co/{weights}'s {name} and give the folder that has it."
+            f"Could not get {weights} from the Hugging Face hub ({type(error).__name__}). Check the name "
+            f"or path, or fetch https://huggingface.co/{weights}'s {name} and give the folder that has it."
         ) from error
 
 

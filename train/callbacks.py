@@ -7,6 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from train import hosts
+from train.errors import RunError
 from train.user_code import Trust, UserCode, check_arguments
 
 Callback = Callable[[int, dict[str, Any]], object]
@@ -24,16 +25,14 @@ class Callbacks:
     """
 
     def __init__(self, config: ConfigDict, trust: Trust, functions: Sequence[Callback] = ()) -> None:
-        paths = [config.callbacks] if isinstance(config.callbacks, str) else config.callbacks
+        paths = [config.callbacks] if isinstance(config.callbacks, str) else config.callbacks or ()
         with hosts.together():
             if not (isinstance(functions, Sequence) and all(map(callable, functions))):
                 raise ValueError(
                     f"callbacks must be a list of functions of (step, metrics), not {functions!r}. An import "
                     "path goes in config.callbacks."
                 )
-            imported = [UserCode(trust).resolve("callbacks", path) for path in paths]
-            for path, function in zip(paths, imported, strict=True):
-                check_arguments(path, function, ["step", "metrics"])
+            imported = [_import_callback(path, trust) for path in paths]
         self._functions = [*imported, *functions]
         self._are_any = hosts.gather(bool(self._functions))[0]
 
@@ -45,6 +44,21 @@ class Callbacks:
             return any(map(_is_true, results))
 
         return self._are_any and hosts.from_first(call_all)
+
+
+def _import_callback(path: str, trust: Trust) -> Callback:
+    if "," in path.partition(":")[2]:
+        raise ValueError('Write several callbacks as a tuple: --config.callbacks=\'("a.py:f", "b.py:g")\'')
+    if not (trust.workdir or "callbacks" in trust.named):
+        raise RunError(
+            f"The run has the callback {path}, so resuming it would run that code. If you trust this "
+            "workdir, add --trust_code. To go on without it, add --config.callbacks='()'."
+        )
+    function = UserCode(trust).resolve("callbacks", path)
+    if isinstance(function, type):
+        raise ValueError(f"The callback {path} is a class. Name a function, or an instance of that class.")
+    check_arguments(path, function, ["step", "metrics"])
+    return function
 
 
 def _is_true(result: Any) -> bool:

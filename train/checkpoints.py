@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -123,7 +124,7 @@ class Checkpoints:
                 _log.warning("Warning: %s The one at step %d is used.", damage, step)
                 if not self._read_only:
                     self._manager.delete(later_step)
-            return State(**tree), progress
+            return _with_empty_arrays(State(**tree), like) if like else State(**tree), progress
         if damaged:
             raise RunError(
                 f"{damaged[max(damaged)]} There is no whole one before it. Restore it from a copy, or start "
@@ -280,7 +281,18 @@ def _describe_parameters(tree: Any) -> dict[str, str]:
 
 
 def _as_tree(state: State) -> dict[str, Any]:
-    return {name: part for name, part in state._asdict().items() if part is not None}
+    """Returns what is saved of a state. Orbax refuses empty arrays, which some optimizers have."""
+    parts = {name: part for name, part in state._asdict().items() if part is not None}
+    return jax.tree.map(lambda array: array if array.size else None, parts)
+
+
+def _with_empty_arrays(state: State, like: State) -> State:
+    """Puts back the arrays that `_as_tree` left out."""
+
+    def restore(expected: Any, array: Any) -> Any:
+        return array if expected.size else jnp.zeros_like(expected, device=expected.sharding)
+
+    return jax.tree.map(restore, like, state)
 
 
 def _host_arrays(tree: Any) -> Iterator[np.ndarray]:

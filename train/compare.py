@@ -115,18 +115,17 @@ def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:
 def _read_runs(folder: str) -> dict[str, _Run]:
     """Returns the run in a folder, or else the runs in its subfolders, by their places."""
     path = support.as_path(folder)
-    names = workdir.names_in(path)
-    paths = [path] if workdir.CONFIG in names else [path / name for name in names]
+    paths = [path] if workdir.is_workdir(path) else [path / name for name in workdir.names_in(path)]
     runs = {}
     for each in paths:
-        config = workdir.read_config(each) if workdir.CONFIG in workdir.names_in(each) else None
+        config = workdir.read_config(each) if workdir.is_workdir(each) else None
         if config:
             earlier, lines = workdir.read_earlier_run(each), workdir.read_metrics(each) or []
             record, results = (earlier.record or {}, earlier.results or {}) if earlier else ({}, {})
             has_gone_on = any(line["step"] > results.get("step", 0) for line in lines)
             runs[str(each)] = _Run(config, record, {} if has_gone_on else results, lines)
     if not runs:
-        raise RunError(f"{folder} holds no run: neither it nor a folder in it has a {workdir.CONFIG}.")
+        raise RunError(f"{folder} holds no run: give a workdir, or the folder that workdirs are in.")
     return runs
 
 

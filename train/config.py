@@ -72,6 +72,10 @@ def values_of(config: ConfigDict) -> dict[str, Any]:
         try:
             values[name] = to_json(value)
         except TypeError:
+            if name == "callbacks":
+                raise ValueError(
+                    "config.callbacks takes import paths. Pass functions as train_and_evaluate's callbacks=."
+                ) from None
             raise ValueError(
                 f"config.{name} is {value!r}, which a workdir cannot keep. Use Python's numbers, text and "
                 'tuples, such as "bfloat16" for a dtype.'
@@ -198,6 +202,10 @@ def check_resumable(config: ConfigDict, saved: Mapping[str, Any], free: Collecti
     free |= {
         name for name, field in FIELDS.items() if field.change is Change.IF_UNSET and before.get(name) is None
     }
+    # The run of a user's task lacks any field that its shipped config has gained since.
+    shipped = flatten(to_json(_base_config(config)))
+    gained = (shipped.keys() & FIELDS.keys()) - before.keys()
+    free |= {name for name in gained if now.get(name) == shipped[name]}
     if (now["num_steps"] or 0) > before["num_steps"]:
         free.add("num_steps")
     for name in TRAINED_CODE:  # The code's file may move to another folder. Its content is checked.

@@ -71,6 +71,11 @@ def instances(flag_type: type, description: str, types: Any) -> Range:
     return Range(flag_type, description, lambda value: isinstance(value, types))
 
 
+def is_import_path(value: Any) -> bool:
+    """Returns whether a field's value names code, as "file.py:Name" and "package.module:Name" do."""
+    return isinstance(value, str) and ":" in value.strip(":")
+
+
 def _integers(least: int) -> Range:
     return Range(
         int, f"an integer of at least {least}", lambda x: isinstance(x, numbers.Integral) and int(x) >= least
@@ -93,7 +98,7 @@ SIZES = COUNT.tuples(shortest=1)
 BOOL = Range(bool, "True or False", lambda value: value in (True, False))
 TEXT = instances(str, "text", str)
 NAME = Range(str, "a name or a path", lambda value: isinstance(value, str) and bool(value))
-IMPORT_PATH = Range(str, "an import path", lambda value: isinstance(value, str) and ":" in value.strip(":"))
+IMPORT_PATH = Range(str, "an import path", is_import_path)
 ANYTHING = Range(object, "any value that JSON can hold", lambda _: True)
 PATTERNS = instances(object, "text, or a tuple or dict of texts", str | tuple | list | dict).optional()
 PALETTE = instances(
@@ -161,7 +166,9 @@ _SUPERVISED = ("classification", "transfer", "lra")
 _WITH_CLASSIFIER = ("classification", "lra", "simclr")
 _ONE_SIZE = ("lra", "vae", "denoise", "diffusion")
 _POLICIES = one_of("rand_augment", "trivial_augment", "")
-_OPTIMIZERS = one_of("adamw", "sgd", "muon", "unit_muon").union(IMPORT_PATH)
+_OPTIMIZERS = one_of("adamw", "sgd", "muon", "unit_muon").union(
+    IMPORT_PATH._replace(description="an import path such as 'optax:lion'")
+)
 _SPACES = one_of("timm", "torchvision", "big_vision")
 
 field = _section("The run")
@@ -209,7 +216,7 @@ field(
 field(
     "callbacks",
     (),
-    IMPORT_PATH.union(IMPORT_PATH.tuples()),
+    IMPORT_PATH.union(IMPORT_PATH.tuples()).optional(),
     "Functions of `(step, metrics)` that get every metric, such as `track.py:log`. True ends the run.",
     _FREE,
 )
@@ -224,7 +231,7 @@ field(
     "adamw",
     _OPTIMIZERS,
     "SGD has Nesterov momentum. `unit_muon` is Muon that keeps each convolution's norm. An import path, such "
-    "as `optax:lion` or `my_file.py:make`, names a function from a schedule to an Optax optimizer.",
+    "as `my_file.py:make`, names a function from a schedule to an Optax optimizer.",
 )
 field("optimizer.args", {}, ANYTHING, "Keyword arguments for that function.")
 field("optimizer.learning_rate", 1e-3, POSITIVE.optional(), "The peak learning rate.", _PROBE)
@@ -326,7 +333,7 @@ field(
     "convnet",
     NAME,
     "An import path such as `my_file.py:MyNet`, or the name of one of the task's models, whose sizes are in "
-    "the group of that name. For transfer, `pretrained` is the model that the weights are from.",
+    "the group of that name. Transfer's default is the model that its weights are from.",
 )
 field("model_args", {}, ANYTHING, "Keyword arguments for a model of your own.")
 
@@ -392,8 +399,8 @@ field(
 field(
     "backbone", "resnet", one_of("resnet", "vit", "run").optional(), "If unset, it is read from the weights."
 )
-field("probe", False, BOOL.optional(), "Fits the head to fixed features first. If unset, a ViT does.")
-field("freeze_batch_norm", True, BOOL, "Keeps a ResNet's pretrained batch statistics.")
+field("probe", False, BOOL.optional(), "Fits the head to fixed features first. If unset, the weights decide.")
+field("freeze_batch_norm", True, BOOL, "Keeps the pretrained batch statistics.")
 field("per_class", None, NATURAL.optional(), "Trains on this many examples of each class. 0 is all.")
 field("benchmark_per_class", 10, NATURAL.optional(), "What an unset `per_class` means for CIFAR and MNIST.")
 field(

@@ -181,11 +181,17 @@ class Learner:
         """Returns the state after one step, with the step's metrics and learning rate."""
         gradients, statistics, values = self._accumulate_gradients(state, batch)
 
-        def loss_at(params: Any) -> jax.Array:
+        def loss_at(params: Any, obj_fn: Any = None) -> jax.Array:
+            """Returns the batch's loss. It takes `obj_fn` because a line search passes that on."""
             return self._accumulate_gradients(state._replace(params=params), batch)[2]["loss"].mean()
 
-        # A line search reads these, under Optax's names for them. Other optimizers ignore them.
-        objective = {"value": values["loss"].mean(), "grad": gradients, "value_fn": loss_at}
+        # Line searches and second-order methods read these, under Optax's names. The others ignore them.
+        objective = {
+            "value": values["loss"].mean(),
+            "grad": gradients,
+            "value_fn": loss_at,
+            "obj_fn": loss_at,
+        }
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params, **objective)
         params = optax.apply_updates(state.params, updates)
         means = _batch_means({**values, "gradient_norm": optax.tree.norm(gradients)})

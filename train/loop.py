@@ -44,6 +44,9 @@ class Loop:
         writers: The user's objects with the methods of CLU's `MetricWriter`.
         callbacks: They get every metric, and may end the run.
         check_claim: Raises if another run has taken the workdir over.
+
+    Attributes:
+        final_metrics: The scores that `train` ended with. The callbacks have yet to get them.
     """
 
     def __init__(
@@ -74,6 +77,7 @@ class Loop:
         self._stepper = Stepper(feed, state, self._clock, self._check_finite)
         self._stepper.means = means_from_json(progress.get("means", {}))
         self._pending_scalars: dict[str, float] = {}
+        self.final_metrics: dict[str, float] = {}
         self._callbacks = callbacks
         self._validations_since_best = progress.get("validations_since_best", 0)
         self._ending_metrics = progress.get("ending_metrics")  # A callback has ended the run for these.
@@ -110,6 +114,9 @@ class Loop:
         self._describe_run()
         # A run that a callback has ended goes on, unless one of its callbacks now gives the same answer.
         if self._ending_metrics and not self._callbacks(self.step, self._ending_metrics):
+            _log.info(
+                "A callback ended this run at step %d. None asks for that now, so it goes on.", self.step
+            )
             self._ending_metrics = None
         with hosts.StopRequests() as requests:
             if self._has_steps_left:
@@ -330,10 +337,11 @@ class Loop:
             _log.info("The weights of step %d had the %s validation %s.", state.step, extreme, metric)
         scores = self._evaluate(state, self._splits)
         final = {k: v for split in scores for k, v in _scalars(scores[split], f"results/{split}/").items()}
-        self._reports.send_to_writers(self.step, final)
-        if final:
-            self._callbacks(self.step, final)
         last_point = _scalars(scores.get("validation", {}), "validation/")
+        if not self._goal:  # This step has had no validation of its own.
+            final |= last_point
+        self._reports.send_to_writers(self.step, final)
+        self.final_metrics = final
         self._reports.draw_curves({"step": int(state.step), **last_point})
         return {**results, "eval": scores}
 

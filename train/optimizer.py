@@ -12,6 +12,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from input_pipeline.support import unknown_name
+from train.config_fields import is_import_path
 from train.user_code import NO_TRUST, UserCode, check_arguments
 
 # The optimizers of these modules are no code of the user's, so a workdir may name them without being trusted.
@@ -47,6 +48,8 @@ def create_optimizer(
     ]
     if factory := import_factory(config, code or UserCode(NO_TRUST)):
         imported = factory(schedule)
+        if isinstance(imported, optax.MultiSteps):
+            imported = imported.gradient_transformation()
         if not isinstance(imported, optax.GradientTransformation):
             raise ValueError(
                 f"{config.name} must return an optax.GradientTransformation, such as optax.adam(schedule), "
@@ -76,22 +79,25 @@ def import_factory(config: ConfigDict, code: UserCode) -> Callable[[optax.Schedu
     if not colon:
         return None
     if location in _OPTAX_MODULES:
-        offered = {k: v for k, v in vars(_OPTAX_MODULES[location]).items() if _takes_a_rate_first(v)}
+        offered = {k: v for k, v in vars(_OPTAX_MODULES[location]).items() if _takes_a_schedule(v)}
         if name not in offered:
-            raise unknown_name(f"optimizer that takes a learning rate first in {location}:", name, offered)
+            raise unknown_name(f"optimizer that takes a schedule first in {location}:", name, offered)
         factory = offered[name]
     else:
         factory = code.resolve("optimizer.name", config.name)
     arguments = config.args.to_dict()
+    if "learning_rate" in arguments:
+        raise ValueError("Set config.optimizer.learning_rate, not config.optimizer.args.learning_rate.")
     check_arguments(config.name, factory, ["schedule"], "optimizer.args", arguments)
     return functools.partial(factory, **arguments)
 
 
-def _takes_a_rate_first(value: Any) -> bool:
-    """Tells Optax's optimizers from its other functions."""
+def _takes_a_schedule(value: Any) -> bool:
+    """Tells Optax's optimizers from its other functions, and from the few that take only a fixed rate."""
     if not inspect.isfunction(value) or value.__name__.startswith("scale_by"):
         return False
-    return list(inspect.signature(value).parameters)[:1] == ["learning_rate"]
+    first = next(iter(inspect.signature(value).parameters.values()), None)
+    return first is not None and first.name == "learning_rate" and "Callable" in str(first.annotation)
 
 
 def unused_fields(config: ConfigDict, model: nnx.Module) -> dict[str, str]:
@@ -105,9 +111,9 @@ def unused_fields(config: ConfigDict, model: nnx.Module) -> dict[str, str]:
         for field, name in selectors
         if not any(selects(name, path) for path in paths)
     }
-    if "muon" not in config.name:
-        unused["optimizer.matrices"] = "the optimizer is not Muon"
-    if ":" in config.name:
+    if config.name not in ("muon", "unit_muon"):
+        unused["optimizer.matrices"] = "the optimizer is not our Muon"
+    if is_import_path(config.name):
         fields = ["optimizer.momentum", "optimizer.beta1", "optimizer.beta2", "optimizer.weight_decay"]
         unused |= dict.fromkeys(fields, f"{config.name} takes its arguments from config.optimizer.args")
     else:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from train.config import (
     may_score_differently,
     values_of,
 )
-from train.config_fields import TASKS, add_defaults, fields_of, flatten
+from train.config_fields import TASKS, add_defaults, fields_of, flatten, is_import_path
 from train.errors import RunError
 from train.loop import Loop
 from train.serialization import to_json
@@ -121,6 +122,8 @@ def run_training(
         if earlier and is_incomplete and not (earlier.record or {}).get("attributes"):
             task_spec.write(path, task)
     _log.info("Results: %s", path / workdir.RESULTS)
+    if loop.final_metrics:  # This comes last, so that a callback that fails loses nothing.
+        all_callbacks(loop.step, loop.final_metrics)
     hosts.gather()
     return results
 
@@ -133,6 +136,11 @@ def _has_finished(task: Task, earlier: EarlierRun) -> bool:
     results, steps = earlier.results or {}, task.config.num_steps
     is_out_of_patience = task.config.patience and results.get("patience") == task.config.patience
     if is_out_of_patience and checkpoints.latest_step(earlier.folder) in (results["step"], None):
+        if earlier.config and steps > earlier.config["num_steps"]:
+            raise RunError(
+                f"This run ran out of patience at step {results['step']}, so it would take none of the added "
+                "steps. Raise config.patience too."
+            )
         steps = results["step"]
     # The saved config has the first process's paths, so that process decides.
     is_changed = hosts.from_first(
@@ -222,7 +230,8 @@ def _derive_unset_fields(config: ConfigDict, task_type: type[Task], saved: Mappi
     before = flatten(saved or {})
     if before.get("hold_out") and config.get("hold_out", "") is None:
         config.hold_out = before["hold_out"]
-    offered = {"keep_best": True if config.patience else None} | task_type.derive_fields(config, saved)
+    keeps_best = config.patience or before.get("keep_best") is True
+    offered = {"keep_best": True if keeps_best else None} | task_type.derive_fields(config, saved)
     derived = {
         name: value
         for name, value in offered.items()
@@ -242,6 +251,11 @@ def unused_fields(task: Task) -> dict[str, str]:
     """Returns the fields and groups that have no effect on a task's training, each with the reason."""
     config = task.config
     unused = optimizer.unused_fields(config.optimizer, task.abstract_model)
+    # A task of the user's may do without our way of importing a model, and read the field itself.
+    code = task.run_context.code
+    is_unread = not re.search(r"config\.model\b|[\"']model[\"']", code.source_text("task") or "config.model")
+    if is_import_path(config.get("model")) and not code.has_resolved("model") and is_unread:
+        unused["model"] = f"{type(task).__name__}.create_model makes its own model"
     if config.num_epochs:
         unused["num_steps"] = "config.num_epochs sets it"
     if config.profile_step >= config.num_steps:
@@ -249,7 +263,9 @@ def unused_fields(task: Task) -> dict[str, str]:
     if "validation" not in task.data.eval_splits:
         unused["eval_every"] = "there is no validation split"
     elif config.eval_every >= config.num_steps:
-        unused["patience"] = f"an eval_every of {config.eval_every} gives no validation before the last step"
+        unused["patience"] = (
+            f"no validation comes before the end, unless you lower eval_every from {config.eval_every}"
+        )
     return unused | task.unused_fields()
 
 

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import hashlib
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from input_pipeline import support
 from input_pipeline.support import AnyPath
 from train import hosts, models, workdir
 from train.checkpoints import Checkpoints, has_checkpoints
-from train.config_fields import kind_of
+from train.config_fields import is_import_path, kind_of
 from train.errors import RunError
 from train.serialization import to_json
 from train.state import by_name, is_key
@@ -27,6 +29,7 @@ class Architecture(NamedTuple):
     """Describes a built-in task's model, beyond what the shapes of its weights tell.
 
     Attributes:
+        task: The built-in task that it was made for.
         name: The name of a built-in model, or the import path of a user's.
         arguments: Its keyword arguments.
         input_shape: One input's (H, W, C), or None for a run that has no task.json.
@@ -34,6 +37,7 @@ class Architecture(NamedTuple):
             of pixels on 0 to 1. Each has one value, or one for each channel.
     """
 
+    task: str
     name: str
     arguments: dict[str, Any]
     input_shape: list[int] | None
@@ -48,31 +52,33 @@ def architecture_of(
     if kind is None:
         return None
     name = config["model"]
-    arguments = config["model_args"] if ":" in name else config.get(name)
+    arguments = config["model_args"] if is_import_path(name) else config.get(name)
     if kind in ("classification", "simclr"):
         scale = PLAIN_SCALE
     elif kind == "transfer":
         pretrained = _pretrained_architecture(config, spec)
         scale = pretrained.scale
-        if ":" not in name:
+        if not is_import_path(name):
             name, arguments = pretrained.name, pretrained.arguments
         if image_shape:
             image_shape = [*image_shape[:2], pretrained.input_shape[-1] if pretrained.input_shape else 3]
-    return Architecture(*to_json([name, arguments, image_shape, scale]))
+    return Architecture(*to_json([kind, name, arguments, image_shape, scale]))
 
 
 def _pretrained_architecture(config: Mapping[str, Any], spec: Mapping[str, Any]) -> Architecture:
     if spec.get("earlier"):
         return Architecture(**spec["earlier"]["architecture"])
     if vit := spec.get("vit"):
-        return Architecture("class_token_vit", vit["arguments"], None, [vit["mean"], vit["std"]])
-    return Architecture("resnet", config["resnet"], None, [[*models.IMAGENET_MEAN], [*models.IMAGENET_STD]])
+        return Architecture("transfer", "class_token_vit", vit["arguments"], None, [vit["mean"], vit["std"]])
+    return Architecture(
+        "transfer", "resnet", config["resnet"], None, [[*models.IMAGENET_MEAN], [*models.IMAGENET_STD]]
+    )
 
 
 def is_saved_model(location: str) -> bool:
     """Returns whether a path or an address is a workdir or an export, and not some published weights."""
     path = support.as_path(location)
-    return _is_workdir(path) or bool(_exports_at(path))
+    return workdir.is_workdir(path) or bool(_exports_at(path))
 
 
 class SavedModel:
@@ -94,7 +100,7 @@ class SavedModel:
 
     def __init__(self, location: str) -> None:
         self.location, self._path = location, support.as_path(location)
-        self._is_run = _is_workdir(self._path)
+        self._is_run = workdir.is_workdir(self._path)
         if self._is_run:
             self._describe_run()
         else:
@@ -140,7 +146,7 @@ class SavedModel:
         Every process must ask for them.
         """
         if not self._is_run:
-            return self._read_beside(EXPORT_WEIGHTS, safetensors.numpy.load), None
+            return self._read_beside(EXPORT_WEIGHTS, _load_tensors), None
         with contextlib.closing(Checkpoints(self._path, read_only=True)) as checkpoints:
             restored = checkpoints.restore()
         if restored is None:
@@ -158,10 +164,12 @@ class SavedModel:
         return digest.hexdigest()
 
 
-def _is_workdir(path: AnyPath) -> bool:
-    """Published weights have a config.json too, so it takes another of a run's files to tell."""
-    names = set(workdir.names_in(path))
-    return bool(names & {workdir.CHECKPOINTS, workdir.METRICS, workdir.TASK}) and workdir.CONFIG in names
+def _load_tensors(content: bytes) -> dict[str, np.ndarray]:
+    """Parses a safetensors file. That library reads bfloat16 from a file, but not from bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "weights")
+        file.write_bytes(content)
+        return safetensors.numpy.load_file(file)
 
 
 def _exports_at(path: AnyPath) -> list[AnyPath]:

@@ -134,6 +134,9 @@ class UserCode:
             self._resolved[purpose, path] = found
         return self._resolved[purpose, path]
 
+    def has_resolved(self, purpose: str) -> bool:
+        return any(each == purpose for each, _ in self._resolved)
+
     def path_of(self, transform: Any) -> str:
         """Returns the import path of a transform's function or class, and notes its source to be copied."""
         path = _import_path(transform)

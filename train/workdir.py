@@ -63,6 +63,12 @@ def names_in(path: AnyPath) -> list[str]:
     return [] if isinstance(path, Path) and path.is_file() else support.names_in(path)
 
 
+def is_workdir(path: AnyPath) -> bool:
+    """Returns whether a folder has a run. A config.json alone may belong to published weights."""
+    names = set(names_in(path))
+    return CONFIG in names and bool(names & {_FORMAT, CHECKPOINTS, METRICS, TASK})
+
+
 def saved_config(folder: str | AnyPath) -> ConfigDict:
     """Returns the config of the run in a folder or at an address, ready to take flags."""
     saved = read_config(locate(folder))

@@ -9,7 +9,7 @@ from PIL import Image
 
 import train
 from tests.forks import forked
-from tests.helpers import write_idx
+from tests.helpers import write_files, write_idx
 from tests.training import NET, linear_config, small_config
 from train import figures
 from train.compare import compare
@@ -38,7 +38,7 @@ def test_it_prints_what_differs_and_the_scores_and_draws_each_run_without_its_da
     results = {"a": run("a"), "_$b^$": run("_$b^$", seed=1, **{"optimizer.learning_rate": 0.5})}
     shutil.rmtree("mnist")
     (tmp_path / "net.py").unlink()
-    (tmp_path / "runs/notes.txt").touch()
+    write_files(tmp_path / "runs", {"notes.txt": b"", "published weights/config.json": b"{}"})
     result = forked("-m", "train.compare", "runs", cwd=tmp_path)
     table = table_of(result.stdout)
     scores = [f"{split}/{name}" for split in ("validation", "test") for name in ("accuracy", "loss")]

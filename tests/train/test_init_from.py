@@ -32,6 +32,39 @@ class Net(nnx.Module):
     def __call__(self, x):
         return self.fc(self.dropout(self.value(x).mean(axis=(1, 2)) + self.table))
 """
+FLAT = """
+import math
+import jax.numpy as jnp
+from flax import nnx
+import input_pipeline as ip
+import train
+
+class Flat(nnx.Module):
+    def __init__(self, input_shape, num_classes, *, rngs, activation="relu", dtype="float32"):
+        self.conv = nnx.Conv(input_shape[-1], 2, (1, 1), param_dtype=jnp.dtype(dtype), rngs=rngs)
+        self.activation, self.dropout = activation, nnx.Dropout(0.5)
+        self.out = nnx.Linear(2 * math.prod(input_shape[:2]), num_classes, rngs=rngs)
+
+    def __call__(self, x, rngs):
+        x = self.dropout(getattr(nnx, self.activation)(self.conv(x)), rngs=rngs)
+        return self.out(x.reshape(len(x), -1))
+
+class Own(train.Task):
+    def load_data(self, **options):
+        source = ip.load(self.config.dataset, "train", class_names=self.config.class_names)
+        chains = {"train_transform": ip.normalize(), "eval_transform": ip.normalize()}
+        return ip.recipes.Recipe({"train": source}, **chains, **options)
+
+    def create_model(self, rngs):
+        return Flat(self.image_shape, self.data.info.num_classes, rngs=rngs)
+
+    def score(self, model, batch, rngs, *, training):
+        return {"loss": (model(batch["image"], rngs) ** 2).mean(axis=1)}
+
+class Fixed(Own):
+    def create_model(self, rngs):
+        return Flat(self.image_shape, 3, rngs=rngs)
+"""
 HEAD = {"head/kernel", "head/bias"}
 
 
@@ -111,6 +144,47 @@ def test_the_head_is_whatever_depends_on_the_classes(name, changes, fresh, confi
     assert differing(starting_model(other), earlier.model) == fresh
 
 
+@pytest.fixture
+def flat(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "flat.py").write_text(FLAT)
+    return lambda name="mnist", **changes: config(name, model="flat.py:Flat", **changes)
+
+
+def test_the_head_of_a_users_task_is_found_or_the_run_is_refused(config, flat):
+    earlier = trained(config(task="flat.py:Own"), "a")
+    other = {"init_from": "a", "class_names": ("x", "y", "z")}
+    assert differing(starting_model(config(task="flat.py:Own", **other)), earlier.model) == {
+        "out/kernel",
+        "out/bias",
+    }
+    with pytest.raises(RunError, match="the head of Fixed's model cannot be found"):
+        starting_model(config(task="flat.py:Fixed", **other))
+    with pytest.raises(ValueError, match=r"config\.model has no effect, because Own\.create_model"):
+        trained(flat(task="flat.py:Own"), "b")
+
+
+def test_a_head_for_other_images_and_arguments_that_are_left_out_are_refused(flat):
+    arguments = {"model_args.activation": "tanh", "model_args.dtype": "bfloat16"}
+    earlier = trained(flat(**arguments), "a")
+    earlier.export("out/model.jax")
+    assert differing(starting_model(flat(init_from="out", **arguments)), earlier.model) == set()
+    for names in (("a", "b", "c"), ("w", "x", "y", "z")):
+        with pytest.raises(RunError, match=r"out/kernel had the shape \(128, 3\) and now has \(32, "):
+            starting_model(flat(init_from="a", image_size=4, class_names=names, **arguments))
+    for without in (flat(init_from="a"), flat("transfer", pretrained="a")):
+        with pytest.raises(RunError, match=r"lacks their --config\.model_args\.activation=tanh"):
+            starting_model(without)
+
+
+def test_transfer_keeps_a_models_dropout_on(flat):
+    model = trained(flat(), "a").model
+    model.train()
+    task = open_task(flat("transfer", pretrained="a"))
+    first, second = (task.score(model, task.data.train[0], nnx.Rngs(n), training=True) for n in (0, 1))
+    assert not np.array_equal(first["loss"], second["loss"])
+
+
 def test_a_classifier_takes_the_encoder_of_simclr(config, tmp_path):
     earlier = trained(config("simclr", model="convnet"), tmp_path / "a")
     same_model = {f"convnet.{k}": v for k, v in earlier.config.convnet.items()}
@@ -126,10 +200,13 @@ def test_any_other_mismatch_is_refused(config, tmp_path):
     trained(config(), tmp_path / "a").export(tmp_path / "out/model.jax")
     (tmp_path / "net.py").write_text(NET)
     for changes, message in [
-        ({"convnet.widths": (4, 6)}, r"layers/1/conv/kernel is \(3, 3, 4, 4\) there and \(3, 3, 4, 6\) here"),
-        ({"convnet.widths": (4, 4, 4), "convnet.strides": (2, 2, 1)}, "they have no layers/2/conv/kernel"),
-        ({"convnet.strides": (2, 1)}, r"its strides is \[2, 2\] there and \[2, 1\] here"),
-        ({"model": f"{tmp_path}/net.py:Net"}, "it has no place for layers/0"),
+        ({"convnet.widths": (4, 6)}, r"conv/kernel had the shape \(3, 3, 4, 4\) and now has \(3, 3, 4, 6\)"),
+        (
+            {"convnet.widths": (4, 4, 4), "convnet.strides": (2, 2, 1)},
+            "strides was .* layers/2/conv/kernel is not among",
+        ),
+        ({"convnet.strides": (2, 1)}, r"strides was \[2, 2\] and is now \[2, 1\]"),
+        ({"model": f"{tmp_path}/net.py:Net"}, "the saved layers/0/conv/kernel is not in"),
     ]:
         for place in ("a", "out"):
             with pytest.raises(RunError, match=message):

@@ -73,7 +73,9 @@ def test_the_updates_are_optaxs_own(changes, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["own.py:make", "optax:lbfgs", "optax:adafactor", "optax.contrib:prodigy"])
+@pytest.mark.parametrize(
+    "name", ["own.py:make", "optax:lbfgs", "optax.contrib:galore", "optax.contrib:sophia"]
+)
 def test_an_imported_optimizer_trains_and_resumes_exactly(name, run, tmp_path):
     results, arrays = run("run", name), saved_bytes(tmp_path / "run", 4)
     assert arrays != saved_bytes(tmp_path / "run", 2) and logged(tmp_path / "run")[0]["learning_rate"] > 0
@@ -97,8 +99,11 @@ def test_a_users_optimizer_is_code_of_the_run_and_optaxs_is_not(run, tmp_path):
     ("name", "changes", "message"),
     [
         ("optax:loin", {}, "Did you mean 'lion'"),
-        ("optax:clip", {}, "Unknown optimizer that takes a learning rate first"),
-        ("lion", {}, "or an import path"),
+        ("optax:clip", {}, "Unknown optimizer that takes a schedule first"),
+        ("optax:sm3", {}, "Unknown optimizer that takes a schedule first"),
+        ("lion", {}, "or an import path such as 'optax:lion'"),
+        ("optax:lion", {"args.learning_rate": 0.5}, r"Set config\.optimizer\.learning_rate"),
+        ("optax.contrib:muon", {"matrices": ("head",)}, "matrices has no effect"),
         (
             "optax:lion",
             {"args.beta": 0.5},

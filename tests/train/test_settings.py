@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import input_pipeline as ip
+import train
 from tests.forks import forked
 from tests.helpers import random_images
 from tests.photos import write_classes
@@ -114,6 +115,17 @@ def test_a_copy_of_a_shipped_config_may_have_a_variant_of_its_own():
     checks.check_effects(config, None, {})
     with pytest.raises(ValueError, match=r"config\.num_steps has no effect, because of a test"):
         checks.check_effects(config, None, {"num_steps": "of a test"})
+
+
+def test_a_run_of_a_users_task_resumes_with_a_shipped_config_that_has_gained_fields():
+    config = small_config("denoise", "", task="mine.py:Mine")
+    saved = {
+        name: value for name, value in to_json(config.to_dict()).items() if name not in ("model", "splits")
+    }
+    checks.check_resumable(config, saved)
+    config.model = "mine.py:Net"
+    with pytest.raises(train.RunError, match=r"another config: model was None and is now 'mine\.py:Net'\. "):
+        checks.check_resumable(config, saved)
 
 
 def test_a_saved_configs_fields_have_the_types_that_flags_need():

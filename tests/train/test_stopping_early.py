@@ -73,7 +73,13 @@ def run(tmp_path, light_runs):
 
 @pytest.fixture
 def scripted(run, tmp_path):
-    settings = {"task": f"{tmp_path}/scripted.py:Scripted", "num_steps": 26, "eval_every": 2, "patience": 3}
+    settings = {
+        "task": f"{tmp_path}/scripted.py:Scripted",
+        "num_steps": 26,
+        "eval_every": 2,
+        "patience": 3,
+        "model": "convnet",
+    }
     return lambda name, *functions, **changes: run(name, functions, **settings | changes)
 
 
@@ -93,6 +99,7 @@ def test_callbacks_get_all_that_is_logged_and_the_final_scores(run, tmp_path):
     assert [line["step"] for line in seen] == [2, 3, 4, 6, 8, 8]
     assert {"train/loss", "learning_rate", "validation/accuracy"} <= seen[3].keys()
     assert seen[-1]["results/test/accuracy"] == results["eval"]["test"]["accuracy"]
+    assert seen[-1]["validation/loss"] == results["eval"]["validation"]["loss"]
 
 
 def test_true_ends_a_run_cleanly_and_without_that_callback_it_goes_on_as_if_unbroken(run, tmp_path, caplog):
@@ -122,8 +129,11 @@ def test_a_callback_that_fails_loses_no_step(run, tmp_path):
         ({"callbacks": "track.py:lgo"}, "Did you mean 'log'"),
         ({"callbacks": ("track.py:no_step",)}, r"cannot be called with \(step, metrics\)"),
         ({"callbacks": "track.log"}, "must be an import path"),
+        ({"callbacks": "track.py:log,track.py:log"}, "as a tuple"),
+        ({"callbacks": "track.py:Path"}, "is a class"),
+        ({"callbacks": [print]}, "takes import paths"),
         ({"functions": print}, "must be a list of functions"),
-        ({"patience": 2}, "patience has no effect, because an eval_every of 1000"),
+        ({"patience": 2}, "patience has no effect, because .* lower eval_every from 1000"),
         ({"patience": 0}, "must be an integer of at least 1"),
     ],
 )
@@ -148,9 +158,11 @@ def test_patience_counts_validations_since_the_best_and_keeps_its_weights(script
     results = scripted("run")
     assert (results["step"], results["stopped_by"], results["best"]["step"]) == (12, "patience", 6)
     assert scripted("run", lambda *_: 1 / 0) == results  # It has finished, so nothing is called.
+    with pytest.raises(RunError, match=r"Raise config\.patience too"):
+        scripted("run", num_steps=30)
     more = scripted("run", patience=4)
     assert (more["step"], more["best"]["step"]) == (22, 14)
-    assert "stopped_by" not in scripted("run", patience=6)
+    assert "stopped_by" not in scripted("run", patience=None)
 
 
 @pytest.mark.parametrize("kill_at", [8, 10, 12, "the final scores"])
@@ -161,6 +173,8 @@ def test_a_run_with_patience_that_is_killed_stops_at_the_same_step(kill_at, scri
 
     with pytest.raises(Killed):
         scripted("run", kill, checkpoint_every=3)
+    assert (tmp_path / "run/results.json").exists() == (kill_at == "the final scores")
+    (tmp_path / "run/results.json").unlink(missing_ok=True)
     results = scripted("run", checkpoint_every=3)
     assert (results["step"], results["best"]["step"]) == (12, 6)
     assert [line["step"] for line in logged(tmp_path / "run")] == [2, 4, 6, 8, 10, 12]

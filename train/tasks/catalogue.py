@@ -4,6 +4,7 @@ from ml_collections import ConfigDict
 
 from input_pipeline.support import unknown_name
 from train import tasks
+from train.config_fields import is_import_path
 from train.tasks.base import RunContext, Task
 from train.user_code import UserCode
 
@@ -23,7 +24,7 @@ def task_class(name: str, code: UserCode) -> type[Task]:
     """Returns the class that `config.task` names, or raises a ValueError that says what is wrong."""
     if name in TASK_CLASSES:
         return TASK_CLASSES[name]
-    if ":" not in str(name):
+    if not is_import_path(name):
         raise ValueError(
             f"{unknown_name('task', name, TASK_CLASSES)} Or name your own, as my_file.py:MyTask."
         )

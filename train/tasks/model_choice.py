@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from input_pipeline.support import unknown_name
 from train import models
-from train.config_fields import fields_of, kind_of
+from train.config_fields import fields_of, is_import_path, kind_of
 from train.errors import RunError
 from train.user_code import UserCode, check_arguments
 
@@ -50,7 +50,7 @@ def choose_model(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Mo
     offered = sorted({value for name, value in needs if name == "model"})
     if config.model in offered:
         return functools.partial(MODELS[config.model], **config[config.model])
-    if ":" not in config.model:
+    if not is_import_path(config.model):
         raise ValueError(
             f"{unknown_name('model', config.model, offered)} Or name your own, as my_file.py:MyNet."
         )
@@ -66,7 +66,7 @@ def choose_model(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Mo
 
 def unused_model_fields(config: ConfigDict) -> dict[str, str]:
     """Returns the fields that `config.model` leaves unused, each with the reason."""
-    if ":" in config.model:
+    if is_import_path(config.model):
         return {}
     return {"model_args": f"{config.model} takes its arguments from config.{config.model}"}
 
@@ -89,12 +89,22 @@ def call_model(
     Raises:
         RunError: If the result is not one array of that shape.
     """
-    outputs = model(*inputs, **usual_arguments(model, rngs, training))
+    keywords = usual_arguments(model, rngs, training)
+    try:
+        inspect.signature(model).bind(*inputs, **keywords)
+    except TypeError as error:
+        raise RunError(
+            f"This task calls its model with {len(inputs)} array(s), which fails: {error}. "
+            "docs/extending.md has each task's call."
+        ) from None
+    outputs = model(*inputs, **keywords)
     found = getattr(outputs, "shape", None)
     if found != tuple(shape):
+        is_last_axis = found is not None and found[:-1] == tuple(shape[:-1])
+        fix = f"End it in a layer of {shape[-1]} outputs." if is_last_axis else "Change what it returns."
         raise RunError(
             f"For inputs of shape {inputs[0].shape}, the model must give one array of shape {tuple(shape)}, "
-            f"not {found or f'a {type(outputs).__name__}'}. End it in a layer of {shape[-1]} outputs."
+            f"not {found or f'a {type(outputs).__name__}'}. {fix}"
         )
     return outputs.astype(jnp.float32)
 

@@ -1,14 +1,17 @@
 """Puts the weights of an earlier run into a new run's model, or says why they do not fit."""
 
+import contextlib
 import copy
+import dataclasses
 import logging
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 
-from train.config_fields import kind_of
+from train.config_fields import is_import_path, kind_of
 from train.errors import RunError
 from train.saved_models import Architecture, SavedModel, architecture_of
 from train.state import by_name, name_of
@@ -33,27 +36,27 @@ def start_from(saved: SavedModel, task: Task, model: nnx.Module) -> None:
     """Sets a model's variables in place, and logs which. With other classes, its head is left as it is.
 
     Raises:
-        RunError: If any other variable is missing from either model, or has another shape.
+        RunError: If the two models differ in any other way, or the head cannot be found.
     """
     arrays, step = saved.weights
     variables = nnx.state(model, nnx.Not(nnx.RngState))
     own, random_streams = by_name(variables), by_name(nnx.state(model, nnx.RngState))
-    is_encoder = _has_encoder(arrays) and not _has_encoder(own)
-    if is_encoder:  # Its projection head is left behind, and its own head was never trained.
+    is_simclr = saved.architecture is not None and saved.architecture.task == "simclr"
+    takes_encoder = is_simclr and not any(name.startswith(_ENCODER) for name in own)
+    if takes_encoder:  # The projection head is left behind, and the encoder's own head was never trained.
         arrays = {name.removeprefix(_ENCODER): x for name, x in arrays.items() if name.startswith(_ENCODER)}
     arrays = {name: array for name, array in arrays.items() if name not in random_streams}
 
-    has_same_names = list(saved.class_names or []) == list(task.class_names or [])
-    has_same_shapes = not _mismatches(arrays, own)
-    is_whole = has_same_names and has_same_shapes and not is_encoder
-    fresh = set() if is_whole else _class_variables(task, own)
-    loaded = {name: array for name, array in arrays.items() if name not in fresh}
-    problems = _mismatches(loaded, {name: array for name, array in own.items() if name not in fresh})
-    problems += _other_settings(saved.architecture, architecture_in(task))
+    has_same_classes = bool(task.class_names) and list(task.class_names or []) == saved.class_names
+    has_no_names = not (task.class_names or saved.class_names)
+    is_whole = has_same_classes or (has_no_names and not _mismatches(arrays, own, {}))
+    head = {} if is_whole and not takes_encoder else _class_axes(task, own)
+    loaded = {name: array for name, array in arrays.items() if name not in head}
+    problems = _other_settings(saved.architecture, architecture_in(task)) + _mismatches(arrays, own, head)
     if problems or not loaded:
         raise RunError(
             f"The weights of {saved.location} do not fit this model: "
-            f"{_listed(problems, '; ') or 'it has only a head, which is for other classes or images'}. "
+            f"{_listed(problems, '; ') or 'it has only a head, which is for other classes'}. "
             "Give this run the same model and image size, or start from other weights."
         )
 
@@ -61,60 +64,86 @@ def start_from(saved: SavedModel, task: Task, model: nnx.Module) -> None:
         return loaded[name_of(path)].astype(array.dtype) if name_of(path) in loaded else array
 
     nnx.update(model, jax.tree.map_with_path(choose, variables))
-    _log.info(
-        "Loaded %d arrays with %s values from %s%s%s. %s",
-        len(loaded),
-        f"{sum(array.size for array in loaded.values()):,}",
-        "the encoder of " if is_encoder else "",
-        saved.location,
-        "" if step is None else f", at its step {step}",
-        f"For other classes, these start afresh: {_listed(sorted(fresh))}."
-        if fresh
-        else "That is all of them.",
+    origin = f"the encoder of {saved.location}" if takes_encoder else saved.location
+    if step is not None:
+        origin += f", at its step {step}"
+    rest = (
+        f"For other classes, these start afresh: {_listed(sorted(head))}." if head else "That is all of them."
     )
+    count = sum(array.size for array in loaded.values())
+    _log.info("Loaded %d arrays with %s values from %s. %s", len(loaded), f"{count:,}", origin, rest)
 
 
-def _has_encoder(names: Iterable[str]) -> bool:
-    """Returns whether these are the variables of SimCLR's model."""
-    return {name.partition("/")[0] for name in names} == {"encoder", "hidden", "norm", "head"}
+def _class_axes(task: Task, own: Mapping[str, jax.Array]) -> dict[str, set[int]]:
+    """Returns the variables of the head, each with the axes whose lengths depend on the number of classes.
 
-
-def _class_variables(task: Task, own: Mapping[str, jax.Array]) -> set[str]:
-    """Returns the variables whose shapes depend on the number of classes.
-
-    Where the task's model ignores `num_classes`, they are those of a layer named "head".
+    They are found by making the model for one more class. Where that changes nothing, they are those of a
+    layer named "head".
     """
     if not task.num_classes:
-        return set()
+        return {}
+    info, count = task.data.info, task.num_classes + 1
     other_task = copy.copy(task)
-    vars(other_task)["num_classes"] = task.num_classes + 1  # A user's task may have a read-only property.
+    other_task.data = copy.copy(task.data)
+    label_names = {**info.label_names, "label": [str(number) for number in range(count)]}
+    other_task.data.info = dataclasses.replace(info, num_classes=count, label_names=label_names)
+    with contextlib.suppress(AttributeError):  # A user's task may have a read-only property.
+        other_task.num_classes = count
     other = by_name(nnx.state(nnx.eval_shape(lambda: other_task.create_model(nnx.Rngs(0)))))
-    changed = {name for name, array in own.items() if name not in other or other[name].shape != array.shape}
-    return changed or {name for name in own if "head" in name.split("/")}
+    head = {
+        name: {axis for axis in range(array.ndim) if array.shape[axis] != other[name].shape[axis]}
+        for name, array in own.items()
+        if name in other and other[name].shape != array.shape
+    }
+    head = head or {name: {array.ndim - 1} for name, array in own.items() if "head" in name.split("/")}
+    if not head:
+        raise RunError(
+            f"The earlier run had other classes, and the head of {type(task).__name__}'s model cannot be "
+            "found. Size it by self.num_classes, or name it head. If the model has nothing to do with the "
+            "classes, give the task the attribute num_classes = 0."
+        )
+    return head
 
 
-def _mismatches(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
-    problems = [f"they have no {name}" for name in own if name not in saved]
-    problems += [f"it has no place for {name}" for name in saved if name not in own]
-    for name, array in own.items():
-        if name in saved and saved[name].shape != array.shape:
-            problems.append(f"{name} is {saved[name].shape} there and {array.shape} here")
+def _mismatches(
+    saved: Mapping[str, Any], own: Mapping[str, Any], free_axes: Mapping[str, set[int]]
+) -> list[str]:
+    problems = [f"{name} is not among the saved weights" for name in own if name not in saved]
+    problems += [f"the saved {name} is not in this model" for name in saved if name not in own]
+    for name in filter(saved.__contains__, own):
+        was, now = saved[name].shape, own[name].shape
+        fixed_axes = set(range(len(now))) - free_axes.get(name, set())
+        if len(was) != len(now) or any(was[axis] != now[axis] for axis in fixed_axes):
+            problems.append(f"{name} had the shape {was} and now has {now}")
     return problems
 
 
 def _other_settings(saved: Architecture | None, own: Architecture | None) -> list[str]:
-    """Returns the differences between two architectures that the shapes of their weights do not show."""
+    """Returns the differences between two architectures that the shapes of their weights need not show."""
     if not (saved and own):
         return []
     problems = []
     if saved.scale != own.scale:
-        problems.append("they expect pixels on another scale, which transfer's `pretrained` would give them")
-    if saved.name == own.name:
+        problems.append(f"they are of the task {saved.task}, which gave them pixels on another scale")
+    are_users = is_import_path(saved.name), is_import_path(own.name)
+    if all(are_users) and saved.name.rpartition(":")[2] == own.name.rpartition(":")[2]:
+        # A new value may be intended, as for dropout. An argument that is left out has been forgotten.
+        for name, value in saved.arguments.items():
+            if name not in own.arguments:
+                problems.append(f"it lacks their {model_flag(f'model_args.{name}', value)}")
+    elif saved.name == own.name:
         for name in _LAYOUT_ARGUMENTS:
             was, now = saved.arguments.get(name), own.arguments.get(name)
             if was != now:
-                problems.append(f"its {name} is {was} there and {now} here")
+                problems.append(f"{name} was {was} and is now {now}")
+    elif not any(are_users):
+        problems.append(f"the model was {saved.name} and is now {own.name}")
     return problems
+
+
+def model_flag(field: str, value: Any) -> str:
+    """Returns the flag that sets a field to a saved value, quoted for a shell."""
+    return shlex.quote(f"--config.{field}={value}")
 
 
 def _listed(items: list[str], separator: str = ", ") -> str:

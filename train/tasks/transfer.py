@@ -15,7 +15,7 @@ from PIL.Image import Image
 import input_pipeline as ip
 from train import models
 from train.cluster import counted
-from train.config_fields import flatten
+from train.config_fields import flatten, is_import_path
 from train.errors import RunError
 from train.saved_models import PLAIN_SCALE, Architecture, SavedModel, is_saved_model
 from train.tasks import probes
@@ -24,7 +24,7 @@ from train.tasks.classification import Classification
 from train.tasks.data import load_sources
 from train.tasks.model_choice import MODELS, choose_model, usual_arguments
 from train.tasks.pictures import confusion_matrix
-from train.tasks.starting_weights import architecture_in, start_from
+from train.tasks.starting_weights import architecture_in, model_flag, start_from
 
 _MAX_CLASSES_IN_MATRIX = 200
 _PROBE_PRIOR = 1.0  # The probe's weight decay is this, divided by the number of examples.
@@ -154,8 +154,8 @@ class Transfer(Classification):
         return unused
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        name, arguments, shape, _ = self.architecture
-        if ":" in name:
+        _, name, arguments, shape, _ = self.architecture
+        if is_import_path(name):
             create = choose_model(self.config, self.run_context.code)
         else:
             create = functools.partial(MODELS[name], **arguments)
@@ -210,8 +210,8 @@ class Transfer(Classification):
         return ((batch["image"] + 1) / 2 - mean) / std
 
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        if self.config.freeze_batch_norm:  # A few small batches would spoil ImageNet's statistics.
-            model.eval()
+        if self.config.freeze_batch_norm:  # A few small batches would spoil the pretrained statistics.
+            model.set_attributes(use_running_average=True, raise_if_not_found=False)
         return super().score(model, batch, rngs, training=training)
 
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
@@ -245,7 +245,12 @@ def _recipe_for(backbone: str, config: ConfigDict, default_crop_size: int | None
     probe, learning_rate, method, resize_size = {
         "resnet": (False, 5e-5, "bilinear", _RESNET_RESIZE if has_small_crops else None),
         "vit": (True, 1e-5, "bicubic", None),
-        "run": (":" not in config.model, 1e-3, "bilinear", crop_size),  # A user's model may have no `head`.
+        "run": (
+            not is_import_path(config.model),
+            1e-3,
+            "bilinear",
+            crop_size,
+        ),  # A user's model may have no `head`.
     }[backbone]
     is_probe_alone = backbone == "vit" if config.probe is None else config.probe
     return {
@@ -269,10 +274,10 @@ def _earlier_architecture(config: ConfigDict) -> Architecture:
         )
     if not architecture.input_shape:
         raise RunError(f"{location} does not record its image size. Run --mode=eval there once.")
-    if ":" in architecture.name and ":" not in config.model:
-        arguments = "".join(f" --config.model_args.{k}={v!r}" for k, v in architecture.arguments.items())
+    if is_import_path(architecture.name) and not is_import_path(config.model):
+        fields = flatten({"model": architecture.name, "model_args": architecture.arguments})
         raise RunError(
             f"The model of {location} is code that runs only if you name it. If you trust it, add "
-            f"--config.model={architecture.name}{arguments}"
+            + " ".join(model_flag(field, value) for field, value in fields.items())
         )
     return architecture
