@@ -251,10 +251,7 @@ def unused_fields(task: Task) -> dict[str, str]:
     """Returns the fields and groups that have no effect on a task's training, each with the reason."""
     config = task.config
     unused = optimizer.unused_fields(config.optimizer, task.abstract_model)
-    # A task of the user's may do without our way of importing a model, and read the field itself.
-    code = task.run_context.code
-    is_unread = not re.search(r"config\.model\b|[\"']model[\"']", code.source_text("task") or "config.model")
-    if is_import_path(config.get("model")) and not code.has_resolved("model") and is_unread:
+    if _ignores_own_model(task):
         unused["model"] = f"{type(task).__name__}.create_model makes its own model"
     if config.num_epochs:
         unused["num_steps"] = "config.num_epochs sets it"
@@ -267,6 +264,15 @@ def unused_fields(task: Task) -> dict[str, str]:
             f"no validation comes before the end, unless you lower eval_every from {config.eval_every}"
         )
     return unused | task.unused_fields()
+
+
+def _ignores_own_model(task: Task) -> bool:
+    """Returns whether `config.model` names code that the task has neither imported nor mentions."""
+    code = task.run_context.code
+    source = code.source_text("task")
+    if source is None or code.has_resolved("model") or not is_import_path(task.config.get("model")):
+        return False
+    return not re.search(r"config\.model\b|[\"']model[\"']", source)
 
 
 class _ProgressHandler(logging.Handler):

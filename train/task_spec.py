@@ -13,6 +13,7 @@ from input_pipeline.recipes import Recipe
 from input_pipeline.support import AnyPath
 from train import hosts, workdir
 from train.errors import RunError
+from train.serialization import to_json
 from train.tasks.base import Task, load_recipe
 from train.workdir import Record
 
@@ -49,7 +50,7 @@ def write(folder: AnyPath, task: Task) -> None:
         "inputs": describe_data(data) | task.other_inputs(),
         "code": entries,
         "info": support.info_to_json(data.info),
-        "class_names": task.class_names,
+        "class_names": to_json(task.class_names),
         "eval_splits": data.eval_splits,
         "eval_transform": transform,
         "raw": _raw_form(data),

@@ -14,6 +14,7 @@ from flax import nnx
 from train.config_fields import is_import_path, kind_of
 from train.errors import RunError
 from train.saved_models import Architecture, SavedModel, architecture_of
+from train.serialization import to_json
 from train.state import by_name, name_of
 from train.tasks.base import Task
 
@@ -47,8 +48,9 @@ def start_from(saved: SavedModel, task: Task, model: nnx.Module) -> None:
         arrays = {name.removeprefix(_ENCODER): x for name, x in arrays.items() if name.startswith(_ENCODER)}
     arrays = {name: array for name, array in arrays.items() if name not in random_streams}
 
-    has_same_classes = bool(task.class_names) and list(task.class_names or []) == saved.class_names
-    has_no_names = not (task.class_names or saved.class_names)
+    class_names = to_json(task.class_names)
+    has_same_classes = bool(class_names) and class_names == saved.class_names
+    has_no_names = not (class_names or saved.class_names)
     is_whole = has_same_classes or (has_no_names and not _mismatches(arrays, own, {}))
     head = {} if is_whole and not takes_encoder else _class_axes(task, own)
     loaded = {name: array for name, array in arrays.items() if name not in head}

@@ -238,19 +238,15 @@ def _recipe_for(backbone: str, config: ConfigDict, default_crop_size: int | None
     """Returns values for the unset fields.
 
     A ResNet is fine-tuned, and a ViT gets a probe on bicubic images. A model that an earlier run trained from
-    nothing gets a probe and is then fine-tuned, at a higher rate and without a zoom, which it has never seen.
+    nothing gets a probe and is then fine-tuned, at a higher rate and without zooming in.
     """
     crop_size = config.pipeline.crop_size or default_crop_size
     has_small_crops = 0 < (crop_size or 0) <= _RESNET_RESIZE
+    has_known_head = not is_import_path(config.model)
     probe, learning_rate, method, resize_size = {
         "resnet": (False, 5e-5, "bilinear", _RESNET_RESIZE if has_small_crops else None),
         "vit": (True, 1e-5, "bicubic", None),
-        "run": (
-            not is_import_path(config.model),
-            1e-3,
-            "bilinear",
-            crop_size,
-        ),  # A user's model may have no `head`.
+        "run": (has_known_head, 1e-3, "bilinear", crop_size),
     }[backbone]
     is_probe_alone = backbone == "vit" if config.probe is None else config.probe
     return {
