@@ -49,7 +49,7 @@ class Callbacks:
 def _import_callback(path: str, trust: Trust) -> Callback:
     if "," in path.partition(":")[2]:
         raise ValueError('Write several callbacks as a tuple: --config.callbacks=\'("a.py:f", "b.py:g")\'')
-    if not (trust.workdir or "callbacks" in trust.named):
+    if not trust.allows("callbacks"):
         raise RunError(
             f"The run has the callback {path}, so resuming it would run that code. If you trust this "
             "workdir, add --trust_code. To go on without it, add --config.callbacks='()'."

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import logging
-import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from ml_collections.config_flags.config_flags import ConfigFileFlagParser
 from input_pipeline import DataError
 from input_pipeline.support import unknown_name
 from train.config import config_module, config_names, describe_unknown_field, help_text, shipped_config
-from train.config_fields import FIELDS, ORDERED_DICTS, add_defaults, flatten, group_of, to_config
+from train.config_fields import FIELDS, ORDERED_DICTS, add_defaults, flag_for, flatten, group_of, to_config
 from train.errors import RunError
 from train.user_code import OWN_CONFIG, Trust, user_traceback
 from train.workdir import saved_config
@@ -178,7 +177,7 @@ def as_flags(arguments: Mapping[str, Any]) -> str:
         elif name != "split":
             values[name if name in FIELDS else f"photos.{name}"] = value
     literals = {k: tuple(v) if isinstance(v, list | range) else v for k, v in values.items()}
-    return " ".join(f"--config.{name}={shlex.quote(str(value))}" for name, value in literals.items())
+    return " ".join(flag_for(name, value) for name, value in literals.items())
 
 
 def set_up_logging() -> None:

@@ -115,18 +115,21 @@ def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:
 def _read_runs(folder: str) -> dict[str, _Run]:
     """Returns the run in a folder, or else the runs in its subfolders, by their places."""
     path = support.as_path(folder)
-    paths = [path] if workdir.is_workdir(path) else [path / name for name in workdir.names_in(path)]
-    runs = {}
-    for each in paths:
-        config = workdir.read_config(each) if workdir.is_workdir(each) else None
-        if config:
-            earlier, lines = workdir.read_earlier_run(each), workdir.read_metrics(each) or []
-            record, results = (earlier.record or {}, earlier.results or {}) if earlier else ({}, {})
-            has_gone_on = any(line["step"] > results.get("step", 0) for line in lines)
-            runs[str(each)] = _Run(config, record, {} if has_gone_on else results, lines)
+    if workdir.is_workdir(path):
+        return {str(path): _read_run(path)}
+    subfolders = (path / name for name in workdir.names_in(path))
+    runs = {str(each): _read_run(each) for each in subfolders if workdir.is_workdir(each)}
     if not runs:
         raise RunError(f"{folder} holds no run: give a workdir, or the folder that workdirs are in.")
     return runs
+
+
+def _read_run(path: support.AnyPath) -> _Run:
+    # A run that has only just started has nothing but its config.
+    run = workdir.read_earlier_run(path) or workdir.EarlierRun(path, workdir.read_config(path), None, None)
+    results, lines = run.results or {}, workdir.read_metrics(path) or []
+    has_gone_on = any(line["step"] > results.get("step", 0) for line in lines)
+    return _Run(run.config or {}, run.record or {}, {} if has_gone_on else results, lines)
 
 
 def _short_names(places: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ default must leave a run as it was without the field, or else train/migrations.p
 import enum
 import math
 import numbers
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -515,6 +516,11 @@ def kind_of(config: Mapping[str, Any] | ConfigDict) -> Any:
 def group_of(name: str, groups: Iterable[str]) -> str | None:
     """Returns the first of `groups` that is the field `name` or contains it."""
     return next((group for group in groups if f"{name}.".startswith(f"{group}.")), None)
+
+
+def flag_for(name: str, value: Any) -> str:
+    """Returns the flag that sets a field, quoted for a shell."""
+    return f"--config.{shlex.quote(name)}={shlex.quote(str(value))}"
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

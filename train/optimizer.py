@@ -75,9 +75,9 @@ def create_optimizer(
 
 def import_factory(config: ConfigDict, code: UserCode) -> Callable[[optax.Schedule], Any] | None:
     """Returns the function that `config.name` names, with its arguments, or None for a built-in optimizer."""
-    location, colon, name = config.name.rpartition(":")
-    if not colon:
+    if not is_import_path(config.name):
         return None
+    location, _, name = config.name.rpartition(":")
     if location in _OPTAX_MODULES:
         offered = {k: v for k, v in vars(_OPTAX_MODULES[location]).items() if _takes_a_schedule(v)}
         if name not in offered:

@@ -56,6 +56,9 @@ class Trust(NamedTuple):
     named: Collection[str] = ()
     workdir: bool = False
 
+    def allows(self, purpose: str) -> bool:
+        return self.workdir or purpose in self.named
+
 
 OWN_CONFIG = Trust(named=(*TRAINED_CODE, "callbacks"))
 NO_TRUST = Trust()
@@ -128,8 +131,7 @@ class UserCode:
             else:
                 module = importlib.import_module(chosen.location)
             found = _find_callable(purpose, module, path)
-            is_trusted = purpose in self._trust.named or self._trust.workdir
-            if not is_trusted and found.__module__ != module.__name__:
+            if not self._trust.allows(purpose) and found.__module__ != module.__name__:
                 raise _untrusted_error(purpose, path)
             self._resolved[purpose, path] = found
         return self._resolved[purpose, path]

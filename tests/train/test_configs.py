@@ -19,7 +19,7 @@ from train.config_fields import FIELDS, fields_of, flatten, group_of
 from train.errors import RunError
 from train.optimizer import create_optimizer
 from train.run import open_task
-from train.tasks.model_choice import CLASSIFIERS
+from train.tasks.model_choice import MODELS
 from train.tasks.transfer import Transfer
 
 
@@ -64,7 +64,7 @@ def test_a_flag_changes_its_own_field_and_no_other(name):
     shipped = shipped_config(name)
     before = flatten(shipped.to_dict())
     changes = [(field, another_value(field, value)) for field, value in before.items()]
-    changes += [("model", model) for model in CLASSIFIERS if before.get("model", model) != model]
+    changes += [("model", model) for model in MODELS if before.get("model", model) != model]
     for field, text in changes:
         argv, values = ["main", f"--config.{field}={text}"], flags.FlagValues()
         config_flags.DEFINE_config_dict("config", shipped_config(name), flag_values=values, sys_argv=argv)

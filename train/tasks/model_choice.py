@@ -24,15 +24,13 @@ def _unet(input_shape: Sequence[int], num_classes: int, **options: Any) -> model
 
 
 # Each takes its arguments from the config's group of the same name, if the task has that group.
-CLASSIFIERS = {
+MODELS: dict[str, Any] = {
     "airbench": models.Airbench,
     "convnet": models.ConvNet,
     "resnet": models.ResNet,
     "ssm": models.StateSpaceModel,
     "transformer": models.Transformer,
     "vit": models.ViT,
-}
-MODELS: dict[str, Any] = CLASSIFIERS | {
     "class_token_vit": models.ClassTokenViT,
     "segmenter": models.Segmenter,
     "unet": _unet,

@@ -4,14 +4,13 @@ import contextlib
 import copy
 import dataclasses
 import logging
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 
-from train.config_fields import is_import_path, kind_of
+from train.config_fields import flag_for, is_import_path, kind_of
 from train.errors import RunError
 from train.saved_models import Architecture, SavedModel, architecture_of
 from train.serialization import to_json
@@ -132,7 +131,7 @@ def _other_settings(saved: Architecture | None, own: Architecture | None) -> lis
         # A new value may be intended, as for dropout. An argument that is left out has been forgotten.
         for name, value in saved.arguments.items():
             if name not in own.arguments:
-                problems.append(f"it lacks their {model_flag(f'model_args.{name}', value)}")
+                problems.append(f"it lacks their {flag_for(f'model_args.{name}', value)}")
     elif saved.name == own.name:
         for name in _LAYOUT_ARGUMENTS:
             was, now = saved.arguments.get(name), own.arguments.get(name)
@@ -141,11 +140,6 @@ def _other_settings(saved: Architecture | None, own: Architecture | None) -> lis
     elif not any(are_users):
         problems.append(f"the model was {saved.name} and is now {own.name}")
     return problems
-
-
-def model_flag(field: str, value: Any) -> str:
-    """Returns the flag that sets a field to a saved value, quoted for a shell."""
-    return shlex.quote(f"--config.{field}={value}")
 
 
 def _listed(items: list[str], separator: str = ", ") -> str:

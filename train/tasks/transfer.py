@@ -15,7 +15,7 @@ from PIL.Image import Image
 import input_pipeline as ip
 from train import models
 from train.cluster import counted
-from train.config_fields import flatten, is_import_path
+from train.config_fields import flag_for, flatten, is_import_path
 from train.errors import RunError
 from train.saved_models import PLAIN_SCALE, Architecture, SavedModel, is_saved_model
 from train.tasks import probes
@@ -24,7 +24,7 @@ from train.tasks.classification import Classification
 from train.tasks.data import load_sources
 from train.tasks.model_choice import MODELS, choose_model, usual_arguments
 from train.tasks.pictures import confusion_matrix
-from train.tasks.starting_weights import architecture_in, model_flag, start_from
+from train.tasks.starting_weights import architecture_in, start_from
 
 _MAX_CLASSES_IN_MATRIX = 200
 _PROBE_PRIOR = 1.0  # The probe's weight decay is this, divided by the number of examples.
@@ -80,7 +80,7 @@ class Transfer(Classification):
         elif saved:  # The earlier run may be gone.
             recipe = {name: flatten(saved)[name] for name in _recipe_for(backbone, config, None)}
         else:
-            earlier: Any = _earlier_architecture(config)
+            earlier: Any = _earlier_architecture(SavedModel(config.pretrained), config)
             # A transfer from published weights still has their model, and is treated as they are.
             is_published = earlier.scale != PLAIN_SCALE and earlier.name in _BACKBONES
             like = _BACKBONES[earlier.name] if is_published else "run"
@@ -91,7 +91,8 @@ class Transfer(Classification):
         """Adds the sizes and pixel scale of a ViT or of a run's model, so that this run does without them."""
         config = self.config
         if config.backbone == "run":
-            earlier = {"location": config.pretrained, "architecture": _earlier_architecture(config)._asdict()}
+            architecture = _earlier_architecture(self._earlier_model, config)
+            earlier = {"location": config.pretrained, "architecture": architecture._asdict()}
             return super().create_spec() | {"earlier": earlier}
         vit = models.vit_settings(config.pretrained) if config.backbone == "vit" else None
         return super().create_spec() | {"vit": vit}
@@ -259,10 +260,9 @@ def _recipe_for(backbone: str, config: ConfigDict, default_crop_size: int | None
     }
 
 
-def _earlier_architecture(config: ConfigDict) -> Architecture:
+def _earlier_architecture(saved: SavedModel, config: ConfigDict) -> Architecture:
     """Returns the architecture of the run that `config.pretrained` names, if transfer can rebuild it."""
-    location = config.pretrained
-    architecture = SavedModel(location).architecture
+    location, architecture = saved.location, saved.architecture
     if not (architecture and architecture.scale):
         raise RunError(
             f"{location} is not known to hold a model of the task classification, transfer or simclr. For "
@@ -274,6 +274,6 @@ def _earlier_architecture(config: ConfigDict) -> Architecture:
         fields = flatten({"model": architecture.name, "model_args": architecture.arguments})
         raise RunError(
             f"The model of {location} is code that runs only if you name it. If you trust it, add "
-            + " ".join(model_flag(field, value) for field, value in fields.items())
+            + " ".join(flag_for(field, value) for field, value in fields.items())
         )
     return architecture
