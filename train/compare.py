@@ -20,7 +20,8 @@ from train.serialization import record_checksum
 from train.user_code import TRAINED_CODE
 
 _ABSENT = "-"
-_NAMING_FIELDS = ("dataset", "pretrained", *TRAINED_CODE)
+# The field that names what each digest is of. Any other digest is of the data set.
+_NAMED_BY = {"the pretrained weights": "pretrained"} | {f"the code of {name}": name for name in TRAINED_CODE}
 _LONGEST_DIGEST = 48  # In characters, with the count of examples before it.
 
 
@@ -87,7 +88,7 @@ def compare(folders: Sequence[str], output: str) -> str:
 
 
 def _differences(runs: list[_Run]) -> list[list[str]]:
-    """Returns a row for each field that differs, and for each digest that differs under the same names."""
+    """Returns a row for each field that differs, and for each digest that differs under the same name."""
     configs = [{name: _cell(value) for name, value in flatten(run.config).items()} for run in runs]
     declared = [fields_of(kind_of(run.config)) for run in runs]
     rows = []
@@ -98,8 +99,8 @@ def _differences(runs: list[_Run]) -> list[list[str]]:
         }
         if len(values) > 1:
             rows.append([name, *cells])
-    names = [tuple(config.get(field) for field in _NAMING_FIELDS) for config in configs]
     for name, *cells in _rows([run.digests() for run in runs]):
+        names = [config.get(_NAMED_BY.get(name, "dataset")) for config in configs]
         pairs = {pair for pair in zip(names, cells, strict=True) if pair[1] != _ABSENT}
         if len(pairs) > len(dict(pairs)):
             rows.append([name, *cells])

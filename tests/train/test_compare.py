@@ -10,7 +10,7 @@ from PIL import Image
 import train
 from tests.forks import forked
 from tests.helpers import write_files, write_idx
-from tests.training import NET, linear_config, small_config
+from tests.training import NET, linear_config, small_config, write_arrays
 from train import figures
 from train.compare import compare
 
@@ -71,6 +71,14 @@ def test_it_tells_other_code_other_tasks_and_a_run_that_went_on_past_its_results
     text = compare(["runs/a", "other"], "out.png")
     table = table_of(text)
     assert table["runs/a"]["task"] == "classification" and "unet.widths" not in text and "\x1b" not in text
+
+
+def test_data_that_has_changed_under_its_name_is_shown_whatever_else_differs(run, tmp_path):
+    for name, model, count in (("a", "convnet", 16), ("b", f"{tmp_path}/net.py:Net", 24)):
+        data = write_arrays(tmp_path / "set.npz", np.arange(count) % 2, test=1)
+        train.train_and_evaluate(linear_config(data, tmp_path, model=model), f"runs/{name}")
+    table = table_of(compare(["runs"], "out.png"))
+    assert table["a"]["the test data"].startswith("16 ") and table["b"]["the test data"].startswith("24 ")
 
 
 def test_a_wrong_folder_or_output_is_refused(run):
