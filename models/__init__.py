@@ -5,6 +5,7 @@ beside `train`, and an install keeps it inside.
 """
 
 from .airbench import Airbench
+from .autoencoder import DEFAULT_AUTOENCODER, Autoencoder, load_autoencoder
 from .convnet import ConvNet
 from .layers import Projected, use_bfloat16
 from .pretrained import IMAGENET_MEAN, IMAGENET_STD, backbone_of, load_pretrained, weights_digest
@@ -18,10 +19,12 @@ from .vit import ClassTokenViT, ViT
 from .vit_weights import vit_settings
 
 __all__ = [
+    "DEFAULT_AUTOENCODER",
     "IMAGENET_MEAN",
     "IMAGENET_STD",
     "VAE",
     "Airbench",
+    "Autoencoder",
     "ClassTokenViT",
     "ConvNet",
     "Gaussian",
@@ -34,6 +37,7 @@ __all__ = [
     "ViT",
     "backbone_of",
     "ddim_sample",
+    "load_autoencoder",
     "load_pretrained",
     "use_bfloat16",
     "vit_settings",

@@ -18,8 +18,9 @@ from .vit_weights import local_file, vit_arrays, vit_variables
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 # The only tensors that may go unused: those that play no part in a model's features, and its classifier.
-_NOT_NEEDED = re.compile(r".*\.num_batches_tracked|embeddings\.mask_token|pooler\.dense\.(weight|bias)")
-_HEAD = re.compile(r"(fc|classifier)\.(weight|bias)")
+_NOT_NEEDED = re.compile(
+    r".*\.num_batches_tracked|embeddings\.mask_token|(pooler\.dense|fc|classifier)\.(weight|bias)"
+)
 
 
 def load_pretrained(
@@ -37,8 +38,7 @@ def load_pretrained(
     Raises:
         ValueError: If the weights cannot be found or read, or do not fit the model.
     """
-    with _reading(weights) as path:
-        tensors = safetensors.numpy.load_file(path)
+    tensors = read_tensors(weights)
     if isinstance(model, ClassTokenViT):
         variables = dict(vit_variables(model, head))
         arrays = vit_arrays(model, tensors, antialias)
@@ -48,21 +48,48 @@ def load_pretrained(
             "--config.backbone=vit does."
         )
     else:
-        variables, arrays = dict(_resnet_variables(model, head)), _resnet_arrays(tensors)
+        variables, arrays = dict(_resnet_variables(model, head)), flax_layouts(tensors)
+    others = {name for name in arrays.keys() - variables.keys() if _NOT_NEEDED.fullmatch(name)}
+    arrays = {name: array for name, array in arrays.items() if name not in others}
+    advice = "Check the depth and classes, or choose a plain ResNet, ViT or DINOv2."
+    set_variables(model, variables, arrays, weights, advice)
+
+
+def read_tensors(weights: str | Path, *name: str) -> dict[str, np.ndarray]:
+    """Returns the tensors of a safetensors file. The arguments are those of `local_file`."""
+    with _reading(weights, *name) as path:
+        return safetensors.numpy.load_file(path)
+
+
+def flax_layouts(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Transposes kernels from PyTorch's (out, in, height, width) to Flax's (height, width, in, out)."""
+    return {name: np.transpose(x, (2, 3, 1, 0)) if x.ndim == 4 else x.T for name, x in tensors.items()}
+
+
+def set_variables(
+    model: object,
+    variables: Mapping[str, Any],
+    arrays: Mapping[str, np.ndarray],
+    weights: str | Path,
+    advice: str,
+) -> None:
+    """Gives each of a model's variables the array of its name.
+
+    Raises:
+        ValueError: The names or the shapes differ. The message names `weights`, and ends with `advice`.
+    """
     mismatched = [
         name for name, each in variables.items() if name not in arrays or arrays[name].shape != each.shape
     ]
     if mismatched:
         raise ValueError(
-            f"{weights} does not fit this {type(model).__name__}, starting at {mismatched[0]}. Check the "
-            "depth and classes."
+            f"{weights} does not fit this {type(model).__name__}, starting at {mismatched[0]}. {advice}"
         )
-    others = arrays.keys() - variables.keys()
-    unused = sorted(name for name in others if not (_NOT_NEEDED.fullmatch(name) or _HEAD.fullmatch(name)))
+    unused = sorted(arrays.keys() - variables.keys())
     if unused:
         raise ValueError(
             f"{weights} has {len(unused)} tensor(s) that this {type(model).__name__} has no place for, "
-            f"such as {unused[0]}. Check the depth, or choose a plain ResNet, ViT or DINOv2."
+            f"such as {unused[0]}. {advice}"
         )
     for name, variable in variables.items():
         variable.set_value(arrays[name].astype(variable.dtype))
@@ -82,18 +109,13 @@ def weights_digest(weights: str | Path) -> str:
 
 
 @contextlib.contextmanager
-def _reading(weights: str | Path) -> Iterator[Path]:
+def _reading(weights: str | Path, *name: str) -> Iterator[Path]:
     """Yields the weights' file, and turns the block's failure to parse it into a ValueError."""
-    path = local_file(weights)
+    path = local_file(weights, *name)
     try:
         yield path
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}. Replace it.") from None
-
-
-def _resnet_arrays(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Transposes kernels from PyTorch's (out, in, height, width) to Flax's (height, width, in, out)."""
-    return {name: np.transpose(x, (2, 3, 1, 0)) if x.ndim == 4 else x.T for name, x in tensors.items()}
 
 
 def _resnet_variables(model: ResNet, head: bool) -> Iterator[tuple[str, Any]]:

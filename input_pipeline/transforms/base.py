@@ -175,6 +175,8 @@ class Step(Value, Transform):
         old_shape, new_shape = (getattr(batch.get("image"), "shape", ())[1:] for batch in (before, after))
         if old_shape != new_shape and may_have_moved_sides(old_shape, new_shape):
             state.is_reshaped = True
+        if has_bytes(after) or old_shape[-1:] != new_shape[-1:]:  # A function may have decoded latents.
+            state.is_latent = False
         if has_bytes(after) and not has_bytes(before):
             state.full_range = BYTES
         state.pixel_range = state.full_range if has_bytes(after) else None
@@ -379,6 +381,8 @@ def run_links(links: Sequence[Link], batch: Batch, keys: Any, state: ChainState)
 def _run_group(links: Sequence[Link], before: Batch, keys: Any, state: ChainState) -> Batch:
     step, rng = links[0].step, links[0].rng(keys)
     for link in links:
+        if link.step.changes_only_images and not link.step.inner:
+            state.refuse_latents(link.step)
         link.step.check_input(before, state)
     if state.first_to_assume is step:
         state.assumed.append((step, before["image"]))

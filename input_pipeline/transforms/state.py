@@ -92,6 +92,7 @@ class ChainState:
         first_to_assume: The first step since `scaled_by` that had to assume that pixels are on `full_range`.
         assumed: Each such step of the whole chain, with the images that it took.
         is_reshaped: Whether a user's function may have moved the height and width away from axes 1 and 2.
+        is_latent: Whether "image" holds an autoencoder's latents, and not pixels.
         has_source_labels: Whether "label" still holds the source's class numbers.
         label_limit: A step that took those class numbers, and how many classes it has room for.
         derived_fields: The fields that stop matching "image" if it changes, with the steps that made them.
@@ -109,6 +110,7 @@ class ChainState:
     first_to_assume: object = None
     assumed: list[tuple[object, Any]] = dataclasses.field(default_factory=list)
     is_reshaped: bool = False
+    is_latent: bool = False
     has_source_labels: bool = True
     label_limit: tuple[str, int] | None = None
     derived_fields: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -188,8 +190,19 @@ class ChainState:
         if self.is_strict:
             raise ChainError(message)
 
+    def refuse_latents(self, step: object) -> None:
+        """Refuses a step that is written for pixels, if "image" holds latents."""
+        if self.is_latent:
+            self.refuse_in_loader(
+                f"{step} is for pixels, but sample_latents has put latents in 'image'. A latent that is "
+                "mirrored, cropped, resized or recoloured is not the latent of the changed image. Leave the "
+                "step out: sample_latents scales the latents, and picks the mirror image's for half of the "
+                "visits. Make any other change before the images are encoded."
+            )
+
     def require_unscaled(self, step: object, fix: str) -> None:
         """Raises ChainError unless the pixels are, as far as anyone can tell, still on `full_range`."""
+        self.refuse_latents(step)
         if self.full_range is None:
             raise ChainError(
                 f"{step} needs the values of black and white, which only uint8 images imply. Make the "

@@ -1,0 +1,88 @@
+"""Turns the cached moments of an autoencoder's latents into samples."""
+
+import math
+import numbers
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from input_pipeline.schema import looks_spatial
+from input_pipeline.transforms.base import Batch, BatchStep
+from input_pipeline.transforms.rng import Rng
+from input_pipeline.transforms.state import ChainError, ChainState
+
+MEAN, STD = "latent_mean", "latent_std"
+
+
+class sample_latents(BatchStep):
+    """Replaces "latent_mean" and "latent_std" with "image": a latent that is drawn afresh at each visit.
+
+    Each of the two fields has the shape (2, h, w, c), for an image and its mirror image. Without the mirror,
+    the shape is (1, h, w, c) or (h, w, c). `python -m train.latents` writes such a store. "image" is float32
+    of shape (B, h, w, c), and holds `(mean + std * noise - shift) * scale`.
+
+    Args:
+        scale: The autoencoder's scaling factor. The default is Stable Diffusion's.
+        shift: The autoencoder's shift.
+        flip: Whether half of the visits take the mirror image's latent, where the source has it.
+    """
+
+    scale: float = 0.18215
+    shift: float = 0.0
+    flip: bool = True
+
+    def check(self) -> None:
+        are_finite = all(isinstance(x, numbers.Real) and math.isfinite(x) for x in (self.scale, self.shift))
+        if not (are_finite and self.scale > 0):
+            raise ValueError(
+                f"scale must be one number above 0, and shift one number; not {self.scale!r} and "
+                f"{self.shift!r}. To scale each channel by itself, add a map_examples after this step."
+            )
+
+    def check_input(self, batch: Batch, state: ChainState) -> None:
+        mean, std = self.require_field(batch, MEAN), self.require_field(batch, STD)
+        shape = mean.shape[1:]
+        has_shape = std.shape == mean.shape and (len(shape) == 3 or (len(shape) == 4 and shape[0] in (1, 2)))
+        if not (has_shape and all(jnp.issubdtype(each.dtype, jnp.floating) for each in (mean, std))):
+            raise ChainError(
+                f"{self.kind} takes floats of one shape: (2, h, w, c) for an image and its mirror, or "
+                f"(h, w, c). But {MEAN!r} is {mean.dtype} {shape}, and {STD!r} is {std.dtype} "
+                f"{std.shape[1:]}. Convert them where the source is made."
+            )
+        if "image" in batch:
+            raise ChainError(
+                f"{self.kind} makes the field 'image', but the batch has one already. Give that another "
+                "name, or leave it out of the source."
+            )
+        if self._picks_mirrors(mean):
+            self._refuse_unmirrored_fields(batch, state)
+
+    def _picks_mirrors(self, mean: jax.Array) -> bool:
+        return self.flip and mean.ndim == 5 and mean.shape[1] == 2
+
+    def _refuse_unmirrored_fields(self, batch: Batch, state: ChainState) -> None:
+        for name, values in batch.items():
+            kind = state.kinds.get(name)
+            # The size of the images is unknown here, so only a field's role or name can tell.
+            if kind.is_spatial if kind else looks_spatial(name, values.shape[1:], (None, None)):
+                state.refuse_in_loader(
+                    f"{self.kind} would take the mirror image's latent but not mirror {name!r}, which seems "
+                    f"to describe places in the image. Pass flip=False. If it does not, make the source with "
+                    f"roles={{{name!r}: 'tensor'}}."
+                )
+
+    def apply(self, batch: Batch, rng: Rng) -> Batch:
+        mean, std = batch[MEAN], batch[STD]
+        if self._picks_mirrors(mean):
+            is_mirrored = (rng.integers("flip", 2) == 1)[:, None, None, None]
+            mean, std = (jnp.where(is_mirrored, both[:, 1], both[:, 0]) for both in (mean, std))
+        elif mean.ndim == 5:
+            mean, std = mean[:, 0], std[:, 0]
+        sample = mean.astype(jnp.float32) + std.astype(jnp.float32) * rng.normal("noise", mean.shape[1:])
+        others = {name: values for name, values in batch.items() if name not in (MEAN, STD)}
+        return {**others, "image": (sample - np.float32(self.shift)) * np.float32(self.scale)}
+
+    def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
+        state.pixel_range = state.full_range = None
+        state.scaled_by, state.is_latent = repr(self), True
