@@ -26,6 +26,7 @@ BYTES: Range = (0, 255)
 NO_LABEL = -1  # The class of an unlabelled example, and of a padding row.
 UNLABELLED = 255  # The class of an unlabelled pixel in a label map.
 PART = "part"  # The field that `concat` adds.
+CAPTION = "caption"  # The field in which every format gives an image's captions.
 
 _TEXT_DTYPES = "USTO"
 _LEAST_MAP_SIDE = 8  # A smaller array is more likely a matrix, such as a camera's.
@@ -141,6 +142,10 @@ class TextField(Field):
     """Strings or bytes. `map_numpy` sees them on the host, but they never reach a device."""
 
 
+class TextListField(TextField):
+    """Any number of texts for each example, such as an image's captions. Each value is a tuple of strings."""
+
+
 class ClassLabelField(Field):
     """One class for each example, as an integer, a boolean or a string."""
 
@@ -208,6 +213,7 @@ STORED_KINDS: tuple[Kind, ...] = (ImageField, LabelMapField)
 
 ANY_PHOTO = EncodedImageField((None, None, 3), np.dtype(np.uint8))
 ANY_LABEL_MAP = EncodedLabelMapField((None, None), np.dtype(np.int32))
+TEXT_LIST = TextListField((), np.dtype(object))
 
 
 class Picked(NamedTuple):
@@ -285,7 +291,7 @@ class Info:
 
 def infer_kind(name: str, field: Field, label_names: Mapping[str, Sequence[str]]) -> Field:
     """Returns the field with the kind that its name and dtype imply, unless it has a declared one."""
-    if field.role:
+    if field.role or isinstance(field, TextListField):
         return field
     if name == "image":
         return ImageField(*field)
@@ -299,12 +305,56 @@ def infer_kind(name: str, field: Field, label_names: Mapping[str, Sequence[str]]
 
 
 def field_of(array: np.ndarray) -> Field:
-    """Returns the shape and dtype of the array's rows. Strings of any length have the same dtype."""
+    """Returns the shape and dtype of the array's rows. Strings of any length have the same dtype.
+
+    An array of tuples of strings, as `text_lists` makes, gives a `TextListField`.
+    """
+    if array.dtype == object and array.ndim == 1 and len(array):
+        first = next((row for row in array if not isinstance(row, tuple) or row), ())
+        if isinstance(first, tuple) and is_text_list(first):
+            return TEXT_LIST
     return Field(array.shape[1:], np.dtype(array.dtype.kind) if array.dtype.kind in "SU" else array.dtype)
 
 
 def fields_of(rows: Rows) -> dict[str, Field]:
     return {name: field_of(array) for name, array in rows.items()}
+
+
+def is_text_list(value: object) -> bool:
+    """Returns whether one example's value is a list, a tuple or a vector that holds nothing but strings."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+def text_lists(name: str, values: Iterable[Any]) -> np.ndarray:
+    """Returns the rows of a `TextListField`, given a string or a list of strings for each example.
+
+    Raises:
+        DataError: If a value is neither. The message calls the field `name`.
+    """
+
+    def as_tuple(value: Any) -> tuple[str, ...]:
+        if isinstance(value, str):
+            return (str(value),)
+        if not is_text_list(value):
+            raise DataError(
+                f"{name!r} holds lists of strings, but one example has {value!r:.60}. Give each example a "
+                "string or a list of strings, which may be empty."
+            )
+        return tuple(map(str, value))  # NumPy's strings become Python's.
+
+    return np.fromiter(map(as_tuple, values), object)
+
+
+def is_extension(dtype: np.dtype) -> bool:
+    """Returns whether a dtype is one that JAX adds to NumPy, such as bfloat16. Its `kind` means nothing."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    """Returns text from which `np.dtype` makes this dtype again. For bfloat16, `dtype.str` would not do."""
+    return dtype.name if is_extension(dtype) else dtype.str
 
 
 def is_numeric(dtype: np.dtype) -> bool:
@@ -315,7 +365,7 @@ def batch_dtype(name: str, dtype: np.dtype) -> np.dtype:
     """Returns the dtype in which devices hold a numeric field."""
     if dtype.kind in "iu" and name.endswith("label"):
         return np.dtype(np.int32)
-    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+    return jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
 
 
 def cast_for_batch(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:

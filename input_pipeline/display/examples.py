@@ -12,7 +12,18 @@ from PIL import Image
 from input_pipeline.images.contact_sheet import painted, to_rgb
 from input_pipeline.images.decode import decode
 from input_pipeline.images.photo import PHOTO, unstacked
-from input_pipeline.schema import BYTES, ImageField, Info, LabelMapField, Range, Rows, TextField, full_range
+from input_pipeline.schema import (
+    BYTES,
+    CAPTION,
+    ImageField,
+    Info,
+    LabelMapField,
+    Range,
+    Rows,
+    TextField,
+    TextListField,
+    full_range,
+)
 
 _GOLDEN_RATIO = 0.618034
 _OVERSAMPLING = 3  # Pixels are skipped down to this many times a tile's side, and averaged from there.
@@ -64,7 +75,12 @@ def stored_examples(source: Readable, ids: np.ndarray, side: int) -> list[Exampl
     """Reads some of a source's examples, and draws them as they are stored, at most `side` pixels across."""
     info = source.info
     # Text stands in for a missing label, unless it is of Python objects, which may be any bytes.
-    texts = [k for k, field in info.fields.items() if isinstance(field, TextField) and field.dtype != object]
+    texts = [
+        name
+        for name, field in info.fields.items()
+        if isinstance(field, TextListField) or (isinstance(field, TextField) and field.dtype != object)
+    ]
+    texts.sort(key=lambda name: name != CAPTION)
     label_name = label_field(info.fields, info) or next(iter(texts), None)
     fields: dict[str, list[np.ndarray]] = {name: [] for name in spatial_names(info)}
     labels: list[Any] = []
@@ -179,6 +195,9 @@ def _label_text(label: Any, names: Sequence[str] | None) -> str:
     def name_of(number: int) -> str:
         return str(names[number] if names and 0 <= number < len(names) else number)
 
+    if isinstance(label, tuple):  # Of several texts, only the first has room.
+        first_text = _label_text(label[0], None) if label else "no text"
+        return f"{first_text}\nand {len(label) - 1} more" if len(label) > 1 else first_text
     label = np.ravel(label)
     if label.dtype.kind in "USTO":
         text = " ".join(x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in label)

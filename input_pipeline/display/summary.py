@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from input_pipeline.schema import Field, Info
+from input_pipeline.schema import Field, Info, TextListField
 
 Line = tuple[str, str]  # A heading and its text.
 
@@ -36,9 +36,13 @@ def describe(info: Info, class_counts: Mapping[str, int] | None = None) -> Itera
 
 def describe_fields(fields: Mapping[str, Field]) -> str:
     """Returns each field's name, dtype and shape. A side that differs between examples is "any"."""
-    return ", ".join(
-        f"{name} {dtype.name} {str(shape).replace('None', 'any')}" for name, (shape, dtype) in fields.items()
-    )
+    return ", ".join(f"{name} {_describe_field(field)}" for name, field in fields.items())
+
+
+def _describe_field(field: Field) -> str:
+    if isinstance(field, TextListField):
+        return "str (any,)"
+    return f"{field.dtype.name} {str(field.shape).replace('None', 'any')}"
 
 
 def _describe_names(names: Sequence[str]) -> str:

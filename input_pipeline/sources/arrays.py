@@ -18,6 +18,7 @@ from input_pipeline.schema import (
     LabelMapField,
     Range,
     checked_range,
+    dtype_name,
     fields_of,
 )
 from input_pipeline.sources.classes import infer_classes, may_be_string_label
@@ -47,7 +48,8 @@ def from_arrays(
 
     Args:
         arrays: An array for each field, in memory or memory-mapped. "image" is (N, H, W, C) or (N, H, W), and
-            its dtype is uint8, uint16, int16, float16 or float32.
+            its dtype is uint8, uint16, int16, float16 or float32. A field such as "caption" may have a list
+            of strings for each example, of any length, which is read as a tuple.
         class_names: The names of the classes of "label". By default the largest integer label sets the number
             of classes, and string labels are numbered in sorted order.
         pixel_range: The values of black and white, such as (0, 4095). `normalize` and `color_jitter` need it
@@ -222,7 +224,12 @@ def _with_class_count(store: Store) -> Store:
 
 def content_digest(fields: Mapping[str, Field], hashes: Mapping[str, str]) -> str:
     """Returns the digest of some fields, given the hash of each one's values."""
-    return digest_of({name: [field.shape, field.dtype.str, hashes[name]] for name, field in fields.items()})
+    return digest_of({k: [field.shape, _dtype_in_digest(field), hashes[k]] for k, field in fields.items()})
+
+
+def _dtype_in_digest(field: Field) -> str:
+    """Names a dtype. Saved positions know bfloat16 as "<V2", which no other dtype is called."""
+    return "<V2" if field.dtype.name == "bfloat16" else dtype_name(field.dtype)
 
 
 def column_hash(column: np.ndarray) -> str:

@@ -8,7 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from input_pipeline.hashing import digest_of
-from input_pipeline.schema import PART, DataError, Field, Info, LabelMapField, Rows
+from input_pipeline.schema import (
+    PART,
+    TEXT_LIST,
+    DataError,
+    Field,
+    Info,
+    LabelMapField,
+    Rows,
+    TextListField,
+    is_extension,
+    text_lists,
+)
 from input_pipeline.sources.classes import class_numbers, has_classes, widest, with_shared_classes
 from input_pipeline.sources.source import Source, WithInfo
 from input_pipeline.store.remote import Remote
@@ -22,7 +33,8 @@ def concat(*sources: Source, replace_part: bool = False) -> Source:
     """Returns the sources joined end to end, without copying them.
 
     The result has the fields that all the sources have, and the field "part", which is 0 for the examples of
-    the first source, 1 for those of the next, and so on.
+    the first source, 1 for those of the next, and so on. Where one source has a text for each example and
+    another has several, the result has tuples of texts.
 
     Args:
         *sources: The sources. Their images must be all photos, or all arrays of one shape, and their classes
@@ -104,7 +116,7 @@ class Concatenation(Source):
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
         shares, unsort = self._by_leaf(ids)
         stored = self._stored_fields(fields)
-        pieces = [leaf.read(leaf_ids, stored) for leaf, leaf_ids in shares]
+        pieces = [self._read_leaf(leaf, leaf_ids, stored) for leaf, leaf_ids in shares]
         rows = {}
         for name in fields:
             if name in stored:
@@ -113,6 +125,15 @@ class Concatenation(Source):
                 values = np.searchsorted(self._part_ends, ids, side="right")
             is_number = values.dtype.kind in "biuf"
             rows[name] = values.astype(self.info.fields[name].dtype, copy=False) if is_number else values
+        return rows
+
+    def _read_leaf(self, leaf: Source, ids: np.ndarray, fields: Sequence[str]) -> Rows:
+        """Reads from one leaf. Its single texts become tuples, where another leaf has several."""
+        rows = leaf.read(ids, fields)
+        for name in fields:
+            is_list = isinstance(self.info.fields[name], TextListField)
+            if is_list and not isinstance(leaf.info.fields[name], TextListField):
+                rows[name] = text_lists(name, rows[name])
         return rows
 
     def _stored_fields(self, fields: Sequence[str]) -> Sequence[str]:
@@ -233,8 +254,13 @@ def _common_field(ours: Field | None, theirs: Field | None) -> Field | None:
     """
     if ours is None or theirs is None:
         return None
+    if isinstance(ours, TextListField) or isinstance(theirs, TextListField):
+        are_texts = all(field.shape == () and field.dtype.kind in "UTO" for field in (ours, theirs))
+        return TEXT_LIST if are_texts else None
     if ours == theirs:
         return ours
+    if is_extension(ours.dtype) or is_extension(theirs.dtype):
+        return None
     if ours.is_encoded and (ours.shape[2:], ours.dtype) == (theirs.shape[2:], theirs.dtype):
         return ours._replace(shape=(None, None, *ours.shape[2:]))
     dtype_kinds = {ours.dtype.kind, theirs.dtype.kind}

@@ -6,7 +6,7 @@ An example's image may be an array, a Pillow image or a file's bytes. A source h
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,17 @@ from input_pipeline.images.decode import (
 from input_pipeline.images.masks import MaskCoding, open_mask
 from input_pipeline.images.photo import Encoding, Photo, as_runs
 from input_pipeline.io.resources import ranges, room_to_decode
-from input_pipeline.schema import DataError, Field, Kind, LabelMapField, Rows, field_of, looks_channels_first
+from input_pipeline.schema import (
+    CAPTION,
+    DataError,
+    Field,
+    Kind,
+    LabelMapField,
+    Rows,
+    field_of,
+    looks_channels_first,
+    text_lists,
+)
 
 PIXEL_TYPES = ("uint8", "uint16", "int16", "float16", "float32")
 FILE_TYPES = (bytes, bytearray, memoryview)
@@ -40,6 +50,8 @@ class FileWithoutExif(bytes):
 
 def standard_fields(values: Mapping[str, Any]) -> Rows:
     """Returns a user's stacked fields as arrays, with "id" renamed and a channel axis on "image".
+
+    A field that has lists of strings becomes the rows of a `TextListField`.
 
     Raises:
         ValueError: If a name is reserved, or if a field has an unusable shape or dtype.
@@ -61,13 +73,36 @@ def standard_fields(values: Mapping[str, Any]) -> Rows:
 def _as_array(name: str, value: Any) -> np.ndarray:
     if name == "image" and isinstance(value, list | tuple):
         value = [_pillow_pixels(each) if isinstance(each, Image.Image) else each for each in value]
+    if isinstance(value, list | tuple) and has_text_lists(name, value):
+        return text_lists(name, value)
     try:
         array = np.asarray(value)
     except ValueError:
         raise DataError(f"The examples' {name!r} values differ in shape. Give them one shape.") from None
     if array.ndim == 0:
         raise ValueError(f"{name!r} is a single value. Give one for each example.")
-    return array
+    may_have_lists = array.dtype.hasobject or (array.dtype.kind == "U" and array.ndim == 2)
+    return text_lists(name, array) if may_have_lists and has_text_lists(name, array) else array
+
+
+def has_text_lists(name: str, values: Iterable[Any]) -> bool:
+    """Returns whether some examples' values are lists of texts, going by the first list that is not empty.
+
+    Strings in "label" are the names of classes, and so are not texts.
+    """
+    if name in ("image", "label"):
+        return False
+    has_string = has_empty_list = False
+    for value in values:
+        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
+            if len(value):
+                return isinstance(value[0], str)
+            has_empty_list = True
+        elif isinstance(value, str):
+            has_string = True
+        elif not (value is None or isinstance(value, float)):  # Those two stand for a missing value.
+            return False
+    return has_empty_list and (has_string or name == CAPTION)
 
 
 def _pillow_pixels(image: Image.Image) -> np.ndarray:

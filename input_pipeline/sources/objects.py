@@ -41,9 +41,14 @@ from input_pipeline.schema import (
     LabelMapField,
     Range,
     Rows,
+    TextListField,
     cast_for_batch,
     checked_range,
+    field_of,
     fields_of,
+    is_extension,
+    is_text_list,
+    text_lists,
     unknown_name,
 )
 from input_pipeline.sources.arrays import column_hash, content_digest, with_pixel_range
@@ -53,6 +58,7 @@ from input_pipeline.sources.fields import (
     USE_ONE_SIZE,
     FileWithoutExif,
     as_photo,
+    has_text_lists,
     image_field,
     image_photo,
     image_pixels,
@@ -194,7 +200,8 @@ class ObjectSource(Source):
         """Returns the first example's fields. If the images differ in size, the spatial ones are encoded."""
         first = self._example(0)
         names = ["source_id" if name == "id" else name for name in first]
-        fields = fields_of(_single_rows(first | self._paired_arrays(first, 0, first), first))
+        self._text_lists = self._find_text_lists(first)
+        fields = fields_of(self._single_rows(first | self._paired_arrays(first, 0, first), first))
         if "image" in first:
             fields["image"] = image = image_field(first["image"], 0)
             if mixed_sizes is None:
@@ -207,6 +214,32 @@ class ObjectSource(Source):
         info = described(Info("", {name: fields[name] for name in names}), self._paired)
         encoded = {k: ANY_LABEL_MAP if k in self._mask_codings else ANY_PHOTO for k in self._paired}
         return {**info.fields, **encoded} if info.encoded else dict(info.fields)
+
+    def _find_text_lists(self, first: Mapping[str, Any]) -> set[str]:
+        """Returns the fields that have lists of texts. A bare string or an empty list does not settle that.
+
+        Then the other examples decide: all of them if the object is a list, and otherwise a few.
+        """
+        texts = {name for name, value in first.items() if isinstance(value, str) or is_text_list(value)}
+        found = {name for name in texts if has_text_lists(name, [first[name]])}
+        unsettled = texts - found - {"label"}
+        if not unsettled:
+            return found
+        if isinstance(self._obj, list | tuple):
+            others = [example for example in self._obj if isinstance(example, Mapping)]
+        else:
+            others = self._sample(lambda values, _: {name: values.get(name) for name in unsettled})
+        return found | {name for name in unsettled if has_text_lists(name, (x.get(name) for x in others))}
+
+    def _single_rows(self, values: Mapping[str, Any], wanted: Collection[str]) -> Rows:
+        """Returns copies of one example's wanted fields other than the image, each as a stack of one."""
+        rows = {}
+        for name, value in values.items():
+            if name in wanted and name in self._text_lists:
+                rows[name] = text_lists(name, [value])
+            elif name in wanted and name != "image":
+                rows[name] = np.asarray(value)[None].copy()
+        return standard_fields(rows)
 
     def _measure_bytes_held(self) -> int:
         """Returns the memory that one example's images and label maps take between reading and cropping."""
@@ -257,7 +290,7 @@ class ObjectSource(Source):
         examples = []
         for index, values in self._examples(ids.tolist(), images=not self._image_names.isdisjoint(fields)):
             values |= self._paired_arrays(values, index, fields)
-            examples.append(_single_rows(values, array_names))
+            examples.append(self._single_rows(values, array_names))
             for name, column in photos.items():
                 column.append(self._photo(name, values, index))
             if "image" in array_names and "image" in values:
@@ -330,6 +363,11 @@ class ObjectSource(Source):
         shape, dtype = self._first_fields[name]
         for index, example in zip(ids, examples, strict=True):
             value = example.get(name)
+            if value is not None and dtype.kind == "U" and isinstance(field_of(value), TextListField):
+                raise DataError(
+                    f"{name!r} of example {index} is a list of strings, but example 0's is one string. "
+                    "Return a list for every example, even where it has only one string."
+                )
             if value is None or value.shape[1:] != shape or not _can_stack(name, value.dtype, dtype):
                 found = "missing" if value is None else f"{value.dtype} of shape {value.shape[1:]}"
                 raise self._mismatch(name, index, found)
@@ -414,17 +452,11 @@ def _widened(field: Field) -> Field:
 
 def _can_stack(name: str, found: np.dtype, first: np.dtype) -> bool:
     """Returns whether a value of the dtype `found` may share a column with the first example's."""
-    if name == "image":
+    if name == "image" or is_extension(first):
         return found == first
     if first.kind in "SU" and found.kind not in "SU":  # NumPy would turn a NaN into the string "nan".
         return False
     return np.can_cast(found, first, "same_kind")
-
-
-def _single_rows(values: Mapping[str, Any], wanted: Collection[str]) -> Rows:
-    """Returns copies of one example's wanted fields other than the image, each as a stack of one."""
-    names = (name for name in values if name != "image" and name in wanted)
-    return standard_fields({name: np.asarray(values[name])[None].copy() for name in names})
 
 
 def _reuses_memory(examples: list[Any], values: Iterable[Mapping[str, Any]]) -> bool:

@@ -23,12 +23,13 @@ import xxhash
 from input_pipeline.images.photo import PHOTO, Encoding, LocatedPhotos, Photo
 from input_pipeline.io.resources import aligned_empty
 from input_pipeline.native.binding import Job
-from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, DataError, Field, Picked, field_of
+from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, TEXT_LIST, DataError, Field, Picked, field_of
 
 BLOB = Field((), np.dtype(object))
 CHECKSUM_DTYPE = np.dtype("<u4")
 FORM, PATH = "photo/form", "photo/path"
 
+_END_OF_TEXT = b"\xff"  # This byte never occurs in UTF-8.
 _CAN_ADVISE = sys.platform != "win32"
 _MAX_JOINED_BYTES = 64 << 20
 _FEW_FILES = 8  # A store with more files than this raises the process's limit on open files.
@@ -138,13 +139,33 @@ class TextColumn(Column):
         return len(self._blobs)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        texts = np.array(list(map(bytes, self._blobs.read(ids))), bytes)
+        blobs = self._blobs.read(ids)
         if self.field.dtype.kind == "U":
-            return np.char.decode(texts, errors="surrogateescape").astype(str)
-        return texts
+            return np.array([str(blob, "utf-8", "surrogateescape") for blob in blobs], str)
+        return np.array(list(map(bytes, blobs)), bytes)
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
         return self._blobs.fetch_ahead(ids)
+
+
+class TextListColumn(TextColumn):
+    """Reads a column of blobs that `text_list_blob` made, as an array of tuples of strings."""
+
+    def __init__(self, blobs: Column) -> None:
+        self._blobs, self.field = blobs, TEXT_LIST
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(_texts_in, self._blobs.read(ids)), object, len(ids))
+
+
+def text_list_blob(texts: Sequence[str]) -> bytes:
+    """Returns one example's texts as they are stored: each in UTF-8, followed by the byte 0xFF."""
+    return b"".join(text.encode("utf-8", "surrogatepass") + _END_OF_TEXT for text in texts)
+
+
+def _texts_in(blob: memoryview) -> tuple[str, ...]:
+    texts = bytes(blob).split(_END_OF_TEXT)[:-1]
+    return tuple([text.decode("utf-8", "surrogatepass") for text in texts])
 
 
 def photo_columns(name: str) -> tuple[str, str, str]:

@@ -11,8 +11,8 @@ from input_pipeline.images.check import as_file
 from input_pipeline.images.photo import PHOTO, mean_bytes, stacked, unstacked
 from input_pipeline.io.files import spread_rows
 from input_pipeline.io.resources import ranges
-from input_pipeline.schema import Info, Rows
-from input_pipeline.store.shards import Chunk, Contents
+from input_pipeline.schema import Info, Rows, TextListField, field_of
+from input_pipeline.store.shards import Chunk, Contents, check_storable, unstorable_error
 from input_pipeline.store.writing import Writers, by_threads
 
 # It runs the pieces one at a time in the calling thread, because a user's own object may not be thread-safe.
@@ -42,14 +42,11 @@ def copy_of(source: Readable, info: Info) -> Contents:
     """Returns the contents of a store that has a source's rows, and is described by `info`.
 
     Raises:
-        ValueError: If a field holds something other than numbers or single strings.
+        ValueError: If a field holds something other than numbers, strings or lists of strings.
     """
     size = len(source)
     for name, field in info.fields.items():
-        if field.dtype.kind in "OV" or (field.dtype.kind in "SU" and field.shape):
-            raise ValueError(
-                f"A store holds numbers and single strings, but {name!r} is {field}. Convert it."
-            )
+        check_storable(name, field)
     copy = functools.partial(_copy_rows, source.read, info.is_user_object)
     per_piece = source.rows_at_once(_rows_per_piece(info))
     bytes_per_photo = None
@@ -76,7 +73,10 @@ def copy_of(source: Readable, info: Info) -> Contents:
 def _rows_per_piece(info: Info) -> int:
     if info.encoded:
         return _ROWS_PER_PIECE
-    row_bytes = sum(field.nbytes or _BYTES_PER_STRING for field in info.fields.values())
+    row_bytes = sum(
+        _BYTES_PER_STRING if field.dtype.hasobject else field.nbytes or _BYTES_PER_STRING
+        for field in info.fields.values()
+    )
     rows = max(_BYTES_PER_PIECE // row_bytes, 1)
     return min(rows, _ROWS_PER_PIECE) if info.is_user_object else rows
 
@@ -85,4 +85,15 @@ def _copy_rows(read: Callable[..., Rows], is_user_object: bool, fields: Sequence
     rows = read(np.arange(ids.start, ids.stop, ids.step), fields)
     if is_user_object:  # Its photos are unchecked, and may be bare pixels.
         rows = rows | {k: stacked(map(as_file, unstacked(v))) for k, v in rows.items() if v.dtype == PHOTO}
-    return Chunk(rows)
+    return Chunk({name: _without_objects(name, values) for name, values in rows.items()})
+
+
+def _without_objects(name: str, values: np.ndarray) -> np.ndarray:
+    """Returns a column of Python's strings, such as pandas gives, as NumPy's. Other objects are refused."""
+    field = field_of(values)
+    if field.dtype.kind not in "OT" or isinstance(field, TextListField):
+        return values
+    texts = values.tolist()
+    if not all(isinstance(text, str) for text in texts):
+        raise unstorable_error(name, field)
+    return np.array(texts, str)

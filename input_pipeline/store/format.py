@@ -1,6 +1,6 @@
 """Reads and writes a store's manifest, and works out from it where each column's bytes lie.
 
-The format is described in docs/formats.md. version1.py reads the one before it.
+The format is described in docs/formats.md. version1.py reads its first version.
 """
 
 import json
@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.hashing import digest_of
-from input_pipeline.schema import DataError
+from input_pipeline.schema import DataError, is_extension
 from input_pipeline.store.columns import Layout, Section
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 2  # A store has this version unless `version_for` finds that it needs the latest.
+LATEST_VERSION = 3
 MANIFEST = "manifest.json"
 DATA_FILES = f"[0-9]*-{'[0-9a-f]' * 16}.bin"
 # Reading a damaged manifest or data file can raise any of these.
@@ -24,6 +25,7 @@ DAMAGE_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, Re
 
 END_DTYPE = np.dtype("<i8")  # of the offset at which a blob ends
 BLOB_KINDS = {"text": "U", "bytes": "S", "blob": "O"}  # Each blob dtype of a manifest, and NumPy's kind.
+TEXTS = "texts"  # The manifest's dtype for a `TextListField`, which is stored as blobs too.
 
 _SMALL_ROW_BYTES = 512
 _RANGE_BYTES = 16 << 10
@@ -54,14 +56,24 @@ def parsed(text: bytes, place: object) -> Manifest:
         DataError: If a later release wrote it. A damaged manifest raises one of `DAMAGE_ERRORS` instead.
     """
     manifest = json.loads(text)
-    if manifest["version"] not in range(1, FORMAT_VERSION + 1):
+    if manifest["version"] not in range(1, LATEST_VERSION + 1):
         raise DataError(
             f"The store {place} has format version {manifest['version']}, but this release reads up to "
-            f"version {FORMAT_VERSION}. Upgrade flax-input-pipeline, or prepare the store again."
+            f"version {LATEST_VERSION}. Upgrade flax-input-pipeline, or prepare the store again."
         )
     if manifest["checksum"] != digest_of({k: v for k, v in manifest.items() if k != "checksum"}):
         raise ValueError("its manifest does not match its checksum")
     return manifest
+
+
+def version_for(fields: Mapping[str, Mapping[str, Any]]) -> int:
+    """Returns the version of a store whose manifest has these "fields".
+
+    Version 3 only adds dtypes. A store that has none of them stays at 2, so that earlier releases open it.
+    """
+    dtypes = {entry["dtype"] for entry in fields.values()} - BLOB_KINDS.keys()
+    has_new_dtype = TEXTS in dtypes or any(is_extension(np.dtype(dtype)) for dtype in dtypes)
+    return LATEST_VERSION if has_new_dtype else FORMAT_VERSION
 
 
 def as_text(manifest: Manifest) -> bytes:
@@ -78,7 +90,7 @@ def damaged(place: object, error: object) -> DataError:
 
 def is_blob(entry: Mapping[str, Any]) -> bool:
     """Returns whether a column's manifest entry describes byte strings of varying length."""
-    return entry["dtype"] in BLOB_KINDS
+    return entry["dtype"] in BLOB_KINDS or entry["dtype"] == TEXTS
 
 
 def rows_per_range(length: int, rows: int) -> int:
@@ -87,7 +99,7 @@ def rows_per_range(length: int, rows: int) -> int:
 
 
 def layout_of(manifest: Manifest) -> Layout:
-    """Returns where a manifest of the latest version says that each column's bytes lie."""
+    """Returns where a manifest of version 2 or later says that each column's bytes lie."""
     files = [shard | {"file": Path(shard["file"]).name} for shard in manifest["shards"]]
     rows, extents = (np.array([shard[key] for shard in files]) for key in ("rows", "sections"))
     range_counts = -(-rows[:, None] // extents[..., 2])

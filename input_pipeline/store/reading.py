@@ -18,6 +18,7 @@ from input_pipeline.store.columns import (
     PhotoColumn,
     Section,
     TextColumn,
+    TextListColumn,
     photo_columns,
 )
 from input_pipeline.store.format import (
@@ -25,6 +26,7 @@ from input_pipeline.store.format import (
     DAMAGE_ERRORS,
     END_DTYPE,
     MANIFEST,
+    TEXTS,
     Manifest,
     damaged,
     is_blob,
@@ -147,9 +149,7 @@ def _columns(manifest: Manifest, layout: Layout, files: Files) -> dict[str, Colu
         rows = layout.sections[name][0]
         if is_blob(entry):
             ends[name] = files.array(layout.sections[name][1], Field((), END_DTYPE))
-            blobs = files.blobs(rows, ends[name])
-            dtype = np.dtype(BLOB_KINDS[entry["dtype"]])
-            columns[name] = blobs if dtype.hasobject else TextColumn(blobs, dtype)
+            columns[name] = _blobs_as(entry["dtype"], files.blobs(rows, ends[name]))
         else:
             columns[name] = files.array(rows, Field(tuple(entry["shape"]), np.dtype(entry["dtype"])))
         columns[name].bounds = entry.get("bounds")
@@ -159,6 +159,14 @@ def _columns(manifest: Manifest, layout: Layout, files: Files) -> dict[str, Colu
         if forms in columns:
             columns[name] = PhotoColumn(columns[name], columns.pop(forms), columns.pop(paths))
     return columns
+
+
+def _blobs_as(stored_dtype: str, blobs: Column) -> Column:
+    """Returns a column that reads blobs as the values that the manifest's dtype stands for."""
+    if stored_dtype == TEXTS:
+        return TextListColumn(blobs)
+    dtype = np.dtype(BLOB_KINDS[stored_dtype])
+    return blobs if dtype.hasobject else TextColumn(blobs, dtype)
 
 
 def damaged_files(path: Path) -> list[str]:

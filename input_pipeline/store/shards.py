@@ -19,9 +19,20 @@ import xxhash
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.photo import PHOTO, forms_of, mean_bytes
-from input_pipeline.schema import DataError, Field, Kind, Range, Rows, fields_of
-from input_pipeline.store.columns import CHECKSUM_DTYPE, FORM, PATH, checksum, photo_columns
-from input_pipeline.store.format import BLOB_KINDS, END_DTYPE, is_blob, rows_per_range
+from input_pipeline.schema import (
+    DataError,
+    Field,
+    Kind,
+    Range,
+    Rows,
+    TextListField,
+    dtype_name,
+    fields_of,
+    is_extension,
+    text_lists,
+)
+from input_pipeline.store.columns import CHECKSUM_DTYPE, FORM, PATH, checksum, photo_columns, text_list_blob
+from input_pipeline.store.format import BLOB_KINDS, END_DTYPE, TEXTS, is_blob, rows_per_range
 
 NO_STAMP = "saved"  # The stamp of an input that can change without anyone noticing.
 
@@ -139,6 +150,7 @@ def write_shard(file: Path, number: int, chunks: Iterable[Rows]) -> tuple[dict[s
         The manifest's entry for the shard, with the name that the file should get, and those for its columns.
 
     Raises:
+        ValueError: If a store cannot hold one of the fields.
         DataError: If the chunks differ in their fields, shapes or dtypes.
     """
     rows = 0
@@ -152,7 +164,7 @@ def write_shard(file: Path, number: int, chunks: Iterable[Rows]) -> tuple[dict[s
                 for name, field in fields.items():
                     # The first column is the largest, so it goes straight into the shard and is not copied.
                     spool = stack.enter_context(tempfile.TemporaryFile(dir=file.parent)) if writers else shard
-                    writers[name] = _Writer(spool, field, is_form=name.endswith(FORM))
+                    writers[name] = _Writer(spool, name, field)
             if fields != first_fields:
                 raise mismatch_error(first_fields, fields)
             for name, writer in writers.items():
@@ -171,6 +183,20 @@ def mismatch_error(first: object, later: object) -> DataError:
     """Builds the error for rows whose fields differ from those of the first rows."""
     return DataError(
         f"The examples change form: from {first} to {later}. Give all the same fields, shapes and dtypes."
+    )
+
+
+def check_storable(name: str, field: Field) -> None:
+    """Raises ValueError for a field that a store would not give back as it is, such as one of records."""
+    is_opaque = field.dtype.kind == "V" and not is_extension(field.dtype)
+    if is_opaque or (field.dtype.kind in "OSTU" and field.shape):
+        raise unstorable_error(name, field)
+
+
+def unstorable_error(name: str, field: Field) -> ValueError:
+    """Builds the error for a field that a store cannot hold."""
+    return ValueError(
+        f"A store holds numbers, single strings and lists of strings, but {name!r} is {field}. Convert it."
     )
 
 
@@ -210,23 +236,31 @@ class _WrittenSection:
 class _Writer:
     """Writes one column of a shard to `file`, and tracks its bounds: of integers, or of photos' sizes."""
 
-    def __init__(self, file: IO[bytes], field: Field, *, is_form: bool) -> None:
-        self._file, self._field, self._is_form = file, field, is_form
+    def __init__(self, file: IO[bytes], name: str, field: Field) -> None:
+        check_storable(name, field)
+        self._file, self._name, self._field = file, name, field
         self._blob_lengths: list[np.ndarray] = []
         self._extremes: list[Any] = []
 
     def append(self, rows: np.ndarray) -> None:
-        if self._is_form:
+        if self._name.endswith(FORM):
             sizes = rows[rows[:, 0] > 0, :2].tolist()  # A skipped file has no size.
             self._extremes += [min(sizes), max(sizes)] if sizes else []
         elif rows.dtype.kind in "iu" and 0 < rows.size == len(rows):
             self._extremes += [int(rows.min()), int(rows.max())]
+        if rows.dtype.kind in BLOB_KINDS.values():
+            blobs = self._as_blobs(rows)
+            self._blob_lengths.append(np.array([len(blob) for blob in blobs], END_DTYPE))
+            self._file.writelines(blobs)
+        else:  # The view is needed because Python's buffers have no code for bfloat16.
+            self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
+
+    def _as_blobs(self, rows: np.ndarray) -> list[Any]:
+        if isinstance(self._field, TextListField):
+            return list(map(text_list_blob, text_lists(self._name, rows)))
         if rows.dtype.kind == "U":
-            rows = np.char.encode(rows, errors="surrogateescape")
-        rows = rows.astype(object) if rows.dtype.kind == "S" else rows
-        if rows.dtype.hasobject:
-            self._blob_lengths.append(np.array([len(blob) for blob in rows], END_DTYPE))
-        self._file.writelines(rows if rows.dtype.hasobject else [np.ascontiguousarray(rows).data])
+            return [text.encode(errors="surrogateescape") for text in rows.tolist()]
+        return rows.tolist()
 
     def finish(self, shard: IO[bytes], rows: int) -> Iterator[_WrittenSection]:
         """Appends the column's one or two sections to the shard, and yields each."""
@@ -243,7 +277,9 @@ class _Writer:
     def entry(self) -> dict[str, Any]:
         """Returns the column's entry for the manifest."""
         blob_dtypes = {kind: name for name, kind in BLOB_KINDS.items()}
-        dtype = blob_dtypes.get(self._field.dtype.kind, self._field.dtype.str)
+        dtype = blob_dtypes.get(self._field.dtype.kind, dtype_name(self._field.dtype))
+        if isinstance(self._field, TextListField):
+            dtype = TEXTS
         bounds = {"bounds": [min(self._extremes), max(self._extremes)]} if self._extremes else {}
         return {"shape": list(self._field.shape), "dtype": dtype, **bounds}
 
