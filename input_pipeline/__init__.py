@@ -53,6 +53,7 @@ from input_pipeline.transforms.policies import gaussian_blur as gaussian_blur
 from input_pipeline.transforms.policies import rand_augment as rand_augment
 from input_pipeline.transforms.policies import solarize as solarize
 from input_pipeline.transforms.policies import trivial_augment as trivial_augment
+from input_pipeline.transforms.text import tokenize as tokenize
 from input_pipeline.transforms.views import views as views
 
 # Each line above makes a name public. Type checkers know that from the `as`.

@@ -18,6 +18,7 @@ from jax.tree_util import Partial
 
 from input_pipeline.execution import host
 from input_pipeline.execution.plan import ChainPlan
+from input_pipeline.execution.text import from_table, tokenize_steps
 from input_pipeline.io import resources
 from input_pipeline.orders.blocks import blocks
 from input_pipeline.orders.order import (
@@ -31,7 +32,7 @@ from input_pipeline.orders.order import (
     random_keys,
 )
 from input_pipeline.orders.wide import Wide
-from input_pipeline.schema import Field, whole_number
+from input_pipeline.schema import Field, is_numeric, whole_number
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Batch, Transform, call_on_auto_axes, steps_within
 from input_pipeline.transforms.functions import map_numpy
@@ -169,6 +170,8 @@ def _gather(data: DeviceData, plan: Plan) -> Batch:
         for name, field in spec.fields:
             flat = columns[name].at[rows["id"]].get(mode="promise_in_bounds", wrap_negative_indices=False)
             rows[name] = _constrained(flat.reshape(spec.batch_size, *field.shape), spec.sharding)
+        for step in tokenize_steps(spec.transform):
+            rows = from_table(step, rows, keys)
         return _constrained(spec.transform(rows, Draws(keys, (), spec.meaning)), spec.sharding)
 
     return call_on_auto_axes(gather, spec.sharding, data.columns, plan)
@@ -196,45 +199,56 @@ def _replicated(sharding: Sharding) -> Sharding:
 def describe(
     stream: Stream, order: Order, fitted: Fitted, chain: ChainPlan, sharding: Sharding
 ) -> DeviceData:
-    """Returns a loader's data with only the shape and dtype of each array, without reading any example.
+    """Returns a loader's data with only the shape and dtype of each array, without reading any image.
 
     Raises:
         ValueError: If the source, the order or the transform cannot work on a device.
     """
     source = chain.source
     _check_source_and_transform(source, chain.transform)
+    fields = {name: field for name, field in chain.read_fields.items() if is_numeric(field.dtype)}
+    for operation in chain.tokenizing:
+        fields |= operation.table_fields
     columns = {
         name: jax.ShapeDtypeStruct((len(source), math.prod(field.shape)), field.dtype)
-        for name, field in chain.read_fields.items()
+        for name, field in fields.items()
     }
-    fields, meaning = tuple(chain.read_fields.items()), Meaning.of_source(source.info)
-    spec = Spec(fields, meaning, stream.batch_size, stream.seed, chain.transform, sharding)
+    spec = Spec(
+        tuple(fields.items()), chain.start_meaning, stream.batch_size, stream.seed, chain.transform, sharding
+    )
     _check_context(spec)
     return DeviceData(columns, _traceable_order(order, fitted, stream), spec)
 
 
-def load(described: DeviceData, source: Source) -> DeviceData:
-    """Reads the source that `describe` was given, and puts a copy on each device.
+def load(described: DeviceData, chain: ChainPlan) -> DeviceData:
+    """Reads the source of the chain that `describe` was given, and puts a copy on each device.
+
+    Every caption is tokenized now, and the devices then draw among the tokens.
 
     Raises:
         ValueError: If it does not fit.
     """
-    sharding = _replicated(described.spec.sharding)
+    source, sharding = chain.source, _replicated(described.spec.sharding)
     limit = device_memory(sharding)
     if limit is not None and described.nbytes > limit:
         raise ValueError(
             f"on_device needs {described.nbytes / 1e9:,.1f} GB on each device for {source.info.name}, but a "
             f"device has {limit / 1e9:,.1f} GB. Select fewer examples, or iterate on the host."
         )
-    read = host.Read(source, dict(described.spec.fields))
+    read = host.Read(source, chain.read_fields)
     columns = {
         name: resources.aligned_empty(each.shape, each.dtype) for name, each in described.columns.items()
     }
-    rows_at_once = source.rows_at_once(1 + _BYTES_PER_READ // (1 + read.row_bytes))
+    row_bytes = host.bytes_in(dict(described.spec.fields))
+    rows_at_once = source.rows_at_once(1 + _BYTES_PER_READ // (1 + row_bytes))
     with resources.progress_bar("Copying to the devices", len(source), unit=" examples") as bar:
         for part in resources.ranges(len(source), rows_at_once):
-            for name, rows in read.fields_of(np.arange(part.start, part.stop, dtype=np.int32)).items():
-                columns[name][part.start : part.stop] = rows.reshape(len(part), columns[name].shape[1])
+            ids = np.arange(part.start, part.stop, dtype=np.int32)
+            rows = read.fields_of(ids)
+            for operation in chain.tokenizing:
+                rows |= operation.table(rows[operation.step.field], ids)
+            for name, column in columns.items():
+                column[part.start : part.stop] = rows[name].reshape(len(part), column.shape[1])
             bar.update(len(part))
 
     def put(array: np.ndarray) -> jax.Array:

@@ -159,15 +159,15 @@ def fill_bytes(field: Field) -> np.ndarray:
     return np.full(field.shape[2:] or 1, field.padding, field.dtype).view(np.uint8)
 
 
-def fields_in_batch(info: Info, *, with_text: bool) -> dict[str, Field]:
-    """Returns the fields that `Read` gives for a source."""
+def fields_in_batch(info: Info, texts: Collection[str] = ()) -> dict[str, Field]:
+    """Returns the fields that `Read` gives for a source. Of its text, those are only the fields `texts`."""
     fields = {}
     for name, field in info.fields.items():
         if field.is_encoded:
             fields[name] = field
         elif field.is_spatial and info.encoded:
             fields[name] = ANY_PHOTO if field.is_interpolated else ANY_LABEL_MAP
-        elif with_text or is_numeric(field.in_batch(name).dtype):
+        elif name in texts or is_numeric(field.in_batch(name).dtype):
             fields[name] = field.in_batch(name)
     return fields
 

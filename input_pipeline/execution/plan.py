@@ -6,6 +6,8 @@ On every platform the host runs a chain up to the last of these:
 - a step that `prefers_host`, such as a policy, if kernels can run all the steps before it;
 - a `map_numpy`. Steps before it that have no kernel run under `jit` on the host's CPU.
 
+A `tokenize` does not move that point, as the host makes its tokens ahead of the step. See text.py.
+
 The devices run the rest. Where a batch stays on one CPU device, the host also runs the rest if that is only a
 warp, `normalize` and steps on the labels, because one pass over reused memory is far faster than XLA there.
 """
@@ -24,6 +26,7 @@ import numpy as np
 from input_pipeline.execution import host
 from input_pipeline.execution.checks import check_labels, noise_like, specs_of, trace
 from input_pipeline.execution.host import Fields, HostExecutor, Operation
+from input_pipeline.execution.text import Tokenize, early_tokenizing, tokenize_steps
 from input_pipeline.execution.warping import Normalize, Target, WarpImages
 from input_pipeline.io.resources import decoding_budget
 from input_pipeline.native.binding import Filter
@@ -56,6 +59,7 @@ from input_pipeline.transforms.geometry import TooSmallError, exact_resize
 from input_pipeline.transforms.labels import mixup
 from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.state import MOST_WHEN_SCALED, ChainError, ChainState, Meaning
+from input_pipeline.transforms.text import tokenize
 from input_pipeline.transforms.views import Views, without_spatial_fields
 
 _ID = Field((), np.dtype(np.int32))
@@ -76,6 +80,7 @@ class Plan:
     """The host's operations for the start of a chain, a branch or a view.
 
     Attributes:
+        source: The loader's source.
         fields: The fields after the operations.
         state: What else is known after them.
         first_example: Returns one example as it reaches the first operation. Given True, it is noise.
@@ -85,6 +90,7 @@ class Plan:
         steps: The steps that they apply.
     """
 
+    source: Source
     fields: dict[str, Field]
     state: ChainState
     first_example: Callable[[bool], Rows]
@@ -126,28 +132,42 @@ class ChainPlan:
 
     Attributes:
         read_fields: The fields that are read from the source.
+        tokenizing: The operations that make tokens straight after reading.
+        start_meaning: What the fields mean before any step.
     """
 
     def __init__(self, source: Source, transform: Transform, batch_size: int, *, is_padded: bool) -> None:
         links = links_of(transform)
         self.source, self.transform = source, transform
-        self.read_fields = host.fields_in_batch(source.info, with_text=_has_function(links))
-        fields = self.read_fields | {"id": _ID}
+        texts = [step.field for step in tokenize_steps(transform)]
+        is_all_read = _has_function(links)  # A NumPy function sees all the text.
+        self.read_fields = host.fields_in_batch(source.info, source.info.fields if is_all_read else texts)
+        self.tokenizing = early_tokenizing(transform, source, self.read_fields)
+        tokens = {name: field for operation in self.tokenizing for name, field in operation.made.items()}
+        fields = self.read_fields | tokens | {"id": _ID}
         state = ChainState.start(fields, Meaning.of_source(source.info))
         state.pixel_range, state.is_strict = state.full_range if "image" in fields else None, True
-        plan = Plan(fields, state, self._read_example, batch_size, is_padded)
+        state.kinds |= {name: type(field) for name, field in tokens.items()}
+        self.start_meaning = state.meaning
+        # A photo's crop still leads the chain after these, which have nothing left to do.
+        leading = tuple(itertools.takewhile(lambda step: isinstance(step, tokenize), transform.steps))
+        plan = Plan(source, fields, state, self._read_example, batch_size, is_padded, steps=leading)
 
         if source.info.encoded:
-            plan = _plan_photos(plan, links, source)
+            plan = _plan_photos(plan, links[len(leading) :])
         elif _has_large_arrays(source, batch_size):
-            plan = _plan_warp(plan, links) or plan
+            plan = _plan_warp(plan, links[len(leading) :]) or plan
         # Whole images that reading has put in memory must be made small a few at a time.
         self._reads_in_turns = bool(plan.operations and source.bytes_held)
-        self._plan = plan if _has_unfinished_views(plan) else _plan_preferred(plan, links[len(plan.steps) :])
+        if not _has_unfinished_views(plan):
+            plan = _plan_preferred(plan, links[len(plan.steps) :])
 
-        device_links = links_after(transform, self._plan.steps)
+        device_links = links_after(transform, plan.steps)
         assert device_links is not None
         self._device_links = device_links
+        for link in device_links:
+            plan = _plan_late_tokens(plan, link.step)
+        self._plan = plan
         state = self._plan.state.fork()
         trace(self._device_links, self._plan.specs(), state)
         for warning in dict.fromkeys(state.warnings):
@@ -172,9 +192,10 @@ class ChainPlan:
         first = operations[0] if operations else None
         picked = ["image"] if first and first.takes_picked else []
         read = host.Read(self.source, self.read_fields, self._check_labels, picked)
-        head: list[Operation] = [read, *operations[: len(plan.operations)]]
+        head: list[Operation] = [read, *self.tokenizing, *operations[: len(plan.operations)]]
         if self._reads_in_turns:
-            head[:2] = [host.InTurns(head[:2], functools.partial(_turns_to_read, self.source))]
+            count = len(self.tokenizing) + 2
+            head[:count] = [host.InTurns(head[:count], functools.partial(_turns_to_read, self.source))]
         return HostExecutor(
             head,
             plan.fields,
@@ -186,7 +207,7 @@ class ChainPlan:
 
     def _read_example(self, is_noise: bool) -> Rows:
         read = host.Read(self.source, self.read_fields)
-        rows = host.run_on_one_example([read], {"id": np.zeros(1, np.int32)})
+        rows = host.run_on_one_example([read, *self.tokenizing], {"id": np.zeros(1, np.int32)})
         if is_noise:
             rows |= {
                 name: noise_like(rows[name])
@@ -255,9 +276,19 @@ def _plan_next(
         return _plan_functions(plan, links)
     if isinstance(step, Views):
         return _plan_views(plan, links, must_run=must_run, must_finish=must_finish)
+    plan = _plan_late_tokens(plan, step)
     longer = _plan_warp(plan, links) or _plan_edits(plan, links) or _plan_scaling(plan, links)
     longer = longer or _plan_numpy_step(plan, links) or _plan_choice(plan, links, must_run=must_run)
     return _plan_in_jax(plan, links) if longer is None and must_run else longer
+
+
+def _plan_late_tokens(plan: Plan, step: Step) -> Plan:
+    """Makes the tokens here, if the step is a `tokenize` that comes after a `map_numpy`."""
+    if not (isinstance(step, tokenize) and any(isinstance(x, map_numpy) for x in steps_within(*plan.steps))):
+        return plan
+    operation, state = Tokenize(step, plan.source, plan.fields), plan.state.fork()
+    state.kinds |= {name: type(field) for name, field in operation.made.items()}
+    return plan.then(operation, [], plan.fields | operation.made, state)
 
 
 def _plan_tail(plan: Plan, links: Sequence[Link]) -> Plan | None:
@@ -282,7 +313,7 @@ def _plan_tail(plan: Plan, links: Sequence[Link]) -> Plan | None:
     return plan
 
 
-def _plan_photos(plan: Plan, links: Sequence[Link], source: Source) -> Plan:
+def _plan_photos(plan: Plan, links: Sequence[Link]) -> Plan:
     """Plans how photos come to one size: by a user's function, by each view's geometry, or by the chain's."""
     if links and isinstance(links[0].step, map_numpy):
         return _plan_functions(plan, links)
@@ -299,6 +330,7 @@ def _plan_photos(plan: Plan, links: Sequence[Link], source: Source) -> Plan:
         if not any(map(_has_exact_resize, of_views.values())):
             chains = of_views
 
+    source = plan.source
     count = min(len(source), _PHOTOS_LOOKED_AT_IN_BUCKET) if source.remotes else len(source)
     sizes = None if source.info.is_user_object else source.photo_sizes(np.arange(count))
     photo_sizes = None if sizes is None or source.remotes else source.photo_sizes

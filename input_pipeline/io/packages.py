@@ -38,7 +38,8 @@ _NEEDS = {
     "s3fs": ("Using an s3:// path (the extra [s3])", "s3fs"),
     "adlfs": ("Using an az:// path (the extra [azure])", "adlfs"),
     "aiohttp": ("Using an https:// path", "aiohttp"),
-    "huggingface_hub": ("Using an hf:// path", "huggingface-hub"),
+    "huggingface_hub": ("Using the Hugging Face hub", "huggingface-hub"),
+    "sentencepiece": ("SigLIP's tokenizer", "sentencepiece"),
     "apache_beam": ("prepare --beam (the extra [beam])", "'apache-beam[gcp]'"),
     "apache_beam.runners.dataflow.internal.apiclient": (
         "Running on Dataflow (the extra [beam])",

@@ -271,10 +271,10 @@ class Loader(Batches):
         Raises:
             ValueError: If the source, the order or the transform cannot work there. The message says why.
         """
-        return device_data.load(self.describe_on_device(), self.source)
+        return device_data.load(self.describe_on_device(), self._chain_plan)
 
     def describe_on_device(self) -> DeviceData:
-        """Returns what `on_device` would, with a `jax.ShapeDtypeStruct` for each field. It reads no example.
+        """Returns what `on_device` would, with a `jax.ShapeDtypeStruct` for each field. It reads no image.
 
         Raises:
             ValueError: As `on_device` does, except that it does not check whether the data fits.

@@ -5,10 +5,12 @@ from input_pipeline.recipes.bit import transfer, transfer_splits
 from input_pipeline.recipes.generative import color_mnist, denoising
 from input_pipeline.recipes.image_classification import classification
 from input_pipeline.recipes.image_segmentation import segmentation
+from input_pipeline.recipes.image_text import siglip
 from input_pipeline.recipes.sequences import lra
 from input_pipeline.recipes.simclr import contrastive
 from input_pipeline.recipes.splits import split_sources
 from input_pipeline.transforms.noise import noise_schedule
+from input_pipeline.transforms.tokenizers import siglip_tokenizer, word_tokenizer
 
 __all__ = [
     "Recipe",
@@ -19,7 +21,10 @@ __all__ = [
     "lra",
     "noise_schedule",
     "segmentation",
+    "siglip",
+    "siglip_tokenizer",
     "split_sources",
     "transfer",
     "transfer_splits",
+    "word_tokenizer",
 ]

@@ -1,5 +1,6 @@
 """Defines `Recipe`, which every recipe returns, and the pieces of chain that several recipes share."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.geometry import Size, height_and_width, resize, resize_to_fill
 from input_pipeline.transforms.labels import as_class_numbers
 from input_pipeline.transforms.state import are_alike
+from input_pipeline.transforms.text import tokenize
 from input_pipeline.transforms.views import Views
 
 
@@ -129,6 +131,13 @@ def with_normalization(augment: Transform) -> tuple[Transform, Transform]:
     if isinstance(last, Scaling) and not are_alike(last.scaled(BYTES), BYTES):
         return augment, last
     return chain(augment, normalize()), normalize()
+
+
+def text_for_evaluation(text: tokenize) -> tokenize:
+    """Returns the step that gives evaluation each example's first caption, and never drops it."""
+    if not isinstance(text, tokenize):
+        raise ValueError(f"text must be a step such as ip.tokenize(tokenizer, length=64), not {text!r}.")
+    return dataclasses.replace(text, drop=0.0, captions="all" if text.captions == "all" else "first")
 
 
 def resize_if_needed(

@@ -33,7 +33,8 @@ if hasattr(os, "register_at_fork"):  # A child would inherit the lock, but not t
 
 
 @contextlib.contextmanager
-def _turn_to_call() -> Iterator[None]:
+def turn_to_call() -> Iterator[None]:
+    """Waits until no other thread is in a user's function, and keeps the others out during the block."""
     with _one_at_a_time:
         token = is_in_function.set(True)
         try:
@@ -155,7 +156,7 @@ class map_numpy(_UserStep):
 
     def on_example(self, example: dict[str, Any], seed: np.ndarray) -> dict[str, Any]:
         """Calls the function, and returns copies of its arrays. Text is returned as it is."""
-        with contextlib.nullcontext() if self.parallel else _turn_to_call():
+        with contextlib.nullcontext() if self.parallel else turn_to_call():
             result = self._call_checked(self.fn, example, np.random.default_rng(seed))
             if "mask" in result and "mask" not in example:
                 raise ChainError(f"{self} gave 'mask', which batches keep for padding. Use another name.")
@@ -171,6 +172,8 @@ class map_numpy(_UserStep):
         array = np.array(value)
         if not was_numbers and array.dtype.kind in "SU" and not array.ndim:
             return array.item()
+        if not was_numbers and array.dtype.kind in "SU" and array.ndim == 1:  # These are several captions.
+            return tuple(array.tolist())
         if not is_numeric(array.dtype):
             raise ChainError(
                 f"{self} gave {name!r} as {value!r:.60}, but a batch holds numbers. Leave it out."

@@ -11,8 +11,10 @@ import numpy as np
 
 from input_pipeline.schema import KINDS, EncodedImageField, EncodedLabelMapField, Field, Info
 from input_pipeline.transforms.base import Step, Transform, chain
+from input_pipeline.transforms.tokenizers import siglip_tokenizer, word_tokenizer
 
 _PLAIN_ATTRIBUTES = ("name", "num_classes", "origin", "generated")
+_TOKENIZERS: dict[str, Any] = {cls.__name__: cls for cls in (siglip_tokenizer, word_tokenizer)}
 
 
 def info_to_json(info: Info) -> dict[str, Any]:
@@ -89,9 +91,12 @@ def _subclasses(base: type[Step]) -> Iterator[type[Step]]:
 
 
 def _to_json(value: Any, path_of: Any = None) -> Any:
-    """Converts one value. A transform, an array or an importable object becomes a dict that says which."""
+    """Converts one value. A transform, an array, a tokenizer or an import becomes a dict that says which."""
     if isinstance(value, Transform):
         return {"steps": transform_to_json(value, path_of), "is_chain": not isinstance(value, Step)}
+    if type(value) in _TOKENIZERS.values():
+        arguments = {name: _to_json(each) for name, each in dataclasses.asdict(value).items()}
+        return {"tokenizer": type(value).__name__, "arguments": arguments}
     if isinstance(value, np.ndarray):
         return {"array": value.tolist(), "dtype": str(value.dtype)}
     if isinstance(value, tuple | list):
@@ -108,6 +113,8 @@ def _from_json(value: Any, find: Any = None) -> Any:
     if isinstance(value, dict) and "steps" in value:
         inner = transform_from_json(value["steps"], find)
         return inner if value["is_chain"] else inner.steps[0]
+    if isinstance(value, dict) and "tokenizer" in value:
+        return _TOKENIZERS[value["tokenizer"]](**value["arguments"])
     if isinstance(value, dict):
         return find(value["import"]) if "import" in value else np.array(value["array"], value["dtype"])
     return tuple(_from_json(each, find) for each in value) if isinstance(value, list) else value

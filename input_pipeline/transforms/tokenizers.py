@@ -1,0 +1,104 @@
+"""Two tokenizers for `tokenize`: SigLIP's, and one that needs no vocabulary.
+
+Neither adds an end token. Each is a value, so it pickles, and a workdir can save a transform that has it.
+"""
+
+import functools
+import os
+import re
+import string
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from input_pipeline.hashing import Value
+from input_pipeline.io.packages import require
+from input_pipeline.schema import DataError, whole_number
+
+SIGLIP = "google/siglip-base-patch16-224"
+END_TOKEN = 1  # Both tokenizers leave this id for the end of a text.
+
+_FIRST_WORD = 2
+_VOCABULARY_FILE = "spiece.model"
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
+_UNSPACED = r"\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}{re.escape(string.punctuation)}]+|\S")
+
+
+class word_tokenizer(Value):
+    """Gives each word and each punctuation mark an id, by hashing it in lower case.
+
+    It needs no vocabulary, no download and no pass over the data, so it suits a small model that is trained
+    from nothing. Two words may share an id, which is rare while the ids far outnumber the words.
+
+    Args:
+        vocabulary_size: The ids run from 2 to below this. 0 and 1 are left for padding and the end token.
+    """
+
+    vocabulary_size: int = 16384
+
+    def check(self) -> None:
+        whole_number("vocabulary_size", self.vocabulary_size, least=_FIRST_WORD + 1)
+
+    def __call__(self, text: str) -> list[int]:
+        words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+        hashes = (xxhash.xxh3_64_intdigest(word.encode(errors="surrogatepass")) for word in words)
+        return [_FIRST_WORD + each % (self.vocabulary_size - _FIRST_WORD) for each in hashes]
+
+
+class siglip_tokenizer(Value):
+    """Tokenizes as SigLIP does in transformers: in lower case, without punctuation, by SentencePiece.
+
+    Args:
+        vocabulary: A model's name on the Hugging Face hub, a folder that holds its spiece.model, or a
+            SentencePiece file. It is read, or downloaded, when the first text is tokenized.
+    """
+
+    vocabulary: str = SIGLIP
+
+    def check(self) -> None:
+        object.__setattr__(self, "vocabulary", os.fspath(self.vocabulary))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.vocabulary,)
+
+    def __call__(self, text: str) -> list[int]:
+        return self._processor.encode(" ".join(text.lower().translate(_NO_PUNCTUATION).split()))
+
+    @property
+    def vocabulary_size(self) -> int:
+        """How many ids there are."""
+        return self._processor.vocab_size()
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        sentencepiece, file = require("sentencepiece"), _vocabulary_file(self.vocabulary)
+        try:
+            processor = sentencepiece.SentencePieceProcessor(model_file=str(file))
+        except (OSError, RuntimeError) as error:
+            raise DataError(
+                f"{file} cannot be read as a SentencePiece model ({error}). Give SigLIP's {_VOCABULARY_FILE}."
+            ) from None
+        if processor.eos_id() != END_TOKEN:
+            raise DataError(
+                f"The end token of {file} is {processor.eos_id()}, but SigLIP's is {END_TOKEN}. For another "
+                "vocabulary, give tokenize the encode method of a SentencePieceProcessor."
+            )
+        return processor
+
+
+def _vocabulary_file(vocabulary: str) -> Path:
+    path = Path(vocabulary).expanduser()
+    if path.exists():
+        return path / _VOCABULARY_FILE if path.is_dir() else path
+    hub = require("huggingface_hub")
+    try:
+        return Path(hub.hf_hub_download(vocabulary, _VOCABULARY_FILE))
+    except Exception as error:  # The hub's client raises its own errors, and those of its HTTP library.
+        raise DataError(
+            f"{vocabulary} is not a file or a folder, and its {_VOCABULARY_FILE} could not be downloaded "
+            f"from the Hugging Face hub ({type(error).__name__}). Check the name, or give the file's path."
+        ) from error
