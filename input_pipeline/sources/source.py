@@ -8,8 +8,8 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,11 @@ from input_pipeline.store.copying import SERIAL, copy_of
 from input_pipeline.store.remote import Remote
 from input_pipeline.store.shards import NO_STAMP, Input
 from input_pipeline.store.writing import write_store
+
+if TYPE_CHECKING:
+    from jax.sharding import Sharding
+
+    from input_pipeline.transforms.base import Batch, Transform
 
 MAX_EXAMPLES = 2**31 - 1  # Ids are int32.
 
@@ -130,6 +135,84 @@ class Source(abc.ABC):
             return self._select(self._indices(selection, shortest_mask=3))
         except IndexError as error:
             raise ValueError(str(error)) from None
+
+    def filter(self, predicate: Callable[[Mapping[str, np.ndarray]], Any]) -> "Source":
+        """Returns a source of the examples that a function of whole columns picks, without copying them.
+
+            source.filter(lambda columns: columns["score"] > 0.5)
+
+        Args:
+            predicate: Gets a mapping from each field's name to its `column`, and returns one boolean for each
+                example. Only the columns that it asks for are read, and it cannot ask for encoded images.
+
+        Raises:
+            ValueError: If the result is not one boolean for each example, or if none of them is True.
+        """
+        from input_pipeline.sources.derived import filtered  # It imports this module.
+
+        return filtered(self, predicate)
+
+    def with_columns(self, /, **columns: Any) -> "Source":
+        """Returns a source with more fields, or with new values for some. It copies no image.
+
+        A field that is replaced keeps its role, but not its class names. The classes of a new "label" are
+        worked out as `from_arrays` does, so give strings to name them.
+
+        Args:
+            **columns: One row for each example, in any form that `from_arrays` takes. Arrays are not copied,
+                so do not change them afterwards.
+
+        Raises:
+            ValueError: If a name is reserved, or if a column has the wrong length, shape or dtype.
+        """
+        from input_pipeline.sources.derived import with_columns  # It imports this module.
+
+        return with_columns(self, columns)
+
+    def map(
+        self,
+        fn: Callable[["Batch"], Mapping[str, Any]],
+        path: PathOrAddress,
+        *,
+        transform: "Transform | None" = None,
+        batch_size: int = 256,
+        keep: str | Iterable[str] = (),
+        seed: int = 0,
+        sharding: "Sharding | None" = None,
+        num_threads: int | None = None,
+    ) -> "Source":
+        """Runs a function over the examples once, and streams what it returns into a store.
+
+            features = source.map(encode, "features/train", transform=ip.resize(224), keep=["label"])
+
+        If it is killed or fails, the same call continues from the shards that it had finished, provided that
+        the function still gives the same rows. A finished store is always computed again, and is replaced
+        only at the end. With several processes, each must make this call.
+
+        Args:
+            fn: Takes a batch as `eval_batches` gives it, and returns a dict of arrays with a row for each of
+                the batch's. Padding rows are dropped, and so are the batch's own "id" and "mask".
+            path: A folder on a disk, or an address such as "gs://bucket/folder".
+            transform: Is applied before `fn`. Random steps draw once for each example, and that is stored.
+            batch_size: The number of rows in a batch, over all devices and processes.
+            keep: Fields to copy from this source as they are, with their class names and roles.
+            seed: Sets the transform's random draws.
+            sharding: Where a batch's rows go, as for `Loader`.
+            num_threads: How many threads make batches, as for `Loader`.
+
+        Returns:
+            The new store, whose example i comes from example i of this source. One in a bucket is streamed.
+
+        Raises:
+            ValueError: If the folder is this source's own or holds other files, or if `fn` returns something
+                other than one storable row for each of the batch's.
+            DataError: If `fn` gives NaN or infinity, or changes its shapes, or if writing fails. Any store
+                that was in the folder is kept.
+        """
+        from input_pipeline.loading.mapping import map_source  # It makes batches, so it lies above sources.
+
+        options = {"transform": transform, "seed": seed, "sharding": sharding, "num_threads": num_threads}
+        return map_source(self, fn, path, keep, batch_size, **options)
 
     def save(self, path: PathOrAddress) -> None:
         """Writes a store that `load(path)` opens without the original data.

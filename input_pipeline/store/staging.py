@@ -14,7 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
+import numpy as np
+import xxhash
 
+from input_pipeline.images.photo import PHOTO
 from input_pipeline.io import paths
 from input_pipeline.io.files import TEMPORARY_FILES, put_in_place, temporary_path
 from input_pipeline.io.paths import AnyPath
@@ -90,12 +93,26 @@ class ShardRecord(NamedTuple):
         shard: Its entry for the manifest.
         fields: The manifest's entry for each of its columns.
         faults: The rows that could not be read, each as its index in this shard and the reason.
+        sample: The `hash_of_rows` of its first chunk, if the writer asked for that.
     """
 
     number: int
     shard: dict[str, Any]
     fields: dict[str, Any]
     faults: list[tuple[int, str]]
+    sample: str = ""
+
+
+def hash_of_rows(rows: Rows) -> str:
+    """Returns a hash of some rows' names, shapes, dtypes and values. It leaves out encoded images."""
+    hasher = xxhash.xxh3_128()
+    for name, values in sorted(rows.items()):
+        hasher.update(repr((name, values.shape, str(values.dtype))).encode())
+        if not values.dtype.hasobject:
+            hasher.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        elif values.dtype != PHOTO:
+            hasher.update(repr(values.tolist()).encode())
+    return hasher.hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +124,12 @@ class StagingDir:
     Attributes:
         store: The store's folder.
         plan: A key for the input and for how it is sharded. Records with another key are not reused.
+        takes_samples: Whether each record gets a `sample`.
     """
 
     store: AnyPath
     plan: str = ""
+    takes_samples: bool = False
 
     @property
     def folder(self) -> AnyPath:
@@ -125,10 +144,14 @@ class StagingDir:
     def write(self, number: int, chunks: Iterable[Chunk]) -> ShardRecord:
         """Writes a shard and its record. Writing the same one again, even concurrently, changes nothing."""
         faults: list[tuple[int, str]] = []
+        sample = ""
 
         def rows() -> Iterator[Rows]:
+            nonlocal sample
             start = 0
             for chunk in chunks:
+                if self.takes_samples and not start:
+                    sample = hash_of_rows(chunk.rows)
                 faults.extend((start + row, fault) for row, fault in chunk.faults.items())
                 start += chunk.size
                 yield chunk.rows
@@ -139,7 +162,7 @@ class StagingDir:
             if not isinstance(self.store, Path):
                 paths.upload_file(partial, self.store / shard["file"])
             put_in_place(partial, self._local_file(shard["file"]))
-        record = ShardRecord(number, shard, fields, faults)
+        record = ShardRecord(number, shard, fields, faults, sample)
         paths.write_file(self._record_file(number), json.dumps(record).encode())
         return record
 
@@ -148,6 +171,10 @@ class StagingDir:
         names = (x for x in paths.names_in(self.folder) if x.startswith(self.plan) and x.endswith(".json"))
         records = in_threads(functools.partial(self._read_record, self.folder / name) for name in names)
         return sorted(filter(None, records), key=lambda record: record.number)
+
+    def has_records(self) -> bool:
+        """Returns whether a local store has finished shards of any plan. Those in a bucket need no disk."""
+        return any(self.scratch.glob("*.json"))
 
     def keep_only(self, records: Collection[ShardRecord]) -> None:
         """Deletes everything else that an earlier writer left on this machine."""

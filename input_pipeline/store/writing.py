@@ -28,15 +28,23 @@ from input_pipeline.io.resources import in_threads, progress_bar
 from input_pipeline.schema import DataError
 from input_pipeline.store.format import (
     DATA_FILES,
-    FORMAT_VERSION,
     MANIFEST,
     Manifest,
     as_text,
     is_manifest,
     is_ours,
+    parsed,
+    version_for,
 )
 from input_pipeline.store.shards import NO_STAMP, Chunk, Contents, Digester, Input, Piece, mismatch_error
-from input_pipeline.store.staging import LOCK, STAGING, ShardRecord, StagingDir, locked_with_cleanup
+from input_pipeline.store.staging import (
+    LOCK,
+    STAGING,
+    ShardRecord,
+    StagingDir,
+    hash_of_rows,
+    locked_with_cleanup,
+)
 
 JOURNAL = ".unfinished-splits"
 MAX_SHARD_BYTES = 1 << 30
@@ -44,6 +52,8 @@ MAX_SHARD_BYTES = 1 << 30
 _TARGET_SHARDS = 32
 _MIN_SHARD_BYTES, _MIN_SHARD_ROWS = 8 << 20, 1024  # A shard is large enough once it reaches either.
 _ARRAY_SHARD_BYTES = 2 << 30  # Arrays are read fastest from one file.
+# Rows that a user's function computes may take hours, and resuming runs one piece of each shard again.
+_MAX_COMPUTED_SHARD_BYTES, _MIN_COMPUTED_SHARD_PIECES = 256 << 20, 4
 _WRITERS_LOCK_DIR = ".writers"
 _USUAL_SPLITS = ("train", "val", "valid", "validation", "test")
 
@@ -91,10 +101,14 @@ class Writers(NamedTuple):
     Attributes:
         write: Writes the shards. It has the first three arguments and the result of `by_threads`.
         shard_arrays: Whether arrays get as many shards as photos do, which suits many workers or a restart.
+        rerun: Runs the piece with a given index. Give it where the rows come from a user's function, which
+            may be slow, and may have changed without changing the stamp. Shards are then small and survive
+            any error, and they are reused only if the first piece of each gives the same rows again.
     """
 
     write: WriteShards = by_threads
     shard_arrays: bool = False
+    rerun: Callable[[int], Chunk] | None = None
 
 
 class Transaction:
@@ -139,10 +153,17 @@ class Transaction:
             try:
                 self._staged[folder] = as_text(_write_shards(folder, name, source, writers))
             except Exception as error:
-                if not isinstance(error, WorkerError):
-                    StagingDir(folder).clear_locally()
+                staging = StagingDir(folder)
+                if not (isinstance(error, WorkerError) or (writers.rerun and staging.has_records())):
+                    staging.clear_locally()
                 raise
         return self._staged[folder]
+
+    def describe(self, folder: AnyPath, description: Manifest) -> None:
+        """Updates a staged manifest with a `description_of` that could only be made from the staged rows."""
+        manifest = parsed(self._staged[folder], folder)
+        del manifest["checksum"]
+        self._staged[folder] = as_text(manifest | description)
 
     def keep(self, folder: AnyPath) -> None:
         """Includes a store that is up to date, so that `commit` tidies up after the attempt that wrote it."""
@@ -284,9 +305,12 @@ def _write_shards(folder: AnyPath, name: str, source: Input, writers: Writers) -
     pieces_per_shard = math.ceil(rows_per_shard / chunk.size)
 
     stamp = uuid.uuid4().hex if source.stamp == NO_STAMP else source.stamp
-    staging = StagingDir(folder, digest_of(stamp, contents.size, pieces_per_shard)[:16])
-    staging.scratch.mkdir(exist_ok=True)
+    plan = digest_of(stamp, contents.size, pieces_per_shard)[:16]
+    staging = StagingDir(folder, plan, takes_samples=writers.rerun is not None)
     finished = [record for record in staging.finished() if _is_reusable(record, contents)]
+    if writers.rerun:
+        finished = _if_repeatable(staging, finished, chunk, writers.rerun, pieces_per_shard)
+    staging.scratch.mkdir(exist_ok=True)
     staging.keep_only(finished)
     rows_done = sum(record.shard["rows"] for record in finished)
     if finished:
@@ -306,7 +330,8 @@ def _write_shards(folder: AnyPath, name: str, source: Input, writers: Writers) -
     with progress_bar(contents.activity, contents.size, initial=rows_done) as bar:
         written = writers.write(staging, remaining, bar.update)
         records, digest = _collect(staging, heapq.merge(finished, written), contents)
-    header = {"version": FORMAT_VERSION, "name": name, "input_stamp": source.stamp, "digest": digest}
+    version = version_for(records[0].fields)
+    header = {"version": version, "name": name, "input_stamp": source.stamp, "digest": digest}
     return header | _manifest_body(contents, records)
 
 
@@ -316,6 +341,24 @@ def _is_reusable(record: ShardRecord, contents: Contents) -> bool:
         contents.check_faults(dict(record.faults))
         return True
     return False
+
+
+def _if_repeatable(
+    staging: StagingDir,
+    finished: list[ShardRecord],
+    first: Chunk,
+    rerun: Callable[[int], Chunk],
+    pieces_per_shard: int,
+) -> list[ShardRecord]:
+    """Returns the finished shards if the first piece of each gives the same rows again, or else none."""
+    chunks = (rerun(record.number * pieces_per_shard) if record.number else first for record in finished)
+    if finished and all(hash_of_rows(x.rows) == y.sample for x, y in zip(chunks, finished, strict=True)):
+        return finished
+    if any(name.endswith(".json") for name in paths.names_in(staging.folder)):
+        reason = "gave other rows than this one" if finished else "had another function, source or arguments"
+        _log.warning("The unfinished run in %s %s, so this run starts afresh.", staging.store, reason)
+        staging.clear()
+    return []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -334,6 +377,9 @@ class _CachedPiece:
 
 def _rows_per_shard(first: Chunk, size: int, expected_bytes: int, writers: Writers) -> float:
     row_bytes = max(expected_bytes / size, 1)
+    if writers.rerun:
+        rows = max(size / _TARGET_SHARDS, _MIN_COMPUTED_SHARD_PIECES * first.size)
+        return min(rows, _MAX_COMPUTED_SHARD_BYTES / row_bytes)
     if not (writers.shard_arrays or any(rows.dtype == PHOTO for rows in first.rows.values())):
         return _ARRAY_SHARD_BYTES / row_bytes
     min_rows = min(_MIN_SHARD_BYTES / row_bytes, _MIN_SHARD_ROWS)
@@ -373,6 +419,17 @@ def _manifest_body(contents: Contents, records: Sequence[ShardRecord]) -> Manife
     for name, entry in records[0].fields.items():
         extremes = [bound for record in records for bound in record.fields[name].get("bounds", ())]
         fields[name] = entry | ({"bounds": [min(extremes), max(extremes)]} if extremes else {})
+    return {
+        **description_of(contents),
+        "skipped": {str(row): reason for row, reason in sorted({**contents.skipped, **faults}.items())},
+        "size": size,
+        "fields": fields,
+        "shards": [record.shard for record in records],
+    }
+
+
+def description_of(contents: Contents) -> Manifest:
+    """Returns the manifest's entries that say what the rows mean, such as their classes and their roles."""
     roles = {name: kind.role for name, kind in contents.roles.items() if name != "image"}
     optional = {
         "pixel_range": contents.pixel_range,
@@ -383,12 +440,8 @@ def _manifest_body(contents: Contents, records: Sequence[ShardRecord]) -> Manife
     return {
         "origin": contents.origin,
         "generated": contents.generated,
-        "skipped": {str(row): reason for row, reason in sorted({**contents.skipped, **faults}.items())},
         "label_names": {field: list(names) for field, names in contents.label_names.items()},
-        "size": size,
         "num_classes": contents.num_classes,
         **{key: value for key, value in optional.items() if value},
         **({} if contents.group is None else {"group": contents.group}),
-        "fields": fields,
-        "shards": [record.shard for record in records],
     }

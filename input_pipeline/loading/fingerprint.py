@@ -1,0 +1,148 @@
+"""Hashes a user's function: its code, and the weights and settings that it refers to.
+
+A changed hash tells `Source.map` not to continue an unfinished store. An equal hash proves nothing, because
+a function can also depend on files and libraries, so `map` compares the function's output as well.
+
+Code and arrays count wherever they are found. Other values count where they are the function's settings: in
+its closure, its defaults, a `functools.partial`, a frozen dataclass or a global float. Lists, and variables
+that the function assigns to, do not count, because those are usually its logs and counters.
+"""
+
+import contextlib
+import dataclasses
+import dis
+import functools
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from input_pipeline.sources.source import Source
+
+_MAX_DEPTH = 32
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype)
+_LIBRARY_FOLDERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+)
+
+
+def fingerprint(value: Any) -> str:
+    """Returns a hash of a function, or of a tuple of functions and values, that is the same in every run."""
+    hasher = xxhash.xxh3_128()
+    for part in _parts(value, {}, 0, is_setting=True):
+        hasher.update(part.encode(errors="backslashreplace") + b"\0" if isinstance(part, str) else part)
+    return hasher.hexdigest()
+
+
+def _parts(value: Any, seen: dict[int, Any], depth: int, *, is_setting: bool) -> Iterator[Any]:
+    """Yields the strings and buffers that stand for a value. `seen` keeps alive what has been visited."""
+    if isinstance(value, _SCALARS):
+        if is_setting:
+            yield repr(value)
+        return
+    is_visited = id(value) in seen and not isinstance(value, tuple)
+    if is_visited or depth > _MAX_DEPTH or isinstance(value, types.ModuleType):
+        return
+    seen[id(value)] = value
+    if isinstance(value, np.ndarray | jax.Array):
+        yield from _array_parts(value)
+    elif isinstance(value, Source):
+        yield value.digest
+    elif isinstance(value, type):
+        if is_setting:
+            yield value.__qualname__
+    else:
+        if isinstance(value, types.FunctionType) and not _is_from_a_library(value):
+            yield from _code_parts(value.__code__)
+        for member, is_fixed in _members(value, is_setting=is_setting):
+            yield from _parts(member, seen, depth + 1, is_setting=is_fixed)
+
+
+def _array_parts(array: Any) -> Iterator[Any]:
+    yield f"{array.dtype}{array.shape}"
+    if isinstance(array, jax.Array):
+        if array.is_deleted():
+            return
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        is_whole = array.is_fully_addressable or array.is_fully_replicated
+        pieces = jax.device_get([array] if is_whole else [shard.data for shard in array.addressable_shards])
+    else:
+        pieces = [] if array.dtype.hasobject or isinstance(array, np.memmap) else [array]
+    for piece in pieces:
+        yield np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+
+
+def _is_from_a_library(function: types.FunctionType) -> bool:
+    return function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+
+
+def _codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes_within(constant)
+
+
+def _code_parts(outer: types.CodeType) -> Iterator[Any]:
+    """Yields what some code does, which leaves out its file and its line numbers."""
+    for code in _codes_within(outer):
+        yield code.co_code
+        yield repr(code.co_names)
+        for constant in code.co_consts:
+            if isinstance(constant, frozenset):  # Its order differs between runs.
+                yield repr(sorted(map(repr, constant)))
+            elif not isinstance(constant, types.CodeType):
+                yield repr(constant)
+
+
+def _members(value: Any, *, is_setting: bool) -> list[tuple[Any, bool]]:
+    """Returns the values that a value refers to, each with whether it is a setting."""
+    if isinstance(value, types.FunctionType):
+        return _function_members(value)
+    if isinstance(value, types.MethodType):
+        return [(value.__func__, False), (value.__self__, is_setting)]
+    if isinstance(value, functools.partial):
+        return [((value.func, value.args, *value.keywords.items()), True)]
+    if isinstance(value, tuple):
+        return [(member, is_setting) for member in value]
+    if isinstance(value, dict):
+        return [(member, False) for member in value.values()]
+    if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        fields = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        return [((type(value), *fields), is_setting), *_methods(value)]
+    state = getattr(value, "__dict__", None)  # A jitted function has the original here, as `__wrapped__`.
+    members = list(state.values()) if isinstance(state, dict) else []
+    slots = (slot for base in type(value).__mro__ for slot in vars(base).values())
+    members += [getattr(value, x.__name__, None) for x in slots if isinstance(x, types.MemberDescriptorType)]
+    return [*((member, False) for member in members), *_methods(value)]
+
+
+def _methods(value: Any) -> list[tuple[Any, bool]]:
+    """Returns the methods of a callable object, such as a model."""
+    bases = type(value).__mro__ if callable(value) else ()
+    found = (member for base in bases for member in vars(base).values())
+    return [(member, False) for member in found if isinstance(member, types.FunctionType)]
+
+
+def _function_members(function: types.FunctionType) -> list[tuple[Any, bool]]:
+    if _is_from_a_library(function):  # It may be a decorator's wrapper around the user's code.
+        return [(getattr(function, "__wrapped__", None), False)]
+    instructions = [each for code in _codes_within(function.__code__) for each in dis.get_instructions(code)]
+    assigned = {each.argval for each in instructions if each.opname in ("STORE_DEREF", "STORE_GLOBAL")}
+    members = [((function.__defaults__, *(function.__kwdefaults__ or {}).items()), True)]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name not in assigned:
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                members.append((cell.cell_contents, True))
+    for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
+        if name not in assigned:
+            member = function.__globals__.get(name)
+            members.append((member, isinstance(member, float)))
+    return members

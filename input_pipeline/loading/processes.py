@@ -1,0 +1,69 @@
+"""Passes small messages between JAX's processes, so that none waits forever for one that has failed.
+
+Every process must make the same calls in the same order. Messages go through JAX's coordinator instead of
+the devices, whose collectives would time out while one process waits for a disk or a bucket.
+"""
+
+import contextlib
+import importlib
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from input_pipeline.schema import DataError
+
+_TIMEOUT_MS = 48 * 3600 * 1000  # The heartbeat notices a dead process long before this.
+_NUMBERS = itertools.count()
+
+
+class OtherProcessError(DataError):
+    """Another process has failed, and has told this one why."""
+
+
+def gather(value: Any = None) -> list[Any]:
+    """Waits for all processes, and returns the `value` of each. The value must be serializable as JSON.
+
+    Raises:
+        OtherProcessError: If a process has instead left `failing_together` with an error.
+    """
+    messages = _exchange({"value": value})
+    for index, message in enumerate(messages):
+        if "error" in message:
+            raise OtherProcessError(f"Process {index} stopped: {message['error']}")
+    return [message["value"] for message in messages]
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Makes all processes leave the block at once. If one raises, the others do at their next `gather`."""
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise ValueError("Several processes need JAX's coordinator. Call jax.distributed.initialize() first.")
+    try:
+        yield
+    except OtherProcessError:
+        raise
+    except BaseException as error:
+        _exchange({"error": f"{type(error).__name__}: {error}"})
+        raise
+    gather()
+
+
+def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns every process's message. Process 0 collects them, and deletes those of the previous round."""
+    if jax.process_count() == 1:
+        return [message]
+    # JAX has no public key-value store. Orbax uses this one too.
+    client = importlib.import_module("jax._src.distributed").global_state.client
+    number = next(_NUMBERS)
+    key = f"input_pipeline/{number}"
+    if jax.process_index():
+        client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(message))
+        return json.loads(client.blocking_key_value_get(f"{key}/all", _TIMEOUT_MS))
+    others = (client.blocking_key_value_get(f"{key}/{n}", _TIMEOUT_MS) for n in range(1, jax.process_count()))
+    messages = [message, *map(json.loads, others)]
+    client.key_value_set(f"{key}/all", json.dumps(messages))
+    client.key_value_delete(f"input_pipeline/{number - 1}/")
+    return messages

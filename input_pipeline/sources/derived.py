@@ -1,0 +1,185 @@
+"""Derives a source from another without copying an image: `Source.filter` and `Source.with_columns`."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.hashing import digest_of
+from input_pipeline.schema import PART, Info, LabelMapField, Rows, unknown_name
+from input_pipeline.sources.arrays import _binary_masks_as_classes, from_arrays
+from input_pipeline.sources.roles import described
+from input_pipeline.sources.source import Source
+from input_pipeline.store.columns import FORM, PATH
+from input_pipeline.store.remote import Remote
+
+_RESERVED = {"id": "each example's position", "mask": "the rows that are not padding"}
+
+
+class Columns(Mapping[str, np.ndarray]):
+    """A source's whole columns, each of which is read when it is first asked for. It decodes no image."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._read: Rows = {}
+        info = source.info
+        # A user's object may decode a file for any image that it gives.
+        self._names = [
+            name
+            for name, field in info.fields.items()
+            if not (field.is_encoded or (field.is_spatial and info.is_user_object))
+        ]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._source.info.fields:
+            raise KeyError(str(unknown_name("field", name, self._names)))
+        if name not in self._names:
+            raise ValueError(
+                f"filter decodes no image, so it cannot give {name!r}. To filter by the pixels, compute a "
+                "score with source.map, add it with source.with_columns, and filter on that."
+            )
+        if name not in self._read:
+            self._read[name] = self._source.column(name)
+        return self._read[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def filtered(source: Source, predicate: Callable[[Columns], Any]) -> Source:
+    """Implements `Source.filter`."""
+    if not callable(predicate):
+        raise ValueError(
+            "filter takes a function, such as lambda columns: columns['score'] > 0.5. For a mask that you "
+            "already have, use source.select(mask)."
+        )
+    result = predicate(Columns(source))
+    mask = np.asarray(result)
+    if mask.dtype != bool or mask.shape != (len(source),):
+        found = f"{mask.dtype} of shape {mask.shape}" if mask.ndim else repr(result)
+        raise ValueError(
+            f"filter's function must return one boolean for each of the {len(source):,} examples, not "
+            f"{found}. It gets whole columns, so compare them as arrays, and join conditions with & and |."
+        )
+    if not mask.any():
+        raise ValueError(
+            f"The filter keeps none of the {len(source):,} examples of {source.info.name}. Loosen it."
+        )
+    return source.select(mask)
+
+
+def check_field_names(names: Iterable[object]) -> None:
+    """Raises ValueError for a name that a new field cannot have."""
+    for name in names:
+        if not isinstance(name, str) or not name or name.endswith((FORM, PATH)):
+            raise ValueError(f"{name!r} cannot be the name of a field. Choose another.")
+        if name in _RESERVED:
+            raise ValueError(
+                f"The field name {name!r} is reserved: in a batch it holds {_RESERVED[name]}. Choose another."
+            )
+
+
+def with_columns(source: Source, values: Mapping[str, Any]) -> Source:
+    """Implements `Source.with_columns`."""
+    if not values:
+        raise ValueError(
+            "with_columns takes an array for each new field, such as with_columns(weight=array)."
+        )
+    check_field_names(values)
+    if isinstance(source, WithColumns):  # However often it is called, reading goes only one level deeper.
+        return WithColumns(source.parent, {**source.values, **values})
+    return WithColumns(source, values)
+
+
+class WithColumns(Source):
+    """Another source's examples, with some fields that are read from arrays instead.
+
+    Args:
+        parent: The source of the other fields.
+        values: A value for each example, for each field that is added or replaced.
+    """
+
+    def __init__(self, parent: Source, values: Mapping[str, Any]) -> None:
+        self.parent = parent
+        self.values = {
+            name: _binary_masks_as_classes(np.asarray(column))
+            if isinstance(parent.info.fields.get(name), LabelMapField)
+            else column
+            for name, column in values.items()
+        }
+        self._added = from_arrays(self.values)
+        if len(self._added) != len(parent):
+            raise ValueError(
+                f"{', '.join(map(repr, values))} has {len(self._added):,} rows, but {parent.info.name} has "
+                f"{len(parent):,} examples. Give one row for each example, in the source's order."
+            )
+        super().__init__(len(parent), _info_with(parent.info, self._added.info))
+        self.bytes_held = parent.bytes_held
+        self.part_sizes = () if PART in values else parent.part_sizes
+
+    def _owner(self, name: str) -> Source:
+        return self._added if name in self._added.info.fields else self.parent
+
+    def _fields_from(self, owner: Source, fields: Sequence[str]) -> list[str]:
+        return [name for name in fields if self._owner(name) is owner]
+
+    def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
+        rows: Rows = {}
+        for owner in (self.parent, self._added):
+            if names := self._fields_from(owner, fields):
+                rows |= owner.read(ids, names, leave)
+        return {name: rows[name] for name in fields}
+
+    def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
+        return self._owner("image").photo_sizes(ids)
+
+    def bounds(self, name: str) -> tuple[int, int] | None:
+        return self._owner(name).bounds(name)
+
+    @property
+    def remotes(self) -> Sequence[Remote]:
+        return self.parent.remotes
+
+    @property
+    def labels_digest(self) -> str | None:
+        return self._owner("label").labels_digest
+
+    def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
+        return self.parent.fetch_ahead(ids, self._fields_from(self.parent, fields))
+
+    @property
+    def unselected(self) -> Source:
+        # Callers look there for all the labels, and for the parts of a concatenation.
+        is_stale = self._added.info.fields.keys() & {"label", PART}
+        return self if is_stale else self.parent.unselected
+
+    def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
+        return self.parent.origins(ids)
+
+    def _digest(self) -> str:
+        return digest_of("with_columns", self.parent.digest, self._added.digest)
+
+
+def _info_with(old: Info, added: Info) -> Info:
+    """Returns the info of a source with more fields. A replaced field keeps its role, and nothing else."""
+    label_names = {name: names for name, names in old.label_names.items() if name not in added.fields}
+    info = dataclasses.replace(
+        old, fields={**old.fields, **added.fields}, label_names={**label_names, **added.label_names}
+    )
+    if "label" in added.fields:
+        info = dataclasses.replace(info, num_classes=added.num_classes, label_column=None)
+    if "image" in added.fields:
+        if encoded := [name for name, field in info.fields.items() if field.is_encoded]:
+            raise ValueError(
+                f"{encoded[0]!r} is stored with the encoded images, so 'image' cannot become an array alone. "
+                "Replace both, or give the new images another name."
+            )
+        info = dataclasses.replace(info, pixel_range=None)
+    return described(info, {name: kind for name, kind in old.kinds.items() if name != "image"})
