@@ -194,12 +194,52 @@ def large_batches(setting: Setting) -> Work:
     return lambda: _drain(loader, 200, pause=15)
 
 
+def _mapping(setting: Setting, source: Any, width: int, **options: Any) -> Work:
+    """Its figure is the whole process's peak, and the store's size. The function is compiled beforehand."""
+    import jax
+
+    weights = np.random.default_rng(0).normal(size=(48, width)).astype(np.float32)
+
+    @jax.jit
+    def encode(batch: Any) -> dict[str, Any]:
+        return {"features": batch["image"][:, :4, :4].reshape(-1, 48) @ weights}
+
+    def work() -> str:
+        source.map(encode, store := setting.scratch / "store", keep="label", **options)
+        size = sum(file.stat().st_size for file in store.iterdir())
+        return f"{size / 1e6:,.0f} MB stored, peak of {_kilobytes('self', 'VmHWM') / 1000:,.0f} MB"
+
+    source.select(slice(8)).map(encode, setting.scratch / "first", **options)
+    return work
+
+
+def map_wide_rows(setting: Setting) -> Work:
+    """`map` from 50,000 CIFAR-10 images to rows of 32 kB"""
+    cifar = setting.ip.load("cifar10", data_dir=setting.data_dir)
+    return _mapping(setting, cifar.select(slice(setting.scaled(50_000))), 8192)
+
+
+def map_many_rows(setting: Setting) -> Work:
+    """`map` from 2,000,000 rows, which repeat CIFAR-10, to rows of 512 bytes"""
+    cifar = setting.ip.load("cifar10", data_dir=setting.data_dir)
+    return _mapping(setting, cifar.select(np.arange(setting.scaled(2_000_000)) % len(cifar)), 128)
+
+
+def map_photos(setting: Setting) -> Work:
+    """`map` from 20,000 photos through `resize(224)` to rows of 32 kB"""
+    photos = setting.ip.from_files(setting.photos[:1000])
+    source = photos.select(np.arange(setting.scaled(20_000)) % len(photos))
+    source = source.with_columns(label=np.arange(len(source)) % 10)
+    return _mapping(setting, source, 8192, transform=setting.ip.resize(224), batch_size=64)
+
+
 _CASES = {
     case.__name__: case
     for case in (
         *(cold_rows, cold_photos, many_classes, few_classes, few_shot),
         *(object_batch, object_batch_of_one_size, object_state, object_labels),
         *(flip_last, flip_first, progressive, sliver, large_batches),
+        *(map_wide_rows, map_many_rows, map_photos),
     )
 }
 

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import dis
 import functools
+import os
 import sysconfig
 import types
 from collections.abc import Iterator
@@ -25,10 +26,10 @@ import xxhash
 from input_pipeline.sources.source import Source
 
 _MAX_DEPTH = 32
-_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype)
-_LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, type)
+_LIBRARY_FOLDERS = tuple(
+    f"{folder}{os.sep}"
+    for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[1])
 )
 
 
@@ -54,21 +55,19 @@ def _parts(value: Any, seen: dict[int, Any], depth: int, *, is_setting: bool) ->
         yield from _array_parts(value)
     elif isinstance(value, Source):
         yield value.digest
-    elif isinstance(value, type):
-        if is_setting:
-            yield value.__qualname__
     else:
         if isinstance(value, types.FunctionType) and not _is_from_a_library(value):
             yield from _code_parts(value.__code__)
         for member, is_fixed in _members(value, is_setting=is_setting):
-            yield from _parts(member, seen, depth + 1, is_setting=is_fixed)
+            with contextlib.suppress(
+                Exception
+            ):  # Any object may fail when it is looked into, as a proxy does.
+                yield from _parts(member, seen, depth + 1, is_setting=is_fixed)
 
 
 def _array_parts(array: Any) -> Iterator[Any]:
     yield f"{array.dtype}{array.shape}"
     if isinstance(array, jax.Array):
-        if array.is_deleted():
-            return
         if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
         is_whole = array.is_fully_addressable or array.is_fully_replicated
@@ -106,6 +105,8 @@ def _members(value: Any, *, is_setting: bool) -> list[tuple[Any, bool]]:
     """Returns the values that a value refers to, each with whether it is a setting."""
     if isinstance(value, types.FunctionType):
         return _function_members(value)
+    if isinstance(value, types.CellType):
+        return [(value.cell_contents, is_setting)]
     if isinstance(value, types.MethodType):
         return [(value.__func__, False), (value.__self__, is_setting)]
     if isinstance(value, functools.partial):
@@ -113,34 +114,43 @@ def _members(value: Any, *, is_setting: bool) -> list[tuple[Any, bool]]:
     if isinstance(value, tuple):
         return [(member, is_setting) for member in value]
     if isinstance(value, dict):
-        return [(member, False) for member in value.values()]
+        return _in_key_order(value)
     if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
         fields = (getattr(value, field.name, None) for field in dataclasses.fields(value))
         return [((type(value), *fields), is_setting), *_methods(value)]
     state = getattr(value, "__dict__", None)  # A jitted function has the original here, as `__wrapped__`.
-    members = list(state.values()) if isinstance(state, dict) else []
+    members = _in_key_order(state) if isinstance(state, dict) else []
     slots = (slot for base in type(value).__mro__ for slot in vars(base).values())
-    members += [getattr(value, x.__name__, None) for x in slots if isinstance(x, types.MemberDescriptorType)]
-    return [*((member, False) for member in members), *_methods(value)]
+    names = [slot.__name__ for slot in slots if isinstance(slot, types.MemberDescriptorType)]
+    return [*members, *((getattr(value, name, None), False) for name in names), *_methods(value)]
+
+
+def _in_key_order(mapping: dict[Any, Any]) -> list[tuple[Any, bool]]:
+    """Returns a dict's values. JAX sorts the dicts that it rebuilds, so their own order means nothing."""
+    items = sorted(mapping.items(), key=lambda item: item[0] if isinstance(item[0], str) else "")
+    return [(member, False) for _, member in items]
 
 
 def _methods(value: Any) -> list[tuple[Any, bool]]:
     """Returns the methods of a callable object, such as a model."""
     bases = type(value).__mro__ if callable(value) else ()
-    found = (member for base in bases for member in vars(base).values())
-    return [(member, False) for member in found if isinstance(member, types.FunctionType)]
+    return [
+        (member, False)
+        for base in bases
+        for name, member in vars(base).items()
+        if isinstance(member, types.FunctionType) and (name == "__call__" or not name.startswith("__"))
+    ]
 
 
 def _function_members(function: types.FunctionType) -> list[tuple[Any, bool]]:
-    if _is_from_a_library(function):  # It may be a decorator's wrapper around the user's code.
-        return [(getattr(function, "__wrapped__", None), False)]
+    if _is_from_a_library(function):  # It may wrap the user's code, or hold the weights.
+        return [(cell, False) for cell in function.__closure__ or ()]
     instructions = [each for code in _codes_within(function.__code__) for each in dis.get_instructions(code)]
     assigned = {each.argval for each in instructions if each.opname in ("STORE_DEREF", "STORE_GLOBAL")}
     members = [((function.__defaults__, *(function.__kwdefaults__ or {}).items()), True)]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if name not in assigned:
-            with contextlib.suppress(ValueError):  # The variable has no value yet.
-                members.append((cell.cell_contents, True))
+            members.append((cell, True))
     for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
         if name not in assigned:
             member = function.__globals__.get(name)

@@ -57,8 +57,9 @@ from input_pipeline.transforms.base import Batch
 
 Function = Callable[[Batch], Mapping[str, Any]]
 
-_ROWS_PER_READ, _BYTES_PER_READ = 1 << 14, 4 << 20
+_ROWS_PER_READ, _BYTES_PER_READ = 4096, 4 << 20
 _SMALL_ROW_BYTES = 256
+_OF_EVERY_BATCH = {"id", "mask"}
 
 _log = logging.getLogger(__name__)
 
@@ -93,11 +94,12 @@ def map_source(
 
 
 def _check_is_another_folder(source: Source, folder: AnyPath) -> None:
-    for ids in _id_chunks(len(source), _ROWS_PER_READ):
-        if any(origin in (folder, paths.local_folder(folder)) for origin, _ in source.origins(ids)):
-            raise ValueError(
-                f"{folder} is the store that this source reads, so map would replace it. Choose another."
-            )
+    origins = {origin for ids in _id_chunks(len(source), _ROWS_PER_READ) for origin, _ in source.origins(ids)}
+    resolved = {origin.resolve() if isinstance(origin, Path) else origin for origin in origins}
+    if folder in resolved or paths.local_folder(folder).resolve() in resolved:
+        raise ValueError(
+            f"{folder} is the store that this source reads, so map would replace it. Choose another folder."
+        )
 
 
 def _id_chunks(size: int, step: int) -> Iterator[np.ndarray]:
@@ -190,10 +192,11 @@ class _Launcher:
                 f"map's function must return a dict of arrays, such as {{'features': x}}, not a "
                 f"{type(result).__name__}."
             )
-        check_field_names(result.keys() - {"id", "mask"})
-        outputs = {name: self._checked(name, values) for name, values in result.items()}
+        check_field_names(result.keys() - _OF_EVERY_BATCH)
+        # Every shard and every process must have one order. This is the one that `jit` gives.
+        outputs = {name: self._checked(name, result[name]) for name in sorted(result)}
         if jax.process_count() > 1:
-            forms = processes.gather([(name, np.shape(values)) for name, values in outputs.items()])
+            forms = processes.gather([(name, values.shape) for name, values in outputs.items()])
             if any(form != forms[0] for form in forms):
                 raise ValueError(f"map's function must return the same fields on every process, not {forms}.")
         return {name: self._on_every_process(values) for name, values in outputs.items()}
@@ -212,9 +215,11 @@ class _Launcher:
         """Returns one output, which has a row for each example of the batch or of this process's share."""
         if isinstance(values, Mapping):
             raise ValueError(f"map's function returned a dict as {name!r}. Give each array its own name.")
-        if not isinstance(values, jax.Array | list):
+        if isinstance(values, list | tuple) and name not in _OF_EVERY_BATCH:
+            values = standard_fields({name: values})[name]
+        elif not isinstance(values, jax.Array):
             values = np.array(values)  # This copies it, because the function may use its memory again.
-        shape = (len(values),) if isinstance(values, list) else values.shape
+        shape = values.shape
         is_global = isinstance(values, jax.Array) and not values.is_fully_addressable
         size, share = self.batches.batch_size, len(self._placement.rows)
         if shape[:1] != (size,) and (is_global or shape[:1] != (share,)):
@@ -330,7 +335,9 @@ class _Rows:
                     f"{name!r} is in keep, but map's function also returns it, with other values than the "
                     "source's. Rename the function's, or leave it out of keep."
                 )
-        return {name: values for name, values in outputs.items() if name not in ("id", "mask", *self.kept)}
+        return {
+            name: values for name, values in outputs.items() if name not in {*_OF_EVERY_BATCH, *self.kept}
+        }
 
     def _check(self, rows: Rows, ids: np.ndarray) -> None:
         fields = fields_of(rows)

@@ -57,13 +57,14 @@ def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
         return [message]
     # JAX has no public key-value store. Orbax uses this one too.
     client = importlib.import_module("jax._src.distributed").global_state.client
+    text = json.dumps(message)  # If this fails, the round must still be open for the error.
     number = next(_NUMBERS)
     key = f"input_pipeline/{number}"
     if jax.process_index():
-        client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(message))
+        client.key_value_set(f"{key}/{jax.process_index()}", text)
         return json.loads(client.blocking_key_value_get(f"{key}/all", _TIMEOUT_MS))
     others = (client.blocking_key_value_get(f"{key}/{n}", _TIMEOUT_MS) for n in range(1, jax.process_count()))
-    messages = [message, *map(json.loads, others)]
+    messages = [json.loads(each) for each in (text, *others)]
     client.key_value_set(f"{key}/all", json.dumps(messages))
     client.key_value_delete(f"input_pipeline/{number - 1}/")
     return messages

@@ -9,6 +9,7 @@ import numpy as np
 from input_pipeline.hashing import digest_of
 from input_pipeline.schema import PART, Info, LabelMapField, Rows, unknown_name
 from input_pipeline.sources.arrays import _binary_masks_as_classes, from_arrays
+from input_pipeline.sources.fields import standard_fields
 from input_pipeline.sources.roles import described
 from input_pipeline.sources.source import Source
 from input_pipeline.store.columns import FORM, PATH
@@ -93,9 +94,18 @@ def with_columns(source: Source, values: Mapping[str, Any]) -> Source:
             "with_columns takes an array for each new field, such as with_columns(weight=array)."
         )
     check_field_names(values)
+    arrays = standard_fields(values)
+    for name, array in arrays.items():
+        if len(array) != len(source):
+            raise ValueError(
+                f"{name!r} has {len(array):,} rows, but {source.info.name} has {len(source):,} examples. "
+                "Give one row for each example, in the source's order."
+            )
+        if isinstance(source.info.fields.get(name), LabelMapField):
+            arrays[name] = _binary_masks_as_classes(array)
     if isinstance(source, WithColumns):  # However often it is called, reading goes only one level deeper.
-        return WithColumns(source.parent, {**source.values, **values})
-    return WithColumns(source, values)
+        return WithColumns(source.parent, source.arrays | arrays)
+    return WithColumns(source, arrays)
 
 
 class WithColumns(Source):
@@ -103,26 +113,15 @@ class WithColumns(Source):
 
     Args:
         parent: The source of the other fields.
-        values: A value for each example, for each field that is added or replaced.
+        arrays: The rows of each field that is added or replaced.
     """
 
-    def __init__(self, parent: Source, values: Mapping[str, Any]) -> None:
-        self.parent = parent
-        self.values = {
-            name: _binary_masks_as_classes(np.asarray(column))
-            if isinstance(parent.info.fields.get(name), LabelMapField)
-            else column
-            for name, column in values.items()
-        }
-        self._added = from_arrays(self.values)
-        if len(self._added) != len(parent):
-            raise ValueError(
-                f"{', '.join(map(repr, values))} has {len(self._added):,} rows, but {parent.info.name} has "
-                f"{len(parent):,} examples. Give one row for each example, in the source's order."
-            )
+    def __init__(self, parent: Source, arrays: Rows) -> None:
+        self.parent, self.arrays = parent, arrays
+        self._added = from_arrays(arrays)
         super().__init__(len(parent), _info_with(parent.info, self._added.info))
         self.bytes_held = parent.bytes_held
-        self.part_sizes = () if PART in values else parent.part_sizes
+        self.part_sizes = () if PART in arrays else parent.part_sizes
 
     def _owner(self, name: str) -> Source:
         return self._added if name in self._added.info.fields else self.parent
@@ -182,4 +181,5 @@ def _info_with(old: Info, added: Info) -> Info:
                 "Replace both, or give the new images another name."
             )
         info = dataclasses.replace(info, pixel_range=None)
-    return described(info, {name: kind for name, kind in old.kinds.items() if name != "image"})
+    affected = old.kinds.keys() if "image" in added.fields else added.fields.keys()
+    return described(info, {name: kind for name, kind in old.kinds.items() if name in affected - {"image"}})
