@@ -3,10 +3,14 @@
 The package `train` uses every name here, and nothing of this library that is not public.
 """
 
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from typing import Any
+
 from input_pipeline.execution.device_data import device_memory
 from input_pipeline.formats.dataset import remove_from_cache
 from input_pipeline.formats.listing import photos_under
-from input_pipeline.formats.load import is_path
+from input_pipeline.formats.load import OpenDataset, is_path
 from input_pipeline.formats.named.catalogue import NAMES
 from input_pipeline.images.contact_sheet import class_colours, contact_sheet, painted
 from input_pipeline.io.paths import (
@@ -34,7 +38,7 @@ from input_pipeline.sources.roles import with_roles
 from input_pipeline.sources.source import Source, is_split_string
 from input_pipeline.sources.split import count_shared
 from input_pipeline.transforms.base import steps_within
-from input_pipeline.transforms.geometry import default_antialias
+from input_pipeline.transforms.geometry import adm_crop, default_antialias
 from input_pipeline.transforms.serialization import (
     info_from_json,
     info_to_json,
@@ -47,7 +51,11 @@ __all__ = [
     "NAMES",
     "AmbiguityError",
     "AnyPath",
+    "OpenDataset",
     "OtherStreamError",
+    "add_load_options",
+    "adm_crop",
+    "as_flags",
     "as_path",
     "class_colours",
     "contact_sheet",
@@ -57,8 +65,11 @@ __all__ = [
     "device_memory",
     "info_from_json",
     "info_to_json",
+    "is_numeric",
     "is_path",
     "is_split_string",
+    "load_options",
+    "looks_spatial",
     "make_gcsfs_patient",
     "names_in",
     "painted",
@@ -100,3 +111,24 @@ def declare_tensors(source: Source) -> Source:
     has_range = {"image", *dict(Meaning.of_source(source.info).paired_ranges)}
     kinds |= {k: ValueMapField for k, v in fields.items() if isinstance(v, ImageField) and k not in has_range}
     return with_roles(source, kinds)
+
+
+def add_load_options(parser: ArgumentParser) -> None:
+    """Adds a flag for each of `load`'s arguments, as `python -m input_pipeline` has them."""
+    from input_pipeline.cli import arguments  # It imports this module.
+
+    arguments.add_load_options(parser)
+
+
+def load_options(args: Namespace) -> dict[str, Any]:
+    """Returns the arguments of `load` that were given by the flags of `add_load_options`."""
+    from input_pipeline.cli import arguments
+
+    return arguments.load_options(args)
+
+
+def as_flags(options: Mapping[str, Any]) -> str:
+    """Returns `load`'s arguments as the flags of `add_load_options`, quoted for a shell."""
+    from input_pipeline.cli import arguments
+
+    return arguments.as_flags(options)

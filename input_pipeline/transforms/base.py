@@ -146,6 +146,9 @@ class Step(Value, Transform):
     def check_input(self, batch: Batch, state: ChainState) -> None:
         """Raises ChainError unless the step can take this batch. Only shapes and dtypes may be read."""
 
+    def check_source(self, read_first: Callable[[], Mapping[str, Any]]) -> None:
+        """Raises ChainError if the source's values do not suit the step. `read_first` reads one row."""
+
     def run(self, batch: Batch, rng: Rng, state: ChainState) -> Batch:
         """Applies the step in JAX. Geometric steps implement `move` instead."""
         raise NotImplementedError

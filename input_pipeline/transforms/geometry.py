@@ -282,6 +282,28 @@ class resize_to_fill(_Resampling):
         return geometry.resized(size, Filter.ANTIALIASED, box)
 
 
+class adm_crop(_Resampling):
+    """Gives the central square that ADM (Dhariwal and Nichol 2021) and most later diffusion models train on.
+
+    The image is halved while its short side is at least twice `size`, and resized bicubically so that the
+    short side is `size`. Then its middle is cut out. ADM rounds the pixels after each halving, and this
+    averages just once.
+    """
+
+    size: int
+
+    def check(self) -> None:
+        whole_number("size", self.size, least=1)
+
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        geometry.require_fixed_size()
+        size, sides = int(self.size), np.array(np.broadcast_arrays(geometry.height, geometry.width))
+        halved = sides >> np.log2(np.maximum(sides.min(axis=0) // size, 1)).astype(int)
+        height, width = np.round(halved * (size / halved.min(axis=0))).astype(int)
+        geometry = geometry.resized(tuple(halved), Filter.AREA).resized((height, width), Filter.BICUBIC)
+        return geometry.cropped((height - size) // 2, (width - size) // 2, (size, size))
+
+
 class random_resized_crop(_Resampling):
     """Resizes a random box of each image. This is the usual crop for training on ImageNet.
 

@@ -2,6 +2,8 @@
 
 import math
 import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +59,15 @@ class sample_latents(BatchStep):
             )
         if self._picks_mirrors(mean):
             self._refuse_unmirrored_fields(batch, state)
+
+    def check_source(self, read_first: Callable[[], Mapping[str, Any]]) -> None:
+        # One example is enough to tell, because nearly all of an autoencoder's log variances are negative.
+        least = float(np.min(read_first().get(STD, 0)))
+        if least < 0:
+            raise ChainError(
+                f"{self.kind} takes standard deviations, but the first example's {STD!r} has {least:.3g}. If "
+                "the field holds log variances, store exp(log_variance / 2) instead."
+            )
 
     def _picks_mirrors(self, mean: jax.Array) -> bool:
         return self.flip and mean.ndim == 5 and mean.shape[1] == 2

@@ -674,7 +674,9 @@ def public_steps():
 
 
 def test_every_public_transform_has_a_reference():
-    assert {each.__name__ for each in public_steps()} - reference.STEPS.keys() == set()
+    # These take no pixels, so the drawn sources do not suit them. Their own tests compare the paths.
+    tested_apart = {"sample_latents", "tokenize"}
+    assert {each.__name__ for each in public_steps()} - reference.STEPS.keys() <= tested_apart
 
 
 def test_every_step_that_has_a_reference_is_drawn(tmp_path):

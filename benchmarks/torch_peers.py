@@ -1,0 +1,140 @@
+"""What `latents` and `image_text` compare with. It runs alone, in an environment that has the peers.
+
+It reads a request from each line of its input, as the JSON of [function, *arguments], and prints the answer.
+Its loaders stop at PyTorch's tensors, so they are spared the conversion to JAX that ours includes.
+"""
+
+import functools
+import io
+import json
+import random
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+_WARM_UP_SECONDS = 1.0
+_PIXELS, _TOKENS = 224, 64
+
+
+def versions(*packages: str) -> str:
+    return ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+
+
+def autoencode(name: str, folder: str) -> None:
+    """Saves diffusers' moments of images.npy, and what it decodes from latents.npy."""
+    from diffusers import AutoencoderKL
+
+    model = AutoencoderKL.from_pretrained(name)
+    images, latents = (
+        torch.from_numpy(np.load(f"{folder}/{each}.npy")).permute(0, 3, 1, 2)
+        for each in ("images", "latents")
+    )
+    with torch.inference_mode():
+        moments = model.encode(images).latent_dist
+        results = {"mean": moments.mean, "std": moments.std, "decoded": model.decode(latents).sample}
+    for key, values in results.items():
+        np.save(f"{folder}/their_{key}.npy", values.permute(0, 2, 3, 1).numpy())
+
+
+def write_latents(folder: str, count: int) -> None:
+    """Repeats moments.npy in one file for each image, as PyTorch's files and as NumPy's."""
+    moments = np.load(f"{folder}/moments.npy").transpose(0, 1, 4, 2, 3).copy()
+    for number in range(count):
+        own = moments[number % len(moments)]
+        torch.save({"image": torch.tensor(own), "label": number % 1000}, f"{folder}/{number}.pt")
+        np.save(f"{folder}/{number}.npy", own)
+
+
+class _LatentFiles(torch.utils.data.Dataset):
+    def __init__(self, folder: str, count: int, suffix: str) -> None:
+        self.folder, self.count, self.suffix = folder, count, suffix
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> tuple[torch.Tensor, int]:
+        path, side = f"{self.folder}/{number}.{self.suffix}", random.getrandbits(1)
+        if self.suffix == "npy":
+            return torch.from_numpy(np.load(path)[side]), number % 1000
+        saved = torch.load(path, weights_only=False)  # It is faster than the default.
+        return saved["image"][side], saved["label"]
+
+
+def _sampled(examples: list[tuple[torch.Tensor, int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    moments, labels = zip(*examples, strict=True)
+    mean, std = torch.stack(moments).float().chunk(2, dim=1)
+    return torch.randn(mean.shape).mul_(std).add_(mean).mul_(0.18215), torch.tensor(labels)
+
+
+def time_latents(folder: str, count: int, suffix: str, batch_size: int, workers: int, seconds: float) -> Any:
+    files = _LatentFiles(folder, count, suffix)
+    sampler = torch.utils.data.RandomSampler(files, num_samples=1000 * count)  # No epoch restarts a worker.
+    loader = torch.utils.data.DataLoader(
+        files, batch_size, sampler=sampler, num_workers=workers, collate_fn=_sampled
+    )
+    return _timed(loader, seconds)
+
+
+def process_for_siglip(name: str, folder: str, paths: list[str], captions: list[str]) -> str:
+    """Saves the pixels and the tokens of transformers' processor, and returns its classes' names."""
+    from transformers import AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(name)
+    images = [Image.open(path).convert("RGB") for path in paths]
+    made = processor(text=captions, images=images, padding="max_length", truncation=True, return_tensors="np")
+    np.save(f"{folder}/their_pixels.npy", made["pixel_values"].transpose(0, 2, 3, 1))
+    np.save(f"{folder}/their_tokens.npy", made["input_ids"])
+    return f"{type(processor.image_processor).__name__} and {type(processor.tokenizer).__name__}"
+
+
+@functools.cache
+def _tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+def _pair(tokenizer: Callable[[str], list[int]], sample: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    photo = Image.open(io.BytesIO(sample["jpg"])).convert("RGB")
+    ids = tokenizer(sample["txt"].decode())[: _TOKENS - 1]
+    tokens = np.ones(_TOKENS, np.int32)  # 1 both ends a caption and pads it.
+    tokens[: len(ids)] = ids
+    return np.asarray(photo.resize((_PIXELS, _PIXELS), Image.Resampling.BICUBIC)), tokens
+
+
+def _scaled(batches: Iterable[Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Scales in the main process, so that the workers send bytes, which is the faster way."""
+    for images, tokens in batches:
+        yield images.float().mul_(2 / 255).sub_(1), tokens
+
+
+def time_webdataset(shards: list[str], name: str, batch_size: int, workers: int, seconds: float) -> Any:
+    import webdataset
+
+    samples = webdataset.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(1000)
+    batches = samples.map(functools.partial(_pair, _tokenizer(name))).batched(batch_size)
+    return _timed(_scaled(torch.utils.data.DataLoader(batches, None, num_workers=workers)), seconds)
+
+
+def _timed(loader: Iterable[Any], seconds: float) -> tuple[float, float, float]:
+    """Returns the examples a second, and the mean and the deviation of a batch's first array."""
+    batches = iter(loader)
+    first = next(batches)[0]
+    for duration in (_WARM_UP_SECONDS, seconds):
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < duration:
+            count += len(next(batches)[0])
+    return count / elapsed, first.mean().item(), first.std().item()
+
+
+if __name__ == "__main__":
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        function, *arguments = json.loads(line)
+        print(json.dumps(globals()[function](*arguments)), file=answers, flush=True)
