@@ -24,7 +24,7 @@ RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising", "con
 
 # These flags reach `load` just as argparse gives them.
 _PLAIN_OPTIONS = (
-    *("data_dir", "ignore", "image", "label", "group", "class_names", "encoding"),
+    *("data_dir", "ignore", "image", "label", "caption", "caption_lines", "group", "class_names", "encoding"),
     *("store_size", "skip_bad_files", "use_exif", "pixel_range", "cache_limit"),
 )
 _DICT_STARTS = ('{"', "{'")  # A path template may start with a brace too, but never with these.
@@ -45,6 +45,8 @@ def add_load_options(command: argparse.ArgumentParser) -> None:
     add_list("--ignore", "PATTERN", "files to leave out, such as 'doc/**'")
     add("--image", "the column that holds the images, if that is not evident")
     add("--label", 'the column that holds the labels, or several with commas between them, or "" for none')
+    add("--caption", 'the column that holds the captions, if that is not evident, or "" for none')
+    add("--caption-lines", "take each line of a text for a caption", action="store_true", default=None)
     add("--group", "the column whose values a held-out split never divides")
     add_list("--class-names", "NAME", "the classes, in label order")
     add_list("--roles", "COLUMN=ROLE", "the kinds of other columns, such as mask=label_map")

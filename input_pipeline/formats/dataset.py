@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 Templates = Mapping[str, Sequence[str]]
 
 # This is part of the cache key of every store of a user's own files. Raise it whenever a reader is corrected.
-READER_VERSION = 2
+READER_VERSION = 3
 
 _log = logging.getLogger(__name__)
 
@@ -161,6 +161,8 @@ class Request:
     palette: Palette | None = None
     encoding: str | None = None
     group: str | None = None
+    caption: str | Sequence[str] | None = None
+    caption_lines: bool | None = None
     address: "UPath | None" = None
     expected_splits: Sequence[str] = ()
     prepare: Callable[..., Source] = open_or_prepare

@@ -17,13 +17,22 @@ from input_pipeline.formats.layouts.inferred import BATCH, NotClassFoldersError,
 from input_pipeline.formats.layouts.layout import THE_REST, Layout, Match
 from input_pipeline.formats.layouts.pairs import find_pairs
 from input_pipeline.formats.leftovers import leftovers, refusal
-from input_pipeline.formats.listing import PARQUET, TEXT_TABLES, Listing, stem_of
+from input_pipeline.formats.listing import PARQUET, TEXT_TABLES, Listing, name_of, stem_of
 from input_pipeline.formats.parquet import card_patterns
 from input_pipeline.formats.split_names import files_by_split, split_in, split_names_among
 from input_pipeline.formats.tables import columns
 from input_pipeline.formats.tables.file_tables import NoImagesError, TableFile, tables_by_split
 from input_pipeline.formats.tables.summary import is_missing, parse_number
-from input_pipeline.formats.tables.table import Array, Missing, PathTable, Table, array_of, arrow, plain
+from input_pipeline.formats.tables.table import (
+    Array,
+    Missing,
+    PathTable,
+    Table,
+    array_of,
+    arrow,
+    is_list,
+    plain,
+)
 from input_pipeline.formats.tables.tables import Tables
 from input_pipeline.formats.templates import FOLDERS, escaped
 from input_pipeline.schema import AmbiguityError, DataError
@@ -31,6 +40,7 @@ from input_pipeline.sources.holdout import GROUP_FOLDER
 from input_pipeline.sources.source import Source
 
 _TABLE_SUFFIXES = (*TEXT_TABLES, *PARQUET)
+_CAPTIONS_TABLE = "captions.txt"  # Flickr8k's CSV file has this name.
 _TABLE_FORM = "a list"  # This name for a table of photos is part of a store's stamp.
 _MAX_SUGGESTIONS = 4
 _PATHS_SAMPLED = 100
@@ -48,7 +58,7 @@ def recognise(request: Request) -> Dataset | None:
             f"{listing.root} holds no photos, and no Parquet, WebDataset, NumPy or HDF5 files. Put photos in "
             "it, in a folder for each class if they have labels."
         )
-    has_tables = not request.split_patterns and bool(listing.with_suffix(_TABLE_SUFFIXES))
+    has_tables = not request.split_patterns and bool(_table_files(listing))
     if not has_tables and not request.splits:
         declared = card_patterns(listing, listing.images)
         if len(declared) > 1:
@@ -61,6 +71,12 @@ def recognise(request: Request) -> Dataset | None:
     if has_tables and (dataset := _from_tables(listing, request)):
         return dataset
     return _checked_folder(_class_folders(listing, request), request)
+
+
+def _table_files(listing: Listing) -> list[str]:
+    """Returns the files that may be tables."""
+    files = listing.with_suffix((*_TABLE_SUFFIXES, _CAPTIONS_TABLE))
+    return [x for x in files if x.lower().endswith(_TABLE_SUFFIXES) or name_of(x).lower() == _CAPTIONS_TABLE]
 
 
 class Folder(Tables):
@@ -213,7 +229,7 @@ class _FolderTables:
 
     def __init__(self, listing: Listing, request: Request) -> None:
         self._listing, self._request = listing, request
-        files = [file for file in listing.with_suffix(_TABLE_SUFFIXES) if "submission" not in file.lower()]
+        files = [file for file in _table_files(listing) if "submission" not in file.lower()]
         metadata = [file for file in files if stem_of(file).lower() == "metadata"]
         photos = list(map(listing.path, listing.images))
         by_path = {}
@@ -301,7 +317,8 @@ class _FolderTables:
             return annotated
         values = pa.concat_tables([table.values for table in tables], promote_options="permissive")
         for table in annotated.values():
-            added = _flat_columns(values.take(pa.array(list(map(rows.get, table.images)), pa.int64())))
+            own = values.take(pa.array(list(map(rows.get, table.images)), pa.int64()))
+            added = _flat_columns(own) | _text_list_columns(own)
             added = {name: column for name, column in added.items() if not columns.is_named_label(name)}
             table.values = _with_columns(table.values, added)
             table.sources = [*table.sources, *map(self._listing.path, self.files)]
@@ -346,6 +363,13 @@ class _FolderTables:
 def _flat_columns(table: Any) -> dict[str, Array]:
     """Returns the columns of an Arrow table that hold one value in each row."""
     return {name: table[name] for name in table.column_names if not arrow().types.is_nested(table[name].type)}
+
+
+def _text_list_columns(table: Any) -> dict[str, Array]:
+    """Returns the columns of an Arrow table that hold lists of strings."""
+    pa = arrow()
+    lists = (field for field in table.schema if is_list(field.type))
+    return {x.name: table[x.name] for x in lists if x.type.value_type in (pa.string(), pa.large_string())}
 
 
 def _with_columns(table: Any, added: Mapping[str, Array]) -> Any:

@@ -39,6 +39,7 @@ FORMATS = [
     "webdataset:recognise",
     "arrays:recognise",
     "archive:recognise",
+    "coco:recognise",
     "folder:recognise",
     "tables.file_tables:recognise",
     "tfds:recognise_name",
@@ -58,6 +59,8 @@ def load(
     ignore: Patterns | None = None,
     image: str | None = None,
     label: str | Sequence[str] | None = None,
+    caption: str | Sequence[str] | None = None,
+    caption_lines: bool | None = None,
     group: str | None = None,
     class_names: Sequence[str] | None = None,
     roles: Roles | None = None,
@@ -77,7 +80,7 @@ def load(
             with a name such as "pathfinder32_s5"; and any TFDS image data set, as "NAME[/CONFIG][:VERSION]".
             A path may be a folder of photos, a prepared TFDS folder or a saved store. It may also be one
             file, a pattern or a folder of Parquet, Arrow, WebDataset, CSV, TSV, JSON Lines, NumPy or HDF5
-            files, or a zip or tar of any of these.
+            files, COCO's JSON file of captions, or a zip or tar of any of these.
         split: A TFDS split string, such as "test", "train[:90%]" or "train+test".
         data_dir: Where a named data set's files are looked for, and where downloads go. It may be a gs://
             path. The default is `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
@@ -91,6 +94,11 @@ def load(
         image: The column, tar member or array that holds the images, if that is not evident.
         label: The column, tar member or array that holds the labels, or "" for no labels. Give several as a
             list, or separate them with commas.
+        caption: The column or tar member that becomes "caption", if its name does not say so. Give several
+            as for `label`. Rows that differ only in their captions become one example. With "", no column
+            is chosen and no rows are joined.
+        caption_lines: Whether each line of a caption, such as a .txt file's, is a caption of its own. By
+            default the whole text is one.
         group: The field, such as "patient_id", whose values a recipe's held-out split never divides.
         class_names: The classes of your files, in label order. The default is the train split's, sorted.
         roles: The role of some columns or fields, as for `from_arrays`. A "label_map" or an "image" moves
@@ -326,7 +334,16 @@ def _check_arguments(dataset: Dataset, request: Request) -> None:
             "Leave it out, or write a store with `python -m input_pipeline prepare INPUT --out gs://...`."
         )
     for_folders = {"files": request.templates, "ignore": request.ignore or None}
-    for_any_files = ("class_names", "image", "label", "splits", "palette", "encoding")
+    for_any_files = (
+        "class_names",
+        "image",
+        "label",
+        "caption",
+        "caption_lines",
+        "splits",
+        "palette",
+        "encoding",
+    )
     for argument, value in (for_folders | {name: getattr(request, name) for name in for_any_files}).items():
         if value is not None and not dataset.is_users_files:
             raise ValueError(f"{argument} is for your own files; {request.name} has its own. Leave it out.")

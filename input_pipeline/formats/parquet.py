@@ -60,7 +60,7 @@ def recognise(request: Request) -> Dataset | None:
 class Parquet(Table):
     """The rows of some Parquet or Arrow files."""
 
-    keeps_types = True
+    keeps_types = may_have_row_per_caption = True
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.sources = files

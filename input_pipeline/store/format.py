@@ -16,7 +16,6 @@ from input_pipeline.hashing import digest_of
 from input_pipeline.schema import DataError, is_extension
 from input_pipeline.store.columns import Layout, Section
 
-FORMAT_VERSION = 2  # A store has this version unless `version_for` finds that it needs the latest.
 LATEST_VERSION = 3
 MANIFEST = "manifest.json"
 DATA_FILES = f"[0-9]*-{'[0-9a-f]' * 16}.bin"
@@ -27,6 +26,7 @@ END_DTYPE = np.dtype("<i8")  # of the offset at which a blob ends
 BLOB_KINDS = {"text": "U", "bytes": "S", "blob": "O"}  # Each blob dtype of a manifest, and NumPy's kind.
 TEXTS = "texts"  # The manifest's dtype for a `TextListField`, which is stored as blobs too.
 
+_USUAL_VERSION = 2
 _SMALL_ROW_BYTES = 512
 _RANGE_BYTES = 16 << 10
 
@@ -73,7 +73,7 @@ def version_for(fields: Mapping[str, Mapping[str, Any]]) -> int:
     """
     dtypes = {entry["dtype"] for entry in fields.values()} - BLOB_KINDS.keys()
     has_new_dtype = TEXTS in dtypes or any(is_extension(np.dtype(dtype)) for dtype in dtypes)
-    return LATEST_VERSION if has_new_dtype else FORMAT_VERSION
+    return LATEST_VERSION if has_new_dtype else _USUAL_VERSION
 
 
 def as_text(manifest: Manifest) -> bytes:

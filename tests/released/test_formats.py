@@ -1,15 +1,17 @@
 """What earlier releases stored still opens. Never change these fixtures: add new ones beside them."""
 
+import base64
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import input_pipeline as ip
 import train
 from input_pipeline.store.reading import damaged_files
-from tests.helpers import ROOT, assert_same, random_images, small_source
+from tests.helpers import ROOT, assert_same, random_images, small_source, write_files
 from tests.photos import scene
 from tests.released import pins
 from train import evaluate as scoring
@@ -39,6 +41,20 @@ def test_a_store_of_photos(version):
         assert np.abs(image.astype(int) - expected).mean() < 3
     cut = ip.Loader(source.select([0]), 8, transform=ip.center_crop(40))[0]["image"][0]
     np.testing.assert_array_equal(cut, source[0]["image"][60:100, 65:105])
+
+
+def test_version_3_of_a_store(tmp_path):
+    """The fixture holds each of the store's files in base64."""
+    files = json.loads((FIXTURES / "captions_v3.json").read_text())
+    write_files(tmp_path / "old", {name: base64.b64decode(data) for name, data in files.items()})
+    expected = {
+        "caption": [("a dog", "un café", "犬"), (), ("",)],
+        "latent": np.array([[1.5, -2], [0.15625, 2.0**100], [0, 255]], jnp.bfloat16),
+    }
+    source = ip.load(tmp_path / "old")
+    assert source.column("caption").tolist() == expected["caption"] and not damaged_files(tmp_path / "old")
+    np.testing.assert_array_equal(source.column("latent"), expected["latent"], strict=True)
+    assert source.digest == ip.from_arrays(expected).digest
 
 
 def test_version_1_of_a_position():

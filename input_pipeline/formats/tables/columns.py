@@ -1,4 +1,4 @@
-"""Decides which of a table's columns hold its images, its labels and its splits.
+"""Decides which of a table's columns hold its images, its labels, its captions and its splits.
 
 A column is chosen only if the user names it or the table proves it. Otherwise an AmbiguityError gives
 the argument for each possibility.
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.formats.dataset import Request
-from input_pipeline.formats.listing import has_image_suffix
+from input_pipeline.formats.listing import has_image_suffix, in_number_order
 from input_pipeline.formats.split_names import UNASSIGNED, is_split, named_splits, split_in, split_names_among
 from input_pipeline.formats.tables.summary import ColumnSummary, distinct, is_missing, parse_number
 from input_pipeline.formats.tables.table import Array, Batch, Table, arrow, plain
@@ -25,6 +25,18 @@ _IMAGE_NAMES = (  # The likelier pattern comes first.
 )
 _LABEL_NAMES = ("label", "labels", "class", "cls", "target")
 _CAPTION_NAME = re.compile(r"(.*_)?(captions?|text|txt|prompt|description|transcript)(_.*)?")
+# The names of the columns that become "caption", in order of preference. Only the last may be a label's too.
+_CAPTION_CHOICES = (
+    re.compile(r"caption"),
+    re.compile(r"captions(_json)?"),
+    re.compile(r"caption_(txt|json)|text|txt|prompt"),
+    re.compile(r"texts|prompts|comments?|sentences?|json"),
+)
+_NUMBERED_CAPTION = re.compile(r"caption_?\d+")
+_CAPTION_COUNTER = re.compile(
+    r"(?P<counted>caption|comment|sent|sentence|text)_?(number|num|no|id|idx|index)"
+)
+_ROW_COUNTER = re.compile(r"unnamed_\d+|((row|ann|annotation)_?)?(id|idx|index)|key|uuid|index_level_0")
 # These columns describe an image's file or its row, so they are not candidates for the label.
 _BOOKKEEPING_NAME = re.compile(
     r"(unnamed_\d+|((image|img|photo|file|original)_?)?(id|idx|index|key|uuid|url|path|name|width|height)"
@@ -108,6 +120,30 @@ def given_labels(given: str | Sequence[str], columns: Collection[str]) -> list[s
     return [name.strip() for name in map(str, given) if name.strip()]
 
 
+def caption_columns(columns: Mapping[str, ColumnSummary]) -> list[str]:
+    """Returns the columns whose names and values show that they hold the captions, if there are any.
+
+    Those are one column, or a series such as "caption_0" and "caption_1". Between two that have equally good
+    names, such as "text" and "prompt", it chooses neither.
+    """
+    texts = [
+        name
+        for name, column in columns.items()
+        if (column.type == "text" or column.has_text_lists) and not _may_be_label(name, columns)
+    ]
+    if "caption" not in texts and (series := [x for x in texts if _NUMBERED_CAPTION.fullmatch(plain(x))]):
+        return sorted(series, key=in_number_order)
+    for pattern in _CAPTION_CHOICES:
+        if names := [name for name in texts if pattern.fullmatch(plain(name))]:
+            return names if len(names) == 1 else []
+    return []
+
+
+def is_counter(name: str) -> bool:
+    """Returns whether a column is named as one that numbers the rows, or the captions of each image."""
+    return bool(_CAPTION_COUNTER.fullmatch(plain(name)) or _ROW_COUNTER.fullmatch(plain(name)))
+
+
 def label_candidates(
     columns: Mapping[str, ColumnSummary], declared: Collection[str]
 ) -> tuple[list[str], bool]:
@@ -121,7 +157,7 @@ def label_candidates(
     if by_name:
         return by_name, len(by_name) == 1
     others = [name for name in columns if columns[name].type != "empty" and not name.startswith("unnamed")]
-    candidates = [name for name in others if _may_be_label(name, columns[name])]
+    candidates = [name for name in others if _may_be_label(name, columns)]
     is_only_column = len(candidates) == len(others) == 1
     return candidates, is_only_column and not _may_describe_each_image(columns[candidates[0]])
 
@@ -147,6 +183,10 @@ def label_column(columns: Mapping[str, ColumnSummary], declared: Collection[str]
     numeric = [name for name in candidates if columns[name].type in ("int", "float")]
     if len(numeric) > 1:
         fixes.append(("If it is a row of numbers", {"label": numeric}))
+    if not caption_columns(columns):
+        phrases = [name for name in candidates if _may_describe_each_image(columns[name])]
+        texts = [name for name in phrases if columns[name].type == "text"]
+        fixes += [(f"If {name!r} holds captions", {"caption": name}) for name in texts[:1]]
     subject = f"any of {_quoted(candidates)}" if len(candidates) > 1 else _quoted(candidates)
     raise AmbiguityError(f"In {file}, {subject} could be the label.", *fixes, ("For none", {"label": ""}))
 
@@ -157,16 +197,17 @@ def holds_images(column: ColumnSummary) -> bool:
     return column.type == "file" or (bool(names) and all(map(has_image_suffix, names)))
 
 
-def _may_be_label(name: str, column: ColumnSummary) -> bool:
+def _may_be_label(name: str, columns: Mapping[str, ColumnSummary]) -> bool:
+    column = columns[name]
     if holds_images(column):
         return not is_named_image(name)
-    if (
-        column.type == "other"
-        or _BOOKKEEPING_NAME.fullmatch(plain(name))
-        or _CAPTION_NAME.fullmatch(plain(name))
-    ):
+    names = (_BOOKKEEPING_NAME, _CAPTION_NAME, _NUMBERED_CAPTION, _CAPTION_COUNTER)
+    if column.type == "other" or any(pattern.fullmatch(plain(name)) for pattern in names):
         return False
-    if column.type in ("array", "list"):
+    counters = filter(None, (_CAPTION_COUNTER.fullmatch(plain(other)) for other in columns))
+    if any(counter["counted"] == plain(name) for counter in counters):
+        return False  # It is "comment" beside "comment_number", for example.
+    if column.type in ("array", "list") and not column.has_text_lists:
         return any(isinstance(value, str) for value in column.counts) or len(column.shape) == 1
     num_words = sum(len(str(value).split()) for value in column.counts)
     return num_words <= _MAX_WORDS_PER_CLASS * len(column.counts)
@@ -330,6 +371,7 @@ class _FilteredTable(Table):
         self._table, self._column, self._split = table, column, split
         self.sources, self.class_names = table.sources, table.class_names
         self.label, self.keeps_types = table.label, table.keeps_types
+        self.may_have_row_per_caption = table.may_have_row_per_caption
 
     def image_columns(self) -> list[str]:
         return self._table.image_columns()
@@ -351,6 +393,7 @@ class _ChainedTable(Table):
         self.sources = [file for table in tables for file in table.sources]
         first = tables[0]
         self.class_names, self.label, self.keeps_types = first.class_names, first.label, first.keeps_types
+        self.may_have_row_per_caption = first.may_have_row_per_caption
 
     def image_columns(self) -> list[str]:
         return self._tables[0].image_columns()

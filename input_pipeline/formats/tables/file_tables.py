@@ -1,6 +1,6 @@
 """Loads CSV, TSV, JSON Lines, Parquet or text files whose rows name image files.
 
-`TableFile` reads one such file and finds its column of images. `_FileFinder` resolves that column's cells to
+`TableFile` reads one such file and finds its column of images. `FileFinder` resolves that column's cells to
 files on disk, and `tables_by_split` combines the rows into a table for each split.
 """
 
@@ -97,7 +97,7 @@ class TableFile:
 
     def __init__(self, file: Path, request: Request, images: Sequence[str] | None = None) -> None:
         self.file = file
-        self.finder = _FileFinder(file, images)
+        self.finder = FileFinder(file, images)
         self.parsed = read_table(file, request.encoding, self._first_data_line)
         self.image = self._image_column(request)
         values = self.parsed.values
@@ -176,7 +176,16 @@ def tables_by_split(table_files: Mapping[str | None, Sequence[TableFile]]) -> di
 
 def _divide_by_folder(whole: _Part) -> dict[str | None, _Part]:
     """Divides rows by the split folders that their images lie in, if they lie in several."""
-    row_folders = [os.path.dirname(file) if isinstance(file, str) else None for file in whole.files]  # noqa: PTH120
+    parts: dict[str | None, _Part] = {
+        split: _Part(whole.table, whole.rows[chosen], [whole.files[row] for row in chosen])
+        for split, chosen in rows_by_split_folder(whole.files).items()
+    }
+    return parts or {None: whole}
+
+
+def rows_by_split_folder(files: Sequence[str | Missing]) -> dict[str, list[int]]:
+    """Returns the indices of each split's files, or {} unless they lie in several split folders."""
+    row_folders = [os.path.dirname(file) if isinstance(file, str) else None for file in files]  # noqa: PTH120
     folders = {folder for folder in row_folders if folder is not None}
     common = len(Path(os.path.commonpath(folders)).parts) if folders else 0
     below = {folder: Path(folder).parts[common:] for folder in folders}
@@ -191,11 +200,8 @@ def _divide_by_folder(whole: _Part) -> dict[str | None, _Part]:
             for row, folder in enumerate(row_folders):
                 split = fallback if folder is None else split_by_name.get(names.get(folder, ""), UNASSIGNED)
                 rows[split].append(row)
-            return {
-                split: _Part(whole.table, whole.rows[chosen], [whole.files[row] for row in chosen])
-                for split, chosen in rows.items()
-            }
-    return {None: whole}
+            return rows
+    return {}
 
 
 def _concatenate(parts: Sequence[_Part]) -> PathTable:
@@ -254,7 +260,7 @@ class _FolderRank(NamedTuple):
     content: int
 
 
-class _FileFinder:
+class FileFinder:
     """Finds the file that a table's cell names: by its path, or by its name in a folder near the table.
 
     A "base" is the folder that a cell's path is relative to.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.formats.tables.table import FOLDER_SPLIT, Array, Table, arrow, as_numpy, is_list
+from input_pipeline.schema import TEXT_LIST
 
 # These are how R, SQL, spreadsheets and Python write a missing value.
 NOT_AVAILABLE = {"na", "n/a", "#n/a", "<na>", "null", "nan", "\\n"}
@@ -40,6 +41,12 @@ def parse_number(value: Any) -> float | None:
 def is_missing(value: Any) -> bool:
     """Returns whether a cell is None, an empty string or NaN."""
     return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def as_texts(cell: Any) -> tuple[str, ...]:
+    """Returns the texts in a cell that holds one value or a list, without those that are missing."""
+    items = cell if isinstance(cell, list | tuple) else [cell]
+    return tuple([str(item) for item in items if not is_missing(item)])
 
 
 def distinct(array: Array) -> tuple[list[Any], np.ndarray]:
@@ -77,6 +84,11 @@ class ColumnSummary:
     def has_values(self) -> bool:
         return self.type != "empty" or bool(self.counts)
 
+    @property
+    def has_text_lists(self) -> bool:
+        """Whether its values are lists of strings. Some may be single strings instead."""
+        return self.type == "list" and bool(self.counts) and all(isinstance(x, str) for x in self.counts)
+
     def add(self, array: Array, *, is_text: bool, count_all: bool) -> None:
         """Adds one batch of the column.
 
@@ -99,7 +111,8 @@ class ColumnSummary:
         elif self.type == "empty":
             self.type, self.shape = new_type, shape
         elif new_type != "empty" and (new_type, shape) != (self.type, self.shape):
-            self.type = "list" if {new_type, self.type} <= {"array", "list"} else "other"
+            types = {new_type, self.type}
+            self.type = "list" if types <= {"array", "list"} or types == {"text", "list"} else "other"
 
     def _count(self, array: Array) -> None:
         types = arrow().types
@@ -183,8 +196,11 @@ def summarize(table: Table, images: Collection[str], count_all: Callable[[str], 
 def stored_dtype(column: ColumnSummary, good_rows: int) -> np.dtype | None:
     """Returns the dtype in which a store holds a column, or None if a store cannot hold it.
 
-    Integers that a batch could not hold exactly become strings. A missing number becomes NaN.
+    Integers that a batch could not hold exactly become strings. A missing number becomes NaN. Lists of
+    strings become tuples, whose dtype is `object`.
     """
+    if column.has_text_lists:
+        return TEXT_LIST.dtype
     if column.type == "int" and column.num_present == good_rows and column.max_magnitude < 2**31:
         return np.dtype(np.int32)
     if column.type == "text" or (column.type == "int" and column.max_magnitude > _MAX_EXACT_IN_FLOAT32):
@@ -196,6 +212,8 @@ def stored_dtype(column: ColumnSummary, good_rows: int) -> np.dtype | None:
 
 def to_stored(array: Array, dtype: np.dtype) -> np.ndarray:
     """Converts a batch's column to its `stored_dtype`. Strings stay Python objects, which are smaller."""
+    if dtype == TEXT_LIST.dtype:
+        return np.fromiter(map(as_texts, array.to_pylist()), object, len(array))
     if dtype.shape:
         rows = np.zeros(len(array), dtype)
         numbers = as_numpy(array.drop_null())

@@ -91,6 +91,7 @@ class Table(abc.ABC):
         num_mask_classes: How many classes the label maps have, if that is known and they have no names.
         is_text: Whether numbers arrive as strings, as they do from a CSV file.
         keeps_types: Whether the file has column types, so that a float such as 2.0 was meant as a float.
+        may_have_row_per_caption: Whether rows that hold the same image's bytes may be one example.
     """
 
     sources: Sequence[Path]
@@ -99,7 +100,7 @@ class Table(abc.ABC):
     kinds: Mapping[str, Kind] = {}
     undigested: Collection[str] = ()
     num_mask_classes = 0
-    is_text = keeps_types = False
+    is_text = keeps_types = may_have_row_per_caption = False
 
     @abc.abstractmethod
     def image_columns(self) -> list[str]:
@@ -166,6 +167,12 @@ class PathTable(Table):
     def images(self) -> Sequence[str | Missing]:
         """The path of each row's main image."""
         return next(iter(self.paths.values()))
+
+    @property
+    def repeats_images(self) -> bool:
+        """Whether several rows name one main image."""
+        paths = [path for path in self.images if isinstance(path, str)]
+        return len(set(paths)) < len(paths)
 
     def image_columns(self) -> list[str]:
         return list(self.paths)[:1]
@@ -291,12 +298,30 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()).strip("_")
 
 
-def with_shared_images(stored: ColumnSource) -> ColumnSource:
+def with_shared_images(stored: ColumnSource, undigested: Callable[[], Collection[str]]) -> ColumnSource:
     """Returns a source in which every row has its image, given a store that keeps each image only once.
 
     Several rows may name one image, as in a table with a row for each box. The cached store then holds the
     image in the first of those rows only, and the column FIRST_ROW points there from the others.
+
+    Args:
+        stored: The store.
+        undigested: Returns the fields that the digest leaves out. It is called only the first time.
     """
+    # Saved positions hold the digest of a store with a copy in every row. It is computed once, and cached.
+    digest_file = Path(str(stored.info.store), f"digest-of-{stored.digest[:16]}")
+    try:
+        digest = digest_file.read_text()
+    except OSError:
+        left_out = undigested()
+        columns = _with_image_in_each_row(stored, "").columns
+        digest = _store_digest({k: v for k, v in columns.items() if k not in left_out}, len(stored))
+        with contextlib.suppress(OSError), replacing(digest_file) as partial:
+            partial.write_text(digest)
+    return _with_image_in_each_row(stored, digest)
+
+
+def _with_image_in_each_row(stored: ColumnSource, digest: str) -> ColumnSource:
     first_rows = stored.columns[FIRST_ROW].read(np.arange(len(stored)))
     columns = {
         name: _SharedImageColumn(column, first_rows) if isinstance(column, PhotoColumn) else column
@@ -310,15 +335,7 @@ def with_shared_images(stored: ColumnSource) -> ColumnSource:
         fields={name: column.field for name, column in columns.items()},
         skipped={row: skipped[first_rows[row]] for row in rows_with_bad_images},
     )
-    # Saved positions hold the digest of a store with a copy in every row. It is computed once, and cached.
-    digest_file = Path(str(info.store), f"digest-of-{stored.digest[:16]}")
-    try:
-        digest = digest_file.read_text()
-    except OSError:
-        digest = _store_digest(columns, len(stored))
-        with contextlib.suppress(OSError), replacing(digest_file) as partial:
-            partial.write_text(digest)
-    return ColumnSource(columns, info, digest, functools.partial(with_shared_images, stored))
+    return ColumnSource(columns, info, digest, functools.partial(_with_image_in_each_row, stored, digest))
 
 
 class _SharedImageColumn(Column):

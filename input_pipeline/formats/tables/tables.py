@@ -23,6 +23,7 @@ from input_pipeline.formats.image_files import (
 from input_pipeline.formats.listing import bare_name
 from input_pipeline.formats.split_names import split_in
 from input_pipeline.formats.tables import columns
+from input_pipeline.formats.tables.captions import Captions, JoinedRows, infer_captions, joined_rows
 from input_pipeline.formats.tables.labels import Faults, Labels, infer_labels
 from input_pipeline.formats.tables.summary import (
     ColumnSummary,
@@ -34,7 +35,17 @@ from input_pipeline.formats.tables.summary import (
 from input_pipeline.formats.tables.table import FIRST_ROW, Batch, PathTable, Table, with_shared_images
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.masks import MaskCoding, class_names_in
-from input_pipeline.schema import DataError, Field, Kind, LabelMapField, Rows
+from input_pipeline.schema import (
+    CAPTION,
+    TEXT_LIST,
+    DataError,
+    Field,
+    Kind,
+    LabelMapField,
+    Rows,
+    TextListField,
+    field_of,
+)
 from input_pipeline.sources.fields import standard_images
 from input_pipeline.sources.roles import SEGMENTATION
 from input_pipeline.sources.source import Source
@@ -43,7 +54,17 @@ from input_pipeline.store.shards import Contents, Input
 RowRef = tuple[Rows, int]  # The fields of a batch, and the index of one row in it.
 
 _RESERVED_NAMES = ("id", "mask", "image", "label", "photo/form", "photo/path", FIRST_ROW)
-_ARGUMENTS_IN_CACHE_KEY = ("class_names", "image", "label", "palette", "encoding", "group")
+_COMMON_FOLDERS = ("", "data", "annotations")  # These say nothing about which data set it is.
+_ARGUMENTS_IN_CACHE_KEY = (
+    "class_names",
+    "image",
+    "label",
+    "caption",
+    "caption_lines",
+    "palette",
+    "encoding",
+    "group",
+)
 
 _log = logging.getLogger(__name__)
 
@@ -56,16 +77,23 @@ class Fields:
         labels: How to read "label", or None if the split has no labels.
         dtypes: The dtype of each other column that a store can hold.
         label_names: The class names of each field that has them.
+        captions: How to read "caption", or None if no column was chosen for it.
     """
 
     labels: Labels | None
     dtypes: Mapping[str, np.dtype]
     label_names: Mapping[str, Sequence[str]]
+    captions: Captions | None
 
     @property
     def label_column(self) -> str | None:
         """The column that "label" is read from, if that is a single column."""
         return self.labels.columns[0] if self.labels and len(self.labels.columns) == 1 else None
+
+    def name_of(self, column: str) -> str:
+        """Returns the name of a column's field, which gives way to the names that the library uses."""
+        is_displaced = column == CAPTION and self.captions and list(self.captions.columns) != [CAPTION]
+        return f"source_{column}" if is_displaced else _field_name(column)
 
     def read(self, batch: Batch) -> tuple[Rows, Faults]:
         """Returns a batch's fields, and the reason why each bad row cannot be used."""
@@ -74,10 +102,12 @@ class Fields:
             rows["label"], faults = self.labels.read(*map(batch.column, self.labels.columns))
         for name, dtype in self.dtypes.items():
             column = batch.column(name)
-            rows[_field_name(name)] = to_stored(column, dtype)
+            rows[self.name_of(name)] = to_stored(column, dtype)
             if dtype.shape:
                 missing = np.flatnonzero(column.is_null().to_numpy(zero_copy_only=False))
                 faults |= dict.fromkeys(missing.tolist(), f"it has no {name!r}")
+        if self.captions:
+            rows[CAPTION] = self.captions.read(batch)
         return rows, faults | dict(batch.faults)
 
 
@@ -116,7 +146,7 @@ class Tables(Dataset):
         if self.is_folder:
             return self._path.name
         names = (bare_name(path) for path in (self._path, *self._path.parents) if path.exists())
-        return next((name for name in names if name not in ("", "data") and not split_in(name)), "data")
+        return next((name for name in names if name not in _COMMON_FOLDERS and not split_in(name)), "data")
 
     def open(self, split: str, request: Request) -> Source:
         table = self.tables[split]
@@ -137,7 +167,9 @@ class Tables(Dataset):
             return Input(digest_of(self._form, stamps), functools.partial(self._contents, table, is_cached))
 
         source = request.prepare(self.name, split, identity, fetch=fetch, check=request.check_input)
-        return with_shared_images(source) if FIRST_ROW in source.info.fields else source  # type: ignore[arg-type]
+        if FIRST_ROW not in source.info.fields:
+            return source
+        return with_shared_images(source, lambda: self._undigested(table, self.fields(table)))  # type: ignore[arg-type]
 
     def label_candidates(self) -> list[str]:
         """Returns the columns that could be the label."""
@@ -169,11 +201,44 @@ class Tables(Dataset):
         about = f"labels from {', '.join(map(repr, labels.columns))}" if labels else "no labels"
         if labels and labels.num_classes:
             about += f"; {labels.num_classes:,} {'classes' if labels.num_classes > 1 else 'class'}"
+        if captions := self._captions(table, label_columns):
+            about += f"; captions from {', '.join(map(repr, captions.columns))}"
         message = "Took %s for %s: splits %s; images from %r; %s."
         _log.info(message, self._path, self._form, ", ".join(self.splits), self._image_column(table), about)
         if left_out:
             _log.info("Left out the columns that a store cannot hold: %s.", ", ".join(map(repr, left_out)))
-        return Fields(labels, dtypes, names)
+        return Fields(labels, dtypes, names, captions)
+
+    def _captions(self, table: Table, label_columns: Sequence[str]) -> Captions | None:
+        """Returns how to read a split's captions, or None if it has none. A held-out split may lack them."""
+        request = self._request
+        summaries = {k: v for k, v in self._summary(table).columns.items() if k not in label_columns}
+        is_first = table is self._train or self._train is None
+        if request.caption is None:
+            names = columns.caption_columns(summaries)
+        else:
+            wanted = columns.given_labels(request.caption, summaries)
+            wanted = [name for name in wanted if is_first or columns.find(name, summaries)]
+            names = [columns.find_or_raise(name, summaries, "caption") for name in wanted]
+        chosen = {name: summaries[name] for name in names if summaries[name].has_values}
+        for name, column in chosen.items():
+            if column.type not in ("text", "int", "float") and not column.has_text_lists:
+                raise DataError(
+                    f"In {self._location(table)}, {name!r} holds neither strings nor lists of strings, so it "
+                    "cannot give the captions. Name another column with caption=."
+                )
+        if request.caption_lines and is_first and not chosen:
+            raise ValueError(
+                f"caption_lines is for captions, and {self._path} has none. Name their column with caption=, "
+                "or leave it out."
+            )
+        if not chosen:
+            return None
+        captions = infer_captions(chosen, is_text=table.is_text, by_line=bool(request.caption_lines))
+        texts = (str(text).strip() for column in chosen.values() for text in column.counts)
+        if request.caption_lines is None and not captions.is_list and any("\n" in text for text in texts):
+            _log.info("Each text is one caption, though some have several lines. See caption_lines.")
+        return captions
 
     def _tables_train_first(self) -> list[Table]:
         """Returns every table, in the order in which their classes are numbered."""
@@ -220,10 +285,11 @@ class Tables(Dataset):
         return False
 
     def _eligible_columns(self, table: Table) -> dict[str, ColumnSummary]:
-        """Returns the columns among which the label is sought: all but the images and the group."""
-        group = [self._request.group] if self._request.group else []
+        """Returns the columns among which the label is sought: those that have no other purpose."""
         summaries = self._summary(table).columns
-        return {name: column for name, column in summaries.items() if not columns.find(name, group)}
+        taken = columns.given_labels(self._request.caption or (), summaries)
+        taken += [self._request.group] if self._request.group else []
+        return {name: column for name, column in summaries.items() if not columns.find(name, taken)}
 
     def _label_columns(self, table: Table) -> list[str]:
         """Returns a split's label columns. A held-out split uses the train split's, if it has them."""
@@ -338,16 +404,22 @@ class Tables(Dataset):
         images = [self._image_column(table), *self._paired_kinds(table)]
         paired, mask_names = self._paired_fields(table, has_label=fields.labels is not None)
         array_field = self._array_field(table, images[0])
+        if joined := _joined_rows(table, images, fields):
+            message = (
+                'Joined %d rows into %d examples, each with all its captions. caption="" keeps the rows.'
+            )
+            _log.info(message, size, joined.is_first.sum())
+            size = int(joined.is_first.sum())
         share_images, bytes_per_row = False, None
         if isinstance(table, PathTable) and not array_field:
             paths = [path for path in table.images if isinstance(path, str)]
-            share_images = may_share_images and len(set(paths)) < len(paths)
-            if files := list(map(PhotoFile.at, dict.fromkeys(paths) if share_images else paths)):
+            share_images = may_share_images and table.repeats_images and not joined
+            if files := list(map(PhotoFile.at, dict.fromkeys(paths) if share_images or joined else paths)):
                 bytes_per_row = bytes_per_photo(files, options) * len(files) / size
         what = "files" if isinstance(table, PathTable) and not table.place else "rows"
         return Contents(
             image_pieces(
-                _examples(table, images, fields, share_images), _gather, options, array_field, paired
+                _examples(table, images, fields, share_images, joined), _gather, options, array_field, paired
             ),
             size,
             {**fields.label_names, **mask_names},
@@ -358,12 +430,37 @@ class Tables(Dataset):
             bytes_per_photo=bytes_per_row,
             roles=partner_kinds(paired),
             label_column=None if table.label and self.is_folder else fields.label_column,
-            undigested=list(map(_field_name, table.undigested)),
+            undigested=[] if joined else self._undigested(table, fields),
         )
+
+    def _undigested(self, table: Table, fields: Fields) -> list[str]:
+        """Returns the fields that are left out of the digest, so that earlier releases' positions still fit.
+
+        Those are the annotations, any lists of strings but the captions, and a "caption" that only repeats
+        other columns without being asked to.
+        """
+        lists = [name for name, dtype in fields.dtypes.items() if dtype == TEXT_LIST.dtype]
+        names = set(map(fields.name_of, [*table.undigested, *lists]))
+        if captions := fields.captions:
+            is_asked_for = self._request.caption or self._request.caption_lines
+            if is_asked_for or any(name in lists for name in captions.columns):
+                names.discard(CAPTION)
+            elif CAPTION not in captions.columns:
+                names.add(CAPTION)
+        return sorted(names)
+
+
+def _joined_rows(table: Table, images: Sequence[str], fields: Fields) -> JoinedRows | None:
+    """Returns how to join the rows of a table that has one for each caption, or None for any other table."""
+    if not fields.captions:
+        return None
+    texts = list(dict.fromkeys([CAPTION, *map(fields.name_of, fields.captions.columns)]))
+    counters = [fields.name_of(name) for name in fields.dtypes if columns.is_counter(name)]
+    return joined_rows(table, images, fields.read, texts, counters)
 
 
 def _examples(
-    table: Table, images: Sequence[str], fields: Fields, share_images: bool
+    table: Table, images: Sequence[str], fields: Fields, share_images: bool, joined: JoinedRows | None
 ) -> Iterator[tuple[PhotoFile, RowRef]]:
     """Yields each row's image file, and a reference to its other fields.
 
@@ -372,13 +469,19 @@ def _examples(
         images: The column of the main image, and then those that are paired with it.
         fields: How to read the other columns.
         share_images: Whether a row that repeats an earlier row's files points to that row, with FIRST_ROW.
+        joined: How the rows of one image become one example, if they do.
     """
     first_rows: dict[tuple[str, ...], int] = {}
     start = 0
     for batch in table.batches(images, with_files=True):
+        stop = start + batch.size
+        if joined:
+            batch = batch.take(np.flatnonzero(joined.is_first[start:stop]))
         values, faults = fields.read(batch)
+        if joined:
+            values |= {name: x[start:stop][joined.is_first[start:stop]] for name, x in joined.texts.items()}
         if share_images:
-            values[FIRST_ROW] = np.arange(start, start + batch.size, dtype=np.int32)
+            values[FIRST_ROW] = np.arange(start, stop, dtype=np.int32)
         for row, files in enumerate(zip(*(_files_in(batch, name) for name in images), strict=True)):
             image = files[0]._replace(partners=files[1:]) if len(files) > 1 else files[0]
             if row in faults:
@@ -388,7 +491,7 @@ def _examples(
                 values[FIRST_ROW][row] = first_row
                 image = image._replace(is_repeat=first_row < start + row)
             yield image, (values, row)
-        start += batch.size
+        start = stop
 
 
 def _files_in(batch: Batch, column: str) -> list[PhotoFile]:
@@ -409,9 +512,12 @@ def _gather(refs: Sequence[RowRef]) -> Rows:
 
 
 def stacked_rows(parts: Sequence[Rows]) -> Rows:
-    """Concatenates results of `Fields.read`, and converts their Python strings to NumPy strings."""
+    """Concatenates results of `Fields.read`, and converts their single strings to NumPy's."""
     rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return {name: array.astype(str) if array.dtype.hasobject else array for name, array in rows.items()}
+    for name, array in rows.items():
+        if array.dtype.hasobject and not isinstance(field_of(array), TextListField):
+            rows[name] = array.astype(str)
+    return rows
 
 
 def _field_name(column: str) -> str:

@@ -25,7 +25,10 @@ LINES_SAMPLED = 50
 _SEPARATORS = [",", ";", "\t", "|"]
 _SPACE_AFTER_IMAGE = re.compile(rf"({'|'.join(map(re.escape, PHOTO_SUFFIXES))}) +[^\s,;|]", re.IGNORECASE)
 _DECIMAL_COMMA = r"^-?(\d+|\d{1,3}([.\s\x{a0}\x{202f}]\d{3})+),\d+$"
-_CELL_STARTING_WITH_QUOTE = re.compile(r'\t"[^"\t\r\n]+"[^"\t\r\n]')
+_CELL_STARTING_WITH_QUOTE = {
+    "\t": re.compile(r'\t"[^"\t\r\n]+"[^"\t\r\n]'),
+    "|": re.compile(r'\| ?"[^"|\r\n]+"[^"|\r\n]'),
+}
 
 Cells = Sequence[str]
 
@@ -99,8 +102,8 @@ def _detect_separator(file: Path, text: str) -> str:
 
 def _csv_lines(file: Path, text: str, separator: str) -> tuple[list[int], list[Cells]]:
     """Returns the numbers of the lines that are not empty, and their cells."""
-    # Cells between tabs need no quoting, so a caption may simply begin with a quotation.
-    is_unquoted = separator == "\t" and _CELL_STARTING_WITH_QUOTE.search(text)
+    # Cells between tabs or bars need no quoting, so a caption may simply begin with a quotation.
+    is_unquoted = separator in _CELL_STARTING_WITH_QUOTE and _CELL_STARTING_WITH_QUOTE[separator].search(text)
     quoting: Any = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
     source = io.StringIO(text.replace("\0", ""), None)
     reader = csv.reader(source, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)

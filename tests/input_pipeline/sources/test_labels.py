@@ -36,10 +36,6 @@ def first_labels(source, transform=None):
 @pytest.mark.parametrize("kind", ["arrays", "store", "object"])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_class_numbers(form, kind, tmp_path):
-    if (form, kind) == ("a table's words", "store"):
-        with pytest.raises(ValueError, match="Convert it"):
-            labelled(FORMS[form], kind, tmp_path)
-        return
     source = labelled(FORMS[form], kind, tmp_path)
     assert source[1]["label"] == FORMS[form][1]
     np.testing.assert_array_equal(first_labels(source), NUMBERS.reshape(FORMS[form].shape))
