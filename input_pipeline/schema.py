@@ -323,7 +323,7 @@ def fields_of(rows: Rows) -> dict[str, Field]:
 def is_text_list(value: object) -> bool:
     """Returns whether one example's value is a list, a tuple or a vector that holds nothing but strings."""
     if isinstance(value, np.ndarray):
-        value = value.tolist()
+        return value.ndim == 1 and all(isinstance(item, str) for item in value)
     return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
 
 

@@ -112,7 +112,7 @@ class CocoFile:
         content = self._parse()
         images = self._images_by_id(content["images"])
         self.file_names: list[str] = [image["file_name"] for image in images.values()]
-        self.columns: dict[str, list[Any]] = {IMAGE_ID: [image["id"] for image in images.values()]}
+        self.columns: dict[str, list[Any]] = {IMAGE_ID: [_as_id(image["id"]) for image in images.values()]}
         annotations = content.get("annotations") or []
         groups = self._by_image(annotations, images)
         for key, (name, convert) in _ANNOTATION_COLUMNS.items():
@@ -155,9 +155,9 @@ class CocoFile:
         by_id: dict[str, Record] = {}
         for image in images:
             has_keys = isinstance(image, dict) and isinstance(image.get("file_name"), str)
-            if not (has_keys and isinstance(image.get("id"), int | str)):
+            if not (has_keys and isinstance(_as_id(image.get("id")), int | str)):
                 raise self._error(f'has the image {image!r:.200}. Give each an "id" and a "file_name".')
-            first = by_id.setdefault(str(image["id"]), image)
+            first = by_id.setdefault(str(_as_id(image["id"])), image)
             if first["file_name"] != image["file_name"]:
                 raise self._error(
                     f"gives the id {image['id']} to both {first['file_name']} and {image['file_name']}. "
@@ -172,7 +172,7 @@ class CocoFile:
         for annotation in annotations:
             if not (isinstance(annotation, dict) and IMAGE_ID in annotation):
                 raise self._error(f'has the annotation {annotation!r:.200}. Give each an "{IMAGE_ID}".')
-            groups[str(annotation[IMAGE_ID])].append(annotation)
+            groups[str(_as_id(annotation[IMAGE_ID]))].append(annotation)
         if unlisted := [key for key in groups if key not in images]:
             cause = (
                 f'{self.path} has annotations for {len(unlisted):,} image(s) that its "images" lacks, such '
@@ -185,6 +185,11 @@ class CocoFile:
 
     def _error(self, problem: str) -> DataError:
         return _unusable(self.path, self._request, problem)
+
+
+def _as_id(value: Any) -> Any:
+    """Returns 7 for 7.0, as pandas may write an id, and any other value as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _captions(annotations: Sequence[Record]) -> list[str]:

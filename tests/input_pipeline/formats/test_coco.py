@@ -110,6 +110,7 @@ def test_the_order_of_the_images_and_the_form_of_the_file_do_not_matter(root, en
     digest = ip.load(root).digest
     changed = content([5, 7])
     changed["annotations"][0]["image_id"] = "5"
+    changed["images"][1]["id"] = 7.0
     write_json(root, VAL, changed, encoding)
     assert ip.load(root).digest == digest
 
