@@ -81,10 +81,11 @@ class Autoencoder(nnx.Module):
         self.scale, self.shift, self.factor = float(scale), float(shift), 2 ** (len(widths) - 1)
         self.channels, self.latent_channels = channels, latent_channels
         moments = 2 * latent_channels
-        self.encoder = _Encoder(channels, widths, moments, depth, groups, attention, rngs)
+        coder = functools.partial(_Coder, groups=groups, attention=attention, rngs=rngs)
+        self.encoder = coder(channels, widths, moments, depth, enlarges=False)
         self.quant_conv = _Conv(moments, moments, 1, rngs) if quant_conv else None
         self.post_quant_conv = _Conv(latent_channels, latent_channels, 1, rngs) if post_quant_conv else None
-        self.decoder = _Decoder(latent_channels, widths[::-1], channels, depth + 1, groups, attention, rngs)
+        self.decoder = coder(latent_channels, widths[::-1], channels, depth + 1, enlarges=True)
 
     @jax.jit
     def encode(self, images: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -190,7 +191,7 @@ def _check_input(method: str, what: str, x: jax.Array, channels: int) -> None:
 
 def _precision() -> str:
     """Returns the precision of products. An accelerator's default would round their inputs to 16 bits."""
-    return jax.config.jax_default_matmul_precision or "highest"
+    return jax.config.values["jax_default_matmul_precision"] or "highest"
 
 
 # The layers' attributes have the names that the weights' file gives them.
@@ -289,47 +290,30 @@ class _Stage(nnx.Module):
         return _through([*self.resnets, *self.upsamplers, *self.downsamplers], x)
 
 
-class _Encoder(nnx.Module):
+class _Coder(nnx.Module):
+    """The encoder, or with `enlarges` the decoder. Each has its middle block at the lowest resolution."""
+
     def __init__(
         self,
         inputs: int,
         widths: Sequence[int],
         outputs: int,
         depth: int,
+        *,
         groups: int,
         attention: bool,
         rngs: nnx.Rngs,
+        enlarges: bool,
     ) -> None:
         self.conv_in = _Conv(inputs, widths[0], 3, rngs)
-        stages = [_Stage(widths, n, depth, groups, rngs, enlarges=False) for n in range(len(widths))]
-        self.down_blocks = nnx.List(stages)
-        self.mid_block = _Middle(widths[-1], groups, attention, rngs)
+        stages = [_Stage(widths, n, depth, groups, rngs, enlarges=enlarges) for n in range(len(widths))]
+        self.down_blocks = nnx.List([] if enlarges else stages)
+        self.mid_block = _Middle(widths[0 if enlarges else -1], groups, attention, rngs)
+        self.up_blocks = nnx.List(stages if enlarges else [])
         self.conv_norm_out, self.conv_out = _Norm(widths[-1], groups), _Conv(widths[-1], outputs, 3, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        layers = [self.conv_in, *self.down_blocks, self.mid_block, self.conv_norm_out]
-        return self.conv_out(nnx.silu(_through(layers, x)))
-
-
-class _Decoder(nnx.Module):
-    def __init__(
-        self,
-        inputs: int,
-        widths: Sequence[int],
-        outputs: int,
-        depth: int,
-        groups: int,
-        attention: bool,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.conv_in = _Conv(inputs, widths[0], 3, rngs)
-        self.mid_block = _Middle(widths[0], groups, attention, rngs)
-        stages = [_Stage(widths, n, depth, groups, rngs, enlarges=True) for n in range(len(widths))]
-        self.up_blocks = nnx.List(stages)
-        self.conv_norm_out, self.conv_out = _Norm(widths[-1], groups), _Conv(widths[-1], outputs, 3, rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        layers = [self.conv_in, self.mid_block, *self.up_blocks, self.conv_norm_out]
+        layers = [self.conv_in, *self.down_blocks, self.mid_block, *self.up_blocks, self.conv_norm_out]
         return self.conv_out(nnx.silu(_through(layers, x)))
 
 

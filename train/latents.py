@@ -212,8 +212,8 @@ def _is_current(out: support.AnyPath, split: str, digest: str, finished: dict[st
         return False
     try:
         # With a limit, a bucket's store is opened where it is, and not copied.
-        streamed = {} if isinstance(out, Path) else {"cache_limit": 0}
-        return ip.load(out / split, **streamed).digest == finished[split][1]
+        limit = None if isinstance(out, Path) else 0
+        return ip.load(out / split, cache_limit=limit).digest == finished[split][1]
     except ip.DataError:
         return False
 
