@@ -48,6 +48,7 @@ from input_pipeline.transforms.geometry import resize as resize
 from input_pipeline.transforms.labels import cutmix as cutmix
 from input_pipeline.transforms.labels import mixup as mixup
 from input_pipeline.transforms.labels import one_hot as one_hot
+from input_pipeline.transforms.latents import sample_latents as sample_latents
 from input_pipeline.transforms.noise import add_noise as add_noise
 from input_pipeline.transforms.policies import gaussian_blur as gaussian_blur
 from input_pipeline.transforms.policies import rand_augment as rand_augment

@@ -12,8 +12,9 @@ from .pretrained import IMAGENET_MEAN, IMAGENET_STD, backbone_of, load_pretraine
 from .resnet import ResNet
 from .segmenter import Segmenter
 from .state_space import StateSpaceModel
-from .transformer import Transformer
-from .unet import UNet, ddim_sample
+from .transformer import TextEncoder, Transformer
+from .two_towers import TwoTowers, sigmoid_loss
+from .unet import CaptionedUNet, UNet, ddim_sample
 from .vae import VAE, Gaussian
 from .vit import ClassTokenViT, ViT
 from .vit_weights import vit_settings
@@ -25,6 +26,7 @@ __all__ = [
     "VAE",
     "Airbench",
     "Autoencoder",
+    "CaptionedUNet",
     "ClassTokenViT",
     "ConvNet",
     "Gaussian",
@@ -32,13 +34,16 @@ __all__ = [
     "ResNet",
     "Segmenter",
     "StateSpaceModel",
+    "TextEncoder",
     "Transformer",
+    "TwoTowers",
     "UNet",
     "ViT",
     "backbone_of",
     "ddim_sample",
     "load_autoencoder",
     "load_pretrained",
+    "sigmoid_loss",
     "use_bfloat16",
     "vit_settings",
     "weights_digest",

@@ -50,6 +50,11 @@ def use_bfloat16(model: nnx.Module) -> None:
             layer.dtype = jnp.bfloat16
 
 
+def unit_vectors(x: jax.Array) -> jax.Array:
+    """Scales each vector along the last axis to the length 1."""
+    return x * jax.lax.rsqrt((x**2).sum(axis=-1, keepdims=True) + 1e-12)
+
+
 class Projected(nnx.Module):
     """Puts SimCLR's projection head (Chen et al. 2020) on an encoder.
 
@@ -77,5 +82,4 @@ class Projected(nnx.Module):
         return self.encoder.features(images)
 
     def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
-        x = self.head(nnx.relu(self.norm(self.hidden(self.features(images)))))
-        return x * jax.lax.rsqrt((x**2).sum(axis=-1, keepdims=True) + 1e-12)
+        return unit_vectors(self.head(nnx.relu(self.norm(self.hidden(self.features(images))))))

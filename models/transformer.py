@@ -1,4 +1,4 @@
-"""Defines the Transformer encoder of the Long Range Arena (Tay et al. 2021)."""
+"""Defines two Transformer encoders: the Long Range Arena's (Tay et al. 2021), and one for captions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -73,6 +73,50 @@ class Transformer(nnx.Module):
         return self.head(nnx.relu(self.hidden(self.norm(x).mean(axis=1))))
 
 
+class TextEncoder(nnx.Module):
+    """Maps each text to one vector, from the mean of its tokens. Padding has no effect.
+
+    Args:
+        outputs: The size of that vector.
+        vocabulary_size: How many values a token can take.
+        length: The number of tokens in a text, with its padding.
+        width: The size of a token's embedding.
+        depth: The number of blocks of attention and MLP. With none, the order of the words is ignored.
+        heads: The number of attention heads.
+    """
+
+    def __init__(
+        self,
+        outputs: int,
+        *,
+        vocabulary_size: int,
+        length: int,
+        width: int,
+        depth: int,
+        heads: int,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if depth and width % heads:
+            raise ValueError(f"width must be a multiple of heads={heads}, not {width}.")
+        # A word that training never sees keeps its small first value, and so hardly moves the mean.
+        small = nnx.initializers.normal(0.02)
+        self.embed = nnx.Embed(vocabulary_size, width, embedding_init=small, rngs=rngs)
+        self.positions = nnx.Param(small(rngs.params(), (length, width))) if depth else None
+        self.blocks = nnx.List([_Block(width, heads, width, 4 * width, 0, 0, rngs) for _ in range(depth)])
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+        self.head = nnx.Linear(width, outputs, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array, token_mask: jax.Array) -> jax.Array:
+        """Takes two arrays of shape (B, length), and returns one of shape (B, outputs)."""
+        x = self.embed(tokens)
+        if self.positions is not None:
+            x += self.positions[...]
+        for block in self.blocks:
+            x = block(x, x.shape[1], None, token_mask[:, None, None])
+        counts = jnp.maximum(token_mask.sum(axis=1, keepdims=True), 1)
+        return self.head(self.norm(x.sum(axis=1, where=token_mask[..., None]) / counts))
+
+
 class _Block(nnx.Module):
     def __init__(
         self,
@@ -100,10 +144,14 @@ class _Block(nnx.Module):
         self.shrink = nnx.Linear(mlp_width, width, rngs=rngs)
         self.dropout = nnx.Dropout(dropout)
 
-    def __call__(self, x: jax.Array, outputs: int, rngs: nnx.Rngs | None) -> jax.Array:
-        """Returns the new values of the first `outputs` tokens."""
+    def __call__(
+        self, x: jax.Array, outputs: int, rngs: nnx.Rngs | None, mask: jax.Array | None = None
+    ) -> jax.Array:
+        """Returns the new values of the first `outputs` tokens. `mask` marks the tokens to attend to."""
         y = self.attention_norm(x)
-        x = x[:, :outputs] + self.dropout(self.attention(y[:, :outputs], y, y, rngs=rngs), rngs=rngs)
+        x = x[:, :outputs] + self.dropout(
+            self.attention(y[:, :outputs], y, y, mask=mask, rngs=rngs), rngs=rngs
+        )
         y = self.dropout(nnx.gelu(self.expand(self.mlp_norm(x))), rngs=rngs)
         return x + self.dropout(self.shrink(y), rngs=rngs)
 

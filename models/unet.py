@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from .layers import fold, unfold
+from .transformer import TextEncoder
 
 _FREQUENCIES = 32
 
@@ -41,7 +42,7 @@ class UNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.patch, self.num_classes = patch, num_classes
-        context = 4 * widths[0]
+        self.condition_size = context = 4 * widths[0]
         steps = list(itertools.pairwise(widths))
 
         def stages() -> nnx.List:
@@ -73,9 +74,15 @@ class UNet(nnx.Module):
         """Returns the output images. `time` is each image's noise level, from 0 to 1."""
         time = jnp.zeros(len(images)) if time is None else time
         labels = jnp.full(len(images), self.num_classes) if labels is None else labels
+        return self.given(images, time, self.embed_label(labels), rngs)
+
+    def given(
+        self, images: jax.Array, time: jax.Array, condition: jax.Array, rngs: nnx.Rngs | None
+    ) -> jax.Array:
+        """Returns the output images for any embedded condition, of shape (B, `condition_size`)."""
         angles = time[:, None] * jnp.geomspace(1, 1000, _FREQUENCIES)
         context = self.embed_time(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1))
-        context = nnx.silu(self.mix_context(nnx.silu(context + self.embed_label(labels))))
+        context = nnx.silu(self.mix_context(nnx.silu(context + condition)))
 
         x = self.stem(fold(images, self.patch))
         skips = []
@@ -94,6 +101,29 @@ class UNet(nnx.Module):
                 skip = skips.pop()
                 x = skip + unfold(self.grow[level - 1](x), 2)[:, : skip.shape[1], : skip.shape[2]]
         return unfold(self.head(x), self.patch)[:, : images.shape[1], : images.shape[2]]
+
+
+class CaptionedUNet(nnx.Module):
+    """Gives a U-Net an encoded caption in the place of a class.
+
+    Args:
+        unet: A U-Net that takes no class.
+        text_encoder: An encoder that gives vectors of the U-Net's `condition_size`.
+    """
+
+    def __init__(self, unet: UNet, text_encoder: TextEncoder) -> None:
+        del unet.embed_label
+        self.unet, self.text_encoder = unet, text_encoder
+
+    def __call__(
+        self,
+        images: jax.Array,
+        time: jax.Array,
+        tokens: jax.Array,
+        token_mask: jax.Array,
+        rngs: nnx.Rngs | None = None,
+    ) -> jax.Array:
+        return self.unet.given(images, time, self.text_encoder(tokens, token_mask), rngs)
 
 
 class _Block(nnx.Module):

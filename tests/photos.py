@@ -38,6 +38,19 @@ def write_classes(folder, per_class=6, classes=("cat", "dog")):
     return folder
 
 
+def write_captioned(folder, count=12, splits=("train", "test")):
+    """Each photo is of one colour, with a little noise, and has a text file that names the colour."""
+    colours = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220), "gray": (120, 120, 120)}
+    generator = np.random.RandomState(0)
+    for split in splits:
+        for n in range(count):
+            name = list(colours)[n % len(colours)]
+            image = (colours[name] + generator.randint(-20, 20, (16 + n % 3, 16, 3))).astype(np.uint8)
+            files = {f"{split}/{n}.jpg": encoded(image), f"{split}/{n}.txt": f"a {name} square".encode()}
+            write_files(folder, files)
+    return folder
+
+
 def blocks(height=40, width=56, seed=0):
     """A label map of the classes 0 to 2, and an image whose red is 40 + 80 times the class."""
     coarse = np.random.RandomState(seed).permutation(12).reshape(3, 4).astype(np.uint8) % 3

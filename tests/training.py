@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from tests.helpers import cifar10_files, cifar100_files, random_images, write_files, write_idx
-from tests.photos import write_masks
+from tests.photos import write_captioned, write_masks
 from train import shipped_config
 from train.config import config_module, config_names
 from train.tasks.model_choice import MODELS
@@ -66,13 +66,21 @@ def write_all_data(folder):
     write_files(folder / "cifar10", cifar10_files("binary"))
     write_files(folder / "cifar100", cifar100_files())
     write_masks(folder / "streets")
+    write_captioned(folder / "captioned")
     return folder
+
+
+def dataset_for(config, data_dir):
+    """The config's data set, or for one that has none, a folder of `write_all_data` that suits it."""
+    return config.dataset or f"{data_dir}/{'captioned' if config.task == 'siglip' else 'streets'}"
 
 
 def small_overrides(name, data_dir, changes):
     """The config, and `changes` after those of SMALL that would have an effect beside them."""
     config = shipped_config(name)
-    places = {"data_dir": str(data_dir)} | ({} if config.dataset else {"dataset": f"{data_dir}/streets"})
+    places = {"data_dir": str(data_dir)} | (
+        {} if config.dataset else {"dataset": dataset_for(config, data_dir)}
+    )
     model = changes.get("model", config.model)
     unused = MODELS.keys() - {"resnet" if model == "pretrained" else model}
     if not str(changes.get("dataset", config.dataset)).startswith("generated"):

@@ -17,7 +17,17 @@ from ml_collections import ConfigDict, FieldReference
 
 from input_pipeline.support import is_path
 
-TASKS = ("classification", "transfer", "lra", "vae", "denoise", "diffusion", "simclr", "segmentation")
+TASKS = (
+    "classification",
+    "transfer",
+    "lra",
+    "vae",
+    "denoise",
+    "diffusion",
+    "simclr",
+    "segmentation",
+    "siglip",
+)
 LEVELS = ("easy", "intermediate", "hard")
 # These fields take a dict. It is kept as pairs, since a ConfigDict would sort it.
 ORDERED_DICTS = ("files", "palette")
@@ -164,7 +174,8 @@ _MACHINE = Change.MACHINE
 _PROBE = Change.BEFORE_A_STEP
 _IF_UNSET = Change.IF_UNSET
 _SUPERVISED = ("classification", "transfer", "lra")
-_WITH_CLASSIFIER = ("classification", "lra", "simclr")
+_CONTRASTIVE = ("simclr", "siglip")
+_WITH_CLASSIFIER = ("classification", "lra", *_CONTRASTIVE)
 _ONE_SIZE = ("lra", "vae", "denoise", "diffusion")
 _POLICIES = one_of("rand_augment", "trivial_augment", "")
 _OPTIMIZERS = one_of("adamw", "sgd", "muon", "unit_muon").union(
@@ -306,7 +317,7 @@ field(
     "Which of each class to hold out where there is no test split. A new run's default is `hashed`.",
 )
 
-field = _section("Image size", ("classification", "simclr", *_ONE_SIZE))
+field = _section("Image size", ("classification", *_CONTRASTIVE, *_ONE_SIZE))
 field("image_size", None, COUNT.optional(), "The side of the images that the model sees.")
 field("crop", False, BOOL, "Cuts out each image's middle instead of squashing it.", tasks=_ONE_SIZE)
 
@@ -353,7 +364,7 @@ field("resnet.depth", 18, one_of(18, 34, 50, 101), "The number of layers.")
 field("resnet.width", 64, COUNT, "The first stage's channels.")
 field("resnet.small_stem", True, BOOL, "Starts at full resolution, for small images.", tasks=_WITH_CLASSIFIER)
 
-field = _section("The Vision Transformer", ("classification", "simclr"), ("model", "vit"))
+field = _section("The Vision Transformer", ("classification", *_CONTRASTIVE), ("model", "vit"))
 field("vit.patch", 8, COUNT, "The side of the square of pixels that makes a token.")
 field("vit.width", 128, COUNT, "The size of a token.")
 field("vit.depth", 4, COUNT, "The number of blocks.")
@@ -438,7 +449,13 @@ field(
     "The range of factors that training resizes by.",
 )
 field("pipeline.short_side", 192, COUNT.optional(), "If most images are larger, all are shrunk to this.")
-field("jitter", 0.4, SHARE, "How far brightness, contrast and saturation vary.")
+field(
+    "jitter",
+    0.4,
+    SHARE,
+    "How far brightness, contrast and saturation vary.",
+    tasks=("segmentation", "siglip"),
+)
 field("class_balance", 0.35, SHARE, "A pixel's loss is weighted by its class's share to minus this power.")
 
 field = _section("The segmenter", ("segmentation",), ("model", "segmenter"))
@@ -446,14 +463,17 @@ field("segmenter.widths", (16, 32, 64, 96, 128), SIZES, "The channels at each re
 field("segmenter.blocks", 2, COUNT, "Convolutions at each resolution.")
 field("segmenter.patch", 2, COUNT, "The side of the squares of pixels that the first layer takes as one.")
 
+field = _section("Contrastive learning", _CONTRASTIVE)
+field("pipeline.least_area", 0.3, POSITIVE, "The smallest share of an image that a training crop covers.")
+field("projection.hidden", 256, COUNT, "The hidden size of the projection head.")
+field("projection.outputs", 64, COUNT, "The output size of the projection head.")
+field("logit_bias", -5.0, FINITE, "The first value of the sigmoid loss's bias.", tasks=("siglip",))
+
 field = _section("SimCLR", ("simclr",))
 field("temperature", 0.2, POSITIVE, "The temperature of the contrastive loss, which spans the global batch.")
-field("pipeline.least_area", 0.3, POSITIVE, "The smallest share of an image that a view covers.")
 field(
     "pipeline.color_strength", None, AMOUNT.optional(), "Colour jitter: 1 if unset, or 0.5 below 96 pixels."
 )
-field("projection.hidden", 256, COUNT, "The hidden size of the projection head.")
-field("projection.outputs", 64, COUNT, "The output size of the projection head.")
 field("probe_examples", 50_000, COUNT, "How many training examples the linear probe is fitted on.", _FREE)
 
 field = _section("The VAE", ("vae",), ("model", "vae"))
@@ -464,7 +484,7 @@ field("autoencoding", False, BOOL, "Adds the consistency loss of the autoencodin
 field("rho", 0.975, BELOW_1, "That loss's correlation between two latents.", needs=("autoencoding", True))
 
 field = _section("Denoising and diffusion", ("denoise", "diffusion"))
-field("flip", False, BOOL, "Mirrors half of the images.")
+field("flip", False, BOOL, "Mirrors half of the images.", tasks=("denoise", "diffusion", "siglip"))
 field("stddev", 1.0, AMOUNT, "The standard deviation of the noise, on pixels of -1 to 1.", tasks=("denoise",))
 
 field = _section("The U-Net", ("denoise", "diffusion"), ("model", "unet"))
@@ -477,10 +497,46 @@ field("unet.dropout", 0.0, BELOW_1, "The dropout rate inside each block.")
 field = _section("Diffusion", ("diffusion",))
 field("schedule", "cosine", one_of("cosine", "linear"), "How the noise grows with the time step.")
 field("timesteps", 1000, COUNT, "The number of noise levels.")
-field("label_dropout", 0.1, SHARE, "The share of labels that training hides, for guidance.")
+field(
+    "condition",
+    None,
+    one_of("label", "caption").optional(),
+    "What the model is told about an image. If unset, it is the label if there is one, and otherwise the "
+    "caption for our U-Net. With `label` and no labels, the model is told nothing.",
+)
+field("label_dropout", 0.1, SHARE, "The share of labels or captions that training hides, for guidance.")
+field(
+    "autoencoder",
+    None,
+    NAME.optional(),
+    "The VAE that made a store of latents: a name on the Hugging Face hub, or a folder. If unset, it is the "
+    "one that the store names.",
+    is_location=lambda folder: bool(folder) and Path(folder).expanduser().exists(),
+)
 field("sampler.steps", 25, COUNT, "The number of DDIM steps.", _FREE)
 field("sampler.eta", 1.0, SHARE, "How much fresh noise each one adds.", _FREE)
 field("sampler.guidance", 2.0, AMOUNT, "The scale of classifier-free guidance. 1 turns it off.", _FREE)
+
+field = _section("Captions", ("diffusion", "siglip"))
+field("text.field", "caption", NAME, "The field that holds an example's caption, or several.")
+field(
+    "text.tokenizer",
+    "words",
+    NAME,
+    "`words` hashes each word. An import path names a function from a string to a list of ids. Anything "
+    "else is a SigLIP vocabulary: a name on the Hugging Face hub, a folder or a file.",
+)
+field("text.vocabulary_size", 16384, COUNT, "Every token's id is below this.")
+field("text.length", 64, COUNT, "The number of tokens that a caption is cut or padded to.")
+field(
+    "text.end_token",
+    1,
+    NATURAL.optional()._replace(type=object),
+    "The id that ends every caption, even one that is cut. None adds no token.",
+)
+field("text.width", 64, COUNT, "The size of a token in the text encoder.")
+field("text.depth", 0, NATURAL, "Its blocks of attention. With 0, it ignores the order of the words.")
+field("text.heads", 4, COUNT, "The number of their attention heads.")
 
 
 # The tasks that have one built-in model, with its name.

@@ -7,7 +7,7 @@ features that a pretrained ViT gives them.
 import io
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,12 @@ from train.learner import scored_splits
 from train.restore import RestoredRun, open_run
 from train.serialization import to_json
 from train.tasks.base import Samples, Scores, Task
+from train.tasks.pictures import wrapped
+from train.tasks.text import first_captions
 from train.user_code import NO_TRUST, Trust
 
 Classes = Iterable[str | int] | str | int | None
+Captions = Iterable[str] | str | None
 
 _SAMPLE_BATCH_SIZE = 100
 _SAMPLES_IN_PICTURE = 100
@@ -86,32 +89,69 @@ def sample(
     count: int,
     seed: int = 0,
     classes: Classes = None,
+    captions: Captions = None,
 ) -> support.AnyPath:
     """Writes a generative run's new images to sampled.npz, with a picture beside it, and returns that file.
 
-    The arguments are those of `open_run` and `draw_samples`. The file holds what `samples_to_arrays` gives.
+    The arguments are those of `open_run` and `draw_samples`. The file holds what that returns.
     """
     run = open_run(folder, config, trust, with_data=False)
-    samples = draw_samples(run.task, run.model, count, seed, classes)
+    samples = draw_samples(run.task, run.model, count, seed, classes, captions)
     path = support.as_path(folder) / "sampled.npz"
     buffer = io.BytesIO()
-    np.savez(buffer, **samples_to_arrays(samples))
+    np.savez(buffer, **samples)
     workdir.write(path, buffer.getvalue())
-    captions = run.task.captions(samples.labels)
-    sheet = contact_sheet(samples.images[:_SAMPLES_IN_PICTURE], captions, columns=min(count, 10))
+    shown = {name: rows[:_SAMPLES_IN_PICTURE] for name, rows in samples.items()}
+    texts = (
+        list(map(wrapped, shown["caption"])) if "caption" in shown else run.task.captions(shown.get("label"))
+    )
+    sheet = contact_sheet(shown["image"] / 127.5 - 1, texts, columns=min(count, 10))
     workdir.write_picture(path.with_suffix(".png"), sheet)
     _log.info("Wrote %d samples to %s, and a picture beside it.", count, path)
     return path
 
 
-def draw_samples(task: Task, model: Any, count: int, seed: int, classes: Classes) -> Samples:
-    """Returns `count` new images, which cycle through `classes`: names or numbers, or None for all.
+def draw_samples(
+    task: Task, model: Any, count: int, seed: int, classes: Classes, captions: Captions = None
+) -> dict[str, Any]:
+    """Draws `count` new images, which cycle through `classes` or through `captions`.
+
+    Returns:
+        The images as uint8 under "image", with their "label" or "caption" if the model takes one.
 
     Raises:
-        ValueError: If `count` is not positive, or `classes` is empty or has an unknown class.
-        RunError: If the task makes no samples, or its model would ignore `classes`.
+        ValueError: If `count` is not positive, either list is empty, or a class is unknown.
+        RunError: If the task makes no samples, or its model would ignore `classes` or `captions`.
     """
     count = whole_number("num_samples", count, least=1)
+    if task.example_captions is None:
+        if captions is not None and _can_sample(task):
+            raise RunError(
+                "This run's model takes no caption. Train diffusion with config.condition=caption."
+            )
+        images, labels = _generate_for_classes(task, model, count, seed, classes)
+        conditions = {} if labels is None else {"label": labels}
+    else:
+        if classes is not None:
+            raise RunError("This run's model takes a caption, and no class. Give it captions instead.")
+        texts = _cycled(task.example_captions if captions is None else captions, count)
+        images, conditions = (
+            _generate(task, model, count, seed, captions=texts).images,
+            {"caption": np.array(texts)},
+        )
+    return {"image": ((np.asarray(images) + 1) * 127.5).round().astype(np.uint8), **conditions}
+
+
+def _cycled(captions: Iterable[str] | str, count: int) -> list[str]:
+    """Repeats a user's captions to `count` of them."""
+    listed = [captions] if isinstance(captions, str) or not isinstance(captions, Iterable) else list(captions)
+    if not listed or not all(isinstance(caption, str) for caption in listed):
+        raise ValueError(f"captions must be one string or a list of them, not {captions!r:.60}.")
+    return [listed[number % len(listed)] for number in range(count)]
+
+
+def _generate_for_classes(task: Task, model: Any, count: int, seed: int, classes: Classes) -> Samples:
+    """Returns images that cycle through `classes`: names or numbers, or None for all."""
     if classes is None or not _can_sample(task):
         return _generate(task, model, count, seed)
     listed = [classes] if isinstance(classes, str) or not isinstance(classes, Iterable) else list(classes)
@@ -124,27 +164,30 @@ def draw_samples(task: Task, model: Any, count: int, seed: int, classes: Classes
     raise RunError("This run's model takes no class. Sample without classes, or train diffusion on labels.")
 
 
-def samples_to_arrays(samples: Samples) -> dict[str, Any]:
-    """Returns the images as uint8 under "image", and their "label" if the model takes a class."""
-    images = ((np.asarray(samples.images) + 1) * 127.5).round().astype(np.uint8)
-    return {"image": images} if samples.labels is None else {"image": images, "label": samples.labels}
-
-
 def _can_sample(task: Task) -> bool:
     return type(task).sample is not Task.sample
 
 
 def _generate(
-    task: Task, model: Any, count: int, seed: int = 0, classes: np.ndarray | None = None
+    task: Task,
+    model: Any,
+    count: int,
+    seed: int = 0,
+    classes: np.ndarray | None = None,
+    captions: Sequence[str] | None = None,
 ) -> Samples:
     key = jax.random.key(seed)
     batch_size = min(count, _SAMPLE_BATCH_SIZE)
     batches = []
     for start in counted(range(0, count, batch_size), "Sampling"):
-        numbers = start + np.arange(batch_size)
+        numbers, own_key = start + np.arange(batch_size), jax.random.fold_in(key, start)
+        if captions is not None:
+            images = task.sample_for_captions(model, own_key, [captions[n % count] for n in numbers])
+            batches.append(Samples(jax.device_get(images), None))
+            continue
         if classes is not None:  # A task takes each number modulo `num_classes` as the class.
             numbers = numbers * (task.data.info.num_classes or 1) + classes[numbers % len(classes)]
-        batches.append(jax.device_get(task.sample(model, jax.random.fold_in(key, start), numbers)))
+        batches.append(jax.device_get(task.sample(model, own_key, numbers)))
     return Samples(*jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *batches))
 
 
@@ -187,10 +230,14 @@ def _distance_scores(run: RestoredRun, weights: str | None, count: int | None) -
     if size < _MIN_RELIABLE_SET_SIZE:
         _log.warning("Warning: with sets of only %d, even noise may come as near as real images do.", size)
     _log.info("Comparing %d samples with the %s split, through %s.", size, split, vit)
-    real, labels = _real_images(task, split, 2 * size)
+    # A split may be sorted, so its images are chosen at random. The samples get the second half's conditions.
+    source = task.data.eval(split).source
+    chosen = np.random.RandomState(0).permutation(len(source))[: 2 * size]
+    real, labels = _real_images(task, split, chosen)
     classes = None if labels is None else labels[size:]
+    captions = first_captions(task, source, chosen[size:]) if task.example_captions else None
     sets: dict[str, Any] = {
-        "samples": _generate(task, run.model, size, classes=classes).images,
+        "samples": _generate(task, run.model, size, classes=classes, captions=captions).images,
         "floor": real[size:],
         "noise": np.random.RandomState(0).uniform(-1, 1, real[:size].shape).astype(np.float32),
     }
@@ -212,10 +259,10 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
     return float(((means[0] - means[1]) ** 2).sum() + max(covariance_term, 0))
 
 
-def _real_images(task: Task, split: str, count: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Returns images chosen at random, as a split may be sorted, and their classes if all have one."""
-    whole = task.data.eval(split)
-    source = whole.source.select(np.random.RandomState(0).permutation(len(whole.source))[:count])
+def _real_images(task: Task, split: str, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns some of a split's images, and their classes if all have one."""
+    whole, count = task.data.eval(split), len(ids)
+    source = whole.source.select(ids)
     batches = ip.eval_batches(source, whole.batch_size, transform=whole.transform, sharding=whole.sharding)
     parts = [hosts.to_host((task.images(batch), batch.get("label"))) for batch in batches]
     images, labels = jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *parts)  # This drops padding.

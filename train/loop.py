@@ -210,7 +210,7 @@ class Loop:
         _log.info(
             "%s %s parameters on %s examples of %s.",
             f"Resuming at step {self.step}:" if self.step else action,
-            f"{parameter_overview.count_parameters(params):,}",
+            f"{int(parameter_overview.count_parameters(params)):,}",
             f"{len(self._task.data.train.source):,}",
             self._task.data.info.name,
         )

@@ -12,7 +12,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 from absl import flags
@@ -37,6 +37,9 @@ _NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=
 _CLASSES = flags.DEFINE_list(
     "classes", None, "The classes for --mode=sample, as names or numbers. Default: all."
 )
+_CAPTION = flags.DEFINE_multi_string(
+    "caption", None, "A caption for --mode=sample. Repeat the flag for several. Default: ten from the data."
+)
 _SAMPLE_SEED = flags.DEFINE_integer("sample_seed", 0, "Which images --mode=sample makes.", 0, 2**32 - 1)
 _DISTANCE_SAMPLES = flags.DEFINE_integer(
     "distance_samples",
@@ -55,7 +58,7 @@ _PROCESS_ID = flags.DEFINE_integer("process_id", None, "Which process this is, f
 # The flags that only some modes read.
 _FLAGS_BY_MODES = {
     ("eval",): (_DISTANCE_SAMPLES, _DISTANCE_FEATURES),
-    ("sample",): (_NUM_SAMPLES, _CLASSES, _SAMPLE_SEED),
+    ("sample",): (_NUM_SAMPLES, _CLASSES, _CAPTION, _SAMPLE_SEED),
     ("predict",): (_INPUTS,),
     ("predict", "export"): (_OUTPUT,),
 }
@@ -119,8 +122,9 @@ def _run_mode(config: ConfigDict, trust: Trust) -> None:
         trained = trained_run.Run(restore.open_run(folder, config, trust, with_data=False))
         trained.export(_OUTPUT.value or f"{folder.rstrip('/')}/export/")
     else:
+        conditions: dict[str, Any] = {"classes": _CLASSES.value, "captions": _CAPTION.value}
         evaluate.sample(
-            folder, config, trust, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value, classes=_CLASSES.value
+            folder, config, trust, count=_NUM_SAMPLES.value, seed=_SAMPLE_SEED.value, **conditions
         )
 
 

@@ -53,7 +53,7 @@ def architecture_of(
         return None
     name = config["model"]
     arguments = config["model_args"] if is_import_path(name) else config.get(name)
-    if kind in ("classification", "simclr"):
+    if kind in ("classification", "simclr", "siglip"):
         scale = PLAIN_SCALE
     elif kind == "transfer":
         pretrained = _pretrained_architecture(config, spec)

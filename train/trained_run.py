@@ -1,6 +1,7 @@
 """Loads a trained run in a script or a notebook, to predict, sample or export with it."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from input_pipeline.support import AnyPath
-from train.evaluate import Classes, draw_samples, samples_to_arrays
+from train.evaluate import Captions, Classes, draw_samples
 from train.export import Predictor, export
 from train.predict import segment_all
 from train.restore import RestoredRun, open_run
@@ -85,22 +86,36 @@ class Run:
                 result[indices] = predictions
         return result
 
-    def sample(self, count: int, *, classes: Classes = None, seed: int = 0) -> dict[str, np.ndarray]:
+    def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
+        """Returns a SigLIP run's unit vector for each text. `predict` gives those of images.
+
+        Args:
+            texts: A list of strings.
+
+        Raises:
+            RunError: If the run's model has no text tower.
+        """
+        return self._task.embed_texts(self.model, texts)
+
+    def sample(
+        self, count: int, *, classes: Classes = None, captions: Captions = None, seed: int = 0
+    ) -> dict[str, np.ndarray]:
         """Draws new images from a generative run.
 
         Args:
             count: How many images to draw.
             classes: The names or numbers of the classes to cycle through. The default is all of them.
+            captions: The captions to cycle through, if the model takes one. The default is ten from its data.
             seed: Determines which images are drawn.
 
         Returns:
-            The uint8 images under "image", and their classes under "label" if the model takes a class.
+            The uint8 images under "image", and their "label" or "caption" if the model takes one.
 
         Raises:
             ValueError: If a class is unknown.
-            RunError: If the run makes no samples, or is given classes and its model takes none.
+            RunError: If the run makes no samples, or is given classes or captions that its model ignores.
         """
-        return samples_to_arrays(draw_samples(self._task, self.model, count, seed, classes))
+        return draw_samples(self._task, self.model, count, seed, classes, captions)
 
     def export(self, path: str | Path) -> AnyPath:
         """Writes `predict` as one `jax.export` file, for any batch size on CPU, CUDA and TPU.

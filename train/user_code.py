@@ -29,7 +29,8 @@ from train.errors import RunError
 from train.serialization import file_checksum
 
 CODE = "code"  # The workdir's folder that holds copies of the user's files.
-TRAINED_CODE = ("task", "model", "optimizer.name")  # The fields whose code is copied there, and checked.
+# These are the fields whose code is copied there, and checked.
+TRAINED_CODE = ("task", "model", "optimizer.name", "text.tokenizer")
 HOW_TO_USE_CHANGED_CODE = (
     f"To go on with your files as they are now, move task.json and any {CODE}/ out of the workdir. The run "
     "then needs its data."

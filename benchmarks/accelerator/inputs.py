@@ -1,6 +1,8 @@
 """What each config is fed: real data where it is at hand, or else random inputs of the same shapes."""
 
 import functools
+import shutil
+import string
 from pathlib import Path
 from typing import cast
 
@@ -41,6 +43,9 @@ class Inputs:
         if config.task == "segmentation":
             config.dataset = str(self._mask_folder())
             return "random JPEGs and masks"
+        if config.task == "siglip":
+            config.dataset = str(self._caption_folder())
+            return "random JPEGs and captions"
         if name not in _ARRAYS:
             config.update_from_flattened_dict(
                 {"dataset": str(self.photo_folder), "photos.skip_bad_files": True}
@@ -93,6 +98,17 @@ class Inputs:
             photo.save(folder / "images" / split / f"{seed}.jpg", quality=92)
             smooth = photo.convert("L").reduce(16).resize(photo.size)
             smooth.point(lambda level: level // 16).save(folder / "masks" / split / f"{seed}.png")
+        return folder
+
+    def _caption_folder(self) -> Path:
+        """Returns a folder of photos, each beside a text file of twelve random words."""
+        folder = self._scratch / "with captions"
+        for seed in range(2 * _RANDOM_PHOTOS):
+            file = folder / ("test" if seed % 4 == 0 else "train") / f"{seed}.jpg"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._random_photo(seed), file)
+            letters = np.random.default_rng(seed).choice(list(string.ascii_lowercase), (12, 5))
+            file.with_suffix(".txt").write_text(" ".join(map("".join, letters)))
         return folder
 
     def _random_photo(self, seed: int, size: tuple[int, int] = _USUAL_PHOTO) -> str:

@@ -2,7 +2,7 @@
 
 from input_pipeline.recipes.base import Recipe
 from input_pipeline.recipes.bit import transfer, transfer_splits
-from input_pipeline.recipes.generative import color_mnist, denoising
+from input_pipeline.recipes.generative import color_mnist, denoising, latent_diffusion
 from input_pipeline.recipes.image_classification import classification
 from input_pipeline.recipes.image_segmentation import segmentation
 from input_pipeline.recipes.image_text import siglip
@@ -18,6 +18,7 @@ __all__ = [
     "color_mnist",
     "contrastive",
     "denoising",
+    "latent_diffusion",
     "lra",
     "noise_schedule",
     "segmentation",

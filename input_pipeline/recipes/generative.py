@@ -1,16 +1,20 @@
-"""Recipes for generative models: ColorMNIST, and noisy images with their clean originals."""
+"""Recipes for generative models: ColorMNIST, and noisy images or latents with their clean originals."""
+
+import dataclasses
 
 from jax.sharding import Sharding
 
 from input_pipeline.io.files import StrPath
 from input_pipeline.orders.order import Order
-from input_pipeline.recipes.base import Recipe, resize_if_needed, with_normalization
+from input_pipeline.recipes.base import Recipe, resize_if_needed, text_for_evaluation, with_normalization
 from input_pipeline.recipes.splits import Data, split_sources
 from input_pipeline.sources.roles import Roles
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.color import colorize, normalize
 from input_pipeline.transforms.geometry import Size
+from input_pipeline.transforms.latents import sample_latents
 from input_pipeline.transforms.noise import add_noise, diffuse
+from input_pipeline.transforms.text import tokenize
 
 
 def color_mnist(
@@ -64,6 +68,7 @@ def denoising(
     schedule: str | None = None,
     timesteps: int = 1000,
     augment: Transform | None = None,
+    text: tokenize | None = None,
     antialias: bool | None = None,
     batch_size: int = 256,
     seed: int = 0,
@@ -85,6 +90,7 @@ def denoising(
             "noise", and noisy = sqrt(a) * image + sqrt(1 - a) * noise for a = noise_schedule(...)[t].
         timesteps: How many values "t" takes.
         augment: Applied in training, before the noise.
+        text: Adds tokens. Evaluation takes each example's first caption, and drops none.
         antialias: Whether squashing averages when it shrinks. With `crop`, resizing always does.
         batch_size: Rows in a batch, over all devices.
         seed: Sets the training order and noise.
@@ -107,13 +113,64 @@ def denoising(
     sources = split_sources(name, data_dir=data_dir, roles=roles)
     resizing = resize_if_needed(sources.image_shape, image_size, crop=crop, antialias=antialias)
     augment, scaling = with_normalization(augment or chain())
+    train_text, eval_text = _text_steps(text)
     return Recipe(
         sources,
         info=sources.info,
-        train_transform=chain(resizing, augment, noise),
-        eval_transform=chain(resizing, scaling, noise),
+        train_transform=chain(resizing, augment, noise, train_text),
+        eval_transform=chain(resizing, scaling, noise, eval_text),
         batch_size=batch_size,
         seed=seed,
         sharding=sharding,
         order=order,
     )
+
+
+def latent_diffusion(
+    name: Data,
+    latents: sample_latents | None = None,
+    *,
+    schedule: str = "cosine",
+    timesteps: int = 1000,
+    text: tokenize | None = None,
+    batch_size: int = 256,
+    seed: int = 0,
+    data_dir: StrPath | None = None,
+    sharding: Sharding | None = None,
+    order: Order | None = None,
+) -> Recipe:
+    """Makes pairs of noisy and clean latents from a cache, such as `python -m train.latents` writes.
+
+    Training draws a new latent and new noise at each visit. Evaluation always has the same ones, and never
+    takes the mirror image. The arguments after the first two are those of `denoising`.
+
+    Args:
+        name: As for `classification`. It must have the fields that `sample_latents` takes.
+        latents: The step that samples, flips and scales. The default is Stable Diffusion's, with flips.
+
+    Returns:
+        A recipe whose batches have the scaled latent as "image", and "noisy", "noise" and "t".
+
+    Raises:
+        ValueError: If the data holds no latents.
+    """
+    latents = sample_latents() if latents is None else latents
+    if not isinstance(latents, sample_latents):
+        raise ValueError(f"latents must be a step such as ip.sample_latents(scale=0.18215), not {latents!r}.")
+    sources, noise = split_sources(name, data_dir=data_dir), diffuse(schedule, timesteps)
+    train_text, eval_text = _text_steps(text)
+    return Recipe(
+        sources,
+        info=sources.info,
+        train_transform=chain(latents, noise, train_text),
+        eval_transform=chain(dataclasses.replace(latents, flip=False), noise, eval_text),
+        batch_size=batch_size,
+        seed=seed,
+        sharding=sharding,
+        order=order,
+    )
+
+
+def _text_steps(text: tokenize | None) -> tuple[Transform, Transform]:
+    """Returns the steps that give training and evaluation their tokens, if they have any."""
+    return (chain(), chain()) if text is None else (text, text_for_evaluation(text))

@@ -12,7 +12,7 @@ from train.models.state_space import DiagonalSystem, responses
 import input_pipeline as ip
 from tests.helpers import small_source
 from tests.photos import write_classes
-from tests.training import CONFIGS, VARIANTS, write_all_data
+from tests.training import CONFIGS, VARIANTS, dataset_for, write_all_data
 from train import main, shipped_config
 from train.hosts import StopRequests
 from train.learner import Learner
@@ -28,7 +28,7 @@ def test_every_full_config_lowers_for_tpu_and_cuda(name, tmp_path, monkeypatch):
     config.data_dir = str(write_all_data(tmp_path / "data"))
     if config.dataset == "imagenet2012":
         config.dataset = str(write_classes(tmp_path / "photos"))
-    config.dataset = config.dataset or f"{config.data_dir}/streets"
+    config.dataset = dataset_for(config, config.data_dir)
     small = {"generator.size": 20, "per_class": 1, "backbone": "resnet"}
     config.update_from_flattened_dict({k: v for k, v in small.items() if k.split(".")[0] in config})
     task = open_task(config)

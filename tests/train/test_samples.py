@@ -39,7 +39,8 @@ def test_diffusion_samples_chosen_classes_and_has_a_distance(tmp_path, caplog, m
     with pytest.raises(ValueError, match="no file"):
         evaluate(folder, features=str(tmp_path / "missing"))
     # A model that gives the very images that it is compared with is at no distance.
-    real = lambda task, *_: Samples(_real_images(task, "test", 20)[0][:10], None)  # noqa: E731
+    first_half = np.random.RandomState(0).permutation(20)[:10]
+    real = lambda task, *_: Samples(_real_images(task, "test", first_half)[0], None)  # noqa: E731
     monkeypatch.setattr(Diffusion, "sample", real)
     found = evaluate(folder, features=str(write_vit(tmp_path / "vit")))["frechet_distance"]
     assert (found["split"], found["count"], found["side"]) == ("test", 10, 16)

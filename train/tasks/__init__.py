@@ -5,6 +5,7 @@ from train.tasks.classification import Classification
 from train.tasks.diffusion import Denoise, Diffusion
 from train.tasks.lra import LongRangeArena
 from train.tasks.segmentation import Segmentation
+from train.tasks.siglip import SigLIP
 from train.tasks.simclr import SimCLR
 from train.tasks.transfer import Transfer
 from train.tasks.vae import Autoencoding
@@ -17,6 +18,7 @@ __all__ = [
     "LongRangeArena",
     "Samples",
     "Segmentation",
+    "SigLIP",
     "SimCLR",
     "Transfer",
 ]

@@ -176,6 +176,19 @@ class Task(abc.ABC):
         """Returns a new image for each number. If the model takes a class, the numbers cycle over those."""
         raise RunError(f"A {self.config.task} run makes no samples. Try --mode=eval.")
 
+    @property
+    def example_captions(self) -> list[str] | None:
+        """The captions to sample from where the user gives none, or None if the model takes no caption."""
+        return None
+
+    def sample_for_captions(self, model: Any, key: jax.Array, captions: Sequence[str]) -> jax.Array:
+        """Returns a new image on -1 to 1 for each caption. A task that has `example_captions` defines it."""
+        raise NotImplementedError
+
+    def embed_texts(self, model: Any, texts: Sequence[str]) -> np.ndarray:
+        """Returns a vector for each text, in the space of the vectors that `predict` gives for images."""
+        raise RunError(f"A {self.config.task} run has no text tower. Only a siglip run embeds texts.")
+
     def predict(self, model: Any, batch: Batch) -> jax.Array:
         """Returns each example's answer, for predicting and exporting. The batch's labels are blank."""
         raise RunError(

@@ -17,6 +17,7 @@ TASK_CLASSES: dict[str, type[Task]] = {
     "diffusion": tasks.Diffusion,
     "simclr": tasks.SimCLR,
     "segmentation": tasks.Segmentation,
+    "siglip": tasks.SigLIP,
 }
 
 

@@ -1,5 +1,6 @@
 """Draws the pictures that tasks share: versions of an image side by side, and a confusion matrix."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,12 @@ from input_pipeline.support import contact_sheet
 from train.figures import new_figure, rendered
 
 _MAX_CLASSES_WITH_COUNTS = 30
+_CAPTION_COLUMNS, _CAPTION_LINES = 16, 3  # This much text fits under the smallest tile.
+
+
+def wrapped(caption: str) -> str:
+    """Breaks a caption into a few lines that fit under an image."""
+    return textwrap.fill(caption, _CAPTION_COLUMNS, max_lines=_CAPTION_LINES, placeholder="...")
 
 
 def side_by_side(versions: Mapping[str, Any], max_columns: int = 12) -> Image.Image:

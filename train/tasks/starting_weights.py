@@ -19,7 +19,7 @@ from train.tasks.base import Task
 
 # These arguments of our models change what a weight means, but not its shape.
 _LAYOUT_ARGUMENTS = ("strides", "max_pool", "heads")
-_ENCODER = "encoder/"  # SimCLR's model keeps its encoder under this name.
+_ENCODER = "encoder/"  # SimCLR's and SigLIP's models keep their image encoder under this name.
 _MOST_LISTED = 4
 
 _log = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ def start_from(saved: SavedModel, task: Task, model: nnx.Module) -> None:
     arrays, step = saved.weights
     variables = nnx.state(model, nnx.Not(nnx.RngState))
     own, random_streams = by_name(variables), by_name(nnx.state(model, nnx.RngState))
-    is_simclr = saved.architecture is not None and saved.architecture.task == "simclr"
-    takes_encoder = is_simclr and not any(name.startswith(_ENCODER) for name in own)
+    is_contrastive = saved.architecture is not None and saved.architecture.task in ("simclr", "siglip")
+    takes_encoder = is_contrastive and not any(name.startswith(_ENCODER) for name in own)
     if takes_encoder:  # The projection head is left behind, and the encoder's own head was never trained.
         arrays = {name.removeprefix(_ENCODER): x for name, x in arrays.items() if name.startswith(_ENCODER)}
     arrays = {name: array for name, array in arrays.items() if name not in random_streams}

@@ -265,8 +265,9 @@ def _earlier_architecture(saved: SavedModel, config: ConfigDict) -> Architecture
     location, architecture = saved.location, saved.architecture
     if not (architecture and architecture.scale):
         raise RunError(
-            f"{location} is not known to hold a model of the task classification, transfer or simclr. For "
-            "another task, give it as that task's init_from. For an export of release 0.2, give its workdir."
+            f"{location} is not known to hold a model of the task classification, transfer, simclr or "
+            "siglip. For another task, give it as that task's init_from. For an export of release 0.2, give "
+            "its workdir."
         )
     if not architecture.input_shape:
         raise RunError(f"{location} does not record its image size. Run --mode=eval there once.")

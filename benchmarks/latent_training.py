@@ -1,0 +1,85 @@
+"""Compares diffusion's train step on cached latents with one that encodes its images in each step.
+
+    python -m benchmarks.latent_training IMAGES LATENTS
+
+LATENTS is what `python -m train.latents` made of IMAGES. Both sides train the model of `configs/diffusion.py`
+on batches of the same size, and each includes its own input pipeline. The other side flips the pixels, so it
+encodes each image once.
+"""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+import input_pipeline as ip
+from input_pipeline.support import adm_crop
+from train import cpu, hosts, models, shipped_config
+from train.learner import Learner
+from train.run import open_task
+
+_ROUNDS, _SECONDS_PER_ROUND = 3, 4.0
+
+
+def _encoded(raw_batches: Iterator[Any], pixels: ip.Loader, autoencoder: Any) -> Iterator[Any]:
+    """Yields the cached pipeline's batches, with freshly computed moments in place of the stored ones."""
+    for (raw, draws), batch in zip(raw_batches, pixels, strict=True):
+        mean, std = autoencoder.encode(batch["image"])
+        moments = {"latent_mean": mean, "latent_std": std}
+        yield raw | {k: v[:, None].repeat(2, axis=1).astype(raw[k].dtype) for k, v in moments.items()}, draws
+
+
+def _steps_per_second(take_step: Callable[[], Any]) -> float:
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() - start < _SECONDS_PER_ROUND:
+        jax.block_until_ready(take_step())
+        count += 1
+    return count / (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("images", help="anything that ip.load takes")
+    parser.add_argument("latents", help="their cache, with the mirror images")
+    parser.add_argument("--label", help="as for ip.load")
+    args = parser.parse_args()
+    cpu.tune()
+    config = shipped_config("diffusion")
+    config.update(dataset=args.latents, flip=True)
+    task = open_task(config)
+    learner, stop_flags = Learner(task), hosts.StopRequests().stop_flags()
+    state = learner.initial_state()
+
+    transform = ip.chain(adm_crop(task.image_shape[0]), ip.random_flip(), ip.normalize())
+    pixels = ip.Loader(
+        ip.load(args.images, "train", label=args.label), config.batch_size, transform=transform
+    )
+    autoencoder = models.load_autoencoder(task.spec["autoencoder"])
+    streams = {
+        "cached": task.data.train.iterate(raw=True),
+        "encoded in each step": _encoded(task.data.train.iterate(raw=True), pixels, autoencoder),
+    }
+
+    def step_on(batches: Iterator[Any]) -> Any:
+        nonlocal state
+        state, output = learner.train_step(state, *next(batches), stop_flags)
+        return output
+
+    rates: dict[str, list[float]] = {name: [] for name in streams}
+    for batches in streams.values():
+        jax.block_until_ready(step_on(batches))  # This compiles.
+    for _ in range(_ROUNDS):
+        for name, batches in streams.items():
+            rates[name].append(_steps_per_second(functools.partial(step_on, batches)))
+    medians = {name: statistics.median(each) for name, each in rates.items()}
+    for name, rate in medians.items():
+        print(f"{name}: {rate:.2f} steps/s at a batch of {config.batch_size}")
+    print(f"Cached latents are {medians['cached'] / medians['encoded in each step']:.1f}x as fast.")
+
+
+if __name__ == "__main__":
+    main()
