@@ -143,7 +143,10 @@ class Diffusion(Denoise):
         return LatentSpace(self.config.autoencoder or self.spec["autoencoder"], self.data.info)
 
     def other_inputs(self) -> dict[str, str]:
-        return {"the autoencoder": self._latent_space.digest} if holds_latents(self.data.info) else {}
+        inputs = text.captions_digests(self) if self.takes_captions else {}
+        if holds_latents(self.data.info):
+            inputs["the autoencoder"] = self._latent_space.digest
+        return inputs
 
     @property
     def input_shape(self) -> tuple[int, ...]:

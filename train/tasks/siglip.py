@@ -20,6 +20,7 @@ from train.tasks.data import load_sources, unused_data_fields
 from train.tasks.model_choice import choose_model, unused_model_fields
 from train.tasks.pictures import wrapped
 from train.tasks.text import (
+    captions_digests,
     create_text_encoder,
     first_captions,
     require_captions,
@@ -72,6 +73,9 @@ class SigLIP(Task):
     def unused_fields(self) -> dict[str, str]:
         unused = unused_model_fields(self.config) | unused_data_fields(self.config, self.data)
         return unused | unused_text_fields(self)
+
+    def other_inputs(self) -> dict[str, str]:
+        return captions_digests(self)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         config = self.config

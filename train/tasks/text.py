@@ -1,5 +1,6 @@
 """Reads a config's group `text`, for the tasks that take captions."""
 
+import hashlib
 from typing import Any
 
 from flax import nnx
@@ -10,6 +11,7 @@ from train.config_fields import is_import_path
 from train.tasks.base import Task
 
 _WORDS = "words"
+_ROWS_PER_READ = 1 << 16
 _ENCODER_SIZES = ("width", "depth", "heads")
 
 
@@ -60,6 +62,23 @@ def first_captions(task: Task, source: ip.Source, ids: Any) -> list[str]:
     values = source.column(task.config.text.field, ids).tolist()
     firsts = (next(iter(value), "") if isinstance(value, tuple) else value for value in values)
     return [text if isinstance(text, str) else bytes(text).decode() for text in firsts]
+
+
+def captions_digests(task: Task) -> dict[str, str]:
+    """Returns a hash of each split's captions, because a table's own digest leaves its text out.
+
+    A split that is streamed, or read from a user's object, is left out, as it would have to be read whole.
+    """
+    digests = {}
+    for split in ("train", *task.data.eval_splits):
+        source, hasher = task.data.eval(split).source, hashlib.sha256()
+        if source.remotes or source.info.is_user_object:
+            continue
+        for start in range(0, len(source), _ROWS_PER_READ):
+            captions = source.column(task.config.text.field, slice(start, start + _ROWS_PER_READ))
+            hasher.update(ascii(captions.tolist()).encode())
+        digests[f"the hash of the {split} captions"] = hasher.hexdigest()[:16]
+    return digests
 
 
 def create_text_encoder(task: Task, outputs: int, rngs: nnx.Rngs) -> models.TextEncoder:

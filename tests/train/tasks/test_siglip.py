@@ -111,3 +111,13 @@ def test_a_run_with_its_own_tokenizer_matches_texts_and_images_without_its_data(
     assert (images @ texts.T).argmax(axis=1).tolist() == [0, 1, 2, 3] * 2
     np.testing.assert_allclose(np.linalg.norm(np.r_[images, texts], axis=1), 1, atol=1e-5)
     assert run.export(tmp_path / "export/").exists()
+
+
+@pytest.mark.slow
+def test_a_run_does_not_resume_on_edited_captions(tmp_path):
+    config = small_config("siglip", write_all_data(tmp_path))
+    train.train_and_evaluate(config, tmp_path / "run")
+    (tmp_path / "captioned/train/0.txt").write_text("a crimson square")
+    config.num_steps += 1
+    with pytest.raises(train.RunError, match="the hash of the train captions was"):
+        train.train_and_evaluate(config, tmp_path / "run")
