@@ -136,7 +136,8 @@ def _compare_loaders(
     peer("write_latents", folder, _ROWS)
     rows = np.arange(_ROWS)
     mean, std = np.split(moments[rows % len(moments)], 2, axis=-1)
-    ip.from_arrays({"latent_mean": mean, "latent_std": std, "label": rows % 1000}).save(folder / "store")
+    source = ip.from_arrays({"latent_mean": mean, "latent_std": std, "label": rows % 1000})
+    source.map(dict, folder / "store")  # This writes shards, as train.latents does.
     loader = ip.Loader(ip.load(folder / "store"), _BATCH_SIZE, seed=0, transform=ip.sample_latents())
 
     def with_files(suffix: str) -> Callable[[int, float], Timing]:

@@ -1,5 +1,6 @@
 """Turns the cached moments of an autoencoder's latents into samples."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -9,12 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from input_pipeline.io.resources import Buffers
+from input_pipeline.native.binding import Argument, Job
 from input_pipeline.schema import looks_spatial
 from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError, ChainState
 
 MEAN, STD = "latent_mean", "latent_std"
+
+_KERNEL_FORMATS = ("float32", "float16", "bfloat16")  # This is `FloatFormat`, in native/latents.c.
 
 
 class sample_latents(BatchStep):
@@ -33,6 +38,8 @@ class sample_latents(BatchStep):
     scale: float = 0.18215
     shift: float = 0.0
     flip: bool = True
+    # The host's kernel is far faster than XLA on a CPU, and leaves a quarter of the values to transfer.
+    takes_numpy = prefers_host = True
 
     def check(self) -> None:
         are_finite = all(isinstance(x, numbers.Real) and math.isfinite(x) for x in (self.scale, self.shift))
@@ -84,15 +91,31 @@ class sample_latents(BatchStep):
                 )
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        mean, std = batch[MEAN], batch[STD]
-        if self._picks_mirrors(mean):
-            is_mirrored = (rng.integers("flip", 2) == 1)[:, None, None, None]
-            mean, std = (jnp.where(is_mirrored, both[:, 1], both[:, 0]) for both in (mean, std))
-        elif mean.ndim == 5:
-            mean, std = mean[:, 0], std[:, 0]
-        sample = mean.astype(jnp.float32) + std.astype(jnp.float32) * rng.normal("noise", mean.shape[1:])
+        shape = batch[MEAN].shape[-3:]
+        mean, std = (batch[name].reshape(len(rng.keys), -1, *shape) for name in (MEAN, STD))
+        sides = rng.integers("flip", 2 if self._picks_mirrors(mean) else 1)
+        sample = self._sample_by_kernel if rng.xp is np else self._sample
         others = {name: values for name, values in batch.items() if name not in (MEAN, STD)}
-        return {**others, "image": (sample - np.float32(self.shift)) * np.float32(self.scale)}
+        return {**others, "image": sample(mean, std, sides, rng)}
+
+    def _sample(self, mean: Any, std: Any, sides: Any, rng: Rng) -> Any:
+        pick = jax.vmap(lambda both, side: both[side].astype(jnp.float32))
+        sample = pick(mean, sides) + pick(std, sides) * rng.normal("noise", mean.shape[2:])
+        return (sample - np.float32(self.shift)) * np.float32(self.scale)
+
+    def _sample_by_kernel(self, mean: Any, std: Any, sides: Any, rng: Rng) -> Any:
+        out = self._buffers.take((len(mean), *mean.shape[2:]), np.float32)
+        moments: list[Argument] = []
+        for values in (mean, std):
+            name = values.dtype.name if values.dtype.name in _KERNEL_FORMATS else "float32"
+            moments += np.ascontiguousarray(values, name), _KERNEL_FORMATS.index(name)
+        scaling = np.array([self.shift, self.scale], np.float32)
+        Job("sample_latents", *moments, sides, rng.seeds("noise"), scaling, out).run()
+        return out
+
+    @functools.cached_property
+    def _buffers(self) -> Buffers:
+        return Buffers()
 
     def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
         state.pixel_range = state.full_range = None

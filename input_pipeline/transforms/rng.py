@@ -78,9 +78,9 @@ class Rng:
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
         return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * self.uniform(purpose, shape) - 1)
 
-    def seeds(self) -> Any:
-        """Returns uint32 of shape (rows, 2), to seed a NumPy generator for each example."""
-        return self.xp.stack(self._key("key"), axis=-1)
+    def seeds(self, purpose: str = "key") -> Any:
+        """Returns uint32 of shape (rows, 2), to seed a NumPy generator or a kernel for each example."""
+        return self.xp.stack(self._key(purpose), axis=-1)
 
     def example_keys(self) -> jax.Array:
         """Returns a `jax.random` key for each example."""

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import input_pipeline as ip
+from input_pipeline.native.binding import Job
 from input_pipeline.support import adm_crop, transform_from_json, transform_to_json
 from input_pipeline.transforms.noise import diffuse
 from tests.helpers import ONE_DEVICE, random_images, transformed
@@ -74,6 +75,30 @@ def test_every_path_gives_the_same_batch():
         assert other.keys() == usual[2].keys()
         for name, values in usual[2].items():
             np.testing.assert_allclose(other[name], values, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
+def test_the_hosts_kernel_agrees_with_jax(dtype):
+    generator, shape = np.random.default_rng(0), (COUNT, 2, 37, 41, 3)
+    # These span float16's range, with its subnormal numbers.
+    mean = generator.normal(size=shape) * 10.0 ** generator.integers(-8, 4, shape)
+    fields = {"latent_mean": mean.astype(dtype), "latent_std": np.zeros(shape, np.float32)}
+    exact = loader(ip.sample_latents(1), fields=fields)
+    assert exact.raw(0)[1].steps_done == exact.transform.steps
+    np.testing.assert_array_equal(exact[0]["image"], exact.on_device().batch(0)["image"])
+    fields = {"latent_mean": np.zeros(shape, np.float32), "latent_std": np.ones(shape, dtype)}
+    noise = loader(ip.sample_latents(2, 0.5), fields=fields)
+    np.testing.assert_allclose(noise[0]["image"], noise.on_device().batch(0)["image"], rtol=2e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", [{"side": 1}, {"side": -1}, {"length": 5}, {"format_": 3}, {"rows": 2}])
+def test_the_kernel_refuses_to_leave_its_arrays(fault):
+    def attempt(side=0, length=4, format_=0, rows=1):
+        moment, out = (np.ones((1, 4), np.float32), format_), np.zeros((rows, length), np.float32)
+        draws = np.full(rows, side, np.int32), np.zeros((rows, 2), np.uint32)
+        return Job("sample_latents", *moment, *moment, *draws, np.ones(2, np.float32), out).attempt()
+
+    assert attempt() and not attempt(**fault)
 
 
 def test_evaluation_pads_and_repeats():
