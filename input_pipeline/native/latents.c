@@ -76,7 +76,7 @@ INLINE float from_float16(uint32_t half) {
 }
 
 typedef struct {
-    Array rows;  // Each has one or more sides: the image's values, and then its mirror's.
+    Array rows;  // Where each row's `Bytes` lie. A row has the image's values, and then any of its mirror's.
     int64_t format;
 } Moment;
 
@@ -84,15 +84,28 @@ static int64_t bytes_per_value(Moment moment) {
     return moment.format == FLOAT32 ? 4 : 2;
 }
 
-static bool holds(Moment moment, int64_t rows, int64_t values) {
-    return moment.format >= FLOAT32 && moment.format <= BFLOAT16 && moment.rows.count == rows &&
-           moment.rows.row_bytes >= values * bytes_per_value(moment);
+static Bytes row_at(Moment moment, int64_t row) {
+    return *(const Bytes *)row_of(moment.rows, row);
+}
+
+static bool is_valid(Moment moment, int64_t rows) {
+    return moment.format >= FLOAT32 && moment.format <= BFLOAT16 &&
+           has_shape(moment.rows, rows, sizeof(Bytes));
+}
+
+static bool holds(Moment moment, int64_t row, int64_t values) {
+    return row_at(moment, row).size >= values * bytes_per_value(moment);
+}
+
+// Asks for a block of a row, so that it arrives while the noise is drawn.
+static void prefetch_values(Moment moment, int64_t row, int64_t start, int64_t count) {
+    prefetch(row_at(moment, row).data + start * bytes_per_value(moment), count * bytes_per_value(moment));
 }
 
 // Converts `count` values of a row to float32.
 static void read_values(Moment moment, int64_t row, int64_t start, int64_t count, float *restrict values) {
     typedef uint16_t __attribute__((aligned(1), may_alias)) Half;
-    const void *from = (const uint8_t *)row_of(moment.rows, row) + start * bytes_per_value(moment);
+    const void *from = row_at(moment, row).data + start * bytes_per_value(moment);
     const Half *halves = from;
     if (moment.format == FLOAT32) {
         memcpy(values, from, count * sizeof(float));
@@ -116,18 +129,21 @@ EXPORT Status sample_latents(const void *arguments, int64_t, Scratch) {
     const LatentsJob *job = arguments;
     int64_t rows = job->out.count, length = job->out.row_bytes / (int64_t)sizeof(float);
     if (!has_shape(job->sides, rows, 4) || !has_shape(job->keys, rows, 8)) return REFUSED;
-    if (!has_shape(job->scaling, 2, 4)) return REFUSED;
+    if (!has_shape(job->scaling, 2, 4) || !is_valid(job->mean, rows) || !is_valid(job->std, rows))
+        return REFUSED;
     float shift = *(const float *)row_of(job->scaling, 0), scale = *(const float *)row_of(job->scaling, 1);
     for (int64_t row = 0; row < rows; row++) {
         int64_t side = *(const int32_t *)row_of(job->sides, row), first = side * length;
         if (side < 0 || side > 1) return REFUSED;
-        if (!holds(job->mean, rows, first + length) || !holds(job->std, rows, first + length)) return REFUSED;
+        if (!holds(job->mean, row, first + length) || !holds(job->std, row, first + length)) return REFUSED;
         for (int64_t start = 0; start < length; start += BLOCK) {
             float mean[BLOCK], std[BLOCK], noise[BLOCK], *out = (float *)row_of(job->out, row) + start;
             int64_t count = min(BLOCK, length - start);
+            prefetch_values(job->mean, row, first + start, count);
+            prefetch_values(job->std, row, first + start, count);
+            draw_normal(row_of(job->keys, row), (uint32_t)start, noise);
             read_values(job->mean, row, first + start, count, mean);
             read_values(job->std, row, first + start, count, std);
-            draw_normal(row_of(job->keys, row), (uint32_t)start, noise);
             for (int64_t n = 0; n < count; n++) out[n] = (mean[n] + std[n] * noise[n] - shift) * scale;
         }
     }

@@ -238,9 +238,12 @@ class BatchStep(Step, abc.ABC):
 
     Attributes:
         takes_numpy: Whether `apply` also works on NumPy arrays, a row at a time, so that the host can run it.
+        picked_fields: The fields that it uses up, and that `apply` can read where they lie in a store: as
+            `Picked`, or as a list of rows.
     """
 
     takes_numpy: ClassVar[bool] = False
+    picked_fields: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def apply(self, batch: Batch, rng: Rng) -> Batch: ...

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.io.resources import Buffers
-from input_pipeline.native.binding import Argument, Job
-from input_pipeline.schema import looks_spatial
+from input_pipeline.native.binding import Argument, Job, find_bytes
+from input_pipeline.schema import Picked, looks_spatial
 from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError, ChainState
 
 MEAN, STD = "latent_mean", "latent_std"
 
-_KERNEL_FORMATS = ("float32", "float16", "bfloat16")  # This is `FloatFormat`, in native/latents.c.
+_KERNEL_FORMATS = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16)))  # See native/latents.c.
 
 
 class sample_latents(BatchStep):
@@ -40,6 +40,7 @@ class sample_latents(BatchStep):
     flip: bool = True
     # The host's kernel is far faster than XLA on a CPU, and leaves a quarter of the values to transfer.
     takes_numpy = prefers_host = True
+    picked_fields = (MEAN, STD)
 
     def check(self) -> None:
         are_finite = all(isinstance(x, numbers.Real) and math.isfinite(x) for x in (self.scale, self.shift))
@@ -64,7 +65,7 @@ class sample_latents(BatchStep):
                 f"{self.kind} makes the field 'image', but the batch has one already. Give that another "
                 "name, or leave it out of the source."
             )
-        if self._picks_mirrors(mean):
+        if self._picks_mirrors(shape):
             self._refuse_unmirrored_fields(batch, state)
 
     def check_source(self, read_first: Callable[[], Mapping[str, Any]]) -> None:
@@ -76,8 +77,8 @@ class sample_latents(BatchStep):
                 "the field holds log variances, store exp(log_variance / 2) instead."
             )
 
-    def _picks_mirrors(self, mean: jax.Array) -> bool:
-        return self.flip and mean.ndim == 5 and mean.shape[1] == 2
+    def _picks_mirrors(self, shape: tuple[int, ...]) -> bool:
+        return self.flip and shape[:-3] == (2,)
 
     def _refuse_unmirrored_fields(self, batch: Batch, state: ChainState) -> None:
         for name, values in batch.items():
@@ -91,26 +92,28 @@ class sample_latents(BatchStep):
                 )
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        shape = batch[MEAN].shape[-3:]
-        mean, std = (batch[name].reshape(len(rng.keys), -1, *shape) for name in (MEAN, STD))
-        sides = rng.integers("flip", 2 if self._picks_mirrors(mean) else 1)
         sample = self._sample_by_kernel if rng.xp is np else self._sample
         others = {name: values for name, values in batch.items() if name not in (MEAN, STD)}
-        return {**others, "image": sample(mean, std, sides, rng)}
+        return {**others, "image": sample(batch[MEAN], batch[STD], rng)}
 
-    def _sample(self, mean: Any, std: Any, sides: Any, rng: Rng) -> Any:
-        pick = jax.vmap(lambda both, side: both[side].astype(jnp.float32))
-        sample = pick(mean, sides) + pick(std, sides) * rng.normal("noise", mean.shape[2:])
+    def _draw_sides(self, shape: tuple[int, ...], rng: Rng) -> Any:
+        return rng.integers("flip", 2 if self._picks_mirrors(shape) else 1)
+
+    def _sample(self, mean: Any, std: Any, rng: Rng) -> Any:
+        shape, sides = mean.shape[-3:], self._draw_sides(mean.shape[1:], rng)
+        pick = jax.vmap(lambda row, side: row.reshape(-1, *shape)[side].astype(jnp.float32))
+        sample = pick(mean, sides) + pick(std, sides) * rng.normal("noise", shape)
         return (sample - np.float32(self.shift)) * np.float32(self.scale)
 
-    def _sample_by_kernel(self, mean: Any, std: Any, sides: Any, rng: Rng) -> Any:
-        out = self._buffers.take((len(mean), *mean.shape[2:]), np.float32)
+    def _sample_by_kernel(self, mean: Any, std: Any, rng: Rng) -> Any:
+        means, stds = _rows_for_kernel(mean), _rows_for_kernel(std)
         moments: list[Argument] = []
-        for values in (mean, std):
-            name = values.dtype.name if values.dtype.name in _KERNEL_FORMATS else "float32"
-            moments += np.ascontiguousarray(values, name), _KERNEL_FORMATS.index(name)
+        for rows in (means, stds):
+            moments += find_bytes(rows), _KERNEL_FORMATS.index(rows[0].dtype)
+        draws = self._draw_sides(means[0].shape, rng), rng.seeds("noise")
+        out = self._buffers.take((len(means), *means[0].shape[-3:]), np.float32)
         scaling = np.array([self.shift, self.scale], np.float32)
-        Job("sample_latents", *moments, sides, rng.seeds("noise"), scaling, out).run()
+        Job("sample_latents", *moments, *draws, scaling, out, owners=(means, stds)).run()
         return out
 
     @functools.cached_property
@@ -120,3 +123,12 @@ class sample_latents(BatchStep):
     def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
         state.pixel_range = state.full_range = None
         state.scaled_by, state.is_latent = repr(self), True
+
+
+def _rows_for_kernel(values: Any) -> np.ndarray:
+    """Returns an array of objects, each of which is one row, in a dtype that the kernel reads."""
+    rows = [values.array[n] for n in values.rows.tolist()] if isinstance(values, Picked) else list(values)
+    if rows[0].dtype not in _KERNEL_FORMATS or not rows[0].flags.c_contiguous:
+        dtype = rows[0].dtype if rows[0].dtype in _KERNEL_FORMATS else np.float32
+        rows = [np.ascontiguousarray(row, dtype) for row in rows]
+    return np.fromiter(rows, object, len(rows))

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import input_pipeline as ip
-from input_pipeline.native.binding import Job
+from input_pipeline.native.binding import Job, find_bytes
 from input_pipeline.support import adm_crop, transform_from_json, transform_to_json
 from input_pipeline.transforms.noise import diffuse
 from tests.helpers import ONE_DEVICE, random_images, transformed
@@ -94,11 +94,24 @@ def test_the_hosts_kernel_agrees_with_jax(dtype):
 @pytest.mark.parametrize("fault", [{"side": 1}, {"side": -1}, {"length": 5}, {"format_": 3}, {"rows": 2}])
 def test_the_kernel_refuses_to_leave_its_arrays(fault):
     def attempt(side=0, length=4, format_=0, rows=1):
-        moment, out = (np.ones((1, 4), np.float32), format_), np.zeros((rows, length), np.float32)
+        row = np.array([bytes(16)], object)
+        moment, out = (find_bytes(row), format_), np.zeros((rows, length), np.float32)
         draws = np.full(rows, side, np.int32), np.zeros((rows, 2), np.uint32)
         return Job("sample_latents", *moment, *moment, *draws, np.ones(2, np.float32), out).attempt()
 
     assert attempt() and not attempt(**fault)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_shards_selections_and_joins_give_what_arrays_do(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("input_pipeline.store.columns._MAX_JOINED_BYTES", 0)
+    arrays = ip.from_arrays(moments(dtype=dtype) | {"image_id": np.arange(COUNT)})
+    keep = {"keep": list(moments()), "batch_size": 1, "sharding": ONE_DEVICE}
+    store = arrays.map(lambda batch: {"image_id": batch["id"]}, tmp_path / "store", **keep)
+    assert len(list((tmp_path / "store").glob("*.bin"))) > 1
+    sources = [arrays, store, ip.concat(store.select("[:5]"), arrays.select("[5:]"))]
+    first, *others = (ip.Loader(each, 8, transform=ip.sample_latents())[1]["image"] for each in sources)
+    np.testing.assert_array_equal(others, [first, first])
 
 
 def test_evaluation_pads_and_repeats():
