@@ -147,7 +147,8 @@ def _function_members(function: types.FunctionType) -> list[tuple[Any, bool]]:
         return [(cell, False) for cell in function.__closure__ or ()]
     instructions = [each for code in _codes_within(function.__code__) for each in dis.get_instructions(code)]
     assigned = {each.argval for each in instructions if each.opname in ("STORE_DEREF", "STORE_GLOBAL")}
-    members = [((function.__defaults__, *(function.__kwdefaults__ or {}).items()), True)]
+    defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items()
+    members: list[tuple[Any, bool]] = [(defaults, True)]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if name not in assigned:
             members.append((cell, True))

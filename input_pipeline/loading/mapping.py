@@ -195,10 +195,13 @@ class _Launcher:
         check_field_names(result.keys() - _OF_EVERY_BATCH)
         # Every shard and every process must have one order. This is the one that `jit` gives.
         outputs = {name: self._checked(name, result[name]) for name in sorted(result)}
-        if jax.process_count() > 1:
+        try:
             forms = processes.gather([(name, values.shape) for name, values in outputs.items()])
-            if any(form != forms[0] for form in forms):
-                raise ValueError(f"map's function must return the same fields on every process, not {forms}.")
+        except processes.OtherProcessError as error:
+            error.add_note("Restart every process: this one's devices may be waiting for that one's.")
+            raise
+        if any(form != forms[0] for form in forms):
+            raise ValueError(f"map's function must return the same fields on every process, not {forms}.")
         return {name: self._on_every_process(values) for name, values in outputs.items()}
 
     def _batch(self, step: int) -> Batch:
@@ -303,7 +306,8 @@ class _Rows:
         self._first_fields: dict[str, Field] | None = None
 
     def __call__(self, step: int) -> Chunk:
-        outputs, _fetching = self._started.pop(step, None) or self._start(step)
+        # The kept fields of a streamed source stay in memory for as long as `_fetching` does.
+        outputs, _fetching = self._started[step] if step in self._started else self._start(step)
         is_next, self._next_step = step == self._next_step, step + 1
         # The devices work on the next batch while this one is written.
         self._started = {step + 1: self._start(step + 1)} if is_next and step + 1 < len(self.batches) else {}

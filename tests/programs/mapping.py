@@ -22,15 +22,16 @@ def _encode(batch):
 
 
 def encode(batch):
-    import input_pipeline as ip
+    from input_pipeline.loading.export import to_numpy
 
     calls.append(None)
     if len(calls) == int(os.environ.get("KILL_AT_CALL", "0")):
         os.kill(os.getpid(), signal.SIGKILL)
+    outputs = _encode(batch)
     if len(calls) == int(os.environ.get("FAIL_AT_CALL", "0")):
         raise RuntimeError("out of memory")
-    own = ip.to_numpy(batch)["id"]
-    return _encode(batch) | {"wide": own.astype(np.int64) << 40, "words": [["w"] * (n % 3 + 1) for n in own]}
+    own = to_numpy(batch)["id"]
+    return outputs | {"wide": own.astype(np.int64) << 40, "words": [["w"] * (n % 3 + 1) for n in own]}
 
 
 def mapped(folder, function=encode, count=100):
