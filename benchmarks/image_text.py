@@ -4,6 +4,7 @@
 """
 
 import argparse
+import functools
 import io
 import json
 import tarfile
@@ -67,7 +68,11 @@ def _compare_loaders(pairs: Pairs, peer: Peer, folder: Path, args: Any) -> None:
     print(
         f"{_ROWS:,} pairs, in batches of {_BATCH_SIZE}; {peer('versions', 'webdataset', 'torch', 'pillow')}"
     )
-    peers = {"webdataset": lambda *more: peer("time_webdataset", shards, SIGLIP, _BATCH_SIZE, *more)}
+    time_peer = functools.partial(peer, "time_webdataset", shards, SIGLIP)
+    peers = {
+        f"webdataset, with {resizer}'s resize": functools.partial(time_peer, resizer, _BATCH_SIZE)
+        for resizer in ("Pillow", "PyTorch")
+    }
     race({"input_pipeline": recipe.train}, peers, args)
 
 

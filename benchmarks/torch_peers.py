@@ -8,8 +8,10 @@ import functools
 import io
 import json
 import random
+import string
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from typing import Any
@@ -94,18 +96,28 @@ def process_for_siglip(name: str, folder: str, paths: list[str], captions: list[
 
 
 @functools.cache
-def _tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
+def _tokenizer(name: str) -> Callable[[str], list[int]]:
+    """Calls SentencePiece directly, as ours does. That is faster than transformers' class around it."""
+    import huggingface_hub
+    import sentencepiece
 
-    return AutoTokenizer.from_pretrained(name)
+    model = sentencepiece.SentencePieceProcessor(huggingface_hub.hf_hub_download(name, "spiece.model"))
+    no_punctuation = str.maketrans("", "", string.punctuation)
+    return lambda text: model.encode(text.lower().translate(no_punctuation))
 
 
-def _pair(tokenizer: Callable[[str], list[int]], sample: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    photo = Image.open(io.BytesIO(sample["jpg"])).convert("RGB")
+def _pair(tokenizer: Any, resizer: str, sample: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     ids = tokenizer(sample["txt"].decode())[: _TOKENS - 1]
     tokens = np.ones(_TOKENS, np.int32)  # 1 both ends a caption and pads it.
     tokens[: len(ids)] = ids
-    return np.asarray(photo.resize((_PIXELS, _PIXELS), Image.Resampling.BICUBIC)), tokens
+    photo: Image.Image = Image.open(io.BytesIO(sample["jpg"]))
+    if photo.mode != "RGB":
+        photo = photo.convert("RGB")
+    if resizer == "Pillow":
+        return np.asarray(photo.resize((_PIXELS, _PIXELS), Image.Resampling.BICUBIC)), tokens
+    pixels = torch.from_numpy(np.asarray(photo))[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(pixels, (_PIXELS, _PIXELS), mode="bicubic", antialias=True)
+    return resized[0].permute(1, 2, 0).numpy(), tokens
 
 
 def _scaled(batches: Iterable[Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -114,11 +126,13 @@ def _scaled(batches: Iterable[Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor
         yield images.float().mul_(2 / 255).sub_(1), tokens
 
 
-def time_webdataset(shards: list[str], name: str, batch_size: int, workers: int, seconds: float) -> Any:
+def time_webdataset(
+    shards: list[str], name: str, resizer: str, batch_size: int, workers: int, seconds: float
+) -> Any:
     import webdataset
 
     samples = webdataset.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(1000)
-    batches = samples.map(functools.partial(_pair, _tokenizer(name))).batched(batch_size)
+    batches = samples.map(functools.partial(_pair, _tokenizer(name), resizer)).batched(batch_size)
     return _timed(_scaled(torch.utils.data.DataLoader(batches, None, num_workers=workers)), seconds)
 
 
@@ -134,6 +148,7 @@ def _timed(loader: Iterable[Any], seconds: float) -> tuple[float, float, float]:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", UserWarning)  # Some trials have more workers than cores.
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         function, *arguments = json.loads(line)

@@ -1,11 +1,14 @@
 """`python -m train.latents`, with a tiny autoencoder."""
 
+import time
+
 import numpy as np
 import pytest
 
 import input_pipeline as ip
 from tests import clusters
 from tests.autoencoders import write_autoencoder
+from tests.forks import Fork, forked
 from tests.helpers import random_images, transformed
 from tests.photos import write_classes, write_masks
 from train import latents, models
@@ -133,6 +136,20 @@ def test_it_writes_to_a_bucket(tmp_path, flags, encoded):
     for _ in range(2):
         cache(photos, "gs://bucket/latents", *flags)
     assert encoded == ["train"] and len(ip.load("gs://bucket/latents")) == 12
+
+
+@pytest.mark.slow
+def test_a_killed_command_continues(tmp_path, flags):
+    ip.from_arrays({"image": random_images(8192)}).save(tmp_path / "data")
+    command = ["-m", "train.latents", tmp_path / "data", tmp_path / "out", *flags]
+    first = Fork(command)
+    while first.is_alive() and len(list(tmp_path.glob("out/train/*.bin"))) < 2:
+        time.sleep(0.005)
+    first.kill()
+    first.ended()
+    second = forked(*command)
+    assert second.returncode == 0 and "Resuming from" in second.stderr, second.stderr
+    assert len(ip.load(tmp_path / "out")) == 8192
 
 
 @pytest.mark.slow
