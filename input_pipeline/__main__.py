@@ -5,11 +5,12 @@ import logging
 import sys
 from collections.abc import Callable
 
-from input_pipeline.cli.arguments import RECIPES, add_load_options, as_flags
+from input_pipeline.cli.arguments import RECIPES
 from input_pipeline.cli.bench import bench
 from input_pipeline.cli.check import check
 from input_pipeline.cli.prepare import cache, info, prepare
 from input_pipeline.cli.show import show
+from input_pipeline.formats.flags import add_load_options, as_flags
 from input_pipeline.schema import AmbiguityError, DataError
 
 _EXAMPLES = """examples:

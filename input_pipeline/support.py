@@ -3,12 +3,9 @@
 The package `train` uses every name here, and nothing of this library that is not public.
 """
 
-from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping
-from typing import Any
-
 from input_pipeline.execution.device_data import device_memory
 from input_pipeline.formats.dataset import remove_from_cache
+from input_pipeline.formats.flags import add_load_options, as_flags, load_options
 from input_pipeline.formats.listing import photos_under
 from input_pipeline.formats.load import OpenDataset, is_path
 from input_pipeline.formats.named.catalogue import NAMES
@@ -111,24 +108,3 @@ def declare_tensors(source: Source) -> Source:
     has_range = {"image", *dict(Meaning.of_source(source.info).paired_ranges)}
     kinds |= {k: ValueMapField for k, v in fields.items() if isinstance(v, ImageField) and k not in has_range}
     return with_roles(source, kinds)
-
-
-def add_load_options(parser: ArgumentParser) -> None:
-    """Adds a flag for each of `load`'s arguments, as `python -m input_pipeline` has them."""
-    from input_pipeline.cli import arguments  # It imports this module.
-
-    arguments.add_load_options(parser)
-
-
-def load_options(args: Namespace) -> dict[str, Any]:
-    """Returns the arguments of `load` that were given by the flags of `add_load_options`."""
-    from input_pipeline.cli import arguments
-
-    return arguments.load_options(args)
-
-
-def as_flags(options: Mapping[str, Any]) -> str:
-    """Returns `load`'s arguments as the flags of `add_load_options`, quoted for a shell."""
-    from input_pipeline.cli import arguments
-
-    return arguments.as_flags(options)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from .pretrained import flax_layouts, read_tensors, set_variables
-from .vit_weights import _read_json
+from .vit_weights import read_json
 
 DEFAULT_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 
@@ -161,7 +161,7 @@ def _present_name(key: str) -> str:
 
 def _arguments(name: str | Path) -> dict[str, Any]:
     """Returns the arguments of `Autoencoder` that config.json gives, and refuses any other setting."""
-    config = {key: value for key, value in _read_json(name, "config.json").items() if value is not None}
+    config = {key: value for key, value in read_json(name, "config.json").items() if value is not None}
     arguments = {argument: config.pop(key) for key, argument in _ARGUMENTS.items() if key in config}
     stages = len(arguments.get("widths", [None]))
     implemented = {

@@ -84,7 +84,7 @@ def vit_settings(weights: str | Path) -> dict[str, Any]:
     Raises:
         ValueError: If the files cannot be read, or are not those of a ViT or DINOv2 with a GELU MLP.
     """
-    config = _read_json(weights, "config.json")
+    config = read_json(weights, "config.json")
     is_plain = config.get("hidden_act", "gelu") == "gelu" and not config.get("use_swiglu_ffn")
     family = config.get("model_type")
     if family not in _FAMILIES or not is_plain:
@@ -92,7 +92,7 @@ def vit_settings(weights: str | Path) -> dict[str, Any]:
             f"{weights} is no ViT or DINOv2 with a GELU MLP, as transformers saves them: its model_type is "
             f"{family!r}. Choose one such as facebook/dinov2-small or google/vit-base-patch16-224."
         )
-    preprocessing = _read_json(weights, "preprocessor_config.json")
+    preprocessing = read_json(weights, "preprocessor_config.json")
     try:
         arguments = {
             "patch": config["patch_size"],
@@ -112,7 +112,7 @@ def vit_settings(weights: str | Path) -> dict[str, Any]:
         raise ValueError(f"The JSON files of {weights} do not give {error}. Use the publisher's.") from None
 
 
-def _read_json(weights: str | Path, name: str) -> dict[str, Any]:
+def read_json(weights: str | Path, name: str) -> dict[str, Any]:
     path = local_file(weights, name)
     try:
         return dict(json.loads(path.read_bytes()))

@@ -279,6 +279,8 @@ field("image", None, TEXT.optional(), "A table's column of images.", _IF_UNSET)
 field(
     "label", None, TEXT.optional(), "A table's label column, several with commas, or '' for none.", _IF_UNSET
 )
+field("caption", None, TEXT.optional(), "A table's column of captions, or '' for none.", _IF_UNSET)
+field("caption_lines", None, BOOL.optional(), "Whether each line of a caption is one of its own.", _IF_UNSET)
 field("group", None, TEXT.optional(), "The column whose values a held-out split never divides.", _IF_UNSET)
 field(
     "class_names",

@@ -182,7 +182,7 @@ def _generate(
     for start in counted(range(0, count, batch_size), "Sampling"):
         numbers, own_key = start + np.arange(batch_size), jax.random.fold_in(key, start)
         if captions is not None:
-            images = task.sample_for_captions(model, own_key, [captions[n % count] for n in numbers])
+            images = task.sample_for_captions(model, own_key, [captions[n % count] for n in numbers.tolist()])
             batches.append(Samples(jax.device_get(images), None))
             continue
         if classes is not None:  # A task takes each number modulo `num_classes` as the class.

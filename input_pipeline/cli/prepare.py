@@ -12,8 +12,9 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from input_pipeline.cli.arguments import as_flags, dataset_of, source_of, splits_of
+from input_pipeline.cli.arguments import dataset_of, source_of, splits_of
 from input_pipeline.display.summary import Line, describe
+from input_pipeline.formats.flags import as_flags
 from input_pipeline.formats.image_files import pickled_with_files
 from input_pipeline.formats.publishing import stage_split
 from input_pipeline.io import paths

@@ -60,6 +60,11 @@ class Operation(abc.ABC):
     row_bytes = 0
     is_slow = is_in_place = mixes_rows = takes_picked = False
 
+    @property
+    def picked_fields(self) -> Sequence[str]:
+        """The fields that reading may leave where they lie, if this operation comes first."""
+        return ("image",) if self.takes_picked else ()
+
     @abc.abstractmethod
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows: ...
 
@@ -209,7 +214,7 @@ class Read(Operation):
         for name, field in self._fields.items():
             values = found[name]
             if (
-                isinstance(values, Picked | LocatedPhotos)
+                isinstance(values, Picked | LocatedPhotos | list)
                 or values.dtype == PHOTO
                 or not is_numeric(field.dtype)
             ):
@@ -262,6 +267,10 @@ class ApplyInNumpy(Operation):
 
     def __init__(self, link: Link, made: Fields) -> None:
         self._link, self.name, self.row_bytes = link, link.step.kind, bytes_in(made)
+
+    @property
+    def picked_fields(self) -> Sequence[str]:
+        return self._link.step.picked_fields
 
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows:
         return self._link.step.apply(rows, self._link.rng(keys))

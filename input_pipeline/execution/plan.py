@@ -172,6 +172,8 @@ class ChainPlan:
         trace(self._device_links, self._plan.specs(), state)
         for warning in dict.fromkeys(state.warnings):
             _log.warning("%s", warning)
+        for step in steps_within(transform):
+            step.check_source(functools.partial(self._read_example, is_noise=False))
         self._check_labels = check_labels(source, state)
 
     @property
@@ -190,7 +192,7 @@ class ChainPlan:
         finished = _plan_tail(plan, self._device_links) if may_finish else None
         operations = (finished or plan).operations
         first = operations[0] if operations else None
-        picked = ["image"] if first and first.takes_picked else []
+        picked = first.picked_fields if first else ()
         read = host.Read(self.source, self.read_fields, self._check_labels, picked)
         head: list[Operation] = [read, *self.tokenizing, *operations[: len(plan.operations)]]
         if self._reads_in_turns:

@@ -248,7 +248,7 @@ class Source(abc.ABC):
         Args:
             ids: The examples to read, which must be in range.
             fields: The names of the fields to read. Photos are returned still encoded.
-            leave: Fields that the source may return as `Picked` or `LocatedPhotos`, to save a copy.
+            leave: Fields that the source may return as `Picked`, `LocatedPhotos` or a list of rows.
         """
 
     def rows_at_once(self, most: int) -> int:

@@ -96,7 +96,7 @@ class Column(abc.ABC):
     def read(self, ids: np.ndarray) -> np.ndarray:
         """Returns a new array with one row for each id."""
 
-    def pick(self, ids: np.ndarray) -> np.ndarray | Picked | LocatedPhotos:
+    def pick(self, ids: np.ndarray) -> np.ndarray | Picked | LocatedPhotos | list[np.ndarray]:
         """Returns the rows as `read` does, or where they lie if that saves making them."""
         return self.read(ids)
 
@@ -323,8 +323,14 @@ class _ShardedColumn(Column):
             out[order[group]] = self._parts[shard][rows[order[group]]]
         return out
 
-    def pick(self, ids: np.ndarray) -> np.ndarray | Picked:
-        return self._joined.pick(ids) if self._joined else self.read(ids)
+    def pick(self, ids: np.ndarray) -> np.ndarray | Picked | list[np.ndarray]:
+        if self._joined:
+            return self._joined.pick(ids)
+        if self.field.dtype.itemsize == 1:  # The kernels for images take their rows from one array.
+            return self.read(ids)
+        self._access.prepare(ids, self._spans)
+        shards, rows = self._layout.locate(ids)
+        return [self._parts[shard][row] for shard, row in zip(shards.tolist(), rows.tolist(), strict=True)]
 
     def _spans(self, ids: np.ndarray) -> Spans:
         shards, rows = self._layout.locate(ids)

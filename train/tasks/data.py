@@ -22,6 +22,8 @@ LOAD_OPTIONS = (
     "ignore",
     "image",
     "label",
+    "caption",
+    "caption_lines",
     "group",
     "class_names",
     "palette",

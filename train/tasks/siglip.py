@@ -100,7 +100,7 @@ class SigLIP(Task):
         scores = {}
         for split in splits:
             batches = counted(self.data.retrieval(split), f"Embedding {split}")
-            rows = probes.collect_features(functools.partial(_embedded_rows, model), batches)
+            rows: Any = probes.collect_features(functools.partial(_embedded_rows, model), batches)
             real = [rows[name][rows["mask"]] for name in ("images", "image_hash", "texts", "caption_mask")]
             scores[split] = retrieval.recalls(retrieval.merge_repeats(*real))
         return scores

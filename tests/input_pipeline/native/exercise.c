@@ -13,7 +13,7 @@
 #include "jpeg.h"
 
 Kernel find_jpeg_frame, index_jpeg, warp_jpeg, plan_photos, warp_decoded, warp_arrays, warp_runs, edit_image,
-    edit_label_map, normalize, mixup;
+    edit_label_map, normalize, mixup, sample_latents;
 
 enum {
     CHOICE_BYTES = 256,
@@ -247,6 +247,29 @@ static void exercise_label_map(void) {
     run(warp_runs, &job, job.batch.out);
 }
 
+// Samples a latent from moments that may be too short for it. They are finite, as NaNs differ by processor.
+static void exercise_latents(void) {
+    Bytes moments = bytes_of(new_array(choose(4096) + 1, 1, NULL));
+    for (int64_t at = 0; at < moments.size; at++)
+        ((uint8_t *)moments.data)[at] = choices[at % CHOICE_BYTES] & 0xBF;
+    Array rows = new_array(1, sizeof(moments), &moments);
+    struct {
+        Array mean;
+        int64_t mean_format;
+        Array std;
+        int64_t std_format;
+        Array sides, keys, scaling, out;
+    } job = {rows,
+             choose(4),
+             rows,
+             choose(4),
+             new_array(1, 4, (int32_t[]){choose(3)}),
+             new_array(1, 8, choices),
+             new_array(2, 4, (float[]){0.1f, 0.2f}),
+             new_array(1, 4 * (choose(600) + 1), NULL)};
+    run(sample_latents, &job, job.out);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     int64_t contents = (int64_t)size - CHOICE_BYTES - 2;
     if (contents < 1) return 0;
@@ -256,6 +279,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     exercise_jpeg((Bytes){data, contents - index_size}, (Bytes){data + contents - index_size, index_size});
     exercise_image((Bytes){data, contents});
     exercise_label_map();
+    exercise_latents();
     while (array_count) free(arrays[--array_count]);
     return 0;
 }

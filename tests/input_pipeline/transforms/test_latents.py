@@ -159,6 +159,7 @@ def test_only_fields_that_describe_places_stop_it_from_mirroring():
         ({"latent_std": np.ones((COUNT, *SHAPE))}, "floats of one shape"),
         (dict.fromkeys(moments(), np.ones((COUNT, 3, *SHAPE))), "floats of one shape"),
         (moments(dtype=np.int32), "floats of one shape"),
+        (moments(std=-17), "If the field holds log variances"),
         ({"image": random_images(COUNT)}, "has one already"),
     ],
 )

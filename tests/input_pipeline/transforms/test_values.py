@@ -44,14 +44,16 @@ CALLS = [
     "random_resized_crop(224, scale=(0.5, 1.0), antialias=False)",
     "resize(16)",
     "resize(short_side=256)",
+    "sample_latents(0.5, flip=False)",
     "solarize()",
+    "tokenize(word_tokenizer(100), length=8, end='yes', end_token=1)",
     "trivial_augment()",
     "views(large=(resize(8), 2), small=(resize(4), 3))",
 ]
 
 
 def made(call):
-    return eval(call, {**vars(ip), "jiggle": jiggle})
+    return eval(call, {**vars(ip), "jiggle": jiggle, "word_tokenizer": ip.recipes.word_tokenizer})
 
 
 @pytest.mark.parametrize("call", CALLS)
