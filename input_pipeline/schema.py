@@ -27,6 +27,7 @@ NO_LABEL = -1  # The class of an unlabelled example, and of a padding row.
 UNLABELLED = 255  # The class of an unlabelled pixel in a label map.
 PART = "part"  # The field that `concat` adds.
 CAPTION = "caption"  # The field in which every format gives an image's captions.
+LATENT_MEAN, LATENT_STD = "latent_mean", "latent_std"  # The fields of a cache of latents.
 
 _TEXT_DTYPES = "USTO"
 _LEAST_MAP_SIDE = 8  # A smaller array is more likely a matrix, such as a camera's.

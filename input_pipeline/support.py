@@ -20,6 +20,7 @@ from input_pipeline.io.paths import (
     write_file,
 )
 from input_pipeline.loading.iterator import OtherStreamError
+from input_pipeline.loading.processes import coordinator, exchange
 from input_pipeline.schema import (
     AmbiguityError,
     ImageField,
@@ -56,10 +57,12 @@ __all__ = [
     "as_path",
     "class_colours",
     "contact_sheet",
+    "coordinator",
     "count_shared",
     "declare_tensors",
     "default_antialias",
     "device_memory",
+    "exchange",
     "info_from_json",
     "info_to_json",
     "is_numeric",

@@ -1,16 +1,12 @@
 """Coordinates the processes of a run: their messages, their device mesh, and stopping on a signal.
 
-Every process must make the same calls in the same order. Messages go through JAX's coordinator instead of
-the devices, whose collectives would time out during a slow download.
+Every process must make the same calls in the same order.
 
 A run has one mesh, for its loaders and its model. Batches are sharded along it, and with `fsdp` weights too.
 """
 
 import contextlib
 import functools
-import importlib
-import itertools
-import json
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -21,11 +17,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from input_pipeline import DataError
+from input_pipeline.support import coordinator, exchange
 from train.errors import RunError
 
-_BARRIER_TIMEOUT_MS = 48 * 3600 * 1000  # The heartbeat notices a dead process long before this.
 _FAILURE_TIMEOUT_MS = 15_000
-_GATHER_NUMBERS = itertools.count()
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 DATA_LOST = 255  # A stop flag that is no signal's number.
@@ -38,14 +34,7 @@ def is_first() -> bool:
 
 def gather(value: Any = None) -> list[Any]:
     """Waits for all processes, and returns the `value` of each. The value must be serializable as JSON."""
-    if not jax.distributed.is_initialized():
-        return [value]
-    client = _coordinator()
-    key = f"train/{next(_GATHER_NUMBERS)}"
-    client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
-    client.wait_at_barrier(key, _BARRIER_TIMEOUT_MS)
-    values = dict(client.key_value_dir_get(f"{key}/"))
-    return [json.loads(values[f"{key}/{index}"]) for index in range(jax.process_count())]
+    return exchange(value)
 
 
 @contextlib.contextmanager
@@ -87,24 +76,10 @@ def all_have_failed() -> bool:
     """Reports that this process has failed, and returns whether all others do so within a few seconds."""
     if jax.distributed.is_initialized():
         try:
-            _coordinator().wait_at_barrier("train/failed", _FAILURE_TIMEOUT_MS)
-        except (RuntimeError, RunError):
+            coordinator().wait_at_barrier("train/failed", _FAILURE_TIMEOUT_MS)
+        except (RuntimeError, DataError):
             return False
     return True
-
-
-def _coordinator() -> Any:
-    """Returns the client of JAX's private key-value store. There is no public one, and Orbax uses it too."""
-    try:
-        client: Any = importlib.import_module("jax._src.distributed").global_state.client
-        for method in ("key_value_set", "key_value_dir_get", "wait_at_barrier"):
-            getattr(client, method)
-    except (ImportError, AttributeError) as error:
-        raise RunError(
-            f"JAX {jax.__version__} has moved the coordinator that several processes need ({error}). "
-            "Upgrade flax-input-pipeline, or run: pip install 'jax<=0.12.1'"
-        ) from error
-    return client
 
 
 def replicated() -> NamedSharding:

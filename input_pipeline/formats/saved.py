@@ -113,8 +113,8 @@ class SavedStores(Dataset):
 
 def _unfinished(folder: AnyPath) -> DataError:
     return DataError(
-        f"The store {folder} is damaged or unfinished: {folder / MANIFEST} is missing. If prepare or save "
-        "failed or was interrupted, run it again. To do without this split, delete its folder."
+        f"The store {folder} is damaged or unfinished: {folder / MANIFEST} is missing. If prepare, save or "
+        "map failed or was interrupted, run it again. To do without this split, delete its folder."
     )
 
 

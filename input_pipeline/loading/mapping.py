@@ -46,6 +46,7 @@ from input_pipeline.sources.arrays import StoreSource, StreamedSource, stored_so
 from input_pipeline.sources.derived import check_field_names
 from input_pipeline.sources.fields import standard_fields
 from input_pipeline.sources.source import Source
+from input_pipeline.store.columns import release_mapped_pages
 from input_pipeline.store.copying import SERIAL, copy_of
 from input_pipeline.store.format import MANIFEST, parsed
 from input_pipeline.store.reading import mapped_store
@@ -423,6 +424,7 @@ def _write_serially(
     """Finishes each shard before it runs a piece of the next, which may fail."""
     for _, shard in itertools.groupby(pieces, key=lambda pair: pair[0]):
         yield from SERIAL.write(staging, shard, on_progress)
+        release_mapped_pages()  # The rows that have been read are not needed again.
 
 
 def _stamp(rows: _Rows) -> str:

@@ -29,7 +29,7 @@ def gather(value: Any = None) -> list[Any]:
     Raises:
         OtherProcessError: If a process has instead left `failing_together` with an error.
     """
-    messages = _exchange({"value": value})
+    messages = exchange({"value": value})
     for index, message in enumerate(messages):
         if "error" in message:
             raise OtherProcessError(f"Process {index} stopped: {message['error']}")
@@ -46,17 +46,37 @@ def failing_together() -> Iterator[None]:
     except OtherProcessError:
         raise
     except BaseException as error:
-        _exchange({"error": f"{type(error).__name__}: {error}"})
+        exchange({"error": f"{type(error).__name__}: {error}"})
         raise
     gather()
 
 
-def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns every process's message. Process 0 collects them, and deletes those of the previous round."""
-    if jax.process_count() == 1:
+def coordinator() -> Any:
+    """Returns the client of JAX's private key-value store. There is no public one, and Orbax uses it too.
+
+    Raises:
+        DataError: If this release of JAX keeps it elsewhere.
+    """
+    try:
+        client: Any = importlib.import_module("jax._src.distributed").global_state.client
+        for method in ("key_value_set", "blocking_key_value_get", "key_value_delete", "wait_at_barrier"):
+            getattr(client, method)
+    except (ImportError, AttributeError) as error:
+        raise DataError(
+            f"JAX {jax.__version__} has moved the coordinator that several processes need ({error}). "
+            "Upgrade flax-input-pipeline, or run: pip install 'jax<=0.12.1'"
+        ) from error
+    return client
+
+
+def exchange(message: Any = None) -> list[Any]:
+    """Waits for all processes, and returns the `message` of each, which must be serializable as JSON.
+
+    Process 0 collects them, and deletes those of the previous round.
+    """
+    if not jax.distributed.is_initialized():
         return [message]
-    # JAX has no public key-value store. Orbax uses this one too.
-    client = importlib.import_module("jax._src.distributed").global_state.client
+    client = coordinator()
     text = json.dumps(message)  # If this fails, the round must still be open for the error.
     number = next(_NUMBERS)
     key = f"input_pipeline/{number}"

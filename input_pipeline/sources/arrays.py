@@ -17,9 +17,10 @@ from input_pipeline.schema import (
     Info,
     LabelMapField,
     Range,
+    TextListField,
     checked_range,
-    dtype_name,
     fields_of,
+    text_lists,
 )
 from input_pipeline.sources.classes import infer_classes, may_be_string_label
 from input_pipeline.sources.fields import check_finite, standard_fields
@@ -78,11 +79,13 @@ def from_arrays(
     info = described(info, checked_roles(roles))
     for name, field in info.fields.items():
         if isinstance(field, LabelMapField):
-            columns[name] = _binary_masks_as_classes(columns[name])
-    return ArraySource(columns, info)
+            columns[name] = binary_masks_as_classes(columns[name])
+    given = {"source_id" if name == "id" else name: values for name, values in arrays.items()}
+    lists = {name: given[name] for name, field in info.fields.items() if isinstance(field, TextListField)}
+    return ArraySource(columns, info, given_lists=lists)
 
 
-def _binary_masks_as_classes(masks: np.ndarray) -> np.ndarray:
+def binary_masks_as_classes(masks: np.ndarray) -> np.ndarray:
     """Returns masks that hold only 0 and 255 as the classes 0 and 1, and any others as they are."""
     has_white = False
     for chunk in _chunks(masks):
@@ -149,17 +152,27 @@ class ColumnSource(Source):
 
 
 class ArraySource(ColumnSource):
-    """A source over arrays, which are hashed only when the digest is first needed."""
+    """A source over arrays, which are hashed only when the digest is first needed.
+
+    `given_lists` has the lists of texts as the user gave them, which is the form that the digest covers.
+    """
 
     def __init__(
-        self, arrays: Mapping[str, np.ndarray | ArrayColumn], info: Info, reopen: Any = None
+        self,
+        arrays: Mapping[str, np.ndarray | ArrayColumn],
+        info: Info,
+        reopen: Any = None,
+        given_lists: Mapping[str, Any] | None = None,
     ) -> None:
         columns = {k: v if isinstance(v, ArrayColumn) else ArrayColumn(v) for k, v in arrays.items()}
         super().__init__(columns, info, "", reopen)
         self._arrays = {name: column.array for name, column in columns.items()}
+        self._given_lists = given_lists or {}
 
     def _digest(self) -> str:
-        return content_digest(self.info.fields, {k: column_hash(v) for k, v in self._arrays.items()})
+        texts = {name: texts_to_hash(name, values) for name, values in self._given_lists.items()}
+        hashes = {name: column_hash(column) for name, column in (self._arrays | texts).items()}
+        return content_digest({**self.info.fields, **fields_of(texts)}, hashes)
 
 
 class StoreSource(ColumnSource):
@@ -224,12 +237,15 @@ def _with_class_count(store: Store) -> Store:
 
 def content_digest(fields: Mapping[str, Field], hashes: Mapping[str, str]) -> str:
     """Returns the digest of some fields, given the hash of each one's values."""
-    return digest_of({k: [field.shape, _dtype_in_digest(field), hashes[k]] for k, field in fields.items()})
+    return digest_of({name: [field.shape, field.dtype.str, hashes[name]] for name, field in fields.items()})
 
 
-def _dtype_in_digest(field: Field) -> str:
-    """Names a dtype. Saved positions know bfloat16 as "<V2", which no other dtype is called."""
-    return "<V2" if field.dtype.name == "bfloat16" else dtype_name(field.dtype)
+def texts_to_hash(name: str, lists: Any) -> np.ndarray:
+    """Returns lists of texts as a digest covers them: as NumPy stacks them if it can, and else as tuples."""
+    try:
+        return np.asarray(lists)
+    except ValueError:  # The lists differ in length.
+        return text_lists(name, lists)
 
 
 def column_hash(column: np.ndarray) -> str:

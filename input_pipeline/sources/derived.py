@@ -8,7 +8,7 @@ import numpy as np
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.schema import PART, Info, LabelMapField, Rows, unknown_name
-from input_pipeline.sources.arrays import _binary_masks_as_classes, from_arrays
+from input_pipeline.sources.arrays import binary_masks_as_classes, from_arrays
 from input_pipeline.sources.fields import standard_fields
 from input_pipeline.sources.roles import described
 from input_pipeline.sources.source import Source
@@ -102,7 +102,7 @@ def with_columns(source: Source, values: Mapping[str, Any]) -> Source:
                 "Give one row for each example, in the source's order."
             )
         if isinstance(source.info.fields.get(name), LabelMapField):
-            arrays[name] = _binary_masks_as_classes(array)
+            arrays[name] = binary_masks_as_classes(array)
     if isinstance(source, WithColumns):  # However often it is called, reading goes only one level deeper.
         return WithColumns(source.parent, source.arrays | arrays)
     return WithColumns(source, arrays)

@@ -19,7 +19,7 @@ from input_pipeline.images.decode import JPEG, bytes_to_decode, decode
 from input_pipeline.images.photo import PHOTO, Encoding, Photo, unstacked
 from input_pipeline.io.files import cache_folder, replacing
 from input_pipeline.io.resources import in_threads, progress_bar, ranges, room_to_decode
-from input_pipeline.schema import NO_LABEL, PART, AmbiguityError, DataError, unknown_name
+from input_pipeline.schema import LATENT_MEAN, NO_LABEL, PART, AmbiguityError, DataError, unknown_name
 from input_pipeline.sources.classes import class_numbers, has_classes
 from input_pipeline.sources.source import Source, WithInfo
 from input_pipeline.sources.split import rows_by_value
@@ -99,7 +99,12 @@ def hold_out(source: Source, shares: Sequence[float], *, takes_last: bool = Fals
 
 def _can_compare_images(source: Source) -> bool:
     """Returns whether the source has images at hand. Comparing a streamed store's would download it all."""
-    return "image" in source.info.fields and not source.remotes
+    return _image_field(source) in source.info.fields and not source.remotes
+
+
+def _image_field(source: Source) -> str:
+    """Returns the field that tells images apart. In a cache of latents, identical images have one mean."""
+    return "image" if "image" in source.info.fields else LATENT_MEAN
 
 
 def _inseparable_units(source: Source, keys: np.ndarray) -> np.ndarray:
@@ -277,15 +282,17 @@ def _cached_records(source: Source, sizes_to_decode: Collection[int]) -> np.ndar
 
 
 def _compute_records(source: Source, sizes_to_decode: Collection[int]) -> np.ndarray:
-    sizes, info = set(sizes_to_decode), source.info
+    sizes, info, name = set(sizes_to_decode), source.info, _image_field(source)
 
     def read(rows: range) -> np.ndarray:
-        images = source.read(np.asarray(rows), ["image"])["image"]
+        images = source.read(np.asarray(rows), [name])[name]
         if images.dtype == PHOTO:
             return np.array([_photo_record(photo, sizes) for photo in unstacked(images)], _RECORD)
+        if name == LATENT_MEAN:
+            images = images.reshape(len(images), -1, 1, 1).astype(np.float32)
         return np.array(list(map(_pixels_record, images)), _RECORD)
 
-    step = _PHOTOS_PER_READ if info.encoded else 1 + _BYTES_PER_READ // max(info.fields["image"].nbytes, 2048)
+    step = _PHOTOS_PER_READ if info.encoded else 1 + _BYTES_PER_READ // max(info.fields[name].nbytes, 2048)
     jobs = (functools.partial(read, rows) for rows in ranges(len(source), source.rows_at_once(step)))
     # A user's own object may not be thread-safe.
     results = (job() for job in jobs) if info.is_user_object else in_threads(jobs)

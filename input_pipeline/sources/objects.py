@@ -51,7 +51,7 @@ from input_pipeline.schema import (
     text_lists,
     unknown_name,
 )
-from input_pipeline.sources.arrays import column_hash, content_digest, with_pixel_range
+from input_pipeline.sources.arrays import column_hash, content_digest, texts_to_hash, with_pixel_range
 from input_pipeline.sources.classes import infer_classes, may_be_string_label
 from input_pipeline.sources.fields import (
     FILE_TYPES,
@@ -390,7 +390,11 @@ class ObjectSource(Source):
             left_out, columns = self._obj.digested_columns(ids.tolist(), are_photos=self.info.encoded)
         fields = {name: field for name, field in self._first_fields.items() if name not in left_out}
         spatial = [name for name, field in fields.items() if field.is_spatial]
-        columns_to_hash = self.read(ids, [name for name in fields if name not in spatial]) | columns
+        columns_to_hash = self.read(ids, [name for name in fields if name not in spatial])
+        for name, field in fields.items():
+            if isinstance(field, TextListField) and name not in columns:
+                columns[name] = texts_to_hash(name, columns_to_hash[name].tolist())
+        columns_to_hash |= columns
         hashes = {name: column_hash(column) for name, column in columns_to_hash.items()}
         if spatial:
             hashes |= self._pixel_hashes(ids, spatial)

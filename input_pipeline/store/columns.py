@@ -13,6 +13,7 @@ import operator
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ FORM, PATH = "photo/form", "photo/path"
 
 _END_OF_TEXT = b"\xff"  # This byte never occurs in UTF-8.
 _CAN_ADVISE = sys.platform != "win32"
+_MAPPINGS = weakref.WeakValueDictionary[int, mmap.mmap]()
 _MAX_JOINED_BYTES = 64 << 20
 _FEW_FILES = 8  # A store with more files than this raises the process's limit on open files.
 _FAULTS_WHEN_COLD = 8
@@ -400,7 +402,15 @@ def _map_file(path: Path) -> np.ndarray:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if _CAN_ADVISE:
         mapping.madvise(mmap.MADV_RANDOM)
+        _MAPPINGS[id(mapping)] = mapping
     return np.frombuffer(mapping, np.uint8)
+
+
+def release_mapped_pages() -> None:
+    """Takes every open store's pages out of this process's resident size. They stay in the page cache."""
+    for reference in _MAPPINGS.valuerefs():  # This is a copy, so other threads may open stores meanwhile.
+        if (mapping := reference()) is not None:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class _Checksums:

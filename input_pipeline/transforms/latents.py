@@ -12,12 +12,10 @@ import numpy as np
 
 from input_pipeline.io.resources import Buffers
 from input_pipeline.native.binding import Argument, Job, find_bytes
-from input_pipeline.schema import Picked, looks_spatial
+from input_pipeline.schema import LATENT_MEAN, LATENT_STD, Picked, looks_spatial
 from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError, ChainState
-
-MEAN, STD = "latent_mean", "latent_std"
 
 _KERNEL_FORMATS = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16)))  # See native/latents.c.
 
@@ -40,7 +38,7 @@ class sample_latents(BatchStep):
     flip: bool = True
     # The host's kernel is far faster than XLA on a CPU, and leaves a quarter of the values to transfer.
     takes_numpy = prefers_host = True
-    picked_fields = (MEAN, STD)
+    picked_fields = (LATENT_MEAN, LATENT_STD)
 
     def check(self) -> None:
         are_finite = all(isinstance(x, numbers.Real) and math.isfinite(x) for x in (self.scale, self.shift))
@@ -51,13 +49,13 @@ class sample_latents(BatchStep):
             )
 
     def check_input(self, batch: Batch, state: ChainState) -> None:
-        mean, std = self.require_field(batch, MEAN), self.require_field(batch, STD)
+        mean, std = self.require_field(batch, LATENT_MEAN), self.require_field(batch, LATENT_STD)
         shape = mean.shape[1:]
         has_shape = std.shape == mean.shape and (len(shape) == 3 or (len(shape) == 4 and shape[0] in (1, 2)))
         if not (has_shape and all(jnp.issubdtype(each.dtype, jnp.floating) for each in (mean, std))):
             raise ChainError(
                 f"{self.kind} takes floats of one shape: (2, h, w, c) for an image and its mirror, or "
-                f"(h, w, c). But {MEAN!r} is {mean.dtype} {shape}, and {STD!r} is {std.dtype} "
+                f"(h, w, c). But {LATENT_MEAN!r} is {mean.dtype} {shape}, and {LATENT_STD!r} is {std.dtype} "
                 f"{std.shape[1:]}. Convert them where the source is made."
             )
         if "image" in batch:
@@ -70,11 +68,11 @@ class sample_latents(BatchStep):
 
     def check_source(self, read_first: Callable[[], Mapping[str, Any]]) -> None:
         # One example is enough to tell, because nearly all of an autoencoder's log variances are negative.
-        least = float(np.min(read_first().get(STD, 0)))
+        least = float(np.min(read_first().get(LATENT_STD, 0)))
         if least < 0:
             raise ChainError(
-                f"{self.kind} takes standard deviations, but the first example's {STD!r} has {least:.3g}. If "
-                "the field holds log variances, store exp(log_variance / 2) instead."
+                f"{self.kind} takes standard deviations, but the first example's {LATENT_STD!r} has "
+                f"{least:.3g}. If the field holds log variances, store exp(log_variance / 2) instead."
             )
 
     def _picks_mirrors(self, shape: tuple[int, ...]) -> bool:
@@ -93,8 +91,8 @@ class sample_latents(BatchStep):
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
         sample = self._sample_by_kernel if rng.xp is np else self._sample
-        others = {name: values for name, values in batch.items() if name not in (MEAN, STD)}
-        return {**others, "image": sample(batch[MEAN], batch[STD], rng)}
+        others = {name: values for name, values in batch.items() if name not in (LATENT_MEAN, LATENT_STD)}
+        return {**others, "image": sample(batch[LATENT_MEAN], batch[LATENT_STD], rng)}
 
     def _draw_sides(self, shape: tuple[int, ...], rng: Rng) -> Any:
         return rng.integers("flip", 2 if self._picks_mirrors(shape) else 1)

@@ -76,3 +76,13 @@ def test_the_hosts_resize_gives_release_0_2s_x86_pixels_on_any_processor(antiali
     for source in (ip.from_files([tmp_path / "a.png"]), ip.from_arrays({"image": pixels[None]})):
         image = ip.Loader(source, 1, transform=resize, sharding=ONE_DEVICE)[0]["image"]
         assert zlib.crc32(np.asarray(image).tobytes()) == checksum
+
+
+def test_lists_of_strings_keep_the_digests_of_release_0_2():
+    lists, ragged = [["a", "bb"], ["ccc", "d"]], np.fromiter([["a"], ["b", "c"]], object)
+    sources = [
+        ip.from_arrays({"x": np.arange(2), "caption": x}) for x in (lists, np.array(lists, "U9"), ragged)
+    ]
+    sources.append(ip.as_source([{"x": n, "caption": each} for n, each in enumerate(lists)]))
+    wanted = ["b15e75318120", "f2095a94556e", "5f3056a7a929", "112b9e842b22"]
+    assert [source.digest[:12] for source in sources] == wanted

@@ -8,6 +8,7 @@ import jax
 import pytest
 from jax._src import distributed
 
+from input_pipeline import DataError
 from tests.helpers import ROOT
 from train import cluster, hosts
 from train.errors import RunError
@@ -158,7 +159,7 @@ def test_if_jax_moves_its_coordinator_one_process_goes_on_and_several_are_told(m
     monkeypatch.setitem(sys.modules, "jax._src.distributed", None)
     assert hosts.from_first(lambda: 7) == 7 and hosts.all_have_failed()
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    with pytest.raises(RunError, match=r"has moved the coordinator.*pip install"):
+    with pytest.raises(DataError, match=r"has moved the coordinator.*pip install"):
         hosts.gather()
     assert not hosts.all_have_failed()
 

@@ -138,3 +138,10 @@ def test_a_named_benchmark_is_cut_in_order_whatever_it_repeats(tmp_path):
     assert len(split_sources("mnist", data_dir=tmp_path)["test"]) == 21
     source = ip.load("mnist", data_dir=tmp_path)
     assert split_sources(source)["test"].digest == source.select("[90%:]").digest
+
+
+def test_the_latents_of_identical_images_stay_on_one_side():
+    mean = np.random.RandomState(0).randn(40, 2, 2, 2, 4).astype(np.float32).repeat(2, axis=0)
+    source = ip.from_arrays({"latent_mean": mean, "latent_std": mean * 0, "photo": np.arange(80) // 2})
+    photos = [set(each.column("photo").tolist()) for each in ip.recipes.split_sources(source).values()]
+    assert sorted(map(len, photos)) == [4, 4, 32]
