@@ -8,15 +8,20 @@ VARIANTS = ("full",)
 
 def get_config(variant: str = "") -> ConfigDict:
     config = _common.start("siglip", "", "siglip", variant, VARIANTS)
-    config.update(image_size=32, num_steps=3000, log_every=200, checkpoint_every=1000)
-    config.projection.outputs = 128
-    config.optimizer.update(name="muon", learning_rate=0.02, warmup=0.05, weight_decay=0.02)
     if variant == "full":
         config.update(model="vit", image_size=224, batch_size=1024, num_steps=100_000, jitter=0.0)
-        config.update(logit_bias=-10.0, eval_every=5000, checkpoint_every=5000)
+        config.update(eval_every=5000, checkpoint_every=5000)
         config.pipeline.least_area = 1.0
         config.vit.update(patch=16, width=768, depth=12, heads=12, mlp_width=3072)
         config.text.update(vocabulary_size=65_536, width=768, depth=12, heads=12)
         config.projection.update(hidden=3072, outputs=768)
-        config.optimizer.update(name="adamw", learning_rate=1e-3, beta2=0.95, weight_decay=0.1, clip_norm=1.0)
+        config.optimizer.update(warmup=0.05, beta2=0.95, weight_decay=0.1, clip_norm=1.0)
+    else:
+        config.update(image_size=32, num_steps=3400, log_every=200, checkpoint_every=1000, logit_bias=-8.0)
+        # A few thousand images are soon learned by heart without strong augmentation.
+        config.update(flip=True, rotation=30.0, gray=0.15)
+        config.pipeline.least_area = 0.35
+        config.projection.outputs = 128
+        config.optimizer.update(name="muon", learning_rate=0.02, warmup=0.05, weight_decay=0.05)
+        config.optimizer.matrices = ("hidden", "head")
     return config

@@ -469,7 +469,11 @@ field = _section("Contrastive learning", _CONTRASTIVE)
 field("pipeline.least_area", 0.3, POSITIVE, "The smallest share of an image that a training crop covers.")
 field("projection.hidden", 256, COUNT, "The hidden size of the projection head.")
 field("projection.outputs", 64, COUNT, "The output size of the projection head.")
-field("logit_bias", -5.0, FINITE, "The first value of the sigmoid loss's bias.", tasks=("siglip",))
+
+field = _section("SigLIP", ("siglip",))
+field("logit_bias", -10.0, FINITE, "The first value of the sigmoid loss's bias.")
+field("rotation", 0.0, AMOUNT, "Turns three images in ten by up to this many degrees.")
+field("gray", 0.0, SHARE, "The share of the images that training makes gray.")
 
 field = _section("SimCLR", ("simclr",))
 field("temperature", 0.2, POSITIVE, "The temperature of the contrastive loss, which spans the global batch.")
@@ -536,7 +540,7 @@ field(
     NATURAL.optional()._replace(type=object),
     "The id that ends every caption, even one that is cut. None adds no token.",
 )
-field("text.width", 64, COUNT, "The size of a token in the text encoder.")
+field("text.width", 128, COUNT, "The size of a token in the text encoder.")
 field("text.depth", 0, NATURAL, "Its blocks of attention. With 0, it ignores the order of the words.")
 field("text.heads", 4, COUNT, "The number of their attention heads.")
 

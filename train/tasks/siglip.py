@@ -33,6 +33,7 @@ _QUERIES, _FOUND = 8, 7
 _CANDIDATES_IN_PICTURE = 512
 _TEXTS_AT_ONCE = 256
 _PHOTO_SIZE = 224
+_ROTATED_SHARE = 0.3
 
 
 class SigLIP(Task):
@@ -64,10 +65,14 @@ class SigLIP(Task):
             steps = [ip.resize(size, method="bicubic")]
         if config.flip:
             steps.append(ip.random_flip())
-        if config.jitter:
+        if config.rotation:
+            steps.append(ip.maybe(ip.random_rotate(config.rotation), p=_ROTATED_SHARE))
+        if jitter := config.jitter:
             steps.append(
-                ip.color_jitter(brightness=config.jitter, contrast=config.jitter, saturation=config.jitter)
+                ip.color_jitter(brightness=jitter, contrast=jitter, saturation=jitter, hue=jitter / 8)
             )
+        if config.gray:
+            steps.append(ip.maybe(ip.grayscale(), p=config.gray))
         return ip.chain(*steps)
 
     def unused_fields(self) -> dict[str, str]:
