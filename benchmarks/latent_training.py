@@ -2,9 +2,9 @@
 
     python -m benchmarks.latent_training IMAGES LATENTS
 
-LATENTS is what `python -m train.latents` made of IMAGES. Both sides train the model of `configs/diffusion.py`
-on batches of the same size, and each includes its own input pipeline. The other side flips the pixels, so it
-encodes each image once.
+LATENTS is what `python -m train.latents` made of IMAGES. Both sides train `configs/diffusion.py`, with the
+U-Net that the manual gives for small latents, and each includes its own input pipeline. The other side flips
+the pixels, so it encodes each image once.
 """
 
 import argparse
@@ -25,12 +25,18 @@ from train.run import open_task
 _ROUNDS, _SECONDS_PER_ROUND = 3, 4.0
 
 
+@jax.jit
+def _sampled(autoencoder: Any, images: jax.Array, number: int) -> jax.Array:
+    mean, std = autoencoder.encode(images)
+    noise = jax.random.normal(jax.random.key(number), mean.shape)
+    return (mean + std * noise - autoencoder.shift) * autoencoder.scale
+
+
 def _encoded(raw_batches: Iterator[Any], pixels: ip.Loader, autoencoder: Any) -> Iterator[Any]:
-    """Yields the cached pipeline's batches, with freshly computed moments in place of the stored ones."""
-    for (raw, draws), batch in zip(raw_batches, pixels, strict=True):
-        mean, std = autoencoder.encode(batch["image"])
-        moments = {"latent_mean": mean, "latent_std": std}
-        yield raw | {k: v[:, None].repeat(2, axis=1).astype(raw[k].dtype) for k, v in moments.items()}, draws
+    """Yields the cached pipeline's batches, with freshly encoded latents in place of the stored ones."""
+    for number, ((raw, draws), batch) in enumerate(zip(raw_batches, pixels, strict=True)):
+        latents = jax.device_put(_sampled(autoencoder, batch["image"], number), raw["image"].sharding)
+        yield raw | {"image": latents}, draws
 
 
 def _steps_per_second(take_step: Callable[[], Any]) -> float:
@@ -50,6 +56,7 @@ def main() -> None:
     cpu.tune()
     config = shipped_config("diffusion")
     config.update(dataset=args.latents, flip=True)
+    config.unet.update(widths=(64, 128), patch=1)
     task = open_task(config)
     learner, stop_flags = Learner(task), hosts.StopRequests().stop_flags()
     state = learner.initial_state()

@@ -411,6 +411,11 @@ def looks_spatial(name: str, shape: Sequence[int], image_shape: Sequence[int | N
     )
 
 
+def holds_latents(info: Info) -> bool:
+    """Returns whether a source is a cache of latents, which has their moments in place of images."""
+    return LATENT_MEAN in info.fields and "image" not in info.fields
+
+
 def full_range(info: Info) -> Range | None:
     """Returns the values of black and white, or None for high-bit-depth images that were given no range."""
     image = info.fields.get("image")

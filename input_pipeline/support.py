@@ -22,16 +22,20 @@ from input_pipeline.io.paths import (
 from input_pipeline.loading.iterator import OtherStreamError
 from input_pipeline.loading.processes import coordinator, exchange
 from input_pipeline.schema import (
+    LATENT_MEAN,
+    LATENT_STD,
     AmbiguityError,
     ImageField,
     Kind,
     TensorField,
     ValueMapField,
+    holds_latents,
     is_numeric,
     looks_spatial,
     unknown_name,
     whole_number,
 )
+from input_pipeline.sources.derived import columns_digest
 from input_pipeline.sources.roles import with_roles
 from input_pipeline.sources.source import Source, is_split_string
 from input_pipeline.sources.split import count_shared
@@ -44,8 +48,11 @@ from input_pipeline.transforms.serialization import (
     transform_to_json,
 )
 from input_pipeline.transforms.state import Meaning
+from input_pipeline.transforms.text import captions_in
 
 __all__ = [
+    "LATENT_MEAN",
+    "LATENT_STD",
     "NAMES",
     "AmbiguityError",
     "AnyPath",
@@ -55,7 +62,9 @@ __all__ = [
     "adm_crop",
     "as_flags",
     "as_path",
+    "captions_in",
     "class_colours",
+    "columns_digest",
     "contact_sheet",
     "coordinator",
     "count_shared",
@@ -63,6 +72,7 @@ __all__ = [
     "default_antialias",
     "device_memory",
     "exchange",
+    "holds_latents",
     "info_from_json",
     "info_to_json",
     "is_numeric",

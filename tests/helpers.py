@@ -92,6 +92,17 @@ def cifar100_files(count=50):
     }
 
 
+def write_vocabulary(folder, last_text="dont stop", **ids):
+    import sentencepiece  # Most programs that import this file do without it.
+
+    folder.mkdir(exist_ok=True)
+    model, texts = io.BytesIO(), iter(["a dog running", "the cats are sleeping", last_text])
+    options = {"vocab_size": 30, "hard_vocab_limit": False, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, model_writer=model, **options, **ids)
+    (folder / "spiece.model").write_bytes(model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
 def write_files(folder, files):
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

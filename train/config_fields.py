@@ -531,6 +531,7 @@ field(
     NAME,
     "`words` hashes each word. An import path names a function from a string to a list of ids. Anything "
     "else is a SigLIP vocabulary: a name on the Hugging Face hub, a folder or a file.",
+    is_location=lambda name: name != "words" and Path(name).expanduser().exists(),
 )
 field("text.vocabulary_size", 16384, COUNT, "Every token's id is below this.")
 field("text.length", 64, COUNT, "The number of tokens that a caption is cut or padded to.")

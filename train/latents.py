@@ -15,7 +15,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from train.errors import RunError, is_out_of_memory
 
 _RECORD = ".latents.json"  # It says how the stores beside it were made, and from what.
 _IMAGES_A_DEVICE = 8
-_ROWS_PER_READ = 4096
+_UNFINISHED = ["", ""]  # The record has this for a split that is being encoded.
 _CTRL_C_EXIT_CODE = 130
 
 _log = logging.getLogger("train.latents")
@@ -96,6 +96,13 @@ def _cache_every_split(args: argparse.Namespace) -> None:
         sources = _load_splits(args, model)
     hosts.agree(settings)
     finished = hosts.from_first(lambda: _finished_splits(out, settings))
+    hosts.from_first(lambda: _check_holds_no_other_data(out, finished, sources, is_whole=not args.split))
+
+    def record(split: str, digests: list[str]) -> None:
+        finished[split] = digests
+        text = json.dumps({"settings": settings, "splits": finished}, indent=2)
+        hosts.from_first(functools.partial(support.write_file, out / _RECORD, text.encode()))
+
     model = jax.device_put(model, hosts.replicated())
     for split, source in sources.items():
         kept = _fields_to_keep(source.info)
@@ -104,10 +111,9 @@ def _cache_every_split(args: argparse.Namespace) -> None:
             _log_on_first("Encoding the %s images of %s.", f"{len(source):,}", split)
             if dropped := [name for name in source.info.fields if name not in ("image", *kept)]:
                 _log_on_first("Left out, as they would not match the crop: %s.", ", ".join(dropped))
+            record(split, finished.get(split, _UNFINISHED))
             store = _encode_split(source, kept, out / split, model, settings, args.batch_size)
-            finished[split] = [digest, store.digest]
-            record = json.dumps({"settings": settings, "splits": finished}, indent=2).encode()
-            hosts.from_first(functools.partial(support.write_file, out / _RECORD, record))
+            record(split, [digest, store.digest])
         if hosts.is_first():
             print(f"{source.info.name} {split}: the latents of {len(source):,} images are in {out / split}")
 
@@ -142,6 +148,8 @@ def _load_splits(args: argparse.Namespace, model: models.Autoencoder) -> dict[st
         raise RunError("--split takes a whole split. Name one, or none for each; slice it when you load it.")
     dataset = support.OpenDataset(args.data, [args.split or ""], **support.load_options(args))
     sources = {split: dataset.load(split) for split in ([args.split] if args.split else dataset.splits)}
+    if list(dataset.splits) == ["train"] and "train" in sources and sources["train"].info.group is None:
+        dataset.check_no_groups()  # Training will hold out a split, and the cache keeps no paths.
     for split, source in sources.items():
         fields = source.info.fields
         if "image" not in fields:
@@ -171,21 +179,15 @@ def _fields_to_keep(info: ip.Info) -> list[str]:
 
 
 def _digest_of_input(source: ip.Source, kept: Sequence[str]) -> str:
-    """Hashes the examples. A table's own digest leaves out most of its columns, such as the captions."""
+    """Hashes the examples, with the columns that are kept."""
     info = source.info
     described = source.digest, kept, info.pixel_range, info.group, info.roles, dict(info.label_names)
-    digest = hashlib.sha256(json.dumps(described, default=list).encode())
-    for name in kept:
-        for start in range(0, len(source), _ROWS_PER_READ):
-            values = source.column(name, slice(start, start + _ROWS_PER_READ))
-            digest.update(
-                values.tobytes() if support.is_numeric(values.dtype) else repr(values.tolist()).encode()
-            )
-    return digest.hexdigest()
+    text = json.dumps([*described, support.columns_digest(source, kept)], default=list)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _finished_splits(out: support.AnyPath, settings: dict[str, Any]) -> dict[str, list[str]]:
-    """Returns the digests of the input and of the store, for each split that an earlier command finished.
+    """Returns the digests of the input and of the store, for each split that an earlier command began.
 
     Raises:
         RunError: They were made with other settings, so the splits would not match one another.
@@ -196,14 +198,32 @@ def _finished_splits(out: support.AnyPath, settings: dict[str, Any]) -> dict[str
     except (ValueError, LookupError, TypeError):
         raise RunError(f"{out / _RECORD} is damaged. Delete it to encode every split again.") from None
     finished = {split: splits[split] for split in support.names_in(out) if split in splits}
-    differing = [name for name, value in settings.items() if earlier.get(name) != value]
-    if finished and differing:
+    # The autoencoder's folder may have moved. The hash of its weights says whether it is the same.
+    differing = [name for name in settings if name != "autoencoder" and earlier.get(name) != settings[name]]
+    if differing and any(digests != _UNFINISHED for digests in finished.values()):
         name = differing[0]
         raise RunError(
             f"{out} holds latents that were made with {name}={earlier.get(name)}, not {settings[name]}. "
             "Choose another folder, or delete this one."
         )
     return finished
+
+
+def _check_holds_no_other_data(
+    out: support.AnyPath, recorded: Collection[str], splits: Collection[str], *, is_whole: bool
+) -> None:
+    """Refuses to replace a store that this command did not write, or to join another data set's splits."""
+    for split in splits:
+        if split not in recorded and support.read_file(out / split / "manifest.json"):
+            raise RunError(
+                f"{out / split} holds a store that this command did not write. Choose another folder, or "
+                "delete that one."
+            )
+    if is_whole and (others := [split for split in recorded if split not in splits]):
+        raise RunError(
+            f"{out} holds latents of the split {others[0]!r}, which this data lacks, so they are of other "
+            f"data. Choose another folder, or delete {out / others[0]}."
+        )
 
 
 def _is_current(out: support.AnyPath, split: str, digest: str, finished: dict[str, list[str]]) -> bool:
@@ -247,7 +267,7 @@ def _moments(model: models.Autoencoder, batch: Any, *, mirror: bool, dtype: str)
     sides = jnp.stack([images, images[:, :, ::-1]] if mirror else [images], axis=1)
     moments = model.encode(sides.reshape(-1, *images.shape[1:]))
     mean, std = (each.reshape(*sides.shape[:2], *each.shape[1:]).astype(dtype) for each in moments)
-    return {"latent_mean": mean, "latent_std": std}
+    return {support.LATENT_MEAN: mean, support.LATENT_STD: std}
 
 
 if __name__ == "__main__":

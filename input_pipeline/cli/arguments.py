@@ -12,13 +12,24 @@ from input_pipeline.formats.flags import load_options
 from input_pipeline.formats.load import OpenDataset
 from input_pipeline.loading.loader import Loader
 from input_pipeline.recipes.image_classification import usual_geometry
-from input_pipeline.schema import full_range, unknown_name
+from input_pipeline.schema import full_range, holds_latents, unknown_name
 from input_pipeline.sources.source import Source
 from input_pipeline.support import declare_tensors
 from input_pipeline.transforms.base import chain
 from input_pipeline.transforms.color import normalize
+from input_pipeline.transforms.latents import sample_latents
 
-RECIPES = ("classification", "transfer", "lra", "color_mnist", "denoising", "contrastive", "segmentation")
+RECIPES = (
+    "classification",
+    "transfer",
+    "lra",
+    "color_mnist",
+    "denoising",
+    "latent_diffusion",
+    "contrastive",
+    "siglip",
+    "segmentation",
+)
 
 
 def dataset_of(args: Namespace) -> OpenDataset:
@@ -53,12 +64,15 @@ def names_a_loader(args: Namespace) -> bool:
 def loader_of(args: Namespace) -> Loader:
     """Returns the user's own loader, or a recipe's training loader.
 
-    If no recipe is named, the loader has the transform of `classification`, which needs no labels.
+    If no recipe is named, the loader has the transform of `classification`, which needs no labels, or for a
+    cache of latents, `sample_latents`.
     """
     if names_a_loader(args):
         return _users_loader(*args.name.rsplit(":", 1))
     if args.recipe is None:
         source = declare_tensors(default_source(args))
+        if holds_latents(source.info):
+            return Loader(source, args.batch_size, seed=args.seed, transform=sample_latents())
         augment, _ = usual_geometry(recipes.split_sources({"train": source}))
         transform = chain(augment, normalize()) if full_range(source.info) else augment
         return Loader(source, args.batch_size, seed=args.seed, transform=transform)

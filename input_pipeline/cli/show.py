@@ -11,7 +11,7 @@ from input_pipeline.cli.arguments import default_source, loader_of, names_a_load
 from input_pipeline.display.examples import Example, stored_examples
 from input_pipeline.images.contact_sheet import contact_sheet
 from input_pipeline.loading.preview import batch_examples
-from input_pipeline.schema import whole_number
+from input_pipeline.schema import holds_latents, whole_number
 
 _THUMBNAIL_SIDE = 160
 _COLUMNS = 8
@@ -33,6 +33,8 @@ def _draw_batch(args: Namespace, step: int) -> Image.Image:
 def _draw_page(args: Namespace, page: int) -> Image.Image:
     source = default_source(args)
     info = source.info
+    if holds_latents(info):
+        raise ValueError(f"{info.name} holds latents. To see them, decode some as docs/latents.md shows.")
     if "image" not in info.fields:
         raise ValueError(f"There is no image to draw: {info.name} has only {', '.join(info.fields)}.")
     count = whole_number("--batch-size", args.batch_size, least=1)

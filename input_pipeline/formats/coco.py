@@ -25,7 +25,13 @@ from input_pipeline.formats.listing import (
     read_text,
     stem_of,
 )
-from input_pipeline.formats.split_names import named_splits, spelt, split_in, split_names_among
+from input_pipeline.formats.split_names import (
+    named_splits,
+    spelt,
+    split_in,
+    split_names_among,
+    standard_split,
+)
 from input_pipeline.formats.tables.file_tables import FileFinder, rows_by_split_folder
 from input_pipeline.formats.tables.table import Missing, PathTable, array_of, arrow
 from input_pipeline.formats.tables.tables import Tables
@@ -85,6 +91,13 @@ class Coco(Tables):
         aliases = {spelt(name): split for split, name in names.items()}
         if len(names) == 1 and is_whole:
             aliases = dict.fromkeys([*aliases, *names], "train")
+            others = {standard_split(name) for name in request.expected_splits} - {"train"}
+            if "train" in request.expected_splits and not others.isdisjoint(map(standard_split, aliases)):
+                raise DataError(
+                    f"{request.name} has only {next(iter(tables))}, which would be both 'train' and "
+                    f"{min(others)!r}. Add the other split's images and captions, or slice this one, as in "
+                    "'train[:90%]' and 'train[90%:]'."
+                )
             names = {"train": next(iter(tables))}
         super().__init__(_FORM, {split: tables[name] for split, name in names.items()}, request)
         self.aliases = aliases

@@ -177,6 +177,11 @@ class OpenDataset:
                 raise
             return source
 
+    def check_no_groups(self) -> None:
+        """Raises an AmbiguityError if the paths show groups of examples that no field records."""
+        with self.completing_fixes():
+            self.dataset.check_no_groups()
+
     def _split_for(self, name: str) -> str:
         """Returns the split that another spelling, such as "val", stands for."""
         aliases = self.dataset.aliases

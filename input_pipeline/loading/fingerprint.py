@@ -3,20 +3,23 @@
 A changed hash tells `Source.map` not to continue an unfinished store. An equal hash proves nothing, because
 a function can also depend on files and libraries, so `map` compares the function's output as well.
 
-Code and arrays count wherever they are found. Other values count where they are the function's settings: in
-its closure, its defaults, a `functools.partial`, a frozen dataclass or a global float. Lists, and variables
-that the function assigns to, do not count, because those are usually its logs and counters.
+Every value that the user's code refers to is a setting and is hashed, with two exceptions. What that code
+itself assigns or appends to is its own state, such as a counter or a log. The attributes of a library's
+objects often differ between runs. In both of those, only code and arrays count, and lists are skipped.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import dis
+import enum
 import functools
 import os
+import sys
 import sysconfig
 import types
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
 from typing import Any
 
 import jax
@@ -26,7 +29,22 @@ import xxhash
 from input_pipeline.sources.source import Source
 
 _MAX_DEPTH = 32
-_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, type)
+_SCALARS = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    np.generic,
+    np.dtype,
+    type,
+    PurePath,
+    enum.Enum,
+)
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_CHANGING_METHODS = {"add", "append", "clear", "extend", "insert", "pop", "setdefault", "update"}
 _LIBRARY_FOLDERS = tuple(
     f"{folder}{os.sep}"
     for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[1])
@@ -113,47 +131,86 @@ def _members(value: Any, *, is_setting: bool) -> list[tuple[Any, bool]]:
         return [((value.func, value.args, *value.keywords.items()), True)]
     if isinstance(value, tuple):
         return [(member, is_setting) for member in value]
+    if isinstance(value, list):
+        return [(member, True) for member in value] if is_setting else []
+    if isinstance(value, set | frozenset):
+        return [(tuple(sorted((x for x in value if isinstance(x, _SCALARS)), key=repr)), is_setting)]
     if isinstance(value, dict):
-        return _in_key_order(value)
+        return [(item, is_setting) for item in _in_key_order(value)]
     if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
         fields = (getattr(value, field.name, None) for field in dataclasses.fields(value))
-        return [((type(value), *fields), is_setting), *_methods(value)]
+        return [((type(value), *fields), is_setting), *_code_of(value)]
     state = getattr(value, "__dict__", None)  # A jitted function has the original here, as `__wrapped__`.
-    members = _in_key_order(state) if isinstance(state, dict) else []
+    items = _in_key_order(state) if isinstance(state, dict) else []
+    has_settings = is_setting and (isinstance(value, _NAMESPACES) or not _is_library_class(type(value)))
+    own_methods = (x for x in _methods(type(value)) if x.__name__ != "__init__" and not _is_from_a_library(x))
+    written = _names_written(method.__code__ for method in own_methods) if has_settings else set()
+    members = [(member, has_settings and name not in written) for name, member in items]
     slots = (slot for base in type(value).__mro__ for slot in vars(base).values())
     names = [slot.__name__ for slot in slots if isinstance(slot, types.MemberDescriptorType)]
-    return [*members, *((getattr(value, name, None), False) for name in names), *_methods(value)]
+    return [*members, *((getattr(value, name, None), False) for name in names), *_code_of(value)]
 
 
-def _in_key_order(mapping: dict[Any, Any]) -> list[tuple[Any, bool]]:
-    """Returns a dict's values. JAX sorts the dicts that it rebuilds, so their own order means nothing."""
-    items = sorted(mapping.items(), key=lambda item: item[0] if isinstance(item[0], str) else "")
-    return [(member, False) for _, member in items]
+def _in_key_order(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """Returns a dict's items. JAX sorts the dicts that it rebuilds, so their own order means nothing."""
+    return sorted(mapping.items(), key=lambda item: item[0] if isinstance(item[0], str) else "")
 
 
-def _methods(value: Any) -> list[tuple[Any, bool]]:
+def _is_library_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return file.startswith(_LIBRARY_FOLDERS) if file else kind.__module__ != "__main__"
+
+
+def _methods(kind: type) -> list[types.FunctionType]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return [member for member in members if isinstance(member, types.FunctionType)]
+
+
+def _code_of(value: Any) -> list[tuple[Any, bool]]:
     """Returns the methods of a callable object, such as a model."""
-    bases = type(value).__mro__ if callable(value) else ()
-    return [
-        (member, False)
-        for base in bases
-        for name, member in vars(base).items()
-        if isinstance(member, types.FunctionType) and (name == "__call__" or not name.startswith("__"))
-    ]
+    methods = _methods(type(value)) if callable(value) else []
+    return [(x, False) for x in methods if x.__name__ == "__call__" or not x.__name__.startswith("__")]
+
+
+def _instructions(codes: Iterable[types.CodeType]) -> list[dis.Instruction]:
+    return [each for outer in codes for code in _codes_within(outer) for each in dis.get_instructions(code)]
+
+
+def _names_written(codes: Iterable[types.CodeType]) -> set[str]:
+    """Returns the variables and attributes that some code assigns to, or changes in place.
+
+    In `log.append(x)` and `counts[key] += 1`, the name starts where the expression that changes it does.
+    """
+
+    def start_of(instruction: dis.Instruction) -> tuple[Any, Any]:
+        return instruction.positions[::2] if instruction.positions else (None, None)
+
+    def is_load(instruction: dis.Instruction) -> bool:
+        return instruction.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+
+    instructions = _instructions(codes)
+    changes = {
+        start_of(each)
+        for each in instructions
+        if each.opname in ("STORE_SUBSCR", "STORE_ATTR")
+        or (is_load(each) and each.argval in _CHANGING_METHODS)
+    }
+    return {
+        each.argval
+        for each in instructions
+        if each.opname in ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")
+        or (is_load(each) and start_of(each) in changes)
+    }
 
 
 def _function_members(function: types.FunctionType) -> list[tuple[Any, bool]]:
     if _is_from_a_library(function):  # It may wrap the user's code, or hold the weights.
         return [(cell, False) for cell in function.__closure__ or ()]
-    instructions = [each for code in _codes_within(function.__code__) for each in dis.get_instructions(code)]
-    assigned = {each.argval for each in instructions if each.opname in ("STORE_DEREF", "STORE_GLOBAL")}
+    code = function.__code__
+    variables: dict[str, Any] = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    for instruction in _instructions([code]):
+        if instruction.opname == "LOAD_GLOBAL":
+            variables.setdefault(instruction.argval, function.__globals__.get(instruction.argval))
+    written = _names_written([code])
     defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items()
-    members: list[tuple[Any, bool]] = [(defaults, True)]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if name not in assigned:
-            members.append((cell, True))
-    for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
-        if name not in assigned:
-            member = function.__globals__.get(name)
-            members.append((member, isinstance(member, float)))
-    return members
+    return [(defaults, True), *((value, name not in written) for name, value in variables.items())]

@@ -43,7 +43,7 @@ from input_pipeline.schema import (
     unknown_name,
 )
 from input_pipeline.sources.arrays import StoreSource, StreamedSource, stored_source
-from input_pipeline.sources.derived import check_field_names
+from input_pipeline.sources.derived import check_field_names, columns_digest
 from input_pipeline.sources.fields import standard_fields
 from input_pipeline.sources.source import Source
 from input_pipeline.store.columns import release_mapped_pages
@@ -430,12 +430,8 @@ def _write_serially(
 def _stamp(rows: _Rows) -> str:
     """Returns a hash of everything that is known to decide the rows. Shards with another are not reused."""
     source, batches, info = rows.source, rows.batches, rows.source.info
-    # A table's digest leaves out most of its columns, so that editing a caption keeps saved positions.
     small = [k for k, v in info.fields.items() if not v.is_spatial and v.nbytes <= _SMALL_ROW_BYTES]
-    columns = ""
-    if small and not info.is_user_object:
-        for ids in _id_chunks(len(source), _ROWS_PER_READ):
-            columns = digest_of(columns, hash_of_rows(source.read(ids, small)))
+    columns = "" if info.is_user_object else columns_digest(source, small)
     return digest_of(
         fingerprint((rows.function, batches.transform.steps)),
         [source.digest, source.labels_digest, columns, info.roles, info.pixel_range],

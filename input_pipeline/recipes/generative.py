@@ -7,7 +7,7 @@ from jax.sharding import Sharding
 from input_pipeline.io.files import StrPath
 from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, resize_if_needed, text_for_evaluation, with_normalization
-from input_pipeline.recipes.splits import Data, split_sources
+from input_pipeline.recipes.splits import Data, SplitSources, split_sources, with_text_in_each
 from input_pipeline.sources.roles import Roles
 from input_pipeline.transforms.base import Transform, chain
 from input_pipeline.transforms.color import colorize, normalize
@@ -110,10 +110,9 @@ def denoising(
         raise ValueError("Give either stddev, for a fixed noise level, or schedule; not both.")
     level = 1.0 if stddev is None else stddev
     noise = add_noise(level) if schedule is None else diffuse(schedule, timesteps)
-    sources = split_sources(name, data_dir=data_dir, roles=roles)
+    sources, train_text, eval_text = _with_text(split_sources(name, data_dir=data_dir, roles=roles), text)
     resizing = resize_if_needed(sources.image_shape, image_size, crop=crop, antialias=antialias)
     augment, scaling = with_normalization(augment or chain())
-    train_text, eval_text = _text_steps(text)
     return Recipe(
         sources,
         info=sources.info,
@@ -157,8 +156,8 @@ def latent_diffusion(
     latents = sample_latents() if latents is None else latents
     if not isinstance(latents, sample_latents):
         raise ValueError(f"latents must be a step such as ip.sample_latents(scale=0.18215), not {latents!r}.")
-    sources, noise = split_sources(name, data_dir=data_dir), diffuse(schedule, timesteps)
-    train_text, eval_text = _text_steps(text)
+    noise = diffuse(schedule, timesteps)
+    sources, train_text, eval_text = _with_text(split_sources(name, data_dir=data_dir), text)
     return Recipe(
         sources,
         info=sources.info,
@@ -171,6 +170,9 @@ def latent_diffusion(
     )
 
 
-def _text_steps(text: tokenize | None) -> tuple[Transform, Transform]:
-    """Returns the steps that give training and evaluation their tokens, if they have any."""
-    return (chain(), chain()) if text is None else (text, text_for_evaluation(text))
+def _with_text(sources: SplitSources, text: tokenize | None) -> tuple[SplitSources, Transform, Transform]:
+    """Returns the splits that `text` can take, and the steps that give training and evaluation tokens."""
+    if text is None:
+        return sources, chain(), chain()
+    for_evaluation = text_for_evaluation(text)
+    return with_text_in_each(sources, text.field), text, for_evaluation

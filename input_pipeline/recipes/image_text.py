@@ -11,7 +11,7 @@ from input_pipeline.loading.loader import EvalBatches, eval_batches
 from input_pipeline.orders.order import Order
 from input_pipeline.recipes.base import Recipe, text_for_evaluation, with_normalization
 from input_pipeline.recipes.image_classification import PHOTO_SIZE
-from input_pipeline.recipes.splits import Data, split_sources
+from input_pipeline.recipes.splits import Data, split_sources, with_text_in_each
 from input_pipeline.sources.image_hashes import WithImageHashes
 from input_pipeline.sources.roles import Roles
 from input_pipeline.transforms.base import Transform, chain
@@ -78,7 +78,7 @@ def siglip(
     if not isinstance(text, tokenize):
         rules: dict[str, Any] = {"end": "sticky", "end_token": END_TOKEN, "pad_token": END_TOKEN}
         text = tokenize(siglip_tokenizer() if text is None else text, _TEXT_LENGTH, **rules)
-    sources = split_sources(name, splits, data_dir=data_dir, roles=roles)
+    sources = with_text_in_each(split_sources(name, splits, data_dir=data_dir, roles=roles), text.field)
     has_size = sources.image_shape[:2] == height_and_width(image_size)
     squash = chain() if has_size else resize(image_size, method="bicubic")
     augment, scaling = with_normalization(augment or squash)

@@ -114,6 +114,21 @@ def split_sources(
     return SplitSources(with_shared_classes(sources))
 
 
+def with_text_in_each(sources: SplitSources, field: str) -> SplitSources:
+    """Leaves out the held-out splits that lack the train split's text, as COCO's test split does.
+
+    "validation" then stands in for "test", as it does where a test split has no labels.
+    """
+    if field not in sources["train"].info.fields:
+        return sources
+    kept = SplitSources({split: source for split, source in sources.items() if field in source.info.fields})
+    for split in sources.keys() - kept.keys():
+        _log.info("The %s split has no %r, so it cannot be scored.", split, field)
+    if "test" in sources and "test" not in kept and "validation" in kept:
+        kept["test"] = kept["validation"]
+    return kept
+
+
 def _divide_source(source: Source, slices: Any, hold_out: str) -> dict[str, Source]:
     if slices or _is_benchmark(source):
         return {split: source.select(part) for split, part in (slices or THREE_WAY_SLICES).items()}
@@ -171,9 +186,9 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
         sources["test"] = sources["validation"]
     elif "test" not in sources:
         takes_last = hold_out == "last" or dataset.dataset.is_hashed or not is_path(name)
+        if train.info.group is None:
+            dataset.check_no_groups()
         with dataset.completing_fixes():
-            if train.info.group is None:
-                dataset.dataset.check_no_groups()
             sources["train"], sources["test"] = holdout.hold_out(
                 train, [_HELD_OUT_SHARE], takes_last=takes_last
             )

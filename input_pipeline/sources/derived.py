@@ -7,15 +7,42 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.hashing import digest_of
-from input_pipeline.schema import PART, Info, LabelMapField, Rows, unknown_name
+from input_pipeline.io.resources import ranges
+from input_pipeline.schema import PART, Info, LabelMapField, Rows, is_numeric, unknown_name
 from input_pipeline.sources.arrays import binary_masks_as_classes, from_arrays
 from input_pipeline.sources.fields import standard_fields
 from input_pipeline.sources.roles import described
 from input_pipeline.sources.source import Source
 from input_pipeline.store.columns import FORM, PATH
 from input_pipeline.store.remote import Remote
+from input_pipeline.store.staging import hash_of_rows
 
+_ROWS_PER_READ = 4096
 _RESERVED = {"id": "each example's position", "mask": "the rows that are not padding"}
+
+
+class _ClassNumbers(np.ndarray):
+    """Numbered labels that refuse a comparison with names. NumPy would say that no row is equal."""
+
+    def __eq__(self, other: Any) -> Any:
+        return np.asarray(self) == _without_names(other)
+
+    def __ne__(self, other: Any) -> Any:
+        return np.asarray(self) != _without_names(other)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.isin:
+            _without_names(args[-1])
+        return super().__array_function__(function, types, args, kwargs)
+
+
+def _without_names(values: Any) -> Any:
+    if np.asarray(values).dtype.kind in "US":
+        raise ValueError(
+            f"These labels are class numbers, so none of them equals {values!r:.60}. Compare them with "
+            "source.info.class_names.index(name)."
+        )
+    return values
 
 
 class Columns(Mapping[str, np.ndarray]):
@@ -41,7 +68,9 @@ class Columns(Mapping[str, np.ndarray]):
                 "score with source.map, add it with source.with_columns, and filter on that."
             )
         if name not in self._read:
-            self._read[name] = self._source.column(name)
+            column = self._source.column(name)
+            has_names = name in self._source.info.label_names and is_numeric(column.dtype)
+            self._read[name] = column.view(_ClassNumbers) if has_names else column
         return self._read[name]
 
     def __contains__(self, name: object) -> bool:
@@ -74,6 +103,17 @@ def filtered(source: Source, predicate: Callable[[Columns], Any]) -> Source:
             f"The filter keeps none of the {len(source):,} examples of {source.info.name}. Loosen it."
         )
     return source.select(mask)
+
+
+def columns_digest(source: Source, names: Sequence[str]) -> str:
+    """Reads some fields of every example, and returns their hash. Encoded images are left out.
+
+    A table's own digest leaves out most of its columns, so that editing a caption keeps saved positions.
+    """
+    digest = ""
+    for rows in ranges(len(source) if names else 0, _ROWS_PER_READ):
+        digest = digest_of(digest, hash_of_rows(source.read(np.asarray(rows), names)))
+    return digest
 
 
 def check_field_names(names: Iterable[object]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from input_pipeline.io.resources import Buffers
 from input_pipeline.native.binding import Argument, Job, find_bytes
-from input_pipeline.schema import LATENT_MEAN, LATENT_STD, Picked, looks_spatial
+from input_pipeline.schema import LATENT_MEAN, LATENT_STD, Picked, looks_channels_first, looks_spatial
 from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError, ChainState
@@ -57,6 +57,11 @@ class sample_latents(BatchStep):
                 f"{self.kind} takes floats of one shape: (2, h, w, c) for an image and its mirror, or "
                 f"(h, w, c). But {LATENT_MEAN!r} is {mean.dtype} {shape}, and {LATENT_STD!r} is {std.dtype} "
                 f"{std.shape[1:]}. Convert them where the source is made."
+            )
+        if looks_channels_first(shape[-3:]) and shape[-1] == shape[-2]:
+            raise ChainError(
+                f"Latents of shape {shape[-3:]} seem to have their channels first. Move them last where the "
+                "source is made, as with np.moveaxis(x, -3, -1)."
             )
         if "image" in batch:
             raise ChainError(

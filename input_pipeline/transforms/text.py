@@ -28,8 +28,8 @@ _TOKEN_LIMIT = 2**31
 class tokenize(BatchStep):
     """Adds "tokens", int32 of shape (B, length), and "token_mask", which is False where they are padding.
 
-    If an example has several captions, each visit draws one. An example with none has the empty text. Two
-    `tokenize` steps on one field draw the same caption, and with the same `drop` they drop the same ones.
+    If an example has several captions, each visit draws one. If it has none, the empty string is
+    tokenized. Two steps on one field draw the same caption, and with the same `drop` they drop the same ones.
 
     For example, SigLIP's text is `tokenize(tokenizer, 64, end="sticky", end_token=1, pad_token=1)`.
 
@@ -131,8 +131,8 @@ class tokenize(BatchStep):
         Raises:
             ValueError: If the tokenizer gives anything but a list of tokens that are in range.
         """
-        if isinstance(texts, str):
-            raise ValueError("encode takes a list of strings. Put a single one in a list.")
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise ValueError(f"Give a list of strings to tokenize, not {texts!r:.60}.")
         tokens = np.full((len(texts), self.length), self.pad_token, np.int32)
         lengths = np.zeros(len(texts), np.int32)
         with turn_to_call():

@@ -73,6 +73,11 @@ class siglip_tokenizer(Value):
         """How many ids there are."""
         return self._processor.vocab_size()
 
+    @property
+    def digest(self) -> str:
+        """A hash of the vocabulary."""
+        return xxhash.xxh3_128_hexdigest(self._processor.serialized_model_proto())
+
     @functools.cached_property
     def _processor(self) -> Any:
         sentencepiece, file = require("sentencepiece"), _vocabulary_file(self.vocabulary)

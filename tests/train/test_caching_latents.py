@@ -163,3 +163,27 @@ def test_two_processes_write_what_one_does(tmp_path, flags):
     for split in ("train", "test"):
         one, two = (ip.load(tmp_path / name, split).column("latent_mean") for name in ("one", "two"))
         np.testing.assert_allclose(one, two, atol=1e-4)
+
+
+def test_other_data_in_the_folder_is_neither_replaced_nor_joined(tmp_path, flags):
+    photos = write_classes(tmp_path / "photos")
+    ip.from_arrays({"image": random_images(2)}).save(tmp_path / "images/train")
+    with pytest.raises(SystemExit, match="did not write"):
+        cache(photos, tmp_path / "images", *flags)
+    assert "image" in ip.load(tmp_path / "images").info.fields
+    cache(write_splits(tmp_path / "splits"), tmp_path / "out", *flags)
+    with pytest.raises(SystemExit, match="the split 'test', which this data lacks"):
+        cache(photos, tmp_path / "out", *flags)
+
+
+def test_folders_of_patients_are_refused_before_their_paths_are_lost(tmp_path, flags):
+    write_classes(tmp_path / "scans", 2, [f"{label}/patient_{label}{n}" for label in "ab" for n in range(2)])
+    with pytest.raises(SystemExit, match="--group"):
+        cache(tmp_path / "scans", tmp_path / "out", *flags)
+
+
+def test_the_autoencoder_may_move(tmp_path, flags, encoded):
+    cache(write_classes(tmp_path / "photos"), tmp_path / "out", *flags)
+    moved = (tmp_path / "vae").rename(tmp_path / "moved")
+    cache(tmp_path / "photos", tmp_path / "out", *flags, "--autoencoder", str(moved))
+    assert encoded == ["train"]

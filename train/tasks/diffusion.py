@@ -12,13 +12,13 @@ from ml_collections import ConfigDict
 from PIL.Image import Image
 
 import input_pipeline as ip
-from input_pipeline.support import contact_sheet
+from input_pipeline.support import contact_sheet, holds_latents
 from train import hosts, models
 from train.config_fields import is_import_path
 from train.tasks import text
 from train.tasks.base import Batch, Samples, Scores, Task
 from train.tasks.data import load_sources, resize_options, unused_data_fields
-from train.tasks.latent_space import LatentSpace, autoencoder_of, has_mirrors, holds_latents, latent_shape
+from train.tasks.latent_space import LatentSpace, autoencoder_of, has_mirrors, latent_shape
 from train.tasks.losses import require_classes
 from train.tasks.model_choice import call_model, choose_model, unused_model_fields
 from train.tasks.pictures import side_by_side, wrapped
@@ -119,8 +119,8 @@ class Diffusion(Denoise):
 
     def _has_only_captions(self, info: ip.Info) -> bool:
         """Returns whether captions are all there is to condition on, and the model is known to take them."""
-        is_ours = not (is_import_path(self.config.task) or is_import_path(self.config.model))
-        return is_ours and "label" not in info.fields and self.config.text.field in text.text_fields(info)
+        is_built_in = not (is_import_path(self.config.task) or is_import_path(self.config.model))
+        return is_built_in and "label" not in info.fields and self.config.text.field in text.text_fields(info)
 
     @property
     def takes_captions(self) -> bool:
@@ -143,7 +143,7 @@ class Diffusion(Denoise):
         return LatentSpace(self.config.autoencoder or self.spec["autoencoder"], self.data.info)
 
     def other_inputs(self) -> dict[str, str]:
-        inputs = text.captions_digests(self) if self.takes_captions else {}
+        inputs = text.text_digests(self) if self.takes_captions else {}
         if holds_latents(self.data.info):
             inputs["the autoencoder"] = self._latent_space.digest
         return inputs

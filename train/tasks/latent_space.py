@@ -10,26 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 
 import input_pipeline as ip
+from input_pipeline.support import LATENT_MEAN
 from train import hosts, models
 
-_MEAN, _AUTOENCODER = "latent_mean", "autoencoder"
+_AUTOENCODER = "autoencoder"
 _ROWS_CHECKED = 256
 _PIXELS_AT_ONCE = 1 << 16  # Each device decodes about this many at a time, or one image.
 
 
-def holds_latents(info: ip.Info) -> bool:
-    """Returns whether a source is a cache of latents."""
-    return _MEAN in info.fields and "image" not in info.fields
-
-
 def latent_shape(info: ip.Info) -> tuple[int, ...]:
     """Returns one latent's (h, w, c)."""
-    return info.fields[_MEAN].shape[-3:]
+    return info.fields[LATENT_MEAN].shape[-3:]
 
 
 def has_mirrors(info: ip.Info) -> bool:
     """Returns whether each example also has the latent of its mirror image."""
-    return info.fields[_MEAN].shape[:-3] == (2,)
+    return info.fields[LATENT_MEAN].shape[:-3] == (2,)
 
 
 def autoencoder_of(sources: Mapping[str, ip.Source]) -> str:

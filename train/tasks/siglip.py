@@ -20,10 +20,10 @@ from train.tasks.data import load_sources, unused_data_fields
 from train.tasks.model_choice import choose_model, unused_model_fields
 from train.tasks.pictures import wrapped
 from train.tasks.text import (
-    captions_digests,
     create_text_encoder,
     first_captions,
     require_captions,
+    text_digests,
     tokenize_step,
     unused_text_fields,
 )
@@ -80,7 +80,7 @@ class SigLIP(Task):
         return unused | unused_text_fields(self)
 
     def other_inputs(self) -> dict[str, str]:
-        return captions_digests(self)
+        return text_digests(self)
 
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
         config = self.config

@@ -1,17 +1,17 @@
 """Reads a config's group `text`, for the tasks that take captions."""
 
-import hashlib
+from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
 import input_pipeline as ip
+from input_pipeline.support import captions_in, columns_digest
 from train import models
 from train.config_fields import is_import_path
 from train.tasks.base import Task
 
 _WORDS = "words"
-_ROWS_PER_READ = 1 << 16
 _ENCODER_SIZES = ("width", "depth", "heads")
 
 
@@ -22,6 +22,8 @@ def tokenizer_of(task: Task) -> Any:
         return ip.recipes.word_tokenizer(text.vocabulary_size)
     if is_import_path(text.tokenizer):
         return task.run_context.code.resolve("text.tokenizer", text.tokenizer)
+    if Path(text.tokenizer).expanduser().exists():  # The run can then be loaded from any folder.
+        text.tokenizer = str(Path(text.tokenizer).expanduser().resolve())
     tokenizer = ip.recipes.siglip_tokenizer(text.tokenizer)
     if tokenizer.vocabulary_size > text.vocabulary_size:
         size = tokenizer.vocabulary_size
@@ -60,24 +62,23 @@ def text_fields(info: ip.Info) -> list[str]:
 def first_captions(task: Task, source: ip.Source, ids: Any) -> list[str]:
     """Returns the first caption of each of these examples, or "" for one that has none."""
     values = source.column(task.config.text.field, ids).tolist()
-    firsts = (next(iter(value), "") if isinstance(value, tuple) else value for value in values)
-    return [text if isinstance(text, str) else bytes(text).decode() for text in firsts]
+    return [next(iter(captions_in(value)), "") for value in values]
 
 
-def captions_digests(task: Task) -> dict[str, str]:
-    """Returns a hash of each split's captions, because a table's own digest leaves its text out.
+def text_digests(task: Task) -> dict[str, str]:
+    """Returns a hash of each split's captions, and of a vocabulary that is read from a file.
 
     A split that is streamed, or read from a user's object, is left out, as it would have to be read whole.
     """
     digests = {}
     for split in ("train", *task.data.eval_splits):
-        source, hasher = task.data.eval(split).source, hashlib.sha256()
-        if source.remotes or source.info.is_user_object:
-            continue
-        for start in range(0, len(source), _ROWS_PER_READ):
-            captions = source.column(task.config.text.field, slice(start, start + _ROWS_PER_READ))
-            hasher.update(ascii(captions.tolist()).encode())
-        digests[f"the hash of the {split} captions"] = hasher.hexdigest()[:16]
+        source = task.data.eval(split).source
+        if not (source.remotes or source.info.is_user_object):
+            digests[f"the hash of the {split} captions"] = columns_digest(source, [task.config.text.field])[
+                :16
+            ]
+    if isinstance(tokenizer := tokenizer_of(task), ip.recipes.siglip_tokenizer):
+        digests["the hash of the vocabulary"] = tokenizer.digest[:16]
     return digests
 
 

@@ -201,9 +201,11 @@ def _may_be_label(name: str, columns: Mapping[str, ColumnSummary]) -> bool:
     column = columns[name]
     if holds_images(column):
         return not is_named_image(name)
-    names = (_BOOKKEEPING_NAME, _CAPTION_NAME, _NUMBERED_CAPTION, _CAPTION_COUNTER)
+    names = (_BOOKKEEPING_NAME, _CAPTION_NAME, _NUMBERED_CAPTION)
     if column.type == "other" or any(pattern.fullmatch(plain(name)) for pattern in names):
         return False
+    if _CAPTION_COUNTER.fullmatch(plain(name)) and any(x.type == "text" for x in columns.values()):
+        return False  # It numbers the captions in another column.
     counters = filter(None, (_CAPTION_COUNTER.fullmatch(plain(other)) for other in columns))
     if any(counter["counted"] == plain(name) for counter in counters):
         return False  # It is "comment" beside "comment_number", for example.

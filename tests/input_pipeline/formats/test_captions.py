@@ -212,3 +212,9 @@ def test_a_text_file_is_one_caption_unless_each_line_is_said_to_be(root, tmp_pat
 def test_arrays_of_strings(tmp_path):
     np.savez(tmp_path / "a.npz", images=random_images(2), captions=[["a", "b"], ["c", ""]])
     assert captions(load_as_advised(tmp_path / "a.npz")) == [("a", "b"), ("c",)]
+
+
+def test_a_column_named_like_a_counter_is_the_label_where_there_is_no_text(tmp_path):
+    write_photos(tmp_path, ["a.jpg", "b.jpg"])
+    (tmp_path / "rows.csv").write_text("image,sentence_id\na.jpg,0\nb.jpg,1\n")
+    assert ip.load(tmp_path / "rows.csv").column("label").tolist() == [0, 1]

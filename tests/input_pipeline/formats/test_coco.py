@@ -165,3 +165,15 @@ def test_a_file_that_is_cut_off_or_holds_boxes(root):
         ip.load(root)
     with pytest.raises(ip.DataError, match="boxes, masks and keypoints are not read"):
         ip.load(root / "annotations/instances_val2017.json")
+
+
+def test_a_lone_split_cannot_be_both_trained_on_and_scored(root):
+    with pytest.raises(ip.DataError, match="has only val2017, which would be both"):
+        ip.recipes.split_sources(root, {"train": "train", "test": "val"})
+    assert len(ip.recipes.split_sources(root, {"train": "train[:1]", "test": "train[1:]"})["train"]) == 1
+
+
+def test_recipes_with_text_score_validation_where_the_test_split_has_no_captions(tmp_path):
+    root, text = write_coco(tmp_path / "coco"), ip.tokenize(ip.recipes.word_tokenizer())
+    for data in (ip.recipes.siglip(root, text, image_size=8), ip.recipes.denoising(root, 8, text=text)):
+        assert data.eval("test").source.column("image_id").tolist() == sorted(IDS["val2017"])

@@ -1,7 +1,9 @@
 """`Source.map`: what it stores, what it refuses, and how it continues."""
 
+import argparse
 import functools
 import json
+import pathlib
 import signal
 
 import flax.linen as nn
@@ -195,7 +197,7 @@ def test_a_finished_store_is_computed_again(tmp_path):
 
 
 class Job:
-    """A function that is stopped at its eleventh call. Its plain attributes are not in its fingerprint."""
+    """A function that is stopped at its eleventh call. What its methods assign is not in its fingerprint."""
 
     def __init__(self, folder):
         self.folder, self.offset, self.first_changed, self.error, self.firsts = folder, 0, 0, None, []
@@ -211,6 +213,9 @@ class Job:
         self.firsts.clear()
         options = {"batch_size": 8, "keep": "caption"} | options
         return (source or named_source()).map(self, self.folder, **options)
+
+    def change(self, offset, first_changed=0):
+        self.offset, self.first_changed = offset, first_changed
 
     def stop(self, error=RuntimeError, **options):
         self.error = error
@@ -235,7 +240,7 @@ def test_it_continues_after_an_error(error, tmp_path):
 @pytest.mark.parametrize("first_changed", [0, 32])
 def test_other_rows_from_the_same_code_start_afresh(first_changed, tmp_path, caplog):
     job = Job(tmp_path / "new").stop()
-    job.offset, job.first_changed = 1e-9, first_changed
+    job.change(1e-9, first_changed)
     np.testing.assert_array_equal(job.run().column("x"), IDS + 1e-9 * (first_changed <= IDS))
     assert "gave other rows" in caplog.text
 
@@ -290,15 +295,31 @@ def test_it_continues_in_a_bucket_and_never_mixes(any_bucket):
 
 
 def _closure(value):
-    calls, log = 0, []
+    calls, log, counts = 0, [], {"rows": 0}
 
     def function(batch):
         nonlocal calls
         calls += 1
         log.append(np.ones(calls))
+        counts["rows"] += len(batch)
         return value
 
     return function
+
+
+class _Clipper:
+    def __init__(self, limit):
+        self.limit, self.calls = limit, 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return x.clip(self.limit)
+
+
+def _with_global(value):
+    names = {"LIMIT": value}
+    exec("def function(x): return x.clip(LIMIT)", names)
+    return names["function"]
 
 
 def _with_linen(seed):
@@ -316,6 +337,14 @@ def _with_nnx(seed):
     "make",
     [
         _closure,
+        _Clipper,
+        _with_global,
+        lambda n: _closure({"fill": n}),
+        lambda n: _closure({"ab"[n]: 1}),
+        lambda n: _closure([np.full(2, n)]),
+        lambda n: _closure({"blocked", str(n)}),
+        lambda n: _closure(pathlib.Path(str(n))),
+        lambda n: _closure(argparse.Namespace(limit=n)),
         _with_linen,
         _with_nnx,
         lambda n: _closure({"layer": {"w": jnp.full(2, n, jnp.bfloat16)}}),

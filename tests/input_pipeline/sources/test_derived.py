@@ -1,5 +1,6 @@
 """`filter` and `with_columns`."""
 
+import operator
 import pickle
 
 import jax.numpy as jnp
@@ -170,3 +171,11 @@ def test_new_images_replace_photos(photos):
 def test_with_columns_refuses(columns, message):
     with pytest.raises(ValueError, match=message):
         small_source().with_columns(**columns)
+
+
+@pytest.mark.parametrize("compare", [operator.eq, operator.ne, lambda labels, name: np.isin(labels, [name])])
+def test_numbered_labels_cannot_be_compared_with_a_name(compare):
+    source = ip.from_arrays({"label": np.arange(6) % 2}, class_names=["cat", "dog"])
+    with pytest.raises(ValueError, match=r"class_names\.index"):
+        source.filter(lambda columns: compare(columns["label"], "dog"))
+    assert len(source.filter(lambda columns: compare(columns["label"], 1))) == 3

@@ -159,6 +159,10 @@ def test_only_fields_that_describe_places_stop_it_from_mirroring():
         ({"latent_std": np.ones((COUNT, *SHAPE))}, "floats of one shape"),
         (dict.fromkeys(moments(), np.ones((COUNT, 3, *SHAPE))), "floats of one shape"),
         (moments(dtype=np.int32), "floats of one shape"),
+        (
+            dict.fromkeys(["latent_mean", "latent_std"], np.ones((COUNT, 4, 8, 8), np.float32)),
+            "channels first",
+        ),
         (moments(std=-17), "If the field holds log variances"),
         ({"image": random_images(COUNT)}, "has one already"),
     ],

@@ -1,18 +1,16 @@
 """`tokenize` follows the published rules, and gives the same tokens however a batch is made."""
 
 import collections
-import io
 import json
 import pickle
 
 import jax
 import numpy as np
 import pytest
-import sentencepiece
 
 import input_pipeline as ip
 from input_pipeline.support import transform_from_json, transform_to_json
-from tests.helpers import ONE_DEVICE, assert_same, random_images
+from tests.helpers import ONE_DEVICE, assert_same, random_images, write_vocabulary
 from tests.photos import write_photos
 
 
@@ -188,14 +186,6 @@ def test_the_word_tokenizer_keeps_its_ids_and_ignores_case():
     assert words("a  DOG , Running !") == words("A dog, running!")
     assert [len(words(text)) for text in ("", "Straße café", "黒い犬", "हिन्दी भाषा")] == [0, 2, 3, 2]
     assert set(ip.recipes.word_tokenizer(4)("a b c d e f g h")) == {2, 3}
-
-
-def write_vocabulary(folder, **ids):
-    model, texts = io.BytesIO(), iter(["a dog running", "the cats are sleeping", "dont stop"])
-    options = {"vocab_size": 30, "hard_vocab_limit": False, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, model_writer=model, **options, **ids)
-    (folder / "spiece.model").write_bytes(model.getvalue())
-    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
 def test_siglips_tokenizer_cleans_the_text_and_survives_saving(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import train
+from tests.helpers import write_vocabulary
 from tests.training import small_config, write_all_data
 from train import models
 from train.run import open_task
@@ -120,4 +121,20 @@ def test_a_run_does_not_resume_on_edited_captions(tmp_path):
     (tmp_path / "captioned/train/0.txt").write_text("a crimson square")
     config.num_steps += 1
     with pytest.raises(train.RunError, match="the hash of the train captions was"):
+        train.train_and_evaluate(config, tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_vocabulary_may_move_but_not_change(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    write_vocabulary(tmp_path / "vocabulary", **ids)
+    config = small_config("siglip", write_all_data(tmp_path / "data"), **{"text.tokenizer": "vocabulary"})
+    train.train_and_evaluate(config, tmp_path / "run")
+    monkeypatch.chdir(tmp_path / "data")
+    assert train.load(tmp_path / "run").embed_texts(["a dog"]).shape == (1, config.projection.outputs)
+    config.text.tokenizer, config.num_steps = str((tmp_path / "vocabulary").rename(tmp_path / "moved")), 3
+    assert train.train_and_evaluate(config, tmp_path / "run")["step"] == 3
+    write_vocabulary(tmp_path / "moved", "other words", **ids)
+    with pytest.raises(train.RunError, match="the hash of the vocabulary was"):
         train.train_and_evaluate(config, tmp_path / "run")
