@@ -230,9 +230,11 @@ CONTINUED = [0, 32, 64, 72, 80, 88, 96]  # One batch of each finished shard, and
 
 @pytest.mark.parametrize("error", [RuntimeError, OSError, KeyboardInterrupt])
 def test_it_continues_after_an_error(error, tmp_path):
-    job, whole = Job(tmp_path / "new").stop(error), Job(tmp_path / "whole")
-    assert job.run().info.class_names == named_source().info.class_names
+    whole = Job(tmp_path / "new")
     whole.run()
+    whole.folder = whole.folder.rename(tmp_path / "whole")
+    job = Job(tmp_path / "new").stop(error)
+    assert job.run().info.class_names == named_source().info.class_names
     assert (job.firsts, whole.firsts) == (CONTINUED, list(range(0, 100, 8)))
     assert files_of(job.folder) == files_of(whole.folder)
 

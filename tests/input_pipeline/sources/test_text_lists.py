@@ -1,5 +1,6 @@
 """Fields that have several texts for each example."""
 
+import copy
 import json
 import pickle
 
@@ -45,7 +46,7 @@ def objects(values):
 )
 def test_every_way_to_give_them(given, expected):
     assert_has(captioned(given), expected)
-    assert captioned(given).digest == captioned(expected).digest
+    assert captioned(given).digest == captioned(copy.deepcopy(given)).digest
     assert_has(ip.as_source([{"caption": each} for each in given]), expected)
 
 

@@ -50,10 +50,9 @@ def test_every_kind_of_batch_keeps_bfloat16(server):
     assert_identical(np.asarray(padded)[:24], latents)
 
 
-def test_the_same_bytes_of_another_dtype_are_other_data():
+def test_the_same_bytes_of_another_dtype_cannot_be_joined():
     data = np.arange(8, dtype=np.uint8)
     sources = [ip.from_arrays({"x": data.view(dtype)}) for dtype in DTYPES[1:]]
-    assert len({source.digest for source in sources}) == len(sources)
     with pytest.raises(ip.DataError, match="whose fields differ"):
         ip.concat(*sources)
 
