@@ -8,8 +8,9 @@ import pytest
 
 import input_pipeline as ip
 import train
+from tests import clusters
 from tests.autoencoders import write_autoencoder
-from tests.training import small_config, write_all_data, write_vit
+from tests.training import logged, small_command, small_config, write_all_data, write_vit
 from train import models, workdir
 from train.evaluate import evaluate, sample
 from train.run import open_task
@@ -146,3 +147,20 @@ def test_an_unconditional_run_from_before_captions_stays_so(tmp_path):
     assert train.train_and_evaluate(config, folder)["step"] == 3
     with pytest.raises(train.RunError, match="takes no caption"):
         train.load(folder).sample(1, captions="a red square")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["diffusion", "siglip"])
+def test_two_hosts_train_and_score_on_captions_as_one_does(name, autoencoder, tmp_path):
+    changes = {"num_steps": 4, "log_every": 1}
+    if name == "diffusion":
+        changes |= {"dataset": write_latents(tmp_path / "set", autoencoder), "flip": True}
+    write_all_data(tmp_path)
+    outcomes = []
+    for processes in (1, 2):
+        folder = tmp_path / f"on{processes}"
+        ended = clusters.run(small_command(name, tmp_path, folder, **changes), processes)
+        assert {code for code, _, _ in ended} == {0} and list(folder.glob("[rs]*.png")), ended
+        scores = json.loads((folder / "results.json").read_text())["eval"]["test"]
+        outcomes.append([*(line["train/loss"] for line in logged(folder)), scores["loss"], scores["count"]])
+    assert outcomes[1] == pytest.approx(outcomes[0], rel=1e-3)
