@@ -9,7 +9,7 @@ VARIANTS = ("full",)
 def get_config(variant: str = "") -> ConfigDict:
     config = _common.start("siglip", "", "siglip", variant, VARIANTS)
     if variant == "full":
-        config.update(model="vit", image_size=224, batch_size=512, num_steps=100_000, jitter=0.0)
+        config.update(model="vit", image_size=224, batch_size=256, num_steps=100_000, jitter=0.0)
         config.update(eval_every=5000, checkpoint_every=5000)
         config.pipeline.least_area = 1.0
         config.vit.update(patch=16, width=768, depth=12, heads=12, mlp_width=3072)

@@ -18,7 +18,7 @@ from jax.tree_util import Partial
 
 from input_pipeline.execution import host
 from input_pipeline.execution.plan import ChainPlan
-from input_pipeline.execution.text import from_table, tokenize_steps
+from input_pipeline.execution.text import from_table
 from input_pipeline.io import resources
 from input_pipeline.orders.blocks import blocks
 from input_pipeline.orders.order import (
@@ -38,6 +38,7 @@ from input_pipeline.transforms.base import Batch, Transform, call_on_auto_axes, 
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.rng import KEY_WORDS, Draws, computed_once
 from input_pipeline.transforms.state import Meaning
+from input_pipeline.transforms.text import tokenize
 
 _BYTES_PER_READ = 64 << 20
 
@@ -170,8 +171,9 @@ def _gather(data: DeviceData, plan: Plan) -> Batch:
         for name, field in spec.fields:
             flat = columns[name].at[rows["id"]].get(mode="promise_in_bounds", wrap_negative_indices=False)
             rows[name] = _constrained(flat.reshape(spec.batch_size, *field.shape), spec.sharding)
-        for step in tokenize_steps(spec.transform):
-            rows = from_table(step, rows, keys)
+        for step in spec.transform.steps:
+            if isinstance(step, tokenize):
+                rows = from_table(step, rows, keys)
         return _constrained(spec.transform(rows, Draws(keys, (), spec.meaning)), spec.sharding)
 
     return call_on_auto_axes(gather, spec.sharding, data.columns, plan)

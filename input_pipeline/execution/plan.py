@@ -26,7 +26,7 @@ import numpy as np
 from input_pipeline.execution import host
 from input_pipeline.execution.checks import check_labels, noise_like, specs_of, trace
 from input_pipeline.execution.host import Fields, HostExecutor, Operation
-from input_pipeline.execution.text import Tokenize, early_tokenizing, tokenize_steps
+from input_pipeline.execution.text import Tokenize, early_tokenizing
 from input_pipeline.execution.warping import Normalize, Target, WarpImages
 from input_pipeline.io.resources import decoding_budget
 from input_pipeline.native.binding import Filter
@@ -139,10 +139,10 @@ class ChainPlan:
     def __init__(self, source: Source, transform: Transform, batch_size: int, *, is_padded: bool) -> None:
         links = links_of(transform)
         self.source, self.transform = source, transform
-        texts = [step.field for step in tokenize_steps(transform)]
+        texts = [step.field for step in steps_within(transform) if isinstance(step, tokenize)]
         is_all_read = _has_function(links)  # A NumPy function sees all the text.
         self.read_fields = host.fields_in_batch(source.info, source.info.fields if is_all_read else texts)
-        self.tokenizing = early_tokenizing(transform, source, self.read_fields)
+        self.tokenizing = early_tokenizing(transform, source, self.read_fields) if texts else []
         tokens = {name: field for operation in self.tokenizing for name, field in operation.made.items()}
         fields = self.read_fields | tokens | {"id": _ID}
         state = ChainState.start(fields, Meaning.of_source(source.info))

@@ -133,19 +133,18 @@ class Tokenize(Operation):
         return made | {_counts_name(self.step): np.array(list(map(len, captions)), np.int32)}
 
 
-def tokenize_steps(transform: Transform) -> list[tokenize]:
-    """Returns a chain's `tokenize` steps, or raises ChainError if another step holds one."""
+def early_tokenizing(transform: Transform, source: Source, fields: Fields) -> list[Tokenize]:
+    """Returns an operation for each step that no `map_numpy` comes before. `fields` are those read.
+
+    Raises:
+        ChainError: If another step holds a `tokenize`, or the fields do not suit one.
+    """
     for step in transform.steps:
         if any(isinstance(inner, tokenize) for inner in steps_within(*step.inner)):
             raise ChainError(
                 f"tokenize cannot be inside {step.kind}, so put it after that. To leave some captions out, "
                 "use its argument drop. To choose among texts, give each example a list of them."
             )
-    return [step for step in transform.steps if isinstance(step, tokenize)]
-
-
-def early_tokenizing(transform: Transform, source: Source, fields: Fields) -> list[Tokenize]:
-    """Returns an operation for each step that no `map_numpy` comes before. `fields` are those read."""
     operations = []
     for step in steps_within(transform):
         if isinstance(step, map_numpy):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
+import input_pipeline as ip
 import train
 from tests.training import small_config, write_all_data, write_vit
 from train.evaluate import _real_images, evaluate, frechet_distance
@@ -39,7 +40,9 @@ def test_diffusion_samples_chosen_classes_and_has_a_distance(tmp_path, caplog, m
     with pytest.raises(ValueError, match="no file"):
         evaluate(folder, features=str(tmp_path / "missing"))
     # A model that gives the very images that it is compared with is at no distance.
-    first_half = np.random.RandomState(0).permutation(20)[:10]
+    first_half = np.random.RandomState(0).permutation(
+        len(ip.load("mnist", "test", data_dir=config.data_dir))
+    )[:10]
     real = lambda task, *_: Samples(_real_images(task, "test", first_half)[0], None)  # noqa: E731
     monkeypatch.setattr(Diffusion, "sample", real)
     found = evaluate(folder, features=str(write_vit(tmp_path / "vit")))["frechet_distance"]
