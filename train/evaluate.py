@@ -135,16 +135,19 @@ def draw_samples(
         if classes is not None:
             raise RunError("This run's model takes a caption, and no class. Give it captions instead.")
         texts = _cycled(task.example_captions if captions is None else captions, count)
-        images, conditions = (
-            _generate(task, model, count, seed, captions=texts).images,
-            {"caption": np.array(texts)},
-        )
+        images = _generate(task, model, count, seed, captions=texts).images
+        conditions = {"caption": np.array(texts)}
     return {"image": ((np.asarray(images) + 1) * 127.5).round().astype(np.uint8), **conditions}
+
+
+def _as_list(given: Any) -> list[Any]:
+    """Returns one value, or several, as a list. A string is one value."""
+    return [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
 
 
 def _cycled(captions: Iterable[str] | str, count: int) -> list[str]:
     """Repeats a user's captions to `count` of them."""
-    listed = [captions] if isinstance(captions, str) or not isinstance(captions, Iterable) else list(captions)
+    listed = _as_list(captions)
     if not listed or not all(isinstance(caption, str) for caption in listed):
         raise ValueError(f"captions must be one string or a list of them, not {captions!r:.60}.")
     return [listed[number % len(listed)] for number in range(count)]
@@ -154,7 +157,7 @@ def _generate_for_classes(task: Task, model: Any, count: int, seed: int, classes
     """Returns images that cycle through `classes`: names or numbers, or None for all."""
     if classes is None or not _can_sample(task):
         return _generate(task, model, count, seed)
-    listed = [classes] if isinstance(classes, str) or not isinstance(classes, Iterable) else list(classes)
+    listed = _as_list(classes)
     if not listed:
         raise ValueError("The list of classes is empty. Name some, or leave it out to have them all.")
     if task.data.info.num_classes:
