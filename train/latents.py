@@ -196,7 +196,10 @@ def _finished_splits(out: support.AnyPath, settings: dict[str, Any]) -> dict[str
         record = json.loads(support.read_file(out / _RECORD) or '{"settings": {}, "splits": {}}')
         earlier, splits = dict(record["settings"]), dict(record["splits"])
     except (ValueError, LookupError, TypeError):
-        raise RunError(f"{out / _RECORD} is damaged. Delete it to encode every split again.") from None
+        raise RunError(
+            f"{out / _RECORD} is damaged. Delete it and the splits' folders beside it to encode every split "
+            "again, or choose another folder."
+        ) from None
     finished = {split: splits[split] for split in support.names_in(out) if split in splits}
     # The autoencoder's folder may have moved. The hash of its weights says whether it is the same.
     differing = [name for name in settings if name != "autoencoder" and earlier.get(name) != settings[name]]
