@@ -74,11 +74,12 @@ def text_digests(task: Task) -> dict[str, str]:
     for split in ("train", *task.data.eval_splits):
         source = task.data.eval(split).source
         if not (source.remotes or source.info.is_user_object):
-            digests[f"the hash of the {split} captions"] = columns_digest(source, [task.config.text.field])[
-                :16
-            ]
-    if isinstance(tokenizer := tokenizer_of(task), ip.recipes.siglip_tokenizer):
-        digests["the hash of the vocabulary"] = tokenizer.digest[:16]
+            digest = columns_digest(source, [task.config.text.field])
+            digests[f"the hash of the {split} captions"] = digest[:16]
+    tokenizer = tokenizer_of(task)
+    has_vocabulary = isinstance(tokenizer, ip.recipes.siglip_tokenizer)
+    # A vocabulary's folder may change on resuming, so a run that has none must say so.
+    digests["the hash of the vocabulary"] = tokenizer.digest[:16] if has_vocabulary else "none"
     return digests
 
 

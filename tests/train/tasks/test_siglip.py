@@ -138,3 +138,13 @@ def test_a_vocabulary_may_move_but_not_change(tmp_path, monkeypatch):
     write_vocabulary(tmp_path / "moved", "other words", **ids)
     with pytest.raises(train.RunError, match="the hash of the vocabulary was"):
         train.train_and_evaluate(config, tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_run_on_hashed_words_does_not_resume_with_a_vocabulary(tmp_path):
+    write_vocabulary(tmp_path / "vocabulary", pad_id=0, eos_id=1, unk_id=2, bos_id=-1)
+    config = small_config("siglip", write_all_data(tmp_path / "data"))
+    train.train_and_evaluate(config, tmp_path / "run")
+    config.text.tokenizer, config.num_steps = str(tmp_path / "vocabulary"), config.num_steps + 1
+    with pytest.raises(train.RunError, match="the hash of the vocabulary was none and is now"):
+        train.train_and_evaluate(config, tmp_path / "run")
