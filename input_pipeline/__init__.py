@@ -37,6 +37,7 @@ from input_pipeline.transforms.functions import map_examples as map_examples
 from input_pipeline.transforms.functions import map_numpy as map_numpy
 from input_pipeline.transforms.geometry import alternating_flip as alternating_flip
 from input_pipeline.transforms.geometry import center_crop as center_crop
+from input_pipeline.transforms.geometry import large_scale_jitter as large_scale_jitter
 from input_pipeline.transforms.geometry import random_crop as random_crop
 from input_pipeline.transforms.geometry import random_flip as random_flip
 from input_pipeline.transforms.geometry import random_quarter_turn as random_quarter_turn
@@ -45,6 +46,7 @@ from input_pipeline.transforms.geometry import random_rotate as random_rotate
 from input_pipeline.transforms.geometry import random_scale as random_scale
 from input_pipeline.transforms.geometry import random_vertical_flip as random_vertical_flip
 from input_pipeline.transforms.geometry import resize as resize
+from input_pipeline.transforms.geometry import resize_with_pad as resize_with_pad
 from input_pipeline.transforms.labels import cutmix as cutmix
 from input_pipeline.transforms.labels import mixup as mixup
 from input_pipeline.transforms.labels import one_hot as one_hot

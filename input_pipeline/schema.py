@@ -9,7 +9,7 @@ import difflib
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -28,6 +28,8 @@ UNLABELLED = 255  # The class of an unlabelled pixel in a label map.
 PART = "part"  # The field that `concat` adds.
 CAPTION = "caption"  # The field in which every format gives an image's captions.
 LATENT_MEAN, LATENT_STD = "latent_mean", "latent_std"  # The fields of a cache of latents.
+BOXES, BOX_LABELS, KEYPOINTS = "boxes", "box_labels", "keypoints"
+ORIGINAL_SIZE = "original_size"  # An image's height and width before `store_size` shrank it and its boxes.
 
 _TEXT_DTYPES = "USTO"
 _LEAST_MAP_SIDE = 8  # A smaller array is more likely a matrix, such as a camera's.
@@ -104,6 +106,7 @@ class Field(_ShapeAndDtype):
     Attributes:
         role: The name by which `roles=` declares this kind, or None if the kind is inferred.
         is_spatial: Whether the field is a grid of pixels that follows the image's geometric transforms.
+        follows_image: Whether geometric transforms change it, as they do such grids and boxes.
         is_interpolated: Whether resizing blends its pixels. Otherwise each new pixel copies one old one.
         is_encoded: Whether each example is stored as a file's bytes, and decoded when a batch needs it.
         padding: The value of a padding row, and of the pixels that a geometric transform leaves empty.
@@ -111,6 +114,7 @@ class Field(_ShapeAndDtype):
 
     role: ClassVar[str | None] = None
     is_spatial: ClassVar[bool] = False
+    follows_image: ClassVar[bool] = False
     is_interpolated: ClassVar[bool] = False
     is_encoded: ClassVar[bool] = False
     padding: ClassVar[int] = 0
@@ -161,7 +165,7 @@ class ImageField(Field):
     """Pixels of shape (H, W, C): the field "image" itself, or an image that is paired with it."""
 
     role = "image"
-    is_spatial = is_interpolated = True
+    is_spatial = follows_image = is_interpolated = True
 
     def in_batch(self, name: str) -> Self:
         dtype = np.dtype(np.uint8) if self.dtype == bool else super().in_batch(name).dtype
@@ -172,7 +176,7 @@ class LabelMapField(Field):
     """A class number for each pixel of the image."""
 
     role = "label_map"
-    is_spatial = True
+    is_spatial = follows_image = True
     padding = UNLABELLED
 
     def in_batch(self, name: str) -> Self:
@@ -184,7 +188,7 @@ class ValueMapField(Field):
     """A real number for each pixel of the image, such as a depth or a heat map. It is never scaled."""
 
     role = "value_map"
-    is_spatial = is_interpolated = True
+    is_spatial = follows_image = is_interpolated = True
 
     def in_batch(self, name: str) -> Self:
         dtype = super().in_batch(name).dtype if self.dtype.kind == "f" else np.dtype(np.float32)
@@ -203,11 +207,54 @@ class EncodedLabelMapField(LabelMapField):
     is_encoded = True
 
 
+class PerBoxField(Field):
+    """A value for each of an image's boxes, such as a flag. It is dropped when its box is.
+
+    In a source, the first side of its shape is None, and its rows are an array of arrays. A batch has as many
+    slots as the source's fullest image has boxes.
+    """
+
+    role = "per_box"
+    follows_image = True
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a batch's slots. For a source, it is the size of one box's value."""
+        return math.prod(self.shape[self.shape[0] is None :]) * self.dtype.itemsize
+
+
+class BoxesField(PerBoxField):
+    """Each box's left, top, right and bottom edge, in pixels."""
+
+    role = BOXES
+
+
+class BoxLabelField(PerBoxField):
+    """Each box's class. In a batch, NO_LABEL marks an unused slot."""
+
+    role = BOX_LABELS
+    padding = NO_LABEL
+
+
+class KeypointsField(PerBoxField):
+    """The x, y and visibility of each box's keypoints. A visibility of 0 marks a point that is absent."""
+
+    role = KEYPOINTS
+
+
 Kind = type[Field]
 
 # The kinds that `roles=` can declare. Stores and workdirs keep these names.
 KINDS: dict[str, Kind] = {
-    str(kind.role): kind for kind in (ImageField, LabelMapField, ValueMapField, TensorField)
+    str(kind.role): kind
+    for kind in (
+        ImageField,
+        LabelMapField,
+        ValueMapField,
+        TensorField,
+        PerBoxField,
+        *PerBoxField.__subclasses__(),
+    )
 }
 # These change how a field is read from files and stored.
 STORED_KINDS: tuple[Kind, ...] = (ImageField, LabelMapField)
@@ -242,6 +289,7 @@ class Info:
         label_column: The column that "label" was read from, where that is one column of a table.
         group: The field whose values a held-out split never divides. "" says that there is none.
         duplicates: How many images a recipe left out of this held-out split, as its train split has them too.
+        category_ids: The id that COCO's file has for each class of "box_labels".
     """
 
     name: str
@@ -257,10 +305,17 @@ class Info:
     label_column: str | None = None
     group: str | None = None
     duplicates: int = 0
+    category_ids: Sequence[int | str] | None = None
 
     def __post_init__(self) -> None:
         fields = {name: infer_kind(name, field, self.label_names) for name, field in self.fields.items()}
         object.__setattr__(self, "fields", fields)
+
+    def without(self, names: Collection[str]) -> "Info":
+        """Returns the info of a source that lacks these fields."""
+        fields = {name: field for name, field in self.fields.items() if name not in names}
+        label_names = {name: classes for name, classes in self.label_names.items() if name not in names}
+        return dataclasses.replace(self, fields=fields, label_names=label_names)
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -292,6 +347,8 @@ class Info:
 
 def infer_kind(name: str, field: Field, label_names: Mapping[str, Sequence[str]]) -> Field:
     """Returns the field with the kind that its name and dtype imply, unless it has a declared one."""
+    if isinstance(field, PerBoxField) and name in (BOXES, BOX_LABELS, KEYPOINTS):
+        return field.as_kind(KINDS[name])
     if field.role or isinstance(field, TextListField):
         return field
     if name == "image":
@@ -305,12 +362,15 @@ def infer_kind(name: str, field: Field, label_names: Mapping[str, Sequence[str]]
     return Field(*field)
 
 
-def field_of(array: np.ndarray) -> Field:
+def field_of(array: np.ndarray, name: str = "") -> Field:
     """Returns the shape and dtype of the array's rows. Strings of any length have the same dtype.
 
-    An array of tuples of strings, as `text_lists` makes, gives a `TextListField`.
+    An array of tuples of strings, as `text_lists` makes, gives a `TextListField`. An array of arrays gives a
+    `PerBoxField`, if it has the name of one.
     """
     if array.dtype == object and array.ndim == 1 and len(array):
+        if is_named_per_box(name) and isinstance(array[0], np.ndarray) and is_numeric(array[0].dtype):
+            return PerBoxField((None, *array[0].shape[1:]), array[0].dtype)
         first = next((row for row in array if not isinstance(row, tuple) or row), ())
         if isinstance(first, tuple) and is_text_list(first):
             return TEXT_LIST
@@ -318,7 +378,27 @@ def field_of(array: np.ndarray) -> Field:
 
 
 def fields_of(rows: Rows) -> dict[str, Field]:
-    return {name: field_of(array) for name, array in rows.items()}
+    return {name: field_of(array, name) for name, array in rows.items()}
+
+
+def is_named_per_box(name: str) -> bool:
+    return name in (BOXES, KEYPOINTS) or name.startswith("box_")
+
+
+def mirror_order(names: Sequence[str]) -> tuple[int, ...] | None:
+    """Returns each keypoint's partner in a mirror image, by words such as "left", or None if they are unknown.
+
+    Names that only number the points say nothing about their sides.
+    """
+    opposites = {"left": "right", "right": "left", "l": "r", "r": "l"}
+    words = [
+        tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", x)) for x in names
+    ]
+    mirrored = [tuple(opposites.get(word, word) for word in own) for own in words]
+    is_numbered = len({own[:-1] for own in words}) == 1 and all(own and own[-1].isdecimal() for own in words)
+    if not names or is_numbered or len(set(words)) < len(words) or set(mirrored) != set(words):
+        return None
+    return tuple(map(words.index, mirrored))
 
 
 def is_text_list(value: object) -> bool:

@@ -9,7 +9,7 @@ from input_pipeline.formats.flags import add_load_options, as_flags, load_option
 from input_pipeline.formats.listing import photos_under
 from input_pipeline.formats.load import OpenDataset, is_path
 from input_pipeline.formats.named.catalogue import NAMES
-from input_pipeline.images.contact_sheet import class_colours, contact_sheet, painted
+from input_pipeline.images.contact_sheet import class_colours, contact_sheet, outlined, painted, to_rgb
 from input_pipeline.io.paths import (
     AnyPath,
     as_path,
@@ -20,6 +20,7 @@ from input_pipeline.io.paths import (
     write_file,
 )
 from input_pipeline.loading.iterator import OtherStreamError
+from input_pipeline.loading.loader import original_scales
 from input_pipeline.loading.processes import coordinator, exchange
 from input_pipeline.schema import (
     LATENT_MEAN,
@@ -37,9 +38,9 @@ from input_pipeline.schema import (
 )
 from input_pipeline.sources.derived import columns_digest
 from input_pipeline.sources.roles import with_roles
-from input_pipeline.sources.source import Source, is_split_string
+from input_pipeline.sources.source import Source, is_split_string, without_fields
 from input_pipeline.sources.split import count_shared
-from input_pipeline.transforms.base import steps_within
+from input_pipeline.transforms.base import boxes_before, steps_within
 from input_pipeline.transforms.geometry import adm_crop, default_antialias
 from input_pipeline.transforms.serialization import (
     info_from_json,
@@ -62,6 +63,7 @@ __all__ = [
     "adm_crop",
     "as_flags",
     "as_path",
+    "boxes_before",
     "captions_in",
     "class_colours",
     "columns_digest",
@@ -82,16 +84,20 @@ __all__ = [
     "looks_spatial",
     "make_gcsfs_patient",
     "names_in",
+    "original_scales",
+    "outlined",
     "painted",
     "photos_under",
     "read_file",
     "remove_file",
     "remove_from_cache",
     "steps_within",
+    "to_rgb",
     "transform_from_json",
     "transform_to_json",
     "unknown_name",
     "whole_number",
+    "without_fields",
     "write_file",
 ]
 

@@ -10,7 +10,7 @@ from .convnet import ConvNet
 from .layers import Projected, use_bfloat16
 from .pretrained import IMAGENET_MEAN, IMAGENET_STD, backbone_of, load_pretrained, weights_digest
 from .resnet import ResNet
-from .segmenter import Segmenter
+from .segmenter import Detector, Segmenter
 from .state_space import StateSpaceModel
 from .transformer import TextEncoder, Transformer
 from .two_towers import TwoTowers, sigmoid_loss
@@ -29,6 +29,7 @@ __all__ = [
     "CaptionedUNet",
     "ClassTokenViT",
     "ConvNet",
+    "Detector",
     "Gaussian",
     "Projected",
     "ResNet",

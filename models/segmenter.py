@@ -1,4 +1,4 @@
-"""Defines a U-Net that gives each pixel a class (Ronneberger et al. 2015)."""
+"""Defines a U-Net that gives each pixel a class (Ronneberger et al. 2015), and a detector built on it."""
 
 import itertools
 from collections.abc import Sequence
@@ -45,6 +45,10 @@ class Segmenter(nnx.Module):
 
     def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
         """Returns logits of shape (B, H, W, classes)."""
+        return unfold(self.head(self.features(images)), self.patch)[:, : images.shape[1], : images.shape[2]]
+
+    def features(self, images: jax.Array) -> jax.Array:
+        """Returns the features of each square of `patch` pixels."""
         x = self.stem(fold(images, self.patch))
         skips = []
         for stage in self.down:
@@ -52,7 +56,32 @@ class Segmenter(nnx.Module):
             x = stage(fold(x, 2))
         for level, skip in reversed(list(enumerate(skips))):
             x = self.up[level](skip + unfold(self.grow[level](x), 2)[:, : skip.shape[1], : skip.shape[2]])
-        return unfold(self.head(x), self.patch)[:, : images.shape[1], : images.shape[2]]
+        return x
+
+
+class Detector(Segmenter):
+    """An anchor-free detector, which looks for each object at its centre (Zhou et al. 2019).
+
+    The arguments are those of `Segmenter`.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        widths: Sequence[int],
+        blocks: int = 2,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(input_shape, num_classes, widths=widths, blocks=blocks, patch=4, rngs=rngs)
+        self.head = nnx.Linear(
+            widths[0], num_classes + 4, kernel_init=nnx.initializers.normal(0.01), rngs=rngs
+        )
+
+    def __call__(self, images: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
+        """Returns (B, H / 4, W / 4, classes + 4): a logit for each class, and a log distance to each edge."""
+        return self.head(self.features(images))
 
 
 class _Layer(nnx.Module):

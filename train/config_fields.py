@@ -27,6 +27,7 @@ TASKS = (
     "simclr",
     "segmentation",
     "siglip",
+    "detection",
 )
 LEVELS = ("easy", "intermediate", "hard")
 # These fields take a dict. It is kept as pairs, since a ConfigDict would sort it.
@@ -319,7 +320,7 @@ field(
     "Which of each class to hold out where there is no test split. A new run's default is `hashed`.",
 )
 
-field = _section("Image size", ("classification", *_CONTRASTIVE, *_ONE_SIZE))
+field = _section("Image size", ("classification", *_CONTRASTIVE, *_ONE_SIZE, "detection"))
 field("image_size", None, COUNT.optional(), "The side of the images that the model sees.")
 field("crop", False, BOOL, "Cuts out each image's middle instead of squashing it.", tasks=_ONE_SIZE)
 
@@ -439,7 +440,7 @@ field(
     None,
     COUNT.optional(),
     "A training crop's side.",
-    tasks=("transfer", "segmentation"),
+    tasks=("transfer", "segmentation", "detection"),
 )
 
 field = _section("Segmentation", ("segmentation",))
@@ -449,6 +450,7 @@ field(
     (0.75, 1.5),
     POSITIVE.tuples(shortest=2),
     "The range of factors that training resizes by.",
+    tasks=("segmentation", "detection"),
 )
 field("pipeline.short_side", 192, COUNT.optional(), "If most images are larger, all are shrunk to this.")
 field(
@@ -456,7 +458,7 @@ field(
     0.4,
     SHARE,
     "How far brightness, contrast and saturation vary.",
-    tasks=("segmentation", "siglip"),
+    tasks=("segmentation", "siglip", "detection"),
 )
 field("class_balance", 0.35, SHARE, "A pixel's loss is weighted by its class's share to minus this power.")
 
@@ -464,6 +466,21 @@ field = _section("The segmenter", ("segmentation",), ("model", "segmenter"))
 field("segmenter.widths", (16, 32, 64, 96, 128), SIZES, "The channels at each resolution.")
 field("segmenter.blocks", 2, COUNT, "Convolutions at each resolution.")
 field("segmenter.patch", 2, COUNT, "The side of the squares of pixels that the first layer takes as one.")
+
+field = _section("Detection", ("detection",))
+field(
+    "box_format", None, NAME.optional(), "What a box's four numbers are, where the files do not say: `xywh`."
+)
+field("vertical_flip", False, BOOL, "Turns half of the images upside down, for scenes that have no up.")
+
+field = _section("The detector", ("detection",), ("model", "detector"))
+field(
+    "detector.widths",
+    (32, 48, 64, 96),
+    SIZES,
+    "The channels at each resolution, from a quarter of the image's.",
+)
+field("detector.blocks", 2, COUNT, "Convolutions at each resolution.")
 
 field = _section("Contrastive learning", _CONTRASTIVE)
 field("pipeline.least_area", 0.3, POSITIVE, "The smallest share of an image that a training crop covers.")
@@ -490,7 +507,9 @@ field("autoencoding", False, BOOL, "Adds the consistency loss of the autoencodin
 field("rho", 0.975, BELOW_1, "That loss's correlation between two latents.", needs=("autoencoding", True))
 
 field = _section("Denoising and diffusion", ("denoise", "diffusion"))
-field("flip", False, BOOL, "Mirrors half of the images.", tasks=("denoise", "diffusion", "siglip"))
+field(
+    "flip", False, BOOL, "Mirrors half of the images.", tasks=("denoise", "diffusion", "siglip", "detection")
+)
 field("stddev", 1.0, AMOUNT, "The standard deviation of the noise, on pixels of -1 to 1.", tasks=("denoise",))
 
 field = _section("The U-Net", ("denoise", "diffusion"), ("model", "unet"))
@@ -553,6 +572,7 @@ _ONLY_MODELS = {
     "denoise": "unet",
     "diffusion": "unet",
     "segmentation": "segmenter",
+    "detection": "detector",
 }
 
 

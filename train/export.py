@@ -57,7 +57,7 @@ class Predictor:
         self._transform = ip.chain(*transform.steps[raw["steps_done"] :])
         blank = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in raw["fields"].items()}
         image, pixel_range = blank["image"], task.data.info.pixel_range
-        keeps_size = task.answers == "label_map"  # A predicted mask has the size of its photo.
+        keeps_size = task.answers in ("label_map", "boxes")  # Those are in their photo's own pixels.
         store_size = None if keeps_size else task.config.get("photos.store_size")
         self.preprocessor = Preprocessor(image.shape[1:], image.dtype, pixel_range, framing, store_size)
         source, sharding = ip.from_arrays(blank, pixel_range=pixel_range), hosts.by_rows()
@@ -82,7 +82,11 @@ class Predictor:
         return self._transform({**batch, "image": images}, draws)
 
     def _predict(self, weights: Any, batch: dict[str, jax.Array]) -> jax.Array:
-        return self._task.predict(nnx.merge(self._graph, weights, copy=True), batch)
+        predictions = self._task.predict(nnx.merge(self._graph, weights, copy=True), batch)
+        if self._task.answers != "boxes":
+            return predictions
+        boxes = support.boxes_before(self._transform, predictions[..., :4], *self.preprocessor.shape[:2])
+        return jnp.concatenate([boxes, predictions[..., 4:]], axis=-1)
 
     def _input_of_compiled(self, images: np.ndarray) -> Any:
         return jax.device_get(self._transformed(images)) if self.calls_numpy else images
@@ -142,6 +146,7 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> support.AnyPat
         "dtype": str(inputs.dtype),
         "framing": list(map(repr, inputs.framing.steps)),
         "architecture": architecture._asdict() if architecture else None,
+        **({"category_ids": task.data.info.category_ids} if task.answers == "boxes" else {}),
     }
     workdir.write(file, bytes(exported.serialize()))
     workdir.write_json(metadata_file, metadata)

@@ -146,7 +146,9 @@ def _settings(args: argparse.Namespace, model: models.Autoencoder) -> dict[str, 
 def _load_splits(args: argparse.Namespace, model: models.Autoencoder) -> dict[str, ip.Source]:
     if args.split and (args.split == "all" or not re.fullmatch(r"[\w-]+", args.split)):
         raise RunError("--split takes a whole split. Name one, or none for each; slice it when you load it.")
-    dataset = support.OpenDataset(args.data, [args.split or ""], **support.load_options(args))
+    dataset = support.OpenDataset(
+        args.data, [args.split or ""], **{"box_format": "", **support.load_options(args)}
+    )
     sources = {split: dataset.load(split) for split in ([args.split] if args.split else dataset.splits)}
     if list(dataset.splits) == ["train"] and "train" in sources and sources["train"].info.group is None:
         dataset.check_no_groups()  # Training will hold out a split, and the cache keeps no paths.
@@ -172,7 +174,7 @@ def _fields_to_keep(info: ip.Info) -> list[str]:
     return [
         name
         for name, field in info.fields.items()
-        if not field.is_spatial
+        if not field.follows_image
         if field.role
         or not (support.is_numeric(field.dtype) and support.looks_spatial(name, field.shape, shape))
     ]

@@ -32,7 +32,9 @@ _MODE = flags.DEFINE_enum(
     "mode", "train", ["train", "eval", "sample", "predict", "export"], "What to do in the workdir."
 )
 _INPUTS = flags.DEFINE_string("inputs", None, "The folder of photos for --mode=predict.")
-_OUTPUT = flags.DEFINE_string("output", None, "The file for predict (.jsonl or .csv) or export to write.")
+_OUTPUT = flags.DEFINE_string(
+    "output", None, "The file for predict (.jsonl, .csv, .json) or export to write."
+)
 _NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=sample makes.", 1)
 _CLASSES = flags.DEFINE_list(
     "classes", None, "The classes for --mode=sample, as names or numbers. Default: all."

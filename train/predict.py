@@ -1,6 +1,7 @@
 """Writes a trained model's prediction for each image in a folder, as JSON Lines or as a CSV.
 
-A segmenter's predictions have their images' own sizes, and go to PNG files that load again as masks.
+A segmenter's predictions have their images' own sizes, and go to PNG files that load again as masks. A
+detector's go to a JSON file of COCO's results.
 """
 
 import codecs
@@ -9,6 +10,7 @@ import csv
 import io
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,6 +34,7 @@ from train.user_code import NO_TRUST, Trust
 _START_OF_PREDICTIONS = re.compile(
     rb'"path",".*","error"\r\n'
     rb'|{"path": ".*"(error|values|probability|probabilities|mask": ".*", "classes)": .*}\n'
+    rb'|\[\n({"file_name": .*"score": |\n\])'
 )
 
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
@@ -69,8 +72,8 @@ def predict(
         folder: The run's workdir.
         config: Replaces the run's own config, as in `open_run`.
         trust: Which of the user's code may be imported.
-        inputs: An image file, or a folder of them.
-        output: A .jsonl or .csv file. The default is predictions.jsonl in the workdir.
+        inputs: An image file, or a folder of them. A detector also takes one of COCO's JSON files.
+        output: A .jsonl or .csv file, or for a detector a .json. The default is "predictions" in the workdir.
 
     Returns:
         The file that was written.
@@ -78,13 +81,19 @@ def predict(
     Raises:
         ValueError: If `inputs` has no images, or `output` has another suffix or holds something else.
     """
-    target = support.as_path(output) if output else support.as_path(folder) / "predictions.jsonl"
-    if target.suffix.lower() not in (".jsonl", ".csv"):
-        raise ValueError(f"Predictions go to a .jsonl or a .csv file, not {output}. Change --output.")
+    run = open_run(folder, config, trust, with_data=False)
+    suffixes = (".json",) if run.task.answers == "boxes" else (".jsonl", ".csv")
+    target = support.as_path(output) if output else support.as_path(folder) / f"predictions{suffixes[0]}"
+    if target.suffix.lower() not in suffixes:
+        raise ValueError(
+            f"Predictions go to a {' or a '.join(suffixes)} file, not {output}. Change --output."
+        )
     if not _may_overwrite(target):
         raise ValueError(f"{target} exists, and holds no earlier predictions. Choose another --output.")
-    run = open_run(folder, config, trust, with_data=False)
     predictor = Predictor(run.task, run.model)
+    if run.task.answers == "boxes":
+        _write_coco_results(predictor, run.task, inputs, target)
+        return target
     names = _column_names(run.task)
     paths = predictor.preprocessor.find_files(inputs)
     lines: list[dict[str, Any]] = [{"path": path} for path in paths]
@@ -139,6 +148,69 @@ def _describe_prediction(prediction: np.ndarray, answers: str, names: Sequence[s
         return {"label": label, "class": names[label], "probability": probabilities[label]}
     labels = np.flatnonzero(prediction >= 0.5).tolist()
     return {"classes": [names[label] for label in labels], "probabilities": probabilities}
+
+
+def _write_coco_results(predictor: Predictor, task: Task, inputs: Path, target: support.AnyPath) -> None:
+    """Writes a row for each box. An image's id is COCO's, or else its name, as a number if it is one."""
+    if inputs.suffix.lower() == ".json":
+        source = ip.load(inputs, box_format="")
+        paths, ids = source.paths(slice(None)), source.column("image_id").tolist()
+    else:
+        paths = predictor.preprocessor.find_files(inputs)
+        ids = [
+            Path(os.path.relpath(x, inputs) if inputs.is_dir() else inputs.name).with_suffix("").as_posix()
+            for x in paths
+        ]
+        ids = list(map(int, ids)) if all(map(str.isdecimal, ids)) else ids
+    if len(set(ids)) < len(ids):
+        ids = paths
+    names, rows = task.class_names or [], []
+    categories = task.data.info.category_ids or range(len(names))
+    for path, image_id, found in zip(
+        paths, ids, detect_all(predictor, paths, skip_bad_files=False), strict=True
+    ):
+        assert found
+        sized = (
+            np.c_[found["boxes"][:, :2], found["boxes"][:, 2:] - found["boxes"][:, :2]].astype(float).round(2)
+        )
+        for box, label, score in zip(
+            sized.tolist(), found["box_labels"], found["scores"].tolist(), strict=True
+        ):
+            row = {
+                "file_name": path,
+                "image_id": image_id,
+                "category_id": categories[label],
+                "class": names[label],
+            }
+            rows.append(json.dumps(row | {"bbox": box, "score": round(score, 5)}))
+    workdir.write(target, "[\n" + ",\n".join(rows) + "\n]\n")
+    _log.info("Wrote %d boxes in %d images to %s", len(rows), len(paths), target)
+
+
+def detect_all(
+    predictor: Predictor, inputs: Sequence[Any], *, skip_bad_files: bool
+) -> list[dict[str, np.ndarray] | None]:
+    """Returns each path's or image's boxes in its own pixels, best first, or None for a skipped file."""
+    preprocessor, batch_size = predictor.preprocessor, predictor.batch_size_for(len(inputs))
+    found: list[dict[str, np.ndarray] | None] = [None] * len(inputs)
+    if not inputs:
+        return found
+    with preprocessor.open(inputs, skip_bad_files=skip_bad_files) as source:
+        kept = np.setdiff1d(range(len(inputs)), list(source.info.skipped))
+        for ids, rows in predictor.predict_batches(
+            preprocessor.source_batches(source, batch_size), batch_size
+        ):
+            boxes = support.boxes_before(preprocessor.resizing, rows[..., :4], *source.image_sizes(ids).T)
+            for index, own, (scores, labels) in zip(
+                kept[ids], boxes, rows[..., 4:].swapaxes(1, 2), strict=True
+            ):
+                is_box = (labels >= 0) & (own[:, 2:] > own[:, :2]).all(axis=1)
+                found[index] = {
+                    "boxes": own[is_box],
+                    "box_labels": labels[is_box].astype(np.int32),
+                    "scores": scores[is_box],
+                }
+    return found
 
 
 def segment_all(

@@ -38,6 +38,11 @@ class Preprocessor(NamedTuple):
     framing: ip.Transform
     store_size: int | None
 
+    @property
+    def resizing(self) -> ip.Transform:
+        """The steps that bring an image to `shape`."""
+        return self.framing if self.framing.steps else ip.resize(self.shape[:2], antialias=True)
+
     def as_list(self, inputs: Any) -> Sequence[Any]:
         """Returns a list of paths or images, given one image, a file, a folder, a stack or an iterable."""
         if isinstance(inputs, str | os.PathLike):
@@ -101,10 +106,22 @@ class Preprocessor(NamedTuple):
             indices = ready[start : start + batch_size]
             yield indices, np.stack([images[index] for index in indices])
         if len(others):
-            are_photos = self._input_channels in (1, 3) and self._input_dtype == np.uint8
-            examples = [{"image": images[index]} for index in others]
-            source = ip.as_source(examples, mixed_sizes=are_photos, pixel_range=self.pixel_range)
+            source = self._source_of([images[index] for index in others])
             yield from ((others[ids], batch) for ids, batch in self.source_batches(source, batch_size))
+
+    def open(
+        self, inputs: Sequence[Any], *, skip_bad_files: bool
+    ) -> contextlib.AbstractContextManager[ip.Source]:
+        """Returns a context that gives a source of paths or of images."""
+        if are_paths(inputs):
+            return self.open_files(inputs, skip_bad_files=skip_bad_files)
+        return contextlib.nullcontext(self._source_of(list(map(self.check_image, inputs))))
+
+    def _source_of(self, images: Sequence[Any]) -> ip.Source:
+        are_photos = self._input_channels in (1, 3) and self._input_dtype == np.uint8
+        return ip.as_source(
+            [{"image": x} for x in images], mixed_sizes=are_photos, pixel_range=self.pixel_range
+        )
 
     def source_batches(self, source: ip.Source, batch_size: int) -> Iterator[IndexedBatch]:
         """Yields a source's ids and images in batches of at most `batch_size`, without padding rows."""
@@ -112,8 +129,7 @@ class Preprocessor(NamedTuple):
         self._check_dtype(dtype)
         if channels != self._input_channels and {channels, self._input_channels} != {1, 3}:
             raise ValueError(f"The model takes images of {self._input_channels} channels, not {channels}.")
-        framing = self.framing if self.framing.steps else ip.resize(self.shape[:2], antialias=True)
-        transform = ip.chain(framing, ip.grayscale()) if self.shape[2] == 1 else framing
+        transform = ip.chain(self.resizing, ip.grayscale()) if self.shape[2] == 1 else self.resizing
         batches = ip.eval_batches(source, batch_size, transform=transform, sharding=hosts.by_rows())
         for batch in map(hosts.to_host, batches):
             ids, images = batch["id"][batch["mask"]], batch["image"][batch["mask"]]

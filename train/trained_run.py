@@ -11,7 +11,7 @@ import numpy as np
 from input_pipeline.support import AnyPath
 from train.evaluate import Captions, Classes, draw_samples
 from train.export import Predictor, export
-from train.predict import segment_all
+from train.predict import detect_all, segment_all
 from train.restore import RestoredRun, open_run
 from train.user_code import Trust
 
@@ -66,7 +66,8 @@ class Run:
 
         Returns:
             Probabilities of shape (N, classes), or values of shape (N, targets). A segmenter returns a list
-            of each image's (H, W) class numbers, with None for a file that was skipped.
+            of each image's (H, W) class numbers, and a detector a list of dicts with "boxes" in the image's own
+            pixels, "box_labels" and "scores". Both have None for a file that was skipped.
 
         Raises:
             ValueError: If the images have another dtype or other channels than the model takes.
@@ -76,6 +77,8 @@ class Run:
         inputs = predictor.preprocessor.as_list(paths_or_arrays)
         if inputs and self._task.answers == "label_map":
             return segment_all(predictor, inputs, skip_bad_files=skip_bad_files)
+        if self._task.answers == "boxes":
+            return detect_all(predictor, inputs, skip_bad_files=skip_bad_files)
         spec = predictor.output_spec
         dtype = np.promote_types(spec.dtype, np.float32) if skip_bad_files else spec.dtype
         result = np.full((len(inputs), *spec.shape[1:]), np.nan if skip_bad_files else 0, dtype)

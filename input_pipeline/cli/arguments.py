@@ -29,6 +29,7 @@ RECIPES = (
     "contrastive",
     "siglip",
     "segmentation",
+    "detection",
 )
 
 

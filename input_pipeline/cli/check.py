@@ -15,7 +15,7 @@ from input_pipeline.cli.prepare import class_counts
 from input_pipeline.images.check import describe_loss
 from input_pipeline.images.photo import unstacked
 from input_pipeline.io.resources import in_threads, ranges
-from input_pipeline.schema import DataError, EncodedImageField
+from input_pipeline.schema import BOX_LABELS, BOXES, KEYPOINTS, DataError, EncodedImageField
 from input_pipeline.sources.holdout import image_keys
 from input_pipeline.sources.source import Source
 from input_pipeline.store.reading import damaged_files
@@ -26,7 +26,7 @@ _BYTES_PER_READ, _MAX_ROWS_PER_READ = 16 << 20, 1 << 16
 
 
 def check(args: Namespace) -> None:
-    """look for bad files and rows, classes that differ between splits, shared images and damage"""
+    """look for bad files, rows and boxes, classes that differ between splits, shared images and damage"""
     sources, faults = {}, []
     for split in splits_of(args):
         try:
@@ -41,7 +41,7 @@ def check(args: Namespace) -> None:
             del sources[split]
     for split, source in sources.items():
         found = _incomplete_photos(source) if source.info.encoded else _pixels_out_of_range(source)
-        faults += [f"{split}: {fault}" for fault in found]
+        faults += [f"{split}: {fault}" for fault in (*found, *_odd_boxes(source))]
     faults += [*_missing_classes(sources), *_shared_images(sources)]
     if faults:
         print("\n".join(faults))
@@ -96,6 +96,41 @@ def _pixels_out_of_range(source: Source) -> Iterator[str]:
         yield f"{len(outside):,} image(s) have values {fault}, such as rows {outside[:_MAX_LISTED]}."
 
 
+def _odd_boxes(source: Source) -> Iterator[str]:
+    """Describes the boxes and keypoints that can be loaded, but are probably mistakes."""
+    if not {"image", BOXES} <= source.info.roles.keys():
+        return
+    boxes = source.column(BOXES)
+    rows = np.repeat(np.arange(len(source)), list(map(len, boxes)))
+    boxes, sides = np.concatenate(boxes.tolist()), source.image_sizes(rows)[:, ::-1]
+    is_first = np.zeros(len(rows), bool)
+    labels = np.concatenate(source.column(BOX_LABELS).tolist()) if BOX_LABELS in source.info.fields else rows
+    is_first[np.unique(np.c_[rows, labels, boxes], axis=0, return_index=True)[1]] = True
+    findings = {
+        "have no area": (boxes[:, 2:] <= boxes[:, :2]).any(axis=1),
+        "reach more than a pixel outside their image": ((boxes[:, :2] < -1) | (boxes[:, 2:] > sides + 1)).any(
+            axis=1
+        ),
+        "repeat an earlier box of their class": ~is_first,
+    }
+    if KEYPOINTS in source.info.roles:
+        points = np.concatenate(source.column(KEYPOINTS).tolist())[..., :2]
+        findings["have a keypoint outside their image"] = ((points < 0) | (points > sides[:, None])).any(
+            axis=(1, 2)
+        )
+    for finding, is_found in findings.items():
+        if is_found.any():
+            listed = "".join(
+                f"\n  {_describe(source, int(rows[n]))}: {boxes[n].astype(float).round(1).tolist()}"
+                for n in np.flatnonzero(is_found)[:_MAX_LISTED]
+            )
+            yield f"{is_found.sum():,} box(es) {finding}:{listed}"
+
+
+def _describe(source: Source, row: int, split: str = "example") -> str:
+    return source.paths(row) if source.info.encoded else f"{split}[{row}]"
+
+
 def _missing_classes(sources: Mapping[str, Source]) -> Iterator[str]:
     present = {split: {k for k, n in class_counts(source).items() if n} for split, source in sources.items()}
     all_classes = set().union(*present.values())
@@ -107,9 +142,6 @@ def _missing_classes(sources: Mapping[str, Source]) -> Iterator[str]:
 
 
 def _shared_images(sources: Mapping[str, Source]) -> Iterator[str]:
-    def describe(split: str, row: int) -> str:
-        return sources[split].paths(row) if sources[split].info.encoded else f"{split}[{row}]"
-
     splits = [split for split, source in sources.items() if "image" in source.info.fields]
     if len(splits) < 2:
         return
@@ -118,5 +150,8 @@ def _shared_images(sources: Mapping[str, Source]) -> Iterator[str]:
         shared, first_rows, second_rows = np.intersect1d(keys[first], keys[second], return_indices=True)
         if len(shared):
             pairs = sorted(zip(first_rows, second_rows, strict=True))[:_MAX_LISTED]
-            listed = "".join(f"\n  {describe(first, a)} = {describe(second, b)}" for a, b in pairs)
+            listed = "".join(
+                f"\n  {_describe(sources[first], a, first)} = {_describe(sources[second], b, second)}"
+                for a, b in pairs
+            )
             yield f"{len(shared):,} identical image(s) in {first} and {second}. Keep each in one:{listed}"

@@ -20,7 +20,7 @@ from input_pipeline.formats.publishing import stage_split
 from input_pipeline.io import paths
 from input_pipeline.io.files import cache_folder, matching
 from input_pipeline.io.paths import AnyPath
-from input_pipeline.schema import AmbiguityError, DataError, unknown_name
+from input_pipeline.schema import BOX_LABELS, AmbiguityError, DataError, unknown_name
 from input_pipeline.sources.classes import class_numbers, has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.store.beam import on_beam
@@ -128,7 +128,13 @@ def _description(source: Source) -> Iterator[Line]:
 
 
 def class_counts(source: Source) -> dict[str, int]:
-    """Returns the number of examples of each class, or {} unless each example has a single class."""
+    """Returns the number of examples of each class, or {} unless each example has a single class.
+
+    For a source that has boxes in place of labels, it counts the boxes.
+    """
+    if "label" not in source.info.fields and (classes := source.info.label_names.get(BOX_LABELS)):
+        labels = np.concatenate(source.column(BOX_LABELS).tolist())
+        return dict(zip(classes, np.bincount(labels, minlength=len(classes)).tolist(), strict=True))
     names = source.info.class_names
     if names is None or not has_classes(source.info):
         return {}

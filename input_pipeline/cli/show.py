@@ -11,14 +11,14 @@ from input_pipeline.cli.arguments import default_source, loader_of, names_a_load
 from input_pipeline.display.examples import Example, stored_examples
 from input_pipeline.images.contact_sheet import contact_sheet
 from input_pipeline.loading.preview import batch_examples
-from input_pipeline.schema import holds_latents, whole_number
+from input_pipeline.schema import BOXES, holds_latents, whole_number
 
 _THUMBNAIL_SIDE = 160
 _COLUMNS = 8
 
 
 def show(args: Namespace) -> None:
-    """draw examples with their labels and masks, or a recipe's batch at any step"""
+    """draw examples with their labels, masks and boxes, or a recipe's batch at any step"""
     step = whole_number("--step", args.step or 0)
     draw = _draw_batch if args.recipe or names_a_loader(args) else _draw_page
     draw(args, step).save(args.out)
@@ -41,7 +41,8 @@ def _draw_page(args: Namespace, page: int) -> Image.Image:
     start = whole_number("--step", page, below=-(-len(source) // count)) * count
     ids = np.arange(start, min(start + count, len(source)))
     if info.encoded:
-        return _sheet(stored_examples(source, ids, _THUMBNAIL_SIDE), fit_to=_THUMBNAIL_SIDE)
+        side = 2 * _THUMBNAIL_SIDE if BOXES in info.roles else _THUMBNAIL_SIDE
+        return _sheet(stored_examples(source, ids, side), fit_to=side)
     return _sheet(stored_examples(source, ids, 2 * _THUMBNAIL_SIDE))
 
 

@@ -9,15 +9,19 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from input_pipeline.images.contact_sheet import painted, to_rgb
+from input_pipeline.images.contact_sheet import outlined, painted, to_rgb
 from input_pipeline.images.decode import decode
 from input_pipeline.images.photo import PHOTO, unstacked
 from input_pipeline.schema import (
+    BOX_LABELS,
+    BOXES,
     BYTES,
     CAPTION,
+    KEYPOINTS,
     ImageField,
     Info,
     LabelMapField,
+    PerBoxField,
     Range,
     Rows,
     TextField,
@@ -40,6 +44,8 @@ class Readable(Protocol):
     def remotes(self) -> Sequence[object]: ...
 
     def read(self, ids: np.ndarray, fields: Sequence[str]) -> Rows: ...
+
+    def image_sizes(self, ids: np.ndarray) -> np.ndarray: ...
 
 
 class Tile(NamedTuple):
@@ -95,6 +101,9 @@ def stored_examples(source: Readable, ids: np.ndarray, side: int) -> list[Exampl
         if info.fields[name].is_interpolated:
             fields[name] = rescaled(values, stored_range(name, info) or fitting_range(values))
     tiles = draw_tiles("", fields, info, side)
+    if BOXES in info.roles:
+        per_box = [name for name, field in info.fields.items() if isinstance(field, PerBoxField)]
+        draw_boxes(tiles, source.read(ids, per_box), source.image_sizes(ids)[:, 1], info)
     return list(map(Example, captions(ids, labels, info.label_names.get("label")), tiles))
 
 
@@ -163,6 +172,15 @@ def draw_tiles(
             tiles.append(Tile(name, _picture(painted(image, array) if is_label_map else array, side)))
         examples.append(tiles)
     return examples
+
+
+def draw_boxes(tiles: list[list[Tile]], rows: Rows, widths: Any, info: Info) -> None:
+    """Outlines each example's boxes on its first tile, which shows an image that was `widths` wide."""
+    drawn = [name for name in (BOXES, BOX_LABELS, KEYPOINTS) if name in rows]
+    for row, (own, width) in enumerate(zip(tiles, widths, strict=True)):
+        objects, picture = {name: rows[name][row] for name in drawn}, own[0].picture
+        names = info.label_names.get(BOX_LABELS, ())
+        own[0] = own[0]._replace(picture=outlined(picture, objects, picture.width / width, names))
 
 
 def _enlarged(values: np.ndarray, height: int, width: int) -> np.ndarray:

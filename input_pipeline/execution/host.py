@@ -21,7 +21,7 @@ from input_pipeline.schema import (
     KINDS,
     ClassLabelField,
     Field,
-    Info,
+    PerBoxField,
     Picked,
     Rows,
     cast_for_batch,
@@ -31,10 +31,11 @@ from input_pipeline.sources.classes import LabelEncoder
 from input_pipeline.sources.fields import as_photo
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Link, run_links, stack_views
-from input_pipeline.transforms.edits import moves_for
+from input_pipeline.transforms.boxes import follow
+from input_pipeline.transforms.edits import box_moves, moves_for
 from input_pipeline.transforms.functions import holds_numbers
 from input_pipeline.transforms.rng import blank_keys
-from input_pipeline.transforms.state import ChainError, ChainState, SpatialField
+from input_pipeline.transforms.state import BoxFields, ChainError, ChainState, SpatialField
 
 Fields = Mapping[str, Field]
 Watch = Callable[[str, Callable[[], Any]], Any]  # Calls a named part of making a batch, and may time it.
@@ -164,12 +165,15 @@ def fill_bytes(field: Field) -> np.ndarray:
     return np.full(field.shape[2:] or 1, field.padding, field.dtype).view(np.uint8)
 
 
-def fields_in_batch(info: Info, texts: Collection[str] = ()) -> dict[str, Field]:
+def fields_in_batch(source: Source, texts: Collection[str] = ()) -> dict[str, Field]:
     """Returns the fields that `Read` gives for a source. Of its text, those are only the fields `texts`."""
-    fields = {}
+    fields, info = {}, source.info
     for name, field in info.fields.items():
         if field.is_encoded:
             fields[name] = field
+        elif isinstance(field, PerBoxField):
+            slots = max(1, *source.bounds(name) or ())
+            fields[name] = field.in_batch(name)._replace(shape=(slots, *field.shape[1:]))
         elif field.is_spatial and info.encoded:
             fields[name] = ANY_PHOTO if field.is_interpolated else ANY_LABEL_MAP
         elif name in texts or is_numeric(field.in_batch(name).dtype):
@@ -223,6 +227,8 @@ class Read(Operation):
                 found[name] = stacked(
                     _encoded(name, value, field, n) for value, n in zip(values, ids, strict=True)
                 )
+            elif isinstance(field, PerBoxField):
+                found[name] = _in_slots(name, values, field)
             else:
                 found[name] = cast_for_batch(name, values, field.dtype).reshape(len(values), *field.shape)
         if self._check_labels:
@@ -230,17 +236,27 @@ class Read(Operation):
         return found
 
 
+def _in_slots(name: str, lists: np.ndarray, field: Field) -> np.ndarray:
+    """Stacks each example's values for its boxes, and pads them to the field's number of slots."""
+    slots = np.full((len(lists), *field.shape), field.padding, field.dtype)
+    is_used = np.arange(field.shape[0]) < np.fromiter(map(len, lists), int, len(lists))[:, None]
+    slots[is_used] = cast_for_batch(name, np.concatenate(lists.tolist()), field.dtype)
+    return slots
+
+
 def _encoded(name: str, array: np.ndarray, field: Field, example_id: int) -> Photo:
     return as_photo(array, KINDS[str(field.role)], f"example {example_id}", name)
 
 
 class EditImages(Operation):
-    """Applies edits to uint8 images, and their moves to the other spatial fields."""
+    """Applies edits to uint8 images, and their moves to the other spatial fields and to the boxes."""
 
     name, is_in_place = "augment", True
 
-    def __init__(self, links: Sequence[Link], spatial: Sequence[SpatialField], fields: Fields) -> None:
-        self._links, self._spatial, self._fields = links, spatial, fields
+    def __init__(
+        self, links: Sequence[Link], spatial: Sequence[SpatialField], boxes: BoxFields | None, fields: Fields
+    ) -> None:
+        self._links, self._spatial, self._boxes, self._fields = links, spatial, boxes, fields
 
     def __call__(self, rows: Rows, keys: np.ndarray, workers: Workers) -> Rows:
         rows, shape = dict(rows), rows["image"].shape
@@ -255,6 +271,8 @@ class EditImages(Operation):
             kernel = "edit_image" if field.kind.is_interpolated else "edit_label_map"
             fill = fill_bytes(self._fields[field.name]._replace(shape=values.shape[1:]))
             workers.run(Job(kernel, values, *values.shape[1:3], fill, table), len(values))
+        if self._boxes:
+            rows |= follow(rows, self._boxes, box_moves(edits, *shape[1:3]))
         if self._fields["image"].shape[2] < shape[3]:  # `grayscale` has left the gray in every channel.
             rows["image"] = rows["image"][..., :1].copy()
         return rows

@@ -141,7 +141,7 @@ class ChainPlan:
         self.source, self.transform = source, transform
         texts = [step.field for step in steps_within(transform) if isinstance(step, tokenize)]
         is_all_read = _has_function(links)  # A NumPy function sees all the text.
-        self.read_fields = host.fields_in_batch(source.info, source.info.fields if is_all_read else texts)
+        self.read_fields = host.fields_in_batch(source, source.info.fields if is_all_read else texts)
         self.tokenizing = early_tokenizing(transform, source, self.read_fields) if texts else []
         tokens = {name: field for operation in self.tokenizing for name, field in operation.made.items()}
         fields = self.read_fields | tokens | {"id": _ID}
@@ -379,7 +379,9 @@ def _decoding(
         Target.plan(scope, links, heights, widths)._replace(stack=name)
         for (name, scope), links in chains.items()
     ]
-    return WarpImages(targets, state.spatial_fields(specs), plan.fields, photo_sizes), state
+    return WarpImages(
+        targets, state.spatial_fields(specs), state.box_fields(specs), plan.fields, photo_sizes
+    ), state
 
 
 def _geometry_for_kernels(links: Sequence[Link]) -> list[Link]:
@@ -409,7 +411,7 @@ def _plan_warp(plan: Plan, links: Sequence[Link], most_blends: int | None = None
         return None
     if Filter.ROTATED_BILINEAR in filters and _most_channels(plan) > _MOST_CHANNELS:
         return None
-    operation = WarpImages([target], state.spatial_fields(specs), plan.fields)
+    operation = WarpImages([target], state.spatial_fields(specs), state.box_fields(specs), plan.fields)
     return _checked_then(plan, operation, geometric, operation.made, state)
 
 
@@ -427,7 +429,8 @@ def _plan_edits(plan: Plan, links: Sequence[Link]) -> Plan | None:
         step.check_input(specs, state)
     if isinstance(edits[-1].step, grayscale):
         image = image._replace(shape=(*image.shape[:2], 1))
-    operation = host.EditImages(edits, state.spatial_fields(specs), plan.fields | {"image": image})
+    boxes = state.box_fields(specs) if any(step.moves_pixels for step in _steps_in(edits)) else None
+    operation = host.EditImages(edits, state.spatial_fields(specs), boxes, plan.fields | {"image": image})
     return _checked_then(plan, operation, edits, {"image": image}, state)
 
 
@@ -449,7 +452,8 @@ def _suits_the_kernels(plan: Plan) -> bool:
     for name, field in _spatial_fields(plan).items():
         is_bytes = field.dtype == np.uint8 and len(field.shape) == 3
         is_integer = field.dtype.kind in "iu" and field.holds_padding
-        if not (is_bytes if plan.state.kinds[name].is_interpolated else is_integer):
+        kind = plan.state.kinds[name]
+        if kind.is_spatial and not (is_bytes if kind.is_interpolated else is_integer):
             return False
     return True
 
@@ -529,7 +533,7 @@ def _field(name: str, rows: Any, plan: Plan, state: ChainState) -> Field:
     field = Field(rows.shape[1:], rows.dtype)
     if name in state.kinds:
         return field.as_kind(state.kinds[name])
-    if name in plan.fields and plan.fields[name].is_spatial:  # It belongs to a view.
+    if name in plan.fields and plan.fields[name].follows_image:  # It belongs to a view.
         return field.as_kind(type(plan.fields[name]))
     return infer_kind(name, field, {})
 

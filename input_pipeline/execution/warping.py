@@ -25,10 +25,11 @@ from input_pipeline.native.binding import (
 )
 from input_pipeline.schema import DataError, Field, Picked, Rows
 from input_pipeline.transforms.base import Link, geometry_of
+from input_pipeline.transforms.boxes import follow, moves_of_warps
 from input_pipeline.transforms.color import Scaling
 from input_pipeline.transforms.geometry import TooSmallError
 from input_pipeline.transforms.rng import blank_keys
-from input_pipeline.transforms.state import ChainError, SpatialField
+from input_pipeline.transforms.state import BoxFields, ChainError, SpatialField
 from input_pipeline.transforms.warp import Axis, Geometry, Warp, warped_dtype
 
 SIZES_DIFFER = (
@@ -85,6 +86,7 @@ class WarpImages(Operation):
     Args:
         targets: What to make of each image. Arrays take only one.
         spatial: The fields to warp.
+        boxes: The per-box fields that follow them, if there are any.
         fields: All the fields that the operation is given.
         photo_sizes: Returns the (height, width) of photos by id, if those are known without reading them.
 
@@ -99,6 +101,7 @@ class WarpImages(Operation):
         self,
         targets: Sequence[Target],
         spatial: Sequence[SpatialField],
+        boxes: BoxFields | None,
         fields: Fields,
         photo_sizes: Callable[[np.ndarray], Any] | None = None,
     ) -> None:
@@ -114,6 +117,9 @@ class WarpImages(Operation):
             for target in targets
             for each in spatial
         }
+        self._boxes = boxes
+        if boxes:
+            self.made |= {target.prefix + name: fields[name] for target in targets for name in boxes.padding}
         self.row_bytes = bytes_in(self.made)
         self._buffers = {name: Buffers() for name in self.made}
 
@@ -176,6 +182,11 @@ class WarpImages(Operation):
             else:
                 self._warp_arrays(name, values, axes, outs[0], workers)
             after |= made
+        if self._boxes:
+            for target in self._targets:
+                moves = after.pop(_moves_name(target))
+                moved = follow(rows, self._boxes, moves) if target.links else rows
+                after |= {target.prefix + name: moved[name] for name in self._boxes.padding}
         return after
 
     def remark(self) -> str:
@@ -216,7 +227,11 @@ class WarpImages(Operation):
                 geometry.width != target.geometry.width
             ):
                 raise ChainError(SIZES_DIFFER)
-        return {
+        targets = zip(self._targets, geometries, strict=True)
+        moves = (
+            {_moves_name(x): moves_of_warps(each, len(keys)) for x, each in targets} if self._boxes else {}
+        )
+        return moves | {
             _table_name(multiple): _table(
                 [x for each in geometries for x in self._kernel_warps(each, multiple)], len(keys)
             )
@@ -319,6 +334,11 @@ class Normalize(Operation):
 def _table_name(multiple: int) -> str:
     """Returns the name under which the sampler's rows carry the warps of fields of one size."""
     return f"<warps at {multiple}x>"
+
+
+def _moves_name(target: Target) -> str:
+    """Returns the name under which the sampler's rows carry the moves of a target's boxes."""
+    return f"<moves of {target.prefix}boxes>"
 
 
 def _table(warps: Sequence[Warp], count: int) -> np.ndarray:

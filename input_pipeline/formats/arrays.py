@@ -244,7 +244,7 @@ class ArrayDataset(Tables):
 
     def open(self, split: str, request: Request) -> Source:
         table = self.tables[split]
-        if isinstance(table, ArrayTable) and not request.roles and not request.options.store_size:
+        if isinstance(table, ArrayTable) and not (request.roles or request.options.store_size or table.boxes):
             parts = table.columns[table.image]
             if len(parts) == 1 and parts[0].can_be_mapped:
                 source = self._mapped(table)

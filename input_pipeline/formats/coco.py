@@ -1,19 +1,17 @@
 """Reads COCO's JSON files, with the folders of images that they describe.
 
-Every such file lists `images`, and has `annotations` that each belong to one of them. `CocoFile` reads what
-all kinds share, and `_ANNOTATION_COLUMNS` says which kinds become columns. So far those are the captions.
+The files of one split, such as its captions, its instances and its keypoints, make one table.
 """
 
 import collections
-import contextlib
-import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from input_pipeline.formats.coco_file import IMAGE_ID, CocoFile, as_id, ends_of, read_boxes
 from input_pipeline.formats.dataset import Dataset, Request
 from input_pipeline.formats.leftovers import leftovers, refusal
 from input_pipeline.formats.listing import (
@@ -22,7 +20,6 @@ from input_pipeline.formats.listing import (
     files_under,
     folder_of,
     name_of,
-    read_text,
     stem_of,
 )
 from input_pipeline.formats.split_names import (
@@ -35,46 +32,92 @@ from input_pipeline.formats.split_names import (
 from input_pipeline.formats.tables.file_tables import FileFinder, rows_by_split_folder
 from input_pipeline.formats.tables.table import Missing, PathTable, array_of, arrow
 from input_pipeline.formats.tables.tables import Tables
-from input_pipeline.formats.templates import escaped
-from input_pipeline.schema import CAPTION, AmbiguityError, DataError
+from input_pipeline.schema import CAPTION, DataError
 
-IMAGE_ID = "image_id"
-
-Record = Mapping[str, Any]  # An entry of "images" or of "annotations".
-
-_FORM = "COCO's captions"
+_FORM = "COCO's files"
 # The publisher names each file for its kind and its folder of images, as in captions_val2017.json.
 _PUBLISHED_NAME = re.compile(r"(captions|image_info|instances|person_keypoints|stuff|panoptic)_(.+)")
-_BYTES_SNIFFED = 1 << 16
+_UNREAD_KINDS = ("image_info", "stuff", "panoptic")
 _MAX_FILES_SNIFFED = 200
 
 _log = logging.getLogger(__name__)
 
 
 def recognise(request: Request) -> Dataset | None:
-    """Recognises a JSON file that is named by its path, or a folder of photos that has COCO's captions."""
+    """Recognises a JSON file that is named by its path, or a folder of photos that has COCO's files."""
     listing = request.listing
     if request.templates:
         return None
-    paths = _caption_files(listing) if listing else request.files((".json",))
+    paths = _annotation_files(listing, request) if listing else request.files((".json",))
     if not paths:
         return None
     if request.splits:
         raise ValueError(f"The splits of {request.name} are those of its JSON files. Leave out splits.")
-    files = [CocoFile(path, request) for path in paths]
-    if lacking := [file for file in files if CAPTION not in file.columns]:
-        raise _unusable(
-            lacking[0].path,
-            request,
-            "has no captions, and COCO's boxes, masks and keypoints are not read. Load a file such as "
-            "captions_val2017.json, or load the folder of images by its own path.",
-        )
-    tables = _tables_by_name(files, request)
+    groups = collections.defaultdict[str, list[CocoFile]](list)
+    for path in paths:
+        file = CocoFile(path, _split_name(path, listing), request)
+        if path.name.startswith(("stuff_", "panoptic_")):
+            raise file.error(
+                "holds masks, which are not read. Load a file of captions, instances or keypoints."
+            )
+        if not (file.keys or request.box_format == ""):
+            raise file.error('has no captions and no boxes. For only its images, pass box_format="".')
+        groups[file.name].append(file)
+    splits = list(map(_Split.of, groups.values()))
+    tables = _tables_by_name(splits, request)
     if listing:
-        claimed = {file.path.relative_to(listing.root).as_posix() for file in files}
-        _add_splits_without_captions(tables, claimed, listing, request)
+        claimed = {path.relative_to(listing.root).as_posix() for path in paths}
+        _add_splits_without_annotations(tables, claimed, listing, request)
         _check_accounted_for(tables, claimed, listing)
-    return Coco(tables, request, is_whole=len(tables) >= len(files))
+    return Coco(tables, request, is_whole=len(tables) >= len(splits))
+
+
+class _Split(NamedTuple):
+    """The files that have one split's captions, boxes and keypoints. `main` gives its images."""
+
+    main: CocoFile
+    captions: CocoFile | None = None
+    boxes: CocoFile | None = None
+    poses: CocoFile | None = None
+
+    @classmethod
+    def of(cls, files: Sequence[CocoFile]) -> "_Split":
+        captions, boxes, poses = (
+            [x for x in files if key in x.keys] for key in ("caption", "bbox", "keypoints")
+        )
+        boxes = [file for file in boxes if file not in poses] or boxes
+        if repeated := [own[1] for own in (captions, boxes, poses) if len(own) > 1]:
+            raise repeated[0].error(f"gives the split {files[0].name!r}, as another file does.")
+        return cls((boxes or files)[0], *(next(iter(own), None) for own in (captions, boxes, poses)))
+
+    def table(
+        self,
+        paths: Sequence[str | Missing],
+        rows: Sequence[int],
+        splits: Sequence["_Split"],
+        request: Request,
+    ) -> PathTable:
+        """Returns some of its images as a table, given the path of every image."""
+        main, every_key = self.main, list(self.main.images)
+        keys = [every_key[row] for row in rows]
+        values = {IMAGE_ID: array_of([as_id(main.images[key]["id"]) for key in keys])}
+        if self.captions:
+            captions = self.captions.captions()
+            values[CAPTION] = array_of([captions.get(key, []) for key in keys])
+        files: dict[str, Sequence[str | Missing]] = {"image": [paths[row] for row in rows]}
+        sources = list(dict.fromkeys(file.path for file in self if file))
+        table = PathTable(
+            arrow().table(values), files, sources, lambda row: f"{main.path}, image {keys[row]}"
+        )
+        table.label = []
+
+        def boxes() -> Any:
+            coding, found = read_boxes(main, self.poses, [x.boxes for x in splits if x.boxes], request)
+            return coding, [found[row] for row in rows]
+
+        if self.boxes and request.box_format != "":
+            table.boxes = boxes
+        return table
 
 
 class Coco(Tables):
@@ -95,7 +138,7 @@ class Coco(Tables):
             if "train" in request.expected_splits and not others.isdisjoint(map(standard_split, aliases)):
                 raise DataError(
                     f"{request.name} has only {next(iter(tables))}, which would be both 'train' and "
-                    f"{min(others)!r}. Add the other split's images and captions, or slice this one, as in "
+                    f"{min(others)!r}. Add the other split's images and annotations, or slice this one, as in "
                     "'train[:90%]' and 'train[90%:]'."
                 )
             names = {"train": next(iter(tables))}
@@ -103,161 +146,26 @@ class Coco(Tables):
         self.aliases = aliases
 
 
-class CocoFile:
-    """One of COCO's JSON files.
-
-    Args:
-        path: The file, which is read at once.
-        request: `load`'s arguments.
-
-    Attributes:
-        name: What its split is called, such as "val2017".
-        file_names: Each image's file, in the order of their ids.
-        columns: Each image's id, and what its annotations give.
-
-    Raises:
-        DataError: If the file is not in COCO's format.
-    """
-
-    def __init__(self, path: Path, request: Request) -> None:
-        self.path, self._request = path, request
-        self.name = _split_name(path, request.listing)
-        content = self._parse()
-        images = self._images_by_id(content["images"])
-        self.file_names: list[str] = [image["file_name"] for image in images.values()]
-        self.columns: dict[str, list[Any]] = {IMAGE_ID: [_as_id(image["id"]) for image in images.values()]}
-        annotations = content.get("annotations") or []
-        groups = self._by_image(annotations, images)
-        for key, (name, convert) in _ANNOTATION_COLUMNS.items():
-            if any(key in annotation for annotation in annotations):
-                try:
-                    self.columns[name] = list(map(convert, groups))
-                except ValueError as error:
-                    raise self._error(str(error)) from None
-
-    def table(self, files: Sequence[str | Missing], rows: Sequence[int]) -> PathTable:
-        """Returns some of its images as a table, given the path of every image."""
-        values = {name: array_of([column[row] for row in rows]) for name, column in self.columns.items()}
-        ids = [self.columns[IMAGE_ID][row] for row in rows]
-        paths: dict[str, Sequence[str | Missing]] = {"image": [files[row] for row in rows]}
-        table = PathTable(
-            arrow().table(values), paths, [self.path], lambda row: f"{self.path}, image {ids[row]}"
-        )
-        table.label = []
-        return table
-
-    def _parse(self) -> Record:
-        try:
-            content = json.loads(read_text(self.path, self._request.encoding or _json_encoding(self.path)))
-        except (ValueError, RecursionError) as error:
-            raise self._error(f"is not JSON ({error}). Fetch or write it again.") from None
-        has_lists = (
-            isinstance(content, dict)
-            and isinstance(content.get("images"), list)
-            and isinstance(content.get("annotations") or [], list)
-        )
-        if not (has_lists and content["images"]):
-            raise self._error(
-                'is not in COCO\'s format, which is an object with the lists "images" and "annotations". '
-                "Write any other table as JSON Lines, with one object on each line, in a .jsonl file."
-            )
-        return content
-
-    def _images_by_id(self, images: Sequence[Any]) -> dict[str, Record]:
-        """Returns the images in the order of their ids. The keys are text, since some files mix 7 and "7"."""
-        by_id: dict[str, Record] = {}
-        for image in images:
-            has_keys = isinstance(image, dict) and isinstance(image.get("file_name"), str)
-            if not (has_keys and isinstance(_as_id(image.get("id")), int | str)):
-                raise self._error(f'has the image {image!r:.200}. Give each an "id" and a "file_name".')
-            first = by_id.setdefault(str(_as_id(image["id"])), image)
-            if first["file_name"] != image["file_name"]:
-                raise self._error(
-                    f"gives the id {image['id']} to both {first['file_name']} and {image['file_name']}. "
-                    "Give each image an id of its own."
-                )
-        # Sorting by length first puts numbers in order.
-        return dict(sorted(by_id.items(), key=lambda item: (len(item[0]), item[0])))
-
-    def _by_image(self, annotations: Sequence[Any], images: Mapping[str, Record]) -> list[list[Record]]:
-        """Returns each image's annotations, in the file's order."""
-        groups = collections.defaultdict[str, list[Record]](list)
-        for annotation in annotations:
-            if not (isinstance(annotation, dict) and IMAGE_ID in annotation):
-                raise self._error(f'has the annotation {annotation!r:.200}. Give each an "{IMAGE_ID}".')
-            groups[str(_as_id(annotation[IMAGE_ID]))].append(annotation)
-        if unlisted := [key for key in groups if key not in images]:
-            cause = (
-                f'{self.path} has annotations for {len(unlisted):,} image(s) that its "images" lacks, such '
-                f"as the id {unlisted[0]}."
-            )
-            if not self._request.options.skip_bad_files:
-                raise AmbiguityError(cause, ("To go on without them", {"skip_bad_files": True}))
-            _log.warning("%s They are left out.", cause)
-        return [groups[key] for key in images]
-
-    def _error(self, problem: str) -> DataError:
-        return _unusable(self.path, self._request, problem)
-
-
-def _as_id(value: Any) -> Any:
-    """Returns 7 for 7.0, as pandas may write an id, and any other value as it is."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _captions(annotations: Sequence[Record]) -> list[str]:
-    """Returns one image's captions, exactly as they are written. Annotations of other kinds have none."""
-    for annotation in annotations:
-        if not isinstance(annotation.get("caption", ""), str):
-            raise ValueError(f'has the annotation {annotation!r:.200}. Make its "caption" one string.')
-    return [annotation["caption"] for annotation in annotations if "caption" in annotation]
-
-
-# For the key that marks a kind of annotation: its column, and a function from one image's annotations to that
-# image's value. The function raises a ValueError whose text follows the file's name.
-_ANNOTATION_COLUMNS: dict[str, tuple[str, Callable[[Sequence[Record]], Any]]] = {
-    "caption": (CAPTION, _captions),
-}
-
-
-def _unusable(path: Path, request: Request, problem: str) -> DataError:
-    """Builds the error for a JSON file that cannot be used. One that was found in a folder can be ignored."""
-    if not request.listing:
-        return DataError(f"{path} {problem}")
-    ignore = [escaped(path.relative_to(request.listing.root).as_posix())]
-    return AmbiguityError(f"{path} {problem}", ("To leave it out", {"ignore": ignore}))
-
-
-def _ends_of(path: Path) -> tuple[bytes, bytes]:
-    """Returns a file's first and last bytes, or no bytes if it cannot be read."""
-    with contextlib.suppress(OSError):
-        if path.is_file():  # Opening a pipe would block.
-            with path.open("rb") as file:
-                start = file.read(_BYTES_SNIFFED)
-                file.seek(max(file.seek(0, os.SEEK_END) - _BYTES_SNIFFED, 0))
-                return start, file.read()
-    return b"", b""
-
-
-def _json_encoding(path: Path) -> str:
-    """Returns the form of Unicode that a JSON file has. That is far quicker than detecting any encoding."""
-    return json.detect_encoding(_ends_of(path)[0])
-
-
-def _caption_files(listing: Listing) -> list[Path]:
-    """Returns the JSON files that seem to hold COCO's captions. Files of boxes are too large to parse."""
+def _annotation_files(listing: Listing, request: Request) -> list[Path]:
+    """Returns the JSON files that seem to be COCO's. Unwanted files of boxes only stand in for captions."""
     files = listing.with_suffix((".json",)) if listing.photos else []
     files = [file for file in files if stem_of(file).casefold() not in listing.stems]
-    found = []
-    for file in sorted(files, key=lambda file: "caption" not in file.lower())[:_MAX_FILES_SNIFFED]:
-        ends = b"".join(_ends_of(listing.root / file)).replace(b"\0", b"")  # UTF-16 has those zeros.
+    captions, boxes = [], []
+    for file in sorted(files, key=lambda x: not _PUBLISHED_NAME.match(name_of(x)))[:_MAX_FILES_SNIFFED]:
+        ends = b"".join(ends_of(listing.root / file)).replace(b"\0", b"")  # UTF-16 has those zeros.
         keys = set(re.findall(rb'"(\w+)"\s*:', ends))
         is_object = ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{")
-        has_captions = {b"image_id", b"caption"} <= keys and not keys.isdisjoint({b"images", b"annotations"})
-        is_named_so = "caption" in name_of(file).lower() and {b"images", b"file_name"} <= keys
-        if is_object and (has_captions or is_named_so):
-            found.append(listing.root / file)
-    return sorted(found)
+        if (
+            not is_object
+            or keys.isdisjoint({b"images", b"annotations"})
+            or name_of(file).startswith(_UNREAD_KINDS)
+        ):
+            continue
+        if {b"image_id", b"caption"} <= keys or ("caption" in name_of(file).lower() and b"file_name" in keys):
+            captions.append(listing.root / file)
+        elif {b"image_id", b"bbox"} <= keys or name_of(file).startswith(("instances_", "person_keypoints_")):
+            boxes.append(listing.root / file)
+    return sorted(captions or boxes if request.box_format == "" else captions + boxes)
 
 
 def _split_name(path: Path, listing: Listing | None) -> str:
@@ -268,20 +176,21 @@ def _split_name(path: Path, listing: Listing | None) -> str:
     return next(filter(split_in, [name, *reversed(folders)]), name)
 
 
-def _tables_by_name(files: Sequence[CocoFile], request: Request) -> dict[str, PathTable]:
-    """Finds each file's images. A file is left out if it has none there, as they are a separate download."""
+def _tables_by_name(splits: Sequence[_Split], request: Request) -> dict[str, PathTable]:
+    """Finds each split's images. One is left out if it has none there, as they are a separate download."""
     tables: dict[str, PathTable] = {}
     absent = []
-    for file in files:
-        paths = _find_images(file, files, request.listing)
+    for split in splits:
+        file = split.main
+        paths = _find_images(file, [each.main for each in splits], request.listing)
         if not _has_any(paths):
             absent.append(file)
             continue
         by_folder = {} if split_in(file.name) else rows_by_split_folder(paths)
         for name, rows in (by_folder or {file.name: list(range(len(paths)))}).items():
             if name in tables:
-                raise _unusable(file.path, request, f"gives the split {name!r}, as another file does.")
-            tables[name] = file.table(paths, rows)
+                raise file.error(f"gives the split {name!r}, as another file does.")
+            tables[name] = split.table(paths, rows, splits, request)
     if not tables:
         raise DataError(
             f"None of the images of {absent[0].path} is there, such as {absent[0].file_names[0]!r}. Put them "
@@ -315,10 +224,10 @@ def _has_any(paths: Sequence[str | Missing]) -> bool:
     return any(isinstance(path, str) for path in paths)
 
 
-def _add_splits_without_captions(
+def _add_splits_without_annotations(
     tables: dict[str, PathTable], claimed: set[str], listing: Listing, request: Request
 ) -> None:
-    """Adds each folder such as test2017/ that no file of captions describes, and claims the files it reads.
+    """Adds each folder such as test2017/ that no annotations describe, and claims the files it reads.
 
     The publisher's image_info file gives the ids of such a folder's images, if it is there.
     """
@@ -336,9 +245,9 @@ def _add_splits_without_captions(
             name_of(photo): listing.path(photo) for photo in listing.photos if folder_of(photo) == folder
         }
         if name in image_infos:
-            file = CocoFile(listing.root / image_infos[name], request)
+            file = CocoFile(listing.root / image_infos[name], name, request)
             found = [paths.get(each, Missing(f"there is no file {each!r}")) for each in file.file_names]
-            tables[name] = file.table(found, range(len(found)))
+            tables[name] = _Split(file).table(found, range(len(found)), (), request)
             claimed.add(image_infos[name])
         else:
             tables[name] = PathTable(arrow().table({}), {"image": list(paths.values())})
@@ -359,9 +268,7 @@ def _check_accounted_for(tables: Mapping[str, PathTable], claimed: set[str], lis
         file for file in others if (name := _PUBLISHED_NAME.match(name_of(file))) and name[1] != "captions"
     ]
     if unread:
-        _log.info(
-            "COCO's boxes, masks and keypoints are not read, so these are unused: %s.", ", ".join(unread)
-        )
+        _log.info("These of COCO's files are not read: %s.", ", ".join(unread))
     claimed = {*claimed, *unread, *_images_of(tables, listing)}
     if left := leftovers(listing, claimed):
         raise refusal(listing, left, claimed, _FORM)

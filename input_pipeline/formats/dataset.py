@@ -142,6 +142,8 @@ class Request:
         roles: The kinds of the fields that move with the image. Formats do not see the other roles.
         templates: The argument `files`, with a list of templates for each field.
         prepare: Finds or writes a split's store. It takes the arguments of `open_or_prepare`.
+        box_column: The column to which `roles` gives the role "boxes".
+        yaml: YOLO's YAML file, if that is what the user named.
     """
 
     name: str
@@ -166,6 +168,10 @@ class Request:
     address: "UPath | None" = None
     expected_splits: Sequence[str] = ()
     prepare: Callable[..., Source] = open_or_prepare
+    box_format: str | None = None
+    box_column: str | None = None
+    keypoint_names: Sequence[str] | None = None
+    yaml: Path | None = None
 
     @property
     def file_options(self) -> PhotoOptions:

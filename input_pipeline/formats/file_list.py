@@ -13,10 +13,12 @@ from input_pipeline.formats.dataset import READER_VERSION, open_or_prepare, spli
 from input_pipeline.formats.image_contents import coding_of, file_contents
 from input_pipeline.formats.image_files import PhotoFile, PhotoOptions, stamp_of
 from input_pipeline.hashing import digest_of
+from input_pipeline.images.check import unchecked_photo
 from input_pipeline.images.masks import checked_palette, class_names_in, spread_first
 from input_pipeline.io.files import StrPath
-from input_pipeline.schema import LabelMapField, Range, checked_range, unknown_name
-from input_pipeline.sources.arrays import ColumnSource, from_arrays, with_pixel_range
+from input_pipeline.schema import ORIGINAL_SIZE, LabelMapField, Range, checked_range, unknown_name
+from input_pipeline.sources.arrays import ColumnSource, box_source, from_arrays, with_pixel_range
+from input_pipeline.sources.boxes import box_rows, checked_format, split_boxes
 from input_pipeline.sources.roles import Roles, field_for, with_roles
 from input_pipeline.sources.source import Source
 from input_pipeline.store.shards import Contents, Input
@@ -33,13 +35,16 @@ def from_files(
     pixel_range: Range | None = None,
     roles: Roles | None = None,
     palette: Mapping[str, Any] | None = None,
+    box_format: str | None = None,
+    keypoint_names: Sequence[str] | None = None,
 ) -> Source:
     """Makes a source from image files, preparing a store of them the first time.
 
     Args:
         paths: The files, in the order of the examples.
         fields: Arrays with a row for each file, such as `{"label": y}`. They may be float or multi-hot.
-        class_names: The names of the classes of "label", or of the label maps if there is no "label".
+            "boxes", "box_labels" and "keypoints" are as for `from_arrays`, on the upright images.
+        class_names: The names of the classes of "label", or of the boxes or label maps if there is no "label".
         store_size: As for `load`.
         skip_bad_files: As for `load`. A skipped file's row is left out of `fields` too.
         use_exif: As for `load`.
@@ -47,6 +52,8 @@ def from_files(
         roles: The role of some `fields`, as for `load`. A "label_map" or an "image" is given as a list of
             paths, or of arrays that may differ in size.
         palette: As for `load`.
+        box_format: As for `from_arrays`.
+        keypoint_names: As for `from_arrays`.
 
     Returns:
         A source with the field "image" and the given `fields`.
@@ -63,6 +70,11 @@ def from_files(
 
     fields = dict(fields or {})
     spatial_kinds, other_kinds = split_roles(roles)
+    box_format = checked_format(box_format)
+    fields, per_box, other_kinds = split_boxes(fields, other_kinds, are_expected=bool(box_format))
+    box_names = None
+    if (per_box or box_format) and "label" not in fields:
+        box_names, class_names = class_names, None
     kinds = {field_for(name): kind for name, kind in spatial_kinds.items()}
     partners = {field_for(name): _partner_files(name, fields, files) for name in spatial_kinds}
     for row, own in enumerate(zip(*partners.values(), strict=True)):
@@ -106,6 +118,24 @@ def from_files(
             [name, kinds[name].role, [x.path for x in own_files], list(label_names.get(name, ()))]
         )
     whole = open_or_prepare("files", "list", identity, fetch=lambda: found)
+    if per_box or box_format:
+        if store_size and not whole.info.encoded:
+            raise ValueError("store_size would crop these images, and so cannot be used with their boxes.")
+        stored = whole.image_sizes(np.arange(len(whole))).tolist()
+        sizes = [
+            None
+            if row in whole.info.skipped
+            else _original_size(file, options)
+            if store_size
+            else stored[row]
+            for row, file in enumerate(files)
+        ]
+        rows, names = box_rows(
+            per_box, sizes, box_format, box_names, keypoint_names, stored, whole.info.skipped
+        )
+        if store_size:
+            rows[ORIGINAL_SIZE] = np.array([size or (0, 0) for size in sizes], np.int32)
+        whole = _with_fields(whole, box_source(rows, names))
     if extra is not None:
         whole = _with_fields(whole, extra)
     source = with_roles(without_skipped(whole, range(len(whole))), other_kinds)
@@ -114,6 +144,10 @@ def from_files(
 
 def _file_at(path: StrPath) -> PhotoFile:
     return PhotoFile.at(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def _original_size(file: PhotoFile, options: PhotoOptions) -> Sequence[int]:
+    return unchecked_photo(file.read(), use_exif=options.turns_upright)[1:3]
 
 
 def _partner_files(name: str, fields: Mapping[str, Any], images: Sequence[PhotoFile]) -> list[PhotoFile]:

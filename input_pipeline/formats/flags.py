@@ -10,7 +10,15 @@ from typing import Any
 # These flags reach `load` just as argparse gives them.
 _PLAIN_OPTIONS = (
     *("data_dir", "ignore", "image", "label", "caption", "caption_lines", "group", "class_names", "encoding"),
-    *("store_size", "skip_bad_files", "use_exif", "pixel_range", "cache_limit"),
+    *(
+        "store_size",
+        "skip_bad_files",
+        "use_exif",
+        "pixel_range",
+        "cache_limit",
+        "box_format",
+        "keypoint_names",
+    ),
 )
 _DICT_STARTS = ('{"', "{'")  # A path template may start with a brace too, but never with these.
 
@@ -36,6 +44,8 @@ def add_load_options(command: argparse.ArgumentParser) -> None:
     add_list("--class-names", "NAME", "the classes, in label order")
     add_list("--roles", "COLUMN=ROLE", "the kinds of other columns, such as mask=label_map")
     add_list("--palette", "CLASS=COLOUR", "the masks' classes in order, such as soil=0,0,0 crop=0,255,0")
+    add("--box-format", 'what the four numbers of a box are, such as xywh, or "" to read no boxes')
+    add_list("--keypoint-names", "NAME", "the keypoints, such as nose left_eye right_eye")
     add("--encoding", "the encoding of text files, and of the names in a zip")
     add("--store-size", "shrink larger photos to this short side in the store", type=int)
     add("--skip-bad-files", "leave out unreadable photos and rows", action="store_true", default=None)

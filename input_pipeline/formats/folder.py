@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from input_pipeline.formats.box_files import yolo_splits
 from input_pipeline.formats.dataset import Dataset, Request
 from input_pipeline.formats.layouts import published, suggestions
 from input_pipeline.formats.layouts.inferred import BATCH, NotClassFoldersError, infer
@@ -35,7 +36,7 @@ from input_pipeline.formats.tables.table import (
 )
 from input_pipeline.formats.tables.tables import Tables
 from input_pipeline.formats.templates import FOLDERS, escaped
-from input_pipeline.schema import AmbiguityError, DataError
+from input_pipeline.schema import BOXES, AmbiguityError, DataError
 from input_pipeline.sources.holdout import GROUP_FOLDER
 from input_pipeline.sources.source import Source
 
@@ -64,7 +65,15 @@ def recognise(request: Request) -> Dataset | None:
         if len(declared) > 1:
             request = dataclasses.replace(request, splits=declared)
     if not (has_tables and (request.image or request.label)):
-        for layout in published.candidates(listing):
+        for layout in published.candidates(listing, prefers_boxes=bool(request.box_format)):
+            if has_tables and BOXES in layout.files and not (layout.required or request.box_format):
+                continue  # The tables may give labels, and are asked first.
+            if (
+                layout.name == published.YOLO
+                and "{split}" not in layout.files["image"][0]
+                and not request.splits
+            ):
+                request = dataclasses.replace(request, splits=yolo_splits(request) or None)
             if (match := Match(layout, listing, request)).joins:
                 _check_no_hidden_classes(match, request)
                 return _checked_folder(match, request)

@@ -31,8 +31,10 @@ from input_pipeline.images import masks
 from input_pipeline.images.check import as_file, check_photo, indexed, resize_photo, unchecked_photo
 from input_pipeline.images.decode import JPEG
 from input_pipeline.images.masks import MaskCoding
-from input_pipeline.images.photo import Encoding, Photo, as_runs, shrunk, stacked
+from input_pipeline.images.photo import PHOTO, Encoding, Photo, as_runs, shrunk, stacked
 from input_pipeline.schema import (
+    BOXES,
+    ORIGINAL_SIZE,
     AmbiguityError,
     DataError,
     Field,
@@ -42,6 +44,7 @@ from input_pipeline.schema import (
     Rows,
     size_multiple,
 )
+from input_pipeline.sources.boxes import BoxCoding
 from input_pipeline.sources.fields import as_photo
 from input_pipeline.store.shards import Chunk, Contents, Piece
 
@@ -105,6 +108,7 @@ def image_pieces(
     options: PhotoOptions,
     form: Field | None,
     partners: Mapping[str, MaskCoding | None] = {},
+    boxes: BoxCoding | None = None,
 ) -> Iterator[Piece]:
     """Yields pieces that each check some consecutive image files and return their rows.
 
@@ -114,6 +118,7 @@ def image_pieces(
         options: How the images are read and stored.
         form: The shape and dtype of the images if they are stored as arrays, or None to keep them encoded.
         partners: Describes the entries of each file's `partners`, in the same order.
+        boxes: Says what each file's `annotation` means, if the images have boxes.
     """
     check: Check = functools.partial(checked_photos, options)
     if form:
@@ -124,6 +129,10 @@ def image_pieces(
         rows = itertools.chain(first, rows)
         sample = [file for file, _ in first if file.partners]
         check = functools.partial(_with_partners, check, options, _planned(partners, sample, form, options))
+    if boxes:
+        if form and options.store_size:
+            raise ValueError("store_size would crop these images, and so cannot be used with their boxes.")
+        check = functools.partial(checked_with_boxes, check, options, boxes)
 
     files, others, size = list[PhotoFile](), list[T](), 0
     array_bytes = form.nbytes if form else 0
@@ -220,6 +229,50 @@ def _with_partners(
                 faults[row] = file.fault_line(error)
         rows[partner.name] = column
     return Chunk(rows, faults)
+
+
+def checked_with_boxes(
+    check: Check, options: PhotoOptions, coding: BoxCoding, images: Sequence[PhotoFile], fields: Rows
+) -> Chunk:
+    """Returns the chunk that `check` gives, with the per-box fields in the stored images' pixels."""
+    chunk = check(images, fields)
+    faults, stored = dict(chunk.faults), chunk.rows["image"]
+    examples, sizes = list[Rows | None]([None] * len(images)), np.zeros((len(images), 2), np.int32)
+    for row, image in enumerate(images):
+        if row in faults:
+            continue
+        try:
+            size = stored_size = stored.shape[1:3]
+            if stored.dtype == PHOTO:
+                photo = Photo(*stored[row].item())
+                stored_size = photo[1:3]
+                if options.store_size:
+                    photo = unchecked_photo(image.read(), use_exif=options.turns_upright)
+                _check_drawn_on(photo, image, coding, options)
+                size = photo[1:3]
+            examples[row], sizes[row] = coding.example(image.annotation, size, stored_size), size
+        except (OSError, ValueError) as error:
+            faults[row] = image.fault_line(error)
+    original = {ORIGINAL_SIZE: sizes} if options.store_size and stored.dtype == PHOTO else {}
+    return Chunk(chunk.rows | coding.stacked(examples) | original, faults)
+
+
+def _check_drawn_on(photo: Photo, image: PhotoFile, coding: BoxCoding, options: PhotoOptions) -> None:
+    """Refuses boxes that were, or may have been, drawn on the photo at another size or another way up."""
+    size, annotation = photo[1:3], image.annotation
+    declared, is_turned = tuple(annotation.size or size), photo.orientation > 4 and size[0] != size[1]
+    if declared != size and (coding.trusts_size or (is_turned and declared == size[::-1])):
+        reason = f"it is {size[1]} x {size[0]}, but its annotations are for {declared[1]} x {declared[0]}"
+        raise ValueError(
+            f"{reason}, as it is before its EXIF tag turns it. Pass use_exif=False" if is_turned else reason
+        )
+    is_known = coding.is_upright or options.use_exif is not None or (is_turned and annotation.size == size)
+    if photo.orientation != 1 and len(annotation.values.get(BOXES, ())) and not is_known:
+        raise AmbiguityError(
+            f"An EXIF tag turns {image.path}, and nothing shows which way up its boxes were drawn.",
+            ("If they were drawn on the upright photos", {"use_exif": True}),
+            ("If they were drawn on the pixels as stored", {"use_exif": False}),
+        )
 
 
 def _as_encoded(

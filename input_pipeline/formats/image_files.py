@@ -80,6 +80,7 @@ class PhotoFile(NamedTuple):
         fault: Why that row cannot be used, if that is already known.
         partners: A PhotoFile for each field that moves with this image.
         is_repeat: Whether an earlier row holds the same image and partners, so that this row stays empty.
+        annotation: The `Annotation` of its boxes, if the data set has boxes.
     """
 
     path: str
@@ -92,6 +93,7 @@ class PhotoFile(NamedTuple):
     fault: str = ""
     partners: tuple[Any, ...] = ()
     is_repeat: bool = False
+    annotation: Any = None
 
     @classmethod
     def at(cls, path: str) -> "PhotoFile":

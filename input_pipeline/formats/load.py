@@ -22,8 +22,17 @@ from input_pipeline.formats.split_names import standard_split
 from input_pipeline.images.masks import checked_palette
 from input_pipeline.io.files import default_data_dir
 from input_pipeline.io.paths import PathOrAddress, as_path, is_mistyped_address
-from input_pipeline.schema import AmbiguityError, DataError, Range, checked_range, unknown_name
+from input_pipeline.schema import (
+    BOXES,
+    AmbiguityError,
+    BoxesField,
+    DataError,
+    Range,
+    checked_range,
+    unknown_name,
+)
 from input_pipeline.sources.arrays import with_pixel_range
+from input_pipeline.sources.boxes import checked_format
 from input_pipeline.sources.concat import Concatenation
 from input_pipeline.sources.holdout import with_group
 from input_pipeline.sources.roles import Roles, with_roles
@@ -39,6 +48,7 @@ FORMATS = [
     "webdataset:recognise",
     "arrays:recognise",
     "archive:recognise",
+    "box_files:recognise",
     "coco:recognise",
     "folder:recognise",
     "tables.file_tables:recognise",
@@ -65,6 +75,8 @@ def load(
     class_names: Sequence[str] | None = None,
     roles: Roles | None = None,
     palette: Mapping[str, Any] | None = None,
+    box_format: str | None = None,
+    keypoint_names: Sequence[str] | None = None,
     encoding: str | None = None,
     store_size: int | None = None,
     skip_bad_files: bool = False,
@@ -80,7 +92,7 @@ def load(
             with a name such as "pathfinder32_s5"; and any TFDS image data set, as "NAME[/CONFIG][:VERSION]".
             A path may be a folder of photos, a prepared TFDS folder or a saved store. It may also be one
             file, a pattern or a folder of Parquet, Arrow, WebDataset, CSV, TSV, JSON Lines, NumPy or HDF5
-            files, COCO's JSON file of captions, or a zip or tar of any of these.
+            files, one of COCO's JSON files, YOLO's YAML file, or a zip or tar of any of these.
         split: A TFDS split string, such as "test", "train[:90%]" or "train+test".
         data_dir: Where a named data set's files are looked for, and where downloads go. It may be a gs://
             path. The default is `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
@@ -107,6 +119,10 @@ def load(
             "segmentation" of a folder needs no role.
         palette: Each class's colour or gray level in the masks, in class order, such as
             `{"soil": (0, 0, 0), "crop": (0, 255, 0)}`. The name "" marks unlabelled pixels.
+        box_format: What a box's four numbers are, where the files do not say: "xyxy", "xywh", "cxcywh" or
+            "yxyx" in pixels; any of those after "rel_" for fractions; or "voc", which counts pixels from 1.
+            With "", no boxes are read.
+        keypoint_names: The keypoints' names, if the files have none. A flip swaps "left" and "right".
         encoding: The encoding of text files and of the names in a zip, such as "cp1250".
         store_size: Shrinks larger photos once to this short side, and stores them as JPEG. This is lossy,
             but they load much faster.
@@ -141,8 +157,11 @@ class OpenDataset:
     def __init__(self, name: PathOrAddress, expected: Iterable[str] = (), **options: Any) -> None:
         self._name, self._options = name, options
         spatial_kinds, self._other_kinds = split_roles(options.get("roles"))
+        box_column = next((name for name, kind in self._other_kinds.items() if kind is BoxesField), None)
+        self._other_kinds.pop(box_column or "", None)
         splits = [each for text in expected for each in split_names_in(text)]
         for_formats: dict[str, Any] = options | {"roles": spatial_kinds, "expected_splits": splits}
+        for_formats |= {"box_column": box_column, "box_format": checked_format(options.get("box_format"))}
         with self.completing_fixes():
             self.dataset, self.request = _recognise(_make_request(name, **for_formats))
         _check_arguments(self.dataset, self.request)
@@ -164,6 +183,12 @@ class OpenDataset:
         if not self.dataset.is_users_files:
             source = with_roles(source, request.roles)
         is_held_out = "train" not in split  # Such a split need not have all the train split's fields.
+        if (request.box_format or request.box_column) and not (is_held_out or BOXES in source.info.roles):
+            raise DataError(
+                f"{request.name} has no boxes that can be read. A table needs columns such as xmin, ymin, xmax "
+                "and ymax, or one such as 'objects' or 'bbox' that holds only numbers. A folder needs files= "
+                "with a template for 'boxes'. Otherwise leave out box_format."
+            )
         for name, kind in self._other_kinds.items():
             # A column with a reserved name, such as "mask", becomes the field "source_mask".
             field = next((x for x in (name, f"source_{name}") if x in source.info.fields), None)
@@ -347,6 +372,7 @@ def _check_arguments(dataset: Dataset, request: Request) -> None:
         "caption_lines",
         "splits",
         "palette",
+        "keypoint_names",
         "encoding",
     )
     for argument, value in (for_folders | {name: getattr(request, name) for name in for_any_files}).items():

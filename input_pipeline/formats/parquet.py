@@ -33,7 +33,8 @@ from input_pipeline.formats.tables.table import (
 )
 from input_pipeline.formats.templates import any_of
 from input_pipeline.io.packages import require
-from input_pipeline.schema import AmbiguityError, DataError
+from input_pipeline.schema import BOX_LABELS, AmbiguityError, DataError
+from input_pipeline.sources.boxes import keys_in
 
 _BYTES_PER_READ = 8 << 20
 _IMG2DATASET_COLUMNS = {"key", "status", "url"}
@@ -225,10 +226,18 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     """Returns the class names of each `ClassLabel` column, or list of them, in Hugging Face's metadata."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        inner = {k: v[0] if isinstance(v, list) else v.get("feature", v) for k, v in features.items()}
+        inner = {name: _item_of(feature) for name, feature in features.items()}
+        for name, record in list(inner.items()):  # A column of objects names its boxes' classes.
+            if key := keys_in(record).get(BOX_LABELS):
+                inner[f"{name}/{BOX_LABELS}"] = _item_of(record[key])
         return {name: each["names"] for name, each in inner.items() if each.get("_type") == "ClassLabel"}
     except (ValueError, LookupError, TypeError, AttributeError):
         return {}
+
+
+def _item_of(feature: Any) -> Any:
+    """Returns the feature of a list's items, or any other feature as it is."""
+    return feature[0] if isinstance(feature, list) else feature.get("feature", feature)
 
 
 def is_saved_to_disk(folder: Path) -> bool:

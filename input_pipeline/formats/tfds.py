@@ -43,7 +43,11 @@ class TfdsFolder(Dataset):
         name = self._prepared.name
         identity = [str(self._prepared.folder), request.options.identity]
         shape = KNOWN[name].shape if name in KNOWN else None
-        found = tfds_input(self._prepared, split, request.options, shape, only_labels=False)
+        with_boxes = request.box_format != "" and self._prepared.has_boxes
+        identity += ["boxes"] if with_boxes else []
+        found = tfds_input(
+            self._prepared, split, request.options, shape, only_labels=False, with_boxes=with_boxes
+        )
         return request.prepare(name, split, identity, fetch=lambda: found, check=request.check_input)
 
 

@@ -60,6 +60,12 @@ class Prepared(NamedTuple):
         """The local folder that has the metadata. For a bucket, `fetch_metadata` puts it there."""
         return paths.local_folder(self.origin)
 
+    @property
+    def has_boxes(self) -> bool:
+        """Whether its features may hold a list of boxes."""
+        features = paths.read_file(self.folder / "features.json") or b""
+        return b"BBoxFeature" in features and b"Sequence" in features
+
     @classmethod
     def at(cls, origin: AnyPath) -> "Prepared":
         """Reads a folder's dataset_info.json. Raises a DataError if that is damaged."""

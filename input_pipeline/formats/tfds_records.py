@@ -9,20 +9,22 @@ import functools
 import logging
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from input_pipeline.formats.download import download_folder
+from input_pipeline.formats.image_contents import checked_with_boxes
 from input_pipeline.formats.image_files import PhotoFile, PhotoOptions, checked_photos, refuse_bad_files
 from input_pipeline.formats.tfds_files import Name, Prepared
 from input_pipeline.images.decode import open_image
 from input_pipeline.io.files import cache_folder
 from input_pipeline.io.packages import import_tensorflow, require
 from input_pipeline.io.paths import AnyPath, download_file, local_folder
-from input_pipeline.schema import DataError, Rows, unknown_name
+from input_pipeline.schema import BOX_LABELS, BOXES, KEYPOINTS, ORIGINAL_SIZE, DataError, Rows, unknown_name
+from input_pipeline.sources.boxes import Annotation, BoxCoding, keys_in
 from input_pipeline.store.shards import Chunk, Contents, Piece
 
 tf = import_tensorflow()
@@ -32,17 +34,23 @@ _EXAMPLES_PER_CHUNK = 128
 _MAX_PIXELS_TO_DECODE = 128 * 128  # Larger colour images stay encoded, as photos do.
 _PILLOW_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _RESERVED_NAMES = {"id": "source_id", "mask": "source_mask", "image": "source_image"}
+_COUNT = "<boxes>"  # How many of an example's slots in a padded chunk hold boxes.
 _FILE_NAME_FEATURES = ("file_name", "image/filename", "filename")
 
 _log = logging.getLogger(__name__)
 
 
 def read_contents(
-    prepared: Prepared, split: str, options: PhotoOptions, shape: tuple[int, ...] | None, only_labels: bool
+    prepared: Prepared,
+    split: str,
+    options: PhotoOptions,
+    shape: tuple[int, ...] | None,
+    only_labels: bool,
+    with_boxes: bool = False,
 ) -> Contents:
     """Returns the contents of a store that holds a TFDS split.
 
-    A named data set uses the last two arguments to make its TFDS copy give the same store as its own files.
+    A named data set uses `shape` and `only_labels` to make its TFDS copy give the same store as its own files.
 
     Args:
         prepared: The TFDS folder.
@@ -50,6 +58,7 @@ def read_contents(
         options: How images that stay encoded are stored.
         shape: The images' shape, if it is known although TFDS does not declare it.
         only_labels: Whether to leave out all fields other than the image and the class labels.
+        with_boxes: Whether to read a list of objects that have boxes, if there is one.
 
     Raises:
         DataError: If TFDS cannot open the folder, or it is not an image data set.
@@ -74,9 +83,14 @@ def read_contents(
         functools.partial(checked_photos, options) if stays_encoded else functools.partial(_decoded, shape)
     )
 
+    coding, box_features = _box_features(features) if with_boxes else (None, {})
+    if coding:
+        check = functools.partial(checked_with_boxes, check, options, coding)
+        label_names |= coding.label_names
+
     def pieces() -> Iterator[Piece]:
         start = 0
-        for chunk in _read_chunks(info, prepared.origin, split, names):
+        for chunk in _read_chunks(info, prepared.origin, split, names | box_features):
             rows = range(start, start + len(chunk["image"]))
             start = rows.stop
             fields = {name: _as_stored(chunk[name], is_label=name in label_names) for name in others}
@@ -86,11 +100,39 @@ def read_contents(
             file_names = next((chunk[name] for name in _FILE_NAME_FEATURES if name in chunk), None)
             paths = (f"{split}[{row}]" for row in rows) if file_names is None else map(_as_text, file_names)
             files = [PhotoFile(path, len(x), data=x) for path, x in zip(paths, chunk["image"], strict=True)]
+            if coding:
+                files = [
+                    file._replace(annotation=_annotation(chunk, box_features, n))
+                    for n, file in enumerate(files)
+                ]
             yield functools.partial(check, files, fields)
 
     # Among decoded images the only faults are empty files, which are always left out.
-    refuse = functools.partial(refuse_bad_files, options, size) if stays_encoded else lambda _: None
-    return Contents(pieces(), size, label_names, origin, "Decoding", refuse)
+    refuse = functools.partial(refuse_bad_files, options, size) if stays_encoded or coding else lambda _: None
+    undigested = [*coding.dtypes, ORIGINAL_SIZE] if coding else []  # Saved positions predate the boxes.
+    return Contents(pieces(), size, label_names, origin, "Decoding", refuse, undigested=undigested)
+
+
+def _box_features(features: Mapping[str, Any]) -> tuple[BoxCoding | None, dict[str, str]]:
+    """Returns the coding of the first list of objects that have boxes, and each per-box field's feature."""
+    for name in sorted(features, key=lambda name: name != "objects"):
+        item = features[name].feature if isinstance(features[name], tfds.features.Sequence) else None
+        members = dict(item.items()) if isinstance(item, tfds.features.FeaturesDict) else {}
+        keys = {field: key for field, key in keys_in(members).items() if field != KEYPOINTS}
+        if isinstance(members.get(keys.get(BOXES, "")), tfds.features.BBoxFeature):
+            if not _is_class_label(label := members.get(keys.get(BOX_LABELS, ""))):
+                keys.pop(BOX_LABELS, None)
+            names = label.names if label and BOX_LABELS in keys else ["object"]
+            others = {
+                x: np.dtype("f4" if x == "box_area" else bool) for x in keys if x not in (BOXES, BOX_LABELS)
+            }
+            coding = BoxCoding("rel_yxyx", {n: n for n in range(len(names))}, names, others, is_upright=True)
+            return coding, {field: f"{name}/{key}" for field, key in keys.items()}
+    return None, {}
+
+
+def _annotation(chunk: Rows, fields: Collection[str], row: int) -> Annotation:
+    return Annotation({name: chunk[name][row][: chunk[_COUNT][row]] for name in fields})
 
 
 def _flat_features(info: Any) -> dict[str, Any]:
@@ -181,13 +223,14 @@ def _read_chunks(info: Any, folder: AnyPath, split: str, names: Mapping[str, str
 
     def parse(record: Any) -> dict[str, Any]:
         example = info.features.deserialize_example(record, decoders=decoders)
-        return {field: _value_at(example, path) for field, path in names.items()}
+        values = {field: _value_at(example, path) for field, path in names.items()}
+        return values | ({_COUNT: tf.shape(values[BOXES])[0]} if BOXES in values else {})
 
     for filename, length in zip(info.splits[split].filenames, info.splits[split].shard_lengths, strict=True):
         count = 0
         with _on_disk(folder / filename) as shard:
             try:
-                examples = _records(shard, info.file_format).map(parse).batch(_EXAMPLES_PER_CHUNK)
+                examples = _records(shard, info.file_format).map(parse).padded_batch(_EXAMPLES_PER_CHUNK)
                 for chunk in examples.prefetch(1).as_numpy_iterator():
                     count += len(chunk["image"])
                     yield chunk

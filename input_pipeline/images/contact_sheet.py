@@ -1,14 +1,14 @@
-"""Draws images for people to look at: in a grid with captions, and with their label maps painted over."""
+"""Draws images for people to look at: in a grid with captions, and with their label maps and boxes over them."""
 
 import colorsys
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from input_pipeline.schema import UNLABELLED
+from input_pipeline.schema import BOX_LABELS, BOXES, KEYPOINTS, UNLABELLED
 
 # In pixels. Small images are enlarged to about the size of a tile.
 _TILE, _GAP, _LINE = 96, 4, 13
@@ -61,6 +61,34 @@ def painted(images: Any, label_maps: Any = None) -> np.ndarray:
     labels = np.atleast_3d(label_maps).reshape(*pixels.shape[:3], -1)[..., :1].astype(np.int64)
     colours = class_colours()[labels[..., 0] % UNLABELLED] / 127.5 - 1
     return np.where((labels == UNLABELLED) | (labels < 0), pixels, 0.4 * pixels + 0.6 * colours)
+
+
+def outlined(
+    picture: Image.Image, objects: Mapping[str, Any], scale: float, names: Sequence[str] = ()
+) -> Image.Image:
+    """Returns a copy of a picture with its boxes and keypoints drawn on it, in their classes' colours.
+
+    Args:
+        picture: An RGB picture.
+        objects: One example's per-box fields. Unused slots are not drawn.
+        scale: The picture's pixels for each of the boxes' pixels.
+        names: The classes' names, which are written in the boxes that have room.
+    """
+    picture, colours = picture.copy(), class_colours().tolist()
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(_LINE - 4)
+    boxes = np.asarray(objects[BOXES]) * scale
+    for number, label in enumerate(np.asarray(objects.get(BOX_LABELS, [0] * len(boxes))).tolist()):
+        if label < 0:
+            continue
+        colour, (left, top, right, bottom) = tuple(colours[label % UNLABELLED]), boxes[number].tolist()
+        pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=colour)
+        if label < len(names) and pen.textlength(names[label], font) < right - left - 3:
+            pen.text((left + 2, top), names[label], colour, font)
+        if KEYPOINTS in objects:
+            points = objects[KEYPOINTS][number]
+            for x, y in (points[points[:, 2] > 0, :2] * scale).tolist():
+                pen.ellipse([x - 2, y - 2, x + 2, y + 2], colour, "white")
+    return picture
 
 
 def class_colours() -> np.ndarray:

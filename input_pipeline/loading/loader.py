@@ -15,9 +15,9 @@ from input_pipeline.execution.prefetch import Runner
 from input_pipeline.loading.export import numpy_batches, tf_dataset, to_numpy
 from input_pipeline.loading.iterator import BatchIterator
 from input_pipeline.orders.order import Fitted, Order, Sampler, Stream, one_pass, shuffled, unshuffled
-from input_pipeline.schema import Info, Rows, whole_number
+from input_pipeline.schema import ORIGINAL_SIZE, Info, Rows, whole_number
 from input_pipeline.sources.source import Source
-from input_pipeline.transforms.base import Batch, Transform, chain
+from input_pipeline.transforms.base import Batch, Transform, boxes_before, chain
 
 
 class Batches:
@@ -322,6 +322,31 @@ class EvalBatches(Batches):
     def as_tf_dataset(self) -> Any:
         """Returns this process's rows as a `tf.data.Dataset` with a static element spec."""
         return tf_dataset(lambda step: to_numpy(self.runner().make(step)), 0, len(self))
+
+    def original_boxes(self, boxes: Any, ids: Any) -> np.ndarray:
+        """Maps boxes from a batch's images back to the original images, and clips them to those.
+
+        Args:
+            boxes: Left, top, right and bottom, in an array of shape (B, N, 4), such as a model's predictions.
+            ids: The "id" of each of those rows. The result for a padding row means nothing.
+
+        Raises:
+            ValueError: If the transform has a policy, views, or a choice among geometric steps.
+        """
+        ids, size = np.maximum(np.asarray(ids, np.int64), 0), self.batch_size
+        sampler = Sampler(self.order, self._stream, np.arange(size), training=False, fitted=self._fitted)
+        steps = range(ids.min() // size, ids.max() // size + 1)
+        keys = sampler.plan(steps).keys[ids - steps.start * size]
+        heights, widths = self.source.image_sizes(ids).T
+        boxes = boxes_before(self.transform, np.asarray(boxes, np.float32), heights, widths, keys)
+        return boxes * original_scales(self.source, ids)[:, None]
+
+
+def original_scales(source: Source, ids: np.ndarray) -> np.ndarray:
+    """Returns the factors, of shape (n, 4), that take each example's boxes to its file's own pixels."""
+    if ORIGINAL_SIZE not in source.info.fields:
+        return np.ones((len(ids), 4), np.float32)
+    return np.tile(source.column(ORIGINAL_SIZE, ids) / source.image_sizes(ids), 2)[:, ::-1].astype(np.float32)
 
 
 def eval_batches(

@@ -32,10 +32,13 @@ from input_pipeline.loading.fingerprint import fingerprint
 from input_pipeline.loading.iterator import BatchIterator
 from input_pipeline.loading.loader import EvalBatches, eval_batches
 from input_pipeline.schema import (
+    BOX_LABELS,
+    BOXES,
     DataError,
     Field,
     ImageField,
     Info,
+    PerBoxField,
     Rows,
     TextListField,
     fields_of,
@@ -54,7 +57,7 @@ from input_pipeline.store.remote import read_manifest
 from input_pipeline.store.shards import Chunk, Contents, Input, Piece, unstorable_error
 from input_pipeline.store.staging import STAGING, ShardRecord, StagingDir, hash_of_rows
 from input_pipeline.store.writing import Transaction, Writers, description_of
-from input_pipeline.transforms.base import Batch
+from input_pipeline.transforms.base import Batch, steps_within
 
 Function = Callable[[Batch], Mapping[str, Any]]
 
@@ -334,6 +337,12 @@ class _Rows:
                     f"map's function returned a {name!r} that is not the batch's, but that name is reserved. "
                     "Rename it, and return the rows in the batch's order."
                 )
+        is_moved = any(x.is_geometric or x.moves_pixels for x in steps_within(self.batches.transform))
+        if is_moved and "image" in outputs and BOXES in self.kept:
+            raise ValueError(
+                "keep would copy the boxes as they are, but the transform moves the images that map's function "
+                "returns. Have the function return the batch's boxes instead."
+            )
         for name in outputs.keys() & self.kept.keys():
             if not _is_unchanged(self.source, name, ids, outputs[name]):
                 raise ValueError(
@@ -382,7 +391,7 @@ def _described(fields: Mapping[str, Field]) -> str:
 
 def _is_unchanged(source: Source, name: str, ids: np.ndarray, values: Any) -> bool:
     """Returns whether these are the source's own values of a field, as a batch holds them."""
-    field = fields_in_batch(source.info, texts=[name])[name]
+    field = fields_in_batch(source, texts=[name])[name]
     if field.is_encoded or np.shape(values)[1:] != field.shape:
         return False
     original, values = _read_as_in_batch(source, name, field, ids), np.asarray(values)
@@ -391,7 +400,7 @@ def _is_unchanged(source: Source, name: str, ids: np.ndarray, values: Any) -> bo
 
 
 def _read_as_in_batch(source: Source, name: str, field: Field, ids: np.ndarray) -> np.ndarray:
-    if name == "label":  # Only this field may need its strings numbered.
+    if name == "label" or isinstance(field, PerBoxField):  # Only these need numbering or padding.
         return Read(source, {name: field}).fields_of(ids)[name]
     values = source.read(ids, [name])[name]
     return values.astype(field.dtype).reshape(-1, *field.shape) if is_numeric(field.dtype) else values
@@ -454,7 +463,8 @@ def _inherited(rows: _Rows, new: Source) -> dict[str, Any]:
         None if info.pixel_range else "image"
     }
     candidates = [name for name in new.info.fields if name in described and name in info.fields]
-    same = {name for name in candidates if name in rows.kept or is_passed_on(name)}
+    padded = {name for name in candidates if isinstance(info.fields[name], PerBoxField)}  # as in a batch
+    same = {name for name in candidates if name in rows.kept or (name not in padded and is_passed_on(name))}
     num_classes = info.num_classes
     if "label" not in same:
         bounds = new.bounds("label") if "label" in new.info.fields else None
@@ -473,6 +483,7 @@ def _inherited(rows: _Rows, new: Source) -> dict[str, Any]:
             roles={k: v for k, v in info.kinds.items() if k in same and (has_image or v is not ImageField)},
             label_column=info.label_column if "label" in same else None,
             group=info.group if info.group in {"", *same} else None,
+            category_ids=info.category_ids if BOX_LABELS in same else None,
         )
     )
 

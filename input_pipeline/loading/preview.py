@@ -17,7 +17,7 @@ from input_pipeline.execution.plan import ChainPlan
 from input_pipeline.io.resources import usable_cores
 from input_pipeline.native.binding import Workers
 from input_pipeline.orders.order import Plan
-from input_pipeline.schema import BYTES, ImageField, Info, Rows, fields_of, looks_channels_first
+from input_pipeline.schema import BOXES, BYTES, ImageField, Info, Rows, fields_of, looks_channels_first
 from input_pipeline.sources.classes import has_classes
 from input_pipeline.sources.source import Source
 from input_pipeline.transforms.base import Step, Transform, open_view, steps_within
@@ -91,6 +91,8 @@ def batch_examples(source: Source, transform: Transform, rows: Rows, side: int) 
                 images: Any = _as_images(values, info)
                 fields[name] = examples.rescaled(images, _range_after(steps, images, name, info))
         tiles.append(examples.draw_tiles(title, fields, info, side))
+        if BOXES in info.roles and BOXES in view:
+            examples.draw_boxes(tiles[-1], view, [image.shape[1] for image in fields["image"]], info)
     label_name = examples.label_field(rows, info)
     labels: Any = rows[label_name] if label_name else ()
     names = info.label_names.get("label")

@@ -6,6 +6,7 @@ from input_pipeline.recipes.generative import color_mnist, denoising, latent_dif
 from input_pipeline.recipes.image_classification import classification
 from input_pipeline.recipes.image_segmentation import segmentation
 from input_pipeline.recipes.image_text import siglip
+from input_pipeline.recipes.object_detection import detection
 from input_pipeline.recipes.sequences import lra
 from input_pipeline.recipes.simclr import contrastive
 from input_pipeline.recipes.splits import split_sources
@@ -18,6 +19,7 @@ __all__ = [
     "color_mnist",
     "contrastive",
     "denoising",
+    "detection",
     "latent_diffusion",
     "lra",
     "noise_schedule",

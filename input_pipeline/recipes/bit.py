@@ -110,7 +110,9 @@ def transfer(
     Raises:
         ValueError: If the data has no images or no labels.
     """
-    sources = split_sources(name, splits or transfer_splits(name), data_dir=data_dir, roles=roles)
+    sources = split_sources(
+        name, splits or transfer_splits(name), data_dir=data_dir, roles=roles, box_format=""
+    )
     info = class_info(sources)
     if per_class is not None:
         sources["train"] = few_shot(sources["train"], per_class, seed=subset_seed)

@@ -42,7 +42,7 @@ def color_mnist(
     Raises:
         ValueError: If the images differ in size and there is no `image_size`.
     """
-    sources = split_sources(name, data_dir=data_dir, roles=roles)
+    sources = split_sources(name, data_dir=data_dir, roles=roles, box_format="")
     shape = sources.image_shape
     resizing = resize_if_needed(shape, image_size, crop=crop, antialias=antialias)
     painting = colorize() if shape[-1] == 1 else chain()
@@ -110,7 +110,9 @@ def denoising(
         raise ValueError("Give either stddev, for a fixed noise level, or schedule; not both.")
     level = 1.0 if stddev is None else stddev
     noise = add_noise(level) if schedule is None else diffuse(schedule, timesteps)
-    sources, train_text, eval_text = _with_text(split_sources(name, data_dir=data_dir, roles=roles), text)
+    sources, train_text, eval_text = _with_text(
+        split_sources(name, data_dir=data_dir, roles=roles, box_format=""), text
+    )
     resizing = resize_if_needed(sources.image_shape, image_size, crop=crop, antialias=antialias)
     augment, scaling = with_normalization(augment or chain())
     return Recipe(

@@ -74,7 +74,7 @@ def classification(
     Raises:
         ValueError: If the data has no images or no labels.
     """
-    sources = split_sources(name, splits, data_dir=data_dir, roles=roles)
+    sources = split_sources(name, splits, data_dir=data_dir, roles=roles, box_format="")
     info = class_info(sources)
     usual, eval_geometry = usual_geometry(sources, image_size, antialias=antialias)
     if augment is None:

@@ -81,7 +81,7 @@ def segmentation(
         ValueError: If the data has no label map, or several and none called "segmentation".
         DataError: If the label maps hold only one class, or a class that has no name.
     """
-    sources = split_sources(name, splits, data_dir=data_dir, roles=roles)
+    sources = split_sources(name, splits, data_dir=data_dir, roles=roles, box_format="")
     info = sources["train"].info
     field = _label_map_field(info)
     surveys = {split: _survey(source, field) for split, source in sources.items()}

@@ -78,7 +78,9 @@ def siglip(
     if not isinstance(text, tokenize):
         rules: dict[str, Any] = {"end": "sticky", "end_token": END_TOKEN, "pad_token": END_TOKEN}
         text = tokenize(siglip_tokenizer() if text is None else text, _TEXT_LENGTH, **rules)
-    sources = with_text_in_each(split_sources(name, splits, data_dir=data_dir, roles=roles), text.field)
+    sources = with_text_in_each(
+        split_sources(name, splits, data_dir=data_dir, roles=roles, box_format=""), text.field
+    )
     has_size = sources.image_shape[:2] == height_and_width(image_size)
     squash = chain() if has_size else resize(image_size, method="bicubic")
     augment, scaling = with_normalization(augment or squash)

@@ -78,7 +78,7 @@ def lra(
         if level != "hard":
             raise ValueError(f"S5's splits are of the hard level alone. For {level}, leave out the _s5.")
         splits = {split: split for split in THREE_WAY_SLICES}
-    sources = split_sources(name, splits, data_dir=data_dir, roles=roles)
+    sources = split_sources(name, splits, data_dir=data_dir, roles=roles, box_format="")
     if image_size is None and None in sources.image_shape:
         raise ValueError("The images differ in size, so their sequences would too. Give image_size.")
     resizing = resize_if_needed(sources.image_shape, image_size, crop=crop, antialias=antialias)

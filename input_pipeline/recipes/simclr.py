@@ -77,7 +77,7 @@ def contrastive(
     Raises:
         ValueError: If `color_strength` is outside 0 to 1.25.
     """
-    sources = split_sources(name, splits, data_dir=data_dir, roles=roles)
+    sources = split_sources(name, splits, data_dir=data_dir, roles=roles, box_format="")
     side = image_size or (PHOTO_SIZE if sources.are_photos else None)
     size = (side, side) if side else sources.image_shape[:2]
     if color_strength is None:

@@ -12,6 +12,7 @@ from input_pipeline.formats.named.catalogue import NAMES
 from input_pipeline.formats.split_names import standard_split
 from input_pipeline.io.files import StrPath
 from input_pipeline.schema import (
+    BOXES,
     DataError,
     Info,
     LabelMapField,
@@ -199,6 +200,8 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
 def _is_labelled(source: Source) -> bool:
     """Returns whether a split can be scored. Where a split's labels are secret, TFDS makes them all -1."""
     if LabelMapField in source.info.kinds.values():
+        return True
+    if BOXES in source.info.roles and max(source.bounds(BOXES) or ()):
         return True
     if "label" not in source.info.fields:
         return False

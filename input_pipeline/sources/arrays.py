@@ -17,11 +17,13 @@ from input_pipeline.schema import (
     Info,
     LabelMapField,
     Range,
+    Rows,
     TextListField,
     checked_range,
     fields_of,
     text_lists,
 )
+from input_pipeline.sources.boxes import box_rows, checked_format, split_boxes
 from input_pipeline.sources.classes import infer_classes, may_be_string_label
 from input_pipeline.sources.fields import check_finite, standard_fields
 from input_pipeline.sources.roles import Roles, checked_roles, described
@@ -31,6 +33,7 @@ from input_pipeline.store.format import Manifest
 from input_pipeline.store.ranges import Caching
 from input_pipeline.store.reading import Store, open_store, store_of
 from input_pipeline.store.remote import Remote
+from input_pipeline.store.staging import bytes_to_hash
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -44,29 +47,43 @@ def from_arrays(
     class_names: Sequence[str] | None = None,
     pixel_range: Range | None = None,
     roles: Roles | None = None,
+    box_format: str | None = None,
+    keypoint_names: Sequence[str] | None = None,
 ) -> Source:
     """Returns a source over arrays of equal length. They are not copied, so do not change them afterwards.
 
     Args:
         arrays: An array for each field, in memory or memory-mapped. "image" is (N, H, W, C) or (N, H, W), and
             its dtype is uint8, uint16, int16, float16 or float32. A field such as "caption" may have a list
-            of strings for each example, of any length, which is read as a tuple.
+            of strings for each example, of any length, which is read as a tuple. "boxes" has an array of
+            shape (n, 4) for each example, and "box_labels", "keypoints" and any "box_..." have n values.
         class_names: The names of the classes of "label". By default the largest integer label sets the number
-            of classes, and string labels are numbered in sorted order.
+            of classes, and string labels are numbered in sorted order. Without "label", they name the classes
+            of "box_labels".
         pixel_range: The values of black and white, such as (0, 4095). `normalize` and `color_jitter` need it
             unless the images are uint8.
         roles: The kinds of other fields, such as `{"segmentation": "label_map"}`. An "image" is resized as
             the image is. A "label_map" is never blended, and is padded with 255; if it holds only 0 and 255,
             those become the classes 0 and 1. Both have the image's height and width, or a whole multiple of
             them. A "tensor" is left alone by geometric transforms.
+        box_format: What the four numbers of a box are, as for `load`. The default is "xyxy".
+        keypoint_names: The keypoints' names. A flip swaps those that differ in "left" and "right".
 
     Raises:
         ValueError: If the arrays differ in length, or if a field has an unusable name, shape or dtype.
-        DataError: If an image is not finite, or if a label is not among `class_names`.
+        DataError: If an image is not finite, a label is not among `class_names`, or a box is bad.
     """
     if not isinstance(arrays, Mapping) or not arrays:
         raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
-    columns = standard_fields(arrays)
+    box_format = checked_format(box_format)
+    arrays, per_box, kinds = split_boxes(arrays, checked_roles(roles), are_expected=bool(box_format))
+    columns, box_names = standard_fields(arrays), {}
+    if per_box or box_format:
+        count = len(next(iter((columns or per_box).values())))
+        sizes = [columns["image"].shape[1:3] if "image" in columns else None] * count
+        names, class_names = (None, class_names) if "label" in columns else (class_names, None)
+        rows, box_names = box_rows(per_box, sizes, box_format, names, keypoint_names)
+        columns |= rows
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"Every array needs one row for each example, but their lengths are {lengths}.")
@@ -74,15 +91,21 @@ def from_arrays(
         is_broadcast = columns["image"].strides[0] == 0
         check_finite(columns["image"][:1] if is_broadcast else columns["image"])
     classes = infer_classes(columns.get("label"), class_names)
+    classes["label_names"] |= box_names
     pixel_range = checked_range(pixel_range)
     info = Info("arrays", fields_of(columns), origin="memory", pixel_range=pixel_range, **classes)
-    info = described(info, checked_roles(roles))
+    info = described(info, kinds)
     for name, field in info.fields.items():
         if isinstance(field, LabelMapField):
             columns[name] = binary_masks_as_classes(columns[name])
     given = {"source_id" if name == "id" else name: values for name, values in arrays.items()}
     lists = {name: given[name] for name, field in info.fields.items() if isinstance(field, TextListField)}
     return ArraySource(columns, info, given_lists=lists)
+
+
+def box_source(rows: Rows, label_names: Mapping[str, Sequence[str]]) -> "ArraySource":
+    """Returns a source over the result of `box_rows`."""
+    return ArraySource(rows, Info("arrays", fields_of(rows), label_names=label_names))
 
 
 def binary_masks_as_classes(masks: np.ndarray) -> np.ndarray:
@@ -164,14 +187,14 @@ class ArraySource(ColumnSource):
         reopen: Any = None,
         given_lists: Mapping[str, Any] | None = None,
     ) -> None:
-        columns = {k: v if isinstance(v, ArrayColumn) else ArrayColumn(v) for k, v in arrays.items()}
+        columns = {k: v if isinstance(v, ArrayColumn) else ArrayColumn(v, k) for k, v in arrays.items()}
         super().__init__(columns, info, "", reopen)
         self._arrays = {name: column.array for name, column in columns.items()}
         self._given_lists = given_lists or {}
 
     def _digest(self) -> str:
         texts = {name: texts_to_hash(name, values) for name, values in self._given_lists.items()}
-        hashes = {name: column_hash(column) for name, column in (self._arrays | texts).items()}
+        hashes = {name: column_hash(column, name) for name, column in (self._arrays | texts).items()}
         return content_digest({**self.info.fields, **fields_of(texts)}, hashes)
 
 
@@ -248,11 +271,11 @@ def texts_to_hash(name: str, lists: Any) -> np.ndarray:
         return text_lists(name, lists)
 
 
-def column_hash(column: np.ndarray) -> str:
+def column_hash(column: np.ndarray, name: str = "") -> str:
     """Returns the SHA-256 of an array's values, which it reads a chunk at a time."""
     hasher = hashlib.sha256()
     for chunk in _chunks(column):
-        hasher.update(repr(chunk.tolist()).encode() if chunk.dtype.hasobject else chunk.tobytes())
+        hasher.update(bytes_to_hash(chunk, name) if chunk.dtype.hasobject else chunk.tobytes())
     return hasher.hexdigest()
 
 

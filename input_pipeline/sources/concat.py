@@ -195,7 +195,7 @@ def _numbered_info(info: Info, parts: Sequence[Source]) -> Info:
 
 def _joined_info(sources: Mapping[str, Source], without: Collection[str]) -> Info:
     """Returns the info of the joined sources, or raises DataError if they do not match."""
-    infos = {key: _without_fields(source.info, without) for key, source in sources.items()}
+    infos = {key: source.info.without(without) for key, source in sources.items()}
     first_key, first = next(iter(infos.items()))
     fields = dict(first.fields)
     for key, info in infos.items():
@@ -231,12 +231,6 @@ def _joined_info(sources: Mapping[str, Source], without: Collection[str]) -> Inf
         is_user_object=any(info.is_user_object for info in infos.values()),
         generated=any(info.generated for info in infos.values()),
     )
-
-
-def _without_fields(info: Info, names: Collection[str]) -> Info:
-    fields = {name: field for name, field in info.fields.items() if name not in names}
-    label_names = {name: classes for name, classes in info.label_names.items() if name not in names}
-    return dataclasses.replace(info, fields=fields, label_names=label_names)
 
 
 def _with_class_count(info: Info, source: Source) -> Info:

@@ -8,8 +8,20 @@ import numpy as np
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.io.resources import ranges
-from input_pipeline.schema import PART, Info, LabelMapField, Rows, is_numeric, unknown_name
-from input_pipeline.sources.arrays import binary_masks_as_classes, from_arrays
+from input_pipeline.schema import (
+    BOX_LABELS,
+    BOXES,
+    KEYPOINTS,
+    PART,
+    Info,
+    LabelMapField,
+    PerBoxField,
+    Rows,
+    is_numeric,
+    unknown_name,
+)
+from input_pipeline.sources.arrays import binary_masks_as_classes, box_source, from_arrays
+from input_pipeline.sources.boxes import box_rows, split_boxes
 from input_pipeline.sources.fields import standard_fields
 from input_pipeline.sources.roles import described
 from input_pipeline.sources.source import Source
@@ -134,7 +146,12 @@ def with_columns(source: Source, values: Mapping[str, Any]) -> Source:
             "with_columns takes an array for each new field, such as with_columns(weight=array)."
         )
     check_field_names(values)
-    arrays = standard_fields(values)
+    others, per_box, _ = split_boxes(values, {}, are_expected=BOXES in source.info.roles)
+    if per_box:
+        source = with_boxes(source, per_box)
+        if not others:
+            return source
+    arrays = standard_fields(others)
     for name, array in arrays.items():
         if len(array) != len(source):
             raise ValueError(
@@ -143,9 +160,34 @@ def with_columns(source: Source, values: Mapping[str, Any]) -> Source:
             )
         if isinstance(source.info.fields.get(name), LabelMapField):
             arrays[name] = binary_masks_as_classes(array)
-    if isinstance(source, WithColumns):  # However often it is called, reading goes only one level deeper.
-        return WithColumns(source.parent, source.arrays | arrays)
-    return WithColumns(source, arrays)
+    # However often it is called, reading goes only one level deeper.
+    if isinstance(source, WithColumns) and source.arrays:
+        source, arrays = source.parent, source.arrays | arrays
+    return WithColumns(source, from_arrays(arrays), arrays)
+
+
+def with_boxes(
+    source: Source,
+    per_box: Mapping[str, Any],
+    box_format: str | None = None,
+    class_names: Sequence[str] | None = None,
+    keypoint_names: Sequence[str] | None = None,
+) -> Source:
+    """Returns the source with these per-box fields, which are checked together with those that it has."""
+    info = source.info
+    kept = [
+        name for name, field in info.fields.items() if isinstance(field, PerBoxField) and name not in per_box
+    ]
+    if BOX_LABELS in kept:
+        class_names = info.label_names.get(BOX_LABELS)
+    sizes = (
+        source.image_sizes(np.arange(len(source))).tolist()
+        if "image" in info.fields
+        else [None] * len(source)
+    )
+    columns = {**{name: source.column(name) for name in kept}, **per_box}
+    keypoint_names = keypoint_names or info.label_names.get(KEYPOINTS)
+    return WithColumns(source, box_source(*box_rows(columns, sizes, box_format, class_names, keypoint_names)))
 
 
 class WithColumns(Source):
@@ -153,15 +195,15 @@ class WithColumns(Source):
 
     Args:
         parent: The source of the other fields.
-        arrays: The rows of each field that is added or replaced.
+        added: The source of each field that is added or replaced.
+        arrays: What `from_arrays` made `added` from, unless it holds boxes.
     """
 
-    def __init__(self, parent: Source, arrays: Rows) -> None:
-        self.parent, self.arrays = parent, arrays
-        self._added = from_arrays(arrays)
+    def __init__(self, parent: Source, added: Source, arrays: Rows | None = None) -> None:
+        self.parent, self._added, self.arrays = parent, added, arrays
         super().__init__(len(parent), _info_with(parent.info, self._added.info))
         self.bytes_held = parent.bytes_held
-        self.part_sizes = () if PART in arrays else parent.part_sizes
+        self.part_sizes = () if PART in added.info.fields else parent.part_sizes
 
     def _owner(self, name: str) -> Source:
         return self._added if name in self._added.info.fields else self.parent
@@ -214,6 +256,8 @@ def _info_with(old: Info, added: Info) -> Info:
     )
     if "label" in added.fields:
         info = dataclasses.replace(info, num_classes=added.num_classes, label_column=None)
+    if BOX_LABELS in added.fields and added.label_names[BOX_LABELS] != old.label_names.get(BOX_LABELS):
+        info = dataclasses.replace(info, category_ids=None)
     if "image" in added.fields:
         if encoded := [name for name, field in info.fields.items() if field.is_encoded]:
             raise ValueError(

@@ -5,6 +5,7 @@ against them when it is read. None of those packages is imported.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -34,6 +35,8 @@ from input_pipeline.io.resources import progress_bar, ranges
 from input_pipeline.schema import (
     ANY_LABEL_MAP,
     ANY_PHOTO,
+    BOX_LABELS,
+    BOXES,
     DataError,
     Field,
     Info,
@@ -47,12 +50,15 @@ from input_pipeline.schema import (
     field_of,
     fields_of,
     is_extension,
+    is_named_per_box,
     is_text_list,
     text_lists,
     unknown_name,
 )
 from input_pipeline.sources.arrays import column_hash, content_digest, texts_to_hash, with_pixel_range
+from input_pipeline.sources.boxes import checked_format, keys_in, values_in
 from input_pipeline.sources.classes import infer_classes, may_be_string_label
+from input_pipeline.sources.derived import with_boxes
 from input_pipeline.sources.fields import (
     FILE_TYPES,
     USE_ONE_SIZE,
@@ -91,6 +97,8 @@ def as_source(
     label: str | None = None,
     roles: Roles | None = None,
     palette: Mapping[str, Any] | None = None,
+    box_format: str | None = None,
+    keypoint_names: Sequence[str] | None = None,
 ) -> Source:
     """Returns a source over any object with `__len__` and `__getitem__`, which it reads without copying.
 
@@ -112,6 +120,9 @@ def as_source(
         roles: The kinds of other fields, as for `from_arrays`. Paired images and label maps may also be
             Pillow images or files' bytes.
         palette: The colour of each class in the label maps, as for `load`.
+        box_format: As for `from_arrays`. With it, or if the examples have "boxes" and "box_labels", every
+            example's boxes are read now, from those fields or from a record such as "objects".
+        keypoint_names: As for `from_arrays`.
 
     Raises:
         ValueError: If `obj` cannot be indexed, or if an argument does not fit it.
@@ -135,14 +146,54 @@ def as_source(
             "image and label name a datasets.Dataset's columns. Give your own fields those names."
         )
     paired = {field_for(name): kind for name, kind in kinds.items() if kind.is_spatial}
-    source = ObjectSource(obj, class_names, digest, mixed_sizes, paired, checked_palette(palette))
+    box_format = checked_format(box_format)
+    per_box, hidden = _read_boxes(obj, box_format) if box_format != "" and BOXES not in kinds else ({}, [])
+    source: Source = ObjectSource(
+        obj, class_names, digest, mixed_sizes, paired, checked_palette(palette), hidden
+    )
+    if per_box:
+        names = None if "label" in source.info.fields else class_names
+        source = with_boxes(
+            source, per_box, box_format, names or _declared_box_classes(obj, hidden), keypoint_names
+        )
     return with_pixel_range(with_roles(source, kinds), checked_range(pixel_range))
+
+
+def _read_boxes(obj: Any, box_format: str | None) -> tuple[dict[str, list[Any]], list[str]]:
+    """Returns every example's per-box values, and the keys that they come from. A batch's size needs all."""
+    obj = obj.without_images() if isinstance(obj, HuggingFace) else obj
+    first = obj[0] if len(obj) and (box_format or not hasattr(obj, "dataset_info")) else None
+    if not (isinstance(first, Mapping) and (box_format or {BOXES, BOX_LABELS} <= first.keys())):
+        return {}, []
+    keys = [name for name, value in first.items() if is_named_per_box(name) and np.ndim(value)]
+    record = next((name for name in ("objects", "target") if name in first and BOXES not in keys), None)
+    if not record and BOXES not in keys:
+        raise ValueError(
+            f"box_format needs examples with 'boxes' or 'objects', but they have {', '.join(first)}."
+        )
+    with progress_bar("Reading boxes", len(obj), unit=" examples") as bar:
+        found = []
+        for example in map(obj.__getitem__, range(len(obj))):
+            found.append(
+                copy.deepcopy(values_in(example[record]) if record else {k: example[k] for k in keys})
+            )
+            bar.update(1)
+    names = dict.fromkeys(name for values in found for name in values)
+    return {name: [values.get(name, ()) for values in found] for name in names}, [record] if record else keys
+
+
+def _declared_box_classes(obj: Any, keys: Sequence[str]) -> Sequence[str] | None:
+    """Returns the names that a `datasets.Dataset` has for the classes in its column of objects."""
+    record = obj.features[keys[0]] if isinstance(obj, HuggingFace) else None
+    record = getattr(record, "feature", record)
+    label = record.get(keys_in(record).get(BOX_LABELS)) if isinstance(record, Mapping) else None
+    return getattr(getattr(label, "feature", label), "names", None)
 
 
 class ObjectSource(Source):
     """Reads examples from a user's object. `paired` gives the kind of each field that moves with the image.
 
-    The other arguments are those of `as_source`.
+    `hidden` names the examples' keys that are not fields. The other arguments are those of `as_source`.
     """
 
     def __init__(
@@ -153,6 +204,7 @@ class ObjectSource(Source):
         mixed_sizes: bool | None,
         paired: Mapping[str, Kind],
         palette: Palette | None,
+        hidden: Collection[str] = (),
     ) -> None:
         tfds_info = getattr(obj, "dataset_info", None)
         super().__init__(len(obj), Info(getattr(tfds_info, "name", type(obj).__name__), {}))
@@ -166,6 +218,7 @@ class ObjectSource(Source):
         # A batch cannot hold TFDS's variable-length features, such as lists of boxes.
         spatial = ("image", *paired)
         self._left_out = {k for k, v in features.items() if field_for(k) not in spatial and _varies(v)}
+        self._left_out.update(hidden)
         self._mask_codings = {
             name: self._infer_mask_coding(name, palette, len(class_names or ()))
             for name, kind in paired.items()
@@ -508,7 +561,7 @@ class HuggingFace:
     def __init__(
         self, dataset: Any, image: str | None, label: str | None, *, keep_depth: bool = False
     ) -> None:
-        features = dataset.features
+        self.features = features = dataset.features
         self.image = _find_column(features, "image", image, "Image")
         self._label = _find_column(features, "label", label, "ClassLabel")
         self.class_names: Sequence[str] | None = getattr(features.get(self._label), "names", None)

@@ -9,6 +9,7 @@ from input_pipeline.schema import (
     ImageField,
     Info,
     Kind,
+    PerBoxField,
     ValueMapField,
     is_numeric,
     size_multiple,
@@ -54,6 +55,11 @@ def described(info: Info, kinds: Mapping[str, Kind]) -> Info:
     for name, kind in kinds.items():
         if name not in fields:
             raise unknown_name("field for a role:", name, fields)
+        if issubclass(kind, PerBoxField) != isinstance(fields[name], PerBoxField):
+            raise ValueError(
+                f"{name!r} cannot take the role {kind.role} now. Boxes are declared where a source is made, "
+                'with box_format=, and box_format="" leaves them out.'
+            )
         if kind.is_spatial:
             _check_spatial(name, kind, fields)
         if fields[name].is_encoded and not isinstance(fields[name], kind):
@@ -75,8 +81,8 @@ def _check_spatial(name: str, kind: Kind, fields: Mapping[str, Field]) -> None:
     shape, dtype = fields[name]
     if len(shape) < 2:
         raise ValueError(
-            f"{name!r} has the shape {shape}, so it is not a grid of pixels. Boxes and keypoints cannot move "
-            "with the image. To leave them as they are, give them the role 'tensor'."
+            f"{name!r} has the shape {shape}, so it is not a grid of pixels. Boxes and keypoints have the "
+            "roles 'boxes' and 'keypoints'. To leave it as it is, give it the role 'tensor'."
         )
     size = fields["image"].shape[:2]
     sizes_are_known = None not in (*size, *shape)

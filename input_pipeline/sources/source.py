@@ -18,7 +18,7 @@ from input_pipeline.images.decode import decode
 from input_pipeline.images.photo import PHOTO, unstacked
 from input_pipeline.io.paths import PathOrAddress, as_path
 from input_pipeline.io.resources import decoding_budget
-from input_pipeline.schema import Info, Rows, unknown_name
+from input_pipeline.schema import Info, PerBoxField, Rows, unknown_name
 from input_pipeline.store.copying import SERIAL, copy_of
 from input_pipeline.store.remote import Remote
 from input_pipeline.store.shards import NO_STAMP, Input
@@ -78,7 +78,8 @@ class Source(abc.ABC):
     def __getitem__(self, index: Any) -> dict[str, Any]:
         """Returns one example for an integer, or stacked examples for a slice, indices or a boolean mask.
 
-        If the source's photos differ in size, a stack holds lists of images and of label maps.
+        If the source's photos differ in size, a stack holds lists of images and of label maps. Boxes and
+        their other fields stack as an array of arrays.
         """
         if _is_scalar(index):
             return {name: rows[0] for name, rows in self[[index]].items()}
@@ -100,7 +101,7 @@ class Source(abc.ABC):
         if _is_scalar(ids):
             return self.column(name, [ids])[0]
         ids = self._ids_without_padding(ids, name)
-        if self.info.fields[name].is_encoded:
+        if self.info.fields[name].is_encoded or isinstance(self.info.fields[name], PerBoxField):
             return self._decoded(name, self.read(ids, [name])[name])
         is_small_and_remote = self.remotes and self.info.fields[name].nbytes <= _SMALL_ROW_BYTES
         step = _ROWS_PER_REMOTE_READ if is_small_and_remote else _ROWS_PER_READ
@@ -259,8 +260,21 @@ class Source(abc.ABC):
         """Returns each photo's (height, width), or None if that would mean reading the photos."""
         return None
 
+    def image_sizes(self, ids: np.ndarray) -> np.ndarray:
+        """Returns each image's (height, width), reading the images only if nothing else tells."""
+        size = self.info.fields["image"].shape[:2]
+        if None not in size:
+            return np.tile(size, (len(ids), 1))
+        if (sizes := self.photo_sizes(ids)) is not None:
+            return sizes.astype(np.int64)
+        photos = (self.read(one, ["image"])["image"][0] for one in ids[:, None])
+        return np.array([(photo["height"], photo["width"]) for photo in photos], np.int64)
+
     def bounds(self, name: str) -> tuple[int, int] | None:
-        """Returns a lower and an upper bound of an integer field, or None if that would mean reading it."""
+        """Returns a lower and an upper bound of an integer field, or None if that would mean reading it.
+
+        For a per-box field, they bound an image's number of boxes, and are always known.
+        """
         return None
 
     @property
@@ -285,6 +299,8 @@ class Source(abc.ABC):
         return _selection_of(self, indices)
 
     def _decoded(self, name: str, rows: np.ndarray) -> Any:
+        if isinstance(self.info.fields[name], PerBoxField):
+            return np.fromiter(map(np.copy, rows), object, len(rows))
         if rows.dtype != PHOTO:
             return rows
         images = [decode(photo) for photo in unstacked(rows)]
@@ -393,6 +409,11 @@ class WithInfo(Selection):
 
     def _digest(self) -> str:
         return self.parent.digest
+
+
+def without_fields(source: Source, names: Collection[str]) -> Source:
+    """Returns the source without these fields, which are then never read. The digest stays."""
+    return WithInfo(source, source.info.without(names)) if source.info.fields.keys() & names else source
 
 
 def _selection_of(source: Source, indices: range | np.ndarray) -> Source:

@@ -24,7 +24,16 @@ import xxhash
 from input_pipeline.images.photo import PHOTO, Encoding, LocatedPhotos, Photo
 from input_pipeline.io.resources import aligned_empty
 from input_pipeline.native.binding import Job
-from input_pipeline.schema import ANY_LABEL_MAP, ANY_PHOTO, TEXT_LIST, DataError, Field, Picked, field_of
+from input_pipeline.schema import (
+    ANY_LABEL_MAP,
+    ANY_PHOTO,
+    TEXT_LIST,
+    DataError,
+    Field,
+    PerBoxField,
+    Picked,
+    field_of,
+)
 
 BLOB = Field((), np.dtype(object))
 CHECKSUM_DTYPE = np.dtype("<u4")
@@ -89,7 +98,7 @@ class Column(abc.ABC):
     """Holds one field of every example. It is thread-safe, and assumes that ids are in range."""
 
     field: Field
-    bounds: Any = None  # The least and the greatest value, if the store's manifest records them.
+    bounds: Any = None  # The least and the greatest value, or number of boxes, if those are recorded.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -114,8 +123,10 @@ class Column(abc.ABC):
 class ArrayColumn(Column):
     """Reads rows from a NumPy array, such as a user's."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.array, self.field = array, field_of(array)
+    def __init__(self, array: np.ndarray, name: str = "") -> None:
+        self.array, self.field = array, field_of(array, name)
+        if isinstance(self.field, PerBoxField):
+            self.bounds = min(map(len, array)), max(map(len, array))
 
     def __len__(self) -> int:
         return len(self.array)
@@ -158,6 +169,17 @@ class TextListColumn(TextColumn):
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         return np.fromiter(map(_texts_in, self._blobs.read(ids)), object, len(ids))
+
+
+class PerBoxColumn(TextColumn):
+    """Reads a column of blobs as an array of read-only arrays, each with a value for every box."""
+
+    def __init__(self, blobs: Column, field: Field) -> None:
+        self._blobs, self.field = blobs, field
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        item = np.dtype((self.field.dtype, self.field.shape[1:]))
+        return np.fromiter((np.frombuffer(blob, item) for blob in self._blobs.read(ids)), object, len(ids))
 
 
 def text_list_blob(texts: Sequence[str]) -> bytes:

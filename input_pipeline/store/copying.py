@@ -67,6 +67,7 @@ def copy_of(source: Readable, info: Info) -> Contents:
         roles=info.kinds,
         label_column=info.label_column,
         group=info.group,
+        category_ids=info.category_ids,
     )
 
 
@@ -90,7 +91,7 @@ def _copy_rows(read: Callable[..., Rows], is_user_object: bool, fields: Sequence
 
 def _without_objects(name: str, values: np.ndarray) -> np.ndarray:
     """Returns a column of Python's strings, such as pandas gives, as NumPy's. Other objects are refused."""
-    field = field_of(values)
+    field = field_of(values, name)
     if field.dtype.kind not in "OT" or isinstance(field, TextListField):
         return values
     texts = values.tolist()

@@ -25,6 +25,7 @@ DAMAGE_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, Re
 END_DTYPE = np.dtype("<i8")  # of the offset at which a blob ends
 BLOB_KINDS = {"text": "U", "bytes": "S", "blob": "O"}  # Each blob dtype of a manifest, and NumPy's kind.
 TEXTS = "texts"  # The manifest's dtype for a `TextListField`, which is stored as blobs too.
+ARRAYS = "arrays"  # The same for a `PerBoxField`. Its entry's "item" is the dtype of the numbers.
 
 _USUAL_VERSION = 2
 _SMALL_ROW_BYTES = 512
@@ -72,7 +73,7 @@ def version_for(fields: Mapping[str, Mapping[str, Any]]) -> int:
     Version 3 only adds dtypes. A store that has none of them stays at 2, so that earlier releases open it.
     """
     dtypes = {entry["dtype"] for entry in fields.values()} - BLOB_KINDS.keys()
-    has_new_dtype = TEXTS in dtypes or any(is_extension(np.dtype(dtype)) for dtype in dtypes)
+    has_new_dtype = bool(dtypes & {TEXTS, ARRAYS}) or any(is_extension(np.dtype(dtype)) for dtype in dtypes)
     return LATEST_VERSION if has_new_dtype else _USUAL_VERSION
 
 
@@ -90,7 +91,7 @@ def damaged(place: object, error: object) -> DataError:
 
 def is_blob(entry: Mapping[str, Any]) -> bool:
     """Returns whether a column's manifest entry describes byte strings of varying length."""
-    return entry["dtype"] in BLOB_KINDS or entry["dtype"] == TEXTS
+    return entry["dtype"] in BLOB_KINDS or entry["dtype"] in (TEXTS, ARRAYS)
 
 
 def rows_per_range(length: int, rows: int) -> int:
@@ -140,7 +141,9 @@ def checked_layout(
 
 def _row_bytes(entry: Mapping[str, Any]) -> int:
     """Returns the size of one row in a column's last section, which for blobs holds the end offsets."""
-    dtype = END_DTYPE if is_blob(entry) else np.dtype(entry["dtype"])
+    if is_blob(entry):
+        return END_DTYPE.itemsize
+    dtype = np.dtype(entry["dtype"])
     if dtype.hasobject:
         raise ValueError(f"a column cannot have the dtype {dtype}")
     return math.prod(entry["shape"]) * dtype.itemsize

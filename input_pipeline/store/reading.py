@@ -9,12 +9,13 @@ import numpy as np
 
 from input_pipeline.hashing import digest_of
 from input_pipeline.io.paths import AnyPath
-from input_pipeline.schema import KINDS, DataError, Field, Info, checked_range
+from input_pipeline.schema import KINDS, DataError, Field, Info, PerBoxField, checked_range
 from input_pipeline.store import version1
 from input_pipeline.store.columns import (
     Column,
     Layout,
     MappedFiles,
+    PerBoxColumn,
     PhotoColumn,
     Section,
     TextColumn,
@@ -22,6 +23,7 @@ from input_pipeline.store.columns import (
     photo_columns,
 )
 from input_pipeline.store.format import (
+    ARRAYS,
     BLOB_KINDS,
     DAMAGE_ERRORS,
     END_DTYPE,
@@ -138,6 +140,7 @@ def store_of(path: AnyPath, manifest: Manifest, layout: Layout, files: Files) ->
         pixel_range=checked_range(manifest.get("pixel_range")),
         label_column=manifest.get("label_column"),
         group=manifest.get("group"),
+        category_ids=manifest.get("category_ids"),
     )
     fingerprint = digest_of([manifest.get(key) for key in _KEYS_OF_FINGERPRINT])
     return Store(columns, info, manifest["digest"], manifest.get("labels_digest"), fingerprint)
@@ -149,7 +152,7 @@ def _columns(manifest: Manifest, layout: Layout, files: Files) -> dict[str, Colu
         rows = layout.sections[name][0]
         if is_blob(entry):
             ends[name] = files.array(layout.sections[name][1], Field((), END_DTYPE))
-            columns[name] = _blobs_as(entry["dtype"], files.blobs(rows, ends[name]))
+            columns[name] = _blobs_as(entry, files.blobs(rows, ends[name]))
         else:
             columns[name] = files.array(rows, Field(tuple(entry["shape"]), np.dtype(entry["dtype"])))
         columns[name].bounds = entry.get("bounds")
@@ -161,11 +164,13 @@ def _columns(manifest: Manifest, layout: Layout, files: Files) -> dict[str, Colu
     return columns
 
 
-def _blobs_as(stored_dtype: str, blobs: Column) -> Column:
+def _blobs_as(entry: Mapping[str, Any], blobs: Column) -> Column:
     """Returns a column that reads blobs as the values that the manifest's dtype stands for."""
-    if stored_dtype == TEXTS:
+    if entry["dtype"] == ARRAYS:
+        return PerBoxColumn(blobs, PerBoxField(tuple(entry["shape"]), np.dtype(entry["item"])))
+    if entry["dtype"] == TEXTS:
         return TextListColumn(blobs)
-    dtype = np.dtype(BLOB_KINDS[stored_dtype])
+    dtype = np.dtype(BLOB_KINDS[entry["dtype"]])
     return blobs if dtype.hasobject else TextColumn(blobs, dtype)
 
 

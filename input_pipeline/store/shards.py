@@ -23,6 +23,7 @@ from input_pipeline.schema import (
     DataError,
     Field,
     Kind,
+    PerBoxField,
     Range,
     Rows,
     TextListField,
@@ -32,7 +33,7 @@ from input_pipeline.schema import (
     text_lists,
 )
 from input_pipeline.store.columns import CHECKSUM_DTYPE, FORM, PATH, checksum, photo_columns, text_list_blob
-from input_pipeline.store.format import BLOB_KINDS, END_DTYPE, TEXTS, is_blob, rows_per_range
+from input_pipeline.store.format import ARRAYS, BLOB_KINDS, END_DTYPE, TEXTS, is_blob, rows_per_range
 
 NO_STAMP = "saved"  # The stamp of an input that can change without anyone noticing.
 
@@ -97,6 +98,7 @@ class Contents:
     label_column: str | None = None
     group: str | None = None
     undigested: Sequence[str] = ()
+    category_ids: Sequence[int | str] | None = None
 
     def expected_bytes(self, first: Rows) -> int:
         """Estimates the store's size from the rows of its first piece. Text is too small to count."""
@@ -234,7 +236,7 @@ class _WrittenSection:
 
 
 class _Writer:
-    """Writes one column of a shard to `file`, and tracks its bounds: of integers, or of photos' sizes."""
+    """Writes one column of a shard to `file`, and tracks its bounds: of integers, sizes or box counts."""
 
     def __init__(self, file: IO[bytes], name: str, field: Field) -> None:
         check_storable(name, field)
@@ -246,6 +248,8 @@ class _Writer:
         if self._name.endswith(FORM):
             sizes = rows[rows[:, 0] > 0, :2].tolist()  # A skipped file has no size.
             self._extremes += [min(sizes), max(sizes)] if sizes else []
+        elif isinstance(self._field, PerBoxField):
+            self._extremes += [min(map(len, rows)), max(map(len, rows))]
         elif rows.dtype.kind in "iu" and 0 < rows.size == len(rows):
             self._extremes += [int(rows.min()), int(rows.max())]
         if rows.dtype.kind in BLOB_KINDS.values():
@@ -258,6 +262,8 @@ class _Writer:
     def _as_blobs(self, rows: np.ndarray) -> list[Any]:
         if isinstance(self._field, TextListField):
             return list(map(text_list_blob, text_lists(self._name, rows)))
+        if isinstance(self._field, PerBoxField):
+            return [values.tobytes() for values in rows]
         if rows.dtype.kind == "U":
             return [text.encode(errors="surrogateescape") for text in rows.tolist()]
         return rows.tolist()
@@ -281,6 +287,8 @@ class _Writer:
         if isinstance(self._field, TextListField):
             dtype = TEXTS
         bounds = {"bounds": [min(self._extremes), max(self._extremes)]} if self._extremes else {}
+        if isinstance(self._field, PerBoxField):
+            return {"shape": list(self._field.shape), "dtype": ARRAYS, "item": dtype, **bounds}
         return {"shape": list(self._field.shape), "dtype": dtype, **bounds}
 
 

@@ -22,7 +22,7 @@ from input_pipeline.io import paths
 from input_pipeline.io.files import TEMPORARY_FILES, put_in_place, temporary_path
 from input_pipeline.io.paths import AnyPath
 from input_pipeline.io.resources import in_threads
-from input_pipeline.schema import DataError, Rows
+from input_pipeline.schema import DataError, PerBoxField, Rows, field_of
 from input_pipeline.store.format import DAMAGE_ERRORS, DATA_FILES, MANIFEST
 from input_pipeline.store.remote import copy_files
 from input_pipeline.store.shards import Chunk, matches_its_name, write_shard
@@ -103,6 +103,12 @@ class ShardRecord(NamedTuple):
     sample: str = ""
 
 
+def bytes_to_hash(objects: np.ndarray, name: str) -> bytes:
+    """Returns the bytes that stand for an array of objects. The `repr` of an array would leave out digits."""
+    is_per_box = isinstance(field_of(objects, name), PerBoxField)
+    return repr([values.tobytes() for values in objects] if is_per_box else objects.tolist()).encode()
+
+
 def hash_of_rows(rows: Rows) -> str:
     """Returns a hash of some rows' names, shapes, dtypes and values. It leaves out encoded images."""
     hasher = xxhash.xxh3_128()
@@ -111,7 +117,7 @@ def hash_of_rows(rows: Rows) -> str:
         if not values.dtype.hasobject:
             hasher.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
         elif values.dtype != PHOTO:
-            hasher.update(repr(values.tolist()).encode())
+            hasher.update(bytes_to_hash(values, name))
     return hasher.hexdigest()
 
 

@@ -436,6 +436,7 @@ def description_of(contents: Contents) -> Manifest:
         "roles": roles,
         "label_column": contents.label_column,
         "labels_digest": contents.labels_digest,
+        "category_ids": contents.category_ids,
     }
     return {
         "origin": contents.origin,

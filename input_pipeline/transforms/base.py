@@ -8,12 +8,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from input_pipeline.hashing import Value
 from input_pipeline.schema import BYTES, Range, looks_channels_first
+from input_pipeline.transforms.boxes import follow, moves_of_warps, undo
 from input_pipeline.transforms.resample import apply_warps
-from input_pipeline.transforms.rng import Draws, Rng
+from input_pipeline.transforms.rng import Draws, Rng, blank_keys
 from input_pipeline.transforms.state import (
     APPLY_IT_YOURSELF,
     ChainError,
@@ -94,10 +96,12 @@ class Step(Value, Transform):
     Attributes:
         is_geometric: Whether it only moves pixels. See `GeometricStep`.
         takes_bytes: Whether it is written for pixels on 0 to 255. Other ranges are converted for it.
+        moves_pixels: Whether it may move pixels although it is not geometric, as a policy does.
     """
 
     is_geometric: ClassVar[bool] = False
     takes_bytes: ClassVar[bool] = False
+    moves_pixels: ClassVar[bool] = False
 
     @property
     def keeps_range(self) -> bool:
@@ -215,14 +219,16 @@ class Step(Value, Transform):
 
 
 class GeometricStep(Step, abc.ABC):
-    """A step that only says where pixels go. The image and every field with a spatial kind then follow.
+    """A step that only says where pixels go. The image and its label maps and boxes then follow.
 
     Attributes:
         resamples: Whether it resizes or rotates, and so needs images of shape (B, H, W, C).
+        mirrors: Whether it may flip an image, so that left and right keypoints change places.
     """
 
     is_geometric = keeps_range = changes_only_images = True
     resamples: ClassVar[bool] = False
+    mirrors: ClassVar[bool] = False
 
     @abc.abstractmethod
     def move(self, geometry: Geometry, rng: Rng) -> Geometry:
@@ -231,6 +237,8 @@ class GeometricStep(Step, abc.ABC):
     def check_input(self, batch: Batch, state: ChainState) -> None:
         self.require_images(batch, state, any_rank=not self.resamples)
         state.refuse_fields_left_behind(self.kind, batch)
+        if self.mirrors:
+            state.refuse_unpaired_keypoints(self.kind, batch)
 
 
 class BatchStep(Step, abc.ABC):
@@ -372,6 +380,27 @@ def geometry_of(links: Iterable[Link], height: PerImage, width: PerImage, keys: 
     return geometry
 
 
+def boxes_before(
+    transform: Transform, boxes: Any, heights: PerImage, widths: PerImage, keys: Any = None
+) -> Any:
+    """Maps boxes of shape (B, N, 4) from a transform's output back to images of these sizes.
+
+    A user's function is taken to leave the pixels where they are. Only random steps need the `keys`.
+
+    Raises:
+        ValueError: If a step moves pixels in a way that cannot be undone here, as a policy does.
+    """
+    for step in transform.steps:
+        if (
+            any(inner.is_geometric or inner.moves_pixels for inner in steps_within(*step.inner))
+            or step.moves_pixels
+        ):
+            raise ValueError(f"Boxes cannot be mapped back through {step}. Evaluate without it.")
+    links = [link for link in links_of(transform) if link.step.is_geometric]
+    geometry = geometry_of(links, heights, widths, blank_keys() if keys is None else keys)
+    return undo(boxes, moves_of_warps(geometry, 1 if np.ndim(heights) == 0 and keys is None else len(boxes)))
+
+
 def run_links(links: Sequence[Link], batch: Batch, keys: Any, state: ChainState) -> Batch:
     """Applies the links in JAX, and updates `state`. Consecutive geometric links run as one."""
     while links:
@@ -400,6 +429,8 @@ def _run_group(links: Sequence[Link], before: Batch, keys: Any, state: ChainStat
             has_gaps = any(warp.margin or warp.filter.is_rotated for warp in warps)
             fill = field.fill_for(before[field.name].dtype) if has_gaps else 0
             after[field.name] = apply_warps(before[field.name], warps, fill)
+        if boxes := state.box_fields(before):
+            after |= follow(before, boxes, moves_of_warps(geometry, len(keys)))
     elif step.takes_bytes and state.full_range not in (None, BYTES):
         full_range: Any = state.full_range
         after = step.run({**before, "image": rescale(before["image"], full_range, BYTES)}, rng, state)

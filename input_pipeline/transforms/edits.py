@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.native.binding import BLUR_BITS, EDIT_LENGTH, Edit
+from input_pipeline.transforms.boxes import moves_of_matrices
 from input_pipeline.transforms.color import box_mask
 from input_pipeline.transforms.resample import (
     Taps,
@@ -70,6 +71,11 @@ def moves_for(field: SpatialField, dtype: np.dtype, table: Any) -> Any:
     ):  # A policy's gray would be a depth in a depth map.
         table = xp.where(columns == _FILL_COLUMN, field.fill_for(dtype), table)
     return xp.where(xp.isin(kinds, np.array(MOVES)), table, 0)
+
+
+def box_moves(table: Any, height: int, width: int) -> Any:
+    """Returns the moves that boxes follow, given the edits of images of this size."""
+    return moves_of_matrices(table[..., 1:7], (table[..., :1] == np.array(MOVES)).any(axis=-1), height, width)
 
 
 def one_by_one(edit: Callable[..., jax.Array], images: jax.Array, rows: jax.Array) -> jax.Array:

@@ -13,7 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.schema import BYTES, KINDS, ImageField, Kind, is_numeric, unknown_name
+from input_pipeline.schema import (
+    BOX_LABELS,
+    BOXES,
+    BYTES,
+    KEYPOINTS,
+    KINDS,
+    ImageField,
+    Kind,
+    is_numeric,
+    unknown_name,
+)
 from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError, ChainState, has_bytes
@@ -54,9 +64,11 @@ class _UserStep(BatchStep):
             raise ValueError(f"Expected a function of (fields, key), not {self.fn!r}.")
         if self.roles is not None:  # Pairs hash, and are saved as JSON.
             object.__setattr__(self, "roles", tuple(dict(self.roles).items()))
-        for _, role in self.roles or ():
+        for name, role in self.roles or ():
             if role not in KINDS:
                 raise unknown_name("role", role, KINDS)
+            if role in (BOXES, BOX_LABELS, KEYPOINTS) and name != role:
+                raise ValueError(f"The field with the role {role!r} must be called {role!r}, not {name!r}.")
 
     def _compared(self) -> tuple[Any, ...]:
         # A callable object may have no hash.

@@ -11,6 +11,7 @@ import math
 import numbers
 from collections.abc import Iterator
 from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 
@@ -95,6 +96,8 @@ class center_crop(GeometricStep):
 class random_flip(GeometricStep):
     """Mirrors half of the images, left to right."""
 
+    mirrors = True
+
     def move(self, geometry: Geometry, rng: Rng) -> Geometry:
         return geometry.flipped(across=rng.integers("flip", 2) == 1)
 
@@ -105,12 +108,16 @@ class alternating_flip(GeometricStep):
     Two epochs in a row then show both sides of every image, where `random_flip` shows both sides of half.
     """
 
+    mirrors = True
+
     def move(self, geometry: Geometry, rng: Rng) -> Geometry:
         return geometry.flipped(across=rng.alternating("flip"))
 
 
 class random_vertical_flip(GeometricStep):
     """Mirrors half of the images, top to bottom."""
+
+    mirrors = True
 
     def move(self, geometry: Geometry, rng: Rng) -> Geometry:
         return geometry.flipped(down=rng.integers("flip", 2) == 1)
@@ -282,6 +289,81 @@ class resize_to_fill(_Resampling):
         return geometry.resized(size, Filter.ANTIALIASED, box)
 
 
+class resize_with_pad(_Resampling):
+    """Resizes each image to fit inside `size`, keeping its aspect ratio, and fills the rest with zeros.
+
+    Args:
+        size: The new size: a square's side, or (height, width).
+        centered: Whether the image lies in the middle. Otherwise the padding is below and to the right.
+        antialias: As for `resize`.
+        method: As for `resize`.
+    """
+
+    size: Size
+    _: KW_ONLY
+    centered: bool = True
+    antialias: bool | None = None
+    method: str = "bilinear"
+
+    def check(self) -> None:
+        _filter_of(self)
+        height_and_width(self.size)
+
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        size = height_and_width(self.size)
+        height, width = _scaled_to_fit(geometry, size, np.float32(1))
+        top, left = ((height - size[0] + 1) // 2, (width - size[1] + 1) // 2) if self.centered else (0, 0)
+        return geometry.resized((height, width), _filter_of(self)).cropped(top, left, size, may_overhang=True)
+
+
+class large_scale_jitter(_Resampling):
+    """Resizes each image by a random factor, and crops or pads it to one size (Ghiasi et al. 2021).
+
+    The factor is relative to the one with which the image just fits inside `size`. Where the image is then
+    too large, a random window is cut. Where it is too small, zeros are added below and to the right.
+
+    Args:
+        size: The new size: a square's side, or (height, width).
+        scale: The range from which the factor is drawn uniformly.
+        crop_size: If given, the result has this size instead, at the same scale.
+        antialias: As for `resize`.
+        method: As for `resize`.
+    """
+
+    size: Size
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.1, 2.0)
+    crop_size: Size | None = None
+    antialias: bool | None = None
+    method: str = "bilinear"
+
+    def check(self) -> None:
+        _filter_of(self)
+        height_and_width(self.size)
+        height_and_width(self.crop_size or self.size)
+        if not (np.shape(self.scale) == (2,) and 0 < self.scale[0] <= self.scale[1] <= _MOST_SCALE):
+            raise ValueError(f"scale must be a positive (low, high), up to {_MOST_SCALE}; not {self.scale}.")
+
+    def move(self, geometry: Geometry, rng: Rng) -> Geometry:
+        factors = rng.xp.asarray(np.linspace(*self.scale, _TABLE_SIZE, dtype=np.float32))
+        factor, size = (
+            factors[rng.integers("factor", _TABLE_SIZE)],
+            height_and_width(self.crop_size or self.size),
+        )
+        height, width = _scaled_to_fit(geometry, height_and_width(self.size), factor)
+        top = rng.integers("top", (height - size[0]).clip(0) + 1)
+        left = rng.integers("left", (width - size[1]).clip(0) + 1)
+        return geometry.resized((height, width), _filter_of(self)).cropped(top, left, size, may_overhang=True)
+
+
+def _scaled_to_fit(geometry: Geometry, size: tuple[int, int], factor: PerImage) -> tuple[PerImage, PerImage]:
+    """Returns `factor` times the height and width with which each image just fits inside `size`."""
+    geometry.require_fixed_size()
+    fit = np.minimum(size[0] / geometry.height, size[1] / geometry.width)
+    height, width = (np.float32(side * fit) * factor for side in (geometry.height, geometry.width))
+    return height.round().clip(1).astype(np.int32), width.round().clip(1).astype(np.int32)
+
+
 class adm_crop(_Resampling):
     """Gives the central square that ADM (Dhariwal and Nichol 2021) and most later diffusion models train on.
 
@@ -442,7 +524,7 @@ def _draw_angle(degrees: np.ndarray, rng: Rng) -> PerImage:
     return rng.xp.asarray(table.astype(integer))[:, rng.integers("edit", len(degrees), (1,))[:, 0]]
 
 
-def _filter_of(step: resize | random_resized_crop | random_scale) -> Filter:
+def _filter_of(step: Any) -> Filter:
     if step.method not in _FILTERS:
         raise unknown_name("method", step.method, _FILTERS)
     is_antialiased = step.method == "bilinear" and (step.antialias or step.antialias is None)

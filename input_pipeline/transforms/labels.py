@@ -95,11 +95,14 @@ class _Mixing(BatchStep):
     def check_input(self, batch: Batch, state: ChainState) -> None:
         self.require_field(batch, "image")
         others = [
-            name for name, kind in state.kinds.items() if kind.is_spatial and name in batch.keys() - {"image"}
+            name
+            for name, kind in state.kinds.items()
+            if kind.follows_image and name in batch.keys() - {"image"}
         ]
         if others:
             raise ChainError(
-                f"{self.kind} mixes images, which {others[0]!r} would no longer match. Leave it out."
+                f"{self.kind} mixes images, which {others[0]!r} would no longer match. Leave the step out, or "
+                'the field: box_format="" loads data without its boxes.'
             )
         labels = self.require_field(batch, "label")
         if labels.ndim != 2:

@@ -87,7 +87,7 @@ class sample_latents(BatchStep):
         for name, values in batch.items():
             kind = state.kinds.get(name)
             # The size of the images is unknown here, so only a field's role or name can tell.
-            if kind.is_spatial if kind else looks_spatial(name, values.shape[1:], (None, None)):
+            if kind.follows_image if kind else looks_spatial(name, values.shape[1:], (None, None)):
                 state.refuse_in_loader(
                     f"{self.kind} would take the mirror image's latent but not mirror {name!r}, which seems "
                     f"to describe places in the image. Pass flip=False. If it does not, make the source with "

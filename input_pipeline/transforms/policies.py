@@ -16,8 +16,18 @@ import numpy as np
 from input_pipeline.native.binding import Edit
 from input_pipeline.schema import unknown_name, whole_number
 from input_pipeline.transforms.base import Batch, Step
+from input_pipeline.transforms.boxes import follow
 from input_pipeline.transforms.color import require_gray_or_rgb
-from input_pipeline.transforms.edits import MOVES, Matrix, Row, apply_edits, blur_row, moves_for, rotation
+from input_pipeline.transforms.edits import (
+    MOVES,
+    Matrix,
+    Row,
+    apply_edits,
+    blur_row,
+    box_moves,
+    moves_for,
+    rotation,
+)
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainState
 
@@ -66,6 +76,8 @@ class MenuStep(Step, abc.ABC):
                 values = batch[field.name]
                 own_kinds = moves if field.kind.is_interpolated else {Edit.MOVE_NEAREST}
                 after[field.name] = apply_edits(values, moves_for(field, values.dtype, table), own_kinds)
+        if moves and (boxes := state.box_fields(batch)):
+            after |= follow(batch, boxes, box_moves(table, *images.shape[1:3]))
         return after
 
 
@@ -181,7 +193,7 @@ def _tones(*, bits: int, threshold: float, factor: float) -> Space:
 
 
 class _Policy(MenuStep):
-    takes_bytes = True
+    takes_bytes = moves_pixels = True
 
     def check_input(self, batch: Batch, state: ChainState) -> None:
         super().check_input(batch, state)

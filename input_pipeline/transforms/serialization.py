@@ -25,6 +25,7 @@ def info_to_json(info: Info) -> dict[str, Any]:
         "fields": {name: [_to_json(shape), str(dtype)] for name, (shape, dtype) in info.fields.items()},
         "label_names": {field: _to_json(list(names)) for field, names in info.label_names.items()},
         "roles": info.roles,
+        **({"category_ids": list(info.category_ids)} if info.category_ids else {}),
     }
 
 
@@ -40,6 +41,7 @@ def info_from_json(saved: Mapping[str, Any]) -> Info:
         fields=fields,
         pixel_range=_from_json(saved["pixel_range"]),
         label_column=saved.get("label_column"),
+        category_ids=saved.get("category_ids"),
     )
 
 

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline.schema import (
+    BOXES,
     BYTES,
+    KEYPOINTS,
     ImageField,
     Info,
     Kind,
+    PerBoxField,
     Range,
     full_range,
     is_numeric,
     looks_spatial,
+    mirror_order,
     size_multiple,
 )
 
@@ -37,12 +41,14 @@ class Meaning(NamedTuple):
         full_range: The values of black and white in "image", or None where the source does not say.
         paired_ranges: The same for each paired image that `normalize` scales.
         views: The name and meaning of each kind of view that has taken the place of "image".
+        mirror_order: Each keypoint's partner in a mirror image, or None if that is not known.
     """
 
     kinds: tuple[tuple[str, Kind], ...] = (("image", ImageField),)
     full_range: Range | None = BYTES
     paired_ranges: tuple[tuple[str, Range], ...] = ()
     views: tuple[tuple[str, Any], ...] = ()
+    mirror_order: tuple[int, ...] | None = None
 
     @classmethod
     def of_source(cls, info: Info) -> "Meaning":
@@ -57,7 +63,15 @@ class Meaning(NamedTuple):
                 elif full and field.dtype == image.dtype and has_same_channels:
                     paired[name] = full
         kinds: dict[str, Kind] = {"image": ImageField, **info.kinds}
-        return cls(tuple(kinds.items()), full, tuple(paired.items()))
+        order = mirror_order(info.label_names.get(KEYPOINTS, ()))
+        return cls(tuple(kinds.items()), full, tuple(paired.items()), mirror_order=order)
+
+
+class BoxFields(NamedTuple):
+    """A batch's per-box fields, each with the value of its unused slots, and `Meaning.mirror_order`."""
+
+    padding: Mapping[str, int]
+    mirror_order: tuple[int, ...] | None
 
 
 class SpatialField(NamedTuple):
@@ -87,6 +101,7 @@ class ChainState:
         kinds: The kind of each field that has a role.
         paired_ranges: The `full_range` of each paired image that `normalize` scales.
         views: The state of each kind of view that has taken the place of "image".
+        mirror_order: As in `Meaning`.
         scaled_by: The step that gave "image" its present range.
         scaled_peak: The largest pixel value, if a NumPy function is known to have scaled the pixels.
         first_to_assume: The first step since `scaled_by` that had to assume that pixels are on `full_range`.
@@ -105,6 +120,7 @@ class ChainState:
     kinds: dict[str, Kind]
     paired_ranges: dict[str, Range]
     views: dict[str, "ChainState"] = dataclasses.field(default_factory=dict)
+    mirror_order: tuple[int, ...] | None = None
     scaled_by: str = "the source"
     scaled_peak: float | None = None
     first_to_assume: object = None
@@ -123,12 +139,15 @@ class ChainState:
         full = meaning.full_range
         pixel_range = full if has_bytes(batch) or full != BYTES else None
         views = {name: cls.start({"image": batch.get(name)}, view) for name, view in meaning.views}
-        return cls(pixel_range, full, dict(meaning.kinds), dict(meaning.paired_ranges), views)
+        return cls(
+            pixel_range, full, dict(meaning.kinds), dict(meaning.paired_ranges), views, meaning.mirror_order
+        )
 
     @property
     def meaning(self) -> Meaning:
         views = tuple((name, view.meaning) for name, view in self.views.items())
-        return Meaning(tuple(self.kinds.items()), self.full_range, tuple(self.paired_ranges.items()), views)
+        paired = tuple(self.paired_ranges.items())
+        return Meaning(tuple(self.kinds.items()), self.full_range, paired, views, self.mirror_order)
 
     def fork(self) -> "ChainState":
         """Returns a copy for a branch or a view. It shares `assumed` and `warnings` with this state."""
@@ -165,6 +184,32 @@ class ChainState:
                 found.append(SpatialField(name, kind, multiple))
         return found
 
+    def box_fields(self, batch: Mapping[str, Any]) -> BoxFields | None:
+        """Returns the batch's per-box fields, or None if it has none."""
+        padding = {k: v.padding for k, v in self.kinds.items() if issubclass(v, PerBoxField) and k in batch}
+        if not padding:
+            return None
+        shapes = {name: batch[name].shape[1:] for name in padding}
+        if shapes.get(BOXES, ())[1:] != (4,) or len({shape[:1] for shape in shapes.values()}) > 1:
+            raise ChainError(
+                f"Each example has {shapes}, but to move, they need 'boxes' of shape (N, 4), and N values "
+                "in the others. Have your function keep them all, and mark an unused slot with a label of -1."
+            )
+        return BoxFields(padding, self.mirror_order)
+
+    def refuse_unpaired_keypoints(self, step_name: str, batch: Mapping[str, Any]) -> None:
+        """Refuses to mirror keypoints that it could not swap."""
+        if (
+            KEYPOINTS in self.kinds
+            and KEYPOINTS in batch
+            and len(self.mirror_order or ()) != batch[KEYPOINTS].shape[2]
+        ):
+            raise ChainError(
+                f"{step_name} must swap left and right keypoints, but their names do not say which those "
+                "are. Make the source with keypoint_names=['nose', 'left_eye', 'right_eye', ...], or leave "
+                "the step out."
+            )
+
     def refuse_fields_left_behind(self, step_name: str, batch: Mapping[str, Any]) -> None:
         """Refuses to move the image away from a field that seems to describe places in it."""
         if self.derived_fields.keys() & batch.keys():
@@ -179,7 +224,7 @@ class ChainState:
                     "Give it a role where it is made, in the source or in "
                     f"your function's map_ step: roles={{{name!r}: 'label_map'}} for a class at each pixel, "
                     "'image' for a paired image, 'value_map' for depth, or 'tensor' to leave it as it is. "
-                    "Boxes and keypoints cannot move, so they can only be 'tensor'."
+                    "For boxes, make the source with box_format=, and the role 'boxes' or 'keypoints'."
                 )
 
     def refuse_in_loader(self, message: str) -> None:

@@ -115,7 +115,7 @@ def without_spatial_fields(batch: Mapping[str, Any], state: ChainState) -> dict[
     return {
         name: values
         for name, values in batch.items()
-        if not (name in state.kinds and state.kinds[name].is_spatial)
+        if not (name in state.kinds and state.kinds[name].follows_image)
     }
 
 

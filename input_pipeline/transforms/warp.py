@@ -115,7 +115,7 @@ class Warp(NamedTuple):
         """Returns the warp that also reverses the output's rows or columns, in the images `which`."""
         step_name = "per_row" if is_vertical else "per_column"
         own = self.down if is_vertical else self.across
-        length, xp, axes = own.length, _array_module(which, *own), []
+        length, xp, axes = own.length, array_module(which, *own), []
         for axis in self.axes:
             step = getattr(axis, step_name)
             if axis is own:
@@ -132,7 +132,7 @@ class Warp(NamedTuple):
 
         def compose(axis: Axis, before: Axis) -> Axis:
             is_mirrored = before.sign < 0
-            xp = _array_module(is_mirrored, *axis)
+            xp = array_module(is_mirrored, *axis)
             last = axis.box_start + axis.box_length - 1
             return axis._replace(
                 box_start=before.offset + xp.where(is_mirrored, -last, axis.box_start),
@@ -289,15 +289,15 @@ def _times(entry: PerImage, factor: PerImage) -> PerImage:
 
 def _between_zero_and(values: PerImage, end: PerImage) -> PerImage:
     """Clips the values to lie between 0 and `end`, which may be negative."""
-    xp = _array_module(end)
+    xp = array_module(end)
     return _clip(values, xp.minimum(end, 0), xp.maximum(end, 0))
 
 
 def _clip(values: PerImage, least: PerImage, most: PerImage) -> PerImage:
-    xp = _array_module(values, most)
+    xp = array_module(values, most)
     return xp.maximum(xp.minimum(values, most), least)
 
 
-def _array_module(*values: PerImage) -> Any:
+def array_module(*values: PerImage) -> Any:
     """Returns NumPy where that will do, so that under `jit` what is not drawn stays a constant."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np

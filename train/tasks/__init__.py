@@ -2,6 +2,7 @@
 
 from train.tasks.base import Samples
 from train.tasks.classification import Classification
+from train.tasks.detection import Detection
 from train.tasks.diffusion import Denoise, Diffusion
 from train.tasks.lra import LongRangeArena
 from train.tasks.segmentation import Segmentation
@@ -14,6 +15,7 @@ __all__ = [
     "Autoencoding",
     "Classification",
     "Denoise",
+    "Detection",
     "Diffusion",
     "LongRangeArena",
     "Samples",

@@ -70,7 +70,7 @@ class Task(abc.ABC):
         config: The run's config, with its unset fields worked out.
         data: The recipe that `load_data` returned.
         answers: What a row of `predict` holds: "values"; the probability of each class, for one
-            "class" or for any number of "classes"; or a "label_map".
+            "class" or for any number of "classes"; a "label_map"; or "boxes".
         headline: The metric that `keep_best=True` goes by.
         starts_fitted: Whether the model is worth keeping before any step, for `keep_best`.
         free_fields: The task's own config fields that may change when a run resumes.

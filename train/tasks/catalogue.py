@@ -18,6 +18,7 @@ TASK_CLASSES: dict[str, type[Task]] = {
     "simclr": tasks.SimCLR,
     "segmentation": tasks.Segmentation,
     "siglip": tasks.SigLIP,
+    "detection": tasks.Detection,
 }
 
 

@@ -40,15 +40,16 @@ _ORDER_NAMES = sorted(set(ip.orders.__all__) - {"Order"})  # type: ignore[attr-d
 def load_sources(config: ConfigDict, slices: Mapping[str, str] | None = None, **load_options: Any) -> Any:
     """Returns a source for each split of the config's data set.
 
-    No built-in task reads a field such as "bbox" that has no role, so such fields are declared as tensors.
-    They then do not keep the images from being cropped and flipped.
+    Boxes are read only for a task that passes `box_format`. No built-in task reads a field such as "bbox"
+    that has no role, so such fields are declared as tensors, and do not keep the images from being moved.
 
     Args:
         config: The run's config.
         slices: The split strings of a named data set.
         **load_options: More arguments for `ip.load`.
     """
-    options = {name: config[name] for name in LOAD_OPTIONS} | dict(config.photos) | load_options
+    options = {name: config[name] for name in LOAD_OPTIONS} | dict(config.photos)
+    options |= {"box_format": "", **load_options}
     if isinstance(config.files, tuple | list) and not all(isinstance(each, str) for each in config.files):
         options["files"] = dict(config.files)  # A config keeps a dict as pairs.
     splits = slices or _split_lists(config) or config.splits.column
@@ -73,7 +74,9 @@ def resize_options(config: ConfigDict) -> dict[str, Any]:
 
 def bilinear_resizes(*transforms: ip.Transform) -> list[Any]:
     """Returns the steps whose pixels depend on their `antialias` argument."""
-    resizes = ip.resize | ip.random_resized_crop | ip.random_scale
+    resizes = (
+        ip.resize | ip.random_resized_crop | ip.random_scale | ip.resize_with_pad | ip.large_scale_jitter
+    )
     steps = steps_within(*transforms)
     return [step for step in steps if isinstance(step, resizes) and step.method == "bilinear"]
 

@@ -33,6 +33,7 @@ MODELS: dict[str, Any] = {
     "vit": models.ViT,
     "class_token_vit": models.ClassTokenViT,
     "segmenter": models.Segmenter,
+    "detector": models.Detector,
     "unet": _unet,
     "vae": models.VAE,
 }

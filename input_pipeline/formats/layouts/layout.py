@@ -9,14 +9,17 @@ import dataclasses
 import functools
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from input_pipeline.formats.box_files import read_box_files, yolo_description
 from input_pipeline.formats.dataset import Request, Templates
 from input_pipeline.formats.layouts.pairs import is_label_map_of
+from input_pipeline.formats.leftovers import are_boxes
 from input_pipeline.formats.listing import (
     Listing,
     composed,
@@ -35,12 +38,14 @@ from input_pipeline.formats.tables.summary import parse_number
 from input_pipeline.formats.tables.table import Array, Missing, PathTable, array_of, arrow
 from input_pipeline.formats.templates import BASE, FOLDERS, Template, any_of
 from input_pipeline.formats.tfds_files import tfds_order
-from input_pipeline.schema import NO_LABEL, AmbiguityError, DataError, ImageField, Kind, LabelMapField
+from input_pipeline.schema import BOXES, NO_LABEL, AmbiguityError, DataError, ImageField, Kind, LabelMapField
+from input_pipeline.sources.boxes import Annotation, BoxCoding
 from input_pipeline.sources.roles import SEGMENTATION
 
 THE_REST = "*"  # As a split's pattern, this takes the images that are in no other split.
 
 _MASK_FIELDS = (SEGMENTATION, "mask", "label", "labels")
+_WORDS = {BOXES: "file of boxes"}
 _SEPARATOR = re.compile(r"[\s,;]+")
 
 Lines = Iterable[tuple[str, Any]]  # Each item is an image's name, and its label or None.
@@ -119,13 +124,28 @@ class Match:
             self._listed_labels |= self._resolve_lines(lines, self._text_files[-1])
         classes = layout.mask_classes
         self._mask_classes = self._run_reader(classes) if isinstance(classes, Reader) else classes
+        is_yolo = any(text.lower().endswith(".txt") for text in layout.files.get(BOXES, ()))
+        self._yolo_files = yolo_description(request)[0] if is_yolo else []
         self._claim_files()
 
     @property
     def joins(self) -> bool:
-        """Whether it found images and, if the layout has masks, a mask for at least one of them."""
+        """Whether it found images and, if the layout has masks or boxes, those of at least one of them."""
         masks = (files for field, files in self.partners.items() if field in _MASK_FIELDS)
+        boxes = [file for file in self.partners.get(BOXES, ()) if isinstance(file, str)]
+        if (
+            BOXES in self.partners
+            and not self.layout.required
+            and not (boxes and are_boxes(self.listing, boxes))
+        ):
+            return False
         return bool(self.rows) and all(any(isinstance(file, str) for file in files) for files in masks)
+
+    @functools.cached_property
+    def _boxes(self) -> tuple[BoxCoding, dict[int, Annotation]]:
+        rows = sorted({row for own in self.rows.values() for row in own})
+        coding, found = read_box_files(self._full_paths(self.partners[BOXES], rows), self._request)
+        return coding, dict(zip(rows, found, strict=True))
 
     @property
     def is_hashed(self) -> bool:
@@ -188,7 +208,7 @@ class Match:
         sidecars = {}
         for field, files in self.partners.items():
             first = next((row for row in rows if isinstance(files[row], str)), None)
-            if first is None or split in self.layout.unlabelled:
+            if first is None or split in self.layout.unlabelled or field == BOXES:
                 continue
             if not has_image_suffix(files[first]) and suffix_of(files[first]):
                 sidecars[field] = self._full_paths(files, rows)
@@ -205,6 +225,11 @@ class Match:
         table.label = ["label"] if "label" in columns or "label" in sidecars else []
         table.class_names, table.kinds = class_names, kinds
         table.num_mask_classes = self._mask_classes if isinstance(self._mask_classes, int) else 0
+        own_boxes = self._full_paths(self.partners[BOXES], rows) if BOXES in self.partners else []
+        box_files = [path for path in own_boxes if isinstance(path, str)]
+        if box_files and self._request.box_format != "":
+            table.boxes = lambda: (self._boxes[0], [self._boxes[1][row] for row in rows])
+            table.sources = [*sources, *box_files, *self._yolo_files]
         return table
 
     def _find_files(self) -> tuple[dict[str, re.Match[str]], dict[str, list[_JoinIndex]]]:
@@ -253,7 +278,9 @@ class Match:
 
     def _join(self, field: str, indices: Sequence[_JoinIndex]) -> list[Any]:
         """Returns each image's file for a field, or a `Missing`. The first template that has one is used."""
-        absent = Missing(f"it has no {'mask' if field in _MASK_FIELDS else field} of its own")
+        absent = Missing(
+            f"it has no {'mask' if field in _MASK_FIELDS else _WORDS.get(field, field)} of its own"
+        )
 
         def paired_file(match: re.Match[str]) -> str | Missing:
             for names, files_by_key in indices:
@@ -404,6 +431,7 @@ class Match:
         for files in (self.images, *self.partners.values()):
             self.claimed.update(file for row in used if isinstance(file := files[row], str))
         self.claimed.update(self._text_files)
+        self.claimed.update(os.path.relpath(file, self.listing.root) for file in self._yolo_files)
         if self.layout.unused:
             all_files = itertools.chain(self.listing.photos, self.listing.others)
             self.claimed.update(self._files_matching(self.layout.unused, all_files))

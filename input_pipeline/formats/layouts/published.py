@@ -17,6 +17,7 @@ from input_pipeline.formats.split_names import UNASSIGNED, split_names_among
 from input_pipeline.formats.templates import Template, escaped
 
 BESIDE_MASKS = "images beside masks"  # The name of the general layouts for segmentation.
+YOLO = "YOLO's text files"
 
 _MASK_WORDS = ("mask", "seg", "label", "labels", "segmentation", "gt", "l")
 _IMAGES = "{images,image,imgs,img,img_dir,JPEGImages}"
@@ -29,7 +30,7 @@ _VOC_UNUSED = [
     "SegmentationClass*/**",
     "label*.txt",
 ]
-_OPTIONAL_FIELDS = ("caption",)
+_OPTIONAL_FIELDS = ("caption", "boxes")
 _FILES_PER_FOLDER = 8
 _MAX_FOLDERS = 2000
 
@@ -73,6 +74,15 @@ def _mask_templates(folder: str) -> list[str]:
     return [f"{folder}/{subfolders}{name}" for subfolders in ("**/", "") for name in names]
 
 
+def _box_layouts(name: str, folder: str, suffix: str) -> Iterator[Layout]:
+    """Yields the layouts of a file of boxes for each image, in a folder beside the images' or among them."""
+    for place in ("{}/{{split}}/**/", "{{split}}/{}/**/", "{}/**/"):
+        images, boxes = (place.format(each) + "{name}." for each in (_IMAGES, folder))
+        yield Layout(name, {"image": [f"{images}*"], "boxes": [boxes + suffix]}, unused=[boxes + suffix])
+    for place in ("{split}/{name}.", "{name}."):
+        yield Layout(name, {"image": [f"{place}*"], "boxes": [place + suffix]})
+
+
 # The first layout that fits a folder is used.
 LAYOUTS = (
     Layout(
@@ -84,7 +94,7 @@ LAYOUTS = (
     ),
     Layout(
         "Pascal VOC",
-        {"image": ["JPEGImages/*"]},
+        {"image": ["JPEGImages/{name}.*"], "boxes": ["Annotations/{name}.xml"]},
         _voc_splits("Main"),
         required=["ImageSets/Main/*.txt"],
         unused=["Annotations/**", "ImageSets/**", "label*.txt"],
@@ -174,11 +184,14 @@ LAYOUTS = (
         },
     ),
     Layout(BESIDE_MASKS, {"image": [_IMAGES + "/**/{name}.*"], "segmentation": _mask_templates(_MASKS)}),
+    *_box_layouts("XML files of boxes", "{Annotations,annotation,labels,xmls,xml}", "xml"),
+    *_box_layouts(YOLO, "labels", "txt"),
 )
 
 
-def candidates(listing: Listing) -> Iterator[Layout]:
+def candidates(listing: Listing, *, prefers_boxes: bool = False) -> Iterator[Layout]:
     """Yields the layouts that a sample of the folder's files fits, at the top or inside wrapper folders."""
+    layouts = sorted(LAYOUTS, key=lambda layout: prefers_boxes and "boxes" not in layout.files)
     common_folders = Path(os.path.commonpath(listing.folders)).parts
     wrappers = ["", *itertools.accumulate(f"{name}/" for name in common_folders)]
     sample = _sample_files(listing)
@@ -186,7 +199,7 @@ def candidates(listing: Listing) -> Iterator[Layout]:
         wrapper: [composed(file.removeprefix(wrapper)) for file in sample if file.startswith(wrapper)]
         for wrapper in wrappers
     }
-    for layout, wrapper in itertools.product(LAYOUTS, wrappers):
+    for layout, wrapper in itertools.product(layouts, wrappers):
         if _fits(layout, files_inside[wrapper]):
             yield dataclasses.replace(layout, prefix=escaped(wrapper))
 
@@ -199,7 +212,8 @@ def _fits(layout: Layout, files: Sequence[str]) -> bool:
             yield from (match.groupdict() for match in map(template.match, files) if match)
 
     required: list[Sequence[str]] = [[template] for template in layout.required]
-    required += [templates for field, templates in layout.files.items() if field not in _OPTIONAL_FIELDS]
+    optional = _OPTIONAL_FIELDS if layout.required else ()
+    required += [templates for field, templates in layout.files.items() if field not in optional]
     if not all(next(matches(templates), None) for templates in required):
         return False
     splits = {values["split"] for values in matches(layout.files["image"][:1]) if "split" in values}

@@ -84,13 +84,20 @@ class Published(Dataset):
         return request.prepare(self.name, split, identity, find=find, fetch=fetch, check=request.check_input)
 
 
-def tfds_input(prepared: Prepared, split: str, options: PhotoOptions, shape: Any, only_labels: bool) -> Input:
+def tfds_input(
+    prepared: Prepared,
+    split: str,
+    options: PhotoOptions,
+    shape: Any,
+    only_labels: bool,
+    with_boxes: bool = False,
+) -> Input:
     """Returns a split of a prepared TFDS folder as a store's input. Only reading it imports TensorFlow."""
 
     def read() -> Contents:
         from input_pipeline.formats.tfds_records import read_contents
 
-        return read_contents(prepared, split, options, shape, only_labels)
+        return read_contents(prepared, split, options, shape, only_labels, with_boxes)
 
     return Input(prepared.stamp, read)
 

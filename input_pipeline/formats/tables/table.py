@@ -24,6 +24,7 @@ from input_pipeline.io.packages import require
 from input_pipeline.io.resources import ranges
 from input_pipeline.schema import Kind
 from input_pipeline.sources.arrays import ColumnSource
+from input_pipeline.sources.boxes import Annotation, BoxCoding
 from input_pipeline.store.columns import Column, PhotoColumn
 from input_pipeline.store.shards import Digester, write_shard
 
@@ -92,6 +93,8 @@ class Table(abc.ABC):
         is_text: Whether numbers arrive as strings, as they do from a CSV file.
         keeps_types: Whether the file has column types, so that a float such as 2.0 was meant as a float.
         may_have_row_per_caption: Whether rows that hold the same image's bytes may be one example.
+        boxes: If it has boxes, a function that reads them: their coding, and each row's annotation.
+        box_columns: The columns that those are read from, which become no other fields.
     """
 
     sources: Sequence[Path]
@@ -99,6 +102,8 @@ class Table(abc.ABC):
     label: Sequence[str] | None = None
     kinds: Mapping[str, Kind] = {}
     undigested: Collection[str] = ()
+    boxes: Callable[[], tuple[BoxCoding, Sequence[Annotation]]] | None = None
+    box_columns: Collection[str] = ()
     num_mask_classes = 0
     is_text = keeps_types = may_have_row_per_caption = False
 

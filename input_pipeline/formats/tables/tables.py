@@ -23,6 +23,7 @@ from input_pipeline.formats.image_files import (
 from input_pipeline.formats.listing import bare_name
 from input_pipeline.formats.split_names import split_in
 from input_pipeline.formats.tables import columns
+from input_pipeline.formats.tables.boxes import with_boxes
 from input_pipeline.formats.tables.captions import Captions, JoinedRows, infer_captions, joined_rows
 from input_pipeline.formats.tables.labels import Faults, Labels, infer_labels
 from input_pipeline.formats.tables.summary import (
@@ -131,6 +132,17 @@ class Tables(Dataset):
         self._form, self._request = form, request
         self._path = Path(str(request.path))
         self._summaries: dict[Table, TableSummary] = {}
+        if not self.is_folder:
+            order = sorted(tables, key=lambda split: split != "train")
+            found = with_boxes(
+                [*([] if train is None else [train]), *map(tables.__getitem__, order)], request
+            )
+            train = None if train is None else found.pop(0)
+            tables = {split: found[order.index(split)] for split in tables}
+        if any(table.boxes and table.label == [] for table in tables.values()):
+            self._request = dataclasses.replace(
+                request, label=None
+            )  # It names the column of the boxes' classes.
         self.tables = dict(tables)
         if len(tables) == 1 and not request.listing:
             # Files that the user named are loaded by default, whichever split their names suggest.
@@ -154,11 +166,14 @@ class Tables(Dataset):
         roles = {name: kind.role for name, kind in request.roles.items()}
         identity += [repr((request.templates, request.splits, roles))]
         identity += [getattr(request, name) for name in _ARGUMENTS_IN_CACHE_KEY]
+        has_boxes = any(each.boxes for each in self.tables.values())
+        if has_boxes:
+            identity += [request.box_format, request.box_column, request.keypoint_names]
 
         def fetch() -> Input:
             stamps = [table.stamp([self._image_column(table)])]
             for other in self._tables_train_first():  # Their labels and masks affect how this split is read.
-                if table is not self._train:
+                if table is not self._train or has_boxes:
                     stamps.append(stamp_of(other.sources))
                 if isinstance(other, PathTable) and (table.kinds or request.roles):
                     stamps.append(other.stamp(self._paired_kinds(other)))
@@ -203,6 +218,8 @@ class Tables(Dataset):
             about += f"; {labels.num_classes:,} {'classes' if labels.num_classes > 1 else 'class'}"
         if captions := self._captions(table, label_columns):
             about += f"; captions from {', '.join(map(repr, captions.columns))}"
+        if table.boxes:
+            about += "; boxes"
         message = "Took %s for %s: splits %s; images from %r; %s."
         _log.info(message, self._path, self._form, ", ".join(self.splits), self._image_column(table), about)
         if left_out:
@@ -273,7 +290,7 @@ class Tables(Dataset):
         wanted = [*counted, *table.class_names, *columns.given_labels(self._request.label or (), ())[:1]]
         self._summaries[table] = summarize(
             table,
-            [self._image_column(table), *self._paired_kinds(table)],
+            [self._image_column(table), *self._paired_kinds(table), *table.box_columns],
             count_all=lambda name: columns.is_named_label(name) or bool(columns.find(name, wanted)),
         )
         return self._summaries[table]
@@ -302,6 +319,8 @@ class Tables(Dataset):
             return self._held_out_label_columns(table, wanted)
         if table.label is not None:
             return list(table.label)
+        if table.boxes:  # The boxes are what is learned, so only a column's name makes it a label too.
+            return list(filter(columns.is_named_label, eligible))[:1]
         if self._train is None or table is self._train or not self._is_readable(self._train):
             return columns.label_column(eligible, table.class_names, self._location(table))
         names, is_certain = columns.label_candidates(eligible, table.class_names)
@@ -404,7 +423,9 @@ class Tables(Dataset):
         images = [self._image_column(table), *self._paired_kinds(table)]
         paired, mask_names = self._paired_fields(table, has_label=fields.labels is not None)
         array_field = self._array_field(table, images[0])
-        if joined := _joined_rows(table, images, fields):
+        coding, annotations = table.boxes() if table.boxes else (None, None)
+        joined = None if coding else _joined_rows(table, images, fields)
+        if joined:
             message = (
                 'Joined %d rows into %d examples, each with all its captions. caption="" keeps the rows.'
             )
@@ -413,16 +434,19 @@ class Tables(Dataset):
         share_images, bytes_per_row = False, None
         if isinstance(table, PathTable) and not array_field:
             paths = [path for path in table.images if isinstance(path, str)]
-            share_images = may_share_images and table.repeats_images and not joined
+            share_images = may_share_images and table.repeats_images and not (joined or coding)
             if files := list(map(PhotoFile.at, dict.fromkeys(paths) if share_images or joined else paths)):
                 bytes_per_row = bytes_per_photo(files, options) * len(files) / size
         what = "files" if isinstance(table, PathTable) and not table.place else "rows"
+        examples = _examples(table, images, fields, share_images, joined)
+        if annotations is not None:
+            examples = (
+                (x._replace(annotation=own), ref) for (x, ref), own in zip(examples, annotations, strict=True)
+            )
         return Contents(
-            image_pieces(
-                _examples(table, images, fields, share_images, joined), _gather, options, array_field, paired
-            ),
+            image_pieces(examples, _gather, options, array_field, paired, coding),
             size,
-            {**fields.label_names, **mask_names},
+            {**fields.label_names, **mask_names, **(coding.label_names if coding else {})},
             str(self._location(table) if len(table.sources) == 1 else self._path),
             f"Checking {what}",
             functools.partial(refuse_bad_files, options, size, what=what),
@@ -431,6 +455,7 @@ class Tables(Dataset):
             roles=partner_kinds(paired),
             label_column=None if table.label and self.is_folder else fields.label_column,
             undigested=[] if joined else self._undigested(table, fields),
+            category_ids=coding.category_ids if coding else None,
         )
 
     def _undigested(self, table: Table, fields: Fields) -> list[str]:

@@ -1,0 +1,163 @@
+"""Reads boxes from a file for each image: Pascal VOC's XML, or YOLO's text with the YAML that describes it."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from input_pipeline.formats.dataset import Request
+from input_pipeline.formats.listing import name_of, read_text
+from input_pipeline.formats.tables.summary import parse_number
+from input_pipeline.formats.tables.table import Missing
+from input_pipeline.formats.templates import escaped
+from input_pipeline.io.packages import require
+from input_pipeline.schema import BOX_LABELS, BOXES, KEYPOINTS, AmbiguityError, DataError
+from input_pipeline.sources.boxes import Annotation, BoxCoding, numbered_classes
+
+_YAML = (".yaml", ".yml")
+_CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def recognise(request: Request) -> Request | None:
+    """Recognises YOLO's YAML file, and returns the request for the folder that it describes."""
+    files = [] if request.listing else request.files(_YAML)
+    if len(files) != 1 or not (content := _read_yaml(files[0], request)):
+        return None
+    root = files[0].parent / str(content.get("path") or "")
+    return dataclasses.replace(
+        request, path=root.resolve() if root.is_dir() else files[0].parent, yaml=files[0]
+    )
+
+
+def _read_yaml(file: Path, request: Request) -> dict[str, Any]:
+    """Returns a YAML file's content if it has YOLO's "names", and otherwise nothing."""
+    yaml, text = require("yaml"), read_text(file, request.encoding)
+    try:
+        content = yaml.safe_load(text) if "names" in text else None
+    except yaml.YAMLError as error:
+        raise DataError(f"{file} is not YAML ({error}). Fix it.") from None
+    return content if isinstance(content, dict) and isinstance(content.get("names"), list | dict) else {}
+
+
+def yolo_description(request: Request) -> tuple[list[Path], dict[str, Any]]:
+    """Returns the folder's YAML files or lists of classes, and what they say."""
+    listing = request.listing
+    assert listing
+    files = [request.yaml] if request.yaml else [listing.root / x for x in listing.with_suffix(_YAML)]
+    found = {file: content for file in files if (content := _read_yaml(file, request))}
+    lists = [listing.root / file for file in listing.others if name_of(file).lower() in _CLASS_LISTS]
+    found = found or {x: {"names": read_text(x, request.encoding).strip().splitlines()} for x in lists}
+    first, *others = list(found) or [listing.root]
+    if differing := [file for file in others if found[file]["names"] != found[first]["names"]]:
+        ignore = [escaped(file.relative_to(listing.root).as_posix()) for file in differing]
+        cause = f"{first} and {differing[0]} name different classes."
+        raise AmbiguityError(cause, ("If the first is right", {"ignore": ignore}))
+    return [*found, *lists], found.get(first, {})
+
+
+def yolo_splits(request: Request) -> dict[str, list[str]]:
+    """Returns the folders or lists that the YAML gives each split, relative to the data set's folder."""
+    (files, content), splits = yolo_description(request), dict[str, list[str]]()
+    root = Path(str(request.path))
+    for split, key in (("train", "train"), ("validation", "val"), ("test", "test")):
+        entries = np.ravel(content.get(key) or []).tolist()
+        base = root if request.yaml or not files else files[0].parent
+        paths = [base / str(entry).removeprefix("../") for entry in entries]
+        patterns = [escaped(Path(os.path.relpath(path, root)).as_posix()) for path in paths if path.exists()]
+        if patterns and patterns not in splits.values():
+            splits[split] = patterns
+    return splits
+
+
+def read_box_files(paths: Sequence[str | Missing], request: Request) -> tuple[BoxCoding, list[Annotation]]:
+    """Reads each image's XML or text file. They are those of every split, so that the classes agree."""
+    is_voc = any(isinstance(path, str) and path.lower().endswith(".xml") for path in paths)
+    content = {} if is_voc else yolo_description(request)[1]
+    annotations = []
+    for path in paths:
+        if isinstance(path, Missing):  # Only YOLO's rules say that such an image has no objects.
+            annotations.append(
+                Annotation({}, fault=path.reason if is_voc or "could be" in path.reason else "")
+            )
+            continue
+        try:
+            text = read_text(path, request.encoding or "utf-8")
+            annotations.append(_parse_voc(text, path) if is_voc else _parse_yolo(text, path, content))
+        except (DataError, ValueError, ElementTree.ParseError) as error:
+            is_named = str(error).startswith(path)
+            annotations.append(Annotation({}, fault=str(error) if is_named else f"{path}: {error}"))
+    labels = (label for each in annotations for label in each.values.get(BOX_LABELS, ()))
+    if is_voc:
+        classes, names = numbered_classes(labels, request.class_names)
+        return BoxCoding(
+            request.box_format or "voc", classes, names, {"box_difficult": np.dtype(bool)}
+        ), annotations
+    return _yolo_coding(content, list(labels), request), annotations
+
+
+def _parse_voc(text: str, path: str) -> Annotation:
+    root = ElementTree.fromstring(text.strip())
+    if root.tag != "annotation":
+        raise ValueError(f"it starts with <{root.tag}>, but Pascal VOC's files start with <annotation>")
+
+    def number(element: ElementTree.Element, tag: str) -> Any:
+        text = element.findtext(tag, "").strip()
+        return text if (value := parse_number(text)) is None else value
+
+    objects = root.findall("object")  # The parts of a person are not among these.
+    values = {
+        BOXES: [[number(each, f"bndbox/{corner}") for corner in _CORNERS] for each in objects],
+        BOX_LABELS: [each.findtext("name", "").strip() for each in objects],
+        "box_difficult": [number(each, "difficult") == 1 for each in objects],
+    }
+    size = number(root, "size/height"), number(root, "size/width")
+    return Annotation(values, f"{path}, object", range(1, len(objects) + 1), size)
+
+
+def _parse_yolo(text: str, path: str, content: Mapping[str, Any]) -> Annotation:
+    num_points, per_point = content.get("kpt_shape") or (0, 0)
+    rows: dict[tuple[Any, ...], int] = {}  # A row that is repeated counts once.
+    for number, line in enumerate(text.splitlines(), 1):
+        if cells := tuple(map(parse_number, line.split())):
+            is_polygon = bool(content) and not num_points and len(cells) > 6 and len(cells) % 2 == 1
+            if None in cells or not (is_polygon or len(cells) == 5 + num_points * per_point):
+                raise ValueError(
+                    f"{path}, line {number}: it has {line.strip()!r:.80}, but needs {5 + num_points * per_point} "
+                    "numbers. Polygons need a YAML file with names, and poses need its kpt_shape too"
+                )
+            rows.setdefault(cells, number)
+    values = {BOXES: [_yolo_box(row[1:5] if num_points else row[1:]) for row in rows]}
+    values |= {BOX_LABELS: [row[0] for row in rows], KEYPOINTS: [row[5:] for row in rows]}
+    return Annotation(values, f"{path}, line", list(rows.values()))
+
+
+def _yolo_box(numbers: Sequence[float]) -> Sequence[float]:
+    """Returns a box as it is, and a polygon as the centre and the size of its bounds."""
+    if len(numbers) == 4:
+        return numbers
+    points = np.reshape(numbers, (-1, 2))
+    return [*(points.min(axis=0) + points.max(axis=0)) / 2, *np.ptp(points, axis=0)]
+
+
+def _yolo_coding(content: Mapping[str, Any], labels: Sequence[Any], request: Request) -> BoxCoding:
+    names = request.class_names or content.get("names")
+    if isinstance(names, dict):
+        by_number = {int(number): name for number, name in names.items()}
+        names = [by_number.get(number, number) for number in range(max(by_number, default=0) + 1)]
+    names = [str(name).strip() for name in names or numbered_classes(labels, None)[1]]
+    others, points = {}, None
+    if shape := content.get("kpt_shape"):
+        others[KEYPOINTS] = np.dtype((np.float32, (shape[0], 3)))
+        partners = enumerate(content.get("flip_idx") or ())  # Any names will do that pair the points so.
+        points = [
+            f"point_{n}_middle" if n == m else f"{'left' if n < m else 'right'}_{min(n, m)}"
+            for n, m in partners
+        ]
+    classes = {number: number for number in range(len(names))}
+    box_format = request.box_format or "rel_cxcywh"
+    return BoxCoding(box_format, classes, names, others, request.keypoint_names or points, is_upright=True)

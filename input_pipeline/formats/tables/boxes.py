@@ -1,0 +1,217 @@
+"""Finds the boxes in a table: in a row for each box, or in a column of objects such as Hugging Face's."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from input_pipeline.formats.dataset import Request
+from input_pipeline.formats.tables import columns
+from input_pipeline.formats.tables.summary import is_missing, parse_number, summarize
+from input_pipeline.formats.tables.table import Array, PathTable, Table, arrow, is_list
+from input_pipeline.schema import BOX_LABELS, BOXES, AmbiguityError
+from input_pipeline.sources.boxes import Annotation, BoxCoding, coding_for, keys_in, values_in
+
+_CORNERS = (
+    "xmin ymin xmax ymax",
+    "x1 y1 x2 y2",
+    "x0 y0 x1 y1",
+    "left top right bottom",
+    "minx miny maxx maxy",
+)
+_POINTS = ("xmin ymin", "left top", "x y", "cx cy", "xc yc", "xcenter ycenter", "centerx centery")
+_FOUR_COLUMNS = (*_CORNERS, *(f"{point} {size}" for size in ("w h", "width height") for point in _POINTS))
+_READINGS = {
+    "left, top, width and height": "xywh",
+    "left, top, right and bottom": "xyxy",
+    "the centre and the size, as fractions": "rel_cxcywh",
+}
+
+_log = logging.getLogger(__name__)
+
+
+def with_boxes(tables: Sequence[Table], request: Request) -> list[Table]:
+    """Returns each split's table with its `boxes`, or the tables as they are if their columns show none.
+
+    Raises:
+        AmbiguityError: If the columns do not say what a box's four numbers are, or which is its class.
+    """
+    first = tables[0].first_values() if request.box_format != "" and not tables[0].boxes else {}
+    is_asked_for = bool(request.box_format or request.box_column)
+    given = [columns.find_or_raise(request.box_column, first, "box")] if request.box_column and first else []
+    keys = keys_in(first) | ({BOXES: given[0]} if given else {})
+    records = [name for name in given or first if BOXES in keys_in(_members(first[name].type))]
+    is_nested = (
+        BOXES in keys and is_list(first[keys[BOXES]].type) and is_list(first[keys[BOXES]].type.value_type)
+    )
+    if records or (is_nested and (is_asked_for or not hasattr(first[keys[BOXES]].type, "list_size"))):
+        used = {"": records[0]} if records else keys
+        return _with_lists(
+            tables, used, _box_format(request, tables[0], [used.get("") or keys[BOXES]]), request
+        )
+    names, are_corners = ([keys[BOXES]], False) if given else _box_columns(first, keys)
+    paths = [table for table in tables if isinstance(table, PathTable)]
+    if not (names and paths and (is_asked_for or any(table.repeats_images for table in paths))):
+        return list(tables)
+    if are_corners and request.box_format not in (None, "xyxy", "rel_xyxy", "voc"):
+        raise ValueError(f"The columns {', '.join(names)} are corners. Use box_format xyxy, rel_xyxy or voc.")
+    box_format = _box_format(request, tables[0], names) if request.box_format or not are_corners else "xyxy"
+    return list(_with_rows_joined(paths, names, keys, box_format, request))
+
+
+def _members(arrow_type: Any) -> list[str]:
+    """Returns the names in a record of lists or a list of records."""
+    inner = arrow_type.value_type if is_list(arrow_type) else arrow_type
+    return [member.name for member in inner] if arrow().types.is_struct(inner) else []
+
+
+def _box_columns(first: Mapping[str, Array], keys: Mapping[str, str]) -> tuple[list[str], bool]:
+    """Returns the four columns of one box, or its one column, and whether their names say they are corners."""
+    for prefix in ("bbox", "box", "bndbox", "bb", ""):
+        for pattern in _FOUR_COLUMNS:
+            names = list(filter(None, (columns.find(prefix + word, first) for word in pattern.split())))
+            if len(names) == 4:
+                return names, pattern in _CORNERS
+    return [keys[BOXES]] if BOXES in keys else [], False
+
+
+def _box_format(request: Request, table: Table, names: Sequence[str]) -> str:
+    if request.box_format:
+        return request.box_format
+    raise AmbiguityError(
+        f"{table.sources[0]} has boxes in {', '.join(map(repr, names))}, but does not say what their four "
+        "numbers are.",
+        *((f"If they are {meaning}", {"box_format": name}) for meaning, name in _READINGS.items()),
+        ("To load it without boxes", {"box_format": ""}),
+    )
+
+
+def _with_lists(
+    tables: Sequence[Table], used: Mapping[str, str], box_format: str, request: Request
+) -> list[Table]:
+    """Gives boxes to the tables that have the `used` columns: one of records, under "", or one for each field."""
+
+    def annotations_of(table: Table) -> list[Annotation]:
+        found = []
+        for batch in table.batches(table.image_columns(), with_files=False):
+            cells = {field: batch.column(name).to_pylist() for field, name in used.items()}
+            for row in range(batch.size):
+                found.append(
+                    Annotation(
+                        values_in(cells[""][row] if "" in cells else {k: v[row] for k, v in cells.items()})
+                    )
+                )
+        return found
+
+    @functools.cache
+    def read() -> tuple[BoxCoding, list[list[Annotation]]]:
+        annotations, declared = list(map(annotations_of, tables)), tables[0].class_names
+        names = declared.get(used.get(BOX_LABELS) or f"{used.get('')}/{BOX_LABELS}")
+        every = [each for own in annotations for each in own]
+        coding = coding_for(every, box_format, request.class_names or names, request.keypoint_names)
+        return coding._replace(classes={n: n for n in range(len(names))}) if names else coding, annotations
+
+    copies = list(map(copy.copy, tables))
+    for number, table in enumerate(copies):
+        if (used.get("") or used[BOXES]) in table.first_values():
+            table.boxes = functools.partial(_one_split, read, number)
+            table.box_columns = list(used.values())
+    return copies
+
+
+def _one_split(read: Any, number: int) -> tuple[BoxCoding, list[Annotation]]:
+    coding, annotations = read()
+    return coding, annotations[number]
+
+
+def _with_rows_joined(
+    tables: Sequence[PathTable], names: list[str], keys: dict[str, str], box_format: str, request: Request
+) -> list[PathTable]:
+    """Makes one example of each image's rows. Of the other columns, those stay that describe whole images."""
+    keys = {field: name for field, name in keys.items() if field not in (BOXES, BOX_LABELS)} | {
+        BOX_LABELS: name for name in _class_column(tables[0], names, keys.get(BOX_LABELS), request)
+    }
+    groups = list(map(_rows_by_image, tables))
+    has_boxes = [{*names, *keys.values()} <= {*table.values.column_names} for table in tables]
+    varying = set[str]()
+    for table, own in zip(tables, groups, strict=True):
+        for name in {*table.values.column_names} - {*names, *keys.values()}:
+            cells = table.values[name].to_pylist()
+            if any(cells[row] != cells[rows[0]] for rows in own for row in rows[1:]):
+                varying.add(name)
+    if varying:
+        _log.info("Left out the columns that differ among an image's boxes: %s.", ", ".join(sorted(varying)))
+
+    @functools.cache
+    def read() -> tuple[BoxCoding, list[list[Annotation]]]:
+        parts = zip(tables, groups, has_boxes, strict=True)
+        annotations = [_annotations(table, own, names, keys) if has else [] for table, own, has in parts]
+        every = [each for own in annotations for each in own]
+        coding = coding_for(every, box_format, request.class_names, request.keypoint_names)
+        return coding._replace(is_upright=False), annotations
+
+    joined = []
+    for number, (table, own) in enumerate(zip(tables, groups, strict=True)):
+        firsts, place = [rows[0] for rows in own], table.place or str
+        kept = [name for name in table.values.column_names if name not in {*varying, *names, *keys.values()}]
+        faults = {n: table.faults[row] for n, rows in enumerate(own) for row in rows if row in table.faults}
+        paths: Any = {name: [files[row] for row in firsts] for name, files in table.paths.items()}
+        new = dataclasses.replace(
+            table, values=table.values.select(kept).take(firsts), paths=paths, faults=faults
+        )
+        new.place = functools.partial(lambda place, firsts, row: place(firsts[row]), place, firsts)
+        new.find_files, new.label, new.is_text, new.keeps_types = None, [], table.is_text, table.keeps_types
+        new.boxes = functools.partial(_one_split, read, number) if has_boxes[number] else None
+        joined.append(new)
+    return joined
+
+
+def _class_column(table: PathTable, names: Sequence[str], named: str | None, request: Request) -> list[str]:
+    """Returns a list of the column that gives each box's class, which is empty if all have one class."""
+    present = table.values.column_names
+    if request.label is not None:
+        return [
+            columns.find_or_raise(x, present, "label") for x in columns.given_labels(request.label, present)
+        ]
+    if named:
+        return [named]
+    summaries = summarize(table, (), count_all=lambda _: False).columns
+    others = {
+        k: v for k, v in summaries.items() if k not in {*names, request.group, *keys_in(present).values()}
+    }
+    return columns.label_column(others, (), table.sources[0])
+
+
+def _rows_by_image(table: PathTable) -> list[list[int]]:
+    groups = collections.defaultdict[Any, list[int]](list)
+    for row, path in enumerate(table.images):
+        groups[path if isinstance(path, str) else row].append(row)
+    return list(groups.values())
+
+
+def _annotations(
+    table: PathTable, groups: Sequence[Sequence[int]], names: Sequence[str], keys: Mapping[str, str]
+) -> list[Annotation]:
+    """Returns the annotation of each group of rows. A row whose box is blank stands for no object."""
+    boxes: list[Any] = list(zip(*(table.values[name].to_pylist() for name in names), strict=True))
+    if len(names) == 1:  # The cell is a list, or spells one out.
+        boxes = [
+            re.findall(r"[^\s,;()\[\]]+", cell) if isinstance(cell, str) else cell or () for (cell,) in boxes
+        ]
+    cells = {field: table.values[name].to_pylist() for field, name in keys.items()}
+    cells = {k: v if k == BOX_LABELS else [_number(x or 0) for x in v] for k, v in cells.items()}
+    cells[BOXES] = [list(map(_number, box)) for box in boxes]
+    annotations, place = [], table.place or str
+    for rows in groups:
+        used = [row for row in rows if not all(map(is_missing, boxes[row]))]
+        values = {field: [column[row] for row in used] for field, column in cells.items()}
+        annotations.append(Annotation(values, "the box in", list(map(place, used))))
+    return annotations
+
+
+def _number(cell: Any) -> Any:
+    return cell if (number := parse_number(cell)) is None else number

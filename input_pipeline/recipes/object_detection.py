@@ -1,0 +1,104 @@
+"""Object detection: a box and a class for each object."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+from jax.sharding import Sharding
+
+from input_pipeline.io.files import StrPath
+from input_pipeline.orders.order import Order
+from input_pipeline.recipes.base import Recipe, with_normalization
+from input_pipeline.recipes.splits import Data, split_sources
+from input_pipeline.schema import BOX_LABELS, BOXES
+from input_pipeline.sources.classes import widest
+from input_pipeline.sources.roles import Roles
+from input_pipeline.transforms.base import Transform, chain
+from input_pipeline.transforms.geometry import (
+    Size,
+    height_and_width,
+    large_scale_jitter,
+    random_flip,
+    resize_with_pad,
+)
+
+_SIDE_MULTIPLE = 32
+
+
+def detection(
+    name: Data,
+    *,
+    image_size: Size = 1024,
+    scale: tuple[float, float] = (0.1, 2.0),
+    crop_size: int | None = None,
+    flip: bool = True,
+    augment: Transform | None = None,
+    antialias: bool | None = None,
+    box_format: str | None = None,
+    batch_size: int = 16,
+    seed: int = 0,
+    data_dir: StrPath | None = None,
+    roles: Roles | None = None,
+    sharding: Sharding | None = None,
+    order: Order | None = None,
+    splits: Mapping[str, str] | None = None,
+) -> Recipe:
+    """Makes a pipeline for object detection.
+
+    Training flips, and applies `large_scale_jitter`. Evaluation resizes each whole image, and pads it below
+    and to the right. `recipe.eval(split).original_boxes` maps boxes back from there.
+
+    Args:
+        name: Anything with boxes that `load` takes; or sources, as for `classification`.
+        image_size: The size that evaluation fits each image into. One number is a square's side; if all the
+            images have one shape, the square is narrowed to that, in multiples of 32.
+        scale: The range of factors by which training resizes, relative to evaluation.
+        crop_size: The side of a training crop. By default, training has evaluation's size.
+        flip: Whether training mirrors half of the images.
+        augment: Follows the crop in training, such as `color_jitter(...)`.
+        antialias: As for `resize`.
+        box_format: As for `load`.
+        batch_size: Rows in a batch, over all devices.
+        seed: Sets the training order and augmentation.
+        data_dir: As for `load`.
+        roles: As for `load`.
+        sharding: As for `Loader`.
+        order: As for `Loader`.
+        splits: As for `classification`.
+
+    Returns:
+        A recipe whose batches have "image", float32 on -1 to 1, with "boxes", "box_labels" and any other
+        per-box fields. Its `info.num_classes` and `info.class_names` describe the boxes.
+
+    Raises:
+        ValueError: If a split has no boxes.
+    """
+    sources = split_sources(name, splits, data_dir=data_dir, roles=roles, box_format=box_format)
+    for split, source in sources.items():
+        if not {BOXES, BOX_LABELS} <= source.info.roles.keys():
+            raise ValueError(
+                f"This recipe needs boxes, but the {split} split of {source.info.name} has none. Load COCO's, "
+                "Pascal VOC's or YOLO's files. For a table, or a Pascal VOC folder that also has masks, give "
+                "box_format, such as 'xyxy' or 'voc'."
+            )
+    size, shape = height_and_width(image_size), sources.image_shape[:2]
+    if None not in shape and not isinstance(image_size, tuple | list):
+        fitted = (math.ceil(side * size[0] / max(shape) / _SIDE_MULTIPLE) * _SIDE_MULTIPLE for side in shape)
+        size = height_and_width(tuple(min(side, size[0]) for side in fitted))  # type: ignore[arg-type]
+    jitter = large_scale_jitter(size, scale=scale, crop_size=crop_size, antialias=antialias)
+    flips = [random_flip()] if flip else []
+    train_transform, scaling = with_normalization(chain(*flips, jitter, augment or chain()))
+    info = widest([sources["train"].info, *(source.info for source in sources.values())])
+    names = info.label_names[BOX_LABELS]
+    return Recipe(
+        sources,
+        info=dataclasses.replace(
+            info, num_classes=len(names), label_names={**info.label_names, "label": names}
+        ),
+        train_transform=train_transform,
+        eval_transform=chain(resize_with_pad(size, centered=False, antialias=antialias), scaling),
+        batch_size=batch_size,
+        seed=seed,
+        sharding=sharding,
+        order=order,
+    )

@@ -1,0 +1,322 @@
+"""Checks boxes and keypoints as their users wrote them, and converts them to a source's per-box fields.
+
+Every reader gives an `Annotation` for each image, and one `BoxCoding` that says what their numbers mean.
+"""
+
+import functools
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from input_pipeline.schema import (
+    BOX_LABELS,
+    BOXES,
+    KEYPOINTS,
+    NO_LABEL,
+    BoxesField,
+    DataError,
+    KeypointsField,
+    Kind,
+    Rows,
+    is_named_per_box,
+    unknown_name,
+)
+
+Size = Sequence[int]  # A height and a width.
+
+# "rel_" before a layout says that the numbers are fractions of the image's width and height.
+_LAYOUTS = ("xyxy", "xywh", "cxcywh", "yxyx")
+_ALIASES = {"coco": "xywh", "yolo": "rel_cxcywh", "tfds": "rel_yxyx"}
+BOX_FORMATS = (*_LAYOUTS, *(f"rel_{layout}" for layout in _LAYOUTS), "voc", *_ALIASES)
+_MOST_STRAY = 0.01  # A fraction may lie this far outside 0 to 1.
+_MOST_CLASSES = 1 << 20
+_COORDINATES = np.dtype((np.float32, (4,)))
+# The names that tables and records have for each per-box field, with the likeliest first.
+_KEYS = {
+    BOXES: ("boxes", "bbox", "bboxes", "box"),
+    BOX_LABELS: (
+        *("boxlabels", "category", "categories", "label", "labels", "class", "classes", "classname"),
+        *("categoryname", "labelname", "categoryid", "classid"),
+    ),
+    "box_area": ("boxarea", "area"),
+    "box_crowd": ("boxcrowd", "iscrowd", "crowd", "isgroupof"),
+    "box_difficult": ("boxdifficult", "difficult", "isdifficult"),
+    KEYPOINTS: ("keypoints",),
+}
+_FLAGS = ("box_crowd", "box_difficult")
+
+
+class Annotation(NamedTuple):
+    """One image's objects, as they were written.
+
+    Attributes:
+        values: A list with an item for each box, by the name of its field.
+        place: What messages put before a box's number, such as "a.txt, line".
+        numbers: Each box's number for messages, if that is not its index.
+        size: The image's size, if the file declares it.
+        fault: Why the annotation cannot be used, if that is already known.
+    """
+
+    values: Mapping[str, Any]
+    place: str = "box"
+    numbers: Sequence[Any] = ()
+    size: Size | None = None
+    fault: str = ""
+
+
+class BoxCoding(NamedTuple):
+    """Says how a split's annotations become its per-box fields.
+
+    Attributes:
+        box_format: What a box's four numbers are.
+        classes: The number of each class, by the value that the annotations have for it.
+        class_names: The classes' names.
+        others: The dtype and shape of one box's value in each further field.
+        keypoint_names: The keypoints' names, if they are known.
+        category_ids: The id that COCO's file has for each class.
+        is_upright: Whether the format's tools show a photo upright, so that its boxes are drawn on that.
+        trusts_size: Whether an annotation's `size` must be its image's. In Pascal VOC it is often stale.
+    """
+
+    box_format: str
+    classes: Mapping[Any, int]
+    class_names: Sequence[str]
+    others: Mapping[str, np.dtype] = {}
+    keypoint_names: Sequence[str] | None = None
+    category_ids: Sequence[int | str] | None = None
+    is_upright: bool = False
+    trusts_size: bool = False
+
+    @property
+    def dtypes(self) -> dict[str, np.dtype]:
+        return {BOXES: _COORDINATES, BOX_LABELS: np.dtype(np.int32), **self.others}
+
+    @property
+    def label_names(self) -> dict[str, Sequence[str]]:
+        keypoints = {KEYPOINTS: self.keypoint_names} if self.keypoint_names else {}
+        return {BOX_LABELS: self.class_names, **keypoints}
+
+    def stacked(self, examples: Sequence[Rows | None]) -> Rows:
+        """Returns the rows of the per-box fields, given results of `example`. None stands for no boxes."""
+        empty = {name: np.zeros(0, dtype) for name, dtype in self.dtypes.items()}
+        return {name: np.fromiter(((x or empty)[name] for x in examples), object) for name in empty}
+
+    def example(self, annotation: Annotation, size: Size | None, stored_size: Size | None = None) -> Rows:
+        """Returns one image's per-box fields, in the pixels of `stored_size` if it was shrunk from `size`.
+
+        Raises:
+            ValueError: If the annotation is bad. The message starts with the place of the box.
+        """
+        if annotation.fault:
+            raise ValueError(annotation.fault)
+
+        def refuse_where(is_bad: Any, name: str, problem: str) -> None:
+            if is_bad.any():
+                index = int(is_bad.argmax())
+                number = annotation.numbers[index] if annotation.numbers else index
+                value = np.asarray(annotation.values[name][index], object).tolist()
+                raise ValueError(f"{annotation.place} {number}: {name!r} has {value!r:.80}, {problem}")
+
+        count, rows = len(annotation.values.get(BOXES, ())), Rows()
+        for name, dtype in self.dtypes.items():
+            values = annotation.values.get(name, np.zeros(count, dtype))
+            if len(values) != count:
+                raise ValueError(f"it has {count} boxes, but {len(values)} values in {name!r}")
+            if name == BOX_LABELS:
+                values = [self.classes.get(_hashable(value), NO_LABEL) for value in values]
+                refuse_where(
+                    np.less(values, 0), name, f"which is none of the {len(self.class_names)} classes"
+                )
+            if (array := _as_array(name, values, dtype)) is None:
+                is_bad = np.array([_as_array(name, [value], dtype) is None for value in values])
+                refuse_where(is_bad, name, f"but needs finite numbers of the shape {dtype.shape}")
+                raise ValueError(f"its values in {name!r} differ in shape")
+            rows[name] = array
+        boxes, is_relative = rows[BOXES], self.box_format.startswith("rel_")
+        sides = np.array([*size[::-1]] * 2) if size is not None else None
+        if is_relative:
+            if sides is None and count:
+                raise ValueError(f"box_format={self.box_format!r} needs the field 'image', for its size")
+            has_strayed = (abs(boxes - 0.5) > 0.5 + _MOST_STRAY).any(axis=1)
+            refuse_where(has_strayed, BOXES, "which are not fractions on 0 to 1")
+        elif count and boxes.max() <= 1 and (boxes % 1).any():
+            refuse_where(np.ones(1, bool), BOXES, "which seem to be fractions. Use a box_format with 'rel_'")
+        edges = _as_edges(boxes, self.box_format) * (sides if is_relative and sides is not None else 1)
+        read_as = f"as {self.box_format!r}"
+        refuse_where((edges[:, 2:] < edges[:, :2]).any(axis=1), BOXES, f"whose size is negative {read_as}")
+        if sides is not None:
+            is_outside = ((edges[:, :2] > sides[:2]) | (edges[:, 2:] < 0)).any(axis=1)
+            refuse_where(is_outside, BOXES, f"which {read_as} is outside its {sides[0]} x {sides[1]} image")
+            if is_relative or self.box_format == "voc":
+                edges = edges.clip(0, sides)
+        shrink = np.divide(stored_size, size)[::-1] if stored_size is not None and size else np.ones(2)
+        rows[BOXES] = edges * np.tile(shrink, 2)
+        if KEYPOINTS in rows:
+            rows[KEYPOINTS][..., :2] *= shrink * (sides[:2] if is_relative and sides is not None else 1)
+        return {name: rows[name].astype(dtype.base) for name, dtype in self.dtypes.items()}
+
+
+def _hashable(value: Any) -> Any:
+    return value if isinstance(value, str | int | float | np.generic) else repr(value)
+
+
+def _as_array(name: str, values: Any, dtype: np.dtype) -> np.ndarray | None:
+    """Returns a field's values for some boxes, or None if they are not finite numbers of the right shape."""
+    try:
+        array = np.array(values, np.float64 if name != BOX_LABELS and dtype.base.kind in "fb" else dtype.base)
+        if name == KEYPOINTS and len(array):
+            array = array.reshape(len(array), dtype.shape[0], -1)
+            if array.shape[2] == 2:  # Without a visibility, such a position marks a missing point.
+                is_visible = (array >= 0).all(axis=2) & array.any(axis=2)
+                array = np.dstack([array, 2 * is_visible])
+            array = np.where(array[..., 2:] > 0, array, 0)
+    except (ValueError, TypeError, OverflowError):
+        return None
+    if not len(array):
+        return array.reshape(0, *dtype.shape)
+    return array if array.shape[1:] == dtype.shape and np.isfinite(array).all() else None
+
+
+def _as_edges(boxes: np.ndarray, box_format: str) -> np.ndarray:
+    """Converts boxes of shape (n, 4) to left, top, right and bottom."""
+    first, second, layout = boxes[:, :2], boxes[:, 2:], box_format.removeprefix("rel_")
+    if layout == "xywh":
+        return np.hstack([first, first + second])
+    if layout == "cxcywh":
+        return np.hstack([first - second / 2, first + second / 2])
+    if layout == "voc":  # Pixels count from 1, and both ends belong to the box.
+        return np.hstack([first - 1, second])
+    return boxes[:, [1, 0, 3, 2]] if layout == "yxyx" else boxes
+
+
+def checked_format(box_format: Any) -> str | None:
+    """Returns a user's `box_format` under its usual name. None and "" are returned as they are."""
+    if box_format in (None, ""):
+        return box_format
+    if str(box_format).lower() not in BOX_FORMATS:
+        raise unknown_name("box_format", box_format, BOX_FORMATS)
+    return _ALIASES.get(box_format.lower(), box_format.lower())
+
+
+def numbered_classes(values: Iterable[Any], names: Sequence[str] | None) -> tuple[dict[Any, int], list[str]]:
+    """Returns a `BoxCoding`'s classes and their names, given the annotations' classes and any known names.
+
+    Whole numbers are the classes' numbers, and strings are numbered in sorted order.
+    """
+    found = {value for value in map(_hashable, values) if isinstance(value, str | int | float | np.generic)}
+    numbers = {x: int(float(x)) for x in found if re.fullmatch(r"\d{1,9}(\.0*)?", str(x), re.ASCII)}
+    words = sorted(x for x in found - numbers.keys() if isinstance(x, str) and x not in ("", "None"))
+    if names is None and not words:
+        names = list(map(str, range(min(max(numbers.values(), default=0) + 1, _MOST_CLASSES))))
+    names = list(map(str, names or sorted({*words, *map(str, numbers)})))
+    by_name = {name: number for number, name in enumerate(names)}
+    if words or {*map(str, numbers)} <= by_name.keys():
+        return {x: by_name[str(x)] for x in found if str(x) in by_name}, names
+    return {value: number for value, number in numbers.items() if number < len(names)}, names
+
+
+def keys_in(names: Iterable[str]) -> dict[str, str]:
+    """Returns the name that stands for each per-box field, among those of a table's columns or a record."""
+    return dict(_keys_in(tuple(names)))
+
+
+@functools.lru_cache(16)
+def _keys_in(names: tuple[str, ...]) -> dict[str, str]:
+    spelt = {re.sub(r"[\W_]", "", name.lower()): name for name in names}
+    return {field: spelt[key] for field, keys in _KEYS.items() for key in reversed(keys) if key in spelt}
+
+
+def values_in(objects: Any) -> dict[str, Any]:
+    """Returns an `Annotation`'s values, given a record of lists or a list of records, as Hugging Face has."""
+    if not isinstance(objects, Mapping):
+        objects = {key: [each.get(key) for each in objects] for key in objects[0]} if objects else {}
+    return {name: objects[key] for name, key in _keys_in(tuple(objects)).items() if objects[key] is not None}
+
+
+def coding_for(
+    annotations: Sequence[Annotation],
+    box_format: str,
+    class_names: Sequence[str] | None,
+    keypoint_names: Sequence[str] | None = None,
+) -> BoxCoding:
+    """Works out the classes and the further fields from the annotations, which are on upright images."""
+    others = {name: np.dtype(np.float32) for each in annotations for name in each.values}
+    for name in others:
+        first = np.asarray(next((x.values[name][0] for x in annotations if len(x.values.get(name, ()))), 0.0))
+        if name == KEYPOINTS:
+            count = len(first) if first.ndim == 2 else len(keypoint_names or range(first.size // 3))
+            if len(keypoint_names or range(count)) != count:
+                raise ValueError(f"keypoint_names needs a name for each of a box's {count} keypoints.")
+            others[name] = np.dtype((np.float32, (count, 3)))
+        elif name in _FLAGS or (first.dtype.kind in "biu" and name != "box_area"):
+            others[name] = np.dtype((bool if name in _FLAGS else first.dtype, first.shape))
+        else:
+            others[name] = np.dtype((np.float32, first.shape))
+    labels = (label for each in annotations for label in each.values.get(BOX_LABELS, [0]))
+    others = {name: dtype for name, dtype in others.items() if name not in (BOXES, BOX_LABELS)}
+    return BoxCoding(box_format, *numbered_classes(labels, class_names), others, keypoint_names, None, True)
+
+
+def split_boxes(
+    values: Mapping[str, Any], kinds: Mapping[str, Kind], *, are_expected: bool
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Kind]]:
+    """Returns a user's other fields, the per-box fields under their fixed names, and the other `kinds`.
+
+    A field "boxes" holds boxes if it is a list, comes with "box_labels" or has that role, or if boxes
+    `are_expected`. Otherwise it is an ordinary array.
+    """
+    renamed = {name: str(kind.role) for name, kind in kinds.items() if kind in (BoxesField, KeypointsField)}
+    if absent := renamed.keys() - values.keys():
+        raise unknown_name("field for a role:", min(absent), values)
+    others = {renamed.get(name, name): column for name, column in values.items()}
+    other_kinds = {name: kind for name, kind in kinds.items() if name not in renamed}
+    is_list = BOXES in others and getattr(others[BOXES], "dtype", np.dtype(object)).hasobject
+    if BOXES in other_kinds or not (are_expected or renamed or is_list or {BOXES, BOX_LABELS} <= {*others}):
+        return others, {}, other_kinds
+    names = [name for name in others if is_named_per_box(name) and name not in other_kinds]
+    per_box = {name: others.pop(name) for name in names if all(hasattr(x, "__len__") for x in others[name])}
+    return others, per_box, other_kinds
+
+
+def box_rows(
+    columns: Mapping[str, Any],
+    sizes: Sequence[Size | None],
+    box_format: str | None,
+    class_names: Sequence[str] | None,
+    keypoint_names: Sequence[str] | None,
+    stored_sizes: Sequence[Size | None] | None = None,
+    skipped: Container[int] = (),
+) -> tuple[Rows, dict[str, Sequence[str]]]:
+    """Returns the rows and the label names of a user's per-box fields. A box labelled -1 is left out.
+
+    Raises:
+        ValueError: If there are no boxes, or a field does not have an item for each of the `sizes`.
+        DataError: If an example's boxes are bad.
+    """
+    if BOXES not in columns or any(len(column) != len(sizes) for column in columns.values()):
+        raise ValueError(
+            f"Boxes need the field 'boxes', with an array of shape (n, 4) for each of the {len(sizes):,} "
+            "examples. 'box_labels' and 'keypoints' need an array of n values for each."
+        )
+    annotations = [
+        Annotation({} if row in skipped else _without_unused(dict(zip(columns, own, strict=True))))
+        for row, own in enumerate(zip(*columns.values(), strict=True))
+    ]
+    coding, examples = coding_for(annotations, box_format or "xyxy", class_names, keypoint_names), []
+    for row, arguments in enumerate(zip(annotations, sizes, stored_sizes or sizes, strict=True)):
+        try:
+            examples.append(coding.example(*arguments))
+        except ValueError as error:
+            raise DataError(f"The boxes of example {row} cannot be used: {error}.") from None
+    return coding.stacked(examples), coding.label_names
+
+
+def _without_unused(values: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the slots that a batch would mark as unused, and makes a tensor's items NumPy's."""
+    values = {name: np.asarray(own) if hasattr(own, "__array__") else own for name, own in values.items()}
+    is_used = [label != NO_LABEL for label in values.get(BOX_LABELS, ())]
+    if all(is_used) or any(len(own) != len(is_used) for own in values.values()):
+        return values
+    return {name: [x for x, used in zip(own, is_used, strict=True) if used] for name, own in values.items()}

@@ -1,0 +1,236 @@
+"""The object detection task, which learns a heat map of centres and the distances to each box's edges."""
+
+import contextlib
+import functools
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import input_pipeline as ip
+from input_pipeline import support
+from train import hosts
+from train.cluster import counted
+from train.tasks import probes
+from train.tasks.base import Batch, Scores, Task
+from train.tasks.data import load_sources, unused_data_fields
+from train.tasks.model_choice import call_model, choose_model, unused_model_fields
+from train.tasks.pictures import side_by_side
+
+_STRIDE = 4
+_MOST_BOXES, _LEAST_SCORE, _LEAST_SCORE_DRAWN = 100, 0.01, 0.3
+_CANDIDATES, _MOST_OVERLAP = 300, 0.6
+_SPREAD = 0.09  # The standard deviation of a box's Gaussian, as a share of its side (Liu et al. 2020).
+_LOGIT_OFFSET, _DISTANCE_UNIT = -4.0, 16.0  # An output of 0 stands for a rare object of a middling size.
+_BOX_WEIGHT = 5.0
+_EXAMPLES_IN_PICTURE = 8
+# The names of the first numbers of COCO's summary.
+_METRICS = ("", "_50", "_75", "_small", "_medium", "_large")
+
+
+class Detection(Task):
+    """Trains a model to find boxes, with a focal loss on their centres and a GIoU loss on their edges."""
+
+    answers = "boxes"
+    headline = "mean_average_precision"
+
+    def load_data(self, **options: Any) -> ip.recipes.Recipe:
+        config, jitter = self.config, self.config.jitter
+        if config.image_size is None:
+            raise ValueError("Detection needs config.image_size, the size that each image is fitted into.")
+        steps = [ip.random_vertical_flip()] if config.vertical_flip else []
+        steps += [ip.color_jitter(brightness=jitter, contrast=jitter, saturation=jitter)] if jitter else []
+        sources = load_sources(config, box_format=config.box_format)
+        # The model learns no keypoints, so they must not keep the images from being flipped.
+        sources = {split: support.without_fields(source, ["keypoints"]) for split, source in sources.items()}
+        options |= {name: config[name] for name in ("image_size", "flip", "antialias")}
+        return ip.recipes.detection(sources, augment=ip.chain(*steps), **config.pipeline, **options)
+
+    def unused_fields(self) -> dict[str, str]:
+        return unused_model_fields(self.config) | unused_data_fields(self.config, self.data)
+
+    def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        return choose_model(self.config, self.run_context.code)(self.image_shape, self.num_classes, rngs=rngs)
+
+    def _outputs(
+        self, model: Any, images: jax.Array, rngs: nnx.Rngs | None, training: bool
+    ) -> tuple[Any, ...]:
+        """Returns each cell's logits and box, and the x and y of its centre."""
+        height, width = (-(-side // _STRIDE) for side in images.shape[1:3])
+        shape = len(images), height, width, self.num_classes + 4
+        outputs = call_model(model, images, shape=shape, rngs=rngs, training=training)
+        centres = (jnp.stack(jnp.meshgrid(jnp.arange(width), jnp.arange(height)), axis=-1) + 0.5) * _STRIDE
+        distances = _DISTANCE_UNIT * jnp.exp(outputs[..., -4:].clip(-8, 8))
+        boxes = jnp.concatenate([centres - distances[..., :2], centres + distances[..., 2:]], axis=-1)
+        return outputs[..., :-4] + _LOGIT_OFFSET, boxes, centres
+
+    def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
+        logits, boxes, centres = self._outputs(model, batch["image"], rngs, training)
+        is_crowd = batch.get("box_crowd", jnp.zeros(batch["box_labels"].shape, bool))
+        truth = batch["boxes"], batch["box_labels"], is_crowd
+        centre_loss, box_loss, count = jax.vmap(_losses, (0, 0, None, 0, 0, 0))(
+            logits, boxes, centres, *truth
+        )
+        # Training weighs every box alike. In evaluation, an example's loss must not depend on its batch.
+        count = jnp.maximum(count.mean() if training else count, 1)
+        losses = {"centre_loss": centre_loss / count, "box_loss": box_loss / count}
+        return {"loss": losses["centre_loss"] + _BOX_WEIGHT * losses["box_loss"], **losses}
+
+    def predict(self, model: Any, batch: Batch) -> jax.Array:
+        """Returns (B, 100, 6): each box's edges, score and class, best first. An unused row has the class -1."""
+        logits, boxes, _ = self._outputs(model, batch["image"], None, training=False)
+        return jax.vmap(_best_boxes)(nnx.sigmoid(logits), boxes)
+
+    def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, Any]:
+        """Scores the predictions in the original images, against the boxes as the source has them."""
+        predict, scores = self._compiled_predict, {}
+        for split in splits:
+            batches = self.data.eval(split)
+            rows: Any = probes.collect_features(
+                lambda x: predict(model, x), counted(batches, f"Detecting in {split}")
+            )
+            found = rows["found"][rows["mask"]]
+            found[..., :4] = batches.original_boxes(found[..., :4], np.arange(len(found)))
+            scores[split] = coco_scores(batches.source, found, self.class_names or [])
+        return scores
+
+    @functools.cached_property
+    def _compiled_predict(self) -> Any:
+        return jax.jit(lambda model, batch: {"found": self.predict(model, batch), "mask": batch["mask"]})
+
+    def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image.Image]:
+        first = next(iter(self.data.eval(split)))
+        batch = hosts.to_host(first | self._compiled_predict(model, first))
+        versions = dict[str, list[np.ndarray]](truth=[], answer=[])
+        for row in np.flatnonzero(batch["mask"])[:_EXAMPLES_IN_PICTURE]:
+            picture, found = (
+                Image.fromarray(support.to_rgb(batch["image"][row][None])[0]),
+                batch["found"][row],
+            )
+            found = found[found[:, 4] >= _LEAST_SCORE_DRAWN]
+            truth = {name: batch[name][row] for name in ("boxes", "box_labels")}
+            answer = {"boxes": found[:, :4], "box_labels": found[:, 5].astype(int)}
+            for own, objects in zip(versions.values(), (truth, answer), strict=True):
+                own.append(
+                    np.asarray(support.outlined(picture, objects, 1, self.class_names or ())) / 127.5 - 1
+                )
+        return {"boxes": side_by_side(versions, max_columns=4)}
+
+
+def _losses(
+    logits: jax.Array,
+    boxes: jax.Array,
+    centres: jax.Array,
+    truth: jax.Array,
+    labels: jax.Array,
+    is_crowd: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the sums of one image's two losses, and its number of boxes. A crowd's cells cost nothing."""
+    is_object = (labels >= 0) & ~is_crowd
+    own_class = labels[:, None] == jnp.arange(logits.shape[-1])
+    middles, sides = (truth[:, :2] + truth[:, 2:]) / 2, truth[:, 2:] - truth[:, :2]
+    # Each box has a Gaussian over the cells, which is scaled to be 1 in the cell nearest to its middle.
+    distances = (((centres[:, :, None] - middles) / jnp.maximum(_SPREAD * sides, 1)) ** 2).sum(axis=-1)
+    gaussians = jnp.exp((distances.min(axis=(0, 1)) - distances) / 2) * is_object
+    nearest, closeness = gaussians.argmax(axis=-1), gaussians.max(axis=-1)
+    heat = closeness[..., None] * own_class[nearest]
+    is_inside = ((centres[:, :, None] >= truth[:, :2]) & (centres[:, :, None] <= truth[:, 2:])).all(axis=-1)
+    in_crowd = (is_inside & is_crowd).astype(jnp.float32) @ own_class.astype(jnp.float32) > 0
+    probabilities = nnx.sigmoid(logits)
+    found = (1 - probabilities) ** 2 * nnx.log_sigmoid(logits)
+    not_found = (1 - heat) ** 4 * probabilities**2 * nnx.log_sigmoid(-logits) * ~in_crowd
+    weights = closeness / jnp.maximum(gaussians.sum(axis=(0, 1)), 1)[nearest]
+    box_loss = (weights * (1 - _overlap(boxes, truth[nearest], generalized=True))).sum()
+    return -jnp.where(heat > 0.999, found, not_found).sum(), box_loss, is_object.sum()
+
+
+def _overlap(first: jax.Array, second: jax.Array, *, generalized: bool = False) -> jax.Array:
+    """Returns the intersection over union of two arrays of boxes, or its generalization (Rezatofighi 2019)."""
+
+    def area(starts: jax.Array, ends: jax.Array) -> jax.Array:
+        return jnp.maximum(ends[..., 2:] - starts[..., :2], 0).prod(axis=-1)
+
+    low, high = jnp.minimum(first, second), jnp.maximum(first, second)
+    shared, hull = area(high, low), area(low, high)
+    union = area(first, first) + area(second, second) - shared
+    return shared / union - (1 - union / hull if generalized else 0)
+
+
+def _best_boxes(scores: jax.Array, boxes: jax.Array) -> jax.Array:
+    """Returns one image's best peaks, without those that overlap a better one of their class."""
+    peaks = jnp.where(scores == nnx.max_pool(scores, (3, 3), padding="SAME"), scores, 0)
+    best, places = jax.lax.top_k(peaks.ravel(), min(_CANDIDATES, peaks.size))
+    cells, labels = jnp.divmod(places, scores.shape[-1])
+    chosen = boxes.reshape(-1, 4)[cells]
+    is_same = (_overlap(chosen[:, None], chosen) > _MOST_OVERLAP) & (labels[:, None] == labels)
+    is_kept = ~jnp.triu(is_same, 1).any(axis=0) & (best >= _LEAST_SCORE)
+    rows = jnp.where(is_kept[:, None], jnp.c_[chosen, best, labels], np.float32([0, 0, 0, 0, 0, -1]))
+    return rows[jnp.argsort(~is_kept, stable=True)[:_MOST_BOXES]]
+
+
+def coco_scores(source: ip.Source, found: np.ndarray, class_names: Sequence[str]) -> Scores:
+    """Returns COCO's average precisions, from pycocotools. Crowds and difficult objects are ignored.
+
+    Args:
+        source: The images' true boxes.
+        found: Each example's predictions, as `Detection.predict` gives them but in the original pixels.
+        class_names: The classes' names.
+    """
+    names = ["boxes", "box_labels", "box_crowd", "box_difficult", "box_area"]
+    columns = {name: source.column(name) for name in names if name in source.info.fields}
+    truths, answers = list[dict[str, Any]](), list[dict[str, Any]]()
+    for row, scale in enumerate(support.original_scales(source, np.arange(len(source)))):
+        own = {name: column[row] for name, column in columns.items()}
+        ignored = own.get("box_crowd", 0) | own.get("box_difficult", np.zeros(len(own["boxes"]), bool))
+        areas = {"area": own["box_area"]} if "box_area" in own else {}
+        truths += _records(row, own["boxes"] * scale, own["box_labels"], {"iscrowd": ignored, **areas})
+        rows = found[row][found[row][:, 5] >= 0]
+        answers += _records(row, rows[:, :4], rows[:, 5], {"score": rows[:, 4]})
+    with contextlib.redirect_stdout(io.StringIO()):
+        evaluation = COCOeval(
+            *(_indexed(x, len(source), len(class_names)) for x in (truths, answers)), "bbox"
+        )
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    scores = {
+        f"mean_average_precision{end}": x
+        for end, x in zip(_METRICS, evaluation.stats, strict=False)
+        if x >= 0
+    }
+    by_class = evaluation.eval["precision"][..., 0, -1].mean(axis=(0, 1))  # This is -1 for an absent class.
+    present = {name: float(value) for name, value in zip(class_names, by_class, strict=True) if value >= 0}
+    return {"mean_average_precision": np.nan, **scores, "class_average_precision": present}
+
+
+def _records(
+    image: int, boxes: np.ndarray, labels: np.ndarray, more: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    sizes = boxes[:, 2:] - boxes[:, :2]
+    columns = {
+        "bbox": np.c_[boxes[:, :2], sizes],
+        "category_id": labels.astype(int),
+        "area": sizes.prod(axis=1),
+        **more,
+    }
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [{"image_id": image, **dict(zip(columns, row, strict=True))} for row in rows]
+
+
+def _indexed(records: list[dict[str, Any]], num_images: int, num_classes: int) -> COCO:
+    coco = COCO()
+    coco.dataset = {
+        "images": [{"id": number} for number in range(num_images)],
+        "categories": [{"id": number} for number in range(num_classes)],
+        # pycocotools never counts an annotation with the id 0 as found.
+        "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
+    }
+    coco.createIndex()
+    return coco
