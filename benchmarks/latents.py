@@ -76,9 +76,9 @@ def race(
         )
 
 
-def add_common_options(parser: argparse.ArgumentParser) -> None:
+def add_common_options(parser: argparse.ArgumentParser, *more_parts: str) -> None:
     parser.add_argument("--peers", metavar="PYTHON", required=True, help="an environment with the peers")
-    parser.add_argument("--only", choices=["agreement", "speed"])
+    parser.add_argument("--only", choices=["agreement", "speed", *more_parts])
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="the length of a turn")
 

@@ -1,4 +1,4 @@
-"""What `latents` and `image_text` compare with. It runs alone, in an environment that has the peers.
+"""What `latents`, `image_text` and `boxes` compare with. It runs alone, in an environment that has the peers.
 
 It reads a request from each line of its input, as the JSON of [function, *arguments], and prints the answer.
 Its loaders stop at PyTorch's tensors, so they are spared the conversion to JAX that ours includes.
@@ -7,6 +7,7 @@ Its loaders stop at PyTorch's tensors, so they are spared the conversion to JAX 
 import functools
 import io
 import json
+import os
 import random
 import string
 import sys
@@ -14,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -136,10 +138,122 @@ def time_webdataset(
     return _timed(_scaled(torch.utils.data.DataLoader(batches, None, num_workers=workers)), seconds)
 
 
+def move_boxes(examples: list[Any]) -> list[Any]:
+    """Takes each example's boxes through torchvision's functions, given as (name, arguments) pairs."""
+    from torchvision import tv_tensors
+    from torchvision.transforms.v2 import functional
+
+    results = []
+    for rows, size, calls in examples:
+        boxes = tv_tensors.BoundingBoxes(torch.tensor(rows), format="XYXY", canvas_size=size)
+        for name, arguments in calls:
+            boxes = getattr(functional, name)(boxes, *arguments)
+        results.append(boxes.tolist())
+    return results
+
+
+class _JitteredPhotos(torch.utils.data.Dataset):
+    """Flips photos, and applies large-scale jitter to them and their boxes. The files are in memory."""
+
+    def __init__(self, examples: list[Any], library: str, size: int) -> None:
+        self.examples = [(Path(x).read_bytes(), np.float32(y), np.int64(z)) for x, y, z in examples]
+        self.size, self.slots = size, max(len(labels) for _, _, labels in examples)
+        self.jitter = getattr(self, f"_with_{library}")
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, number: int) -> tuple[Any, np.ndarray, np.ndarray]:
+        data, boxes, labels = self.examples[number]
+        image, boxes, labels = self.jitter(data, boxes.reshape(-1, 4), labels)
+        all_boxes, all_labels = np.zeros((self.slots, 4), np.float32), np.full(self.slots, -1)
+        all_boxes[: len(labels)], all_labels[: len(labels)] = boxes, labels
+        return image, all_boxes, all_labels
+
+    @functools.cached_property
+    def _torchvision_steps(self) -> Any:
+        from torchvision.transforms import v2
+
+        def crop_or_pad(image: Any, target: Any) -> Any:
+            """Does what FixedSizeCrop does in torchvision's reference for detection."""
+            spare = [side - self.size for side in v2.functional.get_size(image)]
+            corner, size = [random.randint(0, max(x, 0)) for x in spare], [self.size] * 2
+            image, boxes = (v2.functional.crop(x, *corner, *size) for x in (image, target["boxes"]))
+            return image, target | {"boxes": boxes}
+
+        jitter = v2.ScaleJitter((self.size, self.size))
+        return v2.Compose([v2.RandomHorizontalFlip(), jitter, crop_or_pad, v2.SanitizeBoundingBoxes()])
+
+    def _with_torchvision(self, data: bytes, boxes: np.ndarray, labels: np.ndarray) -> Any:
+        from torchvision import tv_tensors
+        from torchvision.io import decode_jpeg
+
+        image = tv_tensors.Image(decode_jpeg(torch.frombuffer(data, dtype=torch.uint8), mode="RGB"))
+        moved = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=image.shape[1:])
+        image, target = self._torchvision_steps(image, {"boxes": moved, "labels": torch.from_numpy(labels)})
+        return image.as_subclass(torch.Tensor), target["boxes"].numpy(), target["labels"].numpy()
+
+    @functools.cached_property
+    def _albumentations_steps(self) -> Any:
+        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # It would ask PyPI for its latest version.
+        import albumentations as a
+
+        size = self.size
+        steps = [
+            a.HorizontalFlip(),
+            a.RandomScale((-0.9, 1.0), p=1),
+            a.PadIfNeeded(size, size, position="top_left"),
+        ]
+        options = a.BboxParams("pascal_voc", ["labels"], clip=True, filter_invalid_bboxes=True)
+        return a.Compose([a.LongestMaxSize(size), *steps, a.RandomCrop(size, size)], options)
+
+    def _with_albumentations(self, data: bytes, boxes: np.ndarray, labels: np.ndarray) -> Any:
+        made = self._albumentations_steps(image=_decoded_by_opencv(data), bboxes=boxes, labels=labels)
+        return made["image"], np.reshape(made["bboxes"], (-1, 4)), made["labels"]
+
+    def _with_opencv(self, data: bytes, boxes: np.ndarray, labels: np.ndarray) -> Any:
+        """Is written by hand, so that it resizes only the part of the photo that the crop keeps."""
+        import cv2
+
+        image = _decoded_by_opencv(data)
+        sides = np.array(image.shape[1::-1])
+        scale = random.uniform(0.1, 2.0) * self.size / sides.max()
+        shown = np.minimum(np.maximum(sides * scale, 1).astype(int), self.size)
+        read = np.clip((shown / scale).round().astype(int), 1, sides)
+        left, top = (random.randint(0, spare) for spare in sides - read)
+        image, boxes = image[top : top + read[1], left : left + read[0]], boxes - [left, top, left, top]
+        if random.getrandbits(1):
+            image, boxes = (
+                cv2.flip(image, 1),
+                boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [read[0], 0, read[0], 0],
+            )
+        out = np.zeros((self.size, self.size, 3), np.uint8)
+        cv2.resize(image, shown, out[: shown[1], : shown[0]])
+        boxes = (boxes * np.tile(shown / read, 2)).clip(0, np.tile(shown, 2))
+        is_kept = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= 1
+        return out, boxes[is_kept], labels[is_kept]
+
+
+def _decoded_by_opencv(data: bytes) -> np.ndarray:
+    import cv2
+
+    cv2.setNumThreads(0)
+    return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
+
+
+def time_jitter(
+    examples: list[Any], library: str, size: int, batch_size: int, workers: int, seconds: float
+) -> Any:
+    photos = _JitteredPhotos(examples, library, size)
+    sampler = torch.utils.data.RandomSampler(photos, num_samples=1 << 20)
+    loader = torch.utils.data.DataLoader(photos, batch_size, sampler=sampler, num_workers=workers)
+    return _timed(loader, seconds)
+
+
 def _timed(loader: Iterable[Any], seconds: float) -> tuple[float, float, float]:
     """Returns the examples a second, and the mean and the deviation of a batch's first array."""
     batches = iter(loader)
-    first = next(batches)[0]
+    first = next(batches)[0].float()
     for duration in (_WARM_UP_SECONDS, seconds):
         count, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < duration:

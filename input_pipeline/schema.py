@@ -245,16 +245,9 @@ class KeypointsField(PerBoxField):
 Kind = type[Field]
 
 # The kinds that `roles=` can declare. Stores and workdirs keep these names.
+_PER_BOX_KINDS: tuple[Kind, ...] = (PerBoxField, BoxesField, BoxLabelField, KeypointsField)
 KINDS: dict[str, Kind] = {
-    str(kind.role): kind
-    for kind in (
-        ImageField,
-        LabelMapField,
-        ValueMapField,
-        TensorField,
-        PerBoxField,
-        *PerBoxField.__subclasses__(),
-    )
+    str(kind.role): kind for kind in (ImageField, LabelMapField, ValueMapField, TensorField, *_PER_BOX_KINDS)
 }
 # These change how a field is read from files and stored.
 STORED_KINDS: tuple[Kind, ...] = (ImageField, LabelMapField)
@@ -386,7 +379,7 @@ def is_named_per_box(name: str) -> bool:
 
 
 def mirror_order(names: Sequence[str]) -> tuple[int, ...] | None:
-    """Returns each keypoint's partner in a mirror image, by words such as "left", or None if they are unknown.
+    """Returns each keypoint's partner in a mirror image, by words such as "left", or None if unknown.
 
     Names that only number the points say nothing about their sides.
     """

@@ -8,6 +8,7 @@ import pytest
 
 import input_pipeline as ip
 from scripts import config_reference
+from tests.boxes import painted_scenes, write_voc
 from tests.helpers import ROOT
 from tests.photos import write_classes, write_masks
 from tests.training import write_all_data
@@ -28,6 +29,7 @@ def test_a_pages_examples_run_in_order(name, tmp_path, monkeypatch):
     write_all_data(tmp_path / "default")
     write_classes(tmp_path / "photos")
     write_masks(tmp_path / "streets")
+    write_voc(tmp_path / "cells", painted_scenes(12))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
     names = vars(script)

@@ -12,6 +12,7 @@ import safetensors.numpy
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
+from tests.boxes import painted_scenes, write_voc
 from tests.helpers import cifar10_files, cifar100_files, random_images, write_files, write_idx
 from tests.photos import write_captioned, write_masks
 from train import shipped_config
@@ -28,6 +29,7 @@ VARIANTS = [
     *CONFIGS,
     *(f"{name}:{each}" for name in CONFIGS for each in config_module(name).VARIANTS),
 ]
+_FOLDERS = {"siglip": "captioned", "detection": "cells"}
 NET = """
 import math
 from flax import nnx
@@ -58,11 +60,14 @@ SMALL = {
     "vit.depth": 1,
     "segmenter.widths": (4, 4),
     "segmenter.blocks": 2,
+    "detector.widths": (4, 4),
+    "detector.blocks": 2,
 }
 
 
 def write_all_data(folder):
     write_idx(folder / "mnist")
+    write_voc(folder / "cells", painted_scenes(12))
     write_files(folder / "cifar10", cifar10_files("binary"))
     write_files(folder / "cifar100", cifar100_files())
     write_masks(folder / "streets")
@@ -72,7 +77,7 @@ def write_all_data(folder):
 
 def dataset_for(config, data_dir):
     """The config's data set, or for one that has none, a folder of `write_all_data` that suits it."""
-    return config.dataset or f"{data_dir}/{'captioned' if config.task == 'siglip' else 'streets'}"
+    return config.dataset or f"{data_dir}/{_FOLDERS.get(config.task, 'streets')}"
 
 
 def small_overrides(name, data_dir, changes):

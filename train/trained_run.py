@@ -66,8 +66,8 @@ class Run:
 
         Returns:
             Probabilities of shape (N, classes), or values of shape (N, targets). A segmenter returns a list
-            of each image's (H, W) class numbers, and a detector a list of dicts with "boxes" in the image's own
-            pixels, "box_labels" and "scores". Both have None for a file that was skipped.
+            of each image's (H, W) class numbers, and a detector a list of dicts with "boxes" in the image's
+            own pixels, "box_labels" and "scores". Both have None for a file that was skipped.
 
         Raises:
             ValueError: If the images have another dtype or other channels than the model takes.

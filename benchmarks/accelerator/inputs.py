@@ -43,6 +43,9 @@ class Inputs:
         if config.task == "segmentation":
             config.dataset = str(self._mask_folder())
             return "random JPEGs and masks"
+        if config.task == "detection":
+            config.dataset = str(self._box_folder())
+            return "random JPEGs and boxes"
         if config.task == "siglip":
             config.dataset = str(self._caption_folder())
             return "random JPEGs and captions"
@@ -98,6 +101,17 @@ class Inputs:
             photo.save(folder / "images" / split / f"{seed}.jpg", quality=92)
             smooth = photo.convert("L").reduce(16).resize(photo.size)
             smooth.point(lambda level: level // 16).save(folder / "masks" / split / f"{seed}.png")
+        return folder
+
+    def _box_folder(self) -> Path:
+        """Has YOLO's layout, with as many classes as COCO and as many boxes as its fullest photo."""
+        folder = self._scratch / "with boxes"
+        for seed in range(_RANDOM_PHOTOS):
+            place = folder / ("test" if seed % 4 == 0 else "train")
+            place.mkdir(parents=True, exist_ok=True)
+            Image.open(self._random_photo(seed, _LARGE_PHOTO)).save(place / f"{seed}.jpg", quality=92)
+            boxes = np.random.default_rng(seed).uniform(0.1, 0.9, (93, 4))
+            np.savetxt(place / f"{seed}.txt", np.c_[np.arange(93) % 80, boxes], "%g")
         return folder
 
     def _caption_folder(self) -> Path:

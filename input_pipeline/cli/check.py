@@ -28,7 +28,10 @@ _BYTES_PER_READ, _MAX_ROWS_PER_READ = 16 << 20, 1 << 16
 def check(args: Namespace) -> None:
     """look for bad files, rows and boxes, classes that differ between splits, shared images and damage"""
     sources, faults = {}, []
-    for split in splits_of(args):
+    splits = splits_of(args)
+    for split in splits:
+        if split == "trainval" and "train" in splits:  # In Pascal VOC, it only joins two other splits.
+            continue
         try:
             sources[split] = source_of(args, split)
         except DataError as error:

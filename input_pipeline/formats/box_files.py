@@ -1,4 +1,4 @@
-"""Reads boxes from a file for each image: Pascal VOC's XML, or YOLO's text with the YAML that describes it."""
+"""Reads boxes from a file for each image: Pascal VOC's XML, or YOLO's text with its YAML file."""
 
 import dataclasses
 import os
@@ -121,14 +121,15 @@ def _parse_voc(text: str, path: str) -> Annotation:
 
 def _parse_yolo(text: str, path: str, content: Mapping[str, Any]) -> Annotation:
     num_points, per_point = content.get("kpt_shape") or (0, 0)
+    length = 5 + num_points * per_point
     rows: dict[tuple[Any, ...], int] = {}  # A row that is repeated counts once.
     for number, line in enumerate(text.splitlines(), 1):
         if cells := tuple(map(parse_number, line.split())):
             is_polygon = bool(content) and not num_points and len(cells) > 6 and len(cells) % 2 == 1
-            if None in cells or not (is_polygon or len(cells) == 5 + num_points * per_point):
+            if None in cells or not (is_polygon or len(cells) == length):
                 raise ValueError(
-                    f"{path}, line {number}: it has {line.strip()!r:.80}, but needs {5 + num_points * per_point} "
-                    "numbers. Polygons need a YAML file with names, and poses need its kpt_shape too"
+                    f"{path}, line {number}: it has {line.strip()!r:.80}, but needs {length} numbers. "
+                    "Polygons need a YAML file with names, and poses need its kpt_shape too"
                 )
             rows.setdefault(cells, number)
     values = {BOXES: [_yolo_box(row[1:5] if num_points else row[1:]) for row in rows]}

@@ -138,8 +138,8 @@ class Coco(Tables):
             if "train" in request.expected_splits and not others.isdisjoint(map(standard_split, aliases)):
                 raise DataError(
                     f"{request.name} has only {next(iter(tables))}, which would be both 'train' and "
-                    f"{min(others)!r}. Add the other split's images and annotations, or slice this one, as in "
-                    "'train[:90%]' and 'train[90%:]'."
+                    f"{min(others)!r}. Add the other split's images and annotations, or slice this one, "
+                    "as in 'train[:90%]' and 'train[90%:]'."
                 )
             names = {"train": next(iter(tables))}
         super().__init__(_FORM, {split: tables[name] for split, name in names.items()}, request)

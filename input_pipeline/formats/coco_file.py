@@ -176,7 +176,7 @@ def read_boxes(
     by_number = {number: int(key) if key.isdecimal() else key for key, number in numbers.items()}
     groups = file.annotations()
     skeletons = {tuple(each.get("keypoints") or ()) for each in poses.categories} - {()} if poses else set()
-    points, others = dict[Any, Any](), {"box_crowd": np.dtype(bool)}
+    points, others = dict[Any, Any](), dict[str, np.dtype](box_crowd=np.dtype(bool))
     if all("area" in each for own in groups.values() for each in own):
         others["box_area"] = np.dtype(np.float32)
     if poses and len(skeletons) == 1:

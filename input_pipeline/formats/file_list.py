@@ -44,7 +44,7 @@ def from_files(
         paths: The files, in the order of the examples.
         fields: Arrays with a row for each file, such as `{"label": y}`. They may be float or multi-hot.
             "boxes", "box_labels" and "keypoints" are as for `from_arrays`, on the upright images.
-        class_names: The names of the classes of "label", or of the boxes or label maps if there is no "label".
+        class_names: The names of the classes of "label", or without it, of the boxes or the label maps.
         store_size: As for `load`.
         skip_bad_files: As for `load`. A skipped file's row is left out of `fields` too.
         use_exif: As for `load`.

@@ -185,9 +185,9 @@ class OpenDataset:
         is_held_out = "train" not in split  # Such a split need not have all the train split's fields.
         if (request.box_format or request.box_column) and not (is_held_out or BOXES in source.info.roles):
             raise DataError(
-                f"{request.name} has no boxes that can be read. A table needs columns such as xmin, ymin, xmax "
-                "and ymax, or one such as 'objects' or 'bbox' that holds only numbers. A folder needs files= "
-                "with a template for 'boxes'. Otherwise leave out box_format."
+                f"{request.name} has no boxes that can be read. A table needs columns such as xmin, ymin, "
+                "xmax and ymax, or one such as 'objects' or 'bbox' that holds only numbers. A folder needs "
+                "files= with a template for 'boxes'. Otherwise leave out box_format."
             )
         for name, kind in self._other_kinds.items():
             # A column with a reserved name, such as "mask", becomes the field "source_mask".

@@ -50,7 +50,7 @@ def read_contents(
 ) -> Contents:
     """Returns the contents of a store that holds a TFDS split.
 
-    A named data set uses `shape` and `only_labels` to make its TFDS copy give the same store as its own files.
+    With `shape` and `only_labels`, a named data set's TFDS copy gives the same store as its own files.
 
     Args:
         prepared: The TFDS folder.

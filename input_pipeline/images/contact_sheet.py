@@ -1,4 +1,4 @@
-"""Draws images for people to look at: in a grid with captions, and with their label maps and boxes over them."""
+"""Draws images for people to look at: in a grid with captions, and under their label maps and boxes."""
 
 import colorsys
 import math

@@ -340,8 +340,8 @@ class _Rows:
         is_moved = any(x.is_geometric or x.moves_pixels for x in steps_within(self.batches.transform))
         if is_moved and "image" in outputs and BOXES in self.kept:
             raise ValueError(
-                "keep would copy the boxes as they are, but the transform moves the images that map's function "
-                "returns. Have the function return the batch's boxes instead."
+                "keep would copy the boxes as they are, but the transform moves the images that map's "
+                "function returns. Have the function return the batch's boxes instead."
             )
         for name in outputs.keys() & self.kept.keys():
             if not _is_unchanged(self.source, name, ids, outputs[name]):

@@ -77,9 +77,9 @@ def detection(
     for split, source in sources.items():
         if not {BOXES, BOX_LABELS} <= source.info.roles.keys():
             raise ValueError(
-                f"This recipe needs boxes, but the {split} split of {source.info.name} has none. Load COCO's, "
-                "Pascal VOC's or YOLO's files. For a table, or a Pascal VOC folder that also has masks, give "
-                "box_format, such as 'xyxy' or 'voc'."
+                f"This recipe needs boxes, but the {split} split of {source.info.name} has none. Load "
+                "COCO's, Pascal VOC's or YOLO's files. For a table, or a Pascal VOC folder that also has "
+                "masks, give box_format, such as 'xyxy' or 'voc'."
             )
     size, shape = height_and_width(image_size), sources.image_shape[:2]
     if None not in shape and not isinstance(image_size, tuple | list):

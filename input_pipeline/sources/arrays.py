@@ -77,7 +77,7 @@ def from_arrays(
         raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
     box_format = checked_format(box_format)
     arrays, per_box, kinds = split_boxes(arrays, checked_roles(roles), are_expected=bool(box_format))
-    columns, box_names = standard_fields(arrays), {}
+    columns, box_names = standard_fields(arrays), dict[str, Sequence[str]]()
     if per_box or box_format:
         count = len(next(iter((columns or per_box).values())))
         sizes = [columns["image"].shape[1:3] if "image" in columns else None] * count

@@ -242,8 +242,8 @@ def coding_for(
     keypoint_names: Sequence[str] | None = None,
 ) -> BoxCoding:
     """Works out the classes and the further fields from the annotations, which are on upright images."""
-    others = {name: np.dtype(np.float32) for each in annotations for name in each.values}
-    for name in others:
+    others: dict[str, np.dtype] = {}
+    for name in dict.fromkeys(name for each in annotations for name in each.values):
         first = np.asarray(next((x.values[name][0] for x in annotations if len(x.values.get(name, ()))), 0.0))
         if name == KEYPOINTS:
             count = len(first) if first.ndim == 2 else len(keypoint_names or range(first.size // 3))

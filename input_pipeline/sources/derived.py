@@ -162,7 +162,8 @@ def with_columns(source: Source, values: Mapping[str, Any]) -> Source:
             arrays[name] = binary_masks_as_classes(array)
     # However often it is called, reading goes only one level deeper.
     if isinstance(source, WithColumns) and source.arrays:
-        source, arrays = source.parent, source.arrays | arrays
+        arrays = source.arrays | arrays
+        source = source.parent
     return WithColumns(source, from_arrays(arrays), arrays)
 
 

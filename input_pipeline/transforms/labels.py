@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from input_pipeline.schema import NO_LABEL, whole_number
+from input_pipeline.schema import BOXES, NO_LABEL, whole_number
 from input_pipeline.transforms.base import Batch, BatchStep
 from input_pipeline.transforms.color import random_box
 from input_pipeline.transforms.rng import Rng
@@ -100,9 +100,10 @@ class _Mixing(BatchStep):
             if kind.follows_image and name in batch.keys() - {"image"}
         ]
         if others:
+            other_fix = ', or load the data with box_format=""' if BOXES in others else ""
             raise ChainError(
-                f"{self.kind} mixes images, which {others[0]!r} would no longer match. Leave the step out, or "
-                'the field: box_format="" loads data without its boxes.'
+                f"{self.kind} mixes images, which {others[0]!r} would no longer match. "
+                f"Leave it out{other_fix}."
             )
         labels = self.require_field(batch, "label")
         if labels.ndim != 2:

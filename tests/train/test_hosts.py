@@ -16,7 +16,7 @@ from tests.training import logged, saved_bytes, small_command, write_all_data
 pytestmark = pytest.mark.slow
 
 TOPOLOGIES = [(1, 1), (1, 8), (2, 2), (4, 1)]
-TASKS = "cifar10 transfer lra_mnist color_mnist denoise diffusion vit simclr segmentation siglip"
+TASKS = "cifar10 transfer lra_mnist color_mnist denoise diffusion vit simclr segmentation siglip detection"
 
 
 @pytest.fixture

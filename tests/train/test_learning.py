@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.boxes import painted_scenes, write_voc
 from tests.helpers import cifar10_files, idx_bytes, write_files
 from tests.photos import write_captioned, write_masks
 from tests.training import small_config, write_weights
@@ -33,6 +34,7 @@ CONFIGS = {
         {"convnet.widths": (16, 32), "pipeline.least_area": 1.0, "pipeline.color_strength": 0.0},
     ),
     "siglip": ("siglip", {"convnet.widths": (8, 8), "image_size": 8, "jitter": 0.0}),
+    "detection": ("detection", {"image_size": 32, "pipeline.crop_size": None, "detector.widths": (8,)}),
     "segmentation": (
         "segmentation",
         {"pipeline.crop_size": 16, "jitter": 0.0, "segmenter.widths": (16,), "optimizer.learning_rate": 0.2},
@@ -55,6 +57,7 @@ def test_training_lowers_the_loss(shallow_resnet, tmp_path, task_name):
     write_dark_and_bright(tmp_path)
     write_files(tmp_path / "cifar10", cifar10_files("binary", 150))
     write_masks(tmp_path / "streets")
+    write_voc(tmp_path / "cells", painted_scenes(12))
     write_captioned(tmp_path / "captioned", (STEPS + 1) * BATCH_SIZE if task_name == "siglip" else 0)
     name, changes = CONFIGS[task_name]
     changes = {"num_steps": STEPS, "batch_size": BATCH_SIZE, "optimizer.learning_rate": 0.05, **changes}

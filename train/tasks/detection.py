@@ -45,7 +45,7 @@ class Detection(Task):
         config, jitter = self.config, self.config.jitter
         if config.image_size is None:
             raise ValueError("Detection needs config.image_size, the size that each image is fitted into.")
-        steps = [ip.random_vertical_flip()] if config.vertical_flip else []
+        steps: list[ip.Transform] = [ip.random_vertical_flip()] if config.vertical_flip else []
         steps += [ip.color_jitter(brightness=jitter, contrast=jitter, saturation=jitter)] if jitter else []
         sources = load_sources(config, box_format=config.box_format)
         # The model learns no keypoints, so they must not keep the images from being flipped.
@@ -84,7 +84,7 @@ class Detection(Task):
         return {"loss": losses["centre_loss"] + _BOX_WEIGHT * losses["box_loss"], **losses}
 
     def predict(self, model: Any, batch: Batch) -> jax.Array:
-        """Returns (B, 100, 6): each box's edges, score and class, best first. An unused row has the class -1."""
+        """Returns (B, 100, 6): each box's edges, score and class, best first. Unused rows have class -1."""
         logits, boxes, _ = self._outputs(model, batch["image"], None, training=False)
         return jax.vmap(_best_boxes)(nnx.sigmoid(logits), boxes)
 
@@ -152,7 +152,7 @@ def _losses(
 
 
 def _overlap(first: jax.Array, second: jax.Array, *, generalized: bool = False) -> jax.Array:
-    """Returns the intersection over union of two arrays of boxes, or its generalization (Rezatofighi 2019)."""
+    """Returns the intersection over union of arrays of boxes, or its generalization (Rezatofighi 2019)."""
 
     def area(starts: jax.Array, ends: jax.Array) -> jax.Array:
         return jnp.maximum(ends[..., 2:] - starts[..., :2], 0).prod(axis=-1)
@@ -171,7 +171,7 @@ def _best_boxes(scores: jax.Array, boxes: jax.Array) -> jax.Array:
     chosen = boxes.reshape(-1, 4)[cells]
     is_same = (_overlap(chosen[:, None], chosen) > _MOST_OVERLAP) & (labels[:, None] == labels)
     is_kept = ~jnp.triu(is_same, 1).any(axis=0) & (best >= _LEAST_SCORE)
-    rows = jnp.where(is_kept[:, None], jnp.c_[chosen, best, labels], np.float32([0, 0, 0, 0, 0, -1]))
+    rows = jnp.where(is_kept[:, None], jnp.c_[chosen, best, labels], jnp.array([0, 0, 0, 0, 0, -1]))
     return rows[jnp.argsort(~is_kept, stable=True)[:_MOST_BOXES]]
 
 

@@ -97,7 +97,7 @@ LAYOUTS = (
         {"image": ["JPEGImages/{name}.*"], "boxes": ["Annotations/{name}.xml"]},
         _voc_splits("Main"),
         required=["ImageSets/Main/*.txt"],
-        unused=["Annotations/**", "ImageSets/**", "label*.txt"],
+        unused=_VOC_UNUSED,
     ),
     Layout(
         "Cityscapes",

@@ -70,7 +70,7 @@ def _members(arrow_type: Any) -> list[str]:
 
 
 def _box_columns(first: Mapping[str, Array], keys: Mapping[str, str]) -> tuple[list[str], bool]:
-    """Returns the four columns of one box, or its one column, and whether their names say they are corners."""
+    """Returns the four columns of one box, or its one column, and whether they are named as corners."""
     for prefix in ("bbox", "box", "bndbox", "bb", ""):
         for pattern in _FOUR_COLUMNS:
             names = list(filter(None, (columns.find(prefix + word, first) for word in pattern.split())))
@@ -93,7 +93,7 @@ def _box_format(request: Request, table: Table, names: Sequence[str]) -> str:
 def _with_lists(
     tables: Sequence[Table], used: Mapping[str, str], box_format: str, request: Request
 ) -> list[Table]:
-    """Gives boxes to the tables that have the `used` columns: one of records, under "", or one for each field."""
+    """Gives boxes to the tables with the `used` columns: one for each field, or one of records under ""."""
 
     def annotations_of(table: Table) -> list[Annotation]:
         found = []
@@ -132,9 +132,9 @@ def _with_rows_joined(
     tables: Sequence[PathTable], names: list[str], keys: dict[str, str], box_format: str, request: Request
 ) -> list[PathTable]:
     """Makes one example of each image's rows. Of the other columns, those stay that describe whole images."""
-    keys = {field: name for field, name in keys.items() if field not in (BOXES, BOX_LABELS)} | {
-        BOX_LABELS: name for name in _class_column(tables[0], names, keys.get(BOX_LABELS), request)
-    }
+    classes = _class_column(tables[0], names, keys.get(BOX_LABELS), request)
+    keys = {field: name for field, name in keys.items() if field not in (BOXES, BOX_LABELS)}
+    keys |= {BOX_LABELS: classes[0]} if classes else {}
     groups = list(map(_rows_by_image, tables))
     has_boxes = [{*names, *keys.values()} <= {*table.values.column_names} for table in tables]
     varying = set[str]()
