@@ -102,8 +102,8 @@ def _compare_with_torchvision(source: ip.Source, peer: Peer) -> None:
             errors += np.abs(ours[: len(theirs)] - theirs)[is_kept].max(axis=1).tolist()
             dropped += sum(min(r - x, b - y) >= 1 for x, y, r, b in np.array(theirs)[~is_kept])
     print(
-        f"Against {peer('versions', 'torchvision')}, in {_CHAINS} drawn chains: {len(errors):,} boxes differ by "
-        f"at most {max(errors):.4f} pixels. We drop {dropped:,} more that it leaves a pixel of."
+        f"Against {peer('versions', 'torchvision')}, in {_CHAINS} drawn chains: {len(errors):,} boxes "
+        f"differ by at most {max(errors):.4f} pixels. We drop {dropped:,} more that it leaves a pixel of."
     )
 
 

@@ -386,6 +386,41 @@ def random_scale(step, rng, height, width):
     return lambda layer: layer.resized(size, step.method, step.antialias)
 
 
+def fitted(size, height, width, factor=1):
+    fit = min(size[0] / height, size[1] / width)
+    return [max(round(np.float32(side * fit) * np.float32(factor)), 1) for side in (height, width)]
+
+
+def resized_and_cropped(step, new, top, left, size):
+    def move(layer):
+        resized = layer._replace(values=layer.resized(new, step.method, step.antialias))
+        return resized.cropped(top, left, *size).values
+
+    return move
+
+
+@geometric_step
+def resize_with_pad(step, rng, height, width):
+    size = height_and_width(step.size)
+    new = fitted(size, height, width)
+    top, left = (-((side - own) // 2) * step.centered for side, own in zip(size, new, strict=True))
+    return resized_and_cropped(step, new, top, left, size)
+
+
+@geometric_step
+def large_scale_jitter(step, rng, height, width):
+    factor = np.linspace(*step.scale, CHOICES, dtype=np.float32)[integer(rng, "factor", CHOICES)]
+    new, size = (
+        fitted(height_and_width(step.size), height, width, factor),
+        height_and_width(step.crop_size or step.size),
+    )
+    top, left = (
+        integer(rng, name, max(own - side, 0) + 1)
+        for name, own, side in zip(("top", "left"), new, size, strict=True)
+    )
+    return resized_and_cropped(step, new, top, left, size)
+
+
 @geometric_step
 def random_rotate(step, rng, height, width):
     degrees = np.linspace(-step.degrees, step.degrees, CHOICES)[rng.integers("edit", CHOICES, (1,)).item()]

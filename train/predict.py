@@ -81,6 +81,8 @@ def predict(
     Raises:
         ValueError: If `inputs` has no images, or `output` has another suffix or holds something else.
     """
+    if output:  # This is quicker to refuse than a run is to open.
+        _check_may_overwrite(support.as_path(output))
     run = open_run(folder, config, trust, with_data=False)
     suffixes = (".json",) if run.task.answers == "boxes" else (".jsonl", ".csv")
     target = support.as_path(output) if output else support.as_path(folder) / f"predictions{suffixes[0]}"
@@ -88,8 +90,7 @@ def predict(
         raise ValueError(
             f"Predictions go to a {' or a '.join(suffixes)} file, not {output}. Change --output."
         )
-    if not _may_overwrite(target):
-        raise ValueError(f"{target} exists, and holds no earlier predictions. Choose another --output.")
+    _check_may_overwrite(target)
     predictor = Predictor(run.task, run.model)
     if run.task.answers == "boxes":
         _write_coco_results(predictor, run.task, inputs, target)
@@ -122,10 +123,11 @@ def predict(
     return target
 
 
-def _may_overwrite(file: support.AnyPath) -> bool:
-    """Returns whether a file is absent, is empty, or starts like the output of `predict`."""
+def _check_may_overwrite(file: support.AnyPath) -> None:
+    """Raises a ValueError unless a file is absent, is empty, or starts like the output of `predict`."""
     content = (support.read_file(file) or b"").removeprefix(codecs.BOM_UTF8)
-    return not content or bool(_START_OF_PREDICTIONS.match(content))
+    if content and not _START_OF_PREDICTIONS.match(content):
+        raise ValueError(f"{file} exists, and holds no earlier predictions. Choose another --output.")
 
 
 def _column_names(task: Task) -> list[str] | None:

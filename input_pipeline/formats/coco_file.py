@@ -49,6 +49,7 @@ class CocoFile:
         self.path, self.name, self._request = path, name, request
         text = self._text()
         self.keys = {key for key in ("caption", "bbox", "keypoints") if re.search(rf'"{key}"\s*:', text)}
+        self.keys |= {"keypoints"} if path.name.startswith("person_keypoints_") else set()
         skimmed = _skim(text) if len(text) > _LEAST_CHARACTERS_TO_SKIM else None
         content = skimmed or self._parse(text)
         self.images, self.categories = self._images_by_id(content["images"]), content.get("categories") or []

@@ -71,7 +71,7 @@ def from_files(
     fields = dict(fields or {})
     spatial_kinds, other_kinds = split_roles(roles)
     box_format = checked_format(box_format)
-    fields, per_box, other_kinds = split_boxes(fields, other_kinds, are_expected=bool(box_format))
+    fields, per_box, other_kinds = split_boxes(fields, other_kinds, box_format)
     box_names = None
     if (per_box or box_format) and "label" not in fields:
         box_names, class_names = class_names, None

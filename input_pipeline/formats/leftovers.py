@@ -78,12 +78,11 @@ def leftovers(listing: Listing, claimed: Collection[str]) -> list[str]:
 
 
 def are_boxes(listing: Listing, files: Sequence[str]) -> bool:
-    """Returns whether the first few non-empty files hold boxes, in Pascal VOC's, YOLO's or KITTI's format."""
+    """Returns whether most of the first few non-empty files hold boxes, as Pascal VOC's, YOLO's or KITTI's do."""
     texts = (listing.start_of(file, 4096).removeprefix(b"\xef\xbb\xbf").strip() for file in files)
-    return all(
-        b"<annotation" in text or _YOLO_ROW.fullmatch(text.splitlines()[0])
-        for text in itertools.islice(filter(None, texts), _NOTES_SAMPLED)
-    )
+    sample = list(itertools.islice(filter(None, texts), _NOTES_SAMPLED))
+    found = [text for text in sample if b"<annotation" in text or _YOLO_ROW.fullmatch(text.splitlines()[0])]
+    return 2 * len(found) >= len(sample)
 
 
 def _names_in_readmes(listing: Listing) -> set[str]:

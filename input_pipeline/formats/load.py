@@ -27,6 +27,7 @@ from input_pipeline.schema import (
     AmbiguityError,
     BoxesField,
     DataError,
+    PerBoxField,
     Range,
     checked_range,
     unknown_name,
@@ -36,7 +37,7 @@ from input_pipeline.sources.boxes import checked_format
 from input_pipeline.sources.concat import Concatenation
 from input_pipeline.sources.holdout import with_group
 from input_pipeline.sources.roles import Roles, with_roles
-from input_pipeline.sources.source import Source, parse_slice, parse_split, split_names_in
+from input_pipeline.sources.source import Source, parse_slice, parse_split, split_names_in, without_fields
 
 # The function that recognises each format, in the order that they are tried. Each takes a Request, and
 # returns a Dataset, None if the data is not its own, or another Request to offer to all the formats.
@@ -194,6 +195,10 @@ class OpenDataset:
             field = next((x for x in (name, f"source_{name}") if x in source.info.fields), None)
             if field or not is_held_out:
                 source = with_roles(source, {field or name: kind})
+        if request.box_format == "":  # A saved store has its boxes whatever was asked.
+            source = without_fields(
+                source, [k for k, v in source.info.fields.items() if isinstance(v, PerBoxField)]
+            )
         source = with_pixel_range(source, request.pixel_range)
         try:
             return with_group(source, request.group)

@@ -74,20 +74,24 @@ def outlined(
         scale: The picture's pixels for each of the boxes' pixels.
         names: The classes' names, which are written in the boxes that have room.
     """
-    picture, colours = picture.copy(), class_colours().tolist()
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(_LINE - 4)
+    picture, colours, thickness = picture.copy(), class_colours().tolist(), 1 + max(picture.size) // 400
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default((_LINE - 4) * thickness)
     boxes = np.asarray(objects[BOXES]) * scale
     for number, label in enumerate(np.asarray(objects.get(BOX_LABELS, [0] * len(boxes))).tolist()):
         if label < 0:
             continue
         colour, (left, top, right, bottom) = tuple(colours[label % UNLABELLED]), boxes[number].tolist()
-        pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=colour)
+        pen.rectangle(
+            (left, top, max(left, right - 1), max(top, bottom - 1)), outline=colour, width=thickness
+        )
         if label < len(names) and pen.textlength(names[label], font) < right - left - 3:
-            pen.text((left + 2, top), names[label], colour, font)
+            pen.text((left + 2 * thickness, top), names[label], colour, font)
         if KEYPOINTS in objects:
             points = objects[KEYPOINTS][number]
             for x, y in (points[points[:, 2] > 0, :2] * scale).tolist():
-                pen.ellipse([x - 2, y - 2, x + 2, y + 2], colour, "white")
+                pen.ellipse(
+                    (np.array([x, y, x, y]) + thickness * np.array([-2, -2, 2, 2])).tolist(), colour, "white"
+                )
     return picture
 
 

@@ -76,7 +76,7 @@ def from_arrays(
     if not isinstance(arrays, Mapping) or not arrays:
         raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
     box_format = checked_format(box_format)
-    arrays, per_box, kinds = split_boxes(arrays, checked_roles(roles), are_expected=bool(box_format))
+    arrays, per_box, kinds = split_boxes(arrays, checked_roles(roles), box_format)
     columns, box_names = standard_fields(arrays), dict[str, Sequence[str]]()
     if per_box or box_format:
         count = len(next(iter((columns or per_box).values())))

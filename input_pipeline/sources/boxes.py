@@ -260,12 +260,12 @@ def coding_for(
 
 
 def split_boxes(
-    values: Mapping[str, Any], kinds: Mapping[str, Kind], *, are_expected: bool
+    values: Mapping[str, Any], kinds: Mapping[str, Kind], box_format: str | None
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Kind]]:
     """Returns a user's other fields, the per-box fields under their fixed names, and the other `kinds`.
 
-    A field "boxes" holds boxes if it is a list, comes with "box_labels" or has that role, or if boxes
-    `are_expected`. Otherwise it is an ordinary array.
+    A field "boxes" holds boxes if it is a list, comes with "box_labels" or has that role, or if there is
+    a `box_format`. Otherwise, and with the format "", it is an ordinary array.
     """
     renamed = {name: str(kind.role) for name, kind in kinds.items() if kind in (BoxesField, KeypointsField)}
     if absent := renamed.keys() - values.keys():
@@ -273,7 +273,8 @@ def split_boxes(
     others = {renamed.get(name, name): column for name, column in values.items()}
     other_kinds = {name: kind for name, kind in kinds.items() if name not in renamed}
     is_list = BOXES in others and getattr(others[BOXES], "dtype", np.dtype(object)).hasobject
-    if BOXES in other_kinds or not (are_expected or renamed or is_list or {BOXES, BOX_LABELS} <= {*others}):
+    are_boxes = box_format or renamed or is_list or {BOXES, BOX_LABELS} <= others.keys()
+    if BOXES in other_kinds or box_format == "" or not are_boxes:
         return others, {}, other_kinds
     names = [name for name in others if is_named_per_box(name) and name not in other_kinds]
     per_box = {name: others.pop(name) for name in names if all(hasattr(x, "__len__") for x in others[name])}

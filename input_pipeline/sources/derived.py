@@ -146,7 +146,7 @@ def with_columns(source: Source, values: Mapping[str, Any]) -> Source:
             "with_columns takes an array for each new field, such as with_columns(weight=array)."
         )
     check_field_names(values)
-    others, per_box, _ = split_boxes(values, {}, are_expected=BOXES in source.info.roles)
+    others, per_box, _ = split_boxes(values, {}, "xyxy" if BOXES in source.info.roles else None)
     if per_box:
         source = with_boxes(source, per_box)
         if not others:

@@ -24,7 +24,7 @@ def test_every_config_trains_and_tensorboard_reads_it(name, tmp_path):
     if name == "imagenet":
         changes, without = {"dataset": write_classes(tmp_path / "photos"), "image_size": 32}, OTHERS
         changes["resnet.depth"] = 18
-    without = OTHERS if name in ("segmentation", "siglip") else without
+    without = OTHERS if name in ("segmentation", "siglip", "detection") else without
     if name == "transfer":
         write_weights(weights := tmp_path / "weights.safetensors")
         changes = {

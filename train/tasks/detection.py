@@ -1,9 +1,7 @@
 """The object detection task, which learns a heat map of centres and the distances to each box's edges."""
 
-import contextlib
 import functools
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from PIL import Image
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 import input_pipeline as ip
 from input_pipeline import support
 from train import hosts
 from train.cluster import counted
 from train.tasks import probes
+from train.tasks.average_precision import coco_scores
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.data import load_sources, unused_data_fields
 from train.tasks.model_choice import call_model, choose_model, unused_model_fields
@@ -31,8 +28,6 @@ _SPREAD = 0.09  # The standard deviation of a box's Gaussian, as a share of its 
 _LOGIT_OFFSET, _DISTANCE_UNIT = -4.0, 16.0  # An output of 0 stands for a rare object of a middling size.
 _BOX_WEIGHT = 5.0
 _EXAMPLES_IN_PICTURE = 8
-# The names of the first numbers of COCO's summary.
-_METRICS = ("", "_50", "_75", "_small", "_medium", "_large")
 
 
 class Detection(Task):
@@ -173,64 +168,3 @@ def _best_boxes(scores: jax.Array, boxes: jax.Array) -> jax.Array:
     is_kept = ~jnp.triu(is_same, 1).any(axis=0) & (best >= _LEAST_SCORE)
     rows = jnp.where(is_kept[:, None], jnp.c_[chosen, best, labels], jnp.array([0, 0, 0, 0, 0, -1]))
     return rows[jnp.argsort(~is_kept, stable=True)[:_MOST_BOXES]]
-
-
-def coco_scores(source: ip.Source, found: np.ndarray, class_names: Sequence[str]) -> Scores:
-    """Returns COCO's average precisions, from pycocotools. Crowds and difficult objects are ignored.
-
-    Args:
-        source: The images' true boxes.
-        found: Each example's predictions, as `Detection.predict` gives them but in the original pixels.
-        class_names: The classes' names.
-    """
-    names = ["boxes", "box_labels", "box_crowd", "box_difficult", "box_area"]
-    columns = {name: source.column(name) for name in names if name in source.info.fields}
-    truths, answers = list[dict[str, Any]](), list[dict[str, Any]]()
-    for row, scale in enumerate(support.original_scales(source, np.arange(len(source)))):
-        own = {name: column[row] for name, column in columns.items()}
-        ignored = own.get("box_crowd", 0) | own.get("box_difficult", np.zeros(len(own["boxes"]), bool))
-        areas = {"area": own["box_area"]} if "box_area" in own else {}
-        truths += _records(row, own["boxes"] * scale, own["box_labels"], {"iscrowd": ignored, **areas})
-        rows = found[row][found[row][:, 5] >= 0]
-        answers += _records(row, rows[:, :4], rows[:, 5], {"score": rows[:, 4]})
-    with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(
-            *(_indexed(x, len(source), len(class_names)) for x in (truths, answers)), "bbox"
-        )
-        evaluation.evaluate()
-        evaluation.accumulate()
-        evaluation.summarize()
-    scores = {
-        f"mean_average_precision{end}": x
-        for end, x in zip(_METRICS, evaluation.stats, strict=False)
-        if x >= 0
-    }
-    by_class = evaluation.eval["precision"][..., 0, -1].mean(axis=(0, 1))  # This is -1 for an absent class.
-    present = {name: float(value) for name, value in zip(class_names, by_class, strict=True) if value >= 0}
-    return {"mean_average_precision": np.nan, **scores, "class_average_precision": present}
-
-
-def _records(
-    image: int, boxes: np.ndarray, labels: np.ndarray, more: Mapping[str, Any]
-) -> list[dict[str, Any]]:
-    sizes = boxes[:, 2:] - boxes[:, :2]
-    columns = {
-        "bbox": np.c_[boxes[:, :2], sizes],
-        "category_id": labels.astype(int),
-        "area": sizes.prod(axis=1),
-        **more,
-    }
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    return [{"image_id": image, **dict(zip(columns, row, strict=True))} for row in rows]
-
-
-def _indexed(records: list[dict[str, Any]], num_images: int, num_classes: int) -> COCO:
-    coco = COCO()
-    coco.dataset = {
-        "images": [{"id": number} for number in range(num_images)],
-        "categories": [{"id": number} for number in range(num_classes)],
-        # pycocotools never counts an annotation with the id 0 as found.
-        "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
-    }
-    coco.createIndex()
-    return coco

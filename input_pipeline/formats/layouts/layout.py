@@ -19,7 +19,6 @@ import numpy as np
 from input_pipeline.formats.box_files import read_box_files, yolo_description
 from input_pipeline.formats.dataset import Request, Templates
 from input_pipeline.formats.layouts.pairs import is_label_map_of
-from input_pipeline.formats.leftovers import are_boxes
 from input_pipeline.formats.listing import (
     Listing,
     composed,
@@ -130,15 +129,8 @@ class Match:
 
     @property
     def joins(self) -> bool:
-        """Whether it found images and, if the layout has masks or boxes, those of at least one of them."""
+        """Whether it found images and, if the layout has masks, a mask for at least one of them."""
         masks = (files for field, files in self.partners.items() if field in _MASK_FIELDS)
-        boxes = [file for file in self.partners.get(BOXES, ()) if isinstance(file, str)]
-        if (
-            BOXES in self.partners
-            and not self.layout.required
-            and not (boxes and are_boxes(self.listing, boxes))
-        ):
-            return False
         return bool(self.rows) and all(any(isinstance(file, str) for file in files) for files in masks)
 
     @functools.cached_property

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from input_pipeline.formats.layouts.layout import THE_REST, Layout, Lines, Reader
-from input_pipeline.formats.listing import Listing, composed, folder_of, suffix_of
+from input_pipeline.formats.leftovers import are_boxes
+from input_pipeline.formats.listing import Listing, composed, folder_of, stem_of, suffix_of
 from input_pipeline.formats.split_names import UNASSIGNED, split_names_among
-from input_pipeline.formats.templates import Template, escaped
+from input_pipeline.formats.templates import Template, any_of, escaped
 
 BESIDE_MASKS = "images beside masks"  # The name of the general layouts for segmentation.
 YOLO = "YOLO's text files"
@@ -200,7 +201,7 @@ def candidates(listing: Listing, *, prefers_boxes: bool = False) -> Iterator[Lay
         for wrapper in wrappers
     }
     for layout, wrapper in itertools.product(layouts, wrappers):
-        if _fits(layout, files_inside[wrapper]):
+        if _fits(layout, files_inside[wrapper]) and _has_its_boxes(layout, escaped(wrapper), listing):
             yield dataclasses.replace(layout, prefix=escaped(wrapper))
 
 
@@ -218,6 +219,15 @@ def _fits(layout: Layout, files: Sequence[str]) -> bool:
         return False
     splits = {values["split"] for values in matches(layout.files["image"][:1]) if "split" in values}
     return not splits or bool(split_names_among(splits))
+
+
+def _has_its_boxes(layout: Layout, prefix: str, listing: Listing) -> bool:
+    """Returns False for a layout that only its files of boxes mark, unless some images have such files."""
+    if layout.required or "boxes" not in layout.files:
+        return True
+    matching = filter(any_of(prefix + text for text in layout.files["boxes"]), listing.others)
+    files = [file for file in matching if stem_of(file).casefold() in listing.stems]
+    return bool(files) and are_boxes(listing, files)
 
 
 def _sample_files(listing: Listing) -> list[str]:

@@ -265,6 +265,13 @@ class Steps:
             ip.chain(scale, draw.choice([ip.chain(), self.flip()]), crop),
             draw.choice([resize_to_fill(size), exact]),
         ]
+        if (
+            "jpeg" not in self.data.form
+        ):  # They may shrink a JPEG so far that it is decoded at a reduced size.
+            fitting = ip.resize_with_pad(size, centered=draw.chance(0.5), **self.resampling())
+            options.append(
+                draw.choice([fitting, ip.large_scale_jitter(size, scale=(0.5, 2), **self.resampling())])
+            )
         return draw.choice(options)
 
     def geometric(self):

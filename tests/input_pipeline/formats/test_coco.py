@@ -30,7 +30,7 @@ def write_coco(root, names=tuple(IDS), folder="{}"):
         if name != "test2017":
             write_json(root, f"annotations/captions_{name}.json", content(IDS[name]))
             boxes = content(IDS[name]) | {"annotations": [{"image_id": IDS[name][0], "bbox": [0, 0, 1, 1]}]}
-            for kind in ("instances", "person_keypoints"):
+            for kind in ("stuff", "panoptic"):
                 write_json(root, f"annotations/{kind}_{name}.json", boxes)
     return root
 
@@ -159,12 +159,12 @@ def test_odd_files_are_refused(root, change, message):
             ip.load(path)
 
 
-def test_a_file_that_is_cut_off_or_holds_boxes(root):
+def test_a_file_that_is_cut_off_or_holds_masks(root):
     (root / VAL).write_bytes((root / VAL).read_bytes()[:70])
     with pytest.raises(ip.DataError, match="is not JSON"):
         ip.load(root)
-    with pytest.raises(ip.DataError, match="boxes, masks and keypoints are not read"):
-        ip.load(root / "annotations/instances_val2017.json")
+    with pytest.raises(ip.DataError, match="holds masks, which are not read"):
+        ip.load(root / "annotations/stuff_val2017.json")
 
 
 def test_a_lone_split_cannot_be_both_trained_on_and_scored(root):

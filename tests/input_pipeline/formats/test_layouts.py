@@ -17,7 +17,7 @@ from tests.helpers import load_as_advised, random_images, write_files
 from tests.photos import encoded
 
 MASK = np.resize(np.uint8([0, 1, 2]), (12, 12))
-YOLO, VOC = "0 0.5 0.5 0.25 0.25\n", "<annotation><object/></annotation>"
+YOLO, VOC = "0 0.5 0.5 0.25 0.25\n", "<annotation></annotation>"
 
 
 def write(root, files):
@@ -64,7 +64,7 @@ PUBLISHED = {
             for k, v in {"train": "a0\na1", "val": "a2", "test": "b0"}.items()
         },
         {"train": 2, "validation": 1},
-        ["image"],
+        ["image", "boxes", "box_labels", "box_difficult"],
     ),
     "VOC masks": (
         each(
@@ -162,13 +162,13 @@ PUBLISHED = {
     "YOLO beside the images": (
         each("{n}.jpg") | {f"{n}.txt": YOLO * n for n in range(3)},
         {"train": 3},
-        ["image"],
+        ["image", "boxes", "box_labels"],
     ),
     "YOLO's folders": (
         each("images/{s}/{n}.jpg", s=["train", "val"])
         | {"labels/train/0.txt": YOLO, "data.yaml": "names: [a]"},
         {"train": 3, "validation": 3},
-        ["image"],
+        ["image", "boxes", "box_labels"],
     ),
 }
 

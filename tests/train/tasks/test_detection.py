@@ -13,7 +13,7 @@ import train
 from tests.boxes import CLASSES, painted_scenes, write_coco
 from tests.training import small_config
 from train import predict as predictions
-from train.tasks.detection import coco_scores
+from train.tasks.average_precision import coco_scores
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 
