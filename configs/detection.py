@@ -8,15 +8,15 @@ VARIANTS = ("full",)
 
 def get_config(variant: str = "") -> ConfigDict:
     config = _common.start("detection", "", "detection", variant, VARIANTS)
-    config.update(batch_size=8, num_steps=6000, log_every=500, eval_every=2000, checkpoint_every=2000)
+    config.update(batch_size=4, num_steps=6000, log_every=500, eval_every=2000, checkpoint_every=2000)
     config.update(image_size=256, flip=True, jitter=0.2)
-    config.pipeline.update(crop_size=128, scale=(0.8, 1.25))
+    config.pipeline.scale = (0.8, 1.25)
     config.optimizer.update(name="muon", learning_rate=0.02, warmup=0.05, weight_decay=0.03)
     if variant == "full":
         config.update(
             batch_size=32, num_steps=180_000, eval_every=10_000, checkpoint_every=5000, image_size=640
         )
-        config.pipeline.update(crop_size=None, scale=(0.1, 2.0))
+        config.pipeline.scale = (0.1, 2.0)
         config.detector.update(widths=(96, 192, 256, 384, 512), blocks=3)
         config.optimizer.learning_rate = 0.005
     return config

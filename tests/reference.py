@@ -412,7 +412,7 @@ def large_scale_jitter(step, rng, height, width):
     factor = np.linspace(*step.scale, CHOICES, dtype=np.float32)[integer(rng, "factor", CHOICES)]
     new, size = (
         fitted(height_and_width(step.size), height, width, factor),
-        height_and_width(step.crop_size or step.size),
+        height_and_width(step.size),
     )
     top, left = (
         integer(rng, name, max(own - side, 0) + 1)

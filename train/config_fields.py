@@ -440,7 +440,7 @@ field(
     None,
     COUNT.optional(),
     "A training crop's side.",
-    tasks=("transfer", "segmentation", "detection"),
+    tasks=("transfer", "segmentation"),
 )
 
 field = _section("Segmentation", ("segmentation",))

@@ -30,7 +30,6 @@ def detection(
     *,
     image_size: Size = 1024,
     scale: tuple[float, float] = (0.1, 2.0),
-    crop_size: int | None = None,
     flip: bool = True,
     augment: Transform | None = None,
     antialias: bool | None = None,
@@ -50,10 +49,9 @@ def detection(
 
     Args:
         name: Anything with boxes that `load` takes; or sources, as for `classification`.
-        image_size: The size that evaluation fits each image into. One number is a square's side; if all the
+        image_size: The size that each image is fitted into. One number is a square's side; if all the
             images have one shape, the square is narrowed to that, in multiples of 32.
         scale: The range of factors by which training resizes, relative to evaluation.
-        crop_size: The side of a training crop. By default, training has evaluation's size.
         flip: Whether training mirrors half of the images.
         augment: Follows the crop in training, such as `color_jitter(...)`.
         antialias: As for `resize`.
@@ -85,7 +83,7 @@ def detection(
     if None not in shape and not isinstance(image_size, tuple | list):
         fitted = (math.ceil(side * size[0] / max(shape) / _SIDE_MULTIPLE) * _SIDE_MULTIPLE for side in shape)
         size = height_and_width(tuple(min(side, size[0]) for side in fitted))  # type: ignore[arg-type]
-    jitter = large_scale_jitter(size, scale=scale, crop_size=crop_size, antialias=antialias)
+    jitter = large_scale_jitter(size, scale=scale, antialias=antialias)
     flips = [random_flip()] if flip else []
     train_transform, scaling = with_normalization(chain(*flips, jitter, augment or chain()))
     info = widest([sources["train"].info, *(source.info for source in sources.values())])

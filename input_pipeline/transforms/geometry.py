@@ -325,7 +325,6 @@ class large_scale_jitter(_Resampling):
     Args:
         size: The new size: a square's side, or (height, width).
         scale: The range from which the factor is drawn uniformly.
-        crop_size: If given, the result has this size instead, at the same scale.
         antialias: As for `resize`.
         method: As for `resize`.
     """
@@ -333,24 +332,19 @@ class large_scale_jitter(_Resampling):
     size: Size
     _: KW_ONLY
     scale: tuple[float, float] = (0.1, 2.0)
-    crop_size: Size | None = None
     antialias: bool | None = None
     method: str = "bilinear"
 
     def check(self) -> None:
         _filter_of(self)
         height_and_width(self.size)
-        height_and_width(self.crop_size or self.size)
         if not (np.shape(self.scale) == (2,) and 0 < self.scale[0] <= self.scale[1] <= _MOST_SCALE):
             raise ValueError(f"scale must be a positive (low, high), up to {_MOST_SCALE}; not {self.scale}.")
 
     def move(self, geometry: Geometry, rng: Rng) -> Geometry:
         factors = rng.xp.asarray(np.linspace(*self.scale, _TABLE_SIZE, dtype=np.float32))
-        factor, size = (
-            factors[rng.integers("factor", _TABLE_SIZE)],
-            height_and_width(self.crop_size or self.size),
-        )
-        height, width = _scaled_to_fit(geometry, height_and_width(self.size), factor)
+        size = height_and_width(self.size)
+        height, width = _scaled_to_fit(geometry, size, factors[rng.integers("factor", _TABLE_SIZE)])
         top = rng.integers("top", (height - size[0]).clip(0) + 1)
         left = rng.integers("left", (width - size[1]).clip(0) + 1)
         return geometry.resized((height, width), _filter_of(self)).cropped(top, left, size, may_overhang=True)

@@ -34,7 +34,7 @@ CONFIGS = {
         {"convnet.widths": (16, 32), "pipeline.least_area": 1.0, "pipeline.color_strength": 0.0},
     ),
     "siglip": ("siglip", {"convnet.widths": (8, 8), "image_size": 8, "jitter": 0.0}),
-    "detection": ("detection", {"image_size": 32, "pipeline.crop_size": None, "detector.widths": (8,)}),
+    "detection": ("detection", {"image_size": 32, "detector.widths": (8,)}),
     "segmentation": (
         "segmentation",
         {"pipeline.crop_size": 16, "jitter": 0.0, "segmenter.widths": (16,), "optimizer.learning_rate": 0.2},

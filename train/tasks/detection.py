@@ -159,11 +159,16 @@ def _overlap(first: jax.Array, second: jax.Array, *, generalized: bool = False) 
 
 
 def _best_boxes(scores: jax.Array, boxes: jax.Array) -> jax.Array:
-    """Returns one image's best peaks, without those that overlap a better one of their class."""
+    """Returns one image's best peaks, without those that overlap a better one of their class.
+
+    Each peak's box is the weighted mean of the cells' boxes that overlap its own (Gidaris and Komodakis 2015).
+    """
     peaks = jnp.where(scores == nnx.max_pool(scores, (3, 3), padding="SAME"), scores, 0)
     best, places = jax.lax.top_k(peaks.ravel(), min(_CANDIDATES, peaks.size))
     cells, labels = jnp.divmod(places, scores.shape[-1])
-    chosen = boxes.reshape(-1, 4)[cells]
+    boxes, scores = boxes.reshape(-1, 4), scores.reshape(-1, scores.shape[-1])
+    votes = scores.T[labels] ** 2 * (_overlap(boxes[cells, None], boxes) > _MOST_OVERLAP)
+    chosen = jnp.matmul(votes / votes.sum(axis=1, keepdims=True).clip(1e-20), boxes, precision="highest")
     is_same = (_overlap(chosen[:, None], chosen) > _MOST_OVERLAP) & (labels[:, None] == labels)
     is_kept = ~jnp.triu(is_same, 1).any(axis=0) & (best >= _LEAST_SCORE)
     rows = jnp.where(is_kept[:, None], jnp.c_[chosen, best, labels], jnp.array([0, 0, 0, 0, 0, -1]))

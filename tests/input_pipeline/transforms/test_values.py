@@ -23,7 +23,7 @@ CALLS = [
     "cutout(3)",
     "gaussian_blur(1.5)",
     "grayscale()",
-    "large_scale_jitter(64, scale=(0.5, 2), crop_size=32)",
+    "large_scale_jitter(64, scale=(0.5, 2))",
     "map_batch(jiggle, name='mine')",
     "map_examples(jiggle)",
     "map_numpy(jiggle, parallel=True)",

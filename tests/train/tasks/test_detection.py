@@ -67,7 +67,6 @@ def test_a_run_learns_and_its_results_score_the_same_in_pycocotools(tmp_path):
         "num_steps": 150,
         "image_size": 64,
         "detector.widths": (16, 16, 24),
-        "pipeline.crop_size": None,
     }
     results = train.train_and_evaluate(small_config("detection", tmp_path, **changes), tmp_path / "run")
     score = results["eval"]["test"]["mean_average_precision"]
