@@ -1,6 +1,6 @@
 """Compares moved boxes with torchvision's, races large-scale jitter, and reads annotations of COCO's size.
 
---peers is the Python of an environment with torch, torchvision, albumentations and OpenCV.
+--peers is the Python of an environment with torch, torchvision, albumentations, OpenCV and spdl.
 """
 
 import argparse
@@ -143,7 +143,7 @@ def _race_jitter(source: ip.Source, peer: Peer, args: Any) -> None:
     examples = [(x, y.tolist(), z.tolist()) for x, y, z in zip(paths, *fields.values(), strict=True)]
     rows = np.arange(_ROWS) % len(source)
     repeated = ip.from_files([paths[n] for n in rows], fields={k: v[rows] for k, v in fields.items()})
-    print(peer("versions", "torchvision", "albumentations", "opencv-python-headless"))
+    print(peer("versions", "torchvision", "albumentations", "opencv-python-headless", "spdl"))
     for size in args.sizes:
         print(f"{size} x {size} uint8, in batches of {_BATCH_SIZE}:")
         jitter = ip.chain(ip.random_flip(), ip.large_scale_jitter(size))
@@ -151,6 +151,7 @@ def _race_jitter(source: ip.Source, peer: Peer, args: Any) -> None:
             name: functools.partial(peer, "time_jitter", examples, name.split()[0].lower(), size, _BATCH_SIZE)
             for name in ("torchvision", "Albumentations", "OpenCV by hand")
         }
+        peers["SPDL"] = functools.partial(peer, "time_jitter_in_spdl", examples, size, _BATCH_SIZE)
         peers["tf.data"] = functools.partial(_time_tf_data, examples, size)
         race({"input_pipeline": ip.Loader(repeated, _BATCH_SIZE, transform=jitter)}, peers, args)
 

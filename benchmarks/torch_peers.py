@@ -164,8 +164,17 @@ class _JitteredPhotos(torch.utils.data.Dataset):
         return len(self.examples)
 
     def __getitem__(self, number: int) -> tuple[Any, np.ndarray, np.ndarray]:
+        return self.example(number)
+
+    def whole_batch(self, numbers: list[int]) -> tuple[torch.Tensor, ...]:
+        """Has OpenCV write each image straight into the batch."""
+        images = np.zeros((len(numbers), self.size, self.size, 3), np.uint8)
+        _, boxes, labels = zip(*map(self.example, numbers, images), strict=True)
+        return tuple(map(torch.from_numpy, (images, np.stack(boxes), np.stack(labels))))
+
+    def example(self, number: int, *out: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
         data, boxes, labels = self.examples[number]
-        image, boxes, labels = self.jitter(data, boxes.reshape(-1, 4), labels)
+        image, boxes, labels = self.jitter(data, boxes.reshape(-1, 4), labels, *out)
         all_boxes, all_labels = np.zeros((self.slots, 4), np.float32), np.full(self.slots, -1)
         all_boxes[: len(labels)], all_labels[: len(labels)] = boxes, labels
         return image, all_boxes, all_labels
@@ -211,7 +220,7 @@ class _JitteredPhotos(torch.utils.data.Dataset):
         made = self._albumentations_steps(image=_decoded_by_opencv(data), bboxes=boxes, labels=labels)
         return made["image"], np.reshape(made["bboxes"], (-1, 4)), made["labels"]
 
-    def _with_opencv(self, data: bytes, boxes: np.ndarray, labels: np.ndarray) -> Any:
+    def _with_opencv(self, data: bytes, boxes: np.ndarray, labels: np.ndarray, out: Any = None) -> Any:
         """Is written by hand, so that it resizes only the part of the photo that the crop keeps."""
         import cv2
 
@@ -227,14 +236,14 @@ class _JitteredPhotos(torch.utils.data.Dataset):
                 cv2.flip(image, 1),
                 boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [read[0], 0, read[0], 0],
             )
-        out = np.zeros((self.size, self.size, 3), np.uint8)
+        out = np.zeros((self.size, self.size, 3), np.uint8) if out is None else out
         cv2.resize(image, shown, out[: shown[1], : shown[0]])
         boxes = (boxes * np.tile(shown / read, 2)).clip(0, np.tile(shown, 2))
         is_kept = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= 1
         return out, boxes[is_kept], labels[is_kept]
 
 
-def _decoded_by_opencv(data: bytes) -> np.ndarray:
+def _decoded_by_opencv(data: bytes) -> Any:
     import cv2
 
     cv2.setNumThreads(0)
@@ -248,6 +257,17 @@ def time_jitter(
     sampler = torch.utils.data.RandomSampler(photos, num_samples=1 << 20)
     loader = torch.utils.data.DataLoader(photos, batch_size, sampler=sampler, num_workers=workers)
     return _timed(loader, seconds)
+
+
+def time_jitter_in_spdl(examples: list[Any], size: int, batch_size: int, threads: int, seconds: float) -> Any:
+    from spdl.pipeline import PipelineBuilder
+
+    photos, threads = _JitteredPhotos(examples, "opencv", size), max(threads, 1)
+    numbers = iter(lambda: random.choices(range(len(photos)), k=batch_size), None)
+    builder = PipelineBuilder().add_source(numbers).pipe(photos.whole_batch, concurrency=threads)
+    pipeline = builder.add_sink(2 * threads).build(num_threads=threads, use_thread_output_queue=True)
+    with pipeline.auto_stop():
+        return _timed(pipeline, seconds)
 
 
 def _timed(loader: Iterable[Any], seconds: float) -> tuple[float, float, float]:

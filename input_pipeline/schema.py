@@ -245,10 +245,9 @@ class KeypointsField(PerBoxField):
 Kind = type[Field]
 
 # The kinds that `roles=` can declare. Stores and workdirs keep these names.
-_PER_BOX_KINDS: tuple[Kind, ...] = (PerBoxField, BoxesField, BoxLabelField, KeypointsField)
-KINDS: dict[str, Kind] = {
-    str(kind.role): kind for kind in (ImageField, LabelMapField, ValueMapField, TensorField, *_PER_BOX_KINDS)
-}
+_DECLARED: list[Kind] = [ImageField, LabelMapField, ValueMapField, TensorField]
+_DECLARED += [PerBoxField, BoxesField, BoxLabelField, KeypointsField]
+KINDS = {str(kind.role): kind for kind in _DECLARED}
 # These change how a field is read from files and stored.
 STORED_KINDS: tuple[Kind, ...] = (ImageField, LabelMapField)
 

@@ -109,18 +109,16 @@ def _odd_boxes(source: Source) -> Iterator[str]:
     is_first = np.zeros(len(rows), bool)
     labels = np.concatenate(source.column(BOX_LABELS).tolist()) if BOX_LABELS in source.info.fields else rows
     is_first[np.unique(np.c_[rows, labels, boxes], axis=0, return_index=True)[1]] = True
+    starts, ends = boxes[:, :2], boxes[:, 2:]
     findings = {
-        "have no area": (boxes[:, 2:] <= boxes[:, :2]).any(axis=1),
-        "reach more than a pixel outside their image": ((boxes[:, :2] < -1) | (boxes[:, 2:] > sides + 1)).any(
-            axis=1
-        ),
+        "have no area": (ends <= starts).any(axis=1),
+        "reach more than a pixel outside their image": ((starts < -1) | (ends > sides + 1)).any(axis=1),
         "repeat an earlier box of their class": ~is_first,
     }
     if KEYPOINTS in source.info.roles:
         points = np.concatenate(source.column(KEYPOINTS).tolist())[..., :2]
-        findings["have a keypoint outside their image"] = ((points < 0) | (points > sides[:, None])).any(
-            axis=(1, 2)
-        )
+        is_outside = (points < 0) | (points > sides[:, None])
+        findings["have a keypoint outside their image"] = is_outside.any(axis=(1, 2))
     for finding, is_found in findings.items():
         if is_found.any():
             listed = "".join(

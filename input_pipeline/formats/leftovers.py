@@ -78,7 +78,7 @@ def leftovers(listing: Listing, claimed: Collection[str]) -> list[str]:
 
 
 def are_boxes(listing: Listing, files: Sequence[str]) -> bool:
-    """Returns whether most of the first few non-empty files hold boxes, as Pascal VOC's, YOLO's or KITTI's do."""
+    """Returns whether most of the first few non-empty files hold Pascal VOC's, YOLO's or KITTI's boxes."""
     texts = (listing.start_of(file, 4096).removeprefix(b"\xef\xbb\xbf").strip() for file in files)
     sample = list(itertools.islice(filter(None, texts), _NOTES_SAMPLED))
     found = [text for text in sample if b"<annotation" in text or _YOLO_ROW.fullmatch(text.splitlines()[0])]

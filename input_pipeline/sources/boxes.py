@@ -23,6 +23,7 @@ from input_pipeline.schema import (
     is_named_per_box,
     unknown_name,
 )
+from input_pipeline.sources.classes import in_class_order
 
 Size = Sequence[int]  # A height and a width.
 
@@ -200,19 +201,23 @@ def checked_format(box_format: Any) -> str | None:
     return _ALIASES.get(box_format.lower(), box_format.lower())
 
 
-def numbered_classes(values: Iterable[Any], names: Sequence[str] | None) -> tuple[dict[Any, int], list[str]]:
+def numbered_classes(
+    values: Iterable[Any], names: Sequence[str] | None, are_cells: bool = False
+) -> tuple[dict[Any, int], list[str]]:
     """Returns a `BoxCoding`'s classes and their names, given the annotations' classes and any known names.
 
-    Whole numbers are the classes' numbers, and strings are numbered in sorted order.
+    Whole numbers are the classes' numbers, and strings are names, which are numbered in sorted order. Digits
+    in a table's cells are numbers, unless `names` lists those very numbers.
     """
     found = {value for value in map(_hashable, values) if isinstance(value, str | int | float | np.generic)}
-    numbers = {x: int(float(x)) for x in found if re.fullmatch(r"\d{1,9}(\.0*)?", str(x), re.ASCII)}
+    numeric = (x for x in found if are_cells or not isinstance(x, str))
+    numbers = {x: int(float(x)) for x in numeric if re.fullmatch(r"\d{1,9}(\.0*)?", str(x), re.ASCII)}
     words = sorted(x for x in found - numbers.keys() if isinstance(x, str) and x not in ("", "None"))
     if names is None and not words:
         names = list(map(str, range(min(max(numbers.values(), default=0) + 1, _MOST_CLASSES))))
-    names = list(map(str, names or sorted({*words, *map(str, numbers)})))
+    names = list(map(str, names or in_class_order({*words, *map(str, numbers)})))
     by_name = {name: number for number, name in enumerate(names)}
-    if words or {*map(str, numbers)} <= by_name.keys():
+    if words or (are_cells and {*map(str, numbers)} <= by_name.keys()):
         return {x: by_name[str(x)] for x in found if str(x) in by_name}, names
     return {value: number for value, number in numbers.items() if number < len(names)}, names
 
@@ -240,8 +245,9 @@ def coding_for(
     box_format: str,
     class_names: Sequence[str] | None,
     keypoint_names: Sequence[str] | None = None,
+    are_cells: bool = False,
 ) -> BoxCoding:
-    """Works out the classes and the further fields from the annotations, which are on upright images."""
+    """Works out the classes and the further fields from the annotations."""
     others: dict[str, np.dtype] = {}
     for name in dict.fromkeys(name for each in annotations for name in each.values):
         first = np.asarray(next((x.values[name][0] for x in annotations if len(x.values.get(name, ()))), 0.0))
@@ -256,7 +262,8 @@ def coding_for(
             others[name] = np.dtype((np.float32, first.shape))
     labels = (label for each in annotations for label in each.values.get(BOX_LABELS, [0]))
     others = {name: dtype for name, dtype in others.items() if name not in (BOXES, BOX_LABELS)}
-    return BoxCoding(box_format, *numbered_classes(labels, class_names), others, keypoint_names, None, True)
+    classes, names = numbered_classes(labels, class_names, are_cells)
+    return BoxCoding(box_format, classes, names, others, keypoint_names, is_upright=not are_cells)
 
 
 def split_boxes(

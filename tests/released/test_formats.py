@@ -43,10 +43,14 @@ def test_a_store_of_photos(version):
     np.testing.assert_array_equal(cut, source[0]["image"][60:100, 65:105])
 
 
+def unpack(fixture, folder):
+    """The fixture holds each of a store's files in base64."""
+    files = json.loads((FIXTURES / fixture).read_text())
+    write_files(folder, {name: base64.b64decode(data) for name, data in files.items()})
+
+
 def test_version_3_of_a_store(tmp_path):
-    """The fixture holds each of the store's files in base64."""
-    files = json.loads((FIXTURES / "captions_v3.json").read_text())
-    write_files(tmp_path / "old", {name: base64.b64decode(data) for name, data in files.items()})
+    unpack("captions_v3.json", tmp_path / "old")
     expected = {
         "caption": [("a dog", "un café", "犬"), (), ("",)],
         "latent": np.array([[1.5, -2], [0.15625, 2.0**100], [0, 255]], jnp.bfloat16),
@@ -55,6 +59,20 @@ def test_version_3_of_a_store(tmp_path):
     assert source.column("caption").tolist() == expected["caption"] and not damaged_files(tmp_path / "old")
     np.testing.assert_array_equal(source.column("latent"), expected["latent"], strict=True)
     assert source.digest == ip.from_arrays(expected).digest
+
+
+def test_version_3_of_a_store_with_boxes(tmp_path):
+    unpack("boxes_v3.json", tmp_path / "old")
+    expected = {
+        "boxes": [[[1, 2, 3, 4.5], [0, 0, 8, 8]], []],
+        "box_labels": [[1, 0], []],
+        "box_crowd": [[False, True], []],
+        "keypoints": [[[[2, 3, 2]], [[0, 0, 0]]], []],
+    }
+    source = ip.load(tmp_path / "old")
+    assert {name: [own.tolist() for own in source.column(name)] for name in expected} == expected
+    assert source.info.label_names == {"box_labels": ["cat", "dog"], "keypoints": ["nose"]}
+    assert source.digest == ip.from_arrays(expected).digest and not damaged_files(tmp_path / "old")
 
 
 def test_version_1_of_a_position():

@@ -161,7 +161,7 @@ def _overlap(first: jax.Array, second: jax.Array, *, generalized: bool = False) 
 def _best_boxes(scores: jax.Array, boxes: jax.Array) -> jax.Array:
     """Returns one image's best peaks, without those that overlap a better one of their class.
 
-    Each peak's box is the weighted mean of the cells' boxes that overlap its own (Gidaris and Komodakis 2015).
+    A peak's box is the weighted mean of the cells' boxes that overlap its own (Gidaris and Komodakis 2015).
     """
     peaks = jnp.where(scores == nnx.max_pool(scores, (3, 3), padding="SAME"), scores, 0)
     best, places = jax.lax.top_k(peaks.ravel(), min(_CANDIDATES, peaks.size))

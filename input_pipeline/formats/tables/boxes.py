@@ -112,8 +112,9 @@ def _with_lists(
         annotations, declared = list(map(annotations_of, tables)), tables[0].class_names
         names = declared.get(used.get(BOX_LABELS) or f"{used.get('')}/{BOX_LABELS}")
         every = [each for own in annotations for each in own]
-        coding = coding_for(every, box_format, request.class_names or names, request.keypoint_names)
-        return coding._replace(classes={n: n for n in range(len(names))}) if names else coding, annotations
+        return coding_for(
+            every, box_format, request.class_names or names, request.keypoint_names
+        ), annotations
 
     copies = list(map(copy.copy, tables))
     for number, table in enumerate(copies):
@@ -151,8 +152,8 @@ def _with_rows_joined(
         parts = zip(tables, groups, has_boxes, strict=True)
         annotations = [_annotations(table, own, names, keys) if has else [] for table, own, has in parts]
         every = [each for own in annotations for each in own]
-        coding = coding_for(every, box_format, request.class_names, request.keypoint_names)
-        return coding._replace(is_upright=False), annotations
+        coding = coding_for(every, box_format, request.class_names, request.keypoint_names, are_cells=True)
+        return coding, annotations
 
     joined = []
     for number, (table, own) in enumerate(zip(tables, groups, strict=True)):

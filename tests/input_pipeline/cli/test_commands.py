@@ -78,6 +78,34 @@ def test_check_lists_every_fault(capsys, tmp_path):
     assert f"a.png = {tmp_path}/photos/val/cat/b.bmp" in printed
 
 
+def with_boxes(boxes, keypoints):
+    fields = {"boxes": [boxes], "box_labels": [[1] * len(boxes)], "keypoints": [keypoints]}
+    return ip.from_arrays({"image": np.zeros((1, 96, 96, 3), np.uint8), **fields})
+
+
+def test_check_lists_odd_boxes_and_keypoints(capsys):
+    boxes = [[1, 1, 9, 9], [1, 1, 9, 9], [5, 5, 5, 9], [90, 90, 99, 95]]
+    with_boxes(boxes, [[[2, 2, 2]]] * 3 + [[[97, 92, 2]]]).save("odd")
+    with pytest.raises(SystemExit, match="4 fault"):
+        main(["check", "odd"])
+    printed = capsys.readouterr().out
+    for finding, box in {
+        "no area": 2,
+        "pixel outside their image": 3,
+        "class": 1,
+        "keypoint outside their image": 3,
+    }.items():
+        assert f"{finding}:\n  example[0]: {list(map(float, boxes[box]))}" in printed
+
+
+def test_show_outlines_boxes_and_marks_keypoints():
+    with_boxes([[10, 20, 80, 90]], [[[50, 60, 2], [0, 0, 0]]]).save("one")
+    main(["show", "one", "--out", "sheet.png"])
+    tile, colour = np.asarray(Image.open("sheet.png"))[4:100, 4:100], ip.support.class_colours()[1]
+    assert (tile[[20, 89, 50, 50, 60], [70, 70, 10, 79, 50]] == colour).all()
+    assert not tile[:20].any() and not tile[40:55, 11:79].any()
+
+
 def test_check_finds_one_changed_byte_in_a_store(capsys):
     file = min(ip.load("mnist").info.store.glob("*.bin"))
     file.write_bytes(b"\x07" + file.read_bytes()[1:])

@@ -86,6 +86,7 @@ def test_flags_and_ids_are_kept_through_saving_and_a_bucket(tmp_path, server):
     source.save(server.folder / "b/copy")
     streamed = ip.load("gs://b/copy", cache_limit=0)
     assert streamed.remotes and list(streamed.info.category_ids) == CATEGORY_IDS
+    assert list(ip.load("gs://b/copy", box_format="").info.fields) == ["image", "image_id"]
     assert streamed[0]["box_crowd"].tolist() == [False, True, False] and streamed[0]["box_area"][0] == 7.5
     transform = ip.chain(ip.random_flip(), ip.large_scale_jitter(64))
     for name, values in ip.Loader(source, 8, transform=transform)[1].items():
@@ -321,6 +322,17 @@ def test_a_hugging_face_data_set():
     ]
     dataset = datasets.Dataset.from_list(rows, datasets.Features(image=datasets.Image(), objects=objects))
     assert_has(ip.as_source(dataset, box_format="xywh"), SCENES)
+
+
+def test_classes_that_are_named_by_numbers(tmp_path):
+    def xml(scene):
+        return voc_xml(scene).replace(b"blue", b"5").replace(b"green", b"20").replace(b"red", b"100")
+
+    root = write_beside(tmp_path / "set", SCENES, "images/{name}.png", "annotations/{name}.xml", xml)
+    assert_has(ip.load(root), SCENES, ["5", "20", "100"])
+    arrays = {"boxes": [[[1, 1, 4, 4]] * 2], "box_labels": [[1, 2]]}
+    source = ip.from_arrays(arrays, class_names=["1", "2", "3"]).with_columns(box_weight=[[0.5, 1]])
+    assert source[0]["box_labels"].tolist() == [1, 2]
 
 
 def test_padded_arrays_and_other_names():
