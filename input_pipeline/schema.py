@@ -378,19 +378,24 @@ def is_named_per_box(name: str) -> bool:
 
 
 def mirror_order(names: Sequence[str]) -> tuple[int, ...] | None:
-    """Returns each keypoint's partner in a mirror image, by words such as "left", or None if unknown.
+    """Returns each keypoint's partner in a mirror image, or None if the names do not show it.
 
-    Names that only number the points say nothing about their sides.
+    Partners differ only in "left" and "right", or in "l" and "r". Names without any pair may have sides that
+    are not understood here, unless all say "middle".
     """
+    spelt, order = [re.sub(r"\W+", "_", name.lower()) for name in names], []
     opposites = {"left": "right", "right": "left", "l": "r", "r": "l"}
-    words = [
-        tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", x)) for x in names
-    ]
-    mirrored = [tuple(opposites.get(word, word) for word in own) for own in words]
-    is_numbered = len({own[:-1] for own in words}) == 1 and all(own and own[-1].isdecimal() for own in words)
-    if not names or is_numbered or len(set(words)) < len(words) or set(mirrored) != set(words):
-        return None
-    return tuple(map(words.index, mirrored))
+    for name in spelt:
+        swaps = (
+            name[: x.start()] + opposites[x[0]] + name[x.end() :]
+            for x in re.finditer("|".join(opposites), name)
+        )
+        partner = next((other for other in swaps if other in spelt), name)
+        if partner == name and re.search(r"left|right|(?<![a-z])[lr](?![a-z])", name):
+            return None
+        order.append(spelt.index(partner))
+    is_known = order != sorted(order) or len(spelt) == 1 or all("middle" in name for name in spelt)
+    return tuple(order) if names and is_known and len(set(order)) == len(spelt) else None
 
 
 def is_text_list(value: object) -> bool:

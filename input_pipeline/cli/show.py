@@ -27,7 +27,8 @@ def show(args: Namespace) -> None:
 
 def _draw_batch(args: Namespace, step: int) -> Image.Image:
     loader = loader_of(args)
-    return _sheet(batch_examples(loader.source, loader.transform, jax.device_get(loader[step]), sys.maxsize))
+    side = 2 * _THUMBNAIL_SIDE if BOXES in loader.source.info.roles else sys.maxsize  # Detectors' are large.
+    return _sheet(batch_examples(loader.source, loader.transform, jax.device_get(loader[step]), side))
 
 
 def _draw_page(args: Namespace, page: int) -> Image.Image:

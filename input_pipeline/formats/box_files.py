@@ -1,9 +1,11 @@
 """Reads boxes from a file for each image: Pascal VOC's XML, or YOLO's text with its YAML file."""
 
 import dataclasses
+import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
 
@@ -11,16 +13,20 @@ import numpy as np
 
 from input_pipeline.formats.dataset import Request
 from input_pipeline.formats.listing import name_of, read_text
+from input_pipeline.formats.tables.labels import box_classes
 from input_pipeline.formats.tables.summary import parse_number
 from input_pipeline.formats.tables.table import Missing
 from input_pipeline.formats.templates import escaped
 from input_pipeline.io.packages import require
 from input_pipeline.schema import BOX_LABELS, BOXES, KEYPOINTS, AmbiguityError, DataError
-from input_pipeline.sources.boxes import Annotation, BoxCoding, numbered_classes
+from input_pipeline.sources.boxes import Annotation, BoxCoding
 
 _YAML = (".yaml", ".yml")
 _CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_SPLIT_KEYS = {"train": "train", "validation": "val", "test": "test"}
+
+_log = logging.getLogger(__name__)
 
 
 def recognise(request: Request) -> Request | None:
@@ -38,9 +44,12 @@ def _read_yaml(file: Path, request: Request) -> dict[str, Any]:
     """Returns a YAML file's content if it has YOLO's "names", and otherwise nothing."""
     yaml, text = require("yaml"), read_text(file, request.encoding)
     try:
-        content = yaml.safe_load(text) if "names" in text else None
+        content = yaml.safe_load(text) if re.search(r"(?m)(^|[{,]\s*)\W?names\W?\s*:", text) else None
     except yaml.YAMLError as error:
-        raise DataError(f"{file} is not YAML ({error}). Fix it.") from None
+        fixes = (
+            [("If it is no part of the data", {"ignore": [escaped(file.name)]})] if request.listing else []
+        )
+        raise AmbiguityError(f"{file} is not YAML ({error}). Fix it.", *fixes) from None
     return content if isinstance(content, dict) and isinstance(content.get("names"), list | dict) else {}
 
 
@@ -53,22 +62,37 @@ def yolo_description(request: Request) -> tuple[list[Path], dict[str, Any]]:
     lists = [listing.root / file for file in listing.others if name_of(file).lower() in _CLASS_LISTS]
     found = found or {x: {"names": read_text(x, request.encoding).strip().splitlines()} for x in lists}
     first, *others = list(found) or [listing.root]
-    if differing := [file for file in others if found[file]["names"] != found[first]["names"]]:
+    keys = ["names", *_SPLIT_KEYS.values()]
+    if differing := [x for x in others if any(found[x].get(key) != found[first].get(key) for key in keys)]:
         ignore = [escaped(file.relative_to(listing.root).as_posix()) for file in differing]
-        cause = f"{first} and {differing[0]} name different classes."
+        cause = f"{first} and {differing[0]} give different classes or splits."
         raise AmbiguityError(cause, ("If the first is right", {"ignore": ignore}))
     return [*found, *lists], found.get(first, {})
 
 
-def yolo_splits(request: Request) -> dict[str, list[str]]:
-    """Returns the folders or lists that the YAML gives each split, relative to the data set's folder."""
+def yolo_splits(request: Request, *, has_split_folders: bool) -> dict[str, list[str]]:
+    """Returns the folders or lists that the YAML gives each split, relative to the data set's folder.
+
+    Raises:
+        DataError: If one is not there, unless the user named a folder that `has_split_folders` to go by.
+    """
     (files, content), splits = yolo_description(request), dict[str, list[str]]()
     root = Path(str(request.path))
-    for split, key in (("train", "train"), ("validation", "val"), ("test", "test")):
-        entries = np.ravel(content.get(key) or []).tolist()
-        base = root if request.yaml or not files else files[0].parent
-        paths = [base / str(entry).removeprefix("../") for entry in entries]
-        patterns = [escaped(Path(os.path.relpath(path, root)).as_posix()) for path in paths if path.exists()]
+    base = root if request.yaml or not files else files[0].parent
+    for split, key in _SPLIT_KEYS.items():
+        patterns = []
+        for entry in np.ravel(content.get(key) or []).tolist():
+            # A path may start with "..", or with folders of the machine on which it was written.
+            parts = [
+                part for part in PurePosixPath(str(entry).replace("\\", "/")).parts if part not in ("/", "..")
+            ]
+            endings = (base.joinpath(*parts[start:]) for start in range(len(parts) or 1))
+            if path := next(filter(Path.exists, endings), None):
+                patterns.append(escaped(Path(os.path.relpath(path, root)).as_posix()))
+            elif split != "test":  # That is often a separate download.
+                if has_split_folders and not request.yaml:
+                    return {}
+                raise DataError(f"{files[0]} gives {entry!r} for {key}, which is not in {base}. Correct it.")
         if patterns and patterns not in splits.values():
             splits[split] = patterns
     return splits
@@ -93,10 +117,11 @@ def read_box_files(paths: Sequence[str | Missing], request: Request) -> tuple[Bo
             annotations.append(Annotation({}, fault=str(error) if is_named else f"{path}: {error}"))
     labels = (label for each in annotations for label in each.values.get(BOX_LABELS, ()))
     if is_voc:
-        classes, names = numbered_classes(labels, request.class_names)
-        return BoxCoding(
-            request.box_format or "voc", classes, names, {"box_difficult": np.dtype(bool)}
-        ), annotations
+        classes = box_classes(labels, declared=None, given=request.class_names, are_names=True)
+        coding = BoxCoding(request.box_format or "voc", *classes, {"box_difficult": np.dtype(bool)})
+        return coding._replace(size_rule="stale" if request.box_format else "unscaled"), annotations
+    if absent := sum(isinstance(path, Missing) for path in paths):
+        _log.info("%d of %d images have no file of boxes, and so no objects.", absent, len(paths))
     return _yolo_coding(content, list(labels), request), annotations
 
 
@@ -129,7 +154,8 @@ def _parse_yolo(text: str, path: str, content: Mapping[str, Any]) -> Annotation:
             if None in cells or not (is_polygon or len(cells) == length):
                 raise ValueError(
                     f"{path}, line {number}: it has {line.strip()!r:.80}, but needs {length} numbers. "
-                    "Polygons need a YAML file with names, and poses need its kpt_shape too"
+                    "A row is a class and a box, with no score. Polygons need a YAML file with names, and "
+                    "poses need its kpt_shape too"
                 )
             rows.setdefault(cells, number)
     values = {BOXES: [_yolo_box(row[1:5] if num_points else row[1:]) for row in rows]}
@@ -146,11 +172,12 @@ def _yolo_box(numbers: Sequence[float]) -> Sequence[float]:
 
 
 def _yolo_coding(content: Mapping[str, Any], labels: Sequence[Any], request: Request) -> BoxCoding:
-    names = request.class_names or content.get("names")
+    names = content.get("names") or request.class_names
     if isinstance(names, dict):
         by_number = {int(number): name for number, name in names.items()}
         names = [by_number.get(number, number) for number in range(max(by_number, default=0) + 1)]
-    names = [str(name).strip() for name in names or numbered_classes(labels, None)[1]]
+    declared = [str(name).strip() for name in names or ()]
+    classes, names = box_classes(labels, declared=declared, given=request.class_names)
     others, points = {}, None
     if shape := content.get("kpt_shape"):
         others[KEYPOINTS] = np.dtype((np.float32, (shape[0], 3)))
@@ -159,6 +186,5 @@ def _yolo_coding(content: Mapping[str, Any], labels: Sequence[Any], request: Req
             f"point_{n}_middle" if n == m else f"{'left' if n < m else 'right'}_{min(n, m)}"
             for n, m in partners
         ]
-    classes = {number: number for number in range(len(names))}
     box_format = request.box_format or "rel_cxcywh"
     return BoxCoding(box_format, classes, names, others, request.keypoint_names or points, is_upright=True)

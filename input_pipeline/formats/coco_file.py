@@ -208,10 +208,8 @@ def read_boxes(
         annotations.append(Annotation(values, "annotation", numbered, size if has_size else None))  # type: ignore[arg-type]
     category_ids = [by_number.get(number, -1) for number in range(len(class_names))]
     point_names = request.keypoint_names or (list(map(str, min(skeletons))) if KEYPOINTS in others else None)
-    box_format = request.box_format or "xywh"
-    return BoxCoding(
-        box_format, numbers, class_names, others, point_names, category_ids, trusts_size=True
-    ), annotations
+    coding = BoxCoding(request.box_format or "xywh", numbers, class_names, others, point_names, category_ids)
+    return coding._replace(size_rule="exact"), annotations
 
 
 def _category_names(files: Sequence[CocoFile]) -> dict[str, str]:

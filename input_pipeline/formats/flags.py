@@ -10,15 +10,8 @@ from typing import Any
 # These flags reach `load` just as argparse gives them.
 _PLAIN_OPTIONS = (
     *("data_dir", "ignore", "image", "label", "caption", "caption_lines", "group", "class_names", "encoding"),
-    *(
-        "store_size",
-        "skip_bad_files",
-        "use_exif",
-        "pixel_range",
-        "cache_limit",
-        "box_format",
-        "keypoint_names",
-    ),
+    *("store_size", "skip_bad_files", "use_exif", "pixel_range", "cache_limit"),
+    *("box_format", "keypoint_names"),
 )
 _DICT_STARTS = ('{"', "{'")  # A path template may start with a brace too, but never with these.
 

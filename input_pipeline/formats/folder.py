@@ -68,15 +68,17 @@ def recognise(request: Request) -> Dataset | None:
         for layout in published.candidates(listing, prefers_boxes=bool(request.box_format)):
             if has_tables and BOXES in layout.files and not (layout.required or request.box_format):
                 continue  # The tables may give labels, and are asked first.
-            if (
-                layout.name == published.YOLO
-                and "{split}" not in layout.files["image"][0]
-                and not request.splits
-            ):
-                request = dataclasses.replace(request, splits=yolo_splits(request) or None)
-            if (match := Match(layout, listing, request)).joins:
+            if not (match := Match(layout, listing, request)).joins:
+                continue
+            if BOXES not in layout.files or layout.required:
                 _check_no_hidden_classes(match, request)
                 return _checked_folder(match, request)
+            if request.box_format or request.yaml or not _possible_classes(match):
+                return (
+                    _yolo_folder(match, request)
+                    if layout.name == published.YOLO
+                    else _checked_folder(match, request)
+                )
     if has_tables and (dataset := _from_tables(listing, request)):
         return dataset
     return _checked_folder(_class_folders(listing, request), request)
@@ -182,15 +184,37 @@ def _check_no_hidden_splits(match: Match, request: Request) -> None:
         )
 
 
-def _check_no_hidden_classes(match: Match, request: Request) -> None:
-    """Refuses folders inside images/ that could be classes. Only those that every split has could be."""
-    if match.layout.name != published.BESIDE_MASKS:
-        return
+def _yolo_folder(match: Match, request: Request) -> Folder:
+    """Returns YOLO's data set with the YAML's splits, or raises an AmbiguityError if labels seem misnamed."""
+    listing, has_split_folders = match.listing, "split" in match.groups[0].groupdict()
+    splits = {} if request.splits else yolo_splits(request, has_split_folders=has_split_folders)
+    if splits:
+        as_declared = dataclasses.replace(request, splits=splits)
+        declared = Match(match.layout, listing, as_declared)
+        if any(rows != match.rows.get(split) for split, rows in declared.rows.items()):
+            match, request = declared, as_declared
+    if request.box_format != "" and (strays := match.stray_box_files()):
+        refused = refusal(listing, strays, match.claimed - {*strays}, published.YOLO)
+        advice = (
+            "Some images have no file of boxes. If these are theirs, give each its image's name and folder."
+        )
+        raise AmbiguityError(f"{refused.cause}\n{advice}", *refused.fixes)
+    # A YAML file that the user named says which files count, as a table does.
+    return Folder(match, request) if request.yaml and splits else _checked_folder(match, request)
+
+
+def _possible_classes(match: Match) -> list[str]:
+    """Returns the folders inside images/ that could be classes. Only those that every split has could be."""
     folders = [
         {match.groups[row].groupdict().get(FOLDERS) or "" for row in rows} for rows in match.rows.values()
     ]
     names = sorted(name.rstrip("/") for name in set.intersection(*folders) if name)
-    if len(names) < 2 or all(BATCH.fullmatch(plain(x)) or GROUP_FOLDER.fullmatch(x) for x in names):
+    are_others = all(BATCH.fullmatch(plain(x)) or GROUP_FOLDER.fullmatch(x) for x in names)
+    return [] if len(names) < 2 or are_others else names
+
+
+def _check_no_hidden_classes(match: Match, request: Request) -> None:
+    if match.layout.name != published.BESIDE_MASKS or not (names := _possible_classes(match)):
         return
     cause = f"{match.listing.root} has images and masks in folders such as {names[0]}/, which may be classes."
     raise AmbiguityError(cause, *suggestions.with_and_without_classes(match.listing, request))

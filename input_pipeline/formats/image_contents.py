@@ -261,10 +261,16 @@ def _check_drawn_on(photo: Photo, image: PhotoFile, coding: BoxCoding, options: 
     """Refuses boxes that were, or may have been, drawn on the photo at another size or another way up."""
     size, annotation = photo[1:3], image.annotation
     declared, is_turned = tuple(annotation.size or size), photo.orientation > 4 and size[0] != size[1]
-    if declared != size and (coding.trusts_size or (is_turned and declared == size[::-1])):
+    if declared != size and (coding.size_rule == "exact" or (is_turned and declared == size[::-1])):
         reason = f"it is {size[1]} x {size[0]}, but its annotations are for {declared[1]} x {declared[0]}"
         raise ValueError(
             f"{reason}, as it is before its EXIF tag turns it. Pass use_exif=False" if is_turned else reason
+        )
+    if coding.size_rule == "unscaled" and declared != size and _has_the_shape_of(declared, size):
+        raise AmbiguityError(
+            f"{image.path} is {size[1]} x {size[0]}, but its annotations say {declared[1]} x {declared[0]}. "
+            "If it was resized after they were drawn, load the original photos, or scale the boxes.",
+            ("If the boxes fit the photos as they are", {"box_format": coding.box_format}),
         )
     is_known = coding.is_upright or options.use_exif is not None or (is_turned and annotation.size == size)
     if photo.orientation != 1 and len(annotation.values.get(BOXES, ())) and not is_known:
@@ -273,6 +279,11 @@ def _check_drawn_on(photo: Photo, image: PhotoFile, coding: BoxCoding, options: 
             ("If they were drawn on the upright photos", {"use_exif": True}),
             ("If they were drawn on the pixels as stored", {"use_exif": False}),
         )
+
+
+def _has_the_shape_of(declared: Sequence[float], size: Sequence[int]) -> bool:
+    are_sides = all(isinstance(side, int | float) and side > 1 for side in declared)
+    return are_sides and abs(declared[0] / declared[1] * size[1] - size[0]) <= 0.01 * size[0]
 
 
 def _as_encoded(

@@ -331,8 +331,12 @@ class EvalBatches(Batches):
             ids: The "id" of each of those rows. The result for a padding row means nothing.
 
         Raises:
-            ValueError: If the transform has a policy, views, or a choice among geometric steps.
+            ValueError: If the transform has a policy, views, your function, or a choice of geometric steps.
         """
+        if np.ndim(boxes) != 3 or np.shape(boxes)[::2] != (np.size(ids), 4):
+            raise ValueError(
+                f"Give boxes of shape (B, N, 4) and B ids, not {np.shape(boxes)} and {np.shape(ids)}."
+            )
         ids, size = np.maximum(np.asarray(ids, np.int64), 0), self.batch_size
         sampler = Sampler(self.order, self._stream, np.arange(size), training=False, fitted=self._fitted)
         steps = range(ids.min() // size, ids.max() // size + 1)

@@ -76,8 +76,8 @@ def detection(
         if not {BOXES, BOX_LABELS} <= source.info.roles.keys():
             raise ValueError(
                 f"This recipe needs boxes, but the {split} split of {source.info.name} has none. Load "
-                "COCO's, Pascal VOC's or YOLO's files. For a table, or a Pascal VOC folder that also has "
-                "masks, give box_format, such as 'xyxy' or 'voc'."
+                "COCO's, Pascal VOC's or YOLO's files. For a table, or a folder that also has masks or "
+                "class folders, give box_format, such as 'xyxy', 'voc' or 'yolo'."
             )
     size, shape = height_and_width(image_size), sources.image_shape[:2]
     if None not in shape and not isinstance(image_size, tuple | list):

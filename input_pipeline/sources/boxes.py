@@ -5,8 +5,8 @@ Every reader gives an `Annotation` for each image, and one `BoxCoding` that says
 
 import functools
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from input_pipeline.schema import (
 from input_pipeline.sources.classes import in_class_order
 
 Size = Sequence[int]  # A height and a width.
+Classes = tuple[
+    dict[Any, int], list[str]
+]  # The number of the class that each label stands for, and the names.
 
 # "rel_" before a layout says that the numbers are fractions of the image's width and height.
 _LAYOUTS = ("xyxy", "xywh", "cxcywh", "yxyx")
@@ -78,7 +81,8 @@ class BoxCoding(NamedTuple):
         keypoint_names: The keypoints' names, if they are known.
         category_ids: The id that COCO's file has for each class.
         is_upright: Whether the format's tools show a photo upright, so that its boxes are drawn on that.
-        trusts_size: Whether an annotation's `size` must be its image's. In Pascal VOC it is often stale.
+        size_rule: What it means if an annotation's `size` is not its image's. "exact" refuses that. "stale"
+            ignores it. "unscaled" ignores it unless the image seems to have been resized since.
     """
 
     box_format: str
@@ -88,7 +92,7 @@ class BoxCoding(NamedTuple):
     keypoint_names: Sequence[str] | None = None
     category_ids: Sequence[int | str] | None = None
     is_upright: bool = False
-    trusts_size: bool = False
+    size_rule: Literal["exact", "stale", "unscaled"] = "stale"
 
     @property
     def dtypes(self) -> dict[str, np.dtype]:
@@ -201,25 +205,14 @@ def checked_format(box_format: Any) -> str | None:
     return _ALIASES.get(box_format.lower(), box_format.lower())
 
 
-def numbered_classes(
-    values: Iterable[Any], names: Sequence[str] | None, are_cells: bool = False
-) -> tuple[dict[Any, int], list[str]]:
-    """Returns a `BoxCoding`'s classes and their names, given the annotations' classes and any known names.
-
-    Whole numbers are the classes' numbers, and strings are names, which are numbered in sorted order. Digits
-    in a table's cells are numbers, unless `names` lists those very numbers.
-    """
-    found = {value for value in map(_hashable, values) if isinstance(value, str | int | float | np.generic)}
-    numeric = (x for x in found if are_cells or not isinstance(x, str))
-    numbers = {x: int(float(x)) for x in numeric if re.fullmatch(r"\d{1,9}(\.0*)?", str(x), re.ASCII)}
-    words = sorted(x for x in found - numbers.keys() if isinstance(x, str) and x not in ("", "None"))
-    if names is None and not words:
-        names = list(map(str, range(min(max(numbers.values(), default=0) + 1, _MOST_CLASSES))))
-    names = list(map(str, names or in_class_order({*words, *map(str, numbers)})))
-    by_name = {name: number for number, name in enumerate(names)}
-    if words or (are_cells and {*map(str, numbers)} <= by_name.keys()):
-        return {x: by_name[str(x)] for x in found if str(x) in by_name}, names
-    return {value: number for value, number in numbers.items() if number < len(names)}, names
+def _numbered_classes(labels: Sequence[Any], names: Sequence[str] | None) -> Classes:
+    """Numbers the labels of arrays: strings by `names` or in sorted order, and integers as they are."""
+    found = set(map(_hashable, labels))
+    if words := {label for label in found if isinstance(label, str)}:
+        names = list(map(str, names or in_class_order(words)))
+        return {name: number for number, name in enumerate(names)}, names
+    count = len(names) if names else int(min(max(found, default=0) + 1, _MOST_CLASSES))
+    return {number: number for number in range(count)}, list(map(str, names or range(count)))
 
 
 def keys_in(names: Iterable[str]) -> dict[str, str]:
@@ -243,11 +236,10 @@ def values_in(objects: Any) -> dict[str, Any]:
 def coding_for(
     annotations: Sequence[Annotation],
     box_format: str,
-    class_names: Sequence[str] | None,
-    keypoint_names: Sequence[str] | None = None,
-    are_cells: bool = False,
+    number_classes: Callable[[Sequence[Any]], Classes],
+    keypoint_names: Sequence[str] | None,
 ) -> BoxCoding:
-    """Works out the classes and the further fields from the annotations."""
+    """Works out the classes and the further fields from the annotations, which are on upright images."""
     others: dict[str, np.dtype] = {}
     for name in dict.fromkeys(name for each in annotations for name in each.values):
         first = np.asarray(next((x.values[name][0] for x in annotations if len(x.values.get(name, ()))), 0.0))
@@ -260,10 +252,11 @@ def coding_for(
             others[name] = np.dtype((bool if name in _FLAGS else first.dtype, first.shape))
         else:
             others[name] = np.dtype((np.float32, first.shape))
-    labels = (label for each in annotations for label in each.values.get(BOX_LABELS, [0]))
+    labels = [label for each in annotations for label in each.values.get(BOX_LABELS, ())]
     others = {name: dtype for name, dtype in others.items() if name not in (BOXES, BOX_LABELS)}
-    classes, names = numbered_classes(labels, class_names, are_cells)
-    return BoxCoding(box_format, classes, names, others, keypoint_names, is_upright=not are_cells)
+    if not labels:  # Every box then has the class 0.
+        labels = [0]
+    return BoxCoding(box_format, *number_classes(labels), others, keypoint_names, is_upright=True)
 
 
 def split_boxes(
@@ -283,6 +276,8 @@ def split_boxes(
     are_boxes = box_format or renamed or is_list or {BOXES, BOX_LABELS} <= others.keys()
     if BOXES in other_kinds or box_format == "" or not are_boxes:
         return others, {}, other_kinds
+    if BOX_LABELS not in others and "labels" in others.keys() - other_kinds.keys():  # torchvision's name.
+        others[BOX_LABELS] = others.pop("labels")
     names = [name for name in others if is_named_per_box(name) and name not in other_kinds]
     per_box = {name: others.pop(name) for name in names if all(hasattr(x, "__len__") for x in others[name])}
     return others, per_box, other_kinds
@@ -312,7 +307,8 @@ def box_rows(
         Annotation({} if row in skipped else _without_unused(dict(zip(columns, own, strict=True))))
         for row, own in enumerate(zip(*columns.values(), strict=True))
     ]
-    coding, examples = coding_for(annotations, box_format or "xyxy", class_names, keypoint_names), []
+    number_classes = functools.partial(_numbered_classes, names=class_names)
+    coding, examples = coding_for(annotations, box_format or "xyxy", number_classes, keypoint_names), []
     for row, arguments in enumerate(zip(annotations, sizes, stored_sizes or sizes, strict=True)):
         try:
             examples.append(coding.example(*arguments))

@@ -230,6 +230,9 @@ def _joined_info(sources: Mapping[str, Source], without: Collection[str]) -> Inf
         num_classes=None if has_uncounted_part and "label" not in joined.label_names else joined.num_classes,
         is_user_object=any(info.is_user_object for info in infos.values()),
         generated=any(info.generated for info in infos.values()),
+        category_ids=first.category_ids
+        if all(x.category_ids == first.category_ids for x in infos.values())
+        else None,
     )
 
 

@@ -120,7 +120,7 @@ def as_source(
         roles: The kinds of other fields, as for `from_arrays`. Paired images and label maps may also be
             Pillow images or files' bytes.
         palette: The colour of each class in the label maps, as for `load`.
-        box_format: As for `from_arrays`. With it, or if the examples have "boxes" and "box_labels", every
+        box_format: As for `from_arrays`. With it, or if the examples have "boxes" and their labels, every
             example's boxes are read now, from those fields or from a record such as "objects".
         keypoint_names: As for `from_arrays`.
 
@@ -153,30 +153,46 @@ def as_source(
     )
     if per_box:
         names = None if "label" in source.info.fields else class_names
-        source = with_boxes(
-            source, per_box, box_format, names or _declared_box_classes(obj, hidden), keypoint_names
-        )
+        declared = _declared_box_classes(obj, hidden)
+        if names and declared and set(declared) <= set(names):  # They are put in another order.
+            per_box[BOX_LABELS] = [[declared[n] if n >= 0 else n for n in own] for own in per_box[BOX_LABELS]]
+        source = with_boxes(source, per_box, box_format, names or declared, keypoint_names)
     return with_pixel_range(with_roles(source, kinds), checked_range(pixel_range))
 
 
 def _read_boxes(obj: Any, box_format: str | None) -> tuple[dict[str, list[Any]], list[str]]:
     """Returns every example's per-box values, and the keys that they come from. A batch's size needs all."""
     obj = obj.without_images() if isinstance(obj, HuggingFace) else obj
-    first = obj[0] if len(obj) and (box_format or not hasattr(obj, "dataset_info")) else None
-    if not (isinstance(first, Mapping) and (box_format or {BOXES, BOX_LABELS} <= first.keys())):
+
+    def example(index: int) -> Any:
+        own = obj[index]  # torchvision gives an image and its target.
+        return {"label": own[1]} if isinstance(own, tuple | list) and len(own) == 2 else own
+
+    first = example(0) if len(obj) and (box_format or not hasattr(obj, "dataset_info")) else None
+    if not isinstance(first, Mapping):
         return {}, []
-    keys = [name for name, value in first.items() if is_named_per_box(name) and np.ndim(value)]
-    record = next((name for name in ("objects", "target") if name in first and BOXES not in keys), None)
+    label_key = "labels" if BOX_LABELS not in first else BOX_LABELS
+    keys = [k for k, v in first.items() if (is_named_per_box(k) or k == label_key) and np.ndim(v)]
+    records = [x for x in ("objects", "target", "label") if isinstance(first.get(x), Mapping | list)]
+    record = records[0] if records and BOXES not in keys else None
+    if not (
+        box_format
+        or any(isinstance(x, Mapping) and {BOXES, label_key} <= x.keys() for x in (first, first.get(record)))
+    ):
+        return {}, []
     if not record and BOXES not in keys:
         raise ValueError(
             f"box_format needs examples with 'boxes' or 'objects', but they have {', '.join(first)}."
         )
     with progress_bar("Reading boxes", len(obj), unit=" examples") as bar:
         found = []
-        for example in map(obj.__getitem__, range(len(obj))):
-            found.append(
-                copy.deepcopy(values_in(example[record]) if record else {k: example[k] for k in keys})
+        for own in map(example, range(len(obj))):
+            values = (
+                values_in(own[record])
+                if record
+                else {BOX_LABELS if k == "labels" else k: own[k] for k in keys}
             )
+            found.append(copy.deepcopy(values))
             bar.update(1)
     names = dict.fromkeys(name for values in found for name in values)
     return {name: [values.get(name, ()) for values in found] for name in names}, [record] if record else keys

@@ -8,7 +8,7 @@ import numpy as np
 
 from input_pipeline import hashing
 from input_pipeline.io.resources import ranges
-from input_pipeline.schema import one_value_each, whole_number
+from input_pipeline.schema import PerBoxField, one_value_each, whole_number
 from input_pipeline.sources.classes import check_named, class_numbers, has_classes
 from input_pipeline.sources.source import Source
 
@@ -92,6 +92,8 @@ def _assign_parts(
 
 def _example_values(argument: str, given: Any, source: Source) -> np.ndarray:
     """Returns one value for each example, from a field's name or from the values themselves."""
+    if isinstance(given, str) and isinstance(source.info.fields.get(given), PerBoxField):
+        raise ValueError(f"{argument} needs one value an example, but {given!r} has one for each box.")
     values = np.asarray(source.column(given) if isinstance(given, str) else given)
     single = one_value_each(values) if values.shape[:1] == (len(source),) else None
     if single is None:

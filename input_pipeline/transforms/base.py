@@ -385,17 +385,18 @@ def boxes_before(
 ) -> Any:
     """Maps boxes of shape (B, N, 4) from a transform's output back to images of these sizes.
 
-    A user's function is taken to leave the pixels where they are. Only random steps need the `keys`.
+    Only random steps need the `keys`.
 
     Raises:
-        ValueError: If a step moves pixels in a way that cannot be undone here, as a policy does.
+        ValueError: If a step may move pixels in a way that cannot be undone, as a policy or a user's may.
     """
     for step in transform.steps:
-        if (
-            any(inner.is_geometric or inner.moves_pixels for inner in steps_within(*step.inner))
-            or step.moves_pixels
-        ):
-            raise ValueError(f"Boxes cannot be mapped back through {step}. Evaluate without it.")
+        is_unknown = any(x.moves_pixels or x.kind.startswith("user:") for x in steps_within(step))
+        if is_unknown or any(inner.is_geometric for inner in steps_within(*step.inner)):
+            raise ValueError(
+                f"Boxes cannot be mapped back through {step}. If it moves no pixels, map them back with "
+                "another eval_batches that lacks it."
+            )
     links = [link for link in links_of(transform) if link.step.is_geometric]
     geometry = geometry_of(links, heights, widths, blank_keys() if keys is None else keys)
     return undo(boxes, moves_of_warps(geometry, 1 if np.ndim(heights) == 0 and keys is None else len(boxes)))

@@ -206,8 +206,8 @@ class ChainState:
         ):
             raise ChainError(
                 f"{step_name} must swap left and right keypoints, but their names do not say which those "
-                "are. Make the source with keypoint_names=['nose', 'left_eye', 'right_eye', ...], or leave "
-                "the step out."
+                "are. Make the source with keypoint_names=['nose', 'left_eye', 'right_eye', ...]. If no "
+                "point has a side, put 'middle' in every name. Or leave the step out."
             )
 
     def refuse_fields_left_behind(self, step_name: str, batch: Mapping[str, Any]) -> None:

@@ -30,9 +30,12 @@ def coco_scores(source: ip.Source, found: np.ndarray, class_names: Sequence[str]
     truths, answers = list[dict[str, Any]](), list[dict[str, Any]]()
     for row, scale in enumerate(support.original_scales(source, np.arange(len(source)))):
         own = {name: column[row] for name, column in columns.items()}
-        ignored = own.get("box_crowd", 0) | own.get("box_difficult", np.zeros(len(own["boxes"]), bool))
-        areas = {"area": own["box_area"]} if "box_area" in own else {}
-        truths += _records(row, own["boxes"] * scale, own["box_labels"], {"iscrowd": ignored, **areas})
+        boxes = own["boxes"] * scale
+        areas = own.get("box_area", (boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+        # An object whose area is in no range is ignored. Unlike a crowd, it excuses only a matching box.
+        areas = np.where(own.get("box_difficult", False), -1, areas)
+        crowds = own.get("box_crowd", np.zeros(len(boxes), bool))
+        truths += _records(row, boxes, own["box_labels"], {"iscrowd": crowds, "area": areas})
         rows = found[row][found[row][:, 5] >= 0]
         answers += _records(row, rows[:, :4], rows[:, 5], {"score": rows[:, 4]})
     with contextlib.redirect_stdout(io.StringIO()):

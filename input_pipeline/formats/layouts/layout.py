@@ -45,6 +45,7 @@ THE_REST = "*"  # As a split's pattern, this takes the images that are in no oth
 
 _MASK_FIELDS = (SEGMENTATION, "mask", "label", "labels")
 _WORDS = {BOXES: "file of boxes"}
+_MOST_STRAYS = 0.05  # This share of the images may lack a file of boxes while as many files lack an image.
 _SEPARATOR = re.compile(r"[\s,;]+")
 
 Lines = Iterable[tuple[str, Any]]  # Each item is an image's name, and its label or None.
@@ -187,6 +188,21 @@ class Match:
         return {
             self.labels[row]: self.images[row] for row in self.rows[split] if self.labels[row] not in known
         }
+
+    def stray_box_files(self) -> list[str]:
+        """Returns the files of boxes that join no image, if they seem meant for the images that have none.
+
+        Published data sets have a few of both, which are not related.
+        """
+        files = self.partners[BOXES]
+        lacking = [stem_of(x) for x, own in zip(self.images, files, strict=True) if isinstance(own, Missing)]
+        unjoined = {*self._files_matching(self.layout.files[BOXES], self.listing.others)} - {*files}
+        unjoined -= {*self._text_files, *(os.path.relpath(x, self.listing.root) for x in self._yolo_files)}
+        strays = sorted(file for file in unjoined if lacking and self.listing.start_of(file, 64).strip())
+        if min(len(strays), len(lacking)) > _MOST_STRAYS * len(files) + 1:
+            return strays
+        stems = {stem.casefold() for stem in lacking}
+        return [x for x in strays if {stem_of(x).casefold(), stem_of(stem_of(x)).casefold()} & stems]
 
     def table(self, split: str) -> PathTable:
         """Returns a split's examples as a table."""

@@ -227,7 +227,7 @@ def _has_its_boxes(layout: Layout, prefix: str, listing: Listing) -> bool:
         return True
     matching = filter(any_of(prefix + text for text in layout.files["boxes"]), listing.others)
     files = [file for file in matching if stem_of(file).casefold() in listing.stems]
-    return bool(files) and are_boxes(listing, files)
+    return any(listing.start_of(file, 64).strip() for file in files) and are_boxes(listing, files)
 
 
 def _sample_files(listing: Listing) -> list[str]:

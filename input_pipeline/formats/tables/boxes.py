@@ -11,6 +11,7 @@ from typing import Any
 
 from input_pipeline.formats.dataset import Request
 from input_pipeline.formats.tables import columns
+from input_pipeline.formats.tables.labels import box_classes
 from input_pipeline.formats.tables.summary import is_missing, parse_number, summarize
 from input_pipeline.formats.tables.table import Array, PathTable, Table, arrow, is_list
 from input_pipeline.schema import BOX_LABELS, BOXES, AmbiguityError
@@ -49,7 +50,7 @@ def with_boxes(tables: Sequence[Table], request: Request) -> list[Table]:
         BOXES in keys and is_list(first[keys[BOXES]].type) and is_list(first[keys[BOXES]].type.value_type)
     )
     if records or (is_nested and (is_asked_for or not hasattr(first[keys[BOXES]].type, "list_size"))):
-        used = {"": records[0]} if records else keys
+        used = {"": records[0]} if records else {k: v for k, v in keys.items() if is_list(first[v].type)}
         return _with_lists(
             tables, used, _box_format(request, tables[0], [used.get("") or keys[BOXES]]), request
         )
@@ -99,12 +100,8 @@ def _with_lists(
         found = []
         for batch in table.batches(table.image_columns(), with_files=False):
             cells = {field: batch.column(name).to_pylist() for field, name in used.items()}
-            for row in range(batch.size):
-                found.append(
-                    Annotation(
-                        values_in(cells[""][row] if "" in cells else {k: v[row] for k, v in cells.items()})
-                    )
-                )
+            objects = cells.get("") or ({k: v[row] for k, v in cells.items()} for row in range(batch.size))
+            found += map(Annotation, map(values_in, objects))
         return found
 
     @functools.cache
@@ -112,9 +109,8 @@ def _with_lists(
         annotations, declared = list(map(annotations_of, tables)), tables[0].class_names
         names = declared.get(used.get(BOX_LABELS) or f"{used.get('')}/{BOX_LABELS}")
         every = [each for own in annotations for each in own]
-        return coding_for(
-            every, box_format, request.class_names or names, request.keypoint_names
-        ), annotations
+        classes = functools.partial(box_classes, declared=names, given=request.class_names)
+        return coding_for(every, box_format, classes, request.keypoint_names), annotations
 
     copies = list(map(copy.copy, tables))
     for number, table in enumerate(copies):
@@ -133,9 +129,9 @@ def _with_rows_joined(
     tables: Sequence[PathTable], names: list[str], keys: dict[str, str], box_format: str, request: Request
 ) -> list[PathTable]:
     """Makes one example of each image's rows. Of the other columns, those stay that describe whole images."""
-    classes = _class_column(tables[0], names, keys.get(BOX_LABELS), request)
+    labels = _class_column(tables[0], names, keys.get(BOX_LABELS), request)
     keys = {field: name for field, name in keys.items() if field not in (BOXES, BOX_LABELS)}
-    keys |= {BOX_LABELS: classes[0]} if classes else {}
+    keys |= {BOX_LABELS: labels[0]} if labels else {}
     groups = list(map(_rows_by_image, tables))
     has_boxes = [{*names, *keys.values()} <= {*table.values.column_names} for table in tables]
     varying = set[str]()
@@ -152,8 +148,11 @@ def _with_rows_joined(
         parts = zip(tables, groups, has_boxes, strict=True)
         annotations = [_annotations(table, own, names, keys) if has else [] for table, own, has in parts]
         every = [each for own in annotations for each in own]
-        coding = coding_for(every, box_format, request.class_names, request.keypoint_names, are_cells=True)
-        return coding, annotations
+        classes = functools.partial(box_classes, declared=None, given=request.class_names)
+        coding = coding_for(every, box_format, classes, request.keypoint_names)
+        return coding._replace(
+            is_upright=False, size_rule="stale" if request.box_format else "unscaled"
+        ), annotations
 
     joined = []
     for number, (table, own) in enumerate(zip(tables, groups, strict=True)):
@@ -184,7 +183,16 @@ def _class_column(table: PathTable, names: Sequence[str], named: str | None, req
     others = {
         k: v for k, v in summaries.items() if k not in {*names, request.group, *keys_in(present).values()}
     }
-    return columns.label_column(others, (), table.sources[0])
+    candidates = [*columns.label_candidates(others, ())[0], *{"name"}.intersection(others)]
+    if len(candidates) == 1 and columns.is_named_label(candidates[0]):
+        return candidates
+    if candidates:
+        raise AmbiguityError(
+            f"{table.sources[0]} does not say which column has the boxes' classes.",
+            *((f"If it is {name!r}", {"label": name}) for name in dict.fromkeys(candidates)),
+            ("If all have one class", {"label": ""}),
+        )
+    return []
 
 
 def _rows_by_image(table: PathTable) -> list[list[int]]:
@@ -206,11 +214,16 @@ def _annotations(
     cells = {field: table.values[name].to_pylist() for field, name in keys.items()}
     cells = {k: v if k == BOX_LABELS else [_number(x or 0) for x in v] for k, v in cells.items()}
     cells[BOXES] = [list(map(_number, box)) for box in boxes]
+    sides = [columns.find(side, table.values.column_names) for side in ("height", "width")]
+    sizes = [
+        list(map(_number, table.values[side].to_pylist())) for side in sides if side and side not in names
+    ]
     annotations, place = [], table.place or str
     for rows in groups:
         used = [row for row in rows if not all(map(is_missing, boxes[row]))]
         values = {field: [column[row] for row in used] for field, column in cells.items()}
-        annotations.append(Annotation(values, "the box in", list(map(place, used))))
+        size = tuple(side[rows[0]] for side in sizes) if len(sizes) == 2 else None
+        annotations.append(Annotation(values, "the box in", list(map(place, used)), size))
     return annotations
 
 

@@ -24,7 +24,7 @@ from input_pipeline.formats.tables.summary import (
     parse_number,
 )
 from input_pipeline.formats.tables.table import Array, arrow, as_numpy, is_list, plain
-from input_pipeline.schema import NO_LABEL, AmbiguityError, is_plus_or_minus_one
+from input_pipeline.schema import BOX_LABELS, NO_LABEL, AmbiguityError, is_plus_or_minus_one
 from input_pipeline.sources.classes import in_class_order
 
 Counts = collections.Counter[Any]
@@ -114,6 +114,30 @@ def infer_labels(
     if has_lists:
         return Labels(columns, lambda array: _read_class_sets(array, classes, count or 0), names, count)
     return Labels(columns, lambda array: _read_classes(array, classes), names, count or None)
+
+
+def box_classes(
+    labels: Iterable[Any],
+    *,
+    declared: Sequence[str] | None,
+    given: Sequence[str] | None,
+    are_names: bool = False,
+) -> tuple[dict[Any, int], list[str]]:
+    """Returns the class of each usable label of a data set's boxes, and the classes' names.
+
+    The labels are read as `infer_labels` reads single classes. With `are_names`, even digits are names.
+    """
+    counts = Counts(x for x in labels if isinstance(x, str | int | float) and not is_missing(x))
+    numbers = {value: parse_number(value) for value in counts}
+    are_names = are_names or bool(given and set(given).issuperset(map(_label_text, counts)))
+    names: Sequence[str] | None
+    if not declared and counts and (are_names or _are_string_labels(numbers, counts)):
+        names, classes = _classes_by_name(BOX_LABELS, [counts], given)
+    else:
+        names, classes = _classes_by_number(numbers, declared, given)
+        integers = [number for number in classes.values() if isinstance(number, int)]
+        names = names or list(map(str, range(_count_classes(BOX_LABELS, integers, counts.total()) or 1)))
+    return {k: v for k, v in classes.items() if isinstance(v, int) and 0 <= v < len(names)}, list(names)
 
 
 def is_not_available(value: Any) -> bool:

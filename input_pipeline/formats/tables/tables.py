@@ -140,9 +140,7 @@ class Tables(Dataset):
             train = None if train is None else found.pop(0)
             tables = {split: found[order.index(split)] for split in tables}
         if any(table.boxes and table.label == [] for table in tables.values()):
-            self._request = dataclasses.replace(
-                request, label=None
-            )  # It names the column of the boxes' classes.
+            self._request = dataclasses.replace(request, label=None)  # It named the boxes' classes.
         self.tables = dict(tables)
         if len(tables) == 1 and not request.listing:
             # Files that the user named are loaded by default, whichever split their names suggest.

@@ -322,6 +322,8 @@ def test_a_hugging_face_data_set():
     ]
     dataset = datasets.Dataset.from_list(rows, datasets.Features(image=datasets.Image(), objects=objects))
     assert_has(ip.as_source(dataset, box_format="xywh"), SCENES)
+    reordered = ip.as_source(dataset, box_format="xywh", class_names=CLASSES[::-1])
+    assert_has(reordered, [x._replace(labels=2 - x.labels) for x in SCENES], CLASSES[::-1])
 
 
 def test_classes_that_are_named_by_numbers(tmp_path):
@@ -333,6 +335,107 @@ def test_classes_that_are_named_by_numbers(tmp_path):
     arrays = {"boxes": [[[1, 1, 4, 4]] * 2], "box_labels": [[1, 2]]}
     source = ip.from_arrays(arrays, class_names=["1", "2", "3"]).with_columns(box_weight=[[0.5, 1]])
     assert source[0]["box_labels"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("form", ["VOC", "YOLO", "COCO", "CSV", "metadata", "Parquet"])
+def test_class_names_put_the_classes_in_another_order(form, tmp_path):
+    write, options = FORMS[form]
+    source = ip.load(write(tmp_path / "set", SCENES), class_names=CLASSES[::-1], **options)
+    assert_has(source, [x._replace(labels=2 - x.labels) for x in TRAIN], CLASSES[::-1])
+
+
+@pytest.mark.parametrize(("form", "file"), [("VOC", "Annotations/s1.xml"), ("CSV", "boxes.csv")])
+def test_spellings_of_a_name_are_one_class(form, file, tmp_path):
+    root = FORMS[form][0](tmp_path / "set", SCENES)
+    name = CLASSES[SCENES[1].labels[0]]
+    (root / file).write_text((root / file).read_text().replace(name, name.upper(), 1))
+    assert_has(ip.load(root), TRAIN)
+
+
+@pytest.mark.parametrize("column", ["name", "annotator"])
+def test_a_lone_column_is_not_taken_for_the_class_or_dropped(column, tmp_path):
+    root = writers.write_csv(tmp_path / "set", SCENES)
+    (root / "boxes.csv").write_text((root / "boxes.csv").read_text().replace(",class", f",{column}"))
+    assert_has(load_as_advised(root, f"If it is '{column}'"), TRAIN)
+
+
+def test_photos_that_seem_resized_since_their_boxes_were_drawn(tmp_path):
+    def xml(scene):
+        return voc_xml(scene).replace(b"<width>0", b"<width>60").replace(b"<height>0", b"<height>50")
+
+    voc = write_beside(tmp_path / "voc", TRAIN, "{name}.png", "{name}.xml", xml)
+    table = writers.write_csv(tmp_path / "table", TRAIN)
+    header, *lines = (table / "boxes.csv").read_text().splitlines()
+    (table / "boxes.csv").write_text("\n".join([f"{header},width,height", *(f"{x},60,50" for x in lines)]))
+    for root in (voc, table):
+        with pytest.raises(ip.DataError, match="is 120 x 100, but its annotations say 60 x 50"):
+            ip.load(root)
+        assert_has(load_as_advised(root, "If the boxes fit the photos"), TRAIN)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "box_format"), [("xml", voc_xml, "voc"), ("txt", writers.yolo_text, "yolo")]
+)
+def test_class_folders_keep_their_labels_beside_a_folder_of_boxes(suffix, content, box_format, tmp_path):
+    scenes = [scene._replace(split=("cat", "dog")[n % 2]) for n, scene in enumerate(SCENES)]
+    root = write_beside(
+        tmp_path / "set", scenes, "images/{split}/{name}.png", "labels/{split}/{name}." + suffix, content
+    )
+    for options in ({}, {"box_format": ""}):
+        assert ip.load(root, **options).info.class_names == ["cat", "dog"]
+    assert_has(ip.load(root, box_format=box_format, class_names=CLASSES), SCENES)
+
+
+def test_empty_text_files_are_not_yolos(tmp_path):
+    write_files(tmp_path / "set", {SCENES[0].file: SCENES[0].data, "s0.txt": b""})
+    assert list(ip.load(tmp_path / "set").info.fields) == ["image"]
+
+
+@pytest.mark.parametrize(("old", "new"), [("train/s1.txt", "train/s1.png.txt"), ("val", "valid")])
+def test_yolos_misnamed_labels_are_not_taken_for_empty_images(old, new, tmp_path):
+    root = write_yolo(tmp_path / "set", SCENES)
+    (root / "labels" / old).rename(root / "labels" / new)
+    with pytest.raises(ip.DataError, match=rf"labels/{new.partition('/')[0]}(.|\n)*have no file of boxes"):
+        ip.load(root)
+
+
+def test_yolos_yaml_decides_the_splits(tmp_path):
+    held_out = [x for x in SCENES if x.split == "val"]
+    root = write_yolo(tmp_path / "set", SCENES, more="train: /content/set/images/val\nval: [../images/train]")
+    for path in (root, root / "data.yaml"):
+        assert_has(ip.load(path), held_out)
+        assert_has(ip.load(path, "validation"), TRAIN)
+    fold = {
+        "fold.yaml": f"names: {CLASSES}\ntrain: a.txt\nval: gone.txt",
+        "a.txt": "images/train/s0.png\nimages/val/s2.png",
+    }
+    write_files(root, {name: text.encode() for name, text in fold.items()})
+    with pytest.raises(ip.DataError, match="give different classes or splits"):
+        ip.load(root)
+    with pytest.raises(ip.DataError, match=r"'gone\.txt' for val, which is not in"):
+        ip.load(root / "fold.yaml")
+    write_files(root, {"gone.txt": b"images/train/s1.png"})
+    assert_has(ip.load(root / "fold.yaml"), [SCENES[0], SCENES[2]])
+
+
+def test_torchvisions_targets():
+    targets = [{"boxes": x.boxes, "labels": x.labels} for x in SCENES]
+    pairs = [(x.image, target) for x, target in zip(SCENES, targets, strict=True)]
+    for examples in (pairs, [{"image": image, **target} for image, target in pairs]):
+        assert_has(source := ip.as_source(examples, class_names=CLASSES), SCENES)
+        assert list(source.info.fields) == ["image", "boxes", "box_labels"]
+    source = ip.from_arrays({"boxes": [SCENES[0].boxes], "labels": [SCENES[0].labels]})
+    assert source[0]["box_labels"].tolist() == SCENES[0].labels.tolist()
+
+
+def test_joined_sources_keep_their_category_ids_only_if_they_agree(tmp_path):
+    def renumber(content):
+        for record in (*content["categories"], *content["annotations"]):
+            record["category_id" if "bbox" in record else "id"] += 1
+
+    first = ip.load(write_coco(tmp_path / "a", TRAIN))
+    assert list(ip.concat(first, first).info.category_ids) == CATEGORY_IDS
+    assert ip.concat(first, ip.load(write_coco(tmp_path / "b", TRAIN, renumber))).info.category_ids is None
 
 
 def test_padded_arrays_and_other_names():

@@ -164,7 +164,9 @@ def test_a_flip_swaps_left_and_right_and_two_flips_do_not():
         (["nose", "left_eye", "right_eye"], (0, 2, 1)),
         (["RWrist", "eyeL", "LWrist", "eyeR"], (2, 3, 0, 1)),
         (["Left Ear", "tail", "right-ear"], (2, 1, 0)),
-        (["head", "tail"], (0, 1)),
+        (["middle of head", "middle of tail"], (0, 1)),
+        (["nose", "lwrist", "tl", "rwrist", "tr"], (0, 3, 4, 1, 2)),
+        (["Auge_links", "Auge_rechts"], None),
         (["kp1", "kp2"], None),
         (["left_eye", "nose"], None),
     ],
@@ -223,8 +225,9 @@ def test_true_boxes_map_back_from_the_evaluation_chain(tmp_path):
             for row in np.flatnonzero(batch["mask"]):
                 expected = batches.source[batch["id"][row]]["boxes"]
                 np.testing.assert_allclose(boxes[row][batch["box_labels"][row] >= 0], expected, atol=1e-3)
-    with pytest.raises(ValueError, match="cannot be mapped back through trivial_augment"):
-        ip.eval_batches(arrays(), 8, transform=ip.trivial_augment()).original_boxes(np.zeros((1, 1, 4)), [0])
+    for step in (ip.trivial_augment(), ip.map_numpy(lambda example, _: example)):
+        with pytest.raises(ValueError, match=r"cannot be mapped back through (trivial_augment|map_numpy)"):
+            ip.eval_batches(arrays(), 8, transform=step).original_boxes(np.zeros((1, 1, 4)), [0])
 
 
 def test_on_the_device_and_after_a_function():

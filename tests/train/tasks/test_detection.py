@@ -51,6 +51,15 @@ def test_crowds_and_difficult_objects_are_neither_missed_nor_false():
     assert coco_scores(source, found, ["a"])["mean_average_precision"] == pytest.approx(1)
     found[1, 0, 5] = 0  # An image with no object collects false positives.
     assert coco_scores(source, found, ["a"])["mean_average_precision"] == pytest.approx(0.5)
+    found[1, 0, 5], found[0, 0, :4] = -1, [70, 0, 90, 10]
+    assert coco_scores(source, found, ["a"])["mean_average_precision"] == pytest.approx(1)
+    found[0, 0, :4] = [
+        72,
+        2,
+        76,
+        6,
+    ]  # A small box is excused inside a crowd, but not inside a difficult object.
+    assert coco_scores(source, found, ["a"])["mean_average_precision"] == pytest.approx(0.5)
     found[..., 5] = -1
     assert coco_scores(source, found, ["a"])["mean_average_precision"] == 0
 
