@@ -11,12 +11,12 @@ def get_config(variant: str = "") -> ConfigDict:
     config.update(batch_size=4, num_steps=6000, log_every=500, eval_every=2000, checkpoint_every=2000)
     config.update(image_size=256, flip=True, jitter=0.2)
     config.pipeline.scale = (0.8, 1.25)
-    config.optimizer.update(name="muon", learning_rate=0.02, warmup=0.05, weight_decay=0.03)
+    config.optimizer.update(name="muon", learning_rate=0.02, warmup=0.05, weight_decay=0.25)
     if variant == "full":
         config.update(
             batch_size=32, num_steps=180_000, eval_every=10_000, checkpoint_every=5000, image_size=640
         )
         config.pipeline.scale = (0.1, 2.0)
         config.detector.update(widths=(96, 192, 256, 384, 512), blocks=3)
-        config.optimizer.learning_rate = 0.005
+        config.optimizer.update(learning_rate=0.005, weight_decay=0.03)
     return config

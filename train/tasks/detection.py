@@ -22,8 +22,8 @@ from train.tasks.model_choice import call_model, choose_model, unused_model_fiel
 from train.tasks.pictures import side_by_side
 
 _STRIDE = 4
-_MOST_BOXES, _LEAST_SCORE, _LEAST_SCORE_DRAWN = 100, 0.01, 0.3
-_CANDIDATES, _MOST_OVERLAP = 300, 0.6
+_MOST_BOXES, _LEAST_SCORE, _LEAST_SCORE_DRAWN = 100, 0.01, 0.15
+_CANDIDATES, _MOST_OVERLAP, _AGREEMENT_POWER = 300, 0.6, 4
 _SPREAD = 0.09  # The standard deviation of a box's Gaussian, as a share of its side (Liu et al. 2020).
 _LOGIT_OFFSET, _DISTANCE_UNIT = -4.0, 16.0  # An output of 0 stands for a rare object of a middling size.
 _BOX_WEIGHT = 5.0
@@ -159,17 +159,21 @@ def _overlap(first: jax.Array, second: jax.Array, *, generalized: bool = False) 
 
 
 def _best_boxes(scores: jax.Array, boxes: jax.Array) -> jax.Array:
-    """Returns one image's best peaks, without those that overlap a better one of their class.
+    """Returns the best peaks of one image's smoothed scores, without those that overlap a better one.
 
     A peak's box is the weighted mean of the cells' boxes that overlap its own (Gidaris and Komodakis 2015).
+    Its score is lowered as far as those disagree, so that precise boxes come first.
     """
-    peaks = jnp.where(scores == nnx.max_pool(scores, (3, 3), padding="SAME"), scores, 0)
+    smoothed = nnx.avg_pool(scores, (3, 3), padding="SAME")
+    peaks = jnp.where(smoothed == nnx.max_pool(smoothed, (3, 3), padding="SAME"), smoothed, 0)
     best, places = jax.lax.top_k(peaks.ravel(), min(_CANDIDATES, peaks.size))
     cells, labels = jnp.divmod(places, scores.shape[-1])
     boxes, scores = boxes.reshape(-1, 4), scores.reshape(-1, scores.shape[-1])
-    votes = scores.T[labels] ** 2 * (_overlap(boxes[cells, None], boxes) > _MOST_OVERLAP)
-    chosen = jnp.matmul(votes / votes.sum(axis=1, keepdims=True).clip(1e-20), boxes, precision="highest")
+    votes = scores.T[labels] * (_overlap(boxes[cells, None], boxes) > _MOST_OVERLAP)
+    votes /= votes.sum(axis=1, keepdims=True).clip(1e-20)
+    chosen = jnp.matmul(votes, boxes, precision="highest")
     is_same = (_overlap(chosen[:, None], chosen) > _MOST_OVERLAP) & (labels[:, None] == labels)
+    best *= (votes * _overlap(chosen[:, None], boxes)).sum(axis=1) ** _AGREEMENT_POWER
     is_kept = ~jnp.triu(is_same, 1).any(axis=0) & (best >= _LEAST_SCORE)
     rows = jnp.where(is_kept[:, None], jnp.c_[chosen, best, labels], jnp.array([0, 0, 0, 0, 0, -1]))
-    return rows[jnp.argsort(~is_kept, stable=True)[:_MOST_BOXES]]
+    return rows[jnp.argsort(-rows[:, 4])[:_MOST_BOXES]]

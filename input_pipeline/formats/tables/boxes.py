@@ -97,7 +97,7 @@ def _with_lists(
     """Gives boxes to the tables with the `used` columns: one for each field, or one of records under ""."""
 
     def annotations_of(table: Table) -> list[Annotation]:
-        found = []
+        found: list[Annotation] = []
         for batch in table.batches(table.image_columns(), with_files=False):
             cells = {field: batch.column(name).to_pylist() for field, name in used.items()}
             objects = cells.get("") or ({k: v[row] for k, v in cells.items()} for row in range(batch.size))
