@@ -174,7 +174,7 @@ def as_flags(arguments: Mapping[str, Any]) -> str:
             values |= {f"{name}.{key}": each for key, each in value.items()}
         elif name == "label" and not isinstance(value, str):
             values[name] = ",".join(value)
-        elif name != "split":
+        elif name != "split" and (name, value) != ("box_format", ""):  # Tasks without boxes pass that.
             values[name if name in FIELDS else f"photos.{name}"] = value
     literals = {k: tuple(v) if isinstance(v, list | range) else v for k, v in values.items()}
     return " ".join(flag_for(name, value) for name, value in literals.items())

@@ -159,32 +159,21 @@ def _write_coco_results(predictor: Predictor, task: Task, inputs: Path, target: 
         paths, ids = source.paths(slice(None)), source.column("image_id").tolist()
     else:
         paths = predictor.preprocessor.find_files(inputs)
-        ids = [
-            Path(os.path.relpath(x, inputs) if inputs.is_dir() else inputs.name).with_suffix("").as_posix()
-            for x in paths
-        ]
+        folder = inputs if inputs.is_dir() else inputs.parent
+        ids = [Path(os.path.relpath(path, folder)).with_suffix("").as_posix() for path in paths]
         ids = list(map(int, ids)) if all(map(str.isdecimal, ids)) else ids
     if len(set(ids)) < len(ids):
         ids = paths
     names, rows = task.class_names or [], []
     categories = task.data.info.category_ids or range(len(names))
-    for path, image_id, found in zip(
-        paths, ids, detect_all(predictor, paths, skip_bad_files=False), strict=True
-    ):
+    detections = detect_all(predictor, paths, skip_bad_files=False)
+    for path, image_id, found in zip(paths, ids, detections, strict=True):
         assert found
-        sized = (
-            np.c_[found["boxes"][:, :2], found["boxes"][:, 2:] - found["boxes"][:, :2]].astype(float).round(2)
-        )
-        for box, label, score in zip(
-            sized.tolist(), found["box_labels"], found["scores"].tolist(), strict=True
-        ):
-            row = {
-                "file_name": path,
-                "image_id": image_id,
-                "category_id": categories[label],
-                "class": names[label],
-            }
-            rows.append(json.dumps(row | {"bbox": box, "score": round(score, 5)}))
+        for box, label, score in zip(found["boxes"], found["box_labels"], found["scores"], strict=True):
+            sized = np.r_[box[:2], box[2:] - box[:2]].astype(float).round(2).tolist()
+            row = {"file_name": path, "image_id": image_id, "category_id": categories[label]}
+            row |= {"class": names[label], "bbox": sized, "score": round(float(score), 5)}
+            rows.append(json.dumps(row))
     workdir.write(target, "[\n" + ",\n".join(rows) + "\n]\n")
     _log.info("Wrote %d boxes in %d images to %s", len(rows), len(paths), target)
 
@@ -199,19 +188,13 @@ def detect_all(
         return found
     with preprocessor.open(inputs, skip_bad_files=skip_bad_files) as source:
         kept = np.setdiff1d(range(len(inputs)), list(source.info.skipped))
-        for ids, rows in predictor.predict_batches(
-            preprocessor.source_batches(source, batch_size), batch_size
-        ):
+        batches = preprocessor.source_batches(source, batch_size)
+        for ids, rows in predictor.predict_batches(batches, batch_size):
             boxes = support.boxes_before(preprocessor.resizing, rows[..., :4], *source.image_sizes(ids).T)
-            for index, own, (scores, labels) in zip(
-                kept[ids], boxes, rows[..., 4:].swapaxes(1, 2), strict=True
-            ):
-                is_box = (labels >= 0) & (own[:, 2:] > own[:, :2]).all(axis=1)
-                found[index] = {
-                    "boxes": own[is_box],
-                    "box_labels": labels[is_box].astype(np.int32),
-                    "scores": scores[is_box],
-                }
+            for index, own, row in zip(kept[ids], boxes, rows, strict=True):
+                is_box = (row[:, 5] >= 0) & (own[:, 2:] > own[:, :2]).all(axis=1)
+                scores, labels = row[is_box, 4], row[is_box, 5].astype(np.int32)
+                found[index] = {"boxes": own[is_box], "box_labels": labels, "scores": scores}
     return found
 
 

@@ -46,9 +46,8 @@ def _read_yaml(file: Path, request: Request) -> dict[str, Any]:
     try:
         content = yaml.safe_load(text) if re.search(r"(?m)(^|[{,]\s*)\W?names\W?\s*:", text) else None
     except yaml.YAMLError as error:
-        fixes = (
-            [("If it is no part of the data", {"ignore": [escaped(file.name)]})] if request.listing else []
-        )
+        ignore = ("If it is no part of the data", {"ignore": [escaped(file.name)]})
+        fixes = [ignore] if request.listing else []
         raise AmbiguityError(f"{file} is not YAML ({error}). Fix it.", *fixes) from None
     return content if isinstance(content, dict) and isinstance(content.get("names"), list | dict) else {}
 
@@ -82,12 +81,7 @@ def yolo_splits(request: Request, *, has_split_folders: bool) -> dict[str, list[
     for split, key in _SPLIT_KEYS.items():
         patterns = []
         for entry in np.ravel(content.get(key) or []).tolist():
-            # A path may start with "..", or with folders of the machine on which it was written.
-            parts = [
-                part for part in PurePosixPath(str(entry).replace("\\", "/")).parts if part not in ("/", "..")
-            ]
-            endings = (base.joinpath(*parts[start:]) for start in range(len(parts) or 1))
-            if path := next(filter(Path.exists, endings), None):
+            if path := _found_in(root, base, str(entry).replace("\\", "/")):
                 patterns.append(escaped(Path(os.path.relpath(path, root)).as_posix()))
             elif split != "test":  # That is often a separate download.
                 if has_split_folders and not request.yaml:
@@ -98,6 +92,15 @@ def yolo_splits(request: Request, *, has_split_folders: bool) -> dict[str, list[
     return splits
 
 
+def _found_in(root: Path, base: Path, entry: str) -> Path | None:
+    """Finds a YAML's path inside `root`. It may start with "..", or with another machine's folders."""
+    written = Path(os.path.normpath(base / entry))
+    if written.exists() and not any(x.is_relative_to(root) for x in (written, written.resolve())):
+        return None
+    parts = [part for part in PurePosixPath(entry).parts if part not in ("/", "..")]
+    return next(filter(Path.exists, (base.joinpath(*parts[n:]) for n in range(len(parts) or 1))), None)
+
+
 def read_box_files(paths: Sequence[str | Missing], request: Request) -> tuple[BoxCoding, list[Annotation]]:
     """Reads each image's XML or text file. They are those of every split, so that the classes agree."""
     is_voc = any(isinstance(path, str) and path.lower().endswith(".xml") for path in paths)
@@ -105,9 +108,8 @@ def read_box_files(paths: Sequence[str | Missing], request: Request) -> tuple[Bo
     annotations = []
     for path in paths:
         if isinstance(path, Missing):  # Only YOLO's rules say that such an image has no objects.
-            annotations.append(
-                Annotation({}, fault=path.reason if is_voc or "could be" in path.reason else "")
-            )
+            is_fault = is_voc or "could be" in path.reason
+            annotations.append(Annotation({}, fault=path.reason if is_fault else ""))
             continue
         try:
             text = read_text(path, request.encoding or "utf-8")

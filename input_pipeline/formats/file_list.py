@@ -122,14 +122,9 @@ def from_files(
         if store_size and not whole.info.encoded:
             raise ValueError("store_size would crop these images, and so cannot be used with their boxes.")
         stored = whole.image_sizes(np.arange(len(whole))).tolist()
-        sizes = [
-            None
-            if row in whole.info.skipped
-            else _original_size(file, options)
-            if store_size
-            else stored[row]
-            for row, file in enumerate(files)
-        ]
+        sizes: list[Any] = [None if row in whole.info.skipped else size for row, size in enumerate(stored)]
+        if store_size:
+            sizes = [size and _original_size(x, options) for x, size in zip(files, sizes, strict=True)]
         rows, names = box_rows(
             per_box, sizes, box_format, box_names, keypoint_names, stored, whole.info.skipped
         )

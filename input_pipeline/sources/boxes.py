@@ -276,8 +276,8 @@ def split_boxes(
     are_boxes = box_format or renamed or is_list or {BOXES, BOX_LABELS} <= others.keys()
     if BOXES in other_kinds or box_format == "" or not are_boxes:
         return others, {}, other_kinds
-    if BOX_LABELS not in others and "labels" in others.keys() - other_kinds.keys():  # torchvision's name.
-        others[BOX_LABELS] = others.pop("labels")
+    if BOX_LABELS not in others and {BOXES, "labels"} <= others.keys() - other_kinds.keys():
+        others[BOX_LABELS] = others.pop("labels")  # This is torchvision's name.
     names = [name for name in others if is_named_per_box(name) and name not in other_kinds]
     per_box = {name: others.pop(name) for name in names if all(hasattr(x, "__len__") for x in others[name])}
     return others, per_box, other_kinds

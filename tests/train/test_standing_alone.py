@@ -1,5 +1,6 @@
 """A finished run predicts, samples and exports with its data gone and its workdir moved."""
 
+import contextlib
 import csv
 import io
 import json
@@ -159,7 +160,8 @@ def test_only_earlier_predictions_are_replaced(form, tmp_path):
     ]
     for content in (*ours, *theirs):
         (tmp_path / "out").write_bytes(content)
-        assert predict._may_overwrite(tmp_path / "out") == (content in ours), content
+        with contextlib.nullcontext() if content in ours else pytest.raises(ValueError, match="no earlier"):
+            predict._check_may_overwrite(tmp_path / "out")
 
 
 def test_text_is_marked_in_linear_time():

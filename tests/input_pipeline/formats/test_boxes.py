@@ -416,6 +416,9 @@ def test_yolos_yaml_decides_the_splits(tmp_path):
         ip.load(root / "fold.yaml")
     write_files(root, {"gone.txt": b"images/train/s1.png"})
     assert_has(ip.load(root / "fold.yaml"), [SCENES[0], SCENES[2]])
+    other = write_yolo(tmp_path / "other", SCENES, more="train: [images/train, ../set/images/train]")
+    with pytest.raises(ip.DataError, match=r"set/images/train' for train, which is not in"):
+        ip.load(other / "data.yaml")
 
 
 def test_torchvisions_targets():

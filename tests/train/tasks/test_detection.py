@@ -69,11 +69,13 @@ def test_crowds_and_difficult_objects_are_neither_missed_nor_false():
 def test_a_run_learns_and_its_results_score_the_same_in_pycocotools(tmp_path):
     scenes = painted_scenes(90)
     root = write_coco(
-        tmp_path / "set", scenes, lambda x: [y.update(id=n) for n, y in enumerate(x["annotations"], 1)]
+        tmp_path / "set",
+        scenes,
+        lambda x: [y.update(id=n, iscrowd=0) for n, y in enumerate(x["annotations"], 1)],
     )
     changes = {
         "dataset": str(root),
-        "num_steps": 150,
+        "num_steps": 400,
         "image_size": 64,
         "detector.widths": (16, 16, 24),
     }
@@ -101,6 +103,6 @@ def test_a_run_learns_and_its_results_score_the_same_in_pycocotools(tmp_path):
 
     exported = jax.export.deserialize(bytearray(run.export(tmp_path / "out/").read_bytes()))
     framing = ip.resize_with_pad(64, centered=False)
-    image = ip.Loader(ip.from_arrays({"image": scene.image[None]}), 2, transform=framing)[0]["image"]
+    image = ip.Loader(ip.from_arrays({"image": scene.image[None]}), 8, transform=framing)[0]["image"]
     best = np.asarray(exported.call(np.asarray(image)))[0, 0]
     np.testing.assert_allclose(best[:4] * 120 / 64, from_file["boxes"][0], atol=1)
