@@ -172,26 +172,22 @@ def _read_boxes(obj: Any, box_format: str | None) -> tuple[dict[str, list[Any]],
     if not isinstance(first, Mapping):
         return {}, []
     label_key = "labels" if BOX_LABELS not in first else BOX_LABELS
-    keys = [k for k, v in first.items() if (is_named_per_box(k) or k == label_key) and np.ndim(v)]
     records = [x for x in ("objects", "target", "label") if isinstance(first.get(x), Mapping | list)]
-    record = records[0] if records and BOXES not in keys else None
-    if not (
-        box_format
-        or any(isinstance(x, Mapping) and {BOXES, label_key} <= x.keys() for x in (first, first.get(record)))
-    ):
+    record = records[0] if records and BOXES not in first else None
+    objects = first[record] if record else first
+    is_labelled = isinstance(objects, Mapping) and not objects.keys().isdisjoint((BOX_LABELS, "labels"))
+    if not (box_format or (is_labelled and BOXES in objects)):
         return {}, []
-    if not record and BOXES not in keys:
+    if not record and BOXES not in first:
         raise ValueError(
             f"box_format needs examples with 'boxes' or 'objects', but they have {', '.join(first)}."
         )
+    keys = [k for k, v in first.items() if (is_named_per_box(k) or k == label_key) and np.ndim(v)]
+    fields = {BOX_LABELS if key == label_key else key: key for key in keys}
     with progress_bar("Reading boxes", len(obj), unit=" examples") as bar:
         found = []
         for own in map(example, range(len(obj))):
-            values = (
-                values_in(own[record])
-                if record
-                else {BOX_LABELS if k == "labels" else k: own[k] for k in keys}
-            )
+            values = values_in(own[record]) if record else {name: own[key] for name, key in fields.items()}
             found.append(copy.deepcopy(values))
             bar.update(1)
     names = dict.fromkeys(name for values in found for name in values)

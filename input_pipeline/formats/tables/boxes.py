@@ -46,14 +46,12 @@ def with_boxes(tables: Sequence[Table], request: Request) -> list[Table]:
     given = [columns.find_or_raise(request.box_column, first, "box")] if request.box_column and first else []
     keys = keys_in(first) | ({BOXES: given[0]} if given else {})
     records = [name for name in given or first if BOXES in keys_in(_members(first[name].type))]
-    is_nested = (
-        BOXES in keys and is_list(first[keys[BOXES]].type) and is_list(first[keys[BOXES]].type.value_type)
-    )
-    if records or (is_nested and (is_asked_for or not hasattr(first[keys[BOXES]].type, "list_size"))):
+    cell = first[keys[BOXES]].type if BOXES in keys else None
+    is_nested = cell is not None and is_list(cell) and is_list(cell.value_type)
+    if records or (is_nested and (is_asked_for or not hasattr(cell, "list_size"))):
         used = {"": records[0]} if records else {k: v for k, v in keys.items() if is_list(first[v].type)}
-        return _with_lists(
-            tables, used, _box_format(request, tables[0], [used.get("") or keys[BOXES]]), request
-        )
+        box_format = _box_format(request, tables[0], records[:1] or [keys[BOXES]])
+        return _with_lists(tables, used, box_format, request)
     names, are_corners = ([keys[BOXES]], False) if given else _box_columns(first, keys)
     paths = [table for table in tables if isinstance(table, PathTable)]
     if not (names and paths and (is_asked_for or any(table.repeats_images for table in paths))):
