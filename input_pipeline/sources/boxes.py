@@ -207,11 +207,11 @@ def checked_format(box_format: Any) -> str | None:
 
 def _numbered_classes(labels: Sequence[Any], names: Sequence[str] | None) -> Classes:
     """Numbers the labels of arrays: strings by `names` or in sorted order, and integers as they are."""
-    found = set(map(_hashable, labels))
-    if words := {label for label in found if isinstance(label, str)}:
+    if words := {label for label in labels if isinstance(label, str) and label}:
         names = list(map(str, names or in_class_order(words)))
         return {name: number for number, name in enumerate(names)}, names
-    count = len(names) if names else int(min(max(found, default=0) + 1, _MOST_CLASSES))
+    numbers = (x for x in labels if isinstance(x, int | float | np.number | np.bool_) and x >= 0)
+    count = len(names) if names else int(min(max(numbers, default=0) + 1, _MOST_CLASSES))
     return {number: number for number in range(count)}, list(map(str, names or range(count)))
 
 

@@ -454,6 +454,9 @@ def test_padded_arrays_and_other_names():
     ("fields", "message"),
     [
         ({"boxes": [[[1, 1, 4, 4]]], "box_labels": [[0, 1]]}, "1 boxes, but 2 values in 'box_labels'"),
+        ({"boxes": [[[1, 1, 4, 4]] * 2], "box_labels": [["cat", None]]}, "box 1: 'box_labels' has None"),
+        ({"boxes": [[[1, 1, 4, 4]] * 2], "box_labels": [["cat", ""]]}, "box 1: 'box_labels' has ''"),
+        ({"boxes": [[[1, 1, 4, 4]] * 2], "box_labels": [[np.nan, 0]]}, "box 0: 'box_labels' has nan"),
         ({"boxes": [[[5, 5, 2, 2]]]}, "example 0 .* negative as 'xyxy'"),
         ({"boxes": [[[0.1, 0.1, 0.5, 0.5]]]}, "seem to be fractions"),
         ({"boxes": [[[1, 1, np.nan, 4]]]}, "finite"),
