@@ -10,7 +10,6 @@ import csv
 import io
 import json
 import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -90,7 +89,8 @@ def predict(
         raise ValueError(
             f"Predictions go to a {' or a '.join(suffixes)} file, not {output}. Change --output."
         )
-    _check_may_overwrite(target)
+    if not output:
+        _check_may_overwrite(target)
     predictor = Predictor(run.task, run.model)
     if run.task.answers == "boxes":
         _write_coco_results(predictor, run.task, inputs, target)
@@ -159,8 +159,7 @@ def _write_coco_results(predictor: Predictor, task: Task, inputs: Path, target: 
         paths, ids = source.paths(slice(None)), source.column("image_id").tolist()
     else:
         paths = predictor.preprocessor.find_files(inputs)
-        folder = inputs if inputs.is_dir() else inputs.parent
-        ids = [Path(os.path.relpath(path, folder)).with_suffix("").as_posix() for path in paths]
+        ids = [name.with_suffix("").as_posix() for name in _relative_names(paths, inputs).values()]
         ids = list(map(int, ids)) if all(map(str.isdecimal, ids)) else ids
     if len(set(ids)) < len(ids):
         ids = paths
@@ -239,10 +238,14 @@ def _scaled_size(size: np.ndarray, canvas: np.ndarray, framing: ip.Transform) ->
     return np.maximum(size * scale, 1).round().astype(int)
 
 
+def _relative_names(paths: Sequence[str], inputs: Path) -> dict[str, Path]:
+    root = (inputs if inputs.is_dir() else inputs.parent).absolute()
+    return {path: Path(path).absolute().relative_to(root) for path in paths}
+
+
 def _mask_files(paths: Sequence[str], inputs: Path, folder: support.AnyPath) -> dict[str, support.AnyPath]:
     """Returns a PNG in `folder` for each path under `inputs`. A suffix stays if it alone tells two apart."""
-    root = (inputs if inputs.is_dir() else inputs.parent).absolute()
-    relative = {path: Path(path).absolute().relative_to(root) for path in paths}
+    relative = _relative_names(paths, inputs)
     uses = collections.Counter(name.with_suffix("") for name in relative.values())
     stems = {path: x if uses[x.with_suffix("")] > 1 else x.with_suffix("") for path, x in relative.items()}
     return {path: folder / f"{stem}.png" for path, stem in stems.items()}

@@ -14,7 +14,7 @@ import numpy as np
 from input_pipeline.formats.dataset import Request
 from input_pipeline.formats.listing import name_of, read_text
 from input_pipeline.formats.tables.labels import box_classes
-from input_pipeline.formats.tables.summary import parse_number
+from input_pipeline.formats.tables.summary import number_or_cell, parse_number
 from input_pipeline.formats.tables.table import Missing
 from input_pipeline.formats.templates import escaped
 from input_pipeline.io.packages import require
@@ -133,8 +133,7 @@ def _parse_voc(text: str, path: str) -> Annotation:
         raise ValueError(f"it starts with <{root.tag}>, but Pascal VOC's files start with <annotation>")
 
     def number(element: ElementTree.Element, tag: str) -> Any:
-        text = element.findtext(tag, "").strip()
-        return text if (value := parse_number(text)) is None else value
+        return number_or_cell(element.findtext(tag, "").strip())
 
     objects = root.findall("object")  # The parts of a person are not among these.
     values = {

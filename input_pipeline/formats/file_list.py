@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from input_pipeline.formats.dataset import READER_VERSION, open_or_prepare, split_roles, without_skipped
-from input_pipeline.formats.image_contents import coding_of, file_contents
+from input_pipeline.formats.image_contents import WOULD_CROP_BOXES, coding_of, file_contents
 from input_pipeline.formats.image_files import PhotoFile, PhotoOptions, stamp_of
 from input_pipeline.hashing import digest_of
 from input_pipeline.images.check import unchecked_photo
@@ -120,7 +120,7 @@ def from_files(
     whole = open_or_prepare("files", "list", identity, fetch=lambda: found)
     if per_box or box_format:
         if store_size and not whole.info.encoded:
-            raise ValueError("store_size would crop these images, and so cannot be used with their boxes.")
+            raise ValueError(WOULD_CROP_BOXES)
         stored = whole.image_sizes(np.arange(len(whole))).tolist()
         sizes: list[Any] = [None if row in whole.info.skipped else size for row, size in enumerate(stored)]
         if store_size:

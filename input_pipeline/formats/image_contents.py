@@ -48,6 +48,8 @@ from input_pipeline.sources.boxes import BoxCoding
 from input_pipeline.sources.fields import as_photo
 from input_pipeline.store.shards import Chunk, Contents, Piece
 
+WOULD_CROP_BOXES = "store_size would crop these images, and so cannot be used with their boxes."
+
 T = TypeVar("T")
 Check = Callable[[Sequence[PhotoFile], Rows], Chunk]
 # Each partner's name. A label map has the coding of its masks, and a paired image has None.
@@ -131,7 +133,7 @@ def image_pieces(
         check = functools.partial(_with_partners, check, options, _planned(partners, sample, form, options))
     if boxes:
         if form and options.store_size:
-            raise ValueError("store_size would crop these images, and so cannot be used with their boxes.")
+            raise ValueError(WOULD_CROP_BOXES)
         check = functools.partial(checked_with_boxes, check, options, boxes)
 
     files, others, size = list[PhotoFile](), list[T](), 0

@@ -26,9 +26,7 @@ from input_pipeline.schema import (
 from input_pipeline.sources.classes import in_class_order
 
 Size = Sequence[int]  # A height and a width.
-Classes = tuple[
-    dict[Any, int], list[str]
-]  # The number of the class that each label stands for, and the names.
+Classes = tuple[dict[Any, int], list[str]]  # Each label's class, and the classes' names.
 
 # "rel_" before a layout says that the numbers are fractions of the image's width and height.
 _LAYOUTS = ("xyxy", "xywh", "cxcywh", "yxyx")

@@ -224,15 +224,14 @@ def _joined_info(sources: Mapping[str, Source], without: Collection[str]) -> Inf
     has_uncounted_part = any(
         x.is_user_object and has_classes(x) and not x.num_classes for x in infos.values()
     )
+    have_same_ids = all(info.category_ids == first.category_ids for info in infos.values())
     return dataclasses.replace(
         joined,
         fields=fields,
         num_classes=None if has_uncounted_part and "label" not in joined.label_names else joined.num_classes,
         is_user_object=any(info.is_user_object for info in infos.values()),
         generated=any(info.generated for info in infos.values()),
-        category_ids=first.category_ids
-        if all(x.category_ids == first.category_ids for x in infos.values())
-        else None,
+        category_ids=first.category_ids if have_same_ids else None,
     )
 
 

@@ -5,7 +5,6 @@ against them when it is read. None of those packages is imported.
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import hashlib
@@ -50,13 +49,12 @@ from input_pipeline.schema import (
     field_of,
     fields_of,
     is_extension,
-    is_named_per_box,
     is_text_list,
     text_lists,
     unknown_name,
 )
 from input_pipeline.sources.arrays import column_hash, content_digest, texts_to_hash, with_pixel_range
-from input_pipeline.sources.boxes import checked_format, keys_in, values_in
+from input_pipeline.sources.boxes import checked_format
 from input_pipeline.sources.classes import infer_classes, may_be_string_label
 from input_pipeline.sources.derived import with_boxes
 from input_pipeline.sources.fields import (
@@ -72,6 +70,7 @@ from input_pipeline.sources.fields import (
     paired_pixels,
     standard_fields,
 )
+from input_pipeline.sources.object_boxes import declared_classes, read_boxes
 from input_pipeline.sources.roles import Roles, checked_roles, described, field_for, with_roles
 from input_pipeline.sources.source import Source
 
@@ -147,59 +146,21 @@ def as_source(
         )
     paired = {field_for(name): kind for name, kind in kinds.items() if kind.is_spatial}
     box_format = checked_format(box_format)
-    per_box, hidden = _read_boxes(obj, box_format) if box_format != "" and BOXES not in kinds else ({}, [])
+    per_box, hidden = dict[str, list[Any]](), list[str]()
+    if box_format != "" and BOXES not in kinds:
+        per_box, hidden = read_boxes(
+            obj.without_images() if isinstance(obj, HuggingFace) else obj, box_format
+        )
     source: Source = ObjectSource(
         obj, class_names, digest, mixed_sizes, paired, checked_palette(palette), hidden
     )
     if per_box:
         names = None if "label" in source.info.fields else class_names
-        declared = _declared_box_classes(obj, hidden)
+        declared = declared_classes(obj.features[hidden[0]]) if isinstance(obj, HuggingFace) else None
         if names and declared and set(declared) <= set(names):  # They are put in another order.
             per_box[BOX_LABELS] = [[declared[n] if n >= 0 else n for n in own] for own in per_box[BOX_LABELS]]
         source = with_boxes(source, per_box, box_format, names or declared, keypoint_names)
     return with_pixel_range(with_roles(source, kinds), checked_range(pixel_range))
-
-
-def _read_boxes(obj: Any, box_format: str | None) -> tuple[dict[str, list[Any]], list[str]]:
-    """Returns every example's per-box values, and the keys that they come from. A batch's size needs all."""
-    obj = obj.without_images() if isinstance(obj, HuggingFace) else obj
-
-    def example(index: int) -> Any:
-        own = obj[index]  # torchvision gives an image and its target.
-        return {"label": own[1]} if isinstance(own, tuple | list) and len(own) == 2 else own
-
-    first = example(0) if len(obj) and (box_format or not hasattr(obj, "dataset_info")) else None
-    if not isinstance(first, Mapping):
-        return {}, []
-    label_key = "labels" if BOX_LABELS not in first else BOX_LABELS
-    records = [x for x in ("objects", "target", "label") if isinstance(first.get(x), Mapping | list)]
-    record = records[0] if records and BOXES not in first else None
-    objects = first[record] if record else first
-    is_labelled = isinstance(objects, Mapping) and not objects.keys().isdisjoint((BOX_LABELS, "labels"))
-    if not (box_format or (is_labelled and BOXES in objects)):
-        return {}, []
-    if not record and BOXES not in first:
-        raise ValueError(
-            f"box_format needs examples with 'boxes' or 'objects', but they have {', '.join(first)}."
-        )
-    keys = [k for k, v in first.items() if (is_named_per_box(k) or k == label_key) and np.ndim(v)]
-    fields = {BOX_LABELS if key == label_key else key: key for key in keys}
-    with progress_bar("Reading boxes", len(obj), unit=" examples") as bar:
-        found = []
-        for own in map(example, range(len(obj))):
-            values = values_in(own[record]) if record else {name: own[key] for name, key in fields.items()}
-            found.append(copy.deepcopy(values))
-            bar.update(1)
-    names = dict.fromkeys(name for values in found for name in values)
-    return {name: [values.get(name, ()) for values in found] for name in names}, [record] if record else keys
-
-
-def _declared_box_classes(obj: Any, keys: Sequence[str]) -> Sequence[str] | None:
-    """Returns the names that a `datasets.Dataset` has for the classes in its column of objects."""
-    record = obj.features[keys[0]] if isinstance(obj, HuggingFace) else None
-    record = getattr(record, "feature", record)
-    label = record.get(keys_in(record).get(BOX_LABELS)) if isinstance(record, Mapping) else None
-    return getattr(getattr(label, "feature", label), "names", None)
 
 
 class ObjectSource(Source):

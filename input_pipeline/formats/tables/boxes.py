@@ -12,7 +12,7 @@ from typing import Any
 from input_pipeline.formats.dataset import Request
 from input_pipeline.formats.tables import columns
 from input_pipeline.formats.tables.labels import box_classes
-from input_pipeline.formats.tables.summary import is_missing, parse_number, summarize
+from input_pipeline.formats.tables.summary import is_missing, number_or_cell, summarize
 from input_pipeline.formats.tables.table import Array, PathTable, Table, arrow, is_list
 from input_pipeline.schema import BOX_LABELS, BOXES, AmbiguityError
 from input_pipeline.sources.boxes import Annotation, BoxCoding, coding_for, keys_in, values_in
@@ -106,9 +106,7 @@ def _with_lists(
     def read() -> tuple[BoxCoding, list[list[Annotation]]]:
         annotations, declared = list(map(annotations_of, tables)), tables[0].class_names
         names = declared.get(used.get(BOX_LABELS) or f"{used.get('')}/{BOX_LABELS}")
-        every = [each for own in annotations for each in own]
-        classes = functools.partial(box_classes, declared=names, given=request.class_names)
-        return coding_for(every, box_format, classes, request.keypoint_names), annotations
+        return _coding(annotations, box_format, names, request), annotations
 
     copies = list(map(copy.copy, tables))
     for number, table in enumerate(copies):
@@ -116,6 +114,14 @@ def _with_lists(
             table.boxes = functools.partial(_one_split, read, number)
             table.box_columns = list(used.values())
     return copies
+
+
+def _coding(
+    splits: Sequence[Sequence[Annotation]], box_format: str, declared: Sequence[str] | None, request: Request
+) -> BoxCoding:
+    """Returns one coding for the annotations of every split, so that their classes agree."""
+    classes = functools.partial(box_classes, declared=declared, given=request.class_names)
+    return coding_for([each for own in splits for each in own], box_format, classes, request.keypoint_names)
 
 
 def _one_split(read: Any, number: int) -> tuple[BoxCoding, list[Annotation]]:
@@ -145,12 +151,8 @@ def _with_rows_joined(
     def read() -> tuple[BoxCoding, list[list[Annotation]]]:
         parts = zip(tables, groups, has_boxes, strict=True)
         annotations = [_annotations(table, own, names, keys) if has else [] for table, own, has in parts]
-        every = [each for own in annotations for each in own]
-        classes = functools.partial(box_classes, declared=None, given=request.class_names)
-        coding = coding_for(every, box_format, classes, request.keypoint_names)
-        return coding._replace(
-            is_upright=False, size_rule="stale" if request.box_format else "unscaled"
-        ), annotations
+        coding = _coding(annotations, box_format, None, request)._replace(is_upright=False)
+        return coding._replace(size_rule="stale" if request.box_format else "unscaled"), annotations
 
     joined = []
     for number, (table, own) in enumerate(zip(tables, groups, strict=True)):
@@ -210,11 +212,13 @@ def _annotations(
             re.findall(r"[^\s,;()\[\]]+", cell) if isinstance(cell, str) else cell or () for (cell,) in boxes
         ]
     cells = {field: table.values[name].to_pylist() for field, name in keys.items()}
-    cells = {k: v if k == BOX_LABELS else [_number(x or 0) for x in v] for k, v in cells.items()}
-    cells[BOXES] = [list(map(_number, box)) for box in boxes]
+    cells = {k: v if k == BOX_LABELS else [number_or_cell(x or 0) for x in v] for k, v in cells.items()}
+    cells[BOXES] = [list(map(number_or_cell, box)) for box in boxes]
     sides = [columns.find(side, table.values.column_names) for side in ("height", "width")]
     sizes = [
-        list(map(_number, table.values[side].to_pylist())) for side in sides if side and side not in names
+        list(map(number_or_cell, table.values[side].to_pylist()))
+        for side in sides
+        if side and side not in names
     ]
     annotations, place = [], table.place or str
     for rows in groups:
@@ -223,7 +227,3 @@ def _annotations(
         size = tuple(side[rows[0]] for side in sizes) if len(sizes) == 2 else None
         annotations.append(Annotation(values, "the box in", list(map(place, used)), size))
     return annotations
-
-
-def _number(cell: Any) -> Any:
-    return cell if (number := parse_number(cell)) is None else number

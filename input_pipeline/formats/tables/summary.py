@@ -38,6 +38,11 @@ def parse_number(value: Any) -> float | None:
     return int(value) if isinstance(value, int) or value.is_integer() else value
 
 
+def number_or_cell(value: Any) -> Any:
+    """Returns the number that a cell holds, or else the cell itself, for an error to show."""
+    return value if (number := parse_number(value)) is None else number
+
+
 def is_missing(value: Any) -> bool:
     """Returns whether a cell is None, an empty string or NaN."""
     return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
