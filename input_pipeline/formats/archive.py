@@ -1,7 +1,18 @@
-"""Unpacks a zip or tar of any other format, once, into the cache.
+"""A zip or tar archive is unpacked once into the cache, and then loaded as a folder.
 
-An archive may be damaged or hostile. Unpacking creates only plain files, all inside one folder, and limits
-their number and total size. The unpacked folder is then offered to the other formats.
+The extensions are `.zip`, `.tar`, `.tar.gz`, `.tgz`, `.tar.bz2` and `.tar.xz`. Zip files directly inside the
+archive are unpacked too. Path templates and patterns start at the top of the archive. A zip whose file names
+are not in UTF-8 needs `encoding`.
+
+The unpacked files stay in the cache, in addition to the store, until you run
+`python -m input_pipeline cache clear NAME`.
+
+**Safety.** Unpacking writes only regular files, and only inside the archive's folder in the cache. In a tar,
+a link to another member becomes a copy of it. Any other link is a bad file. If a member's name leads outside
+the folder, the whole archive is rejected.
+
+**Limits.** An archive can unpack to 100 times its size or 1 GiB, whichever is more, and to 20 million files.
+Unpack it yourself if it is larger, has a password, or is compressed with Deflate64.
 """
 
 import contextlib

@@ -1,7 +1,26 @@
-"""Reads images and labels from .npz, .npy and HDF5 files.
+"""Images and labels can be arrays in `.npy`, `.npz` or HDF5 files.
 
-An array's name gives its split and its column, following the habits of Keras (`x_train`), MedMNIST
-(`train_images`) and most other people. Arrays are read a few rows at a time, and nothing is unpickled.
+The keys of an `.npz` or HDF5 file, or the names of `.npy` files, give the splits and columns. Examples are
+`x_train` and `y_train`, `train/images` and `train/labels`, or `images` and `labels`. If you load a single
+`.npy` file, its labels are found beside it by such a name, or you can pass one, as in `label="ages.npy"`.
+`.h5` and `.hdf5` files need `pip install '.[hdf5]'`.
+
+The images are the array of shape `(N, H, W, C)` or `(N, H, W)`. Channels must come last. For `(N, C, H, W)`,
+pass `np.load(file, mmap_mode="r").transpose(0, 2, 3, 1)` to `ip.from_arrays` instead. Arrays of Python
+objects are rejected, because reading them could run code.
+
+**A file for each image.** A folder can instead hold one `.npy` file for each image, in any layout that image
+files can have. The files are read in this way if there are at least two, and their shape is `(H, W)`, or
+`(H, W, C)` with fewer channels than rows and columns. Images that are not square can have at most 16
+channels, and one side of an `(H, W)` image can be at most four times the other.
+
+**Memory mapping.** A `.npy` file of many images is memory-mapped instead of copied to a store, so do not
+change it while it is in use. A float array is read through once at every load, to check for NaN and infinity.
+The file is copied after all in these cases:
+
+- It is one of several shards, or is loaded with `roles` or a split column.
+- It is in Fortran order. Such a file can have at most 4 GiB.
+- Its dtype is not one that images can have. It is then converted to float32.
 """
 
 import collections
@@ -117,7 +136,7 @@ def _as_folder(files: list[Path], request: Request) -> Request:
     root = Path(os.path.commonpath(files))
     others = {*root.rglob("*")} - {*files}
     ignore = [escaped(file.relative_to(root).as_posix()) for file in sorted(others) if file.is_file()]
-    return dataclasses.replace(request, name=str(root), path=root, ignore=ignore)
+    return dataclasses.replace(request, name=str(root), path=root, ignore=[*request.ignore, *ignore])
 
 
 def _arrays_by_split(files: list[Path], request: Request) -> dict[str, list[tuple[str, "StoredArray"]]]:

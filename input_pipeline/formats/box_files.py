@@ -1,4 +1,48 @@
-"""Reads boxes from a file for each image: Pascal VOC's XML, or YOLO's text with its YAML file."""
+"""Boxes can come from one annotation file for each image, in Pascal VOC's XML or YOLO's text format.
+
+**Pascal VOC.** Load the folder. Besides the published layout, the XML files can lie beside their images, or
+in `annotations/` beside `images/`.
+
+- Pixels are counted from 1.
+- The classes are the names in all the splits, sorted, or else `class_names`. Names are compared as string
+  labels in tables are, so `Cat` and `cat` are one class.
+- An image without an XML file is a bad row, unless no image of its split has one.
+- If the folder also has masks, those are loaded. Pass `box_format="voc"` to load the boxes instead.
+
+**YOLO.** Load the folder, or its YAML file. The text files lie in `labels/` beside `images/`, or among the
+images.
+
+- The class names come from the YAML file or from `classes.txt`.
+- The YAML file's `train`, `val` and `test` give the splits. Without them, the folders do.
+- An image without a text file has no objects. If there are also text files that match no image and seem meant
+  for those images, `load` raises a `DataError`.
+- A polygon is replaced by its bounding box, and a repeated line counts once. Keypoints are read if the YAML
+  file has `kpt_shape`.
+
+**Other layouts.** Give a template for the field `boxes`, as in
+`files={"image": "{label}/{name}.jpg", "boxes": "{label}/{name}.xml"}`. If the images seem to be in class
+folders, their boxes are read only with such a template, or if you pass `box_format`.
+
+**Bad annotations.** In every format, a bad annotation makes its image a bad row. The error gives the file and
+the line, object or id, and `skip_bad_files=True` leaves those images out. These are bad:
+
+- A box that is not four finite numbers, has a negative size, or lies entirely outside its image.
+- A class that is not among the class names.
+- A relative coordinate that is more than 0.01 outside the range 0 to 1.
+- Pixel coordinates that are all between 0 and 1, because they are probably relative.
+
+Pascal VOC boxes and relative boxes are clipped to the image, and all others are kept as written.
+`python -m input_pipeline check` also lists the boxes that have no area, reach outside their image or are
+repeated, and the keypoints that lie outside it.
+
+**Resized images.** The image size in an XML or CSV file is often out of date, so the image's actual size is
+used. If the declared size has the same aspect ratio at another scale, the boxes may be at that scale too, so
+`load` raises a `DataError`. Pass any `box_format` to confirm that the boxes fit the images as they are.
+
+**EXIF tags.** Boxes from YOLO, Hugging Face and arrays refer to the upright image. In other formats, an image
+that an EXIF tag turns raises a `DataError`, unless its declared size shows that the boxes were drawn upright.
+Pass `use_exif=True` if they were, and `use_exif=False` if they were drawn on the pixels as stored.
+"""
 
 import dataclasses
 import logging
@@ -46,7 +90,7 @@ def _read_yaml(file: Path, request: Request) -> dict[str, Any]:
     try:
         content = yaml.safe_load(text) if re.search(r"(?m)(^|[{,]\s*)\W?names\W?\s*:", text) else None
     except yaml.YAMLError as error:
-        ignore = ("If it is no part of the data", {"ignore": [escaped(file.name)]})
+        ignore = ("If it is not part of the data", {"ignore": [escaped(file.name)]})
         fixes = [ignore] if request.listing else []
         raise AmbiguityError(f"{file} is not YAML ({error}). Fix it.", *fixes) from None
     return content if isinstance(content, dict) and isinstance(content.get("names"), list | dict) else {}
@@ -73,7 +117,7 @@ def yolo_splits(request: Request, *, has_split_folders: bool) -> dict[str, list[
     """Returns the folders or lists that the YAML gives each split, relative to the data set's folder.
 
     Raises:
-        DataError: If one is not there, unless the user named a folder that `has_split_folders` to go by.
+        DataError: If one is missing, unless the user named a folder whose split folders can be used.
     """
     (files, content), splits = yolo_description(request), dict[str, list[str]]()
     root = Path(str(request.path))
@@ -102,12 +146,12 @@ def _found_in(root: Path, base: Path, entry: str) -> Path | None:
 
 
 def read_box_files(paths: Sequence[str | Missing], request: Request) -> tuple[BoxCoding, list[Annotation]]:
-    """Reads each image's XML or text file. They are those of every split, so that the classes agree."""
+    """Reads each image's XML or text file. Pass the files of every split, so that the classes agree."""
     is_voc = any(isinstance(path, str) and path.lower().endswith(".xml") for path in paths)
     content = {} if is_voc else yolo_description(request)[1]
     annotations = []
     for path in paths:
-        if isinstance(path, Missing):  # Only YOLO's rules say that such an image has no objects.
+        if isinstance(path, Missing):  # In YOLO's format alone, this means that there are no objects.
             is_fault = is_voc or "could be" in path.reason
             annotations.append(Annotation({}, fault=path.reason if is_fault else ""))
             continue
@@ -182,7 +226,8 @@ def _yolo_coding(content: Mapping[str, Any], labels: Sequence[Any], request: Req
     others, points = {}, None
     if shape := content.get("kpt_shape"):
         others[KEYPOINTS] = np.dtype((np.float32, (shape[0], 3)))
-        partners = enumerate(content.get("flip_idx") or ())  # Any names will do that pair the points so.
+        # A flip swaps keypoints by name, so names are made up that pair the points as flip_idx does.
+        partners = enumerate(content.get("flip_idx") or ())
         points = [
             f"point_{n}_middle" if n == m else f"{'left' if n < m else 'right'}_{min(n, m)}"
             for n, m in partners

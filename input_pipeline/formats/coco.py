@@ -1,6 +1,45 @@
-"""Reads COCO's JSON files, with the folders of images that they describe.
+"""Data sets in COCO's JSON format load from their folder, or from one JSON file.
 
-The files of one split, such as its captions, its instances and its keypoints, make one table.
+```
+coco/annotations/captions_train2017.json     coco/train2017/*.jpg
+coco/annotations/captions_val2017.json       coco/val2017/*.jpg       coco/test2017/*.jpg
+```
+
+Both `ip.load("coco", "validation")` and `ip.load("coco/annotations/captions_val2017.json")` give one example
+for each entry of `images`, in the order of their ids. The JSON files can have any names, and can have up to 1
+GiB each. The images are found as they are for a table, so `images/val2017/` works too.
+
+| Field | Holds |
+|---|---|
+| `image` | The image |
+| `image_id` | COCO's id of the image |
+| `caption` | A tuple of its captions, in the file's order and exactly as written. It can be empty |
+| `boxes`, `box_labels`, `box_crowd`, `box_area` | Its objects, from a file such as `instances_val2017.json` |
+| `keypoints` | Their keypoints, from a file such as `person_keypoints_val2017.json` |
+
+**Objects.** The classes are numbered in the order of their category ids, which `info.category_ids` keeps. In
+a folder, the captions, instances and keypoints of one split are combined, and keypoints are joined to
+instances by annotation id. `box_format=""` reads only the captions. Masks are not read: the log names any
+`stuff_*.json` and `panoptic_*.json` files, and loading one by its path is an error.
+
+**Splits.**
+
+- Each file's split comes from its name, or else from its folder's name. If both 2014 and 2017 are present,
+  the splits are called `train2014`, `train2017` and so on.
+- If there is only one split, it can be loaded as `train` too. Asking for it under both names at once is an
+  error.
+- A split folder that no file describes, such as `test2017/`, becomes a split with only images. It also has
+  `image_id` if `image_info_test2017.json` is present.
+
+**Missing and inconsistent data.**
+
+- A file none of whose images are present gives no split, and a warning is logged.
+- If only some images are missing, those are bad rows. So is an image with boxes whose declared size is not
+  its actual size.
+- Annotations for an id that is not in `images` are an error, unless you pass `skip_bad_files=True`.
+
+Every load of a folder parses all its caption files, and the `images` of its other files. If you load one JSON
+file by its path, only that file is parsed.
 """
 
 import collections
@@ -44,7 +83,7 @@ _log = logging.getLogger(__name__)
 
 
 def recognise(request: Request) -> Dataset | None:
-    """Recognises a JSON file that is named by its path, or a folder of photos that has COCO's files."""
+    """Recognises a JSON file that is named by its path, or a folder of images that has COCO's files."""
     listing = request.listing
     if request.templates:
         return None
@@ -147,7 +186,7 @@ class Coco(Tables):
 
 
 def _annotation_files(listing: Listing, request: Request) -> list[Path]:
-    """Returns the JSON files that seem to be COCO's. Unwanted files of boxes only stand in for captions."""
+    """Returns the JSON files that seem to be COCO's. If boxes are not wanted, caption files are preferred."""
     files = listing.with_suffix((".json",)) if listing.photos else []
     files = [file for file in files if stem_of(file).casefold() not in listing.stems]
     captions, boxes = [], []
@@ -165,7 +204,9 @@ def _annotation_files(listing: Listing, request: Request) -> list[Path]:
             captions.append(listing.root / file)
         elif {b"image_id", b"bbox"} <= keys or name_of(file).startswith(("instances_", "person_keypoints_")):
             boxes.append(listing.root / file)
-    return sorted(captions or boxes if request.box_format == "" else captions + boxes)
+    if request.box_format == "":
+        return sorted(captions or boxes)
+    return sorted(captions + boxes)
 
 
 def _split_name(path: Path, listing: Listing | None) -> str:
@@ -177,7 +218,7 @@ def _split_name(path: Path, listing: Listing | None) -> str:
 
 
 def _tables_by_name(splits: Sequence[_Split], request: Request) -> dict[str, PathTable]:
-    """Finds each split's images. One is left out if it has none there, as they are a separate download."""
+    """Finds each split's images. A split is left out if none is present, as each is a separate download."""
     tables: dict[str, PathTable] = {}
     absent = []
     for split in splits:

@@ -23,7 +23,7 @@ IMAGE_ID = "image_id"
 Record = Mapping[str, Any]  # An entry of "images", "annotations" or "categories".
 
 _BYTES_SNIFFED = 1 << 16
-_LEAST_CHARACTERS_TO_SKIM = 1 << 24
+_LEAST_CHARACTERS_TO_SKIM = 1 << 24  # Opening a larger file parses only its images and categories.
 
 _log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class CocoFile:
 
     def _parse(self, text: str) -> Record:
         try:
-            content = json.loads(text, object_hook=_without_outline)
+            content = json.loads(text, object_hook=_without_polygons)
         except (ValueError, RecursionError) as error:
             raise self.error(f"is not JSON ({error}). Fetch or write it again.") from None
         has_lists = isinstance(content, dict) and all(
@@ -131,17 +131,17 @@ def as_id(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _without_outline(record: dict[str, Any]) -> dict[str, Any]:
+def _without_polygons(record: dict[str, Any]) -> dict[str, Any]:
     """Drops an annotation's polygons as soon as they are parsed, because they would take gigabytes."""
     record.pop("segmentation", None)
     return record
 
 
 def _skim(text: str) -> Record | None:
-    """Parses only the images and the categories, or returns None if their places are not plain to see."""
+    """Parses only the images and the categories, or returns None if they cannot be located for certain."""
     starts = {key: list(re.finditer(rf'"{key}"\s*:\s*(?=\[)', text)) for key in ("images", "categories")}
     with contextlib.suppress(ValueError, RecursionError):
-        if len(starts["images"]) == 1 >= len(starts["categories"]):
+        if len(starts["images"]) == 1 and len(starts["categories"]) <= 1:
             return {key: json.JSONDecoder().raw_decode(text, x[0].end())[0] for key, x in starts.items() if x}
     return None
 

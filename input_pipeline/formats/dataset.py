@@ -1,7 +1,70 @@
-"""Defines the interface between `load` and a format, and the cache in which formats keep their stores.
+"""A format is a module in `input_pipeline/formats/` with one entry in `FORMATS` in `formats/load.py`.
 
-A format receives a `Request` and returns a `Dataset`. To open a split, the data set usually calls
-`open_or_prepare`, which finds the split's store in the cache or writes it once for all processes.
+The entry names a function, as `"module:function"`. `load` checks its arguments, puts them in a `Request`, and
+calls each function in turn. The function returns one of these:
+
+- `None`, if the data is not in its format.
+- A `Dataset`, which has the names of its `splits` and a method that opens one of them.
+- Another `Request`, which is offered to all the formats again. An archive does this for its unpacked folder.
+
+To open a split, a data set calls `request.prepare`, which finds the split's store in the cache or writes it
+once for all processes. Locking, split strings, saved positions, `prepare --out` and `--beam` then work with
+no further code. The store is written from *pieces*, which are functions that each return a chunk of rows.
+Pieces must be picklable, because they can run on other machines, in any order and more than once.
+
+This format reads a `.pixels` file of 8 x 8 gray images:
+
+```python
+import functools
+
+import numpy as np
+
+from input_pipeline.formats.dataset import READER_VERSION, Dataset
+from input_pipeline.io.resources import ranges
+from input_pipeline.store.shards import Chunk, Contents, Input
+
+
+def recognise(request):
+    return Pixels() if request.path and request.path.suffix == ".pixels" else None
+
+
+class Pixels(Dataset):
+    splits = ("train",)
+
+    def open(self, split, request):
+        file, stat = request.path, request.path.stat()
+        size = stat.st_size // 64
+
+        def read():
+            pieces = (functools.partial(read_rows, file, rows) for rows in ranges(size, 1000))
+            return Contents(pieces, size, label_names={}, origin=str(file))
+
+        identity = [READER_VERSION, str(file)]
+        found = Input(f"{stat.st_size} {stat.st_mtime_ns}", read)  # The first argument is the stamp.
+        return request.prepare(file.stem, split, identity, fetch=lambda: found, check=request.check_input)
+
+
+def read_rows(file, rows):
+    pixels = np.fromfile(file, np.uint8, 64 * len(rows), offset=64 * rows.start)
+    return Chunk({"image": pixels.reshape(-1, 8, 8, 1)})
+```
+
+For image files, `formats/image_contents.py` makes the pieces. A format with columns only needs to define a
+`Table` that yields batches of Arrow arrays, as `formats/parquet.py` does. `formats/tables/` then chooses the
+columns, numbers the labels and reports the bad rows.
+
+**Rules.**
+
+- Existing stores must still be found. A store's path is a hash of the `identity`, and the store is rebuilt
+  when the *stamp* of its input files changes. A new option can be added to either only when it is not at its
+  default value.
+- When you correct a reader of users' files, increase `READER_VERSION` in `formats/dataset.py`, so that the
+  stores that the old reader wrote are not reused.
+- Never guess. If the files could mean several things, raise an `AmbiguityError` with the arguments that
+  select each meaning.
+
+**Smaller additions.** A published folder layout is a `Layout` in `LAYOUTS` in `formats/layouts/published.py`.
+A named data set is a subclass of `Published` in `formats/named/`, listed in `formats/named/catalogue.py`.
 """
 
 import abc
@@ -103,7 +166,11 @@ def _open_if_current(path: Path, found: Input | None) -> ColumnSource:
 
 
 def remove_from_cache(source: Source) -> None:
-    """Deletes the store that was prepared for a source that will not be needed again."""
+    """Deletes a source's store from the cache. A store that was saved anywhere else is left alone.
+
+    Args:
+        source: A source that will not be needed again.
+    """
     if isinstance(store := source.info.store, Path) and store.is_relative_to(cache_folder() / "stores"):
         with filelock.FileLock(lock := Path(f"{store}.lock")):
             shutil.rmtree(store, ignore_errors=True)

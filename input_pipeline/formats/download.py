@@ -1,7 +1,24 @@
-"""Downloads a publisher's files over HTTP.
+"""CIFAR, MNIST and Fashion-MNIST are downloaded if they are not in `data_dir`.
 
-A download resumes from where the last attempt stopped, and is retried for as long as new bytes arrive. A
-file reaches the data folder only when it is complete and matches the publisher's checksum.
+A file is put in `data_dir/NAME/` only when it is complete and matches the publisher's checksum. If `data_dir`
+is read-only, the file goes into the cache instead.
+
+| Environment variable | Sets | Default |
+|---|---|---|
+| `TFDS_DATA_DIR` | The default `data_dir` | `~/tensorflow_datasets` |
+| `INPUT_PIPELINE_CACHE` | The folder of the cache | The user's cache folder |
+| `INPUT_PIPELINE_MIRROR` | A server to download from, as `MIRROR/NAME/FILE` | The publisher |
+
+The cache holds copies of your data, so its subfolders are accessible only to you (mode 700). To share
+prepared data, use `python -m input_pipeline prepare --out`.
+
+**Retries.** An interrupted download resumes where it stopped, even in a later run. Once some bytes have
+arrived, it waits up to a minute for a stalled connection, and retries until ten minutes pass without
+progress.
+
+Until the first bytes arrive, it gives up sooner, because the machine may have no network: after 5 seconds
+without a connection, 20 seconds without a response, or three other failures. The exception is HTTP status
+429, which is retried for ten minutes.
 """
 
 import hashlib

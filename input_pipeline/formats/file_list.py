@@ -38,29 +38,41 @@ def from_files(
     box_format: str | None = None,
     keypoint_names: Sequence[str] | None = None,
 ) -> Source:
-    """Makes a source from image files, preparing a store of them the first time.
+    """Makes a source from a list of image files.
+
+    The first call checks the images and copies them into a store in the cache, as `load` does. The store is
+    rebuilt when a file changes. Labels, boxes and other arrays are not part of the store, so changing them
+    copies no image.
 
     Args:
-        paths: The files, in the order of the examples.
-        fields: Arrays with a row for each file, such as `{"label": y}`. They may be float or multi-hot.
-            "boxes", "box_labels" and "keypoints" are as for `from_arrays`, on the upright images.
-        class_names: The names of the classes of "label", or without it, of the boxes or the label maps.
-        store_size: As for `load`.
-        skip_bad_files: As for `load`. A skipped file's row is left out of `fields` too.
-        use_exif: As for `load`.
-        pixel_range: As for `load`.
-        roles: The role of some `fields`, as for `load`. A "label_map" or an "image" is given as a list of
-            paths, or of arrays that may differ in size.
-        palette: As for `load`.
-        box_format: As for `from_arrays`.
-        keypoint_names: As for `from_arrays`.
+        paths: The image files, in the order of the examples.
+        fields: Further fields, each with a row for every file, such as `{"label": y}`. Labels can be
+            integers, strings, floats or multi-hot rows. `"boxes"`, `"box_labels"` and `"keypoints"` are lists
+            with an array for each image, as for `from_arrays`. Their coordinates refer to the upright images.
+        class_names: The class names of `"label"`. If there is no such field, they name the classes of the
+            boxes, or else of the label maps.
+        store_size: The short side to which larger images are shrunk in the store, as for `load`.
+        skip_bad_files: Whether to leave out the files that cannot be used, as for `load`. Their rows of
+            `fields` are left out too.
+        use_exif: Whether to turn images upright according to their EXIF tag, which is the default.
+        pixel_range: The pixel values of black and white. If it is given, the files keep their own bit depth
+            and channels, as for `load`.
+        roles: The roles of some `fields`, as for `from_arrays`. Give a `"label_map"` or an `"image"` as a
+            list of paths, or as a list of arrays that can differ in size.
+        palette: The colour or gray level of each class in the masks, as for `load`.
+        box_format: What the four numbers of a box are, as for `from_arrays`. The default is `"xyxy"`.
+        keypoint_names: The names of the keypoints, as for `from_arrays`.
 
     Returns:
-        A source with the field "image" and the given `fields`.
+        A source with the field `"image"` and the given `fields`.
 
     Raises:
-        ValueError: If there are no paths, or a field does not have a row for each.
+        ValueError: If there are no paths, or a field does not have a row for each path.
         DataError: If files are missing or damaged, or the values in the masks could mean several things.
+
+    Example:
+        paths = sorted(Path("photos").rglob("*.jpg"))
+        source = ip.from_files(paths, fields={"label": [path.parent.name for path in paths]})
     """
     if isinstance(paths, str | os.PathLike):
         raise ValueError("from_files takes a list of paths. For a folder, use load(folder).")

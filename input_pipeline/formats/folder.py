@@ -1,7 +1,7 @@
 """Reads a folder of image files.
 
 The folder's layout is the first of these that applies: the templates that the user gave as `files=`, a
-published layout, tables in the folder that name the photos, or class folders. Every file must then be
+published layout, tables in the folder that name the images, or class folders. Every file must then be
 accounted for. If the folder could mean something else, loading stops and suggests the calls that settle it.
 """
 
@@ -22,7 +22,7 @@ from input_pipeline.formats.listing import PARQUET, TEXT_TABLES, Listing, name_o
 from input_pipeline.formats.parquet import card_patterns
 from input_pipeline.formats.split_names import files_by_split, split_in, split_names_among
 from input_pipeline.formats.tables import columns
-from input_pipeline.formats.tables.file_tables import NoImagesError, TableFile, tables_by_split
+from input_pipeline.formats.tables.file_tables import TABLE_FORM, NoImagesError, TableFile, tables_by_split
 from input_pipeline.formats.tables.summary import is_missing, parse_number
 from input_pipeline.formats.tables.table import (
     Array,
@@ -42,7 +42,6 @@ from input_pipeline.sources.source import Source
 
 _TABLE_SUFFIXES = (*TEXT_TABLES, *PARQUET)
 _CAPTIONS_TABLE = "captions.txt"  # Flickr8k's CSV file has this name.
-_TABLE_FORM = "a list"  # This name for a table of photos is part of a store's stamp.
 _MAX_SUGGESTIONS = 4
 _PATHS_SAMPLED = 100
 
@@ -56,7 +55,7 @@ def recognise(request: Request) -> Dataset | None:
         return _from_templates(listing, request.templates, request)
     if not listing.images:
         raise DataError(
-            f"{listing.root} holds no photos, and no Parquet, WebDataset, NumPy or HDF5 files. Put photos in "
+            f"{listing.root} holds no images, and no Parquet, WebDataset, NumPy or HDF5 files. Put images in "
             "it, in a folder for each class if they have labels."
         )
     has_tables = not request.split_patterns and bool(_table_files(listing))
@@ -67,7 +66,7 @@ def recognise(request: Request) -> Dataset | None:
     if not (has_tables and (request.image or request.label)):
         for layout in published.candidates(listing, prefers_boxes=bool(request.box_format)):
             if has_tables and BOXES in layout.files and not (layout.required or request.box_format):
-                continue  # The tables may give labels, and are asked first.
+                continue  # The tables may give labels, so they are tried first.
             if not (match := Match(layout, listing, request)).joins:
                 continue
             if BOXES not in layout.files or layout.required:
@@ -97,7 +96,7 @@ class Folder(Tables):
 
     def __init__(self, match: Match, request: Request, tables: Mapping[str, Table] | None = None) -> None:
         if request.splits and not request.split_patterns:
-            raise ValueError(f"splits names a column, but {request.name} has no table. Give a dict of lists.")
+            raise ValueError(f"splits names a column, but {request.name} has no table. Give a dict of files.")
         super().__init__(match.layout.name, tables or {x: match.table(x) for x in match.rows}, request)
         self._match = match
         self.aliases, self.is_hashed = match.aliases, match.is_hashed
@@ -168,7 +167,7 @@ def _checked_folder(match: Match, request: Request, tables: Mapping[str, Table] 
 
 
 def _check_no_hidden_splits(match: Match, request: Request) -> None:
-    """Refuses to take all images for one split if their folders or their names show several."""
+    """Raises an AmbiguityError if the images' folders or names suggest several splits instead of one."""
     listing = match.listing
     if "label" not in match.groups[0].groupdict():
         start = len(match.layout.prefix)
@@ -221,7 +220,7 @@ def _check_no_hidden_classes(match: Match, request: Request) -> None:
 
 
 def _from_tables(listing: Listing, request: Request) -> Dataset | None:
-    """Returns the data set that the folder's tables describe, or None if none of them names photos."""
+    """Returns the data set that the folder's tables describe, or None if none of them names images."""
     folders = None
     with contextlib.suppress(DataError):
         folders = _class_folders(listing, request)
@@ -239,7 +238,7 @@ def _from_tables(listing: Listing, request: Request) -> Dataset | None:
         found.take_labels_from(folders)
     if folders:
         found.add_unlisted_splits(folders)
-    dataset = Tables(_TABLE_FORM, found.tables, request)
+    dataset = Tables(TABLE_FORM, found.tables, request)
     if left := leftovers(listing, found.claimed):
         dataset.check_columns()
         fixes = suggestions.suggest_layouts(listing, request) if {*left} & {*listing.images} else []
@@ -250,7 +249,7 @@ def _from_tables(listing: Listing, request: Request) -> Dataset | None:
 
 
 class _FolderTables:
-    """The tables in a folder that name its photos, and how they relate to its split and class folders.
+    """The tables in a folder that name its images, and how they relate to its split and class folders.
 
     If there are Hugging Face metadata files, other tables are not considered.
 
@@ -279,7 +278,7 @@ class _FolderTables:
                 (f"For {file} alone", {"ignore": [escaped(other) for other in self.files if other != file]})
                 for file in self.files[:_MAX_SUGGESTIONS]
             ]
-            raise AmbiguityError(f"{', '.join(self.files)} in {listing.root} all name photos.", *fixes)
+            raise AmbiguityError(f"{', '.join(self.files)} in {listing.root} all name images.", *fixes)
         grouped = {
             split if self._are_named_for_splits else None: [by_path[path] for path in paths]
             for split, paths in by_split.items()
@@ -327,7 +326,7 @@ class _FolderTables:
             return bool(label_columns & agreeing)
         if self._are_metadata or any(pairs[name] for name in agreeing):
             return True
-        if candidates := Tables(_TABLE_FORM, self.tables, self._request).label_candidates():
+        if candidates := Tables(TABLE_FORM, self.tables, self._request).label_candidates():
             raise AmbiguityError(
                 f"The labels in {self._listing.root} could be its folders, or a column of {self.files[0]}.",
                 *((f"If they are {name!r}", {"label": name}) for name in candidates[:_MAX_SUGGESTIONS]),
@@ -370,7 +369,7 @@ class _FolderTables:
         return True
 
     def take_labels_from(self, folders: Match) -> None:
-        """Gives each table that has no labels those of its photos' class folders."""
+        """Gives each table that has no labels those of its images' class folders."""
         classes, names = self._class_by_path(folders), folders.classes or []
         numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
         for table in self.tables.values():
@@ -382,7 +381,7 @@ class _FolderTables:
                 table.version = names
 
     def add_unlisted_splits(self, folders: Match) -> None:
-        """Adds the split folders that no table names, such as a competition's test photos."""
+        """Adds the split folders that no table names, such as a competition's test images."""
         for split, rows in folders.rows.items():
             files = [folders.images[row] for row in rows]
             if split in self.tables or not self.claimed.isdisjoint(files):

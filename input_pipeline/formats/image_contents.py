@@ -56,7 +56,7 @@ Check = Callable[[Sequence[PhotoFile], Rows], Chunk]
 Partners = Mapping[str, MaskCoding | None]
 
 _BYTES_PER_PIECE = 16 << 20
-_MOST_IMAGES_PER_PIECE = 128
+_MAX_IMAGES_PER_PIECE = 128
 _EXAMPLES_SAMPLED = 9  # They decide each partner's size multiple, dtype and channels.
 
 
@@ -142,7 +142,7 @@ def image_pieces(
         files.append(file)
         others.append(other)
         size += max(file.size, array_bytes)
-        if size >= _BYTES_PER_PIECE or len(files) == _MOST_IMAGES_PER_PIECE:
+        if size >= _BYTES_PER_PIECE or len(files) == _MAX_IMAGES_PER_PIECE:
             yield functools.partial(check, files, stack(others))
             files, others, size = [], [], 0
     if files:
@@ -268,7 +268,7 @@ def _check_drawn_on(photo: Photo, image: PhotoFile, coding: BoxCoding, options: 
         raise ValueError(
             f"{reason}, as it is before its EXIF tag turns it. Pass use_exif=False" if is_turned else reason
         )
-    if coding.size_rule == "unscaled" and declared != size and _has_the_shape_of(declared, size):
+    if coding.size_rule == "unscaled" and declared != size and _has_same_aspect(declared, size):
         raise AmbiguityError(
             f"{image.path} is {size[1]} x {size[0]}, but its annotations say {declared[1]} x {declared[0]}. "
             "If it was resized after they were drawn, load the original photos, or scale the boxes.",
@@ -283,7 +283,7 @@ def _check_drawn_on(photo: Photo, image: PhotoFile, coding: BoxCoding, options: 
         )
 
 
-def _has_the_shape_of(declared: Sequence[float], size: Sequence[int]) -> bool:
+def _has_same_aspect(declared: Sequence[float], size: Sequence[int]) -> bool:
     are_sides = all(isinstance(side, int | float) and side > 1 for side in declared)
     return are_sides and abs(declared[0] / declared[1] * size[1] - size[0]) <= 0.01 * size[0]
 

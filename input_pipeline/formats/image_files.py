@@ -1,8 +1,8 @@
 """Reads and checks a user's image files, in the two forms that a store keeps them.
 
-Photos stay encoded. High-bit-depth images, float images and small PNGs are decoded, and stored as arrays of
-one shape. A file that cannot be used does not stop the check: its row is left empty and its fault is noted,
-so that all faults are reported together.
+Most images stay encoded. High-bit-depth images, float images and small PNGs are decoded, and stored as arrays
+of one shape. A file that cannot be used does not stop the check: its row is left empty and its fault is
+noted, so that all faults are reported together.
 """
 
 import collections

@@ -1,4 +1,24 @@
-"""Accounts for every file in a folder: finds those that no format claimed, and describes them by pattern."""
+"""`load` accounts for every file in a folder, so that no data is left out by accident.
+
+If images, tables or annotation files remain after the folder's layout has been applied, `load` raises a
+`DataError` that lists them by pattern. Describe them with `files=` or `splits=`, or leave them out with
+`ignore=`. A file that you load by its own path, or by a pattern, is read alone, whatever lies beside it.
+
+These files count as left over:
+
+- Images, including types that cannot be read, such as DICOM.
+- CSV, Parquet, NumPy, HDF5, Excel and MATLAB files, and archives.
+- Text, JSON, XML, YAML and pickle files that have the name of an image, that mention images, or that are
+  named for labels, annotations, captions or a split.
+
+These files never do:
+
+- Hidden files, `__MACOSX` and `Thumbs.db`.
+- READMEs and the figures that they show, licences, checksums, source code and other notes.
+- Sample submissions, and a text file that only lists the names of the class folders.
+- An archive whose images are already unpacked in the folder.
+- Files of boxes beside the images in class folders, and COCO's files of masks.
+"""
 
 import collections
 import itertools
@@ -137,7 +157,7 @@ def refusal(
     lines += [f"{pattern} ({count:,})" for pattern, count in list(counts.items())[:_MAX_PATTERNS_SHOWN]]
     if len(counts) > _MAX_PATTERNS_SHOWN:
         lines.append(f"and {len(counts) - _MAX_PATTERNS_SHOWN:,} more")
-    ignore = ("If they are no part of the data", {"ignore": list(counts)})
+    ignore = ("If they are not part of the data", {"ignore": list(counts)})
     return AmbiguityError("\n  ".join(lines), *fixes, ignore)
 
 

@@ -107,7 +107,12 @@ def files_under(folder: str | Path, depth: int = -1, *, is_search: bool = False)
 
 
 def photos_under(folder: str | Path, *, arrays: bool = False) -> list[str]:
-    """Returns the sorted paths of the photos at any depth, or of the .npy files if `arrays` is set."""
+    """Returns the sorted paths of the image files at any depth below a folder, without hidden files.
+
+    Args:
+        folder: The folder to search.
+        arrays: Whether to return the `.npy` files instead of the encoded images.
+    """
     if arrays:
         return sorted(path for path in files_under(folder) if path.lower().endswith(".npy"))
     return sorted(filter(is_photo, files_under(folder)))

@@ -1,6 +1,6 @@
 """Opens a data set by its name or path.
 
-`load` checks its arguments into a `Request`, and offers that to each format in `FORMATS`. The first format
+`load` puts its checked arguments in a `Request`, and offers it to each format in `FORMATS`. The first format
 that recognises the data returns a `Dataset`, which opens one split at a time.
 """
 
@@ -85,74 +85,112 @@ def load(
     pixel_range: Range | None = None,
     cache_limit: float | None = None,
 ) -> Source:
-    """Opens a data set, downloading and preparing it the first time.
+    """Opens a data set by its name or path, downloading and preparing it the first time.
+
+    **Preparing.** The first call copies the split into a store in the cache, and later calls open that store.
+    Preparing decodes every image once, and then reports all the files or rows that cannot be used, each with
+    its location and cause. It also logs how the files were understood, at level `INFO`. Each split, location
+    and set of options has its own store. A store that would not fit on its disk is rejected before it is
+    written; for encoded images, its size is estimated from a sample.
+
+    **Ambiguous files.** If the files could mean several things, `load` does not guess. It raises a
+    `DataError` whose message has a complete call for each meaning.
+
+    **Buckets.** Only saved stores and TFDS folders can be loaded from a bucket. All other files must be on a
+    disk.
 
     Args:
-        name: A data set's name, or a path. The names are "cifar10", "cifar100", "mnist", "fashion_mnist" and
-            "imagenet2012"; "pathfinder32", "64", "128" and "256", whose splits are the levels, or S5's splits
-            with a name such as "pathfinder32_s5"; and any TFDS image data set, as "NAME[/CONFIG][:VERSION]".
-            A path may be a folder of photos, a prepared TFDS folder or a saved store. It may also be one
-            file, a pattern or a folder of Parquet, Arrow, WebDataset, CSV, TSV, JSON Lines, NumPy or HDF5
-            files, one of COCO's JSON files, YOLO's YAML file, or a zip or tar of any of these.
-        split: A TFDS split string, such as "test", "train[:90%]" or "train+test".
-        data_dir: Where a named data set's files are looked for, and where downloads go. It may be a gs://
-            path. The default is `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
-        check_input: Whether to prepare the data again if its files have changed.
-        files: A template for the paths of a folder's images, such as "{label}/{split}/*.jpg", or a template
-            for each field, such as `{"image": "img/{name}.jpg", "segmentation": "gt/{name}.png"}`. Files are
-            joined on their placeholders. Placeholders other than {split} and {label} become text fields.
-        splits: For each split, the text files that list its images, or a pattern such as "day1/**". The
-            pattern "*" takes the rest. For a table, the column that gives each row's split, or "" for none.
-        ignore: Patterns of the files and folders to leave out, such as `["doc/**"]`.
-        image: The column, tar member or array that holds the images, if that is not evident.
-        label: The column, tar member or array that holds the labels, or "" for no labels. Give several as a
+        name: The name of a data set, or a path. A name is `"cifar10"`, `"cifar100"`, `"mnist"`,
+            `"fashion_mnist"`, `"imagenet2012"`, a Pathfinder release such as `"pathfinder32"`, or any TFDS
+            image data set. A path is a folder of images, a saved store, a prepared TFDS folder, a COCO JSON
+            file or a YOLO YAML file. It can also be a file, folder or pattern of CSV, TSV, JSON Lines,
+            Parquet, Arrow, WebDataset, NumPy or HDF5 files, or a zip or tar archive. A pattern can use `*`,
+            `?`, `[0-9]`, `**` and braces, as in `"shards/{000..127}.tar"`. To load a folder that has the name
+            of a built-in data set, write `"./mnist"`.
+        split: A TFDS split string, such as `"test"`, `"train[:90%]"`, `"train[100:200]"`, `"train[-10%:]"`,
+            `"train+test"` or `"all"`. A slice must not be empty, reach outside the split, or mix a count with
+            a percentage.
+        data_dir: The folder in which named data sets are looked for, and to which they are downloaded. It can
+            be read-only, or a `gs://` path. The default is `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
+        check_input: Whether to prepare the data again if a file's name, size or modification time has
+            changed. For your own files, a `chmod` or an edit that keeps the date counts too. `False` saves a
+            `stat` of every file, although a folder is still listed.
+        files: A path template for the images in a folder, such as `"{label}/{split}/*.jpg"`, or a dict with a
+            template for each field, such as `{"image": "img/{name}.jpg", "segmentation": "gt/{name}.png"}`.
+        splits: For a folder, a dict that gives each split's text file of image names, or a pattern such as
+            `"day1/**"`. For a table, the name of the column that holds each row's split, or `""` for none.
+        ignore: Patterns of the files and folders to leave out, such as `["doc/**", "**/*.json"]`.
+        image: The column, tar member or array that holds the images, if there are several candidates.
+        label: The column, tar member or array that holds the labels, or `""` for no labels. Give several as a
             list, or separate them with commas.
-        caption: The column or tar member that becomes "caption", if its name does not say so. Give several
-            as for `label`. Rows that differ only in their captions become one example. With "", no column
-            is chosen and no rows are joined.
-        caption_lines: Whether each line of a caption, such as a .txt file's, is a caption of its own. By
-            default the whole text is one.
-        group: The field, such as "patient_id", whose values a recipe's held-out split never divides.
-        class_names: The classes of your files, in label order. The default is the train split's, sorted.
-        roles: The role of some columns or fields, as for `from_arrays`. A "label_map" or an "image" moves
-            with the image. It has the image's size, or the same whole multiple of it in every example. A
-            "tensor" stays as it is under geometric transforms, even if it looks spatial. The field
-            "segmentation" of a folder needs no role.
-        palette: Each class's colour or gray level in the masks, in class order, such as
-            `{"soil": (0, 0, 0), "crop": (0, 255, 0)}`. The name "" marks unlabelled pixels.
-        box_format: What a box's four numbers are, where the files do not say: "xyxy", "xywh", "cxcywh" or
-            "yxyx" in pixels; any of those after "rel_" for fractions; or "voc", which counts pixels from 1.
-            With "", no boxes are read.
-        keypoint_names: The keypoints' names, if the files have none. A flip swaps "left" and "right".
-        encoding: The encoding of text files and of the names in a zip, such as "cp1250".
-        store_size: Shrinks larger photos once to this short side, and stores them as JPEG. This is lossy,
-            but they load much faster.
-        skip_bad_files: Leaves out the photos and rows that cannot be used, and lists them in `info.skipped`.
-        use_exif: Whether to turn photos upright by their EXIF tag. The default does so for your own files.
-        pixel_range: The values of black and white, as for `from_arrays`. With it, image files keep their
-            own bit depth and channels, and must have one size or a `store_size`.
-        cache_limit: Streams a saved store from its bucket, and keeps at most this many bytes of it on disk,
-            for all its splits and processes together. Without it, a store that fits on the disk is copied.
+        caption: The column or tar member that becomes the field `"caption"`. Give several as for `label`.
+            Rows that differ only in their captions become one example. With `""`, no column is chosen and no
+            rows are joined.
+        caption_lines: Whether each line of a text is a separate caption. By default, the whole text is one
+            caption.
+        group: A field, such as `"patient_id"`. When a recipe holds out part of the data, examples with the
+            same value in this field stay on the same side. `""` states that there are no such groups.
+        class_names: The classes of your files, in label order. The default is the train split's classes,
+            sorted.
+        roles: The roles of some columns or fields, as for `from_arrays`. A `"label_map"` or an `"image"` is
+            cropped, flipped and resized with the main image. It must have that image's size, or the same
+            whole multiple of it in every example. Geometric transforms leave a `"tensor"` unchanged. A
+            folder's `"segmentation"` field needs no role.
+        palette: The colour or gray level of each class in the masks, in class order, such as
+            `{"soil": (0, 0, 0), "crop": (0, 255, 0)}`. The name `""` marks unlabelled pixels.
+        box_format: What the four numbers of a box are, as for `from_arrays`: for example `"xyxy"`, `"xywh"`
+            or `"rel_cxcywh"`. It overrides the convention of COCO, Pascal VOC or YOLO files. With `""`, no
+            boxes are read.
+        keypoint_names: The names of the keypoints, if the files have none. A flip swaps the keypoints whose
+            names differ only in `left` and `right`.
+        encoding: The encoding of text files and of the file names in a zip, such as `"cp1250"`.
+        store_size: If given, larger images are shrunk once to this short side and stored as JPEG of quality
+            90. This is lossy, but the store is smaller and much faster to decode. By default, the store holds
+            each file's bytes and an index for each JPEG, so it is about a tenth larger than the files. With
+            `pixel_range`, the central square of each image is resized to this size instead. It has no effect
+            on a saved store, CIFAR, MNIST or Pathfinder.
+        skip_bad_files: Whether to leave out the images and rows that cannot be used, instead of raising an
+            error. They are listed in `info.skipped`, and every load logs a warning. It also leaves out an
+            unreadable Parquet file, shard, archive member, or one of several `.npz` files. A failure that may
+            be temporary, such as a missing permission, is retried at every load. Running out of memory is
+            always an error.
+        use_exif: Whether to turn images upright according to their EXIF tag. By default, this is done for
+            your own files, but not for ImageNet or TFDS data sets.
+        pixel_range: The pixel values of black and white, as for `from_arrays`. If it is given, image files
+            keep their own bit depth and channels. They are then stored as arrays, so the source has no
+            `paths`, and they must all have one shape unless you pass `store_size`.
+        cache_limit: If given, a saved store is streamed from its bucket, and at most this many bytes of it
+            are kept on disk, for all its splits and processes together. By default, a store that fits on the
+            disk is copied.
 
     Returns:
-        The split's examples.
+        A source with the split's examples.
 
     Raises:
         ValueError: If an argument is invalid, or does not apply to this kind of data.
-        DataError: If the files are missing or damaged, or could mean several things. In the last case the
-            message has a call for each meaning.
+        DataError: If the files are missing or damaged, or could mean several things.
+
+    Example:
+        train = ip.load("cifar10", "train[:90%]")
+        photos = ip.load("photos", store_size=256)
+        birds = ip.load("train.csv", label="species")
     """
     options = {key: value for key, value in locals().items() if key not in ("name", "split")}
     return OpenDataset(name, [split], **options).load(split)
 
 
 class OpenDataset:
-    """A data set that is recognised once, so that several splits can be loaded.
+    """A data set that is recognised once, so that several of its splits can be loaded.
 
     Args:
-        name: As for `load`.
-        expected: The split strings that will be loaded, where they are known.
-        **options: As for `load`.
+        name: The name or path of the data set, as for `load`.
+        expected: The split strings that will be loaded, if they are known. A web server that does not list
+            its folders is asked for these splits by name.
+        **options: Keyword arguments of `load`.
+
+    Raises:
+        ValueError: If an option is invalid, or does not apply to this kind of data.
+        DataError: If the data is not recognised, or could mean several things.
     """
 
     def __init__(self, name: PathOrAddress, expected: Iterable[str] = (), **options: Any) -> None:
@@ -169,10 +207,17 @@ class OpenDataset:
 
     @property
     def splits(self) -> Sequence[str]:
+        """The names of the data set's splits."""
         return self.dataset.every_split()
 
     def load(self, split: str, prepare: Callable[..., Source] | None = None) -> Source:
-        """Returns the examples that a split string selects. `prepare` replaces `open_or_prepare`."""
+        """Returns a source with the examples that a split string selects.
+
+        Args:
+            split: A split string, such as `"train[:90%]"`.
+            prepare: A function that finds or writes a split's store in place of the cache, as `prepare --out`
+                does. It is for the library's own use.
+        """
         request = dataclasses.replace(self.request, prepare=prepare) if prepare else self.request
         parts = dict[str, Source]()
         for split_name, selection in parse_split(split, self.dataset.splits, standard=self._split_for):
@@ -208,7 +253,12 @@ class OpenDataset:
             return source
 
     def check_no_groups(self) -> None:
-        """Raises an AmbiguityError if the paths show groups of examples that no field records."""
+        """Checks that a random held-out split could not leak information through groups of related images.
+
+        Raises:
+            AmbiguityError: If the images lie in folders that are named like groups, such as one for each
+                patient, and no field records those folders.
+        """
         with self.completing_fixes():
             self.dataset.check_no_groups()
 
@@ -219,7 +269,13 @@ class OpenDataset:
 
     @contextlib.contextmanager
     def completing_fixes(self, split: str = "train") -> Iterator[None]:
-        """Turns each fix of an AmbiguityError into a whole call to `load`, with the user's arguments."""
+        """Returns a context manager that completes the suggestions of any `AmbiguityError` raised inside it.
+
+        Each suggestion becomes a whole call to `load`, including the arguments that the user already gave.
+
+        Args:
+            split: The split string to show in those calls.
+        """
         try:
             yield
         except AmbiguityError as error:
@@ -244,7 +300,12 @@ class OpenDataset:
 
 
 def is_path(name: PathOrAddress) -> bool:
-    """Returns whether `load` takes `name` for a path. A folder called "mnist" is written "./mnist"."""
+    """Returns whether `load` treats a name as a path, and not as the name of a data set.
+
+    Args:
+        name: The first argument of `load`. A built-in name such as `"mnist"` is never a path, even if there
+            is a folder of that name.
+    """
     if not isinstance(name, str):
         return True
     if not name or name in NAMES:

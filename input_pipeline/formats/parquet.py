@@ -1,7 +1,22 @@
-"""Reads Parquet and Arrow files that hold images, including Hugging Face's repositories and `save_to_disk`.
+"""Parquet and Arrow files can contain images, as the data sets on the Hugging Face Hub do.
 
-A folder's splits come from `save_to_disk`'s JSON files or from the data set card in README.md, if it has
-either, and otherwise from the names of the files.
+An image is a Hugging Face `{bytes, path}` struct, a binary value, or nested lists of numbers. If a struct has
+only a `path`, the image is read from that file. Partition folders such as `label=cat/` become columns. Error
+messages count rows from 0.
+
+**Splits.** What the folder contains decides its splits:
+
+- A `README.md` with `configs` declares them. If it has several configs, one must be the default. Otherwise,
+  choose one with `files=`.
+- Shards called `NAME-00000-of-00002.parquet` or `CONFIG/NAME/0000.parquet` give a split for each `NAME`. A
+  missing shard of the first kind is an error, unless you list the shards that you want in braces.
+- A folder that `save_to_disk` wrote has the splits of its `DatasetDict`, or else only `train`.
+- Other files get their splits from their names, from a template such as `files="{split}/*.parquet"`, or from
+  patterns in `splits`.
+
+**Small images.** In Parquet, Arrow and WebDataset files, PNGs that all have the same size, with fewer pixels
+than 96 x 96, are stored decoded, which loads much faster. If all of them are gray, they keep one channel.
+CIFAR-10 and MNIST from Hugging Face therefore behave like the named data sets.
 """
 
 import contextlib
@@ -44,7 +59,7 @@ _MAX_SUGGESTIONS = 8
 
 
 def recognise(request: Request) -> Dataset | None:
-    """Recognises Parquet or Arrow files that hold images. Those that only name photos are left to others."""
+    """Recognises Parquet or Arrow files that hold images. Tables of image paths are left to others."""
     # img2dataset writes a Parquet file of metadata beside each tar.
     tars = {file.with_suffix("") for file in request.files((".tar",))}
     files = [file for file in request.files((*PARQUET, *ARROW)) if file.with_suffix("") not in tars]

@@ -1,8 +1,34 @@
-"""Opens saved stores.
+"""`load` opens a store that `source.save`, `source.map` or `prepare --out` wrote, on a disk or in a bucket.
 
-A saved store belongs to the user, and lies on a disk or in a bucket instead of in the cache. A path holds
-either one store, or a folder with a store for each split. A store in a bucket is copied into the cache, or is
-streamed.
+The path holds either one store, which loads as `train`, or a folder with a store for each split. For example,
+after `source.save("set/train")` and `source.save("set/test")`, `ip.load("set", "test")` opens the second.
+String labels in every split are numbered as in the train split.
+
+**On a disk,** a store is memory-mapped. Each row is verified against its checksum the first time that it is
+read, and damage raises a `DataError`. It is safe to replace or delete a store that is open, but do not edit
+its files: a verified row is not verified again, and reading a truncated file ends the process with
+`Bus error`.
+
+**In a bucket,** `load` asks which splits exist every time, and copies each split to the cache once. Saving to
+a bucket does not make such a copy. With `cache_limit`, the store is streamed instead. A store that does not
+fit on the disk is streamed too, with a warning, and with half of the free space as its cache limit.
+
+If the bucket cannot be reached after all retries, `load` logs a warning and uses the copy. Without a copy, it
+raises a `DataError`. So does a recipe, unless both `validation` and `test` have been copied, because it would
+otherwise hold out different data.
+
+**On a web server,** folders need not be listable. `load` requests `SPLIT/manifest.json` for the split that
+you name, and for `train`, `training`, `val`, `valid`, `validation`, `test` and `testing`.
+
+**Publishing with `prepare --out`.** `python -m input_pipeline prepare INPUT --out ADDRESS` takes anything
+that `load` does, and writes a store for each split. The splits appear together or not at all: if one fails,
+any splits that were already there stay as they were. To publish a single split, pass `--split`. Writing to a
+bucket needs local disk space for one shard, of up to about 1 GiB.
+
+If the command is interrupted, running it again continues from the finished shards, even on another machine,
+provided that the input's paths and modification times are the same. If a split fails, the shards of the
+others are kept. Until the command has succeeded, loading a new split that it began raises a `DataError` that
+says that the split is unfinished.
 """
 
 import contextlib

@@ -1,4 +1,19 @@
-"""Works out which split a folder, a file or an array belongs to from its name."""
+"""The name of a folder, file or array can say which split it belongs to.
+
+| Split | Words that name it, in any letter case |
+|---|---|
+| `train` | `train`, `training` |
+| `validation` | `val`, `valid`, `validation`, `eval`, `evaluation`, `dev` |
+| `test` | `test`, `testing`, `holdout`, `heldout`, `hold_out`, `held_out` |
+
+The word can be part of a longer name, as in `seg_train`, `TestSet` or `val2017`. If several names suggest the
+same split, such as `val` and `validation`, the most standard one gets it, and the others become splits under
+their own names.
+
+A table takes its splits from a split column, or else from the name of its file or folder. If nothing names a
+split, all the examples are in `train`. A file or pattern that gives only one split can be loaded as `train`
+too, so `ip.load("test.csv")` works.
+"""
 
 import collections
 import re

@@ -1,12 +1,22 @@
-"""Compiles path templates, such as "photos/{split}/{name}.jpg", which say where a data set's files are.
+r"""A path template, such as `"photos/{split}/{name}.jpg"`, says where the files of a data set are.
 
-A template is matched against a whole path below the data set's folder, in any letter case.
+A template is matched against the whole path below the data set's folder, in any letter case. The patterns in
+`ignore=` and `splits=` use the same wildcards.
 
-    {name}   a placeholder: some characters other than a slash. If it comes twice, both are equal.
-    {a,b}    either of these texts
-    * and ?  any characters, and any one character, other than a slash
-    **/      any folders, or none. At the end, ** is everything below.
-    \\*       the character itself
+| Syntax | Matches |
+|---|---|
+| `{split}` | The name of the split |
+| `{label}` | The name of the class |
+| Any other `{name}` | Part of a file or folder name, which becomes a text field |
+| `*` | Any characters except a slash |
+| `?` | One character other than a slash |
+| `**/` | Any number of folders, including none |
+| `**` at the end | Everything below a folder |
+| `{a,b}` | Either `a` or `b` |
+| `\*`, `\?`, `\{`, `\}` | That character itself |
+
+A placeholder that appears twice must match the same text both times. If one name has two placeholders, the
+first matches as much as it can. A template that ends in `*` or `}` matches only images.
 """
 
 import re

@@ -1,4 +1,27 @@
-"""Opens TFDS image data sets: a prepared folder by its path, or any data set by its name."""
+"""Any TFDS image data set loads by its name, or by the path of a folder that TFDS has prepared.
+
+A name is written `NAME[/CONFIG][:VERSION]`, as in `"oxford_flowers102"` or `"imagenette/160px:1.0.0"`. A
+prepared copy in `data_dir` is used if there is one. Otherwise, TFDS downloads and prepares the data set.
+Files that need a manual download go in `data_dir/downloads/manual`. Loading a prepared folder does not need
+the data set's builder class.
+
+The first load copies the split into a store, in TFDS's order with the shards end to end. That needs
+TensorFlow, which `pip install '.[tf]'` installs. Later loads do not import TensorFlow, and do not need the
+shards. From a `gs://` path, the shards are fetched one at a time and are not kept, and later loads do not
+contact the bucket.
+
+**Fields.**
+
+- `"image"` and `"label"` are the features with those names, or else the supervised pair. The image must be
+  uint8.
+- Other features are kept if they have a fixed shape. Nested ones get names such as `"attributes/Smiling"`.
+  `id` and `mask` become `source_id` and `source_mask`.
+- A sequence of objects with a `BBoxFeature` gives the boxes. Other sequences are left out.
+
+**Images.** Images of varying sizes, and colour images with more pixels than 128 x 128, are stored encoded.
+Others are stored decoded. EXIF tags are ignored by default, as in TFDS. If a JPEG is cut off, the missing
+part is gray.
+"""
 
 from pathlib import Path
 

@@ -1,8 +1,24 @@
-"""Reads WebDataset shards: tar files in which neighbouring members that share a name are one sample.
+"""WebDataset shards are tar files in which consecutive members with the same name form one sample.
 
-A member's name is a key and a suffix, such as "0001" and "left.jpg". The last part of the suffix, here "jpg",
-is its extension, which says how to decode it. Any member may also end in ".gz".
+**Columns.** Each suffix is a column, such as `txt` or `latent.npy`, and so is each key of a `.json` member.
+If every sample has one image file, that is the image, whatever its suffix. If the samples have no image file,
+a `.npy` member is the image. Captions come from the key `caption` or `captions` of a `.json` member, which
+can be a list. If the data set has neither key, they come from `.txt`.
+
+**Missing members.** A sample without a `.cls` member gets the label -1, and one without a `.txt` member gets
+an empty text. A sample that lacks its image or an array is a bad row.
+
+**Names.** As in the `webdataset` package, `.gz` members are decompressed, and `__meta__` members and names
+without a suffix are skipped. A suffix starts at the first dot, or at the last one if the samples' own names
+contain dots. Split folders inside a shard give the splits. Pickles and members of unknown types are never
+opened. The shards themselves can be compressed.
+
+**Shard or archive.** A single tar file is unpacked as an archive instead if its images have no other members
+beside them, or if they lie in split or class folders with only files such as `.txt` or `.xml`.
 """
+
+# A member's name is a key and a suffix, such as "0001" and "left.jpg". The last part of the suffix, here
+# "jpg", is its extension, which says how to decode it.
 
 import collections
 import contextlib

@@ -1,4 +1,45 @@
-"""Infers a layout of split folders and class folders, unless something suggests that they are not that."""
+"""A folder with a subfolder of images for each class loads with no arguments.
+
+| Paths | Result |
+|---|---|
+| `photos/train/cat/*.jpg`, `photos/val/cat/*.jpg` | Splits and labels |
+| `photos/cat/*.jpg` | Labels. Every example is in `train` |
+| `photos/*.jpg` | No labels. Every example is in `train` |
+
+**Classes.** The classes are those of the train split, sorted by name, unless you pass `class_names`. Every
+split numbers them in the same way, and so does a `test/` folder that you load by its own path. If the folders
+are named with numbers, such as `0` to `11` or `01` to `05`, each number is its label. If that would leave
+more than 1,000 labels unused, the classes are numbered from 0 instead. Names that differ only in how Unicode
+encodes their accents are one class.
+
+**Order.** The examples are ordered by a hash of their file names, so a slice such as `train[:10%]` mixes the
+classes. Images in `.npy` files are ordered by name.
+
+**Captions.** A UTF-8 file such as `0.txt` or `0.caption` beside `0.png` gives the field `"caption"`, unless
+those files hold only numbers. The caption is the file's whole text, and is empty for an image without a file.
+With `caption_lines=True`, it is a tuple with a caption for each line.
+
+**Special cases.**
+
+- A class folder can have subfolders. Symbolic links are followed.
+- A wrapper folder that holds only one other folder is skipped, at the top or as in `seg_train/seg_train/`.
+- `train/` is a class if it holds images directly and lies beside other classes, such as `bus/` and `car/`.
+- A single folder gives no labels, unless `class_names` contains its name. Inside a split folder, this applies
+  only to names such as `images/` or `unknown/`. Recipes do not evaluate on a split without labels.
+- ImageNet's images get their labels from their file names if they are not in class folders, as in the copies
+  from Kaggle and Hugging Face.
+- A Hugging Face `README.md` with `configs` gives the splits.
+
+**Folders that may not be classes.** In these cases, `load` raises a `DataError` with the calls that would
+load the folder:
+
+- The images in one folder are label maps of those in another, or files pair up across folders with names such
+  as `input`, `target`, `gt`, `mask` or `label`. Matching file names alone, as in `cat/0.png` and `dog/0.png`,
+  are fine.
+- The folders have the same subfolders or contain split folders, or most file names contain a split.
+- A folder has a name such as `doc`, `images`, `batch1` or `test`, or `query` lies beside `gallery`.
+- A folder holds source code, or the folders hold one numbered series of files, as shards do.
+"""
 
 import collections
 import itertools

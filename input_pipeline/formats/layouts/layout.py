@@ -1,8 +1,44 @@
-"""Defines `Layout`, which describes a folder with path templates and split lists, and `Match`.
+"""The arguments `files`, `splits` and `ignore` describe a folder whose layout is not recognised.
 
-A `Match` applies a layout to the files of one folder, and gives a table for each split. A split list is a
-text file that names one image on each line. A sidecar is a text or JSON file that belongs to one image.
+```python
+photos = ip.load("photos", files="{label}/*.jpg")
+streets = ip.load(
+    "streets",
+    "test",
+    files={"image": "images/{split}/{name}.jpg", "segmentation": "masks/{split}/{name}.png"},
+)
+names = streets.column("name")
+```
+
+**`files`** is a path template for the images, or a dict with a template for each field. The files of
+different fields are joined on the placeholders that their templates share. A field can have a list of
+templates, and the first that matches a file is used. For example, `files=["{split}/{label}/*", "{split}/*"]`
+allows a test split without labels.
+
+What a field holds depends on its files:
+
+- Images in a field called `segmentation`, `mask`, `label` or `labels` become the label map `"segmentation"`.
+- Other images, as in a field called `target`, become a paired image. If they look like masks, you must give
+  the field a role in `roles`.
+- `.json` files that hold objects give a field for each key.
+- XML or text files in a field called `boxes` are read as Pascal VOC or YOLO annotations.
+- Other files give their text. In a field called `label`, that text is the label.
+
+An image that lacks its mask or paired image is a bad file, unless no image of its split has one.
+
+**`splits`** is a dict with one of these for each split, or a list of them:
+
+- A text file with the path or stem of an image on each line, as in `{"train": "meta/train.txt"}`. If the
+  paths give no class and the lines have exactly one more column, that column is the label.
+- A pattern that matches images or such text files, as in `{"train": ["day1/**", "day2/**"]}`.
+- `"*"`, for every image that is in no other split.
+
+**`ignore`** lists patterns of the files and folders to leave out, as in `["doc/**", "**/*.json"]`.
 """
+
+# A `Layout` describes a folder with path templates and split lists. A `Match` applies one to the files of a
+# folder, and gives a table for each split. A split list is a text file that names one image on each line. A
+# sidecar is a text or JSON file that belongs to one image.
 
 import collections
 import dataclasses
@@ -44,8 +80,10 @@ from input_pipeline.sources.roles import SEGMENTATION
 THE_REST = "*"  # As a split's pattern, this takes the images that are in no other split.
 
 _MASK_FIELDS = (SEGMENTATION, "mask", "label", "labels")
-_WORDS = {BOXES: "file of boxes"}
-_MOST_STRAYS = 0.05  # This share of the images may lack a file of boxes while as many files lack an image.
+# What messages call a field's file.
+_FILE_NOUNS = {BOXES: "file of boxes", **dict.fromkeys(_MASK_FIELDS, "mask")}
+# This fraction of the images may lack a file of boxes while as many files lack an image.
+_MAX_STRAY_FRACTION = 0.05
 _SEPARATOR = re.compile(r"[\s,;]+")
 
 Lines = Iterable[tuple[str, Any]]  # Each item is an image's name, and its label or None.
@@ -199,7 +237,7 @@ class Match:
         unjoined = {*self._files_matching(self.layout.files[BOXES], self.listing.others)} - {*files}
         unjoined -= {*self._text_files, *(os.path.relpath(x, self.listing.root) for x in self._yolo_files)}
         strays = sorted(file for file in unjoined if lacking and self.listing.start_of(file, 64).strip())
-        if min(len(strays), len(lacking)) > _MOST_STRAYS * len(files) + 1:
+        if min(len(strays), len(lacking)) > _MAX_STRAY_FRACTION * len(files) + 1:
             return strays
         stems = {stem.casefold() for stem in lacking}
         return [x for x in strays if {stem_of(x).casefold(), stem_of(stem_of(x)).casefold()} & stems]
@@ -286,9 +324,7 @@ class Match:
 
     def _join(self, field: str, indices: Sequence[_JoinIndex]) -> list[Any]:
         """Returns each image's file for a field, or a `Missing`. The first template that has one is used."""
-        absent = Missing(
-            f"it has no {'mask' if field in _MASK_FIELDS else _WORDS.get(field, field)} of its own"
-        )
+        absent = Missing(f"it has no {_FILE_NOUNS.get(field, field)} of its own")
 
         def paired_file(match: re.Match[str]) -> str | Missing:
             for names, files_by_key in indices:
@@ -517,9 +553,8 @@ def _parse_split_list(text: str) -> Lines:
         ends = [*(separator.start() for separator in _SEPARATOR.finditer(line)), len(line)]
         end = next((end for end in ends if has_image_suffix(line[:end].rstrip('"'))), ends[0])
         others = list(filter(None, _SEPARATOR.split(line[end:])))
-        if len(others) > 1 and all(
-            parse_number(cell) is None for cell in others
-        ):  # It is a label with spaces.
+        is_label_with_spaces = len(others) > 1 and all(parse_number(cell) is None for cell in others)
+        if is_label_with_spaces:
             others = [line[end:].strip(' \t,;"')]
         yield line[:end].strip('"'), others[0] if len(others) == 1 else None
 

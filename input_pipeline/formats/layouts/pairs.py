@@ -1,9 +1,37 @@
-"""Finds images that pair up with other images, as masks and targets do. Such files are not class examples.
+"""A folder of images beside a folder of masks loads with no arguments.
 
-Files are first sorted into groups, such as all the "gt/*_mask.png". A file's key is the part of its name that
-varies within its group. Two groups pair up if their keys match, and one of them holds label maps or is named
-for a role. Matching keys alone prove nothing: cat/0.png beside dog/0.png is ordinary.
+```
+streets/images/train/001.jpg     streets/train/images/001.jpg     streets/images/001.jpg
+streets/masks/train/001.png      streets/train/masks/001.png      streets/masks/001.png
+```
+
+Each mask becomes the label map `"segmentation"`, and `class_names` names its classes. If the masks hold
+colours or gray levels instead of class numbers, pass `palette`.
+
+These names are recognised, in any letter case:
+
+- The folder of images is `images`, `image`, `imgs`, `img`, `img_dir` or `JPEGImages`.
+- The folder of masks is `masks`, `mask`, `segmentations`, `segmentation`, `SegmentationClass`, `labels`,
+  `label`, `annotations` or `ann_dir`.
+- A mask has its image's name, with any extension. The name can also end in `_mask`, `_seg`, `_segmentation`,
+  `_label`, `_labels`, `_gt` or `_L`, or begin with `mask_`, `seg_` or `label_`.
+
+**Sizes.** A mask must have the size of its image, or the same whole multiple of it in every example. A mask
+of any other size is a bad file. `store_size` shrinks the masks with their images.
+
+**Subfolders.** The two folders can have matching subfolders. If every split has the same ones, and they are
+not named like batches or videos, they could be classes. `load` then raises a `DataError` with a call for each
+meaning.
+
+**EXIF tags.** Each file is turned according to its own EXIF tag. If only the image has a tag, and the sizes
+match either way, `load` raises a `DataError`. Pass `use_exif=True` if the masks were drawn on the upright
+images, and `use_exif=False` otherwise.
 """
+
+# The layouts above are in published.py. This module detects pairs of images in any other folder, so that
+# masks and targets are not mistaken for classes. Files are first sorted into groups, such as all the
+# "gt/*_mask.png". A file's key is the part of its name that varies within its group. Two groups pair up if
+# their keys match, and one of them holds label maps or is named for a role. Matching keys are not enough.
 
 import collections
 import contextlib

@@ -1,6 +1,21 @@
-"""Lists the published layouts, such as Pascal VOC's, that load with no arguments.
+"""These published layouts load with no arguments, even inside wrapper folders.
 
-Each layout is data, written with the same templates and split lists that `load` takes.
+| Layout | Fields | Splits |
+|---|---|---|
+| Pascal VOC | `segmentation` if it has `ImageSets/Segmentation`, or else boxes | From `ImageSets` |
+| Cityscapes | `segmentation`, from the `labelIds` files; none in `test` | From the folders |
+| ADE20K scene parsing | `segmentation` | From the folders |
+| CUB-200, Food-101 | `label` | From their text files |
+| Tiny ImageNet, ImageNet from Kaggle | `label` | From the folders |
+| Oxford Pets | `label` is the breed, and `segmentation` the trimap | `trainval.txt` is `train` |
+| Roboflow classification | A multi-hot `label`, from `_classes.csv` | From the folders |
+| Roboflow segmentation | `segmentation`, with its class names | From the folders |
+| img2dataset folders, tars or Parquet | `caption`, and the keys of its metadata | |
+| StyleGAN zips | `label`, from `dataset.json` | |
+| Images beside masks | `segmentation` | From the folders above or inside |
+| YOLO, or XML files beside images | Boxes | From the folders, or YOLO's YAML file |
+
+In Pascal VOC and Oxford Pets, the images that no split names form the split `unassigned`.
 """
 
 import collections
@@ -84,7 +99,8 @@ def _box_layouts(name: str, folder: str, suffix: str) -> Iterator[Layout]:
         yield Layout(name, {"image": [f"{place}*"], "boxes": [place + suffix]})
 
 
-# The first layout that fits a folder is used.
+# Each layout is data, written with the same templates and split lists that `load` takes. The first layout
+# that fits a folder is used.
 LAYOUTS = (
     Layout(
         "Pascal VOC's segmentation",

@@ -1,9 +1,23 @@
-"""Reads the Pathfinder images of the Long Range Arena's release, packed or unpacked.
+"""`pathfinder32`, `pathfinder64`, `pathfinder128` and `pathfinder256` are the Long Range Arena's images.
 
-The release has a folder for each resolution, and in it a folder for each level of difficulty. A level's
-metadata/N.npy files list its images and their labels. `Release` gives each level as a split, in the
-benchmark's order. `S5Release` divides the hard level into the random splits on which S4 and S5 report.
+Download `lra_release.gz` yourself, and put it in `data_dir`, packed or unpacked. Its metadata files can be
+text or NumPy arrays. To generate similar images instead, use `ip.pathfinder`.
+
+**The benchmark's splits.** Each level of difficulty is a split: `easy`, `intermediate` or `hard`. The
+examples are in the benchmark's order, so a slice such as `hard[:80%]` selects the same ones. The release has
+one empty image file, which is left out after slicing.
+
+**S4 and S5's splits.** Those papers divide the hard level 80/10/10 at random, using PyTorch with seed 42.
+Names such as `pathfinder32_s5` and `pathfinder128_s5` give exactly those splits, as `train`, `validation` and
+`test`. They do not need PyTorch. They do need the release's own files, because a TFDS copy has lost the
+original order.
+
+A malformed line of metadata, or one that names a missing or unreadable image, raises a `DataError` with its
+file and line number. An empty metadata file is an error too.
 """
+
+# The release has a folder for each resolution, and in it a folder for each level of difficulty. A level's
+# metadata/N.npy files list its images and their labels.
 
 import contextlib
 import functools
@@ -27,6 +41,7 @@ from input_pipeline.formats.named.pathfinder_generator import CLASS_NAMES, LEVEL
 from input_pipeline.formats.named.published import Published
 from input_pipeline.formats.tfds_files import tfds_order
 from input_pipeline.hashing import digest_of
+from input_pipeline.images.decode import NPY, npy_header
 from input_pipeline.io.files import cache_folder, likely_folders
 from input_pipeline.io.resources import ranges
 from input_pipeline.schema import DataError
@@ -256,7 +271,7 @@ def parse_metadata(data: bytes, filename: str) -> Iterator[Entry]:
             f"{filename} is empty, so its images would be left out and the splits would not be the "
             "benchmark's. Restore it, or delete it from the unpacked release to do without those images."
         )
-    lines = _npy_lines(data, filename) if data.startswith(b"\x93NUMPY") else data.splitlines()
+    lines = _npy_lines(data, filename) if data.startswith(NPY) else data.splitlines()
     for number, raw in enumerate(lines, 1):
         line = raw.decode("utf-8-sig", errors="replace")
         if not (columns := line.split()):
@@ -276,12 +291,9 @@ def _npy_lines(data: bytes, filename: str) -> list[bytes]:
 
     This does not use `np.load`, so that a false size in the header allocates nothing and a pickle never runs.
     """
-    npy = np.lib.format
     try:
         file = io.BytesIO(data)
-        version = npy.read_magic(file)
-        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(file)
+        shape, is_fortran, dtype = npy_header(file)
         if dtype.kind not in "SU" or len(shape) != 2 or 0 in shape:
             raise ValueError(f"it holds {dtype} of shape {shape}")
         cells = np.frombuffer(file.read(), dtype, math.prod(shape))

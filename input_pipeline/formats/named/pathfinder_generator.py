@@ -103,18 +103,24 @@ _CALIBRATIONS = {
 
 
 def pathfinder(resolution: int = 32, *, level: str = "hard", size: int = 200_000, seed: int = 0) -> Source:
-    """Generates Pathfinder images, and caches them on disk. They are not the Long Range Arena's own images.
+    """Generates images for the Pathfinder task, and keeps them in the cache.
 
-    Image i depends only on `resolution`, `level`, `seed` and i.
+    Each image shows two discs and several dashed paths. The label says whether one path joins the two discs.
+    Image `i` depends only on `resolution`, `level`, `seed` and `i`.
+
+    These are not the Long Range Arena's images, so do not report scores on them as Long Range Arena scores.
+    At 32 pixels, the geometry is fitted to the images of the published generator. At larger sizes, only the
+    amount of ink is. Generated data is never substituted for the release: it is used only if you ask for it,
+    and logs and results call it `generated_pathfinder32` and so on.
 
     Args:
-        resolution: The images' height and width: 32, 64, 128 (Path-X) or 256.
-        level: "easy", "intermediate" or "hard", for paths of 6, 9 or 14 dashes.
+        resolution: The height and width of the images: 32, 64, 128 (Path-X) or 256.
+        level: `"easy"`, `"intermediate"` or `"hard"`, for paths of 6, 9 or 14 dashes.
         size: The number of images.
-        seed: Selects the images. Each seed gives different ones.
+        seed: The random seed. Each seed gives different images.
 
     Returns:
-        A source with a uint8 "image" of one channel, and a "label" that is 1 if a path joins the two discs.
+        A source with a uint8 `"image"` of one channel, and a `"label"` that is 1 if the discs are joined.
 
     Raises:
         ValueError: If an argument is not one of the allowed values.

@@ -1,4 +1,22 @@
-"""Finds the boxes in a table: in a row for each box, or in a column of objects such as Hugging Face's."""
+"""A table can hold boxes in a column of objects, or in one row for each box.
+
+**A column of objects.** Hugging Face data sets have a column such as `objects`, in Parquet files or in a
+`metadata.jsonl` beside the images. Each cell is a record of lists or a list of records, with the key `bbox`
+and a key such as `category` or `label`. Separate columns of lists work too. Such tables do not say what the
+four numbers are, so you must pass `box_format`. For a `datasets.Dataset` object, use `ip.as_source`.
+
+**A row for each box.** The rows of each image are joined into one example.
+
+- Corner columns such as `xmin, ymin, xmax, ymax` need no `box_format`. Columns such as `x, y, w, h`, or a
+  single `bbox` column, do.
+- `label=` names the column of the boxes' classes, unless it has a name such as `class` or `label`.
+- A row whose box is blank stands for an image without objects.
+- Other columns are kept only if they have the same value in all the rows of each image.
+- If no image has more than one row, the table is read as boxes only if you pass `box_format`.
+
+The boxes' classes are numbered as labels are, so `Cat` and `cat` are one class. `class_names` sets their
+order, or names numbered classes.
+"""
 
 import collections
 import copy
@@ -13,7 +31,7 @@ from input_pipeline.formats.dataset import Request
 from input_pipeline.formats.tables import columns
 from input_pipeline.formats.tables.labels import box_classes
 from input_pipeline.formats.tables.summary import is_missing, number_or_cell, summarize
-from input_pipeline.formats.tables.table import Array, PathTable, Table, arrow, is_list
+from input_pipeline.formats.tables.table import Array, Missing, PathTable, Table, arrow, is_list
 from input_pipeline.schema import BOX_LABELS, BOXES, AmbiguityError
 from input_pipeline.sources.boxes import Annotation, BoxCoding, coding_for, keys_in, values_in
 
@@ -26,7 +44,7 @@ _CORNERS = (
 )
 _POINTS = ("xmin ymin", "left top", "x y", "cx cy", "xc yc", "xcenter ycenter", "centerx centery")
 _FOUR_COLUMNS = (*_CORNERS, *(f"{point} {size}" for size in ("w h", "width height") for point in _POINTS))
-_READINGS = {
+_SUGGESTED_FORMATS = {
     "left, top, width and height": "xywh",
     "left, top, right and bottom": "xyxy",
     "the centre and the size, as fractions": "rel_cxcywh",
@@ -84,7 +102,7 @@ def _box_format(request: Request, table: Table, names: Sequence[str]) -> str:
     raise AmbiguityError(
         f"{table.sources[0]} has boxes in {', '.join(map(repr, names))}, but does not say what their four "
         "numbers are.",
-        *((f"If they are {meaning}", {"box_format": name}) for meaning, name in _READINGS.items()),
+        *((f"If they are {meaning}", {"box_format": name}) for meaning, name in _SUGGESTED_FORMATS.items()),
         ("To load it without boxes", {"box_format": ""}),
     )
 
@@ -132,7 +150,7 @@ def _one_split(read: Any, number: int) -> tuple[BoxCoding, list[Annotation]]:
 def _with_rows_joined(
     tables: Sequence[PathTable], names: list[str], keys: dict[str, str], box_format: str, request: Request
 ) -> list[PathTable]:
-    """Makes one example of each image's rows. Of the other columns, those stay that describe whole images."""
+    """Joins each image's rows into one example. Other columns are kept if they describe whole images."""
     labels = _class_column(tables[0], names, keys.get(BOX_LABELS), request)
     keys = {field: name for field, name in keys.items() if field not in (BOXES, BOX_LABELS)}
     keys |= {BOX_LABELS: labels[0]} if labels else {}
@@ -156,18 +174,33 @@ def _with_rows_joined(
 
     joined = []
     for number, (table, own) in enumerate(zip(tables, groups, strict=True)):
-        firsts, place = [rows[0] for rows in own], table.place or str
+        firsts = [rows[0] for rows in own]
         kept = [name for name in table.values.column_names if name not in {*varying, *names, *keys.values()}]
         faults = {n: table.faults[row] for n, rows in enumerate(own) for row in rows if row in table.faults}
-        paths: Any = {name: [files[row] for row in firsts] for name, files in table.paths.items()}
-        new = dataclasses.replace(
-            table, values=table.values.select(kept).take(firsts), paths=paths, faults=faults
-        )
-        new.place = functools.partial(lambda place, firsts, row: place(firsts[row]), place, firsts)
-        new.find_files, new.label, new.is_text, new.keeps_types = None, [], table.is_text, table.keeps_types
+        new = _select_rows(table, firsts, kept)
+        new.faults, new.label = faults, []
         new.boxes = functools.partial(_one_split, read, number) if has_boxes[number] else None
         joined.append(new)
     return joined
+
+
+def _select_rows(table: PathTable, rows: Sequence[int], names: Sequence[str]) -> PathTable:
+    """Returns a table of some rows, with the table's image files and the columns in `names`."""
+    place = table.place or str
+
+    def find_files(column: str) -> Sequence[str | Missing]:
+        paths = table.paths_in(column)
+        return [paths[row] for row in rows]
+
+    selected = dataclasses.replace(
+        table,
+        values=table.values.select(names).take(rows),
+        paths={column: find_files(column) for column in table.paths},
+        place=lambda row: place(rows[row]),
+        find_files=find_files,
+    )
+    selected.is_text, selected.keeps_types = table.is_text, table.keeps_types
+    return selected
 
 
 def _class_column(table: PathTable, names: Sequence[str], named: str | None, request: Request) -> list[str]:

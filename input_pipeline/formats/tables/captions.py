@@ -1,7 +1,40 @@
-"""Works out "caption" from a table's columns, and joins the rows of a table that has one for each caption.
+"""Every format gives its captions as the field `"caption"`, which `ip.tokenize` turns into tokens.
 
-columns.py chooses the columns. Each of them also stays a field under its own name.
+**The caption column.** `caption=` names one column, or several. Without that argument, the first of these
+that the table has is used:
+
+1. `caption`.
+2. A series such as `caption_0` to `caption_4`.
+3. `captions`.
+4. `text`, `txt` or `prompt`.
+5. `comment`, `comments`, `sentence`, `sentences`, `texts`, `prompts`, or a WebDataset `.json` member that
+   holds a list, unless that column could be the label.
+
+If two columns have the same rank, such as `text` and `prompt`, there is no `"caption"` until you choose. The
+chosen column also remains a field under its own name. If you choose another column than `caption`, that one
+becomes `source_caption`. `caption=""` chooses no column and joins no rows.
+
+**One caption or several.** The field holds either a string for each example, or a tuple of any length:
+
+- A column of strings gives strings. An empty cell gives the empty string.
+- A column of lists gives tuples, without the empty and missing items. Some of its cells can be single
+  strings. In a CSV file, a list is written as JSON, Python or NumPy prints it, such as `["a dog", "a pet"]`.
+- Several columns give tuples, in the order of the columns.
+- With `caption_lines=True`, a text gives a tuple of its non-blank lines.
+- A table with a row for each caption, as Flickr8k and Flickr30k have, gives tuples. The rows of each image
+  are joined into one example, which takes the place of the first of them.
+
+**When rows are joined.** Each split is considered separately. Its rows are joined only if some image has two
+different captions, and the rows of each image differ only in their captions and in counters such as `id`,
+`caption_id` or `comment_number`. A counter keeps the value of the first row. If the rows are not joined, a
+recipe's held-out split still keeps the rows of one image together.
+
+In a Parquet file that contains its images, rows are joined if their images have the same bytes, but only if
+most of the first 64 rows share an image with another of those rows. WebDataset samples and the rows of NumPy
+arrays are never joined.
 """
+
+# columns.py chooses the caption columns. This module reads them, and joins the rows.
 
 import ast
 import collections

@@ -1,7 +1,46 @@
-"""Decides which of a table's columns hold its images, its labels, its captions and its splits.
+"""CSV, JSON Lines, Parquet, WebDataset, NumPy and HDF5 files all have columns, and follow the same rules.
 
-A column is chosen only if the user names it or the table proves it. Otherwise an AmbiguityError gives
-the argument for each possibility.
+The examples keep the order of the rows. Files are often sorted by class, so use `ip.split` instead of a slice
+such as `train[:10%]` to take a fair sample. Arguments that name a column ignore letter case and punctuation.
+
+**The image column** is the only column that holds or names images, or else the only such column with a usual
+name, such as `image` or `file_name`. Otherwise, name it with `image=`.
+
+**The label column** is named with `label=`, which takes one column, several columns, or `""` for none.
+Without that argument, a column is the label in two cases:
+
+1. It is the only column that is a Hugging Face `ClassLabel` or is called `label`, `labels`, `class`, `cls` or
+   `target`.
+2. It is the only column apart from the image, the split and the group, and it does not hold captions.
+
+Otherwise, `load` raises a `DataError` that lists the candidates. It also does so for a single column of lists
+of numbers, or of short phrases that rarely repeat. Ids, folds, URLs, sizes and captions are never candidates,
+so a table with only those has no label. A column counts as captions here if `caption=` names it, if it has a
+name such as `caption` or `text`, or if its strings average more than four words. A held-out split uses the
+same label column as the train split.
+
+**The split column** is named with `splits="COLUMN"`, and `splits=""` says that there is none. Without that
+argument, these columns give the splits:
+
+- A column that holds several split names and nothing else.
+- A column called `split`, `partition`, `set`, `subset`, `dataset`, `usage`, `phase`, `mode` or `stage` that
+  holds at least one split name. Each of its values becomes a split, and empty cells become `unassigned`.
+- A boolean column called `is_valid`, `is_test` or `is_train`. The other rows are in `train`, or in `test` for
+  `is_train`.
+
+Two kinds of column are ambiguous, and raise a `DataError` until you pass `splits`. One is called `split`,
+`partition` or `set` and has a few values that are not split names. The other is called `train`, `valid`,
+`test` or `for_training` and has two values.
+
+**Other columns** become fields if they hold numbers, strings, lists of strings, or arrays of one shape.
+
+- Numbers are included in batches. A missing number is NaN. In a text file, it can also be written as `n/a`,
+  `NULL`, `None`, `?` or `-`.
+- Strings are not included in batches, and neither are integers that a batch could not hold exactly. Look them
+  up with `source.column("name", batch["id"])`.
+- A column that `roles` declares as a label map or an image can take any form that the image column can.
+- A column called `id` becomes the field `source_id`. The prefix `source_` is also added to a `mask` column
+  that is not a label map, and to an `image` or `label` column that was not chosen.
 """
 
 import collections

@@ -1,8 +1,34 @@
-"""Loads CSV, TSV, JSON Lines, Parquet or text files whose rows name image files.
+"""A CSV, JSON Lines or Parquet table can name an image file in each row. Load the table, or its folder.
 
-`TableFile` reads one such file and finds its column of images. `FileFinder` resolves that column's cells to
-files on disk, and `tables_by_split` combines the rows into a table for each split.
+**Finding the files.** A cell of the image column can be:
+
+- A path that is absolute, or relative to the table's folder or to the parent of that folder. Either kind of
+  slash works. Absolute paths from another machine work if removing the same prefix from all of them makes
+  them relative to the table.
+- A name or path, in any letter case, inside a folder up to four levels below the table. If there are no
+  images there, two levels below the parent folder are searched instead.
+- An id without an extension, with or without its leading zeros.
+
+If two folders have a file of the same name, `train.csv` prefers the folder that is named for `train`, and a
+folder of images is preferred to one of masks. If that does not decide it, `load` raises a `DataError`.
+
+If one table names images in several split folders, each row belongs to the split of its image. An image that
+several rows name is stored only once in the cache, but `save` and `prepare --out` store it in every row.
+
+**Loading a folder.** `load` looks for tables anywhere in the folder. If there is a Hugging Face
+`metadata.csv`, `metadata.jsonl` or `metadata.parquet`, other tables are not considered. Every image must be
+named by a table, except in a split folder that no table refers to, which becomes a split without labels.
+
+**A table beside class folders.** The labels could come from either, so the table's columns decide:
+
+- If a column is named like a label and disagrees with the folders, the table gives the labels.
+- If a column agrees with the folders, if no column could be the label, or if the table is a `metadata` file,
+  the folders give the labels and the order. The table adds its other columns, and can give the splits.
+- If any other column could be the label, `load` raises a `DataError` until you pass `label=` or `ignore=`.
 """
+
+# `TableFile` reads one such file and finds its column of images. `FileFinder` resolves that column's cells to
+# files on disk, and `tables_by_split` combines the rows into a table for each split.
 
 import collections
 import contextlib
@@ -39,6 +65,8 @@ from input_pipeline.formats.tables.tables import Tables
 from input_pipeline.formats.tables.text_tables import LINES_SAMPLED, read_table
 from input_pipeline.schema import DataError
 
+TABLE_FORM = "a list"  # This name of the format is part of a store's stamp, so it must not change.
+
 _ROBOFLOW_FILE = "_classes.csv"  # Each of its columns is a class.
 _SEARCH_DEPTH = 4  # How many levels of folders are searched below a table's own folder.
 _PARENT_SEARCH_DEPTH = 2  # The same, below the parent of that folder.
@@ -63,7 +91,7 @@ def recognise(request: Request) -> Dataset | None:
     if len(tables) == 1 and (siblings := train_beside(files[0])):
         with contextlib.suppress(DataError, ValueError):  # Those files need not name images.
             train = tables_by_split({"train": [TableFile(file, request) for file in siblings]}).get("train")
-    return Tables("a list", tables, request, train)
+    return Tables(TABLE_FORM, tables, request, train)
 
 
 class NoImagesError(DataError):
@@ -158,8 +186,8 @@ class TableFile:
                 return columns.image_column(candidates, None, self.file)
         first = ", ".join(f"{name}={cells[name][0]!r:.60}" for name in names[:8] if cells[name])
         raise NoImagesError(
-            f"No column of {self.file} names a photo that is in {self.file.parent} or a folder there. Its "
-            f"first row has {first}. Move the table beside the photos, fix its paths, or separate its "
+            f"No column of {self.file} names an image that is in {self.file.parent} or a folder there. Its "
+            f"first row has {first}. Move the table beside the images, fix its paths, or separate its "
             "columns with a comma, a semicolon, a tab or a bar as the delimiter."
         )
 

@@ -1,8 +1,40 @@
-"""Works out "label" from the values of a table's label columns, or from the names of class folders.
+"""The values in a table's label column decide what the field `"label"` holds.
 
-A label is one class, a set of classes, or one or more regression targets. The classes of every format are
-numbered here.
+| Values | `"label"` |
+|---|---|
+| Integers from 0, or true and false | Those numbers, as int32 |
+| Strings | The index of the class, as int32 |
+| Other numbers, or a Parquet float column without gaps | A float32 regression target |
+| Several columns, or lists of numbers | A float32 vector. The columns are its class names |
+| Lists of strings, or of Hugging Face `ClassLabel` values | A float32 multi-hot vector |
+
+**Integer labels.** `class_names` names the classes. If it lists the integers themselves, they are renumbered
+in that order. If more than two thirds of a column are numbers, a string among them is a bad row, unless
+`class_names` contains it.
+
+**String labels.** The classes are the train split's strings in sorted order, or else `class_names`. A class
+that occurs only in a held-out split comes last. A file such as `test.csv` that you load by its own path
+numbers its classes as the `train.csv` beside it does. Strings that differ only in letter case, spacing or a
+final full stop are one class, unless they are single letters or `class_names` lists both.
+
+**Missing labels.** An empty cell, `#N/A` or -1 gives the label -1, which means that the example has no label.
+Among integers, so do `NA`, `NULL` and `nan`. Recipes never hold out such rows. A missing regression target is
+a bad row. A split whose label column is empty or absent has no `"label"` field.
+
+**Ambiguous labels.** These values raise a `DataError` until `class_names` says what they mean:
+
+- Only -1 and 1. Pass `[-1, 1]` for two classes, or `[0, 1]` if -1 means no label.
+- Integers that repeat, but would leave more than 1,000 classes unused. Pass the integers if they are class
+  ids, or a single name if they are a regression target.
+- `NA`, `N/A`, `NULL`, `nan`, `None` or `?` among strings. Pass the classes, with or without that string.
+- Cells such as `scab rust` or `Mass|Edema`, whose parts also occur alone or in other combinations. Pass the
+  single tags for multi-hot labels, or the whole cells for one class each. Names such as `tomato healthy` and
+  `potato healthy`, which merely share a word, are single classes unless the column is called `tags` or
+  `labels`.
+- Two-letter codes that differ only in case, such as `AA` and `Aa`. Pass the classes.
 """
+
+# The classes of every format are numbered here, including those of class folders and of boxes.
 
 import collections
 import functools
@@ -195,7 +227,7 @@ def _count_classes(column: str, numbers: Sequence[int], num_rows: int) -> int | 
     raise AmbiguityError(
         f"{column!r} holds {len(used):,} different numbers, which would make {count:,} classes.",
         ("If they are ids of classes", {"class_names": used}),
-        ("If they are amounts", {"class_names": [column]}),
+        ("If they are regression targets", {"class_names": [column]}),
     )
 
 

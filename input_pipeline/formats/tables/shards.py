@@ -106,7 +106,7 @@ def check_accounted_for(form: str, files: Collection[Path], request: Request) ->
     if left := [file for file in leftovers(listing, claimed) if not file.endswith(shard_suffixes)]:
         error = refusal(listing, left, claimed, form)
         ignore = [escaped(file) for file in sorted(claimed.intersection(listing.others))]
-        fixes = [("If the photos are the data", {"ignore": ignore})] if listing.photos else []
+        fixes = [("If the images are the data", {"ignore": ignore})] if listing.photos else []
         raise AmbiguityError(error.cause, *error.fixes, *fixes)
 
 

@@ -92,7 +92,7 @@ class Fields:
         return self.labels.columns[0] if self.labels and len(self.labels.columns) == 1 else None
 
     def name_of(self, column: str) -> str:
-        """Returns the name of a column's field, which gives way to the names that the library uses."""
+        """Returns the name of a column's field. A name that the library uses gets the prefix "source_"."""
         is_displaced = column == CAPTION and self.captions and list(self.captions.columns) != [CAPTION]
         return f"source_{column}" if is_displaced else _field_name(column)
 
@@ -152,7 +152,7 @@ class Tables(Dataset):
 
     @property
     def name(self) -> str:
-        """The name of its file or folder. A name such as "train" or "data" gives way to the parent's."""
+        """The name of its file or folder. For a name such as "train" or "data", the parent's is used."""
         if self.is_folder:
             return self._path.name
         names = (bare_name(path) for path in (self._path, *self._path.parents) if path.exists())

@@ -1,7 +1,16 @@
-"""Reads a whole CSV, TSV, JSON Lines or Parquet file into an Arrow table.
+"""`.csv`, `.tsv`, `.jsonl` and `.ndjson` files of up to 1 GiB are read as tables.
 
-A CSV file may be as any spreadsheet saves it: with one of several separators, with a title above its header
-or with no header, and with decimal commas.
+A `.txt` file is read as a table too if you load it by its path, or if it is called `captions.txt`. Column
+names are converted to lower case. Error messages count lines from 1.
+
+**CSV dialects.** The separator is detected. It can be a comma, a semicolon, a tab, a vertical bar, or spaces
+after a file name. With semicolons, a decimal comma is understood, so `1,5` is 1.5. Empty rows, and a title
+above the header, are skipped. If there is no header, the columns are called `column 1`, `column 2` and so on.
+
+**Encodings.** UTF-8 and UTF-16 are always read correctly. For other text, chardet chooses among the Windows
+code pages for Western European, Cyrillic, Greek, Hebrew, Arabic, Chinese, Japanese and Korean text, and its
+choice is logged. It can be wrong if the file has only a few short words, and it reads Central European,
+Baltic and Turkish text as Western European. Pass `encoding` for such files.
 """
 
 import csv

@@ -244,6 +244,17 @@ def test_a_table_does_not_guess_its_boxes_classes(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_table_with_a_row_for_each_box_may_name_masks(tmp_path):
+    rows = ["a.png,m/a.png,1,1,4,4,x", "a.png,m/a.png,2,2,6,6,y", "b.png,m/b.png,1,2,3,4,y"]
+    files = {"boxes.csv": "\n".join(["image,gt,xmin,ymin,xmax,ymax,class", *rows]).encode()}
+    for number, name in enumerate("ab"):
+        files[f"{name}.png"] = encoded(np.zeros((8, 8, 3), np.uint8), "PNG")
+        files[f"m/{name}.png"] = encoded(np.full((8, 8), number + 1, np.uint8), "PNG")
+    write_files(tmp_path / "set", files)
+    source = ip.load(tmp_path / "set/boxes.csv", roles={"gt": "label_map"})
+    assert [(len(example["boxes"]), example["gt"].max()) for example in source] == [(2, 1), (1, 2)]
+
+
 def test_tfds(tmp_path):
     import tensorflow_datasets as tfds
 

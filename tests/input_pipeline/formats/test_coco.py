@@ -132,7 +132,7 @@ def test_files_that_nothing_describes_are_refused(root):
     write_files(root, {"scores.csv": b"a,b\n1,2\n"})
     with pytest.raises(ip.DataError, match="leaves 2 file"):
         ip.load(root)
-    assert_has(load_as_advised(root, "no part of the data"), [5, 7])
+    assert_has(load_as_advised(root, "not part of the data"), [5, 7])
     assert_has(ip.load(root / VAL), [5, 7])
 
 

@@ -283,8 +283,8 @@ SPLITS = ["train", "test"]
         (each("doc/figure.png", "src/logo.png") | {"src/main.py": ""}, "no labels", 2, []),
         (each("{c}/{n}.png", c=["bus", "car", "test", "train"]), "are classes", 12, ["label"]),
         (each("{c}/{c}{n}.png", c=["query", "gallery"]), "no labels", 6, []),
-        (each("{s}/{c}/{n}.png", "extra/{n}.png", s=SPLITS, c="ab"), "no part of the data", 6, ["label"]),
-        (each("{c}/{n}.png", "preview.png", c="ab"), "no part of the data", 6, ["label"]),
+        (each("{s}/{c}/{n}.png", "extra/{n}.png", s=SPLITS, c="ab"), "not part of the data", 6, ["label"]),
+        (each("{c}/{n}.png", "preview.png", c="ab"), "not part of the data", 6, ["label"]),
         (each("{c}/{s}_{n}.png", c="ab", s=SPLITS), "give the splits", 6, ["label"]),
         (
             each("{c}/{c}{n}.png", c="ab") | {"train.txt": "a/a0.png\nb/b0.png", "test.txt": "a/a1.png"},
@@ -292,8 +292,8 @@ SPLITS = ["train", "test"]
             2,
             ["label"],
         ),
-        (each("{n}.jpg") | {"instances.json": '{"images": [{"file_name": "0.jpg"}]}'}, "no part of", 3, []),
-        (each("{n}.jpg") | {f"{n}.txt": str(n) for n in range(3)}, "no part of the data", 3, []),
+        (each("{n}.jpg") | {"instances.json": '{"images": [{"file_name": "0.jpg"}]}'}, "not part of", 3, []),
+        (each("{n}.jpg") | {f"{n}.txt": str(n) for n in range(3)}, "not part of the data", 3, []),
     ],
 )
 def test_a_refusal_prints_a_call_that_loads_it(root, files, choice, size, fields):
@@ -342,7 +342,7 @@ def test_a_card_gives_the_splits_of_folders(root):
 def test_a_stray_shard_does_not_hide_the_photos(root):
     write(root, each("{c}/{c}{n}.png", c="ab", n=range(10)))
     pq.write_table(pa.table({"image": [encoded(MASK, "PNG")]}), root / "train-00000-of-00001.parquet")
-    assert len(load_as_advised(root, "the photos are the data")) == 20
+    assert len(load_as_advised(root, "the images are the data")) == 20
 
 
 def test_a_split_is_read_again_when_the_masks_of_train_change_what_255_means(root):
@@ -386,7 +386,7 @@ def test_placeholders_join_files_and_become_text(root):
     with pytest.raises(ip.DataError, match=r"007-1\.JPG: it has no mask"):
         ip.load(root, "val", files=files)
     write(root, each("photos/val/other.png"))
-    assert len(load_as_advised(root, "no part of the data", files=files)) == 6
+    assert len(load_as_advised(root, "not part of the data", files=files)) == 6
 
 
 def test_split_lists_name_paths_or_stems_and_may_give_labels(root):

@@ -125,7 +125,7 @@ def test_every_bad_row_is_reported_with_its_line_and_can_be_skipped(root):
     [
         ("", "has no rows"),
         ("file,label\n", "has no rows"),
-        ("file,label\nelsewhere/1.jpg,a\n", "No column .* names a photo"),
+        ("file,label\nelsewhere/1.jpg,a\n", "No column .* names an image"),
         ('file,label\n001.jpg,"a\n002.jpg,b\n', "line 2: .*Close its quotes"),
         ("file,label,Label\n001.jpg,a,b\n", "two columns are called 'label'"),
         (with_labels("age", '"1,5"', '"2,5"', 3), "'1,5', but must be a number"),
@@ -157,7 +157,7 @@ def test_a_competitions_folder(tmp_path):
     assert labels(ip.load(tmp_path / "set")) == [1, 0]
     assert list(ip.load(tmp_path / "set", "test").info.fields) == ["image"]
     write_files(root, {"breeds.csv": b"breed,legs\npug,4\n"})
-    assert labels(load_as_advised(tmp_path / "set", "no part of the data")) == [1, 0]
+    assert labels(load_as_advised(tmp_path / "set", "not part of the data")) == [1, 0]
 
 
 def test_splits_from_files_or_a_column_number_their_classes_as_train_does(root):
@@ -241,7 +241,7 @@ def test_metadata_with_no_new_labels_leaves_class_folders_and_their_positions_as
 def test_metadata_with_other_labels_must_name_every_photo(tmp_path):
     write_photos(root := tmp_path / "set", ["a/1.jpg", "b/2.jpg", "b/3.jpg"])
     write_files(root, {"metadata.csv": b"file_name,label\nb/2.jpg,x\na/1.jpg,y\n"})
-    assert load_as_advised(root, "no part of the data").info.class_names == ["x", "y"]
+    assert load_as_advised(root, "not part of the data").info.class_names == ["x", "y"]
 
 
 @pytest.mark.parametrize(
@@ -284,7 +284,7 @@ def test_a_column_is_named_in_any_letter_case(root):
         ("label", ("EU", "NA", "AS"), "is a class", [1, 2, 0]),
         ("label", ("AA", "Aa", "aa"), "different classes", [0, 1, 2]),
         ("category_id", (50_000, 50_000, 50_000), "ids of classes", [0, 0, 0]),
-        ("year", (2020, 2020, 2020), "amounts", [2020, 2020, 2020]),
+        ("year", (2020, 2020, 2020), "regression targets", [2020, 2020, 2020]),
         ("rust,scab", ("1,0", "0,1", "1,1"), "row of numbers", [[1, 0], [0, 1], [1, 1]]),
         ("status,camera", ("ok,A", "bad,B", "ok,C"), "is 'status'", [1, 0, 1]),
         ("label,class", ("b,x", "a,y", "b,z"), "is 'class'", [0, 1, 2]),

@@ -125,7 +125,7 @@ def test_masks_in_the_label_column_need_their_role(tmp_path):
 def test_a_table_beside_the_data_is_not_passed_over(tmp_path):
     write_table(tmp_path / "set/a.parquet", image=JPEGS)
     write_files(tmp_path / "set", {"labels.csv": b"label\n1\n0\n1\n0\n", "README.md": b""})
-    assert len(load_as_advised(tmp_path / "set", "no part of the data")) == 4
+    assert len(load_as_advised(tmp_path / "set", "not part of the data")) == 4
 
 
 def test_templates_and_patterns_give_shards_their_splits(tmp_path):
@@ -329,6 +329,7 @@ def test_an_npy_file_for_each_image(tmp_path, shape):
     np.testing.assert_array_equal(source.column("image"), latents.reshape(3, *shape[:2], -1), strict=True)
     assert labels(source) == [0, 1, 1]
     assert len(ip.load(f"{tmp_path}/set/train/*/*.npy")) == 2
+    assert len(ip.load(f"{tmp_path}/set/*/*/*.npy", "all", ignore="val/**")) == 2
     write_files(tmp_path / "set", {"all.csv": b"id,label\nx_0,5\n"})
     assert labels(ip.load(tmp_path / "set/all.csv")) == [5]
 
