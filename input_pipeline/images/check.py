@@ -64,7 +64,7 @@ def check_photo(data: bytes, *, use_exif: bool, keeps_gray_fill: bool = False) -
 
 
 def unchecked_photo(data: bytes, *, use_exif: bool = False) -> Photo:
-    """Returns a `Photo` from the header alone if that gives a reliable size, and else calls `check_photo`."""
+    """Returns a `Photo` by reading only the header. If its size may be unreliable, calls `check_photo`."""
     require("simplejpeg")
     with contextlib.suppress(Exception):  # `check_photo` will say what is wrong.
         image = open_image(data)
@@ -164,7 +164,7 @@ def _libjpeg_warning(jpeg: bytes) -> str:
 
 
 def indexed(photo: Photo) -> Photo:
-    """Appends an index to a JPEG that can have one and is large enough to gain. Returns others unchanged."""
+    """Appends an index to a JPEG that is large enough to benefit. Other photos are returned unchanged."""
     if photo.kind != Encoding.JPEG or photo.height * photo.width < _MIN_PIXELS_TO_INDEX:
         return photo
     index = build_index(photo.data)

@@ -20,8 +20,9 @@ def contact_sheet(
     """Draws images in a grid.
 
     Args:
-        images: An array of shape (N, H, W, C), with values from -1 to 1. NaN and infinity come out magenta.
-        captions: The text to put under each image. It may have several lines.
+        images: An array of shape `(N, H, W, C)`, with values from -1 to 1. Pixels that are NaN or infinite
+            are drawn in magenta.
+        captions: The text to put under each image. A caption may have several lines.
         columns: The number of images in a row. By default the grid is about square.
 
     Returns:
@@ -49,11 +50,12 @@ def painted(images: Any, label_maps: Any = None) -> np.ndarray:
     """Tints each pixel with the colour of its class. Unlabelled pixels keep their own colour.
 
     Args:
-        images: An array of shape (N, H, W, C), with values from -1 to 1.
-        label_maps: The class of each pixel, of shape (N, H, W) or (N, H, W, 1). If None, nothing is tinted.
+        images: An array of shape `(N, H, W, C)`, with values from -1 to 1.
+        label_maps: The class of each pixel, of shape `(N, H, W)` or `(N, H, W, 1)`. If it is None, nothing is
+            tinted.
 
     Returns:
-        RGB images of shape (N, H, W, 3), with values from -1 to 1.
+        RGB images of shape `(N, H, W, 3)`, with values from -1 to 1.
     """
     pixels = to_rgb(images) / 127.5 - 1
     if label_maps is None:
@@ -66,13 +68,14 @@ def painted(images: Any, label_maps: Any = None) -> np.ndarray:
 def outlined(
     picture: Image.Image, objects: Mapping[str, Any], scale: float, names: Sequence[str] = ()
 ) -> Image.Image:
-    """Returns a copy of a picture with its boxes and keypoints drawn on it, in their classes' colours.
+    """Returns a copy of an image with its boxes and keypoints drawn on it, in their classes' colours.
 
     Args:
-        picture: An RGB picture.
-        objects: One example's per-box fields. Unused slots are not drawn.
-        scale: The picture's pixels for each of the boxes' pixels.
-        names: The classes' names, which are written in the boxes that have room.
+        picture: An RGB Pillow image.
+        objects: One example's `"boxes"`, and optionally its `"box_labels"` and `"keypoints"`. Unused slots
+            are not drawn.
+        scale: The factor that converts the boxes' coordinates to pixels of `picture`.
+        names: The class names. Each is written inside its box if there is room.
     """
     picture, colours, thickness = picture.copy(), class_colours().tolist(), 1 + max(picture.size) // 400
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default((_LINE - 4) * thickness)
@@ -96,9 +99,9 @@ def outlined(
 
 
 def class_colours() -> np.ndarray:
-    """Returns the RGB colour of each class, as a uint8 array of shape (255, 3).
+    """Returns the RGB colour of each class, as a uint8 array of shape `(255, 3)`.
 
-    The hues advance by the golden angle, so that consecutive classes differ the most.
+    The hues advance by the golden angle, so that consecutive classes are easy to tell apart.
     """
     shades = ((0.85, 1.0), (0.55, 0.95), (0.95, 0.6))
     hsv = ((n * 0.618034 % 1, *shades[n // 4 % len(shades)]) for n in range(UNLABELLED))
@@ -106,7 +109,15 @@ def class_colours() -> np.ndarray:
 
 
 def to_rgb(images: Any) -> np.ndarray:
-    """Converts images of shape (N, H, W, C) on -1 to 1 to uint8 RGB. NaN and infinity come out magenta."""
+    """Converts images to uint8 RGB for display.
+
+    Args:
+        images: An array of shape `(N, H, W, C)`, with values from -1 to 1. The first three channels are used.
+            With fewer than three, the first is drawn as gray.
+
+    Returns:
+        An array of shape `(N, H, W, 3)`. Pixels that were NaN or infinite are magenta.
+    """
     images = np.asarray(images, np.float32)
     images = images[..., :3] if images.shape[-1] >= 3 else images[..., :1].repeat(3, axis=-1)
     pixels = np.clip((images + 1) / 2, 0, 1) * 255

@@ -1,12 +1,43 @@
-"""Decodes image files.
+"""Image files are recognised by their content, so a file may have any suffix or none.
 
-`decode` turns a `Photo` into upright RGB pixels. It uses libjpeg-turbo and imagecodecs where it can, because
-they release the GIL for a whole file. Otherwise it uses Pillow, whose images all become pixels in
-`viewed_pixels`. Batches come here only for what native/ cannot decode.
+**Formats.** JPEG, PNG, WebP, BMP, TIFF, GIF, PPM, JPEG 2000 and AVIF are supported. HEIC needs
+`pip install pillow-heif`. **A file may have at most 120 million pixels and 256 MiB.**
 
-The rest of this file reads TIFF and NumPy files at their full bit depth and with all of their bands, and
-explains why a file cannot be read, or what it would lose as 8-bit RGB.
+**Decoding.** By default, every image becomes 8-bit RGB.
+
+- Transparent pixels are drawn over white. Colour profiles are not applied. An animation gives its first
+  frame.
+- Images are turned upright by their EXIF orientation, unless you pass `use_exif=False`. ImageNet ignores the
+  orientation by default, as published results do.
+- A JPEG that lacks only its end marker is accepted. A JPEG that lacks part of its picture is a bad file. In
+  ImageNet and TFDS data sets it is accepted, and the missing part is gray.
+- A 16-bit image keeps its upper eight bits, provided that some pixel uses the top two bits.
+- Any other file with more than 8 bits, more than three bands or several pages is a bad file, unless you pass
+  `pixel_range`.
+
+**Storage.** A store holds a copy of each file's bytes. It adds an index to JPEGs, so that a crop can be
+decoded without the rest of the image. The store is therefore about a tenth larger than the files. With
+`store_size=256`, larger images are instead shrunk to that short side and stored as JPEGs of quality 90. Those
+are smaller and much faster to decode.
+
+In Parquet and WebDataset files, PNGs are stored as arrays if they all have one size with fewer pixels than
+96 x 96. Arrays load much faster. If all of these PNGs are grayscale, they keep one channel. So CIFAR-10 and
+MNIST from Hugging Face have the same form as the named data sets.
+
+**High-bit-depth and float files.** With `pixel_range`, `load` and `from_files` read files at their own bit
+depth. This works for 16-bit PNGs, `.npy` files, and TIFFs with any number of bands, stored as samples, planes
+or pages.
+
+- The dtypes uint8, uint16, int16, float16 and float32 are kept. Any other becomes float32.
+- The images are stored as arrays, so they must all have one shape, and `Source.paths` is not available.
+- `store_size=N` resizes the central square of each image to N x N.
+- A file may hold at most 360 million values.
 """
+
+# `decode` uses libjpeg-turbo and imagecodecs where it can, because they release the GIL for a whole file.
+# Otherwise it uses Pillow, whose images all become pixels in `viewed_pixels`. Batches come here only for what
+# native/ cannot decode. The rest of this module reads TIFF and NumPy files at their full bit depth, and
+# explains why a file cannot be read, or what it would lose as 8-bit RGB.
 
 import contextlib
 import functools
@@ -325,9 +356,8 @@ def tiff_pixels(data: Any) -> np.ndarray:
     require("imagecodecs")
     with require("tifffile").TiffFile(io.BytesIO(data)) as file:
         series = file.series[0]
-        alike = [
-            each for each in file.series if each.shape == series.shape
-        ]  # Each appended page is a series.
+        # Each page that was appended to the file is a series of its own.
+        alike = [each for each in file.series if each.shape == series.shape]
         _check_size((len(alike), *series.shape))
         if series.keyframe.photometric.name not in ("MINISBLACK", "RGB"):
             raise NotImplementedError(f"its colours are {series.keyframe.photometric.name}, not gray or RGB")

@@ -1,7 +1,24 @@
-"""Reads a JPEG's header, and builds the index that lets a box be decoded without the rest of the JPEG.
+"""A store appends an index to a JPEG, so that a crop can be decoded without the rest of the image.
 
-Other region decoders still work through the Huffman codes above and beside the box, which takes most of their
-time. The index holds marks: places at which decoding can start. Its format is in docs/formats.md.
+Without an index, a decoder must work through all the Huffman codes above and beside the crop, which takes
+most of its time. The index holds *marks*: places in the file at which decoding can start. Only baseline JPEGs
+with at least as many pixels as 160 x 160 get an index.
+
+An index has the following parts, in order. Its numbers are little-endian and have 16 bits. An MCU (minimum
+coded unit) is the group of blocks in which a JPEG is coded.
+
+- **Five numbers:** the length of the header below, the offset of the image's size in that header, an MCU's
+  height, an MCU's width, and the number of channels.
+- **Three numbers for each channel:** its number of blocks in an MCU, and the offsets of its DC table and its
+  AC table in the header.
+- **The header:** the JPEG's own, without metadata or a restart interval, and with a DC code for every size.
+- **Five numbers for each mark:** two for its position in the file, in bits and with the low half first, and
+  then each channel's last DC value. Each row of MCUs has a mark every `max(1, 24 // mcu_width)` MCUs, and one
+  at its end.
+
+The decoder uses only the marks, and takes its tables from the JPEG itself. If the marks do not fit the image,
+a library decodes the whole image instead. That happens below a restart marker that is preceded by fill bytes.
+The marks there are out of step, but they are still written, because the store's digest covers them.
 """
 
 from typing import Any, NamedTuple

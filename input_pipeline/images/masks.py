@@ -1,8 +1,42 @@
-"""Works out what the values in a data set's masks mean, and turns each mask into class numbers.
+"""Each mask becomes a label map, which holds a class number for each pixel.
 
-A mask may hold class numbers, indices into its own palette, black and white, gray levels or colours. A sample
-of the masks gives a `MaskCoding`, and every mask is then checked against it as it is read.
+What the values mean is inferred from 32 masks of each split, or from more if those are blank. Every mask is
+then checked against the result. The same rules apply to folders, tables, `from_files` and `as_source`.
+
+These masks need no arguments:
+
+| The masks hold | The classes are |
+|---|---|
+| Class numbers, as 8-bit or 16-bit gray or only in an alpha channel | Those numbers. 255 means unlabelled |
+| Indices into a palette that all the files share | Those indices |
+| Only 0 and 255 | 0 and 1. This also applies to `from_arrays` |
+
+These masks raise `DataError` until you pass `palette`:
+
+- Colours, or indices into palettes that differ between files.
+- Gray levels, such as 0, 128 and 255. Values count as gray levels if they are all at least 16 apart, or if
+  the largest is above 34 and fewer than an eighth of the numbers up to it are used. If such values really are
+  class numbers, pass `class_names` with a name for every number up to the largest.
+- Black and white masks that have soft edges or are JPEGs. With a palette of two classes, each blended pixel
+  gets the nearer class.
+- Masks of which some hold 1 and others hold 255. The 255 could mean the same class, or unlabelled.
+
+**Palettes.** `palette` maps each class's name to its colour or gray level. The classes are numbered in the
+palette's order. The name `""` marks unlabelled pixels.
+
+```python
+ip.load("fields", palette={"soil": (0, 0, 0), "crop": (0, 255, 0), "": (255, 255, 255)})
+```
+
+A mask that holds a value outside the palette is a bad file. So is a mask whose size does not match its
+image's. `store_size` shrinks an image and its mask together.
+
+**EXIF orientation.** An image and its mask are each turned by their own EXIF tag. If only the image has a tag
+and the sizes would match either way, you must say how the masks were drawn. Pass `use_exif=True` if they were
+drawn on the upright images, and `use_exif=False` otherwise.
 """
+
+# A sample of the masks gives a `MaskCoding`, which then converts and checks each mask as it is read.
 
 import contextlib
 import itertools

@@ -75,8 +75,8 @@ class LocatedPhotos(NamedTuple):
     """Photos as the kernels take them. A store can give these without making a Python object for each.
 
     Attributes:
-        files: The address and the size of each one's bytes.
-        forms: Each one's form.
+        files: The memory address and the size of each photo's bytes.
+        forms: Each photo's form, as `forms_of` gives it.
         read: Returns the photo in a row. It also keeps all their bytes alive.
     """
 

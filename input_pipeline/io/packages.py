@@ -1,6 +1,38 @@
-"""Imports the packages that only some work needs, and says what to install if one is missing.
+"""Some packages are needed only for certain features, and are imported only when those features are used.
 
-Some of them are extras, and a container image may lack any of them.
+If one is missing, as it may be in a container image, everything else still works. The feature that needs it
+raises an error that says what to install.
+
+These packages are installed by default:
+
+| Package | Needed only for |
+|---|---|
+| `simplejpeg` | Image files |
+| `tifffile`, `imagecodecs` | High-bit-depth and float files. PNG and WebP are slower without `imagecodecs` |
+| `pyarrow` | Calling `load` on your own files, other than a saved store |
+| `clevercsv`, `chardet` | CSV files and other text files |
+| `pyyaml` | Hugging Face's data set cards, and YOLO's YAML files |
+| `braceexpand` | File patterns |
+| `requests`, `huggingface-hub` | Downloading data sets and weights |
+| `sentencepiece` | SigLIP's tokenizer |
+| `pycocotools` | Scoring a detector |
+| `fsspec`, `universal-pathlib`, `obstore` | Buckets |
+| `gcsfs` | `gs://` addresses |
+| `tensorflow-datasets` | Preparing a TFDS data set, `input_pipeline.compat`, and ImageNet's labels |
+
+These are extras. Install one with a command such as `pip install '.[tf]'`.
+
+| Extra | Package | Needed only for |
+|---|---|---|
+| `tf` | `tensorflow` | Preparing a TFDS data set, `as_tf_dataset` and `input_pipeline.compat` |
+| `hdf5` | `h5py` | HDF5 files |
+| `s3` | `s3fs` | `s3://` addresses |
+| `azure` | `adlfs` | `az://` addresses |
+| `beam` | `apache-beam` | `prepare --beam` |
+
+Training does not import TensorFlow even if it is installed, and writes TensorBoard's files with tensorboardX.
+Importing the train loop sets `EPATH_USE_TF=0` unless that variable is already set, so that Orbax reaches
+buckets through gcsfs.
 """
 
 import contextlib

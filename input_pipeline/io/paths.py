@@ -1,9 +1,34 @@
-"""Gives disks and buckets one kind of path, and reads, writes and lists whole files in either.
+"""A saved store can be in a bucket or on a web server. Give its address wherever you would give its path.
 
-A local path is a `pathlib.Path`. An address such as gs://bucket/folder is a `upath.UPath`, which has the same
-methods. Use those only to build paths, and the functions here to reach a bucket: these follow the retry
-policy, and count only a "not found" answer as absence. Any other failure raises `UnreachableError`.
+| Address | Install | Credentials |
+|---|---|---|
+| `gs://bucket/folder` | Nothing more | A VM's own, or `gcloud auth application-default login` |
+| `s3://bucket/folder` | `pip install '.[s3]'` | The usual AWS variables, profiles or roles |
+| `az://container/folder` | `pip install '.[azure]'` | A connection string, or an account name and a login |
+| `https://host/folder` | Nothing more | None. It is read-only |
+| `hf://datasets/user/name`, `memory://` and others | fsspec's client for the scheme | The client's own |
+
+- **Cloud Storage** uses Google's application default credentials.
+- **S3.** Set `AWS_ENDPOINT_URL` to use another service, such as MinIO or R2.
+- **Azure.** Set `AZURE_STORAGE_CONNECTION_STRING`. Or set `AZURE_STORAGE_ACCOUNT_NAME`, and use a key, a SAS
+  token or `az login`.
+- **Web servers.** Streaming needs a server that answers range requests, which `python -m http.server` does
+  not. The server does not have to list its folders. `load` asks it for `SPLIT/manifest.json` for the split
+  that you name, and for `train`, `training`, `val`, `valid`, `validation`, `test` and `testing`.
+
+A workdir must be on a disk or at a `gs://` address, wherever the data is.
+
+**Clients.** fsspec's client for the scheme finds the credentials, lists folders, writes files and reads small
+files. fsspec's settings therefore apply, such as `FSSPEC_S3_ANON=true` for a public bucket.
+
+For the first four schemes, obstore reads the byte ranges of shards, with the same endpoint and credentials.
+fsspec's client reads them instead in a forked process, and for a bucket that needs a setting that only fsspec
+has, such as requester pays. It uses more CPU, and has its own limit on connections.
 """
+
+# A local path is a `pathlib.Path`. An address is a `upath.UPath`, which has the same methods. Use those
+# methods only to build paths, and use the functions here to reach a bucket. They follow the retry policy, and
+# treat only a "not found" answer as absence. Any other failure raises `UnreachableError`.
 
 import asyncio
 import contextlib
@@ -50,7 +75,7 @@ _MISTYPED_ADDRESS = re.compile(rf"\s+\w+://|({_SCHEMES})(//|:(?!//))")
 # In seconds, for the first tries of a small read and for the later ones. A stalled request would never end.
 _EARLY_TIMEOUTS, _LAST_TIMEOUT = (3, 6), 300
 
-_have_answered: set[str] = set()  # These buckets and hosts exist, so a failed connection to one may pass.
+_have_answered: set[str] = set()  # These buckets and hosts exist, so a failed connection is temporary.
 
 
 class UnreachableError(DataError):
@@ -60,12 +85,14 @@ class UnreachableError(DataError):
 def as_path(path: PathOrAddress) -> AnyPath:
     """Returns an absolute `pathlib.Path` for a local path, and a `upath.UPath` for an address.
 
+    `AnyPath` is the type of either result.
+
     Args:
-        path: A local path, or an address such as "gs://bucket/folder". No request is made.
+        path: A local path, or an address such as `"gs://bucket/folder"`. No request is made.
 
     Raises:
         ValueError: If the address is malformed, or fsspec has no client for its scheme.
-        DataError: If the client for its scheme is not installed.
+        DataError: If a package that addresses need is not installed.
     """
     if hasattr(path, "storage_options"):
         return path  # type: ignore[return-value]
@@ -89,7 +116,13 @@ def as_path(path: PathOrAddress) -> AnyPath:
         ) from None
 
 
+def _as_path_unresolved(path: PathOrAddress) -> AnyPath:
+    """Calls `as_path`, except that a `Path` is returned as it is, without following its links."""
+    return path if isinstance(path, Path) else as_path(path)
+
+
 def is_mistyped_address(text: str) -> bool:
+    """Returns whether the text is nearly an address, such as "gs:/bucket" with one slash."""
     return bool(_MISTYPED_ADDRESS.match(text))
 
 
@@ -106,8 +139,17 @@ def local_folder(folder: AnyPath) -> Path:
 
 
 def read_file(path: PathOrAddress) -> bytes | None:
-    """Returns the content of a small file on a disk or in a bucket, or None if it does not exist."""
-    path = path if isinstance(path, Path) else as_path(path)
+    """Returns the content of a small file, or None if it does not exist.
+
+    In a bucket, only a "not found" answer gives None.
+
+    Args:
+        path: A file on a disk or in a bucket.
+
+    Raises:
+        DataError: If the bucket refuses the request, or still does not answer after the retries.
+    """
+    path = _as_path_unresolved(path)
     if isinstance(path, Path):
         with contextlib.suppress(FileNotFoundError):
             return path.read_bytes()
@@ -116,16 +158,20 @@ def read_file(path: PathOrAddress) -> bytes | None:
 
 
 def write_file(path: PathOrAddress, content: bytes, *, replace: bool = True) -> None:
-    """Writes a file on a disk or in a bucket, completely or not at all, even if others are writing it.
+    """Writes a file completely or not at all, even if other processes are writing it too.
 
     Args:
-        path: The file. Its folder is created if necessary.
-        content: What to write.
-        replace: If False, a file that already exists is kept, and FileExistsError is raised.
+        path: A file on a disk or in a bucket. Its folder is created if necessary.
+        content: The bytes to write.
+        replace: Whether to replace a file that already exists.
+
+    Raises:
+        FileExistsError: If the file exists and `replace` is False.
+        DataError: If the bucket refuses the request, or still does not answer after the retries.
     """
     if not isinstance(content, bytes):
         raise TypeError(f"write_file takes bytes, not {type(content).__name__}.")
-    target = path if isinstance(path, Path) else as_path(path)
+    target = _as_path_unresolved(path)
     if not isinstance(target, Path):
         mode = {} if replace else {"mode": "create"}
         _write(target, lambda filesystem: filesystem.pipe_file(target.path, content, **mode))
@@ -161,8 +207,15 @@ def download_file(path: "UPath", file: Path) -> bool:
 
 
 def remove_file(path: PathOrAddress) -> None:
-    """Deletes a file on a disk or in a bucket, if it exists."""
-    target = path if isinstance(path, Path) else as_path(path)
+    """Deletes a file, if it exists.
+
+    Args:
+        path: A file on a disk or in a bucket.
+
+    Raises:
+        DataError: If the bucket refuses the request, or still does not answer after the retries.
+    """
+    target = _as_path_unresolved(path)
     if isinstance(target, Path):
         target.unlink(missing_ok=True)
     else:
@@ -178,8 +231,15 @@ def size_of(path: AnyPath) -> int | None:
 
 
 def names_in(folder: PathOrAddress) -> list[str]:
-    """Returns the sorted names in a folder on a disk or in a bucket. One that does not exist has none."""
-    folder = folder if isinstance(folder, Path) else as_path(folder)
+    """Returns the sorted names of the files and folders in a folder, or an empty list if it does not exist.
+
+    Args:
+        folder: A folder on a disk or in a bucket.
+
+    Raises:
+        DataError: If the bucket refuses the request, or still does not answer after the retries.
+    """
+    folder = _as_path_unresolved(folder)
     if not isinstance(folder, Path):
         return list(children(folder))
     try:
@@ -277,9 +337,11 @@ def unreachable(path: "UPath", error: BaseException) -> UnreachableError:
 
 @functools.cache
 def make_gcsfs_patient() -> None:
-    """Makes other libraries' gcsfs clients, such as Orbax's, wait for a busy bucket as this library does.
+    """Applies this library's retry policy to other libraries' gcsfs clients, such as Orbax's.
 
-    It also turns off their cache of listings, which would hide what other hosts have written.
+    Their requests to a `gs://` bucket are then retried for ten minutes while the service is busy. This also
+    turns off their cache of listings, which would hide what other hosts have written. Call it before you
+    create a checkpoint manager.
     """
     fsspec, base = require("fsspec"), require("gcsfs").GCSFileSystem
 

@@ -1,4 +1,24 @@
-"""Manages this process's cores and memory: threads, the memory budgets, and reusable buffers."""
+"""Two environment variables limit the memory that loading uses. Neither changes the content of a batch.
+
+| Variable | Default | Limits |
+|---|---|---|
+| `INPUT_PIPELINE_DECODING_BYTES` | 512 MiB | The working memory of the images that a process is decoding |
+| `INPUT_PIPELINE_PREFETCH_BYTES` | 1 GiB | The batches that one iterator has made ahead or is making |
+
+Each value is a whole number of bytes. Threads wait until their work fits the budget, so raise the budgets to
+use many cores on very large images or batches.
+
+**The decoding budget** is shared by all the threads of a process, and also applies while a store is being
+prepared. An image that needs more than the whole budget is decoded alone. An image that needs less than 4 MiB
+is not counted. The examples of an `as_source` object can take up to a quarter of the budget in addition,
+while they wait to be cropped.
+
+**The prefetch budget** counts batches both on the host and on devices. One batch is always made ahead,
+whatever its size. An iterator that streams from a bucket can use the same amount again for the rows that it
+fetches ahead.
+"""
+
+# This module also manages the process's threads, and the buffers that batches reuse.
 
 import collections
 import concurrent.futures
@@ -22,15 +42,15 @@ T = TypeVar("T")
 
 THREAD_NAME = "input_pipeline"
 SPAWN_INSTEAD = "Start processes with multiprocessing's 'spawn', and pass them the loader."
-LEAST_COUNTED = 4 << 20  # Waiting for its turn would cost a smaller job more than it could save.
+LEAST_COUNTED = 4 << 20  # The decoding budget ignores smaller jobs, as queueing them would cost too much.
 
-_MOST_THREADS = 16  # Each thread that prepares data holds a chunk in memory.
+_MAX_THREADS = 16  # Each thread that prepares data holds a chunk in memory.
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead of copying it.
-_MOST_BUFFERS_KEPT = 4
+_MAX_BUFFERS_KEPT = 4
 _SECONDS_BETWEEN_CHECKS = 0.2
 
-# A fork has its parent's objects but none of their threads, so objects compare this with the id that they
-# were made under. Reading it costs a small batch less than asking the system does.
+# A forked process has its parent's objects but none of their threads. Objects detect a fork by comparing this
+# with the id that they were made under. It is cheaper than `os.getpid`, which matters for small batches.
 process_id = os.getpid()
 
 _this_thread = threading.local()
@@ -84,16 +104,16 @@ def sleep(seconds: float) -> None:
     """Sleeps, and can be cancelled as `wait_until` can."""
     end = time.monotonic() + seconds
 
-    def nap(longest: float) -> bool:
+    def sleep_up_to(longest: float) -> bool:
         time.sleep(max(min(end - time.monotonic(), longest), 0))
         return time.monotonic() >= end
 
-    wait_until(nap)
+    wait_until(sleep_up_to)
 
 
 def in_threads(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
     """Runs the jobs on every core, and yields their results in order. Only a few jobs are taken ahead."""
-    threads = min(usable_cores(), _MOST_THREADS)
+    threads = min(usable_cores(), _MAX_THREADS)
     pool = ThreadPool(threads)
     started: collections.deque[Future[T]] = collections.deque()
     try:
@@ -127,7 +147,7 @@ class Pipe:
 
 
 def decoding_budget() -> int:
-    """Returns how many bytes all the threads of this process together may use to decode photos."""
+    """Returns how many bytes all the threads of this process together may use to decode images."""
     return _budget("INPUT_PIPELINE_DECODING_BYTES", 512 << 20)
 
 
@@ -194,7 +214,7 @@ class Buffers:
     """
 
     def __init__(self) -> None:
-        self._free: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_BUFFERS_KEPT)
+        self._free: collections.deque[np.ndarray] = collections.deque(maxlen=_MAX_BUFFERS_KEPT)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Buffers, ()

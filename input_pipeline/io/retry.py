@@ -1,10 +1,25 @@
-"""Defines the one retry policy, for requests to buckets, for downloads and for Beam's tasks.
+"""One retry policy covers every request to a bucket. Downloads and Beam's tasks use it too.
 
-| The failure | It is tried |
+| Failure | The request is tried |
 |---|---|
-| The service is busy (408, 429 or 5xx), or a connection that used to work fails | For ten minutes |
-| Bytes arrive, but they are wrong | Eight times |
-| Anything else, such as a refusal, or a host that has never answered | Three times |
+| The service is busy: HTTP status 408, 429, or 5xx other than 501 | For ten minutes |
+| A request stalls or is cut off | For ten minutes |
+| The bytes arrive, but have the wrong length or checksum | Eight times |
+| The object is missing, or access is denied | Three times |
+| The bucket or host has never answered | Three times |
+
+The pause between tries doubles from 0.05 seconds to 8 seconds, with random jitter. A wait of more than 10
+seconds logs a warning. While the service is busy, the process also halves its limit on open requests, down to
+8. Each success raises the limit by one again.
+
+When the retries run out, a `DataError` names the object. If you ask an iterator for its next batch after
+that, it continues from the same step. A training run saves a checkpoint before it stops.
+
+A version 1 store has no checksums for byte ranges. When it is streamed, bytes that were altered in transit
+are used, and may stay in the cache.
+
+Ctrl-C ends any wait for a byte range, and any pause between tries. If a listing, an upload or the download of
+a whole file is hanging on another thread, press Ctrl-C again.
 """
 
 import enum
@@ -140,13 +155,13 @@ def with_retries(
     only: type[Exception] = Exception,
     is_patient: Callable[[Exception], bool] = lambda _: True,
 ) -> T:
-    """Returns what `call` does. If the policy gives up on it, this raises its last error.
+    """Calls a function under the retry policy, and returns its result or raises its last error.
 
     Args:
         call: Makes one try.
         subject: What is being requested, for messages.
-        only: The errors to try again after, where `call` has already retried the others.
-        is_patient: Says for each failure what the argument of `Retries.pause_after` does.
+        only: The errors to retry. Give it if `call` has already retried the others.
+        is_patient: Returns the `is_patient` argument of `Retries.pause_after` for a failure.
     """
     retries = Retries(subject)
     while True:

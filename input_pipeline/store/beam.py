@@ -1,8 +1,36 @@
-"""Writes a store's shards on Apache Beam.
+"""With `prepare --out ADDRESS --beam`, Apache Beam's workers write the shards.
 
-Each piece is pickled into a file of its own in the staging folder, and a worker reads one at a time. So the
-Beam pipeline holds only hashes, and a worker's memory does not grow with the size of its shard's input.
+Every argument after `--beam` goes to Beam. If they name no runner, it starts one process for each core of
+this machine. **Only Beam's local runner has been tested.**
+
+```
+pip install '.[beam]'
+python -m input_pipeline prepare ~/photos --out /shared/photos --beam
+```
+
+Remote workers need this package. Give them a source distribution, which they compile for their own platform:
+
+```
+pip install build && python -m build --sdist
+python -m input_pipeline prepare ~/photos --store-size 256 --out gs://my-bucket/photos --beam \\
+    --runner=DataflowRunner --project=my-project --region=us-central1 \\
+    --temp_location=gs://my-bucket/tmp --extra_package=dist/flax_input_pipeline-VERSION.tar.gz
+```
+
+- The store has the same digest as one that is prepared without Beam, so saved positions work with either.
+- A shard that fails is tried three times. Running the command again keeps the finished shards.
+- The `beam` extra includes Beam's packages for Google Cloud. Those packages and Beam's flags are checked
+  before anything is uploaded.
+- Workers must be able to reach `--out`. If that is a bucket, the input's bytes are sent to them through it.
+  If it is a shared disk, they must see the input at the same path.
+- A worker holds about 16 MB of input in memory at a time, and writes its shard to its own disk.
+- Workers decode, check and resize the images. The machine that starts them still reads the input once, and
+  reads the finished store once to compute its digest.
+- A saved store or a `.npy` file needs no such work, so the starting machine copies it by itself.
 """
+
+# Each piece is pickled into a file of its own in the staging folder, and a worker reads one at a time. So the
+# Beam pipeline holds only hashes, and a worker's memory does not grow with the size of its shard's input.
 
 import functools
 import hashlib

@@ -108,7 +108,7 @@ class Column(abc.ABC):
         """Returns a new array with one row for each id."""
 
     def pick(self, ids: np.ndarray) -> np.ndarray | Picked | LocatedPhotos | list[np.ndarray]:
-        """Returns the rows as `read` does, or where they lie if that saves making them."""
+        """Returns the rows as `read` does, or only their location if that saves copying them."""
         return self.read(ids)
 
     def fetch_ahead(self, ids: np.ndarray) -> object:
@@ -264,7 +264,7 @@ class MappedFiles:
 
 
 class _Access:
-    """Does what comes before any rows of a mapped column are read: it asks for them, and verifies them."""
+    """Prepares rows of a mapped column for reading: asks the system to load them, and verifies them."""
 
     def __init__(self, files: Sequence[np.ndarray], verifier: "_Verifier | None") -> None:
         self.read_ahead, self._verifier = _ReadAhead(files), verifier
@@ -551,7 +551,7 @@ class _ReadAhead:
 
 
 def ask_for(file: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> bool:
-    """Asks the system to read spans of a mapped file, which start at pages. Returns whether it accepted."""
+    """Asks the system to load page-aligned spans of a mapped file. Returns whether it accepted."""
     return Job("read_ahead", file, starts, stops).attempt()
 
 

@@ -15,7 +15,7 @@ from input_pipeline.schema import Info, Rows, TextListField, field_of
 from input_pipeline.store.shards import Chunk, Contents, check_storable, unstorable_error
 from input_pipeline.store.writing import Writers, by_threads
 
-# It runs the pieces one at a time in the calling thread, because a user's own object may not be thread-safe.
+# This runs the pieces one at a time in the calling thread, because a user's object may not be thread-safe.
 SERIAL = Writers(functools.partial(by_threads, run=functools.partial(map, operator.call)))
 
 _ROWS_PER_PIECE, _BYTES_PER_PIECE = 128, 4 << 20

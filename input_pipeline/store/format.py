@@ -1,7 +1,105 @@
-"""Reads and writes a store's manifest, and works out from it where each column's bytes lie.
+"""A store is a folder that holds `manifest.json` and one or more shards.
 
-The format is described in docs/formats.md. version1.py reads its first version.
+A store in the cache is at `CACHE/stores/NAME/SPLIT-HASH/`. The hash covers the input's location and options,
+and for your own files also the version of the reader. A saved store is wherever `Source.save` or
+`prepare --out` put it. A reader rejects a format version that it does not know.
+
+**The manifest** is a JSON object with these keys:
+
+| Key | Holds |
+|---|---|
+| `version` | The format version, 2 or 3 |
+| `name`, `origin`, `generated` | The attributes of `Info` with those names |
+| `size` | The number of rows |
+| `input_stamp` | A hash of the input files' names, sizes and times |
+| `digest` | A hash of the content, without paths or times. A copy keeps the digest of its source |
+| `label_names` | The class names of each label field |
+| `num_classes` | The number of classes, if they have no names |
+| `skipped` | The rows that are only placeholders, each with the reason |
+| `fields` | For each column, the `shape` of one row, its NumPy `dtype`, and sometimes `bounds` |
+| `shards` | An entry for each shard, in order |
+| `checksum` | The SHA-256 of a JSON list that holds the rest of the manifest, with sorted keys |
+
+These keys are optional:
+
+| Key | Holds |
+|---|---|
+| `labels_digest` | In a copy of an `as_source` object, the hash of that object's labels |
+| `pixel_range` | The values of black and white |
+| `label_column` | The table's column that `label` was read from |
+| `group` | The field whose values a held-out split never divides, or an empty string for none |
+| `roles` | The role of each field that has one, other than `image` |
+| `category_ids` | In version 3, COCO's id for each class of boxes |
+
+A role is `label_map`, `image`, `value_map` or `tensor`. Version 3 adds `boxes`, `box_labels`, `keypoints` and
+`per_box`. A column with one integer in each row has `bounds`, which are its smallest and largest values.
+Skipped rows keep their places so that slices select the same examples as the publisher's do. The digest
+hashes each column as the single file that version 1 kept, so it does not depend on the sharding.
+
+**Shards.** A shard is the file `NUMBER-HASH.bin`, where the hash is the XXH3-64 of its content. It holds
+consecutive rows of every column. Each column is a *section* that starts at a multiple of 64 bytes, and the
+sections are in the order of `fields`. A section holds its rows in C order, with no header.
+
+A column of the dtype `blob` has two sections. The first holds the byte strings end to end. The second holds a
+little-endian int64 for the offset at which each one ends. The dtypes `text` (UTF-8) and `bytes` are blobs
+that are read as strings.
+
+| Key of a shard's entry | Holds |
+|---|---|
+| `file`, `rows`, `bytes` | The file's name, its number of rows, and its size |
+| `sections` | For each section, `[offset, length, rows in a range]` |
+| `checks` | `[offset, length, checksum]` of the table of checksums that ends the file |
+
+A store of encoded images has about 32 shards, each of at most about 1 GiB. Arrays are read fastest from one
+file, so their shards hold up to 2 GiB. `prepare --out` and `Source.map` divide arrays into smaller shards.
+
+**Checksums.** A *range* is the unit that is fetched and verified. It is one row, or about 16 KiB of rows if
+they are smaller than 512 bytes. Its checksum is the low 32 bits of its XXH3-64. The table at the end of a
+shard holds the checksum of each range in turn, as a little-endian uint32.
+
+Opening a store on a disk verifies the manifest and the lengths of the files. Each range is verified the first
+time that a source reads it, and tracking this takes one byte of memory for each row of each column.
+`python -m input_pipeline check` verifies every range. Bytes from a bucket are verified as they arrive.
+
+**Encoded images** have three columns. `image` and `photo/path` are blobs. `photo/form` holds four int32
+values: the upright height, the upright width, the EXIF orientation, and the offset in the blob at which the
+JPEG index starts. The last value is 0 for a JPEG without an index, and -1 for a file that another library
+decodes. The bytes before the index are the file's own, with an end marker added if a JPEG lacked one. The
+`bounds` of `photo/form` are the smallest and the largest `[height, width]`.
+
+A paired image or label map called NAME that belongs to encoded images has three such columns too: `NAME`,
+`NAME/photo/path` and `NAME/photo/form`. A label map's form ends in -3, and its blob is run-length encoded.
+The blob starts with a uint32 for each row of pixels, and one more, that counts the runs before that row. Each
+run's length and label follow, as uint16. All of these are little-endian.
+
+In the cache only, a table that names one image in several rows has the column `photo/row`. It gives the first
+row with that image, and the image is empty in the other rows. To read such a store completely, load the
+table, not the store's folder.
+
+**Version 3** is version 2 with more values for a column's `dtype`. A store is written as version 3 only if it
+uses one of them. Release 0.2 cannot read version 3, and asks to be upgraded.
+
+- `texts`: Each row is a blob with any number of strings, such as an image's captions. Each string is in
+  UTF-8, and is followed by the byte 0xFF. A lone surrogate takes three bytes, like any other code point in
+  its range.
+- `arrays`: Each row is a blob with a value for each of an image's boxes. The column's `item` gives the dtype
+  of the numbers. Its `shape` starts with null, and its `bounds` are the smallest and the largest number of
+  boxes.
+- `bfloat16`, `float8_e4m3fn`, `int4`, or another name from `ml_dtypes`: Each row holds little-endian numbers
+  of that type. A number of fewer than 8 bits takes one byte.
+
+**Writing.** A writer holds the file `.lock` and works in the folder `.unfinished-store/`, both of which are
+inside the store's folder. A file in `.unfinished-store/` records each finished shard. The manifest is written
+last, so a single step replaces one whole store with another, both on a disk and in a bucket. A bucket keeps
+the old shards.
+
+`prepare --out` writes the shards of every split first, and then their manifests. While it writes the
+manifests, the JSON file `.unfinished-splits` lies beside the splits' folders. It maps each split to the
+SHA-256 of the manifest that is being replaced, or to null for a new split. Loading raises `DataError` as long
+as any split still has that old manifest.
 """
+
+# This module reads and writes the manifest, and works out from it where each column's bytes lie.
 
 import json
 import math

@@ -36,7 +36,7 @@ RESERVED_BYTES = 64 << 10  # This much of a cache's limit is for its folders.
 _FILE_SPAN = 1 << 42  # The positions of consecutive files start this far apart.
 
 _PAGE_BYTES, _MIN_PAGES = 16 << 10, 8
-_MAX_QUEUED_BYTES = 256 << 20  # A slow disk misses the ranges beyond this, and so delays nothing.
+_MAX_QUEUED_BYTES = 256 << 20  # Ranges beyond this are not cached, so a slow disk delays nothing.
 # The journal is in memory, so only the one file takes disk space. What a kill corrupts fails its checksum.
 _SETTINGS = f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;"
 _TABLES = """

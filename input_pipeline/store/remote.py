@@ -1,4 +1,55 @@
-"""Reads a store that is in a bucket, either by streaming its rows or by copying its files to this machine."""
+"""`load` either copies a store from its bucket to the cache, or streams it. The batches are the same.
+
+```python
+source = ip.load("gs://my-bucket/imagenet", "train", cache_limit=20 * 2**30)
+loader = ip.Loader(source, 256, order=ip.orders.blocks())
+```
+
+For a recipe, pass it `ip.recipes.split_sources(address, cache_limit=...)`.
+
+| Situation | `cache_limit` | Order |
+|---|---|---|
+| The store fits each host's disk, and the run is long | None, which copies it | The default |
+| The store does not fit, or hosts come and go | What the disk can spare | `blocks` |
+| The same, but you need another order | What the disk can spare | Any. Each row is then one request |
+| The store is on a network disk or a spinning disk | It has no effect | `blocks` |
+
+You need another order if the run must match one that used the default order on a local copy, or if it uses
+`weighted`, `balanced` or `mixture`.
+
+**Copying.** Without `cache_limit`, each split is copied to the cache once, and its checksums are verified. A
+store that does not fit the disk is streamed instead, with a warning, and with half of the free space as its
+limit. If the disk fills up during a copy, a `DataError` names the cache.
+
+Every `load` asks the bucket which splits it has. If the bucket cannot be reached after the retries, `load`
+logs a warning and uses the local copy. It raises `DataError` if there is no copy. A recipe also raises it if
+the copy lacks a held-out split that the bucket might have.
+
+**Streaming.** An iterator knows which rows it will need, so it fetches the next window of steps while the
+current one is in use. The windows stay in memory, within `INPUT_PIPELINE_PREFETCH_BYTES`. Neighbouring rows
+are joined into requests of up to about 4 MiB, and a process has at most 256 requests open.
+
+Columns with small rows, such as labels, stay in memory too. Such a column is kept whole if it is under
+32 MiB. Of larger ones, the most recently fetched 256 MiB are kept.
+
+When a loader is made for a streamed store, it checks the sizes of only 256 images. If a later image is too
+small for a crop, the error is raised when that image is read.
+
+**The cache file.** Streamed bytes are kept in one file in `INPUT_PIPELINE_CACHE`, which must be on a local
+disk. `cache_limit` covers all the splits of an address, and all the processes that share the cache.
+
+- The file fills once and evicts nothing. An epoch reads each row once, so no eviction policy would save more.
+  A cache that holds a tenth of the store saves a tenth of each later epoch's downloads.
+- It is emptied if the store is replaced, or if the limit is lowered below its size.
+- If it is damaged or its disk is full, the bytes are fetched from the bucket instead.
+- `cache_limit=0` keeps nothing, which suits a disk that is slower than the network.
+
+**If the store is replaced** while it is being streamed, rows from the two stores are never mixed.
+`Source.save` and `prepare` leave the old shards in the bucket, so the process continues with the old store
+and logs a warning. It checks for a replacement every 10 seconds, or less often if the store has more than 500
+shards. After a restart, the saved position is rejected because the data has changed. If the old shards have
+been deleted, reading raises `DataError`.
+"""
 
 import abc
 import contextlib

@@ -1,8 +1,17 @@
-"""Reads stores of format version 1, which release 0.1 wrote. reading.py hands them to this file.
+"""Release 0.1 wrote stores of version 1. They can still be opened and streamed without converting them.
 
-Each column has a file of its own. The manifest records a SHA-256 of each file, but neither the files'
-lengths, nor checksums of their ranges, nor the bounds of the photos' sizes.
+The manifest has no `shards` and no `bounds`. Instead, each entry of `fields` has a `file` that holds that
+column's sections end to end, and the `sha256` of that file.
+
+Byte ranges have no checksums in this version. Altered bytes are therefore noticed only by
+`python -m input_pipeline check`, and when the store is copied from a bucket.
+
+`python -m input_pipeline prepare OLD --out NEW` converts a store to version 2, and keeps its digest. Release
+0.1 cannot read version 2.
 """
+
+# The manifest records neither the files' lengths nor the bounds of the images' sizes, so this module works
+# them out. reading.py hands it every store of this version.
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -41,6 +50,7 @@ def describes(entry: Mapping[str, Any]) -> bool:
 
 
 def is_intact(file: Path, entry: Mapping[str, Any]) -> bool:
+    """Returns whether a whole file matches the SHA-256 in its entry."""
     with file.open("rb") as handle:
         return hashlib.file_digest(handle, "sha256").hexdigest() == entry["sha256"]
 

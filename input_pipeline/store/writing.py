@@ -1,8 +1,41 @@
-"""Writes stores, completely or not at all, while others may be reading or writing the same ones.
+"""The first `load` of a split copies it into a store in the cache. Later calls open that store.
 
-Every store is written by a `Transaction`. Shards are named by their content, so new ones can lie beside the
-old. The manifest is written last, and that single step replaces the store, both on a disk and in a bucket.
+**The cache** is the folder that `INPUT_PIPELINE_CACHE` names. The default is `input_pipeline` in your user
+cache folder. Its subfolders hold copies of your data, so only you can open them (mode 700). To share prepared
+data, use `prepare --out` or `Source.save`. It is always safe to delete a store from the cache while its input
+exists.
+
+If a store will not fit its disk, `DataError` is raised before it is written. For encoded images, the size is
+estimated from a sample.
+
+**Rebuilding.** A store in the cache is rebuilt when the name, size or modification time of an input file
+changes. For your own files, it is also rebuilt after a `chmod`, or after an edit that preserves the
+modification time. This check takes a `stat` of every file. `check_input=False` skips it, although a folder is
+still listed. A store that cannot be opened is rebuilt too, if its input is available.
+
+**Saved stores.** `python -m input_pipeline prepare INPUT --out ADDRESS` accepts any input that `load` does.
+It writes a store for each split, in a folder or a bucket. Writing to a bucket needs local disk space for one
+shard, which is at most about 1 GiB.
+
+The splits appear together or not at all. If one split fails, none is published, and any splits that were
+already there stay as they were. To publish one split alone, pass `--split`.
+
+**Resuming.** If `prepare` is killed or interrupted, run it again, and it continues from its finished shards.
+With `--out` this also works from another machine, provided that the input files have the same paths and
+times. If `prepare` fails, it keeps the shards of the splits that succeeded. Until you run it again, `load`
+and the recipes report that a new split which it had started is unfinished.
+
+**Checksums.** Every store has checksums. Each row is verified the first time that it is read, and damage
+raises `DataError`. Delete a store that is damaged in this way, and then load, prepare or save the data again.
+
+**Do not edit the files of an open store.** A store on a disk is memory-mapped, and a row that has been
+verified is not verified again. Reading a file that was truncated ends the process with `Bus error`. Replacing
+or deleting an open store is safe.
 """
+
+# Every store is written by a `Transaction`, completely or not at all, while others may be reading or writing
+# it. Shards are named by their content, so new ones can lie beside the old. The manifest is written last, and
+# that single step replaces the store, both on a disk and in a bucket.
 
 import contextlib
 import dataclasses
