@@ -64,7 +64,7 @@ class Value:
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
 
     def __init__(self) -> None:
-        """Serves only type checkers, for subclasses with no fields. Each subclass gets its own."""
+        """Exists only for type checkers. Each subclass gets its own `__init__` as a dataclass."""
 
     def __post_init__(self) -> None:
         for name, argument in self._arguments().items():

@@ -1,7 +1,21 @@
 """Describes data: the kinds of field, a source's `Info`, and the library's errors.
 
 Every field has a shape, a dtype and a kind. The kind is the field's class, such as `ImageField`, and it says
-how the field is stored, how it is padded into a batch, and how it follows a geometric transform.
+how the field is stored, how it is padded into a batch, and how it follows a geometric transform. No other
+code decides what a field means.
+
+| Kind | Role | Under a geometric transform | Padding |
+|---|---|---|---|
+| `ImageField`, `EncodedImageField` | "image" | Interpolated | 0 |
+| `LabelMapField`, `EncodedLabelMapField` | "label_map" | Sampled at the nearest pixel | 255 |
+| `ValueMapField` | "value_map" | Interpolated | 0 |
+| `BoxesField`, `KeypointsField` | "boxes", "keypoints" | Mapped and clipped, in transforms/boxes.py | 0 |
+| `BoxLabelField` | Inferred | Dropped with its box | -1 |
+| `PerBoxField` | Inferred | Dropped with its box | 0 |
+| `ClassLabelField` | Inferred | Unchanged | -1 |
+| `TextField`, `TextListField` | Inferred | Unchanged. It never leaves the host | |
+| `TensorField` | "tensor" | Unchanged | 0 |
+| `Field`, for other numbers | None | Unchanged, or rejected if it `looks_spatial` | 0 |
 """
 
 import dataclasses
@@ -32,7 +46,7 @@ BOXES, BOX_LABELS, KEYPOINTS = "boxes", "box_labels", "keypoints"
 ORIGINAL_SIZE = "original_size"  # An image's height and width before `store_size` shrank it and its boxes.
 
 _TEXT_DTYPES = "USTO"
-_LEAST_MAP_SIDE = 8  # A smaller array is more likely a matrix, such as a camera's.
+_MIN_MAP_SIDE = 8  # A smaller array is more likely a matrix, such as a camera's.
 _COORDINATE_NAME = re.compile(
     r"(?<![a-z])(b?box(es)?|key_?points?|kpts?|landmarks?|joints|polygons?|points|coord(inate)?s)(?![a-z])"
 )
@@ -41,15 +55,24 @@ _MAP_NAME = re.compile(r"(?<![a-z])(masks?|seg|segmentations?|depth|heat_?maps?)
 
 
 class DataError(Exception):
-    """The data is missing, damaged, or not what it claims to be."""
+    """Raised when data is missing, damaged or ambiguous, or cannot be read or written.
+
+    An invalid argument raises `ValueError` instead.
+    """
 
 
 class AmbiguityError(DataError):
-    """The data could mean several things, and an argument would settle which.
+    """A `DataError` for data that could mean several things, where an argument would settle which.
 
     Args:
         cause: What was found, as full sentences.
-        fixes: For each reading, a condition such as "If gt/ holds masks", and the arguments that select it.
+        *fixes: A pair for each possible meaning. It has a condition such as `"If gt/ holds masks"`, and a
+            dict of the arguments that select that meaning.
+
+    Attributes:
+        cause: The `cause` argument.
+        fixes: The tuple of fixes.
+        call: The positional arguments of the `load` call that raised the error, or an empty tuple.
     """
 
     def __init__(self, cause: str, *fixes: tuple[str, Mapping[str, Any]]) -> None:
@@ -58,7 +81,11 @@ class AmbiguityError(DataError):
         self.call: tuple[Any, ...] = ()  # the positional arguments of the `load` that was refused, if any
 
     def written(self, write: Callable[[Mapping[str, Any]], str]) -> str:
-        """Returns the message, with each fix's arguments as `write` gives them."""
+        """Returns the message with the fixes in another notation, such as command-line flags.
+
+        Args:
+            write: Formats the dict of arguments of one fix.
+        """
         return self.cause + "".join(f"\n{when}: {write(arguments)}" for when, arguments in self.fixes)
 
     def __str__(self) -> str:
@@ -73,7 +100,13 @@ def _keywords(arguments: Mapping[str, Any]) -> str:
 
 
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ValueError:
-    """Builds the error for a mistyped name, offering the nearest match."""
+    """Returns a `ValueError` for a mistyped name, which suggests the nearest match and lists the choices.
+
+    Args:
+        kind: What the name should have referred to, such as `"split"`.
+        name: The name that was given.
+        choices: The valid names.
+    """
     choices = list(choices)
     near = difflib.get_close_matches(str(name).lower(), choices, n=1)
     guess = f" Did you mean {near[0]!r}?" if near else ""
@@ -81,7 +114,17 @@ def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ValueError:
 
 
 def whole_number(name: str, value: object, *, least: int = 0, below: int | None = None) -> int:
-    """Returns `value` as an int, or raises a ValueError that says which range it must lie in."""
+    """Checks that a value is an integer in a range, and returns it as an `int`.
+
+    Args:
+        name: The argument's name, for the error message.
+        value: A Python or NumPy integer, or an integer array with no axes. Booleans are rejected.
+        least: The smallest value that is allowed.
+        below: If given, the value must be smaller than this.
+
+    Raises:
+        ValueError: If the value is not an integer in the range.
+    """
     if getattr(value, "shape", None) == ():  # such as a step counter kept in a jax.Array
         value = value.item()  # type: ignore[attr-defined]
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -196,13 +239,13 @@ class ValueMapField(Field):
 
 
 class EncodedImageField(ImageField):
-    """Photos that are stored as their files' bytes. They decode to 8-bit RGB, and may differ in size."""
+    """Images that are stored as their files' bytes. They decode to 8-bit RGB, and may differ in size."""
 
     is_encoded = True
 
 
 class EncodedLabelMapField(LabelMapField):
-    """Label maps that are stored run-length encoded beside photos. They decode to int32."""
+    """Label maps that belong to encoded images. They are run-length encoded, and decode to int32."""
 
     is_encoded = True
 
@@ -210,8 +253,8 @@ class EncodedLabelMapField(LabelMapField):
 class PerBoxField(Field):
     """A value for each of an image's boxes, such as a flag. It is dropped when its box is.
 
-    In a source, the first side of its shape is None, and its rows are an array of arrays. A batch has as many
-    slots as the source's fullest image has boxes.
+    In a source, the first axis of its shape is None, and its rows are an array of arrays. In a batch, that
+    axis is the largest number of boxes of any image in the source.
     """
 
     role = "per_box"
@@ -220,7 +263,8 @@ class PerBoxField(Field):
     @property
     def nbytes(self) -> int:
         """The size of a batch's slots. For a source, it is the size of one box's value."""
-        return math.prod(self.shape[self.shape[0] is None :]) * self.dtype.itemsize
+        shape = self.shape[1:] if self.shape[0] is None else self.shape
+        return math.prod(shape) * self.dtype.itemsize
 
 
 class BoxesField(PerBoxField):
@@ -257,7 +301,7 @@ TEXT_LIST = TextListField((), np.dtype(object))
 
 
 class Picked(NamedTuple):
-    """Stands for `array[rows]`, so that a kernel can read the rows where they lie."""
+    """Stands for `array[rows]`, so that a kernel can read the rows without copying them first."""
 
     array: np.ndarray
     rows: np.ndarray
@@ -265,23 +309,28 @@ class Picked(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Info:
-    """Describes what a source holds.
+    """Describes what a source holds. Every source has one, as `source.info`.
 
     Attributes:
         name: The data set's name, for logs and results.
-        fields: Each field's shape, dtype and kind.
-        num_classes: How many values "label" can take, or None where that is not known.
-        label_names: The class names of each label field that has them.
+        fields: Maps each field's name to a `(shape, dtype)` pair for one example, which also has those two
+            attributes. An axis of None differs between examples.
+        num_classes: The number of classes of `"label"`, or None if it is not known.
+        label_names: The class names of each field that has them.
         origin: Where the data came from.
         generated: Whether this library generated the data, instead of reading a publisher's files.
-        is_user_object: Whether the examples are read from a user's object, so that nothing is known ahead.
-        skipped: The files that were left out and why, by their position in the whole split.
-        store: The folder that the examples are read from, if any. For a streamed store, it is a `UPath`.
-        pixel_range: The values of black and white, where they were given.
-        label_column: The column that "label" was read from, where that is one column of a table.
-        group: The field whose values a held-out split never divides. "" says that there is none.
-        duplicates: How many images a recipe left out of this held-out split, as its train split has them too.
-        category_ids: The id that COCO's file has for each class of "box_labels".
+        is_user_object: Whether the examples are read from an `as_source` object, so they have not been
+            checked in advance.
+        skipped: Maps the index of each skipped example in the whole split to its file and the reason.
+        store: The folder of the store that the examples are read from, if any. For a streamed store, it is a
+            `upath.UPath`.
+        pixel_range: The values of black and white, if they were given.
+        label_column: The table's column that `"label"` was read from, if it came from a single column.
+        group: The field whose values a held-out split never divides. `""` means that there is no such field,
+            and None that it was not specified.
+        duplicates: How many images a recipe left out of this held-out split because the train split has them
+            too.
+        category_ids: COCO's id for each class of `"box_labels"`, if the boxes came from a COCO file.
     """
 
     name: str
@@ -304,24 +353,28 @@ class Info:
         object.__setattr__(self, "fields", fields)
 
     def without(self, names: Collection[str]) -> "Info":
-        """Returns the info of a source that lacks these fields."""
+        """Returns a copy that lacks some fields and their class names.
+
+        Args:
+            names: The fields to leave out.
+        """
         fields = {name: field for name, field in self.fields.items() if name not in names}
         label_names = {name: classes for name, classes in self.label_names.items() if name not in names}
         return dataclasses.replace(self, fields=fields, label_names=label_names)
 
     @property
     def kinds(self) -> dict[str, Kind]:
-        """The kind of each field that has a role, however the field is stored."""
+        """The `Field` subclass of each field that has a role. For the roles' names, use `roles`."""
         return {name: KINDS[field.role] for name, field in self.fields.items() if field.role}
 
     @property
     def roles(self) -> dict[str, str]:
-        """The role of each field that has one, as `roles=` would give it."""
+        """The role of each field that has one, in the form that `roles=` takes."""
         return {name: field.role for name, field in self.fields.items() if field.role}
 
     @property
     def encoded(self) -> bool:
-        """Whether the images are photos, which are decoded and cropped one by one when they are read."""
+        """Whether the images are encoded, so that each is decoded and cropped when it is read."""
         return "image" in self.fields and self.fields["image"].is_encoded
 
     @property
@@ -331,7 +384,10 @@ class Info:
 
     @property
     def class_names(self) -> list[str] | None:
-        """The names of the classes of "label", or their numbers where they have no names."""
+        """The names of the classes of `"label"`, or None if the classes are not known.
+
+        Classes that have no names are given as their numbers: `"0"`, `"1"` and so on.
+        """
         if "label" in self.label_names:
             return list(self.label_names["label"])
         return None if self.num_classes is None else [str(n) for n in range(self.num_classes)]
@@ -370,32 +426,36 @@ def field_of(array: np.ndarray, name: str = "") -> Field:
 
 
 def fields_of(rows: Rows) -> dict[str, Field]:
+    """Returns the `field_of` each array."""
     return {name: field_of(array, name) for name, array in rows.items()}
 
 
 def is_named_per_box(name: str) -> bool:
+    """Returns whether a field's name is one of those that have a value for each box."""
     return name in (BOXES, KEYPOINTS) or name.startswith("box_")
 
 
 def mirror_order(names: Sequence[str]) -> tuple[int, ...] | None:
-    """Returns each keypoint's partner in a mirror image, or None if the names do not show it.
+    """Returns the index of each keypoint's partner under a horizontal flip, or None if the names are unclear.
 
-    Partners differ only in "left" and "right", or in "l" and "r". Names without any pair may have sides that
-    are not understood here, unless all say "middle".
+    Partners differ only in "left" and "right", or in "l" and "r". If no names form a pair, they may mark
+    sides in some other way. The result is then None, unless there is only one name or all contain "middle".
     """
-    spelt, order = [re.sub(r"\W+", "_", name.lower()) for name in names], []
+    normalized = [re.sub(r"\W+", "_", name.lower()) for name in names]
+    order = []
     opposites = {"left": "right", "right": "left", "l": "r", "r": "l"}
-    for name in spelt:
+    for name in normalized:
         swaps = (
             name[: x.start()] + opposites[x[0]] + name[x.end() :]
             for x in re.finditer("|".join(opposites), name)
         )
-        partner = next((other for other in swaps if other in spelt), name)
+        partner = next((other for other in swaps if other in normalized), name)
         if partner == name and re.search(r"left|right|(?<![a-z])[lr](?![a-z])", name):
             return None
-        order.append(spelt.index(partner))
-    is_known = order != sorted(order) or len(spelt) == 1 or all("middle" in name for name in spelt)
-    return tuple(order) if names and is_known and len(set(order)) == len(spelt) else None
+        order.append(normalized.index(partner))
+    has_pair = order != sorted(order)
+    is_known = has_pair or len(names) == 1 or all("middle" in name for name in normalized)
+    return tuple(order) if names and is_known and len(set(order)) == len(normalized) else None
 
 
 def is_text_list(value: object) -> bool:
@@ -436,6 +496,11 @@ def dtype_name(dtype: np.dtype) -> str:
 
 
 def is_numeric(dtype: np.dtype) -> bool:
+    """Returns whether a batch can hold a field of this dtype.
+
+    Args:
+        dtype: A NumPy dtype. Booleans and JAX's extra types, such as bfloat16, count as numeric.
+    """
     return dtype.kind in "biuf" or bool(jax.dtypes.issubdtype(dtype, np.number))
 
 
@@ -469,7 +534,13 @@ def size_multiple(shape: Sequence[int], image_shape: Sequence[int]) -> int | Non
 def looks_spatial(name: str, shape: Sequence[int], image_shape: Sequence[int | None]) -> bool:
     """Returns whether a numeric field seems to describe places in the image, as masks and boxes do.
 
-    This is only a guess, so it may cause a refusal but never decides how a field is transformed.
+    Geometric transforms reject such a field unless it has a role. This is only a guess from the name and the
+    shape, so it never decides how a field is transformed.
+
+    Args:
+        name: The field's name.
+        shape: The shape of one example's value.
+        image_shape: The shape of one image. Its height and width are None if they differ between examples.
     """
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     if _CORNER_NAME.search(words) or (math.prod(shape) > 1 and _COORDINATE_NAME.search(words)):
@@ -482,14 +553,18 @@ def looks_spatial(name: str, shape: Sequence[int], image_shape: Sequence[int | N
     if height is None or width is None:
         return False
     channels_last, channels_first = shape[:2], shape[1:3]
-    has_same_aspect = shape[0] * width == shape[1] * height and min(channels_last) >= _LEAST_MAP_SIDE
+    has_same_aspect = shape[0] * width == shape[1] * height and min(channels_last) >= _MIN_MAP_SIDE
     return has_same_aspect or any(
         size_multiple(each, (height, width)) for each in (channels_last, channels_first)
     )
 
 
 def holds_latents(info: Info) -> bool:
-    """Returns whether a source is a cache of latents, which has their moments in place of images."""
+    """Returns whether a source holds cached latents, which means that it has `LATENT_MEAN` and no image.
+
+    Args:
+        info: The source's `info`.
+    """
     return LATENT_MEAN in info.fields and "image" not in info.fields
 
 

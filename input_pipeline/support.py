@@ -1,6 +1,14 @@
-"""Helpers that a train loop needs beside batches: files in buckets, errors, JSON forms and pictures.
+"""`ip.support` has the helpers that a train loop needs in addition to batches.
 
-The package `train` uses every name here, and nothing of this library that is not public.
+They read and write files in buckets, draw images, convert an `Info` or a transform to JSON, coordinate
+processes, and check arguments. The `train` package uses only these and the library's other public names, so a
+loop of your own can do everything that it does.
+
+It also has these constants:
+
+- `NAMES`: The names of the data sets that `load` knows without TFDS.
+- `LATENT_MEAN`, `LATENT_STD`: The names of the two fields in a store of cached latents.
+- `AnyPath`: The type of what `as_path` returns, which is a `pathlib.Path` or a `upath.UPath`.
 """
 
 from input_pipeline.execution.device_data import device_memory
@@ -103,11 +111,11 @@ __all__ = [
 
 
 def declare_tensors(source: Source) -> Source:
-    """Gives the role "tensor" to every field that has no role and looks like boxes, keypoints or a mask.
+    """Gives the role `"tensor"` to every field that has no role and looks like boxes, keypoints or a mask.
 
-    A loader refuses to crop or flip beside such a field, because it would no longer match its image. Call
-    this only if you never read those fields. A paired image that `normalize` would refuse, for want of a
-    range, becomes a "value_map".
+    A loader refuses to crop or flip a source with such a field, because the field would no longer match its
+    image. Call this only if you never read those fields. It also gives the role `"value_map"` to each paired
+    image that `normalize` would reject because its range is unknown.
 
     Args:
         source: Any source.

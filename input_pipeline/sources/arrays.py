@@ -26,7 +26,7 @@ from input_pipeline.schema import (
 from input_pipeline.sources.boxes import box_rows, checked_format, split_boxes
 from input_pipeline.sources.classes import infer_classes, may_be_string_label
 from input_pipeline.sources.fields import check_finite, standard_fields
-from input_pipeline.sources.roles import Roles, checked_roles, described
+from input_pipeline.sources.roles import Roles, checked_roles, info_with_kinds
 from input_pipeline.sources.source import Source, WithInfo
 from input_pipeline.store.columns import ArrayColumn, Column, Layout
 from input_pipeline.store.format import Manifest
@@ -50,28 +50,35 @@ def from_arrays(
     box_format: str | None = None,
     keypoint_names: Sequence[str] | None = None,
 ) -> Source:
-    """Returns a source over arrays of equal length. They are not copied, so do not change them afterwards.
+    """Returns a source that reads from arrays of equal length.
+
+    The arrays are not copied, so do not change them afterwards.
 
     Args:
-        arrays: An array for each field, in memory or memory-mapped. "image" is (N, H, W, C) or (N, H, W), and
-            its dtype is uint8, uint16, int16, float16 or float32. A field such as "caption" may have a list
-            of strings for each example, of any length, which is read as a tuple. "boxes" has an array of
-            shape (n, 4) for each example, and "box_labels", "keypoints" and any "box_..." have n values.
-        class_names: The names of the classes of "label". By default the largest integer label sets the number
-            of classes, and string labels are numbered in sorted order. Without "label", they name the classes
-            of "box_labels".
-        pixel_range: The values of black and white, such as (0, 4095). `normalize` and `color_jitter` need it
-            unless the images are uint8.
-        roles: The kinds of other fields, such as `{"segmentation": "label_map"}`. An "image" is resized as
-            the image is. A "label_map" is never blended, and is padded with 255; if it holds only 0 and 255,
-            those become the classes 0 and 1. Both have the image's height and width, or a whole multiple of
-            them. A "tensor" is left alone by geometric transforms.
-        box_format: What the four numbers of a box are, as for `load`. The default is "xyxy".
-        keypoint_names: The keypoints' names. A flip swaps those that differ in "left" and "right".
+        arrays: An array for each field, in memory or memory-mapped. `"image"` has the shape `(N, H, W, C)` or
+            `(N, H, W)` and the dtype uint8, uint16, int16, float16 or float32. It may also be a list of
+            Pillow images of one size. A field such as `"caption"` may have a list of any number of strings
+            for each example, which is read as a tuple. `"boxes"` has an array of shape `(n, 4)` for each
+            example, and `"box_labels"` and `"keypoints"` have a value for each box.
+        class_names: The names of the classes of `"label"`. By default, the largest integer label sets the
+            number of classes, and string labels are numbered in sorted order. If there is no `"label"`, these
+            name the classes of `"box_labels"`.
+        pixel_range: The values of black and white, such as `(0, 4095)`. `normalize` and `color_jitter` need
+            it unless the images are uint8.
+        roles: How other fields follow the image under geometric transforms, such as
+            `{"segmentation": "label_map"}`. The roles are `"label_map"`, `"image"`, `"value_map"`,
+            `"tensor"`, `"boxes"` and `"keypoints"`. If label maps hold only 0 and 255, those values become
+            the classes 0 and 1.
+        box_format: What the four numbers of a box mean, as for `load`. The default is `"xyxy"`.
+        keypoint_names: The names of the keypoints. A horizontal flip swaps the keypoints whose names differ
+            only in `left` and `right`.
 
     Raises:
         ValueError: If the arrays differ in length, or if a field has an unusable name, shape or dtype.
         DataError: If an image is not finite, a label is not among `class_names`, or a box is bad.
+
+    Example:
+        source = ip.from_arrays({"image": np.zeros((10, 28, 28), np.uint8), "label": np.arange(10)})
     """
     if not isinstance(arrays, Mapping) or not arrays:
         raise ValueError("from_arrays takes a dict of arrays, such as {'image': x, 'label': y}.")
@@ -94,7 +101,7 @@ def from_arrays(
     classes["label_names"] |= box_names
     pixel_range = checked_range(pixel_range)
     info = Info("arrays", fields_of(columns), origin="memory", pixel_range=pixel_range, **classes)
-    info = described(info, kinds)
+    info = info_with_kinds(info, kinds)
     for name, field in info.fields.items():
         if isinstance(field, LabelMapField):
             columns[name] = binary_masks_as_classes(columns[name])

@@ -1,7 +1,69 @@
-"""Checks boxes and keypoints as their users wrote them, and converts them to a source's per-box fields.
+"""A source with boxes has these fields. An image has n boxes, and n may be 0.
 
-Every reader gives an `Annotation` for each image, and one `BoxCoding` that says what their numbers mean.
+| Field | Shape and dtype | Holds |
+|---|---|---|
+| `boxes` | `(n, 4)` float32 | Left, top, right and bottom, as pixel edges. A whole image is `0, 0, W, H` |
+| `box_labels` | `(n,)` int32 | Each box's class. The names are in `info.label_names["box_labels"]` |
+| `box_crowd` | `(n,)` bool | COCO's crowd flag. Flagged boxes are kept |
+| `box_difficult` | `(n,)` bool | Pascal VOC's difficult flag. Flagged boxes are kept |
+| `box_area` | `(n,)` float32 | The annotated area, which for COCO is the mask's. No transform changes it |
+| `keypoints` | `(n, K, 3)` float32 | x, y and visibility. An absent point is `0, 0, 0` |
+| `original_size` | `(2,)` int32 | The file's height and width. It exists only with `store_size` |
+
+`boxes` and `box_labels` are always present. The keypoints' names are in `info.label_names["keypoints"]`, and
+`info.category_ids` has COCO's own id for each class. `store_size` shrinks the boxes together with their
+image.
+
+**In a batch,** every image has N slots, so `boxes` has the shape `(B, N, 4)`. N is the largest number of
+boxes of any image in the source, so no box is ever cut off. Splits may differ in N. An unused slot has the
+label -1, and zeros in the other fields.
+
+**Box formats.** `box_format` says what the four numbers in your data mean. It also overrides the format that
+COCO, Pascal VOC or YOLO files imply.
+
+| `box_format` | The four numbers |
+|---|---|
+| `"xyxy"`, the default for arrays | Left, top, right, bottom |
+| `"xywh"` or `"coco"` | Left, top, width, height |
+| `"cxcywh"` | Centre x, centre y, width, height |
+| `"yxyx"` | Top, left, bottom, right |
+| `"rel_xyxy"`, `"rel_xywh"`, `"rel_cxcywh"`, `"rel_yxyx"` | The same, as fractions of the image's size |
+| `"yolo"` | The same as `"rel_cxcywh"` |
+| `"tfds"` | The same as `"rel_yxyx"` |
+| `"voc"` | Like `"xyxy"`, but pixels count from 1 and both ends are included |
+| `""` | No boxes are read. Recipes and configs that do not use boxes pass this |
+
+Boxes in `"voc"` or in a relative format are clipped to the image. All others stay as they were written.
+
+**Boxes from arrays.** `from_arrays`, `from_files` and `Source.with_columns` take a list with one array for
+each image. `as_source` takes the same fields in each example, or torchvision's `(image, target)` pairs.
+
+```python
+ip.from_files(paths, fields={"boxes": list_of_arrays, "box_labels": list_of_arrays})
+```
+
+- Labels may be integers or strings, and torchvision's name `labels` is accepted too. `class_names` sets the
+  order of string labels, or names integer labels. A box with the label -1 is left out.
+- Any other field whose name starts with `box_` has one value for each box.
+- Keypoints may have only x and y. A point then counts as absent if it is at `0, 0` or has a negative
+  coordinate.
+- In `from_arrays` and `from_files`, `roles={"bbox": "boxes"}` renames a field to `boxes`.
+- Coordinates refer to the upright image, after any EXIF orientation has been applied.
+
+**Bad annotations.** An image with a bad annotation is reported with its file and the line, object or id. With
+`skip_bad_files=True`, such images are left out. An annotation is bad if:
+
+- a box is not four finite numbers, has a negative size, or lies wholly outside its image;
+- a class is unknown;
+- a relative coordinate is more than 0.01 outside the range 0 to 1;
+- the format is in pixels, but all of an image's coordinates look like fractions;
+- a COCO file declares a size that is not the image's.
+
+`python -m input_pipeline check` also lists boxes that have no area, that reach outside their image or that
+repeat, and keypoints that lie outside their image.
 """
+
+# Every reader gives an `Annotation` for each image, and one `BoxCoding` that says what their numbers mean.
 
 import functools
 import re
@@ -32,8 +94,8 @@ Classes = tuple[dict[Any, int], list[str]]  # Each label's class, and the classe
 _LAYOUTS = ("xyxy", "xywh", "cxcywh", "yxyx")
 _ALIASES = {"coco": "xywh", "yolo": "rel_cxcywh", "tfds": "rel_yxyx"}
 BOX_FORMATS = (*_LAYOUTS, *(f"rel_{layout}" for layout in _LAYOUTS), "voc", *_ALIASES)
-_MOST_STRAY = 0.01  # A fraction may lie this far outside 0 to 1.
-_MOST_CLASSES = 1 << 20
+_FRACTION_TOLERANCE = 0.01  # A fraction may lie this far outside 0 to 1.
+_MAX_CLASSES = 1 << 20
 _COORDINATES = np.dtype((np.float32, (4,)))
 # The names that tables and records have for each per-box field, with the likeliest first.
 _KEYS = {
@@ -142,8 +204,8 @@ class BoxCoding(NamedTuple):
         if is_relative:
             if sides is None and count:
                 raise ValueError(f"box_format={self.box_format!r} needs the field 'image', for its size")
-            has_strayed = (abs(boxes - 0.5) > 0.5 + _MOST_STRAY).any(axis=1)
-            refuse_where(has_strayed, BOXES, "which are not fractions on 0 to 1")
+            is_out_of_range = (abs(boxes - 0.5) > 0.5 + _FRACTION_TOLERANCE).any(axis=1)
+            refuse_where(is_out_of_range, BOXES, "which are not fractions on 0 to 1")
         elif count and boxes.max() <= 1 and (boxes % 1).any():
             refuse_where(np.ones(1, bool), BOXES, "which seem to be fractions. Use a box_format with 'rel_'")
         edges = _as_edges(boxes, self.box_format) * (sides if is_relative and sides is not None else 1)
@@ -205,11 +267,11 @@ def checked_format(box_format: Any) -> str | None:
 
 def _numbered_classes(labels: Sequence[Any], names: Sequence[str] | None) -> Classes:
     """Numbers the labels of arrays: strings by `names` or in sorted order, and integers as they are."""
-    if words := {label for label in labels if isinstance(label, str) and label}:
-        names = list(map(str, names or in_class_order(words)))
+    if strings := {label for label in labels if isinstance(label, str) and label}:
+        names = list(map(str, names or in_class_order(strings)))
         return {name: number for number, name in enumerate(names)}, names
     numbers = (x for x in labels if isinstance(x, int | float | np.number | np.bool_) and x >= 0)
-    count = len(names) if names else int(min(max(numbers, default=0) + 1, _MOST_CLASSES))
+    count = len(names) if names else int(min(max(numbers, default=0) + 1, _MAX_CLASSES))
     return {number: number for number in range(count)}, list(map(str, names or range(count)))
 
 
@@ -220,8 +282,11 @@ def keys_in(names: Iterable[str]) -> dict[str, str]:
 
 @functools.lru_cache(16)
 def _keys_in(names: tuple[str, ...]) -> dict[str, str]:
-    spelt = {re.sub(r"[\W_]", "", name.lower()): name for name in names}
-    return {field: spelt[key] for field, keys in _KEYS.items() for key in reversed(keys) if key in spelt}
+    normalized = {re.sub(r"[\W_]", "", name.lower()): name for name in names}
+    # The keys are reversed so that the likeliest one is assigned last.
+    return {
+        field: normalized[key] for field, keys in _KEYS.items() for key in reversed(keys) if key in normalized
+    }
 
 
 def values_in(objects: Any) -> dict[str, Any]:
@@ -260,10 +325,13 @@ def coding_for(
 def split_boxes(
     values: Mapping[str, Any], kinds: Mapping[str, Kind], box_format: str | None
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Kind]]:
-    """Returns a user's other fields, the per-box fields under their fixed names, and the other `kinds`.
+    """Separates a user's per-box fields from the others.
 
-    A field "boxes" holds boxes if it is a list, comes with "box_labels" or has that role, or if there is
-    a `box_format`. Otherwise, and with the format "", it is an ordinary array.
+    A field "boxes" holds boxes if it is a list, comes with "box_labels" or has that role, or if there is a
+    `box_format`. Otherwise, and with the format "", it is an ordinary array.
+
+    Returns:
+        The other fields, the per-box fields under their standard names, and the `kinds` of the other fields.
     """
     renamed = {name: str(kind.role) for name, kind in kinds.items() if kind in (BoxesField, KeypointsField)}
     if absent := renamed.keys() - values.keys():
@@ -316,7 +384,7 @@ def box_rows(
 
 
 def _without_unused(values: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the slots that a batch would mark as unused, and makes a tensor's items NumPy's."""
+    """Leaves out the boxes that are labelled -1, and converts other libraries' tensors to NumPy."""
     values = {name: np.asarray(own) if hasattr(own, "__array__") else own for name, own in values.items()}
     is_used = [label != NO_LABEL for label in values.get(BOX_LABELS, ())]
     if all(is_used) or any(len(own) != len(is_used) for own in values.values()):

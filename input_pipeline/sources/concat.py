@@ -30,19 +30,31 @@ _log = logging.getLogger(__name__)
 
 
 def concat(*sources: Source, replace_part: bool = False) -> Source:
-    """Returns the sources joined end to end, without copying them.
+    """Joins sources end to end, without copying them.
 
-    The result has the fields that all the sources have, and the field "part", which is 0 for the examples of
-    the first source, 1 for those of the next, and so on. Where one source has a text for each example and
-    another has several, the result has tuples of texts.
+    The result has the extra field `"part"`, which is 0 for the examples of the first source, 1 for those of
+    the second, and so on. The orders `mixture` and `staged` sample by part.
+
+    - **Images** must be either all encoded, with any sizes, or all arrays of one shape. The sources must have
+      the same `pixel_range` and the same roles.
+    - **Integer labels** keep their numbers, so the sources' class names must agree. Load each source with the
+      same `class_names`, which may list the classes of all of them. String labels get one shared numbering.
+    - **A field that only some sources have** is left out, with a warning. If that field is `"image"` or
+      `"label"`, `DataError` is raised instead.
+    - **Text** becomes tuples of strings if one source has a single string for each example and another has
+      several.
 
     Args:
-        *sources: The sources. Their images must be all photos, or all arrays of one shape, and their classes
-            must agree.
-        replace_part: Whether a source's own field "part" may be replaced. By default it is refused.
+        *sources: The sources to join.
+        replace_part: Whether to replace a source's own `"part"` field, such as a saved `concat` has. By
+            default such a source is rejected.
 
     Raises:
         DataError: If the sources' images, labels, classes, roles or pixel ranges do not match.
+
+    Example:
+        both = ip.concat(public, own)
+        loader = ip.Loader(both, 40, order=ip.orders.mixture([0.7, 0.3]))
     """
     if not (sources and all(isinstance(source, Source) for source in sources)):
         raise ValueError("concat takes each source as its own argument: concat(a, b), or concat(*sources).")
@@ -202,8 +214,8 @@ def _joined_info(sources: Mapping[str, Source], without: Collection[str]) -> Inf
         cannot_join = f"Cannot join {first_key} and {key}"
         if info.encoded != first.encoded:
             raise DataError(
-                f"{cannot_join}, whose images differ in size or kind: one has photos, and the other arrays. "
-                "Load each alone."
+                f"{cannot_join}, whose images differ in size or kind: one has encoded images, and the "
+                "other has arrays. Load each alone."
             )
         for attribute in ("roles", "pixel_range"):
             ours, theirs = getattr(first, attribute), getattr(info, attribute)
@@ -246,7 +258,7 @@ def _with_class_count(info: Info, source: Source) -> Info:
 def _common_field(ours: Field | None, theirs: Field | None) -> Field | None:
     """Returns a field that holds the values of both, or None if there is none.
 
-    Photos may differ in size. Scalars, vectors and label maps may differ in the width of their dtype.
+    Encoded images may differ in size. Scalars, vectors and label maps may differ in the width of their dtype.
     """
     if ours is None or theirs is None:
         return None

@@ -23,7 +23,7 @@ from input_pipeline.schema import (
 from input_pipeline.sources.arrays import binary_masks_as_classes, box_source, from_arrays
 from input_pipeline.sources.boxes import box_rows, split_boxes
 from input_pipeline.sources.fields import standard_fields
-from input_pipeline.sources.roles import described
+from input_pipeline.sources.roles import info_with_kinds
 from input_pipeline.sources.source import Source
 from input_pipeline.store.columns import FORM, PATH
 from input_pipeline.store.remote import Remote
@@ -34,7 +34,7 @@ _RESERVED = {"id": "each example's position", "mask": "the rows that are not pad
 
 
 class _ClassNumbers(np.ndarray):
-    """Numbered labels that refuse a comparison with names. NumPy would say that no row is equal."""
+    """Integer labels that raise an error when compared with names. NumPy would find no row equal."""
 
     def __eq__(self, other: Any) -> Any:
         return np.asarray(self) == _without_names(other)
@@ -118,9 +118,14 @@ def filtered(source: Source, predicate: Callable[[Columns], Any]) -> Source:
 
 
 def columns_digest(source: Source, names: Sequence[str]) -> str:
-    """Reads some fields of every example, and returns their hash. Encoded images are left out.
+    """Reads some fields of every example, and returns a hash of their values.
 
-    A table's own digest leaves out most of its columns, so that editing a caption keeps saved positions.
+    The `digest` of a table leaves out most of its columns, so that editing a caption does not invalidate
+    saved positions. Use this function to detect changes in such columns.
+
+    Args:
+        source: Any source.
+        names: The fields to hash. The content of encoded images is left out.
     """
     digest = ""
     for rows in ranges(len(source) if names else 0, _ROWS_PER_READ):
@@ -238,7 +243,7 @@ class WithColumns(Source):
 
     @property
     def unselected(self) -> Source:
-        # Callers look there for all the labels, and for the parts of a concatenation.
+        # Callers read all the labels and a concatenation's parts from the result, so those must be current.
         is_stale = self._added.info.fields.keys() & {"label", PART}
         return self if is_stale else self.parent.unselected
 
@@ -267,4 +272,6 @@ def _info_with(old: Info, added: Info) -> Info:
             )
         info = dataclasses.replace(info, pixel_range=None)
     affected = old.kinds.keys() if "image" in added.fields else added.fields.keys()
-    return described(info, {name: kind for name, kind in old.kinds.items() if name in affected - {"image"}})
+    return info_with_kinds(
+        info, {name: kind for name, kind in old.kinds.items() if name in affected - {"image"}}
+    )

@@ -1,8 +1,65 @@
-"""Checks a user's fields, and converts their images to the forms that sources hold.
+"""Each example in a source is a dict of fields. The names `"image"` and `"label"` have special meanings.
 
-An example's image may be an array, a Pillow image or a file's bytes. A source holds it as pixels of shape
-(H, W, C), or as a `Photo` if the images differ in size.
+**Images.** `"image"` has the shape `(H, W, C)` or `(H, W)`, in any memory order. Its dtype is uint8, uint16,
+int16, float16 or float32. A source always returns it with a channel axis.
+
+- An image that contains NaN or infinity raises `DataError`.
+- A shape that looks channels-first raises `ValueError`. A shape looks channels-first if its first axis is at
+  most 4 and the other two are larger than 4, or if its first axis is at most 16 and the other two are larger
+  than 16.
+- `from_arrays` and `as_source` also accept Pillow images. They give the same upright pixels as the image's
+  file would, except that a grayscale image keeps one channel. The modes `I` and `F` are rejected because they
+  have no fixed range.
+
+**Encoded images.** Image files are usually kept as their bytes, and are decoded to 8-bit RGB when a batch
+needs them. `info.encoded` is True for such a source, and its images may differ in size. All other images are
+arrays of one shape.
+
+**High-bit-depth and float images.** Arrays such as scans, satellite bands and latents keep their dtype, and
+may have any number of channels. Crops and flips leave the values unchanged, and a resize gives float32.
+
+`pixel_range=(low, high)` gives the values of black and white, which are 0 and 255 for uint8. For any other
+dtype, `normalize`, `color_jitter` and the recipes raise an error without it.
+
+```python
+bands = np.zeros((10, 64, 64, 13), np.uint16)
+scenes = ip.from_arrays({"image": bands}, pixel_range=(0, 10_000))
+```
+
+`normalize` does not clip to the range, so for latents you can choose any range that gives a suitable scale.
+The diffusion sampler does clip to it. `Source.save` keeps the range, and `python -m input_pipeline check`
+counts the images that have values outside it.
+
+**Labels.** The form of `"label"` decides what a batch of size B holds.
+
+| `"label"` holds | `source[i]` gives | A loader's batch has | A recipe's batch has |
+|---|---|---|---|
+| Integers from 0, or -1 for no label | The integer | int32 `(B,)` | int32 `(B,)` |
+| Integers of shape `(N, 1)` | Shape `(1,)` | int32 `(B, 1)` | int32 `(B,)` |
+| Booleans | The boolean | bool `(B,)` | int32 `(B,)` |
+| Strings | The string | Its index in `info.class_names`, as int32 `(B,)` | The same |
+| Floats, or rows such as multi-hot vectors | The values | The values | The values |
+
+The first four forms are class labels, which `one_hot` and `few_shot` require. String labels are numbered in
+the order of `class_names`. Without that argument they are sorted, and if all of them are digits they are
+sorted by value.
+
+Splits share one numbering of their string labels when they are saved in one folder, joined as in
+`"train+test"`, or passed to one recipe. Integer labels are never renumbered. So if two splits have different
+names for the same integer, joining them or passing them to one recipe raises `DataError`.
+
+**Other fields.** Numeric fields go into batches, in the dtypes that JAX gives them. An integer that does not
+fit that dtype raises `DataError`. Text fields hold a string or a tuple of strings for each example. They
+never go into a batch, so read them with `Source.column`, or use `tokenize`.
+
+**Reserved names.** Batches use `"id"` for each example's index, and `"mask"` to mark the rows that are not
+padding. A field of yours called `"id"` becomes `"source_id"`. `from_arrays` rejects a field called `"mask"`.
+In `load` and `as_source`, a `"mask"` that you give a role becomes `"segmentation"`.
+
+**Size limit.** A source holds at least one example, and at most `2**31 - 1`.
 """
+
+# This module checks a user's fields, and converts each image to pixels of shape (H, W, C) or to a `Photo`.
 
 import contextlib
 import os

@@ -12,7 +12,10 @@ from input_pipeline.sources.boxes import keys_in, values_in
 
 
 def read_boxes(obj: Any, box_format: str | None) -> tuple[dict[str, list[Any]], list[str]]:
-    """Returns every example's per-box values, and the keys that they come from. A batch's size needs all."""
+    """Returns every example's per-box values, and the keys that they come from.
+
+    All the examples are read now, because the number of slots in a batch depends on all of them.
+    """
 
     def example(index: int) -> Any:
         own = obj[index]  # torchvision gives an image and its target.

@@ -71,7 +71,7 @@ from input_pipeline.sources.fields import (
     standard_fields,
 )
 from input_pipeline.sources.object_boxes import declared_classes, read_boxes
-from input_pipeline.sources.roles import Roles, checked_roles, described, field_for, with_roles
+from input_pipeline.sources.roles import Roles, checked_roles, field_for, info_with_kinds, with_roles
 from input_pipeline.sources.source import Source
 
 _EXAMPLES_IN_DIGEST = 64
@@ -99,33 +99,59 @@ def as_source(
     box_format: str | None = None,
     keypoint_names: Sequence[str] | None = None,
 ) -> Source:
-    """Returns a source over any object with `__len__` and `__getitem__`, which it reads without copying.
+    """Returns a source that reads from any object with `__len__` and `__getitem__`, without copying it.
+
+    Use it for data that is too large to copy into a store, such as a Grain source, a Hugging Face
+    `datasets.Dataset`, or `tfds.data_source(...)` on ArrayRecord files.
+
+    Examples are not checked in advance. A bad example raises an error with its index when a batch needs it.
+    The object may reuse its buffers. A loader reads it on one thread by default, so raise the loader's
+    `num_threads` if the object is thread-safe.
+
+    **Images** may be arrays, Pillow images or the bytes of image files, and may differ in size.
+
+    - A file is decoded only when its pixels are needed. Its EXIF orientation is applied, except in TFDS data.
+    - Images of mixed sizes are treated as encoded images, so a file is decoded only as far as the crop needs.
+      They must be uint8, and grayscale or RGB.
+    - Images of one size give the same batches as `from_arrays` would. Those of 3 MiB or more, which is an RGB
+      megapixel, are cropped one at a time if a batch of them would exceed 128 MiB.
+    - Large examples are read a few at a time, within the decoding memory budget.
+
+    **A `datasets.Dataset`** may have decoding turned on or off, and is faster with it off. Its `Image` column
+    becomes `"image"`. Its `ClassLabel` column becomes `"label"` and gives the class names. With
+    `pixel_range`, its image files keep their bit depth.
+
+    **Saved positions** identify the object by its length, 64 evenly spaced examples and its labels. The
+    labels are read once for this purpose:
+
+    - For a list, a `datasets.Dataset`, or an object with `targets` as in torchvision, all labels are covered.
+    - For any other object, up to 10,000 evenly spaced labels are covered. The limit is 100,000 if its
+      examples are arrays of at most 16 KiB.
 
     Args:
-        obj: A Grain, TFDS or `datasets` data set, or an object of your own. For an integer it must return a
-            dict or an (image, label) pair, and always the same one. The image may be an array, a Pillow
-            image or a file's bytes. If the object has `__getitems__`, many examples are read in one call.
-        class_names: The names of the classes of "label". TFDS and `datasets` bring their own. If the labels
-            are strings and this is not given, every example is read once to find them.
-        digest: A name for this version of the data, for saved positions. By default a position holds a hash
-            of the length, of 64 evenly spaced examples, and of the labels. That is every label of a list, a
-            `datasets.Dataset` or an object with `targets`. Of any other object, it is the labels of up to
-            10,000 examples, or of 100,000 if they are small.
-        mixed_sizes: Whether the images are photos of differing sizes. The default is what TFDS declares, or
-            else what eight examples suggest.
+        obj: The data set. For an integer index it must return a dict or an `(image, label)` pair, and always
+            the same one. If it has `__getitems__`, many examples are read in one call.
+        class_names: The names of the classes of `"label"`. TFDS and `datasets` provide their own. If the
+            labels are strings and this is not given, every example is read once to find them.
+        digest: A name for this version of the data, such as `"v2"`. Saved positions then use it, and nothing
+            is read to identify the object. You must change the name whenever the data changes.
+        mixed_sizes: Whether the images differ in size. The default is what TFDS declares, or else what a
+            sample of eight examples shows.
         pixel_range: The values of black and white, as for `from_arrays`.
-        image: The column of a `datasets.Dataset` that holds the images, if that is not evident.
-        label: The column of a `datasets.Dataset` that holds the labels, if that is not evident.
-        roles: The kinds of other fields, as for `from_arrays`. Paired images and label maps may also be
-            Pillow images or files' bytes.
-        palette: The colour of each class in the label maps, as for `load`.
-        box_format: As for `from_arrays`. With it, or if the examples have "boxes" and their labels, every
-            example's boxes are read now, from those fields or from a record such as "objects".
-        keypoint_names: As for `from_arrays`.
+        image: The column of a `datasets.Dataset` that holds the images. It is required if several could.
+        label: The column of a `datasets.Dataset` that holds the labels, or `""` for none. It is required if
+            several could.
+        roles: The roles of other fields, as for `from_arrays`. Paired images and label maps may also be
+            Pillow images or the bytes of files.
+        palette: The colour or gray level of each class in the label maps, as for `load`.
+        box_format: What the four numbers of a box mean, as for `from_arrays`. If it is given, or if the
+            examples have `"boxes"` and their labels, every example's boxes are read immediately. They come
+            from those fields, or from a record such as `"objects"`.
+        keypoint_names: The names of the keypoints, as for `from_arrays`.
 
     Raises:
-        ValueError: If `obj` cannot be indexed, or if an argument does not fit it.
-        DataError: If the first example cannot be used. Any other bad example raises this when it is read.
+        ValueError: If `obj` cannot be indexed, or if an argument does not apply to it.
+        DataError: If the first example cannot be used.
     """
     kinds = checked_roles(roles)
     if isinstance(obj, Source):
@@ -237,7 +263,7 @@ class ObjectSource(Source):
                 raise ValueError(f"Images of mixed sizes or types must be uint8. {USE_ONE_SIZE}")
             if mixed_sizes:
                 fields["image"] = ANY_PHOTO
-        info = described(Info("", {name: fields[name] for name in names}), self._paired)
+        info = info_with_kinds(Info("", {name: fields[name] for name in names}), self._paired)
         encoded = {k: ANY_LABEL_MAP if k in self._mask_codings else ANY_PHOTO for k in self._paired}
         return {**info.fields, **encoded} if info.encoded else dict(info.fields)
 

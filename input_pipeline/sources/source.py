@@ -41,16 +41,21 @@ _SLICE = re.compile(rf"\[{_BOUND}:{_BOUND}\]", re.ASCII)
 
 
 class Source(abc.ABC):
-    """Examples that can be read in any order. Make one with `load`, `from_arrays` or `as_source`.
+    """A collection of examples that can be read by index, in any order.
+
+    Make one with `load`, `from_arrays`, `from_files` or `as_source`. `len(source)` is the number of examples.
+    `source[3]` is one example, as a dict of NumPy values in which `"image"` has the shape `(H, W, C)`.
+
+    Indexing with a slice, a list of indices or a boolean mask gives a dict of stacked values. If the images
+    differ in size, the images and label maps are lists instead. Boxes and their other fields are arrays of
+    arrays.
 
     Attributes:
-        info: The fields, the classes and the origin of the examples.
-        bytes_held: The memory that reading one example takes, or 0 if it is only a view of a mapped file.
-        part_sizes: The lengths of the sources that `concat` joined, if this is its result.
+        info: An `Info` that describes the fields, the classes and the origin of the examples.
     """
 
-    bytes_held = 0
-    part_sizes: tuple[int, ...] = ()
+    bytes_held = 0  # The memory that reading one example takes, or 0 if it is only a view of a mapped file.
+    part_sizes: tuple[int, ...] = ()  # The lengths of the sources that `concat` joined, if it made this one.
 
     def __init__(self, size: int, info: Info) -> None:
         if size > MAX_EXAMPLES:
@@ -76,22 +81,20 @@ class Source(abc.ABC):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
-        """Returns one example for an integer, or stacked examples for a slice, indices or a boolean mask.
-
-        If the source's photos differ in size, a stack holds lists of images and of label maps. Boxes and
-        their other fields stack as an array of arrays.
-        """
+        """Returns one example for an integer, or stacked examples for a slice, indices or a boolean mask."""
         if _is_scalar(index):
             return {name: rows[0] for name, rows in self[[index]].items()}
         rows = self.read(np.asarray(self._indices(index), np.int64), list(self.info.fields))
         return {name: self._decoded(name, values) for name, values in rows.items()}
 
     def column(self, name: str, ids: Any = slice(None)) -> Any:
-        """Returns one field, without reading the others where the source allows that.
+        """Returns one field of some or all examples, without reading the other fields if possible.
+
+        Use it to look up values that are not in a batch, as in `source.column("caption", batch["id"])`.
 
         Args:
             name: The field's name.
-            ids: One id or several, such as a batch's "id". The default is every example.
+            ids: One index or several, such as a batch's `"id"`. The default is every example.
 
         Raises:
             ValueError: If there is no such field, or if an id is negative, which marks padding.
@@ -109,10 +112,13 @@ class Source(abc.ABC):
         return np.concatenate([self.read(chunk, [name])[name] for chunk in chunks])
 
     def paths(self, ids: Any) -> Any:
-        """Returns the path of the file that an example came from, or a list of paths for several ids.
+        """Returns the path of an example's image file, or a list of paths for several examples.
+
+        Args:
+            ids: One index or several, such as a batch's `"id"`.
 
         Raises:
-            ValueError: If the images are not photos, or if an id is negative, which marks padding.
+            ValueError: If the images are not encoded, or if an id is negative, which marks padding.
         """
         if not self.info.encoded:
             raise ValueError(f"{self.info.name}'s examples are not separate files, so they have no paths.")
@@ -122,13 +128,14 @@ class Source(abc.ABC):
         return [os.fsdecode(bytes(path)) for path in photos["path"]]
 
     def select(self, selection: Any) -> "Source":
-        """Returns a source of some of these examples, without copying them.
+        """Returns a source with some of these examples, without copying them.
 
         Args:
-            selection: A string such as "[:80%]", a slice, a list of indices or a boolean mask.
+            selection: A string such as `"[:80%]"`, a slice, a list of indices, or a mask of booleans.
 
         Raises:
-            ValueError: If the selection is empty, reaches outside the source, or is ambiguous.
+            ValueError: If the selection is empty or reaches outside the source. A list with a 0 or 1 for
+                every example is rejected too, because it could be either a mask or indices.
         """
         if isinstance(selection, str):
             return self._select(parse_slice(selection, len(self)))
@@ -138,33 +145,49 @@ class Source(abc.ABC):
             raise ValueError(str(error)) from None
 
     def filter(self, predicate: Callable[[Mapping[str, np.ndarray]], Any]) -> "Source":
-        """Returns a source of the examples that a function of whole columns picks, without copying them.
+        """Returns a source with the examples for which a condition holds, without copying them.
 
-            source.filter(lambda columns: columns["score"] > 0.5)
+        Compare integer labels, such as those of class folders, with `source.info.class_names.index(name)`.
+        Comparing them with the name itself raises `ValueError`.
+
+        `filter` never decodes an image. So the function cannot ask for encoded images, or for any image or
+        label map of an `as_source` object. To filter by pixels, compute a score with `map`, add it with
+        `with_columns`, and filter on the score.
 
         Args:
-            predicate: Gets a mapping from each field's name to its `column`, and returns one boolean for each
-                example. Only the columns that it asks for are read, and it cannot ask for encoded images.
+            predicate: Takes a mapping from each field's name to its whole column. It returns one boolean for
+                each example, as a NumPy or JAX array. Only the columns that it asks for are read.
 
         Raises:
             ValueError: If the result is not one boolean for each example, or if none of them is True.
+
+        Example:
+            good = source.filter(lambda columns: (columns["score"] > 0.5) & (columns["label"] != 3))
         """
         from input_pipeline.sources.derived import filtered  # It imports this module.
 
         return filtered(self, predicate)
 
     def with_columns(self, /, **columns: Any) -> "Source":
-        """Returns a source with more fields, or with new values for some. It copies no image.
+        """Returns a source with added or replaced fields, without copying any images.
 
-        A field that is replaced keeps its role, but not its class names. The classes of a new "label" are
-        worked out as `from_arrays` does, so give strings to name them.
+        The other fields are read as fast as before, and a streamed store stays streamed. The digest covers
+        the new values, so a position that was saved without them is rejected.
+
+        A field that is replaced keeps its role, but loses its class names. Two names have further effects:
+
+        - `label`: The classes are inferred again, as in `from_arrays`. Give string labels to name them.
+        - `image`: The images become arrays, and `pixel_range` is dropped.
 
         Args:
-            **columns: One row for each example, in any form that `from_arrays` takes. Arrays are not copied,
-                so do not change them afterwards.
+            **columns: One row for each example, in any form that `from_arrays` takes: numbers, strings, lists
+                of strings or boxes. Arrays are not copied, so do not change them afterwards.
 
         Raises:
-            ValueError: If a name is reserved, or if a column has the wrong length, shape or dtype.
+            ValueError: If a name is `id` or `mask`, or if a column has the wrong length, shape or dtype.
+
+        Example:
+            scored = source.with_columns(score=np.linspace(0, 1, len(source)))
         """
         from input_pipeline.sources.derived import with_columns  # It imports this module.
 
@@ -182,50 +205,106 @@ class Source(abc.ABC):
         sharding: "Sharding | None" = None,
         num_threads: int | None = None,
     ) -> "Source":
-        """Runs a function over the examples once, and streams what it returns into a store.
+        """Runs a function over every example once, and writes the results to a new store.
 
-            features = source.map(encode, "features/train", transform=ip.resize(224), keep=["label"])
+        `fn` is called on each batch of `eval_batches`. Every batch has the same shape, so a jitted function
+        compiles once. Batches hold no text, so add a `tokenize` transform, or look text up with `column`.
 
-        If it is killed or fails, the same call continues from the shards that it had finished, provided that
-        the function still gives the same rows. A finished store is always computed again, and is replaced
-        only at the end. With several processes, each must make this call.
+        **What is stored.** The outputs keep their dtypes, including bfloat16. They may also be strings or
+        lists of strings. Padding rows and the batch's own `"id"` and `"mask"` are dropped, so `fn` can return
+        `{**batch, "features": x}`.
+
+        Class names, roles, `pixel_range` and `group` carry over for a field that is in `keep`, or that `fn`
+        returns with every value unchanged. A label map that was resized has changed, so give it its role
+        again with `ip.load(path, roles=...)`.
+
+        **Random transforms are drawn once.** The store holds the draws for `seed`, so every epoch sees the
+        same crop or flip, and `map` logs a warning. For fresh draws, give the random transforms to the
+        `Loader` that reads the new store.
+
+        **Held-out splits.** Identical images cannot be recognised from their features. So split the data
+        first with `ip.recipes.split_sources`, and map each split. To hold out part of the new store instead,
+        keep the `group` field.
+
+        **Resuming.** After a kill, Ctrl-C or an exception, make the same call again to continue from the
+        finished shards. A shard is about 1/32 of the store, but at least four batches and at most about
+        256 MiB. The shards are reused only if both of the following checks pass. Otherwise `map` logs a
+        warning and deletes them, so that a store never mixes the outputs of two functions.
+
+        - A hash must be unchanged. It covers the source, `transform`, `keep`, `batch_size`, `seed` and the
+          function's code. It also covers every array and plain value that the function refers to, including
+          those inside dicts, lists and your own objects. Counters and logs that your code itself assigns or
+          appends to are left out.
+        - The first batch of every finished shard must give the same output again, bit for bit. This catches
+          other dependencies, such as files, environment variables and the attributes of a library's objects.
+
+        A change that is outside the hash and alters none of those batches is not noticed. That includes most
+        edits to an `as_source` object, whose digest covers only a sample. After such a change, delete the
+        folder.
+
+        A function that is not exactly repeatable starts again from the beginning. XLA may choose different
+        GPU kernels in each run, unless you set `XLA_FLAGS=--xla_gpu_deterministic_ops=true`. A different
+        number of devices may change the last bits too.
+
+        A finished store is never reused: `map` computes it again, and replaces it only when the new one is
+        complete. To skip the work, call `ip.load(path)`.
+
+        **Several hosts.** After `jax.distributed.initialize()`, every process must call `map` with the same
+        whole source and the same arguments. `path` must be in a bucket, or on a disk that every process sees.
+        `fn` gets global arrays. It returns global arrays, or NumPy arrays with its own process's rows.
+
+        Process 0 gathers and writes the outputs, so its disk or network link limits the speed. The files are
+        the same as one process would write from the same outputs. If one process fails, the others raise a
+        `DataError` that says why. Restart all of them. If `fn` has collectives, the other processes may be
+        left waiting, and you may have to kill them.
 
         Args:
-            fn: Takes a batch as `eval_batches` gives it, and returns a dict of arrays with a row for each of
-                the batch's. Padding rows are dropped, and so are the batch's own "id" and "mask".
-            path: A folder on a disk, or an address such as "gs://bucket/folder".
-            transform: Is applied before `fn`. Random steps draw once for each example, and that is stored.
+            fn: Takes a batch, and returns a dict of arrays with one row for each row of the batch.
+            path: A folder on a disk, or an address such as `"gs://bucket/folder"`.
+            transform: The transform to apply before `fn`.
             batch_size: The number of rows in a batch, over all devices and processes.
-            keep: Fields to copy from this source as they are, with their class names and roles.
-            seed: Sets the transform's random draws.
-            sharding: Where a batch's rows go, as for `Loader`.
-            num_threads: How many threads make batches, as for `Loader`.
+            keep: Fields to copy from this source unchanged, without applying the transform. They may include
+                text and encoded images.
+            seed: The seed of the transform's random draws.
+            sharding: How a batch is divided among devices, as for `Loader`.
+            num_threads: The number of threads that make batches, as for `Loader`.
 
         Returns:
-            The new store, whose example i comes from example i of this source. One in a bucket is streamed.
+            The new store as a source, whose example i comes from example i of this source. A store in a
+            bucket is streamed without a disk cache. Use `ip.load(path)` to get one with a cache.
 
         Raises:
-            ValueError: If the folder is this source's own or holds other files, or if `fn` returns something
-                other than one storable row for each of the batch's.
-            DataError: If `fn` gives NaN or infinity, or changes its shapes, or if writing fails. Any store
-                that was in the folder is kept.
+            ValueError: If the folder is this source's own or holds other files, or if `fn` does not return
+                one storable row for each row of the batch.
+            DataError: If `fn` returns NaN or infinity in a row that is not padding, if its shapes change
+                between batches, or if writing fails. Any store that was in the folder is kept.
+
+        Example:
+            features = source.map(encode, "features/train", transform=ip.resize(224), keep=["label"])
         """
-        from input_pipeline.loading.mapping import map_source  # It makes batches, so it lies above sources.
+        from input_pipeline.loading.mapping import map_source  # That layer imports this one.
 
         options = {"transform": transform, "seed": seed, "sharding": sharding, "num_threads": num_threads}
         return map_source(self, fn, path, keep, batch_size, **options)
 
     def save(self, path: PathOrAddress) -> None:
-        """Writes a store that `load(path)` opens without the original data.
+        """Writes a store that `load(path)` can open without the original data.
 
-        The store has this source's digest, so saved positions carry over to it.
+        The store has this source's digest, so saved positions work with it too. It keeps the class names,
+        roles and `pixel_range`. Other processes may read or save the same path at the same time. Saving to a
+        bucket leaves no local copy.
 
         Args:
-            path: A folder on a disk, or an address such as "gs://bucket/folder".
+            path: A folder on a disk, or an address such as `"gs://bucket/folder"`.
 
         Raises:
             ValueError: If the folder holds other files, or a field cannot be stored.
             DataError: If writing fails. Any store that was there is kept.
+
+        Example:
+            train.save("flowers/train")
+            test.save("flowers/test")
+            test = ip.load("flowers", "test")
         """
         write_store(as_path(path), self.info.name, Input(NO_STAMP, lambda: copy_of(self, self.info)), SERIAL)
 
@@ -239,29 +318,48 @@ class Source(abc.ABC):
 
     @property
     def labels_digest(self) -> str | None:
-        """A hash of the labels of a user's object, of which `digest` covers few. Other data has None."""
+        """A hash of the labels of an `as_source` object or of its saved copy. For other sources it is None.
+
+        Saved positions include it, because such an object's `digest` covers only a few of its examples.
+        """
         return None
 
     @abc.abstractmethod
     def read(self, ids: np.ndarray, fields: Sequence[str], leave: Collection[str] = ()) -> Rows:
-        """Returns new arrays of some fields. Every other way to read a source goes through this method.
+        """Reads some fields without decoding them. Every other way to read a source calls this method.
 
         Args:
-            ids: The examples to read, which must be in range.
-            fields: The names of the fields to read. Photos are returned still encoded.
-            leave: Fields that the source may return as `Picked`, `LocatedPhotos` or a list of rows.
+            ids: The indices of the examples, which must be in range.
+            fields: The names of the fields to read.
+            leave: Fields that need not be copied. The source may return them as `Picked`, `LocatedPhotos` or
+                a list of rows.
+
+        Returns:
+            A new array for each field. Encoded images stay encoded.
         """
 
     def rows_at_once(self, most: int) -> int:
-        """Returns how many examples, up to `most`, one `read` can ask for within the memory budget."""
+        """Returns how many examples one `read` can ask for within the memory budget.
+
+        Args:
+            most: An upper limit on the result.
+        """
         return max(1, min(most, decoding_budget() // (_READS_IN_BUDGET * self.bytes_held or 1)))
 
     def photo_sizes(self, ids: np.ndarray) -> np.ndarray | None:
-        """Returns each photo's (height, width), or None if that would mean reading the photos."""
+        """Returns each encoded image's `(height, width)`, or None if the images would have to be read.
+
+        Args:
+            ids: An array of indices.
+        """
         return None
 
     def image_sizes(self, ids: np.ndarray) -> np.ndarray:
-        """Returns each image's (height, width), reading the images only if nothing else tells."""
+        """Returns each image's `(height, width)`. The images are read only if their sizes are not recorded.
+
+        Args:
+            ids: An array of indices.
+        """
         size = self.info.fields["image"].shape[:2]
         if None not in size:
             return np.tile(size, (len(ids), 1))
@@ -271,9 +369,12 @@ class Source(abc.ABC):
         return np.array([(photo["height"], photo["width"]) for photo in photos], np.int64)
 
     def bounds(self, name: str) -> tuple[int, int] | None:
-        """Returns a lower and an upper bound of an integer field, or None if that would mean reading it.
+        """Returns a lower and an upper bound of an integer field, or None if it would have to be read.
 
-        For a per-box field, they bound an image's number of boxes, and are always known.
+        For a per-box field, these are bounds on an image's number of boxes, and they are always known.
+
+        Args:
+            name: The field's name.
         """
         return None
 
@@ -283,7 +384,12 @@ class Source(abc.ABC):
         return ()
 
     def fetch_ahead(self, ids: np.ndarray, fields: Sequence[str]) -> object:
-        """Starts to fetch these rows from the `remotes`. They stay in memory while the result is kept."""
+        """Starts to fetch streamed rows. They stay in memory as long as the caller keeps the result.
+
+        Args:
+            ids: An array of the indices that will be read.
+            fields: The names of the fields that will be read.
+        """
         return None
 
     @property
@@ -292,7 +398,11 @@ class Source(abc.ABC):
         return self
 
     def origins(self, ids: np.ndarray) -> list[tuple[Hashable, np.ndarray]]:
-        """Returns a key for each store or object that these examples are read from, with their ids there."""
+        """Returns a key for each store or object that some examples are read from, with their indices there.
+
+        Args:
+            ids: An array of indices.
+        """
         return [(self.info.store or id(self), ids)]
 
     def _select(self, indices: range | np.ndarray) -> "Source":
@@ -412,7 +522,12 @@ class WithInfo(Selection):
 
 
 def without_fields(source: Source, names: Collection[str]) -> Source:
-    """Returns the source without these fields, which are then never read. The digest stays."""
+    """Returns a source that lacks some fields, so that they are never read. The digest stays the same.
+
+    Args:
+        source: Any source.
+        names: The fields to leave out. Names that the source lacks are ignored.
+    """
     return WithInfo(source, source.info.without(names)) if source.info.fields.keys() & names else source
 
 
@@ -427,7 +542,11 @@ def _selection_of(source: Source, indices: range | np.ndarray) -> Source:
 
 
 def is_split_string(text: object) -> bool:
-    """Returns whether `text` is written like "train[:90%]+test", and not like a path or a pattern."""
+    """Returns whether a value is a split string such as `"train[:90%]+test"`, and not a path or a pattern.
+
+    Args:
+        text: The value to test. Anything other than a string gives False.
+    """
     return isinstance(text, str) and all(_SPLIT_TERM.fullmatch(term.strip()) for term in text.split("+"))
 
 

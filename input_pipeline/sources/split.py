@@ -18,21 +18,26 @@ _IDS_PER_CHUNK = 1 << 22
 def split(
     source: Source, shares: Sequence[float], *, stratify: str | None = None, group: Any = None, seed: int = 0
 ) -> tuple[Source, ...]:
-    """Divides the examples at random into parts.
+    """Divides a source into parts at random.
 
     Args:
-        source: The examples.
-        shares: Each part's share of the examples, such as `[0.8, 0.2]`. They must add up to 1.
-        stratify: A field, such as "label". Each of its values is then divided in the same shares.
-        group: A field, such as "patient", or a value for each example. Examples that share a value go to
-            one part, so the shares are kept only as nearly as whole groups allow.
-        seed: Decides which examples go where. It means the same in every release.
+        source: The source to divide.
+        shares: Each part's fraction of the examples, such as `[0.8, 0.2]`. They must add up to 1.
+        stratify: The name of a field, such as `"label"`. The examples with each of its values are then
+            divided in the same shares, to within one example.
+        group: The name of a field, such as `"patient"`, or an array with a value for each example. Examples
+            with the same value go to the same part. The shares and the stratification are then kept as
+            closely as whole groups allow.
+        seed: The random seed. A seed gives the same parts in every release.
 
     Returns:
-        A source for each share, with its examples in a random order.
+        A source for each share. Its examples are in a random order, so any slice of it is a fair sample.
 
     Raises:
         ValueError: If the shares are not valid, or if a part would be empty.
+
+    Example:
+        train, test = ip.split(scans, [0.8, 0.2], stratify="label", group="patient")
     """
     given = list(shares) if isinstance(shares, Sequence | np.ndarray) else []
     if not (all(isinstance(each, numbers.Real) and each > 0 for each in given) and np.isclose(sum(given), 1)):
@@ -45,20 +50,25 @@ def split(
 def folds(
     source: Source, count: int, *, stratify: str | None = None, group: Any = None, seed: int = 0
 ) -> list[tuple[Source, Source]]:
-    """Divides the examples at random into folds for cross-validation.
+    """Divides a source into folds at random, for cross-validation.
 
     Args:
-        source: The examples.
-        count: The number of folds, which is at least 2.
-        stratify: A field whose values every fold gets in the same shares, as for `split`.
+        source: The source to divide.
+        count: The number of folds, which must be at least 2.
+        stratify: The name of a field whose values are spread evenly over the folds, as for `split`.
         group: The examples to keep together, as for `split`.
-        seed: Decides which examples go where.
+        seed: The random seed.
 
     Returns:
-        A (train, held out) pair for each fold. Each example is held out exactly once.
+        A `(train, held_out)` pair of sources for each fold, with their examples in a random order. Each
+        example is held out exactly once.
 
     Raises:
         ValueError: If a fold would be empty.
+
+    Example:
+        for train, held_out in ip.folds(scans, 5, stratify="label", group="patient"):
+            print(len(train), len(held_out))
     """
     _check_arguments(source, stratify)
     count = whole_number("count", count, least=2, below=len(source) + 1)
@@ -93,12 +103,12 @@ def _assign_parts(
 def _example_values(argument: str, given: Any, source: Source) -> np.ndarray:
     """Returns one value for each example, from a field's name or from the values themselves."""
     if isinstance(given, str) and isinstance(source.info.fields.get(given), PerBoxField):
-        raise ValueError(f"{argument} needs one value an example, but {given!r} has one for each box.")
+        raise ValueError(f"{argument} needs one value per example, but {given!r} has one for each box.")
     values = np.asarray(source.column(given) if isinstance(given, str) else given)
     single = one_value_each(values) if values.shape[:1] == (len(source),) else None
     if single is None:
         found = f"{given!r} has {values.shape[1:]}" if isinstance(given, str) else f"has {values.size:,}"
-        raise ValueError(f"{argument} needs one value an example, but {found}. One-hot rows also work.")
+        raise ValueError(f"{argument} needs one value per example, but {found}. One-hot rows also work.")
     return single.astype(str) if single.dtype.hasobject else single
 
 
@@ -143,12 +153,15 @@ def _assign_groups(values: np.ndarray, classes: np.ndarray, shares: np.ndarray) 
 
 
 def few_shot(source: Source, per_class: int, *, seed: int = 0) -> Source:
-    """Returns the same few examples of each class that Big Transfer picks, ordered by class.
+    """Returns a few examples of each class, chosen at random in the same way as Big Transfer (BiT) does.
 
     Args:
-        source: Examples that each have one class.
-        per_class: How many examples of each class to pick.
-        seed: Decides which examples are picked.
+        source: A source with one class label for each example.
+        per_class: The number of examples to pick from each class.
+        seed: The random seed.
+
+    Returns:
+        A source with the chosen examples, ordered by class.
 
     Raises:
         ValueError: If the labels are not classes, or if a class has too few examples.
@@ -159,7 +172,7 @@ def few_shot(source: Source, per_class: int, *, seed: int = 0) -> Source:
     generator = np.random.RandomState(whole_number("seed", seed, below=2**32))
     if not has_classes(source.info):
         labels = source.column("label")
-        raise ValueError(f"few_shot needs one class an example, not {labels.dtype} {labels.shape}.")
+        raise ValueError(f"few_shot needs one class per example, not {labels.dtype} {labels.shape}.")
     labels = class_numbers(source)
     classes = {int(labels[members[0]]): members for members in rows_by_value(labels)}
     names = source.info.class_names
@@ -184,7 +197,15 @@ def rows_by_value(values: np.ndarray) -> list[np.ndarray]:
 
 
 def count_shared(large: Source, small: Source) -> int:
-    """Counts the examples of `large` that `small` has too, as the same rows of the same store or object."""
+    """Returns how many examples of one source are also in another.
+
+    Examples count as shared only if they are the same rows of the same store or object. Their contents are
+    not compared.
+
+    Args:
+        large: The source whose examples are counted. It is processed in chunks.
+        small: The source to look for them in. All of its indices are held in memory.
+    """
     small_origins = small.origins(np.arange(len(small)))
     count = 0
     for rows in ranges(len(large), _IDS_PER_CHUNK):

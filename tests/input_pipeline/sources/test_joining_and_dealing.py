@@ -167,7 +167,7 @@ def test_every_part_gets_a_group_or_the_cause_is_named():
     assert all(map(len, ip.split(patients(3), [0.98, 0.01, 0.01], group="patient")))
     with pytest.raises(ValueError, match=r"3 group\(s\) cannot fill 5 parts"):
         ip.folds(patients(3), 5, group="patient")
-    with pytest.raises(ValueError, match="group needs one value an example, but has 2"):
+    with pytest.raises(ValueError, match="group needs one value per example, but has 2"):
         ip.folds(patients(3), 2, group=[1, 2])
     with pytest.raises(ValueError, match="count must be"):
         ip.folds(patients(), 1)
