@@ -1,4 +1,6 @@
-"""Experiments. `NAME.py` finishes on two CPU cores; `NAME.py:full` is sized for an accelerator.
+"""The shipped configs. Import them as `train.configs`.
 
-Import them as `train.configs`. A config is plain assignments, and each other recipe is a named variant.
+`NAME.py` finishes on two CPU cores, and `NAME.py:full` is sized for an accelerator. A config consists of
+plain assignments. Any other way to train the same thing is a named variant. Each module's docstring is that
+config's entry in the reference.
 """

@@ -1,4 +1,4 @@
-"""Settings that several configs share. train/config_fields.py declares every field, with its default."""
+"""Settings that several configs share. `train.config_fields` declares every field, with its default."""
 
 from ml_collections import ConfigDict, config_dict
 
@@ -18,7 +18,7 @@ def start(task: str, dataset: str, name: str, variant: str, variants: tuple[str,
 
 
 def unset(config: ConfigDict, *names: str) -> None:
-    """Leaves fields for the run to work out. They keep their types, for flags."""
+    """Sets fields to None, so that the run derives them. They keep their types, which flags need."""
     for name in names:
         config.update_from_flattened_dict({name: config_dict.placeholder(FIELDS[name].range.type)})
 

@@ -1,7 +1,7 @@
-"""The recipes that the Long Range Arena's configs share.
+"""Settings that the Long Range Arena's configs share.
 
-The full sizes are those published for S4 (Gu et al. 2022) and for the benchmark's Transformer (Tay et al.
-2021), as its authors later corrected them.
+The full sizes are those published for S4 (Gu et al. 2022), and those of the benchmark's Transformer (Tay et
+al. 2021) as its authors later corrected them.
 """
 
 from ml_collections import ConfigDict

@@ -1,7 +1,23 @@
-"""CIFAR-10 by the recipe of Jordan 2024: a narrow net, or with :full the net that gets 94% in the paper.
+"""Trains an image classifier on CIFAR-10, with the "airbench" method of Jordan 2024.
 
-:convnet is a plain conv net with AdamW, and a good start for a model of your own. :resnet is ResNet-18 with
-SGD for 100 epochs, and needs an accelerator.
+The model starts with a frozen layer that whitens 2 x 2 patches, and its convolutions are initialized to the
+identity. The optimizer is Muon, with the norm of each convolution held fixed. Images are flipped in alternate
+epochs (`augment.alternate`). The default is a narrow version of the paper's network, trained for about 9
+epochs.
+
+**Variants.**
+
+- `:full` has the paper's widths, and trains for about 8 epochs with a batch size of 2,048. It aims at the
+  paper's 94% accuracy. Like that result, it averages six views of each test image (`airbench.test_views`).
+- `:convnet` is a plain convolutional network with AdamW. It is a good starting point for your own model.
+- `:resnet` is ResNet-18 with SGD for 100 epochs. It needs an accelerator.
+
+**Common changes.** Set `dataset` to a folder to train on your own images, and `airbench.widths` to change the
+model's size. Setting `model` alone keeps the optimizer that was tuned for airbench, so start from `:convnet`
+or `:resnet` to train another model.
+
+**Differences from the paper.** The biases and the head are trained with Adam instead of SGD. In `:full`, the
+whitening layer's bias is trained until the end of the run.
 """
 
 from ml_collections import ConfigDict

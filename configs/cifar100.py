@@ -1,4 +1,7 @@
-"""CIFAR-100's fine labels, trained as CIFAR-10 is, with the same variants."""
+"""Trains an image classifier on the 100 fine labels of CIFAR-100.
+
+The settings are those of `cifar10`, and so are the variants `:full`, `:convnet` and `:resnet`.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import cifar10

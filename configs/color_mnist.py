@@ -1,4 +1,14 @@
-"""A VAE on ColorMNIST, or on your photos. --config.autoencoding=True makes it the autoencoding VAE."""
+"""Trains a variational autoencoder (VAE) on ColorMNIST, which is MNIST painted in seven colours.
+
+**Variants.** `:full` is a wider model, trained for 50,000 steps.
+
+**Common changes.**
+
+- `autoencoding=True` trains the autoencoding VAE of Cemgil et al. 2020.
+- `vae.latents` sets the size of the latent vector.
+- `dataset` names your own images. If they differ in size, also set `image_size`. Each image is then resized
+  to a square, or cropped at its centre if `crop=True`.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common

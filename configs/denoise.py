@@ -1,4 +1,13 @@
-"""A U-Net that removes noise of a fixed level from MNIST, or with :full from CIFAR-10."""
+"""Trains a U-Net to remove Gaussian noise of a fixed level from MNIST.
+
+**Variants.** `:full` trains a larger U-Net, with attention, on CIFAR-10.
+
+**Common changes.**
+
+- `stddev` sets the noise level.
+- `dataset` names your own images. If they differ in size, also set `image_size`. Each image is then resized
+  to a square, or cropped at its centre if `crop=True`.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common

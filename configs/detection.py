@@ -1,4 +1,18 @@
-"""A small anchor-free detector on --config.dataset=FOLDER, which has boxes. :full is larger, for COCO."""
+"""Trains a small anchor-free object detector on your own images and boxes.
+
+There is no default data set. Set `dataset` to any data with boxes that `ip.load` reads, such as a folder in
+the COCO, Pascal VOC or YOLO layout.
+
+**Variants.** `:full` is sized for COCO. It trains a larger model on images of 640 pixels, with large-scale
+jitter from 0.1 to 2.
+
+**Common changes.**
+
+- `image_size` is the size that each image is fitted into. The default is 256 pixels. Raise it for small
+  objects.
+- `vertical_flip=True` suits images that have no natural orientation, such as microscope slides.
+- `box_format` says what a box's four numbers mean, for a table that does not say so itself.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common

@@ -1,4 +1,13 @@
-"""ResNet-50 on ImageNet. :full is the standard 90 epochs; without it, a few steps check the set-up."""
+"""Trains ResNet-50 on ImageNet, with SGD on random resized crops of 224 pixels.
+
+The default takes only 50 small steps and scores 1% of the validation images, to check your setup.
+
+**Variants.** `:full` is the standard 90 epochs, with a batch size of 1,024. It holds out the last 1% of the
+training images as `validation`, and reports ImageNet's validation set as `test`.
+
+**Common changes.** `photos.store_size=256` shrinks the images once, when they are stored, so that they decode
+faster.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common

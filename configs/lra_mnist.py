@@ -1,4 +1,9 @@
-"""MNIST, pixel by pixel: 784 steps. The benchmark has no settings for it, so it takes CIFAR-10's."""
+"""Trains a sequence model on MNIST, as sequences of 784 pixels.
+
+The Long Range Arena has no settings for MNIST, so this config uses those of `lra_cifar10`. It has the same
+variants: `:full`, `:full_transformer`, `:adamw` and `:transformer`. The default, `:adamw` and `:transformer`
+take 1,500 steps.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import lra_cifar10

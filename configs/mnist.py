@@ -1,4 +1,10 @@
-"""MNIST: a small conv net for 2 epochs, or with :full a ResNet-18 for 20."""
+"""Trains a small convolutional network on MNIST for 2 epochs, with AdamW.
+
+**Variants.** `:full` trains ResNet-18 with SGD for 20 epochs.
+
+**Common changes.** Set `dataset` to a folder to train on your own images. This config does not flip images,
+so set `augment.flip=True` if yours may be mirrored.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common

@@ -1,4 +1,12 @@
-"""A small conv net on generated easy Pathfinder. It needs no download."""
+"""Trains a small convolutional network on easy Pathfinder images. It needs no download.
+
+The task is to tell whether a dashed path connects two dots. The run generates 100,000 images of 32 pixels
+with `ip.pathfinder`.
+
+**Variants.** `:full` trains a larger network on a million hard images.
+
+**Common changes.** `level` is `easy`, `intermediate` or `hard`, and `generator.size` is the number of images.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common

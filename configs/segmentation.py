@@ -1,4 +1,17 @@
-"""A small U-Net on --config.dataset=FOLDER, which holds images/ and masks/. :full is wider."""
+"""Trains a small U-Net for semantic segmentation on your own images and masks.
+
+There is no default data set. Set `dataset` to any data with label maps that `ip.load` reads, such as a folder
+that holds `images/` and `masks/`.
+
+**Variants.** `:full` trains a wider model on crops of 512 pixels, with a short side of up to 768.
+
+**Common changes.**
+
+- `class_names` names the classes, in the order of their numbers.
+- `pipeline.short_side` is the resolution that the model works at. If most images have a short side longer
+  than this, all are resized to it. The default is 192 pixels.
+- `pipeline.crop_size` is the side of a training crop. The default is 128 pixels.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common

@@ -1,4 +1,14 @@
-"""SimCLR on CIFAR-10, without its labels: a small conv net, or with :full a ResNet-18 for 1,000 epochs."""
+"""Trains a small convolutional encoder on CIFAR-10 with SimCLR (Chen et al. 2020).
+
+Training does not use the labels. They are only used to score the encoder with a linear probe.
+
+**Variants.** `:full` trains ResNet-18 for 1,000 epochs. It aims at the published probe accuracy of about 91%.
+
+**Common changes.** `dataset` names your own images, which need no labels. `temperature` sets the temperature
+of the loss, and `pipeline.least_area` the smallest fraction of an image that a view covers.
+
+**Differences from the paper.** `:full` uses SGD instead of LARS.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common

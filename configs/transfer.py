@@ -1,8 +1,23 @@
-"""Transfer from pretrained weights to --config.dataset=NAME_OR_FOLDER: by default, 10-shot CIFAR-10.
+"""Adapts a pretrained ResNet or Vision Transformer, or the model of an earlier run, to new data.
 
-The fields that depend on the weights are left unset, and the run works them out: a ResNet is fine-tuned, and
-a Vision Transformer, such as --config.pretrained=facebook/dinov2-small, gets a linear probe. :full fine-tunes
-either, in Big Transfer's setting for under 20,000 examples.
+The default fine-tunes `timm/resnet18.a1_in1k` on 10 examples of each CIFAR-10 class. The fields that depend
+on the weights are left unset, and the run derives them: a ResNet is fine-tuned, and a Vision Transformer gets
+a linear probe.
+
+**Variants.** `:full` fine-tunes either kind of model, by default `timm/resnet50.a1_in1k`. It uses Big
+Transfer's image sizes, and its schedule for fewer than 20,000 examples: 500 steps of SGD with a batch size of
+512.
+
+**Common changes.**
+
+- `dataset` names your own images. All of them are used, unless you set `per_class`.
+- `pretrained` names other weights, such as `facebook/dinov2-small`, or an earlier run.
+- `probe=False` fine-tunes a Vision Transformer instead of fitting a probe.
+- `pipeline.crop_size=224` shows the model more detail than the default of 128 pixels, at about three times
+  the cost.
+
+**Differences from the paper.** Big Transfer's results used a resize that does not antialias. Set
+`antialias=False` to match it.
 """
 
 from ml_collections import ConfigDict

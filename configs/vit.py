@@ -1,4 +1,17 @@
-"""A plain ViT with RandAugment and mixup, on CIFAR-10. :full is ViT-S/16 for 90 epochs of ImageNet."""
+"""Trains a small Vision Transformer from scratch on CIFAR-10, with RandAugment, mixup and Muon.
+
+**Variants.** `:full` trains ViT-S/16 on ImageNet for 90 epochs with AdamW, following Beyer et al. 2022. It
+aims at their top-1 accuracy of 76.5%.
+
+**Common changes.** `rand_augment.space` chooses whose version of RandAugment is used, and
+`rand_augment.magnitude` its strength. `cutmix_alpha` adds CutMix.
+
+**Differences from the paper.**
+
+- The smallest crop covers 8% of the image instead of 5%.
+- Evaluation resizes bilinearly with antialiasing, instead of by area.
+- Mixup pairs the batch with its reverse.
+"""
 
 from ml_collections import ConfigDict
 from train.configs import _common
