@@ -15,14 +15,23 @@ _WHITENING_FLOOR = 5e-4
 
 
 class Airbench(nnx.Module):
-    """A frozen layer that whitens 2 x 2 patches, blocks that halve the image, and a max over space.
+    """The convolutional classifier of Jordan 2024 ("airbench"), which learns small images in a few epochs.
+
+    A frozen layer whitens 2 x 2 patches. Each block then halves the image, and a maximum over space feeds a
+    linear head. The convolutions are initialized to the identity.
+
+    `model(images)` returns logits of shape `(B, num_classes)`, and `model.features(images)` returns the
+    pooled features. Before training, call `model.start_from(images)` with a NumPy array of training images,
+    to fit the whitening layer. The `classification` and `lra` tasks do that for you.
 
     Args:
-        input_shape: One image's (H, W, C).
-        num_classes: How many logits to give.
-        widths: Each block's channels. A block is a convolution, a pool and a convolution.
-        whitening_bias: Whether the whitening layer learns a bias, which costs a tenth of a step.
-        test_views: Whether evaluation averages the logits of the image, two shifts, and their mirror images.
+        input_shape: The `(H, W, C)` of one image.
+        num_classes: The number of logits.
+        widths: The channels of each block. A block is a convolution, a pooling layer and another convolution.
+        whitening_bias: Whether the whitening layer learns a bias. That makes a step about a tenth slower.
+        test_views: Whether evaluation averages the logits of six views: the image, two shifted copies, and
+            their mirror images.
+        rngs: The random keys for the initial weights.
     """
 
     input_form = "image"  # The form in which a Long Range Arena task gives it examples.

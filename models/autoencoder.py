@@ -32,35 +32,42 @@ _ARGUMENTS = {
     "scaling_factor": "scale",
     "shift_factor": "shift",
 }
-_WITHOUT_EFFECT = ("sample_size", "force_upcast")
+_IGNORED_SETTINGS = ("sample_size", "force_upcast")
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 class Autoencoder(nnx.Module):
-    """Maps images to a Gaussian over small latents, and latents back to images. See `load_autoencoder`.
+    """The VAE of Stable Diffusion (Rombach et al. 2022), which maps images to small latents and back.
 
-    `encode` and `decode` are compiled. Inside a `jit` of your own, pass the model as an argument: in a
-    closure, its weights would become constants of the program. Every product has full float32 precision,
-    unless `jax.default_matmul_precision` asks for less.
+    Use `load_autoencoder` to get one with pretrained weights.
+
+    `encode` and `decode` are already compiled. Inside your own `jax.jit`, pass the model as an argument. If
+    the function closes over it instead, its weights become constants of the compiled program.
+
+    Convolutions and matrix products use full float32 precision, even on accelerators. To trade accuracy for
+    speed there, set `JAX_DEFAULT_MATMUL_PRECISION` to `bfloat16` or `tensorfloat32`.
 
     Args:
-        widths: The channels at each resolution. Each but the last is followed by a halving of the sides.
-        depth: The encoder's residual blocks at each resolution. The decoder has one more.
-        channels: The channels of an image.
-        latent_channels: The channels of a latent.
-        groups: The groups of each normalization.
+        widths: The channels at each resolution. Each resolution has half the height and width of the one
+            before.
+        depth: The number of residual blocks at each resolution of the encoder. The decoder has one more.
+        channels: The number of channels in an image.
+        latent_channels: The number of channels in a latent.
+        groups: The number of groups in each group normalization.
         attention: Whether there is an attention layer at the lowest resolution.
         quant_conv: Whether the encoder ends with a 1 x 1 convolution.
-        post_quant_conv: Whether the decoder starts with one.
-        scale: See below.
-        shift: See below.
+        post_quant_conv: Whether the decoder starts with a 1 x 1 convolution.
+        scale: The value of the attribute `scale`.
+        shift: The value of the attribute `shift`.
+        rngs: The random keys for the initial weights.
 
     Attributes:
-        scale: A diffusion model takes `(latent - shift) * scale`. `encode` and `decode` apply neither.
-        shift: See `scale`.
-        factor: How many times as high and as wide an image is as its latent.
-        channels: The channels of an image.
-        latent_channels: The channels of a latent.
+        scale: The factor that scales latents for a diffusion model, which takes `(latent - shift) * scale`.
+            `encode` and `decode` do not apply it.
+        shift: The offset in that formula. `encode` and `decode` do not apply it.
+        factor: The ratio of an image's height and width to those of its latent. It is 8 for Stable Diffusion.
+        channels: The number of channels in an image.
+        latent_channels: The number of channels in a latent.
     """
 
     def __init__(
@@ -89,13 +96,13 @@ class Autoencoder(nnx.Module):
 
     @jax.jit
     def encode(self, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the mean and the standard deviation of each image's latent, unscaled, in float32.
+        """Returns the mean and the standard deviation of each image's latent, unscaled and in float32.
 
         Args:
-            images: Floats on -1 to 1, of shape (B, H, W, C). H and W are multiples of `factor`.
+            images: Floats from -1 to 1, of shape `(B, H, W, C)`. `H` and `W` must be multiples of `factor`.
 
         Raises:
-            ValueError: The images have another shape, or are integers.
+            ValueError: If the images have another shape, or are integers.
         """
         _check_input("encode", "images on -1 to 1", images, self.channels)
         if images.shape[1] % self.factor or images.shape[2] % self.factor:
@@ -109,14 +116,14 @@ class Autoencoder(nnx.Module):
 
     @jax.jit
     def decode(self, latents: jax.Array) -> jax.Array:
-        """Returns float32 images on about -1 to 1. They are not clipped.
+        """Returns the images of some latents, as float32 from about -1 to 1. They are not clipped.
 
         Args:
-            latents: Unscaled latents of shape (B, h, w, c). For a model's samples, that is
-                `samples / scale + shift`.
+            latents: Unscaled latents of shape `(B, h, w, c)`. For a loader's batch or a diffusion model's
+                samples, pass `latents / model.scale + model.shift`.
 
         Raises:
-            ValueError: The latents have another shape, or are integers.
+            ValueError: If the latents have another shape, or are integers.
         """
         _check_input("decode", "latents", latents, self.latent_channels)
         x = latents.astype(jnp.float32)
@@ -124,14 +131,21 @@ class Autoencoder(nnx.Module):
 
 
 def load_autoencoder(name: str | Path = DEFAULT_AUTOENCODER) -> Autoencoder:
-    """Returns a pretrained `AutoencoderKL` of `diffusers`, and downloads it if necessary.
+    """Loads a pretrained `AutoencoderKL` of `diffusers` as an `Autoencoder`. PyTorch is not needed.
+
+    The model's `config.json` may set the widths, the depth, the channels, the normalization groups, and
+    whether there are attention and 1 x 1 convolutions around the latent. Any other block type, activation or
+    setting is rejected. `scale` and `shift` are its `scaling_factor` and `shift_factor`, or 0.18215 and 0 if
+    it has none.
 
     Args:
-        name: A Hugging Face repository, or a folder with config.json and
-            diffusion_pytorch_model.safetensors.
+        name: A repository on the Hugging Face hub, which is downloaded once, or a folder with `config.json`
+            and `diffusion_pytorch_model.safetensors`. To use the autoencoder of a whole pipeline, download
+            the pipeline and give its `vae` folder. The default, `DEFAULT_AUTOENCODER`, is
+            `stabilityai/sd-vae-ft-mse`.
 
     Raises:
-        ValueError: The files cannot be found or read, or describe a model that is not implemented.
+        ValueError: If the files cannot be found or read, or describe a model that is not implemented.
     """
     path = Path(name).expanduser()
     if path.is_file() or (path.is_absolute() and not path.exists()):
@@ -142,25 +156,25 @@ def load_autoencoder(name: str | Path = DEFAULT_AUTOENCODER) -> Autoencoder:
     arguments = _arguments(name)
     model = nnx.eval_shape(lambda: Autoencoder(**arguments, rngs=nnx.Rngs(0)))
     arrays = flax_layouts(read_tensors(name, _WEIGHTS_FILE))
-    arrays = {_present_name(key): array for key, array in arrays.items()}
-    set_variables(model, dict(autoencoder_variables(model)), arrays, name, "Use the publisher's config.json.")
+    arrays = {_current_name(key): array for key, array in arrays.items()}
+    set_variables(model, dict(_named_variables(model)), arrays, name, "Use the publisher's config.json.")
     return jax.tree.map(jnp.asarray, model)
 
 
-def autoencoder_variables(model: Autoencoder) -> Iterator[tuple[str, Any]]:
+def _named_variables(model: Autoencoder) -> Iterator[tuple[str, Any]]:
     """Yields each of the model's variables with the name that `diffusers` gives it."""
     for path, variable in nnx.iter_graph(model):
         if isinstance(variable, nnx.Param):
             yield ".".join(map(str, [*path[:-1], "bias" if path[-1] == "bias" else "weight"])), variable
 
 
-def _present_name(key: str) -> str:
+def _current_name(key: str) -> str:
     """Returns the name that a tensor has since diffusers renamed the attention's layers."""
     return re.sub(rf"(?<=\.)({'|'.join(_OLD_NAMES)})(?=\.)", lambda match: _OLD_NAMES[match[0]], key)
 
 
 def _arguments(name: str | Path) -> dict[str, Any]:
-    """Returns the arguments of `Autoencoder` that config.json gives, and refuses any other setting."""
+    """Returns the arguments of `Autoencoder` that config.json gives, and rejects any other setting."""
     config = {key: value for key, value in read_json(name, "config.json").items() if value is not None}
     arguments = {argument: config.pop(key) for key, argument in _ARGUMENTS.items() if key in config}
     stages = len(arguments.get("widths", [None]))
@@ -172,8 +186,8 @@ def _arguments(name: str | Path) -> dict[str, Any]:
         "up_block_types": ["UpDecoderBlock2D"] * stages,
     }
     for key, value in {"_class_name": None, **config}.items():
-        is_remark = key in _WITHOUT_EFFECT or (key.startswith("_") and key not in implemented)
-        if not is_remark and (key not in implemented or value != implemented[key]):
+        is_ignored = key in _IGNORED_SETTINGS or (key.startswith("_") and key not in implemented)
+        if not is_ignored and (key not in implemented or value != implemented[key]):
             raise ValueError(
                 f"The config.json of {name} has {key}={value!r:.80}, which is not implemented. Choose a "
                 f"plain AutoencoderKL, such as {DEFAULT_AUTOENCODER}. A whole pipeline has its own in vae/."

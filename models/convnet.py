@@ -9,14 +9,19 @@ from .layers import max_pool
 
 
 class ConvNet(nnx.Module):
-    """Applies 3 x 3 convolutions with batch norm, then a mean over space and a linear layer.
+    """A plain convolutional classifier, small enough to train on a CPU.
+
+    It applies 3 x 3 convolutions with batch norm and ReLU, then a mean over space and a linear head.
+    `model(images)` returns logits of shape `(B, num_classes)`, and `model.features(images)` returns the input
+    of the head.
 
     Args:
-        input_shape: One image's (H, W, C).
-        num_classes: How many logits to give.
-        widths: Each convolution's channels.
-        strides: By how much each one shrinks the image.
-        max_pool: Whether to shrink by max pooling instead of by striding.
+        input_shape: The `(H, W, C)` of one image.
+        num_classes: The number of logits.
+        widths: The channels of each convolution.
+        strides: The factor by which each convolution shrinks the image. Give one for each width.
+        max_pool: Whether to shrink by max pooling instead of by strided convolution.
+        rngs: The random keys for the initial weights.
     """
 
     input_form = "image"  # The form in which a Long Range Arena task gives it examples.

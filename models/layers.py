@@ -41,9 +41,15 @@ def max_pool(x: jax.Array, size: int) -> jax.Array:
 
 
 def use_bfloat16(model: nnx.Module) -> None:
-    """Makes convolutions and matrix products compute in bfloat16.
+    """Makes a model's convolutions, linear layers and batch norms compute in bfloat16.
 
-    Parameters, batch statistics, a state-space model's dynamics and the outputs stay float32.
+    It sets the `dtype` of every `nnx.Conv`, `nnx.Linear`, `nnx.LinearGeneral` and `nnx.BatchNorm`, and of the
+    linear layers of a `StateSpaceModel`. Parameters, batch statistics and a state-space model's dynamics stay
+    float32. Output layers are skipped, so that the outputs stay float32 too. Those are the layers named
+    `head`, and the `to_posterior` and `up_outer` of a `VAE`.
+
+    Args:
+        model: The model, which is changed in place.
     """
     for path, layer in nnx.iter_modules(model):
         if isinstance(layer, _BFLOAT16_LAYERS) and path and path[-1] not in _OUTPUT_LAYERS:
@@ -56,15 +62,18 @@ def unit_vectors(x: jax.Array) -> jax.Array:
 
 
 class Projected(nnx.Module):
-    """Puts SimCLR's projection head (Chen et al. 2020) on an encoder.
+    """An image encoder with SimCLR's projection head (Chen et al. 2020).
 
-    It returns unit vectors for a contrastive loss. The representation to keep is `features`, below the head.
+    `model(images)` returns unit vectors of shape `(B, outputs)`, for a contrastive loss.
+    `model.features(images)` returns the encoder's own features, which are the representation to use
+    afterwards.
 
     Args:
-        encoder: A model with the method `features(images)`, as our image classifiers have.
-        input_shape: One image's (H, W, C).
-        hidden: The size of the head's hidden layer.
-        outputs: The size of the vectors that it returns.
+        encoder: A model with a method `features(images)`, such as `ConvNet`, `ResNet` or `ViT`.
+        input_shape: The `(H, W, C)` of one image.
+        hidden: The size of the projection head's hidden layer.
+        outputs: The size of the unit vectors.
+        rngs: The random keys for the projection head's initial weights.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Loads PyTorch's weights into our models, without torch."""
+"""Loads weights that were saved from PyTorch into the models here, without importing PyTorch."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from .resnet import ResNet
 from .vit import ClassTokenViT
-from .vit_weights import local_file, vit_arrays, vit_variables
+from .vit_weights import WEIGHTS_FILE, local_file, vit_arrays, vit_variables
 
 # The ResNets' weights expect (pixel / 255 - IMAGENET_MEAN) / IMAGENET_STD.
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -26,17 +26,27 @@ _NOT_NEEDED = re.compile(
 def load_pretrained(
     model: ResNet | ClassTokenViT, weights: str | Path, *, head: bool = True, antialias: bool = False
 ) -> None:
-    """Sets `model`'s parameters and batch statistics in place.
+    """Loads published weights into a `ResNet` or a `ClassTokenViT`, in place. PyTorch is not needed.
+
+    A ResNet takes the weights of timm and torchvision. They expect inputs that are normalized as
+    `(pixels / 255 - IMAGENET_MEAN) / IMAGENET_STD`, with the two constants in `train.models`.
+
+    A `ClassTokenViT` takes the weights of ViT and DINOv2 as `transformers` saves them, and then computes the
+    same features as that package. Its position embeddings are resized to the model's image size.
+    `vit_settings` gives the normalization that it expects.
 
     Args:
-        model: A ResNet of the weights' depth, or a ClassTokenViT made with their `vit_settings`.
-        weights: A safetensors file, or a Hugging Face repository such as "timm/resnet18.a1_in1k".
-        head: Whether to load the classifier too. Leave it out for new classes.
-        antialias: Whether a ViT's positions are averaged when they are shrunk for small images. The
-            transformers package does not, though it gives DINOv2 much better features.
+        model: A `ResNet` with the depth of the weights, or a `ClassTokenViT` made from their `vit_settings`.
+        weights: A repository on the Hugging Face hub such as `timm/resnet18.a1_in1k`, a safetensors file, or
+            a folder with `model.safetensors`.
+        head: Whether to load the classifier too. Pass False if your classes are different.
+        antialias: Whether to antialias when a ViT's position embeddings are shrunk for small images.
+            `transformers` does not, but it gives DINOv2 much better features on such images. The `transfer`
+            task turns it on.
 
     Raises:
-        ValueError: If the weights cannot be found or read, or do not fit the model.
+        ValueError: If the weights cannot be found or read, or do not fit the model. That includes any tensor
+            that the model does not use, other than a classifier, a pooler or a mask token.
     """
     tensors = read_tensors(weights)
     if isinstance(model, ClassTokenViT):
@@ -55,9 +65,9 @@ def load_pretrained(
     set_variables(model, variables, arrays, weights, advice)
 
 
-def read_tensors(weights: str | Path, *name: str) -> dict[str, np.ndarray]:
+def read_tensors(weights: str | Path, name: str = WEIGHTS_FILE) -> dict[str, np.ndarray]:
     """Returns the tensors of a safetensors file. The arguments are those of `local_file`."""
-    with _reading(weights, *name) as path:
+    with _reading(weights, name) as path:
         return safetensors.numpy.load_file(path)
 
 
@@ -96,22 +106,32 @@ def set_variables(
 
 
 def backbone_of(weights: str | Path) -> str:
-    """Returns "vit" if the weights have a class token, and otherwise "resnet"."""
+    """Returns `"vit"` if some published weights have a class token, and `"resnet"` otherwise.
+
+    Args:
+        weights: A repository on the Hugging Face hub, a safetensors file, or a folder with
+            `model.safetensors`.
+    """
     with _reading(weights) as path, safetensors.safe_open(path, "numpy") as file:
         names = file.keys()
     return "vit" if any("cls_token" in name for name in names) else "resnet"
 
 
 def weights_digest(weights: str | Path) -> str:
-    """Returns the SHA-256 of the weights' file."""
+    """Returns the SHA-256 of the safetensors file of some published weights, in hexadecimal.
+
+    Args:
+        weights: A repository on the Hugging Face hub, a safetensors file, or a folder with
+            `model.safetensors`.
+    """
     with local_file(weights).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager
-def _reading(weights: str | Path, *name: str) -> Iterator[Path]:
+def _reading(weights: str | Path, name: str = WEIGHTS_FILE) -> Iterator[Path]:
     """Yields the weights' file, and turns the block's failure to parse it into a ValueError."""
-    path = local_file(weights, *name)
+    path = local_file(weights, name)
     try:
         yield path
     except safetensors.SafetensorError as error:

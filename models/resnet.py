@@ -15,15 +15,19 @@ _LAYOUTS = {
 
 
 class ResNet(nnx.Module):
-    """A ResNet classifier.
+    """A residual network classifier (He et al. 2016), with the layout that timm and torchvision use.
+
+    `model(images)` returns logits of shape `(B, num_classes)`, and `model.features(images)` returns the input
+    of the head.
 
     Args:
-        input_shape: One image's (H, W, C).
-        num_classes: How many logits to give.
-        depth: 18, 34, 50 or 101.
-        width: The first stage's channels.
-        small_stem: Whether to start with one 3 x 3 convolution, as suits 32-pixel images, instead of
-            shrinking them fourfold.
+        input_shape: The `(H, W, C)` of one image.
+        num_classes: The number of logits.
+        depth: The number of layers: 18, 34, 50 or 101.
+        width: The channels of the first stage.
+        small_stem: Whether to start with one 3 x 3 convolution at full resolution, which suits images of
+            about 32 pixels. The standard stem shrinks the image by a factor of 4.
+        rngs: The random keys for the initial weights.
     """
 
     input_form = "image"  # The form in which a Long Range Arena task gives it examples.

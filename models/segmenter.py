@@ -10,14 +10,21 @@ from .layers import fold, unfold
 
 
 class Segmenter(nnx.Module):
-    """Applies convolutions with batch norm at each resolution, and adds skip connections, at any image size.
+    """A U-Net for semantic segmentation (Ronneberger et al. 2015).
+
+    It applies convolutions with batch norm at each resolution, and adds skip connections between the downward
+    and upward paths. `model(images)` takes images of any size, and returns logits of shape
+    `(B, H, W, num_classes)`.
 
     Args:
-        input_shape: One image's (H, W, C).
-        num_classes: How many logits to give each pixel.
-        widths: The channels at each resolution, each half the size of the last.
-        blocks: The number of convolutions at each resolution on the way down. The way up has one fewer.
-        patch: The side of the squares of pixels that the first resolution takes as one.
+        input_shape: The `(H, W, C)` of one image. Only `C` is used.
+        num_classes: The number of logits for each pixel.
+        widths: The channels at each resolution. Each resolution has half the height and width of the one
+            before.
+        blocks: The number of convolutions after each downsampling. The first resolution and the upward path
+            have one fewer, but at least one.
+        patch: The side of the squares of pixels that the first layer treats as one position.
+        rngs: The random keys for the initial weights.
     """
 
     def __init__(
@@ -60,9 +67,18 @@ class Segmenter(nnx.Module):
 
 
 class Detector(Segmenter):
-    """An anchor-free detector, which looks for each object at its centre (Zhou et al. 2019).
+    """An anchor-free object detector, which finds each object by its centre (Zhou et al. 2019).
 
-    The arguments are those of `Segmenter`.
+    It is a `Segmenter` that works at a quarter of the image's resolution. `model(images)` takes images of any
+    size, and returns an array of shape `(B, ceil(H / 4), ceil(W / 4), num_classes + 4)`. Each cell has a
+    score for each class and a log distance to each edge of a box, as `train.tasks.Detection` describes.
+
+    Args:
+        input_shape: The `(H, W, C)` of one image. Only `C` is used.
+        num_classes: The number of object classes.
+        widths: The channels at each resolution, starting at a quarter of the image's.
+        blocks: The number of convolutions after each downsampling, as in `Segmenter`.
+        rngs: The random keys for the initial weights.
     """
 
     def __init__(

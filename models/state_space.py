@@ -19,23 +19,30 @@ _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class StateSpaceModel(nnx.Module):
-    """Classifies float sequences of shape (B, length, features).
+    """A classifier for long sequences, based on the diagonal state-space model S4D (Gu et al. 2022).
 
-    To train it on a batch that is split over all of a mesh, call `model.train(data_parallel_mesh=mesh)`. The
-    devices then have far less to exchange.
+    `model(inputs, rngs)` takes floats of shape `(B, length, features)`, and returns logits of shape
+    `(B, num_classes)`. It needs `rngs` only for dropout. The linear systems always use full float32
+    precision.
+
+    If your own loop shards the batch over all devices of a mesh, call `model.train(data_parallel_mesh=mesh)`.
+    The devices then exchange far less data. The built-in training loop does that for you.
 
     Args:
-        input_shape: One sequence's (length, features).
-        num_classes: How many logits to give.
-        width: The number of channels, each with a linear system of its own.
+        input_shape: The `(length, features)` of one sequence.
+        num_classes: The number of logits.
+        width: The number of channels. Each has its own linear system.
         depth: The number of residual blocks.
-        state_size: The number of real values in each system's state. It has half as many complex modes.
+        state_size: The number of real values in each system's state, which is twice the number of its complex
+            modes.
         bidirectional: Whether a second system reads the sequence backwards.
-        min_step: The smallest initial time step. Its inverse is about the longest memory.
-        dropout: The fraction of channels dropped in each block.
+        min_step: The smallest initial time step. Its inverse is about the length of the longest memory.
+        dropout: The fraction of channels that is dropped in each block.
         max_step: The largest initial time step.
-        frequencies: How the modes start: as in S4D-Inv, "inverse", or evenly spaced as in S4D-Lin, "linear".
-        pools: How many neighbouring steps a linear layer makes into one, ahead of each of the first blocks.
+        frequencies: How the modes are initialized: `"inverse"` as in S4D-Inv, or `"linear"` as in S4D-Lin.
+        pools: For each of the first blocks, the number of neighbouring steps that a linear layer merges into
+            one before that block. The default keeps every step.
+        rngs: The random keys for the initial weights.
     """
 
     def __init__(

@@ -11,21 +11,26 @@ _QUERIES_AT_ONCE = 1024  # Path-X's whole attention matrix is a gigabyte for eac
 
 
 class Transformer(nnx.Module):
-    """Classifies integer sequences of shape (B, length).
+    """The Transformer classifier of the Long Range Arena (Tay et al. 2021).
+
+    `model(tokens, rngs)` takes integers of shape `(B, length)`, and returns logits of shape
+    `(B, num_classes)`. It needs `rngs` only for dropout. For more than 2,048 tokens, attention is computed in
+    blocks to save memory, and is still exact.
 
     Args:
-        input_shape: One sequence's (length,).
-        num_classes: How many logits to give.
-        width: The size of a token's embedding.
-        depth: The number of blocks of attention and MLP.
+        input_shape: The `(length,)` of one sequence.
+        num_classes: The number of logits.
+        width: The size of a token's embedding. It must be even.
+        depth: The number of Transformer blocks.
         heads: The number of attention heads.
-        attention_width: The size of all heads' queries together.
-        mlp_width: The hidden size of each MLP, the classifier's too.
-        class_token: Whether to classify from an added token instead of from the mean.
-        learn_positions: Whether position embeddings are learned instead of sinusoidal.
-        dropout: The dropout rate on activations.
-        attention_dropout: The dropout rate on attention weights.
-        vocabulary: How many values a token can take.
+        attention_width: The total size of the queries of all heads. It must be a multiple of `heads`.
+        mlp_width: The hidden size of each MLP, including the classifier's.
+        class_token: Whether to classify from an added token instead of from the mean of all tokens.
+        learn_positions: Whether the position embeddings are learned instead of sinusoidal.
+        dropout: The dropout rate of the activations.
+        attention_dropout: The dropout rate of the attention weights.
+        vocabulary: The number of different tokens.
+        rngs: The random keys for the initial weights.
     """
 
     input_form = "tokens"  # The form in which a Long Range Arena task gives it examples.
@@ -74,15 +79,20 @@ class Transformer(nnx.Module):
 
 
 class TextEncoder(nnx.Module):
-    """Maps each text to one vector, from the mean of its tokens. Padding has no effect.
+    """A text encoder that maps each text to one vector.
+
+    It embeds the tokens, applies `depth` Transformer blocks, and projects the mean over the tokens.
+    `model(tokens, token_mask)` takes two arrays of shape `(B, length)`, and returns one of shape
+    `(B, outputs)`. Padding has no effect on the result.
 
     Args:
-        outputs: The size of that vector.
-        vocabulary_size: How many values a token can take.
-        length: The number of tokens in a text, with its padding.
-        width: The size of a token's embedding.
-        depth: The number of blocks of attention and MLP. With none, the order of the words is ignored.
+        outputs: The size of the vector.
+        vocabulary_size: The number of different tokens.
+        length: The number of tokens in a text, including its padding.
+        width: The size of a token's embedding. If there are blocks, it must be a multiple of `heads`.
+        depth: The number of Transformer blocks. With 0, word order is ignored.
         heads: The number of attention heads.
+        rngs: The random keys for the initial weights.
     """
 
     def __init__(

@@ -15,15 +15,22 @@ _FIRST_SCALE = 10.0
 
 
 class TwoTowers(Projected):
-    """Maps images and texts to unit vectors in one space. Calling it embeds images.
+    """SigLIP's model (Zhai et al. 2023), which maps images and texts to unit vectors in one space.
+
+    - `model(images)` returns the vectors of images.
+    - `model.embed_texts(tokens, token_mask)` returns the vectors of texts. Both arguments have the shape
+      `(B, length)`.
+    - `model.logits(image_vectors, text_vectors)` returns a matrix whose entry `[i, j]` is the logit that
+      image `i` matches text `j`. It applies a learned scale and bias.
 
     Args:
-        encoder: The image tower: a model with the method `features(images)`.
-        input_shape: One image's (H, W, C).
-        text_encoder: The text tower, which gives vectors of the size `outputs`.
-        hidden: The size of the hidden layer on top of the image tower.
+        encoder: The image encoder, which is a model with a method `features(images)`.
+        input_shape: The `(H, W, C)` of one image.
+        text_encoder: The text tower. It must return vectors of size `outputs`.
+        hidden: The hidden size of the projection head on the image encoder.
         outputs: The size of the vectors.
-        bias: The first value of the bias in `logits`.
+        bias: The initial value of the bias in `logits`.
+        rngs: The random keys for the projection head's initial weights.
     """
 
     def __init__(
@@ -52,11 +59,13 @@ class TwoTowers(Projected):
 
 
 def sigmoid_loss(logits: jax.Array, is_negative: jax.Array) -> jax.Array:
-    """Returns each image's loss: the sum over its own text, on the diagonal, and over its negatives.
+    """Returns SigLIP's loss for each image, summed over its own text and its negative texts.
 
     Args:
-        logits: The logits of n images with their n texts.
-        is_negative: Which pairs off the diagonal count. The others have no effect, whatever they hold.
+        logits: An `(n, n)` matrix with a row for each image and a column for each text. The matching pairs
+            are on the diagonal.
+        is_negative: A boolean matrix that marks the pairs that count as negatives. Other pairs off the
+            diagonal have no effect, whatever their logits are.
     """
     is_positive = jnp.eye(len(logits), dtype=bool)
     counts = is_positive | is_negative

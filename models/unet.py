@@ -15,18 +15,25 @@ _FREQUENCIES = 32
 
 
 class UNet(nnx.Module):
-    """Maps an image of any size to one of the same shape, given a noise level and a class.
+    """A U-Net for denoising and diffusion, conditioned on a noise level and a class.
 
-    It has residual blocks at each resolution, which skip connections join across.
+    `model(images, time=None, labels=None, rngs=None)` takes images of any size, and returns an array of the
+    same shape. `time` is each image's noise level from 0 to 1, and defaults to 0. `labels` defaults to "any
+    class". `rngs` is needed only for dropout.
 
     Args:
         channels: The number of channels in an image.
-        num_classes: How many labels it can be given. The label `num_classes` means "any".
-        widths: The channels at each resolution, each half the size of the last.
-        blocks: The number of residual blocks at each resolution, on the way down and again on the way up.
-        patch: The side of the squares of pixels that the first resolution takes as one.
+        num_classes: The number of classes. The extra label `num_classes` means "any class".
+        widths: The channels at each resolution. Each resolution has half the height and width of the one
+            before.
+        blocks: The number of residual blocks at each resolution, on both the downward and the upward path.
+        patch: The side of the squares of pixels that the first layer treats as one position.
         attention: Whether the lowest resolution has self-attention.
         dropout: The dropout rate inside each block.
+        rngs: The random keys for the initial weights.
+
+    Attributes:
+        condition_size: The size of the vector that a class or a caption is embedded as.
     """
 
     def __init__(
@@ -104,11 +111,14 @@ class UNet(nnx.Module):
 
 
 class CaptionedUNet(nnx.Module):
-    """Gives a U-Net an encoded caption in the place of a class.
+    """A `UNet` that is conditioned on a caption instead of a class.
+
+    It is called as `model(images, time, tokens, token_mask, rngs=None)`, and returns an array with the shape
+    of the images.
 
     Args:
-        unet: A U-Net that takes no class.
-        text_encoder: An encoder that gives vectors of the U-Net's `condition_size`.
+        unet: The U-Net. Its label embedding is removed, so it can no longer be called by itself.
+        text_encoder: An encoder that returns vectors of size `unet.condition_size`.
     """
 
     def __init__(self, unet: UNet, text_encoder: TextEncoder) -> None:
@@ -160,15 +170,20 @@ def ddim_sample(
     steps: int,
     eta: float = 0.0,
 ) -> jax.Array:
-    """Turns noise of `shape` into samples.
+    """Draws samples from a diffusion model with the DDIM sampler (Song et al. 2021).
 
     Args:
-        denoise: Estimates the clean data from `(noisy, t)`, with one t for the whole batch.
-        alpha_bars: The signal's share of the variance at each t.
+        denoise: A function of `(noisy, t)` that estimates the clean data. `t` is one integer for the whole
+            batch, and indexes `alpha_bars`.
+        alpha_bars: The signal's fraction of the variance at each `t`, as `ip.recipes.noise_schedule` returns
+            it.
         key: The random key for the noise.
         shape: The shape of the batch of samples.
-        steps: How many evenly spaced values of t to visit.
-        eta: 0 adds no noise on the way; 1 is DDPM's ancestral sampler.
+        steps: The number of evenly spaced values of `t` to visit, from 1 to `len(alpha_bars)`.
+        eta: How much fresh noise each step adds, from 0 to 1. 0 adds none, and 1 is DDPM's ancestral sampler.
+
+    Returns:
+        A float32 array of the given shape.
 
     Raises:
         ValueError: If `steps` or `eta` is out of its range.

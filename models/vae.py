@@ -12,7 +12,17 @@ from .layers import unfold
 
 
 class Gaussian(NamedTuple):
-    """A normal distribution whose dimensions, along the last axis, are independent."""
+    """A normal distribution with independent dimensions along the last axis, such as a VAE's posterior.
+
+    - `sample(key)` draws a sample with the shape of `mean`.
+    - `kl_to(mean=0.0, variance=1.0)` returns the KL divergence to another normal distribution, in nats.
+    - `consistency_with(z, rho)` returns the consistency term of the autoencoding VAE, which is
+      `-kl_to(rho * z, 1 - rho**2)`.
+
+    Attributes:
+        mean: The mean of each dimension.
+        log_variance: The logarithm of each dimension's variance.
+    """
 
     mean: jax.Array
     log_variance: jax.Array
@@ -31,13 +41,18 @@ class Gaussian(NamedTuple):
 
 
 class VAE(nnx.Module):
-    """Encodes with two stride-2 convolutions and a dense layer, and decodes with the reverse.
+    """A small convolutional variational autoencoder.
+
+    The encoder has two convolutions with a stride of 2 and a dense layer, and the decoder mirrors it.
+    `model.encode(images)` returns the posterior as a `Gaussian`. `model.decode(z)` returns a logit for each
+    pixel, with the shape of the images.
 
     Args:
-        input_shape: One image's (H, W, C).
-        latents: The size of z.
-        width: The outer convolutions' channels; the inner ones have twice as many.
-        hidden: The dense layers' size.
+        input_shape: The `(H, W, C)` of one image.
+        latents: The size of the latent vector.
+        width: The channels of the outer convolutions. The inner ones have twice as many.
+        hidden: The size of the dense layers.
+        rngs: The random keys for the initial weights.
     """
 
     def __init__(

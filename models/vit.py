@@ -11,18 +11,21 @@ from .layers import fold
 
 
 class ViT(nnx.Module):
-    """The plain Vision Transformer of Beyer et al. 2022, with fixed positions and no class token or dropout.
+    """The plain Vision Transformer of Beyer et al. 2022, for training from scratch.
 
-    It applies attention among an image's patches, and classifies their mean with a small MLP.
+    It has fixed sinusoidal position embeddings, no class token and no dropout. It classifies the mean of the
+    tokens with a small MLP. `model(images)` returns logits of shape `(B, num_classes)`, and
+    `model.features(images)` returns that mean.
 
     Args:
-        input_shape: One image's (H, W, C).
-        num_classes: How many logits to give.
+        input_shape: The `(H, W, C)` of one image.
+        num_classes: The number of logits.
         patch: The side of the squares of pixels that become tokens.
-        width: The size of a token.
-        depth: The number of blocks of attention and MLP.
+        width: The size of a token. It must be a multiple of 4 and of `heads`.
+        depth: The number of Transformer blocks.
         heads: The number of attention heads.
         mlp_width: The hidden size of each block's MLP.
+        rngs: The random keys for the initial weights.
     """
 
     def __init__(
@@ -92,21 +95,31 @@ def _positions(rows: int, columns: int, width: int) -> jax.Array:
 
 
 class ClassTokenViT(nnx.Module):
-    """The Vision Transformer that fits the weights of ViT (Dosovitskiy et al. 2021) and of DINOv2.
+    """The Vision Transformer that the published weights of ViT (Dosovitskiy et al. 2021) and DINOv2 fit.
 
-    It applies attention among an image's patches and a class token, and classifies that token. Pixels past
-    the last whole patch are ignored. `vit_settings` gives the arguments that suit a set of weights.
+    `vit_settings` returns the arguments for a set of weights, and `load_pretrained` loads them.
+    `model(images)` returns logits of shape `(B, num_classes)`, and `model.features(images)` returns the final
+    class token. Pixels beyond the last whole patch are ignored.
 
     Args:
-        input_shape: One image's (H, W, C).
-        num_classes: How many logits to give.
+        input_shape: The `(H, W, C)` of one image. It fixes the number of position embeddings.
+        num_classes: The number of logits.
         patch: The side of the squares of pixels that become tokens.
         width: The size of a token.
-        depth: The number of blocks of attention and MLP.
+        depth: The number of Transformer blocks.
         heads: The number of attention heads.
         mlp_width: The hidden size of each block's MLP.
-        layer_scale: Whether each branch ends in a learned scale, as DINOv2's do.
+        layer_scale: Whether each residual branch ends in a learned scale, as in DINOv2.
         epsilon: The epsilon of the layer norms.
+        rngs: The random keys for the initial weights.
+
+    Example:
+        ```python
+        weights = "facebook/dinov2-small"
+        arguments = train.models.vit_settings(weights)["arguments"]
+        model = train.models.ClassTokenViT((224, 224, 3), 10, **arguments, rngs=nnx.Rngs(0))
+        train.models.load_pretrained(model, weights, head=False)
+        ```
     """
 
     def __init__(

@@ -11,7 +11,7 @@ import numpy as np
 
 from .vit import ClassTokenViT
 
-_WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_FILE = "model.safetensors"
 _FAMILIES = ("vit", "dinov2")
 # Each layer of a block, under ViT's name and under DINOv2's.
 _LAYERS = {
@@ -27,7 +27,7 @@ _LAYERS = {
 _CUBIC = -0.75  # The parameter of PyTorch's bicubic kernel. JAX and Pillow use -0.5.
 
 
-def local_file(weights: str | Path, name: str = _WEIGHTS_FILE) -> Path:
+def local_file(weights: str | Path, name: str = WEIGHTS_FILE) -> Path:
     """Returns one of a pretrained model's files, and downloads it if necessary.
 
     Args:
@@ -41,7 +41,7 @@ def local_file(weights: str | Path, name: str = _WEIGHTS_FILE) -> Path:
     if path.exists():
         if path.is_dir():
             file = path / name
-        elif name == _WEIGHTS_FILE:
+        elif name == WEIGHTS_FILE:
             file = path
         else:
             file = path.with_name(name)
@@ -58,7 +58,7 @@ def local_file(weights: str | Path, name: str = _WEIGHTS_FILE) -> Path:
     except ImportError as error:
         raise ValueError(
             f"Downloading {weights} needs huggingface_hub, which cannot be imported ({error}). "
-            f"Run: pip install huggingface-hub. Or give the path of its {_WEIGHTS_FILE}."
+            f"Run: pip install huggingface-hub. Or give the path of its {WEIGHTS_FILE}."
         ) from error
     cached = huggingface_hub.try_to_load_from_cache(str(weights), name)
     if isinstance(cached, str):
@@ -73,13 +73,14 @@ def local_file(weights: str | Path, name: str = _WEIGHTS_FILE) -> Path:
 
 
 def vit_settings(weights: str | Path) -> dict[str, Any]:
-    """Returns the settings that a pretrained ViT's weights expect.
+    """Returns the model arguments and the pixel normalization that a pretrained ViT's weights expect.
 
     Args:
-        weights: A Hugging Face repository such as "facebook/dinov2-small", or a folder with its files.
+        weights: A repository on the Hugging Face hub such as `facebook/dinov2-small`, or a folder with its
+            `config.json` and `preprocessor_config.json`.
 
     Returns:
-        The "arguments" for `ClassTokenViT`, and the "mean" and "std" for `normalize`.
+        A dict with the `"arguments"` for `ClassTokenViT`, and the `"mean"` and `"std"` for `ip.normalize`.
 
     Raises:
         ValueError: If the files cannot be read, or are not those of a ViT or DINOv2 with a GELU MLP.
@@ -89,8 +90,8 @@ def vit_settings(weights: str | Path) -> dict[str, Any]:
     family = config.get("model_type")
     if family not in _FAMILIES or not is_plain:
         raise ValueError(
-            f"{weights} is no ViT or DINOv2 with a GELU MLP, as transformers saves them: its model_type is "
-            f"{family!r}. Choose one such as facebook/dinov2-small or google/vit-base-patch16-224."
+            f"{weights} is not a ViT or DINOv2 with a GELU MLP, as transformers saves them: its model_type "
+            f"is {family!r}. Choose one such as facebook/dinov2-small or google/vit-base-patch16-224."
         )
     preprocessing = read_json(weights, "preprocessor_config.json")
     try:
@@ -113,6 +114,7 @@ def vit_settings(weights: str | Path) -> dict[str, Any]:
 
 
 def read_json(weights: str | Path, name: str) -> dict[str, Any]:
+    """Parses one of a pretrained model's JSON files. The arguments are those of `local_file`."""
     path = local_file(weights, name)
     try:
         return dict(json.loads(path.read_bytes()))
