@@ -1,8 +1,9 @@
-"""A diffusion transformer (Peebles and Xie 2023) as a model, and Min-SNR loss weights as a task's subclass.
+"""Defines a diffusion transformer (Peebles and Xie 2023), and a task with Min-SNR loss weights.
 
-  python -m train.main --config=configs/diffusion.py --config.model=examples/own_diffusion.py:DiT
+    python -m train.main --config=configs/diffusion.py --config.model=examples/own_diffusion.py:DiT
 
-Add --config.task=examples/own_diffusion.py:MinSNR for the weights. Either works without the other.
+Add --config.task=examples/own_diffusion.py:MinSNR for the loss weights. Either works without the other.
+docs/guides/own-model.md explains how models and tasks are called.
 """
 
 from collections.abc import Sequence
@@ -75,8 +76,7 @@ class MinSNR(train.tasks.Diffusion):
         self, model: Any, batch: dict[str, jax.Array], rngs: nnx.Rngs, *, training: bool
     ) -> dict[str, jax.Array]:
         values = super().score(model, batch, rngs, training=training)
-        signal = jnp.asarray(ip.recipes.noise_schedule(self.config.schedule, self.config.timesteps))[
-            batch["t"]
-        ]
+        alpha_bars = ip.recipes.noise_schedule(self.config.schedule, self.config.timesteps)
+        signal = jnp.asarray(alpha_bars)[batch["t"]]
         # This is min(SNR, 5) / (SNR + 1), the weight for a loss on the velocity.
         return values | {"loss": values["loss"] * jnp.minimum(signal, 5 * (1 - signal))}

@@ -48,7 +48,7 @@ with ocp.CheckpointManager(workdir) as checkpoints, loader.iterate() as batches:
         like = ocp.args.Composite(state=ocp.args.StandardRestore(state), position=ocp.args.JsonRestore())
         restored = checkpoints.restore(done, args=like)
         state = restored["state"]
-        batches.set_state(restored["position"])  # This refuses another seed, batch size or data set.
+        batches.set_state(restored["position"])  # This rejects another seed, batch size or data set.
     for epoch in range(done + 1, epochs + 1):
         for _ in range(loader.steps_per_epoch):
             state = jax.block_until_ready(train_step(state, next(batches)))

@@ -11,8 +11,8 @@ import input_pipeline as ip
 from input_pipeline import support
 from train.tasks.base import Scores
 
-# The names of the first numbers of COCO's summary.
-_METRICS = ("", "_50", "_75", "_small", "_medium", "_large")
+# The suffixes that name the first six numbers of COCO's summary.
+_SUFFIXES = ("", "_50", "_75", "_small", "_medium", "_large")
 
 
 def coco_scores(source: ip.Source, found: np.ndarray, class_names: Sequence[str]) -> Scores:
@@ -27,28 +27,28 @@ def coco_scores(source: ip.Source, found: np.ndarray, class_names: Sequence[str]
 
     names = ["boxes", "box_labels", "box_crowd", "box_difficult", "box_area"]
     columns = {name: source.column(name) for name in names if name in source.info.fields}
-    truths, answers = list[dict[str, Any]](), list[dict[str, Any]]()
+    truths: list[dict[str, Any]] = []
+    answers: list[dict[str, Any]] = []
     for row, scale in enumerate(support.original_scales(source, np.arange(len(source)))):
-        own = {name: column[row] for name, column in columns.items()}
-        boxes = own["boxes"] * scale
-        areas = own.get("box_area", (boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+        objects = {name: column[row] for name, column in columns.items()}
+        boxes = objects["boxes"] * scale
+        areas = objects.get("box_area", (boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
         # An object whose area is in no range is ignored. Unlike a crowd, it excuses only a matching box.
-        areas = np.where(own.get("box_difficult", False), -1, areas)
-        crowds = own.get("box_crowd", np.zeros(len(boxes), bool))
-        truths += _records(row, boxes, own["box_labels"], {"iscrowd": crowds, "area": areas})
+        areas = np.where(objects.get("box_difficult", False), -1, areas)
+        crowds = objects.get("box_crowd", np.zeros(len(boxes), bool))
+        truths += _records(row, boxes, objects["box_labels"], {"iscrowd": crowds, "area": areas})
         rows = found[row][found[row][:, 5] >= 0]
         answers += _records(row, rows[:, :4], rows[:, 5], {"score": rows[:, 4]})
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(
-            *(_indexed(x, len(source), len(class_names)) for x in (truths, answers)), "bbox"
-        )
+        sizes = len(source), len(class_names)
+        evaluation = COCOeval(_indexed(truths, *sizes), _indexed(answers, *sizes), "bbox")
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
     scores = {
-        f"mean_average_precision{end}": x
-        for end, x in zip(_METRICS, evaluation.stats, strict=False)
-        if x >= 0
+        f"mean_average_precision{suffix}": value
+        for suffix, value in zip(_SUFFIXES, evaluation.stats, strict=False)
+        if value >= 0
     }
     by_class = evaluation.eval["precision"][..., 0, -1].mean(axis=(0, 1))  # This is -1 for an absent class.
     present = {name: float(value) for name, value in zip(class_names, by_class, strict=True) if value >= 0}

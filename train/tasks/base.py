@@ -35,18 +35,23 @@ jax.eval_shape(_register_as_nnx_data, 0)
 
 
 class Samples(NamedTuple):
-    """Generated images on -1 to 1, with their classes if the model takes any."""
+    """The images that `Task.sample` returns.
+
+    Attributes:
+        images: Floats from -1 to 1, of shape `(N, H, W, C)`.
+        labels: The class of each image, or None if the model takes no class.
+    """
 
     images: jax.Array
     labels: np.ndarray | None
 
 
 class RunContext(NamedTuple):
-    """What a task is told about its run, beside the config.
+    """What a task knows about its run, apart from the config.
 
     Attributes:
         code: Imports the user's code that the config names.
-        is_new: Whether the run has yet to start. A run that has started is never refused for the settings
+        is_new: Whether the run has not started yet. A run that has started is never rejected for the settings
             and data that it began with.
         spec: The `spec` that the run saved, if any.
         saved_data: Makes a stand-in for the result of `load_data`, if the run is opened without its data.
@@ -59,23 +64,59 @@ class RunContext(NamedTuple):
 
 
 class Task(abc.ABC):
-    """What a run learns: its data, model, loss, metrics and pictures.
+    """The base class of tasks. A task defines a run's data, model, loss, metrics and pictures.
 
-    A subclass must define `load_data`, `create_model` and `score`. The other methods are optional.
+    A subclass must define `load_data`, `create_model` and `score`. The other methods are optional. To use it,
+    set `config.task` to its import path, such as `my_file.py:Denoiser`, in any config.
 
-    A run that is loaded does not call `load_data`. It has `self.data.info`, `self.image_shape` and
-    `self.spec`. A task whose `load_data` sets attributes is the exception: loading its run needs the data.
+    **Config fields.** A task reads the fields that it needs from `self.config`, and your config file may add
+    new ones. An added field is rejected if it is inside `optimizer`. It is also rejected as a likely typo if
+    it resembles a standard field, such as `learning_rate`, and your task's files never mention it.
+
+    **Changing a built-in task.** Subclass one of the classes in `train.tasks`, and override any of the
+    methods below. The subclass keeps the config fields of its base class, and their checks.
+
+    **Loaded runs.** `train.load` does not call `load_data`, so that a run can predict without its data. The
+    task still has `self.data.info`, `self.image_shape` and `self.spec`. If it asks for examples, the data is
+    loaded at that point. In two cases a run does need its data to predict, and warns of this when it starts:
+
+    - `load_data` sets attributes of the task. Return those values from `create_spec` instead.
+    - The evaluation transform contains a function that is not defined at the top level of a file, such as a
+      lambda.
+
+    Args:
+        config: The run's config.
 
     Attributes:
-        config: The run's config, with its unset fields worked out.
+        config: The run's config, with values derived for its unset fields.
         data: The recipe that `load_data` returned.
-        answers: What a row of `predict` holds: "values"; the probability of each class, for one
-            "class" or for any number of "classes"; a "label_map"; or "boxes".
-        headline: The metric that `keep_best=True` goes by.
-        starts_fitted: Whether the model is worth keeping before any step, for `keep_best`.
-        free_fields: The task's own config fields that may change when a run resumes.
-        path_fields: The task's own config fields that may also differ from host to host.
-        set_by_load_data: The names of the attributes that `load_data` set.
+        answers: What a row of `predict` holds. The default is `"values"`. `"class"` means probabilities of
+            classes that exclude one another, and `"classes"` means an independent probability for each class.
+            `"label_map"` and `"boxes"` mean the predictions of `Segmentation` and `Detection`.
+        headline: The metric that `keep_best=True` compares. The default is `"loss"`.
+        starts_fitted: Whether the model is already useful before the first step, as a linear probe is. If so,
+            `num_steps` may be 0, and `keep_best` also considers the starting weights.
+        free_fields: The names of your own config fields that may change when a run resumes.
+        path_fields: The names of your own config fields that hold paths. They may change when a run resumes,
+            and may differ between hosts.
+
+    Example:
+        ```python
+        class Denoiser(train.Task):
+            def load_data(self, **options):
+                name, data_dir = self.config.dataset, options["data_dir"]
+                sources = {split: ip.load(name, split, data_dir=data_dir) for split in ("train", "test")}
+                noisy = ip.chain(ip.normalize(), ip.add_noise(0.5))
+                return ip.recipes.Recipe(sources, train_transform=noisy, eval_transform=noisy, **options)
+
+            def create_model(self, rngs):
+                channels = self.image_shape[-1]
+                return nnx.Conv(channels, channels, (5, 5), rngs=rngs)
+
+            def score(self, model, batch, rngs, *, training):
+                errors = model(batch["noisy"]) - batch["image"]
+                return {"loss": (errors**2).mean(axis=(1, 2, 3))}
+        ```
     """
 
     run_context: RunContext  # `create_task` sets this.
@@ -93,6 +134,7 @@ class Task(abc.ABC):
         before = dict(vars(self))
         load = self.run_context.saved_data or load_recipe
         data = load(self)
+        # A run whose `load_data` sets attributes cannot be loaded without its data.
         self.set_by_load_data = [
             name for name, value in vars(self).items() if name not in before or before[name] is not value
         ]
@@ -100,9 +142,10 @@ class Task(abc.ABC):
 
     @classmethod
     def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Returns values for the fields that are unset, by their dotted names.
+        """Returns values for the config fields that are None, by their dotted names.
 
-        A resumed run keeps its resize filter. An override should add to this result.
+        It is called before the data is loaded. A value is ignored if its field is already set. An override
+        should add to the result of `super()`, which keeps a resumed run's `antialias`.
 
         Args:
             config: The config as the user gave it.
@@ -111,15 +154,19 @@ class Task(abc.ABC):
         return {"antialias": saved["antialias"]} if saved else {}
 
     def create_spec(self) -> dict[str, Any]:
-        """Returns what the trained model needs to know about its data, such as a mean. JSON must hold it.
+        """Returns what the trained model needs to know about its data, such as a mean.
 
-        It is called once for a run. Read the result from `self.spec`, where arrays and tuples are lists.
+        It is called once for a run, and the result is saved in the workdir as JSON. The values may be
+        numbers, strings, arrays, and lists or dicts of those. Read them from `self.spec`.
         """
         return {}
 
     @functools.cached_property
     def spec(self) -> dict[str, Any]:
-        """The result of `create_spec` from when the run started."""
+        """The result of `create_spec` from when the run started.
+
+        It always has the form that JSON gives it: arrays and tuples are lists, and keys are strings.
+        """
         if self.run_context.spec is not None:
             return self.run_context.spec
         spec = self.create_spec()
@@ -132,83 +179,150 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def load_data(self, **options: Any) -> Recipe:
-        """Returns the task's recipe.
+        """Returns the task's data, as an `ip.recipes.Recipe` or the result of a built-in recipe.
 
-        Pass `options` on to it. They are `batch_size`, `seed`, `data_dir`, `sharding`, and `order` if the
-        config has one.
+        Args:
+            **options: The arguments to pass on to the recipe. They are `batch_size`, `seed`, `data_dir` and
+                `sharding`, and also `order` if the config sets one.
         """
 
     @abc.abstractmethod
     def create_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        """Returns a new model. It is called under `jit`."""
+        """Returns a new model. It is called under `jax.jit`.
+
+        Args:
+            rngs: The random keys for the initial weights.
+        """
 
     @abc.abstractmethod
     def score(self, model: Any, batch: Batch, rngs: nnx.Rngs, *, training: bool) -> dict[str, jax.Array]:
-        """Returns metrics with one value for each example. Training minimises the mean of "loss".
+        """Returns the loss and other metrics of each example in a batch. It is called under `jax.jit`.
 
-        Floats and booleans are averaged. Integers, and whatever has a name that starts with "_", are
-        kept row by row for `summarize`.
+        Args:
+            model: The model, in training or evaluation mode.
+            batch: A batch, after the training or evaluation transform.
+            rngs: Random keys that are new at each step.
+            training: Whether this is a training step.
+
+        Returns:
+            A dict of arrays, each with one row for each example. Training minimises the mean of `"loss"`.
+            Floats and booleans are averaged and logged, without the padding rows. Integers, and arrays whose
+            name starts with `_`, are not averaged. In evaluation they are passed to `summarize`.
         """
 
     def pictures(self, model: Any, split: str, scores: Scores) -> dict[str, Image]:
-        """Returns pictures by name, for a person to judge the model by."""
+        """Returns Pillow images by name, after each evaluation.
+
+        Each is written to the workdir as `NAME.png`, and to TensorBoard.
+
+        Args:
+            model: The model, in evaluation mode.
+            split: The split to draw examples from. It is `"train"` if the data has no held-out split.
+            scores: The metrics of that split, if it was scored.
+        """
         return {}
 
     def load_starting_weights(self, model: Any) -> None:  # noqa: B027
-        """Fills a new run's model in place, as with pretrained weights, unless the run has `init_from`."""
+        """Loads weights, such as pretrained ones, into a new run's model. `init_from` replaces this step.
+
+        Args:
+            model: The model, which is changed in place.
+        """
 
     def start_from_data(self, model: Any) -> None:  # noqa: B027
-        """Initializes a new run's model from the data, in place, after `load_starting_weights`.
+        """Initializes a new run's model from the data, after `load_starting_weights`.
 
-        The model is on the devices. Every process calls this, so it may run batches. After `init_from`, it is
-        called only if the task `starts_fitted`.
+        Every process calls this, so it may run the model on batches. In a run with `init_from`, it is called
+        only if `starts_fitted` is true.
+
+        Args:
+            model: The model, which is on the devices and is changed in place.
         """
 
     def summarize(self, rows: dict[str, np.ndarray]) -> Scores:
-        """Returns the metrics of a whole split, from the rows that `score` kept."""
+        """Returns the metrics of a whole split that are not means over examples, such as mean IoU.
+
+        Args:
+            rows: The arrays from `score` that were not averaged, for all of the split's examples. Padding
+                rows have been removed.
+        """
         return {}
 
     def extra_scores(self, model: Any, splits: Sequence[str]) -> dict[str, dict[str, float]]:
-        """Returns each split's metrics that are not means of `score`."""
+        """Returns a dict of further metrics for each split. Use it for those that need their own pass.
+
+        Args:
+            model: The model, in evaluation mode.
+            splits: The names of the splits that are being scored.
+        """
         return {}
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
-        """Returns a new image for each number. If the model takes a class, the numbers cycle over those."""
+        """Generates images, for `--mode=sample`, `Run.sample` and the Fréchet distance.
+
+        Args:
+            model: The model, in evaluation mode.
+            key: The random key.
+            numbers: One integer for each image to generate. If the model takes a class, use this number
+                modulo the number of classes.
+        """
         raise RunError(f"A {self.config.task} run makes no samples. Try --mode=eval.")
 
     @property
     def example_captions(self) -> list[str] | None:
-        """The captions to sample from where the user gives none, or None if the model takes no caption."""
+        """The captions to sample from if the user gives none, or None if the model takes no caption."""
         return None
 
     def sample_for_captions(self, model: Any, key: jax.Array, captions: Sequence[str]) -> jax.Array:
-        """Returns a new image on -1 to 1 for each caption. A task that has `example_captions` defines it."""
+        """Generates an image from -1 to 1 for each caption. A task with `example_captions` must define this.
+
+        Args:
+            model: The model, in evaluation mode.
+            key: The random key.
+            captions: The captions.
+        """
         raise NotImplementedError
 
     def embed_texts(self, model: Any, texts: Sequence[str]) -> np.ndarray:
-        """Returns a vector for each text, in the space of the vectors that `predict` gives for images."""
+        """Returns a vector for each text, in the same space as the vectors that `predict` gives for images.
+
+        Args:
+            model: The model, in evaluation mode.
+            texts: The texts.
+        """
         raise RunError(f"A {self.config.task} run has no text tower. Only a siglip run embeds texts.")
 
     def predict(self, model: Any, batch: Batch) -> jax.Array:
-        """Returns each example's answer, for predicting and exporting. The batch's labels are blank."""
+        """Returns one array with a row for each example. A task needs this method to predict or export.
+
+        Set `answers` to say what a row holds.
+
+        Args:
+            model: The model, in evaluation mode.
+            batch: A batch, after the evaluation transform. Its labels are placeholders.
+        """
         raise RunError(
             f"The task {self.config.task} makes no predictions. To predict or export, a task needs the "
             "method predict(self, model, batch)."
         )
 
     def unused_fields(self) -> dict[str, str]:
-        """Returns the config's fields or groups that have no effect on this run, each with the reason.
+        """Returns the config fields or groups that have no effect on this run, each with the reason.
 
-        A run in which the user has changed one of them is refused.
+        A run in which the user has changed one of them is rejected. Without this method, only the fields of
+        the training loop itself are checked in this way.
         """
         return {}
 
     def other_inputs(self) -> dict[str, str]:
-        """Returns a digest, by name, of whatever else the run is trained on, for resuming to compare."""
+        """Returns digests, by name, of any inputs other than the data, such as a vocabulary.
+
+        A run does not resume if one of them has changed.
+        """
         return {}
 
     def identity(self) -> dict[str, Any]:
-        """Returns the entries of results.json that say which data the results are for."""
+        """Returns the entries of `results.json` that say which data the results are for."""
         return {"dataset": self.data.info.name, "generated": self.data.info.generated}
 
     @property
@@ -218,12 +332,16 @@ class Task(abc.ABC):
 
     @functools.cached_property
     def num_classes(self) -> int:
-        """How many classes or targets the model is made for. `init_from` finds the head by changing it."""
+        """The number of classes or targets that the model is made for. The default is that of the data.
+
+        `init_from` finds the model's head by changing this number, so size the head with it. Set it to 0 if
+        the model does not depend on the classes.
+        """
         return self.data.info.num_classes or 0
 
     @functools.cached_property
     def abstract_model(self) -> Any:
-        """The abstract model, which has shapes and dtypes in place of its arrays."""
+        """The model with shapes and dtypes in place of its arrays."""
 
         def create() -> nnx.Module:
             model = self.create_model(nnx.Rngs(0))
@@ -238,21 +356,35 @@ class Task(abc.ABC):
 
     @functools.cached_property
     def image_shape(self) -> tuple[int, ...]:
-        """One example's (H, W, C) after the transform."""
+        """The `(H, W, C)` of one example after the training transform."""
         return jax.eval_shape(self.images, self.data.train.iterate().element_spec).shape[1:]
 
     def examples_to_draw(self, split: str) -> Batch:
-        """Returns a split's first few examples, on the host."""
+        """Returns up to 32 examples from a split's first evaluation batch, on the host, for `pictures`.
+
+        Args:
+            split: The name of the split.
+        """
         batch = hosts.to_host(next(iter(self.data.eval(split))))
         return {name: rows[batch["mask"]][:_EXAMPLES_IN_PICTURE] for name, rows in batch.items()}
 
     def captions(self, labels: Any) -> list[str] | None:
-        """Returns the labels' class names, or None if there are no labels or no classes."""
+        """Returns the class name of each label, or None if there are no labels or no class names.
+
+        Args:
+            labels: An array of class numbers, or None.
+        """
         names = self.data.info.class_names
         return None if labels is None or names is None else [names[label] for label in labels.tolist()]
 
     def images(self, batch: Batch) -> jax.Array:
-        """Returns a batch's inputs as (B, H, W, C) on -1 to 1, for drawing."""
+        """Returns a batch's images as `(B, H, W, C)` floats from -1 to 1, for drawing.
+
+        The default is `batch["image"]`. Override it if your batches hold images in another form.
+
+        Args:
+            batch: A batch, after its transform.
+        """
         return batch["image"]
 
 
@@ -280,7 +412,7 @@ def load_recipe(task: Task) -> Recipe:
 
 
 def _check_keeps_filter(task: Task, data: Recipe) -> None:
-    """Refuses a step that was made before `load_data` was called, and so missed `config.antialias`."""
+    """Rejects a resize that was made before `load_data` was called, and so missed `config.antialias`."""
     for step in bilinear_resizes(data.train.transform, data.eval("train").transform):
         if step.antialias is None:
             message = (

@@ -32,7 +32,7 @@ def task_class(name: str, code: UserCode) -> type[Task]:
         )
     found = code.resolve("task", name)
     if not (isinstance(found, type) and issubclass(found, Task)):
-        raise ValueError(f"{name} is no task. Make it a subclass of train.Task.")
+        raise ValueError(f"{name} is not a task. Make it a subclass of train.Task.")
     if missing := ", ".join(sorted(found.__abstractmethods__)):
         raise ValueError(f"The task {name} lacks {missing}. Add what is missing.")
     return found
@@ -45,5 +45,5 @@ def base_task_of(cls: type[Task]) -> str | None:
 
 
 def create_task(cls: type[Task], config: ConfigDict, context: RunContext) -> Task:
-    """Makes a task. The context goes on a subclass, so that a task's own `__init__` takes only the config."""
+    """Creates a task. The context is set on a subclass, so a task's `__init__` takes only the config."""
     return type(cls.__name__, (cls,), {"run_context": context})(config)

@@ -1,4 +1,4 @@
-"""The task that gives one answer for a whole image: its class, the classes that apply to it, or values."""
+"""The task that predicts one thing for a whole image: its class, a set of classes, or numeric values."""
 
 import math
 from collections.abc import Mapping
@@ -20,11 +20,30 @@ from train.tasks.losses import LOSSES, Loss, choose_loss
 from train.tasks.model_choice import call_model, choose_model, unused_model_fields
 
 _VALUES_TO_START_FROM = 2**22  # A model's `start_from` gets at least this many input values.
-_PHOTO_SIZE = 224  # The recipe evaluates photos at this size.
+_PHOTO_SIZE = 224  # The recipe evaluates encoded images at this size.
 
 
 class Classification(Task):
-    """Trains a classifier or a regressor, with a loss that suits the labels.
+    """Trains an image classifier or regressor. Its name in a config is `classification`.
+
+    The form of the labels chooses the loss, as "Targets and losses" describes.
+
+    **Augmentation.** Encoded images, and any images if `image_size` is set, get a random resized crop and a
+    flip. The crop is 224 pixels by default. Other images get the shift, flip and cutout of `config.augment`.
+    Any `policy`, mixup or CutMix follows.
+
+    **Your own model** is called as `model(images)`, and returns logits of shape `(B, num_classes)`. For
+    regression, `num_classes` is the number of targets.
+
+    If the model has a method `start_from(inputs)`, a new run without `init_from` calls it once before
+    training. It gets the first few training batches as one NumPy array, and can initialize the model from
+    them.
+
+    **Metrics.** `loss`, and those that belong to the loss: `accuracy` and `top5_accuracy`,
+    `mean_average_precision`, or `mean_absolute_error` and `target_errors`. Label smoothing applies only to
+    the training loss.
+
+    **Pictures.** `predictions.png` shows some examples with their predictions, and marks the mistakes.
 
     Attributes:
         label_key: The field of a batch that holds the targets.
@@ -118,7 +137,7 @@ class Classification(Task):
         unused = unused_model_fields(config)
         unused |= unused_data_fields(config, self.data, takes_slices=kind_of(config) == "classification")
         if any(isinstance(step, ip.random_resized_crop) for step in self.data.train.transform.steps):
-            reason = "photos, and any images with an image_size, get a random resized crop and a plain flip"
+            reason = "encoded images, and any with an image_size, get a random resized crop and a plain flip"
             unused |= dict.fromkeys(["augment.shift", "augment.cutout", "augment.alternate"], reason)
         elif "augment" in config and not config.augment.flip:
             unused["augment.alternate"] = "config.augment.flip is off"

@@ -41,7 +41,7 @@ def load_sources(config: ConfigDict, slices: Mapping[str, str] | None = None, **
     """Returns a source for each split of the config's data set.
 
     Boxes are read only for a task that passes `box_format`. No built-in task reads a field such as "bbox"
-    that has no role, so such fields are declared as tensors, and do not keep the images from being moved.
+    that has no role. Such fields are declared as tensors, so that they do not prevent crops and flips.
 
     Args:
         config: The run's config.
@@ -97,7 +97,7 @@ def unused_data_fields(
     if not any(step.antialias == config.antialias for step in bilinear_resizes(data.train.transform)):
         unused["antialias"] = "this run does not resize, or its resize has a fixed filter"
     if not (data.info.encoded or is_path(config.dataset)):
-        unused["photos"] = "the images are not photos"
+        unused["photos"] = "the data set does not hold encoded images"
     elif config.dataset.lower().endswith((".npz", ".npy")):
         unused |= dict.fromkeys(["photos.store_size", "photos.use_exif"], "the images are arrays")
     return unused
@@ -110,7 +110,7 @@ def _unused_splits(config: ConfigDict, takes_slices: bool) -> dict[str, str]:
             names.append("splits")
         return dict.fromkeys(names, f"{config.dataset} has its own splits")
     lists = _split_lists(config)
-    reason = f"a split string is only for {', '.join(NAMES)}, and this is no list or pattern"
+    reason = f"a split string is only for {', '.join(NAMES)}, and this is not a file or pattern"
     return {f"splits.{name}": reason for name in SPLITS if config.splits[name] and name not in lists}
 
 

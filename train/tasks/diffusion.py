@@ -29,7 +29,17 @@ _ROWS, _LATENT_ROWS = 6, 3
 
 
 class Denoise(Task):
-    """Trains a model to remove Gaussian noise of one known level."""
+    """Trains a model to remove Gaussian noise of one fixed level. Its name in a config is `denoise`.
+
+    **Your own model** is created with a `num_classes` of 0. It is called as `model(noisy)`, and returns the
+    clean images. The noisy images are first divided by `sqrt(1 + stddev**2)`, so that their scale is about
+    the same at any noise level.
+
+    **Metrics.** `loss` and `mse` are both the mean squared error against the clean image, on a pixel range of
+    -1 to 1.
+
+    **Pictures.** `denoised.png` shows noisy, denoised and clean images side by side.
+    """
 
     num_classes = 0
 
@@ -74,9 +84,36 @@ def _mean_squared(errors: jax.Array) -> jax.Array:
 
 
 class Diffusion(Denoise):
-    """Trains a diffusion model that predicts velocity (Salimans and Ho 2022), by class or by caption.
+    """Trains a diffusion model, conditioned on classes or captions. Its name in a config is `diffusion`.
 
-    On a store of latents it works on those, and decodes its samples with the autoencoder that made them.
+    The model predicts the velocity (Salimans and Ho 2022), and samples are drawn with DDIM. The data may be
+    images or cached latents. If `ema_decay` is set, as it is in the shipped config, scoring and sampling use
+    the averaged weights.
+
+    **Conditioning.** If `config.condition` is unset, the model is conditioned on the labels. If the data has
+    captions and no labels, it is conditioned on the captions. With your own model or task, captions are used
+    only if you set `condition=caption`. For classifier-free guidance, training hides the condition with
+    probability `label_dropout`. A hidden caption is the empty string.
+
+    The built-in U-Net takes one vector for each caption. That vector comes from a small text encoder, which
+    is trained with it and configured by `config.text`. The workdir keeps ten captions from the last held-out
+    split, and samples from those if you give none.
+
+    **Your own model** returns the velocity, with the shape of `noisy`. `time` has a value from 0 to 1 for
+    each example. On latents, `input_shape` is the shape of a latent.
+
+    - With labels, it is called as `model(noisy, time, labels)`. The label `num_classes` means "any class", so
+      an embedding needs `num_classes + 1` rows. An example without a label has -1, which indexes that last
+      row too.
+    - With captions, it is called as `model(noisy, time, tokens, token_mask)`, and `num_classes` is the size
+      of the vocabulary.
+
+    **Metrics.** `loss` is the mean squared error of the velocity. `mse` is that of the clean image that the
+    velocity implies, on a pixel range of -1 to 1, or that of the scaled latent. `--mode=eval` also reports a
+    Fréchet distance.
+
+    **Pictures.** `samples.png` has a column of samples for each of up to ten classes or captions.
+    `denoised.png` shows noisy, denoised and clean images side by side.
     """
 
     def __init__(self, config: ConfigDict) -> None:
@@ -86,12 +123,12 @@ class Diffusion(Denoise):
         if holds_latents(self.data.info):
             self.image_shape = self._latent_space.image_shape
         self._sample = jax.jit(self._run_sampler)
-        # Tracing the sampler refuses a wrong setting before training, instead of after it.
+        # Tracing the sampler rejects a wrong setting before training, instead of after it.
         jax.eval_shape(lambda: self._ddim(lambda x, _: x, jax.random.key(0), 1))
 
     @classmethod
     def derive_fields(cls, config: ConfigDict, saved: Mapping[str, Any] | None) -> dict[str, Any]:
-        """A resumed run keeps its condition. A new run's is chosen in `load_data`, as it needs the data."""
+        """Keeps a resumed run's condition. A new run chooses one in `load_data`, as that needs the data."""
         return super().derive_fields(config, saved) | {"condition": saved["condition"] if saved else None}
 
     def load_data(self, **options: Any) -> ip.recipes.Recipe:
@@ -225,9 +262,8 @@ class Diffusion(Denoise):
 
     def sample(self, model: Any, key: jax.Array, numbers: np.ndarray) -> Samples:
         if captions := self.example_captions:
-            return Samples(
-                self.sample_for_captions(model, key, [captions[n % _COLUMNS] for n in numbers]), None
-            )
+            chosen = [captions[number % len(captions)] for number in numbers]
+            return Samples(self.sample_for_captions(model, key, chosen), None)
         labels = numbers % max(self.num_classes, 1)
         drawn = self._sample(model, key, {"label": labels}, {})
         return Samples(self.images({"image": drawn}), labels if self.num_classes else None)

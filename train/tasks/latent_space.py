@@ -1,4 +1,21 @@
-"""Connects a store of cached latents with the autoencoder that made it, which scales and decodes them."""
+"""The `diffusion` task trains on cached latents in the same way as on images.
+
+Set `config.dataset` to a folder that `python -m train.latents` has written. The run draws a new latent from
+the stored distribution at each visit, and conditions on the labels or the captions. The store names its
+autoencoder. The run uses that autoencoder's scale and shift, and decodes its samples with it.
+
+Some fields work differently on latents:
+
+- `flip=True` uses the latent of the mirror image at half of the visits, so the store must have those latents.
+  It is off by default, as it is for pixels.
+- `autoencoder` names the autoencoder if the store does not, or if its folder has moved. A run does not resume
+  with another encoder, scale or shift. It may switch to a local folder that has another decoder.
+- `unet.patch` should be 1 for small latents.
+- `image_size` and `crop` are rejected, because the size was fixed when the latents were cached.
+
+Decoding is slower than encoding, so `samples.png` has three rows instead of six, and there is no
+`denoised.png`. On a CPU, consider lowering `--distance_samples` when you evaluate.
+"""
 
 import functools
 import hashlib
@@ -48,7 +65,7 @@ def autoencoder_of(sources: Mapping[str, ip.Source]) -> str:
 
 
 class LatentSpace:
-    """The autoencoder of a store of latents.
+    """The autoencoder that made a store of latents. It scales the latents and decodes them.
 
     Args:
         autoencoder: A name on the Hugging Face hub, or a folder.

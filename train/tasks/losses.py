@@ -1,4 +1,40 @@
-"""The losses of a model that gives one answer for a whole image, and the choice of one from the labels."""
+"""In the `classification`, `transfer` and `lra` tasks, the form of the labels chooses the loss.
+
+Set `config.loss` to choose it yourself.
+
+| Labels | `loss` | Main metric | Predictions |
+|---|---|---|---|
+| Classes, or rows that sum to 1 | `softmax` | `accuracy` | Probabilities that sum to 1 |
+| Other rows of 0 and 1 | `sigmoid` | `mean_average_precision` | A probability for each class |
+| Floats, or rows of other values | `mse` | `mean_absolute_error` | Values in the labels' unit |
+
+**Classes.** With more than 10 classes, `top5_accuracy` is reported too. `mean_average_precision` is the mean
+over the classes that occur in the split. If `sigmoid` is used on class labels, the accuracies are reported as
+well.
+
+**Regression.** The `mse` loss is computed on targets that are standardized with the mean and standard
+deviation of the training split, so one learning rate suits any unit. `mean_absolute_error` is in the labels'
+own unit. With several targets it is their mean, and `target_errors` has the error of each. If the targets
+have different units, `keep_best=loss` weighs them equally. A target is named after its column, or by
+`class_names`.
+
+Turn off any augmentation that would change the target, such as `augment.flip` when the target is an angle.
+
+**Ambiguous labels.** Integers could be classes or quantities, so they need `loss=softmax` or `loss=mse`. They
+are taken as classes without it only in these cases:
+
+- They have names, from folders, from the data set or from `class_names`.
+- They are all 0 or 1.
+- They run from 0 without a gap, and each occurs at least twice on average. In a table, the column must also
+  have a name such as `label`, `fine_label`, `class_id`, `category` or `target`.
+
+Rows of -1, 0 and 1 also need `loss`. So do floats that are all whole numbers, if they take at most 20 values
+or run from 0 without a gap.
+
+**Missing labels.** Among integer labels, -1 or an empty cell means that the example has no label. In the
+training split, such an example adds nothing to a classification loss, and the run warns about it. It is
+rejected in a held-out split, and by `mse`. A label that is NaN or infinite is always rejected.
+"""
 
 import abc
 import dataclasses
@@ -17,7 +53,7 @@ from train.errors import RunError
 from train.tasks.base import Batch, Scores
 
 _MIN_CLASSES_FOR_TOP_5 = 11
-_LINES_OF_CAPTION = 3
+_MAX_CAPTION_LINES = 3
 _TEXT_DTYPES = "USTO"
 _FEW_VALUES = 20  # Floats that take at most this many whole values may well be classes.
 _CLASS_COLUMN_NAME = re.compile(r"(.*[\W_])?(label|class|cls|category)(e?s|_?id|_?idx|_?index)?|targets?|y")
@@ -28,10 +64,10 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(eq=False)
 class Loss(abc.ABC):
-    """A loss with its metrics and its form of answer. A workdir stores its fields by name.
+    """A loss, with its metrics and the form of its predictions. A workdir stores its fields by name.
 
     Attributes:
-        outputs: How many outputs the model has.
+        outputs: The number of outputs that the model has.
         answers: As for `Task`.
         headline: As for `Task`.
     """
@@ -85,7 +121,7 @@ class _ClassLoss(Loss):
 
 
 class Softmax(_ClassLoss):
-    """Cross-entropy for one class an example, or for rows that add up to 1."""
+    """Cross-entropy, for one class per example or for rows that sum to 1."""
 
     answers = "class"
     headline = "accuracy"
@@ -132,7 +168,7 @@ class Sigmoid(_ClassLoss):
                 lines.append(names[index] if applies else f"NOT {names[index]}")
             elif applies:
                 lines.append(f"missed {names[index]}")
-        return "\n".join(lines[:_LINES_OF_CAPTION])
+        return "\n".join(lines[:_MAX_CAPTION_LINES])
 
 
 @dataclasses.dataclass(eq=False)
@@ -174,7 +210,7 @@ class MeanSquared(Loss):
 
     def caption(self, answer: np.ndarray, target: np.ndarray, names: Sequence[str]) -> str:
         lines = [f"{guess:.3g} for {truth:.3g}" for guess, truth in zip(answer, target, strict=True)]
-        return "\n".join(lines[:_LINES_OF_CAPTION])
+        return "\n".join(lines[:_MAX_CAPTION_LINES])
 
 
 LOSSES: dict[str, Any] = {"softmax": Softmax, "sigmoid": Sigmoid, "mse": MeanSquared}
@@ -252,7 +288,7 @@ def _check_shapes_and_values(splits: dict[str, np.ndarray]) -> None:
         if labels.ndim > 2:
             raise RunError(
                 f"The labels of the {split} split have shape {labels.shape[1:]}, but this task takes one "
-                "value or one row an example. Flatten them, or write a task: see docs/extending.md."
+                "value or one row per example. Flatten them, or write a task: see docs/guides/own-model.md."
             )
         if labels.dtype.kind == "f" and not np.isfinite(labels).all():
             example = np.argwhere(~np.isfinite(labels))[0][0]
@@ -278,7 +314,7 @@ def require_classes(data: Recipe, *, allow_unlabelled: bool = False) -> None:
         if not _are_classes(labels):
             form = f"rows of shape {labels.shape[1:]}" if labels.ndim > 1 else labels.dtype
             raise RunError(
-                f"The labels of the {split} split are {form}, but this task takes one class an example. "
+                f"The labels of the {split} split are {form}, but this task takes one class per example. "
                 f"If they are classes, convert them to integers. {_WRONG_COLUMN}"
             )
         _require_numbered(labels, split, least=-1 if allow_unlabelled else 0)
@@ -299,7 +335,7 @@ def _are_probabilities(rows: np.ndarray) -> bool:
 
 
 def _ambiguity(data: Recipe, labels: np.ndarray, column: str | None) -> str | None:
-    """Says why the labels of all splits together could be either classes or amounts, if they could."""
+    """Returns why the labels of all splits could be either classes or quantities, or None if it is clear."""
     if labels.ndim == 2:
         if labels.min() == -1 and np.isin(labels, (-1, 0, 1)).all():
             return (
@@ -345,7 +381,7 @@ def _default_loss(splits: list[np.ndarray]) -> str:
 
 
 def _mismatch(labels: np.ndarray, loss: str) -> str | None:
-    """Says why the softmax or sigmoid loss cannot take these labels, if it cannot."""
+    """Returns why the softmax or sigmoid loss cannot take these labels, or None if it can."""
     if _are_classes(labels):
         return None
     if loss == "sigmoid":

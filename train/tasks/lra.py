@@ -67,7 +67,20 @@ def _level_recipe(config: ConfigDict, level: str, options: dict[str, Any]) -> ip
 
 
 class LongRangeArena(Classification):
-    """Classifies an image from the sequence of its gray pixels."""
+    """Trains a classifier on the sequence of an image's gray pixels. Its name in a config is `lra`.
+
+    There is no augmentation. The losses, metrics and pictures are those of `Classification`.
+
+    **Your own model** is called as `model(inputs)`, and returns logits of shape `(B, num_classes)`. It may
+    have a `start_from` method, as in `Classification`. The attribute `input_form` of its class chooses the
+    inputs:
+
+    | `input_form` | `input_shape` | Values |
+    |---|---|---|
+    | `"sequence"`, the default | `(length, 1)` | Floats from -1 to 1 |
+    | `"tokens"` | `(length,)` | int32 from 0 to 255 |
+    | `"image"` | `(H, W, 1)` | Floats from 0 to 2, so that black equals a convolution's zero padding |
+    """
 
     label_key = "targets"
 

@@ -1,4 +1,28 @@
-"""Finds the model that `config.model` names, and calls it, for every built-in task."""
+"""Every built-in task can train a Flax NNX model of your own.
+
+Set `config.model` to an import path: `my_file.py:MyNet` or `package.module:MyNet`. A file with relative
+imports needs the second form. The workdir keeps a copy of the file. Wrap a Linen module with `nnx.bridge`, as
+`examples/own_model.py` does.
+
+**Construction.** The model is created as `MyNet(input_shape, num_classes, rngs=rngs, **config.model_args)`,
+so a function that returns a model works too. The values in `model_args` must be JSON-serializable.
+
+**Inputs and outputs.** Each task describes how it calls the model, and what the model must return. Unless the
+task says otherwise, `input_shape` is `(H, W, C)`, and images are float arrays of shape `(B, H, W, C)` with
+values from -1 to 1.
+
+**Optional arguments.** The model receives these keyword arguments if its `__call__` declares them:
+
+- `rngs` holds new random keys at each step, for dropout.
+- `train`, `training` and `is_training` are true in a training step.
+- `deterministic` is true outside a training step.
+
+**State.** The training loop calls `model.train()` and `model.eval()`. It trains every `nnx.Param`, and saves
+all other variables, such as batch statistics, beside them.
+
+**Mixed precision.** `config.mixed_precision` applies `train.models.use_bfloat16` to the model. Its
+convolutions, linear layers and batch norms then compute in bfloat16, except for a layer named `head`.
+"""
 
 import functools
 import inspect
@@ -40,11 +64,12 @@ MODELS: dict[str, Any] = {
 
 
 def choose_model(config: ConfigDict, code: UserCode) -> functools.partial[nnx.Module]:
-    """Returns what `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`.
+    """Returns the model that `config.model` names, as a function of `(input_shape, num_classes, *, rngs)`.
 
-    A VAE's takes no `num_classes`.
+    For a VAE, the function takes no `num_classes`.
     """
     kind = kind_of(config)
+    # A task offers the models whose groups of fields it has.
     needs = [field.needs for field in fields_of(kind).values() if field.needs]
     offered = sorted({value for name, value in needs if name == "model"})
     if config.model in offered:
@@ -73,20 +98,20 @@ def unused_model_fields(config: ConfigDict) -> dict[str, str]:
 def call_model(
     model: Any, *inputs: jax.Array, shape: Sequence[int], rngs: nnx.Rngs | None = None, training: bool = False
 ) -> jax.Array:
-    """Calls a model, or one of its methods, with those of the usual keyword arguments that it takes.
+    """Calls a model, or one of its methods, with the optional keyword arguments that it declares.
 
     Args:
         model: What to call.
         *inputs: Its positional arguments.
         shape: The shape that its result must have.
-        rngs: The random keys for dropout. The default is fixed ones.
-        training: Whether this is a train step.
+        rngs: The random keys for dropout. The default is a fixed set of keys.
+        training: Whether this is a training step.
 
     Returns:
         The result as float32.
 
     Raises:
-        RunError: If the result is not one array of that shape.
+        RunError: If the model does not take these inputs, or its result is not one array of that shape.
     """
     keywords = usual_arguments(model, rngs, training)
     try:
@@ -94,7 +119,7 @@ def call_model(
     except TypeError as error:
         raise RunError(
             f"This task calls its model with {len(inputs)} array(s), which fails: {error}. "
-            "docs/extending.md has each task's call."
+            "docs/reference/tasks.md says how each task calls its model."
         ) from None
     outputs = model(*inputs, **keywords)
     found = getattr(outputs, "shape", None)
@@ -109,7 +134,7 @@ def call_model(
 
 
 def usual_arguments(model: Any, rngs: nnx.Rngs | None, training: bool) -> dict[str, Any]:
-    """Returns `rngs`, `deterministic`, and `train` under each of its names, as far as a model takes them."""
+    """Returns those of `rngs`, `deterministic` and the training flags that a model's signature declares."""
     offered = {"rngs": nnx.Rngs(0) if rngs is None else rngs, "deterministic": not training}
     offered |= dict.fromkeys(_TRAINING_FLAGS, training)
     parameters = inspect.signature(model).parameters

@@ -63,9 +63,9 @@ def fit_probe(
 def collect_features(
     encode: Callable[[Batch], Batch], batches: Iterable[Batch], max_batches: int | None = None
 ) -> Batch:
-    """Encodes batches, and joins the results on the host.
+    """Encodes batches, and concatenates the results on the host.
 
-    `encode` must return a batch's features as "z", with its "mask" and its targets.
+    For a probe, `encode` must return a batch's features as "z", with its "mask" and its targets.
     """
     parts = [encode(batch) for batch in itertools.islice(batches, max_batches)]
     return jax.tree.map(lambda *rows: np.concatenate(rows), *hosts.to_host(parts))

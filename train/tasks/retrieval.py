@@ -55,10 +55,11 @@ def recalls(embeddings: Embeddings) -> dict[str, float]:
 
 
 def _ranks(queries: np.ndarray, wanted: np.ndarray, candidates: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """Returns how many candidates come before each query's best hit, whose owner is the one that it wants.
+    """Returns, for each query, how many candidates rank above its best correct candidate.
 
-    Equal scores keep the candidates' order, and NaN counts as the lowest. So a model that gives every pair
-    one score does no better than chance.
+    A candidate is correct if its entry in `owners` equals the query's entry in `wanted`. Equal scores keep
+    the candidates' order, and NaN counts as the lowest. So a model that gives every pair the same score does
+    no better than chance.
     """
     ranks = []
     step = max(1, _SCORES_AT_ONCE // len(candidates))

@@ -22,7 +22,25 @@ _EXAMPLES_IN_PICTURE = 12
 
 
 class Segmentation(Task):
-    """Trains a model to give each pixel a class, with more weight on the rare classes."""
+    """Trains a model to assign a class to each pixel. Its name in a config is `segmentation`.
+
+    The loss is cross-entropy over the labelled pixels. Pixels with the label 255 are ignored. Rare classes
+    get more weight: a class's weight is proportional to its fraction of the training pixels, raised to the
+    power `-class_balance`.
+
+    **Your own model** is called as `model(images)`, at any height and width. It returns logits of shape
+    `(B, H, W, num_classes)`.
+
+    **Metrics.** Apart from `loss`, these are computed over all labelled pixels of a split. If most images are
+    larger than `pipeline.short_side`, they are scored at that size.
+
+    - `class_iou` is the intersection over union of each class. A class that is neither present nor predicted
+      is left out.
+    - `mean_iou`, the main metric, is the mean of those.
+    - `pixel_accuracy` is the fraction of pixels that get the right class.
+
+    **Pictures.** `masks.png` shows images beside their true and predicted label maps.
+    """
 
     answers = "label_map"
     headline = "mean_iou"

@@ -37,7 +37,36 @@ _ROTATED_SHARE = 0.3
 
 
 class SigLIP(Task):
-    """Trains an image tower and a text tower by the sigmoid loss, and scores them by retrieval."""
+    """Trains an image tower and a text tower to match images with captions. Its name in a config is `siglip`.
+
+    The image tower is `config.model` with a projection head. The text tower is a `train.models.TextEncoder`,
+    configured by `config.text`.
+
+    The loss is the sigmoid loss of Zhai et al. 2023. It compares all pairs in the global batch, on any number
+    of hosts, so `accumulation_steps` must be 1. A caption does not count as a negative for an image if it is
+    padding, belongs to a copy of that image, or has the same tokens as the image's own caption.
+
+    **Your own model** is the image encoder. It is created with a `num_classes` of 1. It is called as
+    `model.features(images)`, with no other arguments, and returns an array of shape `(B, size)`.
+
+    **Metrics.**
+
+    - `loss` is the sigmoid loss.
+    - `batch_accuracy` is how often an image's best caption within its batch is its own.
+    - `text_to_image_recall_at_1`, the main metric, is how often a caption ranks its own image first among all
+      images of the split. It is also reported at 5 and at 10.
+    - `image_to_text_recall_at_1` is the reverse, and is also reported at 5 and at 10. Any of an image's
+      captions counts as a hit.
+
+    For the recalls, copies of an image count as one image. The time that they take grows with the square of
+    the split's size.
+
+    **Pictures.** `retrieval.png` has a row for each of a few captions. It shows the caption's own image, and
+    the seven that match it best among up to 512 images of the split.
+
+    **Predictions.** `run.predict(images)` and `run.embed_texts(texts)` return unit vectors, whose dot product
+    measures the match. An export holds the image tower.
+    """
 
     data: Any
     headline = "text_to_image_recall_at_1"

@@ -21,7 +21,28 @@ from train.tasks.pictures import side_by_side
 
 
 class SimCLR(Task):
-    """Trains an encoder to tell which two views show the same image, and scores it by a linear probe."""
+    """Trains an image encoder with SimCLR's contrastive loss. Its name in a config is `simclr`.
+
+    The encoder learns to tell which two views show the same image (Chen et al. 2020). The loss compares all
+    views in the global batch, so `accumulation_steps` must be 1. A finished run does not predict or export.
+    Use `run.model.features(images)` to get the representation of images from -1 to 1.
+
+    **Your own model** is the encoder, and the task adds the projection head. It is created with a
+    `num_classes` of 1. It is called as `model.features(images)`, with no other arguments, and returns an
+    array of shape `(B, size)`.
+
+    **Metrics.**
+
+    - `loss` is the contrastive loss.
+    - `twin_accuracy` is how often the view that is most similar to a view, within its batch, is the other
+      view of the same image.
+    - `probe_accuracy` is the accuracy of logistic regression on the encoder's features, fitted on
+      `probe_examples` training examples. It needs labels.
+    - `untrained_probe_accuracy` is the same for an untrained encoder, as a baseline. It is reported only for
+      `test`.
+
+    **Pictures.** `views.png` shows the two views of some images.
+    """
 
     data: Any
     num_classes = 0

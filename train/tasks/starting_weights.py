@@ -1,4 +1,30 @@
-"""Puts the weights of an earlier run into a new run's model, or says why they do not fit."""
+"""`config.init_from` starts a new run of any task from the weights of an earlier run.
+
+It takes a workdir or an export. An export is given as its folder, its `NAME.jax` or its `NAME.safetensors`.
+The new run loads the parameters and batch statistics that the earlier results were computed with, and starts
+at step 0 with a new optimizer state. It runs none of the earlier run's code, and logs what it has loaded.
+Once the new run has saved a checkpoint, the earlier run may be deleted.
+
+The config must describe the same model as the earlier run's. What is loaded depends on the earlier run:
+
+- With the same classes, everything is loaded.
+- With other classes, or the same classes in another order, the head is initialized anew. The head consists of
+  every variable whose shape depends on the number of classes, which includes a diffusion model's label
+  embedding. If your own task has no such variable, the head is the layer named `head`. If there is none, the
+  run is rejected.
+- From a `simclr` or `siglip` run, a classifier with the same `model` loads the image encoder.
+
+Any other difference raises `train.RunError`, which names it. These count as differences:
+
+- A variable is missing, is left over, or has another shape.
+- A built-in model has other strides, other pooling or another number of attention heads.
+- The new run leaves out one of the earlier `model_args`. Giving it a new value is allowed.
+- The earlier task scaled its pixels differently. A subclass of a built-in task is assumed to scale pixels as
+  its base class does.
+
+To take the model and the image size from the earlier run too, give it as `pretrained` to the `transfer`
+config. If a config with the same model suits your data, prefer `init_from`.
+"""
 
 import contextlib
 import copy
@@ -20,7 +46,7 @@ from train.tasks.base import Task
 # These arguments of our models change what a weight means, but not its shape.
 _LAYOUT_ARGUMENTS = ("strides", "max_pool", "heads")
 _ENCODER = "encoder/"  # SimCLR's and SigLIP's models keep their image encoder under this name.
-_MOST_LISTED = 4
+_MAX_LISTED = 4
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +59,7 @@ def architecture_in(task: Task) -> Architecture | None:
 
 
 def start_from(saved: SavedModel, task: Task, model: nnx.Module) -> None:
-    """Sets a model's variables in place, and logs which. With other classes, its head is left as it is.
+    """Loads saved weights into a model in place, and logs which. If the classes differ, it skips the head.
 
     Raises:
         RunError: If the two models differ in any other way, or the head cannot be found.
@@ -143,5 +169,5 @@ def _other_settings(saved: Architecture | None, own: Architecture | None) -> lis
 
 
 def _listed(items: list[str], separator: str = ", ") -> str:
-    rest = [f"and {len(items) - _MOST_LISTED} more"] if len(items) > _MOST_LISTED else []
-    return separator.join(items[:_MOST_LISTED] + rest)
+    rest = [f"and {len(items) - _MAX_LISTED} more"] if len(items) > _MAX_LISTED else []
+    return separator.join(items[:_MAX_LISTED] + rest)

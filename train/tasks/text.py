@@ -50,7 +50,7 @@ def require_captions(task: Task, info: ip.Info) -> None:
     name = task.config.text.field
     if name not in text_fields(info):
         others = ", ".join(text_fields(info))
-        fix = f"Set config.text.field to one of {others}." if others else "See docs/captions.md."
+        fix = f"Set config.text.field to one of {others}." if others else "See docs/guides/captions.md."
         raise ValueError(f"This run needs captions, but {info.name} has no text field {name!r}. {fix}")
 
 

@@ -1,4 +1,46 @@
-"""The task that transfers a published ResNet or ViT, or an earlier run's model, to new data."""
+"""The `transfer` config starts from the weights that `config.pretrained` names.
+
+That is a name on the Hugging Face hub, which is downloaded once, or a local folder or safetensors file. It
+may also be an earlier run or its export. The run detects which kind of weights it has, and records that in
+`backbone`:
+
+- `resnet` is a ResNet from timm or torchvision, such as the default, `timm/resnet18.a1_in1k`. Set
+  `resnet.depth` to match it.
+- `vit` is a ViT or DINOv2 as `transformers` saves them, with `config.json` and `preprocessor_config.json`.
+  Examples are `facebook/dinov2-small` and `google/vit-base-patch16-224`. DINOv2 with registers and DINOv2
+  giant are not supported.
+- `run` is a classification, transfer, SimCLR or SigLIP run. It supplies the model, the image size and the
+  pixel normalization. If it has a model of your own, name that again with `model` and `model_args`.
+
+Published weights are rejected if they have a tensor that the model does not use, other than a classifier, a
+pooler or a mask token.
+
+**Derived fields.** The default config leaves these fields unset. Unless you set them, the run derives them
+from the weights and logs them:
+
+| Field | `resnet` | `vit` | `run` |
+|---|---|---|---|
+| `probe` | False | True | True, or False for your own model |
+| `num_steps` | 150 | 0, or 150 if `probe=False` | 150 |
+| `optimizer.learning_rate` | 5e-5 | 1e-5 | 1e-3 |
+| `pipeline.method` | `bilinear` | `bicubic` | `bilinear` |
+| `pipeline.crop_size` | `published_crop_size` | `published_crop_size` | That run's image size |
+| `pipeline.resize_size` | 160, for crops up to 160 | Big Transfer's ratio | The crop size |
+
+`published_crop_size` is 128. In `:full` it is unset, which gives Big Transfer's crop size. For a ViT, and
+for a ResNet with larger crops, `pipeline.resize_size` has Big Transfer's ratio to the crop size. If
+`pretrained` is an earlier transfer run, the crop size is that run's, and the other fields follow the column
+of the weights that it started from.
+
+**Linear probes.** A probe computes the features of each training image once, without augmentation, and keeps
+them in memory. It then fits the model's head to them with L-BFGS, which takes no training steps. Setting
+`probe=True` makes an unset `num_steps` 0. If `num_steps` is above 0, the whole model is fine-tuned after the
+probe.
+
+To fine-tune a finished probe, run it again with a `num_steps`. You may then also change
+`optimizer.learning_rate`, `optimizer.rates`, `optimizer.warmup`, `optimizer.weight_decay`, `label_smoothing`,
+`policy` and `rand_augment`. Other training settings need a new workdir.
+"""
 
 import functools
 import logging
@@ -47,10 +89,27 @@ _log = logging.getLogger(__name__)
 
 
 class Transfer(Classification):
-    """Fits a linear probe to a pretrained model, fine-tunes the model, or does both in turn.
+    """Adapts a pretrained model to new labels. Its name in a config is `transfer`.
+
+    It fits a linear probe, fine-tunes the whole model, or does one after the other, as "Pretrained weights"
+    describes. The data goes through `ip.recipes.transfer`, and the losses are those of `Classification`.
+
+    **Your own model** is called as `model(images)`, with the pixels normalized as the weights expect. It
+    returns logits of shape `(B, num_classes)`. To load published weights, it must be a subclass of
+    `train.models.ResNet` or `train.models.ClassTokenViT`. Any model can start from an earlier run of the same
+    model. For a probe, the model must end in an `nnx.Linear` that is named `head` and has a bias.
+
+    **Metrics.** Those of `Classification`, and two more with the softmax loss:
+
+    - `class_accuracy` is the accuracy of each class that the split contains.
+    - `confusion` is the confusion matrix, with a row for each true class. It is reported for up to 200
+      classes.
+
+    **Pictures.** `predictions.png` shows some examples with their predictions, and `confusion.png` shows the
+    confusion matrix.
 
     Attributes:
-        architecture: The model, and the pixels that its weights expect.
+        architecture: The model's name and arguments, and the pixel normalization that its weights expect.
     """
 
     def __init__(self, config: ConfigDict) -> None:
@@ -88,7 +147,7 @@ class Transfer(Classification):
         return super().derive_fields(config, saved) | {"backbone": backbone} | recipe
 
     def create_spec(self) -> dict[str, Any]:
-        """Adds the sizes and pixel scale of a ViT or of a run's model, so that this run does without them."""
+        """Adds the architecture of a ViT or of an earlier run, so that this run loads without them."""
         config = self.config
         if config.backbone == "run":
             architecture = _earlier_architecture(self._earlier_model, config)
@@ -102,9 +161,9 @@ class Transfer(Classification):
         return SavedModel(self.config.pretrained)
 
     def other_inputs(self) -> dict[str, str]:
-        """Returns the weights' digest. A resumed run does not need them, so it checks only local ones.
+        """Returns the weights' digest. A resumed run does not need the weights, so it checks only local ones.
 
-        It does not check an earlier run that is where it was, as that may have been trained further since.
+        It does not check an earlier run at its original location, which may have been trained further since.
         """
         weights, earlier = self.config.pretrained, self.spec.get("earlier")
         is_same_run = earlier and earlier["location"] == weights
@@ -130,7 +189,7 @@ class Transfer(Classification):
         unused = super().unused_fields()
         is_benchmark = bool(ip.recipes.transfer_splits(config.dataset))
         if not is_benchmark:
-            unused["benchmark_per_class"] = "this is no small benchmark"
+            unused["benchmark_per_class"] = "it applies only to CIFAR and MNIST"
         elif config.per_class is not None:
             unused["benchmark_per_class"] = "per_class is set"
         if not self._per_class():
@@ -141,12 +200,11 @@ class Transfer(Classification):
             unused |= dict.fromkeys(["resnet", "freeze_batch_norm"], "config.backbone is vit")
         if config.backbone == "run":
             name, arguments = self.architecture.name, self.architecture.arguments
-            fields = [
-                f"resnet.{k}" for k, v in config.resnet.items() if name != "resnet" or arguments[k] != v
-            ]
-            unused |= dict.fromkeys(
-                [*fields, "published_crop_size"], f"the model is that of {config.pretrained}"
-            )
+            reason = f"the model is that of {config.pretrained}"
+            unused["published_crop_size"] = reason
+            for key, value in config.resnet.items():
+                if name != "resnet" or arguments[key] != value:
+                    unused[f"resnet.{key}"] = reason
         if not config.num_steps:
             # Without a crop_size, resize_size decides the size that the probe sees.
             resizing = ["pipeline.resize_size"] if config.pipeline.crop_size else []
@@ -239,7 +297,7 @@ def _recipe_for(backbone: str, config: ConfigDict, default_crop_size: int | None
     """Returns values for the unset fields.
 
     A ResNet is fine-tuned, and a ViT gets a probe on bicubic images. A model that an earlier run trained from
-    nothing gets a probe and is then fine-tuned, at a higher rate and without zooming in.
+    scratch gets a probe and is then fine-tuned, at a higher learning rate and without zooming in.
     """
     crop_size = config.pipeline.crop_size or default_crop_size
     has_small_crops = 0 < (crop_size or 0) <= _RESNET_RESIZE

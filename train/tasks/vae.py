@@ -28,7 +28,31 @@ _PROBE_EXAMPLES = 20_000
 
 
 class Autoencoding(Task):
-    """Trains a VAE, plain or autoencoding (Cemgil et al. 2020), on ColorMNIST or any images."""
+    """Trains a variational autoencoder (VAE). Its name in a config is `vae`.
+
+    Gray images are painted in one of seven colours, as in ColorMNIST. With `autoencoding=True`, the loss also
+    has the consistency term of the autoencoding VAE (Cemgil et al. 2020).
+
+    **Your own model** is created without `num_classes`, and needs two methods. Each may declare the same
+    optional arguments as a `__call__`.
+
+    - `encode(images)` takes pixels from 0 to 1. It returns a tuple of the mean and the log variance, each of
+      shape `(B, latents)`.
+    - `decode(latents)` returns a logit for each pixel, with the shape of the images.
+
+    **Metrics.**
+
+    - `elbo` is `log_likelihood` minus `kl`, in nats per image, with Bernoulli pixels. `loss` is its negative.
+    - `consistency` is the extra term of the autoencoding VAE, which is subtracted from `loss`.
+    - `drift` is the distance that the latent mean moves in ten rounds of decoding and encoding.
+    - `digit_accuracy` and `color_accuracy` measure how well logistic regression predicts the label and the
+      colour from the latent mean. It is fitted on 20,000 training examples. The first needs labels, and the
+      second needs gray images.
+    - `--mode=eval` also reports a Fréchet distance.
+
+    **Pictures.** `reconstructions.png` shows images beside their reconstructions, and `samples.png` shows 64
+    samples from the prior.
+    """
 
     num_classes = 0
 
