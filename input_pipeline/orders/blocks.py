@@ -13,14 +13,38 @@ _MIN_LANES, _USUAL_LANES, _BLOCKS_PER_LANE, _ROWS_PER_LANE = 32, 256, 8, 4
 
 
 class blocks(Order):
-    """Shuffles blocks of neighbouring examples, and reads many blocks side by side.
+    """Shuffles blocks of neighbouring examples, so that a bucket or a slow disk is read in long runs.
 
-    Each epoch lays its shuffled blocks end to end, and cuts that sequence into lanes. A batch takes the next
-    few examples of every lane, so each example still comes once an epoch. The order depends on the batch
-    size, but not on the number of hosts or devices.
+    Each example still appears once per epoch. Each epoch shuffles the blocks, lays them end to end, and cuts
+    that sequence into lanes. A batch takes the next few examples from every lane. So a host fetches long
+    runs, and fetches only its own rows. There are 256 lanes for most sources, and as few as 32 for small
+    ones. A batch of more than 1,024 rows gets up to a quarter as many lanes as it has rows. The number is
+    always a power of two.
+
+    The order depends on the batch size. It does not depend on the number of hosts or devices, the cache, or
+    where the data is stored. `Loader.on_device` does not accept it.
+
+    Classes mix well even in a store that is sorted by class. But several consecutive steps draw from the same
+    blocks, so shuffle near-duplicates, such as the frames of a video, before you save them.
+
+    Reads are long only if neighbours in the source are also neighbours in the store. Slices, boolean masks
+    and `concat` preserve that. `split` and `folds` shuffle their parts, so save those parts first.
+
+    **Choosing an order and a cache.** `cache_limit` is the argument of `load`.
+
+    - If a store in a bucket fits on each host's disk and the run is long, use the default order and no
+      `cache_limit`. The store is then copied once and verified.
+    - If it does not fit, or if hosts come and go, use `blocks`, and set `cache_limit` to what the disk can
+      spare. With no `cache_limit`, a store that does not fit is streamed too, with a warning, and its cache
+      may take half of the free disk space.
+    - Every other order also works on a streamed store, but each row is then a separate request. Use one if
+      the run must match a run on a local copy, or if it needs `weighted`, `balanced` or `mixture`.
+    - For a store on a network disk or a spinning disk, use `blocks`. `cache_limit` has no effect there.
 
     Args:
-        rows: The number of examples in a block. By default a block is about 4 MB, or less in a small source.
+        rows: The number of examples in a block. By default a block holds about 4 MiB, where an encoded image
+            counts as 128 KiB. It is smaller if the source would have fewer than 2,048 blocks, and always has
+            from 16 to 1,024 examples.
     """
 
     rows: int | None = None
@@ -57,7 +81,8 @@ def _index_in_epoch(positions: np.ndarray, size: int, batch_size: int, lanes: in
     """Returns each position's index in its epoch, when the lanes' positions are laid end to end.
 
     A lane owns the same group of neighbouring rows in every batch. If a batch has fewer rows than there are
-    lanes, several lanes take turns at one row.
+    lanes, several lanes take turns at one row. Each lane is exactly as long as the number of the epoch's
+    positions that it owns, so no examples are left over.
     """
     groups = min(lanes, batch_size)
     lanes_per_group = -(-lanes // batch_size)

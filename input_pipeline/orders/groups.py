@@ -39,18 +39,18 @@ class _GroupOrder(Order):
     """Gives each position to a group. Each group goes through its examples in permutations of its own."""
 
     @abc.abstractmethod
-    def groups(self, source: Examples) -> Groups:
+    def _groups(self, source: Examples) -> Groups:
         """Divides the source into groups, or raises ValueError if this order does not fit it."""
 
     @abc.abstractmethod
-    def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
+    def _turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         """Returns which of `count` groups gets each position, and how many earlier positions it got."""
 
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
         return self.fitted(stream)(positions)
 
     def fitted(self, stream: Stream) -> Fitted:
-        groups = self.groups(stream.source)
+        groups = self._groups(stream.source)
         draw = functools.partial(self._draw, stream.seed, int(groups.sizes.sum()))
         # An empty group never gets a turn, but a device takes only divisors that cannot be 0.
         return Partial(
@@ -67,7 +67,7 @@ class _GroupOrder(Order):
         positions: np.ndarray,
     ) -> Drawn:
         key = hashing.named_key(f"order/{type(self).__name__}/{seed}")
-        group, turn = self.turns(positions, len(sizes), key)
+        group, turn = self._turns(positions, len(sizes), key)
         passes, indices = np.divmod(turn, sizes[group])
         pass_key = fold_wide(hashing.fold(key, low_words(group)), passes)
         places = starts[group] + permute(indices, sizes[group], pass_key)
@@ -78,7 +78,12 @@ class _GroupOrder(Order):
 class balanced(_GroupOrder):
     """Draws every value of a field equally often.
 
-    Examples with the label -1 are unlabelled and are left out, unless the only other label is 1.
+    With `k` classes, the first `k` positions hold one example of each class, and so does every later group of
+    `k`. All the examples of a class are drawn before any of them repeats. The order keeps 4 bytes per example
+    in memory.
+
+    Examples whose `"label"` is -1 are unlabelled, and are left out with a warning. The exception is a source
+    whose only labels are -1 and 1, where both count as classes.
 
     Args:
         field: The name of a field that holds one class, or a one-hot row, for each example.
@@ -90,32 +95,43 @@ class balanced(_GroupOrder):
         if not isinstance(self.field, str):
             raise ValueError(f'balanced takes the name of a field, such as "label", not {self.field!r:.100}.')
 
-    def groups(self, source: Examples) -> Groups:
+    def _groups(self, source: Examples) -> Groups:
         column = np.asarray(source.column(self.field))
         values = one_value_each(column)
         if values is None or (values.dtype.kind == "f" and (values % 1).any()):
             found = f"the shape {column.shape[1:]}" if values is None else "fractions or NaN"
             raise ValueError(
-                f"balanced needs one class an example, but {self.field!r} has {found}. Compute a weight for "
+                f"balanced needs one class per example, but {self.field!r} has {found}. Compute a weight for "
                 "each example, and use the order weighted instead."
             )
         members = np.argsort(values, kind="stable").astype(np.int32)
         if self.field == "label" and values.dtype.kind in "if" and not is_plus_or_minus_one(values):
             members = members[values[members] != NO_LABEL]
+        if not len(members):
+            raise ValueError("balanced has no example to draw, because every label is -1. Use another order.")
         if len(members) < len(values):
             _log.warning("balanced never draws the %d example(s) with no label.", len(values) - len(members))
         return Groups(np.unique(values[members], return_counts=True)[1], members)
 
-    def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
+    def _turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         rounds, places = np.divmod(positions, count)
         return permute(places, count, fold_wide(key, rounds)), rounds
 
 
 class mixture(_GroupOrder):
-    """Draws from the parts of a `concat` in fixed proportions, which every batch keeps.
+    """Draws from the parts of a `concat` in fixed proportions.
+
+    Every batch keeps the proportions: to within one example for two parts, and to within two or three
+    examples for more parts. All the examples of a part are drawn before any of them repeats.
+
+    The source may also be a saved copy of a `concat`, or a selection from one. The order then reads the field
+    `"part"`, and keeps 4 bytes per example in memory.
 
     Args:
         shares: A weight for each part. They need not add up to 1.
+
+    Example:
+        loader = ip.Loader(ip.concat(first, second), 40, order=ip.orders.mixture([0.7, 0.3]))
     """
 
     shares: Sequence[float]
@@ -124,11 +140,11 @@ class mixture(_GroupOrder):
         object.__setattr__(self, "shares", checked_weights("shares", self.shares).tolist())
         super().__post_init__()
 
-    def groups(self, source: Examples) -> Groups:
+    def _groups(self, source: Examples) -> Groups:
         is_drawn = [share > 0 for share in self.shares]
         return _concat_parts(source, "mixture", is_drawn, f"{len(self.shares)} share(s)", "each part")
 
-    def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
+    def _turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         """Halves the list of parts repeatedly, and spreads the turns evenly between the halves."""
         parts, turns = np.zeros_like(positions), positions
         for middles, tops, bottoms in self._halvings:
@@ -168,10 +184,16 @@ def _rounded_product(turns: np.ndarray, top: np.ndarray, bottom: np.ndarray) -> 
 
 
 class staged(_GroupOrder):
-    """Draws from the parts of a `concat` one after another, as a curriculum does.
+    """Draws from the parts of a `concat` one after another, as a curriculum.
+
+    All the examples of a part are drawn before any of them repeats. It accepts the same sources as `mixture`.
 
     Args:
-        lengths: How many examples to draw from each part except the last, which goes on for ever.
+        lengths: The number of examples to draw from each part except the last, which continues forever.
+
+    Example:
+        order = ip.orders.staged([400])  # The first ten steps draw from `easy`.
+        loader = ip.Loader(ip.concat(easy, hard), 40, order=order)
     """
 
     lengths: Sequence[int]
@@ -182,12 +204,12 @@ class staged(_GroupOrder):
         object.__setattr__(self, "lengths", [whole_number("A length", each) for each in self.lengths])
         super().__post_init__()
 
-    def groups(self, source: Examples) -> Groups:
+    def _groups(self, source: Examples) -> Groups:
         is_drawn = [*(length > 0 for length in self.lengths), True]
         given = f"{len(self.lengths)} length(s)"
         return _concat_parts(source, "staged", is_drawn, given, "each part but the last")
 
-    def turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
+    def _turns(self, positions: np.ndarray, count: int, key: hashing.Key) -> tuple[np.ndarray, np.ndarray]:
         starts = np.array([min(start, _NEVER) for start in itertools.accumulate(self.lengths, initial=0)])
         parts = np.searchsorted(starts, positions, side="right") - 1
         parts = np.maximum(parts, 0)  # No value changes, but Wide learns this bound.

@@ -1,10 +1,69 @@
-"""Defines orders, the default ones, and the sampler that turns steps into ids and random keys.
+"""To add an order, subclass `ip.orders.Order` and define `__call__`.
 
-A stream is an endless sequence of positions: row r of step s is position `s * batch_size + r`. An order maps
-each position to an example's id without keeping any state, so any step costs what the first does.
+The method receives a NumPy array of int64 positions, and a `stream` that has the attributes `source`,
+`batch_size` and `seed`. It returns an id and a visit for each position. The result may depend only on those
+arguments, because positions arrive in any grouping and on any thread.
 
-Positions are NumPy's int64 on the host, and `Wide` arrays on a device. The same code serves both.
+```python
+import numpy as np
+
+import input_pipeline as ip
+
+
+class backwards(ip.orders.Order):
+    def __call__(self, positions, stream):
+        epochs, places = np.divmod(positions, len(stream.source))
+        return len(stream.source) - 1 - places, epochs  # the ids, and their visits
+
+
+batch = ip.Loader(ip.load("mnist"), 8, order=backwards())[0]
+```
+
+- The subclass becomes a frozen dataclass, so declare its arguments as fields. Override `check` to validate
+  them.
+- The class's name and its arguments identify the order in a saved position. If an argument is anything other
+  than numbers, strings and arrays, override `digest`.
+- To read the source, override `fitted`, which a loader calls once.
+- If the result depends on the batch size, set `depends_on_batch_size = True`.
+
+**On the devices.** `Loader.on_device` traces the same code. A position needs 64 bits, but JAX's integers have
+32 by default. So the positions are then `Wide` arrays, which hold each number in two 32-bit words. They
+support these operations:
+
+- `+`, `-`, `*`, `//`, `%` and `>>`, in int64. A divisor must be from 1 to `2**32 - 1`, and a shift must be by
+  a constant.
+- Comparisons, and `&`, `|` and `~` on their results.
+- `np.divmod`, `np.where`, `np.minimum`, `np.maximum`, `np.searchsorted` and `np.zeros_like`.
+
+They do not support floats, in-place operations, or `astype` to any type but int64.
+
+A device cannot raise an error, so the range of every value is tracked while tracing. `on_device` rejects an
+order unless those ranges prove that every id and every index is valid. A final `%` is enough for that.
+
+To look positions up in a table of integers, make the table an argument of a `jax.tree_util.Partial`.
+`on_device` then copies it to the devices.
+
+```python
+from jax.tree_util import Partial
+
+
+def cycle(table, positions):
+    return table[positions % len(table)], positions // len(table)
+
+
+class only_zeros(ip.orders.Order):
+    def __call__(self, positions, stream):
+        return self.fitted(stream)(positions)
+
+    def fitted(self, stream):
+        return Partial(cycle, np.flatnonzero(stream.source.column("label") == 0))
+
+
+batch = ip.Loader(ip.load("mnist"), 8, order=only_zeros()).on_device().batch(0)
+```
 """
+
+# This module also holds the default orders, and the sampler that turns steps into ids and random keys.
 
 import abc
 import functools
@@ -53,40 +112,62 @@ class Stream(NamedTuple):
 
 
 class Order(hashing.Value, abc.ABC):
-    """A pure function from positions to examples. Row r of step s is position `s * batch_size + r`.
+    """The base class of orders. An order is a pure function from positions to examples.
+
+    Row `r` of step `s` is position `s * batch_size + r`. Orders are frozen values: they compare by their
+    arguments, can be pickled, and print as the call that made them.
 
     Attributes:
-        depends_on_batch_size: Whether another batch size would put other examples at the same positions.
+        depends_on_batch_size: Whether a different batch size would put different examples at the same
+            positions.
     """
 
     depends_on_batch_size: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, positions: np.ndarray, stream: Stream) -> Drawn:
-        """Returns `(ids, visits)`, two integer arrays with an entry for each position.
+        """Returns the example at each position.
 
-        A visit is a number that differs each time that an id comes, such as the epoch. An example's random
-        draws follow from its id and its visit.
+        Args:
+            positions: A vector of int64 positions.
+            stream: An object with the loader's `source`, `batch_size` and `seed`.
 
-        `alternating_flip` shows one side on odd visits and the other on even ones. If an id's visits do not
-        alternate between odd and even, return a third array, `flips`, whose parity is used instead.
+        Returns:
+            `(ids, visits)`, two integer arrays with an entry for each position. A visit is a number that
+            differs each time that an id appears, such as the epoch. An example's random draws depend on its
+            id and visit.
+
+            `alternating_flip` shows one side on odd visits and the other on even visits. If an id's visits do
+            not alternate between odd and even, return a third array, `flips`, whose parity is used instead.
         """
 
     def fitted(self, stream: Stream) -> Fitted:
-        """Returns this order for one stream. A loader calls this once, so override it to read the source.
+        """Binds this order to one stream. A loader calls this once, so override it to read the source.
 
-        If the result is a `jax.tree_util.Partial`, `Loader.on_device` puts its arguments on the devices.
-        Those must be integers, or arrays of them.
+        Args:
+            stream: An object with the loader's `source`, `batch_size` and `seed`.
+
+        Returns:
+            A function that takes only the positions, and returns what `__call__` does. If it is a
+            `jax.tree_util.Partial`, `Loader.on_device` copies its arguments to the devices. They must then be
+            integers or arrays of integers.
         """
         return functools.partial(_call_order, self, stream)
 
     @property
     def name(self) -> str:
-        """The name that a saved position gives this order."""
+        """The name under which a saved position records this order, for error messages."""
         return f"{self!r:.200}"
 
     def digest(self, source_digest: str) -> str:
-        """Returns the digest by which a saved position identifies a source in this order."""
+        """Returns the hash by which a saved position identifies a source in this order.
+
+        Args:
+            source_digest: The source's `digest`.
+
+        Raises:
+            ValueError: If an argument of the order is not plain data. Override this method for such an order.
+        """
         try:
             return hashing.digest_of(source_digest, type(self).__name__, self._compared())
         except TypeError:
@@ -238,7 +319,9 @@ class Plan(NamedTuple):
 
 
 class Sampler:
-    """Works out the ids and random keys of this process's rows, many steps at a time. It is thread-safe.
+    """Computes the ids and random keys of this process's rows. It is thread-safe.
+
+    It plans a block of thousands of rows at once and caches it, so a batch pays for few calls into NumPy.
 
     Args:
         order: The order of the examples.

@@ -21,13 +21,18 @@ _EXACT_BELOW = 2 ** (53 - _FRACTION_BITS)  # From here on, a float64 has fewer b
 class weighted(Order):
     """Draws each example in proportion to its weight.
 
-    In an epoch, an example comes as often as its share of the weights says, rounded up or down.
+    In each epoch, an example appears `len(source) * weight / sum(weights)` times, rounded up or down. The
+    order keeps up to 16 bytes per example in memory.
 
     Args:
         weights: A weight for each example, or the name of a field that holds them. They need not add up to 1.
 
     Raises:
-        ValueError: If a weight is negative or not finite, or if all are zero.
+        ValueError: If a weight is negative or not finite, or if all weights are zero.
+
+    Example:
+        weights = np.where(source.column("label") == 3, 5.0, 1.0)
+        loader = ip.Loader(source, 64, order=ip.orders.weighted(weights))
     """
 
     weights: Any
@@ -98,10 +103,12 @@ def _round_as_float64(points: np.ndarray, size: int) -> np.ndarray:
 
 
 class repeated(Order):
-    """Follows the default order, but gives each example several times in a row: repeated augmentation.
+    """Follows the default order, but gives each example several times in a row, for repeated augmentation.
+
+    An epoch is still `len(source)` positions, so it covers `1 / times` of the examples, as in DeiT.
 
     Args:
-        times: How many copies of each example to give. Each copy has its own random draws.
+        times: The number of copies of each example. Each copy has its own random draws.
     """
 
     times: int

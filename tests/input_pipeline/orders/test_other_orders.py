@@ -138,7 +138,7 @@ def test_blocks_mix_a_sorted_source_and_give_each_host_runs_of_neighbours(batch_
         (lambda: ip.orders.weighted([1, 2]), "2 weights, but the source has 41"),
         (lambda: ip.orders.weighted("image"), "'image' must be a list of numbers"),
         (lambda: ip.orders.balanced("lable"), "Did you mean 'label'"),
-        (lambda: ip.orders.balanced("image"), "one class an example"),
+        (lambda: ip.orders.balanced("image"), "one class per example"),
         (lambda: ip.orders.mixture([1, 1, 1]), r"3 share\(s\), but the source has 2"),
         (lambda: ip.orders.repeated(0), "times must be"),
         (lambda: ip.orders.blocks(0.5), "rows must be"),
@@ -152,6 +152,11 @@ def test_an_order_that_does_not_fit_is_refused_at_once(order, message):
 @pytest.mark.parametrize(("labels", "seen"), [([-1, 1, 2], {1, 2}), ([-1, 1, 1], {0, 1, 2})])
 def test_minus_one_is_a_class_only_beside_one(labels, seen):
     assert {*drawn(ip.orders.balanced(), labelled(labels), 12)[0].tolist()} == seen
+
+
+def test_balanced_refuses_a_source_with_no_labelled_example():
+    with pytest.raises(ValueError, match="every label is -1"):
+        ip.Loader(labelled([-1, -1, -1]), 8, order=ip.orders.balanced())
 
 
 def test_a_mixture_needs_every_part():
