@@ -1,1 +1,1 @@
-"""Shows data to people: the summaries and the labelled examples that notebooks and the commands share."""
+"""Draws the summaries and labelled examples that notebooks and the commands show."""

@@ -1,8 +1,31 @@
-"""Writes the HTML that a notebook shows for a source, a loader or a recipe.
+"""A source, a loader, the result of `eval_batches` or a recipe displays itself at the end of a notebook cell.
 
-Captions are text, so the browser finds a font for any script. The styles are inline, because notebooks strip
-style sheets from untrusted output, and they set no colour, so the text follows the theme.
+It shows a summary, and up to 16 examples with their labels and ids. Label maps are painted over their images,
+and boxes are outlined. An example's paired images and views are shown side by side.
+
+- **A source** shows its name, size, fields, classes and origin. The examples are spread over the whole
+  source, and are drawn as they are stored.
+- **A loader or `eval_batches`** also shows the batch size, order, seed and transform. The examples are the
+  first rows of step 0, after the transform.
+- **A recipe** also shows the size of each split and the evaluation transform. The examples are the first rows
+  of training step 0.
+
+The summary reads no examples, so it has no class counts. `python -m input_pipeline info` prints those, and
+`python -m input_pipeline show` draws a whole batch at any step.
+
+**Cost.** Only the examples that are shown are read, together with their partners under `mixup` or `cutmix`.
+The whole batch is made if the chain contains a `map_batch`, or mixes rows before a `map_numpy`. The work is
+done on this process's CPU and advances no iterator, so one process of several can display a loader alone.
+
+**Drawing.** `normalize` is undone. The contrast is stretched where the values of black and white are unknown:
+in high-bit-depth or float images without a `pixel_range`, and after a function of yours that rescales the
+pixels. If a function of yours changes the labels, the captions show numbers instead of class names.
+
+Data without images has only the summary. If the examples cannot be drawn, the reason is shown in their place.
 """
+
+# Captions are HTML text, so the browser finds a font for any script. The styles are inline, because notebooks
+# strip style sheets from untrusted output. They set no colour, so the text follows the theme.
 
 import base64
 import html
@@ -29,7 +52,7 @@ _MAX_PNG_BYTES = 6000  # A tile that would take more becomes a JPEG.
 
 
 def examples_that_fit(tiles_each: int) -> int:
-    """Returns how many examples to show, if each has so many tiles."""
+    """Returns how many examples to show, given the number of tiles that each one has."""
     return max(1, min(_MAX_EXAMPLES, _MAX_TILES // max(tiles_each, 1)))
 
 

@@ -1,4 +1,37 @@
-"""Finds out, when a loader is made, whether its chain fits its source. That costs a batch nothing."""
+"""A loader checks its chain when it is made, by tracing it on the shapes of the source's fields.
+
+The checks add no cost to a batch. Each of these raises a `ValueError` that names the step and the fix:
+
+- A crop is larger than some image.
+- A step needs a field that is missing, a different number of channels, or images of shape `(B, H, W, C)`.
+- Encoded images differ in size, and the chain does not start by bringing them to one size.
+- `normalize`, `color_jitter`, `solarize` or a policy comes after `normalize`, or is applied to
+  high-bit-depth or float images that have no `pixel_range`.
+- A label is out of range for `one_hot`, or the only labels are -1 and 1. Every label is read for this check,
+  unless the store records that all of them fit. For an `as_source` object, each batch is checked instead.
+- An image would have more than `2**28` pixels between two resizes or rotations. Crop it first.
+
+For a store that is streamed from a bucket, only the sizes of the first 256 encoded images are checked in
+advance, and for an `as_source` object none are. An image that is too small is then rejected when it is read.
+
+**Chains that are probably mistakes.** A loader also rejects these, although they could be computed:
+
+- A geometric step beside a field that looks spatial and has no role. The error gives the `roles=` to pass.
+- A crop or a flip of images that look channels-first.
+- A step that changes `"image"` after `add_noise`.
+- `colorize` on negative pixels, or `color_jitter` with `hue` on images that are neither gray nor RGB.
+
+To run such a chain on purpose, give the loader only the steps before the rejected one, and call the whole
+chain on the batches from `Loader.raw`. The random draws are the same.
+
+**Your own functions.** If a function raises an error while it is traced, the loader raises that error at
+once. A function that needs something from your own `jit`, such as a mapped axis, can be applied to raw
+batches in the same way.
+
+Once your function has changed an image, the range of its pixels is unknown. If `normalize` or `color_jitter`
+follows, the loader runs the function once on noise, and rejects a result that appears to be scaled already.
+Return uint8 if the images are meant to be that dark. Labels that your function has changed are not checked.
+"""
 
 import dataclasses
 import functools
@@ -96,10 +129,11 @@ def _check_scale(links: Sequence[Link], specs: Mapping[str, Any], start: ChainSt
 
 
 def check_labels(source: Source, state: ChainState) -> Callable[[np.ndarray], None] | None:
-    """Raises ValueError if the source has a label that a step, such as `one_hot`, has no place for.
+    """Raises ValueError if the source has a label that is out of range for a step, such as `one_hot`.
 
     Returns:
-        For a user's object, whose labels cannot be had ahead, the check to make of each batch's labels.
+        A function that checks each batch's labels, if the source is a user's object whose labels cannot be
+        read in advance. Otherwise None.
     """
     info = source.info
     if not isinstance(info.fields.get("label"), ClassLabelField):

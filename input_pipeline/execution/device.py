@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Placement:
-    """Says which rows of a global batch this process holds, and puts them on its devices.
+    """Knows which rows of a global batch this process holds, and puts them on its devices.
 
     Args:
         sharding: How to lay batches out. By default they are split over the current mesh, or all devices.
@@ -89,8 +89,9 @@ class Placement:
             with jax.enable_x64(True):
                 return self._assemble(local)
         if self._may_skip_checks:
-            # On a CPU the checks of JAX's public calls take longer than all the rest of a small batch; see
-            # docs/design.md. What they lead to is private, so it may change.
+            # On one CPU device, the argument checks of JAX's public calls take longer than all the rest of a
+            # small batch: with them, MNIST's batches of 32 come at 0.38 of the rate. The function behind them
+            # is private, so a JAX release that changes it gets a warning and the public call.
             form = local.shape, local.dtype
             if form not in self._array_types:
                 self._array_types[form] = jax.typeof(self._assemble(local))

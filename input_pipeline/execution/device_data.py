@@ -44,11 +44,11 @@ _BYTES_PER_READ = 64 << 20
 
 
 class Spec(NamedTuple):
-    """All of a loader that `jit` compiles in.
+    """The static part of a `DeviceData`, which `jit` compiles into the program.
 
     Attributes:
         fields: The name and field of each column.
-        meaning: What those fields mean.
+        meaning: The kinds and pixel ranges of those fields.
         batch_size: The size of the global batch.
         seed: The loader's seed.
         transform: The loader's transform.
@@ -66,19 +66,40 @@ class Spec(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DeviceData:
-    """A loader whose source is on the devices. `Loader.on_device` makes one.
+    """A loader whose source has been copied to the devices. `Loader.on_device` returns one.
 
-    It is a pytree. Pass it to a jitted function as an argument, because JAX would compile the data into a
-    function that closes over it. The attributes below are not part of the public interface.
+    The order, the random draws and the whole transform run on the devices, so `lax.scan` can take many steps
+    with no work on the host.
 
-    Attributes:
-        columns: Each field, with one flat row for each example. A TPU would pad the short axes of images.
-        order: The fitted order, whose leaves are its tables.
-        spec: The rest of the loader.
+    It is a pytree. Always pass it to a jitted function as an argument: if the function closes over it, JAX
+    compiles the whole data set into the program. It cannot be pickled, so send its loader to other processes
+    instead. To resume, save the step. `loader.iterate(start=step)` continues from the same step on the host.
+
+    **Batches.** A batch has the same ids, random draws, dtypes and sharding as the loader's, and 64-bit mode
+    is not needed. Floats may differ in their last bits. Crops, flips and `cutout` give exactly the same
+    pixels. A resize, a rotation, a policy or `color_jitter` may round differently than on the host. Each such
+    step is within one pixel level, but a later step can enlarge the difference.
+
+    **Memory.** Every device holds a whole copy of the source. So no data moves between devices, except that
+    `mixup` and `cutmix` exchange one batch.
+
+    **On a CPU,** XLA runs the training steps of a convolutional network far more slowly inside `lax.scan`.
+    Call `batch` in a jitted function that takes one step instead.
+
+    Example:
+        @jax.jit
+        def many_steps(data, start):
+            def one_step(total, step):
+                return total + data.batch(step)["image"].mean(), None
+
+            return jax.lax.scan(one_step, 0.0, start + jnp.arange(100))[0]
+
+        many_steps(loader.on_device(), 0)
     """
 
-    columns: dict[str, Any]
-    order: Partial
+    # These attributes are not part of the public interface.
+    columns: dict[str, Any]  # Each example is one flat row, because a TPU would pad the short axes of images.
+    order: Partial  # This is the fitted order, whose leaves are its tables.
     spec: Spec = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
@@ -86,28 +107,42 @@ class DeviceData:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the data takes on each device."""
+        """The number of bytes that the data takes on each device."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     def batch(self, step: int | jax.Array) -> Batch:
         """Returns `loader[step]`. It can be called under `jit`, `lax.scan` and `vmap`.
 
         Args:
-            step: A whole number, or an integer scalar, which may be traced and must not be negative.
+            step: An integer, or a traced integer scalar. A traced step must be from 0 to `2**31 - 1`, or to
+                `2**32 - 1` if it is a uint32. A device cannot check this, and outside 64-bit mode `jit`
+                silently truncates an `np.int64` to 32 bits. A step that is not traced may be any that the
+                loader accepts.
         """
         if np.ndim(step):
             raise ValueError(f"batch takes one step, not an array of {np.shape(step)}. Use jax.vmap or scan.")
         return _batch(self, _as_steps(step, self.spec.batch_size))
 
     def plan(self, steps: Any) -> Plan:
-        """Works out the ids and random keys of many steps at once, which is faster than one at a time.
+        """Computes the ids and random keys of many steps at once.
+
+        When a train step is very short, `plan` followed by `gather` is faster than calling `batch` for each
+        step.
 
         Args:
-            steps: A vector of steps, which may be traced.
+            steps: A vector of steps, which may be traced. The limits are those of `batch`.
 
         Returns:
-            A pytree whose arrays have a row for each step. Give `gather` one row: scan over it, or call
-            its `at(index)`.
+            A pytree whose arrays have a row for each step. To get one step's plan for `gather`, scan over it,
+            or call its method `at(index)`, where `index` counts from the first of `steps`.
+
+        Example:
+            @jax.jit
+            def many_steps(data, start):
+                def one_step(total, plan):
+                    return total + data.gather(plan)["image"].mean(), None
+
+                return jax.lax.scan(one_step, 0.0, data.plan(start + jnp.arange(100)))[0]
         """
         if any(isinstance(step, jax.core.Tracer) for step in jax.tree.leaves(steps)):
             steps = jnp.asarray(steps)
@@ -116,7 +151,11 @@ class DeviceData:
         return _plan(self, _as_steps(steps, self.spec.batch_size))
 
     def gather(self, plan: Plan) -> Batch:
-        """Returns the batch for one step's row of a `plan`."""
+        """Returns the batch for a step that has been planned.
+
+        Args:
+            plan: One step's row of what the method `plan` returned.
+        """
         if not isinstance(plan, Plan) or plan.rows["id"].shape != (self.spec.batch_size,):
             raise ValueError(
                 "gather takes one step's row of this data's plan, as plan.at(index) or lax.scan gives. For a "
@@ -260,7 +299,11 @@ def load(described: DeviceData, chain: ChainPlan) -> DeviceData:
 
 
 def device_memory(sharding: Sharding) -> int | None:
-    """Returns how many bytes JAX may use on each of a sharding's devices, or None for a CPU."""
+    """Returns the number of bytes that JAX may use on each device, or None for a CPU.
+
+    Args:
+        sharding: A sharding, such as a loader's. The first of its devices in this process is queried.
+    """
     device: Any = next(iter(sharding.addressable_devices))
     return (device.memory_stats() or {}).get("bytes_limit")
 
@@ -288,8 +331,8 @@ def _check_context(spec: Spec) -> None:
 def _check_source_and_transform(source: Source, transform: Transform) -> None:
     if source.info.encoded:
         raise ValueError(
-            f"on_device cannot take {source.info.name}, because its images are encoded photos, which only "
-            "the host can decode. Bring them to one size, and give them to from_arrays."
+            f"on_device cannot take {source.info.name}, because its images are encoded, and only "
+            "the host can decode them. Bring them to one size, and give them to from_arrays."
         )
     if source.info.is_user_object:
         raise ValueError(

@@ -1,4 +1,8 @@
-"""The host executor: a list of operations that turn ids into this process's rows, as NumPy arrays."""
+"""The host executor: a list of operations that turn ids into this process's rows, as NumPy arrays.
+
+Operations work on whole batches, or on several at once, so a source of arrays runs no Python per example.
+Only `as_source` objects, NumPy functions, tokenizers and images that a library must decode need that.
+"""
 
 import abc
 import contextlib

@@ -1,15 +1,37 @@
-"""Decides, when a loader is made, which steps of a chain the host runs, and checks that the chain fits.
+"""The host's cores run the start of a chain, and the devices run the rest under `jit`.
 
-On every platform the host runs a chain up to the last of these:
+The loader chooses the dividing point when it is made. On every platform, the host runs the chain up to and
+including the last of these steps:
 
-- a photo's leading geometric steps, which happen as it is decoded;
-- a step that `prefers_host`, such as a policy, if kernels can run all the steps before it;
-- a `map_numpy`. Steps before it that have no kernel run under `jit` on the host's CPU.
+- The leading geometric steps on encoded images, which are applied while each image is decoded. The same
+  holds for the arrays of an `as_source` object if each has at least 3 MiB and a batch has at least 128 MiB.
+- A policy, `gaussian_blur`, `solarize`, `random_rotate`, `random_quarter_turn` or `sample_latents`.
+- A `maybe` or `one_of` that contains one of those steps, or that contains only `color_jitter`, `grayscale`
+  and `cutout`.
+- A `map_numpy`.
 
-A `tokenize` does not move that point, as the host makes its tokens ahead of the step. See text.py.
+On the host, each example pays only for the operations that it drew, and the devices receive uint8 images
+unless `normalize` came earlier. Under `jit` on a GPU or TPU, every example would pay for every operation that
+it might have drawn. Under `jit` on a CPU, a policy loops over the examples and runs only what each one drew.
 
-The devices run the rest. Where a batch stays on one CPU device, the host also runs the rest if that is only a
-warp, `normalize` and steps on the labels, because one pass over reused memory is far faster than XLA there.
+The host's kernels take uint8 images with up to four channels, and that applies to paired images too. The
+devices take over at a step whose images are of another kind, and at a step that has no kernel, such as
+`map_examples`. The exception is `map_numpy`, which always runs on the host. Any earlier steps that have no
+kernel then run under `jit` on the host's CPU.
+
+`tokenize` does not move the dividing point, because the host makes the tokens as soon as the text is final.
+
+**Raw batches.** `Loader.raw` returns a batch at the dividing point, with the host's steps already applied.
+
+**On one CPU device,** the host also runs the rest of the chain if that consists only of geometric steps with
+at most one resize, `normalize`, and steps on the labels such as `one_hot` and `mixup`. This does not apply to
+raw batches.
+
+**With `Loader.on_device`,** the devices run every step.
+
+**Rounding differences.** The random draws and the dtypes are the same wherever a step runs. The pixels of
+each step that rounds agree to within one level. So a resize of uint8 arrays can differ by one level between
+one CPU device on the one hand, and raw batches, several devices or an accelerator on the other.
 """
 
 import contextlib
@@ -65,9 +87,9 @@ from input_pipeline.transforms.views import Views, without_spatial_fields
 _ID = Field((), np.dtype(np.int32))
 _NO_VIEW = "", ""  # This is the name and the scope of the batch's own images.
 _MOST_CHANNELS = 4  # The kernels that edit and rotate take no more.
-# Where photos' sizes cannot be had without reading them all, these two stand for them.
+# Two unequal sizes, which stand in for images whose sizes are unknown until they are read.
 _UNLIKE_SIZES = np.array([[1 << 14, 1 << 13], [1 << 13, 1 << 14]])
-_PHOTOS_LOOKED_AT_IN_BUCKET = 256
+_SIZES_CHECKED_IN_BUCKET = 256
 # The host crops an object's arrays a few at a time where each, and a batch of them, is this large.
 _LARGE_IMAGE_BYTES, _LARGE_BATCH_BYTES = 3 << 20, 128 << 20
 _TURNS_IN_BUDGET = 8
@@ -146,10 +168,11 @@ class ChainPlan:
         tokens = {name: field for operation in self.tokenizing for name, field in operation.made.items()}
         fields = self.read_fields | tokens | {"id": _ID}
         state = ChainState.start(fields, Meaning.of_source(source.info))
-        state.pixel_range, state.is_strict = state.full_range if "image" in fields else None, True
+        state.pixel_range = state.full_range if "image" in fields else None
+        state.is_strict = True
         state.kinds |= {name: type(field) for name, field in tokens.items()}
         self.start_meaning = state.meaning
-        # A photo's crop still leads the chain after these, which have nothing left to do.
+        # Leading `tokenize` steps are done already, so a crop after them can still be applied while decoding.
         leading = tuple(itertools.takewhile(lambda step: isinstance(step, tokenize), transform.steps))
         plan = Plan(source, fields, state, self._read_example, batch_size, is_padded, steps=leading)
 
@@ -296,7 +319,12 @@ def _plan_late_tokens(plan: Plan, step: Step) -> Plan:
 def _plan_tail(plan: Plan, links: Sequence[Link]) -> Plan | None:
     """Extends the plan to the end of the chain, or returns None if the devices should run the rest.
 
-    It takes at most one step that rounds, so that the batch is within one level of what `jit` would give.
+    This is for batches that stay on one CPU device. The kernels read the store in place and write into reused
+    memory in one pass, which is far faster than XLA there. The train loop in `train` asks for raw batches
+    even on a CPU, because the transform takes under 1% of its step.
+
+    The tail takes at most one step that rounds, so that the batch is within one level of what `jit` would
+    give.
     """
     start = plan
     if leading_geometry(links):
@@ -333,7 +361,7 @@ def _plan_photos(plan: Plan, links: Sequence[Link]) -> Plan:
             chains = of_views
 
     source = plan.source
-    count = min(len(source), _PHOTOS_LOOKED_AT_IN_BUCKET) if source.remotes else len(source)
+    count = min(len(source), _SIZES_CHECKED_IN_BUCKET) if source.remotes else len(source)
     sizes = None if source.info.is_user_object else source.photo_sizes(np.arange(count))
     photo_sizes = None if sizes is None or source.remotes else source.photo_sizes
     heights, widths = (_UNLIKE_SIZES if sizes is None else sizes).astype(np.int64).T
@@ -421,9 +449,11 @@ def _plan_edits(plan: Plan, links: Sequence[Link]) -> Plan | None:
         return None
     if _most_channels(plan) > _MOST_CHANNELS:
         return None
-    # The operation ends with a `grayscale`, and otherwise with the last edit that prefers the host.
-    edits = edits[: next((n + 1 for n, link in enumerate(edits) if isinstance(link.step, grayscale)), None)]
-    edits = edits[: max((n + 1 for n, link in enumerate(edits) if link.step.prefers_host), default=None)]
+    # The operation goes no further than the first `grayscale`, or than the last edit that prefers the host.
+    gray_ends = [n + 1 for n, link in enumerate(edits) if isinstance(link.step, grayscale)]
+    edits = edits[: min(gray_ends, default=None)]
+    preferred_ends = [n + 1 for n, link in enumerate(edits) if link.step.prefers_host]
+    edits = edits[: max(preferred_ends, default=None)]
     specs, state, image = plan.specs(), plan.state.fork(), plan.fields["image"]
     for step in _steps_in(edits):
         step.check_input(specs, state)
@@ -437,7 +467,7 @@ def _plan_edits(plan: Plan, links: Sequence[Link]) -> Plan | None:
 def _checked_then(
     plan: Plan, operation: Operation, links: Sequence[Link], made: Fields, state: ChainState
 ) -> Plan:
-    """Adds a warp or edits, and tells their steps what has changed, without the cost of tracing them."""
+    """Adds a warp or edits to the plan. It updates the state directly, which is cheaper than tracing."""
     before = plan.specs()
     after = before | specs_of(made, plan.batch_size)
     for step in _steps_in(links):

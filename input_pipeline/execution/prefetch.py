@@ -106,7 +106,7 @@ class Runner:
         )
 
     def _batches_at_once(self) -> int:
-        # A user's object may not be thread-safe, and one thread only gathers faster than any model trains.
+        # A user's object may not be thread-safe. If the host only reads, one thread outruns any model.
         if self._plan.source.info.is_user_object or len(self.host.operations) == 1:
             return self._num_threads or 1
         return min(self._cores, max(_LEAST_BATCHES_AT_ONCE, 2 + self._cores // _CORES_PER_BATCH))
@@ -258,11 +258,14 @@ class Planner:
 
 
 class Lookahead:
-    """Tells a source that lies in a bucket which rows will be read, some steps before they are.
+    """Tells a source that is streamed from a bucket which rows will be read, some steps in advance.
 
-    It asks for a window of steps at a time, in which neighbouring rows are fetched as one range. The window
-    after the one that is being read is on its way. After a start or a jump, windows grow from one step, so
+    It requests a window of steps at a time, in which neighbouring rows are fetched as one range. The next
+    window is fetched while the current one is read. After a start or a jump, windows grow from one step, so
     the first batch waits only for its own rows.
+
+    The bytes never pass through Python. obstore receives each range on its own threads, without the GIL, and
+    images are decoded from the buffer that it returns. Python runs once per request, and once per checksum.
     """
 
     def __init__(self, plan: ChainPlan, sampler: Sampler, stop: int | None) -> None:

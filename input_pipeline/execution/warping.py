@@ -1,4 +1,26 @@
-"""The host's operations that make pixels: decoding, warping and normalizing."""
+"""Encoded images are decoded and cropped on the loader's threads, by the fastest decoder that can read them.
+
+| Images | Decoder | Holds the GIL |
+|---|---|---|
+| Baseline JPEGs | The built-in decoder | No |
+| JPEGs that are progressive, or have restart markers within a row | libjpeg-turbo | No |
+| PNGs of 8-bit gray, RGB or RGBA, and still WebPs | imagecodecs | No |
+| All others, such as CMYK JPEGs and damaged JPEGs | Pillow | For part of the work |
+
+The built-in decoder reads only the part of an image that the crop needs, and runs no Python. So decoding
+and your train loop's Python code hardly wait for each other. The libraries decode the whole image, which is
+slower. The same resize is applied after every decoder.
+
+`python -m input_pipeline bench` reports how many images went to a library. Images that `store_size` shrinks
+are stored as baseline JPEGs.
+
+**Decoding at a reduced size.** A JPEG is decoded at 1/2, 1/4 or 1/8 of its size if the chain's first step,
+apart from flips, is a bilinear resize or resized crop that shrinks it at least fourfold. With
+`antialias=False`, twofold is enough. This averages pixels too, and moves the edges of the crop by up to half
+an output pixel. It does not apply to JPEGs that Pillow decodes, or that have unusual sampling factors.
+"""
+
+# This module holds the host's operations that make pixels: decoding, warping and normalizing.
 
 import copy
 import itertools
@@ -32,14 +54,14 @@ from input_pipeline.transforms.rng import blank_keys
 from input_pipeline.transforms.state import BoxFields, ChainError, SpatialField
 from input_pipeline.transforms.warp import Axis, Geometry, Warp, warped_dtype
 
-SIZES_DIFFER = (
+_SIZES_DIFFER = (
     "The photos differ in size, so the transform must start by bringing them to one: with "
     "resize(n), random_resized_crop(n), or resize(short_side=n) and then a crop."
 )
 
 _MOST_PIXELS_BETWEEN_WARPS = 1 << 28
 _PIXELS_SCALED_AT_ONCE = 256  # A small image's row is too short for vectors.
-_LEAST_BYTES_TO_SHARE = 1 << 15  # Only copying a smaller image is quicker than handing it to another thread.
+_LEAST_BYTES_TO_SHARE = 1 << 15  # Copying a smaller image takes less time than handing it to a thread.
 _NO_SCALING = np.empty((2, 0), np.float32)
 _PLAN_LENGTH = 6  # The numbers in `DecodePlan`, in native/photos.c.
 
@@ -64,7 +86,7 @@ class Target(NamedTuple):
         """Raises ChainError unless the links bring images of all these sizes to one size."""
         geometry = geometry_of(links, heights, widths, blank_keys(np.size(heights)))
         if np.ptp(geometry.height) or np.ptp(geometry.width):
-            raise ChainError(SIZES_DIFFER)
+            raise ChainError(_SIZES_DIFFER)
         size: dict[str, Any] = {"height": int(np.max(geometry.height)), "width": int(np.max(geometry.width))}
         return cls(prefix, links, geometry._replace(warps=geometry.warps or (geometry.last_warp,), **size))
 
@@ -78,17 +100,21 @@ class Target(NamedTuple):
 
 
 class WarpImages(Operation):
-    """Takes the images and every other spatial field through their warps, and decodes photos on the way.
+    """Takes the images and every other spatial field through their warps, and decodes them on the way.
 
-    A kernel decodes the JPEGs that it can, and only the part of them that is needed. A library decodes the
-    other photos, which then take the same warp. Each photo is decoded once for all the targets.
+    The pool's threads take a batch's JPEGs one by one from the mapped store. For each, one kernel decodes the
+    needed part, resizes, flips and perhaps normalizes it into reused memory, without the GIL. A library
+    decodes the other images, which then take the same warp.
+
+    Each image is decoded once for all the targets, and blocks that none of them needs are skipped. Label maps
+    are run-length encoded, so only their rows under the crop are read.
 
     Args:
         targets: What to make of each image. Arrays take only one.
         spatial: The fields to warp.
         boxes: The per-box fields that follow them, if there are any.
         fields: All the fields that the operation is given.
-        photo_sizes: Returns the (height, width) of photos by id, if those are known without reading them.
+        photo_sizes: Returns the (height, width) of encoded images by id, if that needs no reading.
 
     Attributes:
         made: The fields that it makes.
@@ -110,7 +136,7 @@ class WarpImages(Operation):
         self._is_encoded = fields["image"].is_encoded
         self.name = "decode and crop" if self._is_encoded else "crop and resize"
         if self._is_encoded:
-            self.advice = "Store the photos smaller with store_size=256, or use more cores."
+            self.advice = "Store the images smaller with store_size=256, or use more cores."
         self.is_slow = self._is_encoded
         self.made = {
             target.prefix + each.name: target.warped(fields[each.name], each)
@@ -141,7 +167,7 @@ class WarpImages(Operation):
             if each.kind.is_interpolated and any(x.is_exact for x in filters)
         }
         self.is_normalized = False
-        self._num_photos = self._num_in_python = 0
+        self._num_photos = self._num_by_library = 0
 
     def with_scaling(self, step: Scaling, names: Sequence[str]) -> Self:
         """Returns an operation that also scales these fields, while each is in the processor's cache."""
@@ -192,11 +218,11 @@ class WarpImages(Operation):
     def remark(self) -> str:
         if not self._is_encoded:
             return ""
-        if not self._num_in_python:
-            return "Photos are decoded without the GIL."
+        if not self._num_by_library:
+            return "Images are decoded without the GIL."
         return (
-            f"{self._num_in_python:,} of {self._num_photos:,} photos were decoded whole by a library, which "
-            "is slower. docs/loading.md lists the kinds, such as PNGs and progressive JPEGs."
+            f"{self._num_by_library:,} of {self._num_photos:,} images were decoded whole by a library, which "
+            "is slower. docs/reference/loaders.md lists the kinds, such as PNGs and progressive JPEGs."
         )
 
     def _outputs(self, name: str, count: int) -> Rows:
@@ -222,21 +248,17 @@ class WarpImages(Operation):
     def _tables(self, heights: Any, widths: Any, keys: np.ndarray) -> Rows:
         """Draws each example's warps, in the kernels' layout: (examples, warps, 2, fields of AXIS)."""
         geometries = [geometry_of(target.links, heights, widths, keys) for target in self._targets]
+        tables = {}
         for geometry, target in zip(geometries, self._targets, strict=True):
-            if np.any(geometry.height != target.geometry.height) or np.any(
-                geometry.width != target.geometry.width
-            ):
-                raise ChainError(SIZES_DIFFER)
-        targets = zip(self._targets, geometries, strict=True)
-        moves = (
-            {_moves_name(x): moves_of_warps(each, len(keys)) for x, each in targets} if self._boxes else {}
-        )
-        return moves | {
-            _table_name(multiple): _table(
-                [x for each in geometries for x in self._kernel_warps(each, multiple)], len(keys)
-            )
-            for multiple in self._multiples
-        }
+            planned = target.geometry
+            if np.any(geometry.height != planned.height) or np.any(geometry.width != planned.width):
+                raise ChainError(_SIZES_DIFFER)
+            if self._boxes:
+                tables[_moves_name(target)] = moves_of_warps(geometry, len(keys))
+        for multiple in self._multiples:
+            warps = [warp for geometry in geometries for warp in self._kernel_warps(geometry, multiple)]
+            tables[_table_name(multiple)] = _table(warps, len(keys))
+        return tables
 
     def _kernel_warps(self, geometry: Geometry, multiple: int) -> list[Warp]:
         """Returns the warps, each cut down to the pixels that the next one reads."""
@@ -291,7 +313,7 @@ class WarpImages(Operation):
         has_jpegs = photos.forms[:, -1].max() >= Encoding.JPEG
         refused = workers.attempt(job, len(axes)) if has_jpegs else range(len(axes))
         self._num_photos += len(axes)
-        self._num_in_python += len(refused)
+        self._num_by_library += len(refused)
         if not refused:
             return
         plans = np.empty((len(axes), _PLAN_LENGTH), np.int64)
@@ -421,7 +443,7 @@ def _scaling_table(centre_and_scale: Sequence[np.ndarray], field: Field) -> np.n
 
 
 def _run_on_rows(kernel: str, arguments: Sequence[Argument], workers: Workers, *, is_cheap: bool) -> None:
-    """Runs a kernel whose items are blocks of rows: as one on this thread if a row is little work."""
+    """Runs a kernel on every row of a batch. Small, cheap rows all run on this thread, as one item."""
     out = np.asarray(arguments[-1])
     if is_cheap and out[0].nbytes < _LEAST_BYTES_TO_SHARE:
         Job(kernel, len(out), *arguments).run()

@@ -1,1 +1,1 @@
-"""The streams of batches that users hold: loaders, their iterators, and their exports to other frameworks."""
+"""Loaders, their iterators, and their conversion for other frameworks."""

@@ -35,11 +35,17 @@ def numpy_batches(batches: Any) -> Iterator[Any]:
 
 
 def for_pmap(batch: Any, num_devices: int | None = None) -> Any:
-    """Returns this process's rows as NumPy arrays of shape (num_devices, rows on each, ...).
+    """Reshapes this process's rows of a batch for `jax.pmap`.
 
     Args:
-        batch: Any tree of arrays or tensors whose first axis is the batch.
-        num_devices: How many devices share the rows. The default is all of this process's.
+        batch: A pytree of arrays or tensors whose first axis is the batch axis.
+        num_devices: The number of devices to split the rows over. The default is `jax.local_device_count()`.
+
+    Returns:
+        The same pytree, with NumPy arrays of shape `(num_devices, rows_per_device, ...)`.
+
+    Raises:
+        ValueError: If the rows do not divide evenly among the devices.
     """
     count = (
         jax.local_device_count() if num_devices is None else whole_number("num_devices", num_devices, least=1)

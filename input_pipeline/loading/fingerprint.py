@@ -77,9 +77,7 @@ def _parts(value: Any, seen: dict[int, Any], depth: int, *, is_setting: bool) ->
         if isinstance(value, types.FunctionType) and not _is_from_a_library(value):
             yield from _code_parts(value.__code__)
         for member, is_fixed in _members(value, is_setting=is_setting):
-            with contextlib.suppress(
-                Exception
-            ):  # Any object may fail when it is looked into, as a proxy does.
+            with contextlib.suppress(Exception):  # Inspecting an object, such as a proxy, may fail.
                 yield from _parts(member, seen, depth + 1, is_setting=is_fixed)
 
 

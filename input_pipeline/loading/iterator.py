@@ -1,6 +1,27 @@
-"""Iterates over a stream of batches, and saves and restores the position in it.
+"""A saved position is a JSON object that holds one step number, and identifies the stream that it belongs to.
 
-A saved position is one step number, and enough about its stream to refuse a position from another.
+`BatchIterator.get_state` returns it, and `BatchIterator.save` writes it to a file. It is valid on any number
+of devices or hosts.
+
+```json
+{"version": 1, "step": 780, "seed": 0, "batch_size": 256, "size": 45000, "digest": "9f2c...",
+ "class_names": "5d1e...", "pixel_range": null}
+```
+
+| Key | Value |
+|---|---|
+| `version` | 1 |
+| `step` | The first step that has not been consumed yet |
+| `seed`, `batch_size` | The loader's seed and global batch size |
+| `size` | The number of examples in the source |
+| `digest` | A hash of the source's content, its selection and the order. It does not cover the transform |
+| `order` | The order's name, for error messages. It is absent for the default order and `shuffle=False` |
+| `class_names` | A hash of every field's class names |
+| `pixel_range` | The source's `pixel_range`, or null |
+| `labels` | A hash of the labels. It is present only for an `as_source` object, or a saved copy of one |
+
+`class_names`, `pixel_range` and `labels` are optional, and releases 0.1 and 0.2 did not write them. Each is
+compared only if both the position and the stream have it.
 """
 
 import copy
@@ -36,10 +57,11 @@ _HASH_LENGTH = 16
 
 
 class OtherStreamError(ValueError):
-    """A position was saved from another stream. `fault` says how the streams differ, without the advice."""
+    """The `ValueError` that is raised for a position that was saved from a different stream."""
 
     @property
     def fault(self) -> str:
+        """The part of the message that says how the streams differ, without the advice that follows it."""
         return self.args[0]
 
     def __str__(self) -> str:
@@ -47,10 +69,22 @@ class OtherStreamError(ValueError):
 
 
 class BatchIterator(Iterator[Any]):
-    """A prefetching iterator, from `Loader.iterate`. It has the interface of `clu.data.DatasetIterator`.
+    """An iterator that prefetches batches, and can save and restore its position.
 
-    Its threads start with the first batch, and end when it is exhausted, closed or dropped. If several
-    threads take batches from it, each batch goes to one of them.
+    `Loader.iterate` and `Loader.epoch` return one. It is a context manager, and it has the interface of
+    `clu.data.DatasetIterator`.
+
+    Its threads start with the first batch, and end when the iterator is exhausted, closed or
+    garbage-collected. An error in one of them is raised at the step that caused it, and calling `next` again
+    retries that step. If several of your threads share the iterator, each batch goes to exactly one of them.
+
+    Example:
+        with loader.iterate() as batches:
+            next(batches)
+            state = batches.get_state()
+
+        resumed = loader.iterate()
+        resumed.set_state(state)  # The next batch is that of step 1.
     """
 
     def __init__(
@@ -59,12 +93,12 @@ class BatchIterator(Iterator[Any]):
         self._batches, self._start, self._stop, self._raw, self._stack = batches, start, stop, raw, stack
         self._step = start
         self._is_closed = False
-        self._taking = threading.Lock()
+        self._lock = threading.Lock()
         self._runner: Runner
         self._prefetcher: Prefetcher | None = None
 
     def __next__(self) -> Any:
-        with self._taking:
+        with self._lock:
             if self._is_closed or (self._stop is not None and self._step >= self._stop):
                 self._stop_threads()
                 raise StopIteration
@@ -91,7 +125,10 @@ class BatchIterator(Iterator[Any]):
         return element
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the position after the batches that have been taken, ready for `json.dump`."""
+        """Returns the current position, as a dict that can be written as JSON.
+
+        The position counts the batches that have been consumed, and not those that have only been prefetched.
+        """
         return copy.deepcopy(self._stream) | {"step": self._step}
 
     @functools.cached_property
@@ -99,21 +136,31 @@ class BatchIterator(Iterator[Any]):
         """The position at step 0. Working it out reads a user's object, which may not be thread-safe."""
         if not self._batches.source.info.is_user_object:
             return _position(self._batches)
-        with self._taking:
+        with self._lock:
             self._stop_threads()
             return _position(self._batches)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Moves to a saved position in constant time.
+        """Moves to a saved position, in constant time. This also reopens a closed iterator.
+
+        The position must come from a loader with the same seed, batch size, order, data, split, class names
+        and `pixel_range`. The transform and the number of devices or hosts may differ.
+
+        Every built-in order except `blocks` is independent of the batch size. So if only the batch size has
+        changed, the error gives the `iterate(start=...)` call that continues from the same example.
+
+        Args:
+            state: A dict from `get_state`.
 
         Raises:
-            ValueError: The position is damaged, or was saved from another stream.
+            ValueError: If the position is damaged, or has a newer format. If it was saved from a different
+                stream, the error is an `ip.support.OtherStreamError`.
         """
         self._step = _saved_step(self._stream, self._batches.order, state)
         self._is_closed = False
 
     def close(self) -> None:
-        """Ends the threads and the iteration. The position can still be read."""
+        """Stops the threads and ends the iteration. `get_state` still works afterwards."""
         self._is_closed = True
         self._stop_threads()
 
@@ -130,21 +177,33 @@ class BatchIterator(Iterator[Any]):
 
     @functools.cached_property
     def element_spec(self) -> Any:
-        """A batch with a `jax.ShapeDtypeStruct` in place of each array."""
+        """The structure of one element, with a `jax.ShapeDtypeStruct` in place of each array."""
         runner = self._batches.runner(raw=True)
         spec = jax.eval_shape((lambda *pair: pair) if self._raw else runner.device.jitted, *runner.make(0))
         return spec if self._stack is None else jax.eval_shape(_stack_batches, *[spec] * self._stack)
 
     def reset(self) -> None:
-        """Goes back to the step that this iterator started at."""
+        """Moves back to the step that this iterator started at."""
         self._step, self._is_closed = self._start, False
 
     def save(self, filename: PathOrAddress) -> None:
-        """Writes the position to a JSON file, whole or not at all."""
+        """Writes the current position to a JSON file, atomically.
+
+        Args:
+            filename: A local path, or an address in a bucket.
+        """
         write_file(as_path(filename), json.dumps(self.get_state()).encode())
 
     def restore(self, filename: PathOrAddress) -> None:
-        """Moves to the position that `save` wrote."""
+        """Moves to the position in a file that `save` wrote.
+
+        Args:
+            filename: A local path, or an address in a bucket.
+
+        Raises:
+            FileNotFoundError: If there is no such file.
+            ValueError: As `set_state` does.
+        """
         content = read_file(as_path(filename))
         if content is None:
             raise FileNotFoundError(f"There is no file {filename}.")
@@ -161,7 +220,7 @@ def _stack_batches(*elements: Any) -> Any:
 
 
 def _position(batches: "Batches") -> dict[str, Any]:
-    """Returns the position at step 0. The format leaves the two plain orders unnamed."""
+    """Returns the position at step 0. It names the order, unless that is `shuffled` or `unshuffled`."""
     source = batches.source
     info = source.info
     position = {
@@ -207,7 +266,7 @@ def _saved_step(stream: Mapping[str, Any], order: Order, state: Mapping[str, Any
 
 
 def _advice(saved: Mapping[str, Any], ours: Mapping[str, Any], order: Order) -> str:
-    """Says how to go on. Most orders ignore the batch size, so an example's place carries over."""
+    """Returns advice on how to continue. Most orders ignore the batch size, so it can often name a step."""
     is_same_data = all(saved[key] == ours[key] for key in ("seed", "size", "digest"))
     if is_same_data and saved["batch_size"] == ours["batch_size"]:
         return f"Restore the data as it was, or go on with the new data by iterate(start={saved['step']})."

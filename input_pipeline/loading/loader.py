@@ -21,7 +21,7 @@ from input_pipeline.transforms.base import Batch, Transform, boxes_before, chain
 
 
 class Batches:
-    """The base of `Loader` and of what `eval_batches` returns. Only its iterators have a position."""
+    """The base class of `Loader` and `EvalBatches`. It is stateless: only its iterators have a position."""
 
     def __init__(
         self,
@@ -58,30 +58,36 @@ class Batches:
 
     @property
     def source(self) -> Source:
+        """The source that the examples are read from."""
         return self._source
 
     @property
     def batch_size(self) -> int:
+        """The global batch size, over all devices and processes."""
         return self._stream.batch_size
 
     @property
     def seed(self) -> int:
+        """The seed of the order and of every random draw."""
         return self._stream.seed
 
     @property
     def order(self) -> Order:
+        """The order in which the examples are drawn."""
         return self._order
 
     @property
     def transform(self) -> Transform:
+        """The transform that is applied to each batch. It is an empty chain if none was given."""
         return self._transform
 
     @property
     def sharding(self) -> Sharding:
+        """The sharding of a batch's arrays. If none was given, it follows the current mesh."""
         return self._placement().sharding
 
     def runner(self, *, raw: bool = False) -> Runner:
-        """Returns what makes the batches on the present devices. It is not part of the public interface."""
+        """Returns the `Runner` for the current devices. It is not part of the public interface."""
         placement = self._placement()
         if (placement, raw) not in self._runners:
             plan, is_training = self._chain_plan, self.order != one_pass()
@@ -166,24 +172,68 @@ class Batches:
 
 
 class Loader(Batches):
-    """An endless stream of training batches, each a pure function of (source, order, seed, step).
+    """An endless stream of training batches.
 
-    It pickles if its source and transform do, and prints as the call that made it. A notebook shows its
-    settings and the first rows of step 0.
+    Each batch is a pure function of (source, order, seed, step). Ids, random draws and integer pixels are the
+    same for any number of threads, devices or hosts, apart from the rounding differences described under
+    "Where transforms run". By default the stream goes through the source epoch after epoch, with a new
+    permutation for each. No examples are dropped, so a batch may span two epochs.
+
+    Iterating over a loader is the same as calling `iterate()`, and `loader[step]` returns any batch in
+    constant time. A loader has no `len()`. It prints as the call that made it.
+
+    **Batches.** A batch is a dict of `jax.Array`. It holds the source's numeric fields after the transform,
+    and `"id"`, the index of each row's example in the source. String labels become class numbers, and other
+    text fields are left out.
+
+    **Several hosts.** Each process reads only the rows of its own devices. All processes must ask for the
+    same steps.
+
+    **Memory.** Two environment variables set memory budgets, in bytes. Threads wait when a budget is used up,
+    so raise them to keep many cores busy on very large images or batches. They never change a batch.
+
+    - `INPUT_PIPELINE_PREFETCH_BYTES` (default 1 GiB) limits the batches that one iterator has made or is
+      making, on the host or on a device. At least one batch is always prefetched. A source that is streamed
+      from a bucket may use the same amount again for the rows that it fetches ahead.
+    - `INPUT_PIPELINE_DECODING_BYTES` (default 512 MiB) limits the working memory of all the images that a
+      process is decoding, also while it prepares a store. An image that needs more than the whole budget is
+      decoded alone, and one that needs less than 4 MiB is not counted. The examples of an `as_source` object
+      may take another quarter of this budget while they wait to be cropped.
+
+    **Pickling.** A loader can be pickled if its source and its transform can. A store or a `.npy` file is
+    pickled as its path, and reopening it raises `DataError` if it has been replaced by other data. A loader
+    with no `sharding` uses the devices of the process that unpickles it. A pickle is meant for another
+    process that runs the same release, and not for storage.
+
+    Start other processes with multiprocessing's `spawn` method, and pass them the loader. A forked process
+    has neither JAX's threads nor an iterator's, so it gets a `RuntimeError` wherever it would otherwise hang.
 
     Args:
         source: The examples.
-        batch_size: The number of rows in a batch, over all devices and processes.
-        seed: Sets the order and every random draw.
-        transform: The transform to apply to each batch.
-        sharding: Where the rows go. The default splits them over all devices, or those of `jax.set_mesh`.
-        num_threads: How many threads make batches. The default suits the source and the
-            transform. It never changes the batches.
-        shuffle: If False, every epoch is in the source's order.
-        order: One of `orders`, such as `orders.balanced()`, in place of a fresh permutation each epoch.
+        batch_size: The global batch size, over all devices and processes. It must divide evenly among the
+            sharding's shards.
+        seed: The seed of the order and of every random draw.
+        transform: The transform to apply to each batch. It is checked against the source when the loader is
+            made.
+        sharding: Any `jax.sharding.Sharding` that splits only the batch axis. By default, batches are split
+            over all devices, or under `jax.set_mesh` over all axes of that mesh. An iterator keeps the mesh
+            of its first batch.
+        num_threads: The number of threads that decode and transform images. The default is one per core. An
+            `as_source` object may not be thread-safe, so it is read on one thread unless this is set. The
+            number never changes a batch.
+        shuffle: If False, every epoch follows the source's own order. This cannot be combined with `order`.
+        order: An order from `ip.orders`, such as `ip.orders.balanced()`, or your own `Order`. It replaces the
+            default shuffle.
 
     Raises:
-        ValueError: An argument is wrong, or a step of the transform cannot take the source's examples.
+        ValueError: If an argument is invalid, or if the transform or the order does not fit the source.
+
+    Example:
+        source = ip.load("cifar10", "train")
+        augment = ip.chain(ip.random_crop(32, pad=4), ip.random_flip(), ip.normalize())
+        loader = ip.Loader(source, batch_size=256, seed=0, transform=augment)
+        for batch in loader.iterate(stop=10):
+            print(batch["image"].shape, batch["label"].shape)
     """
 
     def __init__(
@@ -216,77 +266,146 @@ class Loader(Batches):
 
     @property
     def steps_per_epoch(self) -> int:
-        """How many steps take `len(source)` examples, rounded up. A batch may span two epochs."""
+        """The number of steps that cover `len(source)` examples, rounded up."""
         return self._steps_per_pass
 
     def __getitem__(self, step: int) -> Batch:
-        """Returns the batch at `step`: the source's numeric fields and "id", transformed."""
+        """Returns the batch at any step, in constant time and without prefetching.
+
+        Args:
+            step: The step, counted from 0. `step * batch_size` must be below `2**62`.
+        """
         return self.runner().make(whole_number("step", step))
 
     def raw(self, step: int) -> RawBatch:
-        """Returns the batch at `step` as it leaves the host, and its random draws.
+        """Returns a batch as it leaves the host, so that the transform can run inside your own `jit`.
 
-        `loader.transform(batch, draws)` then gives `loader[step]`, and can be part of your own `jit`. The
-        batch has been through a photo's leading crops, and through the steps that run on the host, such as
-        policies.
+        The transform is then compiled together with your train step, and uint8 images cross to the device as
+        uint8. The steps that always run on the host, such as the leading crops of encoded images and the
+        augmentation policies, have already been applied to the raw batch, and the transform skips them.
+
+        You may call a different transform on a raw batch. If the host has applied any steps, that transform
+        must either start with the same steps, or contain no geometric step and no step that runs on the host.
+
+        Args:
+            step: The step, counted from 0.
+
+        Returns:
+            A pair `(batch, draws)`, where `draws` is a pytree of the batch's random keys.
+            `loader.transform(batch, draws)` gives `loader[step]`, to within one pixel level after a resize.
+
+        Example:
+            @jax.jit
+            def train_step(raw, draws):
+                batch = loader.transform(raw, draws)
+                return batch["image"].mean()
+
+            train_step(*loader.raw(0))
         """
         return self.runner(raw=True).make(whole_number("step", step))
 
     def iterate(
         self, start: int = 0, stop: int | None = None, *, raw: bool = False, stack: int | None = None
     ) -> BatchIterator:
-        """Returns an iterator that prefetches the batches.
+        """Returns an iterator that prefetches batches on background threads.
 
         Args:
             start: The first step.
-            stop: The step at which to stop. By default the iterator is endless.
-            raw: Whether to yield what `raw(step)` returns.
-            stack: Yields this many steps at a time, as arrays of shape (stack, batch, ...) for `lax.scan`.
-                The last stack before `stop` may be shorter.
+            stop: The step before which to stop. By default the iterator is endless.
+            raw: Whether to yield the `(batch, draws)` pairs that the method `raw` returns.
+            stack: If given, each element holds this many consecutive steps, as arrays of shape
+                `(stack, batch_size, ...)` for `lax.scan`. The second axis is the sharded one. The last stack
+                before `stop` may be shorter. `start`, `stop` and saved positions still count single steps.
         """
         stop = None if stop is None else whole_number("stop", stop)
         stack = None if stack is None else whole_number("stack", stack, least=1)
         return BatchIterator(self, whole_number("start", start), stop, raw, stack)
 
     def epoch(self, number: int, *, raw: bool = False, stack: int | None = None) -> BatchIterator:
-        """Iterates over the steps that start in an epoch. The first epoch is number 0.
+        """Returns an iterator over the steps that start in one epoch.
 
-        In any order, an epoch is `len(source)` examples. Its last batch is filled from the next epoch, so
-        that the epochs together make up the whole stream.
+        An epoch is `len(source)` examples, whatever the order. Its last batch is filled up from the next
+        epoch. So `epoch(0)`, `epoch(1)` and so on make up the whole stream, and each has `steps_per_epoch`
+        steps or one fewer.
+
+        Args:
+            number: The epoch, counted from 0.
+            raw: As for `iterate`.
+            stack: As for `iterate`.
         """
         first = whole_number("The epoch", number) * len(self.source)
         start, stop = (-(-position // self.batch_size) for position in (first, first + len(self.source)))
         return self.iterate(start, stop, raw=raw, stack=stack)
 
     def on_device(self) -> DeviceData:
-        """Copies the source to each device, so that batches can be made there, with no help from the host.
+        """Copies the whole source to each device, so that batches can be made with no work on the host.
 
-        Pass the result to a jitted function as an argument, and call its `batch(step)` inside:
+        Call this once, and pass the result to your jitted functions as an argument. With several processes,
+        each must call it, and each reads the whole source.
 
-            data = loader.on_device()
-            batch = jax.jit(lambda data, step: data.batch(step))(data, 7)  # This is loader[7].
+        These cannot be put on the devices:
 
-        With several processes, each must call this, and each reads the whole source.
+        - Encoded images, which only the host can decode. Bring them to one size, and pass them to
+          `from_arrays`.
+        - An `as_source` object, which may return a different example at each read. Store it with
+          `source.save(path)`, and load that.
+        - A transform that contains `map_numpy`. Use `map_examples` instead.
+        - The order `blocks`, or an order of your own that cannot be traced.
+        - A source that is larger than a GPU's or TPU's memory.
+        - A value that `loader[step]` would reject, such as an integer that does not fit int32. All examples
+          are read here, so that error is raised at once.
+
+        Returns:
+            A `DeviceData`, whose `batch(step)` gives `loader[step]` under `jit`.
 
         Raises:
-            ValueError: If the source, the order or the transform cannot work there. The message says why.
+            ValueError: If the source, the order or the transform cannot be put on the devices.
+
+        Example:
+            data = loader.on_device()
+            batch = jax.jit(lambda data, step: data.batch(step))(data, 7)
         """
         return device_data.load(self.describe_on_device(), self._chain_plan)
 
     def describe_on_device(self) -> DeviceData:
-        """Returns what `on_device` would, with a `jax.ShapeDtypeStruct` for each field. It reads no image.
+        """Returns what `on_device` would, but with a `jax.ShapeDtypeStruct` in place of each field's array.
+
+        No image is read, so the result cannot make batches. Use it to learn `nbytes`, or to find out whether
+        `on_device` accepts the kind of source, the order and the transform.
 
         Raises:
-            ValueError: As `on_device` does, except that it does not check whether the data fits.
+            ValueError: As `on_device` does, except that neither the data's size nor its values are checked.
         """
         return device_data.describe(self._stream, self.order, self._fitted, self._chain_plan, self.sharding)
 
     def as_numpy(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
-        """Iterates over this process's rows as writable NumPy arrays, for PyTorch or Keras."""
+        """Iterates over the batches as dicts of writable NumPy arrays, for PyTorch or Keras.
+
+        With several processes, each gets only its own rows.
+
+        Args:
+            start: The first step.
+            stop: The step before which to stop. By default the iterator is endless.
+        """
         return numpy_batches(self.iterate(start, stop))
 
     def as_tf_dataset(self, start: int = 0, stop: int | None = None) -> Any:
-        """Returns this process's rows as a `tf.data.Dataset` with a static element spec."""
+        """Returns the batches as a `tf.data.Dataset` with a static element spec.
+
+        This needs the package's `tf` extra. If TensorFlow has not been imported yet, it is imported with the
+        GPUs hidden from it. To train a Keras model on the GPUs, import TensorFlow first.
+
+        With several processes, each gets only its own rows, and the transform must not contain `mixup` or
+        `cutmix`. Those need the processes to stay in step, and tf.data's threads do not.
+
+        Args:
+            start: The first step.
+            stop: The step before which to stop. By default the data set is endless.
+
+        Example:
+            epoch = loader.as_tf_dataset(stop=loader.steps_per_epoch)
+            pairs = epoch.map(lambda batch: (batch["image"], batch["label"]))  # for model.fit
+        """
         return tf_dataset(lambda step: to_numpy(self[step]), start, stop)
 
     def __iter__(self) -> BatchIterator:
@@ -300,7 +419,11 @@ class Loader(Batches):
 
 
 class EvalBatches(Batches):
-    """One pass over a source. See `eval_batches`."""
+    """One pass over a source in order, as `eval_batches` returns it.
+
+    It can be iterated any number of times, and gives the same batches each time. Its `len()` is the number of
+    batches. It pickles and prints as a `Loader` does.
+    """
 
     def __repr__(self) -> str:
         return self._as_call("eval_batches")
@@ -316,22 +439,30 @@ class EvalBatches(Batches):
             yield from batches
 
     def as_numpy(self) -> Iterator[Rows]:
-        """Iterates over this process's rows as writable NumPy arrays."""
+        """Iterates over this process's rows of each batch, as dicts of writable NumPy arrays."""
         return numpy_batches(iter(self))
 
     def as_tf_dataset(self) -> Any:
-        """Returns this process's rows as a `tf.data.Dataset` with a static element spec."""
+        """Returns this process's rows as a `tf.data.Dataset`. See `Loader.as_tf_dataset`."""
         return tf_dataset(lambda step: to_numpy(self.runner().make(step)), 0, len(self))
 
     def original_boxes(self, boxes: Any, ids: Any) -> np.ndarray:
-        """Maps boxes from a batch's images back to the original images, and clips them to those.
+        """Maps boxes from a batch's images back to the original image files.
+
+        This undoes the transform's geometric steps and any `store_size`, and clips the boxes to the images.
 
         Args:
-            boxes: Left, top, right and bottom, in an array of shape (B, N, 4), such as a model's predictions.
-            ids: The "id" of each of those rows. The result for a padding row means nothing.
+            boxes: An array of shape `(B, N, 4)` with left, top, right and bottom, such as a model's
+                predictions.
+            ids: The `"id"` of each of the `B` rows.
+
+        Returns:
+            A NumPy array of shape `(B, N, 4)`. The result for a padding row is meaningless.
 
         Raises:
-            ValueError: If the transform has a policy, views, your function, or a choice of geometric steps.
+            ValueError: If the transform contains a policy, a function of your own, or geometric steps inside
+                `views`, `maybe` or `one_of`. If that step moves no pixels, call this method on a second
+                `eval_batches` that lacks the step.
         """
         if np.ndim(boxes) != 3 or np.shape(boxes)[::2] != (np.size(ids), 4):
             raise ValueError(
@@ -347,7 +478,16 @@ class EvalBatches(Batches):
 
 
 def original_scales(source: Source, ids: np.ndarray) -> np.ndarray:
-    """Returns the factors, of shape (n, 4), that take each example's boxes to its file's own pixels."""
+    """Returns the factors that undo `store_size`, by scaling boxes from stored pixels to the file's own.
+
+    Args:
+        source: The source that the boxes belong to.
+        ids: The indices of `n` examples.
+
+    Returns:
+        A float32 array of shape `(n, 4)`, to multiply left, top, right and bottom by. It is all ones if the
+        source has no `"original_size"` field.
+    """
     if ORIGINAL_SIZE not in source.info.fields:
         return np.ones((len(ids), 4), np.float32)
     return np.tile(source.column(ORIGINAL_SIZE, ids) / source.image_sizes(ids), 2)[:, ::-1].astype(np.float32)
@@ -362,11 +502,33 @@ def eval_batches(
     seed: int = 0,
     num_threads: int | None = None,
 ) -> EvalBatches:
-    """Returns one pass over `source` in order, which is the same each time that it is iterated.
+    """Returns one pass over a source in order, for evaluation.
 
-    Every batch is full-size, and the boolean "mask" marks its real rows. The other rows are padding: their
-    "id" and integer labels are -1, their label maps are 255, and the rest is zero until the transform changes
-    it.
-    The arguments are those of `Loader`.
+    Every batch has the full size, so a jitted function compiles only once. The last batch is filled up with
+    padding rows, and the boolean field `"mask"` is True for the real rows. Weight your metrics by it, and
+    each example counts exactly once.
+
+    In a padding row, `"id"`, integer class labels and box labels are -1, so they match no prediction. Label
+    maps are 255, and all other fields are zero. The transform may then change these values.
+
+    Args:
+        source: The examples.
+        batch_size: The global batch size, over all devices and processes.
+        transform: The transform to apply to each batch.
+        sharding: As for `Loader`.
+        seed: The seed of any random steps in the transform. Every pass makes the same draws.
+        num_threads: As for `Loader`.
+
+    Returns:
+        An `EvalBatches`, which is iterable and has a `len()`.
+
+    Raises:
+        ValueError: If an argument is invalid, or if the transform does not fit the source.
+
+    Example:
+        correct = 0
+        for batch in ip.eval_batches(ip.load("cifar10", "test"), 256, transform=ip.normalize()):
+            predictions = model(batch["image"]).argmax(axis=-1)
+            correct += ((predictions == batch["label"]) & batch["mask"]).sum()
     """
     return EvalBatches(source, batch_size, seed, transform, sharding, num_threads, one_pass())

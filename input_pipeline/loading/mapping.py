@@ -63,7 +63,7 @@ Function = Callable[[Batch], Mapping[str, Any]]
 
 _ROWS_PER_READ, _BYTES_PER_READ = 4096, 4 << 20
 _SMALL_ROW_BYTES = 256
-_OF_EVERY_BATCH = {"id", "mask"}
+_RESERVED_FIELDS = {"id", "mask"}
 
 _log = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ def _check_processes_agree(batches: EvalBatches, kept: Iterable[str], folder: An
 
 
 def _warn_if_random(batches: EvalBatches) -> None:
-    """Says that random augmentation will be frozen, if another seed gives another first batch."""
+    """Warns that the store will hold one fixed draw, if a different seed changes the first batch."""
     if not batches.transform.steps:
         return
     reseeded = eval_batches(
@@ -196,7 +196,7 @@ class _Launcher:
                 f"map's function must return a dict of arrays, such as {{'features': x}}, not a "
                 f"{type(result).__name__}."
             )
-        check_field_names(result.keys() - _OF_EVERY_BATCH)
+        check_field_names(result.keys() - _RESERVED_FIELDS)
         # Every shard and every process must have one order. This is the one that `jit` gives.
         outputs = {name: self._checked(name, result[name]) for name in sorted(result)}
         try:
@@ -222,7 +222,7 @@ class _Launcher:
         """Returns one output, which has a row for each example of the batch or of this process's share."""
         if isinstance(values, Mapping):
             raise ValueError(f"map's function returned a dict as {name!r}. Give each array its own name.")
-        if isinstance(values, list | tuple) and name not in _OF_EVERY_BATCH:
+        if isinstance(values, list | tuple) and name not in _RESERVED_FIELDS:
             values = standard_fields({name: values})[name]
         elif not isinstance(values, jax.Array):
             values = np.array(values)  # This copies it, because the function may use its memory again.
@@ -259,7 +259,7 @@ def _replicating(sharding: NamedSharding) -> Callable[[jax.Array], jax.Array]:
 
 
 def _follow(folder: AnyPath, launcher: _Launcher) -> None:
-    """Does what process 0 announces, until it has written the store."""
+    """Runs each step that process 0 announces, until that process has written the store."""
     while "is_done" not in (request := processes.gather()[0]):
         if "file" in request:
             processes.gather((folder / STAGING / request["file"]).exists())
@@ -350,7 +350,7 @@ class _Rows:
                     "source's. Rename the function's, or leave it out of keep."
                 )
         return {
-            name: values for name, values in outputs.items() if name not in {*_OF_EVERY_BATCH, *self.kept}
+            name: values for name, values in outputs.items() if name not in {*_RESERVED_FIELDS, *self.kept}
         }
 
     def _check(self, rows: Rows, ids: np.ndarray) -> None:
@@ -437,7 +437,7 @@ def _write_serially(
 
 
 def _stamp(rows: _Rows) -> str:
-    """Returns a hash of everything that is known to decide the rows. Shards with another are not reused."""
+    """Hashes everything that is known to affect the rows. Shards with a different stamp are not reused."""
     source, batches, info = rows.source, rows.batches, rows.source.info
     small = [k for k, v in info.fields.items() if not v.is_spatial and v.nbytes <= _SMALL_ROW_BYTES]
     columns = "" if info.is_user_object else columns_digest(source, small)
@@ -450,7 +450,7 @@ def _stamp(rows: _Rows) -> str:
 
 
 def _inherited(rows: _Rows, new: Source) -> dict[str, Any]:
-    """Returns the manifest's entries for what the source's info says of the fields that have not changed."""
+    """Returns the manifest entries, such as class names and roles, that unchanged fields inherit."""
     source, info = rows.source, rows.source.info
 
     def is_passed_on(name: str) -> bool:
@@ -459,11 +459,12 @@ def _inherited(rows: _Rows, new: Source) -> dict[str, Any]:
         chunks = _id_chunks(len(source), step)
         return all(_is_unchanged(source, name, ids, new.read(ids, [name])[name]) for ids in chunks)
 
-    described = {"label", info.group, *info.label_names, *info.kinds} - {
-        None if info.pixel_range else "image"
-    }
+    described = {"label", info.group, *info.label_names, *info.kinds}
+    if not info.pixel_range:
+        described.discard("image")
     candidates = [name for name in new.info.fields if name in described and name in info.fields]
-    padded = {name for name in candidates if isinstance(info.fields[name], PerBoxField)}  # as in a batch
+    # Per-box fields that the function returns are padded as in a batch, so they never count as unchanged.
+    padded = {name for name in candidates if isinstance(info.fields[name], PerBoxField)}
     same = {name for name in candidates if name in rows.kept or (name not in padded and is_passed_on(name))}
     num_classes = info.num_classes
     if "label" not in same:

@@ -52,10 +52,12 @@ def failing_together() -> Iterator[None]:
 
 
 def coordinator() -> Any:
-    """Returns the client of JAX's private key-value store. There is no public one, and Orbax uses it too.
+    """Returns the client of JAX's distributed key-value store, which `exchange` uses.
+
+    The client is private to JAX, which has no public one. Call `jax.distributed.initialize()` first.
 
     Raises:
-        DataError: If this release of JAX keeps it elsewhere.
+        DataError: If the client is not where this release expects JAX to keep it.
     """
     try:
         client: Any = importlib.import_module("jax._src.distributed").global_state.client
@@ -70,9 +72,16 @@ def coordinator() -> Any:
 
 
 def exchange(message: Any = None) -> list[Any]:
-    """Waits for all processes, and returns the `message` of each, which must be serializable as JSON.
+    """Waits for all of JAX's processes, and returns the message that each one gave.
 
-    Process 0 collects them, and deletes those of the previous round.
+    Every process must make the same calls in the same order. The messages go through JAX's coordinator and
+    not through the devices, so a process may wait up to 48 hours for the others.
+
+    Args:
+        message: A small value that can be written as JSON.
+
+    Returns:
+        A list of the messages, by process index. If `jax.distributed` is not initialized, it is `[message]`.
     """
     if not jax.distributed.is_initialized():
         return [message]
@@ -80,6 +89,7 @@ def exchange(message: Any = None) -> list[Any]:
     text = json.dumps(message)  # If this fails, the round must still be open for the error.
     number = next(_NUMBERS)
     key = f"input_pipeline/{number}"
+    # Process 0 collects the messages, and deletes those of the previous round.
     if jax.process_index():
         client.key_value_set(f"{key}/{jax.process_index()}", text)
         return json.loads(client.blocking_key_value_get(f"{key}/all", _TIMEOUT_MS))

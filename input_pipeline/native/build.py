@@ -1,8 +1,27 @@
-"""Compiles the C sources into shared libraries, and says what those are called.
+"""`pip install` compiles the kernels, with the C compiler from PyPI's `ziglang` package.
 
-setup.py runs this when the package is installed, with the compiler from PyPI's `ziglang`. In a checkout,
-`python -m input_pipeline.native.build` compiles them again. It imports only the standard library.
+pip downloads that package, which is about 100 MB, only for the build. Installing from a wheel does not need
+it.
+
+- **Linux on x86-64,** with glibc 2.17 or later, gets one library for AVX2 and one for SSE4.2. The faster one
+  that the processor supports is loaded. The whole test suite runs on this platform, and the two libraries are
+  also compared with each other.
+- **Linux on aarch64** gets one library, for NEON. It is tested under qemu-user, by comparison with x86-64.
+- **macOS 11 or later** on both processors, and **Windows on x86-64,** get the same libraries as Linux. They
+  compile, but have never been run.
+
+Every processor gives the same bytes. The vector code is written once, in Clang's vector types, and
+floating-point operations are never fused.
+
+A library's file name contains a digest of the C sources, so an outdated library is never loaded. After an
+update that changes the sources, `run.py` reinstalls the package by itself. In an environment of your own, run
+`pip install --editable .` again.
+
+To load a different build, such as one with sanitizers, set `INPUT_PIPELINE_KERNELS` to its file.
 """
+
+# setup.py runs this file before the package's dependencies are installed, so it imports only the standard
+# library.
 
 import hashlib
 import os
@@ -27,7 +46,7 @@ _SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
 
 
 class BuildTarget(NamedTuple):
-    """A kind of computer, in the words of Zig's `-target`."""
+    """A platform, named as in Zig's `-target` option."""
 
     machine: str
     system: str

@@ -186,7 +186,7 @@ def test_an_order_or_chain_that_cannot_work_there_is_refused(options, reason):
 def test_a_source_that_cannot_work_there_is_refused(tmp_path, monkeypatch):
     mine = ip.as_source([small_source()[0]] * 3)
     for source, reason in (
-        (ip.load(write_classes(tmp_path / "photos")), "encoded photos"),
+        (ip.load(write_classes(tmp_path / "photos")), "its images are encoded"),
         (ip.concat(small_source(), mine), "as_source object"),
     ):
         with pytest.raises(ValueError, match=reason):
