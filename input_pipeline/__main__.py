@@ -1,6 +1,12 @@
-"""Look at your data, check it, and time its pipeline."""
+"""`python -m input_pipeline` prepares, describes, draws and checks a data set, and times its pipeline.
+
+Every command except `cache` takes a data set's name or path, as `ip.load` does, and takes the arguments of
+`ip.load` as flags. A fault in the data or in the arguments ends the command with a message and a nonzero exit
+status.
+"""
 
 import argparse
+import inspect
 import logging
 import sys
 from collections.abc import Callable
@@ -13,6 +19,7 @@ from input_pipeline.cli.show import show
 from input_pipeline.formats.flags import add_load_options, as_flags
 from input_pipeline.schema import AmbiguityError, DataError
 
+_NAME_HELP = "a data set's name, a folder, a file, a bucket address or a quoted pattern"
 _EXAMPLES = """examples:
   python -m input_pipeline prepare ~/photos --store-size 256
   python -m input_pipeline prepare ~/photos --out gs://bucket/photos --beam
@@ -29,7 +36,7 @@ _EXAMPLES = """examples:
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs one command. A fault in the data or the arguments ends the process with its message."""
-    args = _parser().parse_args(arguments)
+    args = create_parser().parse_args(arguments)
     logger, handler = logging.getLogger("input_pipeline"), logging.StreamHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -45,46 +52,81 @@ def main(arguments: list[str] | None = None) -> None:
         logger.removeHandler(handler)
 
 
-def _parser() -> argparse.ArgumentParser:
+def create_parser() -> argparse.ArgumentParser:
+    """Returns the parser of all the commands. The reference page is generated from its texts."""
+    keep_lines = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
-        "python -m input_pipeline",
-        description=__doc__,
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        "python -m input_pipeline", description=__doc__, epilog=_EXAMPLES, formatter_class=keep_lines
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add_command(run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
-        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        text = inspect.getdoc(run) or ""
+        summary = text.partition("\n")[0]
+        command = commands.add_parser(
+            run.__name__, help=summary, description=text, formatter_class=keep_lines
+        )
         command.set_defaults(run=run)
         return command
 
-    for run in (prepare, info, show, check, bench):
-        command = add_command(run)
-        takes_loader = run in (show, bench)
-        name_help = "a data set's name, a folder, a file or a quoted pattern"
-        if takes_loader:
-            name_help += ", or FILE.py:NAME for a loader or recipe of yours, or a function that makes one"
-        command.add_argument("name", metavar="NAME_OR_PATH", help=name_help)
-        default_split = "train" if takes_loader else "each split"
-        command.add_argument("--split", help=f"a split string (default: {default_split})")
-        add_load_options(command)
-        if run is prepare:
-            command.add_argument("--out", metavar="ADDRESS", help="a folder or bucket to write stores to")
-            beam_help = "run on Apache Beam; every argument after this one goes to Beam"
-            command.add_argument("--beam", nargs=argparse.REMAINDER, help=beam_help)
-        if takes_loader:
-            command.add_argument("--recipe", choices=RECIPES, help="the recipe whose training batches to use")
-            command.add_argument("--batch-size", type=int, default=256 if run is bench else 48)
-            command.add_argument("--seed", type=int, default=0)
-        if run is show:
-            command.add_argument("--step", type=int, help="which batch, or without a recipe which page")
-            command.add_argument("--out", default="contact_sheet.png", help="default: %(default)s")
+    command = add_command(prepare)
+    _add_data_arguments(command)
+    command.add_argument(
+        "--out",
+        metavar="ADDRESS",
+        help="a folder or bucket address to write a store for each split under (default: the cache)",
+    )
+    command.add_argument(
+        "--beam",
+        nargs=argparse.REMAINDER,
+        help="write the shards with Apache Beam; needs `--out`, and passes all later arguments to Beam",
+    )
+
+    _add_data_arguments(add_command(info))
+
+    command = add_command(show)
+    _add_loader_arguments(command, batch_size=48)
+    command.add_argument(
+        "--step", type=int, help="the step of the batch to draw, or the page of stored examples (default: 0)"
+    )
+    command.add_argument(
+        "--out",
+        metavar="FILE",
+        default="contact_sheet.png",
+        help="the image file to write (default: `contact_sheet.png`)",
+    )
+
+    _add_data_arguments(add_command(check))
+    _add_loader_arguments(add_command(bench), batch_size=256)
+
     command = add_command(cache)
-    command.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
-    command.add_argument("name", nargs="?", help="the data set whose stores to clear")
-    command.add_argument("--all", action="store_true", help="clear everything")
+    command.add_argument(
+        "action", nargs="?", choices=["list", "clear"], default="list", help="what to do (default: `list`)"
+    )
+    command.add_argument("name", nargs="?", help="the data set to list or clear, as the list names it")
+    command.add_argument("--all", action="store_true", help="clear every data set")
     return parser
+
+
+def _add_data_arguments(
+    command: argparse.ArgumentParser, *, name_help: str = _NAME_HELP, default_split: str = "every split"
+) -> None:
+    command.add_argument("name", metavar="NAME_OR_PATH", help=name_help)
+    command.add_argument("--split", help=f"a split's name, or a split string (default: {default_split})")
+    add_load_options(command)
+
+
+def _add_loader_arguments(command: argparse.ArgumentParser, *, batch_size: int) -> None:
+    _add_data_arguments(
+        command,
+        name_help=f"{_NAME_HELP}; or `FILE.py:NAME`, your own loader, recipe or function that makes one",
+        default_split="`train`, or else the first split",
+    )
+    command.add_argument("--recipe", choices=RECIPES, help="the recipe whose training batches to use")
+    command.add_argument(
+        "--batch-size", type=int, default=batch_size, help=f"the batch size (default: {batch_size})"
+    )
+    command.add_argument("--seed", type=int, default=0, help="the loader's seed (default: 0)")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,16 @@ _ADVICE = {"transform": "On an accelerator it runs there; use loader.raw to fuse
 
 
 def bench(args: Namespace) -> None:
-    """time a pipeline stage by stage, and name the slowest stage"""
+    """Times each stage of a pipeline, and names the slowest one.
+
+    Each stage is timed alone on one thread, and then the whole pipeline is timed with prefetching. The report
+    suggests a fix for the slowest stage. It also says how many images were decoded by a library, which is
+    slower than the built-in JPEG decoder.
+
+    By default the pipeline has the crop, flip and `normalize` of the `classification` recipe, or
+    `sample_latents` for cached latents. With `--recipe`, it is that recipe's training loader. With
+    `FILE.py:NAME`, it is your own loader or recipe, which keeps its own data, batch size and seed.
+    """
     loader = loader_of(args)
     settings: dict[str, Any] = {
         "seed": loader.seed,
@@ -31,10 +40,10 @@ def bench(args: Namespace) -> None:
     stages, rate = _stage_seconds(runner), _prefetched_rate(loader)
     print(f"{loader.source.info.name}, batch {loader.batch_size}, {loader.transform}")
     print(f"{usable_cores()} core(s), {jax.local_device_count()} x {jax.devices()[0].device_kind}\n")
-    print(f"{'Stage, alone on one thread':<28}{'ms a batch':>12}{'images a second':>18}")
+    print(f"{'Stage, alone on one thread':<28}{'ms per batch':>12}{'images per second':>20}")
     for stage, seconds in stages.items():
-        print(f"{stage:<28}{1000 * seconds:>12.3f}{loader.batch_size / seconds:>18,.0f}")
-    print(f"{'all, prefetched':<28}{1000 * loader.batch_size / rate:>12.3f}{rate:>18,.0f}\n")
+        print(f"{stage:<28}{1000 * seconds:>12.3f}{loader.batch_size / seconds:>20,.0f}")
+    print(f"{'all, prefetched':<28}{1000 * loader.batch_size / rate:>12.3f}{rate:>20,.0f}\n")
     slowest = max(stages, key=stages.__getitem__)
     advice = _ADVICE | {operation.name: operation.advice for operation in runner.host.operations}
     print(f"The slowest stage is '{slowest}'. {advice.get(slowest, 'Use larger batches.')}")

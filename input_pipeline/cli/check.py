@@ -26,7 +26,23 @@ _BYTES_PER_READ, _MAX_ROWS_PER_READ = 16 << 20, 1 << 16
 
 
 def check(args: Namespace) -> None:
-    """look for bad files, rows and boxes, classes that differ between splits, shared images and damage"""
+    """Looks for faults in a data set that would spoil a training run or its score.
+
+    It lists these faults, and exits with status 1 if it finds any:
+
+    - Files and table rows that cannot be read.
+    - Encoded images that do not decode completely.
+    - High-bit-depth or float images with values that are outside `pixel_range`, or are not finite.
+    - Boxes that have no area, reach more than one pixel outside their image, or repeat another box of the
+      same class in that image.
+    - Keypoints outside their image.
+    - Classes that have examples in one split but not in another.
+    - Identical images in two splits.
+    - Damage to a store, on a disk or in a bucket. The whole store is read for this.
+
+    A split named `trainval` is skipped if there is also a `train`, because in Pascal VOC it only joins two
+    other splits.
+    """
     sources, faults = {}, []
     splits = splits_of(args)
     for split in splits:

@@ -32,7 +32,43 @@ _CACHE_ENTRIES = ("stores/*/*", "downloads/*", "unpacked/*/*", "buckets/*/*")
 
 
 def prepare(args: Namespace) -> None:
-    """download and store a data set ahead of training"""
+    """Downloads a data set if necessary, and writes its stores ahead of training.
+
+    By default the stores go in the cache, where `ip.load` finds them.
+
+    **Writing to a folder or a bucket.** With `--out`, each split becomes a store under that address, which
+    `ip.load` can then open. Writing to a bucket needs local disk space for one shard, of up to about 1 GiB.
+
+    The splits are published together or not at all. If one fails, any splits that were already there stay as
+    they were. To publish a single split, pass its name as `--split`. A slice of a split is not accepted.
+
+    **Resuming.** If the command is killed or interrupted, running it again continues from the finished
+    shards, provided that the input's paths and modification times are the same. With `--out`, this works even
+    on another machine. If a split fails, the shards of the other splits are kept. Until the command has
+    finished, loading a new split that it has begun raises an error that says so, also from a recipe.
+
+    **Apache Beam.** With `--beam`, Beam's workers decode, check and resize the images, and write the shards.
+    This needs the package's `beam` extra, which includes Beam's packages for Google Cloud. Without a
+    `--runner`, it uses one process per core of this machine. Only that local runner has been tested.
+
+    ```
+    python -m input_pipeline prepare ~/photos --out /shared/photos --beam
+    pip install build && python -m build --sdist
+    python -m input_pipeline prepare ~/photos --store-size 256 --out gs://my-bucket/photos --beam \\
+        --runner=DataflowRunner --project=my-project --region=us-central1 \\
+        --temp_location=gs://my-bucket/tmp --extra_package=dist/flax_input_pipeline-VERSION.tar.gz
+    ```
+
+    - The store has the same digest as one that is written without Beam, so saved positions remain valid.
+    - Beam's packages and flags are checked before anything is uploaded. A shard that fails is tried three
+      times.
+    - Workers need this package, and compile it for their own platform from the source archive. Each holds
+      about 16 MB of its input at a time, and writes its shard to its local disk.
+    - Workers must be able to reach `--out`. If that is a bucket, the input is sent to them through it. If it
+      is a shared disk, they must see the input at the same path.
+    - The machine that starts the job still reads the input once, and the finished store once for its digest.
+      It copies a saved store or a `.npy` file by itself, because those need no decoding.
+    """
     if args.beam is not None and not args.out:
         raise ValueError("--beam needs a place that its workers can reach. Give --out ADDRESS before it.")
     for argument in args.beam or ():
@@ -43,12 +79,9 @@ def prepare(args: Namespace) -> None:
         _prepare_into(args, paths.as_path(args.out))
         return
     for split, source in _load_each_split(args):
-        store = source.info.store
-        place = (
-            store
-            if store and not source.remotes
-            else f"{store or source.info.origin}, which is read in place"
-        )
+        place = str(source.info.store or source.info.origin)
+        if source.remotes or not source.info.store:
+            place += ", which is streamed"
         print(f"{source.info.name} {split}: {len(source):,} examples in {place}")
 
 
@@ -109,7 +142,11 @@ def _load_each_split(
 
 
 def info(args: Namespace) -> None:
-    """print each split's size, shapes, class counts, size on disk and origin"""
+    """Prints each split's size, fields, class counts, origin, store and digest.
+
+    A split is prepared first if it has no store yet. For a data set with boxes and no image labels, the class
+    counts are counts of boxes. With more than 100 classes, only the rarest and the most common are listed.
+    """
     for split, source in _load_each_split(args):
         print(f"{source.info.name} {split}: {len(source):,} examples")
         for heading, text in _description(source):
@@ -121,7 +158,7 @@ def _description(source: Source) -> Iterator[Line]:
     info = source.info
     yield from describe(info, class_counts(source))
     if info.store and source.remotes:
-        yield "store", f"{info.store}, read in place"
+        yield "store", f"{info.store}, streamed"
     elif isinstance(info.store, Path):
         yield "store", f"{info.store} ({size_on_disk(info.store)} on disk)"
     yield "digest", source.digest
@@ -143,7 +180,12 @@ def class_counts(source: Source) -> dict[str, int]:
 
 
 def cache(args: Namespace) -> None:
-    """list the cache, or clear a data set's stores or all of it"""
+    """Lists the contents of the cache, or clears them.
+
+    `cache` lists each store, download, unpacked archive and cached copy of a bucket, with its size.
+    `cache clear NAME` deletes those of one data set, and `cache clear --all` deletes them all. Other files in
+    the cache's folder are left alone. Set `INPUT_PIPELINE_CACHE` to move the cache.
+    """
     root = cache_folder()
     entries = [entry for pattern in _CACHE_ENTRIES for entry in matching(root, pattern)]
     names = {entry: entry.relative_to(root).parts[1] for entry in entries if entry.is_dir()}

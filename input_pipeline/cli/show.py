@@ -18,7 +18,14 @@ _COLUMNS = 8
 
 
 def show(args: Namespace) -> None:
-    """draw examples with their labels, masks and boxes, or a recipe's batch at any step"""
+    """Draws a contact sheet of labelled examples into an image file.
+
+    By default it draws one page of the examples as they are stored, with `--batch-size` examples per page.
+    With `--recipe`, it draws that recipe's training batch at `--step`. With `FILE.py:NAME`, it draws the
+    batch of your own loader or recipe, which keeps its own data, batch size and seed.
+
+    Views, paired images and label maps are drawn beside their image. Boxes and keypoints are drawn on it.
+    """
     step = whole_number("--step", args.step or 0)
     draw = _draw_batch if args.recipe or names_a_loader(args) else _draw_page
     draw(args, step).save(args.out)
@@ -27,7 +34,8 @@ def show(args: Namespace) -> None:
 
 def _draw_batch(args: Namespace, step: int) -> Image.Image:
     loader = loader_of(args)
-    side = 2 * _THUMBNAIL_SIDE if BOXES in loader.source.info.roles else sys.maxsize  # Detectors' are large.
+    # Batches are drawn at full size, except for detection, whose images are usually very large.
+    side = 2 * _THUMBNAIL_SIDE if BOXES in loader.source.info.roles else sys.maxsize
     return _sheet(batch_examples(loader.source, loader.transform, jax.device_get(loader[step]), side))
 
 
@@ -35,7 +43,9 @@ def _draw_page(args: Namespace, page: int) -> Image.Image:
     source = default_source(args)
     info = source.info
     if holds_latents(info):
-        raise ValueError(f"{info.name} holds latents. To see them, decode some as docs/latents.md shows.")
+        raise ValueError(
+            f"{info.name} holds latents. To see them, decode some as docs/guides/cache-latents.md shows."
+        )
     if "image" not in info.fields:
         raise ValueError(f"There is no image to draw: {info.name} has only {', '.join(info.fields)}.")
     count = whole_number("--batch-size", args.batch_size, least=1)

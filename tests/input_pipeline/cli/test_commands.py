@@ -29,6 +29,13 @@ def test_help_has_examples():
     assert result.returncode == 0 and "examples:\n  python -m input_pipeline" in result.stdout
 
 
+@pytest.mark.parametrize("command", ["prepare", "info", "show", "check", "bench", "cache"])
+def test_each_command_prints_its_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: python -m input_pipeline {command}" in capsys.readouterr().out
+
+
 def test_prepare_info_and_the_cache(capsys, tmp_path):
     main(["prepare", "mnist"])
     main(["info", "photos"])
@@ -122,7 +129,7 @@ def test_bench_names_the_slowest_stage(capsys, monkeypatch, tmp_path, target, de
     _, table, (slowest, *remarks) = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
     times = {line[:28].strip(): float(line[28:40]) for line in table[1:-1]}
     assert ("decode and crop" in times) is decodes and repr(max(times, key=times.get)) in slowest
-    assert remarks == ["Photos are decoded without the GIL."] * decodes
+    assert remarks == ["Images are decoded without the GIL."] * decodes
 
 
 def test_bench_times_a_loader_with_its_own_sharding(capsys, monkeypatch, tmp_path):
@@ -138,7 +145,7 @@ def test_bench_times_a_loader_with_its_own_sharding(capsys, monkeypatch, tmp_pat
 def test_bench_says_when_photos_go_through_python(capsys, monkeypatch, without_our_decoder):
     monkeypatch.setattr(bench, "_SECONDS", 0.05)
     main(["bench", "photos", "--batch-size", "8"])
-    assert "photos were decoded whole by a library" in capsys.readouterr().out
+    assert "images were decoded whole by a library" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
