@@ -19,35 +19,41 @@ from input_pipeline.transforms.color import Scaling, normalize
 from input_pipeline.transforms.functions import map_numpy
 from input_pipeline.transforms.geometry import Size, height_and_width, resize, resize_to_fill
 from input_pipeline.transforms.labels import as_class_numbers
-from input_pipeline.transforms.state import are_alike
+from input_pipeline.transforms.state import ranges_agree
 from input_pipeline.transforms.text import tokenize
 from input_pipeline.transforms.views import Views
 
 
 class Recipe:
-    """A task's data: a training stream, and an evaluation pass over each split.
+    """The data for a task: a training loader, and an evaluation pass over each split.
 
-    For example, `Recipe({"train": a, "test": b}, train_transform=..., eval_transform=...)`.
+    Class labels that are booleans, or a column of width one, become one int32 for each example.
 
     Args:
-        sources: A source for each split, "train" among them; or whatever `split_sources` takes.
-        train_transform: Transforms the training stream. Give both transforms or neither.
-        eval_transform: Transforms every evaluation pass.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order and augmentation.
-        data_dir: As for `load`, where `sources` is a name.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
-        info: Replaces the default `info`, which is the train split's with the classes of every split.
+        sources: A dict with a source for each split, including `"train"`. It may also be anything else that
+            `split_sources` takes.
+        train_transform: The transform for training. Give both transforms or neither.
+        eval_transform: The transform for every evaluation pass.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
+        info: Replaces the default value of the attribute `info`.
 
     Attributes:
-        train: The training stream.
-        info: What the source holds.
-        eval_splits: The names of the held-out splits. `eval` takes these and "train".
+        train: The `Loader` for training.
+        info: The `Info` of the train split, with the classes of every split.
+        eval_splits: The names of the held-out splits.
 
     Raises:
         ValueError: If only one transform is given, or a transform does not fit the data.
+
+    Example:
+        sources = {split: ip.load("mnist", split) for split in ("train", "test")}
+        augment = ip.chain(ip.random_crop(28, pad=2), ip.normalize())
+        data = ip.recipes.Recipe(sources, train_transform=augment, eval_transform=ip.normalize())
     """
 
     def __init__(
@@ -96,7 +102,14 @@ class Recipe:
         return self.train.as_html("Recipe for", size=sizes, info=self.info, more=[evaluation])
 
     def eval(self, split: str = "test") -> EvalBatches:
-        """Returns one exact pass over a split, without augmentation. An unknown split is a ValueError."""
+        """Returns one pass over a split with the evaluation transform, as `eval_batches` makes it.
+
+        Args:
+            split: `"train"`, or one of `eval_splits`.
+
+        Raises:
+            ValueError: If the recipe has no such split.
+        """
         if split not in self._passes:
             raise unknown_name("split", split, self._passes)
         return self._passes[split]
@@ -128,7 +141,7 @@ def with_normalization(augment: Transform) -> tuple[Transform, Transform]:
     """
     rescaling = [step for step in chain(augment).steps if not step.keeps_range]
     last = rescaling[-1] if rescaling else None
-    if isinstance(last, Scaling) and not are_alike(last.scaled(BYTES), BYTES):
+    if isinstance(last, Scaling) and not ranges_agree(last.scaled(BYTES), BYTES):
         return augment, last
     return chain(augment, normalize()), normalize()
 
@@ -145,7 +158,7 @@ def resize_if_needed(
 ) -> Transform:
     """Returns a transform that brings images of `shape` to `image_size`.
 
-    It squashes them, or with `crop` cuts them to the new aspect ratio. Cropping always antialiases.
+    It stretches them, or with `crop` crops their centre to the new aspect ratio, which always antialiases.
     """
     if image_size is None and None in shape:
         raise ValueError("The photos differ in size. Give image_size, to resize them all to it.")

@@ -1,8 +1,85 @@
-"""Defines what a transform is, how transforms combine into chains, and how a chain runs in JAX."""
+"""A new transform is a subclass of one of the base classes in `input_pipeline.transforms.base`.
+
+These base classes are not public, so they may change between releases. For a transform in your own project,
+`map_examples`, `map_batch` and `map_numpy` are the stable way.
+
+| Base class | Implement | The step may change |
+|---|---|---|
+| `ImageStep` | `change(images, rng)` | Only `"image"` |
+| `BatchStep` | `apply(batch, rng)` | Any field |
+| `GeometricStep` | `move(geometry, rng)` | Where pixels go. Label maps, boxes and keypoints follow |
+| `MenuStep`, in `transforms/policies.py` | `menu(height, width)` | The image, as a policy does |
+
+```python
+import jax.numpy as jnp
+
+import input_pipeline as ip
+from input_pipeline.transforms.base import GeometricStep, ImageStep
+
+
+class random_invert(ImageStep):
+    p: float = 0.5
+    keeps_range = True  # Without this, later steps would not know the scale of the pixels.
+    takes_bytes = True  # Images with a pixel_range are converted to 0 to 255 for this step, and back.
+
+    def check(self):  # This is called when the step is made.
+        if not 0 <= self.p <= 1:
+            raise ValueError(f"p must be from 0 to 1, not {self.p}.")
+
+    def check_input(self, batch, state):  # This is called when a loader is made.
+        state.require_unscaled(self, "Put it before normalize.")
+
+    def change(self, images, rng):
+        return jnp.where(rng.uniform("invert")[:, None, None, None] < self.p, 255 - images, images)
+
+
+class random_upside_down(GeometricStep):  # This works on arrays, encoded images and boxes alike.
+    mirrors = True  # Keypoints must then have names that say which ones to swap.
+
+    def move(self, geometry, rng):
+        return geometry.flipped(down=rng.integers("flip", 2) == 1)
+
+
+augment = ip.chain(random_upside_down(), random_invert(0.2), ip.normalize())
+batch = ip.Loader(ip.load("mnist"), 8, transform=augment)[0]
+```
+
+**Arguments.** The fields of the class are its arguments. The base class makes it a frozen dataclass that
+compares, prints and pickles. A list argument is kept as a tuple, and an array as a read-only copy.
+
+**Names are permanent.** The draws are keyed by the name of the class and by the string that each draw is
+given, such as `"invert"`. Workdirs store the names of the class and of its arguments. Never rename any of
+these.
+
+**Dtypes.** `change` should return uint8 when it is given uint8, as the built-in steps do.
+
+**Checks.** `check` raises `ValueError` for invalid arguments. `check_input` may read only shapes and dtypes,
+and has three ways to object to a batch:
+
+- Raise `ChainError`, from `transforms/state.py`, if the step cannot take the batch.
+- Call `state.refuse_in_loader(message)` if the step can take the batch, but the result is probably a mistake.
+  Say in the message how to get that result on purpose. This raises only while a loader is being made, so
+  finished runs can still predict.
+- Append to `state.warnings` only if the batches are still correct, as on a slow path.
+
+**Geometric steps.** A `Geometry` has the methods `cropped`, `flipped`, `resized` and `rotated`, which are
+documented in `transforms/warp.py`. They keep a crop or a box inside the image, so to shift an image, give
+`cropped` a `pad`.
+
+**Policies.** A `MenuStep` lists edits, which are rows of numbers that `transforms/edits.py` defines. It then
+runs both on the host and under `jit`, with no kernel of its own. A new kind of edit needs a number in `Edit`
+in `native/binding.py`, the same number and a kernel in `native/edits.c`, and a JAX implementation in
+`transforms/edits.py`.
+
+**Adding it to the library.** Put a geometric step in `transforms/geometry.py`, and a colour operation in
+`transforms/color.py`. Export it from `input_pipeline/__init__.py`, and add its reference implementation to
+`tests/reference.py`.
+"""
 
 import abc
 import collections
 import itertools
+import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -29,9 +106,18 @@ Batch = dict[str, jax.Array]
 
 
 class Transform:
-    """A pure function of `(batch, draws)`, the pair that `Loader.raw` returns.
+    """The type of every transform and chain: a pure function of a batch and its random draws.
 
-    A transform is a value: it compares by its arguments, pickles, and prints as the call that made it.
+    Do not construct it directly. Call a transform such as `random_flip()`, or join several with `chain`. A
+    loader applies its transform itself. To apply it inside your own `jit` instead, call it on the pair that
+    `Loader.raw` returns.
+
+    Args:
+        steps: The steps to apply, in order.
+
+    Example:
+        batch, draws = loader.raw(0)
+        batch = jax.jit(loader.transform)(batch, draws)
     """
 
     def __init__(self, steps: Iterable["Step"]) -> None:
@@ -39,6 +125,7 @@ class Transform:
 
     @property
     def steps(self) -> tuple["Step", ...]:
+        """The steps of the transform, in order. Nested chains are flattened."""
         return self._steps
 
     def __eq__(self, other: object) -> bool:
@@ -51,10 +138,18 @@ class Transform:
         return f"chain({', '.join(map(repr, self.steps))})"
 
     def __call__(self, batch: Batch, draws: Draws) -> Batch:
-        """Applies the steps that the host has not applied already.
+        """Applies the steps that the host has not already applied.
+
+        Args:
+            batch: A raw batch, from `Loader.raw` or from an iterator with `raw=True`.
+            draws: The random draws that came with that batch. A `jax.random` key is rejected.
+
+        Returns:
+            The transformed batch.
 
         Raises:
-            ValueError: A step cannot take the batch, or the host has applied another chain's steps.
+            ValueError: If a step cannot take the batch, or if the host has already applied another chain's
+                steps to it.
         """
         if not isinstance(draws, Draws):
             raise ValueError("A transform takes the batch and draws that loader.raw(step) gives, not a key.")
@@ -95,7 +190,7 @@ class Step(Value, Transform):
 
     Attributes:
         is_geometric: Whether it only moves pixels. See `GeometricStep`.
-        takes_bytes: Whether it is written for pixels on 0 to 255. Other ranges are converted for it.
+        takes_bytes: Whether it is written for pixels from 0 to 255. Other ranges are converted for it.
         moves_pixels: Whether it may move pixels although it is not geometric, as a policy does.
     """
 
@@ -105,7 +200,7 @@ class Step(Value, Transform):
 
     @property
     def keeps_range(self) -> bool:
-        """Whether "image" leaves the step on the scale that it came on."""
+        """Whether the step leaves the range of "image" unchanged."""
         return False
 
     @property
@@ -245,9 +340,10 @@ class BatchStep(Step, abc.ABC):
     """A step that may change any field.
 
     Attributes:
-        takes_numpy: Whether `apply` also works on NumPy arrays, a row at a time, so that the host can run it.
-        picked_fields: The fields that it uses up, and that `apply` can read where they lie in a store: as
-            `Picked`, or as a list of rows.
+        takes_numpy: Whether `apply` also works on NumPy arrays, and treats each row independently, so that
+            the host can run it.
+        picked_fields: The fields that the step consumes, and that `apply` can read from a store without a
+            copy. The host passes each as a `Picked` or as a list of rows.
     """
 
     takes_numpy: ClassVar[bool] = False
@@ -302,13 +398,26 @@ class CompositeStep(Step):
         pass
 
 
-def chain(*transforms: Transform) -> Transform:
-    """Returns a transform that applies `transforms` in order.
+def check_probability(name: str, value: Any) -> None:
+    """Raises ValueError unless the argument called `name` is a number from 0 to 1."""
+    if not (isinstance(value, numbers.Real) and 0 <= value <= 1):
+        raise ValueError(f"{name} must be a probability from 0 to 1, not {value!r}.")
 
-    Inserting a transform into a chain leaves the random draws of other kinds of transform as they were.
+
+def chain(*transforms: Transform) -> Transform:
+    """Joins transforms into one that applies them in order.
+
+    Args:
+        *transforms: The transforms, which may themselves be chains. With none, the result changes nothing.
+
+    Returns:
+        A `Transform`.
 
     Raises:
-        ValueError: An argument is not a transform.
+        ValueError: If an argument is not a transform.
+
+    Example:
+        augment = ip.chain(ip.random_crop(32, pad=4), ip.random_flip(), ip.normalize())
     """
     for transform in transforms:
         if not isinstance(transform, Transform):
@@ -320,19 +429,23 @@ def chain(*transforms: Transform) -> Transform:
 
 
 def steps_within(*transforms: Transform) -> Iterator[Step]:
-    """Yields the transforms' steps, and the steps that those hold, at any depth."""
+    """Yields every step of the transforms, including those inside `maybe`, `one_of` and `views`.
+
+    Args:
+        *transforms: The transforms to search. A step is yielded before the steps that it holds.
+    """
     for step in chain(*transforms).steps:
         yield step
         yield from steps_within(*step.inner)
 
 
 class Link(NamedTuple):
-    """A step at its place in a chain. The place keys the step's random draws.
+    """A step with its position in a chain, which keys the step's random draws.
 
     Attributes:
         step: The step.
         occurrence: How many steps of its kind come before it in its chain.
-        scope: Names the branch or the view that the chain is, if any.
+        scope: The name of the branch or view that the chain belongs to, if any.
     """
 
     step: Any
@@ -348,7 +461,7 @@ class Link(NamedTuple):
 
 
 def links_of(transform: Transform, scope: str = "") -> Sequence[Link]:
-    """Returns the transform's steps at their places."""
+    """Returns a `Link` for each of the transform's steps."""
     occurrences: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
     return [Link(step, next(occurrences[step.kind]), scope) for step in transform.steps]
 
@@ -383,12 +496,24 @@ def geometry_of(links: Iterable[Link], height: PerImage, width: PerImage, keys: 
 def boxes_before(
     transform: Transform, boxes: Any, heights: PerImage, widths: PerImage, keys: Any = None
 ) -> Any:
-    """Maps boxes of shape (B, N, 4) from a transform's output back to images of these sizes.
+    """Maps boxes from a transform's output back to its input images.
 
-    Only random steps need the `keys`.
+    This undoes the geometric steps, and clips the boxes to the part of each image that the output shows. For
+    the batches of `eval_batches`, its method `original_boxes` is simpler.
+
+    Args:
+        transform: The transform that the images went through.
+        boxes: The left, top, right and bottom edges, in an array of shape `(B, N, 4)`.
+        heights: The height of each input image, or one height for all of them.
+        widths: The widths, in the same form.
+        keys: The `keys` of the batch's draws. They are needed only if a geometric step is random.
+
+    Returns:
+        The boxes in the pixels of the input images, with the shape `(B, N, 4)`.
 
     Raises:
-        ValueError: If a step may move pixels in a way that cannot be undone, as a policy or a user's may.
+        ValueError: If the transform has a policy, a function of yours, or a geometric step inside `maybe`,
+            `one_of` or `views`.
     """
     for step in transform.steps:
         is_unknown = any(x.moves_pixels or x.kind.startswith("user:") for x in steps_within(step))

@@ -1,7 +1,6 @@
 """Transforms that choose at random among other transforms."""
 
 import abc
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from input_pipeline.native.binding import Edit
-from input_pipeline.transforms.base import Batch, CompositeStep, Link, Transform, chain, links_of, run_links
+from input_pipeline.transforms.base import (
+    Batch,
+    CompositeStep,
+    Link,
+    Transform,
+    chain,
+    check_probability,
+    links_of,
+    run_links,
+)
 from input_pipeline.transforms.color import grayscale
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError, ChainState
@@ -102,11 +110,16 @@ def _select(options: list[jax.Array], drawn: jax.Array) -> jax.Array:
 class maybe(Choice):
     """Applies a transform to each example with probability `p`.
 
-    If the transform draws once for the whole batch, as `mixup` does, so does the choice.
+    If the transform draws once for the whole batch, as `mixup` does, the choice is also made once for the
+    whole batch.
 
     Args:
-        transform: It must keep the images' size and range. After `grayscale`, every channel holds the gray.
-        p: The probability.
+        transform: The transform. It must keep the batch's fields, and the size and range of its images.
+            `grayscale` is allowed, and puts the gray value in every channel.
+        p: The probability of applying it.
+
+    Example:
+        ip.maybe(ip.gaussian_blur(), p=0.5)
     """
 
     transform: Transform
@@ -114,8 +127,7 @@ class maybe(Choice):
 
     def check(self) -> None:
         super().check()
-        if not (isinstance(self.p, numbers.Real) and 0 <= self.p <= 1):
-            raise ValueError(f"p must be a probability on 0 to 1, not {self.p!r}.")
+        check_probability("p", self.p)
 
     @property
     def inner(self) -> tuple[Transform, ...]:
@@ -158,12 +170,20 @@ class OneOf(Choice):
 
 
 def one_of(*transforms: Transform, weights: Sequence[float] | None = None) -> Transform:
-    """Applies one of several transforms to each example.
+    """Applies one of several transforms, chosen at random, to each example.
 
-    If any of them draws once for the whole batch, as `mixup` and `cutmix` do, so does the choice.
+    If any of them draws once for the whole batch, as `mixup` and `cutmix` do, the choice is also made once
+    for the whole batch.
 
     Args:
-        transforms: The branches. All must give images of one size and range.
-        weights: Each branch's relative probability. By default they are equal.
+        *transforms: The transforms to choose from. All must give the same fields, and images of the same size
+            and range.
+        weights: The relative probability of each transform. By default they are equal.
+
+    Returns:
+        A `Transform`.
+
+    Example:
+        ip.one_of(ip.mixup(0.8), ip.cutmix(1.0))
     """
     return OneOf(transforms, None if weights is None else tuple(weights))

@@ -11,14 +11,14 @@ import numpy as np
 
 from input_pipeline.native.binding import Edit
 from input_pipeline.schema import BYTES, ImageField, Range, unknown_name
-from input_pipeline.transforms.base import Batch, BatchStep, ImageStep, Step, rescale
+from input_pipeline.transforms.base import Batch, BatchStep, ImageStep, Step, check_probability, rescale
 from input_pipeline.transforms.geometry import Size, check_scale_and_ratio, height_and_width
 from input_pipeline.transforms.resample import round_to_bytes
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import APPLY_IT_YOURSELF, ChainError, ChainState
 
 _FLOAT_DTYPES = ("float32", "bfloat16", "float16")
-_SIZES_A_SIDE = 96  # An erased box is drawn from a grid of this many areas and this many ratios.
+_ERASING_GRID = 96  # An erased box is drawn from a grid of this many areas and this many ratios.
 _LUMA = np.array([0.2989, 0.587, 0.114], np.float32)
 # Each channel's share of gray for every byte, rounded as TensorFlow rounds it. Looking the
 # products up keeps XLA from fusing them into the sum, which would change 26 colours.
@@ -39,7 +39,7 @@ class Scaling(ImageStep):
         """Returns two float32 arrays, each with one value, or one for each channel."""
 
     def scaled(self, pixel_range: Range) -> Range:
-        """Returns the range that pixels on `pixel_range` come out on."""
+        """Returns the range of the result for pixels in `pixel_range`."""
         centre, scale = self.centre_and_scale()
         low, high = ((end - centre) * scale for end in pixel_range)
         return float(low.min()), float(high.max())
@@ -83,14 +83,19 @@ class Scaling(ImageStep):
 
 
 class normalize(Scaling):
-    """Computes `(image / 255 - mean) / std`, which by default is on -1 to 1.
+    """Scales pixels as `(image / 255 - mean) / std`. By default the result is from -1 to 1.
 
-    A source's `pixel_range` takes the place of 0 to 255. A paired image is scaled in the same way.
+    If the source has a `pixel_range`, that range takes the place of 0 to 255. Nothing is clipped. Paired
+    images are scaled in the same way, and label maps and value maps are not changed. A chain may normalize
+    its images only once.
 
     Args:
-        mean: One number on 0 to 1, or one for each channel.
-        std: The same, above 0.
-        dtype: The result's dtype: float32, bfloat16 or float16.
+        mean: One number from 0 to 1, or one for each channel.
+        std: One number above 0 and at most 1, or one for each channel.
+        dtype: The dtype of the result: float32, bfloat16 or float16.
+
+    Example:
+        ip.normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     """
 
     _: KW_ONLY
@@ -102,7 +107,7 @@ class normalize(Scaling):
         means, stds = np.asarray(self.mean, float), np.asarray(self.std, float)
         if not (np.all((means >= 0) & (means <= 1)) and np.all((stds > 0) & (stds <= 1))):
             raise ValueError(
-                f"mean={self.mean} and std={self.std} must be on 0 to 1, std above 0. Divide yours by 255."
+                f"mean={self.mean} and std={self.std} must be from 0 to 1, std above 0. Divide yours by 255."
             )
         name = getattr(self.dtype, "__name__", str(self.dtype))
         if name not in _FLOAT_DTYPES:
@@ -119,7 +124,7 @@ class normalize(Scaling):
 
 
 class as_tokens(Scaling):
-    """Converts pixels to int32 on 0 to 255."""
+    """Converts pixels to int32 from 0 to 255."""
 
     output_dtype = np.dtype(np.int32)
 
@@ -128,7 +133,10 @@ class as_tokens(Scaling):
 
 
 class grayscale(ImageStep):
-    """Turns RGB into one channel. On uint8 it equals `tf.image.rgb_to_grayscale` bit for bit."""
+    """Converts RGB images to one gray channel. Gray images are not changed.
+
+    On uint8 images, the result equals that of `tf.image.rgb_to_grayscale` exactly.
+    """
 
     keeps_range = is_edit = True
 
@@ -143,9 +151,11 @@ class grayscale(ImageStep):
 
 
 class colorize(BatchStep):
-    """Paints each gray image one of seven equally likely colours, and adds "color" (0 to 6).
+    """Paints each gray image in one of seven equally likely colours, and adds the field `"color"`.
 
-    In `color + 1`, bit 0 turns red on, bit 1 green and bit 2 blue.
+    The images must have one channel, and the result has three. `"color"` is from 0 to 6. In `color + 1`, bit
+    0 turns red on, bit 1 green and bit 2 blue. The step takes 0 to be black, so put it before `normalize`, or
+    after `normalize(mean=0, std=1)`.
     """
 
     keeps_range = True
@@ -169,15 +179,18 @@ class colorize(BatchStep):
 
 
 class color_jitter(ImageStep):
-    """Varies each image's colours, in the order of the arguments. Put it before `normalize`.
+    """Randomly changes the brightness, contrast, saturation and hue of each image, always in that order.
 
-    uint8 images stay uint8. Others become float32, clipped to the source's `pixel_range`.
+    Put it before `normalize`. Contrast, saturation and hue need gray or RGB images. uint8 images stay uint8.
+    Other images become float32, and are clipped to the source's `pixel_range`.
 
     Args:
-        brightness: Scales the pixels by a factor within 1 +/- this.
-        contrast: Does the same to their distance from the image's mean gray.
-        saturation: Does the same to their distance from their own gray.
-        hue: Turns the colours about the gray axis by up to this share of a full turn, either way.
+        brightness: The pixels are multiplied by a factor that is drawn uniformly from `1 - brightness` to
+            `1 + brightness`. It must be from 0 to 1.
+        contrast: The same, for each pixel's distance from the image's mean gray.
+        saturation: The same, for each pixel's distance from its own gray.
+        hue: The colours are rotated about the gray axis by up to this fraction of a full turn, in either
+            direction. It must be from 0 to 0.5.
     """
 
     _: KW_ONLY
@@ -190,7 +203,9 @@ class color_jitter(ImageStep):
     def check(self) -> None:
         factors = self.brightness, self.contrast, self.saturation
         if not (all(0 <= each <= 1 for each in factors) and 0 <= self.hue <= 0.5):
-            raise ValueError("brightness, contrast and saturation must be on 0 to 1, and hue on 0 to 0.5.")
+            raise ValueError(
+                "brightness, contrast and saturation must be from 0 to 1, and hue from 0 to 0.5."
+            )
 
     def check_input(self, batch: Batch, state: ChainState) -> None:
         images = self.require_images(batch, state)
@@ -233,7 +248,13 @@ class color_jitter(ImageStep):
 
 
 class cutout(ImageStep):
-    """Zeroes a box of `size` that is centred on a random pixel. The box may hang over the edge."""
+    """Sets a box to zero in each image.
+
+    The box is centred on a random pixel, so part of it may lie outside the image. Only `"image"` is changed.
+
+    Args:
+        size: The size of the box: the side of a square, or `(height, width)`.
+    """
 
     size: Size
     keeps_range = is_edit = True
@@ -252,13 +273,16 @@ class cutout(ImageStep):
 
 
 class random_erasing(ImageStep):
-    """Erases a box that lies within the image (Zhong et al. 2020). It usually follows `normalize`.
+    """Erases a box of random size that lies inside the image (Zhong et al. 2020).
+
+    It usually follows `normalize`. Only `"image"` is changed.
 
     Args:
         p: The probability that an image has a box erased.
-        scale: The range of its share of the image.
-        ratio: The range of its height over its width.
-        noise: Whether to fill it with standard normal noise, as DeiT does, in place of zeros.
+        scale: The range of the box's area, as a fraction of the image's.
+        ratio: The range of the box's height divided by its width.
+        noise: Whether to fill the box with standard normal noise, as DeiT does, instead of zeros. This needs
+            float images.
     """
 
     p: float = 0.5
@@ -269,8 +293,7 @@ class random_erasing(ImageStep):
     keeps_range = True
 
     def check(self) -> None:
-        if not 0 <= self.p <= 1:
-            raise ValueError(f"p must be a probability on 0 to 1, not {self.p!r}.")
+        check_probability("p", self.p)
         check_scale_and_ratio(self.scale, self.ratio)
 
     def check_input(self, batch: Batch, state: ChainState) -> None:
@@ -278,8 +301,8 @@ class random_erasing(ImageStep):
             raise ChainError(f"{self} draws noise for normalized pixels. Put it after normalize.")
 
     def change(self, images: jax.Array, rng: Rng) -> jax.Array:
-        areas = np.linspace(*self.scale, _SIZES_A_SIDE)[:, None] * images.shape[1] * images.shape[2]
-        ratios = np.geomspace(*self.ratio, _SIZES_A_SIDE)
+        areas = np.linspace(*self.scale, _ERASING_GRID)[:, None] * images.shape[1] * images.shape[2]
+        ratios = np.geomspace(*self.ratio, _ERASING_GRID)
         sizes = np.sqrt([areas * ratios, areas / ratios]).round().astype(np.int32).reshape(2, -1)
         fitting = sizes[:, (images.shape[1:3] > sizes.T).all(axis=1)]
         if not fitting.size:

@@ -24,6 +24,7 @@ from input_pipeline.transforms.resample import (
     truncate_to_bytes,
 )
 from input_pipeline.transforms.state import SpatialField
+from input_pipeline.transforms.warp import array_module
 
 Row = tuple[float, ...]
 # Pillow's affine matrix. It takes an output pixel's (x, y, 1) to its input x, and then y. Pixel centres lie
@@ -60,15 +61,14 @@ def blur_row(sigma: float) -> Row:
 
 
 def moves_for(field: SpatialField, dtype: np.dtype, table: Any) -> Any:
-    """Returns the edits of a table that another field than "image" follows, which are only the moves."""
-    xp = np if isinstance(table, np.ndarray) else jnp
+    """Returns the table for a field other than "image", which follows only the edits that move pixels."""
+    xp = array_module(table)
     columns, kinds = np.arange(EDIT_LENGTH), table[..., :1]
     table = xp.where(np.isin(columns, _SHIFT_COLUMNS), table * field.multiple, table)
     if not field.kind.is_interpolated:
         table = xp.where(columns == 0, int(Edit.MOVE_NEAREST), table)
-    if (
-        not field.kind.is_interpolated or dtype != np.uint8
-    ):  # A policy's gray would be a depth in a depth map.
+    # Only a uint8 image takes the policy's fill value. In a depth map, that gray would be read as a depth.
+    if not field.kind.is_interpolated or dtype != np.uint8:
         table = xp.where(columns == _FILL_COLUMN, field.fill_for(dtype), table)
     return xp.where(xp.isin(kinds, np.array(MOVES)), table, 0)
 
@@ -88,14 +88,14 @@ def all_at_once(edit: Callable[..., jax.Array], images: jax.Array, rows: jax.Arr
     return jax.vmap(edit)(images, rows)
 
 
-def _as_suits_the_device(edit: Callable[..., jax.Array], images: jax.Array, rows: jax.Array) -> jax.Array:
+def _map_for_platform(edit: Callable[..., jax.Array], images: jax.Array, rows: jax.Array) -> jax.Array:
     """Loops only on a CPU. An accelerator would launch kernels for each image, and gather all the rows."""
     cpu, others = (functools.partial(way, edit) for way in (one_by_one, all_at_once))
     return jax.lax.platform_dependent(images, rows, cpu=cpu, default=others)
 
 
 def apply_edits(
-    images: jax.Array, table: jax.Array, kinds: Collection[Edit], over: MapOverImages = _as_suits_the_device
+    images: jax.Array, table: jax.Array, kinds: Collection[Edit], over: MapOverImages = _map_for_platform
 ) -> jax.Array:
     """Applies each image's edits. uint8 stays uint8, and other dtypes become float32 unless only copied.
 
@@ -180,7 +180,7 @@ def _gray(image: jax.Array) -> jax.Array:
     return (image * _LUMA).sum(axis=2, keepdims=True).round() if image.shape[2] == 3 else image
 
 
-def _away_from(base: jax.Array, image: jax.Array, amounts: jax.Array) -> jax.Array:
+def _scale_about(base: jax.Array, image: jax.Array, amounts: jax.Array) -> jax.Array:
     return base + amounts[0] * (image - base)
 
 
@@ -199,7 +199,6 @@ def _fill(image: jax.Array, amounts: jax.Array) -> jax.Array:
 
 def _blur(image: jax.Array, amounts: jax.Array) -> jax.Array:
     """Applies a box filter three times along each axis. Bytes are rounded each time, as in Pillow."""
-
     whole, inner, outer = amounts[:3]
 
     def box_sums(values: jax.Array, axis: int, reach: jax.Array) -> jax.Array:
@@ -230,9 +229,9 @@ _EDITS: dict[Edit, Callable[[jax.Array, jax.Array], jax.Array]] = {
     Edit.POSTERIZE: lambda image, amounts: image // amounts[0] * amounts[0],
     Edit.SOLARIZE: lambda image, amounts: jnp.where(image < amounts[0], image, 255 - image),
     Edit.SOLARIZE_ADD: lambda image, amounts: jnp.where(image < 128, image + amounts[0], image),
-    Edit.SCALE_ABOUT: lambda image, amounts: _away_from(amounts[1], image, amounts),
-    Edit.CONTRAST: lambda image, amounts: _away_from(_gray(image).mean().round(), image, amounts),
-    Edit.COLOR: lambda image, amounts: _away_from(_gray(image), image, amounts),
-    Edit.SHARPNESS: lambda image, amounts: _away_from(_smooth(image), image, amounts),
+    Edit.SCALE_ABOUT: lambda image, amounts: _scale_about(amounts[1], image, amounts),
+    Edit.CONTRAST: lambda image, amounts: _scale_about(_gray(image).mean().round(), image, amounts),
+    Edit.COLOR: lambda image, amounts: _scale_about(_gray(image), image, amounts),
+    Edit.SHARPNESS: lambda image, amounts: _scale_about(_smooth(image), image, amounts),
     Edit.FILL: _fill,
 }

@@ -29,13 +29,13 @@ from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError, ChainState, has_bytes
 
 # All functions share one lock, because several may use the same object.
-_one_at_a_time = threading.RLock()
+_function_lock = threading.RLock()
 is_in_function = contextvars.ContextVar("is_in_function", default=False)  # True while this thread holds it.
 
 
 def _replace_lock() -> None:
-    global _one_at_a_time
-    _one_at_a_time = threading.RLock()
+    global _function_lock
+    _function_lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):  # A child would inherit the lock, but not the thread that holds it.
@@ -43,9 +43,9 @@ if hasattr(os, "register_at_fork"):  # A child would inherit the lock, but not t
 
 
 @contextlib.contextmanager
-def turn_to_call() -> Iterator[None]:
-    """Waits until no other thread is in a user's function, and keeps the others out during the block."""
-    with _one_at_a_time:
+def holding_function_lock() -> Iterator[None]:
+    """Holds the lock that lets only one thread at a time call a user's function."""
+    with _function_lock:
         token = is_in_function.set(True)
         try:
             yield
@@ -54,6 +54,8 @@ def turn_to_call() -> Iterator[None]:
 
 
 class _UserStep(BatchStep):
+    """The base class of the steps that call a user's function."""
+
     fn: Callable[[Any, Any], Any]
     _: KW_ONLY
     name: str | None = None
@@ -122,12 +124,23 @@ class _UserStep(BatchStep):
 
 
 class map_examples(_UserStep):
-    """Applies your JAX function to each example.
+    """Applies your JAX function to each example, under `vmap`.
+
+    The result keeps `"id"` and `"mask"` even if the function leaves them out. If `normalize` follows, as it
+    does in a recipe, leave the pixels in the range 0 to 255.
 
     Args:
-        fn: Takes an example's dict of arrays and its own `jax.random` key, and returns a dict of arrays.
-        name: Keys the random draws. The default is the function's name.
-        roles: The roles of the fields that the function adds, as for `from_arrays`.
+        fn: A function `fn(example, key)`. It takes one example's dict of arrays and a `jax.random` key for
+            that example, and returns a dict of arrays.
+        name: The name that keys the random draws. The default is the function's name, so renaming the
+            function changes its draws.
+        roles: The role of each field that the function adds, such as `{"edges": "label_map"}`.
+
+    Example:
+        def dim(example, key):
+            return {**example, "image": example["image"] * jax.random.uniform(key, minval=0.5)}
+
+        augment = ip.chain(ip.map_examples(dim), ip.normalize())
     """
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
@@ -137,10 +150,15 @@ class map_examples(_UserStep):
 class map_batch(_UserStep):
     """Applies your JAX function to the whole batch.
 
+    The result keeps `"id"` and `"mask"` even if the function leaves them out. If `normalize` follows, as it
+    does in a recipe, leave the pixels in the range 0 to 255.
+
     Args:
-        fn: Takes the batch and one `jax.random` key for the step, and returns a batch.
-        name: Keys the random draws. The default is the function's name.
-        roles: The roles of the fields that the function adds, as for `from_arrays`.
+        fn: A function `fn(batch, key)`. It takes a dict of arrays and one `jax.random` key for the batch, and
+            returns a dict of arrays.
+        name: The name that keys the random draws. The default is the function's name, so renaming the
+            function changes its draws.
+        roles: The role of each field that the function adds, such as `{"edges": "label_map"}`.
     """
 
     draws_once = mixes_rows = True
@@ -150,16 +168,47 @@ class map_batch(_UserStep):
 
 
 class map_numpy(_UserStep):
-    """Applies your NumPy function to each example. It runs on the host, with all the steps before it.
+    """Applies your NumPy function to each example, on the host.
 
-    The function sees text fields too, and never sees evaluation's padding. At the start of a chain it gets
-    whole photos, and may return any size if a crop or a resize follows.
+    Draw random numbers only from the generator that the function is given, so that batches are reproducible.
+    If another library has its own generator, seed it from this one at each call. For an Albumentations
+    pipeline, call `pipeline.set_random_seed(int(generator.integers(2**31)))`.
+
+    **What the function receives.** It receives every field of one example, and never the padding of an
+    evaluation batch. It may change text fields for a later `tokenize`, but the text itself never reaches the
+    batch. At the start of a chain, it receives encoded images decoded at their full size. In a view of
+    encoded images, put it after the crop.
+
+    **What it returns.** Every example must come out with the same fields, shapes and dtypes. There is one
+    exception: at the start of a chain on encoded images, it may return uint8 RGB images of any size if a crop
+    or a resize follows directly. float64 arrays become float32, and `"id"` is always kept. If `normalize`
+    follows, as it does in a recipe, leave the pixels in the range 0 to 255. A loader rejects a function that
+    has already scaled them, so return images that are meant to be nearly black as uint8.
+
+    **When it is called.** By default it is called for one example at a time, so it may keep state. It is also
+    called when the loader is made, to find out which fields it returns. If it then returns floats that look
+    scaled, it is called again on an image of noise.
+
+    **Where it runs.** It always runs on the host, and so do all the steps before it. Put it early in the
+    chain: after `mixup` or `map_batch`, every process has to compute the whole global batch. It cannot run
+    inside your own `jit` or with `Loader.on_device`. A run that has it in its evaluation chain can predict,
+    but cannot be exported.
 
     Args:
-        fn: Takes an example's dict and its own `np.random.Generator`, and returns a dict.
-        name: Keys the random draws. The default is the function's name.
-        roles: The roles of the fields that the function adds, as for `from_arrays`.
+        fn: A function `fn(example, generator)`. It takes one example's dict and an `np.random.Generator` for
+            that example, and returns a dict.
+        name: The name that keys the random draws. The default is the function's name, so renaming the
+            function changes its draws.
+        roles: The role of each field that the function adds, such as `{"edges": "label_map"}`.
         parallel: Whether several threads may call the function at once.
+
+    Example:
+        def speckle(example, generator):
+            image = example["image"]
+            image[generator.random(image.shape[:2]) < 0.01] = 255
+            return {**example, "image": image}
+
+        augment = ip.chain(ip.map_numpy(speckle), ip.random_resized_crop(64), ip.normalize())
     """
 
     _: KW_ONLY
@@ -168,7 +217,7 @@ class map_numpy(_UserStep):
 
     def on_example(self, example: dict[str, Any], seed: np.ndarray) -> dict[str, Any]:
         """Calls the function, and returns copies of its arrays. Text is returned as it is."""
-        with contextlib.nullcontext() if self.parallel else turn_to_call():
+        with contextlib.nullcontext() if self.parallel else holding_function_lock():
             result = self._call_checked(self.fn, example, np.random.default_rng(seed))
             if "mask" in result and "mask" not in example:
                 raise ChainError(f"{self} gave 'mask', which batches keep for padding. Use another name.")
@@ -192,12 +241,12 @@ class map_numpy(_UserStep):
             )
         if array.dtype == np.float64:
             array = array.astype(np.float32)
-        return (
-            array[..., None] if name == "image" and array.ndim == 2 else self._with_channels(name, array, 2)
-        )
+        if name == "image" and array.ndim == 2:
+            return array[..., None]
+        return self._with_channels(name, array, 2)
 
     def apply(self, batch: Batch, rng: Rng) -> Batch:
-        """Serves a chain that is called directly. A loader uses execution/host.py instead."""
+        """Applies the function in a chain that is called directly. A loader uses execution/host.py."""
         if any(isinstance(values, jax.core.Tracer) for values in (rng.keys, *batch.values())):
             raise ChainError(
                 f"{self} runs on the host, so it cannot run under jit. Give the chain to the loader, whose "

@@ -1,7 +1,35 @@
-"""Transforms that move pixels: crops, flips, resizes and rotations.
+"""Geometric transforms move pixels: they crop, flip, resize and rotate.
 
-They take arrays, and photos of mixed sizes. uint8 images stay uint8, and are rounded. Images of any other
-dtype become float32, on the range that they came on, when a step blends their pixels.
+**What moves with the image.** A geometric step moves `"image"`, its boxes and keypoints, and every field with
+the role `"image"`, `"label_map"` or `"value_map"`. Label maps are sampled at the nearest pixel, so labels are
+never blended. Padding is 0 in images and 255 in label maps. If a field has no role but looks spatial, as a
+mask or a `bbox` does, a loader rejects the step, because the field would no longer match its image.
+
+**Encoded images** may differ in size. The geometric steps at the start of the chain run while the images are
+decoded, and must bring all of them to one size.
+
+**Steps are combined.** Consecutive crops and flips, with one resize or rotation, are applied in a single pass
+over the pixels. A second resize or rotation starts a new pass, so a chain gives the same result as its steps
+would give one at a time. The host and the devices select exactly the same pixels.
+
+**Resize methods.** The steps that resize take a `method`:
+
+- `"bilinear"` is the default. When it shrinks an image, it antialiases with Pillow's filter. With
+  `antialias=False`, it uses only the four nearest pixels, as `tf.image.resize` does by default. That is a
+  little faster, but can erase thin lines.
+- `"bicubic"` is Pillow's filter, and always antialiases.
+- `"area"` weights each input pixel by its overlap with the output pixel, as TensorFlow does.
+- `"nearest"` takes the input pixel under the centre of each output pixel. If the centre lies exactly between
+  two pixels, it takes the later one, whereas Pillow may take either.
+
+**JPEGs may be decoded at a reduced size.** This happens when the first step of a chain, not counting flips,
+is a bilinear resize that shrinks both sides by a factor of at least 4, or of at least 2 with
+`antialias=False`. `random_resized_crop` and the other steps that resize count too. The JPEG is then decoded
+at 1/2, 1/4 or 1/8 of its size, and resized from there. This averages pixels even with `antialias=False`, and
+can move the edges of the crop by up to half an output pixel.
+
+**Limits.** On the host, an image may have at most 2^28 pixels between two resizes or rotations. Under `jit`,
+a rotation takes images of at most 12,000 pixels on a side.
 """
 
 import contextlib
@@ -27,11 +55,11 @@ Size = int | tuple[int, int]  # A square's side, or (height, width).
 _BOX_ATTEMPTS = 10
 # Roots, powers and cosines differ in their last bit between devices, so a step draws from a table of them.
 _TABLE_SIZE = 1024
-_MOST_SCALE = 16
+_MAX_SCALE = 16
 _FILTERS = {name: Filter[name.upper()] for name in ("bilinear", "bicubic", "area", "nearest")}
 _EXACT_FILTERS = {"bilinear": Filter.EXACT, "bicubic": Filter.EXACT_BICUBIC}
 # These are `aspect_ratio_range`, the start of `area_range`, and `min_object_covered` in TensorFlow's crop.
-_DISTORTED_RATIOS, _LEAST_AREA_DRAWN, _LEAST_AREA_KEPT = (3 / 4, 4 / 3), 0.08, 0.1
+_DISTORTED_RATIOS, _MIN_AREA_DRAWN, _MIN_AREA_KEPT = (3 / 4, 4 / 3), 0.08, 0.1
 _default_antialias = contextvars.ContextVar[bool | None]("default_antialias", default=None)
 
 
@@ -44,13 +72,13 @@ class TooSmallError(ChainError):
 
 
 class random_crop(GeometricStep):
-    """Cuts out a box at a uniformly random offset.
+    """Crops each image at a uniformly random position.
 
     Args:
-        size: The box's size: a square's side, or (height, width).
-        pad: How many zeros to add on every side first.
-        pad_if_needed: Whether to take an image that is still too small. It then lies anywhere in the box,
-            among zeros.
+        size: The size of the crop: the side of a square, or `(height, width)`.
+        pad: The number of pixels of padding to add on every side before cropping.
+        pad_if_needed: Whether to accept an image that is smaller than the crop, even after `pad`. It is then
+            placed at a random position, and padded with zeros. Otherwise such an image raises `ValueError`.
     """
 
     size: Size
@@ -73,11 +101,12 @@ class random_crop(GeometricStep):
 
 
 class center_crop(GeometricStep):
-    """Cuts a box out of the middle, rounding its offset down.
+    """Crops the centre of each image. If the margins cannot be equal, the offset is rounded down.
 
     Args:
-        size: The box's size: a square's side, or (height, width).
-        pad_if_needed: Whether to pad a smaller image with zeros.
+        size: The size of the crop: the side of a square, or `(height, width)`.
+        pad_if_needed: Whether to pad an image that is smaller than the crop with zeros. Otherwise such an
+            image raises `ValueError`.
     """
 
     size: Size
@@ -94,7 +123,7 @@ class center_crop(GeometricStep):
 
 
 class random_flip(GeometricStep):
-    """Mirrors half of the images, left to right."""
+    """Flips each image left to right with probability 0.5."""
 
     mirrors = True
 
@@ -103,9 +132,10 @@ class random_flip(GeometricStep):
 
 
 class alternating_flip(GeometricStep):
-    """Mirrors half of the images in one epoch, and the other half in the next (Jordan 2024).
+    """Flips half of the images left to right in one epoch, and the other half in the next (Jordan 2024).
 
-    Two epochs in a row then show both sides of every image, where `random_flip` shows both sides of half.
+    Any two consecutive epochs then show every image both ways. With `random_flip`, they show only half of the
+    images both ways.
     """
 
     mirrors = True
@@ -115,7 +145,7 @@ class alternating_flip(GeometricStep):
 
 
 class random_vertical_flip(GeometricStep):
-    """Mirrors half of the images, top to bottom."""
+    """Flips each image top to bottom with probability 0.5."""
 
     mirrors = True
 
@@ -125,9 +155,12 @@ class random_vertical_flip(GeometricStep):
 
 @contextlib.contextmanager
 def default_antialias(antialias: bool) -> Iterator[None]:
-    """Sets `antialias` for the steps and recipes that are made inside it, unless they are given their own.
+    """A context manager that sets the default `antialias` of the steps and recipes made inside it.
 
-    A train loop uses it so that a run keeps the filter that it was trained with.
+    A train loop uses it so that a run keeps the resize filter that it was trained with.
+
+    Args:
+        antialias: The value for every step or recipe that is not given its own.
     """
     token = _default_antialias.set(antialias)
     try:
@@ -137,6 +170,8 @@ def default_antialias(antialias: bool) -> Iterator[None]:
 
 
 class _Resampling(GeometricStep):
+    """A step that resizes or rotates. If its `antialias` is None, `default_antialias` supplies it."""
+
     resamples = True
 
     def __post_init__(self) -> None:
@@ -146,16 +181,14 @@ class _Resampling(GeometricStep):
 
 
 class resize(_Resampling):
-    """Resizes each image.
+    """Resizes each image. Give either `size` or `short_side`.
 
     Args:
-        size: The new size. One number makes a square, whatever the image's shape.
-        short_side: In place of `size`, the new length of the shorter side. The aspect ratio is kept.
-        antialias: Whether "bilinear" averages all the pixels when it shrinks, as Pillow does. By default it
-            does. With False only the four nearest count, as in `tf.image.resize`, which is faster but can
-            erase thin lines.
-        method: "bilinear"; "bicubic", which is Pillow's and always antialiases; "area", which is
-            TensorFlow's; or "nearest".
+        size: The new size: the side of a square, or `(height, width)`. The aspect ratio is not kept.
+        short_side: The new length of the shorter side. The aspect ratio is kept.
+        antialias: Whether bilinear resizing averages over all the input pixels when it shrinks, as Pillow
+            does. By default it does. The other methods ignore this argument.
+        method: `"bilinear"`, `"bicubic"`, `"area"` or `"nearest"`.
     """
 
     size: Size | None = None
@@ -262,10 +295,10 @@ class exact_distorted_crop(exact_center_crop):
 
         tallest = xp.minimum(times(np.sqrt(area), inverse_root), height)
         tallest = xp.minimum(tallest, ((width + 0.5).astype(np.float32) * inverse).astype(np.int32))
-        shortest = xp.minimum(times(np.sqrt(_LEAST_AREA_DRAWN * area), inverse_root), tallest)
+        shortest = xp.minimum(times(np.sqrt(_MIN_AREA_DRAWN * area), inverse_root), tallest)
         rows = shortest + rng.integers("height", tallest - shortest + 1, (_BOX_ATTEMPTS,))
         least_drawn, least_kept = (
-            np.ceil(share * area).astype(np.int32) for share in (_LEAST_AREA_DRAWN, _LEAST_AREA_KEPT)
+            np.ceil(share * area).astype(np.int32) for share in (_MIN_AREA_DRAWN, _MIN_AREA_KEPT)
         )
         rows += rows * times(rows, ratio) < least_drawn  # Rounding has made the box too small.
         columns = times(rows, ratio)
@@ -290,13 +323,13 @@ class resize_to_fill(_Resampling):
 
 
 class resize_with_pad(_Resampling):
-    """Resizes each image to fit inside `size`, keeping its aspect ratio, and fills the rest with zeros.
+    """Resizes each image to fit inside `size`, keeping its aspect ratio, and pads the rest with zeros.
 
     Args:
-        size: The new size: a square's side, or (height, width).
-        centered: Whether the image lies in the middle. Otherwise the padding is below and to the right.
-        antialias: As for `resize`.
-        method: As for `resize`.
+        size: The new size: the side of a square, or `(height, width)`.
+        centered: Whether to centre the image. Otherwise the padding is below it and to its right.
+        antialias: Whether bilinear resizing antialiases when it shrinks, as in `resize`.
+        method: The resize method, as in `resize`.
     """
 
     size: Size
@@ -319,14 +352,15 @@ class resize_with_pad(_Resampling):
 class large_scale_jitter(_Resampling):
     """Resizes each image by a random factor, and crops or pads it to one size (Ghiasi et al. 2021).
 
-    The factor is relative to the one with which the image just fits inside `size`. Where the image is then
-    too large, a random window is cut. Where it is too small, zeros are added below and to the right.
+    The aspect ratio is kept, and at a factor of 1 the image just fits inside `size`. If the resized image is
+    too large, it is cropped at a random position. If it is too small, it is padded with zeros below and to
+    the right.
 
     Args:
-        size: The new size: a square's side, or (height, width).
-        scale: The range from which the factor is drawn uniformly.
-        antialias: As for `resize`.
-        method: As for `resize`.
+        size: The new size: the side of a square, or `(height, width)`.
+        scale: The range from which the factor is drawn uniformly. The factor may be at most 16.
+        antialias: Whether bilinear resizing antialiases when it shrinks, as in `resize`.
+        method: The resize method, as in `resize`.
     """
 
     size: Size
@@ -338,8 +372,8 @@ class large_scale_jitter(_Resampling):
     def check(self) -> None:
         _filter_of(self)
         height_and_width(self.size)
-        if not (np.shape(self.scale) == (2,) and 0 < self.scale[0] <= self.scale[1] <= _MOST_SCALE):
-            raise ValueError(f"scale must be a positive (low, high), up to {_MOST_SCALE}; not {self.scale}.")
+        if not (np.shape(self.scale) == (2,) and 0 < self.scale[0] <= self.scale[1] <= _MAX_SCALE):
+            raise ValueError(f"scale must be a positive (low, high), up to {_MAX_SCALE}; not {self.scale}.")
 
     def move(self, geometry: Geometry, rng: Rng) -> Geometry:
         factors = rng.xp.asarray(np.linspace(*self.scale, _TABLE_SIZE, dtype=np.float32))
@@ -354,16 +388,24 @@ def _scaled_to_fit(geometry: Geometry, size: tuple[int, int], factor: PerImage) 
     """Returns `factor` times the height and width with which each image just fits inside `size`."""
     geometry.require_fixed_size()
     fit = np.minimum(size[0] / geometry.height, size[1] / geometry.width)
-    height, width = (np.float32(side * fit) * factor for side in (geometry.height, geometry.width))
+    return _scaled_size(geometry, fit, factor)
+
+
+def _scaled_size(geometry: Geometry, base: PerImage, factor: PerImage) -> tuple[PerImage, PerImage]:
+    """Returns each image's size times a constant `base` and a drawn `factor`, rounded and at least 1."""
+    height, width = (np.float32(side * base) * factor for side in (geometry.height, geometry.width))
     return height.round().clip(1).astype(np.int32), width.round().clip(1).astype(np.int32)
 
 
 class adm_crop(_Resampling):
-    """Gives the central square that ADM (Dhariwal and Nichol 2021) and most later diffusion models train on.
+    """Crops the central square as ADM does (Dhariwal and Nichol 2021), and DiT and its successors too.
 
-    The image is halved while its short side is at least twice `size`, and resized bicubically so that the
-    short side is `size`. Then its middle is cut out. ADM rounds the pixels after each halving, and this
-    averages just once.
+    The image is halved while its short side is at least twice `size`. It is then resized with the bicubic
+    filter so that its short side is `size`, and its centre is cropped. ADM rounds the pixels after each
+    halving, whereas this step averages them once. So the results differ slightly for images that are halved.
+
+    Args:
+        size: The side of the square.
     """
 
     size: int
@@ -381,16 +423,17 @@ class adm_crop(_Resampling):
 
 
 class random_resized_crop(_Resampling):
-    """Resizes a random box of each image. This is the usual crop for training on ImageNet.
+    """Crops a box of random area and aspect ratio, and resizes it. This is the usual crop for ImageNet.
 
-    If ten drawn boxes do not fit the image, the box is the largest that `ratio` allows.
+    Up to ten boxes are drawn, and the first that fits inside the image is used. If none fits, the box is the
+    largest one whose aspect ratio is within `ratio`. Its position is uniformly random.
 
     Args:
-        size: The new size: a square's side, or (height, width).
-        scale: The range of the box's share of the image's area.
-        ratio: The range of the box's width over its height.
-        antialias: As for `resize`.
-        method: As for `resize`.
+        size: The new size: the side of a square, or `(height, width)`.
+        scale: The range of the box's area, as a fraction of the image's.
+        ratio: The range of the box's width divided by its height.
+        antialias: Whether bilinear resizing antialiases when it shrinks, as in `resize`.
+        method: The resize method, as in `resize`.
     """
 
     size: Size
@@ -434,14 +477,17 @@ class random_resized_crop(_Resampling):
 
 
 class random_scale(_Resampling):
-    """Resizes each image by a random factor, keeping its aspect ratio. A crop must follow.
+    """Resizes each image by a uniformly random factor, keeping its aspect ratio.
+
+    The images then differ in size, so a crop must follow, such as `random_crop(size, pad_if_needed=True)`.
+    Only flips may come between the two.
 
     Args:
-        low: The least factor.
-        high: The greatest factor.
-        short_side: If given, a factor of 1 gives the shorter side this length.
-        antialias: As for `resize`.
-        method: As for `resize`.
+        low: The smallest factor, which must be above 0.
+        high: The largest factor, which may be at most 16.
+        short_side: If given, a factor of 1 gives the shorter side this length. Otherwise it keeps the size.
+        antialias: Whether bilinear resizing antialiases when it shrinks, as in `resize`.
+        method: The resize method, as in `resize`.
     """
 
     low: float
@@ -453,9 +499,9 @@ class random_scale(_Resampling):
 
     def check(self) -> None:
         _filter_of(self)
-        if not 0 < self.low <= self.high <= _MOST_SCALE:
+        if not 0 < self.low <= self.high <= _MAX_SCALE:
             raise ValueError(
-                f"random_scale needs 0 < low <= high <= {_MOST_SCALE}; not {self.low}, {self.high}."
+                f"random_scale needs 0 < low <= high <= {_MAX_SCALE}; not {self.low}, {self.high}."
             )
         if self.short_side is not None:
             whole_number("short_side", self.short_side, least=1)
@@ -463,21 +509,19 @@ class random_scale(_Resampling):
     def move(self, geometry: Geometry, rng: Rng) -> Geometry:
         geometry.require_fixed_size()
         base = self.short_side / np.minimum(geometry.height, geometry.width) if self.short_side else 1
-
-        def size_at(factor: PerImage) -> tuple[PerImage, PerImage]:
-            height, width = (np.float32(side * base) * factor for side in (geometry.height, geometry.width))
-            return height.round().clip(1).astype(np.int32), width.round().clip(1).astype(np.int32)
-
         factors = np.linspace(self.low, self.high, _TABLE_SIZE, dtype=np.float32)
         drawn = rng.xp.asarray(factors)[rng.integers("factor", _TABLE_SIZE)]
-        return geometry.resized(size_at(drawn), _filter_of(self))._replace(least_size=size_at(factors[0]))
+        resized = geometry.resized(_scaled_size(geometry, base, drawn), _filter_of(self))
+        return resized._replace(least_size=_scaled_size(geometry, base, factors[0]))
 
 
 class random_rotate(_Resampling):
-    """Turns each image about its middle, with bilinear interpolation. The empty corners become 0.
+    """Rotates each image about its centre by a random angle, with bilinear interpolation.
+
+    The size does not change, and the empty corners are filled with zeros.
 
     Args:
-        degrees: The greatest angle. Each image's angle is drawn uniformly, up to this either way.
+        degrees: The largest angle. Each angle is drawn uniformly from `-degrees` to `degrees`.
     """
 
     degrees: float
@@ -495,7 +539,10 @@ class random_rotate(_Resampling):
 
 
 class random_quarter_turn(_Resampling):
-    """Turns square images by 0, 90, 180 or 270 degrees, with equal probability. It blends no pixels."""
+    """Rotates each image by 0, 90, 180 or 270 degrees, with equal probability.
+
+    The images must be square. No pixels are blended.
+    """
 
     prefers_host = True
 
@@ -514,7 +561,7 @@ class random_quarter_turn(_Resampling):
 def _draw_angle(degrees: np.ndarray, rng: Rng) -> PerImage:
     """Draws one of the angles for each image, and returns its cosine and sine, times COSINE_UNIT."""
     table = np.round(COSINE_UNIT * np.array([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))]))
-    integer = np.int64 if rng.xp is np else np.int32  # The host takes photos of any size.
+    integer = np.int64 if rng.xp is np else np.int32  # The host takes images of any size.
     return rng.xp.asarray(table.astype(integer))[:, rng.integers("edit", len(degrees), (1,))[:, 0]]
 
 

@@ -33,7 +33,15 @@ class as_class_numbers(BatchStep):
 
 
 class one_hot(BatchStep):
-    """Turns "label" into float32 rows of `num_classes`. A label of -1 means none, and gives zeros."""
+    """Converts the integer `"label"` to float32 one-hot rows.
+
+    Labels must be from 0 to `num_classes - 1`. A label of -1 means that the example has no label, and gives a
+    row of zeros. That needs the source to have class names or a class 0. So labels of just -1 and 1 are
+    rejected, because there -1 is probably a class.
+
+    Args:
+        num_classes: The number of classes, which is the length of each row.
+    """
 
     num_classes: int
     takes_numpy = keeps_range = True
@@ -60,6 +68,8 @@ class one_hot(BatchStep):
 
 
 class _Mixing(BatchStep):
+    """The base class of `mixup` and `cutmix`, which mix each example with its row in the reversed batch."""
+
     alpha: float
     _: KW_ONLY
     per_example: bool = False
@@ -84,7 +94,7 @@ class _Mixing(BatchStep):
         return betaincinv(self.alpha, self.alpha, shares).astype(np.float32)
 
     def shares_kept(self, rng: Rng) -> Any:
-        """Draws the share of each image that is its own."""
+        """Draws the weight of each example's own image in the mix."""
         drawn = rng.integers("weight", _QUANTILES, whole_batch=not self.per_example)
         return rng.xp.asarray(self._quantiles)[drawn]
 
@@ -121,13 +131,20 @@ class _Mixing(BatchStep):
 
 
 class mixup(_Mixing):
-    """Blends images and one-hot labels with those of the reversed batch (Zhang et al. 2018).
+    """Blends each image and its label with those of another example in the batch (Zhang et al. 2018).
 
-    Float images keep their dtype, and others become float32.
+    The batch is mixed with its own reverse, so the first example is paired with the last. A real example is
+    never mixed with padding. Labels must be rows, so put `one_hot` first. A batch with label maps, paired
+    images, boxes or other fields that follow the image is rejected. Float images keep their dtype, and other
+    images become float32.
 
     Args:
-        alpha: The weight is drawn from Beta(alpha, alpha).
-        per_example: Whether to draw a weight for each example, instead of one for the batch.
+        alpha: The weight is drawn from 4,096 quantiles of the distribution Beta(`alpha`, `alpha`). It must be
+            above 0.
+        per_example: Whether to draw a weight for each example, instead of one for the whole batch.
+
+    Example:
+        ip.chain(ip.normalize(), ip.one_hot(10), ip.mixup(0.2))
     """
 
     def _mix(self, images: jax.Array, kept: jax.Array, rng: Rng) -> tuple[jax.Array, jax.Array]:
@@ -136,10 +153,16 @@ class mixup(_Mixing):
 
 
 class cutmix(_Mixing):
-    """Pastes a box from the reversed batch into each image, and blends one-hot labels by its area.
+    """Pastes a box from another example in the batch into each image, and blends their labels.
 
-    The box's share of the image is drawn as `mixup`'s weight is, with the same arguments. The box may hang
-    over the edge.
+    Examples are paired as in `mixup`, and the batch must meet the same conditions. Each box is centred on a
+    random pixel, so part of it may lie outside the image. The labels are weighted by the area that was
+    actually pasted.
+
+    Args:
+        alpha: The box's area, as a fraction of the image's, is drawn from 4,096 quantiles of the distribution
+            Beta(`alpha`, `alpha`). It must be above 0.
+        per_example: Whether to draw an area for each example, instead of one for the whole batch.
     """
 
     def check_input(self, batch: Batch, state: ChainState) -> None:

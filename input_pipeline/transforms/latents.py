@@ -21,16 +21,46 @@ _KERNEL_FORMATS = tuple(map(np.dtype, (np.float32, np.float16, jnp.bfloat16)))  
 
 
 class sample_latents(BatchStep):
-    """Replaces "latent_mean" and "latent_std" with "image": a latent that is drawn afresh at each visit.
+    """Draws a new sample from an autoencoder's cached latent distribution at each visit.
 
-    Each of the two fields has the shape (2, h, w, c), for an image and its mirror image. Without the mirror,
-    the shape is (1, h, w, c) or (h, w, c). `python -m train.latents` writes such a store. "image" is float32
-    of shape (B, h, w, c), and holds `(mean + std * noise - shift) * scale`.
+    The step replaces the fields `"latent_mean"` and `"latent_std"` with `"image"`, which is float32 of shape
+    `(B, h, w, c)` and holds `(mean + std * noise - shift) * scale`. At the start of a chain it runs on the
+    host, so `loader.raw` gives samples too. `Loader.on_device` samples in JAX instead. Its noise differs only
+    by rounding: by about 1e-7 of a standard deviation, and by up to 3e-5 in the far tails.
+
+    **The source.** `python -m train.latents` writes a suitable store, but any source with the two fields
+    works. They may have any float dtype. Their shape is `(2, h, w, c)` for an image and its mirror image, or
+    `(1, h, w, c)` or `(h, w, c)` without the mirror image. To import a cache that does not fit in memory,
+    wrap its files in `as_source` and save that. If a cache holds samples instead of distributions, store
+    zeros as `"latent_std"`. If it is already scaled, pass `scale=1`.
+
+    **Mistakes that a loader rejects.**
+
+    - A step for pixels after this one, including `normalize`. A flipped, cropped, resized or recoloured
+      latent is not the latent of the changed image. Noise, `one_hot`, `mixup`, `cutmix` and your own
+      functions may follow.
+    - A negative `"latent_std"` in the first example, which suggests that the field holds log variances.
+    - A shape such as `(4, 32, 32)`, which has its channels first, as in PyTorch.
+    - Fields such as boxes or masks, which would not be flipped with the latent. Pass `flip=False`, or give
+      them the role `"tensor"`.
+
+    **Mistakes that it cannot detect.** A cache may already be scaled, or may have been encoded from pixels in
+    the range 0 to 1. To check, decode a few examples with
+    `vae.decode(batch["image"] / vae.scale + vae.shift)` and look at them. A random crop or flip that was
+    applied before encoding is the same in every epoch.
 
     Args:
         scale: The autoencoder's scaling factor. The default is Stable Diffusion's.
-        shift: The autoencoder's shift.
-        flip: Whether half of the visits take the mirror image's latent, where the source has it.
+        shift: The autoencoder's shift. The default is Stable Diffusion's.
+        flip: Whether to use the mirror image's latent with probability 0.5, if the source has it. Pass False
+            for evaluation.
+
+    Example:
+        # These moments have their channels first, with the log variance after the mean.
+        moments = np.random.default_rng(0).normal(size=(64, 8, 32, 32)).astype(np.float32)
+        mean, log_variance = np.split(moments.transpose(0, 2, 3, 1), 2, axis=-1)
+        source = ip.from_arrays({"latent_mean": mean, "latent_std": np.exp(log_variance / 2)})
+        batch = ip.Loader(source, 16, transform=ip.sample_latents())[0]
     """
 
     scale: float = 0.18215

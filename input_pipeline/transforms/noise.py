@@ -12,6 +12,8 @@ _LARGEST_BETA = 0.999
 
 
 class _Noising(BatchStep):
+    """A step that adds "noisy", which would stop matching "image" if a later step changed that."""
+
     keeps_range = True
 
     def update_state(self, before: Batch, after: Batch, state: ChainState) -> None:
@@ -19,7 +21,13 @@ class _Noising(BatchStep):
 
 
 class add_noise(_Noising):
-    """Adds the field "noisy": "image" plus Gaussian noise of `stddev`, in the image's own units."""
+    """Adds the field `"noisy"`, which is `"image"` plus Gaussian noise. `"image"` stays clean.
+
+    Put it after every step that changes `"image"`, or the two fields would no longer match.
+
+    Args:
+        stddev: The standard deviation of the noise, in the units that the image has at this step.
+    """
 
     stddev: float
 
@@ -33,11 +41,18 @@ class add_noise(_Noising):
 
 
 def noise_schedule(name: str, timesteps: int = 1000) -> np.ndarray:
-    """Returns the signal's share of the variance (alpha bar) at each t, which falls from near 1 to near 0.
+    """Returns a diffusion schedule: the fraction of the variance that is signal (alpha bar) at each `t`.
 
     Args:
-        name: "linear" (Ho et al. 2020) or "cosine" (Nichol and Dhariwal 2021).
-        timesteps: How many values t takes. The linear betas are scaled to end at the same noise.
+        name: `"linear"` (Ho et al. 2020) or `"cosine"` (Nichol and Dhariwal 2021).
+        timesteps: The number of values that `t` takes. The linear schedule's betas are scaled so that it ends
+            at about the same noise level for any number.
+
+    Returns:
+        An array of shape `(timesteps,)`, which falls from near 1 to near 0.
+
+    Raises:
+        ValueError: If the name is unknown.
     """
     timesteps = whole_number("timesteps", timesteps, least=1)
     cosine = np.cos((np.linspace(0, 1, timesteps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2

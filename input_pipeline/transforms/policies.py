@@ -1,7 +1,35 @@
-"""Transforms that draw edits from a menu: RandAugment, TrivialAugment, blur and solarize.
+"""A policy applies operations that it draws at random from a fixed set, which is called its space.
 
-uint8 images stay uint8, and others become float32. The policies follow their published libraries. Each has a
-"space": a function from a strength `m` on 0 to 1, and a `sign` of 1 or -1, to each operation's edit by name.
+`rand_augment` has three spaces, each of which follows a published library, and `trivial_augment` has a
+fourth. They give different results, so choose the one that your training recipe was published with. All take
+gray or RGB images, and must come before `normalize`. uint8 images stay uint8, and other images become
+float32. Label maps, paired images, boxes and keypoints follow the rotations, shears and shifts.
+
+In this table, `m` is the magnitude divided by the largest magnitude.
+
+| | `"timm"` | `"torchvision"` | `"big_vision"` | `trivial_augment` |
+|---|---|---|---|---|
+| Follows | `rand-m9-mstd0.5-inc1` | `RandAugment` | `randaug` | `TrivialAugmentWide` |
+| Magnitude | 0 to 10, plus noise | 0 to 30 | 0 to 10 | Random, of 31 levels |
+| Probability of applying a drawn operation | 0.5 | 1 | 1 | 1 |
+| Rotation, in degrees | 30 m | 30 m | 30 m | 135 m |
+| Shear | 0.3 m | 0.3 m | 0.3 m | 0.99 m |
+| Shift | 0.45 m of the side | 150/331 m of the side | 100 m pixels | 32 m pixels |
+| Interpolation | Bilinear or bicubic | Nearest | Nearest | Nearest |
+| Fill value | 128 | 0 | 128 | 0 |
+| Brightness, colour, contrast and sharpness factor | 1 ± 0.9 m | 1 ± 0.9 m | 0.1 + 1.8 m | 1 ± 0.99 m |
+| Bits that Posterize keeps | 4 - 4 m | 8 - 4 m | 4 m | 8 - 6 m |
+| Solarize threshold | 256 - 256 m | 255 - 255 m | 256 m | 255 - 255 m |
+| Other operations | Invert, SolarizeAdd | Identity | Invert, SolarizeAdd, Cutout | Identity |
+
+Every space also has AutoContrast and Equalize.
+
+- In the timm space, the noise on each operation's magnitude is Gaussian, with a standard deviation of 0.5.
+  The fill value and interpolation are the defaults of timm's policy. timm's `create_transform` overrides
+  them: it fills with the data set's mean colour, and can fix the interpolation.
+- big_vision's Contrast blends with the constant `H * W / 256` instead of the image's mean, and this space
+  does the same. Its shifts are in pixels, so they can move a small image entirely out of view. A loader warns
+  if they would. big_vision trains its ViT at magnitude 10.
 """
 
 import abc
@@ -31,17 +59,19 @@ from input_pipeline.transforms.edits import (
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainState
 
+# A space maps each operation's name to its edit. A function such as `timm_space` builds one for a strength
+# `m` from 0 to 1, and a `sign` of 1 or -1.
 Space = dict[str, Row]
 
-_MOST_MAGNITUDE = {"timm": 10, "torchvision": 30, "big_vision": 10}
+_MAX_MAGNITUDE = {"timm": 10, "torchvision": 30, "big_vision": 10}
 _TIMM_SPREAD, _QUANTILES = 0.5, 128
 _GRAY = 128
-_TIE_BREAK = 1 / 512  # TensorFlow takes a position just between two pixels for the later one.
-_SIGMAS, _MOST_SIGMA = 1024, 100
+_TIE_BREAK = 1 / 512  # TensorFlow assigns a position exactly between two pixels to the later one.
+_SIGMAS, _MAX_SIGMA = 1024, 100
 
 
 class MenuStep(Step, abc.ABC):
-    """A step that draws edits from a list. Looking the amounts up makes them the same on every device."""
+    """A step that draws edits from a list. The amounts come from a table, so every device gets the same."""
 
     keeps_range = changes_only_images = is_edit = prefers_host = True
 
@@ -87,15 +117,22 @@ def _cached_menu(step: MenuStep, height: int, width: int) -> np.ndarray:
 
 
 class gaussian_blur(MenuStep):
-    """Blurs as Pillow's `GaussianBlur` does. `sigma` is in pixels: one number, or a range to draw from."""
+    """Blurs each image as Pillow's `GaussianBlur` does.
+
+    uint8 images stay uint8, and other images become float32.
+
+    Args:
+        sigma: The standard deviation in pixels, from 0 to 100. Give one number, or a range `(low, high)` from
+            which each image draws uniformly.
+    """
 
     sigma: float | tuple[float, float] = (0.1, 2.0)
 
     def check(self) -> None:
         ends = np.ravel(self.sigma)
-        if not (len(ends) in (1, 2) and ends.dtype.kind in "iuf" and 0 <= ends[0] <= ends[-1] <= _MOST_SIGMA):
+        if not (len(ends) in (1, 2) and ends.dtype.kind in "iuf" and 0 <= ends[0] <= ends[-1] <= _MAX_SIGMA):
             raise ValueError(
-                f"sigma must be a number or (low, high), on 0 to {_MOST_SIGMA}; not {self.sigma!r}."
+                f"sigma must be a number or (low, high), from 0 to {_MAX_SIGMA}; not {self.sigma!r}."
             )
 
     def menu(self, height: int, width: int) -> list[Row]:
@@ -104,7 +141,13 @@ class gaussian_blur(MenuStep):
 
 
 class solarize(MenuStep):
-    """Inverts every value of at least `threshold`, which is on 0 to 255 whatever the source's range."""
+    """Inverts every pixel value that is at least `threshold`, as Pillow does. Put it before `normalize`.
+
+    uint8 images stay uint8, and other images become float32.
+
+    Args:
+        threshold: A level on the scale of 0 to 255, whatever the source's `pixel_range` is.
+    """
 
     threshold: float = 128
     takes_bytes = True
@@ -113,7 +156,7 @@ class solarize(MenuStep):
         if not (
             isinstance(self.threshold, numbers.Real) and (self.threshold == 0 or 1 <= self.threshold <= 256)
         ):
-            raise ValueError(f"threshold is a level on 0 to 255, such as 128; not {self.threshold!r}.")
+            raise ValueError(f"threshold is a level from 0 to 255, such as 128; not {self.threshold!r}.")
 
     def menu(self, height: int, width: int) -> list[Row]:
         return [Edit.SOLARIZE.row(self.threshold)]
@@ -131,6 +174,7 @@ def timm_space(m: float, sign: int, height: int, width: int, move: Edit) -> Spac
 
 
 def torchvision_space(m: float, sign: int, height: int, width: int) -> Space:
+    """Returns the space of torchvision's `RandAugment`."""
     turn = rotation(sign * 30 * m, height, width)
     across, down = (sign * int(150 / 331 * side * m) for side in (width, height))
     return {
@@ -141,6 +185,7 @@ def torchvision_space(m: float, sign: int, height: int, width: int) -> Space:
 
 
 def wide_space(m: float, sign: int, height: int, width: int) -> Space:
+    """Returns the space of torchvision's `TrivialAugmentWide`."""
     turn, shift = rotation(sign * 135 * m, height, width), sign * int(32 * m)
     return {
         **_moves(Edit.MOVE_NEAREST, 0, turn, sign * 0.99 * m, shift, shift),
@@ -205,10 +250,11 @@ class rand_augment(_Policy):
     """Applies RandAugment (Cubuk et al. 2020) to gray or RGB images. Put it before `normalize`.
 
     Args:
-        num_ops: How many operations each image draws, with replacement.
-        magnitude: Their strength, on the space's own scale: to 30 for torchvision, and else to 10.
-        space: Whose operations and strengths to use. "timm" is its `rand-m9-mstd0.5-inc1`, which applies
-            each operation with probability 0.5; "torchvision" and "big_vision" apply all that they draw.
+        num_ops: The number of operations that each image draws, with replacement.
+        magnitude: The strength of the operations: from 0 to 30 for `"torchvision"`, and otherwise from 0 to
+            10.
+        space: The library whose operations and strengths to use: `"timm"`, `"torchvision"` or `"big_vision"`.
+            `"timm"` applies each drawn operation with probability 0.5, and the others always apply it.
     """
 
     num_ops: int = 2
@@ -217,11 +263,13 @@ class rand_augment(_Policy):
 
     def check(self) -> None:
         whole_number("num_ops", self.num_ops, least=1)
-        if self.space not in _MOST_MAGNITUDE:
-            raise unknown_name("space", self.space, _MOST_MAGNITUDE)
-        most = _MOST_MAGNITUDE[self.space]
+        if self.space not in _MAX_MAGNITUDE:
+            raise unknown_name("space", self.space, _MAX_MAGNITUDE)
+        most = _MAX_MAGNITUDE[self.space]
         if not (isinstance(self.magnitude, numbers.Real) and 0 <= self.magnitude <= most):
-            raise ValueError(f"In {self.space}'s space, magnitude is on 0 to {most}; not {self.magnitude!r}.")
+            raise ValueError(
+                f"In {self.space}'s space, magnitude is from 0 to {most}; not {self.magnitude!r}."
+            )
 
     def check_input(self, batch: Batch, state: ChainState) -> None:
         super().check_input(batch, state)
@@ -236,7 +284,7 @@ class rand_augment(_Policy):
         return int(self.num_ops)
 
     def menu(self, height: int, width: int) -> list[Row]:
-        most = _MOST_MAGNITUDE[self.space]
+        most = _MAX_MAGNITUDE[self.space]
         if self.space != "timm":
             space = torchvision_space if self.space == "torchvision" else big_vision_space
             return [x for sign in (1, -1) for x in space(self.magnitude / most, sign, height, width).values()]
@@ -258,9 +306,9 @@ class rand_augment(_Policy):
 
 
 class trivial_augment(_Policy):
-    """Applies one operation at a random strength (Müller and Hutter 2021). Put it before `normalize`.
+    """Applies one random operation at a random strength to each image (Müller and Hutter 2021).
 
-    This is torchvision's `TrivialAugmentWide`.
+    This is torchvision's `TrivialAugmentWide`. It takes gray or RGB images. Put it before `normalize`.
     """
 
     def menu(self, height: int, width: int) -> list[Row]:

@@ -16,13 +16,12 @@ from input_pipeline.native.binding import ROTATION_BITS, Filter
 from input_pipeline.transforms.state import ChainError
 from input_pipeline.transforms.warp import Axis, PerImage, Warp, warped_dtype
 
-Taps = Callable[
-    [jax.Array], dict[int, jax.Array]
-]  # From a position's fraction to each nearby pixel's weight.
+# Maps the fractional part of a position to the weight of each nearby pixel, keyed by the pixel's offset.
+Taps = Callable[[jax.Array], dict[int, jax.Array]]
 
 _SLACK = 1e-3  # Keeps a whole level from being truncated to the one below.
 _CUBIC_STEPS = 1024  # TensorFlow looks its cubic up in a table, which has this many entries for each pixel.
-_LONGEST_TO_ROTATE = 12_000  # Beyond it, a position would not fit int32.
+_MAX_SIDE_TO_ROTATE = 12_000  # Beyond it, a position would not fit int32.
 
 
 def apply_warps(values: jax.Array, warps: Sequence[Warp], fill: int) -> jax.Array:
@@ -173,9 +172,9 @@ def _reach(filter_: Filter, side: jax.Array, length: jax.Array) -> jax.Array:
 
 
 def _rotate(values: jax.Array, warp: Warp, fill: int) -> jax.Array:
-    if max(values.shape[1:3]) > _LONGEST_TO_ROTATE:
+    if max(values.shape[1:3]) > _MAX_SIDE_TO_ROTATE:
         raise ChainError(
-            f"Under jit, images of up to {_LONGEST_TO_ROTATE:,} pixels a side can be rotated, but these are "
+            f"Under jit, images of up to {_MAX_SIDE_TO_ROTATE:,} pixels a side can be rotated, but these are "
             f"{values.shape[1]:,} x {values.shape[2]:,}. Crop or resize them first."
         )
     y, x = jnp.indices((int(warp.down.length), int(warp.across.length)), np.int32)

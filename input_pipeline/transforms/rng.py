@@ -39,9 +39,9 @@ class Draws:
 
 
 class Rng:
-    """Draws for one step. Each draw has a row for each example, and is a NumPy array if the keys are.
+    """The random draws of one step. Each has a row for each example, and is a NumPy array if the keys are.
 
-    Draws differ by their `purpose`, and never depend on the order of the calls.
+    Draws with different `purpose` strings are independent, and never depend on the order of the calls.
     """
 
     def __init__(self, keys: Any, identity: str) -> None:
@@ -76,6 +76,7 @@ class Rng:
         return values if shape else computed_once(values)
 
     def normal(self, purpose: str, shape: tuple[int, ...] = ()) -> jax.Array:
+        """Draws float32 from the standard normal distribution."""
         return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * self.uniform(purpose, shape) - 1)
 
     def seeds(self, purpose: str = "key") -> Any:

@@ -18,7 +18,14 @@ _TOKENIZERS: dict[str, Any] = {cls.__name__: cls for cls in (siglip_tokenizer, w
 
 
 def info_to_json(info: Info) -> dict[str, Any]:
-    """Returns what `info` says about the examples, without anything about where they are stored."""
+    """Converts a source's `Info` to the JSON form that a workdir keeps.
+
+    Args:
+        info: The `Info` to convert.
+
+    Returns:
+        A dict of JSON values. It describes the examples, and leaves out where they are stored.
+    """
     attributes = (*_PLAIN_ATTRIBUTES, "encoded", "pixel_range", "label_column")
     return {
         **{name: _to_json(getattr(info, name)) for name in attributes},
@@ -30,7 +37,14 @@ def info_to_json(info: Info) -> dict[str, Any]:
 
 
 def info_from_json(saved: Mapping[str, Any]) -> Info:
-    """Rebuilds an `Info` from the result of `info_to_json`."""
+    """Rebuilds an `Info` from its JSON form.
+
+    Args:
+        saved: The result of `info_to_json`.
+
+    Returns:
+        An `Info` that describes the same examples, and has no store.
+    """
     fields = {name: Field(tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in saved["fields"].items()}
     encoded = {"image": EncodedImageField, "label_map": EncodedLabelMapField} if saved["encoded"] else {}
     for name, role in saved["roles"].items():
@@ -46,14 +60,17 @@ def info_from_json(saved: Mapping[str, Any]) -> Info:
 
 
 def transform_to_json(transform: Transform, path_of: Callable[[Any], str]) -> list[dict[str, Any]]:
-    """Returns the name and the arguments of each of a transform's steps.
+    """Converts a transform to the JSON form that a workdir keeps.
 
     Args:
-        transform: The transform to describe.
-        path_of: Returns the import path of a user's function or class.
+        transform: The transform to convert.
+        path_of: A function that returns the import path of one of your functions or classes.
+
+    Returns:
+        A list with a dict for each step, which holds its name as `"step"`, and its `"arguments"`.
 
     Raises:
-        ValueError: If `path_of` does, for something that cannot be imported.
+        ValueError: If `path_of` raises it, for something that cannot be imported.
     """
     builtin = _builtin_steps().values()
     saved = []
@@ -66,11 +83,14 @@ def transform_to_json(transform: Transform, path_of: Callable[[Any], str]) -> li
 
 
 def transform_from_json(saved: list[dict[str, Any]], find: Callable[[str], Any]) -> Transform:
-    """Rebuilds a transform.
+    """Rebuilds a transform from its JSON form.
 
     Args:
         saved: The result of `transform_to_json`.
-        find: Returns the function or class at an import path. It is the inverse of `path_of`.
+        find: A function that returns the function or class at an import path. It is the inverse of `path_of`.
+
+    Returns:
+        A chain of the saved steps.
     """
     builtin = _builtin_steps()
     steps = []

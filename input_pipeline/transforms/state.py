@@ -22,7 +22,7 @@ from input_pipeline.schema import (
     size_multiple,
 )
 
-# How to run a chain that a loader refuses only because it is seldom meant.
+# How to run a chain that a loader rejects only because it is probably a mistake.
 APPLY_IT_YOURSELF = "give the loader only the steps before it, and call the whole chain on loader.raw(step)"
 
 # No usual scaling of 0 to 255 gives a value as large as this.
@@ -52,7 +52,10 @@ class Meaning(NamedTuple):
 
     @classmethod
     def of_source(cls, info: Info) -> "Meaning":
-        """A paired image has a range if it is uint8, or if it has the image's dtype and channels."""
+        """Returns the meaning of a source's fields before any step.
+
+        A paired image has a known range if it is uint8, or if it has the image's dtype and channels.
+        """
         full, paired = full_range(info), {}
         for name, field in info.fields.items():
             if isinstance(field, ImageField) and name != "image":
@@ -93,7 +96,7 @@ class SpatialField(NamedTuple):
 
 @dataclasses.dataclass
 class ChainState:
-    """Is updated step by step as a chain is traced, so it costs a batch nothing.
+    """What is known about a batch at one point in a chain. It is updated only while the chain is traced.
 
     Attributes:
         pixel_range: The present range of "image", or None where a user's function has made it unknown.
@@ -160,7 +163,7 @@ class ChainState:
         )
 
     def join(self, step: object, forks: Sequence["ChainState"]) -> None:
-        """Takes on what is true whichever of the branches an example went through."""
+        """Updates this state to what is true after any one of a choice's branches."""
         if len({fork.pixel_range for fork in forks} - {None}) > 1:
             raise ChainError(f"{step} would put only some examples on a new range. Scale all, outside it.")
         least_known = next((fork for fork in forks if fork.pixel_range is None), forks[0])
@@ -228,9 +231,9 @@ class ChainState:
                 )
 
     def refuse_in_loader(self, message: str) -> None:
-        """Raises ChainError, when a loader is made, for what can be computed but is seldom meant.
+        """Raises ChainError while a loader is made, for a chain that can run but is probably a mistake.
 
-        A transform that is called directly goes on, so a finished run predicts as it was trained.
+        It does nothing in a transform that is called directly, so a finished run predicts as it was trained.
         """
         if self.is_strict:
             raise ChainError(message)
@@ -257,7 +260,7 @@ class ChainState:
             raise scaled_twice(step, self.scaled_peak)
         if self.pixel_range is None:
             self.first_to_assume = self.first_to_assume or step
-        elif not are_alike(self.pixel_range, self.full_range):
+        elif not ranges_agree(self.pixel_range, self.full_range):
             (black, white), (low, high) = self.full_range, self.pixel_range
             raise ChainError(
                 f"{step} takes pixels on {black:g} to {white:g}, but {self.scaled_by} has put them on "
@@ -285,12 +288,12 @@ def has_bytes(batch: Mapping[str, Any]) -> bool:
 
 
 def may_have_moved_sides(before: tuple[int | None, ...], after: tuple[int, ...]) -> bool:
-    """Returns whether one image's new shape leaves it open that its first two axes are not its sides."""
+    """Returns whether an image's change of shape may have moved its height and width off axes 0 and 1."""
     if len(after) > 3:
         return after[:2] != before[:2] or after[1:3] == before[:2]
     return after[:2] != before[:2] and after[2:] != before[2:]
 
 
-def are_alike(first: Range, second: Range) -> bool:
+def ranges_agree(first: Range, second: Range) -> bool:
     """Returns whether two ranges agree to within half a level."""
     return bool(np.allclose(first, second, atol=(second[1] - second[0]) / 510))

@@ -4,7 +4,6 @@ Text never reaches a device, so the host makes the tokens as it reads the exampl
 """
 
 import inspect
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
@@ -13,8 +12,8 @@ import numpy as np
 
 from input_pipeline.hashing import Value
 from input_pipeline.schema import Field, Rows, TensorField, unknown_name, whole_number
-from input_pipeline.transforms.base import Batch, BatchStep
-from input_pipeline.transforms.functions import turn_to_call
+from input_pipeline.transforms.base import Batch, BatchStep, check_probability
+from input_pipeline.transforms.functions import holding_function_lock
 from input_pipeline.transforms.rng import Rng
 from input_pipeline.transforms.state import ChainError, ChainState
 
@@ -26,28 +25,52 @@ _TOKEN_LIMIT = 2**31
 
 
 class tokenize(BatchStep):
-    """Adds "tokens", int32 of shape (B, length), and "token_mask", which is False where they are padding.
+    """Converts each example's caption to token ids, and adds them to the batch.
 
-    If an example has several captions, each visit draws one. If it has none, the empty string is
-    tokenized. Two steps on one field draw the same caption, and with the same `drop` they drop the same ones.
+    The new fields are `"tokens"`, which is int32 of shape `(B, length)`, and `"token_mask"`, which is False
+    on padding. If an example has several captions, each visit draws one of them uniformly. If it has none,
+    the empty string is tokenized. Two steps on the same field, such as those for two text encoders, draw the
+    same caption. If they have the same `drop`, they also drop the same captions.
 
-    For example, SigLIP's text is `tokenize(tokenizer, 64, end="sticky", end_token=1, pad_token=1)`.
+    **The end token.** The rules have the names that big_vision gives them. This table shows the tokens for
+    `length=3`, `end_token=1` and `pad_token=0`, where `w` is a word's token.
+
+    | `end` | One word | Three words | Use it for |
+    |---|---|---|---|
+    | `"none"` | `w 0 0` | `w w w` | A tokenizer that needs no end token |
+    | `"yes"` | `w 1 0` | `w w w` | Generating text, where a truncated text has not ended |
+    | `"sticky"` | `w 1 0` | `w w 1` | Models that pool at the end token, such as SigLIP and CLIP |
+
+    **Every caption.** With `captions="all"`, both fields have the shape `(B, K, length)`, where `K` is the
+    most captions that any example has. The loader reads all the captions once, when it is made, to find `K`.
+    A third field, `"caption_mask"`, has the shape `(B, K)`. It is False for unused slots, blank captions and
+    padding rows.
+
+    **Its place in a chain.** The host makes the tokens as it reads the examples, and `Loader.on_device`
+    tokenizes every caption once. So the step may be anywhere in a loader's chain, with two exceptions. It
+    cannot be inside `maybe`, `one_of` or `views`, or between the geometric steps that bring encoded images to
+    one size. To edit captions, put a `map_numpy` before it.
 
     Args:
-        tokenizer: Any function from a string to a list of integers, such as the `encode` method of a
-            SentencePiece or transformers tokenizer. It is never called by two threads at once.
-        length: The length that the tokens are cut or padded to.
-        field: The field that holds the text.
-        end: The rule for the end token, by its name in big_vision. "none" adds no token. "yes" adds one,
-            which a text that is cut loses. "sticky" adds one, and puts it last in a text that is cut.
-        end_token: The id of the end token. It is not added again if the tokenizer has added it.
-        pad_token: The id that fills the rest.
-        drop: The probability that a visit has the empty text instead, as classifier-free guidance needs.
-        captions: Which of several captions to take: "random", "first" or "all". With "all", both fields have
-            the shape (B, K, length), where K is the most that any example has, and "caption_mask", of shape
-            (B, K), marks the captions that exist and are not blank.
-        vocabulary_size: If given, a token of this value or more is an error.
-        prefix: Goes before the name of each new field, to tell two steps' fields apart.
+        tokenizer: A function from a string to a list of integers, such as `recipes.word_tokenizer()`, or the
+            `encode` method of a SentencePiece or `transformers` tokenizer. It is never called by two threads
+            at once.
+        length: The length to which the tokens are truncated or padded.
+        field: The field that holds the text. Bytes are read as UTF-8.
+        end: The rule for the end token: `"none"`, `"yes"` or `"sticky"`.
+        end_token: The id of the end token, which `"yes"` and `"sticky"` need. It is not added again if the
+            tokenizer has already added it.
+        pad_token: The id of the padding.
+        drop: The probability that a visit gets the empty string instead of its caption, for classifier-free
+            guidance. It cannot be used with `captions="all"`.
+        captions: Which of an example's captions to use: `"random"`, `"first"` or `"all"`.
+        vocabulary_size: If given, an id of this value or more raises `ValueError`, instead of causing a NaN
+            in the model.
+        prefix: A prefix for the names of the new fields, so that a chain can have several of these steps.
+
+    Example:
+        text = ip.tokenize(ip.recipes.word_tokenizer(), length=16, end="sticky", end_token=1)
+        batch = ip.Loader(source, 8, transform=ip.chain(ip.normalize(), text))[0]
     """
 
     tokenizer: Callable[[str], Sequence[int]]
@@ -81,8 +104,7 @@ class tokenize(BatchStep):
             )
         if self.end_token is not None:
             whole_number("end_token", self.end_token, below=self._token_limit)
-        if not (isinstance(self.drop, numbers.Real) and 0 <= self.drop <= 1):
-            raise ValueError(f"drop must be a probability on 0 to 1, not {self.drop!r}.")
+        check_probability("drop", self.drop)
         if self.captions not in _CAPTION_CHOICES:
             raise unknown_name("choice of captions:", self.captions, _CAPTION_CHOICES)
         if self.drop and self.captions == "all":
@@ -123,19 +145,24 @@ class tokenize(BatchStep):
         return xp.where(is_empty, NO_CAPTION, chosen)
 
     def encode(self, texts: Sequence[str]) -> Rows:
-        """Tokenizes strings outside a loader, such as prompts, exactly as a batch's captions are.
+        """Tokenizes strings outside a loader, such as prompts, by the same rules as a batch's captions.
+
+        Args:
+            texts: A list of strings.
 
         Returns:
-            "tokens" and "token_mask", under the step's `prefix`, each of shape (len(texts), length).
+            A dict of `"tokens"` and `"token_mask"`, with the step's `prefix` before each name. Both are NumPy
+            arrays of shape `(len(texts), length)`.
 
         Raises:
-            ValueError: If the tokenizer gives anything but a list of tokens that are in range.
+            ValueError: If `texts` is not a list of strings, or the tokenizer does not return a list of valid
+                ids.
         """
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise ValueError(f"Give a list of strings to tokenize, not {texts!r:.60}.")
         tokens = np.full((len(texts), self.length), self.pad_token, np.int32)
         lengths = np.zeros(len(texts), np.int32)
-        with turn_to_call():
+        with holding_function_lock():
             for row, text in enumerate(texts):
                 ids = self._ids_of(text)
                 tokens[row, : len(ids)], lengths[row] = ids, len(ids)
@@ -186,10 +213,13 @@ def _is_integer_type(kind: type) -> bool:
 
 
 def captions_in(value: Any) -> tuple[str, ...]:
-    """Returns the captions in one example's value, which is a text or a list of texts.
+    """Returns one example's captions as a tuple of strings.
+
+    Args:
+        value: The example's value in a text field: a string, UTF-8 bytes, or a list of those.
 
     Raises:
-        ValueError: If it is something else, or is bytes that are not UTF-8.
+        ValueError: If the value is anything else.
     """
     if isinstance(value, str):
         return (str(value),)

@@ -29,13 +29,15 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}{re.escape(string.punctuation
 
 
 class word_tokenizer(Value):
-    """Gives each word and each punctuation mark an id, by hashing it in lower case.
+    """A tokenizer for `tokenize` that hashes each word and punctuation mark, in lower case, to an id.
 
     It needs no vocabulary, no download and no pass over the data, so it suits a small model that is trained
-    from nothing. Two words may share an id, which is rare while the ids far outnumber the words.
+    from scratch. Two words may share an id, but that is rare if there are far more ids than words. Each
+    Chinese or Japanese character counts as a word. It adds no end token.
 
     Args:
-        vocabulary_size: The ids run from 2 to below this. 0 and 1 are left for padding and the end token.
+        vocabulary_size: The ids are from 2 to `vocabulary_size - 1`. The ids 0 and 1 are left free for
+            padding and the end token.
     """
 
     vocabulary_size: int = 16384
@@ -50,11 +52,18 @@ class word_tokenizer(Value):
 
 
 class siglip_tokenizer(Value):
-    """Tokenizes as SigLIP does in transformers: in lower case, without punctuation, by SentencePiece.
+    """A tokenizer for `tokenize` that matches SigLIP's in `transformers`.
+
+    It converts the text to lower case, removes punctuation, and applies SentencePiece. It adds no end token,
+    so to get SigLIP's tokens, pass `end="sticky", end_token=1, pad_token=1` to `tokenize`.
 
     Args:
-        vocabulary: A model's name on the Hugging Face hub, a folder that holds its spiece.model, or a
-            SentencePiece file. It is read, or downloaded, when the first text is tokenized.
+        vocabulary: A model's name on the Hugging Face hub, a folder that holds its `spiece.model`, or a
+            SentencePiece file. The default is `google/siglip-base-patch16-224`. It is read or downloaded when
+            it is first needed.
+
+    Raises:
+        DataError: At first use, if the vocabulary cannot be read, or if its end token is not 1.
     """
 
     vocabulary: str = SIGLIP
@@ -70,7 +79,7 @@ class siglip_tokenizer(Value):
 
     @property
     def vocabulary_size(self) -> int:
-        """How many ids there are."""
+        """The number of ids in the vocabulary."""
         return self._processor.vocab_size()
 
     @property

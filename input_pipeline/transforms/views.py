@@ -120,14 +120,31 @@ def without_spatial_fields(batch: Mapping[str, Any], state: ChainState) -> dict[
 
 
 def views(**kinds: tuple[Transform, int]) -> Transform:
-    """Gives each example several views, each with its own random draws.
+    """Makes several differently augmented views of each example, as contrastive learning needs.
 
-    For example, `views(large=(big_crop, 2), small=(small_crop, 8))`. Each kind becomes a field of shape
-    (B, count, H, W, C), and "image" is removed. A label map becomes "large/segmentation" and so on. A photo
-    is decoded only once. Later steps that change only images, such as `normalize`, change every view.
+    Each keyword names a kind of view, and becomes a field of shape `(B, count, H, W, C)`. The field `"image"`
+    is removed. Each view has its own label maps, paired images and boxes, in fields such as
+    `"large/segmentation"`. Other fields, such as `"label"`, are shared by all the views.
+
+    Every view has its own random draws. For views that need different transforms, as DINO's two large views
+    do, name two kinds. Later steps that change only images, such as `normalize`, are applied to every view.
+    An encoded image is read and decoded once for all its views, at the scale that the most detailed view
+    needs.
 
     Args:
-        kinds: For each name, a transform and how many views it makes.
+        **kinds: For each name, a pair of a transform and the number of views to make with it. The transform
+            cannot contain `views`, `one_hot`, `mixup`, `cutmix` or `tokenize`.
+
+    Returns:
+        A `Transform`.
+
+    Raises:
+        ValueError: If a value is not such a pair, or a name is `"mask"`.
+
+    Example:
+        large = ip.random_resized_crop(224, scale=(0.4, 1.0))
+        small = ip.random_resized_crop(96, scale=(0.05, 0.4))
+        multi_crop = ip.chain(ip.views(large=(large, 2), small=(small, 8)), ip.normalize())
     """
     if not kinds or not all(isinstance(each, tuple | list) and len(each) == 2 for each in kinds.values()):
         raise ValueError("Give views a transform and a count under each name: views(large=(transform, 2)).")

@@ -206,10 +206,17 @@ class Geometry(NamedTuple):
         *,
         may_overhang: bool = False,
     ) -> "Geometry":
-        """Pads each side with `pad` pixels, and then cuts out `size` at `top` and `left`.
+        """Returns the geometry with a crop added.
 
-        The crop is moved to lie inside the padded image. With `may_overhang` it may be the larger of the two,
-        and is then moved to hold all of the image.
+        The crop is moved, if necessary, to lie inside the padded image.
+
+        Args:
+            top: The first row of the crop, in the padded image.
+            left: The first column of the crop, in the padded image.
+            size: The height and width of the crop.
+            pad: The number of pixels of padding to add on every side first.
+            may_overhang: Whether the crop may be larger than the padded image. It is then moved to contain
+                the whole image.
         """
         spare_rows, spare_columns = self.height + 2 * pad - size[0], self.width + 2 * pad - size[1]
         top, left = _between_zero_and(top, spare_rows) - pad, _between_zero_and(left, spare_columns) - pad
@@ -222,7 +229,12 @@ class Geometry(NamedTuple):
         return Geometry(*size, (*self.warps[:-1], warp))
 
     def flipped(self, *, down: PerImage = False, across: PerImage = False) -> "Geometry":
-        """Flips the images. Each argument says which images to reverse along that axis."""
+        """Returns the geometry with a flip added.
+
+        Args:
+            down: Whether to flip each image top to bottom.
+            across: Whether to flip each image left to right.
+        """
         warp = self.last_warp
         if down is not False:
             warp = warp.flipped(True, down)
@@ -231,7 +243,14 @@ class Geometry(NamedTuple):
         return self._replace(warps=(*self.warps[:-1], warp))
 
     def resized(self, size: Size, filter_: Filter, box: Box | None = None) -> "Geometry":
-        """Stretches the whole image to `size`, or else the part of it that lies in `box`."""
+        """Returns the geometry with a resize added.
+
+        Args:
+            size: The new height and width.
+            filter_: How the new pixels are computed.
+            box: The top, left, height and width of the part to resize, which is clipped to the image. The
+                default is the whole image.
+        """
         self.require_fixed_size()
         top, left, height, width = box or (0, 0, self.height, self.width)
         top, left = _clip(top, 0, self.height - 1), _clip(left, 0, self.width - 1)
@@ -239,7 +258,13 @@ class Geometry(NamedTuple):
         return self._resampled(Warp.resizing((top, left, height, width), size, filter_))
 
     def rotated(self, cos: PerImage, sin: PerImage, filter_: Filter) -> "Geometry":
-        """Turns the images anticlockwise about their middle. `cos` and `sin` are in COSINE_UNIT."""
+        """Returns the geometry with an anticlockwise rotation about the centre added.
+
+        Args:
+            cos: The cosine of each angle, times `COSINE_UNIT`, as an integer.
+            sin: The sine, in the same form.
+            filter_: `Filter.ROTATED_BILINEAR` or `Filter.ROTATED_NEAREST`.
+        """
         self.require_fixed_size()
         height, width = self.height, self.width
         whole = Warp.resizing((0, 0, height, width), (height, width), filter_)
@@ -299,5 +324,5 @@ def _clip(values: PerImage, least: PerImage, most: PerImage) -> PerImage:
 
 
 def array_module(*values: PerImage) -> Any:
-    """Returns NumPy where that will do, so that under `jit` what is not drawn stays a constant."""
+    """Returns `jnp` if any value is a JAX array, and otherwise `np`, so constants stay constant in `jit`."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np

@@ -154,7 +154,7 @@ def test_choices_keep_their_odds_and_mixing_is_chosen_for_a_whole_batch():
         (lambda: ip.rand_augment(space="tim"), "Did you mean 'timm'"),
         (lambda: ip.rand_augment(magnitude=15), "0 to 10"),
         (lambda: ip.resize(4, method="cubic"), "bicubic"),
-        (lambda: ip.solarize(0.5), "level on 0 to 255"),
+        (lambda: ip.solarize(0.5), "level from 0 to 255"),
         (lambda: ip.maybe(ip.random_flip), "Call ours"),
         (lambda: ip.chain(ip.normalize(), ip.rand_augment()), "before normalize"),
         (lambda: ip.maybe(ip.normalize()), "Scale all"),
