@@ -24,7 +24,7 @@ _SPLITS = {"train": "train[:98%]", "validation": "train[98%:]", "test": "test"}
 
 
 class TransferRule(NamedTuple):
-    """The settings that Big Transfer prescribes, for SGD with momentum 0.9 at batch 512."""
+    """The settings that Big Transfer prescribes, for SGD with momentum 0.9 and a batch size of 512."""
 
     resize_size: int
     crop_size: int
@@ -78,34 +78,50 @@ def transfer(
     order: Order | None = None,
     splits: Mapping[str, str] | None = None,
 ) -> TransferRecipe:
-    """Makes Big Transfer's pipeline for fine-tuning.
+    """Makes Big Transfer's pipeline for fine-tuning (Kolesnikov et al. 2020).
 
-    Training resizes to a square, crops and flips. Evaluation squashes the whole image to the crop's size.
-    The sizes and mixup follow the recipe's `rule` unless they are given, and one size alone sets the other.
+    Training resizes each image to a square, takes a random crop, flips, and may apply mixup. Evaluation
+    resizes the whole image to the size of the crop. The defaults follow Big Transfer's rule. Images with a
+    smaller area than 96 x 96 are resized to 160 and cropped to 128, and others are resized to 512 and cropped
+    to 480. The rest of the rule depends on the number of training examples:
+
+    | Training examples | Steps | `mixup_alpha` |
+    |---|--:|--:|
+    | Under 20,000 | 500 | 0 |
+    | Under 500,000 | 10,000 | 0.1 |
+    | 500,000 or more | 20,000 | 0.1 |
 
     Args:
-        name: As for `classification`. Named data sets keep 2% for "validation", and ImageNet 1%.
-        per_class: Trains on only this many examples of each class, as `few_shot` picks them.
-        subset_seed: Chooses those examples.
-        resize_size: The side before cropping.
-        crop_size: The side that the model sees.
-        method: As for `resize`. "bicubic" suits a ViT on enlarged images.
-        mixup_alpha: The strength of mixup. 0 switches mixup off.
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split. For CIFAR and MNIST, `"validation"` is the last 2% of the train split.
+        per_class: If given, training uses only this many examples of each class, as `few_shot` picks them.
+        subset_seed: The seed that picks those examples.
+        resize_size: The side of the square before cropping. If only one of the two sizes is given, the other
+            keeps the rule's ratio to it.
+        crop_size: The side of the images that the model sees.
+        method: The resize method, as in `resize`. `"bicubic"` suits a ViT on enlarged images.
+        mixup_alpha: The `alpha` of `mixup`, or 0 for no mixup. If each label is a single regression target,
+            the default is 0.
         mixup_per_example: Whether each example has its own mixup weight.
-        policy: Follows the crop and the flip in training, such as `rand_augment()`.
-        antialias: Whether "bilinear" averages when it shrinks, in training and evaluation alike. Big
-            Transfer's published results used TensorFlow's resize, which does not.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order and augmentation.
-        data_dir: As for `load`.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
-        splits: As for `classification`.
+        policy: A transform to apply after the crop and the flip in training, such as `rand_augment()`.
+        antialias: Whether bilinear resizing antialiases when it shrinks, in both training and evaluation. Big
+            Transfer's published results used TensorFlow's resize, which is `antialias=False`.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
+        splits: Replaces the default splits, as in `split_sources`.
 
     Returns:
-        A recipe whose batches have "image", float32 on -1 to 1, and "label". Classes become one-hot rows,
-        and labels that are floats or rows stay as they are.
+        A `Recipe` whose batches have `"image"`, as float32 from -1 to 1, and `"label"`. Class labels become
+        one-hot rows, and labels that are floats or rows are not changed.
+
+        Its attribute `rule` holds Big Transfer's settings for this data, even if arguments replaced them:
+        `resize_size`, `crop_size`, `mixup_alpha`, `warmup_steps`, `drop_steps` and `num_steps`.
+        `rule.learning_rate(step, peak=0.003)` is an Optax schedule, which warms up linearly and then falls
+        tenfold at each of `drop_steps`. It is meant for SGD with momentum 0.9 and a batch size of 512.
 
     Raises:
         ValueError: If the data has no images or no labels.
@@ -148,5 +164,13 @@ def transfer(
 
 
 def transfer_splits(name: Data) -> Mapping[str, str] | None:
-    """Returns the split strings that `transfer` gives CIFAR and MNIST, or None for any other data."""
+    """Returns the split strings that `transfer` uses by default.
+
+    Args:
+        name: The first argument of `transfer`.
+
+    Returns:
+        A split string for each split if `name` is `"cifar10"`, `"cifar100"`, `"mnist"` or `"fashion_mnist"`.
+        Otherwise None, which means the defaults of `split_sources`.
+    """
     return _SPLITS if name in _SMALL_BENCHMARKS else None

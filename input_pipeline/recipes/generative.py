@@ -30,14 +30,27 @@ def color_mnist(
     sharding: Sharding | None = None,
     order: Order | None = None,
 ) -> Recipe:
-    """Makes ColorMNIST: digits in seven colours, for learning representations.
+    """Makes ColorMNIST: digits in seven colours, for representation learning.
 
-    Gray images are painted by `colorize`. Their colours are drawn afresh each epoch in training, and are
-    fixed in evaluation. Other images keep their own colours. The arguments are those of `denoising`.
+    Gray images are painted by `colorize`. Training draws new colours in each epoch, and evaluation always has
+    the same ones. Images that are not gray keep their own colours.
+
+    Args:
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split. Labels are not needed.
+        image_size: If given, the images are resized to this size, as in `denoising`.
+        crop: Whether to crop to the aspect ratio of `image_size`, as in `denoising`.
+        antialias: Whether resizing antialiases when it shrinks, as in `denoising`.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
 
     Returns:
-        A recipe whose batches have "image", float32 on 0 to 1, "color" if the images were painted, and
-        "label" if the source has one.
+        A `Recipe` whose batches have `"image"`, as float32 from 0 to 1. They also have `"color"`, from 0 to
+        6, if the images were painted, and `"label"` if the data has labels.
 
     Raises:
         ValueError: If the images differ in size and there is no `image_size`.
@@ -79,31 +92,38 @@ def denoising(
 ) -> Recipe:
     """Makes pairs of noisy and clean images, for denoisers and diffusion models.
 
-    Noise is fresh for each example and epoch in training, and the same at every evaluation.
+    Training draws new noise at each visit. Evaluation always has the same noise.
 
     Args:
-        name: As for `classification`. Labels are not needed.
-        image_size: Resizes the images to this size first.
-        crop: Whether to cut the middle of each image to that aspect ratio, instead of squashing it.
-        stddev: The fixed noise level. The default is 1.0.
-        schedule: "linear" or "cosine", in place of a fixed level. Batches then also hold "t" and
-            "noise", and noisy = sqrt(a) * image + sqrt(1 - a) * noise for a = noise_schedule(...)[t].
-        timesteps: How many values "t" takes.
-        augment: Applied in training, before the noise.
-        text: Adds tokens. Evaluation takes each example's first caption, and drops none.
-        antialias: Whether squashing averages when it shrinks. With `crop`, resizing always does.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order and noise.
-        data_dir: As for `load`.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split. Labels are not needed.
+        image_size: If given, the images are first resized to this size: the side of a square, or
+            `(height, width)`.
+        crop: Whether to crop the centre of each image to the aspect ratio of `image_size`, instead of
+            stretching the image.
+        stddev: The standard deviation of the noise, if there is no `schedule`. The default is 1.
+        schedule: `"linear"` or `"cosine"`, to draw a noise level for each example. Batches then also have a
+            uniformly drawn `"t"` and standard normal `"noise"`. With
+            `a = noise_schedule(schedule, timesteps)[t]`, `"noisy"` is
+            `sqrt(a) * image + sqrt(1 - a) * noise`.
+        timesteps: The number of values that `"t"` takes.
+        augment: A transform to apply in training, after the resize and before the noise.
+        text: A `tokenize` step, to add tokens to the batches. Evaluation uses each example's first caption,
+            and never drops it. Held-out splits without captions are left out, as in `siglip`.
+        antialias: Whether resizing antialiases when it shrinks. With `crop`, it always does.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
 
     Returns:
-        A recipe whose batches have "image", float32 on -1 to 1, "noisy", and "label" if the source has one.
+        A `Recipe` whose batches have `"image"`, as float32 from -1 to 1, and `"noisy"`. They also have
+        `"label"` if the data has labels.
 
     Raises:
-        ValueError: If both `stddev` and `schedule` are given, or the images differ in size and there is no
+        ValueError: If both `stddev` and `schedule` are given, or if the images differ in size and there is no
             `image_size`.
     """
     if schedule is not None and stddev is not None:
@@ -143,14 +163,23 @@ def latent_diffusion(
     """Makes pairs of noisy and clean latents from a cache, such as `python -m train.latents` writes.
 
     Training draws a new latent and new noise at each visit. Evaluation always has the same ones, and never
-    takes the mirror image. The arguments after the first two are those of `denoising`.
+    uses the mirror image.
 
     Args:
-        name: As for `classification`. It must have the fields that `sample_latents` takes.
-        latents: The step that samples, flips and scales. The default is Stable Diffusion's, with flips.
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split. It must have the fields that `sample_latents` needs.
+        latents: The `sample_latents` step. The default has Stable Diffusion's scale, and flips.
+        schedule: The noise schedule, `"linear"` or `"cosine"`, as in `denoising`.
+        timesteps: The number of values that `"t"` takes.
+        text: A `tokenize` step, as in `denoising`.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
 
     Returns:
-        A recipe whose batches have the scaled latent as "image", and "noisy", "noise" and "t".
+        A `Recipe` whose batches have the scaled latent as `"image"`, with `"noisy"`, `"noise"` and `"t"`.
 
     Raises:
         ValueError: If the data holds no latents.

@@ -44,35 +44,39 @@ def classification(
 ) -> Recipe:
     """Makes a pipeline for image classification.
 
-    Photos get ImageNet's crops: a random resized crop and a flip in training, and in evaluation
-    the centre 224 of a short side of 256. Other images are shifted by up to an eighth of their
-    side, and mirrored unless they are MNIST's.
+    Encoded images, such as a folder of photos, get ImageNet's preprocessing. Training takes a random resized
+    crop of 224 x 224 pixels, and flips it. Evaluation resizes the short side to 256, and crops the central
+    224 x 224.
+
+    Arrays keep their size, and so do encoded images of one size with a smaller area than 96 x 96. Training
+    shifts them by up to an eighth of their shorter side, and flips them unless the data set is MNIST.
 
     Args:
-        name: A data set's name, whose train split gives its end to "validation"; a folder's path;
-            one source, which gives a tenth each to "validation" and "test"; or a dict with a source for
-            each split.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order and augmentation.
-        data_dir: As for `load`.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
-        splits: Other split strings, such as `{"train": "train", "test": "test"}`; or what `load` takes
-            as `splits`.
-        augment: Replaces the training augmentation. `chain()` switches it off. If it ends in a
-            `normalize`, that one is used in evaluation too, in place of the recipe's.
-        image_size: Gives any images ImageNet's crops, at this size.
-        policy: Follows the training augmentation, ahead of any `normalize`, such as `rand_augment()`.
-        mixing: Ends training's chain, such as `mixup(0.2)`. Labels are then one-hot, in evaluation too.
-        antialias: Whether training's random resized crop averages when it shrinks. Evaluation's resize
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
+        splits: Replaces the default splits, as in `split_sources`.
+        augment: A transform that replaces the training crop and flip. With `chain()`, training preprocesses
+            images as evaluation does.
+        image_size: If given, images of any kind get ImageNet's preprocessing, with crops of this size.
+        policy: A transform to apply after the training augmentation and before any `normalize`, such as
+            `rand_augment()`.
+        mixing: A transform to apply last in training, such as `mixup(0.2)`. Class labels are then one-hot, in
+            evaluation too.
+        antialias: Whether the random resized crop antialiases when it shrinks. The resize in evaluation
             always does.
 
     Returns:
-        A recipe whose batches have "image", float32 on -1 to 1, and "label".
+        A `Recipe` whose batches have `"image"`, as float32 from -1 to 1, and `"label"`.
 
     Raises:
-        ValueError: If the data has no images or no labels.
+        ValueError: If the data has no images or no labels, or if its splits are arrays of different sizes and
+            there is no `image_size`.
     """
     sources = split_sources(name, splits, data_dir=data_dir, roles=roles, box_format="")
     info = class_info(sources)
@@ -112,6 +116,8 @@ def usual_geometry(
         training = chain(random_resized_crop(size, antialias=antialias), random_flip())
         return training, chain(resize(short_side=short_side, antialias=True), center_crop(size))
     height, width, _ = sources.image_shape
+    if height is None:
+        raise ValueError("The splits' images differ in size. Give image_size, to resize them all to it.")
     shift = random_crop((height, width), pad=min(height, width) // 8)
     if sources["train"].info.name == "mnist":
         return shift, chain()

@@ -54,31 +54,41 @@ def segmentation(
 ) -> SegmentationRecipe:
     """Makes a pipeline for semantic segmentation.
 
-    Training scales, flips, pads and crops. Evaluation has whole images, padded to the largest, so it
-    counts every pixel once.
+    Training resizes by a random factor, flips, pads if necessary, and crops. Evaluation has whole images,
+    padded with unlabelled pixels to the largest height and width, so it counts every pixel once. As in any
+    evaluation pass, `"mask"` marks the real examples. Making the recipe reads every label map once.
 
     Args:
-        name: A folder with images/ and masks/; or sources, as for `classification`.
-        crop_size: The side of a training crop; or the images' median short side, if that is less.
-        scale: The range of factors by which training resizes.
-        short_side: If the images' median short side is longer, all are first brought to this one.
-        augment: Follows the crop in training, such as `color_jitter(...)`.
-        antialias: Whether training's resize averages when it shrinks. Where `short_side` takes effect,
-            training and evaluation always do.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order and augmentation.
-        data_dir: As for `load`.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
-        splits: As for `classification`.
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split. It must have a label map, as a folder with `images/` and `masks/` does.
+        crop_size: The side of a training crop. If the median short side of the training images is smaller,
+            that is used instead.
+        scale: The range of the factor by which training resizes.
+        short_side: If the median short side of the training images is longer than this, all images are first
+            resized to this short side, in evaluation too.
+        augment: A transform to apply after the crop in training, such as `color_jitter(brightness=0.4)`.
+        antialias: Whether the resize in training antialiases when it shrinks. When `short_side` takes effect,
+            both training and evaluation always do.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
+        splits: Replaces the default splits, as in `split_sources`.
 
     Returns:
-        A recipe whose batches have "image", float32 on -1 to 1, and the label map "segmentation", in which
-        255 is unlabelled. Its `info.num_classes` and `info.class_names` describe the label maps.
+        A `Recipe` whose batches have `"image"`, as float32 from -1 to 1, and the label map, in which 255
+        means unlabelled. Its `info.num_classes` is the number of class names, or without names, one more than
+        the highest label.
+
+        Its attribute `field` is the name of the label map: `"segmentation"`, or else the name of the source's
+        only label map. Its attribute `pixel_counts` has the number of pixels of each class in the train
+        split.
 
     Raises:
-        ValueError: If the data has no label map, or several and none called "segmentation".
+        ValueError: If the data has no label map, or has several and none is called `"segmentation"`. Also if
+            the label map has several channels, or a label above 65,535.
         DataError: If the label maps hold only one class, or a class that has no name.
     """
     sources = split_sources(name, splits, data_dir=data_dir, roles=roles, box_format="")

@@ -26,7 +26,11 @@ class ImageTextRecipe(Recipe):
     """The recipe that `siglip` returns. Its `eval` has the first caption of each image."""
 
     def retrieval(self, split: str = "test") -> EvalBatches:
-        """Returns one exact pass that has every caption, as `tokenize` gives them with `captions="all"`."""
+        """Returns one pass over a split with every caption, as `tokenize` gives with `captions="all"`.
+
+        Args:
+            split: `"train"`, or one of `eval_splits`.
+        """
         plain = self.eval(split)
         steps = [
             dataclasses.replace(step, captions="all") if isinstance(step, tokenize) else step
@@ -49,28 +53,39 @@ def siglip(
     order: Order | None = None,
     splits: Mapping[str, str] | None = None,
 ) -> ImageTextRecipe:
-    """Makes pairs of an image and a caption, as SigLIP takes them.
+    """Makes pairs of an image and a caption, as SigLIP uses them (Zhai et al. 2023).
 
-    Images are squashed to one size by the bicubic filter, with no crop. Training draws one of an image's
-    captions at each visit.
+    Images are resized to one size with the bicubic filter, without cropping. Training draws one of an image's
+    captions at each visit, and evaluation uses the first. A held-out split that has no captions, such as
+    COCO's `test2017`, is left out. If that is `"test"`, `"validation"` takes its place.
+
+    Two rows of a batch may show the same image: when the batch spans two epochs, under a weighted order, or
+    when the data has copies. Those rows have the same `"image_hash"`, whatever the augmentation did, so a
+    contrastive loss can avoid counting them as negatives. It is a hash of the stored bytes, so a recompressed
+    copy has a different one.
 
     Args:
-        name: As for `classification`. Labels are not needed.
-        text: A `tokenize` step, or a tokenizer to use by SigLIP's rules: the field "caption", 64 tokens, a
-            sticky end token of 1, and padding of 1. The default is `siglip_tokenizer()`.
-        image_size: The images' new size.
-        augment: Replaces the resize in training, and must give images of `image_size`.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order, the captions and the augmentation.
-        data_dir: As for `load`.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
-        splits: As for `classification`.
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split. Labels are not needed.
+        text: A `tokenize` step, or a tokenizer. A tokenizer is used by SigLIP's rules: the field `"caption"`,
+            64 tokens, `end="sticky"`, and 1 for both the end token and the padding. The default is
+            `siglip_tokenizer()`.
+        image_size: The new size of the images: the side of a square, or `(height, width)`.
+        augment: A transform that replaces the resize in training. It must give images of `image_size`.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
+        splits: Replaces the default splits, as in `split_sources`.
 
     Returns:
-        A recipe whose batches have "image", float32 on -1 to 1, "tokens", "token_mask" and "image_hash". Rows
-        with equal hashes show the same image, so a contrastive loss must not count them as negatives.
+        A `Recipe` whose batches have `"image"`, as float32 from -1 to 1, with `"tokens"`, `"token_mask"` and
+        `"image_hash"`.
+
+        Its method `retrieval(split="test")` returns an evaluation pass with every caption of each image, as
+        `tokenize` gives them with `captions="all"`.
 
     Raises:
         ValueError: If the data has no captions.

@@ -44,29 +44,33 @@ def detection(
 ) -> Recipe:
     """Makes a pipeline for object detection.
 
-    Training flips, and applies `large_scale_jitter`. Evaluation resizes each whole image, and pads it below
-    and to the right. `recipe.eval(split).original_boxes` maps boxes back from there.
+    Training flips each image and applies `large_scale_jitter`. Evaluation applies `resize_with_pad` with
+    `centered=False`. To map predicted boxes back to the original images, call
+    `recipe.eval(split).original_boxes`.
 
     Args:
-        name: Anything with boxes that `load` takes; or sources, as for `classification`.
-        image_size: The size that each image is fitted into. One number is a square's side; if all the
-            images have one shape, the square is narrowed to that, in multiples of 32.
-        scale: The range of factors by which training resizes, relative to evaluation.
-        flip: Whether training mirrors half of the images.
-        augment: Follows the crop in training, such as `color_jitter(...)`.
-        antialias: As for `resize`.
-        box_format: As for `load`.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order and augmentation.
-        data_dir: As for `load`.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
-        splits: As for `classification`.
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split. Every split must have boxes.
+        image_size: The size that each image is fitted into: the side of a square, or `(height, width)`. If it
+            is one number and all the images have the same shape, the square is narrowed to their aspect
+            ratio, rounded up to a multiple of 32.
+        scale: The range of the factor by which training resizes, relative to evaluation.
+        flip: Whether training flips each image left to right with probability 0.5.
+        augment: A transform to apply after the crop in training, such as `color_jitter(brightness=0.4)`.
+        antialias: Whether resizing antialiases when it shrinks, in both training and evaluation.
+        box_format: The format of the boxes in the data, as in `load`.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
+        splits: Replaces the default splits, as in `split_sources`.
 
     Returns:
-        A recipe whose batches have "image", float32 on -1 to 1, with "boxes", "box_labels" and any other
-        per-box fields. Its `info.num_classes` and `info.class_names` describe the boxes.
+        A `Recipe` whose batches have `"image"`, as float32 from -1 to 1, with `"boxes"`, `"box_labels"` and
+        any other per-box fields. Its `info.num_classes` and `info.class_names` describe the classes of the
+        boxes.
 
     Raises:
         ValueError: If a split has no boxes.

@@ -42,30 +42,37 @@ def lra(
     sharding: Sharding | None = None,
     order: Order | None = None,
 ) -> Recipe:
-    """Makes one of the Long Range Arena's image tasks, with the benchmark's splits.
+    """Makes one of the Long Range Arena's image tasks, which classify a sequence of gray pixels.
+
+    The named data sets have the benchmark's splits. For Pathfinder, those are the first 80%, the next 10% and
+    the last 10% of a level. RGB images are converted as by `grayscale`. Unless they are resized, that is done
+    once, and the gray images are kept in memory.
 
     Args:
-        name: "mnist", "cifar10", or the published "pathfinder32", "64", "128" or "256". A name such as
-            "pathfinder32_s5" gives S4's and S5's splits of the hard level. It may also be a path; one source,
-            such as `pathfinder()` gives, which is cut 80/10/10; or a dict with a source for each split.
-        level: Pathfinder's "easy", "intermediate" or "hard". Published results use "hard".
-        normalize: Whether to give float32 pixels divided by 255 instead of tokens.
-        flatten: Whether to give "inputs" the shape (B, H * W).
-        image_size: As for `denoising`.
-        crop: As for `denoising`.
-        antialias: As for `denoising`.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order.
-        data_dir: As for `load`.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
+        name: `"mnist"`, `"cifar10"`, `"pathfinder32"`, `"pathfinder64"`, `"pathfinder128"` or
+            `"pathfinder256"`. A name such as `"pathfinder32_s5"` gives the splits that S4 and S5 use, of the
+            hard level. It may also be a path, one source such as `pathfinder(32)`, or a dict with a source
+            for each split.
+        level: The level of a named Pathfinder data set: `"easy"`, `"intermediate"` or `"hard"`. Published
+            results use `"hard"`.
+        normalize: Whether to give float32 pixels from 0 to 1 instead of int32 tokens from 0 to 255.
+        flatten: Whether to give `"inputs"` the shape `(B, H * W)`.
+        image_size: If given, the images are resized to this size, as in `denoising`.
+        crop: Whether to crop to the aspect ratio of `image_size`, as in `denoising`.
+        antialias: Whether resizing antialiases when it shrinks, as in `denoising`.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
 
     Returns:
-        A recipe whose batches have "inputs", int32 gray pixels of shape (B, H, W, 1), and "targets".
+        A `Recipe` whose batches have the pixels as `"inputs"`, of shape `(B, H, W, 1)`, and the labels as
+        `"targets"`.
 
     Raises:
-        ValueError: If the name or level is unknown, or the images differ in size and there is no
+        ValueError: If the name or level is unknown, or if the images differ in size and there is no
             `image_size`.
     """
     check_level(level)

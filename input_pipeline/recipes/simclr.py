@@ -31,7 +31,11 @@ class ContrastiveRecipe(Recipe):
         self._plain = Recipe(sources, info=self.info, train_transform=plain, eval_transform=plain, **options)
 
     def plain(self, split: str = "test") -> EvalBatches:
-        """Returns one exact pass with "image" as `classification` evaluates it, for a probe."""
+        """Returns one pass over a split with `"image"` as `classification` evaluates it, for a probe.
+
+        Args:
+            split: `"train"`, or one of `eval_splits`.
+        """
         return self._plain.eval(split)
 
 
@@ -51,39 +55,51 @@ def contrastive(
     order: Order | None = None,
     splits: Mapping[str, str] | None = None,
 ) -> ContrastiveRecipe:
-    """Makes SimCLR's two augmented views of each image. It needs no labels, and passes on any that it has.
+    """Makes SimCLR's two augmented views of each image (Chen et al. 2020).
 
-    A view is a random resized crop and a flip, then colour jitter with probability 0.8, and gray with
-    probability 0.2. Views of 96 pixels or more are blurred with probability 0.5.
+    Each view is a random resized crop with a random flip. It then gets `color_jitter` with probability 0.8,
+    and `grayscale` with probability 0.2. Views with an area of at least 96 x 96 also get `gaussian_blur` with
+    probability 0.5. The operations of the colour jitter always come in the same order.
 
     Args:
-        name: As for `classification`.
-        image_size: The views' side. By default photos get 224, and other images keep their size.
-        color_strength: The strength of the colour jitter. The default is 1, or 0.5 below 96 pixels.
-        least_area: The smallest share of an image that a crop covers.
-        augment: Replaces the transform that makes a view.
-        antialias: Whether a view's crop averages when it shrinks. The resize of `plain` always does.
-        batch_size: Rows in a batch, over all devices.
-        seed: Sets the training order and augmentation.
-        data_dir: As for `load`.
-        roles: As for `load`.
-        sharding: As for `Loader`.
-        order: As for `Loader`.
-        splits: As for `classification`.
+        name: The data, in any form that `split_sources` takes: a name, a path, one source, or a dict with a
+            source for each split. Labels are not needed, but batches have them if the data does.
+        image_size: The side of the views. By default it is 224 for the images that `classification` crops to
+            that size, and other images keep their size.
+        color_strength: The strength of the colour jitter, from 0 to 1.25. Brightness, contrast and saturation
+            vary by 0.8 times this, and hue by 0.2 times this. The default is 1, or 0.5 for views that are
+            smaller than 96 x 96.
+        least_area: The smallest fraction of an image's area that a crop covers.
+        augment: A transform that replaces the whole chain for one view.
+        antialias: Whether the random resized crop antialiases when it shrinks. The resize in `plain` always
+            does.
+        batch_size: The number of examples in a batch, over all devices.
+        seed: The seed of the training order and of the random draws in training.
+        data_dir: Where to look for a named data set, as in `load`.
+        roles: The roles of the fields, as in `load`.
+        sharding: How batches are placed on the devices, as in `Loader`.
+        order: The order of the training examples, as in `Loader`.
+        splits: Replaces the default splits, as in `split_sources`.
 
     Returns:
-        A recipe whose batches have "views", float32 of shape (B, 2, H, W, C) on -1 to 1.
+        A `Recipe` whose batches have `"views"`, as float32 from -1 to 1, of shape `(B, 2, H, W, C)`. Its
+        `eval(split)` gives views too, and the same ones every time.
+
+        Its method `plain(split="test")` returns an evaluation pass with `"image"` as `classification`
+        evaluates it, for training or scoring a probe.
 
     Raises:
-        ValueError: If `color_strength` is outside 0 to 1.25.
+        ValueError: If `color_strength` is out of range, or if the splits are arrays of different sizes and
+            there is no `image_size`.
     """
     sources = split_sources(name, splits, data_dir=data_dir, roles=roles, box_format="")
+    _, eval_geometry = usual_geometry(sources, image_size, antialias=antialias)
     side = image_size or (PHOTO_SIZE if sources.are_photos else None)
     size = (side, side) if side else sources.image_shape[:2]
     if color_strength is None:
         color_strength = 0.5 if is_small(size) else 1.0
     if not 0 <= color_strength <= _MAX_STRENGTH:
-        raise ValueError(f"color_strength must be on 0 to {_MAX_STRENGTH}, not {color_strength}.")
+        raise ValueError(f"color_strength must be from 0 to {_MAX_STRENGTH}, not {color_strength}.")
     jitter = 0.8 * color_strength
     view = augment or chain(
         random_resized_crop(size, scale=(least_area, 1.0), antialias=antialias),
@@ -94,7 +110,6 @@ def contrastive(
     )
     normalized_view, scaling = with_normalization(view)
     two_views = chain(views(views=(view, 2)), chain() if normalized_view is view else normalize())
-    _, eval_geometry = usual_geometry(sources, image_size, antialias=antialias)
     plain = chain(eval_geometry, scaling)
     return ContrastiveRecipe(
         sources, two_views, plain, batch_size=batch_size, seed=seed, sharding=sharding, order=order

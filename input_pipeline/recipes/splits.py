@@ -1,4 +1,48 @@
-"""Turns a recipe's first argument into a source for each split, and holds out data where it must."""
+"""Every recipe calls `split_sources` to turn its first argument into a source for each split.
+
+| The data | `train` | `validation` | `test` |
+|---|---|---|---|
+| CIFAR or MNIST | `train[:90%]` | `train[90%:]` | `test` |
+| `imagenet2012` | `train[:99%]` | `train[99%:]` | `validation` |
+| One source that is a named or generated data set, in order | `[:80%]` | `[80%:90%]` | `[90%:]` |
+| Any other single source | 80% of each class | 10% | 10% |
+| A folder, a table or a store | Its own | Its own, if it has one | Its own; otherwise see below |
+| A TFDS name with only `train` and `test` | `train[:90%]` | `train[90%:]` | `test` |
+| Any other TFDS name | Its own | Its own, if it has one | Its own; otherwise see below |
+| A dict of sources | As given | As given | As given |
+
+If the data has no test split, its validation split is used as `test` too. If it has neither, 20% of each
+class is held out of `train`. A held-out split with no labels counts as missing, unless `train` has no labels
+either.
+
+**How examples are held out.** When a recipe holds out a fraction of each class, it follows these rules:
+
+- The held-out split gets that fraction of every class, and of every part of a `concat`. It gets at least one
+  example of each class that can spare one. Examples with no label stay in `train`.
+- The examples are chosen by a hash: of the file names in a folder of images, and otherwise of the images
+  themselves. With `hold_out="last"`, the last examples of each class are taken instead. A TFDS name always
+  uses its last examples.
+- Identical images stay on the same side, and so do the rows that share an image, and the examples of a group.
+  In a cache of latents, identical latents count as identical images.
+
+**Groups.** Pass `group="patient_id"` to `load` or `split_sources`, or set it in a config, to name a field
+whose values must not be divided between splits. Your files' own held-out split then raises `DataError` if it
+shares a group with `train`. Without `group`, holding out examples raises `DataError` if the data seems to
+have groups. That means a field with a name such as `patient_id`, `subject` or `video` whose values repeat, or
+folders such as `patient_07/` inside class folders. Pass `group=""` if they do not matter.
+
+**Duplicates of training images.** When a recipe loads your files, or a store that was prepared from them, it
+leaves out of `validation` and `test` every image that is also in `train`. The number left out is in that
+source's `info.duplicates`, and in `duplicates` in a run's results. If no image would remain, it raises
+`DataError`. Nothing is left out by `load` itself, or by a recipe that is given split strings, a dict of
+sources, a named data set, or splits that were saved from arrays.
+
+**Which images are identical.** Two images are identical if their pixels are, whatever their file names,
+formats and metadata. A resized or recompressed copy is not detected. The comparison reads each image once,
+and its result for a store is kept in the cache. An `as_source` object is read again at each start. The images
+of a store that is streamed from a bucket are not compared, because that would download all of them. Run
+`python -m input_pipeline check` on such a store once instead.
+"""
 
 import dataclasses
 import logging
@@ -33,9 +77,9 @@ from input_pipeline.sources.source import Source, is_split_string
 
 Data = StrPath | Source | Mapping[str, Source]
 
-# Validation examples are never trained on.
-STANDARD_SPLITS = {"train": "train[:90%]", "validation": "train[90%:]", "test": "test"}
-IMAGENET_SPLITS = {"train": "train[:99%]", "validation": "train[99%:]", "test": "validation"}
+# These are the splits of the named data sets. Validation examples are never trained on.
+_NAMED_SPLITS = {"train": "train[:90%]", "validation": "train[90%:]", "test": "test"}
+_IMAGENET_SPLITS = {"train": "train[:99%]", "validation": "train[99%:]", "test": "validation"}
 THREE_WAY_SLICES = {"train": "[:80%]", "validation": "[80%:90%]", "test": "[90%:]"}
 _HELD_OUT_SHARE = 0.2
 _WAYS_TO_HOLD_OUT = ("hashed", "last")
@@ -63,7 +107,7 @@ class SplitSources(dict[str, Source]):
 
     @property
     def are_photos(self) -> bool:
-        """Whether the images need ImageNet's crops. Encoded thumbnails of one size are treated as arrays."""
+        """Whether the images get ImageNet's crops: they are encoded, and are not all of one small size."""
         return not is_small(self.image_shape) and any(source.info.encoded for source in self.values())
 
 
@@ -74,21 +118,40 @@ def split_sources(
     hold_out: str = "hashed",
     **load_options: Any,
 ) -> SplitSources:
-    """Returns the sources that a recipe makes of `data`. Call it to get them first, or to pass options.
+    """Returns the source for each split that a recipe would use.
+
+    Call it to look at the splits first, or to pass arguments of `load` that a recipe does not take. Then give
+    its result to the recipe.
 
     Args:
-        data: A name, a folder, one source to divide, or already a source for each split.
-        splits: A split string for each split, or a slice of one source; or what `load` takes as `splits`.
-        hold_out: Which examples of each class are held out, where `data` has no test split: "hashed" picks
-            them by a hash of the images, and "last" takes the last ones.
-        **load_options: As for `load`. One source takes only `group` and `roles`, and a dict only `roles`.
+        data: The name of a data set, a path, one source to divide, or a dict that already has a source for
+            each split.
+        splits: Replaces the default splits. For a name or a path, give a split string for each split, such as
+            `{"train": "train", "test": "test"}`, or anything that `load` takes as `splits`. For one source,
+            give a slice for each, such as `{"train": "[:90%]", "test": "[90%:]"}`. A dict of sources ignores
+            it.
+        hold_out: Which examples of each class to hold out if the data has no test split. `"hashed"` chooses
+            them by a hash, and `"last"` takes the last ones.
+        **load_options: Arguments for `load`. One source uses only `group` and `roles`, and a dict of sources
+            uses only `roles`.
 
     Returns:
-        A dict with a source for each split, "train" among them.
+        A dict with a source for each split, including `"train"`. A class has the same number in all of them.
+        The dict also has three attributes:
+
+        - `info` is the `Info` of the train split, with the classes of every split.
+        - `image_shape` is `(H, W, C)`. `H` and `W` are None unless all the images have one size.
+        - `are_photos` says whether `classification` gives the images ImageNet's preprocessing. It is True for
+          encoded images, unless they all have one size with a smaller area than 96 x 96.
 
     Raises:
-        ValueError: If `data` gives no train split.
-        DataError: If a held-out split could only leak training examples, or the splits' classes differ.
+        ValueError: If `data` has no train split.
+        DataError: If a held-out split cannot be kept apart from the training examples, or if the splits
+            disagree about their classes.
+
+    Example:
+        sources = ip.recipes.split_sources("scans.csv", label="diagnosis", group="patient_id")
+        data = ip.recipes.classification(sources)
     """
     if hold_out not in _WAYS_TO_HOLD_OUT:
         raise unknown_name("hold_out", hold_out, _WAYS_TO_HOLD_OUT)
@@ -100,7 +163,7 @@ def split_sources(
     elif isinstance(data, Source):
         sources = _divide_source(holdout.with_group(data, load_options.get("group")), splits, hold_out)
     elif has_split_strings or data in NAMES:
-        slices: Any = splits or (IMAGENET_SPLITS if data == "imagenet2012" else STANDARD_SPLITS)
+        slices: Any = splits or (_IMAGENET_SPLITS if data == "imagenet2012" else _NAMED_SPLITS)
         dataset = OpenDataset(data, slices.values(), **load_options)
         sources = {split: dataset.load(part) for split, part in slices.items()}
     else:
@@ -173,7 +236,7 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
     is_store_of_files = dataset.dataset.is_streamable and _was_prepared_from_files(train.info)
     if dataset.dataset.is_users_files or is_store_of_files:
         sources = holdout.without_training_images(sources)
-    elif sources.keys() == {"train", "test"} and not is_path(name):  # Follow STANDARD_SPLITS.
+    elif sources.keys() == {"train", "test"} and not is_path(name):  # Follow _NAMED_SPLITS.
         sources = {
             "train": train.select("[:90%]"),
             "validation": train.select("[90%:]"),
@@ -212,7 +275,7 @@ def _is_labelled(source: Source) -> bool:
 
 
 def is_small(shape: tuple[Any, ...]) -> bool:
-    """Returns whether images of this shape are thumbnails, which by Big Transfer's rule is below 96 x 96."""
+    """Returns whether images of this shape have a smaller area than 96 x 96, as in Big Transfer's rule."""
     return shape[0] is not None and shape[0] * shape[1] < 96 * 96
 
 

@@ -155,3 +155,14 @@ def test_a_recipe_takes_roles(name, options, tmp_path):
     for data in (tmp_path / "set", source, {"train": source}):
         recipe = getattr(ip.recipes, name)(data, batch_size=8, roles={"bbox": "tensor"}, **options)
         assert recipe.train.source.info.roles["bbox"] == "tensor"
+
+
+@pytest.mark.parametrize("recipe", [ip.recipes.classification, ip.recipes.contrastive])
+def test_arrays_whose_size_differs_between_splits_need_an_image_size(recipe):
+    sources = {
+        split: ip.from_arrays({"image": np.zeros((8, side, side, 3), np.uint8), "label": np.arange(8) % 2})
+        for split, side in (("train", 16), ("test", 12))
+    }
+    with pytest.raises(ValueError, match="Give image_size"):
+        recipe(sources, batch_size=8)
+    assert recipe(sources, image_size=8, batch_size=8).eval_splits == ("test",)
