@@ -1,4 +1,13 @@
-"""MNIST and ColorMNIST for the autoencoding VAE."""
+"""Replaces the autoencoding VAE's iterators over MNIST and ColorMNIST. It needs no TensorFlow.
+
+Change `import input_pipeline` to `from input_pipeline.compat import avae as input_pipeline`.
+
+It differs from the original in these ways:
+
+- In `color + 1`, bit 1 is green and bit 2 is blue. The original swaps them.
+- `LabelledData.color` holds the colour, from 0 to 6. The original computes it and then discards it.
+- The iterators take `shuffle=True`, and then drop no examples. The original cannot shuffle.
+"""
 
 import dataclasses
 import enum
@@ -18,7 +27,7 @@ __all__ = ["ColorMnistDataIterator", "Dataset", "LabelledData", "MnistDataIterat
 
 
 class Dataset(enum.Enum):
-    """The data sets that the autoencoding VAE trains on."""
+    """The data sets that the autoencoding VAE trains on. The only member is `color_mnist`."""
 
     color_mnist = enum.auto()
 
@@ -26,12 +35,13 @@ class Dataset(enum.Enum):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class LabelledData:
-    """A batch of digits.
+    """A batch of digits. It is a pytree.
 
     Attributes:
         data: The images.
-        label: Their digits.
-        color: Their colours, from 0 to 6. In `color + 1`, bit 0 turns red on, bit 1 green and bit 2 blue.
+        label: The digit that each image shows.
+        color: The colour of each image, from 0 to 6, or None for gray images. In `color + 1`, bit 0 turns red
+            on, bit 1 green and bit 2 blue.
     """
 
     data: Any
@@ -40,14 +50,17 @@ class LabelledData:
 
 
 class MnistDataIterator(Iterator[LabelledData]):
-    """An endless iterator over NumPy batches of float32 digits on 0 to 1, with int64 labels.
+    """An endless iterator over MNIST.
+
+    Each batch is a `LabelledData` of NumPy arrays: float32 images from 0 to 1, and int64 labels.
 
     Args:
-        subset: A split string, such as "train".
-        batch_size: Rows in a batch.
-        shuffle: Without it, each pass is in order and drops its remainder. With it, nothing is dropped.
-        seed: Sets the order and any colours.
-        data_dir: As for `load`.
+        subset: A split string, such as `"train"`.
+        batch_size: The number of examples in a batch.
+        shuffle: Whether each epoch has a new order. Without shuffling, each epoch drops the last examples if
+            they do not fill a batch.
+        seed: The seed of the order.
+        data_dir: Where to look for the data set, as in `ip.load`.
     """
 
     _transform: ip.Transform = ip.normalize(mean=0, std=1)
@@ -78,9 +91,16 @@ class MnistDataIterator(Iterator[LabelledData]):
 
 
 class ColorMnistDataIterator(MnistDataIterator):
-    """A `MnistDataIterator` that paints each digit in one of seven colours, drawn afresh each pass.
+    """A `MnistDataIterator` that paints each digit in one of seven colours, drawn again in each epoch.
 
-    Its batches' `data` is a `jax.Array`.
+    In its batches, `data` is a `jax.Array`, and `color` is an int64 NumPy array.
+
+    Args:
+        subset: A split string, such as `"train"`.
+        batch_size: The number of examples in a batch.
+        shuffle: Whether each epoch has a new order, as in `MnistDataIterator`.
+        seed: The seed of the order and the colours.
+        data_dir: Where to look for the data set, as in `ip.load`.
     """
 
     _transform = ip.chain(ip.normalize(mean=0, std=1), ip.colorize())

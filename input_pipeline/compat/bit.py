@@ -1,4 +1,20 @@
-"""Big Transfer's input pipeline, as tf.data data sets."""
+"""Replaces Big Transfer's input module, and returns `tf.data` data sets.
+
+Change `import input_pipeline` to `from input_pipeline.compat import bit as input_pipeline`.
+
+`DATASET_SPLITS` is a dict with the split string for each data set and mode. It has `"cifar10"`, `"cifar100"`
+and `"imagenet2012"`. To use another data set, add an entry to it.
+
+It differs from the original in these ways:
+
+- Training flips half of the images. The original flips all of them.
+- Each epoch has every example exactly once. The original shuffles across epochs.
+- Few-shot examples are drawn from the whole split, and the original draws from the first 200,000. For a split
+  of at most that size, both pick the same examples.
+- `sample_subset` reads its input twice, and rejects one that is reshuffled. The original holds all of it in
+  memory.
+- It changes neither NumPy's global generator nor the limit on open files. The original changes both.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -35,13 +51,15 @@ def get_dataset_info(
     """Counts a split's examples and classes.
 
     Args:
-        dataset: A name that `load` takes.
+        dataset: A name that `ip.load` takes.
         split: A split string.
-        examples_per_class: The size of a few-shot subset, or None for the whole split.
-        data_dir: As for `load`.
+        examples_per_class: The number of examples of each class in a few-shot subset, or None for the whole
+            split.
+        data_dir: Where to look for the data set, as in `ip.load`.
 
     Returns:
-        A dict of "original_num_examples", the few-shot subset's "num_examples", and "num_classes".
+        A dict with the size of the split as `"original_num_examples"`, the size of the subset as
+        `"num_examples"`, and `"num_classes"`.
     """
     source = ip.load(dataset, split, data_dir=data_dir, use_exif=False)
     num_classes = class_info({"train": source}).num_classes or 0
@@ -54,20 +72,20 @@ def sample_subset(
 ) -> Any:
     """Picks a few-shot subset, as Big Transfer does.
 
-    `data` is read twice, labels first, so that only the chosen images are ever held in memory.
+    It reads `data` twice, first for the labels, so that only the chosen images are held in memory.
 
     Args:
-        data: A tf.data data set of dicts with "image" and "label".
-        num_examples: How many of its first examples to choose from.
+        data: A `tf.data` data set of dicts with `"image"` and `"label"`.
+        num_examples: The subset is chosen from this many examples at the start of `data`.
         num_classes: The number of classes.
-        examples_per_class: How many examples of each class to choose.
-        examples_per_class_seed: Chooses them.
+        examples_per_class: The number of examples to choose from each class.
+        examples_per_class_seed: The seed that chooses them.
 
     Returns:
-        A data set of the chosen examples, class by class.
+        A `tf.data` data set of the chosen examples, ordered by class.
 
     Raises:
-        ValueError: If `data` has another order when it is read again.
+        ValueError: If `data` has a different order when it is read again.
     """
     data = data.take(num_examples)
     chunks = data.map(lambda example: example["label"]).batch(_LABELS_AT_ONCE).as_numpy_iterator()
@@ -104,25 +122,25 @@ def get_data(
     data_dir: StrPath | None = None,
     seed: int = 0,
 ) -> Any:
-    """Makes Big Transfer's training or test batches. Resizing does not antialias, as in TensorFlow.
+    """Makes Big Transfer's training or test batches. As in TensorFlow, resizing does not antialias.
 
     Args:
         dataset: A key of `DATASET_SPLITS`.
-        mode: "train" or "test".
-        repeats: The number of passes. None or -1 repeats for ever.
-        batch_size: Rows in a batch. Every batch is full.
-        resize_size: The side that training resizes to before it crops.
-        crop_size: The side that the model sees.
-        mixup_alpha: The strength of mixup in training. None or 0 switches it off.
-        examples_per_class: Trains on only this many examples of each class, unless it is None.
-        examples_per_class_seed: Chooses those examples.
-        num_devices: Splits the batch axis into (num_devices, -1), unless it is None.
-        tfds_manual_dir: The folder of ImageNet's archives.
-        data_dir: As for `load`.
-        seed: Sets the training order and augmentation.
+        mode: `"train"` or `"test"`.
+        repeats: The number of epochs. With None or -1, the data set is endless.
+        batch_size: The number of examples in a batch. Examples that do not fill the last batch are dropped.
+        resize_size: The side of the square that training resizes to before it crops.
+        crop_size: The side of the images that the model sees.
+        mixup_alpha: The `alpha` of mixup in training, or None or 0 for no mixup.
+        examples_per_class: Unless it is None, training uses only this many examples of each class.
+        examples_per_class_seed: The seed that chooses those examples.
+        num_devices: Unless it is None, the batch axis is reshaped to `(num_devices, -1)`.
+        tfds_manual_dir: The folder that holds ImageNet's archives, or None.
+        data_dir: Where to look for the data set, as in `ip.load`.
+        seed: The seed of the training order and the augmentation.
 
     Returns:
-        A tf.data data set of dicts with float32 "image" on -1 to 1, and one-hot "label".
+        A `tf.data` data set of dicts with `"image"`, as float32 from -1 to 1, and a one-hot `"label"`.
 
     Raises:
         ValueError: If `dataset` or `mode` is not in `DATASET_SPLITS`.

@@ -1,4 +1,13 @@
-"""CIFAR as whole arrays."""
+"""Replaces a module that loads CIFAR-10 and CIFAR-100 as whole arrays. It needs no TensorFlow.
+
+Change `import input_pipeline` to `from input_pipeline.compat import cifar as input_pipeline`.
+
+It differs from the original in these ways:
+
+- `data_dir=None` works for both data sets. The original crashes for CIFAR-100.
+- The cache is a store, which is written completely or not at all. A crash in the original leaves its pickle
+  half-written.
+"""
 
 import numpy as np
 
@@ -13,16 +22,24 @@ def load_cifar10(data_dir: StrPath | None = None) -> tuple[Rows, Rows]:
     """Reads all of CIFAR-10 into memory, in TFDS's order.
 
     Args:
-        data_dir: As for `load`.
+        data_dir: Where to look for the data set, as in `ip.load`.
 
     Returns:
-        The train and test splits. Each is a dict of "images_u8", of shape (N, 32, 32, 3), and int64 "labels".
+        The train and test splits. Each is a dict with the uint8 `"images_u8"`, of shape `(N, 32, 32, 3)`, and
+        the int64 `"labels"`.
     """
     return _arrays("cifar10", "train", data_dir), _arrays("cifar10", "test", data_dir)
 
 
 def load_cifar100(data_dir: StrPath | None = None) -> tuple[Rows, Rows]:
-    """Reads all of CIFAR-100 with its fine labels, in the form that `load_cifar10` gives."""
+    """Reads all of CIFAR-100 into memory, with its 100 fine labels.
+
+    Args:
+        data_dir: Where to look for the data set, as in `ip.load`.
+
+    Returns:
+        The train and test splits, in the form that `load_cifar10` gives.
+    """
     return _arrays("cifar100", "train", data_dir), _arrays("cifar100", "test", data_dir)
 
 

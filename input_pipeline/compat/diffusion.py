@@ -1,4 +1,16 @@
-"""Loading and noising images for a denoising diffusion model."""
+"""Replaces a module that loads images and adds noise to them, for a denoising diffusion model.
+
+Change `import input_pipeline` to `from input_pipeline.compat import diffusion as input_pipeline`.
+
+It differs from the original in these ways:
+
+- `shuffle` shuffles the examples. The original shuffles only the files, so it never shuffles MNIST.
+- `cache` has no effect.
+- `make_denoising_dataset` takes `stddev` and `seed`, and works with any batch size. The original has no seed,
+  fixes the standard deviation at 1, and needs a static batch size.
+- The new argument `image_size` lets images of mixed sizes be batched. The original fails on them.
+- `prepare_tf_data` works. In the original it is empty.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,7 +40,12 @@ __all__ = [
 
 
 class Batch(NamedTuple):
-    """Images and their labels, or noisy images and their clean originals."""
+    """A batch of images and their labels, or of noisy images and their clean originals.
+
+    Attributes:
+        images: The images, which may be noisy.
+        labels: Their labels, or the clean images.
+    """
 
     images: np.ndarray
     labels: np.ndarray
@@ -47,16 +64,17 @@ def load_dataset(
     """Makes an endless iterator over NumPy batches.
 
     Args:
-        name: A name that `load` takes.
+        name: A name that `ip.load` takes.
         split: A split string.
-        shuffle: Whether each pass has a new order.
-        batch_size: Rows in a batch.
-        image_size: Resizes the images to this square, as `tf.image.resize` does.
-        data_dir: As for `load`.
-        seed: Sets the order.
+        shuffle: Whether each epoch has a new order.
+        batch_size: The number of examples in a batch.
+        image_size: If given, the images are resized to a square of this side, as by `tf.image.resize`.
+        data_dir: Where to look for the data set, as in `ip.load`.
+        seed: The seed of the order.
 
     Returns:
-        Batches of float32 images on -1 to 1, and int64 labels.
+        An iterator of `Batch`, with float32 images from -1 to 1, and int64 labels. If the data set has no
+        labels, they are all -1.
 
     Raises:
         ValueError: If the images differ in size and there is no `image_size`.
@@ -80,9 +98,24 @@ def create_split(
     data_dir: StrPath | None = None,
     seed: int = 0,
 ) -> Any:
-    """Returns an endless tf.data data set of (uint8 images, int64 labels) batches.
+    """Makes an endless `tf.data` data set of batches.
 
-    The arguments and errors are those of `load_dataset`. `cache` has no effect, as the data is always cached.
+    Args:
+        name: A name that `ip.load` takes.
+        split: A split string.
+        shuffle: Whether each epoch has a new order.
+        batch_size: The number of examples in a batch.
+        cache: Has no effect, because the data is always cached.
+        image_size: If given, the images are resized to a square of this side, as by `tf.image.resize`, and
+            rounded.
+        data_dir: Where to look for the data set, as in `ip.load`.
+        seed: The seed of the order.
+
+    Returns:
+        A `tf.data` data set of pairs of uint8 images and int64 labels.
+
+    Raises:
+        ValueError: If the images differ in size and there is no `image_size`.
     """
     import_tensorflow()
     source = declare_tensors(ip.load(name, split, data_dir=data_dir, use_exif=False))
@@ -112,7 +145,16 @@ def _labels(batch: Rows) -> np.ndarray:
 
 
 def preprocess_image_dataset(dataset: Any, image_size: int, dtype: Any = "float32") -> Any:
-    """Resizes the images of (images, labels) pairs bilinearly to a square, and scales them to -1 to 1."""
+    """Resizes a data set's images to a square with the bilinear filter, and scales them to -1 to 1.
+
+    Args:
+        dataset: A `tf.data` data set of `(images, labels)` pairs, with pixels from 0 to 255.
+        image_size: The side of the square.
+        dtype: The dtype of the new images.
+
+    Returns:
+        A `tf.data` data set of `(images, labels)` pairs.
+    """
     tf = import_tensorflow()
     size = whole_number("image_size", image_size, least=1)
 
@@ -123,15 +165,15 @@ def preprocess_image_dataset(dataset: Any, image_size: int, dtype: Any = "float3
 
 
 def make_denoising_dataset(dataset: Any, *, stddev: float = 1.0, seed: int = 0) -> Any:
-    """Turns (images, labels) pairs into (images + noise, images).
+    """Converts `(images, labels)` pairs to `(images + noise, images)` pairs.
 
     Args:
-        dataset: A tf.data data set of pairs, with float images.
+        dataset: A `tf.data` data set of pairs, with float images.
         stddev: The standard deviation of the Gaussian noise.
-        seed: Sets the noise. Each pass and each process has its own.
+        seed: The seed of the noise. Each process, and each iteration over the data set, has its own noise.
 
     Returns:
-        A tf.data data set of noisy and clean images.
+        A `tf.data` data set of pairs of noisy and clean images.
 
     Raises:
         ValueError: If `stddev` is negative, or the images are not floats.
@@ -155,10 +197,21 @@ def make_denoising_dataset(dataset: Any, *, stddev: float = 1.0, seed: int = 0) 
 
 
 def convert2iterator(ds: Any) -> Iterator[Batch]:
-    """Converts a tf.data data set of pairs to an iterator of NumPy `Batch`."""
+    """Converts a `tf.data` data set to an iterator of `Batch` that holds NumPy arrays.
+
+    Args:
+        ds: A `tf.data` data set of pairs.
+    """
     return map(Batch._make, ds.as_numpy_iterator())
 
 
 def prepare_tf_data(xs: Any) -> Any:
-    """Converts a tree of tensors to NumPy arrays of shape (local devices, -1, ...)."""
+    """Converts tensors to NumPy arrays of shape `(local devices, -1, ...)`, for `jax.pmap`.
+
+    Args:
+        xs: A pytree of tensors, each with the batch as its first axis.
+
+    Returns:
+        A pytree with the same structure.
+    """
     return ip.for_pmap(xs)

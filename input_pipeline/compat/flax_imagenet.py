@@ -1,4 +1,48 @@
-"""The input module of Flax's ImageNet example, as tf.data data sets."""
+"""Replaces the input module of Flax's ImageNet example, and returns `tf.data` data sets.
+
+Delete the example's `input_pipeline.py`. In its `train.py`, change `import input_pipeline` to
+`from input_pipeline.compat import flax_imagenet as input_pipeline`.
+
+The module has `create_split`, and the constants `IMAGE_SIZE`, `CROP_PADDING`, `MEAN_RGB` and `STDDEV_RGB`. It
+matches the original in these ways:
+
+- Evaluation has the same examples in the same order. Each process takes the same slice of the split,
+  interleaves its shards as TFDS does, and drops the same remainder.
+- Training crops have the distribution of `tf.image.sample_distorted_bounding_box`, which is not that of
+  `random_resized_crop`.
+- Images are resized with TensorFlow's bicubic filter, which does not antialias, round or clip. EXIF
+  orientation is ignored. On images with thousands of pixels on a side, the resize can differ by a fraction of
+  a level, because TensorFlow computes positions in float32.
+
+It differs from the original in these ways:
+
+- It reads a store, and the original reads TFDS's files.
+- Each epoch is a full permutation, so `shuffle_buffer_size` and `cache` have no effect. The original shuffles
+  with a buffer of 2,000 examples.
+- `seed` sets the order, the crops and the flips, which differ between processes. The original seeds only the
+  order.
+- If the random box is the whole image, every image gets the central crop instead. The original stretches gray
+  and CMYK images whole in that case.
+- It reads a PNG or another format among the JPEGs. The original fails on those.
+- It rejects an evaluation batch that is larger than the process's share of the split, for which the original
+  gives no batches. It also rejects an integer `dtype`, which overflows in the original.
+- It has none of the functions for a single image, such as `preprocess_for_eval`.
+- `tfds.testing.mock_data` has no effect on it, because it never calls `as_dataset`.
+
+**The store.** TFRecord files can only be read in order. So before its first batch, each host copies the whole
+split into a store in `INPUT_PIPELINE_CACHE`, which later runs reuse. The images stay encoded, so the store
+needs about as much disk space as the TFDS folder.
+
+To avoid that copy on every host, write a store to a bucket once:
+
+```sh
+python -m input_pipeline prepare ~/tensorflow_datasets/imagenet2012/5.1.0 --out gs://my-bucket/imagenet
+```
+
+Then pass `store="gs://my-bucket/imagenet"` and a `cache_limit`, such as `20e9`, to `create_split`. It streams
+the images, with one request for each, and gives the same batches. The builder is still needed for its
+metadata.
+"""
 
 from typing import Any
 
@@ -48,26 +92,28 @@ def create_split(
     Unless `store` is given, the first call copies the whole split into a store in the cache.
 
     Args:
-        dataset_builder: The builder of a prepared TFDS data set that has images and labels.
-        batch_size: Rows in each process's batch. Every batch is full.
-        train: Whether to give random crops of the split "train", or central crops of "validation".
-        dtype: The images' dtype, which may be any floating-point type.
-        image_size: The images' height and width.
-        cache: Has no effect, as the system caches the store's files.
-        shuffle_buffer_size: Has no effect, as each epoch is a full permutation.
-        prefetch: How many batches to make ahead, or `tf.data.AUTOTUNE`.
-        seed: Sets the training order and augmentation.
-        store: A saved store of the same data set, on a disk or in a bucket, to read in place of the
-            builder's files. `python -m input_pipeline prepare --out` writes one.
-        cache_limit: As for `load`. With it, a `store` in a bucket is streamed instead of copied.
+        dataset_builder: The builder of a prepared TFDS data set, on a disk or in a bucket. It must have
+            images, labels, and the splits `train` and `validation`, as `imagenet2012` and `imagenette` do.
+        batch_size: The number of examples in each process's batch. Every batch is full.
+        train: Whether to give random crops of the split `train`, or central crops of `validation`.
+        dtype: The dtype of the images, which may be any floating-point type.
+        image_size: The height and width of the images.
+        cache: Has no effect, because the operating system caches the store's files.
+        shuffle_buffer_size: Has no effect, because each epoch is a full permutation.
+        prefetch: The number of batches to make ahead, or `tf.data.AUTOTUNE`.
+        seed: The seed of the training order and the augmentation.
+        store: A saved store of the same data set, on a disk or in a bucket, to read instead of the builder's
+            files.
+        cache_limit: As in `ip.load`. With it, a `store` in a bucket is streamed instead of copied.
 
     Returns:
-        An endless tf.data data set of dicts, with normalized "image" of shape (batch_size, image_size,
-        image_size, 3) and int64 "label". Evaluation leaves out the examples that do not fill a batch.
+        An endless `tf.data` data set of dicts. Each has a normalized `"image"` of shape
+        `(batch_size, image_size, image_size, 3)`, and an int64 `"label"`. Evaluation leaves out the examples
+        that do not fill a batch.
 
     Raises:
-        ValueError: If an argument is invalid, the data set lacks the split or labels, or this process has
-            too few examples.
+        ValueError: If an argument is invalid, the data set lacks the split or labels, or this process has too
+            few examples.
         DataError: If the data set has not been prepared, or is damaged.
     """
     batch_size = whole_number("batch_size", batch_size, least=1)

@@ -1,4 +1,17 @@
-"""The Long Range Arena's image pipelines, as tf.data data sets."""
+"""Replaces the Long Range Arena's input module for its image tasks, and returns `tf.data` data sets.
+
+Change `import input_pipeline` to `from input_pipeline.compat import lra as input_pipeline`.
+
+It differs from the original in these ways:
+
+- The processes divide the training examples among themselves. In the original they overlap.
+- Each epoch is a full permutation. The original shuffles with a buffer of 10,000 examples.
+- `normalize` gives float32. The original gives float64.
+- Pathfinder is read from `data_dir`, which may hold TFDS's files or those of the benchmark's release. Without
+  a `data_dir`, it is looked for in `lra_data/pathfinder_tfds/` first. The original has one fixed path.
+- Validation and test drop the last examples if they do not fill a batch, as in the original, because callers
+  do not expect a mask. This module logs how many are dropped.
+"""
 
 import logging
 from pathlib import Path
@@ -39,15 +52,16 @@ def get_mnist_datasets(
     """Makes the benchmark's data sets for MNIST.
 
     Args:
-        n_devices: A number that must divide `batch_size`.
-        batch_size: Rows in each process's batch.
-        normalize: Whether to give float32 pixels divided by 255 instead of tokens.
-        data_dir: As for `load`.
-        seed: Sets the training order.
+        n_devices: The number of devices. It must divide `batch_size`, and has no other effect.
+        batch_size: The number of examples in each process's batch.
+        normalize: Whether to give float32 pixels from 0 to 1 instead of int32 tokens.
+        data_dir: Where to look for the data set, as in `ip.load`.
+        seed: The seed of the training order.
 
     Returns:
-        (train, validation, test, num_classes, vocabulary size, a batch's shape). Train is endless, and each
-        process has its own rows of it. The others are one pass of full batches, the same on every process.
+        The tuple `(train, validation, test, num_classes, vocabulary_size, batch_shape)`. The first three are
+        `tf.data` data sets of dicts with `"inputs"` and `"targets"`. `train` is endless, and each process has
+        its own part of it. The other two are one pass of full batches, and are the same in every process.
 
     Raises:
         ValueError: If `n_devices` does not divide `batch_size`.
@@ -63,7 +77,21 @@ def get_cifar10_datasets(
     data_dir: StrPath | None = None,
     seed: int = 0,
 ) -> Datasets:
-    """Makes the benchmark's data sets for CIFAR-10 in gray. See `get_mnist_datasets`."""
+    """Makes the benchmark's data sets for CIFAR-10 in gray.
+
+    Args:
+        n_devices: The number of devices. It must divide `batch_size`, and has no other effect.
+        batch_size: The number of examples in each process's batch.
+        normalize: Whether to give float32 pixels from 0 to 1 instead of int32 tokens.
+        data_dir: Where to look for the data set, as in `ip.load`.
+        seed: The seed of the training order.
+
+    Returns:
+        A tuple like that of `get_mnist_datasets`.
+
+    Raises:
+        ValueError: If `n_devices` does not divide `batch_size`.
+    """
     return _datasets("cifar10", n_devices, batch_size, normalize=normalize, data_dir=data_dir, seed=seed)
 
 
@@ -77,10 +105,23 @@ def get_pathfinder_base_datasets(
     data_dir: StrPath | None = None,
     seed: int = 0,
 ) -> Datasets:
-    """Makes the benchmark's data sets for Pathfinder. See `get_mnist_datasets`.
+    """Makes the benchmark's data sets for Pathfinder.
 
-    `resolution` is the images' side, and `split` is the level. Without a `data_dir`, it looks in lra_data/
-    first.
+    Args:
+        n_devices: The number of devices. It must divide `batch_size`, and has no other effect.
+        batch_size: The number of examples in each process's batch.
+        resolution: The side of the images: 32, 64, 128 or 256.
+        normalize: Whether to give float32 pixels from 0 to 1 instead of int32 tokens.
+        split: The level: `"easy"`, `"intermediate"` or `"hard"`.
+        data_dir: Where to look for the data set, as in `ip.load`. By default, `lra_data/pathfinder_tfds/` is
+            tried first.
+        seed: The seed of the training order.
+
+    Returns:
+        A tuple like that of `get_mnist_datasets`.
+
+    Raises:
+        ValueError: If `n_devices` does not divide `batch_size`, or the resolution or level is unknown.
     """
     check_resolution(resolution)
     name = f"pathfinder{resolution}"
