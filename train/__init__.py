@@ -1,4 +1,10 @@
-"""Provides one train loop for every task. Run it with `python -m train.main --config=configs/NAME.py`."""
+"""Trains, evaluates and exports models, with one train loop for every task.
+
+Run it with `python -m train.main --config=configs/NAME.py`, or call `train_and_evaluate`. The shipped configs
+are the modules of `train.configs`, the models are in `train.models`, and the tasks are in `train.tasks`. An
+install adds only the packages `input_pipeline` and `train`, so `configs` and `models` in your own imports
+mean your own modules.
+"""
 
 import importlib
 from pathlib import Path

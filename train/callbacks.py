@@ -1,4 +1,44 @@
-"""Passes a run's metrics to the user's callbacks, which may ask for the run to end."""
+"""Callbacks and writers receive a run's metrics while it trains.
+
+A callback is a function of `(step, metrics)`. Pass it to `train_and_evaluate`, or put its import path in
+`config.callbacks`. On the command line, write `--config.callbacks=track.py:log` for one callback, and
+`--config.callbacks='("track.py:log", "track.py:stop")'` for several.
+
+`metrics` is a dict of numbers. It holds only the values that are new at that step, so read it with `get`.
+
+| When | Keys |
+|---|---|
+| Every `log_every` steps | `train/NAME`, `learning_rate`, `examples_per_second`, `input_wait` |
+| Every `eval_every` steps | `validation/NAME` |
+| In a final call, after the run has ended | `results/SPLIT/NAME`, which are the scores in `results.json` |
+
+The last step reports the training and validation metrics too. Without `keep_best`, its validation metrics
+arrive in the final call.
+
+**Ending a run.** If a callback returns `True`, the run ends. It is saved and scored as if that were its last
+step. Any other return value is ignored. If a callback raises an exception, the run saves a checkpoint and
+then stops with that exception.
+
+```python
+def stop_when_good(step, metrics):
+    return metrics.get("validation/accuracy", 0) > 0.98
+```
+
+To continue a run that a callback ended, run it again. The callbacks first receive the same metrics again, and
+the run continues unless one of them returns `True` again.
+
+**Writers.** A writer is an object with the methods `write_hparams`, `write_scalars`, `write_images` and
+`flush`, such as any of CLU's `MetricWriter`s. Pass writers to `train_and_evaluate`. They receive the config
+and every picture as well as the metrics, and they are left open for you to close. Note that
+`clu.metric_writers` imports TensorFlow.
+
+**Resuming.** A resumed run repeats the steps since its checkpoint, and sends their metrics again. A finished
+run sends nothing. `config.callbacks` and the files that it names can change between runs. If you resume with
+`--workdir` alone, add `--trust_code` to run the saved callbacks, or `--config.callbacks='()'` to drop them.
+
+**Several hosts.** Callbacks and writers run only on process 0. If a callback ends the run, all processes stop
+together.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,12 +56,12 @@ Callback = Callable[[int, dict[str, Any]], object]
 class Callbacks:
     """Holds the callbacks of a run. Every process must make one and call it, but only the first runs them.
 
-    A callback's file is neither copied nor checked for edits, as it has no part in the weights.
+    A callback's file is neither copied nor checked for edits, as it does not affect the weights.
 
     Args:
-        config: Its field `callbacks` has import paths.
-        trust: Whether those may be imported.
-        functions: More callbacks, which come after those.
+        config: The run's config, whose field `callbacks` has import paths.
+        trust: Whether those paths may be imported.
+        functions: More callbacks, which are called after the config's.
     """
 
     def __init__(self, config: ConfigDict, trust: Trust, functions: Sequence[Callback] = ()) -> None:
@@ -34,7 +74,7 @@ class Callbacks:
                 )
             imported = [_import_callback(path, trust) for path in paths]
         self._functions = [*imported, *functions]
-        self._are_any = hosts.gather(bool(self._functions))[0]
+        self._has_callbacks = hosts.gather(bool(self._functions))[0]
 
     def __call__(self, step: int, metrics: Mapping[str, Any]) -> bool:
         """Calls every callback, and returns whether any of them has returned True."""
@@ -43,7 +83,7 @@ class Callbacks:
             results = [function(step, dict(metrics)) for function in self._functions]
             return any(map(_is_true, results))
 
-        return self._are_any and hosts.from_first(call_all)
+        return self._has_callbacks and hosts.from_first(call_all)
 
 
 def _import_callback(path: str, trust: Trust) -> Callback:

@@ -1,4 +1,25 @@
-"""Saves and restores Orbax checkpoints, which hold the input position beside the model."""
+"""A run can resume after most kinds of damage to its workdir.
+
+What happens depends on the file that is damaged or missing:
+
+- **A checkpoint.** The run warns, continues from the latest intact checkpoint, and replaces the later ones.
+  It stops if no checkpoint is intact.
+- **`results.json`.** The run scores its last checkpoint again.
+- **`task.json`.** The run checks only the training data and the sizes of the scored splits, and writes the
+  file again. `--mode=eval` does the same. Until then, loading the run needs its data. A run with your own
+  code stops instead, because that code can no longer be checked.
+- **Lines of `metrics.jsonl`.** The run warns, and keeps the lines that it can read.
+- **`config.json` or `format.json`.** If the run cannot tell that it is the same experiment, it stops and
+  names the file.
+
+A checkpoint counts as damaged only if one of its files is missing, cannot be parsed or fails its checksum.
+Any other failure to read it, such as a disk or bucket that does not respond, stops the run and replaces
+nothing. To resume from an earlier checkpoint in that case, move the unreadable one out of `checkpoints/`.
+
+`config.json` has a checksum too, so an edit can be mistaken for damage. Change a run with flags instead.
+"""
+
+# This module saves and restores Orbax checkpoints, which hold the input position beside the model.
 
 import contextlib
 import errno
@@ -42,11 +63,11 @@ os.environ.setdefault("EPATH_USE_TF", "0")
 
 
 class _ContentError(Exception):
-    """What was read cannot be what was saved."""
+    """A checkpoint's content differs from what was saved."""
 
 
 class Checkpoints:
-    """The checkpoints of one workdir. Each is saved in the background, and named only once it is complete."""
+    """The checkpoints of one workdir. Each is saved in the background, and appears only once complete."""
 
     def __init__(self, workdir: AnyPath, *, read_only: bool = False) -> None:
         self._folder = workdir / CHECKPOINTS
@@ -55,7 +76,7 @@ class Checkpoints:
         write_options = {} if read_only else {"max_to_keep": _MAX_TO_KEEP, "cleanup_tmp_directories": True}
         options = ocp.CheckpointManagerOptions(create=not read_only, **write_options)
         location = _orbax_location(workdir)
-        has_checkpoints(workdir)  # This raises if a bucket refuses access. Orbax could take that for empty.
+        has_checkpoints(workdir)  # This raises if a bucket refuses access. Orbax could see it as empty.
         # Orbax gathers an OCDBT's parts with a glob of the unescaped path, and in runs/a[1] finds none.
         arrays = ocp.StandardCheckpointHandler(use_ocdbt=glob.escape(location) == location)
         self._handlers: Any = {"state": arrays, "progress": ocp.JsonCheckpointHandler()}
@@ -127,8 +148,8 @@ class Checkpoints:
             return _with_empty_arrays(State(**tree), like) if like else State(**tree), progress
         if damaged:
             raise RunError(
-                f"{damaged[max(damaged)]} There is no whole one before it. Restore it from a copy, or start "
-                "again in a new --workdir."
+                f"{damaged[max(damaged)]} There is no intact one before it. Restore it from a copy, or "
+                "start again in a new --workdir."
             )
         return None
 
@@ -150,13 +171,13 @@ class Checkpoints:
         return tree, progress
 
     def _read_into_model(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
-        """Reads a checkpoint, and tells a model that has changed from a checkpoint that is damaged."""
+        """Reads a checkpoint, and distinguishes a changed model from a damaged checkpoint."""
         try:
             return self.read(step, like)
         except RunError as error:  # Casting to another dtype fails the checksum too.
             self.read(step)  # This raises too, unless it is the model that differs.
             raise RunError(
-                f"The checkpoint {self._folder / str(step)} is whole, but the arrays that its "
+                f"The checkpoint {self._folder / str(step)} is intact, but the arrays that its "
                 f"state/_METADATA lists could not be put into this model ({_short_reason(error)}). If the "
                 "model's code has changed, restore it, or choose a new --workdir."
             ) from error
@@ -214,7 +235,7 @@ class Checkpoints:
         except Exception as error:
             raise RunError(
                 f"Could not save a checkpoint in {self._manager.directory}: {_short_reason(error)}. If the "
-                "disk is full, free some space and run it again: the earlier checkpoints are whole."
+                "disk is full, free some space and run it again: the earlier checkpoints are intact."
             ) from error
 
 

@@ -26,7 +26,7 @@ from train.errors import RunError
 
 LEASES = ".lease"
 
-_LEASE_SECONDS, _SECONDS_BETWEEN_RENEWALS, _SECONDS_BETWEEN_LOOKS = 60, 10, 2
+_LEASE_SECONDS, _SECONDS_BETWEEN_RENEWALS, _SECONDS_BETWEEN_POLLS = 60, 10, 2
 _ADVICE = "Stop it, or choose a new --workdir."
 
 _log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def _lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
 
 
 class _Lease:
-    """Takes a bucket's workdir, and renews that on a thread until it is closed."""
+    """A lease on a workdir in a bucket. A thread renews it until it is closed."""
 
     def __init__(self, workdir: AnyPath) -> None:
         self._workdir, self._folder = workdir, workdir / LEASES
@@ -73,7 +73,7 @@ class _Lease:
         if earlier:
             self._wait_until_expired(max(earlier))
         self._number = max(earlier, default=0) + 1
-        with contextlib.suppress(FileExistsError):  # It may be ours all the same, if a reply was lost.
+        with contextlib.suppress(FileExistsError):  # The file may still be ours, if a reply was lost.
             self._write(time.time() + _LEASE_SECONDS, replace=False)
         holder = self._read(self._number)
         if holder.get("id") != self._holder["id"] or self._is_superseded():
@@ -113,7 +113,7 @@ class _Lease:
             _log.info(message, lease.get("host"), self._workdir, seconds)
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
             expires = self._read(number).get("expires", 0)
             if not expires:
                 return

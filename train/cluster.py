@@ -1,7 +1,55 @@
-"""Joins the processes of a run on Slurm, on Cloud TPU or by flags, and shows progress bars on the first.
+"""The same command trains on one device, on one host with several devices, or on several hosts.
 
-Whether there are other processes is decided from variables and device files, without using the network.
+`batch_size` is the global batch size, and must be a multiple of the number of devices. Batch statistics and
+mixup use the global batch, so the results do not depend on how the devices are spread over hosts.
+
+Start the same command on every host. Cloud TPU and Slurm are detected from environment variables and device
+files. Anywhere else, a run without the flags below is a single process, and makes no network call to look for
+others.
+
+**Cloud TPU.** The hosts of a slice find each other without flags. A host runs alone if it has
+`TPU_PROCESS_BOUNDS=1,1,1` or `TPU_HOST_BOUNDS=1,1,1`, or a single address in `TPU_PROCESS_ADDRESSES` or
+`TPU_WORKER_HOSTNAMES`. Kaggle's TPUs also run alone.
+
+**Slurm.** Start the command with `srun`. Set `--cpus-per-task` to a node's cores divided by its tasks.
+Otherwise Slurm gives each task one core, which must decode all of that task's images. The GPUs are divided as
+follows:
+
+- With `--ntasks-per-node=8 --gpus-per-node=8`, each task takes one GPU. With fewer tasks, each takes an equal
+  number.
+- With `--ntasks-per-node=1`, the task takes all of the job's GPUs on its node.
+- With `--gpus-per-task=N`, each task takes its own N GPUs. Prefer `--gpus-per-node`, because this option
+  hides the other tasks' GPUs, which often stops NCCL from reaching them.
+
+`JAX_LOCAL_DEVICE_IDS=0,1` overrides these rules. Set it if you hide GPUs yourself and leave exactly one
+task's number of them visible, because that looks the same as Slurm's own binding.
+
+**Other clusters.** Pass `--coordinator_address`, `--num_processes` and `--process_id` on every host. The
+address is that of process 0, such as `10.0.0.2:8476`.
+
+**Several hosts.**
+
+- The workdir must be on a shared disk or at a `gs://` address. Only process 0 writes logs and pictures.
+- The hosts compare their configs and data at the start. A mismatch stops all of them, and so does a failure
+  to load the data on any one.
+- Each host can have its own cache, or all can share one. They wait until the slowest has prepared its data.
+  To avoid preparing it on every host, write each split once with `Source.save`, and use the parent folder as
+  `dataset`. That folder can be read-only, or in a bucket.
+- If any host gets SIGTERM or Ctrl-C, all of them save the same step and exit.
+- If a host dies without warning, the others end within two minutes, either with a message or aborted by JAX.
+  Run the same command again, on any number of hosts, to resume from the last checkpoint.
+
+**One run per workdir.** A second run in a workdir that is in use is rejected. On a disk, the run holds a file
+lock. In a bucket, it holds a lease that it renews every 10 seconds, so a restart after a crash waits for up
+to a minute. If a run loses contact for longer than that and another takes over, the first stops before it
+saves again.
+
+**Workdirs in a bucket.** The metrics in a bucket are updated at each checkpoint. Importing the train loop
+sets `EPATH_USE_TF=0` unless that variable is already set, so that Orbax reaches the bucket through gcsfs
+instead of TensorFlow.
 """
+
+# This module joins the processes of a run, and shows progress bars on the first of them.
 
 import importlib.util
 import logging
@@ -16,6 +64,14 @@ import jax
 
 from train import hosts
 from train.errors import RunError
+
+# The help for the flags that give the arguments of `join`.
+FLAG_HELP = {
+    "coordinator_address": "The `HOST:PORT` of process 0, for a run on several hosts. Give it together with "
+    "`--num_processes` and `--process_id`. Cloud TPU and Slurm need none of the three.",
+    "num_processes": "The total number of processes, over all hosts.",
+    "process_id": "The index of this process, counting from 0.",
+}
 
 _LOOPBACK_PREFIXES = ("127.", "localhost:", "[::1]:")
 # A finished run has met at a barrier first. This bounds how long a failed process waits for the rest.

@@ -1,4 +1,4 @@
-"""Parses the command line, so that a mistake gets one line instead of a traceback, and sets up the log."""
+"""Parses the flags of `train.main` and sets up logging. A mistake gets a message, not a traceback."""
 
 import ast
 import contextlib
@@ -15,7 +15,14 @@ from ml_collections.config_flags.config_flags import ConfigFileFlagParser
 
 from input_pipeline import DataError
 from input_pipeline.support import unknown_name
-from train.config import config_module, config_names, describe_unknown_field, help_text, shipped_config
+from train.config import (
+    as_plain_text,
+    config_module,
+    config_names,
+    describe_unknown_field,
+    help_text,
+    shipped_config,
+)
 from train.config_fields import FIELDS, ORDERED_DICTS, add_defaults, flag_for, flatten, group_of, to_config
 from train.errors import RunError
 from train.user_code import OWN_CONFIG, Trust, user_traceback
@@ -24,8 +31,13 @@ from train.workdir import saved_config
 _OUR_LOGGERS = ("train", "input_pipeline")
 _HELP_FLAGS = {"-h", "-?", "--help", "--helpshort"}
 
-_TRUST_CODE = flags.DEFINE_bool("trust_code", False, "Lets the code that the workdir names be run.")
-_DEBUG = flags.DEFINE_bool("debug", False, "Shows tracebacks, and the libraries' own logs.")
+_TRUST_CODE = flags.DEFINE_bool(
+    "trust_code",
+    False,
+    "Allows the run to import the code that its workdir names, such as your own model or task. Use it only "
+    "for workdirs that you trust.",
+)
+_DEBUG = flags.DEFINE_bool("debug", False, "Shows full tracebacks, and the logs of other libraries.")
 
 
 def parse(argv: list[str], usage: str) -> tuple[ConfigDict, Trust]:
@@ -33,7 +45,7 @@ def parse(argv: list[str], usage: str) -> tuple[ConfigDict, Trust]:
 
     Args:
         argv: The program's name and its arguments.
-        usage: The text that `--help` starts with.
+        usage: The Markdown text that `--help` starts with.
 
     Returns:
         The config, which is the workdir's if there is no --config, and which of the user's code may run.
@@ -114,7 +126,7 @@ def _merge_dict_flags(arguments: list[str]) -> list[str]:
 
 
 def _parse_flags(argv: list[str], config: ConfigDict) -> list[str]:
-    """Parses `argv`, with a flag for each field of `config`. Returns the fields that it set in whole."""
+    """Parses `argv`, with a flag for each field of `config`. Returns the fields that were replaced."""
     names = {arg: _field_name(arg) for arg in argv if arg.startswith(("--config.", "--noconfig."))}
     fields = flatten(config.to_dict())
     open_groups = [
@@ -148,7 +160,8 @@ def _field_name(flag: str) -> str:
 
 def _print_help_and_exit(usage: str, config: ConfigDict | None) -> None:
     sections = (flags.FLAGS.module_help(module) for module in (sys.argv[0], "train.main", __name__))
-    print(usage, "Flags:", *(text.split("\n", 2)[-1] for text in sections if text), "", sep="\n")
+    flag_texts = [as_plain_text(text.split("\n", 2)[-1]) for text in sections if text]
+    print(as_plain_text(usage), "Flags:", *flag_texts, "", sep="\n")
     print("The shipped configs and their variants:")
     for name in config_names():
         print(f"  configs/{name}.py", *(f":{variant}" for variant in config_module(name).VARIANTS), sep=", ")

@@ -1,8 +1,15 @@
-"""Compares runs: prints the fields that differ and the scores, and draws all the curves in one picture.
+"""Compares runs by their configs, scores and training curves.
 
-  python -m train.compare runs/a runs/b [--output=comparison.png]
+```sh
+python -m train.compare runs/a runs/b [--output=comparison.png]
+```
 
-A folder of workdirs, such as runs/, stands for all of them. It needs no data, and runs none of their code.
+The command prints a table of the config fields that differ, followed by the final scores. If runs name the
+same data, weights or code but the content differs, the table shows their digests too. Each run is a row or a
+column, whichever makes the table narrower.
+
+It also draws the curves of all runs in one picture, with a panel for each metric. A run that is still
+training shows its curves so far. The command needs no data, and runs none of the runs' code.
 """
 
 import argparse
@@ -13,6 +20,7 @@ from typing import Any, NamedTuple
 
 from input_pipeline import DataError, support
 from train import workdir
+from train.config import as_plain_text
 from train.config_fields import FIELDS, fields_of, flatten, kind_of
 from train.errors import RunError
 from train.figures import draw_runs
@@ -22,11 +30,11 @@ from train.user_code import TRAINED_CODE
 _ABSENT = "-"
 # The field that names what each digest is of. Any other digest is of the data set.
 _NAMED_BY = {"the pretrained weights": "pretrained"} | {f"the code of {name}": name for name in TRAINED_CODE}
-_LONGEST_DIGEST = 48  # In characters, with the count of examples before it.
+_MAX_DIGEST_LENGTH = 48  # In characters, with the count of examples before it.
 
 
 class _Run(NamedTuple):
-    """What a workdir tells about its run. `results` is empty if the run has not ended."""
+    """The contents of a workdir. `results` is empty if the run has not ended."""
 
     config: dict[str, Any]
     record: workdir.Record
@@ -35,7 +43,7 @@ class _Run(NamedTuple):
 
     def digests(self) -> dict[str, str]:
         """Returns the digests of the data, of any pretrained weights and of the user's code."""
-        inputs = {name: text[:_LONGEST_DIGEST] for name, text in self.record.get("inputs", {}).items()}
+        inputs = {name: text[:_MAX_DIGEST_LENGTH] for name, text in self.record.get("inputs", {}).items()}
         code = self.record.get("code", {})
         return inputs | {
             f"the code of {k}": f"{record_checksum(v['checksums']):08x}" for k, v in code.items()
@@ -71,7 +79,7 @@ def compare(folders: Sequence[str], output: str) -> str:
     """
     if not output.lower().endswith(".png"):
         raise ValueError(f"--output is the picture's file, so it must end in .png, which {output} does not.")
-    found = {place: run for folder in folders for place, run in _read_runs(folder).items()}
+    found = {path: run for folder in folders for path, run in _read_runs(folder).items()}
     runs = dict(zip(_short_names(list(found)), found.values(), strict=True))
     rows = [
         ["run", *runs],
@@ -93,7 +101,7 @@ def _differences(runs: list[_Run]) -> list[list[str]]:
     declared = [fields_of(kind_of(run.config)) for run in runs]
     rows = []
     for name, *cells in _rows(configs):
-        # That a field belongs to another task is no news.
+        # A field that a run's task does not have is not a difference.
         values = {
             x for x, fields in zip(cells, declared, strict=True) if name in fields or name not in FIELDS
         }
@@ -114,7 +122,7 @@ def _rows(columns: Sequence[Mapping[str, str]]) -> list[list[str]]:
 
 
 def _read_runs(folder: str) -> dict[str, _Run]:
-    """Returns the run in a folder, or else the runs in its subfolders, by their places."""
+    """Returns the run in a folder, or else the runs in its subfolders, by their paths."""
     path = support.as_path(folder)
     if workdir.is_workdir(path):
         return {str(path): _read_run(path)}
@@ -133,9 +141,9 @@ def _read_run(path: support.AnyPath) -> _Run:
     return _Run(run.config or {}, run.record or {}, {} if has_gone_on else results, lines)
 
 
-def _short_names(places: list[str]) -> list[str]:
-    """Returns the places without the folders that they all start with."""
-    parts = [Path(place).parts for place in places]
+def _short_names(paths: list[str]) -> list[str]:
+    """Returns the paths without their common parent folders."""
+    parts = [Path(path).parts for path in paths]
     while all(len(each) > 1 and each[0] == parts[0][0] for each in parts):
         parts = [each[1:] for each in parts]
     return [_cell(Path(*each).as_posix()) for each in parts]
@@ -153,13 +161,29 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def main() -> None:
+def create_parser() -> argparse.ArgumentParser:
+    """Returns the parser of the command's arguments."""
     parser = argparse.ArgumentParser(
-        "python -m train.compare", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        "python -m train.compare",
+        description=as_plain_text(__doc__),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("folders", nargs="+", help="workdirs or gs:// addresses, or folders of them")
-    parser.add_argument("--output", default="comparison.png", help="the picture to write (comparison.png)")
-    arguments = parser.parse_args()
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        help="The workdirs to compare, as folders or `gs://` addresses. A folder of workdirs, such as "
+        "`runs`, stands for all of them.",
+    )
+    parser.add_argument(
+        "--output",
+        default="comparison.png",
+        help="The PNG file to draw the curves in. The default is `%(default)s`.",
+    )
+    return parser
+
+
+def main() -> None:
+    arguments = create_parser().parse_args()
     try:
         print(compare(arguments.folders, arguments.output))
     except (DataError, RunError, ValueError, OSError) as error:

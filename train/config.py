@@ -1,14 +1,54 @@
-"""Finds the shipped configs, checks a config against the declared fields, and documents those fields.
+"""A config is an `ml_collections.ConfigDict` that describes one experiment.
 
-In the checks, `saved` is the config of the run that is resumed, as JSON, or None for a new run. A value that
-the run was started with is never refused, so a workdir opens even where the checks have become stricter.
+A config file defines a function `get_config` that returns one. The easiest way to write it is to start from a
+shipped config and assign the fields that differ. Then pass the file to `python -m train.main` as `--config`.
+
+```python
+from train.configs import cifar10
+
+
+def get_config():
+    config = cifar10.get_config("convnet")
+    config.optimizer.learning_rate /= 2
+    return config
+```
+
+**Variants.** A variant is another recipe in the same file, and is named after a colon, as in
+`configs/cifar10.py:full`. The name is passed to `get_config`. To give your own config variants, define it as
+`get_config(variant="")`.
+
+**Defaults and flags.** A field that a config leaves out has its default value. A flag such as
+`--config.batch_size=64` changes that one field and no other. The value `None` leaves a field unset. The run
+chooses values for some unset fields when it starts, such as `loss`, and logs them. Values are saved as JSON,
+so write a dtype as a string, and name a class or function by its import path.
+
+**What is rejected.** A config is checked before training starts. A `ValueError` names each field that:
+
+- is unknown, or has a value outside its range;
+- was changed but has no effect on this run, such as `resnet.depth` with another model, or `augment.cutout`
+  with encoded images.
+
+A field counts as changed if it differs from the shipped config that `based_on` names, or from its default if
+there is no such config. A task of your own lists its fields that have no effect in `Task.unused_fields`. A
+value that a run started with is never rejected later, so a workdir still opens if a later release has
+stricter checks.
+
+**Machine settings.** Some fields, such as `data_dir` and `fsdp`, adapt a run to a machine and do not define
+the experiment. They can change when a run resumes, and they are accepted even where they have no effect. Any
+other field is fixed once a run has started, unless its description says otherwise.
 """
+
+# This module finds the shipped configs, checks a config against the declarations in config_fields.py, and
+# formats those for --help and for the reference. In the checks, `saved` is the config of the run that is
+# being resumed, as JSON, or None for a new run.
 
 import contextlib
 import difflib
 import importlib
 import itertools
 import pkgutil
+import re
+import statistics
 import textwrap
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -43,7 +83,10 @@ def shipped_config(name: str) -> ConfigDict:
     """Returns a new copy of a config that comes with the package.
 
     Args:
-        name: A config such as "cifar10", or one of its variants such as "cifar10:full".
+        name: The name of a config, such as `"cifar10"`, or of a variant, such as `"cifar10:full"`.
+
+    Returns:
+        The config, which you can change and pass to `train_and_evaluate`.
 
     Raises:
         ValueError: If there is no such config or variant.
@@ -77,7 +120,7 @@ def values_of(config: ConfigDict) -> dict[str, Any]:
                     "config.callbacks takes import paths. Pass functions as train_and_evaluate's callbacks=."
                 ) from None
             raise ValueError(
-                f"config.{name} is {value!r}, which a workdir cannot keep. Use Python's numbers, text and "
+                f"config.{name} is {value!r}, which a workdir cannot keep. Use numbers, strings and "
                 'tuples, such as "bfloat16" for a dtype.'
             ) from None
     return values
@@ -162,7 +205,7 @@ def check_effects(given: ConfigDict, saved: SavedConfig, unused: Mapping[str, st
     """Raises a ValueError that names every field that the user changed and that has no effect.
 
     Args:
-        given: The config as the user gave it, before any unset field was worked out.
+        given: The config as the user gave it, before values were chosen for unset fields.
         saved: The config of the run that is resumed.
         unused: The fields and groups that this run's task and data leave unused, each with the reason.
     """
@@ -196,7 +239,7 @@ def check_resumable(config: ConfigDict, saved: Mapping[str, Any], free: Collecti
     before, now = flatten(saved), values_of(config)
     allowed = {Change.ALWAYS, Change.MACHINE}
     if not before["num_steps"]:
-        allowed.add(Change.BEFORE_A_STEP)
+        allowed.add(Change.AFTER_PROBE)
     free = {*free, *location_fields(config)}
     free |= {name for name, field in fields_of(kind_of(config)).items() if field.change in allowed}
     free |= {
@@ -233,22 +276,39 @@ def help_text(config: ConfigDict | None) -> str:
             value = field.default if config is None else config.get(field.name, field.default)
             shown = value.to_dict() if isinstance(value, ConfigDict) else value
             lines.append(f"  --config.{_display_name(field)}: {shown!r}")
-            text = f"{_description(field)} Takes {field.range.description}.".replace("`", "")
+            text = as_plain_text(f"{_description(field)} Takes {field.range.description}.")
             lines += textwrap.wrap(text, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
     return "\n".join(lines)
 
 
 def markdown_tables() -> str:
-    """Returns the fields for the manual, as a heading and a table for each section."""
+    """Returns the reference of the fields in Markdown, with a heading and a table for each section."""
     lines = []
     for section, members in itertools.groupby(FIELDS.values(), lambda field: field.section):
-        lines += [f"## {section}", "", "| Field | Tasks | Takes | Meaning |", "|---|---|---|---|"]
-        for field in members:
-            tasks = "All" if field.tasks == TASKS else ", ".join(field.tasks)
-            takes = field.range.description[0].upper() + field.range.description[1:]
-            lines.append(f"| `{_display_name(field)}` | {tasks} | {takes} | {_description(field)} |")
+        fields = list(members)
+        usual_tasks = statistics.mode(field.tasks for field in fields)
+        lines += [f"## {section}", "", _tasks_sentence(usual_tasks), ""]
+        lines += ["| Field | Default | Values | Description |", "|---|---|---|---|"]
+        for field in fields:
+            default = "" if field.default == {} else f"`{field.default!r}`"
+            values = field.range.description[0].upper() + field.range.description[1:]
+            description = _description(field)
+            if field.tasks != usual_tasks:
+                description += f" {_tasks_sentence(field.tasks)}"
+            lines.append(f"| `{_display_name(field)}` | {default} | {values} | {description} |")
         lines.append("")
     return "\n".join(lines)
+
+
+def as_plain_text(markdown: str | None) -> str:
+    """Returns a docstring or a description without its Markdown markup, for `--help`."""
+    without_fences = re.sub(r"^```.*\n", "", markdown or "", flags=re.MULTILINE)
+    return re.sub(r"\*\*(\w.*?)\*\*", r"\1", without_fences).replace("`", "")
+
+
+def _tasks_sentence(tasks: tuple[str, ...]) -> str:
+    names = "all" if tasks == TASKS else ", ".join(f"`{task}`" for task in tasks)
+    return f"Tasks: {names}."
 
 
 def _display_name(field: Field) -> str:
@@ -256,5 +316,5 @@ def _display_name(field: Field) -> str:
 
 
 def _description(field: Field) -> str:
-    needs = "Only with `{}={}`.".format(*field.needs) if field.needs else ""
+    needs = "It applies only with `{}={}`.".format(*field.needs) if field.needs else ""
     return " ".join(filter(None, [field.meaning, needs, field.change.value]))

@@ -2,7 +2,11 @@
 
 
 class RunError(Exception):
-    """A run is refused or cannot go on. The message gives the cause and the fix."""
+    """Raised when a run cannot start, continue or be loaded. The message gives the cause and the fix.
+
+    Examples are a workdir that holds another experiment, code that is not trusted, and a loss that becomes
+    NaN. An invalid config raises `ValueError` instead, and data that cannot be read raises `ip.DataError`.
+    """
 
 
 class DamagedError(RunError):

@@ -1,7 +1,39 @@
-"""Scores a trained run again, and draws samples from a generative one.
+"""`--mode=eval` scores a trained run again, and `--mode=sample` draws images from a generative run.
 
-A generative run is also scored by how far its samples are from real images: a Fréchet distance between the
-features that a pretrained ViT gives them.
+Like predicting and exporting, both use the weights that `results.json` reports on. These are the averaged
+weights with `ema_decay`, and the best weights with `keep_best`. An unfinished run gives a warning, and its
+latest checkpoint is used. Only `--mode=eval` reads the data set, which must be the one that the run was
+trained on. The other modes need only the workdir, which may have been moved.
+
+**Evaluating.** `--mode=eval` prints the metrics of every held-out split, and writes them to `eval.json` in
+the workdir.
+
+**Sampling.** `--mode=sample` works for VAE and diffusion runs. It writes `sampled.npz` to the workdir, with
+the arrays that `Run.sample` returns, and draws the first 100 images in `sampled.png`. A conditional model
+cycles through the classes in `--classes`, or through the captions given with `--caption`.
+
+**The Fréchet distance.** For a generative run on gray or RGB images, `--mode=eval` also compares samples with
+real images. It computes the features of both sets with a pretrained ViT, fits a Gaussian to each, and reports
+the Fréchet distance between the two Gaussians. Lower is better. This is not FID, which uses Inception's
+features and 50,000 images. Compare a value only with others that have the same `count`, `features` and
+`side`.
+
+The real images are two random, disjoint sets from one split. The first set is the reference. For a run on
+latents, the real images are decoded latents. `eval.json` has these keys under `frechet_distance`:
+
+- `samples` is the distance from the reference to the model's samples. The samples are given the classes or
+  captions of the second set.
+- `floor` is the distance from the reference to the second set, which is what a perfect model would score. It
+  falls as `count` grows.
+- `noise` is the distance from the reference to uniform noise.
+- `split` is the split that the real images come from. It is `test` if there is one.
+- `count` is the size of each set: `--distance_samples`, or half of the split if that is smaller.
+- `features` is the name or folder of the ViT, from `--distance_features`.
+- `side` is the image size that the ViT sees. It is four times the size of the images, at most 224, and
+  rounded down to a whole number of patches.
+
+On a CPU, lower `--distance_samples` to save time, especially for a run on latents, or set it to 0 to skip the
+distance. If the default ViT cannot be downloaded, the distance is skipped with a warning.
 """
 
 import io
@@ -40,7 +72,7 @@ _DEFAULT_VIT = "facebook/dinov2-small"
 _DEFAULT_SET_SIZE = 1000
 _MIN_RELIABLE_SET_SIZE = 50
 _FEATURE_BATCH_SIZE = 64
-# A small image is enlarged only this far for the ViT. More tokens would cost time, and find no more in it.
+# A small image is enlarged only this far for the ViT. More tokens would cost time and add no detail.
 _MAX_ENLARGEMENT, _MAX_SIDE = 4, 224
 
 _log = logging.getLogger(__name__)

@@ -1,4 +1,43 @@
-"""Turns a trained model into one pure function of pixels, and exports that to files that stand alone."""
+"""An export is a trained model in files that need neither this package nor your code.
+
+`--mode=export` writes one to `export/` in the workdir, or to `--output`. `Run.export` does the same from
+Python. Any run that can predict can be exported, unless its evaluation transform calls Python, as `map_numpy`
+does. An export has three files:
+
+- `NAME.jax` is the prediction function, serialized with `jax.export`. It contains the weights and the
+  normalization, and takes any batch size. It is exported for CPU, CUDA and TPU, but has been tested only on
+  CPU.
+- `NAME.safetensors` has the weights, named by their paths in the model, such as `head/kernel`.
+- `NAME.classes.json` describes the model. It has the `class_names`, the kind of output under `answers`, the
+  `image_shape` and `dtype` of the input, and the resizing steps under `framing`. It also has the
+  `architecture`, which lets another run start from the export, and for a detector the `category_ids`.
+
+To run an export, you need only `pip install jax flatbuffers`:
+
+```python
+from pathlib import Path
+
+import jax
+import numpy as np
+
+model = jax.export.deserialize(bytearray(Path("export/model.jax").read_bytes()))
+probabilities = model.call(np.zeros((5, 32, 32, 3), np.uint8))
+```
+
+**Inputs.** The function takes a batch of images of the shape `image_shape`. They are uint8, unless the run
+was trained on high-bit-depth or float images, which keep their dtype. Convert your images to that number of
+channels, and bring them to that size with the steps in `framing`, such as a resize of the short side and a
+centre crop.
+
+**Outputs.** The function returns one array, with a row for each image. A detector's has the shape
+`(B, 100, 6)`. Each box has its left, top, right and bottom edges in the input image, its score, and its
+class. The class is -1 in an unused slot. A SigLIP export holds only the image tower.
+
+An export overwrites an earlier export of the same name, but never another `.safetensors` file. JAX guarantees
+that its later releases can read an export for only about six months, so keep the workdir too.
+"""
+
+# This module turns a trained model into one pure function of pixels, which predicting uses too.
 
 import logging
 import math
@@ -57,7 +96,7 @@ class Predictor:
         self._transform = ip.chain(*transform.steps[raw["steps_done"] :])
         blank = {name: np.zeros((1, *shape), dtype) for name, (shape, dtype) in raw["fields"].items()}
         image, pixel_range = blank["image"], task.data.info.pixel_range
-        keeps_size = task.answers in ("label_map", "boxes")  # Those are in their photo's own pixels.
+        keeps_size = task.answers in ("label_map", "boxes")  # Those are in the original image's pixels.
         store_size = None if keeps_size else task.config.get("photos.store_size")
         self.preprocessor = Preprocessor(image.shape[1:], image.dtype, pixel_range, framing, store_size)
         source, sharding = ip.from_arrays(blank, pixel_range=pixel_range), hosts.by_rows()
@@ -127,7 +166,7 @@ def export(task: Task, predictor: Predictor, path: str | Path) -> support.AnyPat
         raise ValueError(_CALLS_PYTHON)
     weights = jax.tree.map(_to_one_device, predictor.weights)
     inputs = predictor.preprocessor
-    # Each image goes through as a batch of one, so a model may use len(x), which a symbolic size refuses.
+    # Each image goes through as a batch of one, so a model may use len(x), which fails on a symbolic size.
     function = jax.jit(jax.vmap(lambda image: predictor.apply(weights, image[None])[0]))
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *inputs.shape), inputs.dtype)
     try:

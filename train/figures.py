@@ -1,4 +1,4 @@
-"""Draws Matplotlib figures without a display, above all the curves of one run or of several."""
+"""Draws Matplotlib figures without a display, such as the training curves of one or more runs."""
 
 import collections
 import io
@@ -81,7 +81,7 @@ def _draw_panels(panels: Mapping[str, Mapping[str, Curve]], labels: list[str]) -
     handles = [drawn[label] for label in shown]
     legend = figure.legend(handles, shown, loc="outside upper center", ncols=legend_columns, frameon=False)
     for text in legend.get_texts():
-        text.set_parse_math(False)  # A name with $ signs is no formula.
+        text.set_parse_math(False)  # A name with $ signs is not a formula.
     return rendered(figure)
 
 

@@ -24,7 +24,8 @@ from train.errors import RunError
 _FAILURE_TIMEOUT_MS = 15_000
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-DATA_LOST = 255  # A stop flag that is no signal's number.
+DATA_LOST = 255  # The stop flag for data that cannot be read. No signal has this number.
+CTRL_C_EXIT_CODE = 128 + signal.SIGINT.value
 
 
 def is_first() -> bool:
@@ -174,7 +175,7 @@ class StopRequests:
             raise _Interrupted
 
     def unless_signalled(self, call: Callable[[], object]) -> None:
-        """Makes a call that may block, unless a signal has come. One that comes meanwhile ends the call."""
+        """Makes a blocking call that a signal can interrupt. It is skipped if one has already arrived."""
         with contextlib.suppress(_Interrupted):
             self._may_interrupt = True
             try:

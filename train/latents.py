@@ -1,10 +1,44 @@
-"""Encodes a data set's images once, and stores their latents for diffusion models to train on.
+"""Encodes a data set's images with an autoencoder, and stores the latents for diffusion models to train on.
 
-  python -m train.latents ~/photos latents/photos --size 256
-  python -m train.latents imagenet2012 gs://bucket/latents --data-dir ~/data
+```sh
+python -m train.latents ~/photos latents/photos --size 256
+python -m train.latents imagenet2012 gs://bucket/latents --data-dir ~/data
+```
 
-Each split becomes the store OUT/SPLIT, which ip.load(OUT, SPLIT) opens and ip.sample_latents() samples.
-If the command is stopped, run it again to continue. On several hosts, run the same command on each.
+Each split of `DATA` becomes the store `OUT/SPLIT`. Open it with `ip.load(OUT, SPLIT)` and draw samples with
+`ip.sample_latents()`, or pass `OUT` as the `dataset` of the `diffusion` config. Encoding is expensive, so use
+an accelerator for a large data set. With several hosts, run the same command on each.
+
+**The crop.** Images get the centre crop of ADM, which DiT and its successors also use. An image is halved
+while its short side is at least twice `--size`. It is then resized bicubically to a short side of `--size`,
+and its centre is cropped. This transform is `ip.support.adm_crop(size)`. Gray images are repeated over three
+channels. As elsewhere in the library, EXIF orientation is applied, and transparent images are composited over
+white.
+
+**The store.** It has these fields:
+
+- `latent_mean` and `latent_std` are the unscaled mean and standard deviation of the latent. Each has the
+  shape `(2, h, w, c)`, with the mirror image second, or `(1, h, w, c)` with `--no-mirror`.
+- `autoencoder` is the autoencoder's name on the Hugging Face hub, or the absolute path of its folder.
+- The source's other fields are copied, including labels with their class names, captions and groups.
+
+Label maps, paired images, boxes and keypoints are left out, because they would not match the crop. To keep a
+column that only looks like one of those, give it the role `tensor`. The store keeps no file paths. For that
+reason, data with only a train split is rejected if its folders look like groups, such as `patient_07/`, as it
+is by a recipe.
+
+**Precision.** The default `--dtype` is `float32`, because Stable Diffusion's standard deviations are tiny
+compared with its means. Rounding a mean to 16 bits can move it by more than the noise that is sampled around
+it. A 256-pixel image and its mirror image take 64 KiB in `float32`. If size matters, choose `float16`, which
+rounds the means less than `bfloat16` does.
+
+**Resuming.** If the command is interrupted, run it again. It skips the finished splits, and continues the
+next one from its last complete shard, provided that `--batch-size` is the same. A split is encoded again if
+its images, labels or captions have changed.
+
+`OUT/.latents.json` records how the stores were made, so that the splits in `OUT` always match. Once a split
+is finished, another size, dtype, autoencoder or `--mirror` setting is rejected. So is an `OUT` that holds
+splits which `DATA` lacks, or a store that this command did not write.
 """
 
 import argparse
@@ -26,19 +60,19 @@ import numpy as np
 import input_pipeline as ip
 from input_pipeline import support
 from train import cluster, cpu, hosts, models
+from train.config import as_plain_text
 from train.errors import RunError, is_out_of_memory
 
 _RECORD = ".latents.json"  # It says how the stores beside it were made, and from what.
-_IMAGES_A_DEVICE = 8
+_IMAGES_PER_DEVICE = 8
 _UNFINISHED = ["", ""]  # The record has this for a split that is being encoded.
-_CTRL_C_EXIT_CODE = 130
 
 _log = logging.getLogger("train.latents")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the command. A fault in the data or the arguments ends the process with its message."""
-    args = _parser().parse_args(arguments)
+    """Runs the command. An error in the data or the arguments ends the process with its message."""
+    args = create_parser().parse_args(arguments)
     try:
         cluster.join(args.coordinator_address, args.num_processes, args.process_id)
         _cache_every_split(args)
@@ -54,40 +88,65 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os._exit(1)  # On a normal exit, JAX would wait for the other processes and then abort.
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to continue.", file=sys.stderr)
-        sys.exit(_CTRL_C_EXIT_CODE)
+        sys.exit(hosts.CTRL_C_EXIT_CODE)
 
 
-def _parser() -> argparse.ArgumentParser:
+def create_parser() -> argparse.ArgumentParser:
+    """Returns the parser of the command's arguments."""
     parser = argparse.ArgumentParser(
-        "python -m train.latents", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        "python -m train.latents",
+        description=as_plain_text(__doc__),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("data", metavar="DATA", help="a data set's name, a folder, a file or a quoted pattern")
-    add("out", metavar="OUT", help="a folder or bucket to write the stores to")
-    add("--size", type=int, default=256, help="the side of the square that is encoded (default: %(default)s)")
+    add(
+        "data",
+        metavar="DATA",
+        help="Anything that `ip.load` reads: the name of a data set, a folder, a file or a quoted pattern.",
+    )
+    add("out", metavar="OUT", help="The folder or bucket address to write the stores to.")
+    add(
+        "--size",
+        type=int,
+        default=256,
+        help="The side of the square crop that is encoded. It must be a multiple of the autoencoder's "
+        "downsampling factor, which is 8 for Stable Diffusion's. The default is %(default)s.",
+    )
     add(
         "--autoencoder",
         default=models.DEFAULT_AUTOENCODER,
-        help="a Hugging Face repository, or a folder in diffusers' layout (default: %(default)s)",
+        help="A name on the Hugging Face hub, or a folder in the layout of `diffusers`. The default is "
+        "`%(default)s`.",
     )
     add(
         "--mirror",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="whether to encode each mirror image too, which doubles the time and the size (default: yes)",
+        help="Whether to encode each image's mirror image too, which is the default. `--no-mirror` halves "
+        "the time and the size, but training then has no flips.",
     )
-    add("--dtype", choices=["float32", "float16", "bfloat16"], default="float32", help="default: %(default)s")
-    add("--split", help="the one split to encode (default: each split)")
-    add("--batch-size", type=int, help=f"images over all devices (default: {_IMAGES_A_DEVICE} for each)")
+    add(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        default="float32",
+        help="The dtype of the stored latents. The default is `%(default)s`.",
+    )
+    add("--split", help="The name of one split to encode, without a slice. The default is every split.")
+    add(
+        "--batch-size",
+        type=int,
+        help="The number of images per step, over all devices. Their mirror images are encoded in the same "
+        f"step. The default is {_IMAGES_PER_DEVICE} per device.",
+    )
     support.add_load_options(parser)
-    add("--coordinator_address", help="process 0's HOST:PORT; not needed on Cloud TPU or Slurm")
-    add("--num_processes", type=int, help="how many processes join the coordinator")
-    add("--process_id", type=int, help="which process this is, from 0")
+    add("--coordinator_address", help=cluster.FLAG_HELP["coordinator_address"])
+    add("--num_processes", type=int, help=cluster.FLAG_HELP["num_processes"])
+    add("--process_id", type=int, help=cluster.FLAG_HELP["process_id"])
     return parser
 
 
 def _cache_every_split(args: argparse.Namespace) -> None:
-    with hosts.together():  # Every fault that can be found early is, before hours of encoding.
+    with hosts.together():  # Check as much as possible before the hours of encoding.
         out = support.as_path(args.out)
         if out == support.as_path(args.data):
             raise RunError(f"OUT is the data's own folder, {out}. Choose a new or an empty folder.")
@@ -96,7 +155,9 @@ def _cache_every_split(args: argparse.Namespace) -> None:
         sources = _load_splits(args, model)
     hosts.agree(settings)
     finished = hosts.from_first(lambda: _finished_splits(out, settings))
-    hosts.from_first(lambda: _check_holds_no_other_data(out, finished, sources, is_whole=not args.split))
+    hosts.from_first(
+        lambda: _check_holds_no_other_data(out, finished, sources, has_all_splits=not args.split)
+    )
 
     def record(split: str, digests: list[str]) -> None:
         finished[split] = digests
@@ -124,7 +185,7 @@ def _log_on_first(message: str, *values: object) -> None:
 
 
 def _settings(args: argparse.Namespace, model: models.Autoencoder) -> dict[str, Any]:
-    """Returns all that decides the latents, apart from the images."""
+    """Returns everything that determines the latents, apart from the images."""
     if args.size < 1 or args.size % model.factor:
         raise RunError(
             f"--size must be a positive multiple of {model.factor}, by which the autoencoder shrinks each "
@@ -171,13 +232,13 @@ def _load_splits(args: argparse.Namespace, model: models.Autoencoder) -> dict[st
 def _fields_to_keep(info: ip.Info) -> list[str]:
     """Returns the fields that do not describe places in the image, and so stay true after the crop."""
     shape = info.fields["image"].shape
-    return [
-        name
-        for name, field in info.fields.items()
-        if not field.follows_image
-        if field.role
-        or not (support.is_numeric(field.dtype) and support.looks_spatial(name, field.shape, shape))
-    ]
+    kept = []
+    for name, field in info.fields.items():
+        is_undeclared_array = not field.role and support.is_numeric(field.dtype)
+        if field.follows_image or (is_undeclared_array and support.looks_spatial(name, field.shape, shape)):
+            continue
+        kept.append(name)
+    return kept
 
 
 def _digest_of_input(source: ip.Source, kept: Sequence[str]) -> str:
@@ -192,7 +253,7 @@ def _finished_splits(out: support.AnyPath, settings: dict[str, Any]) -> dict[str
     """Returns the digests of the input and of the store, for each split that an earlier command began.
 
     Raises:
-        RunError: They were made with other settings, so the splits would not match one another.
+        RunError: If they were made with other settings, so the splits would not match one another.
     """
     try:
         record = json.loads(support.read_file(out / _RECORD) or '{"settings": {}, "splits": {}}')
@@ -215,7 +276,7 @@ def _finished_splits(out: support.AnyPath, settings: dict[str, Any]) -> dict[str
 
 
 def _check_holds_no_other_data(
-    out: support.AnyPath, recorded: Collection[str], splits: Collection[str], *, is_whole: bool
+    out: support.AnyPath, recorded: Collection[str], splits: Collection[str], *, has_all_splits: bool
 ) -> None:
     """Refuses to replace a store that this command did not write, or to join another data set's splits."""
     for split in splits:
@@ -224,7 +285,7 @@ def _check_holds_no_other_data(
                 f"{out / split} holds a store that this command did not write. Choose another folder, or "
                 "delete that one."
             )
-    if is_whole and (others := [split for split in recorded if split not in splits]):
+    if has_all_splits and (others := [split for split in recorded if split not in splits]):
         raise RunError(
             f"{out} holds latents of the split {others[0]!r}, which this data lacks, so they are of other "
             f"data. Choose another folder, or delete {out / others[0]}."
@@ -232,7 +293,7 @@ def _check_holds_no_other_data(
 
 
 def _is_current(out: support.AnyPath, split: str, digest: str, finished: dict[str, list[str]]) -> bool:
-    """Returns whether a split's store is whole, and was made from the input that has this digest."""
+    """Returns whether a split's store is complete, and was made from the input that has this digest."""
     if split not in finished or finished[split][0] != digest:
         return False
     try:
@@ -259,7 +320,7 @@ def _encode_split(
             functools.partial(_moments, model, mirror=settings["mirror"], dtype=settings["dtype"]),
             folder,
             transform=ip.chain(support.adm_crop(settings["size"]), ip.normalize()),
-            batch_size=_IMAGES_A_DEVICE * jax.device_count() if batch_size is None else batch_size,
+            batch_size=_IMAGES_PER_DEVICE * jax.device_count() if batch_size is None else batch_size,
             keep=dict.fromkeys([*kept, "autoencoder"]),
             sharding=hosts.by_rows(),
         )

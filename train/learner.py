@@ -1,7 +1,30 @@
-"""Holds a task's training state, and compiles the steps that update and score it.
+"""Three config fields reduce the memory that training needs on each device.
 
-It also averages metrics exactly across batches, and decides which validation metric `keep_best` goes by.
+**Gradient accumulation.** `accumulation_steps` saves the memory of the activations. It divides each batch
+into that many microbatches, and averages their gradients. The data, the number of steps and the gradient stay
+the same, except that batch norm, dropout and any loss that compares examples see one microbatch at a time.
+
+The value must divide `batch_size`, and a microbatch is best a multiple of the number of devices. Every
+variable of the model must keep its shape and dtype from step to step. On a CPU, the loop over the
+microbatches of a model with convolutions is unrolled, so the compile time grows with `accumulation_steps`.
+
+**Sharded weights.** `fsdp=True` shards the parameters, the optimizer's state and any averaged or best weights
+over all devices. Each array is split along its longest axis that is divisible by the number of devices. An
+array with no such axis is replicated, and so are batch norm's statistics. Training, evaluating and predicting
+gather the parameters, so each device needs room for one full copy of them beside its shards. A run can resume
+with `fsdp` on or off.
+
+**Mixed precision.** `mixed_precision=True` computes convolutions and matrix products in bfloat16. The
+parameters and the outputs stay float32.
+
+Even without it, TPUs round the inputs of float32 products to bfloat16 by default, and recent GPUs round them
+to TF32. Resizing, the state-space model's kernel and the linear probes always use full precision. To use it
+for the whole model, set `mixed_precision=False` and the environment variable
+`JAX_DEFAULT_MATMUL_PRECISION=highest`.
 """
+
+# This module compiles the steps that update and score a task's training state. It also averages metrics
+# exactly across batches, and decides which validation metric `keep_best` uses.
 
 import functools
 import logging
@@ -34,7 +57,7 @@ Means = dict[str, Average]  # Each metric's total and count over some examples.
 
 _INIT, _TRAIN, _EVAL = range(3)  # The streams of random numbers.
 # One dispatch on the devices' own data takes at most this many steps, and plans at most this many rows.
-_MOST_STEPS, _MOST_PLANNED_ROWS = 256, 1 << 17
+_MAX_STEPS_PER_DISPATCH, _MAX_PLANNED_ROWS = 256, 1 << 17
 _NO_MEAN = Average(0, 0)
 _HALF_FLOATS = (jnp.bfloat16, jnp.float16)
 # The words in a metric's name that tell whether a low or a high value is better.
@@ -47,7 +70,7 @@ _NEGATING_WORDS = {"negative", "neg", "minus", "inverse", "inv"}
 _log = logging.getLogger(__name__)
 
 
-class UnsteadyStateError(RunError):
+class ShapeChangeError(RunError):
     """A step changes the shape or dtype of a variable, so steps cannot be compiled into a loop."""
 
 
@@ -154,20 +177,20 @@ class Learner:
     def _train_steps(
         self, state: State, data: DeviceData, count: jax.Array, stop_flags: jax.Array
     ) -> tuple[State, StepOutput]:
-        @jax.jit  # This is so that the model is traced only once.
+        @jax.jit  # This makes JAX trace the model only once.
         def update(state: State, plan: Any) -> tuple[State, Any]:
             state, metrics = self._update(state, data.gather(plan))
             return jax.lax.with_sharding_constraint(state, self._shardings), metrics
 
         first_plan = data.plan(state.step[None]).at(0)
         traced = update.trace(state, first_plan)
-        _check_steady(state, traced.out_info[0], "config.on_device to False")
+        _check_same_types(state, traced.out_info[0], "config.on_device to False")
         if cpu.is_slow_in_a_loop(traced.jaxpr, hosts.replicated()):
             state, metrics = update(state, first_plan)
         else:
-            most = min(max(_MOST_PLANNED_ROWS // self._config.batch_size, 1), _MOST_STEPS)
-            plans = data.plan(state.step + jnp.arange(most, dtype=jnp.int32))
-            tables = jax.tree.map(lambda value: jnp.zeros(most, value.dtype), traced.out_info[1])
+            max_steps = min(max(_MAX_PLANNED_ROWS // self._config.batch_size, 1), _MAX_STEPS_PER_DISPATCH)
+            plans = data.plan(state.step + jnp.arange(max_steps, dtype=jnp.int32))
+            tables = jax.tree.map(lambda value: jnp.zeros(max_steps, value.dtype), traced.out_info[1])
 
             def take_step(index: jax.Array, carry: tuple[State, Any]) -> tuple[State, Any]:
                 state, metrics = update(carry[0], plans.at(index))
@@ -209,7 +232,7 @@ class Learner:
         if count == 1:
             return self._gradients(state.params, state.statistics, batch, state.step)
 
-        @jax.jit  # This is so that the model is traced only once.
+        @jax.jit  # This makes JAX trace the model only once.
         def add(carry: Any, microbatch: Batch, index: jax.Array) -> tuple[Any, Batch]:
             total, statistics = carry
             gradients, statistics, values = self._gradients(
@@ -224,7 +247,7 @@ class Learner:
             (gradients, statistics), values = _scan_microbatches(add, start, batch, count, unroll=unroll)
         except TypeError:  # Checking first would refuse a weakly typed variable, which scan can promote.
             (_, statistics), _ = traced.out_info
-            _check_steady(state, state._replace(statistics=statistics), "config.accumulation_steps to 1")
+            _check_same_types(state, state._replace(statistics=statistics), "config.accumulation_steps to 1")
             raise
         return gradients, statistics, values
 
@@ -236,7 +259,7 @@ class Learner:
         def mean_loss(params: Any) -> tuple[jax.Array, Any]:
             model = nnx.merge(self._graph, self._gather(params), statistics, copy=True)
             model.train()
-            # Our state-space model has this attribute.
+            # The built-in state-space model has this attribute.
             model.set_attributes(data_parallel_mesh=hosts.replicated().mesh, raise_if_not_found=False)
             values = self._score_examples(model, batch, self._rngs(_TRAIN, *counters), training=True)
             # Leave out any variable that the call has added, as `sow` does.
@@ -284,7 +307,7 @@ class Learner:
                     f"{name}.score gave {key!r} the shape {jnp.shape(value)}, but it needs a value for each "
                     f"of {len(batch['id'])} examples, to leave padding out. Take no mean over the batch."
                 )
-        # Sums of bfloat16 would soon stop growing.
+        # A sum in half precision would soon stop growing.
         return {k: v.astype(jnp.float32) if v.dtype in _HALF_FLOATS else v for k, v in values.items()}
 
     def _rngs(self, stream: int, step: int | jax.Array = 0, *microbatch_index: jax.Array) -> nnx.Rngs:
@@ -301,8 +324,8 @@ def _split_variables(model: nnx.Module) -> tuple[Any, Any]:
     return nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
 
 
-def _check_steady(before: State, after: State, way_out: str) -> None:
-    """Raises UnsteadyStateError if a shape or dtype differs. `way_out` is the setting that needs no loop."""
+def _check_same_types(before: State, after: State, workaround: str) -> None:
+    """Raises ShapeChangeError if a shape or dtype differs. `workaround` is a setting that avoids the loop."""
 
     def types_in(state: State) -> dict[str, str]:
         return {
@@ -313,9 +336,9 @@ def _check_steady(before: State, after: State, way_out: str) -> None:
     old, new = types_in(before), types_in(after)
     for name in old | new:
         if old.get(name) != new.get(name):
-            raise UnsteadyStateError(
+            raise ShapeChangeError(
                 f"A step turns {name} from {old.get(name)} into {new.get(name)}, but a compiled loop "
-                f"cannot do that. Initialize it with its final shape and dtype, or set {way_out}."
+                f"cannot do that. Initialize it with its final shape and dtype, or set {workaround}."
             )
 
 
@@ -400,7 +423,7 @@ class Goal(NamedTuple):
     """The validation metric by which `keep_best` chooses weights."""
 
     metric: str
-    direction: str  # "min", "max", or "" where the metric's name does not tell.
+    direction: str  # "min", "max", or "" if the metric's name does not imply one.
 
     def score(self, scores: Scores) -> np.float32:
         """Returns the metric, signed so that higher is better. NaN counts as the worst value."""
@@ -421,7 +444,7 @@ def goal_of(task: Task) -> Goal | None:
     config = task.config
     if config.patience and not config.keep_best:
         raise RunError(
-            "config.patience goes by the metric of config.keep_best, which is off in this run. Start a new "
+            "config.patience uses the metric of config.keep_best, which is off in this run. Start a new "
             "run with keep_best unset, True or a metric's name, or leave patience out."
         )
     if not config.keep_best:
@@ -431,7 +454,7 @@ def goal_of(task: Task) -> Goal | None:
         other_fix = ", set config.splits.validation," if can_set_split else ""
         field = "patience" if config.patience else "keep_best"
         raise RunError(
-            f"config.{field} needs a validation split, as choosing by the test split would flatter its "
+            f"config.{field} needs a validation split, as choosing by the test split would inflate its "
             f"score. Add a validation folder or file{other_fix} or give the recipe one."
         )
     setting = task.headline if config.keep_best is True else config.keep_best

@@ -42,11 +42,11 @@ class Loop:
         task: What to train.
         folder: The workdir.
         writers: The user's objects with the methods of CLU's `MetricWriter`.
-        callbacks: They get every metric, and may end the run.
+        callbacks: The user's callbacks, which receive every metric and may end the run.
         check_claim: Raises if another run has taken the workdir over.
 
     Attributes:
-        final_metrics: The scores that `train` ended with. The callbacks have yet to get them.
+        final_metrics: The scores that `train` ended with. The callbacks have not received them yet.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class Loop:
             RunError: If the loss or the gradient's norm is not finite, or a checkpoint cannot be saved.
         """
         self._describe_run()
-        # A run that a callback has ended goes on, unless one of its callbacks now gives the same answer.
+        # A run that a callback ended continues, unless a callback returns True again for the same metrics.
         if self._ending_metrics and not self._callbacks(self.step, self._ending_metrics):
             _log.info(
                 "A callback ended this run at step %d. None asks for that now, so it goes on.", self.step
@@ -171,7 +171,7 @@ class Loop:
     def _take_steps(self, requests: hosts.StopRequests) -> None:
         self._stepper.wait_for_input(requests)
         has_lost_data = self._stepper.feed.error is not None
-        if jax.process_count() == 1:  # It has no batch in hand, and nobody to tell.
+        if jax.process_count() == 1:  # It may have no batch for a step, and has no other process to tell.
             self._stop_if_asked(hosts.DATA_LOST if has_lost_data else requests.received)
         self._stepper.take_steps(self._steps_until_action(), requests.stop_flags(has_lost_data=has_lost_data))
 
@@ -193,7 +193,7 @@ class Loop:
 
     def _new_state(self) -> State:
         state = self._learner.with_starting_weights(self._learner.initial_state())
-        if self._goal:  # Scoring here refuses a mistyped metric at once, instead of after an hour.
+        if self._goal:  # Scoring here rejects a mistyped metric before any training.
             score = self._goal.score(self._learner.evaluate(state, ["validation"])["validation"])
             if self._task.starts_fitted:
                 state = self._learner.keep_as_best(state, score)

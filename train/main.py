@@ -1,11 +1,22 @@
-"""Trains a model, or uses one that is trained.
+"""Trains a model, or evaluates, samples from, predicts with or exports a trained one.
 
-  python -m train.main --config=configs/cifar10.py [--workdir=DIR] [--config.FIELD=VALUE ...]
-  python -m train.main --workdir=DIR --mode=eval|sample|export
-  python -m train.main --workdir=DIR --mode=predict --inputs=FOLDER [--output=FILE.csv]
+```sh
+python -m train.main --config=configs/cifar10.py [--workdir=DIR] [--config.FIELD=VALUE ...]
+python -m train.main --workdir=DIR --mode=eval|sample|export
+python -m train.main --workdir=DIR --mode=predict --inputs=FOLDER [--output=FILE.csv]
+```
 
-Add a variant to a config's name, such as :full for its accelerator-sized experiment. A used workdir resumes.
-The command input-pipeline-train is the same, and works beside a train.py of your own.
+`--config` names a config file, optionally followed by a variant. For example, `configs/cifar10.py:full` is
+the variant that is sized for an accelerator. If the current folder has no file `configs/NAME.py`, that path
+means the shipped config of that name. Without `--config`, the config is read from the workdir. A workdir that
+already holds a run is resumed.
+
+`--config.FIELD=VALUE` sets one field. Put a tuple in quotes, as in `--config.pixel_range='(0,4095)'`. With
+`--config`, `--help` lists that config's fields and their values. A flag that the chosen mode does not use is
+rejected.
+
+The installed command `input-pipeline-train` takes the same flags. Use it in a folder where your own
+`train.py` hides this package. In a checkout that is not installed, use `python run.py train.main`.
 """
 
 import logging
@@ -25,38 +36,68 @@ from train.errors import RunError, is_out_of_memory
 from train.user_code import Trust, user_traceback
 
 _INTERRUPTED = "Interrupted. Run it again with its --workdir to resume."
-_CTRL_C_EXIT_CODE = 130
 
-_WORKDIR = flags.DEFINE_string("workdir", None, "Where the run's files go. Default: a new folder in runs/.")
+_WORKDIR = flags.DEFINE_string(
+    "workdir",
+    None,
+    "The folder or `gs://` address for the run's files. Training defaults to a new folder under `runs/`. The "
+    "other modes require this flag.",
+)
 _MODE = flags.DEFINE_enum(
-    "mode", "train", ["train", "eval", "sample", "predict", "export"], "What to do in the workdir."
+    "mode",
+    "train",
+    ["train", "eval", "sample", "predict", "export"],
+    "What to do: train or resume, score the held-out splits again, draw samples, predict for new images, or "
+    "export the model.",
 )
-_INPUTS = flags.DEFINE_string("inputs", None, "The folder of photos for --mode=predict.")
+_INPUTS = flags.DEFINE_string(
+    "inputs",
+    None,
+    "The image file or folder of images for `--mode=predict`. A detector also takes a COCO annotation file.",
+)
 _OUTPUT = flags.DEFINE_string(
-    "output", None, "The file for predict (.jsonl, .csv, .json) or export to write."
+    "output",
+    None,
+    "The file to write, relative to the current folder. For `--mode=predict`, it is a `.jsonl` or `.csv` "
+    "file, or `.json` for a detector. For `--mode=export`, it is a `.jax` file or a folder. The defaults are "
+    "`predictions.jsonl`, `predictions.json` and `export/model.jax` in the workdir.",
 )
-_NUM_SAMPLES = flags.DEFINE_integer("num_samples", 100, "How many images --mode=sample makes.", 1)
+_NUM_SAMPLES = flags.DEFINE_integer(
+    "num_samples", 100, "The number of images that `--mode=sample` draws.", lower_bound=1
+)
 _CLASSES = flags.DEFINE_list(
-    "classes", None, "The classes for --mode=sample, as names or numbers. Default: all."
+    "classes",
+    None,
+    "The classes that `--mode=sample` cycles through, as names or numbers separated by commas. The default "
+    "is all classes. Put a name that has a comma in double quotes: `--classes='\"ship, big\"'`.",
 )
 _CAPTION = flags.DEFINE_multi_string(
-    "caption", None, "A caption for --mode=sample. Repeat the flag for several. Default: ten from the data."
+    "caption",
+    None,
+    "A caption for `--mode=sample`. With several, the samples cycle through them. The default is ten "
+    "captions from the run's data.",
 )
-_SAMPLE_SEED = flags.DEFINE_integer("sample_seed", 0, "Which images --mode=sample makes.", 0, 2**32 - 1)
+_SAMPLE_SEED = flags.DEFINE_integer(
+    "sample_seed", 0, "The random seed for `--mode=sample`.", lower_bound=0, upper_bound=2**32 - 1
+)
 _DISTANCE_SAMPLES = flags.DEFINE_integer(
     "distance_samples",
     None,
-    "How many samples --mode=eval takes a Fréchet distance of: 1,000, or 0 for none.",
-    0,
+    "The number of samples for the Fréchet distance that `--mode=eval` computes for a generative run. The "
+    "default is 1,000, and at most half of the split is used. 0 skips the distance.",
+    lower_bound=0,
 )
 _DISTANCE_FEATURES = flags.DEFINE_string(
-    "distance_features", None, "The ViT of --mode=eval's Fréchet distance. Default: facebook/dinov2-small."
+    "distance_features",
+    None,
+    "The ViT whose features the Fréchet distance uses: a name on the Hugging Face hub, or a folder. The "
+    "default is `facebook/dinov2-small`.",
 )
-_COORDINATOR = flags.DEFINE_string(
-    "coordinator_address", None, "Process 0's HOST:PORT. Not needed on Cloud TPU or Slurm."
+_COORDINATOR = flags.DEFINE_string("coordinator_address", None, cluster.FLAG_HELP["coordinator_address"])
+_NUM_PROCESSES = flags.DEFINE_integer(
+    "num_processes", None, cluster.FLAG_HELP["num_processes"], lower_bound=1
 )
-_NUM_PROCESSES = flags.DEFINE_integer("num_processes", None, "How many processes join the coordinator.", 1)
-_PROCESS_ID = flags.DEFINE_integer("process_id", None, "Which process this is, from 0.", 0)
+_PROCESS_ID = flags.DEFINE_integer("process_id", None, cluster.FLAG_HELP["process_id"], lower_bound=0)
 # The flags that only some modes read.
 _FLAGS_BY_MODES = {
     ("eval",): (_DISTANCE_SAMPLES, _DISTANCE_FEATURES),
@@ -81,7 +122,7 @@ def main() -> None:
         sys.exit(stopped.exit_code)
     except KeyboardInterrupt:
         print(_INTERRUPTED, file=sys.stderr)
-        sys.exit(_CTRL_C_EXIT_CODE)
+        sys.exit(hosts.CTRL_C_EXIT_CODE)
 
 
 def _exit_at_once() -> NoReturn:
@@ -89,7 +130,7 @@ def _exit_at_once() -> NoReturn:
     try:
         print(_INTERRUPTED, file=sys.stderr, flush=True)
     finally:  # Printing fails if the signal has interrupted another print.
-        os._exit(_CTRL_C_EXIT_CODE)
+        os._exit(hosts.CTRL_C_EXIT_CODE)
 
 
 def run_command() -> None:

@@ -1,4 +1,32 @@
-"""Upgrades what releases 0.1 and 0.2 saved in a workdir, as it is read. The files are not touched."""
+"""Releases 0.1 and 0.2 wrote version 1 of the workdir, which is upgraded in memory as it is read.
+
+When such a run is resumed or rerun, its files are rewritten as version 2. The exception is a `task.json` that
+holds the attributes of your own task, which stays as it is.
+
+**`config.json`.** A config without `based_on` is of version 1. It is read so that it gives the same run as
+before:
+
+- With `edition` 2, the group `tuned_optimizer` is read as `optimizer`.
+- `antialias` is `False`.
+- If `dataset` is not a named data set, `hold_out` is `last`.
+- If there is no `class_names` field, and the class folders are numbered or there is only one, the classes are
+  those folders, sorted as strings.
+- If there is no `loss`, it is `softmax`.
+- On encoded images, an `augment.flip` of `False` is read as `True`, because those images were flipped
+  regardless.
+- The import path of a built-in model or task that has moved is replaced with its new path.
+
+**`task.json`.**
+
+- `attributes` becomes the `spec` of a built-in task, or the attributes of your own task.
+- `files`, in which each entry has a `path` and a `checksum`, becomes `code`. Version 1 made no copy of the
+  code, but a copy that you put at the top of the workdir is used.
+- There is no `inputs`. The training data is checked against the position in the checkpoint, and the other
+  splits only by their sizes. The first rerun scores the checkpoint again.
+
+**Optional parts.** `task.json`, the checksums and a checkpoint's `means` can be absent. A checkpoint without
+checksums counts as damaged if a file is missing or cannot be parsed, or if it contains NaN.
+"""
 
 import contextlib
 import importlib.util

@@ -1,4 +1,49 @@
-"""Builds the optimizer and the learning-rate schedule that a config's `optimizer` group describes."""
+"""The config's `optimizer` group chooses the optimizer and its learning-rate schedule.
+
+The learning rate rises linearly during the warm-up. It then decays to 0 along a cosine or a straight line, or
+drops tenfold at the points in `optimizer.drops`.
+
+**Built-in optimizers.** `optimizer.name` can be:
+
+- `adamw`: Adam with decoupled weight decay.
+- `sgd`: SGD with Nesterov momentum. The weight decay is added to the gradient.
+- `muon`: Muon, which orthogonalizes the updates of 2-D convolutions and of the matrices that
+  `optimizer.matrices` selects. The other parameters use Adam at a tenth of the learning rate.
+- `unit_muon`: Muon that also keeps the norm of each convolution kernel constant.
+
+**Other optimizers.** `optimizer.name` can also be the import path of a function, which is called as
+`make(schedule, **config.optimizer.args)`. Any optimizer in `optax` or `optax.contrib` works, if its first
+argument can be a schedule:
+
+```sh
+python -m train.main --config=configs/mnist.py --config.optimizer.name=optax:lion
+```
+
+Pass its arguments as flags such as `--config.optimizer.args.weight_decay=0.1`.
+
+Your own function, named as `my_file.py:make`, must return an `optax.GradientTransformation`. Its file is
+copied into the workdir and checked, as a model's file is.
+
+```python
+import optax
+
+
+def make(schedule):
+    return optax.chain(optax.adaptive_grad_clip(0.01), optax.sgd(schedule, momentum=0.9))
+```
+
+With an import path, the other fields of `optimizer` apply as follows:
+
+- `learning_rate`, `warmup`, `schedule` and `drops` define the schedule.
+- `clip_norm` clips the gradient before the optimizer sees it.
+- `rates` scales the updates afterwards. Note that the `cifar10` and `transfer` configs set a rate for `head`.
+- `momentum`, `beta1`, `beta2`, `weight_decay` and `matrices` are not used, and changing one is rejected. Use
+  `args` instead.
+
+The optimizer's `update` also receives `value`, `grad`, `value_fn` and `obj_fn`, which optimizers such as
+`optax:lbfgs` and `optax.contrib:sophia` need. A schedule-free optimizer is evaluated at its training
+parameters, not at its averaged ones.
+"""
 
 import functools
 import inspect
@@ -15,7 +60,7 @@ from input_pipeline.support import unknown_name
 from train.config_fields import is_import_path
 from train.user_code import NO_TRUST, UserCode, check_arguments
 
-# The optimizers of these modules are no code of the user's, so a workdir may name them without being trusted.
+# The optimizers of these modules are not the user's code, so an untrusted workdir may name them.
 _OPTAX_MODULES = {"optax": optax, "optax.contrib": optax.contrib}
 
 
@@ -93,7 +138,7 @@ def import_factory(config: ConfigDict, code: UserCode) -> Callable[[optax.Schedu
 
 
 def _takes_a_schedule(value: Any) -> bool:
-    """Tells Optax's optimizers from its other functions, and from the few that take only a fixed rate."""
+    """Returns whether a member of Optax is an optimizer that takes a schedule. A few take only a number."""
     if not inspect.isfunction(value) or value.__name__.startswith("scale_by"):
         return False
     first = next(iter(inspect.signature(value).parameters.values()), None)
@@ -112,12 +157,12 @@ def unused_fields(config: ConfigDict, model: nnx.Module) -> dict[str, str]:
         if not any(selects(name, path) for path in paths)
     }
     if config.name not in ("muon", "unit_muon"):
-        unused["optimizer.matrices"] = "the optimizer is not our Muon"
+        unused["optimizer.matrices"] = "the optimizer is not the built-in Muon"
     if is_import_path(config.name):
         fields = ["optimizer.momentum", "optimizer.beta1", "optimizer.beta2", "optimizer.weight_decay"]
         unused |= dict.fromkeys(fields, f"{config.name} takes its arguments from config.optimizer.args")
     else:
-        unused["optimizer.args"] = "config.optimizer.name is no import path"
+        unused["optimizer.args"] = "config.optimizer.name is not an import path"
     if config.name == "sgd":
         unused |= dict.fromkeys(["optimizer.beta1", "optimizer.beta2"], "the optimizer is SGD")
     elif config.name in ("adamw", "muon") and config.beta1 is not None:
@@ -155,7 +200,7 @@ def _muon(
 
 
 def _preserve_kernel_norms() -> optax.GradientTransformation:
-    """Rescales each convolution to the norm that it had, so that a rate turns it by a steady angle."""
+    """Rescales each convolution to its previous norm, so that the learning rate sets how far it rotates."""
 
     def rescale(update: jax.Array, param: jax.Array) -> jax.Array:
         if param.ndim != 4:

@@ -1,7 +1,44 @@
-"""Writes a trained model's prediction for each image in a folder, as JSON Lines or as a CSV.
+"""`--mode=predict` writes a trained model's prediction for each image in a folder.
 
-A segmenter's predictions have their images' own sizes, and go to PNG files that load again as masks. A
-detector's go to a JSON file of COCO's results.
+`--inputs` names one image file or a folder, which is searched at any depth for encoded images or `.npy`
+images. The images are processed as in `Run.predict`, in the order of their paths. Classifiers, regressors,
+segmenters, detectors and SigLIP runs can predict, and so can a task of your own that defines `predict`.
+SimCLR and the generative tasks cannot.
+
+The predictions go to `predictions.jsonl` in the workdir, or to the `.jsonl` or `.csv` file that `--output`
+names. They are printed too. An existing file is overwritten only if it holds earlier predictions. Each line
+has the image's `path`, and these keys:
+
+| Kind of run | Keys |
+|---|---|
+| `softmax` loss | `label` (the class number), `class` (its name) and `probability` |
+| `sigmoid` loss | `classes` (those with a probability of at least 0.5) and all the `probabilities` |
+| `mse` loss | `values` |
+| SigLIP | `values`, which is the image's unit vector |
+| Segmentation | `classes` (those found in the image) and `mask` (the path of a PNG file) |
+
+A file that cannot be read gets the key `error` instead of a prediction.
+
+**Masks.** A mask is a palette PNG of class numbers, at the size of its image. The masks go in
+`predictions_masks/` in the workdir, or in `NAME_masks/` beside an `--output` called `NAME.jsonl` or
+`NAME.csv`.
+
+**CSV files.** A CSV file has the same columns, except that each of the `probabilities` or `values` gets a
+column under its own name. Text that a spreadsheet would run or convert, such as `=1+1`, `007`, `#N/A` or
+`MARCH1`, is prefixed with an apostrophe. JSON Lines keeps such text unchanged. A CSV file that has non-ASCII
+text starts with a UTF-8 byte order mark.
+
+**Detectors.** A detector writes `predictions.json`, or another `.json` file, in COCO's format for results.
+Its `--inputs` can also be a COCO annotation file. An image that cannot be read stops the command. Each box
+has:
+
+- `file_name` and `image_id`. The id comes from the annotation file if there is one. Otherwise it is the
+  image's path under `--inputs`, without the suffix.
+- `class` and `category_id`. The id is COCO's if the training data had such ids, and otherwise the class
+  number.
+- `bbox`, which is the left, top, width and height in the pixels of the original image.
+- `score`. Every box that scores at least 0.01 is written, so apply your own threshold. Scores rank the boxes,
+  and are lower than probabilities would be.
 """
 
 import codecs
@@ -80,7 +117,7 @@ def predict(
     Raises:
         ValueError: If `inputs` has no images, or `output` has another suffix or holds something else.
     """
-    if output:  # This is quicker to refuse than a run is to open.
+    if output:  # Check this first, because opening a run is slow.
         _check_may_overwrite(support.as_path(output))
     run = open_run(folder, config, trust, with_data=False)
     suffixes = (".json",) if run.task.answers == "boxes" else (".jsonl", ".csv")
@@ -244,7 +281,7 @@ def _relative_names(paths: Sequence[str], inputs: Path) -> dict[str, Path]:
 
 
 def _mask_files(paths: Sequence[str], inputs: Path, folder: support.AnyPath) -> dict[str, support.AnyPath]:
-    """Returns a PNG in `folder` for each path under `inputs`. A suffix stays if it alone tells two apart."""
+    """Returns a PNG in `folder` for each path under `inputs`. Names that would collide keep their suffix."""
     relative = _relative_names(paths, inputs)
     uses = collections.Counter(name.with_suffix("") for name in relative.values())
     stems = {path: x if uses[x.with_suffix("")] > 1 else x.with_suffix("") for path, x in relative.items()}

@@ -29,7 +29,7 @@ class Preprocessor(NamedTuple):
         pixel_range: The values of black and white, if the run's data was given any.
         framing: The steps that resize and crop an image as it is decoded. If there are none, the image is
             resized to `shape`, whatever its aspect ratio.
-        store_size: The size that the run's photos were shrunk to when they were stored, if any.
+        store_size: The size that the run's encoded images were shrunk to when they were stored, if any.
     """
 
     shape: tuple[int, int, int]
@@ -64,7 +64,7 @@ class Preprocessor(NamedTuple):
         return [array] if is_one_image or array.ndim < 3 else list(array)
 
     def find_files(self, path: Path) -> list[str]:
-        """Returns the file, or the photos or .npy images at any depth in the folder, sorted."""
+        """Returns the file, or the encoded or .npy images at any depth in the folder, sorted."""
         if not path.exists():
             raise ValueError(f"There is no file or folder {path}. Name an image, or a folder of them.")
         if not path.is_dir():
@@ -150,7 +150,7 @@ class Preprocessor(NamedTuple):
 
     @property
     def _has_user_function(self) -> bool:
-        """Whether a function of the user's takes whole 8-bit RGB photos. Every image must go through it."""
+        """Whether a function of the user's takes whole 8-bit RGB images. Every image must go through it."""
         return any(isinstance(step, ip.map_numpy) for step in self.framing.steps)
 
     @property

@@ -1,4 +1,39 @@
-"""Carries out a whole run: opens the task, claims the workdir, trains, and writes the results."""
+"""A run resumes from its latest checkpoint when you start it again in the same workdir.
+
+On the command line, `--workdir` alone is enough, because the config is saved there. A finished run trains no
+further and reports its saved results. If a run failed before it logged or saved anything, any other run can
+use its workdir.
+
+On the same CPUs, a resumed run ends with exactly the same weights and logged metrics as an uninterrupted one.
+On a GPU, even two uninterrupted runs differ in their last bits, unless you set `config.deterministic`. A run
+can resume with another value of `config.on_device`, but then it is not bit-for-bit identical.
+
+**What is checked.** Resuming, rerunning and `--mode=eval` first check that this is the same experiment. They
+raise a `RunError` that names any difference in:
+
+- The config, except for the fields whose descriptions allow a change. `num_steps` or `num_epochs` can grow,
+  which changes the learning-rate schedule.
+- The examples of every split, and the class names. The data can move, so `data_dir` or a path in `dataset`
+  can change. Data that had only a validation split can gain a test split, which is then scored.
+- The `pretrained` weights, if they are on a disk. Their path can change.
+- The files of your own model, task, optimizer or tokenizer. They can move to another folder.
+
+**Signals.** On SIGTERM or Ctrl-C, the run saves a checkpoint and exits with code 143 or 130. It does so even
+while it is waiting for a training batch. A second Ctrl-C exits immediately, and the run later resumes from
+its last complete checkpoint. In `train_and_evaluate`, the first signal raises an exception after the
+checkpoint is saved. A second Ctrl-C raises `KeyboardInterrupt` as soon as any save in progress has ended.
+
+**NaN.** If the loss or the norm of the gradient is not finite at step N, the run stops with a `RunError`. It
+writes the example ids of that batch to `nan_step_N.json`, and draws the images with their ids in
+`nan_step_N.png`.
+
+**Unreadable data.** If a bucket stays unreachable, or a row of a store turns out to be damaged, the run saves
+a checkpoint and then stops with that error. Run it again once the cause is fixed. With several hosts, all of
+them save together if any one fails to read a training batch. If one fails during a validation, nothing can be
+saved, and the run resumes from its last checkpoint.
+"""
+
+# This module carries out a whole run: it opens the task, claims the workdir, trains, and writes the results.
 
 import contextlib
 import functools
@@ -44,24 +79,39 @@ def train_and_evaluate(
     writers: Sequence[Any] = (),
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Trains a model from a script or a notebook, resuming the run in `workdir` if there is one.
+    """Trains and scores a model from a script or a notebook. If `workdir` holds a run, it is resumed.
+
+    You can call this any number of times in one process. It prints its progress, unless you have configured
+    the logger `train` yourself. On a terminal, a progress bar shows the time left.
+
+    With several CPU devices, it turns off JAX's compilation cache for the rest of the process, because
+    cached programs can hang there. `load` does the same.
 
     Args:
-        config: The experiment, such as `shipped_config("cifar10")`. It is left unchanged.
-        workdir: A folder or a gs:// address. The default is a new folder in runs/.
-        callbacks: Functions of `(step, metrics)`. On the first process, each gets a dict of every metric that
-            is logged or evaluated at a step. If one returns True, the run is saved and scored, and ends.
-        writers: Objects with the methods of CLU's `MetricWriter`. On the first process, each gets the config,
-            every logged metric and every picture. They are flushed, and left for you to close.
-        trust_code: Resumes with the model and task as they were trained, from the workdir's copy if their
-            files have changed. Without it, the files that `config` names are used, and must be unchanged.
+        config: The experiment, such as `shipped_config("cifar10")`. It is not modified.
+        workdir: A folder or a `gs://` address. By default, each call creates a new folder under `runs/`.
+        callbacks: Functions of `(step, metrics)`, which are called after those in `config.callbacks`.
+            `metrics` is a dict of the values that were logged or evaluated at that step. If a callback
+            returns `True`, the run is saved and scored, and ends.
+        writers: Objects with the methods of CLU's `MetricWriter`. Each receives the config, every logged
+            metric and every picture. They are flushed but not closed.
+        trust_code: Whether to resume with your code as it was trained, from the workdir's copy if the files
+            have changed. If false, the files that `config` names are used, and they must be unchanged.
 
     Returns:
-        The content of the workdir's results.json.
+        The content of the workdir's `results.json`.
 
     Raises:
-        ValueError: If a field is unknown, out of its range, or changed to no effect.
-        RunError: If the run cannot start or go on, as when the workdir has another config or other data.
+        ValueError: If a config field is unknown, is out of range, or was changed but has no effect.
+        RunError: If the run cannot start or continue, for example because the workdir holds a run with
+            another config or other data.
+        DataError: If the data cannot be read.
+
+    Example:
+        config = train.shipped_config("mnist")
+        config.update(num_steps=20, batch_size=8)
+        results = train.train_and_evaluate(config, "runs/first")
+        print(results["eval"]["test"]["accuracy"])
     """
     if not isinstance(config, ConfigDict):
         raise ValueError(f"config must be a ConfigDict, such as shipped_config('cifar10'), not {config!r}.")
@@ -116,8 +166,8 @@ def run_training(
         results = to_json({**task.identity(), **loop.train()}, finite=True)
         hosts.from_first(check_claim)
         workdir.write_with_checksum(path, workdir.RESULTS, results)
-        # A lost or incomplete task.json is replaced only after the results, so that its digests never vouch
-        # for older ones. One with a task's attributes stays, as only version 1 can hold those.
+        # A lost or incomplete task.json is replaced only after the results, so that its digests are never
+        # paired with older results. One with a task's attributes stays, as only version 1 can hold those.
         is_incomplete = earlier and not task_spec.has_digests_of(earlier.record, task.data)
         if earlier and is_incomplete and not (earlier.record or {}).get("attributes"):
             task_spec.write(path, task)
@@ -161,7 +211,7 @@ def _has_finished(task: Task, earlier: EarlierRun) -> bool:
 def open_task(
     given: ConfigDict, earlier: EarlierRun | None = None, trust: Trust = OWN_CONFIG, *, with_data: bool = True
 ) -> Task:
-    """Turns a config into a task: checks the fields, works out the unset ones, and opens and checks the data.
+    """Turns a config into a task: checks the fields, fills in the unset ones, and opens and checks the data.
 
     Args:
         given: The user's config. It is left unchanged.
@@ -170,7 +220,7 @@ def open_task(
         with_data: If False, the earlier run's task.json stands in for the data where it can.
 
     Returns:
-        The task. Its `config` is a copy in which the unset fields have been worked out.
+        The task. Its `config` is a copy in which the unset fields have been filled in.
 
     Raises:
         ValueError: If a field is unknown, out of its range, or required and unset.
@@ -185,7 +235,7 @@ def open_task(
         saved = saved and to_json(add_defaults(to_json(saved) | base))
         check_fields(config, saved, code.source_text("task"))
         if config.task in TASKS and config.model != fields_of(config.task)["model"].default:
-            choose_model(config, code)  # A wrong or untrusted model is refused before any work.
+            choose_model(config, code)  # A wrong or untrusted model is rejected before any work.
         optimizer.import_factory(config.optimizer, code)
         _derive_unset_fields(config, task_type, saved)
         free = [*task_type.free_fields, *task_type.path_fields]
@@ -239,11 +289,13 @@ def _derive_unset_fields(config: ConfigDict, task_type: type[Task], saved: Mappi
     }
     config.update_from_flattened_dict(derived)
     if derived and not saved:
-        _log.info("The unset fields are worked out as %s.", ", ".join(f"{k}={v}" for k, v in derived.items()))
+        _log.info(
+            "Values chosen for the unset fields: %s.", ", ".join(f"{k}={v}" for k, v in derived.items())
+        )
     for name in ("optimizer.learning_rate", "num_steps"):
         if config[name] is None:
             raise ValueError(
-                f"config.{name} is unset, and the task {config.task} does not work it out. Set it."
+                f"config.{name} is unset, and the task {config.task} does not choose a value. Set it."
             )
 
 

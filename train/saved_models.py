@@ -21,20 +21,23 @@ from train.errors import RunError
 from train.serialization import to_json
 from train.state import by_name, is_key
 
-EXPORT_WEIGHTS, EXPORT_METADATA = ".safetensors", ".classes.json"  # These files lie beside NAME.jax.
-PLAIN_SCALE = [[0.5], [0.5]]  # This gives pixels on -1 to 1.
+EXPORT_WEIGHTS, EXPORT_METADATA = (
+    ".safetensors",
+    ".classes.json",
+)  # The suffixes of the files beside NAME.jax.
+PLAIN_SCALE = [[0.5], [0.5]]  # This gives pixels from -1 to 1.
 
 
 class Architecture(NamedTuple):
-    """Describes a built-in task's model, beyond what the shapes of its weights tell.
+    """Describes a built-in task's model, beyond the shapes of its weights.
 
     Attributes:
         task: The built-in task that it was made for.
         name: The name of a built-in model, or the import path of a user's.
         arguments: Its keyword arguments.
         input_shape: One input's (H, W, C), or None for a run that has no task.json.
-        scale: For a model that classifies images, the mean and the standard deviation that are taken out
-            of pixels on 0 to 1. Each has one value, or one for each channel.
+        scale: For a model that classifies images, the mean and the standard deviation that normalize
+            pixels from 0 to 1. Each has one value, or one for each channel.
     """
 
     task: str
@@ -141,16 +144,16 @@ class SavedModel:
 
     @functools.cached_property
     def weights(self) -> tuple[dict[str, np.ndarray], int | None]:
-        """The arrays that the run's results are of, by name, and for a workdir their step.
+        """The arrays that gave the run's results, by name, and for a workdir their step.
 
-        Every process must ask for them.
+        Every process must read this property.
         """
         if not self._is_run:
             return self._read_beside(EXPORT_WEIGHTS, _load_tensors), None
         with contextlib.closing(Checkpoints(self._path, read_only=True)) as checkpoints:
             restored = checkpoints.restore()
         if restored is None:
-            raise RunError(f"{self.location} has no whole checkpoint yet. Train there first.")
+            raise RunError(f"{self.location} has no complete checkpoint yet. Train there first.")
         state = restored[0].best_or_latest()
         params, statistics = state.weights
         arrays = {name: x for name, x in (by_name(params) | by_name(statistics)).items() if not is_key(x)}

@@ -1,4 +1,34 @@
-"""Launches train steps, on batches from the host or on data that the devices hold, and collects metrics."""
+"""The train loop can keep the training split in the memory of every device.
+
+A small model's step can take less time than the host needs to make a batch, send it and launch the step. With
+the data on the devices, they make their own batches with `Loader.on_device`, and one dispatch runs many
+steps. The log says when this happens. Evaluation always takes its batches from the host.
+
+`config.on_device` chooses the mode. `False` always makes batches on the host. `True` always uses the devices,
+even on a CPU, and raises a `RunError` with the reason if that is impossible. If the field is unset, the data
+goes on the devices when all of these hold:
+
+- The devices are GPUs or TPUs.
+- `Loader.on_device` supports the training loader.
+- The data is not streamed from a bucket.
+- The data needs at most 10% of the memory that JAX may use on a device.
+- The compiled step, together with the data, needs at most 90% of that memory.
+- Every variable of the model keeps its shape and dtype from step to step.
+
+A dispatch lasts about a tenth of a second, or one step if that is longer. It has at most 256 steps, and it
+ends at every step that logs, validates, saves or profiles. A run therefore still stops promptly, and a NaN is
+reported at the step where it appeared. The result does not depend on where dispatches end, because one
+compiled loop runs any number of steps.
+
+On a CPU, a model with convolutions takes only one step per dispatch, because XLA computes their gradients far
+more slowly inside a loop.
+
+When the host makes the batches, it reads and decodes them ahead of the step, and the rest of the transform is
+compiled into the train step. In both modes, metrics are read two dispatches late, so that the devices never
+wait for the host.
+"""
+
+# This module launches train steps in either mode, and collects their metrics.
 
 import collections
 import dataclasses
@@ -17,8 +47,8 @@ from train.errors import RunError, is_out_of_memory
 from train.learner import (
     Learner,
     Means,
+    ShapeChangeError,
     StepOutput,
-    UnsteadyStateError,
     compute_means,
     merge_means,
 )
@@ -27,9 +57,9 @@ from train.state import State
 from train.tasks.base import Task
 
 READ_ERRORS = (ip.DataError, OSError)
-# Unless the config says, the data goes on the devices if it takes at most the first share of their memory,
-# and with the train step at most the second.
-_DATA_SHARE, _TOTAL_SHARE = 0.1, 0.9
+# By default, the data goes on the devices if it takes at most the first fraction of their memory, and the
+# data with the train step takes at most the second.
+_MAX_DATA_FRACTION, _MAX_TOTAL_FRACTION = 0.1, 0.9
 
 # The host reads a dispatch's metrics this many dispatches late, so the devices never wait for it.
 _IN_FLIGHT = 2
@@ -42,9 +72,9 @@ _log = logging.getLogger(__name__)
 class HostFeed:
     """Runs one step in each dispatch, on a batch that the host has made.
 
-    It takes batches before their steps, so that a failure to read one comes while a checkpoint can be saved.
-    Several processes learn of one's failure through the train step, which takes a few steps. Each of them
-    must have the batches for those, so they take that many ahead.
+    It reads each batch before its step, so that a checkpoint can still be saved if the read fails. With
+    several processes, news of a failure spreads through the train step, which takes a few steps. Every
+    process must have the batches for those steps, so each reads that many ahead.
 
     Args:
         learner: Has the train step.
@@ -52,7 +82,7 @@ class HostFeed:
         count: How many batches will be needed.
     """
 
-    most_steps = 1
+    max_steps = 1
 
     def __init__(self, learner: Learner, batches: Iterator[Any], count: int) -> None:
         self._learner, self._batches, self._left = learner, batches, count
@@ -76,10 +106,10 @@ class HostFeed:
 class DeviceFeed:
     """Runs many steps in each dispatch, on batches that the devices make from their copy of the data.
 
-    Making one compiles the steps, for which `state` may be abstract.
+    The constructor compiles the steps. Its `state` may be abstract.
 
     Attributes:
-        most_steps: How many steps a dispatch may have.
+        max_steps: How many steps a dispatch may have.
         peak_memory: The bytes that a dispatch needs on each device.
     """
 
@@ -88,7 +118,7 @@ class DeviceFeed:
     def __init__(self, learner: Learner, data: ip.DeviceData, state: State, stop_flags: jax.Array) -> None:
         self._learner, self._data = learner, data
         compiled = learner.train_steps.lower(state, data, np.int32(1), stop_flags).compile()
-        self.most_steps, self.peak_memory = compiled.out_info[1].learning_rate.size, peak_memory(compiled)
+        self.max_steps, self.peak_memory = compiled.out_info[1].learning_rate.size, peak_memory(compiled)
 
     def fill(self) -> None:
         """Does nothing, as the data has been read."""
@@ -116,7 +146,7 @@ def describe_device_data(task: Task) -> ip.DeviceData | None:
 
 def has_room(memory: int, data_bytes: int, step_bytes: int = 0) -> bool:
     """Returns whether a device with this memory should hold the data. The step's bytes include the data's."""
-    return data_bytes <= _DATA_SHARE * memory and step_bytes <= _TOTAL_SHARE * memory
+    return data_bytes <= _MAX_DATA_FRACTION * memory and step_bytes <= _MAX_TOTAL_FRACTION * memory
 
 
 def open_device_feed(
@@ -146,7 +176,7 @@ def open_device_feed(
                 fits = setting or has_room(memory, loaded[0].nbytes, feed.peak_memory)
                 obstacle = "" if fits else "The train step needs the memory."
         except Exception as error:
-            if setting or not (isinstance(error, UnsteadyStateError) or is_out_of_memory(error)):
+            if setting or not (isinstance(error, ShapeChangeError) or is_out_of_memory(error)):
                 raise
             obstacle = str(error).splitlines()[0]
     if obstacle := max(hosts.gather(obstacle)):
@@ -201,9 +231,9 @@ class Stepper:
         with self._clock.add_to("training"), self._clock.add_to("waiting"):
             requests.unless_signalled(self.feed.fill)
 
-    def take_steps(self, most: int, stop_flags: jax.Array) -> None:
-        """Dispatches at least one step, and at most `most`. The feed must have been filled."""
-        steps = range(self.step, self.step + min(most, self._steps_per_dispatch))
+    def take_steps(self, limit: int, stop_flags: jax.Array) -> None:
+        """Dispatches at least one step, and at most `limit`. The feed must have been filled."""
+        steps = range(self.step, self.step + min(limit, self._steps_per_dispatch))
         with self._clock.add_to("training"):
             with jax.profiler.StepTraceAnnotation("train", step_num=self.step):
                 self.state, output = self.feed.dispatch(self.state, len(steps), stop_flags)
@@ -212,7 +242,7 @@ class Stepper:
         self.step = steps.stop
         self._clock.steps += len(steps)
         self._dispatches += 1
-        if self.feed.most_steps > 1 and self._dispatches.bit_count() == 1:
+        if self.feed.max_steps > 1 and self._dispatches.bit_count() == 1:
             self._set_pace()
 
     def settle(self) -> None:
@@ -228,12 +258,12 @@ class Stepper:
     def _set_pace(self) -> None:
         """Chooses the steps in a dispatch from the recent speed. One program runs any number of them.
 
-        This waits for the devices and the other processes, so it is done ever less often.
+        This waits for the devices and the other processes, so it is done at growing intervals.
         """
         self.settle()
         before, self._clock_when_paced = self._clock_when_paced, dataclasses.replace(self._clock)
         rate = (self._clock.steps - before.steps) / (self._clock.training - before.training)
-        count = min(max(int(rate * _SECONDS_PER_DISPATCH), 1), self.feed.most_steps)
+        count = min(max(int(rate * _SECONDS_PER_DISPATCH), 1), self.feed.max_steps)
         self._steps_per_dispatch = hosts.gather(count)[0]
 
     def _collect(self, leave: int) -> None:

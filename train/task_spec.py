@@ -1,4 +1,61 @@
-"""Writes and uses task.json, which records what a run was trained on and lets it work without its data."""
+"""Version 2 is the current format of the workdir.
+
+A reader rejects a version that is newer than it knows. In the JSON files below, a file's checksum is the pair
+`[length, CRC-32]`.
+
+**`format.json`** has the `version`, which is 2, and `checksums`. For each of `config.json`, `task.json` and
+`results.json`, `checksums` lists the checksums of the file's last two contents.
+
+**`config.json`** has the value of each config field. A field that is absent has its default.
+
+**`task.json`** records what the run was trained on, so that it can be checked, and used without its data:
+
+- `version` is 2.
+- `inputs` has the size and digest of each split, and for an `as_source` object the hash of its labels. It
+  also has the SHA-256 of any pretrained weights, and hashes of any captions, vocabulary and autoencoder.
+- `info` is the recipe's `Info`, and `eval_splits` lists its held-out splits.
+- `image_shape` is the shape of the images that the model sees.
+- `class_names` is optional, and names each of the model's outputs.
+- `spec` is what the task's `create_spec` returned.
+- `needs_data` says whether the task's `load_data` sets attributes.
+- `eval_transform` has the `steps` of the evaluation transform, each with its name and arguments. If they
+  cannot be saved, it has the reason under `fault` instead.
+- `raw` has the `fields` of an example as it reaches the devices, and in `steps_done` the number of steps that
+  have been applied by then.
+- `code` has an entry for each task, model, optimizer, tokenizer and transform function that is your own. In
+  an entry, `where` is the file or module of the import path, and `root` is a folder that holds all of its
+  files. The first `file`, and the `folders` that its imports start from, are relative to `root`. `checksums`
+  has the checksum of each file, and `copy` is the workdir's folder that holds their copies.
+
+**`checkpoints/STEP/state`** is an Orbax tree, which is the same with `fsdp` on or off:
+
+- `step`, `params`, `statistics` and `optimizer` are always present.
+- `average` is present with `ema_decay`, and has the averaged parameters.
+- `best` is present with `keep_best`. It has the `params` and `statistics` of the best `step`, and under
+  `merit` their validation metric, signed so that higher is better.
+
+**`checkpoints/STEP/progress/metadata`** is JSON:
+
+- `version` is 1.
+- `input` is the saved position of the training loader.
+- `clock` has the timings from which `input_wait` is computed.
+- `metrics` is the checksum of `metrics.jsonl` at that step.
+- `means` has each training metric's total and count since the last line of the log.
+- `is_validation_due` is optional. It is true if the run stopped because it could not read the validation
+  split at that step.
+- `validations_since_best` is optional, and is the count for `patience`.
+- `stopped_by` is optional, and says what ended the run early at that step. If a callback did,
+  `ending_metrics` has the metrics that it was given.
+- `arrays` is the CRC-32 of the JSON `{"arrays": [...]}`, in which the list has the sorted CRC-32s of the
+  state's arrays.
+- `checksum` is the CRC-32 of all the other keys, as JSON with sorted keys.
+
+**`.lease/NUMBER`** exists only in a bucket, and is JSON. Its `host`, `process` and `id` identify the run that
+holds the workdir, and `expires` is the Unix time at which the lease ends. Only the lease with the highest
+number is valid.
+"""
+
+# This module writes task.json, checks a run's data against it, and uses it in place of the data.
 
 import contextlib
 import functools
@@ -192,7 +249,7 @@ def _raw_form(data: Recipe) -> dict[str, Any]:
     """
     evaluation, sharding = data.eval("train"), hosts.by_rows()
     first, steps = evaluation.source.select([0]), evaluation.transform.steps
-    # A trained model runs the host's steps too, except for a function that takes whole photos.
+    # A trained model runs the host's steps too, except for a function that takes whole images.
     rest = itertools.dropwhile(lambda step: first.info.encoded and isinstance(step, ip.map_numpy), steps)
     late = list(itertools.dropwhile(lambda step: not step.prefers_host, rest))
     early = ip.chain(*steps[: len(steps) - len(late)])

@@ -1,8 +1,37 @@
-"""Decides which of the user's code a run may import, and makes sure that it is the code that was trained.
+"""A config can name your own model, task, optimizer, tokenizer or callback by its import path.
 
-A config names code by an import path: "file.py:Name" or "package.module:Name". The part before the colon is
-called its location here. Code has a purpose in the run: the config field that names it, or "transform".
+An import path has the form `my_file.py:Name` or `package.module:Name`. A file's path is relative to the
+current folder. A file that uses relative imports needs the second form. An error in your code is shown with
+its traceback.
+
+**Trust.** Opening a workdir never runs code unless you allow it. To load or resume a run that has your own
+code, do one of these:
+
+- Pass `--trust_code`, or `trust_code=True` to `train.load` or `train_and_evaluate`. This runs the code as it
+  was trained: the original files if they are unchanged, and otherwise the copy in the workdir's `code/`
+  folder. Do this only for workdirs that you trust.
+- Give the import path yourself: in the `--config` file, in a flag such as `--config.model`, or in the config
+  that you pass to `train_and_evaluate`. This runs the file that you name, and raises a `RunError` if it
+  differs from the one that was trained.
+
+**What is copied.** `code/` holds the named file or module, and your other Python files that it imports. It
+does not hold callbacks, installed packages, `__main__`, or data files that the code reads, and those are not
+checked for changes. An import inside a function may find your current file instead of the copy.
+
+**Editing your code.** An edited file normally needs a new workdir. To continue the same run with it, for
+example after fixing a crash in `pictures`, move `task.json` and `code/` out of the workdir and repeat the
+original command.
+
+**Scripts and notebooks.** `train_and_evaluate` imports a file again if you have edited it since the last
+call. If your program has also imported that file itself, reload it before you train. Otherwise the old
+version is trained while the new one is copied.
+
+A class that is defined in the script or notebook has the path `__main__:MyNet`. Only a program that defines
+that class can load the run, so move the class to a file for any run that you want to keep.
 """
+
+# In this module, the part of an import path before the colon is its "location". A "purpose" is what the code
+# does in the run: the config field that names it, or "transform".
 
 import ast
 import atexit
@@ -268,10 +297,8 @@ def _find_source(location: str) -> _SourceFiles | None:
     try:
         spec = importlib.util.find_spec(location)
     except ModuleNotFoundError as error:
-        if not f"{location}.".startswith(
-            f"{error.name}."
-        ):  # The package exists, but fails to import another.
-            raise
+        if not f"{location}.".startswith(f"{error.name}."):
+            raise  # The package exists, but fails to import another.
         spec = None
     if spec is None:
         raise ValueError(f"There is no module {location}. For a file, write its path, with .py.")
@@ -341,7 +368,7 @@ def _is_installed(name: str) -> bool:
 
 @functools.cache
 def _import_source(location: str, source: _SourceFiles, *, is_copy: bool = False) -> ModuleType:
-    """Runs a source once for each content, so that a notebook's next run sees the edits since its last."""
+    """Imports a source once for each version of its content, so that a notebook's next run sees edits."""
     is_file_path = location.endswith(".py")
     folders = [str(source.root / folder) for folder in source.folders]
     sys.path += [folder for folder in folders if folder not in sys.path]

@@ -1,4 +1,44 @@
-"""Reads and writes the small files in a run's folder, on a disk or in a bucket. Only process 0 writes."""
+"""A workdir is the folder that holds everything a run writes.
+
+It can be on a disk or at a `gs://` address, because Orbax writes checkpoints nowhere else. The data can be in
+any bucket. If you name no workdir, the run creates a new folder under `runs/`, named after the data set and
+the time. A folder is rejected if it has another program's files that the run might overwrite.
+
+| File | Contents |
+|---|---|
+| `config.json` | The config, including the values that the run chose for unset fields |
+| `parameters.txt` | A table of the model's parameters |
+| `task.json` | Digests of the data, and what the run needs to predict without its data |
+| `format.json` | The version of the format, and checksums |
+| `code/` | A copy of your own model, task, optimizer or tokenizer, as it was trained |
+| `metrics.jsonl` | The logged metrics and the `learning_rate`, with their `step`, as JSON Lines |
+| `events.out.*` | The metrics and pictures for TensorBoard (`pip install tensorboard`) |
+| `curves.png` | A plot of the metrics, redrawn at each checkpoint |
+| Other `*.png` files | The task's latest pictures |
+| `checkpoints/STEP/` | The last three checkpoints, each with its position in the data |
+| `results.json` | The final scores |
+
+Training does not import TensorFlow, even to write TensorBoard's files.
+
+**The results.** `results.json` has these keys. A metric that is not finite is written as `null`.
+
+- `dataset` is the name of the data set, and `generated` says whether it is generated data.
+- `step` is the number of steps that were taken.
+- `input_wait` is the fraction of the training time that was spent waiting for a batch. Time spent compiling,
+  evaluating and saving is not counted.
+- `eval` has each held-out split's metrics and its `count` of examples. If copies of training images were left
+  out of a split, `duplicates` is their number. `eval` is empty if the data has no held-out split.
+- `best` is present with `keep_best`. It has the `step` of the best weights, and the `metric` that chose them.
+- `stopped_by` is present if the run ended early, and is `"callback"` or `"patience"`. In the second case, the
+  key `patience` has the value that ran out.
+
+**Which splits are scored.** Only `validation` is scored during training, and `test` is scored at the end. If
+the data has a validation split and no test split, the same examples are also reported as `test`. However,
+`test` is left out with a warning if it shares examples with the training split, or with a validation split
+that `keep_best` used to choose the weights.
+"""
+
+# This module reads and writes the workdir's small files. Only process 0 writes.
 
 import contextlib
 import io
@@ -25,7 +65,7 @@ from train.user_code import CODE, HOW_TO_USE_CHANGED_CODE
 CONFIG, METRICS, RESULTS, TASK = "config.json", "metrics.jsonl", "results.json", "task.json"
 CHECKPOINTS = "checkpoints"
 FORMAT_VERSION = 2
-TASK_VERSION = 2  # This is the version of task.json.
+TASK_VERSION = 2  # The version of task.json.
 
 Record = Mapping[str, Any]  # The content of task.json.
 
@@ -105,7 +145,7 @@ class EarlierRun(NamedTuple):
 
 
 def read_earlier_run(folder: AnyPath) -> EarlierRun | None:
-    """Returns the run in `folder`, or None if there is none or it failed before it had anything to show."""
+    """Returns the run in `folder`, or None if there is none or it failed before it logged or saved."""
     config = read_config(folder)
     if config is None:
         check_no_foreign_files(folder)
@@ -190,7 +230,7 @@ def read_if_intact(folder: AnyPath, name: str) -> dict[str, Any] | None:
         value = _read_json(folder / name)
         if value is None or not _has_flipped_bits(folder, name):
             return value
-    _log.warning("Warning: %s is damaged, and will be worked out again.", folder / name)
+    _log.warning("Warning: %s is damaged, and will be computed again.", folder / name)
     return None
 
 
@@ -237,7 +277,7 @@ def write_json(path: AnyPath, value: Mapping[str, Any]) -> None:
 
 
 def _json_text(value: Mapping[str, Any]) -> str:
-    # A config may hold an infinity. JSON has no word for it, but too large a number reads back as one.
+    # A config may hold an infinity. JSON cannot express that, but 1e999 is read back as one.
     return re.sub(r"Infinity(?=,?$)", "1e999", json.dumps(value, indent=2), flags=re.MULTILINE) + "\n"
 
 

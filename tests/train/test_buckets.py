@@ -148,7 +148,7 @@ def test_a_workdir_that_orbax_cannot_use_is_refused_before_any_work(address, no_
 @pytest.fixture
 def short_leases(bucket, monkeypatch):
     """Returns the workdir. A lease outlasts any pause of a busy machine, but is renewed and watched often."""
-    for name in ("_SECONDS_BETWEEN_RENEWALS", "_SECONDS_BETWEEN_LOOKS"):
+    for name in ("_SECONDS_BETWEEN_RENEWALS", "_SECONDS_BETWEEN_POLLS"):
         monkeypatch.setattr(claims, name, 0.05)
     return ip.support.as_path("gs://bucket/run")
 

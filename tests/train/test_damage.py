@@ -93,7 +93,7 @@ def test_a_checkpoint_is_not_given_up_without_evidence_of_damage(two_saved, monk
 @pytest.mark.parametrize("change", [lambda x: x.astype("float16"), lambda x: x[:5]], ids=["dtype", "shape"])
 def test_a_whole_checkpoint_that_does_not_fit_the_model_is_not_called_damaged(two_saved, change):
     like = state_at(0)._replace(params={"x": change(state_at(0).params["x"])})
-    with pytest.raises(RunError, match=r"is whole, but .*x was float32 \(999,\) and is now"):
+    with pytest.raises(RunError, match=r"is intact, but .*x was float32 \(999,\) and is now"):
         Checkpoints(two_saved.parent).restore(like=like)
     assert (two_saved / "2").exists()
 

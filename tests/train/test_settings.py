@@ -14,7 +14,7 @@ from tests.photos import write_classes
 from tests.training import small_config, write_all_data
 from train import config as checks
 from train import shipped_config
-from train.config_fields import fields_of, to_config
+from train.config_fields import FIELDS, fields_of, to_config
 from train.errors import RunError
 from train.optimizer import create_optimizer, selects
 from train.run import open_task, run_training, unused_fields
@@ -201,3 +201,15 @@ def test_muon_orthogonalizes_the_matrices_that_are_named():
     updates, _ = optimizer.update(params, optimizer.init(params), params)
     np.testing.assert_allclose(np.linalg.svdvals(updates["blocks"]["kernel"]), 1, atol=0.35)
     np.testing.assert_allclose(updates["head"]["kernel"], -0.1, atol=1e-3)
+
+
+def test_the_reference_has_a_row_for_every_field_with_its_default_and_its_tasks():
+    rows = [line for line in checks.markdown_tables().splitlines() if line.startswith("| `")]
+    assert len(rows) == len(FIELDS) and all(row.count("|") == 5 for row in rows)
+    (stddev,) = (row for row in rows if row.startswith("| `stddev` | `1.0` |"))
+    assert stddev.endswith("Tasks: `denoise`. |")
+
+
+def test_help_has_no_markdown():
+    markdown = "**Heading.** Pass `doc/**` or `a ** b`.\n\n```sh\nls\n```\n"
+    assert checks.as_plain_text(markdown) == "Heading. Pass doc/** or a ** b.\n\nls\n"
