@@ -1,6 +1,7 @@
-"""The shipped configs. Import them as `train.configs`.
+"""Each `configs/NAME.py` is sized for two CPU cores. Other ways to train the same thing are named variants.
 
-`NAME.py` finishes on two CPU cores, and `NAME.py:full` is sized for an accelerator. A config consists of
-plain assignments. Any other way to train the same thing is a named variant. Each module's docstring is that
-config's entry in the reference.
+The variant `configs/NAME.py:full` is sized for an accelerator, and uses mixed precision. No `:full` config
+has been trained yet, so a published result that one aims at has not been reproduced.
+
+In Python, import them from `train.configs`, or call `train.shipped_config`.
 """

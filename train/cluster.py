@@ -135,7 +135,7 @@ def progress_bar(**options: Any) -> Any:
     return tqdm(leave=False, dynamic_ncols=True, disable=None if is_wanted else True, **options)
 
 
-def counted(items: Iterable[_T], what: str) -> Iterable[_T]:
+def with_progress(items: Iterable[_T], what: str) -> Iterable[_T]:
     """Iterates over `items`, and shows a progress bar labelled `what` once that has taken a while."""
     bar_format = "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
     return progress_bar(iterable=items, desc=what, bar_format=bar_format, delay=_BAR_DELAY_SECONDS)

@@ -53,7 +53,7 @@ import input_pipeline as ip
 from input_pipeline import support
 from input_pipeline.support import contact_sheet, unknown_name, whole_number
 from train import hosts, models, task_spec, workdir
-from train.cluster import counted
+from train.cluster import with_progress
 from train.errors import RunError
 from train.learner import scored_splits
 from train.restore import RestoredRun, open_run
@@ -214,7 +214,7 @@ def _generate(
     key = jax.random.key(seed)
     batch_size = min(count, _SAMPLE_BATCH_SIZE)
     batches = []
-    for start in counted(range(0, count, batch_size), "Sampling"):
+    for start in with_progress(range(0, count, batch_size), "Sampling"):
         numbers, own_key = start + np.arange(batch_size), jax.random.fold_in(key, start)
         if captions is not None:
             images = task.sample_for_captions(model, own_key, [captions[n % count] for n in numbers.tolist()])
@@ -325,7 +325,7 @@ class _FeatureExtractor:
     def __call__(self, images: np.ndarray, name: str) -> np.ndarray:
         batch_size = min(len(images), _FEATURE_BATCH_SIZE)
         padded = np.pad(images, [(0, -len(images) % batch_size), (0, 0), (0, 0), (0, 0)])
-        batches = counted(np.split(padded, len(padded) // batch_size), f"Features of {name}")
+        batches = with_progress(np.split(padded, len(padded) // batch_size), f"Features of {name}")
         return np.concatenate([hosts.to_host(self._compiled(self._model, x)) for x in batches])[: len(images)]
 
     def _batch_features(self, model: Any, images: jax.Array) -> jax.Array:

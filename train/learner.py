@@ -43,7 +43,7 @@ from flax import nnx
 from input_pipeline import DeviceData
 from input_pipeline.support import NAMES, count_shared, unknown_name
 from train import cpu, hosts, models
-from train.cluster import counted
+from train.cluster import with_progress
 from train.config_fields import kind_of
 from train.errors import RunError
 from train.optimizer import create_optimizer, create_schedule
@@ -275,7 +275,7 @@ class Learner:
     def _score_split(self, state: State, split: str) -> Scores:
         total: Means = {}
         kept = []
-        for index, batch in enumerate(counted(self._task.data.eval(split), f"Scoring {split}")):
+        for index, batch in enumerate(with_progress(self._task.data.eval(split), f"Scoring {split}")):
             means, rows = self._eval_step(state, batch, index)
             total = merge_means(total, jax.device_get(means))
             kept.append(jax.device_get(rows))

@@ -35,6 +35,7 @@ from train import cluster, command_line, cpu, hosts
 from train.errors import RunError, is_out_of_memory
 from train.user_code import Trust, user_traceback
 
+_MEMORY_ADVICE = "Lower --config.batch_size, raise --config.accumulation_steps, or use more devices."
 _INTERRUPTED = "Interrupted. Run it again with its --workdir to resume."
 
 _WORKDIR = flags.DEFINE_string(
@@ -184,7 +185,7 @@ def _check_flags_suit(mode: str) -> None:
 def _error_message(error: Exception, config: ConfigDict) -> str:
     """Returns a traceback for an error in the user's code, and otherwise just the message."""
     if is_out_of_memory(error):
-        return f"{type(error).__name__}: {error}\nLower --config.batch_size, or use more devices."
+        return f"{type(error).__name__}: {error}\n{_MEMORY_ADVICE}"
     if traceback := user_traceback(error, config):
         return traceback
     if isinstance(error, AmbiguityError):

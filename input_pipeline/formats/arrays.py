@@ -7,7 +7,8 @@ The keys of an `.npz` or HDF5 file, or the names of `.npy` files, give the split
 
 The images are the array of shape `(N, H, W, C)` or `(N, H, W)`. Channels must come last. For `(N, C, H, W)`,
 pass `np.load(file, mmap_mode="r").transpose(0, 2, 3, 1)` to `ip.from_arrays` instead. Arrays of Python
-objects are rejected, because reading them could run code.
+objects are rejected, because reading them could run code. So is a lone array that looks like one image, such
+as `(480, 640, 3)`.
 
 **A file for each image.** A folder can instead hold one `.npy` file for each image, in any layout that image
 files can have. The files are read in this way if there are at least two, and their shape is `(H, W)`, or
@@ -89,6 +90,7 @@ def recognise(request: Request) -> Dataset | Request | None:
         request = dataclasses.replace(request, label=_column_name(request.label))
     if request.image:
         request = dataclasses.replace(request, image=_column_name(request.image))
+    _refuse_one_colour_image([array for group in groups.values() for _, array in group], request)
 
     tables, unused = {}, []
     for split, name in named_splits(groups).items():
@@ -129,6 +131,18 @@ def _is_one_image(shape: tuple[int, ...]) -> bool:
     return (
         len(shape) == 3 and shape[2] < min(shape[:2]) and (shape[2] <= _MAX_CHANNELS or shape[0] == shape[1])
     )
+
+
+def _refuse_one_colour_image(arrays: Sequence["StoredArray"], request: Request) -> None:
+    """Refuses a lone array such as (480, 640, 3), which would be read as 480 gray images of 640 x 3."""
+    if len(arrays) != 1 or len(arrays[0].shape) != 3:
+        return
+    height, width, channels = arrays[0].shape
+    if channels <= 4 < min(height, width) and _is_one_image((height, width)):
+        raise DataError(
+            f"{request.name} has one array of shape {arrays[0].shape}, which looks like a single image. If "
+            f"it is, save it as array[None]. If it is {height} gray images, save it as array[..., None]."
+        )
 
 
 def _as_folder(files: list[Path], request: Request) -> Request:

@@ -3,19 +3,16 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 
 from input_pipeline.formats.load import OpenDataset
 from input_pipeline.hashing import digest_of
 from input_pipeline.io import paths
 from input_pipeline.io.paths import AnyPath
 from input_pipeline.schema import STORED_KINDS, DataError
-from input_pipeline.sources.arrays import StoreSource, StreamedSource
+from input_pipeline.sources.arrays import StoreSource, source_of_manifest
 from input_pipeline.sources.source import Source
 from input_pipeline.store.copying import copy_of
 from input_pipeline.store.format import DAMAGE_ERRORS, MANIFEST, parsed
-from input_pipeline.store.reading import mapped_store
-from input_pipeline.store.remote import read_manifest
 from input_pipeline.store.shards import NO_STAMP, Contents, Input
 from input_pipeline.store.writing import Transaction, Writers
 
@@ -54,7 +51,7 @@ def stage_split(
         stamp = digest_of(found.stamp, identity, pixel_range)
         written = _keep_if_current(transaction, folder, stamp)
         if written is None:
-            written = _open(folder, transaction.stage(folder, name, Input(stamp, read), writers))
+            written = source_of_manifest(folder, transaction.stage(folder, name, Input(stamp, read), writers))
         return written
 
     source = dataset.load(split, prepare)
@@ -81,12 +78,6 @@ def _stamp_of_copy(source: Source) -> str:
     return digest_of(content, info.label_names, info.pixel_range, sorted(info.kinds), info.group, roles)
 
 
-def _open(folder: AnyPath, manifest: bytes) -> Source:
-    if isinstance(folder, Path):
-        return StoreSource(mapped_store(folder, parsed(manifest, folder)))
-    return StreamedSource(folder, *read_manifest(folder, manifest), None)
-
-
 def _keep_if_current(transaction: Transaction, folder: AnyPath, stamp: str) -> Source | None:
     """Opens and keeps the store in a folder, if it is whole and was made from an input with this stamp."""
     with contextlib.suppress(DataError, *DAMAGE_ERRORS):
@@ -94,7 +85,7 @@ def _keep_if_current(transaction: Transaction, folder: AnyPath, stamp: str) -> S
         manifest = parsed(text, folder)
         shards = {shard["file"] for shard in manifest["shards"]}
         if manifest["input_stamp"] == stamp and shards <= {*paths.names_in(folder)}:
-            source = _open(folder, text)
+            source = source_of_manifest(folder, text)
             transaction.keep(folder)
             return source
     return None

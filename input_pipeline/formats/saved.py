@@ -275,8 +275,6 @@ def _open_remote(folder: "UPath", text: bytes, request: Request) -> Source:
                 return stored_source(copy)
         cached = size_on_disk(paths.local_folder(root))
         limit = max((free + cached) * _SHARE_OF_FREE_DISK, cached + RESERVED_BYTES)
-        message = (
-            "%s needs %s, but %s is free, so it is read in place. Set cache_limit to keep other than %s."
-        )
+        message = "%s needs %s, but %s is free, so it is streamed with a cache of %s. cache_limit sets that."
         _log.warning(message, folder, *map(format_bytes, (needed, free, limit)))
         return StreamedSource(folder, manifest, layout, Caching(root, limit))

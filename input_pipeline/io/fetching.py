@@ -193,7 +193,7 @@ class Fetcher:
                 if _IGNORES_RANGES.search(str(error)):
                     raise NoRangesError(
                         f"The server of {self._folder} ignores requests for byte ranges, so the store cannot "
-                        "be read in place. Leave out cache_limit to copy it, or use a server such as nginx."
+                        "be streamed. Leave out cache_limit to copy it, or use a server such as nginx."
                     ) from None
                 is_past_the_end = status_of(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
                 if self._client_has_worked or is_past_the_end or Failure.of(error) is Failure.BUSY:

@@ -45,15 +45,13 @@ from input_pipeline.schema import (
     is_numeric,
     unknown_name,
 )
-from input_pipeline.sources.arrays import StoreSource, StreamedSource, stored_source
+from input_pipeline.sources.arrays import source_of_manifest, stored_source
 from input_pipeline.sources.derived import check_field_names, columns_digest
 from input_pipeline.sources.fields import standard_fields
 from input_pipeline.sources.source import Source
 from input_pipeline.store.columns import release_mapped_pages
 from input_pipeline.store.copying import SERIAL, copy_of
-from input_pipeline.store.format import MANIFEST, parsed
-from input_pipeline.store.reading import mapped_store
-from input_pipeline.store.remote import read_manifest
+from input_pipeline.store.format import MANIFEST
 from input_pipeline.store.shards import Chunk, Contents, Input, Piece, unstorable_error
 from input_pipeline.store.staging import STAGING, ShardRecord, StagingDir, hash_of_rows
 from input_pipeline.store.writing import Transaction, Writers, description_of
@@ -94,7 +92,9 @@ def map_source(
                 processes.gather({"is_done": True})
             else:
                 _follow(folder, launcher)
-        return _open(folder)
+        if isinstance(folder, Path):
+            return stored_source(folder)
+        return source_of_manifest(folder, paths.read_file(folder / MANIFEST) or b"")
 
 
 def _check_is_another_folder(source: Source, folder: AnyPath) -> None:
@@ -423,7 +423,7 @@ def _write(folder: AnyPath, rows: _Rows) -> None:
     with _raising_the_functions_error(), Transaction() as transaction:
         writers = Writers(_write_serially, rerun=rows)
         manifest = transaction.stage(folder, source.info.name, Input(_stamp(rows), contents), writers)
-        transaction.describe(folder, _inherited(rows, _open(folder, manifest)))
+        transaction.describe(folder, _inherited(rows, source_of_manifest(folder, manifest)))
         transaction.commit()
 
 
@@ -487,11 +487,3 @@ def _inherited(rows: _Rows, new: Source) -> dict[str, Any]:
             category_ids=info.category_ids if BOX_LABELS in same else None,
         )
     )
-
-
-def _open(folder: AnyPath, manifest: bytes | None = None) -> Source:
-    """Opens the store in a folder, or the one that a staged manifest describes."""
-    if not isinstance(folder, Path):
-        text = manifest or paths.read_file(folder / MANIFEST) or b""
-        return StreamedSource(folder, *read_manifest(folder, text), None)
-    return StoreSource(mapped_store(folder, parsed(manifest, folder))) if manifest else stored_source(folder)

@@ -128,12 +128,12 @@ def split_sources(
             each split.
         splits: Replaces the default splits. For a name or a path, give a split string for each split, such as
             `{"train": "train", "test": "test"}`, or anything that `load` takes as `splits`. For one source,
-            give a slice for each, such as `{"train": "[:90%]", "test": "[90%:]"}`. A dict of sources ignores
-            it.
+            give a slice for each, such as `{"train": "[:90%]", "test": "[90%:]"}`. A dict of sources cannot
+            take it.
         hold_out: Which examples of each class to hold out if the data has no test split. `"hashed"` chooses
             them by a hash, and `"last"` takes the last ones.
-        **load_options: Arguments for `load`. One source uses only `group` and `roles`, and a dict of sources
-            uses only `roles`.
+        **load_options: Arguments for `load`. One source can take only `group` and `roles`, and a dict of
+            sources only `roles`.
 
     Returns:
         A dict with a source for each split, including `"train"`. A class has the same number in all of them.
@@ -145,7 +145,7 @@ def split_sources(
           encoded images, unless they all have one size with a smaller area than 96 x 96.
 
     Raises:
-        ValueError: If `data` has no train split.
+        ValueError: If `data` has no train split, or cannot take one of the arguments.
         DataError: If a held-out split cannot be kept apart from the training examples, or if the splits
             disagree about their classes.
 
@@ -157,6 +157,8 @@ def split_sources(
         raise unknown_name("hold_out", hold_out, _WAYS_TO_HOLD_OUT)
     if isinstance(data, tuple | list):
         raise ValueError("Say which split each source is, in a dict: {'train': ..., 'test': ...}.")
+    if isinstance(data, Mapping | Source):
+        _refuse_unused_arguments(data, {"splits": splits, **load_options})
     has_split_strings = isinstance(splits, Mapping) and splits and all(map(is_split_string, splits.values()))
     if isinstance(data, Mapping):
         sources = dict(data)
@@ -176,6 +178,19 @@ def split_sources(
         kinds = checked_roles(load_options.get("roles"))
         sources = {split: with_roles(source, kinds) for split, source in sources.items()}
     return SplitSources(with_shared_classes(sources))
+
+
+def _refuse_unused_arguments(data: Mapping[str, Source] | Source, arguments: Mapping[str, Any]) -> None:
+    """Refuses the arguments that cannot apply to sources that are already loaded."""
+    accepted = {"roles", "data_dir", "box_format"}  # Recipes pass these whatever their data is.
+    if isinstance(data, Source):
+        accepted |= {"splits", "group"}
+    for name, value in arguments.items():
+        if value is not None and name not in accepted:
+            given = "a source" if isinstance(data, Source) else "a dict of sources"
+            raise ValueError(
+                f"{name}= has no effect on {given}. Leave it out, or give the data's name or path instead."
+            )
 
 
 def with_text_in_each(sources: SplitSources, field: str) -> SplitSources:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from input_pipeline.hashing import digest_of
+from input_pipeline.io.paths import AnyPath
 from input_pipeline.schema import (
     UNLABELLED,
     DataError,
@@ -29,10 +30,10 @@ from input_pipeline.sources.fields import check_finite, standard_fields
 from input_pipeline.sources.roles import Roles, checked_roles, info_with_kinds
 from input_pipeline.sources.source import Source, WithInfo
 from input_pipeline.store.columns import ArrayColumn, Column, Layout
-from input_pipeline.store.format import Manifest
+from input_pipeline.store.format import Manifest, parsed
 from input_pipeline.store.ranges import Caching
-from input_pipeline.store.reading import Store, open_store, store_of
-from input_pipeline.store.remote import Remote
+from input_pipeline.store.reading import Store, mapped_store, open_store, store_of
+from input_pipeline.store.remote import Remote, read_manifest
 from input_pipeline.store.staging import bytes_to_hash
 
 if TYPE_CHECKING:
@@ -229,6 +230,13 @@ class StreamedSource(StoreSource):
     @property
     def remotes(self) -> Sequence[Remote]:
         return [self._remote]
+
+
+def source_of_manifest(folder: AnyPath, manifest: bytes) -> StoreSource:
+    """Opens the store that a manifest describes, even if that is not yet published. A bucket is streamed."""
+    if isinstance(folder, Path):
+        return StoreSource(mapped_store(folder, parsed(manifest, folder)))
+    return StreamedSource(folder, *read_manifest(folder, manifest), None)
 
 
 def stored_source(path: Path, *, stamp: str | None = None) -> StoreSource:

@@ -13,7 +13,7 @@ from PIL import Image
 import input_pipeline as ip
 from input_pipeline import support
 from train import hosts
-from train.cluster import counted
+from train.cluster import with_progress
 from train.tasks import probes
 from train.tasks.average_precision import coco_scores
 from train.tasks.base import Batch, Scores, Task
@@ -133,7 +133,7 @@ class Detection(Task):
         for split in splits:
             batches = self.data.eval(split)
             rows: Any = probes.collect_features(
-                lambda x: predict(model, x), counted(batches, f"Detecting in {split}")
+                lambda x: predict(model, x), with_progress(batches, f"Detecting in {split}")
             )
             found = rows["found"][rows["mask"]]
             found[..., :4] = batches.original_boxes(found[..., :4], np.arange(len(found)))

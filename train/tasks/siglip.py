@@ -13,7 +13,7 @@ from PIL.Image import Image
 import input_pipeline as ip
 from input_pipeline.support import contact_sheet
 from train import hosts, models
-from train.cluster import counted
+from train.cluster import with_progress
 from train.tasks import probes, retrieval
 from train.tasks.base import Batch, Scores, Task
 from train.tasks.data import load_sources, unused_data_fields
@@ -133,7 +133,7 @@ class SigLIP(Task):
         """Scores retrieval among all of a split's images and captions."""
         scores = {}
         for split in splits:
-            batches = counted(self.data.retrieval(split), f"Embedding {split}")
+            batches = with_progress(self.data.retrieval(split), f"Embedding {split}")
             rows: Any = probes.collect_features(functools.partial(_embedded_rows, model), batches)
             real = [rows[name][rows["mask"]] for name in ("images", "image_hash", "texts", "caption_mask")]
             scores[split] = retrieval.recalls(retrieval.merge_repeats(*real))

@@ -56,7 +56,7 @@ from PIL.Image import Image
 
 import input_pipeline as ip
 from train import models
-from train.cluster import counted
+from train.cluster import with_progress
 from train.config_fields import flag_for, flatten, is_import_path
 from train.errors import RunError
 from train.saved_models import PLAIN_SCALE, Architecture, SavedModel, is_saved_model
@@ -244,7 +244,7 @@ class Transfer(Classification):
         batches = self.data.eval("train")
         encode = functools.partial(jax.jit(self._features), model)
         _log.info("Fitting a linear probe to the features of %s images.", f"{len(batches.source):,}")
-        rows = probes.collect_features(encode, counted(batches, "Features"))
+        rows = probes.collect_features(encode, with_progress(batches, "Features"))
         weight_decay = _PROBE_PRIOR / len(batches.source)
         probe = probes.fit_probe(
             rows["z"], rows["label"], rows["mask"], self.loss.outputs, self._errors, weight_decay

@@ -414,3 +414,13 @@ def test_a_photo_that_a_row_names_is_read_again_when_it_changes(tmp_path):
     for image in random_images(1, (8, 8, 3))[0], random_images(1, (9, 9, 3))[0]:
         write_files(tmp_path, {"a.png": encoded(image, "PNG")})
         np.testing.assert_array_equal(ip.load(table)[0]["image"], image)
+
+
+def test_a_lone_colour_image_is_not_read_as_many_gray_ones(tmp_path):
+    np.save(file := tmp_path / "scan.npy", image := random_images(1, (48, 64, 3))[0])
+    for path in (file, tmp_path):
+        with pytest.raises(ip.DataError, match=r"looks like a single image.*array\[None\]"):
+            ip.load(path)
+    for array in (image[None], image[..., None]):
+        np.save(file, array)
+        np.testing.assert_array_equal(ip.load(file).column("image"), array)

@@ -145,3 +145,14 @@ def test_the_latents_of_identical_images_stay_on_one_side():
     source = ip.from_arrays({"latent_mean": mean, "latent_std": mean * 0, "photo": np.arange(80) // 2})
     photos = [set(each.column("photo").tolist()) for each in ip.recipes.split_sources(source).values()]
     assert sorted(map(len, photos)) == [4, 4, 32]
+
+
+def test_an_argument_that_loaded_sources_would_ignore_is_refused():
+    source = numbered([0, 1] * 10)
+    with pytest.raises(ValueError, match="splits= has no effect on a dict of sources"):
+        ip.recipes.classification({"train": source}, splits={"train": "[:50%]", "test": "[50%:]"})
+    with pytest.raises(ValueError, match="group= has no effect on a dict of sources"):
+        split_sources({"train": source, "test": source}, group="row")
+    with pytest.raises(ValueError, match="class_names= has no effect on a source"):
+        split_sources(source, class_names=["cat", "dog"])
+    assert len(split_sources(source, {"train": "[:50%]"}, label=None)["train"]) == 10

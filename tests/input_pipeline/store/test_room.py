@@ -64,7 +64,7 @@ def test_a_store_in_a_bucket_is_copied_if_it_fits_and_else_streamed(bucket, tmp_
     (needed,) = (entry["size"] for entry in bucket.ls("bucket/set", detail=True) if ".bin" in entry["name"])
     leave_free(monkeypatch, needed - 1)
     assert_same(ip.load("gs://bucket/set")[:], small_source()[:])
-    assert not bytes_in(tmp_path / "cache") and "so it is read in place" in caplog.text
+    assert not bytes_in(tmp_path / "cache") and "so it is streamed" in caplog.text
     leave_free(monkeypatch, needed)
     assert len(ip.load("gs://bucket/set")) == 40 and bytes_in(tmp_path / "cache") == needed
 
