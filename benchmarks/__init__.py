@@ -1,1 +1,1 @@
-"""Speed comparisons. Run `python -m benchmarks.throughput --help`."""
+"""Benchmarks of speed, memory and accuracy. Each one's docstring gives its command and method."""

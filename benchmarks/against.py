@@ -1,4 +1,12 @@
-"""Times our rows of `throughput` here and in another checkout, in turns, to show what a change costs."""
+"""Times our rows of `benchmarks.throughput` here and in another checkout, to show what a change costs.
+
+```sh
+python -m benchmarks.against CHECKOUT --data-dir DATA --photos PHOTOS --masks MASKS
+```
+
+The other checkout must have its kernels built. The two take turns of a second each, and the table gives their
+median rates, times to the first batch and peak memory. `--only` chooses workloads.
+"""
 
 import argparse
 import statistics
@@ -44,7 +52,7 @@ def _row(job: Job, contender: str, other: Path, their_job: Job, repeats: int) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path, help="the other checkout")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--theirs", choices=list(WORKLOADS), help="other work for the other checkout to do")

@@ -1,6 +1,21 @@
-"""Compares moved boxes with torchvision's, races large-scale jitter, and reads annotations of COCO's size.
+"""Compares boxes with torchvision's, times large-scale jitter, and reads annotations of COCO's size.
 
---peers is the Python of an environment with torch, torchvision, albumentations, OpenCV and spdl.
+```sh
+python -m benchmarks.boxes COCO --peers PYTHON
+```
+
+`PYTHON` is that of an environment with the peers. The published figures used torchvision 0.28, Albumentations
+2.0.8, OpenCV 5.1 and SPDL 0.8, and 50 photos of COCO's val2017. `--only` chooses one part:
+
+- `agreement` draws 200 chains of two to four geometric steps, and gives torchvision's functions the same
+  draws. We drop a box when too little of it is left. Boxes that we drop while torchvision keeps at least a
+  pixel are counted separately, and were 290 beside the 7,762 compared.
+- `speed` has each loader flip and jitter the original JPEGs with their boxes, to uint8 batches of 16. A rate
+  is the median of five turns of two seconds. Each peer reads its files from memory, and has its best number
+  of workers. The peers are torchvision, Albumentations, tf.data, and hand-written OpenCV under a `DataLoader`
+  and in SPDL's threads. The OpenCV code resizes only the part of the photo that the crop keeps.
+- `reading` repeats the real annotations, with their polygons, to the size of COCO's train split: 118,287
+  images and 860,001 boxes in 538 MB. Every photo is one blank JPEG. Each figure is from a fresh process.
 """
 
 import argparse
@@ -22,7 +37,7 @@ import numpy as np
 from PIL import Image
 
 import input_pipeline as ip
-from benchmarks.latents import Peer, Timing, add_common_options, peer_in, race
+from benchmarks.peer_race import Peer, Timing, add_common_options, peer_in, race
 from benchmarks.runner import batches_a_second, peak_bytes
 from input_pipeline.io.packages import import_tensorflow
 from input_pipeline.transforms.base import geometry_of, links_of
@@ -207,7 +222,7 @@ def _read_coco_sized(coco: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("coco", type=Path, help=f"holds {_INSTANCES} and its photos")
     add_common_options(parser, "reading")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1024, 640])

@@ -1,4 +1,13 @@
-"""Compares the compat modules with plain, uncached TFDS code: their evaluation batches, and their speed."""
+"""Compares the speed and the evaluation batches of the drop-in modules with plain TFDS code for the same job.
+
+```sh
+python -m benchmarks.compat TFDS
+```
+
+`TFDS` holds CIFAR-10 and MNIST. It covers `lra`, `bit`, `diffusion` and `avae`, at batch 128. The plain code
+maps by element with autotuning, prefetches, and does not cache. Each rate is from one turn of two seconds, so
+the ratios are rough. Evaluation batches are compared over the whole test split.
+"""
 
 import argparse
 import itertools
@@ -76,7 +85,7 @@ def _rate(data: Any) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tfds_dir", help="holds CIFAR-10 and MNIST as TFDS folders")
     for name, (ours, plain) in _pairs(parser.parse_args().tfds_dir).items():
         line = f"{name}: {_rate(ours) / _rate(plain):.1f} times as fast"

@@ -1,6 +1,12 @@
-"""Times the train loop with its data on the host and on the devices: python -m benchmarks.dispatch
+"""Times the train loop with its data on the host and on the devices.
 
-The model is one linear layer on MNIST, whose step is so short that the host's work for each step dominates.
+```sh
+python -m benchmarks.dispatch --data-dir DATA
+```
+
+It trains one linear layer on MNIST at batch 32, for 20,000 steps in each mode, three times in turn. It prints
+the median ratio of steps a second, and the test accuracies. The step is so short that the host's work
+dominates, so a larger model gains less.
 """
 
 import argparse
@@ -46,7 +52,9 @@ def _train(data_dir: str, on_device: bool) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.dispatch", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.dispatch", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--data-dir", required=True, help="holds MNIST")
     data_dir, ratios = parser.parse_args().data_dir, []
     for _ in range(_ROUNDS):

@@ -1,14 +1,18 @@
-"""Divides the emoji for retrieval, and scores a SigLIP run on them.
+"""Splits the emoji data set for retrieval, and scores a SigLIP run on it.
 
-    python -m benchmarks.emoji split EMOJI_FOLDER emoji.csv [--tuning]
-    python -m benchmarks.emoji score emoji.csv WORKDIR
+```sh
+python -m benchmarks.emoji split EMOJI emoji.csv
+python -m train.main --config=configs/siglip.py --config.dataset=emoji.csv --workdir=runs/siglip
+python -m benchmarks.emoji score emoji.csv runs/siglip
+```
 
-The folder has captions.csv, with a row for each of 1,906 emoji in the styles `google` and `twitter`. The test
-split is the `twitter` picture of every fourth emoji, from the first on. Training has all the other pictures,
-so it sees each test caption with one picture in another style.
+`EMOJI` has `captions.csv`, with a row for each of 1,906 emoji in the styles `google` and `twitter`, at 64
+pixels. The test split is the `twitter` picture of every fourth emoji, from the first on. Training has all the
+other pictures, so it sees each test caption with one picture in another style. Settings were chosen with
+`split --tuning`, which scores another quarter of the `twitter` pictures and leaves the test pictures out.
 
-A run leaves out of its own score the few test pictures that are identical to a training picture. `score`
-takes all 477, as the split defines them.
+Nine test pictures are identical to training pictures of other emoji. A run leaves them out of its own score,
+so that score is among 468. `score` takes all 477, as the split defines them.
 """
 
 import argparse

@@ -1,9 +1,11 @@
-"""Damages one file of a workdir, resumes, and says how that ended. Many times over.
+"""Damages a workdir in many ways, and checks that each resume ends bit for bit or names the damaged file.
 
-python -m benchmarks.faults --data-dir DATA [--count 200]
+```sh
+python -m benchmarks.faults --data-dir DATA --count 200
+```
 
-A fault is a flipped byte, a cut or a deletion. Half fall on a run that was stopped and half on one that
-finished; half resume with the config and half with the workdir alone.
+Each fault flips a byte of one file, truncates it or deletes it. Half of the faults are in a stopped run, and
+half in a finished one. Half resume with the config, and half with the workdir alone.
 """
 
 import argparse

@@ -1,6 +1,21 @@
 """Compares `compat.flax_imagenet` with the input module of Flax's ImageNet example, on real photos.
 
-It measures how much their evaluation batches differ, and how fast their training batches come.
+```sh
+python -m benchmarks.flax_imagenet FLAX/examples/imagenet/input_pipeline.py PHOTOS
+```
+
+The published figures used the example of Flax 0.12.8, TensorFlow 2.22, and 147 ImageNet photos. These are
+repeated to make 10,000 training and 1,100 validation examples, in 20 shards each. Batches have 128 images of
+224 x 224. `--dtype bfloat16` changes their type.
+
+Evaluation batches are compared twice, in pixel levels of 0 to 255: with the example as it is, and with the
+example decoding JPEGs by libjpeg's accurate transform, as we do. The second comparison shows how much of the
+difference is the decoder's. On photos of thousands of pixels a side, the resize can add a fraction of a
+level, because TensorFlow computes positions in float32 and we compute them exactly.
+
+Training batches are consumed as the example's `train.py` consumes them, through `prefetch_to_device`, with no
+model. Each rate is the median of five alternating turns of three seconds. Batches made ahead of a turn do not
+count, and neither does preparing the store.
 """
 
 import argparse
@@ -23,7 +38,7 @@ import tensorflow_datasets as tfds
 from flax import jax_utils
 
 from input_pipeline.compat import flax_imagenet
-from input_pipeline.formats.listing import files_under, is_photo
+from input_pipeline.support import photos_under
 
 CreateSplit = Callable[..., Any]
 
@@ -37,7 +52,7 @@ _SECONDS_PER_TURN, _IDLE_SECONDS = 3.0, 0.2
 def prepared_builder(photos: str, data_dir: Path) -> Any:
     """Writes a TFDS data set whose splits repeat a folder's photos, and returns its builder."""
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
-    paths = sorted(map(Path, filter(is_photo, files_under(Path(photos).resolve()))))
+    paths = list(map(Path, photos_under(Path(photos).resolve())))
     if not paths:
         raise SystemExit(f"{photos} has no photos. Give a folder with a subfolder of JPEGs for each class.")
     classes = sorted({path.parent.name for path in paths})
@@ -121,7 +136,7 @@ def _race(modules: dict[str, CreateSplit], builder: Any, dtype: str, turns: int)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("module", help="the path of the example's own input_pipeline.py")
     parser.add_argument("photos", help="a folder with a subfolder of JPEGs for each class")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])

@@ -1,8 +1,19 @@
-"""Each form of data: how preparing it grows, and its batches beside those of the form's own loader.
+"""Times preparing each format, and compares our loader with those of `datasets` and `webdataset`.
 
-python -m benchmarks.formats PHOTOS [--only FORM ...] [--page docs/performance.md]
+```sh
+python -m benchmarks.formats PHOTOS --page docs/reference/benchmark-tables.md
+```
 
-PHOTOS holds class folders of JPEGs, which are repeated to make up the rows. Linux only.
+It needs Linux and `torch`. `PHOTOS` holds class folders of JPEGs, which are repeated to make up the rows. The
+published figures used 147 ImageNet photos. `datasets` and `webdataset` write their own files.
+
+The first table times the random resized crop without antialiasing, at batch 64, on 10,000 original JPEGs. A
+rate is the median of nine turns of two seconds. Each peer reads its own files under a `DataLoader` with a
+worker for each core, and decodes with libjpeg-turbo and OpenCV, which is faster than its usual Pillow. Our
+preparing decodes and indexes every photo once.
+
+In the second table the photos are 96 x 96. Each figure is one fresh process's time in `load`, or its peak
+memory. That includes pandas, which pyarrow imports where it is installed.
 """
 
 import argparse
@@ -49,7 +60,7 @@ def _shrunk(path: Path, side: int) -> bytes:
 
 
 def prepared(path: Path, cache: Path, rows: int) -> tuple[float, float]:
-    """The seconds that a fresh process takes, and its peak memory in megabytes."""
+    """Returns the seconds that a fresh process takes to load `path`, and its peak megabytes."""
     variables = os.environ | {"INPUT_PIPELINE_CACHE": str(cache)}
     ran = subprocess.run(
         [sys.executable, "-c", _PREPARE, path], env=variables, capture_output=True, text=True
@@ -61,7 +72,7 @@ def prepared(path: Path, cache: Path, rows: int) -> tuple[float, float]:
 
 def growth(form: str, folder: Path) -> str:
     figures = []
-    for rows in (_FEW // 10, _FEW, _MANY):  # the first only compiles the loops
+    for rows in (_FEW // 10, _FEW, _MANY):  # The first is a warm-up.
         with tempfile.TemporaryDirectory() as scratch:
             path = FORMS[form](repeated(folder, rows, side=_SIDE), Path(scratch, "data"))
             figures.append(prepared(path, Path(scratch, "cache"), rows))
@@ -93,9 +104,7 @@ def speed(form: str, folder: Path, scratch: Path, args: argparse.Namespace) -> s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--only", nargs="+", choices=list(FORMS), default=list(FORMS))
     parser.add_argument("--repeats", type=int, default=9, help="turns for each loader")

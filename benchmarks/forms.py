@@ -1,4 +1,4 @@
-"""The same labelled photos in each form that people get data in, written by that form's own package."""
+"""Writes the same labelled photos in each supported format, with that format's own package."""
 
 import csv
 import io

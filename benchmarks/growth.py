@@ -1,8 +1,19 @@
-"""Inputs that could make time, memory or disk reads grow too fast, at their size and a tenth. Linux only.
+"""Tries inputs that could make time, memory or disk reads grow too fast, at their full size and at a tenth.
 
-python -m benchmarks.growth --data-dir DATA --photos PHOTOS [--checkout OTHER] [--only CASE ...]
+```sh
+python -m benchmarks.growth --data-dir DATA --photos PHOTOS
+```
 
-Every input is made from the real data. Each figure comes from a fresh process.
+It needs Linux. Every input is made from the real data, and each figure comes from a fresh process with the
+default memory budgets. `--only` chooses cases, and `--checkout` measures another checkout's library. Compare
+times only within a row.
+
+- Most cases give the rise in peak resident size, which also counts mapped files and libraries that load
+  meanwhile. They cover many classes, 24-megapixel JPEGs, 64 threads and very large batches.
+- `cold_rows` and `cold_photos` read ten shuffled batches from a store that is not in the page cache. They
+  give the bytes that left the disk, over the bytes of the rows that were read.
+- The `map_` cases give the whole process's peak resident size. Their function is one jitted matrix product,
+  so nearly all of the time is `map`'s own. Their published figures are medians of three runs.
 """
 
 import argparse

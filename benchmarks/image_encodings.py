@@ -1,6 +1,14 @@
-"""Times the default crop on photos of each encoding, on one thread and on every core.
+"""Times the default crop on baseline and progressive JPEG, PNG and WebP, on one thread and on every core.
 
-The share of CPU time that holds the GIL bounds how many more cores could help. It needs py-spy.
+```sh
+python -m benchmarks.image_encodings PHOTOS --page docs/reference/benchmark-tables.md
+```
+
+It needs `py-spy`. It saves 64 photos in each encoding, the lossy ones at quality 90, and tiles them to make
+the large ones. It times the crop with `raw=True` at batch 64.
+
+One over the share of CPU time under the GIL is the most cores that one process could keep busy. At this batch
+size, most of the baseline JPEGs' share is spent once for each batch, as `benchmarks.gil` shows.
 """
 
 import argparse
@@ -14,10 +22,9 @@ import numpy as np
 from PIL import Image
 
 import input_pipeline as ip
-from benchmarks.lock import under_lock
+from benchmarks.gil import time_under_gil
 from benchmarks.pages import write_block
 from benchmarks.runner import batches_a_second
-from input_pipeline.formats.listing import files_under, is_photo
 from input_pipeline.io.resources import usable_cores
 
 _BATCH_SIZE, _SECONDS_A_TURN, _SECONDS_TO_SETTLE = 64, 3, 1.5
@@ -27,9 +34,8 @@ _MOST_PHOTOS = 64
 class Encoding(NamedTuple):
     suffix: str
     options: dict[str, Any]
-    size: tuple[int, int] | None = (
-        None  # Tiling a photo to this height and width keeps its density of detail.
-    )
+    # Tiling a photo to this height and width keeps its density of detail.
+    size: tuple[int, int] | None = None
 
 
 _ENCODINGS = {
@@ -64,19 +70,19 @@ def _row(name: str, source: ip.Source, repeats: int, scratch: Path) -> str:
     alone, together = map(statistics.median, zip(*turns, strict=True))
     with ip.Loader(source, _BATCH_SIZE, transform=transform).iterate(raw=True) as batches:
         batches_a_second(batches, _SECONDS_TO_SETTLE)
-        share, _ = under_lock(batches, _BATCH_SIZE, scratch)
+        share, _ = time_under_gil(batches, _BATCH_SIZE, scratch)
     return f"| {name} | {alone:,.0f} | {together:,.0f} | {together / alone:.2f} | {share:.1%} |"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "photos", type=Path, help="a folder of photos, which are saved again in each encoding"
     )
     parser.add_argument("--repeats", type=int, default=3, help="turns for each")
     parser.add_argument("--page", type=Path, help="a Markdown page to put the table in")
     args = parser.parse_args()
-    photos = sorted(filter(is_photo, files_under(args.photos.resolve())))[:_MOST_PHOTOS]
+    photos = ip.support.photos_under(args.photos.resolve())[:_MOST_PHOTOS]
     lines = [
         f"| Photos | A second, on one thread | On {usable_cores()} | Ratio | CPU time under the GIL |",
         "|---|--:|--:|--:|--:|",

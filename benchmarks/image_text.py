@@ -1,6 +1,17 @@
-"""Compares the `siglip` recipe with transformers' processor, and its speed with the webdataset package's.
+"""Compares the `siglip` recipe's batches with those of `transformers`, and its speed with `webdataset`.
 
---peers is the Python of an environment with torch, transformers, sentencepiece, protobuf and webdataset.
+```sh
+python -m benchmarks.image_text COCO --peers PYTHON
+```
+
+`PYTHON` is that of an environment with torch, transformers, sentencepiece, protobuf and webdataset. The
+published figures used 50 photos of COCO's val2017, with their 250 captions. Pixels are compared with those of
+the Pillow processor of `transformers`.
+
+For speed, each loader reads 4,000 pairs that repeat those, from the original JPEGs, in batches of 64. It
+resizes them to 224 x 224, scales them, and tokenizes with SigLIP's vocabulary. `webdataset` is timed with
+Pillow's resize and with PyTorch's, each at its best number of workers, and is spared the conversion to JAX. A
+rate is the median of five turns of two seconds.
 """
 
 import argparse
@@ -15,7 +26,7 @@ from typing import Any
 import numpy as np
 
 import input_pipeline as ip
-from benchmarks.latents import Peer, add_common_options, peer_in, race
+from benchmarks.peer_race import Peer, add_common_options, peer_in, race
 from input_pipeline.transforms.tokenizers import SIGLIP
 
 Pairs = list[tuple[Path, str]]
@@ -77,7 +88,7 @@ def _compare_loaders(pairs: Pairs, peer: Peer, folder: Path, args: Any) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "coco", type=Path, help="holds annotations/captions_val2017.json and some of val2017/"
     )

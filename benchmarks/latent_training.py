@@ -1,10 +1,22 @@
 """Compares diffusion's train step on cached latents with one that encodes its images in each step.
 
-    python -m benchmarks.latent_training IMAGES LATENTS
+```sh
+python -m train.latents EMOJI latents --size 64 --label ""
+python -m benchmarks.latent_training EMOJI latents --label ""
+```
 
-LATENTS is what `python -m train.latents` made of IMAGES. Both sides train `configs/diffusion.py`, with the
-U-Net that the manual gives for small latents, and each includes its own input pipeline. The other side flips
-the pixels, so it encodes each image once.
+Both sides train `configs/diffusion.py` with a small U-Net, and each includes its own input pipeline. The side
+without a cache flips the pixels, so it encodes each image once in a step. The published figures used 3,812
+emoji pictures of 64 pixels. Caching them and their mirror images took 636 seconds on two shared cores of an
+Intel Xeon. An image of 256 pixels is about 16 times the work, so use an accelerator for a large data set.
+
+These commands give the published Fréchet distances, which are to decoded held-out latents at 224 pixels:
+
+```sh
+python -m train.main --config=configs/diffusion.py --config.dataset=latents --config.flip=True \\
+    --config.unet.patch=1 --config.unet.widths='(64,128)' --workdir=runs/latents
+python -m train.main --workdir=runs/latents --mode=eval
+```
 """
 
 import argparse

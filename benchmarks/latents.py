@@ -1,15 +1,26 @@
-"""Compares our autoencoder with diffusers', and our batches of latents with a PyTorch DataLoader's.
+"""Compares our autoencoder with that of `diffusers`, and our loader of latents with a `DataLoader`.
 
---peers is the Python of an environment with torch, diffusers and Pillow.
+```sh
+python -m benchmarks.latents PHOTOS --peers PYTHON
+```
+
+`PYTHON` is that of an environment with torch, diffusers and Pillow. The published figures used PyTorch 2.13,
+`diffusers` 0.44 and 147 ImageNet photos.
+
+**Agreement.** `sd-vae-ft-mse` encodes and decodes four photos at 256 pixels. The largest values were 35 for a
+mean, 0.012 for a standard deviation and 1.2 for a decoded pixel. Our crop is also compared with ADM's in
+Pillow. They differ only for photos that ADM halves first, because we average once, by area, where Pillow
+halves repeatedly and rounds the boxes of an odd side to whole pixels.
+
+**Speed.** Each loader gives shuffled batches of 256 latents of 32 x 32 x 4, sampled, mirrored and scaled. The
+data is the float32 moments of those four photos, repeated to 8,192 rows, in the page cache. The `DataLoader`
+reads one PyTorch or `.npy` file for each image. It has its best number of workers, and is spared the
+conversion to JAX. A rate is the median of five turns of two seconds.
 """
 
 import argparse
-import contextlib
-import json
-import statistics
-import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,70 +28,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 import input_pipeline as ip
-from benchmarks.runner import batches_a_second
-from input_pipeline.io.resources import usable_cores
+from benchmarks.peer_race import Peer, Timing, add_common_options, peer_in, race
 from train import models
 
-Peer = Callable[..., Any]
-Timing = tuple[float, float, float]  # Examples a second, and the mean and the deviation of a batch.
-
 _SIZE, _BATCH_SIZE, _PHOTOS_ENCODED, _ROWS = 256, 256, 4, 8192
-
-
-@contextlib.contextmanager
-def peer_in(python: str) -> Iterator[Peer]:
-    """Yields a function that calls one of torch_peers.py's, by its name, in another environment."""
-    command = [python, "-P", str(Path(__file__).with_name("torch_peers.py"))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def call(*request: Any) -> Any:
-            assert process.stdin and process.stdout
-            print(json.dumps(request, default=str), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        yield call
-
-
-def time_ours(loader: ip.Loader, seconds: float) -> Timing:
-    batches = iter(loader)
-    first = np.array(next(batches)["image"])
-    batches_a_second(batches, 1.0)
-    rate = batches_a_second(batches, seconds) * loader.batch_size
-    batches.close()
-    return rate, float(first.mean()), float(first.std())
-
-
-def race(
-    ours: Mapping[str, ip.Loader], peers: Mapping[str, Callable[[int, float], Timing]], args: Any
-) -> None:
-    """Prints the median rates of some turns. Each peer gets its best number of workers, in a first round."""
-    workers = {}
-    for name, peer in peers.items():
-        rates = [peer(count, args.seconds)[0] for count in range(usable_cores() + 3)]
-        workers[name] = int(np.argmax(rates))
-        print(f"{name}, with 0, 1, ... workers: {', '.join(f'{rate:,.0f}' for rate in rates)}", flush=True)
-    turns: dict[str, list[Timing]] = {name: [] for name in (*ours, *peers)}
-    for _ in range(args.turns):
-        for name, loader in ours.items():
-            turns[name].append(time_ours(loader, args.seconds))
-        for name, peer in peers.items():
-            turns[name].append(peer(workers[name], args.seconds))
-    medians = {name: statistics.median(rate for rate, _, _ in own) for name, own in turns.items()}
-    print("| Loader | Workers | Examples a second | Range | First row against it | A batch's mean, std |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name, own in turns.items():
-        (least, *_), (most, mean, std) = min(own), max(own)
-        print(
-            f"| {name} | {workers.get(name, '')} | {medians[name]:,.0f} | {least:,.0f} to {most:,.0f} | "
-            f"{medians[next(iter(ours))] / medians[name]:.1f}x | {mean:.2f}, {std:.2f} |"
-        )
-
-
-def add_common_options(parser: argparse.ArgumentParser, *more_parts: str) -> None:
-    parser.add_argument("--peers", metavar="PYTHON", required=True, help="an environment with the peers")
-    parser.add_argument("--only", choices=["agreement", "speed", *more_parts])
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.0, help="the length of a turn")
 
 
 def _all_pixels(source: ip.Source, transform: ip.Transform) -> np.ndarray:
@@ -149,7 +100,7 @@ def _compare_loaders(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", type=Path, help="a folder with JPEGs, at any depth")
     parser.add_argument("--dtype", choices=["float32", "float16"], default="float32", help="of both caches")
     add_common_options(parser)

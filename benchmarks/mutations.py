@@ -1,6 +1,11 @@
-"""Damages stored JPEGs and their indexes, and counts how decoding them ends. A crash ends this program.
+"""Damages stored JPEGs and their indexes in many ways. Decoding each must give pixels or a `DataError`.
 
-Each lies against a page that may not be read, so a read past either end is a crash too.
+```sh
+python -m benchmarks.mutations PHOTOS
+```
+
+A crash ends the program. Each JPEG lies against a memory page that may not be read, so a read past either end
+is a crash too.
 """
 
 import argparse
@@ -104,7 +109,7 @@ def _fenced(data: bytes, generator: random.Random) -> memoryview:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", help="class folders of JPEGs")
     parser.add_argument("--count", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)

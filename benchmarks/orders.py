@@ -1,6 +1,12 @@
-"""What an order does to accuracy: python -m benchmarks.orders --data-dir DATA
+"""Measures what the `blocks` and `balanced` orders do to accuracy.
 
-It trains configs/cifar10.py:convnet on two saved versions of CIFAR-10.
+```sh
+python -m benchmarks.orders --data-dir DATA --page docs/reference/benchmark-tables.md
+```
+
+It trains `configs/cifar10.py:convnet` on two altered training sets: one sorted by class, and one with five
+classes cut to 2%. Each is trained with the order meant for it and with the default order, and scored on the
+whole test split. A cell has the mean of two seeds, and each seed's score.
 """
 
 import argparse
@@ -50,7 +56,7 @@ def _accuracy(data: Path, order: str, seed: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data-dir", required=True)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--page", type=Path)

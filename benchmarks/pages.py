@@ -1,4 +1,4 @@
-"""Putting a benchmark's figures into a Markdown page."""
+"""Writes a benchmark's figures into a Markdown page."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,20 @@
-"""Compares the Pathfinder generator with published images: speed, transfer, shortcuts and looks."""
+"""Times the Pathfinder generator, and compares its images with those of the published generator.
+
+```sh
+python -m benchmarks.pathfinder --data-dir PUBLISHED
+python -m benchmarks.pathfinder --data-dir PUBLISHED --workdir RUN
+```
+
+The first command times generating and storing each level, and draws both generators' images side by side. It
+also looks for shortcuts in hard images, by guessing the label from the amount of ink, from the distance
+between the discs, and from both. The guesses are cross-validated nearest neighbours on 1,000 images, and vary
+by about 2 points. Ours are means of ten seeds. The second command scores a finished run on both generators.
+
+At 32 pixels, our geometry was fitted to statistics of some 200 of the 4,000 published easy images, with the
+gap in accuracy between the two generators in view. So that gap may be a little optimistic. On the hard level
+we mark the path whose start is most nearly as far from both ends, and at 32 pixels we redraw an image where
+those distances differ by over 1.5 pixels. The published generator does neither.
+"""
 
 import argparse
 import os
@@ -76,7 +92,7 @@ def report_shortcuts(data_dir: str, picture: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "--data-dir", help="holds published pathfinder32 images; without it, only speed is shown"
     )

@@ -1,4 +1,12 @@
-"""Scores a pretrained ResNet on ImageNet photos through the evaluation pipeline."""
+"""Scores a pretrained ResNet on ImageNet photos through the evaluation pipeline.
+
+```sh
+python -m benchmarks.pretrained --data-dir DATA --split train --depth 18
+```
+
+It checks that the weights load correctly and that the preprocessing suits them. The published figures used
+147 training photos, which the weights have seen, so they are not validation accuracies.
+"""
 
 import argparse
 
@@ -10,7 +18,7 @@ from train import models
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data-dir", help="holds ImageNet, or a part of it")
     parser.add_argument("--split", default="validation")
     parser.add_argument("--depth", type=int, choices=[18, 50], default=18)

@@ -1,16 +1,17 @@
-"""The benchmark's figures as Markdown tables and a chart."""
+"""Saves the results of `benchmarks.throughput`, and presents them as Markdown tables and an SVG chart."""
 
+import json
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from html import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from benchmarks.pages import write_block
 from benchmarks.workloads import OURS, PEERS, WORKLOADS
 
 
 class Result(NamedTuple):
-    rates: list[float]  # images a second, for each turn
+    rates: list[float]  # Images a second, for each turn.
     first_batch: float
     peak_megabytes: float
 
@@ -19,21 +20,66 @@ class Result(NamedTuple):
         return statistics.median(self.rates)
 
 
-Results = Mapping[str, Result | str]
+Results = Mapping[str, Result | str]  # Each contender's figures in one run, or why it has none.
+Runs = Mapping[str, Sequence[Results]]  # Each workload's runs.
+
+
+class Speedup(NamedTuple):
+    """Our rate over a peer's, within one run."""
+
+    ratio: float
+    peer: str
+    our_rate: float
+
+
+def save_runs(path: Path, runs: Runs) -> None:
+    path.write_text(json.dumps(runs))
+
+
+def read_runs(path: Path) -> dict[str, list[Results]]:
+    """Returns the runs that `save_runs` wrote."""
+
+    def restored(run: dict[str, Any]) -> Results:
+        return {name: each if isinstance(each, str) else Result(*each) for name, each in run.items()}
+
+    return {name: [restored(run) for run in runs] for name, runs in json.loads(path.read_text()).items()}
+
+
+def rates_of(results: Results) -> dict[str, float]:
+    """Returns the rate of each contender that ran and gave correct batches."""
+    return {name: each.rate for name, each in results.items() if isinstance(each, Result)}
+
+
+def lowest_speedup(runs: Sequence[Results], peers: Collection[str] = PEERS) -> Speedup | None:
+    """Compares us with the fastest of `peers` in each run, and returns our worst run, if any has both."""
+    speedups = []
+    for rates in map(rates_of, runs):
+        present = [name for name in rates if name in peers]
+        if OURS in rates and present:
+            fastest = max(present, key=rates.__getitem__)
+            speedups.append(Speedup(rates[OURS] / rates[fastest], fastest, rates[OURS]))
+    return min(speedups, default=None)
+
+
+def _headlines(runs: Runs) -> dict[str, Speedup]:
+    """Returns the lowest speed-up of each workload that has one, in the order of `WORKLOADS`."""
+    speedups = {name: lowest_speedup(runs.get(name, [])) for name in WORKLOADS}
+    return {name: speedup for name, speedup in speedups.items() if speedup}
 
 
 def table(name: str, results: Results) -> str:
+    """Returns every contender's figures in one run of a workload."""
     workload, ours = WORKLOADS[name], results[OURS]
     lines = [
-        f"### {workload.title}; batch {workload.batch_size}\n",
-        "| Loader | Images a second | Slowest to fastest turn | Ours is | First batch | Peak memory |",
+        f"### {workload.title} (batch {workload.batch_size})\n",
+        "| Loader | Images a second | Slowest to fastest turn | Our speed-up | First batch | Peak memory |",
         "|---|--:|--:|--:|--:|--:|",
     ]
     for contender, result in results.items():
-        if isinstance(result, str) or isinstance(ours, str):
+        if isinstance(result, str):
             lines.append(f"| {contender} | {result} | | | | |")
             continue
-        ratio = "" if contender == OURS else f"{ours.rate / result.rate:.2f}x"
+        ratio = "" if contender == OURS or isinstance(ours, str) else f"{ours.rate / result.rate:.2f}x"
         lines.append(
             f"| {contender} | {result.rate:,.0f} | {min(result.rates):,.0f} to {max(result.rates):,.0f} "
             f"| {ratio} | {result.first_batch:.2f} s | {result.peak_megabytes:,.0f} MB |"
@@ -41,55 +87,49 @@ def table(name: str, results: Results) -> str:
     return "\n".join(lines) + "\n"
 
 
-def headline_table(runs: Mapping[str, Sequence[Results]]) -> str:
-    """Returns each ratio's median over the runs, with its range. Each ratio is taken within one run."""
+def headline_table(runs: Runs) -> str:
+    """Returns a row for each workload, with its lowest speed-ups over the runs."""
     lines = [
-        "| Work | Against the fastest peer | Against usual tf.data | Of the limit |",
+        "| Workload | Our images a second | Over the fastest other loader | Over typical tf.data |",
         "|---|--:|--:|--:|",
     ]
-    for name, results in runs.items():
-        cells = [_ratio_cell(results, others) for others in (PEERS, ["tf.data"], ["limit"])]
-        lines.append(f"| {WORKLOADS[name].title} | {' | '.join(cells)} |")
+    for name, speedup in _headlines(runs).items():
+        over_tf_data = lowest_speedup(runs[name], ["tf.data"])
+        last = f"{over_tf_data.ratio:.1f}x" if over_tf_data else ""
+        rate = float(f"{speedup.our_rate:.3g}")
+        lines.append(f"| {WORKLOADS[name].title} | {rate:,.0f} | {speedup.ratio:.1f}x | {last} |")
     return "\n".join(lines) + "\n"
 
 
-def _ratio_cell(runs: Sequence[Results], others: Sequence[str]) -> str:
-    ratios = []
-    for results in runs:
-        rates = {name: each.rate for name, each in results.items() if isinstance(each, Result)}
-        if OURS in rates and rates.keys() & set(others):
-            ratios.append(rates[OURS] / max(rates.get(name, 0) for name in others))
-    if not ratios:
-        return ""
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def write_page(page: Path, runs: Mapping[str, Sequence[Results]]) -> None:
-    """Writes each workload's first run in its own block. Several runs also give headlines and a chart."""
-    for name, (first, *_) in runs.items():
-        write_block(page, f"throughput, {name}", table(name, first))
-    if any(len(results) > 1 for results in runs.values()):
-        chart = page.with_suffix(".png")
-        _draw(chart, {name: first for name, (first, *_) in runs.items()})
-        write_block(
-            page, "throughput", f"{headline_table(runs)}\n![Images a second for each loader]({chart.name})\n"
-        )
-
-
-def _draw(path: Path, results: Mapping[str, Results]) -> None:
-    from matplotlib.figure import Figure
-
-    rows = -(-len(results) // 2)
-    figure = Figure((11, 2.3 * rows), layout="constrained")
-    for number, (name, each) in enumerate(results.items(), 1):
-        shown = {k: v for k, v in each.items() if isinstance(v, Result) and k in (OURS, *PEERS)}
-        axes = figure.add_subplot(rows, 2, number, xticks=[], xmargin=0.18)
-        colors = ["#1f6fb2" if contender == OURS else "#b5b5b5" for contender in shown]
-        axes.bar_label(
-            axes.barh(list(shown), [v.rate for v in shown.values()], color=colors), fmt="{:,.0f}", padding=3
-        )
-        axes.set_title(WORKLOADS[name].title, loc="left", fontsize=11)
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Images a second")
-    figure.savefig(path, dpi=90)
+def chart(runs: Runs) -> str:
+    """Returns an SVG image with a bar for each workload: our lowest speed-up over the fastest peer."""
+    speedups = _headlines(runs)
+    width, left, top, row_height, longest_bar = 720, 250, 58, 26, 330
+    bottom = top + row_height * len(speedups)
+    scale = longest_bar / max([1.0, *(speedup.ratio for speedup in speedups.values())])
+    title = "Images a second, relative to the fastest other loader"
+    subtitle = "Compared with tf.data, Grain, PyTorch, FFCV, SPDL, torchvision and timm. Higher is better."
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" viewBox="0 0 {width} {bottom + 28}" '
+        'font-family="Helvetica, Arial, sans-serif" font-size="13" fill="#222" role="img">',
+        f"<title>{title}</title>",
+        '<rect width="100%" height="100%" fill="#fff"/>',
+        f'<text x="12" y="24" font-size="16" font-weight="bold">{title}</text>',
+        f'<text x="12" y="43" fill="#555">{subtitle}</text>',
+    ]
+    for row, (name, speedup) in enumerate(speedups.items()):
+        y, length = top + row * row_height, round(speedup.ratio * scale)
+        library = speedup.peer.partition(" by ")[0]  # "Grain by batch" is shown as "Grain".
+        lines += [
+            f'<text x="{left - 8}" y="{y + 17}" text-anchor="end">{escape(WORKLOADS[name].title)}</text>',
+            f'<rect x="{left}" y="{y + 4}" width="{length}" height="18" fill="#3b82c4"/>',
+            f'<text x="{left + length + 6}" y="{y + 17}"><tspan font-weight="bold">{speedup.ratio:.1f}x'
+            f'</tspan> <tspan fill="#555">vs {escape(library)}</tspan></text>',
+        ]
+    parity = left + round(scale)
+    lines += [
+        f'<path d="M{parity} {top - 2}V{bottom + 4}" stroke="#222" stroke-dasharray="4 3"/>',
+        f'<text x="{parity}" y="{bottom + 19}" text-anchor="middle">1x: same speed</text>',
+        "</svg>",
+    ]
+    return "\n".join(lines) + "\n"

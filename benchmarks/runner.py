@@ -1,5 +1,10 @@
-"""One contender in its own process: it starts, describes its output, then runs a turn when asked."""
+"""Runs one contender in its own process, which starts, describes its output and then takes timed turns.
 
+The process and its workers are suspended between turns. Otherwise a loader would fill its buffers while it
+waits, which slows the others and counts as its own speed in its next turn.
+"""
+
+import atexit
 import importlib
 import itertools
 import multiprocessing
@@ -18,13 +23,13 @@ import numpy as np
 from benchmarks.workloads import CONTENDERS, Job
 
 _WARM_UP_SECONDS = 2.0  # it lets tf.data tune itself
-_DRAIN_SECONDS = 0.3  # what was prefetched during another's turn is not counted
+_RESUME_SECONDS = 0.3  # Batches are not counted this soon after a suspension.
 _EXAMPLES_TO_DESCRIBE = 3072
 _DO_LESS = ("limit", "ours, raw=True")  # Their batches cannot be checked against the others'.
 
 
 class Output(NamedTuple):
-    """Enough to tell whether two contenders do the same work."""
+    """Summarizes a contender's batches, to tell whether two contenders do the same work."""
 
     form: dict[str, tuple[tuple[int, ...], str]]
     mean: float
@@ -54,18 +59,40 @@ class Runner:
         self._pipe.recv()
         self.first_batch = time.perf_counter() - start
         self.output: Output | None = None if only_start else self._pipe.recv()
+        self._suspend()
 
     def turn(self, seconds: float) -> float:
-        """Images a second."""
-        self._pipe.send(seconds)
-        return self._pipe.recv()
+        """Runs the contender for `seconds`, and returns its images a second."""
+        rate = self._ask(seconds)
+        self._suspend()
+        return rate
 
     def close(self) -> float:
-        """The peak memory, in megabytes."""
-        self._pipe.send(0)
-        peak = self._pipe.recv()
+        """Ends the contender, and returns its peak memory in megabytes."""
+        peak = self._ask(0)
         self._process.join()
         return peak
+
+    def _ask(self, seconds: float) -> float:
+        self._pipe.send(seconds)
+        self._resume()
+        return self._pipe.recv()
+
+    def _suspend(self) -> None:
+        import psutil
+
+        process = psutil.Process(self._process.pid)
+        process.suspend()
+        workers = process.children(recursive=True)
+        for worker in workers:
+            worker.suspend()
+        self._suspended = [*workers, process]
+        atexit.register(self._resume)  # A suspended process could not end if the benchmark fails.
+
+    def _resume(self) -> None:
+        atexit.unregister(self._resume)
+        for process in self._suspended:
+            process.resume()
 
 
 def read_into_memory(job: Job) -> None:
@@ -75,7 +102,7 @@ def read_into_memory(job: Job) -> None:
 
 
 def started(job: Job, contender: str) -> Iterator[Any]:
-    """Its batches after the first, in this process."""
+    """Starts a contender in this process, and returns its batches after the first."""
     module, function = CONTENDERS[contender][0].split(".")
     batches = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), function)(job)
     jax.block_until_ready(next(batches))
@@ -91,17 +118,15 @@ def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None
     pipe.send(None)
     if not only_start:
         output = None if contender in _DO_LESS else _describe(batches, job.batch_size)
-        epoch = len(job.source()) // job.batch_size if contender == "tf.data" else 0  # it fills its cache
-        for batch in itertools.islice(batches, epoch):
-            jax.block_until_ready(batch)
+        if contender == "tf.data":  # It fills its cache in the first epoch.
+            rest_of_epoch = max(0, len(job.source()) - _EXAMPLES_TO_DESCRIBE) // job.batch_size + 1
+            for batch in itertools.islice(batches, rest_of_epoch):
+                jax.block_until_ready(batch)
         batches_a_second(batches, _WARM_UP_SECONDS)
-        _settle()
         pipe.send(output)
     while seconds := pipe.recv():
-        batches_a_second(batches, _DRAIN_SECONDS)
-        rate = batches_a_second(batches, seconds) * job.batch_size
-        _settle()
-        pipe.send(rate)
+        batches_a_second(batches, _RESUME_SECONDS)
+        pipe.send(batches_a_second(batches, seconds) * job.batch_size)
     import psutil
 
     workers = psutil.Process().children(recursive=True)
@@ -113,7 +138,7 @@ def _serve(job: Job, contender: str, only_start: bool, pipe: Connection) -> None
 
 
 def peak_bytes() -> int:
-    """On Linux, getrusage's figure would start from the parent process's."""
+    """Returns this process's peak resident size. On Linux, getrusage would include the parent's peak."""
     if (status := Path("/proc/self/status")).exists():
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -125,21 +150,6 @@ def batches_a_second(batches: Iterator[Any], seconds: float) -> float:
         jax.block_until_ready(next(batches))
         count += 1
     return count / elapsed
-
-
-def _settle() -> None:
-    """Waits until this contender has refilled its buffers, so that it does not slow the next one."""
-    import psutil
-
-    def busy_seconds() -> float:
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return sum(sum(process.cpu_times()[:2]) for process in family)
-
-    for _ in range(50):
-        before = busy_seconds()
-        time.sleep(0.1)
-        if busy_seconds() - before < 0.025:
-            return
 
 
 def _describe(batches: Iterator[Any], batch_size: int) -> Output:

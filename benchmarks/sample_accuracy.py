@@ -1,4 +1,10 @@
-"""How many of a diffusion run's samples a classifier reads as the class that was asked for."""
+"""Counts how many of a diffusion run's samples a classifier assigns to the class that was asked for.
+
+```sh
+python -m train.main --workdir=runs/diffusion --mode=sample --num_samples=500
+python -m benchmarks.sample_accuracy runs/diffusion/sampled.npz runs/mnist
+```
+"""
 
 import argparse
 from pathlib import Path
@@ -10,7 +16,7 @@ from train.restore import open_run
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("samples", type=Path, help="the sampled.npz that --mode=sample wrote")
     parser.add_argument("classifier", type=Path, help="the workdir of a finished classification run")
     args = parser.parse_args()

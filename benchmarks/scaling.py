@@ -1,4 +1,12 @@
-"""How preparing time and memory grow with a folder, made of links to a few photos. Linux only."""
+"""Measures how preparing time and memory grow with the number of photos in a folder.
+
+```sh
+python -m benchmarks.scaling PHOTOS
+```
+
+It needs Linux. It makes folders of 10,000 and 100,000 links to the photos, and reads 200 batches of 64 from
+each. Memory is the process's own, without the page cache.
+"""
 
 import argparse
 import multiprocessing
@@ -10,13 +18,12 @@ from pathlib import Path
 import jax
 
 import input_pipeline as ip
-from input_pipeline.formats.listing import files_under, is_photo
 
 _CLASSES, _CHECKS, _BATCHES_BETWEEN_CHECKS = 100, 4, 50
 
 
 def own_megabytes() -> int:
-    """Resident memory without the file cache, which the kernel takes back at need."""
+    """Returns resident memory without the page cache, which the kernel can take back."""
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["RssAnon"].split()[0]) // 1024
 
@@ -40,11 +47,11 @@ def _measure(photos: list[str], count: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="the photos to link to")
     parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
     args = parser.parse_args()
-    photos = sorted(filter(is_photo, files_under(args.folder.resolve())))
+    photos = ip.support.photos_under(args.folder.resolve())
     for count in args.counts:
         process = multiprocessing.get_context("spawn").Process(target=_measure, args=(photos, count))
         process.start()

@@ -1,8 +1,15 @@
-"""Whether accumulation and `fsdp` give the plain run's losses, and how much memory they save.
+"""Checks that gradient accumulation and `fsdp` give a plain run's losses, and measures the memory they save.
 
+```sh
 python -m benchmarks.sharding --data-dir DATA
+```
 
-The devices are CPUs, and the processes are real ones that meet on this machine.
+The devices are CPUs, and the processes are real ones on this machine. For the losses, it trains the
+Transformer of `lra_mnist`, which has no batch norm, for 20 steps. It tries `accumulation_steps=4`, and `fsdp`
+on four devices, on two processes of two devices, and there with accumulation too.
+
+For memory, it counts what each of four devices holds of a ResNet-50's state under AdamW between steps. It
+then compares a step of `cifar10:convnet` at batch 256 with and without `accumulation_steps=4`.
 """
 
 import argparse
@@ -58,7 +65,7 @@ def losses(data_dir: Path, processes: int, devices: int, fields: list[str]) -> l
 
 
 def bytes_held(data_dir: Path, *, fsdp: bool) -> int:
-    """By the fullest device, of ResNet-50's parameters, statistics and Adam's moments after a step."""
+    """Returns the bytes of a ResNet-50's train state on the fullest device, after a step."""
     config = shipped_config("cifar100:convnet")
     config.update(model="resnet", fsdp=fsdp, batch_size=8, data_dir=str(data_dir))
     config.resnet.update(depth=50, small_stem=False)
@@ -86,7 +93,7 @@ def step_cost(data_dir: Path, accumulation_steps: int) -> tuple[int, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data-dir", type=Path, required=True, help="holds MNIST, CIFAR-10 and CIFAR-100")
     data_dir = parser.parse_args().data_dir
     plain = losses(data_dir, 1, 1, [])

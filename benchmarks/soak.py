@@ -1,4 +1,11 @@
-"""Draws batches for a long time, printing memory, threads and open files as it goes. Linux only."""
+"""Draws 100,000 batches, and prints memory, threads and open files as it goes, to show that nothing leaks.
+
+```sh
+python -m benchmarks.soak cifar10
+```
+
+It needs Linux. Memory is the process's own, without the page cache.
+"""
 
 import argparse
 import threading
@@ -13,7 +20,7 @@ _CHECKS = 5
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name", help="a data set or folder")
     parser.add_argument("--data-dir")
     parser.add_argument("--batch-size", type=int, default=256)

@@ -1,8 +1,17 @@
-"""Measures what safe storage costs: verifying a store, training through throttling, and Beam's memory.
+"""Measures the cost of verifying a store, training through a throttling bucket, and a Beam worker's memory.
 
-python -m benchmarks.storage PHOTOS --data-dir DIR [--only PART] [--page docs/large-data.md]
+```sh
+python -m benchmarks.storage PHOTOS --data-dir DATA --page docs/reference/benchmark-tables.md
+```
 
-DIR holds CIFAR-10. It needs the extras [bench] and [beam], and about 20 GB of temporary disk.
+`DATA` holds CIFAR-10. It needs the `bench` and `beam` extras, and about 20 GB of temporary disk. The photos
+and the server are those of `benchmarks.streaming`. `--only` chooses one part:
+
+- `verifying` times a random resized crop to 224 and a flip over 10,000 photos in the page cache. Each figure
+  is the median ratio of 21 turns.
+- `throttled` takes 200 steps of `configs/cifar10.py`, streamed with no cache. The 429 replies start after its
+  first log line. Its last checkpoint and its scores are compared with those of a run on a local store.
+- `beam` uses two workers of the local runner, which are sent the input's bytes as Dataflow's would be.
 """
 
 import argparse
@@ -152,7 +161,7 @@ _PARTS = {"verifying": _verifying, "throttled": _throttled, "beam": _beam}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos")
     parser.add_argument("--data-dir")
     parser.add_argument("--only", choices=_PARTS)

@@ -1,7 +1,11 @@
-"""Compares our ViT's and DINOv2's features with those of the transformers package, on real photos.
+"""Compares the features of our ViT and DINOv2 with those of the `transformers` package, on real photos.
 
-pip install torch transformers
+```sh
 python -m benchmarks.vit_features PHOTOS
+```
+
+It needs `torch` and `transformers`. It runs `facebook/dinov2-small` and `google/vit-base-patch16-224` on
+eight photos at three sizes, and fails if a feature differs by more than 0.001.
 """
 
 import argparse
@@ -41,7 +45,7 @@ def gap(weights: str, photos: ip.Source, size: tuple[int, int]) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", help="a folder")
     parser.add_argument("--count", type=int, default=8)
     args = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The work that is timed, and who does it."""
+"""The workloads of `benchmarks.throughput`, and the loaders that contend on each."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -39,57 +39,39 @@ class Workload(NamedTuple):
     others: tuple[str, ...] = (*_PLAIN_PEERS, "limit")
     store_size: int | None = None
     antialias: bool = False
-    is_raw: bool = False  # Every contender then gives uint8, as a host does for an accelerator.
 
 
+# The chart has these in this order.
 WORKLOADS = {
-    "augment": Workload(
-        "CIFAR-10 pad, crop, flip, normalize",
-        "cifar10",
-        256,
-        (*_PLAIN_PEERS, "limit", "ours, ten times the data", "ours, raw=True"),
+    "antialiased": Workload(
+        "JPEGs: random resized crop", None, 64, (*_ANTIALIASING_PEERS, "ours, raw=True"), antialias=True
     ),
-    "mnist": Workload("MNIST, normalize", "mnist", 32),
-    "lra": Workload("Gray CIFAR-10 tokens", "cifar10", 256),
-    "bit": Workload("BiT 160 to 128 with mixup", "cifar10", 128, _PLAIN_PEERS),
     "photos": Workload(
-        "Random resized crop, original JPEGs", None, 64, (*_PLAIN_PEERS, "limit", "ours, one thread")
+        "JPEGs: crop without antialiasing", None, 64, (*_PLAIN_PEERS, "limit", "ours, one thread")
     ),
     "photos_256": Workload(
-        "Random resized crop, stored at 256",
-        None,
-        64,
-        (*_PLAIN_PEERS, "limit", "ours, raw=True"),
-        store_size=256,
+        "JPEGs stored at 256 px: crop", None, 64, (*_PLAIN_PEERS, "limit", "ours, raw=True"), store_size=256
     ),
-    "antialiased": Workload(
-        "The default, antialiased crop, original JPEGs", None, 64, _ANTIALIASING_PEERS, antialias=True
-    ),
-    "raw": Workload(
-        "The default crop with raw=True, original JPEGs",
-        None,
-        64,
-        _ANTIALIASING_PEERS,
-        antialias=True,
-        is_raw=True,
-    ),
-    "color_mnist": Workload("ColorMNIST", "mnist", 256, ("tf.data",)),
-    "denoise": Workload("MNIST with fixed noise", "mnist", 256, ("tf.data", "limit")),
-    "diffusion": Workload("MNIST with a noise schedule", "mnist", 256, ("tf.data", "limit")),
-}
-AUGMENTING = {
     "rand_augment": Workload(
-        "Crop, flip and timm's RandAugment",
+        "JPEGs: crop and RandAugment",
         None,
         64,
         (*_AUGMENTING_PEERS, "timm", "ours, crop and flip only", "ours, raw=True"),
     ),
-    "views": Workload("SimCLR's two views", None, 64, (*_AUGMENTING_PEERS, "torchvision", "ours, raw=True")),
-    "label_map": Workload(
-        "Scale, crop and flip with a label map", None, 64, (*_AUGMENTING_PEERS, "torchvision")
+    "views": Workload(
+        "JPEGs: SimCLR's two views", None, 64, (*_AUGMENTING_PEERS, "torchvision", "ours, raw=True")
     ),
+    "label_map": Workload("JPEGs with masks: scale, crop", None, 64, (*_AUGMENTING_PEERS, "torchvision")),
+    "augment": Workload(
+        "CIFAR-10: pad, crop, flip",
+        "cifar10",
+        256,
+        (*_PLAIN_PEERS, "limit", "ours, ten times the data", "ours, raw=True"),
+    ),
+    "bit": Workload("CIFAR-10: enlarge, crop, mixup", "cifar10", 128, _PLAIN_PEERS),
+    "lra": Workload("CIFAR-10: gray pixel sequences", "cifar10", 256),
+    "mnist": Workload("MNIST: normalize", "mnist", 32),
 }
-WORKLOADS |= AUGMENTING
 # The same work as "photos", from these forms of them.
 FROM_FORMS = {
     "Parquet": Workload("Random resized crop, original JPEGs in Parquet", None, 64, ("datasets",)),
@@ -98,7 +80,7 @@ FROM_FORMS = {
 
 
 class Job(NamedTuple):
-    """All that a contender's process is told."""
+    """Tells a contender's process which workload to run, and where the data is."""
 
     name: str
     data_dir: str | None

@@ -1,1 +1,1 @@
-"""The one command for someone with a GPU or a TPU. See docs/accelerators.md."""
+"""Checks and times the `:full` configs on a GPU or a TPU, or compiles them for an H100."""

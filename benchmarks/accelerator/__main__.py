@@ -1,8 +1,68 @@
-"""Checks that this machine's devices make the CPU's batches, and times each :full config on them.
+"""Checks that this machine's devices make the same batches as a CPU, and times each `:full` config on them.
 
-It downloads nothing. On a CPU the batches are smaller. It fails unless all configs run and agree.
+```sh
+python -m benchmarks.accelerator
+```
 
-With --compile-for, it needs no GPU. It compiles each config's train step, and runs nothing.
+Run it in a checkout. It downloads nothing and leaves your cache alone. It prints its tables and writes them
+to `runs/accelerator.md`. It fails if a batch differs, or if a config cannot run or is not reached in time.
+Under `srun`, start it in every task. On a TPU slice, start it on every host, after `scripts/tpu_pod.sh` has
+installed the code and while nothing else runs:
+
+```sh
+gcloud compute tpus tpu-vm ssh my-tpu --zone=us-central2-b --worker=all \\
+    --command='cd pipeline && ~/.pipeline/venv/bin/python -m benchmarks.accelerator'
+```
+
+**What it checks.** For each config, it compares two training batches from the host, one made on the devices
+and one evaluation batch with the CPU's. It also checks the transforms that no config runs on a device.
+Integers must be equal, and floats within 1e-5 of a field's largest value. Images may differ by one level
+where a resize or a colour jitter rounds them. For such a config, the batch made on the devices is compared
+with the CPU's own `on_device()`, and 0.1% of its values may differ by up to 32 levels, because one step can
+enlarge another's rounding. For floats, a level is 1% of the field's largest value.
+
+**What it times.** Models start from random weights, and each rate takes about two seconds.
+
+- The train loop's steps a second and its input wait, when the loader feeds it.
+- The same with one batch held on the devices. If fed / held is near 1, the input costs nothing.
+- The same with all the data on the devices, for every config that does not read photos.
+- Photos a second through ImageNet's training crop, from one thread to all cores.
+
+A batch that does not fit the devices is cut to a quarter until it does. On a CPU, a batch has one example, so
+the rates show only that the command works. That takes about a quarter of an hour on two cores.
+
+**Flags.**
+
+- `--data-dir DIR` uses the CIFAR-10, CIFAR-100 and MNIST that it finds there. Other data sets are replaced
+  by random pixels of the same shapes.
+- `--photos DIR` uses up to 2,048 of those photos in place of ImageNet's. Without it they are random 500 x 375
+  JPEGs, and those of `segmentation` and `detection` are always random. The store stays in memory, so the disk
+  is not timed.
+- `--only CONFIG ...` chooses configs, where `cifar10` means `cifar10:full`. The default is every `:full` and
+  `:full_transformer` variant.
+- `--minutes 30` limits the time. No config starts in the last 75 seconds, and the table names those left out.
+- `--page FILE` says where the tables go. They replace an earlier run's, and the rest of the file stays.
+
+**Compiling without a GPU.**
+
+```sh
+python -m benchmarks.accelerator --compile-for h100
+```
+
+This needs Linux. It compiles the train loop's step for one H100 and for eight, and runs nothing, so it says
+nothing about speed. It takes `--only` and `--page`. It fails if a config does not compile, needs more than
+80 GB on each of eight devices, or has an input transform that loops over examples. Unless JAX's CUDA plug-in
+is installed, the first run has pip put XLA's GPU compiler, about 700 MB, in a folder of its own inside the
+Python environment. The table has these columns:
+
+- "Data" is the size of the training split, where the train loop keeps it on the devices.
+- "Peak memory" is XLA's figure for the step's arguments, results and temporaries, which include the state and
+  the data. Autotuning is off, so cuDNN's scratch memory is not counted. By default JAX takes 75% of a GPU's
+  memory, or 64 GB.
+- "Compile time" is for tracing and compiling, on the machine that runs the command.
+- "Collectives" gives their number and the size of their results. One in a loop counts once.
+- "Input's kernels" and "Input's loops" are those of the gather and the transform, compiled by themselves. In
+  the step, XLA may fuse some into the model. The order is not counted, as it runs once in a dispatch.
 """
 
 import argparse
@@ -47,7 +107,9 @@ def _arguments(arguments: list[str] | None) -> argparse.Namespace:
         return text if ":" in text else f"{text}:full"
 
     names = configs.full_configs()
-    parser = argparse.ArgumentParser("python -m benchmarks.accelerator", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.accelerator", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--data-dir", type=path, help="holds any of CIFAR-10, CIFAR-100 and MNIST")
     parser.add_argument("--photos", type=path, help="a folder of photos, to stand for ImageNet's")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Whether the devices make the batches that one CPU does."""
+"""Checks that the devices make the same batches as one CPU."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Taking the :full configs through their trials, in the time that there is."""
+"""Checks and times each `:full` config, until the time runs out."""
 
 import logging
 import time

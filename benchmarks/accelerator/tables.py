@@ -1,4 +1,4 @@
-"""The figures as Markdown."""
+"""Formats the figures as Markdown."""
 
 import platform
 from collections.abc import Mapping, Sequence

@@ -5,40 +5,28 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 import simplejpeg
 
-import input_pipeline as ip
 from benchmarks.contenders import numpy_work
 from benchmarks.workloads import Job
 from input_pipeline.io.resources import usable_cores
-from input_pipeline.transforms.rng import Rng
 
 
 def batches(job: Job) -> Iterator[Any]:
-    if job.name in ("denoise", "diffusion"):
-        return _noise(job)
     return _decode(job) if job.is_photos else _gather_and_convert(job)
 
 
 def _gather_and_convert(job: Job) -> Iterator[Any]:
-    """In NumPy, on one thread."""
+    """Gathers rows and converts them to float32, in NumPy on one thread."""
     images = numpy_work.arrays(job)[0] if job.name == "lra" else job.source().column("image")
     order = np.random.default_rng(0).integers(len(images), size=(1000, job.batch_size))
     return (images.take(ids, axis=0).astype(np.float32) for ids in itertools.cycle(order))
 
 
 def _decode(job: Job) -> Iterator[Any]:
-    """Whole photos, on every core."""
+    """Decodes whole photos, on every core."""
     files, pool = itertools.cycle(numpy_work.arrays(job)[0]), ThreadPoolExecutor(usable_cores())
     while True:
         batch = itertools.islice(files, job.batch_size)
         yield sum(pool.map(lambda data: len(simplejpeg.decode_jpeg(data, strict=False)), batch))
-
-
-def _noise(job: Job) -> Iterator[Any]:
-    shape, draws = job.source().info.fields["image"].shape, ip.Loader(job.source(), job.batch_size).raw(0)[1]
-    return map(
-        jax.jit(lambda draws: Rng(draws.keys, "limit").normal("noise", shape)), itertools.repeat(draws)
-    )

@@ -24,7 +24,7 @@ Resize = Callable[[np.ndarray], np.ndarray]
 
 
 def arrays(job: Job) -> tuple[np.ndarray, np.ndarray]:
-    """The images in memory, padded or gray ahead of time, or as views of JPEG bytes; and the labels."""
+    """Returns the images and labels in memory. Images are padded or gray already, or are JPEG bytes."""
     source = job.source()
     if job.is_photos:
         photos = unstacked(source.read(np.arange(len(source)), ["image"])["image"])
@@ -50,7 +50,7 @@ def shuffled_ids(count: int, size: int) -> Iterator[np.ndarray]:
 
 
 def generator(name: str) -> Any:
-    """For one batch, in any thread or process. Work that draws nothing is spared making one."""
+    """Returns a random generator for one batch, or None for a workload that draws nothing."""
     return None if name in ("mnist", "lra") else np.random.default_rng()
 
 
@@ -131,8 +131,7 @@ def _images(
 
 
 def finisher(job: Job) -> Callable[[tuple[Any, Any]], Any]:
-    if job.workload.is_raw:
-        return lambda pair: jax.device_put({"image": pair[0], "label": pair[1].astype(np.int32)})
+    """Returns a function that turns uint8 images and labels into the batch that our recipe gives."""
     rng = np.random.default_rng(0)
 
     @jax.jit

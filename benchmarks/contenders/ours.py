@@ -28,14 +28,11 @@ def _loader(job: Job, source: ip.Source) -> ip.Loader:
         "mnist": lambda: ip.recipes.classification(data, batch_size=size, augment=ip.chain()),
         "lra": lambda: ip.recipes.lra(data, batch_size=size),
         "bit": lambda: ip.recipes.transfer(data, **resizing),
-        "color_mnist": lambda: ip.recipes.color_mnist(data, batch_size=size),
-        "denoise": lambda: ip.recipes.denoising(data, batch_size=size),
-        "diffusion": lambda: ip.recipes.denoising(data, batch_size=size, schedule="cosine"),
     }.get(job.name, lambda: ip.recipes.classification(data, **resizing))().train
 
 
 def recipe(job: Job) -> Iterator[Any]:
-    return raw(job) if job.workload.is_raw else iter(_loader(job, job.source()))
+    return iter(_loader(job, job.source()))
 
 
 def raw(job: Job) -> Iterator[Any]:
@@ -48,7 +45,7 @@ def plain(job: Job) -> Iterator[Any]:
 
 
 def tenfold(job: Job) -> Iterator[Any]:
-    """From a store of ten copies, far larger than any CPU cache."""
+    """Reads a store of ten copies of the data, which is far larger than any CPU cache."""
     if not (job.scratch / "tenfold").exists():
         job.source().select(np.tile(np.arange(len(job.source())), 10)).save(job.scratch / "tenfold")
     return iter(_loader(job, ip.load(job.scratch / "tenfold")))

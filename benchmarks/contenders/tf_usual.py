@@ -8,35 +8,29 @@ import numpy as np
 
 import input_pipeline as ip
 from benchmarks.contenders import numpy_work, tf_augment
-from benchmarks.workloads import AUGMENTING, Job
+from benchmarks.workloads import Job
 from input_pipeline.io.packages import import_tensorflow
 
 tf = import_tensorflow()
 
 Example = dict[str, Any]
-
-_PALETTE = np.array([[c & 1, c >> 1 & 1, c >> 2] for c in range(1, 8)], np.float32) / 255
-_SIGNAL = np.sqrt(ip.recipes.noise_schedule("cosine")).astype(np.float32)
+_CONVERTED_UNDER_JIT = ("rand_augment", "views", "label_map")  # These stay uint8 in tf.data.
 
 
 def batches(job: Job) -> Iterator[Any]:
     before_cache, after_cache = {
         "rand_augment": (None, lambda example: tf_augment.rand_augment(crop_photo(example))),
         "antialiased": (None, lambda example: scaled(crop_photo(example, antialias=True))),
-        "raw": (None, lambda example: _as_bytes(crop_photo(example, antialias=True))),
         "views": (None, tf_augment.views),
         "label_map": (None, tf_augment.with_label_map),
         "augment": (None, _augment),
         "mnist": (scaled, None),
         "lra": (_tokens, None),
         "bit": (None, _bit),
-        "color_mnist": (None, _colorize),
-        "denoise": (scaled, _add_noise),
-        "diffusion": (scaled, _diffuse),
     }.get(job.name, (None, lambda example: scaled(crop_photo(example))))
     dataset = _mapped(_examples(job), before_cache).cache().shuffle(10_000, seed=0).repeat()
     dataset = _mapped(dataset, after_cache).batch(job.batch_size, drop_remainder=True)
-    if job.name in AUGMENTING:  # these stay uint8, and are converted under `jit`
+    if job.name in _CONVERTED_UNDER_JIT:
         pairs = dataset.map(lambda batch: (batch["image"], batch["label"])).prefetch(tf.data.AUTOTUNE)
         return map(numpy_work.finisher(job), pairs.as_numpy_iterator())
     return delivered(_mapped(dataset, mixup if job.name == "bit" else None))
@@ -51,7 +45,7 @@ def _mapped(dataset: Any, function: Any) -> Any:
 
 
 def _examples(job: Job) -> Any:
-    """Photos are always the originals."""
+    """Returns the examples before any transform. Photos are the original files, never a smaller store."""
     if job.name == "label_map":
         photos, masks = (list(map(bytes, each)) for each in numpy_work.arrays(job))
         return tf.data.Dataset.from_tensor_slices({"image": photos, "label": masks})
@@ -73,10 +67,6 @@ def scaled(example: Example) -> Example:
     return {**example, "image": tf.cast(example["image"], np.float32) / 127.5 - 1}
 
 
-def _as_bytes(example: Example) -> Example:
-    return {**example, "image": tf.cast(example["image"] + 0.5, np.uint8)}
-
-
 def _augment(example: Example) -> Example:
     image = tf.image.random_crop(tf.pad(example["image"], [[4, 4], [4, 4], [0, 0]]), (32, 32, 3))
     return scaled({**example, "image": tf.image.random_flip_left_right(image)})
@@ -86,30 +76,6 @@ def _tokens(example: Example) -> Example:
     return {
         "inputs": tf.cast(tf.image.rgb_to_grayscale(example["image"]), np.int32),
         "targets": example["label"],
-    }
-
-
-def _colorize(example: Example) -> Example:
-    color = tf.random.uniform((), 0, 7, np.int32)
-    return {
-        **example,
-        "image": tf.cast(example["image"], np.float32) * tf.gather(_PALETTE, color),
-        "color": color,
-    }
-
-
-def _add_noise(example: Example) -> Example:
-    return {**example, "noisy": example["image"] + tf.random.normal(example["image"].shape)}
-
-
-def _diffuse(example: Example) -> Example:
-    t, noise = tf.random.uniform((), 0, len(_SIGNAL), np.int32), tf.random.normal(example["image"].shape)
-    signal = tf.gather(_SIGNAL, t)
-    return {
-        **example,
-        "t": t,
-        "noise": noise,
-        "noisy": signal * example["image"] + tf.sqrt(1 - signal**2) * noise,
     }
 
 

@@ -20,7 +20,7 @@ def _transform(name: str) -> Any:
     if name == "label_map":
         fill = {tv_tensors.Mask: 255, "others": 0}
         return v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(224, pad_if_needed=True, fill=fill)])
-    if name in ("antialiased", "raw"):
+    if name == "antialiased":
         return v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
     if name == "rand_augment":
         from timm.data import auto_augment, transforms
@@ -41,7 +41,7 @@ def _transform(name: str) -> Any:
 
 
 def _blurred(image: Image.Image) -> Image.Image:
-    """Pillow's, as in DINO, which is faster than torchvision's."""
+    """Applies Pillow's blur, as DINO does. It is faster than torchvision's."""
     return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2.0)))
 
 

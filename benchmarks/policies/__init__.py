@@ -1,1 +1,1 @@
-"""Our policies beside their sources, and the places where they could run."""
+"""Compares our augmentation policies with their sources, and times them on the host and under `jit`."""

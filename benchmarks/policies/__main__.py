@@ -1,6 +1,19 @@
-"""Compares each policy's pixels and draws with its source's, and times the places where a policy could run.
+"""Compares each augmentation policy with its source, and times RandAugment on the host and under `jit`.
 
-The draws need timm and torchvision.
+```sh
+python -m benchmarks.policies PHOTOS --page docs/reference/benchmark-tables.md
+```
+
+**Pixels** are compared on 24 photos at 224 pixels, for each operation at up to four strengths. The reference
+is Pillow, or for big_vision its definition in TensorFlow. The figure is that of the worst photo and
+operation. big_vision's shears differ where a position lies halfway between two pixels, because TensorFlow's
+rounding takes either. The row "others" is for blur and solarize.
+
+**Draws** for 10,000 examples are compared with what timm and torchvision themselves draw, so they need those
+packages, and with big_vision's table. The operations' shares get a chi-squared test. Each operation's
+strengths get a Kolmogorov-Smirnov test, and the table gives the smallest p-value.
+
+The second table times timm's RandAugment on arrays, at batch 64. On a GPU or TPU, it times that device.
 """
 
 import argparse
@@ -24,7 +37,7 @@ def _pixels(space: str, photos: np.ndarray) -> str:
     worst = (
         min((share, x.name) for (where, x), share in found if where == place) for place in ("host", "jit")
     )
-    return " | ".join(f"{share:.2%}" + f" ({name})" * bool(share < 0.9999) for share, name in worst)
+    return " | ".join(f"{share:.2%} ({name})" if share < 0.9999 else f"{share:.2%}" for share, name in worst)
 
 
 def _draws(space: str) -> str:
@@ -36,9 +49,9 @@ def _draws(space: str) -> str:
         for name, amount, *_ in operations:
             amounts[name].append(round(amount, 3))
     counts = np.array([[len(each[name]) for name in sorted({*own, *other})] for each in (own, other)])
-    gap, odds = np.ptp(counts, axis=0).max() / counts[0].sum(), stats.chi2_contingency(counts).pvalue
+    gap, p_value = np.ptp(counts, axis=0).max() / counts[0].sum(), stats.chi2_contingency(counts).pvalue
     least = min(stats.ks_2samp(own[name], other[name]).pvalue for name in own)
-    return f"{100 * gap:.2f} points, p = {odds:.2f} | p = {least:.2f}"
+    return f"{100 * gap:.2f} points, p = {p_value:.2f} | p = {least:.2f}"
 
 
 def _cropped(source: ip.Source, side: int) -> np.ndarray:
@@ -48,7 +61,9 @@ def _cropped(source: ip.Source, side: int) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.policies", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.policies", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("photos", help="a folder of them")
     parser.add_argument("--count", type=int, default=24, help="how many to compare pixels on")
     parser.add_argument("--page", type=Path, help="a Markdown page to put the tables in")

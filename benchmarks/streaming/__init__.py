@@ -1,1 +1,1 @@
-"""Reading a store in place from a bucket, against a local copy and against LitData."""
+"""Compares streaming a store from a bucket with a local copy, LitData and MosaicML Streaming."""

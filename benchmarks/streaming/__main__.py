@@ -1,6 +1,26 @@
-"""python -m benchmarks.streaming PHOTOS [--peers PYTHON] [--page docs/large-data.md]
+"""Compares streaming from a bucket with a local store, LitData and MosaicML Streaming, and prices it.
 
-PYTHON is that of an environment with litdata, mosaicml-streaming, simplejpeg and opencv-python-headless.
+```sh
+python -m benchmarks.streaming PHOTOS --peers PYTHON --page docs/reference/benchmark-tables.md
+```
+
+`PYTHON` is that of an environment with litdata, mosaicml-streaming, simplejpeg and opencv-python-headless.
+
+No real bucket is used. The server is local, adds 30 ms to each request and has no TLS. It takes about a
+twelfth of the two cores, which a real bucket would not, but TLS would cost the client more. The local store
+is in the page cache. The photos are 147 from ImageNet, repeated to make 10,000, and the work is a random
+resized crop to 224 and a flip, in batches of 256.
+
+Each figure is from a fresh process with an empty cache, and a first batch counts from before `load`. Ratios
+are medians, with their range, of seven turns of two epochs, or of three against the peers. LitData 0.2.78 and
+MosaicML Streaming 0.13 read the same JPEGs from `s3://` in shards of 8 MiB, under the same cache limit, with
+libjpeg-turbo and OpenCV in two workers.
+
+For the cost, it reads 100 steps of two much larger stores, whose manifests list one real 1 GiB shard many
+times. It scales that to an epoch of one host with no cache. The price is Cloud Storage's $0.40 for a million
+reads of the Standard class, and bytes cost nothing within a region. At ImageNet's size the small columns stay
+in memory. At a billion photos they do not, so under the default order a photo's label, path, size and
+checksums are separate requests.
 """
 
 import argparse
@@ -130,7 +150,7 @@ def _small_rows(bench: Bench) -> Rows:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos")
     parser.add_argument("--peers", metavar="PYTHON")
     parser.add_argument("--page", type=Path)

@@ -281,9 +281,14 @@ def _timed(loader: Iterable[Any], seconds: float) -> tuple[float, float, float]:
     return count / elapsed, first.mean().item(), first.std().item()
 
 
-if __name__ == "__main__":
+def _serve() -> None:
+    """Answers requests until the input ends."""
     warnings.simplefilter("ignore", UserWarning)  # Some trials have more workers than cores.
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         function, *arguments = json.loads(line)
         print(json.dumps(globals()[function](*arguments)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

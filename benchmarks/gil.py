@@ -1,6 +1,16 @@
-"""How much of the work on photos holds the GIL, and how they fare while another thread wants it.
+"""Measures how much of the work on photos holds the GIL, and how a busy Python thread slows the loader.
 
-It needs py-spy, and leave for that to trace another process.
+```sh
+python -m benchmarks.gil PHOTOS --page docs/reference/benchmark-tables.md
+```
+
+It needs `py-spy`, with permission to trace another process. It samples the GIL's holder with `py-spy record
+--gil --nonblocking`, which includes the consumer's own loop. Sampling without pausing may read low. It then
+counts photos a second while another process spins, and while a Python thread does. Figures are medians of
+three turns, at batches of 256 and 64.
+
+What holds the GIL is mostly Python that runs once for each batch, to find its rows and hand it over. So the
+share falls as batches grow, and a host with many cores should take large batches.
 """
 
 import argparse
@@ -30,7 +40,7 @@ _IN_THREADS = (OURS, "SPDL")
 _SAMPLES_A_SECOND, _SECONDS_SAMPLED = 300, 6
 _SECONDS_TO_SETTLE, _SECONDS_A_TURN = 1, 2
 _HEAD = (
-    "| Photos | Batch | Loader | CPU time under the lock | For a photo | Beside a spinning process "
+    "| Photos | Batch | Loader | CPU time under the GIL | For a photo | Beside a spinning process "
     "| Beside a thread | Ratio |\n|---|--:|---|--:|--:|--:|--:|--:|"
 )
 
@@ -39,8 +49,8 @@ class _AtDefaultBatch(Job):
     batch_size = 256
 
 
-def under_lock(batches: Iterator[Any], batch_size: int, scratch: Path) -> tuple[float, float]:
-    """The share of the process's CPU time, and the seconds for a photo."""
+def time_under_gil(batches: Iterator[Any], batch_size: int, scratch: Path) -> tuple[float, float]:
+    """Returns the share of the process's CPU time that holds the GIL, and those seconds for each photo."""
     samples = scratch / "samples"
     spy = [
         str(Path(sys.executable).with_name("py-spy")),
@@ -49,7 +59,7 @@ def under_lock(batches: Iterator[Any], batch_size: int, scratch: Path) -> tuple[
         "--format=raw",
         f"--output={samples}",
     ]
-    spy += ["--nonblocking"]  # pausing every thread makes them queue for the cores, lock in hand
+    spy += ["--nonblocking"]  # Pausing every thread makes them queue for the cores with the GIL held.
     spy += [f"--pid={os.getpid()}", f"--rate={_SAMPLES_A_SECOND}", f"--duration={_SECONDS_SAMPLED}"]
     with subprocess.Popen(spy, stdout=subprocess.DEVNULL) as spying:
         start, cpu_start = time.perf_counter(), time.process_time()
@@ -96,7 +106,7 @@ def _row(job: Job, contender: str, repeats: int) -> str:
     batches_a_second(batches, 3 * _SECONDS_TO_SETTLE)
     turns = [
         (
-            *under_lock(batches, job.batch_size, job.scratch),
+            *time_under_gil(batches, job.batch_size, job.scratch),
             beside(_spinning_process),
             beside(_spinning_thread),
         )
@@ -110,7 +120,7 @@ def _row(job: Job, contender: str, repeats: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", help="class folders of JPEGs")
     parser.add_argument("--loaders", nargs="+", choices=_IN_THREADS, default=_IN_THREADS)
     parser.add_argument("--repeats", type=int, default=3, help="turns for each")
@@ -126,7 +136,7 @@ def main() -> None:
                     print(row := process.submit(_row, job, contender, args.repeats).result(), flush=True)
                 table += f"\n{row}"
     if args.page:
-        write_block(args.page, "lock", f"{table}\n")
+        write_block(args.page, "gil", f"{table}\n")
 
 
 if __name__ == "__main__":
