@@ -72,13 +72,15 @@ class AmbiguityError(DataError):
     Attributes:
         cause: The `cause` argument.
         fixes: The tuple of fixes.
-        call: The positional arguments of the `load` call that raised the error, or an empty tuple.
+        function: The name of the function that the message tells the user to call.
+        call: The positional arguments of that call, or an empty tuple if they are unknown.
     """
 
     def __init__(self, cause: str, *fixes: tuple[str, Mapping[str, Any]]) -> None:
         super().__init__(cause, *fixes)
         self.cause, self.fixes = cause, fixes
-        self.call: tuple[Any, ...] = ()  # the positional arguments of the `load` that was refused, if any
+        self.function = "ip.load"
+        self.call: tuple[Any, ...] = ()
 
     def written(self, write: Callable[[Mapping[str, Any]], str]) -> str:
         """Returns the message with the fixes in another notation, such as command-line flags.
@@ -91,7 +93,7 @@ class AmbiguityError(DataError):
     def __str__(self) -> str:
         start = "".join(f"{argument!r}, " for argument in self.call)
         return self.written(
-            lambda given: f"ip.load({start}{_keywords(given)})" if start else _keywords(given)
+            lambda given: f"{self.function}({start}{_keywords(given)})" if start else _keywords(given)
         )
 
 

@@ -1,8 +1,10 @@
-"""Provides small Flax NNX models, with one family in each file.
+"""`train.models` has small Flax NNX models.
 
-Import them as `train.models`. They import one another relatively, because a checkout keeps this folder
-beside `train`, and an install keeps it inside.
+It also has three constants. `IMAGENET_MEAN` and `IMAGENET_STD` are the normalization that pretrained ResNets
+expect, and `DEFAULT_AUTOENCODER` is the name of Stable Diffusion's VAE on the Hugging Face hub.
 """
+
+# These files import one another relatively, because a checkout keeps this folder outside `train`.
 
 from .airbench import Airbench
 from .autoencoder import DEFAULT_AUTOENCODER, Autoencoder, load_autoencoder

@@ -177,7 +177,8 @@ def check_same_counts(results: Mapping[str, Any], data: Recipe) -> None:
         left_out = data.eval(split).source.info.duplicates if count else 0  # An earlier release scored these.
         if isinstance(scores["count"], int) and scores["count"] not in (count, count + left_out):
             raise RunError(
-                f"The {split} data had {scores['count']} examples and now has {count}. {_OTHER_DATA_ADVICE}"
+                f"The {split} data had {scores['count']} examples and now has {count}. {_OTHER_DATA_ADVICE} "
+                f"{_CORRECTED_READER_ADVICE}"
             )
 
 

@@ -20,6 +20,7 @@ change it while it is in use. A float array is read through once at every load, 
 The file is copied after all in these cases:
 
 - It is one of several shards, or is loaded with `roles` or a split column.
+- It has NaN or infinity, and `skip_bad_files` leaves those images out.
 - It is in Fortran order. Such a file can have at most 4 GiB.
 - Its dtype is not one that images can have. It is then converted to float32.
 """
@@ -281,8 +282,12 @@ class ArrayDataset(Tables):
             parts = table.columns[table.image]
             if len(parts) == 1 and parts[0].can_be_mapped:
                 source = self._mapped(table)
-                check_finite(source.columns["image"].array)  # type: ignore[attr-defined]
-                return source
+                try:
+                    check_finite(source.columns["image"].array)  # type: ignore[attr-defined]
+                    return source
+                except DataError:
+                    if not request.options.skip_bad_files:  # Otherwise a copy leaves those images out.
+                        raise
         return super().open(split, request)
 
     def _mapped(self, table: ArrayTable) -> ArraySource:

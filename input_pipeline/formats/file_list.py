@@ -104,7 +104,7 @@ def from_files(
         mask_names = class_names_in(colours)
     label_names = dict.fromkeys(label_maps, mask_names) if mask_names else {}
 
-    extra: Any = from_arrays(fields, class_names=class_names) if fields else None
+    extra: Any = from_arrays(fields, class_names=class_names, box_format="") if fields else None
     if extra is not None and (len(extra) != len(files) or "image" in extra.info.fields):
         raise ValueError(
             f"fields must have a row for each of the {len(files):,} paths, and no 'image' of its own."

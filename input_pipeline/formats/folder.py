@@ -72,7 +72,7 @@ def recognise(request: Request) -> Dataset | None:
             if BOXES not in layout.files or layout.required:
                 _check_no_hidden_classes(match, request)
                 return _checked_folder(match, request)
-            if request.box_format or request.yaml or not _possible_classes(match):
+            if request.box_format or request.yaml or not _may_be_class_folders(match, request):
                 return (
                     _yolo_folder(match, request)
                     if layout.name == published.YOLO
@@ -210,6 +210,16 @@ def _possible_classes(match: Match) -> list[str]:
     names = sorted(name.rstrip("/") for name in set.intersection(*folders) if name)
     are_others = all(BATCH.fullmatch(plain(x)) or GROUP_FOLDER.fullmatch(x) for x in names)
     return [] if len(names) < 2 or are_others else names
+
+
+def _may_be_class_folders(match: Match, request: Request) -> bool:
+    """Returns whether the images' folders could be classes. Those that YOLO's YAML names are splits."""
+    names = _possible_classes(match)
+    if not names or match.layout.name != published.YOLO:
+        return bool(names)
+    splits = yolo_splits(request, has_split_folders=True)
+    declared = {name_of(pattern) for patterns in splits.values() for pattern in patterns}
+    return declared.isdisjoint(map(escaped, names))
 
 
 def _check_no_hidden_classes(match: Match, request: Request) -> None:

@@ -57,6 +57,7 @@ from input_pipeline.formats.split_names import standard_split
 from input_pipeline.io.files import StrPath
 from input_pipeline.schema import (
     BOXES,
+    AmbiguityError,
     DataError,
     Info,
     LabelMapField,
@@ -169,7 +170,12 @@ def split_sources(
         dataset = OpenDataset(data, slices.values(), **load_options)
         sources = {split: dataset.load(part) for split, part in slices.items()}
     else:
-        sources = _own_splits(data, OpenDataset(data, splits=splits, **load_options), hold_out)
+        try:
+            sources = _own_splits(data, OpenDataset(data, splits=splits, **load_options), hold_out)
+        except AmbiguityError as error:
+            # `load` gives only one split, which a recipe would divide again in place of the real test split.
+            error.function, error.call = "ip.recipes.split_sources", error.call[:1]
+            raise
     if "train" not in sources or not all(isinstance(source, Source) for source in sources.values()):
         raise ValueError(
             "A recipe needs a source for each split, 'train' among them: {'train': ..., 'test': ...}."

@@ -213,7 +213,7 @@ def image_field(image: Any, index: int) -> Field:
         is_transposed = orientation_of(image) > 4
         size = (image.width, image.height) if is_transposed else (image.height, image.width)
         return Field((*size, 1 if is_grayscale(image) else 3), np.dtype(np.uint8))
-    return field_of(image_pixels(image, index)[None])
+    return field_of(standard_images(np.asarray(image)[None]))
 
 
 def image_pixels(image: Any, index: int) -> np.ndarray:

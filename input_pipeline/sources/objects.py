@@ -493,9 +493,10 @@ class ObjectSource(Source):
         """Hashes the pixels of spatial fields. They may be large, so it reads one example at a time."""
         hashers = {name: hashlib.sha256() for name in fields}
         for index in ids:
-            for name, (value,) in self._read_unwidened(np.array([index]), fields).items():
-                pixels = decode(Photo(*value)) if self.info.encoded else value
-                hashers[name].update(np.ascontiguousarray(pixels).data)
+            with contextlib.suppress(DataError):  # The user may have left a bad example out with `select`.
+                for name, (value,) in self._read_unwidened(np.array([index]), fields).items():
+                    pixels = decode(Photo(*value)) if self.info.encoded else value
+                    hashers[name].update(np.ascontiguousarray(pixels).data)
         return {name: hasher.hexdigest() for name, hasher in hashers.items()}
 
 

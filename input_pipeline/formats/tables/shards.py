@@ -143,8 +143,10 @@ def _check_no_missing_shards(files: Sequence[Path]) -> None:
         if len(names) < total:
             lowest = 1 if total in names else 0  # Some writers count from 1.
             missing = min(set(range(lowest, total + 1)) - names.keys())
-            present = ",".join(names.values())
-            pattern = prefix.with_name(f"{{{present}}}" if len(names) > 1 else present)
+            # The pattern names the other splits' shards too, or a recipe would lose its test split.
+            root = Path(os.path.commonpath([file.parent for file in files]))
+            present = ",".join(file.relative_to(root).as_posix() for file in files)
+            pattern = root / (f"{{{present}}}" if len(files) > 1 else present)
             raise DataError(
                 f"Only {len(names)} of the {total} shards of {prefix} are there, and {missing:05} is "
                 f"missing. Fetch them, or name those that you mean: ip.load({str(pattern)!r})"

@@ -534,3 +534,17 @@ def test_bccd_gives_the_same_boxes_from_each_format(form, real_data, tmp_path):
             x._replace(boxes=x.boxes[n], labels=x.labels[n]) for x, n in zip(scenes, firsts, strict=True)
         ]
     assert_has(ip.load(write(tmp_path / "set", scenes), **options), expected if form == "YOLO" else scenes)
+
+
+def test_folders_that_yolos_yaml_names_are_splits_and_not_classes(tmp_path):
+    days = {"train": "monday", "val": "friday"}
+    scenes = [scene._replace(split=days[scene.split]) for scene in SCENES if scene.split in days]
+    root = write_yolo(tmp_path / "set", scenes, more="train: images/monday\nval: images/friday")
+    assert_has(ip.load(root), TRAIN)
+    assert "label" not in ip.load(root, "validation").info.fields
+
+
+def test_from_files_reads_no_boxes_when_told_not_to(tmp_path):
+    paths = sorted(write_yolo(tmp_path / "set", SCENES).glob("images/train/*"))
+    source = ip.from_files(paths, fields={"boxes": [[[1, 2, 8, 9]]] * len(paths)}, box_format="")
+    assert "box_labels" not in source.info.fields and source[0]["boxes"].tolist() == [[1, 2, 8, 9]]

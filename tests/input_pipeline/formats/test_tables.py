@@ -307,9 +307,11 @@ def test_a_split_column_and_partitions(tmp_path, partitions):
 def test_a_missing_shard_is_refused_unless_the_others_are_named(tmp_path, pattern):
     for number in (0, 2):
         write_table(tmp_path / f"set/train-0000{number}-of-00003.parquet", image=JPEGS)
+    write_table(tmp_path / "set/test-00000-of-00001.parquet", image=JPEGS[:3])
     with pytest.raises(ip.DataError, match="00001 is missing") as caught:
         ip.load(str(tmp_path / "set" / pattern))
-    assert len(eval(str(caught.value).partition("mean: ")[2])) == 8
+    call = str(caught.value).partition("mean: ")[2]
+    assert len(eval(call)) == 8 and len(eval(call.removesuffix(")") + ", 'test')")) == 3
 
 
 def test_the_folder_that_img2dataset_leaves(tmp_path):
@@ -424,3 +426,12 @@ def test_a_lone_colour_image_is_not_read_as_many_gray_ones(tmp_path):
     for array in (image[None], image[..., None]):
         np.save(file, array)
         np.testing.assert_array_equal(ip.load(file).column("image"), array)
+
+
+def test_skipping_bad_files_leaves_out_the_images_of_an_npy_file_that_have_nan(tmp_path):
+    images = random_images(4, (6, 6, 3)).astype(np.float32)
+    images[2, 0, 0, 0] = np.nan
+    np.save(file := tmp_path / "scans.npy", images)
+    with pytest.raises(ip.DataError, match="example 2 holds NaN"):
+        ip.load(file)
+    np.testing.assert_array_equal(ip.load(file, skip_bad_files=True).column("image"), images[[0, 1, 3]])

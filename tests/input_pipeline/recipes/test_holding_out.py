@@ -156,3 +156,15 @@ def test_an_argument_that_loaded_sources_would_ignore_is_refused():
     with pytest.raises(ValueError, match="class_names= has no effect on a source"):
         split_sources(source, class_names=["cat", "dog"])
     assert len(split_sources(source, {"train": "[:50%]"}, label=None)["train"]) == 10
+
+
+def test_the_call_in_a_recipes_error_keeps_the_real_test_split(tmp_path):
+    for split in ("train", "test"):
+        write_classes(tmp_path / "pets" / split)
+    write_photos(tmp_path / "pets", ["logo.jpg"], seed=7)
+    with pytest.raises(ip.DataError) as caught:
+        ip.recipes.classification(tmp_path / "pets")
+    call = str(caught.value).rpartition(": ip.")[2]
+    sources = eval(f"ip.{call}")
+    assert call.startswith("recipes.split_sources(")
+    assert {split: len(source) for split, source in sources.items()} == {"train": 12, "test": 12}

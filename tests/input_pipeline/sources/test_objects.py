@@ -173,3 +173,14 @@ def test_a_later_label_map_may_need_more_bits_than_the_first():
     assert source.digest == "dc469d3793cbdc6f42e51f1b9eda0adcba11ba9f1adeb414163d94746939d077"
     arrays = ip.from_arrays({"image": np.zeros((1, 8, 8), np.uint8), "map": maps[:1]}, **options)
     assert ip.concat(arrays, source).column("map").max(axis=(1, 2)).tolist() == [1, 1, 300]
+
+
+@pytest.mark.parametrize("bad", [0, 2])
+def test_a_bad_example_that_is_left_out_does_not_stop_a_position(bad):
+    images = random_images(5, (6, 6, 3)).astype(np.float32)
+    images[bad] = np.nan
+    source = ip.as_source([{"image": image} for image in images])
+    with ip.Loader(source.select([n for n in range(5) if n != bad]), 8).iterate() as batches:
+        assert np.isfinite(next(batches)["image"]).all() and batches.get_state()["step"] == 1
+    with pytest.raises(ip.DataError, match=f"example {bad} holds NaN"):
+        source[bad]
