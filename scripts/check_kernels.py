@@ -1,6 +1,14 @@
 """Checks the C kernels in ways that need other builds of them: python run.py scripts.check_kernels CHECK
 
-`sanitize` and `fuzz` need Clang with its runtime libraries, and `arm` needs qemu-user on x86 Linux.
+cross     Compiles for every supported platform, with warnings as errors.
+arm       Runs every kernel on 1,500 inputs on aarch64 and on both kinds of x86, and compares the bytes.
+          It needs x86 Linux with AVX2, and qemu-user.
+sanitize  Runs the tests of images, transforms and batches under the address and undefined-behaviour
+          sanitizers. It loads that build through INPUT_PIPELINE_KERNELS.
+fuzz      Fuzzes JPEGs, indexes, label maps, warps and edits under the same sanitizers. It tries 20,000 inputs
+          on this processor's vector code and 20,000 on the portable code, or runs for --minutes.
+
+`sanitize` and `fuzz` need Linux, with Clang and its runtime libraries (`libclang-rt-dev`).
 """
 
 import argparse
@@ -138,7 +146,7 @@ def fuzz(scratch: Path, args: argparse.Namespace) -> None:
 
 def main() -> None:
     checks = {check.__name__: check for check in (cross, arm, sanitize, fuzz)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("check", choices=checks)
     parser.add_argument("--minutes", type=float, help="how long to fuzz; by default it tries 20,000 inputs")
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs for arm to use as well as its own")

@@ -5,13 +5,26 @@
 #   scripts/tpu_pod.sh TPU_NAME ZONE logs [--follow]
 #   scripts/tpu_pod.sh TPU_NAME ZONE stop
 #
-# The first form leaves a live run alone, and resumes one that was stopped or preempted.
-# INPUT_PIPELINE_CACHE, INPUT_PIPELINE_MIRROR and JAX_DEFAULT_MATMUL_PRECISION reach the hosts.
-# REMOTE_PYTHON chooses their Python.
+# The first form installs the commit in ~/pipeline on each host, with TensorFlow, and starts the run there. A
+# relative path in a flag is relative to that folder. It also works on a single TPU VM. When you run it again:
+#
+#   - If the same flags are running, it does nothing, and warns if the hosts run another commit.
+#   - If other flags are running, it refuses.
+#   - If the run was stopped or preempted, it installs what is missing, and resumes from the --workdir.
+#   - If only some hosts still run, it ends those, and resumes on all.
+#
+# A preempted VM gets SIGTERM, and so saves its step, only if Autocheckpoint is on. Otherwise the run resumes
+# from its last checkpoint.
+#
+# `logs` shows the last 40 lines of each host's ~/.pipeline/log. One host reports progress, and the others only
+# errors. `stop` sends SIGTERM, and kills whatever has not ended after five minutes.
+#
+# INPUT_PIPELINE_CACHE, INPUT_PIPELINE_MIRROR and JAX_DEFAULT_MATMUL_PRECISION reach the hosts as you set them.
+# The hosts get uv from PyPI, and uv gets Python 3.14, or the version or path in REMOTE_PYTHON.
 set -euo pipefail
 
 usage() {
-  sed -n '2,10s/^# \{0,1\}//p' "$0" >&2
+  sed -n '2,/^set /s/^# \{0,1\}//p' "$0" >&2
   exit 2
 }
 

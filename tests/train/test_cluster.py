@@ -165,6 +165,6 @@ def test_if_jax_moves_its_coordinator_one_process_goes_on_and_several_are_told(m
 
 
 def test_the_manuals_slurm_command_asks_for_cores_and_leaves_a_nodes_gpus_visible():
-    (command,) = re.findall(r"^srun .*", (ROOT / "docs/accelerators.md").read_text(), re.MULTILINE)
+    (command,) = re.findall(r"^srun .*", (ROOT / "docs/guides/accelerators.md").read_text(), re.MULTILINE)
     assert "--cpus-per-task=" in command and "--gpus-per-node=" in command
     assert "--gpus-per-task" not in command

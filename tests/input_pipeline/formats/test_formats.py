@@ -11,14 +11,14 @@ import pytest
 import input_pipeline as ip
 from input_pipeline.formats import dataset, load
 from input_pipeline.store import writing
+from scripts.manual import examples
 from tests.helpers import assert_same, write_files
 from tests.photos import encoded, scene
 from tests.released.pins import write_inputs
-from tests.test_docs import examples
 
 
 def test_the_guides_format_gives_an_ordinary_store(tmp_path, monkeypatch):
-    (code,) = (each for each in examples("contributing.md") if "def recognise" in each)
+    (code,) = (each.code for each in examples("docs/reference/extending.md") if "def recognise" in each.code)
     exec(code, vars(module := types.ModuleType("pixels")))
     monkeypatch.setitem(sys.modules, "input_pipeline.formats.pixels", module)
     monkeypatch.setattr(load, "FORMATS", ["pixels:recognise", *load.FORMATS])
