@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scripts.environments import CHECKOUT
 
-_BLOCK = re.compile(r'^```(python|sh)(?: title="(.*)")?\n((?s:.*?))^```', re.MULTILINE)
+_BLOCK = re.compile(r"^```(python|sh)\n(?:# (\w+\.py)\n)?((?s:.*?))^```", re.MULTILINE)
 
 
 class Example(NamedTuple):
@@ -14,7 +14,7 @@ class Example(NamedTuple):
 
     Attributes:
         language: "python" or "sh".
-        file: The name under which the page tells readers to save it, or "".
+        file: The name to save it under, if its first line is a comment with a file's name. Otherwise "".
         code: Its text.
     """
 

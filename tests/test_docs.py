@@ -86,8 +86,8 @@ def test_a_guide_has_an_example_before_its_first_section(page):
 def test_the_site_builds_without_a_warning_or_a_broken_link(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert (tmp_path / "index.html").exists() and not (tmp_path / "input_pipeline").exists()
+    assert result.returncode == 0 and "warning" not in result.stderr.lower(), result.stderr
+    assert 'href="tutorial.html"' in (tmp_path / "index.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.skipif(not shutil.which("git") or not (ROOT / ".git").exists(), reason="needs a git checkout")

@@ -351,4 +351,5 @@ PAGES: dict[str, Callable[[], Iterator[str]]] = {
 
 def render(name: str) -> str:
     """Returns the text of one page."""
-    return "\n\n".join([NOTICE, *(section.strip() for section in PAGES[name]())]) + "\n"
+    title, _, body = "\n\n".join(section.strip() for section in PAGES[name]()).partition("\n\n")
+    return f"{title}\n\n{NOTICE}\n\n{body}\n"
