@@ -37,8 +37,8 @@ has:
 - `class` and `category_id`. The id is COCO's if the training data had such ids, and otherwise the class
   number.
 - `bbox`, which is the left, top, width and height in the pixels of the original image.
-- `score`. Every box that scores at least 0.01 is written, so apply your own threshold. Scores rank the boxes,
-  and are lower than probabilities would be.
+- `score`. Up to 100 boxes per image that score at least 0.01 are written, so apply your own threshold. Scores
+  rank the boxes, and are lower than probabilities would be.
 """
 
 import codecs

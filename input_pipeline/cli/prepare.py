@@ -48,26 +48,7 @@ def prepare(args: Namespace) -> None:
     finished, loading a new split that it has begun raises an error that says so, also from a recipe.
 
     **Apache Beam.** With `--beam`, Beam's workers decode, check and resize the images, and write the shards.
-    This needs the package's `beam` extra, which includes Beam's packages for Google Cloud. Without a
-    `--runner`, it uses one process per core of this machine. Only that local runner has been tested.
-
-    ```
-    python -m input_pipeline prepare ~/photos --out /shared/photos --beam
-    pip install build && python -m build --sdist
-    python -m input_pipeline prepare ~/photos --store-size 256 --out gs://my-bucket/photos --beam \\
-        --runner=DataflowRunner --project=my-project --region=us-central1 \\
-        --temp_location=gs://my-bucket/tmp --extra_package=dist/flax_input_pipeline-VERSION.tar.gz
-    ```
-
-    - The store has the same digest as one that is written without Beam, so saved positions remain valid.
-    - Beam's packages and flags are checked before anything is uploaded. A shard that fails is tried three
-      times.
-    - Workers need this package, and compile it for their own platform from the source archive. Each holds
-      about 16 MB of its input at a time, and writes its shard to its local disk.
-    - Workers must be able to reach `--out`. If that is a bucket, the input is sent to them through it. If it
-      is a shared disk, they must see the input at the same path.
-    - The machine that starts the job still reads the input once, and the finished store once for its digest.
-      It copies a saved store or a `.npy` file by itself, because those need no decoding.
+    This needs the package's `beam` extra. See docs/reference/storage.md.
     """
     if args.beam is not None and not args.out:
         raise ValueError("--beam needs a place that its workers can reach. Give --out ADDRESS before it.")
@@ -80,8 +61,10 @@ def prepare(args: Namespace) -> None:
         return
     for split, source in _load_each_split(args):
         place = str(source.info.store or source.info.origin)
-        if source.remotes or not source.info.store:
+        if source.remotes:
             place += ", which is streamed"
+        elif not source.info.store:
+            place += ", which is memory-mapped"
         print(f"{source.info.name} {split}: {len(source):,} examples in {place}")
 
 

@@ -13,11 +13,6 @@ slower. The same resize is applied after every decoder.
 
 `python -m input_pipeline bench` reports how many images went to a library. Images that `store_size` shrinks
 are stored as baseline JPEGs.
-
-**Decoding at a reduced size.** A JPEG is decoded at 1/2, 1/4 or 1/8 of its size if the chain's first step,
-apart from flips, is a bilinear resize or resized crop that shrinks it at least fourfold. With
-`antialias=False`, twofold is enough. This averages pixels too, and moves the edges of the crop by up to half
-an output pixel. It does not apply to JPEGs that Pillow decodes, or that have unusual sampling factors.
 """
 
 # This module holds the host's operations that make pixels: decoding, warping and normalizing.

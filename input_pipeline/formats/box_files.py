@@ -23,17 +23,8 @@ images.
 `files={"image": "{label}/{name}.jpg", "boxes": "{label}/{name}.xml"}`. If the images seem to be in class
 folders, their boxes are read only with such a template, or if you pass `box_format`.
 
-**Bad annotations.** In every format, a bad annotation makes its image a bad row. The error gives the file and
-the line, object or id, and `skip_bad_files=True` leaves those images out. These are bad:
-
-- A box that is not four finite numbers, has a negative size, or lies entirely outside its image.
-- A class that is not among the class names.
-- A relative coordinate that is more than 0.01 outside the range 0 to 1.
-- Pixel coordinates that are all between 0 and 1, because they are probably relative.
-
-Pascal VOC boxes and relative boxes are clipped to the image, and all others are kept as written.
-`python -m input_pipeline check` also lists the boxes that have no area, reach outside their image or are
-repeated, and the keypoints that lie outside it.
+**Clipping.** Pascal VOC boxes and relative boxes are clipped to the image, and all others are kept as
+written. "Boxes and keypoints", in the reference for sources, says which annotations are rejected.
 
 **Resized images.** The image size in an XML or CSV file is often out of date, so the image's actual size is
 used. If the declared size has the same aspect ratio at another scale, the boxes may be at that scale too, so

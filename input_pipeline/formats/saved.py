@@ -4,11 +4,6 @@ The path holds either one store, which loads as `train`, or a folder with a stor
 after `source.save("set/train")` and `source.save("set/test")`, `ip.load("set", "test")` opens the second.
 String labels in every split are numbered as in the train split.
 
-**On a disk,** a store is memory-mapped. Each row is verified against its checksum the first time that it is
-read, and damage raises a `DataError`. It is safe to replace or delete a store that is open, but do not edit
-its files: a verified row is not verified again, and reading a truncated file ends the process with
-`Bus error`.
-
 **In a bucket,** `load` asks which splits exist every time, and copies each split to the cache once. Saving to
 a bucket does not make such a copy. With `cache_limit`, the store is streamed instead. A store that does not
 fit on the disk is streamed too, with a warning, and with half of the free space as its cache limit.
@@ -19,16 +14,6 @@ otherwise hold out different data.
 
 **On a web server,** folders need not be listable. `load` requests `SPLIT/manifest.json` for the split that
 you name, and for `train`, `training`, `val`, `valid`, `validation`, `test` and `testing`.
-
-**Publishing with `prepare --out`.** `python -m input_pipeline prepare INPUT --out ADDRESS` takes anything
-that `load` does, and writes a store for each split. The splits appear together or not at all: if one fails,
-any splits that were already there stay as they were. To publish a single split, pass `--split`. Writing to a
-bucket needs local disk space for one shard, of up to about 1 GiB.
-
-If the command is interrupted, running it again continues from the finished shards, even on another machine,
-provided that the input's paths and modification times are the same. If a split fails, the shards of the
-others are kept. Until the command has succeeded, loading a new split that it began raises a `DataError` that
-says that the split is unfinished.
 """
 
 import contextlib

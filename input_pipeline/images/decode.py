@@ -20,10 +20,6 @@ decoded without the rest of the image. The store is therefore about a tenth larg
 `store_size=256`, larger images are instead shrunk to that short side and stored as JPEGs of quality 90. Those
 are smaller and much faster to decode.
 
-In Parquet and WebDataset files, PNGs are stored as arrays if they all have one size with fewer pixels than
-96 x 96. Arrays load much faster. If all of these PNGs are grayscale, they keep one channel. So CIFAR-10 and
-MNIST from Hugging Face have the same form as the named data sets.
-
 **High-bit-depth and float files.** With `pixel_range`, `load` and `from_files` read files at their own bit
 depth. This works for 16-bit PNGs, `.npy` files, and TIFFs with any number of bands, stored as samples, planes
 or pages.

@@ -28,8 +28,8 @@ palette's order. The name `""` marks unlabelled pixels.
 ip.load("fields", palette={"soil": (0, 0, 0), "crop": (0, 255, 0), "": (255, 255, 255)})
 ```
 
-A mask that holds a value outside the palette is a bad file. So is a mask whose size does not match its
-image's. `store_size` shrinks an image and its mask together.
+A mask that holds a value outside the palette is a bad file. So is a mask whose size is neither its image's,
+nor the same whole multiple of it in every example. `store_size` shrinks an image and its mask together.
 
 **EXIF orientation.** An image and its mask are each turned by their own EXIF tag. If only the image has a tag
 and the sizes would match either way, you must say how the masks were drawn. Pass `use_exif=True` if they were

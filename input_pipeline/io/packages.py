@@ -24,7 +24,7 @@ These are extras. Install one with a command such as `pip install '.[tf]'`.
 
 | Extra | Package | Needed only for |
 |---|---|---|
-| `tf` | `tensorflow` | Preparing a TFDS data set, `as_tf_dataset` and `input_pipeline.compat` |
+| `tf` | `tensorflow` | Preparing a TFDS data set, `as_tf_dataset`, and `compat` modules that use tf.data |
 | `hdf5` | `h5py` | HDF5 files |
 | `s3` | `s3fs` | `s3://` addresses |
 | `azure` | `adlfs` | `az://` addresses |

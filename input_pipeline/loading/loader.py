@@ -189,16 +189,8 @@ class Loader(Batches):
     **Several hosts.** Each process reads only the rows of its own devices. All processes must ask for the
     same steps.
 
-    **Memory.** Two environment variables set memory budgets, in bytes. Threads wait when a budget is used up,
-    so raise them to keep many cores busy on very large images or batches. They never change a batch.
-
-    - `INPUT_PIPELINE_PREFETCH_BYTES` (default 1 GiB) limits the batches that one iterator has made or is
-      making, on the host or on a device. At least one batch is always prefetched. A source that is streamed
-      from a bucket may use the same amount again for the rows that it fetches ahead.
-    - `INPUT_PIPELINE_DECODING_BYTES` (default 512 MiB) limits the working memory of all the images that a
-      process is decoding, also while it prepares a store. An image that needs more than the whole budget is
-      decoded alone, and one that needs less than 4 MiB is not counted. The examples of an `as_source` object
-      may take another quarter of this budget while they wait to be cropped.
+    **Memory.** `INPUT_PIPELINE_PREFETCH_BYTES` and `INPUT_PIPELINE_DECODING_BYTES` limit its memory. See
+    "Memory budgets".
 
     **Pickling.** A loader can be pickled if its source and its transform can. A store or a `.npy` file is
     pickled as its path, and reopening it raises `DataError` if it has been replaced by other data. A loader

@@ -30,17 +30,6 @@ class blocks(Order):
     Reads are long only if neighbours in the source are also neighbours in the store. Slices, boolean masks
     and `concat` preserve that. `split` and `folds` shuffle their parts, so save those parts first.
 
-    **Choosing an order and a cache.** `cache_limit` is the argument of `load`.
-
-    - If a store in a bucket fits on each host's disk and the run is long, use the default order and no
-      `cache_limit`. The store is then copied once and verified.
-    - If it does not fit, or if hosts come and go, use `blocks`, and set `cache_limit` to what the disk can
-      spare. With no `cache_limit`, a store that does not fit is streamed too, with a warning, and its cache
-      may take half of the free disk space.
-    - Every other order also works on a streamed store, but each row is then a separate request. Use one if
-      the run must match a run on a local copy, or if it needs `weighted`, `balanced` or `mixture`.
-    - For a store on a network disk or a spinning disk, use `blocks`. `cache_limit` has no effect there.
-
     Args:
         rows: The number of examples in a block. By default a block holds about 4 MiB, where an encoded image
             counts as 128 KiB. It is smaller if the source would have fewer than 2,048 blocks, and always has

@@ -27,7 +27,8 @@ from input_pipeline.transforms.views import Views
 class Recipe:
     """The data for a task: a training loader, and an evaluation pass over each split.
 
-    Class labels that are booleans, or a column of width one, become one int32 for each example.
+    Class labels that are booleans, or a column of width one, become one int32 for each example. A recipe can
+    be pickled if its sources and transforms can.
 
     Args:
         sources: A dict with a source for each split, including `"train"`. It may also be anything else that

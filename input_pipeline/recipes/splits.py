@@ -175,6 +175,8 @@ def split_sources(
         except AmbiguityError as error:
             # `load` gives only one split, which a recipe would divide again in place of the real test split.
             error.function, error.call = "ip.recipes.split_sources", error.call[:1]
+            if hold_out != "hashed":
+                error.fixes = tuple((when, {**fix, "hold_out": hold_out}) for when, fix in error.fixes)
             raise
     if "train" not in sources or not all(isinstance(source, Source) for source in sources.values()):
         raise ValueError(
@@ -188,11 +190,11 @@ def split_sources(
 
 def _refuse_unused_arguments(data: Mapping[str, Source] | Source, arguments: Mapping[str, Any]) -> None:
     """Refuses the arguments that cannot apply to sources that are already loaded."""
-    accepted = {"roles", "data_dir", "box_format"}  # Recipes pass these whatever their data is.
+    accepted = {"roles", "data_dir"}  # Recipes pass these whatever their data is, and also box_format="".
     if isinstance(data, Source):
         accepted |= {"splits", "group"}
     for name, value in arguments.items():
-        if value is not None and name not in accepted:
+        if value is not None and name not in accepted and (name, value) != ("box_format", ""):
             given = "a source" if isinstance(data, Source) else "a dict of sources"
             raise ValueError(
                 f"{name}= has no effect on {given}. Leave it out, or give the data's name or path instead."

@@ -225,6 +225,8 @@ def image_pixels(image: Any, index: int) -> np.ndarray:
     try:
         pixels = _pillow_pixels(image) if isinstance(image, Image.Image) else np.asarray(image).copy()
     except OSError as error:  # Pillow reads a file only when its pixels are needed.
+        if error.errno:  # The disk failed, and the image may be fine.
+            raise
         raise _decoding_error(index, error) from None
     images = standard_images(pixels[None])
     check_finite(images, index)

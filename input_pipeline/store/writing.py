@@ -13,18 +13,6 @@ changes. For your own files, it is also rebuilt after a `chmod`, or after an edi
 modification time. This check takes a `stat` of every file. `check_input=False` skips it, although a folder is
 still listed. A store that cannot be opened is rebuilt too, if its input is available.
 
-**Saved stores.** `python -m input_pipeline prepare INPUT --out ADDRESS` accepts any input that `load` does.
-It writes a store for each split, in a folder or a bucket. Writing to a bucket needs local disk space for one
-shard, which is at most about 1 GiB.
-
-The splits appear together or not at all. If one split fails, none is published, and any splits that were
-already there stay as they were. To publish one split alone, pass `--split`.
-
-**Resuming.** If `prepare` is killed or interrupted, run it again, and it continues from its finished shards.
-With `--out` this also works from another machine, provided that the input files have the same paths and
-times. If `prepare` fails, it keeps the shards of the splits that succeeded. Until you run it again, `load`
-and the recipes report that a new split which it had started is unfinished.
-
 **Checksums.** Every store has checksums. Each row is verified the first time that it is read, and damage
 raises `DataError`. Delete a store that is damaged in this way, and then load, prepare or save the data again.
 

@@ -26,7 +26,8 @@ would give one at a time. The host and the devices select exactly the same pixel
 is a bilinear resize that shrinks both sides by a factor of at least 4, or of at least 2 with
 `antialias=False`. `random_resized_crop` and the other steps that resize count too. The JPEG is then decoded
 at 1/2, 1/4 or 1/8 of its size, and resized from there. This averages pixels even with `antialias=False`, and
-can move the edges of the crop by up to half an output pixel.
+can move the edges of the crop by up to half an output pixel. It does not apply to JPEGs that Pillow decodes,
+or that have unusual sampling factors.
 
 **Limits.** On the host, an image may have at most 2^28 pixels between two resizes or rotations. Under `jit`,
 a rotation takes images of at most 12,000 pixels on a side.

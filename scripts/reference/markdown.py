@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import enum
 import functools
 import inspect
 import pkgutil
@@ -63,13 +64,19 @@ def entry(name: str, value: Any, members: Sequence[str] = (), *, level: int = 3,
         called: Whether users call it. If not, the signature is left out.
     """
     parts = [f"{'#' * level} `{name}`"]
-    if called and callable(value) and not (inspect.isclass(value) and issubclass(value, Exception)):
+    if (
+        called
+        and callable(value)
+        and not (inspect.isclass(value) and issubclass(value, Exception | enum.Enum))
+    ):
         parts.append(f"```python\n{_signature(name, value)}\n```")
     parts.append(docstring(value))
     if inspect.isclass(value) and "__init__" in vars(value) and value.__init__.__doc__:
         parts.append(docstring(value.__init__))
     for member in members:
-        parts.append(entry(f"{value.__name__}.{member}", getattr(value, member), level=level + 1))
+        parts.append(
+            entry(f"{value.__name__}.{member}", inspect.unwrap(getattr(value, member)), level=level + 1)
+        )
     return "\n\n".join(parts)
 
 
@@ -78,7 +85,9 @@ def public_members(cls: type) -> list[str]:
     names = []
     for base in cls.__mro__:
         if base.__module__.startswith(("input_pipeline", "train", "models")):
-            names += [name for name, value in vars(base).items() if isinstance(value, _MEMBER_TYPES)]
+            names += [
+                name for name, value in vars(base).items() if isinstance(inspect.unwrap(value), _MEMBER_TYPES)
+            ]
     members = []
     for name in dict.fromkeys(names):
         text = " ".join((getattr(cls, name).__doc__ or "").split())

@@ -5,6 +5,7 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -50,8 +51,14 @@ _TRANSFORM_GROUPS = {
 }
 
 
-# The other methods of transforms and tokenizers serve the loader too.
-_MEMBERS = {"ip.tokenize": ["encode"], "ip.recipes.siglip_tokenizer": ["vocabulary_size", "digest"]}
+# The public members of classes whose other members are internal.
+_MEMBERS = {
+    "ip.tokenize": ["encode"],
+    "ip.recipes.siglip_tokenizer": ["vocabulary_size", "digest"],
+    "ip.support.OpenDataset": ["splits", "load", "check_no_groups"],
+    "ip.support.OtherStreamError": ["fault"],
+}
+_ADDED_BY_ABSL = re.compile(r"^<.*?>: |;\s+repeat this option.*", re.DOTALL)
 
 
 def _topics(package: str, modules: Mapping[str, str]) -> Iterator[str]:
@@ -224,7 +231,8 @@ def _models() -> Iterator[str]:
     for name in sorted(train.models.__all__, key=str.lower):
         value = getattr(train.models, name)
         if callable(value):
-            members = public_members(value) if inspect.isclass(value) else []
+            # The other models describe their methods in their own docstrings.
+            members = public_members(value) if name == "Autoencoder" else []
             yield entry(f"train.models.{name}", value, members, level=2)
 
 
@@ -250,7 +258,9 @@ def _commands() -> Iterator[str]:
     yield f"## `python -m train.main`\n\n{docstring(train.main)}"
     by_module = flags.FLAGS.flags_by_module_dict()
     train_flags = [*by_module["train.main"], *by_module["train.command_line"]]
-    yield flags_table((f"--{flag.name}", flag.default, flag.help) for flag in train_flags)
+    yield flags_table(
+        (f"--{flag.name}", flag.default, _ADDED_BY_ABSL.sub("", flag.help)) for flag in train_flags
+    )
     for module in (train.compare, train.latents):
         yield f"## `python -m {module.__name__}`\n\n{docstring(module)}"
         yield flags_table(

@@ -66,10 +66,7 @@ class Detection(Task):
 
     - `run.predict(images)` returns a dict for each image, with `boxes`, `box_labels` and `scores`, best
       first.
-    - `--mode=predict` writes `predictions.json` in COCO's results format. Each box has an `image_id`, a
-      `category_id`, a `score`, a `file_name` and a `class`. Its `bbox` is the left, top, width and height in
-      the original image. The ids are COCO's if the data has them. Otherwise an image's id is its name, and a
-      class's id is its number.
+    - `--mode=predict` writes `predictions.json` in COCO's results format.
     - An export returns an array of shape `(B, 100, 6)`. A row holds the left, top, right and bottom edges in
       the pixels of the export's input, then the score and the class. An unused row has the class -1.
     """

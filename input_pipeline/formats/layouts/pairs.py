@@ -22,10 +22,6 @@ of any other size is a bad file. `store_size` shrinks the masks with their image
 **Subfolders.** The two folders can have matching subfolders. If every split has the same ones, and they are
 not named like batches or videos, they could be classes. `load` then raises a `DataError` with a call for each
 meaning.
-
-**EXIF tags.** Each file is turned according to its own EXIF tag. If only the image has a tag, and the sizes
-match either way, `load` raises a `DataError`. Pass `use_exif=True` if the masks were drawn on the upright
-images, and `use_exif=False` otherwise.
 """
 
 # The layouts above are in published.py. This module detects pairs of images in any other folder, so that

@@ -243,7 +243,6 @@ def test_a_table_does_not_guess_its_boxes_classes(tmp_path):
     assert len(ip.load(root, box_format="", label="")) == sum(max(len(x.labels), 1) for x in TRAIN)
 
 
-@pytest.mark.slow
 def test_a_table_with_a_row_for_each_box_may_name_masks(tmp_path):
     rows = ["a.png,m/a.png,1,1,4,4,x", "a.png,m/a.png,2,2,6,6,y", "b.png,m/b.png,1,2,3,4,y"]
     files = {"boxes.csv": "\n".join(["image,gt,xmin,ymin,xmax,ymax,class", *rows]).encode()}
@@ -255,6 +254,7 @@ def test_a_table_with_a_row_for_each_box_may_name_masks(tmp_path):
     assert [(len(example["boxes"]), example["gt"].max()) for example in source] == [(2, 1), (1, 2)]
 
 
+@pytest.mark.slow
 def test_tfds(tmp_path):
     import tensorflow_datasets as tfds
 
