@@ -39,7 +39,7 @@ class Trial(NamedTuple):
 
 
 def trials(config: ConfigDict, scratch: Path, count: int, seed: int = 0) -> Iterator[Trial]:
-    """`config` must leave at least three checkpoints."""
+    """Yields each fault with its outcome. `config` must leave at least three checkpoints."""
     run_training(config, finished := scratch / "finished")
     expected = _ending(finished, finished, config.num_steps)
     stopped = shutil.copytree(finished, scratch / "stopped")
@@ -62,7 +62,7 @@ def trials(config: ConfigDict, scratch: Path, count: int, seed: int = 0) -> Iter
 
 
 def _some_file(run: Path, generator: random.Random) -> Path:
-    """Each kind of file has the same odds, or nearly all would be pieces of arrays."""
+    """Draws a kind of file first, as otherwise nearly every file drawn would be a piece of an array."""
     kinds = collections.defaultdict(list)
     for file in sorted(each for each in run.rglob("*") if each.is_file() and each.stat().st_size):
         kinds[re.sub(r"/d/\w+|/\d+|tfevents.*", "", f"/{file.relative_to(run)}")].append(file)
@@ -81,7 +81,7 @@ def _damage(file: Path, generator: random.Random) -> str:
 
 
 def _ending(run: Path, unbroken: Path, step: int) -> tuple[Any, list[bytes]]:
-    """The scores, and every array of the last checkpoint."""
+    """Returns the scores, and every array of the last checkpoint."""
     state, checkpointer = f"checkpoints/{step}/state", ocp.PyTreeCheckpointer()
     tree = checkpointer.metadata(unbroken / state).item_metadata.tree
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)

@@ -17,6 +17,7 @@ times only within a row.
 """
 
 import argparse
+import gc
 import io
 import os
 import resource
@@ -89,7 +90,9 @@ def _cold(setting: Setting, store: Path, transform: Any, batch_size: int) -> Wor
         moved = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before)
         return f"{moved / (share * sum(file.stat().st_size for file in files)):.1f} times the bytes"
 
-    read()  # so that all the code is in memory
+    read()  # This loads all the code.
+    gc.collect()  # Pages that are still mapped, or not yet written, would stay in the cache.
+    os.sync()
     for file in files:
         with file.open("rb") as handle:
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -41,9 +41,11 @@ class Output(NamedTuple):
             return f"its batch is {self.form}"
         if max(abs(self.mean - ours.mean), abs(self.spread - ours.spread)) > 0.08 * ours.spread:
             return f"its pixels have mean {self.mean:.3f} and spread {self.spread:.3f}"
-        return (
-            None if np.corrcoef(self.class_means, ours.class_means)[0, 1] > 0.8 else "its labels do not fit"
-        )
+        # With many classes, each mean is of few examples and is noisy, but a match by chance is less likely.
+        least_correlation = 0.8 if len(self.class_means) < 100 else 0.5
+        if not np.corrcoef(self.class_means, ours.class_means)[0, 1] > least_correlation:
+            return "its labels do not fit"
+        return None
 
 
 class Runner:

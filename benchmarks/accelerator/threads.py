@@ -1,4 +1,4 @@
-"""Photos a second on this host, from one thread to all of its cores."""
+"""Measures photos a second on this host, from one thread to all of its cores."""
 
 import time
 
@@ -12,13 +12,10 @@ _LEAST_BATCHES = 3
 
 
 def photo_rates(source: ip.Source, batch_size: int, seconds: float) -> dict[int, float]:
-    """ImageNet's training crop, as far as uint8 rows on this host's devices."""
+    """Returns the rate of ImageNet's training crop, as far as uint8 on the devices, by thread count."""
     here = NamedSharding(Mesh(jax.local_devices(), ("batch",)), PartitionSpec("batch"))
-    crop, cores, rates = (
-        ip.chain(ip.random_resized_crop(224, antialias=False), ip.random_flip()),
-        usable_cores(),
-        {},
-    )
+    crop = ip.chain(ip.random_resized_crop(224, antialias=False), ip.random_flip())
+    cores, rates = usable_cores(), {}
     for threads in sorted({*(1 << power for power in range(cores.bit_length())), cores}):
         loader = ip.Loader(source, batch_size, transform=crop, sharding=here, num_threads=threads)
         loader.raw(0)

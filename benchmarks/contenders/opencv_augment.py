@@ -26,7 +26,7 @@ def _saturation(factor: float) -> np.ndarray:
 
 
 def rand_augment(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """timm's space."""
+    """Applies RandAugment with timm's operations and strengths."""
     for _ in range(2):
         if rng.random() < 0.5:
             image = _one_operation(image, rng)

@@ -36,7 +36,7 @@ def _batches(job: Job, data: Any, **options: Any) -> Iterator[Any]:
 
 
 def arrow_copy(job: Job) -> Any:
-    """What `datasets` prepares."""
+    """Has `datasets` prepare its Arrow copy of the Parquet files, and returns it."""
     import datasets
 
     files = [str(file) for file in Path(str(job.photos)).rglob("*.parquet")]
