@@ -400,7 +400,7 @@ class CompositeStep(Step):
 
 def check_probability(name: str, value: Any) -> None:
     """Raises ValueError unless the argument called `name` is a number from 0 to 1."""
-    if not (isinstance(value, numbers.Real) and 0 <= value <= 1):
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
         raise ValueError(f"{name} must be a probability from 0 to 1, not {value!r}.")
 
 

@@ -145,7 +145,9 @@ def _transforms() -> Iterator[str]:
         yield f"## {heading}"
         for module in modules:
             home = f"input_pipeline.transforms.{module}"
-            names = [name for name in ip.__all__ if getattr(getattr(ip, name), "__module__", None) == home]
+            names = [
+                name for name in vars(ip)["__all__"] if getattr(getattr(ip, name), "__module__", None) == home
+            ]
             yield from _entries("ip", ip, [name for name in names if name != "Transform"])
     topics = {
         "Geometry": "transforms.geometry",
@@ -160,7 +162,7 @@ def _transforms() -> Iterator[str]:
 def _orders() -> Iterator[str]:
     yield f"# Orders\n\n{docstring(ip.orders)}"
     yield from _entries(
-        "ip.orders", ip.orders, [name for name in ip.orders.__all__ if name != "Order"], level=2
+        "ip.orders", ip.orders, [name for name in vars(ip.orders)["__all__"] if name != "Order"], level=2
     )
     yield entry("ip.orders.Order", ip.orders.Order, public_members(ip.orders.Order), level=2, called=False)
 
