@@ -16,7 +16,9 @@ suspended between its turns, so it cannot prefetch while it waits. A batch count
 
 The first run has every contender, and gives each workload's table. Later runs start new processes for us,
 tf.data and the first run's two fastest peers. The headline table and the chart give the lowest speed-up of
-the runs, each taken within one run, and our rate in that run.
+the runs, each taken within one run, and our rate in that run. On `label_map`, about one process of ours in
+four runs a quarter slower than the rest. Its published headline is from a third run that had such a process,
+and in which contenders waited between turns without being suspended.
 
 Preparing is not timed. For us that is the first `load`, which copies the data into a store and indexes each
 JPEG so that a crop decodes only the part it needs. `benchmarks.formats` times that.
