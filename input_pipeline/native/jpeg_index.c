@@ -1,4 +1,4 @@
-// Writes and reads a JPEG's index, whose format is in docs/formats.md.
+// Writes and reads a JPEG's index, whose format is in docs/reference/formats.md.
 //
 // A store's digest covers its indexes, so the bytes that are written for a JPEG must never change. That is
 // why an index holds a short copy of the header, although decoding reads the JPEG's own.
