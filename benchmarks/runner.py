@@ -24,7 +24,7 @@ from benchmarks.workloads import CONTENDERS, Job
 
 _WARM_UP_SECONDS = 2.0  # it lets tf.data tune itself
 _RESUME_SECONDS = 0.3  # Batches are not counted this soon after a suspension.
-_EXAMPLES_TO_DESCRIBE = 3072
+_EXAMPLES_TO_DESCRIBE = 8192  # With fewer, RandAugment's noise hides the mean of each photo class.
 _DO_LESS = ("limit", "ours, raw=True")  # Their batches cannot be checked against the others'.
 
 
@@ -41,9 +41,7 @@ class Output(NamedTuple):
             return f"its batch is {self.form}"
         if max(abs(self.mean - ours.mean), abs(self.spread - ours.spread)) > 0.08 * ours.spread:
             return f"its pixels have mean {self.mean:.3f} and spread {self.spread:.3f}"
-        # With many classes, each mean is of few examples and is noisy, but a match by chance is less likely.
-        least_correlation = 0.8 if len(self.class_means) < 100 else 0.5
-        if not np.corrcoef(self.class_means, ours.class_means)[0, 1] > least_correlation:
+        if not np.corrcoef(self.class_means, ours.class_means)[0, 1] > 0.8:
             return "its labels do not fit"
         return None
 

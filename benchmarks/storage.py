@@ -79,7 +79,8 @@ def _verifying(args: argparse.Namespace, scratch: Path) -> Rows:
             order = (True, False) if turn % 2 else (False, True)
             turns.append({verify: _epoch_rates(store, verify=verify) for verify in order})
         first, second = (statistics.median(x[True][n] / x[False][n] for x in turns) for n in range(2))
-        yield f"Rate on {name}, against no verifying: first epoch; second", f"{first:.3f}x; {second:.3f}x"
+        yield f"Rate on {name} in the first epoch, against no verifying", f"{first:.3f}x"
+        yield f"Rate on {name} in the second epoch, against no verifying", f"{second:.3f}x"
 
 
 def _train(dataset: object, workdir: Path, server: Server, *flags: str) -> subprocess.Popen[bytes]:

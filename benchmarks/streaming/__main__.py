@@ -69,7 +69,8 @@ def _sameness(bench: Bench) -> Rows:
 def _starts(bench: Bench) -> Rows:
     for order in ("blocks", "default"):
         first, resumed = (bench.one(f"--order={order}", f"--start={n}") for n in (0, 5 * bench.epoch // 2))
-        yield f"First batch with {order}; after resuming", f"{first['first']:.1f} s; {resumed['first']:.1f} s"
+        yield f"First batch with {order}", f"{first['first']:.1f} s"
+        yield f"First batch with {order}, after resuming", f"{resumed['first']:.1f} s"
 
 
 def _ratio(runs: Sequence[Figures], others: Sequence[Figures], key: str) -> str:
@@ -87,13 +88,13 @@ def _speeds(bench: Bench, peers: str | None) -> Rows:
     for order in ("blocks", "default"):
         for scheme in _SCHEMES:
             streamed, local = runs[order, scheme], runs[order, None]
-            yield (
-                f"Rate from `{scheme}://` with {order}, against the local store's; CPU time a photo",
-                f"{_ratio(streamed, local, 'rate')}; {_ratio(streamed, local, 'cpu')}",
-            )
+            case = f"from `{scheme}://` with {order}, against the local store's"
+            yield f"Rate {case}", _ratio(streamed, local, "rate")
+            yield f"CPU time {case}", _ratio(streamed, local, "cpu")
         photos, first = 2 * bench.epoch * BATCH_SIZE, runs[order, "gs"][0]
         requests, size = first["requests"] / photos, first["bytes"] / photos * bench.size / bench.bytes
-        yield f"Requests a photo with {order}; bytes an epoch", f"{requests:.3f}; {size:.2f} of the store"
+        yield f"Requests a photo with {order}", f"{requests:.3f}"
+        yield f"Bytes an epoch with {order}", f"{size:.2f} of the store"
     for scheme in _SCHEMES:
         ours = runs["blocks", scheme]
         yield (
