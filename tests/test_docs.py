@@ -26,6 +26,7 @@ GUIDES = sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/guides/*
 def write_what_the_guides_name(folder):
     write_all_data(folder / "default")
     write_classes(folder / "photos")
+    write_photos(folder / "new_photos", ["1.jpg", "2.jpg"], seed=50)
     write_masks(folder / "streets")
     write_captioned(folder / "captioned")
     write_voc(folder / "cells", painted_scenes(12))
@@ -37,8 +38,8 @@ def write_what_the_guides_name(folder):
         for n in range(2)
     ]
     write_photos(folder / "survey", trees)
-    rows = [f"photos/{pet}/{n}.jpg,{pet},{n + 0.2}\n" for pet in ("cat", "dog") for n in range(6)]
-    (folder / "labels.csv").write_text("file,species,weight\n" + "".join(rows))
+    rows = [f"photos/{pet}/{n}.jpg,{pet},{n + 0.2},shelter\n" for pet in ("cat", "dog") for n in range(6)]
+    (folder / "labels.csv").write_text("file,species,weight,owner\n" + "".join(rows))
     # A folder takes the place of the hub's repository of that name.
     write_vit(folder / "facebook/dinov2-small", patch=32)
     write_autoencoder(folder / "stabilityai/sd-vae-ft-mse", widths=(4, 4, 4, 4))

@@ -96,7 +96,7 @@ def _read_config_file(flag_value: str) -> ConfigDict:
     choices = [f"configs/{each}.py" for each in config_names()]
     if not {path.as_posix(), f"configs/{path}"} & set(choices):
         raise ValueError(f"There is no config file {path}. {unknown_name('config', name, choices)}")
-    print(f"There is no file {path}, so the shipped config of that name is used.", file=sys.stderr)
+    print(f"Using the installed config {path.stem!r}, as this folder has no {path}.", file=sys.stderr)
     return shipped_config(f"{path.stem}:{variant}")
 
 

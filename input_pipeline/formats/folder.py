@@ -35,7 +35,7 @@ from input_pipeline.formats.tables.table import (
     plain,
 )
 from input_pipeline.formats.tables.tables import Tables
-from input_pipeline.formats.templates import FOLDERS, escaped
+from input_pipeline.formats.templates import FOLDERS, escaped, other_label
 from input_pipeline.schema import BOXES, AmbiguityError, DataError
 from input_pipeline.sources.holdout import GROUP_FOLDER
 from input_pipeline.sources.source import Source
@@ -137,6 +137,13 @@ def _from_templates(listing: Listing, templates: Mapping[str, Sequence[str]], re
             problem += " and joins an image"
         example = next(iter(listing.images or listing.others), "")
         raise DataError(f"{problem}. A template is matched against a whole path, such as {example!r}.")
+    for found in match.groups:
+        if other := other_label(found):
+            raise DataError(
+                f"The template could give {found.string} the class {other!r} or {found['label']!r}. Replace "
+                "the placeholder before {label} with a ? for each of its characters, or with * to get the "
+                "shorter class."
+            )
     return _checked_folder(match, request)
 
 

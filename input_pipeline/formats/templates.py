@@ -17,6 +17,10 @@ A template is matched against the whole path below the data set's folder, in any
 
 A placeholder that appears twice must match the same text both times. If one name has two placeholders, the
 first matches as much as it can. A template that ends in `*` or `}` matches only images.
+
+`load` raises a `DataError` if a text field before `{label}` could also end earlier, which would give another
+class. For example, `{date}_{label}.jpg` could read `0501_roe_deer.jpg` as `roe_deer` or as `deer`. Write
+`????_{label}.jpg` for the first, or `*_{label}.jpg` for the second.
 """
 
 import re
@@ -85,6 +89,16 @@ class Template:
 def _varies(token: str) -> bool:
     """Returns whether a token can match different texts for the files of one split."""
     return token[0] in "*?" or (token[0] == "{" and "," not in token and token != "{split}")
+
+
+def other_label(found: re.Match[str]) -> str | None:
+    """Returns a path's label when the text fields before {label} are shortest, if that differs."""
+    before, label, after = found.re.pattern.partition("(?P<label>")
+    if not label:
+        return None
+    lazy = re.sub(r"<(?!split>)\w+>\[\^/\]\+", r"\g<0>?", before)
+    other = re.fullmatch(lazy + label + after, found.string, found.re.flags)
+    return other["label"] if other and other["label"] != found["label"] else None
 
 
 def escaped(text: str) -> str:

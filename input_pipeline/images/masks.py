@@ -371,4 +371,5 @@ def _nearest(codes: np.ndarray, is_unknown: np.ndarray, known: np.ndarray, is_lo
             return distances.argmin(axis=1)[rows]
         first = int(codes[tuple(np.argwhere(is_area)[0])])
     colour = _colour(first)
-    raise ValueError(f"it holds {colour[0] if len(set(colour)) == 1 else colour}, which is not in palette")
+    shown = colour[0] if len(set(colour)) == 1 else colour
+    raise ValueError(f"it holds {shown}, which is not in palette. If that is a class, add it there")

@@ -271,6 +271,7 @@ def _own_splits(name: StrPath, dataset: OpenDataset, hold_out: str) -> dict[str,
             _log.warning(message, source.info.duplicates, held_out)
     if "test" not in sources and "validation" in sources:
         sources["test"] = sources["validation"]
+        _log.info("%s has no test split to score, so its validation split is used as the test split.", name)
     elif "test" not in sources:
         takes_last = hold_out == "last" or dataset.dataset.is_hashed or not is_path(name)
         if train.info.group is None:

@@ -113,10 +113,11 @@ def _extra_arguments(match: Match, request: Request) -> dict[str, Any]:
     if not lists and len(match.rows) == 1:
         lists = _find_split_lists(leftovers(listing, match.claimed))
     if lists and [THE_REST] not in lists.values():
-        splits = {**lists, UNASSIGNED: [THE_REST]}
+        rest = UNASSIGNED if "train" in lists or request.split_patterns else "train"
+        splits = {**lists, rest: [THE_REST]}
         with contextlib.suppress(DataError):  # They may be lists of something else.
             match = Match(match.layout, listing, dataclasses.replace(request, splits=splits))
-            if UNASSIGNED in match.rows:
+            if rest in match.rows:
                 arguments["splits"] = _as_argument(splits)
             elif not request.split_patterns:
                 arguments["splits"] = _as_argument(lists)

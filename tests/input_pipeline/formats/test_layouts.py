@@ -14,7 +14,7 @@ import input_pipeline as ip
 from input_pipeline.__main__ import main
 from input_pipeline.formats.load import OpenDataset
 from tests.helpers import load_as_advised, random_images, write_files
-from tests.photos import encoded
+from tests.photos import encoded, write_photos
 
 MASK = np.resize(np.uint8([0, 1, 2]), (12, 12))
 YOLO, VOC = "0 0.5 0.5 0.25 0.25\n", "<annotation></annotation>"
@@ -439,3 +439,20 @@ def test_the_command_line_is_told_its_own_flags(root, capsys):
         flags = shlex.split(line[line.index(": --") + 2 :])
     main(["info", str(root), *flags])
     assert "train: 3 examples" in capsys.readouterr().out and "class1=0,255,0" in flags
+
+
+def test_a_template_that_could_give_two_classes_is_refused(tmp_path):
+    write_photos(root := tmp_path / "traps", ["0501_roe_deer_1.jpg", "0502_red_deer_2.jpg", "0503_fox_3.jpg"])
+    with pytest.raises(ip.DataError, match=r"the class 'r.._deer' or 'deer'"):
+        ip.load(root, files="{date}_{label}_{n}.jpg")
+    assert ip.load(root, files="????_{label}_{n}.jpg").info.class_names == ["fox", "red_deer", "roe_deer"]
+    assert ip.load(root, files="*_{label}_{n}.jpg").info.class_names == ["deer", "fox"]
+
+
+def test_a_suggestion_with_only_a_test_list_trains_on_the_rest(tmp_path):
+    write_photos(root := tmp_path / "pets", [f"{pet}/{n}.jpg" for pet in ("cat", "dog") for n in range(3)])
+    write_files(root, {"holdout.txt": b"cat/0.jpg\ndog/0.jpg\n"})
+    with pytest.raises(ip.DataError) as caught:
+        ip.load(root)
+    (call,) = (line for line in str(caught.value).splitlines() if "splits=" in line)
+    assert len(eval(call[call.index("ip.load(") :])) == 4
