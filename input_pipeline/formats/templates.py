@@ -23,6 +23,7 @@ class. For example, `{date}_{label}.jpg` could read `0501_roe_deer.jpg` as `roe_
 `????_{label}.jpg` for the first, or `*_{label}.jpg` for the second.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 
@@ -93,12 +94,17 @@ def _varies(token: str) -> bool:
 
 def other_label(found: re.Match[str]) -> str | None:
     """Returns a path's label when the text fields before {label} are shortest, if that differs."""
-    before, label, after = found.re.pattern.partition("(?P<label>")
-    if not label:
-        return None
-    lazy = re.sub(r"<(?!split>)\w+>\[\^/\]\+", r"\g<0>?", before)
-    other = re.fullmatch(lazy + label + after, found.string, found.re.flags)
+    lazy = _lazy_before_label(found.re)
+    other = lazy.fullmatch(found.string) if lazy else None
     return other["label"] if other and other["label"] != found["label"] else None
+
+
+@functools.lru_cache
+def _lazy_before_label(pattern: re.Pattern[str]) -> re.Pattern[str] | None:
+    """Returns a template's pattern with lazy text fields before {label}, or None if it has no such fields."""
+    before, label, after = pattern.pattern.partition("(?P<label>")
+    lazy, count = re.subn(r"<(?!split>)\w+>\[\^/\]\+", r"\g<0>?", before)
+    return re.compile(lazy + label + after, pattern.flags) if label and count else None
 
 
 def escaped(text: str) -> str:

@@ -240,9 +240,8 @@ def _models() -> Iterator[str]:
 
 def _config() -> Iterator[str]:
     yield f"# Configs\n\n## Shipped configs\n\n{docstring(train.configs)}"
-    for name in sorted(module.name for module in pkgutil.iter_modules(train.configs.__path__)):
-        if not name.startswith("_"):
-            yield f"### `configs/{name}.py`\n\n{docstring(importlib.import_module(f'train.configs.{name}'))}"
+    for name in train.config.config_names():
+        yield f"### `configs/{name}.py`\n\n{docstring(train.config.config_module(name))}"
     yield topic("Writing a config", "train.config")
     yield train.config.markdown_tables()
 
