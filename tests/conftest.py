@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.streaming.server import serving
 from tests import buckets, compiling
+from tests.network import network_blocked
 
 # For the workers, which start after this is read. Compiling makes many small allocations.
 os.environ.setdefault(
@@ -115,17 +116,9 @@ def without_our_decoder(monkeypatch):
 
 
 @pytest.fixture
-def no_network(monkeypatch):
-    attempts = []
-
-    def refuse(*address):
-        attempts.append(address)
-        raise OSError("the test blocks the network")
-
-    for owner, name in ((socket.socket, "connect"), (socket, "getaddrinfo")):
-        monkeypatch.setattr(owner, name, refuse)
-    yield
-    assert not attempts
+def no_network():
+    with network_blocked():
+        yield
 
 
 @pytest.fixture(scope="session")

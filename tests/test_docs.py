@@ -17,6 +17,7 @@ from tests.autoencoders import write_autoencoder
 from tests.boxes import painted_scenes, write_voc
 from tests.forks import forked
 from tests.helpers import ROOT
+from tests.network import network_blocked
 from tests.photos import write_captioned, write_classes, write_masks, write_photos
 from tests.training import write_all_data, write_vit
 
@@ -69,7 +70,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
         if example.file:
             Path(example.file).write_text(example.code)
         elif example.language == "python":
-            with monkeypatch.context() as patch:
+            with monkeypatch.context() as patch, network_blocked():
                 patch.setitem(sys.modules, "__main__", script)
                 exec(compile(example.code, page, "exec"), vars(script))
         else:
